@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: the compiled core, its dispatch and the plain-torch references. Private to qbench."""
