@@ -1,0 +1,75 @@
+// The Python module: the choice of instruction set, and each part's bindings.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "isa.h"
+
+namespace nb = nanobind;
+
+void bind_encoders(nb::module_& module);
+void bind_matmul(nb::module_& module);
+
+namespace qbench {
+namespace {
+
+std::atomic<Isa> active{Isa::baseline};
+
+// In the order of `Isa`.
+std::vector<std::string> supported_isas() {
+  std::vector<std::string> names{"baseline"};
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("f16c")) {
+    return names;
+  }
+  names.push_back("avx2");
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    names.push_back("avx512");
+  }
+#endif
+  return names;
+}
+
+void set_isa(const std::string& name) {
+  const auto names = supported_isas();
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (names[i] == name) {
+      active = static_cast<Isa>(i);
+      return;
+    }
+  }
+  throw nb::value_error(("this CPU does not run the instruction set " + name).c_str());
+}
+
+int max_threads() {
+#ifdef _OPENMP
+  return omp_get_max_threads();
+#else
+  return 1;
+#endif
+}
+
+}  // namespace
+
+Isa active_isa() { return active.load(std::memory_order_relaxed); }
+
+}  // namespace qbench
+
+NB_MODULE(_core, module) {
+  using namespace qbench;
+  module.def("supported_isas", supported_isas);
+  module.def("active_isa", [] { return supported_isas()[static_cast<size_t>(active_isa())]; });
+  module.def("set_isa", set_isa, nb::arg("name"));
+  module.def("max_threads", max_threads);
+  bind_matmul(module);
+  bind_encoders(module);
+}
