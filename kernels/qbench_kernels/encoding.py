@@ -1,0 +1,87 @@
+"""Packs float32 rows into a layout's planes, with the compiled core or else the torch references."""
+
+from enum import IntFlag
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qbench_kernels import core
+from qbench_kernels.errors import QbenchError
+from qbench_kernels.layouts import Layout
+
+Floats = NDArray[np.float32]
+Planes = dict[str, NDArray[np.uint8]]
+
+# How mx4 rounds log2 of a group's peak, in the order of `Rounding` in kernels/cpu/encode/encode.h.
+ROUNDINGS = ("nearest", "floor", "even", "ceil")
+
+
+class _Fault(IntFlag):
+    """As `Fault` in kernels/cpu/encode/encode.h."""
+
+    NONE = 0
+    WEIGHT = 1
+    SCALE = 2
+
+
+def require_finite(weight: Floats) -> None:
+    """Raises unless every value is finite."""
+    if not np.isfinite(weight).all():
+        raise QbenchError("holds NaN, Inf or a value beyond float32. Repair the weights, or keep this tensor float.")
+
+
+def require_valid_importance(importance: Floats) -> None:
+    """Raises unless every value is finite and at least 0."""
+    if not np.isfinite(importance).all():
+        raise QbenchError("the importance holds NaN or Inf. Measure it again, or leave it out.")
+    if (importance < 0).any():
+        raise QbenchError(
+            "the importance holds a negative value. Give each input column's mean square, or leave it out."
+        )
+
+
+def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, rounding: str = "even") -> Planes:
+    """The planes, each uint8 [rows, plane bytes], of a weight [rows, cols].
+
+    `importance` [cols] steers the GGML types that search for their scales, and `rounding` is for mx4.
+    """
+    weight = np.require(weight, np.float32, ["C", "A"])
+    rows, cols = weight.shape
+    if importance is not None:
+        importance = np.require(importance, np.float32, ["C", "A"])
+        if importance.shape != (cols,):
+            raise QbenchError(
+                f"the importance has shape {list(importance.shape)}. Give one value for each of {cols} columns."
+            )
+        require_valid_importance(importance)
+    if rounding not in ROUNDINGS:
+        raise QbenchError(f'unknown rounding "{rounding}". Use one of: {", ".join(ROUNDINGS)}.')
+    sizes = layout.plane_bytes(cols)
+    if weight.size == 0:
+        return {name: np.zeros((rows, size), np.uint8) for name, size in sizes.items()}
+
+    planes, fault = _encode_with_torch(layout, weight, importance, rounding)
+    if _Fault.WEIGHT in fault:
+        require_finite(weight)
+    if fault:
+        culprit = "values" if importance is None else "values or their importance"
+        raise QbenchError(
+            f"{culprit} are too large for {layout.kind} (the largest weight is {np.abs(weight).max():.3g}): "
+            "a stored number would not be finite. Use a format with more range, or keep this tensor float."
+        )
+    return planes
+
+
+def _encode_with_torch(
+    layout: Layout, weight: Floats, importance: Floats | None, rounding: str
+) -> tuple[Planes, _Fault]:
+    import torch
+
+    from qbench_kernels.reference.encode import encode as encode_reference
+
+    if not np.isfinite(weight).all():
+        return {}, _Fault.WEIGHT
+    # Copies, because torch cannot share a read-only array.
+    weights = None if importance is None else torch.tensor(importance, device="cpu")
+    planes, finite = encode_reference(layout, torch.tensor(weight, device="cpu"), weights, rounding)
+    return {name: plane.numpy() for name, plane in planes.items()}, _Fault.NONE if finite else _Fault.SCALE

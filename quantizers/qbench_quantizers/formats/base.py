@@ -1,0 +1,83 @@
+"""What a format is, and the implementation that the built-in ones share."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from qbench_kernels import encoding
+from qbench_kernels.encoding import Floats, Planes
+from qbench_kernels.layouts import Layout
+
+__all__ = ["Floats", "Format", "KernelFormat", "Planes", "canonical_name"]
+
+
+class Format(Protocol):
+    """A way to store a [rows, cols] weight as planes of bytes. Each row is encoded on its own."""
+
+    @property
+    def name(self) -> str:
+        """Lower case, with the options that differ from their defaults: `get_format(name)` gives this format."""
+
+    @property
+    def summary(self) -> str:
+        """One line for `qbench formats`."""
+
+    @property
+    def granularity(self) -> str:
+        """What shares a scale, in a few words."""
+
+    @property
+    def block(self) -> int:
+        """A row's width is a multiple of this."""
+
+    @property
+    def fallback(self) -> str | None:
+        """The format to try when a width does not fit."""
+
+    @property
+    def uses_importance(self) -> bool: ...
+
+    @property
+    def layout(self) -> Layout | None:
+        """The kernels that read these planes. With None, a matmul decodes first."""
+
+    def nbytes(self, rows: int, cols: int) -> int:
+        """The bytes in all planes together."""
+
+    def encode(self, weight: Floats, importance: Floats | None = None) -> Planes:
+        """Planes, each uint8 [rows, n], for a float32 weight [rows, cols] and an importance [cols]."""
+
+    def decode(self, planes: Planes, cols: int) -> Floats:
+        """The float32 weight [rows, cols] that the planes stand for."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelFormat:
+    """A format that `qbench_kernels` encodes, decodes and multiplies by."""
+
+    name: str
+    summary: str
+    granularity: str
+    layout: Layout
+    fallback: str | None = None
+    uses_importance: bool = False
+
+    @property
+    def block(self) -> int:
+        return self.layout.block
+
+    def nbytes(self, rows: int, cols: int) -> int:
+        return rows * sum(self.layout.plane_bytes(cols).values())
+
+    def encode(self, weight: Floats, importance: Floats | None = None) -> Planes:
+        return encoding.encode(self.layout, weight, importance)
+
+    def decode(self, planes: Planes, cols: int) -> Floats:
+        from qbench_kernels import decoding
+
+        return decoding.decode(self.layout, planes, cols)
+
+
+def canonical_name(family: str, **options: tuple[object, object]) -> str:
+    """`family:key=value,...` from each option's (value, default), leaving out the defaults."""
+    chosen = ",".join(f"{key}={value}" for key, (value, default) in options.items() if value != default)
+    return f"{family}:{chosen}" if chosen else family
