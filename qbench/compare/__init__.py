@@ -1,0 +1,1 @@
+"""From stored samples to figures with intervals. Nothing here imports torch."""

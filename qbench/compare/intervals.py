@@ -1,0 +1,168 @@
+"""95% intervals for means over independent units: windows, task items or timing rounds.
+
+Tokens in one window are correlated, so the window is the sampling unit and its token count is its weight.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import special
+
+from qbench.store.results import Metric
+
+CONFIDENCE = 0.95
+MIN_UNITS = 4
+
+
+def exact(value: float | None, reason: str = "the value is not finite") -> Metric:
+    """A figure with no sampling error; null, with the reason, when there is none to give."""
+    return Metric(value=value) if value is not None and math.isfinite(value) else Metric(value=None, reason=reason)
+
+
+def transform(metric: Metric, function: Callable[[float], float]) -> Metric:
+    """The image of a figure and its interval under a monotone function."""
+    if metric.value is None:
+        return metric
+    with np.errstate(over="ignore"):
+        result = exact(float(function(metric.value)))
+        if result.value is None:
+            return result
+        if metric.low is None or metric.high is None:
+            return Metric(value=result.value, reason=metric.reason)
+        low, high = sorted((float(function(metric.low)), float(function(metric.high))))
+    return _bounded(result.value, low, high)
+
+
+def mean(values: ArrayLike, weights: ArrayLike | None = None, *, confidence: float = CONFIDENCE) -> Metric:
+    """A mean of any sign: Student's interval, extended on the side to which the sample is skewed."""
+    centre, residuals = _linearize(values, weights)
+    count = len(residuals)
+    if count < MIN_UNITS:
+        return _too_few(centre, count)
+    error, quantile = _standard_error(residuals), _t(count - 1, confidence)
+    if error == 0:
+        return _bounded(centre, centre, centre)
+    skewness = float(np.sum((residuals / (error * math.sqrt(count))) ** 3)) * count / ((count - 1) * (count - 2))
+    shift = skewness * (2 * quantile**2 + 1) / (6 * math.sqrt(count))  # the first Cornish-Fisher term
+    return _bounded(centre, centre - (quantile + max(-shift, 0)) * error, centre + (quantile + max(shift, 0)) * error)
+
+
+def positive_mean(values: ArrayLike, weights: ArrayLike | None = None) -> Metric:
+    """A mean of non-negative, right-skewed values such as KL.
+
+    The interval is taken on the log scale. A small sample usually misses the tail and so understates both the mean
+    and its error; the upper half is stretched by the relative error to make up for that.
+    """
+    centre, residuals = _linearize(values, weights)
+    if len(residuals) < MIN_UNITS:
+        return _too_few(centre, len(residuals))
+    relative = _standard_error(residuals) / centre if centre > 0 else 0.0
+    half = _t(len(residuals) - 1) * relative
+    return _bounded(centre, centre * math.exp(-half), centre * math.exp(half * (1 + relative)))
+
+
+def share(hits: float, count: int) -> Metric:
+    """A share of independent items, with Wilson's interval, which keeps its width at zero hits."""
+    observed = hits / count
+    if count < MIN_UNITS:
+        return _too_few(observed, count)
+    pull = _z() ** 2 / count
+    centre = (observed + pull / 2) / (1 + pull)
+    half = math.sqrt(pull * observed * (1 - observed) + pull**2 / 4) / (1 + pull)
+    return _bounded(observed, max(0.0, min(observed, centre - half)), min(1.0, max(observed, centre + half)))
+
+
+def clustered_share(shares: ArrayLike, sizes: ArrayLike) -> Metric:
+    """A share of tokens, observed window by window. Never narrower than if the tokens were independent."""
+    shares, sizes = np.asarray(shares, dtype=float), np.asarray(sizes, dtype=float)
+    pooled = share(float(shares @ sizes), int(sizes.sum()))
+    assert pooled.value is not None
+    # The rarer outcome is the one with the long tail.
+    rare = positive_mean(shares if pooled.value < 0.5 else 1 - shares, sizes)
+    clustered = rare if pooled.value < 0.5 else transform(rare, lambda value: 1 - value)
+    if clustered.low is None or clustered.high is None or pooled.low is None or pooled.high is None:
+        return Metric(value=pooled.value, reason=clustered.reason)
+    return _bounded(pooled.value, max(0.0, min(clustered.low, pooled.low)), min(1.0, max(clustered.high, pooled.high)))
+
+
+def share_difference(gained: int, lost: int, count: int) -> Metric:
+    """The change in a share between two scorings of the same items: Tango's score interval, sound with no flips."""
+    observed = (gained - lost) / count
+    if count < MIN_UNITS:
+        return _too_few(observed, count)
+
+    def rejected(change: float) -> bool:
+        # The most likely share of lost items, given the change, is the positive root of a quadratic.
+        linear = change * (2 * count - gained + lost) - gained - lost
+        constant = -lost * change * (1 - change)
+        losses = (math.sqrt(max(linear**2 - 8 * count * constant, 0.0)) - linear) / (4 * count)
+        variance = count * (2 * losses + change * (1 - change))
+        return (gained - lost - count * change) ** 2 > _z() ** 2 * variance
+
+    def edge(outside: float) -> float:
+        inside = observed
+        for _ in range(50):
+            middle = (inside + outside) / 2
+            inside, outside = (inside, middle) if rejected(middle) else (middle, outside)
+        return inside
+
+    return _bounded(observed, edge(-1.0), edge(1.0))
+
+
+def ratio_of_means(numerators: ArrayLike, denominators: ArrayLike, weights: ArrayLike | None = None) -> Metric:
+    """mean(numerators) / mean(denominators), for positive means over the same units."""
+    top, top_residuals = _linearize(numerators, weights)
+    bottom, bottom_residuals = _linearize(denominators, weights)
+    if bottom <= 0:
+        return Metric(value=None, reason="the figure to divide by is not positive")
+    if top <= 0:
+        return Metric(value=top / bottom, reason="no interval: the figure is not positive")
+    log_ratio = mean(math.log(top / bottom) + top_residuals / top - bottom_residuals / bottom)
+    return transform(log_ratio, np.exp)
+
+
+def unpaired_difference(first: ArrayLike, second: ArrayLike, *, confidence: float = CONFIDENCE) -> Metric:
+    """mean(first) - mean(second) for samples taken apart: Welch's interval."""
+    samples = [np.asarray(values, dtype=float) for values in (first, second)]
+    centre = float(samples[0].mean() - samples[1].mean())
+    if (count := min(map(len, samples))) < MIN_UNITS:
+        return _too_few(centre, count)
+    variances = [float(values.var(ddof=1)) / len(values) for values in samples]
+    total = sum(variances)
+    if total == 0:
+        return _bounded(centre, centre, centre)
+    freedom = 1 / sum((part / total) ** 2 / (len(values) - 1) for part, values in zip(variances, samples, strict=True))
+    half = _t(freedom, confidence) * math.sqrt(total)
+    return _bounded(centre, centre - half, centre + half)
+
+
+def _linearize(values: ArrayLike, weights: ArrayLike | None) -> tuple[float, NDArray[np.float64]]:
+    """The weighted mean, and residuals whose plain mean has the same sampling error."""
+    values = np.asarray(values, dtype=float)
+    weights = np.ones_like(values) if weights is None else np.asarray(weights, dtype=float)
+    centre = float(np.average(values, weights=weights))
+    return centre, (values - centre) * weights / weights.mean()
+
+
+def _standard_error(residuals: NDArray[np.float64]) -> float:
+    return float(residuals.std(ddof=1)) / math.sqrt(len(residuals))
+
+
+def _t(freedom: float, confidence: float = CONFIDENCE) -> float:
+    return float(special.stdtrit(freedom, (1 + confidence) / 2))
+
+
+def _z() -> float:
+    return float(special.ndtri((1 + CONFIDENCE) / 2))
+
+
+def _bounded(value: float, low: float, high: float) -> Metric:
+    if not (math.isfinite(low) and math.isfinite(high)):
+        return Metric(value=value, reason="no interval: it is too wide to be finite")
+    return Metric(value=value, low=low, high=high)
+
+
+def _too_few(value: float, count: int) -> Metric:
+    return Metric(value=value, reason=f"no interval: it takes at least {MIN_UNITS} samples, and there are {count}")

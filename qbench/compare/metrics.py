@@ -1,0 +1,110 @@
+"""A cell's metrics, derived from its samples and the baseline's."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qbench.compare import intervals, scores
+from qbench.compare.intervals import exact, transform
+from qbench.store.results import Metric
+from qbench.store.samples import MemorySamples, PlanRow, SpeedSamples, TaskSamples, Timings, WindowSamples
+
+FIDELITY_METRICS = ("kl", "kl_p99", "top1_agreement", "perplexity", "perplexity_ratio")
+SPEED_METRICS = ("prefill_tps", "decode_tps", "ttft_ms", "prefill_speedup", "decode_speedup")
+MEMORY_METRIC = "peak_memory_bytes"
+
+_NO_BASELINE = Metric(value=None, reason="the baseline has no result on the same data to compare with")
+# The baseline beside itself: no sampling is involved.
+_ZERO, _ONE = Metric(value=0.0, low=0.0, high=0.0), Metric(value=1.0, low=1.0, high=1.0)
+
+
+def batch_suffix(batch: int, batches: list[int]) -> str:
+    return "" if batch == batches[0] else f"@{batch}"
+
+
+def weight_metrics(plan: list[PlanRow], quantize_seconds: float) -> dict[str, Metric]:
+    packed = [row for row in plan if row.format is not None]
+    total, nbytes = sum(row.numel for row in plan), sum(row.nbytes for row in plan)
+    packed_total = sum(row.numel for row in packed)
+    error = sum(row.squared_error or 0.0 for row in packed)
+    signal = sum(row.squared_weight or 0.0 for row in packed)
+    sqnr = 10 * math.log10(signal / error) if error > 0 and signal > 0 else None
+    return {
+        "weight_bytes": exact(nbytes),
+        "bits_per_weight": exact(8 * nbytes / total),
+        "coverage": exact(packed_total / total),
+        "weight_mse": exact(error / packed_total if packed_total else 0.0),
+        "weight_sqnr_db": exact(sqnr, "the weights have no error" if packed else "nothing is packed"),
+        "quantize_seconds": exact(quantize_seconds),
+    }
+
+
+def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> dict[str, Metric]:
+    ratio = _NO_BASELINE
+    if baseline is not None and baseline.fingerprint == windows.fingerprint:
+        ratio = transform(intervals.mean(np.subtract(windows.nll, baseline.nll), windows.positions), np.exp)
+    return {
+        "kl": intervals.positive_mean(windows.kl, windows.positions),
+        "kl_p99": exact(windows.kl_p99),
+        "top1_agreement": _ONE if windows is baseline else intervals.clustered_share(windows.top1, windows.positions),
+        "perplexity": transform(intervals.mean(windows.nll, windows.positions), np.exp),
+        "perplexity_ratio": ratio,
+    }
+
+
+def task_metrics(name: str, task: TaskSamples, baseline: TaskSamples | None) -> dict[str, Metric]:
+    others = baseline.scores if baseline is not None and baseline.fingerprint == task.fingerprint else {}
+    metrics = {}
+    for metric, score in task.scores.items():
+        other = others.get(metric)
+        if other is None:
+            delta = recovery = _NO_BASELINE
+        elif task is baseline and score.value is not None:
+            delta, recovery = _ZERO, _ONE if score.value > 0 else scores.recovery(score, other)
+        else:
+            delta, recovery = scores.delta(score, other), scores.recovery(score, other)
+        prefix = f"{name}.{metric}"
+        metrics |= {prefix: scores.estimate(score), f"{prefix}.delta": delta, f"{prefix}.recovery": recovery}
+    # Chosen on the baseline too: a graded metric can happen to be all 0 or 1 in one cell alone.
+    right = scores.headline(task)
+    if right is None or (right in others and not others[right].is_binary):
+        flips = Metric(value=None, reason="the task has no right-or-wrong metric")
+    elif right not in others:
+        flips = _NO_BASELINE
+    else:
+        flips = _ZERO if task is baseline else scores.flips(task.scores[right], others[right])
+    return metrics | {f"{name}.flips": flips}
+
+
+def log_rates(speed: SpeedSamples, timings: Timings, metric: str) -> NDArray[np.float64]:
+    """The logarithm of `ttft_ms`, `prefill_tps` or `decode_tps` in each round. Timing noise is multiplicative."""
+    if metric == "ttft_ms":
+        return np.log(1000 * np.asarray(timings.first_token, dtype=float))
+    tokens, seconds = (speed.prompt, timings.prefill) if metric == "prefill_tps" else (speed.generate, timings.decode)
+    return np.log(speed.batch * tokens / np.asarray(seconds, dtype=float))
+
+
+def speed_metrics(speed: SpeedSamples, is_baseline: bool) -> dict[str, Metric]:
+    metrics = {
+        name: transform(intervals.mean(log_rates(speed, speed.cell, name)), np.exp)
+        for name in ("prefill_tps", "decode_tps", "ttft_ms")
+    }
+    for stage in ("prefill", "decode"):
+        metrics[f"{stage}_speedup"] = _ONE if is_baseline else _speedup(speed, f"{stage}_tps")
+    return metrics
+
+
+def _speedup(speed: SpeedSamples, rate: str) -> Metric:
+    if speed.baseline is None:
+        return _NO_BASELINE
+    own, other = log_rates(speed, speed.cell, rate), log_rates(speed, speed.baseline, rate)
+    change = intervals.mean(own - other) if speed.alternated else intervals.unpaired_difference(own, other)
+    return transform(change, np.exp)
+
+
+def memory_metrics(memory: MemorySamples) -> dict[str, Metric]:
+    return {
+        MEMORY_METRIC + batch_suffix(batch, memory.batch): exact(peak)
+        for batch, peak in zip(memory.batch, memory.peak_bytes, strict=True)
+    }

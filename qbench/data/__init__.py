@@ -1,0 +1,1 @@
+"""Where models, text and task data come from, and how their content is identified."""

@@ -1,0 +1,1 @@
+"""Runs cells in worker processes. The parent process never imports torch."""

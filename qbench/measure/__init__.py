@@ -1,0 +1,1 @@
+"""The measurements. These modules run inside a worker process."""

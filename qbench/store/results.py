@@ -1,0 +1,145 @@
+"""results.json: the stored format that every report derives from."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import ValidationError
+
+from qbench.store.files import read_text, write_text
+from qbench.store.samples import PlanRow, Record, Samples
+from qbench_kernels.errors import QbenchError
+
+if TYPE_CHECKING:
+    import pandas
+
+FORMAT_VERSION = 1
+FILE_NAME = "results.json"
+BASELINE = "baseline"
+
+Status = Literal["passed", "failed", "inconclusive", "error", "skipped"]
+
+
+class Metric(Record):
+    """A figure with its 95% interval. `reason` says why the value, or else the interval, is missing."""
+
+    value: int | float | None
+    low: float | None = None
+    high: float | None = None
+    reason: str | None = None
+
+
+class Cell(Record):
+    """One model under one scheme."""
+
+    id: str
+    model: str
+    scheme: str
+    status: Status
+    reason: str | None = None  # why it did not pass
+    metrics: dict[str, Metric] = {}
+    notices: list[str] = []
+    dtype: str | None = None  # of activations, and of the parameters that stay float
+    checkpoint_dtype: str | None = None
+    checkpoint_bytes: int | None = None  # the same parameters, all in the checkpoint's dtype
+    head: str | None = None  # the output head's format, or its dtype where it stays float
+    kernels: dict[str, str] = {}  # format -> the path that ran
+    protocol: dict[str, dict[str, Any]] = {}  # "model", "scheme", "fidelity", "tasks", "speed"
+    key: str | None = None  # digest of everything that the figures depend on
+    plan: list[PlanRow] = []
+    samples: Samples = Samples()
+
+    def value(self, metric: str) -> float | None:
+        found = self.metrics.get(metric)
+        return None if found is None else found.value
+
+
+class Results(Record):
+    """A run of a suite."""
+
+    format_version: int = FORMAT_VERSION
+    suite: str
+    created: str | None = None  # UTC, ISO 8601
+    environment: dict[str, Any] = {}
+    resolved_suite: dict[str, Any] = {}
+    pending: list[str] = []  # ids of selected cells that the run did not reach
+    cells: list[Cell]
+
+    @property
+    def passed(self) -> bool:
+        """Whether there are cells, none is still to run, and every one passed."""
+        return bool(self.cells) and not self.pending and all(cell.status == "passed" for cell in self.cells)
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """One row for each cell, and one column for each metric; `<metric>.low` and `.high` hold its interval."""
+        import pandas
+
+        rows = []
+        for cell in self.cells:
+            row = cell.model_dump(include={"id", "model", "scheme", "status", "dtype", "head"})
+            for name, metric in cell.metrics.items():
+                row[name] = float("nan") if metric.value is None else metric.value
+                if metric.low is not None:
+                    row[f"{name}.low"], row[f"{name}.high"] = metric.low, metric.high
+            rows.append(row)
+        return pandas.DataFrame(rows)
+
+    def __repr__(self) -> str:
+        return f"Results(suite={self.suite!r}, cells={len(self.cells)}, passed={self.passed})"
+
+    __str__ = __repr__
+
+
+def results_file(path: Path) -> Path:
+    """Commands take a results.json or its folder."""
+    return path / FILE_NAME if path.is_dir() else path
+
+
+def save_results(results: Results, folder: Path) -> None:
+    document = results.model_dump(mode="json")
+    for cell in document["cells"]:
+        cell["metrics"] = {
+            name: {key: part for key, part in metric.items() if part is not None or key == "value"}
+            for name, metric in cell["metrics"].items()
+        }
+    write_text(folder / FILE_NAME, _lay_out(document, depth=4) + "\n")
+
+
+def _lay_out(node: Any, depth: int, indent: str = "") -> str:
+    """JSON with one line for each metric and each parameter: readable, and a third the size of full indentation."""
+    if depth == 0 or not node or not isinstance(node, dict | list):
+        return json.dumps(node, ensure_ascii=False, allow_nan=False)
+    inner = indent + " "
+    if isinstance(node, list):
+        lines, brackets = [_lay_out(item, depth - 1, inner) for item in node], "[]"
+    else:
+        lines, brackets = (
+            [f"{_lay_out(key, 0)}: {_lay_out(item, depth - 1, inner)}" for key, item in node.items()],
+            "{}",
+        )
+    return f"{brackets[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{brackets[1]}"
+
+
+def load_results(path: Path) -> Results:
+    path = results_file(path)
+    if not path.exists():
+        raise QbenchError(f"{path}: no such file. Name a results.json, or the folder that `qbench run` wrote it to.")
+    try:
+        document = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise QbenchError(f"{path}: not valid JSON ({error}). Run the suite again to rewrite it.") from None
+    version = document.get("format_version") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise QbenchError(f"{path}: not a qbench results file: it has no valid format_version.")
+    if version > FORMAT_VERSION:
+        raise QbenchError(
+            f"{path}: format_version {version} is newer than this qbench reads ({FORMAT_VERSION}). Upgrade qbench."
+        )
+    try:
+        return Results.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(str(part) for part in first["loc"])
+        raise QbenchError(f"{path}: {place}: {first['msg']}. Run the suite again to rewrite the file.") from None

@@ -1,0 +1,125 @@
+"""Raw observations: one for each parameter, window, task item and timing round. Every metric derives from these."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+
+
+class Record(BaseModel):
+    """Stored data. JSON has no NaN, so a figure that is not finite is stored as null beside a reason."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+def _require_same_length(*columns: list[float] | list[int] | list[str] | None) -> None:
+    if len({len(column) for column in columns if column is not None}) > 1:
+        raise ValueError("its lists must have the same length")
+
+
+class PlanRow(Record):
+    """What happened to one unique parameter."""
+
+    name: str
+    aliases: list[str] = []
+    shape: list[int]
+    numel: int
+    role: str
+    layer: int | None = None
+    format: str | None = None  # None: it stays float
+    requested: str | None = None  # differs from `format` after a shape fallback
+    dtype: str
+    nbytes: int
+    reason: str
+    squared_error: float | None = None  # summed over the tensor, from the stored bytes
+    squared_weight: float | None = None
+
+    @property
+    def fell_back(self) -> bool:
+        return self.requested is not None and self.requested != self.format
+
+
+class WindowSamples(Record):
+    """Fidelity: each list has one entry for each window, a mean over its scored positions."""
+
+    fingerprint: str
+    positions: list[PositiveInt]
+    kl: list[float]
+    nll: list[float]
+    top1: list[float]
+    kl_p99: float
+
+    @model_validator(mode="after")
+    def _aligned(self) -> Self:
+        _require_same_length(self.positions, self.kl, self.nll, self.top1)
+        return self
+
+
+class TaskScore(Record):
+    """One metric of one task.
+
+    `value` is lm-eval's own aggregate. With a `link`, it equals link(sum(items) / sum(weights)), where absent weights
+    are all 1. Without one (F1, BLEU) the aggregate is no mean over items, and gets no interval.
+    """
+
+    value: float | None
+    higher_is_better: bool | None = None
+    link: Literal["identity", "exp"] | None = None
+    items: list[float] = []
+    weights: list[float] | None = None
+
+    @model_validator(mode="after")
+    def _aligned(self) -> Self:
+        _require_same_length(self.items, self.weights)
+        return self
+
+    @property
+    def is_binary(self) -> bool:
+        return self.link == "identity" and self.weights is None and set(self.items) <= {0.0, 1.0}
+
+
+class TaskSamples(Record):
+    """One task, or one group of tasks. The fingerprint covers its prompts and answers, in order."""
+
+    fingerprint: str
+    scores: dict[str, TaskScore]
+
+
+class Timings(Record):
+    """Seconds, one entry for each round."""
+
+    first_token: list[PositiveFloat] = []
+    prefill: list[PositiveFloat] = []
+    decode: list[PositiveFloat] = []
+
+    @model_validator(mode="after")
+    def _aligned(self) -> Self:
+        _require_same_length(self.first_token, self.prefill, self.decode)
+        return self
+
+
+class SpeedSamples(Record):
+    """One batch size. With `alternated`, round i of `baseline` ran right beside round i of `cell`."""
+
+    batch: PositiveInt
+    prompt: PositiveInt
+    generate: PositiveInt
+    machine: str  # fingerprint of the hardware and thread count
+    cell: Timings
+    baseline: Timings | None = None
+    alternated: bool = True
+
+
+class MemorySamples(Record):
+    """The peak while generating, for each batch size in order. `idle_bytes` is the process before it held a model."""
+
+    machine: str
+    batch: list[int]
+    peak_bytes: list[int]
+    idle_bytes: int
+
+
+class Samples(Record):
+    fidelity: WindowSamples | None = None
+    tasks: dict[str, TaskSamples] = {}
+    speed: list[SpeedSamples] = []
+    memory: MemorySamples | None = None
