@@ -1,7 +1,5 @@
 """Packs float32 rows into a layout's planes, with the compiled core or else the torch references."""
 
-from enum import IntFlag
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,14 +12,6 @@ Planes = dict[str, NDArray[np.uint8]]
 
 # How mx4 rounds log2 of a group's peak, in the order of `Rounding` in kernels/cpu/encode/encode.h.
 ROUNDINGS = ("nearest", "floor", "even", "ceil")
-
-
-class _Fault(IntFlag):
-    """As `Fault` in kernels/cpu/encode/encode.h."""
-
-    NONE = 0
-    WEIGHT = 1
-    SCALE = 2
 
 
 def require_finite(weight: Floats) -> None:
@@ -60,10 +50,14 @@ def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, 
     if weight.size == 0:
         return {name: np.zeros((rows, size), np.uint8) for name, size in sizes.items()}
 
-    planes, fault = _encode_with_torch(layout, weight, importance, rounding)
-    if _Fault.WEIGHT in fault:
+    if module := core.compiled():
+        planes = {name: np.empty((rows, size), np.uint8) for name, size in sizes.items()}
+        finite = module.encode(layout.kind, layout.block, ROUNDINGS.index(rounding), weight, importance, **planes)
+    else:
         require_finite(weight)
-    if fault:
+        planes, finite = _encode_with_torch(layout, weight, importance, rounding)
+    if not finite:
+        require_finite(weight)
         culprit = "values" if importance is None else "values or their importance"
         raise QbenchError(
             f"{culprit} are too large for {layout.kind} (the largest weight is {np.abs(weight).max():.3g}): "
@@ -74,14 +68,12 @@ def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, 
 
 def _encode_with_torch(
     layout: Layout, weight: Floats, importance: Floats | None, rounding: str
-) -> tuple[Planes, _Fault]:
+) -> tuple[Planes, bool]:
     import torch
 
     from qbench_kernels.reference.encode import encode as encode_reference
 
-    if not np.isfinite(weight).all():
-        return {}, _Fault.WEIGHT
     # Copies, because torch cannot share a read-only array.
     weights = None if importance is None else torch.tensor(importance, device="cpu")
     planes, finite = encode_reference(layout, torch.tensor(weight, device="cpu"), weights, rounding)
-    return {name: plane.numpy() for name, plane in planes.items()}, _Fault.NONE if finite else _Fault.SCALE
+    return {name: plane.numpy() for name, plane in planes.items()}, finite
