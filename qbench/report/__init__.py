@@ -1,0 +1,1 @@
+"""Stored results as terminal tables, CSV, Markdown and HTML. Nothing here imports torch."""

@@ -1,0 +1,164 @@
+"""The columns of the comparison, declared once for the terminal, Markdown and HTML."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import partial
+
+from qbench.report import plans, text
+from qbench.report.tasks import Task, find_tasks
+from qbench.store.results import BASELINE, Cell, Metric
+
+
+class Rank(IntEnum):
+    """How little room a view can have and still show a column."""
+
+    OVERVIEW = 0
+    BRIEF = 1
+    FULL = 2
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    read: Callable[[Cell], Metric | str | None]
+    show: Callable[[float], str] | None = None  # None: the column holds words
+    rank: Rank = Rank.FULL
+    decisive: bool = False  # its interval is shown even where room is short
+    overview_title: str | None = None
+    key: str | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    columns: list[Column]
+
+
+_two_places = partial(text.decimals, places=2)
+_one_place = partial(text.decimals, places=1)
+_four_places = partial(text.decimals, places=4)
+
+
+def column_groups(cells: list[Cell]) -> list[Group]:
+    """The columns that one model's cells fill, by subject. One that no cell stores is left out."""
+    tasks = find_tasks(cells)
+    speed = [group for group in _speed_groups(cells) if _stored(group, cells).columns]
+    groups = [_size_group(cells), _fidelity_group(), *(_task_group(task) for task in tasks if task.scores), *speed]
+    if any(cell.kernels for cell in cells):
+        (speed[0] if speed else groups[0]).columns.append(Column("kernel", _kernel, rank=Rank.BRIEF))
+    claimed = {column.key for group in groups for column in group.columns}.union(*(task.keys for task in tasks))
+    others = dict.fromkeys(key for cell in cells for key in cell.metrics if key not in claimed)
+    groups.append(Group("Other figures", [_metric(key, key, text.significant, Rank.BRIEF) for key in others]))
+    return [kept for group in groups if (kept := _stored(group, cells)).columns]
+
+
+def share_of_checkpoint(cell: Cell) -> float | None:
+    nbytes = cell.value("weight_bytes")
+    return nbytes / cell.checkpoint_bytes if nbytes is not None and cell.checkpoint_bytes else None
+
+
+def _stored(group: Group, cells: list[Cell]) -> Group:
+    return replace(group, columns=[c for c in group.columns if any(c.read(cell) is not None for cell in cells)])
+
+
+def _metric(
+    key: str,
+    title: str,
+    show: Callable[[float], str],
+    rank: Rank = Rank.FULL,
+    *,
+    decisive: bool = False,
+    overview_title: str | None = None,
+) -> Column:
+    return Column(title, lambda cell: cell.metrics.get(key), show, rank, decisive, overview_title, key)
+
+
+def _size_group(cells: list[Cell]) -> Group:
+    def against_checkpoint(cell: Cell) -> Metric | None:
+        share = share_of_checkpoint(cell)
+        return None if share is None else Metric(value=share)
+
+    columns = [
+        Column("head", lambda cell: cell.head, rank=Rank.OVERVIEW),
+        _metric("weight_bytes", "size", text.size, Rank.OVERVIEW),
+        Column("of checkpoint", against_checkpoint, text.percent, Rank.BRIEF),
+        _metric("bits_per_weight", "bits/weight", _two_places, Rank.OVERVIEW),
+        _metric("coverage", "coverage", text.percent, Rank.BRIEF),
+    ]
+    if any(row.fell_back for cell in cells for row in cell.plan):
+        columns.append(Column("fallbacks", _fallbacks, rank=Rank.BRIEF))
+    if len({cell.dtype for cell in cells if cell.dtype}) > 1:
+        columns.insert(1, Column("dtype", lambda cell: cell.dtype, rank=Rank.OVERVIEW))
+    columns.append(Column("packed tensors", _formats))
+    columns.append(_metric("quantize_seconds", "seconds to quantize", _one_place))
+    return Group("Size", columns)
+
+
+def _fidelity_group() -> Group:
+    return Group(
+        "Fidelity",
+        [
+            _metric("kl", "KL", text.significant, Rank.OVERVIEW, decisive=True),
+            _metric("kl_p99", "KL, 99th percentile", text.significant),
+            _metric("top1_agreement", "top-1 agreement", text.percent, Rank.OVERVIEW),
+            _metric("perplexity", "perplexity", _two_places, Rank.OVERVIEW),
+            _metric("perplexity_ratio", "perplexity ratio", _four_places),
+            _metric("weight_sqnr_db", "weight SQNR, dB", _one_place, Rank.BRIEF),
+            _metric("weight_mse", "weight MSE", text.significant),
+        ],
+    )
+
+
+def _task_group(task: Task) -> Group:
+    columns = []
+    for score in task.scores:
+        key, rank = f"{task.name}.{score}", Rank.OVERVIEW if score == task.headline else Rank.BRIEF
+        columns += [
+            _metric(key, score, text.score, rank, overview_title=f"{task.name} {score}"),
+            _metric(f"{key}.delta", f"{score} change", text.change, Rank.BRIEF, decisive=True),
+            _metric(f"{key}.recovery", f"{score} kept", text.percent),
+        ]
+    flips = _metric(f"{task.name}.flips", "flips", text.percent, Rank.BRIEF)
+    return Group(f"Task {task.name}", [*columns, flips])
+
+
+def _speed_groups(cells: list[Cell]) -> list[Group]:
+    first = next((cell.samples.speed[0].batch for cell in cells if cell.samples.speed), None)
+    suffixes = {key.rpartition("@")[2] for cell in cells for key in cell.metrics if "@" in key and "." not in key}
+    groups = [Group("Speed and memory" + ("" if first is None else f", batch {first}"), _speed_columns(""))]
+    for batch in sorted(filter(str.isdecimal, suffixes), key=int):
+        groups.append(Group(f"Speed and memory, batch {batch}", _speed_columns(f"@{batch}")))
+    return groups
+
+
+def _speed_columns(suffix: str) -> list[Column]:
+    main = Rank.BRIEF if suffix else Rank.OVERVIEW
+    return [
+        _metric(f"decode_tps{suffix}", "decode tok/s", text.significant, Rank.BRIEF),
+        _metric(f"decode_speedup{suffix}", "decode speed-up", text.times, main, decisive=True),
+        _metric(f"prefill_tps{suffix}", "prefill tok/s", text.significant),
+        _metric(f"prefill_speedup{suffix}", "prefill speed-up", text.times, Rank.BRIEF),
+        _metric(f"ttft_ms{suffix}", "first token, ms", text.significant),
+        _metric(f"peak_memory_bytes{suffix}", "peak memory", text.size, main),
+    ]
+
+
+def _fallbacks(cell: Cell) -> str | None:
+    if not cell.plan:
+        return None
+    fell = [row for row in cell.plan if row.fell_back]
+    return f"{len(fell)} ({text.percent(plans.share_of_parameters(fell, cell.plan))})" if fell else "none"
+
+
+def _formats(cell: Cell) -> str | None:
+    if not cell.plan:
+        return None
+    packed = plans.by_format([row for row in cell.plan if row.format is not None])
+    return ", ".join(f"{len(rows)} {name}" for name, rows in packed.items()) or "none"
+
+
+def _kernel(cell: Cell) -> str | None:
+    if not cell.kernels:
+        return "float" if cell.scheme == BASELINE and cell.metrics else None
+    return " + ".join(dict.fromkeys(cell.kernels.values()))

@@ -1,0 +1,70 @@
+"""The content of a report, worked out once. The terminal, Markdown and HTML only lay it out."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from qbench.report import notes
+from qbench.report.fronts import Front, find_fronts
+from qbench.report.summary import Finding, summarize
+from qbench.store.results import BASELINE, Cell, Results
+
+GLOSSARY = (
+    ("Pareto front", "The schemes that no other matches on both axes and beats on one, going by the measured values."),
+    (
+        "Within noise",
+        "The 95% interval of the paired difference holds zero. The two may still differ: more tokens, items or "
+        "rounds would tell. Each pair is judged alone, so about one in twenty equal pairs will look different.",
+    ),
+    ("[low, high]", "A 95% interval. Two can overlap while the paired difference is clear, as both share their data."),
+    ("KL", "The mean divergence of the next-token distribution from the baseline's, in nats. 0 is no change."),
+    ("Top-1 agreement", "The share of positions at which the likeliest token is the baseline's."),
+    ("Size", "The stored bytes of all unique parameters, packed or not. 1 MB is 1,000,000 bytes."),
+    ("Coverage", "The share of the parameters that are packed."),
+    ("Fallbacks", "Tensors whose shape does not fit the format asked for, with their share of the parameters."),
+    ("Change, kept, flips", "Against the baseline on the same items. A flip is an answer that went right or wrong."),
+    ("Speed-up", "The rate over the baseline's rate on the same machine. Below 1x is slower."),
+)
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    name: str
+    cells: list[Cell]  # the baseline first
+    dtypes: str
+    fronts: list[Front]
+    findings: list[Finding]
+    protocol: list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Report:
+    suite: str
+    byline: str
+    passed: bool
+    outcome: str
+    cautions: list[str]
+    models: list[ModelReport]
+    notes: list[notes.Note]
+    environment: list[tuple[str, str]]
+
+
+def build_report(results: Results) -> Report:
+    by_model = defaultdict(list)
+    for cell in results.cells:
+        by_model[cell.model].append(cell)
+    return Report(
+        suite=results.suite,
+        byline=notes.byline(results),
+        passed=results.passed,
+        outcome=notes.outcome(results),
+        cautions=notes.cautions(results),
+        models=[_model_report(name, cells) for name, cells in by_model.items()],
+        notes=notes.notes(results),
+        environment=notes.environment(results),
+    )
+
+
+def _model_report(name: str, cells: list[Cell]) -> ModelReport:
+    cells = sorted(cells, key=lambda cell: cell.scheme != BASELINE)
+    fronts = find_fronts(cells)
+    return ModelReport(name, cells, notes.dtypes(cells), fronts, summarize(cells, fronts), notes.protocol(cells))

@@ -1,0 +1,153 @@
+"""Pareto fronts, and what the intervals say about the differences that decide them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal
+
+from qbench.compare.pairs import difference
+from qbench.report import text
+from qbench.report.tasks import find_tasks, higher_is_better
+from qbench.store.results import BASELINE, Cell, Metric
+
+
+class Verdict(Enum):
+    CLEAR = "clear"
+    NOISE = "within noise"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A metric that schemes are ranked by."""
+
+    key: str
+    name: str
+    show: Callable[[float], str]
+    kind: Literal["size", "weights", "kl", "task", "speed"]
+    higher_is_better: bool = False
+    task: str | None = None
+
+    def cost(self, cell: Cell) -> float:
+        """The figure, signed so that lower is better."""
+        value = cell.value(self.key)
+        assert value is not None
+        return -value if self.higher_is_better else value
+
+    def of(self, cell: Cell) -> str:
+        value = cell.value(self.key)
+        assert value is not None
+        return self.show(value)
+
+    def conditions(self, cell: Cell) -> str | None:
+        """The fingerprint of the data or machine behind the figure, where it has one."""
+        samples = cell.samples
+        if self.kind == "kl" and samples.fidelity:
+            return samples.fidelity.fingerprint
+        if self.task in samples.tasks:
+            return samples.tasks[self.task].fingerprint
+        return samples.speed[0].machine if self.kind == "speed" and samples.speed else None
+
+    def verdict(self, cell: Cell, other: Cell) -> Verdict:
+        if self.kind in ("size", "weights"):
+            return Verdict.CLEAR
+        if cell.scheme == BASELINE:
+            cell, other = other, cell
+        if other.scheme == BASELINE:
+            # These stored figures are already paired with the baseline, so they need no samples.
+            if self.key == "kl" and other.value("kl") == 0:
+                return verdict(cell.metrics.get("kl"))
+            if self.key.endswith("_speedup"):
+                return verdict(cell.metrics.get(self.key), no_change=1)
+            if self.kind == "task":
+                return verdict(cell.metrics.get(f"{self.key}.delta"))
+        return verdict(difference(cell, other, self.key))
+
+
+SIZE = Measure("weight_bytes", "size", text.size, "size")
+KL = Measure("kl", "KL", text.significant, "kl")
+WEIGHT_ERROR = Measure("weight_mse", "weight MSE", text.significant, "weights")
+# The speed-up is preferred: it was timed beside the baseline, so the machine's drift between cells cancels.
+_SPEEDS = (
+    Measure("decode_speedup", "decode speed", text.times, "speed", True),
+    Measure("decode_tps", "decode speed", lambda rate: f"{text.significant(rate)} tok/s", "speed", True),
+)
+
+
+def verdict(change: Metric | None, no_change: float = 0) -> Verdict:
+    if change is None or change.value is None or change.low is None or change.high is None:
+        return Verdict.UNKNOWN
+    return Verdict.NOISE if change.low <= no_change <= change.high else Verdict.CLEAR
+
+
+def task_measures(cells: list[Cell]) -> list[Measure]:
+    return [
+        Measure(f"{t.name}.{s}", f"{t.name} {s}", text.score, "task", higher_is_better(cells, t.name, s), t.name)
+        for t in find_tasks(cells)
+        if (s := t.headline) is not None
+    ]
+
+
+def quality_measure(cells: list[Cell]) -> Measure | None:
+    return _first_measured([KL, *task_measures(cells), WEIGHT_ERROR], cells)
+
+
+def speed_measure(cells: list[Cell]) -> Measure | None:
+    return _first_measured(list(_SPEEDS), cells)
+
+
+def _first_measured(measures: list[Measure], cells: list[Cell]) -> Measure | None:
+    quantized = [cell for cell in cells if cell.scheme != BASELINE]
+    for group in ([cell for cell in quantized if cell.status == "passed"], quantized):
+        for measure in measures:
+            if any(cell.value(measure.key) is not None for cell in group):
+                return measure
+    return None
+
+
+def comparable(cells: list[Cell], *measures: Measure) -> list[Cell]:
+    """The cells that have every measure, taken under the same conditions as the first that has it."""
+    for measure in measures:
+        cells = [cell for cell in cells if cell.value(measure.key) is not None]
+        first = next(filter(None, map(measure.conditions, cells)), None)
+        cells = [cell for cell in cells if measure.conditions(cell) in (first, None)]
+    return cells
+
+
+@dataclass(frozen=True)
+class Front:
+    """Quality against one other measure, by point estimates. Only cells that passed are ranked."""
+
+    quality: Measure
+    against: Measure
+    measured: list[Cell]  # whether they passed or not
+    members: list[Cell]  # the best by `against` first
+    beaten: list[tuple[Cell, Cell]]  # each other cell that passed, with the member that beats it most surely
+
+
+def find_front(cells: list[Cell], quality: Measure, against: Measure) -> Front:
+    measured = comparable(cells, quality, against)
+    ranked = sorted((cell for cell in measured if cell.status == "passed"), key=against.cost)
+
+    def beats(cell: Cell, other: Cell) -> bool:
+        gaps = [measure.cost(cell) - measure.cost(other) for measure in (quality, against)]
+        return max(gaps) <= 0 and min(gaps) < 0
+
+    def doubt(winner: Cell, loser: Cell) -> tuple[int, float]:
+        return sum(m.verdict(winner, loser) is not Verdict.CLEAR for m in (quality, against)), quality.cost(winner)
+
+    members = [cell for cell in ranked if not any(beats(other, cell) for other in ranked)]
+    beaten = []
+    for cell in ranked:
+        if rivals := [(doubt(member, cell), member) for member in members if beats(member, cell)]:
+            beaten.append((cell, min(rivals, key=lambda rival: rival[0])[1]))
+    return Front(quality, against, measured, members, beaten)
+
+
+def find_fronts(cells: list[Cell]) -> list[Front]:
+    """Quality against size, and against decode speed, as far as they were measured."""
+    quality = quality_measure(cells)
+    if quality is None:
+        return []
+    fronts = [find_front(cells, quality, against) for against in (SIZE, speed_measure(cells)) if against is not None]
+    return [front for front in fronts if front.measured]

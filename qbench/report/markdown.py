@@ -1,0 +1,68 @@
+"""report.md, in GitHub's dialect."""
+
+import re
+
+from qbench.report import text
+from qbench.report.columns import Rank
+from qbench.report.document import GLOSSARY, ModelReport, Report
+from qbench.report.tables import Comparison, Entry, Table, row_label
+from qbench.store.results import Cell
+
+# An underscore between letters or digits is never emphasis, so q4_k_m stays readable in the source.
+# The last three alternatives stop bare addresses and :emoji: codes from being rewritten.
+_INLINE = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|(?<![\w:]):(?=[\w+-]+:)")
+_LIST_MARKER = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[-+=]))")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def escape(words: str) -> str:
+    return _INLINE.sub(r"\\\g<0>", text.visible(words)).translate(_ENTITIES)
+
+
+def render_markdown(report: Report) -> str:
+    blocks = [f"# qbench report: {escape(report.suite)}", _block(report.byline), "## Summary", report.outcome]
+    blocks += [f"> {_block(caution)}" for caution in report.cautions]
+    for model in report.models:
+        blocks.append(f"### {escape(model.name)}")
+        blocks.append(_terms([(finding.topic, " ".join(finding.sentences)) for finding in model.findings]))
+    if report.notes:
+        blocks += ["## Notes", _terms([(note.kind.capitalize(), note.text) for note in report.notes])]
+    for model in report.models:
+        blocks += _model(model)
+    if report.environment:
+        blocks += ["## Environment", _terms(report.environment)]
+    blocks += ["## Terms", _terms(list(GLOSSARY))]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _model(model: ModelReport) -> list[str]:
+    comparison = Comparison(model.cells)
+    blocks = [f"## {escape(model.name)}", escape(model.dtypes), _table(comparison.overview(), model.cells)]
+    for table in comparison.tables(Rank.FULL):
+        blocks += [f"### {escape(table.title)}", _table(table, model.cells)]
+    blocks += [f"({number}) {escape(note)}" for number, note in enumerate(comparison.footnotes, 1)]
+    return [*blocks, "### Protocol", _terms(model.protocol)] if model.protocol else blocks
+
+
+def _block(words: str) -> str:
+    """Text that starts a block, where a leading digit or dash would open a list."""
+    return _LIST_MARKER.sub(r"\1\\", escape(words.lstrip()))
+
+
+def _terms(terms: list[tuple[str, str]]) -> str:
+    return "\n".join(f"- **{escape(term.strip())}:** {escape(words)}" for term, words in terms)
+
+
+def _table(table: Table, cells: list[Cell]) -> str:
+    columns = [(False, ["scheme", *(escape(row_label(cell)) for cell in cells)])]
+    columns += [(column.numeric, [escape(column.title), *map(_entry, column.entries)]) for column in table.columns]
+    padded = []
+    for numeric, fields in columns:
+        width = max(3, *map(len, fields))
+        title, *body = (field.rjust(width) if numeric else field.ljust(width) for field in fields)
+        padded.append([title, "-" * (width - 1) + (":" if numeric else "-"), *body])
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*padded, strict=True))
+
+
+def _entry(entry: Entry) -> str:
+    return f"{escape(entry.marked)} {entry.interval.translate(_ENTITIES)}".rstrip()

@@ -1,0 +1,145 @@
+"""What a reader must know beside the figures: how the run went, and under which conditions."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from qbench.report import text
+from qbench.report.tasks import find_tasks
+from qbench.store.results import Cell, Results
+
+_MOST_NAMED = 8
+_DIGEST_CHARACTERS = 12
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: str  # a status, "pending", "skipped task", "notice" or "kernels"
+    text: str
+
+
+def byline(results: Results) -> str:
+    """When, and on what."""
+    found = results.environment
+    parts = [results.created, found.get("device_name") or found.get("cpu")]
+    parts += [f"{key} {found[key]}" for key in ("threads", "kernels") if found.get(key)]
+    return "; ".join(str(part) for part in parts if part)
+
+
+def outcome(results: Results) -> str:
+    counts = Counter(str(cell.status) for cell in results.cells) + Counter({"not yet run": len(results.pending)})
+    total = counts.total()
+    if not total:
+        return "The results hold no cells."
+    if results.passed:
+        return "The one cell passed." if total == 1 else f"All {total} cells passed."
+    words = {"error": "ended in an error", "skipped": "skipped"}
+    parts = (f"{count} {words.get(status, status)}" for status, count in counts.most_common())
+    return f"Of {text.counted(total, 'cell')}, {text.listed(parts)}."
+
+
+def cautions(results: Results) -> list[str]:
+    """What limits the whole run. These open each report."""
+    lines = []
+    kernels = str(results.environment.get("kernels", ""))
+    if "reference" in kernels:
+        lines.append(f"Kernels: {kernels}. Speed and memory are those of the plain torch code, not of fused kernels.")
+    if results.pending:
+        lines.append("The run is not complete, so the fronts may change.")
+    if skipped := [task.name for task in find_tasks(results.cells) if any(map(task.skip_reason, results.cells))]:
+        lines.append(f"Results are missing for {text.listed(skipped, _MOST_NAMED)}. The notes say why.")
+    return lines
+
+
+def notes(results: Results) -> list[Note]:
+    """Each thing once, with the cells that it holds for."""
+    cells = results.cells
+    found: dict[tuple[str, str], list[Cell]] = defaultdict(list)
+    for cell in cells:
+        if cell.status != "passed":
+            found[cell.status, cell.reason or "no reason was stored"].append(cell)
+    lines = [Note(kind, f"{_ids(own)}: {text.sentence(reason)}") for (kind, reason), own in found.items()]
+    if results.pending:
+        pending = text.listed(results.pending, _MOST_NAMED)
+        lines.append(Note("pending", f"{pending}: not run yet. Run the suite again to finish."))
+
+    found.clear()
+    skips = set()
+    for task in find_tasks(cells):
+        for cell in cells:
+            if reason := task.skip_reason(cell):
+                skips.add(reason)
+                found["skipped task", f"{task.name}: {reason}"].append(cell)
+    for cell in cells:
+        for notice in dict.fromkeys(cell.notices):
+            if not any(reason in notice for reason in skips):
+                found["notice", notice].append(cell)
+        if len(set(cell.kernels.values())) > 1:
+            found["kernels", "; ".join(f"{name} ran on {path}" for name, path in cell.kernels.items())].append(cell)
+    return lines + [Note(kind, text.sentence(words) + _scope(own, cells)) for (kind, words), own in found.items()]
+
+
+def _ids(cells: list[Cell]) -> str:
+    return text.listed(cell.id for cell in cells)
+
+
+def _scope(own: list[Cell], cells: list[Cell]) -> str:
+    """Which cells a note is about; nothing when it is about all that have figures."""
+    ids = {cell.id for cell in own}
+    others = {cell.model for cell in cells if cell.metrics and cell.id not in ids}
+    if not others and len(own) > 1:
+        return ""
+    names = dict.fromkeys(cell.id if cell.model in others or len(own) == 1 else cell.model for cell in own)
+    return f" ({text.listed(names, _MOST_NAMED)})"
+
+
+def dtypes(cells: list[Cell]) -> str:
+    """One model's dtype, and its checkpoint's."""
+    parts = []
+    if used := dict.fromkeys(cell.dtype for cell in cells if cell.dtype):
+        parts.append(f"Runs in {text.listed(used)}.")
+    for cell in cells:
+        if cell.checkpoint_bytes is not None:
+            stored = f" in {cell.checkpoint_dtype}" if cell.checkpoint_dtype else ""
+            return " ".join([*parts, f"The checkpoint takes {text.size(cell.checkpoint_bytes)}{stored}."])
+    return " ".join(parts)
+
+
+def protocol(cells: list[Cell]) -> list[tuple[str, str]]:
+    """One model's protocol. A section that differs between its cells gets a line for each variant."""
+    variants: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for cell in cells:
+        for section, settings in cell.protocol.items():
+            if words := _settings(settings):
+                variants[section][words].append(cell.scheme)
+    return [
+        (section if len(found) == 1 and section != "scheme" else f"{section} {text.listed(schemes)}", words)
+        for section, found in sorted(variants.items(), key=lambda item: item[0] == "scheme")
+        for words, schemes in found.items()
+    ]
+
+
+def environment(results: Results) -> list[tuple[str, str]]:
+    return [_setting(key, value) for key, value in results.environment.items() if value is not None]
+
+
+def _settings(settings: Mapping[str, Any]) -> str:
+    kept = (_setting(key, value) for key, value in settings.items() if value not in (None, [], {}))
+    return ", ".join(f"{key} {value}" for key, value in kept)
+
+
+def _setting(key: str, value: Any) -> tuple[str, str]:
+    if key.endswith("_bytes") and isinstance(value, int):
+        return key.removesuffix("_bytes").replace("_", " "), text.size(value)
+    if key == "fingerprint":
+        return key, str(value)[:_DIGEST_CHARACTERS]
+    return key, _settings(value) if key == "packages" and isinstance(value, Mapping) else _value(value)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"({_settings(value)})"
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return f"[{', '.join(map(_value, value))}]"
+    return str(value)

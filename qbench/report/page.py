@@ -1,0 +1,41 @@
+"""report.html: one file, with its style and plots inline and no script."""
+
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+from qbench.report import text
+from qbench.report.columns import Rank
+from qbench.report.document import GLOSSARY, Report
+from qbench.report.tables import Comparison
+
+
+def render_html(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        finalize=_printable,
+    )
+    sections = []
+    for model in report.models:
+        comparison = Comparison(model.cells)
+        sections.append(
+            {
+                "model": model,
+                "overview": comparison.overview(),
+                "tables": comparison.tables(Rank.FULL),
+                "footnotes": comparison.footnotes,
+            }
+        )
+    return environment.get_template("report.html").render(report=report, sections=sections, glossary=GLOSSARY)
+
+
+def _printable(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.1f}"  # only coordinates reach a template as numbers
+    return text.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -1,0 +1,104 @@
+"""One model's cells under the columns, as text that any view can lay out."""
+
+from dataclasses import dataclass, field, replace
+
+from qbench.report import text
+from qbench.report.columns import Column, Rank, column_groups
+from qbench.report.tasks import find_tasks
+from qbench.store.results import Cell
+
+MISSING = "n/a"
+_OVERVIEW_TASKS = 3
+
+
+@dataclass(frozen=True)
+class Entry:
+    text: str
+    interval: str = ""
+    footnote: int | None = None  # says why the figure, or its interval, is missing
+
+    @property
+    def marked(self) -> str:
+        return self.text if self.footnote is None else f"{self.text} ({self.footnote})"
+
+
+@dataclass(frozen=True)
+class FilledColumn:
+    title: str
+    numeric: bool
+    entries: list[Entry]  # one for each cell
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[FilledColumn]
+
+
+@dataclass
+class Comparison:
+    """The tables of one model. They share their rows and their footnotes."""
+
+    cells: list[Cell]
+    footnotes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._groups = column_groups(self.cells)
+        self._tasks = find_tasks(self.cells)
+
+    def overview(self) -> Table:
+        """The main columns side by side."""
+        crowded_out = {key for task in [t for t in self._tasks if t.scores][_OVERVIEW_TASKS:] for key in task.keys}
+        columns = [
+            replace(self._fill(column, column.decisive), title=column.overview_title or column.title)
+            for group in self._groups
+            for column in group.columns
+            if column.rank is Rank.OVERVIEW and column.key not in crowded_out
+        ]
+        return Table("Overview", columns)
+
+    def tables(self, rank: Rank) -> list[Table]:
+        """A table for each subject. Below `Rank.FULL`, only the decisive columns keep their intervals."""
+        tables = [
+            Table(
+                group.title, [self._fill(c, c.decisive or rank is Rank.FULL) for c in group.columns if c.rank <= rank]
+            )
+            for group in self._groups
+        ]
+        return [table for table in tables if table.columns]
+
+    def _fill(self, column: Column, with_interval: bool) -> FilledColumn:
+        entries = [self._entry(column, cell, with_interval) for cell in self.cells]
+        return FilledColumn(column.title, column.show is not None, entries)
+
+    def _entry(self, column: Column, cell: Cell, with_interval: bool) -> Entry:
+        found = column.read(cell)
+        if isinstance(found, str):
+            return Entry(found)
+        if found is None or found.value is None or column.show is None:
+            return Entry(MISSING, footnote=self._footnote(self._why_missing(column, cell, found and found.reason)))
+        if not with_interval:
+            return Entry(column.show(found.value))
+        if found.low is None or found.high is None:
+            return Entry(column.show(found.value), footnote=self._footnote(found.reason) if found.reason else None)
+        interval = "" if found.low == found.high else f"[{column.show(found.low)}, {column.show(found.high)}]"
+        return Entry(column.show(found.value), interval)
+
+    def _why_missing(self, column: Column, cell: Cell, reason: str | None) -> str:
+        for task in self._tasks:
+            if column.key in task.keys and task.skip_reason(cell):
+                return f"the task {task.name} has no result for this cell; the notes say why"
+        if reason:
+            return reason
+        return "not recorded" if cell.status == "passed" else "not measured: the cell did not pass"
+
+    def _footnote(self, reason: str) -> int:
+        note = text.sentence(reason)
+        if note not in self.footnotes:
+            self.footnotes.append(note)
+        return self.footnotes.index(note) + 1
+
+
+def row_label(cell: Cell) -> str:
+    """Every table names the status beside the scheme, so that no figure of a failed cell is read without it."""
+    return cell.scheme if cell.status == "passed" else f"{cell.scheme} ({cell.status.upper()})"

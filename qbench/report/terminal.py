@@ -1,0 +1,198 @@
+"""The comparison and the plan in a terminal.
+
+Lines are padded here and printed whole. rich's own tables shrink to fit by wrapping or cutting their cells, and a
+name or figure must survive any width: what does not fit goes into a further table.
+"""
+
+import textwrap
+from dataclasses import dataclass
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from qbench.report import plans, text
+from qbench.report.columns import Rank
+from qbench.report.document import ModelReport, build_report
+from qbench.report.tables import Comparison, FilledColumn, Table, row_label
+from qbench.store.results import Results
+from qbench.store.samples import PlanRow
+
+_GAP = "  "
+_GROUP_GAP = "    "
+_PROSE_WIDTH = 120
+_STATUS_STYLES = {"failed": "red", "error": "red", "inconclusive": "yellow", "skipped": "yellow"}
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A rectangle of text: two lines of heading, then a line for each row."""
+
+    lines: list[str]
+    title: str = ""
+
+    @property
+    def width(self) -> int:
+        return max(cell_len(self.lines[0]), cell_len(self.title))
+
+
+class _Printer:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+
+    def safe(self, words: str) -> str:
+        encoding = self.console.encoding
+        return text.visible(words).encode(encoding, "backslashreplace").decode(encoding)
+
+    def line(self, words: str = "", style: str = "") -> None:
+        self.console.print(Text(self.safe(words).rstrip(), style), soft_wrap=True)
+
+    def prose(self, words: str, first: str = "", style: str = "") -> None:
+        """Wrapped between words for a terminal. A pipe gets one line, which grep can find."""
+        if not self.console.is_terminal:
+            self.line(first + words, style)
+            return
+        for line in textwrap.wrap(
+            self.safe(words),
+            min(self.console.width, _PROSE_WIDTH),
+            initial_indent=first,
+            subsequent_indent=" " * len(first),
+            break_long_words=False,
+            break_on_hyphens=False,
+        ):
+            self.line(line, style)
+
+    def pad(self, fields: list[str], right: bool = False) -> list[str]:
+        fields = [self.safe(field) for field in fields]
+        width = max(map(cell_len, fields))
+        spaces = [" " * (width - cell_len(field)) for field in fields]
+        return [gap + field if right else field + gap for field, gap in zip(fields, spaces, strict=True)]
+
+
+def print_comparison(results: Results, console: Console) -> None:
+    """Each model's tables, then the notes and the summary."""
+    report, out = build_report(results), _Printer(console)
+    for model in report.models:
+        _print_model(model, out)
+    if report.notes:
+        out.line()
+        out.line("Notes", "bold underline")
+    for note in report.notes:
+        out.prose(f"{note.kind}: {note.text}", "- ", _STATUS_STYLES.get(note.kind, ""))
+    out.line()
+    out.line("Summary", "bold underline")
+    out.prose(report.outcome, style="green" if report.passed else "red")
+    if report.byline:
+        out.prose(report.byline, style="dim")
+    for caution in report.cautions:
+        out.prose(caution, style="yellow")
+    for model in report.models:
+        for finding in model.findings:
+            out.line()
+            out.line(f"{model.name}: {finding.topic}", "bold")
+            for sentence in finding.sentences:
+                out.prose(sentence, "- ")
+
+
+def _print_model(model: ModelReport, out: _Printer) -> None:
+    out.line()
+    out.line(model.name, "bold underline")
+    if model.dtypes:
+        out.prose(model.dtypes)
+    comparison = Comparison(model.cells)
+    names = out.pad(["", "scheme", *map(row_label, model.cells)])
+    room = out.console.width - cell_len(names[0] + _GAP)
+    blocks = [block for table in comparison.tables(Rank.BRIEF) for block in _split(table, room, out)]
+    for band in _fit(blocks, room, _GROUP_GAP) or [[]]:
+        out.line()
+        stacks = [out.pad([block.title, *block.lines]) for block in band]
+        lines = [
+            name + _GAP + _GROUP_GAP.join(parts)
+            for name, *parts in zip([" " * cell_len(names[0]), *names], *stacks, strict=True)
+        ]
+        styles = ["cyan", "bold", "bold", *(_STATUS_STYLES.get(cell.status, "") for cell in model.cells)]
+        for line, style in zip(lines, styles, strict=True):
+            if line.strip():
+                out.line(line, style)
+    if comparison.footnotes:
+        out.line()
+    for number, note in enumerate(comparison.footnotes, 1):
+        out.prose(note, f"({number}) ", "dim")
+
+
+def _split(table: Table, room: int, out: _Printer) -> list[_Block]:
+    """The table as one block, or as several where it is wider than the room."""
+    bands = _fit([_column(column, out) for column in table.columns], room, _GAP)
+    return [
+        _Block(
+            [_GAP.join(parts) for parts in zip(*(block.lines for block in band), strict=True)],
+            out.safe(table.title) + (", continued" if index else ""),
+        )
+        for index, band in enumerate(bands)
+    ]
+
+
+def _fit(blocks: list[_Block], room: int, gap: str) -> list[list[_Block]]:
+    bands: list[list[_Block]] = []
+    for block in blocks:
+        if bands and sum(other.width + len(gap) for other in bands[-1]) + block.width <= room:
+            bands[-1].append(block)
+        else:
+            bands.append([block])
+    return bands
+
+
+def _column(column: FilledColumn, out: _Printer) -> _Block:
+    above, _, below = column.title.rpartition(" ")
+    lines = out.pad([above, below, *(entry.marked for entry in column.entries)], column.numeric)
+    if any(entry.interval for entry in column.entries):
+        intervals = out.pad(["", "95% interval", *(entry.interval for entry in column.entries)])
+        lines = [f"{line} {interval}" for line, interval in zip(lines, intervals, strict=True)]
+    return _Block(lines)
+
+
+def print_plan(rows: list[PlanRow], console: Console) -> None:
+    """A line for each parameter, then the totals."""
+    out = _Printer(console)
+    columns = [
+        out.pad(["parameter", *(row.name for row in rows)]),
+        out.pad(["shape", *("x".join(map(str, row.shape)) or "scalar" for row in rows)], right=True),
+        out.pad(["format", *map(plans.stored_as, rows)]),
+        out.pad(["bytes", *(f"{row.nbytes:,}" for row in rows)], right=True),
+    ]
+    starts = [_GAP.join(parts) + _GAP for parts in zip(*columns, strict=True)]
+    reasons = [row.reason + (f" (also {text.listed(row.aliases)})" if row.aliases else "") for row in rows]
+    widest = cell_len(starts[0]) + max(map(cell_len, reasons), default=0)
+    # Reasons repeat, so a terminal too narrow for them gets a number for each. A pipe has no edge to fit.
+    numbered = console.is_terminal and widest > console.width
+    numbers = {reason: f"({n})" for n, reason in enumerate(dict.fromkeys(reasons), 1)} if numbered else {}
+    out.line(starts[0] + ("why" if numbered else "reason"), "bold")
+    for start, reason, row in zip(starts[1:], reasons, rows, strict=True):
+        out.line(start + numbers.get(reason, reason), "yellow" if row.fell_back else "" if row.format else "dim")
+    if numbers:
+        out.line()
+    for reason, number in numbers.items():
+        out.prose(reason, f"{number} ")
+    out.line()
+    _print_totals(rows, out)
+
+
+def _print_totals(rows: list[PlanRow], out: _Printer) -> None:
+    nbytes, numel = sum(row.nbytes for row in rows), sum(row.numel for row in rows)
+    if not numel:
+        out.line("The plan holds no parameters.")
+        return
+    table = [("format", "tensors", "parameters", "bytes", "bits/weight")]
+    for name, own in [*plans.by_format(rows).items(), ("total", rows)]:
+        own_bytes, own_numel = sum(row.nbytes for row in own), sum(row.numel for row in own)
+        bits = text.decimals(8 * own_bytes / own_numel, 2) if own_numel else "n/a"
+        table.append((name, str(len(own)), text.percent(own_numel / numel), f"{own_bytes:,}", bits))
+    columns = [out.pad(list(fields), right=index > 0) for index, fields in enumerate(zip(*table, strict=True))]
+    for index, parts in enumerate(zip(*columns, strict=True)):
+        out.line(_GAP.join(parts), "bold" if index in (0, len(table) - 1) else "")
+    out.line()
+    coverage = text.percent(plans.share_of_parameters([row for row in rows if row.format is not None], rows))
+    bits = text.decimals(8 * nbytes / numel, 2)
+    out.prose(f"{text.size(nbytes)}, {bits} bits per weight, coverage {coverage} of {numel:,} parameters.")
+    if fallbacks := plans.fallbacks(rows):
+        out.prose(f"{fallbacks}.", style="yellow")
