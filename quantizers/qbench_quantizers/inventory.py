@@ -1,0 +1,250 @@
+"""Describes a torch model for the planner: its unique parameters, their roles, and the facts that mixes ask for."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.matching import Location
+from qbench_quantizers.mixes import ModelFacts
+from qbench_quantizers.modules import is_transposed, packable_base
+from qbench_quantizers.roles import ParameterInfo, Role, matmul_role, split_at_layer
+
+_FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_HEAD_NAMES = re.compile(r"(.*\.)?(lm_head|embed_out)")
+_TOKEN_NAMES = re.compile(r"wte|embed_in|embed_tokens(_per_layer)?|(tok|token|word)s?_emb\w*")
+_POSITION_NAMES = re.compile(r"wpe|\w*position\w*|(\w+_)?pos(_\w+)?|relative_attention_bias")
+_ROUTER_NAMES = re.compile(r"(\w+_)?router|shared_expert_gate")
+_ROUTER_CLASSES = re.compile(r"\w*(Router|TopKGating|TopKGate|MoEGate)")
+
+# Only the architectures that a mix treats specially need their GGUF name.
+_GGUF_ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen2_vl_text": "qwen2vl",
+    "qwen2_5_vl_text": "qwen2vl",
+    "nemotron-nas": "deci",
+    "RefinedWeb": "falcon",
+    "RefinedWebModel": "falcon",
+}
+# Their GGUF files count KV heads layer by layer, with 0 for a recurrent layer.
+_KV_HEADS_BY_LAYER = ("jamba", "bamba", "granitemoehybrid", "lfm2", "lfm2_moe", "nemotron_h")
+
+_NEVER_PACKED = {
+    Role.NORM: "norm",
+    Role.BIAS: "bias",
+    Role.ROUTER: "router",
+    Role.POSITION_EMBEDDING: "position embedding",
+    Role.EXPERTS: "not supported: experts stacked in one 3-D parameter",
+    Role.CONVOLUTION: "not supported: convolution weight",
+}
+
+
+@dataclass(frozen=True)
+class _Holder:
+    """A module that holds a parameter, and the way to it."""
+
+    path: str
+    chain: tuple[nn.Module, ...]  # from the root down to the module
+    attribute: str
+
+    @property
+    def module(self) -> nn.Module:
+        return self.chain[-1]
+
+    @property
+    def name(self) -> str:
+        return f"{self.path}.{self.attribute}".removeprefix(".")
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self.module.get_parameter(self.attribute)
+
+    @property
+    def is_layer_weight(self) -> bool:
+        return self.attribute == "weight" and packable_base(self.module) is not None
+
+    @property
+    def is_lookup(self) -> bool:
+        return self.attribute == "weight" and isinstance(self.module, nn.Embedding)
+
+
+def describe_model(model: nn.Module) -> tuple[list[ParameterInfo], ModelFacts]:
+    """Reads no weight's values, so the model may be on the meta device. Keeps no reference to it."""
+    groups = _group_tied(model)
+    config = _text_config(model)
+    depth = _config_number(config, "num_hidden_layers")
+    stack = _main_stack(groups, depth)
+    head, embedding = _ask(model, "get_output_embeddings"), _ask(model, "get_input_embeddings")
+
+    parameters = []
+    for holders in groups:
+        first = holders[0]
+        split = split_at_layer(first.name)
+        layer, within_layer = split[1:] if split and split[0] == stack else (None, "")
+        role = _vocabulary_role(holders, head, embedding) or _role(first, within_layer)
+        parameters.append(
+            ParameterInfo(
+                locations=tuple(_location(holder) for holder in holders),
+                shape=tuple(first.tensor.shape),
+                dtype=str(first.tensor.dtype).removeprefix("torch."),
+                itemsize=first.tensor.element_size(),
+                role=role,
+                layer=layer,
+                transposed=first.is_layer_weight and is_transposed(first.module),
+                obstacle=_obstacle(holders, role),
+            )
+        )
+    return parameters, _facts(config, parameters)
+
+
+def _group_tied(model: nn.Module) -> list[list[_Holder]]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    groups: dict[Hashable, list[_Holder]] = defaultdict(list)
+    for path, module in modules.items():
+        parts = path.split(".") if path else []
+        chain = tuple(modules[".".join(parts[:end])] for end in range(len(parts) + 1))
+        for attribute, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
+            holder = _Holder(path, chain, attribute)
+            if nn.parameter.is_lazy(tensor):
+                raise QbenchError(f"{holder.name}: this lazy parameter has no shape yet. Run the model once first.")
+            groups[_identity(tensor)].append(holder)
+    return list(groups.values())
+
+
+def _identity(tensor: torch.Tensor) -> Hashable:
+    """`head.weight.data = embedding.weight.data` ties two Parameter objects through their memory."""
+    if type(tensor) is nn.Parameter and tensor.layout == torch.strided and not tensor.is_meta and tensor.numel():
+        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return id(tensor)
+
+
+def _location(holder: _Holder) -> Location:
+    classes = tuple(tuple(base.__name__ for base in type(module).__mro__[:-1]) for module in holder.chain)
+    return Location(holder.name, classes)
+
+
+def _main_stack(groups: list[list[_Holder]], depth: int | None) -> str | None:
+    """The name of the list of decoder layers, as against a vision tower's or an encoder's."""
+    sizes: Counter[str] = Counter()
+    indices = defaultdict(set)
+    for first, *_ in groups:
+        if split := split_at_layer(first.name):
+            sizes[split[0]] += first.tensor.numel()
+            indices[split[0]].add(split[1])
+
+    def rank(stack: str) -> tuple[bool, bool, int]:
+        return not re.search("vis(ion|ual)|audio", stack), len(indices[stack]) == depth, sizes[stack]
+
+    return max(sizes, key=rank, default=None)
+
+
+def _ask(model: nn.Module, method: str) -> object:
+    """The answer of the outermost module that has one, since a transformers model may sit inside a user's wrapper."""
+    for module in model.modules():
+        try:
+            answer = getattr(module, method)()
+        except (AttributeError, NotImplementedError):
+            continue
+        if answer is not None:
+            return answer
+    return None
+
+
+def _vocabulary_role(holders: list[_Holder], head: object, embedding: object) -> Role | None:
+    lookups = [holder for holder in holders if holder.is_lookup]
+    matmuls = [holder for holder in holders if holder.is_layer_weight and not holder.is_lookup]
+    if (lookups and matmuls) or any(one.module is head or _HEAD_NAMES.fullmatch(one.path) for one in matmuls):
+        return Role.HEAD
+    if any(one.module is embedding or _TOKEN_NAMES.fullmatch(one.path.rpartition(".")[2]) for one in lookups):
+        return Role.EMBEDDING
+    return None
+
+
+def _role(holder: _Holder, within_layer: str) -> Role:
+    module, dimensions = holder.module, holder.tensor.dim()
+    own_name = holder.path.rpartition(".")[2]
+    if "bias" in holder.attribute:
+        return Role.BIAS
+    if holder.is_lookup:
+        is_position = _POSITION_NAMES.fullmatch(own_name) or "Position" in type(module).__name__
+        return Role.POSITION_EMBEDDING if is_position else Role.LOOKUP
+    if dimensions == 2 and _is_router(holder):
+        return Role.ROUTER
+    if holder.is_layer_weight:
+        return matmul_role(within_layer)
+    if "Norm" in type(module).__name__ or (dimensions < 2 and "norm" in holder.name):
+        return Role.NORM
+    if isinstance(module, nn.modules.conv._ConvNd):
+        return Role.CONVOLUTION
+    if dimensions == 3 and "expert" in f"{holder.path} {type(module).__name__}".lower():
+        return Role.EXPERTS
+    return Role.POSITION_EMBEDDING if dimensions > 1 and _POSITION_NAMES.fullmatch(holder.attribute) else Role.OTHER
+
+
+def _is_router(holder: _Holder) -> bool:
+    names = holder.path.split(".") if holder.path else []
+    for name, parent, module in zip(names, holder.chain, holder.chain[1:], strict=False):
+        beside_experts = name == "gate" and any("expert" in sibling for sibling in parent._modules)
+        if beside_experts or _ROUTER_NAMES.fullmatch(name) or _ROUTER_CLASSES.fullmatch(type(module).__name__):
+            # A module of that name that also holds the experts is the whole block, not its router.
+            return not any("expert" in child for child in module._modules) and "experts" not in names
+    return False
+
+
+def _obstacle(holders: list[_Holder], role: Role) -> str | None:
+    tensor = holders[0].tensor
+    if not any(holder.is_layer_weight for holder in holders):
+        kind = f"a bare parameter of {type(holders[0].module).__name__}"
+        return _NEVER_PACKED.get(role, f"not supported: {kind}" if tensor.dim() > 1 else "not a matrix")
+    if stranger := next((holder for holder in holders if not holder.is_layer_weight), None):
+        return f"not supported: shared with the bare parameter {stranger.name}"
+    if len({is_transposed(holder.module) for holder in holders}) > 1:
+        return "not supported: shared by layers that read it along different axes"
+    if type(tensor) is not nn.Parameter or tensor.layout != torch.strided or tensor.dtype not in _FLOAT_DTYPES:
+        return "not supported: not a plain float weight"
+    if tensor.dim() != 2 or not tensor.numel():
+        return "not a matrix"
+    if any(getattr(holder.module, "max_norm", None) is not None for holder in holders):
+        return "not supported: max_norm rewrites the weight on each lookup"
+    return None
+
+
+def _text_config(model: nn.Module) -> Any:
+    for module in model.modules():
+        config = getattr(module, "config", None)
+        if hasattr(config, "get_text_config"):
+            return config.get_text_config(decoder=True)
+    return None
+
+
+def _config_number(config: Any, *keys: str) -> int | None:
+    """The first of these keys that is set. A list has a value for each layer, and mixes look at the first."""
+    for key in keys:
+        value = getattr(config, key, None)
+        value = value[0] if isinstance(value, list | tuple) and value else value
+        if isinstance(value, int):
+            return value
+    return None
+
+
+def _facts(config: Any, parameters: list[ParameterInfo]) -> ModelFacts:
+    model_type = getattr(config, "model_type", "")
+    heads = _config_number(config, "num_attention_heads") or 1
+    kv_heads = _config_number(config, "num_key_value_heads", "num_kv_heads") or heads
+    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
+        kv_heads = 1
+    if model_type in _KV_HEADS_BY_LAYER and not any(one.layer == 0 and one.role == Role.ATTN_V for one in parameters):
+        kv_heads = 0
+    return ModelFacts(
+        architecture=_GGUF_ARCHITECTURES.get(model_type, model_type),
+        layers=1 + max((one.layer for one in parameters if one.layer is not None), default=0),
+        heads=heads,
+        kv_heads=kv_heads,
+        experts=_config_number(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts") or 0,
+    )

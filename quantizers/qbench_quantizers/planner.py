@@ -1,0 +1,199 @@
+"""Resolves a scheme against a model's parameters, from their names, shapes and roles alone."""
+
+import difflib
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.formats import get_format
+from qbench_quantizers.matching import Pattern
+from qbench_quantizers.mixes import MIXES, ModelFacts, choose_types, fit_to_width, is_quantizable
+from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.roles import ParameterInfo, Role, gguf_name
+from qbench_quantizers.scheme import KEEP, Rule, Scheme
+
+_Request = tuple[str, str]  # a format or KEEP, and the reason
+
+_HEAD_ROLES = (Role.HEAD, Role.EMBEDDING)
+_NOT_WEIGHTS = (Role.NORM, Role.BIAS, Role.ROUTER, Role.POSITION_EMBEDDING)
+# These could be packed, but stay float unless a rule is aimed at them alone.
+_FLOAT_BY_DEFAULT = {
+    Role.POSITION_EMBEDDING: "position embedding",
+    Role.ROUTER: "router",
+    Role.LOOKUP: "an embedding, but not of tokens",
+}
+
+
+def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Scheme | None) -> Plan:
+    """With no scheme, the plan of the float baseline."""
+    if not any(parameter.numel for parameter in parameters):
+        raise QbenchError("the model has no parameters, so there is nothing to plan. Pass a model with weights.")
+    if scheme is None:
+        return Plan(tuple(_entry(parameter, KEEP, "baseline") for parameter in parameters))
+
+    by_rule, notices = _apply_rules(scheme.rules, parameters)
+    by_mix = _apply_mix(scheme.mix, parameters, model) if scheme.mix else {}
+    entries = tuple(
+        _entry(parameter, *(by_rule.get(parameter.name) or _default_request(parameter, scheme, by_mix)))
+        for parameter in parameters
+    )
+    if not any(entry.format for entry in entries):
+        largest = sorted(entries, key=lambda entry: -entry.numel)[:3]
+        raise QbenchError(
+            f'the scheme "{scheme.name}" packs nothing in this model. Its largest parameters stay float: '
+            + ", ".join(f'"{entry.name}" ({entry.reason})' for entry in largest)
+            + ". Give a format to the weight of at least one Linear, Conv1D or Embedding layer."
+        )
+    if scheme.head not in (None, KEEP) and not any(parameter.role in _HEAD_ROLES for parameter in parameters):
+        notices.append("head has no effect: the model has no output head or token embedding that qbench recognises")
+    return Plan(entries, (*notices, *_unsupported_notice(parameters)))
+
+
+def _default_request(parameter: ParameterInfo, scheme: Scheme, by_mix: dict[str, _Request]) -> _Request:
+    if parameter.obstacle:
+        return KEEP, parameter.obstacle
+    if parameter.role in _FLOAT_BY_DEFAULT:
+        return KEEP, _FLOAT_BY_DEFAULT[parameter.role]
+    if parameter.role in _HEAD_ROLES and scheme.head:
+        return scheme.head, "head kept" if scheme.head == KEEP else "head"
+    if scheme.weights:
+        return scheme.weights, "weights kept" if scheme.weights == KEEP else "weights"
+    return by_mix[parameter.name]
+
+
+def _entry(parameter: ParameterInfo, wanted: str, reason: str) -> PlanEntry:
+    entry = PlanEntry(
+        name=parameter.name,
+        aliases=tuple(location.name for location in parameter.locations[1:]),
+        shape=parameter.shape,
+        numel=parameter.numel,
+        role=parameter.role.value,
+        layer=parameter.layer,
+        format=None,
+        requested=None,
+        dtype=parameter.dtype,
+        nbytes=parameter.numel * parameter.itemsize,
+        reason=reason,
+    )
+    if wanted == KEEP:
+        return entry
+    rows, cols = parameter.out_by_in
+    fitted = fit_to_width(wanted, cols)
+    if fitted != wanted:
+        reason += f"; fallback from {wanted}: width {cols} is not a multiple of {get_format(wanted).block}"
+    nbytes = get_format(fitted).nbytes(rows, cols) if fitted else entry.nbytes
+    return replace(entry, format=fitted, requested=wanted, nbytes=nbytes, reason=reason)
+
+
+def _apply_mix(mix: str, parameters: Sequence[ParameterInfo], model: ModelFacts) -> dict[str, _Request]:
+    names = {parameter.name: gguf_name(parameter) for parameter in parameters}
+    # GGUF stores a tied head as the token embedding, and has no output tensor.
+    for parameter in parameters:
+        if parameter.role == Role.HEAD and any("Embedding" in place.classes[-1] for place in parameter.locations):
+            names[parameter.name] = "token_embd.weight"
+    shapes = {name: parameter.out_by_in for parameter in parameters if (name := names[parameter.name])}
+    choices = choose_types(mix, shapes, model)
+
+    requests = {}
+    for parameter in parameters:
+        name = names[parameter.name]
+        if name:
+            wanted, reason = choices[name].requested or KEEP, choices[name].reason
+        elif is_quantizable(parameter.name, parameter.out_by_in):
+            wanted, reason = MIXES[mix].base, "base type, as the role is not recognised"
+        else:
+            wanted, reason = KEEP, "llama-quantize leaves it float"
+        requests[parameter.name] = wanted, f"{mix}: {reason}"
+    return requests
+
+
+def _apply_rules(rules: Sequence[Rule], parameters: Sequence[ParameterInfo]) -> tuple[dict[str, _Request], list[str]]:
+    requests: dict[str, _Request] = {}
+    notices = []
+    for index, rule in enumerate(rules):
+        place = f"rules[{index}]"
+        matched = [one for one in parameters if all(pattern.holds(one.locations) for pattern in rule.match)]
+        if not matched:
+            raise QbenchError(f"{place}.match: {_explain_no_match(rule, parameters)}")
+        covered = _covered(rule, matched)
+        if not covered and rule.weights != KEEP:
+            first = matched[0]
+            raise QbenchError(
+                f"{place}.match: {_quote(rule.match)} matches no weight that can be packed, only the likes of "
+                f'"{first.name}" ({first.obstacle or "an embedding, which a rule must name itself"}). '
+                "Change the pattern or remove the rule."
+            )
+        unclaimed = [parameter for parameter in covered if parameter.name not in requests]
+        if covered and not unclaimed:
+            notices.append(f"{place} has no effect: earlier rules take every weight that it matches")
+        reason = f"{place}: {' and '.join(pattern.text for pattern in rule.match)}"
+        requests.update({parameter.name: (rule.weights, reason) for parameter in unclaimed})
+    return requests, notices
+
+
+def _covered(rule: Rule, matched: Sequence[ParameterInfo]) -> list[ParameterInfo]:
+    """Those of a rule's matches that take its format."""
+
+    def reaches(parameter: ParameterInfo) -> bool:
+        if any(pattern.points_at(parameter.locations) for pattern in rule.match):
+            return True
+        # A module further up stands for its matmul weights only.
+        matmuls = [place for place in parameter.locations if "Embedding" not in place.classes[-1]]
+        return bool(matmuls) and all(pattern.holds(matmuls) for pattern in rule.match)
+
+    packable = [parameter for parameter in matched if not parameter.obstacle and reaches(parameter)]
+    return [parameter for parameter in packable if parameter.role not in _FLOAT_BY_DEFAULT] or packable
+
+
+def _explain_no_match(rule: Rule, parameters: Sequence[ParameterInfo]) -> str:
+    locations = [location for parameter in parameters for location in parameter.locations]
+    idle = next((one for one in rule.match if not any(one.holds(each.locations) for each in parameters)), None)
+    if idle is None:
+        return (
+            f'no parameter matches all of {_quote(rule.match)}. A list means all of them; write "{{a,b}}" for either.'
+        )
+    if idle.negated:
+        return f'"{idle.text}" excludes every parameter. Narrow the pattern.'
+    if idle.on_class:
+        classes = sorted({names[0] for location in locations for names in location.classes})
+        hint = did_you_mean(idle.body, classes, count=3) or f" The model's classes are {', '.join(classes)}."
+        return f'"{idle.text}" matches no module that has parameters.{hint}'
+    names = dict.fromkeys(name for location in locations for name in location.names())
+    nearest = ", ".join(f'"{name}"' for name in _nearest_names(idle.body, list(names)))
+    return (
+        f'"{idle.text}" matches no parameter or module. The nearest names are {nearest}. '
+        f'A pattern must match a whole dotted name, so most start with "{"re:.*" if "re:" in idle.text else "*"}".'
+    )
+
+
+def _nearest_names(pattern: str, names: Sequence[str]) -> list[str]:
+    """Compares the pattern's literal text with the end of each name, since a wildcard stands for the start."""
+    wanted = re.findall(r"\w+", re.sub(r"\\[a-zA-Z]", "", pattern).lower())
+    matcher = difflib.SequenceMatcher(b=".".join(wanted), autojunk=False)
+
+    @functools.cache
+    def likeness(text: str) -> float:
+        matcher.set_seq1(text)
+        return matcher.ratio()
+
+    def score(name: str) -> float:
+        parts = name.lower().split(".")
+        size = min(max(len(wanted), 1), len(parts))
+        return likeness(".".join(parts[-size:]))
+
+    return sorted(names, key=score, reverse=True)[:3]
+
+
+def _quote(patterns: Sequence[Pattern]) -> str:
+    return " and ".join(f'"{pattern.text}"' for pattern in patterns)
+
+
+def _unsupported_notice(parameters: Sequence[ParameterInfo]) -> list[str]:
+    left = [one for one in parameters if one.obstacle and len(one.shape) > 1 and one.role not in _NOT_WEIGHTS]
+    share = sum(one.numel for one in left) / sum(one.numel for one in parameters)
+    if share < 0.01:
+        return []
+    largest = max(left, key=lambda one: one.numel)
+    return [f"{share:.1%} of parameters cannot be packed and stay float, such as {largest.name} ({largest.obstacle})"]
