@@ -26,8 +26,6 @@ _ROUTER_CLASSES = re.compile(r"\w*(Router|TopKGating|TopKGate|MoEGate)")
 _GGUF_ARCHITECTURES = {
     "mistral": "llama",
     "mixtral": "llama",
-    "qwen2_vl_text": "qwen2vl",
-    "qwen2_5_vl_text": "qwen2vl",
     "nemotron-nas": "deci",
     "RefinedWeb": "falcon",
     "RefinedWebModel": "falcon",

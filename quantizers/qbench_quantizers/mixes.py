@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from qbench_quantizers.formats import get_format
+from qbench_quantizers.formats import fitting_format, get_format
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _both(first: _When, second: _When) -> _When:
     return _When(f"{first.words} {second.words}", lambda site: first.holds(site) and second.holds(site))
 
 
-_DEPTH_OF_70B = {"llama": 80, "llama-embed": 80, "deci": 80, "qwen2": 80, "qwen2vl": 80, "olmo": 80, "jais2": 68}
+_DEPTH_OF_70B = {"llama": 80, "llama-embed": 80, "deci": 80, "qwen2": 80, "olmo": 80, "jais2": 68}
 
 _ALWAYS = _When("in every layer", lambda site: True)
 _FIRST_TWO = _When("in the first 2 layers", lambda site: site.index < 2)
@@ -193,12 +193,8 @@ def is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
 
 def fit_to_width(format_name: str, width: int) -> str | None:
     """The first format along a chain of fallbacks whose blocks fill a row, or None if the chain runs out."""
-    candidate = get_format(format_name)
-    while width % candidate.block:
-        if candidate.fallback is None:
-            return None
-        candidate = get_format(candidate.fallback)
-    return candidate.name
+    fitting = fitting_format(get_format(format_name), width)
+    return fitting.name if fitting else None
 
 
 def _layer(name: str) -> int:

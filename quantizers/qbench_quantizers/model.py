@@ -111,7 +111,7 @@ def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _release_checkpoint(model: nn.Module) -> None:
-    """A loader may leave tensors as windows on one mapped file, so that the last norm keeps every float weight mapped."""
+    """Loaded tensors may be windows on one mapped file, and then a single norm keeps every float weight mapped."""
     copies: dict[tuple[Any, ...], torch.Tensor] = {}
     windows = [
         tensor

@@ -108,12 +108,14 @@ class PackedLayer(nn.Module):
         return f"{type(self).__name__}({self.extra_repr()}{''.join(others)})"
 
 
-# The forwards index `_modules` and `_parameters` because nn.Module.__getattr__ costs about a microsecond a use.
 class PackedLinear(PackedLayer):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        # Going through nn.Module.__getattr__ would cost about a microsecond for each of the two.
         state = self.__dict__
-        parameters = state["_parameters"]
-        bias = parameters["bias"] if "bias" in parameters else self.bias
+        try:
+            bias = state["_parameters"]["bias"]
+        except KeyError:
+            bias = self.bias
         return linear(input, state["_modules"]["weight_packed"].tensor(), bias)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.formats import all_formats, get_format
+from qbench_quantizers.formats import format_names, get_format
 from qbench_quantizers.matching import Pattern, parse_pattern
 from qbench_quantizers.mixes import ALIASES, MIXES
 
@@ -49,7 +49,7 @@ class Scheme:
 def scheme_names() -> list[str]:
     """Every name that is a scheme by itself: the formats, then llama-quantize's mixes and their aliases."""
     mixes = _mix_names()
-    return [known.name for known in all_formats() if known.name not in mixes] + mixes
+    return [name for name in format_names() if name not in mixes] + mixes
 
 
 def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None) -> Scheme:
@@ -75,7 +75,7 @@ def _mix_names() -> list[str]:
 
 
 def _is_format(text: str) -> bool:
-    return text.partition(":")[0].strip() in {known.name for known in all_formats()}
+    return text.partition(":")[0].strip() in format_names()
 
 
 def _parse_name(spec: str, name: str | None) -> Scheme:
@@ -125,7 +125,7 @@ def _parse_format(value: object, path: str) -> str:
                 f'"{value}" is a mix, not a format. Write the format "{MIXES[text].base}" here, '
                 f'or mix = "{text}" for the whole scheme.'
             )
-        hint = did_you_mean(text, [KEEP, *(known.name for known in all_formats())])
+        hint = did_you_mean(text, [KEEP, *format_names()])
         raise QbenchError(f'unknown format "{value}".{hint} `qbench formats` lists them all; "{KEEP}" means float.')
 
 
