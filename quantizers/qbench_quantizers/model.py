@@ -92,7 +92,7 @@ def _pack(model: nn.Module, entry: PlanEntry, format_name: str, observe: Observe
     packed = encode(weight, get_format(format_name), name=entry.name)
     if observe is not None:
         observe(entry, weight, packed)
-    shared = PackedWeight(packed.to(weight.device), like=weight)
+    shared = PackedWeight(packed, like=weight)
     for layer in layers:
         pack_layer(layer, shared)
 

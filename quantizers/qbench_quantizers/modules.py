@@ -1,6 +1,7 @@
 """Layers that hold a packed weight in place of a float one."""
 
 import functools
+import operator
 import re
 import sys
 from collections.abc import Callable
@@ -30,21 +31,18 @@ class PackedWeight(nn.Module):
         for plane, key in self._keys.items():
             self.register_buffer(key, packed.planes[plane])
         self._packed: PackedTensor | None = None
+        self._bound: tuple[torch.Tensor, ...] = ()
         self._view: WeightView | None = None
 
     def tensor(self) -> PackedTensor:
         """The packed tensor over the current buffers, which loading and offloading may replace at any time."""
-        packed, buffers = self._packed, self._buffers
-        if packed is not None:
-            for plane, key in self._keys.items():
-                if packed.planes[plane] is not buffers[key]:
-                    break
-            else:
-                return packed
-        self._forget()
-        planes = {plane: self.get_buffer(key) for plane, key in self._keys.items()}
-        self._packed = PackedTensor(self.format, self.shape, planes)
-        return self._packed
+        packed = self._packed
+        if packed is None or not all(map(operator.is_, self._bound, self._buffers.values())):
+            self._forget()
+            planes = {plane: self.get_buffer(key) for plane, key in self._keys.items()}
+            self._bound = tuple(planes.values())
+            packed = self._packed = PackedTensor(self.format, self.shape, planes)
+        return packed
 
     def view(self, transposed: bool) -> WeightView:
         packed, view = self.tensor(), self._view
@@ -54,7 +52,7 @@ class PackedWeight(nn.Module):
         return view
 
     def _forget(self) -> None:
-        self.__dict__.update(_packed=None, _view=None)
+        self.__dict__.update(_packed=None, _bound=(), _view=None)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         def keep_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -71,7 +69,7 @@ class PackedWeight(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_packed": None, "_view": None}
+        return {**super().__getstate__(), "_packed": None, "_bound": (), "_view": None}
 
     def extra_repr(self) -> str:
         rows, cols = self.shape

@@ -28,8 +28,7 @@ class WeightView(torch.Tensor):
     @staticmethod
     def __new__(cls: type["WeightView"], packed: PackedTensor, dtype: torch.dtype, transposed: bool) -> "WeightView":
         shape = tuple(packed.shape)[:: -1 if transposed else 1]
-        device = next(iter(packed.planes.values())).device
-        view: WeightView = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        view: WeightView = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
         view.packed = packed
         view.transposed = transposed
         return view
