@@ -66,9 +66,7 @@ def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, 
     return planes
 
 
-def _encode_with_torch(
-    layout: Layout, weight: Floats, importance: Floats | None, rounding: str
-) -> tuple[Planes, bool]:
+def _encode_with_torch(layout: Layout, weight: Floats, importance: Floats | None, rounding: str) -> tuple[Planes, bool]:
     import torch
 
     from qbench_kernels.reference.encode import encode as encode_reference
