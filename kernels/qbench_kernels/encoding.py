@@ -14,6 +14,10 @@ Planes = dict[str, NDArray[np.uint8]]
 ROUNDINGS = ("nearest", "floor", "even", "ceil")
 
 
+# Larger importances overflow the searches' float32 sums, which can turn a block into zeros.
+IMPORTANCE_LIMIT = 2.0**64
+
+
 def require_finite(weight: Floats) -> None:
     """Raises unless every value is finite."""
     if not np.isfinite(weight).all():
@@ -21,12 +25,16 @@ def require_finite(weight: Floats) -> None:
 
 
 def require_valid_importance(importance: Floats) -> None:
-    """Raises unless every value is finite and at least 0."""
+    """Raises unless every value lies between 0 and IMPORTANCE_LIMIT."""
     if not np.isfinite(importance).all():
         raise QbenchError("the importance holds NaN or Inf. Measure it again, or leave it out.")
     if (importance < 0).any():
         raise QbenchError(
             "the importance holds a negative value. Give each input column's mean square, or leave it out."
+        )
+    if (importance > IMPORTANCE_LIMIT).any():
+        raise QbenchError(
+            f"the importance reaches {importance.max():.3g}. Divide it by a constant: only ratios matter."
         )
 
 

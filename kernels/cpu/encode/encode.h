@@ -23,7 +23,7 @@ struct EncodeJob {
   OutputPlane data, scales, zeros;
 };
 
-// An encoder returns false when a weight, or a number that it stored, is not finite.
+// An encoder returns false when a weight is out of its format's range, or a number that it stored is not finite.
 using Encoder = bool(const EncodeJob&);
 
 QBENCH_DECLARE(Encoder encode_int8, encode_fp8, encode_f16)

@@ -9,6 +9,9 @@ namespace {
 
 using namespace encoding;
 
+// No block type reaches this. Far beyond it the searches overflow, and ggml stores zeros without a word.
+constexpr float kWeightLimit = 0x1p30f;
+
 template <class Type>
 bool encode_blocks(const EncodeJob& job) {
   constexpr int kWeights = Type::kWeights;
@@ -16,12 +19,12 @@ bool encode_blocks(const EncodeJob& job) {
   return for_each_tile(job, whole_rows ? job.cols : kWeights, [&](Tile& tile, int64_t begin, int64_t end) {
     vfloat x[kWeights], squares{};
     for (int64_t column = 0; whole_rows && column < job.cols; column += kWeights) {
-      tile.read(column, kWeights, x);
+      tile.read(column, kWeights, x, kWeightLimit);
       squares = add_squares(x, kWeights, squares);
     }
     const vfloat row_variance = squares / float(job.cols);
     for (int64_t column = begin; column < end; column += kWeights) {
-      tile.read(column, kWeights, x);
+      tile.read(column, kWeights, x, kWeightLimit);
       const Type block(Source{x, job.importance ? job.importance + column : nullptr, row_variance});
       tile.write(job.data, column / kWeights * Type::kBytes, block.words, Type::kBytes);
       tile.faults |= block.overflow;

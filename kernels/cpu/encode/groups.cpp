@@ -28,13 +28,14 @@ class Group {
     for (int64_t at = 0; at < size_; at += kPiece) {
       const int count = piece_size(at);
       if (size_ > kPiece) tile_.read(column_ + at, count, x_);
-      vint words[kPiece / 8];
-      for (int first = 0; first < count; first += 8) {
+      const auto write_word = [&](int first, int nibbles) {
         vint word{};
-        for (int i = 0; i < 8 && first + i < count; ++i) word |= code(x_[first + i]) << (4 * i);
-        words[first / 8] = word;
-      }
-      tile_.write(plane, offset + at / 2, words, count / 2);
+        for (int i = 0; i < nibbles; ++i) word |= code(x_[first + i]) << (4 * i);
+        tile_.write(plane, offset + (at + first) / 2, &word, nibbles / 2);
+      };
+      int first = 0;
+      for (; first + 8 <= count; first += 8) write_word(first, 8);
+      for (; first < count; first += 2) write_word(first, 2);
     }
   }
 
@@ -111,7 +112,7 @@ bool encode_mx4(const EncodeJob& job) {
       const vfloat gain = inverse_scale(exponent);
       const int64_t offset = index * (job.group / 2 + 1);
       // Setting the last bit moves a tie away from zero, and moves no other value across one.
-      group.write_nibbles(job.data, offset, [&](vfloat value) { return to_e2m1(from_bits(bits_of(value * gain) | 1)); });
+      group.write_nibbles(job.data, offset, [&](vfloat v) { return to_e2m1(from_bits(bits_of(v * gain) | 1)); });
       tile.write(job.data, offset + job.group / 2, &exponent, 1);
     }
   });

@@ -33,7 +33,7 @@ QBENCH_INLINE void transpose(vfloat* square) {
 
 class Tile {
  public:
-  vint faults{};  // non-zero in a lane that met a number that is not finite
+  vint faults{};  // non-zero in a lane that met a number out of range
 
   Tile(const EncodeJob& job, int64_t first_row)
       : first_row_(first_row), live_(job.rows - first_row < kLanes ? int(job.rows - first_row) : kLanes) {
@@ -43,8 +43,8 @@ class Tile {
     }
   }
 
-  // x[i] becomes column `column + i`.
-  void read(int64_t column, int count, vfloat* x) {
+  // x[i] becomes column `column + i`. A magnitude that is not below `limit` is a fault.
+  void read(int64_t column, int count, vfloat* x, float limit = __builtin_inff()) {
     int i = 0;
     for (; i + kLanes <= count; i += kLanes) {
       vfloat square[kLanes];
@@ -58,7 +58,7 @@ class Tile {
       for (int lane = 0; lane < kLanes; ++lane) x[i][lane] = rows_[lane][column + i];
     }
     vint found{};
-    for (i = 0; i < count; ++i) found |= not_finite(x[i]);
+    for (i = 0; i < count; ++i) found |= ~(magnitude(x[i]) < limit);
     faults |= found;
   }
 

@@ -27,6 +27,9 @@ from qbench_kernels.reference.encode_search import (
 # The fields of a block in order: whole numbers [byte, block], or a float16 [block].
 Fields = list[Tensor]
 
+# No block type reaches this. Far beyond it the searches overflow, and ggml stores zeros without a word.
+WEIGHT_LIMIT = 2.0**30
+
 IMPORTANCE_SWEEP = Sweep(-0.9, 0.05, 37)
 PLAIN_SWEEPS = {2: Sweep(-0.5, 0.1, 16, absolute_error=True), 4: Sweep(-1.0, 0.1, 21), 5: Sweep(-0.5, 0.1, 16)}
 
@@ -134,7 +137,14 @@ def _q4_k_or_q5_k(weight: Tensor, importance: Tensor | None, *, bits: int) -> Fi
     unit, depth_unit = scales.scale.half(), depths.scale.half()
     codes = _recode(x, found, unit.float() * stored[0], depth_unit.float() * stored[1], 0, 2**bits - 1)
     fifth_bits = [_bit_field(codes, shift=4, bits=1, stride=32)] if bits == 5 else []
-    return [unit, depth_unit, heads.flatten(0, 1), tails[0] | tails[1] << 4, *fifth_bits, _bit_field(codes, bits=4, stride=32)]
+    return [
+        unit,
+        depth_unit,
+        heads.flatten(0, 1),
+        tails[0] | tails[1] << 4,
+        *fifth_bits,
+        _bit_field(codes, bits=4, stride=32),
+    ]
 
 
 def _q3_k(weight: Tensor, importance: Tensor | None) -> Fields:
@@ -190,11 +200,11 @@ ENCODERS: dict[str, Callable[[Tensor, Tensor | None], Fields]] = {
 
 
 def encode_ggml(kind: str, weight: Tensor, importance: Tensor | None) -> tuple[Tensor, bool]:
-    """The blocks, uint8 [rows, row bytes], and whether every scale in them is finite."""
+    """The blocks, uint8 [rows, row bytes], and whether the weights were in range and every scale is finite."""
     fields = ENCODERS[kind](weight, None if importance is None else importance.expand_as(weight))
     finite = all(field.isfinite().all() for field in fields if field.dtype == torch.float16)
     columns = [
         field.view(torch.uint8).view(-1, 2) if field.dtype == torch.float16 else (field.int() & 0xFF).byte().T
         for field in fields
     ]
-    return torch.cat(columns, dim=1).view(len(weight), -1), finite
+    return torch.cat(columns, dim=1).view(len(weight), -1), finite and bool(weight.abs().max() < WEIGHT_LIMIT)

@@ -1,0 +1,162 @@
+"""Names, options, fallbacks and plug-ins."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from format_conformance import CHECKS
+from qbench_kernels import core
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.formats import all_formats, fitting_format, format_names, get_format, registry
+from qbench_quantizers.packed import encode
+
+PLUG_IN = """
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Coarse:
+    levels: int = 7
+    summary, granularity = "a few levels on each side of zero", "per-channel"
+    block, fallback, uses_importance, layout = 4, "int8", False, None
+
+    @property
+    def name(self):
+        return "coarse" if self.levels == 7 else f"coarse:levels={self.levels}"
+
+    def nbytes(self, rows, cols):
+        return rows * (cols + 4)
+
+    def encode(self, weight, importance=None):
+        peaks = np.abs(weight).max(axis=1, keepdims=True, initial=0)
+        codes = np.rint(weight / np.where(peaks > 0, peaks, 1) * self.levels).astype(np.int8)
+        return {"codes": codes.view(np.uint8), "peaks": peaks.view(np.uint8)}
+
+    def decode(self, planes, cols):
+        return planes["codes"].view(np.int8) / np.float32(self.levels) * planes["peaks"].view(np.float32)
+
+
+class Overflowing(Coarse):
+    def decode(self, planes, cols):
+        return np.full((len(planes["codes"]), cols), np.inf, np.float32)
+
+
+INCOMPLETE = object()
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a package whose `qbench.formats` entry points are the given lines."""
+
+    def install_with(*lines):
+        (tmp_path / "coarse_format.py").write_text(PLUG_IN)
+        info = tmp_path / "coarse_format-1.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: coarse-format\nVersion: 1\n")
+        (info / "entry_points.txt").write_text("\n".join(["[qbench.formats]", *lines]))
+        monkeypatch.syspath_prepend(tmp_path)
+        registry._plug_ins.cache_clear()
+
+    yield install_with
+    registry._plug_ins.cache_clear()
+    sys.modules.pop("coarse_format", None)
+
+
+@pytest.mark.parametrize(
+    ("spec", "name"),
+    [
+        ("Q4_K", "q4_k"),
+        (" int4 : Group = 64 ", "int4:group=64"),
+        ("int4:group=32", "int4"),
+        ("MX4:rounding=CEIL,group=16", "mx4:group=16,rounding=ceil"),
+        ("mx4:rounding=even", "mx4"),
+    ],
+)
+def test_names_are_canonical(spec, name):
+    assert get_format(spec).name == name
+    assert get_format(spec) == get_format(name)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("q4k", 'unknown format "q4k". Did you mean "q4_k"'),
+        ("", "unknown format"),
+        ("int4:groups=64", 'unknown option "groups". Did you mean "group"'),
+        ("int4:", "Its options are: group"),
+        ("int4:group", "Give a whole number"),
+        ("int4:group=big", 'group is "big". Give a whole number'),
+        ("int4:group=33", "positive even number"),
+        ("mx4:group=0", "positive even number"),
+        ("int4:group=64,group=16", "given twice"),
+        ("mx4:rounding=ciel", 'Did you mean "ceil"'),
+        ("int8:group=32", "int8 takes no options"),
+        (None, "None is not a format"),
+    ],
+)
+def test_mistakes_are_explained(spec, message):
+    with pytest.raises(QbenchError, match=message):
+        get_format(spec)
+
+
+def test_fallbacks_are_llama_quantizes():
+    names = ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "mxfp4"]
+    fitted = {cols: [fitting_format(get_format(name), cols).name for name in names] for cols in (768, 576, 33)}
+    assert fitted == {
+        768: names,
+        576: ["q4_0", "q4_0", "q5_0", "q5_1", "q8_0", "mxfp4"],
+        33: ["f16", "f16", "f16", "f16", "f16", "int8"],
+    }
+
+
+def test_formats_encode_and_decode_without_torch():
+    if core.compiled() is None:
+        pytest.skip("without the compiled core, the torch references run")
+    program = """
+import sys, numpy
+from qbench_quantizers.formats import registry
+for format in map(registry.get_format, registry.BUILT_IN):
+    assert abs(format.decode(format.encode(numpy.ones((2, 256), "f4")), 256) - 1).max() < 0.01
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_plug_in_is_listed_and_takes_options(install):
+    install("Coarse = coarse_format:Coarse")
+    assert "coarse" in [format.name for format in all_formats()]
+    packed = encode(torch.tensor([[4.0, 1.9, -0.9, -3.1]]), "COARSE:levels=2")
+    assert packed.decode().tolist() == [[4, 2, 0, -4]]
+    assert packed.kernel_path() == "decode + matmul (no kernel)"
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__.removeprefix("check_"))
+def test_a_plug_in_without_a_kernel_conforms(install, check):
+    install("coarse = coarse_format:Coarse")
+    check(get_format("coarse"))
+
+
+def test_a_plug_in_cannot_replace_a_built_in_format(install):
+    install("int8 = coarse_format:Coarse")
+    assert get_format("int8").layout.kind == "int8"
+    assert format_names().count("int8") == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("absent_module:Format", "failed to load: ModuleNotFoundError"),
+        ("coarse_format:INCOMPLETE", "lacks name, summary"),
+        ("coarse_format:Overflowing", "would decode to NaN or Inf"),
+    ],
+)
+def test_a_faulty_plug_in_fails_alone(install, target, message):
+    install(f"faulty = {target}", "coarse = coarse_format:Coarse")
+    with pytest.raises(QbenchError, match=message):
+        encode(torch.ones(1, 4), "faulty")
+    assert get_format("coarse").name == "coarse"

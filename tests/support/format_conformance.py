@@ -1,0 +1,263 @@
+"""What every format must do. Each `check_*` is a plain function of a format, and raises AssertionError on a fault."""
+
+import copy
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qbench_kernels import core
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.formats import Format, fitting_format, get_format
+from qbench_quantizers.packed import encode, linear
+from sample_weights import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
+
+# Each instruction set, then the torch references.
+BACK_ENDS = (*core.supported_isas(), None)
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=12)
+
+
+def width(format: Format, at_least: int) -> int:
+    return -(-at_least // format.block) * format.block
+
+
+def normal(format: Format, rows: int = 5, cols: int = 256, seed: int = 0) -> torch.Tensor:
+    return torch.randn(rows, width(format, cols), generator=torch.Generator().manual_seed(seed))
+
+
+def weights(format: Format) -> st.SearchStrategy[torch.Tensor]:
+    """Every kind of weight, in shapes on both sides of the widest register."""
+    cols = st.integers(1, 600).map(lambda cols: width(format, cols))
+    arrays = st.builds(sample_weight, st.sampled_from(list(WEIGHTS)), st.integers(1, 35), cols, st.integers(0, 2**16))
+    return arrays.map(torch.from_numpy)
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def check_description(format: Format) -> None:
+    assert format.name == format.name.lower()
+    assert get_format(format.name.upper()).name == format.name
+    for text in (format.summary, format.granularity):
+        assert len(text.splitlines()) == 1
+    assert format.block >= 1
+    if format.fallback is not None:
+        assert fitting_format(format, 33 * format.block + 1).block == 1
+
+
+def check_nbytes_is_the_stored_size(format: Format) -> None:
+    @seeded
+    @given(weights(format))
+    def holds(weight):
+        packed = encode(weight, format)
+        stored = sum(plane.untyped_storage().nbytes() for plane in packed.planes.values())
+        assert format.nbytes(*weight.shape) == packed.nbytes == stored == len(packed.to_bytes())
+
+    holds()
+
+
+def check_decoding_resembles_the_weight(format: Format) -> None:
+    @seeded
+    @given(weights(format))
+    def holds(weight):
+        decoded = encode(weight, format).decode()
+        assert (decoded.shape, decoded.dtype) == (weight.shape, torch.float32)
+        assert (decoded.double() - weight).norm() <= weight.double().norm()
+
+    holds()
+    weight = normal(format)
+    assert (encode(weight, format).decode() - weight).norm() < 0.4 * weight.norm()
+
+
+def check_zeros_stay_zeros(format: Format) -> None:
+    weight, block = normal(format, cols=512), width(format, 32)
+    weight[0], weight[1], weight[2, :block] = 0.0, -0.0, 0.0
+    decoded = encode(weight, format).decode()
+    assert decoded.isfinite().all()
+    assert not decoded[weight == 0].any()
+
+
+def check_constants_keep_the_formats_precision(format: Format) -> None:
+    cols = width(format, 256)
+    for constant in (1.0, -1.0, 0.37, -0.0123, 24.0):
+        ramp = torch.linspace(-constant, constant, cols)[None, torch.arange(cols) * 37 % cols]
+        precision = max((encode(ramp, format).decode() - ramp).abs().max(), abs(constant) * 2**-11)
+        assert (encode(torch.full((1, cols), constant), format).decode() - constant).abs().max() <= precision
+
+
+def check_tiny_blocks_err_no_more_than_their_size(format: Format) -> None:
+    block = width(format, 32)
+    for factor in (1e-8, 1e-20, 1e-40):
+        weight = normal(format, rows=2, cols=512)
+        weight[0] *= factor
+        weight[1, :block] *= factor
+        decoded = encode(weight, format).decode().double()
+        assert decoded.isfinite().all()
+        for part in (np.s_[0], np.s_[1, :block]):
+            assert (decoded[part] - weight[part]).norm() <= weight[part].double().norm()
+
+
+def check_nan_and_inf_are_errors_that_name_the_tensor(format: Format) -> None:
+    for isa in BACK_ENDS:
+        for value, place in ((torch.nan, (0, 0)), (torch.inf, (17, 20)), (-torch.inf, (-1, -1)), (torch.nan, (-1, -1))):
+            weight = normal(format, rows=19, cols=37)
+            weight[place] = value
+            with core.use_isa(isa), pytest.raises(QbenchError, match=r"^h\.3\.weight: .*NaN"):
+                encode(weight, format, name="h.3.weight")
+
+
+def check_huge_weights_are_kept_or_refused(format: Format) -> None:
+    for size in (1e4, 1e6, 1e7, 1e9, 1e13, 1e20, 1e30, torch.finfo(torch.float32).max):
+        weight = normal(format, rows=1)
+        weight = weight / weight.abs().max() * size
+        outcomes = set()
+        for isa in BACK_ENDS:
+            try:
+                with core.use_isa(isa):
+                    decoded = encode(weight, format, name="big").decode()
+            except QbenchError as error:
+                outcomes.add(str(error).split(":")[0])
+            else:
+                outcomes.add("kept")
+                assert (decoded.double() - weight).norm() < 0.5 * weight.double().norm()
+        assert outcomes in ({"kept"}, {"big"})
+
+
+def check_bytes_are_the_same_on_every_back_end(format: Format) -> None:
+    weight = every_weight(3, width(format, 2100))
+    for kind in ("none", "some-zeros") if format.uses_importance else ("none",):
+        importance = sample_importance(kind, weight.shape[1])
+        with threads(1):
+            packed = encode(weight, format, importance)
+            decoded = packed.decode()
+        for isa in BACK_ENDS:
+            with core.use_isa(isa), threads(3 if isa else 1):
+                assert encode(weight, format, importance).to_bytes() == packed.to_bytes(), isa
+                assert torch.equal(packed.decode(), decoded), isa
+
+
+def check_the_core_equals_the_torch_reference(format: Format) -> None:
+    @settings(seeded, max_examples=6)
+    @given(weights(format), st.sampled_from(list(IMPORTANCES)))
+    def holds(weight, kind):
+        importance = sample_importance(kind, weight.shape[1])
+        expected = encode(weight, format, importance).to_bytes()
+        for isa in BACK_ENDS:
+            with core.use_isa(isa):
+                assert encode(weight, format, importance).to_bytes() == expected, isa
+
+    holds()
+
+
+def check_rows_are_independent(format: Format) -> None:
+    @seeded
+    @given(weights(format), st.data())
+    def holds(weight, data):
+        rows = torch.tensor(data.draw(st.lists(st.integers(0, len(weight) - 1), min_size=1, max_size=5)))
+        whole, some = encode(weight, format), encode(weight[rows], format)
+        assert all(torch.equal(whole.planes[name][rows], plane) for name, plane in some.planes.items())
+        assert torch.equal(whole.decode_rows(rows[None]), some.decode()[None])
+
+    holds()
+
+
+def check_only_the_values_matter(format: Format) -> None:
+    """Not the dtype, the strides or the library. The input is left as it was."""
+    weight = (normal(format) * 32).round() / 64  # exact in bfloat16 and float16
+    before = weight.clone()
+    expected = encode(weight, format).to_bytes()
+    read_only = weight.numpy().copy()
+    read_only.flags.writeable = False
+    for same in (
+        weight.half(),
+        weight.bfloat16(),
+        weight.double(),
+        weight.T.contiguous().T,
+        weight.repeat_interleave(2, dim=1)[:, ::2],
+        torch.nn.Parameter(weight),
+        read_only,
+        weight.numpy().astype(">f2"),
+        weight.numpy()[::-1].copy()[::-1],
+    ):
+        assert encode(same, format).to_bytes() == expected
+    assert torch.equal(weight, before)
+
+
+def check_empty_weights(format: Format) -> None:
+    cols = width(format, 32)
+    for shape in ((0, cols), (3, 0), (0, 0), (0, 2, cols), (2, 0, cols)):
+        packed = encode(torch.zeros(shape), format)
+        assert packed.decode().shape == shape
+        if len(shape) == 2:
+            assert torch.equal(linear(torch.ones(2, shape[1]), packed), torch.zeros(2, shape[0]))
+
+
+def check_a_stack_is_its_matrices(format: Format) -> None:
+    stack = normal(format, rows=18).unflatten(0, (2, 3, 3)).transpose(0, 1)
+    importance = normal(format, rows=6, seed=1).square().unflatten(0, (3, 2))
+    each = [[encode(stack[i, j], format, importance[i, j]).decode() for j in range(2)] for i in range(3)]
+    assert torch.equal(encode(stack, format, importance).decode(), torch.stack([torch.stack(row) for row in each]))
+
+
+def check_importance_is_used_as_declared(format: Format) -> None:
+    weight = normal(format, rows=32)
+    importance = torch.from_numpy(sample_importance("spread", weight.shape[1]))
+    plain, steered = (encode(weight, format, given).decode() for given in (None, importance))
+    if format.uses_importance:
+        assert ((steered - weight).square() * importance).sum() < 0.9 * ((plain - weight).square() * importance).sum()
+    else:
+        assert torch.equal(plain, steered)
+
+
+def check_a_width_that_does_not_fit_names_the_fallback(format: Format) -> None:
+    cols = format.block + 1
+    if format.block == 1:
+        assert encode(torch.ones(2, 33), format).decode().shape == (2, 33)
+        return
+    fallback = fitting_format(format, cols)
+    with pytest.raises(QbenchError, match=f"^odd: .* not {cols}.*{fallback.name if fallback else ''}"):
+        encode(torch.ones(2, cols), format, name="odd")
+
+
+def check_linear_equals_a_float64_matmul(format: Format) -> None:
+    @seeded
+    @given(st.integers(8, 70), st.integers(1, 600), st.sampled_from([(), (1,), (3,), (2, 40)]), st.booleans())
+    def holds(rows, cols, batch, has_bias):
+        packed = encode(normal(format, rows, cols), format)
+        generator = torch.Generator().manual_seed(1)
+        x = torch.randn(*batch, packed.shape[1], generator=generator)
+        x[..., ::61] *= 100  # outlier channels
+        bias = torch.randn(rows, generator=generator) if has_bias else None
+        expected = x.double() @ packed.decode().double().T + (bias if has_bias else 0)
+        found = linear(x, packed, bias)
+        assert (found.shape, found.dtype) == (expected.shape, torch.float32)
+        assert ((found - expected).norm(dim=-1) < 1e-4 * expected.norm(dim=-1)).all()
+
+    holds()
+
+
+def check_copies_are_equal_and_independent(format: Format) -> None:
+    packed, x = encode(normal(format), format), normal(format, seed=1)
+    expected, stored = linear(x, packed), packed.to_bytes()
+    copies = [copy.deepcopy(packed), pickle.loads(pickle.dumps(packed))]
+    for plane in packed.planes.values():
+        plane.zero_()
+    for twin in copies:
+        assert (twin.format.name, twin.shape, twin.to_bytes()) == (format.name, packed.shape, stored)
+        assert torch.equal(linear(x, twin), expected)
+
+
+CHECKS = [check for name, check in list(globals().items()) if name.startswith("check_")]
