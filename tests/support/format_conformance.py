@@ -75,7 +75,8 @@ def check_decoding_resembles_the_weight(format: Format) -> None:
     def holds(weight):
         decoded = encode(weight, format).decode()
         assert (decoded.shape, decoded.dtype) == (weight.shape, torch.float32)
-        assert (decoded.double() - weight).norm() <= weight.double().norm()
+        # Below fp16's least normal number, GGML's types can keep a block's minimum and lose its scale.
+        assert (decoded.double() - weight).norm() <= weight.double().norm() + 2**-14 * weight.numel() ** 0.5
 
     holds()
     weight = normal(format)
@@ -107,7 +108,11 @@ def check_tiny_blocks_err_no_more_than_their_size(format: Format) -> None:
         decoded = encode(weight, format).decode().double()
         assert decoded.isfinite().all()
         for part in (np.s_[0], np.s_[1, :block]):
-            assert (decoded[part] - weight[part]).norm() <= weight[part].double().norm()
+            if factor == 1e-8 and format.name in ("q4_1", "q5_1"):
+                # llama.cpp's bytes: the scale rounds to 0, and a minimum beyond -2^-25 to fp16's least step.
+                assert set(decoded[part].tolist()) <= {0, -(2**-24)}
+            else:
+                assert (decoded[part] - weight[part]).norm() <= weight[part].double().norm()
 
 
 def check_nan_and_inf_are_errors_that_name_the_tensor(format: Format) -> None:

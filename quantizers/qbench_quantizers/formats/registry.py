@@ -99,9 +99,8 @@ def _parse_options(family: str, text: str, defaults: dict[str, object]) -> dict[
     for option in text.split(","):
         key, _, value = (part.strip() for part in option.partition("="))
         if key not in defaults:
-            raise QbenchError(
-                f'{family}: unknown option "{key}".{did_you_mean(key, defaults)} Its options are: {", ".join(defaults)}.'
-            )
+            hint = f"{did_you_mean(key, defaults)} Its options are: {', '.join(defaults)}."
+            raise QbenchError(f'{family}: unknown option "{key}".{hint}')
         if key in values:
             raise QbenchError(f'{family}: the option "{key}" is given twice. Keep one.')
         parse, expected = _OPTION_TYPES.get(type(defaults[key]), (str, "text"))
