@@ -1,6 +1,8 @@
 """How a packed [rows, cols] weight is stored: named planes of raw bytes, each indexed by row."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from qbench_kernels.errors import QbenchError
 
@@ -62,6 +64,21 @@ class Layout:
                 return {"data": cols // 2 + blocks}
             case _:
                 return {"data": blocks * GGML_BLOCKS[self.kind][1]}
+
+    def check(self, planes: Mapping[str, Any], cols: int) -> int:
+        """The row count of `planes`, arrays or tensors, once they are seen to hold rows of `cols` weights."""
+        widths = self.plane_bytes(cols)
+        if planes.keys() != widths.keys():
+            raise QbenchError(f"{self.kind}: got the planes {sorted(planes)}. Pass exactly {sorted(widths)}.")
+        rows = len(planes["data"]) if planes["data"].ndim else 0
+        for name, width in widths.items():
+            shape, dtype = list(planes[name].shape), str(planes[name].dtype).removeprefix("torch.")
+            if shape != [rows, width] or dtype != "uint8":
+                raise QbenchError(
+                    f'{self.kind}: plane "{name}" is {dtype} {shape}, but {rows} rows of {cols} weights take '
+                    f"uint8 {[rows, width]}. Pass the planes as they were encoded."
+                )
+        return rows
 
 
 def layout(kind: str, group: int | None = None) -> Layout:

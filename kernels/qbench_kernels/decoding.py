@@ -1,0 +1,70 @@
+"""Packed planes to float32, on numpy arrays. Only a missing core brings in torch."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from qbench_kernels import core
+from qbench_kernels.errors import QbenchError
+from qbench_kernels.layouts import Layout
+
+if TYPE_CHECKING:
+    from qbench_kernels._core import Weight
+
+Planes = Mapping[str, NDArray[np.uint8]]
+
+
+def bind(layout: Layout, planes: Planes, cols: int) -> "Weight | None":
+    """The core's handle on the planes, or None without a core. Contiguous planes are shared, not copied."""
+    module = core.compiled()
+    if module is None or not hasattr(module, "Weight"):
+        return None
+    arrays = {name: np.ascontiguousarray(plane) for name, plane in planes.items()}
+    handle: Weight = module.Weight(layout.kind, layout.block, cols, **arrays)
+    return handle
+
+
+def check_indices(indices: NDArray[Any], rows: int) -> None:
+    """Refuse anything but integers from 0 to rows - 1."""
+    if indices.size == 0:
+        return
+    if indices.dtype.kind not in "iu":
+        raise QbenchError(f"decode: the row indices are {indices.dtype}. Pass integers.")
+    for index in (int(indices.min()), int(indices.max())):
+        if not 0 <= index < rows:
+            raise QbenchError(f"decode: no row {index} in a weight of {rows} rows. Use indices from 0 to {rows - 1}.")
+
+
+def decode_bound(handle: "Weight", rows: int, cols: int, indices: NDArray[Any] | None) -> NDArray[np.float32]:
+    """`decode`, from a handle."""
+    if indices is None:
+        out = np.empty((rows, cols), np.float32)
+        handle.decode(out)
+        return out
+    check_indices(indices, rows)
+    out = np.empty((indices.size, cols), np.float32)
+    handle.decode(out, np.ascontiguousarray(indices.reshape(-1), np.int64))
+    return out.reshape(*indices.shape, cols)
+
+
+def decode(layout: Layout, planes: Planes, cols: int, indices: ArrayLike | None = None) -> NDArray[np.float32]:
+    """All the weights [rows, cols], or the rows at `indices` as [*indices.shape, cols]."""
+    rows = layout.check(planes, cols)
+    chosen = None if indices is None else np.asarray(indices)
+    handle = bind(layout, planes, cols)
+    if handle is not None:
+        return decode_bound(handle, rows, cols, chosen)
+
+    import torch
+
+    from qbench_kernels.reference import decode as reference
+
+    shape: tuple[int, ...] = (rows,)
+    if chosen is not None:
+        check_indices(chosen, rows)
+        shape = chosen.shape
+        planes = {name: plane[chosen.reshape(-1).astype(np.int64)] for name, plane in planes.items()}
+    tensors = {name: torch.from_numpy(plane.copy()) for name, plane in planes.items()}
+    return reference.decode(layout, tensors, cols).numpy().reshape(*shape, cols)

@@ -1,0 +1,138 @@
+"""Matmul and decoding on torch tensors, by the best kernel for the device."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qbench_kernels import core, decoding
+from qbench_kernels.errors import QbenchError
+from qbench_kernels.layouts import Layout
+from qbench_kernels.reference import decode as reference
+
+if TYPE_CHECKING:
+    from qbench_kernels._core import Weight
+
+_FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class BoundWeight:
+    """A packed [rows, cols] weight, checked once so that each call costs a few microseconds. Keep it between calls.
+
+    It shares the planes' memory, so writes to them in place are seen. Bind again after replacing a plane.
+    """
+
+    def __init__(self, layout: Layout, planes: Mapping[str, Tensor], cols: int) -> None:
+        self.layout = layout
+        self.planes = dict(planes)
+        self.cols = cols
+        self.rows = layout.check(planes, cols)
+        if len({plane.device for plane in planes.values()}) > 1:
+            raise QbenchError(f"{layout.kind}: the planes are on different devices. Move them all to one.")
+        self._handle: Weight | None = None
+        self._addresses: list[int] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BoundWeight, (self.layout, self.planes, self.cols)
+
+    def path(self, dtype: torch.dtype = torch.float32) -> str:
+        """What `linear` runs for activations of `dtype`: "fused avx512", say, or "torch reference"."""
+        fused = dtype in _FUSED_DTYPES and self._bound() is not None
+        return f"fused {core.isa()}" if fused else "torch reference"
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`x @ weights.T + bias` for x [..., cols], in x's dtype. Differentiable in x and bias."""
+        shape = x.shape
+        if not shape or shape[-1] != self.cols:
+            raise QbenchError(
+                f"linear: the input's shape is {list(shape)}, but the weight takes {self.cols} features. "
+                f"Pass [..., {self.cols}]."
+            )
+        if bias is not None and bias.shape != (self.rows,):
+            raise QbenchError(f"linear: the bias's shape is {list(bias.shape)}. Pass [{self.rows}], one for each row.")
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            tracked: Tensor = _Linear.apply(x, bias, self)
+            return tracked
+
+        handle, dtype = self._bound(), x.dtype
+        if handle is None or dtype not in _FUSED_DTYPES or not x.is_cpu or not (bias is None or bias.is_cpu):
+            return self._reference_linear(x, bias)
+        out = np.empty((*shape[:-1], self.rows), np.float32)
+        handle.linear(out, _float32_array(x), None if bias is None else _float32_array(bias))
+        return torch.from_numpy(out) if dtype is torch.float32 else torch.from_numpy(out).to(dtype)
+
+    def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """All the weights, [rows, cols]."""
+        handle = self._bound()
+        if handle is None:
+            return reference.decode(self.layout, self.planes, self.cols, dtype)
+        return torch.from_numpy(decoding.decode_bound(handle, self.rows, self.cols, None)).to(dtype)
+
+    def decode_rows(self, indices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The rows at `indices`, as [*indices.shape, cols]: an embedding lookup."""
+        if indices.is_floating_point():
+            raise QbenchError(f"decode: the row indices are {indices.dtype}. Pass integers.")
+        handle, chosen = self._bound(), indices.cpu().numpy()
+        if handle is not None:
+            return torch.from_numpy(decoding.decode_bound(handle, self.rows, self.cols, chosen)).to(dtype)
+        decoding.check_indices(chosen, self.rows)
+        flat = indices.flatten().to(self.planes["data"].device, torch.int64)
+        gathered = {name: plane[flat] for name, plane in self.planes.items()}
+        return reference.decode(self.layout, gathered, self.cols, dtype).reshape(*indices.shape, self.cols)
+
+    def _bound(self) -> "Weight | None":
+        """The core's handle on the planes, or None where the references must run."""
+        if core.compiled() is None:
+            return None
+        planes = self.planes.values()
+        # `share_memory_` and `set_` move a tensor's bytes, which would leave the handle reading freed memory.
+        addresses = list(map(Tensor.data_ptr, planes))
+        if addresses != self._addresses:
+            self._handle = None
+            if all(plane.is_cpu for plane in planes):
+                arrays = {name: plane.numpy() for name, plane in self.planes.items()}
+                self._handle = decoding.bind(self.layout, arrays, self.cols)
+            # A strided plane is bound as a copy, which must not outlive this call's view of it.
+            self._addresses = addresses if all(plane.is_contiguous() for plane in planes) else []
+        return self._handle
+
+    def _reference_linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if x.dtype not in (*_FUSED_DTYPES, torch.float64):
+            raise QbenchError(f"linear: the input is {x.dtype}. Pass float32, bfloat16, float16 or float64.")
+        device = self.planes["data"].device
+        for name, tensor in (("input", x), ("bias", bias)):
+            if tensor is not None and tensor.device != device:
+                raise QbenchError(f"linear: the {name} is on {tensor.device}, the weight on {device}. Move one.")
+        return reference.linear(x, self.layout, self.planes, bias)
+
+
+def _float32_array(tensor: Tensor) -> np.ndarray[Any, Any]:
+    if tensor.dtype is not torch.float32:
+        tensor = tensor.float()
+    return tensor.contiguous().numpy()
+
+
+class _Linear(torch.autograd.Function):
+    """The packed weight is a constant, and the backward pass decodes it again rather than keep a float copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: BoundWeight) -> Tensor:
+        ctx.weight = weight
+        return weight.linear(x, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        weight: BoundWeight = ctx.weight
+        for_x, for_bias, _ = ctx.needs_input_grad
+        return (
+            reference.input_gradient(grad, weight.layout, weight.planes, weight.cols) if for_x else None,
+            grad.sum_to_size(weight.rows) if for_bias else None,
+            None,
+        )
+
+
+def linear(x: Tensor, layout: Layout, planes: Mapping[str, Tensor], cols: int, bias: Tensor | None = None) -> Tensor:
+    """One call of `BoundWeight.linear`. Keep a `BoundWeight` for repeated calls."""
+    return BoundWeight(layout, planes, cols).linear(x, bias)
