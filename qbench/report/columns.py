@@ -45,12 +45,18 @@ def column_groups(cells: list[Cell]) -> list[Group]:
     tasks = find_tasks(cells)
     speed = [group for group in _speed_groups(cells) if _stored(group, cells).columns]
     groups = [_size_group(cells), _fidelity_group(), *(_task_group(task) for task in tasks if task.scores), *speed]
-    if any(cell.kernels for cell in cells):
-        (speed[0] if speed else groups[0]).columns.append(Column("kernel", _kernel, rank=Rank.BRIEF))
+    if paths := kernel_paths(cells):
+        # A path that all share is named above the tables.
+        rank = Rank.BRIEF if len(paths) > 1 else Rank.FULL
+        (speed[0] if speed else groups[0]).columns.append(Column("kernel", _kernel, rank=rank))
     claimed = {column.key for group in groups for column in group.columns}.union(*(task.keys for task in tasks))
     others = dict.fromkeys(key for cell in cells for key in cell.metrics if key not in claimed)
     groups.append(Group("Other figures", [_metric(key, key, text.significant, Rank.BRIEF) for key in others]))
     return [kept for group in groups if (kept := _stored(group, cells)).columns]
+
+
+def kernel_paths(cells: list[Cell]) -> list[str]:
+    return list(dict.fromkeys(path for cell in cells for path in cell.kernels.values()))
 
 
 def share_of_checkpoint(cell: Cell) -> float | None:
@@ -83,7 +89,7 @@ def _size_group(cells: list[Cell]) -> Group:
         Column("head", lambda cell: cell.head, rank=Rank.OVERVIEW),
         _metric("weight_bytes", "size", text.size, Rank.OVERVIEW),
         Column("of checkpoint", against_checkpoint, text.percent, Rank.BRIEF),
-        _metric("bits_per_weight", "bits/weight", _two_places, Rank.OVERVIEW),
+        _metric("bits_per_weight", "bits per weight", _two_places, Rank.OVERVIEW),
         _metric("coverage", "coverage", text.percent, Rank.BRIEF),
     ]
     if any(row.fell_back for cell in cells for row in cell.plan):
@@ -104,7 +110,7 @@ def _fidelity_group() -> Group:
             _metric("top1_agreement", "top-1 agreement", text.percent, Rank.OVERVIEW),
             _metric("perplexity", "perplexity", _two_places, Rank.OVERVIEW),
             _metric("perplexity_ratio", "perplexity ratio", _four_places),
-            _metric("weight_sqnr_db", "weight SQNR, dB", _one_place, Rank.BRIEF),
+            _metric("weight_sqnr_db", "weight SQNR (dB)", _one_place, Rank.BRIEF),
             _metric("weight_mse", "weight MSE", text.significant),
         ],
     )
@@ -139,7 +145,7 @@ def _speed_columns(suffix: str) -> list[Column]:
         _metric(f"decode_speedup{suffix}", "decode speed-up", text.times, main, decisive=True),
         _metric(f"prefill_tps{suffix}", "prefill tok/s", text.significant),
         _metric(f"prefill_speedup{suffix}", "prefill speed-up", text.times, Rank.BRIEF),
-        _metric(f"ttft_ms{suffix}", "first token, ms", text.significant),
+        _metric(f"ttft_ms{suffix}", "first token (ms)", text.significant),
         _metric(f"peak_memory_bytes{suffix}", "peak memory", text.size, main),
     ]
 

@@ -30,7 +30,7 @@ GLOSSARY = (
 class ModelReport:
     name: str
     cells: list[Cell]  # the baseline first
-    dtypes: str
+    conditions: str
     fronts: list[Front]
     findings: list[Finding]
     protocol: list[tuple[str, str]]
@@ -67,4 +67,4 @@ def build_report(results: Results) -> Report:
 def _model_report(name: str, cells: list[Cell]) -> ModelReport:
     cells = sorted(cells, key=lambda cell: cell.scheme != BASELINE)
     fronts = find_fronts(cells)
-    return ModelReport(name, cells, notes.dtypes(cells), fronts, summarize(cells, fronts), notes.protocol(cells))
+    return ModelReport(name, cells, notes.conditions(cells), fronts, summarize(cells, fronts), notes.protocol(cells))

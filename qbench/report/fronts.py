@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Literal
 
+from qbench.compare.intervals import transform
 from qbench.compare.pairs import difference
 from qbench.report import text
 from qbench.report.tasks import find_tasks, higher_is_better
@@ -48,20 +49,18 @@ class Measure:
             return samples.tasks[self.task].fingerprint
         return samples.speed[0].machine if self.kind == "speed" and samples.speed else None
 
+    def change(self, cell: Cell) -> Metric:
+        """The cell less the baseline, from the stored figures that are already paired with it."""
+        if self.key.endswith("_speedup"):
+            return transform(cell.metrics[self.key], lambda speedup: speedup - 1)
+        return cell.metrics.get(self.key if self.kind == "kl" else f"{self.key}.delta", Metric(value=None))
+
     def verdict(self, cell: Cell, other: Cell) -> Verdict:
         if self.kind in ("size", "weights"):
             return Verdict.CLEAR
-        if cell.scheme == BASELINE:
-            cell, other = other, cell
-        if other.scheme == BASELINE:
-            # These stored figures are already paired with the baseline, so they need no samples.
-            if self.key == "kl" and other.value("kl") == 0:
-                return verdict(cell.metrics.get("kl"))
-            if self.key.endswith("_speedup"):
-                return verdict(cell.metrics.get(self.key), no_change=1)
-            if self.kind == "task":
-                return verdict(cell.metrics.get(f"{self.key}.delta"))
-        return verdict(difference(cell, other, self.key))
+        if BASELINE in (cell.scheme, other.scheme):
+            return verdict_on(self.change(other if cell.scheme == BASELINE else cell))
+        return verdict_on(difference(cell, other, self.key))
 
 
 SIZE = Measure("weight_bytes", "size", text.size, "size")
@@ -74,22 +73,19 @@ _SPEEDS = (
 )
 
 
-def verdict(change: Metric | None, no_change: float = 0) -> Verdict:
-    if change is None or change.value is None or change.low is None or change.high is None:
+def verdict_on(change: Metric) -> Verdict:
+    if change.value is None or change.low is None or change.high is None:
         return Verdict.UNKNOWN
-    return Verdict.NOISE if change.low <= no_change <= change.high else Verdict.CLEAR
+    return Verdict.NOISE if change.low <= 0 <= change.high else Verdict.CLEAR
 
 
-def task_measures(cells: list[Cell]) -> list[Measure]:
-    return [
-        Measure(f"{t.name}.{s}", f"{t.name} {s}", text.score, "task", higher_is_better(cells, t.name, s), t.name)
-        for t in find_tasks(cells)
-        if (s := t.headline) is not None
-    ]
+def task_measure(cells: list[Cell], task: str, score: str) -> Measure:
+    return Measure(f"{task}.{score}", f"{task} {score}", text.score, "task", higher_is_better(cells, task, score), task)
 
 
 def quality_measure(cells: list[Cell]) -> Measure | None:
-    return _first_measured([KL, *task_measures(cells), WEIGHT_ERROR], cells)
+    tasks = [task_measure(cells, task.name, task.headline) for task in find_tasks(cells) if task.headline]
+    return _first_measured([KL, *tasks, WEIGHT_ERROR], cells)
 
 
 def speed_measure(cells: list[Cell]) -> Measure | None:
@@ -123,6 +119,10 @@ class Front:
     measured: list[Cell]  # whether they passed or not
     members: list[Cell]  # the best by `against` first
     beaten: list[tuple[Cell, Cell]]  # each other cell that passed, with the member that beats it most surely
+
+    @property
+    def title(self) -> str:
+        return f"{self.quality.name} against {self.against.name}"
 
 
 def find_front(cells: list[Cell], quality: Measure, against: Measure) -> Front:

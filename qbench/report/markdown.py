@@ -37,7 +37,7 @@ def render_markdown(report: Report) -> str:
 
 def _model(model: ModelReport) -> list[str]:
     comparison = Comparison(model.cells)
-    blocks = [f"## {escape(model.name)}", escape(model.dtypes), _table(comparison.overview(), model.cells)]
+    blocks = [f"## {escape(model.name)}", _block(model.conditions), _table(comparison.overview(), model.cells)]
     for table in comparison.tables(Rank.FULL):
         blocks += [f"### {escape(table.title)}", _table(table, model.cells)]
     blocks += [f"({number}) {escape(note)}" for number, note in enumerate(comparison.footnotes, 1)]

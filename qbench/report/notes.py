@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qbench.report import text
+from qbench.report.columns import kernel_paths
 from qbench.report.tasks import find_tasks
 from qbench.store.results import Cell, Results
 
@@ -23,7 +24,7 @@ def byline(results: Results) -> str:
     """When, and on what."""
     found = results.environment
     parts = [results.created, found.get("device_name") or found.get("cpu")]
-    parts += [f"{key} {found[key]}" for key in ("threads", "kernels") if found.get(key)]
+    parts += [f"{key}: {found[key]}" for key in ("threads", "kernels") if found.get(key)]
     return "; ".join(str(part) for part in parts if part)
 
 
@@ -94,15 +95,18 @@ def _scope(own: list[Cell], cells: list[Cell]) -> str:
     return f" ({text.listed(names, _MOST_NAMED)})"
 
 
-def dtypes(cells: list[Cell]) -> str:
-    """One model's dtype, and its checkpoint's."""
+def conditions(cells: list[Cell]) -> str:
+    """One model's dtype, its checkpoint's, and the kernel path if all its cells took the same."""
     parts = []
     if used := dict.fromkeys(cell.dtype for cell in cells if cell.dtype):
         parts.append(f"Runs in {text.listed(used)}.")
     for cell in cells:
         if cell.checkpoint_bytes is not None:
             stored = f" in {cell.checkpoint_dtype}" if cell.checkpoint_dtype else ""
-            return " ".join([*parts, f"The checkpoint takes {text.size(cell.checkpoint_bytes)}{stored}."])
+            parts.append(f"The checkpoint takes {text.size(cell.checkpoint_bytes)}{stored}.")
+            break
+    if len(paths := kernel_paths(cells)) == 1:
+        parts.append(f"Kernel path of every packed layer: {paths[0]}.")
     return " ".join(parts)
 
 

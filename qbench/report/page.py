@@ -8,6 +8,7 @@ from markupsafe import Markup
 from qbench.report import text
 from qbench.report.columns import Rank
 from qbench.report.document import GLOSSARY, Report
+from qbench.report.plots import front_plot, layer_plot
 from qbench.report.tables import Comparison
 
 
@@ -29,6 +30,9 @@ def render_html(report: Report) -> str:
                 "model": model,
                 "overview": comparison.overview(),
                 "tables": comparison.tables(Rank.FULL),
+                "plots": [front_plot(front) for front in model.fronts],
+                # The style sheet shows the one that suits the screen: scaling a wide plot down would shrink its text.
+                "layers": {"wide": layer_plot(model.cells, wide=True), "narrow": layer_plot(model.cells, wide=False)},
                 "footnotes": comparison.footnotes,
             }
         )

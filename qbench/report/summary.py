@@ -1,11 +1,21 @@
 """The plain summary of one model. It claims a difference only where an interval excludes zero."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 
 from qbench.report import plans, text
-from qbench.report.fronts import KL, Front, Measure, Verdict, comparable, speed_measure, task_measures
+from qbench.report.fronts import (
+    Front,
+    Measure,
+    Verdict,
+    comparable,
+    quality_measure,
+    speed_measure,
+    task_measure,
+    verdict_on,
+)
+from qbench.report.tasks import find_tasks
 from qbench.store.results import BASELINE, Cell
 
 _MOST_NAMED = 6  # of a list of groups, pairs or tasks; the rest are counted
@@ -14,15 +24,24 @@ _MOST_NAMED = 6  # of a list of groups, pairs or tasks; the rest are counted
 @dataclass(frozen=True)
 class Finding:
     topic: str
-    sentences: list[str]
+    remarks: list[str]
+    lead: str = ""  # introduces the picks
+    picks: list[tuple[str, str]] = field(default_factory=list)  # each scheme on a front, with its figures
+
+    @property
+    def sentences(self) -> list[str]:
+        picks = text.listed(f"{scheme} ({figures})" for scheme, figures in self.picks)
+        return [f"{self.lead}: {picks}.", *self.remarks] if picks else self.remarks
 
 
 def summarize(cells: list[Cell], fronts: list[Front]) -> list[Finding]:
     passed = [cell for cell in cells if cell.status == "passed"]
     findings = [Finding("Not ranked", _not_ranked(cells, fronts))]
     if any(cell.scheme != BASELINE for cell in passed):
-        findings += [Finding(f"{front.quality.name} against {front.against.name}", _front(front)) for front in fronts]
-        findings.append(Finding("Noise", _between_schemes(passed, KL) + _speed_noise(passed)))
+        findings += map(_front, fronts)
+        quality = quality_measure(cells)
+        noise = _between_schemes(passed, quality) if quality and quality.kind != "weights" else []
+        findings.append(Finding("Noise", noise + _speed(passed)))
         findings.append(Finding("Tasks", _tasks(passed)))
     findings.append(Finding("Fallbacks", [line for cell in cells if (line := _fallbacks(cell))]))
     if fronts and fronts[0].quality.kind == "weights":
@@ -46,23 +65,37 @@ def _not_ranked(cells: list[Cell], fronts: list[Front]) -> list[str]:
     return lines
 
 
-def _front(front: Front) -> list[str]:
+def _front(front: Front) -> Finding:
     quality, against = front.quality, front.against
-    if not front.members:
-        return []
     order = "smallest" if against.kind == "size" else "fastest"
     label = quality.name if quality.kind == "kl" else quality.name.rpartition(" ")[2]
-    members = text.listed(f"{cell.scheme} ({against.of(cell)}, {label} {quality.of(cell)})" for cell in front.members)
+    picks = [(cell.scheme, f"{against.of(cell)}, {label} {quality.of(cell)}") for cell in front.members]
     lead = f"On the Pareto front, {order} first" if len(front.members) > 1 else "Alone on the Pareto front"
     losers: dict[tuple[str, str, bool], list[str]] = defaultdict(list)
     for loser, winner in front.beaten:
         claims = [_claim(measure, winner, loser) for measure in (against, quality)]
-        losers[winner.scheme, " and ".join(words for words, _ in claims), all(sure for _, sure in claims)].append(
+        losers[winner.scheme, ", and ".join(words for words, _ in claims), all(sure for _, sure in claims)].append(
             loser.scheme
         )
-    lines = [f"{lead}: {members}."]
+    lines = []
     for (name, claim, sure), names in losers.items():
         lines.append(f"{name} {'beats' if sure else 'may beat'} {text.listed(names)}: {claim}.")
+    return Finding(front.title, lines + _narrow_places(front), lead, picks)
+
+
+def _narrow_places(front: Front) -> list[str]:
+    """Members whose one advantage over another member is not certain."""
+    lines = []
+    for cell in front.members:
+        for lead, lag in ((front.quality, front.against), (front.against, front.quality)):
+            rivals = [other for other in front.members if lag.cost(other) < lag.cost(cell)]
+            rival = min(rivals, key=lead.cost, default=None)
+            if rival is None or lag.verdict(rival, cell) is not Verdict.CLEAR:
+                continue
+            gap, sure = _claim(lead, cell, rival)
+            if not sure:
+                edge = _claim(lag, rival, cell)[0]
+                lines.append(f"{rival.scheme} may beat {cell.scheme}, though both are on the front: {edge}, and {gap}.")
     return lines
 
 
@@ -87,7 +120,7 @@ def _between_schemes(cells: list[Cell], measure: Measure) -> list[str]:
     if not found:
         return []
     if found == {Verdict.CLEAR}:
-        return [f"Every difference in {measure.name} between schemes is larger than the noise."]
+        return [f"Every gap in {measure.name} between two schemes is larger than the noise."]
     if found == {Verdict.UNKNOWN}:
         return [f"The differences in {measure.name} between schemes have no interval, so their noise is unknown."]
 
@@ -104,7 +137,7 @@ def _between_schemes(cells: list[Cell], measure: Measure) -> list[str]:
         if pairs := {pair for pair, own in verdicts.items() if own is verdict}:
             lines.append(f"The gap in {measure.name} {words} {named(_groups(pairs, len(ranked)))}.")
     if Verdict.CLEAR in found:
-        lines[-1] += " The other gaps are larger than the noise."
+        lines[-1] += " Between the other schemes it is clear."
     return lines
 
 
@@ -121,62 +154,83 @@ def _groups(pairs: set[tuple[int, int]], count: int) -> list[tuple[int, ...]]:
     return groups
 
 
-def _against_baseline(cells: list[Cell], measure: Measure) -> dict[str, list[Cell]]:
-    """The quantized cells under "better", "worse", "within noise" and "unknown"."""
-    cells = comparable(cells, measure)
-    baseline = next((cell for cell in cells if cell.scheme == BASELINE), None)
-    sorted_cells = defaultdict(list)
+@dataclass(frozen=True)
+class _Sides:
+    """Where the quantized cells stand against the baseline on one measure."""
+
+    measure: Measure
+    better: list[Cell]
+    worse: list[Cell]
+    close: list[Cell]
+    unknown: list[Cell]
+
+
+def _against_baseline(cells: list[Cell], measure: Measure) -> _Sides:
+    sides = _Sides(measure, [], [], [], [])
     for cell in cells:
-        if baseline is not None and cell is not baseline:
-            verdict = measure.verdict(cell, baseline)
-            side = "better" if measure.cost(cell) < measure.cost(baseline) else "worse"
-            sorted_cells[side if verdict is Verdict.CLEAR else verdict.value].append(cell)
-    return sorted_cells
+        if cell.scheme == BASELINE or cell.value(measure.key) is None:
+            continue
+        change = measure.change(cell)
+        found = verdict_on(change)
+        if found is Verdict.CLEAR:
+            assert change.value is not None
+            (sides.better if (change.value > 0) == measure.higher_is_better else sides.worse).append(cell)
+        else:
+            (sides.close if found is Verdict.NOISE else sides.unknown).append(cell)
+    return sides
 
 
-def _speed_noise(cells: list[Cell]) -> list[str]:
+def _schemes(cells: list[Cell]) -> str:
+    return text.listed(cell.scheme for cell in cells)
+
+
+def _speed(cells: list[Cell]) -> list[str]:
     measure = speed_measure(cells)
     if measure is None:
         return []
     sides = _against_baseline(cells, measure)
-    wording = {
-        "better": "faster for",
-        "worse": "slower for",
-        Verdict.NOISE.value: "within noise for",
-        Verdict.UNKNOWN.value: "without an interval for",
-    }
-    parts = [f"{words} {text.listed(c.scheme for c in sides[side])}" for side, words in wording.items() if sides[side]]
-    lines = [f"Against the baseline, decoding is {'; '.join(parts)}."] if parts else []
-    return lines + _between_schemes(cells, measure)
+    wordings = (
+        ("Decoding is faster than the baseline's with {}.", sides.better),
+        ("Decoding is slower than the baseline's with {}.", sides.worse),
+        ("Decoding is within noise of the baseline's with {}.", sides.close),
+        ("No interval sets the decode speed of {} against the baseline's.", sides.unknown),
+    )
+    return [words.format(_schemes(own)) for words, own in wordings if own] + _between_schemes(cells, measure)
 
 
 def _tasks(cells: list[Cell]) -> list[str]:
-    found = [(measure, sides) for measure in task_measures(cells) if (sides := _against_baseline(cells, measure))]
+    """Each task's headline score, and any other score that shows a loss which the headline does not."""
+    found = []
+    for task in find_tasks(cells):
+        by_score = {score: _against_baseline(cells, task_measure(cells, task.name, score)) for score in task.scores}
+        if task.headline is not None:
+            found.append(by_score.pop(task.headline))
+            known = {cell.id for cell in found[-1].worse}
+            found += [sides for sides in by_score.values() if any(cell.id not in known for cell in sides.worse)]
     if len(found) <= _MOST_NAMED:
-        return [_task(measure, sides) for measure, sides in found]
-    found.sort(key=lambda item: -len(item[1]["worse"]))
-    rest = f"The tables hold {text.counted(len(found) - _MOST_NAMED, 'more task')}; those above have the most losses."
-    return [*(_task(measure, sides) for measure, sides in found[:_MOST_NAMED]), rest]
+        return list(filter(None, map(_task, found)))
+    found.sort(key=lambda sides: -len(sides.worse))
+    rest = f"The tables hold {text.counted(len(found) - _MOST_NAMED, 'more score')}; those above show the most losses."
+    return [*filter(None, map(_task, found[:_MOST_NAMED])), rest]
 
 
-def _task(measure: Measure, sides: dict[str, list[Cell]]) -> str:
-    def delta(cell: Cell) -> str:
-        return text.change(cell.value(f"{measure.key}.delta") or 0)
+def _task(sides: _Sides) -> str:
+    measure = sides.measure
 
-    parts = [
-        f"{side} than the baseline for {text.listed(f'{cell.scheme} ({delta(cell)})' for cell in sides[side])}"
-        for side in ("worse", "better")
-        if sides[side]
-    ]
-    close, unknown = sides[Verdict.NOISE.value], sides[Verdict.UNKNOWN.value]
-    if close:
-        parts.append(f"within noise{'' if parts else ' of the baseline'} for {text.listed(c.scheme for c in close)}")
-    if unknown:
-        parts.append(f"without an interval, so unknown, for {text.listed(cell.scheme for cell in unknown)}")
-    line = f"{measure.name} is {'; '.join(parts)}."
-    deltas = [cell.metrics[f"{measure.key}.delta"] for cell in close]
-    hidden = max((abs((d.low if measure.higher_is_better else d.high) or 0) for d in deltas), default=0)
-    return f"{line} The noise could hide a loss of up to {text.score(hidden)}." if hidden else line
+    def with_changes(cells: list[Cell]) -> str:
+        return text.listed(f"{cell.scheme} ({text.change(measure.change(cell).value or 0)})" for cell in cells)
+
+    changes = [measure.change(cell) for cell in sides.close]
+    loss = max((abs((c.low if measure.higher_is_better else c.high) or 0) for c in changes), default=0)
+    hidden = f", which could hide a loss of up to {text.score(loss)}" if loss else ""
+    wordings = (
+        (sides.worse, f"Worse than the baseline with {with_changes(sides.worse)}."),
+        (sides.better, f"Better than the baseline with {with_changes(sides.better)}."),
+        (sides.close, f"Within noise of the baseline with {_schemes(sides.close)}{hidden}."),
+        (sides.unknown, f"No interval for the change with {_schemes(sides.unknown)}."),
+    )
+    parts = " ".join(words for own, words in wordings if own)
+    return f"{measure.name}: {parts}" if parts else ""
 
 
 def _fallbacks(cell: Cell) -> str | None:
@@ -185,4 +239,6 @@ def _fallbacks(cell: Cell) -> str | None:
         return None
     if bits is None:
         return f"In {cell.scheme}, {fallbacks}."
-    return f"{cell.scheme} takes {text.decimals(bits, 2)} bits per weight, because {fallbacks}."
+    # A few small fallbacks do not explain the size.
+    mostly = plans.share_of_parameters([row for row in cell.plan if row.fell_back], cell.plan) > 0.25
+    return f"{cell.scheme} takes {text.decimals(bits, 2)} bits per weight{', because' if mostly else ';'} {fallbacks}."

@@ -97,8 +97,8 @@ def print_comparison(results: Results, console: Console) -> None:
 def _print_model(model: ModelReport, out: _Printer) -> None:
     out.line()
     out.line(model.name, "bold underline")
-    if model.dtypes:
-        out.prose(model.dtypes)
+    if model.conditions:
+        out.prose(model.conditions)
     comparison = Comparison(model.cells)
     names = out.pad(["", "scheme", *map(row_label, model.cells)])
     room = out.console.width - cell_len(names[0] + _GAP)
@@ -143,7 +143,9 @@ def _fit(blocks: list[_Block], room: int, gap: str) -> list[list[_Block]]:
 
 
 def _column(column: FilledColumn, out: _Printer) -> _Block:
-    above, _, below = column.title.rpartition(" ")
+    words = column.title.split(" ")
+    splits = [(" ".join(words[:cut]), " ".join(words[cut:])) for cut in range(len(words))]
+    above, below = min(splits, key=lambda split: max(map(cell_len, split)))
     lines = out.pad([above, below, *(entry.marked for entry in column.entries)], column.numeric)
     if any(entry.interval for entry in column.entries):
         intervals = out.pad(["", "95% interval", *(entry.interval for entry in column.entries)])

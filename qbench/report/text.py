@@ -70,9 +70,11 @@ def times(ratio: float) -> str:
     return f"{decimals(ratio, 2)}x"
 
 
-def size(nbytes: float) -> str:
+def byte_unit(nbytes: float) -> tuple[str, float]:
     """Decimal units, as file sizes on a model hub are given."""
-    for unit, scale in _BYTE_UNITS:
-        if abs(nbytes) >= scale:
-            return f"{nbytes / scale:.{2 if nbytes < 10 * scale else 1}f} {unit}"
-    return f"{nbytes:.0f} B"
+    return next(((unit, scale) for unit, scale in _BYTE_UNITS if abs(nbytes) >= scale), ("B", 1))
+
+
+def size(nbytes: float) -> str:
+    unit, scale = byte_unit(nbytes)
+    return f"{nbytes / scale:.{0 if scale == 1 else 2 if nbytes < 10 * scale else 1}f} {unit}"
