@@ -215,7 +215,7 @@ def _obstacle(holders: list[_Holder], role: Role) -> str | None:
 
 def _text_config(model: nn.Module) -> Any:
     for module in model.modules():
-        config = getattr(module, "config", None)
+        config: Any = getattr(module, "config", None)
         if hasattr(config, "get_text_config"):
             return config.get_text_config(decoder=True)
     return None

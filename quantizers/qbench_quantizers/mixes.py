@@ -31,7 +31,7 @@ class Choice:
 class _Site(NamedTuple):
     """A tensor's place among those of its kind."""
 
-    index: int
+    position: int
     total: int
     model: ModelFacts
 
@@ -43,7 +43,7 @@ class _When(NamedTuple):
 
 def _is_sensitive(site: _Site) -> bool:
     middle = range(site.total // 8, 7 * site.total // 8)
-    return site.index not in middle or site.index in middle[2::3]
+    return site.position not in middle or site.position in middle[2::3]
 
 
 def _is_70b(site: _Site) -> bool:
@@ -61,10 +61,10 @@ def _both(first: _When, second: _When) -> _When:
 _DEPTH_OF_70B = {"llama": 80, "llama-embed": 80, "deci": 80, "qwen2": 80, "olmo": 80, "jais2": 68}
 
 _ALWAYS = _When("in every layer", lambda site: True)
-_FIRST_TWO = _When("in the first 2 layers", lambda site: site.index < 2)
-_FIRST_FOUR = _When("in the first 4 layers", lambda site: site.index < 4)
-_FIRST_EIGHTH = _When("in the first eighth of the layers", lambda site: site.index < site.total // 8)
-_FIRST_SIXTEENTH = _When("in the first sixteenth of the layers", lambda site: site.index < site.total // 16)
+_FIRST_TWO = _When("in the first 2 layers", lambda site: site.position < 2)
+_FIRST_FOUR = _When("in the first 4 layers", lambda site: site.position < 4)
+_FIRST_EIGHTH = _When("in the first eighth of the layers", lambda site: site.position < site.total // 8)
+_FIRST_SIXTEENTH = _When("in the first sixteenth of the layers", lambda site: site.position < site.total // 16)
 _SENSITIVE = _When("in the outer layers and every third", _is_sensitive)
 _GROUPED = _When("with 4 or more heads to a KV head", lambda site: 0 < 4 * site.model.kv_heads <= site.model.heads)
 _FALCON = _When("of a Falcon", lambda site: site.model.architecture == "falcon")
@@ -178,9 +178,9 @@ def choose_types(mix: str, shapes: Mapping[str, tuple[int, ...]], model: ModelFa
             continue
         kind = _kind(name)
         # Shared and routed experts put several down projections in one layer, so there a count would run ahead.
-        index = _layer(name) if kind == "down" and model.experts > 1 else seen[kind]
+        position = _layer(name) if kind == "down" and model.experts > 1 else seen[kind]
         seen[kind] += 1
-        site = _Site(index, value_count if kind == "value" else model.layers, model)
+        site = _Site(position, value_count if kind == "value" else model.layers, model)
         wanted, reason = _head_type(policy, shape[-1], site) if name in heads else _body_type(policy, kind, site)
         choices[name] = Choice(fit_to_width(wanted, shape[-1]), wanted, reason)
     return {name: choices[name] for name in shapes}

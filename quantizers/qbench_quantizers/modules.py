@@ -61,7 +61,7 @@ class PackedWeight(nn.Module):
             return tensor.to(result.device) if tensor.dtype == torch.uint8 != result.dtype else result
 
         self._forget()
-        super()._apply(keep_bytes, recurse)
+        super()._apply(keep_bytes, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -69,7 +69,7 @@ class PackedWeight(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_packed": None, "_bound": (), "_view": None}
+        return {**super().__getstate__(), "_packed": None, "_bound": (), "_view": None}  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         rows, cols = self.shape
@@ -144,7 +144,8 @@ def is_transposed(module: nn.Module) -> bool:
 def pack_layer(layer: nn.Module, weight: PackedWeight) -> None:
     """Changes the layer's class rather than the layer, so that its hooks and every reference to it stay valid."""
     del layer._parameters["weight"]
-    layer.__class__ = _packed_classes().get(type(layer)) or _packed_subclass(type(layer))
+    original: type = type(layer)
+    layer.__class__ = _packed_classes().get(original) or _packed_subclass(original)
     layer.weight_packed = weight.train(layer.training)
 
 
@@ -157,16 +158,16 @@ def _packed_classes() -> dict[type[nn.Module], type[PackedLayer]]:
 
 
 @functools.cache
-def _packed_subclass(original: type[nn.Module]) -> type[PackedLayer]:
+def _packed_subclass(original: type) -> type[PackedLayer]:
     """For a subclass such as Gemma's scaled embedding: its own forward goes on running, over a `WeightView`."""
 
     def reduce(self: PackedLayer, protocol: int) -> tuple[Any, ...]:
-        return _new_packed_subclass, (original,), self.__getstate__()
+        return _new_packed_subclass, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
     members = {"_transposed": not issubclass(original, nn.Linear | nn.Embedding), "__reduce_ex__": reduce}
     return type(f"Packed{original.__name__}", (PackedLayer, original), members)
 
 
-def _new_packed_subclass(original: type[nn.Module]) -> PackedLayer:
+def _new_packed_subclass(original: type) -> PackedLayer:
     """Pickle cannot find a generated class by name."""
     return object.__new__(_packed_subclass(original))

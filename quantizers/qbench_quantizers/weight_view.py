@@ -67,7 +67,7 @@ class WeightView(torch.Tensor):
         args, kwargs = tree_map_only(cls, cls.decode, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"WeightView({self.packed.format.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
@@ -113,7 +113,11 @@ def _same(input: WeightView, *_: Any, **__: Any) -> WeightView:
 _SHORTCUTS: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     "embedding": _embedding,
-    **dict.fromkeys(["matmul", "__matmul__"], _matmul),
-    **dict.fromkeys(["T", "mT", "t"], _transpose),
-    **dict.fromkeys(["data", "detach"], _same),
+    "matmul": _matmul,
+    "__matmul__": _matmul,
+    "T": _transpose,
+    "mT": _transpose,
+    "t": _transpose,
+    "data": _same,
+    "detach": _same,
 }

@@ -133,7 +133,7 @@ def test_a_rule_that_selects_nothing_is_an_error(match, message):
 
 
 def test_a_plan_that_packs_nothing_is_an_error():
-    with pytest.raises(QbenchError, match=r"packs nothing.*lm_head.weight"):
+    with pytest.raises(QbenchError, match=r"packs nothing.*model.embed_tokens.weight"):
         plan(tiny_llama(), rules(("*", "keep"), weights="int8"))
     with pytest.raises(QbenchError, match=r'packs nothing.*"weight" \(not supported: convolution'):
         plan(nn.Conv2d(3, 8, 3), "int8")
