@@ -5,7 +5,14 @@
 #include <cstdint>
 
 #if defined(__x86_64__)
+// GCC 12 warns about the deliberately undefined operands of its own AVX-512 intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #define QBENCH_INLINE inline __attribute__((always_inline))

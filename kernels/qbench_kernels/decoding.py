@@ -19,7 +19,7 @@ Planes = Mapping[str, NDArray[np.uint8]]
 def bind(layout: Layout, planes: Planes, cols: int) -> "Weight | None":
     """The core's handle on the planes, or None without a core. Contiguous planes are shared, not copied."""
     module = core.compiled()
-    if module is None or not hasattr(module, "Weight"):
+    if module is None:
         return None
     arrays = {name: np.ascontiguousarray(plane) for name, plane in planes.items()}
     handle: Weight = module.Weight(layout.kind, layout.block, cols, **arrays)

@@ -1,3 +1,129 @@
+// `_core.Weight`: a packed weight's planes, checked once. No buffer or index reaches a kernel unchecked.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
 
-void bind_matmul(nanobind::module_&) {}
+#include <new>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "matmul/weight.h"
+
+namespace nb = nanobind;
+
+namespace qbench {
+namespace {
+
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Indices = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+using Output = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
+
+struct KindInfo {
+  const char* name;
+  Kind kind;
+  int64_t block;       // 0 where the caller chooses
+  int64_t data_bytes;  // for each block; where the caller chooses, beyond its codes
+};
+
+constexpr KindInfo kKinds[] = {
+    {"int8", Kind::int8, 1, 1},     {"fp8", Kind::fp8, 1, 1},       {"f16", Kind::f16, 1, 2},
+    {"int4", Kind::int4, 0, 0},     {"mxfp4", Kind::mxfp4, 32, 16}, {"mx4", Kind::mx4, 0, 1},
+    {"q4_0", Kind::q4_0, 32, 18},   {"q4_1", Kind::q4_1, 32, 20},   {"q5_0", Kind::q5_0, 32, 22},
+    {"q5_1", Kind::q5_1, 32, 24},   {"q8_0", Kind::q8_0, 32, 34},   {"q2_k", Kind::q2_k, 256, 84},
+    {"q3_k", Kind::q3_k, 256, 110}, {"q4_k", Kind::q4_k, 256, 144}, {"q5_k", Kind::q5_k, 256, 176},
+    {"q6_k", Kind::q6_k, 256, 210},
+};
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+const KindInfo& kind_named(const std::string& name) {
+  for (const KindInfo& info : kKinds) {
+    if (name == info.name) return info;
+  }
+  throw std::invalid_argument("unknown layout " + name);
+}
+
+template <class Array>
+bool ends_with(const Array& array, int64_t width) {
+  return array.ndim() > 0 && int64_t(array.shape(array.ndim() - 1)) == width;
+}
+
+template <class Array>
+int64_t leading_size(const Array& array) {
+  int64_t size = 1;
+  for (size_t axis = 0; axis + 1 < array.ndim(); ++axis) size *= array.shape(axis);
+  return size;
+}
+
+class Handle {
+ public:
+  Handle(const std::string& kind, int64_t block, int64_t cols, Bytes data, Bytes scales, Bytes zeros)
+      : planes_{data, scales, zeros} {
+    const KindInfo& info = kind_named(kind);
+    require(info.block ? block == info.block : block > 0 && block % 2 == 0, "the layout has no such block size");
+    // The upper limit keeps the sizes below from overflowing.
+    require(cols >= 0 && cols < int64_t{1} << 48 && cols % block == 0, "the width is not a whole number of blocks");
+    const int64_t rows = data.shape(0), blocks = cols / block;
+
+    const auto plane = [rows](const Bytes& array, int64_t row_bytes) {
+      const bool fits = array.is_valid() ? int64_t(array.shape(0)) == rows && ends_with(array, row_bytes) : !row_bytes;
+      require(fits, "a plane is missing, or its shape does not match the layout");
+      return Plane{array.is_valid() ? array.data() : nullptr, row_bytes};
+    };
+    const bool int4 = info.kind == Kind::int4, per_row = info.kind == Kind::int8 || info.kind == Kind::fp8;
+    weight_ = {info.kind,
+               rows,
+               cols,
+               block,
+               plane(data, blocks * info.data_bytes + (info.block ? 0 : cols / 2)),
+               plane(scales, per_row ? 4 : int4 ? 2 * blocks : info.kind == Kind::mxfp4 ? blocks : 0),
+               plane(zeros, int4 ? (blocks + 1) / 2 : 0)};
+  }
+
+  void decode(const Output& out, const Indices& indices) const {
+    // A copy, so that another thread cannot change an index after its check.
+    std::vector<int64_t> chosen;
+    if (indices.is_valid()) chosen.assign(indices.data(), indices.data() + indices.size());
+    for (const int64_t index : chosen) {
+      if (index < 0 || index >= weight_.rows) throw std::out_of_range("no row " + std::to_string(index));
+    }
+    const int64_t count = indices.is_valid() ? chosen.size() : weight_.rows;
+    require(ends_with(out, weight_.cols) && leading_size(out) == count, "out does not match the rows to decode");
+
+    nb::gil_scoped_release unlocked;
+    QBENCH_DISPATCH(decode)(weight_, indices.is_valid() ? chosen.data() : nullptr, count, out.data());
+  }
+
+  void linear(const Output& out, const Floats& x, const Floats& bias) const {
+    require(ends_with(x, weight_.cols), "x does not match the weight's width");
+    const int64_t tokens = leading_size(x);
+    require(ends_with(out, weight_.rows) && leading_size(out) == tokens, "out does not match x and the weight");
+    require(!bias.is_valid() || (bias.ndim() == 1 && ends_with(bias, weight_.rows)), "bias does not match the weight");
+
+    nb::gil_scoped_release unlocked;
+    const Product product{out.data(), x.data(), bias.is_valid() ? bias.data() : nullptr, tokens};
+    if (!QBENCH_DISPATCH(linear)(weight_, product)) throw std::bad_alloc();
+  }
+
+ private:
+  Bytes planes_[3];  // keeps alive what weight_ points into
+  Weight weight_;
+};
+
+}  // namespace
+}  // namespace qbench
+
+void bind_matmul(nb::module_& module) {
+  using namespace qbench;
+  using namespace nb::literals;
+  // Without `noconvert`, an unsuitable array would be copied, and results written to the copy.
+  nb::class_<Handle>(module, "Weight")
+      .def(nb::init<const std::string&, int64_t, int64_t, Bytes, Bytes, Bytes>(), "kind"_a, "block"_a, "cols"_a,
+           "data"_a.noconvert(), "scales"_a.noconvert() = nb::none(), "zeros"_a.noconvert() = nb::none())
+      .def("decode", &Handle::decode, "out"_a.noconvert(), "indices"_a.noconvert() = nb::none())
+      .def("linear", &Handle::linear, "out"_a.noconvert(), "x"_a.noconvert(), "bias"_a.noconvert() = nb::none());
+}

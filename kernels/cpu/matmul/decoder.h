@@ -1,0 +1,82 @@
+// What a decoder is, and the arithmetic that several share.
+//
+// A decoder turns one step of a row into vectors of weights. Decoding, the fused kernel and the tiled one are all
+// built from it, so they multiply by the very weights that `decode` returns. It has:
+//
+//   kStep            the weights in a step
+//   open(row, i)     prepares step i
+//   get(v)           the step's vector v
+//
+// and may override the members of `Decoder`. Products of a scale and a code are exact in float32 for every format
+// that then adds an offset, so fusing the two changes no bit.
+#pragma once
+
+#include "matmul/lanes.h"
+#include "matmul/weight.h"
+
+namespace qbench::QBENCH_ISA {
+
+struct Row {
+  const uint8_t *data, *scales, *zeros;
+  int64_t block;
+
+  Row() = default;
+  Row(const Weight& weight, int64_t index)
+      : data(weight.data.bytes + index * weight.data.row_bytes),
+        scales(weight.scales.bytes + index * weight.scales.row_bytes),
+        zeros(weight.zeros.bytes + index * weight.zeros.row_bytes),
+        block(weight.block) {}
+};
+
+struct Decoder {
+  // Whether a row may end inside a step. `open_part(row, i, count)` then prepares it, padded with zeros.
+  static constexpr bool kRagged = false;
+
+  // Where `get` mixes up a vector's lanes, it is cheaper to mix up the activations once than to sort every weight.
+  static QBENCH_INLINE vfloat to_lane_order(vfloat v) { return v; }
+  static QBENCH_INLINE vfloat from_lane_order(vfloat v) { return v; }
+
+  // Applies the scale that `get` left out: to weights, or once to a whole dot product.
+  template <class T>
+  static QBENCH_INLINE T scale_row(const Row&, T value) {
+    return value;
+  }
+};
+
+// Hardware prefetchers stop at each page, and the kernels are too busy to run far ahead of a miss.
+template <int kBytes>
+QBENCH_INLINE const uint8_t* prefetched(const uint8_t* step) {
+  constexpr uintptr_t kAhead = 1024;
+  QBENCH_UNROLL
+  for (int at = 0; at < kBytes; at += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(step) + kAhead + at));
+  }
+  return step;
+}
+
+// Four-bit codes, one in each lane. AVX-512 looks them up in a one-register table, which ignores the higher bits.
+struct Nibbles {
+  vint codes;
+
+#if defined(__AVX512F__)
+  QBENCH_INLINE vfloat affine(vfloat scale, vfloat offset) const {
+    return look_up(to_float(lane_index()) * scale + offset, codes);
+  }
+  QBENCH_INLINE vfloat centred(vfloat zero, vfloat scale) const {
+    return look_up((to_float(lane_index()) - zero) * scale, codes);
+  }
+  static QBENCH_INLINE Nibbles lowest(vint bits) { return {bits}; }
+#else
+  QBENCH_INLINE vfloat affine(vfloat scale, vfloat offset) const { return to_float(codes) * scale + offset; }
+  QBENCH_INLINE vfloat centred(vfloat zero, vfloat scale) const { return (to_float(codes) - zero) * scale; }
+  static QBENCH_INLINE Nibbles lowest(vint bits) { return {bits & 15}; }
+#endif
+
+  // From weight `at` of a run of `run` bytes that holds `run` low nibbles and then as many high ones.
+  static QBENCH_INLINE Nibbles split(const uint8_t* bytes, int run, int at) {
+    const vint both = widen_unsigned(bytes + at % run);
+    return at < run ? lowest(both) : Nibbles{both >> 4};
+  }
+};
+
+}  // namespace qbench::QBENCH_ISA

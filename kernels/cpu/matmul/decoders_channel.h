@@ -1,0 +1,67 @@
+// The layouts of any width: int8 and fp8, with one scale for each row, and f16.
+#pragma once
+
+#include "matmul/decoder.h"
+
+namespace qbench::QBENCH_ISA {
+
+template <int kWeightBytes>
+struct AnyWidth : Decoder {
+  static constexpr int kStep = 64 / kWeightBytes;
+  static constexpr bool kRagged = true;
+  using Padding = uint8_t[64];
+
+  const uint8_t* bytes;
+
+  QBENCH_INLINE void open(const Row& row, int64_t i) { bytes = prefetched<64>(row.data + 64 * i); }
+
+  QBENCH_INLINE void open_part(const Row& row, int64_t i, int count, Padding& padding) {
+    __builtin_memset(padding, 0, sizeof padding);
+    __builtin_memcpy(padding, row.data + 64 * i, count * kWeightBytes);
+    bytes = padding;
+  }
+};
+
+struct F16 : AnyWidth<2> {
+  QBENCH_INLINE vfloat get(int v) const { return widen_halves(bytes + 2 * kLanes * v); }
+};
+
+struct Int8 : AnyWidth<1> {
+  QBENCH_INLINE vfloat get(int v) const { return to_float(widen_signed(bytes + kLanes * v)); }
+
+  template <class T>
+  static QBENCH_INLINE T scale_row(const Row& row, T value) {
+    return value * load<float>(row.scales);
+  }
+};
+
+// An E4M3 code, moved under a float16's sign and the low four bits of its exponent, reads as its value / 256.
+struct Fp8 : AnyWidth<1> {
+  using vshort = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+  static QBENCH_INLINE vshort sign_extend(const uint8_t* p) {
+#if defined(__AVX512F__)
+    return vshort(_mm512_cvtepi8_epi16(load<__m256i>(p)));
+#elif defined(__AVX2__)
+    return vshort(_mm256_cvtepi8_epi16(load<__m128i>(p)));
+#elif defined(__aarch64__)
+    return vshort(vmovl_s8(load<int8x8_t>(p)));
+#else
+    return vshort(_mm_srai_epi16(_mm_unpacklo_epi8(__m128i{}, _mm_cvtsi64_si128(load<int64_t>(p))), 8));
+#endif
+  }
+
+  QBENCH_INLINE vfloat get(int v) const {
+    const vshort shifted = sign_extend(bytes + kLanes * (v & ~1)) << 7;
+    // Bit 14 is a spare copy of the sign. Only the NaN code carries into it, so this leaves it set for NaN alone.
+    const vshort halves = shifted ^ ((shifted + 0x80) & 0x4000);
+    return widen_halves(reinterpret_cast<const uint8_t*>(&halves) + 2 * kLanes * (v & 1));
+  }
+
+  template <class T>
+  static QBENCH_INLINE T scale_row(const Row& row, T value) {
+    return value * 256.0f * load<float>(row.scales);
+  }
+};
+
+}  // namespace qbench::QBENCH_ISA

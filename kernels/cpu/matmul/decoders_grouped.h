@@ -1,0 +1,129 @@
+// int4, mxfp4 and mx4: neighbouring weights share a byte, and a group of them shares a scale.
+#pragma once
+
+#include "matmul/decoder.h"
+
+namespace qbench::QBENCH_ISA {
+
+// A `Group` gives meaning to codes. `open(row, g)` reads group g's scale, `get` and `scalar` apply it, and
+// kGapBytes lie between one group's codes and the next's.
+
+struct Int4Group {
+  static constexpr int kGapBytes = 0;
+  vfloat zero, scale;
+
+  QBENCH_INLINE void open(const Row& row, uint64_t g) {
+    static constexpr float zeros[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    zero = splat(zeros[row.zeros[g / 2] >> (g % 2 * 4) & 15]);
+    scale = splat_half(row.scales + 2 * g);
+  }
+  QBENCH_INLINE vfloat get(vint bits) const { return Nibbles::lowest(bits).centred(zero, scale); }
+  QBENCH_INLINE float scalar(int code) const { return (code - zero[0]) * scale[0]; }
+};
+
+// The float32 bits of every E2M1 code under every E8M0 scale. Looking them up needs no multiply, which on the
+// subnormal scale of an all-zero block would be slow.
+struct MxTable {
+  alignas(64) uint32_t bits[256][16] = {};
+
+  static constexpr uint32_t magnitude(int scale, int code) {
+    if (scale == 255) return 0x7FC00000;
+    if (code == 0) return 0;
+    const int exponent = scale + code / 2 - 1;
+    const uint32_t fraction = code > 1 && code % 2 ? 0x400000 : 0;
+    if (exponent >= 255) return 0x7F800000;
+    return exponent > 0 ? exponent << 23 | fraction : (0x800000 | fraction) >> (1 - exponent);
+  }
+
+  // AVX2 looks up only eight entries, and then brings in the sign by XOR with the whole code: see `MxGroup::get`.
+  static constexpr uint32_t mask(int code) { return kLanes == 8 ? uint32_t(code) << 28 : 0; }
+
+  constexpr MxTable() {
+    for (int scale = 0; scale < 256; ++scale) {
+      for (int code = 0; code < 16; ++code) {
+        bits[scale][code] = (magnitude(scale, code % 8) | uint32_t(code / 8) << 31) ^ mask(code);
+      }
+    }
+  }
+};
+inline constexpr MxTable kMxTable;
+
+// mx4 keeps each exponent after its group's codes; mxfp4 has a plane of them.
+template <bool kInline>
+struct MxGroup {
+  static constexpr int kGapBytes = kInline;
+  const uint32_t* table;
+
+  QBENCH_INLINE void open(const Row& row, uint64_t g) {
+    table = kMxTable.bits[kInline ? row.data[g * (row.block / 2 + 1) + row.block / 2] : row.scales[g]];
+  }
+
+  QBENCH_INLINE vfloat get(vint bits) const {
+#if defined(__AVX512F__)
+    return look_up(load<vfloat>(table), bits);
+#elif defined(__AVX2__)
+    return vfloat(vuint(_mm256_permutevar8x32_epi32(load<__m256i>(table), __m256i(bits))) ^ vuint(bits) << 28);
+#else
+    return vfloat{scalar(bits[0] & 15), scalar(bits[1] & 15), scalar(bits[2] & 15), scalar(bits[3] & 15)};
+#endif
+  }
+  QBENCH_INLINE float scalar(int code) const { return bit_cast<float>(table[code] ^ MxTable::mask(code)); }
+};
+
+// For groups that are a multiple of the step. With kOneStep they equal it, which saves a division.
+template <class Group, int kWeights, bool kOneStep>
+struct Grouped : Decoder {
+  static constexpr int kStep = kWeights;
+  const uint8_t* bytes;
+  Group group;
+
+  QBENCH_INLINE void open(Row row, int64_t i) {
+    if (kOneStep) row.block = kStep;
+    const uint64_t g = kOneStep ? i : uint64_t(i) / uint64_t(row.block / kStep);
+    bytes = prefetched<kStep / 2>(row.data + i * (kStep / 2) + g * Group::kGapBytes);
+    group.open(row, g);
+  }
+
+#if defined(__AVX512F__)
+  // Eight bytes in every pair of lanes: even lanes take the first eight weights, and odd lanes the rest.
+  QBENCH_INLINE vfloat get(int v) const {
+    return group.get(vint(_mm512_set1_epi64(load<int64_t>(bytes + 8 * v))) >> (lane_index() >> 1 << 2));
+  }
+  static QBENCH_INLINE vfloat to_lane_order(vfloat v) { return look_up(v, lane_index() >> 1 | lane_index() << 3); }
+  static QBENCH_INLINE vfloat from_lane_order(vfloat v) { return look_up(v, lane_index() << 1 | lane_index() >> 3); }
+#elif defined(__AVX2__)
+  QBENCH_INLINE vfloat get(int v) const { return group.get(splat(load<int32_t>(bytes + 4 * v)) >> (lane_index() << 2)); }
+#else
+  QBENCH_INLINE vfloat get(int v) const {
+    const int first = bytes[2 * v], second = bytes[2 * v + 1];
+    return group.get(vint{first, first >> 4, second, second >> 4});
+  }
+#endif
+};
+
+// For any other even group, a byte at a time.
+template <class Group>
+struct OddlyGrouped : Decoder {
+  static constexpr int kStep = 64;
+  static constexpr bool kRagged = true;
+  struct Padding {};
+  float values[kStep];
+
+  __attribute__((noinline)) void open_part(const Row& row, int64_t i, int count, Padding) {
+    for (int at = 0; at < count;) {
+      const int64_t g = (i * kStep + at) / row.block, end = (g + 1) * row.block - i * kStep;
+      const uint8_t* bytes = row.data + i * (kStep / 2) + g * Group::kGapBytes;
+      Group group;
+      group.open(row, g);
+      for (; at < end && at < count; at += 2) {
+        values[at] = group.scalar(bytes[at / 2] & 15);
+        values[at + 1] = group.scalar(bytes[at / 2] >> 4);
+      }
+    }
+    for (int at = count; at < kStep; ++at) values[at] = 0;
+  }
+  QBENCH_INLINE void open(const Row& row, int64_t i) { open_part(row, i, kStep, {}); }
+  QBENCH_INLINE vfloat get(int v) const { return load<vfloat>(values + kLanes * v); }
+};
+
+}  // namespace qbench::QBENCH_ISA

@@ -1,0 +1,137 @@
+// The loops over one row's steps, made once for each decoder.
+#include "matmul/routines.h"
+
+#include "matmul/decoders_channel.h"
+#include "matmul/decoders_ggml.h"
+#include "matmul/decoders_grouped.h"
+
+namespace qbench::QBENCH_ISA {
+namespace {
+
+template <class D>
+void decode_span(const Weight& weight, int64_t index, int64_t start, int64_t count, float* __restrict out) {
+  const Row row(weight, index);
+  D decoder;
+  int64_t i = start / D::kStep;
+  for (; count >= D::kStep; ++i, count -= D::kStep, out += D::kStep) {
+    decoder.open(row, i);
+    QBENCH_UNROLL
+    for (int v = 0; v < D::kStep / kLanes; ++v) {
+      store(out + kLanes * v, D::scale_row(row, D::from_lane_order(decoder.get(v))));
+    }
+  }
+  if constexpr (D::kRagged) {
+    if (count == 0) return;
+    typename D::Padding padding;
+    decoder.open_part(row, i, count, padding);
+    for (int v = 0; kLanes * v < count; ++v) {
+      store_some(out + kLanes * v, D::scale_row(row, decoder.get(v)), count - kLanes * v);
+    }
+  }
+}
+
+template <class D>
+void arrange(const float* x, int64_t cols, vfloat* out, int stride) {
+  for (int64_t at = 0; at < cols || at % D::kStep; at += kLanes, out += stride) {
+    *out = at < cols ? D::to_lane_order(load_some(x + at, cols - at)) : vfloat{};
+  }
+}
+
+template <class D, int kRows, int kTokens>
+QBENCH_INLINE void accumulate(const D (&decoders)[kRows], const vfloat* x, vfloat (&sums)[kTokens][kRows]) {
+  // Four lanes make 64 vectors of a k-quant's block, which unrolled whole take a minute to compile.
+#if defined(__AVX2__)
+  QBENCH_UNROLL
+#else
+#pragma GCC unroll 8
+#endif
+  for (int v = 0; v < D::kStep / kLanes; ++v) {
+    QBENCH_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const vfloat weights = decoders[r].get(v);
+      QBENCH_UNROLL
+      for (int t = 0; t < kTokens; ++t) sums[t][r] += weights * x[v * kTokens + t];
+    }
+  }
+}
+
+template <class D, int kTokens>
+void dot(const Weight& weight, const int64_t* indices, const vfloat* x, float4* out) {
+  // As many rows as leave registers free for decoding.
+  constexpr int kRows = kLanes == 16 || kTokens == 1 ? 4 : 2;
+  constexpr int kStepVectors = D::kStep / kLanes * kTokens;
+  const int64_t steps = weight.cols / D::kStep;
+  float4 folded[kTokens][kDotRows];
+
+  for (int first = 0; first < kDotRows; first += kRows) {
+    Row rows[kRows];
+    D decoders[kRows];
+    vfloat sums[kTokens][kRows] = {};
+    QBENCH_UNROLL
+    for (int r = 0; r < kRows; ++r) rows[r] = Row(weight, indices[first + r]);
+
+    for (int64_t i = 0; i < steps; ++i) {
+      QBENCH_UNROLL
+      for (int r = 0; r < kRows; ++r) decoders[r].open(rows[r], i);
+      accumulate(decoders, x + i * kStepVectors, sums);
+    }
+    if constexpr (D::kRagged) {
+      if (const int rest = weight.cols % D::kStep) {
+        typename D::Padding padding[kRows];
+        QBENCH_UNROLL
+        for (int r = 0; r < kRows; ++r) decoders[r].open_part(rows[r], steps, rest, padding[r]);
+        accumulate(decoders, x + steps * kStepVectors, sums);
+      }
+    }
+
+    QBENCH_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      QBENCH_UNROLL
+      for (int t = 0; t < kTokens; ++t) folded[t][first + r] = fold(sums[t][r]);
+    }
+  }
+
+  for (int t = 0; t < kTokens; ++t) {
+    float4 total = sum_lanes(folded[t][0], folded[t][1], folded[t][2], folded[t][3]);
+    QBENCH_UNROLL
+    for (int r = 0; r < kDotRows; ++r) total[r] = D::scale_row(Row(weight, indices[r]), float(total[r]));
+    out[t] = total;
+  }
+}
+
+template <class D>
+constexpr Routines kRoutines = {decode_span<D>, arrange<D>, {dot<D, 1>, dot<D, 2>, dot<D, 4>}};
+
+template <class Group>
+const Routines& grouped(int64_t group) {
+  if (group == 32) return kRoutines<Grouped<Group, 32, true>>;
+  if (group == 16) return kRoutines<Grouped<Group, 16, true>>;
+  if (group % 32 == 0) return kRoutines<Grouped<Group, 32, false>>;
+  return kRoutines<OddlyGrouped<Group>>;
+}
+
+}  // namespace
+
+const Routines& routines_for(const Weight& weight) {
+  switch (weight.kind) {
+    case Kind::int8: return kRoutines<Int8>;
+    case Kind::fp8: return kRoutines<Fp8>;
+    case Kind::f16: return kRoutines<F16>;
+    case Kind::int4: return grouped<Int4Group>(weight.block);
+    case Kind::mxfp4: return kRoutines<Grouped<MxGroup<false>, 32, true>>;
+    case Kind::mx4: return grouped<MxGroup<true>>(weight.block);
+    case Kind::q4_0: return kRoutines<Q4<false>>;
+    case Kind::q4_1: return kRoutines<Q4<true>>;
+    case Kind::q5_0: return kRoutines<Q5<false>>;
+    case Kind::q5_1: return kRoutines<Q5<true>>;
+    case Kind::q8_0: return kRoutines<Q8_0>;
+    case Kind::q2_k: return kRoutines<Q2_K>;
+    case Kind::q3_k: return kRoutines<Q3_K>;
+    case Kind::q4_k: return kRoutines<Q4_K>;
+    case Kind::q5_k: return kRoutines<Q5_K>;
+    case Kind::q6_k: return kRoutines<Q6_K>;
+  }
+  __builtin_unreachable();
+}
+
+}  // namespace qbench::QBENCH_ISA

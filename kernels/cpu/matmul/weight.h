@@ -1,0 +1,37 @@
+// What the bindings hand to the kernels. Plain data only, as every instruction set's build sees it.
+#pragma once
+
+#include <cstdint>
+
+#include "isa.h"
+
+namespace qbench {
+
+enum class Kind { int8, fp8, f16, int4, mxfp4, mx4, q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k };
+
+struct Plane {
+  const uint8_t* bytes;
+  int64_t row_bytes;
+};
+
+// A packed [rows, cols] weight whose planes are known to be of the right size.
+struct Weight {
+  Kind kind;
+  int64_t rows, cols, block;
+  Plane data, scales, zeros;
+};
+
+// out[tokens, rows] = x[tokens, cols] @ weight.T + bias[rows], all contiguous. The bias may be null.
+struct Product {
+  float* out;
+  const float* x;
+  const float* bias;
+  int64_t tokens;
+};
+
+// Writes `count` rows: those at `indices`, or with null the first ones.
+QBENCH_DECLARE(void decode(const Weight& weight, const int64_t* indices, int64_t count, float* out))
+// False if there was no memory for the scratch space.
+QBENCH_DECLARE(bool linear(const Weight& weight, const Product& product))
+
+}  // namespace qbench
