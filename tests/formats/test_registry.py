@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,34 +13,10 @@ from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import all_formats, fitting_format, format_names, get_format, registry
 from qbench_quantizers.packed import encode
 
-PLUG_IN = """
-from dataclasses import dataclass
-
-import numpy as np
-
-
-@dataclass(frozen=True)
-class Coarse:
-    levels: int = 7
-    summary, granularity = "a few levels on each side of zero", "per-channel"
-    block, fallback, uses_importance, layout = 4, "int8", False, None
-
-    @property
-    def name(self):
-        return "coarse" if self.levels == 7 else f"coarse:levels={self.levels}"
-
-    def nbytes(self, rows, cols):
-        return rows * (cols + 4)
-
-    def encode(self, weight, importance=None):
-        peaks = np.abs(weight).max(axis=1, keepdims=True, initial=0)
-        codes = np.rint(weight / np.where(peaks > 0, peaks, 1) * self.levels).astype(np.int8)
-        return {"codes": codes.view(np.uint8), "peaks": peaks.view(np.uint8)}
-
-    def decode(self, planes, cols):
-        return planes["codes"].view(np.int8) / np.float32(self.levels) * planes["peaks"].view(np.float32)
-
-
+MANUAL = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
+# The manual's example, so that it is known to work.
+PLUG_IN = MANUAL.split("```python\n")[-1].split("```")[0]
+FAULTY_PLUG_INS = """
 class Overflowing(Coarse):
     def decode(self, planes, cols):
         return np.full((len(planes["codes"]), cols), np.inf, np.float32)
@@ -54,7 +31,7 @@ def install(tmp_path, monkeypatch):
     """Installs a package whose `qbench.formats` entry points are the given lines."""
 
     def install_with(*lines):
-        (tmp_path / "coarse_format.py").write_text(PLUG_IN)
+        (tmp_path / "coarse_format.py").write_text(PLUG_IN + FAULTY_PLUG_INS)
         info = tmp_path / "coarse_format-1.dist-info"
         info.mkdir()
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: coarse-format\nVersion: 1\n")

@@ -41,13 +41,13 @@ def _blocks(weight: Tensor, size: int) -> Tensor:
 
 def _sub_blocks(x: Tensor, size: int) -> Tensor:
     """[256, block] to [element, sub-block, block]."""
-    return x.unflatten(0, (-1, size)).transpose(0, 1)
+    return torch.unflatten(x, 0, (-1, size)).transpose(0, 1)
 
 
 def _bit_field(codes: Tensor, *, shift: int = 0, bits: int, stride: int) -> Tensor:
     """Packs `bits` bits of each code, from bit `shift` up. Codes that share a byte lie `stride` apart."""
-    parts = ((codes.int() >> shift) & (2**bits - 1)).unflatten(0, (-1, 8 // bits, stride))
-    places = torch.arange(0, 8, bits, dtype=torch.int32).view(-1, 1, 1)
+    parts = torch.unflatten((codes.int() >> shift) & ((1 << bits) - 1), 0, (-1, 8 // bits, stride))
+    places = torch.arange(0, 8, bits, dtype=torch.int32, device=codes.device).view(-1, 1, 1)
     return (parts << places).sum(1).flatten(0, 1)
 
 

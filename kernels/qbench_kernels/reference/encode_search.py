@@ -84,7 +84,7 @@ def _keep(better: Tensor, trial: Fit, best: Fit) -> Fit:
 
 def _tenths(count: int) -> Tensor:
     """-count/10 to count/10 without 0, with float32's rounding."""
-    return torch.tensor([k for k in range(-count, count + 1) if k], dtype=torch.float32) * 0.1
+    return torch.tensor([k for k in range(-count, count + 1) if k], dtype=torch.float32, device="cpu") * 0.1
 
 
 def fit_affine(x: Tensor, weights: Tensor, top: int, sweep: Sweep) -> Fit:
@@ -100,7 +100,8 @@ def fit_affine(x: Tensor, weights: Tensor, top: int, sweep: Sweep) -> Fit:
     gain = divide(top, high - low)
     best = Fit(divide(1, gain), low, nearest(gain * (x - low)).clamp(0, top))
     least = error(best)
-    for levels in (sweep.first + sweep.step * torch.arange(sweep.trials, dtype=torch.float32) + top).tolist():
+    trials = torch.arange(sweep.trials, dtype=torch.float32, device="cpu")
+    for levels in (sweep.first + sweep.step * trials + top).tolist():
         codes = nearest(divide(levels, high - best.offset) * (x - best.offset)).clamp(0, top)
         weighted = weights * codes
         linear, square, cross = total(weighted), total(weighted * codes), total(weighted * x)

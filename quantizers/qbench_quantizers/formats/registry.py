@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from importlib import metadata
+from typing import TYPE_CHECKING
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats.base import Format
@@ -11,6 +11,9 @@ from qbench_quantizers.formats.floating import F16, FP8
 from qbench_quantizers.formats.ggml import GGML_FORMATS
 from qbench_quantizers.formats.integer import INT8, int4
 from qbench_quantizers.formats.microscaling import MXFP4, mx4
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "qbench.formats"
 
@@ -73,7 +76,9 @@ def fitting_format(format: Format, cols: int) -> Format | None:
 
 
 @functools.cache
-def _plug_ins() -> dict[str, metadata.EntryPoint]:
+def _plug_ins() -> dict[str, "EntryPoint"]:
+    from importlib import metadata  # Slower to import than all the formats together.
+
     return {point.name.lower(): point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
 
 
