@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from qbench_kernels import encoding
+from qbench_kernels import decoding, encoding
 from qbench_kernels.encoding import Floats, Planes
 from qbench_kernels.layouts import Layout
 
@@ -72,8 +72,6 @@ class KernelFormat:
         return encoding.encode(self.layout, weight, importance)
 
     def decode(self, planes: Planes, cols: int) -> Floats:
-        from qbench_kernels import decoding
-
         return decoding.decode(self.layout, planes, cols)
 
 
