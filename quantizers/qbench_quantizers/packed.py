@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from qbench_kernels.decoding import check_indices
-from qbench_kernels.matmul import BoundWeight
 from torch import Tensor
 
+from qbench_kernels.decoding import check_indices
 from qbench_kernels.encoding import require_finite, require_valid_importance
+from qbench_kernels.matmul import BoundWeight
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Floats, Format, Planes, fitting_format, get_format
 from qbench_quantizers.formats.base import KernelFormat
