@@ -35,7 +35,8 @@ class Axis:
 
 def linear_axis(values: Sequence[float], start: float, end: float, *, from_zero: bool = False) -> Axis:
     low, high = min(0, *values) if from_zero else min(values), max(values)
-    margin = 0.08 * (high - low) if high - low > 1e-4 * abs(high) else 0.1 * abs(high) or 1
+    margin = 0.08 * (high - low) if high - low > 1e-4 * abs(high) else 0.1 * abs(high)
+    margin = margin if margin > 1e-12 else 1.0
     return Axis(low if from_zero else low - margin, high + margin, start, end)
 
 

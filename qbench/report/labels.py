@@ -14,8 +14,8 @@ MARKER_RADIUS = 6.0
 
 _NEAR = 9.0
 _DIRECTIONS = [(math.cos(a), -math.sin(a)) for a in map(math.radians, (0, 45, 180, 135, 90, 315, 225, 270))]
-# What a label pays, in pixels of distance from its point, for lying on a line and for a leader through a label.
-_LINE_COST, _LEADER_COST = 14.0, 40.0
+# What a label pays, in pixels of distance from its point, for lying on a line and for being easy to misread.
+_LINE_COST, _DOUBT_COST = 24.0, 40.0
 
 Point = tuple[float, float]
 
@@ -87,18 +87,18 @@ def place(
                 break
             if not frame.holds(box) or any(map(box.overlaps, taken)):
                 continue
-            # A label that is as near to another point as to its own needs a leader, and room to draw one.
+            # Without a leader, a label that is about as near to another point could belong to either.
             doubtful = any(
                 math.dist(other, point) > 3 and math.dist(box.nearest(other), other) < distance + 4 for other in points
             )
             leader = (box.nearest(point), point) if distance > _NEAR else None
-            cost = distance + _LINE_COST * any(map(box.overlaps, lines)) + _LEADER_COST * (doubtful and not leader)
-            cost += _LEADER_COST * sum(box.crossed_by(*other.leader) for other in placed if other.leader)
+            cost = distance + _LINE_COST * any(map(box.overlaps, lines)) + _DOUBT_COST * (doubtful and not leader)
+            cost += _DOUBT_COST * sum(box.crossed_by(*other.leader) for other in placed if other.leader)
             # Two names side by side would read as one.
             widened = box._replace(left=box.left - 12, right=box.right + 12)
-            cost += _LINE_COST * any(widened.overlaps(other.box) for other in placed)
+            cost += _DOUBT_COST * any(widened.overlaps(other.box) for other in placed)
             if leader:
-                cost += _LEADER_COST * sum(other.box.crossed_by(*leader) for other in placed)
+                cost += _DOUBT_COST * sum(other.box.crossed_by(*leader) for other in placed)
             if cost < best_cost:
                 best, best_cost = Label(text, box, leader), cost
         labels.append(best)

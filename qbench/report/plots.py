@@ -89,11 +89,11 @@ def front_plot(front: Front) -> Plot:
     for cell in cells:
         x, *x_ends = map(x_axis.pixel, _extent(cell, against))
         y, *y_ends = map(y_pixel, _extent(cell, quality))
-        points[cell.id] = (x, y)
-        bars[cell.id] = list(pairwise((end, y) for end in x_ends)) + list(pairwise((x, end) for end in y_ends))
+        points[id(cell)] = (x, y)
+        bars[id(cell)] = list(pairwise((end, y) for end in x_ends)) + list(pairwise((x, end) for end in y_ends))
     # Steps, as nothing lies between two schemes: quality stays as it is until the next one is reached.
     for cell in front.members:
-        x, y = points[cell.id]
+        x, y = points[id(cell)]
         plot.front += [(x, plot.front[-1][1]), (x, y)] if plot.front else [(x, y)]
     lines = [labels.around(*line, 1) for line in (*pairwise(plot.front), *(b for own in bars.values() for b in own))]
     if axis_break:
@@ -104,7 +104,7 @@ def front_plot(front: Front) -> Plot:
     for cell, label in zip(cells, placed, strict=True):
         kind = "front" if cell.id in members else "beaten" if cell.status == "passed" else "unranked"
         tip = f"{cell.scheme} ({cell.status}): {against.name} {against.of(cell)}, {quality.name} {quality.of(cell)}"
-        plot.markers.append(Marker(points[cell.id], kind, tip, bars[cell.id], label))
+        plot.markers.append(Marker(points[id(cell)], kind, tip, bars[id(cell)], label))
     return plot
 
 

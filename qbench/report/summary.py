@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import combinations
+from typing import Literal
 
 from qbench.report import plans, text
 from qbench.report.fronts import (
@@ -71,15 +72,13 @@ def _front(front: Front) -> Finding:
     label = quality.name if quality.kind == "kl" else quality.name.rpartition(" ")[2]
     picks = [(cell.scheme, f"{against.of(cell)}, {label} {quality.of(cell)}") for cell in front.members]
     lead = f"On the Pareto front, {order} first" if len(front.members) > 1 else "Alone on the Pareto front"
-    losers: dict[tuple[str, str, bool], list[str]] = defaultdict(list)
+    losers = defaultdict(list)
     for loser, winner in front.beaten:
         claims = [_claim(measure, winner, loser) for measure in (against, quality)]
-        losers[winner.scheme, ", and ".join(words for words, _ in claims), all(sure for _, sure in claims)].append(
-            loser.scheme
-        )
-    lines = []
-    for (name, claim, sure), names in losers.items():
-        lines.append(f"{name} {'beats' if sure else 'may beat'} {text.listed(names)}: {claim}.")
+        standings = {standing for _, standing in claims}
+        verb = "beats" if "open" not in standings else "may beat" if "ahead" in standings else "is not clearly ahead of"
+        losers[winner.scheme, verb, ", and ".join(words for words, _ in claims)].append(loser)
+    lines = [f"{name} {verb} {_schemes(own)}: {claim}." for (name, verb, claim), own in losers.items()]
     return Finding(front.title, lines + _narrow_places(front), lead, picks)
 
 
@@ -92,24 +91,24 @@ def _narrow_places(front: Front) -> list[str]:
             rival = min(rivals, key=lead.cost, default=None)
             if rival is None or lag.verdict(rival, cell) is not Verdict.CLEAR:
                 continue
-            gap, sure = _claim(lead, cell, rival)
-            if not sure:
+            gap, standing = _claim(lead, cell, rival)
+            if standing == "open":
                 edge = _claim(lag, rival, cell)[0]
                 lines.append(f"{rival.scheme} may beat {cell.scheme}, though both are on the front: {edge}, and {gap}.")
     return lines
 
 
-def _claim(measure: Measure, winner: Cell, loser: Cell) -> tuple[str, bool]:
-    """How the winner compares on one measure, and whether that is certain."""
+def _claim(measure: Measure, winner: Cell, loser: Cell) -> tuple[str, Literal["ahead", "level", "open"]]:
+    """How the winner compares on one measure, where its point estimate is no worse."""
     verdict = measure.verdict(winner, loser)
     if verdict is Verdict.NOISE:
-        return f"the gap in {measure.name} is within noise", False
+        return f"the gap in {measure.name} is within noise", "open"
     if verdict is Verdict.UNKNOWN:
-        return f"the gap in {measure.name} has no interval", False
+        return f"the gap in {measure.name} has no interval", "open"
     if measure.cost(winner) == measure.cost(loser):
-        return f"the {measure.name} is the same", True
-    words = {"size": "it is smaller", "speed": "it decodes faster"}
-    return words.get(measure.kind, f"its {measure.name} is {'higher' if measure.higher_is_better else 'lower'}"), True
+        return f"the {measure.name} is the same", "level"
+    quality = f"its {measure.name} is {'higher' if measure.higher_is_better else 'lower'}"
+    return {"size": "it is smaller", "speed": "it decodes faster"}.get(measure.kind, quality), "ahead"
 
 
 def _between_schemes(cells: list[Cell], measure: Measure) -> list[str]:
@@ -137,7 +136,7 @@ def _between_schemes(cells: list[Cell], measure: Measure) -> list[str]:
         if pairs := {pair for pair, own in verdicts.items() if own is verdict}:
             lines.append(f"The gap in {measure.name} {words} {named(_groups(pairs, len(ranked)))}.")
     if Verdict.CLEAR in found:
-        lines[-1] += " Between the other schemes it is clear."
+        lines[-1] += " Every other gap is larger than the noise."
     return lines
 
 

@@ -76,7 +76,8 @@ class Comparison:
         if isinstance(found, str):
             return Entry(found)
         if found is None or found.value is None or column.show is None:
-            return Entry(MISSING, footnote=self._footnote(self._why_missing(column, cell, found and found.reason)))
+            reason = self._why_missing(column, cell, None if found is None else found.reason)
+            return Entry(MISSING, footnote=self._footnote(reason))
         if not with_interval:
             return Entry(column.show(found.value))
         if found.low is None or found.high is None:
