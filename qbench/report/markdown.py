@@ -24,7 +24,8 @@ def render_markdown(report: Report) -> str:
     blocks += [f"> {_block(caution)}" for caution in report.cautions]
     for model in report.models:
         blocks.append(f"### {escape(model.name)}")
-        blocks.append(_terms([(finding.topic, " ".join(finding.sentences)) for finding in model.findings]))
+        for finding in model.findings:
+            blocks += [f"**{escape(finding.topic.strip())}**", "\n".join(f"- {_block(s)}" for s in finding.sentences)]
     if report.notes:
         blocks += ["## Notes", _terms([(note.kind.capitalize(), note.text) for note in report.notes])]
     for model in report.models:

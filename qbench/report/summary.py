@@ -136,7 +136,7 @@ def _between_schemes(cells: list[Cell], measure: Measure) -> list[str]:
         if pairs := {pair for pair, own in verdicts.items() if own is verdict}:
             lines.append(f"The gap in {measure.name} {words} {named(_groups(pairs, len(ranked)))}.")
     if Verdict.CLEAR in found:
-        lines[-1] += " Every other gap is larger than the noise."
+        lines[-1] += f" Every other gap in {measure.name} is larger than the noise."
     return lines
 
 
