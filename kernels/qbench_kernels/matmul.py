@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from qbench_kernels import core, decoding
 from qbench_kernels.errors import QbenchError
@@ -52,6 +53,9 @@ class BoundWeight:
             )
         if bias is not None and bias.shape != (self.rows,):
             raise QbenchError(f"linear: the bias's shape is {list(bias.shape)}. Pass [{self.rows}], one for each row.")
+        if forward_ad._current_level >= 0:
+            # Forward-mode tangents ride on the tensors, and only torch's own operators carry them on.
+            return self._reference_linear(x, bias)
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             tracked: Tensor = _Linear.apply(x, bias, self)
             return tracked

@@ -1,0 +1,153 @@
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from packed_planes import LAYOUTS, assert_same_bits, bound, expected_weights, layout_id, random_bytes, random_planes
+
+from qbench_kernels import core
+from qbench_kernels.decoding import bind, decode
+from qbench_kernels.errors import QbenchError
+from qbench_kernels.layouts import layout
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def run_python(code, **env):
+    return subprocess.run([sys.executable, "-c", code], env=os.environ | env, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("cap", core.ISAS)
+def test_the_environment_caps_the_instruction_set(compiled, cap):
+    expected = cap if cap in core.supported_isas() else core.supported_isas()[-1]
+    done = run_python("from qbench_kernels import core; print(core.describe())", QBENCH_ISA=cap)
+    assert done.stdout.strip() == expected
+
+
+def test_an_unknown_instruction_set_is_an_error():
+    done = run_python("from qbench_kernels import core; core.describe()", QBENCH_ISA="avx3")
+    assert 'QbenchError: QBENCH_ISA: unknown instruction set "avx3"' in done.stderr
+
+
+def test_a_missing_core_is_reported():
+    code = "import sys; sys.modules['qbench_kernels._core'] = None; from qbench_kernels import core"
+    assert run_python(code + "; print(core.describe())").stdout.strip() == "torch reference (no compiled core)"
+
+
+@linux_only
+def test_loading_the_core_starts_no_thread_and_imports_no_torch(compiled):
+    code = """
+import os, sys
+from qbench_kernels import core, decoding
+before = len(os.listdir("/proc/self/task"))
+core.describe()
+print(len(os.listdir("/proc/self/task")) - before, "torch" in sys.modules)
+"""
+    assert run_python(code).stdout.split() == ["0", "False"]
+
+
+@linux_only
+def test_the_core_follows_torchs_thread_count(compiled, set_threads):
+    for threads in (1, 3):
+        set_threads(threads)
+        assert compiled.max_threads() == threads
+
+
+@pytest.mark.parametrize(
+    ("kind", "group", "cols", "message"),
+    [
+        ("q9", None, 32, "unknown layout"),
+        ("int4", 3, 6, "positive even"),
+        ("mx4", 0, 32, "positive even"),
+        ("q4_0", 64, 64, "always 32"),
+        ("q4_k", None, 576, "whole number of blocks"),
+    ],
+)
+def test_impossible_layouts_are_refused(kind, group, cols, message):
+    with pytest.raises(QbenchError, match=message):
+        layout(kind, group).plane_bytes(cols)
+
+
+def test_wrong_planes_are_refused_by_name():
+    planes = random_bytes(layout("int8"), 4, 8)
+    for scales in (planes["scales"][:3], planes["scales"].view(np.int8), planes["scales"].ravel()):
+        with pytest.raises(QbenchError, match='plane "scales"'):
+            decode(layout("int8"), planes | {"scales": scales}, 8)
+    with pytest.raises(QbenchError, match="got the planes"):
+        decode(layout("int8"), {"data": planes["data"]}, 8)
+
+
+@pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
+def test_the_bindings_check_every_plane_themselves(compiled, spec):
+    cols = 4 * spec.block
+    planes = random_bytes(spec, 4, cols)
+    for name, plane in planes.items():
+        for short in [plane[:, :-1]] + ([plane[:-1]] if len(planes) > 1 else []):
+            with pytest.raises(ValueError, match="plane"):
+                bind(spec, planes | {name: short}, cols)
+    if len(planes) > 1:
+        with pytest.raises(ValueError, match="missing"):
+            bind(spec, {"data": planes["data"]}, cols)
+
+
+def test_the_bindings_check_every_argument_themselves(compiled):
+    handle = bind(layout("int8"), random_bytes(layout("int8"), 4, 8), 8)
+
+    def floats(*shape):
+        return np.zeros(shape, np.float32)
+
+    for out, x, bias in [((2, 4), (2, 7), 4), ((1, 4), (2, 8), 4), ((2, 3), (2, 8), 4), ((2, 4), (2, 8), 3)]:
+        with pytest.raises(ValueError, match="does not match"):
+            handle.linear(floats(*out), floats(*x), floats(bias))
+    for out, indices in [((3, 8), None), ((4, 7), None), ((1, 8), np.int64([0, 1]))]:
+        with pytest.raises(ValueError, match="does not match"):
+            handle.decode(floats(*out), indices)
+    for index in (-1, 4):
+        with pytest.raises(IndexError):
+            handle.decode(floats(1, 8), np.int64([index]))
+    read_only = floats(4, 8)
+    read_only.flags.writeable = False
+    for out in (floats(4, 16)[:, ::2], np.zeros((4, 8)), np.zeros((4, 8), np.int32), read_only):
+        with pytest.raises(TypeError):
+            handle.decode(out)
+
+
+def before_a_guard_page(array):
+    """A copy that ends where unreadable memory starts, so that a step past its end crashes."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    guarded = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    guarded[...] = array
+    return guarded
+
+
+@pytest.mark.parametrize("backend", core.ISAS, indirect=True)
+@pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
+def test_no_kernel_steps_past_a_buffer(backend, spec):
+    rows, cols = 7, 3 * spec.block
+    planes = random_planes(spec, rows, cols)
+    expected = expected_weights(spec, planes)
+    handle = bind(spec, {name: before_a_guard_page(plane) for name, plane in planes.items()}, cols)
+    decoded = before_a_guard_page(np.zeros_like(expected))
+    handle.decode(decoded)
+    assert_same_bits(decoded, expected)
+    for tokens in (1, 3, 31):
+        out, x, bias = (before_a_guard_page(np.ones(s, np.float32)) for s in [(tokens, rows), (tokens, cols), rows])
+        handle.linear(out, x, bias)
+        np.testing.assert_allclose(out, x @ expected.T + 1, atol=1e-5 * np.abs(expected).sum() + 1e-6)
+
+
+def test_offsets_beyond_two_gigabytes(compiled):
+    # Pages that are never written take no memory.
+    rows, cols = (1 << 19) + 1, 4096
+    planes = {"data": np.zeros((rows, cols), np.uint8), "scales": np.ones((rows, 1), np.float32).view(np.uint8)}
+    planes["data"][-1] = 3
+    weight = bound(layout("int8"), planes, cols)
+    assert (weight.decode_rows(torch.tensor([rows - 1])) == 3).all()
+    out = weight.linear(torch.ones(cols))
+    assert (out[-1], out.count_nonzero()) == (3 * cols, 1)

@@ -1,0 +1,102 @@
+import numpy as np
+import pytest
+import torch
+from packed_planes import (
+    HALVES_AT,
+    LAYOUTS,
+    assert_same_bits,
+    bound,
+    expected_weights,
+    layout_id,
+    random_bytes,
+    random_planes,
+)
+
+from qbench_kernels.decoding import decode
+from qbench_kernels.errors import QbenchError
+from qbench_kernels.layouts import layout
+
+pytestmark = pytest.mark.usefixtures("backend")
+every_layout = pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
+
+
+@every_layout
+def test_arbitrary_bytes_decode_as_the_independent_reference_does(spec):
+    for blocks in (1, 2, 3, 15, 17, 63, 64, 65) if spec.block < 32 else (1, 2, 3, 9):
+        cols = blocks * spec.block
+        planes = random_bytes(spec, 37, cols, seed=blocks)
+        assert_same_bits(decode(spec, planes, cols), expected_weights(spec, planes))
+
+
+@pytest.mark.parametrize("kind", HALVES_AT)
+@pytest.mark.parametrize("bits", [0x0000, 0x8000, 0x0001, 0x83FF, 0x7BFF, 0x7C00], ids=hex)
+def test_zero_subnormal_and_extreme_ggml_scales(kind, bits):
+    spec = layout(kind)
+    planes = random_planes(spec, 8, spec.block)
+    for at in HALVES_AT[kind]:
+        planes["data"][:, at : at + 2] = bits & 255, bits >> 8
+    assert_same_bits(decode(spec, planes, spec.block), expected_weights(spec, planes))
+
+
+@pytest.mark.parametrize("spec", [layout("mxfp4"), layout("mx4"), layout("mx4", 16), layout("mx4", 18)], ids=layout_id)
+def test_every_mx_scale_with_every_code(spec):
+    exponents = np.arange(256, dtype=np.uint8)[:, None]
+    codes = np.arange(spec.block, dtype=np.uint8) % 16
+    data = np.tile(codes[::2] | codes[1::2] << 4, (256, 1))
+    planes = {"data": data, "scales": exponents} if spec.kind == "mxfp4" else {"data": np.hstack([data, exponents])}
+    decoded = decode(spec, planes, spec.block)
+    assert_same_bits(decoded, expected_weights(spec, planes))
+    assert decoded[129, 7] == 24.0
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.0123, 1e-42, 3e37])
+def test_every_fp8_code_matches_torchs_cast(scale):
+    planes = {"data": np.arange(256, dtype=np.uint8)[None], "scales": np.float32([[scale]]).view(np.uint8)}
+    assert_same_bits(decode(layout("fp8"), planes, 256), expected_weights(layout("fp8"), planes))
+
+
+def test_every_float16():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(64, -1)
+    assert_same_bits(decode(layout("f16"), {"data": halves.view(np.uint8)}, 1024), halves.astype(np.float32))
+
+
+@every_layout
+def test_gathered_rows_keep_the_shape_of_the_indices(spec):
+    cols = 3 * spec.block
+    planes = random_planes(spec, 9, cols)
+    expected = expected_weights(spec, planes)
+    for indices in (np.int32([[8, 0, 8], [3, 3, 1]]).T, np.array(4), np.zeros((2, 0), np.int64), np.uint8([2, 1])):
+        assert_same_bits(decode(spec, planes, cols, indices), expected[indices])
+        assert_same_bits(bound(spec, planes, cols).decode_rows(torch.from_numpy(indices)), expected[indices])
+
+
+@pytest.mark.parametrize("indices", [[0, 5], [-1], [1 << 40], [0.0], [True]], ids=str)
+def test_a_bad_index_is_refused(indices):
+    planes = random_planes(layout("int8"), 5, 8)
+    with pytest.raises(QbenchError, match=r"no row|Pass integers"):
+        decode(layout("int8"), planes, 8, indices)
+    with pytest.raises(QbenchError, match=r"no row|Pass integers"):
+        bound(layout("int8"), planes, 8).decode_rows(torch.tensor(indices))
+
+
+@pytest.mark.parametrize("kind", ["int4", "q6_k"])
+def test_any_number_of_threads_gives_the_same_bytes(kind, set_threads):
+    planes = random_bytes(layout(kind), 301, 512)
+    for threads in (1, 3):
+        set_threads(threads)
+        assert_same_bits(decode(layout(kind), planes, 512), expected_weights(layout(kind), planes))
+
+
+@every_layout
+def test_strided_and_empty_planes(spec):
+    planes = random_planes(spec, 6, 2 * spec.block)
+    strided = {name: plane[::2] for name, plane in planes.items()}
+    assert_same_bits(decode(spec, strided, 2 * spec.block), expected_weights(spec, planes)[::2])
+    for rows, cols in [(0, spec.block), (3, 0)]:
+        assert decode(spec, random_bytes(spec, rows, cols), cols).shape == (rows, cols)
+
+
+def test_decoding_to_bfloat16_rounds_the_float32_weights():
+    planes = random_planes(layout("q4_k"), 4, 256)
+    expected = torch.from_numpy(expected_weights(layout("q4_k"), planes)).bfloat16()
+    assert torch.equal(bound(layout("q4_k"), planes, 256).decode(torch.bfloat16), expected)
