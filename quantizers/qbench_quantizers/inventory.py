@@ -17,7 +17,8 @@ from qbench_quantizers.roles import ParameterInfo, Role, matmul_role, split_at_l
 
 _FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _HEAD_NAMES = re.compile(r"(.*\.)?(lm_head|embed_out)")
-_TOKEN_NAMES = re.compile(r"wte|embed_in|embed_tokens(_per_layer)?|(tok|token|word)s?_emb\w*")
+_LIKELY_HEAD_NAMES = ("head", "output", "unembed", "decoder")
+_TOKEN_NAMES = re.compile(r"wte|emb|embed(_in|dings?)?|embed_tokens(_per_layer)?|(tok|token|word)s?_emb\w*")
 _POSITION_NAMES = re.compile(r"wpe|\w*position\w*|(\w+_)?pos(_\w+)?|relative_attention_bias")
 _ROUTER_NAMES = re.compile(r"(\w+_)?router|shared_expert_gate")
 _ROUTER_CLASSES = re.compile(r"\w*(Router|TopKGating|TopKGate|MoEGate)")
@@ -60,6 +61,10 @@ class _Holder:
         return f"{self.path}.{self.attribute}".removeprefix(".")
 
     @property
+    def own_name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
     def tensor(self) -> torch.Tensor:
         return self.module.get_parameter(self.attribute)
 
@@ -78,7 +83,8 @@ def describe_model(model: nn.Module) -> tuple[list[ParameterInfo], ModelFacts]:
     config = _text_config(model)
     depth = _config_number(config, "num_hidden_layers")
     stack = _main_stack(groups, depth)
-    head, embedding = _ask(model, "get_output_embeddings"), _ask(model, "get_input_embeddings")
+    head = _ask(model, "get_output_embeddings") or _guess_head(model)
+    embedding = _ask(model, "get_input_embeddings")
 
     parameters = []
     for holders in groups:
@@ -154,24 +160,38 @@ def _ask(model: nn.Module, method: str) -> object:
     return None
 
 
+def _guess_head(model: nn.Module) -> nn.Module | None:
+    """Outside transformers: a top-level Linear with a head's name and an output for each row of an embedding."""
+    vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
+    for name, child in model.named_children():
+        if name in _LIKELY_HEAD_NAMES and isinstance(child, nn.Linear) and child.out_features in vocabularies:
+            return child
+    return None
+
+
 def _vocabulary_role(holders: list[_Holder], head: object, embedding: object) -> Role | None:
     lookups = [holder for holder in holders if holder.is_lookup]
     matmuls = [holder for holder in holders if holder.is_layer_weight and not holder.is_lookup]
     if (lookups and matmuls) or any(one.module is head or _HEAD_NAMES.fullmatch(one.path) for one in matmuls):
         return Role.HEAD
-    if any(one.module is embedding or _TOKEN_NAMES.fullmatch(one.path.rpartition(".")[2]) for one in lookups):
-        return Role.EMBEDDING
+    for lookup in lookups:
+        if lookup.module is embedding or (_TOKEN_NAMES.fullmatch(lookup.own_name) and not _is_position(lookup)):
+            return Role.EMBEDDING
     return None
+
+
+def _is_position(lookup: _Holder) -> bool:
+    """The table may be named for positions, or be the "embedding" inside a module that is."""
+    named = any(_POSITION_NAMES.fullmatch(name) for name in lookup.path.split("."))
+    return named or any("Position" in type(module).__name__ for module in lookup.chain[-2:])
 
 
 def _role(holder: _Holder, within_layer: str) -> Role:
     module, dimensions = holder.module, holder.tensor.dim()
-    own_name = holder.path.rpartition(".")[2]
     if "bias" in holder.attribute:
         return Role.BIAS
     if holder.is_lookup:
-        is_position = _POSITION_NAMES.fullmatch(own_name) or "Position" in type(module).__name__
-        return Role.POSITION_EMBEDDING if is_position else Role.LOOKUP
+        return Role.POSITION_EMBEDDING if _is_position(holder) else Role.LOOKUP
     if dimensions == 2 and _is_router(holder):
         return Role.ROUTER
     if holder.is_layer_weight:
@@ -191,7 +211,7 @@ def _is_router(holder: _Holder) -> bool:
         beside_experts = name == "gate" and any("expert" in sibling for sibling in parent._modules)
         if beside_experts or _ROUTER_NAMES.fullmatch(name) or _ROUTER_CLASSES.fullmatch(type(module).__name__):
             # A module of that name that also holds the experts is the whole block, not its router.
-            return not any("expert" in child for child in module._modules) and "experts" not in names
+            return not any("expert" in child for child in module._modules)
     return False
 
 

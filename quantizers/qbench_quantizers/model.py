@@ -44,6 +44,8 @@ def quantize(model: nn.Module, scheme: str | Mapping[str, Any] | Scheme, *, obse
     work = [(entry, entry.format) for entry in plan.entries if entry.format]
     for entry, format_name in work:
         _check_encodable(model, entry, format_name)
+    _settle_weights(model)
+    storages = {model.get_parameter(entry.name).untyped_storage().data_ptr() for entry, _ in work}
     try:
         for entry, format_name in work:
             _pack(model, entry, format_name, observe)
@@ -53,7 +55,7 @@ def quantize(model: nn.Module, scheme: str | Mapping[str, Any] | Scheme, *, obse
         raise
     finally:
         _guard_saving(model)
-    _release_checkpoint(model)
+    _release_shared_memory(model, storages)
     return plan
 
 
@@ -86,6 +88,13 @@ def _check_encodable(model: nn.Module, entry: PlanEntry, format_name: str) -> No
         encode(_out_by_in(_layers(model, entry)[0]), get_format(format_name), name=entry.name)
 
 
+def _settle_weights(model: nn.Module) -> None:
+    """RWKV divides some weights in place on its first forward in eval mode, which it cannot do once they are packed."""
+    for module in model.modules():
+        if callable(rescale := getattr(module, "_rescale_layers", None)):
+            rescale()
+
+
 def _pack(model: nn.Module, entry: PlanEntry, format_name: str, observe: Observer | None) -> None:
     layers = _layers(model, entry)
     weight = _out_by_in(layers[0])
@@ -110,21 +119,25 @@ def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def _release_checkpoint(model: nn.Module) -> None:
-    """Loaded tensors may be windows on one mapped file, and then a single norm keeps every float weight mapped."""
-    copies: dict[tuple[Any, ...], torch.Tensor] = {}
+def _release_shared_memory(model: nn.Module, packed_storages: set[int]) -> None:
+    """Tensors may be windows on one mapped file or flat buffer, where a single norm would keep every weight alive."""
     windows = [
-        tensor
+        (tensor, (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()))
         for tensor in (*model.parameters(), *model.buffers())
-        if type(tensor) in (nn.Parameter, torch.Tensor)
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and tensor.dtype != torch.uint8
-        and not tensor.untyped_storage().resizable()
+        if _is_window(tensor, packed_storages)
     ]
-    keys = [(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) for tensor in windows]
-    for tensor, key in zip(windows, keys, strict=True):
-        if key not in copies:
+    copies: dict[object, torch.Tensor] = {}
+    for tensor, place in windows:
+        if place not in copies:
             with torch.inference_mode(tensor.is_inference()):
-                copies[key] = tensor.detach().clone()
-        tensor.data = copies[key]
+                copies[place] = tensor.detach().clone()
+        tensor.data = copies[place]
+
+
+def _is_window(tensor: torch.Tensor, packed_storages: set[int]) -> bool:
+    if type(tensor) not in (nn.Parameter, torch.Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+        return False
+    storage = tensor.untyped_storage()
+    # Memory that torch does not own cannot be resized. Packed planes are such memory too, but are already private.
+    is_mapped = not storage.resizable() and tensor.dtype != torch.uint8
+    return is_mapped or (storage.data_ptr() in packed_storages and storage.nbytes() > tensor.nbytes)

@@ -67,7 +67,7 @@ class WeightView(torch.Tensor):
         args, kwargs = tree_map_only(cls, cls.decode, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"WeightView({self.packed.format.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 

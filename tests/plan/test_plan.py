@@ -175,6 +175,14 @@ def test_a_router_that_is_a_linear_layer_stays_float():
     assert list(packed(block, "int8")) == list(packed(block, rules(("*", "int8")))) == ["experts.0"]
 
 
+def test_the_head_of_a_model_from_outside_transformers():
+    positions = nn.ModuleDict({"embedding": nn.Embedding(8, 32)})
+    model = nn.ModuleDict(
+        {"embed": nn.Embedding(50, 32), "pos": positions, "fc": nn.Linear(32, 50), "head": nn.Linear(32, 50)}
+    )
+    assert packed(model, {"weights": "fp8", "head": "int8"}) == {"embed": "int8", "fc": "fp8", "head": "int8"}
+
+
 def test_an_unrecognised_matmul_gets_the_base_type_and_says_so():
     (entry,) = plan(nn.Sequential(nn.Linear(256, 8, bias=False)), "q4_k_m").entries
     assert entry.format == "q4_k"

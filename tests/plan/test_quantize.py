@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, RwkvConfig
 from transformers.pytorch_utils import Conv1D
 
 from qbench_quantizers.errors import QbenchError
@@ -171,6 +171,26 @@ def test_each_float_weight_is_released_before_the_next_is_encoded():
     finally:
         gc.enable()
     assert len(done) == 9
+
+
+def test_a_bias_does_not_keep_a_flat_buffer_of_weights_alive():
+    layer = nn.Linear(32, 8)
+    nn.utils.vector_to_parameters(torch.randn(33 * 8), layer.parameters())
+    bias = layer.bias.clone()
+    quantize(layer, "int8")
+    assert layer.bias.untyped_storage().nbytes() == 8 * 4
+    assert torch.equal(layer.bias, bias)
+
+
+def test_rwkv_which_rescales_its_weights_on_first_use():
+    config = RwkvConfig(vocab_size=96, hidden_size=32, num_hidden_layers=3, rescale_every=1)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for name, weight in model.named_parameters():
+        if name.endswith(("output.weight", "value.weight")):
+            weight.normal_(std=0.2)
+    expected = logits(copy.deepcopy(model))
+    quantize(model, "f16")
+    assert_close(logits(model), expected, tolerance=2e-3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/maps")
