@@ -26,6 +26,8 @@ def plan_model(model: nn.Module, scheme: Scheme | None) -> Plan:
     if not isinstance(model, nn.Module):
         raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}. Load the model first.")
     for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise QbenchError(f"{name or 'model'}: a TorchScript module's layers are fixed. Pass the eager model.")
         if isinstance(module, PackedWeight):
             raise QbenchError(
                 f"{name}: the model is already quantized, and its float weights are gone. "

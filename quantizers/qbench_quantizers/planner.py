@@ -162,10 +162,11 @@ def _explain_no_match(rule: Rule, parameters: Sequence[ParameterInfo]) -> str:
         return f'"{idle.text}" matches no module that has parameters.{hint}'
     names = dict.fromkeys(name for location in locations for name in location.names())
     nearest = ", ".join(f'"{name}"' for name in _nearest_names(idle.body, list(names)))
-    return (
-        f'"{idle.text}" matches no parameter or module. The nearest names are {nearest}. '
-        f'A pattern must match a whole dotted name, so most start with "{"re:.*" if "re:" in idle.text else "*"}".'
-    )
+    message = f'"{idle.text}" matches no parameter or module. The nearest names are {nearest}.'
+    anything = "re:.*" if idle.text.startswith("re:") else "*"
+    if idle.text.startswith(anything):
+        return message
+    return f'{message} A pattern must match a whole dotted name, so most start with "{anything}".'
 
 
 def _nearest_names(pattern: str, names: Sequence[str]) -> list[str]:

@@ -62,15 +62,15 @@ class ParameterInfo:
         return self.shape[::-1] if self.transposed else self.shape
 
 
-_ATTENTION = r"(.*\.)?(self_attn|self_attention|attention|attn|mixer|temporal_block)(\.self)?\."
+_ATTENTION = r"(.*\.)?(self_attn|self_attention|attention|attn|mixer|temporal_block)\."
 _FEED_FORWARD = r"(.*\.)?(\w*mlp\w*|ffn|feed_forward|mixer|shared_experts?|experts\.\w+)\."
 _STATE_SPACE = r"(mixer|mamba)\."
 
 # Each is a full match on a module's name within its layer, such as "self_attn.v_proj".
 _MATMUL_NAMES = {
-    Role.ATTN_Q: _ATTENTION + "(q_proj|query|wq)",
-    Role.ATTN_K: _ATTENTION + "(k_proj|key|wk)",
-    Role.ATTN_V: _ATTENTION + "(v_proj|value|wv)",
+    Role.ATTN_Q: _ATTENTION + r"(q_proj|self\.query|wq)",
+    Role.ATTN_K: _ATTENTION + r"(k_proj|self\.key|wk)",
+    Role.ATTN_V: _ATTENTION + r"(v_proj|self\.value|wv)",
     Role.ATTN_QKV: _ATTENTION + r"(c_attn|qkv_proj|query_key_value|Wqkv|wqkv)|linear_attn\.in_proj_qkvz?",
     Role.SSM_IN: _STATE_SPACE + "in_proj",
     Role.SSM_X: _STATE_SPACE + "x_proj",
@@ -86,7 +86,7 @@ _LAYER_INDEX = re.compile(r"(?:^|\.)(\d+)\.")
 
 
 def split_at_layer(name: str) -> tuple[str, int, str] | None:
-    """ "model.layers.3.mlp.up_proj.weight" gives ("model.layers", 3, "mlp.up_proj.weight")."""
+    """The stack, the index and the rest: "model.layers", 3 and "mlp.up_proj.weight", say."""
     found = _LAYER_INDEX.search(name)
     return (name[: found.start()], int(found[1]), name[found.end() :]) if found else None
 

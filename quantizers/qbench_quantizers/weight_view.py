@@ -93,6 +93,12 @@ def _matmul(input: Any, other: Any) -> Any:
     return NotImplemented
 
 
+def _addmm(input: Any, mat1: Any, mat2: Any, **factors: Any) -> Any:
+    """Conv1D's own forward, which a subclass or a wrapper may still call."""
+    product = NotImplemented if factors else _matmul(mat1, mat2)
+    return product if product is NotImplemented else product + input
+
+
 def _embedding(input: Any, weight: Any, *options: Any, **named_options: Any) -> Any:
     """Of the options, only max_norm acts outside training, and it does so by rewriting rows."""
     max_norm = options[1] if len(options) > 1 else named_options.get("max_norm")
@@ -115,6 +121,7 @@ _SHORTCUTS: dict[str, Callable[..., Any]] = {
     "embedding": _embedding,
     "matmul": _matmul,
     "__matmul__": _matmul,
+    "addmm": _addmm,
     "T": _transpose,
     "mT": _transpose,
     "t": _transpose,

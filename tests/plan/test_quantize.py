@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.model import kernel_paths, plan_model, quantize
+from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.scheme import parse_scheme, scheme_names
 from tiny_models import ARCHITECTURES, meta_model, tiny_gpt2, tiny_llama, tiny_model, token_ids
 
@@ -235,6 +236,20 @@ def test_what_cannot_be_quantized_is_refused():
         quantize("gpt2", "int8")
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_refused():
+    with pytest.raises(QbenchError, match="Pass the eager model"):
+        quantize(torch.jit.script(nn.Linear(32, 4)), "int8")
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "falcon", "mamba"])
+def test_layers_that_read_a_weight_themselves_do_not_decode_it(architecture, monkeypatch):
+    model = tiny_model(architecture)
+    twin = quantize_with_twin(model, EVERYTHING)
+    monkeypatch.setattr(PackedTensor, "decode", lambda *args: pytest.fail("a whole weight was decoded"))
+    assert_close(logits(model), logits(twin))
+
+
 def test_save_pretrained_refuses_before_writing(tmp_path):
     model = tiny_gpt2()
     quantize(model, "int8")
@@ -284,6 +299,8 @@ def test_a_subclass_keeps_its_own_forward():
         lambda w: w @ torch.ones(32),
         lambda w: torch.ones(3, 8) @ w,
         lambda w: w @ w.T,
+        lambda w: torch.addmm(torch.arange(8.0), torch.ones(3, 32), w.T),
+        lambda w: torch.addmm(torch.arange(8.0), torch.ones(3, 32), w.T, alpha=2),
         lambda w: w.T[3:5],
         lambda w: torch.cat([w, w.data]),
         lambda w: w.to(torch.float64),
