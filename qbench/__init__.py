@@ -1,1 +1,35 @@
-"""qbench."""
+"""Which quantization should I ship, and did today's change make it worse?
+
+The names in `__all__` are the public surface. They load on first use, so importing this package costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["QbenchError", "encode", "linear", "quantize", "run"]
+
+if TYPE_CHECKING:
+    from qbench._api import quantize
+    from qbench.execute.api import run
+    from qbench_kernels.errors import QbenchError
+    from qbench_quantizers.packed import encode, linear
+
+_HOMES = {
+    "QbenchError": "qbench_kernels.errors",
+    "encode": "qbench_quantizers.packed",
+    "linear": "qbench_quantizers.packed",
+    "quantize": "qbench._api",
+    "run": "qbench.execute.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qbench' has no attribute {name!r}")
+    globals()[name] = found = getattr(importlib.import_module(_HOMES[name]), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

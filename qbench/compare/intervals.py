@@ -37,7 +37,7 @@ def transform(metric: Metric, function: Callable[[float], float]) -> Metric:
 
 def mean(values: ArrayLike, weights: ArrayLike | None = None, *, confidence: float = CONFIDENCE) -> Metric:
     """A mean of any sign: Student's interval, extended on the side to which the sample is skewed."""
-    centre, residuals = _linearize(values, weights)
+    centre, residuals = linearize(values, weights)
     count = len(residuals)
     if count < MIN_UNITS:
         return _too_few(centre, count)
@@ -55,7 +55,7 @@ def positive_mean(values: ArrayLike, weights: ArrayLike | None = None) -> Metric
     The interval is taken on the log scale. A small sample usually misses the tail and so understates both the mean
     and its error; the upper half is stretched by the relative error to make up for that.
     """
-    centre, residuals = _linearize(values, weights)
+    centre, residuals = linearize(values, weights)
     if len(residuals) < MIN_UNITS:
         return _too_few(centre, len(residuals))
     relative = _standard_error(residuals) / centre if centre > 0 else 0.0
@@ -113,8 +113,8 @@ def share_difference(gained: int, lost: int, count: int) -> Metric:
 
 def ratio_of_means(numerators: ArrayLike, denominators: ArrayLike, weights: ArrayLike | None = None) -> Metric:
     """mean(numerators) / mean(denominators), for positive means over the same units."""
-    top, top_residuals = _linearize(numerators, weights)
-    bottom, bottom_residuals = _linearize(denominators, weights)
+    top, top_residuals = linearize(numerators, weights)
+    bottom, bottom_residuals = linearize(denominators, weights)
     if bottom <= 0:
         return Metric(value=None, reason="the figure to divide by is not positive")
     if top <= 0:
@@ -138,7 +138,7 @@ def unpaired_difference(first: ArrayLike, second: ArrayLike, *, confidence: floa
     return _bounded(centre, centre - half, centre + half)
 
 
-def _linearize(values: ArrayLike, weights: ArrayLike | None) -> tuple[float, NDArray[np.float64]]:
+def linearize(values: ArrayLike, weights: ArrayLike | None) -> tuple[float, NDArray[np.float64]]:
     """The weighted mean, and residuals whose plain mean has the same sampling error."""
     values = np.asarray(values, dtype=float)
     weights = np.ones_like(values) if weights is None else np.asarray(weights, dtype=float)

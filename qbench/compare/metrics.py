@@ -10,6 +10,7 @@ from qbench.compare.intervals import exact, transform
 from qbench.store.results import Metric
 from qbench.store.samples import MemorySamples, PlanRow, SpeedSamples, TaskSamples, Timings, WindowSamples
 
+WEIGHT_METRICS = ("weight_bytes", "bits_per_weight", "coverage", "weight_mse", "weight_sqnr_db", "quantize_seconds")
 FIDELITY_METRICS = ("kl", "kl_p99", "top1_agreement", "perplexity", "perplexity_ratio")
 SPEED_METRICS = ("prefill_tps", "decode_tps", "ttft_ms", "prefill_speedup", "decode_speedup")
 MEMORY_METRIC = "peak_memory_bytes"
@@ -53,6 +54,10 @@ def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> 
     }
 
 
+def task_metric_names(task: str, declared: list[str]) -> list[str]:
+    return [*(f"{task}.{name}{form}" for name in declared for form in ("", ".delta", ".recovery")), f"{task}.flips"]
+
+
 def task_metrics(name: str, task: TaskSamples, baseline: TaskSamples | None) -> dict[str, Metric]:
     others = baseline.scores if baseline is not None and baseline.fingerprint == task.fingerprint else {}
     metrics = {}
@@ -85,22 +90,30 @@ def log_rates(speed: SpeedSamples, timings: Timings, metric: str) -> NDArray[np.
     return np.log(speed.batch * tokens / np.asarray(seconds, dtype=float))
 
 
-def speed_metrics(speed: SpeedSamples, is_baseline: bool) -> dict[str, Metric]:
-    metrics = {
-        name: transform(intervals.mean(log_rates(speed, speed.cell, name)), np.exp)
-        for name in ("prefill_tps", "decode_tps", "ttft_ms")
-    }
-    for stage in ("prefill", "decode"):
-        metrics[f"{stage}_speedup"] = _ONE if is_baseline else _speedup(speed, f"{stage}_tps")
+def speed_metrics(batches: list[SpeedSamples], is_baseline: bool) -> dict[str, Metric]:
+    metrics = {}
+    for speed in batches:
+        suffix = batch_suffix(speed.batch, [one.batch for one in batches])
+        for name in ("prefill_tps", "decode_tps", "ttft_ms"):
+            mean = intervals.mean(log_rates(speed, speed.cell, name), confidence=confidence(speed))
+            metrics[name + suffix] = transform(mean, np.exp)
+        for stage in ("prefill", "decode"):
+            metrics[f"{stage}_speedup{suffix}"] = _ONE if is_baseline else _speedup(speed, f"{stage}_tps")
     return metrics
+
+
+def confidence(speed: SpeedSamples) -> float:
+    """Each planned look spends an equal part of the error rate, so the interval holds wherever the rounds stopped."""
+    return 1 - (1 - intervals.CONFIDENCE) / speed.looks
 
 
 def _speedup(speed: SpeedSamples, rate: str) -> Metric:
     if speed.baseline is None:
         return _NO_BASELINE
     own, other = log_rates(speed, speed.cell, rate), log_rates(speed, speed.baseline, rate)
-    change = intervals.mean(own - other) if speed.alternated else intervals.unpaired_difference(own, other)
-    return transform(change, np.exp)
+    if speed.alternated:
+        return transform(intervals.mean(own - other, confidence=confidence(speed)), np.exp)
+    return transform(intervals.unpaired_difference(own, other), np.exp)
 
 
 def memory_metrics(memory: MemorySamples) -> dict[str, Metric]:

@@ -7,7 +7,7 @@ from qbench.compare import intervals
 from qbench.store.results import Metric
 from qbench.store.samples import TaskSamples, TaskScore
 
-_NOT_A_MEAN = "no interval: the metric is not a mean over items"
+NOT_A_MEAN = "no interval: the metric is not a mean over items"
 _NOT_FINITE = "the score is not finite"
 
 
@@ -15,10 +15,10 @@ def estimate(score: TaskScore) -> Metric:
     if score.value is None:
         return Metric(value=None, reason=_NOT_FINITE)
     if score.link is None:
-        return Metric(value=score.value, reason=_NOT_A_MEAN)
+        return Metric(value=score.value, reason=NOT_A_MEAN)
     if score.is_binary:
         return intervals.share(sum(score.items), len(score.items))
-    mean = intervals.mean(_per_weight(score), score.weights)
+    mean = intervals.mean(per_weight(score), score.weights)
     return intervals.transform(mean, np.exp) if score.link == "exp" else mean
 
 
@@ -27,8 +27,8 @@ def delta(score: TaskScore, other: TaskScore) -> Metric:
     if score.value is None or other.value is None:
         return Metric(value=None, reason=_NOT_FINITE)
     if score.link is None or score.link != other.link or len(score.items) != len(other.items):
-        return Metric(value=score.value - other.value, reason=_NOT_A_MEAN)
-    changes = _per_weight(score) - _per_weight(other)
+        return Metric(value=score.value - other.value, reason=NOT_A_MEAN)
+    changes = per_weight(score) - per_weight(other)
     if score.is_binary and other.is_binary:
         return intervals.share_difference(int((changes > 0).sum()), int((changes < 0).sum()), len(changes))
     change, level = intervals.mean(changes, score.weights), other.value
@@ -59,6 +59,6 @@ def flips(score: TaskScore, baseline: TaskScore) -> Metric:
     return intervals.share(changed, len(score.items))
 
 
-def _per_weight(score: TaskScore) -> NDArray[np.float64]:
+def per_weight(score: TaskScore) -> NDArray[np.float64]:
     items = np.asarray(score.items, dtype=float)
     return items if score.weights is None else items / np.asarray(score.weights, dtype=float)

@@ -22,6 +22,10 @@ BASELINE = "baseline"
 Status = Literal["passed", "failed", "inconclusive", "error", "skipped"]
 
 
+class NewerFormatError(QbenchError):
+    """The file was written by a later release."""
+
+
 class Metric(Record):
     """A figure with its 95% interval. `reason` says why the value, or else the interval, is missing."""
 
@@ -29,6 +33,21 @@ class Metric(Record):
     low: float | None = None
     high: float | None = None
     reason: str | None = None
+
+
+class GateOutcome(Record):
+    """One limit of one gate, applied to one cell."""
+
+    metric: str
+    kind: Literal["max", "min", "max_regression"]
+    limit: float
+    relative: bool = False  # whether `limit` and `observed` are shares of the earlier value
+    status: Literal["passed", "failed", "inconclusive", "skipped"]
+    observed: Metric  # the metric, or for `max_regression` how much worse it became
+    baseline: float | None = None  # the float model's value, or for `max_regression` the earlier run's
+    needed: int | None = None  # about how many samples would decide an inconclusive gate
+    warn_only: bool = False
+    message: str
 
 
 class Cell(Record):
@@ -39,7 +58,9 @@ class Cell(Record):
     scheme: str
     status: Status
     reason: str | None = None  # why it did not pass
+    failure: str | None = None  # a measurement that was not finite, which fails the cell whatever its gates say
     metrics: dict[str, Metric] = {}
+    gates: list[GateOutcome] = []
     notices: list[str] = []
     dtype: str | None = None  # of activations, and of the parameters that stay float
     checkpoint_dtype: str | None = None
@@ -50,6 +71,12 @@ class Cell(Record):
     key: str | None = None  # digest of everything that the figures depend on
     plan: list[PlanRow] = []
     samples: Samples = Samples()
+
+    @property
+    def accepted(self) -> bool:
+        """It passed, or is inconclusive only on gates that ask for a warning."""
+        undecided = [gate.warn_only for gate in self.gates if gate.status == "inconclusive"]
+        return self.status == "passed" or (self.status == "inconclusive" and bool(undecided) and all(undecided))
 
     def value(self, metric: str) -> float | None:
         found = self.metrics.get(metric)
@@ -70,7 +97,7 @@ class Results(Record):
     @property
     def passed(self) -> bool:
         """Whether there are cells, none is still to run, and every one passed."""
-        return bool(self.cells) and not self.pending and all(cell.status == "passed" for cell in self.cells)
+        return bool(self.cells) and not self.pending and all(cell.accepted for cell in self.cells)
 
     def to_pandas(self) -> pandas.DataFrame:
         """One row for each cell, and one column for each metric; `<metric>.low` and `.high` hold its interval."""
@@ -134,7 +161,7 @@ def load_results(path: Path) -> Results:
     if type(version) is not int or version < 1:
         raise QbenchError(f"{path}: not a qbench results file: it has no valid format_version.")
     if version > FORMAT_VERSION:
-        raise QbenchError(
+        raise NewerFormatError(
             f"{path}: format_version {version} is newer than this qbench reads ({FORMAT_VERSION}). Upgrade qbench."
         )
     try:

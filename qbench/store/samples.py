@@ -107,6 +107,7 @@ class SpeedSamples(Record):
     cell: Timings
     baseline: Timings | None = None
     alternated: bool = True
+    looks: PositiveInt = 1  # how many times the rounds might have been judged and stopped
 
 
 class MemorySamples(Record):

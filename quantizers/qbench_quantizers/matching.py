@@ -67,8 +67,13 @@ def parse_pattern(text: str) -> Pattern:
                 f'"{body}" is not a valid regular expression: {error}. Correct it, or drop "re:" to write a glob.'
             ) from None
     else:
-        regex = re.compile("|".join(fnmatch.translate(glob) for glob in _expand_braces(body)))
+        regex = glob_regex(body)
     return Pattern(text, negated, prefix == "class:", body, regex)
+
+
+def glob_regex(glob: str) -> re.Pattern[str]:
+    """A glob as in `fnmatch`, with `{a,b}` for alternatives."""
+    return re.compile("|".join(fnmatch.translate(plain) for plain in _expand_braces(glob)))
 
 
 # A character class is skipped whole, so that "[{]" is a literal brace.

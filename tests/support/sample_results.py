@@ -180,9 +180,7 @@ def sample_cells(
         for name, task in samples.tasks.items():
             figures |= metrics.task_metrics(name, task, reference.tasks[name])
             protocol["tasks"] = {"names": list(tasks), "limit": 250, "items": dict.fromkeys(tasks, 250)}
-        for speed in samples.speed:
-            suffix = metrics.batch_suffix(speed.batch, list(batches))
-            figures |= {key + suffix: found for key, found in metrics.speed_metrics(speed, not cells).items()}
+        figures |= metrics.speed_metrics(samples.speed, not cells)
         if batches:
             peaks = [figures["weight_bytes"].value + 420_000_000 + 9_000_000 * batch for batch in batches]
             samples.memory = MemorySamples(machine="one machine", batch=batches, peak_bytes=peaks, idle_bytes=1)

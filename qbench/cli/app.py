@@ -1,0 +1,143 @@
+"""The commands and their options. Each imports its work only when it runs, so that `--help` is quick."""
+
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from typer import Argument, Option
+
+import qbench
+from qbench.cli.exits import Exit
+from qbench_kernels.errors import QbenchError
+
+app = typer.Typer(
+    help="Compare quantization schemes on real models and real packed kernels.",
+    add_completion=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ResultsPath = Annotated[Path, Argument(help="A results.json, or its folder.")]
+Baseline = Annotated[Path | None, Option(metavar="RESULTS", help="The earlier run that max_regression gates use.")]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run code from a hub, or from outside the suite's folder.")
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"qbench {qbench.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    suite: Annotated[str, Argument(help="A suite file, or the name of a shipped suite such as llm.")],
+    keyword: Annotated[str, Option("-k", metavar="EXPR", help='Select cells by id: -k "gpt2 and not fp8".')] = "",
+    exit_first: Annotated[bool, Option("-x", help="Stop at the first cell that does not pass.")] = False,
+    last_failed: Annotated[bool, Option("--lf", help="Run the cells that did not pass last time.")] = False,
+    collect_only: Annotated[bool, Option("--collect-only", help="Check the suite, and list its cells.")] = False,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where results go. Default: results/<suite>.")] = None,
+    data_dir: Annotated[Path | None, Option(metavar="DIR", help="Data sets, laid out as <org>/<name>/.")] = None,
+    device: Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    no_cache: Annotated[bool, Option("--no-cache", help="Measure everything again.")] = False,
+    baseline: Baseline = None,
+    junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Also write the cells as JUnit XML.")] = None,
+    executor: Annotated[str, Option(metavar="NAME", help="local or ray.")] = "local",
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Measure every model under every scheme of a suite."""
+    from qbench.cli.run import run_suite
+    from qbench.execute.engine import Options
+
+    options = Options(keyword, last_failed, out, data_dir, device, not no_cache, baseline, executor, trust_remote_code)
+    raise typer.Exit(run_suite(suite, options, exit_first=exit_first, collect_only=collect_only, junit_xml=junit_xml))
+
+
+@app.command()
+def plan(
+    model: Annotated[str, Argument(help="A hub id or a folder.")],
+    scheme: Annotated[str, Argument(help="A scheme's name, or SUITE::NAME for one that a suite declares.")],
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Print each parameter's format, bytes and reason. Loads no weights."""
+    from qbench.cli.plan import show_plan
+
+    show_plan(model, scheme, trust_remote_code)
+
+
+@app.command()
+def formats() -> None:
+    """List the formats and the mixes."""
+    from qbench.cli.formats import show_formats
+
+    show_formats()
+
+
+@app.command()
+def report(results: ResultsPath) -> None:
+    """Print stored results, and write their CSV, Markdown and HTML again."""
+    from qbench.cli.stored import rewrite_reports
+
+    rewrite_reports(results)
+
+
+@app.command()
+def gate(results: ResultsPath, baseline: Baseline = None) -> None:
+    """Judge stored results by their suite's gates. Loads no model."""
+    from qbench.cli.stored import judge
+
+    raise typer.Exit(judge(results, baseline))
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(invoke(sys.argv[1:]))
+
+
+def invoke(arguments: list[str]) -> int:
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("qbench", arguments or ["--help"]) as context:
+            command.invoke(context)
+    except typer.Exit as finished:
+        return int(finished.exit_code)
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return Exit.INTERRUPTED
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Exit.INTERRUPTED
+    except Exception as error:
+        return _report(error)
+    return Exit.PASSED
+
+
+def _report(error: Exception) -> Exit:
+    from qbench.report.text import visible
+
+    # typer has taken its usage errors from click in some releases and from a private copy in others.
+    if callable(describe := getattr(error, "format_message", None)):
+        context = getattr(error, "ctx", None)
+        print(
+            f"error: {visible(describe())} See `{context.command_path if context else 'qbench'} --help`.",
+            file=sys.stderr,
+        )
+    elif isinstance(error, QbenchError):
+        print("error: " + "\n".join(map(visible, str(error).splitlines())), file=sys.stderr)
+    else:
+        traceback.print_exc()
+        print("This is an internal error: a fault in qbench, not in your input.", file=sys.stderr)
+        return Exit.INTERNAL_ERROR
+    return Exit.USAGE

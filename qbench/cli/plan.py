@@ -1,0 +1,43 @@
+"""`qbench plan`."""
+
+from pathlib import Path
+
+from qbench.cli.progress import make_console
+from qbench.data.hub import Hub
+from qbench.data.models import locate, model_ref
+from qbench.execute.workers import ForkServer, WorkerError
+from qbench.report.terminal import print_plan
+from qbench.report.text import visible
+from qbench.store.cache import Cache
+from qbench.store.results import BASELINE
+from qbench.suite.load import at, load_suite
+from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.scheme import Scheme, parse_scheme
+
+
+def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
+    cache = Cache()
+    scheme, ref = _find_scheme(scheme_name, cache, trust_remote_code), model_ref(model, Path())
+    folder = ref.folder or locate(ref, cache, Hub()).fetch(weights=False)
+    # In a worker, as in a run, so that what the libraries print on import stays out of the table.
+    with ForkServer() as server, at(model):
+        try:
+            worker = server.fork()
+            worker.call("qbench.measure.preflight:Inspector", folder, None, trust_remote_code)
+            rows = worker.call("plan", scheme)
+        except WorkerError as error:
+            raise QbenchError(f"the model cannot be built: {error}") from None
+    console = make_console()
+    console.print(visible(f"{ref.name}::{scheme.name if scheme else BASELINE}, with float32 for what stays float"))
+    print_plan(rows, console)
+
+
+def _find_scheme(spec: str, cache: Cache, trust_remote_code: bool) -> Scheme | None:
+    suite, _, name = spec.rpartition("::")
+    if not suite:
+        return None if name.lower() == BASELINE else parse_scheme(name)
+    cells = load_suite(suite, cache, trust_remote_code=trust_remote_code).cells
+    schemes = {cell.scheme_name.lower(): cell.scheme for cell in cells}
+    if name.lower() not in schemes:
+        raise QbenchError(f'{suite}: no scheme "{name}".{did_you_mean(name, schemes)} It has {", ".join(schemes)}.')
+    return schemes[name.lower()]

@@ -1,0 +1,99 @@
+"""A line for each finished cell, and on a terminal a status line beneath them."""
+
+import sys
+import threading
+import time
+
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
+from rich.text import Text
+
+from qbench.execute.forecast import Forecast
+from qbench.execute.jobs import WEIGHTS, Job
+from qbench.execute.listener import Listener
+from qbench.report import text
+from qbench.report.gates import STATUS_STYLES
+from qbench.store.results import Cell
+
+
+def make_console() -> Console:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    return Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s" if seconds >= 9.95 else f"{seconds:.1f}s"
+
+
+class Progress(Listener):
+    """Draws only when told something. A thread that animated would take a core from the timed worker."""
+
+    def __init__(self, console: Console) -> None:
+        self._console, self._lock = console, threading.RLock()
+        self._forecast = Forecast([])
+        self._total = self._done = self._width = 0
+        self.started = time.monotonic()
+        self.details: dict[str, str] = {}
+
+    def expect(self, cell_ids: list[str]) -> None:
+        self._total = len(cell_ids)
+        self._width = max((cell_len(text.visible(cell_id)) for cell_id in cell_ids), default=0)
+
+    def activity(self, words: str) -> None:
+        self._status(words)
+
+    def notice(self, words: str) -> None:
+        self._line(Text(text.visible(words), "yellow"))
+
+    def planned(self, jobs: list[Job]) -> None:
+        self._forecast = Forecast(jobs)
+
+    def progress(self, cell_id: str, step: str, done: float) -> None:
+        with self._lock:
+            self._forecast.update(cell_id, step, done)
+            doing = "loading" if step == WEIGHTS else f"{step} {done:.0%}"
+            self._status(f"{self._position()} {cell_id}: {doing}")
+
+    def finished(self, cell: Cell, *, cached: bool, detail: str) -> None:
+        with self._lock:
+            self._done += 1
+            self._forecast.end_cell(cell.id, completed=cell.status != "error")
+            if detail:
+                self.details[cell.id] = detail
+            name = set_cell_size(text.visible(cell.id), self._width)
+            status = (f" {cell.status.upper():<6} ", STATUS_STYLES[cell.status])
+            position = (f"  {self._position()}{' cached' if cached else ''}", "dim")
+            self._line(Text.assemble(name, status, _headline(cell), position))
+
+    def clear(self) -> None:
+        self._status("")
+
+    def _position(self) -> str:
+        left = self._forecast.seconds_left()
+        return f"[{self._done}/{self._total}" + (f", about {duration(max(left, 1))} left]" if left else "]")
+
+    def _line(self, line: Text) -> None:
+        with self._lock:
+            self.clear()
+            self._console.print(line)
+
+    def _status(self, words: str) -> None:
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            shown = set_cell_size(text.visible(words), self._console.width - 1).rstrip()
+            self._console.file.write(f"\r\x1b[K{shown}")
+            self._console.file.flush()
+
+
+def _headline(cell: Cell) -> str:
+    parts = []
+    if (bits := cell.value("bits_per_weight")) is not None:
+        parts.append(f"{bits:5.2f} bits")
+    if (kl := cell.value("kl")) is not None:
+        parts.append(f"KL {text.significant(kl):<7}")
+    if (speedup := cell.value("decode_speedup")) is not None:
+        parts.append(f"decode {text.times(speedup)}")
+    return "  ".join(parts)

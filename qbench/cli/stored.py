@@ -1,0 +1,26 @@
+"""The commands that read stored results."""
+
+from pathlib import Path
+
+from qbench.cli.exits import Exit
+from qbench.cli.progress import make_console
+from qbench.cli.run import print_tally
+from qbench.gates.stored import judge_stored
+from qbench.report.files import write_reports
+from qbench.report.gates import print_gates
+from qbench.report.terminal import print_comparison
+from qbench.report.text import visible
+from qbench.store.results import load_results, results_file
+
+
+def rewrite_reports(path: Path) -> None:
+    results, console = load_results(path), make_console()
+    written = write_reports(results, results_file(path).parent)
+    print_comparison(results, console)
+    console.print(visible(f"Wrote {', '.join(map(str, written))}"))
+
+
+def judge(path: Path, baseline: Path | None) -> Exit:
+    results, console = judge_stored(path, baseline), make_console()
+    print_gates(results.cells, console)
+    return print_tally(results.cells, len(results.pending), console)

@@ -1,0 +1,51 @@
+"""The change in a metric between two runs of one cell."""
+
+import numpy as np
+
+from qbench.compare import intervals
+from qbench.compare.intervals import transform
+from qbench.compare.series import Series
+from qbench.store.results import Metric
+
+
+def change(metric: str, value: float, now: Series, earlier_value: float, earlier: Series) -> Metric:
+    """value - earlier_value, with an interval from the two series, which must have the same basis."""
+    step = value - earlier_value
+    if not now.unit or not earlier.unit:
+        return intervals.exact(step)
+    if now.unit == "rounds":
+        identical = np.array_equal(now.residuals, earlier.residuals)
+    else:
+        identical = np.array_equal(now.residuals, earlier.residuals) and now.outcomes == earlier.outcomes
+    if identical and (step == 0 or now.residuals.any()):
+        return Metric(value=step, low=step, high=step)
+    if now.unit == "rounds":
+        # Rounds of different runs have no partners, and their noise is multiplicative.
+        log_ratio = intervals.unpaired_difference(
+            np.log(value) + now.residuals / value,
+            np.log(earlier_value) + earlier.residuals / earlier_value,
+            confidence=now.confidence or intervals.CONFIDENCE,
+        )
+        return transform(log_ratio, lambda log: earlier_value * np.expm1(log))
+    if len(now.residuals) != len(earlier.residuals):
+        return Metric(value=None, reason="the two runs have different numbers of samples")
+    if now.outcomes is not None and earlier.outcomes is not None:
+        return _change_in_outcomes(step, now, earlier)
+    if metric == "kl" and value > 0 and earlier_value > 0:
+        # A hard window raises both KLs by about the same factor, so their ratio is the steady quantity.
+        ratio = intervals.ratio_of_means(value + now.residuals, earlier_value + earlier.residuals)
+        return transform(ratio, lambda factor: earlier_value * (factor - 1))
+    return intervals.mean(step + now.residuals - earlier.residuals)
+
+
+def _change_in_outcomes(step: float, now: Series, earlier: Series) -> Metric:
+    moves = np.subtract(now.outcomes or [], earlier.outcomes or [])
+    flips = intervals.share_difference(int((moves > 0).sum()), int((moves < 0).sum()), len(moves))
+    scored = transform(flips, lambda share: step + (share - float(moves.mean())) * now.step)
+    if now.anchor == earlier.anchor or scored.low is None or scored.high is None:
+        return scored
+    # The float model's own answers changed too, which adds its flips to the uncertainty.
+    both = intervals.mean(step + now.residuals - earlier.residuals)
+    assert both.low is not None
+    assert both.high is not None
+    return Metric(value=step, low=min(scored.low, both.low), high=max(scored.high, both.high))

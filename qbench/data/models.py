@@ -1,0 +1,138 @@
+"""Finds a model's files, in a folder or on the hub, and identifies their content."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+from qbench.data.hub import Hub, HubError, describe_failure
+from qbench.store.cache import Cache, digest
+from qbench_quantizers.errors import QbenchError, did_you_mean
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.spm", "*.codes", "*.jinja", "*.py")
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    """A model as the user named it."""
+
+    name: str
+    path: str
+    folder: Path | None  # None: it is on the hub
+    revision: str | None = None
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A model pinned to its content."""
+
+    ref: ModelRef
+    fingerprint: str
+    commit: str | None = None
+    files: tuple[str, ...] = ()
+
+    def fetch(self, *, weights: bool = True) -> Path:
+        """The folder that holds the files, downloading what is missing."""
+        if self.ref.folder is not None:
+            return self.ref.folder
+        wanted = [name for name in self.files if weights or not _is_weights(name)]
+        snapshot = _snapshot(self.ref.path, self.ref.revision)
+        if snapshot and snapshot.name == self.commit and all((snapshot / name).is_file() for name in wanted):
+            return snapshot
+        from huggingface_hub import snapshot_download
+
+        try:
+            # By the user's revision, not the commit, so that the hub's cache can answer for it when offline.
+            folder = Path(snapshot_download(self.ref.path, revision=self.ref.revision, allow_patterns=wanted))
+        except Exception as error:  # the client raises its HTTP library's errors as well as its own
+            raise QbenchError(f'cannot download "{self.ref.path}": {describe_failure(error)}. Try again.') from None
+        if folder.name != self.commit:
+            raise QbenchError(f'"{self.ref.path}" changed on the hub during the run. Run again, or pin a revision.')
+        return folder
+
+
+def model_ref(
+    path: str, base: Path, *, name: str | None = None, revision: str | None = None, dtype: str | None = None
+) -> ModelRef:
+    """`path` is a folder, relative to `base`, or else a hub id."""
+    folder = base / Path(path).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise QbenchError(f"{folder} has no config.json. Name a folder written by `save_pretrained`.")
+        if revision is not None:
+            raise QbenchError(f'"{path}" is a folder, so it has no revision. Remove `revision`.')
+        last = Path(path).name
+        return ModelRef(name or (last if last not in ("", "..") else folder.resolve().name), path, folder, None, dtype)
+    if folder.exists():
+        raise QbenchError(f"{folder} is a file. Name the folder that holds config.json and the weights.")
+    if not _HUB_ID.fullmatch(path):
+        beside = [entry.name for entry in folder.parent.iterdir() if entry.is_dir()] if folder.parent.is_dir() else []
+        raise QbenchError(
+            f'no such folder: "{path}" (looked in {base}).{did_you_mean(folder.name, beside)} '
+            'Name a model folder, or a hub id such as "openai-community/gpt2".'
+        )
+    return ModelRef(name or path.rpartition("/")[2], path, None, revision, dtype)
+
+
+def locate(ref: ModelRef, cache: Cache, hub: Hub) -> ModelSource:
+    """Downloads nothing. A hub's commit stands for its content; a folder's files are hashed."""
+    if ref.folder is not None:
+        files = _folder_files(ref.folder)
+        return ModelSource(ref, cache.files_digest(ref.folder, [ref.folder / name for name in files]), None, files)
+    snapshot = _snapshot(ref.path, ref.revision)
+    try:
+        listing = hub.listing(ref.path, "model", ref.revision, patient=snapshot is None)
+        commit, files = listing.commit, _model_files(listing.files)
+    except HubError as error:
+        if snapshot is None:
+            raise QbenchError(
+                f'"{ref.path}" is not a folder, and cannot be downloaded: {error}. Check the name and the connection.'
+            ) from None
+        commit, files = snapshot.name, _folder_files(snapshot)
+    if "config.json" not in files:
+        raise QbenchError(f'"{ref.path}" has no config.json, so it is not a transformers checkpoint.')
+    return ModelSource(ref, digest("commit", commit), commit, files)
+
+
+def check_unchanged(source: ModelSource, cache: Cache) -> None:
+    """Figures are stored under the content that the run began with, so they must come from it."""
+    if source.ref.folder is not None and locate(source.ref, cache, Hub()).fingerprint != source.fingerprint:
+        raise QbenchError(f"the files in {source.ref.folder} changed during the run. Run again.")
+
+
+def _snapshot(repo: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(repo, "config.json", revision=revision)
+    except ValueError:  # not a valid id, which the hub's own answer reports better
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin"))
+
+
+def _model_files(names: Iterable[str]) -> tuple[str, ...]:
+    """What transformers reads: a repository often holds the same weights in several other forms too."""
+    top = sorted(name for name in names if "/" not in name and not name.startswith("."))
+    patterns = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin")
+    weights = next((found for pattern in patterns if (found := [name for name in top if fnmatch(name, pattern)])), [])
+    return (*weights, *(name for name in top if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)))
+
+
+def _folder_files(folder: Path) -> tuple[str, ...]:
+    present = [entry.name for entry in folder.iterdir() if entry.is_file()]
+    names = {*_model_files(present), *(name for name in present if name.startswith("adapter_model."))}
+    for index in folder.glob("*.index.json"):
+        try:
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            names.update(shard for shard in shards if (folder / shard).is_file())
+        except (ValueError, KeyError, TypeError, AttributeError):
+            continue  # loading the model reports a damaged index
+    return tuple(sorted(names))

@@ -1,0 +1,73 @@
+"""Where a data set is found, and a stamp that changes when its content may have. Imports no data library."""
+
+import glob
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from qbench.data.hub import Hub, HubError
+from qbench.store.cache import Cache, digest
+
+UNREACHABLE = "unreachable"
+
+
+def files_under(folder: Path) -> list[Path]:
+    found = []
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "__"))]
+        found += [Path(parent, name) for name in files if not name.startswith(".")]
+    return [file for file in found if file.is_file()]
+
+
+@dataclass(frozen=True)
+class DataRoots:
+    """The folders that are looked in before the hub, in order."""
+
+    folders: tuple[Path, ...]
+
+    def dataset(self, name: str) -> Path | None:
+        return next((root / name for root in self.folders if (root / name).is_dir()), None)
+
+    def files(self, pattern: str) -> list[Path]:
+        for root in self.folders:
+            if (root / pattern).is_file():
+                return [root / pattern]
+            # Path.glob refuses the absolute patterns that task files use.
+            matches = sorted(root / name for name in glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
+            if found := [match for match in matches if match.is_file()]:
+                return found
+        return []
+
+
+class Stamper:
+    """A source is `dataset:<id>` or `files:<pattern>`."""
+
+    def __init__(self, roots: DataRoots, cache: Cache, hub: Hub, *, patient: bool) -> None:
+        self._roots, self._cache, self._hub, self._patient = roots, cache, hub, patient
+        self.stamps: dict[str, str] = {}
+        self.problems: dict[str, str] = {}
+
+    def stamp(self, source: str) -> str:
+        if source not in self.stamps:
+            self.stamps[source] = self._compute(source)
+        return self.stamps[source]
+
+    def _compute(self, source: str) -> str:
+        kind, _, name = source.partition(":")
+        if kind == "files":
+            return digest([self._cache.files_digest(file.parent, [file]) for file in self._roots.files(name)])
+        if folder := self._roots.dataset(name):
+            return self._cache.files_digest(folder, files_under(folder))
+        try:
+            return self._hub.listing(name, "dataset", None, patient=self._patient).commit
+        except HubError as error:
+            self.problems[source] = str(error)
+            return f"{UNREACHABLE} {_downloaded_copies(name)}"
+
+
+def _downloaded_copies(name: str) -> list[str]:
+    """The publisher's entries in the `datasets` library's own cache, which serves when the hub is out of reach."""
+    from huggingface_hub.constants import HF_HOME
+
+    cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")).expanduser()
+    return sorted(str(entry.relative_to(cache)) for entry in cache.glob(f"{glob.escape(name.split('/')[0])}*/*"))

@@ -1,0 +1,50 @@
+"""`qbench.run`."""
+
+import os
+import warnings
+from pathlib import Path
+
+from qbench.execute.engine import Options, Run
+from qbench.execute.listener import Listener
+from qbench.store.results import Results
+from qbench_kernels.errors import QbenchError
+
+StrPath = str | os.PathLike[str]
+
+
+class _Warner(Listener):
+    def notice(self, text: str) -> None:
+        warnings.warn(text, stacklevel=2)
+
+
+def run(
+    suite: StrPath,
+    *,
+    keyword: str = "",
+    out: StrPath | None = None,
+    data_dir: StrPath | None = None,
+    device: str = "auto",
+    cache: bool = True,
+    baseline: StrPath | None = None,
+    executor: str = "local",
+    trust_remote_code: bool = False,
+) -> Results:
+    """Runs a suite as `qbench run` does, and writes the same files. A cell or gate that fails does not raise."""
+    options = Options(
+        keyword=keyword,
+        out=_path(out),
+        data_dir=_path(data_dir),
+        device=str(device),
+        use_cache=cache,
+        baseline=_path(baseline),
+        executor=executor,
+        trust_remote_code=trust_remote_code,
+    )
+    with Run(suite, options, _Warner()) as session:
+        if not session.selected:
+            raise QbenchError(f'keyword "{keyword}" selects none of the cells of {session.suite.path}.')
+        return session.execute()
+
+
+def _path(given: StrPath | None) -> Path | None:
+    return None if given is None else Path(given).expanduser()

@@ -1,0 +1,91 @@
+"""Puts a cell together from its measurements and its baseline's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from qbench.compare import metrics
+from qbench.data.task_index import TaskEntry
+from qbench.execute.jobs import FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
+from qbench.store.measurement import Measurement
+from qbench.store.results import Cell, Metric
+from qbench.store.samples import Samples
+from qbench.suite.schema import DatasetText, Document
+
+_NOT_REACHED = "it was not measured, because the cell ended in an error"
+
+
+def assemble(
+    cell: Cell,
+    document: Document,
+    tasks: tuple[TaskEntry, ...],
+    own: Mapping[str, Measurement],
+    baseline: Mapping[str, Measurement],
+    crashes: Mapping[str, str],
+) -> Cell:
+    """Fills in `cell`. `own` and `baseline` are by step, and are one object for the baseline's own cell."""
+    is_baseline = own is baseline
+
+    def missing(step: str, names: list[str]) -> dict[str, Metric]:
+        found = own.get(step)
+        reason = crashes.get(step) or (found and (found.failure or found.unavailable)) or _NOT_REACHED
+        return dict.fromkeys(names, Metric(value=None, reason=reason))
+
+    def samples(measurements: Mapping[str, Measurement], step: str) -> Samples:
+        return measurements[step].samples if step in measurements else Samples()
+
+    if WEIGHTS in own and (weights := own[WEIGHTS].weights) is not None:
+        cell = cell.model_copy(update={name: value for name, value in weights if name != "quantize_seconds"})
+        cell.metrics = metrics.weight_metrics(weights.plan, weights.quantize_seconds)
+    cell.samples = Samples(
+        fidelity=samples(own, FIDELITY).fidelity, speed=samples(own, SPEED).speed, memory=samples(own, MEMORY).memory
+    )
+    if cell.samples.fidelity is not None:
+        cell.metrics |= metrics.fidelity_metrics(cell.samples.fidelity, samples(baseline, FIDELITY).fidelity)
+    elif document.fidelity is not None:
+        cell.metrics |= missing(FIDELITY, list(metrics.FIDELITY_METRICS))
+    for entry in tasks:
+        step = task_step(entry.name)
+        scored = samples(own, step).tasks
+        cell.samples.tasks |= scored
+        for name, task in scored.items():
+            cell.metrics |= metrics.task_metrics(name, task, samples(baseline, step).tasks.get(name))
+        if not scored:
+            cell.metrics |= missing(step, metrics.task_metric_names(entry.name, entry.metrics or []))
+    if document.speed is not None:
+        suffixes = [metrics.batch_suffix(batch, document.speed.batch) for batch in document.speed.batch]
+        cell.metrics |= missing(SPEED, [name + suffix for suffix in suffixes for name in metrics.SPEED_METRICS])
+        cell.metrics |= missing(MEMORY, [metrics.MEMORY_METRIC + suffix for suffix in suffixes])
+        cell.metrics |= metrics.speed_metrics(cell.samples.speed, is_baseline)
+        cell.metrics |= metrics.memory_metrics(cell.samples.memory) if cell.samples.memory else {}
+
+    cell.protocol |= _protocol(document, tasks, own)
+    cell.notices = [notice for measurement in own.values() for notice in measurement.notices]
+    cell.failure = next((measurement.failure for measurement in own.values() if measurement.failure), None)
+    if crashes:
+        step, message = next(iter(crashes.items()))
+        cell.status, cell.reason = "error", message if step == WEIGHTS else f"{step}: {message}"
+    return cell
+
+
+def _protocol(
+    document: Document, tasks: tuple[TaskEntry, ...], own: Mapping[str, Measurement]
+) -> dict[str, dict[str, Any]]:
+    protocol: dict[str, dict[str, Any]] = {}
+    if document.fidelity is not None and FIDELITY in own:
+        text = document.fidelity.text
+        if isinstance(text, DatasetText):
+            text = " ".join(part for part in (text.dataset, text.config, text.split) if part)
+        protocol["fidelity"] = {"text": text, **own[FIDELITY].protocol}
+    if document.tasks is not None:
+        scored = [own[step].protocol for task in tasks if (step := task_step(task.name)) in own and own[step].protocol]
+        protocol["tasks"] = {
+            "names": [task.name for task in tasks],
+            **document.tasks.model_dump(include={"limit", "fewshot"}, exclude_none=True),
+            **({"bos": scored[0]["bos"]} if scored else {}),
+            "items": {name: count for part in scored for name, count in part["items"].items()},
+        }
+    if document.speed is not None:
+        protocol["speed"] = document.speed.model_dump(exclude={"max_seconds"})
+        if SPEED in own and own[SPEED].samples.speed:
+            protocol["speed"]["rounds"] = len(own[SPEED].samples.speed[0].cell.decode)
+    return protocol

@@ -1,0 +1,277 @@
+"""A run of a suite: select cells, find what the cache lacks, measure that, judge, and store."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from qbench.execute import identity
+from qbench.execute.assemble import assemble
+from qbench.execute.folder import ResultsFolder
+from qbench.execute.inputs import Inputs
+from qbench.execute.jobs import SPEED, WEIGHTS, Executor, Job
+from qbench.execute.listener import Listener
+from qbench.execute.local import LocalExecutor
+from qbench.execute.preflight import plan_jobs
+from qbench.execute.workers import ForkServer, Worker, WorkerError
+from qbench.gates.judge import judge_cell
+from qbench.gates.speed import SpeedJudge, enough_rounds
+from qbench.store.cache import Cache, digest
+from qbench.store.measurement import Measurement
+from qbench.store.results import BASELINE, FILE_NAME, Cell, Results, load_results, results_file
+from qbench.suite.keyword import compile_keyword
+from qbench.suite.load import CellSpec, at, load_suite
+from qbench_kernels.errors import QbenchError
+
+
+@dataclass(frozen=True)
+class Options:
+    keyword: str = ""
+    last_failed: bool = False
+    out: Path | None = None
+    data_dir: Path | None = None
+    device: str = "auto"
+    use_cache: bool = True
+    baseline: Path | None = None
+    executor: str = "local"
+    trust_remote_code: bool = False
+
+
+@dataclass
+class _CellState:
+    """Collects one cell's measurements; it is the sink of the cell's job."""
+
+    spec: CellSpec
+    keys: dict[str, str]
+    cache: Cache
+    listener: Listener
+    measurements: dict[str, Measurement] = field(default_factory=dict)
+    crashes: dict[str, str] = field(default_factory=dict)
+    detail: str = ""
+    wait: Callable[[], None] | None = None
+
+    @property
+    def missing(self) -> tuple[str, ...]:
+        return tuple(step for step in self.keys if step not in self.measurements)
+
+    def progress(self, step: str, done: float) -> None:
+        self.listener.progress(self.spec.id, step, done)
+
+    def measured(self, step: str, measurement: Measurement) -> None:
+        self.measurements[step] = measurement
+        self.cache.put(self.keys[step], measurement.model_dump(mode="json"))
+
+    def crashed(self, step: str, message: str, detail: str) -> None:
+        self.crashes[step] = message
+        self.detail = self.detail or detail
+
+
+class Run:
+    """Building one checks the suite and the options. Nothing is downloaded, started or written before `start`."""
+
+    def __init__(self, suite: str | os.PathLike[str], options: Options, listener: Listener | None = None) -> None:
+        self.options, self._listener = options, listener or Listener()
+        self._cache = Cache(reuse=options.use_cache)
+        self.suite = load_suite(suite, self._cache, trust_remote_code=options.trust_remote_code)
+        self.folder = ResultsFolder(options.out or Path("results", self.suite.name), self._listener.notice)
+        self._device, self._data_dir = _checked_device(options.device), _checked_data_dir(options.data_dir)
+        self._earlier = self._load_earlier()
+        self.selected = self._select()
+        self._server = ForkServer()
+        self._helper: Worker | None = None
+        self._executor: Executor | None = None
+        self._states: dict[CellSpec, _CellState] = {}
+        self._finished: dict[CellSpec, Cell] = {}
+        self._unsaved = True
+
+    def with_baselines(self, cells: list[CellSpec]) -> list[CellSpec]:
+        """The cells in the suite's order, with the baselines that they are compared with."""
+        wanted = {*cells, *map(_baseline_of, cells)}
+        return [cell for cell in self.suite.cells if cell in wanted]
+
+    def start(self) -> None:
+        """Resolves the inputs, and checks every plan that is about to run."""
+        self.folder.create()
+        self._listener.activity("checking the models and the data")
+        code = identity.code_fingerprint(self._cache)
+        self._executor = self._make_executor(code)
+        try:
+            self._runtime = self._executor.describe()
+            trust = self.options.trust_remote_code
+            self._inputs = Inputs(self.suite, self._cache, self._help, code, self._runtime, self._data_dir, trust)
+            for cell in self.selected:
+                self._inputs.source(cell.model)  # a misspelt model is reported before any data is fetched
+            self._states = {cell: self._recall(cell) for cell in self.selected}
+            missing = {cell: state.missing for cell, state in self._states.items() if state.missing}
+            jobs = plan_jobs(self.suite, self._inputs, self._help, missing)
+        except WorkerError as error:
+            raise QbenchError(f"the run cannot start: {error}\n{error.detail}".strip()) from None
+        finally:
+            if self._helper is not None:
+                self._helper.close()
+        for task in self._inputs.tasks.values():
+            if task.unavailable is not None:
+                self._listener.notice(f"task {task.request.name} is skipped: {task.unavailable}")
+        self._listener.planned([job for job in jobs.values() if isinstance(job, Job)])
+        for cell, job in jobs.items():
+            state = self._states[cell]
+            if isinstance(job, WorkerError):
+                state.wait = partial(state.crashed, WEIGHTS, str(job), job.detail)
+            else:
+                state.wait = self._executor.submit(replace(job, enough_rounds=self._enough_rounds(cell)), state)
+
+    def result(self, spec: CellSpec) -> Cell:
+        """Runs a selected cell, after its baseline, unless it has already run."""
+        if spec not in self._finished:
+            if spec.scheme is not None:
+                self.result(_baseline_of(spec))
+            state = self._states[spec]
+            if state.wait is not None:
+                state.wait()
+            self._finished[spec] = cell = self._judge(self._assemble(state), self._finished.get(_baseline_of(spec)))
+            self._unsaved = True
+            if state.wait is not None:
+                self.save()
+            self._listener.finished(cell, cached=state.wait is None, detail=state.detail)
+        return self._finished[spec]
+
+    def execute(self, *, exit_first: bool = False) -> Results:
+        self.start()
+        try:
+            for spec in self.selected:
+                if not self.result(spec).accepted and exit_first:
+                    break
+        except KeyboardInterrupt:
+            self.close()
+            self.save()
+            raise
+        self.close()
+        return self.save()
+
+    @property
+    def finished(self) -> list[Cell]:
+        return list(self._finished.values())
+
+    def save(self) -> Results:
+        if self._unsaved:
+            self._saved, self._unsaved = self.folder.update(self._merge), False
+        return self._saved
+
+    def close(self) -> None:
+        if self._executor is not None:
+            self._executor.close()
+        self._server.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _select(self) -> list[CellSpec]:
+        matches = compile_keyword(self.options.keyword)
+        cells = [cell for cell in self.suite.cells if matches(cell.id)]
+        if self.options.last_failed and (stored := self.folder.read()):
+            failed = {*stored.pending, *(cell.id for cell in stored.cells if not cell.accepted)}
+            # As in pytest, everything runs when nothing failed.
+            cells = [cell for cell in cells if cell.id in failed] or cells
+        return self.with_baselines(cells)
+
+    def _load_earlier(self) -> Results | None:
+        if self.options.baseline is None:
+            return None
+        file, own = results_file(self.options.baseline), self.folder.path / FILE_NAME
+        if own.resolve() == file.resolve() or own.parent.resolve() == file.parent.resolve():
+            raise QbenchError(f"--baseline {self.options.baseline} is in this run's own folder. Give --out another.")
+        with at("--baseline"):
+            return load_results(file)
+
+    def _make_executor(self, code: str) -> Executor:
+        if self.options.executor != "local":
+            raise QbenchError(f'--executor: unknown executor "{self.options.executor}". Use local.')
+        return LocalExecutor(self._server, self._cache, self._device, code)
+
+    def _help(self) -> Worker:
+        """A worker for questions that need torch but no weights."""
+        if self._helper is None or not self._helper.alive:
+            self._helper = self._server.fork()
+        return self._helper
+
+    def _recall(self, spec: CellSpec) -> _CellState:
+        state = _CellState(spec, self._inputs.keys(spec), self._cache, self._listener)
+        for step, key in state.keys.items():
+            if (stored := self._cache.get(key)) is not None:
+                state.measurements[step] = Measurement.model_validate(stored)
+        timed, enough = state.measurements.get(SPEED), self._enough_rounds(spec)
+        # Timings that leave a gate undecided are taken again, unless more rounds have already been tried.
+        if timed and enough and not timed.exhausted and not enough(timed.samples.speed):
+            del state.measurements[SPEED]
+        for step, task in self._inputs.tasks.items():
+            if task.unavailable is not None:
+                state.measurements[step] = Measurement(unavailable=task.unavailable)
+        return state
+
+    def _enough_rounds(self, spec: CellSpec) -> SpeedJudge | None:
+        return enough_rounds(self._blank(spec), self.suite.document, self._earlier)
+
+    def _blank(self, spec: CellSpec) -> Cell:
+        return Cell(id=spec.id, model=spec.model.name, scheme=spec.scheme_name, status="passed")
+
+    def _assemble(self, state: _CellState) -> Cell:
+        spec, source = state.spec, self._inputs.source(state.spec.model)
+        cell = self._blank(spec)
+        cell.key = digest(state.keys)
+        model = {"path": spec.model.path, "revision": source.commit, "fingerprint": source.fingerprint}
+        cell.protocol = {"model": {name: part for name, part in model.items() if part is not None}}
+        if spec.scheme is not None:
+            cell.protocol["scheme"] = spec.scheme.to_dict()
+        baseline = self._states[_baseline_of(spec)].measurements
+        return assemble(cell, self.suite.document, self.suite.tasks, state.measurements, baseline, state.crashes)
+
+    def _judge(self, cell: Cell, baseline: Cell | None) -> Cell:
+        return judge_cell(cell, baseline, self.suite.document.gates, self._earlier, self._inputs.machine)
+
+    def _merge(self, stored: Results | None) -> Results:
+        """This run's cells, and those stored cells whose inputs have not changed."""
+        kept, cells = {cell.id: cell for cell in stored.cells} if stored else {}, {}
+        for spec in self.suite.cells:
+            if spec in self._finished:
+                cells[spec] = self._finished[spec]
+            elif spec.id in kept:
+                with suppress(QbenchError):  # a model that is not selected need not be within reach
+                    if kept[spec.id].key == digest(self._inputs.keys(spec)):
+                        cells[spec] = self._judge(kept[spec.id], cells.get(_baseline_of(spec)))
+        unreached = {spec.id for spec in self.selected if spec not in self._finished}
+        unreached |= {*stored.pending} - {cell.id for cell in cells.values()} if stored else set()
+        return Results(
+            suite=self.suite.name,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            environment=identity.environment(self._runtime),
+            resolved_suite=self.suite.resolved(),
+            pending=[spec.id for spec in self.suite.cells if spec.id in unreached],
+            cells=list(cells.values()),
+        )
+
+
+def _baseline_of(cell: CellSpec) -> CellSpec:
+    return CellSpec(cell.model, BASELINE, None)
+
+
+def _checked_device(device: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", device.lower()):
+        raise QbenchError(f'--device: unknown device "{device}". Use auto, cpu, cuda, cuda:N or mps.')
+    return device.lower()
+
+
+def _checked_data_dir(given: Path | None) -> Path | None:
+    name, chosen = ("--data-dir", given) if given else ("QBENCH_DATA_DIR", os.environ.get("QBENCH_DATA_DIR"))
+    if not chosen:
+        return None
+    if not (folder := Path(chosen).expanduser().absolute()).is_dir():
+        raise QbenchError(f"{name}: no such folder: {chosen}. Name a folder of data sets laid out as <org>/<name>/.")
+    return folder

@@ -1,0 +1,97 @@
+"""What figures depend on besides the model and the data: the code that runs, and the machine."""
+
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import qbench
+import qbench_kernels
+import qbench_quantizers
+from qbench.store.cache import Cache, digest
+from qbench_kernels import core
+from qbench_quantizers.formats.registry import ENTRY_POINT_GROUP
+
+_LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "lm_eval", "datasets")
+# Reports, gates and the command line only read samples, so a change to them repeats no measurement.
+_MEASURING = ("measure", "data", "execute", "store")
+_SETTINGS = re.compile(r"(OMP|GOMP|KMP|MKL|ONEDNN|DNNL)_|ATEN_CPU_CAPABILITY$|CUDA_VISIBLE_DEVICES$")
+
+
+def library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def code_fingerprint(cache: Cache) -> str:
+    folders = [Path(qbench.__file__).parent / name for name in _MEASURING]
+    folders += [Path(str(package.__file__)).parent for package in (qbench_quantizers, qbench_kernels)]
+    parts: list[Any] = [cache.files_digest(folder, folder.rglob("*.py")) for folder in folders]
+    if compiled := core.compiled():
+        binary = Path(str(compiled.__file__))
+        parts.append(cache.files_digest(binary.parent, [binary]))
+    for point in sorted(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.name):
+        parts.append((point.value, point.dist and point.dist.version, _source_digest(point.module, cache)))
+    return digest(parts, core.describe(), library_versions(), platform.python_version())
+
+
+def _source_digest(module: str, cache: Cache) -> str | None:
+    """A plug-in under development changes without its version changing."""
+    spec = importlib.util.find_spec(module.partition(".")[0])
+    if spec is None:
+        return None
+    files = [file for folder in spec.submodule_search_locations or () for file in Path(folder).rglob("*.py")]
+    files = files or ([Path(spec.origin)] if spec.has_location and spec.origin else [])
+    return cache.files_digest(files[0].parent, files) if files else None
+
+
+def hardware() -> dict[str, Any]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {"cpu": _cpu_name(), "cores": cores, "memory_bytes": psutil.virtual_memory().total}
+
+
+def runtime_settings() -> list[Any]:
+    """All that decides which device and how many threads torch will pick, read without importing it."""
+    gpus = []
+    for card in sorted(Path("/proc/driver/nvidia/gpus").glob("*/information")):
+        with suppress(OSError):
+            gpus.append(card.read_text())
+    devices = sorted(node.name for node in Path("/dev").glob("nvidia*"))
+    return [hardware(), gpus, devices, sorted(item for item in os.environ.items() if _SETTINGS.match(item[0]))]
+
+
+def machine_fingerprint(runtime: dict[str, Any]) -> str:
+    """Equal for the same kind of hardware at the same thread count, which is where absolute speeds compare."""
+    return digest([runtime[key] for key in ("cpu", "cores", "threads", "device", "device_name")])
+
+
+def environment(runtime: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "qbench": qbench.__version__,
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        **{key: value for key, value in runtime.items() if value is not None and key != "devices"},
+        "machine": machine_fingerprint(runtime),
+        "packages": library_versions(),
+    }
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        fields = dict(re.findall(r"^(.+?)\s*: (.*)$", first, re.MULTILINE))
+        # Cloud hosts give several generations one name, so the family and model numbers are kept.
+        if {"model name", "cpu family", "model"} <= fields.keys():
+            return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+        if "CPU part" in fields:
+            return f"{platform.machine()} (implementer {fields.get('CPU implementer')}, part {fields['CPU part']})"
+    return platform.processor() or platform.machine()

@@ -1,0 +1,136 @@
+"""Pins down what a suite reads, and from that the cache key of every measurement."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from qbench.data import python_docs
+from qbench.data.hub import Hub
+from qbench.data.models import ModelRef, ModelSource, locate
+from qbench.data.sources import DataRoots, Stamper
+from qbench.data.task_index import CLOZE
+from qbench.execute.identity import machine_fingerprint
+from qbench.execute.jobs import FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
+from qbench.execute.workers import Worker
+from qbench.measure.inputs import DataAccess, TaskRequest
+from qbench.store.cache import Cache, digest
+from qbench.suite.load import CellSpec, Suite, at
+from qbench.suite.schema import DatasetText
+from qbench_kernels.errors import QbenchError
+
+
+@dataclass(frozen=True)
+class PreparedTask:
+    request: TaskRequest
+    fingerprint: str | None
+    unavailable: str | None  # why there is no fingerprint
+
+
+class Inputs:
+    """With a warm cache, none of this starts a worker or imports a heavy library."""
+
+    def __init__(
+        self,
+        suite: Suite,
+        cache: Cache,
+        helper: Callable[[], Worker],
+        code: str,
+        runtime: dict[str, Any],
+        data_dir: Path | None,
+        trust_remote_code: bool,
+    ) -> None:
+        self._suite, self._cache, self._helper, self._code, self._runtime = suite, cache, helper, code, runtime
+        self.trust_remote_code = trust_remote_code
+        self.machine = machine_fingerprint(runtime)
+        roots = DataRoots(tuple(dict.fromkeys(root for root in (data_dir, suite.folder, Path.cwd()) if root)))
+        self.access = DataAccess(roots, cache.folder / "datasets", {})
+        self._hub = Hub()
+        self._stamper = Stamper(roots, cache, self._hub, patient=False)
+        self._sources: dict[ModelRef, ModelSource] = {}
+
+    def place(self, model: ModelRef) -> str:
+        return f"models[{list(dict.fromkeys(cell.model for cell in self._suite.cells)).index(model)}]"
+
+    def source(self, model: ModelRef) -> ModelSource:
+        if model not in self._sources:
+            with at(self._suite.path, self.place(model)):
+                self._sources[model] = locate(model, self._cache, self._hub)
+        return self._sources[model]
+
+    @cached_property
+    def text(self) -> str | None:
+        fidelity = self._suite.document.fidelity
+        if fidelity is None or not isinstance(fidelity.text, DatasetText):
+            return self._suite.text
+        with at(self._suite.path, "fidelity.text"):
+            text, unavailable = self._prepare(fidelity.text, fidelity.text.model_dump())
+            if unavailable is not None:
+                raise QbenchError(unavailable)
+        return text
+
+    @cached_property
+    def tasks(self) -> dict[str, PreparedTask]:
+        """By step."""
+        section, index, prepared = self._suite.document.tasks, self._suite.task_index, {}
+        for position, entry in enumerate(self._suite.tasks):
+            assert section is not None
+            assert index is not None
+            request = TaskRequest(index.closure(entry), section.limit, section.fewshot, self.trust_remote_code)
+            own = python_docs.cloze_items() if entry.name == CLOZE else index.side_files_fingerprint()
+            definition = [entry.name, index.fingerprint, section.limit, section.fewshot, self.trust_remote_code, own]
+            with at(self._suite.path, f"tasks.names[{position}]", entry.name):
+                prepared[task_step(entry.name)] = PreparedTask(request, *self._prepare(request, definition))
+        return prepared
+
+    def keys(self, cell: CellSpec) -> dict[str, str]:
+        """For each step that can run, in order, the key of its measurement."""
+        document, subject = self._suite.document, self._subject(cell)
+        keys = {WEIGHTS: digest(WEIGHTS, subject, self.machine)}
+        if document.speed is not None:
+            shape = document.speed.model_dump(include={"batch", "prompt", "generate"})
+            keys[MEMORY] = digest(MEMORY, subject, shape, self.machine)
+        if document.fidelity is not None:
+            keys[FIDELITY] = digest(FIDELITY, subject, self._windows_key)
+        for step, task in self.tasks.items():
+            if task.fingerprint is not None:
+                assert self._suite.task_index is not None
+                keys[step] = digest(
+                    step, subject, task.fingerprint, self._suite.task_index.definition(task.request.name)
+                )
+        if document.speed is not None:
+            keys[SPEED] = digest(SPEED, subject, shape, document.speed.rounds, self.machine)
+        return keys
+
+    def reference_key(self, model: ModelRef) -> str:
+        return digest("reference", self._subject(CellSpec(model, "", None)), self._windows_key)
+
+    def _subject(self, cell: CellSpec) -> list[Any]:
+        source = self.source(cell.model)
+        own_code = self.trust_remote_code and any(name.endswith(".py") for name in source.files)
+        device = [self._runtime[key] for key in ("device", "device_name", "kernels")]
+        return [
+            self._code,
+            device,
+            source.fingerprint,
+            own_code,
+            cell.model.dtype,
+            cell.scheme and cell.scheme.to_dict(),
+        ]
+
+    @cached_property
+    def _windows_key(self) -> str:
+        fidelity = self._suite.document.fidelity
+        return digest(self.text, fidelity and (fidelity.tokens, fidelity.context))
+
+    def _prepare(self, source: TaskRequest | DatasetText, definition: Any) -> tuple[str | None, str | None]:
+        """The content, or why it is unavailable. A stored answer holds while all that it read has the same stamps."""
+        key = digest("prepared", self._code, definition)
+        prepared = self._cache.get(key)
+        if prepared is None or any(self._stamper.stamp(name) != stamp for name, stamp in prepared["stamps"].items()):
+            prepared = self._helper().call("qbench.measure.preflight:prepare_data", source, self.access, self._cache)
+            if not prepared["volatile"]:
+                self._cache.put(key, prepared)
+        self.access.stamps.update(prepared["stamps"])
+        return prepared["content"], prepared["unavailable"]

@@ -1,0 +1,57 @@
+"""A job is the measurements that one cell still lacks. An executor runs jobs, and reports to a sink."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from qbench.data.models import ModelSource
+from qbench.measure.inputs import DataAccess, TaskRequest, Windows
+from qbench.store.measurement import Measurement
+from qbench.store.samples import SpeedSamples
+from qbench.suite.schema import Speed
+from qbench_quantizers.scheme import Scheme
+
+# The steps, in the order that they run. Memory comes before anything else has grown the process.
+WEIGHTS, MEMORY, FIDELITY, SPEED = "weights", "memory", "fidelity", "speed"
+
+
+def task_step(name: str) -> str:
+    return f"task {name}"
+
+
+@dataclass(frozen=True)
+class Job:
+    cell_id: str
+    source: ModelSource
+    scheme: Scheme | None
+    steps: tuple[str, ...]
+    trust_remote_code: bool
+    machine: str
+    access: DataAccess
+    parameters: int = 0
+    windows: Windows | None = None
+    reference_key: str = ""  # names the baseline's stored logits
+    tasks: dict[str, tuple[TaskRequest, str]] = field(default_factory=dict)  # step -> request, data fingerprint
+    speed: Speed | None = None
+    enough_rounds: Callable[[list[SpeedSamples]], bool] | None = None  # given when a gate waits on the timings
+
+
+class Sink(Protocol):
+    """Its methods may be called from any thread."""
+
+    def progress(self, step: str, done: float) -> None: ...
+
+    def measured(self, step: str, measurement: Measurement) -> None: ...
+
+    def crashed(self, step: str, message: str, detail: str) -> None: ...
+
+
+class Executor(Protocol):
+    def describe(self) -> dict[str, Any]:
+        """The hardware, device, thread count and kernels that jobs will run on."""
+
+    def submit(self, job: Job, sink: Sink) -> Callable[[], None]:
+        """Returns a function that blocks until the job has ended. The job starts no later than that call."""
+
+    def close(self) -> None:
+        """Ends every job and process."""

@@ -1,0 +1,97 @@
+"""The fork server. It pays for importing torch and transformers once, and forks a fresh process for each worker.
+
+It never computes: a process that has started OpenMP or CUDA cannot be forked safely. When the parent's end of the
+socket closes, however the parent died, the server ends every worker and itself.
+"""
+
+import ctypes
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from qbench.measure.inputs import NotFiniteError
+from qbench_kernels.errors import QbenchError
+
+_PRELOAD = (
+    "qbench.measure.preflight",
+    "qbench.measure.subject",
+    "transformers.models.llama.modeling_llama",  # brings in what all model classes share
+    "transformers.tokenization_utils_tokenizers",
+)
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(control: socket.socket) -> None:
+    """Requests are b"fork", with the worker's socket and log attached, and b"end <pid>"."""
+    try:
+        for module in _PRELOAD:
+            with suppress(ImportError):  # the worker that needs it reports the failure
+                importlib.import_module(module)
+        gc.freeze()
+        while True:
+            request, descriptors, _, _ = socket.recv_fds(control, 64, 2)
+            if not request:
+                return
+            if request == b"fork":
+                answer = os.fork()
+                if answer == 0:
+                    control.close()
+                    _work(*descriptors)
+                for descriptor in descriptors:
+                    os.close(descriptor)
+            else:
+                pid = int(request.split()[1])
+                os.kill(pid, signal.SIGKILL)
+                answer = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            control.sendall(str(answer).encode())
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _work(channel: int, log: int) -> NoReturn:
+    try:
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            with suppress(OSError):  # when memory runs out, the kernel should take a worker and spare the run
+                Path("/proc/self/oom_score_adj").write_text("1000")
+        _answer_calls(Connection(channel))
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _answer_calls(connection: Connection) -> None:
+    """A call names "module:function", "module:Class" to build the worker's object, or a method of that object."""
+    held: Any = None
+    while True:
+        target, arguments, wants_progress = connection.recv()
+        try:
+            module, _, name = target.rpartition(":")
+            function = getattr(importlib.import_module(module) if module else held, name)
+            if wants_progress:
+                arguments = (*arguments, lambda done: connection.send(("progress", done)))
+            result = function(*arguments)
+            if isinstance(function, type):
+                held, result = result, None
+            connection.send(("result", result))
+        except (QbenchError, NotFiniteError) as error:
+            connection.send(("raise", error))
+        except Exception as error:
+            connection.send(("crash", (f"{type(error).__name__}: {error}".strip(), traceback.format_exc())))
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])))

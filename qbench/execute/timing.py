@@ -1,0 +1,80 @@
+"""The order and the number of timing rounds."""
+
+import time
+from collections.abc import Callable
+
+from qbench.measure.inputs import Progress, Round
+from qbench.store.measurement import Measurement
+from qbench.store.samples import Samples, SpeedSamples, Timings
+from qbench.suite.schema import Speed
+
+# A gate is judged after `rounds` times each of these. Every look is a chance to be fooled by noise, so the number of
+# looks is fixed beforehand and the intervals are widened for it.
+LOOKS = (1, 2, 4, 8)
+_WARM_UP_TOKENS = 4
+_SETTLE_SECONDS = 0.02  # the OpenMP threads of the process that just ran spin for a moment before they sleep
+
+
+Timer = Callable[[int, int, int], Round]  # (batch, prompt, generate)
+
+
+class Rounds:
+    def __init__(
+        self,
+        speed: Speed,
+        machine: str,
+        enough: Callable[[list[SpeedSamples]], bool] | None,
+        progress: Progress = lambda _: None,
+    ) -> None:
+        self._speed, self._enough, self._progress = speed, enough, progress
+        self._samples = [
+            SpeedSamples(batch=batch, prompt=speed.prompt, generate=speed.generate, machine=machine, cell=Timings())
+            for batch in speed.batch
+        ]
+
+    def alternate(self, cell: Timer, baseline: Timer | None) -> Measurement:
+        """The two take turns, so that a change in the machine's load falls on both and leaves their ratio alone."""
+        sides = {"cell": cell} if baseline is None else {"cell": cell, "baseline": baseline}
+        looks = LOOKS if self._enough else LOOKS[:1]
+        for samples in self._samples:
+            samples.looks = len(looks)
+            samples.baseline = None if baseline is None else Timings()
+        for timer in sides.values():
+            self._warm_up(timer)
+        deadline, planned = time.monotonic() + self._speed.max_seconds, self._speed.rounds
+        for done in range(1, planned * looks[-1] + 1):
+            for samples in self._samples:
+                for side in sorted(sides, reverse=done % 2 == 0):
+                    self._take(sides[side], samples, getattr(samples, side))
+            self._progress(min(done / planned, 1))
+            at_look = done % planned == 0 and done // planned in looks
+            if done >= planned and time.monotonic() > deadline:
+                break
+            if at_look and (self._enough is None or self._enough(self._samples)):
+                return Measurement(samples=Samples(speed=self._samples))
+        return Measurement(samples=Samples(speed=self._samples), exhausted=self._enough is not None)
+
+    def in_turn(self, cell: Timer, unload_cell: Callable[[], object], baseline: Timer) -> Measurement:
+        for samples in self._samples:
+            samples.baseline, samples.alternated = Timings(), False
+        for half, (side, timer) in enumerate((("cell", cell), ("baseline", baseline))):
+            self._warm_up(timer)
+            for done in range(1, self._speed.rounds + 1):
+                for samples in self._samples:
+                    self._take(timer, samples, getattr(samples, side))
+                self._progress((half + done / self._speed.rounds) / 2)
+            unload_cell()
+        notice = (
+            "The cell and its baseline did not fit in memory together, so they were timed in turn. "
+            "A change in the machine's load between the two shows up in the speed-up."
+        )
+        return Measurement(samples=Samples(speed=self._samples), notices=[notice], exhausted=True)
+
+    def _warm_up(self, timer: Timer) -> None:
+        for batch in self._speed.batch:
+            timer(batch, self._speed.prompt, min(self._speed.generate, _WARM_UP_TOKENS))
+
+    def _take(self, timer: Timer, samples: SpeedSamples, timings: Timings) -> None:
+        time.sleep(_SETTLE_SECONDS)
+        for name, seconds in timer(samples.batch, samples.prompt, samples.generate)._asdict().items():
+            getattr(timings, name).append(seconds)

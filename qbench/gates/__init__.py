@@ -1,0 +1,1 @@
+"""Gates: limits on metrics, judged on stored results. Nothing here imports torch."""

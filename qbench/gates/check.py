@@ -1,0 +1,52 @@
+"""Refuses, before any work, a gate that could never judge anything."""
+
+from collections.abc import Iterable
+
+from qbench.compare import metrics
+from qbench.data.task_index import TaskEntry
+from qbench.gates.targets import matches
+from qbench.store.results import BASELINE
+from qbench.suite.schema import Document, Gate
+from qbench_quantizers.errors import QbenchError, did_you_mean
+
+_NEEDS_SECTION = {
+    **dict.fromkeys(metrics.FIDELITY_METRICS, "Add a [fidelity] section."),
+    **dict.fromkeys((*metrics.SPEED_METRICS, metrics.MEMORY_METRIC), "Add a [speed] section with that batch size."),
+}
+
+
+def check_gate(gate: Gate, document: Document, models: list[str], schemes: list[str], tasks: list[TaskEntry]) -> None:
+    _check_globs("models", gate.models, models)
+    _check_globs("schemes", gate.schemes, schemes)
+    if gate.schemes is None and schemes == [BASELINE]:
+        raise QbenchError("the suite has no quantized cell for this gate. List a scheme.")
+    measured = _measured_metrics(document, tasks)
+    undeclared = any(task.metrics is None and gate.metric.startswith(f"{task.name}.") for task in tasks)
+    if gate.metric in measured or undeclared:
+        return
+    name, _, batch = gate.metric.partition("@")
+    remedy = _NEEDS_SECTION.get(name, f"It measures {', '.join(measured[:40])}{', ...' if measured[40:] else ''}.")
+    if document.speed is not None and batch == str(document.speed.batch[0]) and name in measured:
+        remedy = f'The first batch size has no suffix: write "{name}".'
+    hint = "" if name in _NEEDS_SECTION else did_you_mean(gate.metric, measured)
+    raise QbenchError(f'metric: the suite does not measure "{gate.metric}".{hint} {remedy}')
+
+
+def _check_globs(key: str, globs: Iterable[str] | None, names: list[str]) -> None:
+    for glob in globs or ():
+        if not any(matches(glob, name, is_scheme=key == "schemes") for name in names):
+            raise QbenchError(
+                f'{key}: "{glob}" matches no cell.{did_you_mean(glob, names)} The {key} are {", ".join(names)}.'
+            )
+
+
+def _measured_metrics(document: Document, tasks: list[TaskEntry]) -> list[str]:
+    names = [*metrics.WEIGHT_METRICS, *(metrics.FIDELITY_METRICS if document.fidelity else ())]
+    batches = document.speed.batch if document.speed else []
+    for batch in batches:
+        suffix = metrics.batch_suffix(batch, batches)
+        names += [name + suffix for name in (*metrics.SPEED_METRICS, metrics.MEMORY_METRIC)]
+    for task in tasks:
+        if task.kind != "TAG":
+            names += metrics.task_metric_names(task.name, task.metrics or [])
+    return names

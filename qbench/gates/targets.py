@@ -1,0 +1,18 @@
+"""Which cells a gate applies to."""
+
+from qbench.store.results import BASELINE
+from qbench.suite.schema import Gate
+from qbench_quantizers.matching import glob_regex
+
+
+def matches(glob: str, name: str, *, is_scheme: bool) -> bool:
+    if glob.casefold() == name.casefold():
+        return True
+    # The float baseline is gated only by its own name: "*" means every quantized scheme.
+    return not (is_scheme and name == BASELINE) and glob_regex(glob.casefold()).fullmatch(name.casefold()) is not None
+
+
+def applies(gate: Gate, model: str, scheme: str) -> bool:
+    return any(matches(glob, model, is_scheme=False) for glob in gate.models or ["*"]) and any(
+        matches(glob, scheme, is_scheme=True) for glob in gate.schemes or ["*"]
+    )

@@ -1,0 +1,84 @@
+"""How far a model's next-token distribution is from the baseline's."""
+
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from qbench.measure import reference
+from qbench.measure.inputs import NotFiniteError, Progress, Windows
+from qbench.measure.windows import PROTOCOL
+from qbench.store.measurement import Measurement
+from qbench.store.samples import Samples, WindowSamples
+
+_CHUNK_ELEMENTS = 1 << 19  # logits that are compared at once; small enough to stay in the cache
+
+LogitPairs = Iterable[tuple[torch.Tensor, torch.Tensor]]  # (the baseline's, the cell's), for each window
+
+
+def record_baseline(model: Any, windows: Windows, file: IO[bytes]) -> LogitPairs:
+    for ids in _batches(model, windows):
+        frame, logits = reference.record(model, ids)
+        reference.write_frame(file, frame)
+        yield logits, logits
+
+
+def against_reference(model: Any, head: reference.Frame | None, windows: Windows, file: IO[bytes]) -> LogitPairs:
+    for ids, frame in zip(_batches(model, windows), reference.read_frames(file), strict=True):
+        yield reference.replay(model, head, frame, ids), reference.window_logits(model, ids)
+
+
+@torch.inference_mode()
+def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) -> Measurement:
+    means, token_kls = [], []
+    for number, (ids, (expected, actual)) in enumerate(zip(windows.ids, pairs, strict=True), start=1):
+        figures = compare_logits(expected[0, :-1], actual[0, :-1], torch.tensor(ids[1:], device=actual.device))
+        if not figures.isfinite().all():
+            raise NotFiniteError(f"the logits in window {number} are not finite")
+        means.append(figures.mean(dim=1).tolist())
+        token_kls.append(figures[0].numpy().copy())
+        progress(number / len(windows.ids))
+    kl, nll, top1 = (list(column) for column in zip(*means, strict=True))
+    samples = WindowSamples(
+        fingerprint=windows.fingerprint,
+        positions=[len(ids) - 1 for ids in windows.ids],
+        kl=kl,
+        nll=nll,
+        top1=top1,
+        kl_p99=float(np.quantile(np.concatenate(token_kls), 0.99)),
+    )
+    protocol = {
+        "name": PROTOCOL,
+        "tokens": sum(map(len, windows.ids)),
+        "context": len(windows.ids[0]),
+        "windows": len(windows.ids),
+        "special_tokens": "none added",
+        "fingerprint": windows.fingerprint,
+    }
+    return Measurement(samples=Samples(fidelity=samples), protocol=protocol, notices=windows.notices)
+
+
+def compare_logits(expected: torch.Tensor, actual: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """[positions, vocabulary] twice -> float64 [3, positions]: KL(expected || actual), actual's NLL, top-1 agreement."""
+    step = max(1, _CHUNK_ELEMENTS // expected.shape[1])
+    wide = torch.float32 if expected.device.type == "mps" else torch.float64
+    chunks = []
+    for left, right, target in zip(expected.split(step), actual.split(step), targets.split(step), strict=True):
+        log_p, log_q = left.float().log_softmax(dim=1), right.float().log_softmax(dim=1)
+        p = log_p.exp()
+        terms = (log_p - log_q).mul_(p)
+        kl = terms.sum(dim=1, dtype=wide)
+        if not kl.isfinite().all():  # a token that the model masks with -inf adds nothing
+            kl = terms.masked_fill_((p == 0) & ~log_q.isnan(), 0).sum(dim=1, dtype=wide)
+        # float32 leaves each distribution's total off 1 by some 1e-7, which is not small beside an 8-bit format's KL.
+        total_p, total_q = p.sum(dim=1, dtype=wide), log_q.exp().sum(dim=1, dtype=wide)
+        kl = (kl / total_p + (total_q / total_p).log()).clamp(min=0)
+        nll = -log_q.gather(1, target[:, None])[:, 0]
+        agree = left.argmax(dim=1) == right.argmax(dim=1)
+        chunks.append(torch.stack([part.cpu().double() for part in (kl, nll, agree)]))
+    return torch.cat(chunks, dim=1)
+
+
+def _batches(model: Any, windows: Windows) -> Iterator[torch.Tensor]:
+    return (torch.tensor([ids], device=model.device) for ids in windows.ids)

@@ -1,0 +1,55 @@
+"""What the parent hands to a worker. Importing this needs no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from qbench.data.sources import DataRoots
+from qbench.data.task_index import TaskEntry
+
+Progress = Callable[[float], None]  # called with the share done
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The token ids on which fidelity is measured."""
+
+    ids: list[list[int]]
+    fingerprint: str
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class DataAccess:
+    roots: DataRoots
+    scratch: Path  # where the `datasets` library unpacks local data, in a folder for each content
+    stamps: dict[str, str]  # source -> stamp, as far as known
+
+
+@dataclass(frozen=True)
+class TaskRequest:
+    entries: list[TaskEntry]  # the task or group, then its members
+    limit: int | None
+    fewshot: int | None
+    trust_remote_code: bool
+
+    @property
+    def name(self) -> str:
+        return self.entries[0].name
+
+
+class Round(NamedTuple):
+    """Seconds."""
+
+    first_token: float  # from the request to its first token
+    prefill: float  # from the start of the prompt's forward pass to that token
+    decode: float  # from that token to the last
+
+
+class DataUnavailableError(Exception):
+    """The data cannot be reached. The message holds the remedy."""
+
+
+class NotFiniteError(Exception):
+    """The model produced NaN or an infinity."""

@@ -1,0 +1,119 @@
+"""Loads checkpoints through transformers, refusing those that would give figures with no meaning."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from qbench_kernels.errors import QbenchError
+
+_SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def resolve_device(requested: str) -> torch.device:
+    if requested == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = requested.partition(":")
+    present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}[kind]
+    if int(index or 0) >= present:
+        raise QbenchError(f"--device {requested}: torch finds {present or 'no'} {kind} devices. Use --device cpu.")
+    return torch.device(requested)
+
+
+def load_config(folder: Path, trust_remote_code: bool) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise _refusal(error, "config.json cannot be read") from None
+    if getattr(config, "quantization_config", None):
+        raise QbenchError("the checkpoint is already quantized, so it cannot be a baseline. Name its float original.")
+    # transformers will build a "causal" model from an encoder, whose positions then see the tokens to be predicted.
+    encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if encoder or getattr(config, "is_encoder_decoder", False):
+        raise QbenchError(f'"{config.model_type}" is not a causal language model, the only kind that suites measure.')
+    return config
+
+
+def load_skeleton(folder: Path, dtype: str | None, trust_remote_code: bool) -> Any:
+    """The model's structure with no weights behind it."""
+    config = load_config(folder, trust_remote_code)
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(
+                config, dtype=getattr(torch, dtype or "float32"), trust_remote_code=trust_remote_code
+            )
+    except ValueError as error:
+        raise _refusal(error, f'transformers cannot build a causal language model from "{config.model_type}"') from None
+
+
+def checkpoint_dtype(folder: Path, config: Any) -> torch.dtype:
+    """The dtype of most stored weights. A config often names none, or a wrong one."""
+    elements: Counter[torch.dtype] = Counter()
+    for path in list(folder.glob("model*.safetensors")) or folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118 - it is no dict
+                part = file.get_slice(name)
+                if part.get_dtype() in _SAFETENSORS_DTYPES:
+                    elements[_SAFETENSORS_DTYPES[part.get_dtype()]] += torch.Size(part.get_shape()).numel()
+    if elements:
+        return elements.most_common(1)[0][0]
+    declared = getattr(config, "dtype", None)
+    return declared if isinstance(declared, torch.dtype) else torch.float32
+
+
+def load_model(
+    folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool
+) -> tuple[Any, torch.dtype]:
+    """The model, and the checkpoint's dtype. The default dtype is float32 on a CPU and the checkpoint's elsewhere."""
+    config = load_config(folder, trust_remote_code)
+    try:
+        stored = checkpoint_dtype(folder, config)
+        chosen = getattr(torch, dtype) if dtype else torch.float32 if device.type == "cpu" else stored
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=chosen, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    except MemoryError:
+        raise
+    except Exception as error:  # safetensors, pickle and transformers each have their own
+        raise _refusal(error, "the weights cannot be loaded") from None
+    if missing := sorted(report["missing_keys"]):
+        raise QbenchError(
+            f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}; they would be random."
+        )
+    if device.type == "cpu":
+        # One tensor left in the file's mapping would keep all of its pages resident after the rest are packed.
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
+    return model.to(device).eval().requires_grad_(False), stored
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    remedy = "Save the tokenizer beside the model, or remove [fidelity] and [tasks]"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        raise _refusal(error, f"its tokenizer cannot be loaded. {remedy}. The cause") from None
+    # With no files to read, transformers makes up a tokenizer that holds only special tokens.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        raise QbenchError(f"it has no tokenizer. {remedy}.")
+    return tokenizer
+
+
+def max_positions(config: Any) -> int | None:
+    text = config.get_text_config()
+    names = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len")
+    return next((limit for name in names if isinstance(limit := getattr(text, name, None), int) and limit > 0), None)
+
+
+def _refusal(error: Exception, what: str) -> QbenchError:
+    if "trust_remote_code" in str(error):
+        return QbenchError("the checkpoint comes with its own code. Pass --trust-remote-code if you trust it.")
+    return QbenchError(f"{what}: {(str(error).strip() or type(error).__name__).splitlines()[0]}")

@@ -1,0 +1,80 @@
+"""What a worker checks and prepares before any weights are loaded."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qbench.measure import loading
+from qbench.measure.inputs import DataAccess, DataUnavailableError, TaskRequest, Windows
+from qbench.measure.weights import plan_rows
+from qbench.measure.windows import cut_windows
+from qbench.store.cache import Cache
+from qbench.store.samples import PlanRow
+from qbench.suite.schema import DatasetText
+from qbench_kernels import core
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.model import plan_model
+from qbench_quantizers.scheme import Scheme
+
+
+def describe_runtime(device: str) -> dict[str, Any]:
+    resolved = loading.resolve_device(device)
+    return {
+        "device": resolved.type,
+        "device_name": torch.cuda.get_device_name(resolved) if resolved.type == "cuda" else None,
+        "devices": torch.cuda.device_count() if resolved == torch.device("cuda") else 1,
+        "threads": torch.get_num_threads(),
+        "kernels": core.describe(),
+    }
+
+
+@dataclass(frozen=True)
+class Inspector:
+    """Questions about a model that its config and tokenizer can answer."""
+
+    folder: Path
+    dtype: str | None
+    trust_remote_code: bool
+
+    def plan(self, scheme: Scheme | None) -> list[PlanRow]:
+        return plan_rows(plan_model(self._skeleton(), scheme))
+
+    def max_positions(self) -> int | None:
+        return loading.max_positions(loading.load_config(self.folder, self.trust_remote_code))
+
+    def check_tokenizer(self) -> None:
+        loading.load_tokenizer(self.folder, self.trust_remote_code)
+
+    def windows(self, text: str, tokens: int, context: int) -> Windows:
+        ids = loading.load_tokenizer(self.folder, self.trust_remote_code).encode(text, add_special_tokens=False)
+        return cut_windows(ids, tokens, context, self._skeleton())
+
+    def _skeleton(self) -> Any:
+        return loading.load_skeleton(self.folder, self.dtype, self.trust_remote_code)
+
+
+def prepare_data(source: TaskRequest | DatasetText, access: DataAccess, cache: Cache) -> dict[str, Any]:
+    """A task's fingerprint or a data set's text, or else why it is unavailable; and the stamps of what was read."""
+    # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
+    from qbench.measure.datasets import DataLoader, dataset_text
+
+    loader = DataLoader(access, cache)
+    content = unavailable = None
+    try:
+        if isinstance(source, DatasetText):
+            content = dataset_text(loader, source)
+        else:
+            from qbench.measure.tasks import fingerprint_task
+
+            content = fingerprint_task(source, loader)
+    except DataUnavailableError as error:
+        unavailable = str(error)
+    except ImportError as error:
+        unavailable, loader.volatile = f"it needs a package that is not installed: {error}", True
+    except QbenchError:
+        raise
+    except Exception as error:  # a task file can fail in any way
+        raise QbenchError(f"it cannot be loaded: {type(error).__name__}: {error}") from error
+    return {"content": content, "unavailable": unavailable, "stamps": loader.used, "volatile": loader.volatile}

@@ -1,0 +1,64 @@
+"""Quantizes a model, and takes size and error from the bytes that were stored."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from qbench.measure.loading import dtype_name
+from qbench.store.measurement import Weights
+from qbench.store.samples import PlanRow
+from qbench_quantizers.model import kernel_paths, plan_model, quantize
+from qbench_quantizers.packed import PackedTensor
+from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.scheme import Scheme
+
+_CHUNK_ELEMENTS = 1 << 20
+
+
+def plan_rows(plan: Plan, errors: Mapping[str, dict[str, float]] | None = None) -> list[PlanRow]:
+    fields = [name for name in PlanRow.model_fields if not name.startswith("squared_")]
+    return [
+        PlanRow(**{name: getattr(entry, name) for name in fields}, **(errors or {}).get(entry.name, {}))
+        for entry in plan.entries
+    ]
+
+
+def quantize_and_weigh(model: Any, scheme: Scheme | None, stored_dtype: torch.dtype | None) -> Weights:
+    dtype = dtype_name(model.dtype)
+    errors: dict[str, dict[str, float]] = {}
+    seconds = 0.0
+
+    def observe(entry: PlanEntry, weight: torch.Tensor, packed: PackedTensor) -> None:
+        nonlocal seconds
+        start = time.perf_counter()
+        errors[entry.name] = _squared_sums(weight, packed)
+        seconds -= time.perf_counter() - start
+
+    if scheme is None:
+        plan = plan_model(model, None)
+    else:
+        start = time.perf_counter()
+        plan = quantize(model, scheme, observe=observe)
+        seconds += time.perf_counter() - start
+    return Weights(
+        plan=plan_rows(plan, errors),
+        quantize_seconds=seconds,
+        dtype=dtype,
+        checkpoint_dtype=stored_dtype and dtype_name(stored_dtype),
+        checkpoint_bytes=stored_dtype and plan.numel * stored_dtype.itemsize,
+        head=plan.head_format or dtype,
+        kernels=kernel_paths(model),
+    )
+
+
+def _squared_sums(weight: torch.Tensor, packed: PackedTensor) -> dict[str, float]:
+    rows, columns = weight.shape
+    error = signal = 0.0
+    for indices in torch.arange(rows, device=weight.device).split(max(1, _CHUNK_ELEMENTS // columns)):
+        original = weight.detach()[indices].cpu().double().flatten()
+        difference = packed.decode_rows(indices, torch.float32).cpu().flatten() - original
+        error += float(difference @ difference)
+        signal += float(original @ original)
+    return {"squared_error": error, "squared_weight": signal}

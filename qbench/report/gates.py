@@ -1,0 +1,60 @@
+"""Gate outcomes in a terminal, and cells as JUnit XML."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+from rich.console import Console
+from rich.text import Text
+
+from qbench.report.text import visible
+from qbench.store.files import write_text
+from qbench.store.results import Cell
+
+STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "inconclusive": "yellow", "skipped": "yellow"}
+
+
+def explain_cell(cell: Cell) -> list[str]:
+    """Why a cell did not pass, a line for each cause."""
+    causes = [cell.reason] if cell.status in ("error", "skipped") else [cell.failure]
+    causes += [gate.message for gate in cell.gates if gate.status in ("failed", "inconclusive")]
+    return [visible(cause) for cause in causes if cause]
+
+
+def print_gates(cells: list[Cell], console: Console) -> None:
+    for cell in cells:
+        lines: list[tuple[str, str]] = [(gate.status, gate.message) for gate in cell.gates]
+        if cause := cell.reason if cell.status in ("error", "skipped") else cell.failure:
+            lines.insert(0, (cell.status, cause))
+        for status, message in lines:
+            label = (f"{status.upper():<12} ", STATUS_STYLES[status])
+            console.print(Text.assemble(label, visible(f"{cell.id}: {message}")), soft_wrap=True)
+
+
+def write_junit(path: Path, suite: str, cells: list[Cell], unreached: list[str]) -> None:
+    root = ElementTree.Element("testsuites")
+    group = ElementTree.SubElement(root, "testsuite", name=_xml(suite), tests=str(len(cells) + len(unreached)))
+    for cell in cells:
+        case = ElementTree.SubElement(group, "testcase", classname=_xml(suite), name=_xml(cell.id))
+        properties = ElementTree.SubElement(case, "properties")
+        for name, metric in cell.metrics.items():
+            if metric.value is not None:
+                ElementTree.SubElement(properties, "property", name=_xml(name), value=repr(metric.value))
+        if not cell.accepted:
+            causes = [_xml(line) for line in explain_cell(cell)] or [cell.status]
+            tag = "error" if cell.status == "error" else "failure"
+            ElementTree.SubElement(case, tag, message=causes[0], type=cell.status).text = "\n".join(causes)
+        if cell.gates:
+            output = (_xml(f"{gate.status}: {gate.message}") for gate in cell.gates)
+            ElementTree.SubElement(case, "system-out").text = "\n".join(output)
+    for cell_id in unreached:
+        case = ElementTree.SubElement(group, "testcase", classname=_xml(suite), name=_xml(cell_id))
+        ElementTree.SubElement(case, "skipped", message="the run ended before this cell")
+    for count, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        group.set(count, str(len(group.findall(f"testcase/{tag}"))))
+    ElementTree.indent(root)
+    write_text(path, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n")
+
+
+def _xml(text: str) -> str:
+    """XML 1.0 has no way to write control characters, or these two."""
+    return visible(text).replace("\ufffe", r"\ufffe").replace("\uffff", r"\uffff")

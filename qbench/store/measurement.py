@@ -1,0 +1,25 @@
+"""What one measurement of one cell leaves in the cache. A cell is assembled from these."""
+
+from typing import Any
+
+from qbench.store.samples import PlanRow, Record, Samples
+
+
+class Weights(Record):
+    plan: list[PlanRow]
+    quantize_seconds: float
+    dtype: str
+    checkpoint_dtype: str | None = None
+    checkpoint_bytes: int | None = None
+    head: str | None = None
+    kernels: dict[str, str] = {}
+
+
+class Measurement(Record):
+    weights: Weights | None = None
+    samples: Samples = Samples()
+    protocol: dict[str, Any] = {}
+    notices: list[str] = []
+    exhausted: bool = False  # timing stopped at its cap, so taking it again would give no more rounds
+    failure: str | None = None  # the model gave figures that are not finite, which fails the cell
+    unavailable: str | None = None  # it cannot be measured here, which fails nothing

@@ -1,0 +1,150 @@
+"""The keys of a suite file, with their types and defaults."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+BUILTIN_TEXT = "builtin:python-docs"
+
+
+def lower_keys(table: Any) -> Any:
+    if not isinstance(table, dict):
+        return table
+    lowered = {str(key).lower(): value for key, value in table.items()}
+    if len(lowered) < len(table):
+        raise ValueError("a key is given twice, in different letter case. Remove one")
+    return lowered
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | dict) else [value]
+
+
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1)]
+Names = Annotated[list[Text], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keys_in_any_case(cls, table: Any) -> Any:
+        return lower_keys(table)
+
+
+class Model(Section):
+    path: Text
+    name: Text | None = None
+    revision: Text | None = None
+    dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_lower)] = None
+
+
+class DatasetText(Section):
+    dataset: Text
+    config: Text | None = None
+    split: Text = "test"
+    column: Text = "text"
+
+
+class Fidelity(Section):
+    text: Text | DatasetText = BUILTIN_TEXT
+    tokens: Annotated[int, Field(ge=2)] = 4096
+    context: Annotated[int, Field(ge=2)] = 512
+
+
+class Tasks(Section):
+    names: Names = ["builtin_cloze"]
+    limit: Count | None = None
+    fewshot: Annotated[int, Field(ge=0)] | None = None
+    include_path: Text | None = None
+
+
+class Speed(Section):
+    batch: Annotated[list[Count], BeforeValidator(_listed), Field(min_length=1)] = [1]
+    prompt: Count = 128
+    generate: Count = 32
+    rounds: Count = 6
+    max_seconds: Annotated[float, Field(gt=0)] = 120.0
+
+    @field_validator("batch")
+    @classmethod
+    def _distinct(cls, batch: list[int]) -> list[int]:
+        if len(set(batch)) < len(batch):
+            raise ValueError("a batch size is listed twice. Remove one")
+        return batch
+
+
+class Gate(Section):
+    metric: Text
+    models: Names | None = None
+    schemes: Names | None = None
+    max: float | None = None
+    min: float | None = None
+    max_regression: float | str | None = None
+    inconclusive: Annotated[Literal["fail", "warn"], BeforeValidator(_lower)] = "fail"
+
+    @property
+    def regression_limit(self) -> tuple[float, bool]:
+        """The limit, and whether it is a share of the earlier value."""
+        if isinstance(self.max_regression, str):
+            return float(self.max_regression.strip().removesuffix("%")) / 100, True
+        return self.max_regression or 0.0, False
+
+    @field_validator("max_regression")
+    @classmethod
+    def _an_allowance(cls, limit: float | str | None) -> float | str | None:
+        if isinstance(limit, str) and not re.fullmatch(r"\s*[0-9]{1,9}(\.[0-9]{1,9})?\s*%\s*", limit):
+            raise ValueError(
+                f'write a percentage as "10%", or an absolute amount as 0.01 with no quotes; not "{limit}"'
+            )
+        if isinstance(limit, float) and limit < 0:
+            raise ValueError("it is how much worse the metric may become, so it cannot be negative")
+        return limit
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if self.max is None and self.min is None and self.max_regression is None:
+            raise ValueError("a gate needs a limit. Add max, min or max_regression")
+        if self.max is not None and self.min is not None and self.min > self.max:
+            raise ValueError("min is above max, so nothing can pass. Swap them")
+        return self
+
+
+class Document(Section):
+    models: Annotated[list[Model], Field(min_length=1)]
+    schemes: Names
+    scheme: dict[str, dict[str, Any]] = {}
+    fidelity: Fidelity | None = None
+    tasks: Tasks | None = None
+    speed: Speed | None = None
+    gates: list[Gate] = []
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _paths_as_tables(cls, models: Any) -> Any:
+        entries = models if isinstance(models, list) else [models]
+        return [{"path": entry} if isinstance(entry, str) else entry for entry in entries]
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if len(self.models) * (len(self.schemes) + 1) > 10_000:
+            raise ValueError("the suite declares more than 10,000 cells. Split it")
+        return self
+
+
+SECTIONS: dict[str, type[Section]] = {
+    "": Document,
+    "models": Model,
+    "fidelity": Fidelity,
+    "text": DatasetText,
+    "tasks": Tasks,
+    "speed": Speed,
+    "gates": Gate,
+}
