@@ -1,6 +1,7 @@
 """Packed weights as torch tensors: encode one, decode it, or multiply by it."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -112,6 +113,12 @@ def encode(
         planes = _encode_planes(weight, format, importances if format.uses_importance else None)
     except QbenchError as error:
         raise QbenchError(f"{name or 'weight'}: {error}") from None
+    if format.uses_importance and importances is not None and importances.size and not importances.any(-1).all():
+        warnings.warn(
+            f"{name or 'weight'}: a matrix's importance is all zeros, so {format.name} may store zeros for it. "
+            "Give ones for a matrix that calibration never reached.",
+            stacklevel=2,
+        )
     device = weight.device if isinstance(weight, Tensor) else "cpu"
     return PackedTensor(format, weight.shape, {key: torch.from_numpy(p).to(device) for key, p in planes.items()})
 

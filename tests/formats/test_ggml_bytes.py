@@ -16,6 +16,7 @@ from qbench_quantizers.packed import encode
 from sample_weights import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 
 
+@pytest.mark.filterwarnings("ignore:.*importance is all zeros")
 @pytest.mark.usefixtures("back_end")
 @pytest.mark.parametrize("kind", GGML_TYPES)
 def test_bytes_equal_llama_cpp(kind):

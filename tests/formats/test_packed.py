@@ -49,6 +49,13 @@ def test_a_bad_importance_is_explained(name, importance, message):
         encode(torch.ones(3, 2, 256), name, importance, name="experts")
 
 
+def test_an_expert_with_no_importance_is_a_warning():
+    importance = torch.ones(3, 256)
+    importance[1] = 0
+    with pytest.warns(UserWarning, match="^experts: a matrix's importance is all zeros"):
+        encode(torch.ones(3, 2, 256), "q4_k", importance, name="experts")
+
+
 def test_one_importance_serves_a_whole_stack():
     weight, importance = sample_weight("normal", 6, 256), sample_importance("spread", 256)
     assert (
