@@ -27,6 +27,7 @@ class Column:
     decisive: bool = False  # its interval is shown even where room is short
     overview_title: str | None = None
     key: str | None = None
+    attached: bool = False  # a table is not split between this column and the one before, if that can be helped
 
 
 @dataclass(frozen=True)
@@ -118,15 +119,16 @@ def _fidelity_group() -> Group:
 
 def _task_group(task: Task) -> Group:
     columns = []
-    for score in task.scores:
+    for score in sorted(task.scores, key=lambda score: score != task.headline):
         key, rank = f"{task.name}.{score}", Rank.OVERVIEW if score == task.headline else Rank.BRIEF
         columns += [
             _metric(key, score, text.score, rank, overview_title=f"{task.name} {score}"),
-            _metric(f"{key}.delta", f"{score} change", text.change, Rank.BRIEF, decisive=True),
+            replace(_metric(f"{key}.delta", f"{score} change", text.change, Rank.BRIEF, decisive=True), attached=True),
             _metric(f"{key}.recovery", f"{score} kept", text.percent),
         ]
-    flips = _metric(f"{task.name}.flips", "flips", text.percent, Rank.BRIEF)
-    return Group(f"Task {task.name}", [*columns, flips])
+        if score == task.headline:
+            columns.append(_metric(f"{task.name}.flips", "flips", text.percent, Rank.BRIEF))
+    return Group(f"Task {task.name}", columns)
 
 
 def _speed_groups(cells: list[Cell]) -> list[Group]:

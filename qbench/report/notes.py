@@ -130,7 +130,7 @@ def environment(results: Results) -> list[tuple[str, str]]:
 
 def _settings(settings: Mapping[str, Any]) -> str:
     kept = (_setting(key, value) for key, value in settings.items() if value not in (None, [], {}))
-    return ", ".join(f"{key} {value}" for key, value in kept)
+    return "; ".join(f"{key}: {value}" for key, value in kept)
 
 
 def _setting(key: str, value: Any) -> tuple[str, str]:

@@ -20,6 +20,7 @@ _LEFT, _TOP, _RIGHT, _BELOW = 62.0, 10.0, 12.0, 44.0
 _WIDE = 956.0  # two plots side by side
 _ZERO_STRIP = 34.0
 _LONGEST_LABEL = 22  # characters; a longer name becomes a number, explained under the plot
+_LINEAR_SPEED_RANGE = 6
 _NAME_REACH = 90.0
 # Okabe and Ito's colours, which colour-blind readers can tell apart, less their yellow. Then they repeat, dashed.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#333333", "#e69f00", "#56b4e9")
@@ -70,6 +71,9 @@ def front_plot(front: Front) -> Plot:
     x_values = [value for cell in cells for value in _extent(cell, against)]
     x_axis = linear_axis(x_values, frame.left, frame.right, from_zero=against.kind == "size")
     x_title, x_show = _x_wording(against, max(x_values))
+    # One noisy timing would otherwise press every point into a corner.
+    if against.kind == "speed" and 0 < _LINEAR_SPEED_RANGE * min(x_values) < max(x_values):
+        x_axis, x_title = log_axis(x_values, frame.left, frame.right), f"{x_title} (log scale)"
     y_pixel, y_ticks, axis_break, log = _quality_axis(quality, cells, frame)
     plot = Plot(
         title=front.title,

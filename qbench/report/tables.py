@@ -27,6 +27,7 @@ class FilledColumn:
     title: str
     numeric: bool
     entries: list[Entry]  # one for each cell
+    attached: bool
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Comparison:
 
     def _fill(self, column: Column, with_interval: bool) -> FilledColumn:
         entries = [self._entry(column, cell, with_interval) for cell in self.cells]
-        return FilledColumn(column.title, column.show is not None, entries)
+        return FilledColumn(column.title, column.show is not None, entries, column.attached)
 
     def _entry(self, column: Column, cell: Cell, with_interval: bool) -> Entry:
         found = column.read(cell)

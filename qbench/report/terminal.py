@@ -122,14 +122,20 @@ def _print_model(model: ModelReport, out: _Printer) -> None:
 
 def _split(table: Table, room: int, out: _Printer) -> list[_Block]:
     """The table as one block, or as several where it is wider than the room."""
-    bands = _fit([_column(column, out) for column in table.columns], room, _GAP)
+    blocks: list[_Block] = []
+    for column in table.columns:
+        block = _column(column, out)
+        if column.attached and blocks and blocks[-1].width + len(_GAP) + block.width <= room:
+            block = _join([blocks.pop(), block])
+        blocks.append(block)
+    title = out.safe(table.title)
     return [
-        _Block(
-            [_GAP.join(parts) for parts in zip(*(block.lines for block in band), strict=True)],
-            out.safe(table.title) + (", continued" if index else ""),
-        )
-        for index, band in enumerate(bands)
+        _join(band, title + (", continued" if index else "")) for index, band in enumerate(_fit(blocks, room, _GAP))
     ]
+
+
+def _join(blocks: list[_Block], title: str = "") -> _Block:
+    return _Block([_GAP.join(parts) for parts in zip(*(block.lines for block in blocks), strict=True)], title)
 
 
 def _fit(blocks: list[_Block], room: int, gap: str) -> list[list[_Block]]:

@@ -64,6 +64,16 @@ def test_zero_lies_beyond_a_break_in_the_log_axis():
     assert size_plot([("a", 2, 0.01), ("b", 1, 0.1)]).axis_break is None
 
 
+def test_speeds_far_apart_get_a_log_axis():
+    cells = sample_cells(RECIPES[:1])
+    assert "log" not in front_plot(find_fronts(cells)[1]).x_title
+    cells[1].metrics["decode_speedup"] = Metric(value=4, low=1, high=16)
+    plot = front_plot(find_fronts(cells)[1])
+    (left, _), (right, _) = plot.markers[1].bars[0]
+    assert "log scale" in plot.x_title
+    assert plot.markers[1].at[0] == pytest.approx((left + right) / 2)
+
+
 def test_a_failed_cell_is_drawn_off_the_front():
     plot = front_plot(find_fronts(troubled_results().cells)[0])
     (failed,) = (marker for marker in plot.markers if marker.kind == "unranked")

@@ -124,7 +124,7 @@ def test_figures_land_under_their_titles(read):
     assert "(2) no interval: too few rounds." in page.text
     assert page.field("int8", "kernel") == "fused avx512"
     assert page.field("int8", "energy_joules") == "12.3"
-    for words in ("Runs in float32", "torch 2.13.0", "context 512", "batch 8"):
+    for words in ("Runs in float32", "torch: 2.13.0", "context: 512", "batch 8"):
         assert words in page.text
 
 

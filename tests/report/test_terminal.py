@@ -45,6 +45,12 @@ def test_every_width_fits_and_loses_no_figure(width):
     assert f"{results.cells[2].value('decode_speedup@8'):.2f}x" in figures(output, "q4_k_m")
 
 
+def test_a_split_keeps_a_score_beside_its_change():
+    output = printed(print_comparison, results_of(sample_cells(RECIPES)), 80)
+    assert "Task arc_easy, continued" in output
+    assert re.search(r"\nscheme +acc_norm +change 95% interval\n", output)
+
+
 def test_a_name_wider_than_the_terminal_stays_whole():
     name = "very-long-" * 12
     output = printed(print_comparison, results_of(sample_cells([Recipe(name)])), 80)
