@@ -60,7 +60,7 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
 
 
 def compare_logits(expected: torch.Tensor, actual: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """[positions, vocabulary] twice -> float64 [3, positions]: KL(expected || actual), actual's NLL, top-1 agreement."""
+    """[positions, vocabulary] twice -> float64 [3, positions]: KL(expected || actual), NLL, top-1 agreement."""
     step = max(1, _CHUNK_ELEMENTS // expected.shape[1])
     wide = torch.float32 if expected.device.type == "mps" else torch.float64
     chunks = []

@@ -39,7 +39,7 @@ class ScoredModel(TemplateLM):  # type: ignore[misc]
             if token is not None:
                 return int(token)
         raise QbenchError(
-            "the task scores text with no context, and the tokenizer has no BOS or EOS token to stand in."
+            "the task scores text with no context, which needs a tokenizer with BOS or EOS."
         )
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:

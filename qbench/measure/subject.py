@@ -36,7 +36,7 @@ class Subject:
             self._head_file = tempfile.TemporaryFile(dir=self._cache.folder)  # noqa: SIM115 - goes with the process
             reference.write_frame(self._head_file, head)
             del head
-        return Measurement(weights=quantize_and_weigh(self._model, scheme, self._stored_dtype))
+        return quantize_and_weigh(self._model, scheme, self._stored_dtype)
 
     def memory(self, speed: Speed, machine: str) -> Measurement:
         if self._device.type not in ("cpu", "cuda"):

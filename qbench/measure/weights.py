@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from qbench.measure.loading import dtype_name
-from qbench.store.measurement import Weights
+from qbench.store.measurement import Measurement, Weights
 from qbench.store.samples import PlanRow
 from qbench_quantizers.model import kernel_paths, plan_model, quantize
 from qbench_quantizers.packed import PackedTensor
@@ -25,7 +25,7 @@ def plan_rows(plan: Plan, errors: Mapping[str, dict[str, float]] | None = None) 
     ]
 
 
-def quantize_and_weigh(model: Any, scheme: Scheme | None, stored_dtype: torch.dtype | None) -> Weights:
+def quantize_and_weigh(model: Any, scheme: Scheme | None, stored_dtype: torch.dtype | None) -> Measurement:
     dtype = dtype_name(model.dtype)
     errors: dict[str, dict[str, float]] = {}
     seconds = 0.0
@@ -42,7 +42,7 @@ def quantize_and_weigh(model: Any, scheme: Scheme | None, stored_dtype: torch.dt
         start = time.perf_counter()
         plan = quantize(model, scheme, observe=observe)
         seconds += time.perf_counter() - start
-    return Weights(
+    weights = Weights(
         plan=plan_rows(plan, errors),
         quantize_seconds=seconds,
         dtype=dtype,
@@ -51,6 +51,7 @@ def quantize_and_weigh(model: Any, scheme: Scheme | None, stored_dtype: torch.dt
         head=plan.head_format or dtype,
         kernels=kernel_paths(model),
     )
+    return Measurement(weights=weights, notices=list(plan.notices))
 
 
 def _squared_sums(weight: torch.Tensor, packed: PackedTensor) -> dict[str, float]:

@@ -1,0 +1,68 @@
+"""Fixtures for running suites on tiny checkpoints."""
+
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def _tiny_checkpoint(tmp_path_factory):
+    from suite_files import save_checkpoint
+
+    return save_checkpoint(tmp_path_factory.mktemp("checkpoint"))
+
+
+@pytest.fixture(scope="session")
+def _shared_server(tmp_path_factory):
+    """Starting a fork server costs the import of transformers, so runs in this process share one."""
+    from qbench.execute.workers import ForkServer
+
+    class SharedServer(ForkServer):
+        def close(self):
+            pass
+
+    server = SharedServer({"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path_factory.mktemp("datasets"))})
+    yield server
+    ForkServer.close(server)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, _tiny_checkpoint, _shared_server):
+    """The working folder of a user with a checkpoint in ./tiny, an empty cache, and no hub."""
+    folder = tmp_path / "project"
+    shutil.copytree(_tiny_checkpoint, folder / "tiny")
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("QBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("QBENCH_DATA_DIR", raising=False)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_DATASETS_CACHE", _shared_server._environment["HF_DATASETS_CACHE"])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("qbench.execute.engine.ForkServer", lambda: _shared_server)
+    monkeypatch.setattr("qbench.cli.plan.ForkServer", lambda: _shared_server)
+    return folder
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. Returns its exit code and all that it printed."""
+    from qbench.cli.app import invoke
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = invoke([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        return SimpleNamespace(code=code, output=printed.out + printed.err)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """Public data sets, laid out as for --data-dir."""
+    folder = os.environ.get("QBENCH_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs WikiText-2 and ARC: set QBENCH_TEST_DATA to a folder of data sets laid out as <org>/<name>/")
+    return Path(folder).absolute()
