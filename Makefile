@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := pyproject.toml constraints.txt $(shell find kernels/cpu -type f)
+
+.PHONY: run test lint bench
+
+# ARGS is passed on: make run ARGS="--data-dir ~/datasets", make test ARGS="-k formats".
+run: .venv/.installed
+	$(BIN)/qbench run suites/llm.toml $(ARGS)
+
+test: .venv/.installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Run it on an otherwise idle machine.
+bench: .venv/.installed-dev
+	$(BIN)/python -m pytest $(or $(ARGS),benchmarks)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	@$(BIN)/python -c "from qbench_kernels import core; print('Installed. Kernels:', core.describe())"
+	@touch $@
+
+.venv/.installed-dev: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	@$(BIN)/python -c "from qbench_kernels import core; print('Installed. Kernels:', core.describe())"
+	@touch $@ .venv/.installed
