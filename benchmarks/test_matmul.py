@@ -5,8 +5,8 @@ import functools
 import numpy as np
 import pytest
 import torch
-from packed_planes import bound, expected_weights, random_planes, worst_row_error
 
+from packed_planes import bound, expected_weights, random_planes, worst_row_error
 from qbench_kernels.layouts import KINDS, layout
 
 pytestmark = pytest.mark.usefixtures("two_threads")

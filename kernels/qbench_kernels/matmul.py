@@ -1,12 +1,13 @@
 """Matmul and decoding on torch tensors, by the best kernel for the device."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from qbench_kernels import core, decoding
 from qbench_kernels.errors import QbenchError
@@ -45,6 +46,8 @@ class BoundWeight:
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ weights.T + bias` for x [..., cols], in x's dtype. Differentiable in x and bias."""
+        if is_dynamo_compiling():
+            return _eagerly(self.linear, x, bias)
         shape = x.shape
         if not shape or shape[-1] != self.cols:
             raise QbenchError(
@@ -57,7 +60,7 @@ class BoundWeight:
             # Forward-mode tangents ride on the tensors, and only torch's own operators carry them on.
             return self._reference_linear(x, bias)
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-            tracked: Tensor = _Linear.apply(x, bias, self)
+            tracked: Tensor = _Linear.apply(x, bias, self)  # type: ignore[no-untyped-call]
             return tracked
 
         handle, dtype = self._bound(), x.dtype
@@ -69,6 +72,8 @@ class BoundWeight:
 
     def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """All the weights, [rows, cols]."""
+        if is_dynamo_compiling():
+            return _eagerly(self.decode, dtype)
         handle = self._bound()
         if handle is None:
             return reference.decode(self.layout, self.planes, self.cols, dtype)
@@ -76,6 +81,8 @@ class BoundWeight:
 
     def decode_rows(self, indices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """The rows at `indices`, as [*indices.shape, cols]: an embedding lookup."""
+        if is_dynamo_compiling():
+            return _eagerly(self.decode_rows, indices, dtype)
         if indices.is_floating_point():
             raise QbenchError(f"decode: the row indices are {indices.dtype}. Pass integers.")
         handle, chosen = self._bound(), indices.cpu().numpy()
@@ -88,6 +95,8 @@ class BoundWeight:
 
     def _bound(self) -> "Weight | None":
         """The core's handle on the planes, or None where the references must run."""
+        if torch._C._is_tracing():
+            raise QbenchError("torch.jit.trace would record a packed weight's results as constants. Run it eagerly.")
         if core.compiled() is None:
             return None
         planes = self.planes.values()
@@ -98,7 +107,7 @@ class BoundWeight:
             if all(plane.is_cpu for plane in planes):
                 arrays = {name: plane.numpy() for name, plane in self.planes.items()}
                 self._handle = decoding.bind(self.layout, arrays, self.cols)
-            # A strided plane is bound as a copy, which must not outlive this call's view of it.
+            # A strided plane is bound as a copy, which would miss later writes, so it is bound anew each time.
             self._addresses = addresses if all(plane.is_contiguous() for plane in planes) else []
         return self._handle
 
@@ -110,6 +119,12 @@ class BoundWeight:
             if tensor is not None and tensor.device != device:
                 raise QbenchError(f"linear: the {name} is on {tensor.device}, the weight on {device}. Move one.")
         return reference.linear(x, self.layout, self.planes, bias)
+
+
+def _eagerly(method: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Break torch.compile's graph around a call. As a decorator, `disable` would import the compiler for everyone."""
+    result: Tensor = torch.compiler.disable(method)(*args)
+    return result
 
 
 def _float32_array(tensor: Tensor) -> np.ndarray[Any, Any]:

@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 import torch
-from packed_planes import LAYOUTS, assert_same_bits, bound, expected_weights, layout_id, random_bytes, random_planes
 
+from packed_planes import LAYOUTS, assert_same_bits, bound, expected_weights, layout_id, random_bytes, random_planes
 from qbench_kernels import core
 from qbench_kernels.decoding import bind, decode
 from qbench_kernels.errors import QbenchError

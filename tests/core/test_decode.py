@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+
 from packed_planes import (
     HALVES_AT,
     LAYOUTS,
@@ -11,7 +12,6 @@ from packed_planes import (
     random_bytes,
     random_planes,
 )
-
 from qbench_kernels.decoding import decode
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import layout

@@ -6,8 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from packed_planes import LAYOUTS, bound, expected_weights, layout_id, random_bytes, random_planes, worst_row_error
 
+from packed_planes import LAYOUTS, bound, expected_weights, layout_id, random_bytes, random_planes, worst_row_error
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import layout
 from qbench_kernels.matmul import BoundWeight
@@ -81,6 +81,15 @@ def test_outlier_channels_and_a_large_mean_keep_the_error_bound(spec):
             assert worst_row_error(weight.linear(hard), hard.double() @ exact.T) < BOUND
 
 
+@both_kernels
+def test_rounding_does_not_pile_up_along_a_wide_constant_row(tokens):
+    cols = 1 << 17
+    planes = {"data": np.full((4, cols), 127, np.uint8), "scales": np.ones((4, 1), np.float32).view(np.uint8)}
+    x = (randn(tokens, 1) + 3).expand(tokens, cols)
+    exact = 127 * x.double().sum(1, keepdim=True).expand(tokens, 4)
+    assert worst_row_error(bound(layout("int8"), planes, cols).linear(x), exact) < BOUND
+
+
 @every_layout
 def test_outliers_that_meet_zero_weights_leave_no_trace(spec):
     """A kernel that rounds activations, or subtracts a zero point after summing, fails this."""
@@ -95,7 +104,7 @@ def test_outliers_that_meet_zero_weights_leave_no_trace(spec):
         assert (error <= 2e-6 * x.double().abs() @ exact.abs().T).all()
 
 
-@both_kernels
+@pytest.mark.parametrize("tokens", [3, 33, 400, 1100])
 def test_any_number_of_threads(tokens, set_threads):
     (weight, exact), x = make(layout("q5_0"), 403, 288), randn(tokens, 288)
     for threads in (1, 3, 16):
@@ -172,6 +181,25 @@ def test_a_bias_alone_gets_its_gradient_and_none_without_grad_mode():
         assert not weight.linear(randn(3, 8).requires_grad_(), bias).requires_grad
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_trace_is_refused_rather_than_frozen():
+    weight, _ = make(layout("q4_0"), 4, 32)
+    with pytest.raises(QbenchError, match="as constants"):
+        torch.jit.trace(lambda x: weight.linear(x), randn(3, 32))
+
+
+def test_torch_compile_steps_around_the_kernels():
+    weight, _ = make(layout("q4_0"), 4, 32)
+
+    def model(ids):
+        return weight.linear(weight.decode_rows(ids) * 2) + weight.decode()[:, 0]
+
+    compiled = torch.compile(model, backend="eager")
+    for ids in (torch.tensor([0, 3]), torch.tensor([2, 1, 1])):
+        assert torch.equal(compiled(ids), model(ids))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_forward_mode_derivatives_are_not_dropped():
     (weight, exact), tangent = make(layout("int8"), 4, 8), randn(3, 8, seed=1)
     with torch.autograd.forward_ad.dual_level():

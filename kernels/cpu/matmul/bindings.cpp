@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 
+#include <cmath>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -13,6 +14,18 @@
 namespace nb = nanobind;
 
 namespace qbench {
+
+HalfTable::HalfTable() {
+  for (int bits = 0; bits < 1 << 16; ++bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const float size = exponent == 31  ? (fraction ? NAN : INFINITY)
+                       : exponent == 0 ? std::ldexp(float(fraction), -24)
+                                       : std::ldexp(float(1024 + fraction), exponent - 25);
+    values[bits] = bits >> 15 ? -size : size;
+  }
+}
+const HalfTable half_table;
+
 namespace {
 
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
@@ -80,7 +93,10 @@ class Handle {
                cols,
                block,
                plane(data, blocks * info.data_bytes + (info.block ? 0 : cols / 2)),
-               plane(scales, per_row ? 4 : int4 ? 2 * blocks : info.kind == Kind::mxfp4 ? blocks : 0),
+               plane(scales, per_row                    ? 4
+                             : int4                     ? 2 * blocks
+                             : info.kind == Kind::mxfp4 ? blocks
+                                                        : 0),
                plane(zeros, int4 ? (blocks + 1) / 2 : 0)};
   }
 

@@ -49,8 +49,8 @@ struct Q5 : Decoder {
 
   QBENCH_INLINE void open(const Row& row, int64_t i) { block = prefetched<kBytes>(row.data + kBytes * i); }
 
-  QBENCH_INLINE vfloat scaled(vint codes) const {
-    const vfloat values = to_float(codes) * splat_half(block);
+  QBENCH_INLINE vfloat scaled(vfloat codes) const {
+    const vfloat values = codes * splat_half(block);
     return kOffset ? values + splat_half(block + 2) : values;
   }
 
@@ -58,11 +58,14 @@ struct Q5 : Decoder {
     const vint low = Nibbles::split(block + kBytes - 16, 16, kLanes * v).codes;
     const uint8_t* fifth = block + kBytes - 20 + kLanes * v / 8;
 #if defined(__AVX512F__)
-    const vfloat clear = look_up(scaled(lane_index() - kBias), low);
-    return _mm512_mask_permutexvar_ps(clear, load<__mmask16>(fifth), __m512i(low), scaled(lane_index() + 16 - kBias));
+    // Left to itself, GCC loads a mask by way of an integer register.
+    __mmask16 set;
+    asm("kmovw %1, %0" : "=k"(set) : "m"(*reinterpret_cast<const uint8_t(*)[2]>(fifth)));
+    const vfloat clear = look_up(to_float(lane_index() - kBias), low);
+    return scaled(_mm512_mask_add_ps(clear, set, clear, splat(16.0f)));
 #else
     static constexpr FifthBits<kBias> table;
-    return scaled(low + load<vint>(table.values[*fifth >> kLanes * v % 8 & ((1 << kLanes) - 1)]));
+    return scaled(to_float(low + load<vint>(table.values[*fifth >> kLanes * v % 8 & ((1 << kLanes) - 1)])));
 #endif
   }
 };
@@ -74,8 +77,7 @@ constexpr uint64_t kEachByte = 0x0101010101010101;
 // out[i] = scale * signed byte i
 QBENCH_INLINE void scale_eight(float* out, uint64_t bytes, const uint8_t* half) {
 #if defined(__AVX2__)
-  const __m256 scale = _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(half)));
-  store(out, _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes))) * scale);
+  store(out, _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes))) * half_at(half));
 #else
   const uint32_t first = uint32_t(bytes), second = bytes >> 32;
   store(out, to_float(widen_signed(&first)) * splat_half(half));
@@ -92,7 +94,8 @@ QBENCH_INLINE vbyte field(const uint8_t* bytes, int from, int width, int to = 0)
   // x86 has no byte shifts. The mask removes what a wider shift carries across.
   using vword = uint16_t __attribute__((vector_size(kJoinBytes)));
   const vword words = load<vword>(bytes);
-  return vbyte(from > to ? words >> (from - to) : words << (to - from)) & uint8_t(((1 << width) - 1) << to);
+  const uint8_t mask = ((1 << width) - 1) << to;
+  return vbyte(from > to ? words >> (from - to) : words << (to - from)) & mask;
 }
 
 // Signed codes in sub-blocks of 16, as q3_k and q6_k unpack to.

@@ -92,7 +92,9 @@ struct Grouped : Decoder {
   static QBENCH_INLINE vfloat to_lane_order(vfloat v) { return look_up(v, lane_index() >> 1 | lane_index() << 3); }
   static QBENCH_INLINE vfloat from_lane_order(vfloat v) { return look_up(v, lane_index() << 1 | lane_index() >> 3); }
 #elif defined(__AVX2__)
-  QBENCH_INLINE vfloat get(int v) const { return group.get(splat(load<int32_t>(bytes + 4 * v)) >> (lane_index() << 2)); }
+  QBENCH_INLINE vfloat get(int v) const {
+    return group.get(splat(load<int32_t>(bytes + 4 * v)) >> (lane_index() << 2));
+  }
 #else
   QBENCH_INLINE vfloat get(int v) const {
     const int first = bytes[2 * v], second = bytes[2 * v + 1];

@@ -15,9 +15,6 @@ namespace qbench::QBENCH_ISA {
 bool multiply_fused(const Weight& weight, const Product& product);
 bool multiply_tiled(const Weight& weight, const Product& product);
 
-QBENCH_INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
-QBENCH_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 // Below this, waking the other threads takes longer than the work.
 QBENCH_INLINE bool worth_threads(int64_t weights, int64_t tokens = 1) { return weights >= (1 << 16) / tokens; }
 
@@ -35,7 +32,8 @@ QBENCH_INLINE int thread_index() { return 0; }
 struct Scratch {
   vfloat* const vectors;
 
-  explicit Scratch(int64_t count) : vectors(static_cast<vfloat*>(aligned_alloc(64, (count / (16 / kLanes) + 1) * 64))) {}
+  explicit Scratch(int64_t count)
+      : vectors(static_cast<vfloat*>(aligned_alloc(64, (count / (16 / kLanes) + 1) * 64))) {}
   Scratch(const Scratch&) = delete;
   ~Scratch() { free(vectors); }
 };

@@ -18,10 +18,10 @@ bool linear(const Weight& weight, const Product& product) {
   constexpr int64_t kFewestTiled = kLanes == 16 ? 13 : kLanes == 8 ? 7 : 5;
   if (product.tokens < kFewestTiled || weight.cols == 0) return multiply_fused(weight, product);
 
-  const int64_t over = product.tokens % kLanes, left = over <= kLanes / 4 ? over : 0, tiled = product.tokens - left;
+  const int64_t over = product.tokens % kLanes, left = over <= kLanes / 2 ? over : 0, tiled = product.tokens - left;
   if (!multiply_tiled(weight, {product.out, product.x, product.bias, tiled})) return false;
-  return left == 0 ||
-         multiply_fused(weight, {product.out + tiled * weight.rows, product.x + tiled * weight.cols, product.bias, left});
+  return left == 0 || multiply_fused(weight, {product.out + tiled * weight.rows, product.x + tiled * weight.cols,
+                                              product.bias, left});
 }
 
 }  // namespace qbench::QBENCH_ISA

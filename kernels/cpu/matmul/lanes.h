@@ -5,6 +5,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "matmul/weight.h"
 #include "simd.h"
 
 // Decoders index their vectors by a loop counter, and rely on it becoming a constant.
@@ -26,7 +27,6 @@ QBENCH_INLINE void keep_in_memory(T& array) {
 }
 
 // widen_unsigned, widen_signed, widen_halves: kLanes bytes or float16s, one in each lane.
-// splat_half: one float16 in every lane.
 // zip: interleaves two vectors.
 // fold: adds a vector's groups of four lanes.
 
@@ -107,16 +107,8 @@ QBENCH_INLINE float4 fold(vfloat v) { return v; }
 
 #endif
 
-QBENCH_INLINE vfloat splat_half(const void* p) {
-#if defined(__AVX512F__)
-  return _mm512_cvtph_ps(_mm256_set1_epi16(load<int16_t>(p)));
-#elif defined(__AVX2__)
-  return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(p)));
-#else
-  const uint64_t alone = load<uint16_t>(p);
-  return splat(widen_halves(&alone)[0]);
-#endif
-}
+QBENCH_INLINE float half_at(const void* p) { return half_table.values[load<uint16_t>(p)]; }
+QBENCH_INLINE vfloat splat_half(const void* p) { return splat(half_at(p)); }
 
 // The sums of four vectors' lanes.
 QBENCH_INLINE float4 sum_lanes(float4 a, float4 b, float4 c, float4 d) {
@@ -141,13 +133,14 @@ QBENCH_INLINE void transpose(vfloat (&square)[kLanes]) {
 QBENCH_INLINE vfloat load_some(const float* from, int64_t count) {
   if (count >= kLanes) return load<vfloat>(from);
   vfloat v{};
-  for (int i = 0; i < count; ++i) v[i] = from[i];
+  __builtin_memcpy(&v, from, count * sizeof(float));
   return v;
 }
 
 QBENCH_INLINE void store_some(float* to, vfloat v, int64_t count) {
   if (count >= kLanes) return store(to, v);
-  for (int i = 0; i < count; ++i) to[i] = v[i];
+  const vfloat copy = v;
+  __builtin_memcpy(to, &copy, count * sizeof(float));
 }
 
 }  // namespace qbench::QBENCH_ISA

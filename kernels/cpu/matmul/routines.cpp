@@ -39,18 +39,24 @@ void arrange(const float* x, int64_t cols, vfloat* out, int stride) {
 
 template <class D, int kRows, int kTokens>
 QBENCH_INLINE void accumulate(const D (&decoders)[kRows], const vfloat* x, vfloat (&sums)[kTokens][kRows]) {
+  // Nearby vectors share bytes and scales. With 16 registers, those are kept for only one row at a time.
+  constexpr int kVectors = D::kStep / kLanes, kRun = kLanes == 16 ? 1 : kVectors < 8 ? kVectors : 8;
   // Four lanes make 64 vectors of a k-quant's block, which unrolled whole take a minute to compile.
 #if defined(__AVX2__)
   QBENCH_UNROLL
 #else
-#pragma GCC unroll 8
+#pragma GCC unroll 2
 #endif
-  for (int v = 0; v < D::kStep / kLanes; ++v) {
+  for (int run = 0; run < kVectors / kRun; ++run) {
     QBENCH_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const vfloat weights = decoders[r].get(v);
       QBENCH_UNROLL
-      for (int t = 0; t < kTokens; ++t) sums[t][r] += weights * x[v * kTokens + t];
+      for (int i = 0; i < kRun; ++i) {
+        const int v = run * kRun + i;
+        const vfloat weights = decoders[r].get(v);
+        QBENCH_UNROLL
+        for (int t = 0; t < kTokens; ++t) sums[t][r] += weights * x[v * kTokens + t];
+      }
     }
   }
 }
@@ -60,35 +66,39 @@ void dot(const Weight& weight, const int64_t* indices, const vfloat* x, float4* 
   // As many rows as leave registers free for decoding.
   constexpr int kRows = kLanes == 16 || kTokens == 1 ? 4 : 2;
   constexpr int kStepVectors = D::kStep / kLanes * kTokens;
+  // Sums start again from zero after this many steps, which keeps rounding error from growing with the width.
+  constexpr int kSumSteps = 512 * kLanes / D::kStep;
   const int64_t steps = weight.cols / D::kStep;
-  float4 folded[kTokens][kDotRows];
+  float4 folded[kTokens][kDotRows] = {};
 
   for (int first = 0; first < kDotRows; first += kRows) {
     Row rows[kRows];
     D decoders[kRows];
-    vfloat sums[kTokens][kRows] = {};
     QBENCH_UNROLL
     for (int r = 0; r < kRows; ++r) rows[r] = Row(weight, indices[first + r]);
 
-    for (int64_t i = 0; i < steps; ++i) {
-      QBENCH_UNROLL
-      for (int r = 0; r < kRows; ++r) decoders[r].open(rows[r], i);
-      accumulate(decoders, x + i * kStepVectors, sums);
-    }
-    if constexpr (D::kRagged) {
-      if (const int rest = weight.cols % D::kStep) {
-        typename D::Padding padding[kRows];
+    int64_t i = 0;
+    do {
+      vfloat sums[kTokens][kRows] = {};
+      for (const int64_t end = min(i + kSumSteps, steps); i < end; ++i) {
         QBENCH_UNROLL
-        for (int r = 0; r < kRows; ++r) decoders[r].open_part(rows[r], steps, rest, padding[r]);
-        accumulate(decoders, x + steps * kStepVectors, sums);
+        for (int r = 0; r < kRows; ++r) decoders[r].open(rows[r], i);
+        accumulate(decoders, x + i * kStepVectors, sums);
       }
-    }
-
-    QBENCH_UNROLL
-    for (int r = 0; r < kRows; ++r) {
+      if constexpr (D::kRagged) {
+        if (const int rest = weight.cols % D::kStep; rest && i == steps) {
+          typename D::Padding padding[kRows];
+          QBENCH_UNROLL
+          for (int r = 0; r < kRows; ++r) decoders[r].open_part(rows[r], i, rest, padding[r]);
+          accumulate(decoders, x + i * kStepVectors, sums);
+        }
+      }
       QBENCH_UNROLL
-      for (int t = 0; t < kTokens; ++t) folded[t][first + r] = fold(sums[t][r]);
-    }
+      for (int r = 0; r < kRows; ++r) {
+        QBENCH_UNROLL
+        for (int t = 0; t < kTokens; ++t) folded[t][first + r] += fold(sums[t][r]);
+      }
+    } while (i < steps);
   }
 
   for (int t = 0; t < kTokens; ++t) {

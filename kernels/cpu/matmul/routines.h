@@ -11,6 +11,9 @@ constexpr int kDotRows = 4;
 // Every decoder's step divides this.
 constexpr int64_t kSpan = 256;
 
+QBENCH_INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+QBENCH_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 struct Routines {
   // Decodes `count` weights of a row from `start`, a multiple of kSpan.
   void (*decode)(const Weight& weight, int64_t row, int64_t start, int64_t count, float* out);

@@ -29,6 +29,14 @@ struct Product {
   int64_t tokens;
 };
 
+// The value of every float16. A load broadcasts a block's scale from here for free, where converting it would queue
+// for the shuffle units that the decoders are bound by.
+struct HalfTable {
+  float values[1 << 16];
+  HalfTable();
+};
+extern __attribute__((visibility("hidden"))) const HalfTable half_table;
+
 // Writes `count` rows: those at `indices`, or with null the first ones.
 QBENCH_DECLARE(void decode(const Weight& weight, const int64_t* indices, int64_t count, float* out))
 // False if there was no memory for the scratch space.

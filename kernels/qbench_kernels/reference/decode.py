@@ -36,7 +36,7 @@ def _decode(layout: Layout, planes: Mapping[str, Tensor]) -> Tensor:
         case "int4":
             scales = reinterpret(planes["scales"], torch.float16)
             zeros = fields(planes["zeros"], 4, 1)[:, : scales.shape[1]]
-            codes = fields(data, 4, 1).unflatten(1, (-1, layout.block))
+            codes = fields(data, 4, 1).reshape(*scales.shape, layout.block)
             return (codes.float() - zeros[..., None]) * scales[..., None]
         case "mxfp4":
             return _microscaled(data.reshape(-1, layout.block // 2), planes["scales"].reshape(-1, 1))

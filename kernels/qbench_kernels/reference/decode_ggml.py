@@ -19,13 +19,13 @@ def _half(blocks: Tensor, at: int) -> Tensor:
 def fields(raw: Tensor, bits: int, run: int) -> Tensor:
     """Split bytes [n, k] into fields: for each `run` bytes, all their lowest fields, then the next, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=raw.device)
-    runs = raw.unflatten(1, (-1, 1, run))
+    runs = raw.reshape(len(raw), -1, 1, run)
     return ((runs >> shifts[:, None]) & ((1 << bits) - 1)).flatten(1)
 
 
 def _scaled(codes: Tensor, scales: Tensor, mins: Tensor | None = None) -> Tensor:
     """Codes [n, weights] under one scale, and one subtracted minimum, for each of [n, sub-blocks]."""
-    values = codes.unflatten(1, (scales.shape[1], -1)) * scales[..., None]
+    values = codes.reshape(*scales.shape, -1) * scales[..., None]
     return values if mins is None else values - mins[..., None]
 
 
