@@ -60,7 +60,7 @@ def task_metric_names(task: str, declared: list[str]) -> list[str]:
 
 def task_metrics(name: str, task: TaskSamples, baseline: TaskSamples | None) -> dict[str, Metric]:
     others = baseline.scores if baseline is not None and baseline.fingerprint == task.fingerprint else {}
-    metrics = {}
+    metrics: dict[str, Metric] = {}
     for metric, score in task.scores.items():
         other = others.get(metric)
         if other is None:
@@ -85,9 +85,9 @@ def task_metrics(name: str, task: TaskSamples, baseline: TaskSamples | None) -> 
 def log_rates(speed: SpeedSamples, timings: Timings, metric: str) -> NDArray[np.float64]:
     """The logarithm of `ttft_ms`, `prefill_tps` or `decode_tps` in each round. Timing noise is multiplicative."""
     if metric == "ttft_ms":
-        return np.log(1000 * np.asarray(timings.first_token, dtype=float))
+        return np.asarray(np.log(1000) + np.log(timings.first_token))
     tokens, seconds = (speed.prompt, timings.prefill) if metric == "prefill_tps" else (speed.generate, timings.decode)
-    return np.log(speed.batch * tokens / np.asarray(seconds, dtype=float))
+    return np.asarray(np.log(speed.batch * tokens) - np.log(seconds))
 
 
 def speed_metrics(batches: list[SpeedSamples], is_baseline: bool) -> dict[str, Metric]:

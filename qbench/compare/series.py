@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from qbench.compare import metrics, scores
 from qbench.compare.intervals import linearize
 from qbench.store.results import Cell
-from qbench.store.samples import SpeedSamples, TaskSamples, TaskScore, WindowSamples
+from qbench.store.samples import Samples, SpeedSamples, TaskSamples, TaskScore, WindowSamples
 
 _LOWER_IS_BETTER = {
     *("weight_bytes", "bits_per_weight", "weight_mse", "quantize_seconds"),
@@ -49,10 +49,11 @@ def series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None) 
     value, (name, _, batch) = cell.value(metric), metric.partition("@")
     if value is None:
         return None
+    floats = Samples() if baseline is None else baseline.samples
     if metric in metrics.WEIGHT_METRICS:
         return Series() if metric != "quantize_seconds" else Series(machine) if machine else None
     if metric in metrics.FIDELITY_METRICS:
-        return _fidelity(cell.samples.fidelity, baseline and baseline.samples.fidelity, metric, value)
+        return _fidelity(cell.samples.fidelity, floats.fidelity, metric, value)
     if name == metrics.MEMORY_METRIC:
         memory, shape = cell.samples.memory, cell.protocol.get("speed", {})
         if memory is None:
@@ -60,10 +61,10 @@ def series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None) 
         return Series((memory.machine, batch or str(memory.batch[0]), shape.get("prompt"), shape.get("generate")))
     if name in metrics.SPEED_METRICS:
         speed = next((one for one in cell.samples.speed if not batch or str(one.batch) == batch), None)
-        return speed and _speed(speed, name, value)
+        return None if speed is None else _speed(speed, name, value)
     if found := _split_task_metric(cell, metric):
         task, score, form = found
-        return _task(cell.samples.tasks[task], baseline and baseline.samples.tasks.get(task), score, form, value)
+        return _task(cell.samples.tasks[task], floats.tasks.get(task), score, form, value)
     return None
 
 

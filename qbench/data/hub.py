@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 _PATIENT_SECONDS = 8
 _BRIEF_SECONDS = 2
@@ -32,7 +32,7 @@ class Hub:
 
             def ask() -> None:
                 try:
-                    info = HfApi().repo_info(repo, repo_type=kind, revision=revision, timeout=seconds)
+                    info: Any = HfApi().repo_info(repo, repo_type=kind, revision=revision, timeout=seconds)
                     answers.append(Listing(str(info.sha), tuple(file.rfilename for file in info.siblings or ())))
                 except Exception as error:  # the client raises its HTTP library's errors as well as its own
                     answers.append(describe_failure(error))

@@ -105,11 +105,11 @@ class Runner:
             raise type(error)(f"{_BASELINE_FAILED}: {error}") from None
 
     def _measure(self, job: Job, worker: Worker, step: str, progress: Progress) -> Measurement:
+        measurement: Measurement
         if step == SPEED:
             return self._time(job, worker, progress)
         if step == FIDELITY and job.scheme is None:
             return self._record_reference(job, worker, progress)
-        measurement: Measurement
         if step == MEMORY:
             measurement = worker.call("memory", job.speed, job.machine)
         elif step == FIDELITY:

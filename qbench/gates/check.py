@@ -15,7 +15,8 @@ _NEEDS_SECTION = {
 }
 
 
-def check_gate(gate: Gate, document: Document, models: list[str], schemes: list[str], tasks: list[TaskEntry]) -> None:
+def check_gate(gate: Gate, document: Document, models: list[str], schemes: list[str], tasks: list[TaskEntry]) -> Gate:
+    """Returns the gate with its metric in the letter case that results use."""
     _check_globs("models", gate.models, models)
     _check_globs("schemes", gate.schemes, schemes)
     if gate.schemes is None and schemes == [BASELINE]:
@@ -23,7 +24,10 @@ def check_gate(gate: Gate, document: Document, models: list[str], schemes: list[
     measured = _measured_metrics(document, tasks)
     undeclared = any(task.metrics is None and gate.metric.startswith(f"{task.name}.") for task in tasks)
     if gate.metric in measured or undeclared:
-        return
+        return gate
+    for name in measured:
+        if name.lower() == gate.metric.lower():
+            return gate.model_copy(update={"metric": name})
     name, _, batch = gate.metric.partition("@")
     remedy = _NEEDS_SECTION.get(name, f"It measures {', '.join(measured[:40])}{', ...' if measured[40:] else ''}.")
     if document.speed is not None and batch == str(document.speed.batch[0]) and name in measured:

@@ -70,7 +70,7 @@ class _Subject:
         return found
 
     def _bound(self, gate: Gate, kind: Literal["max", "min"], limit: float) -> GateOutcome:
-        observed, level = self.metric(gate.metric), self.baseline and self.baseline.value(gate.metric)
+        observed, level = self.metric(gate.metric), self.baseline.value(gate.metric) if self.baseline else None
         outcome = _outcome(gate, kind, limit, observed, level)
         rule = f"the limit is {kind} {_number(limit)}" + (
             "" if level is None else f", the float baseline {_number(level)}"

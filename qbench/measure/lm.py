@@ -38,9 +38,7 @@ class ScoredModel(TemplateLM):  # type: ignore[misc]
         for token in (self.tokenizer.bos_token_id, self.eot_token_id):
             if token is not None:
                 return int(token)
-        raise QbenchError(
-            "the task scores text with no context, which needs a tokenizer with BOS or EOS."
-        )
+        raise QbenchError("the task scores text with no context, which needs a tokenizer with BOS or EOS.")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         ids, bos = self._plain(string), self.tokenizer.bos_token_id

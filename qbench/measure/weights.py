@@ -17,7 +17,7 @@ from qbench_quantizers.scheme import Scheme
 _CHUNK_ELEMENTS = 1 << 20
 
 
-def plan_rows(plan: Plan, errors: Mapping[str, dict[str, float]] | None = None) -> list[PlanRow]:
+def plan_rows(plan: Plan, errors: Mapping[str, dict[str, Any]] | None = None) -> list[PlanRow]:
     fields = [name for name in PlanRow.model_fields if not name.startswith("squared_")]
     return [
         PlanRow(**{name: getattr(entry, name) for name in fields}, **(errors or {}).get(entry.name, {}))
@@ -46,8 +46,8 @@ def quantize_and_weigh(model: Any, scheme: Scheme | None, stored_dtype: torch.dt
         plan=plan_rows(plan, errors),
         quantize_seconds=seconds,
         dtype=dtype,
-        checkpoint_dtype=stored_dtype and dtype_name(stored_dtype),
-        checkpoint_bytes=stored_dtype and plan.numel * stored_dtype.itemsize,
+        checkpoint_dtype=None if stored_dtype is None else dtype_name(stored_dtype),
+        checkpoint_bytes=None if stored_dtype is None else plan.numel * stored_dtype.itemsize,
         head=plan.head_format or dtype,
         kernels=kernel_paths(model),
     )

@@ -110,7 +110,9 @@ def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code:
         members = [member for task in tasks for member in (index.closure(task) if index else ())]
         for position, gate in enumerate(document.gates):
             with at(f"gates[{position}]"):
-                check_gate(gate, document, [model.name for model in models], list(schemes), members)
+                document.gates[position] = check_gate(
+                    gate, document, [model.name for model in models], list(schemes), members
+                )
     cells = tuple(CellSpec(model, label, scheme) for model in models for label, scheme in schemes.items())
     return Suite(path, document, cells, text, index, tasks, tuple(f"{path}: {notice}" for notice in notices))
 

@@ -132,6 +132,15 @@ class Document(Section):
         entries = models if isinstance(models, list) else [models]
         return [{"path": entry} if isinstance(entry, str) else entry for entry in entries]
 
+    @field_validator("scheme")
+    @classmethod
+    def _scheme_keys_in_any_case(cls, schemes: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        lowered = {name: lower_keys(table) for name, table in schemes.items()}
+        for table in lowered.values():
+            if isinstance(table.get("rules"), list):
+                table["rules"] = [lower_keys(rule) for rule in table["rules"]]
+        return lowered
+
     @model_validator(mode="after")
     def _bounded(self) -> Self:
         if len(self.models) * (len(self.schemes) + 1) > 10_000:

@@ -1,0 +1,119 @@
+"""Our model behind lm-eval's interface, against lm-eval's own `HFLM` on float models."""
+
+import pytest
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+
+import qbench
+from qbench.data.python_docs import evaluation_text
+from qbench.measure import scoring
+from qbench.measure.inputs import NotFiniteError
+from qbench.measure.lm import ScoredModel
+from suite_files import language_model, tiny_tokenizer
+
+TEXT = evaluation_text()
+PAIRS = [
+    ("The value", " is"),
+    ("The value", " of"),
+    ("The value", " of an expression"),
+    ("The value", " of an object that is assigned"),
+    ("Assignment statements are used to ", "bind names"),
+    ("", "Names refer to objects"),
+    (TEXT[:900], " and more"),  # longer than the model's context
+    (TEXT[:900], " or less than that"),
+]
+
+
+def requests(kind, arguments):
+    return [Instance(kind, {}, one, number) for number, one in enumerate(arguments)]
+
+
+def both(model, bos="unused"):
+    tokenizer = tiny_tokenizer(bos)
+    return ScoredModel(model, tokenizer, lambda _: None), HFLM(model, tokenizer=tokenizer, batch_size=1, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "bos", "overrides"),
+    [
+        ("gpt2", "unused", {}),
+        ("llama", "added", {}),
+        ("llama", "none", {}),
+        ("mistral", "unused", {"sliding_window": 4}),
+        ("gemma2", "added", {"final_logit_softcapping": 1.0, "sliding_window": 4}),
+        ("bloom", "unused", {}),
+        ("opt", "unused", {}),
+        ("mamba", "unused", {}),
+    ],
+)
+def test_loglikelihoods_equal_lm_evals(architecture, bos, overrides):
+    ours, theirs = both(language_model(architecture, **overrides), bos)
+    actual, expected = (lm.loglikelihood(requests("loglikelihood", PAIRS), disable_tqdm=True) for lm in (ours, theirs))
+    assert [score for score, _ in actual] == pytest.approx([score for score, _ in expected], abs=1e-4)
+    assert [greedy for _, greedy in actual] == [greedy for _, greedy in expected]
+
+
+def test_rolling_loglikelihoods_equal_lm_evals():
+    ours, theirs = both(language_model())
+    documents = requests("loglikelihood_rolling", [(TEXT[:1500],), ("short",)])
+    assert ours.loglikelihood_rolling(documents) == pytest.approx(theirs.loglikelihood_rolling(documents), rel=1e-5)
+
+
+def test_generation_equals_lm_evals():
+    ours, theirs = both(language_model())
+    prompts = [
+        (text, {"until": stops, "max_gen_toks": 12}) for text in ("The", TEXT[:900]) for stops in (["e"], ["~~"])
+    ]
+    answers = ours.generate_until(requests("generate_until", prompts))
+    assert answers == theirs.generate_until(requests("generate_until", prompts))
+    assert len(answers[1]) > len(answers[0])
+
+
+@pytest.mark.parametrize(("bos", "count"), [("added", 1), ("unused", 0), ("none", 0)])
+def test_the_tokenizers_bos_policy_is_followed_and_recorded(bos, count):
+    ours = ScoredModel(language_model(), tiny_tokenizer(bos), lambda _: None)
+    assert ours.tok_encode("some text").count(1) == count
+    assert ours.bos_policy.startswith("one BOS" if count else "no BOS")
+
+
+def test_no_input_ever_holds_two_bos_tokens():
+    model, seen = language_model(), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.extend(args[0].tolist()))
+    ours = ScoredModel(model, tiny_tokenizer("added"), lambda _: None)
+    ours.loglikelihood(requests("loglikelihood", [("<s>The", " end")]), disable_tqdm=True)
+    ours.loglikelihood(requests("loglikelihood", [("", "<s>The end")]), disable_tqdm=True)
+    ours.loglikelihood_rolling(requests("loglikelihood_rolling", [("The end",)]))
+    assert [row.count(1) for row in seen] == [1, 1, 1]
+
+
+def test_prompts_score_the_same_alone_and_batched():
+    model = language_model()
+    qbench.quantize(model, {"weights": "int8", "head": "int8"})
+    ids = list(range(10, 60))
+    pairs = [(ids[: length - 2], ids[length - 2 : length]) for length in (3, 9, 40)]
+    together = scoring.score_continuations(model, pairs, 128, lambda _: None)
+    alone = [scoring.score_continuations(model, [pair], 128, lambda _: None)[0] for pair in pairs]
+    assert [score for score, _ in together] == pytest.approx([score for score, _ in alone], abs=1e-3)
+
+
+def test_a_packed_tied_head_is_what_gets_scored():
+    model = language_model("gpt2")
+    qbench.quantize(model, {"weights": "int8", "head": "mxfp4"})
+    ours = ScoredModel(model, tiny_tokenizer(), lambda _: None)
+    ids = ours.tok_encode("The value is")
+    with torch.no_grad():
+        expected = model(torch.tensor([ids])).logits[0, -2].log_softmax(0)[ids[-1]]
+    [(score, _)] = ours.loglikelihood(requests("loglikelihood", [("The value", " is")]), disable_tqdm=True)
+    assert score == pytest.approx(float(expected), abs=1e-3)
+    assert "mxfp4" in repr(model.lm_head)
+
+
+def test_a_nan_is_never_scored_as_a_wrong_answer():
+    model = language_model()
+    model.model.norm.weight.data[0] = torch.nan
+    ours = ScoredModel(model, tiny_tokenizer(), lambda _: None)
+    with pytest.raises(NotFiniteError):
+        ours.loglikelihood(requests("loglikelihood", PAIRS[:1]), disable_tqdm=True)
+    with pytest.raises(NotFiniteError):
+        ours.generate_until(requests("generate_until", [("The", {"until": [], "max_gen_toks": 2})]))

@@ -1,0 +1,77 @@
+import itertools
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from qbench.execute import timing
+from qbench.measure import memory, speed
+from qbench.measure.inputs import Round
+from qbench.suite.schema import Speed
+from suite_files import language_model
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "mamba"])
+def test_decode_is_timed_directly_over_a_fixed_count_whatever_eos_does(architecture, monkeypatch):
+    model, shapes, now = language_model(architecture), [], [0.0]
+    model.generation_config.eos_token_id = list(range(model.config.vocab_size))
+    model.generation_config.num_beams = 2
+
+    def spend_a_second_for_each_position(_, args):
+        shapes.append(tuple(args[0].shape))
+        now[0] += args[0].shape[1]
+
+    model.get_input_embeddings().register_forward_pre_hook(spend_a_second_for_each_position)
+    monkeypatch.setattr(speed.time, "perf_counter", lambda: now[0])
+    assert speed.time_generation(model, 3, 10, 5) == Round(first_token=10, prefill=10, decode=5)
+    assert shapes == [(3, 10), *[(3, 1)] * 5]
+    assert model.generation_config.num_beams == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_peak_counts_only_what_the_work_touches():
+    cpu = torch.device("cpu")
+    np.ones(400 << 20, dtype=np.uint8)  # an earlier, higher peak
+    idle = memory.resident_bytes(cpu)
+    peak = memory.peak_bytes(cpu, lambda: np.ones(100 << 20, dtype=np.uint8))
+    assert (peak - idle) / 2**20 == pytest.approx(100, abs=15)
+
+
+def recorder(order, name):
+    def timer(*_):
+        order.append(name)
+        return Round(1, 1, 1)
+
+    return timer
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr(timing, "_SETTLE_SECONDS", 0)
+
+
+def test_rounds_alternate_and_swap_who_goes_first():
+    order = []
+    measured = timing.Rounds(Speed(rounds=4), "", None).alternate(recorder(order, "c"), recorder(order, "b"))
+    assert "".join(order[2:]) == "bccbbccb"
+    assert (len(measured.samples.speed[0].baseline.decode), measured.samples.speed[0].looks) == (4, 1)
+
+
+@pytest.mark.parametrize(("decided_at", "looks", "exhausted"), [(10, [5, 10], False), (99, [5, 10, 20, 40], True)])
+def test_a_gate_is_consulted_only_at_the_planned_looks(decided_at, looks, exhausted):
+    asked = []
+
+    def enough(samples):
+        asked.append(len(samples[0].cell.decode))
+        return asked[-1] >= decided_at
+
+    measured = timing.Rounds(Speed(rounds=5), "", enough).alternate(recorder([], "c"), recorder([], "b"))
+    assert (asked, measured.exhausted, measured.samples.speed[0].looks) == (looks, exhausted, 4)
+
+
+def test_extra_rounds_stop_at_the_time_cap(monkeypatch):
+    monkeypatch.setattr(timing.time, "monotonic", itertools.count().__next__)
+    rounds = timing.Rounds(Speed(rounds=5, max_seconds=2.5), "", lambda _: False)
+    measured = rounds.alternate(recorder([], "c"), recorder([], "b"))
+    assert (len(measured.samples.speed[0].cell.decode), measured.exhausted) == (7, True)
