@@ -11,6 +11,8 @@ from qbench_kernels.reference.decode_ggml import DECODERS, fields, reinterpret
 
 # Weights decoded at a time, so that no float copy of a whole weight exists.
 _CHUNK = 1 << 21
+# Columns summed at a time. Some BLAS kernels keep one running sum, whose rounding error grows with the width.
+_SPAN = 4096
 
 _E2M1 = [sign * value for sign in (1.0, -1.0) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 # A table, as `exp2` is not exact on every device.
@@ -69,8 +71,11 @@ def linear(x: Tensor, layout: Layout, planes: Mapping[str, Tensor], bias: Tensor
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     out = x.new_empty((*x.shape[:-1], len(planes["data"])))
     for rows, weights in decode_chunks(layout, planes, x.shape[-1]):
-        offset = None if bias is None else bias[rows].to(wide.dtype)
-        out[..., rows] = torch.nn.functional.linear(wide, weights.to(wide.dtype), offset)
+        total = 0 if bias is None else bias[rows].to(wide.dtype)
+        for start in range(0, max(x.shape[-1], 1), _SPAN):
+            span = slice(start, start + _SPAN)
+            total = total + wide[..., span] @ weights[:, span].to(wide.dtype).T
+        out[..., rows] = total
     return out
 
 
