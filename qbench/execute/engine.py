@@ -12,6 +12,8 @@ from typing import Self
 
 from qbench.execute import identity
 from qbench.execute.assemble import assemble
+from qbench.execute.cluster.executor import RayExecutor
+from qbench.execute.cluster.shipping import Packer
 from qbench.execute.folder import ResultsFolder
 from qbench.execute.inputs import Inputs
 from qbench.execute.jobs import SPEED, WEIGHTS, Executor, Job
@@ -70,6 +72,8 @@ class _CellState:
         self.crashes[step] = message
         self.detail = self.detail or detail
 
+    lost = crashed
+
 
 class Run:
     """Building one checks the suite and the options. Nothing is downloaded, started or written before `start`."""
@@ -102,6 +106,7 @@ class Run:
         self._executor = self._make_executor(code)
         try:
             self._runtime = self._executor.describe()
+            code = self._runtime.pop("code", code)
             trust = self.options.trust_remote_code
             self._inputs = Inputs(self.suite, self._cache, self._help, code, self._runtime, self._data_dir, trust)
             for cell in self.selected:
@@ -192,9 +197,13 @@ class Run:
             return load_results(file)
 
     def _make_executor(self, code: str) -> Executor:
-        if self.options.executor != "local":
-            raise QbenchError(f'--executor: unknown executor "{self.options.executor}". Use local.')
-        return LocalExecutor(self._server, self._cache, self._device, code)
+        if self.options.executor not in ("local", "ray"):
+            raise QbenchError(f'--executor: unknown executor "{self.options.executor}". Use local or ray.')
+        here = LocalExecutor(self._server, self._cache, self._device, code, self._listener.notice)
+        if self.options.executor == "local":
+            return here
+        packer = Packer(self._cache, self.suite.task_index and self.suite.task_index.include, self.folder.path)
+        return RayExecutor(here, self._cache, self._device, code, packer, self._listener.notice)
 
     def _help(self) -> Worker:
         """A worker for questions that need torch but no weights."""

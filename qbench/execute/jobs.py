@@ -45,10 +45,13 @@ class Sink(Protocol):
 
     def crashed(self, step: str, message: str, detail: str) -> None: ...
 
+    def lost(self, step: str, message: str, detail: str) -> None:
+        """A crash in which the process died, so that another attempt may succeed."""
+
 
 class Executor(Protocol):
     def describe(self) -> dict[str, Any]:
-        """The hardware, device, thread count and kernels that jobs will run on."""
+        """The hardware, device, thread count and kernels that jobs will run on; and `code`, if not this process's."""
 
     def submit(self, job: Job, sink: Sink) -> Callable[[], None]:
         """Returns a function that blocks until the job has ended. The job starts no later than that call."""

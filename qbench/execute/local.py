@@ -1,8 +1,10 @@
 """Runs jobs on this machine: one at a time, or one on each GPU."""
 
 import queue
+import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,56 +14,86 @@ from qbench.execute.runner import Runner
 from qbench.execute.workers import ForkServer
 from qbench.store.cache import Cache, digest
 
+_PARTING_SECONDS = 1  # a thread that is downloading a model cannot be stopped, so it is left behind
+
 
 def describe_here(server: ForkServer, cache: Cache, device: str, code: str) -> dict[str, Any]:
-    """Asking torch takes seconds, so its answer is kept for as long as nothing that bears on it changes."""
-
-    def ask() -> Any:
-        with server.fork() as worker:
-            return worker.call("qbench.measure.preflight:describe_runtime", device)
-
-    runtime = cache.remember(digest("runtime", code, device, identity.runtime_settings()), ask)
+    runtime = _ask_torch(server, cache, code, "qbench.measure.preflight:describe_runtime", device)
     return identity.hardware() | dict(runtime)
 
 
+def _ask_torch(server: ForkServer, cache: Cache, code: str, question: str, *arguments: str) -> Any:
+    """Asking takes seconds, so the answer is kept for as long as nothing that bears on it changes."""
+
+    def ask() -> Any:
+        with server.fork() as worker:
+            return worker.call(question, *arguments)
+
+    return cache.remember(digest(question, arguments, code, identity.runtime_settings()), ask)
+
+
 class LocalExecutor:
-    def __init__(self, server: ForkServer, cache: Cache, device: str, code: str) -> None:
-        self._server, self._cache, self._device, self._code = server, cache, device, code
-        self._pool: ThreadPoolExecutor | None = None
-        self._idle: queue.SimpleQueue[Runner] = queue.SimpleQueue()
+    def __init__(
+        self, server: ForkServer, cache: Cache, device: str, code: str, notice: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self._server, self._cache, self._device, self._code, self._notice = server, cache, device, code, notice
+        self._only: Runner | None = None
+        self._threads: list[threading.Thread] = []
+        self._waiting: queue.SimpleQueue[tuple[Job, Sink, Future[None]] | None] = queue.SimpleQueue()
+        self._closed = False
 
     def describe(self) -> dict[str, Any]:
-        return describe_here(self._server, self._cache, self._device, self._code)
+        """`threads` is one worker's share."""
+        return self._whole | {"threads": max(self._whole["threads"] // len(self._devices), 1)}
 
     def submit(self, job: Job, sink: Sink) -> Callable[[], None]:
-        if len(self._runners) == 1:
-            return partial(self._runners[0].run, job, sink)
-        if self._pool is None:
-            self._pool = ThreadPoolExecutor(len(self._runners))
-            for runner in self._runners:
-                self._idle.put(runner)
-        return self._pool.submit(self._run_on_idle_device, job, sink).result
+        if len(self._devices) == 1:
+            self._only = self._only or Runner(self._server, self._cache, self._devices[0])
+            return partial(self._only.run, job, sink)
+        if len(self._threads) < len(self._devices):
+            runner = Runner(self._server, self._cache, self._devices[len(self._threads)], self.describe()["threads"])
+            self._threads.append(threading.Thread(target=self._serve, args=[runner], daemon=True))
+            self._threads[-1].start()
+        ended: Future[None] = Future()
+        self._waiting.put((job, sink, ended))
+        return ended.result
 
     def close(self) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(wait=False, cancel_futures=True)
+        self._closed = True
         self._server.close()
-        if self._pool is not None:
-            self._pool.shutdown()
-        for runner in self.__dict__.get("_runners", ()):
-            runner.close()
+        if self._only is not None:
+            self._only.close()
+        threads, self._threads = self._threads, []
+        for _ in threads:
+            self._waiting.put(None)
+        deadline = time.monotonic() + _PARTING_SECONDS
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
 
     @cached_property
-    def _runners(self) -> list[Runner]:
-        return [Runner(self._server, self._cache, device) for device in self._devices()]
+    def _whole(self) -> dict[str, Any]:
+        return describe_here(self._server, self._cache, self._device, self._code)
 
+    @cached_property
     def _devices(self) -> list[str]:
-        count = self.describe()["devices"]
-        return [f"cuda:{index}" for index in range(count)] if count > 1 else [self._device]
+        if self._whole["devices"] == 1:
+            return [self._device]
+        # A run's figures are stored under one kind of GPU.
+        kind = self._whole["device_name"]
+        names = _ask_torch(self._server, self._cache, self._code, "qbench.execute.devices:gpu_names")
+        if others := [f"cuda:{index} ({name})" for index, name in enumerate(names) if name != kind]:
+            self._notice(f"Cells run on {kind} only, which leaves out {', '.join(others)}. Choose with --device.")
+        return [f"cuda:{index}" for index, name in enumerate(names) if name == kind]
 
-    def _run_on_idle_device(self, job: Job, sink: Sink) -> None:
-        runner = self._idle.get()
-        try:
-            runner.run(job, sink)
-        finally:
-            self._idle.put(runner)
+    def _serve(self, runner: Runner) -> None:
+        for job, sink, ended in iter(self._waiting.get, None):
+            if self._closed:
+                ended.cancel()
+                continue
+            try:
+                runner.run(job, sink)
+            except Exception as error:  # raised again in whoever waits for the job
+                ended.set_exception(error)
+            else:
+                ended.set_result(None)
+        runner.close()

@@ -9,7 +9,7 @@ from typing import Any
 from qbench.data.models import ModelSource, check_unchanged
 from qbench.execute import timing
 from qbench.execute.jobs import FIDELITY, MEMORY, SPEED, WEIGHTS, Job, Sink
-from qbench.execute.workers import ForkServer, Worker, WorkerError
+from qbench.execute.workers import ForkServer, Worker, WorkerDiedError, WorkerError
 from qbench.measure.inputs import NotFiniteError, Progress
 from qbench.store.cache import Cache, hash_file
 from qbench.store.measurement import Measurement
@@ -22,8 +22,8 @@ _BASELINE_FAILED = "the float baseline, which this cell is compared with, failed
 class Runner:
     """Keeps a model's float baseline loaded between its cells, while there is memory to spare."""
 
-    def __init__(self, server: ForkServer, cache: Cache, device: str) -> None:
-        self._server, self._cache, self._device = server, cache, device
+    def __init__(self, server: ForkServer, cache: Cache, device: str, threads: int | None = None) -> None:
+        self._server, self._cache, self._device, self._threads = server, cache, device, threads
         self._baseline: tuple[ModelSource, Worker] | None = None
 
     def run(self, job: Job, sink: Sink) -> None:
@@ -64,6 +64,7 @@ class Runner:
         folder = job.source.fetch()
         worker = self._server.fork()
         try:
+            worker.call("qbench.execute.devices:occupy", self._device, self._threads)
             settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache)
             worker.call("qbench.measure.subject:Subject", folder, *settings)
             check_unchanged(job.source, self._cache)
@@ -100,7 +101,7 @@ class Runner:
             assert self._baseline is not None
             yield self._baseline[1]
         except WorkerError as error:
-            raise WorkerError(f"{_BASELINE_FAILED}: {error}", error.detail) from None
+            raise type(error)(f"{_BASELINE_FAILED}: {error}", error.detail) from None
         except (QbenchError, NotFiniteError) as error:
             raise type(error)(f"{_BASELINE_FAILED}: {error}") from None
 
@@ -155,6 +156,8 @@ def _reporting(step: str, sink: Sink) -> Iterator[None]:
         yield
     except NotFiniteError as error:
         sink.measured(step, Measurement(failure=f"{step}: {error}"))
+    except WorkerDiedError as error:
+        sink.lost(step, str(error), error.detail)
     except WorkerError as error:
         sink.crashed(step, str(error), error.detail)
     except QbenchError as error:

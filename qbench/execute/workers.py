@@ -91,6 +91,8 @@ class ForkServer:
                 stderr=self._log,
                 start_new_session=True,  # Ctrl-C reaches the parent alone, which then ends the rest in order
             )
+        if self._closed:  # by another thread, which saw no process to end
+            self._stop()
 
     def _stop(self) -> None:
         process, self._process = self._process, None

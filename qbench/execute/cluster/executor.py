@@ -1,0 +1,148 @@
+"""Runs jobs on a Ray cluster: the one at RAY_ADDRESS, the caller's, or one that lasts for the run."""
+
+import importlib.util
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+from urllib.parse import urlsplit
+
+from qbench.execute.cluster.link import Link, Settings
+from qbench.execute.cluster.node import ENDED, Event, Request, installation
+from qbench.execute.cluster.shipping import Packer
+from qbench.execute.jobs import WEIGHTS, Job, Sink
+from qbench.execute.local import LocalExecutor
+from qbench.store.cache import Cache
+from qbench_kernels.errors import QbenchError
+
+_KNOCK_SECONDS = 5
+_CONNECT_SECONDS = 60
+_PATIENCE_SECONDS = 600  # for a device to come free, while the run holds none
+_ADDRESS_REMEDY = "Give the head node's host:port or ray://host:port, or unset RAY_ADDRESS to start a local Ray."
+
+
+class RayExecutor:
+    def __init__(
+        self, here: LocalExecutor, cache: Cache, device: str, code: str, packer: Packer, notice: Callable[[str], None]
+    ) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise QbenchError("--executor ray: Ray is not installed. Run `pip install 'qbench[ray]'`.")
+        if ":" in device:
+            raise QbenchError(f"--device {device}: with --executor ray, Ray gives out the GPUs. Use --device cuda.")
+        self._here, self._code, self._packer, self._notice = here, code, packer, notice
+        request = Request(device, cache.reuse, installation(cache))
+        self._settings = Settings(request, _PATIENCE_SECONDS, *_existing_cluster())
+        self._link: Link | None = None
+        self._lock = threading.Lock()
+        self._running: dict[str, tuple[Sink, Future[None]]] = {}
+        self._failure: str | None = None
+
+    def describe(self) -> dict[str, Any]:
+        return dict(self._runtime)
+
+    def submit(self, job: Job, sink: Sink) -> Callable[[], None]:
+        if self._link is None:
+            request = replace(self._settings.request, device=self._runtime["device"])
+            self._connect(replace(self._settings, request=request, runtime=self._runtime))
+        assert self._link is not None
+        luggage = None if self._settings.address is None else self._packer.pack(job)
+        ended: Future[None] = Future()
+        with self._lock:
+            self._running[job.cell_id] = sink, ended
+        self._link.send((job, luggage))
+        if self._failure is not None:
+            self._fail_all(self._failure)
+        return ended.result
+
+    def close(self) -> None:
+        with self._lock:
+            running, self._running = self._running, {}
+        for _, ended in running.values():
+            ended.cancel()
+        link, self._link = self._link, None
+        if link is not None:
+            link.close()
+
+    @cached_property
+    def _runtime(self) -> dict[str, Any]:
+        if self._settings.address is None:  # so a run that finds everything in the cache starts no Ray
+            return self._here.describe() | {"code": self._code}
+        _knock(self._settings.address)
+        return self._connect(self._settings)
+
+    def _connect(self, settings: Settings) -> dict[str, Any]:
+        self._link = link = Link(settings)
+        kind, payload = link.receive(_CONNECT_SECONDS)
+        if kind == "failed" and settings.address is None:
+            raise QbenchError(f"--executor ray: a local Ray did not start: {payload}. Use --executor local.")
+        if kind == "failed":
+            raise QbenchError(f"cannot connect to Ray at {settings.address}: {payload}. {_ADDRESS_REMEDY}")
+        while kind != "ready":
+            kind, payload = link.receive()
+            if kind == "failed":
+                raise QbenchError(f"--executor ray: {payload}.")
+            if kind == "notice":
+                self._notice(payload)
+        threading.Thread(target=self._listen, args=[link], daemon=True).start()
+        return dict(payload)
+
+    def _listen(self, link: Link) -> None:
+        try:
+            while (message := link.receive())[0] != "failed":
+                if message[0] == "notice":
+                    self._notice(message[1])
+                else:
+                    self._deliver(*message[1])
+        except Exception as error:  # no job may be left waiting
+            message = "failed", f"{type(error).__name__}: {error}"
+        self._failure = f"the connection to the Ray cluster was lost: {message[1]}."
+        self._fail_all(self._failure)
+
+    def _deliver(self, cell_id: str, event: Event) -> None:
+        with self._lock:
+            if cell_id not in self._running:
+                return
+            sink, ended = self._running[cell_id]
+            try:
+                if event != ENDED:
+                    getattr(sink, event[0])(*event[1])
+                    return
+                ended.set_result(None)
+            except Exception as error:  # such as a full disk; raised again in whoever waits for the job
+                ended.set_exception(error)
+            del self._running[cell_id]
+
+    def _fail_all(self, why: str) -> None:
+        for cell_id in list(self._running):
+            self._deliver(cell_id, ("crashed", (WEIGHTS, why, "")))
+            self._deliver(cell_id, ENDED)
+
+
+def _existing_cluster() -> tuple[str | None, dict[str, Any] | None]:
+    """Its address, and the runtime environment that the caller gave it."""
+    if address := os.environ.get("RAY_ADDRESS", "").strip():
+        return None if address == "local" else address, None
+    if (ray := sys.modules.get("ray")) is not None and ray.is_initialized():
+        context = ray.get_runtime_context()
+        return context.gcs_address, dict(context.runtime_env) or None
+    return None, None
+
+
+def _knock(address: str) -> None:
+    """Ray itself would retry a closed port for minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.scheme not in ("", "ray") or not parts.hostname or not parts.port:
+            raise ValueError(address)
+        socket.create_connection((parts.hostname, parts.port), _KNOCK_SECONDS).close()
+    except ValueError:
+        raise QbenchError(f'RAY_ADDRESS: "{address}" is not the address of a cluster. {_ADDRESS_REMEDY}') from None
+    except OSError as error:
+        raise QbenchError(f"cannot connect to Ray at {address}: {error.strerror or error}. {_ADDRESS_REMEDY}") from None

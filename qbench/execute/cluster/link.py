@@ -1,0 +1,102 @@
+"""The run's handle on the gateway process."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from qbench.execute.cluster.node import Request
+from qbench.execute.cluster.private import private_environment
+
+_PARTING_SECONDS = 5
+_SHORT_PATH = 20  # Ray's sockets lie deep in its folder, and a socket's path holds about 100 bytes
+
+
+@dataclass(frozen=True)
+class Settings:
+    request: Request
+    patience: float
+    address: str | None = None
+    runtime_env: dict[str, Any] | None = None
+    runtime: dict[str, Any] | None = None  # this machine's, when the gateway is to start a Ray on it
+
+
+class Link:
+    def __init__(self, settings: Settings) -> None:
+        parent = None if len(tempfile.gettempdir()) <= _SHORT_PATH else "/tmp"
+        self._folder = tempfile.mkdtemp(prefix="qbench-", dir=parent)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
+        paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        environment = os.environ | {"PYTHONPATH": paths, "RAY_ENABLE_AUTO_CONNECT": "0"}
+        environment |= private_environment() if settings.address is None else {}
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "qbench.execute.cluster.gateway", str(theirs.fileno()), self._folder],
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                start_new_session=True,  # Ctrl-C reaches the parent alone, which then ends the rest in order
+            )
+        self._connection = Connection(os.dup(self._socket.fileno()))
+        self.send(settings)
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # a dead gateway is reported on receiving
+            self._connection.send(message)
+
+    def receive(self, seconds: float | None = None) -> tuple[str, Any]:
+        """Trouble comes as a message too, of the kind "failed"."""
+        try:
+            if not self._connection.poll(seconds):
+                return "failed", f"there was no answer in {seconds:g} s"
+            kind, payload = self._connection.recv()
+        except (EOFError, OSError):
+            return "failed", f"Ray's driver exited{self._last_words()}"
+        return kind, payload
+
+    def close(self) -> None:
+        started = []
+        if self._process.poll() is None:
+            with suppress(psutil.Error):
+                gateway = psutil.Process(self._process.pid)
+                started = [gateway, *gateway.children(recursive=True)]
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # which also wakes a thread that is receiving
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_PARTING_SECONDS)
+        end_processes(started)
+        self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        for resource in (self._connection, self._socket, self._log):
+            resource.close()
+
+    def _last_words(self) -> str:
+        with suppress(OSError, ValueError, IndexError):
+            self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 1000))
+            return ": " + self._log.read().decode(errors="replace").strip().splitlines()[-1].rstrip(".")
+        return ""
+
+
+def end_processes(processes: list[psutil.Process]) -> None:
+    """Ray's processes leave their parent's group, so each is ended by itself."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + _PARTING_SECONDS
+    for process in processes:
+        with suppress(psutil.Error):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)

@@ -1,0 +1,158 @@
+"""What runs in Ray's workers. Like the local executor, they leave the measuring to forked processes."""
+
+import os
+import platform
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import qbench
+import qbench_kernels
+import qbench_quantizers
+from qbench.execute import identity
+from qbench.execute.cluster.shipping import Bundle, Depot, Luggage
+from qbench.execute.jobs import WEIGHTS, Job
+from qbench.execute.local import describe_here
+from qbench.execute.runner import Runner
+from qbench.execute.workers import ForkServer
+from qbench.store.cache import Cache, digest
+from qbench.store.measurement import Measurement
+from qbench_kernels.errors import QbenchError
+
+Event = tuple[str, tuple[Any, ...]]  # the name of a Sink's method and its arguments, or ENDED
+ENDED: Event = ("ended", ())
+
+_KIND = ("cpu", "cores", "threads", "device", "device_name", "kernels", "code")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the driver asks of every node."""
+
+    device: str
+    reuse: bool
+    installation: dict[str, str]
+
+
+def installation(cache: Cache) -> dict[str, str]:
+    """What a node must share with the driver. Its compiled core may differ, and goes into the figures' keys."""
+    folders = [Path(str(package.__file__)).parent for package in (qbench, qbench_quantizers, qbench_kernels)]
+    source = digest([cache.files_digest(folder, folder.rglob("*.py")) for folder in folders])[:8]
+    versions = {"qbench": f"{qbench.__version__} (source {source})", "Python": platform.python_version()}
+    return versions | identity.library_versions()
+
+
+def kind_of(runtime: dict[str, Any]) -> str:
+    """Equal for nodes whose figures may be stored under the same keys."""
+    return digest([runtime[key] for key in _KIND])
+
+
+def in_words(runtime: dict[str, Any]) -> str:
+    gpu = f"{runtime['device_name']}, " if runtime["device_name"] else ""
+    threads = f"{runtime['threads']} of {runtime['cores']} cores"
+    return f"{gpu}{runtime['cpu']}, {threads}, {runtime['kernels']} kernels, build {runtime['code'][:6]}"
+
+
+def probe(request: Request) -> dict[str, Any]:
+    """Describes the node without reserving any of it."""
+    _undo_ray_setting("OMP_NUM_THREADS")
+    _undo_ray_setting("CUDA_VISIBLE_DEVICES")
+    with ForkServer() as server:
+        return _describe(request, server, Cache(reuse=request.reuse))
+
+
+class Slot:
+    """An actor that holds one device: a GPU, or all of a node's CPUs."""
+
+    def __init__(self) -> None:
+        _undo_ray_setting("OMP_NUM_THREADS")
+        self._server, self._outbox = ForkServer(), _Outbox()
+
+    def granted(self) -> None:
+        """Answers as soon as Ray has found room for the actor."""
+
+    def open(self, request: Request, wanted: dict[str, Any]) -> None:
+        """Refuses unless this is the hardware that the run's figures are stored under."""
+        cache = Cache(reuse=request.reuse)
+        found = _describe(request, self._server, cache)
+        found["threads"] = min(found["threads"], wanted["threads"])
+        if kind_of(found) != kind_of(wanted):
+            raise QbenchError(f"it is {in_words(found)}, and this run measures on {in_words(wanted)}")
+        self._depot, self._runner = Depot(cache), Runner(self._server, cache, request.device, wanted["threads"])
+
+    def lacks(self, bundles: list[Bundle]) -> list[list[str]]:
+        self._depot.discard()
+        return [self._depot.lacks(bundle) for bundle in bundles]
+
+    def receive(self, key: str, name: str, content: str, chunk: bytes) -> None:
+        self._depot.receive(key, name, content, chunk)
+
+    def start(self, job: Job, luggage: Luggage | None) -> None:
+        """With no luggage, this is the driver's own machine."""
+        job = job if luggage is None else self._depot.unpack(job, luggage)
+        threading.Thread(target=self._outbox.report, args=[self._runner.run, job], daemon=True).start()
+
+    def events(self) -> list[Event]:
+        """Sleeps until there is news, so that it takes no time from a cell that is being timed."""
+        return self._outbox.take()
+
+
+class _Outbox:
+    """A sink whose calls wait to be fetched."""
+
+    def __init__(self) -> None:
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+
+    def report(self, run: Callable[[Job, "_Outbox"], None], job: Job) -> None:
+        try:
+            run(job, self)
+        except Exception as error:  # no one else would see it
+            self.crashed(WEIGHTS, f"{type(error).__name__}: {error}", traceback.format_exc())
+        finally:
+            self._events.put(ENDED)
+
+    def take(self) -> list[Event]:
+        events = [self._events.get()]
+        while not self._events.empty():
+            events.append(self._events.get())
+        return events
+
+    def progress(self, step: str, done: float) -> None:
+        self._events.put(("progress", (step, done)))
+
+    def measured(self, step: str, measurement: Measurement) -> None:
+        self._events.put(("measured", (step, measurement)))
+
+    def crashed(self, step: str, message: str, detail: str) -> None:
+        self._events.put(("crashed", (step, message, detail)))
+
+    def lost(self, step: str, message: str, detail: str) -> None:
+        self._events.put(("lost", (step, message, detail)))
+
+
+def _describe(request: Request, server: ForkServer, cache: Cache) -> dict[str, Any]:
+    ours, theirs = installation(cache), request.installation
+    differences = [
+        f"{name} {ours.get(name, 'missing')} where the driver has {theirs.get(name, 'none')}"
+        for name in ours | theirs
+        if ours.get(name) != theirs.get(name)
+    ]
+    if differences:
+        raise QbenchError(f"it has {', and '.join(differences)}. Install the same on both")
+    code = identity.code_fingerprint(cache)
+    system = f"{platform.system()} {platform.machine()}"
+    return describe_here(server, cache, request.device, code) | {"code": code, "platform": system}
+
+
+def _undo_ray_setting(name: str) -> None:
+    """Ray sets it from what a task reserves. The node's own value is the one in the raylet, this worker's parent."""
+    os.environ.pop(name, None)
+    with suppress(psutil.Error, KeyError):
+        os.environ[name] = psutil.Process(os.getppid()).environ()[name]
