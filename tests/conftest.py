@@ -66,3 +66,18 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("needs WikiText-2 and ARC: set QBENCH_TEST_DATA to a folder of data sets laid out as <org>/<name>/")
     return Path(folder).absolute()
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """The (cell id, step) of every measurement that is really taken."""
+    from qbench.execute.runner import Runner
+
+    taken, run = [], Runner.run
+
+    def spy(runner, job, sink):
+        taken.extend((job.cell_id, step) for step in job.steps)
+        run(runner, job, sink)
+
+    monkeypatch.setattr(Runner, "run", spy)
+    return taken

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.models import utils as generation
+from lm_eval.models.utils_hf import stop_sequences_criteria
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from qbench.measure.inputs import NotFiniteError, Progress
@@ -96,7 +97,7 @@ class ScoredModel(TemplateLM):  # type: ignore[misc]
             output = self.model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
-                stopping_criteria=generation.stop_sequences_criteria(self.tokenizer, stops, len(prompt), 1),
+                stopping_criteria=stop_sequences_criteria(self.tokenizer, stops, len(prompt), 1),
                 max_new_tokens=None,
                 use_cache=True,
                 **settings,

@@ -1,6 +1,7 @@
 """Tiny checkpoints with tokenizers, and suite files over them."""
 
 import functools
+import json
 import os
 import subprocess
 import sys
@@ -70,3 +71,8 @@ def start_cli(*arguments, **environment):
         stderr=subprocess.STDOUT,
         text=True,
     )
+
+
+def stored_cells(folder="results/suite"):
+    """The cells as any other program would read them, by id."""
+    return {cell["id"]: cell for cell in json.loads(Path(folder, "results.json").read_text())["cells"]}

@@ -1,0 +1,154 @@
+"""lm-eval's tasks in a run, against stock lm-eval."""
+
+import json
+import random
+import socket
+
+import lm_eval
+import pytest
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+import qbench
+from qbench.data import hub
+from qbench.data.python_docs import evaluation_text
+from suite_files import FIDELITY, language_model, tiny_tokenizer, write_suite
+
+WORDS = sorted({word for word in evaluation_text()[:20_000].split() if word.isalpha()})
+COMMON = "dataset_path: {path}\ntest_split: test\nfewshot_split: train\ndoc_to_text: '{{{{question}}}}'\n"
+CHOICE = """output_type: multiple_choice
+doc_to_choice: choices
+doc_to_target: label
+metric_list:
+  - {metric: acc, aggregation: mean, higher_is_better: true}
+  - {metric: acc_norm, aggregation: mean, higher_is_better: true}
+"""
+TASKS = {
+    "pick": CHOICE,
+    "pick_again": CHOICE + "description: 'Choose. '\n",
+    "write": """output_type: generate_until
+doc_to_target: question
+generation_kwargs: {until: ["."], max_gen_toks: 4}
+filter_list: [{name: first-word, filter: [{function: regex, regex_pattern: '(\\w+)'}, {function: take_first}]}]
+metric_list: [{metric: exact_match, aggregation: mean, higher_is_better: true}]
+""",
+    "roll": """output_type: loglikelihood_rolling
+num_fewshot: 0
+doc_to_target: question
+metric_list: [{metric: byte_perplexity}, {metric: bits_per_byte}]
+""",
+}
+GROUP = "group: both\ntask: [pick, pick_again]\naggregate_metric_list: [{metric: acc, weight_by_size: true}]\n"
+
+
+def write_data(folder, seed=0):
+    rng = random.Random(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    for split in ("train", "test"):
+        rows = [
+            {"question": " ".join(rng.sample(WORDS, 4)), "choices": rng.sample(WORDS, 3), "label": rng.randrange(3)}
+            for _ in range(24)
+        ]
+        (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+def write_tasks(folder, dataset):
+    folder.mkdir()
+    for name, body in TASKS.items():
+        (folder / f"{name}.yaml").write_text(f"task: {name}\n{COMMON.format(path=dataset)}{body}")
+    (folder / "both.yaml").write_text(GROUP)
+
+
+def tasks_section(*names, extra=""):
+    return f'[tasks]\nnames = {list(names)}\ninclude_path = "tasks"\n{extra}'
+
+
+def test_every_kind_of_task_scores_as_in_stock_lm_eval(project):
+    write_data(project / "data/org/set")
+    write_tasks(project / "tasks", "org/set")
+    write_tasks(project / "stock", project / "data/org/set")
+    names = ["both", "write", "roll"]
+    suite = write_suite(project, tasks_section(*names, extra="limit = 20\nfewshot = 2"), schemes=["int4"])
+    baseline, packed = qbench.run(suite, data_dir="data").cells
+    stock = lm_eval.simple_evaluate(
+        HFLM(language_model(), tokenizer=tiny_tokenizer(), device="cpu"),
+        tasks=names,
+        limit=20,
+        num_fewshot=2,
+        bootstrap_iters=0,
+        task_manager=TaskManager(include_path=str(project / "stock"), include_defaults=False),
+    )
+    compared = ["both.acc", "pick.acc", "pick.acc_norm", "roll.byte_perplexity", "roll.bits_per_byte"]
+    for name in [*compared, "write.exact_match,first-word"]:
+        task, _, metric = name.partition(".")
+        expected = stock["results"][task][metric if "," in metric else f"{metric},none"]
+        assert baseline.value(name) == pytest.approx(expected, rel=1e-5), name
+        assert baseline.metrics[name].low <= baseline.value(name) <= baseline.metrics[name].high
+        assert packed.value(f"{name}.delta") == pytest.approx(packed.value(name) - baseline.value(name)), name
+    before, after = (cell.samples.tasks["pick"].scores["acc"].items for cell in (baseline, packed))
+    assert before == [sample["acc"] for sample in stock["samples"]["pick"]]
+    assert packed.value("pick.flips") == sum(one != other for one, other in zip(before, after, strict=True)) / 20
+    ratio = baseline.value("roll.bits_per_byte") / packed.value("roll.bits_per_byte")
+    assert packed.value("roll.bits_per_byte.recovery") == pytest.approx(ratio)
+
+
+def test_a_task_out_of_reach_is_skipped_visibly_until_its_data_arrives(project, cli, measured, monkeypatch):
+    write_tasks(project / "tasks", "org/set")
+    suite = write_suite(project, FIDELITY, tasks_section("pick"))
+    result = cli("run", suite)
+    assert result.code == 0
+    assert "task pick is skipped" in result.output
+    assert "Put it in DIR/org/set/ and pass --data-dir DIR" in (project / "results/suite/report.html").read_text()
+    gated = write_suite(project, tasks_section("pick"), '[[gates]]\nmetric = "pick.acc"\nmin = 0', name="gated")
+    with pytest.warns(UserWarning, match="skipped"):
+        cell = qbench.run(gated).cells[1]
+    assert (cell.status, cell.value("pick.acc")) == ("failed", None)
+    assert "--data-dir" in cell.reason
+    measured.clear()
+    write_data(project / "data/org/set")
+    monkeypatch.setenv("QBENCH_DATA_DIR", "data")
+    first = qbench.run(suite).cells[0].samples.tasks["pick"]
+    assert {step for _, step in measured} == {"task pick"}
+    write_data(project / "data/org/set", seed=1)
+    assert qbench.run(suite).cells[0].samples.tasks["pick"].fingerprint != first.fingerprint
+
+
+def test_data_files_are_relative_to_the_suite_and_followed_by_content(project, measured, monkeypatch, tmp_path):
+    write_data(project / "data")
+    write_tasks(project / "tasks", "json\ndataset_kwargs: {data_files: {test: data/test.jsonl, train: data/tr*}}")
+    suite = write_suite(project, tasks_section("pick"))
+    monkeypatch.chdir(tmp_path)
+    first = qbench.run(suite).cells[0].samples.tasks["pick"]
+    measured.clear()
+    (project / "tasks/extra.yaml").write_text((project / "tasks/pick.yaml").read_text().replace("pick", "extra"))
+    qbench.run(suite)
+    assert measured == []
+    write_data(project / "data", seed=1)
+    assert qbench.run(suite).cells[0].samples.tasks["pick"].fingerprint != first.fingerprint
+
+
+def test_fidelity_text_from_a_data_set_is_its_rows_joined_by_a_blank_line(project, measured):
+    rows = evaluation_text()[:4000].split("\n\n")
+    (project / "data/org/set").mkdir(parents=True)
+    (project / "data/org/set/test.jsonl").write_text("\n".join(json.dumps({"body": row}) for row in rows))
+    (project / "text.txt").write_text("\n\n".join(rows))
+    qbench.run(write_suite(project, FIDELITY + 'text = "text.txt"'))
+    measured.clear()
+    suite = write_suite(project, FIDELITY + 'text = { dataset = "org/set", column = "body" }')
+    assert qbench.run(suite, data_dir="data").cells[1].protocol["fidelity"]["text"] == "org/set test"
+    assert measured == []
+    with pytest.raises(qbench.QbenchError, match=r'fidelity\.text: no column "text".* The columns are body'):
+        qbench.run(write_suite(project, FIDELITY + 'text = { dataset = "org/set" }'), data_dir="data")
+
+
+def test_a_hub_that_never_answers_is_given_up_on_and_not_asked_again(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(hub, "_BRIEF_SECONDS", 0.5)
+        client = hub.Hub()
+        with pytest.raises(hub.HubError, match="did not answer"):
+            client.listing("org/set", "dataset", None, patient=False)
+        monkeypatch.setattr(hub.threading, "Thread", None)
+        with pytest.raises(hub.HubError, match="did not answer"):
+            client.listing("org/other", "dataset", None, patient=False)
