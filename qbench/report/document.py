@@ -49,6 +49,7 @@ class Report:
     cautions: list[str]
     models: list[ModelReport]
     notes: list[notes.Note]
+    gates: list[notes.Note]
     environment: list[tuple[str, str]]
 
 
@@ -64,6 +65,7 @@ def build_report(results: Results) -> Report:
         cautions=notes.cautions(results),
         models=[_model_report(name, cells) for name, cells in by_model.items()],
         notes=notes.notes(results),
+        gates=notes.gates(results),
         environment=notes.environment(results),
     )
 

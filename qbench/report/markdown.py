@@ -30,6 +30,8 @@ def render_markdown(report: Report) -> str:
         blocks += ["## Notes", _terms([(note.kind.capitalize(), note.text) for note in report.notes])]
     for model in report.models:
         blocks += _model(model)
+    if report.gates:
+        blocks += ["## Gates", _terms([(gate.kind.capitalize(), gate.text) for gate in report.gates])]
     if report.environment:
         blocks += ["## Environment", _terms(report.environment)]
     blocks += ["## Terms", _terms(list(GLOSSARY))]

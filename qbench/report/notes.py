@@ -33,7 +33,7 @@ def outcome(results: Results) -> str:
     total = counts.total()
     if not total:
         return "The results hold no cells."
-    if results.passed:
+    if counts["passed"] == total:
         return "The one cell passed." if total == 1 else f"All {total} cells passed."
     words = {"error": "ended in an error", "skipped": "skipped"}
     parts = (f"{count} {words.get(status, status)}" for status, count in counts.most_common())
@@ -46,6 +46,8 @@ def cautions(results: Results) -> list[str]:
     kernels = str(results.environment.get("kernels", ""))
     if "reference" in kernels:
         lines.append(f"Kernels: {kernels}. Speed and memory are those of the plain torch code, not of fused kernels.")
+    if skipped_gates := sum(gate.status == "skipped" for cell in results.cells for gate in cell.gates):
+        lines.append(f"No baseline run was given, so {text.counted(skipped_gates, 'regression check')} did not run.")
     if results.pending:
         lines.append("The run is not complete, so the fronts may change.")
     if skipped := [task.name for task in find_tasks(results.cells) if any(map(task.skip_reason, results.cells))]:
@@ -79,6 +81,12 @@ def notes(results: Results) -> list[Note]:
         if len(set(cell.kernels.values())) > 1:
             found["kernels", "; ".join(f"{name} ran on {path}" for name, path in cell.kernels.items())].append(cell)
     return lines + [Note(kind, text.sentence(words) + _scope(own, cells)) for (kind, words), own in found.items()]
+
+
+def gates(results: Results) -> list[Note]:
+    """Every limit that was applied, those that did not pass first."""
+    lines = [Note(gate.status, f"{cell.id}: {gate.message}") for cell in results.cells for gate in cell.gates]
+    return sorted(lines, key=lambda note: ("failed", "inconclusive", "skipped", "passed").index(note.kind))
 
 
 def _ids(cells: list[Cell]) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
 from qbench.store.files import read_text, write_text
 from qbench.store.samples import PlanRow, Record, Samples
@@ -33,6 +34,15 @@ class Metric(Record):
     low: float | None = None
     high: float | None = None
     reason: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_finite_is_null(cls, fields: Any) -> Any:
+        """Other programs write NaN and Infinity into JSON."""
+        parts = [fields.get(key) for key in ("value", "low", "high")] if isinstance(fields, dict) else []
+        if any(isinstance(part, float) and not math.isfinite(part) for part in parts):
+            return {"value": None, "reason": "the stored figure is not finite"}
+        return fields
 
 
 class GateOutcome(Record):

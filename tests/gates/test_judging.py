@@ -14,7 +14,7 @@ from qbench.store.results import Cell, Metric, Results
 from qbench.store.samples import MemorySamples, Samples, SpeedSamples, TaskSamples, TaskScore, Timings, WindowSamples
 from qbench.suite.schema import Document, Gate
 
-HARDNESS = np.random.default_rng(0).lognormal(0, 0.6, 8)
+HARDNESS = np.array([0.4, 0.6, 0.7, 0.8, 1.0, 1.1, 1.4, 2.0])
 RIGHT = [1.0] * 60 + [0.0] * 40
 
 

@@ -24,7 +24,7 @@ def test_plan_lists_every_parameter_without_reading_weights(project, cli):
 
 def test_plan_takes_a_suites_own_scheme(project, cli):
     write_suite(project, '[scheme.mine]\nrules = [{match = "*.down_proj", weights = "fp8"}]', schemes=["mine"])
-    assert cli("plan", "tiny", "suite.toml::mine").output.count("down_proj") == 2
+    assert cli("plan", "tiny", "suite.toml::mine").output.count("down_proj.weight") == 2
     refused = cli("plan", "tiny", "suite.toml::mien")
     assert (refused.code, 'Did you mean "mine"' in refused.output) == (4, True)
 
