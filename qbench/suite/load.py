@@ -1,6 +1,7 @@
 """Reads a suite, and checks all that can be checked without a download."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,12 @@ from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.scheme import Scheme, parse_scheme, scheme_names
 
 _MAX_BYTES = 4 << 20
+_SYNTAX_HINTS = {
+    r"[\u201c\u201d\u2018\u2019]": "The line has curly quotes; TOML needs straight ones.",
+    r"[\u00a0\u200b\u202f\u3000]": "The line has a no-break or invisible space. Type it again.",
+    r"^```": "Remove the Markdown fence.",
+    r"\\": "Put text that holds a backslash in 'single quotes'.",
+}
 
 
 @dataclass(frozen=True)
@@ -124,14 +131,16 @@ def _parse(path: Path) -> schema.Document:
     try:
         return schema.Document.model_validate(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = ""
-        if any(quote in text for quote in "\u201c\u201d\u2018\u2019"):
-            hint = " The file has curly quotes; TOML needs straight ones."
-        elif "\\" in str(error) or "hex" in str(error):
-            hint = " Put text that holds a backslash in 'single quotes'."
-        raise QbenchError(f"{path}: not valid TOML: {error}.{hint}") from None
+        raise QbenchError(f"{path}: not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
     except ValidationError as error:
         raise QbenchError(f"{path}: {explain(error)}") from None
+
+
+def _syntax_hint(text: str, message: str) -> str:
+    """What pasting from a page or a word processor leaves behind is hard to see."""
+    found = re.search(r"at line (\d+)", message)
+    line = text.split("\n")[int(found[1]) - 1] if found else ""
+    return next((f" {hint}" for pattern, hint in _SYNTAX_HINTS.items() if re.search(pattern, line)), "")
 
 
 def _check_label(label: str) -> None:

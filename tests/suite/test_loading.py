@@ -39,6 +39,8 @@ def load(project, text):
         ('models = [{pth = "./tiny"}]\nschemes = ["int8"]', 'models[0].pth: unknown key. Did you mean "path"?'),
         ("models = [3]\nschemes = ['int8']", "models[0]: must be a table, not 3"),
         ("models = [\u201c./tiny\u201d]", "curly quotes"),
+        (HEAD + "[speed]\nrounds =\u00a04", "no-break"),
+        ("```toml\n" + HEAD, "Markdown fence"),
         ('models = ["C:\\models\\tiny"]', "single quotes"),
         (HEAD + "[fidelity]\ntoken = 5", 'fidelity.token: unknown key. Did you mean "tokens"?'),
         (HEAD + '[fidelity]\ntokens = "4k"', 'fidelity.tokens: must be a whole number, not "4k"'),
