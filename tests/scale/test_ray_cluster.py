@@ -1,0 +1,149 @@
+"""`--executor ray` on a cluster that is already running."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from qbench_kernels.errors import QbenchError
+from ray_cluster import Cluster
+from scale_runs import LOCAL_TASKS, Watcher, quality, run, statuses, still_running, write_local_tasks
+from suite_files import FIDELITY, SPEED, write_suite
+
+CPUS = os.cpu_count()
+LONG_SPEED = "[speed]\nprompt = 8\ngenerate = 3\nrounds = 30\n"  # long enough to be interrupted
+
+
+@pytest.fixture(scope="module")
+def _running_cluster(tmp_path_factory):
+    cluster = Cluster(hidden=tmp_path_factory.getbasetemp())
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def bare_cluster(_running_cluster, project, monkeypatch):
+    for name, value in _running_cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    yield _running_cluster
+    for name in list(_running_cluster.nodes):
+        _running_cluster.remove(name)
+
+
+@pytest.fixture
+def cluster(bare_cluster):
+    bare_cluster.add("worker", CPUS)
+    return bare_cluster
+
+
+def test_nodes_without_the_drivers_disk_give_the_local_figures(cluster, project):
+    write_local_tasks(project)
+    suite = write_suite(project, FIDELITY, LOCAL_TASKS, SPEED)
+    local = run(suite, out=project / "local")
+    remote = run(suite, executor="ray", use_cache=False, out=project / "ray")
+
+    assert statuses(remote) == {"tiny::baseline": "passed", "tiny::int8": "passed"}, remote.cells[0].reason
+    assert set(remote.cells[1].samples.tasks) == {"arc_easy", "own"}
+    assert quality(remote) == quality(local)
+    assert remote.environment == local.environment  # the thread count is among it
+    timed = remote.cells[1].samples.speed[0]
+    assert timed.alternated
+    assert timed.cell.decode != local.cells[1].samples.speed[0].cell.decode
+    shipped = {file.name for file in (cluster.cache("worker") / "shipped").glob("*/*")}
+    assert {"model.safetensors", "rows.jsonl", "own.jsonl", "preamble.txt"} <= shipped
+    assert "arc_easy.yaml" not in shipped
+
+    watcher = Watcher()
+    assert run(suite, watcher, executor="ray", out=project / "ray").cells == remote.cells
+    assert watcher.started == []
+
+
+def test_a_killed_workers_cell_repeats_only_its_missing_steps(cluster, project):
+    killed, copies = [], {}
+
+    def weights():
+        return {file: file.stat().st_ino for file in cluster.cache("worker").glob("shipped/*/model.safetensors")}
+
+    def kill():
+        (slot,) = cluster.processes("ray::Slot")
+        killed.extend([slot, *slot.children(recursive=True)])
+        copies.update(weights())
+        slot.kill()
+
+    watcher = Watcher("tiny::int8", "speed", kill)
+    results = run(write_suite(project, FIDELITY, LONG_SPEED), watcher, executor="ray")
+
+    assert results.passed
+    assert watcher.steps("tiny::int8") == ["weights", "memory", "fidelity", "speed", "weights", "speed"]
+    assert len(results.cells[1].samples.speed[0].cell.decode) == 30
+    assert any("tiny::int8 is retried" in notice for notice in watcher.notices)
+    assert len(killed) == 4  # the actor, its fork server, the cell and the baseline beside it
+    assert not still_running(killed, seconds=5)
+    assert copies
+    assert weights() == copies  # sent once
+
+
+def test_a_cell_that_always_dies_is_an_error_and_unlike_nodes_are_left_out(cluster, project):
+    cluster.add("stale", CPUS, packages={"transformers": "4.0.0"})
+    shutil.copytree(project / "tiny", project / "doomed")
+    (project / "doomed" / "doomed.txt").touch()
+    watcher = Watcher()
+    results = run(write_suite(project, models=["./doomed", "./tiny"]), watcher, executor="ray")
+
+    assert list(statuses(results).values()) == ["error", "error", "passed", "passed"]
+    assert "SIGKILL" in results.cells[1].reason
+    assert watcher.steps("doomed::int8") == ["weights"] * 3
+    assert any("left out: it has transformers 4.0.0 where the driver has" in notice for notice in watcher.notices)
+    assert not (cluster.cache("stale") / "shipped").exists()
+
+
+def test_a_node_that_joins_takes_over_from_one_that_dies(cluster, project):
+    def replace_node():
+        cluster.remove("worker", graceful=False)
+        cluster.add("spare", CPUS)
+
+    replacing = threading.Thread(target=replace_node)
+    watcher = Watcher("tiny::baseline", "speed", replacing.start)
+    results = run(write_suite(project, FIDELITY, LONG_SPEED), watcher, executor="ray")
+    replacing.join()
+
+    assert results.passed
+    assert any("is retried" in notice for notice in watcher.notices)
+    assert results.cells[1].value("kl") > 0
+    assert len(list((cluster.cache("spare") / "references").iterdir())) == 1  # which it had to compute for itself
+
+
+def test_requests_that_the_cluster_cannot_meet_are_errors(bare_cluster, project):
+    suite = write_suite(project)
+    with pytest.raises(QbenchError, match="no node that offers a CPU"):
+        run(suite, executor="ray")
+    bare_cluster.add("stale", 1, packages={"transformers": "4.0.0"})
+    with pytest.raises(QbenchError, match="no node of the cluster offers a GPU"):
+        run(suite, executor="ray", device="cuda")
+    with pytest.raises(QbenchError, match=r"no node of the cluster can run cells.\n.*transformers 4\.0\.0"):
+        run(suite, executor="ray")
+
+
+_CALLER = """
+import os, ray, qbench
+from qbench.execute.cluster import executor
+
+ray.init(os.environ.pop("RAY_ADDRESS"))
+neighbour = ray.remote(num_cpus=0.5)(type("Neighbour", (), {"ask": lambda self: "still here"})).remote()
+ray.get(neighbour.ask.remote())
+executor._PATIENCE_SECONDS = 2
+print(qbench.run("suite.toml", executor="ray").cells[0].reason)
+print(ray.get(neighbour.ask.remote()))
+"""
+
+
+def test_a_node_is_never_shared_and_the_callers_own_ray_stays_up(cluster, project):
+    write_suite(project, SPEED)
+    # Ray would put this process's working folder, which the nodes cannot read, on their import path.
+    script = _CALLER.replace("suite.toml", str(project / "suite.toml"))
+    done = subprocess.run([sys.executable, "-c", script], cwd=cluster.folder, capture_output=True, text=True, timeout=240)
+    assert "no whole node came free" in done.stdout, done.stderr
+    assert "still here" in done.stdout

@@ -1,0 +1,120 @@
+"""A real Ray cluster on loopback, whose nodes cannot read the driver's files. Run as a script, this is its keeper."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from qbench.execute.cluster.link import end_processes
+from qbench.execute.cluster.private import private_environment, without_api_server
+
+# Every Python process of a node starts with this. A checkpoint that holds doomed.txt kills whichever worker loads it.
+_SITE = """
+import os, signal, sys
+
+def guard(event, arguments):
+    if event in ("open", "os.listdir", "os.scandir", "os.mkdir") and isinstance(arguments[0], (str, os.PathLike)):
+        path = os.path.abspath(arguments[0])
+        if path.startswith({hidden!r}):
+            raise PermissionError(13, "on the driver's disk", path)
+        loading = "qbench.execute.server" in sys.orig_argv and path.endswith("/config.json")
+        if loading and os.path.exists(os.path.join(os.path.dirname(path), "doomed.txt")):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(guard)
+"""
+
+
+class Cluster:
+    """Its head offers no CPUs, so at first it can run nothing."""
+
+    def __init__(self, hidden: Path):
+        self.folder, self._hidden = Path(tempfile.mkdtemp(prefix="qb", dir="/tmp")), hidden
+        self.environment = private_environment() | {"RAY_TMPDIR": str(self.folder)}
+        self.nodes = set()
+        paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        own = {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "HF_HOME": str(self.folder / "hub")}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "HF_"))}
+        self._environment = inherited | self.environment | own
+        self._keeper = subprocess.Popen(
+            [sys.executable, __file__],
+            env=self._environment,
+            cwd=self.folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.environment["RAY_ADDRESS"] = self._answer()
+
+    def cache(self, name):
+        return self.folder / name / "cache"
+
+    def add(self, name, cpus, gpus=0, packages=None):
+        """`packages` are versions that the node claims to have installed."""
+        site = self.folder / name / "site"
+        site.mkdir(parents=True, exist_ok=True)
+        (site / "sitecustomize.py").write_text(_SITE.format(hidden=str(self._hidden)))
+        for package, version in (packages or {}).items():
+            (record := site / f"{package}-{version}.dist-info").mkdir(exist_ok=True)
+            (record / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
+        paths = os.pathsep.join([str(site), self._environment["PYTHONPATH"]])
+        environment = {"PYTHONPATH": paths, "QBENCH_CACHE": str(self.cache(name))}
+        self._order({"add": name, "cpus": cpus, "gpus": gpus, "environment": environment})
+        self.nodes.add(name)
+
+    def remove(self, name, graceful=True):
+        self._order({"remove": name, "graceful": graceful})
+        self.nodes.remove(name)
+
+    def processes(self, title):
+        """Those of this cluster's own processes whose command line holds the text."""
+        found = []
+        for process in psutil.Process(self._keeper.pid).children(recursive=True):
+            try:
+                found += [process] if title in " ".join(process.cmdline()) else []
+            except psutil.Error:
+                continue
+        return found
+
+    def close(self):
+        keeper = psutil.Process(self._keeper.pid)
+        end_processes([keeper, *keeper.children(recursive=True)])
+        self._keeper.communicate()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _order(self, order):
+        print(json.dumps(order), file=self._keeper.stdin, flush=True)
+        self._answer()
+
+    def _answer(self):
+        for line in self._keeper.stdout:
+            if line.startswith("answer "):
+                return line.split()[1]
+        raise RuntimeError("the test cluster's keeper has died")
+
+
+def _keep():
+    from ray.cluster_utils import Cluster as RayCluster
+
+    plain = {"resources": {"TPU": 0}, "include_dashboard": False, "include_log_monitor": False}
+    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}
+    head = plain | {"num_cpus": 0, "no_monitor": True, "_system_config": quick}
+    with without_api_server():
+        cluster, nodes = RayCluster(initialize_head=True, head_node_args=head), {}
+    print("answer", cluster.address, flush=True)
+    for order in map(json.loads, sys.stdin):
+        if "add" in order:
+            os.environ.update(order["environment"])
+            nodes[order["add"]] = cluster.add_node(num_cpus=order["cpus"], num_gpus=order["gpus"], **plain)
+        else:
+            cluster.remove_node(nodes.pop(order["remove"]), allow_graceful=order["graceful"])
+        print("answer done", flush=True)
+
+
+if __name__ == "__main__":
+    _keep()
