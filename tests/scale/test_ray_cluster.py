@@ -116,6 +116,21 @@ def test_a_node_that_joins_takes_over_from_one_that_dies(cluster, project):
     assert len(list((cluster.cache("spare") / "references").iterdir())) == 1  # which it had to compute for itself
 
 
+def test_each_gpu_gets_one_worker_and_a_run_keeps_to_one_kind(bare_cluster, project):
+    bare_cluster.add("pair", 2, gpus=2, gpu_name="Card A")
+    bare_cluster.add("single", 2, gpus=1, gpu_name="Card B")
+    watcher = Watcher()
+    results = run(write_suite(project, SPEED, schemes=["int8", "fp8", "q8_0"]), watcher, executor="ray")
+
+    assert results.passed
+    assert (results.environment["device_name"], results.environment["threads"]) == ("Card A", 1)
+    assert {cell.samples.speed[0].machine for cell in results.cells} == {results.environment["machine"]}
+    assert any("left out: it is Card B" in notice for notice in watcher.notices)
+    assert not (bare_cluster.folder / "single" / "gpus.log").exists()
+    workers = {tuple(line.split()) for line in (bare_cluster.folder / "pair" / "gpus.log").read_text().splitlines()}
+    assert sorted(gpu for _, gpu in workers) == ["0", "1"]
+
+
 def test_requests_that_the_cluster_cannot_meet_are_errors(bare_cluster, project):
     suite = write_suite(project)
     with pytest.raises(QbenchError, match="no node that offers a CPU"):
@@ -144,6 +159,8 @@ def test_a_node_is_never_shared_and_the_callers_own_ray_stays_up(cluster, projec
     write_suite(project, SPEED)
     # Ray would put this process's working folder, which the nodes cannot read, on their import path.
     script = _CALLER.replace("suite.toml", str(project / "suite.toml"))
-    done = subprocess.run([sys.executable, "-c", script], cwd=cluster.folder, capture_output=True, text=True, timeout=240)
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=cluster.folder, capture_output=True, text=True, timeout=240
+    )
     assert "no whole node came free" in done.stdout, done.stderr
     assert "still here" in done.stdout

@@ -29,6 +29,24 @@ def guard(event, arguments):
 sys.addaudithook(guard)
 """
 
+# Ray hands out a node's GPUs whether or not they exist. These compute on the CPU, and note which of them did.
+_PRETEND_GPUS = """
+if any(part.endswith("default_worker.py") for part in sys.orig_argv):
+    from qbench.execute.cluster import node
+
+    class Runner(node.Runner):
+        def __init__(self, server, cache, device, threads):
+            super().__init__(server, cache, "cpu", threads)
+
+        def run(self, job, sink):
+            with open({log!r}, "a") as log:
+                print(os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], file=log)
+            super().run(job, sink)
+
+    card = dict(device="cuda", device_name={name!r}, devices=1, threads=2, kernels="pretend")
+    node.Runner, node.describe_here = Runner, lambda *_: node.identity.hardware() | card
+"""
+
 
 class Cluster:
     """Its head offers no CPUs, so at first it can run nothing."""
@@ -54,11 +72,12 @@ class Cluster:
     def cache(self, name):
         return self.folder / name / "cache"
 
-    def add(self, name, cpus, gpus=0, packages=None):
+    def add(self, name, cpus, gpus=0, gpu_name=None, packages=None):
         """`packages` are versions that the node claims to have installed."""
         site = self.folder / name / "site"
         site.mkdir(parents=True, exist_ok=True)
-        (site / "sitecustomize.py").write_text(_SITE.format(hidden=str(self._hidden)))
+        pretence = _PRETEND_GPUS.format(name=gpu_name, log=str(self.folder / name / "gpus.log")) if gpus else ""
+        (site / "sitecustomize.py").write_text(_SITE.format(hidden=str(self._hidden)) + pretence)
         for package, version in (packages or {}).items():
             (record := site / f"{package}-{version}.dist-info").mkdir(exist_ok=True)
             (record / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
