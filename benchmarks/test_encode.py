@@ -2,12 +2,12 @@
 
 import pytest
 
-from format_conformance import threads
 from llama_cpp_reference import GGML_TYPES, ggml_quantize
+from qbench.testing._checks import threads
+from qbench.testing._samples import sample_importance, sample_weight
 from qbench_kernels import core
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.packed import encode
-from sample_weights import sample_importance, sample_weight
 
 ROWS, COLS = 256, 4096
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from qbench.testing._samples import every_weight
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.packed import encode, linear
-from sample_weights import every_weight
 
 pytestmark = pytest.mark.usefixtures("back_end")
 

@@ -10,10 +10,10 @@ from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
 from llama_cpp_reference import GGML_TYPES, ggml_quantize
+from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import core
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.packed import encode
-from sample_weights import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 
 
 @pytest.mark.filterwarnings("ignore:.*importance is all zeros")

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torchao.prototype.mx_formats.mx_tensor import to_mx
 
+from qbench.testing._samples import every_weight
 from qbench_kernels.encoding import ROUNDINGS
 from qbench_quantizers.packed import encode
-from sample_weights import every_weight
 
 pytestmark = pytest.mark.usefixtures("back_end")
 

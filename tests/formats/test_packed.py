@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
+from qbench.testing._samples import sample_importance, sample_weight
 from qbench_quantizers import packed as packed_module
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.packed import PackedTensor, encode, linear
-from sample_weights import sample_importance, sample_weight
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from format_conformance import CHECKS
+from qbench.testing._checks import CHECKS
 from qbench_kernels import core
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import all_formats, fitting_format, format_names, get_format, registry

@@ -1,5 +1,7 @@
 """Seeded float32 weights and importances that reach the encoders' ties, degenerate blocks and underflows."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 
@@ -12,7 +14,7 @@ def _runs(values: np.ndarray, shape: tuple[int, int], length: int) -> np.ndarray
     return np.repeat(values.ravel()[: -(-values.size // length)], length)[: values.size].reshape(shape)
 
 
-WEIGHTS = {
+WEIGHTS: dict[str, Callable[[np.random.Generator, tuple[int, int]], np.ndarray]] = {
     "normal": lambda rng, shape: 0.02 * rng.normal(size=shape),
     "heavy-tailed": lambda rng, shape: 0.02 * rng.standard_t(1.5, shape).clip(-1e5, 1e5),
     "bf16-valued": lambda rng, shape: _bf16_valued(0.1 * rng.normal(size=shape)),
@@ -30,7 +32,7 @@ WEIGHTS = {
     "tiny-blocks": lambda rng, shape: rng.normal(size=shape) * 10 ** _runs(rng.uniform(-45, 0, shape), shape, 32),
 }
 
-IMPORTANCES = {
+IMPORTANCES: dict[str, Callable[[np.random.Generator, int], np.ndarray | None]] = {
     "none": lambda rng, cols: None,
     "spread": lambda rng, cols: rng.lognormal(0, 2, cols),
     "some-zeros": lambda rng, cols: rng.random(cols) * (rng.random(cols) < 0.7) * (np.arange(cols) // 32 % 5 != 1),

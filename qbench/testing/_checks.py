@@ -1,6 +1,7 @@
 """What every format must do. Each `check_*` is a plain function of a format, and raises AssertionError on a fault."""
 
 import copy
+import itertools
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,19 +9,15 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
+from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import core
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Format, fitting_format, get_format
 from qbench_quantizers.packed import encode, linear
-from sample_weights import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 
 # Each instruction set, then the torch references.
 BACK_ENDS = (*core.supported_isas(), None)
-
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=12)
 
 
 def width(format: Format, at_least: int) -> int:
@@ -31,11 +28,17 @@ def normal(format: Format, rows: int = 5, cols: int = 256, seed: int = 0) -> tor
     return torch.randn(rows, width(format, cols), generator=torch.Generator().manual_seed(seed))
 
 
-def weights(format: Format) -> st.SearchStrategy[torch.Tensor]:
-    """Every kind of weight, in shapes on both sides of the widest register."""
-    cols = st.integers(1, 600).map(lambda cols: width(format, cols))
-    arrays = st.builds(sample_weight, st.sampled_from(list(WEIGHTS)), st.integers(1, 35), cols, st.integers(0, 2**16))
-    return arrays.map(torch.from_numpy)
+def shapes(format: Format, count: int, seed: int, rows: tuple[int, int] = (1, 35)) -> list[tuple[int, int]]:
+    """The least shape and seeded others, on both sides of the widest register."""
+    generator = np.random.default_rng(seed)
+    drawn = generator.integers((rows[0], 1), (rows[1], 600), (count - 1, 2), endpoint=True).tolist()
+    return [(height, width(format, cols)) for height, cols in [(rows[0], 1), *drawn]]
+
+
+def weights(format: Format, seed: int) -> Iterator[tuple[str, torch.Tensor]]:
+    """Every kind of weight, with words that say which it is."""
+    for kind, shape in zip(["normal", *WEIGHTS], shapes(format, len(WEIGHTS) + 1, seed), strict=True):
+        yield f"{kind} weights of shape {shape}", torch.from_numpy(sample_weight(kind, *shape, seed))
 
 
 @contextmanager
@@ -48,37 +51,34 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def check_its_name_finds_it(format: Format) -> None:
+    assert get_format(format.name.upper()).name == format.name
+
+
 def check_description(format: Format) -> None:
     assert format.name == format.name.lower()
-    assert get_format(format.name.upper()).name == format.name
     for text in (format.summary, format.granularity):
         assert len(text.splitlines()) == 1
     assert format.block >= 1
     if format.fallback is not None:
-        assert fitting_format(format, 33 * format.block + 1).block == 1
+        last = fitting_format(format, 33 * format.block + 1)
+        assert last is not None, "the chain of fallbacks must end in a format that fits any width"
+        assert last.block == 1
 
 
 def check_nbytes_is_the_stored_size(format: Format) -> None:
-    @seeded
-    @given(weights(format))
-    def holds(weight):
+    for case, weight in weights(format, seed=1):
         packed = encode(weight, format)
         stored = sum(plane.untyped_storage().nbytes() for plane in packed.planes.values())
-        assert format.nbytes(*weight.shape) == packed.nbytes == stored == len(packed.to_bytes())
-
-    holds()
+        assert format.nbytes(*weight.shape) == packed.nbytes == stored == len(packed.to_bytes()), case
 
 
 def check_decoding_resembles_the_weight(format: Format) -> None:
-    @seeded
-    @given(weights(format))
-    def holds(weight):
+    for case, weight in weights(format, seed=2):
         decoded = encode(weight, format).decode()
-        assert (decoded.shape, decoded.dtype) == (weight.shape, torch.float32)
+        assert (decoded.shape, decoded.dtype) == (weight.shape, torch.float32), case
         # Below fp16's least normal number, GGML's types can keep a block's minimum and lose its scale.
-        assert (decoded.double() - weight).norm() <= weight.double().norm() + 2**-14 * weight.numel() ** 0.5
-
-    holds()
+        assert (decoded.double() - weight).norm() <= weight.double().norm() + 2**-14 * weight.numel() ** 0.5, case
     weight = normal(format)
     assert (encode(weight, format).decode() - weight).norm() < 0.4 * weight.norm()
 
@@ -95,7 +95,7 @@ def check_constants_keep_the_formats_precision(format: Format) -> None:
     cols = width(format, 256)
     for constant in (1.0, -1.0, 0.37, -0.0123, 24.0):
         ramp = torch.linspace(-constant, constant, cols)[None, torch.arange(cols) * 37 % cols]
-        precision = max((encode(ramp, format).decode() - ramp).abs().max(), abs(constant) * 2**-11)
+        precision = max(float((encode(ramp, format).decode() - ramp).abs().max()), abs(constant) * 2**-11)
         assert (encode(torch.full((1, cols), constant), format).decode() - constant).abs().max() <= precision
 
 
@@ -155,28 +155,21 @@ def check_bytes_are_the_same_on_every_back_end(format: Format) -> None:
 
 
 def check_the_core_equals_the_torch_reference(format: Format) -> None:
-    @settings(seeded, max_examples=6)
-    @given(weights(format), st.sampled_from(list(IMPORTANCES)))
-    def holds(weight, kind):
+    for (case, weight), kind in zip(weights(format, seed=3), itertools.cycle(IMPORTANCES)):
         importance = sample_importance(kind, weight.shape[1])
         expected = encode(weight, format, importance).to_bytes()
         for isa in BACK_ENDS:
             with core.use_isa(isa):
-                assert encode(weight, format, importance).to_bytes() == expected, isa
-
-    holds()
+                assert encode(weight, format, importance).to_bytes() == expected, f"{case}, importance {kind}, {isa}"
 
 
 def check_rows_are_independent(format: Format) -> None:
-    @seeded
-    @given(weights(format), st.data())
-    def holds(weight, data):
-        rows = torch.tensor(data.draw(st.lists(st.integers(0, len(weight) - 1), min_size=1, max_size=5)))
+    generator = np.random.default_rng(4)
+    for case, weight in weights(format, seed=4):
+        rows = torch.from_numpy(generator.integers(len(weight), size=generator.integers(1, 6)))
         whole, some = encode(weight, format), encode(weight[rows], format)
-        assert all(torch.equal(whole.planes[name][rows], plane) for name, plane in some.planes.items())
-        assert torch.equal(whole.decode_rows(rows[None]), some.decode()[None])
-
-    holds()
+        assert all(torch.equal(whole.planes[name][rows], plane) for name, plane in some.planes.items()), case
+        assert torch.equal(whole.decode_rows(rows[None]), some.decode()[None]), case
 
 
 def check_only_the_values_matter(format: Format) -> None:
@@ -219,7 +212,7 @@ def check_a_stack_is_its_matrices(format: Format) -> None:
 
 def check_importance_is_used_as_declared(format: Format) -> None:
     weight = normal(format, rows=32)
-    importance = torch.from_numpy(sample_importance("spread", weight.shape[1]))
+    importance = torch.tensor(sample_importance("spread", weight.shape[1]))
     plain, steered = (encode(weight, format, given).decode() for given in (None, importance))
     if format.uses_importance:
         assert ((steered - weight).square() * importance).sum() < 0.9 * ((plain - weight).square() * importance).sum()
@@ -238,20 +231,17 @@ def check_a_width_that_does_not_fit_names_the_fallback(format: Format) -> None:
 
 
 def check_linear_equals_a_float64_matmul(format: Format) -> None:
-    @seeded
-    @given(st.integers(8, 70), st.integers(1, 600), st.sampled_from([(), (1,), (3,), (2, 40)]), st.booleans())
-    def holds(rows, cols, batch, has_bias):
+    calls = itertools.cycle(itertools.product([(), (1,), (3,), (2, 40)], [False, True]))
+    for (rows, cols), (batch, has_bias) in zip(shapes(format, 16, seed=5, rows=(8, 70)), calls, strict=False):
         packed = encode(normal(format, rows, cols), format)
         generator = torch.Generator().manual_seed(1)
-        x = torch.randn(*batch, packed.shape[1], generator=generator)
+        x = torch.randn(*batch, cols, generator=generator)
         x[..., ::61] *= 100  # outlier channels
         bias = torch.randn(rows, generator=generator) if has_bias else None
-        expected = x.double() @ packed.decode().double().T + (bias if has_bias else 0)
-        found = linear(x, packed, bias)
-        assert (found.shape, found.dtype) == (expected.shape, torch.float32)
-        assert ((found - expected).norm(dim=-1) < 1e-4 * expected.norm(dim=-1)).all()
-
-    holds()
+        expected = x.double() @ packed.decode().double().T + (0 if bias is None else bias)
+        found, case = linear(x, packed, bias), f"an input {tuple(x.shape)} and a weight {rows, cols}"
+        assert (found.shape, found.dtype) == (expected.shape, torch.float32), case
+        assert ((found - expected).norm(dim=-1) < 1e-4 * expected.norm(dim=-1)).all(), case
 
 
 def check_copies_are_equal_and_independent(format: Format) -> None:
