@@ -83,7 +83,7 @@ class Run:
         self._cache = Cache(reuse=options.use_cache)
         self.suite = load_suite(suite, self._cache, trust_remote_code=options.trust_remote_code)
         self.folder = ResultsFolder(options.out or Path("results", self.suite.name), self._listener.notice)
-        self._device, self._data_dir = _checked_device(options.device), _checked_data_dir(options.data_dir)
+        self._device, self._data_dir = _checked_device(options.device), checked_data_dir(options.data_dir)
         self._earlier = self._load_earlier()
         self.selected = self._select()
         self._server = ForkServer()
@@ -277,7 +277,7 @@ def _checked_device(device: str) -> str:
     return device.lower()
 
 
-def _checked_data_dir(given: Path | None) -> Path | None:
+def checked_data_dir(given: Path | None) -> Path | None:
     name, chosen = ("--data-dir", given) if given else ("QBENCH_DATA_DIR", os.environ.get("QBENCH_DATA_DIR"))
     if not chosen:
         return None

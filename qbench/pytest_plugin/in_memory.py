@@ -1,0 +1,164 @@
+"""Takes a suite's measurements in this process, on copies of models that the caller holds."""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from qbench.data.sources import DataRoots
+from qbench.data.text import read_source
+from qbench.execute import identity
+from qbench.execute.assemble import assemble
+from qbench.execute.engine import checked_data_dir
+from qbench.execute.jobs import FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
+from qbench.execute.timing import Rounds
+from qbench.gates.judge import judge_cell
+from qbench.gates.speed import enough_rounds
+from qbench.measure.fidelity import LogitPairs, measure_fidelity
+from qbench.measure.inputs import DataAccess, NotFiniteError, TaskRequest, Windows
+from qbench.measure.preflight import describe_runtime, prepare_data
+from qbench.measure.reference import window_logits
+from qbench.measure.speed import time_generation
+from qbench.measure.weights import quantize_and_weigh
+from qbench.measure.windows import cut_windows
+from qbench.pytest_plugin.request import Request
+from qbench.store.cache import Cache
+from qbench.store.measurement import Measurement
+from qbench.store.results import BASELINE, Cell
+from qbench.suite.load import at
+from qbench.suite.schema import DatasetText, Fidelity
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.scheme import Scheme
+
+Step = Callable[[Any, Any], Measurement]  # (the model to measure, the float model)
+
+
+class Check:
+    def __init__(self, request: Request, model: Any, tokenizer: Any, data_dir: Path | None) -> None:
+        self._request, self._model, self._tokenizer, self._cache = request, model, tokenizer, Cache()
+        folders = dict.fromkeys(filter(None, (checked_data_dir(data_dir), request.folder, Path.cwd())))
+        self._access = DataAccess(DataRoots(tuple(folders)), self._cache.folder / "datasets", {})
+        self._machine = identity.machine_fingerprint(identity.hardware() | describe_runtime(str(model.device)))
+        self.notices: list[str] = []
+
+    def run(self) -> tuple[Cell, Cell]:
+        """The float baseline's cell and the quantized one, both judged."""
+        document, scheme = self._request.document, self._request.scheme
+        with _random_state_kept(self._model.device):
+            steps = self._prepare()
+            # Packed before the second copy is made, so that three float models are never in memory at once.
+            if isinstance(scheme, Scheme):
+                quantized = _copy(self._model)
+                own = {WEIGHTS: quantize_and_weigh(quantized, scheme, None)}
+            else:
+                quantized, own = _copy(scheme), {}
+            original = _copy(self._model)
+            floats = {WEIGHTS: quantize_and_weigh(original, None, None)}
+            for name, step in steps.items():
+                for model, measurements in ((original, floats), (quantized, own)):
+                    try:
+                        measurements[name] = step(model, original)
+                    except NotFiniteError as error:
+                        measurements[name] = Measurement(failure=f"{name}: {error}")
+        tasks = tuple(task.entries[0] for task in self._request.tasks)
+        baseline = assemble(self._blank(BASELINE), document, tasks, floats, floats, {})
+        cell = assemble(self._blank(self._request.scheme_name), document, tasks, own, floats, {})
+        judge = partial(judge_cell, baseline=baseline, gates=document.gates, earlier=None, machine=self._machine)
+        return judge(baseline), judge(cell)
+
+    def _prepare(self) -> dict[str, Step]:
+        """Reads all the data first, so that a mistake is found before any model is copied."""
+        document, steps = self._request.document, dict[str, Step]()
+        if (document.fidelity or document.tasks) and not hasattr(self._tokenizer, "convert_ids_to_tokens"):
+            raise QbenchError(f"tokenizer: expected a Hugging Face tokenizer, not a {type(self._tokenizer).__name__}.")
+        if document.fidelity is not None:
+            steps[FIDELITY] = partial(_fidelity, self._windows(document.fidelity))
+        for position, task in enumerate(self._request.tasks):
+            with at(f"tasks.names[{position}]", task.name):
+                prepared = prepare_data(task, self._access, self._cache)
+            if prepared["unavailable"] is None:
+                steps[task_step(task.name)] = partial(self._task, task, prepared["content"])
+            else:
+                self.notices.append(f"task {task.name} is skipped: {prepared['unavailable']}")
+                steps[task_step(task.name)] = partial(_unavailable, prepared["unavailable"])
+        if document.speed is not None:
+            steps[MEMORY] = partial(_unavailable, "it needs a process that holds one model alone")
+            steps[SPEED] = self._time
+        return steps
+
+    def _windows(self, section: Fidelity) -> Windows:
+        with at("fidelity.text"):
+            if isinstance(section.text, DatasetText):
+                prepared = prepare_data(section.text, self._access, self._cache)
+                if prepared["unavailable"] is not None:
+                    raise QbenchError(prepared["unavailable"])
+                text = prepared["content"]
+            else:
+                text = read_source(section.text, self._request.folder)
+        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return cut_windows(ids, section.tokens, section.context, self._model)
+
+    def _task(self, task: TaskRequest, fingerprint: str, model: Any, _: Any) -> Measurement:
+        # Imported here, so that a check with no tasks needs neither lm-eval nor datasets.
+        from qbench.measure.datasets import DataLoader
+        from qbench.measure.tasks import measure_task
+
+        loader = DataLoader(self._access, self._cache)
+        return measure_task(model, self._tokenizer, task, loader, fingerprint, _no_progress)
+
+    def _time(self, model: Any, original: Any) -> Measurement:
+        document, is_baseline = self._request.document, model is original
+        assert document.speed is not None
+        enough = enough_rounds(self._blank(BASELINE if is_baseline else self._request.scheme_name), document, None)
+        beside = None if is_baseline else partial(time_generation, original)
+        return Rounds(document.speed, self._machine, enough).alternate(partial(time_generation, model), beside)
+
+    def _blank(self, scheme: str) -> Cell:
+        model = self._request.model_name
+        return Cell(id=f"{model}::{scheme}", model=model, scheme=scheme, status="passed")
+
+
+def _fidelity(windows: Windows, model: Any, original: Any) -> Measurement:
+    def pairs() -> LogitPairs:
+        for window in windows.ids:
+            ids = torch.tensor([window], device=original.device)
+            expected = window_logits(original, ids)
+            yield expected, expected if model is original else window_logits(model, ids)
+
+    return measure_fidelity(pairs(), windows, _no_progress)
+
+
+def _unavailable(reason: str, *_: Any) -> Measurement:
+    return Measurement(unavailable=reason)
+
+
+def _no_progress(_: float) -> None:
+    pass
+
+
+def _copy(model: Any) -> Any:
+    """Even a forward pass can change a model: observers, rotary caches and RWKV's weights all move."""
+    try:
+        return copy.deepcopy(model).eval()
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # an attribute can refuse in any way
+        raise QbenchError(f"the model is measured on a copy, and copy.deepcopy failed: {error}") from None
+
+
+@contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    """Tasks seed the global generators, which belong to the caller's test."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,36 @@
+"""The engine's options, under the names that they have in pytest."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from qbench.execute.engine import Options
+
+_FLAG = re.compile(r"(?<![\w-])--(?=(baseline|out|data-dir|device|no-cache|trust-remote-code)(?![\w-]))")
+
+
+def engine_options(config: pytest.Config, suite_name: str) -> Options:
+    """Paths are made absolute, because other tests may change the working folder."""
+    return Options(
+        out=path_option(config, "qbench_out") or config.invocation_params.dir / "results" / suite_name,
+        data_dir=path_option(config, "qbench_data_dir"),
+        device=config.getoption("qbench_device"),
+        use_cache=not config.getoption("qbench_no_cache"),
+        baseline=path_option(config, "qbench_baseline"),
+        trust_remote_code=config.getoption("qbench_trust_remote_code"),
+    )
+
+
+def path_option(config: pytest.Config, name: str) -> Path | None:
+    given = config.getoption(name)
+    return None if given is None else config.invocation_params.dir / Path(given).expanduser()
+
+
+def with_pytest_flags(message: str) -> str:
+    """The engine's remedies name the flags of `qbench run`, which pytest would refuse."""
+    return _FLAG.sub("--qbench-", message)
+
+
+def is_xdist_worker(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput")
