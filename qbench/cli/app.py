@@ -101,6 +101,19 @@ def gate(results: ResultsPath, baseline: Baseline = None) -> None:
     raise typer.Exit(judge(results, baseline))
 
 
+@app.command()
+def leaderboard(
+    results: Annotated[list[Path], Argument(help="Any number of results.json files, or their folders.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the site goes.")],
+) -> None:
+    """Merge results into a ranked static site, with Markdown, CSV and JSON."""
+    from qbench.leaderboard.site import PAGE, write_leaderboard
+    from qbench.report.text import visible
+
+    board = write_leaderboard(results, out)
+    print(visible(f"{board.byline} Wrote {out / PAGE}, and leaderboard.md, .csv and .json beside it."))
+
+
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(invoke(sys.argv[1:]))

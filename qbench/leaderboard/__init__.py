@@ -1,0 +1,1 @@
+"""Merges stored results into a ranked static site."""

@@ -1,0 +1,137 @@
+"""The leaderboard: rows, the measures they can be ranked by, and the groups within which they are."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qbench.leaderboard import conditions
+from qbench.leaderboard.ranks import rank
+from qbench.leaderboard.reading import PlanLine, Source, read_sources
+from qbench.leaderboard.rows import Row, Standing, merge
+from qbench.report import text
+from qbench.report.fronts import KL, SIZE, WEIGHT_ERROR, Measure, task_measure
+from qbench.report.tasks import find_tasks
+from qbench.store.results import Cell
+from qbench_kernels.errors import QbenchError
+
+_SPEEDS = [
+    Measure("decode_speedup", "decode speed-up", text.times, "speed", True),
+    Measure("decode_tps", "decode tok/s", text.significant, "speed", True),
+]
+_TASK_COLUMNS = 2
+
+RULES = (
+    (
+        "Groups",
+        "Rows are ranked only against rows of the same weights and dtype that were measured on the same data, and for "
+        "speed on the same hardware, threads and lengths. Ranks in different groups say nothing about each other.",
+    ),
+    (
+        "Ties",
+        "Going down from the best estimate, a row shares the rank above unless it is clearly worse than that rank's "
+        "first row, or than its row with the best worst case. Rows on either side of a boundary may still be close.",
+    ),
+    (
+        "Clearly worse",
+        "The 95% interval of the difference, taken on the stored samples, excludes zero. Without samples, the two "
+        "rows' own intervals do not overlap. A missing interval is no evidence of a difference.",
+    ),
+    ("KL", "Mean divergence from the float model's next-token distribution, in nats. Lower is better."),
+    ("Speed-up", "Tokens per second, as a multiple of the float model's in the same run."),
+)
+
+
+@dataclass(frozen=True)
+class Group:
+    measure: Measure
+    model: str
+    conditions: str
+    rows: list[Row]  # the best first
+
+
+@dataclass(frozen=True)
+class Board:
+    sources: list[Source]
+    plans: list[tuple[PlanLine, ...]]
+    rows: list[Row]  # in the order of the first measure's groups and ranks, then the unranked
+    measures: list[Measure]
+    groups: list[Group]
+
+    @property
+    def headlines(self) -> list[Measure]:
+        """The first measure, and one for each task and for speed."""
+        chosen: dict[tuple[str, str | None], Measure] = {}
+        for measure in self.measures:
+            if not chosen or measure.kind in ("task", "speed"):
+                chosen.setdefault((measure.kind, measure.task), measure)
+        return list(chosen.values())
+
+    @property
+    def columns(self) -> list[Measure]:
+        """The headlines that fit side by side."""
+        tasks = [measure for measure in self.headlines if measure.task is not None]
+        return [measure for measure in self.headlines if measure not in (*tasks[_TASK_COLUMNS:], SIZE)]
+
+    @property
+    def byline(self) -> str:
+        models, runs = len({row.cell.model for row in self.rows}), len({row.run for row in self.rows})
+        latest = self.sources[-1].results.created
+        counts = f"{text.counted(len(self.rows), 'row')} for {text.counted(models, 'model')}"
+        return f"{counts}, from {text.counted(runs, 'run')}." + (f" Latest run: {latest[:10]}." if latest else "")
+
+
+def build_board(paths: Sequence[Path]) -> Board:
+    sources, plans = read_sources(paths)
+    rows = merge(sources)
+    if not rows:
+        names = text.listed(map(str, paths), limit=3)
+        raise QbenchError(f"{names}: there are no cells to list. Name the results of a run that measured some.")
+    rows.sort(key=lambda row: (row.cell.model.casefold(), row.cell.scheme, row.run))
+    measures, models = _measures(rows), {row: conditions.of_model(row) for row in rows}
+    groups: list[Group] = []
+    for measure in measures:
+        for words, members in _comparable(rows, models, measure):
+            ranks = rank([row.cell for row in members], measure)
+            sharing = Counter(place for _, place in ranks)
+            for index, place in ranks:
+                members[index].standings[measure.key] = Standing(place, len(groups), sharing[place] > 1)
+            names = text.listed(dict.fromkeys(row.cell.model for row in members), limit=2)
+            groups.append(Group(measure, names, words, [members[index] for index, _ in ranks]))
+    ranked = [row for group in groups if group.measure is measures[0] for row in group.rows]
+    return Board(sources, plans, list(dict.fromkeys([*ranked, *rows])), measures, groups)
+
+
+def _measures(rows: list[Row]) -> list[Measure]:
+    """Those that some row can be ranked by, the most telling first."""
+    kinds: dict[tuple[str, ...], Cell] = {}
+    for row in rows:
+        if row.problem is None:
+            kinds.setdefault(tuple(key for key, m in row.cell.metrics.items() if m.value is not None), row.cell)
+    cells = list(kinds.values())
+    tasks = [
+        task_measure(cells, task.name, score)
+        for task in find_tasks(cells)
+        for score in dict.fromkeys([task.headline, "acc_norm"])
+        if score is not None
+    ]
+    stored = {key for keys in kinds for key in keys}
+    return [measure for measure in (KL, *tasks, *_SPEEDS, WEIGHT_ERROR, SIZE) if measure.key in stored] or [KL]
+
+
+def _comparable(
+    rows: list[Row], models: dict[Row, conditions.Conditions], measure: Measure
+) -> list[tuple[str, list[Row]]]:
+    """The groups and their conditions in words. A row that stores the measure but cannot be ranked is told why."""
+    members: dict[Hashable, list[Row]] = defaultdict(list)
+    words: dict[Hashable, str] = {}
+    for row in rows:
+        if (metric := row.cell.metrics.get(measure.key)) is None:
+            continue
+        if row.problem or metric.value is None:
+            row.standings[measure.key] = Standing(reason=row.problem or metric.reason or "the figure is missing")
+            continue
+        model, measured = models[row], conditions.of_measure(row, measure)
+        members[model.key, measured.key].append(row)
+        words.setdefault((model.key, measured.key), "; ".join(filter(None, (model.words, measured.words))))
+    return [(words[key], group) for key, group in members.items()]

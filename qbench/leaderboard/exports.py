@@ -1,0 +1,176 @@
+"""The leaderboard as JSON, CSV and Markdown."""
+
+import csv
+import io
+from functools import lru_cache
+from typing import Any
+
+from pydantic_core import to_json
+
+from qbench.leaderboard.board import RULES, Board
+from qbench.leaderboard.ranks import is_exact
+from qbench.leaderboard.reading import KIND
+from qbench.leaderboard.reproduce import Recipes
+from qbench.leaderboard.rows import Row, Standing
+from qbench.report import markdown, text
+from qbench.report.fronts import Measure
+from qbench.report.spreadsheet import _inert
+from qbench.store.results import Metric
+
+FORMAT_VERSION = 1
+
+_IDENTITY = ("id", "model", "scheme", "status", "reason", "dtype", "head")
+_escape = lru_cache(maxsize=1 << 16)(markdown.escape)
+_csv_text = lru_cache(maxsize=1 << 16)(_inert)
+_ABSENT = Metric(value=None)
+
+
+def figure(row: Row, measure: Measure) -> tuple[str, str]:
+    """The value and its interval, as text."""
+    metric = row.cell.metrics.get(measure.key, _ABSENT)
+    if metric.value is None:
+        return "", ""
+    if metric.low is None or metric.high is None:
+        return measure.show(metric.value), "" if is_exact(row.cell, measure) else "no interval"
+    if metric.low == metric.high:
+        return measure.show(metric.value), ""
+    return measure.show(metric.value), f"{measure.show(metric.low)} to {measure.show(metric.high)}"
+
+
+def size_and_bits(row: Row) -> tuple[str, str]:
+    nbytes, bits = row.cell.value("weight_bytes"), row.cell.value("bits_per_weight")
+    return "" if nbytes is None else text.size(nbytes), "" if bits is None else text.decimals(bits, 2)
+
+
+def row_records(board: Board) -> list[bytes]:
+    """Each row as JSON, for leaderboard.json and for the page's details."""
+    recipes, records = Recipes(), []
+    for row in board.rows:
+        cell, recipe = row.cell, recipes(row)
+        record = {
+            **{name: getattr(cell, name) for name in _IDENTITY},
+            "runtime": row.runtime,
+            "hardware": row.hardware,
+            "run": row.run + 1,
+            "rank": row.standings.get(board.measures[0].key, Standing()).rank,
+            "ranks": {key: _standing(standing) for key, standing in row.standings.items()},
+            "metrics": cell.metrics,
+            "kernels": cell.kernels,
+            "notices": cell.notices,
+            "protocol": cell.protocol,
+            "plan": row.plan,
+            "command": recipe.command,
+            "command_note": recipe.note,
+        }
+        records.append(to_json(record, inf_nan_mode="null"))
+    return records
+
+
+def _standing(standing: Standing) -> dict[str, Any]:
+    if standing.group is None:
+        return {"rank": None, "reason": standing.reason}
+    return {"rank": standing.rank, "group": standing.group + 1, "tied": standing.tied}
+
+
+def run_records(board: Board) -> list[dict[str, Any]]:
+    return [
+        {"run": number, "file": source.name, **source.results.model_dump(include={"suite", "created", "environment"})}
+        for number, source in enumerate(board.sources, 1)
+    ]
+
+
+def render_json(board: Board, records: list[bytes]) -> bytes:
+    lists: dict[str, list[Any]] = {
+        "measures": [{"key": m.key, "name": m.name, "higher_is_better": m.higher_is_better} for m in board.measures],
+        "groups": [
+            {"group": number, "measure": group.measure.key, "model": group.model, "conditions": group.conditions}
+            for number, group in enumerate(board.groups, 1)
+        ],
+        "runs": run_records(board),
+        "plans": [[line._asdict() for line in plan] for plan in board.plans],
+    }
+    # One line for each entry, so that a published file changes by lines.
+    encoded = {name: [to_json(entry, inf_nan_mode="null") for entry in entries] for name, entries in lists.items()}
+    parts = [b'"format_version": %d' % FORMAT_VERSION, b'"kind": "%s"' % KIND.encode()]
+    parts += [
+        b'"%s": [\n%s\n]' % (name.encode(), b",\n".join(lines)) for name, lines in (encoded | {"rows": records}).items()
+    ]
+    return b"{\n" + b",\n".join(parts) + b"\n}\n"
+
+
+def render_csv(board: Board) -> str:
+    bounded: dict[str, bool] = {}
+    for row in board.rows:
+        for key, metric in row.cell.metrics.items():
+            bounded[key] = bounded.get(key, False) or metric.low is not None
+    header = ["rank", "group", *_IDENTITY, "runtime", "hardware", "run", "suite", "created", "unranked"]
+    header += [f"{measure.key}.{part}" for measure in board.measures for part in ("rank", "group")]
+    header += [key + part for key in bounded for part in (("", ".low", ".high") if bounded[key] else ("",))]
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(map(_inert, header))
+    for row in board.rows:
+        cell, results = row.cell, row.source.results
+        places: list[int | None] = []
+        for measure in board.measures:
+            standing = row.standings.get(measure.key)
+            places += [None, None] if not standing or standing.group is None else [standing.rank, standing.group + 1]
+        unranked = None if places[0] else row.why_unranked(board.measures[0].key)
+        words = [getattr(cell, name) for name in _IDENTITY]
+        words += [row.runtime, row.hardware, row.run + 1, results.suite, results.created, unranked]
+        figures: list[float | None] = []
+        for key, has_interval in bounded.items():
+            metric = cell.metrics.get(key, _ABSENT)
+            figures += (metric.value, metric.low, metric.high) if has_interval else (metric.value,)
+        writer.writerow([*places[:2], *map(_csv_text, words), *places, *figures])
+    return output.getvalue()
+
+
+def render_markdown(board: Board) -> str:
+    blocks = ["# Quantization leaderboard", _escape(board.byline)]
+    sizes = {row: size_and_bits(row) for row in board.rows}
+    for measure in board.headlines:
+        name = _escape(measure.name)
+        blocks += [f"## Ranked by {name}", f"{'Higher' if measure.higher_is_better else 'Lower'} is better."]
+        titles = ["rank", "model", "scheme", "head", "size", "bits per weight", name, "runtime", "hardware"]
+        for number, group in enumerate(board.groups, 1):
+            if group.measure is measure:
+                blocks.append(f"### Group {number}: {_escape(group.model)}")
+                blocks += [f"Conditions: {_escape(group.conditions)}."] if group.conditions else []
+                blocks.append(_table(titles, "rlllrrrll", [_line(row, measure, sizes[row]) for row in group.rows]))
+        # Every row is listed under the first measure. Under the others, those that never measured it are left out.
+        listed = (row for row in board.rows if measure is board.measures[0] or measure.key in row.standings)
+        unranked = [row for row in listed if row.standings.get(measure.key, Standing()).rank is None]
+        if unranked:
+            lines = [[*_names(row), _escape(row.why_unranked(measure.key))] for row in unranked]
+            blocks += ["### Not ranked", _table(["model", "scheme", "reason"], "lll", lines)]
+    runs = [
+        [str(number), *map(_escape, (source.results.suite, source.results.created or "", source.name))]
+        for number, source in enumerate(board.sources, 1)
+    ]
+    blocks += ["## Runs", _table(["run", "suite", "created", "file"], "rlll", runs)]
+    blocks += ["## How to read it", "\n".join(f"- **{term}:** {words}" for term, words in RULES)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _names(row: Row) -> list[str]:
+    remarks = ", ".join(filter(None, (row.tag, row.cell.status if row.cell.status != "passed" else None)))
+    return [_escape(row.cell.model), _escape(row.cell.scheme) + (f" ({remarks})" if remarks else "")]
+
+
+def _line(row: Row, measure: Measure, size: tuple[str, str]) -> list[str]:
+    standing, (value, interval) = row.standings[measure.key], figure(row, measure)
+    return [
+        f"{standing.rank}{' (tie)' if standing.tied else ''}",
+        *_names(row),
+        _escape(row.cell.head or ""),
+        *size,
+        f"{value} ({interval})" if interval else value,
+        _escape(row.runtime),
+        _escape(row.hardware),
+    ]
+
+
+def _table(titles: list[str], sides: str, lines: list[list[str]]) -> str:
+    rule = ["--:" if side == "r" else "---" for side in sides]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (titles, rule, *lines))

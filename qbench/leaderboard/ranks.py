@@ -1,0 +1,92 @@
+"""Ranks within one group of comparable cells.
+
+Ties are not transitive, so ranks are tiers. Going down from the best estimate, a cell joins the current tier unless it
+is clearly worse than the tier's first cell, or than the one whose interval ends soonest. The second keeps a vague
+leader from tying everything below it. That is at most two comparisons for each cell.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from qbench.compare import intervals
+from qbench.compare.pairs import difference
+from qbench.report.fronts import Measure
+from qbench.store.results import BASELINE, Cell, Metric
+
+_share_difference = lru_cache(maxsize=1 << 16)(intervals.share_difference)
+
+
+def is_exact(cell: Cell, measure: Measure) -> bool:
+    """Whether the figure has no sampling error. That includes the float model's comparisons with itself."""
+    if measure.kind in ("size", "weights"):
+        return True
+    return cell.scheme == BASELINE and (measure.key, cell.value(measure.key)) in (("kl", 0), ("decode_speedup", 1))
+
+
+class _Entrant:
+    """A cell's figure and stored interval, signed so that lower is better."""
+
+    def __init__(self, cell: Cell, measure: Measure) -> None:
+        self.cell, self.measure, self.cost = cell, measure, measure.cost(cell)
+        low, high = cell.metrics[measure.key].low, cell.metrics[measure.key].high
+        if is_exact(cell, measure):
+            self.best, self.worst = self.cost, self.cost
+        elif low is None or high is None or low > high:
+            self.best, self.worst = -math.inf, math.inf
+        else:
+            self.best, self.worst = (-high, -low) if measure.higher_is_better else (low, high)
+
+    @cached_property
+    def answers(self) -> tuple[int, int] | None:
+        """A right-or-wrong score as one bit for each item, and the number of items."""
+        task = self.cell.samples.tasks.get(self.measure.task or "")
+        score = task.scores.get(self.measure.key.removeprefix(f"{self.measure.task}.")) if task else None
+        if score is None or not score.items or not score.is_binary:
+            return None
+        return int.from_bytes(np.packbits(np.array(score.items) > 0).tobytes()), len(score.items)
+
+
+def rank(cells: Sequence[Cell], measure: Measure) -> list[tuple[int, int]]:
+    """(index into `cells`, rank), best first. Ranks count the rows above, as in 1, 1, 3."""
+    entrants = [_Entrant(cell, measure) for cell in cells]
+    order = sorted(range(len(cells)), key=lambda index: entrants[index].cost)
+    ranks, current = [], 1
+    first = surest = entrants[order[0]]
+    for position, index in enumerate(order, 1):
+        entrant = entrants[index]
+        if _clearly_worse(entrant, first) or (surest is not first and _clearly_worse(entrant, surest)):
+            first, surest, current = entrant, entrant, position
+        elif entrant.worst < surest.worst:
+            surest = entrant
+        ranks.append((index, current))
+    return ranks
+
+
+def _clearly_worse(entrant: _Entrant, other: _Entrant) -> bool:
+    if entrant.cost == other.cost:
+        return False
+    change = _on_samples(entrant, other)
+    if change is None:
+        return entrant.best > other.worst
+    if change.low is None or change.high is None:
+        return False
+    return change.high < 0 if entrant.measure.higher_is_better else change.low > 0
+
+
+def _on_samples(entrant: _Entrant, other: _Entrant) -> Metric | None:
+    """entrant - other; None where the two have no samples to compare."""
+    measure = entrant.measure
+    if measure.kind in ("size", "weights"):
+        return None
+    if measure.task is not None and entrant.answers and other.answers and entrant.answers[1] == other.answers[1]:
+        # What `difference` would give. The interval depends only on three counts, which repeat.
+        (own, count), (others, _) = entrant.answers, other.answers
+        return _share_difference((own & ~others).bit_count(), (others & ~own).bit_count(), count)
+    try:
+        change = difference(entrant.cell, other.cell, measure.key)
+    except (ArithmeticError, LookupError, ValueError):  # samples that do not line up, whatever their fingerprint says
+        return None
+    return None if change.value is None else change

@@ -1,0 +1,118 @@
+"""The shell command that measures a row again."""
+
+import re
+import shlex
+from functools import cache
+from typing import Any, NamedTuple
+
+from qbench.leaderboard.rows import SECTIONS, Row
+from qbench.store.results import Cell
+
+_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
+_DEVICE = re.compile(r"cpu|mps|cuda")
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+class Recipe(NamedTuple):
+    command: str | None
+    note: str
+
+
+class Recipes:
+    """Each command writes a suite of one cell and runs it. Names are TOML strings in it, which no shell reads."""
+
+    def __init__(self) -> None:
+        self._runs: dict[int, _Suite] = {}
+
+    def __call__(self, row: Row) -> Recipe:
+        if row.run not in self._runs:
+            self._runs[row.run] = _Suite(row.source.results.resolved_suite)
+        suite, cell, environment = self._runs[row.run], row.cell, row.source.results.environment
+        if cell.model not in suite.models:
+            return _by_name(row)
+        model, file = _pinned(suite.models[cell.model], cell), f"reproduce-{row.digest[:8]}.toml"
+        lines = [f"models = [{_toml(model)}]", f"schemes = [{_toml(cell.scheme)}]"]
+        if (table := suite.schemes.get(cell.scheme.lower())) is not None:
+            lines += _table(f"scheme.{_key(cell.scheme)}", table)
+        threads, device = environment.get("threads"), _DEVICE.match(str(environment.get("device")))
+        run = f"qbench run {file} --no-cache" + (f" --device {device[0]}" if device else "")
+        if type(threads) is int:
+            run = f"OMP_NUM_THREADS={threads} {run}"
+        # No line of the suite can be the closing word: each holds "=" or "[", or is empty.
+        command = "\n".join([f"cat > {file} <<'SUITE'", *lines, *suite.sections, "SUITE", run])
+        local = [*([str(model.get("path"))] if "revision" not in model else []), *suite.files]
+        note = f"Run it in the original suite's folder, or wherever these are found: {', '.join(local)}."
+        return Recipe(command, note if local else "Paste it into a shell, in any folder.")
+
+
+class _Suite:
+    """The parts of a stored suite that its rows share."""
+
+    def __init__(self, stored: dict[str, Any]) -> None:
+        models = stored.get("models")
+        tables = [entry for entry in models if isinstance(entry, dict)] if isinstance(models, list) else []
+        self.models = {str(entry.get("name")): entry for entry in tables}
+        self.schemes = {name.lower(): table for name, table in _tables(stored.get("scheme")).items()}
+        sections = {name: table for name, table in _tables(stored).items() if name in SECTIONS}
+        self.sections = [line for name, table in sections.items() for line in _table(name, table)]
+        paths = sections.get("fidelity", {}).get("text"), sections.get("tasks", {}).get("include_path")
+        self.files = [path for path in paths if isinstance(path, str) and not path.startswith("builtin:")]
+
+
+def _tables(node: Any) -> dict[str, dict[str, Any]]:
+    return {name: table for name, table in node.items() if isinstance(table, dict)} if isinstance(node, dict) else {}
+
+
+def _pinned(entry: dict[str, Any], cell: Cell) -> dict[str, Any]:
+    """A branch moves, and the default dtype depends on the device."""
+    pins = {
+        "revision": cell.protocol.get("model", {}).get("revision"),
+        "dtype": cell.dtype if cell.dtype in _DTYPES else None,
+    }
+    return entry | {key: value for key, value in pins.items() if value}
+
+
+def _by_name(row: Row) -> Recipe:
+    suite, cell_id = row.source.results.suite, row.cell.id
+    note = "The results do not hold their suite"
+    if not suite.isprintable():
+        return Recipe(None, f"{note}.")
+    # A word of -k ends at a space or a parenthesis, so the id's other parts are all required.
+    words = [word for word in re.split(r"[\s()]+", cell_id) if word not in ("", "and", "or", "not")]
+    selection = " and ".join(word for word in words if word.isprintable())
+    file = suite if suite in _shipped() else f"./{suite}.toml"
+    command = shlex.join(["qbench", "run", file, *(["-k", selection] if selection else []), "--no-cache"])
+    return Recipe(command, f"{note}, so this needs the original one, and pins no revision.")
+
+
+@cache
+def _shipped() -> set[str]:
+    from qbench.suite.load import shipped_suites
+
+    return set(shipped_suites())
+
+
+def _table(header: str, table: dict[str, Any]) -> list[str]:
+    return ["", f"[{header}]", *_pairs(table)]
+
+
+def _pairs(table: dict[str, Any]) -> list[str]:
+    return [f"{_key(key)} = {_toml(value)}" for key, value in table.items() if value is not None]
+
+
+def _key(key: str) -> str:
+    return key if _BARE_KEY.fullmatch(key) else _toml(key)
+
+
+def _toml(value: Any) -> str:
+    """A value on one line, with nothing in it that a terminal would act on."""
+    if isinstance(value, dict):
+        return f"{{ {', '.join(_pairs(value))} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, bool | int | float):
+        return str(value).lower()
+    escaped = str(value).replace("\\", "\\\\").replace('"', '\\"')
+    if not escaped.isprintable():
+        escaped = "".join(char if char.isprintable() else f"\\U{ord(char):08X}" for char in escaped)
+    return f'"{escaped}"'

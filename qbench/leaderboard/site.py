@@ -1,0 +1,76 @@
+"""Writes the leaderboard's files, all or none."""
+
+import gc
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from qbench.leaderboard import exports
+from qbench.leaderboard.board import Board, build_board
+from qbench.leaderboard.page import GENERATOR, render_html
+from qbench.leaderboard.reading import KIND
+from qbench.store.files import replacing
+from qbench.store.results import results_file
+from qbench_kernels.errors import QbenchError
+
+PAGE = "index.html"
+_FILES = (PAGE, "leaderboard.json", "leaderboard.csv", "leaderboard.md", ".nojekyll")
+# A file of one of these names could be somebody's own page or results. Ours say so near their start.
+_MARKS = {PAGE: f'content="{GENERATOR}"', "leaderboard.json": f'"{KIND}"'}
+
+
+def write_leaderboard(paths: Sequence[Path], folder: Path) -> Board:
+    try:
+        _check_targets([results_file(path) for path in paths], folder)
+    except OSError as error:
+        raise QbenchError(f"{error.filename}: {error.strerror}. Check the path and its permissions.") from None
+    with _collector_paused():
+        board = build_board(paths)
+        records = exports.row_records(board)
+        contents = (
+            render_html(board, records),
+            exports.render_json(board, records),
+            exports.render_csv(board).encode(),
+            exports.render_markdown(board).encode(),
+            b"",
+        )
+    # Each takes its name on leaving the stack, so none does before all are on disk, and the page is the last.
+    with ExitStack() as stack:
+        for name, content in zip(_FILES, contents, strict=True):
+            with stack.enter_context(replacing(folder / name)).open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+    return board
+
+
+def _check_targets(inputs: list[Path], folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise QbenchError(f"--out {folder}: this is a file. Name a folder.")
+    inputs = [file for file in inputs if file.exists()]
+    for target in (folder / name for name in _FILES):
+        if not target.exists():
+            continue
+        if target.is_dir():
+            raise QbenchError(f"--out {folder}: {target.name} is a folder there. Choose another --out.")
+        if any(map(target.samefile, inputs)):
+            raise QbenchError(f"--out {folder}: its {target.name} is one of the inputs. Choose another --out.")
+        with target.open("rb") as file:
+            start = file.read(1024)
+        if start and _MARKS.get(target.name, "").encode() not in start:
+            raise QbenchError(
+                f"--out {folder}: its {target.name} is not a leaderboard's. Remove it, or choose another --out."
+            )
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Large results are millions of containers without cycles, and tracing them would double the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
