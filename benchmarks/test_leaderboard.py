@@ -33,13 +33,14 @@ def full_cells():
     return [(json.dumps(cell.pop("plan")), cell) for cell in cells]
 
 
-def full_row(index, model):
+def full_row(index, model, own_plan=False):
     plan, cell = full_cells()[index % 200]
     factor, windows = 1 + index / ROWS, cell["samples"]["fidelity"]
     cell = copy.copy(cell) | {"id": f"{model}::s{index}", "model": model, "scheme": f"s{index}"}
     cell["protocol"] = cell["protocol"] | {"model": {"path": f"org/{model}", "revision": "0" * 40}}
     cell["samples"] = cell["samples"] | {"fidelity": windows | {"kl": [factor * kl for kl in windows["kl"]]}}
     cell["metrics"] = cell["metrics"] | {"kl": {k: v and factor * v for k, v in cell["metrics"]["kl"].items()}}
+    plan = plan.replace("a norm stays", f"norm {index} stays", 1) if own_plan else plan
     return f'{json.dumps(cell)[:-1]}, "plan": {plan}}}'
 
 
@@ -71,6 +72,7 @@ def folder(tmp_path):
         pytest.param(minimal_row, 1, ROWS, id="minimal-1file-1group"),
         pytest.param(full_row, 1, ROWS, id="full-1file-1group"),
         pytest.param(full_row, 1000, 5, id="full-1000files-2000groups"),
+        pytest.param(functools.partial(full_row, own_plan=True), 100, 100, id="full-100files-no-plan-twice"),
     ],
 )
 def test_build(against_peer, folder, row, files, group):

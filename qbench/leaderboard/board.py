@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qbench.leaderboard import conditions
+from qbench.leaderboard.plans import PlanLine
 from qbench.leaderboard.ranks import rank
-from qbench.leaderboard.reading import PlanLine, Source, read_sources
+from qbench.leaderboard.reading import Source, read_sources
 from qbench.leaderboard.rows import Row, Standing, merge
 from qbench.report import text
 from qbench.report.fronts import KL, SIZE, WEIGHT_ERROR, Measure, task_measure
