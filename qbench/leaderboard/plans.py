@@ -41,7 +41,7 @@ class PlanShelf:
     def add_json(self, encoded: bytes) -> int | None:
         digest = hashlib.sha256(encoded).digest()
         if digest not in self._texts:
-            self._texts[digest] = self.add(from_json(encoded, allow_inf_nan=False))
+            self._texts[digest] = self.add(from_json(encoded))
         return self._texts[digest]
 
     def add(self, stored: Any) -> int | None:

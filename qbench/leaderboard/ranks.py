@@ -87,6 +87,6 @@ def _on_samples(entrant: _Entrant, other: _Entrant) -> Metric | None:
         return _share_difference((own & ~others).bit_count(), (others & ~own).bit_count(), count)
     try:
         change = difference(entrant.cell, other.cell, measure.key)
-    except (ArithmeticError, LookupError, ValueError):  # samples that do not line up, whatever their fingerprint says
-        return None
+    except (ArithmeticError, LookupError, TypeError, ValueError):
+        return None  # the samples do not line up, whatever their fingerprint says
     return None if change.value is None else change

@@ -70,7 +70,7 @@ def _read_quickly(path: Path, shelf: PlanShelf) -> tuple[Results, list[int | Non
         pieces += [raw[position : start.end()], b"null"]
         position = end.end()
     rest = b"".join([*pieces, raw[position:]]).decode()
-    document = from_json(unicodedata.normalize("NFC", rest), allow_inf_nan=False)
+    document = from_json(unicodedata.normalize("NFC", rest))
     if type(document["format_version"]) is not int or document["format_version"] != FORMAT_VERSION:
         raise ValueError("another version")
     stubs = [cell.pop("plan", []) for cell in document["cells"]]

@@ -11,6 +11,7 @@ const rows = board.rows.map(([model, scheme, runtime, hardware, head, tag, statu
   index, model, scheme, runtime, hardware, head, tag, status, problem, bytes, size, bits, figures,
   words: [`${model}::${scheme}`, runtime, hardware, head, tag, status].join(" ").toLowerCase(),
 }));
+const turns = document.querySelectorAll(".turn");
 const opened = new Set();
 let state = { ...DEFAULTS };
 
@@ -184,11 +185,10 @@ function draw() {
   );
   byId("active").textContent = folded ? ` (${folded} set)` : "";
   byId("clear").hidden = !filters.length;
-  byId("pages").hidden = last === 1;
+  byId("pages").hidden = byId("turns").hidden = last === 1;
   byId("last").textContent = whole(last);
   // Not `disabled`: a disabled button would drop the keyboard's focus.
-  byId("previous").setAttribute("aria-disabled", page === 1);
-  byId("next").setAttribute("aria-disabled", page === last);
+  for (const button of turns) button.setAttribute("aria-disabled", page === (button.value > 0 ? last : 1));
   byId("reverse").setAttribute("aria-pressed", Boolean(state.reverse));
   for (const id of ["by", "sort", "page", ...FILTERS]) if (byId(id).value !== state[id]) byId(id).value = state[id];
 }
@@ -205,8 +205,9 @@ function restore() {
   const asked = new URLSearchParams(location.hash.slice(1));
   for (const name of Object.keys(DEFAULTS)) {
     const value = asked.get(name) ?? DEFAULTS[name];
-    const options = byId(name).options;
-    state[name] = !options || [...options].some((option) => option.value === value) ? value : DEFAULTS[name];
+    const { options, type } = byId(name);
+    const offered = options ? [...options].some((option) => option.value === value) : true;
+    state[name] = offered && (type !== "number" || Number.isFinite(Number(value))) ? value : DEFAULTS[name];
   }
   draw();
 }
@@ -226,8 +227,11 @@ byId("clear").addEventListener("click", () => {
   update(Object.fromEntries(FILTERS.map((name) => [name, ""])));
   byId("table").focus({ preventScroll: true });
 });
-byId("previous").addEventListener("click", () => turnTo(Number(state.page) - 1));
-byId("next").addEventListener("click", () => turnTo(Number(state.page) + 1));
+for (const button of turns) {
+  // The buttons above the table stay in view, so they keep the focus.
+  const turn = byId("pages").contains(button) ? turnTo : (page) => update({ page: String(page) });
+  button.addEventListener("click", () => turn(Number(state.page) + Number(button.value)));
+}
 byId("page").addEventListener("change", ({ target }) => turnTo(target.value));
 byId("skip").addEventListener("click", (event) => {
   event.preventDefault();

@@ -1,0 +1,257 @@
+"""The page, in Chromium."""
+
+import functools
+import http.server
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from leaderboard_files import build, chromium, minimal_cell, minimal_results
+from sample_results import awkward_results, sample_results, troubled_results
+
+PHONE = {"width": 320, "height": 640}
+NAMES = ["<script>", "</script>", "<!--<script>", "a|b", "=1+1", '"><img src=x>', "__proto__", "a&b#c=d", "x" * 200]
+
+
+def sized(scheme, kl, megabytes, speed, **fields):
+    figures = {"weight_bytes": megabytes * 10**6, "decode_tps": (speed, speed - 1, speed + 1)}
+    return minimal_cell(scheme, (kl, kl - 0.05, kl + 0.05), metrics=figures, **fields)
+
+
+def machine(cpu, cells):
+    return minimal_results(cells, environment={"cpu": cpu, "threads": 2})
+
+
+TWO_MACHINES = [
+    machine("Zen", [sized("q10", 0.1, 900, 10), sized("q2", 0.12, 80, 30), sized("big", 0.1, 2000, 5, model="n")]),
+    machine(
+        "Arm",
+        [
+            sized("gguf", 0.5, 100, 99, protocol={"scheme": {"runtime": "llama.cpp"}}),
+            minimal_cell("broken", status="error", reason="killed for memory"),
+        ],
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Builds a site and opens it. Any script error, and any request but for the page itself, fails the test."""
+    context, faults, pages = browser.new_context(viewport={"width": 1280, "height": 900}), [], set()
+    context.set_default_timeout(15_000)
+    context.on("request", lambda request: request.url in pages or faults.append(request.url))
+
+    def open_site(*results, viewport=None, address=None):
+        build(tmp_path, *results)
+        page, address = context.new_page(), address or (tmp_path / "site" / "index.html").as_uri()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        if viewport:
+            page.set_viewport_size(viewport)
+        pages.add(address)
+        page.goto(address)
+        return page
+
+    yield open_site
+    context.close()
+    assert faults == []
+
+
+def schemes(page):
+    return page.locator(".row .open").all_text_contents()
+
+
+def ranks(page):
+    return page.locator(".row .rank").all_text_contents()
+
+
+def open_row(page, position):
+    page.locator(".open").nth(position).click()
+    panel = page.locator(".row").nth(position).locator("+ .more .panel")
+    panel.wait_for()
+    return panel
+
+
+def tab_to(page, selector, key="Tab"):
+    for _ in range(60):
+        page.keyboard.press(key)
+        if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+            assert page.evaluate("getComputedStyle(document.activeElement).outlineStyle") != "none"
+            return
+    pytest.fail(f"Tab does not reach {selector}")
+
+
+def test_rows_are_ranked_within_groups_and_speed_within_machines(visit):
+    page = visit(*TWO_MACHINES)
+    assert schemes(page) == ["q10", "q2", "gguf", "big", "broken"]
+    assert ranks(page) == ["1 tie", "1 tie", "3", "1", "\N{EN DASH}"]
+    assert "killed for memory" in page.locator(".row").last.inner_text()
+    page.get_by_role("button", name="decode tok/s").click()
+    assert schemes(page) == ["gguf", "q2", "q10", "big", "broken"]
+    assert ranks(page)[:4] == ["1", "1", "2", "1"]
+    titles = page.locator(".group").all_text_contents()
+    assert ["Arm, 2 threads" in titles[0], "Zen, 2 threads" in titles[1], titles[3].strip()] == [1, 1, "Not ranked"]
+
+
+def test_every_column_sorts_both_ways(visit):
+    page = visit(*TWO_MACHINES)
+    expected = {
+        "scheme": ("big broken gguf q2 q10", "q10 q2 gguf broken big"),
+        "size": ("q2 gguf q10 big broken", "big q10 gguf q2 broken"),
+        "model": ("q10 q2 gguf broken big", "big q10 q2 gguf broken"),
+        "runtime": ("gguf q10 q2 big broken", "q10 q2 big broken gguf"),
+        "hardware": ("gguf broken q10 q2 big", "q10 q2 big gguf broken"),
+    }
+    for column, orders in expected.items():
+        for direction, order in zip(("ascending", "descending"), orders, strict=True):
+            page.click(f"#sort-{column}")
+            assert schemes(page) == order.split()
+            assert page.locator(f"[aria-sort={direction}]").text_content() == column
+    # Out of their groups, ranks say which group they belong to.
+    assert ranks(page)[1:3] == ["1 tiegroup 1", "1group 2"]
+
+
+def test_filters_narrow_the_rows_and_keep_their_ranks(visit):
+    page = visit(*TWO_MACHINES)
+    for label, value, expected in [
+        ("Model", "n", "big"),
+        ("Scheme", "q2", "q2"),
+        ("Runtime", "llama.cpp", "gguf"),
+        ("Hardware", "Arm, 2 threads", "gguf broken"),
+        ("Min size (MB)", "900", "q10 big"),
+        ("Max size (MB)", "100", "q2 gguf"),
+        ("Search", "ZEN m::q", "q10 q2"),
+    ]:
+        control = page.get_by_label(label, exact=True)
+        (control.select_option if label in ("Model", "Scheme", "Runtime", "Hardware") else control.fill)(value)
+        assert schemes(page) == expected.split()
+        page.click("#clear")
+        assert page.inner_text("#count") == "5 rows"
+    page.select_option("#runtime", "llama.cpp")
+    page.reload()  # the address holds the view
+    assert (schemes(page), ranks(page), page.input_value("#runtime")) == (["gguf"], ["3"], "llama.cpp")
+    page.fill("#max", "0")
+    assert "No row matches" in page.inner_text("#rows")
+
+
+def test_a_nonsensical_address_shows_the_default_view(visit):
+    page = visit(*TWO_MACHINES)
+    page.goto(f"{page.url}#by=x&sort=__proto__&model=gone&page=-9&max=big")
+    page.reload()
+    assert (len(schemes(page)), page.inner_text("#count")) == (5, "5 rows")
+
+
+def test_a_row_opens_to_its_plan_provenance_and_command(visit):
+    results = sample_results()
+    results.resolved_suite = {"models": [{"path": "org/SmolLM2-135M", "name": "SmolLM2-135M"}]}
+    page = visit(results)
+    page.select_option("#model", "SmolLM2-135M")
+    panel = open_row(page, schemes(page).index("q4_k_m"))
+    for words in ("layers.{0-29}.mlp.up_proj", "q5_0 (fell back from q4_k)", "2.13.0", results.created, "kl_p99"):
+        assert words in panel.inner_text()
+    command = panel.locator("pre").text_content()
+    assert 'schemes = ["q4_k_m"]\n' in command
+    panel.get_by_role("button", name="Copy").click()
+    panel.get_by_role("button", name="Copied").or_(panel.get_by_role("button", name="Selected")).wait_for()
+    page.click(".opened .size")
+    assert page.locator(".panel").count() == 0
+
+
+def test_names_stay_text(visit):
+    cells = [minimal_cell(name, 1, model=name, head=name, protocol={"scheme": {"runtime": name}}) for name in NAMES]
+    page = visit(minimal_results(cells, suite="</script>", environment={"cpu": "<b>"}), awkward_results())
+    scripts = page.locator("script").count()
+    assert {*NAMES, "<script>alert(1)</script>", "two\\u{a}lines"} <= set(schemes(page))
+    page.evaluate("document.querySelectorAll('.open').forEach((button) => button.click())")
+    page.locator(".panel").nth(len(schemes(page)) - 1).wait_for()
+    assert page.locator("script").count() == scripts
+    assert page.locator("img, u, .panel b, .panel i, #rows script").count() == 0
+    for name in NAMES:
+        page.select_option("#model", value=name)
+        assert schemes(page) == [name]
+        page.locator(".panel").get_by_text(f"{name}::{name}", exact=True).wait_for()
+
+
+def test_the_keyboard_alone_filters_sorts_opens_and_turns_pages(visit):
+    page = visit(machine("Zen", [sized(f"s{n}", 1 + n, 1 + n, 5) for n in range(250)]))
+    tab_to(page, "#search")
+    page.keyboard.type("s1")
+    assert page.inner_text("#count").startswith("111 of 250 rows")
+    tab_to(page, "#sort-size")
+    page.keyboard.press("Enter")
+    page.keyboard.press("Space")  # the title keeps the focus, though the table is drawn anew
+    assert schemes(page)[:2] == ["s199", "s198"]
+    tab_to(page, ".open")
+    page.keyboard.press("Enter")
+    page.locator(".panel").wait_for()
+    tab_to(page, ".copy")
+    page.keyboard.press("Escape")
+    assert page.locator(".panel").count() == 0
+    assert page.locator(":focus").get_attribute("aria-expanded") == "false"
+    tab_to(page, ".turn[value='1']", "Shift+Tab")
+    page.keyboard.press("Enter")
+    assert schemes(page) == [f"s{n}" for n in (*range(19, 9, -1), 1)]
+    tab_to(page, "#pages .turn")
+    page.keyboard.press("Enter")
+    assert schemes(page)[0] == "s199"
+    page.keyboard.press("Tab")
+    assert page.locator("#sort-rank:focus").count() == 1  # the focus went back to the top of the table
+
+
+def test_a_phone_never_scrolls_sideways_and_has_every_control(visit):
+    long_names = minimal_results([minimal_cell(name, 1, model=name) for name in NAMES], environment={"cpu": "y" * 99})
+    page = visit(troubled_results(), long_names, viewport=PHONE)
+    page.click("#filters summary")
+    for position in (0, schemes(page).index("x" * 200)):
+        open_row(page, position)
+    assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+    assert page.evaluate("table.parentElement.scrollWidth <= table.parentElement.clientWidth")
+    assert all(control.is_visible() for control in page.locator("#controls :is(select, input, button)").all())
+    page.select_option("#model", "SmolLM2-135M")
+    page.select_option("#sort", "size")
+    assert schemes(page)[0] == "mxfp4-int8-head"
+
+
+def test_a_large_board_draws_one_page_and_opens_its_last_row(visit):
+    def cell(n):
+        row = {"shape": [2], "numel": 2, "role": "matmul", "dtype": "float32", "nbytes": 8, "reason": "量"}
+        return sized(f"s{n}", 1 + n, 1, 5, plan=[row | {"name": f"w{n}"}])
+
+    page = visit(machine("Zen", [cell(n) for n in range(1234)]))
+    assert (page.inner_text("#count"), len(schemes(page))) == ("1,234 rows, showing 1 to 100", 100)
+    page.fill("#page", "99")
+    page.press("#page", "Enter")
+    assert page.inner_text("#count") == "1,234 rows, showing 1,201 to 1,234"
+    panel = open_row(page, 33)
+    assert panel.locator("td").all_text_contents() == ["w1233", "1", "2", "float32", "8", "量"]
+    assert "m::s1233" in panel.inner_text()
+
+
+@contextmanager
+def serving(folder):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.05}).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def test_the_site_works_below_a_path_as_on_github_pages(visit, tmp_path):
+    with serving(tmp_path) as origin:
+        page = visit(*TWO_MACHINES, address=f"{origin}/site/")
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        open_row(page, 0).get_by_role("button", name="Copy").click()
+        page.get_by_role("button", name="Copied").wait_for()
+        assert page.evaluate("navigator.clipboard.readText()") == "qbench run llm -k m::q10 --no-cache\n"
+        links = page.locator("header a").evaluate_all("links => links.map((link) => link.href)")
+        assert [(tmp_path / link.removeprefix(f"{origin}/")).is_file() for link in links] == [True] * 3
