@@ -79,12 +79,12 @@ def _pending(cell_id: str) -> Cell:
 
 def _digest(cell: Cell, results: Results, machine: bytes | None) -> str:
     """Gates are left out: judging a cell again does not make it another."""
-    samples = cell.samples
-    parts = [
+    samples, suite = cell.samples, [results.suite, *map(results.resolved_suite.get, SECTIONS)]
+    parts: list[object] = [
         [cell.id, cell.model, cell.scheme, cell.dtype, cell.head, cell.failure],
         cell.status in _WITHOUT_FIGURES and [cell.status, cell.reason],
         sorted(cell.metrics.items()),
-        sorted(cell.protocol.items()) or [results.suite, *map(results.resolved_suite.get, SECTIONS)],
+        sorted(cell.protocol.items()) if cell.protocol else suite,
         samples.fidelity and samples.fidelity.fingerprint,
         sorted((name, task.fingerprint) for name, task in samples.tasks.items()),
         [(speed.batch, speed.prompt, speed.generate) for speed in samples.speed],
