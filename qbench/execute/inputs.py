@@ -77,9 +77,10 @@ class Inputs:
         for position, entry in enumerate(self._suite.tasks):
             assert section is not None
             assert index is not None
-            request = TaskRequest(index.closure(entry), section.limit, section.fewshot, self.trust_remote_code)
+            options = (section.limit, section.fewshot, self.trust_remote_code, section.chat_template)
+            request = TaskRequest(index.closure(entry), *options)
             own = python_docs.cloze_items() if entry.name == CLOZE else index.side_files_fingerprint()
-            definition = [entry.name, index.fingerprint, section.limit, section.fewshot, self.trust_remote_code, own]
+            definition = [entry.name, index.fingerprint, options, own]
             with at(self._suite.path, f"tasks.names[{position}]", entry.name):
                 prepared[task_step(entry.name)] = PreparedTask(request, *self._prepare(request, definition))
         return prepared

@@ -38,8 +38,8 @@ def _plan_model(
     windows = None
     if document.fidelity is not None and any(FIDELITY in steps for steps in missing.values()):
         windows = worker.call("windows", inputs.text, document.fidelity.tokens, document.fidelity.context)
-    elif document.tasks is not None:
-        worker.call("check_tokenizer")
+    if document.tasks is not None and (windows is None or document.tasks.chat_template):
+        worker.call("check_tokenizer", document.tasks.chat_template)
     shared = Job(
         cell_id="",
         source=source,

@@ -33,6 +33,7 @@ class TaskRequest:
     limit: int | None
     fewshot: int | None
     trust_remote_code: bool
+    chat_template: bool = False
 
     @property
     def name(self) -> str:

@@ -4,85 +4,118 @@ lm-eval's own `HFLM` re-ties weights, which would bring back a float head, and i
 out of its key. Neither is used.
 """
 
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
-from lm_eval.api.model import TemplateLM
+from lm_eval.api.model import LM
 from lm_eval.models import utils as generation
 from lm_eval.models.utils_hf import stop_sequences_criteria
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from qbench.measure.inputs import NotFiniteError, Progress
-from qbench.measure.scoring import score_continuations
+from qbench.measure.scoring import Score, score_continuations
+from qbench.measure.tokens import Encoder, render_chat
+from qbench.store.cache import Cache
 from qbench_kernels.errors import QbenchError
 
+# What is held as tokens at a time.
+_PART_CHARACTERS = 1 << 21
+_PART_PROMPTS = 256
 
-class ScoredModel(TemplateLM):  # type: ignore[misc]
-    def __init__(self, model: Any, tokenizer: Any, progress: Progress) -> None:
+
+class ScoredModel(LM):  # type: ignore[misc]
+    tokenizer_name = ""  # lm-eval asks for it to name a cache that is not used
+
+    def __init__(self, model: Any, tokenizer: Any, progress: Progress, cache: Cache | None = None) -> None:
         super().__init__()
         self.model, self.tokenizer, self._progress = model, tokenizer, progress
         self.max_length: int = generation.resolve_max_length(model.config, tokenizer)
-        bos = tokenizer.bos_token_id
-        self.adds_bos = bos is not None and tokenizer.encode("a")[:1] == [bos] != self._plain("a")[:1]
+        self._encoder = Encoder(tokenizer, cache)
 
     @property
     def bos_policy(self) -> str:
-        return "one BOS, as the tokenizer adds" if self.adds_bos else "no BOS, as the tokenizer adds none"
-
-    @property
-    def eot_token_id(self) -> int | None:
-        token: int | None = self.tokenizer.eos_token_id
-        return token
+        return "one BOS, as the tokenizer adds" if self._encoder.adds_bos else "no BOS, as the tokenizer adds none"
 
     @property
     def prefix_token_id(self) -> int:
-        for token in (self.tokenizer.bos_token_id, self.eot_token_id):
+        for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
             if token is not None:
                 return int(token)
         raise QbenchError("the task scores text with no context, which needs a tokenizer with BOS or EOS.")
 
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        ids, bos = self._plain(string), self.tokenizer.bos_token_id
-        return [bos, *ids] if self.adds_bos and add_special_tokens is not False and ids[:1] != [bos] else ids
+    def tok_encode(self, string: str) -> list[int]:
+        return self._encoder.with_bos(self._encoder.plain(string))
 
-    def _plain(self, string: str) -> list[int]:
-        return list(self.tokenizer.encode(string, add_special_tokens=False))
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return render_chat(self.tokenizer, chat_history, add_generation_prompt)
 
-    def _loglikelihood_tokens(self, requests: list[tuple[Any, list[int], list[int]]], **_: Any) -> list[Any]:
-        pairs = []
-        for text, context, continuation in requests:
-            if not 0 < len(continuation) <= self.max_length:
-                raise QbenchError(
-                    f"the answer {text[1][:40]!r} is {len(continuation)} tokens; the model scores 1 to {self.max_length}."
-                )
-            pairs.append((context or [self.prefix_token_id], continuation))
-        return score_continuations(self.model, pairs, self.max_length, self._progress)
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Score]:
+        scores = {}
+        for part, progress in self._parts(requests):
+            # Spaces at the end of a context are tokenized with the answer.
+            ids = self._encoder.plain_all([text for one in part for text in (one[0].rstrip(), "".join(one))])
+            pairs = [self._split(context, answer, ids) for context, answer in part]
+            scores.update(zip(part, score_continuations(self.model, pairs, self.max_length, progress), strict=True))
+        return [scores[tuple(request.args)] for request in requests]
+
+    def _split(self, context: str, answer: str, ids: dict[str, list[int]]) -> tuple[list[int], list[int]]:
+        whole = ids[context + answer]
+        if context:
+            given = self._encoder.with_bos(ids[context.rstrip()])
+            scored = self._encoder.with_bos(whole)[len(given) :]
+        else:
+            given, scored = [], whole[1:] if whole[:1] == [self.prefix_token_id] else whole
+        if not 0 < len(scored) <= self.max_length:
+            raise QbenchError(
+                f"the answer {answer[:40]!r} is {len(scored)} tokens; the model scores 1 to {self.max_length}."
+            )
+        return given or [self.prefix_token_id], scored
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        owners, windows = [], []
-        for number, request in enumerate(requests):
-            # The first window starts from the prefix token, which is the one BOS.
-            ids = self._plain(request.args[0])
-            ids = ids[1:] if ids[:1] == [self.tokenizer.bos_token_id] else ids
-            for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
-                owners.append(number)
-                windows.append(make_disjoint_window(window))
-        totals = [0.0] * len(requests)
-        scores = score_continuations(self.model, windows, self.max_length, self._progress)
-        for number, (score, _) in zip(owners, scores, strict=True):
-            totals[number] += score
-        return totals
+        totals = dict.fromkeys((request.args[0] for request in requests), 0.0)
+        for part, progress in self._parts(requests):
+            owners, windows = [], []
+            for text, ids in self._encoder.plain_all([one[0] for one in part]).items():
+                # The first window starts from the prefix token, which is the one BOS.
+                scored = ids[1:] if ids[:1] == [self.tokenizer.bos_token_id] else ids
+                for window in get_rolling_token_windows(scored, self.prefix_token_id, self.max_length, context_len=1):
+                    owners.append(text)
+                    windows.append(make_disjoint_window(window))
+            scores = score_continuations(self.model, windows, self.max_length, progress)
+            for text, (score, _) in zip(owners, scores, strict=True):
+                totals[text] += score
+        return [totals[request.args[0]] for request in requests]
+
+    def _parts(self, requests: list[Any]) -> Iterator[tuple[list[tuple[str, ...]], Progress]]:
+        """The distinct arguments, a bounded amount of text at a time. Sorting keeps shared prefixes together."""
+        arguments = sorted({tuple(request.args) for request in requests})
+        ends = [0, *accumulate(sum(map(len, one)) + 1 for one in arguments)]
+        start = 0
+        while start < len(arguments):
+            stop = min(bisect_left(ends, ends[start] + _PART_CHARACTERS), len(arguments))
+            yield arguments[start:stop], partial(self._report, ends[start] / ends[-1], ends[stop] / ends[-1])
+            start = stop
+
+    def _report(self, start: float, stop: float, done: float) -> None:
+        self._progress(start + done * (stop - start))
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        answers = []
-        for number, request in enumerate(requests):
-            torch.manual_seed(number)  # a task that samples draws the same numbers in every cell
-            answers.append(self._generate(*request.args))
-            self._progress(len(answers) / len(requests))
+        answers: list[str] = []
+        for start in range(0, len(requests), _PART_PROMPTS):
+            part = [request.args for request in requests[start : start + _PART_PROMPTS]]
+            ids = self._encoder.plain_all([context for context, _ in part])
+            for context, settings in part:
+                torch.manual_seed(len(answers))  # a task that samples draws the same numbers in every cell
+                answers.append(self._generate(self._encoder.with_bos(ids[context]), settings))
+                self._progress(len(answers) / len(requests))
         return answers
 
     @torch.inference_mode()
-    def _generate(self, context: str, task_settings: dict[str, Any]) -> str:
+    def _generate(self, context: list[int], task_settings: dict[str, Any]) -> str:
         settings = dict(generation.normalize_gen_kwargs(task_settings))
         stops = generation.handle_stop_sequences(settings.pop("until"), eos=self.tokenizer.eos_token)
         room = settings.pop("max_gen_toks")
@@ -90,7 +123,7 @@ class ScoredModel(TemplateLM):  # type: ignore[misc]
             raise QbenchError(f"the task generates up to {room} tokens, and the model holds {self.max_length} in all.")
         if not settings["do_sample"]:
             settings.pop("temperature", None)
-        prompt = (self.tok_encode(context) or [self.prefix_token_id])[room - self.max_length :]
+        prompt = (context or [self.prefix_token_id])[room - self.max_length :]
         ids = torch.tensor([prompt], device=self.model.device)
         settings.setdefault("max_length", len(prompt) + room)
         with self.model.register_forward_hook(_refuse_nan):

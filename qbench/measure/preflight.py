@@ -8,6 +8,7 @@ import torch
 
 from qbench.measure import loading
 from qbench.measure.inputs import DataAccess, DataUnavailableError, TaskRequest, Windows
+from qbench.measure.tokens import render_chat
 from qbench.measure.weights import plan_rows
 from qbench.measure.windows import cut_windows
 from qbench.store.cache import Cache
@@ -44,8 +45,10 @@ class Inspector:
     def max_positions(self) -> int | None:
         return loading.max_positions(loading.load_config(self.folder, self.trust_remote_code))
 
-    def check_tokenizer(self) -> None:
-        loading.load_tokenizer(self.folder, self.trust_remote_code)
+    def check_tokenizer(self, chat_template: bool) -> None:
+        tokenizer = loading.load_tokenizer(self.folder, self.trust_remote_code)
+        if chat_template:
+            render_chat(tokenizer, [{"role": "user", "content": "Hello"}])
 
     def windows(self, text: str, tokens: int, context: int) -> Windows:
         ids = loading.load_tokenizer(self.folder, self.trust_remote_code).encode(text, add_special_tokens=False)

@@ -1,81 +1,126 @@
 """Log-likelihoods of continuations under a causal model."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
+from qbench.measure import prefixes
 from qbench.measure.inputs import NotFiniteError, Progress
+from qbench.measure.logits import logits_at, uniform_length
+from qbench.measure.prefixes import Ids, Nodes
+from qbench.measure.sharing import CannotShareError, SharedRun
 
 _BATCH_TOKENS = 1024
-_SOFTMAX_ROWS = 64
+_SOFTMAX_ELEMENTS = 1 << 19  # small enough to stay in the cache
+_WORTH_SHARING = 0.85  # of the unshared tokens, at most: a masked pass costs more for each
 
-Ids = tuple[int, ...]
+Score = tuple[float, bool]
+Rows = dict[Ids, dict[int, list[int]]]  # the model's input -> number of a request that it serves -> its continuation
 
 
 @torch.inference_mode()
 def score_continuations(
     model: Any, requests: Sequence[tuple[list[int], list[int]]], max_length: int, progress: Progress
-) -> list[tuple[float, bool]]:
+) -> list[Score]:
     """For each (context, continuation): its log-likelihood, and whether greedy decoding would produce it."""
-    # The last token is never an input, so choices of one token share a row.
-    rows: dict[Ids, list[int]] = defaultdict(list)
+    limit = uniform_length(model.config)
+    short: Rows = defaultdict(dict)
+    long: Rows = defaultdict(dict)
     for number, (context, continuation) in enumerate(requests):
-        rows[tuple((context + continuation)[-(max_length + 1) : -1])].append(number)
-    scores: dict[int, tuple[float, bool]] = {}
-    done, total = 0, sum(map(len, rows))
-    for batch in _batches(list(rows)):
-        tails = [max(len(requests[number][1]) for number in rows[row]) for row in batch]
-        for row, logits in zip(batch, _tail_logits(model, batch, tails), strict=True):
-            for number in rows[row]:
-                targets = requests[number][1]
-                scores[number] = _score(logits[-len(targets) :], torch.tensor(targets, device=logits.device))
-        done += sum(map(len, batch))
-        progress(done / total)
+        # The last token is never an input, so choices of one token share a row.
+        row = tuple((context + continuation)[-(max_length + 1) : -1])
+        (short if len(row) <= limit else long)[row][number] = continuation
+    short_share = sum(map(len, short)) / max(1, sum(map(len, (*short, *long))))
+
+    def short_progress(done: float) -> None:
+        progress(done * short_share)
+
+    scores = _score_shared(model, short, max_length, short_progress) or _score_apart(model, short, short_progress)
+    # Batched apart from the short ones, whose rope would change if they were padded beyond the limit.
+    scores |= _score_apart(model, long, lambda done: progress(short_share + done * (1 - short_share)))
     return [scores[number] for number in range(len(requests))]
 
 
-def _batches(rows: list[Ids]) -> Iterator[list[Ids]]:
-    rows = sorted(rows, key=len, reverse=True)
+def _score_shared(model: Any, rows: Rows, max_length: int, progress: Progress) -> dict[int, Score] | None:
+    """None where sharing saves too little, or would be wrong."""
+    if not rows:
+        return None
+    tree = prefixes.merge((row, _tail(rows, row)) for row in rows)
+    run = SharedRun(model, tree, max_length)
+    if run.cost <= _WORTH_SHARING * sum(map(len, rows)):
+        with suppress(CannotShareError):
+            return _tally(rows, tree.tails, run, lambda node: progress((node + 1) / len(tree.tokens)))
+    return None
+
+
+def _score_apart(model: Any, rows: Rows, progress: Progress) -> dict[int, Score]:
+    if not rows:
+        return {}
+    order, tails, total = sorted(rows, key=len, reverse=True), {}, 0
+    for row in order:
+        total += len(row)
+        tails[row] = list(range(total - _tail(rows, row), total))
+    return _tally(rows, tails, _padded_passes(model, order, tails), lambda node: progress((node + 1) / total))
+
+
+def _tail(rows: Rows, row: Ids) -> int:
+    return max(map(len, rows[row].values()))
+
+
+def _padded_passes(model: Any, rows: list[Ids], tails: dict[Ids, list[int]]) -> Iterator[tuple[Nodes, torch.Tensor]]:
+    """`rows` come longest first."""
     start = 0
     while start < len(rows):
-        count = max(1, _BATCH_TOKENS // len(rows[start]))
-        yield rows[start : start + count]
-        start += count
+        width = len(rows[start])
+        batch = rows[start : start + max(1, _BATCH_TOKENS // width)]
+        # Padding goes on the right, where no real position of a causal model can see it.
+        ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in batch], device=model.device)
+        wanted = torch.zeros(ids.shape, dtype=torch.bool)
+        for number, row in enumerate(batch):
+            wanted[number, len(row) - len(tails[row]) : len(row)] = True
+        yield np.concatenate([tails[row] for row in batch]), logits_at(model, ids, wanted.to(model.device))
+        start += len(batch)
 
 
-def _tail_logits(model: Any, batch: list[Ids], tails: list[int]) -> Sequence[torch.Tensor]:
-    """For each row, the logits of its last `tail` positions: [tail, vocabulary]."""
-    width = len(batch[0])
-    # Padding goes on the right, where no real position of a causal model can see it.
-    ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in batch], device=model.device)
-    positions = torch.arange(width, device=model.device)
-    ends = torch.tensor([len(row) for row in batch], device=model.device)[:, None]
-    wanted = (positions < ends) & (positions >= ends - torch.tensor(tails, device=model.device)[:, None])
-    narrowed = False
+def _tally(
+    rows: Rows,
+    tails: dict[Ids, list[int]],
+    passes: Iterable[tuple[Nodes, torch.Tensor]],
+    reached: Callable[[int], None],
+) -> dict[int, Score]:
+    """Sums each request's tokens. `passes` gives the logits of every node in `tails`, in rising order."""
+    nodes, targets, owners = np.array(
+        sorted(
+            (node, target, number)
+            for row, served in rows.items()
+            for number, continuation in served.items()
+            for node, target in zip(tails[row][-len(continuation) :], continuation, strict=True)
+        )
+    ).T
+    chosen, greedy = np.full(len(nodes), np.nan), np.zeros(len(nodes), dtype=bool)
+    for computed, logits in passes:
+        span = slice(np.searchsorted(nodes, computed[0]), np.searchsorted(nodes, computed[-1], side="right"))
+        chosen[span], greedy[span] = _look_up(logits, np.searchsorted(computed, nodes[span]), targets[span])
+        if np.isnan(chosen[span]).any():
+            raise NotFiniteError("a log-likelihood is NaN")
+        reached(int(computed[-1]))
+        del logits  # or they would outlive the next pass
+    totals, misses = np.bincount(owners, chosen), np.bincount(owners, ~greedy)
+    return {number: (float(totals[number]), not misses[number]) for served in rows.values() for number in served}
 
-    def narrow(_: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
-        nonlocal narrowed
-        narrowed = len(args) == 1 and args[0].shape[:-1] == wanted.shape
-        return args[0][wanted][None] if narrowed else None
 
-    with ExitStack() as hooks:
-        # The head is up to a third of a small model's work, and most positions need none of it.
-        if (head := model.get_output_embeddings()) is not None:
-            hooks.enter_context(head.register_forward_pre_hook(narrow))
-        logits = model(input_ids=ids, use_cache=False).logits
-    parts: Sequence[torch.Tensor] = (logits[0] if narrowed else logits[wanted]).split(tails)
-    return parts
-
-
-def _score(logits: torch.Tensor, targets: torch.Tensor) -> tuple[float, bool]:
-    chosen = [
-        part.float().log_softmax(dim=1).gather(1, wanted[:, None])
-        for part, wanted in zip(logits.split(_SOFTMAX_ROWS), targets.split(_SOFTMAX_ROWS), strict=True)
-    ]
-    total = torch.cat(chosen).cpu().double().sum()
-    if total.isnan():
-        raise NotFiniteError("a log-likelihood is NaN")
-    return float(total), bool((logits.argmax(dim=1) == targets).all())
+def _look_up(logits: torch.Tensor, rows: Nodes, targets: Nodes) -> tuple[Any, Any]:
+    """The log-probability of each target in its row of the logits, and whether it is the likeliest."""
+    peaks, likeliest, log_sums = [], [], []
+    for part in logits.split(max(1, _SOFTMAX_ELEMENTS // logits.shape[1])):
+        peak, token = part.max(dim=1)
+        peaks.append(peak.float())
+        likeliest.append(token)
+        log_sums.append((part.float() - peak[:, None]).exp_().sum(dim=1).log())
+    row, target = (torch.tensor(array, device=logits.device) for array in (rows, targets))
+    chosen = logits[row, target].float() - torch.cat(peaks)[row] - torch.cat(log_sums)[row]
+    return chosen.cpu().numpy(), (torch.cat(likeliest)[row] == target).cpu().numpy()

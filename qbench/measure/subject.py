@@ -72,10 +72,11 @@ class Subject:
     def task(self, request: TaskRequest, access: DataAccess, fingerprint: str, progress: Progress) -> Measurement:
         # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
         from qbench.measure.datasets import DataLoader
+        from qbench.measure.lm import ScoredModel
         from qbench.measure.tasks import measure_task
 
-        loader = DataLoader(access, self._cache)
-        return measure_task(self._model, self._tokenizer, request, loader, fingerprint, progress)
+        scored = ScoredModel(self._model, self._tokenizer, progress, self._cache)
+        return measure_task(scored, request, DataLoader(access, self._cache), fingerprint)
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

@@ -16,7 +16,7 @@ from lm_eval.tasks._index import Entry, Kind
 from qbench.data import python_docs
 from qbench.data.task_index import CLOZE, metric_name
 from qbench.measure.datasets import DataLoader
-from qbench.measure.inputs import Progress, TaskRequest
+from qbench.measure.inputs import TaskRequest
 from qbench.measure.lm import ScoredModel
 from qbench.store.cache import digest
 from qbench.store.measurement import Measurement
@@ -53,20 +53,38 @@ _MEANS: dict[str, tuple[float, Literal["identity", "exp"]]] = {
 
 def fingerprint_task(request: TaskRequest, loader: DataLoader) -> str:
     """Builds every prompt without a model. Raises DataUnavailableError when the data is out of reach."""
+    return digest(_fingerprints(request, loader))
+
+
+def _fingerprints(request: TaskRequest, loader: DataLoader) -> dict[str, str]:
     tasks = _load(request, loader)["tasks"]
     for task in tasks.values():
-        task.build_all_requests(limit=request.limit)
-    return digest({name: _fingerprint(task) for name, task in tasks.items()})
+        task.build_all_requests(limit=request.limit, chat_template=_as_json, **_chat_options(request))
+    return {name: _fingerprint(task) for name, task in tasks.items()}
 
 
-def measure_task(
-    model: Any, tokenizer: Any, request: TaskRequest, loader: DataLoader, fingerprint: str, progress: Progress
-) -> Measurement:
-    loaded, scored = _load(request, loader), ScoredModel(model, tokenizer, progress)
+def _chat_options(request: TaskRequest) -> dict[str, bool]:
+    """What lm-eval's --apply_chat_template means by default."""
+    return {"apply_chat_template": request.chat_template, "fewshot_as_multiturn": request.chat_template}
+
+
+def _as_json(messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+    """Stands in for a chat template, which is part of the model as its tokenizer is, and not of the data."""
+    return json.dumps([messages, add_generation_prompt])
+
+
+def measure_task(scored: ScoredModel, request: TaskRequest, loader: DataLoader, fingerprint: str) -> Measurement:
+    conversations = _fingerprints(request, loader) if request.chat_template else None
+    loaded = _load(request, loader)
     output = evaluator.evaluate(
-        scored, loaded, limit=request.limit, bootstrap_iters=0, confirm_run_unsafe_code=request.trust_remote_code
+        scored,
+        loaded,
+        limit=request.limit,
+        bootstrap_iters=0,
+        confirm_run_unsafe_code=request.trust_remote_code,
+        **_chat_options(request),
     )
-    fingerprints = {name: _fingerprint(task) for name, task in loaded["tasks"].items()}
+    fingerprints = conversations or {name: _fingerprint(task) for name, task in loaded["tasks"].items()}
     if digest(fingerprints) != fingerprint:
         raise QbenchError("its prompts changed during the run, so cells would not be scored on the same items.")
     tasks = {

@@ -63,6 +63,7 @@ class Tasks(Section):
     names: Names = ["builtin_cloze"]
     limit: Count | None = None
     fewshot: Annotated[int, Field(ge=0)] | None = None
+    chat_template: bool = False
     include_path: Text | None = None
 
 

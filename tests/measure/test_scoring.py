@@ -4,12 +4,15 @@ import pytest
 import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from tokenizers import normalizers
 
 import qbench
 from qbench.data.python_docs import evaluation_text
 from qbench.measure import scoring
 from qbench.measure.inputs import NotFiniteError
 from qbench.measure.lm import ScoredModel
+from qbench.measure.tokens import Encoder
+from qbench.store.cache import Cache
 from suite_files import language_model, tiny_tokenizer
 
 TEXT = evaluation_text()
@@ -85,6 +88,41 @@ def test_no_input_ever_holds_two_bos_tokens():
     ours.loglikelihood(requests("loglikelihood", [("", "<s>The end")]), disable_tqdm=True)
     ours.loglikelihood_rolling(requests("loglikelihood_rolling", [("The end",)]))
     assert [row.count(1) for row in seen] == [1, 1, 1]
+
+
+def test_requests_score_the_same_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr("qbench.measure.lm._PART_CHARACTERS", 30)
+    ours, theirs = both(language_model())
+    pairs = requests("loglikelihood", PAIRS[::-1] + PAIRS[:2])
+    actual, expected = (lm.loglikelihood(pairs, disable_tqdm=True) for lm in (ours, theirs))
+    assert [score for score, _ in actual] == pytest.approx([score for score, _ in expected], abs=1e-4)
+
+
+def test_text_is_tokenized_once_for_each_tokenizer_content(tmp_path, monkeypatch):
+    model, encoded, plain = language_model(), [], Encoder.plain
+    monkeypatch.setattr(Encoder, "plain", lambda encoder, text: encoded.append(text) or plain(encoder, text))
+
+    def score(tokenizer, pairs):
+        ours = ScoredModel(model, tokenizer, lambda _: None, Cache(tmp_path))
+        encoded.clear()
+        return ours.loglikelihood(requests("loglikelihood", pairs)), bool(encoded)
+
+    first, _ = score(tiny_tokenizer(), PAIRS)
+    assert score(tiny_tokenizer(), PAIRS) == (first, False)
+    assert score(tiny_tokenizer(), PAIRS[1:])[1]
+    lowering = tiny_tokenizer()
+    lowering.backend_tokenizer.normalizer = normalizers.Lowercase()
+    assert score(lowering, PAIRS)[0] != first
+
+
+def test_a_chat_template_loses_a_system_message_that_it_refuses_and_never_sees_todays_date():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = (
+        "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
+        "{{ strftime_now('%Y') }} {{ messages[0].content }}"
+    )
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    assert ScoredModel(language_model(), tokenizer, lambda _: None).apply_chat_template(chat) == "2024 Why?"
 
 
 def test_prompts_score_the_same_alone_and_batched():

@@ -32,12 +32,17 @@ generation_kwargs: {until: ["."], max_gen_toks: 4}
 filter_list: [{name: first-word, filter: [{function: regex, regex_pattern: '(\\w+)'}, {function: take_first}]}]
 metric_list: [{metric: exact_match, aggregation: mean, higher_is_better: true}]
 """,
+    "guess": "output_type: loglikelihood\ndoc_to_target: '{{choices[0]}}'\nmetric_list: [{metric: perplexity}]\n",
     "roll": """output_type: loglikelihood_rolling
 num_fewshot: 0
 doc_to_target: question
 metric_list: [{metric: byte_perplexity}, {metric: bits_per_byte}]
 """,
 }
+CHAT_TEMPLATE = (
+    "<s>{% for turn in messages %}{{ turn.role }}: {{ turn.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 GROUP = "group: both\ntask: [pick, pick_again]\naggregate_metric_list: [{metric: acc, weight_by_size: true}]\n"
 
 
@@ -90,6 +95,48 @@ def test_every_kind_of_task_scores_as_in_stock_lm_eval(project):
     assert packed.value("pick.flips") == sum(one != other for one, other in zip(before, after, strict=True)) / 20
     ratio = baseline.value("roll.bits_per_byte") / packed.value("roll.bits_per_byte")
     assert packed.value("roll.bits_per_byte.recovery") == pytest.approx(ratio)
+
+
+@pytest.mark.parametrize("bos", ["added", "unused"])
+def test_chat_templates_score_as_in_stock_lm_eval(project, bos):
+    write_data(project / "data/org/set")
+    write_tasks(project / "tasks", "org/set")
+    write_tasks(project / "stock", project / "data/org/set")
+    tokenizer = tiny_tokenizer(bos)
+    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.save_pretrained(project / "tiny")
+    names, options = ["pick_again", "guess"], "limit = 12\nfewshot = 1\n"
+    plain, chat = (
+        qbench.run(write_suite(project, tasks_section(*names, extra=extra)), keyword="baseline", data_dir="data").cells[
+            0
+        ]
+        for extra in (options, options + "chat_template = true")
+    )
+    stock = lm_eval.simple_evaluate(
+        HFLM(language_model(), tokenizer=tokenizer, device="cpu"),
+        tasks=names,
+        limit=12,
+        num_fewshot=1,
+        apply_chat_template=True,
+        bootstrap_iters=0,
+        task_manager=TaskManager(include_path=str(project / "stock"), include_defaults=False),
+    )["samples"]
+    assert chat.samples.tasks["pick_again"].scores["acc"].items == [one["acc"] for one in stock["pick_again"]]
+    losses = [-one["perplexity"] for one in stock["guess"]]
+    assert chat.samples.tasks["guess"].scores["perplexity"].items == pytest.approx(losses, abs=1e-3)
+    assert plain.samples.tasks["guess"].scores["perplexity"].items != pytest.approx(losses, abs=1e-2)
+    assert plain.samples.tasks["guess"].fingerprint != chat.samples.tasks["guess"].fingerprint
+    assert (plain.protocol["tasks"].get("chat_template"), chat.protocol["tasks"]["chat_template"]) == (None, True)
+
+
+@pytest.mark.parametrize(("template", "message"), [(None, "has no chat template"), ("{% if %}", "template fails")])
+def test_a_missing_or_broken_chat_template_is_refused_before_any_work(project, measured, template, message):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(project / "tiny")
+    with pytest.raises(qbench.QbenchError, match=rf"models\[0\].*{message}"):
+        qbench.run(write_suite(project, FIDELITY, "[tasks]\nlimit = 2\nchat_template = true"))
+    assert measured == []
 
 
 def test_a_task_out_of_reach_is_skipped_visibly_until_its_data_arrives(project, cli, measured, monkeypatch):
