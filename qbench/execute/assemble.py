@@ -80,7 +80,8 @@ def _protocol(
         scored = [own[step].protocol for task in tasks if (step := task_step(task.name)) in own and own[step].protocol]
         protocol["tasks"] = {
             "names": [task.name for task in tasks],
-            **document.tasks.model_dump(include={"limit", "fewshot", "chat_template"}, exclude_defaults=True),
+            **document.tasks.model_dump(include={"limit", "fewshot"}, exclude_none=True),
+            **({"chat_template": True} if any(part.get("chat_template") for part in scored) else {}),
             **({"bos": scored[0]["bos"]} if scored else {}),
             "items": {name: count for part in scored for name, count in part["items"].items()},
         }

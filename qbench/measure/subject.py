@@ -72,11 +72,10 @@ class Subject:
     def task(self, request: TaskRequest, access: DataAccess, fingerprint: str, progress: Progress) -> Measurement:
         # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
         from qbench.measure.datasets import DataLoader
-        from qbench.measure.lm import ScoredModel
         from qbench.measure.tasks import measure_task
 
-        scored = ScoredModel(self._model, self._tokenizer, progress, self._cache)
-        return measure_task(scored, request, DataLoader(access, self._cache), fingerprint)
+        loader = DataLoader(access, self._cache)
+        return measure_task(self._model, self._tokenizer, request, loader, fingerprint, progress, self._cache)
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

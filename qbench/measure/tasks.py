@@ -16,9 +16,9 @@ from lm_eval.tasks._index import Entry, Kind
 from qbench.data import python_docs
 from qbench.data.task_index import CLOZE, metric_name
 from qbench.measure.datasets import DataLoader
-from qbench.measure.inputs import TaskRequest
+from qbench.measure.inputs import Progress, TaskRequest
 from qbench.measure.lm import ScoredModel
-from qbench.store.cache import digest
+from qbench.store.cache import Cache, digest
 from qbench.store.measurement import Measurement
 from qbench.store.samples import Samples, TaskSamples, TaskScore
 from qbench_kernels.errors import QbenchError
@@ -73,9 +73,18 @@ def _as_json(messages: list[dict[str, str]], add_generation_prompt: bool = True)
     return json.dumps([messages, add_generation_prompt])
 
 
-def measure_task(scored: ScoredModel, request: TaskRequest, loader: DataLoader, fingerprint: str) -> Measurement:
+def measure_task(
+    model: Any,
+    tokenizer: Any,
+    request: TaskRequest,
+    loader: DataLoader,
+    fingerprint: str,
+    progress: Progress,
+    cache: Cache | None = None,
+) -> Measurement:
+    """With a `cache`, the prompts' tokens are kept for the model's other cells."""
     conversations = _fingerprints(request, loader) if request.chat_template else None
-    loaded = _load(request, loader)
+    loaded, scored = _load(request, loader), ScoredModel(model, tokenizer, progress, cache)
     output = evaluator.evaluate(
         scored,
         loaded,
@@ -97,6 +106,7 @@ def measure_task(scored: ScoredModel, request: TaskRequest, loader: DataLoader, 
     }
     protocol = {
         "bos": scored.bos_policy,
+        "chat_template": request.chat_template,
         "items": {name: len({one.doc_id for one in task.instances}) for name, task in loaded["tasks"].items()},
     }
     scored_groups = {name: group for name, group in groups.items() if group.scores}
