@@ -20,6 +20,7 @@ _SPEEDS = [
     Measure("decode_speedup", "decode speed-up", text.times, "speed", True),
     Measure("decode_tps", "decode tok/s", text.significant, "speed", True),
 ]
+_PERPLEXITY = Measure("perplexity", "perplexity", text.score, "kl")
 _TASK_COLUMNS = 2
 
 RULES = (
@@ -117,7 +118,8 @@ def _measures(rows: list[Row]) -> list[Measure]:
         if score is not None
     ]
     stored = {key for keys in kinds for key in keys}
-    return [measure for measure in (KL, *tasks, *_SPEEDS, WEIGHT_ERROR, SIZE) if measure.key in stored] or [KL]
+    fidelity = KL if KL.key in stored else _PERPLEXITY
+    return [measure for measure in (fidelity, *tasks, *_SPEEDS, WEIGHT_ERROR, SIZE) if measure.key in stored] or [KL]
 
 
 def _comparable(

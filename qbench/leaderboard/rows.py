@@ -62,8 +62,10 @@ def merge(sources: list[Source]) -> list[Row]:
     reached = {cell.id for source in sources for cell in source.results.cells}
     for run, source in enumerate(sources):
         pending = [(_pending(cell_id), None) for cell_id in source.results.pending if cell_id not in reached]
+        timed = (speed.machine for cell in source.results.cells for speed in cell.samples.speed)
+        environment = {"machine": next(timed, None)} | source.results.environment
         for cell, plan in [*zip(source.results.cells, source.plans, strict=True), *pending]:
-            hardware, machine = _hardware(cell, source.results.environment)
+            hardware, machine = _hardware(cell, environment)
             digest = _digest(cell, source.results, machine)
             distinct[digest] = Row(cell, source, run, plan, digest, hardware, machine)
     rows = list(distinct.values())
@@ -116,7 +118,7 @@ def _hardware(cell: Cell, environment: dict[str, Any]) -> tuple[str, bytes | Non
     stated = environment.get("machine")
     timed = cell.samples.speed[0].machine if cell.samples.speed else stated
     name = environment.get("device_name") or environment.get("cpu")
-    if timed and (not name or stated not in (None, timed)):
+    if timed and (not name or stated != timed):
         name, threads = f"machine {str(timed)[:8]}", None  # the environment describes another one, or none
     else:
         threads = environment.get("threads")

@@ -220,6 +220,12 @@ def test_a_phone_never_scrolls_sideways_and_has_every_control(visit):
     assert schemes(page)[0] == "mxfp4-int8-head"
 
 
+def test_a_small_laptop_shows_every_column(visit):
+    page = visit(sample_results(), viewport={"width": 1024, "height": 768})
+    assert page.locator("#titles th").count() == 10
+    assert page.evaluate("table.parentElement.scrollWidth <= table.parentElement.clientWidth")
+
+
 def test_a_large_board_draws_one_page_and_opens_its_last_row(visit):
     def cell(n):
         row = {"shape": [2], "numel": 2, "role": "matmul", "dtype": "float32", "nbytes": 8, "reason": "量"}
@@ -231,7 +237,7 @@ def test_a_large_board_draws_one_page_and_opens_its_last_row(visit):
     page.press("#page", "Enter")
     assert page.inner_text("#count") == "1,234 rows, showing 1,201 to 1,234"
     panel = open_row(page, 33)
-    assert panel.locator("td").all_text_contents() == ["w1233", "1", "2", "float32", "8", "量"]
+    assert panel.locator("td").all_text_contents() == ["w1233", "float32", "1", "2", "8", "量"]
     assert "m::s1233" in panel.inner_text()
 
 

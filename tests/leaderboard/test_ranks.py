@@ -61,11 +61,11 @@ def test_ranks_by_stored_intervals(tmp_path, figures, expected):
 
 def test_each_measure_runs_in_its_own_direction(tmp_path):
     low, high = (1, 0.9, 1.1), (2, 1.9, 2.1)
-    names = ("t.acc", "u.perplexity", "decode_tps")
+    names = ("t.acc", "u.perplexity", "decode_tps", "perplexity")
     cells = [minimal_cell(name, metrics=dict.fromkeys(names, figure)) for name, figure in (("lo", low), ("hi", high))]
     site = build(tmp_path, minimal_results(cells))
-    assert [places(site, name)["hi"] for name in names] == [1, 2, 1]
-    assert [places(site, name)["lo"] for name in names] == [2, 1, 2]
+    assert [places(site, name)["hi"] for name in names] == [1, 2, 1, 2]
+    assert [places(site, name)["lo"] for name in names] == [2, 1, 2, 1]
 
 
 def test_exact_figures_need_no_interval(tmp_path):

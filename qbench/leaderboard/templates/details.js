@@ -86,12 +86,12 @@ function planTable(plan) {
   const title = element("h3", {}, "Plan");
   if (!plan) return [title, element("p", { class: "quiet" }, "The results hold no plan for this row.")];
   const line = (tag, fields) =>
-    element("tr", {}, fields.map((field, index) => element(tag, index === 1 || index === 4 ? { class: "n" } : {}, field)));
+    element("tr", {}, fields.map((field, index) => element(tag, index === 2 || index === 4 ? { class: "n" } : {}, field)));
   const lines = plan.map(([name, tensors, shape, format, requested, bytes, reason]) => {
     const storedAs = requested ? `${format} (fell back from ${requested})` : format;
-    return line("td", [name, whole(tensors), shape.join(" × "), storedAs, whole(bytes), reason]);
+    return line("td", [name, storedAs, whole(tensors), shape.join(" × "), whole(bytes), reason]);
   });
-  const head = element("thead", {}, line("th", ["parameters", "tensors", "shape", "stored as", "bytes", "reason"]));
+  const head = element("thead", {}, line("th", ["parameters", "stored as", "tensors", "shape", "bytes", "reason"]));
   const table = element("table", {}, head, element("tbody", {}, lines));
   return [title, element("div", { class: "scroll", tabindex: 0, role: "region", "aria-label": "Plan" }, table)];
 }
