@@ -11,7 +11,7 @@ ROUNDS = 15
 
 
 @pytest.mark.parametrize("plugins", [["qbench"], ["qbench", "benchmark"]], ids=" and ".join)
-def test_pytest_startup(benchmark, against_peer, tmp_path, plugins):
+def test_pytest_startup(benchmark, against_peer, tmp_path, capsys, plugins):
     """The second case also counts pytest-benchmark, for a project that gets it only through qbench."""
     site, project = install_metadata(tmp_path / "site"), tmp_path / "project"
     project.mkdir()
@@ -29,4 +29,6 @@ def test_pytest_startup(benchmark, against_peer, tmp_path, plugins):
     blocked = [f"-pno:{name}" for name in plugins]
     if against_peer(lambda: run("with"), lambda: run("without", *blocked), "pytest without it", rounds=ROUNDS):
         pairs = zip(seconds["with"][-ROUNDS:], seconds["without"][-ROUNDS:], strict=True)
-        benchmark.extra_info["added_ms"] = 1000 * statistics.median(ours - theirs for ours, theirs in pairs)
+        benchmark.extra_info["added_ms"] = added = 1000 * statistics.median(ours - theirs for ours, theirs in pairs)
+        with capsys.disabled():
+            print(f"\n{' and '.join(plugins)}: {added:+.0f} ms")
