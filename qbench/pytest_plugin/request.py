@@ -48,7 +48,9 @@ def make_request(model: Any, scheme: Any, sections: dict[str, Any], folder: Path
     index, entries = _tasks(document.tasks, folder, Cache(), trust_remote_code)
     tasks = []
     if index is not None and (section := document.tasks) is not None:
-        tasks = [TaskRequest(index.closure(one), section.limit, section.fewshot, trust_remote_code) for one in entries]
+        # By name, so that a key which `[tasks]` gains cannot be accepted here and then ignored.
+        options = section.model_dump(exclude={"names", "include_path"})
+        tasks = [TaskRequest(index.closure(one), trust_remote_code=trust_remote_code, **options) for one in entries]
     members = [member for task in tasks for member in task.entries]
     for position, gate in enumerate(document.gates):
         with at(f"gates[{position}]"):

@@ -165,6 +165,7 @@ def _encoder():
         ({"gates": [{"metric": "weight_bytes", "max": 1}], "scheme": language_model}, "measured while quantizing"),
         ({"fidelity": None}, "fidelity.context is 512, but the model holds 128 tokens"),
         ({"fidelity": {**SHORT, "text": "absent.txt"}}, "fidelity.text: no such file"),
+        ({"tasks": {"limit": 2, "chat_template": True}}, "its tokenizer has no chat template"),
         ({"scheme": "q4km"}, 'scheme: unknown scheme "q4km". Did you mean "q4_k_m"'),
         ({"scheme": None}, "scheme: a scheme is a name"),
         ({"scheme": lambda: language_model(vocab_size=400)}, "scheme: its vocabulary is not the float model's"),
