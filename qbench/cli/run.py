@@ -1,5 +1,6 @@
 """`qbench run`."""
 
+import os
 import time
 from collections import Counter
 from pathlib import Path
@@ -42,8 +43,6 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, collect_only: b
             progress.clear()
         cells = run.finished
     unreached = [cell_id for cell_id in selected if cell_id not in {cell.id for cell in cells}]
-    if junit_xml is not None:
-        write_junit(junit_xml, run.suite.name, cells, unreached)
     for cell_id, detail in progress.details.items():
         console.print(f"\nError in {visible(cell_id)}", style="bold red")
         console.print("\n".join(map(visible, detail.splitlines()[-30:])))
@@ -51,6 +50,8 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, collect_only: b
     if any(cell.gates or not cell.accepted for cell in cells):
         console.print("\nGates and failures", style="bold underline")
         print_gates(cells, console)
+    if junit_xml is not None:
+        write_junit(junit_xml, run.suite.name, cells, unreached)
     console.print(f"\nReport: {visible(str(run.folder.path / 'report.html'))}")
     return print_tally(cells, len(unreached), console, f" in {duration(time.monotonic() - progress.started)}")
 
@@ -65,5 +66,10 @@ def print_tally(cells: list[Cell], unreached: int, console: Console, ending: str
 
 
 def _check_junit_path(path: Path | None) -> None:
-    if path is not None and (path.is_dir() or (path.exists() and path.suffix.lower() in (".json", ".toml"))):
-        raise QbenchError(f"--junit-xml {path}: that would replace a folder, a suite or results. Name an .xml file.")
+    if path is None:
+        return
+    if path.is_dir() or path.suffix.lower() in (".json", ".toml", ".csv", ".md", ".html"):
+        raise QbenchError(f"--junit-xml {path}: that could replace a folder, a suite or results. Name an .xml file.")
+    nearest = next(parent for parent in path.absolute().parents if parent.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise QbenchError(f"--junit-xml {path}: cannot write under {nearest}. Choose another place.")

@@ -38,10 +38,10 @@ def transform(metric: Metric, function: Callable[[float], float]) -> Metric:
 def mean(values: ArrayLike, weights: ArrayLike | None = None, *, confidence: float = CONFIDENCE) -> Metric:
     """A mean of any sign: Student's interval, extended on the side to which the sample is skewed."""
     centre, residuals = linearize(values, weights)
-    count = len(residuals)
-    if count < MIN_UNITS:
-        return _too_few(centre, count)
-    error, quantile = _standard_error(residuals), _t(count - 1, confidence)
+    count, effective = len(residuals), _effective_count(len(residuals), weights)
+    if effective < MIN_UNITS:
+        return _too_few(centre, effective)
+    error, quantile = _standard_error(residuals), _t(effective - 1, confidence)
     if error == 0:
         return _bounded(centre, centre, centre)
     skewness = float(np.sum((residuals / (error * math.sqrt(count))) ** 3)) * count / ((count - 1) * (count - 2))
@@ -56,11 +56,31 @@ def positive_mean(values: ArrayLike, weights: ArrayLike | None = None) -> Metric
     and its error; the upper half is stretched by the relative error to make up for that.
     """
     centre, residuals = linearize(values, weights)
-    if len(residuals) < MIN_UNITS:
-        return _too_few(centre, len(residuals))
+    if (effective := _effective_count(len(residuals), weights)) < MIN_UNITS:
+        return _too_few(centre, effective)
     relative = _standard_error(residuals) / centre if centre > 0 else 0.0
-    half = _t(len(residuals) - 1) * relative
+    half = _t(effective - 1) * relative
     return _bounded(centre, centre * math.exp(-half), centre * math.exp(half * (1 + relative)))
+
+
+def mean_change(changes: ArrayLike, span: float, weights: ArrayLike | None = None) -> Metric:
+    """The mean of paired changes in a graded score, of which one item can move by about `span`.
+
+    When most items do not move, those that did say little about those that might, so the interval is at least as wide
+    as that of a right-or-wrong score with no flips.
+    """
+    estimate, moved = mean(changes, weights), np.abs(changes) > 1e-9 * span
+    if estimate.value is None or moved.mean() >= 0.5:
+        return estimate
+    half = span * _z() ** 2 / (moved.size + _z() ** 2)
+    return envelope(estimate, _bounded(estimate.value, estimate.value - half, estimate.value + half))
+
+
+def envelope(estimate: Metric, other: Metric) -> Metric:
+    """`estimate`, widened to hold the other's interval too."""
+    if estimate.low is None or estimate.high is None or other.low is None or other.high is None:
+        return estimate
+    return Metric(value=estimate.value, low=min(estimate.low, other.low), high=max(estimate.high, other.high))
 
 
 def share(hits: float, count: int) -> Metric:
@@ -144,6 +164,11 @@ def linearize(values: ArrayLike, weights: ArrayLike | None) -> tuple[float, NDAr
     weights = np.ones_like(values) if weights is None else np.asarray(weights, dtype=float)
     centre = float(np.average(values, weights=weights))
     return centre, (values - centre) * weights / weights.mean()
+
+
+def _effective_count(count: int, weights: ArrayLike | None) -> int:
+    """Kish's: a window of a few tokens is not worth a whole one."""
+    return count if weights is None else round(float(np.sum(weights) ** 2 / np.sum(np.square(weights))))
 
 
 def _standard_error(residuals: NDArray[np.float64]) -> float:

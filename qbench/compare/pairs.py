@@ -15,6 +15,7 @@ def difference(cell: Cell, other: Cell, metric: str) -> Metric:
     """cell - other, for `kl`, `<task>.<metric>`, `prefill_speedup` or `decode_speedup`.
 
     The two are within noise of each other when the interval holds 0. With no interval, nothing is known.
+    For `kl` and speed-ups the interval is that of the ratio, scaled: it settles the sign, and understates the spread.
     """
     level = other.value(metric)
     if cell.value(metric) is None or level is None:

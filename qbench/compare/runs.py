@@ -1,6 +1,7 @@
 """The change in a metric between two runs of one cell."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qbench.compare import intervals
 from qbench.compare.intervals import transform
@@ -8,8 +9,11 @@ from qbench.compare.series import Series
 from qbench.store.results import Metric
 
 
-def change(metric: str, value: float, now: Series, earlier_value: float, earlier: Series) -> Metric:
-    """value - earlier_value, with an interval from the two series, which must have the same basis."""
+def change(metric: str, value: float, now: Series, earlier_value: float, earlier: Series, *, relative: bool) -> Metric:
+    """value - earlier_value, with an interval from the two series, which must have the same basis.
+
+    With `relative`, the interval is for the change as a share of `earlier_value`, times that value.
+    """
     step = value - earlier_value
     if not now.unit or not earlier.unit:
         return intervals.exact(step)
@@ -31,21 +35,30 @@ def change(metric: str, value: float, now: Series, earlier_value: float, earlier
         return Metric(value=None, reason="the two runs have different numbers of samples")
     if now.outcomes is not None and earlier.outcomes is not None:
         return _change_in_outcomes(step, now, earlier)
+    changes = step + now.residuals - earlier.residuals
     if metric == "kl" and value > 0 and earlier_value > 0:
-        # A hard window raises both KLs by about the same factor, so their ratio is the steady quantity.
+        # A hard window raises both KLs by about the same factor, so their ratio is far steadier than their difference.
         ratio = intervals.ratio_of_means(value + now.residuals, earlier_value + earlier.residuals)
-        return transform(ratio, lambda factor: earlier_value * (factor - 1))
-    return intervals.mean(step + now.residuals - earlier.residuals)
+        scaled = transform(ratio, lambda factor: earlier_value * (factor - 1))
+        return scaled if relative else intervals.envelope(scaled, _skewed_mean(changes))
+    if now.unit == "items":
+        return intervals.mean_change(changes, float(np.ptp([now.residuals, earlier.residuals])) or 1.0)
+    return intervals.mean(changes)
+
+
+def _skewed_mean(changes: NDArray[np.float64]) -> Metric:
+    """Changes in KL that all go one way are as skewed as KL itself."""
+    sign = np.sign(changes.mean())
+    if not (sign * changes > 0).all():
+        return intervals.mean(changes)
+    return transform(intervals.positive_mean(sign * changes), lambda size: sign * size)
 
 
 def _change_in_outcomes(step: float, now: Series, earlier: Series) -> Metric:
     moves = np.subtract(now.outcomes or [], earlier.outcomes or [])
     flips = intervals.share_difference(int((moves > 0).sum()), int((moves < 0).sum()), len(moves))
     scored = transform(flips, lambda share: step + (share - float(moves.mean())) * now.step)
-    if now.anchor == earlier.anchor or scored.low is None or scored.high is None:
+    if now.anchor == earlier.anchor:
         return scored
     # The float model's own answers changed too, which adds its flips to the uncertainty.
-    both = intervals.mean(step + now.residuals - earlier.residuals)
-    assert both.low is not None
-    assert both.high is not None
-    return Metric(value=step, low=min(scored.low, both.low), high=max(scored.high, both.high))
+    return intervals.envelope(scored, intervals.mean(step + now.residuals - earlier.residuals))

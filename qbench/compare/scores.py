@@ -31,8 +31,24 @@ def delta(score: TaskScore, other: TaskScore) -> Metric:
     changes = per_weight(score) - per_weight(other)
     if score.is_binary and other.is_binary:
         return intervals.share_difference(int((changes > 0).sum()), int((changes < 0).sum()), len(changes))
-    change, level = intervals.mean(changes, score.weights), other.value
-    return intervals.transform(change, lambda log_ratio: level * np.expm1(log_ratio)) if score.link == "exp" else change
+    if score.link == "identity":
+        span = float(np.ptp([per_weight(score), per_weight(other)])) or 1.0
+        return intervals.mean_change(changes, span, score.weights)
+    level = other.value
+    scaled = intervals.transform(_ratio(score, other), lambda ratio: level * (ratio - 1))
+    # That takes the other's perplexity as exact, which a difference cannot.
+    return intervals.envelope(scaled, intervals.mean(score.value - level + residuals(score) - residuals(other)))
+
+
+def _ratio(score: TaskScore, other: TaskScore) -> Metric:
+    """Of two perplexities."""
+    return intervals.transform(intervals.mean(per_weight(score) - per_weight(other), score.weights), np.exp)
+
+
+def residuals(score: TaskScore) -> NDArray[np.float64]:
+    """To first order, the score's sampling error is the mean of these."""
+    found = intervals.linearize(per_weight(score), score.weights)[1]
+    return found * (score.value or 0.0) if score.link == "exp" else found
 
 
 def recovery(score: TaskScore, baseline: TaskScore) -> Metric:
@@ -42,7 +58,10 @@ def recovery(score: TaskScore, baseline: TaskScore) -> Metric:
     level = baseline.value
     if level <= 0:
         return Metric(value=None, reason="the baseline's score is not positive, so no share of it exists")
-    ratio = intervals.transform(delta(score, baseline), lambda change: max(1 + change / level, 0.0))
+    if score.link == baseline.link == "exp":
+        ratio = _ratio(score, baseline)
+    else:
+        ratio = intervals.transform(delta(score, baseline), lambda change: max(1 + change / level, 0.0))
     if baseline.higher_is_better is False:
         return intervals.transform(ratio, lambda value: 1 / value if value > 0 else np.inf)
     return ratio

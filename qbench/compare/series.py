@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from qbench.compare import metrics, scores
 from qbench.compare.intervals import linearize
 from qbench.store.results import Cell
-from qbench.store.samples import Samples, SpeedSamples, TaskSamples, TaskScore, WindowSamples
+from qbench.store.samples import Samples, SpeedSamples, TaskSamples, WindowSamples
 
 _LOWER_IS_BETTER = {
     *("weight_bytes", "bits_per_weight", "weight_mse", "quantize_seconds"),
@@ -110,16 +110,11 @@ def _speed(speed: SpeedSamples, name: str, value: float) -> Series:
     return Series(shape, "rounds", value * logs, confidence=metrics.confidence(speed))
 
 
-def _score_residuals(score: TaskScore) -> NDArray[np.float64]:
-    residuals = _residuals(scores.per_weight(score), score.weights)
-    return residuals * (score.value or 0.0) if score.link == "exp" else residuals
-
-
 def _task(own: TaskSamples, baseline: TaskSamples | None, name: str, form: str, value: float) -> Series | None:
     score = own.scores[name]
     if score.link is None:
         return Series(own.fingerprint)
-    residuals, outcomes = _score_residuals(score), score.items if score.is_binary else None
+    residuals, outcomes = scores.residuals(score), score.items if score.is_binary else None
     if not form:
         return Series(own.fingerprint, "items", residuals, outcomes)
     other = baseline.scores.get(name) if baseline is not None and baseline.fingerprint == own.fingerprint else None
@@ -129,8 +124,8 @@ def _task(own: TaskSamples, baseline: TaskSamples | None, name: str, form: str, 
         flipped = [float(one != two) for one, two in zip(score.items, other.items, strict=True)]
         return Series(own.fingerprint, "items", _residuals(flipped), flipped)
     if form == "delta":
-        return Series(own.fingerprint, "items", residuals - _score_residuals(other), outcomes, anchor=other.items)
+        return Series(own.fingerprint, "items", residuals - scores.residuals(other), outcomes, anchor=other.items)
     if other.higher_is_better is False:
-        return Series(own.fingerprint, "items", (_score_residuals(other) - value * residuals) / score.value)
-    residuals = (residuals - value * _score_residuals(other)) / other.value
+        return Series(own.fingerprint, "items", (scores.residuals(other) - value * residuals) / score.value)
+    residuals = (residuals - value * scores.residuals(other)) / other.value
     return Series(own.fingerprint, "items", residuals, outcomes, 1 / other.value, other.items)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from qbench.data.hub import Hub, HubError, describe_failure
 from qbench.store.cache import Cache, digest
+from qbench.store.files import user_path
 from qbench_quantizers.errors import QbenchError, did_you_mean
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -59,7 +60,7 @@ def model_ref(
     path: str, base: Path, *, name: str | None = None, revision: str | None = None, dtype: str | None = None
 ) -> ModelRef:
     """`path` is a folder, relative to `base`, or else a hub id."""
-    folder = base / Path(path).expanduser()
+    folder = base / user_path(path)
     if folder.is_dir():
         if not (folder / "config.json").is_file():
             raise QbenchError(f"{folder} has no config.json. Name a folder written by `save_pretrained`.")
@@ -118,17 +119,30 @@ def _is_weights(name: str) -> bool:
     return name.endswith((".safetensors", ".bin"))
 
 
+def weight_files(names: list[str]) -> list[str]:
+    """Those that hold the weights, by transformers' order of preference."""
+    if "model.safetensors" in names:
+        return ["model.safetensors"]
+    pickled = {"pytorch_model.bin", "pytorch_model.bin.index.json"} & set(names)
+    patterns = ["model-*.safetensors", "*.safetensors"]
+    if pickled and "model.safetensors.index.json" not in names:
+        patterns = ["pytorch_model*.bin"]
+    return next((found for pattern in patterns if (found := [name for name in names if fnmatch(name, pattern)])), [])
+
+
 def _model_files(names: Iterable[str]) -> tuple[str, ...]:
     """What transformers reads: a repository often holds the same weights in several other forms too."""
     top = sorted(name for name in names if "/" not in name and not name.startswith("."))
-    patterns = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin")
-    weights = next((found for pattern in patterns if (found := [name for name in top if fnmatch(name, pattern)])), [])
-    return (*weights, *(name for name in top if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)))
+    return (*weight_files(top), *(name for name in top if any(fnmatch(name, pattern) for pattern in _SMALL_FILES)))
 
 
 def _folder_files(folder: Path) -> tuple[str, ...]:
     present = [entry.name for entry in folder.iterdir() if entry.is_file()]
-    names = {*_model_files(present), *(name for name in present if name.startswith("adapter_model."))}
+    # A config may name its weight file, and an adapter is loaded on top, so every candidate counts.
+    names = {
+        *_model_files(present),
+        *(name for name in present if name.endswith((".safetensors", "adapter_model.bin"))),
+    }
     for index in folder.glob("*.index.json"):
         try:
             shards = set(json.loads(index.read_bytes())["weight_map"].values())

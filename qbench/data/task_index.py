@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qbench.data.sources import files_under
+from qbench.data.task_files import definition_files, side_files, syntax_error
 from qbench.store.cache import Cache, digest, hash_file
 from qbench_quantizers.errors import QbenchError, did_you_mean
 
@@ -26,29 +27,32 @@ class TaskEntry:
 
 class TaskIndex:
     def __init__(self, cache: Cache, include: Path | None) -> None:
-        spec = importlib.util.find_spec("lm_eval")
-        if spec is None or spec.origin is None:
-            raise QbenchError("tasks: lm-eval is not installed. Run `pip install lm-eval`, or remove [tasks].")
-        self._cache, self.include = cache, include
-        self._stock = Path(spec.origin).parent / "tasks"
+        self._cache, self.include, self._stock = cache, include, _stock_folder()
+        self._definitions = definition_files(include) if include else []
+        self._scoring: dict[str, str] = {}
         self._version = importlib.metadata.version("lm_eval")
-        self._included = cache.files_digest(include, _definition_files(include)) if include else None
+        self._included = cache.files_digest(include, self._definitions) if include else None
 
     @property
     def fingerprint(self) -> str:
         """Covers every task's definition."""
         return digest(self._version, self._included)
 
-    def definition(self, name: str) -> str | None:
+    def definition(self, name: str) -> str:
         """What decides how a task is scored. Adding a task to the included folder leaves the others' unchanged."""
+        if name not in self._scoring:
+            self._scoring[name] = self._digest_definition(name)
+        return self._scoring[name]
+
+    def _digest_definition(self, name: str) -> str:
         files = [Path(entry.file) for entry in self.closure(self.find(name)) if entry.file]
         if self.include is None or not any(file.is_relative_to(self.include) for file in files):
             return self._version
         others = {Path(row[2]) for row in self._own.values() if row[2]} - set(files)
-        text = "".join(file.read_text(errors="replace") for file in _definition_files(self.include))
+        text = "".join(file.read_text(errors="replace") for file in self._definitions)
         # Another task's file counts only if some file names it, as an `include` does.
-        shared = [file for file in _definition_files(self.include) if file not in others or file.name in text]
-        return digest(self._version, self._cache.files_digest(self.include, shared))
+        shared = [file for file in self._definitions if file not in others or file.name in text]
+        return digest(self._version, self._cache.files_digest(self.include, {*shared, *side_files(self.include)}))
 
     def side_files_fingerprint(self) -> str | None:
         """A task's own Python code may read any file beside it."""
@@ -63,6 +67,8 @@ class TaskIndex:
         row = self._own.get(name) or self._rows.get(name)
         row = row or next((row for known, row in self._rows.items() if known.lower() == name.lower()), None)
         if row is None:
+            if self.include is not None and (broken := syntax_error(self.include)):
+                raise QbenchError(f'unknown task "{name}". {broken}')
             hint = did_you_mean(name, [CLOZE, *self._rows])
             raise QbenchError(f'unknown task "{name}".{hint} `lm-eval ls tasks` lists them all.')
         return TaskEntry(*row)
@@ -91,9 +97,15 @@ class TaskIndex:
         return rows
 
 
-def _definition_files(folder: Path) -> list[Path]:
-    # A shared YAML fragment often has no extension. The data that a task loads is identified apart.
-    return [file for file in files_under(folder) if file.suffix in ("", ".yaml", ".yml", ".py")]
+def _stock_folder() -> Path:
+    spec = importlib.util.find_spec("lm_eval")
+    if spec is None or spec.origin is None:
+        raise QbenchError("tasks: lm-eval is not installed. Run `pip install lm-eval`, or remove [tasks].")
+    return Path(spec.origin).parent / "tasks"
+
+
+def is_stock(file: Path) -> bool:
+    return file.is_relative_to(_stock_folder().resolve())
 
 
 def _read_index(folder: Path) -> dict[str, list[Any]]:
@@ -124,7 +136,7 @@ def _declared_metrics(kind: str, config: dict[str, Any]) -> list[str] | None:
     if kind == "TAG":
         return []
     try:
-        metrics = [entry["metric"] for entry in config["metric_list"]]
+        metrics = [entry["metric"] for entry in config["aggregate_metric_list" if kind == "GROUP" else "metric_list"]]
         filters = [entry["name"] for entry in config.get("filter_list") or [{"name": "none"}]]
     except (KeyError, TypeError):
         return None

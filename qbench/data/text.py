@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from qbench.data import python_docs
-from qbench.store.files import read_text
+from qbench.store.files import read_text, user_path
 from qbench.suite.schema import BUILTIN_TEXT
 from qbench_kernels.errors import QbenchError
 
@@ -13,7 +13,7 @@ def read_source(source: str, base: Path) -> str:
         return python_docs.evaluation_text()
     if source.lower().startswith("builtin:"):
         raise QbenchError(f'unknown built-in text "{source}". The only one is "{BUILTIN_TEXT}".')
-    path = base / Path(source).expanduser()
+    path = base / user_path(source)
     if not path.is_file():
         raise QbenchError(
             f"no such file: {path}. Name a text file relative to the suite, "

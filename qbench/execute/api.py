@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qbench.execute.engine import Options, Run
 from qbench.execute.listener import Listener
+from qbench.store.files import user_path
 from qbench.store.results import Results
 from qbench_kernels.errors import QbenchError
 
@@ -47,4 +48,4 @@ def run(
 
 
 def _path(given: StrPath | None) -> Path | None:
-    return None if given is None else Path(given).expanduser()
+    return None if given is None else user_path(given)

@@ -24,6 +24,7 @@ from qbench.execute.workers import ForkServer, Worker, WorkerError
 from qbench.gates.judge import judge_cell
 from qbench.gates.speed import SpeedJudge, enough_rounds
 from qbench.store.cache import Cache, digest
+from qbench.store.files import user_path
 from qbench.store.measurement import Measurement
 from qbench.store.results import BASELINE, FILE_NAME, Cell, Results, load_results, results_file
 from qbench.suite.keyword import compile_keyword
@@ -101,6 +102,8 @@ class Run:
     def start(self) -> None:
         """Resolves the inputs, and checks every plan that is about to run."""
         self.folder.create()
+        if self._earlier is not None and all(gate.max_regression is None for gate in self.suite.document.gates):
+            self._listener.notice("--baseline is not used: the suite has no max_regression gate.")
         self._listener.activity("checking the models and the data")
         code = identity.code_fingerprint(self._cache)
         self._executor = self._make_executor(code)
@@ -184,7 +187,7 @@ class Run:
         if self.options.last_failed and (stored := self.folder.read()):
             failed = {*stored.pending, *(cell.id for cell in stored.cells if not cell.accepted)}
             # As in pytest, everything runs when nothing failed.
-            cells = [cell for cell in cells if cell.id in failed] or cells
+            cells = [cell for cell in cells if failed & {cell.id, _baseline_of(cell).id}] or cells
         return self.with_baselines(cells)
 
     def _load_earlier(self) -> Results | None:
@@ -217,8 +220,8 @@ class Run:
             if (stored := self._cache.get(key)) is not None:
                 state.measurements[step] = Measurement.model_validate(stored)
         timed, enough = state.measurements.get(SPEED), self._enough_rounds(spec)
-        # Timings that leave a gate undecided are taken again, unless more rounds have already been tried.
-        if timed and enough and not timed.exhausted and not enough(timed.samples.speed):
+        # Timings that leave a gate undecided are taken again, unless more rounds were tried for as long as allowed.
+        if timed and enough and timed.gave_up_at < enough.speed.max_seconds and not enough(timed.samples.speed):
             del state.measurements[SPEED]
         for step, task in self._inputs.tasks.items():
             if task.unavailable is not None:
@@ -281,6 +284,6 @@ def checked_data_dir(given: Path | None) -> Path | None:
     name, chosen = ("--data-dir", given) if given else ("QBENCH_DATA_DIR", os.environ.get("QBENCH_DATA_DIR"))
     if not chosen:
         return None
-    if not (folder := Path(chosen).expanduser().absolute()).is_dir():
+    if not (folder := user_path(chosen).absolute()).is_dir():
         raise QbenchError(f"{name}: no such folder: {chosen}. Name a folder of data sets laid out as <org>/<name>/.")
     return folder

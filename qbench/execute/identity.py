@@ -21,7 +21,7 @@ from qbench_quantizers.formats.registry import ENTRY_POINT_GROUP
 _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "lm_eval", "datasets")
 # Reports, gates and the command line only read samples, so a change to them repeats no measurement.
 _MEASURING = ("measure", "data", "execute", "store")
-_SETTINGS = re.compile(r"(OMP|GOMP|KMP|MKL|ONEDNN|DNNL)_|ATEN_CPU_CAPABILITY$|CUDA_VISIBLE_DEVICES$")
+_SETTINGS = re.compile(r"(OMP|GOMP|KMP|MKL|ONEDNN|DNNL)_|ATEN_CPU_CAPABILITY$")
 
 
 def library_versions() -> dict[str, str]:
@@ -66,7 +66,12 @@ def runtime_settings() -> list[Any]:
         with suppress(OSError):
             gpus.append(card.read_text())
     devices = sorted(node.name for node in Path("/dev").glob("nvidia*"))
-    return [hardware(), gpus, devices, sorted(item for item in os.environ.items() if _SETTINGS.match(item[0]))]
+    return [hardware(), gpus, devices, tuning(), os.environ.get("CUDA_VISIBLE_DEVICES")]
+
+
+def tuning() -> list[tuple[str, str]]:
+    """The environment variables that change how fast the same code runs on the same machine."""
+    return sorted(item for item in os.environ.items() if _SETTINGS.match(item[0]))
 
 
 def machine_fingerprint(runtime: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ from qbench.data.hub import Hub
 from qbench.data.models import ModelRef, ModelSource, locate
 from qbench.data.sources import DataRoots, Stamper
 from qbench.data.task_index import CLOZE
-from qbench.execute.identity import machine_fingerprint
+from qbench.execute.identity import machine_fingerprint, tuning
 from qbench.execute.jobs import FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
 from qbench.execute.workers import Worker
 from qbench.measure.inputs import DataAccess, TaskRequest
@@ -91,7 +91,7 @@ class Inputs:
         keys = {WEIGHTS: digest(WEIGHTS, subject, self.machine)}
         if document.speed is not None:
             shape = document.speed.model_dump(include={"batch", "prompt", "generate"})
-            keys[MEMORY] = digest(MEMORY, subject, shape, self.machine)
+            keys[MEMORY] = digest(MEMORY, subject, shape, self.machine, tuning())
         if document.fidelity is not None:
             keys[FIDELITY] = digest(FIDELITY, subject, self._windows_key)
         for step, task in self.tasks.items():
@@ -101,7 +101,7 @@ class Inputs:
                     step, subject, task.fingerprint, self._suite.task_index.definition(task.request.name)
                 )
         if document.speed is not None:
-            keys[SPEED] = digest(SPEED, subject, shape, document.speed.rounds, self.machine)
+            keys[SPEED] = digest(SPEED, subject, shape, document.speed.rounds, self.machine, tuning())
         return keys
 
     def reference_key(self, model: ModelRef) -> str:

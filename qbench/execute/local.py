@@ -80,7 +80,7 @@ class LocalExecutor:
             return [self._device]
         # A run's figures are stored under one kind of GPU.
         kind = self._whole["device_name"]
-        names = _ask_torch(self._server, self._cache, self._code, "qbench.execute.devices:gpu_names")
+        names = _ask_torch(self._server, self._cache, self._code, "qbench.measure.devices:gpu_names")
         if others := [f"cuda:{index} ({name})" for index, name in enumerate(names) if name != kind]:
             self._notice(f"Cells run on {kind} only, which leaves out {', '.join(others)}. Choose with --device.")
         return [f"cuda:{index}" for index, name in enumerate(names) if name == kind]

@@ -64,7 +64,7 @@ class Runner:
         folder = job.source.fetch()
         worker = self._server.fork()
         try:
-            worker.call("qbench.execute.devices:occupy", self._device, self._threads)
+            worker.call("qbench.measure.devices:occupy", self._device, self._threads)
             settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache)
             worker.call("qbench.measure.subject:Subject", folder, *settings)
             check_unchanged(job.source, self._cache)

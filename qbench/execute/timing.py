@@ -52,7 +52,9 @@ class Rounds:
                 break
             if at_look and (self._enough is None or self._enough(self._samples)):
                 return Measurement(samples=Samples(speed=self._samples))
-        return Measurement(samples=Samples(speed=self._samples), exhausted=self._enough is not None)
+        return Measurement(
+            samples=Samples(speed=self._samples), gave_up_at=self._speed.max_seconds if self._enough else 0.0
+        )
 
     def in_turn(self, cell: Timer, unload_cell: Callable[[], object], baseline: Timer) -> Measurement:
         for samples in self._samples:
@@ -68,7 +70,7 @@ class Rounds:
             "The cell and its baseline did not fit in memory together, so they were timed in turn. "
             "A change in the machine's load between the two shows up in the speed-up."
         )
-        return Measurement(samples=Samples(speed=self._samples), notices=[notice], exhausted=True)
+        return Measurement(samples=Samples(speed=self._samples), notices=[notice], gave_up_at=self._speed.max_seconds)
 
     def _warm_up(self, timer: Timer) -> None:
         for batch in self._speed.batch:

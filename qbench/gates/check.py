@@ -1,5 +1,6 @@
 """Refuses, before any work, a gate that could never judge anything."""
 
+import re
 from collections.abc import Iterable
 
 from qbench.compare import metrics
@@ -9,6 +10,7 @@ from qbench.store.results import BASELINE
 from qbench.suite.schema import Document, Gate
 from qbench_quantizers.errors import QbenchError, did_you_mean
 
+_NEVER_RIGHT_OR_WRONG = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "bleu", "chrf", "ter"}
 _NEEDS_SECTION = {
     **dict.fromkeys(metrics.FIDELITY_METRICS, "Add a [fidelity] section."),
     **dict.fromkeys((*metrics.SPEED_METRICS, metrics.MEMORY_METRIC), "Add a [speed] section with that batch size."),
@@ -23,7 +25,9 @@ def check_gate(gate: Gate, document: Document, models: list[str], schemes: list[
         raise QbenchError("the suite has no quantized cell for this gate. List a scheme.")
     measured = _measured_metrics(document, tasks)
     undeclared = any(task.metrics is None and gate.metric.startswith(f"{task.name}.") for task in tasks)
-    if gate.metric in measured or undeclared:
+    # A group takes its filters from its members.
+    grouped = any(task.kind == "GROUP" and gate.metric.startswith(f"{task.name}.") for task in tasks)
+    if gate.metric in measured or undeclared or (grouped and re.sub(r",[^.]*", "", gate.metric) in measured):
         return gate
     for name in measured:
         if name.lower() == gate.metric.lower():
@@ -53,4 +57,6 @@ def _measured_metrics(document: Document, tasks: list[TaskEntry]) -> list[str]:
     for task in tasks:
         if task.kind != "TAG":
             names += metrics.task_metric_names(task.name, task.metrics or [])
+        if task.metrics and set(task.metrics) <= _NEVER_RIGHT_OR_WRONG:
+            names.remove(f"{task.name}.flips")
     return names

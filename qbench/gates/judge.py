@@ -81,7 +81,7 @@ class _Subject:
         outcome.status = _verdict(observed, limit, 1 if kind == "max" else -1)
         outcome.message = f"{gate.metric} is {_figure(observed)}; {rule}."
         if outcome.status == "inconclusive":
-            neutral = 1.0 if gate.metric.endswith((".recovery", "_ratio", "_speedup")) else 0.0
+            neutral = 1.0 if gate.metric.partition("@")[0].endswith((".recovery", "_ratio", "_speedup")) else 0.0
             own = self.series(gate.metric) or Series()
             _add_advice(outcome, own, _variance(own), abs(limit - neutral))
         return outcome
@@ -92,6 +92,10 @@ class _Subject:
         outcome = _outcome(gate, "max_regression", limit, Metric(value=None), None)
         outcome.relative = relative
         if earlier is None:
+            # A cell kept from a run that had a baseline keeps that verdict: leaving --baseline out clears no failure.
+            for stored in self.cell.gates:
+                if (stored.metric, stored.kind, stored.limit, stored.relative) == (name, outcome.kind, limit, relative):
+                    return stored.model_copy(update={"warn_only": outcome.warn_only})
             outcome.status, outcome.observed.reason = "skipped", "there is no --baseline"
             outcome.message = f"{name} max_regression {shown} is skipped: there is no --baseline to compare with."
             return outcome
@@ -99,9 +103,9 @@ class _Subject:
             before = _earlier_subject(earlier, self.cell)
             (value, now), (level, then) = self._evidence(name, "this run"), before._evidence(name, "the baseline run")
             outcome.baseline = level
-            worse = self._worsening(name, value, now, level, then)
+            worse = self._worsening(name, value, now, level, then, relative)
             scale = abs(level) if relative else 1.0
-            if scale == 0 and worse.value:
+            if scale == 0 and (worse.value or 0) > 0:
                 raise _NoComparisonError(f"it went from 0 to {_number(value)}, which is no percentage. Give a number")
         except _NoComparisonError as error:
             outcome.observed.reason = str(error)
@@ -111,7 +115,7 @@ class _Subject:
         outcome.status = _verdict(worse, limit * scale, 1)
         outcome.message = (
             f"{name} is {_figure(self.metric(name))} against the baseline run's {_number(level)}: "
-            f"a regression of {_figure(outcome.observed, relative)}; the limit is {shown}."
+            f"a regression of {_figure(outcome.observed, relative and scale > 0)}; the limit is {shown}."
         )
         if outcome.status == "inconclusive":
             paired = now.unit != "rounds" and len(now.residuals) == len(then.residuals)
@@ -127,7 +131,7 @@ class _Subject:
             raise _NoComparisonError(f"{run} does not store the samples behind it")
         return found.value, samples
 
-    def _worsening(self, name: str, value: float, now: Series, level: float, then: Series) -> Metric:
+    def _worsening(self, name: str, value: float, now: Series, level: float, then: Series, relative: bool) -> Metric:
         if now.basis != then.basis:
             if name.partition("@")[0].endswith(("_tps", "_ms", "_seconds", "_bytes")):
                 raise _NoComparisonError(
@@ -138,7 +142,7 @@ class _Subject:
         higher = higher_is_better(self.cell, name)
         if higher is None:
             raise _NoComparisonError("its task does not say which direction is better. Use max or min")
-        change = runs.change(name, value, now, level, then)
+        change = runs.change(name, value, now, level, then, relative=relative)
         if change.value is None:
             raise _NoComparisonError(change.reason or "the runs are not comparable")
         return transform(change, lambda amount: 0.0 - amount if higher else amount)

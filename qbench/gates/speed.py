@@ -7,7 +7,7 @@ from qbench.gates.judge import judge_cell
 from qbench.gates.targets import applies
 from qbench.store.results import BASELINE, Cell, Results
 from qbench.store.samples import Samples, SpeedSamples
-from qbench.suite.schema import Document, Gate
+from qbench.suite.schema import Document, Gate, Speed
 
 # A later run cannot add rounds to its baseline, so a run that may become one takes this many times `rounds`.
 _BASELINE_FACTOR = 4
@@ -18,13 +18,13 @@ class SpeedJudge:
     cell: Cell
     gates: tuple[Gate, ...]
     earlier: Results | None
-    rounds: int
+    speed: Speed
 
     def __call__(self, speed: list[SpeedSamples]) -> bool:
         figures = metrics.speed_metrics(speed, self.cell.scheme == BASELINE)
         cell = self.cell.model_copy(update={"metrics": figures, "samples": Samples(speed=speed)})
         statuses = {outcome.status for outcome in judge_cell(cell, None, self.gates, self.earlier, None).gates}
-        if "skipped" in statuses and len(speed[0].cell.decode) < _BASELINE_FACTOR * self.rounds:
+        if "skipped" in statuses and len(speed[0].cell.decode) < _BASELINE_FACTOR * self.speed.rounds:
             return False
         return "inconclusive" not in statuses
 
@@ -37,4 +37,4 @@ def enough_rounds(cell: Cell, document: Document, earlier: Results | None) -> Sp
         return None
     if earlier is not None:
         earlier = earlier.model_copy(update={"cells": [other for other in earlier.cells if other.id == cell.id]})
-    return SpeedJudge(cell, gates, earlier, document.speed.rounds)
+    return SpeedJudge(cell, gates, earlier, document.speed)

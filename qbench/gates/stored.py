@@ -18,7 +18,9 @@ def judge_stored(path: Path, baseline: Path | None) -> Results:
     if not results.resolved_suite.get("gates"):
         raise QbenchError(f"{path}: its suite declares no gates. Add [[gates]] to the suite, and run it again.")
     try:
-        document = Document.model_validate(results.resolved_suite)
+        document = Document.model_validate(
+            {key: results.resolved_suite.get(key) for key in ("models", "schemes", "gates")}
+        )
     except ValidationError as error:
         raise QbenchError(f"{path}: resolved_suite: {explain(error)}") from None
     for position, gate in enumerate(document.gates):

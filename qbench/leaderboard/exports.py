@@ -14,14 +14,14 @@ from qbench.leaderboard.reproduce import Recipes
 from qbench.leaderboard.rows import Row, Standing
 from qbench.report import markdown, text
 from qbench.report.fronts import Measure
-from qbench.report.spreadsheet import _inert
+from qbench.report.spreadsheet import inert
 from qbench.store.results import Metric
 
 FORMAT_VERSION = 1
 
 _IDENTITY = ("id", "model", "scheme", "status", "reason", "dtype", "head")
 _escape = lru_cache(maxsize=1 << 16)(markdown.escape)
-_csv_text = lru_cache(maxsize=1 << 16)(_inert)
+_csv_text = lru_cache(maxsize=1 << 16)(inert)
 _ABSENT = Metric(value=None)
 
 
@@ -108,7 +108,7 @@ def render_csv(board: Board) -> str:
     header += [key + part for key in bounded for part in (("", ".low", ".high") if bounded[key] else ("",))]
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
-    writer.writerow(map(_inert, header))
+    writer.writerow(map(inert, header))
     for row in board.rows:
         cell, results = row.cell, row.source.results
         places: list[int | None] = []

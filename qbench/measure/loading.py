@@ -9,6 +9,7 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from qbench.data.models import weight_files
 from qbench_kernels.errors import QbenchError
 
 _SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -57,7 +58,12 @@ def load_skeleton(folder: Path, dtype: str | None, trust_remote_code: bool) -> A
 def checkpoint_dtype(folder: Path, config: Any) -> torch.dtype:
     """The dtype of most stored weights. A config often names none, or a wrong one."""
     elements: Counter[torch.dtype] = Counter()
-    for path in list(folder.glob("model*.safetensors")) or folder.glob("*.safetensors"):
+    for path in (folder / name for name in weight_files([entry.name for entry in folder.iterdir()])):
+        if path.suffix != ".safetensors":
+            tensors = torch.load(path, map_location="meta", weights_only=True).values()
+            for tensor in (one for one in tensors if torch.is_tensor(one) and one.is_floating_point()):
+                elements[tensor.dtype] += tensor.numel()
+            continue
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118 - it is no dict
                 part = file.get_slice(name)

@@ -136,7 +136,7 @@ def _load(request: TaskRequest, loader: DataLoader) -> Any:
 
 
 def _fingerprint(task: Any) -> str:
-    requests = [(one.doc_id, one.args, task.doc_to_target(one.doc)) for one in task.instances]
+    requests = [(one.doc, one.args, task.doc_to_target(one.doc)) for one in task.instances]
     return digest(json.dumps(requests, sort_keys=True, default=str))
 
 
@@ -183,6 +183,10 @@ def _pool(members: list[TaskSamples], aggregates: dict[str, Any]) -> TaskSamples
         if parts and all(part.link == "identity" and part.weights is None for part in parts):
             pooled.link, pooled.items = "identity", [item for part in parts for item in part.items]
         scores[name] = _verified(pooled)
+        if pooled.link is not None and scores[name].link is None:  # each task may count equally, whatever its size
+            pooled.weights = [1 / len(part.items) for part in parts for _ in part.items]
+            pooled.items = [item * weight for item, weight in zip(pooled.items, pooled.weights, strict=True)]
+            scores[name] = _verified(pooled)
     return TaskSamples(fingerprint=digest([member.fingerprint for member in members]), scores=scores)
 
 

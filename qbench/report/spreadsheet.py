@@ -38,7 +38,7 @@ def render_csv(results: Results) -> str:
         rows.append([cell_id, model, scheme, "pending", *[None] * (len(header) - 4)])
 
     output = io.StringIO()
-    csv.writer(output, lineterminator="\n").writerows([_inert(field) for field in row] for row in rows)
+    csv.writer(output, lineterminator="\n").writerows([inert(field) for field in row] for row in rows)
     return output.getvalue()
 
 
@@ -53,7 +53,7 @@ def _derived(cell: Cell) -> list[object]:
     ]
 
 
-def _inert(field: object) -> object:
+def inert(field: object) -> object:
     """A spreadsheet runs text that starts like a formula, unless an apostrophe leads. Numbers are left alone."""
     if not isinstance(field, str):
         return field

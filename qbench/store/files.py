@@ -19,6 +19,16 @@ _MARKS = (
 )
 
 
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """A path as a user wrote it, with `~` expanded where it names a home."""
+    if not isinstance(given, str | os.PathLike):
+        raise QbenchError(f"expected a path, not a {type(given).__name__}.")
+    path = Path(os.path.expanduser(given))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    if "\0" in str(path) or any(len(os.fsencode(part)) > 255 for part in path.parts):
+        raise QbenchError(f'"{str(given)[:40]}..." cannot be a path. Name a file or a folder.')
+    return path
+
+
 def read_text(path: Path) -> str:
     """The text of a file, the same whatever its byte-order mark, line ends or way of composing accents."""
     try:

@@ -20,6 +20,6 @@ class Measurement(Record):
     samples: Samples = Samples()
     protocol: dict[str, Any] = {}
     notices: list[str] = []
-    exhausted: bool = False  # timing stopped at its cap, so taking it again would give no more rounds
+    gave_up_at: float = 0.0  # the `max_seconds` under which timing ran out of rounds with a gate undecided
     failure: str | None = None  # the model gave figures that are not finite, which fails the cell
     unavailable: str | None = None  # it cannot be measured here, which fails nothing

@@ -163,6 +163,8 @@ def load_results(path: Path) -> Results:
     path = results_file(path)
     if not path.exists():
         raise QbenchError(f"{path}: no such file. Name a results.json, or the folder that `qbench run` wrote it to.")
+    if path.suffix.lower() == ".toml":
+        raise QbenchError(f"{path} is a suite. Name the results that `qbench run` wrote, such as results/{path.stem}.")
     try:
         document = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:

@@ -12,11 +12,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from qbench.data.models import ModelRef, model_ref
-from qbench.data.task_index import TaskEntry, TaskIndex
+from qbench.data.task_files import definition_files
+from qbench.data.task_index import TaskEntry, TaskIndex, is_stock
 from qbench.data.text import read_source
 from qbench.gates.check import check_gate
 from qbench.store.cache import Cache
-from qbench.store.files import read_text
+from qbench.store.files import read_text, user_path
 from qbench.store.results import BASELINE
 from qbench.suite import schema
 from qbench.suite.messages import explain
@@ -68,6 +69,7 @@ class Suite:
         for entry, model in zip(stored["models"], models, strict=True):
             entry["name"] = model.name
         stored["schemes"] = list(dict.fromkeys(cell.scheme_name for cell in self.cells if cell.scheme is not None))
+        stored["schemes"] = stored["schemes"] or [BASELINE]
         if self.tasks:
             stored["tasks"]["names"] = [task.name for task in self.tasks]
         return stored
@@ -90,7 +92,7 @@ def shipped_suites() -> dict[str, Path]:
 
 
 def find_suite(name: str | os.PathLike[str]) -> Path:
-    path, shipped = Path(name).expanduser(), shipped_suites()
+    path, shipped = user_path(name), shipped_suites()
     if path.is_file():
         return path
     if str(name).lower() in shipped:
@@ -190,7 +192,7 @@ def _schemes(document: schema.Document) -> tuple[dict[str, Scheme | None], list[
 
 def _builtin_scheme(label: str, declared: dict[str, Scheme]) -> Scheme:
     try:
-        return parse_scheme(label)
+        return parse_scheme(label, label.strip().lower())
     except QbenchError:
         if hint := did_you_mean(label, [scheme.name for scheme in declared.values()]):
             hint = did_you_mean(label, [*scheme_names(), *(scheme.name for scheme in declared.values())])
@@ -205,15 +207,13 @@ def _tasks(
         return None, ()
     include = None
     if section.include_path is not None:
-        include = (folder / Path(section.include_path).expanduser()).resolve()
         with at("tasks.include_path"):
+            include = (folder / user_path(section.include_path)).resolve()
             if not include.is_dir():
                 raise QbenchError(f"no such folder: {include}. Paths are relative to the suite file.")
-            if not trust_remote_code and not include.is_relative_to(folder.resolve()):
-                raise QbenchError(
-                    f"{include} is outside the suite's folder, and task files can run code. "
-                    "Pass --trust-remote-code if you trust it."
-                )
+            if not trust_remote_code:
+                _require_inside([include], folder)
+                _require_inside([file for file in definition_files(include) if not is_stock(file)], folder)
     index = TaskIndex(cache, include)
     tasks: dict[str, TaskEntry] = {}
     for position, label in enumerate(section.names):
@@ -223,3 +223,12 @@ def _tasks(
                 raise QbenchError(f'"{label}" is listed twice. Remove one.')
             tasks[task.name] = task
     return index, tuple(tasks.values())
+
+
+def _require_inside(paths: list[Path], folder: Path) -> None:
+    for path in paths:
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise QbenchError(
+                f"{path} is outside the suite's folder, and task files can run code. "
+                "Pass --trust-remote-code if you trust it."
+            )

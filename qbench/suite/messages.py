@@ -50,6 +50,8 @@ def _cause(problem: ErrorDetails, path: list[str | int]) -> str:
         return "must not be empty."
     if kind == "value_error":
         return f"{problem['ctx']['error']}."
+    if kind == "list_type" and path == ["gates"]:
+        return "write each gate under [[gates]], with two brackets."
     if kind in _EXPECTED:
         return f"must be {_EXPECTED[kind]}, not {given}."
     return f"{problem['msg'].replace('Input should', 'must')}, not {given}."

@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from qbench.compare import intervals, metrics
-from qbench.store.samples import SpeedSamples, Timings, WindowSamples
+from qbench.compare import intervals, metrics, runs, scores
+from qbench.compare.series import Series
+from qbench.store.samples import SpeedSamples, TaskScore, Timings, WindowSamples
 from qbench.suite.schema import Fidelity
 
 DEFAULT_WINDOWS = Fidelity().tokens // Fidelity().context
@@ -125,3 +126,40 @@ def test_alternated_rounds_cancel_a_drift_that_unpaired_rounds_cannot():
     assert paired["prefill_tps"].value == pytest.approx(stats.gmean(2 * 8 / (load / 2)))
     speed.alternated = False
     assert metrics.speed_metrics([speed], is_baseline=False)["decode_speedup"].low < 1
+
+
+def test_a_window_of_a_few_tokens_is_not_a_fourth_window():
+    assert intervals.positive_mean([1.0, 2.0, 3.0, 4.0], [511, 511, 511, 3]).low is None
+    assert intervals.positive_mean([1.0, 2.0, 3.0, 4.0], [511, 511, 511, 460]).low is not None
+
+
+@pytest.mark.parametrize(("factor", "relative"), [(2.0, False), (1.3, False), (1.0, False), (2.0, True)])
+def test_the_change_in_kl_between_runs_covers(factor, relative):
+    random, hits = np.random.default_rng(7), []
+    for _ in range(2000):
+        before = random.lognormal(0, 0.6, DEFAULT_WINDOWS)
+        after = factor * before * random.lognormal(-(0.05**2) / 2, 0.05, DEFAULT_WINDOWS)
+        now, earlier = (Series("", "windows", kls - kls.mean()) for kls in (after, before))
+        change = runs.change("kl", after.mean(), now, before.mean(), earlier, relative=relative)
+        hits.append(change.low <= (factor - 1) * (before.mean() if relative else np.exp(0.18)) <= change.high)
+    assert np.mean(hits) >= 0.93
+
+
+def score(items, link="identity"):
+    return TaskScore(value=np.exp(np.mean(items)) if link == "exp" else np.mean(items), link=link, items=list(items))
+
+
+def test_a_graded_score_that_rarely_changes_covers():
+    random = np.random.default_rng(8)
+    before = random.choice([0.5, 1.0], (1500, 50))
+    after = before - 0.5 * (random.random(before.shape) < 0.03)
+    changes = [scores.delta(score(new), score(old)) for new, old in zip(after, before, strict=True)]
+    assert coverage(changes, -0.015) >= 0.93
+
+
+def test_the_change_in_a_tasks_perplexity_covers():
+    random = np.random.default_rng(9)
+    before = random.gamma(4, 0.75, (1500, 50))
+    after = before + random.normal(0.2, 0.05, before.shape)
+    changes = [scores.delta(score(new, "exp"), score(old, "exp")) for new, old in zip(after, before, strict=True)]
+    assert coverage(changes, np.exp(3.2) - np.exp(3)) >= 0.93

@@ -89,3 +89,27 @@ def test_a_speed_gate_reaches_the_timing_loop(project, metric):
     # With no --baseline this run may become one, so it takes four times the rounds.
     assert [len(one.samples.speed[0].cell.decode) for one in (baseline, cell)] == [4, 16]
     assert cell.protocol["speed"]["rounds"] == 16
+
+
+def test_selecting_other_cells_without_a_baseline_clears_no_failure(project, cli):
+    cli("run", shipping(project, "int8", REGRESSION), "--out", "main")
+    assert cli("run", shipping(project, "int4", REGRESSION), "--baseline", "main").code == 1
+    assert cli("run", "suite.toml", "-k", "baseline").code == 0
+    assert stored_cells()["tiny::ship"]["status"] == "failed"
+
+
+def test_raising_the_time_cap_gives_an_undecided_gate_more_rounds(project, measured):
+    gate = '[[gates]]\nmetric = "decode_speedup"\nmin = 1e-9'
+    statuses = []
+    for cap in (1e-9, 1e-9, 600):
+        measured.clear()
+        suite = write_suite(project, SPEED.replace("rounds = 4", f"rounds = 2\nmax_seconds = {cap}"), gate)
+        statuses.append((qbench.run(suite).cells[1].status, bool(measured)))
+    assert statuses == [("inconclusive", True), ("inconclusive", False), ("passed", True)]
+
+
+def test_a_suite_of_the_baseline_alone_can_be_judged_later(project, cli):
+    gate = '[[gates]]\nschemes = "baseline"\nmetric = "bits_per_weight"\nmax = 32'
+    assert cli("run", write_suite(project, gate, schemes=["baseline"])).code == 0
+    assert cli("gate", "results/suite").code == 0
+    assert "is a suite" in cli("gate", "suite.toml").output

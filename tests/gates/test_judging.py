@@ -216,4 +216,8 @@ def test_planned_looks_keep_the_error_rate_when_the_truth_is_on_the_limit(monkey
 
     endings = [timing.Rounds(document.speed, "", enough).alternate(timer, timer) for _ in range(400)]
     # Every verdict here is a false one. Four looks at 95% each would give one about 15% of the time.
-    assert np.mean([not ending.exhausted for ending in endings]) <= 0.06
+    assert np.mean([not ending.gave_up_at for ending in endings]) <= 0.06
+
+
+def test_an_improvement_from_zero_passes_a_relative_gate():
+    assert judge(run(answers=flipped(0, 20)), run(), metric="task.acc.delta", max_regression="10%").status == "passed"

@@ -67,11 +67,11 @@ def test_a_gate_is_consulted_only_at_the_planned_looks(decided_at, looks, exhaus
         return asked[-1] >= decided_at
 
     measured = timing.Rounds(Speed(rounds=5), "", enough).alternate(recorder([], "c"), recorder([], "b"))
-    assert (asked, measured.exhausted, measured.samples.speed[0].looks) == (looks, exhausted, 4)
+    assert (asked, measured.gave_up_at > 0, measured.samples.speed[0].looks) == (looks, exhausted, 4)
 
 
 def test_extra_rounds_stop_at_the_time_cap(monkeypatch):
     monkeypatch.setattr(timing.time, "monotonic", itertools.count().__next__)
     rounds = timing.Rounds(Speed(rounds=5, max_seconds=2.5), "", lambda _: False)
     measured = rounds.alternate(recorder([], "c"), recorder([], "b"))
-    assert (len(measured.samples.speed[0].cell.decode), measured.exhausted) == (7, True)
+    assert (len(measured.samples.speed[0].cell.decode), measured.gave_up_at) == (7, 2.5)

@@ -106,6 +106,8 @@ def test_weights_that_change_during_a_run_are_not_stored_under_the_old_content(p
         ([], ["--out", "suite.toml"], "--out suite.toml"),
         ([], ["--baseline", "nowhere"], "--baseline: nowhere: no such file"),
         ([], ["--junit-xml", "suite.toml"], "--junit-xml"),
+        ([], ["--junit-xml", "results/suite/results.json"], "--junit-xml"),
+        ([], ["--junit-xml", "suite.toml/junit.xml"], "cannot write under"),
         ([], ["--executor", "slurm"], "unknown executor"),
         ([], ["--no-such-flag"], "--no-such-flag"),
     ],

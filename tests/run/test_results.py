@@ -11,9 +11,30 @@ import qbench
 from qbench.execute.runner import Runner
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, stored_cells, write_suite
 
-METRICS = """weight_bytes bits_per_weight coverage weight_mse weight_sqnr_db quantize_seconds kl kl_p99 top1_agreement
-perplexity perplexity_ratio prefill_tps decode_tps ttft_ms prefill_speedup decode_speedup decode_tps@2 decode_speedup@2
-builtin_cloze.acc builtin_cloze.acc.delta builtin_cloze.perplexity.recovery builtin_cloze.flips""".split()
+METRICS = [
+    "weight_bytes",
+    "bits_per_weight",
+    "coverage",
+    "weight_mse",
+    "weight_sqnr_db",
+    "quantize_seconds",
+    "kl",
+    "kl_p99",
+    "top1_agreement",
+    "perplexity",
+    "perplexity_ratio",
+    "prefill_tps",
+    "decode_tps",
+    "ttft_ms",
+    "prefill_speedup",
+    "decode_speedup",
+    "decode_tps@2",
+    "decode_speedup@2",
+    "builtin_cloze.acc",
+    "builtin_cloze.acc.delta",
+    "builtin_cloze.perplexity.recovery",
+    "builtin_cloze.flips",
+]
 
 
 def test_a_run_measures_everything_and_writes_every_report(project, cli):

@@ -3,6 +3,8 @@
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import qbench
 from qbench.data.python_docs import evaluation_text
@@ -109,3 +111,30 @@ def test_exit_first_stops_and_last_failed_resumes(project, cli, measured):
 def test_a_keyword_that_selects_nothing_raises_in_python(project):
     with pytest.raises(qbench.QbenchError, match="selects none"):
         qbench.run(write_suite(project), keyword="nothing")
+
+
+def test_pickled_weights_count_when_a_stray_safetensors_file_lies_beside_them(project):
+    (project / "tiny/model.safetensors").unlink()
+    save_file({"value": torch.zeros(4, dtype=torch.float16)}, project / "tiny/value_head.safetensors")
+    cells = []
+    for seed in (0, 1):
+        torch.save(language_model(seed=seed).state_dict(), project / "tiny/pytorch_model.bin")
+        cells.append(qbench.run(write_suite(project)).cells[1])
+    assert cells[0].value("weight_mse") != cells[1].value("weight_mse")
+    assert cells[0].checkpoint_dtype == "float32"
+
+
+def test_settings_that_change_speed_repeat_the_timings(project, measured, monkeypatch):
+    qbench.run(write_suite(project, SPEED))
+    measured.clear()
+    monkeypatch.setenv("MKL_ENABLE_INSTRUCTIONS", "SSE4_2")
+    qbench.run("suite.toml")
+    assert steps(measured) == {"memory", "speed"}
+
+
+def test_last_failed_includes_the_cells_of_a_baseline_that_failed(project, cli):
+    cli("run", write_suite(project, '[[gates]]\nschemes = "baseline"\nmetric = "coverage"\nmin = 1'))
+    assert cli("run", "suite.toml", "--lf", "--collect-only").output.splitlines()[1:] == [
+        "tiny::baseline",
+        "tiny::int8",
+    ]

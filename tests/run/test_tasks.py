@@ -10,8 +10,11 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import qbench
+from qbench.compare import scores
 from qbench.data import hub
 from qbench.data.python_docs import evaluation_text
+from qbench.measure.tasks import _pool
+from qbench.store.samples import TaskSamples, TaskScore
 from suite_files import FIDELITY, language_model, tiny_tokenizer, write_suite
 
 WORDS = sorted({word for word in evaluation_text()[:20_000].split() if word.isalpha()})
@@ -199,3 +202,43 @@ def test_a_hub_that_never_answers_is_given_up_on_and_not_asked_again(monkeypatch
         monkeypatch.setattr(hub.threading, "Thread", None)
         with pytest.raises(hub.HubError, match="did not answer"):
             client.listing("org/other", "dataset", None, patient=False)
+
+
+def test_scores_follow_labels_included_files_and_side_files(project):
+    """As in winogrande, the label is in neither the prompt nor the target."""
+    tasks, data = project / "tasks", project / "rows.jsonl"
+    tasks.mkdir()
+    common = "dataset_path: json\ndataset_kwargs: {data_files: {test: rows.jsonl}}\ntest_split: test\n"
+    common += CHOICE.replace("doc_to_target: label", "doc_to_text: label\ndoc_to_target: ending")
+    (project / "common.yaml").write_text(common)
+    (tasks / "own.yaml").write_text("include: ../common.yaml\ntask: own")
+    suite = write_suite(project, tasks_section("own"))
+
+    def accuracy(label):
+        rows = [{"choices": WORDS[n : n + 2], "ending": "it", "label": label, "other": 1 - label} for n in range(5)]
+        data.write_text("\n".join(map(json.dumps, rows)))
+        return qbench.run(suite, keyword="baseline").cells[0].value("own.acc")
+
+    first = accuracy(0)
+    assert accuracy(1) == pytest.approx(1 - first)
+    (project / "common.yaml").write_text(common.replace("doc_to_text: label", "doc_to_text: other"))
+    assert accuracy(1) == first
+    (tasks / "code.py").write_text(
+        "from pathlib import Path\n"
+        "def score(doc, results):\n    return {'acc': float(Path(__file__).with_name('key.txt').read_text())}\n"
+    )
+    (tasks / "own.yaml").write_text("include: ../common.yaml\ntask: own\nprocess_results: !function code.score")
+    for key in (0.25, 0.75):
+        (tasks / "key.txt").write_text(str(key))
+        assert accuracy(1) == key
+
+
+def test_a_group_that_weighs_its_tasks_equally_still_gets_an_interval():
+    members = [
+        TaskSamples(
+            fingerprint="", scores={"acc": TaskScore(value=sum(items) / len(items), link="identity", items=items)}
+        )
+        for items in ([1.0] * 9 + [0.0], [1.0] * 10 + [0.0] * 30)
+    ]
+    estimate = scores.estimate(_pool(members, {"acc,none": (0.9 + 0.25) / 2}).scores["acc"])
+    assert estimate.low < estimate.value == pytest.approx(0.575)

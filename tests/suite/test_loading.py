@@ -39,6 +39,9 @@ def load(project, text):
         ('models = [{pth = "./tiny"}]\nschemes = ["int8"]', 'models[0].pth: unknown key. Did you mean "path"?'),
         ("models = [3]\nschemes = ['int8']", "models[0]: must be a table, not 3"),
         ("models = [\u201c./tiny\u201d]", "curly quotes"),
+        ('models = ["~tiny/x"]\nschemes = ["int8"]', "no such folder"),
+        (HEAD + f'[fidelity]\ntext = "{"word " * 100}"', "cannot be a path"),
+        (HEAD + '[gates]\nmetric = "kl"', "[[gates]]"),
         (HEAD + "[speed]\nrounds =\u00a04", "no-break"),
         ("```toml\n" + HEAD, "Markdown fence"),
         ('models = ["C:\\models\\tiny"]', "single quotes"),
@@ -156,5 +159,27 @@ def test_the_shipped_suite_loads_by_name_and_misspelt_tasks_are_caught(project):
         load(project, HEAD + '[tasks]\nnames = ["arc_esy"]')
     with pytest.raises(QbenchError, match=r'Did you mean "arc_easy\.acc_norm"'):
         load(project, HEAD + '[tasks]\nnames = ["arc_easy"]\n[[gates]]\nmetric = "arc_easy.accnorm"\nmin = 0')
+    for task, metric in (("mmlu", "acuracy"), ("wikitext", "flips")):
+        with pytest.raises(QbenchError, match="does not measure"):
+            load(project, HEAD + f'[tasks]\nnames = ["{task}"]\n[[gates]]\nmetric = "{task}.{metric}"\nmin = 0')
+    load(project, HEAD + '[tasks]\nnames = ["mmlu"]\n[[gates]]\nmetric = "mmlu.acc.delta"\nmin = 0')
+    (project / "tasks").mkdir()
+    (project / "tasks/broken.yaml").write_text("task: broken\n  oops: [")
+    with pytest.raises(QbenchError, match=r"broken\.yaml is not valid YAML"):
+        load(project, HEAD + '[tasks]\nnames = ["broken"]\ninclude_path = "tasks"')
     with pytest.raises(QbenchError, match=r'no such suite file\. Did you mean "llm"'):
         load_suite("lllm", Cache())
+
+
+def test_a_scheme_keeps_the_spelling_that_lists_it(project):
+    name = "mx4:rounding=ceil,group=16"
+    gate = f'[[gates]]\nschemes = "{name}"\nmetric = "coverage"\nmin = 0'
+    assert load(project, f'models = ["./tiny"]\nschemes = ["{name}"]\n{gate}').cells[1].id == f"tiny::{name}"
+
+
+def test_a_task_file_may_not_include_one_from_outside_the_suites_folder(project, tmp_path):
+    (tmp_path / "outside.yaml").write_text("doc_to_text: x")
+    (project / "tasks").mkdir()
+    (project / "tasks/mine.yaml").write_text("include: ../../outside.yaml\ntask: mine")
+    with pytest.raises(QbenchError, match=r"outside\.yaml is outside the suite's folder"):
+        load(project, HEAD + '[tasks]\nnames = ["mine"]\ninclude_path = "tasks"')
