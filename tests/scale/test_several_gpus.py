@@ -10,8 +10,9 @@ import psutil
 import pytest
 import torch
 
+from qbench.execute import engine, local, runner
 from qbench.execute.workers import ForkServer, Worker
-from qbench.measure import devices, engine, local, runner
+from qbench.measure import devices
 from scale_runs import Watcher, quality, run, still_running
 from suite_files import FIDELITY, SPEED, write_suite
 
