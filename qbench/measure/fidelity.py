@@ -1,6 +1,6 @@
 """How far a model's next-token distribution is from the baseline's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -14,39 +14,48 @@ from qbench.store.samples import Samples, WindowSamples
 
 _CHUNK_ELEMENTS = 1 << 19  # logits that are compared at once; small enough to stay in the cache
 
-LogitPairs = Iterable[tuple[torch.Tensor, torch.Tensor]]  # (the baseline's, the cell's), for each window
+# The baseline's logits and the cell's, [1, positions, vocabulary], for each window or each slice of one.
+LogitPairs = Iterable[tuple[torch.Tensor, torch.Tensor]]
 
 
 def record_baseline(model: Any, windows: Windows, file: IO[bytes]) -> LogitPairs:
     for ids in _batches(model, windows):
-        frame, logits = reference.record(model, ids)
-        reference.write_frame(file, frame)
-        yield logits, logits
+        for part in reference.window_slices(model, ids):
+            reference.write_frame(file, reference.record(model, part, ids))
+            yield part.logits, part.logits
+            del part  # or its logits would outlive the next slice's
 
 
 def against_reference(model: Any, head: reference.Frame | None, windows: Windows, file: IO[bytes]) -> LogitPairs:
-    for ids, frame in zip(_batches(model, windows), reference.read_frames(file), strict=True):
-        yield reference.replay(model, head, frame, ids), reference.window_logits(model, ids)
+    frames = reference.read_frames(file)
+    for ids in _batches(model, windows):
+        for part in reference.window_slices(model, ids):
+            yield reference.replay(model, head, next(frames), ids), part.logits
+            del part
 
 
 @torch.inference_mode()
 def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) -> Measurement:
-    means, token_kls = [], []
-    for number, (ids, (expected, actual)) in enumerate(zip(windows.ids, pairs, strict=True), start=1):
-        figures = compare_logits(expected[0, :-1], actual[0, :-1], torch.tensor(ids[1:], device=actual.device))
+    positions = [len(ids) - 1 for ids in windows.ids]
+    # The 99th percentile lies between the two smallest of the values from this rank up, so only those are kept.
+    rank, between = divmod(0.99 * (sum(positions) - 1), 1)
+    kept, largest = sum(positions) - int(rank), np.empty(0)
+    means, slices = [], iter(pairs)
+    for number, ids in enumerate(windows.ids, start=1):
+        figures = _compare_window(slices, ids)
         if not figures.isfinite().all():
             raise NotFiniteError(f"the logits in window {number} are not finite")
         means.append(figures.mean(dim=1).tolist())
-        token_kls.append(figures[0].numpy().copy())
+        largest = np.sort(np.concatenate([largest, figures[0].numpy()]))[-kept:]
         progress(number / len(windows.ids))
     kl, nll, top1 = (list(column) for column in zip(*means, strict=True))
     samples = WindowSamples(
         fingerprint=windows.fingerprint,
-        positions=[len(ids) - 1 for ids in windows.ids],
+        positions=positions,
         kl=kl,
         nll=nll,
         top1=top1,
-        kl_p99=float(np.quantile(np.concatenate(token_kls), 0.99)),
+        kl_p99=float(np.quantile(largest[:2], between)),
     )
     protocol = {
         "name": PROTOCOL,
@@ -57,6 +66,18 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
         "fingerprint": windows.fingerprint,
     }
     return Measurement(samples=Samples(fidelity=samples), protocol=protocol, notices=windows.notices)
+
+
+def _compare_window(slices: Iterator[tuple[torch.Tensor, torch.Tensor]], ids: Sequence[int]) -> torch.Tensor:
+    figures, start = [], 0
+    while start < len(ids):
+        expected, actual = next(slices)
+        targets = torch.tensor(ids[start + 1 : start + 1 + actual.shape[1]], dtype=torch.long, device=actual.device)
+        if len(targets):  # the window's last position predicts nothing
+            figures.append(compare_logits(expected[0, : len(targets)], actual[0, : len(targets)], targets))
+        start += actual.shape[1]
+        del expected, actual
+    return torch.cat(figures, dim=1)
 
 
 def compare_logits(expected: torch.Tensor, actual: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """What the parent hands to a worker. Importing this needs no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ Progress = Callable[[float], None]  # called with the share done
 class Windows:
     """The token ids on which fidelity is measured."""
 
-    ids: list[list[int]]
+    ids: Sequence[Sequence[int]]
     fingerprint: str
     notices: list[str]
 

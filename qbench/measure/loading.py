@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors import safe_open
@@ -83,9 +84,10 @@ def load_model(
     try:
         stored = checkpoint_dtype(folder, config)
         chosen = getattr(torch, dtype) if dtype else torch.float32 if device.type == "cpu" else stored
-        model, report = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=chosen, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
+        with mock.patch("transformers.modeling_utils.safe_open", _open_unmapped, create=True):
+            model, report = AutoModelForCausalLM.from_pretrained(
+                folder, dtype=chosen, trust_remote_code=trust_remote_code, output_loading_info=True
+            )
     except MemoryError:
         raise
     except Exception as error:  # safetensors, pickle and transformers each have their own
@@ -95,10 +97,20 @@ def load_model(
             f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}; they would be random."
         )
     if device.type == "cpu":
-        # One tensor left in the file's mapping would keep all of its pages resident after the rest are packed.
+        # One tensor left in a file's mapping would keep all of its pages resident after the rest are packed.
+        # torch's own memory, which alone can be resized, is also aligned as its matmuls like it.
         for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = tensor.data.clone()
+            if not tensor.untyped_storage().resizable():
+                tensor.data = tensor.data.clone()
     return model.to(device).eval().requires_grad_(False), stored
+
+
+def _open_unmapped(*args: Any, **options: Any) -> Any:
+    """A mapped checkpoint stays resident beside the weights copied from it, and transformers offers no other way."""
+    try:
+        return safe_open(*args, **options | {"backend": "pread"})
+    except TypeError:  # an older safetensors can only map
+        return safe_open(*args, **options)
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:

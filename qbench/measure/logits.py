@@ -1,28 +1,72 @@
 """Forward passes that run the output head only where its logits are needed."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+_SLICE_ELEMENTS = 1 << 26  # logits
 _FLOAT32_TOLERANCE = 3e-4  # nats
+
+
+class Slice(NamedTuple):
+    """Some consecutive wanted positions."""
+
+    hidden: torch.Tensor | None  # [1, positions, width]: the head's input, where it could be seen
+    logits: torch.Tensor  # [1, positions, vocabulary]
 
 
 def logits_at(model: Any, ids: torch.Tensor, wanted: torch.Tensor, **inputs: Any) -> torch.Tensor:
     """`ids` and the boolean `wanted` are [batch, positions]. Returns [wanted positions, vocabulary], row by row."""
-    narrowed = False
+    hidden, logits = _narrowed_forward(model, ids, wanted, None, inputs)
+    return logits[wanted] if hidden is None else logits[0]
+
+
+def logit_slices(model: Any, ids: torch.Tensor, wanted: torch.Tensor) -> Iterator[Slice]:
+    """As `logits_at`, in slices of a bounded size. Their lengths depend on the vocabulary alone."""
+    step = max(1, _SLICE_ELEMENTS // model.config.get_text_config().vocab_size)
+    try:
+        hidden, logits = _narrowed_forward(model, ids, wanted, step, {})
+        parts = () if hidden is None else hidden.split(step, dim=1)
+        whole = len(parts) > 1 and not torch.equal(_from_hidden(model, parts[0], ids), logits)
+    except RuntimeError:  # the model combines its logits with something as long as its input
+        parts, whole = (), True
+    if whole:
+        parts, logits = (), model(input_ids=ids, use_cache=False).logits
+    if not parts:
+        yield from (Slice(None, part) for part in logits[wanted][None].split(step, dim=1))
+        return
+    yield Slice(parts[0], logits)
+    del logits
+    for part in parts[1:]:
+        yield Slice(part, _from_hidden(model, part, ids))
+
+
+def _narrowed_forward(
+    model: Any, ids: torch.Tensor, wanted: torch.Tensor, limit: int | None, inputs: dict[str, Any]
+) -> tuple[torch.Tensor | None, torch.Tensor]:
+    """The head's input at the wanted positions, and the logits of the first `limit`; or None, and all logits."""
+    hidden = None
 
     def narrow(_: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
-        nonlocal narrowed
-        narrowed = len(args) == 1 and args[0].shape[:-1] == wanted.shape
-        return args[0][wanted][None] if narrowed else None
+        nonlocal hidden
+        hidden = args[0][wanted][None] if len(args) == 1 and args[0].shape[:-1] == wanted.shape else None
+        return None if hidden is None else hidden[:, :limit]
 
     with ExitStack() as hooks:
         # The head is up to a third of a small model's work, and most positions need none of it.
         if (head := model.get_output_embeddings()) is not None:
             hooks.enter_context(head.register_forward_pre_hook(narrow))
-        logits: torch.Tensor = model(input_ids=ids, **{"use_cache": False, **inputs}).logits
-    return logits[0] if narrowed else logits[wanted]
+        logits = model(input_ids=ids, **{"use_cache": False, **inputs}).logits
+    return hidden, logits
+
+
+def _from_hidden(model: Any, hidden: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """Runs one token with the head's input swapped, so that the model applies whatever it does after its head."""
+    with model.get_output_embeddings().register_forward_pre_hook(lambda *_: hidden):
+        logits: torch.Tensor = model(input_ids=ids[:1, :1], use_cache=False).logits
+    return logits
 
 
 def next_logits(model: Any, ids: list[int]) -> torch.Tensor:

@@ -10,7 +10,7 @@ from qbench.measure import loading
 from qbench.measure.inputs import DataAccess, DataUnavailableError, TaskRequest, Windows
 from qbench.measure.tokens import render_chat
 from qbench.measure.weights import plan_rows
-from qbench.measure.windows import cut_windows
+from qbench.measure.windows import cut_windows, first_tokens
 from qbench.store.cache import Cache
 from qbench.store.samples import PlanRow
 from qbench.suite.schema import DatasetText
@@ -51,7 +51,7 @@ class Inspector:
             render_chat(tokenizer, [{"role": "user", "content": "Hello"}])
 
     def windows(self, text: str, tokens: int, context: int) -> Windows:
-        ids = loading.load_tokenizer(self.folder, self.trust_remote_code).encode(text, add_special_tokens=False)
+        ids = first_tokens(loading.load_tokenizer(self.folder, self.trust_remote_code), text, tokens)
         return cut_windows(ids, tokens, context, self._skeleton())
 
     def _skeleton(self) -> Any:

@@ -1,28 +1,44 @@
 """The baseline's logits, stored losslessly and over the whole vocabulary.
 
 The input of the output head is some 65 times smaller than the logits, so it is stored in their place wherever
-replaying the head gives the very same logits. That is checked for every window, and the logits are stored otherwise.
+replaying the head gives the very same logits. That is checked for every frame, and the logits are stored otherwise.
 """
 
+import json
 from collections.abc import Iterator
-from typing import IO, Any
+from contextlib import suppress
+from io import BufferedIOBase
+from typing import IO, Any, cast
 
 import torch
-from safetensors.torch import load, save
+
+from qbench.measure.logits import Slice, logit_slices
+from qbench_kernels.errors import QbenchError
 
 Frame = dict[str, torch.Tensor]
 
 
 def write_frame(file: IO[bytes], frame: Frame) -> None:
-    data = save({name: tensor.detach().cpu().contiguous() for name, tensor in frame.items()})
-    file.write(len(data).to_bytes(8, "little"))
-    file.write(data)
+    """A line of JSON, then the tensors' own memory: a head is too large to copy."""
+    header = {name: [str(part.dtype).removeprefix("torch."), list(part.shape)] for name, part in frame.items()}
+    file.write(json.dumps(header).encode() + b"\n")
+    for part in frame.values():
+        file.write(_memory(part.detach().cpu().contiguous()))
 
 
 def read_frames(file: IO[bytes]) -> Iterator[Frame]:
     file.seek(0)
-    while size := int.from_bytes(file.read(8), "little"):
-        yield load(file.read(size))
+    while header := file.readline():
+        layouts = json.loads(header).items()
+        frame = {name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, (dtype, shape) in layouts}
+        for part in frame.values():
+            if cast(BufferedIOBase, file).readinto(_memory(part)) != part.nbytes:
+                raise QbenchError("the baseline's stored logits were cut short during the run. Run again.")
+        yield frame
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
 
 
 def float_head(model: Any) -> Frame | None:
@@ -38,22 +54,19 @@ def window_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
     return logits
 
 
-def record(model: Any, ids: torch.Tensor) -> tuple[Frame, torch.Tensor]:
-    """Runs the float model on one window. Returns what to store, and the logits."""
-    head, inputs = float_head(model), []
-    if head is None:
-        logits = window_logits(model, ids)
-        return {"logits": logits}, logits
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: inputs.extend(args)):
-        logits = window_logits(model, ids)
-    if len(inputs) == 1:
-        frame = {"hidden": inputs[0].contiguous()}
-        try:
-            if torch.equal(replay(model, head, frame, ids), logits):
-                return frame, logits
-        except RuntimeError:  # the model reshapes its logits by the length of its input
-            pass
-    return {"logits": logits}, logits
+def window_slices(model: Any, ids: torch.Tensor) -> Iterator[Slice]:
+    return logit_slices(model, ids, torch.ones_like(ids, dtype=torch.bool))
+
+
+def record(model: Any, part: Slice, ids: torch.Tensor) -> Frame:
+    """What to store for one slice of the float model's window."""
+    head = float_head(model)
+    if head is not None and part.hidden is not None:
+        frame = {"hidden": part.hidden.contiguous()}
+        with suppress(RuntimeError):  # the model reshapes its logits by the length of its input
+            if torch.equal(replay(model, head, frame, ids), part.logits):
+                return frame
+    return {"logits": part.logits}
 
 
 def replay(model: Any, head: Frame | None, frame: Frame, ids: torch.Tensor) -> torch.Tensor:

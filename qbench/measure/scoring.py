@@ -10,7 +10,7 @@ import torch
 
 from qbench.measure import prefixes
 from qbench.measure.inputs import NotFiniteError, Progress
-from qbench.measure.logits import logits_at, uniform_length
+from qbench.measure.logits import logit_slices, uniform_length
 from qbench.measure.prefixes import Ids, Nodes
 from qbench.measure.sharing import CannotShareError, SharedRun
 
@@ -82,7 +82,10 @@ def _padded_passes(model: Any, rows: list[Ids], tails: dict[Ids, list[int]]) -> 
         wanted = torch.zeros(ids.shape, dtype=torch.bool)
         for number, row in enumerate(batch):
             wanted[number, len(row) - len(tails[row]) : len(row)] = True
-        yield np.concatenate([tails[row] for row in batch]), logits_at(model, ids, wanted.to(model.device))
+        nodes = np.concatenate([tails[row] for row in batch])
+        for _, logits in logit_slices(model, ids, wanted.to(model.device)):
+            yield nodes[: logits.shape[1]], logits[0]
+            nodes = nodes[logits.shape[1] :]
         start += len(batch)
 
 
@@ -108,7 +111,6 @@ def _tally(
         if np.isnan(chosen[span]).any():
             raise NotFiniteError("a log-likelihood is NaN")
         reached(int(computed[-1]))
-        del logits  # or they would outlive the next pass
     totals, misses = np.bincount(owners, chosen), np.bincount(owners, ~greedy)
     return {number: (float(totals[number]), not misses[number]) for served in rows.values() for number in served}
 

@@ -13,7 +13,7 @@ from qbench.measure.inputs import NotFiniteError
 from qbench.measure.lm import ScoredModel
 from qbench.measure.tokens import Encoder
 from qbench.store.cache import Cache
-from suite_files import language_model, tiny_tokenizer
+from suite_files import VOCABULARY, language_model, tiny_tokenizer
 
 TEXT = evaluation_text()
 PAIRS = [
@@ -57,7 +57,9 @@ def test_loglikelihoods_equal_lm_evals(architecture, bos, overrides):
     assert [greedy for _, greedy in actual] == [greedy for _, greedy in expected]
 
 
-def test_rolling_loglikelihoods_equal_lm_evals():
+@pytest.mark.parametrize("positions", [50, 4096])
+def test_rolling_loglikelihoods_equal_lm_evals(positions, monkeypatch):
+    monkeypatch.setattr("qbench.measure.logits._SLICE_ELEMENTS", positions * VOCABULARY)
     ours, theirs = both(language_model())
     documents = requests("loglikelihood_rolling", [(TEXT[:1500],), ("short",)])
     assert ours.loglikelihood_rolling(documents) == pytest.approx(theirs.loglikelihood_rolling(documents), rel=1e-5)
