@@ -54,7 +54,7 @@ class ScoredModel(LM):  # type: ignore[misc]
         return render_chat(self.tokenizer, chat_history, add_generation_prompt)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Score]:
-        scores = {}
+        scores: dict[tuple[str, ...], Score] = {}
         for part, progress in self._parts(requests):
             # Spaces at the end of a context are tokenized with the answer.
             ids = self._encoder.plain_all([text for one in part for text in (one[0].rstrip(), "".join(one))])

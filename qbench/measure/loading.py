@@ -1,5 +1,7 @@
 """Loads checkpoints through transformers, refusing those that would give figures with no meaning."""
 
+import ctypes
+import weakref
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -101,8 +103,18 @@ def load_model(
         # torch's own memory, which alone can be resized, is also aligned as its matmuls like it.
         for tensor in (*model.parameters(), *model.buffers()):
             if not tensor.untyped_storage().resizable():
+                _return_freed_pages()
                 tensor.data = tensor.data.clone()
+        _return_freed_pages()
+        for parameter in model.parameters():  # each goes when it is packed
+            weakref.finalize(parameter.untyped_storage(), _return_freed_pages).atexit = False
     return model.to(device).eval().requires_grad_(False), stored
+
+
+def _return_freed_pages() -> None:
+    """glibc keeps them for reuse, and seldom finds one: they lie between live blocks, or in another thread's arena."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _open_unmapped(*args: Any, **options: Any) -> Any:

@@ -28,12 +28,12 @@ def logit_slices(model: Any, ids: torch.Tensor, wanted: torch.Tensor) -> Iterato
     step = max(1, _SLICE_ELEMENTS // model.config.get_text_config().vocab_size)
     try:
         hidden, logits = _narrowed_forward(model, ids, wanted, step, {})
-        parts = () if hidden is None else hidden.split(step, dim=1)
+        parts = [] if hidden is None else list(hidden.split(step, dim=1))
         whole = len(parts) > 1 and not torch.equal(_from_hidden(model, parts[0], ids), logits)
     except RuntimeError:  # the model combines its logits with something as long as its input
-        parts, whole = (), True
+        parts, whole = [], True
     if whole:
-        parts, logits = (), model(input_ids=ids, use_cache=False).logits
+        parts, logits = [], model(input_ids=ids, use_cache=False).logits
     if not parts:
         yield from (Slice(None, part) for part in logits[wanted][None].split(step, dim=1))
         return
