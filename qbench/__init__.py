@@ -1,6 +1,8 @@
 """Which quantization should I ship, and did today's change make it worse?
 
 The names in `__all__` are the public surface. They load on first use, so importing this package costs nothing.
+
+PYTEST_DONT_REWRITE: the package holds no tests, and may be imported before pytest starts.
 """
 
 import importlib

@@ -32,6 +32,12 @@ def resolve_device(requested: str) -> torch.device:
     return torch.device(requested)
 
 
+def has_encoder(config: Any) -> bool:
+    """transformers will build a "causal" model from an encoder, whose positions then see the tokens to be predicted."""
+    masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    return masked or bool(getattr(config, "is_encoder_decoder", False))
+
+
 def load_config(folder: Path, trust_remote_code: bool) -> Any:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -39,9 +45,7 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
         raise _refusal(error, "config.json cannot be read") from None
     if getattr(config, "quantization_config", None):
         raise QbenchError("the checkpoint is already quantized, so it cannot be a baseline. Name its float original.")
-    # transformers will build a "causal" model from an encoder, whose positions then see the tokens to be predicted.
-    encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    if encoder or getattr(config, "is_encoder_decoder", False):
+    if has_encoder(config):
         raise QbenchError(f'"{config.model_type}" is not a causal language model, the only kind that suites measure.')
     return config
 

@@ -8,16 +8,15 @@ from typing import Any
 
 from pydantic import ValidationError
 from torch import nn
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from qbench.compare import metrics
 from qbench.execute.preflight import check_lengths
 from qbench.gates.check import check_gate
 from qbench.measure.inputs import TaskRequest
-from qbench.measure.loading import max_positions
+from qbench.measure.loading import has_encoder, max_positions
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
-from qbench.suite.load import _tasks, at
+from qbench.suite.load import at, find_tasks
 from qbench.suite.messages import explain
 from qbench.suite.schema import Document, Gate
 from qbench_kernels.errors import QbenchError
@@ -45,7 +44,7 @@ def make_request(model: Any, scheme: Any, sections: dict[str, Any], folder: Path
     scheme_name = scheme.name if isinstance(scheme, Scheme) else "quantized"
     document = _document({"models": [model_name], "schemes": [scheme_name], **_plain(sections)})
     check_lengths(document, max_positions(model.config))
-    index, entries = _tasks(document.tasks, folder, Cache(), trust_remote_code)
+    index, entries = find_tasks(document.tasks, folder, Cache(), trust_remote_code)
     tasks = []
     if index is not None and (section := document.tasks) is not None:
         # By name, so that a key which `[tasks]` gains cannot be accepted here and then ignored.
@@ -81,11 +80,7 @@ def _vocabulary(model: Any) -> int:
 
 def _check_causal(model: Any) -> None:
     config = getattr(model, "config", None)
-    if (
-        not (isinstance(model, nn.Module) and hasattr(model, "generate") and config is not None)
-        or getattr(config, "is_encoder_decoder", False)
-        or (config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False))
-    ):
+    if not (isinstance(model, nn.Module) and hasattr(model, "generate") and config is not None) or has_encoder(config):
         raise QbenchError(
             f"a {type(model).__name__} is not a causal language model. Load one with AutoModelForCausalLM."
         )

@@ -115,7 +115,7 @@ def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code:
         if document.fidelity is not None and isinstance(document.fidelity.text, str):
             with at("fidelity.text"):
                 text = read_source(document.fidelity.text, folder)
-        index, tasks = _tasks(document.tasks, folder, cache, trust_remote_code)
+        index, tasks = find_tasks(document.tasks, folder, cache, trust_remote_code)
         members = [member for task in tasks for member in (index.closure(task) if index else ())]
         for position, gate in enumerate(document.gates):
             with at(f"gates[{position}]"):
@@ -200,7 +200,7 @@ def _builtin_scheme(label: str, declared: dict[str, Scheme]) -> Scheme:
         raise
 
 
-def _tasks(
+def find_tasks(
     section: schema.Tasks | None, folder: Path, cache: Cache, trust_remote_code: bool
 ) -> tuple[TaskIndex | None, tuple[TaskEntry, ...]]:
     if section is None:
