@@ -1,6 +1,7 @@
 """Matmul and decoding on torch tensors, by the best kernel for the device."""
 
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from qbench_kernels import core, decoding
+from qbench_kernels import core, decoding, ops
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import Layout
 from qbench_kernels.reference import decode as reference
@@ -33,6 +34,8 @@ class BoundWeight:
         self.rows = layout.check(planes, cols)
         if len({plane.device for plane in planes.values()}) > 1:
             raise QbenchError(f"{layout.kind}: the planes are on different devices. Move them all to one.")
+        # What stands for this weight in a call of one of `ops`.
+        self.operands = [planes[name] for name in layout.plane_bytes(cols)], layout.kind, layout.block, cols
         self._handle: Weight | None = None
         self._addresses: list[int] = []
 
@@ -41,13 +44,16 @@ class BoundWeight:
 
     def path(self, dtype: torch.dtype = torch.float32) -> str:
         """What `linear` runs for activations of `dtype`: "fused avx512", say, or "torch reference"."""
-        fused = dtype in _FUSED_DTYPES and self._bound() is not None
-        return f"fused {core.isa()}" if fused else "torch reference"
+        return "torch reference" if self.fused(dtype) is None else f"fused {core.isa()}"
+
+    def fused(self, dtype: torch.dtype) -> "Weight | None":
+        """The core's handle on the planes as they are now, if it serves activations of `dtype`."""
+        return self._bound() if dtype in _FUSED_DTYPES else None
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ weights.T + bias` for x [..., cols], in x's dtype. Differentiable in x and bias."""
         if is_dynamo_compiling():
-            return _eagerly(self.linear, x, bias)
+            return ops.linear(x, bias, *self.operands)
         shape = x.shape
         if not shape or shape[-1] != self.cols:
             raise QbenchError(
@@ -73,7 +79,7 @@ class BoundWeight:
     def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """All the weights, [rows, cols]."""
         if is_dynamo_compiling():
-            return _eagerly(self.decode, dtype)
+            return ops.decode(None, dtype, *self.operands)
         handle = self._bound()
         if handle is None:
             return reference.decode(self.layout, self.planes, self.cols, dtype)
@@ -82,7 +88,7 @@ class BoundWeight:
     def decode_rows(self, indices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """The rows at `indices`, as [*indices.shape, cols]: an embedding lookup."""
         if is_dynamo_compiling():
-            return _eagerly(self.decode_rows, indices, dtype)
+            return ops.decode(indices, dtype, *self.operands)
         if indices.is_floating_point():
             raise QbenchError(f"decode: the row indices are {indices.dtype}. Pass integers.")
         handle, chosen = self._bound(), indices.cpu().numpy()
@@ -121,12 +127,6 @@ class BoundWeight:
         return reference.linear(x, self.layout, self.planes, bias)
 
 
-def _eagerly(method: Callable[..., Tensor], *args: Any) -> Tensor:
-    """Break torch.compile's graph around a call. As a decorator, `disable` would import the compiler for everyone."""
-    result: Tensor = torch.compiler.disable(method)(*args)
-    return result
-
-
 def _float32_array(tensor: Tensor) -> np.ndarray[Any, Any]:
     if tensor.dtype is not torch.float32:
         tensor = tensor.float()
@@ -155,3 +155,41 @@ class _Linear(torch.autograd.Function):
 def linear(x: Tensor, layout: Layout, planes: Mapping[str, Tensor], cols: int, bias: Tensor | None = None) -> Tensor:
     """One call of `BoundWeight.linear`. Keep a `BoundWeight` for repeated calls."""
     return BoundWeight(layout, planes, cols).linear(x, bias)
+
+
+# By the id of the first plane. Each holds aliases of the planes, so that it goes when that plane does.
+_operands: dict[int, tuple[tuple[Any, ...], BoundWeight]] = {}
+
+
+def from_operands(planes: Sequence[Tensor], kind: str, block: int, cols: int) -> BoundWeight:
+    """The weight that an operator's last four arguments describe, bound once for all calls."""
+    key, signature = id(planes[0]), (kind, block, cols, planes[0].shape, *map(Tensor.data_ptr, planes))
+    known = _operands.get(key)
+    if known is not None and known[0] == signature:
+        return known[1]
+    layout = Layout(kind, block)
+    named = dict(zip(layout.plane_bytes(cols), map(Tensor.detach, planes), strict=True))
+    weight = BoundWeight(layout, named, cols)
+    if known is None:
+        weakref.finalize(planes[0], _operands.pop, key, None)
+    _operands[key] = signature, weight
+    return weight
+
+
+def _run_linear(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:
+    return from_operands(*weight).linear(x, bias).contiguous()
+
+
+def _run_input_gradient(grad: Tensor, *operands: Any) -> Tensor:
+    weight = from_operands(*operands)
+    return reference.input_gradient(grad, weight.layout, weight.planes, weight.cols).contiguous()
+
+
+def _run_decode(indices: Tensor | None, dtype: torch.dtype, *operands: Any) -> Tensor:
+    weight = from_operands(*operands)
+    return weight.decode(dtype) if indices is None else weight.decode_rows(indices, dtype)
+
+
+ops.library.impl("linear", _run_linear, "CompositeExplicitAutograd")
+ops.library.impl("input_gradient", _run_input_gradient, "CompositeExplicitAutograd")
+ops.library.impl("decode", _run_decode, "CompositeExplicitAutograd")

@@ -1,6 +1,8 @@
 """A cell's metrics, derived from its samples and the baseline's."""
 
 import math
+from functools import partial
+from operator import mul
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +14,8 @@ from qbench.store.samples import MemorySamples, PlanRow, SpeedSamples, TaskSampl
 
 WEIGHT_METRICS = ("weight_bytes", "bits_per_weight", "coverage", "weight_mse", "weight_sqnr_db", "quantize_seconds")
 FIDELITY_METRICS = ("kl", "kl_p99", "top1_agreement", "perplexity", "perplexity_ratio")
-SPEED_METRICS = ("prefill_tps", "decode_tps", "ttft_ms", "prefill_speedup", "decode_speedup")
+SPEED_METRICS = ("prefill_tps", "decode_tps", "ttft_ms", "prefill_speedup", "decode_speedup", "decode_bandwidth")
+COMPILE_METRIC = "compile_seconds"
 MEMORY_METRIC = "peak_memory_bytes"
 
 _NO_BASELINE = Metric(value=None, reason="the baseline has no result on the same data to compare with")
@@ -97,6 +100,12 @@ def speed_metrics(batches: list[SpeedSamples], is_baseline: bool) -> dict[str, M
         for name in ("prefill_tps", "decode_tps", "ttft_ms"):
             mean = intervals.mean(log_rates(speed, speed.cell, name), confidence=confidence(speed))
             metrics[name + suffix] = transform(mean, np.exp)
+        if speed.step_bytes is not None:
+            # One reading of the weights serves the whole batch.
+            per_token = partial(mul, speed.step_bytes / speed.batch)
+            metrics[f"decode_bandwidth{suffix}"] = transform(metrics[f"decode_tps{suffix}"], per_token)
+        if speed.compile_seconds is not None:
+            metrics[COMPILE_METRIC + suffix] = exact(speed.compile_seconds)
         for stage in ("prefill", "decode"):
             metrics[f"{stage}_speedup{suffix}"] = _ONE if is_baseline else _speedup(speed, f"{stage}_tps")
     return metrics

@@ -14,7 +14,7 @@ from qbench.store.samples import Samples, SpeedSamples, TaskSamples, WindowSampl
 _LOWER_IS_BETTER = {
     *("weight_bytes", "bits_per_weight", "weight_mse", "quantize_seconds"),
     *("kl", "kl_p99", "perplexity", "perplexity_ratio"),
-    *("ttft_ms", "peak_memory_bytes"),
+    *("ttft_ms", "peak_memory_bytes", "compile_seconds"),
 }
 _HIGHER_IS_BETTER = {"coverage", "weight_sqnr_db", "top1_agreement", *metrics.SPEED_METRICS} - _LOWER_IS_BETTER
 
@@ -59,7 +59,7 @@ def series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None) 
         if memory is None:
             return None
         return Series((memory.machine, batch or str(memory.batch[0]), shape.get("prompt"), shape.get("generate")))
-    if name in metrics.SPEED_METRICS:
+    if name in (*metrics.SPEED_METRICS, metrics.COMPILE_METRIC):
         speed = next((one for one in cell.samples.speed if not batch or str(one.batch) == batch), None)
         return None if speed is None else _speed(speed, name, value)
     if found := _split_task_metric(cell, metric):
@@ -100,9 +100,12 @@ def _fidelity(own: WindowSamples | None, baseline: WindowSamples | None, metric:
 
 
 def _speed(speed: SpeedSamples, name: str, value: float) -> Series:
-    shape, rate = (speed.batch, speed.prompt, speed.generate), name.replace("speedup", "tps")
+    shape = (speed.batch, speed.prompt, speed.generate, speed.loop)
+    if name == metrics.COMPILE_METRIC:
+        return Series((*shape, speed.machine))
+    rate = name.replace("speedup", "tps").replace("bandwidth", "tps")
     logs = _residuals(metrics.log_rates(speed, speed.cell, rate))
-    if name == rate:
+    if not name.endswith("speedup"):
         return Series((*shape, speed.machine), "rounds", value * logs, confidence=metrics.confidence(speed))
     if speed.baseline is None:
         return Series(shape)

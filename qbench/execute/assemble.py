@@ -12,6 +12,7 @@ from qbench.store.samples import Samples
 from qbench.suite.schema import DatasetText, Document
 
 _NOT_REACHED = "it was not measured, because the cell ended in an error"
+_UNCOUNTED = Metric(value=None, reason="the weights that a decode step reads could not be counted")
 
 
 def assemble(
@@ -53,8 +54,11 @@ def assemble(
             cell.metrics |= missing(step, metrics.task_metric_names(entry.name, entry.metrics or []))
     if document.speed is not None:
         suffixes = [metrics.batch_suffix(batch, document.speed.batch) for batch in document.speed.batch]
-        cell.metrics |= missing(SPEED, [name + suffix for suffix in suffixes for name in metrics.SPEED_METRICS])
+        timed = [*metrics.SPEED_METRICS, *([metrics.COMPILE_METRIC] if document.speed.compile else [])]
+        cell.metrics |= missing(SPEED, [name + suffix for suffix in suffixes for name in timed])
         cell.metrics |= missing(MEMORY, [metrics.MEMORY_METRIC + suffix for suffix in suffixes])
+        if cell.samples.speed:
+            cell.metrics |= {f"decode_bandwidth{suffix}": _UNCOUNTED for suffix in suffixes}
         cell.metrics |= metrics.speed_metrics(cell.samples.speed, is_baseline)
         cell.metrics |= metrics.memory_metrics(cell.samples.memory) if cell.samples.memory else {}
 
@@ -86,7 +90,8 @@ def _protocol(
             "items": {name: count for part in scored for name, count in part["items"].items()},
         }
     if document.speed is not None:
-        protocol["speed"] = document.speed.model_dump(exclude={"max_seconds"})
+        protocol["speed"] = document.speed.model_dump(exclude={"max_seconds", "compile"})
         if SPEED in own and own[SPEED].samples.speed:
             protocol["speed"]["rounds"] = len(own[SPEED].samples.speed[0].cell.decode)
+            protocol["speed"]["loop"] = own[SPEED].samples.speed[0].loop
     return protocol

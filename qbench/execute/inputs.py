@@ -101,7 +101,8 @@ class Inputs:
                     step, subject, task.fingerprint, self._suite.task_index.definition(task.request.name)
                 )
         if document.speed is not None:
-            keys[SPEED] = digest(SPEED, subject, shape, document.speed.rounds, self.machine, tuning())
+            timing = document.speed.model_dump(include={"rounds", "compile"})
+            keys[SPEED] = digest(SPEED, subject, shape, timing, self.machine, tuning())
         return keys
 
     def reference_key(self, model: ModelRef) -> str:

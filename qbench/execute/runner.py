@@ -123,7 +123,7 @@ class Runner:
     def _time(self, job: Job, worker: Worker, progress: Progress) -> Measurement:
         time_cell = partial(worker.call, "time_round")
 
-        def time_baseline(*shape: int) -> Any:
+        def time_baseline(*shape: object) -> Any:
             with self._as_baseline(job) as baseline:
                 return baseline.call("time_round", *shape)
 

@@ -7,6 +7,7 @@ from qbench.measure.inputs import Progress, Round
 from qbench.store.measurement import Measurement
 from qbench.store.samples import Samples, SpeedSamples, Timings
 from qbench.suite.schema import Speed
+from qbench_kernels.errors import QbenchError
 
 # A gate is judged after `rounds` times each of these. Every look is a chance to be fooled by noise, so the number of
 # looks is fixed beforehand and the intervals are widened for it.
@@ -15,7 +16,7 @@ _WARM_UP_TOKENS = 4
 _SETTLE_SECONDS = 0.02  # the OpenMP threads of the process that just ran spin for a moment before they sleep
 
 
-Timer = Callable[[int, int, int], Round]  # (batch, prompt, generate)
+Timer = Callable[[Speed, int, int], Round]  # (settings, batch, decode steps)
 
 
 class Rounds:
@@ -39,8 +40,8 @@ class Rounds:
         for samples in self._samples:
             samples.looks = len(looks)
             samples.baseline = None if baseline is None else Timings()
-        for timer in sides.values():
-            self._warm_up(timer)
+        for side, timer in sides.items():
+            self._warm_up(side, timer)
         deadline, planned = time.monotonic() + self._speed.max_seconds, self._speed.rounds
         for done in range(1, planned * looks[-1] + 1):
             for samples in self._samples:
@@ -60,7 +61,7 @@ class Rounds:
         for samples in self._samples:
             samples.baseline, samples.alternated = Timings(), False
         for half, (side, timer) in enumerate((("cell", cell), ("baseline", baseline))):
-            self._warm_up(timer)
+            self._warm_up(side, timer)
             for done in range(1, self._speed.rounds + 1):
                 for samples in self._samples:
                     self._take(timer, samples, getattr(samples, side))
@@ -72,11 +73,20 @@ class Rounds:
         )
         return Measurement(samples=Samples(speed=self._samples), notices=[notice], gave_up_at=self._speed.max_seconds)
 
-    def _warm_up(self, timer: Timer) -> None:
-        for batch in self._speed.batch:
-            timer(batch, self._speed.prompt, min(self._speed.generate, _WARM_UP_TOKENS))
+    def _warm_up(self, side: str, timer: Timer) -> None:
+        """The cell goes first. Any compiling happens here, before the time cap starts to run."""
+        for samples in self._samples:
+            setup = timer(self._speed, samples.batch, min(samples.generate, _WARM_UP_TOKENS)).setup
+            if side == "cell":
+                samples.loop, samples.step_bytes, samples.compile_seconds = setup
+            elif setup.loop != samples.loop:
+                raise QbenchError(
+                    f'the cell decodes in the "{samples.loop}" loop and its baseline in the "{setup.loop}" loop, so '
+                    "their speeds do not compare. Give both the same model class."
+                )
 
     def _take(self, timer: Timer, samples: SpeedSamples, timings: Timings) -> None:
         time.sleep(_SETTLE_SECONDS)
-        for name, seconds in timer(samples.batch, samples.prompt, samples.generate)._asdict().items():
-            getattr(timings, name).append(seconds)
+        seconds = timer(self._speed, samples.batch, samples.generate)
+        for name in Timings.model_fields:
+            getattr(timings, name).append(getattr(seconds, name))

@@ -14,6 +14,7 @@ _NEVER_RIGHT_OR_WRONG = {"perplexity", "word_perplexity", "byte_perplexity", "bi
 _NEEDS_SECTION = {
     **dict.fromkeys(metrics.FIDELITY_METRICS, "Add a [fidelity] section."),
     **dict.fromkeys((*metrics.SPEED_METRICS, metrics.MEMORY_METRIC), "Add a [speed] section with that batch size."),
+    metrics.COMPILE_METRIC: "Add a [speed] section with that batch size and `compile = true`.",
 }
 
 
@@ -54,6 +55,7 @@ def _measured_metrics(document: Document, tasks: list[TaskEntry]) -> list[str]:
     for batch in batches:
         suffix = metrics.batch_suffix(batch, batches)
         names += [name + suffix for name in (*metrics.SPEED_METRICS, metrics.MEMORY_METRIC)]
+        names += [metrics.COMPILE_METRIC + suffix] if document.speed and document.speed.compile else []
     for task in tasks:
         if task.kind != "TAG":
             names += metrics.task_metric_names(task.name, task.metrics or [])

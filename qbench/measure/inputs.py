@@ -40,12 +40,21 @@ class TaskRequest:
         return self.entries[0].name
 
 
+class TimingSetup(NamedTuple):
+    """How one side's rounds run, at one batch size. See `SpeedSamples`."""
+
+    loop: str
+    step_bytes: int | None
+    compile_seconds: float | None
+
+
 class Round(NamedTuple):
     """Seconds."""
 
     first_token: float  # from the request to its first token
     prefill: float  # from the start of the prompt's forward pass to that token
     decode: float  # from that token to the last
+    setup: TimingSetup = TimingSetup("generate", None, None)
 
 
 class DataUnavailableError(Exception):

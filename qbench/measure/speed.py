@@ -1,48 +1,42 @@
 """Times one prefill, and the decode steps that follow it."""
 
-import time
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
-from qbench.measure.inputs import Round
+from qbench.measure.inputs import Round, TimingSetup
+from qbench.measure.loops import CompiledLoop, Loop, eager_loop
+from qbench.measure.traffic import weight_bytes_per_step
+from qbench.suite.schema import Speed
 
-
-class _Clock:
-    """A streamer. `generate` hands it the prompt and then each token, on the CPU, so the device has finished."""
-
-    def __init__(self) -> None:
-        self.ticks: list[float] = []
-
-    def put(self, _: torch.Tensor) -> None:
-        self.ticks.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
+_WATCHED_STEPS = 4
 
 
-@torch.inference_mode()
-def time_generation(model: Any, batch: int, prompt: int, generate: int) -> Round:
-    vocabulary = model.config.get_text_config().vocab_size
-    ids = torch.randint(vocabulary, (batch, prompt), generator=torch.Generator().manual_seed(0)).to(model.device)
-    clock, forwards = _Clock(), []
-    # The checkpoint's own settings would bring an end-of-text token, and perhaps sampling or beams.
-    own_settings, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        with model.register_forward_pre_hook(lambda *_: forwards.append(time.perf_counter())):
-            start = time.perf_counter()
-            model.generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=generate + 1,
-                do_sample=False,
-                use_cache=True,
-                streamer=clock,
-            )
-    finally:
-        model.generation_config = own_settings
-    first, *rest = clock.ticks[1:]
-    if len(rest) != generate:
-        raise RuntimeError(f"the model generated {len(rest)} tokens after its first, where {generate} were asked for")
-    return Round(first - start, first - forwards[0], rest[-1] - first)
+def time_generation(model: Any, speed: Speed, batch: int, steps: int) -> Round:
+    """The first call for a shape does any compiling, before its clock starts. Do not change the model after it."""
+    # Kept on the model, to go when it does. A baseline that serves several cells compiles only for the first.
+    prepared: dict[object, tuple[Loop, TimingSetup]] = vars(model).setdefault("_qbench_loops", {})
+    ids, key = _prompt(model, speed, batch), (batch, speed.prompt, speed.generate, speed.compile)
+    if key not in prepared:
+        prepared[key] = _prepare(model, speed, ids)
+    loop, setup = prepared[key]
+    return loop.run(ids, steps).seconds._replace(setup=setup)
+
+
+def generate_eagerly(model: Any, speed: Speed, batch: int) -> None:
+    """The work whose memory is measured. It never compiles: the compiler stays resident, and can outweigh a model."""
+    eager_loop(model).run(_prompt(model, speed, batch), speed.generate)
+
+
+def _prompt(model: Any, speed: Speed, batch: int) -> torch.Tensor:
+    vocabulary, seeded = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
+    return torch.randint(vocabulary, (batch, speed.prompt), generator=seeded).to(model.device)
+
+
+def _prepare(model: Any, speed: Speed, ids: torch.Tensor) -> tuple[Loop, TimingSetup]:
+    eager = eager_loop(model)
+    step_bytes = weight_bytes_per_step(model, lambda: eager.run(ids, min(speed.generate, _WATCHED_STEPS)))
+    if not speed.compile:
+        return eager, TimingSetup(eager.name, step_bytes, None)
+    compiled = CompiledLoop(model, ids, speed.generate)
+    return compiled, TimingSetup(compiled.name, step_bytes, compiled.compile_seconds)

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from qbench.measure import fidelity, loading, memory, reference
 from qbench.measure.inputs import DataAccess, Progress, Round, TaskRequest, Windows
-from qbench.measure.speed import time_generation
+from qbench.measure.speed import generate_eagerly, time_generation
 from qbench.measure.weights import quantize_and_weigh
 from qbench.store.cache import Cache
 from qbench.store.files import replacing
@@ -43,7 +43,7 @@ class Subject:
             return Measurement(unavailable=f"peak memory cannot be read on {self._device.type}")
         try:
             peaks = [
-                memory.peak_bytes(self._device, functools.partial(self.time_round, batch, speed.prompt, speed.generate))
+                memory.peak_bytes(self._device, functools.partial(generate_eagerly, self._model, speed, batch))
                 for batch in speed.batch
             ]
         except OSError as error:
@@ -51,8 +51,8 @@ class Subject:
         samples = MemorySamples(machine=machine, batch=speed.batch, peak_bytes=peaks, idle_bytes=self._idle_bytes)
         return Measurement(samples=Samples(memory=samples))
 
-    def time_round(self, batch: int, prompt: int, generate: int) -> Round:
-        return time_generation(self._model, batch, prompt, generate)
+    def time_round(self, speed: Speed, batch: int, steps: int) -> Round:
+        return time_generation(self._model, speed, batch, steps)
 
     def free_bytes(self) -> int:
         return memory.free_bytes(self._device)

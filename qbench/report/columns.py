@@ -145,10 +145,12 @@ def _speed_columns(suffix: str) -> list[Column]:
     return [
         _metric(f"decode_tps{suffix}", "decode tok/s", text.significant, Rank.BRIEF),
         _metric(f"decode_speedup{suffix}", "decode speed-up", text.times, main, decisive=True),
+        _metric(f"decode_bandwidth{suffix}", "weights read", lambda rate: f"{text.size(rate)}/s", Rank.BRIEF),
         _metric(f"prefill_tps{suffix}", "prefill tok/s", text.significant),
         _metric(f"prefill_speedup{suffix}", "prefill speed-up", text.times, Rank.BRIEF),
         _metric(f"ttft_ms{suffix}", "first token (ms)", text.significant),
         _metric(f"peak_memory_bytes{suffix}", "peak memory", text.size, main),
+        _metric(f"compile_seconds{suffix}", "seconds to compile", _one_place),
     ]
 
 

@@ -108,6 +108,9 @@ class SpeedSamples(Record):
     baseline: Timings | None = None
     alternated: bool = True
     looks: PositiveInt = 1  # how many times the rounds might have been judged and stopped
+    loop: str = "generate"  # or "static" or "compiled", on both sides
+    step_bytes: PositiveInt | None = None  # of the cell's weights, read in one decode step
+    compile_seconds: float | None = None  # the cell's
 
 
 class MemorySamples(Record):

@@ -73,6 +73,7 @@ class Speed(Section):
     generate: Count = 32
     rounds: Count = 6
     max_seconds: Annotated[float, Field(gt=0)] = 120.0
+    compile: bool = False
 
     @field_validator("batch")
     @classmethod

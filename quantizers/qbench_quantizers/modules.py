@@ -9,7 +9,9 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
+from qbench_kernels import ops
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.packed import PackedTensor, linear
 from qbench_quantizers.weight_view import WeightView
@@ -30,6 +32,11 @@ class PackedWeight(nn.Module):
         self._keys = {plane: f"{prefix}_{plane}" for plane in packed.planes}
         for plane, key in self._keys.items():
             self.register_buffer(key, packed.planes[plane])
+        layout, cols = packed.format.layout, packed.shape[-1]
+        # Plain constants for the compiler to read. A format with no kernel has no operator, and breaks the graph.
+        self.has_operators = layout is not None
+        self._operand_keys = tuple(self._keys[plane] for plane in layout.plane_bytes(cols)) if layout else ()
+        self._operand_layout = (layout.kind, layout.block, cols) if layout else ()
         self._packed: PackedTensor | None = None
         self._bound: tuple[torch.Tensor, ...] = ()
         self._view: WeightView | None = None
@@ -43,6 +50,15 @@ class PackedWeight(nn.Module):
             self._bound = tuple(planes.values())
             packed = self._packed = PackedTensor(self.format, self.shape, planes)
         return packed
+
+    def operands(self) -> tuple[Any, ...]:
+        """What stands for this weight in a call of one of the kernels' torch operators."""
+        return [getattr(self, key) for key in self._operand_keys], *self._operand_layout
+
+    def lookup(self, indices: torch.Tensor) -> torch.Tensor:
+        if is_dynamo_compiling() and self.has_operators:
+            return ops.decode(indices, self.placeholder.dtype, *self.operands())
+        return self.tensor().decode_rows(indices, self.placeholder.dtype)
 
     def view(self, transposed: bool) -> WeightView:
         packed, view = self.tensor(), self._view
@@ -84,8 +100,13 @@ class PackedLayer(nn.Module):
     _transposed = False
 
     @property
-    def weight(self) -> WeightView:
-        return self.weight_packed.view(self._transposed)
+    def weight(self) -> torch.Tensor:
+        weight = self.weight_packed
+        if is_dynamo_compiling() and weight.has_operators:
+            # The compiler cannot follow a view. It drops this decoding where only a dtype or a shape is read.
+            decoded = ops.decode(None, weight.placeholder.dtype, *weight.operands())
+            return decoded.T if self._transposed else decoded
+        return weight.view(self._transposed)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -108,6 +129,8 @@ class PackedLayer(nn.Module):
 
 class PackedLinear(PackedLayer):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if is_dynamo_compiling() and self.weight_packed.has_operators:
+            return ops.linear(input, self.bias, *self.weight_packed.operands())
         # Going through nn.Module.__getattr__ would cost about a microsecond for each of the two.
         state = self.__dict__
         try:
@@ -128,8 +151,29 @@ class PackedConv1D(PackedLinear):
 
 class PackedEmbedding(PackedLayer):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        weight = self.weight_packed
-        return weight.tensor().decode_rows(input, weight.placeholder.dtype)
+        return self.weight_packed.lookup(input)
+
+
+class _BelowLinear(nn.Linear):
+    """Sits between a packed subclass and nn.Linear, so that `super().forward` stays packed when it is compiled."""
+
+    weight_packed: PackedWeight
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if is_dynamo_compiling() and self.weight_packed.has_operators:
+            return ops.linear(input, self.bias, *self.weight_packed.operands())
+        return super().forward(input)
+
+
+class _BelowEmbedding(nn.Embedding):
+    """As `_BelowLinear`, for nn.Embedding."""
+
+    weight_packed: PackedWeight
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if is_dynamo_compiling() and self.max_norm is None:
+            return self.weight_packed.lookup(input)
+        return super().forward(input)
 
 
 def packable_base(module: nn.Module) -> type[nn.Module] | None:
@@ -164,8 +208,11 @@ def _packed_subclass(original: type) -> type[PackedLayer]:
     def reduce(self: PackedLayer, protocol: int) -> tuple[Any, ...]:
         return _new_packed_subclass, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
-    members = {"_transposed": not issubclass(original, nn.Linear | nn.Embedding), "__reduce_ex__": reduce}
-    return type(f"Packed{original.__name__}", (PackedLayer, original), members)
+    below = [
+        cls for base, cls in ((nn.Linear, _BelowLinear), (nn.Embedding, _BelowEmbedding)) if issubclass(original, base)
+    ]
+    members = {"_transposed": not below, "__reduce_ex__": reduce}
+    return type(f"Packed{original.__name__}", (PackedLayer, original, *below), members)
 
 
 def _new_packed_subclass(original: type) -> PackedLayer:

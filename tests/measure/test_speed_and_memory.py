@@ -5,26 +5,30 @@ import numpy as np
 import pytest
 import torch
 
+from qbench.compare import metrics, series
 from qbench.execute import timing
-from qbench.measure import memory, speed
-from qbench.measure.inputs import Round
+from qbench.measure import loops, memory, speed
+from qbench.measure.inputs import Round, TimingSetup
 from qbench.suite.schema import Speed
+from qbench_kernels.errors import QbenchError
 from suite_files import language_model
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "mamba"])
-def test_decode_is_timed_directly_over_a_fixed_count_whatever_eos_does(architecture, monkeypatch):
-    model, shapes, now = language_model(architecture), [], [0.0]
+@pytest.mark.parametrize(("architecture", "loop"), [("gpt2", "static"), ("llama", "static"), ("mamba", "generate")])
+def test_decode_is_timed_directly_over_a_fixed_count_whatever_eos_does(architecture, loop, monkeypatch):
+    model, shapes, now, settings = language_model(architecture), [], [0.0], Speed(prompt=10, generate=5)
     model.generation_config.eos_token_id = list(range(model.config.vocab_size))
     model.generation_config.num_beams = 2
+    speed.time_generation(model, settings, 3, 1)
 
     def spend_a_second_for_each_position(_, args):
         shapes.append(tuple(args[0].shape))
         now[0] += args[0].shape[1]
 
     model.get_input_embeddings().register_forward_pre_hook(spend_a_second_for_each_position)
-    monkeypatch.setattr(speed.time, "perf_counter", lambda: now[0])
-    assert speed.time_generation(model, 3, 10, 5) == Round(first_token=10, prefill=10, decode=5)
+    monkeypatch.setattr(loops.time, "perf_counter", lambda: now[0])
+    timed = speed.time_generation(model, settings, 3, 5)
+    assert (timed.first_token, timed.prefill, timed.decode, timed.setup.loop) == (10, 10, 5, loop)
     assert shapes == [(3, 10), *[(3, 1)] * 5]
     assert model.generation_config.num_beams == 2
 
@@ -75,3 +79,28 @@ def test_extra_rounds_stop_at_the_time_cap(monkeypatch):
     rounds = timing.Rounds(Speed(rounds=5, max_seconds=2.5), "", lambda _: False)
     measured = rounds.alternate(recorder([], "c"), recorder([], "b"))
     assert (len(measured.samples.speed[0].cell.decode), measured.gave_up_at) == (7, 2.5)
+
+
+def test_two_sides_in_different_loops_are_not_compared():
+    def timer(loop):
+        return lambda *_: Round(1, 1, 1, TimingSetup(loop, 8, None))
+
+    with pytest.raises(QbenchError, match="do not compare"):
+        timing.Rounds(Speed(), "", None).alternate(timer("static"), timer("generate"))
+    with pytest.raises(QbenchError, match="do not compare"):
+        timing.Rounds(Speed(), "", None).in_turn(timer("static"), lambda: None, timer("generate"))
+
+
+def test_bandwidth_is_the_cells_bytes_for_each_step_whatever_the_batch():
+    def timer(step_bytes, compile_seconds):
+        return lambda *_: Round(1, 1, 2, TimingSetup("compiled", step_bytes, compile_seconds))
+
+    rounds = timing.Rounds(Speed(batch=[1, 4], generate=10), "", None)
+    figures = metrics.speed_metrics(rounds.alternate(timer(300, 7), timer(1200, 9)).samples.speed, is_baseline=False)
+    assert figures["decode_bandwidth"].value == pytest.approx(10 * 300 / 2)
+    assert figures["decode_bandwidth@4"].value == pytest.approx(10 * 300 / 2)
+    assert (figures["decode_tps@4"].value, figures["compile_seconds@4"].value) == pytest.approx((20, 7))
+    assert (series.higher_is_better(None, "decode_bandwidth@4"), series.higher_is_better(None, "compile_seconds")) == (
+        True,
+        False,
+    )

@@ -1,0 +1,89 @@
+"""Compiles a decode step into one graph, which is then called directly."""
+
+import importlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.nn.functional import scaled_dot_product_attention
+
+from qbench_kernels import graphs, ops
+from qbench_kernels.errors import QbenchError
+
+# The inputs never change, so there is nothing to check at each step.
+_INDUCTOR_OPTIONS = {"size_asserts": False, "alignment_asserts": False}
+
+
+class CompiledStep:
+    """Runs `step` once, compiled, and again at each call.
+
+    `step` must keep all its state in tensors that it changes in place. A call runs the graph on those same tensors
+    with no guards before it, so it can never compile again.
+    """
+
+    def __init__(self, step: Callable[[], Tensor], backend: str) -> None:
+        self._backend = backend
+        me = weakref.proxy(self)  # Dynamo keeps every backend for ever, and this one leads to the model's weights.
+        compiled = torch.compile(step, backend=lambda *traced: me._compile(*traced), fullgraph=True, dynamic=False)
+        try:
+            self.first_result: Tensor = compiled()
+        finally:
+            # Dynamo allows one function only a few compilations, and every model and batch size shares this one.
+            torch._dynamo.eval_frame.remove_from_cache(step.__code__)
+
+    def __call__(self) -> None:
+        self._graph(*self._inputs)
+
+    def _compile(self, module: GraphModule, examples: list[Any]) -> Callable[..., object]:
+        _refuse_whole_decoding(module)
+        _open_up_attention(module)
+        self._weights = graphs.bind_weights(module, examples)
+        if self._backend == "inductor":
+            compile_fx = importlib.import_module("torch._inductor.compile_fx").compile_fx
+            self._graph = compile_fx(module, examples, config_patches=_INDUCTOR_OPTIONS)
+        else:
+            self._graph = torch._dynamo.lookup_backend(self._backend)(module, examples)
+        me = weakref.proxy(self)
+        return lambda *inputs: me._first_call(*inputs)
+
+    def _first_call(self, *inputs: Any) -> object:
+        self._inputs = inputs
+        return self._graph(*inputs)
+
+
+def _refuse_whole_decoding(module: GraphModule) -> None:
+    """The timing would be that of decoding a weight to floats at every step, which the eager model avoids."""
+    if any(node.target is ops.decode and node.args[0] is None and node.users for node in module.graph.nodes):
+        raise QbenchError("the model's code computes with a packed weight directly, not through its layer")
+
+
+def _open_up_attention(module: GraphModule) -> None:
+    """On a CPU, inductor leaves attention to a library call, before which it must copy shared key heads apart."""
+    for node in module.graph.nodes:
+        if node.target is scaled_dot_product_attention and len(node.args) == 3:
+            result, options = node.meta["example_value"], node.kwargs
+            plain = not any(options.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
+            if plain and result.is_cpu and result.shape[-2] == 1:
+                node.target = _attend_from_one_position
+                node.kwargs = {name: options.get(name) for name in ("attn_mask", "scale")}
+    module.recompile()
+
+
+def _attend_from_one_position(
+    query: Tensor, keys: Tensor, values: Tensor, attn_mask: Tensor | None, scale: float | None
+) -> Tensor:
+    """Products and sums rather than matmuls, so that they fuse with what is around them."""
+    scaled = _stored(query.float() * (query.shape[-1] ** -0.5 if scale is None else scale))
+    scores = (scaled * keys).sum(-1).unsqueeze(-2)
+    if attn_mask is not None:
+        scores = scores.where(attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    return (_stored(scores.softmax(-1)).mT * values).sum(-2, keepdim=True).to(query.dtype)
+
+
+def _stored(tensor: Tensor) -> Tensor:
+    """Makes inductor compute it once. It would otherwise repeat the rotary sines for every cached position."""
+    tensor = tensor.contiguous()
+    return tensor.as_strided(tensor.shape, tensor.stride())

@@ -1,0 +1,196 @@
+"""Greedy decoding of a fixed number of tokens, by the model's own forward pass."""
+
+import inspect
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin
+
+from qbench.measure import static_cache
+from qbench.measure.compiling import CompiledStep
+from qbench.measure.inputs import Round
+from qbench_kernels.errors import QbenchError
+
+_REMEDY = "Remove `compile = true` from [speed]."
+# Of the logits' norm. Reordered sums stay far below these, and a wrong mask or position far above.
+_TOLERANCE, _HALF_TOLERANCE = 0.01, 0.15
+
+
+class Generated(NamedTuple):
+    tokens: Tensor  # [batch, 1 + steps]
+    seconds: Round
+
+
+class Loop(Protocol):
+    name: str
+
+    def run(self, ids: Tensor, steps: int) -> Generated:
+        """The prompt's forward pass gives the first token, and each step one more, whatever the tokens are."""
+
+
+def eager_loop(model: Any) -> Loop:
+    """Chosen by the architecture alone, so that a cell and its baseline get the same."""
+    return StaticLoop(model) if _takes_static_cache(model) else GenerateLoop(model)
+
+
+def _takes_static_cache(model: Any) -> bool:
+    plain_inputs = type(model).prepare_inputs_for_generation is GenerationMixin.prepare_inputs_for_generation
+    return bool(
+        model.__module__.startswith("transformers.models.")
+        and (plain_inputs or getattr(model, "_can_compile_fullgraph", False))
+        and not getattr(model, "_is_stateful", False)
+        and getattr(model, "_supports_default_dynamic_cache", lambda: True)()
+        and {"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys()
+        and static_cache.holds_only_keys_and_values(model.config)
+    )
+
+
+class _Clock:
+    """A streamer. `generate` hands it the prompt and then each token, on the CPU, so the device has finished."""
+
+    def __init__(self) -> None:
+        self.ticks: list[float] = []
+
+    def put(self, _: Tensor) -> None:
+        self.ticks.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+class GenerateLoop:
+    """transformers' `generate`, which knows every architecture's state."""
+
+    name = "generate"
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    @torch.inference_mode()
+    def run(self, ids: Tensor, steps: int) -> Generated:
+        model, clock, forwards = self._model, _Clock(), []
+        # The checkpoint's own settings would bring an end-of-text token, and perhaps sampling or beams.
+        own_settings, model.generation_config = model.generation_config, GenerationConfig()
+        try:
+            with model.register_forward_pre_hook(lambda *_: forwards.append(time.perf_counter())):
+                start = time.perf_counter()
+                text = model.generate(
+                    input_ids=ids,
+                    attention_mask=torch.ones_like(ids),
+                    max_new_tokens=steps + 1,
+                    do_sample=False,
+                    use_cache=True,
+                    streamer=clock,
+                )
+        finally:
+            model.generation_config = own_settings
+        first, *rest = clock.ticks[1:]
+        if len(rest) != steps:
+            raise RuntimeError(f"the model generated {len(rest)} tokens after its first, where {steps} were asked for")
+        return Generated(text[:, ids.shape[1] :], Round(first - start, first - forwards[0], rest[-1] - first))
+
+
+class StaticLoop:
+    """A forward pass and an argmax for each token, over a cache that is allocated once."""
+
+    name = "static"
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        accepted = inspect.signature(model.forward).parameters
+        self._cache_keyword = "cache" if "cache" in accepted else "past_key_values"
+        self._takes_positions = "position_ids" in accepted
+        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in accepted else {})
+
+    @torch.inference_mode()
+    def run(self, ids: Tensor, steps: int) -> Generated:
+        start = time.perf_counter()
+        cache = self._empty_cache(ids.shape[1] + steps)
+        forward = time.perf_counter()
+        tokens = [_greedy(self._logits(ids, cache))]
+        tokens[0].cpu()  # waits for the device
+        first = time.perf_counter()
+        step = self._stepper(tokens[0], cache)
+        for _ in range(steps):
+            tokens.append(step(tokens[-1]))
+        tokens[-1].cpu()
+        last = time.perf_counter()
+        return Generated(torch.cat(tokens, 1), Round(first - start, first - forward, last - first))
+
+    def _logits(self, ids: Tensor, cache: Any, **inputs: Tensor) -> Tensor:
+        logits: Tensor = self._model(input_ids=ids, **{self._cache_keyword: cache}, **self._options, **inputs).logits
+        return logits[:, -1]
+
+    def _empty_cache(self, length: int) -> Any:
+        return static_cache.filling_cache(self._model.config, length)
+
+    def _stepper(self, first: Tensor, cache: Any) -> Callable[[Tensor], Tensor]:
+        return lambda token: _greedy(self._logits(token, cache))
+
+
+class CompiledLoop(StaticLoop):
+    """An eager prefill and a compiled step, for prompts of the shape of `ids` and at most `steps` steps."""
+
+    name = "compiled"
+
+    @torch.inference_mode()
+    def __init__(self, model: Any, ids: Tensor, steps: int, backend: str = "inductor") -> None:
+        if not _takes_static_cache(model):
+            raise QbenchError(
+                f'speed.compile: "{model.config.model_type}" cannot decode over a static cache, which compiling needs. '
+                + _REMEDY
+            )
+        super().__init__(model)
+        self._length = ids.shape[1] + steps
+        self._cache = static_cache.filling_cache(model.config, self._length, whole=True)
+        token = _greedy(self._logits(ids, self._cache))
+        expected = self._logits(token, self._cache).float()
+        self._token, self._position = token, torch.tensor(ids.shape[1], device=ids.device)
+        self._fixed = static_cache.fixed_cache(self._cache, self._position)
+        start = time.perf_counter()
+        try:
+            self._replay = CompiledStep(self._step, backend)
+        except MemoryError:
+            raise
+        except Exception as error:  # dynamo, inductor and the C++ compiler each have their own
+            inner = getattr(error, "inner_exception", error)
+            cause = (str(inner).strip() or type(inner).__name__).partition("\n")[0].rstrip(".")
+            raise QbenchError(f"speed.compile: the decode step cannot be compiled: {cause}. {_REMEDY}") from None
+        self.compile_seconds = time.perf_counter() - start
+        difference = self._replay.first_result.float() - expected
+        tolerance = _TOLERANCE if model.dtype.itemsize >= 4 else _HALF_TOLERANCE
+        if expected.isfinite().all() and not difference.norm() <= tolerance * expected.norm():
+            raise QbenchError(f"speed.compile: the compiled step's logits differ from the model's own. {_REMEDY}")
+
+    def _step(self) -> Tensor:
+        # Left to make these itself, a model may size them by the position, which the graph cannot read.
+        inputs = {"attention_mask": self._token.new_ones(len(self._token), self._length)}
+        if self._takes_positions:
+            inputs["position_ids"] = self._position.expand_as(self._token)
+        logits = self._logits(self._token, self._fixed, **inputs)
+        self._token.copy_(_greedy(logits))
+        self._position.add_(1)
+        return logits
+
+    def _empty_cache(self, length: int) -> Any:
+        if length > self._length:
+            raise ValueError(f"the step was compiled for {self._length} positions, not {length}")
+        static_cache.rewind(self._cache)
+        return self._cache
+
+    def _stepper(self, first: Tensor, cache: Any) -> Callable[[Tensor], Tensor]:
+        self._token.copy_(first)
+        self._position.fill_(cache.get_seq_length())
+
+        def step(_: Tensor) -> Tensor:
+            self._replay()
+            return self._token.clone()
+
+        return step
+
+
+def _greedy(logits: Tensor) -> Tensor:
+    return logits.argmax(-1, keepdim=True)

@@ -1,0 +1,104 @@
+"""How many bytes of weights a decode step reads, found by watching a few steps."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from qbench_quantizers.modules import PackedEmbedding, PackedLayer
+from qbench_quantizers.weight_view import WeightView
+
+
+def weight_bytes_per_step(model: nn.Module, generate: Callable[[], object]) -> int | None:
+    """The mean over the forward passes that `generate` makes after its first, which is the prompt's.
+
+    A tied weight counts once, a table for the rows looked up, and a stack of experts for those chosen. None when the
+    chosen experts cannot be seen.
+    """
+    watcher = _Watcher(model)
+    with ExitStack() as hooks:
+        hooks.enter_context(model.register_forward_pre_hook(watcher.start_pass))
+        for module in model.modules():
+            if _is_table(module) or _is_experts(module):
+                hooks.enter_context(module.register_forward_pre_hook(watcher.enter_sparse))
+                hooks.enter_context(module.register_forward_hook(watcher.leave_sparse, with_kwargs=True))
+            elif isinstance(module, PackedLayer):
+                hooks.enter_context(module.register_forward_hook(watcher.leave_packed))
+        with watcher:
+            generate()
+    steps = watcher.passes[1:]
+    return None if watcher.blind else round(sum(sum(read.values()) for read in steps) / len(steps))
+
+
+def _is_table(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | PackedEmbedding)
+
+
+def _is_experts(module: nn.Module) -> bool:
+    count = getattr(module, "num_experts", None)
+    return any(weight.ndim == 3 and len(weight) == count for weight in module.parameters(recurse=False))
+
+
+def _stored(weight: Tensor) -> tuple[int, int]:
+    """What identifies a weight, and its bytes."""
+    return (id(weight.packed), weight.packed.nbytes) if isinstance(weight, WeightView) else (id(weight), weight.nbytes)
+
+
+def _own_weights(module: nn.Module) -> Iterator[Tensor]:
+    yield from module.parameters(recurse=False)
+    if isinstance(module, PackedLayer):
+        yield module.weight
+
+
+class _Watcher(TorchFunctionMode):
+    """Sees weights as they go into torch's functions, since a model may use a layer's weight and never call it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._weights = {_stored(weight)[0] for module in model.modules() for weight in _own_weights(module)}
+        self._inside_sparse = 0
+        self.passes: list[dict[int, float]] = []  # the bytes read of each weight
+        self.blind = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # A call that returns no tensor has read only a dtype or a shape.
+        if self.passes and not self._inside_sparse and _tensors(result):
+            for weight in _tensors((args, kwargs)):
+                if isinstance(weight, nn.Parameter):
+                    self._read(weight, 1)
+        return result
+
+    def start_pass(self, *_: object) -> None:
+        self.passes.append({})
+
+    def enter_sparse(self, *_: object) -> None:
+        self._inside_sparse += 1
+
+    def leave_sparse(self, module: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if _is_table(module):
+            share = len(_tensors(result)[0].reshape(-1, module.weight.shape[1]).unique(dim=0)) / len(module.weight)
+        else:
+            chosen = [tensor for tensor in _tensors((args, kwargs)) if not tensor.is_floating_point()]
+            self.blind |= len(chosen) != 1
+            share = len(chosen[0].unique()) / module.num_experts if chosen else 1
+        for weight in _own_weights(module):
+            self._read(weight, min(share, 1))
+        self._inside_sparse -= 1
+
+    def leave_packed(self, module: nn.Module, *_: object) -> None:
+        for weight in _own_weights(module):
+            self._read(weight, 1)
+
+    def _read(self, weight: Tensor, share: float) -> None:
+        (key, nbytes), read = _stored(weight), self.passes[-1]
+        if key in self._weights:
+            read[key] = max(read.get(key, 0), share * nbytes)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
