@@ -24,12 +24,14 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
         try:
             worker = server.fork()
             worker.call("qbench.measure.preflight:Inspector", folder, None, trust_remote_code)
-            rows = worker.call("plan", scheme)
+            rows, notices = worker.call("plan", scheme), worker.call("plan_notices", scheme)
         except WorkerError as error:
             raise QbenchError(f"the model cannot be built: {error}") from None
     console = make_console()
     console.print(visible(f"{ref.name}::{scheme.name if scheme else BASELINE}, with float32 for what stays float"))
     print_plan(rows, console)
+    for notice in notices:
+        console.print(visible(f"Notice: {notice}."), style="yellow")
 
 
 def _find_scheme(spec: str, cache: Cache, trust_remote_code: bool) -> Scheme | None:

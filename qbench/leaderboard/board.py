@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qbench.leaderboard import conditions
 from qbench.leaderboard.plans import PlanLine
-from qbench.leaderboard.ranks import rank
+from qbench.leaderboard.ranks import rank, too_uncertain
 from qbench.leaderboard.reading import Source, read_sources
 from qbench.leaderboard.rows import Row, Standing, merge
 from qbench.report import text
@@ -31,13 +31,19 @@ RULES = (
     ),
     (
         "Ties",
-        "Going down from the best estimate, a row shares the rank above unless it is clearly worse than that rank's "
-        "first row, or than its row with the best worst case. Rows on either side of a boundary may still be close.",
+        "Going down from the best estimate, a row shares the rank above unless it is clearly worse than a row of that "
+        "rank; in a group of over 32, than its first row or its row with the best worst case. Rows on either side of a "
+        "boundary may still be close.",
     ),
     (
         "Clearly worse",
         "The 95% interval of the difference, taken on the stored samples, excludes zero. Without samples, the two "
-        "rows' own intervals do not overlap. A missing interval is no evidence of a difference.",
+        "rows' own intervals do not overlap. A figure with too few samples for an interval takes no rank, and one "
+        "that never has an interval goes by its value.",
+    ),
+    (
+        "Weight MSE",
+        "A mean over the packed tensors alone, so packing more can lower it. It is only a rough guide.",
     ),
     ("KL", "Mean divergence from the float model's next-token distribution, in nats. Lower is better."),
     ("Speed-up", "Tokens per second, as a multiple of the float model's in the same run."),
@@ -133,6 +139,9 @@ def _comparable(
             continue
         if row.problem or metric.value is None:
             row.standings[measure.key] = Standing(reason=row.problem or metric.reason or "the figure is missing")
+            continue
+        if reason := too_uncertain(row.cell, measure):
+            row.standings[measure.key] = Standing(reason=reason)
             continue
         model, measured = models[row], conditions.of_measure(row, measure)
         members[model.key, measured.key].append(row)

@@ -2,10 +2,9 @@
 
 Ties are not transitive, so ranks are tiers. Going down from the best estimate, a cell joins the current tier unless it
 is clearly worse than the tier's first cell, or than the one whose interval ends soonest. The second keeps a vague
-leader from tying everything below it. That is at most two comparisons for each cell.
+leader from tying everything below it. In a group small enough to afford it, the cell is held against the whole tier.
 """
 
-import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
@@ -13,9 +12,11 @@ import numpy as np
 
 from qbench.compare import intervals
 from qbench.compare.pairs import difference
+from qbench.compare.scores import NOT_A_MEAN
 from qbench.report.fronts import Measure
 from qbench.store.results import BASELINE, Cell, Metric
 
+_SMALL_GROUP = 32
 _share_difference = lru_cache(maxsize=1 << 16)(intervals.share_difference)
 
 
@@ -26,16 +27,21 @@ def is_exact(cell: Cell, measure: Measure) -> bool:
     return cell.scheme == BASELINE and (measure.key, cell.value(measure.key)) in (("kl", 0), ("decode_speedup", 1))
 
 
+def too_uncertain(cell: Cell, measure: Measure) -> str | None:
+    """Why a figure takes no rank: it would have an interval, but has too few samples for one."""
+    metric = cell.metrics[measure.key]
+    lacking = metric.low is None and metric.reason != NOT_A_MEAN and not is_exact(cell, measure)
+    return metric.reason if lacking else None
+
+
 class _Entrant:
     """A cell's figure and stored interval, signed so that lower is better."""
 
     def __init__(self, cell: Cell, measure: Measure) -> None:
         self.cell, self.measure, self.cost = cell, measure, measure.cost(cell)
         low, high = cell.metrics[measure.key].low, cell.metrics[measure.key].high
-        if is_exact(cell, measure):
+        if is_exact(cell, measure) or low is None or high is None or low > high:
             self.best, self.worst = self.cost, self.cost
-        elif low is None or high is None or low > high:
-            self.best, self.worst = -math.inf, math.inf
         else:
             self.best, self.worst = (-high, -low) if measure.higher_is_better else (low, high)
 
@@ -54,13 +60,15 @@ def rank(cells: Sequence[Cell], measure: Measure) -> list[tuple[int, int]]:
     entrants = [_Entrant(cell, measure) for cell in cells]
     order = sorted(range(len(cells)), key=lambda index: entrants[index].cost)
     ranks, current = [], 1
-    first = surest = entrants[order[0]]
+    surest, tier = entrants[order[0]], [entrants[order[0]]]
     for position, index in enumerate(order, 1):
         entrant = entrants[index]
-        if _clearly_worse(entrant, first) or (surest is not first and _clearly_worse(entrant, surest)):
-            first, surest, current = entrant, entrant, position
+        rivals = dict.fromkeys(tier if len(cells) <= _SMALL_GROUP else (tier[0], surest))
+        if any(_clearly_worse(entrant, rival) for rival in rivals):
+            surest, tier, current = entrant, [], position
         elif entrant.worst < surest.worst:
             surest = entrant
+        tier.append(entrant)
         ranks.append((index, current))
     return ranks
 
@@ -69,10 +77,8 @@ def _clearly_worse(entrant: _Entrant, other: _Entrant) -> bool:
     if entrant.cost == other.cost:
         return False
     change = _on_samples(entrant, other)
-    if change is None:
+    if change is None or change.low is None or change.high is None:
         return entrant.best > other.worst
-    if change.low is None or change.high is None:
-        return False
     return change.high < 0 if entrant.measure.higher_is_better else change.low > 0
 
 

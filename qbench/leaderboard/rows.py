@@ -125,4 +125,6 @@ def _hardware(cell: Cell, environment: dict[str, Any]) -> tuple[str, bytes | Non
     if not name:
         return "not recorded", None
     label = f"{name}, {text.counted(threads, 'thread')}" if isinstance(threads, int) else str(name)
-    return label, to_json([timed, *map(environment.get, _HARDWARE)])
+    reference = "reference" in str(environment.get("kernels", ""))
+    label += ", torch reference kernels" if reference else ""
+    return label, to_json([timed, reference, *map(environment.get, _HARDWARE)])

@@ -42,6 +42,9 @@ class Inspector:
     def plan(self, scheme: Scheme | None) -> list[PlanRow]:
         return plan_rows(plan_model(self._skeleton(), scheme))
 
+    def plan_notices(self, scheme: Scheme | None) -> list[str]:
+        return list(plan_model(self._skeleton(), scheme).notices)
+
     def max_positions(self) -> int | None:
         return loading.max_positions(loading.load_config(self.folder, self.trust_remote_code))
 

@@ -59,6 +59,8 @@ class Measure:
         if self.kind in ("size", "weights"):
             return Verdict.CLEAR
         if BASELINE in (cell.scheme, other.scheme):
+            if self.key == "kl" and self.cost(cell) != self.cost(other):
+                return Verdict.CLEAR  # the baseline's is 0 by definition, and no sample of another's is negative
             return verdict_on(self.change(other if cell.scheme == BASELINE else cell))
         return verdict_on(difference(cell, other, self.key))
 
@@ -94,7 +96,7 @@ def speed_measure(cells: list[Cell]) -> Measure | None:
 
 def _first_measured(measures: list[Measure], cells: list[Cell]) -> Measure | None:
     quantized = [cell for cell in cells if cell.scheme != BASELINE]
-    for group in ([cell for cell in quantized if cell.status == "passed"], quantized):
+    for group in ([cell for cell in quantized if cell.sound], quantized):
         for measure in measures:
             if any(cell.value(measure.key) is not None for cell in group):
                 return measure
@@ -112,13 +114,13 @@ def comparable(cells: list[Cell], *measures: Measure) -> list[Cell]:
 
 @dataclass(frozen=True)
 class Front:
-    """Quality against one other measure, by point estimates. Only cells that passed are ranked."""
+    """Quality against one other measure, by point estimates. Only cells with sound figures are ranked."""
 
     quality: Measure
     against: Measure
-    measured: list[Cell]  # whether they passed or not
+    measured: list[Cell]  # sound or not
     members: list[Cell]  # the best by `against` first
-    beaten: list[tuple[Cell, Cell]]  # each other cell that passed, with the member that beats it most surely
+    beaten: list[tuple[Cell, Cell]]  # each other sound cell, with the member that beats it most surely
 
     @property
     def title(self) -> str:
@@ -127,7 +129,7 @@ class Front:
 
 def find_front(cells: list[Cell], quality: Measure, against: Measure) -> Front:
     measured = comparable(cells, quality, against)
-    ranked = sorted((cell for cell in measured if cell.status == "passed"), key=against.cost)
+    ranked = sorted((cell for cell in measured if cell.sound), key=against.cost)
 
     def beats(cell: Cell, other: Cell) -> bool:
         gaps = [measure.cost(cell) - measure.cost(other) for measure in (quality, against)]

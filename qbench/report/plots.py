@@ -106,7 +106,7 @@ def front_plot(front: Front) -> Plot:
     members = {cell.id for cell in front.members}
     placed = _label_points(cells, list(points.values()), plot, lines)
     for cell, label in zip(cells, placed, strict=True):
-        kind = "front" if cell.id in members else "beaten" if cell.status == "passed" else "unranked"
+        kind = "front" if cell.id in members else "beaten" if cell.sound else "unranked"
         tip = f"{cell.scheme} ({cell.status}): {against.name} {against.of(cell)}, {quality.name} {quality.of(cell)}"
         plot.markers.append(Marker(points[id(cell)], kind, tip, bars[id(cell)], label))
     return plot

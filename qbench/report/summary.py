@@ -36,14 +36,16 @@ class Finding:
 
 
 def summarize(cells: list[Cell], fronts: list[Front]) -> list[Finding]:
-    passed = [cell for cell in cells if cell.status == "passed"]
+    sound = [cell for cell in cells if cell.sound]
     findings = [Finding("Not ranked", _not_ranked(cells, fronts))]
-    if any(cell.scheme != BASELINE for cell in passed):
+    if gated := [f"{cell.scheme} ({cell.status})" for cell in sound if cell.status != "passed"]:
+        findings.append(Finding("Gates", [f"Ranked, but not past the gates: {text.listed(gated)}. The notes say why."]))
+    if any(cell.scheme != BASELINE for cell in sound):
         findings += map(_front, fronts)
         quality = quality_measure(cells)
-        noise = _between_schemes(passed, quality) if quality and quality.kind != "weights" else []
-        findings.append(Finding("Noise", noise + _speed(passed)))
-        findings.append(Finding("Tasks", _tasks(passed)))
+        noise = _between_schemes(sound, quality) if quality and quality.kind != "weights" else []
+        findings.append(Finding("Noise", noise + _speed(sound)))
+        findings.append(Finding("Tasks", _tasks(sound)))
     findings.append(Finding("Fallbacks", [line for cell in cells if (line := _fallbacks(cell))]))
     if fronts and fronts[0].quality.kind == "weights":
         advice = "Weight error covers only the packed tensors and is a rough guide. Add [fidelity] to the suite for KL."
@@ -53,15 +55,15 @@ def summarize(cells: list[Cell], fronts: list[Front]) -> list[Finding]:
 
 def _not_ranked(cells: list[Cell], fronts: list[Front]) -> list[str]:
     lines = []
-    if stopped := [f"{cell.scheme} ({cell.status})" for cell in cells if cell.status != "passed"]:
+    if stopped := [f"{cell.scheme} ({cell.status})" for cell in cells if not cell.sound]:
         lines.append(f"{text.listed(stopped)} did not pass. The notes say why.")
-    if not any(cell.scheme != BASELINE and cell.status == "passed" for cell in cells):
+    if not any(cell.scheme != BASELINE and cell.sound for cell in cells):
         return [*lines, "No quantized scheme has passed, so there is nothing to choose from."]
     if not fronts:
         return [*lines, "There is no Pareto front: it takes a figure for quality, and one for size or speed."]
     for front in fronts:
         measured = {cell.id for cell in front.measured}
-        if lacking := [cell.scheme for cell in cells if cell.status == "passed" and cell.id not in measured]:
+        if lacking := [cell.scheme for cell in cells if cell.sound and cell.id not in measured]:
             lines.append(f"No comparable {front.quality.name} and {front.against.name} for {text.listed(lacking)}.")
     return lines
 
@@ -70,7 +72,11 @@ def _front(front: Front) -> Finding:
     quality, against = front.quality, front.against
     order = "smallest" if against.kind == "size" else "fastest"
     label = quality.name if quality.kind == "kl" else quality.name.rpartition(" ")[2]
-    picks = [(cell.scheme, f"{against.of(cell)}, {label} {quality.of(cell)}") for cell in front.members]
+    marks = {"failed": ", failed a gate", "inconclusive": ", a gate is undecided"}
+    picks = [
+        (cell.scheme, f"{against.of(cell)}, {label} {quality.of(cell)}{marks.get(cell.status, '')}")
+        for cell in front.members
+    ]
     lead = f"On the Pareto front, {order} first" if len(front.members) > 1 else "Alone on the Pareto front"
     losers = defaultdict(list)
     for loser, winner in front.beaten:
@@ -238,6 +244,6 @@ def _fallbacks(cell: Cell) -> str | None:
         return None
     if bits is None:
         return f"In {cell.scheme}, {fallbacks}."
-    # A few small fallbacks do not explain the size.
-    mostly = plans.share_of_parameters([row for row in cell.plan if row.fell_back], cell.plan) > 0.25
+    # Fallbacks explain the size only where they hold most of it; a float head may weigh more.
+    mostly = 2 * sum(row.nbytes for row in cell.plan if row.fell_back) > sum(row.nbytes for row in cell.plan)
     return f"{cell.scheme} takes {text.decimals(bits, 2)} bits per weight{', because' if mostly else ';'} {fallbacks}."

@@ -88,6 +88,12 @@ class Cell(Record):
         undecided = [gate.warn_only for gate in self.gates if gate.status == "inconclusive"]
         return self.status == "passed" or (self.status == "inconclusive" and bool(undecided) and all(undecided))
 
+    @property
+    def sound(self) -> bool:
+        """Whether its figures can be ranked. A gate's verdict on them does not make them less true."""
+        judged = any(gate.status == self.status for gate in self.gates)
+        return self.status == "passed" or (judged and self.status != "skipped" and self.failure is None)
+
     def value(self, metric: str) -> float | None:
         found = self.metrics.get(metric)
         return None if found is None else found.value

@@ -41,6 +41,13 @@ class Pattern:
         """Whether the pattern matches the parameter itself or the module that holds it."""
         return not self.negated and any(self._finds(location, nearest_only=True) for location in locations)
 
+    def alternatives(self) -> "list[Pattern]":
+        """A pattern for each plain glob that the braces stand for, without the `!`."""
+        positive = self.text.removeprefix("!")
+        prefix = positive.removesuffix(self.body)
+        bodies = [self.body] if prefix == "re:" else filter(str.strip, _expand_braces(self.body))
+        return [parse_pattern(prefix + body) for body in bodies if not body.startswith("!")]
+
     def _finds(self, location: Location, *, nearest_only: bool) -> bool:
         if self.on_class:
             modules = location.classes[-1:] if nearest_only else location.classes

@@ -95,6 +95,8 @@ def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None) -> Tenso
     if not isinstance(packed, PackedTensor) or len(packed.shape) != 2:
         found = repr(packed) if isinstance(packed, PackedTensor) else type(packed).__name__
         raise QbenchError(f"linear: the weight is a {found}. Pass what `encode` returns for a matrix [out, in].")
+    if not isinstance(x, Tensor) or not (bias is None or isinstance(bias, Tensor)):
+        raise QbenchError("linear: the input and the bias must be torch tensors. Convert them with torch.as_tensor.")
     return packed._kernel.linear(x, bias)
 
 
@@ -110,17 +112,25 @@ def encode(
     try:
         _check_weight(weight, format)
         importances = None if importance is None else _importances(importance, tuple(weight.shape))
-        planes = _encode_planes(weight, format, importances if format.uses_importance else None)
+        used = _without_gaps(importances, name or "weight", format) if format.uses_importance else None
+        planes = _encode_planes(weight, format, used)
     except QbenchError as error:
         raise QbenchError(f"{name or 'weight'}: {error}") from None
-    if format.uses_importance and importances is not None and importances.size and not importances.any(-1).all():
-        warnings.warn(
-            f"{name or 'weight'}: a matrix's importance is all zeros, so {format.name} may store zeros for it. "
-            "Give ones for a matrix that calibration never reached.",
-            stacklevel=2,
-        )
     device = weight.device if isinstance(weight, Tensor) else "cpu"
     return PackedTensor(format, weight.shape, {key: torch.from_numpy(p).to(device) for key, p in planes.items()})
+
+
+def _without_gaps(importances: Floats | None, name: str, format: Format) -> Floats | None:
+    """An expert that calibration never reached has no importance at all, and ggml's search then stores zeros."""
+    if importances is None or not importances.size or (reached := importances.any(-1, keepdims=True)).all():
+        return importances
+    if importances.ndim == 1:
+        message = f"the importance is all zeros, so {format.name} may store zeros, as ggml does. Give ones."
+        warnings.warn(f"{name}: {message}", stacklevel=3)
+        return importances
+    message = f"{(~reached).sum()} of {reached.size} matrices have an importance of all zeros, and get a uniform one."
+    warnings.warn(f"{name}: {message}", stacklevel=3)
+    return np.where(reached, importances, np.float32(1))
 
 
 def _check_weight(weight: Array, format: Format) -> None:

@@ -3,7 +3,7 @@
 import difflib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
@@ -125,12 +125,26 @@ def _apply_rules(rules: Sequence[Rule], parameters: Sequence[ParameterInfo]) -> 
                 f'"{first.name}" ({first.obstacle or "an embedding, which a rule must name itself"}). '
                 "Change the pattern or remove the rule."
             )
+        notices += [f"{place}.match: {words}" for words in _idle_parts(rule, parameters, covered)]
         unclaimed = [parameter for parameter in covered if parameter.name not in requests]
         if covered and not unclaimed:
             notices.append(f"{place} has no effect: earlier rules take every weight that it matches")
         reason = f"{place}: {' and '.join(pattern.text for pattern in rule.match)}"
         requests.update({parameter.name: (rule.weights, reason) for parameter in unclaimed})
     return requests, notices
+
+
+def _idle_parts(rule: Rule, parameters: Sequence[ParameterInfo], covered: Sequence[ParameterInfo]) -> Iterator[str]:
+    """Exclusions and alternatives that do nothing. They may be typos, or meant for another model of the suite."""
+    for pattern in rule.match:
+        parts = pattern.alternatives()
+        packs_alone = not pattern.negated and rule.weights != KEEP and len(rule.match) == 1
+        for part in parts if pattern.negated or len(parts) > 1 else ():
+            found = [one for one in parameters if part.holds(one.locations)]
+            if not found:
+                yield f'"{part.text}", in "{pattern.text}", matches nothing'
+            elif packs_alone and not any(part.holds(one.locations) for one in covered):
+                yield f'"{part.text}", in "{pattern.text}", packs nothing: {found[0].name} stays float'
 
 
 def _covered(rule: Rule, matched: Sequence[ParameterInfo]) -> list[ParameterInfo]:

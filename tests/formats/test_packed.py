@@ -52,7 +52,7 @@ def test_a_bad_importance_is_explained(name, importance, message):
 def test_an_expert_with_no_importance_is_a_warning():
     importance = torch.ones(3, 256)
     importance[1] = 0
-    with pytest.warns(UserWarning, match="^experts: a matrix's importance is all zeros"):
+    with pytest.warns(UserWarning, match="^experts: 1 of 3 matrices have an importance of all zeros"):
         encode(torch.ones(3, 2, 256), "q4_k", importance, name="experts")
 
 

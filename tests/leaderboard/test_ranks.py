@@ -45,9 +45,9 @@ def with_answers(scheme, items):
         pytest.param([(1, 0.9, 1.1), (2, 1.9, 2.1), (3, 2.9, 3.1)], [1, 2, 3], id="apart"),
         pytest.param([(1, 0.4, 1.6), (2, 1.4, 2.6), (3, 2.4, 3.6), (4, 3.4, 4.6)], [1, 1, 3, 3], id="a chain is cut"),
         pytest.param([(1, 0, 99), (2, 1.9, 2.1), (3, 2.9, 3.1)], [1, 1, 3], id="a vague leader"),
-        pytest.param([1, 50], [1, 1], id="no intervals"),
-        pytest.param([1, (2, 1.9, 2.1), 2.5, (3, 2.9, 3.1)], [1, 1, 1, 4], id="some intervals"),
-        pytest.param([(1, 0.9, 1.1), (2, 5, 1.5)], [1, 1], id="an interval upside down"),
+        pytest.param([1, 50], [1, 2], id="no intervals"),
+        pytest.param([1, (2, 1.9, 2.1), 2.05, (3, 2.9, 3.1)], [1, 2, 2, 4], id="some intervals"),
+        pytest.param([(1, 0.9, 1.1), (2, 5, 1.5)], [1, 2], id="an interval upside down"),
     ],
 )
 def test_ranks_by_stored_intervals(tmp_path, figures, expected):
@@ -100,8 +100,26 @@ def test_task_items_are_paired(tmp_path):
 
 def test_too_few_windows_decide_nothing_and_the_table_says_so(tmp_path):
     site = build(tmp_path, results_of([with_windows("a", [1, 1.1]), with_windows("b", [50, 51])]))
-    assert places(site) == {"a": 1, "b": 1}
-    assert "50.5 (no interval)" in (tmp_path / "site" / "leaderboard.md").read_text()
+    assert places(site) == {"a": None, "b": None}
+    assert "it takes at least 4 samples" in (tmp_path / "site" / "leaderboard.md").read_text()
+
+
+def test_a_row_shares_no_rank_with_any_row_that_clearly_beats_it():
+    other_pattern = DIFFICULTY[::-1]
+    cells = [
+        with_windows("a", DIFFICULTY),
+        with_windows("b", 1.06 * other_pattern),
+        with_windows("c", 1.16 * other_pattern),
+    ]
+    assert ranks.rank(cells, KL) == [(0, 1), (1, 1), (2, 3)]
+
+
+def test_speeds_on_the_torch_reference_are_named_and_ranked_apart(tmp_path):
+    fused, plain = (results_of(sample_cells([Recipe(name, speedup=2)])) for name in ("fused", "plain"))
+    plain.environment["kernels"] = "torch reference (no compiled core)"
+    rows = {row["scheme"]: row for row in build(tmp_path, fused, plain)["rows"]}
+    assert rows["fused"]["ranks"]["decode_speedup"]["group"] != rows["plain"]["ranks"]["decode_speedup"]["group"]
+    assert "torch reference" in (tmp_path / "site" / "leaderboard.md").read_text()
 
 
 def test_speeds_within_noise_tie(tmp_path):
@@ -125,12 +143,12 @@ def test_comparisons_grow_with_the_rows_and_not_with_their_pairs(monkeypatch):
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
-@given(st.lists(st.tuples(st.booleans(), st.booleans(), st.integers(1, 6)), min_size=1, max_size=8))
+@given(st.lists(st.tuples(st.booleans(), st.booleans(), st.integers(1, 6)), min_size=4, max_size=8))
 def test_right_or_wrong_scores_tie_exactly_when_the_reports_say_so(outcomes):
     first, second = ([float(item[side]) for item in outcomes for _ in range(item[2])] for side in (0, 1))
     cells = [with_answers("a", first), with_answers("b", second)]
     change = difference(*cells, "t.acc")
-    tied = change.low is None or change.low <= 0 <= change.high
+    tied = change.low <= 0 <= change.high
     assert [place for _, place in ranks.rank(cells, task_measure(cells, "t", "acc"))] == [1, 1 if tied else 2]
 
 
@@ -143,7 +161,9 @@ def test_a_rank_holds_no_clear_difference_and_ends_only_at_one(figures):
     tiers = [(place, [kl for kl, _ in tier]) for place, tier in itertools.groupby(ranked, lambda pair: pair[1])]
 
     def apart(better, worse):
-        return None not in (better.high, worse.low) and better.high < worse.low
+        return (better.value if better.high is None else better.high) < (
+            worse.value if worse.low is None else worse.low
+        )
 
     assert [kl.value for kl, _ in ranked] == sorted(value for value, _ in figures)
     assert tiers[0][0] == 1
