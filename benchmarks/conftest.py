@@ -14,23 +14,30 @@ ROWS = pytest.StashKey[list]()
 
 @pytest.fixture
 def against_peer(benchmark, request):
-    """`against_peer(ours, peer, peer_name, rounds=9, **notes)` times two functions and returns how many times faster
-    ours is. The ratio and the notes go into the closing table and into `--benchmark-json`.
+    """`against_peer(ours, peer, peer_name, rounds=9, others={}, **notes)` times two functions and returns how many
+    times faster ours is. `others` are more peers by name. The ratios and the notes go into the closing table and into
+    `--benchmark-json`. A note that is a function is given our time in seconds.
     """
 
-    def compare(ours, peer, peer_name, rounds=9, **notes):
-        peer_seconds = []
+    def compare(ours, peer, peer_name, rounds=9, others=None, **notes):
+        peers = {peer_name: peer, **(others or {})}
+        seconds = {name: [] for name in peers}
 
-        def time_peer():
-            start = time.perf_counter()
-            peer()
-            peer_seconds.append(time.perf_counter() - start)
+        def time_peers():
+            for name, function in peers.items():
+                start = time.perf_counter()
+                function()
+                seconds[name].append(time.perf_counter() - start)
 
-        # The two take turns, so that a change in the machine's load falls on both.
-        benchmark.pedantic(ours, setup=time_peer, rounds=rounds, warmup_rounds=1)
+        # They take turns, so that a change in the machine's load falls on all.
+        benchmark.pedantic(ours, setup=time_peers, rounds=rounds, warmup_rounds=1)
         if benchmark.disabled:
             return None
-        ratio = statistics.median(peer_seconds[-rounds:]) / benchmark.stats["median"]
+        own = benchmark.stats["median"]
+        ratios = {name: statistics.median(times[-rounds:]) / own for name, times in seconds.items()}
+        ratio = ratios.pop(peer_name)
+        notes = {f"x {name}": value for name, value in ratios.items()} | notes
+        notes = {key: note(own) if callable(note) else note for key, note in notes.items()}
         benchmark.extra_info.update(peer=peer_name, ratio=ratio, **notes)
         request.config.stash.setdefault(ROWS, []).append((request.node, peer_name, ratio, notes))
         return ratio

@@ -1,4 +1,4 @@
-"""Every layout's matmul beside torch's float32, on two threads. Speed is reported; only the error is asserted."""
+"""Every layout's matmul beside torch's float32 and ggml, on two threads. Only errors are asserted."""
 
 import functools
 
@@ -6,19 +6,19 @@ import numpy as np
 import pytest
 import torch
 
-from packed_planes import bound, expected_weights, random_planes, worst_row_error
-from qbench_kernels.layouts import KINDS, layout
+import ggml_peer
+from packed_planes import expected_weights, random_planes, worst_row_error
+from qbench_kernels.layouts import GGML_BLOCKS, KINDS, layout
+from qbench_kernels.matmul import BoundWeight
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
 # One weight timed in a loop measures the cache, so each side cycles through copies that together exceed it.
 ROTATED_BYTES = 256 << 20
-# The kernels' speed does not depend on the values, so a weight repeats this many random rows.
+# The kernels' speed does not depend on the weights' values, so a weight repeats this many random rows.
 DISTINCT_ROWS = 192
-
-
-def repeated(array, rows):
-    return np.resize(array, (rows, array.shape[1]))
+GGML_KINDS = [kind for kind in KINDS if kind in GGML_BLOCKS or kind in ("mxfp4", "f16")]
+SMOLLM2_SHAPES = ["192x576", "576x576", "1536x576", "576x1536", "49152x576"]
 
 
 def in_turn(functions, calls, x):
@@ -36,40 +36,111 @@ def in_turn(functions, calls, x):
 
 @functools.lru_cache(maxsize=1)
 def float_layers(rows, cols):
-    weights = [torch.randn(rows, cols) for _ in range(-(-ROTATED_BYTES // (4 * rows * cols)))]
-    return [functools.partial(torch.nn.functional.linear, weight=weight) for weight in weights]
+    weight = torch.randn(rows, cols)
+    copies = -(-ROTATED_BYTES // weight.nbytes)
+    return [functools.partial(torch.nn.functional.linear, weight=weight.clone()) for _ in range(copies)]
 
 
-def measure(against_peer, kind, rows, cols, tokens, calls):
-    spec = layout(kind)
-    planes = random_planes(spec, DISTINCT_ROWS, cols)
-    copies = -(-ROTATED_BYTES // (rows * sum(spec.plane_bytes(cols).values())))
-    layers = [bound(spec, {n: repeated(p, rows) for n, p in planes.items()}, cols).linear for _ in range(copies)]
+class Case:
+    """Copies of one packed weight, and activations with outlier channels."""
 
-    x = torch.randn(tokens, cols, generator=torch.Generator().manual_seed(0))
-    x[:, 7::500] *= 1000
-    exact = x.double() @ torch.from_numpy(expected_weights(spec, planes)).double().T
-    error = worst_row_error(layers[0](x), exact[:, torch.arange(rows) % DISTINCT_ROWS])
+    def __init__(self, kind, rows, cols, tokens=1, dtype=torch.float32):
+        self.kind, self.rows, self.cols, spec = kind, rows, cols, layout(kind)
+        distinct = random_planes(spec, DISTINCT_ROWS, cols)
+        self.planes = {name: np.resize(plane, (rows, plane.shape[1])) for name, plane in distinct.items()}
+        self.nbytes = sum(plane.nbytes for plane in self.planes.values())
+        self.copies = -(-ROTATED_BYTES // self.nbytes)
+        # numpy asks for huge pages and the peers do not, so torch allocates the copies.
+        self.weights = [
+            BoundWeight(spec, {name: torch.tensor(plane) for name, plane in self.planes.items()}, cols)
+            for _ in range(self.copies)
+        ]
 
-    # A weight's first call binds it to the core.
-    in_turn(layers, len(layers), x[:0])()
-    ours, peer = in_turn(layers, calls, x), in_turn(float_layers(rows, cols), calls, x)
-    against_peer(ours, peer, "torch float32", error=error)
-    assert error < 1e-4
+        x = torch.randn(tokens, cols, generator=torch.Generator().manual_seed(0))
+        x[:, 7::500] *= 1000
+        self.x = x.to(dtype)
+        exact = self.x.double() @ torch.from_numpy(expected_weights(spec, distinct)).double().T
+        self.exact = exact[:, torch.arange(rows) % DISTINCT_ROWS]
+        self.error = worst_row_error(self.weights[0].linear(self.x), self.exact)
+        assert self.error < max(1e-4, torch.finfo(dtype).eps)
+        # A weight's first call binds it to the core.
+        self.ours(self.copies, self.x[:0])()
+
+    def ours(self, calls, x=None, first=0):
+        layers = [weight.linear for weight in self.weights]
+        return in_turn(layers[first:] + layers[:first], calls, self.x if x is None else x)
+
+    def beside_float32(self, against_peer, calls, **more):
+        peer = in_turn(float_layers(self.rows, self.cols), calls, self.x.float())
+        against_peer(self.ours(calls), peer, "torch float32", error=self.error, **more)
+
+    def beside_ggml(self, against_peer):
+        if ggml_peer.library() is None:
+            pytest.skip(ggml_peer.MISSING)
+        peer = ggml_peer.Products(self.kind, self.ggml_blocks(), self.copies, self.x.numpy(), threads=2)
+        # ggml rounds activations to eight bits, so this only shows that it was given the same product.
+        peer_error = worst_row_error(torch.from_numpy(peer.result()), self.exact)
+        assert peer_error < 0.05
+        notes = {"GB/s": self.bandwidth(self.copies), "error": self.error, "ggml's": peer_error, "buffer": peer.buffer}
+        against_peer(self.ours(self.copies), peer, "ggml", rounds=15, **notes)
+
+    def bandwidth(self, calls):
+        return lambda seconds: calls * self.nbytes / seconds / 1e9
+
+    def ggml_blocks(self):
+        if self.kind != "mxfp4":
+            return self.planes["data"]
+        # ggml's block is its exponent, and then weights i and i + 16 in byte i.
+        data = self.planes["data"].reshape(self.rows, -1, 16)
+        codes = np.stack([data & 15, data >> 4], axis=-1).reshape(self.rows, -1, 32)
+        blocks = [self.planes["scales"][..., None], codes[..., :16] | codes[..., 16:] << 4]
+        return np.concatenate(blocks, axis=-1).reshape(self.rows, -1)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_8192_by_8192_at_batch_1(against_peer, kind):
-    measure(against_peer, kind, 8192, 8192, tokens=1, calls=4)
+    case = Case(kind, 8192, 8192)
+    # Bytes of its own, so that neither side finds the other's in the cache.
+    plain = [torch.ones(case.nbytes // 4) for _ in range(case.copies)]
+    read = in_turn([lambda _, floats=floats: floats.sum() for floats in plain], 4, None)
+    case.beside_float32(against_peer, calls=4, others={"plain read": read}, **{"GB/s": case.bandwidth(4)})
 
 
-@pytest.mark.parametrize("tokens", [2, 4, 8, 13, 16, 25, 32, 64, 128, 512])
+@pytest.mark.parametrize("kind", GGML_KINDS)
+def test_8192_by_8192_beside_ggml(against_peer, kind):
+    Case(kind, 8192, 8192).beside_ggml(against_peer)
+
+
+@pytest.mark.parametrize("kind", ["int8", "q8_0", "q4_0", "q5_0"])
+@pytest.mark.parametrize("shape", SMOLLM2_SHAPES)
+def test_small_layers(against_peer, shape, kind):
+    case = Case(kind, *map(int, shape.split("x")))
+    calls = min(case.copies, 100)
+    case.beside_float32(against_peer, calls, **{"GB/s": case.bandwidth(calls)})
+
+
+@pytest.mark.parametrize("kind", ["q8_0", "q4_0", "q5_0"])
+@pytest.mark.parametrize("shape", SMOLLM2_SHAPES)
+def test_small_layers_beside_ggml(against_peer, shape, kind):
+    """Ours pays for a Python call on each layer, where ggml runs them all from one."""
+    Case(kind, *map(int, shape.split("x"))).beside_ggml(against_peer)
+
+
+@pytest.mark.parametrize("tokens", [2, 3, 4, 8, 13, 16, 25, 32, 64, 128, 512])
 @pytest.mark.parametrize("kind", ["int8", "mxfp4", "q4_k"])
 def test_4096_by_4096_by_batch(against_peer, kind, tokens):
-    measure(against_peer, kind, 4096, 4096, tokens, calls=1)
+    Case(kind, 4096, 4096, tokens).beside_float32(against_peer, calls=1)
 
 
-@pytest.mark.parametrize("tokens", [1, 128, 512, 2048])
-@pytest.mark.parametrize("kind", ["int8", "fp8", "mxfp4", "q5_0"])
+@pytest.mark.parametrize("tokens", [1, 8, 128])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_4096_by_4096_by_activation_type(against_peer, dtype, tokens):
+    case = Case("q4_0", 4096, 4096, tokens, getattr(torch, dtype))
+    widened = case.ours(2, case.x.float(), first=case.copies // 2)
+    case.beside_float32(against_peer, calls=2, others={"ours on float32": widened})
+
+
+@pytest.mark.parametrize("tokens", [8, 128, 512, 2048])
+@pytest.mark.parametrize("kind", ["int8", "fp8", "q5_0"])
 def test_576_by_576_by_batch(against_peer, kind, tokens):
-    measure(against_peer, kind, 576, 576, tokens, calls=max(4, 200 // tokens))
+    Case(kind, 576, 576, tokens).beside_float32(against_peer, calls=max(4, 200 // tokens))

@@ -128,8 +128,9 @@ def before_a_guard_page(array):
 
 @pytest.mark.parametrize("backend", core.ISAS, indirect=True)
 @pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
-def test_no_kernel_steps_past_a_buffer(backend, spec):
-    rows, cols = 7, 3 * spec.block
+@pytest.mark.parametrize("blocks", [3, 8, 11])
+def test_no_kernel_steps_past_a_buffer(backend, spec, blocks):
+    rows, cols = 7, blocks * spec.block
     planes = random_planes(spec, rows, cols)
     expected = expected_weights(spec, planes)
     handle = bind(spec, {name: before_a_guard_page(plane) for name, plane in planes.items()}, cols)

@@ -112,6 +112,12 @@ def test_any_number_of_threads(tokens, set_threads):
         assert_product(weight, exact, x)
 
 
+def test_a_weight_with_more_shares_than_threads(set_threads):
+    weight, exact = make(layout("q8_0"), 1301, 4096)
+    set_threads(2)
+    assert_product(weight, exact, randn(1, 4096), randn(1301))
+
+
 @both_kernels
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
 def test_other_dtypes_are_rounded_once_at_the_end(tokens, dtype):

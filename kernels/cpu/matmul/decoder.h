@@ -4,6 +4,7 @@
 // built from it, so they multiply by the very weights that `decode` returns. It has:
 //
 //   kStep            the weights in a step
+//   kBytes           the data plane's bytes in a step, at least
 //   open(row, i)     prepares step i
 //   get(v)           the step's vector v
 //
@@ -36,22 +37,30 @@ struct Decoder {
   static QBENCH_INLINE vfloat to_lane_order(vfloat v) { return v; }
   static QBENCH_INLINE vfloat from_lane_order(vfloat v) { return v; }
 
-  // Applies the scale that `get` left out: to weights, or once to a whole dot product.
+  // The scale that `get` left out, and how to apply it: to weights, or once to a whole dot product.
+  static QBENCH_INLINE float row_scale(const Row&) { return 1; }
   template <class T>
-  static QBENCH_INLINE T scale_row(const Row&, T value) {
+  static QBENCH_INLINE T scale_row(T value, T) {
     return value;
   }
 };
 
-// Hardware prefetchers stop at each page, and the kernels are too busy to run far ahead of a miss.
-template <int kBytes>
-QBENCH_INLINE const uint8_t* prefetched(const uint8_t* step) {
-  constexpr uintptr_t kAhead = 1024;
+// As __builtin_prefetch numbers them.
+enum class Cache { l2 = 2, l1 = 3 };
+
+// The address is a number because it may lie past the weight's end.
+template <int kBytes, Cache kCache>
+QBENCH_INLINE void prefetch(uintptr_t address) {
   QBENCH_UNROLL
   for (int at = 0; at < kBytes; at += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(step) + kAhead + at));
+    __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, int(kCache));
   }
-  return step;
+}
+
+// Hardware prefetchers stop at each page, and the kernels are too busy to run far ahead of a miss.
+template <int kBytes, Cache kCache = Cache::l1>
+QBENCH_INLINE void prefetch_step(const Row& row, int64_t i, int lead = 1024) {
+  prefetch<kBytes, kCache>(uintptr_t(row.data + kBytes * i) + lead);
 }
 
 // Four-bit codes, one in each lane. AVX-512 looks them up in a one-register table, which ignores the higher bits.

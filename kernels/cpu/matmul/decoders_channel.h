@@ -7,13 +7,13 @@ namespace qbench::QBENCH_ISA {
 
 template <int kWeightBytes>
 struct AnyWidth : Decoder {
-  static constexpr int kStep = 64 / kWeightBytes;
+  static constexpr int kStep = 64 / kWeightBytes, kBytes = 64;
   static constexpr bool kRagged = true;
   using Padding = uint8_t[64];
 
   const uint8_t* bytes;
 
-  QBENCH_INLINE void open(const Row& row, int64_t i) { bytes = prefetched<64>(row.data + 64 * i); }
+  QBENCH_INLINE void open(const Row& row, int64_t i) { bytes = row.data + 64 * i; }
 
   QBENCH_INLINE void open_part(const Row& row, int64_t i, int count, Padding& padding) {
     __builtin_memset(padding, 0, sizeof padding);
@@ -29,9 +29,10 @@ struct F16 : AnyWidth<2> {
 struct Int8 : AnyWidth<1> {
   QBENCH_INLINE vfloat get(int v) const { return to_float(widen_signed(bytes + kLanes * v)); }
 
+  static QBENCH_INLINE float row_scale(const Row& row) { return load<float>(row.scales); }
   template <class T>
-  static QBENCH_INLINE T scale_row(const Row& row, T value) {
-    return value * load<float>(row.scales);
+  static QBENCH_INLINE T scale_row(T value, T scale) {
+    return value * scale;
   }
 };
 
@@ -58,9 +59,10 @@ struct Fp8 : AnyWidth<1> {
     return widen_halves(reinterpret_cast<const uint8_t*>(&halves) + 2 * kLanes * (v & 1));
   }
 
+  static QBENCH_INLINE float row_scale(const Row& row) { return load<float>(row.scales); }
   template <class T>
-  static QBENCH_INLINE T scale_row(const Row& row, T value) {
-    return value * 256.0f * load<float>(row.scales);
+  static QBENCH_INLINE T scale_row(T value, T scale) {
+    return value * 256.0f * scale;
   }
 };
 

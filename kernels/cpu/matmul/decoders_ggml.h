@@ -7,10 +7,10 @@ namespace qbench::QBENCH_ISA {
 
 // scale 2, codes 32
 struct Q8_0 : Decoder {
-  static constexpr int kStep = 32;
+  static constexpr int kStep = 32, kBytes = 34;
   const uint8_t* block;
 
-  QBENCH_INLINE void open(const Row& row, int64_t i) { block = prefetched<34>(row.data + 34 * i); }
+  QBENCH_INLINE void open(const Row& row, int64_t i) { block = row.data + kBytes * i; }
   QBENCH_INLINE vfloat get(int v) const { return to_float(widen_signed(block + 2 + kLanes * v)) * splat_half(block); }
 };
 
@@ -20,7 +20,7 @@ struct Q4 : Decoder {
   static constexpr int kStep = 32, kBytes = kOffset ? 20 : 18;
   const uint8_t* block;
 
-  QBENCH_INLINE void open(const Row& row, int64_t i) { block = prefetched<kBytes>(row.data + kBytes * i); }
+  QBENCH_INLINE void open(const Row& row, int64_t i) { block = row.data + kBytes * i; }
 
   QBENCH_INLINE vfloat get(int v) const {
     const Nibbles codes = Nibbles::split(block + kBytes - 16, 16, kLanes * v);
@@ -47,7 +47,7 @@ struct Q5 : Decoder {
   static constexpr int kStep = 32, kBytes = kOffset ? 24 : 22, kBias = kOffset ? 0 : 16;
   const uint8_t* block;
 
-  QBENCH_INLINE void open(const Row& row, int64_t i) { block = prefetched<kBytes>(row.data + kBytes * i); }
+  QBENCH_INLINE void open(const Row& row, int64_t i) { block = row.data + kBytes * i; }
 
   QBENCH_INLINE vfloat scaled(vfloat codes) const {
     const vfloat values = codes * splat_half(block);
@@ -109,12 +109,12 @@ struct SignedCodes : Decoder {
 
 // scales and minimums 16, two-bit codes 64, scale 2, minimums' scale 2
 struct Q2_K : Decoder {
-  static constexpr int kStep = 256;
+  static constexpr int kStep = 256, kBytes = 84;
   alignas(64) float scales[16], mins[16];
   const uint8_t* block;
 
   QBENCH_INLINE void open(const Row& row, int64_t i) {
-    block = prefetched<84>(row.data + 84 * i);
+    block = row.data + kBytes * i;
     QBENCH_UNROLL
     for (int at = 0; at < 16; at += kLanes) {
       const vint both = widen_unsigned(block + at);
@@ -141,8 +141,10 @@ struct Q2_K : Decoder {
 
 // third bits 32, two-bit codes 64, scales' low nibbles 8, scales' high bits 4, scale 2
 struct Q3_K : SignedCodes {
+  static constexpr int kBytes = 110;
+
   QBENCH_INLINE void open(const Row& row, int64_t i) {
-    const uint8_t* block = prefetched<110>(row.data + 110 * i);
+    const uint8_t* block = row.data + kBytes * i;
     const uint64_t low = load<uint64_t>(block + 96), word = load<uint32_t>(block + 104), high = word | word >> 2 << 32;
     QBENCH_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -180,10 +182,11 @@ struct SixBitScales : Decoder {
 
 // scales 16, nibbles 128
 struct Q4_K : SixBitScales {
+  static constexpr int kBytes = 144;
   const uint8_t* block;
 
   QBENCH_INLINE void open(const Row& row, int64_t i) {
-    block = prefetched<144>(row.data + 144 * i);
+    block = row.data + kBytes * i;
     open_scales(block);
   }
 
@@ -195,10 +198,11 @@ struct Q4_K : SixBitScales {
 
 // scales 16, fifth bits 32, nibbles 128
 struct Q5_K : SixBitScales {
+  static constexpr int kBytes = 176;
   alignas(64) uint8_t codes[256];
 
   QBENCH_INLINE void open(const Row& row, int64_t i) {
-    const uint8_t* block = prefetched<176>(row.data + 176 * i);
+    const uint8_t* block = row.data + kBytes * i;
     open_scales(block);
     QBENCH_UNROLL
     for (int at = 0; at < 256; at += kJoinBytes) {
@@ -216,8 +220,10 @@ struct Q5_K : SixBitScales {
 
 // nibbles 128, two high bits 64, signed scales 16, scale 2
 struct Q6_K : SignedCodes {
+  static constexpr int kBytes = 210;
+
   QBENCH_INLINE void open(const Row& row, int64_t i) {
-    const uint8_t* block = prefetched<210>(row.data + 210 * i);
+    const uint8_t* block = row.data + kBytes * i;
     QBENCH_UNROLL
     for (int at = 0; at < 16; at += kLanes) {
       store(scales + at, to_float(widen_signed(block + 192 + at)) * splat_half(block + 208));

@@ -73,14 +73,14 @@ struct MxGroup {
 // For groups that are a multiple of the step. With kOneStep they equal it, which saves a division.
 template <class Group, int kWeights, bool kOneStep>
 struct Grouped : Decoder {
-  static constexpr int kStep = kWeights;
+  static constexpr int kStep = kWeights, kBytes = kStep / 2 + kOneStep * Group::kGapBytes;
   const uint8_t* bytes;
   Group group;
 
   QBENCH_INLINE void open(Row row, int64_t i) {
     if (kOneStep) row.block = kStep;
     const uint64_t g = kOneStep ? i : uint64_t(i) / uint64_t(row.block / kStep);
-    bytes = prefetched<kStep / 2>(row.data + i * (kStep / 2) + g * Group::kGapBytes);
+    bytes = row.data + i * (kStep / 2) + g * Group::kGapBytes;
     group.open(row, g);
   }
 
@@ -106,7 +106,7 @@ struct Grouped : Decoder {
 // For any other even group, a byte at a time.
 template <class Group>
 struct OddlyGrouped : Decoder {
-  static constexpr int kStep = 64;
+  static constexpr int kStep = 64, kBytes = 32;
   static constexpr bool kRagged = true;
   struct Padding {};
   float values[kStep];

@@ -11,6 +11,9 @@
 
 namespace qbench::QBENCH_ISA {
 
+// The most tokens that `multiply_fused` takes.
+constexpr int64_t kMostFused = 16;
+
 // Both return false if there was no memory for their scratch space.
 bool multiply_fused(const Weight& weight, const Product& product);
 bool multiply_tiled(const Weight& weight, const Product& product);

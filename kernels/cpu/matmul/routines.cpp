@@ -4,6 +4,7 @@
 #include "matmul/decoders_channel.h"
 #include "matmul/decoders_ggml.h"
 #include "matmul/decoders_grouped.h"
+#include "matmul/sweep.h"
 
 namespace qbench::QBENCH_ISA {
 namespace {
@@ -11,13 +12,15 @@ namespace {
 template <class D>
 void decode_span(const Weight& weight, int64_t index, int64_t start, int64_t count, float* __restrict out) {
   const Row row(weight, index);
+  const vfloat scale = splat(D::row_scale(row));
   D decoder;
   int64_t i = start / D::kStep;
   for (; count >= D::kStep; ++i, count -= D::kStep, out += D::kStep) {
+    prefetch_step<D::kBytes>(row, i);
     decoder.open(row, i);
     QBENCH_UNROLL
     for (int v = 0; v < D::kStep / kLanes; ++v) {
-      store(out + kLanes * v, D::scale_row(row, D::from_lane_order(decoder.get(v))));
+      store(out + kLanes * v, D::scale_row(D::from_lane_order(decoder.get(v)), scale));
     }
   }
   if constexpr (D::kRagged) {
@@ -25,7 +28,7 @@ void decode_span(const Weight& weight, int64_t index, int64_t start, int64_t cou
     typename D::Padding padding;
     decoder.open_part(row, i, count, padding);
     for (int v = 0; kLanes * v < count; ++v) {
-      store_some(out + kLanes * v, D::scale_row(row, decoder.get(v)), count - kLanes * v);
+      store_some(out + kLanes * v, D::scale_row(decoder.get(v), scale), count - kLanes * v);
     }
   }
 }
@@ -61,32 +64,35 @@ QBENCH_INLINE void accumulate(const D (&decoders)[kRows], const vfloat* x, vfloa
   }
 }
 
-template <class D, int kTokens>
-void dot(const Weight& weight, const int64_t* indices, const vfloat* x, float4* out) {
+template <class D, int kTokens, class RowAt>
+QBENCH_INLINE void dot_rows(RowAt row, int64_t cols, const vfloat* x, float4* out) {
   // As many rows as leave registers free for decoding.
   constexpr int kRows = kLanes == 16 || kTokens == 1 ? 4 : 2;
   constexpr int kStepVectors = D::kStep / kLanes * kTokens;
   // Sums start again from zero after this many steps, which keeps rounding error from growing with the width.
   constexpr int kSumSteps = 512 * kLanes / D::kStep;
-  const int64_t steps = weight.cols / D::kStep;
+  const int64_t steps = cols / D::kStep;
   float4 folded[kTokens][kDotRows] = {};
 
   for (int first = 0; first < kDotRows; first += kRows) {
     Row rows[kRows];
     D decoders[kRows];
     QBENCH_UNROLL
-    for (int r = 0; r < kRows; ++r) rows[r] = Row(weight, indices[first + r]);
+    for (int r = 0; r < kRows; ++r) rows[r] = row(first + r);
 
     int64_t i = 0;
     do {
       vfloat sums[kTokens][kRows] = {};
       for (const int64_t end = min(i + kSumSteps, steps); i < end; ++i) {
         QBENCH_UNROLL
-        for (int r = 0; r < kRows; ++r) decoders[r].open(rows[r], i);
+        for (int r = 0; r < kRows; ++r) {
+          prefetch_step<D::kBytes>(rows[r], i);
+          decoders[r].open(rows[r], i);
+        }
         accumulate(decoders, x + i * kStepVectors, sums);
       }
       if constexpr (D::kRagged) {
-        if (const int rest = weight.cols % D::kStep; rest && i == steps) {
+        if (const int rest = cols % D::kStep; rest && i == steps) {
           typename D::Padding padding[kRows];
           QBENCH_UNROLL
           for (int r = 0; r < kRows; ++r) decoders[r].open_part(rows[r], i, rest, padding[r]);
@@ -101,12 +107,20 @@ void dot(const Weight& weight, const int64_t* indices, const vfloat* x, float4* 
     } while (i < steps);
   }
 
+  float4 scales;
+  QBENCH_UNROLL
+  for (int r = 0; r < kDotRows; ++r) scales[r] = D::row_scale(row(r));
+  QBENCH_UNROLL
   for (int t = 0; t < kTokens; ++t) {
-    float4 total = sum_lanes(folded[t][0], folded[t][1], folded[t][2], folded[t][3]);
-    QBENCH_UNROLL
-    for (int r = 0; r < kDotRows; ++r) total[r] = D::scale_row(Row(weight, indices[r]), float(total[r]));
-    out[t] = total;
+    out[t] = D::scale_row(sum_lanes(folded[t][0], folded[t][1], folded[t][2], folded[t][3]), scales);
   }
+}
+
+template <class D, int kTokens>
+void dot(const Weight& weight, const Band& band, const vfloat* x) {
+  sweep<kTokens>(weight, band, [x, cols = weight.cols](auto row, float4* out) {
+    dot_rows<D, kTokens>(row, cols, x, out);
+  });
 }
 
 template <class D>
