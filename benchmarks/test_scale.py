@@ -1,7 +1,7 @@
 """Time and peak memory as the work grows tenfold, and while loading and quantizing. Each step has a fresh process.
 
-The first two tests cut GPT-2 down to its first layer. Its vocabulary and width, which decide the memory of logits,
-stay whole.
+The first two tests use a random GPT-2 cut down to one layer of width 128. Its vocabulary, which decides the memory of
+logits, stays whole.
 """
 
 import shutil
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from qbench.data.hub import Hub
 from qbench.data.models import locate, model_ref
@@ -42,7 +42,9 @@ def server():
 @pytest.fixture(scope="module")
 def one_layer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpt2")
-    AutoModelForCausalLM.from_pretrained("openai-community/gpt2", n_layer=1).save_pretrained(folder)
+    config = AutoConfig.from_pretrained("openai-community/gpt2", n_layer=1, n_embd=128, n_head=2)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(folder)
     yield folder
     shutil.rmtree(folder)

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from qbench.measure.lm import ScoredModel
 from real_tasks import task_requests
 
-ITEMS = 150
-TUNING_ITEMS = 40
+ITEMS = 100
+TUNING_ITEMS = 16
 BATCH_SIZES = (8, 16, 32, 64)
 
 

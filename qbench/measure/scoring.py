@@ -116,13 +116,12 @@ def _tally(
 
 
 def _look_up(logits: torch.Tensor, rows: Nodes, targets: Nodes) -> tuple[Any, Any]:
-    """The log-probability of each target in its row of the logits, and whether it is the likeliest."""
-    peaks, likeliest, log_sums = [], [], []
-    for part in logits.split(max(1, _SOFTMAX_ELEMENTS // logits.shape[1])):
-        peak, token = part.max(dim=1)
-        peaks.append(peak.float())
-        likeliest.append(token)
-        log_sums.append((part.float() - peak[:, None]).exp_().sum(dim=1).log())
-    row, target = (torch.tensor(array, device=logits.device) for array in (rows, targets))
-    chosen = logits[row, target].float() - torch.cat(peaks)[row] - torch.cat(log_sums)[row]
-    return chosen.cpu().numpy(), (torch.cat(likeliest)[row] == target).cpu().numpy()
+    """The log-probability of each target in its row of the logits, and whether it is the likeliest. `rows` rise."""
+    step, chosen, greedy = max(1, _SOFTMAX_ELEMENTS // logits.shape[1]), [], []
+    for start in range(0, len(logits), step):
+        span = slice(*np.searchsorted(rows, [start, start + step]))
+        row, target = (torch.tensor(array, device=logits.device) for array in (rows[span] - start, targets[span]))
+        part = logits[start : start + step]
+        chosen.append(part.float().log_softmax(dim=1)[row, target])
+        greedy.append(part.argmax(dim=1)[row] == target)
+    return torch.cat(chosen).cpu().numpy(), torch.cat(greedy).cpu().numpy()
