@@ -205,7 +205,8 @@ class Run:
         here = LocalExecutor(self._server, self._cache, self._device, code, self._listener.notice)
         if self.options.executor == "local":
             return here
-        packer = Packer(self._cache, self.suite.task_index and self.suite.task_index.include, self.folder.path)
+        index = self.suite.task_index
+        packer = Packer(self._cache, index.include if index else None, self.folder.path)
         return RayExecutor(here, self._cache, self._device, code, packer, self._listener.notice)
 
     def _help(self) -> Worker:

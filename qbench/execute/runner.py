@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from qbench.data.models import ModelSource, check_unchanged
 from qbench.execute import timing
@@ -106,7 +106,6 @@ class Runner:
             raise type(error)(f"{_BASELINE_FAILED}: {error}") from None
 
     def _measure(self, job: Job, worker: Worker, step: str, progress: Progress) -> Measurement:
-        measurement: Measurement
         if step == SPEED:
             return self._time(job, worker, progress)
         if step == FIDELITY and job.scheme is None:
@@ -118,7 +117,7 @@ class Runner:
         else:
             request, fingerprint = job.tasks[step]
             measurement = worker.call("task", request, job.access, fingerprint, progress=progress)
-        return measurement
+        return cast(Measurement, measurement)
 
     def _time(self, job: Job, worker: Worker, progress: Progress) -> Measurement:
         time_cell = partial(worker.call, "time_round")

@@ -76,8 +76,10 @@ def _speed(row: Row) -> Conditions:
     if None in shape:
         suite = _unrecorded(row, "speed")
         return Conditions((machine, suite.key, to_json(shape)), _joined(hardware, suite.words))
-    key = to_json([shape, stated if protocol else shape])
-    return Conditions((machine, key), "{}, batch {}, prompt {}, generate {}".format(hardware, *shape))
+    loop = timed[0].loop if timed else protocol.get("loop")
+    key = to_json([shape, stated if protocol else shape, loop])
+    words = "{}, batch {}, prompt {}, generate {}".format(hardware, *shape)
+    return Conditions((machine, key), words + (f", {loop} loop" if loop else ""))
 
 
 def _unrecorded(row: Row, section: str) -> Conditions:

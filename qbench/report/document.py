@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from qbench.report import notes
 from qbench.report.fronts import Front, find_fronts
+from qbench.report.notes import Note
 from qbench.report.summary import Finding, summarize
 from qbench.store.results import BASELINE, Cell, Results
 
@@ -48,8 +49,8 @@ class Report:
     outcome: str
     cautions: list[str]
     models: list[ModelReport]
-    notes: list[notes.Note]
-    gates: list[notes.Note]
+    notes: list[Note]
+    gates: list[Note]
     environment: list[tuple[str, str]]
 
 

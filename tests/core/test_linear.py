@@ -194,7 +194,7 @@ def test_a_trace_is_refused_rather_than_frozen():
         torch.jit.trace(lambda x: weight.linear(x), randn(3, 32))
 
 
-def test_torch_compile_steps_around_the_kernels():
+def test_torch_compile_gives_the_eager_result():
     weight, _ = make(layout("q4_0"), 4, 32)
 
     def model(ids):

@@ -171,3 +171,10 @@ def test_a_rank_holds_no_clear_difference_and_ends_only_at_one(figures):
     for (place, tier), (next_place, next_tier) in itertools.pairwise(tiers):
         assert next_place == place + len(tier)
         assert any(apart(kl, next_tier[0]) for kl in tier)
+
+
+def test_compiled_and_eager_speeds_are_ranked_apart(tmp_path):
+    cells = sample_cells([Recipe("eager", speedup=2), Recipe("compiled", speedup=2)])
+    cells[2].samples.speed[0].loop = "compiled"
+    rows = {row["scheme"]: row["ranks"]["decode_tps"] for row in build(tmp_path, results_of(cells))["rows"]}
+    assert rows["baseline"]["group"] == rows["eager"]["group"] != rows["compiled"]["group"]

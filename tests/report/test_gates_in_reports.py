@@ -2,11 +2,11 @@ from qbench.gates.judge import judge_cell
 from qbench.report.document import build_report
 from qbench.report.markdown import render_markdown
 from qbench.suite.schema import Gate
-from sample_results import Recipe, results_of, sample_cells
+from sample_results import RECIPES, Recipe, results_of, sample_cells
 
 
 def test_a_gates_verdict_marks_a_scheme_but_does_not_move_the_front():
-    cells = sample_cells()
+    cells = sample_cells(RECIPES)
     judged = [judge_cell(cell, cells[0], [Gate(metric="bits_per_weight", max=1)], None, None) for cell in cells]
     before, after = (build_report(results_of(group)) for group in (cells, judged))
     members = [[[cell.id for cell in front.members] for front in one.models[0].fronts] for one in (before, after)]
