@@ -118,8 +118,8 @@ bool arrange(const float* x, int64_t cols, vfloat* out) {
   return survives_rounding(x, steps * kSpan, __builtin_sqrtf(sum_of(squares) / (16 * steps)));
 }
 
-// As many rows as leave registers free.
-constexpr int kRowsAtOnce = kLanes == 16 ? 4 : 1;
+// Enough rows to hide the latency of VNNI, and few enough to leave registers free.
+constexpr int kRowsAtOnce = kLanes == 16 ? 2 : 1;
 
 template <class Codes>
 QBENCH_INLINE void multiply_part(const Row* rows, int64_t i, int part, const Digits& x, vfloat* sums) {
