@@ -1,26 +1,29 @@
 """Schemes: what a user asks for, checked and put in canonical form before any model is loaded."""
 
+import os
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats import format_names, get_format
+from qbench_quantizers.formats.registry import BUILT_IN
 from qbench_quantizers.matching import Pattern, parse_pattern
 from qbench_quantizers.mixes import ALIASES, MIXES
 
 KEEP = "keep"
+IMATRIX = "imatrix"
+LLAMA_CPP = "llama.cpp"
 
-_SCHEME_KEYS = ("weights", "head", "mix", "rules")
+# The first of each is the default, which a scheme holds as None.
+_METHODS = ("rtn", IMATRIX)
+_RUNTIMES = ("torch", LLAMA_CPP)
+_SCHEME_KEYS = ("weights", "head", "mix", "rules", "method", "file", "runtime")
 _RULE_KEYS = ("match", "weights")
-_UNSUPPORTED_KEYS = {
-    "activations": "activations stay float",
-    "method": "weights are rounded to nearest",
-    "runtime": "models run in torch",
-    "file": "weights come from the model's own checkpoint",
-}
+_UNSUPPORTED_KEYS = {"activations": "activations stay float"}
 
 
 @dataclass(frozen=True)
@@ -31,34 +34,55 @@ class Rule:
 
 @dataclass(frozen=True)
 class Scheme:
-    """Maps parameters to formats. Rules come first, then `head`, then `mix` or `weights`."""
+    """Maps parameters to formats. Rules come first, then `head`, then `mix` or `weights`. Or a file has chosen."""
 
     name: str
-    weights: str | None = None  # None with a mix
-    head: str | None = None  # None when the mix chooses
+    weights: str | None = None  # None with a mix or a file
+    head: str | None = None  # None when the mix or the file chooses
     mix: str | None = None
     rules: tuple[Rule, ...] = ()
+    method: str | None = None  # None: round to nearest, with no calibration
+    file: str | None = None  # a GGUF file, as the user wrote it
+    runtime: str | None = None  # None: torch
+    folder: Path = field(default=Path(), compare=False)  # what `file` is relative to
+
+    @property
+    def path(self) -> Path | None:
+        """Where `file` is."""
+        return None if self.file is None else self.folder / os.path.expanduser(self.file)  # noqa: PTH111 - never raises
 
     def to_dict(self) -> dict[str, Any]:
         """The scheme's meaning, which `parse_scheme` reads back. Spellings of one scheme give equal dicts."""
         rules = [{"match": [pattern.text for pattern in rule.match], "weights": rule.weights} for rule in self.rules]
         keys = {"weights": self.weights, "mix": self.mix, "head": self.head, "rules": rules}
+        keys |= {"method": self.method, "file": self.file, "runtime": self.runtime}
         return {key: value for key, value in keys.items() if value}
 
 
 def scheme_names() -> list[str]:
     """Every name that is a scheme by itself: the formats, then llama-quantize's mixes and their aliases."""
     mixes = _mix_names()
-    return [name for name in format_names() if name not in mixes] + mixes
+    names = [name for name in format_names() if name not in mixes] + mixes
+    return [name for name in names if not (MIXES[name].needs_importance if name in MIXES else needs_importance(name))]
 
 
-def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None) -> Scheme:
-    """Reads a scheme's name, or a table with the keys `weights`, `head`, `mix` and `rules`."""
+def needs_importance(format_name: str) -> bool:
+    """Whether a format cannot be encoded without an importance. Plug-ins need not say."""
+    return format_name in BUILT_IN and bool(getattr(get_format(format_name), "needs_importance", False))
+
+
+def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder: Path | None = None) -> Scheme:
+    """Reads a scheme's name, or a table of its keys. A `file` is relative to `folder`, or to the working directory."""
     if isinstance(spec, str):
-        return _parse_name(spec, name)
+        return _checked(_parse_name(spec, name))
     if not isinstance(spec, Mapping):
         raise QbenchError(f'a scheme is a name such as "int8" or a table of keys, not {_describe(spec)}.')
     _check_keys(spec, _SCHEME_KEYS, "")
+    method, runtime = _parse_choice(spec, "method", _METHODS), _parse_choice(spec, "runtime", _RUNTIMES)
+    if "file" in spec:
+        if extra := next((key for key in spec if key not in ("file", "runtime")), None):
+            raise QbenchError(f"{extra}: a file's weights are already quantized. Remove {extra} or file.")
+        return _file_scheme(spec["file"], name, folder, runtime)
     if "mix" in spec and "weights" in spec:
         raise QbenchError("weights: a mix already chooses every weight's format. Remove weights or mix, or use rules.")
     mix = _parse_mix(spec["mix"]) if "mix" in spec else None
@@ -67,11 +91,54 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None) -> Sche
     rules = _parse_rules(spec.get("rules", []))
     if {weights, head, *(rule.weights for rule in rules)} == {KEEP}:
         raise QbenchError('weights: the scheme packs nothing. Name a format, as in weights = "int8", or a mix.')
-    return Scheme(name or "custom", weights, head, mix, rules)
+    return _checked(Scheme(name or "custom", weights, head, mix, rules, method, None, runtime))
+
+
+def _checked(scheme: Scheme) -> Scheme:
+    """Refuses keys that are each right, but do not go together."""
+    formats = {"weights": scheme.weights, "head": scheme.head}
+    formats |= {f"rules[{index}].weights": rule.weights for index, rule in enumerate(scheme.rules)}
+    named = {key: name for key, name in formats.items() if name is not None and name != KEEP}
+    if scheme.method is None:
+        remedy = f'needs an importance matrix. Write the scheme as a table, with method = "{IMATRIX}".'
+        if scheme.mix and MIXES[scheme.mix].needs_importance:
+            raise QbenchError(f'the mix "{scheme.mix}" {remedy}')
+        for key, name in named.items():
+            if needs_importance(name):
+                raise QbenchError(f'{key}: the format "{name}" {remedy}')
+    elif not scheme.mix and not any(get_format(name).uses_importance for name in named.values()):
+        raise QbenchError(
+            f'method: "{scheme.method}" has nothing to steer, as {" and ".join(sorted(set(named.values())))} '
+            'takes no importance. Remove method, or use a format that does, such as "q4_k".'
+        )
+    if scheme.runtime and (key := next((key for key, name in formats.items() if name is not None), None)):
+        raise QbenchError(
+            f'runtime: {scheme.runtime} runs a file or a whole mix, not {key.partition("[")[0]}. Write mix = "q4_k_m", '
+            "say, or make a file with `qbench gguf quantize` and name it."
+        )
+    return scheme
+
+
+def _file_scheme(file: object, name: str | None, folder: Path | None, runtime: str | None) -> Scheme:
+    text = os.fspath(file) if isinstance(file, os.PathLike) else file
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise QbenchError(f'file: expected the path of a GGUF file, such as "model.gguf", not {_describe(file)}.')
+    return Scheme(name or Path(text).name, file=text, runtime=runtime, folder=(folder or Path()).absolute())
+
+
+def _parse_choice(spec: Mapping[str, Any], key: str, choices: tuple[str, ...]) -> str | None:
+    value = spec.get(key, choices[0])
+    listed = " or ".join(f'"{choice}"' for choice in choices)
+    if not isinstance(value, str):
+        raise QbenchError(f"{key}: expected {listed}, not {_describe(value)}.")
+    text = value.strip().lower()
+    if text not in choices:
+        raise QbenchError(f'{key}: unknown {key} "{value}".{did_you_mean(text, choices)} Use {listed}.')
+    return None if text == choices[0] else text
 
 
 def _mix_names() -> list[str]:
-    return sorted([*(name for name, mix in MIXES.items() if not mix.needs_importance), *ALIASES])
+    return sorted([*MIXES, *ALIASES])
 
 
 def _is_format(text: str) -> bool:
@@ -81,7 +148,9 @@ def _is_format(text: str) -> bool:
 def _parse_name(spec: str, name: str | None) -> Scheme:
     text = spec.strip().lower()
     if text in MIXES or text in ALIASES:
-        return Scheme(name or text, mix=_runnable_mix(text))
+        return Scheme(name or text, mix=ALIASES.get(text, text))
+    if text.endswith(".gguf"):
+        raise QbenchError(f'"{spec}" is a file. Write the scheme as a table, with file = "{spec}".')
     if _is_format(text):
         weights = get_format(text).name
         return Scheme(name or weights, weights, KEEP)
@@ -90,22 +159,13 @@ def _parse_name(spec: str, name: str | None) -> Scheme:
     raise QbenchError(f'unknown scheme "{spec}".{did_you_mean(text, scheme_names())} `qbench formats` lists them all.')
 
 
-def _runnable_mix(text: str) -> str:
-    mix = ALIASES.get(text, text)
-    if MIXES[mix].needs_importance:
-        raise QbenchError(
-            f'the mix "{mix}" needs an importance matrix, which schemes cannot supply. Use "{MIXES[mix].base}".'
-        )
-    return mix
-
-
 def _parse_mix(value: object) -> str:
     with _at("mix"):
         if not isinstance(value, str):
             raise QbenchError(f'expected the name of a mix, such as "q4_k_m", not {_describe(value)}.')
         text = value.strip().lower()
         if text in MIXES or text in ALIASES:
-            return _runnable_mix(text)
+            return ALIASES.get(text, text)
         if _is_format(text):
             raise QbenchError(f'"{value}" is a format, not a mix. Write weights = "{value}".')
         raise QbenchError(f'unknown mix "{value}".{did_you_mean(text, _mix_names())} `qbench formats` lists them all.')

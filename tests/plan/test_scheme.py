@@ -20,6 +20,9 @@ from qbench_quantizers.scheme import parse_scheme, scheme_names
         ("q8_0", {"mix": "q8_0"}),
         ({"weights": "Q4_K"}, {"weights": "q4_k", "head": "keep"}),
         ({"mix": "q5_k", "head": "KEEP"}, {"mix": "q5_k_m", "head": "keep"}),
+        ({"mix": "q4_k", "method": "RTN", "runtime": "torch"}, {"mix": "q4_k_m"}),
+        ({"mix": "q2_k_s", "method": "IMatrix"}, {"mix": "q2_k_s", "method": "imatrix"}),
+        ({"file": "A.gguf", "runtime": "Llama.cpp"}, {"file": "A.gguf", "runtime": "llama.cpp"}),
         ({"head": "int8", "rules": []}, {"weights": "keep", "head": "int8"}),
         (
             {"rules": [{"match": "*.Mlp", "weights": "FP8"}]},
@@ -40,6 +43,13 @@ def test_every_listed_name_parses_and_keeps_its_name():
     assert [parse_scheme(name.upper()).name for name in names] == names
 
 
+def test_a_file_is_relative_to_the_folder_that_was_current_when_it_was_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    here, there = parse_scheme({"file": "a.gguf"}), parse_scheme({"file": "a.gguf"}, folder=tmp_path / "suites")
+    monkeypatch.undo()
+    assert (here.path, there.path) == (tmp_path / "a.gguf", tmp_path / "suites" / "a.gguf")
+
+
 def rule(**keys):
     return {"weights": "int8", "rules": [{"match": "*", "weights": "keep"}, keys]}
 
@@ -56,9 +66,16 @@ def rule(**keys):
         ({"weights": "keep", "rules": [{"match": "*", "weights": "keep"}]}, "^weights: the scheme packs nothing"),
         ({"wieghts": "int8"}, r'^wieghts: unknown key. Did you mean "weights"\?'),
         ({"weights": "int8", "activations": "int8"}, "^activations: this key is not supported"),
-        ({"weights": "int8", "method": "gptq"}, "^method: this key is not supported"),
-        ({"mix": "q4_0", "runtime": "llama.cpp"}, "^runtime: this key is not supported"),
-        ({"file": "x.gguf"}, "^file: this key is not supported"),
+        ({"weights": "int8", "method": "gptq"}, '^method: unknown method "gptq". Use "rtn" or "imatrix"'),
+        ({"weights": "int8", "method": "imatrix"}, '^method: "imatrix" has nothing to steer, as int8'),
+        ({"mix": "q2_k_s"}, 'needs an importance matrix.* method = "imatrix"'),
+        ({"mix": "q4_0", "runtime": "llamacpp"}, '^runtime: unknown runtime "llamacpp". Did you mean "llama.cpp"'),
+        ({"mix": "q4_0", "runtime": 1}, "^runtime: expected"),
+        ({"weights": "q4_0", "runtime": "llama.cpp"}, "^runtime: llama.cpp runs a file or a whole mix, not weights"),
+        ({"file": "x.gguf", "head": "int8"}, "^head: a file's weights are already quantized"),
+        ({"file": "x.gguf", "method": "imatrix"}, "^method: a file's weights are already quantized"),
+        ({"file": ""}, "^file: expected the path"),
+        ("x.gguf", 'is a file. .* file = "x.gguf"'),
         ({"weights": "int8", "mix": "q4_k_m"}, "^weights: a mix already chooses"),
         ({"weights": "q4_k_m"}, '^weights: "q4_k_m" is a mix, not a format'),
         ({"weights": "int4:grup=64"}, '^weights: .*Did you mean "group"'),
