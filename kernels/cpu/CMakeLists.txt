@@ -40,9 +40,9 @@ file(GLOB multipliers CONFIGURE_DEPENDS matmul/*.cpp)
 # An encoder must round exactly as its reference does, on every instruction set.
 set_source_files_properties(${encoders} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 set(kernels ${encoders} ${multipliers})
-list(FILTER kernels EXCLUDE REGEX "/bindings\\.cpp$")
+list(FILTER kernels EXCLUDE REGEX "bindings\\.cpp$")
 
-nanobind_add_module(_core NOMINSIZE module.cpp encode/bindings.cpp matmul/bindings.cpp)
+nanobind_add_module(_core NOMINSIZE module.cpp encode/bindings.cpp encode/grid_bindings.cpp matmul/bindings.cpp)
 target_link_libraries(_core PRIVATE common)
 
 # The linker keeps the first copy of an inline function, so the narrowest instruction set goes first.

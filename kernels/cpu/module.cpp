@@ -19,6 +19,7 @@
 namespace nb = nanobind;
 
 void bind_encoders(nb::module_& module);
+void bind_grid_encoders(nb::module_& module);
 void bind_matmul(nb::module_& module);
 
 namespace qbench {
@@ -62,6 +63,13 @@ int max_threads() {
 #endif
 }
 
+// OpenMP keeps this for each calling thread.
+void set_threads([[maybe_unused]] int count) {
+#ifdef _OPENMP
+  omp_set_num_threads(count);
+#endif
+}
+
 }  // namespace
 
 Isa active_isa() { return active.load(std::memory_order_relaxed); }
@@ -74,6 +82,8 @@ NB_MODULE(_core, module) {
   module.def("active_isa", [] { return supported_isas()[static_cast<size_t>(active_isa())]; });
   module.def("set_isa", set_isa, nb::arg("name"));
   module.def("max_threads", max_threads);
+  module.def("set_threads", set_threads, nb::arg("count"));
   bind_matmul(module);
   bind_encoders(module);
+  bind_grid_encoders(module);
 }

@@ -53,6 +53,14 @@ def describe() -> str:
     return isa() or "torch reference (no compiled core)"
 
 
+def set_threads(count: int) -> None:
+    """Limit the core to `count` threads in calls from this Python thread. Each worker of a pool sets its own."""
+    if count < 1:
+        raise QbenchError(f"the core cannot run on {count} threads. Give 1 or more.")
+    if module := compiled():
+        module.set_threads(count)
+
+
 @contextmanager
 def use_isa(name: str | None) -> Iterator[None]:
     """Run the whole process on one instruction set, or with None as if the core were not built."""

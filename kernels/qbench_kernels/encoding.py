@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench_kernels import core
+from qbench_kernels import core, grid_encoding
+from qbench_kernels.codebooks import GRID_SHAPES
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import Layout
 
@@ -13,6 +14,8 @@ Planes = dict[str, NDArray[np.uint8]]
 # How mx4 rounds log2 of a group's peak, in the order of `Rounding` in kernels/cpu/encode/encode.h.
 ROUNDINGS = ("nearest", "floor", "even", "ceil")
 
+# ggml has no search for these without an importance.
+NEED_IMPORTANCE = ("iq2_xxs", "iq2_xs")
 
 # Larger importances overflow the searches' float32 sums, which can turn a block into zeros.
 IMPORTANCE_LIMIT = 2.0**64
@@ -41,7 +44,8 @@ def require_valid_importance(importance: Floats) -> None:
 def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, rounding: str = "even") -> Planes:
     """The planes, each uint8 [rows, plane bytes], of a weight [rows, cols].
 
-    `importance` [cols] steers the GGML types that search for their scales, and `rounding` is for mx4.
+    `importance` [cols] steers the GGML types that search for their scales, and `rounding` is for mx4. The core
+    works without the GIL, on as many threads as `core.set_threads` allows.
     """
     weight = np.require(weight, np.float32, ["C", "A"])
     rows, cols = weight.shape
@@ -57,8 +61,14 @@ def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, 
     sizes = layout.plane_bytes(cols)
     if weight.size == 0:
         return {name: np.zeros((rows, size), np.uint8) for name, size in sizes.items()}
+    if importance is None and layout.kind in NEED_IMPORTANCE:
+        raise QbenchError(
+            f"{layout.kind} needs an importance. Give each input column's mean square, or use iq2_s, which needs none."
+        )
 
-    if module := core.compiled():
+    if layout.kind in GRID_SHAPES:
+        planes, finite = grid_encoding.encode_grid(layout, weight, importance)
+    elif module := core.compiled():
         planes = {name: np.empty((rows, size), np.uint8) for name, size in sizes.items()}
         finite = module.encode(layout.kind, layout.block, ROUNDINGS.index(rounding), weight, importance, **planes)
     else:

@@ -18,7 +18,18 @@ GGML_BLOCKS = {
     "q5_0": (32, 22),
     "q5_1": (32, 24),
     "q8_0": (32, 34),
+    "iq2_xxs": (256, 66),
+    "iq2_xs": (256, 74),
+    "iq2_s": (256, 82),
+    "iq3_xxs": (256, 98),
+    "iq3_s": (256, 110),
+    "iq4_xs": (256, 136),
+    "iq4_nl": (32, 18),
+    "tq1_0": (256, 54),
+    "tq2_0": (256, 66),
+    "ggml_mxfp4": (32, 17),
     "f16": (1, 2),
+    "bf16": (1, 2),
 }
 _DEFAULT_BLOCKS = {"int8": 1, "fp8": 1, "int4": 32, "mxfp4": 32, "mx4": 32} | {
     kind: weights for kind, (weights, _) in GGML_BLOCKS.items()

@@ -31,6 +31,7 @@ Target find_target(const std::string& kind, int64_t cols, int64_t group) {
   if (kind == "int8") return {QBENCH_DISPATCH(encode_int8), 1, cols, 4};
   if (kind == "fp8") return {QBENCH_DISPATCH(encode_fp8), 1, cols, 4};
   if (kind == "f16") return blocks(QBENCH_DISPATCH(encode_f16), 1, 2);
+  if (kind == "bf16") return blocks(QBENCH_DISPATCH(encode_bf16), 1, 2);
   if (kind == "mxfp4") return {QBENCH_DISPATCH(encode_mxfp4), 32, cols / 2, cols / 32};
   if (kind == "q2_k") return blocks(QBENCH_DISPATCH(encode_q2_k), 256, 84);
   if (kind == "q3_k") return blocks(QBENCH_DISPATCH(encode_q3_k), 256, 110);

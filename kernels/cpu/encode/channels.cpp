@@ -1,4 +1,4 @@
-// The formats that fit any width: int8, fp8 and f16. No result depends on an order, so lanes run along a row.
+// The formats that fit any width: int8, fp8, f16 and bf16. No result depends on an order, so lanes run along a row.
 #include "encode.h"
 #include "lanes.h"
 
@@ -57,6 +57,21 @@ bool encode_scaled_bytes(const EncodeJob& job, Code code) {
   });
 }
 
+// Stores 16-bit floats, in which Infinity is a whole exponent field.
+template <int Infinity, class Narrow>
+bool encode_words(const EncodeJob& job, Narrow narrow) {
+  return for_each_row(job, [&](const float* values, int64_t row) {
+    uint8_t* out = job.data.bytes + row * job.data.row_bytes;
+    HalfLanes faults{};
+    for_each_vector(values, job.cols, [&](vfloat v, int64_t column, int count) {
+      const HalfLanes words = narrow(v);
+      __builtin_memcpy(out + 2 * column, &words, 2 * count);
+      faults |= HalfLanes((words & Infinity) == Infinity);
+    });
+    return __builtin_convertvector(faults, vint);
+  });
+}
+
 }  // namespace
 
 bool encode_int8(const EncodeJob& job) {
@@ -68,16 +83,23 @@ bool encode_fp8(const EncodeJob& job) {
 }
 
 bool encode_f16(const EncodeJob& job) {
-  return for_each_row(job, [&](const float* values, int64_t row) {
-    uint8_t* out = job.data.bytes + row * job.data.row_bytes;
-    vint faults{};
-    for_each_vector(values, job.cols, [&](vfloat v, int64_t column, int count) {
-      const vint codes = to_half(v);
-      const HalfLanes halves = __builtin_convertvector(codes, HalfLanes);
-      __builtin_memcpy(out + 2 * column, &halves, 2 * count);
-      faults |= is_half_infinite(codes);
-    });
-    return faults;
+  return encode_words<kHalfInfinity>(job, [](vfloat v) {
+#if defined(__AVX512F__)
+    return HalfLanes(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+    return HalfLanes(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#else
+    return __builtin_convertvector(to_half(v), HalfLanes);
+#endif
+  });
+}
+
+bool encode_bf16(const EncodeJob& job) {
+  return encode_words<0x7f80>(job, [](vfloat v) {
+    // The limit keeps a NaN from carrying out of its exponent.
+    const vint size = at_most(bits_of(magnitude(v)), 0x7f800000);
+    const vint rounded = (size + 0x7fff + (size >> 16 & 1)) | (bits_of(v) & ~0x7fffffff);
+    return __builtin_convertvector(vuint(rounded) >> 16, HalfLanes);
   });
 }
 

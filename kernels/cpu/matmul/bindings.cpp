@@ -46,7 +46,7 @@ constexpr KindInfo kKinds[] = {
     {"q4_0", Kind::q4_0, 32, 18},   {"q4_1", Kind::q4_1, 32, 20},   {"q5_0", Kind::q5_0, 32, 22},
     {"q5_1", Kind::q5_1, 32, 24},   {"q8_0", Kind::q8_0, 32, 34},   {"q2_k", Kind::q2_k, 256, 84},
     {"q3_k", Kind::q3_k, 256, 110}, {"q4_k", Kind::q4_k, 256, 144}, {"q5_k", Kind::q5_k, 256, 176},
-    {"q6_k", Kind::q6_k, 256, 210},
+    {"q6_k", Kind::q6_k, 256, 210}, {"bf16", Kind::bf16, 1, 2},
 };
 
 void require(bool condition, const char* message) {

@@ -1,4 +1,4 @@
-// The layouts of any width: int8 and fp8, with one scale for each row, and f16.
+// The layouts of any width: int8 and fp8, with one scale for each row, f16 and bf16.
 #pragma once
 
 #include "matmul/decoder.h"
@@ -24,6 +24,10 @@ struct AnyWidth : Decoder {
 
 struct F16 : AnyWidth<2> {
   QBENCH_INLINE vfloat get(int v) const { return widen_halves(bytes + 2 * kLanes * v); }
+};
+
+struct BF16 : AnyWidth<2> {
+  QBENCH_INLINE vfloat get(int v) const { return vfloat(widen_words(bytes + 2 * kLanes * v) << 16); }
 };
 
 struct Int8 : AnyWidth<1> {

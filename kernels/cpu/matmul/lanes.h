@@ -26,7 +26,7 @@ QBENCH_INLINE void keep_in_memory(T& array) {
   asm("" : "+m"(array));
 }
 
-// widen_unsigned, widen_signed, widen_halves: kLanes bytes or float16s, one in each lane.
+// widen_unsigned, widen_signed, widen_words, widen_halves: kLanes bytes, 16-bit words or float16s, one in each lane.
 // zip: interleaves two vectors.
 // fold: adds a vector's groups of four lanes.
 
@@ -34,6 +34,7 @@ QBENCH_INLINE void keep_in_memory(T& array) {
 
 QBENCH_INLINE vint widen_unsigned(const void* p) { return vint(_mm512_cvtepu8_epi32(load<__m128i>(p))); }
 QBENCH_INLINE vint widen_signed(const void* p) { return vint(_mm512_cvtepi8_epi32(load<__m128i>(p))); }
+QBENCH_INLINE vuint widen_words(const void* p) { return vuint(_mm512_cvtepu16_epi32(load<__m256i>(p))); }
 QBENCH_INLINE vfloat widen_halves(const void* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
 
 // table[index % 16]
@@ -54,6 +55,7 @@ QBENCH_INLINE float4 fold(vfloat v) {
 
 QBENCH_INLINE vint widen_unsigned(const void* p) { return vint(_mm256_cvtepu8_epi32(_mm_loadu_si64(p))); }
 QBENCH_INLINE vint widen_signed(const void* p) { return vint(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))); }
+QBENCH_INLINE vuint widen_words(const void* p) { return vuint(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
 QBENCH_INLINE vfloat widen_halves(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 
 QBENCH_INLINE void zip(vfloat a, vfloat b, vfloat& low, vfloat& high) {
@@ -74,6 +76,7 @@ QBENCH_INLINE vint widen_unsigned(const void* p) {
 QBENCH_INLINE vint widen_signed(const void* p) {
   return vint(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(p))))));
 }
+QBENCH_INLINE vuint widen_words(const void* p) { return vuint(vmovl_u16(load<uint16x4_t>(p))); }
 QBENCH_INLINE vfloat widen_halves(const void* p) { return vfloat(vcvt_f32_f16(load<float16x4_t>(p))); }
 
 #elif defined(__x86_64__)
@@ -86,8 +89,12 @@ QBENCH_INLINE vint repeat_bytes(const void* p) {
 QBENCH_INLINE vint widen_unsigned(const void* p) { return vint(vuint(repeat_bytes(p)) >> 24); }
 QBENCH_INLINE vint widen_signed(const void* p) { return repeat_bytes(p) >> 24; }
 
+QBENCH_INLINE vuint widen_words(const void* p) {
+  return vuint(_mm_unpacklo_epi16(_mm_cvtsi64_si128(load<int64_t>(p)), __m128i{}));
+}
+
 QBENCH_INLINE vfloat widen_halves(const void* p) {
-  const vint bits = vint(_mm_unpacklo_epi16(_mm_cvtsi64_si128(load<int64_t>(p)), __m128i{}));
+  const vint bits = vint(widen_words(p));
   const vint size = bits & 0x7FFF;
   const vint normal = ((size << 13) + ((127 - 15) << 23)) | ((size >= 0x7C00) & 0x7F800000);
   const vint subnormal = vint(to_float(size) * 0x1p-24f);

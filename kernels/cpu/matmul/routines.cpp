@@ -141,6 +141,7 @@ const Routines& routines_for(const Weight& weight) {
     case Kind::int8: return kRoutines<Int8>;
     case Kind::fp8: return kRoutines<Fp8>;
     case Kind::f16: return kRoutines<F16>;
+    case Kind::bf16: return kRoutines<BF16>;
     case Kind::int4: return grouped<Int4Group>(weight.block);
     case Kind::mxfp4: return kRoutines<Grouped<MxGroup<false>, 32, true>>;
     case Kind::mx4: return grouped<MxGroup<true>>(weight.block);

@@ -7,7 +7,7 @@
 
 namespace qbench {
 
-enum class Kind { int8, fp8, f16, int4, mxfp4, mx4, q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k };
+enum class Kind { int8, fp8, f16, bf16, int4, mxfp4, mx4, q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k };
 
 struct Plane {
   const uint8_t* bytes;

@@ -78,4 +78,5 @@ DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
     "q5_1": lambda blocks: _five_bit_codes(blocks[:, 4:]) * _half(blocks, 0) + _half(blocks, 2),
     "q8_0": lambda blocks: blocks[:, 2:].view(torch.int8) * _half(blocks, 0),
     "f16": lambda blocks: _half(blocks, 0),
+    "bf16": lambda blocks: reinterpret(blocks, torch.bfloat16),
 }

@@ -17,8 +17,8 @@ E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 def encode(layout: Layout, weight: Tensor, importance: Tensor | None = None, rounding: str = "even") -> Encoded:
     """Packs a finite, non-empty float32 weight [rows, cols]. `rounding` chooses mx4's shared exponent."""
     match layout.kind:
-        case "f16":
-            halves = weight.half()
+        case "f16" | "bf16":
+            halves = weight.half() if layout.kind == "f16" else weight.bfloat16()
             return {"data": halves.view(torch.uint8)}, bool(halves.isfinite().all())
         case "int8" | "fp8":
             return _per_channel(weight, layout.kind)

@@ -7,7 +7,7 @@ from qbench_kernels import decoding, encoding
 from qbench_kernels.encoding import Floats, Planes
 from qbench_kernels.layouts import Layout
 
-__all__ = ["Floats", "Format", "KernelFormat", "Planes", "canonical_name"]
+__all__ = ["Floats", "Format", "KernelFormat", "Planes", "canonical_name", "needs_importance"]
 
 
 class Format(Protocol):
@@ -60,6 +60,7 @@ class KernelFormat:
     layout: Layout
     fallback: str | None = None
     uses_importance: bool = False
+    needs_importance: bool = False
 
     @property
     def block(self) -> int:
@@ -73,6 +74,11 @@ class KernelFormat:
 
     def decode(self, planes: Planes, cols: int) -> Floats:
         return decoding.decode(self.layout, planes, cols)
+
+
+def needs_importance(format: Format) -> bool:
+    """Whether the format cannot encode without an importance. One that says nothing can."""
+    return bool(getattr(format, "needs_importance", False))
 
 
 def canonical_name(family: str, **options: tuple[object, object]) -> str:

@@ -16,3 +16,10 @@ F16 = KernelFormat(
     granularity="unscaled",
     layout=layout("f16"),
 )
+
+BF16 = KernelFormat(
+    name="bf16",
+    summary="bfloat16: float32's range, with 8 bits of precision",
+    granularity="unscaled",
+    layout=layout("bf16"),
+)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats.base import Format
-from qbench_quantizers.formats.floating import F16, FP8
+from qbench_quantizers.formats.floating import BF16, F16, FP8
 from qbench_quantizers.formats.ggml import GGML_FORMATS
 from qbench_quantizers.formats.integer import INT8, int4
 from qbench_quantizers.formats.microscaling import MXFP4, mx4
@@ -28,6 +28,7 @@ BUILT_IN: dict[str, Entry] = {
     "mx4": mx4,
     **{ggml.name: ggml for ggml in GGML_FORMATS},
     "f16": F16,
+    "bf16": BF16,
 }
 
 _MEMBERS = tuple(member for member in vars(Format) if not member.startswith("_"))

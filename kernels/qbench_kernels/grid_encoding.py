@@ -1,0 +1,14 @@
+"""Encodes the IQ2 and IQ3 types, whose codes are points of a grid."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qbench_kernels.errors import QbenchError
+from qbench_kernels.layouts import Layout
+
+
+def encode_grid(
+    layout: Layout, weight: NDArray[np.float32], importance: NDArray[np.float32] | None
+) -> tuple[dict[str, NDArray[np.uint8]], bool]:
+    """The planes of a non-empty, contiguous weight [rows, cols], and whether it and every stored number is finite."""
+    raise QbenchError(f"{layout.kind} has no encoder. Use another format.")
