@@ -58,7 +58,7 @@ bool encode_scaled_bytes(const EncodeJob& job, Code code) {
 }
 
 // Stores 16-bit floats, in which Infinity is a whole exponent field.
-template <int Infinity, class Narrow>
+template <uint16_t Infinity, class Narrow>
 bool encode_words(const EncodeJob& job, Narrow narrow) {
   return for_each_row(job, [&](const float* values, int64_t row) {
     uint8_t* out = job.data.bytes + row * job.data.row_bytes;
