@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 import qbench
+from qbench.cli import gguf
 from qbench.cli.exits import Exit
 from qbench_kernels.errors import QbenchError
 
@@ -20,6 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.add_typer(gguf.commands, name="gguf")
 
 ResultsPath = Annotated[Path, Argument(help="A results.json, or its folder.")]
 Baseline = Annotated[Path | None, Option(metavar="RESULTS", help="The earlier run that max_regression gates use.")]
