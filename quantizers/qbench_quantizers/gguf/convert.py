@@ -1,0 +1,146 @@
+"""Writes a transformers checkpoint as a float GGUF file."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.gguf import architectures
+from qbench_quantizers.gguf.architectures import EMBEDDING, HEAD, ROPE_FACTORS, Place
+from qbench_quantizers.gguf.checkpoint import Checkpoint, load_skeleton
+from qbench_quantizers.gguf.files import check_output
+from qbench_quantizers.gguf.tensors import TensorInfo, ggml_name
+from qbench_quantizers.gguf.tokenizers import NO_TOKENIZER, describe_tokenizer
+from qbench_quantizers.gguf.writer import write_file
+from qbench_quantizers.mixes import is_quantizable
+
+# type: its dtype, and its number in general.file_type
+_TYPES = {"f32": (torch.float32, 0), "f16": (torch.float16, 1), "bf16": (torch.bfloat16, 32)}
+# Older releases of transformers saved these, which follow from the config.
+_BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+
+
+@dataclass(frozen=True)
+class Converted:
+    architecture: str
+    tensors: int
+    parameters: int
+    nbytes: int  # of the whole file
+    context: int  # the most tokens for which the file is the model
+    notices: tuple[str, ...]
+
+
+def check_convertible(folder: Path, *, tokenizer: bool = True) -> None:
+    """Raises what `convert` would for this config and tokenizer. The weights need not be there yet."""
+    model = load_skeleton(folder)
+    _metadata(folder, model.config, architectures.hyperparameters(model.config), tokenizer)
+
+
+def convert(
+    folder: Path,
+    out: Path,
+    type: str = "f16",
+    *,
+    tokenizer: bool = True,
+    name: str | None = None,
+    progress: Callable[[float], None] | None = None,
+) -> Converted:
+    """Matrices take `type`: f16, bf16 or f32. A file with no `tokenizer` runs on token ids alone."""
+    model = load_skeleton(folder)
+    check_output(out, [path for path in folder.iterdir() if path.suffix != ".gguf"])
+    hyperparameters = architectures.hyperparameters(model.config)
+    metadata, notices = _metadata(folder, model.config, hyperparameters, tokenizer)
+    metadata |= {"general.name": name or folder.resolve().name, "general.file_type": _TYPES[type][1]}
+    checkpoint = Checkpoint(folder, model.config)
+    sources, unused = _find_sources(model, checkpoint)
+    if unused:
+        notices.append(
+            f"{len(unused)} of the checkpoint's tensors are not the model's and are left out, as {unused[0]}"
+        )
+
+    tensors = [
+        TensorInfo(tensor, place.shape, type if is_quantizable(tensor, place.shape) else "f32")
+        for tensor, (place, _) in sources.items()
+    ]
+    parameters, done = sum(tensor.numel for tensor in tensors), 0
+    if (factors := hyperparameters.rope_factors) is not None:
+        tensors.insert(0, TensorInfo(ROPE_FACTORS, tuple(factors.shape), "f32"))
+
+    def content(tensor: TensorInfo) -> Iterator[Any]:
+        nonlocal done
+        if factors is not None and tensor.name == ROPE_FACTORS:
+            yield factors.numpy()
+            return
+        place, stored = sources[tensor.name]
+        for rows in checkpoint.chunks(stored, place.head_size or 1, transposed=place.transposed):
+            yield _cast(place.to_file(rows), tensor.type, stored).view(torch.uint8).numpy()
+            done += rows.numel()
+            if progress:
+                progress(done / parameters)
+
+    nbytes = write_file(out, dict(sorted(metadata.items(), key=_general_first)), tensors, content)
+    context = hyperparameters.values["context_length"]
+    return Converted(metadata["general.architecture"], len(tensors), parameters, nbytes, context, tuple(notices))
+
+
+def _general_first(item: tuple[str, Any]) -> bool:
+    return not item[0].startswith("general.")
+
+
+def _metadata(
+    folder: Path, config: Any, hyperparameters: architectures.Hyperparameters, tokenizer: bool
+) -> tuple[dict[str, Any], list[str]]:
+    architecture = architectures.architecture_of(config.model_type)
+    vocabulary, notices = describe_tokenizer(folder, config) if tokenizer else (NO_TOKENIZER, [])
+    metadata = {"general.architecture": architecture, "general.type": "model", "general.quantization_version": 2}
+    metadata |= {f"{architecture}.{key}": value for key, value in hyperparameters.values.items()}
+    if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ()):
+        notices.append(f"the checkpoint's own model code is ignored: the file is transformers' {config.model_type}")
+    return metadata | vocabulary, [*hyperparameters.notices, *notices]
+
+
+def _find_sources(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, tuple[Place, str]], list[str]]:
+    """For each tensor of the file, its place and its name in the checkpoint; and the names that are not needed."""
+    places = {place.tensor: place for place in architectures.places(model)}
+    stored = {}
+    for tensor, place in places.items():
+        # GPT-2's checkpoints were saved from the model without its head.
+        names = (place.parameter, place.parameter.removeprefix(f"{model.base_model_prefix}."))
+        if name := next((name for name in names if name in checkpoint.shapes), None):
+            stored[tensor] = name
+            if (found := checkpoint.shapes[name]) != (expected := place.shape[:: -1 if place.transposed else 1]):
+                raise QbenchError(
+                    f"{name} has the shape {list(found)}, but config.json calls for {list(expected)}. "
+                    "Use the config that was saved with these weights."
+                )
+    unused = sorted(name for name in checkpoint.shapes.keys() - stored.values() if not _BUFFERS.fullmatch(name))
+
+    # Like transformers, take a tied pair from either name, and keep the two apart if both are stored and differ.
+    if model.get_input_embeddings().weight is model.get_output_embeddings().weight:
+        head = stored.get(HEAD)
+        if head is None or _same_values(checkpoint, stored.setdefault(EMBEDDING, head), head):
+            del places[HEAD]
+    if missing := [place.parameter for tensor, place in places.items() if tensor not in stored]:
+        raise QbenchError(
+            f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}. "
+            "Name a whole causal language model."
+        )
+    return {tensor: (place, stored[tensor]) for tensor, place in places.items()}, unused
+
+
+def _same_values(checkpoint: Checkpoint, first: str, second: str) -> bool:
+    return first == second or all(map(torch.equal, checkpoint.chunks(first), checkpoint.chunks(second)))
+
+
+def _cast(rows: torch.Tensor, type: str, name: str) -> torch.Tensor:
+    cast = rows.to(_TYPES[type][0]).contiguous()
+    if not torch.stack(torch.aminmax(cast)).isfinite().all():
+        if not rows.isfinite().all():
+            raise QbenchError(f"{name} holds NaN or Inf. Repair the weights.")
+        remedy = "Pass --outtype bf16 or f32." if type == "f16" else "Repair the weights."
+        raise QbenchError(f"{name} reaches {rows.abs().max():.3g}, which overflows {ggml_name(type)}. {remedy}")
+    return cast
