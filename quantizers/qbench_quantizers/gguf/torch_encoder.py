@@ -1,0 +1,48 @@
+"""Encodes a file's chunks with the torch references, on any device that torch has."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from qbench_kernels.encoding import Floats, require_finite
+from qbench_kernels.layouts import layout
+from qbench_kernels.reference.encode import encode
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.gguf.tensors import ggml_name
+
+
+class TorchEncoder:
+    parallel = False  # torch has threads of its own, and a device has one queue
+    chunk_weights = 1 << 23
+    bytes_per_weight = 256  # the searches keep dozens of arrays of a chunk's size
+
+    def __init__(self, device: str, threads: int) -> None:
+        self._device = torch.device(_available(device))
+        self._threads = threads
+        self.name = f"{self._device} (torch references)"
+
+    def encode(self, type: str, weight: Floats, importance: Floats | None) -> NDArray[np.uint8]:
+        require_finite(weight)
+        torch.set_num_threads(self._threads)
+        try:
+            steering = None if importance is None else torch.tensor(importance, device=self._device)
+            planes, finite = encode(layout(type), torch.tensor(weight, device=self._device), steering)
+        except torch.OutOfMemoryError:
+            raise QbenchError(f"{self._device} ran out of memory. Lower --mem, or use --device cpu.") from None
+        if not finite:
+            raise QbenchError(
+                f"values are too large for {ggml_name(type)} (the largest weight is {np.abs(weight).max():.3g}): "
+                "a stored number would not be finite. Use a type with more range."
+            )
+        return planes["data"].contiguous().cpu().numpy()
+
+
+def _available(device: str) -> str:
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if device == "auto":
+        return next(kind for kind, count in counts.items() if count)
+    kind, _, index = device.partition(":")
+    if int(index or 0) >= counts[kind]:
+        found = f"finds {counts[kind] or 'no'} {kind.upper()} device{'s' * (counts[kind] > 1)}"
+        raise QbenchError(f"--device {device}: torch {torch.__version__} {found} here. Use --device cpu.")
+    return device
