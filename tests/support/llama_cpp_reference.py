@@ -35,9 +35,13 @@ def _installed(*candidates: str) -> Path:
     pytest.skip(reason)
 
 
+def llama_program(name: str) -> Path:
+    """One of llama.cpp's programs. Without it the calling test skips, or fails in CI."""
+    return _installed(f"bin/{name}")
+
+
 def llama_quantize_path() -> Path:
-    """The llama-quantize program. Without it the calling test skips, or fails in CI."""
-    return _installed("bin/llama-quantize")
+    return llama_program("llama-quantize")
 
 
 @functools.cache
