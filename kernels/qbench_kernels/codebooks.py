@@ -1,6 +1,6 @@
 """The tables that the IQ types' codes index. They are the `gguf` package's, which is imported when one is first needed.
 
-Each is read-only and made once, so the compiled core may keep pointing at it.
+Each is made once and shared, so it is read-only.
 """
 
 import functools

@@ -1,17 +1,19 @@
 """Packed planes to float32, on numpy arrays. Only a missing core brings in torch."""
 
+import functools
 from collections.abc import Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from qbench_kernels import core
+from qbench_kernels import codebooks, core
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import Layout
 
 if TYPE_CHECKING:
-    from qbench_kernels._core import Weight
+    from qbench_kernels._core import Codebook, Weight
 
 Planes = Mapping[str, NDArray[np.uint8]]
 
@@ -22,8 +24,20 @@ def bind(layout: Layout, planes: Planes, cols: int) -> "Weight | None":
     if module is None:
         return None
     arrays = {name: np.ascontiguousarray(plane) for name, plane in planes.items()}
-    handle: Weight = module.Weight(layout.kind, layout.block, cols, **arrays)
+    handle: Weight = module.Weight(layout.kind, layout.block, cols, **arrays, codebook=_codebook(module, layout.kind))
     return handle
+
+
+@functools.cache
+def _codebook(module: ModuleType, kind: str) -> "Codebook | None":
+    if kind in codebooks.GRID_SHAPES:
+        points = codebooks.grid(kind).view(np.int8)
+    elif kind in codebooks.IQ4_KINDS:
+        points = codebooks.iq4_values()[:, None]
+    else:
+        return None
+    codebook: Codebook = module.Codebook(kind, points, codebooks.signs())
+    return codebook
 
 
 def check_indices(indices: NDArray[Any], rows: int) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qbench_kernels import core, grid_encoding
-from qbench_kernels.codebooks import GRID_SHAPES
+from qbench_kernels.codebooks import GRID_SHAPES, IQ4_KINDS, iq4_values
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import Layout
 
@@ -70,7 +70,10 @@ def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, 
         planes, finite = grid_encoding.encode_grid(layout, weight, importance)
     elif module := core.compiled():
         planes = {name: np.empty((rows, size), np.uint8) for name, size in sizes.items()}
-        finite = module.encode(layout.kind, layout.block, ROUNDINGS.index(rounding), weight, importance, **planes)
+        levels = iq4_values() if layout.kind in IQ4_KINDS else None
+        finite = module.encode(
+            layout.kind, layout.block, ROUNDINGS.index(rounding), weight, importance, **planes, levels=levels
+        )
     else:
         require_finite(weight)
         planes, finite = _encode_with_torch(layout, weight, importance, rounding)

@@ -12,6 +12,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from packed_planes import ggml_type
+
 MISSING = "ggml is the peer: run `pip install llama-cpp-python`"
 
 
@@ -85,7 +87,7 @@ class Products:
         device = ggml.backend_get_device(self._backend)
 
         for buffer_type in _buffer_types(device):
-            self._build(gguf.GGMLQuantizationType[kind.upper()], copies, x, buffer_type)
+            self._build(ggml_type(kind), copies, x, buffer_type)
             if ggml.backend_dev_supports_op(device, self._products[0]):
                 break
         self.buffer = ggml.backend_buft_name(buffer_type).decode()
@@ -106,13 +108,13 @@ class Products:
         weakref.finalize(self, free, pointer)
         return pointer
 
-    def _build(self, ggml_type, copies, x, buffer_type):
+    def _build(self, weight_type, copies, x, buffer_type):
         ggml, (tokens, rows), cols = library(), self._shape, x.shape[1]
         tensors = 2 * copies + 1
         room = tensors * ggml.tensor_overhead() + ggml.graph_overhead_custom(tensors, False)
         weights, rest = (self._own(ggml.init(_Options(room, None, True)), ggml.free) for _ in range(2))
 
-        self._weights = [ggml.new_tensor_2d(weights, ggml_type, cols, rows) for _ in range(copies)]
+        self._weights = [ggml.new_tensor_2d(weights, weight_type, cols, rows) for _ in range(copies)]
         activations = ggml.new_tensor_2d(rest, gguf.GGMLQuantizationType.F32, cols, tokens)
         self._products = [ggml.mul_mat(rest, weight, activations) for weight in self._weights]
         self._graph = ggml.new_graph_custom(rest, tensors, False)

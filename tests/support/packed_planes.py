@@ -22,8 +22,21 @@ HALVES_AT = {
     "q5_0": (0,),
     "q5_1": (0, 2),
     "q8_0": (0,),
+    "iq2_xxs": (0,),
+    "iq2_xs": (0,),
+    "iq2_s": (0,),
+    "iq3_xxs": (0,),
+    "iq3_s": (0,),
+    "iq4_xs": (0,),
+    "iq4_nl": (0,),
+    "tq1_0": (52,),
+    "tq2_0": (64,),
     "f16": (0,),
 }
+
+
+def ggml_type(kind: str) -> gguf.GGMLQuantizationType:
+    return gguf.GGMLQuantizationType[kind.removeprefix("ggml_").upper()]
 
 
 def layout_id(spec: Layout) -> str:
@@ -58,6 +71,10 @@ def random_planes(spec: Layout, rows: int, cols: int, seed: int = 0) -> dict[str
             planes["scales"] = rng.integers(119, 124, (rows, blocks), np.uint8)
         case "mx4":
             data.reshape(rows, blocks, spec.block // 2 + 1)[..., -1] = rng.integers(119, 124, (rows, blocks))
+        case "ggml_mxfp4":
+            data.reshape(rows, blocks, 17)[..., 0] = rng.integers(119, 124, (rows, blocks))
+        case "bf16":
+            data.reshape(rows, cols, 2)[:] = scales(cols, np.float32).reshape(rows, cols, 4)[..., 2:]
         case kind:
             for at in HALVES_AT[kind]:
                 halves = scales(blocks, np.float16).reshape(rows, blocks, 2)
@@ -101,7 +118,7 @@ def expected_weights(spec: Layout, planes: dict[str, np.ndarray]) -> np.ndarray:
             groups = data.reshape(len(data), -1, group // 2 + 1)
             values = _microscaled(groups[..., :-1].reshape(len(data), -1), groups[..., -1], group)
         case kind:
-            values = gguf.quants.dequantize(data, gguf.GGMLQuantizationType[kind.upper()])
+            values = gguf.quants.dequantize(data, ggml_type(kind))
     return values.astype(np.float32)
 
 

@@ -5,17 +5,22 @@
 
 namespace qbench::QBENCH_ISA::encoding {
 
+class Levels;
+
 // What a block type encodes from.
 struct Source {
   const vfloat* x;
   const float* importance;  // for the block's columns, or null
   vfloat row_variance;      // only for the types that ask for it
+  const Levels* levels = nullptr;  // only for the IQ4 types
 };
 
 template <int Weights, int Bytes>
 struct Block {
   static constexpr int kWeights = Weights, kBytes = Bytes;
   static constexpr bool kNeedsRowVariance = false;
+  // No fp16 scale reaches this. Far beyond it the searches overflow, and ggml stores zeros without a word.
+  static constexpr float kWeightLimit = 0x1p30f;
 
   vint words[(Bytes + 3) / 4]{};  // little-endian
   vint overflow{};

@@ -60,6 +60,7 @@ QBENCH_INLINE vint signed_byte(vint v) { return ((v + 128) & 0xff) - 128; }
 
 // v / scale, or 0 under a scale of 0.
 QBENCH_INLINE vfloat in_units(vfloat v, vfloat scale) { return scale > 0.0f ? v / scale : kZero; }
+QBENCH_INLINE vfloat reciprocal(vfloat scale) { return scale != 0.0f ? 1.0f / scale : kZero; }
 
 // The code of v in a float of Exponent and Mantissa bits, ties to even. Magnitudes saturate at the code Top.
 template <int Exponent, int Mantissa, int Top>

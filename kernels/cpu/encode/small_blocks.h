@@ -6,8 +6,6 @@
 
 namespace qbench::QBENCH_ISA::encoding {
 
-QBENCH_INLINE vfloat reciprocal(vfloat scale) { return scale != 0.0f ? 1.0f / scale : kZero; }
-
 // A scale too small to invert leaves code 0, as x86's conversion does in ggml.
 QBENCH_INLINE vfloat finite_or_zero(vfloat v) { return magnitude(v) < 0x1p30f ? v : kZero; }
 

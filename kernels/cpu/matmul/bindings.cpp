@@ -3,7 +3,9 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 
+#include <algorithm>
 #include <cmath>
+#include <memory>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -31,6 +33,8 @@ namespace {
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Indices = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
+using Points = nb::ndarray<const int8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Signs = nb::ndarray<const uint8_t, nb::shape<128>, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 
 struct KindInfo {
@@ -38,6 +42,8 @@ struct KindInfo {
   Kind kind;
   int64_t block;       // 0 where the caller chooses
   int64_t data_bytes;  // for each block; where the caller chooses, beyond its codes
+  // The shape of its codebook, if it has one. The IQ4 levels are points of one weight.
+  int points = 0, width = 0, sign_fields = 0;
 };
 
 constexpr KindInfo kKinds[] = {
@@ -47,6 +53,16 @@ constexpr KindInfo kKinds[] = {
     {"q5_1", Kind::q5_1, 32, 24},   {"q8_0", Kind::q8_0, 32, 34},   {"q2_k", Kind::q2_k, 256, 84},
     {"q3_k", Kind::q3_k, 256, 110}, {"q4_k", Kind::q4_k, 256, 144}, {"q5_k", Kind::q5_k, 256, 176},
     {"q6_k", Kind::q6_k, 256, 210}, {"bf16", Kind::bf16, 1, 2},
+    {"tq1_0", Kind::tq1_0, 256, 54},
+    {"tq2_0", Kind::tq2_0, 256, 66},
+    {"ggml_mxfp4", Kind::ggml_mxfp4, 32, 17},
+    {"iq2_xxs", Kind::iq2_xxs, 256, 66, 256, 8, 128},
+    {"iq2_xs", Kind::iq2_xs, 256, 74, 512, 8, 128},
+    {"iq2_s", Kind::iq2_s, 256, 82, 1024, 8, 256},
+    {"iq3_xxs", Kind::iq3_xxs, 256, 98, 256, 4, 128},
+    {"iq3_s", Kind::iq3_s, 256, 110, 512, 4, 256},
+    {"iq4_xs", Kind::iq4_xs, 256, 136, 16, 1},
+    {"iq4_nl", Kind::iq4_nl, 32, 18, 16, 1},
 };
 
 void require(bool condition, const char* message) {
@@ -72,11 +88,54 @@ int64_t leading_size(const Array& array) {
   return size;
 }
 
+// One kind's codebook, which all its weights share.
+class Tables {
+ public:
+  const Kind kind;
+  const std::shared_ptr<Codebook> codebook = std::make_shared<Codebook>();
+
+  Tables(const std::string& name, Points points, Signs signs) : kind(kind_named(name).kind) {
+    const KindInfo& info = kind_named(name);
+    require(info.points && int(points.shape(0)) == info.points && ends_with(points, info.width),
+            "the codebook does not match the layout");
+    if (info.width == 1) {
+      std::copy_n(points.data(), 16, codebook->level_bytes);
+    } else {
+      fill_grid(info, points.data(), signs.data());
+    }
+    std::copy_n(codebook->level_bytes, 16, codebook->levels);
+  }
+
+ private:
+  void fill_grid(const KindInfo& info, const int8_t* points, const uint8_t* signs) {
+    const int count = info.points * info.width;
+    std::vector<int8_t> sizes(points, points + count);
+    std::sort(sizes.begin(), sizes.end());
+    sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
+    require(int(sizes.size()) <= 32 / info.width, "the grid has too many different magnitudes");
+    for (size_t rank = 0; rank < sizes.size(); ++rank) {
+      codebook->level_bytes[rank] = sizes[rank];
+      codebook->level_bytes[8 + rank] = -sizes[rank];
+    }
+    for (int i = 0; i < count; ++i) {
+      const int rank = std::find(sizes.begin(), sizes.end(), points[i]) - sizes.begin(), j = i % info.width;
+      codebook->points[i] = points[i];
+      codebook->ranks[i / info.width] |= rank << (j % 4 * 4 + j / 4 * 2);
+    }
+    for (int field = 0; field < info.sign_fields; ++field) {
+      const uint32_t bits = codebook->sign_bits[field] = info.sign_fields == 128 ? signs[field] : field;
+      for (int j = 0; j < 8; ++j) codebook->sign_masks[field][j] = bits >> j << 31;
+    }
+  }
+};
+
 class Handle {
  public:
-  Handle(const std::string& kind, int64_t block, int64_t cols, Bytes data, Bytes scales, Bytes zeros)
-      : planes_{data, scales, zeros} {
+  Handle(const std::string& kind, int64_t block, int64_t cols, Bytes data, Bytes scales, Bytes zeros,
+         const Tables* tables)
+      : planes_{data, scales, zeros}, codebook_(tables ? tables->codebook : nullptr) {
     const KindInfo& info = kind_named(kind);
+    require(tables ? tables->kind == info.kind : !info.points, "the codebook is missing, or is another layout's");
     require(info.block ? block == info.block : block > 0 && block % 2 == 0, "the layout has no such block size");
     // The upper limit keeps the sizes below from overflowing.
     require(cols >= 0 && cols < int64_t{1} << 48 && cols % block == 0, "the width is not a whole number of blocks");
@@ -97,7 +156,8 @@ class Handle {
                              : int4                     ? 2 * blocks
                              : info.kind == Kind::mxfp4 ? blocks
                                                         : 0),
-               plane(zeros, int4 ? (blocks + 1) / 2 : 0)};
+               plane(zeros, int4 ? (blocks + 1) / 2 : 0),
+               codebook_.get()};
   }
 
   void decode(const Output& out, const Indices& indices) const {
@@ -126,7 +186,9 @@ class Handle {
   }
 
  private:
-  Bytes planes_[3];  // keeps alive what weight_ points into
+  // These keep alive what weight_ points into.
+  Bytes planes_[3];
+  std::shared_ptr<const Codebook> codebook_;
   Weight weight_;
 };
 
@@ -136,10 +198,13 @@ class Handle {
 void bind_matmul(nb::module_& module) {
   using namespace qbench;
   using namespace nb::literals;
+  nb::class_<Tables>(module, "Codebook")
+      .def(nb::init<const std::string&, Points, Signs>(), "kind"_a, "points"_a, "signs"_a);
   // Without `noconvert`, an unsuitable array would be copied, and results written to the copy.
   nb::class_<Handle>(module, "Weight")
-      .def(nb::init<const std::string&, int64_t, int64_t, Bytes, Bytes, Bytes>(), "kind"_a, "block"_a, "cols"_a,
-           "data"_a.noconvert(), "scales"_a.noconvert() = nb::none(), "zeros"_a.noconvert() = nb::none())
+      .def(nb::init<const std::string&, int64_t, int64_t, Bytes, Bytes, Bytes, const Tables*>(), "kind"_a, "block"_a,
+           "cols"_a, "data"_a.noconvert(), "scales"_a.noconvert() = nb::none(), "zeros"_a.noconvert() = nb::none(),
+           "codebook"_a = nb::none())
       .def("decode", &Handle::decode, "out"_a.noconvert(), "indices"_a.noconvert() = nb::none())
       .def("linear", &Handle::linear, "out"_a.noconvert(), "x"_a.noconvert(), "bias"_a.noconvert() = nb::none());
 }

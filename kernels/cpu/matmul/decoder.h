@@ -20,13 +20,15 @@ namespace qbench::QBENCH_ISA {
 struct Row {
   const uint8_t *data, *scales, *zeros;
   int64_t block;
+  const Codebook* codebook;
 
   Row() = default;
   Row(const Weight& weight, int64_t index)
       : data(weight.data.bytes + index * weight.data.row_bytes),
         scales(weight.scales.bytes + index * weight.scales.row_bytes),
         zeros(weight.zeros.bytes + index * weight.zeros.row_bytes),
-        block(weight.block) {}
+        block(weight.block),
+        codebook(weight.codebook) {}
 };
 
 struct Decoder {

@@ -26,8 +26,11 @@ struct Int4Group {
 struct MxTable {
   alignas(64) uint32_t bits[256][16] = {};
 
-  static constexpr uint32_t magnitude(int scale, int code) {
-    if (scale == 255) return 0x7FC00000;
+  // GGML has neither a NaN scale nor -0.
+  enum class Dialect { ocp, ggml };
+
+  static constexpr uint32_t magnitude(int scale, int code, Dialect dialect) {
+    if (scale == 255 && dialect == Dialect::ocp) return 0x7FC00000;
     if (code == 0) return 0;
     const int exponent = scale + code / 2 - 1;
     const uint32_t fraction = code > 1 && code % 2 ? 0x400000 : 0;
@@ -35,28 +38,23 @@ struct MxTable {
     return exponent > 0 ? exponent << 23 | fraction : (0x800000 | fraction) >> (1 - exponent);
   }
 
-  // AVX2 looks up only eight entries, and then brings in the sign by XOR with the whole code: see `MxGroup::get`.
+  // AVX2 looks up only eight entries, and then brings in the sign by XOR with the whole code: see `MxValues::get`.
   static constexpr uint32_t mask(int code) { return kLanes == 8 ? uint32_t(code) << 28 : 0; }
 
-  constexpr MxTable() {
+  constexpr explicit MxTable(Dialect dialect) {
     for (int scale = 0; scale < 256; ++scale) {
       for (int code = 0; code < 16; ++code) {
-        bits[scale][code] = (magnitude(scale, code % 8) | uint32_t(code / 8) << 31) ^ mask(code);
+        const uint32_t sign = code > 8 || (code == 8 && dialect == Dialect::ocp);
+        bits[scale][code] = (magnitude(scale, code % 8, dialect) | sign << 31) ^ mask(code);
       }
     }
   }
 };
-inline constexpr MxTable kMxTable;
+inline constexpr MxTable kMxTable(MxTable::Dialect::ocp);
 
-// mx4 keeps each exponent after its group's codes; mxfp4 has a plane of them.
-template <bool kInline>
-struct MxGroup {
-  static constexpr int kGapBytes = kInline;
+// One scale's row of an `MxTable`.
+struct MxValues {
   const uint32_t* table;
-
-  QBENCH_INLINE void open(const Row& row, uint64_t g) {
-    table = kMxTable.bits[kInline ? row.data[g * (row.block / 2 + 1) + row.block / 2] : row.scales[g]];
-  }
 
   QBENCH_INLINE vfloat get(vint bits) const {
 #if defined(__AVX512F__)
@@ -70,9 +68,35 @@ struct MxGroup {
   QBENCH_INLINE float scalar(int code) const { return bit_cast<float>(table[code] ^ MxTable::mask(code)); }
 };
 
+// mx4 keeps each exponent after its group's codes; mxfp4 has a plane of them.
+template <bool kInline>
+struct MxGroup : MxValues {
+  static constexpr int kGapBytes = kInline;
+
+  QBENCH_INLINE void open(const Row& row, uint64_t g) {
+    table = kMxTable.bits[kInline ? row.data[g * (row.block / 2 + 1) + row.block / 2] : row.scales[g]];
+  }
+};
+
+// For four-bit codes in the order of their weights. `codes_at` leaves each in its lane's lowest bits.
+struct PairedNibbles : Decoder {
+#if defined(__AVX512F__)
+  // Eight bytes in every pair of lanes: even lanes take the first eight weights, and odd lanes the rest.
+  static QBENCH_INLINE vint codes_at(const uint8_t* p) {
+    return vint(_mm512_set1_epi64(load<int64_t>(p))) >> (lane_index() >> 1 << 2);
+  }
+  static QBENCH_INLINE vfloat to_lane_order(vfloat v) { return look_up(v, lane_index() >> 1 | lane_index() << 3); }
+  static QBENCH_INLINE vfloat from_lane_order(vfloat v) { return look_up(v, lane_index() << 1 | lane_index() >> 3); }
+#elif defined(__AVX2__)
+  static QBENCH_INLINE vint codes_at(const uint8_t* p) { return splat(load<int32_t>(p)) >> (lane_index() << 2); }
+#else
+  static QBENCH_INLINE vint codes_at(const uint8_t* p) { return vint{p[0], p[0] >> 4, p[1], p[1] >> 4}; }
+#endif
+};
+
 // For groups that are a multiple of the step. With kOneStep they equal it, which saves a division.
 template <class Group, int kWeights, bool kOneStep>
-struct Grouped : Decoder {
+struct Grouped : PairedNibbles {
   static constexpr int kStep = kWeights, kBytes = kStep / 2 + kOneStep * Group::kGapBytes;
   const uint8_t* bytes;
   Group group;
@@ -84,23 +108,7 @@ struct Grouped : Decoder {
     group.open(row, g);
   }
 
-#if defined(__AVX512F__)
-  // Eight bytes in every pair of lanes: even lanes take the first eight weights, and odd lanes the rest.
-  QBENCH_INLINE vfloat get(int v) const {
-    return group.get(vint(_mm512_set1_epi64(load<int64_t>(bytes + 8 * v))) >> (lane_index() >> 1 << 2));
-  }
-  static QBENCH_INLINE vfloat to_lane_order(vfloat v) { return look_up(v, lane_index() >> 1 | lane_index() << 3); }
-  static QBENCH_INLINE vfloat from_lane_order(vfloat v) { return look_up(v, lane_index() << 1 | lane_index() >> 3); }
-#elif defined(__AVX2__)
-  QBENCH_INLINE vfloat get(int v) const {
-    return group.get(splat(load<int32_t>(bytes + 4 * v)) >> (lane_index() << 2));
-  }
-#else
-  QBENCH_INLINE vfloat get(int v) const {
-    const int first = bytes[2 * v], second = bytes[2 * v + 1];
-    return group.get(vint{first, first >> 4, second, second >> 4});
-  }
-#endif
+  QBENCH_INLINE vfloat get(int v) const { return group.get(codes_at(bytes + kLanes / 2 * v)); }
 };
 
 // For any other even group, a byte at a time.

@@ -4,10 +4,15 @@
 #include <cstdint>
 
 #include "isa.h"
+#include "matmul/codebook.h"
 
 namespace qbench {
 
-enum class Kind { int8, fp8, f16, bf16, int4, mxfp4, mx4, q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k };
+enum class Kind {
+  int8, fp8, f16, bf16, int4, mxfp4, mx4,
+  q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k,
+  iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s, iq4_xs, iq4_nl, tq1_0, tq2_0, ggml_mxfp4,
+};
 
 struct Plane {
   const uint8_t* bytes;
@@ -19,6 +24,7 @@ struct Weight {
   Kind kind;
   int64_t rows, cols, block;
   Plane data, scales, zeros;
+  const Codebook* codebook;  // the IQ types only
 };
 
 // out[tokens, rows] = x[tokens, cols] @ weight.T + bias[rows], all contiguous. The bias may be null.

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from qbench_kernels.layouts import GGML_BLOCKS, Layout
-from qbench_kernels.reference.decode_ggml import DECODERS, fields, reinterpret
+from qbench_kernels.reference import decode_ggml, decode_iq
+from qbench_kernels.reference.decode_ggml import fields, reinterpret
+from qbench_kernels.reference.decode_iq import look_up
+
+_BLOCK_DECODERS = decode_ggml.DECODERS | decode_iq.DECODERS
 
 # Weights decoded at a time, so that no float copy of a whole weight exists.
 _CHUNK = 1 << 21
@@ -19,13 +23,9 @@ _E2M1 = [sign * value for sign in (1.0, -1.0) for value in (0.0, 0.5, 1.0, 1.5, 
 _E8M0 = [2.0 ** (byte - 127) for byte in range(255)] + [math.nan]
 
 
-def _look_up(table: list[float], codes: Tensor) -> Tensor:
-    return torch.tensor(table, dtype=torch.float32, device=codes.device)[codes.int()]
-
-
 def _microscaled(data: Tensor, exponents: Tensor) -> Tensor:
     """data: [groups, group / 2]; exponents: [groups, 1]."""
-    return _look_up(_E2M1, fields(data, 4, 1)) * _look_up(_E8M0, exponents)
+    return look_up(_E2M1, fields(data, 4, 1)) * look_up(_E8M0, exponents)
 
 
 def _decode(layout: Layout, planes: Mapping[str, Tensor]) -> Tensor:
@@ -46,7 +46,7 @@ def _decode(layout: Layout, planes: Mapping[str, Tensor]) -> Tensor:
             groups = data.reshape(-1, layout.block // 2 + 1)
             return _microscaled(groups[:, :-1], groups[:, -1:])
         case kind:
-            return DECODERS[kind](data.reshape(-1, GGML_BLOCKS[kind][1]))
+            return _BLOCK_DECODERS[kind](data.reshape(-1, GGML_BLOCKS[kind][1]))
 
 
 def decode_chunks(layout: Layout, planes: Mapping[str, Tensor], cols: int) -> Iterator[tuple[slice, Tensor]]:

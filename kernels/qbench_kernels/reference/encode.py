@@ -4,14 +4,11 @@ import torch
 from torch import Tensor
 
 from qbench_kernels.layouts import Layout
-from qbench_kernels.reference.encode_ggml import encode_ggml
-from qbench_kernels.reference.encode_search import divide
+from qbench_kernels.reference.encode_ggml import E2M1_MIDPOINTS, encode_ggml
+from qbench_kernels.reference.encode_search import divide, rounded_once
 
 # The planes, and whether every scale stored in them is finite.
 Encoded = tuple[dict[str, Tensor], bool]
-
-# Half-way points between the E2M1 magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
-E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
 def encode(layout: Layout, weight: Tensor, importance: Tensor | None = None, rounding: str = "even") -> Encoded:
@@ -84,7 +81,7 @@ def _mx4(groups: Tensor, rounding: str) -> Encoded:
     if rounding == "even":
         peaks = (peaks.view(torch.int32) + (2**21 - 1)).clamp(max=0x7F7FFFFF).view(torch.float32)
     # FBGEMM rounds the logarithm to float32 first, so a peak just under a power of two counts as that power.
-    logs = peaks.double().log2().float()
+    logs = rounded_once(torch.log2, peaks)
     powers = logs.ceil() if rounding == "ceil" else (logs + 0.5).floor() if rounding == "nearest" else logs.floor()
     exponents = (powers.int() + 125).clamp(0, 252)
     data = torch.cat([_e2m1(groups, exponents, ties_to_even=False), exponents.byte()], dim=2)

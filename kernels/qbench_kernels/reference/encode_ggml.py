@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from qbench_kernels.codebooks import iq4_values
 from qbench_kernels.reference.encode_search import (
     NEGLIGIBLE,
     Fit,
@@ -14,12 +15,15 @@ from qbench_kernels.reference.encode_search import (
     extent,
     fit_affine,
     fit_by_descent,
+    fit_levels,
     fit_symmetric,
     fit_unsigned,
     low_byte,
     nearest,
+    nearest_level,
     positive_peak,
     root,
+    rounded_once,
     signed_peak,
     total,
 )
@@ -27,8 +31,12 @@ from qbench_kernels.reference.encode_search import (
 # The fields of a block in order: whole numbers [byte, block], or a float16 [block].
 Fields = list[Tensor]
 
-# No block type reaches this. Far beyond it the searches overflow, and ggml stores zeros without a word.
+# No fp16 scale reaches this. Far beyond it the searches overflow, and ggml stores zeros without a word.
 WEIGHT_LIMIT = 2.0**30
+MXFP4_LIMIT = 2.0**127
+
+# Half-way points between the E2M1 magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 IMPORTANCE_SWEEP = Sweep(-0.9, 0.05, 37)
 PLAIN_SWEEPS = {2: Sweep(-0.5, 0.1, 16, absolute_error=True), 4: Sweep(-1.0, 0.1, 21), 5: Sweep(-0.5, 0.1, 16)}
@@ -185,6 +193,57 @@ def _q6_k(weight: Tensor, importance: Tensor | None) -> Fields:
     return [field.masked_fill(peak.abs() < NEGLIGIBLE, 0) for field in fields]
 
 
+def _iq4(weight: Tensor, importance: Tensor | None, *, size: int) -> Fields:
+    levels = torch.tensor(iq4_values(), dtype=torch.float32, device=weight.device)
+    block = _blocks(weight, size)
+    variance = total(block * block) * (2 / size)
+    weights = block * block if importance is None else _emphasis(block, _blocks(importance, size), variance)
+    x = _sub_blocks(block, 32)
+    steps = fit_levels(x, _sub_blocks(weights, 32), levels)
+    if size == 32:
+        header = [steps[0].half()]
+    else:
+        # The codes are chosen for the unit as it is before fp16 rounds it.
+        unit = divide(-signed_peak(steps), 32)
+        scales = nearest(_reciprocal(unit) * steps).clamp(-32, 31)
+        steps, sixes = unit * scales, scales + 32
+        header = [unit.half(), _bit_field(sixes, shift=4, bits=2, stride=1), _bit_field(sixes, bits=4, stride=1)]
+    codes = nearest_level(_reciprocal(steps) * x, levels).transpose(0, 1).flatten(0, 1)
+    return [*header, _bit_field(codes, bits=4, stride=16)]
+
+
+def _ternary(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes, stored plus 1, and the scale."""
+    x = _blocks(weight, 256)
+    scale = x.abs().amax(0)
+    level = x * _reciprocal(scale).nan_to_num(posinf=0.0)  # A scale too small to invert leaves zeros.
+    return 1 + (level >= 0.5).int() - (level <= -0.5).int(), scale.half()
+
+
+def _tq1_0(weight: Tensor, importance: Tensor | None) -> Fields:
+    codes, scale = _ternary(weight)
+    runs = [codes[:160].split(32), codes[160:240].split(16), codes[240:].split(4)]
+    # A byte is a base-3 fraction in 256ths, rounded up.
+    numbers = torch.cat([total(torch.stack([3 ** (4 - k) * digit for k, digit in enumerate(run)])) for run in runs])
+    return [(256 * numbers + 242) // 243, scale]
+
+
+def _tq2_0(weight: Tensor, importance: Tensor | None) -> Fields:
+    codes, scale = _ternary(weight)
+    return [_bit_field(codes, bits=2, stride=32), scale]
+
+
+def _mxfp4(weight: Tensor, importance: Tensor | None) -> Fields:
+    x = _blocks(weight, 32)
+    peak = x.abs().amax(0, keepdim=True)
+    # ggml rounds the logarithm to float32 first, so a peak just under a power of two counts as that power.
+    exponent = torch.where(peak > 0, rounded_once(torch.log2, peak).floor() + 125, 0.0).int()
+    # A negative exponent wraps around in its byte, to a scale under which every code is 0.
+    gain = torch.where(exponent < 0, 0, (254 - exponent.clamp(min=0)) << 23).view(torch.float32)
+    codes = torch.bucketize(x.abs() * gain, x.new_tensor(E2M1_MIDPOINTS))  # ties toward zero
+    return [exponent, _bit_field(codes + 8 * ((x < 0) & (codes > 0)), bits=4, stride=16)]
+
+
 ENCODERS: dict[str, Callable[[Tensor, Tensor | None], Fields]] = {
     "q2_k": _q2_k,
     "q3_k": _q3_k,
@@ -196,6 +255,11 @@ ENCODERS: dict[str, Callable[[Tensor, Tensor | None], Fields]] = {
     "q5_0": partial(_small_block, bits=5, affine=False),
     "q5_1": partial(_small_block, bits=5, affine=True),
     "q8_0": _q8_0,
+    "iq4_xs": partial(_iq4, size=256),
+    "iq4_nl": partial(_iq4, size=32),
+    "tq1_0": _tq1_0,
+    "tq2_0": _tq2_0,
+    "ggml_mxfp4": _mxfp4,
 }
 
 
@@ -207,4 +271,5 @@ def encode_ggml(kind: str, weight: Tensor, importance: Tensor | None) -> tuple[T
         field.view(torch.uint8).view(-1, 2) if field.dtype == torch.float16 else (field.int() & 0xFF).byte().T
         for field in fields
     ]
-    return torch.cat(columns, dim=1).view(len(weight), -1), finite and bool(weight.abs().max() < WEIGHT_LIMIT)
+    limit = MXFP4_LIMIT if kind == "ggml_mxfp4" else WEIGHT_LIMIT
+    return torch.cat(columns, dim=1).view(len(weight), -1), finite and bool(weight.abs().max() < limit)

@@ -1,9 +1,10 @@
-"""The scale searches of the GGML types in plain torch: the twin of kernels/cpu/encode/search.h.
+"""The scale searches of the GGML types in plain torch: the twin of search.h and uneven.h in kernels/cpu/encode.
 
 Dimension 0 of every tensor runs over the elements of a sub-block, and the other dimensions are independent lanes.
 Each float32 operation, and the order of each sum, decides bytes.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -40,9 +41,14 @@ def divide(numerator: Tensor | float, denominator: Tensor | float) -> Tensor:
     return numerator / denominator
 
 
+def rounded_once(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A function's value in float64, rounded to float32. Apple's GPUs have no float64, so there the CPU does it."""
+    return function((x.cpu() if x.is_mps else x).double()).float().to(x.device)
+
+
 def root(x: Tensor) -> Tensor:
     """A correctly rounded square root, which torch's float32 one is not on every build."""
-    return x.double().sqrt().float()
+    return rounded_once(torch.sqrt, x)
 
 
 def total(terms: Tensor) -> Tensor:
@@ -140,6 +146,32 @@ def fit_symmetric(x: Tensor, weights: Tensor, half: int) -> Fit:
         codes, scale = torch.where(better, trial, codes), torch.where(better, cross / square, scale)
         merit = torch.where(better, scale * cross, merit)
     return _centred(peak, scale, codes, half)
+
+
+def nearest_level(x: Tensor, levels: Tensor) -> Tensor:
+    """The index of the nearest of some rising levels. A tie goes up, and so does NaN."""
+    midpoints = (levels[:-1] + levels[1:]) / 2
+    return torch.bucketize(x.nan_to_num(torch.inf).contiguous(), midpoints, right=True)
+
+
+def fit_levels(x: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
+    """The best of 16 scales that take the peak to near an end of the levels."""
+
+    def project(gain: Tensor) -> tuple[Tensor, Tensor]:
+        chosen = levels[nearest_level(gain * x, levels)]
+        weighted = weights * chosen
+        return total(weighted * x), total(weighted * chosen)
+
+    peak, lowest = signed_peak(x), float(levels[0])
+    cross, square = project(divide(1, divide(-peak, lowest)))
+    scale = torch.where(square > 0, cross / square, 0.0)
+    merit = scale * cross
+    for shift in range(-7, 8):
+        cross, square = project(divide(shift + lowest, peak))
+        better = (square > 0) & (cross * cross > merit * square)
+        scale = torch.where(better, cross / square, scale)
+        merit = torch.where(better, scale * cross, merit)
+    return torch.where(peak.abs() < NEGLIGIBLE, 0.0, scale)
 
 
 def _descend(x: Tensor, weights: Tensor, codes: Tensor, low: int | None, high: int) -> tuple[Tensor, Tensor]:
