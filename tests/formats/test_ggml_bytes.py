@@ -10,15 +10,37 @@ from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
 from llama_cpp_reference import GGML_TYPES, ggml_quantize
+from packed_planes import ggml_type
 from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import core
+from qbench_kernels.codebooks import GRID_SHAPES, iq4_values
+from qbench_kernels.layouts import GGML_BLOCKS
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.packed import encode
+
+# test_grid_bytes.py has the IQ2 and IQ3 types.
+KINDS = [kind for kind in GGML_BLOCKS if kind not in GRID_SHAPES]
+
+
+@pytest.fixture(autouse=True)
+def _type_numbers(monkeypatch):
+    for kind in KINDS:
+        monkeypatch.setitem(GGML_TYPES, kind, ggml_type(kind))
+
+
+def assert_equals_llama_cpp(kind, weight, importance=None):
+    found = get_format(kind).encode(weight, importance)["data"]
+    np.testing.assert_array_equal(found, ggml_quantize(kind, weight, importance))
+
+
+def with_neighbours(values):
+    values = np.float32(values)
+    return np.concatenate([np.nextafter(values, -np.inf), values, np.nextafter(values, np.inf)])
 
 
 @pytest.mark.filterwarnings("ignore:.*importance is all zeros")
 @pytest.mark.usefixtures("back_end")
-@pytest.mark.parametrize("kind", GGML_TYPES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_bytes_equal_llama_cpp(kind):
     rows_each = 9
     weight = every_weight(rows_each, 768)
@@ -29,7 +51,7 @@ def test_bytes_equal_llama_cpp(kind):
         assert {list(WEIGHTS)[row // rows_each] for row in wrong_rows} == set(), importance_kind
 
 
-@pytest.mark.parametrize("kind", GGML_TYPES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_rows_wider_than_one_task_equal_llama_cpp(kind):
     weight = sample_weight("heavy-tailed", 3, 4864)
     for importance in (None, sample_importance("spread", 4864)):
@@ -48,7 +70,7 @@ def test_rows_wider_than_one_task_equal_llama_cpp(kind):
 def test_real_weights_equal_llama_cpp(model, tensor):
     with safe_open(hf_hub_download(model, "model.safetensors"), "pt") as checkpoint:
         weight = checkpoint.get_slice(tensor)[:128]
-    for kind in GGML_TYPES:
+    for kind in KINDS:
         for importance in (None, weight.float().square().mean(0)):
             assert (
                 encode(weight, kind, importance).to_bytes() == ggml_quantize(kind, weight.float(), importance).tobytes()
@@ -61,6 +83,56 @@ def test_f16_rounds_every_tie_as_torch_does():
     ties = (halves[:-1] + halves[1:]) / 2
     weight = torch.stack([halves[1:], -ties, ties.nextafter(halves[1:]), ties.nextafter(halves[:-1])])
     assert encode(weight, "f16").to_bytes() == weight.half().numpy().tobytes()
+
+
+@pytest.mark.usefixtures("back_end")
+def test_bf16_rounds_every_tie_as_llama_cpp_does():
+    ties = (np.arange(0x7F7F, dtype=np.uint32) << 16 | 0x8000).view(np.float32)
+    weight = with_neighbours(ties)
+    assert_equals_llama_cpp("bf16", np.stack([weight, -weight]))
+
+
+@pytest.mark.usefixtures("back_end")
+def test_ggml_mxfp4_ties_go_toward_zero():
+    weight = np.zeros((1, 32), np.float32)
+    weight[0, :5] = 0.25, 0.75, 2.5, 5, 6
+    assert encode(weight, "ggml_mxfp4").decode()[0, :5].tolist() == [0, 0.5, 2, 4, 6]
+
+
+@pytest.mark.usefixtures("back_end")
+def test_ggml_mxfp4_at_every_exponent_equals_llama_cpp():
+    ties = with_neighbours([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 0, 0]) * np.resize([1, -1, -1], 24)
+    # The logarithm of a peak a few steps under a power of two rounds up to it, the sooner the larger it is.
+    peaks = [4, 5, -5, 7, *(8 - 2.0**-21 * np.arange(1, 50))]
+    blocks = np.array([[peak, *ties, *[0] * 7] for peak in peaks])
+    assert_equals_llama_cpp("ggml_mxfp4", np.float32(blocks.ravel() * 2.0 ** np.arange(-152, 125)[:, None]))
+
+
+@pytest.mark.usefixtures("back_end")
+@pytest.mark.parametrize("kind", ["tq1_0", "tq2_0"])
+def test_ternary_ties_and_scales_too_small_to_invert_equal_llama_cpp(kind):
+    pattern = np.random.default_rng(0).choice([-1, 0, *with_neighbours([-0.5, 0.5])], (1, 512))
+    peaks = with_neighbours([1, 3, 0.37, 2.0**-127, 2.0**-128, 2.0**-129, 2.0**-148])
+    assert_equals_llama_cpp(kind, np.float32(pattern * peaks[:, None]))
+
+
+@pytest.mark.usefixtures("back_end")
+@pytest.mark.parametrize("kind", ["iq4_nl", "iq4_xs"])
+def test_iq4_values_half_way_between_levels_equal_llama_cpp(kind):
+    levels = np.float32(iq4_values())
+    ties = with_neighbours((levels[:-1] + levels[1:]) / 2)
+    # Only the first half of each 32 counts, and it lies on the levels, so the ties meet a scale of exactly 1.
+    weight = np.tile(np.stack([[*levels, *[tie] * 16] for tie in ties]), 8)
+    assert_equals_llama_cpp(kind, weight, np.float32(np.arange(256) % 32 < 16))
+    assert_equals_llama_cpp(kind, weight)
+
+
+@pytest.mark.usefixtures("back_end")
+@pytest.mark.parametrize("kind", ["iq4_nl", "iq4_xs"])
+def test_iq4_under_importances_that_underflow_or_overflow_equals_llama_cpp(kind):
+    weight = sample_weight("normal", 24, 256) * np.float32(np.logspace(-15, 5, 24))[:, None]
+    for size in (1e-42, 1e-30, 1e-15, 1e15):
+        assert_equals_llama_cpp(kind, weight, sample_importance("some-zeros", 256) * np.float32(size))
 
 
 def test_offsets_beyond_32_bits():
