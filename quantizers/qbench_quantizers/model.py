@@ -1,19 +1,27 @@
 """Plans and quantizes torch models."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
 
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.formats import get_format
+from qbench_quantizers.formats import Format, get_format
+from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.inventory import describe_model
-from qbench_quantizers.modules import PackedWeight, is_transposed, pack_layer
+from qbench_quantizers.methods import METHODS, Calibrated
+from qbench_quantizers.modules import PackedLayer, PackedWeight, is_transposed, pack_layer
 from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.planner import make_plan
-from qbench_quantizers.scheme import Scheme, parse_scheme
+from qbench_quantizers.planner import is_steered, make_plan
+from qbench_quantizers.scheme import IMATRIX, Scheme, parse_scheme
+
+if TYPE_CHECKING:
+    from qbench_quantizers.gguf.attach import Attachment
 
 Observer = Callable[[PlanEntry, torch.Tensor, PackedTensor], None]
 
@@ -23,42 +31,50 @@ _SURELY_ENCODABLE = 1024.0
 
 def plan_model(model: nn.Module, scheme: Scheme | None) -> Plan:
     """What `quantize` would do. The model may be on the meta device. With no scheme, the float baseline's plan."""
-    if not isinstance(model, nn.Module):
-        raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}. Load the model first.")
-    for name, module in model.named_modules():
-        if isinstance(module, torch.jit.ScriptModule):
-            raise QbenchError(f"{name or 'model'}: a TorchScript module's layers are fixed. Pass the eager model.")
-        if isinstance(module, PackedWeight):
-            raise QbenchError(
-                f"{name}: the model is already quantized, and its float weights are gone. "
-                "Load it again, or quantize a copy.deepcopy of the float model."
-            )
+    _check_float(model)
+    if scheme and scheme.path:
+        return _attachment(model, scheme.path).plan
     return make_plan(*describe_model(model), scheme)
 
 
-def quantize(model: nn.Module, scheme: str | Mapping[str, Any] | Scheme, *, observe: Observer | None = None) -> Plan:
+def quantize(
+    model: nn.Module,
+    scheme: str | Mapping[str, Any] | Scheme,
+    *,
+    calibration: Iterable[Any] | None = None,
+    observe: Observer | None = None,
+) -> Plan:
     """Packs the model's weights in place, releasing each float weight before the next is encoded.
 
+    `calibration` holds the model inputs that the scheme's method needs.
     `observe(entry, weight, packed)` sees each weight, as [out, in], while its floats still exist.
-    A bad scheme or a weight that cannot be encoded raises before the model changes.
+    A bad scheme, bad calibration or a weight that cannot be encoded raises before the model changes.
     """
-    plan = plan_model(model, scheme if isinstance(scheme, Scheme) else parse_scheme(scheme))
-    work = [(entry, entry.format) for entry in plan.entries if entry.format]
-    for entry, format_name in work:
-        _check_encodable(model, entry, format_name)
+    scheme = scheme if isinstance(scheme, Scheme) else parse_scheme(scheme)
+    if scheme.method and calibration is None:
+        raise QbenchError(f'calibration: method = "{scheme.method}" needs data. Pass an iterable of model inputs.')
+    if calibration is not None and not scheme.method:
+        raise QbenchError(
+            f'calibration: the scheme has no method, so the data would go unused. Add method = "{IMATRIX}", '
+            "or leave it out."
+        )
+    if scheme.path:
+        return _load_file(model, scheme.path, observe)
+
+    plan = plan_model(model, scheme)
+    work = [(entry, get_format(entry.format)) for entry in plan.entries if entry.format]
+    _check_values_exist(model, [entry for entry, _ in work])
+    for entry, format in work:
+        _check_encodable(model, entry, format)
+    method: Calibrated = _Nearest()
+    if scheme.method and calibration is not None:
+        watched = {entry.name: _matmuls(model, entry) for entry in plan.entries if is_steered(entry, scheme)}
+        method = METHODS[scheme.method](model, watched, calibration)
     _settle_weights(model)
-    storages = {model.get_parameter(entry.name).untyped_storage().data_ptr() for entry, _ in work}
-    try:
-        for entry, format_name in work:
-            _pack(model, entry, format_name, observe)
-    except BaseException as error:
-        if kernel_paths(model):
-            error.add_note(f"qbench stopped at {entry.name}, so the model is partly packed. Load it again.")
-        raise
-    finally:
-        _guard_saving(model)
-    _release_shared_memory(model, storages)
-    return plan
+    with _changing(model, [entry for entry, _ in work]):
+        for entry, format in work:
+            _pack(model, entry, format, method, observe)
+    return replace(plan, notices=(*plan.notices, *method.notices))
 
 
 def kernel_paths(model: nn.Module) -> dict[str, str]:
@@ -70,9 +86,66 @@ def kernel_paths(model: nn.Module) -> dict[str, str]:
     return {name: " and ".join(sorted(found)) for name, found in sorted(paths.items())}
 
 
+class _Nearest:
+    notices = ()
+
+    def encode(self, name: str, weight: torch.Tensor, format: Format) -> PackedTensor:
+        return encode(weight, format, name=name)
+
+
+def _check_float(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}. Load the model first.")
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise QbenchError(f"{name or 'model'}: a TorchScript module's layers are fixed. Pass the eager model.")
+        if isinstance(module, PackedWeight):
+            raise QbenchError(
+                f"{name}: the model is already quantized, and its float weights are gone. "
+                "Load it again, or quantize a copy.deepcopy of the float model."
+            )
+
+
+def _attachment(model: nn.Module, path: Path) -> "Attachment":
+    from qbench_quantizers.gguf.attach import Attachment  # Only files need the gguf package, which is slow to import.
+
+    return Attachment(model, path)
+
+
+def _load_file(model: nn.Module, path: Path, observe: Observer | None) -> Plan:
+    _check_float(model)
+    attachment = _attachment(model, path)
+    plan = attachment.plan
+    _check_values_exist(model, plan.entries)
+    notices = attachment.check_values()
+    with _changing(model, plan.entries):
+        notices += attachment.load(observe)
+    return replace(plan, notices=(*plan.notices, *notices))
+
+
+@contextmanager
+def _changing(model: nn.Module, entries: Sequence[PlanEntry]) -> Iterator[None]:
+    storages = {model.get_parameter(entry.name).untyped_storage().data_ptr() for entry in entries}
+    try:
+        yield
+    except BaseException as error:
+        if kernel_paths(model):
+            left = (one for one in entries if one.format and not isinstance(_layers(model, one)[0], PackedLayer))
+            name = next(left, entries[-1]).name
+            error.add_note(f"qbench stopped at {name}, so the model is partly packed. Load it again.")
+        raise
+    finally:
+        _guard_saving(model)
+    _release_shared_memory(model, storages)
+
+
 def _layers(model: nn.Module, entry: PlanEntry) -> list[nn.Module]:
     """The distinct layers that hold an entry: two for a tied head, one for a layer that is used twice."""
     return list(dict.fromkeys(model.get_submodule(name.rpartition(".")[0]) for name in (entry.name, *entry.aliases)))
+
+
+def _matmuls(model: nn.Module, entry: PlanEntry) -> list[nn.Module]:
+    return [layer for layer in _layers(model, entry) if not isinstance(layer, nn.Embedding)]
 
 
 def _out_by_in(layer: nn.Module) -> torch.Tensor:
@@ -80,14 +153,17 @@ def _out_by_in(layer: nn.Module) -> torch.Tensor:
     return weight.T if is_transposed(layer) else weight
 
 
-def _check_encodable(model: nn.Module, entry: PlanEntry, format_name: str) -> None:
+def _check_values_exist(model: nn.Module, entries: Sequence[PlanEntry]) -> None:
+    if name := next((entry.name for entry in entries if model.get_parameter(entry.name).is_meta), None):
+        raise QbenchError(f"{name}: this weight is on the meta device and has no values. Load the weights first.")
+
+
+def _check_encodable(model: nn.Module, entry: PlanEntry, format: Format) -> None:
     """Undoing a half-done job would need every float weight kept, so failures are looked for beforehand."""
-    weight = model.get_parameter(entry.name).detach()
-    if weight.is_meta:
-        raise QbenchError(f"{entry.name}: this weight is on the meta device and has no values. Load the weights first.")
-    low, high = torch.aminmax(weight)
+    weight = _out_by_in(_layers(model, entry)[0])
+    low, high = torch.aminmax(model.get_parameter(entry.name).detach())
     if not (low > -_SURELY_ENCODABLE and high < _SURELY_ENCODABLE):  # true of NaN as well
-        encode(_out_by_in(_layers(model, entry)[0]), get_format(format_name), name=entry.name)
+        encode(weight, format, torch.ones(weight.shape[-1]) if needs_importance(format) else None, name=entry.name)
 
 
 def _settle_weights(model: nn.Module) -> None:
@@ -97,10 +173,10 @@ def _settle_weights(model: nn.Module) -> None:
             rescale()
 
 
-def _pack(model: nn.Module, entry: PlanEntry, format_name: str, observe: Observer | None) -> None:
+def _pack(model: nn.Module, entry: PlanEntry, format: Format, method: Calibrated, observe: Observer | None) -> None:
     layers = _layers(model, entry)
     weight = _out_by_in(layers[0])
-    packed = encode(weight, get_format(format_name), name=entry.name)
+    packed = method.encode(entry.name, weight, format)
     if observe is not None:
         observe(entry, weight, packed)
     shared = PackedWeight(packed, like=weight)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from qbench_kernels.encoding import NEED_IMPORTANCE
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats import format_names, get_format
-from qbench_quantizers.formats.registry import BUILT_IN
+from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.matching import Pattern, parse_pattern
 from qbench_quantizers.mixes import ALIASES, MIXES
 
@@ -63,12 +64,8 @@ def scheme_names() -> list[str]:
     """Every name that is a scheme by itself: the formats, then llama-quantize's mixes and their aliases."""
     mixes = _mix_names()
     names = [name for name in format_names() if name not in mixes] + mixes
-    return [name for name in names if not (MIXES[name].needs_importance if name in MIXES else needs_importance(name))]
-
-
-def needs_importance(format_name: str) -> bool:
-    """Whether a format cannot be encoded without an importance. Plug-ins need not say."""
-    return format_name in BUILT_IN and bool(getattr(get_format(format_name), "needs_importance", False))
+    calibrated = {*NEED_IMPORTANCE, *(name for name, mix in MIXES.items() if mix.needs_importance)}
+    return [name for name in names if name not in calibrated]
 
 
 def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder: Path | None = None) -> Scheme:
@@ -104,7 +101,7 @@ def _checked(scheme: Scheme) -> Scheme:
         if scheme.mix and MIXES[scheme.mix].needs_importance:
             raise QbenchError(f'the mix "{scheme.mix}" {remedy}')
         for key, name in named.items():
-            if needs_importance(name):
+            if needs_importance(get_format(name)):
                 raise QbenchError(f'{key}: the format "{name}" {remedy}')
     elif not scheme.mix and not any(get_format(name).uses_importance for name in named.values()):
         raise QbenchError(
