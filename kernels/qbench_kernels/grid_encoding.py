@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qbench_kernels import core
-from qbench_kernels.errors import QbenchError
 from qbench_kernels.grid_lattice import lattice
 from qbench_kernels.layouts import Layout
 
@@ -15,7 +14,17 @@ def encode_grid(
     """The planes of a non-empty, contiguous weight [rows, cols], and whether it and every stored number is finite."""
     module = core.compiled()
     if module is None:
-        raise QbenchError(f"{layout.kind} needs the compiled core. Use another format.")
+        return _encode_with_torch(layout, weight, importance)
     tables = lattice(layout.kind)
     data = np.empty((len(weight), layout.plane_bytes(weight.shape[1])["data"]), np.uint8)
     return {"data": data}, module.encode_grid(layout.kind, tables.lists, tables.candidates, weight, importance, data)
+
+
+def _encode_with_torch(layout, weight, importance):
+    import torch
+
+    from qbench_kernels.reference.encode_grid import encode_grid as encode_reference
+
+    weights = None if importance is None else torch.tensor(importance, device="cpu")
+    data, finite = encode_reference(layout.kind, torch.tensor(weight, device="cpu"), weights)
+    return {"data": data.numpy()}, finite

@@ -1,0 +1,118 @@
+"""The IQ2 and IQ3 types in plain torch: the twin of grid_blocks.h in the core, which describes their fields."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qbench_kernels.grid_lattice import lattice
+from qbench_kernels.reference.encode_ggml import WEIGHT_LIMIT, _bit_field, _blocks, _emphasis, _sub_blocks
+from qbench_kernels.reference.encode_grid_search import Points, Search, fit_sub_blocks, odd_level
+from qbench_kernels.reference.encode_search import NEGLIGIBLE, divide, positive_peak, total
+
+# A block has up to a few thousand candidates in each trial. This many blocks take about 100 MB.
+BLOCKS_AT_ONCE = 512
+
+
+class Codes(NamedTuple):
+    """Each is [field, block], in the order of the weights."""
+
+    indices: Tensor
+    signs: Tensor
+    """A byte for each eight weights."""
+    scales: Tensor
+    blanks: Tensor
+
+
+class GridType(NamedTuple):
+    sub_block: int
+    search: Search
+    pack: Callable[[Codes], list[Tensor]]
+    """The bytes after the unit, as whole numbers [byte, block]."""
+    variance_factor: float = 2.0
+    plain_floor: float = 0.0
+    unit_factor: float = 1.0
+
+
+def _signs_and_scales(codes: Codes) -> Tensor:
+    """[sub-block, 4, block]: four times seven signs, under a scale."""
+    signs = torch.unflatten(codes.signs & 0x7F, 0, (8, 4))
+    words = signs[:, 0] | signs[:, 1] << 7 | signs[:, 2] << 14 | signs[:, 3] << 21
+    return torch.stack([words, words >> 8, words >> 16, words >> 24 | codes.scales << 4], dim=1)
+
+
+def _pack_iq2_xxs(codes: Codes) -> list[Tensor]:
+    return [torch.cat([torch.unflatten(codes.indices, 0, (8, 4)), _signs_and_scales(codes)], dim=1).flatten(0, 1)]
+
+
+def _pack_iq2_xs(codes: Codes) -> list[Tensor]:
+    pairs = torch.stack([codes.indices, codes.indices >> 8 | codes.signs << 1], dim=1)
+    return [pairs.flatten(0, 1), _bit_field(codes.scales, bits=4, stride=1)]
+
+
+def _pack_iq2_s(codes: Codes) -> list[Tensor]:
+    high_bits = _bit_field(codes.indices, shift=8, bits=2, stride=1)
+    return [codes.indices, codes.signs, high_bits, _bit_field(codes.scales, bits=4, stride=1)]
+
+
+def _pack_iq3_xxs(codes: Codes) -> list[Tensor]:
+    return [codes.indices, _signs_and_scales(codes).flatten(0, 1)]
+
+
+def _pack_iq3_s(codes: Codes) -> list[Tensor]:
+    # ggml leaves no room for a sub-block of zeros in two of the fields, so the later ones decode wrongly.
+    order = (8 * codes.blanks + torch.arange(8, device=codes.blanks.device)[:, None]).argsort(0)
+
+    def close_gaps(field: Tensor) -> Tensor:
+        return torch.unflatten(field, 0, (8, -1)).take_along_dim(order[:, None], 0).flatten(0, 1)
+
+    high_bits = _bit_field(codes.indices, shift=8, bits=1, stride=1)
+    return [close_gaps(codes.indices), high_bits, close_gaps(codes.signs), _bit_field(codes.scales, bits=4, stride=1)]
+
+
+TYPES = {
+    "iq2_xxs": GridType(
+        32, Search(6, 0.1, NEGLIGIBLE, even_signs=True, revisit="all", fits_span=True), _pack_iq2_xxs, variance_factor=1
+    ),
+    "iq2_xs": GridType(16, Search(9, 0.1, NEGLIGIBLE, even_signs=True), _pack_iq2_xs, variance_factor=1),
+    "iq2_s": GridType(16, Search(9, 0.1, 1e-8, even_signs=False), _pack_iq2_s, plain_floor=0.25, unit_factor=0.9875),
+    "iq3_xxs": GridType(32, Search(15, 0.2, 1e-8, even_signs=True), _pack_iq3_xxs, unit_factor=1.0125),
+    "iq3_s": GridType(
+        32, Search(9, 0.2, 0, even_signs=False, revisit="all if any stand-in"), _pack_iq3_s, unit_factor=1.033
+    ),
+}
+
+
+def encode_grid(kind: str, weight: Tensor, importance: Tensor | None) -> tuple[Tensor, bool]:
+    """The blocks, uint8 [rows, row bytes], and whether the weights were in range and every scale is finite."""
+    points, blocks = Points(lattice(kind), weight.device), weight.reshape(-1, 256)
+    parts, finite = [], bool(weight.abs().max() < WEIGHT_LIMIT)
+    for start in range(0, len(blocks), BLOCKS_AT_ONCE):
+        x, emphasis = _blocks(blocks[start : start + BLOCKS_AT_ONCE], 256), None
+        if importance is not None:
+            places = torch.arange(start, start + x.shape[1], device=weight.device) % (len(importance) // 256)
+            emphasis = _blocks(importance, 256)[:, places]
+        part, part_finite = _encode_blocks(TYPES[kind], points, x, emphasis)
+        parts.append(part)
+        finite &= part_finite
+    return torch.cat(parts).view(len(weight), -1), finite
+
+
+def _encode_blocks(type: GridType, points: Points, x: Tensor, importance: Tensor | None) -> tuple[Tensor, bool]:
+    """[256, block] to uint8 [block, byte]."""
+    variance = divide(type.variance_factor * total(x * x), 256)
+    weights = type.plain_floor * variance + x * x if importance is None else _emphasis(x, importance, variance)
+    fit = fit_sub_blocks(_sub_blocks(x, type.sub_block), _sub_blocks(weights, type.sub_block), points, type.search)
+
+    peak = positive_peak(fit.scale)
+    step = divide(peak, 31)
+    unit = (step * type.unit_factor).half()
+    indices, minus = (field.transpose(0, 1).flatten(0, 1) for field in (fit.indices, fit.minus))
+    scales = odd_level(divide(1, step) * fit.scale, 16)
+    fields = torch.cat(type.pack(Codes(indices, _bit_field(minus, bits=1, stride=1), scales, fit.blank)))
+    if type.search.even_signs:
+        # These types happen to be the ones that clear a block with no scale.
+        fields = fields.masked_fill(peak == 0, 0)
+    blocks = torch.cat([unit.view(torch.uint8).view(-1, 2), (fields & 0xFF).byte().T], dim=1)
+    return blocks, bool(unit.isfinite().all() & fit.scale.isfinite().all())
