@@ -18,27 +18,30 @@ QBENCH_INLINE vfloat scale_to_peak(const vfloat* x, vint* codes) {
 // Fits each sub-block, then the sub-blocks' scales and depths.
 template <int Bits>
 struct TwoLevelFit {
-  static constexpr int kSize = Bits == 2 ? 16 : 32, kCount = 256 / kSize;
+  static constexpr int kSize = Bits == 2 ? 16 : 32, kCount = 256 / kSize, kTogether = 4;
   static constexpr int kTop = (1 << Bits) - 1, kScaleTop = Bits == 2 ? 15 : 63;
 
   vint codes[256], scales[kCount], depths[kCount];
   vfloat unit, depth_unit;
 
   explicit TwoLevelFit(const Source& source) {
-    vfloat weights[kSize], steps[kCount], drops[kCount], masses[kCount], variance{};
+    vfloat weights[kTogether * kSize], steps[kCount], drops[kCount], masses[kCount], variance{};
+    Line lines[kCount];
     if (source.importance) variance = (Bits == 2 ? 1.0f : 2.0f) * add_squares(source.x, 256) / 256.0f;
-    for (int sub = 0; sub < kCount; ++sub) {
+    for (int sub = 0; sub < kCount; sub += kTogether) {
       const int at = sub * kSize;
-      Line line;
       if (source.importance) {
-        emphasize<kSize>(source.x + at, source.importance + at, variance, weights);
-        masses[sub] = total(weights, kSize);
-        line = fit_affine<kSize, kTop>(source.x + at, weights, kImportanceSweep, codes + at);
+        emphasize<kTogether * kSize>(source.x + at, source.importance + at, variance, weights);
+        for (int k = 0; k < kTogether; ++k) masses[sub + k] = total(weights + k * kSize, kSize);
+        fit_affine<kSize, kTop, Loss::squared, kTogether>(source.x + at, weights, kImportanceSweep, codes + at,
+                                                          lines + sub);
       } else {
-        line = fit_by_magnitude(source.x + at, codes + at);
+        fit_by_magnitude(source.x + at, codes + at, lines + sub);
       }
-      steps[sub] = line.scale;
-      drops[sub] = -line.offset;
+    }
+    for (int sub = 0; sub < kCount; ++sub) {
+      steps[sub] = lines[sub].scale;
+      drops[sub] = -lines[sub].offset;
     }
     const auto fit = [&](const vfloat* values, vint* out) {
       return source.importance ? fit_unsigned<kCount, kScaleTop>(values, masses, out)
@@ -48,12 +51,14 @@ struct TwoLevelFit {
     depth_unit = fit(drops, depths);
   }
 
-  static Line fit_by_magnitude(const vfloat* x, vint* out) {
+  static void fit_by_magnitude(const vfloat* x, vint* out, Line* lines) {
     constexpr Sweep kSweep = Bits == 4 ? Sweep{-1.0f, 0.1f, 21} : Sweep{-0.5f, 0.1f, 16};
-    const vfloat base = Bits == 2 ? kZero : root(add_squares(x, kSize) / float(kSize));
-    vfloat weights[kSize];
-    for (int i = 0; i < kSize; ++i) weights[i] = base + magnitude(x[i]);
-    return fit_affine<kSize, kTop, Bits == 2 ? Loss::absolute : Loss::squared>(x, weights, kSweep, out);
+    vfloat weights[kTogether * kSize];
+    for (int at = 0; at < kTogether * kSize; at += kSize) {
+      const vfloat base = Bits == 2 ? kZero : root(add_squares(x + at, kSize) / float(kSize));
+      for (int i = at; i < at + kSize; ++i) weights[i] = base + magnitude(x[i]);
+    }
+    fit_affine<kSize, kTop, Bits == 2 ? Loss::absolute : Loss::squared, kTogether>(x, weights, kSweep, out, lines);
   }
 
   // Call this once the units are as stored. A scale that outgrew its bits spills into its neighbour's, so the

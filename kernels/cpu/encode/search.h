@@ -41,55 +41,147 @@ QBENCH_INLINE vfloat weighted_error(const vfloat* x, const vfloat* weights, cons
   return error;
 }
 
+// Whether every lane is a number that `nearest` rounds without wrapping around.
+QBENCH_INLINE bool is_tame(vfloat v) {
+  const vfloat size = magnitude(v), limit = splat(0x1p22f);
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(size, limit, _CMP_NLT_UQ) == 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(vfloat(size < limit)) == 0xff;
+#else
+  return !any(~(size < limit));
+#endif
+}
+
+// clamp(nearest(v), Low, High) in half the steps, but for the sign of 0, and only for a tame v.
+// It bounds the bits as integers, which leaves the CPU's floating-point adders to the sums.
+template <int Low, int High>
+QBENCH_INLINE vfloat quick_code(vfloat v) {
+  static_assert(Low <= 0 && High > 0);
+#if defined(__AVX2__)
+  constexpr int kToEven = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+#endif
+#if defined(__AVX512F__)
+  const __m512i low = __m512i(splat(float(Low))), high = __m512i(splat(float(High)));
+  const __m512i bits = _mm512_maskz_min_epi32(0xffff, __m512i(_mm512_maskz_roundscale_ps(0xffff, v, kToEven)), high);
+  return vfloat(Low == 0 ? _mm512_maskz_max_epi32(0xffff, bits, low) : _mm512_maskz_min_epu32(0xffff, bits, low));
+#elif defined(__AVX2__)
+  const __m256i low = __m256i(splat(float(Low))), high = __m256i(splat(float(High)));
+  const __m256i bits = _mm256_min_epi32(__m256i(_mm256_round_ps(v, kToEven)), high);
+  return vfloat(Low == 0 ? _mm256_max_epi32(bits, low) : _mm256_min_epu32(bits, low));
+#else
+  return clamp(v + 0x1.8p23f - 0x1.8p23f, Low, High);
+#endif
+}
+
 // The levels 0 to Top, laid out from an origin.
 template <int Top>
 struct Grid {
   vfloat gain, origin;
 
-  QBENCH_INLINE vfloat code(vfloat value) const { return clamp(nearest(gain * (value - origin)), 0, Top); }
+  QBENCH_INLINE vfloat level(vfloat value) const { return gain * (value - origin); }
+  QBENCH_INLINE vfloat code(vfloat value) const { return clamp(nearest(level(value)), 0, Top); }
 };
 
 // Codes in [0, Top] and an offset of at most 0: each trial rounds on a grid, then solves least squares.
 // A lane remembers its best grid, not its best codes, so a trial costs no blend for each value.
-template <int N, int Top, Loss Kind = Loss::squared>
-Line fit_affine(const vfloat* x, const vfloat* weights, Sweep sweep, vint* codes) {
-  const Extent range = extent(x, N);
-  const vfloat low = lesser(kZero, range.low), mass = total(weights, N);
-  vfloat moment{}, trial[N];
-  Grid<Top> best_grid{float(Top) / (range.high - low), low};
-  for (int i = 0; i < N; ++i) {
-    moment += weights[i] * x[i];
-    trial[i] = best_grid.code(x[i]);
-  }
-  Line best{1.0f / best_grid.gain, low};
-  vfloat least = weighted_error<N, Kind>(x, weights, trial, best);
-
-  for (int k = 0; k < sweep.trials; ++k) {
-    const Grid<Top> grid{(sweep.first + sweep.step * k + Top) / (range.high - best.offset), best.offset};
-    vfloat linear{}, square{}, cross{};
-#pragma GCC unroll 4
+template <int N, int Top, Loss Kind>
+class AffineSearch {
+ public:
+  QBENCH_INLINE void start(const vfloat* x, const vfloat* weights) {
+    x_ = x;
+    weights_ = weights;
+    const Extent range = extent(x, N);
+    range_ = {lesser(kZero, range.low), range.high};
+    mass_ = total(weights, N);
+    best_grid_ = {float(Top) / (range_.high - range_.low), range_.low};
+    moment_ = kZero;
     for (int i = 0; i < N; ++i) {
-      trial[i] = grid.code(x[i]);
-      const vfloat weighted = weights[i] * trial[i];
-      linear += weighted;
-      square += weighted * trial[i];
-      cross += weighted * x[i];
+      moment_ += weights[i] * x[i];
+      trial_[i] = best_grid_.code(x[i]);
     }
-    const vfloat determinant = mass * square - linear * linear;
-    const vfloat offset = (square * moment - linear * cross) / determinant;
-    const auto through_zero = offset > 0.0f;
-    const Line line{through_zero ? cross / square : (mass * cross - moment * linear) / determinant,
-                    through_zero ? kZero : offset};
-    const vfloat error = weighted_error<N, Kind>(x, weights, trial, line);
-    const auto better = (determinant > 0.0f) & (error < least);
-    least = better ? error : least;
-    best = {better ? line.scale : best.scale, better ? line.offset : best.offset};
-    best_grid = {better ? grid.gain : best_grid.gain, better ? grid.origin : best_grid.origin};
+    best_ = {1.0f / best_grid_.gain, range_.low};
+    least_ = weighted_error<N, Kind>(x, weights, trial_, best_);
   }
 
-  const auto flat = range.high == low;
-  for (int i = 0; i < N; ++i) codes[i] = truncate_to_int(flat ? kZero : best_grid.code(x[i]));
-  return {flat ? kZero : best.scale, flat ? low : best.offset};
+  QBENCH_INLINE void aim(float levels) { grid_ = {levels / (range_.high - best_.offset), best_.offset}; }
+
+  QBENCH_INLINE void round() {
+    const Grid<Top> grid = grid_;
+    // Every level lies between this one and the highest value's, which is about Top.
+    if (__builtin_expect(is_tame(grid.level(range_.low)), true)) {
+      round([grid](vfloat value) { return quick_code<0, Top>(grid.level(value)); });
+    } else {
+      round([grid](vfloat value) { return grid.code(value); });
+    }
+  }
+
+  QBENCH_INLINE void solve() {
+    determinant_ = mass_ * square_ - linear_ * linear_;
+    const vfloat offset = (square_ * moment_ - linear_ * cross_) / determinant_;
+    const auto through_zero = offset > 0.0f;
+    line_ = {through_zero ? cross_ / square_ : (mass_ * cross_ - moment_ * linear_) / determinant_,
+             through_zero ? kZero : offset};
+  }
+
+  QBENCH_INLINE void judge() {
+    const vfloat error = weighted_error<N, Kind>(x_, weights_, trial_, line_);
+    const auto better = (determinant_ > 0.0f) & (error < least_);
+    least_ = better ? error : least_;
+    best_ = {better ? line_.scale : best_.scale, better ? line_.offset : best_.offset};
+    best_grid_ = {better ? grid_.gain : best_grid_.gain, better ? grid_.origin : best_grid_.origin};
+  }
+
+  QBENCH_INLINE Line finish(vint* codes) const {
+    const auto flat = range_.high == range_.low;
+    for (int i = 0; i < N; ++i) codes[i] = truncate_to_int(flat ? kZero : best_grid_.code(x_[i]));
+    return {flat ? kZero : best_.scale, flat ? range_.low : best_.offset};
+  }
+
+ private:
+  template <class Code>
+  QBENCH_INLINE void round(Code code_of) {
+    vfloat linear{}, square{}, cross{};
+#pragma GCC unroll 16
+    for (int i = 0; i < N; ++i) {
+      const vfloat value = x_[i], code = code_of(value), weighted = weights_[i] * code;
+      trial_[i] = code;
+      linear += weighted;
+      square += weighted * code;
+      cross += weighted * value;
+    }
+    linear_ = linear;
+    square_ = square;
+    cross_ = cross;
+  }
+
+  const vfloat *x_, *weights_;
+  Extent range_;
+  vfloat mass_, moment_, least_;
+  vfloat trial_[N], linear_, square_, cross_, determinant_;
+  Grid<Top> grid_, best_grid_;
+  Line line_, best_;
+};
+
+// Fits Count sub-blocks that lie end to end. Each step of a search waits for the one before, so they take turns.
+template <int N, int Top, Loss Kind, int Count>
+void fit_affine(const vfloat* x, const vfloat* weights, Sweep sweep, vint* codes, Line* lines) {
+  AffineSearch<N, Top, Kind> searches[Count];
+  for (int sub = 0; sub < Count; ++sub) searches[sub].start(x + sub * N, weights + sub * N);
+  for (int k = 0; k < sweep.trials; ++k) {
+    for (auto& search : searches) search.aim(sweep.first + sweep.step * k + Top);
+    for (auto& search : searches) search.round();
+    for (auto& search : searches) search.solve();
+    for (auto& search : searches) search.judge();
+  }
+  for (int sub = 0; sub < Count; ++sub) lines[sub] = searches[sub].finish(codes + sub * N);
+}
+
+template <int N, int Top>
+Line fit_affine(const vfloat* x, const vfloat* weights, Sweep sweep, vint* codes) {
+  Line line;
+  fit_affine<N, Top, Loss::squared, 1>(x, weights, sweep, codes, &line);
+  return line;
 }
 
 // The two sums whose quotient is the least-squares scale.
@@ -112,10 +204,11 @@ QBENCH_INLINE vfloat signed_code(vfloat v) {
 // Codes in [-Half, Half), stored plus Half, from the best of 19 grids. A negligible sub-block gets all zeros.
 template <int N, int Half>
 vfloat fit_symmetric(const vfloat* x, const vfloat* weights, vint* codes) {
+  // Only a negligible sub-block has levels that are not tame.
   const auto project = [&](vfloat gain) {
     Projection sums;
 #pragma GCC unroll 16
-    for (int i = 0; i < N; ++i) sums = sums.plus(x[i], weights[i], signed_code<Half>(gain * x[i]));
+    for (int i = 0; i < N; ++i) sums = sums.plus(x[i], weights[i], quick_code<-Half, Half - 1>(gain * x[i]));
     return sums;
   };
   const vfloat peak = signed_peak(x, N);
@@ -136,16 +229,16 @@ vfloat fit_symmetric(const vfloat* x, const vfloat* weights, vint* codes) {
 
   const auto blank = magnitude(peak) < kNegligible;
   for (int i = 0; i < N; ++i) {
-    codes[i] = blank ? vint{} : truncate_to_int(signed_code<Half>(best_gain * x[i])) + Half;
+    codes[i] = blank ? vint{} : truncate_to_int(quick_code<-Half, Half - 1>(best_gain * x[i])) + Half;
   }
   return blank ? kZero : scale;
 }
 
-// The codes that coordinate descent may choose: `limit` bounds one, and `kept` is what storing it leaves.
+// The codes that coordinate descent may choose: `rounded` is the nearest, and `kept` is what storing it leaves.
 template <int Half>
 struct SignedCodes {
   static constexpr int kStoredPlus = Half;
-  static QBENCH_INLINE vfloat limit(vfloat code) { return clamp(code, -Half, Half - 1); }
+  static QBENCH_INLINE vfloat rounded(vfloat v) { return signed_code<Half>(v); }
   static QBENCH_INLINE vfloat kept(vfloat code) { return code; }
   static QBENCH_INLINE vfloat divisor(Projection, Projection moved) { return moved.square; }
 };
@@ -154,65 +247,79 @@ struct SignedCodes {
 template <int Top>
 struct ByteCodes {
   static constexpr int kStoredPlus = 0;
-  static QBENCH_INLINE vfloat limit(vfloat code) { return at_most(code, Top); }
+  static QBENCH_INLINE vfloat rounded(vfloat v) { return at_most(nearest(v), Top); }
   static QBENCH_INLINE vfloat kept(vfloat code) { return to_float(truncate_to_int(code) & 0xff); }
   static QBENCH_INLINE vfloat divisor(Projection rest, Projection) { return rest.square; }
 };
 
 // Starts from a grid and moves one code at a time while that improves the fit. A negligible peak gives all zeros.
-template <int N, class Codes>
-vfloat descend(const vfloat* x, const vfloat* weights, vfloat gain, vfloat peak, vint* codes) {
-  vfloat current[N];
-  Projection sums;
-  for (int i = 0; i < N; ++i) {
-    const vfloat code = Codes::limit(nearest(gain * x[i]));
-    sums = sums.plus(x[i], weights[i], code);
-    current[i] = Codes::kept(code);
+// The Count sub-blocks lie end to end, and take turns because each move waits for the one before.
+template <int N, class Codes, int Count>
+void descend(const vfloat* x, const vfloat* weights, const vfloat* gains, const vfloat* peaks, vint* codes,
+             vfloat* scales) {
+  vfloat current[Count * N];
+  Projection fits[Count];
+  for (int sub = 0; sub < Count; ++sub) {
+    for (int i = sub * N; i < sub * N + N; ++i) {
+      const vfloat code = Codes::rounded(gains[sub] * x[i]);
+      fits[sub] = fits[sub].plus(x[i], weights[i], code);
+      current[i] = Codes::kept(code);
+    }
   }
   // A pass that moves nothing in a lane would move nothing again, so that lane can wait for the others.
   for (int pass = 0; pass < kDescentPasses; ++pass) {
     vint moves{};
-    for (int i = 0; i < N; ++i) {
-      const Projection rest = sums.minus(x[i], weights[i], current[i]);
-      const vfloat code = Codes::limit(nearest(x[i] * rest.square / rest.cross));
-      const Projection moved = rest.plus(x[i], weights[i], code);
-      const auto better = (rest.cross > 0.0f) & (Codes::divisor(rest, moved) > 0.0f) & (code != current[i]) &
-                          (moved.cross * moved.cross * sums.square > sums.cross * sums.cross * moved.square);
-      current[i] = better ? Codes::kept(code) : current[i];
-      sums = {better ? moved.cross : sums.cross, better ? moved.square : sums.square};
-      moves |= better;
+    for (int place = 0; place < N; ++place) {
+#pragma GCC unroll 8
+      for (int sub = 0; sub < Count; ++sub) {
+        const int i = sub * N + place;
+        const Projection sums = fits[sub], rest = sums.minus(x[i], weights[i], current[i]);
+        const vfloat code = Codes::rounded(x[i] * rest.square / rest.cross);
+        const Projection moved = rest.plus(x[i], weights[i], code);
+        const auto better = (rest.cross > 0.0f) & (Codes::divisor(rest, moved) > 0.0f) & (code != current[i]) &
+                            (moved.cross * moved.cross * sums.square > sums.cross * sums.cross * moved.square);
+        current[i] = better ? Codes::kept(code) : current[i];
+        fits[sub] = {better ? moved.cross : sums.cross, better ? moved.square : sums.square};
+        moves |= better;
+      }
     }
     if (!any(moves)) break;
   }
-  const auto blank = magnitude(peak) < kNegligible;
-  for (int i = 0; i < N; ++i) codes[i] = blank ? vint{} : truncate_to_int(current[i]) + Codes::kStoredPlus;
-  return blank ? kZero : in_units(sums.cross, sums.square);
+  for (int sub = 0; sub < Count; ++sub) {
+    const auto blank = magnitude(peaks[sub]) < kNegligible;
+    for (int i = sub * N; i < sub * N + N; ++i) {
+      codes[i] = blank ? vint{} : truncate_to_int(current[i]) + Codes::kStoredPlus;
+    }
+    scales[sub] = blank ? kZero : in_units(fits[sub].cross, fits[sub].square);
+  }
 }
 
 // Codes up to Top for a block's sub-block scales: the best of 9 grids, then coordinate descent.
 template <int N, int Top>
 vfloat fit_unsigned(const vfloat* x, const vfloat* weights, vint* codes) {
   using Codes = ByteCodes<Top>;
-  const auto error_of = [&](vfloat gain, auto bound) {
+  const auto error_of = [&](vfloat gain, auto code_of) {
     const vfloat scale = 1.0f / gain;
     vfloat error{};
     for (int i = 0; i < N; ++i) {
-      const vfloat miss = x[i] - scale * bound(nearest(gain * x[i]));
+      const vfloat miss = x[i] - scale * code_of(gain * x[i]);
       error += weights[i] * miss * miss;
     }
     return error;
   };
   const vfloat peak = positive_peak(x, N);
   vfloat best_gain = float(Top) / peak;
-  vfloat least = error_of(best_gain, [](vfloat code) { return Codes::kept(code); });
+  vfloat least = error_of(best_gain, [](vfloat v) { return Codes::kept(nearest(v)); });
   for (int tenths = -4; tenths <= 4; ++tenths) {
     if (tenths == 0) continue;
     const vfloat gain = (Top + 0.1f * tenths) / peak;
-    const vfloat error = error_of(gain, [](vfloat code) { return Codes::limit(code); });
+    const vfloat error = error_of(gain, [](vfloat v) { return Codes::rounded(v); });
     best_gain = error < least ? gain : best_gain;
     least = lesser(error, least);
   }
-  return descend<N, Codes>(x, weights, best_gain, peak, codes);
+  vfloat scale;
+  descend<N, Codes, 1>(x, weights, &best_gain, &peak, codes, &scale);
+  return scale;
 }
 
 }  // namespace qbench::QBENCH_ISA::encoding

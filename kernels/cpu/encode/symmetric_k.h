@@ -34,11 +34,15 @@ struct Q3_K : Block<256, 110> {
   }
 
   static vfloat fit_by_magnitude(const vfloat* x, vint* codes, vint* scales) {
-    vfloat weights[16], steps[16];
-    for (int at = 0; at < 256; at += 16) {
-      for (int i = 0; i < 16; ++i) weights[i] = x[at + i] * x[at + i];
-      const vfloat peak = signed_peak(x + at, 16);
-      steps[at / 16] = descend<16, SignedCodes<4>>(x + at, weights, -4.0f / peak, peak, codes + at);
+    constexpr int kTogether = 4;
+    vfloat weights[16 * kTogether], peaks[kTogether], gains[kTogether], steps[16];
+    for (int at = 0; at < 256; at += 16 * kTogether) {
+      for (int i = 0; i < 16 * kTogether; ++i) weights[i] = x[at + i] * x[at + i];
+      for (int sub = 0; sub < kTogether; ++sub) {
+        peaks[sub] = signed_peak(x + at + 16 * sub, 16);
+        gains[sub] = -4.0f / peaks[sub];
+      }
+      descend<16, SignedCodes<4>, kTogether>(x + at, weights, gains, peaks, codes + at, steps + at / 16);
     }
     const vfloat peak = signed_peak(steps, 16), gain = -32.0f / peak;
     for (int sub = 0; sub < 16; ++sub) {
