@@ -7,14 +7,12 @@ namespace {
 
 using namespace encoding;
 
-constexpr float kWeightLimit = 0x1p30f;
-
 template <class Type>
 bool encode_grid(const EncodeJob& job, Lattice lattice) {
   return for_each_tile(job, 256, [&](Tile& tile, int64_t begin, int64_t end) {
     vfloat x[256];
     for (int64_t column = begin; column < end; column += 256) {
-      tile.read(column, 256, x, kWeightLimit);
+      tile.read(column, 256, x, Type::kWeightLimit);
       const Type block(lattice, Source{x, job.importance ? job.importance + column : nullptr, kZero});
       tile.write(job.data, column / 256 * Type::kBytes, block.words, Type::kBytes);
       tile.faults |= block.overflow;
