@@ -143,7 +143,7 @@ def test_real_weights_equal_llama_cpp(model, tensor):
     [(np.nan, 1, "NaN"), (-np.inf, 1, "Inf"), (1e8, 1, "too large"), (1e9, 2.0**64, "too large"), (3e38, 1, "large")],
 )
 def test_what_no_scale_can_hold_is_an_error(kind, value, importance, cause):
-    """ggml aborts on most of these, and stores an infinite scale for the rest."""
+    """On these ggml aborts, or stores a scale of 0 or infinity."""
     weight = sample_weight("normal", 2, 256)
     weight[1, 32:64] = value
     with pytest.raises(QbenchError, match=cause):
