@@ -122,10 +122,13 @@ def main() -> NoReturn:
 
 
 def invoke(arguments: list[str]) -> int:
-    command = typer.main.get_command(app)
     try:
-        with command.make_context("qbench", arguments or ["--help"]) as context:
-            command.invoke(context)
+        if arguments[:2] == ["gguf", "quantize"]:  # it has its own parser, and starts sooner without typer's
+            gguf.quantize(arguments[2:])
+        else:
+            command = typer.main.get_command(app)
+            with command.make_context("qbench", arguments or ["--help"]) as context:
+                command.invoke(context)
     except typer.Exit as finished:
         return int(finished.exit_code)
     except KeyboardInterrupt:

@@ -1,133 +1,45 @@
-"""`qbench gguf quantize`: llama-quantize's command line, progress, and the closing sizes."""
+"""`qbench gguf quantize`: the plan, progress, and the closing sizes."""
 
 import os
-import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
 
+from qbench.cli.gguf_arguments import parse_arguments
 from qbench.cli.gguf_info import aligned, print_lines, shape_text, size_text, type_totals
 from qbench.report import text
-from qbench.store.files import read_text, user_path
-from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf import quantize
 from qbench_quantizers.gguf.encoders import choose_encoder
 from qbench_quantizers.gguf.file_plan import FilePlan, Step, plan_file
-from qbench_quantizers.gguf.file_types import find_file_type, parse_file_type, parse_tensor_type
 from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.gguf.request import Request, parse_layers, parse_metadata, parse_pattern, parse_size
 from qbench_quantizers.gguf.tensors import ggml_name
-from qbench_quantizers.mixes import Overrides
-
-_Parsed = TypeVar("_Parsed")
-_USAGE = "Write: qbench gguf quantize [OPTIONS] IN.gguf [OUT.gguf] TYPE [THREADS]"
 
 
-class _Positionals(NamedTuple):
-    source: Path
-    output: Path
-    mix: str
-    threads: int | None
-
-
-def run_quantize(options: Mapping[str, Any], typed: Sequence[str]) -> None:
-    """`options` are the command's parameters, and `typed` is the command line from which they were parsed."""
+def run_quantize(words: Sequence[str]) -> None:
     started = time.monotonic()
-    source, output, mix, asked_threads = _positionals(options["arguments"] or ())
-    request = _request(mix, options, typed)
-    memory, threads = _parsed("--mem", parse_size, options["mem"]), quantize.thread_count(asked_threads)
-    encoder = choose_encoder(options["device"], threads)
-    plan = plan_file(open_model(source), request)
-    files = quantize.lay_out_files(plan, output)
-    names = text.listed(map(str, files), limit=2)
-    size = text.size(sum(layout.size for layout in files.values()))
+    given = parse_arguments(words)
+    if given is None:
+        return
+    threads = quantize.thread_count(given.threads)
+    encoder = choose_encoder(given.device, threads)
+    plan = plan_file(open_model(given.source), given.request)
+    files = quantize.lay_out_files(plan, given.output)
+    written = f"{text.listed(map(str, files), limit=2)}, {text.size(sum(layout.size for layout in files.values()))}"
 
-    if options["dry_run"]:
+    if given.dry_run:
         print_lines(_tensor_lines(plan.steps))
         _warn([*plan.notices, *(f"A real run would stop. {obstacle}" for obstacle in plan.obstacles)])
-        print_lines([*_totals(plan), f"A dry run: it would write {names}, {size}."])
+        print_lines([*_totals(plan), f"A dry run: it would write {written}."])
         return
     quantize.check_plan(plan, files)
     _warn(plan.notices)
-    _tell([f"Quantizing {source} to {mix.upper()}, with {text.counted(threads, 'thread')} on {encoder.name}."])
+    where = f"with {text.counted(threads, 'thread')} on {encoder.name}"
+    _tell([f"Quantizing {given.source} to {given.request.mix.upper()}, {where}."])
     with closing(_Progress(plan.steps)) as progress:
-        quantize.write_plan(plan, files, encoder, threads, memory, progress.advance)
-    _tell([*_totals(plan), f"Wrote {names}, {size}, in {time.monotonic() - started:.1f}s."])
-
-
-def _positionals(arguments: Sequence[str]) -> _Positionals:
-    # Unknown options are let through to here, so that THREADS may be -1.
-    if unknown := next((word for word in arguments if word.startswith("--")), None):
-        raise QbenchError(f"unknown option {unknown}. `qbench gguf quantize --help` lists them.")
-    if len(arguments) < 2:
-        raise QbenchError(f"an input file and a type are needed. {_USAGE}")
-    source, rest = user_path(arguments[0]), list(arguments[1:])
-    named = not find_file_type(rest[0]) and len(rest) > 1 and (find_file_type(rest[1]) or not _is_number(rest[1]))
-    if rest[0].lower().endswith(".gguf") and len(rest) == 1:
-        raise QbenchError(f"the type is missing after {rest[0]}. {_USAGE}")
-    output = rest.pop(0) if named or rest[0].lower().endswith(".gguf") else None
-    mix = parse_file_type(rest.pop(0))
-    if len(rest) > 1 or (rest and not _is_number(rest[0])):
-        raise QbenchError(
-            f'only a number of threads may follow the type {mix.upper()}, not "{" ".join(rest)}". {_USAGE}'
-        )
-    if output is not None and (not output or output.endswith("/")):
-        raise QbenchError(f'"{output}" is not the name of a file. Name the output file itself.')
-    path = source.parent / f"ggml-model-{mix.upper()}.gguf" if output is None else user_path(output)
-    return _Positionals(source, path, mix, int(rest[0]) if rest else None)
-
-
-def _is_number(word: str) -> bool:
-    return bool(re.fullmatch("[-+]?[0-9]{1,9}", word.strip()))
-
-
-def _request(mix: str, options: Mapping[str, Any], typed: Sequence[str]) -> Request:
-    def each(name: str, parse: Callable[[str], _Parsed]) -> list[_Parsed]:
-        given = options[name]
-        words = [given] if isinstance(given, str) else given or ()
-        return [_parsed(f"--{name.replace('_', '-')}", parse, word) for word in words]
-
-    overrides = Overrides(
-        pure=options["pure"],
-        leave_head=options["leave_output_tensor"],
-        head=next(iter(each("output_tensor_type", parse_tensor_type)), None),
-        embedding=next(iter(each("token_embedding_type", parse_tensor_type)), None),
-        patterns=tuple(_patterns(options, typed)),
-    )
-    return Request(
-        mix,
-        overrides,
-        imatrix=options["imatrix"],
-        include_weights=tuple(each("include_weights", str)),
-        exclude_weights=tuple(each("exclude_weights", str)),
-        metadata=tuple(each("override_kv", parse_metadata)),
-        prune_layers=frozenset().union(*each("prune_layers", parse_layers)),
-        keep_split=options["keep_split"],
-        allow_requantize=options["allow_requantize"],
-    )
-
-
-def _patterns(options: Mapping[str, Any], typed: Sequence[str]) -> Iterator[tuple[re.Pattern[str], str]]:
-    """The first match wins, so the two options' order matters, and only the command line still has it."""
-    left = {f"--{name.replace('_', '-')}": list(options[name] or ()) for name in ("tensor_type", "tensor_type_file")}
-    for option in (word.partition("=")[0] for word in typed):
-        if option == "--tensor-type" and left[option]:
-            yield _parsed(option, parse_pattern, left[option].pop(0))
-        elif left.get(option):
-            path = user_path(left[option].pop(0))
-            for number, line in enumerate(read_text(path).split("\n"), 1):
-                yield from (_parsed(f"{path}: line {number}", parse_pattern, word) for word in line.split())
-
-
-def _parsed(place: str, parse: Callable[[str], _Parsed], word: str) -> _Parsed:
-    try:
-        return parse(word)
-    except QbenchError as error:
-        raise QbenchError(f"{place}: {error}") from None
+        quantize.write_plan(plan, files, encoder, threads, given.memory, progress.advance)
+    _tell([*_totals(plan), f"Wrote {written}, in {time.monotonic() - started:.1f}s."])
 
 
 def _tensor_lines(steps: Sequence[Step]) -> Iterator[str]:
