@@ -10,7 +10,16 @@ from numpy.typing import NDArray
 from qbench.compare import intervals, scores
 from qbench.compare.intervals import exact, transform
 from qbench.store.results import Metric
-from qbench.store.samples import MemorySamples, PlanRow, SpeedSamples, TaskSamples, Timings, WindowSamples
+from qbench.store.samples import (
+    KL_PERCENTILES,
+    MemorySamples,
+    PlanRow,
+    SpeedSamples,
+    TaskSamples,
+    Timings,
+    WindowSamples,
+)
+from qbench.suite.schema import LLAMA_PERPLEXITY
 
 WEIGHT_METRICS = ("weight_bytes", "bits_per_weight", "coverage", "weight_mse", "weight_sqnr_db", "quantize_seconds")
 FIDELITY_METRICS = ("kl", "kl_p99", "top1_agreement", "perplexity", "perplexity_ratio")
@@ -44,6 +53,10 @@ def weight_metrics(plan: list[PlanRow], quantize_seconds: float) -> dict[str, Me
     }
 
 
+def fidelity_metric_names(protocol: str) -> list[str]:
+    return [*FIDELITY_METRICS, *(KL_PERCENTILES if protocol == LLAMA_PERPLEXITY else ())]
+
+
 def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> dict[str, Metric]:
     ratio = _NO_BASELINE
     if baseline is not None and baseline.fingerprint == windows.fingerprint:
@@ -54,6 +67,7 @@ def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> 
         "top1_agreement": _ONE if windows is baseline else intervals.clustered_share(windows.top1, windows.positions),
         "perplexity": transform(intervals.mean(windows.nll, windows.positions), np.exp),
         "perplexity_ratio": ratio,
+        **{name: exact(value) for name, value in windows.kl_percentiles.items()},
     }
 
 

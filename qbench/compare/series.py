@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 from qbench.compare import metrics, scores
 from qbench.compare.intervals import linearize
 from qbench.store.results import Cell
-from qbench.store.samples import Samples, SpeedSamples, TaskSamples, WindowSamples
+from qbench.store.samples import KL_PERCENTILES, Samples, SpeedSamples, TaskSamples, WindowSamples
 
 _LOWER_IS_BETTER = {
     *("weight_bytes", "bits_per_weight", "weight_mse", "quantize_seconds"),
-    *("kl", "kl_p99", "perplexity", "perplexity_ratio"),
+    *("kl", "kl_p99", *KL_PERCENTILES, "perplexity", "perplexity_ratio"),
     *("ttft_ms", "peak_memory_bytes", "compile_seconds"),
 }
 _HIGHER_IS_BETTER = {"coverage", "weight_sqnr_db", "top1_agreement", *metrics.SPEED_METRICS} - _LOWER_IS_BETTER
@@ -52,7 +52,7 @@ def series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None) 
     floats = Samples() if baseline is None else baseline.samples
     if metric in metrics.WEIGHT_METRICS:
         return Series() if metric != "quantize_seconds" else Series(machine) if machine else None
-    if metric in metrics.FIDELITY_METRICS:
+    if metric in metrics.FIDELITY_METRICS or metric in KL_PERCENTILES:
         return _fidelity(cell.samples.fidelity, floats.fidelity, metric, value)
     if name == metrics.MEMORY_METRIC:
         memory, shape = cell.samples.memory, cell.protocol.get("speed", {})
@@ -87,7 +87,7 @@ def _residuals(values: ArrayLike, weights: ArrayLike | None = None) -> NDArray[n
 def _fidelity(own: WindowSamples | None, baseline: WindowSamples | None, metric: str, value: float) -> Series | None:
     if own is None:
         return None
-    if metric == "kl_p99":
+    if metric == "kl_p99" or metric in KL_PERCENTILES:
         return Series(own.fingerprint)
     if metric in ("kl", "top1_agreement"):
         return Series(own.fingerprint, "windows", _residuals(own.kl if metric == "kl" else own.top1, own.positions))

@@ -43,7 +43,7 @@ def assemble(
     if cell.samples.fidelity is not None:
         cell.metrics |= metrics.fidelity_metrics(cell.samples.fidelity, samples(baseline, FIDELITY).fidelity)
     elif document.fidelity is not None:
-        cell.metrics |= missing(FIDELITY, list(metrics.FIDELITY_METRICS))
+        cell.metrics |= missing(FIDELITY, metrics.fidelity_metric_names(document.fidelity.protocol))
     for entry in tasks:
         step = task_step(entry.name)
         scored = samples(own, step).tasks

@@ -124,7 +124,7 @@ class Inputs:
     @cached_property
     def _windows_key(self) -> str:
         fidelity = self._suite.document.fidelity
-        return digest(self.text, fidelity and (fidelity.tokens, fidelity.context))
+        return digest(self.text, fidelity and (fidelity.tokens, fidelity.context, fidelity.protocol))
 
     def _prepare(self, source: TaskRequest | DatasetText, definition: Any) -> tuple[str | None, str | None]:
         """The content, or why it is unavailable. A stored answer holds while all that it read has the same stamps."""

@@ -37,7 +37,8 @@ def _plan_model(
     check_lengths(document, worker.call("max_positions"))
     windows = None
     if document.fidelity is not None and any(FIDELITY in steps for steps in missing.values()):
-        windows = worker.call("windows", inputs.text, document.fidelity.tokens, document.fidelity.context)
+        fidelity = document.fidelity
+        windows = worker.call("windows", inputs.text, fidelity.tokens, fidelity.context, fidelity.protocol)
     if document.tasks is not None and (windows is None or document.tasks.chat_template):
         worker.call("check_tokenizer", document.tasks.chat_template)
     shared = Job(

@@ -7,12 +7,14 @@ from qbench.compare import metrics
 from qbench.data.task_index import TaskEntry
 from qbench.gates.targets import matches
 from qbench.store.results import BASELINE
-from qbench.suite.schema import Document, Gate
+from qbench.store.samples import KL_PERCENTILES
+from qbench.suite.schema import LLAMA_PERPLEXITY, Document, Gate
 from qbench_quantizers.errors import QbenchError, did_you_mean
 
 _NEVER_RIGHT_OR_WRONG = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "bleu", "chrf", "ter"}
 _NEEDS_SECTION = {
     **dict.fromkeys(metrics.FIDELITY_METRICS, "Add a [fidelity] section."),
+    **dict.fromkeys(KL_PERCENTILES, f'Add a [fidelity] section with protocol = "{LLAMA_PERPLEXITY}".'),
     **dict.fromkeys((*metrics.SPEED_METRICS, metrics.MEMORY_METRIC), "Add a [speed] section with that batch size."),
     metrics.COMPILE_METRIC: "Add a [speed] section with that batch size and `compile = true`.",
 }
@@ -50,7 +52,10 @@ def _check_globs(key: str, globs: Iterable[str] | None, names: list[str]) -> Non
 
 
 def _measured_metrics(document: Document, tasks: list[TaskEntry]) -> list[str]:
-    names = [*metrics.WEIGHT_METRICS, *(metrics.FIDELITY_METRICS if document.fidelity else ())]
+    names = [
+        *metrics.WEIGHT_METRICS,
+        *(metrics.fidelity_metric_names(document.fidelity.protocol) if document.fidelity else ()),
+    ]
     batches = document.speed.batch if document.speed else []
     for batch in batches:
         suffix = metrics.batch_suffix(batch, batches)

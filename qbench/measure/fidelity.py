@@ -8,19 +8,20 @@ import torch
 
 from qbench.measure import reference
 from qbench.measure.inputs import NotFiniteError, Progress, Windows
-from qbench.measure.windows import PROTOCOL
 from qbench.store.measurement import Measurement
-from qbench.store.samples import Samples, WindowSamples
+from qbench.store.samples import KL_PERCENTILES, Samples, WindowSamples
+from qbench.suite.schema import LLAMA_PERPLEXITY
 
 _CHUNK_ELEMENTS = 1 << 19  # logits that are compared at once; small enough to stay in the cache
 
-# The baseline's logits and the cell's, [1, positions, vocabulary], for each window or each slice of one.
+# The baseline's logits and the cell's, [1, positions, vocabulary], for each window or each slice of one, from
+# its first scored position to its end.
 LogitPairs = Iterable[tuple[torch.Tensor, torch.Tensor]]
 
 
 def record_baseline(model: Any, windows: Windows, file: IO[bytes]) -> LogitPairs:
     for ids in _batches(model, windows):
-        for part in reference.window_slices(model, ids):
+        for part in reference.window_slices(model, ids, windows.first):
             reference.write_frame(file, reference.record(model, part, ids))
             yield part.logits, part.logits
             del part  # or its logits would outlive the next slice's
@@ -29,24 +30,24 @@ def record_baseline(model: Any, windows: Windows, file: IO[bytes]) -> LogitPairs
 def against_reference(model: Any, head: reference.Frame | None, windows: Windows, file: IO[bytes]) -> LogitPairs:
     frames = reference.read_frames(file)
     for ids in _batches(model, windows):
-        for part in reference.window_slices(model, ids):
+        for part in reference.window_slices(model, ids, windows.first):
             yield reference.replay(model, head, next(frames), ids), part.logits
             del part
 
 
 @torch.inference_mode()
 def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) -> Measurement:
-    positions = [len(ids) - 1 for ids in windows.ids]
-    # The 99th percentile lies between the two smallest of the values from this rank up, so only those are kept.
-    rank, between = divmod(0.99 * (sum(positions) - 1), 1)
-    kept, largest = sum(positions) - int(rank), np.empty(0)
+    positions = [len(ids) - 1 - windows.first for ids in windows.ids]
+    # In one block: a small array kept from each window would pin the heap between its freed logits.
+    each_kl, filled = np.empty(sum(positions)), 0
     means, slices = [], iter(pairs)
     for number, ids in enumerate(windows.ids, start=1):
-        figures = _compare_window(slices, ids)
+        figures = _compare_window(slices, ids[windows.first :])
         if not figures.isfinite().all():
             raise NotFiniteError(f"the logits in window {number} are not finite")
         means.append(figures.mean(dim=1).tolist())
-        largest = np.sort(np.concatenate([largest, figures[0].numpy()]))[-kept:]
+        each_kl[filled : filled + figures.shape[1]] = figures[0].numpy()
+        filled += figures.shape[1]
         progress(number / len(windows.ids))
     kl, nll, top1 = (list(column) for column in zip(*means, strict=True))
     samples = WindowSamples(
@@ -55,14 +56,16 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
         kl=kl,
         nll=nll,
         top1=top1,
-        kl_p99=float(np.quantile(largest[:2], between)),
+        kl_p99=float(np.percentile(each_kl, 99)),
     )
+    if windows.protocol == LLAMA_PERPLEXITY:
+        samples.kl_percentiles = {name: float(np.percentile(each_kl, at)) for name, at in KL_PERCENTILES.items()}
     protocol = {
-        "name": PROTOCOL,
+        "name": windows.protocol,
         "tokens": sum(map(len, windows.ids)),
         "context": len(windows.ids[0]),
         "windows": len(windows.ids),
-        "special_tokens": "none added",
+        "special_tokens": windows.special_tokens,
         "fingerprint": windows.fingerprint,
     }
     return Measurement(samples=Samples(fidelity=samples), protocol=protocol, notices=windows.notices)

@@ -18,6 +18,9 @@ class Windows:
     ids: Sequence[Sequence[int]]
     fingerprint: str
     notices: list[str]
+    protocol: str
+    first: int  # of each window's positions, the first whose prediction is scored
+    special_tokens: str  # the policy, in words
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a worker checks and prepares before any weights are loaded."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,10 @@ from qbench.measure import loading
 from qbench.measure.inputs import DataAccess, DataUnavailableError, TaskRequest, Windows
 from qbench.measure.tokens import render_chat
 from qbench.measure.weights import plan_rows
-from qbench.measure.windows import cut_windows, first_tokens
+from qbench.measure.windows import text_windows
 from qbench.store.cache import Cache
 from qbench.store.samples import PlanRow
-from qbench.suite.schema import DatasetText
+from qbench.suite.schema import CONSECUTIVE, DatasetText
 from qbench_kernels import core
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.model import plan_model
@@ -49,13 +50,16 @@ class Inspector:
         return loading.max_positions(loading.load_config(self.folder, self.trust_remote_code))
 
     def check_tokenizer(self, chat_template: bool) -> None:
-        tokenizer = loading.load_tokenizer(self.folder, self.trust_remote_code)
+        tokenizer = self._tokenizer
         if chat_template:
             render_chat(tokenizer, [{"role": "user", "content": "Hello"}])
 
-    def windows(self, text: str, tokens: int, context: int) -> Windows:
-        ids = first_tokens(loading.load_tokenizer(self.folder, self.trust_remote_code), text, tokens)
-        return cut_windows(ids, tokens, context, self._skeleton())
+    def windows(self, text: str, tokens: int, context: int, protocol: str = CONSECUTIVE) -> Windows:
+        return text_windows(self._tokenizer, text, tokens, context, protocol, self._skeleton())
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return loading.load_tokenizer(self.folder, self.trust_remote_code)
 
     def _skeleton(self) -> Any:
         return loading.load_skeleton(self.folder, self.dtype, self.trust_remote_code)

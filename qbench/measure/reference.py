@@ -54,8 +54,9 @@ def window_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
     return logits
 
 
-def window_slices(model: Any, ids: torch.Tensor) -> Iterator[Slice]:
-    return logit_slices(model, ids, torch.ones_like(ids, dtype=torch.bool))
+def window_slices(model: Any, ids: torch.Tensor, first: int) -> Iterator[Slice]:
+    """The logits from position `first` on."""
+    return logit_slices(model, ids, torch.arange(ids.shape[1], device=ids.device)[None] >= first)
 
 
 def record(model: Any, part: Slice, ids: torch.Tensor) -> Frame:

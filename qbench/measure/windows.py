@@ -1,31 +1,35 @@
-"""The fidelity protocol: which tokens are scored."""
+"""The fidelity protocols: which tokens are scored."""
 
 import hashlib
 import json
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from qbench.measure.inputs import Windows
+from qbench.measure.tokens import Encoder
+from qbench.suite.schema import CONSECUTIVE
 from qbench_kernels.errors import QbenchError
 
-PROTOCOL = "consecutive-windows"
-
+_NONE_ADDED = "none added"
 _PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
 
 
-def first_tokens(tokenizer: Any, text: str, count: int) -> Sequence[int]:
+def first_tokens(tokenizer: Any, text: str, count: int, **options: bool) -> Sequence[int]:
     """The first `count` ids of the whole text's tokenization, without special tokens.
 
     A tokenizer takes some hundred times its input in memory, so the text goes through it in overlapping pieces.
     Two pieces are joined only where, well away from either's cut, they give the same tokens at the same offsets.
     """
     if not getattr(tokenizer, "is_fast", False):  # it gives no offsets
-        return array("i", tokenizer.encode(text, add_special_tokens=False)[:count])
+        return array("i", tokenizer.encode(text, add_special_tokens=False, **options)[:count])
 
     def encode(start: int, stop: int) -> list[tuple[int, int]]:
-        piece = tokenizer(text[start:stop], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        piece = tokenizer(
+            text[start:stop], add_special_tokens=False, return_offsets_mapping=True, verbose=False, **options
+        )
         return [
             (start + span[0], token) for span, token in zip(piece["offset_mapping"], piece["input_ids"], strict=True)
         ]
@@ -49,22 +53,51 @@ def first_tokens(tokenizer: Any, text: str, count: int) -> Sequence[int]:
     return ids[:count]
 
 
+def text_windows(tokenizer: Any, text: str, tokens: int, context: int, protocol: str, model: Any) -> Windows:
+    if protocol == CONSECUTIVE:
+        return cut_windows(first_tokens(tokenizer, text, tokens), tokens, context, model)
+    ids, notices = whole_windows(tokenizer, text, tokens, context, model, "fidelity")
+    policy = "BOS first in each window" if Encoder(tokenizer, None).adds_bos else _NONE_ADDED
+    return Windows(ids, _fingerprint(protocol, ids), notices, protocol, context // 2, policy)
+
+
 def cut_windows(ids: Sequence[int], tokens: int, context: int, model: Any) -> Windows:
     """The first `tokens` ids in consecutive windows of `context`. A last, shorter window is kept if it scores any."""
+    notices = _check_ids(ids := ids[:tokens], tokens, context, model, "fidelity")
+    windows = [array("i", ids[start : start + context]) for start in range(0, len(ids) - 1, context)]
+    return Windows(windows, _fingerprint(CONSECUTIVE, windows), notices, CONSECUTIVE, 0, _NONE_ADDED)
+
+
+def whole_windows(
+    tokenizer: Any, text: str, tokens: int, context: int, model: Any, section: str
+) -> tuple[list[Sequence[int]], list[str]]:
+    """The windows that llama.cpp's tools cut, and any notices.
+
+    Where the tokenizer adds BOS, it goes before the text, and also takes the place of each later window's first token.
+    """
+    bos = [tokenizer.bos_token_id] if Encoder(tokenizer, None).adds_bos else []
+    ids = array("i", chain(bos, first_tokens(tokenizer, text, tokens - len(bos), split_special_tokens=True)))
+    notices = _check_ids(ids, tokens, context, model, section)
+    context = min(context, tokens)
+    starts = range(0, len(ids) - context + 1, context)
+    return [array("i", chain(bos, ids[start + len(bos) : start + context])) for start in starts], notices
+
+
+def _check_ids(ids: Sequence[int], tokens: int, context: int, model: Any, section: str) -> list[str]:
     if len(ids) < min(tokens, context):
         raise QbenchError(
-            f"fidelity.text: it gives {len(ids)} tokens, less than one window of {min(tokens, context)}. "
+            f"{section}.text: it gives {len(ids)} tokens, less than one window of {min(tokens, context)}. "
             "Use a longer text, or lower `context`."
         )
-    notices = []
-    if len(ids) < tokens:
-        notices.append(f"The fidelity text gives only {len(ids)} of the {tokens} tokens asked for; all were used.")
-    ids = ids[:tokens]
     vocabulary = model.get_input_embeddings().num_embeddings
     if max(ids) >= vocabulary:
         raise QbenchError(
             f"its tokenizer gives id {max(ids)}, but the model has {vocabulary} tokens: they do not match."
         )
-    windows = [array("i", ids[start : start + context]) for start in range(0, len(ids) - 1, context)]
-    fingerprint = hashlib.sha256(json.dumps([PROTOCOL, windows], default=list).encode()).hexdigest()[:32]
-    return Windows(windows, fingerprint, notices)
+    if len(ids) < tokens:
+        return [f"The {section} text gives only {len(ids)} of the {tokens} tokens asked for."]
+    return []
+
+
+def _fingerprint(protocol: str, windows: Sequence[Sequence[int]]) -> str:
+    return hashlib.sha256(json.dumps([protocol, windows], default=list).encode()).hexdigest()[:32]

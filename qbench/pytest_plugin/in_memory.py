@@ -26,7 +26,7 @@ from qbench.measure.preflight import describe_runtime, prepare_data
 from qbench.measure.reference import window_logits
 from qbench.measure.speed import time_generation
 from qbench.measure.weights import quantize_and_weigh
-from qbench.measure.windows import cut_windows
+from qbench.measure.windows import text_windows
 from qbench.pytest_plugin.request import Request
 from qbench.store.cache import Cache
 from qbench.store.measurement import Measurement
@@ -101,8 +101,7 @@ class Check:
                 text = prepared["content"]
             else:
                 text = read_source(section.text, self._request.folder)
-        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return cut_windows(ids, section.tokens, section.context, self._model)
+        return text_windows(self._tokenizer, text, section.tokens, section.context, section.protocol, self._model)
 
     def _task(self, task: TaskRequest, fingerprint: str, model: Any, _: Any) -> Measurement:
         # Imported here, so that a check with no tasks needs neither lm-eval nor datasets.
@@ -128,8 +127,8 @@ def _fidelity(windows: Windows, model: Any, original: Any) -> Measurement:
     def pairs() -> LogitPairs:
         for window in windows.ids:
             ids = torch.tensor([window], device=original.device)
-            expected = window_logits(original, ids)
-            yield expected, expected if model is original else window_logits(model, ids)
+            expected = window_logits(original, ids)[:, windows.first :]
+            yield expected, expected if model is original else window_logits(model, ids)[:, windows.first :]
 
     return measure_fidelity(pairs(), windows, _no_progress)
 

@@ -8,6 +8,7 @@ from functools import partial
 from qbench.report import plans, text
 from qbench.report.tasks import Task, find_tasks
 from qbench.store.results import BASELINE, Cell, Metric
+from qbench.store.samples import KL_PERCENTILES
 
 
 class Rank(IntEnum):
@@ -39,13 +40,20 @@ class Group:
 _two_places = partial(text.decimals, places=2)
 _one_place = partial(text.decimals, places=1)
 _four_places = partial(text.decimals, places=4)
+_PERCENTILE_NAMES = {100.0: "maximum", 50.0: "median", 0.0: "minimum"}
 
 
 def column_groups(cells: list[Cell]) -> list[Group]:
     """The columns that one model's cells fill, by subject. One that no cell stores is left out."""
     tasks = find_tasks(cells)
     speed = [group for group in _speed_groups(cells) if _stored(group, cells).columns]
-    groups = [_size_group(cells), _fidelity_group(), *(_task_group(task) for task in tasks if task.scores), *speed]
+    groups = [
+        _size_group(cells),
+        _fidelity_group(),
+        *_percentile_groups(cells),
+        *(_task_group(task) for task in tasks if task.scores),
+        *speed,
+    ]
     if paths := kernel_paths(cells):
         # A path that all share is named above the tables.
         rank = Rank.BRIEF if len(paths) > 1 else Rank.FULL
@@ -115,6 +123,16 @@ def _fidelity_group() -> Group:
             _metric("weight_mse", "weight MSE", text.significant),
         ],
     )
+
+
+def _percentile_groups(cells: list[Cell]) -> list[Group]:
+    if not any(KL_PERCENTILES.keys() & cell.metrics.keys() for cell in cells):
+        return []
+    columns = [
+        _metric(key, _PERCENTILE_NAMES.get(at, f"{at:g}%"), text.significant, Rank.BRIEF if at >= 50 else Rank.FULL)
+        for key, at in sorted((KL_PERCENTILES | {"kl_p99": 99.0}).items(), key=lambda item: -item[1])
+    ]
+    return [Group("KL percentiles", columns)]
 
 
 def _task_group(task: Task) -> Group:

@@ -4,6 +4,20 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
 
+# Those that llama-perplexity prints besides the 99th, by the name of their metric.
+KL_PERCENTILES = {
+    "kl_max": 100.0,
+    "kl_p99_9": 99.9,
+    "kl_p95": 95.0,
+    "kl_p90": 90.0,
+    "kl_median": 50.0,
+    "kl_p10": 10.0,
+    "kl_p5": 5.0,
+    "kl_p1": 1.0,
+    "kl_p0_1": 0.1,
+    "kl_min": 0.0,
+}
+
 
 class Record(BaseModel):
     """Stored data. JSON has no NaN, so a figure that is not finite is stored as null beside a reason."""
@@ -47,6 +61,7 @@ class WindowSamples(Record):
     nll: list[float]
     top1: list[float]
     kl_p99: float
+    kl_percentiles: dict[str, float] = {}  # over positions, like `kl_p99`; by metric, where the protocol has them
 
     @model_validator(mode="after")
     def _aligned(self) -> Self:

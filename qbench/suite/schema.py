@@ -1,11 +1,13 @@
 """The keys of a suite file, with their types and defaults."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 BUILTIN_TEXT = "builtin:python-docs"
+CONSECUTIVE: Final = "consecutive-windows"
+LLAMA_PERPLEXITY: Final = "llama-perplexity"
 
 
 def lower_keys(table: Any) -> Any:
@@ -57,6 +59,15 @@ class Fidelity(Section):
     text: Text | DatasetText = BUILTIN_TEXT
     tokens: Annotated[int, Field(ge=2)] = 4096
     context: Annotated[int, Field(ge=2)] = 512
+    protocol: Annotated[Literal["consecutive-windows", "llama-perplexity"], BeforeValidator(_lower)] = CONSECUTIVE
+
+    @model_validator(mode="after")
+    def _scores_something(self) -> Self:
+        if self.protocol == LLAMA_PERPLEXITY and self.context < 3:
+            raise ValueError(f"{self.protocol} scores nothing in a window of {self.context} tokens. Raise `context`")
+        if self.protocol == LLAMA_PERPLEXITY and self.tokens < self.context:
+            raise ValueError(f"{self.protocol} takes whole windows only. Raise `tokens` to {self.context} or more")
+        return self
 
 
 class Tasks(Section):
