@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt $(shell find kernels/cpu -type f)
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench llama
 
 # ARGS is passed on: make run ARGS="--data-dir ~/datasets", make test ARGS="-k formats".
 run: .venv/.installed
@@ -20,6 +20,10 @@ lint: .venv/.installed-dev
 # Run it on an otherwise idle machine.
 bench: .venv/.installed-dev
 	$(BIN)/python -m pytest $(or $(ARGS),benchmarks)
+
+# llama-cpp-python compiles for minutes, so only this installs it. Without it the tests of that runtime skip.
+llama: .venv/.installed-dev
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt llama-cpp-python
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -13,7 +13,8 @@ from qbench.execute.jobs import WEIGHTS, Job
 from qbench.execute.listener import Listener
 from qbench.report import text
 from qbench.report.gates import STATUS_STYLES
-from qbench.store.results import Cell
+from qbench.report.runtimes import large_gap
+from qbench.store.results import TORCH, Cell
 
 
 def make_console() -> Console:
@@ -67,7 +68,8 @@ class Progress(Listener):
             name = set_cell_size(text.visible(cell.id), self._width)
             status = (f" {cell.status.upper():<6} ", STATUS_STYLES[cell.status])
             position = (f"  {self._position()}{' cached' if cached else ''}", "dim")
-            self._line(Text.assemble(name, status, _headline(cell), position))
+            gap = f"  LARGE GAP: KL {text.significant(kl)} from exact decode" if (kl := large_gap(cell)) else ""
+            self._line(Text.assemble(name, status, text.visible(_headline(cell)), (gap, "yellow"), position))
 
     def clear(self) -> None:
         self._status("")
@@ -95,5 +97,5 @@ def _headline(cell: Cell) -> str:
     if (kl := cell.value("kl")) is not None:
         parts.append(f"KL {text.significant(kl):<7}")
     if (speedup := cell.value("decode_speedup")) is not None:
-        parts.append(f"decode {text.times(speedup)}")
+        parts.append(f"decode {text.times(speedup)}" + ("" if cell.runtime == TORCH else f" of {cell.timed_against}"))
     return "  ".join(parts)

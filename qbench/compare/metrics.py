@@ -26,6 +26,7 @@ FIDELITY_METRICS = ("kl", "kl_p99", "top1_agreement", "perplexity", "perplexity_
 SPEED_METRICS = ("prefill_tps", "decode_tps", "ttft_ms", "prefill_speedup", "decode_speedup", "decode_bandwidth")
 COMPILE_METRIC = "compile_seconds"
 MEMORY_METRIC = "peak_memory_bytes"
+RUNTIME_METRIC = "runtime_kl"
 
 _NO_BASELINE = Metric(value=None, reason="the baseline has no result on the same data to compare with")
 # The baseline beside itself: no sampling is involved.
@@ -36,7 +37,7 @@ def batch_suffix(batch: int, batches: list[int]) -> str:
     return "" if batch == batches[0] else f"@{batch}"
 
 
-def weight_metrics(plan: list[PlanRow], quantize_seconds: float) -> dict[str, Metric]:
+def weight_metrics(plan: list[PlanRow], quantize_seconds: float | None) -> dict[str, Metric]:
     packed = [row for row in plan if row.format is not None]
     total, nbytes = sum(row.numel for row in plan), sum(row.nbytes for row in plan)
     packed_total = sum(row.numel for row in packed)
@@ -49,7 +50,7 @@ def weight_metrics(plan: list[PlanRow], quantize_seconds: float) -> dict[str, Me
         "coverage": exact(packed_total / total),
         "weight_mse": exact(error / packed_total if packed_total else 0.0),
         "weight_sqnr_db": exact(sqnr, "the weights have no error" if packed else "nothing is packed"),
-        "quantize_seconds": exact(quantize_seconds),
+        "quantize_seconds": exact(quantize_seconds, "the file came quantized"),
     }
 
 
@@ -69,6 +70,10 @@ def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> 
         "perplexity_ratio": ratio,
         **{name: exact(value) for name, value in windows.kl_percentiles.items()},
     }
+
+
+def runtime_metrics(windows: WindowSamples) -> dict[str, Metric]:
+    return {RUNTIME_METRIC: intervals.positive_mean(windows.kl, windows.positions)}
 
 
 def task_metric_names(task: str, declared: list[str]) -> list[str]:

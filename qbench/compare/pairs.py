@@ -24,6 +24,8 @@ def difference(cell: Cell, other: Cell, metric: str) -> Metric:
         return _kl_difference(cell.samples.fidelity, other.samples.fidelity, level)
     if metric in ("prefill_speedup", "decode_speedup") and cell.samples.speed and other.samples.speed:
         rate = metric.replace("speedup", "tps")
+        if cell.runtime != other.runtime:
+            return Metric(value=None, reason="each speed-up is over its own runtime's float model")
         if other.scheme == "baseline":
             return transform(cell.metrics[metric], lambda speedup: speedup - 1)
         if cell.scheme == "baseline":

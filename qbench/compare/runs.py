@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from qbench.compare import intervals
 from qbench.compare.intervals import transform
+from qbench.compare.metrics import RUNTIME_METRIC
 from qbench.compare.series import Series
 from qbench.store.results import Metric
 
@@ -36,7 +37,7 @@ def change(metric: str, value: float, now: Series, earlier_value: float, earlier
     if now.outcomes is not None and earlier.outcomes is not None:
         return _change_in_outcomes(step, now, earlier)
     changes = step + now.residuals - earlier.residuals
-    if metric == "kl" and value > 0 and earlier_value > 0:
+    if metric in ("kl", RUNTIME_METRIC) and value > 0 and earlier_value > 0:
         # A hard window raises both KLs by about the same factor, so their ratio is far steadier than their difference.
         ratio = intervals.ratio_of_means(value + now.residuals, earlier_value + earlier.residuals)
         scaled = transform(ratio, lambda factor: earlier_value * (factor - 1))

@@ -32,6 +32,10 @@ def evaluation_text() -> str:
     return "\n\n".join(paragraphs())
 
 
+def calibration_text() -> str:
+    return "\n\n".join(paragraphs(calibration=True))
+
+
 def cloze_items() -> list[dict[str, str]]:
     """Short passages of prose that end a sentence, each without its last word, which is the answer.
 

@@ -1,4 +1,4 @@
-"""The text that a suite names for fidelity."""
+"""The text that a suite names for fidelity or calibration."""
 
 from pathlib import Path
 
@@ -8,9 +8,9 @@ from qbench.suite.schema import BUILTIN_TEXT
 from qbench_kernels.errors import QbenchError
 
 
-def read_source(source: str, base: Path) -> str:
+def read_source(source: str, base: Path, *, calibration: bool = False) -> str:
     if source.lower() == BUILTIN_TEXT:
-        return python_docs.evaluation_text()
+        return python_docs.calibration_text() if calibration else python_docs.evaluation_text()
     if source.lower().startswith("builtin:"):
         raise QbenchError(f'unknown built-in text "{source}". The only one is "{BUILTIN_TEXT}".')
     path = base / user_path(source)

@@ -5,14 +5,16 @@ from typing import Any
 
 from qbench.compare import metrics
 from qbench.data.task_index import TaskEntry
-from qbench.execute.jobs import FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
+from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
+from qbench.report.runtimes import runtime_notices
 from qbench.store.measurement import Measurement
-from qbench.store.results import Cell, Metric
+from qbench.store.results import TORCH, Cell, Metric
 from qbench.store.samples import Samples
 from qbench.suite.schema import DatasetText, Document
 
 _NOT_REACHED = "it was not measured, because the cell ended in an error"
 _UNCOUNTED = Metric(value=None, reason="the weights that a decode step reads could not be counted")
+_UNCOMPILED = Metric(value=None, reason="only torch's decode step is compiled")
 
 
 def assemble(
@@ -38,12 +40,19 @@ def assemble(
         cell = cell.model_copy(update={name: value for name, value in weights if name != "quantize_seconds"})
         cell.metrics = metrics.weight_metrics(weights.plan, weights.quantize_seconds)
     cell.samples = Samples(
-        fidelity=samples(own, FIDELITY).fidelity, speed=samples(own, SPEED).speed, memory=samples(own, MEMORY).memory
+        fidelity=samples(own, FIDELITY).fidelity,
+        runtime=samples(own, AGREEMENT).runtime,
+        speed=samples(own, SPEED).speed,
+        memory=samples(own, MEMORY).memory,
     )
     if cell.samples.fidelity is not None:
         cell.metrics |= metrics.fidelity_metrics(cell.samples.fidelity, samples(baseline, FIDELITY).fidelity)
     elif document.fidelity is not None:
         cell.metrics |= missing(FIDELITY, metrics.fidelity_metric_names(document.fidelity.protocol))
+    if cell.samples.runtime is not None:
+        cell.metrics |= metrics.runtime_metrics(cell.samples.runtime)
+    elif cell.runtime != TORCH:
+        cell.metrics |= missing(AGREEMENT, [metrics.RUNTIME_METRIC])
     for entry in tasks:
         step = task_step(entry.name)
         scored = samples(own, step).tasks
@@ -59,11 +68,15 @@ def assemble(
         cell.metrics |= missing(MEMORY, [metrics.MEMORY_METRIC + suffix for suffix in suffixes])
         if cell.samples.speed:
             cell.metrics |= {f"decode_bandwidth{suffix}": _UNCOUNTED for suffix in suffixes}
+        if cell.samples.speed and document.speed.compile and cell.runtime != TORCH:
+            cell.metrics |= {metrics.COMPILE_METRIC + suffix: _UNCOMPILED for suffix in suffixes}
         cell.metrics |= metrics.speed_metrics(cell.samples.speed, is_baseline)
         cell.metrics |= metrics.memory_metrics(cell.samples.memory) if cell.samples.memory else {}
 
     cell.protocol |= _protocol(document, tasks, own)
-    cell.notices = [notice for measurement in own.values() for notice in measurement.notices]
+    if cell.samples.speed and cell.runtime != TORCH:
+        cell.protocol["speed"]["against"] = cell.timed_against
+    cell.notices = [*runtime_notices(cell), *(notice for measurement in own.values() for notice in measurement.notices)]
     cell.failure = next((measurement.failure for measurement in own.values() if measurement.failure), None)
     if crashes:
         step, message = next(iter(crashes.items()))
@@ -71,15 +84,18 @@ def assemble(
     return cell
 
 
+def _text_name(text: str | DatasetText) -> str:
+    return text if isinstance(text, str) else " ".join(filter(None, (text.dataset, text.config, text.split)))
+
+
 def _protocol(
     document: Document, tasks: tuple[TaskEntry, ...], own: Mapping[str, Measurement]
 ) -> dict[str, dict[str, Any]]:
     protocol: dict[str, dict[str, Any]] = {}
     if document.fidelity is not None and FIDELITY in own:
-        text = document.fidelity.text
-        if isinstance(text, DatasetText):
-            text = " ".join(part for part in (text.dataset, text.config, text.split) if part)
-        protocol["fidelity"] = {"text": text, **own[FIDELITY].protocol}
+        protocol["fidelity"] = {"text": _text_name(document.fidelity.text), **own[FIDELITY].protocol}
+    if document.calibration is not None and WEIGHTS in own and own[WEIGHTS].protocol:
+        protocol["calibration"] = {"text": _text_name(document.calibration.text), **own[WEIGHTS].protocol}
     if document.tasks is not None:
         scored = [own[step].protocol for task in tasks if (step := task_step(task.name)) in own and own[step].protocol]
         protocol["tasks"] = {

@@ -28,7 +28,8 @@ from qbench.store.files import user_path
 from qbench.store.measurement import Measurement
 from qbench.store.results import BASELINE, FILE_NAME, Cell, Results, load_results, results_file
 from qbench.suite.keyword import compile_keyword
-from qbench.suite.load import CellSpec, at, load_suite
+from qbench.suite.load import CellSpec, load_suite
+from qbench.suite.messages import at
 from qbench_kernels.errors import QbenchError
 
 
@@ -109,11 +110,14 @@ class Run:
         self._executor = self._make_executor(code)
         try:
             self._runtime = self._executor.describe()
-            code = self._runtime.pop("code", code)
+            code, builds = self._runtime.pop("code", code), self._runtime.pop("runtimes", {})
             trust = self.options.trust_remote_code
-            self._inputs = Inputs(self.suite, self._cache, self._help, code, self._runtime, self._data_dir, trust)
-            for cell in self.selected:
-                self._inputs.source(cell.model)  # a misspelt model is reported before any data is fetched
+            self._inputs = Inputs(
+                self.suite, self._cache, self._help, code, self._runtime, self._data_dir, trust, builds
+            )
+            for cell in self.selected:  # a missing runtime or a misspelt model is reported before any data is fetched
+                self._inputs.build(cell)
+                self._inputs.source(cell.model)
             self._states = {cell: self._recall(cell) for cell in self.selected}
             missing = {cell: state.missing for cell, state in self._states.items() if state.missing}
             jobs = plan_jobs(self.suite, self._inputs, self._help, missing)
@@ -207,7 +211,8 @@ class Run:
             return here
         index = self.suite.task_index
         packer = Packer(self._cache, index.include if index else None, self.folder.path)
-        return RayExecutor(here, self._cache, self._device, code, packer, self._listener.notice)
+        runtimes = tuple(sorted({cell.runtime for cell in self.selected if cell.runtime}))
+        return RayExecutor(here, self._cache, self._device, code, packer, self._listener.notice, runtimes)
 
     def _help(self) -> Worker:
         """A worker for questions that need torch but no weights."""
@@ -243,6 +248,10 @@ class Run:
         cell.protocol = {"model": {name: part for name, part in model.items() if part is not None}}
         if spec.scheme is not None:
             cell.protocol["scheme"] = spec.scheme.to_dict()
+        if (file := self._inputs.file(spec)) is not None:
+            cell.protocol["file"] = {"shards": len(file.shards), "fingerprint": file.fingerprint}
+        if (build := self._inputs.build(spec)) is not None:
+            cell.protocol["runtime"] = {"name": spec.runtime, **build}
         baseline = self._states[_baseline_of(spec)].measurements
         return assemble(cell, self.suite.document, self.suite.tasks, state.measurements, baseline, state.crashes)
 

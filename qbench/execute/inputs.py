@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from qbench.data import python_docs
+from qbench.data.gguf_files import FileSource, pin_file
 from qbench.data.hub import Hub
 from qbench.data.models import ModelRef, ModelSource, locate
 from qbench.data.sources import DataRoots, Stamper
 from qbench.data.task_index import CLOZE
-from qbench.execute.identity import machine_fingerprint, tuning
-from qbench.execute.jobs import FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
+from qbench.execute.identity import machine_fingerprint, runtime_build, tuning
+from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
 from qbench.execute.workers import Worker
 from qbench.measure.inputs import DataAccess, TaskRequest
 from qbench.store.cache import Cache, digest
-from qbench.suite.load import CellSpec, Suite, at
-from qbench.suite.schema import DatasetText
+from qbench.suite.load import CellSpec, Suite
+from qbench.suite.messages import at
+from qbench.suite.schema import Calibration, DatasetText, Fidelity
 from qbench_kernels.errors import QbenchError
 
 
@@ -40,7 +42,9 @@ class Inputs:
         runtime: dict[str, Any],
         data_dir: Path | None,
         trust_remote_code: bool,
+        builds: dict[str, dict[str, str]],
     ) -> None:
+        """`builds` are a cluster's outside runtimes. Any other is looked for on this machine."""
         self._suite, self._cache, self._helper, self._code, self._runtime = suite, cache, helper, code, runtime
         self.trust_remote_code = trust_remote_code
         self.machine = machine_fingerprint(runtime)
@@ -49,6 +53,8 @@ class Inputs:
         self._hub = Hub()
         self._stamper = Stamper(roots, cache, self._hub, patient=False)
         self._sources: dict[ModelRef, ModelSource] = {}
+        self._files: dict[str, FileSource] = {}
+        self._builds: dict[str, dict[str, str]] = dict(builds)
 
     def place(self, model: ModelRef) -> str:
         return f"models[{list(dict.fromkeys(cell.model for cell in self._suite.cells)).index(model)}]"
@@ -59,13 +65,36 @@ class Inputs:
                 self._sources[model] = locate(model, self._cache, self._hub)
         return self._sources[model]
 
+    def file(self, cell: CellSpec) -> FileSource | None:
+        if cell.scheme is not None and cell.scheme.file is not None and cell.scheme_name not in self._files:
+            with at(self._suite.path, f"scheme.{cell.scheme_name}", "file"):
+                self._files[cell.scheme_name] = pin_file(cell.scheme, self._cache)
+        return self._files.get(cell.scheme_name)
+
+    def build(self, cell: CellSpec) -> dict[str, str] | None:
+        """Of the cell's outside runtime, where its jobs run."""
+        if cell.runtime is None:
+            return None
+        with at(self._suite.path, f"scheme.{cell.scheme_name}", "runtime"):
+            if (device := self._runtime["device"]) != "cpu":
+                raise QbenchError(f"{cell.runtime} is run on the CPU, and this run is on {device}. Pass --device cpu.")
+            if cell.runtime not in self._builds:
+                self._builds[cell.runtime] = runtime_build(cell.runtime, self._cache)
+        return self._builds[cell.runtime]
+
     @cached_property
     def text(self) -> str | None:
-        fidelity = self._suite.document.fidelity
-        if fidelity is None or not isinstance(fidelity.text, DatasetText):
-            return self._suite.text
-        with at(self._suite.path, "fidelity.text"):
-            text, unavailable = self._prepare(fidelity.text, fidelity.text.model_dump())
+        return self._suite.text or self._dataset_text("fidelity", self._suite.document.fidelity)
+
+    @cached_property
+    def calibration_text(self) -> str | None:
+        return self._suite.calibration_text or self._dataset_text("calibration", self._suite.document.calibration)
+
+    def _dataset_text(self, name: str, section: Fidelity | Calibration | None) -> str | None:
+        if section is None or not isinstance(section.text, DatasetText):
+            return None
+        with at(self._suite.path, f"{name}.text"):
+            text, unavailable = self._prepare(section.text, section.text.model_dump())
             if unavailable is not None:
                 raise QbenchError(unavailable)
         return text
@@ -94,6 +123,9 @@ class Inputs:
             keys[MEMORY] = digest(MEMORY, subject, shape, self.machine, tuning())
         if document.fidelity is not None:
             keys[FIDELITY] = digest(FIDELITY, subject, self._windows_key)
+        if cell.runtime is not None:
+            windows = self._windows_key if document.fidelity else digest(python_docs.evaluation_text())
+            keys[AGREEMENT] = digest(AGREEMENT, subject, windows)
         for step, task in self.tasks.items():
             if task.fingerprint is not None:
                 assert self._suite.task_index is not None
@@ -105,21 +137,35 @@ class Inputs:
             keys[SPEED] = digest(SPEED, subject, shape, timing, self.machine, tuning())
         return keys
 
+    def model_key(self, model: ModelRef) -> str:
+        return digest(self._subject(CellSpec(model, "", None)))
+
     def reference_key(self, model: ModelRef) -> str:
-        return digest("reference", self._subject(CellSpec(model, "", None)), self._windows_key)
+        return digest("reference", self.model_key(model), self._windows_key)
 
     def _subject(self, cell: CellSpec) -> list[Any]:
         source = self.source(cell.model)
         own_code = self.trust_remote_code and any(name.endswith(".py") for name in source.files)
         device = [self._runtime[key] for key in ("device", "device_name", "kernels")]
+        scheme = cell.scheme.to_dict() if cell.scheme else {}
+        if (file := self.file(cell)) is not None:
+            scheme["file"] = file.fingerprint
+        calibration = self._calibration_key if cell.calibrated else None
         return [
             self._code,
             device,
             source.fingerprint,
             own_code,
             cell.model.dtype,
-            cell.scheme and cell.scheme.to_dict(),
+            scheme,
+            calibration,
+            self.build(cell),
         ]
+
+    @cached_property
+    def _calibration_key(self) -> str:
+        section = self._suite.document.calibration
+        return digest(self.calibration_text, section and (section.tokens, section.context))
 
     @cached_property
     def _windows_key(self) -> str:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from qbench.data.gguf_files import FileSource
 from qbench.data.models import ModelSource
-from qbench.measure.inputs import DataAccess, TaskRequest, Windows
+from qbench.measure.inputs import CalibrationWindows, DataAccess, TaskRequest, Windows
 from qbench.store.measurement import Measurement
 from qbench.store.samples import SpeedSamples
 from qbench.suite.schema import Speed
@@ -13,6 +14,7 @@ from qbench_quantizers.scheme import Scheme
 
 # The steps, in the order that they run. Memory comes before anything else has grown the process.
 WEIGHTS, MEMORY, FIDELITY, SPEED = "weights", "memory", "fidelity", "speed"
+AGREEMENT = "runtime check"  # of an outside runtime with the exact decode of its file
 
 
 def task_step(name: str) -> str:
@@ -34,6 +36,15 @@ class Job:
     tasks: dict[str, tuple[TaskRequest, str]] = field(default_factory=dict)  # step -> request, data fingerprint
     speed: Speed | None = None
     enough_rounds: Callable[[list[SpeedSamples]], bool] | None = None  # given when a gate waits on the timings
+    model_key: str = ""  # names the float model, and so what is derived from it
+    calibration: CalibrationWindows | None = None
+    file: FileSource | None = None
+    probe: Windows | None = None  # on which the runtime is checked
+
+    @property
+    def runtime(self) -> str | None:
+        """None is torch."""
+        return self.scheme.runtime if self.scheme else None
 
 
 class Sink(Protocol):
@@ -51,7 +62,8 @@ class Sink(Protocol):
 
 class Executor(Protocol):
     def describe(self) -> dict[str, Any]:
-        """The hardware, device, thread count and kernels that jobs will run on; and `code`, if not this process's."""
+        """The hardware, device, thread count and kernels that jobs will run on; and `code` and `runtimes`, if not
+        this process's."""
 
     def submit(self, job: Job, sink: Sink) -> Callable[[], None]:
         """Returns a function that blocks until the job has ended. The job starts no later than that call."""

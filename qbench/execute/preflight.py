@@ -3,12 +3,18 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from qbench.data import python_docs
 from qbench.execute.inputs import Inputs
-from qbench.execute.jobs import FIDELITY, Job
+from qbench.execute.jobs import AGREEMENT, FIDELITY, Job
 from qbench.execute.workers import Worker, WorkerError
-from qbench.suite.load import CellSpec, Suite, at
+from qbench.measure.inputs import Windows
+from qbench.suite.load import CellSpec, Suite
+from qbench.suite.messages import at
 from qbench.suite.schema import Document
 from qbench_kernels.errors import QbenchError
+
+# Enough for an interval. A runtime that computes something else shows it at once.
+_PROBE_WINDOWS, _PROBE_CONTEXT = 8, 128
 
 
 def plan_jobs(
@@ -34,13 +40,16 @@ def _plan_model(
     worker.call(
         "qbench.measure.preflight:Inspector", source.fetch(weights=False), model.dtype, inputs.trust_remote_code
     )
-    check_lengths(document, worker.call("max_positions"))
-    windows = None
-    if document.fidelity is not None and any(FIDELITY in steps for steps in missing.values()):
+    check_lengths(document, limit := worker.call("max_positions"))
+    wanted = {step for steps in missing.values() for step in steps}
+    windows = calibration = None
+    if document.fidelity is not None and wanted & {FIDELITY, AGREEMENT}:
         fidelity = document.fidelity
         windows = worker.call("windows", inputs.text, fidelity.tokens, fidelity.context, fidelity.protocol)
     if document.tasks is not None and (windows is None or document.tasks.chat_template):
         worker.call("check_tokenizer", document.tasks.chat_template)
+    if any(cell.calibrated for cell in missing):
+        calibration = worker.call("calibration", inputs.calibration_text, document.calibration)
     shared = Job(
         cell_id="",
         source=source,
@@ -53,19 +62,37 @@ def _plan_model(
         reference_key=inputs.reference_key(model),
         tasks={step: (task.request, task.fingerprint) for step, task in inputs.tasks.items() if task.fingerprint},
         speed=document.speed,
+        model_key=inputs.model_key(model),
+        probe=_probe(worker, windows, limit) if AGREEMENT in wanted else None,
     )
     jobs = {}
     for cell, steps in missing.items():
         with at(*([f"scheme {cell.scheme_name}"] if cell.scheme else [])):
             parameters = sum(row.numel for row in worker.call("plan", cell.scheme))
-        jobs[cell] = replace(shared, cell_id=cell.id, scheme=cell.scheme, steps=steps, parameters=parameters)
+        job = replace(shared, cell_id=cell.id, scheme=cell.scheme, steps=steps, parameters=parameters)
+        if cell.calibrated:
+            noted = worker.call("note_overlap", windows, calibration) if FIDELITY in steps else windows
+            job = replace(job, calibration=calibration, windows=noted)
+        jobs[cell] = replace(job, file=inputs.file(cell))
     return jobs
+
+
+def _probe(worker: Worker, windows: Windows | None, limit: int | None) -> Windows:
+    """The first fidelity windows. Without any, some of the built-in text: tasks rest on the runtime as well."""
+    if windows is None:
+        context = min(_PROBE_CONTEXT, limit or _PROBE_CONTEXT)
+        windows = worker.call("windows", python_docs.evaluation_text(), _PROBE_WINDOWS * context, context)
+    assert windows is not None
+    return replace(windows, ids=windows.ids[:_PROBE_WINDOWS], notices=[])
 
 
 def check_lengths(document: Document, limit: int | None) -> None:
     fidelity, speed = document.fidelity, document.speed
     if limit is not None and fidelity is not None and min(fidelity.context, fidelity.tokens) > limit:
         raise QbenchError(f"fidelity.context is {fidelity.context}, but the model holds {limit} tokens. Lower it.")
+    context = document.calibration.context if document.calibration else None
+    if limit is not None and context is not None and context > limit:
+        raise QbenchError(f"calibration.context is {context}, but the model holds {limit} tokens. Lower it.")
     if limit is not None and speed is not None and speed.prompt + speed.generate > limit:
         raise QbenchError(
             f"speed.prompt + speed.generate is {speed.prompt + speed.generate}, "

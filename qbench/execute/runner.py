@@ -1,22 +1,24 @@
 """Runs jobs on one device, each in a fresh process."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, cast
 
 from qbench.data.models import ModelSource, check_unchanged
 from qbench.execute import timing
-from qbench.execute.jobs import FIDELITY, MEMORY, SPEED, WEIGHTS, Job, Sink
+from qbench.execute.derived import Derived, Made
+from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, Job, Sink
 from qbench.execute.workers import ForkServer, Worker, WorkerDiedError, WorkerError
 from qbench.measure.inputs import NotFiniteError, Progress
 from qbench.store.cache import Cache, hash_file
 from qbench.store.measurement import Measurement
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.scheme import Scheme
 
 _FLOAT_BYTES = 4  # for each parameter, at most
-_BASELINE_FAILED = "the float baseline, which this cell is compared with, failed"
 
 
 class Runner:
@@ -25,6 +27,7 @@ class Runner:
     def __init__(self, server: ForkServer, cache: Cache, device: str, threads: int | None = None) -> None:
         self._server, self._cache, self._device, self._threads = server, cache, device, threads
         self._baseline: tuple[ModelSource, Worker] | None = None
+        self._derived = Derived(cache, self._fork, self._as_baseline)
 
     def run(self, job: Job, sink: Sink) -> None:
         sink.progress(WEIGHTS, 0)
@@ -36,14 +39,15 @@ class Runner:
                 with self._as_baseline(job) as baseline:
                     self._record_reference(job, baseline, lambda _: None)
                 steps = [step for step in job.steps if step != WEIGHTS]
-        self._make_room(job)
         worker = None
         with _reporting(WEIGHTS, sink):
-            worker, weights = self._load(job, as_baseline=job.scheme is None)
+            worker, weights = self._prepare(job)
         if worker is None:
             return
         try:
-            if WEIGHTS in job.steps:
+            if weights is not None and WEIGHTS in job.steps:
+                if job.calibration is not None:
+                    job.calibration.note_in(weights)
                 sink.measured(WEIGHTS, weights)
             for step in steps:
                 sink.progress(step, 0)
@@ -60,21 +64,51 @@ class Runner:
             self._baseline[1].close()
             self._baseline = None
 
-    def _load(self, job: Job, *, as_baseline: bool) -> tuple[Worker, Measurement]:
-        folder = job.source.fetch()
-        worker = self._server.fork()
-        try:
+    def _prepare(self, job: Job) -> tuple[Worker, Measurement | None]:
+        """The worker that holds the cell's model, and the measurement of its weights."""
+        importance = self._derived.importance(job)
+        self._make_room(job)
+        if job.scheme is None or (job.file is None and job.runtime is None):
+            return self._load(job, job.scheme, importance)
+        file = self._derived.mix_file(job, importance) if job.file is None else Made(job.file.shards[0], [])
+        packed = Scheme(job.scheme.name, file=file.path.name, folder=file.path.parent)
+        if job.runtime is None:
+            return self._load(job, packed)
+        weights = None
+        if WEIGHTS in job.steps:  # in a process apart, which leaves no trace in the runtime's peak memory
+            worker, weights = self._load(replace(job, steps=(WEIGHTS,)), packed)
+            worker.close()
+            assert weights.weights is not None
+            weights.weights.kernels = dict.fromkeys(weights.weights.kernels, job.runtime)
+            weights.weights.quantize_seconds = file.seconds
+            weights.notices += file.notices
+        return self._host(job, file.path), weights
+
+    def _fork(self) -> Worker:
+        with _closed_on_error(self._server.fork()) as worker:
             worker.call("qbench.measure.devices:occupy", self._device, self._threads)
+        return worker
+
+    def _load(self, job: Job, scheme: Scheme | None, importance: Path | None = None) -> tuple[Worker, Measurement]:
+        folder = job.source.fetch()
+        with _closed_on_error(self._fork()) as worker:
             settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache)
             worker.call("qbench.measure.subject:Subject", folder, *settings)
             check_unchanged(job.source, self._cache)
-            weights = worker.call("quantize", None if as_baseline else job.scheme, FIDELITY in job.steps)
-        except BaseException:
-            worker.close()
-            raise
-        if as_baseline:
+            weights = worker.call("quantize", scheme, FIDELITY in job.steps, importance)
+            if scheme is not None and job.file is not None:
+                job.file.check_unchanged(self._cache)
+        if scheme is None:
             self._baseline = job.source, worker
         return worker, weights
+
+    def _host(self, job: Job, file: Path) -> Worker:
+        with _closed_on_error(self._fork()) as worker:
+            settings = (job.source.ref.dtype, job.trust_remote_code, self._cache, job.runtime, file)
+            worker.call("qbench.measure.hosted:HostedSubject", job.source.fetch(), *settings)
+            if job.file is not None:
+                job.file.check_unchanged(self._cache)
+        return worker
 
     def _make_room(self, job: Job) -> None:
         # The baseline's own job starts afresh too, for its peak memory.
@@ -94,16 +128,12 @@ class Runner:
 
     @contextmanager
     def _as_baseline(self, job: Job) -> Iterator[Worker]:
-        try:
+        with _blaming("the float baseline"):
             if not self._holds_baseline(job):
                 self.close()
-                self._load(job, as_baseline=True)
+                self._load(job, None)
             assert self._baseline is not None
             yield self._baseline[1]
-        except WorkerError as error:
-            raise type(error)(f"{_BASELINE_FAILED}: {error}", error.detail) from None
-        except (QbenchError, NotFiniteError) as error:
-            raise type(error)(f"{_BASELINE_FAILED}: {error}") from None
 
     def _measure(self, job: Job, worker: Worker, step: str, progress: Progress) -> Measurement:
         if step == SPEED:
@@ -114,9 +144,11 @@ class Runner:
             measurement = worker.call("memory", job.speed, job.machine)
         elif step == FIDELITY:
             measurement = worker.call("fidelity", job.windows, self._reference_path(job), progress=progress)
+        elif step == AGREEMENT:
+            measurement = worker.call("agreement", job.probe, progress=progress)
         else:
-            request, fingerprint = job.tasks[step]
-            measurement = worker.call("task", request, job.access, fingerprint, progress=progress)
+            (request, fingerprint), seen = job.tasks[step], job.calibration and job.calibration.text
+            measurement = worker.call("task", request, job.access, fingerprint, seen, progress=progress)
         return cast(Measurement, measurement)
 
     def _time(self, job: Job, worker: Worker, progress: Progress) -> Measurement:
@@ -130,9 +162,23 @@ class Runner:
         rounds = timing.Rounds(job.speed, job.machine, job.enough_rounds, progress)
         if job.scheme is None:
             return rounds.alternate(time_cell, None)
+        if job.runtime is not None:
+            return self._time_hosted(job, worker, rounds)
         if self._holds_baseline(job) or self._fits(worker, job, copies=1.25):
             return rounds.alternate(time_cell, time_baseline)
         return rounds.in_turn(time_cell, worker.close, time_baseline)
+
+    def _time_hosted(self, job: Job, worker: Worker, rounds: timing.Rounds) -> Measurement:
+        with ExitStack() as workers:
+            f16 = lru_cache(lambda: workers.enter_context(self._host(job, self._derived.float_file(job, "f16").path)))
+
+            def time_f16(*shape: object) -> Any:
+                with _blaming(f"{job.runtime}'s F16"):
+                    return f16().call("time_round", *shape)
+
+            if self._fits(worker, job, copies=0.75):
+                return rounds.alternate(partial(worker.call, "time_round"), time_f16)
+            return rounds.in_turn(partial(worker.call, "time_round"), worker.close, time_f16)
 
     def _reference_path(self, job: Job) -> Path:
         return self._cache.folder / "references" / job.reference_key
@@ -146,6 +192,26 @@ class Runner:
         measurement: Measurement = baseline.call("record_reference", job.windows, path, progress=progress)
         self._cache.put(job.reference_key, hash_file(path))
         return measurement
+
+
+@contextmanager
+def _closed_on_error(worker: Worker) -> Iterator[Worker]:
+    try:
+        yield worker
+    except BaseException:
+        worker.close()
+        raise
+
+
+@contextmanager
+def _blaming(other: str) -> Iterator[None]:
+    cause = f"{other}, which this cell is compared with, failed"
+    try:
+        yield
+    except WorkerError as error:
+        raise type(error)(f"{cause}: {error}", error.detail) from None
+    except (QbenchError, NotFiniteError) as error:
+        raise type(error)(f"{cause}: {error}") from None
 
 
 @contextmanager

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from qbench.compare import metrics
 from qbench.data.task_index import TaskEntry
-from qbench.gates.targets import matches
+from qbench.gates.targets import applies, matches
 from qbench.store.results import BASELINE
 from qbench.store.samples import KL_PERCENTILES
 from qbench.suite.schema import LLAMA_PERPLEXITY, Document, Gate
@@ -20,12 +21,30 @@ _NEEDS_SECTION = {
 }
 
 
-def check_gate(gate: Gate, document: Document, models: list[str], schemes: list[str], tasks: list[TaskEntry]) -> Gate:
+class Target(NamedTuple):
+    """A cell that a gate may apply to."""
+
+    model: str
+    scheme: str
+    runtime: str | None = None
+
+
+def check_gate(gate: Gate, document: Document, cells: list[Target], tasks: list[TaskEntry]) -> Gate:
     """Returns the gate with its metric in the letter case that results use."""
-    _check_globs("models", gate.models, models)
-    _check_globs("schemes", gate.schemes, schemes)
-    if gate.schemes is None and schemes == [BASELINE]:
+    check_globs("models", gate.models, list(dict.fromkeys(cell.model for cell in cells)))
+    check_globs("schemes", gate.schemes, list(dict.fromkeys(cell.scheme for cell in cells)))
+    if gate.schemes is None and all(cell.scheme == BASELINE for cell in cells):
         raise QbenchError("the suite has no quantized cell for this gate. List a scheme.")
+    gated = [cell for cell in cells if applies(gate, cell.model, cell.scheme)]
+    if not gated:
+        raise QbenchError("none of its schemes is for any of its models. Change `models` or `schemes`.")
+    if gate.metric.lower() == metrics.RUNTIME_METRIC:
+        if inside := next((cell for cell in gated if cell.runtime is None), None):
+            raise QbenchError(
+                f'metric: only a scheme with a `runtime` has {metrics.RUNTIME_METRIC}, and "{inside.scheme}" has none. '
+                "Name those that do in `schemes`."
+            )
+        return gate.model_copy(update={"metric": metrics.RUNTIME_METRIC})
     measured = _measured_metrics(document, tasks)
     undeclared = any(task.metrics is None and gate.metric.startswith(f"{task.name}.") for task in tasks)
     # A group takes its filters from its members.
@@ -43,7 +62,7 @@ def check_gate(gate: Gate, document: Document, models: list[str], schemes: list[
     raise QbenchError(f'metric: the suite does not measure "{gate.metric}".{hint} {remedy}')
 
 
-def _check_globs(key: str, globs: Iterable[str] | None, names: list[str]) -> None:
+def check_globs(key: str, globs: Iterable[str] | None, names: list[str]) -> None:
     for glob in globs or ():
         if not any(matches(glob, name, is_scheme=key == "schemes") for name in names):
             raise QbenchError(

@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from qbench.compare import runs, scores
+from qbench.compare import metrics, runs, scores
 from qbench.compare.intervals import MIN_UNITS, transform
 from qbench.compare.series import Series, higher_is_better, series
 from qbench.gates.targets import applies
-from qbench.store.results import BASELINE, Cell, GateOutcome, Metric, Results
+from qbench.store.results import BASELINE, TORCH, Cell, GateOutcome, Metric, Results
 from qbench.suite.schema import Gate
 
 # A 95% interval, and four chances in five that it then clears the limit: 1.96 + 0.84 standard errors.
@@ -22,6 +22,7 @@ _REMEDIES = {
     "items": "raise tasks.limit",
     "rounds": "raise speed.rounds or speed.max_seconds, or use a quieter machine",
 }
+_OF_THE_RUNTIME = (*metrics.SPEED_METRICS, metrics.MEMORY_METRIC)
 
 Verdict = Literal["passed", "failed", "inconclusive"]
 
@@ -69,12 +70,18 @@ class _Subject:
             return Metric(value=None, reason=skipped.reason if skipped and unscored else "it was not measured")
         return found
 
+    def _other_yardstick(self, metric: str) -> str | None:
+        is_speedup = metric.partition("@")[0] in ("prefill_speedup", "decode_speedup")
+        return self.cell.timed_against if is_speedup and self.cell.runtime != TORCH else None
+
     def _bound(self, gate: Gate, kind: Literal["max", "min"], limit: float) -> GateOutcome:
         observed, level = self.metric(gate.metric), self.baseline.value(gate.metric) if self.baseline else None
         outcome = _outcome(gate, kind, limit, observed, level)
-        rule = f"the limit is {kind} {_number(limit)}" + (
-            "" if level is None else f", the float baseline {_number(level)}"
-        )
+        rule = f"the limit is {kind} {_number(limit)}"
+        if against := self._other_yardstick(gate.metric):
+            outcome.baseline, rule = None, f"{rule}, against {against}"
+        elif level is not None:
+            rule += f", the float baseline {'' if self.cell.runtime == TORCH else 'in torch '}{_number(level)}"
         if observed.value is None:
             outcome.message = f"{gate.metric} has no value, so it cannot pass {kind} {_number(limit)}: {_why(observed)}"
             return outcome
@@ -101,6 +108,11 @@ class _Subject:
             return outcome
         try:
             before = _earlier_subject(earlier, self.cell)
+            if before.cell.runtime != self.cell.runtime and name.partition("@")[0] in _OF_THE_RUNTIME:
+                raise _NoComparisonError(
+                    f"it ran in {self.cell.runtime} here, and in {before.cell.runtime} in the baseline run. "
+                    "Rerun the baseline"
+                )
             (value, now), (level, then) = self._evidence(name, "this run"), before._evidence(name, "the baseline run")
             outcome.baseline = level
             worse = self._worsening(name, value, now, level, then, relative)
@@ -114,7 +126,8 @@ class _Subject:
         outcome.observed = transform(worse, lambda amount: amount / (scale or 1.0))
         outcome.status = _verdict(worse, limit * scale, 1)
         outcome.message = (
-            f"{name} is {_figure(self.metric(name))} against the baseline run's {_number(level)}: "
+            f"{name}{f' over {over}' if (over := self._other_yardstick(name)) else ''} is {_figure(self.metric(name))} "
+            f"against the baseline run's {_number(level)}: "
             f"a regression of {_figure(outcome.observed, relative and scale > 0)}; the limit is {shown}."
         )
         if outcome.status == "inconclusive":

@@ -12,6 +12,7 @@ from qbench.leaderboard.reading import Source, read_sources
 from qbench.leaderboard.rows import Row, Standing, merge
 from qbench.report import text
 from qbench.report.fronts import KL, SIZE, WEIGHT_ERROR, Measure, task_measure
+from qbench.report.runtimes import LARGE_GAP
 from qbench.report.tasks import find_tasks
 from qbench.store.results import Cell
 from qbench_kernels.errors import QbenchError
@@ -26,8 +27,9 @@ _TASK_COLUMNS = 2
 RULES = (
     (
         "Groups",
-        "Rows are ranked only against rows of the same weights and dtype that were measured on the same data, and for "
-        "speed on the same hardware, threads and lengths. Ranks in different groups say nothing about each other.",
+        "Rows are ranked only against rows of the same weights and dtype that were measured on the same data by the "
+        "same protocol, and for speed on the same runtime, hardware, threads and lengths. Ranks in different groups "
+        "say nothing about each other.",
     ),
     (
         "Ties",
@@ -46,7 +48,15 @@ RULES = (
         "A mean over the packed tensors alone, so packing more can lower it. It is only a rough guide.",
     ),
     ("KL", "Mean divergence from the float model's next-token distribution, in nats. Lower is better."),
-    ("Speed-up", "Tokens per second, as a multiple of the float model's in the same run."),
+    (
+        "Speed-up",
+        "Tokens per second, as a multiple of the float model's in the same run and runtime. For llama.cpp that is "
+        "its own F16, so its speed-ups do not compare with torch's.",
+    ),
+    (
+        "Large runtime gap",
+        f"The runtime's predictions are over {LARGE_GAP} nats of KL from those of the same file decoded exactly.",
+    ),
 )
 
 

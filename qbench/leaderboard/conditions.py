@@ -7,6 +7,7 @@ from pydantic_core import to_json
 
 from qbench.leaderboard.rows import Row
 from qbench.report.fronts import Measure
+from qbench.store.results import TORCH
 
 
 class Conditions(NamedTuple):
@@ -27,7 +28,7 @@ def of_measure(row: Row, measure: Measure) -> Conditions:
     if measure.kind == "kl":
         return _fidelity(row)
     if measure.kind == "speed":
-        return _speed(row)
+        return _in_runtime(row, measure, _speed(row))
     return Conditions(None, "") if measure.task is None else _task(row, measure.task)
 
 
@@ -59,6 +60,14 @@ def _task(row: Row, task: str) -> Conditions:
         return Conditions((suite.key, key), _joined(words, suite.words))
     key = to_json([samples.fingerprint, items, shots or 0, protocol.get("bos")])
     return Conditions(key, _joined(words, f"data {samples.fingerprint[:8]}"))
+
+
+def _in_runtime(row: Row, measure: Measure, timed: Conditions) -> Conditions:
+    if row.runtime == TORCH:
+        return timed
+    against = f"against {row.cell.timed_against}" if measure.key.endswith("_speedup") else None
+    version = row.cell.protocol.get("runtime", {}).get("version")
+    return Conditions((timed.key, row.runtime, to_json(version)), _joined(against, version, timed.words))
 
 
 def _speed(row: Row) -> Conditions:

@@ -15,7 +15,7 @@ from qbench.leaderboard.rows import Row, Standing
 from qbench.report import markdown, text
 from qbench.report.fronts import Measure
 from qbench.report.spreadsheet import inert
-from qbench.store.results import Metric
+from qbench.store.results import TORCH, Metric
 
 FORMAT_VERSION = 1
 
@@ -26,7 +26,14 @@ _ABSENT = Metric(value=None)
 
 
 def figure(row: Row, measure: Measure) -> tuple[str, str]:
-    """The value and its interval, as text."""
+    """The value and its interval, as text. A speed-up in an outside runtime says what it is over."""
+    value, interval = _figure(row, measure)
+    if value and measure.key.endswith("_speedup") and row.runtime != TORCH:
+        interval = f"{interval} over {row.cell.timed_against}".lstrip()
+    return value, interval
+
+
+def _figure(row: Row, measure: Measure) -> tuple[str, str]:
     metric = row.cell.metrics.get(measure.key, _ABSENT)
     if metric.value is None:
         return "", ""
@@ -165,7 +172,7 @@ def _line(row: Row, measure: Measure, size: tuple[str, str]) -> list[str]:
         *_names(row),
         _escape(row.cell.head or ""),
         *size,
-        f"{value} ({interval})" if interval else value,
+        f"{value} ({_escape(interval)})" if interval else value,
         _escape(row.runtime),
         _escape(row.hardware),
     ]

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from qbench.leaderboard.rows import SECTIONS, Row
-from qbench.store.results import Cell
+from qbench.store.results import TORCH, Cell
 
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 _DEVICE = re.compile(r"cpu|mps|cuda")
@@ -32,8 +32,10 @@ class Recipes:
             return _by_name(row)
         model, file = _pinned(suite.models[cell.model], cell), f"reproduce-{row.digest[:8]}.toml"
         lines = [f"models = [{_toml(model)}]", f"schemes = [{_toml(cell.scheme)}]"]
-        if (table := suite.schemes.get(cell.scheme.lower())) is not None:
-            lines += _table(f"scheme.{_key(cell.scheme)}", table)
+        if table := suite.schemes.get(cell.scheme.lower(), {}):
+            lines += _table(f"scheme.{_key(cell.scheme)}", table | {"models": None})
+        calibration = suite.calibration if "method" in cell.protocol.get("scheme", {}) else {}
+        lines += _table("calibration", calibration) if calibration else []
         threads, device = environment.get("threads"), _DEVICE.match(str(environment.get("device")))
         run = f"qbench run {file} --no-cache" + (f" --device {device[0]}" if device else "")
         if type(threads) is int:
@@ -41,8 +43,14 @@ class Recipes:
         # No line of the suite can be the closing word: each holds "=" or "[", or is empty.
         command = "\n".join([f"cat > {file} <<'SUITE'", *lines, *suite.sections, "SUITE", run])
         local = [*([str(model.get("path"))] if "revision" not in model else []), *suite.files]
+        local += _local_paths(table.get("file"), calibration.get("text"))
         note = f"Run it in the original suite's folder, or wherever these are found: {', '.join(local)}."
-        return Recipe(command, note if local else "Paste it into a shell, in any folder.")
+        needs = (
+            ""
+            if cell.runtime == TORCH
+            else f" It needs {cell.protocol.get('runtime', {}).get('version', cell.runtime)}."
+        )
+        return Recipe(command, (note if local else "Paste it into a shell, in any folder.") + needs)
 
 
 class _Suite:
@@ -56,7 +64,12 @@ class _Suite:
         sections = {name: table for name, table in _tables(stored).items() if name in SECTIONS}
         self.sections = [line for name, table in sections.items() for line in _table(name, table)]
         paths = sections.get("fidelity", {}).get("text"), sections.get("tasks", {}).get("include_path")
-        self.files = [path for path in paths if isinstance(path, str) and not path.startswith("builtin:")]
+        self.files = _local_paths(*paths)
+        self.calibration = _tables(stored).get("calibration", {})
+
+
+def _local_paths(*paths: Any) -> list[str]:
+    return [path for path in paths if isinstance(path, str) and not path.startswith("builtin:")]
 
 
 def _tables(node: Any) -> dict[str, dict[str, Any]]:

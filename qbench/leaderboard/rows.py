@@ -9,6 +9,7 @@ from pydantic_core import to_json
 
 from qbench.leaderboard.reading import Source
 from qbench.report import text
+from qbench.report.runtimes import large_gap
 from qbench.store.results import Cell, Results
 
 SECTIONS = ("fidelity", "tasks", "speed")
@@ -36,12 +37,12 @@ class Row:
     digest: str  # of what was measured, and where
     hardware: str
     machine: bytes | None  # equal where speeds compare; None when the results do not say
-    tag: str = ""  # tells apart the rows that share a cell id
+    tag: str = ""  # tells apart the rows that share a cell id, and flags a runtime that disagrees
     standings: dict[str, Standing] = field(default_factory=dict)  # for each measure that the cell stores
 
     @property
     def runtime(self) -> str:
-        return str(self.cell.protocol.get("scheme", {}).get("runtime") or "torch")
+        return self.cell.runtime
 
     @property
     def problem(self) -> str | None:
@@ -71,6 +72,9 @@ def merge(sources: list[Source]) -> list[Row]:
     rows = list(distinct.values())
     _tell_runs_apart(rows)
     _tell_machines_apart(rows)
+    for row in rows:
+        if large_gap(row.cell):
+            row.tag = ", ".join(filter(None, (row.tag, "large runtime gap")))
     return rows
 
 

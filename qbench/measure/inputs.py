@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from qbench.data.sources import DataRoots
 from qbench.data.task_index import TaskEntry
+from qbench.store.measurement import Measurement
 
 Progress = Callable[[float], None]  # called with the share done
 
@@ -21,6 +22,19 @@ class Windows:
     protocol: str
     first: int  # of each window's positions, the first whose prediction is scored
     special_tokens: str  # the policy, in words
+
+
+@dataclass(frozen=True)
+class CalibrationWindows:
+    ids: Sequence[Sequence[int]]
+    fingerprint: str
+    notices: list[str]
+    text: str  # as far as the windows reach
+
+    def note_in(self, weights: Measurement) -> None:
+        sizes = {"tokens": sum(map(len, self.ids)), "context": len(self.ids[0]), "windows": len(self.ids)}
+        weights.protocol = {**sizes, "fingerprint": self.fingerprint}
+        weights.notices += self.notices
 
 
 @dataclass(frozen=True)

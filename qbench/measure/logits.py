@@ -23,9 +23,13 @@ def logits_at(model: Any, ids: torch.Tensor, wanted: torch.Tensor, **inputs: Any
     return logits[wanted] if hidden is None else logits[0]
 
 
+def slice_length(config: Any) -> int:
+    return max(1, _SLICE_ELEMENTS // int(config.get_text_config().vocab_size))
+
+
 def logit_slices(model: Any, ids: torch.Tensor, wanted: torch.Tensor) -> Iterator[Slice]:
     """As `logits_at`, in slices of a bounded size. Their lengths depend on the vocabulary alone."""
-    step = max(1, _SLICE_ELEMENTS // model.config.get_text_config().vocab_size)
+    step = slice_length(model.config)
     try:
         hidden, logits = _narrowed_forward(model, ids, wanted, step, {})
         parts = [] if hidden is None else list(hidden.split(step, dim=1))

@@ -5,10 +5,27 @@ import gc
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
+
+from qbench.store.measurement import Measurement
+from qbench.store.samples import MemorySamples, Samples
+
+
+def measure_peaks(
+    device: torch.device, generate: Callable[[int], object], batches: list[int], machine: str, idle_bytes: int
+) -> Measurement:
+    if device.type not in ("cpu", "cuda"):
+        return Measurement(unavailable=f"peak memory cannot be read on {device.type}")
+    try:
+        peaks = [peak_bytes(device, partial(generate, batch)) for batch in batches]
+    except OSError as error:
+        return Measurement(unavailable=f"peak memory is read from Linux's /proc, which failed: {error}")
+    samples = MemorySamples(machine=machine, batch=batches, peak_bytes=peaks, idle_bytes=idle_bytes)
+    return Measurement(samples=Samples(memory=samples))
 
 
 def resident_bytes(device: torch.device) -> int:

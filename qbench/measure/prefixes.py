@@ -1,6 +1,6 @@
 """Token sequences merged into a tree, in which a prefix that several of them share appears once."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,6 +44,11 @@ class PrefixTree:
             start, keys = start + len(own), np.concatenate([earlier, own])
 
 
+def common_length(one: Sequence[int], other: Sequence[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((depth for depth, (old, new) in pairs if old != new), min(len(one), len(other)))
+
+
 def merge(sequences: Iterable[tuple[Ids, int]]) -> PrefixTree:
     """Takes distinct sequences, each with how many of its last nodes to note in `tails`."""
     tokens: list[int] = []
@@ -53,8 +58,7 @@ def merge(sequences: Iterable[tuple[Ids, int]]) -> PrefixTree:
     tails = {}
     previous: Ids = ()
     for ids, tail in [*sorted(sequences), ((), 0)]:  # the empty one closes the last subtrees
-        pairs = enumerate(zip(previous, ids, strict=False))
-        common = next((depth for depth, (old, new) in pairs if old != new), min(len(previous), len(ids)))
+        common = common_length(previous, ids)
         for node in path[common:]:
             ends[node] = len(tokens)
         path[common:] = range(len(tokens), len(tokens) + len(ids) - common)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from qbench.measure import loading
-from qbench.measure.inputs import DataAccess, DataUnavailableError, TaskRequest, Windows
+from qbench.measure.inputs import CalibrationWindows, DataAccess, DataUnavailableError, TaskRequest, Windows
 from qbench.measure.tokens import render_chat
 from qbench.measure.weights import plan_rows
-from qbench.measure.windows import text_windows
+from qbench.measure.windows import calibration_windows, text_windows, with_overlap_notice
 from qbench.store.cache import Cache
 from qbench.store.samples import PlanRow
-from qbench.suite.schema import CONSECUTIVE, DatasetText
+from qbench.suite.schema import CONSECUTIVE, Calibration, DatasetText
 from qbench_kernels import core
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.model import plan_model
@@ -41,6 +41,10 @@ class Inspector:
     trust_remote_code: bool
 
     def plan(self, scheme: Scheme | None) -> list[PlanRow]:
+        if scheme is not None and scheme.runtime is not None:
+            from qbench_quantizers.gguf.convert import check_convertible  # it imports gguf, which is slow
+
+            check_convertible(self.folder, tokenizer=False)
         return plan_rows(plan_model(self._skeleton(), scheme))
 
     def plan_notices(self, scheme: Scheme | None) -> list[str]:
@@ -56,6 +60,12 @@ class Inspector:
 
     def windows(self, text: str, tokens: int, context: int, protocol: str = CONSECUTIVE) -> Windows:
         return text_windows(self._tokenizer, text, tokens, context, protocol, self._skeleton())
+
+    def calibration(self, text: str, section: Calibration) -> CalibrationWindows:
+        return calibration_windows(self._tokenizer, text, section, self._skeleton())
+
+    def note_overlap(self, windows: Windows, calibration: CalibrationWindows) -> Windows:
+        return with_overlap_notice(self._tokenizer, windows, calibration)
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from qbench.measure import prefixes
+from qbench.measure.hosted_model import HostedModel
 from qbench.measure.inputs import NotFiniteError, Progress
 from qbench.measure.logits import logit_slices, uniform_length
 from qbench.measure.prefixes import Ids, Nodes
@@ -34,6 +35,8 @@ def score_continuations(
         # The last token is never an input, so choices of one token share a row.
         row = tuple((context + continuation)[-(max_length + 1) : -1])
         (short if len(row) <= limit else long)[row][number] = continuation
+    if isinstance(model, HostedModel):
+        return [score for _, score in sorted(_score_apart(model, short | long, progress).items())]
     short_share = sum(map(len, short)) / max(1, sum(map(len, (*short, *long))))
 
     def short_progress(done: float) -> None:
@@ -60,15 +63,26 @@ def _score_shared(model: Any, rows: Rows, max_length: int, progress: Progress) -
 def _score_apart(model: Any, rows: Rows, progress: Progress) -> dict[int, Score]:
     if not rows:
         return {}
-    order, tails, total = sorted(rows, key=len, reverse=True), {}, 0
+    hosted = isinstance(model, HostedModel)
+    order, tails, total = sorted(rows) if hosted else sorted(rows, key=len, reverse=True), {}, 0
     for row in order:
         total += len(row)
         tails[row] = list(range(total - _tail(rows, row), total))
-    return _tally(rows, tails, _padded_passes(model, order, tails), lambda node: progress((node + 1) / total))
+    passes = (_single_passes if hosted else _padded_passes)(model, order, tails)
+    return _tally(rows, tails, passes, lambda node: progress((node + 1) / total))
 
 
 def _tail(rows: Rows, row: Ids) -> int:
     return max(map(len, rows[row].values()))
+
+
+def _single_passes(model: Any, rows: list[Ids], tails: dict[Ids, list[int]]) -> Iterator[tuple[Nodes, torch.Tensor]]:
+    """`rows` come sorted, so that each shares as long a prefix as it can with the one before."""
+    for row in rows:
+        nodes = np.array(tails[row])
+        for logits in model.tail_logits(row, len(nodes)):
+            yield nodes[: len(logits)], logits
+            nodes = nodes[len(logits) :]
 
 
 def _padded_passes(model: Any, rows: list[Ids], tails: dict[Ids, list[int]]) -> Iterator[tuple[Nodes, torch.Tensor]]:

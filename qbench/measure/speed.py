@@ -28,9 +28,13 @@ def generate_eagerly(model: Any, speed: Speed, batch: int) -> None:
     eager_loop(model).run(_prompt(model, speed, batch), speed.generate)
 
 
+def prompt_ids(config: Any, speed: Speed, batch: int) -> torch.Tensor:
+    vocabulary, seeded = config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
+    return torch.randint(vocabulary, (batch, speed.prompt), generator=seeded)
+
+
 def _prompt(model: Any, speed: Speed, batch: int) -> torch.Tensor:
-    vocabulary, seeded = model.config.get_text_config().vocab_size, torch.Generator().manual_seed(0)
-    return torch.randint(vocabulary, (batch, speed.prompt), generator=seeded).to(model.device)
+    return prompt_ids(model.config, speed, batch).to(model.device)
 
 
 def _prepare(model: Any, speed: Speed, ids: torch.Tensor) -> tuple[Loop, TimingSetup]:

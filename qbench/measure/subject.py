@@ -6,14 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from qbench.measure import fidelity, loading, memory, reference
-from qbench.measure.inputs import DataAccess, Progress, Round, TaskRequest, Windows
+from qbench.measure import fidelity, importance, loading, memory, reference
+from qbench.measure.inputs import CalibrationWindows, DataAccess, Progress, Round, TaskRequest, Windows
 from qbench.measure.speed import generate_eagerly, time_generation
 from qbench.measure.weights import quantize_and_weigh
 from qbench.store.cache import Cache
 from qbench.store.files import replacing
 from qbench.store.measurement import Measurement
-from qbench.store.samples import MemorySamples, Samples
 from qbench.suite.schema import Speed
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.scheme import Scheme
@@ -29,27 +28,23 @@ class Subject:
         self._model, self._stored_dtype = loading.load_model(folder, dtype, self._device, trust_remote_code)
         self._head_file: IO[bytes] | None = None
 
-    def quantize(self, scheme: Scheme | None, keep_head: bool) -> Measurement:
-        """With `keep_head`, a float head that is about to be packed waits on disk, outside the memory measured."""
-        if keep_head and plan_model(self._model, scheme).head_format and (head := reference.float_head(self._model)):
+    def quantize(self, scheme: Scheme | None, keep_head: bool, calibrated: Path | None = None) -> Measurement:
+        """With `keep_head`, a float head that is about to be replaced waits on disk, outside the memory measured."""
+        replaced = scheme is not None and (scheme.file or plan_model(self._model, scheme).head_format)
+        if keep_head and replaced and (head := reference.float_head(self._model)):
             self._cache.folder.mkdir(parents=True, exist_ok=True)
             self._head_file = tempfile.TemporaryFile(dir=self._cache.folder)  # noqa: SIM115 - goes with the process
             reference.write_frame(self._head_file, head)
             del head
-        return quantize_and_weigh(self._model, scheme, self._stored_dtype)
+        with importance.replayed(calibrated) as calibration:
+            return quantize_and_weigh(self._model, scheme, self._stored_dtype, calibration)
+
+    def calibrate(self, calibration: CalibrationWindows, path: Path) -> None:
+        importance.record(self._model, calibration, path)
 
     def memory(self, speed: Speed, machine: str) -> Measurement:
-        if self._device.type not in ("cpu", "cuda"):
-            return Measurement(unavailable=f"peak memory cannot be read on {self._device.type}")
-        try:
-            peaks = [
-                memory.peak_bytes(self._device, functools.partial(generate_eagerly, self._model, speed, batch))
-                for batch in speed.batch
-            ]
-        except OSError as error:
-            return Measurement(unavailable=f"peak memory is read from Linux's /proc, which failed: {error}")
-        samples = MemorySamples(machine=machine, batch=speed.batch, peak_bytes=peaks, idle_bytes=self._idle_bytes)
-        return Measurement(samples=Samples(memory=samples))
+        generate = functools.partial(generate_eagerly, self._model, speed)
+        return memory.measure_peaks(self._device, generate, speed.batch, machine, self._idle_bytes)
 
     def time_round(self, speed: Speed, batch: int, steps: int) -> Round:
         return time_generation(self._model, speed, batch, steps)
@@ -69,13 +64,17 @@ class Subject:
             pairs = fidelity.against_reference(self._model, head, windows, file)
             return fidelity.measure_fidelity(pairs, windows, progress)
 
-    def task(self, request: TaskRequest, access: DataAccess, fingerprint: str, progress: Progress) -> Measurement:
+    def task(
+        self, request: TaskRequest, access: DataAccess, fingerprint: str, calibrated_on: str | None, progress: Progress
+    ) -> Measurement:
         # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
         from qbench.measure.datasets import DataLoader
         from qbench.measure.tasks import measure_task
 
         loader = DataLoader(access, self._cache)
-        return measure_task(self._model, self._tokenizer, request, loader, fingerprint, progress, self._cache)
+        return measure_task(
+            self._model, self._tokenizer, request, loader, fingerprint, progress, self._cache, calibrated_on
+        )
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

@@ -14,6 +14,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind
 
 from qbench.data import python_docs
+from qbench.data.overlap import overlap_notices
 from qbench.data.task_index import CLOZE, metric_name
 from qbench.measure.datasets import DataLoader
 from qbench.measure.inputs import Progress, TaskRequest
@@ -81,6 +82,7 @@ def measure_task(
     fingerprint: str,
     progress: Progress,
     cache: Cache | None = None,
+    calibrated_on: str | None = None,
 ) -> Measurement:
     """With a `cache`, the prompts' tokens are kept for the model's other cells."""
     conversations = _fingerprints(request, loader) if request.chat_template else None
@@ -110,7 +112,12 @@ def measure_task(
         "items": {name: len({one.doc_id for one in task.instances}) for name, task in loaded["tasks"].items()},
     }
     scored_groups = {name: group for name, group in groups.items() if group.scores}
-    return Measurement(samples=Samples(tasks=scored_groups | tasks), protocol=protocol)
+    notices = []
+    if calibrated_on is not None:
+        documents = {(name, one.doc_id): one.doc for name, task in loaded["tasks"].items() for one in task.instances}
+        texts = (" ".join(map(str, document.values())) for document in documents.values())
+        notices = overlap_notices(calibrated_on, texts, f"the task {request.name}")
+    return Measurement(samples=Samples(tasks=scored_groups | tasks), protocol=protocol, notices=notices)
 
 
 def _load(request: TaskRequest, loader: DataLoader) -> Any:

@@ -1,7 +1,7 @@
 """Quantizes a model, and takes size and error from the bytes that were stored."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -25,10 +25,12 @@ def plan_rows(plan: Plan, errors: Mapping[str, dict[str, Any]] | None = None) ->
     ]
 
 
-def quantize_and_weigh(model: Any, scheme: Scheme | None, stored_dtype: torch.dtype | None) -> Measurement:
+def quantize_and_weigh(
+    model: Any, scheme: Scheme | None, stored_dtype: torch.dtype | None, calibration: Iterable[Any] | None = None
+) -> Measurement:
     dtype = dtype_name(model.dtype)
     errors: dict[str, dict[str, float]] = {}
-    seconds = 0.0
+    seconds, floats = 0.0, plan_model(model, None)  # a file may store a tied weight twice
 
     def observe(entry: PlanEntry, weight: torch.Tensor, packed: PackedTensor) -> None:
         nonlocal seconds
@@ -37,17 +39,17 @@ def quantize_and_weigh(model: Any, scheme: Scheme | None, stored_dtype: torch.dt
         seconds -= time.perf_counter() - start
 
     if scheme is None:
-        plan = plan_model(model, None)
+        plan = floats
     else:
         start = time.perf_counter()
-        plan = quantize(model, scheme, observe=observe)
+        plan = quantize(model, scheme, calibration=calibration, observe=observe)
         seconds += time.perf_counter() - start
     weights = Weights(
         plan=plan_rows(plan, errors),
-        quantize_seconds=seconds,
+        quantize_seconds=None if scheme and scheme.file else seconds,
         dtype=dtype,
         checkpoint_dtype=None if stored_dtype is None else dtype_name(stored_dtype),
-        checkpoint_bytes=None if stored_dtype is None else plan.numel * stored_dtype.itemsize,
+        checkpoint_bytes=None if stored_dtype is None else floats.numel * stored_dtype.itemsize,
         head=plan.head_format or dtype,
         kernels=kernel_paths(model),
     )

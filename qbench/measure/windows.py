@@ -1,18 +1,22 @@
-"""The fidelity protocols: which tokens are scored."""
+"""The fidelity protocols, which say what tokens are scored; and the tokens that calibrate."""
 
 import hashlib
 import json
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from qbench.measure.inputs import Windows
+from qbench.data.overlap import overlap_notices
+from qbench.measure.inputs import CalibrationWindows, Windows
+from qbench.measure.loading import max_positions
 from qbench.measure.tokens import Encoder
-from qbench.suite.schema import CONSECUTIVE
+from qbench.suite.schema import CONSECUTIVE, Calibration
 from qbench_kernels.errors import QbenchError
 
+_CALIBRATION_CONTEXT = 512
 _NONE_ADDED = "none added"
 _PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
 
@@ -56,9 +60,24 @@ def first_tokens(tokenizer: Any, text: str, count: int, **options: bool) -> Sequ
 def text_windows(tokenizer: Any, text: str, tokens: int, context: int, protocol: str, model: Any) -> Windows:
     if protocol == CONSECUTIVE:
         return cut_windows(first_tokens(tokenizer, text, tokens), tokens, context, model)
-    ids, notices = whole_windows(tokenizer, text, tokens, context, model, "fidelity")
+    ids, notices = _whole_windows(tokenizer, text, tokens, context, model, "fidelity")
     policy = "BOS first in each window" if Encoder(tokenizer, None).adds_bos else _NONE_ADDED
     return Windows(ids, _fingerprint(protocol, ids), notices, protocol, context // 2, policy)
+
+
+def calibration_windows(tokenizer: Any, text: str, section: Calibration, model: Any) -> CalibrationWindows:
+    context = section.context or min(_CALIBRATION_CONTEXT, max_positions(model.config) or _CALIBRATION_CONTEXT)
+    ids, notices = _whole_windows(tokenizer, text, section.tokens, context, model, "calibration")
+    return CalibrationWindows(ids, _fingerprint("calibration", ids), notices, _as_text(tokenizer, ids))
+
+
+def with_overlap_notice(tokenizer: Any, windows: Windows, calibration: CalibrationWindows) -> Windows:
+    notices = overlap_notices(calibration.text, [_as_text(tokenizer, windows.ids)], "the fidelity text")
+    return replace(windows, notices=[*windows.notices, *notices])
+
+
+def _as_text(tokenizer: Any, windows: Sequence[Sequence[int]]) -> str:
+    return "".join(tokenizer.decode(list(ids), skip_special_tokens=True) for ids in windows)
 
 
 def cut_windows(ids: Sequence[int], tokens: int, context: int, model: Any) -> Windows:
@@ -68,7 +87,7 @@ def cut_windows(ids: Sequence[int], tokens: int, context: int, model: Any) -> Wi
     return Windows(windows, _fingerprint(CONSECUTIVE, windows), notices, CONSECUTIVE, 0, _NONE_ADDED)
 
 
-def whole_windows(
+def _whole_windows(
     tokenizer: Any, text: str, tokens: int, context: int, model: Any, section: str
 ) -> tuple[list[Sequence[int]], list[str]]:
     """The windows that llama.cpp's tools cut, and any notices.

@@ -35,7 +35,7 @@ def is_suite(path: Path) -> bool:
         return re.search(r"^[ \t]*(models|schemes)[ \t]*=", text, re.IGNORECASE | re.MULTILINE) is not None
     values = [key for key, value in table.items() if not isinstance(value, dict)]
     required = [key for key in ("models", "schemes") if difflib.get_close_matches(key, values, cutoff=0.8)]
-    others = table.keys() - {"models", "schemes", "scheme", "fidelity", "tasks", "speed", "gates"}
+    others = table.keys() - {"models", "schemes", "scheme", "fidelity", "calibration", "tasks", "speed", "gates"}
     return len(required) == 2 or (len(required) == 1 and not others)
 
 

@@ -30,6 +30,7 @@ class Checker:
         *,
         gates: Sequence[Table] | Table,
         fidelity: Table | None = None,
+        calibration: Table | None = None,
         tasks: Table | None = None,
         speed: Table | None = None,
     ) -> Cell:
@@ -41,7 +42,7 @@ class Checker:
         """
         __tracebackhide__ = True
         item, config = self._item, self._item.config
-        sections = {"gates": gates, "fidelity": fidelity, "tasks": tasks, "speed": speed}
+        sections = {"gates": gates, "fidelity": fidelity, "calibration": calibration, "tasks": tasks, "speed": speed}
         trust_remote_code = config.getoption("qbench_trust_remote_code")
         try:
             request = make_request(model, scheme, sections, item.path.parent, trust_remote_code)

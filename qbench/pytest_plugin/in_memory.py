@@ -21,18 +21,19 @@ from qbench.execute.timing import Rounds
 from qbench.gates.judge import judge_cell
 from qbench.gates.speed import enough_rounds
 from qbench.measure.fidelity import LogitPairs, measure_fidelity
-from qbench.measure.inputs import DataAccess, NotFiniteError, TaskRequest, Windows
+from qbench.measure.importance import model_inputs
+from qbench.measure.inputs import CalibrationWindows, DataAccess, NotFiniteError, TaskRequest, Windows
 from qbench.measure.preflight import describe_runtime, prepare_data
 from qbench.measure.reference import window_logits
 from qbench.measure.speed import time_generation
 from qbench.measure.weights import quantize_and_weigh
-from qbench.measure.windows import text_windows
+from qbench.measure.windows import calibration_windows, text_windows, with_overlap_notice
 from qbench.pytest_plugin.request import Request
 from qbench.store.cache import Cache
 from qbench.store.measurement import Measurement
 from qbench.store.results import BASELINE, Cell
-from qbench.suite.load import at
-from qbench.suite.schema import DatasetText, Fidelity
+from qbench.suite.messages import at
+from qbench.suite.schema import Calibration, DatasetText, Fidelity
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.scheme import Scheme
 
@@ -45,6 +46,7 @@ class Check:
         folders = dict.fromkeys(filter(None, (checked_data_dir(data_dir), request.folder, Path.cwd())))
         self._access = DataAccess(DataRoots(tuple(folders)), self._cache.folder / "datasets", {})
         self._machine = identity.machine_fingerprint(identity.hardware() | describe_runtime(str(model.device)))
+        self._calibration: CalibrationWindows | None = None
         self.notices: list[str] = []
 
     def run(self) -> tuple[Cell, Cell]:
@@ -55,7 +57,10 @@ class Check:
             # Packed before the second copy is made, so that three float models are never in memory at once.
             if isinstance(scheme, Scheme):
                 quantized = _copy(self._model)
-                own = {WEIGHTS: quantize_and_weigh(quantized, scheme, None)}
+                inputs = model_inputs(self._calibration) if self._calibration else None
+                own = {WEIGHTS: quantize_and_weigh(quantized, scheme, None, inputs)}
+                if self._calibration is not None:
+                    self._calibration.note_in(own[WEIGHTS])
             else:
                 quantized, own = _copy(scheme), {}
             original = _copy(self._model)
@@ -75,10 +80,15 @@ class Check:
     def _prepare(self) -> dict[str, Step]:
         """Reads all the data first, so that a mistake is found before any model is copied."""
         document, steps = self._request.document, dict[str, Step]()
-        if (document.fidelity or document.tasks) and not hasattr(self._tokenizer, "convert_ids_to_tokens"):
+        if any((document.fidelity, document.calibration, document.tasks)) and not hasattr(
+            self._tokenizer, "convert_ids_to_tokens"
+        ):
             raise QbenchError(f"tokenizer: expected a Hugging Face tokenizer, not a {type(self._tokenizer).__name__}.")
+        if (section := document.calibration) is not None:
+            text = self._text("calibration", section)
+            self._calibration = calibration_windows(self._tokenizer, text, section, self._model)
         if document.fidelity is not None:
-            steps[FIDELITY] = partial(_fidelity, self._windows(document.fidelity))
+            steps[FIDELITY] = partial(self._fidelity, self._windows(document.fidelity))
         for position, task in enumerate(self._request.tasks):
             with at(f"tasks.names[{position}]", task.name):
                 prepared = prepare_data(task, self._access, self._cache)
@@ -92,24 +102,32 @@ class Check:
             steps[SPEED] = self._time
         return steps
 
+    def _text(self, name: str, section: Fidelity | Calibration) -> str:
+        with at(f"{name}.text"):
+            if not isinstance(section.text, DatasetText):
+                return read_source(section.text, self._request.folder, calibration=isinstance(section, Calibration))
+            prepared = prepare_data(section.text, self._access, self._cache)
+            if prepared["unavailable"] is not None:
+                raise QbenchError(prepared["unavailable"])
+            return str(prepared["content"])
+
     def _windows(self, section: Fidelity) -> Windows:
-        with at("fidelity.text"):
-            if isinstance(section.text, DatasetText):
-                prepared = prepare_data(section.text, self._access, self._cache)
-                if prepared["unavailable"] is not None:
-                    raise QbenchError(prepared["unavailable"])
-                text = prepared["content"]
-            else:
-                text = read_source(section.text, self._request.folder)
+        text = self._text("fidelity", section)
         return text_windows(self._tokenizer, text, section.tokens, section.context, section.protocol, self._model)
 
-    def _task(self, task: TaskRequest, fingerprint: str, model: Any, _: Any) -> Measurement:
+    def _fidelity(self, windows: Windows, model: Any, original: Any) -> Measurement:
+        if self._calibration is not None and model is not original:
+            windows = with_overlap_notice(self._tokenizer, windows, self._calibration)
+        return measure_fidelity(_logit_pairs(windows, model, original), windows, _no_progress)
+
+    def _task(self, task: TaskRequest, fingerprint: str, model: Any, original: Any) -> Measurement:
         # Imported here, so that a check with no tasks needs neither lm-eval nor datasets.
         from qbench.measure.datasets import DataLoader
         from qbench.measure.tasks import measure_task
 
         loader = DataLoader(self._access, self._cache)
-        return measure_task(model, self._tokenizer, task, loader, fingerprint, _no_progress)
+        seen = self._calibration.text if self._calibration and model is not original else None
+        return measure_task(model, self._tokenizer, task, loader, fingerprint, _no_progress, calibrated_on=seen)
 
     def _time(self, model: Any, original: Any) -> Measurement:
         document, is_baseline = self._request.document, model is original
@@ -123,14 +141,11 @@ class Check:
         return Cell(id=f"{model}::{scheme}", model=model, scheme=scheme, status="passed")
 
 
-def _fidelity(windows: Windows, model: Any, original: Any) -> Measurement:
-    def pairs() -> LogitPairs:
-        for window in windows.ids:
-            ids = torch.tensor([window], device=original.device)
-            expected = window_logits(original, ids)[:, windows.first :]
-            yield expected, expected if model is original else window_logits(model, ids)[:, windows.first :]
-
-    return measure_fidelity(pairs(), windows, _no_progress)
+def _logit_pairs(windows: Windows, model: Any, original: Any) -> LogitPairs:
+    for window in windows.ids:
+        ids = torch.tensor([window], device=original.device)
+        expected = window_logits(original, ids)[:, windows.first :]
+        yield expected, expected if model is original else window_logits(model, ids)[:, windows.first :]
 
 
 def _unavailable(reason: str, *_: Any) -> Measurement:

@@ -11,13 +11,13 @@ from torch import nn
 
 from qbench.compare import metrics
 from qbench.execute.preflight import check_lengths
-from qbench.gates.check import check_gate
+from qbench.gates.check import Target, check_gate
 from qbench.measure.inputs import TaskRequest
 from qbench.measure.loading import has_encoder, max_positions
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
-from qbench.suite.load import at, find_tasks
-from qbench.suite.messages import explain
+from qbench.suite.load import find_tasks
+from qbench.suite.messages import at, explain
 from qbench.suite.schema import Document, Gate
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.model import plan_model
@@ -39,7 +39,13 @@ def make_request(model: Any, scheme: Any, sections: dict[str, Any], folder: Path
     model_name = Path(model.config.name_or_path).name or model.config.model_type or "model"
     if not isinstance(scheme, nn.Module):
         with at("scheme"):
-            scheme = parse_scheme(_plain(scheme))
+            scheme = parse_scheme(_plain(scheme), folder=folder)
+            if scheme.runtime is not None:
+                raise QbenchError(f"runtime: {scheme.runtime} needs processes of its own. Put the scheme in a suite.")
+    if isinstance(scheme, Scheme) and scheme.method is not None:
+        sections = sections | {"calibration": sections["calibration"] or {}}
+    elif sections["calibration"] is not None:
+        raise QbenchError('calibration: the scheme has no method, so it would go unused. Add "method": "imatrix".')
     plan_model(model, scheme if isinstance(scheme, Scheme) else None)
     scheme_name = scheme.name if isinstance(scheme, Scheme) else "quantized"
     document = _document({"models": [model_name], "schemes": [scheme_name], **_plain(sections)})
@@ -54,7 +60,7 @@ def make_request(model: Any, scheme: Any, sections: dict[str, Any], folder: Path
     for position, gate in enumerate(document.gates):
         with at(f"gates[{position}]"):
             _check_measurable(gate, scheme)
-            check_gate(gate, document, [model_name], [BASELINE, scheme_name], members)
+            check_gate(gate, document, [Target(model_name, BASELINE), Target(model_name, scheme_name)], members)
     return Request(document, model_name, scheme_name, scheme, folder, tasks)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from qbench.pytest_plugin.options import with_pytest_flags
 from qbench.report.gates import explain_cell
+from qbench.report.runtimes import runtime_notices
 from qbench.report.text import visible
 from qbench.store.results import Cell
 
@@ -20,6 +21,8 @@ def conclude(item: pytest.Item, cells: list[Cell]) -> None:
     for cell in cells:
         if cell.status == "inconclusive":
             warn(item, "\n".join(_causes(cell)))
+        for notice in runtime_notices(cell):
+            warn(item, f"{cell.id}: {notice}")
 
 
 def record_metrics(item: pytest.Item, cell: Cell) -> None:

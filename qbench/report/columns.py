@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 
+from qbench.compare.metrics import RUNTIME_METRIC
 from qbench.report import plans, text
+from qbench.report.runtimes import large_gap, outside_runtimes
 from qbench.report.tasks import Task, find_tasks
-from qbench.store.results import BASELINE, Cell, Metric
+from qbench.store.results import BASELINE, TORCH, Cell, Metric
 from qbench.store.samples import KL_PERCENTILES
 
 
@@ -50,6 +52,7 @@ def column_groups(cells: list[Cell]) -> list[Group]:
     groups = [
         _size_group(cells),
         _fidelity_group(),
+        *_runtime_groups(cells),
         *_percentile_groups(cells),
         *(_task_group(task) for task in tasks if task.scores),
         *speed,
@@ -105,6 +108,8 @@ def _size_group(cells: list[Cell]) -> Group:
         columns.append(Column("fallbacks", _fallbacks, rank=Rank.BRIEF))
     if len({cell.dtype for cell in cells if cell.dtype}) > 1:
         columns.insert(1, Column("dtype", lambda cell: cell.dtype, rank=Rank.OVERVIEW))
+    if outside_runtimes(cells):
+        columns.insert(0, Column("runtime", lambda cell: cell.runtime, rank=Rank.OVERVIEW))
     columns.append(Column("packed tensors", _formats))
     columns.append(_metric("quantize_seconds", "seconds to quantize", _one_place))
     return Group("Size", columns)
@@ -123,6 +128,18 @@ def _fidelity_group() -> Group:
             _metric("weight_mse", "weight MSE", text.significant),
         ],
     )
+
+
+def _runtime_groups(cells: list[Cell]) -> list[Group]:
+    def gap(cell: Cell) -> Metric | str | None:
+        return "" if cell.runtime == TORCH else cell.metrics.get(RUNTIME_METRIC)
+
+    columns = [Column("KL from exact decode", gap, text.significant, Rank.OVERVIEW, key=RUNTIME_METRIC)]
+    if any(map(large_gap, cells)):
+        columns.append(
+            Column("gap", lambda cell: "LARGE" if large_gap(cell) else "", rank=Rank.OVERVIEW, attached=True)
+        )
+    return [Group("Runtime check", columns)] if outside_runtimes(cells) else []
 
 
 def _percentile_groups(cells: list[Cell]) -> list[Group]:
@@ -152,20 +169,29 @@ def _task_group(task: Task) -> Group:
 def _speed_groups(cells: list[Cell]) -> list[Group]:
     first = next((cell.samples.speed[0].batch for cell in cells if cell.samples.speed), None)
     suffixes = {key.rpartition("@")[2] for cell in cells for key in cell.metrics if "@" in key and "." not in key}
-    groups = [Group("Speed and memory" + ("" if first is None else f", batch {first}"), _speed_columns(""))]
+    groups = [Group("Speed and memory" + ("" if first is None else f", batch {first}"), _speed_columns("", cells))]
     for batch in sorted(filter(str.isdecimal, suffixes), key=int):
-        groups.append(Group(f"Speed and memory, batch {batch}", _speed_columns(f"@{batch}")))
+        groups.append(Group(f"Speed and memory, batch {batch}", _speed_columns(f"@{batch}", cells)))
     return groups
 
 
-def _speed_columns(suffix: str) -> list[Column]:
+def _speed_columns(suffix: str, cells: list[Cell]) -> list[Column]:
     main = Rank.BRIEF if suffix else Rank.OVERVIEW
+
+    def against(stage: str, rank: Rank) -> list[Column]:
+        """Beside each speed-up, so that no table shows two runtimes' as if they were alike."""
+        if not any(cell.runtime != TORCH and f"{stage}_speedup{suffix}" in cell.metrics for cell in cells):
+            return []
+        return [Column("against", lambda cell: cell.timed_against, rank=rank, attached=True)]
+
     return [
         _metric(f"decode_tps{suffix}", "decode tok/s", text.significant, Rank.BRIEF),
         _metric(f"decode_speedup{suffix}", "decode speed-up", text.times, main, decisive=True),
+        *against("decode", main),
         _metric(f"decode_bandwidth{suffix}", "weights read", lambda rate: f"{text.size(rate)}/s", Rank.BRIEF),
         _metric(f"prefill_tps{suffix}", "prefill tok/s", text.significant),
         _metric(f"prefill_speedup{suffix}", "prefill speed-up", text.times, Rank.BRIEF),
+        *against("prefill", Rank.BRIEF),
         _metric(f"ttft_ms{suffix}", "first token (ms)", text.significant),
         _metric(f"peak_memory_bytes{suffix}", "peak memory", text.size, main),
         _metric(f"compile_seconds{suffix}", "seconds to compile", _one_place),

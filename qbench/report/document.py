@@ -26,7 +26,11 @@ GLOSSARY = (
     (
         "Speed-up",
         "The rate over the baseline's in the rounds timed beside it, which can differ from the baseline's own row. "
-        "Below 1x is slower.",
+        "Below 1x is slower. In an outside runtime it is over that runtime's own F16, not over the baseline.",
+    ),
+    (
+        "KL from exact decode",
+        "How far an outside runtime's predictions are from those of the same file with every weight decoded exactly.",
     ),
 )
 

@@ -1,15 +1,16 @@
 """Pareto fronts, and what the intervals say about the differences that decide them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Literal
 
 from qbench.compare.intervals import transform
 from qbench.compare.pairs import difference
 from qbench.report import text
+from qbench.report.runtimes import outside_runtimes
 from qbench.report.tasks import find_tasks, higher_is_better
-from qbench.store.results import BASELINE, Cell, Metric
+from qbench.store.results import BASELINE, TORCH, Cell, Metric
 
 
 class Verdict(Enum):
@@ -28,6 +29,10 @@ class Measure:
     kind: Literal["size", "weights", "kl", "task", "speed"]
     higher_is_better: bool = False
     task: str | None = None
+    runtime: str | None = None  # where set, the measure is of that runtime's cells alone
+
+    def covers(self, cell: Cell) -> bool:
+        return self.runtime in (None, cell.runtime)
 
     def cost(self, cell: Cell) -> float:
         """The figure, signed so that lower is better."""
@@ -90,8 +95,14 @@ def quality_measure(cells: list[Cell]) -> Measure | None:
     return _first_measured([KL, *tasks, WEIGHT_ERROR], cells)
 
 
-def speed_measure(cells: list[Cell]) -> Measure | None:
-    return _first_measured(list(_SPEEDS), cells)
+def speed_measures(cells: list[Cell]) -> list[Measure]:
+    """One for each runtime, since each has a float model of its own."""
+    measures = []
+    for runtime in (TORCH, *outside_runtimes(cells)):
+        if measure := _first_measured(list(_SPEEDS), [cell for cell in cells if cell.runtime == runtime]):
+            name = f"{measure.name} in {runtime}" if outside_runtimes(cells) else measure.name
+            measures.append(replace(measure, name=name, runtime=runtime))
+    return measures
 
 
 def _first_measured(measures: list[Measure], cells: list[Cell]) -> Measure | None:
@@ -106,7 +117,7 @@ def _first_measured(measures: list[Measure], cells: list[Cell]) -> Measure | Non
 def comparable(cells: list[Cell], *measures: Measure) -> list[Cell]:
     """The cells that have every measure, taken under the same conditions as the first that has it."""
     for measure in measures:
-        cells = [cell for cell in cells if cell.value(measure.key) is not None]
+        cells = [cell for cell in cells if measure.covers(cell) and cell.value(measure.key) is not None]
         first = next(filter(None, map(measure.conditions, cells)), None)
         cells = [cell for cell in cells if measure.conditions(cell) in (first, None)]
     return cells
@@ -151,5 +162,5 @@ def find_fronts(cells: list[Cell]) -> list[Front]:
     quality = quality_measure(cells)
     if quality is None:
         return []
-    fronts = [find_front(cells, quality, against) for against in (SIZE, speed_measure(cells)) if against is not None]
+    fronts = [find_front(cells, quality, against) for against in (SIZE, *speed_measures(cells))]
     return [front for front in fronts if front.measured]

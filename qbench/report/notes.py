@@ -7,11 +7,13 @@ from typing import Any
 
 from qbench.report import text
 from qbench.report.columns import kernel_paths
+from qbench.report.runtimes import outside_runtimes, runtime_cautions
 from qbench.report.tasks import find_tasks
 from qbench.store.results import Cell, Results
 
 _MOST_NAMED = 8
 _DIGEST_CHARACTERS = 12
+_OF_SOME_CELLS = ("scheme", "file", "runtime", "calibration")  # sections of the protocol
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def outcome(results: Results) -> str:
 
 def cautions(results: Results) -> list[str]:
     """What limits the whole run. These open each report."""
-    lines = []
+    lines = runtime_cautions(results.cells)
     kernels = str(results.environment.get("kernels", ""))
     if "reference" in kernels:
         lines.append(f"Kernels: {kernels}. Speed and memory are those of the plain torch code, not of fused kernels.")
@@ -113,6 +115,10 @@ def conditions(cells: list[Cell]) -> str:
             stored = f" in {cell.checkpoint_dtype}" if cell.checkpoint_dtype else ""
             parts.append(f"The checkpoint takes {text.size(cell.checkpoint_bytes)}{stored}.")
             break
+    for runtime in outside_runtimes(cells):
+        builds = (cell.protocol.get("runtime", {}).get("version") for cell in cells if cell.runtime == runtime)
+        if version := next(filter(None, builds), None):
+            parts.append(f"The runtime {runtime} is {version}.")
     if len(paths := kernel_paths(cells)) == 1:
         parts.append(f"Kernel path of every packed layer: {paths[0]}.")
     return " ".join(parts)
@@ -126,8 +132,8 @@ def protocol(cells: list[Cell]) -> list[tuple[str, str]]:
             if words := _settings(settings):
                 variants[section][words].append(cell.scheme)
     return [
-        (section if len(found) == 1 and section != "scheme" else f"{section} {text.listed(schemes)}", words)
-        for section, found in sorted(variants.items(), key=lambda item: item[0] == "scheme")
+        (section if len(found) == 1 and section not in _OF_SOME_CELLS else f"{section} {text.listed(schemes)}", words)
+        for section, found in sorted(variants.items(), key=lambda item: item[0] in _OF_SOME_CELLS)
         for words, schemes in found.items()
     ]
 

@@ -70,7 +70,7 @@ def front_plot(front: Front) -> Plot:
     frame = Box(_LEFT, _TOP, _WIDTH - _RIGHT, height - _BELOW)
     x_values = [value for cell in cells for value in _extent(cell, against)]
     x_axis = linear_axis(x_values, frame.left, frame.right, from_zero=against.kind == "size")
-    x_title, x_show = _x_wording(against, max(x_values))
+    x_title, x_show = _x_wording(against, max(x_values), cells[0].timed_against)
     # One noisy timing would otherwise press every point into a corner.
     if against.kind == "speed" and 0 < _LINEAR_SPEED_RANGE * min(x_values) < max(x_values):
         x_axis, x_title = log_axis(x_values, frame.left, frame.right), f"{x_title} (log scale)"
@@ -121,12 +121,12 @@ def _extent(cell: Cell, measure: Measure) -> list[float]:
     return [metric.value, metric.low, metric.high]
 
 
-def _x_wording(measure: Measure, largest: float) -> tuple[str, Callable[[float], str]]:
+def _x_wording(measure: Measure, largest: float, yardstick: str) -> tuple[str, Callable[[float], str]]:
     if measure.kind == "size":
         unit, scale = text.byte_unit(largest)
         return f"size, {unit}", lambda tick: f"{tick / scale:g}"
     if measure.key.endswith("_speedup"):
-        return "decode speed-up over the baseline", "{:g}x".format
+        return f"decode speed-up over {yardstick}", "{:g}x".format
     return "decode speed, tokens a second", "{:g}".format
 
 

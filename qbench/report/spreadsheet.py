@@ -9,7 +9,7 @@ from qbench.store.results import Cell, Results
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _IDENTITY = ("id", "model", "scheme", "status", "reason", "dtype", "head", "checkpoint_dtype", "checkpoint_bytes")
-_DERIVED = ("share_of_checkpoint", "fallback_tensors", "fallback_share", "kernels")
+_DERIVED = ("share_of_checkpoint", "fallback_tensors", "fallback_share", "kernels", "runtime")
 _REMARKS = ("missing", "notices")
 
 
@@ -50,6 +50,7 @@ def _derived(cell: Cell) -> list[object]:
         len(fell) if cell.plan else None,
         plans.share_of_parameters(fell, cell.plan) if cell.plan else None,
         kernels,
+        cell.runtime,
     ]
 
 

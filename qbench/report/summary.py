@@ -12,12 +12,12 @@ from qbench.report.fronts import (
     Verdict,
     comparable,
     quality_measure,
-    speed_measure,
+    speed_measures,
     task_measure,
     verdict_on,
 )
 from qbench.report.tasks import find_tasks
-from qbench.store.results import BASELINE, Cell
+from qbench.store.results import BASELINE, TORCH, Cell
 
 _MOST_NAMED = 6  # of a list of groups, pairs or tasks; the rest are counted
 
@@ -44,7 +44,9 @@ def summarize(cells: list[Cell], fronts: list[Front]) -> list[Finding]:
         findings += map(_front, fronts)
         quality = quality_measure(cells)
         noise = _between_schemes(sound, quality) if quality and quality.kind != "weights" else []
-        findings.append(Finding("Noise", noise + _speed(sound)))
+        findings.append(
+            Finding("Noise", noise + [line for measure in speed_measures(sound) for line in _speed(sound, measure)])
+        )
         findings.append(Finding("Tasks", _tasks(sound)))
     findings.append(Finding("Fallbacks", [line for cell in cells if (line := _fallbacks(cell))]))
     if fronts and fronts[0].quality.kind == "weights":
@@ -63,7 +65,8 @@ def _not_ranked(cells: list[Cell], fronts: list[Front]) -> list[str]:
         return [*lines, "There is no Pareto front: it takes a figure for quality, and one for size or speed."]
     for front in fronts:
         measured = {cell.id for cell in front.measured}
-        if lacking := [cell.scheme for cell in cells if cell.sound and cell.id not in measured]:
+        wanted = (cell for cell in cells if cell.sound and front.against.covers(cell))
+        if lacking := [cell.scheme for cell in wanted if cell.id not in measured]:
             lines.append(f"No comparable {front.quality.name} and {front.against.name} for {text.listed(lacking)}.")
     return lines
 
@@ -72,6 +75,8 @@ def _front(front: Front) -> Finding:
     quality, against = front.quality, front.against
     order = "smallest" if against.kind == "size" else "fastest"
     label = quality.name if quality.kind == "kl" else quality.name.rpartition(" ")[2]
+    if against.key.endswith("_speedup") and against.runtime != TORCH:
+        order = f"speed-ups over {front.measured[0].timed_against}, {order}"
     marks = {"failed": ", failed a gate", "inconclusive": ", a gate is undecided"}
     picks = [
         (cell.scheme, f"{against.of(cell)}, {label} {quality.of(cell)}{marks.get(cell.status, '')}")
@@ -189,18 +194,17 @@ def _schemes(cells: list[Cell]) -> str:
     return text.listed(cell.scheme for cell in cells)
 
 
-def _speed(cells: list[Cell]) -> list[str]:
-    measure = speed_measure(cells)
-    if measure is None:
-        return []
+def _speed(cells: list[Cell], measure: Measure) -> list[str]:
+    cells = list(filter(measure.covers, cells))
     sides = _against_baseline(cells, measure)
+    against = "the baseline's" if measure.runtime == TORCH else cells[0].timed_against
     wordings = (
-        ("Decoding is faster than the baseline's with {}.", sides.better),
-        ("Decoding is slower than the baseline's with {}.", sides.worse),
-        ("Decoding is within noise of the baseline's with {}.", sides.close),
-        ("No interval sets the decode speed of {} against the baseline's.", sides.unknown),
+        ("Decoding is faster than {1} with {0}.", sides.better),
+        ("Decoding is slower than {1} with {0}.", sides.worse),
+        ("Decoding is within noise of {1} with {0}.", sides.close),
+        ("No interval sets the decode speed of {0} against {1}.", sides.unknown),
     )
-    return [words.format(_schemes(own)) for words, own in wordings if own] + _between_schemes(cells, measure)
+    return [words.format(_schemes(own), against) for words, own in wordings if own] + _between_schemes(cells, measure)
 
 
 def _tasks(cells: list[Cell]) -> list[str]:

@@ -60,9 +60,9 @@ class Cache:
 
     def files_digest(self, folder: Path, files: Iterable[Path]) -> str:
         """A digest of the files' contents, and of their names within the folder."""
-        return digest(sorted((os.path.relpath(file, folder), self._file_digest(file)) for file in files))
+        return digest(sorted((os.path.relpath(file, folder), self.file_digest(file)) for file in files))
 
-    def _file_digest(self, path: Path) -> str:
+    def file_digest(self, path: Path) -> str:
         try:
             stat = path.stat()
             if stat.st_size < 1 << 20 or time.time() - stat.st_ctime < _SETTLED_SECONDS:

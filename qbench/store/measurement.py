@@ -7,7 +7,7 @@ from qbench.store.samples import PlanRow, Record, Samples
 
 class Weights(Record):
     plan: list[PlanRow]
-    quantize_seconds: float
+    quantize_seconds: float | None  # None: a file came quantized
     dtype: str
     checkpoint_dtype: str | None = None
     checkpoint_bytes: int | None = None

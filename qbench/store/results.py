@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 FILE_NAME = "results.json"
 BASELINE = "baseline"
+TORCH = "torch"
 
 Status = Literal["passed", "failed", "inconclusive", "error", "skipped"]
 
@@ -77,7 +78,7 @@ class Cell(Record):
     checkpoint_bytes: int | None = None  # the same parameters, all in the checkpoint's dtype
     head: str | None = None  # the output head's format, or its dtype where it stays float
     kernels: dict[str, str] = {}  # format -> the path that ran
-    protocol: dict[str, dict[str, Any]] = {}  # "model", "scheme", "fidelity", "tasks", "speed"
+    protocol: dict[str, dict[str, Any]] = {}  # "model", "scheme", "file", "runtime", and each section of the suite
     key: str | None = None  # digest of everything that the figures depend on
     plan: list[PlanRow] = []
     samples: Samples = Samples()
@@ -93,6 +94,15 @@ class Cell(Record):
         """Whether its figures can be ranked. A gate's verdict on them does not make them less true."""
         judged = any(gate.status == self.status for gate in self.gates)
         return self.status == "passed" or (judged and self.status != "skipped" and self.failure is None)
+
+    @property
+    def runtime(self) -> str:
+        return str(self.protocol.get("scheme", {}).get("runtime") or TORCH)
+
+    @property
+    def timed_against(self) -> str:
+        """What its speed-ups are multiples of."""
+        return "the baseline" if self.runtime == TORCH else f"{self.runtime}'s F16"
 
     def value(self, metric: str) -> float | None:
         found = self.metrics.get(metric)

@@ -123,7 +123,7 @@ class SpeedSamples(Record):
     baseline: Timings | None = None
     alternated: bool = True
     looks: PositiveInt = 1  # how many times the rounds might have been judged and stopped
-    loop: str = "generate"  # or "static" or "compiled", on both sides
+    loop: str = "generate"  # or "static", "compiled" or an outside runtime's name, on both sides
     step_bytes: PositiveInt | None = None  # of the cell's weights, read in one decode step
     compile_seconds: float | None = None  # the cell's
 
@@ -139,6 +139,7 @@ class MemorySamples(Record):
 
 class Samples(Record):
     fidelity: WindowSamples | None = None
+    runtime: WindowSamples | None = None  # an outside runtime, with the exact decode of its file as the baseline
     tasks: dict[str, TaskSamples] = {}
     speed: list[SpeedSamples] = []
     memory: MemorySamples | None = None

@@ -3,8 +3,6 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +13,16 @@ from qbench.data.models import ModelRef, model_ref
 from qbench.data.task_files import definition_files
 from qbench.data.task_index import TaskEntry, TaskIndex, is_stock
 from qbench.data.text import read_source
-from qbench.gates.check import check_gate
+from qbench.gates.check import Target, check_gate
 from qbench.store.cache import Cache
 from qbench.store.files import read_text, user_path
 from qbench.store.results import BASELINE
 from qbench.suite import schema
+from qbench.suite.messages import at as at
 from qbench.suite.messages import explain
+from qbench.suite.schemes import check_label, read_schemes
 from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.scheme import Scheme, parse_scheme, scheme_names
+from qbench_quantizers.scheme import Scheme
 
 _MAX_BYTES = 4 << 20
 _SYNTAX_HINTS = {
@@ -43,6 +43,15 @@ class CellSpec:
     def id(self) -> str:
         return f"{self.model.name}::{self.scheme_name}"
 
+    @property
+    def runtime(self) -> str | None:
+        """None is torch."""
+        return self.scheme.runtime if self.scheme else None
+
+    @property
+    def calibrated(self) -> bool:
+        return self.scheme is not None and self.scheme.method is not None
+
 
 @dataclass(frozen=True)
 class Suite:
@@ -50,6 +59,7 @@ class Suite:
     document: schema.Document
     cells: tuple[CellSpec, ...]  # each model's baseline comes before its other cells
     text: str | None  # the fidelity text, unless it comes from a data set
+    calibration_text: str | None  # likewise, where a scheme calibrates
     task_index: TaskIndex | None
     tasks: tuple[TaskEntry, ...]
     notices: tuple[str, ...]
@@ -73,15 +83,6 @@ class Suite:
         if self.tasks:
             stored["tasks"]["names"] = [task.name for task in self.tasks]
         return stored
-
-
-@contextmanager
-def at(*place: str | Path) -> Iterator[None]:
-    """Puts the file and the key in front of any error raised inside."""
-    try:
-        yield
-    except QbenchError as error:
-        raise QbenchError(": ".join(map(str, (*place, error)))) from None
 
 
 def shipped_suites() -> dict[str, Path]:
@@ -110,20 +111,30 @@ def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code:
     folder = path.absolute().parent
     with at(path):
         models = _models(document, folder)
-        schemes, notices = _schemes(document)
-        text = None
+        schemes, notices = read_schemes(document, [model.name for model in models], folder)
+        cells = tuple(
+            CellSpec(model, label, scheme) for model in models for label, scheme in schemes[model.name].items()
+        )
+        text = calibration_text = None
+        if any(cell.calibrated for cell in cells):
+            calibration = document.calibration or schema.Calibration()
+            document = document.model_copy(update={"calibration": calibration})
+            if isinstance(calibration.text, str):
+                with at("calibration.text"):
+                    calibration_text = read_source(calibration.text, folder, calibration=True)
+        elif document.calibration is not None:
+            notices.append('[calibration] is not used: no listed scheme has method = "imatrix".')
         if document.fidelity is not None and isinstance(document.fidelity.text, str):
             with at("fidelity.text"):
                 text = read_source(document.fidelity.text, folder)
         index, tasks = find_tasks(document.tasks, folder, cache, trust_remote_code)
         members = [member for task in tasks for member in (index.closure(task) if index else ())]
+        targets = [Target(cell.model.name, cell.scheme_name, cell.runtime) for cell in cells]
         for position, gate in enumerate(document.gates):
             with at(f"gates[{position}]"):
-                document.gates[position] = check_gate(
-                    gate, document, [model.name for model in models], list(schemes), members
-                )
-    cells = tuple(CellSpec(model, label, scheme) for model in models for label, scheme in schemes.items())
-    return Suite(path, document, cells, text, index, tasks, tuple(f"{path}: {notice}" for notice in notices))
+                document.gates[position] = check_gate(gate, document, targets, members)
+    placed = tuple(f"{path}: {notice}" for notice in notices)
+    return Suite(path, document, cells, text, calibration_text, index, tasks, placed)
 
 
 def _parse(path: Path) -> schema.Document:
@@ -145,59 +156,18 @@ def _syntax_hint(text: str, message: str) -> str:
     return next((f" {hint}" for pattern, hint in _SYNTAX_HINTS.items() if re.search(pattern, line)), "")
 
 
-def _check_label(label: str) -> None:
-    if "::" in label or not label.strip():
-        raise QbenchError(f'"{label}" cannot be a name: a cell\'s id is model::scheme. Choose another.')
-
-
 def _models(document: schema.Document, folder: Path) -> list[ModelRef]:
     models: dict[str, ModelRef] = {}
     for position, entry in enumerate(document.models):
         with at(f"models[{position}]"):
             model = model_ref(entry.path, folder, name=entry.name, revision=entry.revision, dtype=entry.dtype)
-            _check_label(model.name)
+            check_label(model.name)
             if model.name in models:
                 raise QbenchError(
                     f'two models are named "{model.name}". Give one a name: {{ path = "...", name = "..." }}.'
                 )
             models[model.name] = model
     return list(models.values())
-
-
-def _schemes(document: schema.Document) -> tuple[dict[str, Scheme | None], list[str]]:
-    declared: dict[str, Scheme] = {}
-    for label, table in document.scheme.items():
-        with at(f"scheme.{label}"):
-            _check_label(label)
-            if label.lower() in (BASELINE, *declared):
-                raise QbenchError(f'the name "{label}" is taken. Choose another.')
-            declared[label.lower()] = parse_scheme(table, label)
-    schemes: dict[str, Scheme | None] = {BASELINE: None}
-    for position, label in enumerate(document.schemes):
-        if label.lower() == BASELINE:
-            continue
-        with at(f"schemes[{position}]"):
-            scheme = declared.get(label.lower()) or _builtin_scheme(label, declared)
-            if scheme.name in schemes:
-                raise QbenchError(f'"{label}" is listed twice. Remove one.')
-            schemes[scheme.name] = scheme
-    notices = []
-    for lowered, scheme in declared.items():
-        if scheme.name not in schemes:
-            notices.append(f"scheme.{scheme.name} is not listed in `schemes`, so it does not run.")
-        elif lowered in scheme_names():
-            notices.append(f"scheme.{scheme.name} replaces the built-in scheme of that name.")
-    return schemes, notices
-
-
-def _builtin_scheme(label: str, declared: dict[str, Scheme]) -> Scheme:
-    try:
-        return parse_scheme(label, label.strip().lower())
-    except QbenchError:
-        if hint := did_you_mean(label, [scheme.name for scheme in declared.values()]):
-            hint = did_you_mean(label, [*scheme_names(), *(scheme.name for scheme in declared.values())])
-            raise QbenchError(f'unknown scheme "{label}".{hint} `qbench formats` lists the built-in ones.') from None
-        raise
 
 
 def find_tasks(

@@ -70,6 +70,16 @@ class Fidelity(Section):
         return self
 
 
+class CalibrationDataset(DatasetText):
+    split: Text = "train"
+
+
+class Calibration(Section):
+    text: Text | CalibrationDataset = BUILTIN_TEXT
+    tokens: Annotated[int, Field(ge=2)] = 8192
+    context: Annotated[int, Field(ge=2)] | None = None  # 512, or all that the model holds if that is less
+
+
 class Tasks(Section):
     names: Names = ["builtin_cloze"]
     limit: Count | None = None
@@ -135,6 +145,7 @@ class Document(Section):
     schemes: Names
     scheme: dict[str, dict[str, Any]] = {}
     fidelity: Fidelity | None = None
+    calibration: Calibration | None = None
     tasks: Tasks | None = None
     speed: Speed | None = None
     gates: list[Gate] = []
@@ -165,6 +176,7 @@ SECTIONS: dict[str, type[Section]] = {
     "": Document,
     "models": Model,
     "fidelity": Fidelity,
+    "calibration": Calibration,
     "text": DatasetText,
     "tasks": Tasks,
     "speed": Speed,

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from qbench.execute.cluster.link import Link, Settings
 from qbench.execute.cluster.node import ENDED, Event, Request, installation
 from qbench.execute.cluster.shipping import Packer
+from qbench.execute.identity import runtime_build
 from qbench.execute.jobs import WEIGHTS, Job, Sink
 from qbench.execute.local import LocalExecutor
 from qbench.store.cache import Cache
@@ -28,14 +29,22 @@ _ADDRESS_REMEDY = "Give the head node's host:port or ray://host:port, or unset R
 
 class RayExecutor:
     def __init__(
-        self, here: LocalExecutor, cache: Cache, device: str, code: str, packer: Packer, notice: Callable[[str], None]
+        self,
+        here: LocalExecutor,
+        cache: Cache,
+        device: str,
+        code: str,
+        packer: Packer,
+        notice: Callable[[str], None],
+        runtimes: tuple[str, ...] = (),
     ) -> None:
         if importlib.util.find_spec("ray") is None:
             raise QbenchError("--executor ray: Ray is not installed. Run `pip install 'qbench[ray]'`.")
         if ":" in device:
             raise QbenchError(f"--device {device}: with --executor ray, Ray gives out the GPUs. Use --device cuda.")
         self._here, self._code, self._packer, self._notice = here, code, packer, notice
-        request = Request(device, cache.reuse, installation(cache))
+        self._cache = cache
+        request = Request(device, cache.reuse, installation(cache), runtimes)
         self._settings = Settings(request, _PATIENCE_SECONDS, *_existing_cluster())
         self._link: Link | None = None
         self._lock = threading.Lock()
@@ -71,7 +80,8 @@ class RayExecutor:
     @cached_property
     def _runtime(self) -> dict[str, Any]:
         if self._settings.address is None:  # so a run that finds everything in the cache starts no Ray
-            return self._here.describe() | {"code": self._code}
+            builds = {name: runtime_build(name, self._cache) for name in self._settings.request.runtimes}
+            return self._here.describe() | {"code": self._code, "runtimes": builds}
         _knock(self._settings.address)
         return self._connect(self._settings)
 

@@ -29,7 +29,7 @@ from qbench_kernels.errors import QbenchError
 Event = tuple[str, tuple[Any, ...]]  # the name of a Sink's method and its arguments, or ENDED
 ENDED: Event = ("ended", ())
 
-_KIND = ("cpu", "cores", "threads", "device", "device_name", "kernels", "code")
+_KIND = ("cpu", "cores", "threads", "device", "device_name", "kernels", "code", "runtimes")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Request:
     device: str
     reuse: bool
     installation: dict[str, str]
+    runtimes: tuple[str, ...] = ()  # the outside ones that cells run in
 
 
 def installation(cache: Cache) -> dict[str, str]:
@@ -57,7 +58,8 @@ def kind_of(runtime: dict[str, Any]) -> str:
 def in_words(runtime: dict[str, Any]) -> str:
     gpu = f"{runtime['device_name']}, " if runtime["device_name"] else ""
     threads = f"{runtime['threads']} of {runtime['cores']} cores"
-    return f"{gpu}{runtime['cpu']}, {threads}, {runtime['kernels']} kernels, build {runtime['code'][:6]}"
+    outside = "".join(f", {one['version']} build {one['fingerprint'][:6]}" for one in runtime["runtimes"].values())
+    return f"{gpu}{runtime['cpu']}, {threads}, {runtime['kernels']} kernels, build {runtime['code'][:6]}{outside}"
 
 
 def probe(request: Request) -> dict[str, Any]:
@@ -148,7 +150,8 @@ def _describe(request: Request, server: ForkServer, cache: Cache) -> dict[str, A
         raise QbenchError(f"it has {', and '.join(differences)}. Install the same on both")
     code = identity.code_fingerprint(cache)
     system = f"{platform.system()} {platform.machine()}"
-    return describe_here(server, cache, request.device, code) | {"code": code, "platform": system}
+    builds = {name: identity.runtime_build(name, cache) for name in request.runtimes}
+    return describe_here(server, cache, request.device, code) | {"code": code, "platform": system, "runtimes": builds}
 
 
 def _undo_ray_setting(name: str) -> None:

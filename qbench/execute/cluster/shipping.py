@@ -49,11 +49,12 @@ class Luggage:
     datasets: dict[str, Bundle] = field(default_factory=dict)
     patterns: dict[str, list[Bundle]] = field(default_factory=dict)  # one file in each
     stock_tasks: Path | None = None  # where the driver has lm-eval
+    file: Bundle | None = None  # the shards of a scheme's GGUF file
 
     @property
     def bundles(self) -> list[Bundle]:
         loose = [bundle for matches in self.patterns.values() for bundle in matches]
-        return [bundle for bundle in (self.model, self.include, *self.datasets.values(), *loose) if bundle]
+        return [bundle for bundle in (self.model, self.file, self.include, *self.datasets.values(), *loose) if bundle]
 
 
 class Packer:
@@ -68,6 +69,9 @@ class Packer:
         luggage = Luggage()
         if job.tasks.keys() & job.steps:
             luggage = self._for_tasks = self._for_tasks or self._pack_tasks(job.access)
+        if job.file is not None:
+            shards = job.file.shards
+            luggage = replace(luggage, file=self._bundle(shards[0].parent, [shard.name for shard in shards]))
         if (folder := job.source.ref.folder) is None:
             return luggage
         if folder not in self._models:
@@ -170,6 +174,9 @@ class Depot:
         source = job.source
         if luggage.model is not None:
             source = replace(source, ref=replace(source.ref, folder=self._place(luggage.model)))
+        if job.file is not None and luggage.file is not None:
+            shards = tuple(self._place(luggage.file) / name for name in luggage.file.files)
+            job = replace(job, file=replace(job.file, shards=shards))
         roots = _ShippedRoots(
             (self._folder,),
             {name: self._place(bundle) for name, bundle in luggage.datasets.items()},

@@ -1,0 +1,71 @@
+"""Files that are made from a float model once, and kept in the cache for all its cells."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qbench.data.models import check_unchanged
+from qbench.execute.jobs import Job
+from qbench.execute.workers import Worker
+from qbench.store.cache import Cache, digest
+
+
+class Made(NamedTuple):
+    path: Path
+    notices: list[str]
+    seconds: float | None = None
+
+
+class Derived:
+    def __init__(
+        self, cache: Cache, fork: Callable[[], Worker], baseline: Callable[[Job], AbstractContextManager[Worker]]
+    ) -> None:
+        self._cache, self._fork, self._baseline = cache, fork, baseline
+
+    def importance(self, job: Job) -> Path | None:
+        """What calibration saw of each layer's inputs, which is the same whatever the scheme."""
+        if (calibration := job.calibration) is None:
+            return None
+
+        def make(path: Path) -> dict[str, Any]:
+            with self._baseline(job) as baseline:
+                baseline.call("calibrate", calibration, path)
+            return {"notices": []}
+
+        return self._kept("importance", digest(job.model_key, calibration.fingerprint), make).path
+
+    def float_file(self, job: Job, type: str) -> Made:
+        def make(path: Path) -> Any:
+            made = self._in_worker("convert_checkpoint", job.source.fetch(), path, type)
+            check_unchanged(job.source, self._cache)
+            return made
+
+        return self._kept("gguf", digest(job.model_key, type) + ".gguf", make)
+
+    def mix_file(self, job: Job, importance: Path | None) -> Made:
+        assert job.scheme is not None
+        folder = job.source.fetch()
+
+        def make(path: Path) -> Any:
+            # Not from F16, which would round some checkpoints: the blocks are then those of the same mix in torch.
+            source = self.float_file(job, self._in_worker("lossless_type", folder))
+            made = self._in_worker("quantize_mix", folder, source.path, path, job.scheme, importance)
+            return made | {"notices": source.notices}
+
+        # The machine, for the time that is kept with it.
+        key = digest(job.model_key, job.scheme.mix, job.calibration and job.calibration.fingerprint, job.machine)
+        return self._kept("gguf", f"{key}.gguf", make)
+
+    def _in_worker(self, function: str, *arguments: object) -> Any:
+        with self._fork() as worker:
+            return worker.call(f"qbench.measure.conversion:{function}", *arguments)
+
+    def _kept(self, folder: str, name: str, make: Callable[[Path], dict[str, Any]]) -> Made:
+        """A file that is missing or damaged is made again."""
+        path, key = self._cache.folder / folder / name, digest(folder, name)
+        record = self._cache.get(key)
+        if record is None or not path.is_file() or self._cache.file_digest(path) != record["content"]:
+            record = make(path)
+            self._cache.put(key, record := record | {"content": self._cache.file_digest(path)})
+        return Made(path, record["notices"], record.get("seconds"))

@@ -1,0 +1,47 @@
+"""Makes the GGUF files that an outside runtime runs, in a worker. Each returns what the cache keeps beside its file."""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qbench.measure import importance, loading
+from qbench.store.files import replacing
+from qbench_quantizers.gguf import architectures
+from qbench_quantizers.gguf.convert import convert
+from qbench_quantizers.gguf.importance import write_imatrix
+from qbench_quantizers.gguf.quantize import quantize_file
+from qbench_quantizers.model import plan_model
+from qbench_quantizers.planner import is_steered
+from qbench_quantizers.scheme import Scheme
+
+
+def lossless_type(folder: Path) -> str:
+    dtype = loading.checkpoint_dtype(folder, loading.load_config(folder, False))
+    return {torch.float16: "f16", torch.bfloat16: "bf16"}.get(dtype, "f32")
+
+
+def convert_checkpoint(folder: Path, out: Path, type: str) -> dict[str, Any]:
+    """With no tokenizer: the runtime is given token ids, and not every tokenizer has a GGUF form."""
+    with replacing(out) as scratch:
+        return {"notices": list(convert(folder, scratch, type, tokenizer=False, name="model").notices)}
+
+
+def quantize_mix(folder: Path, source: Path, out: Path, scheme: Scheme, calibrated: Path | None) -> dict[str, Any]:
+    assert scheme.mix is not None
+    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+        imatrix = None if calibrated is None else _as_imatrix(folder, scheme, calibrated, Path(scratch, "imatrix.gguf"))
+        start = time.perf_counter()
+        quantize_file(source, out, scheme.mix, imatrix=imatrix, threads=torch.get_num_threads())
+        return {"seconds": time.perf_counter() - start}
+
+
+def _as_imatrix(folder: Path, scheme: Scheme, calibrated: Path, path: Path) -> Path:
+    """For the weights that the method steers in torch, so that the blocks are the same in both."""
+    model, squares = loading.load_skeleton(folder, None, False), importance.read(calibrated)
+    tensors = {place.parameter: place.tensor for place in architectures.places(model)}
+    steered = (entry.name for entry in plan_model(model, scheme).entries if is_steered(entry, scheme))
+    write_imatrix(path, {tensors[name]: squares[name] for name in steered}, datasets=[], chunk_count=0, chunk_size=0)
+    return path

@@ -1,0 +1,123 @@
+"""A GGUF file in an outside runtime, loaded in a worker process. It answers the calls that a `Subject` does."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from qbench.measure import loading, memory, reference
+from qbench.measure.fidelity import LogitPairs, measure_fidelity
+from qbench.measure.hosted_model import HostedModel
+from qbench.measure.inputs import DataAccess, Progress, Round, TaskRequest, TimingSetup, Windows
+from qbench.measure.speed import prompt_ids
+from qbench.runtimes import Session
+from qbench.runtimes.registry import get_runtime
+from qbench.store.cache import Cache
+from qbench.store.measurement import Measurement
+from qbench.store.samples import Samples
+from qbench.suite.schema import Speed
+from qbench_quantizers.gguf.header import open_model
+from qbench_quantizers.model import quantize
+from qbench_quantizers.scheme import Scheme
+
+_CPU = torch.device("cpu")
+
+
+class HostedSubject:
+    """The checkpoint gives the tokenizer. Its weights are loaded only for a comparison, after memory is measured."""
+
+    def __init__(
+        self, folder: Path, dtype: str | None, trust_remote_code: bool, cache: Cache, runtime: str, file: Path
+    ) -> None:
+        self._folder, self._dtype, self._trust_remote_code, self._cache = folder, dtype, trust_remote_code, cache
+        self._runtime, self._file = runtime, file
+        self._config = loading.load_config(folder, trust_remote_code)
+        self._idle_bytes = 0
+        with suppress(OSError):
+            self._idle_bytes = memory.resident_bytes(_CPU)
+        self._model = get_runtime(runtime).load(file, torch.get_num_threads())
+        self._timed: dict[int, tuple[Session, TimingSetup]] = {}  # by batch size
+
+    def memory(self, speed: Speed, machine: str) -> Measurement:
+        def generate(batch: int) -> None:
+            with closing(self._model.session(batch, speed.prompt + speed.generate)) as session:
+                self._generate(session, speed, batch, speed.generate)
+
+        return memory.measure_peaks(_CPU, generate, speed.batch, machine, self._idle_bytes)
+
+    def time_round(self, speed: Speed, batch: int, steps: int) -> Round:
+        if batch not in self._timed:
+            setup = TimingSetup(self._runtime, _step_bytes(self._file, batch), None)
+            self._timed[batch] = self._model.session(batch, speed.prompt + speed.generate), setup
+        session, setup = self._timed[batch]
+        return self._generate(session, speed, batch, steps)._replace(setup=setup)
+
+    def free_bytes(self) -> int:
+        return memory.free_bytes(_CPU)
+
+    def fidelity(self, windows: Windows, path: Path, progress: Progress) -> Measurement:
+        original = self._load(self._dtype)
+        head, token = reference.float_head(original), torch.tensor([windows.ids[0][:1]])
+        with path.open("rb") as file:
+            expected = (reference.replay(original, head, frame, token) for frame in reference.read_frames(file))
+            return self._compare(expected, windows, progress)
+
+    def agreement(self, windows: Windows, progress: Progress) -> Measurement:
+        """The runtime against the same file in our kernels, which decode each weight exactly and work in float32."""
+        decoded = self._load("float32")
+        quantize(decoded, Scheme("exact", file=str(self._file)))
+        slices = (reference.window_slices(decoded, torch.tensor([ids]), windows.first) for ids in windows.ids)
+        compared = self._compare((part.logits for window in slices for part in window), windows, progress)
+        return Measurement(samples=Samples(runtime=compared.samples.fidelity))
+
+    def task(
+        self, request: TaskRequest, access: DataAccess, fingerprint: str, calibrated_on: str | None, progress: Progress
+    ) -> Measurement:
+        # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
+        from qbench.measure.datasets import DataLoader
+        from qbench.measure.tasks import measure_task
+
+        tokenizer, loader = (
+            loading.load_tokenizer(self._folder, self._trust_remote_code),
+            DataLoader(access, self._cache),
+        )
+        with closing(HostedModel(self._model, self._config, self._folder)) as model:
+            return measure_task(model, tokenizer, request, loader, fingerprint, progress, self._cache, calibrated_on)
+
+    def _load(self, dtype: str | None) -> Any:
+        return loading.load_model(self._folder, dtype, _CPU, self._trust_remote_code)[0]
+
+    def _compare(self, expected: Iterator[torch.Tensor], windows: Windows, progress: Progress) -> Measurement:
+        def pairs(model: HostedModel) -> LogitPairs:
+            for ids in windows.ids:
+                model.forget()  # each window runs whole, as in llama-perplexity, whatever it shares with the last
+                for actual in model.tail_logits(ids, len(ids) - windows.first):
+                    yield next(expected), actual[None]
+
+        with closing(HostedModel(self._model, self._config, self._folder)) as model:
+            return measure_fidelity(pairs(model), windows, progress)
+
+    def _generate(self, session: Session, speed: Speed, batch: int, steps: int) -> Round:
+        def greedy(ids: Any, position: int) -> Any:
+            return session.run(ids, position, 1).argmax(axis=2).astype(np.int32)
+
+        prompt = prompt_ids(self._config, speed, batch).numpy().astype(np.int32)
+        start = time.perf_counter()
+        token = greedy(prompt, 0)
+        first = time.perf_counter()
+        for step in range(steps):
+            token = greedy(token, speed.prompt + step)
+        return Round(first - start, first - start, time.perf_counter() - first)
+
+
+def _step_bytes(file: Path, batch: int) -> int | None:
+    """As `weight_bytes_per_step` counts them. None with experts, since a runtime does not show which it chose."""
+    tensors = open_model(file).tensors
+    if any(tensor.matrices > 1 for tensor in tensors.values()):
+        return None
+    looked_up = {"position_embd.weight": 1} | ({"token_embd.weight": batch} if "output.weight" in tensors else {})
+    return sum(looked_up.get(name, tensor.rows) * tensor.row_bytes for name, tensor in tensors.items())

@@ -1,0 +1,52 @@
+"""A model's calibration, run once and stored for all of its schemes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from qbench.measure.inputs import CalibrationWindows
+from qbench.store.files import replacing
+from qbench_quantizers.inventory import describe_model
+from qbench_quantizers.methods import imatrix
+from qbench_quantizers.methods.imatrix import Squares, collect_squares
+
+
+def model_inputs(calibration: CalibrationWindows) -> Iterator[torch.Tensor]:
+    return (torch.tensor([ids]) for ids in calibration.ids)
+
+
+def record(model: Any, calibration: CalibrationWindows, path: Path) -> None:
+    """Watches every matmul that some scheme could pack."""
+    layers = {}
+    for weight in (one for one in describe_model(model)[0] if not one.obstacle):
+        owners = dict.fromkeys(model.get_submodule(place.name.rpartition(".")[0]) for place in weight.locations)
+        layers[weight.name] = [owner for owner in owners if not isinstance(owner, torch.nn.Embedding)]
+    found = collect_squares(model, layers, model_inputs(calibration))
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        np.savez(
+            file,
+            *(one.sums for one in found.values()),
+            names=list(found),
+            tokens=[one.tokens for one in found.values()],
+        )
+
+
+def read(path: Path) -> dict[str, Squares]:
+    with np.load(path) as stored:
+        counts = enumerate(zip(stored["names"].tolist(), stored["tokens"].tolist(), strict=True))
+        return {name: Squares(stored[f"arr_{index}"], tokens) for index, (name, tokens) in counts}
+
+
+@contextmanager
+def replayed(path: Path | None) -> Iterator[tuple[()] | None]:
+    """Yields the `calibration` to quantize with. The method then finds what was stored, and runs no model."""
+    if path is None:
+        yield None
+        return
+    with mock.patch.object(imatrix, "collect_squares", return_value=read(path)):
+        yield ()

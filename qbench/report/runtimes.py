@@ -1,0 +1,42 @@
+"""What a reader must know about the cells that ran outside torch."""
+
+from qbench.compare.metrics import RUNTIME_METRIC
+from qbench.report import text
+from qbench.store.results import TORCH, Cell
+
+# In nats. From here on the runtime adds about as much error as a 4-bit mix has of its own.
+LARGE_GAP = 0.05
+
+
+def outside_runtimes(cells: list[Cell]) -> list[str]:
+    return list(dict.fromkeys(cell.runtime for cell in cells if cell.runtime != TORCH))
+
+
+def large_gap(cell: Cell) -> float | None:
+    """The runtime's KL from the exact decode of the cell's file, where it is too large to pass for rounding."""
+    gap = cell.value(RUNTIME_METRIC)
+    return gap if gap is not None and gap > LARGE_GAP else None
+
+
+def runtime_notices(cell: Cell) -> list[str]:
+    if (gap := large_gap(cell)) is None:
+        return []
+    return [
+        f"{cell.runtime} disagrees with the exact decode of the same file, by a KL of {text.significant(gap)} "
+        f"(over {LARGE_GAP} is flagged). The figures show this build of {cell.runtime} as much as the file: "
+        "run the scheme without `runtime` to see the file alone."
+    ]
+
+
+def runtime_cautions(cells: list[Cell]) -> list[str]:
+    lines = []
+    for runtime in outside_runtimes(cells):
+        own = [cell for cell in cells if cell.runtime == runtime]
+        if gaps := [f"{cell.id} (KL {text.significant(gap)})" for cell in own if (gap := large_gap(cell))]:
+            lines.append(f"Large gap between {runtime} and the exact decode of the same file: {text.listed(gaps, 8)}.")
+        if any(cell.samples.speed or cell.value("decode_speedup") for cell in own):
+            lines.append(
+                f"Speed-ups in {runtime} are against {runtime}'s own F16 at the same threads, "
+                "and do not compare with those in torch."
+            )
+    return lines

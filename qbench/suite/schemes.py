@@ -1,0 +1,96 @@
+"""A suite's schemes, and which of its models each one is for."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qbench.data.gguf_files import find_shards
+from qbench.gates.check import check_globs
+from qbench.gates.targets import matches
+from qbench.runtimes.registry import plug_ins
+from qbench.store.results import BASELINE
+from qbench.suite.messages import at
+from qbench.suite.schema import Document
+from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.scheme import LLAMA_CPP, Scheme, parse_scheme, scheme_names
+
+
+def check_label(label: str) -> None:
+    if "::" in label or not label.strip():
+        raise QbenchError(f'"{label}" cannot be a name: a cell\'s id is model::scheme. Choose another.')
+
+
+def read_schemes(
+    document: Document, models: list[str], folder: Path
+) -> tuple[dict[str, dict[str, Scheme | None]], list[str]]:
+    """For each model its schemes by name, the baseline first; and any notices."""
+    declared: dict[str, Scheme] = {}
+    owners: dict[str, list[str]] = {}
+    for label, table in document.scheme.items():
+        with at(f"scheme.{label}"):
+            check_label(label)
+            if label.lower() in (BASELINE, *declared):
+                raise QbenchError(f'the name "{label}" is taken. Choose another.')
+            declared[label.lower()] = _parse_table(table, label, folder)
+            owners[label] = _owners(table.get("models", "*"), models)
+    schemes: dict[str, Scheme] = {}
+    for position, label in enumerate(document.schemes):
+        if label.lower() == BASELINE:
+            continue
+        with at(f"schemes[{position}]"):
+            scheme = declared.get(label.lower()) or _builtin_scheme(label, declared)
+            if scheme.name in schemes:
+                raise QbenchError(f'"{label}" is listed twice. Remove one.')
+            schemes[scheme.name] = scheme
+        if scheme.file is not None:
+            with at(f"scheme.{scheme.name}"):
+                _check_file(scheme, owners[scheme.name], "models" in document.scheme[scheme.name])
+    notices = []
+    for lowered, scheme in declared.items():
+        if scheme.name not in schemes:
+            notices.append(f"scheme.{scheme.name} is not listed in `schemes`, so it does not run.")
+        elif lowered in scheme_names():
+            notices.append(f"scheme.{scheme.name} replaces the built-in scheme of that name.")
+    return {
+        model: {BASELINE: None, **{name: one for name, one in schemes.items() if model in owners.get(name, models)}}
+        for model in models
+    }, notices
+
+
+def _parse_table(table: dict[str, Any], label: str, folder: Path) -> Scheme:
+    if "model" in table:
+        raise QbenchError('model: unknown key. Did you mean "models"?')
+    keys = {key: value for key, value in table.items() if key != "models"}
+    runtime = str(keys.get("runtime", LLAMA_CPP)).strip().lower()
+    if runtime != LLAMA_CPP and runtime in plug_ins():  # it takes the schemes that llama.cpp takes
+        return replace(parse_scheme(keys | {"runtime": LLAMA_CPP}, label, folder), runtime=runtime)
+    return parse_scheme(keys, label, folder)
+
+
+def _owners(given: Any, models: list[str]) -> list[str]:
+    globs = given if isinstance(given, list) else [given]
+    if not globs or not all(isinstance(glob, str) for glob in globs):
+        raise QbenchError(f'models: expected a model\'s name, such as "{models[0]}", a glob, or a list of them.')
+    check_globs("models", globs, models)
+    return [model for model in models if any(matches(glob, model, is_scheme=False) for glob in globs)]
+
+
+def _check_file(scheme: Scheme, owners: list[str], stated: bool) -> None:
+    # Two models of one shape would both load it, and one of them would be scored on the other's weights.
+    if len(owners) > 1 and not stated:
+        raise QbenchError(
+            f"a file holds one model's weights, and the suite has {len(owners)} models. "
+            f'Say which it was made from, as in models = "{owners[0]}".'
+        )
+    with at("file"):
+        find_shards(scheme)
+
+
+def _builtin_scheme(label: str, declared: dict[str, Scheme]) -> Scheme:
+    try:
+        return parse_scheme(label, label.strip().lower())
+    except QbenchError:
+        if hint := did_you_mean(label, [scheme.name for scheme in declared.values()]):
+            hint = did_you_mean(label, [*scheme_names(), *(scheme.name for scheme in declared.values())])
+            raise QbenchError(f'unknown scheme "{label}".{hint} `qbench formats` lists the built-in ones.') from None
+        raise

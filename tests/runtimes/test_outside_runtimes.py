@@ -1,0 +1,136 @@
+"""Plug-in runtimes, and what gates, reports and the leaderboard say of any cell that ran outside torch."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import qbench
+from leaderboard_files import build
+from qbench.compare.pairs import difference
+from qbench.gates.judge import judge_cell
+from qbench.report.document import build_report
+from qbench.report.tables import Comparison
+from qbench.store.cache import Cache
+from qbench.store.results import load_results
+from qbench.suite.load import load_suite
+from qbench.suite.schema import Gate
+from runtime_suites import install_runtime, scheme_table
+from sample_results import RECIPES, results_of, sample_cells
+from suite_files import FIDELITY, SPEED, write_suite
+
+TABLE = scheme_table("outside", mix="q8_0", runtime="Uniform")
+
+
+@pytest.fixture
+def uniform(project, tmp_path, monkeypatch):
+    return install_runtime(tmp_path / "site", monkeypatch)
+
+
+def test_a_runtime_that_disagrees_is_measured_gated_and_flagged_everywhere(project, uniform, cli, tmp_path):
+    gate = '[[gates]]\nschemes = "outside"\nmetric = "Runtime_KL"\nmax = 0.05'
+    done = cli("run", write_suite(project, TABLE, FIDELITY, SPEED, gate, schemes=["q8_0", "outside"]))
+    results = load_results(Path("results/suite"))
+    _, inside, cell = results.cells
+    assert (done.code, cell.status, cell.gates[0].metric) == (1, "failed", "runtime_kl")
+    assert cell.value("perplexity") == pytest.approx(384)
+    assert cell.value("runtime_kl") == pytest.approx(cell.value("kl"), rel=0.02)
+    assert cell.value("runtime_kl") != pytest.approx(cell.value("kl"), rel=1e-6)
+    assert "runtime_kl" not in inside.metrics
+    assert re.search(r"tiny::outside .* of uniform's F16  LARGE GAP", done.output)
+    for text in (done.output, *(Path("results/suite", name).read_text() for name in ("report.md", "report.html"))):
+        assert "Large gap between uniform and the exact decode" in text
+    assert "disagrees with the exact decode" in Path("results/suite/results.csv").read_text()
+    # The F16 that it was timed against ran in the runtime too, on as many threads.
+    threads = results.environment["threads"]
+    assert sorted((uniform / "loads").read_text().splitlines()) == [f"f16 {threads}", f"q8_0 {threads}"]
+
+    [row] = [row for row in build(tmp_path, results)["rows"] if row["runtime"] == "uniform"]
+    assert "large runtime gap" in (tmp_path / "site/leaderboard.md").read_text()
+    assert "It needs uniform 1.0" in row["command_note"]
+
+
+def test_a_new_build_repeats_only_its_own_cells_and_a_damaged_file_is_made_again(project, uniform, measured):
+    suite = write_suite(project, TABLE, schemes=["q8_0", "outside"])
+    first = qbench.run(suite).cells[2]
+    for file in Cache().folder.glob("gguf/*.gguf"):
+        file.write_bytes(file.read_bytes()[:-50] + bytes(50))
+    (uniform / "binary").write_text("another")
+    measured.clear()
+    assert qbench.run(suite).cells[2].value("weight_mse") == first.value("weight_mse")
+    assert {cell for cell, _ in measured} == {"tiny::outside"}
+
+
+def test_a_runtime_that_aborts_ends_only_its_own_cell(project, uniform):
+    (uniform / "binary").write_text("abort")
+    _, cell, after = qbench.run(write_suite(project, TABLE, schemes=["outside", "int8"])).cells
+    assert (cell.status, after.status) == ("error", "passed")
+    assert cell.reason == "runtime check: the worker process crashed: Aborted"
+
+
+def test_a_gate_on_the_gap_of_a_torch_cell_is_refused(project, uniform, cli):
+    refused = cli(
+        "run", write_suite(project, TABLE, '[[gates]]\nmetric = "runtime_kl"\nmax = 1', schemes=["outside", "int8"])
+    )
+    assert (refused.code, '"int8" has none' in refused.output) == (4, True)
+
+
+def test_a_rows_command_holds_its_file_and_its_calibration_alone(project, tmp_path):
+    tables = {"file": {"file": "x.gguf", "runtime": "llama.cpp"}, "steered": {"mix": "q4_0", "method": "imatrix"}}
+    cells = sample_cells(RECIPES[:2])
+    for cell, (name, table) in zip(cells[1:], tables.items(), strict=True):
+        cell.scheme, cell.protocol["scheme"] = name, table
+    suite = {
+        "models": [{"path": "./tiny", "name": cells[0].model}],
+        "scheme": {name: table | {"models": "another"} for name, table in tables.items()},
+        "calibration": {"text": "own.txt", "tokens": 64},
+    }
+    rows = {row["scheme"]: row for row in build(tmp_path, results_of(cells, resolved_suite=suite))["rows"]}
+    assert rows["file"]["command_note"].endswith("./tiny, x.gguf. It needs llama.cpp.")
+    assert "[calibration]" not in rows["file"]["command"]
+    assert 'file = "x.gguf"\nruntime = "llama.cpp"' in rows["file"]["command"]
+    (project / "own.txt").write_text("words")
+    subprocess.run(rows["steered"]["command"].rpartition("\n")[0], shell=True, check=True)
+    again = load_suite(next(project.glob("reproduce-*.toml")), Cache())
+    assert (again.calibration_text, again.cells[1].scheme.to_dict()) == ("words", tables["steered"])
+
+
+def mixed_cells():
+    """The last two ran in llama.cpp."""
+    cells = sample_cells(RECIPES)
+    for cell in cells[-2:]:
+        cell.protocol["scheme"] = {"runtime": "llama.cpp"}
+    return cells
+
+
+def test_speed_ups_of_two_runtimes_share_no_front_sentence_or_rank(tmp_path):
+    cells = mixed_cells()
+    inside, outside = {cell.scheme for cell in cells[:-2]}, {cell.scheme for cell in cells[-2:]}
+    report = build_report(results_of(cells))
+    [model] = report.models
+    assert [{cell.scheme for cell in front.measured} for front in model.fronts] == [inside | outside, inside, outside]
+    assert "against llama.cpp's own F16" in report.cautions[0]
+    about_speed = [line for finding in model.findings for line in finding.sentences if re.search("[Dd]ecod", line)]
+    for line in about_speed:
+        named = set(re.findall(r"[\w-]+", line))
+        assert not (named & inside and named & outside), line
+    assert any("llama.cpp's F16" in line for line in about_speed)
+    [against] = [column for column in Comparison(cells).overview().columns if column.title == "against"]
+    assert [entry.text for entry in against.entries][-3:] == ["the baseline", "llama.cpp's F16", "llama.cpp's F16"]
+    assert difference(cells[-1], cells[1], "decode_speedup").value is None
+
+    board = build(tmp_path, results_of(cells))
+    groups = {(row["runtime"], row["ranks"]["decode_speedup"]["group"]) for row in board["rows"]}
+    assert len(groups) == len({group for _, group in groups}) == 2
+    assert "against llama.cpp's F16" in board["groups"][dict(groups)["llama.cpp"] - 1]["conditions"]
+    assert "over llama.cpp's F16" in (tmp_path / "site/index.html").read_text()
+
+
+def test_a_speed_gate_says_what_it_is_against_and_compares_no_two_runtimes():
+    cells, earlier = mixed_cells(), results_of(sample_cells(RECIPES))
+    gates = [Gate(metric="decode_speedup", min=0.01, max_regression="90%")]
+    bound, regression = judge_cell(cells[-1], cells[0], gates, earlier, None).gates
+    assert bound.message.endswith("the limit is min 0.01, against llama.cpp's F16.")
+    assert regression.status == "failed"
+    assert "it ran in llama.cpp here, and in torch in the baseline run" in regression.message
