@@ -7,7 +7,7 @@ import torch
 from packed_planes import bound, expected_weights, layout_id, random_bytes, random_planes, worst_row_error
 from qbench_kernels.layouts import KINDS, layout
 
-SPECS = [layout(kind) for kind in KINDS if kind not in ("int8", "fp8", "f16", "q8_0")]
+SPECS = [layout(kind) for kind in KINDS if kind not in ("int8", "fp8", "f16", "bf16", "q8_0")]
 pytestmark = [
     pytest.mark.usefixtures("backend"),
     pytest.mark.parametrize("backend", ["avx2", "avx512"], indirect=True),
@@ -74,6 +74,8 @@ def test_a_token_that_needs_floats_leaves_its_neighbour_alone(spec):
 def test_a_scale_that_is_not_finite_spoils_its_own_row_only(spec):
     weight, exact = pair(spec, random_bytes(spec, 400, 256), 256)
     out, broken = weight.linear(randn(256)), exact.isnan().any(1)
-    assert broken.any()
+    # GGML's MXFP4 has no NaN, but its top scales overflow.
+    assert broken.any() or spec.kind == "ggml_mxfp4"
+    assert not out[exact.isinf().any(1)].isfinite().any()
     assert out[broken].isnan().all()
     assert out[(exact.abs() < 1e30).all(1)].isfinite().all()

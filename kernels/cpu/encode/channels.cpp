@@ -57,6 +57,16 @@ bool encode_scaled_bytes(const EncodeJob& job, Code code) {
   });
 }
 
+// Each lane's upper 16 bits.
+QBENCH_INLINE HalfLanes upper_halves(vint v) {
+#if defined(__x86_64__) && !defined(__AVX2__)
+  // SSE2 narrows only with saturation, which the compiler does not find.
+  return bit_cast<HalfLanes>(_mm_cvtsi128_si64(_mm_packs_epi32(__m128i(v >> 16), __m128i{})));
+#else
+  return __builtin_convertvector(vuint(v) >> 16, HalfLanes);
+#endif
+}
+
 // Stores 16-bit floats, in which Infinity is a whole exponent field.
 template <uint16_t Infinity, class Narrow>
 bool encode_words(const EncodeJob& job, Narrow narrow) {
@@ -89,17 +99,16 @@ bool encode_f16(const EncodeJob& job) {
 #elif defined(__AVX2__)
     return HalfLanes(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #else
-    return __builtin_convertvector(to_half(v), HalfLanes);
+    return upper_halves(vint(vuint(to_half(v)) << 16));
 #endif
   });
 }
 
 bool encode_bf16(const EncodeJob& job) {
   return encode_words<0x7f80>(job, [](vfloat v) {
-    // The limit keeps a NaN from carrying out of its exponent.
-    const vint size = at_most(bits_of(magnitude(v)), 0x7f800000);
-    const vint rounded = (size + 0x7fff + (size >> 16 & 1)) | (bits_of(v) & ~0x7fffffff);
-    return __builtin_convertvector(vuint(rounded) >> 16, HalfLanes);
+    // NaN becomes Inf first, as rounding could carry out of its exponent.
+    const vint bits = bits_of(lesser(v, splat(__builtin_inff())));
+    return upper_halves(bits + 0x7fff + (bits >> 16 & 1));
   });
 }
 

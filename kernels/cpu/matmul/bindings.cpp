@@ -124,7 +124,7 @@ class Tables {
     }
     for (int field = 0; field < info.sign_fields; ++field) {
       const uint32_t bits = codebook->sign_bits[field] = info.sign_fields == 128 ? signs[field] : field;
-      for (int j = 0; j < 8; ++j) codebook->sign_masks[field][j] = bits >> j << 31;
+      for (int j = 0; j < 8; ++j) codebook->sign_masks[8 * field + j] = bits >> j << 31;
     }
   }
 };

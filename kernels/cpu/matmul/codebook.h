@@ -19,7 +19,7 @@ struct Codebook {
 
   // For each stored sign field, the signs of eight weights: as bits, and as float32 sign bits.
   alignas(64) uint16_t sign_bits[256];
-  alignas(64) uint32_t sign_masks[256][8];
+  alignas(64) uint32_t sign_masks[256 * 8];
 };
 
 }  // namespace qbench

@@ -17,6 +17,9 @@
 
 namespace qbench::QBENCH_ISA {
 
+// A register of 16-bit words.
+using vword = uint16_t __attribute__((vector_size(4 * kLanes)));
+
 struct Row {
   const uint8_t *data, *scales, *zeros;
   int64_t block;

@@ -42,24 +42,22 @@ struct Int8 : AnyWidth<1> {
 
 // An E4M3 code, moved under a float16's sign and the low four bits of its exponent, reads as its value / 256.
 struct Fp8 : AnyWidth<1> {
-  using vshort = uint16_t __attribute__((vector_size(4 * kLanes)));
-
-  static QBENCH_INLINE vshort sign_extend(const uint8_t* p) {
+  static QBENCH_INLINE vword sign_extend(const uint8_t* p) {
 #if defined(__AVX512F__)
-    return vshort(_mm512_cvtepi8_epi16(load<__m256i>(p)));
+    return vword(_mm512_cvtepi8_epi16(load<__m256i>(p)));
 #elif defined(__AVX2__)
-    return vshort(_mm256_cvtepi8_epi16(load<__m128i>(p)));
+    return vword(_mm256_cvtepi8_epi16(load<__m128i>(p)));
 #elif defined(__aarch64__)
-    return vshort(vmovl_s8(load<int8x8_t>(p)));
+    return vword(vmovl_s8(load<int8x8_t>(p)));
 #else
-    return vshort(_mm_srai_epi16(_mm_unpacklo_epi8(__m128i{}, _mm_cvtsi64_si128(load<int64_t>(p))), 8));
+    return vword(_mm_srai_epi16(_mm_unpacklo_epi8(__m128i{}, _mm_cvtsi64_si128(load<int64_t>(p))), 8));
 #endif
   }
 
   QBENCH_INLINE vfloat get(int v) const {
-    const vshort shifted = sign_extend(bytes + kLanes * (v & ~1)) << 7;
+    const vword shifted = sign_extend(bytes + kLanes * (v & ~1)) << 7;
     // Bit 14 is a spare copy of the sign. Only the NaN code carries into it, so this leaves it set for NaN alone.
-    const vshort halves = shifted ^ ((shifted + 0x80) & 0x4000);
+    const vword halves = shifted ^ ((shifted + 0x80) & 0x4000);
     return widen_halves(reinterpret_cast<const uint8_t*>(&halves) + 2 * kLanes * (v & 1));
   }
 

@@ -26,7 +26,6 @@ struct TQ1_0 : Decoder {
 
   // A byte is a base-3 fraction in 256ths. Times a power of 3, it loses the digits before the one wanted.
   static QBENCH_INLINE vint digit(vint bytes, vint power) {
-    using vword = uint16_t __attribute__((vector_size(4 * kLanes)));
     const vword rest = vword(bytes) * vword(power << 8);
 #if defined(__AVX512F__)
     return vint(_mm512_mulhi_epu16(__m512i(rest), _mm512_set1_epi32(3)));

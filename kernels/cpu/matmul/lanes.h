@@ -39,7 +39,6 @@ QBENCH_INLINE vfloat widen_halves(const void* p) { return _mm512_cvtph_ps(load<_
 
 // table[index % 16]
 QBENCH_INLINE vfloat look_up(vfloat table, vint index) { return _mm512_permutexvar_ps(__m512i(index), table); }
-QBENCH_INLINE vint look_up_bits(vint table, vint index) { return vint(look_up(vfloat(table), index)); }
 
 QBENCH_INLINE void zip(vfloat a, vfloat b, vfloat& low, vfloat& high) {
   const vint index = lane_index() >> 1 | (lane_index() & 1) << 4;
