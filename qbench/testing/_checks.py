@@ -12,12 +12,23 @@ import torch
 
 from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import core
+from qbench_quantizers import packed as packing
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.formats import Format, fitting_format, get_format
-from qbench_quantizers.packed import encode, linear
+from qbench_quantizers.formats import Format, fitting_format, get_format, needs_importance
+from qbench_quantizers.packed import Array, PackedTensor, linear
 
 # Each instruction set, then the torch references.
 BACK_ENDS = (*core.supported_isas(), None)
+
+# These are for weights that are -1, 0 or 1 times a scale already, and keep little of any others.
+TERNARY = ("tq1_0", "tq2_0")
+
+
+def encode(weight: Array, format: Format, importance: Array | None = None, *, name: str | None = None) -> PackedTensor:
+    """Where a check has no importance to give, a format that needs one gets a uniform one."""
+    if importance is None and needs_importance(format):
+        importance = torch.ones(weight.shape[-1])
+    return packing.encode(weight, format, importance, name=name)
 
 
 def width(format: Format, at_least: int) -> int:
@@ -26,6 +37,12 @@ def width(format: Format, at_least: int) -> int:
 
 def normal(format: Format, rows: int = 5, cols: int = 256, seed: int = 0) -> torch.Tensor:
     return torch.randn(rows, width(format, cols), generator=torch.Generator().manual_seed(seed))
+
+
+def typical(format: Format, rows: int = 5) -> torch.Tensor:
+    """Weights of the kind that the format is for."""
+    weight = normal(format, rows)
+    return weight.round().sign() if format.name in TERNARY else weight
 
 
 def shapes(format: Format, count: int, seed: int, rows: tuple[int, int] = (1, 35)) -> list[tuple[int, int]]:
@@ -79,7 +96,7 @@ def check_decoding_resembles_the_weight(format: Format) -> None:
         assert (decoded.shape, decoded.dtype) == (weight.shape, torch.float32), case
         # Below fp16's least normal number, GGML's types can keep a block's minimum and lose its scale.
         assert (decoded.double() - weight).norm() <= weight.double().norm() + 2**-14 * weight.numel() ** 0.5, case
-    weight = normal(format)
+    weight = typical(format)
     assert (encode(weight, format).decode() - weight).norm() < 0.4 * weight.norm()
 
 
@@ -111,6 +128,9 @@ def check_tiny_blocks_err_no_more_than_their_size(format: Format) -> None:
             if factor == 1e-8 and format.name in ("q4_1", "q5_1"):
                 # llama.cpp's bytes: the scale rounds to 0, and a minimum beyond -2^-25 to fp16's least step.
                 assert set(decoded[part].tolist()) <= {0, -(2**-24)}
+            elif factor == 1e-8 and format.name in TERNARY:
+                # Likewise: the scale is the peak, and one beyond 2^-25 rounds up to that step.
+                assert set(decoded[part].abs().tolist()) <= {0, 2**-24}
             else:
                 assert (decoded[part] - weight[part]).norm() <= weight[part].double().norm()
 
@@ -126,7 +146,7 @@ def check_nan_and_inf_are_errors_that_name_the_tensor(format: Format) -> None:
 
 def check_huge_weights_are_kept_or_refused(format: Format) -> None:
     for size in (1e4, 1e6, 1e7, 1e9, 1e13, 1e20, 1e30, torch.finfo(torch.float32).max):
-        weight = normal(format, rows=1)
+        weight = typical(format, rows=1)
         weight = weight / weight.abs().max() * size
         outcomes = set()
         for isa in BACK_ENDS:
@@ -218,6 +238,17 @@ def check_importance_is_used_as_declared(format: Format) -> None:
         assert ((steered - weight).square() * importance).sum() < 0.9 * ((plain - weight).square() * importance).sum()
     else:
         assert torch.equal(plain, steered)
+
+
+def check_a_missing_importance_is_refused_only_as_declared(format: Format) -> None:
+    weight = normal(format, rows=1)
+    if not needs_importance(format):
+        assert packing.encode(weight, format).shape == weight.shape
+        return
+    assert format.uses_importance
+    for isa in BACK_ENDS:
+        with core.use_isa(isa), pytest.raises(QbenchError, match=r"^h\.3\.weight: .*importance"):
+            packing.encode(weight, format, name="h.3.weight")
 
 
 def check_a_width_that_does_not_fit_names_the_fallback(format: Format) -> None:

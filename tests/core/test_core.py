@@ -3,14 +3,17 @@ import mmap
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 from packed_planes import LAYOUTS, assert_same_bits, bound, expected_weights, layout_id, random_bytes, random_planes
-from qbench_kernels import core
+from qbench_kernels import codebooks, core
 from qbench_kernels.decoding import bind, decode
+from qbench_kernels.encoding import encode
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import layout
 
@@ -55,6 +58,63 @@ def test_the_core_follows_torchs_thread_count(compiled, set_threads):
     for threads in (1, 3):
         set_threads(threads)
         assert compiled.max_threads() == threads
+
+
+@linux_only
+def test_a_worker_sets_its_own_thread_count(compiled):
+    before = compiled.max_threads()
+    with ThreadPoolExecutor(1, initializer=core.set_threads, initargs=(before + 3,)) as pool:
+        assert pool.submit(compiled.max_threads).result() == before + 3
+    assert compiled.max_threads() == before
+    with pytest.raises(QbenchError, match="1 or more"):
+        core.set_threads(0)
+
+
+def test_python_runs_while_another_thread_encodes(compiled):
+    weight, order = np.ones((4096, 1024), np.float32), []
+    encode(layout("iq4_xs"), weight[:1])  # Reading the codebook would let go of the GIL too.
+
+    def work():
+        encode(layout("iq4_xs"), weight)
+        order.append("encoded")
+
+    # With no forced switch, `start` returns only once the worker gives up the GIL.
+    interval, worker = sys.getswitchinterval(), threading.Thread(target=work)
+    sys.setswitchinterval(100)
+    try:
+        worker.start()
+        order.append("started")
+        worker.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert order == ["started", "encoded"]
+
+
+def test_only_the_iq_types_need_the_gguf_package(compiled):
+    code = """
+import sys, numpy
+sys.modules["gguf"] = None
+from qbench_kernels import decoding, encoding, layouts
+for kind in ("q4_k", "tq1_0", "ggml_mxfp4", "bf16", "iq4_xs"):
+    spec = layouts.layout(kind)
+    decoding.decode(spec, encoding.encode(spec, numpy.ones((1, 256), "f4")), 256)
+    print(kind)
+"""
+    done = run_python(code)
+    assert done.stdout.split() == ["q4_k", "tq1_0", "ggml_mxfp4", "bf16"]
+    assert "QbenchError: the IQ types take their codebooks from the gguf package" in done.stderr
+
+
+def test_the_bindings_check_codebooks_themselves(compiled):
+    points, signs = codebooks.grid("iq2_xxs").view(np.int8), codebooks.signs()
+    for kind, wrong in [("iq2_xs", points), ("q4_k", points), ("iq2_xxs", np.resize(np.int8(range(5)), (256, 8)))]:
+        with pytest.raises(ValueError, match=r"does not match|too many"):
+            compiled.Codebook(kind, wrong, signs)
+    for codebook in (None, compiled.Codebook("iq2_xxs", points, signs)):
+        with pytest.raises(ValueError, match="codebook is missing"):
+            compiled.Weight("iq2_s", 256, 256, np.zeros((1, 82), np.uint8), codebook=codebook)
+    with pytest.raises(ValueError, match="no encoder"):
+        compiled.encode("iq4_nl", 32, 0, np.ones((1, 32), np.float32), None, np.zeros((1, 18), np.uint8))
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from packed_planes import (
     random_bytes,
     random_planes,
 )
+from qbench_kernels.codebooks import GRID_SHAPES
 from qbench_kernels.decoding import decode
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import layout
@@ -49,6 +50,26 @@ def test_every_mx_scale_with_every_code(spec):
     assert decoded[129, 7] == 24.0
 
 
+def test_every_ggml_mxfp4_scale_with_every_code():
+    planes = {
+        "data": np.uint8([[exponent, *(code | (15 - code) << 4 for code in range(16))] for exponent in range(256)])
+    }
+    decoded = decode(layout("ggml_mxfp4"), planes, 32)
+    assert_same_bits(decoded, expected_weights(layout("ggml_mxfp4"), planes))
+    assert decoded[129, 7] == 24.0
+
+
+@pytest.mark.parametrize("kind", [*GRID_SHAPES, "tq1_0"])
+def test_every_byte_in_every_place_of_a_block(kind):
+    # The random rows hold each point of the largest grid over a hundred times.
+    spec = layout(kind)
+    planes = random_planes(spec, 256 * 16, 256)
+    (scale_at,) = HALVES_AT[kind]
+    places = np.delete(np.arange(planes["data"].shape[1]), [scale_at, scale_at + 1])
+    planes["data"][:256, places] = np.arange(256)[:, None]
+    assert_same_bits(decode(spec, planes, 256), expected_weights(spec, planes))
+
+
 @pytest.mark.parametrize("scale", [1.0, 0.0123, 1e-42, 3e37])
 def test_every_fp8_code_matches_torchs_cast(scale):
     planes = {"data": np.arange(256, dtype=np.uint8)[None], "scales": np.float32([[scale]]).view(np.uint8)}
@@ -58,6 +79,12 @@ def test_every_fp8_code_matches_torchs_cast(scale):
 def test_every_float16():
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(64, -1)
     assert_same_bits(decode(layout("f16"), {"data": halves.view(np.uint8)}, 1024), halves.astype(np.float32))
+
+
+def test_every_bfloat16():
+    words = np.arange(1 << 16, dtype=np.uint16).reshape(64, -1)
+    expected = torch.from_numpy(words).view(torch.bfloat16).float().numpy()
+    assert_same_bits(decode(layout("bf16"), {"data": words.view(np.uint8)}, 1024), expected)
 
 
 @every_layout

@@ -7,11 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
+from llama_cpp_reference import libggml
+from packed_planes import ggml_type
 from qbench.testing._checks import CHECKS
 from qbench_kernels import core
+from qbench_kernels.layouts import GGML_BLOCKS
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.formats import all_formats, fitting_format, format_names, get_format, registry
+from qbench_quantizers.formats import all_formats, fitting_format, format_names, get_format, needs_importance, registry
+from qbench_quantizers.mixes import ModelFacts
 from qbench_quantizers.packed import encode
+from synthetic_gguf import llama_quantize_types, write_gguf
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
 # The manual's example, so that it is known to work.
@@ -91,6 +96,20 @@ def test_fallbacks_are_llama_quantizes():
     }
 
 
+@pytest.mark.parametrize("name", [name for name in GGML_BLOCKS if get_format(name).block == 256])
+def test_fallbacks_of_every_type_of_256_are_what_llama_quantize_chooses(tmp_path, name):
+    shapes = {f"blk.0.ffn_{role}.weight": (2, cols) for role, cols in (("down", 256), ("up", 576), ("gate", 33))}
+    path = write_gguf(tmp_path / "model.gguf", shapes, ModelFacts("llama", layers=1))
+    chosen = llama_quantize_types(path, "q4_k_m", "--tensor-type", f"ffn={name}")
+    assert chosen == {tensor: fitting_format(get_format(name), cols).name for tensor, (_, cols) in shapes.items()}
+
+
+def test_the_formats_that_need_an_importance_are_ggmls():
+    for name in GGML_BLOCKS:
+        needed = libggml().ggml_quantize_requires_imatrix(int(ggml_type(name))) & 0xFF  # a C bool
+        assert needs_importance(get_format(name)) == bool(needed), name
+
+
 def test_formats_encode_and_decode_without_torch():
     if core.compiled() is None:
         pytest.skip("without the compiled core, the torch references run")
@@ -98,7 +117,8 @@ def test_formats_encode_and_decode_without_torch():
 import sys, numpy
 from qbench_quantizers.formats import registry
 for format in map(registry.get_format, registry.BUILT_IN):
-    assert abs(format.decode(format.encode(numpy.ones((2, 256), "f4")), 256) - 1).max() < 0.01
+    planes = format.encode(numpy.ones((2, 256), "f4"), numpy.ones(256, "f4"))
+    assert abs(format.decode(planes, 256) - 1).max() < (0.05 if format.name.startswith(("iq2", "iq3")) else 0.01)
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

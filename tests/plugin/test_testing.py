@@ -17,6 +17,7 @@ FAULTS = {
     "decoding_resembles_the_weight": "def decode(self, planes, cols): return -super().decode(planes, cols)",
     "zeros_stay_zeros": "def decode(self, planes, cols): return super().decode(planes, cols) + np.float32(1e-3)",
     "importance_is_used_as_declared": "uses_importance = True",
+    "a_missing_importance_is_refused_only_as_declared": "uses_importance = needs_importance = True",
     "description": "summary = 'two\\nlines'",
     "rows_are_independent": (
         "def encode(self, weight, importance=None): return super().encode(weight - weight.mean() / 100)"
