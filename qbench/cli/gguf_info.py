@@ -84,7 +84,8 @@ def _as_lines(model: GgufFile) -> Iterator[str]:
         yield ""
         yield from type_totals(tensors)
     yield ""
-    yield f"{len(tensors)} tensors, {sum(tensor.numel for tensor in tensors):,} weights, {size_text(tensors)}"
+    weights = text.counted(sum(tensor.numel for tensor in tensors), "weight")
+    yield f"{text.counted(len(tensors), 'tensor')}, {weights}, {size_text(tensors)}"
 
 
 def _type_text(value: Value) -> str:

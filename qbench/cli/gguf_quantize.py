@@ -5,7 +5,8 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager
+from typing import TextIO
 
 from qbench.cli.gguf_arguments import parse_arguments
 from qbench.cli.gguf_info import aligned, print_lines, shape_text, size_text, type_totals
@@ -62,16 +63,23 @@ def _totals(plan: FilePlan) -> list[str]:
 
 
 def _warn(notices: Sequence[str]) -> None:
-    for notice in notices:
-        print("warning: " + "\n".join(map(text.visible, notice.split("\n"))), file=sys.stderr)
+    with _while_read(sys.stderr):
+        for notice in notices:
+            print("warning: " + "\n".join(map(text.visible, notice.split("\n"))), file=sys.stderr, flush=True)
 
 
 def _tell(lines: Sequence[str]) -> None:
-    """A reader that has gone, such as `head`, is no reason to lose the file."""
-    try:
+    with _while_read(sys.stdout):
         print_lines(lines)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@contextmanager
+def _while_read(stream: TextIO) -> Iterator[None]:
+    """A reader that has gone, such as `head`, or a log on a full disk, is no reason to lose the file."""
+    try:
+        yield
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Progress:
@@ -103,5 +111,5 @@ class _Progress:
 
     def _status(self, words: str) -> None:
         if self._live:
-            with suppress(OSError):
+            with _while_read(sys.stdout):
                 print(f"\r\x1b[K{words[: shutil.get_terminal_size().columns - 1]}", end="", flush=True)

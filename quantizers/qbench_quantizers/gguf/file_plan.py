@@ -49,7 +49,7 @@ class FilePlan:
 def plan_file(model: GgufFile, request: Request) -> FilePlan:
     if not model.tensors:
         raise QbenchError(f"{model.path}: the file holds no tensors, so there is nothing to quantize. Name a model.")
-    if "general.architecture" not in model.metadata and any(name.endswith(".in_sum2") for name in model.tensors):
+    if "imatrix.chunk_count" in model.metadata and any(name.endswith(".in_sum2") for name in model.tensors):
         raise QbenchError(f"{model.path}: this is an imatrix, not a model. Give it after --imatrix.")
     notices: list[str] = []
     imatrix = _selected_imatrix(model, request, notices)
@@ -75,6 +75,11 @@ def plan_file(model: GgufFile, request: Request) -> FilePlan:
     ]
     if imatrix:
         steps = _with_importance(steps, imatrix, notices)
+    if any(old != new for old, new in names.items()):
+        notices.append(
+            "--prune-layers drops the layers that it names. llama-quantize b9222 drops the last ones, whichever are "
+            "named, so its file differs from this one."
+        )
     notices += _idle_options(model, request, shapes.keys())
     notices += _losses(steps, request, imatrix)
     metadata = rewriting.output_metadata(model, request, facts, imatrix, shapes)

@@ -63,7 +63,7 @@ class Draft:
                 written = os.pwrite(self._descriptor, rest, offset)
                 rest, offset = rest[written:], offset + written
 
-    def _open(self, size: int) -> None:
+    def _open(self, size: int, total: int) -> None:
         # A file with no name vanishes however its process ends. Only Linux has them, and not on every file system.
         if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
             with suppress(OSError):
@@ -73,8 +73,8 @@ class Draft:
             self._descriptor = os.open(self._scratch, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666)
         disk = os.fstatvfs(self._descriptor)
         free = disk.f_bfree * disk.f_frsize
-        if disk.f_blocks and free < size:  # some network file systems report no size at all
-            raise OSError(errno.ENOSPC, f"it takes {size:,} bytes, and the disk has {free:,} left")
+        if disk.f_blocks and free < total:  # some network file systems report no size at all
+            raise OSError(errno.ENOSPC, f"the output takes {total:,} bytes, and the disk has {free:,} left")
         os.ftruncate(self._descriptor, size)
 
     def _finish(self) -> None:
@@ -106,7 +106,7 @@ def drafting(sizes: dict[Path, int]) -> Iterator[list[Draft]]:
             check_output(draft.path)
             stack.callback(draft._close)
             with _writing(draft.path):
-                draft._open(sizes[draft.path])
+                draft._open(sizes[draft.path], sum(sizes.values()))
         yield drafts
         for draft in drafts:
             with _writing(draft.path):

@@ -22,7 +22,8 @@ def quantize_file(
     source: Path, output: Path, mix: str, *, imatrix: Path | None = None, threads: int | None = None
 ) -> FilePlan:
     """As `qbench gguf quantize [--imatrix IMATRIX] SOURCE OUTPUT MIX [THREADS]`, and prints nothing."""
-    plan = plan_file(open_model(source), Request(parse_file_type(mix), imatrix=imatrix and str(imatrix)))
+    request = Request(parse_file_type(mix), imatrix=None if imatrix is None else str(imatrix))
+    plan = plan_file(open_model(source), request)
     threads = thread_count(threads)
     write_plan(plan, lay_out_files(plan, output), choose_encoder("cpu", threads), threads)
     return plan
@@ -70,7 +71,7 @@ def write_plan(
     check_plan(plan, files)
     pace = choose_pace(plan.steps, encoder, threads, memory)
     with drafting({path: layout.size for path, layout in files.items()}) as drafts:
-        places = {}
+        places: dict[str, Destination] = {}
         for draft, layout in zip(drafts, files.values(), strict=True):
             layout.write_header(draft)
             places |= {name: Destination(draft, offset) for name, offset in layout.offsets.items()}

@@ -52,8 +52,10 @@ def model_facts(model: GgufFile, request: Request, *, has_importance: bool) -> M
             raise lacks(key, "int")
         return int(value.decode(limit=1)[0] if value.type == "array" else value.decode())
 
-    if architecture == "clip":  # a vision projector, of whose settings llama-quantize reads none
-        return ModelFacts(architecture, 0, 0, 0, 0, has_importance)
+    if architecture == "clip":
+        raise QbenchError(
+            f"{model.path}: this is a multimodal projector, for which there are no mixes. Use it as it is."
+        )
     heads = count("attention.head_count", 0)
     kv_heads, experts = count("attention.head_count_kv", heads), count("expert_count", 0)
     return ModelFacts(architecture, count("block_count"), heads, kv_heads, experts, has_importance)

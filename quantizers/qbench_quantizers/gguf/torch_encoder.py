@@ -4,9 +4,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from qbench_kernels.codebooks import GRID_SHAPES
 from qbench_kernels.encoding import Floats, require_finite
 from qbench_kernels.layouts import layout
 from qbench_kernels.reference.encode import encode
+from qbench_kernels.reference.encode_grid import encode_grid
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf.tensors import ggml_name
 
@@ -26,7 +28,12 @@ class TorchEncoder:
         torch.set_num_threads(self._threads)
         try:
             steering = None if importance is None else torch.tensor(importance, device=self._device)
-            planes, finite = encode(layout(type), torch.tensor(weight, device=self._device), steering)
+            rows = torch.tensor(weight, device=self._device)
+            if type in GRID_SHAPES:
+                blocks, finite = encode_grid(type, rows, steering)
+            else:
+                planes, finite = encode(layout(type), rows, steering)
+                blocks = planes["data"]
         except torch.OutOfMemoryError:
             raise QbenchError(f"{self._device} ran out of memory. Lower --mem, or use --device cpu.") from None
         if not finite:
@@ -34,7 +41,7 @@ class TorchEncoder:
                 f"values are too large for {ggml_name(type)} (the largest weight is {np.abs(weight).max():.3g}): "
                 "a stored number would not be finite. Use a type with more range."
             )
-        return planes["data"].contiguous().cpu().numpy()
+        return blocks.contiguous().cpu().numpy()
 
 
 def _available(device: str) -> str:
