@@ -1,5 +1,7 @@
 """Encodes the IQ2 and IQ3 types, whose codes are points of a grid."""
 
+import importlib
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,25 +10,16 @@ from qbench_kernels.grid_lattice import lattice
 from qbench_kernels.layouts import Layout
 
 Floats = NDArray[np.float32]
-Encoded = tuple[dict[str, NDArray[np.uint8]], bool]
+Planes = dict[str, NDArray[np.uint8]]
 
 
-def encode_grid(layout: Layout, weight: Floats, importance: Floats | None) -> Encoded:
+def encode_grid(layout: Layout, weight: Floats, importance: Floats | None) -> tuple[Planes, bool]:
     """The planes of a non-empty, contiguous weight [rows, cols], and whether it and every stored number is finite."""
-    module = core.compiled()
-    if module is None:
-        return _encode_with_torch(layout.kind, weight, importance)
-    tables = lattice(layout.kind)
-    data = np.empty((len(weight), layout.plane_bytes(weight.shape[1])["data"]), np.uint8)
-    return {"data": data}, module.encode_grid(layout.kind, tables.lists, tables.candidates, weight, importance, data)
-
-
-def _encode_with_torch(kind: str, weight: Floats, importance: Floats | None) -> Encoded:
-    import torch
-
-    from qbench_kernels.reference.encode_grid import encode_grid as encode_reference
-
-    # Copies, because torch cannot share a read-only array.
-    weights = None if importance is None else torch.tensor(importance, device="cpu")
-    data, finite = encode_reference(kind, torch.tensor(weight, device="cpu"), weights)
-    return {"data": data.numpy()}, finite
+    if module := core.compiled():
+        tables = lattice(layout.kind)
+        data = np.empty((len(weight), layout.plane_bytes(weight.shape[1])["data"]), np.uint8)
+        finite = module.encode_grid(layout.kind, tables.lists, tables.candidates, weight, importance, data)
+    else:
+        reference = importlib.import_module("qbench_kernels.reference.encode_grid")  # which imports torch
+        data, finite = reference.encode_arrays(layout.kind, weight, importance)
+    return {"data": data}, finite

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -168,6 +170,17 @@ def test_threads_may_race_to_build_a_lattice():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(functools.partial(blocks_of, "iq2_xs", weight), [importance] * 8))
     np.testing.assert_array_equal(results, [ggml_quantize("iq2_xs", weight, importance)] * 8)
+
+
+@needs_core
+def test_the_core_encodes_without_torch():
+    script = """
+import sys, numpy
+from qbench_kernels import encoding, layouts
+encoding.encode(layouts.layout("iq3_s"), numpy.ones((1, 256)))
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @needs_core

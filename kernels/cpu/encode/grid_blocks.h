@@ -22,7 +22,7 @@ struct GridBlock : Block<256, Bytes> {
   static constexpr float kUnitFactor = 1.0f;
 
   template <class Fit>
-  QBENCH_INLINE void put_unit(Fit& fit) {
+  QBENCH_INLINE void put_unit(const Fit& fit) {
     this->put_half(0, fit.unit);
     this->overflow |= fit.faults;
   }

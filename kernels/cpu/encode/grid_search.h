@@ -21,8 +21,8 @@ class SubBlockFit {
   static constexpr int kPoints = kSize / kStep, kSignBytes = kSize / 8;
 
   vfloat scale;
-  vint blank;               // too small to search
-  vint points[kPoints]{};   // candidates; 0 is the codebook's first and smallest
+  vint blank;              // too small to search
+  vint points[kPoints]{};  // candidates; 0 is the codebook's first and smallest
   vint signs[kSignBytes]{};
 
   SubBlockFit(Lattice lattice, const vfloat* x, const vfloat* weights) : lattice_(lattice), weights_(weights) {
@@ -121,7 +121,9 @@ class SubBlockFit {
   }
 
   void revisit(vint helped) {
-    vint lanes = Type::kRevisit == Revisit::all ? ~vint{} : Type::kRevisit == Revisit::stand_ins ? vint{} : ~helped;
+    vint lanes{};
+    if (Type::kRevisit == Revisit::all) lanes = ~lanes;
+    if (Type::kRevisit == Revisit::all_if_any_stand_in) lanes = ~helped;  // points that no trial chose count too
     for (const vint point : points) lanes |= Points::is_stand_in(point);
     lanes &= (scale > 0.0f) & ~blank;
     const vfloat gain = 1.0f / scale;

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from qbench_kernels.grid_lattice import lattice
@@ -11,7 +13,7 @@ from qbench_kernels.reference.encode_ggml import WEIGHT_LIMIT, _bit_field, _bloc
 from qbench_kernels.reference.encode_grid_search import Points, Search, fit_sub_blocks, odd_level
 from qbench_kernels.reference.encode_search import NEGLIGIBLE, divide, positive_peak, total
 
-# A block has up to a few thousand candidates in each trial. This many blocks take about 100 MB.
+# Bounds the memory: a block has over a thousand candidates in each trial.
 BLOCKS_AT_ONCE = 512
 
 
@@ -33,6 +35,7 @@ class GridType(NamedTuple):
     variance_factor: float = 2.0
     plain_floor: float = 0.0
     unit_factor: float = 1.0
+    clears_empty_blocks: bool = True
 
 
 def _signs_and_scales(codes: Codes) -> Tensor:
@@ -76,10 +79,21 @@ TYPES = {
         32, Search(6, 0.1, NEGLIGIBLE, even_signs=True, revisit="all", fits_span=True), _pack_iq2_xxs, variance_factor=1
     ),
     "iq2_xs": GridType(16, Search(9, 0.1, NEGLIGIBLE, even_signs=True), _pack_iq2_xs, variance_factor=1),
-    "iq2_s": GridType(16, Search(9, 0.1, 1e-8, even_signs=False), _pack_iq2_s, plain_floor=0.25, unit_factor=0.9875),
+    "iq2_s": GridType(
+        16,
+        Search(9, 0.1, 1e-8, even_signs=False),
+        _pack_iq2_s,
+        plain_floor=0.25,
+        unit_factor=0.9875,
+        clears_empty_blocks=False,
+    ),
     "iq3_xxs": GridType(32, Search(15, 0.2, 1e-8, even_signs=True), _pack_iq3_xxs, unit_factor=1.0125),
     "iq3_s": GridType(
-        32, Search(9, 0.2, 0, even_signs=False, revisit="all if any stand-in"), _pack_iq3_s, unit_factor=1.033
+        32,
+        Search(9, 0.2, 0, even_signs=False, revisit="all if any stand-in"),
+        _pack_iq3_s,
+        unit_factor=1.033,
+        clears_empty_blocks=False,
     ),
 }
 
@@ -99,6 +113,15 @@ def encode_grid(kind: str, weight: Tensor, importance: Tensor | None) -> tuple[T
     return torch.cat(parts).view(len(weight), -1), finite
 
 
+def encode_arrays(
+    kind: str, weight: NDArray[np.float32], importance: NDArray[np.float32] | None
+) -> tuple[NDArray[np.uint8], bool]:
+    # Copies, because torch cannot share a read-only array.
+    weights = None if importance is None else torch.tensor(importance, device="cpu")
+    blocks, finite = encode_grid(kind, torch.tensor(weight, device="cpu"), weights)
+    return blocks.numpy(), finite
+
+
 def _encode_blocks(type: GridType, points: Points, x: Tensor, importance: Tensor | None) -> tuple[Tensor, bool]:
     """[256, block] to uint8 [block, byte]."""
     variance = divide(type.variance_factor * total(x * x), 256)
@@ -111,8 +134,7 @@ def _encode_blocks(type: GridType, points: Points, x: Tensor, importance: Tensor
     indices, minus = (field.transpose(0, 1).flatten(0, 1) for field in (fit.indices, fit.minus))
     scales = odd_level(divide(1, step) * fit.scale, 16)
     fields = torch.cat(type.pack(Codes(indices, _bit_field(minus, bits=1, stride=1), scales, fit.blank)))
-    if type.search.even_signs:
-        # These types happen to be the ones that clear a block with no scale.
+    if type.clears_empty_blocks:
         fields = fields.masked_fill(peak == 0, 0)
     blocks = torch.cat([unit.view(torch.uint8).view(-1, 2), (fields & 0xFF).byte().T], dim=1)
     return blocks, bool(unit.isfinite().all() & fit.scale.isfinite().all())

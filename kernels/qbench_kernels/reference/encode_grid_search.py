@@ -77,7 +77,7 @@ class Points:
         return least(candidates.masked_fill(errors > least(errors)[owners], 2**31 - 1)).view(x.shape[1:])
 
     def _level(self, candidates: Tensor, coordinate: int) -> Tensor:
-        return (candidates >> self.bits * coordinate) & (2**self.bits - 1)
+        return (candidates >> self.bits * coordinate) & ((1 << self.bits) - 1)
 
 
 def _even_minuses(x: Tensor, weights: Tensor) -> Tensor:
