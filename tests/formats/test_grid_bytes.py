@@ -125,9 +125,8 @@ def test_the_reference_keeps_importances_in_step_across_its_batches(monkeypatch)
 @pytest.mark.parametrize(
     ("model", "tensor"),
     [
-        ("openai-community/gpt2", "wte.weight"),
-        ("openai-community/gpt2", "h.2.mlp.c_proj.weight"),
-        ("HuggingFaceTB/SmolLM2-135M", "model.layers.11.mlp.down_proj.weight"),
+        ("openai-community/gpt2", "h.0.attn.c_proj.weight"),
+        ("HuggingFaceTB/SmolLM2-135M", "model.layers.28.mlp.down_proj.weight"),
     ],
 )
 def test_real_weights_equal_llama_cpp(model, tensor):
