@@ -46,6 +46,17 @@ def run_pytest(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def checker(project, request, monkeypatch):
+    """The fixture as a test file in the project gets it, whether or not this run has the plug-in."""
+    from qbench.pytest_plugin.fixture import Checker  # it imports torch
+
+    for option in ("qbench_data_dir", "qbench_trust_remote_code"):
+        monkeypatch.setattr(request.config.option, option, None, raising=False)
+    monkeypatch.setattr(request.node, "path", project / "test_own.py")
+    return Checker(request.node)
+
+
 @pytest.fixture(scope="session")
 def site(tmp_path_factory):
     return install_metadata(tmp_path_factory.mktemp("site"))

@@ -13,22 +13,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from qbench import QbenchError, run
 from qbench.data.python_docs import evaluation_text
-from qbench.pytest_plugin.fixture import Checker
 from suite_files import CLOZE, FIDELITY, VOCABULARY, language_model, tiny_tokenizer, write_suite
 from tiny_models import meta_model
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "pytest.md").read_text(encoding="utf-8")
 SHORT = {"tokens": 512, "context": 64}
 LOOSE = [{"metric": "kl", "max": 10}]
-
-
-@pytest.fixture
-def checker(project, request, monkeypatch):
-    """The fixture as a test file in the project gets it, whether or not this run has the plug-in."""
-    for option in ("qbench_data_dir", "qbench_trust_remote_code"):
-        monkeypatch.setattr(request.config.option, option, None, raising=False)
-    monkeypatch.setattr(request.node, "path", project / "test_own.py")
-    return Checker(request.node)
 
 
 def test_the_manuals_example_passes_and_a_failure_has_no_traceback(project, run_pytest):

@@ -3,6 +3,12 @@
 import pytest
 
 import qbench
+from qbench.data.hub import Hub
+from qbench.data.models import locate, model_ref
+from qbench.store.cache import Cache
+from qbench_quantizers.gguf.convert import convert
+from qbench_quantizers.gguf.quantize import quantize_file
+from runtime_suites import scheme_table
 from suite_files import write_suite
 
 pytestmark = pytest.mark.hub
@@ -39,6 +45,17 @@ def test_perplexity_and_kl_on_wikitext(tmp_path, real_data, model):
     baseline, *cells = qbench.run(suite, data_dir=real_data, device="cpu").cells
     assert baseline.value("perplexity") == pytest.approx(perplexity, rel=0.001)
     assert {cell.scheme: cell.value("kl") for cell in cells} == pytest.approx(kls, rel=0.03)
+
+
+def test_gpt2s_files_have_llama_perplexitys_figures(tmp_path, real_data):
+    model = "openai-community/gpt2"
+    convert(locate(model_ref(model, tmp_path), Cache(), Hub()).fetch(), tmp_path / "f16.gguf", "f16")
+    quantize_file(tmp_path / "f16.gguf", tmp_path / "q4km.gguf", "q4_k_m")
+    tables = [scheme_table(f"{name}-file", file=f"{name}.gguf") for name in ("f16", "q4km")]
+    section = WIKITEXT[WIKITEXT.index("[fidelity]") :] + 'protocol = "llama-perplexity"'
+    suite = write_suite(tmp_path, *tables, section, models=[model], schemes=["f16-file", "q4km-file"])
+    cells = qbench.run(suite, data_dir=real_data, device="cpu").cells
+    assert [cell.value("perplexity") for cell in cells] == pytest.approx([28.19, 28.19, 30.07], abs=0.01)
 
 
 def test_gpt2_on_arc_easy_scores_as_in_stock_lm_eval(tmp_path, real_data):

@@ -8,8 +8,10 @@ import threading
 
 import pytest
 
+from gguf_models import run_llama
 from qbench_kernels.errors import QbenchError
 from ray_cluster import Cluster
+from runtime_suites import gguf_of, require_llama_cpp_python, scheme_table
 from scale_runs import LOCAL_TASKS, Watcher, quality, run, statuses, still_running, write_local_tasks
 from suite_files import FIDELITY, SPEED, write_suite
 
@@ -59,6 +61,22 @@ def test_nodes_without_the_drivers_disk_give_the_local_figures(cluster, project)
     watcher = Watcher()
     assert run(suite, watcher, executor="ray", out=project / "ray").cells == remote.cells
     assert watcher.started == []
+
+
+def test_a_split_gguf_file_reaches_a_node_and_runs_in_llama_cpp_there(cluster, project):
+    require_llama_cpp_python()
+    run_llama("llama-gguf-split", "--split-max-tensors", 12, gguf_of(project / "tiny", "Q8_0"), project / "part")
+    file = scheme_table("file", file="part-00001-of-00002.gguf", runtime="llama.cpp")
+    mix = scheme_table("mix", mix="q4_0", method="imatrix", runtime="llama.cpp")
+    suite = write_suite(project, file, mix, FIDELITY, "[calibration]\ntokens = 256", schemes=["file", "mix"])
+    local = run(suite, out=project / "local")
+    remote = run(suite, executor="ray", use_cache=False, out=project / "ray")
+
+    assert set(statuses(remote).values()) == {"passed"}, [cell.reason for cell in remote.cells]
+    assert quality(remote) == quality(local)
+    assert [cell.protocol for cell in remote.cells] == [cell.protocol for cell in local.cells]
+    assert remote.environment == local.environment
+    assert len(list(cluster.cache("worker").glob("shipped/*/part-*.gguf"))) == 2
 
 
 def test_a_killed_workers_cell_repeats_only_its_missing_steps(cluster, project):
