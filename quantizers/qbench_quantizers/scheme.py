@@ -108,9 +108,9 @@ def _checked(scheme: Scheme) -> Scheme:
             f'method: "{scheme.method}" has nothing to steer, as {" and ".join(sorted(set(named.values())))} '
             'takes no importance. Remove method, or use a format that does, such as "q4_k".'
         )
-    if scheme.runtime and (key := next((key for key, name in formats.items() if name is not None), None)):
+    if scheme.runtime and (given := [key.partition("[")[0] for key, name in formats.items() if name is not None]):
         raise QbenchError(
-            f'runtime: {scheme.runtime} runs a file or a whole mix, not {key.partition("[")[0]}. Write mix = "q4_k_m", '
+            f'runtime: {scheme.runtime} runs a file or a whole mix, not {given[0]}. Write mix = "q4_k_m", '
             "say, or make a file with `qbench gguf quantize` and name it."
         )
     return scheme

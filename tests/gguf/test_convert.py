@@ -1,17 +1,20 @@
 import json
+from pathlib import Path
 
 import gguf
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from gguf_models import converted, uneven_model
-from llama_cpp_runner import llama_logits
+from llama_cpp_runner import llama_logits, llama_token_ids
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf import checkpoint
 from qbench_quantizers.gguf.convert import convert
-from suite_files import save_checkpoint
+from suite_files import save_checkpoint, tiny_tokenizer
 from tiny_models import token_ids
 
 IDS = token_ids(1, 48)
@@ -90,6 +93,12 @@ def test_a_sliding_window_becomes_the_context(tmp_path, architecture, config):
     assert_same_logits(tmp_path / "a.gguf", model, IDS[:, :32])
 
 
+@pytest.mark.parametrize("name", ["from-Phi-3", "dolphi3", "modern-bert-taught"])
+def test_a_name_does_not_change_how_llama_cpp_reads_the_file(tmp_path, name):
+    convert(save_checkpoint(tmp_path / name), tmp_path / "a.gguf")
+    assert llama_token_ids(tmp_path / "a.gguf", ["</s>  a"]) == [tiny_tokenizer().encode("</s>  a")]
+
+
 def test_a_file_without_a_tokenizer_runs_on_ids(tmp_path):
     model = uneven_model()
     model.save_pretrained(tmp_path)
@@ -112,7 +121,13 @@ def test_every_way_of_storing_and_reading_gives_one_file(tmp_path, monkeypatch, 
         model.save_pretrained(folder, max_shard_size="60KB")
     elif "pickle" in form:
         torch.save(model.state_dict(), folder / "pytorch_model.bin", _use_new_zipfile_serialization=form == "pickle")
-    assert not convert(folder, tmp_path / "again.gguf", "f32").notices
+    shares = [0.0]
+    done = convert(folder, tmp_path / "again.gguf", "f32", progress=shares.append)
+    assert not done.notices
+    assert (
+        round(torch.tensor(shares, dtype=torch.float64).diff().max().item() * done.parameters)
+        <= checkpoint._CHUNK_WEIGHTS
+    )
     assert (tmp_path / "again.gguf").read_bytes() == expected
 
 
@@ -140,6 +155,8 @@ def test_a_head_stored_under_a_tied_config_is_read_as_transformers_reads_it(tmp_
         ("llama", {"model_type": "gemma2"}, 'the architecture "gemma2" is not supported'),
         ("llama", {"model_type": "homemade"}, 'the architecture "homemade" is not supported'),
         ("llama", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
+        ("llama", {"is_causal": False}, "is_causal is False"),
+        ("llama", rope("linear", factor=0.0), "factor is 0.0"),
         ("llama", rope("dynamic"), "rope_type is 'dynamic'"),
         ("llama", rope("yarn", beta_fast=16.0, **YARN), "beta_fast is 16.0"),
         ("llama", rope("yarn", truncate=False, **YARN), "truncate is False"),
@@ -173,6 +190,18 @@ def test_a_weight_that_does_not_fit_leaves_the_older_file(tmp_path, value, messa
         converted(tmp_path, model, "f16")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["f16.gguf", "model"]
     assert (tmp_path / "f16.gguf").read_text() == "older"
+
+
+@pytest.mark.hub
+def test_llama_cpp_runs_a_real_model_that_was_converted_and_quantized(tmp_path, cli):
+    folder = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "model.safetensors"]))
+    convert(folder, tmp_path / "f16.gguf")
+    assert cli("gguf", "quantize", tmp_path / "f16.gguf", tmp_path / "q.gguf", "Q5_K_M").code == 0
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = ["one, two, three, four,", "naïve 日本語 🙂\r\n\n  12345 it's<|im_start|>  "]
+    ids = llama_token_ids(tmp_path / "q.gguf", texts)
+    assert ids == [tokenizer.encode(text).ids for text in texts]
+    assert tokenizer.decode([llama_logits(tmp_path / "q.gguf", ids[0])[-1].argmax()]) == " five"
 
 
 def test_damaged_weights_and_an_output_among_the_inputs_are_refused(tmp_path):

@@ -4,7 +4,7 @@ import subprocess
 
 import torch
 
-from llama_cpp_runner import llama_program
+from llama_cpp_reference import llama_program
 from qbench_quantizers.gguf.convert import convert
 from suite_files import language_model, save_checkpoint
 

@@ -19,13 +19,9 @@ def llama_token_ids(file, texts, *, special=True):
     return json.loads(_ask(file, texts=list(texts), special=special))
 
 
-def llama_program(name):
-    from llama_cpp_reference import llama_quantize_path
-
-    return llama_quantize_path().with_name(name)
-
-
 def _ask(file, **request):
+    from llama_cpp_reference import llama_program  # the other process has neither pytest nor numpy
+
     library = next((llama_program("llama-quantize").parents[1] / "lib").glob("libllama.[sd][oy]*"))
     command = [sys.executable, "-S", __file__, library, file]
     done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, check=False)

@@ -46,6 +46,8 @@ class Hyperparameters:
 
 
 def architecture_of(model_type: object) -> str:
+    if model_type is None:
+        raise QbenchError("config.json has no model_type. Name a folder written by `save_pretrained`.")
     if not isinstance(model_type, str) or model_type not in _ARCHITECTURES:
         raise QbenchError(
             f'the architecture "{model_type}" is not supported with GGUF files, only {", ".join(_ARCHITECTURES)}.'
@@ -78,6 +80,7 @@ def places(model: Any) -> list[Place]:
 def hyperparameters(config: Any) -> Hyperparameters:
     """Refuses a config under which llama.cpp would compute something other than transformers does."""
     architecture = architecture_of(config.model_type)
+    _require(config, "is_causal", True, None)
     values = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -137,6 +140,8 @@ def _rope_scaling(config: Any, architecture: str) -> tuple[dict[str, Any], Tenso
         return {}, None
     if kind not in ("linear", "yarn", "llama3") or (kind == "llama3" and architecture != "llama"):
         _refuse("rope_type", kind, f"llama.cpp's {architecture} has no such scaling")
+    if rope["factor"] is not None and rope["factor"] <= 0:
+        _refuse("factor", rope["factor"], "rope is scaled by a positive number")
     if kind == "linear":
         return {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}, None
 
@@ -166,7 +171,7 @@ def _head_size(config: Any) -> int:
 
 
 def _regroup(rows: Tensor, outer: int, inner: int) -> Tensor:
-    return rows.unflatten(0, (-1, outer, inner)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (-1, outer, inner)).transpose(1, 2).flatten(0, 2)
 
 
 def _require(config: Any, key: str, *allowed: object) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf.architectures import architecture_of
+from qbench_quantizers.gguf.files import check_output
 
 _CHUNK_WEIGHTS = 1 << 22
 # In transformers' order of preference.
@@ -52,6 +53,11 @@ def load_skeleton(folder: Path) -> Any:
             raise QbenchError("the checkpoint is already quantized. Name its float original.")
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
+def check_apart(out: Path, folder: Path) -> None:
+    """Refuses an output that is one of the checkpoint's files. An earlier output may lie among them."""
+    check_output(out, [path for path in folder.iterdir() if path.suffix != ".gguf"])
 
 
 class Checkpoint:

@@ -11,8 +11,7 @@ import torch
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.architectures import EMBEDDING, HEAD, ROPE_FACTORS, Place
-from qbench_quantizers.gguf.checkpoint import Checkpoint, load_skeleton
-from qbench_quantizers.gguf.files import check_output
+from qbench_quantizers.gguf.checkpoint import Checkpoint, check_apart, load_skeleton
 from qbench_quantizers.gguf.tensors import TensorInfo, ggml_name
 from qbench_quantizers.gguf.tokenizers import NO_TOKENIZER, describe_tokenizer
 from qbench_quantizers.gguf.writer import write_file
@@ -22,6 +21,8 @@ from qbench_quantizers.mixes import is_quantizable
 _TYPES = {"f32": (torch.float32, 0), "f16": (torch.float16, 1), "bf16": (torch.bfloat16, 32)}
 # Older releases of transformers saved these, which follow from the config.
 _BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+# llama.cpp takes a model with Phi-3 or Modern-BERT in its name to have that one's special tokens, or fails to load it.
+_NAMES_WITH_MEANING = re.compile(r"(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,11 @@ def convert(
 ) -> Converted:
     """Matrices take `type`: f16, bf16 or f32. A file with no `tokenizer` runs on token ids alone."""
     model = load_skeleton(folder)
-    check_output(out, [path for path in folder.iterdir() if path.suffix != ".gguf"])
+    check_apart(out, folder)
     hyperparameters = architectures.hyperparameters(model.config)
     metadata, notices = _metadata(folder, model.config, hyperparameters, tokenizer)
-    metadata |= {"general.name": name or folder.resolve().name, "general.file_type": _TYPES[type][1]}
+    name = _NAMES_WITH_MEANING.sub(" ", name or folder.resolve().name)
+    metadata |= {"general.name": name, "general.file_type": _TYPES[type][1]}
     checkpoint = Checkpoint(folder, model.config)
     sources, unused = _find_sources(model, checkpoint)
     if unused:

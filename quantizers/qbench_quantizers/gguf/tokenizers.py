@@ -108,7 +108,10 @@ def _vocabulary(definition: dict[str, Any], size: int, notices: list[str]) -> tu
         found[token["id"]] = token["content"], TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
     if beyond := [token["content"] for token in added if token["id"] >= size]:
         notices.append(f'{len(beyond)} added tokens have no row in the model and are left out, such as "{beyond[0]}"')
-    if odd := [token["content"] for token in added if token["lstrip"] or token["rstrip"] or token["single_word"]]:
+    # A normalizer that puts a space before the text puts one before such a token's pattern too.
+    prepends = any(step["type"] == "Prepend" for step in _steps(definition["normalizer"]))
+    flags = ("lstrip", "rstrip", "single_word", *["normalized"] * prepends)
+    if odd := [token["content"] for token in added if any(map(token.get, flags))]:
         notices.append(f'llama.cpp matches "{odd[0]}" wherever it stands, and keeps the spaces around it')
     rows = [found.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(size)]
     if len({text for text, _ in rows}) < size:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -31,7 +32,7 @@ def watch_inputs(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: C
 
     watched = {layer for some in layers.values() for layer in some}
     device = next(model.parameters()).device
-    count = 0
+    accepted, count = inspect.signature(model.forward).parameters, 0
     with ExitStack() as stack, torch.no_grad():
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
@@ -42,8 +43,10 @@ def watch_inputs(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: C
         for count, given in enumerate(inputs, 1):
             try:
                 args, kwargs = _arguments(model, given, device)
-                mask = kwargs.get("attention_mask")
-                model(*args, **_economies(model, watched, args, kwargs), **kwargs)
+                named = dict(zip(accepted, args, strict=False)) | kwargs
+                mask = named.get("attention_mask")
+                spared = {key: value for key, value in _economies(model, watched, named).items() if key in accepted}
+                model(*args, **spared, **kwargs)
             except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
                 cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
                 raise QbenchError(f"calibration[{count - 1}]: the model fails on it: {cause}. {_REMEDY}") from error
@@ -53,14 +56,14 @@ def watch_inputs(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: C
 
 def _arguments(model: nn.Module, given: Any, device: torch.device) -> tuple[tuple[Any, ...], dict[str, Any]]:
     def placed(value: Any) -> Any:
-        return value.to(device) if torch.is_tensor(value) else value
+        return torch.as_tensor(value, device=device) if isinstance(value, Tensor | np.ndarray) else value
 
     def batched(value: Any) -> Any:
         """A tokenizer gives lists, and iterating over a batch gives rows. transformers takes neither."""
-        if hasattr(model, "main_input_name"):
-            value = torch.tensor(value) if _is_ids(value) else value
-            value = value[None] if torch.is_tensor(value) and value.ndim == 1 else value
-        return placed(value)
+        if not hasattr(model, "main_input_name"):
+            return placed(value)
+        value = placed(torch.tensor(value) if _is_ids(value) else value)
+        return value[None] if torch.is_tensor(value) and value.ndim == 1 else value
 
     if isinstance(given, str):
         raise TypeError("it is text, which must be tokenized first")
@@ -76,14 +79,11 @@ def _is_ids(value: object) -> bool:
     return isinstance(value, list) and bool(value) and (isinstance(value[0], int) or _is_ids(value[0]))
 
 
-def _economies(
-    model: nn.Module, watched: set[nn.Module], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
+def _economies(model: Any, watched: set[nn.Module], given: Mapping[str, Any]) -> dict[str, Any]:
     """Nothing reads a language model's cache or its logits here, and they are most of its memory."""
-    if not hasattr(model, "main_input_name") or len(args) > 1:
+    if not hasattr(model, "main_input_name"):
         return {}
     wanted: dict[str, Any] = {"use_cache": False}
-    if "labels" not in kwargs and model.get_output_embeddings() not in watched:  # type: ignore[operator]
+    if "labels" not in given and model.get_output_embeddings() not in watched:
         wanted["logits_to_keep"] = 1
-    accepted = inspect.signature(model.forward).parameters
-    return {key: value for key, value in wanted.items() if key in accepted and key not in kwargs}
+    return {key: value for key, value in wanted.items() if key not in given}

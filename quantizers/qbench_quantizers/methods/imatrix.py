@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from qbench_kernels.encoding import IMPORTANCE_LIMIT
@@ -32,7 +31,7 @@ def collect_squares(model: nn.Module, layers: Layers, inputs: Iterable[Any]) -> 
     tokens = dict.fromkeys(layers, 0)
 
     def see(name: str, rows: Tensor) -> None:
-        sums[name] = rows.float().square().sum(0).to("cpu", torch.float64) + sums.get(name, 0)
+        sums[name] = rows.float().square().sum(0).cpu().double() + sums.get(name, 0)
         tokens[name] += len(rows)
 
     watch_inputs(model, layers, inputs, see)
