@@ -36,6 +36,8 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
 
 def _find_scheme(spec: str, cache: Cache, trust_remote_code: bool) -> Scheme | None:
     suite, _, name = spec.rpartition("::")
+    if spec.lower().endswith(".gguf") and not Path(suite).is_file():
+        return parse_scheme({"file": spec})
     if not suite:
         return None if name.lower() == BASELINE else parse_scheme(name)
     cells = load_suite(suite, cache, trust_remote_code=trust_remote_code).cells

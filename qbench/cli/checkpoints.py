@@ -1,0 +1,133 @@
+"""`qbench gguf convert` and `qbench gguf imatrix`. A worker does the work, so torch stays out of this process."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from qbench_kernels.errors import QbenchError
+
+if TYPE_CHECKING:
+    from qbench.execute.workers import Worker
+
+_WORK = "qbench.measure.checkpoints:"
+_TYPES = ("f16", "bf16", "f32")
+
+Model = Annotated[str, Argument(help="A hub id or a folder.")]
+Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or commit on the hub.")]
+Out = Annotated[str, Option("-o", "--out", metavar="FILE", help="The file to write.")]
+
+
+def convert(
+    model: Model,
+    out: Out,
+    outtype: Annotated[str, Option(metavar="TYPE", help="The matrices' type: f16, bf16 or f32.")] = "f16",
+    no_tokenizer: Annotated[bool, Option("--no-tokenizer", help="Write a file that takes only token ids.")] = False,
+    revision: Revision = None,
+) -> None:
+    """Write a GPT-2, Llama, Mistral, Qwen2 or Qwen3 checkpoint as a GGUF file."""
+    from qbench.report.text import size
+    from qbench.store.files import user_path
+
+    if (type := outtype.lower()) not in _TYPES:
+        raise QbenchError(
+            f'--outtype: "{outtype}" is not one of {", ".join(_TYPES)}. `qbench gguf quantize` makes the others.'
+        )
+    path = _output(out)
+    with _working(model, revision) as (worker, name, fetch):
+        if not user_path(model).is_dir():  # before gigabytes are downloaded
+            worker.call(_WORK + "check_model", fetch(False), not no_tokenizer)
+        with _status("converting") as progress:
+            arguments = (fetch(True), path, type, not no_tokenizer, name)
+            done = worker.call(_WORK + "write_model", *arguments, progress=progress)
+    contents = f"{done['architecture']}, {done['parameters']:,} parameters in {done['tensors']} tensors"
+    _finish(f"Wrote {out}: {contents}, {type.upper()}, {size(done['nbytes'])}.", done["notices"])
+
+
+def imatrix(
+    model: Model,
+    text: Annotated[str, Option(metavar="FILE", help="The calibration text, or builtin:python-docs.")],
+    out: Out = "imatrix.gguf",
+    context: Annotated[
+        int | None, Option("-c", "--context", metavar="N", min=2, help="Tokens in a window. Default: 512.")
+    ] = None,
+    chunks: Annotated[int | None, Option(metavar="N", min=1, help="Use only the first N windows.")] = None,
+    process_output: Annotated[bool, Option("--process-output", help="Measure output.weight too.")] = False,
+    device: Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    revision: Revision = None,
+) -> None:
+    """Measure an importance matrix on a text, for `qbench gguf quantize` or llama-quantize."""
+    from qbench.data.text import read_source
+    from qbench.execute.engine import _checked_device
+    from qbench.report.text import counted
+    from qbench.store.files import user_path
+
+    path, device = _output(out, user_path(text)), _checked_device(device)
+    if not text.lower().startswith("builtin:") and not user_path(text).is_file():
+        raise QbenchError(f"--text: no such file: {text}. Name a text file, or builtin:python-docs.")
+    content = read_source(text, Path(), calibration=True)
+    with _working(model, revision) as (worker, _, fetch):
+        worker.call(_WORK + "Calibrator", fetch(False), content, context, chunks, device)
+        with _status("calibrating") as progress:
+            done = worker.call("write", fetch(True), path, text, process_output, progress=progress)
+    windows = f"{counted(done['windows'], 'window')} of {done['context']} tokens"
+    _finish(f"Wrote {out}: the importance of {done['entries']} weights, from {windows}.", done["notices"])
+
+
+def _output(out: str, *inputs: Path) -> Path:
+    from qbench.store.files import user_path
+    from qbench_quantizers.gguf.files import check_output
+
+    check_output(user_path(out), inputs)
+    return user_path(out).absolute()
+
+
+@contextmanager
+def _working(model: str, revision: str | None) -> Iterator[tuple["Worker", str, Callable[[bool], Path]]]:
+    """A worker, the model's name, and a function that gives its folder with or without the weights."""
+    from qbench.data.hub import Hub
+    from qbench.data.models import locate, model_ref
+    from qbench.execute.workers import ForkServer, WorkerDiedError, WorkerError
+    from qbench.store.cache import Cache
+    from qbench.suite.load import at
+
+    ref = model_ref(model, Path(), revision=revision)
+    # A folder is not located, which would hash every weight in it.
+    source = None if ref.folder else locate(ref, Cache(), Hub())
+
+    def fetch(weights: bool) -> Path:
+        return source.fetch(weights=weights) if source else Path(str(ref.folder)).absolute()
+
+    with ForkServer() as server, at(model):
+        try:
+            with server.fork() as worker:
+                yield worker, ref.name, fetch
+        except WorkerDiedError as error:
+            raise QbenchError(f"{error}. Nothing was written.") from None
+        except WorkerError as error:
+            error.add_note(error.detail)
+            raise
+
+
+@contextmanager
+def _status(doing: str) -> Iterator[Callable[[float], None]]:
+    from qbench.cli.progress import Progress, make_console
+
+    line = Progress(make_console())
+    line.activity("loading")
+    try:
+        yield lambda share: line.activity(f"{doing} {share:.0%}")
+    finally:
+        line.clear()
+
+
+def _finish(summary: str, notices: Sequence[str]) -> None:
+    from qbench.cli.progress import make_console
+    from qbench.report.text import visible
+
+    console = make_console()
+    for notice in notices:
+        console.print(visible(f"Notice: {notice}."), style="yellow")
+    console.print(visible(summary))

@@ -1,0 +1,74 @@
+"""What a worker does for `qbench gguf convert` and `imatrix`. Answers are plain data, which load without torch."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qbench.measure import loading
+from qbench.measure.inputs import Progress
+from qbench.measure.windows import calibration_windows
+from qbench.suite.schema import Calibration
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.gguf.architectures import HEAD, places
+from qbench_quantizers.gguf.checkpoint import check_apart, load_skeleton
+from qbench_quantizers.gguf.convert import check_convertible, convert
+from qbench_quantizers.gguf.importance import write_imatrix
+from qbench_quantizers.gguf.tokenizers import load_tokenizer
+from qbench_quantizers.methods.imatrix import collect_squares
+
+_CONTEXT = 512
+
+
+def check_model(folder: Path, tokenizer: bool) -> None:
+    check_convertible(folder, tokenizer=tokenizer)
+
+
+def write_model(folder: Path, out: Path, type: str, tokenizer: bool, name: str, progress: Progress) -> dict[str, Any]:
+    return asdict(convert(folder, out, type, tokenizer=tokenizer, name=name, progress=progress))
+
+
+class Calibrator:
+    """Cuts the windows when it is made, which needs no weights."""
+
+    def __init__(self, folder: Path, text: str, context: int | None, chunks: int | None, device: str) -> None:
+        self._device = loading.resolve_device(device)
+        skeleton = load_skeleton(folder)
+        limit = skeleton.config.max_position_embeddings
+        self._context = context = context or min(_CONTEXT, limit)
+        if context > limit:
+            raise QbenchError(f"--context is {context}, but the model holds {limit} tokens. Lower it.")
+        section = Calibration.model_construct(tokens=chunks * context if chunks else sys.maxsize, context=context)
+        try:
+            self._windows = calibration_windows(load_tokenizer(folder)[0], text, section, skeleton).ids
+        except QbenchError as error:  # it names a suite's keys
+            raise QbenchError(
+                str(error).replace("calibration.text", "--text").replace("`context`", "--context")
+            ) from None
+        short = chunks is not None and len(self._windows) < chunks
+        self._notices = [f"the text fills only {len(self._windows)} of the {chunks} windows asked for"] * short
+
+    def write(self, folder: Path, out: Path, dataset: str, process_output: bool, progress: Progress) -> dict[str, Any]:
+        check_apart(out, folder)
+        model, _ = loading.load_model(folder, None, self._device, False)
+        tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        if process_output and tied:
+            self._notices.append("--process-output has no effect: the head is tied, so a file has no output.weight")
+        layers = {
+            place.tensor: [model.get_submodule(place.parameter.removesuffix(".weight"))]
+            for place in places(model)
+            if (place.tensor.startswith("blk.") and len(place.shape) == 2)
+            or (place.tensor == HEAD and process_output and not tied)
+        }
+
+        def inputs() -> Iterator[torch.Tensor]:
+            for done, window in enumerate(self._windows):
+                progress(done / len(self._windows))
+                yield torch.tensor([window])
+
+        squares, count = collect_squares(model, layers, inputs()), len(self._windows)
+        write_imatrix(out, squares, datasets=[dataset], chunk_count=count, chunk_size=self._context)
+        return {"entries": len(squares), "windows": count, "context": self._context, "notices": self._notices}
