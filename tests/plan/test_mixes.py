@@ -2,12 +2,16 @@
 
 import random
 
+import gguf
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qbench_quantizers.mixes import ALIASES, MIXES, ModelFacts, choose_types
+from qbench_quantizers.model import plan_model
+from qbench_quantizers.scheme import parse_scheme
 from synthetic_gguf import llama_quantize_types, write_gguf, write_imatrix
+from tiny_models import meta_model
 
 SPLIT = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 FUSED = ("attn_qkv", "attn_output", "ffn_up", "ffn_down")
@@ -43,7 +47,7 @@ FILES = {
     "70B without wide groups": tensors(ModelFacts("llama", 80, 8, 4)),
     "65B": tensors(ModelFacts("llama", 80, 8, 8)),
     "8 experts": tensors(ModelFacts("llama", 17, 8, 2, experts=8), MOE),
-    "4 experts": tensors(ModelFacts("llama", 17, 8, 2, experts=4), MOE),
+    "4 experts": tensors(ModelFacts("llama", 17, 8, 8, experts=4), MOE),
     "width 576": tensors(ModelFacts("llama", 30, 9, 3), width=576),
     "width 576, tied": tensors(ModelFacts("llama", 3, 9, 3), width=576, tied=True),
     "attention in every third layer": tensors(ModelFacts("llama", 26, 8, 2), lambda i: SPLIT[4 * bool(i % 3) :]),
@@ -82,6 +86,22 @@ def test_an_importance_matrix_changes_the_same_types(tmp_path):
     for mix in MIXES:
         assert our_types(mix, shapes, model) == llama_quantize_types(path, mix, "--imatrix", imatrix), mix
     assert our_types("q4_0", shapes, model)["blk.0.ffn_down.weight"] == "q4_1"
+
+
+@pytest.mark.parametrize(("architecture", "kv_heads"), [("llama", 1), ("qwen3", 4)])
+def test_every_mix_plans_a_hugging_face_model_as_llama_quantize_does_its_file(architecture, kv_heads, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 288, "num_attention_heads": 4, "num_hidden_layers": 8}
+    model = meta_model(architecture, **sizes, num_key_value_heads=kv_heads)
+    name_map = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 8)
+    names = {name: name_map.get_name(name, try_suffixes=[".weight"]) for name, _ in model.named_parameters()}
+    shapes = {names[name]: (2, weight.shape[1]) for name, weight in model.named_parameters() if weight.dim() == 2}
+    path = write_gguf(tmp_path / "model.gguf", shapes, ModelFacts(architecture, 8, 4, kv_heads))
+    imatrix = write_imatrix(tmp_path / "imatrix.gguf", shapes)
+    for mix, policy in MIXES.items():
+        method, options = ("imatrix", ["--imatrix", imatrix]) if policy.needs_importance else ("rtn", [])
+        plan = plan_model(model, parse_scheme({"mix": mix, "method": method}))
+        formats = {names[entry.name]: entry.format for entry in plan.entries if names[entry.name] in shapes}
+        assert formats == llama_quantize_types(path, mix, *options), mix
 
 
 @pytest.mark.parametrize(

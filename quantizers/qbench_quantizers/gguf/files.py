@@ -41,6 +41,8 @@ def check_output(path: Path, inputs: Sequence[Path] = ()) -> None:
                 raise QbenchError(f"{path}: the folder {path.parent} does not exist. Make it, or choose another.")
         elif not path.is_file():
             raise QbenchError(f"{path}: this is a folder, a pipe or a device. Name the output file itself.")
+        elif not os.access(path, os.W_OK):
+            raise QbenchError(f"{path}: the file is read-only. Delete it, or choose another name.")
         elif same := next((source for source in inputs if source.exists() and path.samefile(source)), None):
             raise QbenchError(f"{path}: the output would overwrite the input {same}. Choose another name.")
 

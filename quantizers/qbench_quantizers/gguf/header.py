@@ -21,8 +21,8 @@ from qbench_quantizers.gguf.values import LENGTH, STRUCT_CODES, VALUE_TYPES, Met
 MAGIC = b"GGUF"
 ALIGNMENT = 32  # unless general.alignment says otherwise
 
-# Each is several times what the largest public models need. Together they bound the time and memory of a reading.
-MAX_HEADER_BYTES = 96 << 20
+# Each is well beyond what a model needs. Together they bound the time and memory of a reading.
+MAX_HEADER_BYTES = 64 << 20
 MAX_KEYS = 1 << 14
 MAX_TENSORS = 1 << 15
 MAX_STRINGS = 1 << 22

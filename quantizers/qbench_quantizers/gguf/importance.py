@@ -44,8 +44,9 @@ class Entry:
         if isinstance(self.counts, int):
             counts = np.array([max(self.counts, 1)], np.float32)
         else:
-            matrix = np.arange(wanted.start, wanted.stop) // (self.size // self.counts.numel)
-            counts = self._read_counts()[matrix]
+            cols, counts = self.size // self.counts.numel, self._read_counts()
+            first, last = wanted.start // cols, (wanted.stop - 1) // cols
+            counts = counts[[first] if first == last else np.arange(wanted.start, wanted.stop) // cols]
         with np.errstate(all="ignore"):
             # A count that is NaN or infinite must not pass for a good one, nor for an idle expert's.
             return np.where(counts == 0, 1, sums / np.where(np.isfinite(counts), counts, np.nan)).astype(np.float32)
