@@ -71,7 +71,7 @@ class Runner:
         if job.scheme is None or (job.file is None and job.runtime is None):
             return self._load(job, job.scheme, importance)
         file = self._derived.mix_file(job, importance) if job.file is None else Made(job.file.shards[0], [])
-        packed = Scheme(job.scheme.name, file=file.path.name, folder=file.path.parent)
+        packed = Scheme(job.scheme.name, file=str(file.path))
         if job.runtime is None:
             return self._load(job, packed)
         weights = None
@@ -96,8 +96,8 @@ class Runner:
             worker.call("qbench.measure.subject:Subject", folder, *settings)
             check_unchanged(job.source, self._cache)
             weights = worker.call("quantize", scheme, FIDELITY in job.steps, importance)
-            if scheme is not None and job.file is not None:
-                job.file.check_unchanged(self._cache)
+            if scheme is not None:
+                self._check_file(job)
         if scheme is None:
             self._baseline = job.source, worker
         return worker, weights
@@ -106,9 +106,13 @@ class Runner:
         with _closed_on_error(self._fork()) as worker:
             settings = (job.source.ref.dtype, job.trust_remote_code, self._cache, job.runtime, file)
             worker.call("qbench.measure.hosted:HostedSubject", job.source.fetch(), *settings)
-            if job.file is not None:
-                job.file.check_unchanged(self._cache)
+            self._check_file(job)
         return worker
+
+    def _check_file(self, job: Job) -> None:
+        """After each reading of it: figures are stored under the content that the run began with."""
+        if job.file is not None:
+            job.file.check_unchanged(self._cache)
 
     def _make_room(self, job: Job) -> None:
         # The baseline's own job starts afresh too, for its peak memory.
@@ -146,6 +150,7 @@ class Runner:
             measurement = worker.call("fidelity", job.windows, self._reference_path(job), progress=progress)
         elif step == AGREEMENT:
             measurement = worker.call("agreement", job.probe, progress=progress)
+            self._check_file(job)
         else:
             (request, fingerprint), seen = job.tasks[step], job.calibration and job.calibration.text
             measurement = worker.call("task", request, job.access, fingerprint, seen, progress=progress)

@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from qbench.gates.judge import judge_cell
-from qbench.gates.targets import applies
+from qbench.gates.targets import applies, is_for
 from qbench.store.results import BASELINE, Cell, Results, load_results, results_file
 from qbench.suite.messages import explain
 from qbench.suite.schema import Document
@@ -20,6 +20,7 @@ def judge_stored(path: Path, baseline: Path | None) -> Results:
     try:
         document = Document.model_validate(
             {key: results.resolved_suite.get(key) for key in ("models", "schemes", "gates")}
+            | {"scheme": results.resolved_suite.get("scheme", {})}
         )
     except ValidationError as error:
         raise QbenchError(f"{path}: resolved_suite: {explain(error)}") from None
@@ -29,7 +30,7 @@ def judge_stored(path: Path, baseline: Path | None) -> Results:
     earlier = None if baseline is None else load_results(baseline)
     cells = {(cell.model, cell.scheme): cell for cell in results.cells}
     for model in (entry.name or entry.path for entry in document.models):
-        for scheme in (BASELINE, *document.schemes):
+        for scheme in (BASELINE, *(name for name in document.schemes if is_for(document.scheme.get(name, {}), model))):
             if (model, scheme) not in cells and any(applies(gate, model, scheme) for gate in document.gates):
                 missing = "the cell is missing from the results"
                 cells[model, scheme] = Cell(

@@ -1,4 +1,6 @@
-"""Which cells a gate applies to."""
+"""Which cells a gate applies to, and which models a scheme."""
+
+from typing import Any
 
 from qbench.store.results import BASELINE
 from qbench.suite.schema import Gate
@@ -10,6 +12,12 @@ def matches(glob: str, name: str, *, is_scheme: bool) -> bool:
         return True
     # The float baseline is gated only by its own name: "*" means every quantized scheme.
     return not (is_scheme and name == BASELINE) and glob_regex(glob.casefold()).fullmatch(name.casefold()) is not None
+
+
+def is_for(table: dict[str, Any], model: str) -> bool:
+    """Whether a `[scheme.*]` table has a cell for the model."""
+    globs = table.get("models", "*")
+    return any(matches(str(glob), model, is_scheme=False) for glob in (globs if isinstance(globs, list) else [globs]))
 
 
 def applies(gate: Gate, model: str, scheme: str) -> bool:

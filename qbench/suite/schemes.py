@@ -6,7 +6,7 @@ from typing import Any
 
 from qbench.data.gguf_files import find_shards
 from qbench.gates.check import check_globs
-from qbench.gates.targets import matches
+from qbench.gates.targets import is_for
 from qbench.runtimes.registry import plug_ins
 from qbench.store.results import BASELINE
 from qbench.suite.messages import at
@@ -32,7 +32,7 @@ def read_schemes(
             if label.lower() in (BASELINE, *declared):
                 raise QbenchError(f'the name "{label}" is taken. Choose another.')
             declared[label.lower()] = _parse_table(table, label, folder)
-            owners[label] = _owners(table.get("models", "*"), models)
+            owners[label] = _owners(table, models)
     schemes: dict[str, Scheme] = {}
     for position, label in enumerate(document.schemes):
         if label.lower() == BASELINE:
@@ -67,12 +67,13 @@ def _parse_table(table: dict[str, Any], label: str, folder: Path) -> Scheme:
     return parse_scheme(keys, label, folder)
 
 
-def _owners(given: Any, models: list[str]) -> list[str]:
+def _owners(table: dict[str, Any], models: list[str]) -> list[str]:
+    given = table.get("models", "*")
     globs = given if isinstance(given, list) else [given]
     if not globs or not all(isinstance(glob, str) for glob in globs):
         raise QbenchError(f'models: expected a model\'s name, such as "{models[0]}", a glob, or a list of them.')
     check_globs("models", globs, models)
-    return [model for model in models if any(matches(glob, model, is_scheme=False) for glob in globs)]
+    return [model for model in models if is_for(table, model)]
 
 
 def _check_file(scheme: Scheme, owners: list[str], stated: bool) -> None:

@@ -68,6 +68,9 @@ def test_among_several_models_a_file_says_whose_it_is(project, cli):
     assert "none of its schemes is for any of its models" in cli("run", suite(gate, models="twin")).output
     cells = load_suite(suite(models="TWIN"), Cache()).cells
     assert [cell.id for cell in cells] == ["tiny::baseline", "tiny::int8", "twin::baseline", "twin::int8", "twin::file"]
+    assert cli("run", suite('[[gates]]\nmetric = "coverage"\nmin = 0', models="twin"), "-k", "not file").code == 0
+    judged = cli("gate", "results/suite").output
+    assert ("twin::file" in judged, "tiny::file" in judged) == (True, False)  # only one of them is missing
 
 
 @pytest.mark.parametrize(
