@@ -6,6 +6,7 @@ pydantic to parse anything: a third of this command's start-up.
 
 import argparse
 import functools
+import os
 import re
 import textwrap
 from collections.abc import Callable, Sequence
@@ -33,6 +34,7 @@ class Arguments:
     memory: int
     device: str
     dry_run: bool
+    notices: Sequence[str]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,8 +50,9 @@ class _Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         self.names: list[str] = []
+        self.notices: list[str] = []
         self.add_argument("words", nargs="*", help=argparse.SUPPRESS)
-        self._value("--imatrix FILE", "an importance matrix, GGUF or legacy")
+        self._value("--imatrix FILE", "an importance matrix, GGUF or legacy", os.path.expanduser)
         self._values("--include-weights TEXT", "use only the entries with this in their name")
         self._values("--exclude-weights TEXT", "use all entries but those")
         self._flag("--pure", "give every tensor the mix's base type")
@@ -59,7 +62,9 @@ class _Parser(argparse.ArgumentParser):
         self._values(
             "--tensor-type REGEX=TYPE", "the type of the tensors that match", lambda text: [parse_pattern(text)]
         )
-        self._values("--tensor-type-file FILE", "more of those, between spaces or lines", _read_patterns, "tensor_type")
+        self._values(
+            "--tensor-type-file FILE", "more of those, between spaces or lines", self._read_patterns, "tensor_type"
+        )
         self._values("--prune-layers N,N...", "drop these layers, and renumber the rest", parse_layers)
         self._values("--override-kv KEY=TYPE:VALUE", "set metadata: int, float, bool or str", parse_metadata)
         self._flag("--keep-split", "write a shard for each of the input's")
@@ -72,6 +77,14 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise QbenchError(f"{message.removeprefix('argument ')}. See `qbench gguf quantize --help`.")
+
+    def _read_patterns(self, name: str) -> list[tuple[re.Pattern[str], str]]:
+        path = user_path(name)
+        lines = enumerate(read_text(path).split("\n"), 1)
+        words = [(f"{path}: line {number}", word) for number, line in lines for word in line.split()]
+        if not words:
+            self.notices.append(f"--tensor-type-file has no effect: {path} is empty.")
+        return [_parsed(place, parse_pattern, word) for place, word in words]
 
     def _flag(self, name: str, help: str) -> None:
         self.names.append(name)
@@ -115,7 +128,7 @@ def parse_arguments(words: Sequence[str]) -> Arguments | None:
         keep_split=given.keep_split,
         allow_requantize=given.allow_requantize,
     )
-    return Arguments(source, output, request, threads, given.mem, given.device, given.dry_run)
+    return Arguments(source, output, request, threads, given.mem, given.device, given.dry_run, parser.notices)
 
 
 def _positionals(words: Sequence[str]) -> tuple[Path, Path, str, int | None]:
@@ -136,12 +149,6 @@ def _positionals(words: Sequence[str]) -> tuple[Path, Path, str, int | None]:
 
 def _is_number(word: str) -> bool:
     return bool(re.fullmatch("[-+]?[0-9]{1,9}", word.strip()))
-
-
-def _read_patterns(name: str) -> list[tuple[re.Pattern[str], str]]:
-    path = user_path(name)
-    lines = enumerate(read_text(path).split("\n"), 1)
-    return [_parsed(f"{path}: line {number}", parse_pattern, word) for number, line in lines for word in line.split()]
 
 
 def _parsed(place: str, parse: Callable[[str], _Parsed], word: str) -> _Parsed:

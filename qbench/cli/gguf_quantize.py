@@ -28,14 +28,15 @@ def run_quantize(words: Sequence[str]) -> None:
     plan = plan_file(open_model(given.source), given.request)
     files = quantize.lay_out_files(plan, given.output)
     written = f"{text.listed(map(str, files), limit=2)}, {text.size(sum(layout.size for layout in files.values()))}"
+    notices = [*given.notices, *plan.notices]
 
     if given.dry_run:
         print_lines(_tensor_lines(plan.steps))
-        _warn([*plan.notices, *(f"A real run would stop. {obstacle}" for obstacle in plan.obstacles)])
+        _warn([*notices, *(f"A real run would stop. {obstacle}" for obstacle in plan.obstacles)])
         print_lines([*_totals(plan), f"A dry run: it would write {written}."])
         return
     quantize.check_plan(plan, files)
-    _warn(plan.notices)
+    _warn(notices)
     where = f"with {text.counted(threads, 'thread')} on {encoder.name}"
     _tell([f"Quantizing {given.source} to {given.request.mix.upper()}, {where}."])
     with closing(_Progress(plan.steps)) as progress:

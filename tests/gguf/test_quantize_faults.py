@@ -102,6 +102,7 @@ def snapshot(folder):
         ("--tensor-type attn_v=int8 in.gguf Q4_0", 'unknown type "int8"'),
         ("--tensor-type '*attn=q8_0' in.gguf Q4_0", "not a regular expression"),
         ("--tensor-type-file types.txt in.gguf Q4_0", 'types.txt: line 2: "attn_k" is not a pattern and a type'),
+        ("--tensor-type attn_q=q8_0,attn_v=q5_0 in.gguf Q4_0", "Give each pattern its own --tensor-type"),
         ("--tensor-type-file absent in.gguf Q4_0", "absent: cannot read"),
         ("--prune-layers 1,x in.gguf Q4_0", "not a list of layers"),
         ("--prune-layers 0,1 in.gguf Q4_0", "no layer of in.gguf would be left"),
@@ -147,7 +148,13 @@ def snapshot(folder):
             "--imatrix partial.gguf in.gguf out.gguf IQ2_XS",
             r"gives them none.*\n  blk.0.attn_q.weight \(IQ2_XS\)\n  blk.1.attn_q.weight \(IQ2_XS\)\n$",
         ),
-        ("--token-embedding-type iq2_xxs in.gguf out.gguf Q4_0", r"--imatrix.\n  token_embd.weight \(IQ2_XXS\)\n$"),
+        ("in.gguf out.gguf IQ2_XS", r"need an importance matrix. Make one .* --imatrix.\n  blk.0.attn_k.weight"),
+        (
+            "--pure --imatrix im.gguf --include-weights blk in.gguf out.gguf IQ2_XXS",
+            r"none. Calibrate the head with --process-output.* --token-embedding-type.\n  output.*\n  token_embd.*\n$",
+        ),
+        ("--pure --imatrix partial.gguf in.gguf out.gguf IQ2_XXS", r"Use one that covers the layers.\n"),
+        ("--token-embedding-type iq2_xxs in.gguf out.gguf Q4_0", r"-type.\n  token_embd.weight \(IQ2_XXS\)\n$"),
     ],
 )
 def test_bad_input_is_refused_before_any_work(line, message, inputs, monkeypatch, cli):

@@ -62,6 +62,7 @@ def inputs(tmp_path_factory):
     write_legacy_imatrix(folder / "im.dat", SHAPES)
     write_legacy_imatrix(folder / "oldest.dat", SHAPES, dataset=None)
     (folder / "types.txt").write_text("attn_q=q8_0  ffn_down=Q5_1\n\n\tblk\\.3\\.=f16\n")
+    (folder / "empty.txt").write_text("\n")
     return folder
 
 
@@ -109,11 +110,9 @@ def both(inputs, tmp_path_factory, monkeypatch, cli):
         "--pure in.gguf Q4_K_M",
         "--pure moe.gguf MXFP4_MOE",
         "--pure --output-tensor-type q8_0 --token-embedding-type Q5_k in.gguf Q3_K_L",
-        "--leave-output-tensor --output-tensor-type q4_0 in.gguf Q4_K_S",
         "--output-tensor-type f32 --token-embedding-type bf16 in.gguf Q8_0",
         "--output-tensor-type q6_k --output-tensor-type mxfp4 --token-embedding-type q4_1 in.gguf F16",
         "--output-tensor-type q5_1 tied.gguf Q4_K_M",
-        "--output-tensor-type q5_1 --tensor-type embd=q4_0 tied.gguf Q4_K_M",
         "--token-embedding-type q4_0 --tensor-type embd=q8_0 tied.gguf TQ2_0",
         r"--tensor-type 'blk\.[01]\.attn_v=q8_0' --tensor-type '\.(2|5)\.FFN_down=q2_k' in.gguf Q4_K_M",
         "--tensor-type attn_v=q4_k --tensor-type ffn_down=q4_k tied.gguf Q4_K_M",
@@ -157,6 +156,14 @@ def test_a_command_line_makes_the_same_files(both, line):
         ("--pure --tensor-type attn_v=q8_0 in.gguf Q4_0", "--tensor-type has no effect with --pure"),
         ("--tensor-type attn_v=q8_0 in.gguf BF16", "--tensor-type has no effect with BF16"),
         ("--tensor-type fn_dwn=q8_0 in.gguf Q4_0", '"fn_dwn" matches no tensor. Did you mean "ffn_down"'),
+        ("--tensor-type norm=q8_0 in.gguf Q4_0", "such as output_norm.weight, is never quantized"),
+        ("--tensor-type attn=q5_0 --tensor-type attn_v=q8_0 in.gguf Q4_0", "is already set by --tensor-type attn."),
+        ("--tensor-type attn_v=q5_0 --tensor-type attn_v=q8_0 in.gguf Q4_0", '"attn_v" has no effect'),
+        ("--tensor-type-file empty.txt in.gguf Q4_0", "empty.txt is empty"),
+        ("--leave-output-tensor --output-tensor-type q4_0 in.gguf Q4_K_S", "no effect with --leave-output-tensor"),
+        ("--output-tensor-type q5_1 --tensor-type embd=q4_0 tied.gguf Q4_K_M", "--output-tensor-type has no effect"),
+        ("--imatrix '' in.gguf Q4_0", "no imatrix is used"),
+        ("--imatrix im.gguf in.gguf Q8_0", "--imatrix has no effect"),
         ("--output-tensor-type q8_0 in.gguf COPY", "COPY changes no tensor"),
         ("--leave-output-tensor tied.gguf Q4_0", "--leave-output-tensor has no effect"),
         ("--pure --output-tensor-type q8_0 tied.gguf Q4_0", "--output-tensor-type has no effect"),
@@ -172,6 +179,11 @@ def test_a_command_line_makes_the_same_files(both, line):
 )
 def test_what_llama_quantize_passes_over_gives_the_same_file_and_a_warning(both, line, warning):
     assert warning in both(line)
+
+
+def test_options_that_all_take_effect_get_no_warning(both):
+    options = "--imatrix im.gguf --tensor-type-file types.txt --tensor-type attn=q5_0 --output-tensor-type q8_0"
+    assert "warning" not in both(f"{options} in.gguf Q4_0")
 
 
 @settings(derandomize=True, max_examples=20, deadline=None, database=None, suppress_health_check=list(HealthCheck))

@@ -1,6 +1,6 @@
 """Decides and checks everything about a quantization before the first byte of it is written."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
@@ -12,7 +12,7 @@ from qbench_quantizers.gguf.importance import Entry, Imatrix, read_imatrix
 from qbench_quantizers.gguf.request import Request
 from qbench_quantizers.gguf.tensors import FLOAT_TYPES, TensorInfo, ggml_name
 from qbench_quantizers.gguf.values import Value
-from qbench_quantizers.mixes import EMBEDDINGS, HEAD, Choice, choose_types, takes_patterns, tensor_order
+from qbench_quantizers.mixes import EMBEDDINGS, HEAD, Choice, Overrides, choose_types, takes_patterns, tensor_order
 
 # Without an importance these come out as noise, so llama-quantize refuses them in a model's layers.
 _POOR_WITHOUT_IMPORTANCE = ("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
@@ -80,7 +80,7 @@ def plan_file(model: GgufFile, request: Request) -> FilePlan:
             "--prune-layers drops the layers that it names. llama-quantize b9222 drops the last ones, whichever are "
             "named, so its file differs from this one."
         )
-    notices += _idle_options(model, request, shapes.keys())
+    notices += _idle_options(model, request, steps)
     notices += _losses(steps, request, imatrix)
     metadata = rewriting.output_metadata(model, request, facts, imatrix, shapes)
     return FilePlan(model, request, steps, metadata, notices, list(_obstacles(model, steps, request)))
@@ -93,6 +93,7 @@ def _selected_imatrix(model: GgufFile, request: Request, notices: list[str]) -> 
         raise QbenchError("--include-weights and --exclude-weights do not go together. Keep one of them.")
     option = "--include-weights" if included else "--exclude-weights"
     if not request.imatrix:
+        notices += ["--imatrix is given an empty name, so no imatrix is used."] * (request.imatrix == "")
         notices += [f"{option} has no effect without --imatrix."] * bool(included or excluded)
         return None
     imatrix = read_imatrix(request.imatrix)
@@ -165,21 +166,29 @@ def _obstacles(model: GgufFile, steps: Sequence[Step], request: Request) -> Iter
             f"{model.path}: the file is already quantized ({_types(packed)}), and a second rounding adds to the error. "
             "Start from an F32, F16 or BF16 file, or add --allow-requantize."
         )
-    lacking = [step for step in steps if _lacks_importance(step, request)]
-    listed = _lines(f"{step.source.name} ({ggml_name(step.target.type)})" for step in lacking)
-    if lacking and request.imatrix:
-        filtered = ", or change --include-weights or --exclude-weights" * bool(
-            request.include_weights or request.exclude_weights
+    if lacking := [step for step in steps if _lacks_importance(step, request)]:
+        problem = (
+            f"{request.imatrix}: these tensors need an importance, and the imatrix gives them none."
+            if request.imatrix
+            else f"{request.mix.upper()}: these tensors need an importance matrix."
         )
-        yield (
-            f"{request.imatrix}: these tensors need an importance, and the imatrix gives them none. Use one that "
-            f"covers them, or give them another type with --tensor-type{filtered}.{listed}"
-        )
-    elif lacking:
-        yield (
-            f"{request.mix.upper()}: these tensors need an importance matrix. Make one with `qbench gguf imatrix`, "
-            f"and give it with --imatrix.{listed}"
-        )
+        remedies = dict.fromkeys(_remedy(step, request) for step in lacking)
+        listed = _lines(f"{step.source.name} ({ggml_name(step.target.type)})" for step in lacking)
+        yield " ".join([problem, *remedies]) + listed
+
+
+def _remedy(lacking: Step, request: Request) -> str:
+    if lacking.target.name in EMBEDDINGS:
+        return "Calibration does not measure an embedding, so give it another type with --token-embedding-type."
+    if lacking.target.name == HEAD:
+        return "Calibrate the head with --process-output, or give it another type with --output-tensor-type."
+    if not request.imatrix:
+        return "Make one with `qbench gguf imatrix`, and give it with --imatrix."
+    retyped = ", or give them another type with --tensor-type" * takes_patterns(request.mix, request.overrides)
+    filtered = ", or change --include-weights or --exclude-weights" * bool(
+        request.include_weights or request.exclude_weights
+    )
+    return f"Use one that covers the layers{retyped}{filtered}."
 
 
 def _losses(steps: Sequence[Step], request: Request, imatrix: Imatrix | None) -> Iterator[str]:
@@ -197,7 +206,7 @@ def _losses(steps: Sequence[Step], request: Request, imatrix: Imatrix | None) ->
         yield f"The imatrix has no entry for these tensors, which are quantized without one:{_lines(plain)}"
 
 
-def _idle_options(model: GgufFile, request: Request, names: Collection[str]) -> Iterator[str]:
+def _idle_options(model: GgufFile, request: Request, steps: Sequence[Step]) -> Iterator[str]:
     """llama-quantize accepts these in silence, so scripts that hold them must still run."""
     overrides = request.overrides
     if absent := request.prune_layers - rewriting.layers_in(model.tensors):
@@ -205,20 +214,38 @@ def _idle_options(model: GgufFile, request: Request, names: Collection[str]) -> 
     for key, value in request.metadata:
         if type(value) is int and value < 0:
             yield f"--override-kv: {key} is stored as {-value}, because integers are written without their sign."
+    if request.imatrix and not any(map(_uses_importance, steps)):
+        yield "--imatrix has no effect: no tensor is converted to a type that uses an importance."
     if request.mix == COPY:
         if overrides.patterns or overrides.head or overrides.embedding:
             yield "COPY changes no tensor, so the options that choose types have no effect."
         return
-    mixed = takes_patterns(request.mix, overrides)
-    if overrides.patterns and not mixed:
+    choices = {step.target.name: step.choice for step in steps}
+    if takes_patterns(request.mix, overrides):
+        yield from _idle_patterns(overrides, choices)
+    elif overrides.patterns:
         yield f"--tensor-type has no effect with {'--pure' if overrides.pure else request.mix.upper()}."
-    for pattern, _ in overrides.patterns if mixed else ():
-        if not any(pattern.search(name) for name in names):
-            parts = {part for name in names for part in name.split(".")} | set(names)
+    reasons = {choice.reason for choice in choices.values()}
+    for option, given in (("--leave-output-tensor", overrides.leave_head), ("--output-tensor-type", overrides.head)):
+        if given and option not in reasons and HEAD not in choices:
+            yield f"{option} has no effect: the head is the token embedding, whose type --token-embedding-type sets."
+    if overrides.head and overrides.leave_head and HEAD in choices:
+        yield "--output-tensor-type has no effect with --leave-output-tensor."
+
+
+def _idle_patterns(overrides: Overrides, choices: Mapping[str, Choice]) -> Iterator[str]:
+    unclaimed = {choice.reason for choice in choices.values()}
+    for pattern, _ in overrides.patterns:
+        option = f"--tensor-type {pattern.pattern}"
+        if option in unclaimed:
+            unclaimed.remove(option)  # the same pattern again would set nothing
+        elif name := next(filter(pattern.search, choices), None):
+            reason = choices[name].reason
+            cause = f"is already set by {reason}" if reason.startswith("--") else "is never quantized"
+            yield f'--tensor-type: "{pattern.pattern}" has no effect: what it matches, such as {name}, {cause}.'
+        else:
+            parts = {part for name in choices for part in name.split(".")} | set(choices)
             yield f'--tensor-type: "{pattern.pattern}" matches no tensor.{did_you_mean(pattern.pattern, parts, 2)}'
-    if HEAD not in names and (overrides.leave_head or (overrides.head and (overrides.embedding or not mixed))):
-        option = "--leave-output-tensor" if overrides.leave_head else "--output-tensor-type"
-        yield f"{option} has no effect: the head is the token embedding, whose type --token-embedding-type sets."
 
 
 def _types(tensors: Iterable[TensorInfo]) -> str:

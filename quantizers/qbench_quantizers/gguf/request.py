@@ -34,6 +34,10 @@ def parse_pattern(text: str) -> tuple[re.Pattern[str], str]:
     pattern, _, type = text.rpartition("=")
     if not pattern or not type:
         raise QbenchError(f'"{text}" is not a pattern and a type. Write it as in attn_v=q8_0.')
+    if re.search(r"(?<![?<])=", pattern):  # no name holds one, but a look-ahead or look-behind does
+        raise QbenchError(
+            f'"{text}" holds more than one "=". Give each pattern its own --tensor-type, or its own line in a file.'
+        )
     source = re.sub(r"\[:(\w+):\]", lambda found: _POSIX_CLASSES.get(found[1], found[0]), pattern.lower())
     try:
         with warnings.catch_warnings():
