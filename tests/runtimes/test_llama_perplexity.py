@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import qbench
 from leaderboard_files import build
-from llama_cpp_runner import llama_program
+from llama_cpp_reference import llama_program
 from qbench.data.python_docs import evaluation_text
 from qbench.measure.windows import text_windows
 from runtime_suites import gguf_of, scheme_table
@@ -35,9 +35,12 @@ PROTOCOL = 'protocol = "llama-perplexity"\n'
 def llama_perplexity(*arguments):
     """Its cache is float32 here, so that it computes what torch does."""
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "--no-warmup"]
-    done = subprocess.run([llama_program("llama-perplexity"), *exact, *map(str, arguments)], capture_output=True)
-    printed = (done.stdout + done.stderr).decode(errors="replace")
-    assert done.returncode == 0, printed[-1500:]
+    for _ in range(10):  # on a busy machine it can exit before its logging thread has printed the last lines
+        done = subprocess.run([llama_program("llama-perplexity"), *exact, *map(str, arguments)], capture_output=True)
+        printed = (done.stdout + done.stderr).decode(errors="replace")
+        assert done.returncode == 0, printed[-1500:]
+        if re.search("Final estimate:|Same top p:", printed):
+            break
     return lambda label: float(re.search(rf"{re.escape(label)}\s*[:=]\s*(\S+)", printed)[1])
 
 

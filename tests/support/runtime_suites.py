@@ -76,7 +76,8 @@ def install_runtime(site, monkeypatch):
 
     def fork_with_site(server):
         worker = fork(server)
-        worker.call("site:addsitedir", str(site))
+        # In front: the shared server keeps the path of the test that started it, with that test's plug-in.
+        worker.call("builtins:exec", f"import sys; sys.path.insert(0, {str(site)!r})")
         return worker
 
     monkeypatch.setattr(ForkServer, "fork", fork_with_site)
