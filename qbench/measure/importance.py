@@ -1,10 +1,8 @@
 """A model's calibration, run once and stored for all of its schemes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -12,8 +10,7 @@ import torch
 from qbench.measure.inputs import CalibrationWindows
 from qbench.store.files import replacing
 from qbench_quantizers.inventory import describe_model
-from qbench_quantizers.methods import imatrix
-from qbench_quantizers.methods.imatrix import Squares, collect_squares
+from qbench_quantizers.methods.imatrix import Recorded, Squares, collect_squares
 
 
 def model_inputs(calibration: CalibrationWindows) -> Iterator[torch.Tensor]:
@@ -36,17 +33,7 @@ def record(model: Any, calibration: CalibrationWindows, path: Path) -> None:
         )
 
 
-def read(path: Path) -> dict[str, Squares]:
+def read(path: Path) -> Recorded:
     with np.load(path) as stored:
         counts = enumerate(zip(stored["names"].tolist(), stored["tokens"].tolist(), strict=True))
-        return {name: Squares(stored[f"arr_{index}"], tokens) for index, (name, tokens) in counts}
-
-
-@contextmanager
-def replayed(path: Path | None) -> Iterator[tuple[()] | None]:
-    """Yields the `calibration` to quantize with. The method then finds what was stored, and runs no model."""
-    if path is None:
-        yield None
-        return
-    with mock.patch.object(imatrix, "collect_squares", return_value=read(path)):
-        yield ()
+        return Recorded({name: Squares(stored[f"arr_{index}"], tokens) for index, (name, tokens) in counts})

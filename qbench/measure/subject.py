@@ -36,8 +36,8 @@ class Subject:
             self._head_file = tempfile.TemporaryFile(dir=self._cache.folder)  # noqa: SIM115 - goes with the process
             reference.write_frame(self._head_file, head)
             del head
-        with importance.replayed(calibrated) as calibration:
-            return quantize_and_weigh(self._model, scheme, self._stored_dtype, calibration)
+        calibration = None if calibrated is None else importance.read(calibrated)
+        return quantize_and_weigh(self._model, scheme, self._stored_dtype, calibration)
 
     def calibrate(self, calibration: CalibrationWindows, path: Path) -> None:
         importance.record(self._model, calibration, path)

@@ -3,13 +3,14 @@
 import pytest
 
 import qbench
+from gguf_models import WIDE
 from qbench.data import python_docs
 from qbench.data.overlap import overlap_notices
 from qbench.execute.workers import Worker
 from qbench.store.cache import Cache
 from qbench.suite.load import load_suite
 from runtime_suites import scheme_table
-from suite_files import CLOZE, FIDELITY, language_model, tiny_tokenizer, write_suite
+from suite_files import CLOZE, FIDELITY, language_model, save_checkpoint, tiny_tokenizer, write_suite
 
 STEERED = scheme_table("steered", weights="q4_0", method="imatrix")
 SMALL = "[calibration]\ntokens = 512\n"
@@ -36,6 +37,20 @@ def test_a_cell_holds_the_bytes_of_the_library_call_and_calibrates_once_for_all(
     assert steered.protocol["calibration"] == mix.protocol["calibration"]
     assert [steered.protocol["calibration"][key] for key in ("tokens", "context")] == [512, 128]
     assert "calibration" not in plain.protocol
+
+
+def test_every_iq_and_ternary_type_runs_in_a_suite_and_names_its_kernel(project):
+    types = ["iq4_nl", "iq4_xs", "iq3_xxs", "iq3_s", "iq2_xxs", "iq2_xs", "iq2_s", "tq1_0", "tq2_0", "f16", "bf16"]
+    save_checkpoint(project / "tiny", language_model(**WIDE))
+    layers = [name for name, _ in language_model().named_modules() if name.endswith("_proj")]
+    rules = ", ".join(
+        f'{{ match = "{layer}", weights = "{type}" }}' for layer, type in zip(layers, types, strict=False)
+    )
+    table = f'[scheme.all]\nmethod = "imatrix"\nrules = [{rules}]\n'
+    cell = qbench.run(write_suite(project, table, SMALL, FIDELITY, schemes=["all"])).cells[1]
+    assert (cell.status, cell.value("kl") > 0) == ("passed", True)
+    assert sorted(cell.kernels) == sorted(types)
+    assert all(kernel.startswith(("fused", "torch reference")) for kernel in cell.kernels.values())
 
 
 def test_calibration_is_in_the_keys_of_its_own_cells_only(project, measured):

@@ -25,6 +25,10 @@ class Squares(NamedTuple):
         return self.sums / np.float32(self.tokens)
 
 
+class Recorded(dict[str, Squares]):
+    """What `collect_squares` found earlier. As a calibration it stands for the inputs, and no model runs."""
+
+
 def collect_squares(model: nn.Module, layers: Layers, inputs: Iterable[Any]) -> dict[str, Squares]:
     """For each weight that some token reached."""
     sums: dict[str, Tensor] = {}
@@ -59,7 +63,8 @@ class _Importances:
 
 
 def calibrate_importance(model: nn.Module, layers: Layers, inputs: Iterable[Any]) -> Calibrated:
-    found = {name: mean for name, one in collect_squares(model, layers, inputs).items() if (mean := one.mean()).any()}
+    squares = inputs if isinstance(inputs, Recorded) else collect_squares(model, layers, inputs)
+    found = {name: mean for name, one in squares.items() if (mean := one.mean()).any()}
     notices = []
     if idle := [name for name in layers if name not in found]:
         notices.append(f"calibration gave {len(idle)} weights no input, such as {idle[0]}: their importance is uniform")
