@@ -93,7 +93,7 @@ def test_a_tied_head_that_is_stored_apart_is_kept_apart(tmp_path, mix):
     model = uneven_model("gpt2", **WIDE)
     file = rewritten(converted(tmp_path, model), {"output.weight": 1.5 * model.lm_head.weight.numpy()})
     file = file if mix == "f32" else llama_quantized(file, mix)
-    with pytest.warns(UserWarning, match="stores the tied head apart"):
+    with pytest.warns(UserWarning, match="stores the tied head apart"), pytest.warns(match="such as output.weight"):
         plan = qbench.quantize(model, {"file": file})
     formats = {entry.role: entry.format for entry in plan.entries}
     assert (formats["embedding"], formats["head"]) == ((None, None) if mix == "f32" else ("q4_0", "q6_k"))

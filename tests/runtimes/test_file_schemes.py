@@ -28,6 +28,17 @@ def test_llama_quantizes_file_scores_as_the_same_mix_does(project, monkeypatch):
     assert str(project) not in Path("results/suite/results.json").read_text()
 
 
+@pytest.mark.parametrize("mix", ["f32", "Q8_0", "Q4_0"])
+def test_a_fine_tune_that_left_the_norms_alone_is_noticed(tmp_path, mix):
+    tuned = language_model().requires_grad_(False)
+    weight = tuned.model.layers[1].self_attn.v_proj.weight
+    weight += (0.3 if mix == "Q4_0" else 0.04) * weight.roll(1, 1)
+    file = gguf_of(save_checkpoint(tmp_path / "tuned", tuned), mix)
+    with pytest.warns(UserWarning, match="1 of the file's tensors, such as blk.1.attn_v.weight, differ"):
+        qbench.quantize(language_model(), {"file": file})
+    assert qbench.quantize(tuned, {"file": file}).notices == ()
+
+
 def test_the_key_is_the_content_of_every_shard(project, measured):
     def run(folder):
         measured.clear()

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.architectures import HEAD, Place
 from qbench_quantizers.gguf.fit import check_fit
 from qbench_quantizers.gguf.header import StoredTensor, open_model
 from qbench_quantizers.inventory import describe_model
 from qbench_quantizers.modules import PackedWeight, pack_layer
-from qbench_quantizers.packed import CHUNK_WEIGHTS, PackedTensor
+from qbench_quantizers.packed import CHUNK_WEIGHTS, PackedTensor, encode
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planner import make_plan
 from qbench_quantizers.roles import Role
@@ -25,6 +26,20 @@ from qbench_quantizers.roles import Role
 _RELATED = 0.2
 # Far above the rounding of bfloat16.
 _SAME_FLOATS = 0.01
+# An importance matrix raises a format's plain error by tens of percent.
+_SAME_BLOCKS = 2.0
+_SAMPLE_ROWS = 16
+
+
+def _beyond_rounding(stored: Tensor, own: Tensor, entry: PlanEntry) -> bool:
+    """Whether the file's rows are much further from the model's than their type would put them, as after LoRA."""
+    stored, own = stored[:_SAMPLE_ROWS], own[:_SAMPLE_ROWS]
+    allowed = _SAME_FLOATS * own.norm()
+    if entry.format:
+        format = get_format(entry.format)
+        importance = torch.ones(own.shape[1]) if needs_importance(format) else None
+        allowed += _SAME_BLOCKS * (encode(own, format, importance, name=entry.name).decode() - own).norm()
+    return bool((stored - own).norm() > allowed)
 
 
 class Attachment:
@@ -60,6 +75,8 @@ class Attachment:
                 changed.append(place.tensor)
             elif own.ndim == 2 and sample.any():
                 likeness[place.tensor] = float(torch.cosine_similarity(first.flatten(), sample.flatten(), 0))
+                if likeness[place.tensor] < _RELATED or _beyond_rounding(first, sample, entry):
+                    changed.append(place.tensor)
             for _ in chunks:
                 pass
         if likeness and statistics.median(likeness.values()) < _RELATED:
@@ -67,7 +84,6 @@ class Attachment:
                 f"{self._file.path}: its weights have this model's shapes, but are unrelated to its values. "
                 "Name the model that the file was made from."
             )
-        changed += [name for name, cosine in likeness.items() if cosine < _RELATED]
         if not changed:
             return []
         return [
