@@ -14,12 +14,13 @@ import psutil
 import qbench
 import qbench_kernels
 import qbench_quantizers
+from qbench.runtimes import Build
 from qbench.runtimes.registry import get_runtime, plug_ins
 from qbench.store.cache import Cache, digest
 from qbench_kernels import core
 from qbench_quantizers.formats.registry import ENTRY_POINT_GROUP
 
-_LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "lm_eval", "datasets")
+_LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "gguf", "lm_eval", "datasets")
 # Reports, gates and the command line only read samples, so a change to them repeats no measurement.
 _MEASURING = ("measure", "data", "execute", "runtimes", "store")
 _SETTINGS = re.compile(r"(OMP|GOMP|KMP|MKL|ONEDNN|DNNL)_|ATEN_CPU_CAPABILITY$")
@@ -47,13 +48,11 @@ def code_fingerprint(cache: Cache) -> str:
 
 def runtime_build(name: str, cache: Cache) -> dict[str, str]:
     """An outside runtime as it is installed here. It enters the keys of its own cells only."""
-    version, files = get_runtime(name).build()
+    version, files, settings = Build(*get_runtime(name).build())
     point = plug_ins().get(name)
     parts = sorted(cache.file_digest(file) for file in {Path(file).resolve() for file in files})
-    return {
-        "version": str(version),
-        "fingerprint": digest(str(version), parts, point and _source_digest(point.module, cache)),
-    }
+    source = point and _source_digest(point.module, cache)
+    return {"version": str(version), "fingerprint": digest(str(version), parts, sorted(settings), source)}
 
 
 def _source_digest(module: str, cache: Cache) -> str | None:

@@ -151,16 +151,9 @@ class Inputs:
         if (file := self.file(cell)) is not None:
             scheme["file"] = file.fingerprint
         calibration = self._calibration_key if cell.calibrated else None
-        return [
-            self._code,
-            device,
-            source.fingerprint,
-            own_code,
-            cell.model.dtype,
-            scheme,
-            calibration,
-            self.build(cell),
-        ]
+        # One build of an outside runtime may choose its kernels, and so its rounding, by the processor and the threads.
+        outside = cell.runtime and [self.build(cell), self.machine]
+        return [self._code, device, source.fingerprint, own_code, cell.model.dtype, scheme, calibration, outside]
 
     @cached_property
     def _calibration_key(self) -> str:

@@ -81,7 +81,7 @@ def _probe(worker: Worker, windows: Windows | None, limit: int | None) -> Window
     """The first fidelity windows. Without any, some of the built-in text: tasks rest on the runtime as well."""
     if windows is None:
         context = min(_PROBE_CONTEXT, limit or _PROBE_CONTEXT)
-        windows = worker.call("windows", python_docs.evaluation_text(), _PROBE_WINDOWS * context, context)
+        windows = worker.call("probe_windows", python_docs.evaluation_text(), _PROBE_WINDOWS * context, context)
     assert windows is not None
     return replace(windows, ids=windows.ids[:_PROBE_WINDOWS], notices=[])
 

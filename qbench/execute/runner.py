@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, cast
@@ -71,18 +70,21 @@ class Runner:
         if job.scheme is None or (job.file is None and job.runtime is None):
             return self._load(job, job.scheme, importance)
         file = self._derived.mix_file(job, importance) if job.file is None else Made(job.file.shards[0], [])
-        packed = Scheme(job.scheme.name, file=str(file.path))
         if job.runtime is None:
-            return self._load(job, packed)
-        weights = None
-        if WEIGHTS in job.steps:  # in a process apart, which leaves no trace in the runtime's peak memory
-            worker, weights = self._load(replace(job, steps=(WEIGHTS,)), packed)
-            worker.close()
-            assert weights.weights is not None
-            weights.weights.kernels = dict.fromkeys(weights.weights.kernels, job.runtime)
-            weights.weights.quantize_seconds = file.seconds
-            weights.notices += file.notices
+            return self._load(job, Scheme(job.scheme.name, file=str(file.path)))
+        weights = self._weigh(job, file) if WEIGHTS in job.steps else None
         return self._host(job, file.path), weights
+
+    def _weigh(self, job: Job, file: Made) -> Measurement:
+        """In a process apart, which leaves no trace in the runtime's peak memory."""
+        with self._fork() as worker:
+            settings = (job.source.ref.dtype, job.trust_remote_code, job.scheme, file.path)
+            measurement: Measurement = worker.call("qbench.measure.hosted:weigh_file", job.source.fetch(), *settings)
+        check_unchanged(job.source, self._cache)
+        assert measurement.weights is not None
+        measurement.weights.quantize_seconds = file.seconds
+        measurement.notices += file.notices
+        return measurement
 
     def _fork(self) -> Worker:
         with _closed_on_error(self._server.fork()) as worker:
@@ -154,6 +156,8 @@ class Runner:
         else:
             (request, fingerprint), seen = job.tasks[step], job.calibration and job.calibration.text
             measurement = worker.call("task", request, job.access, fingerprint, seen, progress=progress)
+        if step in job.tasks or job.runtime is not None:  # the tokenizer, or the weights, were read only now
+            check_unchanged(job.source, self._cache)
         return cast(Measurement, measurement)
 
     def _time(self, job: Job, worker: Worker, progress: Progress) -> Measurement:

@@ -14,17 +14,40 @@ from qbench.measure.fidelity import LogitPairs, measure_fidelity
 from qbench.measure.hosted_model import HostedModel
 from qbench.measure.inputs import DataAccess, Progress, Round, TaskRequest, TimingSetup, Windows
 from qbench.measure.speed import prompt_ids
+from qbench.measure.weights import quantize_and_weigh
 from qbench.runtimes import Session
 from qbench.runtimes.registry import get_runtime
 from qbench.store.cache import Cache
 from qbench.store.measurement import Measurement
 from qbench.store.samples import Samples
 from qbench.suite.schema import Speed
+from qbench_quantizers.gguf.architectures import sliding_window
 from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.model import quantize
+from qbench_quantizers.model import plan_model, quantize
 from qbench_quantizers.scheme import Scheme
 
 _CPU = torch.device("cpu")
+
+
+def weigh_file(folder: Path, dtype: str | None, trust_remote_code: bool, scheme: Scheme, file: Path) -> Measurement:
+    """The size and error of the file that a scheme names, or that was made for its mix."""
+    assert scheme.runtime is not None
+    # Whatever the baseline's dtype, the runtime keeps the file's floats as they are.
+    model, stored_dtype = loading.load_model(folder, "float32", _CPU, trust_remote_code)
+    chosen = {entry.name: entry for entry in plan_model(model, scheme).entries} if scheme.mix else {}
+    measurement = quantize_and_weigh(model, Scheme(scheme.name, file=str(file)), stored_dtype)
+    weights = measurement.weights
+    assert weights is not None
+    for row in weights.plan:  # a file does not say why a tensor has its type, nor that it fell back
+        if (entry := chosen.get(row.name)) is not None and entry.format == row.format:
+            row.requested, row.reason = entry.requested, entry.reason
+    weights.dtype, weights.kernels = dtype or weights.dtype, dict.fromkeys(weights.kernels, scheme.runtime)
+    if scheme.file and (window := sliding_window(model.config)) and window < model.config.max_position_embeddings:
+        measurement.notices.append(
+            f"the model's sliding window is {window:,} tokens, and a GGUF file has none: on longer inputs "
+            f"{scheme.runtime} differs from the baseline whatever the weights"
+        )
+    return measurement
 
 
 class HostedSubject:

@@ -129,8 +129,8 @@ def _open_unmapped(*args: Any, **options: Any) -> Any:
         return safe_open(*args, **options)
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    remedy = "Save the tokenizer beside the model, or remove [fidelity] and [tasks]"
+def load_tokenizer(folder: Path, trust_remote_code: bool, needed_by: str = "[fidelity] and [tasks]") -> Any:
+    remedy = f"Save the tokenizer beside the model, or remove {needed_by}"
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises a bare Exception

@@ -58,11 +58,16 @@ class Inspector:
         if chat_template:
             render_chat(tokenizer, [{"role": "user", "content": "Hello"}])
 
-    def windows(self, text: str, tokens: int, context: int, protocol: str = CONSECUTIVE) -> Windows:
+    def windows(self, text: str, tokens: int, context: int, protocol: str) -> Windows:
         return text_windows(self._tokenizer, text, tokens, context, protocol, self._skeleton())
 
+    def probe_windows(self, text: str, tokens: int, context: int) -> Windows:
+        tokenizer = loading.load_tokenizer(self.folder, self.trust_remote_code, "`runtime`, which is checked on text")
+        return text_windows(tokenizer, text, tokens, context, CONSECUTIVE, self._skeleton())
+
     def calibration(self, text: str, section: Calibration) -> CalibrationWindows:
-        return calibration_windows(self._tokenizer, text, section, self._skeleton())
+        tokenizer = loading.load_tokenizer(self.folder, self.trust_remote_code, "`method`, which calibrates on text")
+        return calibration_windows(tokenizer, text, section, self._skeleton())
 
     def note_overlap(self, windows: Windows, calibration: CalibrationWindows) -> Windows:
         return with_overlap_notice(self._tokenizer, windows, calibration)

@@ -16,6 +16,7 @@ __all__ = ["Build", "Model", "Runtime", "Session"]
 class Build(NamedTuple):
     version: str  # shown in reports
     files: Sequence[Path] = ()  # its binaries; their content is part of each measurement's cache key
+    settings: Sequence[str] = ()  # likewise: whatever else changes its figures, such as environment variables
 
 
 class Session(Protocol):

@@ -4,6 +4,7 @@ import ctypes
 import importlib.metadata
 import importlib.util
 import os
+import re
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from qbench_kernels.errors import QbenchError
 _PACKAGE = "llama-cpp-python"
 _LOG_ERROR = 4  # ggml's level
 _POSITION_STEP = 256  # llama.cpp sizes each sequence's cache in these
+# Its libraries turn kernels on and off by these. The rest are for its programs, or name places.
+_SWITCHES = re.compile(r"GGML_(?!NO_BACKTRACE)|LLAMA_(?!ARG_|API_|CACHE|CPP_|LOG_)")
 
 
 class LlamaCpp:
@@ -33,7 +36,8 @@ class LlamaCpp:
         # It is compiled where it is installed, so one version can be many builds that give different figures.
         folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(spec.origin).with_name("lib"))
         libraries = [path for stem in ("*llama*", "*ggml*") for path in folder.glob(stem) if path.is_file()]
-        return Build(f"{_PACKAGE} {version}", libraries)
+        switches = [f"{name}={value}" for name, value in os.environ.items() if _SWITCHES.match(name)]
+        return Build(f"{_PACKAGE} {version}", libraries, switches)
 
     def load(self, file: Path, threads: int) -> "_Model":
         return _Model(file, threads)

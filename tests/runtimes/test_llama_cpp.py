@@ -10,11 +10,13 @@ import torch
 
 import qbench
 from gguf_models import converted
+from qbench.execute.identity import runtime_build
 from qbench.execute.workers import Worker
 from qbench.measure import logits
 from qbench.measure.hosted_model import HostedModel
 from qbench.measure.lm import ScoredModel
 from qbench.runtimes.llama import LlamaCpp
+from qbench.store.cache import Cache
 from qbench_quantizers.gguf.header import open_model
 from qbench_quantizers.gguf.writer import write_file
 from runtime_suites import gguf_of, require_llama_cpp_python, scheme_table
@@ -107,6 +109,15 @@ def test_a_mix_has_the_blocks_of_its_torch_cell_and_is_converted_once(project, m
         assert outside.value("quantize_seconds") > 0
         assert set(outside.kernels.values()) == {"llama.cpp"}
     assert [sum(target.endswith(name) for target in calls) for name in ("convert_checkpoint", "calibrate")] == [1, 1]
+
+
+def test_llama_cpps_switches_are_in_its_keys(tmp_path, monkeypatch):
+    require_llama_cpp_python()
+    plain = runtime_build("llama.cpp", cache := Cache(tmp_path))
+    monkeypatch.setenv("LLAMA_ARG_THREADS", "3")
+    assert runtime_build("llama.cpp", cache) == plain
+    monkeypatch.setenv("GGML_CPU_DISABLE_FUSION", "1")
+    assert runtime_build("llama.cpp", cache)["fingerprint"] != plain["fingerprint"]
 
 
 def test_a_file_that_llama_cpp_refuses_is_that_cells_error_with_its_reason(project):

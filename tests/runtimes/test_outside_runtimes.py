@@ -9,6 +9,7 @@ import pytest
 import qbench
 from leaderboard_files import build
 from qbench.compare.pairs import difference
+from qbench.execute.workers import Worker
 from qbench.gates.judge import judge_cell
 from qbench.report.document import build_report
 from qbench.report.tables import Comparison
@@ -16,9 +17,9 @@ from qbench.store.cache import Cache
 from qbench.store.results import load_results
 from qbench.suite.load import load_suite
 from qbench.suite.schema import Gate
-from runtime_suites import install_runtime, scheme_table
+from runtime_suites import gguf_of, install_runtime, scheme_table
 from sample_results import RECIPES, results_of, sample_cells
-from suite_files import FIDELITY, SPEED, write_suite
+from suite_files import FIDELITY, SPEED, language_model, save_checkpoint, write_suite
 
 TABLE = scheme_table("outside", mix="q8_0", runtime="Uniform")
 
@@ -60,6 +61,58 @@ def test_a_new_build_repeats_only_its_own_cells_and_a_damaged_file_is_made_again
     measured.clear()
     assert qbench.run(suite).cells[2].value("weight_mse") == first.value("weight_mse")
     assert {cell for cell, _ in measured} == {"tiny::outside"}
+
+
+def test_another_machine_repeats_a_runtimes_fidelity_and_not_torchs(project, uniform, measured, monkeypatch):
+    suite = write_suite(project, TABLE, FIDELITY, schemes=["q8_0", "outside"])
+    qbench.run(suite)
+    measured.clear()
+    monkeypatch.setattr("qbench.execute.inputs.machine_fingerprint", lambda _: "another")
+    qbench.run(suite)
+    repeated = [(cell, step) for cell, step in measured if step != "weights"]
+    assert repeated == [("tiny::outside", "fidelity"), ("tiny::outside", "runtime check")]
+
+
+def test_a_mix_keeps_its_fallbacks_and_its_files_size_whatever_the_baselines_dtype(project, uniform):
+    table = scheme_table("outside", mix="q4_k_m", runtime="uniform")
+    models = ["./tiny", '{ path = "./tiny", name = "half", dtype = "bfloat16" }']
+    suite = write_suite(project, table, models=models, schemes=["q4_k_m", "outside"])
+    cells = {cell.id: cell for cell in qbench.run(suite, keyword="tiny:: or outside").cells}
+    inside, outside, half = cells["tiny::q4_k_m"], cells["tiny::outside"], cells["half::outside"]
+    assert sum(row.fell_back for row in outside.plan) == 2 * 7 + 1  # the layers' matmuls, and the embedding
+    packed = [[row for row in cell.plan if row.format] for cell in (inside, outside, half)]
+    assert packed[0] == packed[1] == packed[2]
+    assert half.value("weight_bytes") == inside.value("weight_bytes")
+    assert (half.dtype, [notice for notice in half.notices if "rounded" in notice]) == ("bfloat16", [])
+
+
+def test_a_checkpoint_that_changes_before_its_late_reading_is_not_stored(project, uniform, monkeypatch):
+    call = Worker.call
+
+    def retrained(worker, target, *arguments, **options):
+        if target == "fidelity":
+            language_model(seed=1).save_pretrained(project / "tiny")
+        return call(worker, target, *arguments, **options)
+
+    monkeypatch.setattr(Worker, "call", retrained)
+    cell = qbench.run(write_suite(project, TABLE, FIDELITY, schemes=["outside"])).cells[1]
+    assert (cell.status, cell.value("kl"), "changed during the run" in cell.reason) == ("error", None, True)
+
+
+def test_a_file_is_said_to_lack_its_models_sliding_window(project, uniform):
+    save_checkpoint(project / "tiny", language_model("mistral", sliding_window=16))
+    table = scheme_table("outside", file=gguf_of(project / "tiny", "f32").name, runtime="uniform")
+    cell = qbench.run(write_suite(project, table, schemes=["outside"])).cells[1]
+    assert any("sliding window is 16 tokens" in notice for notice in cell.notices)
+
+
+def test_without_a_tokenizer_the_remedy_names_what_needs_one(project, uniform, cli):
+    for file in (project / "tiny").glob("tokenizer*"):
+        file.unlink()
+    steered = scheme_table("outside", mix="q4_0", method="imatrix")
+    for table, words in ((TABLE, "or remove `runtime`"), (steered, "or remove `method`")):
+        refused = cli("run", write_suite(project, table, schemes=["outside"]))
+        assert (refused.code, words in refused.output) == (4, True), refused.output
 
 
 def test_a_runtime_that_aborts_ends_only_its_own_cell(project, uniform):
