@@ -60,11 +60,11 @@ def imatrix(
 ) -> None:
     """Measure an importance matrix on a text, for `qbench gguf quantize` or llama-quantize."""
     from qbench.data.text import read_source
-    from qbench.execute.engine import _checked_device
     from qbench.report.text import counted
     from qbench.store.files import user_path
+    from qbench_quantizers.gguf.request import parse_device
 
-    path, device = _output(out, user_path(text)), _checked_device(device)
+    path, device = _output(out, user_path(text)), parse_device(device)
     if not text.lower().startswith("builtin:") and not user_path(text).is_file():
         raise QbenchError(f"--text: no such file: {text}. Name a text file, or builtin:python-docs.")
     content = read_source(text, Path(), calibration=True)

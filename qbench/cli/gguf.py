@@ -1,19 +1,16 @@
 """The `qbench gguf` commands and their options."""
 
-import importlib
-import importlib.util
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-commands = typer.Typer(help="Make, quantize and inspect GGUF files.", rich_markup_mode=None)
+from qbench.cli import checkpoints
 
-if importlib.util.find_spec("qbench.cli.checkpoints"):
-    checkpoints = importlib.import_module("qbench.cli.checkpoints")
-    commands.command("convert")(checkpoints.convert)
-    commands.command("imatrix")(checkpoints.imatrix)
+commands = typer.Typer(help="Make, quantize and inspect GGUF files.", rich_markup_mode=None)
+commands.command("convert", short_help="Write a Hugging Face checkpoint as a GGUF file.")(checkpoints.convert)
+commands.command("imatrix", short_help="Measure an importance matrix on a text.")(checkpoints.imatrix)
 
 
 @commands.command(add_help_option=False, context_settings={"ignore_unknown_options": True})

@@ -71,7 +71,7 @@ class _Parser(argparse.ArgumentParser):
         self._flag("--allow-requantize", "accept a quantized input")
         self._flag("--dry-run", "print the types and sizes, and write nothing")
         self._value("--mem SIZE", f"the most memory for tensors; {DEFAULT_MEMORY >> 30}G by default", parse_size)
-        self._value("--device D", "auto (the default), cpu, cuda or mps")
+        self._value("--device D", "auto (the default), cpu, cuda, cuda:N or mps")
         self.add_argument("-h", "--help", action="store_true", help="show this message")
         self.set_defaults(mem=DEFAULT_MEMORY, device="auto")
 

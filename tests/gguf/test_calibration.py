@@ -142,6 +142,7 @@ def test_convert_and_plan_from_the_command_line(commands):
         ("convert tiny -o nowhere/a.gguf", "the folder nowhere does not exist"),
         ("imatrix tiny --text text.txt -o text.txt", "would overwrite the input"),
         ("imatrix tiny --text text.txt -o tiny/config.json", "would overwrite the input"),
+        ("imatrix tiny --text text.txt --device gpu", '--device: unknown device "gpu"'),
         ("imatrix tiny --text none.txt", "--text: no such file"),
         ("imatrix tiny --text text.txt -c 512", "--context is 512, but the model holds 128"),
         ("imatrix tiny --text tiny/.short", "--text: it gives"),

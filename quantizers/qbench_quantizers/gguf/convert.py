@@ -12,13 +12,13 @@ from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.architectures import EMBEDDING, HEAD, ROPE_FACTORS, Place
 from qbench_quantizers.gguf.checkpoint import Checkpoint, check_apart, load_skeleton
+from qbench_quantizers.gguf.file_types import FILE_TYPES
 from qbench_quantizers.gguf.tensors import TensorInfo, ggml_name
 from qbench_quantizers.gguf.tokenizers import NO_TOKENIZER, describe_tokenizer
 from qbench_quantizers.gguf.writer import write_file
 from qbench_quantizers.mixes import is_quantizable
 
-# type: its dtype, and its number in general.file_type
-_TYPES = {"f32": (torch.float32, 0), "f16": (torch.float16, 1), "bf16": (torch.bfloat16, 32)}
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # Older releases of transformers saved these, which follow from the config.
 _BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 # llama.cpp takes a model with Phi-3 or Modern-BERT in its name to have that one's special tokens, or fails to load it.
@@ -56,7 +56,7 @@ def convert(
     hyperparameters = architectures.hyperparameters(model.config)
     metadata, notices = _metadata(folder, model.config, hyperparameters, tokenizer)
     name = _NAMES_WITH_MEANING.sub(" ", name or folder.resolve().name)
-    metadata |= {"general.name": name, "general.file_type": _TYPES[type][1]}
+    metadata |= {"general.name": name, "general.file_type": FILE_TYPES[type]}
     checkpoint = Checkpoint(folder, model.config)
     sources, unused = _find_sources(model, checkpoint)
     if unused:
@@ -139,7 +139,7 @@ def _same_values(checkpoint: Checkpoint, first: str, second: str) -> bool:
 
 
 def _cast(rows: torch.Tensor, type: str, name: str) -> torch.Tensor:
-    cast = rows.to(_TYPES[type][0]).contiguous()
+    cast = rows.to(_DTYPES[type]).contiguous()
     if not torch.stack(torch.aminmax(cast)).isfinite().all():
         if not rows.isfinite().all():
             raise QbenchError(f"{name} holds NaN or Inf. Repair the weights.")

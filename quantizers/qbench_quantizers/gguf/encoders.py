@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 from qbench_kernels import core, encoding
 from qbench_kernels.encoding import Floats
 from qbench_kernels.layouts import layout
-from qbench_quantizers.errors import QbenchError, did_you_mean
-
-DEVICES = ("auto", "cpu", "cuda", "mps")
+from qbench_quantizers.gguf.request import parse_device
 
 
 class Encoder(Protocol):
@@ -36,11 +34,7 @@ class CoreEncoder:
 
 
 def choose_encoder(device: str, threads: int) -> Encoder:
-    name = device.strip().lower()
-    if name not in DEVICES and not (name.startswith("cuda:") and name.removeprefix("cuda:").isdecimal()):
-        raise QbenchError(
-            f'--device: unknown device "{device}".{did_you_mean(name, DEVICES)} Use {", ".join(DEVICES)}.'
-        )
+    name = parse_device(device)
     if name in ("auto", "cpu") and core.compiled():
         return CoreEncoder()
     # By name, since nothing that the command imports may import torch.
