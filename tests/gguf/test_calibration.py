@@ -154,3 +154,9 @@ def test_a_mistake_in_a_command_gets_one_line(commands, arguments, message):
     assert (done.code, len(done.output.splitlines())) == (4, 1)
     assert message in done.output
     assert not list(Path().glob("*.gguf"))
+
+
+def test_the_built_in_text_calibrates_without_a_file(commands):
+    assert commands("gguf", "imatrix", "tiny", "--text", "builtin:python-docs", "--chunks", 2).code == 0
+    counts = {float(values.item()) for name, values in arrays("imatrix.gguf").items() if name.endswith(".counts")}
+    assert counts == {2 * 128}  # all that the model holds
