@@ -10,6 +10,7 @@ from rich.console import Console
 from qbench.cli.exits import Exit
 from qbench.cli.progress import Progress, duration, make_console
 from qbench.execute.engine import Options, Run
+from qbench.report.files import PAGE, check_replaceable
 from qbench.report.gates import print_gates, write_junit
 from qbench.report.terminal import print_comparison
 from qbench.report.text import counted, visible
@@ -32,6 +33,7 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, collect_only: b
         if collect_only:
             console.print("\n".join(map(visible, selected)))
             return Exit.PASSED
+        check_replaceable(run.folder.path)
         progress.expect(selected)
         try:
             results = run.execute(exit_first=exit_first)
@@ -41,8 +43,10 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, collect_only: b
             raise
         finally:
             progress.clear()
-        cells = run.finished
-    unreached = [cell_id for cell_id in selected if cell_id not in {cell.id for cell in cells}]
+            cells, reached = run.finished, {cell.id for cell in run.finished}
+            unreached = [cell_id for cell_id in selected if cell_id not in reached]
+            if junit_xml is not None:  # however the run ends, or an earlier run's file would speak for this one
+                write_junit(junit_xml, run.suite.name, cells, unreached)
     for cell_id, detail in progress.details.items():
         console.print(f"\nError in {visible(cell_id)}", style="bold red")
         console.print("\n".join(map(visible, detail.splitlines()[-30:])))
@@ -50,9 +54,7 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, collect_only: b
     if any(cell.gates or not cell.accepted for cell in cells):
         console.print("\nGates and failures", style="bold underline")
         print_gates(cells, console)
-    if junit_xml is not None:
-        write_junit(junit_xml, run.suite.name, cells, unreached)
-    console.print(f"\nReport: {visible(str(run.folder.path / 'report.html'))}")
+    console.print(f"\nReport: {visible(str(run.folder.path / PAGE))}")
     return print_tally(cells, len(unreached), console, f" in {duration(time.monotonic() - progress.started)}")
 
 

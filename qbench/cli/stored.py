@@ -6,7 +6,7 @@ from qbench.cli.exits import Exit
 from qbench.cli.progress import make_console
 from qbench.cli.run import print_tally
 from qbench.gates.stored import judge_stored
-from qbench.report.files import write_reports
+from qbench.report.files import check_replaceable, write_reports
 from qbench.report.gates import print_gates
 from qbench.report.terminal import print_comparison
 from qbench.report.text import visible
@@ -15,6 +15,7 @@ from qbench.store.results import load_results, results_file
 
 def rewrite_reports(path: Path) -> None:
     results, console = load_results(path), make_console()
+    check_replaceable(results_file(path).parent)
     written = write_reports(results, results_file(path).parent)
     print_comparison(results, console)
     console.print(visible(f"Wrote {', '.join(map(str, written))}"))
@@ -23,4 +24,9 @@ def rewrite_reports(path: Path) -> None:
 def judge(path: Path, baseline: Path | None) -> Exit:
     results, console = judge_stored(path, baseline), make_console()
     print_gates(results.cells, console)
+    if baseline is not None:
+        if all(gate.kind != "max_regression" for cell in results.cells for gate in cell.gates):
+            console.print("--baseline is not used: the suite has no max_regression gate.", style="yellow")
+        elif results_file(baseline).samefile(results_file(path)):
+            console.print("--baseline is these same results, so no regression can show.", style="yellow")
     return print_tally(results.cells, len(results.pending), console)

@@ -38,9 +38,9 @@ def transform(metric: Metric, function: Callable[[float], float]) -> Metric:
 def mean(values: ArrayLike, weights: ArrayLike | None = None, *, confidence: float = CONFIDENCE) -> Metric:
     """A mean of any sign: Student's interval, extended on the side to which the sample is skewed."""
     centre, residuals = linearize(values, weights)
-    count, effective = len(residuals), _effective_count(len(residuals), weights)
+    count, effective = len(residuals), effective_count(len(residuals), weights)
     if effective < MIN_UNITS:
-        return _too_few(centre, effective)
+        return too_few(centre, effective)
     error, quantile = _standard_error(residuals), _t(effective - 1, confidence)
     if error == 0:
         return _bounded(centre, centre, centre)
@@ -56,8 +56,8 @@ def positive_mean(values: ArrayLike, weights: ArrayLike | None = None) -> Metric
     and its error; the upper half is stretched by the relative error to make up for that.
     """
     centre, residuals = linearize(values, weights)
-    if (effective := _effective_count(len(residuals), weights)) < MIN_UNITS:
-        return _too_few(centre, effective)
+    if (effective := effective_count(len(residuals), weights)) < MIN_UNITS:
+        return too_few(centre, effective)
     relative = _standard_error(residuals) / centre if centre > 0 else 0.0
     half = _t(effective - 1) * relative
     return _bounded(centre, centre * math.exp(-half), centre * math.exp(half * (1 + relative)))
@@ -72,7 +72,7 @@ def mean_change(changes: ArrayLike, span: float, weights: ArrayLike | None = Non
     estimate, moved = mean(changes, weights), np.abs(changes) > 1e-9 * span
     if estimate.value is None or moved.mean() >= 0.5:
         return estimate
-    half = span * _z() ** 2 / (moved.size + _z() ** 2)
+    half = span * normal_quantile() ** 2 / (effective_count(moved.size, weights) + normal_quantile() ** 2)
     return envelope(estimate, _bounded(estimate.value, estimate.value - half, estimate.value + half))
 
 
@@ -87,8 +87,8 @@ def share(hits: float, count: int) -> Metric:
     """A share of independent items, with Wilson's interval, which keeps its width at zero hits."""
     observed = hits / count
     if count < MIN_UNITS:
-        return _too_few(observed, count)
-    pull = _z() ** 2 / count
+        return too_few(observed, count)
+    pull = normal_quantile() ** 2 / count
     centre = (observed + pull / 2) / (1 + pull)
     half = math.sqrt(pull * observed * (1 - observed) + pull**2 / 4) / (1 + pull)
     return _bounded(observed, max(0.0, min(observed, centre - half)), min(1.0, max(observed, centre + half)))
@@ -111,7 +111,7 @@ def share_difference(gained: int, lost: int, count: int) -> Metric:
     """The change in a share between two scorings of the same items: Tango's score interval, sound with no flips."""
     observed = (gained - lost) / count
     if count < MIN_UNITS:
-        return _too_few(observed, count)
+        return too_few(observed, count)
 
     def rejected(change: float) -> bool:
         # The most likely share of lost items, given the change, is the positive root of a quadratic.
@@ -119,7 +119,7 @@ def share_difference(gained: int, lost: int, count: int) -> Metric:
         constant = -lost * change * (1 - change)
         losses = (math.sqrt(max(linear**2 - 8 * count * constant, 0.0)) - linear) / (4 * count)
         variance = count * (2 * losses + change * (1 - change))
-        return (gained - lost - count * change) ** 2 > _z() ** 2 * variance
+        return (gained - lost - count * change) ** 2 > normal_quantile() ** 2 * variance
 
     def edge(outside: float) -> float:
         inside = observed
@@ -148,7 +148,7 @@ def unpaired_difference(first: ArrayLike, second: ArrayLike, *, confidence: floa
     samples = [np.asarray(values, dtype=float) for values in (first, second)]
     centre = float(samples[0].mean() - samples[1].mean())
     if (count := min(map(len, samples))) < MIN_UNITS:
-        return _too_few(centre, count)
+        return too_few(centre, count)
     variances = [float(values.var(ddof=1)) / len(values) for values in samples]
     total = sum(variances)
     if total == 0:
@@ -166,7 +166,7 @@ def linearize(values: ArrayLike, weights: ArrayLike | None) -> tuple[float, NDAr
     return centre, (values - centre) * weights / weights.mean()
 
 
-def _effective_count(count: int, weights: ArrayLike | None) -> int:
+def effective_count(count: int, weights: ArrayLike | None) -> int:
     """Kish's: a window of a few tokens is not worth a whole one."""
     return count if weights is None else round(float(np.sum(weights) ** 2 / np.sum(np.square(weights))))
 
@@ -179,8 +179,8 @@ def _t(freedom: float, confidence: float = CONFIDENCE) -> float:
     return float(special.stdtrit(freedom, (1 + confidence) / 2))
 
 
-def _z() -> float:
-    return float(special.ndtri((1 + CONFIDENCE) / 2))
+def normal_quantile(confidence: float = CONFIDENCE) -> float:
+    return float(special.ndtri((1 + confidence) / 2))
 
 
 def _bounded(value: float, low: float, high: float) -> Metric:
@@ -189,5 +189,5 @@ def _bounded(value: float, low: float, high: float) -> Metric:
     return Metric(value=value, low=low, high=high)
 
 
-def _too_few(value: float, count: int) -> Metric:
+def too_few(value: float, count: int) -> Metric:
     return Metric(value=value, reason=f"no interval: it takes at least {MIN_UNITS} samples, and there are {count}")

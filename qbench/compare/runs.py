@@ -18,10 +18,7 @@ def change(metric: str, value: float, now: Series, earlier_value: float, earlier
     step = value - earlier_value
     if not now.unit or not earlier.unit:
         return intervals.exact(step)
-    if now.unit == "rounds":
-        identical = np.array_equal(now.residuals, earlier.residuals)
-    else:
-        identical = np.array_equal(now.residuals, earlier.residuals) and now.outcomes == earlier.outcomes
+    identical = np.array_equal(now.residuals, earlier.residuals) and now.outcomes == earlier.outcomes
     if identical and (step == 0 or now.residuals.any()):
         return Metric(value=step, low=step, high=step)
     if now.unit == "rounds":
@@ -29,16 +26,19 @@ def change(metric: str, value: float, now: Series, earlier_value: float, earlier
         log_ratio = intervals.unpaired_difference(
             np.log(value) + now.residuals / value,
             np.log(earlier_value) + earlier.residuals / earlier_value,
-            confidence=now.confidence or intervals.CONFIDENCE,
+            confidence=now.confidence,
         )
         return transform(log_ratio, lambda log: earlier_value * np.expm1(log))
     if len(now.residuals) != len(earlier.residuals):
         return Metric(value=None, reason="the two runs have different numbers of samples")
+    if (count := intervals.effective_count(len(now.residuals), now.weights)) < intervals.MIN_UNITS:
+        return intervals.too_few(step, count)
     if now.outcomes is not None and earlier.outcomes is not None:
         return _change_in_outcomes(step, now, earlier)
     changes = step + now.residuals - earlier.residuals
-    if metric in ("kl", RUNTIME_METRIC) and value > 0 and earlier_value > 0:
-        # A hard window raises both KLs by about the same factor, so their ratio is far steadier than their difference.
+    scales = metric in ("kl", RUNTIME_METRIC) or (relative and metric == "perplexity")
+    if scales and value > 0 and earlier_value > 0:
+        # A hard window raises both by about the same factor, so their ratio is far steadier than their difference.
         ratio = intervals.ratio_of_means(value + now.residuals, earlier_value + earlier.residuals)
         scaled = transform(ratio, lambda factor: earlier_value * (factor - 1))
         return scaled if relative else intervals.envelope(scaled, _skewed_mean(changes))

@@ -18,6 +18,10 @@ def estimate(score: TaskScore) -> Metric:
         return Metric(value=score.value, reason=NOT_A_MEAN)
     if score.is_binary:
         return intervals.share(sum(score.items), len(score.items))
+    if score.link == "identity" and np.isin(per_weight(score).round(9), (0, 1)).all():
+        # A group whose tasks count equally. Student's interval would have no width when every answer is right.
+        count = intervals.effective_count(len(score.items), score.weights)
+        return intervals.share(min(score.value, 1.0) * count, count)
     mean = intervals.mean(per_weight(score), score.weights)
     return intervals.transform(mean, np.exp) if score.link == "exp" else mean
 

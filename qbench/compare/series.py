@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from qbench.compare import metrics, scores
-from qbench.compare.intervals import linearize
+from qbench.compare import intervals, metrics, scores
 from qbench.store.results import Cell
 from qbench.store.samples import KL_PERCENTILES, Samples, SpeedSamples, TaskSamples, WindowSamples
 
@@ -30,7 +29,8 @@ class Series:
     outcomes: list[float] | None = None
     step: float = 1.0
     anchor: list[float] | None = None
-    confidence: float | None = None
+    confidence: float = intervals.CONFIDENCE
+    weights: list[int] | None = None  # of the windows, which the residuals already reflect
 
 
 def higher_is_better(cell: Cell, metric: str) -> bool | None:
@@ -83,7 +83,7 @@ def _split_task_metric(cell: Cell, metric: str) -> tuple[str, str, str] | None:
 
 
 def _residuals(values: ArrayLike, weights: ArrayLike | None = None) -> NDArray[np.float64]:
-    return linearize(values, weights)[1]
+    return intervals.linearize(values, weights)[1]
 
 
 def _fidelity(own: WindowSamples | None, baseline: WindowSamples | None, metric: str, value: float) -> Series | None:
@@ -92,13 +92,14 @@ def _fidelity(own: WindowSamples | None, baseline: WindowSamples | None, metric:
     if metric == "kl_p99" or metric in KL_PERCENTILES:
         return Series(own.fingerprint)
     if metric in ("kl", "top1_agreement"):
-        return Series(own.fingerprint, "windows", _residuals(own.kl if metric == "kl" else own.top1, own.positions))
+        residuals = _residuals(own.kl if metric == "kl" else own.top1, own.positions)
+        return Series(own.fingerprint, "windows", residuals, weights=own.positions)
     nll = np.asarray(own.nll)
     if metric == "perplexity_ratio":
         if baseline is None or baseline.fingerprint != own.fingerprint:
             return None
         nll = nll - baseline.nll
-    return Series(own.fingerprint, "windows", value * _residuals(nll, own.positions))
+    return Series(own.fingerprint, "windows", value * _residuals(nll, own.positions), weights=own.positions)
 
 
 def _speed(speed: SpeedSamples, name: str, value: float) -> Series:

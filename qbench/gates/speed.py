@@ -36,5 +36,8 @@ def enough_rounds(cell: Cell, document: Document, earlier: Results | None) -> Sp
     if not gates or document.speed is None:
         return None
     if earlier is not None:
-        earlier = earlier.model_copy(update={"cells": [other for other in earlier.cells if other.id == cell.id]})
+        twins = [other for other in earlier.cells if other.id == cell.id]
+        earlier = earlier.model_copy(update={"cells": twins})
+        # The cell has no protocol yet, so it would pass for torch's. The timings' own loop still tells runtimes apart.
+        cell = cell.model_copy(update={"protocol": twins[0].protocol if twins else {}})
     return SpeedJudge(cell, gates, earlier, document.speed)

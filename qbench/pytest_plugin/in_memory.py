@@ -74,6 +74,10 @@ class Check:
         tasks = tuple(task.entries[0] for task in self._request.tasks)
         baseline = assemble(self._blank(BASELINE), document, tasks, floats, floats, {})
         cell = assemble(self._blank(self._request.scheme_name), document, tasks, own, floats, {})
+        if not isinstance(scheme, Scheme) and cell.value("kl") == 0:
+            self.notices.append(
+                "the quantized model predicts exactly what the float one does. Check that your tool changed it."
+            )
         judge = partial(judge_cell, baseline=baseline, gates=document.gates, earlier=None, machine=self._machine)
         return judge(baseline), judge(cell)
 

@@ -57,10 +57,12 @@ def make_request(model: Any, scheme: Any, sections: dict[str, Any], folder: Path
         options = section.model_dump(exclude={"names", "include_path"})
         tasks = [TaskRequest(index.closure(one), trust_remote_code=trust_remote_code, **options) for one in entries]
     members = [member for task in tasks for member in task.entries]
+    gates, targets = [], [Target(model_name, BASELINE), Target(model_name, scheme_name)]
     for position, gate in enumerate(document.gates):
         with at(f"gates[{position}]"):
             _check_measurable(gate, scheme)
-            check_gate(gate, document, [Target(model_name, BASELINE), Target(model_name, scheme_name)], members)
+            gates.append(check_gate(gate, document, targets, members))
+    document = document.model_copy(update={"gates": gates})
     return Request(document, model_name, scheme_name, scheme, folder, tasks)
 
 
@@ -100,7 +102,7 @@ def _document(table: dict[str, Any]) -> Document:
     if isinstance(table["gates"], dict):
         table["gates"] = [table["gates"]]
     try:
-        gated = {gate.metric.partition("@")[0] for gate in Document.model_validate(table).gates}
+        gated = {gate.metric.lower().partition("@")[0] for gate in Document.model_validate(table).gates}
         for section, names in (("fidelity", metrics.FIDELITY_METRICS), ("speed", metrics.SPEED_METRICS)):
             if table[section] is None and gated.intersection(names):
                 table[section] = {}
@@ -112,9 +114,9 @@ def _document(table: dict[str, Any]) -> Document:
 def _check_measurable(gate: Gate, scheme: Scheme | nn.Module) -> None:
     if gate.max_regression is not None:
         raise QbenchError("max_regression needs stored results, and a check stores none. Use max or min, or a suite.")
-    if gate.metric.partition("@")[0] == metrics.MEMORY_METRIC:
+    if gate.metric.lower().partition("@")[0] == metrics.MEMORY_METRIC:
         raise QbenchError(f"{gate.metric} needs a process that holds one model alone. Gate it in a suite.")
-    if gate.metric in metrics.WEIGHT_METRICS and not isinstance(scheme, Scheme):
+    if gate.metric.lower() in metrics.WEIGHT_METRICS and not isinstance(scheme, Scheme):
         raise QbenchError(f"{gate.metric} is measured while quantizing. Pass a scheme, not a quantized model.")
 
 

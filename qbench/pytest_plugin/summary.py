@@ -7,7 +7,7 @@ from rich.console import Console
 
 from qbench.pytest_plugin.driver import Driver
 from qbench.pytest_plugin.options import with_pytest_flags
-from qbench.report.files import FILE_NAMES
+from qbench.report.files import PAGE
 from qbench.report.gates import explain_cell
 from qbench.report.terminal import print_comparison
 from qbench.report.text import listed, visible
@@ -23,7 +23,7 @@ def write_summary(terminal: pytest.TerminalReporter, driver: Driver) -> None:
     for caveat in _caveats(driver):
         terminal.line(visible(with_pytest_flags(caveat)), yellow=True)
     if driver.results is not None:
-        terminal.line(visible(f"Report: {driver.folder / FILE_NAMES['html']}"))
+        terminal.line(visible(f"Report: {driver.folder / PAGE}"))
 
 
 def _caveats(driver: Driver) -> list[str]:

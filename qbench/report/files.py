@@ -1,6 +1,6 @@
 """Writes the reports beside results.json."""
 
-from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from qbench.report.document import build_report
@@ -8,26 +8,28 @@ from qbench.report.markdown import render_markdown
 from qbench.report.page import render_html
 from qbench.report.spreadsheet import render_csv
 from qbench.store.files import write_text
-from qbench.store.results import Results
+from qbench.store.results import FILE_NAME, Results
 from qbench_kernels.errors import QbenchError
 
-FILE_NAMES = {"csv": "results.csv", "md": "report.md", "html": "report.html"}
+CSV, MARKDOWN, PAGE = "results.csv", "report.md", "report.html"
+_MARKS = {CSV: b"id,model,scheme,status,", MARKDOWN: b"# qbench report: ", PAGE: b"<title>qbench report: "}
 
 
-def write_reports(results: Results, folder: Path, only: Iterable[str] = tuple(FILE_NAMES)) -> list[Path]:
-    """Writes each kind of report in `only`, and returns the paths."""
-    kinds = list(dict.fromkeys([only] if isinstance(only, str) else only))
-    for kind in kinds:
-        if kind not in FILE_NAMES:
-            raise QbenchError(f"unknown kind of report {kind!r}. Choose from {', '.join(FILE_NAMES)}.")
+def write_reports(results: Results, folder: Path) -> list[Path]:
     report = build_report(results)
-    renderers = {
-        "csv": lambda: render_csv(results),
-        "md": lambda: render_markdown(report),
-        "html": lambda: render_html(report),
-    }
     # All are rendered before any is written, so that a failure leaves no mix of old and new reports.
-    contents = {folder / FILE_NAMES[kind]: renderers[kind]() for kind in kinds}
-    for path, content in contents.items():
-        write_text(path, content)
-    return list(contents)
+    contents = {CSV: render_csv(results), MARKDOWN: render_markdown(report), PAGE: render_html(report)}
+    for name, content in contents.items():
+        write_text(folder / name, content)
+    return [folder / name for name in contents]
+
+
+def check_replaceable(folder: Path) -> None:
+    """The reports have common names, so outside a results folder one may be somebody's own work."""
+    with suppress(OSError):  # writing reports that, with its cause
+        if (folder / FILE_NAME).exists():
+            return
+    for name, mark in _MARKS.items():
+        with suppress(OSError), (folder / name).open("rb") as file:
+            if (start := file.read(1024)) and mark not in start:
+                raise QbenchError(f"{folder / name}: qbench did not write this file. Move it, or use another folder.")

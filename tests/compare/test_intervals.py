@@ -163,3 +163,10 @@ def test_the_change_in_a_tasks_perplexity_covers():
     after = before + random.normal(0.2, 0.05, before.shape)
     changes = [scores.delta(score(new, "exp"), score(old, "exp")) for new, old in zip(after, before, strict=True)]
     assert coverage(changes, np.exp(3.2) - np.exp(3)) >= 0.93
+
+
+def test_a_group_with_every_answer_right_is_not_certain():
+    weights = [1 / 10] * 10 + [1 / 30] * 30  # two tasks that count equally
+    estimate = scores.estimate(TaskScore(value=1.0, link="identity", items=weights, weights=weights))
+    # The mean of the two has the variance of 4 / (1/10 + 1/30) = 30 items.
+    assert (estimate.low, estimate.high) == pytest.approx(stats.binomtest(30, 30).proportion_ci(method="wilson"))

@@ -113,3 +113,25 @@ def test_a_suite_of_the_baseline_alone_can_be_judged_later(project, cli):
     assert cli("run", write_suite(project, gate, schemes=["baseline"])).code == 0
     assert cli("gate", "results/suite").code == 0
     assert "is a suite" in cli("gate", "suite.toml").output
+
+
+def test_stored_results_that_would_dodge_a_gate_are_refused(project, cli):
+    cli("run", write_suite(project, '[[gates]]\nmetric = "coverage"\nmin = 0.1'))
+    assert "--baseline is not used" in cli("gate", "results/suite", "--baseline", "results/suite").output
+    doubled, aimless = (json.loads((project / "results/suite/results.json").read_text()) for _ in range(2))
+    doubled["cells"].insert(0, doubled["cells"][1] | {"metrics": {}})
+    aimless["resolved_suite"]["gates"][0]["models"] = ["other"]
+    for document, words in ((doubled, "tiny::int8 twice"), (aimless, "matches no cell")):
+        (project / "edited.json").write_text(json.dumps(document))
+        result = cli("gate", "edited.json")
+        assert (result.code, words in result.output) == (4, True)
+
+
+def test_an_interrupted_run_leaves_no_earlier_junit_xml(project, cli, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    assert cli("run", write_suite(project), "--junit-xml", "junit.xml").code == 0
+    monkeypatch.setattr("qbench.cli.progress.Progress.finished", interrupt)
+    assert cli("run", "suite.toml", "--junit-xml", "junit.xml").code == 2
+    assert ElementTree.parse(project / "junit.xml").find("testsuite/testcase/skipped/..").get("name") == "tiny::int8"

@@ -221,3 +221,41 @@ def test_planned_looks_keep_the_error_rate_when_the_truth_is_on_the_limit(monkey
 
 def test_an_improvement_from_zero_passes_a_relative_gate():
     assert judge(run(answers=flipped(0, 20)), run(), metric="task.acc.delta", max_regression="10%").status == "passed"
+
+
+@pytest.mark.parametrize("metric", ["kl", "weight_bytes", "decode_speedup"])
+def test_runs_in_other_dtypes_are_incomparable(metric):
+    now, earlier = run(), run()
+    now.cells[1].dtype, earlier.cells[1].dtype = "float32", "bfloat16"
+    cell = judge(now, earlier, metric=metric, max_regression="1000%")
+    assert (cell.status, "float32 here, and in bfloat16 in the baseline run" in cell.reason) == ("failed", True)
+
+
+def test_an_undecided_regression_gets_more_rounds_in_an_outside_runtime_too():
+    gates = [{"metric": "decode_speedup", "max_regression": "1%"}]
+    document = Document(models=["m"], schemes=["int8"], scheme={"int8": {"runtime": "x"}}, speed={}, gates=gates)
+    earlier, blank = run(noise=0.3), Cell(id="m::int8", model="m", scheme="int8", status="passed")
+    earlier.cells[1].protocol = {"scheme": {"runtime": "x"}}
+    assert not enough_rounds(blank, document, earlier)(run(noise=0.3, seed=1).cells[1].samples.speed)
+
+
+def test_a_window_of_a_few_tokens_does_not_decide_a_regression():
+    now, earlier = run(seed=1), run()
+    for cell in (*now.cells, *earlier.cells):
+        cell.samples.fidelity.positions = [511] * 3 + [1] * 5
+    assert judge(now, earlier, metric="kl", max_regression="1000%").status == "inconclusive"
+
+
+def test_a_relative_change_in_perplexity_is_as_sure_as_its_ratio():
+    now, earlier = run(kl=0.1), run(kl=0.0)
+    observed = judge(now, earlier, metric="perplexity", max_regression="1%").gates[0].observed
+    ratio = now.cells[1].metrics["perplexity_ratio"]
+    assert (observed.low, observed.high) == pytest.approx((ratio.low - 1, ratio.high - 1))
+
+
+def test_a_regression_on_its_limit_is_inside_it():
+    assert judge(run(answers=flipped(1)), run(), metric="task.f1", max_regression=0.01).status == "passed"
+
+
+def test_a_narrow_miss_shows_the_digits_that_decide_it():
+    assert "is 500; the limit is max 499.999," in judge(run(), metric="weight_bytes", max=499.999).reason

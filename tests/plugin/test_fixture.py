@@ -176,3 +176,9 @@ def test_a_model_is_not_its_own_quantized_copy(checker):
     model = language_model()
     with pytest.raises(QbenchError, match="it is the float model itself"):
         checker.check(model, tiny_tokenizer(), model, gates=LOOSE, fidelity=SHORT)
+
+
+def test_a_copy_that_no_tool_changed_gives_a_warning_and_a_metric_may_be_in_capitals(checker):
+    model = language_model()
+    with pytest.warns(UserWarning, match="predicts exactly what the float one does"):
+        checker.check(model, tiny_tokenizer(), copy.deepcopy(model), gates={"metric": "KL", "max": 1}, fidelity=SHORT)

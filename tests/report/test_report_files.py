@@ -18,7 +18,6 @@ from qbench.report.markdown import escape, render_markdown
 from qbench.report.page import render_html
 from qbench.report.spreadsheet import render_csv
 from qbench.store.results import Cell, Metric, Results, load_results, save_results
-from qbench_kernels.errors import QbenchError
 from sample_results import AWKWARD_NAMES, RECIPES, REMEDY, awkward_results, results_of, sample_cells, troubled_results
 
 SHOWN_NAMES = [name.replace("\n", "\\n").replace("\x1b", "\\x1b") for name in AWKWARD_NAMES]
@@ -69,18 +68,15 @@ def csv_rows(results):
     return list(csv.DictReader(render_csv(results).splitlines()))
 
 
-def test_all_reports_or_a_subset_are_written(tmp_path):
-    results = results_of(sample_cells(RECIPES))
-    assert write_reports(results, tmp_path / "some", only=("csv", "md")) == [
-        tmp_path / "some/results.csv",
-        tmp_path / "some/report.md",
-    ]
-    assert not (tmp_path / "some/report.html").exists()
-    paths = write_reports(results, tmp_path / "all")
-    assert sorted(paths) == sorted((tmp_path / "all").iterdir())
-    assert [path.name for path in paths] == ["results.csv", "report.md", "report.html"]
-    with pytest.raises(QbenchError, match=r"'pdf'\. Choose from csv, md, html"):
-        write_reports(results, tmp_path, only=["pdf"])
+def test_reports_replace_their_own_kind_and_no_file_of_the_users(tmp_path, cli):
+    save_results(results_of(sample_cells(RECIPES[:1])), tmp_path)
+    copied = (tmp_path / "results.json").rename(tmp_path / "main.json")
+    assert [cli("report", copied).code for _ in range(2)] == [0, 0]
+    assert {path.name for path in tmp_path.iterdir()} == {"main.json", "results.csv", "report.md", "report.html"}
+    (tmp_path / "report.md").write_text("# My thesis")
+    refused = cli("report", copied)
+    assert (refused.code, "report.md: qbench did not write" in refused.output) == (4, True)
+    assert (tmp_path / "report.md").read_text() == "# My thesis"
 
 
 def test_reports_from_the_stored_file_are_the_same_and_need_no_torch(tmp_path):
