@@ -32,17 +32,16 @@ def judge_stored(path: Path, baseline: Path | None) -> Results:
     if len(cells) < len(results.cells):
         twice = next(cell for cell in results.cells if cells[cell.model, cell.scheme] is not cell)
         raise QbenchError(f"{path}: it holds the cell {twice.id} twice. Judge each run's own results.")
-    tables = {name.casefold(): table for name, table in document.scheme.items()}
+    tables, pending = {name.casefold(): table for name, table in document.scheme.items()}, results.pending
     for model in (entry.name or entry.path for entry in document.models):
-        for scheme in (
-            BASELINE,
-            *(name for name in document.schemes if is_for(tables.get(name.casefold(), {}), model)),
-        ):
+        own = (name for name in document.schemes if is_for(tables.get(name.casefold(), {}), model))
+        for scheme in (BASELINE, *own):
             if (model, scheme) not in cells and any(applies(gate, model, scheme) for gate in document.gates):
                 missing = "the cell is missing from the results"
                 cells[model, scheme] = Cell(
                     id=f"{model}::{scheme}", model=model, scheme=scheme, status="failed", failure=missing
                 )
+                pending = [other for other in pending if other != cells[model, scheme].id]
     for position, gate in enumerate(document.gates):
         if not any(applies(gate, model, scheme) for model, scheme in cells):
             raise QbenchError(f"{path}: gates[{position}] matches no cell, so it checks nothing. Run the suite again.")
@@ -50,5 +49,4 @@ def judge_stored(path: Path, baseline: Path | None) -> Results:
     judged = [
         judge_cell(cell, cells.get((cell.model, BASELINE)), document.gates, earlier, machine) for cell in cells.values()
     ]
-    pending = [cell_id for cell_id in results.pending if all(cell.id != cell_id for cell in judged)]
     return results.model_copy(update={"cells": judged, "pending": pending})

@@ -28,8 +28,8 @@ RULES = (
     (
         "Groups",
         "Rows are ranked only against rows of the same weights and dtype that were measured on the same data by the "
-        "same protocol, and for speed on the same runtime, hardware, threads and lengths. Ranks in different groups "
-        "say nothing about each other.",
+        "same protocol, and for speed on the same runtime, hardware, kernels, threads and lengths. Ranks in different "
+        "groups say nothing about each other. Where a column mixes groups, each figure names its own.",
     ),
     (
         "Ties",

@@ -14,7 +14,7 @@ from qbench.store.results import Cell, Results
 
 SECTIONS = ("fidelity", "tasks", "speed")
 
-_HARDWARE = ("cpu", "cores", "threads", "device", "device_name")
+_HARDWARE = ("cpu", "cores", "threads", "device", "device_name", "kernels")
 _WITHOUT_FIGURES = ("error", "skipped")
 
 
@@ -43,6 +43,10 @@ class Row:
     @property
     def runtime(self) -> str:
         return self.cell.runtime
+
+    @property
+    def kernels(self) -> str:
+        return str(self.source.results.environment.get("kernels") or "")
 
     @property
     def problem(self) -> str | None:
@@ -109,7 +113,13 @@ def _tell_runs_apart(rows: list[Row]) -> None:
 
 
 def _tell_machines_apart(rows: list[Row]) -> None:
-    """One processor at one thread count can still be two machines, with different numbers of cores."""
+    """One processor at one thread count can still differ: in the kernels that it may use, or in its number of cores."""
+    kernels: dict[str, set[str]] = defaultdict(set)
+    for row in rows:
+        kernels[row.hardware].add(row.kernels)
+    for row in rows:
+        if row.machine and row.kernels and len(kernels[row.hardware]) > 1:
+            row.hardware += f", {row.kernels}"
     machines: dict[str, dict[bytes | None, int]] = defaultdict(dict)
     for row in rows:
         machines[row.hardware].setdefault(row.machine, len(machines[row.hardware]) + 1)
@@ -131,4 +141,4 @@ def _hardware(cell: Cell, environment: dict[str, Any]) -> tuple[str, bytes | Non
     label = f"{name}, {text.counted(threads, 'thread')}" if isinstance(threads, int) else str(name)
     reference = "reference" in str(environment.get("kernels", ""))
     label += ", torch reference kernels" if reference else ""
-    return label, to_json([timed, reference, *map(environment.get, _HARDWARE)])
+    return label, to_json([timed, *map(environment.get, _HARDWARE)])

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from qbench.report import text
@@ -25,18 +26,28 @@ class Note:
 def byline(results: Results) -> str:
     """When, and on what."""
     found = results.environment
-    parts = [results.created, found.get("device_name") or found.get("cpu")]
+    parts = [results.created and _moment(results.created), found.get("device_name") or found.get("cpu")]
     parts += [f"{key}: {found[key]}" for key in ("threads", "kernels") if found.get(key)]
     return "; ".join(str(part) for part in parts if part)
 
 
+def _moment(stored: str) -> str:
+    try:
+        return datetime.fromisoformat(stored).strftime("%Y-%m-%d %H:%M %Z").rstrip()
+    except ValueError:
+        return stored
+
+
 def outcome(results: Results) -> str:
-    counts = Counter(str(cell.status) for cell in results.cells) + Counter({"not yet run": len(results.pending)})
+    pending = set(results.pending)  # one may also be among the cells, with an earlier run's figures
+    counts = Counter(str(cell.status) for cell in results.cells if cell.id not in pending)
+    counts += Counter({"not yet run": len(pending)})
     total = counts.total()
     if not total:
         return "The results hold no cells."
     if counts["passed"] == total:
-        return "The one cell passed." if total == 1 else f"All {total} cells passed."
+        ungated = "" if any(cell.gates for cell in results.cells) else " No gate was applied, so no limit was checked."
+        return ("The one cell passed." if total == 1 else f"All {total} cells passed.") + ungated
     words = {"error": "ended in an error", "skipped": "skipped"}
     parts = (f"{count} {words.get(status, status)}" for status, count in counts.most_common())
     return f"Of {text.counted(total, 'cell')}, {text.listed(parts)}."
@@ -67,7 +78,8 @@ def notes(results: Results) -> list[Note]:
     lines = [Note(kind, f"{_ids(own)}: {text.sentence(reason)}") for (kind, reason), own in found.items()]
     if results.pending:
         pending = text.listed(results.pending, _MOST_NAMED)
-        lines.append(Note("pending", f"{pending}: not run yet. Run the suite again to finish."))
+        kept = " Figures shown for them are an earlier run's." if {c.id for c in cells} & {*results.pending} else ""
+        lines.append(Note("pending", f"{pending}: not run yet.{kept} Run the suite again to finish."))
 
     found.clear()
     skips = set()

@@ -33,7 +33,8 @@ def render_csv(results: Results) -> str:
                 "; ".join(cell.notices),
             ]
         )
-    for cell_id in results.pending:
+    written = {cell.id for cell in results.cells}
+    for cell_id in (cell_id for cell_id in results.pending if cell_id not in written):
         model, _, scheme = cell_id.partition("::")
         rows.append([cell_id, model, scheme, "pending", *[None] * (len(header) - 4)])
 

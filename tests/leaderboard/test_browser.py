@@ -261,3 +261,14 @@ def test_the_site_works_below_a_path_as_on_github_pages(visit, tmp_path):
         assert page.evaluate("navigator.clipboard.readText()") == "qbench run llm -k m::q10 --no-cache\n"
         links = page.locator("header a").evaluate_all("links => links.map((link) => link.href)")
         assert [(tmp_path / link.removeprefix(f"{origin}/")).is_file() for link in links] == [True] * 3
+
+
+def test_a_column_that_mixes_groups_names_them(visit):
+    page = visit(*TWO_MACHINES)
+    marks = {
+        row.locator(".open").text_content(): row.locator(".among").all_text_contents()
+        for row in page.locator(".row").all()
+    }
+    assert marks["q10"] == marks["q2"] != marks["gguf"] != []
+    page.select_option("#runtime", "torch")
+    assert page.locator(".among").count() == 0

@@ -178,3 +178,15 @@ def test_layers_that_were_treated_differently_stay_apart(tmp_path):
         ("h.{0-2,5}.w", "q4_k", None),
         ("h.3.w", "q5_0", "q4_k"),
     ]
+
+
+def test_speeds_under_another_instruction_set_are_ranked_apart(tmp_path):
+    runs = [
+        minimal_results(
+            [minimal_cell(isa, metrics={"decode_tps": (9, 8, 10)})], environment={"cpu": "Zen", "kernels": isa}
+        )
+        for isa in ("avx2", "baseline")
+    ]
+    rows = build(tmp_path, *runs)["rows"]
+    assert {row["hardware"] for row in rows} == {"Zen, avx2", "Zen, baseline"}
+    assert len({row["ranks"]["decode_tps"]["group"] for row in rows}) == 2

@@ -247,3 +247,14 @@ def test_any_valid_results_render(drawn):
         len(table) == len(cells) + 1 for table in html.tables + Page(MARKDOWN.render(render_markdown(report))).tables
     )
     assert not any("nan" in value or "inf" in value for key, value in html.attributes if key in ("d", "cx", "cy"))
+
+
+def test_a_cell_that_is_kept_and_still_to_run_counts_once():
+    cells = sample_cells(RECIPES[:1])
+    results = results_of(cells, pending=[cells[1].id])
+    assert build_report(results).outcome == "Of 2 cells, 1 passed and 1 not yet run."
+    assert [row["id"] for row in csv_rows(results)] == [cell.id for cell in cells]
+
+
+def test_passing_with_no_gate_says_that_nothing_was_checked():
+    assert "no limit was checked" in build_report(results_of(sample_cells(RECIPES[:1]))).outcome

@@ -26,6 +26,10 @@ for (const facet of FACETS) {
 }
 for (const { key, name } of board.measures) byId("by").append(new Option(visible(name), key));
 
+// For each measure, the group that each row is ranked in.
+const groupsBy = new Map(board.measures.map(({ key }) => [key, new Map()]));
+board.groups.forEach(([key, , , members], group) => members.forEach((index) => groupsBy.get(key).set(index, group)));
+
 const classes = (flags) => Object.keys(flags).filter((name) => flags[name]).join(" ");
 const measureIndex = (key) => board.measures.findIndex((measure) => measure.key === key);
 
@@ -97,12 +101,27 @@ function groupLine(group) {
   return element("tr", { class: "group" }, title);
 }
 
-function figureCell(title, value, below, flags) {
-  const attributes = { class: classes({ n: true, blank: !value, ...flags }), "data-title": visible(title) };
-  return element("td", attributes, value || "–", below && element("small", {}, below));
+// Rows that share their group for KL may have been scored on other items, or timed on another machine.
+function mixedMeasures(shown, measures) {
+  const section = ({ row, group }) => (state.sort === "rank" && group >= 0 ? group : row.model);
+  const mixes = ({ key }) => {
+    const first = new Map();
+    return shown.some((entry) => {
+      const own = groupsBy.get(key).get(entry.row.index);
+      if (own !== undefined && !first.has(section(entry))) first.set(section(entry), own);
+      return own !== undefined && own !== first.get(section(entry));
+    });
+  };
+  return measures.filter(({ key }) => key !== state.by).filter(mixes).map(({ key }) => key);
 }
 
-function rowLine({ row, group }, measures) {
+function figureCell(title, value, below, flags, group) {
+  const attributes = { class: classes({ n: true, blank: !value, ...flags }), "data-title": visible(title) };
+  const mark = group !== undefined && element("small", { class: "among" }, `group ${group + 1}`);
+  return element("td", attributes, value || "–", below && element("small", {}, below), mark);
+}
+
+function rowLine({ row, group }, measures, mixed) {
   const [, , standing, tied] = row.figures[measureIndex(state.by)] || [];
   const grouped = state.sort === "rank";
   const rank = group < 0 ? ["–"] : [element("b", {}, standing), tied && element("i", {}, " tie")];
@@ -130,7 +149,8 @@ function rowLine({ row, group }, measures) {
     figureCell("size", row.size, row.bits && `${row.bits} bits`, { size: true, ranked: state.by === "weight_bytes" }),
     measures.map(({ key, name: title }) => {
       const [value, interval] = row.figures[measureIndex(key)] || [];
-      return figureCell(title, value, interval, { ranked: key === state.by });
+      const among = mixed.includes(key) ? groupsBy.get(key).get(row.index) : undefined;
+      return figureCell(title, value, interval, { ranked: key === state.by }, among);
     }),
     ["runtime", "hardware"].map((facet) => name(facet, places[facet].size === 1)),
   );
@@ -163,11 +183,12 @@ function draw() {
   state.page = String(page);
 
   drawTitles(measures);
+  const mixed = mixedMeasures(shown, measures);
   const body = byId("rows");
   body.replaceChildren();
   shown.forEach((entry, position) => {
     if (state.sort === "rank" && entry.group !== shown[position - 1]?.group) body.append(groupLine(entry.group));
-    const line = body.appendChild(rowLine(entry, measures));
+    const line = body.appendChild(rowLine(entry, measures, mixed));
     if (opened.has(entry.row.index)) setOpen(line, entry.row.index, true);
   });
   if (!shown.length) {
