@@ -1,6 +1,7 @@
 """The rows of a leaderboard: each distinct cell of the merged results, once."""
 
 import hashlib
+import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -94,11 +95,11 @@ def _digest(cell: Cell, results: Results, machine: bytes | None) -> str:
         [cell.id, cell.model, cell.scheme, cell.dtype, cell.head, cell.failure],
         cell.status in _WITHOUT_FIGURES and [cell.status, cell.reason],
         sorted(cell.metrics.items()),
-        sorted(cell.protocol.items()) if cell.protocol else suite,
+        json.dumps(cell.protocol or suite, sort_keys=True),
         samples.fidelity and samples.fidelity.fingerprint,
         sorted((name, task.fingerprint) for name, task in samples.tasks.items()),
         [(speed.batch, speed.prompt, speed.generate) for speed in samples.speed],
-        machine or results.environment,
+        machine or json.dumps(results.environment, sort_keys=True),
     ]
     return hashlib.sha256(to_json(parts)).hexdigest()[:16]
 

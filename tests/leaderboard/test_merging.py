@@ -190,3 +190,11 @@ def test_speeds_under_another_instruction_set_are_ranked_apart(tmp_path):
     rows = build(tmp_path, *runs)["rows"]
     assert {row["hardware"] for row in rows} == {"Zen, avx2", "Zen, baseline"}
     assert len({row["ranks"]["decode_tps"]["group"] for row in rows}) == 2
+
+
+def test_a_copy_with_its_keys_in_another_order_adds_no_row(tmp_path):
+    copies = [
+        minimal_results([minimal_cell("int8", 0.1, protocol={"fidelity": dict(settings)})])
+        for settings in ([("tokens", 8), ("context", 4)], [("context", 4), ("tokens", 8)])
+    ]
+    assert len(build(tmp_path, *copies)["rows"]) == 1
