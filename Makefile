@@ -22,8 +22,9 @@ bench: .venv/.installed-dev
 	$(BIN)/python -m pytest $(or $(ARGS),benchmarks)
 
 # llama-cpp-python compiles for minutes, so only this installs it. Without it the tests of that runtime skip.
+# Its image and audio library is left out, since nothing here loads it.
 llama: .venv/.installed-dev
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt llama-cpp-python
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(BIN)/python -m pip install --quiet --constraint constraints.txt llama-cpp-python
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

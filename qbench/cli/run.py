@@ -10,7 +10,7 @@ from rich.console import Console
 from qbench.cli.exits import Exit
 from qbench.cli.progress import Progress, duration, make_console
 from qbench.execute.engine import Options, Run
-from qbench.report.files import PAGE, check_replaceable
+from qbench.report.files import PAGE
 from qbench.report.gates import print_gates, write_junit
 from qbench.report.terminal import print_comparison
 from qbench.report.text import counted, visible
@@ -33,7 +33,6 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, collect_only: b
         if collect_only:
             console.print("\n".join(map(visible, selected)))
             return Exit.PASSED
-        check_replaceable(run.folder.path)
         progress.expect(selected)
         try:
             results = run.execute(exit_first=exit_first)

@@ -1,7 +1,6 @@
 """A run of a suite: select cells, find what the cache lacks, measure that, judge, and store."""
 
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -31,6 +30,7 @@ from qbench.suite.keyword import compile_keyword
 from qbench.suite.load import CellSpec, load_suite
 from qbench.suite.messages import at
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.gguf.request import parse_device
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Run:
         self._cache = Cache(reuse=options.use_cache)
         self.suite = load_suite(suite, self._cache, trust_remote_code=options.trust_remote_code)
         self.folder = ResultsFolder(options.out or Path("results", self.suite.name), self._listener.notice)
-        self._device, self._data_dir = _checked_device(options.device), checked_data_dir(options.data_dir)
+        self._device, self._data_dir = parse_device(options.device), checked_data_dir(options.data_dir)
         self._earlier = self._load_earlier()
         self.selected = self._select()
         self._server = ForkServer()
@@ -102,7 +102,7 @@ class Run:
 
     def start(self) -> None:
         """Resolves the inputs, and checks every plan that is about to run."""
-        self.folder.create()
+        self.folder.create(self.suite.name)
         if self._earlier is not None and all(gate.max_regression is None for gate in self.suite.document.gates):
             self._listener.notice("--baseline is not used: the suite has no max_regression gate.")
         self._listener.activity("checking the models and the data")
@@ -282,12 +282,6 @@ class Run:
 
 def _baseline_of(cell: CellSpec) -> CellSpec:
     return CellSpec(cell.model, BASELINE, None)
-
-
-def _checked_device(device: str) -> str:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:[0-9]{1,3})?", device.lower()):
-        raise QbenchError(f'--device: unknown device "{device}". Use auto, cpu, cuda, cuda:N or mps.')
-    return device.lower()
 
 
 def checked_data_dir(given: Path | None) -> Path | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from qbench.report.files import write_reports
+from qbench.report.files import check_replaceable, write_reports
 from qbench.store.results import FILE_NAME, NewerFormatError, Results, load_results, save_results
 from qbench_kernels.errors import QbenchError
 
@@ -24,14 +24,16 @@ class ResultsFolder:
         except QbenchError:
             return None
 
-    def create(self) -> None:
+    def create(self, suite: str) -> None:
+        check_replaceable(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise QbenchError(f"--out {self.path}: cannot make the folder: {error.strerror}.") from None
         if not os.access(self.path, os.W_OK | os.X_OK):
             raise QbenchError(f"--out {self.path}: the folder is not writable. Choose another.")
-        self.read()
+        if (stored := self.read()) is not None and stored.suite != suite:
+            self._warn(f'{self.path} holds results of the suite "{stored.suite}". This run replaces them.')
 
     def update(self, merge: Callable[[Results | None], Results]) -> Results:
         """Stores what `merge` makes of the stored results, and rewrites the reports to match."""

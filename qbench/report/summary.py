@@ -94,7 +94,7 @@ def _front(front: Front) -> Finding:
 
 
 def _narrow_places(front: Front) -> list[str]:
-    """Members whose one advantage over another member is not certain."""
+    """Members whose one advantage over another member is within noise."""
     lines = []
     for cell in front.members:
         for lead, lag in ((front.quality, front.against), (front.against, front.quality)):
@@ -102,9 +102,8 @@ def _narrow_places(front: Front) -> list[str]:
             rival = min(rivals, key=lead.cost, default=None)
             if rival is None or lag.verdict(rival, cell) is not Verdict.CLEAR:
                 continue
-            gap, standing = _claim(lead, cell, rival)
-            if standing == "open":
-                edge = _claim(lag, rival, cell)[0]
+            if lead.verdict(cell, rival) is Verdict.NOISE:
+                edge, gap = _claim(lag, rival, cell)[0], _claim(lead, cell, rival)[0]
                 lines.append(f"{rival.scheme} may beat {cell.scheme}, though both are on the front: {edge}, and {gap}.")
     return lines
 

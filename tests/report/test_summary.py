@@ -92,6 +92,12 @@ def test_a_place_on_the_front_that_rests_on_noise_is_flagged():
     assert "mxfp4-int8-head may beat mxfp4, though both are on the front" in says(cells, "KL against size")
 
 
+def test_a_missing_interval_casts_no_doubt_on_a_place_on_the_front():
+    cells = [bare("small", kl=0.1, weight_bytes=1), bare("exact", kl=1e-4, weight_bytes=4)]
+    assert picks(cells, "KL against size") == ["small", "exact"]
+    assert "may beat" not in says(cells, "KL against size")
+
+
 def test_noise_is_not_taken_to_be_transitive(monkeypatch):
     def difference(cell, other, metric):
         gap = cell.value(metric) - other.value(metric)
