@@ -1,15 +1,27 @@
 """Speed as a ratio to a peer that is timed in the same run. Any benchmark file may use `against_peer`."""
 
+import compileall
 import itertools
 import statistics
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
+import qbench
+import qbench_kernels
+import qbench_quantizers
 from qbench_kernels import core
 
 ROWS = pytest.StashKey[list]()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _bytecode():
+    """pip compiles what it installs. A clone under PYTHONDONTWRITEBYTECODE would be compiled anew by every process."""
+    for package in (qbench, qbench_kernels, qbench_quantizers):
+        compileall.compile_dir(Path(package.__file__).parent, quiet=2)
 
 
 @pytest.fixture

@@ -82,8 +82,8 @@ def test_build(against_peer, folder, row, files, group):
         for path in paths:
             json.loads(path.read_bytes())
 
-    megabytes = sum(path.stat().st_size for path in paths) // 10**6
-    against_peer(lambda: write_leaderboard(paths, folder / "site"), parse, "json.loads", rounds=1, input_mb=megabytes)
+    notes = {"input_mb": sum(path.stat().st_size for path in paths) // 10**6, "seconds": lambda own: own}
+    against_peer(lambda: write_leaderboard(paths, folder / "site"), parse, "json.loads", rounds=1, **notes)
     assert len(json.loads((folder / "site" / "leaderboard.json").read_bytes())["rows"]) == ROWS
 
 

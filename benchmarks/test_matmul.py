@@ -17,7 +17,9 @@ pytestmark = pytest.mark.usefixtures("two_threads")
 ROTATED_BYTES = 256 << 20
 # The kernels' speed does not depend on the weights' values, so a weight repeats this many random rows.
 DISTINCT_ROWS = 192
-GGML_KINDS = [kind for kind in KINDS if kind in GGML_BLOCKS or kind in ("mxfp4", "f16")]
+# ggml lacks these, so its nearest type stands in, with other weights.
+NEAREST = {"int8": "q8_0", "int4": "q4_0", "mx4": "mxfp4"}
+GGML_KINDS = [kind for kind in KINDS if kind in GGML_BLOCKS or kind in ("mxfp4", "f16", *NEAREST)]
 SMOLLM2_SHAPES = ["192x576", "576x576", "1536x576", "576x1536", "49152x576"]
 
 
@@ -77,9 +79,10 @@ class Case:
     def beside_ggml(self, against_peer):
         if ggml_peer.library() is None:
             pytest.skip(ggml_peer.MISSING)
-        peer = ggml_peer.Products(self.kind, self.ggml_blocks(), self.copies, self.x.numpy(), threads=2)
+        twin = Case(NEAREST[self.kind], self.rows, self.cols) if self.kind in NEAREST else self
+        peer = ggml_peer.Products(twin.kind, twin.ggml_blocks(), self.copies, twin.x.numpy(), threads=2)
         # ggml rounds activations to eight bits, so this only shows that it was given the same product.
-        peer_error = worst_row_error(torch.from_numpy(peer.result()), self.exact)
+        peer_error = worst_row_error(torch.from_numpy(peer.result()), twin.exact)
         assert peer_error < 0.05
         notes = {"GB/s": self.bandwidth(self.copies), "error": self.error, "ggml's": peer_error, "buffer": peer.buffer}
         against_peer(self.ours(self.copies), peer, "ggml", rounds=15, **notes)

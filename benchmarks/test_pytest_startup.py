@@ -7,7 +7,7 @@ import pytest
 
 from installed_plugin import install_metadata, start_pytest
 
-ROUNDS = 15
+ROUNDS = 31
 
 
 @pytest.mark.parametrize("plugins", [["qbench"], ["qbench", "benchmark"]], ids=" and ".join)

@@ -34,6 +34,7 @@ QBENCH_INLINE vint larger(vint a, vint b) { return a > b ? a : b; }
 // chunks: the 16 bytes at p + offset(chunk), in each chunk.
 // pick_bytes: bytes by their index in their own chunk.
 // pick_lanes: lane i of a twice, and then lane i of b twice, in each chunk.
+// alternate_lanes: lanes i and i + 2 of a, and then of b, in each chunk. AVX2 only.
 // spread: for each lane, one of a vector's first eight.
 // multiply_pairs: unsigned bytes times signed ones, with neighbours added into 16 bits.
 // every_other: the even or the odd lanes of a and then b.
@@ -132,6 +133,11 @@ QBENCH_INLINE vuint pick_bytes(vuint v, vuint index) { return vuint(_mm256_shuff
 template <int kLane>
 QBENCH_INLINE vuint pick_lanes(vuint a, vuint b) {
   return vuint(_mm256_shuffle_ps(vfloat(a), vfloat(b), kLane * 0x55));
+}
+
+template <int kLane>
+QBENCH_INLINE vuint alternate_lanes(vuint a, vuint b) {
+  return vuint(_mm256_shuffle_ps(vfloat(a), vfloat(b), 0x88 + kLane * 0x55));
 }
 
 QBENCH_INLINE vuint spread(__m256i v, vuint index) { return vuint(_mm256_permutevar8x32_epi32(v, __m256i(index))); }

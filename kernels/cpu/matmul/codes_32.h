@@ -1,12 +1,14 @@
 // The four- and five-bit layouts with a scale for each 32 weights, as the integer kernel reads them. See
 // `integer.cpp` for what each must provide.
 //
-// A step is eight blocks. Each takes two neighbouring lanes: one for its low nibbles and one for its high ones.
+// A step is eight blocks. Each takes two neighbouring lanes. On AVX-512 one has its low nibbles and the other its high
+// ones. On AVX2, where high nibbles must be shifted down, each has both nibbles of eight bytes, which halves the shifts.
 #pragma once
 
 #include "matmul/bytes.h"
 #include "matmul/decoders_ggml.h"
 #include "matmul/decoders_grouped.h"
+#include "matmul/decoders_uneven.h"
 
 namespace qbench::QBENCH_ISA {
 
@@ -16,6 +18,16 @@ struct EightBlocks {
   static constexpr int kBytes = 8 * kStride;
 
   static constexpr int block_of(int lane) { return lane / 2 % 2 * 4 + lane / 4; }
+  static constexpr int byte_of(int lane, int j) { return kLanes == 16 ? j : lane % 2 * 8 + j % 8; }
+  static constexpr int nibble_of(int lane, int j) { return kLanes == 16 ? lane % 2 : j / 8; }
+
+  // A weight's column, where a byte holds weights i and i + 16, or two neighbours.
+  static constexpr int split_column(int lane, int j) {
+    return 32 * block_of(lane) + byte_of(lane, j) + 16 * nibble_of(lane, j);
+  }
+  static constexpr int paired_column(int lane, int j) {
+    return 32 * block_of(lane) + 2 * byte_of(lane, j) + nibble_of(lane, j);
+  }
 
   const uint8_t* blocks;
   int part;
@@ -44,9 +56,13 @@ struct EightBlocks {
     return chunks(bytes, [](int chunk) { return chunk * kStride; }, part);
   }
 
-  template <int kVector>
-  QBENCH_INLINE vuint both_nibbles() const {
-    return pick_lanes<kVector>(four_blocks(0), four_blocks(4));
+  template <int kVector, class Field>
+  QBENCH_INLINE vuint nibbles() const {
+#if defined(__AVX512F__)
+    return Field::of(pick_lanes<kVector>(four_blocks(0), four_blocks(4)));
+#else
+    return alternate_lanes<kVector % 2>(four_blocks(0), four_blocks(4)) >> kVector / 2 * 4 & 15 * kEachOfFour;
+#endif
   }
 
   // From a value for each block to one for each lane.
@@ -89,18 +105,18 @@ QBENCH_INLINE vfloat widen_half(vuint v, bool upper) {
 template <bool kFifthBit, bool kOffset, int kHead = 2 + 2 * kOffset + 4 * kFifthBit>
 struct SmallBlockCodes : EightBlocks<kHead + 16, kHead> {
   using Base = EightBlocks<kHead + 16, kHead>;
-  using Base::Base, Base::block_of, Base::part;
+  using Base::Base, Base::part;
   using Field = Fields<4, kFieldsStay && !kFifthBit>;
   static constexpr int kLargest = kFifthBit ? 31 : 15;
   static constexpr float kUnit = 1;
 
-  static constexpr int column(int lane, int j) { return 32 * block_of(lane) + lane % 2 * 16 + j; }
+  static constexpr int column(int lane, int j) { return Base::split_column(lane, j); }
 
   template <int kVector>
   QBENCH_INLINE vuint codes() const {
-    const vuint four = Field::of(Base::template both_nibbles<kVector>());
+    const vuint four = Base::template nibbles<kVector, Field>();
     if (!kFifthBit) return four;
-    static constexpr PerLane own = [](int lane) { return (lane % 4 * 4 + lane % 2 * 2 + kVector / 2) * kEachOfFour; };
+    static constexpr PerLane own = [](int lane) { return (lane % 4 * 4 + column(lane, 4 * kVector) % 32 / 8) * kEachOfFour; };
     const vuint bits = pick_bytes(Base::template heads<kFifthBit ? kHead - 4 : 0>(), own[part]);
     constexpr uint32_t kWanted = 0x08040201u << kVector % 2 * 4;
 #if defined(__AVX512F__)
@@ -139,14 +155,14 @@ struct Int4Codes : EightBlocks<16, 0> {
   static constexpr float kUnit = 1;
   const uint8_t *scales, *zeros;
 
-  static constexpr int column(int lane, int j) { return 32 * block_of(lane) + 2 * j + lane % 2; }
+  static constexpr int column(int lane, int j) { return paired_column(lane, j); }
 
   QBENCH_INLINE Int4Codes(const Row& row, int64_t i, int part)
       : EightBlocks(row, i, part), scales(row.scales + 16 * i), zeros(row.zeros + 4 * i) {}
 
   template <int kVector>
   QBENCH_INLINE vuint codes() const {
-    return Field::of(both_nibbles<kVector>());
+    return nibbles<kVector, Field>();
   }
 
   QBENCH_INLINE vfloat scaled(vfloat dot, vfloat total, vfloat unit) const {
@@ -157,25 +173,30 @@ struct Int4Codes : EightBlocks<16, 0> {
 };
 
 // An E2M1 value, doubled, is an integer from -12 to 12.
-template <bool kInline>
-struct MxCodes : EightBlocks<16 + kInline, 0> {
-  using Base = EightBlocks<16 + kInline, 0>;
-  using Tail = Grouped<MxGroup<kInline>, 32, true>;
+template <int kStride, int kNibblesAt>
+struct E2M1Codes : EightBlocks<kStride, kNibblesAt> {
+  using EightBlocks<kStride, kNibblesAt>::EightBlocks;
   using Field = Fields<4, false>;
   static constexpr int kLargest = 24;
-  static constexpr float kUnit = 0.5f;
-  const uint8_t* exponents;
-
-  static constexpr int column(int lane, int j) { return 32 * Base::block_of(lane) + 2 * j + lane % 2; }
-
-  QBENCH_INLINE MxCodes(const Row& row, int64_t i, int part)
-      : Base(row, i, part), exponents(kInline ? nullptr : row.scales + 8 * i) {}
 
   template <int kVector>
   QBENCH_INLINE vuint codes() const {
     static constexpr uint8_t plus_12[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-    return pick_bytes(repeat_16(plus_12), Field::of(Base::template both_nibbles<kVector>()));
+    return pick_bytes(repeat_16(plus_12), this->template nibbles<kVector, Field>());
   }
+};
+
+template <bool kInline>
+struct MxCodes : E2M1Codes<16 + kInline, 0> {
+  using Base = E2M1Codes<16 + kInline, 0>;
+  using Tail = Grouped<MxGroup<kInline>, 32, true>;
+  static constexpr float kUnit = 0.5f;
+  const uint8_t* exponents;
+
+  static constexpr int column(int lane, int j) { return Base::paired_column(lane, j); }
+
+  QBENCH_INLINE MxCodes(const Row& row, int64_t i, int part)
+      : Base(row, i, part), exponents(kInline ? nullptr : row.scales + 8 * i) {}
 
   QBENCH_INLINE vfloat scaled(vfloat dot, vfloat total, vfloat unit) const {
     vuint bytes;
@@ -188,6 +209,20 @@ struct MxCodes : EightBlocks<16 + kInline, 0> {
     // Exponent 0 is a subnormal. Exponent 255 reads as infinity, and times zero that is the NaN that it stands for.
     const vfloat power = vfloat(larger(vint(bytes << 23), splat(0x400000)));
     return (dot - 12.0f * total) * unit * (power * 0.0f + power);
+  }
+};
+
+struct GgmlMxCodes : E2M1Codes<17, 1> {
+  using E2M1Codes::E2M1Codes;
+  using Tail = GgmlMxfp4;
+  static constexpr float kUnit = 1;
+
+  static constexpr int column(int lane, int j) { return split_column(lane, j); }
+
+  QBENCH_INLINE vfloat scaled(vfloat dot, vfloat total, vfloat unit) const {
+    // 2^(exponent - 128), which is a subnormal for 0 and 1.
+    const vint exponents = vint(heads<0>() & 255);
+    return (dot - 12.0f * total) * unit * vfloat(larger((exponents - 1) * (1 << 23), (exponents + 1) << 21));
   }
 };
 

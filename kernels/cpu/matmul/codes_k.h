@@ -1,6 +1,6 @@
-// The k-quants as the integer kernel reads them. See `integer.cpp` for what each must provide.
+// The k-quants and tq2_0 as the integer kernel reads them. See `integer.cpp` for what each must provide.
 //
-// All five keep 16 neighbouring weights in one bit field of 16 neighbouring bytes. A chunk of lanes takes the same 16
+// All keep 16 neighbouring weights in one bit field of 16 neighbouring bytes. A chunk of lanes takes the same 16
 // places from four runs of 32 weights, one run in each lane, so no byte has to leave its chunk.
 #pragma once
 
@@ -44,6 +44,22 @@ struct Q2_KCodes : KCodes<84, 1, 2> {
     const vint both = vint(pick_bytes(repeat_16(block), own[part]));
     const vfloat scales = to_float(both & 15) * splat_half(block + 80);
     return (dot * scales - total * (to_float(both >> 4) * splat_half(block + 82))) * unit;
+  }
+};
+
+struct TQ2_0Codes : KCodes<66, 1, 2> {
+  using KCodes::KCodes;
+  using Field = Fields<2>;
+  static constexpr int kLargest = 3;
+
+  template <int kVector>
+  QBENCH_INLINE vuint codes() const {
+    const vuint bytes = runs_of_32(block, 32, part);
+    return Field::of(pick_lanes<kVector>(bytes, bytes));
+  }
+
+  QBENCH_INLINE vfloat scaled(vfloat dot, vfloat total, vfloat unit) const {
+    return (dot - total) * unit * splat_half(block + 64);
   }
 };
 

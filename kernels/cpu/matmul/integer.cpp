@@ -46,16 +46,17 @@ QBENCH_INLINE vfloat to_digits(const float* x, int part, Digits& out) {
   constexpr int kApart = Codes::column(0, 1);
   vfloat values[16];
   // Shuffles sort the activations several times faster than a gather would.
+  QBENCH_UNROLL
   for (int first = 0; first < 16; first += kLanes) {
     vfloat square[kLanes];
     QBENCH_UNROLL
     for (int lane = 0; lane < kLanes; ++lane) {
-      const int start = starts.values[kLanes * part + lane];
+      const int start = starts.values[kLanes * part + lane] + Codes::column(0, first);
       if constexpr (kApart == 1) {
-        square[lane] = load<vfloat>(x + start + first);
+        square[lane] = load<vfloat>(x + start);
       } else {
-        const float* both = x + (start & ~1) + 2 * first;
-        square[lane] = every_other(load<vfloat>(both), load<vfloat>(both + kLanes), lane % 2);
+        const float* both = x + (start & ~1);
+        square[lane] = every_other(load<vfloat>(both), load<vfloat>(both + kLanes), Codes::column(lane, first) % 2);
       }
     }
     transpose(square);
@@ -207,6 +208,9 @@ const IntegerRoutines* integer_routines_for(const Weight& weight) {
     case Kind::int4: return weight.block == 32 ? &kRoutines<Int4Codes> : nullptr;
     case Kind::mxfp4: return &kRoutines<MxCodes<false>>;
     case Kind::mx4: return weight.block == 32 ? &kRoutines<MxCodes<true>> : nullptr;
+#if !defined(__AVX512F__)  // where a table of floats fits in one register
+    case Kind::ggml_mxfp4: return &kRoutines<GgmlMxCodes>;
+#endif
     case Kind::q4_0: return &kRoutines<Q4Codes<false>>;
     case Kind::q4_1: return &kRoutines<Q4Codes<true>>;
     case Kind::q5_0: return &kRoutines<Q5Codes<false>>;
@@ -216,6 +220,7 @@ const IntegerRoutines* integer_routines_for(const Weight& weight) {
     case Kind::q4_k: return &kRoutines<SixBitScaleCodes<false>>;
     case Kind::q5_k: return &kRoutines<SixBitScaleCodes<true>>;
     case Kind::q6_k: return &kRoutines<Q6_KCodes>;
+    case Kind::tq2_0: return &kRoutines<TQ2_0Codes>;
     default: return nullptr;
   }
 }
