@@ -16,7 +16,15 @@ from transformers import BertConfig, BertForMaskedLM
 import qbench
 from qbench.execute.workers import ForkServer, Worker, WorkerDiedError
 from qbench.store.results import load_results
-from suite_files import FIDELITY, SPEED, language_model, save_checkpoint, start_cli, stored_cells, write_suite
+from suite_files import (
+    FIDELITY,
+    SPEED,
+    retrain_before,
+    save_checkpoint,
+    start_cli,
+    stored_cells,
+    write_suite,
+)
 
 
 def statuses():
@@ -82,14 +90,7 @@ def test_broken_checkpoints_fail_their_own_cells_only(project, cli):
 
 
 def test_weights_that_change_during_a_run_are_not_stored_under_the_old_content(project, monkeypatch):
-    call = Worker.call
-
-    def retrain(worker, target, *arguments, **options):
-        if target == "quantize":
-            language_model(seed=1).save_pretrained(project / "tiny")
-        return call(worker, target, *arguments, **options)
-
-    monkeypatch.setattr(Worker, "call", retrain)
+    retrain_before("quantize", project / "tiny", monkeypatch)
     assert "changed during the run" in qbench.run(write_suite(project)).cells[1].reason
 
 

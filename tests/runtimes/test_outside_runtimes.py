@@ -9,7 +9,6 @@ import pytest
 import qbench
 from leaderboard_files import build
 from qbench.compare.pairs import difference
-from qbench.execute.workers import Worker
 from qbench.gates.judge import judge_cell
 from qbench.report.document import build_report
 from qbench.report.tables import Comparison
@@ -19,7 +18,7 @@ from qbench.suite.load import load_suite
 from qbench.suite.schema import Gate
 from runtime_suites import gguf_of, install_runtime, scheme_table
 from sample_results import RECIPES, results_of, sample_cells
-from suite_files import FIDELITY, SPEED, language_model, save_checkpoint, write_suite
+from suite_files import FIDELITY, SPEED, language_model, retrain_before, save_checkpoint, write_suite
 
 TABLE = scheme_table("outside", mix="q8_0", runtime="Uniform")
 
@@ -87,14 +86,7 @@ def test_a_mix_keeps_its_fallbacks_and_its_files_size_whatever_the_baselines_dty
 
 
 def test_a_checkpoint_that_changes_before_its_late_reading_is_not_stored(project, uniform, monkeypatch):
-    call = Worker.call
-
-    def retrained(worker, target, *arguments, **options):
-        if target == "fidelity":
-            language_model(seed=1).save_pretrained(project / "tiny")
-        return call(worker, target, *arguments, **options)
-
-    monkeypatch.setattr(Worker, "call", retrained)
+    retrain_before("fidelity", project / "tiny", monkeypatch)
     cell = qbench.run(write_suite(project, TABLE, FIDELITY, schemes=["outside"])).cells[1]
     assert (cell.status, cell.value("kl"), "changed during the run" in cell.reason) == ("error", None, True)
 

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from qbench.data.python_docs import evaluation_text
+from qbench.execute.workers import Worker
 from tiny_models import tiny_model
 
 VOCABULARY = 384
@@ -52,6 +53,18 @@ def save_checkpoint(folder, model=None, bos="unused") -> Path:
     (model or language_model()).save_pretrained(folder)
     tiny_tokenizer(bos).save_pretrained(folder)
     return Path(folder)
+
+
+def retrain_before(step, checkpoint, monkeypatch):
+    """Other weights are saved in the checkpoint whenever a worker is about to take that step."""
+    call = Worker.call
+
+    def retrain(worker, target, *arguments, **options):
+        if target == step:
+            language_model(seed=1).save_pretrained(checkpoint)
+        return call(worker, target, *arguments, **options)
+
+    monkeypatch.setattr(Worker, "call", retrain)
 
 
 def write_suite(folder, *sections, models=("./tiny",), schemes=("int8",), name="suite") -> Path:
