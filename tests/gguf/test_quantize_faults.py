@@ -263,13 +263,7 @@ def test_a_signal_during_the_write_leaves_the_older_file_and_nothing_else(number
     # Its lines of progress are more than a pipe holds, so it cannot finish while nobody reads them.
     shapes = {f"blk.0.a_name_that_is_long_enough_to_fill_a_pipe_{index}.weight": (2, 32) for index in range(2000)}
     command = [*COMMAND, "quantize", write_large_gguf(tmp_path / "in.gguf", shapes), output, "Q8_0"]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a job in the background ignores it
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if "Q8_0" in line and "weight" in line)
         process.send_signal(number)
         _, errors = process.communicate()
@@ -283,12 +277,8 @@ def test_ctrl_c_between_two_shards_renames_waits_for_the_last(output, monkeypatc
         signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(os, "replace", replace)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt), drafting({output: 1, output.with_name("second"): 2}):
-            pass
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt), drafting({output: 1, output.with_name("second"): 2}):
+        pass
     assert snapshot(output.parent) == {"out.gguf": bytes(1), "second": bytes(2)}
 
 
