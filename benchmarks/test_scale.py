@@ -88,7 +88,8 @@ def test_fidelity_memory_does_not_grow_with_the_tokens(server, one_layer, tmp_pa
     for tokens in (default.tokens, 10 * default.tokens):
         worker = server.fork()
         worker.call("qbench.measure.preflight:Inspector", one_layer, None, False)
-        windows, figures["tokenizing"][tokens] = observed(worker, "windows", evaluation_text(), tokens, default.context)
+        cut = (tokens, default.context, default.protocol)
+        windows, figures["tokenizing"][tokens] = observed(worker, "windows", evaluation_text(), *cut)
         worker.close()
         assert sum(map(len, windows.ids)) == tokens
         for step, scheme, method in (("reference", None, "record_reference"), ("int8 cell", SCHEME, "fidelity")):
@@ -105,7 +106,7 @@ def test_task_memory_does_not_grow_with_the_items(server, one_layer, tmp_path, c
         request = TaskRequest(index.closure(index.find(CLOZE)), items, None, trust_remote_code=False)
         worker = cell(server, one_layer, cache, SCHEME)
         fingerprint = worker.call("qbench.measure.preflight:prepare_data", request, access, cache)["content"]
-        result, figures[items] = observed(worker, "task", request, access, fingerprint, progress=lambda _: None)
+        result, figures[items] = observed(worker, "task", request, access, fingerprint, None, progress=lambda _: None)
         worker.close()
         assert result.protocol["items"] == {CLOZE: items}
     assert_flat({CLOZE: figures}, "items", capsys)
