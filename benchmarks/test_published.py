@@ -1,4 +1,4 @@
-"""GPT-2's published lm-eval figures, on the whole splits. It takes over half an hour of one core."""
+"""GPT-2's published lm-eval figures, on the whole splits. It takes about half an hour."""
 
 import pytest
 
