@@ -46,9 +46,6 @@ def project(tmp_path, monkeypatch, _tiny_checkpoint, _shared_server):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("QBENCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("QBENCH_DATA_DIR", raising=False)
-    # Loading ggml sets this behind os.environ's back. A child would inherit it, and so key its timings differently.
-    if "KMP_BLOCKTIME" not in os.environ:
-        os.unsetenv("KMP_BLOCKTIME")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_DATASETS_CACHE", _shared_server._environment["HF_DATASETS_CACHE"])
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -207,5 +207,7 @@ for command in ("run suite.toml", "report results/suite", "gate results/suite", 
     assert qbench.cli.app.invoke(command.split()) == 0
 assert not {"torch", "transformers", "datasets", "lm_eval", "pandas"} & set(sys.modules)
 """
-    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    finished = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ, capture_output=True, text=True, check=False
+    )
     assert finished.returncode == 0, finished.stdout + finished.stderr

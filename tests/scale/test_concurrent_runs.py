@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import subprocess
 import sys
 import time
@@ -45,8 +46,10 @@ main()
 def _race(project, *commands):
     """Reads results.json all the while: at no moment may it be half a file."""
     logs = [(project / f"{number}.log").open("w+") for number in range(len(commands))]
+    # Without `env`, a child also inherits what C libraries such as ggml have set, and keys its timings differently.
+    run_suite = [sys.executable, "-c", _IN_STEP, "run", "suite.toml"]
     processes = [
-        subprocess.Popen([sys.executable, "-c", _IN_STEP, "run", "suite.toml", *command], stdout=log, stderr=log)
+        subprocess.Popen([*run_suite, *command], env=os.environ, stdout=log, stderr=log)
         for command, log in zip(commands, logs, strict=True)
     ]
     folder, seen = project / "results" / "suite", []
