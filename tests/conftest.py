@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
+import gpu_device  # noqa: F401  (before anything imports Triton)
 import pytest
 
 
