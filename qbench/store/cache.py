@@ -10,6 +10,7 @@ from typing import Any
 
 from qbench.store.files import write_text
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.folders import cache_folder
 
 # A file this fresh could change again without its times changing, so its digest is not remembered.
 _SETTLED_SECONDS = 2
@@ -26,9 +27,7 @@ def hash_file(path: Path) -> str:
 
 
 def default_folder() -> Path:
-    if chosen := os.environ.get("QBENCH_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qbench"
+    return cache_folder()
 
 
 class Cache:
