@@ -76,7 +76,7 @@ def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, 
         )
     else:
         require_finite(weight)
-        planes, finite = _encode_with_torch(layout, weight, importance, rounding)
+        planes, finite = _encode_with_torch(layout, weight, importance, rounding if layout.pads else None)
     if not finite:
         require_finite(weight)
         culprit = "values" if importance is None else "values or their importance"
@@ -87,7 +87,9 @@ def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, 
     return planes
 
 
-def _encode_with_torch(layout: Layout, weight: Floats, importance: Floats | None, rounding: str) -> tuple[Planes, bool]:
+def _encode_with_torch(
+    layout: Layout, weight: Floats, importance: Floats | None, rounding: str | None
+) -> tuple[Planes, bool]:
     import torch
 
     from qbench_kernels.reference.encode import encode as encode_reference

@@ -1,9 +1,14 @@
-"""How a packed [rows, cols] weight is stored: named planes of raw bytes, each indexed by row."""
+"""How a packed [rows, cols] weight is stored: named planes of raw bytes.
+
+A plane is [rows, bytes], unless rows share it. It is then [matrices, bands, bytes]: the rows are those of a stack of
+equal matrices, and a band is a whole matrix, or TILE of its rows.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from qbench_kernels.elements import E2M1, E2M3, E3M0, E3M2, E4M3, E5M2, Element
 from qbench_kernels.errors import QbenchError
 
 # kind: (weights, bytes) in one block
@@ -31,16 +36,40 @@ GGML_BLOCKS = {
     "f16": (1, 2),
     "bf16": (1, 2),
 }
-_DEFAULT_BLOCKS = {"int8": 1, "fp8": 1, "int4": 32, "mxfp4": 32, "mx4": 32} | {
-    kind: weights for kind, (weights, _) in GGML_BLOCKS.items()
+# kind: (family, block, element). The kinds of a family differ only in their element.
+_SMALL_FLOATS = {
+    "fp8": ("fp8", 1, E4M3),
+    "fp8_e5m2": ("fp8", 1, E5M2),
+    "fp8_tensor": ("fp8_tensor", 1, E4M3),
+    "fp8_e5m2_tensor": ("fp8_tensor", 1, E5M2),
+    "fp8_block": ("fp8_block", 1, E4M3),
+    "fp8_e5m2_block": ("fp8_block", 1, E5M2),
+    "mxfp4": ("ocp", 32, E2M1),
+    "mxfp6": ("ocp", 32, E2M3),
+    "mxfp6_e3m2": ("ocp", 32, E3M2),
+    "mxfp8": ("ocp", 32, E4M3),
+    "mxfp8_e5m2": ("ocp", 32, E5M2),
+    "nvfp4": ("nvfp4", 16, E2M1),
+    "mx4": ("mx4", 32, E2M1),
+    "mx4_e3m0": ("mx4", 32, E3M0),
 }
+_DEFAULT_BLOCKS = (
+    {"int8": 1, "int4": 32}
+    | {kind: block for kind, (_, block, _) in _SMALL_FLOATS.items()}
+    | {kind: weights for kind, (weights, _) in GGML_BLOCKS.items()}
+)
 _GROUPED = ("int4", "mx4")
+_SHARED_PLANES = {"fp8_tensor": "scales", "fp8_block": "scales", "nvfp4": "tensor_scale"}
 KINDS = tuple(_DEFAULT_BLOCKS)
+# The side of the square that shares a scale in the family fp8_block.
+TILE = 128
+
+_Array = TypeVar("_Array")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A way to store weights. A row's width is a multiple of `block`."""
+    """A way to store weights. A row's width is a multiple of `block`, unless the layout `pads`."""
 
     kind: str
     block: int
@@ -48,7 +77,7 @@ class Layout:
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise QbenchError(f'unknown layout "{self.kind}". Use one of: {", ".join(KINDS)}.')
-        if self.kind in _GROUPED:
+        if self.family in _GROUPED:
             if self.block < 2 or self.block % 2:
                 raise QbenchError(
                     f"{self.kind}: a group of {self.block} does not fill whole bytes. Use a positive even number."
@@ -56,42 +85,99 @@ class Layout:
         elif self.block != _DEFAULT_BLOCKS[self.kind]:
             raise QbenchError(f"{self.kind}: the block is always {_DEFAULT_BLOCKS[self.kind]}. Leave the group out.")
 
+    @property
+    def family(self) -> str:
+        """The kind without its element: fp8, fp8_tensor, fp8_block, ocp, nvfp4 or mx4. Otherwise the kind itself."""
+        return _SMALL_FLOATS[self.kind][0] if self.kind in _SMALL_FLOATS else self.kind
+
+    @property
+    def element(self) -> Element:
+        """The small float that each weight is, in the six families that have one."""
+        return _SMALL_FLOATS[self.kind][2]
+
+    @property
+    def pads(self) -> bool:
+        """Whether a row of any width is stored, with zeros to fill its last block."""
+        return self.family == "mx4"
+
+    @property
+    def shared_plane(self) -> str | None:
+        """The name of the plane that rows share, if there is one."""
+        return _SHARED_PLANES.get(self.family)
+
     def plane_bytes(self, cols: int) -> dict[str, int]:
-        """The bytes that one row of `cols` weights takes in each plane."""
-        blocks, rest = divmod(cols, self.block)
-        if cols < 0 or rest:
+        """Each plane's last dimension, for rows of `cols` weights. The first plane is "data"."""
+        blocks = -(-cols // self.block)
+        if cols < 0 or (cols % self.block and not self.pads):
             raise QbenchError(
                 f"{self.kind}: a row of {cols} weights is not a whole number of blocks of {self.block}. "
                 "Use a format whose block divides the width."
             )
-        match self.kind:
-            case "int8" | "fp8":
+        match self.family:
+            case "int8" | "fp8" | "fp8_tensor":
                 return {"data": cols, "scales": 4}
+            case "fp8_block":
+                return {"data": cols, "scales": 4 * -(-cols // TILE)}
             case "int4":
                 return {"data": cols // 2, "scales": 2 * blocks, "zeros": (blocks + 1) // 2}
-            case "mxfp4":
-                return {"data": cols // 2, "scales": blocks}
+            case "ocp" if self.element.bits == 6:
+                return {"data": cols // 2, "high": cols // 4, "scales": blocks}
+            case "ocp":
+                return {"data": cols * self.element.bits // 8, "scales": blocks}
+            case "nvfp4":
+                return {"data": cols // 2, "scales": blocks, "tensor_scale": 4}
             case "mx4":
-                return {"data": cols // 2 + blocks}
+                return {"data": blocks * (self.block // 2 + 1)}
             case _:
                 return {"data": blocks * GGML_BLOCKS[self.kind][1]}
 
+    def plane_shapes(self, out: int, cols: int, matrices: int = 1) -> dict[str, tuple[int, ...]]:
+        """Each plane's shape, for a stack of matrices [out, cols]."""
+        bands = -(-out // TILE) if self.family == "fp8_block" else 1
+        return {
+            name: (matrices, bands, width) if name == self.shared_plane else (matrices * out, width)
+            for name, width in self.plane_bytes(cols).items()
+        }
+
     def check(self, planes: Mapping[str, Any], cols: int) -> int:
         """The row count of `planes`, arrays or tensors, once they are seen to hold rows of `cols` weights."""
-        widths = self.plane_bytes(cols)
-        if planes.keys() != widths.keys():
-            raise QbenchError(f"{self.kind}: got the planes {sorted(planes)}. Pass exactly {sorted(widths)}.")
+        names = self.plane_bytes(cols).keys()
+        if planes.keys() != names:
+            raise QbenchError(f"{self.kind}: got the planes {sorted(planes)}. Pass exactly {sorted(names)}.")
         rows = len(planes["data"]) if planes["data"].ndim else 0
-        for name, width in widths.items():
-            shape, dtype = list(planes[name].shape), str(planes[name].dtype).removeprefix("torch.")
-            if shape != [rows, width] or dtype != "uint8":
+        matrices, out = 1, rows
+        if self.shared_plane and (shared := planes[self.shared_plane]).ndim == 3:
+            if len(shared) and rows % len(shared) == 0:
+                matrices, out = len(shared), rows // len(shared)
+            elif rows == 0:
+                # An empty stack does not tell how high its matrices are.
+                matrices, out = 0, shared.shape[1] * TILE
+        for name, wanted in self.plane_shapes(out, cols, matrices).items():
+            shape, dtype = tuple(planes[name].shape), str(planes[name].dtype).removeprefix("torch.")
+            if shape != wanted or dtype != "uint8":
                 raise QbenchError(
-                    f'{self.kind}: plane "{name}" is {dtype} {shape}, but {rows} rows of {cols} weights take '
-                    f"uint8 {[rows, width]}. Pass the planes as they were encoded."
+                    f'{self.kind}: plane "{name}" is {dtype} {list(shape)}, but {rows} rows of {cols} weights take '
+                    f"uint8 {list(wanted)}. Pass the planes as they were encoded."
                 )
         return rows
 
+    def take_rows(self, planes: Mapping[str, _Array], indices: Any) -> dict[str, _Array]:
+        """The planes of the rows at `indices`, an int64 array or tensor [n]. Each row becomes a matrix of its own."""
+        return {
+            name: self.shared_by(planes, indices) if name == self.shared_plane else plane[indices]  # type: ignore[index]
+            for name, plane in planes.items()
+        }
+
+    def shared_by(self, planes: Mapping[str, Any], indices: Any) -> Any:
+        """What the rows at `indices` read of the shared plane, as [n, 1, bytes]."""
+        assert self.shared_plane
+        shared = planes[self.shared_plane]
+        if not len(indices):
+            return planes["data"][:0].reshape(0, 1, shared.shape[2])
+        out = len(planes["data"]) // len(shared)
+        return shared[indices // out, indices % out // (TILE if self.family == "fp8_block" else out)][:, None]
+
 
 def layout(kind: str, group: int | None = None) -> Layout:
-    """The layout called `kind`. Only int4 and mx4 have a choice of `group`."""
+    """The layout called `kind`. Only int4 and the mx4 family have a choice of `group`."""
     return Layout(kind, _DEFAULT_BLOCKS.get(kind, 1) if group is None else group)

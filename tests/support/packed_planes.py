@@ -9,6 +9,22 @@ from qbench_kernels.matmul import BoundWeight
 
 # The other groups take each of the kernels' paths: multiples of 32, multiples of 16, and the rest.
 LAYOUTS = [layout(kind) for kind in KINDS] + [layout(k, g) for k in ("int4", "mx4") for g in (2, 6, 16, 48, 96, 128)]
+LAYOUTS += [layout("mx4_e3m0", group) for group in (6, 16, 64)]
+
+# The magnitudes of the four-bit and six-bit floats, in the order of their codes.
+LEVELS = {
+    "e2m1": [0, 0.5, 1, 1.5, 2, 3, 4, 6],
+    "e3m0": [0, 0.25, 0.5, 1, 2, 4, 8, 16],
+    "e2m3": [*np.arange(0, 2, 0.125), *np.arange(2, 4, 0.25), *np.arange(4, 8, 0.5)],
+    "e3m2": [
+        0,
+        0.0625,
+        0.125,
+        0.1875,
+        *(low * step for low in (0.25, 0.5, 1, 2, 4, 8, 16) for step in (1, 1.25, 1.5, 1.75)),
+    ],
+}
+FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 # Where each GGML block holds its float16 values.
 HALVES_AT = {
@@ -43,32 +59,38 @@ def layout_id(spec: Layout) -> str:
     return spec.kind if spec == layout(spec.kind) else f"{spec.kind}-{spec.block}"
 
 
-def random_bytes(spec: Layout, rows: int, cols: int, seed: int = 0) -> dict[str, np.ndarray]:
-    """Planes of arbitrary bytes: their scales include subnormals, infinities and NaN."""
+def random_bytes(spec: Layout, rows: int, cols: int, seed: int = 0, matrices: int = 1) -> dict[str, np.ndarray]:
+    """Planes of arbitrary bytes: their scales include subnormals, infinities and NaN. `matrices` divides `rows`."""
     rng = np.random.default_rng(seed)
-    return {name: rng.integers(0, 256, (rows, width), np.uint8) for name, width in spec.plane_bytes(cols).items()}
+    shapes = spec.plane_shapes(rows // matrices, cols, matrices)
+    return {name: rng.integers(0, 256, shape, np.uint8) for name, shape in shapes.items()}
 
 
-def random_planes(spec: Layout, rows: int, cols: int, seed: int = 0) -> dict[str, np.ndarray]:
-    """Arbitrary codes under finite scales of similar size."""
+def random_planes(spec: Layout, rows: int, cols: int, seed: int = 0, matrices: int = 1) -> dict[str, np.ndarray]:
+    """Arbitrary finite codes under finite scales of similar size."""
     rng = np.random.default_rng(seed + 1)
-    planes = random_bytes(spec, rows, cols, seed)
-    data, blocks = planes["data"], cols // spec.block
+    planes = random_bytes(spec, rows, cols, seed, matrices)
+    data, blocks = planes["data"], -(-cols // spec.block)
 
-    def scales(count, dtype):
-        values = rng.uniform(0.002, 0.02, (rows, count)) * rng.choice([-1, 1], (rows, count))
-        return values.astype(dtype).view(np.uint8).reshape(rows, count * np.dtype(dtype).itemsize)
+    def scales(count, dtype, leading=(rows,), unit=1.0):
+        values = unit * rng.uniform(0.002, 0.02, (*leading, count)) * rng.choice([-1, 1], (*leading, count))
+        return values.astype(dtype).view(np.uint8).reshape(*leading, count * np.dtype(dtype).itemsize)
 
-    match spec.kind:
-        case "int8":
-            planes["scales"] = scales(1, np.float32)
-        case "fp8":
-            planes["scales"] = scales(1, np.float32)
-            data[data & 0x7F == 0x7F] = 0
+    if "fp8" in spec.kind:
+        data[~np.isfinite(_elements(spec.element.name, data))] = 0
+    # E5M2 reaches 2^7 times as far as E4M3, and its weights are to be no larger.
+    lowered = 7 if "e5m2" in spec.kind else 0
+    match spec.family:
+        case "int8" | "fp8" | "fp8_tensor" | "fp8_block":
+            *leading, width = planes["scales"].shape
+            planes["scales"] = scales(width // 4, np.float32, leading, 2.0**-lowered)
         case "int4":
             planes["scales"] = scales(blocks, np.float16)
-        case "mxfp4":
-            planes["scales"] = rng.integers(119, 124, (rows, blocks), np.uint8)
+        case "ocp":
+            planes["scales"] = rng.integers(119 - lowered, 124 - lowered, (rows, blocks), np.uint8)
+        case "nvfp4":
+            planes["scales"] = rng.integers(0x28, 0x48, (rows, blocks), np.uint8)
+            planes["tensor_scale"] = scales(1, np.float32, (matrices, 1))
         case "mx4":
             data.reshape(rows, blocks, spec.block // 2 + 1)[..., -1] = rng.integers(119, 124, (rows, blocks))
         case "ggml_mxfp4":
@@ -90,33 +112,57 @@ def _nibbles(data):
     return np.stack([data & 15, data >> 4], axis=-1).reshape(len(data), -1).astype(np.int64)
 
 
-def _microscaled(data, exponents, group):
-    codes = _nibbles(data)
-    exponent, mantissa = codes >> 1 & 3, codes & 1
-    size = np.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2.0 ** (exponent - 1))
+def _elements(name, codes):
+    if name in FLOAT8:
+        return torch.tensor(codes).view(FLOAT8[name]).float().numpy()
+    sizes = np.float32(LEVELS[name])
+    return np.concatenate([sizes, -sizes])[codes]
+
+
+def _microscaled(values, exponents, group):
     scales = np.where(exponents == 255, np.nan, 2.0 ** (exponents.astype(np.int64) - 127))
-    return np.where(codes & 8, -size, size) * scales.repeat(group, axis=1)
+    return values * scales.repeat(group, axis=1)
+
+
+def _for_each_row(shared, rows, band=None):
+    """Float32 [rows, n], from a plane [matrices, bands, 4n]."""
+    out = rows // len(shared)
+    return shared.view(np.float32).repeat(band or out, axis=1)[:, :out].reshape(rows, -1)
 
 
 @np.errstate(all="ignore")
-def expected_weights(spec: Layout, planes: dict[str, np.ndarray]) -> np.ndarray:
-    """Float32 [rows, cols], from gguf's dequantizer, torch's FP8 cast, or the format's definition."""
+def expected_weights(spec: Layout, planes: dict[str, np.ndarray], cols: int | None = None) -> np.ndarray:
+    """Float32 [rows, cols], from gguf's dequantizer, torch's FP8 cast, or the format's definition.
+
+    Only ragged rows need `cols`.
+    """
     data, group = planes["data"], spec.block
-    match spec.kind:
+    match spec.family:
         case "int8":
             values = data.view(np.int8) * planes["scales"].view(np.float32)
         case "fp8":
-            codes = torch.from_numpy(data).view(torch.float8_e4m3fn).float().numpy()
-            values = codes * planes["scales"].view(np.float32)
+            values = _elements(spec.element.name, data) * planes["scales"].view(np.float32)
+        case "fp8_tensor":
+            values = _elements(spec.element.name, data) * _for_each_row(planes["scales"], len(data))
+        case "fp8_block":
+            scales = _for_each_row(planes["scales"], len(data), 128).repeat(128, axis=1)
+            values = _elements(spec.element.name, data) * scales[:, : data.shape[1]]
         case "int4":
             scales = planes["scales"].view(np.float16).astype(np.float64)
             zeros = _nibbles(planes["zeros"])[:, : scales.shape[1]]
             values = (_nibbles(data) - zeros.repeat(group, axis=1)) * scales.repeat(group, axis=1)
-        case "mxfp4":
-            values = _microscaled(data, planes["scales"], group)
+        case "ocp":
+            codes = data if spec.element.name in FLOAT8 else _nibbles(data)
+            if "high" in planes:
+                codes |= (planes["high"][..., None] >> np.arange(0, 8, 2) & 3).reshape(codes.shape) << 4
+            values = _microscaled(_elements(spec.element.name, codes), planes["scales"], group)
+        case "nvfp4":
+            scales = _elements("e4m3", planes["scales"]) * _for_each_row(planes["tensor_scale"], len(data))
+            values = _elements("e2m1", _nibbles(data)) * scales.repeat(group, axis=1)
         case "mx4":
             groups = data.reshape(len(data), -1, group // 2 + 1)
-            values = _microscaled(groups[..., :-1].reshape(len(data), -1), groups[..., -1], group)
+            codes = _nibbles(groups[..., :-1].reshape(len(data), -1))
+            values = _microscaled(_elements(spec.element.name, codes), groups[..., -1], group)[:, :cols]
         case kind:
             values = gguf.quants.dequantize(data, ggml_type(kind))
     return values.astype(np.float32)

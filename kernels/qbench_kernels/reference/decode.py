@@ -1,12 +1,14 @@
 """Decoding and matmul for every layout, in plain torch."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from qbench_kernels.layouts import GGML_BLOCKS, Layout
+from qbench_kernels.elements import E4M3, Element
+from qbench_kernels.layouts import GGML_BLOCKS, TILE, Layout
 from qbench_kernels.reference import decode_ggml, decode_iq
 from qbench_kernels.reference.decode_ggml import fields, reinterpret
 from qbench_kernels.reference.decode_iq import look_up
@@ -18,44 +20,75 @@ _CHUNK = 1 << 21
 # Columns summed at a time. Some BLAS kernels keep one running sum, whose rounding error grows with the width.
 _SPAN = 4096
 
-_E2M1 = [sign * value for sign in (1.0, -1.0) for value in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 # A table, as `exp2` is not exact on every device.
 _E8M0 = [2.0 ** (byte - 127) for byte in range(255)] + [math.nan]
 
 
-def _microscaled(data: Tensor, exponents: Tensor) -> Tensor:
-    """data: [groups, group / 2]; exponents: [groups, 1]."""
-    return look_up(_E2M1, fields(data, 4, 1)) * look_up(_E8M0, exponents)
+@functools.cache
+def _table(element: Element) -> list[float]:
+    """The value of every code, for the elements that have neither Inf nor NaN."""
+    steps = 1 << element.mantissa_bits
+    sizes = [
+        (mantissa / steps + (exponent > 0)) * 2.0 ** (max(exponent, 1) - element.bias)
+        for exponent in range(1 << element.exponent_bits)
+        for mantissa in range(steps)
+    ]
+    return sizes + [-size for size in sizes]
 
 
-def _decode(layout: Layout, planes: Mapping[str, Tensor]) -> Tensor:
-    """Float32 weights in row-major order, in whatever shape suits the layout."""
+def element_values(element: Element, codes: Tensor) -> Tensor:
+    """The float32 value of each uint8 code."""
+    if element.bits == 8:
+        return codes.view(torch.float8_e4m3fn if element == E4M3 else torch.float8_e5m2).float()
+    return look_up(_table(element), codes)
+
+
+def _codes(element: Element, planes: Mapping[str, Tensor]) -> Tensor:
+    if element.bits == 8:
+        return planes["data"]
+    low = fields(planes["data"], 4, 1)
+    return low | fields(planes["high"], 2, 1) << 4 if element.bits == 6 else low
+
+
+def _decode(layout: Layout, planes: Mapping[str, Tensor], cols: int) -> Tensor:
+    """Float32 weights in row-major order, in whatever shape suits the layout. Each row has its own shared plane."""
     data = planes["data"]
-    match layout.kind:
-        case "int8" | "fp8":
-            codes = data.view(torch.int8 if layout.kind == "int8" else torch.float8_e4m3fn)
-            return codes.float() * reinterpret(planes["scales"], torch.float32)
+    match layout.family:
+        case "int8":
+            return data.view(torch.int8).float() * reinterpret(planes["scales"], torch.float32)
+        case "fp8" | "fp8_tensor":
+            return element_values(layout.element, data) * reinterpret(planes["scales"], torch.float32)
+        case "fp8_block":
+            scales = reinterpret(planes["scales"], torch.float32).repeat_interleave(TILE, dim=1)
+            return element_values(layout.element, data) * scales[:, :cols]
         case "int4":
             scales = reinterpret(planes["scales"], torch.float16)
             zeros = fields(planes["zeros"], 4, 1)[:, : scales.shape[1]]
             codes = fields(data, 4, 1).reshape(*scales.shape, layout.block)
             return (codes.float() - zeros[..., None]) * scales[..., None]
-        case "mxfp4":
-            return _microscaled(data.reshape(-1, layout.block // 2), planes["scales"].reshape(-1, 1))
+        case "ocp":
+            values = element_values(layout.element, _codes(layout.element, planes))
+            return values.reshape(-1, layout.block) * look_up(_E8M0, planes["scales"].reshape(-1, 1))
+        case "nvfp4":
+            scales = element_values(E4M3, planes["scales"]) * reinterpret(planes["tensor_scale"], torch.float32)
+            return element_values(layout.element, fields(data, 4, 1)).reshape(-1, layout.block) * scales.reshape(-1, 1)
         case "mx4":
             groups = data.reshape(-1, layout.block // 2 + 1)
-            return _microscaled(groups[:, :-1], groups[:, -1:])
+            values = element_values(layout.element, fields(groups[:, :-1], 4, 1)) * look_up(_E8M0, groups[:, -1:])
+            return values.reshape(len(data), -1)[:, :cols]
         case kind:
             return _BLOCK_DECODERS[kind](data.reshape(-1, GGML_BLOCKS[kind][1]))
 
 
 def decode_chunks(layout: Layout, planes: Mapping[str, Tensor], cols: int) -> Iterator[tuple[slice, Tensor]]:
     """A few rows at a time: which they are, and their float32 weights [n, cols]."""
-    step = max(1, _CHUNK // max(cols, 1))
-    for start in range(0, len(planes["data"]), step):
-        rows = slice(start, start + step)
+    data, step = planes["data"], max(1, _CHUNK // max(cols, 1))
+    for start in range(0, len(data), step):
+        rows = slice(start, min(start + step, len(data)))
         chunk = {name: plane[rows] for name, plane in planes.items()}
-        yield rows, _decode(layout, chunk).reshape(-1, cols) if cols else chunk["data"].float()
+        if layout.shared_plane:
+            chunk[layout.shared_plane] = layout.shared_by(planes, torch.arange(start, rows.stop, device=data.device))
+        yield rows, _decode(layout, chunk, cols).reshape(-1, cols) if cols else chunk["data"].float()
 
 
 def decode(layout: Layout, planes: Mapping[str, Tensor], cols: int, dtype: torch.dtype = torch.float32) -> Tensor:

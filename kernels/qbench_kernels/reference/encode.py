@@ -2,87 +2,87 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from qbench_kernels.layouts import Layout
-from qbench_kernels.reference.encode_ggml import E2M1_MIDPOINTS, encode_ggml
-from qbench_kernels.reference.encode_search import divide, rounded_once
+from qbench_kernels.layouts import TILE, Layout
+from qbench_kernels.reference.encode_elements import Encoded, element_codes, in_units, pack_fields
+from qbench_kernels.reference.encode_ggml import encode_ggml
+from qbench_kernels.reference.encode_mx import encode_mx4, encode_nvfp4, encode_ocp
+from qbench_kernels.reference.encode_search import divide
+from qbench_kernels.rounding import Rounding, resolve
 
-# The planes, and whether every scale stored in them is finite.
-Encoded = tuple[dict[str, Tensor], bool]
 
+def encode(
+    layout: Layout,
+    weight: Tensor,
+    importance: Tensor | None = None,
+    rounding: Rounding | str | None = None,
+    peak: float | None = None,
+) -> Encoded:
+    """Packs a finite, non-empty float32 matrix [rows, cols], on its device.
 
-def encode(layout: Layout, weight: Tensor, importance: Tensor | None = None, rounding: str = "even") -> Encoded:
-    """Packs a finite, non-empty float32 weight [rows, cols]. `rounding` chooses mx4's shared exponent."""
-    match layout.kind:
+    To pack a matrix a few rows at a time, start each part at a multiple of TILE if the family is fp8_block, and give
+    the whole matrix's largest magnitude as `peak` if it is fp8_tensor or nvfp4.
+    """
+    rounding = resolve(layout, rounding)
+    match layout.family:
         case "f16" | "bf16":
             halves = weight.half() if layout.kind == "f16" else weight.bfloat16()
             return {"data": halves.view(torch.uint8)}, bool(halves.isfinite().all())
         case "int8" | "fp8":
-            return _per_channel(weight, layout.kind)
+            return _scaled_bytes(layout, weight, weight.abs().amax(1, keepdim=True))
+        case "fp8_tensor":
+            return _scaled_bytes(layout, weight, _peak(weight, peak).reshape(1, 1))
+        case "fp8_block":
+            tiles = pad(weight.abs(), (0, -weight.shape[1] % TILE, 0, -len(weight) % TILE))
+            return _scaled_bytes(layout, weight, tiles.unflatten(1, (-1, TILE)).unflatten(0, (-1, TILE)).amax((1, 3)))
         case "int4":
-            return _int4(weight.unflatten(1, (-1, layout.block)))
-        case "mxfp4":
-            return _mxfp4(weight.unflatten(1, (-1, layout.block)))
+            return _int4(_groups(layout, weight))
+        case "ocp":
+            return encode_ocp(layout.element, _groups(layout, weight), rounding.scale)
+        case "nvfp4":
+            return encode_nvfp4(_groups(layout, weight), _peak(weight, peak))
         case "mx4":
-            return _mx4(weight.unflatten(1, (-1, layout.block)), rounding)
+            return encode_mx4(
+                layout.element, _groups(layout, pad(weight, (0, -weight.shape[1] % layout.block))), rounding
+            )
     blocks, finite = encode_ggml(layout.kind, weight, importance)
     return {"data": blocks}, finite
 
 
-def _nibbles(codes: Tensor) -> Tensor:
-    codes = torch.nn.functional.pad(codes.byte(), (0, codes.shape[-1] % 2))
-    return codes[..., 0::2] | codes[..., 1::2] << 4
+def _groups(layout: Layout, weight: Tensor) -> Tensor:
+    return weight.unflatten(1, (-1, layout.block))
 
 
-def _in_units(x: Tensor, scale: Tensor) -> Tensor:
-    return torch.where(scale > 0, x / scale, 0.0)
+def _peak(weight: Tensor, given: float | None) -> Tensor:
+    return weight.abs().amax() if given is None else weight.new_tensor(given)
 
 
-def _per_channel(weight: Tensor, kind: str) -> Encoded:
-    top = 127 if kind == "int8" else 448
-    scales = divide(weight.abs().amax(1, keepdim=True), top)
-    scaled = _in_units(weight, scales).clamp(-top, top)
-    codes = scaled.round().to(torch.int8) if kind == "int8" else scaled.to(torch.float8_e4m3fn)
-    return {"data": codes.view(torch.uint8), "scales": scales.view(torch.uint8)}, bool((scales * top).isfinite().all())
+def _scaled_bytes(layout: Layout, weight: Tensor, peaks: Tensor) -> Encoded:
+    """`peaks` is [rows, 1], [1, 1], or one for each tile."""
+    top = 127 if layout.kind == "int8" else layout.element.largest
+    spread = scales = divide(peaks, top)
+    if layout.family == "fp8_block":
+        spread = scales.repeat_interleave(TILE, 0)[: len(weight)].repeat_interleave(TILE, 1)[:, : weight.shape[1]]
+    scaled = in_units(weight, spread).clamp(-top, top)
+    if layout.kind == "int8":
+        codes = scaled.round().to(torch.int8).view(torch.uint8)
+    else:
+        codes = element_codes(layout.element, scaled)
+    stored = scales.flatten().view(torch.uint8).view(len(scales), -1)
+    return {"data": codes, "scales": stored[None] if layout.shared_plane else stored}, bool(
+        (scales * top).isfinite().all()
+    )
 
 
 def _int4(groups: Tensor) -> Encoded:
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     stored = divide(high - low, 15).abs().half()  # abs: a group of -0 has scale +0
-    zeros = _in_units(-low, stored.float()).round().clamp(0, 15)
-    codes = (_in_units(groups, stored.float()).round() + zeros).clamp(0, 15)
+    zeros = in_units(-low, stored.float()).round().clamp(0, 15)
+    codes = (in_units(groups, stored.float()).round() + zeros).clamp(0, 15)
     planes = {
-        "data": _nibbles(codes).flatten(1),
+        "data": pack_fields(codes, 4).flatten(1),
         "scales": stored.view(torch.uint8).flatten(1),
-        "zeros": _nibbles(zeros.flatten(1)),
+        "zeros": pack_fields(zeros.flatten(1), 4),
     }
     return planes, bool(stored.isfinite().all())
-
-
-def _e2m1(groups: Tensor, exponents: Tensor, *, ties_to_even: bool) -> Tensor:
-    """Packed codes of groups / 2^(exponents - 127)."""
-    sizes = groups.abs() * ((254 - exponents) << 23).view(torch.float32)
-    codes = groups.signbit().byte() << 3
-    for below, midpoint in enumerate(E2M1_MIDPOINTS):
-        codes += sizes > midpoint if ties_to_even and below % 2 == 0 else sizes >= midpoint
-    return _nibbles(codes)
-
-
-def _mxfp4(groups: Tensor) -> Encoded:
-    exponents = ((groups.abs().amax(2, keepdim=True).view(torch.int32) >> 23) - 2).clamp(min=0)
-    # torchao never divides by less than 2^-126, even where it stores 2^-127.
-    data = _e2m1(groups, exponents.clamp(min=1), ties_to_even=True)
-    return {"data": data.flatten(1), "scales": exponents.byte().flatten(1)}, True
-
-
-def _mx4(groups: Tensor, rounding: str) -> Encoded:
-    peaks = groups.abs().amax(2, keepdim=True)
-    peaks = torch.where(peaks == 0, 2.0**-126, peaks)
-    if rounding == "even":
-        peaks = (peaks.view(torch.int32) + (2**21 - 1)).clamp(max=0x7F7FFFFF).view(torch.float32)
-    # FBGEMM rounds the logarithm to float32 first, so a peak just under a power of two counts as that power.
-    logs = rounded_once(torch.log2, peaks)
-    powers = logs.ceil() if rounding == "ceil" else (logs + 0.5).floor() if rounding == "nearest" else logs.floor()
-    exponents = (powers.int() + 125).clamp(0, 252)
-    data = torch.cat([_e2m1(groups, exponents, ties_to_even=False), exponents.byte()], dim=2)
-    return {"data": data.flatten(1)}, True
