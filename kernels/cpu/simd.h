@@ -4,6 +4,10 @@
 
 #include <cstdint>
 
+#if defined(QBENCH_ONE_LANE)
+#include "one_lane.h"  // in kernels/cuda
+#else
+
 #if defined(__x86_64__)
 // GCC 12 warns about the deliberately undefined operands of its own AVX-512 intrinsics.
 #pragma GCC diagnostic push
@@ -16,6 +20,8 @@
 #endif
 
 #define QBENCH_INLINE inline __attribute__((always_inline))
+// Marks the rest of what kernels/cuda also compiles for a GPU.
+#define QBENCH_DEVICE
 
 namespace qbench::QBENCH_ISA {
 
@@ -58,3 +64,5 @@ QBENCH_INLINE vfloat to_float(vint v) { return __builtin_convertvector(v, vfloat
 QBENCH_INLINE vint truncate_to_int(vfloat v) { return __builtin_convertvector(v, vint); }
 
 }  // namespace qbench::QBENCH_ISA
+
+#endif

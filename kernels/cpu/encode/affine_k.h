@@ -18,13 +18,13 @@ QBENCH_INLINE vfloat scale_to_peak(const vfloat* x, vint* codes) {
 // Fits each sub-block, then the sub-blocks' scales and depths.
 template <int Bits>
 struct TwoLevelFit {
-  static constexpr int kSize = Bits == 2 ? 16 : 32, kCount = 256 / kSize, kTogether = 4;
+  static constexpr int kSize = Bits == 2 ? 16 : 32, kCount = 256 / kSize;
   static constexpr int kTop = (1 << Bits) - 1, kScaleTop = Bits == 2 ? 15 : 63;
 
   vint codes[256], scales[kCount], depths[kCount];
   vfloat unit, depth_unit;
 
-  explicit TwoLevelFit(const Source& source) {
+  QBENCH_DEVICE explicit TwoLevelFit(const Source& source) {
     vfloat weights[kTogether * kSize], steps[kCount], drops[kCount], masses[kCount], variance{};
     Line lines[kCount];
     if (source.importance) variance = (Bits == 2 ? 1.0f : 2.0f) * add_squares(source.x, 256) / 256.0f;
@@ -51,7 +51,7 @@ struct TwoLevelFit {
     depth_unit = fit(drops, depths);
   }
 
-  static void fit_by_magnitude(const vfloat* x, vint* out, Line* lines) {
+  QBENCH_DEVICE static void fit_by_magnitude(const vfloat* x, vint* out, Line* lines) {
     constexpr Sweep kSweep = Bits == 4 ? Sweep{-1.0f, 0.1f, 21} : Sweep{-0.5f, 0.1f, 16};
     vfloat weights[kTogether * kSize];
     for (int at = 0; at < kTogether * kSize; at += kSize) {
@@ -71,7 +71,7 @@ struct TwoLevelFit {
 
 // 16 bytes of scale and depth nibbles | 64 bytes of codes | fp16 unit | fp16 depth unit
 struct Q2_K : Block<256, 84> {
-  explicit Q2_K(const Source& source) {
+  QBENCH_DEVICE explicit Q2_K(const Source& source) {
     TwoLevelFit<2> fit(source);
     fit.unit = put_half(80, fit.unit);
     fit.depth_unit = put_half(82, fit.depth_unit);
@@ -87,7 +87,7 @@ struct Q2_K : Block<256, 84> {
 // fp16 unit | fp16 depth unit | 12 bytes of 6-bit scales and depths | 32 bytes of fifth bits, if any | 128 of nibbles
 template <int Bits>
 struct SixBitScaledK : Block<256, 16 + 32 * Bits> {
-  explicit SixBitScaledK(const Source& source) {
+  QBENCH_DEVICE explicit SixBitScaledK(const Source& source) {
     TwoLevelFit<Bits> fit(source);
     fit.unit = this->put_half(0, fit.unit);
     fit.depth_unit = this->put_half(2, fit.depth_unit);

@@ -62,7 +62,7 @@ struct IQ2_XXS : TwoBitGrid<66> {
   static constexpr float kVarianceFactor = 1.0f;
   static QBENCH_INLINE vint is_negligible(vfloat peak) { return peak < kNegligible; }
 
-  IQ2_XXS(Lattice lattice, const Source& source) {
+  QBENCH_DEVICE IQ2_XXS(Lattice lattice, const Source& source) {
     const GridFit<IQ2_XXS> fit(lattice, source);
     for (int sub = 0; sub < 8; ++sub) {
       put_bytes(2 + 8 * sub, fit.indices + 4 * sub, 4);
@@ -79,7 +79,7 @@ struct IQ2_XS : TwoBitGrid<74> {
   static constexpr float kVarianceFactor = 1.0f;
   static QBENCH_INLINE vint is_negligible(vfloat peak) { return peak < kNegligible; }
 
-  IQ2_XS(Lattice lattice, const Source& source) {
+  QBENCH_DEVICE IQ2_XS(Lattice lattice, const Source& source) {
     const GridFit<IQ2_XS> fit(lattice, source);
     for (int k = 0; k < 32; ++k) {
       put_byte(2 + 2 * k, fit.indices[k]);
@@ -98,7 +98,7 @@ struct IQ2_S : TwoBitGrid<82> {
   static constexpr float kPlainFloor = 0.25f, kUnitFactor = 0.9875f;
   static QBENCH_INLINE vint is_negligible(vfloat peak) { return peak < 1e-8f; }
 
-  IQ2_S(Lattice lattice, const Source& source) {
+  QBENCH_DEVICE IQ2_S(Lattice lattice, const Source& source) {
     const GridFit<IQ2_S> fit(lattice, source);
     put_unit(fit);
     put_bytes(2, fit.indices, 32);
@@ -114,7 +114,7 @@ struct IQ3_XXS : ThreeBitGrid<98> {
   static constexpr float kUnitFactor = 1.0125f;
   static QBENCH_INLINE vint is_negligible(vfloat peak) { return peak < 1e-8f; }
 
-  IQ3_XXS(Lattice lattice, const Source& source) {
+  QBENCH_DEVICE IQ3_XXS(Lattice lattice, const Source& source) {
     const GridFit<IQ3_XXS> fit(lattice, source);
     put_bytes(2, fit.indices, 64);
     for (int sub = 0; sub < 8; ++sub) put_signs_and_scale(66 + 4 * sub, fit.signs + 4 * sub, fit.scales[sub]);
@@ -130,7 +130,7 @@ struct IQ3_S : ThreeBitGrid<110> {
   static constexpr float kUnitFactor = 1.033f;
   static QBENCH_INLINE vint is_negligible(vfloat peak) { return peak == 0.0f; }
 
-  IQ3_S(Lattice lattice, const Source& source) {
+  QBENCH_DEVICE IQ3_S(Lattice lattice, const Source& source) {
     GridFit<IQ3_S> fit(lattice, source);
     put_unit(fit);
     put_bits<8, 1, 1>(66, fit.indices);

@@ -25,7 +25,8 @@ class SubBlockFit {
   vint points[kPoints]{};  // candidates; 0 is the codebook's first and smallest
   vint signs[kSignBytes]{};
 
-  SubBlockFit(Lattice lattice, const vfloat* x, const vfloat* weights) : lattice_(lattice), weights_(weights) {
+  QBENCH_DEVICE SubBlockFit(Lattice lattice, const vfloat* x, const vfloat* weights)
+      : lattice_(lattice), weights_(weights) {
     for (int k = 0; k < kSignBytes; ++k) signs[k] = take_signs(x + 8 * k, weights + 8 * k, sizes_ + 8 * k);
     for (int i = 0; i < kSize; ++i) {
       snap_weights_[i] = root(weights[i]);
@@ -98,7 +99,7 @@ class SubBlockFit {
   }
 
   // Stretches `span` over a little less and a little more than the lattice. Returns the lanes where a trial helped.
-  vint sweep(vfloat span) {
+  QBENCH_DEVICE vint sweep(vfloat span) {
     vfloat gains[kTrials], scales[kTrials];
     for (int trial = 0; trial < kTrials; ++trial) {
       gains[trial] = (Points::kTop + (trial - Type::kReach) * Type::kStride) / span;
@@ -120,7 +121,7 @@ class SubBlockFit {
     return helped;
   }
 
-  void revisit(vint helped) {
+  QBENCH_DEVICE void revisit(vint helped) {
     vint lanes{};
     if (Type::kRevisit == Revisit::all) lanes = ~lanes;
     if (Type::kRevisit == Revisit::all_if_any_stand_in) lanes = ~helped;  // points that no trial chose count too
@@ -150,7 +151,7 @@ struct GridFit {
   vint empty, faults{};
   vfloat unit;
 
-  GridFit(Lattice lattice, const Source& source) {
+  QBENCH_DEVICE GridFit(Lattice lattice, const Source& source) {
     const vfloat variance = Type::kVarianceFactor * add_squares(source.x, 256) / 256.0f;
     vfloat weights[kSize], steps[kCount];
     for (int sub = 0; sub < kCount; ++sub) {

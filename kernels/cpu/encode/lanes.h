@@ -16,7 +16,7 @@ QBENCH_INLINE vfloat root(vfloat v) { return _mm512_maskz_sqrt_ps(0xffff, v); }
 QBENCH_INLINE vfloat lesser(vfloat a, vfloat b) { return _mm256_min_ps(a, b); }
 QBENCH_INLINE vfloat greater(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
 QBENCH_INLINE vfloat root(vfloat v) { return _mm256_sqrt_ps(v); }
-#elif defined(__x86_64__)
+#elif defined(__x86_64__) && !defined(QBENCH_ONE_LANE)
 QBENCH_INLINE vfloat lesser(vfloat a, vfloat b) { return _mm_min_ps(a, b); }
 QBENCH_INLINE vfloat greater(vfloat a, vfloat b) { return _mm_max_ps(a, b); }
 QBENCH_INLINE vfloat root(vfloat v) { return _mm_sqrt_ps(v); }
@@ -35,7 +35,11 @@ QBENCH_INLINE bool any(vint mask) {
   return merged != 0;
 }
 
+#if defined(QBENCH_ONE_LANE)
+constexpr float kZero = 0.0f;  // a GPU sees only those of the host's constants that are scalars
+#else
 constexpr vfloat kZero{};
+#endif
 
 QBENCH_INLINE vint bits_of(vfloat v) { return bit_cast<vint>(v); }
 QBENCH_INLINE vfloat from_bits(vint v) { return bit_cast<vfloat>(v); }
@@ -52,6 +56,10 @@ QBENCH_INLINE vfloat clamp(vfloat v, int low, int high) { return at_most(greater
 // Rounds ties to even. Beyond 2^22 it wraps around as ggml does, which shows in blocks of tiny values.
 QBENCH_INLINE vfloat nearest(vfloat v) {
   constexpr float kShift = 0x1.8p23f;
+#if defined(QBENCH_ONE_LANE)
+  // The NaN that a CPU computes has the mantissa of kShift, and so rounds to 0. A GPU's has every bit set.
+  v = v == v ? v : kZero;
+#endif
   return from_bits((bits_of(v + kShift) & 0x007fffff) | 0x4b000000) - kShift;
 }
 

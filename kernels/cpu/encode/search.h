@@ -9,6 +9,8 @@ namespace qbench::QBENCH_ISA::encoding {
 
 constexpr float kNegligible = 1e-15f;
 constexpr int kDescentPasses = 5;
+// Sub-blocks that take turns, to hide each step's latency. A GPU has other threads for that, and needs the registers.
+constexpr int kTogether = kLanes == 1 ? 1 : 4;
 
 // values ~ scale * codes + offset
 struct Line {
@@ -21,7 +23,7 @@ struct Sweep {
   int trials;
 };
 
-constexpr Sweep kImportanceSweep{-0.9f, 0.05f, 37};
+QBENCH_DEVICE constexpr Sweep kImportanceSweep{-0.9f, 0.05f, 37};
 
 enum class Loss { squared, absolute };
 
@@ -133,7 +135,7 @@ class AffineSearch {
 
 // Fits Count sub-blocks that lie end to end. Each step of a search waits for the one before, so they take turns.
 template <int N, int Top, Loss Kind, int Count>
-void fit_affine(const vfloat* x, const vfloat* weights, Sweep sweep, vint* codes, Line* lines) {
+QBENCH_DEVICE void fit_affine(const vfloat* x, const vfloat* weights, Sweep sweep, vint* codes, Line* lines) {
   AffineSearch<N, Top, Kind> searches[Count];
   for (int sub = 0; sub < Count; ++sub) searches[sub].start(x + sub * N, weights + sub * N);
   for (int k = 0; k < sweep.trials; ++k) {
@@ -146,7 +148,7 @@ void fit_affine(const vfloat* x, const vfloat* weights, Sweep sweep, vint* codes
 }
 
 template <int N, int Top>
-Line fit_affine(const vfloat* x, const vfloat* weights, Sweep sweep, vint* codes) {
+QBENCH_DEVICE Line fit_affine(const vfloat* x, const vfloat* weights, Sweep sweep, vint* codes) {
   Line line;
   fit_affine<N, Top, Loss::squared, 1>(x, weights, sweep, codes, &line);
   return line;
@@ -171,7 +173,7 @@ QBENCH_INLINE vfloat signed_code(vfloat v) {
 
 // Codes in [-Half, Half), stored plus Half, from the best of 19 grids. A negligible sub-block gets all zeros.
 template <int N, int Half>
-vfloat fit_symmetric(const vfloat* x, const vfloat* weights, vint* codes) {
+QBENCH_DEVICE vfloat fit_symmetric(const vfloat* x, const vfloat* weights, vint* codes) {
   // Only a negligible sub-block has levels that are not tame.
   const auto project = [&](vfloat gain) {
     Projection sums;
@@ -223,8 +225,8 @@ struct ByteCodes {
 // Starts from a grid and moves one code at a time while that improves the fit. A negligible peak gives all zeros.
 // The Count sub-blocks lie end to end, and take turns because each move waits for the one before.
 template <int N, class Codes, int Count>
-void descend(const vfloat* x, const vfloat* weights, const vfloat* gains, const vfloat* peaks, vint* codes,
-             vfloat* scales) {
+QBENCH_DEVICE void descend(const vfloat* x, const vfloat* weights, const vfloat* gains, const vfloat* peaks,
+                           vint* codes, vfloat* scales) {
   vfloat current[Count * N];
   Projection fits[Count];
   for (int sub = 0; sub < Count; ++sub) {
@@ -264,7 +266,7 @@ void descend(const vfloat* x, const vfloat* weights, const vfloat* gains, const 
 
 // Codes up to Top for a block's sub-block scales: the best of 9 grids, then coordinate descent.
 template <int N, int Top>
-vfloat fit_unsigned(const vfloat* x, const vfloat* weights, vint* codes) {
+QBENCH_DEVICE vfloat fit_unsigned(const vfloat* x, const vfloat* weights, vint* codes) {
   using Codes = ByteCodes<Top>;
   const auto error_of = [&](vfloat gain, auto code_of) {
     const vfloat scale = 1.0f / gain;

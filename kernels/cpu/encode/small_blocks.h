@@ -15,14 +15,14 @@ struct SmallBlock : Block<32, (Affine ? 4 : 2) + 4 * Bits> {
   static constexpr bool kNeedsRowVariance = true;
   static constexpr int kTop = (1 << Bits) - 1, kHalf = 1 << (Bits - 1), kHeader = Affine ? 4 : 2;
 
-  static Line search(const Source& source, vint* codes) {
+  QBENCH_DEVICE static Line search(const Source& source, vint* codes) {
     vfloat weights[32];
     emphasize<32>(source.x, source.importance, source.row_variance, weights);
     if constexpr (Affine) return fit_affine<32, kTop>(source.x, weights, kImportanceSweep, codes);
     return {fit_symmetric<32, kHalf>(source.x, weights, codes), kZero};
   }
 
-  static Line span_range(const vfloat* x, vint* codes) {
+  QBENCH_DEVICE static Line span_range(const vfloat* x, vint* codes) {
     Line line{};
     if constexpr (Affine) {
       const Extent range = extent(x, 32);
@@ -38,7 +38,7 @@ struct SmallBlock : Block<32, (Affine ? 4 : 2) + 4 * Bits> {
     return line;
   }
 
-  explicit SmallBlock(const Source& source) {
+  QBENCH_DEVICE explicit SmallBlock(const Source& source) {
     vint codes[32];
     const Line line = source.importance ? search(source, codes) : span_range(source.x, codes);
     this->put_half(0, line.scale);
@@ -50,7 +50,7 @@ struct SmallBlock : Block<32, (Affine ? 4 : 2) + 4 * Bits> {
 
 // fp16 scale | 32 signed bytes
 struct Q8_0 : Block<32, 34> {
-  explicit Q8_0(const Source& source) {
+  QBENCH_DEVICE explicit Q8_0(const Source& source) {
     const vfloat scale = magnitude(signed_peak(source.x, 32)) / 127.0f, gain = reciprocal(scale);
     put_half(0, scale);
 #pragma GCC unroll 32

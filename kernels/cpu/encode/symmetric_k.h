@@ -9,7 +9,7 @@ namespace qbench::QBENCH_ISA::encoding {
 
 // 32 bytes of third bits | 64 bytes of low bits | 12 bytes of 6-bit scales, stored plus 32 | fp16 unit
 struct Q3_K : Block<256, 110> {
-  explicit Q3_K(const Source& source) {
+  QBENCH_DEVICE explicit Q3_K(const Source& source) {
     vint codes[256], scales[16];
     const vfloat unit = put_half(108, source.importance ? fit_by_importance(source, codes, scales)
                                                         : fit_by_magnitude(source.x, codes, scales));
@@ -22,7 +22,7 @@ struct Q3_K : Block<256, 110> {
     put_bits<4, 2, 4>(104, scales);
   }
 
-  static vfloat fit_by_importance(const Source& source, vint* codes, vint* scales) {
+  QBENCH_DEVICE static vfloat fit_by_importance(const Source& source, vint* codes, vint* scales) {
     const vfloat variance = 2.0f * add_squares(source.x, 256) / 256.0f;
     vfloat weights[16], steps[16], masses[16];
     for (int at = 0; at < 256; at += 16) {
@@ -33,8 +33,7 @@ struct Q3_K : Block<256, 110> {
     return fit_symmetric<16, 32>(steps, masses, scales);
   }
 
-  static vfloat fit_by_magnitude(const vfloat* x, vint* codes, vint* scales) {
-    constexpr int kTogether = 4;
+  QBENCH_DEVICE static vfloat fit_by_magnitude(const vfloat* x, vint* codes, vint* scales) {
     vfloat weights[16 * kTogether], peaks[kTogether], gains[kTogether], steps[16];
     for (int at = 0; at < 256; at += 16 * kTogether) {
       for (int i = 0; i < 16 * kTogether; ++i) weights[i] = x[at + i] * x[at + i];
@@ -55,7 +54,7 @@ struct Q3_K : Block<256, 110> {
 
 // 128 bytes of low nibbles | 64 bytes of high bits | 16 signed scales | fp16 unit
 struct Q6_K : Block<256, 210> {
-  explicit Q6_K(const Source& source) {
+  QBENCH_DEVICE explicit Q6_K(const Source& source) {
     const vfloat* x = source.x;
     vint codes[256];
     vfloat weights[16], steps[16];

@@ -20,7 +20,7 @@ QBENCH_INLINE vfloat code_ternary(const vfloat* x, vint* codes) {
 
 // runs of 32 and 16 bytes that hold five codes each | a run of 4 bytes that hold four | fp16 scale
 struct TQ1_0 : Block<256, 54> {
-  explicit TQ1_0(const Source& source) {
+  QBENCH_DEVICE explicit TQ1_0(const Source& source) {
     vint codes[256];
     put_half(52, code_ternary(source.x, codes));
     put_run(0, 32, 5, codes);
@@ -40,7 +40,7 @@ struct TQ1_0 : Block<256, 54> {
 
 // 64 bytes of two-bit codes | fp16 scale
 struct TQ2_0 : Block<256, 66> {
-  explicit TQ2_0(const Source& source) {
+  QBENCH_DEVICE explicit TQ2_0(const Source& source) {
     vint codes[256];
     put_half(64, code_ternary(source.x, codes));
     put_bits<0, 2, 32>(0, codes);

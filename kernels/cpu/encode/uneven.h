@@ -9,7 +9,7 @@ namespace qbench::QBENCH_ISA::encoding {
 // Finds the nearest of 16 rising levels. A tie goes up, and so does NaN.
 class Levels {
  public:
-  explicit Levels(const int8_t* values) : lowest_(values[0]) {
+  QBENCH_DEVICE explicit Levels(const int8_t* values) : lowest_(values[0]) {
     const auto midpoint = [&](int below) { return 0.5f * (values[below] + values[below + 1]); };
 #if defined(__AVX2__)
     for (int depth = 0; depth < 4; ++depth) {
@@ -28,7 +28,7 @@ class Levels {
 #endif
   }
 
-  float lowest() const { return lowest_; }
+  QBENCH_DEVICE float lowest() const { return lowest_; }
 
 #if defined(__AVX2__)
   QBENCH_INLINE vint code(vfloat v) const { return descend(v, pair(v), 3); }
@@ -36,6 +36,9 @@ class Levels {
     const vint at = pair(v);
     return v < pick(splits_[3], at) ? pick(even_, at) : pick(odd_, at);
   }
+#elif defined(QBENCH_ONE_LANE)
+  QBENCH_INLINE vint code(vfloat v) const { return codes_[cell(v)[0]]; }
+  QBENCH_INLINE vfloat value(vfloat v) const { return values_[cell(v)[0]]; }
 #else
   QBENCH_INLINE vint code(vfloat v) const {
     const vint at = cell(v);
@@ -80,7 +83,7 @@ class Levels {
 };
 
 // The scale of 32 values from column `at` of a block: the best of 16 that take their peak to near an end of the levels.
-inline vfloat fit_levels(const Source& source, int at, vfloat variance) {
+QBENCH_DEVICE inline vfloat fit_levels(const Source& source, int at, vfloat variance) {
   const Levels& levels = *source.levels;
   const vfloat* x = source.x + at;
   vfloat weights[32];
@@ -110,14 +113,14 @@ inline vfloat fit_levels(const Source& source, int at, vfloat variance) {
   return magnitude(peak) < kNegligible ? kZero : scale;
 }
 
-inline void code_levels(const Source& source, int at, vfloat scale, vint* codes) {
+QBENCH_DEVICE inline void code_levels(const Source& source, int at, vfloat scale, vint* codes) {
   const vfloat gain = reciprocal(scale);
   for (int i = at; i < at + 32; ++i) codes[i] = source.levels->code(gain * source.x[i]);
 }
 
 // fp16 scale | 16 bytes of nibbles
 struct IQ4_NL : Block<32, 18> {
-  explicit IQ4_NL(const Source& source) {
+  QBENCH_DEVICE explicit IQ4_NL(const Source& source) {
     vint codes[32];
     const vfloat scale = fit_levels(source, 0, add_squares(source.x, 32) * (2.0f / 32));
     put_half(0, scale);
@@ -128,7 +131,7 @@ struct IQ4_NL : Block<32, 18> {
 
 // fp16 unit | 2 bytes of the scales' high bits | 4 bytes of their low nibbles, stored plus 32 | 128 bytes of nibbles
 struct IQ4_XS : Block<256, 136> {
-  explicit IQ4_XS(const Source& source) {
+  QBENCH_DEVICE explicit IQ4_XS(const Source& source) {
     vint codes[256], scales[8];
     vfloat steps[8];
     const vfloat variance = add_squares(source.x, 256) * (2.0f / 256);
@@ -151,7 +154,7 @@ struct IQ4_XS : Block<256, 136> {
 struct MXFP4 : Block<32, 17> {
   static constexpr float kWeightLimit = 0x1p127f;
 
-  explicit MXFP4(const Source& source) {
+  QBENCH_DEVICE explicit MXFP4(const Source& source) {
     const vfloat peak = magnitude(signed_peak(source.x, 32));
     vint exponent{};
     for (int lane = 0; lane < kLanes; ++lane) {
