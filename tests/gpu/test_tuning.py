@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from gpu_device import needs_gpu
 
+from gpu_device import needs_gpu
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.folders import cache_folder
 

@@ -1,0 +1,121 @@
+"""Matmul with eight-bit weights and activations (W8A8), by the best kernel for the device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from qbench_kernels import gpu
+from qbench_kernels.errors import QbenchError
+from qbench_kernels.layouts import layout
+from qbench_kernels.matmul import BoundWeight
+from qbench_kernels.reference import w8a8 as reference
+from qbench_kernels.reference.decode import input_gradient
+
+KINDS = ("int8", "fp8")
+
+_LAYOUTS = {kind: layout(kind) for kind in KINDS}
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def checked(weight: object, format_name: str, activations: object) -> BoundWeight:
+    """`weight`, once it is seen to go with `activations`."""
+    if not isinstance(activations, str) or activations.lower() not in KINDS:
+        raise QbenchError(f'linear: unknown activations {activations!r}. Pass "int8", "fp8" or None.')
+    kind = activations.lower()
+    if not isinstance(weight, BoundWeight) or weight.layout != _LAYOUTS[kind]:
+        raise QbenchError(
+            f"linear: {kind} activations need a weight in {kind}, not {format_name}. "
+            f'Encode it as "{kind}", or leave `activations` out.'
+        )
+    return weight
+
+
+def path(weight: BoundWeight, dtype: torch.dtype = torch.float32) -> str:
+    """What `linear` runs for activations of `dtype`."""
+    device = weight.planes["data"].device
+    if dtype in _KERNEL_DTYPES and gpu.serves(device):
+        from qbench_kernels.gpu import w8a8
+
+        if name := w8a8.path(weight.layout.kind, dtype, weight.cols, device):
+            return name
+    return "w8a8 torch reference"
+
+
+def linear(x: Tensor, weight: BoundWeight, bias: Tensor | None = None) -> Tensor:
+    """`x @ weights.T + bias` in x's dtype, with each token of x first rounded to the weight's format."""
+    data, scales = weight.planes["data"], weight.planes["scales"]
+    if x.shape[-1:] != (weight.cols,):
+        raise QbenchError(
+            f"linear: the input's shape is {list(x.shape)}, but the weight takes {weight.cols} features. "
+            f"Pass [..., {weight.cols}]."
+        )
+    if bias is not None and bias.shape != (weight.rows,):
+        raise QbenchError(f"linear: the bias's shape is {list(bias.shape)}. Pass [{weight.rows}], one for each row.")
+    if x.dtype not in (*_KERNEL_DTYPES, torch.float64):
+        raise QbenchError(f"linear: the input is {x.dtype}. Pass float32, bfloat16, float16 or float64.")
+    for name, tensor in (("input", x), ("bias", bias)):
+        if tensor is not None and tensor.device != data.device:
+            raise QbenchError(f"linear: the {name} is on {tensor.device}, the weight on {data.device}. Move one.")
+    if bias is not None and bias.dtype not in _KERNEL_DTYPES:
+        bias = bias.float()
+
+    tracked = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    if not is_dynamo_compiling():
+        if torch._C._is_tracing():
+            raise QbenchError("torch.jit.trace would record a packed weight's results as constants. Run it eagerly.")
+        if forward_ad._current_level >= 0:
+            raise QbenchError("linear: rounded activations have no forward-mode derivative. Leave `activations` out.")
+        if not tracked:
+            return _run(x, bias, data, scales, weight.layout.kind)
+    result: Tensor = _operator(x, bias, data, scales, weight.layout.kind)
+    return result
+
+
+def _run(x: Tensor, bias: Tensor | None, data: Tensor, scales: Tensor, kind: str) -> Tensor:
+    rows, cols = data.shape
+    shape = (*x.shape[:-1], rows)
+    if not (x.numel() and rows):
+        return x.new_zeros(shape) if bias is None else x.new_zeros(shape) + bias.to(x.dtype)
+    tokens, out = x.reshape(-1, cols), None
+    if x.dtype in _KERNEL_DTYPES and gpu.serves(x.device):
+        from qbench_kernels.gpu import w8a8
+
+        out = w8a8.linear(tokens, kind, data, scales, bias)
+    return (reference.linear(tokens, kind, data, scales, bias) if out is None else out).view(shape)
+
+
+def _result(x: Tensor, bias: Tensor | None, data: Tensor, scales: Tensor, kind: str) -> Tensor:
+    return x.new_empty(*x.shape[:-1], data.shape[0])
+
+
+def _remember_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, _, data, scales, ctx.kind = inputs
+    ctx.save_for_backward(data, scales)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Straight through: the rounding of the activations counts as the identity."""
+    data, scales = ctx.saved_tensors
+    for_x, for_bias, *_ = ctx.needs_input_grad
+    return (
+        input_gradient(grad, _LAYOUTS[ctx.kind], {"data": data, "scales": scales}, data.shape[1]) if for_x else None,
+        grad.sum_to_size(grad.shape[-1]) if for_bias else None,
+        None,
+        None,
+        None,
+    )
+
+
+# How `torch.compile` and autograd see the kernels. Other calls go around the dispatcher.
+_library = torch.library.Library("qbench", "FRAGMENT")
+_library.define(
+    "w8a8(Tensor x, Tensor? bias, Tensor data, Tensor scales, str kind) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
+)
+_library.impl("w8a8", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("qbench::w8a8", _result, lib=_library)
+torch.library.register_autograd("qbench::w8a8", _backward, setup_context=_remember_weight, lib=_library)
+_operator = torch.ops.qbench.w8a8.default
