@@ -10,6 +10,7 @@
 #undef __AVX512F__
 
 #if defined(__CUDACC__)
+#pragma nv_diag_suppress 1675  // the encoders' pragmas for GCC
 #define QBENCH_DEVICE __device__
 #define QBENCH_INLINE __device__ __forceinline__
 #else

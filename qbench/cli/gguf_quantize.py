@@ -37,6 +37,7 @@ def run_quantize(words: Sequence[str]) -> None:
         return
     quantize.check_plan(plan, files)
     _warn(notices)
+    _warn(quantize.prepare_encoder(encoder, plan))
     where = f"with {text.counted(threads, 'thread')} on {encoder.name}"
     _tell([f"Quantizing {given.source} to {given.request.mix.upper()}, {where}."])
     with closing(_Progress(plan.steps)) as progress:

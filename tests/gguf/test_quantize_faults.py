@@ -284,7 +284,7 @@ def test_ctrl_c_between_two_shards_renames_waits_for_the_last(output, monkeypatc
 
 def test_an_input_that_shrinks_meanwhile_is_an_error(tmp_path, output, monkeypatch):
     source = write_gguf(tmp_path / "in.gguf", SHAPES, MODEL)
-    monkeypatch.setattr(streaming._Worker, "prepare", lambda *_: os.truncate(source, 5000))
+    monkeypatch.setattr(streaming.Worker, "prepare", lambda *_: os.truncate(source, 5000))
     with pytest.raises(QbenchError, match="became shorter"):
         quantize_file(source, output, "q8_0")
     assert_untouched(output)

@@ -13,6 +13,7 @@ from one_lane import (
     peaks_around_powers_of_two,
     wrong_rows,
 )
+from qbench.testing._checks import threads
 from qbench.testing._samples import sample_importance, sample_weight
 from qbench_kernels import encoding
 from qbench_kernels.codebooks import GRID_SHAPES, IQ4_KINDS
@@ -26,10 +27,8 @@ GPU = torch.device("cuda", 0)
 @pytest.fixture(autouse=True)
 def _one_thread():
     """The references make thousands of small torch calls, which crawl when their threads wait for a busy core."""
-    previous = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(previous)
+    with threads(1):
+        yield
 
 
 @pytest.mark.parametrize("kind", GGML_BLOCKS)

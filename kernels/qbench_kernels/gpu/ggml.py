@@ -4,7 +4,7 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Protocol
 
 import numpy as np
@@ -118,9 +118,11 @@ def encoder(kind: str, device: torch.device) -> BlockEncoder | None:
 def build_ahead(kinds: Iterable[str], device: torch.device, threads: int) -> None:
     """Compiles several types side by side. `encoder` then finds them built, or reports why it does not."""
     if _buildable(device):
-        with ThreadPoolExecutor(threads) as pool:
-            for kind in kinds:
-                pool.submit(_cubin, kind, architecture(device))
+        pool = ThreadPoolExecutor(threads)
+        try:
+            wait([pool.submit(_cubin, kind, architecture(device)) for kind in kinds])
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def matches_the_cpu(candidate: BlockEncoder) -> bool:

@@ -1,7 +1,8 @@
-"""Where a file's chunks are encoded: in the compiled core, or by the torch references on a device."""
+"""Where a file's chunks are encoded: in the compiled core, on a GPU, or by the torch references on any device."""
 
 import importlib
-from typing import Protocol
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,9 @@ from qbench_kernels.encoding import Floats
 from qbench_kernels.layouts import layout
 from qbench_quantizers.gguf.request import parse_device
 
+if TYPE_CHECKING:
+    from qbench_quantizers.gguf.batches import Batch
+
 
 class Encoder(Protocol):
     name: str
@@ -18,7 +22,31 @@ class Encoder(Protocol):
     chunk_weights: int  # the size that suits it
     bytes_per_weight: int  # the most that a chunk takes on its way, with what is read and written
 
+    def prepare(self, types: Collection[str]) -> None:
+        """Builds what these types need, and settles `name`. It warns of each slower path that it falls back to."""
+
     def encode(self, type: str, weight: Floats, importance: Floats | None) -> NDArray[np.uint8]: ...
+
+
+class Buffer(Protocol):
+    """Room for one batch, on the host and on a device."""
+
+    host: NDArray[np.uint8]
+
+    def submit(self, batch: "Batch") -> Callable[[], None]:
+        """Queues the upload, the encoding and the download. Returns at once, with a way to wait for the last."""
+
+    def close(self) -> None:
+        """Waits until the device has let go of it."""
+
+
+@runtime_checkable
+class Accelerator(Encoder, Protocol):
+    """An encoder that, once prepared, takes some types in batches while the host goes on."""
+
+    def serves(self, type: str) -> bool: ...
+
+    def buffer(self, size: int) -> Buffer: ...
 
 
 class CoreEncoder:
@@ -29,6 +57,9 @@ class CoreEncoder:
     def __init__(self) -> None:
         self.name = f"cpu ({core.describe()})"
 
+    def prepare(self, types: Collection[str]) -> None:
+        pass
+
     def encode(self, type: str, weight: Floats, importance: Floats | None) -> NDArray[np.uint8]:
         return encoding.encode(layout(type), weight, importance)["data"]
 
@@ -38,5 +69,5 @@ def choose_encoder(device: str, threads: int) -> Encoder:
     if name in ("auto", "cpu") and core.compiled():
         return CoreEncoder()
     # By name, since nothing that the command imports may import torch.
-    on_device: Encoder = importlib.import_module("qbench_quantizers.gguf.torch_encoder").TorchEncoder(name, threads)
+    on_device: Encoder = importlib.import_module("qbench_quantizers.gguf.cuda_encoder").encoder_on(name, threads)
     return on_device

@@ -1,19 +1,22 @@
 """Quantizes one GGUF file into another, with llama-quantize's bytes."""
 
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.gguf.encoders import Encoder, choose_encoder
+from qbench_quantizers.gguf.encoders import Accelerator, Encoder, choose_encoder
 from qbench_quantizers.gguf.file_plan import FilePlan, Step, plan_file
 from qbench_quantizers.gguf.file_types import parse_file_type
 from qbench_quantizers.gguf.files import check_output, drafting
 from qbench_quantizers.gguf.header import open_model, shard_path
+from qbench_quantizers.gguf.pipeline import HOST_SHARE, on_device, run_pipeline
 from qbench_quantizers.gguf.request import Request
 from qbench_quantizers.gguf.rewriting import shard_metadata
 from qbench_quantizers.gguf.streaming import Destination, choose_pace, stream
 from qbench_quantizers.gguf.writer import FileLayout, lay_out
+from qbench_quantizers.mixes import F32
 
 DEFAULT_MEMORY = 4 << 30
 
@@ -59,6 +62,14 @@ def check_plan(plan: FilePlan, files: dict[Path, FileLayout]) -> None:
         check_output(path, inputs)
 
 
+def prepare_encoder(encoder: Encoder, plan: FilePlan) -> list[str]:
+    """Readies it for the plan's types. Returns why any of them takes a slower path."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        encoder.prepare({step.target.type for step in plan.steps if step.converts} - {F32})
+    return [str(warning.message) for warning in caught]
+
+
 def write_plan(
     plan: FilePlan,
     files: dict[Path, FileLayout],
@@ -67,12 +78,17 @@ def write_plan(
     memory: int = DEFAULT_MEMORY,
     advance: Callable[[Step, int], None] = lambda step, weights: None,
 ) -> None:
-    """Writes all the files, or leaves the disk as it was."""
+    """Writes all the files, or leaves the disk as it was. A GPU's own encoders run only after `prepare_encoder`."""
     check_plan(plan, files)
-    pace = choose_pace(plan.steps, encoder, threads, memory)
+    batched = isinstance(encoder, Accelerator) and any(on_device(encoder, step) for step in plan.steps)
+    pace = choose_pace(plan.steps, encoder, threads, memory, HOST_SHARE if batched else 1)
     with drafting({path: layout.size for path, layout in files.items()}) as drafts:
         places: dict[str, Destination] = {}
         for draft, layout in zip(drafts, files.values(), strict=True):
             layout.write_header(draft)
             places |= {name: Destination(draft, offset) for name, offset in layout.offsets.items()}
-        stream(plan.steps, [places[step.target.name] for step in plan.steps], encoder, pace, advance)
+        destinations = [places[step.target.name] for step in plan.steps]
+        if batched and isinstance(encoder, Accelerator):
+            run_pipeline(plan.steps, destinations, encoder, pace, threads, memory, advance)
+        else:
+            stream(plan.steps, destinations, encoder, pace, advance)

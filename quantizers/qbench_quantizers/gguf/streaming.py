@@ -45,7 +45,7 @@ class Pace:
     chunk_weights: int
 
 
-class _Chunk(NamedTuple):
+class Chunk(NamedTuple):
     step: Step
     destination: Destination
     start: int  # in weights, from the start of the tensor
@@ -54,11 +54,11 @@ class _Chunk(NamedTuple):
     importance: Floats | None
 
 
-def choose_pace(steps: Sequence[Step], encoder: Encoder, threads: int, memory: int) -> Pace:
-    """As many threads as were asked for, and chunks of the encoder's best size, as far as `memory` bytes allow."""
+def choose_pace(steps: Sequence[Step], encoder: Encoder, threads: int, memory: int, share: int = 1) -> Pace:
+    """As many threads as were asked for, and chunks of the encoder's best size, as far as `memory / share` allows."""
     widest = max((step.source for step in steps if _needs_rows(step)), key=lambda tensor: tensor.cols, default=None)
     row = max(widest.cols if widest else 0, 256)
-    room = memory // encoder.bytes_per_weight
+    room = memory // share // encoder.bytes_per_weight
     if widest and row * encoder.bytes_per_weight > memory + _SPARE_BYTES:
         raise QbenchError(
             f"{widest.path}: {widest.name}: one row of {row:,} weights does not fit the memory allowed. "
@@ -77,9 +77,9 @@ def stream(
     advance: Callable[[Step, int], None],
 ) -> None:
     """`advance` hears, in order and in the calling thread, how many more weights of a tensor are written."""
-    worker = _Worker(encoder, pace)
+    worker = Worker(encoder, pace)
     worker.prepare(steps)
-    pending: deque[tuple[_Chunk, Future[None]]] = deque()
+    pending: deque[tuple[Chunk, Future[None]]] = deque()
 
     def finish_oldest() -> None:
         chunk, future = pending.popleft()
@@ -89,7 +89,7 @@ def stream(
     pool = ThreadPoolExecutor(pace.threads, initializer=core.set_threads, initargs=(1,))
     try:
         for step, destination in zip(steps, destinations, strict=True):
-            for chunk in _chunks(step, destination, pace.chunk_weights):
+            for chunk in chunks(step, destination, pace.chunk_weights):
                 pending.append((chunk, pool.submit(worker.carry, chunk)))
                 if len(pending) > 4 * pace.threads:
                     finish_oldest()
@@ -104,23 +104,23 @@ def _needs_rows(step: Step) -> bool:
     return step.importance is not None
 
 
-def _chunks(step: Step, destination: Destination, limit: int) -> Iterator[_Chunk]:
+def chunks(step: Step, destination: Destination, limit: int) -> Iterator[Chunk]:
     source = step.source
     if not source.numel:
-        yield _Chunk(step, destination, 0, 0, 0, None)
+        yield Chunk(step, destination, 0, 0, 0, None)
     elif step.importance:
         span = source.numel // source.matrices
         for matrix in range(source.matrices):
             importance = step.importance.read(matrix * source.cols, (matrix + 1) * source.cols)
             for start, rows in _row_ranges(span, source.cols, limit):
-                yield _Chunk(step, destination, matrix * span + start, rows, source.cols, importance)
+                yield Chunk(step, destination, matrix * span + start, rows, source.cols, importance)
     else:
         # 256 is a multiple of every block. The rest is still whole blocks, since the tensor's own rows are.
         whole = source.numel // 256 * 256
         for start, rows in _row_ranges(whole, 256, limit):
-            yield _Chunk(step, destination, start, rows, 256, None)
+            yield Chunk(step, destination, start, rows, 256, None)
         if whole < source.numel:
-            yield _Chunk(step, destination, whole, 1, source.numel - whole, None)
+            yield Chunk(step, destination, whole, 1, source.numel - whole, None)
 
 
 def _row_ranges(weights: int, cols: int, limit: int) -> Iterator[tuple[int, int]]:
@@ -130,11 +130,11 @@ def _row_ranges(weights: int, cols: int, limit: int) -> Iterator[tuple[int, int]
         yield start, min(rows, (weights - start) // cols)
 
 
-def _bytes_of(weights: int, type: str) -> int:
+def bytes_of(weights: int, type: str) -> int:
     return weights // TENSOR_TYPES[type].block * TENSOR_TYPES[type].block_bytes
 
 
-class _Worker:
+class Worker:
     def __init__(self, encoder: Encoder, pace: Pace) -> None:
         self._encoder = encoder
         self._computing = threading.Semaphore(pace.encoding)
@@ -143,24 +143,24 @@ class _Worker:
     def prepare(self, steps: Sequence[Step]) -> None:
         """Some types build tables on first use. Here that happens once, and not in every thread at the same time."""
         for type in {step.source.type for step in steps if is_supported(step.source.type)}:
-            self._widen(type, np.zeros((1, _bytes_of(256, type)), np.uint8), 256)
+            self._widen(type, np.zeros((1, bytes_of(256, type)), np.uint8), 256)
         for type in {step.target.type for step in steps if step.converts} - {F32}:
             self._encoder.encode(type, np.zeros((1, 256), np.float32), np.ones(256, np.float32))
 
-    def carry(self, chunk: _Chunk) -> None:
+    def carry(self, chunk: Chunk) -> None:
         if not chunk.rows:
             return
         source, target = chunk.step.source, chunk.step.target
-        data = self._buffer("stored", (chunk.rows, _bytes_of(chunk.cols, source.type)), np.uint8)
-        read_into(source.path, source.offset + _bytes_of(chunk.start, source.type), data)
+        data = self._buffer("stored", (chunk.rows, bytes_of(chunk.cols, source.type)), np.uint8)
+        read_into(source.path, source.offset + bytes_of(chunk.start, source.type), data)
         try:
             with self._computing:
                 result = self._convert(chunk, data)
         except QbenchError as error:
             raise QbenchError(f"{source.path}: {source.name}: {error}") from None
-        chunk.destination.draft.write(chunk.destination.offset + _bytes_of(chunk.start, target.type), result)
+        chunk.destination.draft.write(chunk.destination.offset + bytes_of(chunk.start, target.type), result)
 
-    def _convert(self, chunk: _Chunk, data: NDArray[np.uint8]) -> NDArray[Any]:
+    def _convert(self, chunk: Chunk, data: NDArray[np.uint8]) -> NDArray[Any]:
         source, target = chunk.step.source.type, chunk.step.target.type
         if source != target and target != F32:
             weight = self._widen(source, data, chunk.cols)

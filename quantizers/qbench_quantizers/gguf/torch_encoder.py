@@ -1,5 +1,8 @@
 """Encodes a file's chunks with the torch references, on any device that torch has."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -19,14 +22,17 @@ class TorchEncoder:
     bytes_per_weight = 256  # the searches keep dozens of arrays of a chunk's size
 
     def __init__(self, device: str, threads: int) -> None:
-        self._device = torch.device(_available(device))
+        self._device = torch.device(available(device))
         self._threads = threads
         self.name = f"{self._device} (torch references)"
+
+    def prepare(self, types: Collection[str]) -> None:
+        pass
 
     def encode(self, type: str, weight: Floats, importance: Floats | None) -> NDArray[np.uint8]:
         require_finite(weight)
         torch.set_num_threads(self._threads)
-        try:
+        with within_memory(self._device):
             steering = None if importance is None else torch.tensor(importance, device=self._device)
             rows = torch.tensor(weight, device=self._device)
             if type in GRID_SHAPES:
@@ -34,8 +40,6 @@ class TorchEncoder:
             else:
                 planes, finite = encode(layout(type), rows, steering)
                 blocks = planes["data"]
-        except torch.OutOfMemoryError:
-            raise QbenchError(f"{self._device} ran out of memory. Lower --mem, or use --device cpu.") from None
         if not finite:
             raise QbenchError(
                 f"values are too large for {ggml_name(type)} (the largest weight is {np.abs(weight).max():.3g}): "
@@ -44,7 +48,15 @@ class TorchEncoder:
         return blocks.contiguous().cpu().numpy()
 
 
-def _available(device: str) -> str:
+@contextmanager
+def within_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise QbenchError(f"{device} ran out of memory. Lower --mem, or use --device cpu.") from None
+
+
+def available(device: str) -> str:
     counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if device == "auto":
         return next(kind for kind, count in counts.items() if count)
