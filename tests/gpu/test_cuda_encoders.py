@@ -37,7 +37,7 @@ def test_bytes_and_faults_are_those_of_the_cpu(kind):
     if kind in GRID_SHAPES or kind in IQ4_KINDS:
         pytest.importorskip("gguf")
     encoder = ggml._load(kind, GPU)  # before the check at first use, which would not say what differs
-    assert_hard_cases_match(encoder, rows_each=2 if kind in GRID_SHAPES else 9)
+    assert_hard_cases_match(encoder, rows_each=9 if kind in GRID_SHAPES else 33)
     assert_first_faulty_row_is_found(encoder)
     assert ggml.path(kind, GPU) == "cuda"
 
