@@ -26,6 +26,8 @@ FIDELITY_METRICS = ("kl", "kl_p99", "top1_agreement", "perplexity", "perplexity_
 SPEED_METRICS = ("prefill_tps", "decode_tps", "ttft_ms", "prefill_speedup", "decode_speedup", "decode_bandwidth")
 COMPILE_METRIC = "compile_seconds"
 MEMORY_METRIC = "peak_memory_bytes"
+RESERVED_METRIC = "peak_reserved_bytes"  # on CUDA only
+MEMORY_METRICS = (MEMORY_METRIC, RESERVED_METRIC)
 RUNTIME_METRIC = "runtime_kl"
 
 _NO_BASELINE = Metric(value=None, reason="the baseline has no result on the same data to compare with")
@@ -146,6 +148,8 @@ def _speedup(speed: SpeedSamples, rate: str) -> Metric:
 
 def memory_metrics(memory: MemorySamples) -> dict[str, Metric]:
     return {
-        MEMORY_METRIC + batch_suffix(batch, memory.batch): exact(peak)
-        for batch, peak in zip(memory.batch, memory.peak_bytes, strict=True)
+        name + batch_suffix(batch, memory.batch): exact(peak)
+        for name, peaks in ((MEMORY_METRIC, memory.peak_bytes), (RESERVED_METRIC, memory.reserved_bytes))
+        if peaks is not None
+        for batch, peak in zip(memory.batch, peaks, strict=True)
     }

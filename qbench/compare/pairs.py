@@ -50,6 +50,8 @@ def _kl_difference(own: WindowSamples | None, other: WindowSamples | None, level
 
 
 def _speedup_difference(own: SpeedSamples, other: SpeedSamples, rate: str, level: float) -> Metric:
+    if own.loop != other.loop:
+        return Metric(value=None, reason="the two were timed in different loops")
     if own.machine != other.machine or own.baseline is None or other.baseline is None:
         return _INCOMPARABLE
     if not (own.alternated and other.alternated):

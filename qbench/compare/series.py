@@ -13,7 +13,7 @@ from qbench.store.samples import KL_PERCENTILES, Samples, SpeedSamples, TaskSamp
 _LOWER_IS_BETTER = {
     *("weight_bytes", "bits_per_weight", "weight_mse", "quantize_seconds"),
     *("kl", "kl_p99", *KL_PERCENTILES, "perplexity", "perplexity_ratio", metrics.RUNTIME_METRIC),
-    *("ttft_ms", "peak_memory_bytes", "compile_seconds"),
+    *("ttft_ms", *metrics.MEMORY_METRICS, "compile_seconds"),
 }
 _HIGHER_IS_BETTER = {"coverage", "weight_sqnr_db", "top1_agreement", *metrics.SPEED_METRICS} - _LOWER_IS_BETTER
 
@@ -56,7 +56,7 @@ def series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None) 
         return _fidelity(cell.samples.fidelity, floats.fidelity, metric, value)
     if metric == metrics.RUNTIME_METRIC:
         return _fidelity(cell.samples.runtime, None, "kl", value)
-    if name == metrics.MEMORY_METRIC:
+    if name in metrics.MEMORY_METRICS:
         memory, shape = cell.samples.memory, cell.protocol.get("speed", {})
         if memory is None:
             return None

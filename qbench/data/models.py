@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from qbench.data.hub import Hub, HubError, describe_failure
 from qbench.store.cache import Cache, digest
-from qbench.store.files import user_path
+from qbench.store.files import user_path, write_text
 from qbench_quantizers.errors import QbenchError, did_you_mean
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -21,10 +22,12 @@ class ModelRef:
     """A model as the user named it."""
 
     name: str
-    path: str
-    folder: Path | None  # None: it is on the hub
+    path: str  # empty for an inline config
+    folder: Path | None  # None: it is on the hub, or an inline config that `locate` has not yet written out
     revision: str | None = None
     dtype: str | None = None
+    random: bool = False  # it is built from its config alone
+    config: str | None = None  # the text of a config.json, where the suite holds it
 
 
 @dataclass(frozen=True)
@@ -79,10 +82,23 @@ def model_ref(
     return ModelRef(name or path.rpartition("/")[2], path, None, revision, dtype)
 
 
+def inline_ref(config: dict[str, Any], *, name: str | None, dtype: str | None) -> ModelRef:
+    return ModelRef(name or config["model_type"], "", None, None, dtype, True, json.dumps(config, sort_keys=True))
+
+
 def locate(ref: ModelRef, cache: Cache, hub: Hub) -> ModelSource:
     """Downloads nothing. A hub's commit stands for its content; a folder's files are hashed."""
+    if ref.config is not None and ref.folder is None:
+        folder = cache.folder / "configs" / digest(ref.config)
+        write_text(folder / "config.json", ref.config)
+        ref = replace(ref, folder=folder)
+    source = _locate(ref, cache, hub)
+    return replace(source, fingerprint=digest("random", source.fingerprint)) if ref.random else source
+
+
+def _locate(ref: ModelRef, cache: Cache, hub: Hub) -> ModelSource:
     if ref.folder is not None:
-        files = _folder_files(ref.folder)
+        files = _needed(ref, _folder_files(ref.folder))
         return ModelSource(ref, cache.files_digest(ref.folder, [ref.folder / name for name in files]), None, files)
     snapshot = _snapshot(ref.path, ref.revision)
     try:
@@ -96,7 +112,11 @@ def locate(ref: ModelRef, cache: Cache, hub: Hub) -> ModelSource:
         commit, files = snapshot.name, _folder_files(snapshot)
     if "config.json" not in files:
         raise QbenchError(f'"{ref.path}" has no config.json, so it is not a transformers checkpoint.')
-    return ModelSource(ref, digest("commit", commit), commit, files)
+    return ModelSource(ref, digest("commit", commit), commit, _needed(ref, files))
+
+
+def _needed(ref: ModelRef, files: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in files if not ref.random or name == "config.json" or name.endswith(".py"))
 
 
 def check_unchanged(source: ModelSource, cache: Cache) -> None:

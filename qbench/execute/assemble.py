@@ -15,6 +15,7 @@ from qbench.suite.schema import DatasetText, Document
 _NOT_REACHED = "it was not measured, because the cell ended in an error"
 _UNCOUNTED = Metric(value=None, reason="the weights that a decode step reads could not be counted")
 _UNCOMPILED = Metric(value=None, reason="only torch's decode step is compiled")
+_RANDOM_WEIGHTS = "The weights are random: size, speed and memory hold for the shape, and nothing shows quality."
 
 
 def assemble(
@@ -39,6 +40,7 @@ def assemble(
     if WEIGHTS in own and (weights := own[WEIGHTS].weights) is not None:
         cell = cell.model_copy(update={name: value for name, value in weights if name != "quantize_seconds"})
         cell.metrics = metrics.weight_metrics(weights.plan, weights.quantize_seconds)
+        cell.kernels = _kernels_that_ran(own) or cell.kernels
     cell.samples = Samples(
         fidelity=samples(own, FIDELITY).fidelity,
         runtime=samples(own, AGREEMENT).runtime,
@@ -73,15 +75,27 @@ def assemble(
         cell.metrics |= metrics.speed_metrics(cell.samples.speed, is_baseline)
         cell.metrics |= metrics.memory_metrics(cell.samples.memory) if cell.samples.memory else {}
 
-    cell.protocol |= _protocol(document, tasks, own)
+    unscored = {"fidelity": None, "tasks": None} if cell.random_weights else {}
+    cell.protocol |= _protocol(document.model_copy(update=unscored), tasks, own)
     if cell.samples.speed and cell.runtime != TORCH:
         cell.protocol["speed"]["against"] = cell.timed_against
     cell.notices = [*runtime_notices(cell), *(notice for measurement in own.values() for notice in measurement.notices)]
+    cell.notices += dict.fromkeys(fault for measurement in own.values() for fault in measurement.kernel_faults)
+    cell.notices += [_RANDOM_WEIGHTS] if cell.random_weights else []
     cell.failure = next((measurement.failure for measurement in own.values() if measurement.failure), None)
     if crashes:
         step, message = next(iter(crashes.items()))
         cell.status, cell.reason = "error", message if step == WEIGHTS else f"{step}: {message}"
     return cell
+
+
+def _kernels_that_ran(own: Mapping[str, Measurement]) -> dict[str, str]:
+    """From the steps that ran the model. Packing alone can only say which path would be tried."""
+    paths: dict[str, set[str]] = {}
+    for step, measurement in own.items():
+        for name, path in measurement.kernels.items() if step != WEIGHTS else ():
+            paths.setdefault(name, set()).update(path.split(" and "))
+    return {name: " and ".join(sorted(found)) for name, found in sorted(paths.items())}
 
 
 def _text_name(text: str | DatasetText) -> str:
@@ -106,8 +120,9 @@ def _protocol(
             "items": {name: count for part in scored for name, count in part["items"].items()},
         }
     if document.speed is not None:
-        protocol["speed"] = document.speed.model_dump(exclude={"max_seconds", "compile"})
+        protocol["speed"] = document.speed.model_dump(exclude={"max_seconds", "compile", "cuda_graph"})
         if SPEED in own and own[SPEED].samples.speed:
             protocol["speed"]["rounds"] = len(own[SPEED].samples.speed[0].cell.decode)
             protocol["speed"]["loop"] = own[SPEED].samples.speed[0].loop
+            protocol["speed"] |= own[SPEED].protocol
     return protocol

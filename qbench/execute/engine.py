@@ -15,7 +15,7 @@ from qbench.execute.cluster.executor import RayExecutor
 from qbench.execute.cluster.shipping import Packer
 from qbench.execute.folder import ResultsFolder
 from qbench.execute.inputs import Inputs
-from qbench.execute.jobs import SPEED, WEIGHTS, Executor, Job
+from qbench.execute.jobs import FIDELITY, SPEED, WEIGHTS, Executor, Job, task_step
 from qbench.execute.listener import Listener
 from qbench.execute.local import LocalExecutor
 from qbench.execute.preflight import plan_jobs
@@ -25,12 +25,14 @@ from qbench.gates.speed import SpeedJudge, enough_rounds
 from qbench.store.cache import Cache, digest
 from qbench.store.files import user_path
 from qbench.store.measurement import Measurement
-from qbench.store.results import BASELINE, FILE_NAME, Cell, Results, load_results, results_file
+from qbench.store.results import BASELINE, FILE_NAME, RANDOM, Cell, Results, load_results, results_file
 from qbench.suite.keyword import compile_keyword
 from qbench.suite.load import CellSpec, load_suite
 from qbench.suite.messages import at
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.request import parse_device
+
+_UNTRAINED = "the weights are random, so it would mean nothing"
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,8 @@ class _CellState:
 
     def measured(self, step: str, measurement: Measurement) -> None:
         self.measurements[step] = measurement
-        self.cache.put(self.keys[step], measurement.model_dump(mode="json"))
+        if not measurement.kernel_faults:  # the cause, such as a missing compiler, may be gone by the next run
+            self.cache.put(self.keys[step], measurement.model_dump(mode="json"))
 
     def crashed(self, step: str, message: str, detail: str) -> None:
         self.crashes[step] = message
@@ -232,6 +235,9 @@ class Run:
         for step, task in self._inputs.tasks.items():
             if task.unavailable is not None:
                 state.measurements[step] = Measurement(unavailable=task.unavailable)
+        if spec.model.random:
+            for step in (FIDELITY, *(task_step(task.name) for task in self.suite.tasks)):
+                state.measurements[step] = Measurement(unavailable=_UNTRAINED)
         return state
 
     def _enough_rounds(self, spec: CellSpec) -> SpeedJudge | None:
@@ -244,7 +250,8 @@ class Run:
         spec, source = state.spec, self._inputs.source(state.spec.model)
         cell = self._blank(spec)
         cell.key = digest(state.keys)
-        model = {"path": spec.model.path, "revision": source.commit, "fingerprint": source.fingerprint}
+        model = {"path": spec.model.path or None, "revision": source.commit, "fingerprint": source.fingerprint}
+        model["weights"] = RANDOM if spec.model.random else None
         cell.protocol = {"model": {name: part for name, part in model.items() if part is not None}}
         if spec.scheme is not None:
             cell.protocol["scheme"] = spec.scheme.to_dict()

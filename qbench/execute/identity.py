@@ -14,6 +14,7 @@ import psutil
 import qbench
 import qbench_kernels
 import qbench_quantizers
+from qbench.measure.driver import driver_version
 from qbench.runtimes import Build
 from qbench.runtimes.registry import get_runtime, plug_ins
 from qbench.store.cache import Cache, digest
@@ -24,11 +25,16 @@ _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "gg
 # Reports, gates and the command line only read samples, so a change to them repeats no measurement.
 _MEASURING = ("measure", "data", "execute", "runtimes", "store")
 _SETTINGS = re.compile(r"(OMP|GOMP|KMP|MKL|ONEDNN|DNNL)_|ATEN_CPU_CAPABILITY$")
+_GPU_SETTINGS = re.compile(
+    r"PYTORCH_(CUDA_)?ALLOC_CONF$|PYTORCH_NO_CUDA_MEMORY_CACHING$|CUDA_LAUNCH_BLOCKING$|CUBLAS|TRITON_INTERPRET$"
+    r"|NVIDIA_TF32_OVERRIDE$|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE$|TRITON_F32_DEFAULT$"
+)
+_COMPILED_ON_USE = (".cu", ".cuh", ".h", ".hpp", ".cpp", ".inc")
 
 
-def library_versions() -> dict[str, str]:
+def library_versions(names: tuple[str, ...] = _LIBRARIES) -> dict[str, str]:
     versions = {}
-    for name in _LIBRARIES:
+    for name in names:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
@@ -38,12 +44,20 @@ def code_fingerprint(cache: Cache) -> str:
     folders = [Path(qbench.__file__).parent / name for name in _MEASURING]
     folders += [Path(str(package.__file__)).parent for package in (qbench_quantizers, qbench_kernels)]
     parts: list[Any] = [cache.files_digest(folder, folder.rglob("*.py")) for folder in folders]
+    parts.append(_native_sources_digest(Path(qbench_kernels.__file__).parent, cache))
     if compiled := core.compiled():
         binary = Path(str(compiled.__file__))
         parts.append(cache.files_digest(binary.parent, [binary]))
     for point in sorted(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.name):
         parts.append((point.value, point.dist and point.dist.version, _source_digest(point.module, cache)))
     return digest(parts, core.describe(), library_versions(), platform.python_version())
+
+
+def _native_sources_digest(package: Path, cache: Cache) -> str:
+    """CUDA sources are compiled on first use. A wheel has them in the package, and a checkout beside it."""
+    folders = [package, *(package.parent / name for name in ("cuda", "cpu") if package.parent.name == "kernels")]
+    files = [file for folder in folders for file in folder.rglob("*") if file.suffix in _COMPILED_ON_USE]
+    return cache.files_digest(package, files)
 
 
 def runtime_build(name: str, cache: Cache) -> dict[str, str]:
@@ -77,7 +91,16 @@ def runtime_settings() -> list[Any]:
         with suppress(OSError):
             gpus.append(card.read_text())
     devices = sorted(node.name for node in Path("/dev").glob("nvidia*"))
-    return [hardware(), gpus, devices, tuning(), os.environ.get("CUDA_VISIBLE_DEVICES")]
+    chosen = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")]
+    return [hardware(), gpus, devices, tuning(), chosen, driver_version(), library_versions(("triton",))]
+
+
+def device_identity(runtime: dict[str, Any]) -> list[Any]:
+    """What decides a device's arithmetic. On a GPU, `kernels` holds Triton's version."""
+    parts = [runtime.get(key) for key in ("device", "device_name", "kernels", "driver", "cuda")]
+    if runtime["device"] == "cuda":
+        parts.append(sorted(item for item in os.environ.items() if _GPU_SETTINGS.match(item[0])))
+    return parts
 
 
 def tuning() -> list[tuple[str, str]]:

@@ -12,7 +12,7 @@ from qbench.data.hub import Hub
 from qbench.data.models import ModelRef, ModelSource, locate
 from qbench.data.sources import DataRoots, Stamper
 from qbench.data.task_index import CLOZE
-from qbench.execute.identity import machine_fingerprint, runtime_build, tuning
+from qbench.execute.identity import device_identity, machine_fingerprint, runtime_build, tuning
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
 from qbench.execute.workers import Worker
 from qbench.measure.inputs import DataAccess, TaskRequest
@@ -103,7 +103,8 @@ class Inputs:
     def tasks(self) -> dict[str, PreparedTask]:
         """By step."""
         section, index, prepared = self._suite.document.tasks, self._suite.task_index, {}
-        for position, entry in enumerate(self._suite.tasks):
+        scored = not all(cell.model.random for cell in self._suite.cells)
+        for position, entry in enumerate(self._suite.tasks if scored else ()):
             assert section is not None
             assert index is not None
             options = (section.limit, section.fewshot, self.trust_remote_code, section.chat_template)
@@ -121,19 +122,19 @@ class Inputs:
         if document.speed is not None:
             shape = document.speed.model_dump(include={"batch", "prompt", "generate"})
             keys[MEMORY] = digest(MEMORY, subject, shape, self.machine, tuning())
-        if document.fidelity is not None:
+        if document.fidelity is not None and not cell.model.random:
             keys[FIDELITY] = digest(FIDELITY, subject, self._windows_key)
         if cell.runtime is not None:
             windows = self._windows_key if document.fidelity else digest(python_docs.evaluation_text())
             keys[AGREEMENT] = digest(AGREEMENT, subject, windows)
         for step, task in self.tasks.items():
-            if task.fingerprint is not None:
+            if task.fingerprint is not None and not cell.model.random:
                 assert self._suite.task_index is not None
                 keys[step] = digest(
                     step, subject, task.fingerprint, self._suite.task_index.definition(task.request.name)
                 )
         if document.speed is not None:
-            timing = document.speed.model_dump(include={"rounds", "compile"})
+            timing = document.speed.model_dump(include={"rounds", "compile", "cuda_graph"})
             keys[SPEED] = digest(SPEED, subject, shape, timing, self.machine, tuning())
         return keys
 
@@ -141,24 +142,30 @@ class Inputs:
         return digest(self._subject(CellSpec(model, "", None)))
 
     def reference_key(self, model: ModelRef) -> str:
-        return digest("reference", self.model_key(model), self._windows_key)
+        return "" if model.random else digest("reference", self.model_key(model), self._windows_key)
 
     def _subject(self, cell: CellSpec) -> list[Any]:
         source = self.source(cell.model)
         own_code = self.trust_remote_code and any(name.endswith(".py") for name in source.files)
-        device = [self._runtime[key] for key in ("device", "device_name", "kernels")]
+        device = device_identity(self._runtime)
         scheme = cell.scheme.to_dict() if cell.scheme else {}
         if (file := self.file(cell)) is not None:
             scheme["file"] = file.fingerprint
-        calibration = self._calibration_key if cell.calibrated else None
+        calibration = None
+        if cell.calibrated:
+            calibration = self._calibration_sizes if cell.model.random else self._calibration_key
         # One build of an outside runtime may choose its kernels, and so its rounding, by the processor and the threads.
         outside = cell.runtime and [self.build(cell), self.machine]
         return [self._code, device, source.fingerprint, own_code, cell.model.dtype, scheme, calibration, outside]
 
     @cached_property
     def _calibration_key(self) -> str:
+        return digest(self.calibration_text, self._calibration_sizes)
+
+    @cached_property
+    def _calibration_sizes(self) -> str:
         section = self._suite.document.calibration
-        return digest(self.calibration_text, section and (section.tokens, section.context))
+        return digest(section and (section.tokens, section.context))
 
     @cached_property
     def _windows_key(self) -> str:

@@ -77,7 +77,8 @@ class LocalExecutor:
     @cached_property
     def _devices(self) -> list[str]:
         if self._whole["devices"] == 1:
-            return [self._device]
+            # Left to choose for itself, a worker might not take the device that its figures are stored under.
+            return [self._whole["device"] if self._device == "auto" else self._device]
         # A run's figures are stored under one kind of GPU.
         kind = self._whole["device_name"]
         names = _ask_torch(self._server, self._cache, self._code, "qbench.measure.devices:gpu_names")

@@ -40,6 +40,10 @@ def _plan_model(
     worker.call(
         "qbench.measure.preflight:Inspector", source.fetch(weights=False), model.dtype, inputs.trust_remote_code
     )
+    if model.config is not None:
+        worker.call("check_inline_config")
+    if model.random:
+        document = document.model_copy(update={"fidelity": None, "tasks": None})
     check_lengths(document, limit := worker.call("max_positions"))
     wanted = {step for steps in missing.values() for step in steps}
     windows = calibration = None
@@ -48,7 +52,9 @@ def _plan_model(
         windows = worker.call("windows", inputs.text, fidelity.tokens, fidelity.context, fidelity.protocol)
     if document.tasks is not None and (windows is None or document.tasks.chat_template):
         worker.call("check_tokenizer", document.tasks.chat_template)
-    if any(cell.calibrated for cell in missing):
+    if model.random and any(cell.calibrated for cell in missing):
+        calibration = worker.call("random_calibration", document.calibration)
+    elif any(cell.calibrated for cell in missing):
         calibration = worker.call("calibration", inputs.calibration_text, document.calibration)
     shared = Job(
         cell_id="",

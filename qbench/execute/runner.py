@@ -1,23 +1,24 @@
 """Runs jobs on one device, each in a fresh process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from qbench.data.models import ModelSource, check_unchanged
 from qbench.execute import timing
 from qbench.execute.derived import Derived, Made
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, Job, Sink
 from qbench.execute.workers import ForkServer, Worker, WorkerDiedError, WorkerError
+from qbench.measure.exhaustion import OutOfMemoryError
 from qbench.measure.inputs import NotFiniteError, Progress
 from qbench.store.cache import Cache, hash_file
 from qbench.store.measurement import Measurement
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.scheme import Scheme
 
-_FLOAT_BYTES = 4  # for each parameter, at most
+_T = TypeVar("_T")
 
 
 class Runner:
@@ -40,7 +41,7 @@ class Runner:
                 steps = [step for step in job.steps if step != WEIGHTS]
         worker = None
         with _reporting(WEIGHTS, sink):
-            worker, weights = self._prepare(job)
+            worker, weights = self._alone_if_need_be(job, None, partial(self._prepare, job))
         if worker is None:
             return
         try:
@@ -51,7 +52,8 @@ class Runner:
             for step in steps:
                 sink.progress(step, 0)
                 with _reporting(step, sink):
-                    sink.measured(step, self._measure(job, worker, step, partial(sink.progress, step)))
+                    measure = partial(self._measure, job, worker, step, partial(sink.progress, step))
+                    sink.measured(step, measure() if step == SPEED else self._alone_if_need_be(job, worker, measure))
                 if worker.closed:
                     break
         finally:
@@ -62,6 +64,21 @@ class Runner:
         if self._baseline is not None:
             self._baseline[1].close()
             self._baseline = None
+
+    def _alone_if_need_be(self, job: Job, worker: Worker | None, work: Callable[[], _T]) -> _T:
+        """A baseline that is only kept for later must not be what a cell runs out of memory on."""
+        try:
+            return work()
+        except OutOfMemoryError:
+            if job.scheme is None or self._baseline is None:
+                raise
+        self._clear_the_device(job, worker)
+        return work()
+
+    def _clear_the_device(self, job: Job, worker: Worker | None) -> None:
+        self.close()
+        if worker is not None and job.runtime is None:
+            worker.call("release")
 
     def _prepare(self, job: Job) -> tuple[Worker, Measurement | None]:
         """The worker that holds the cell's model, and the measurement of its weights."""
@@ -94,7 +111,7 @@ class Runner:
     def _load(self, job: Job, scheme: Scheme | None, importance: Path | None = None) -> tuple[Worker, Measurement]:
         folder = job.source.fetch()
         with _closed_on_error(self._fork()) as worker:
-            settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache)
+            settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache, job.source.ref.random)
             worker.call("qbench.measure.subject:Subject", folder, *settings)
             check_unchanged(job.source, self._cache)
             weights = worker.call("quantize", scheme, FIDELITY in job.steps, importance)
@@ -130,7 +147,7 @@ class Runner:
         return self._baseline is not None and self._baseline[0] == job.source and self._baseline[1].alive
 
     def _fits(self, observer: Worker, job: Job, copies: float) -> bool:
-        return bool(observer.call("free_bytes") > copies * _FLOAT_BYTES * job.parameters)
+        return bool(observer.call("free_bytes") > copies * observer.call("float_width") * job.parameters)
 
     @contextmanager
     def _as_baseline(self, job: Job) -> Iterator[Worker]:
@@ -174,8 +191,14 @@ class Runner:
         if job.runtime is not None:
             return self._time_hosted(job, worker, rounds)
         if self._holds_baseline(job) or self._fits(worker, job, copies=1.25):
-            return rounds.alternate(time_cell, time_baseline)
-        return rounds.in_turn(time_cell, worker.close, time_baseline)
+            with suppress(OutOfMemoryError):  # the two models fit, but not with their caches
+                return rounds.alternate(time_cell, time_baseline)
+            self._clear_the_device(job, worker)
+        with suppress(timing.RetimeError):
+            return rounds.in_turn(time_cell, worker.close, time_baseline)
+        self.close()
+        with self._prepare(job)[0] as again:
+            return rounds.in_turn(partial(again.call, "time_round"), again.close, time_baseline)
 
     def _time_hosted(self, job: Job, worker: Worker, rounds: timing.Rounds) -> Measurement:
         with ExitStack() as workers:

@@ -17,6 +17,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from qbench.measure.driver import cuda_has_started
+from qbench.measure.exhaustion import ran_out
 from qbench.measure.inputs import NotFiniteError
 from qbench_kernels.errors import QbenchError
 
@@ -27,14 +29,15 @@ _PRELOAD = (
     "transformers.tokenization_utils_tokenizers",
 )
 _PR_SET_PDEATHSIG = 1
+_BARE = "--bare"
+_ASK_WITHOUT_STARTING = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def serve(control: socket.socket) -> None:
     """Requests are b"fork", with the worker's socket and log attached, and b"end <pid>"."""
     try:
-        for module in _PRELOAD:
-            with suppress(ImportError):  # the worker that needs it reports the failure
-                importlib.import_module(module)
+        if _BARE not in sys.argv:
+            _preload()
         gc.freeze()
         while True:
             request, descriptors, _, _ = socket.recv_fds(control, 64, 2)
@@ -56,6 +59,17 @@ def serve(control: socket.socket) -> None:
         traceback.print_exc()
     finally:
         os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _preload() -> None:
+    """Libraries ask for a GPU as they are imported, and by default torch starts the driver to answer."""
+    os.environ[_ASK_WITHOUT_STARTING] = "1"
+    for module in _PRELOAD:
+        with suppress(ImportError):  # the worker that needs it reports the failure
+            importlib.import_module(module)
+    del os.environ[_ASK_WITHOUT_STARTING]  # a worker needs the driver's own answer
+    if cuda_has_started():  # one started it anyway, so each worker must do its own importing
+        os.execv(sys.executable, [*sys.orig_argv, _BARE])
 
 
 def _work(channel: int, log: int) -> NoReturn:
@@ -87,10 +101,11 @@ def _answer_calls(connection: Connection) -> None:
             if isinstance(function, type):
                 held, result = result, None
             connection.send(("result", result))
-        except (QbenchError, NotFiniteError) as error:
-            connection.send(("raise", error))
         except Exception as error:
-            connection.send(("crash", (f"{type(error).__name__}: {error}".strip(), traceback.format_exc())))
+            if (refusal := ran_out(error)) or isinstance(error, QbenchError | NotFiniteError):
+                connection.send(("raise", refusal or error))
+            else:
+                connection.send(("crash", (f"{type(error).__name__}: {error}".strip(), traceback.format_exc())))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from qbench.measure.inputs import Progress, Round
+from qbench.measure.inputs import EVENTS, Progress, Round, TimingSetup
 from qbench.store.measurement import Measurement
 from qbench.store.samples import Samples, SpeedSamples, Timings
 from qbench.suite.schema import Speed
@@ -19,6 +19,10 @@ _SETTLE_SECONDS = 0.02  # the OpenMP threads of the process that just ran spin f
 Timer = Callable[[Speed, int, int], Round]  # (settings, batch, decode steps)
 
 
+class RetimeError(Exception):
+    """The baseline cannot be captured, and the cell, which was, is gone. Call `in_turn` again with a new one."""
+
+
 class Rounds:
     def __init__(
         self,
@@ -28,20 +32,19 @@ class Rounds:
         progress: Progress = lambda _: None,
     ) -> None:
         self._speed, self._enough, self._progress = speed, enough, progress
-        self._samples = [
-            SpeedSamples(batch=batch, prompt=speed.prompt, generate=speed.generate, machine=machine, cell=Timings())
-            for batch in speed.batch
-        ]
+        self._machine = machine
+        self._notices: list[str] = []
 
     def alternate(self, cell: Timer, baseline: Timer | None) -> Measurement:
         """The two take turns, so that a change in the machine's load falls on both and leaves their ratio alone."""
         sides = {"cell": cell} if baseline is None else {"cell": cell, "baseline": baseline}
         looks = LOOKS if self._enough else LOOKS[:1]
+        self._start()
         for samples in self._samples:
             samples.looks = len(looks)
             samples.baseline = None if baseline is None else Timings()
-        for side, timer in sides.items():
-            self._warm_up(side, timer)
+        while not all(self._warm_up(side, timer) for side, timer in sides.items()):
+            pass
         deadline, planned = time.monotonic() + self._speed.max_seconds, self._speed.rounds
         for done in range(1, planned * looks[-1] + 1):
             for samples in self._samples:
@@ -52,16 +55,17 @@ class Rounds:
             if done >= planned and time.monotonic() > deadline:
                 break
             if at_look and (self._enough is None or self._enough(self._samples)):
-                return Measurement(samples=Samples(speed=self._samples))
-        return Measurement(
-            samples=Samples(speed=self._samples), gave_up_at=self._speed.max_seconds if self._enough else 0.0
-        )
+                return self._measurement(0.0)
+        return self._measurement(self._speed.max_seconds if self._enough else 0.0)
 
     def in_turn(self, cell: Timer, unload_cell: Callable[[], object], baseline: Timer) -> Measurement:
+        self._start()
         for samples in self._samples:
             samples.baseline, samples.alternated = Timings(), False
         for half, (side, timer) in enumerate((("cell", cell), ("baseline", baseline))):
-            self._warm_up(side, timer)
+            while not self._warm_up(side, timer):
+                if side == "baseline":
+                    raise RetimeError
             for done in range(1, self._speed.rounds + 1):
                 for samples in self._samples:
                     self._take(timer, samples, getattr(samples, side))
@@ -71,19 +75,54 @@ class Rounds:
             "The cell and its baseline did not fit in memory together, so they were timed in turn. "
             "A change in the machine's load between the two shows up in the speed-up."
         )
-        return Measurement(samples=Samples(speed=self._samples), notices=[notice], gave_up_at=self._speed.max_seconds)
+        return self._measurement(self._speed.max_seconds, notice)
 
-    def _warm_up(self, side: str, timer: Timer) -> None:
-        """The cell goes first. Any compiling happens here, before the time cap starts to run."""
+    def _start(self) -> None:
+        shape = self._speed.model_dump(include={"prompt", "generate"})
+        self._samples = [
+            SpeedSamples(batch=batch, machine=self._machine, cell=Timings(), **shape) for batch in self._speed.batch
+        ]
+
+    def _measurement(self, gave_up_at: float, *notices: str) -> Measurement:
+        return Measurement(
+            samples=Samples(speed=self._samples),
+            protocol={"clock": EVENTS} if self._setup.clock == EVENTS else {},
+            notices=[*self._notices, *notices],
+            kernels=dict(self._setup.kernels or {}),
+            kernel_faults=list(self._setup.kernel_faults),
+            gave_up_at=gave_up_at,
+        )
+
+    def _warm_up(self, side: str, timer: Timer) -> bool:
+        """The cell goes first. Any compiling happens here, before the time cap starts to run.
+
+        False when a step cannot be captured: graphs are then off for both sides, which must warm up again.
+        """
         for samples in self._samples:
             setup = timer(self._speed, samples.batch, min(samples.generate, _WARM_UP_TOKENS)).setup
+            if setup.uncaptured is not None and self._speed.cuda_graph:
+                self._give_up_graphs(side, setup.uncaptured)
+                return False
             if side == "cell":
-                samples.loop, samples.step_bytes, samples.compile_seconds = setup
+                self._setup: TimingSetup = setup
+                samples.loop, samples.step_bytes, samples.compile_seconds = setup[:3]
             elif setup.loop != samples.loop:
                 raise QbenchError(
                     f'the cell decodes in the "{samples.loop}" loop and its baseline in the "{setup.loop}" loop, so '
                     "their speeds do not compare. Give both the same model class."
                 )
+        # A GPU's allocator and libraries pay once for each new length, so every length is met before the first round.
+        for samples in self._samples if setup.clock == EVENTS else ():
+            timer(self._speed, samples.batch, samples.generate)
+        return True
+
+    def _give_up_graphs(self, side: str, cause: str) -> None:
+        self._speed = self._speed.model_copy(update={"cuda_graph": False})
+        self._notices.append(
+            f"Decoding was timed without a CUDA graph, for the baseline too, because the "
+            f"{'model' if side == 'cell' else 'baseline'} cannot be captured: {cause}. "
+            "The time to launch each kernel then hides much of a format's gain."
+        )
 
     def _take(self, timer: Timer, samples: SpeedSamples, timings: Timings) -> None:
         time.sleep(_SETTLE_SECONDS)

@@ -16,7 +16,7 @@ _NEVER_RIGHT_OR_WRONG = {"perplexity", "word_perplexity", "byte_perplexity", "bi
 _NEEDS_SECTION = {
     **dict.fromkeys(metrics.FIDELITY_METRICS, "Add a [fidelity] section."),
     **dict.fromkeys(KL_PERCENTILES, f'Add a [fidelity] section with protocol = "{LLAMA_PERPLEXITY}".'),
-    **dict.fromkeys((*metrics.SPEED_METRICS, metrics.MEMORY_METRIC), "Add a [speed] section with that batch size."),
+    **dict.fromkeys((*metrics.SPEED_METRICS, *metrics.MEMORY_METRICS), "Add a [speed] section with that batch size."),
     metrics.COMPILE_METRIC: "Add a [speed] section with that batch size and `compile = true`.",
 }
 
@@ -78,7 +78,7 @@ def _measured_metrics(document: Document, tasks: list[TaskEntry]) -> list[str]:
     batches = document.speed.batch if document.speed else []
     for batch in batches:
         suffix = metrics.batch_suffix(batch, batches)
-        names += [name + suffix for name in (*metrics.SPEED_METRICS, metrics.MEMORY_METRIC)]
+        names += [name + suffix for name in (*metrics.SPEED_METRICS, *metrics.MEMORY_METRICS)]
         names += [metrics.COMPILE_METRIC + suffix] if document.speed and document.speed.compile else []
     for task in tasks:
         if task.kind != "TAG":

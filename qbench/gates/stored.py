@@ -33,7 +33,7 @@ def judge_stored(path: Path, baseline: Path | None) -> Results:
         twice = next(cell for cell in results.cells if cells[cell.model, cell.scheme] is not cell)
         raise QbenchError(f"{path}: it holds the cell {twice.id} twice. Judge each run's own results.")
     tables, pending = {name.casefold(): table for name, table in document.scheme.items()}, results.pending
-    for model in (entry.name or entry.path for entry in document.models):
+    for model in (entry.name or entry.path or "" for entry in document.models):
         own = (name for name in document.schemes if is_for(tables.get(name.casefold(), {}), model))
         for scheme in (BASELINE, *own):
             if (model, scheme) not in cells and any(applies(gate, model, scheme) for gate in document.gates):

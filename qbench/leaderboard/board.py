@@ -9,7 +9,7 @@ from qbench.leaderboard import conditions
 from qbench.leaderboard.plans import PlanLine
 from qbench.leaderboard.ranks import rank, too_uncertain
 from qbench.leaderboard.reading import Source, read_sources
-from qbench.leaderboard.rows import Row, Standing, merge
+from qbench.leaderboard.rows import UNTRAINED, Row, Standing, merge
 from qbench.report import text
 from qbench.report.fronts import KL, SIZE, WEIGHT_ERROR, Measure, task_measure
 from qbench.report.runtimes import LARGE_GAP
@@ -134,6 +134,8 @@ def _measures(rows: list[Row]) -> list[Measure]:
         if score is not None
     ]
     stored = {key for keys in kinds for key in keys}
+    if all(row.cell.random_weights for row in rows):
+        stored.discard(WEIGHT_ERROR.key)
     fidelity = KL if KL.key in stored else _PERPLEXITY
     return [measure for measure in (fidelity, *tasks, *_SPEEDS, WEIGHT_ERROR, SIZE) if measure.key in stored] or [KL]
 
@@ -149,6 +151,9 @@ def _comparable(
             continue
         if row.problem or metric.value is None:
             row.standings[measure.key] = Standing(reason=row.problem or metric.reason or "the figure is missing")
+            continue
+        if row.cell.random_weights and measure.kind not in ("speed", "size"):
+            row.standings[measure.key] = Standing(reason=UNTRAINED)
             continue
         if reason := too_uncertain(row.cell, measure):
             row.standings[measure.key] = Standing(reason=reason)

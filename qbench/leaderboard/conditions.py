@@ -7,7 +7,7 @@ from pydantic_core import to_json
 
 from qbench.leaderboard.rows import Row
 from qbench.report.fronts import Measure
-from qbench.store.results import TORCH
+from qbench.store.results import RANDOM, TORCH
 
 
 class Conditions(NamedTuple):
@@ -21,6 +21,8 @@ def of_model(row: Row) -> Conditions:
     content, revision = model.get("fingerprint"), model.get("revision")
     key = to_json([content or [model.get("path") or cell.model], revision, cell.dtype])
     version = f"revision {str(revision)[:8]}" if revision else f"weights {str(content)[:8]}" if content else None
+    if cell.random_weights:
+        return Conditions((key, RANDOM), _joined(cell.dtype, "random weights", content and f"config {content!s:.8}"))
     return Conditions(key, _joined(cell.dtype, version))
 
 

@@ -15,7 +15,7 @@ from qbench.leaderboard.rows import Row, Standing
 from qbench.report import markdown, text
 from qbench.report.fronts import Measure
 from qbench.report.spreadsheet import inert
-from qbench.store.results import TORCH, Metric
+from qbench.store.results import RANDOM, TORCH, Metric
 
 FORMAT_VERSION = 1
 
@@ -111,6 +111,8 @@ def render_csv(board: Board) -> str:
         for key, metric in row.cell.metrics.items():
             bounded[key] = bounded.get(key, False) or metric.low is not None
     header = ["rank", "group", *_IDENTITY, "runtime", "hardware", "run", "suite", "created", "unranked"]
+    labelled = any(row.cell.random_weights for row in board.rows)
+    header += ["weights"] if labelled else []
     header += [f"{measure.key}.{part}" for measure in board.measures for part in ("rank", "group")]
     header += [key + part for key in bounded for part in (("", ".low", ".high") if bounded[key] else ("",))]
     output = io.StringIO()
@@ -125,6 +127,7 @@ def render_csv(board: Board) -> str:
         unranked = None if places[0] else row.why_unranked(board.measures[0].key)
         words = [getattr(cell, name) for name in _IDENTITY]
         words += [row.runtime, row.hardware, row.run + 1, results.suite, results.created, unranked]
+        words += [RANDOM if cell.random_weights else "checkpoint"] if labelled else []
         figures: list[float | None] = []
         for key, has_interval in bounded.items():
             metric = cell.metrics.get(key, _ABSENT)

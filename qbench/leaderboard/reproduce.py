@@ -42,7 +42,7 @@ class Recipes:
             run = f"OMP_NUM_THREADS={threads} {run}"
         # No line of the suite can be the closing word: each holds "=" or "[", or is empty.
         command = "\n".join([f"cat > {file} <<'SUITE'", *lines, *suite.sections, "SUITE", run])
-        local = [*([str(model.get("path"))] if "revision" not in model else []), *suite.files]
+        local = [*([str(model.get("path"))] if "revision" not in model and "config" not in model else []), *suite.files]
         local += _local_paths(table.get("file"), calibration.get("text"))
         note = f"Run it in the original suite's folder, or wherever these are found: {', '.join(local)}."
         needs = (

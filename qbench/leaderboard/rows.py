@@ -10,10 +10,11 @@ from pydantic_core import to_json
 
 from qbench.leaderboard.reading import Source
 from qbench.report import text
-from qbench.report.runtimes import large_gap
+from qbench.report.runtimes import large_gap, ran_on_reference
 from qbench.store.results import Cell, Results
 
 SECTIONS = ("fidelity", "tasks", "speed")
+UNTRAINED = "the weights are random"
 
 _HARDWARE = ("cpu", "cores", "threads", "device", "device_name", "kernels")
 _WITHOUT_FIGURES = ("error", "skipped")
@@ -38,7 +39,7 @@ class Row:
     digest: str  # of what was measured, and where
     hardware: str
     machine: bytes | None  # equal where speeds compare; None when the results do not say
-    tag: str = ""  # tells apart the rows that share a cell id, and flags a runtime that disagrees
+    tag: str = ""  # tells apart the rows that share a cell id, and flags what limits its figures
     standings: dict[str, Standing] = field(default_factory=dict)  # for each measure that the cell stores
 
     @property
@@ -59,7 +60,8 @@ class Row:
 
     def why_unranked(self, key: str) -> str:
         standing = self.standings.get(key)
-        return (standing and standing.reason) or self.problem or "not measured"
+        absent = UNTRAINED if self.cell.random_weights and not key.startswith("decode_") else "not measured"
+        return (standing and standing.reason) or self.problem or absent
 
 
 def merge(sources: list[Source]) -> list[Row]:
@@ -78,8 +80,12 @@ def merge(sources: list[Source]) -> list[Row]:
     _tell_runs_apart(rows)
     _tell_machines_apart(rows)
     for row in rows:
-        if large_gap(row.cell):
-            row.tag = ", ".join(filter(None, (row.tag, "large runtime gap")))
+        flags = {
+            "large runtime gap": large_gap(row.cell),
+            "random weights": row.cell.random_weights,
+            "reference kernel": ran_on_reference(row.cell) and "reference" not in row.kernels,
+        }
+        row.tag = ", ".join(filter(None, (row.tag, *(flag for flag, holds in flags.items() if holds))))
     return rows
 
 

@@ -30,12 +30,14 @@ class CompiledStep:
         compiled = torch.compile(step, backend=lambda *traced: me._compile(*traced), fullgraph=True, dynamic=False)
         try:
             self.first_result: Tensor = compiled()
+            self._place = next(place for place, one in enumerate(self._outputs) if one is self.first_result)
         finally:
             # Dynamo allows one function only a few compilations, and every model and batch size shares this one.
             torch._dynamo.eval_frame.remove_from_cache(step.__code__)
 
-    def __call__(self) -> None:
-        self._graph(*self._inputs)
+    def __call__(self) -> Tensor:
+        logits: Tensor = self._graph(*self._inputs)[self._place]
+        return logits
 
     def _compile(self, module: GraphModule, examples: list[Any]) -> Callable[..., object]:
         _refuse_whole_decoding(module)
@@ -51,7 +53,8 @@ class CompiledStep:
 
     def _first_call(self, *inputs: Any) -> object:
         self._inputs = inputs
-        return self._graph(*inputs)
+        self._outputs = self._graph(*inputs)
+        return self._outputs
 
 
 def _refuse_whole_decoding(module: GraphModule) -> None:

@@ -11,5 +11,8 @@ def occupy(device: str, threads: int | None) -> None:
     """Otherwise whatever names no GPU, such as `empty_cache` or a kernel launch, would land on the first."""
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
+    if device.startswith("cuda"):
+        # cuDNN's attention builds a plan for each new length, which costs more than a decode step or a task's item.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if threads is not None and threads != torch.get_num_threads():
         torch.set_num_threads(threads)

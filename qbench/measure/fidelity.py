@@ -13,6 +13,7 @@ from qbench.store.samples import KL_PERCENTILES, Samples, WindowSamples
 from qbench.suite.schema import LLAMA_PERPLEXITY
 
 _CHUNK_ELEMENTS = 1 << 19  # logits that are compared at once; small enough to stay in the cache
+_GPU_CHUNK_ELEMENTS = 1 << 23  # each chunk waits for the device
 
 # The baseline's logits and the cell's, [1, positions, vocabulary], for each window or each slice of one, from
 # its first scored position to its end.
@@ -85,7 +86,7 @@ def _compare_window(slices: Iterator[tuple[torch.Tensor, torch.Tensor]], ids: Se
 
 def compare_logits(expected: torch.Tensor, actual: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """[positions, vocabulary] twice -> float64 [3, positions]: KL(expected || actual), NLL, top-1 agreement."""
-    step = max(1, _CHUNK_ELEMENTS // expected.shape[1])
+    step = max(1, (_GPU_CHUNK_ELEMENTS if expected.is_cuda else _CHUNK_ELEMENTS) // expected.shape[1])
     wide = torch.float32 if expected.device.type == "mps" else torch.float64
     chunks = []
     for left, right, target in zip(expected.split(step), actual.split(step), targets.split(step), strict=True):

@@ -82,6 +82,9 @@ class HostedSubject:
     def free_bytes(self) -> int:
         return memory.free_bytes(_CPU)
 
+    def float_width(self) -> int:
+        return 4
+
     def fidelity(self, windows: Windows, path: Path, progress: Progress) -> Measurement:
         original = self._load(self._dtype)
         head, token = reference.float_head(original), torch.tensor([windows.ids[0][:1]])

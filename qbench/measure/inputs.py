@@ -1,6 +1,6 @@
 """What the parent hands to a worker. Importing this needs no torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,8 @@ from qbench.data.task_index import TaskEntry
 from qbench.store.measurement import Measurement
 
 Progress = Callable[[float], None]  # called with the share done
+
+HOST, EVENTS = "host", "CUDA events"  # the clocks
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,11 @@ class CalibrationWindows:
     ids: Sequence[Sequence[int]]
     fingerprint: str
     notices: list[str]
-    text: str  # as far as the windows reach
+    text: str  # as far as the windows reach; empty where the ids are random
 
     def note_in(self, weights: Measurement) -> None:
         sizes = {"tokens": sum(map(len, self.ids)), "context": len(self.ids[0]), "windows": len(self.ids)}
-        weights.protocol = {**sizes, "fingerprint": self.fingerprint}
+        weights.protocol = {**sizes, "fingerprint": self.fingerprint} | ({} if self.text else {"text": "random ids"})
         weights.notices += self.notices
 
 
@@ -63,6 +65,10 @@ class TimingSetup(NamedTuple):
     loop: str
     step_bytes: int | None
     compile_seconds: float | None
+    clock: str = HOST
+    uncaptured: str | None = None  # why the step is in no CUDA graph, though one was wanted
+    kernels: Mapping[str, str] | None = None  # as in `Measurement`
+    kernel_faults: Sequence[str] = ()
 
 
 class Round(NamedTuple):

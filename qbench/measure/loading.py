@@ -1,6 +1,7 @@
 """Loads checkpoints through transformers, refusing those that would give figures with no meaning."""
 
 import ctypes
+import os
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from qbench.data.models import weight_files
+from qbench.measure.exhaustion import ran_out
 from qbench_kernels.errors import QbenchError
 
 _SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -26,10 +28,23 @@ def resolve_device(requested: str) -> torch.device:
     if requested == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kind, _, index = requested.partition(":")
-    present = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}[kind]
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise QbenchError(
+            f"--device {requested}: there is no CUDA GPU to run on: {_why_no_gpu()}, or use --device cpu."
+        )
+    present = torch.cuda.device_count() if kind == "cuda" else int(kind == "cpu" or torch.backends.mps.is_available())
     if int(index or 0) >= present:
-        raise QbenchError(f"--device {requested}: torch finds {present or 'no'} {kind} devices. Use --device cpu.")
+        remedy = f"They count from {kind}:0" if present else "Use --device cpu"
+        raise QbenchError(f"--device {requested}: torch finds {present or 'no'} {kind} devices. {remedy}.")
     return torch.device(requested)
+
+
+def _why_no_gpu() -> str:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built without CUDA. Install a CUDA build"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f'torch finds none under CUDA_VISIBLE_DEVICES="{visible}". Change that, check `nvidia-smi`'
+    return f"torch finds none. Check that `nvidia-smi` shows one, with a driver for CUDA {torch.version.cuda}"
 
 
 def has_encoder(config: Any) -> bool:
@@ -76,10 +91,16 @@ def checkpoint_dtype(folder: Path, config: Any) -> torch.dtype:
                 part = file.get_slice(name)
                 if part.get_dtype() in _SAFETENSORS_DTYPES:
                     elements[_SAFETENSORS_DTYPES[part.get_dtype()]] += torch.Size(part.get_shape()).numel()
-    if elements:
-        return elements.most_common(1)[0][0]
+    return elements.most_common(1)[0][0] if elements else declared_dtype(config)
+
+
+def declared_dtype(config: Any) -> torch.dtype:
     declared = getattr(config, "dtype", None)
     return declared if isinstance(declared, torch.dtype) else torch.float32
+
+
+def choose_dtype(requested: str | None, stored: torch.dtype, device: torch.device) -> torch.dtype:
+    return getattr(torch, requested) if requested else torch.float32 if device.type == "cpu" else stored
 
 
 def load_model(
@@ -89,14 +110,20 @@ def load_model(
     config = load_config(folder, trust_remote_code)
     try:
         stored = checkpoint_dtype(folder, config)
-        chosen = getattr(torch, dtype) if dtype else torch.float32 if device.type == "cpu" else stored
-        with mock.patch("transformers.modeling_utils.safe_open", _open_unmapped, create=True):
+        with (
+            mock.patch("transformers.modeling_utils.safe_open", _open_unmapped, create=True),
+            mock.patch("transformers.modeling_utils.caching_allocator_warmup", _reserve_nothing, create=True),
+        ):
             model, report = AutoModelForCausalLM.from_pretrained(
-                folder, dtype=chosen, trust_remote_code=trust_remote_code, output_loading_info=True
+                folder,
+                dtype=choose_dtype(dtype, stored, device),
+                device_map={"": device} if device.type == "cuda" else None,
+                trust_remote_code=trust_remote_code,
+                output_loading_info=True,
             )
-    except MemoryError:
-        raise
     except Exception as error:  # safetensors, pickle and transformers each have their own
+        if ran_out(error):
+            raise
         raise _refusal(error, "the weights cannot be loaded") from None
     if missing := sorted(report["missing_keys"]):
         raise QbenchError(
@@ -127,6 +154,10 @@ def _open_unmapped(*args: Any, **options: Any) -> Any:
         return safe_open(*args, **options | {"backend": "pread"})
     except TypeError:  # an older safetensors can only map
         return safe_open(*args, **options)
+
+
+def _reserve_nothing(*_: Any, **__: Any) -> None:
+    """transformers would put all the weights in one block of GPU memory, which stays while any of them lives."""
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool, needed_by: str = "[fidelity] and [tasks]") -> Any:

@@ -34,6 +34,8 @@ def logit_slices(model: Any, ids: torch.Tensor, wanted: torch.Tensor) -> Iterato
         hidden, logits = _narrowed_forward(model, ids, wanted, step, {})
         parts = [] if hidden is None else list(hidden.split(step, dim=1))
         whole = len(parts) > 1 and not torch.equal(_from_hidden(model, parts[0], ids), logits)
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError:  # the model combines its logits with something as long as its input
         parts, whole = [], True
     if whole:

@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
 from qbench.measure import static_cache
+from qbench.measure.clocks import Clock, idle_clock
 from qbench.measure.compiling import CompiledStep
+from qbench.measure.exhaustion import ran_out
 from qbench.measure.inputs import Round
 from qbench_kernels.errors import QbenchError
 
@@ -33,10 +35,10 @@ class Loop(Protocol):
 
 def eager_loop(model: Any) -> Loop:
     """Chosen by the architecture alone, so that a cell and its baseline get the same."""
-    return StaticLoop(model) if _takes_static_cache(model) else GenerateLoop(model)
+    return StaticLoop(model) if takes_static_cache(model) else GenerateLoop(model)
 
 
-def _takes_static_cache(model: Any) -> bool:
+def takes_static_cache(model: Any) -> bool:
     plain_inputs = type(model).prepare_inputs_for_generation is GenerationMixin.prepare_inputs_for_generation
     return bool(
         model.__module__.startswith("transformers.models.")
@@ -48,14 +50,15 @@ def _takes_static_cache(model: Any) -> bool:
     )
 
 
-class _Clock:
+class _Ticker:
     """A streamer. `generate` hands it the prompt and then each token, on the CPU, so the device has finished."""
 
-    def __init__(self) -> None:
-        self.ticks: list[float] = []
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.ticks: list[Any] = []
 
     def put(self, _: Tensor) -> None:
-        self.ticks.append(time.perf_counter())
+        self.ticks.append(self._clock.mark())
 
     def end(self) -> None:
         pass
@@ -71,26 +74,27 @@ class GenerateLoop:
 
     @torch.inference_mode()
     def run(self, ids: Tensor, steps: int) -> Generated:
-        model, clock, forwards = self._model, _Clock(), []
+        model, clock, forwards = self._model, idle_clock(ids.device), []
+        ticker = _Ticker(clock)
         # The checkpoint's own settings would bring an end-of-text token, and perhaps sampling or beams.
         own_settings, model.generation_config = model.generation_config, GenerationConfig()
         try:
-            with model.register_forward_pre_hook(lambda *_: forwards.append(time.perf_counter())):
-                start = time.perf_counter()
+            with model.register_forward_pre_hook(lambda *_: forwards.append(clock.mark())):
+                start = clock.mark()
                 text = model.generate(
                     input_ids=ids,
                     attention_mask=torch.ones_like(ids),
                     max_new_tokens=steps + 1,
                     do_sample=False,
                     use_cache=True,
-                    streamer=clock,
+                    streamer=ticker,
                 )
         finally:
             model.generation_config = own_settings
-        first, *rest = clock.ticks[1:]
+        first, *rest = ticker.ticks[1:]
         if len(rest) != steps:
             raise RuntimeError(f"the model generated {len(rest)} tokens after its first, where {steps} were asked for")
-        return Generated(text[:, ids.shape[1] :], Round(first - start, first - forwards[0], rest[-1] - first))
+        return Generated(text[:, ids.shape[1] :], _round(clock, start, forwards[0], first, rest[-1]))
 
 
 class StaticLoop:
@@ -107,18 +111,26 @@ class StaticLoop:
 
     @torch.inference_mode()
     def run(self, ids: Tensor, steps: int) -> Generated:
-        start = time.perf_counter()
+        clock = idle_clock(ids.device)
+        start = clock.mark()
         cache = self._empty_cache(ids.shape[1] + steps)
-        forward = time.perf_counter()
-        tokens = [_greedy(self._logits(ids, cache))]
+        forward = clock.mark()
+        tokens = [greedy(self._logits(ids, cache))]
         tokens[0].cpu()  # waits for the device
-        first = time.perf_counter()
+        first = clock.mark()
         step = self._stepper(tokens[0], cache)
         for _ in range(steps):
             tokens.append(step(tokens[-1]))
         tokens[-1].cpu()
-        last = time.perf_counter()
-        return Generated(torch.cat(tokens, 1), Round(first - start, first - forward, last - first))
+        last = clock.mark()
+        return Generated(torch.cat(tokens, 1), _round(clock, start, forward, first, last))
+
+    def each_logits(self, ids: Tensor, steps: int) -> Iterator[Tensor]:
+        """[batch, vocabulary] behind each token that the eager loop gives."""
+        cache = self._empty_cache(ids.shape[1] + steps)
+        for _ in range(1 + steps):
+            yield (logits := self._logits(ids, cache))
+            ids = greedy(logits)
 
     def _logits(self, ids: Tensor, cache: Any, **inputs: Tensor) -> Tensor:
         logits: Tensor = self._model(input_ids=ids, **{self._cache_keyword: cache}, **self._options, **inputs).logits
@@ -128,42 +140,24 @@ class StaticLoop:
         return static_cache.filling_cache(self._model.config, length)
 
     def _stepper(self, first: Tensor, cache: Any) -> Callable[[Tensor], Tensor]:
-        return lambda token: _greedy(self._logits(token, cache))
+        return lambda token: greedy(self._logits(token, cache))
 
 
-class CompiledLoop(StaticLoop):
-    """An eager prefill and a compiled step, for prompts of the shape of `ids` and at most `steps` steps."""
+class FixedLoop(StaticLoop):
+    """A step whose shapes and addresses never change, for prompts of the shape of `ids` and at most `steps` steps."""
 
-    name = "compiled"
+    _replay: Callable[[], Tensor]  # does what `_step` does, faster
 
-    @torch.inference_mode()
-    def __init__(self, model: Any, ids: Tensor, steps: int, backend: str = "inductor") -> None:
-        if not _takes_static_cache(model):
-            raise QbenchError(
-                f'speed.compile: "{model.config.model_type}" cannot decode over a static cache, which compiling needs. '
-                + _REMEDY
-            )
+    def __init__(self, model: Any, ids: Tensor, steps: int, sharing: "FixedLoop | None" = None) -> None:
         super().__init__(model)
         self._length = ids.shape[1] + steps
-        self._cache = static_cache.filling_cache(model.config, self._length, whole=True)
-        token = _greedy(self._logits(ids, self._cache))
-        expected = self._logits(token, self._cache).float()
-        self._token, self._position = token, torch.tensor(ids.shape[1], device=ids.device)
+        if sharing is None:
+            self._cache: Any = static_cache.filling_cache(model.config, self._length, whole=True)
+            self._token: Tensor = greedy(self._logits(ids, self._cache))
+            self._position: Tensor = torch.tensor(ids.shape[1], device=ids.device)
+        else:
+            self._cache, self._token, self._position = sharing._cache, sharing._token, sharing._position
         self._fixed = static_cache.fixed_cache(self._cache, self._position)
-        start = time.perf_counter()
-        try:
-            self._replay = CompiledStep(self._step, backend)
-        except MemoryError:
-            raise
-        except Exception as error:  # dynamo, inductor and the C++ compiler each have their own
-            inner = getattr(error, "inner_exception", error)
-            cause = (str(inner).strip() or type(inner).__name__).partition("\n")[0].rstrip(".")
-            raise QbenchError(f"speed.compile: the decode step cannot be compiled: {cause}. {_REMEDY}") from None
-        self.compile_seconds = time.perf_counter() - start
-        difference = self._replay.first_result.float() - expected
-        tolerance = _TOLERANCE if model.dtype.itemsize >= 4 else _HALF_TOLERANCE
-        if expected.isfinite().all() and not difference.norm() <= tolerance * expected.norm():
-            raise QbenchError(f"speed.compile: the compiled step's logits differ from the model's own. {_REMEDY}")
 
     def _step(self) -> Tensor:
         # Left to make these itself, a model may size them by the position, which the graph cannot read.
@@ -171,13 +165,18 @@ class CompiledLoop(StaticLoop):
         if self._takes_positions:
             inputs["position_ids"] = self._position.expand_as(self._token)
         logits = self._logits(self._token, self._fixed, **inputs)
-        self._token.copy_(_greedy(logits))
+        self._token.copy_(greedy(logits))
         self._position.add_(1)
         return logits
 
+    def _rewind_to(self, ids: Tensor) -> None:
+        """Leaves the state as it is before the first step after this prompt."""
+        cache = self._empty_cache(self._length)
+        self._stepper(greedy(self._logits(ids, cache)), cache)
+
     def _empty_cache(self, length: int) -> Any:
         if length > self._length:
-            raise ValueError(f"the step was compiled for {self._length} positions, not {length}")
+            raise ValueError(f"the step was prepared for {self._length} positions, not {length}")
         static_cache.rewind(self._cache)
         return self._cache
 
@@ -192,5 +191,42 @@ class CompiledLoop(StaticLoop):
         return step
 
 
-def _greedy(logits: Tensor) -> Tensor:
+class CompiledLoop(FixedLoop):
+    """An eager prefill and a compiled step."""
+
+    name = "compiled"
+
+    @torch.inference_mode()
+    def __init__(self, model: Any, ids: Tensor, steps: int, backend: str = "inductor") -> None:
+        if not takes_static_cache(model):
+            raise QbenchError(
+                f'speed.compile: "{model.config.model_type}" cannot decode over a static cache, which compiling needs. '
+                + _REMEDY
+            )
+        super().__init__(model, ids, steps)
+        expected = self._logits(self._token, self._cache).float()
+        start = time.perf_counter()
+        try:
+            self._replay = self.replay = CompiledStep(self._step, backend)
+        except Exception as error:  # dynamo, inductor and the C++ compiler each have their own
+            if ran_out(error):
+                raise
+            inner = getattr(error, "inner_exception", error)
+            cause = (str(inner).strip() or type(inner).__name__).partition("\n")[0].rstrip(".")
+            raise QbenchError(f"speed.compile: the decode step cannot be compiled: {cause}. {_REMEDY}") from None
+        self.compile_seconds = time.perf_counter() - start
+        difference = self.replay.first_result.float() - expected
+        if expected.isfinite().all() and not difference.norm() <= tolerance(model.dtype) * expected.norm():
+            raise QbenchError(f"speed.compile: the compiled step's logits differ from the model's own. {_REMEDY}")
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return _TOLERANCE if dtype.itemsize >= 4 else _HALF_TOLERANCE
+
+
+def greedy(logits: Tensor) -> Tensor:
     return logits.argmax(-1, keepdim=True)
+
+
+def _round(clock: Clock, start: Any, forward: Any, first: Any, last: Any) -> Round:
+    return Round(clock.between(start, first), clock.between(forward, first), clock.between(first, last))

@@ -18,7 +18,13 @@ from qbench.store.samples import MemorySamples, Samples
 def measure_peaks(
     device: torch.device, generate: Callable[[int], object], batches: list[int], machine: str, idle_bytes: int
 ) -> Measurement:
-    if device.type not in ("cpu", "cuda"):
+    if device.type == "cuda":
+        allocated, reserved = zip(*(_gpu_peaks(device, partial(generate, batch)) for batch in batches), strict=True)
+        samples = MemorySamples(
+            machine=machine, batch=batches, peak_bytes=[*allocated], reserved_bytes=[*reserved], idle_bytes=idle_bytes
+        )
+        return Measurement(samples=Samples(memory=samples))
+    if device.type != "cpu":
         return Measurement(unavailable=f"peak memory cannot be read on {device.type}")
     try:
         peaks = [peak_bytes(device, partial(generate, batch)) for batch in batches]
@@ -35,15 +41,41 @@ def resident_bytes(device: torch.device) -> int:
 
 
 def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
-    _release_free_memory()
     if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        work()
-        return torch.cuda.max_memory_allocated(device)
+        return _gpu_peaks(device, work)[0]
+    _release_free_memory()
     # ru_maxrss cannot be reset, and starts from the parent's. VmHWM can.
     Path("/proc/self/clear_refs").write_text("5")
     work()
     return _status("VmHWM")
+
+
+def _gpu_peaks(device: torch.device, work: Callable[[], object]) -> tuple[int, int]:
+    """Allocated, and reserved."""
+    _release_free_memory()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    work()
+    torch.cuda.synchronize(device)
+    return torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+
+
+def compact(model: torch.nn.Module, device: torch.device) -> None:
+    """Moves a packed model to fresh GPU memory, as if it had been loaded packed.
+
+    Its tensors lie in the blocks that the float weights left, and would keep those reserved. torch's allocator shares
+    no block between streams, so copies that are made on another stream get blocks of their own.
+    """
+    torch.cuda.synchronize(device)
+    if clear_workspaces := getattr(torch._C, "_cuda_clearCublasWorkspaces", None):
+        clear_workspaces()
+    _release_free_memory()
+    torch.cuda.empty_cache()
+    try:
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            model._apply(torch.clone)
+    finally:
+        torch.cuda.synchronize(device)
 
 
 def free_bytes(device: torch.device) -> int:

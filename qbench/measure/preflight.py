@@ -1,5 +1,6 @@
 """What a worker checks and prepares before any weights are loaded."""
 
+import importlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,15 +8,16 @@ from typing import Any
 
 import torch
 
-from qbench.measure import loading
+from qbench.measure import loading, random_models
+from qbench.measure.driver import driver_version
 from qbench.measure.inputs import CalibrationWindows, DataAccess, DataUnavailableError, TaskRequest, Windows
 from qbench.measure.tokens import render_chat
 from qbench.measure.weights import plan_rows
-from qbench.measure.windows import calibration_windows, text_windows, with_overlap_notice
+from qbench.measure.windows import calibration_windows, random_calibration_windows, text_windows, with_overlap_notice
 from qbench.store.cache import Cache
 from qbench.store.samples import PlanRow
 from qbench.suite.schema import CONSECUTIVE, Calibration, DatasetText
-from qbench_kernels import core
+from qbench_kernels import core, gpu
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.scheme import Scheme
@@ -25,10 +27,25 @@ def describe_runtime(device: str) -> dict[str, Any]:
     resolved = loading.resolve_device(device)
     return {
         "device": resolved.type,
-        "device_name": torch.cuda.get_device_name(resolved) if resolved.type == "cuda" else None,
+        "device_name": None,
         "devices": torch.cuda.device_count() if resolved == torch.device("cuda") else 1,
         "threads": torch.get_num_threads(),
         "kernels": core.describe(),
+    } | (_describe_gpu(resolved) if resolved.type == "cuda" else {})
+
+
+def _describe_gpu(device: torch.device) -> dict[str, Any]:
+    found = torch.cuda.get_device_properties(device)
+    kernels = "torch reference (the GPU kernels need Triton, and compute capability 8.0 or later)"
+    if gpu.serves(device):
+        kernels = f"triton {importlib.import_module('triton').__version__}"
+    return {
+        "device_name": found.name,
+        "device_memory_bytes": found.total_memory,
+        "capability": f"{found.major}.{found.minor}",
+        "driver": driver_version(),
+        "cuda": torch.version.cuda,
+        "kernels": kernels,
     }
 
 
@@ -68,6 +85,12 @@ class Inspector:
     def calibration(self, text: str, section: Calibration) -> CalibrationWindows:
         tokenizer = loading.load_tokenizer(self.folder, self.trust_remote_code, "`method`, which calibrates on text")
         return calibration_windows(tokenizer, text, section, self._skeleton())
+
+    def random_calibration(self, section: Calibration) -> CalibrationWindows:
+        return random_calibration_windows(section, self._skeleton())
+
+    def check_inline_config(self) -> None:
+        random_models.check_inline_config(self.folder, self.dtype)
 
     def note_overlap(self, windows: Windows, calibration: CalibrationWindows) -> Windows:
         return with_overlap_notice(self._tokenizer, windows, calibration)

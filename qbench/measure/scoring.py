@@ -17,6 +17,7 @@ from qbench.measure.sharing import CannotShareError, SharedRun
 
 _BATCH_TOKENS = 1024
 _SOFTMAX_ELEMENTS = 1 << 19  # small enough to stay in the cache
+_GPU_SOFTMAX_ELEMENTS = 1 << 24
 _WORTH_SHARING = 0.85  # of the unshared tokens, at most: a masked pass costs more for each
 
 Score = tuple[float, bool]
@@ -131,7 +132,8 @@ def _tally(
 
 def _look_up(logits: torch.Tensor, rows: Nodes, targets: Nodes) -> tuple[Any, Any]:
     """The log-probability of each target in its row of the logits, and whether it is the likeliest. `rows` rise."""
-    step, chosen, greedy = max(1, _SOFTMAX_ELEMENTS // logits.shape[1]), [], []
+    elements = _GPU_SOFTMAX_ELEMENTS if logits.is_cuda else _SOFTMAX_ELEMENTS
+    step, chosen, greedy = max(1, elements // logits.shape[1]), [], []
     for start in range(0, len(logits), step):
         span = slice(*np.searchsorted(rows, [start, start + step]))
         row, target = (torch.tensor(array, device=logits.device) for array in (rows[span] - start, targets[span]))

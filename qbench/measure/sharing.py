@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
+from qbench.measure.exhaustion import ran_out
 from qbench.measure.logits import differ_only_by_rounding, logits_at, next_logits
 from qbench.measure.prefixes import Chunk, Nodes, PrefixTree
 
@@ -52,6 +53,8 @@ class SharedRun:
                 _keep(cache, np.searchsorted(cached, chunk.earlier), len(cached))
                 logits = self._forward(chunk, wanted, cache)
             except Exception as error:  # a model that wants another mask or cache can fail in any way
+                if ran_out(error):  # scores must not depend on what else the device holds
+                    raise
                 raise CannotShareError(f"{type(error).__name__}: {error}") from error
             nodes, cached = chunk.own[wanted], np.concatenate(chunk)
             for node in self._witnesses.intersection(nodes.tolist()):

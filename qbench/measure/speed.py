@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from qbench.measure.clocks import idle_clock
+from qbench.measure.graph_loop import CannotCaptureError, GraphLoop
 from qbench.measure.inputs import Round, TimingSetup
 from qbench.measure.loops import CompiledLoop, Loop, eager_loop
 from qbench.measure.traffic import weight_bytes_per_step
@@ -13,19 +15,24 @@ _WATCHED_STEPS = 4
 
 
 def time_generation(model: Any, speed: Speed, batch: int, steps: int) -> Round:
-    """The first call for a shape does any compiling, before its clock starts. Do not change the model after it."""
+    """The first call for a shape compiles and captures, before its clock starts. Do not change the model after it."""
     # Kept on the model, to go when it does. A baseline that serves several cells compiles only for the first.
     prepared: dict[object, tuple[Loop, TimingSetup]] = vars(model).setdefault("_qbench_loops", {})
-    ids, key = _prompt(model, speed, batch), (batch, speed.prompt, speed.generate, speed.compile)
+    ids, key = _prompt(model, speed, batch), (batch, speed.prompt, speed.generate, speed.compile, speed.cuda_graph)
     if key not in prepared:
         prepared[key] = _prepare(model, speed, ids)
     loop, setup = prepared[key]
     return loop.run(ids, steps).seconds._replace(setup=setup)
 
 
-def generate_eagerly(model: Any, speed: Speed, batch: int) -> None:
+def forget_loops(model: Any) -> None:
+    """Frees the caches and graphs that timing has kept."""
+    vars(model).pop("_qbench_loops", None)
+
+
+def generate_eagerly(model: Any, speed: Speed, batch: int, steps: int | None = None) -> None:
     """The work whose memory is measured. It never compiles: the compiler stays resident, and can outweigh a model."""
-    eager_loop(model).run(_prompt(model, speed, batch), speed.generate)
+    eager_loop(model).run(_prompt(model, speed, batch), steps or speed.generate)
 
 
 def prompt_ids(config: Any, speed: Speed, batch: int) -> torch.Tensor:
@@ -39,8 +46,16 @@ def _prompt(model: Any, speed: Speed, batch: int) -> torch.Tensor:
 
 def _prepare(model: Any, speed: Speed, ids: torch.Tensor) -> tuple[Loop, TimingSetup]:
     eager = eager_loop(model)
+    if ids.is_cuda:
+        eager.run(ids, 1)  # kernels are compiled, checked and tuned here, with nothing watching their calls
     step_bytes = weight_bytes_per_step(model, lambda: eager.run(ids, min(speed.generate, _WATCHED_STEPS)))
-    if not speed.compile:
-        return eager, TimingSetup(eager.name, step_bytes, None)
-    compiled = CompiledLoop(model, ids, speed.generate)
-    return compiled, TimingSetup(compiled.name, step_bytes, compiled.compile_seconds)
+    compiled = CompiledLoop(model, ids, speed.generate) if speed.compile else None
+    loop: Loop = compiled or eager
+    uncaptured = None
+    if ids.is_cuda and speed.cuda_graph:
+        try:
+            loop = GraphLoop(model, ids, speed.generate, compiled)
+        except CannotCaptureError as error:
+            uncaptured = str(error)
+    seconds = compiled.compile_seconds if compiled else None
+    return loop, TimingSetup(loop.name, step_bytes, seconds, idle_clock(ids.device).name, uncaptured)

@@ -80,8 +80,11 @@ class _Watcher(TorchFunctionMode):
         self._inside_sparse += 1
 
     def leave_sparse(self, module: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if _is_table(module):
-            share = len(_tensors(result)[0].reshape(-1, module.weight.shape[1]).unique(dim=0)) / len(module.weight)
+        if len(self.passes) == 1:
+            share = 1.0  # the prompt's pass is not counted
+        elif _is_table(module):
+            rows = _tensors(result)[0].reshape(-1, module.weight.shape[1])
+            share = len(rows.cpu().unique(dim=0)) / len(module.weight)
         else:
             chosen = [tensor for tensor in _tensors((args, kwargs)) if not tensor.is_floating_point()]
             self.blind |= len(chosen) != 1

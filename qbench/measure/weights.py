@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 
+from qbench.measure.clocks import wait_for
 from qbench.measure.loading import dtype_name
 from qbench.store.measurement import Measurement, Weights
 from qbench.store.samples import PlanRow
-from qbench_quantizers.model import kernel_paths, plan_model, quantize
+from qbench_quantizers.model import kernel_paths, plan_model, quantize, warm_up_encoders
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.scheme import Scheme
 
-_CHUNK_ELEMENTS = 1 << 20
+_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 1 << 20, 1 << 23
 
 
 def plan_rows(plan: Plan, errors: Mapping[str, dict[str, Any]] | None = None) -> list[PlanRow]:
@@ -34,6 +35,7 @@ def quantize_and_weigh(
 
     def observe(entry: PlanEntry, weight: torch.Tensor, packed: PackedTensor) -> None:
         nonlocal seconds
+        wait_for(weight.device)  # or the encoding that is still under way would be taken off too
         start = time.perf_counter()
         errors[entry.name] = _squared_sums(weight, packed)
         seconds -= time.perf_counter() - start
@@ -41,8 +43,13 @@ def quantize_and_weigh(
     if scheme is None:
         plan = floats
     else:
+        device = model.device
+        if device.type == "cuda":
+            warm_up_encoders(model, scheme)
+        wait_for(device)
         start = time.perf_counter()
         plan = quantize(model, scheme, calibration=calibration, observe=observe)
+        wait_for(device)
         seconds += time.perf_counter() - start
     weights = Weights(
         plan=plan_rows(plan, errors),
@@ -58,10 +65,10 @@ def quantize_and_weigh(
 
 def _squared_sums(weight: torch.Tensor, packed: PackedTensor) -> dict[str, float]:
     rows, columns = weight.shape
-    error = signal = 0.0
-    for indices in torch.arange(rows, device=weight.device).split(max(1, _CHUNK_ELEMENTS // columns)):
-        original = weight.detach()[indices].cpu().double().flatten()
-        difference = packed.decode_rows(indices, torch.float32).cpu().flatten() - original
-        error += float(difference @ difference)
-        signal += float(original @ original)
-    return {"squared_error": error, "squared_weight": signal}
+    place, elements = (weight.device, _GPU_CHUNK_ELEMENTS) if weight.is_cuda else ("cpu", _CHUNK_ELEMENTS)
+    error, signal = torch.zeros(2, dtype=torch.float64, device=place)
+    for indices in torch.arange(rows, device=weight.device).split(max(1, elements // columns)):
+        original = weight.detach()[indices].to(place).double().flatten()
+        difference = packed.decode_rows(indices, torch.float32).to(place).flatten() - original
+        error, signal = error + difference @ difference, signal + original @ original
+    return {"squared_error": float(error), "squared_weight": float(signal)}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -66,9 +67,21 @@ def text_windows(tokenizer: Any, text: str, tokens: int, context: int, protocol:
 
 
 def calibration_windows(tokenizer: Any, text: str, section: Calibration, model: Any) -> CalibrationWindows:
-    context = section.context or min(_CALIBRATION_CONTEXT, max_positions(model.config) or _CALIBRATION_CONTEXT)
+    context = _calibration_context(section, model)
     ids, notices = _whole_windows(tokenizer, text, section.tokens, context, model, "calibration")
     return CalibrationWindows(ids, _fingerprint("calibration", ids), notices, _as_text(tokenizer, ids))
+
+
+def random_calibration_windows(section: Calibration, model: Any) -> CalibrationWindows:
+    """For random weights, which have no tokenizer. Some formats cannot be encoded without an importance."""
+    context, seeded = min(_calibration_context(section, model), section.tokens), random.Random(0)
+    vocabulary = range(model.get_input_embeddings().num_embeddings)
+    ids = [array("i", seeded.choices(vocabulary, k=context)) for _ in range(section.tokens // context)]
+    return CalibrationWindows(ids, _fingerprint("calibration", ids), [], "")
+
+
+def _calibration_context(section: Calibration, model: Any) -> int:
+    return section.context or min(_CALIBRATION_CONTEXT, max_positions(model.config) or _CALIBRATION_CONTEXT)
 
 
 def with_overlap_notice(tokenizer: Any, windows: Windows, calibration: CalibrationWindows) -> Windows:

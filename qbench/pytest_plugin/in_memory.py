@@ -23,6 +23,7 @@ from qbench.gates.speed import enough_rounds
 from qbench.measure.fidelity import LogitPairs, measure_fidelity
 from qbench.measure.importance import model_inputs
 from qbench.measure.inputs import CalibrationWindows, DataAccess, NotFiniteError, TaskRequest, Windows
+from qbench.measure.kernel_log import KernelLog
 from qbench.measure.preflight import describe_runtime, prepare_data
 from qbench.measure.reference import window_logits
 from qbench.measure.speed import time_generation
@@ -52,7 +53,8 @@ class Check:
     def run(self) -> tuple[Cell, Cell]:
         """The float baseline's cell and the quantized one, both judged."""
         document, scheme = self._request.document, self._request.scheme
-        with _random_state_kept(self._model.device):
+        kernels = KernelLog()
+        with _random_state_kept(self._model.device), kernels.watching():
             steps = self._prepare()
             # Packed before the second copy is made, so that three float models are never in memory at once.
             if isinstance(scheme, Scheme):
@@ -71,6 +73,8 @@ class Check:
                         measurements[name] = step(model, original)
                     except NotFiniteError as error:
                         measurements[name] = Measurement(failure=f"{name}: {error}")
+            for measurement in own.values():
+                kernels.noted(measurement, quantized)
         tasks = tuple(task.entries[0] for task in self._request.tasks)
         baseline = assemble(self._blank(BASELINE), document, tasks, floats, floats, {})
         cell = assemble(self._blank(self._request.scheme_name), document, tasks, own, floats, {})

@@ -114,7 +114,7 @@ def _document(table: dict[str, Any]) -> Document:
 def _check_measurable(gate: Gate, scheme: Scheme | nn.Module) -> None:
     if gate.max_regression is not None:
         raise QbenchError("max_regression needs stored results, and a check stores none. Use max or min, or a suite.")
-    if gate.metric.lower().partition("@")[0] == metrics.MEMORY_METRIC:
+    if gate.metric.lower().partition("@")[0] in metrics.MEMORY_METRICS:
         raise QbenchError(f"{gate.metric} needs a process that holds one model alone. Gate it in a suite.")
     if gate.metric.lower() in metrics.WEIGHT_METRICS and not isinstance(scheme, Scheme):
         raise QbenchError(f"{gate.metric} is measured while quantizing. Pass a scheme, not a quantized model.")

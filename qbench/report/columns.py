@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 
-from qbench.compare.metrics import RUNTIME_METRIC
+from qbench.compare.metrics import RESERVED_METRIC, RUNTIME_METRIC
 from qbench.report import plans, text
 from qbench.report.runtimes import large_gap, outside_runtimes
 from qbench.report.tasks import Task, find_tasks
@@ -184,18 +184,27 @@ def _speed_columns(suffix: str, cells: list[Cell]) -> list[Column]:
             return []
         return [Column("against", lambda cell: cell.timed_against, rank=rank, attached=True)]
 
+    on_gpu = any(f"{RESERVED_METRIC}{suffix}" in cell.metrics for cell in cells)
+    loops = {_loop(cell) for cell in cells if cell.runtime == TORCH and cell.samples.speed}
+    timed = any(f"decode_tps{suffix}" in cell.metrics for cell in cells)
     return [
         _metric(f"decode_tps{suffix}", "decode tok/s", text.significant, Rank.BRIEF),
         _metric(f"decode_speedup{suffix}", "decode speed-up", text.times, main, decisive=True),
         *against("decode", main),
+        *([Column("loop", _loop, rank=main, attached=True)] if timed and len(loops) > 1 else []),
         _metric(f"decode_bandwidth{suffix}", "weights read", lambda rate: f"{text.size(rate)}/s", Rank.BRIEF),
         _metric(f"prefill_tps{suffix}", "prefill tok/s", text.significant),
         _metric(f"prefill_speedup{suffix}", "prefill speed-up", text.times, Rank.BRIEF),
         *against("prefill", Rank.BRIEF),
         _metric(f"ttft_ms{suffix}", "first token (ms)", text.significant),
-        _metric(f"peak_memory_bytes{suffix}", "peak memory", text.size, main),
+        _metric(f"peak_memory_bytes{suffix}", "peak allocated" if on_gpu else "peak memory", text.size, main),
+        _metric(f"{RESERVED_METRIC}{suffix}", "peak reserved", text.size, Rank.BRIEF),
         _metric(f"compile_seconds{suffix}", "seconds to compile", _one_place),
     ]
+
+
+def _loop(cell: Cell) -> str | None:
+    return cell.samples.speed[0].loop if cell.samples.speed else None
 
 
 def _fallbacks(cell: Cell) -> str | None:

@@ -46,13 +46,15 @@ class Measure:
         return self.show(value)
 
     def conditions(self, cell: Cell) -> str | None:
-        """The fingerprint of the data or machine behind the figure, where it has one."""
+        """The fingerprint of the data, or the machine and loop, behind the figure, where it has one."""
         samples = cell.samples
         if self.kind == "kl" and samples.fidelity:
             return samples.fidelity.fingerprint
         if self.task in samples.tasks:
             return samples.tasks[self.task].fingerprint
-        return samples.speed[0].machine if self.kind == "speed" and samples.speed else None
+        if self.kind == "speed" and samples.speed:
+            return f"{samples.speed[0].machine} {samples.speed[0].loop}"
+        return None
 
     def change(self, cell: Cell) -> Metric:
         """The cell less the baseline, from the stored figures that are already paired with it."""
@@ -91,6 +93,7 @@ def task_measure(cells: list[Cell], task: str, score: str) -> Measure:
 
 
 def quality_measure(cells: list[Cell]) -> Measure | None:
+    cells = [cell for cell in cells if not cell.random_weights]
     tasks = [task_measure(cells, task.name, task.headline) for task in find_tasks(cells) if task.headline]
     return _first_measured([KL, *tasks, WEIGHT_ERROR], cells)
 

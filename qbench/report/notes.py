@@ -8,7 +8,7 @@ from typing import Any
 
 from qbench.report import text
 from qbench.report.columns import kernel_paths
-from qbench.report.runtimes import outside_runtimes, runtime_cautions
+from qbench.report.runtimes import outside_runtimes, ran_on_reference, runtime_cautions
 from qbench.report.tasks import find_tasks
 from qbench.store.results import Cell, Results
 
@@ -56,9 +56,13 @@ def outcome(results: Results) -> str:
 def cautions(results: Results) -> list[str]:
     """What limits the whole run. These open each report."""
     lines = runtime_cautions(results.cells)
+    if untrained := dict.fromkeys(cell.model for cell in results.cells if cell.random_weights):
+        lines.append(f"Random weights: {text.listed(untrained, _MOST_NAMED)}. Read only their size, speed and memory.")
     kernels = str(results.environment.get("kernels", ""))
     if "reference" in kernels:
         lines.append(f"Kernels: {kernels}. Speed and memory are those of the plain torch code, not of fused kernels.")
+    elif slow := [cell.id for cell in results.cells if ran_on_reference(cell)]:
+        lines.append(f"Plain torch code ran in place of a fused kernel in {text.listed(slow, _MOST_NAMED)}.")
     if skipped_gates := sum(gate.status == "skipped" for cell in results.cells for gate in cell.gates):
         lines.append(f"No baseline run was given, so {text.counted(skipped_gates, 'regression check')} did not run.")
     if results.pending:
@@ -119,7 +123,7 @@ def _scope(own: list[Cell], cells: list[Cell]) -> str:
 
 def conditions(cells: list[Cell]) -> str:
     """One model's dtype, its checkpoint's, and the kernel path if all its cells took the same."""
-    parts = []
+    parts = ["Random weights."] if any(cell.random_weights for cell in cells) else []
     if used := dict.fromkeys(cell.dtype for cell in cells if cell.dtype):
         parts.append(f"Runs in {text.listed(used)}.")
     for cell in cells:

@@ -1,4 +1,4 @@
-"""What a reader must know about the cells that ran outside torch."""
+"""What a reader must know about the cells that ran outside torch, or outside the fused kernels."""
 
 from qbench.compare.metrics import RUNTIME_METRIC
 from qbench.report import text
@@ -10,6 +10,10 @@ LARGE_GAP = 0.05
 
 def outside_runtimes(cells: list[Cell]) -> list[str]:
     return list(dict.fromkeys(cell.runtime for cell in cells if cell.runtime != TORCH))
+
+
+def ran_on_reference(cell: Cell) -> bool:
+    return any("reference" in path for path in cell.kernels.values())
 
 
 def large_gap(cell: Cell) -> float | None:

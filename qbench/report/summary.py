@@ -61,6 +61,8 @@ def _not_ranked(cells: list[Cell], fronts: list[Front]) -> list[str]:
         lines.append(f"{text.listed(stopped)} did not pass. The notes say why.")
     if not any(cell.scheme != BASELINE and cell.sound for cell in cells):
         return [*lines, "No quantized scheme has passed, so there is nothing to choose from."]
+    if any(cell.random_weights for cell in cells):
+        return [*lines, "There is no Pareto front: the weights are random, so no figure shows quality."]
     if not fronts:
         return [*lines, "There is no Pareto front: it takes a figure for quality, and one for size or speed."]
     for front in fronts:

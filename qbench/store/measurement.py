@@ -20,6 +20,8 @@ class Measurement(Record):
     samples: Samples = Samples()
     protocol: dict[str, Any] = {}
     notices: list[str] = []
+    kernels: dict[str, str] = {}  # format -> the path, asked once the work was done
+    kernel_faults: list[str] = []  # warnings of kernels that failed their check. With any, this is not cached
     gave_up_at: float = 0.0  # the `max_seconds` under which timing ran out of rounds with a gate undecided
     failure: str | None = None  # the model gave figures that are not finite, which fails the cell
     unavailable: str | None = None  # it cannot be measured here, which fails nothing

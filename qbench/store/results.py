@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 FILE_NAME = "results.json"
 BASELINE = "baseline"
 TORCH = "torch"
+RANDOM = "random"
 
 Status = Literal["passed", "failed", "inconclusive", "error", "skipped"]
 
@@ -100,6 +101,11 @@ class Cell(Record):
         return str(self.protocol.get("scheme", {}).get("runtime") or TORCH)
 
     @property
+    def random_weights(self) -> bool:
+        """Whether the model was built from its config alone, so that no figure says anything of its quality."""
+        return self.protocol.get("model", {}).get("weights") == RANDOM
+
+    @property
     def timed_against(self) -> str:
         """What its speed-ups are multiples of."""
         return "the baseline" if self.runtime == TORCH else f"{self.runtime}'s F16"
@@ -132,6 +138,8 @@ class Results(Record):
         rows = []
         for cell in self.cells:
             row = cell.model_dump(include={"id", "model", "scheme", "status", "dtype", "head"})
+            if any(other.random_weights for other in self.cells):
+                row["random_weights"] = cell.random_weights
             for name, metric in cell.metrics.items():
                 row[name] = float("nan") if metric.value is None else metric.value
                 if metric.low is not None:

@@ -123,7 +123,7 @@ class SpeedSamples(Record):
     baseline: Timings | None = None
     alternated: bool = True
     looks: PositiveInt = 1  # how many times the rounds might have been judged and stopped
-    loop: str = "generate"  # or "static", "compiled" or an outside runtime's name, on both sides
+    loop: str = "generate"  # on both sides: "static", "compiled", "cuda-graph", an outside runtime's name...
     step_bytes: PositiveInt | None = None  # of the cell's weights, read in one decode step
     compile_seconds: float | None = None  # the cell's
 
@@ -135,6 +135,7 @@ class MemorySamples(Record):
     batch: list[int]
     peak_bytes: list[int]
     idle_bytes: int
+    reserved_bytes: list[int] | None = None  # on CUDA, what torch's allocator held; `peak_bytes` is what it lent out
 
 
 class Samples(Record):

@@ -3,20 +3,20 @@
 import os
 import re
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from qbench.data.models import ModelRef, model_ref
+from qbench.data.models import ModelRef, inline_ref, model_ref
 from qbench.data.task_files import definition_files
 from qbench.data.task_index import TaskEntry, TaskIndex, is_stock
 from qbench.data.text import read_source
 from qbench.gates.check import Target, check_gate
 from qbench.store.cache import Cache
 from qbench.store.files import read_text, user_path
-from qbench.store.results import BASELINE
+from qbench.store.results import BASELINE, RANDOM
 from qbench.suite import schema
 from qbench.suite.messages import at as at
 from qbench.suite.messages import explain
@@ -115,6 +115,7 @@ def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code:
         cells = tuple(
             CellSpec(model, label, scheme) for model in models for label, scheme in schemes[model.name].items()
         )
+        _check_random_cells(cells)
         text = calibration_text = None
         if any(cell.calibrated for cell in cells):
             calibration = document.calibration or schema.Calibration()
@@ -160,7 +161,11 @@ def _models(document: schema.Document, folder: Path) -> list[ModelRef]:
     models: dict[str, ModelRef] = {}
     for position, entry in enumerate(document.models):
         with at(f"models[{position}]"):
-            model = model_ref(entry.path, folder, name=entry.name, revision=entry.revision, dtype=entry.dtype)
+            if entry.path is None:
+                model = inline_ref(entry.config or {}, name=entry.name, dtype=entry.dtype)
+            else:
+                model = model_ref(entry.path, folder, name=entry.name, revision=entry.revision, dtype=entry.dtype)
+                model = replace(model, random=entry.weights == RANDOM)
             check_label(model.name)
             if model.name in models:
                 raise QbenchError(
@@ -168,6 +173,15 @@ def _models(document: schema.Document, folder: Path) -> list[ModelRef]:
                 )
             models[model.name] = model
     return list(models.values())
+
+
+def _check_random_cells(cells: tuple[CellSpec, ...]) -> None:
+    for cell in cells:
+        if cell.model.random and cell.scheme is not None and (cell.scheme.file or cell.runtime):
+            raise QbenchError(
+                f"scheme.{cell.scheme_name}: `{'file' if cell.scheme.file else 'runtime'}` needs a checkpoint, and "
+                f'"{cell.model.name}" has random weights. Name the scheme\'s other models in its `models`.'
+            )
 
 
 def find_tasks(

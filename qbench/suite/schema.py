@@ -1,5 +1,6 @@
 """The keys of a suite file, with their types and defaults."""
 
+import json
 import re
 from typing import Annotated, Any, Final, Literal, Self
 
@@ -42,10 +43,35 @@ class Section(BaseModel):
 
 
 class Model(Section):
-    path: Text
+    path: Text | None = None
     name: Text | None = None
     revision: Text | None = None
     dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_lower)] = None
+    weights: Annotated[Literal["checkpoint", "random"] | None, BeforeValidator(_lower)] = None
+    config: Annotated[dict[str, Any] | None, BeforeValidator(lower_keys)] = None
+
+    @field_validator("config")
+    @classmethod
+    def _as_in_a_file(cls, config: dict[str, Any] | None) -> dict[str, Any] | None:
+        if config is None:
+            return None
+        if not isinstance(config.get("model_type"), str) or not config["model_type"].strip():
+            raise ValueError('it needs the architecture\'s name. Add one, as in model_type = "llama"')
+        try:
+            json.dumps(config, allow_nan=False)
+        except (TypeError, ValueError):
+            raise ValueError("it holds a date, nan or inf, which no config.json can. Remove that") from None
+        return config | {"model_type": config["model_type"].strip().lower()}
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.config is None and self.path is None:
+            raise ValueError('path: this key is required. Add it, or give weights = "random" and a `config` table')
+        if self.config is not None and self.weights != "random":
+            raise ValueError('a `config` has no weights. Add weights = "random", or give a `path` instead')
+        if self.config is not None and (self.path or self.revision):
+            raise ValueError(f"`config` is the whole model. Remove it, or `{'path' if self.path else 'revision'}`")
+        return self
 
 
 class DatasetText(Section):
@@ -95,6 +121,7 @@ class Speed(Section):
     rounds: Count = 6
     max_seconds: Annotated[float, Field(gt=0)] = 120.0
     compile: bool = False
+    cuda_graph: bool = True
 
     @field_validator("batch")
     @classmethod

@@ -1,7 +1,7 @@
 """Plans and quantizes torch models."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -27,6 +27,7 @@ Observer = Callable[[PlanEntry, torch.Tensor, PackedTensor], None]
 
 # Far below 65504, where a float16 value or scale overflows, and far above a trained weight.
 _SURELY_ENCODABLE = 1024.0
+_WARM_UP_ROWS = 64
 
 
 def plan_model(model: nn.Module, scheme: Scheme | None) -> Plan:
@@ -75,6 +76,20 @@ def quantize(
         for entry, format in work:
             _pack(model, entry, format, method, observe)
     return replace(plan, notices=(*plan.notices, *method.notices))
+
+
+def warm_up_encoders(model: nn.Module, scheme: Scheme) -> None:
+    """Encodes a few rows of each kind of weight, and keeps nothing: a GPU's first call compiles and checks a kernel."""
+    if scheme.path:
+        return
+    done = set()
+    for entry in (one for one in plan_model(model, scheme).entries if one.format):
+        rows, format = _out_by_in(_layers(model, entry)[0])[:_WARM_UP_ROWS], get_format(str(entry.format))
+        steered = needs_importance(format) or (scheme.method is not None and is_steered(entry, scheme))
+        if (kind := (entry.format, rows.shape[-1], rows.dtype, steered)) not in done:
+            done.add(kind)
+            with suppress(QbenchError):  # `quantize` reports it
+                encode(rows, format, torch.ones(rows.shape[-1]) if steered else None)
 
 
 def kernel_paths(model: nn.Module) -> dict[str, str]:

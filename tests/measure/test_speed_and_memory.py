@@ -7,7 +7,7 @@ import torch
 
 from qbench.compare import metrics, series
 from qbench.execute import timing
-from qbench.measure import loops, memory, speed
+from qbench.measure import clocks, memory, speed
 from qbench.measure.inputs import Round, TimingSetup
 from qbench.suite.schema import Speed
 from qbench_kernels.errors import QbenchError
@@ -26,7 +26,7 @@ def test_decode_is_timed_directly_over_a_fixed_count_whatever_eos_does(architect
         now[0] += args[0].shape[1]
 
     model.get_input_embeddings().register_forward_pre_hook(spend_a_second_for_each_position)
-    monkeypatch.setattr(loops.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(clocks.time, "perf_counter", lambda: now[0])
     timed = speed.time_generation(model, settings, 3, 5)
     assert (timed.first_token, timed.prefill, timed.decode, timed.setup.loop) == (10, 10, 5, loop)
     assert shapes == [(3, 10), *[(3, 1)] * 5]

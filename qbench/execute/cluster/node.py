@@ -29,7 +29,7 @@ from qbench_kernels.errors import QbenchError
 Event = tuple[str, tuple[Any, ...]]  # the name of a Sink's method and its arguments, or ENDED
 ENDED: Event = ("ended", ())
 
-_KIND = ("cpu", "cores", "threads", "device", "device_name", "kernels", "code", "runtimes")
+_KIND = ("cpu", "cores", "threads", "device", "device_name", "kernels", "driver", "cuda", "code", "runtimes")
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,12 @@ def installation(cache: Cache) -> dict[str, str]:
 
 def kind_of(runtime: dict[str, Any]) -> str:
     """Equal for nodes whose figures may be stored under the same keys."""
-    return digest([runtime[key] for key in _KIND])
+    return digest([runtime.get(key) for key in _KIND])
 
 
 def in_words(runtime: dict[str, Any]) -> str:
     gpu = f"{runtime['device_name']}, " if runtime["device_name"] else ""
+    gpu += f"driver {runtime['driver']}, " if runtime.get("driver") else ""
     threads = f"{runtime['threads']} of {runtime['cores']} cores"
     outside = "".join(f", {one['version']} build {one['fingerprint'][:6]}" for one in runtime["runtimes"].values())
     return f"{gpu}{runtime['cpu']}, {threads}, {runtime['kernels']} kernels, build {runtime['code'][:6]}{outside}"

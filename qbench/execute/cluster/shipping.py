@@ -62,7 +62,7 @@ class Packer:
 
     def __init__(self, cache: Cache, include: Path | None, results: Path) -> None:
         self._cache, self._include, self._results = cache, include, results
-        self._models: dict[Path, Bundle] = {}
+        self._models: dict[tuple[Path, tuple[str, ...]], Bundle] = {}
         self._for_tasks: Luggage | None = None
 
     def pack(self, job: Job) -> Luggage:
@@ -74,9 +74,10 @@ class Packer:
             luggage = replace(luggage, file=self._bundle(shards[0].parent, [shard.name for shard in shards]))
         if (folder := job.source.ref.folder) is None:
             return luggage
-        if folder not in self._models:
-            self._models[folder] = self._bundle(folder, job.source.files)
-        return replace(luggage, model=self._models[folder])
+        # One folder may serve a model with its weights, and another with its config alone.
+        if (wanted := (folder, job.source.files)) not in self._models:
+            self._models[wanted] = self._bundle(*wanted)
+        return replace(luggage, model=self._models[wanted])
 
     def _pack_tasks(self, access: DataAccess) -> Luggage:
         datasets, patterns = {}, {}

@@ -47,6 +47,8 @@ def watch_inputs(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: C
                 mask = named.get("attention_mask")
                 spared = {key: value for key, value in _economies(model, watched, named).items() if key in accepted}
                 model(*args, **spared, **kwargs)
+            except torch.OutOfMemoryError:
+                raise
             except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
                 cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
                 raise QbenchError(f"calibration[{count - 1}]: the model fails on it: {cause}. {_REMEDY}") from error

@@ -35,11 +35,13 @@ def collect_squares(model: nn.Module, layers: Layers, inputs: Iterable[Any]) -> 
     tokens = dict.fromkeys(layers, 0)
 
     def see(name: str, rows: Tensor) -> None:
-        sums[name] = rows.float().square().sum(0).cpu().double() + sums.get(name, 0)
+        squares = rows.float().square().sum(0)
+        # A CUDA GPU keeps its sums, so that no layer waits for it. Apple's has no float64.
+        sums[name] = (squares if squares.is_cuda else squares.cpu()).double() + sums.get(name, 0)
         tokens[name] += len(rows)
 
     watch_inputs(model, layers, inputs, see)
-    found = {name: Squares(total.float().numpy(), tokens[name]) for name, total in sums.items() if tokens[name]}
+    found = {name: Squares(total.float().cpu().numpy(), tokens[name]) for name, total in sums.items() if tokens[name]}
     if not found:
         raise QbenchError("calibration: no token reached a layer that is to be packed. Pass inputs that are not empty.")
     for name, squares in found.items():
