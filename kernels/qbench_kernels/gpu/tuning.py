@@ -41,7 +41,7 @@ def best(key: str, device: torch.device, candidates: Mapping[str, Call]) -> str:
     if choice is None:
         record = _record(key, device, names)
         choice = _read(record)
-        if choice not in candidates:
+        if choice is None or choice not in candidates:
             if capturing(device):
                 return names[0]
             choice = _fastest(key, device, candidates)

@@ -31,9 +31,6 @@ class Operands(NamedTuple):
         return torch.empty((self.codes.shape[0], self.data.shape[0]), dtype=self.dtype, device=self.data.device)
 
 
-Variant = Callable[[Operands], Tensor]
-
-
 class Tile(NamedTuple):
     """The Triton matmul with one shape of tile."""
 
@@ -61,6 +58,8 @@ class Tile(NamedTuple):
         )
         return out
 
+
+Variant = Tile | Callable[[Operands], Tensor]
 
 # By the most tokens that they serve. The first of each fits the shared memory of every GPU.
 TILES = {
