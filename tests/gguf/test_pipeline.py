@@ -3,8 +3,10 @@
 import errno
 import itertools
 import os
+import re
 import threading
 import tracemalloc
+import warnings
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ import torch
 from gguf_on_device import FAULTS, MODEL, SHAPES, quantized, spoilt_model
 from gguf_process import write_large_gguf
 from one_lane import host_encoder
+from qbench_kernels.gpu import ggml
+from qbench_kernels.gpu.trust import KernelWarning
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf import batches, cuda_encoder
 from qbench_quantizers.gguf.files import Draft
@@ -110,6 +114,27 @@ def test_a_type_that_the_device_lacks_takes_the_references(source, tmp_path):
     assert ours.read_bytes() == quantized(source, tmp_path / "cpu.gguf", Request("q4_0")).read_bytes()
     assert open_model(ours).tensors["output.weight"].type == "q6_k"
     assert {piece.chunk.step.target.type for piece in device.pieces} == {"q4_0"}
+
+
+@pytest.mark.parametrize(
+    ("lacking", "path"),
+    [
+        ([], "CUDA encoders"),
+        (["q6_k"], "CUDA encoders, and torch references for Q6_K"),
+        (["q4_0", "q6_k"], "torch references"),
+    ],
+)
+def test_the_command_names_its_path_and_says_why_it_fell_back(lacking, path, source, tmp_path, monkeypatch, cli):
+    def encoder(kind, device):
+        return warnings.warn(f"no {kind}", KernelWarning, 1) if kind in lacking else host_encoder(kind)
+
+    monkeypatch.setattr(ggml, "encoder", encoder)
+    monkeypatch.setattr(cuda_encoder, "encoder_on", lambda _, threads: cuda_encoder.CudaEncoder("cpu", threads))
+    monkeypatch.setattr(cuda_encoder.CudaEncoder, "buffer", lambda _, size: StandIn().buffer(size))
+    result = cli("gguf", "quantize", "--device", "cuda", source, tmp_path / "ours.gguf", "q4_0")
+    assert f"({path}).\n" in result.output
+    assert re.findall("^warning: no (.*)", result.output, re.MULTILINE) == lacking
+    assert_same_file(tmp_path / "ours.gguf", quantized(source, tmp_path / "cpu.gguf", Request("q4_0")))
 
 
 def test_small_tensors_share_a_round_trip_and_progress_is_in_order(source, tmp_path):
