@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt $(shell find kernels/cpu -type f)
 
-.PHONY: run test lint bench llama
+.PHONY: run test lint bench llama gpu-check
 
 # ARGS is passed on: make run ARGS="--data-dir ~/datasets", make test ARGS="-k formats".
 run: .venv/.installed
@@ -20,6 +20,10 @@ lint: .venv/.installed-dev
 # Run it on an otherwise idle machine.
 bench: .venv/.installed-dev
 	$(BIN)/python -m pytest $(or $(ARGS),benchmarks)
+
+# Installs nothing: PYTHON is an interpreter that has a CUDA build of torch, Triton, numpy, pytest and hypothesis.
+gpu-check:
+	$(PYTHON) benchmarks/gpu/check.py $(ARGS)
 
 # llama-cpp-python compiles for minutes, so only this installs it. Without it the tests of that runtime skip.
 # Its image and audio library is left out, since nothing here loads it.

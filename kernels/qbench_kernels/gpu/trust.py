@@ -12,7 +12,7 @@ class KernelWarning(RuntimeWarning):
     """A GPU kernel failed its check, and a slower path runs in its place."""
 
 
-_verdicts: dict[tuple[str, torch.device], bool] = {}
+_verdicts: dict[tuple[str, torch.device], bool | None] = {}
 
 
 def capturing(device: torch.device) -> bool:
@@ -20,15 +20,18 @@ def capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def trusted(kernel: str, device: torch.device, matches: Callable[[], bool]) -> bool:
-    """Whether `kernel` may run on `device`. The first call asks `matches`, and warns if that fails or raises."""
+def trusted(kernel: str, device: torch.device, matches: Callable[[], bool | None]) -> bool:
+    """Whether `kernel` may run on `device`. The first call asks `matches`, and warns if that fails or raises.
+
+    If it gives None, it had no input that could tell. The answer is then no, and the next call asks again.
+    """
     verdict = _verdicts.get((kernel, device))
     if verdict is None:
         verdict = _verdicts[kernel, device] = _check(kernel, device, matches)
-    return verdict
+    return bool(verdict)
 
 
-def _check(kernel: str, device: torch.device, matches: Callable[[], bool]) -> bool:
+def _check(kernel: str, device: torch.device, matches: Callable[[], bool | None]) -> bool | None:
     if capturing(device):
         raise QbenchError(
             f"{kernel}: its first call checks it, which cannot happen while a CUDA graph is captured. "
@@ -36,8 +39,9 @@ def _check(kernel: str, device: torch.device, matches: Callable[[], bool]) -> bo
         )
     try:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            if matches():
-                return True
+            verdict = matches()
+        if verdict is None or verdict:
+            return verdict
         fault = "does not match its reference"
     except torch.OutOfMemoryError:
         raise

@@ -1,0 +1,56 @@
+"""Packed rows to floats."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qbench_kernels.gpu.operands import Operands
+from qbench_kernels.gpu.registers import narrow
+from qbench_kernels.gpu.tiles import exact_weights, in_column_order
+
+
+@triton.jit(do_not_specialize=["rows", "height", "count"])
+def _decode(
+    out: tl.tensor,
+    indices: tl.tensor,
+    count: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    third: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    height: tl.tensor,
+    DECODER: tl.constexpr,
+    ALIGN: tl.constexpr,
+    OPTION: tl.constexpr,
+    GAP: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNITS: tl.constexpr,
+) -> None:
+    across = tl.cdiv(cols, 32 * UNITS)
+    first_row, first_unit = tl.program_id(0) // across * ROWS, tl.program_id(0) % across * UNITS
+    thread = tl.arange(0, ROWS * UNITS)
+    row = tl.minimum(first_row + thread // UNITS, count - 1)
+    unit = tl.minimum(first_unit + thread % UNITS, tl.cdiv(cols, 32) - 1).to(tl.uint32)
+    if indices is not None:
+        chosen = tl.load(indices + row)
+        row = tl.minimum(tl.maximum(chosen, 0), rows - 1)
+    weights = exact_weights(DECODER((data, scales, third, cols, height), row.to(tl.uint32), unit, ALIGN, OPTION))
+    if indices is not None:
+        weights = tl.where((chosen == row)[:, None, None], weights, float("nan"))
+
+    weights = in_column_order(narrow(weights, out.dtype.element_ty), GAP, 32 * UNITS)
+    out_row, col = first_row + tl.arange(0, ROWS)[:, None], first_unit * 32 + tl.arange(0, 32 * UNITS)[None, :]
+    tl.store(out + out_row.to(tl.int64) * cols + col, weights, (out_row < count) & (col < cols))
+
+
+def decode(
+    weight: Operands, dtype: torch.dtype, indices: Tensor | None = None, rows: int = 4, units: int = 32, warps: int = 4
+) -> Tensor:
+    """All rows, or those at int64 `indices` [n]. The host cannot see an index out of range, so its row is NaN."""
+    count = weight.rows if indices is None else len(indices)
+    out = torch.empty(count, weight.cols, dtype=dtype, device=weight.device)
+    grid = (triton.cdiv(count, rows) * triton.cdiv(weight.cols, 32 * units),)
+    _decode[grid](out, indices, count, *weight.arguments, ROWS=rows, UNITS=units, num_warps=warps)
+    return out

@@ -1,0 +1,172 @@
+"""Tile decoders for the layouts that are not GGML's. `tiles.py` says what a decoder takes and gives."""
+
+import triton
+import triton.language as tl
+
+from qbench_kernels.gpu.elements import (
+    e4m3,
+    e4m3_pair,
+    e8m0,
+    fine_floats,
+    gain,
+    nibble_floats,
+    raised,
+    signed_bytes,
+    small_floats,
+    upper_halves,
+)
+from qbench_kernels.gpu.loads import line_of, load_half, load_scalar, load_words
+from qbench_kernels.gpu.registers import as_float, byte_fields, interleave, join4, pick_bytes, word
+from qbench_kernels.gpu.tiles import floats, integers, twice
+
+
+@triton.jit
+def _byte_values(
+    weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, ELEMENT: tl.constexpr
+) -> tl.tensor:
+    words = load_words(line_of(weight[0], row, weight[3]), unit * 32, 8, ALIGN)
+    if ELEMENT == "int8":
+        values = signed_bytes(words)
+    elif ELEMENT == "e4m3":
+        values = e4m3(words)
+    else:
+        values = upper_halves(words)
+    return values
+
+
+@triton.jit
+def _float_at(plane: tl.tensor, index: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    return as_float(load_scalar(line_of(plane, index, 4), tl.zeros_like(index), 4, ALIGN))
+
+
+@triton.jit
+def per_channel(
+    weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr
+) -> tl.tuple:
+    """Here and in the next three, OPTION is the element: "int8", "e4m3" or "e5m2"."""
+    return floats(_byte_values(weight, row, unit, ALIGN, OPTION), 1.0, twice(_float_at(weight[1], row, ALIGN)))
+
+
+@triton.jit
+def per_tensor(
+    weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr
+) -> tl.tuple:
+    scale = _float_at(weight[1], row.to(tl.int32) // weight[4], ALIGN)
+    return floats(_byte_values(weight, row, unit, ALIGN, OPTION), 1.0, twice(scale))
+
+
+@triton.jit
+def per_block(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
+    _, scales, _, cols, height = weight
+    row = row.to(tl.int32)
+    band = row // height * ((height + 127) // 128) + row % height // 128
+    scale = as_float(load_scalar(line_of(scales, band, (cols + 127) // 128 * 4), unit // 4 * 4, 4, ALIGN))
+    return floats(_byte_values(weight, row, unit, ALIGN, OPTION), 1.0, twice(scale))
+
+
+@triton.jit
+def _mx_scale(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    return twice(e8m0(load_scalar(line_of(weight[1], row, weight[3] // 32), unit, 1, ALIGN)))
+
+
+@triton.jit
+def mxfp8(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
+    return floats(_byte_values(weight, row, unit, ALIGN, OPTION), 1.0, _mx_scale(weight, row, unit, ALIGN))
+
+
+@triton.jit
+def _nibble_words(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    return load_words(line_of(weight[0], row, weight[3] // 2), unit * 16, 4, ALIGN)
+
+
+@triton.jit
+def mxfp4(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
+    values = nibble_floats(_nibble_words(weight, row, unit, ALIGN), 2)
+    return floats(values, gain(2), _mx_scale(weight, row, unit, ALIGN))
+
+
+@triton.jit
+def mxfp6(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
+    """OPTION is the number of exponent bits."""
+    low, line = _nibble_words(weight, row, unit, ALIGN), line_of(weight[2], row, weight[3] // 4)
+    first, second = load_scalar(line, unit * 8, 4, ALIGN), load_scalar(line, unit * 8 + 4, 4, ALIGN)
+    # Each byte of `high` is to hold the top bits of the two codes in the same byte of `low`.
+    pairs = join4(first, first >> 16, second, second >> 16)
+    high = pick_bytes(pairs, pairs >> 4, word(0x5140))
+    even, odd = (
+        byte_fields(low, 0, 4, 0) | byte_fields(high, 0, 2, 4),
+        byte_fields(low, 4, 4, 0) | byte_fields(high, 2, 2, 4),
+    )
+    if OPTION == 2:
+        values = interleave(fine_floats(even, 6), fine_floats(odd, 6))
+    else:
+        values = interleave(small_floats(even, 0, 3, 2), small_floats(odd, 0, 3, 2))
+    return floats(values, gain(OPTION), _mx_scale(weight, row, unit, ALIGN))
+
+
+@triton.jit
+def nvfp4(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
+    scales = e4m3_pair(load_scalar(line_of(weight[1], row, weight[3] // 16), unit * 2, 2, ALIGN))
+    overall = _float_at(weight[2], row.to(tl.int32) // weight[4], ALIGN)
+    return floats(nibble_floats(_nibble_words(weight, row, unit, ALIGN), 2), gain(2), scales * overall[:, None])
+
+
+@triton.jit
+def _int4_scale(
+    weight: tl.tuple, row: tl.tensor, group: tl.tensor, ALIGN: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tuple:
+    """A group's scale, and its zero point as `raised` would give it."""
+    groups = weight[3] // GROUP
+    zero = load_scalar(line_of(weight[2], row, (groups + 1) // 2), group >> 1, 1, ALIGN) << 19 - (group & 1) * 4
+    return load_half(line_of(weight[1], row, 2 * groups), 2 * group, ALIGN), as_float(zero & 0x780000 | 0x41800000)
+
+
+@triton.jit
+def int4(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
+    """OPTION is the group."""
+    words = _nibble_words(weight, row, unit, ALIGN)
+    codes = interleave(raised(byte_fields(words, 0, 4, 3), 4), raised(byte_fields(words, 4, 4, 3), 4))
+    if OPTION % 32 == 0:
+        scale, zero = _int4_scale(weight, row, unit // (OPTION // 32), ALIGN, OPTION)
+        tile = integers(codes, twice(zero), twice(scale), 0.0)
+    elif OPTION % 16 == 0:
+        scale, zero = _int4_scale(weight, row, 2 * unit // (OPTION // 16), ALIGN, OPTION)
+        next_scale, next_zero = _int4_scale(weight, row, (2 * unit + 1) // (OPTION // 16), ALIGN, OPTION)
+        tile = integers(codes, tl.join(zero, next_zero), tl.join(scale, next_scale), 0.0)
+    else:
+        groups = (unit[:, None] * 32 + tl.arange(0, 32)[None, :]) // OPTION
+        scales, zeros = _int4_scale(weight, row[:, None], groups, ALIGN, OPTION)
+        tile = floats((codes - zeros) * scales, 1.0, 1.0)
+    return tile
+
+
+@triton.jit
+def _mx4(
+    weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, GROUP: tl.constexpr, EXPONENT: tl.constexpr
+) -> tl.tuple:
+    BYTES: tl.constexpr = GROUP // 2 + 1
+    line = line_of(weight[0], row, (weight[3] + GROUP - 1) // GROUP * BYTES)
+    if GROUP % 32 == 0:
+        group = unit // (GROUP // 32)
+        values = nibble_floats(load_words(line, unit * 16 + group, 4, ALIGN), EXPONENT)
+        tile = floats(values, gain(EXPONENT), twice(e8m0(load_scalar(line, group * BYTES + GROUP // 2, 1, ALIGN))))
+    else:
+        starts = unit[:, None] * 16 + 4 * tl.arange(0, 4)[None, :]
+        wide, words = (line[0][:, None], line[1]), tl.zeros_like(starts)
+        for i in tl.static_range(4):
+            words |= load_scalar(wide, starts + i + (starts + i) // (GROUP // 2), 1, ALIGN) << 8 * i
+        groups = (unit[:, None] * 32 + tl.arange(0, 32)[None, :]) // GROUP
+        scales = e8m0(load_scalar(wide, groups * BYTES + GROUP // 2, 1, ALIGN))
+        tile = floats(nibble_floats(words, EXPONENT) * gain(EXPONENT) * scales, 1.0, 1.0)
+    return tile
+
+
+@triton.jit
+def mx4(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
+    """Here and in the next, OPTION is the group."""
+    return _mx4(weight, row, unit, ALIGN, OPTION, 2)
+
+
+@triton.jit
+def mx4_e3m0(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
+    return _mx4(weight, row, unit, ALIGN, OPTION, 3)

@@ -1,0 +1,165 @@
+"""The product with many tokens, on tensor cores. Weights are decoded in registers, and rounded to the input's dtype.
+
+The weights are the left operand, the only one that Hopper's tensor cores take from registers. There the four threads
+of a quad hold alternate pairs of a row's columns, while a decoder leaves each with runs of 16. A sum does not care about
+the order of its terms, so the weights stay where they are, and the activations' columns are shuffled to match first.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from qbench_kernels.gpu.operands import Operands
+from qbench_kernels.gpu.registers import INTERPRETED, narrow, widen
+from qbench_kernels.gpu.tiles import in_column_order, quick_weights
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _shuffle(
+    out: tl.tensor, x: tl.tensor, tokens: tl.tensor, cols: tl.tensor, GAP: tl.constexpr, TOKENS: tl.constexpr
+) -> None:
+    """out: [steps, tokens, 128], padded with zeros."""
+    steps = tl.cdiv(cols, 128)
+    step, token = tl.program_id(0) % steps, tl.program_id(0) // steps * TOKENS + tl.arange(0, TOKENS)[:, None]
+    slot = tl.arange(0, 128)[None, :]
+    col = step * 128 + slot
+    values = tl.load(x + token.to(tl.int64) * cols + col, (token < tokens) & (col < cols), 0)
+    # From (unit's upper bits, run, unit's lower bits, pair, element) to (run, pair, unit, element).
+    values = values.reshape(TOKENS, 64 // GAP, 2, GAP // 16, 8, 2).permute(0, 2, 4, 1, 3, 5).reshape(TOKENS, 128)
+    tl.store(out + (step.to(tl.int64) * tokens + token) * 128 + slot, values, token < tokens)
+
+
+@triton.jit(do_not_specialize=["tokens", "height", "span"])
+def _matmul(
+    out: tl.tensor,
+    x: tl.tensor,
+    bias: tl.tensor,
+    tokens: tl.tensor,
+    span: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    third: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    height: tl.tensor,
+    DECODER: tl.constexpr,
+    ALIGN: tl.constexpr,
+    OPTION: tl.constexpr,
+    GAP: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    WARPS: tl.constexpr,
+    MODE: tl.constexpr,
+) -> None:
+    token_tiles = tl.cdiv(tokens, TOKENS)
+    first_row, first_token = tl.program_id(0) // token_tiles * ROWS, tl.program_id(0) % token_tiles * TOKENS
+    # A warp multiplies 16 rows at a time, and a quad of its threads holds rows q and q + 8 of those.
+    REPEATS: tl.constexpr = ROWS // (16 * WARPS)
+    place = tl.arange(0, 4 * ROWS)
+    repeat, half, warp, quad = place // (64 * WARPS), place // (32 * WARPS) % 2, place // 32 % WARPS, place // 4 % 8
+    row = tl.minimum(first_row + (repeat * WARPS + warp) * 16 + half * 8 + quad, rows - 1).to(tl.uint32)
+    token = first_token + tl.arange(0, TOKENS)
+    if MODE == "tma":
+        DTYPE: tl.constexpr = x.dtype
+    else:
+        DTYPE: tl.constexpr = x.dtype.element_ty
+        slots = tl.minimum(token, tokens - 1)[:, None] * 128 + tl.arange(0, 128)[None, :]
+
+    total = tl.zeros((ROWS, TOKENS), tl.float32)
+    first_step = tl.program_id(1) * span
+    for step in range(first_step, tl.minimum(first_step + span, tl.cdiv(cols, 128))):
+        unit = tl.minimum(4 * step + place % 4, tl.cdiv(cols, 32) - 1).to(tl.uint32)
+        weights = narrow(quick_weights(DECODER((data, scales, third, cols, height), row, unit, ALIGN, OPTION)), DTYPE)
+        if MODE == "natural":
+            weights = (
+                in_column_order(weights, GAP, 128)
+                .reshape(REPEATS, 2, WARPS, 8, 128)
+                .permute(0, 2, 1, 3, 4)
+                .reshape(ROWS, 128)
+            )
+            values = tl.load(
+                x + tl.minimum(token, tokens - 1)[:, None].to(tl.int64) * cols + step * 128 + tl.arange(0, 128)[None, :]
+            )
+        else:
+            weights = weights.reshape(REPEATS, 2, WARPS, 8, 4, 16, 2).permute(0, 2, 1, 3, 5, 4, 6).reshape(ROWS, 128)
+            if MODE == "tma":
+                values = x.load([step * tokens + first_token, 0])
+            else:
+                values = tl.load(x + tokens.to(tl.int64) * step * 128 + slots)
+        if INTERPRETED:
+            weights, values = widen(weights), widen(values)
+        total = tl.dot(weights, values.T, total, input_precision="tf32x3")
+
+    out_row = first_row + tl.arange(0, ROWS)
+    if bias is not None:
+        total += widen(tl.load(bias + out_row, out_row < rows))[:, None]
+    where = out + (tl.program_id(1).to(tl.int64) * tokens + token)[:, None] * rows + out_row[None, :]
+    tl.store(where, narrow(total, out.dtype.element_ty).T, (token < tokens)[:, None] & (out_row < rows)[None, :])
+
+
+@triton.jit(do_not_specialize=["rows", "parts"])
+def _add_parts(
+    out: tl.tensor,
+    partial: tl.tensor,
+    bias: tl.tensor,
+    size: tl.tensor,
+    rows: tl.tensor,
+    parts: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if bias is not None:
+        total += widen(tl.load(bias + at % rows))
+    for part in range(parts):
+        total += tl.load(partial + size.to(tl.int64) * part + at, at < size)
+    tl.store(out + at, narrow(total, out.dtype.element_ty), at < size)
+
+
+def matmul(
+    weight: Operands,
+    x: Tensor,
+    bias: Tensor | None,
+    *,
+    rows: int,
+    tokens: int,
+    warps: int,
+    stages: int,
+    parts: int = 1,
+    mode: str = "plain",
+) -> Tensor:
+    """x: [tokens, cols], contiguous. Each program takes `rows` by `tokens` results, over one of `parts` of the columns.
+
+    The parts are added in order, so a result never depends on which program ends first.
+    """
+    count, steps = len(x), triton.cdiv(weight.cols, 128)
+    shuffled = x
+    if mode != "natural":
+        shuffled = x.new_empty(steps * count, 128)
+        _shuffle[(steps * triton.cdiv(count, 16),)](shuffled, x, count, weight.cols, weight.gap, TOKENS=16)
+    if mode == "tma":
+        shuffled = TensorDescriptor.from_tensor(shuffled, [tokens, 128])
+
+    span = triton.cdiv(steps, parts)
+    parts = triton.cdiv(steps, span)
+    out = x.new_empty(count, weight.rows)
+    partial = out if parts == 1 else x.new_empty(parts, count, weight.rows, dtype=torch.float32)
+    _matmul[triton.cdiv(weight.rows, rows) * triton.cdiv(count, tokens), parts](
+        partial,
+        shuffled,
+        bias if parts == 1 else None,
+        count,
+        span,
+        *weight.arguments,
+        TOKENS=tokens,
+        ROWS=rows,
+        WARPS=warps,
+        MODE=mode,
+        num_warps=warps,
+        num_stages=stages,
+    )
+    if parts > 1:
+        _add_parts[(triton.cdiv(out.numel(), 512),)](out, partial, bias, out.numel(), weight.rows, parts, BLOCK=512)
+    return out
