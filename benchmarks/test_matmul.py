@@ -8,7 +8,7 @@ import torch
 
 import ggml_peer
 from packed_planes import expected_weights, random_planes, worst_row_error
-from qbench_kernels.layouts import GGML_BLOCKS, KINDS, layout
+from qbench_kernels.layouts import GGML_BLOCKS, KINDS, TILE, layout
 from qbench_kernels.matmul import BoundWeight
 
 pytestmark = pytest.mark.usefixtures("two_threads")
@@ -48,8 +48,10 @@ class Case:
 
     def __init__(self, kind, rows, cols, tokens=1, dtype=torch.float32):
         self.kind, self.rows, self.cols, spec = kind, rows, cols, layout(kind)
-        distinct = random_planes(spec, DISTINCT_ROWS, cols)
-        self.planes = {name: np.resize(plane, (rows, plane.shape[1])) for name, plane in distinct.items()}
+        # A block's scales repeat only with whole blocks.
+        count = 2 * TILE if spec.family == "fp8_block" else DISTINCT_ROWS
+        distinct = random_planes(spec, count, cols)
+        self.planes = {name: np.resize(distinct[name], shape) for name, shape in spec.plane_shapes(rows, cols).items()}
         self.nbytes = sum(plane.nbytes for plane in self.planes.values())
         self.copies = -(-ROTATED_BYTES // self.nbytes)
         # numpy asks for huge pages and the peers do not, so torch allocates the copies.
@@ -62,7 +64,7 @@ class Case:
         x[:, 7::500] *= 1000
         self.x = x.to(dtype)
         exact = self.x.double() @ torch.from_numpy(expected_weights(spec, distinct)).double().T
-        self.exact = exact[:, torch.arange(rows) % DISTINCT_ROWS]
+        self.exact = exact[:, torch.arange(rows) % count]
         self.error = worst_row_error(self.weights[0].linear(self.x), self.exact)
         assert self.error < max(1e-4, torch.finfo(dtype).eps)
         # A weight's first call binds it to the core.

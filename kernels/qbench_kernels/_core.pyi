@@ -20,8 +20,13 @@ class Weight:
         scales: NDArray[np.uint8] | None = None,
         zeros: NDArray[np.uint8] | None = None,
         codebook: Codebook | None = None,
+        high: NDArray[np.uint8] | None = None,
+        shared: NDArray[np.uint8] | None = None,
     ) -> None: ...
     def decode(self, out: NDArray[np.float32], indices: NDArray[np.int64] | None = None) -> None: ...
+    def decode_halves(
+        self, out: NDArray[np.uint16], bfloat: bool, indices: NDArray[np.int64] | None = None
+    ) -> None: ...
     def linear(
         self, out: NDArray[np.float32], x: NDArray[np.float32], bias: NDArray[np.float32] | None = None
     ) -> None: ...

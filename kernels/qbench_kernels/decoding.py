@@ -1,4 +1,4 @@
-"""Packed planes to float32, on numpy arrays. Only a missing core brings in torch."""
+"""Packed planes to floats, on numpy arrays. Only a missing core brings in torch."""
 
 import functools
 from collections.abc import Mapping
@@ -23,7 +23,9 @@ def bind(layout: Layout, planes: Planes, cols: int) -> "Weight | None":
     module = core.compiled()
     if module is None:
         return None
-    arrays = {name: np.ascontiguousarray(plane) for name, plane in planes.items()}
+    arrays = {
+        "shared" if name == layout.shared_plane else name: np.ascontiguousarray(plane) for name, plane in planes.items()
+    }
     handle: Weight = module.Weight(layout.kind, layout.block, cols, **arrays, codebook=_codebook(module, layout.kind))
     return handle
 
@@ -51,16 +53,20 @@ def check_indices(indices: NDArray[Any], rows: int) -> None:
             raise QbenchError(f"decode: no row {index} in a weight of {rows} rows. Use indices from 0 to {rows - 1}.")
 
 
-def decode_bound(handle: "Weight", rows: int, cols: int, indices: NDArray[Any] | None) -> NDArray[np.float32]:
-    """`decode`, from a handle."""
-    if indices is None:
-        out = np.empty((rows, cols), np.float32)
-        handle.decode(out)
-        return out
-    check_indices(indices, rows)
-    out = np.empty((indices.size, cols), np.float32)
-    handle.decode(out, np.ascontiguousarray(indices.reshape(-1), np.int64))
-    return out.reshape(*indices.shape, cols)
+def decode_bound(
+    handle: "Weight", rows: int, cols: int, indices: NDArray[Any] | None, dtype: str = "float32"
+) -> NDArray[Any]:
+    """`decode`, from a handle. A `dtype` of "float16" or "bfloat16" gives their bits as uint16."""
+    shape: tuple[int, ...] = (rows,)
+    if indices is not None:
+        check_indices(indices, rows)
+        shape, indices = indices.shape, np.ascontiguousarray(indices.reshape(-1), np.int64)
+    out: NDArray[Any] = np.empty((*shape, cols), np.float32 if dtype == "float32" else np.uint16)
+    if dtype == "float32":
+        handle.decode(out, indices)
+    else:
+        handle.decode_halves(out, dtype == "bfloat16", indices)
+    return out
 
 
 def decode(layout: Layout, planes: Planes, cols: int, indices: ArrayLike | None = None) -> NDArray[np.float32]:
@@ -79,6 +85,6 @@ def decode(layout: Layout, planes: Planes, cols: int, indices: ArrayLike | None 
     if chosen is not None:
         check_indices(chosen, rows)
         shape = chosen.shape
-        planes = {name: plane[chosen.reshape(-1).astype(np.int64)] for name, plane in planes.items()}
+        planes = layout.take_rows(planes, chosen.reshape(-1).astype(np.int64))
     tensors = {name: torch.from_numpy(plane.copy()) for name, plane in planes.items()}
     return reference.decode(layout, tensors, cols).numpy().reshape(*shape, cols)

@@ -1,5 +1,7 @@
 """Packs float32 rows into a layout's planes, with the compiled core or else the torch references."""
 
+from types import ModuleType
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,11 +9,12 @@ from qbench_kernels import core, grid_encoding
 from qbench_kernels.codebooks import GRID_SHAPES, IQ4_KINDS, iq4_values
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import Layout
+from qbench_kernels.rounding import SCALE_RULES, Rounding, resolve
 
 Floats = NDArray[np.float32]
 Planes = dict[str, NDArray[np.uint8]]
 
-# How mx4 rounds log2 of a group's peak, in the order of `Rounding` in kernels/cpu/encode/encode.h.
+# The rules by which mx4 gives FBGEMM's bytes: all but the stochastic one.
 ROUNDINGS = ("nearest", "floor", "even", "ceil")
 
 # ggml has no search for these without an importance.
@@ -41,11 +44,23 @@ def require_valid_importance(importance: Floats) -> None:
         )
 
 
-def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, rounding: str = "even") -> Planes:
-    """The planes, each uint8 [rows, plane bytes], of a weight [rows, cols].
+def largest_magnitude(weight: Floats) -> float:
+    """NaN if the weight holds one."""
+    return abs(float(np.maximum(weight.max(initial=0), -weight.min(initial=0))))
 
-    `importance` [cols] steers the GGML types that search for their scales, and `rounding` is for mx4. The core
-    works without the GIL, on as many threads as `core.set_threads` allows.
+
+def encode(
+    layout: Layout,
+    weight: Floats,
+    importance: Floats | None = None,
+    *,
+    rounding: Rounding | str | None = None,
+    peak: float | None = None,
+) -> Planes:
+    """The uint8 planes of a matrix [rows, cols].
+
+    `importance` [cols] steers the GGML types that search for their scales. `rounding` and `peak` are as in
+    `reference.encode.encode`. The core works without the GIL, on as many threads as `core.set_threads` allows.
     """
     weight = np.require(weight, np.float32, ["C", "A"])
     rows, cols = weight.shape
@@ -56,11 +71,9 @@ def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, 
                 f"the importance has shape {list(importance.shape)}. Give one value for each of {cols} columns."
             )
         require_valid_importance(importance)
-    if rounding not in ROUNDINGS:
-        raise QbenchError(f'unknown rounding "{rounding}". Use one of: {", ".join(ROUNDINGS)}.')
-    sizes = layout.plane_bytes(cols)
+    rounding, shapes = resolve(layout, rounding), layout.plane_shapes(rows, cols)
     if weight.size == 0:
-        return {name: np.zeros((rows, size), np.uint8) for name, size in sizes.items()}
+        return {name: np.zeros(shape, np.uint8) for name, shape in shapes.items()}
     if importance is None and layout.kind in NEED_IMPORTANCE:
         raise QbenchError(
             f"{layout.kind} needs an importance. Give each input column's mean square, or use iq2_s, which needs none."
@@ -69,26 +82,55 @@ def encode(layout: Layout, weight: Floats, importance: Floats | None = None, *, 
     if layout.kind in GRID_SHAPES:
         planes, finite = grid_encoding.encode_grid(layout, weight, importance)
     elif module := core.compiled():
-        planes = {name: np.empty((rows, size), np.uint8) for name, size in sizes.items()}
-        levels = iq4_values() if layout.kind in IQ4_KINDS else None
-        finite = module.encode(
-            layout.kind, layout.block, ROUNDINGS.index(rounding), weight, importance, **planes, levels=levels
-        )
+        planes = {name: np.empty(shape, np.uint8) for name, shape in shapes.items()}
+        if peak is None:
+            peak = largest_magnitude(weight) if layout.has_matrix_scale else 0.0
+        finite = _encode_with_core(module, layout, weight, importance, rounding, peak, planes)
     else:
         require_finite(weight)
-        planes, finite = _encode_with_torch(layout, weight, importance, rounding if layout.pads else None)
+        planes, finite = _encode_with_torch(layout, weight, importance, rounding, peak)
     if not finite:
         require_finite(weight)
         culprit = "values" if importance is None else "values or their importance"
         raise QbenchError(
-            f"{culprit} are too large for {layout.kind} (the largest weight is {np.abs(weight).max():.3g}): "
+            f"{culprit} are too large for {layout.kind} (the largest weight is {peak or np.abs(weight).max():.3g}): "
             "a stored number would not be finite. Use a format with more range, or keep this tensor float."
         )
     return planes
 
 
+def _encode_with_core(
+    module: ModuleType,
+    layout: Layout,
+    weight: Floats,
+    importance: Floats | None,
+    rounding: Rounding,
+    peak: float,
+    planes: Planes,
+) -> bool:
+    """Fills the planes."""
+    outputs = dict(planes)
+    if layout.shared_plane:
+        outputs["shared"] = outputs.pop(layout.shared_plane)[0]
+    finite: bool = module.encode(
+        layout.kind,
+        layout.block,
+        SCALE_RULES.index(str(rounding.scale)),
+        weight,
+        importance,
+        **outputs,
+        levels=iq4_values() if layout.kind in IQ4_KINDS else None,
+        peak=peak,
+        stochastic_casting=rounding.stochastic_casting,
+        scale_key=rounding.scale_key,
+        element_key=rounding.element_key,
+        first_row=rounding.first_row,
+    )
+    return finite
+
+
 def _encode_with_torch(
-    layout: Layout, weight: Floats, importance: Floats | None, rounding: str | None
+    layout: Layout, weight: Floats, importance: Floats | None, rounding: Rounding, peak: float | None
 ) -> tuple[Planes, bool]:
     import torch
 
@@ -96,5 +138,5 @@ def _encode_with_torch(
 
     # Copies, because torch cannot share a read-only array.
     weights = None if importance is None else torch.tensor(importance, device="cpu")
-    planes, finite = encode_reference(layout, torch.tensor(weight, device="cpu"), weights, rounding)
+    planes, finite = encode_reference(layout, torch.tensor(weight, device="cpu"), weights, rounding, peak)
     return {name: plane.numpy() for name, plane in planes.items()}, finite

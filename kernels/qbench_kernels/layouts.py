@@ -63,6 +63,8 @@ _SHARED_PLANES = {"fp8_tensor": "scales", "fp8_block": "scales", "nvfp4": "tenso
 KINDS = tuple(_DEFAULT_BLOCKS)
 # The side of the square that shares a scale in the family fp8_block.
 TILE = 128
+# A mistyped group would otherwise fill the memory with zeros.
+_MOST_PADDING = 1 << 16
 
 _Array = TypeVar("_Array")
 
@@ -105,6 +107,11 @@ class Layout:
         """The name of the plane that rows share, if there is one."""
         return _SHARED_PLANES.get(self.family)
 
+    @property
+    def has_matrix_scale(self) -> bool:
+        """Whether a scale depends on the whole matrix's largest magnitude."""
+        return self.family in ("fp8_tensor", "nvfp4")
+
     def plane_bytes(self, cols: int) -> dict[str, int]:
         """Each plane's last dimension, for rows of `cols` weights. The first plane is "data"."""
         blocks = -(-cols // self.block)
@@ -112,6 +119,10 @@ class Layout:
             raise QbenchError(
                 f"{self.kind}: a row of {cols} weights is not a whole number of blocks of {self.block}. "
                 "Use a format whose block divides the width."
+            )
+        if self.block > max(cols, _MOST_PADDING) and cols:
+            raise QbenchError(
+                f"{self.kind}: a row of {cols} weights would be padded to {self.block}. Use a smaller group."
             )
         match self.family:
             case "int8" | "fp8" | "fp8_tensor":

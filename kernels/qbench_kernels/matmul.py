@@ -1,5 +1,6 @@
 """Matmul and decoding on torch tensors, by the best kernel for the device."""
 
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,13 +11,15 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from qbench_kernels import core, decoding, ops
+from qbench_kernels import core, decoding, float16_range, gpu, ops
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.gpu.trust import capturing
 from qbench_kernels.layouts import Layout
 from qbench_kernels.reference import decode as reference
 
 if TYPE_CHECKING:
     from qbench_kernels._core import Weight
+    from qbench_kernels.gpu.weight import GpuWeight
 
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -34,16 +37,33 @@ class BoundWeight:
         self.rows = layout.check(planes, cols)
         if len({plane.device for plane in planes.values()}) > 1:
             raise QbenchError(f"{layout.kind}: the planes are on different devices. Move them all to one.")
+        self._device = planes["data"].device
         # What stands for this weight in a call of one of `ops`.
         self.operands = [planes[name] for name in layout.plane_bytes(cols)], layout.kind, layout.block, cols
         self._handle: Weight | None = None
         self._addresses: list[int] = []
+        self._gpu_weight: GpuWeight | None = None
+        self._gpu_addresses: list[int] = []
+        self.check_range()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BoundWeight, (self.layout, self.planes, self.cols)
 
+    @functools.cached_property
+    def fits_float16(self) -> bool:
+        """Whether it can decode to float16, as the planes were at the last `check_range`."""
+        return float16_range.fits_float16(self.layout, self.planes, self.cols)
+
+    def check_range(self) -> None:
+        """Settles `fits_float16` now, so that no call waits for a device. On the CPU, the first use of it does."""
+        self.__dict__.pop("fits_float16", None)
+        if not self.planes["data"].is_cpu:
+            _ = self.fits_float16
+
     def path(self, dtype: torch.dtype = torch.float32) -> str:
-        """What `linear` runs for activations of `dtype`: "fused avx512", say, or "torch reference"."""
+        """What `linear` runs for activations of `dtype`: "fused avx512", say, "triton" or "torch reference"."""
+        if dtype in _FUSED_DTYPES and (on_gpu := self._on_gpu()):
+            return on_gpu.path()
         return "torch reference" if self.fused(dtype) is None else f"fused {core.isa()}"
 
     def fused(self, dtype: torch.dtype) -> "Weight | None":
@@ -64,14 +84,17 @@ class BoundWeight:
             raise QbenchError(f"linear: the bias's shape is {list(bias.shape)}. Pass [{self.rows}], one for each row.")
         if forward_ad._current_level >= 0:
             # Forward-mode tangents ride on the tensors, and only torch's own operators carry them on.
-            return self._reference_linear(x, bias)
+            self._check_operands(x, bias)
+            return reference.linear(x, self.layout, self.planes, bias)
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             tracked: Tensor = _Linear.apply(x, bias, self)  # type: ignore[no-untyped-call]
             return tracked
 
         handle, dtype = self._bound(), x.dtype
         if handle is None or dtype not in _FUSED_DTYPES or not x.is_cpu or not (bias is None or bias.is_cpu):
-            return self._reference_linear(x, bias)
+            self._check_operands(x, bias)
+            result = self._gpu_linear(x, bias)
+            return reference.linear(x, self.layout, self.planes, bias) if result is None else result
         out = np.empty((*shape[:-1], self.rows), np.float32)
         handle.linear(out, _float32_array(x), None if bias is None else _float32_array(bias))
         return torch.from_numpy(out) if dtype is torch.float32 else torch.from_numpy(out).to(dtype)
@@ -80,10 +103,12 @@ class BoundWeight:
         """All the weights, [rows, cols]."""
         if is_dynamo_compiling():
             return ops.decode(None, dtype, *self.operands)
+        self._require_range(dtype)
         handle = self._bound()
-        if handle is None:
-            return reference.decode(self.layout, self.planes, self.cols, dtype)
-        return torch.from_numpy(decoding.decode_bound(handle, self.rows, self.cols, None)).to(dtype)
+        if handle is not None:
+            return self._decode_on_cpu(handle, None, dtype)
+        values = self._gpu_decode(dtype, None)
+        return reference.decode(self.layout, self.planes, self.cols, dtype) if values is None else values
 
     def decode_rows(self, indices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """The rows at `indices`, as [*indices.shape, cols]: an embedding lookup."""
@@ -91,19 +116,34 @@ class BoundWeight:
             return ops.decode(indices, dtype, *self.operands)
         if indices.is_floating_point():
             raise QbenchError(f"decode: the row indices are {indices.dtype}. Pass integers.")
-        handle, chosen = self._bound(), indices.cpu().numpy()
+        self._require_range(dtype)
+        handle = self._bound()
         if handle is not None:
-            return torch.from_numpy(decoding.decode_bound(handle, self.rows, self.cols, chosen)).to(dtype)
-        decoding.check_indices(chosen, self.rows)
-        flat = indices.flatten().to(self.planes["data"].device, torch.int64)
-        gathered = {name: plane[flat] for name, plane in self.planes.items()}
-        return reference.decode(self.layout, gathered, self.cols, dtype).reshape(*indices.shape, self.cols)
+            return self._decode_on_cpu(handle, indices.cpu().numpy(), dtype)
+        # A graph cannot stop to look. There the kernel gives NaN for an index out of range.
+        if not capturing(indices.device):
+            decoding.check_indices(indices.cpu().numpy(), self.rows)
+        flat = indices.flatten().to(self.planes["data"].device, torch.int64).contiguous()
+        values = self._gpu_decode(dtype, flat) if len(flat) else None
+        if values is None:
+            values = reference.decode(self.layout, self.layout.take_rows(self.planes, flat), self.cols, dtype)
+        return values.reshape(*indices.shape, self.cols)
+
+    def _require_range(self, dtype: torch.dtype) -> None:
+        if dtype is torch.float16 and not self.fits_float16:
+            raise float16_range.overflow_error(self.layout.kind)
+
+    def _decode_on_cpu(self, handle: "Weight", indices: np.ndarray[Any, Any] | None, dtype: torch.dtype) -> Tensor:
+        if dtype in (torch.bfloat16, torch.float16):
+            bits = decoding.decode_bound(handle, self.rows, self.cols, indices, str(dtype).removeprefix("torch."))
+            return torch.from_numpy(bits).view(dtype)
+        return torch.from_numpy(decoding.decode_bound(handle, self.rows, self.cols, indices)).to(dtype)
 
     def _bound(self) -> "Weight | None":
-        """The core's handle on the planes, or None where the references must run."""
+        """The core's handle on the planes, or None where it does not serve them."""
         if torch._C._is_tracing():
             raise QbenchError("torch.jit.trace would record a packed weight's results as constants. Run it eagerly.")
-        if core.compiled() is None:
+        if core.compiled() is None or gpu.serves(self._device):
             return None
         planes = self.planes.values()
         # `share_memory_` and `set_` move a tensor's bytes, which would leave the handle reading freed memory.
@@ -117,14 +157,40 @@ class BoundWeight:
             self._addresses = addresses if all(plane.is_contiguous() for plane in planes) else []
         return self._handle
 
-    def _reference_linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+    def _on_gpu(self) -> "GpuWeight | None":
+        """The Triton kernels' hold on the planes, or None where they do not serve them."""
+        planes = self.planes.values()
+        if not (gpu.serves(self._device) and self.rows and self.cols and all(map(Tensor.is_contiguous, planes))):
+            return None
+        addresses = list(map(Tensor.data_ptr, planes))
+        if addresses != self._gpu_addresses:
+            from qbench_kernels.gpu.weight import GpuWeight
+
+            self._gpu_weight, self._gpu_addresses = GpuWeight(self.layout, self.planes, self.cols), addresses
+        return self._gpu_weight
+
+    def _gpu_decode(self, dtype: torch.dtype, indices: Tensor | None) -> Tensor | None:
+        on_gpu = self._on_gpu() if dtype in _FUSED_DTYPES else None
+        return on_gpu.decode(dtype, indices) if on_gpu else None
+
+    def _gpu_linear(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
+        on_gpu = self._on_gpu() if x.dtype in _FUSED_DTYPES and x.numel() else None
+        if on_gpu is None:
+            return None
+        # The tensor cores take the weights in the input's dtype.
+        tokens = x.float() if x.dtype is torch.float16 and not self.fits_float16 else x
+        if bias is not None and bias.dtype not in _FUSED_DTYPES:
+            bias = bias.float()
+        out = on_gpu.linear(tokens.reshape(-1, self.cols), bias)
+        return None if out is None else out.view(*x.shape[:-1], self.rows).to(x.dtype)
+
+    def _check_operands(self, x: Tensor, bias: Tensor | None) -> None:
         if x.dtype not in (*_FUSED_DTYPES, torch.float64):
             raise QbenchError(f"linear: the input is {x.dtype}. Pass float32, bfloat16, float16 or float64.")
         device = self.planes["data"].device
         for name, tensor in (("input", x), ("bias", bias)):
             if tensor is not None and tensor.device != device:
                 raise QbenchError(f"linear: the {name} is on {tensor.device}, the weight on {device}. Move one.")
-        return reference.linear(x, self.layout, self.planes, bias)
 
 
 def _float32_array(tensor: Tensor) -> np.ndarray[Any, Any]:
@@ -174,6 +240,12 @@ def from_operands(planes: Sequence[Tensor], kind: str, block: int, cols: int) ->
         weakref.finalize(planes[0], _operands.pop, key, None)
     _operands[key] = signature, weight
     return weight
+
+
+def planes_rewritten(data: Tensor) -> None:
+    """Call with a weight's first plane after writing other values into its planes, if operators may have bound them."""
+    if known := _operands.get(id(data)):
+        known[1].check_range()
 
 
 def _run_linear(x: Tensor, bias: Tensor | None, *weight: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """The choices that an MX encoder has, and the noise behind the stochastic ones. Every back end takes this object."""
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import Layout
@@ -13,10 +13,9 @@ MX4_RULES = ("even", "nearest", "floor", "ceil", "stochastic")
 OCP_RULES = ("floor", "ceil", "even", "rceil")
 
 _WORD = 0xFFFFFFFF
-_Words = TypeVar("_Words", int, Any)
 
 
-def scramble(word: _Words) -> _Words:
+def scramble(word: Any) -> Any:
     """MurmurHash3's 32-bit finalizer, on an int or on int64 arrays. On uint32 the masks are not needed."""
     word = word & _WORD
     # The multipliers are 0x85EBCA6B and 0xC2B2AE35 less 2^32, so that no product overflows 64 bits.
@@ -25,7 +24,7 @@ def scramble(word: _Words) -> _Words:
     return word ^ word >> 16
 
 
-def noise(key: int, row: _Words, place: _Words) -> _Words:
+def noise(key: int, row: Any, place: Any) -> Any:
     """32 random bits for a place in a row of the whole tensor: a column, or a group's number in that row."""
     return scramble(scramble(row ^ key) + place)
 
@@ -49,6 +48,10 @@ class Rounding:
             raise QbenchError(f"the seed is {self.seed}. Give a whole number from 0 to 2^64 - 1.")
 
     @property
+    def is_stochastic(self) -> bool:
+        return self.stochastic_casting or self.scale == "stochastic"
+
+    @property
     def scale_key(self) -> int:
         """The key of the `noise` for each group's exponent."""
         return self._key(1)
@@ -59,7 +62,7 @@ class Rounding:
         return self._key(2)
 
     def _key(self, stream: int) -> int:
-        return scramble(scramble(scramble(stream) + (self.seed >> 32)) + self.seed)
+        return int(scramble(scramble(scramble(stream) + (self.seed >> 32)) + self.seed))
 
 
 def resolve(layout: Layout, rounding: "Rounding | str | None") -> Rounding:

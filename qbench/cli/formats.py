@@ -5,7 +5,7 @@ from qbench.report.text import visible
 from qbench_quantizers.formats import all_formats, needs_importance
 from qbench_quantizers.mixes import ALIASES, MIXES
 
-_WIDTH = 4096  # a typical row, over which a per-channel scale is spread
+_WIDTH = 4096  # the side of a typical matrix, over which its scales are spread
 
 
 def show_formats() -> None:
@@ -14,7 +14,7 @@ def show_formats() -> None:
     console.print(f"{'format':<{width}}   bits  fallback  importance  stores", style="bold")
     for format in formats:
         columns = max(_WIDTH // format.block, 1) * format.block
-        bits = 8 * format.nbytes(1, columns) / columns
+        bits = 8 * format.nbytes(_WIDTH, columns) / (_WIDTH * columns)
         importance = "needed" if needs_importance(format) else "used" if format.uses_importance else "-"
         facts = f"{bits:5.2f}  {format.fallback or '-':<8}  {importance:<10}"
         console.print(visible(f"{format.name:<{width}}  {facts}  {format.summary}"))
@@ -25,5 +25,5 @@ def show_formats() -> None:
     console.print(", ".join(f"{alias} = {mix}" for alias, mix in ALIASES.items()))
     console.print(
         "\nAs a scheme, a mix's name means the mix. Any other format's name packs every matmul weight but the head."
-        "\nOptions follow a colon: int4:group=64."
+        "\nOptions follow a colon: int4:group=64, fp8:scale=block, mx4:element=e3m0."
     )

@@ -15,6 +15,7 @@ from qbench_kernels import core
 from qbench_quantizers import packed as packing
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Format, fitting_format, get_format, needs_importance
+from qbench_quantizers.formats.base import KernelFormat
 from qbench_quantizers.packed import Array, PackedTensor, linear
 
 # Each instruction set, then the torch references.
@@ -29,6 +30,19 @@ def encode(weight: Array, format: Format, importance: Array | None = None, *, na
     if importance is None and needs_importance(format):
         importance = torch.ones(weight.shape[-1])
     return packing.encode(weight, format, importance, name=name)
+
+
+def shares_a_plane(format: Format) -> bool:
+    return isinstance(format, KernelFormat) and format.layout.shared_plane is not None
+
+
+def is_stochastic(format: Format) -> bool:
+    """Whether a value's code depends on where in the tensor it lies."""
+    return isinstance(format, KernelFormat) and format.rounding.is_stochastic
+
+
+def casts_stochastically(format: Format) -> bool:
+    return isinstance(format, KernelFormat) and format.rounding.stochastic_casting
 
 
 def width(format: Format, at_least: int) -> int:
@@ -100,6 +114,18 @@ def check_decoding_resembles_the_weight(format: Format) -> None:
     assert (encode(weight, format).decode() - weight).norm() < 0.4 * weight.norm()
 
 
+def check_decoding_to_half_precision_equals_a_cast(format: Format) -> None:
+    for case, weight in weights(format, seed=6):
+        packed = encode(weight, format)
+        for dtype in (torch.bfloat16, torch.float16):
+            expected = packed.decode().to(dtype)
+            if expected.isfinite().all():
+                assert torch.equal(packed.decode(dtype).view(torch.int16), expected.view(torch.int16)), case
+            else:
+                with pytest.raises(QbenchError, match="beyond float16"):
+                    packed.decode(dtype)
+
+
 def check_zeros_stay_zeros(format: Format) -> None:
     weight, block = normal(format, cols=512), width(format, 32)
     weight[0], weight[1], weight[2, :block] = 0.0, -0.0, 0.0
@@ -115,7 +141,13 @@ def check_constants_keep_the_formats_precision(format: Format) -> None:
         precision = max(float((encode(ramp, format).decode() - ramp).abs().max()), abs(constant) * 2**-11)
         # llama.cpp's bytes: its search fits a constant to points of these grids that are far from flat.
         precision = max(precision, abs(constant) * {"iq2_xxs": 0.71, "iq3_s": 0.25}.get(format.name, 0))
-        assert (encode(torch.full((1, cols), constant), format).decode() - constant).abs().max() <= precision
+        errors = encode(torch.full((1, cols), constant), format).decode() - constant
+        if casts_stochastically(format):
+            # Each weight takes the level on either side. Four standard errors of a coin that spans one step.
+            assert errors.abs().max() <= errors.max() - errors.min() <= abs(constant)
+            assert errors.mean().abs() <= 2 * (errors.max() - errors.min()) / cols**0.5
+        else:
+            assert errors.abs().max() <= precision
 
 
 def check_tiny_blocks_err_no_more_than_their_size(format: Format) -> None:
@@ -133,6 +165,9 @@ def check_tiny_blocks_err_no_more_than_their_size(format: Format) -> None:
             elif factor == 1e-8 and format.name in TERNARY:
                 # Likewise: the scale is the peak, and one beyond 2^-25 rounds up to that step.
                 assert set(decoded[part].abs().tolist()) <= {0, 2**-24}
+            elif factor == 1e-40 and casts_stochastically(format):
+                # To be right on average, a few weights must round up to the least level under the least scale.
+                assert set(decoded[part].abs().tolist()) <= {0, 2**-128, 2**-129}
             else:
                 assert (decoded[part] - weight[part]).norm() <= weight[part].double().norm()
 
@@ -190,6 +225,9 @@ def check_rows_are_independent(format: Format) -> None:
     for case, weight in weights(format, seed=4):
         rows = torch.from_numpy(generator.integers(len(weight), size=generator.integers(1, 6)))
         whole, some = encode(weight, format), encode(weight[rows], format)
+        assert torch.equal(whole.decode_rows(rows), whole.decode()[rows]), case
+        if shares_a_plane(format) or is_stochastic(format):
+            continue
         assert all(torch.equal(whole.planes[name][rows], plane) for name, plane in some.planes.items()), case
         assert torch.equal(whole.decode_rows(rows[None]), some.decode()[None]), case
 
@@ -228,6 +266,9 @@ def check_empty_weights(format: Format) -> None:
 def check_a_stack_is_its_matrices(format: Format) -> None:
     stack = normal(format, rows=18).unflatten(0, (2, 3, 3)).transpose(0, 1)
     importance = normal(format, rows=6, seed=1).square().unflatten(0, (3, 2))
+    if is_stochastic(format):
+        assert encode(stack, format).to_bytes() == encode(stack.flatten(0, 2), format).to_bytes()
+        return
     each = [[encode(stack[i, j], format, importance[i, j]).decode() for j in range(2)] for i in range(3)]
     assert torch.equal(encode(stack, format, importance).decode(), torch.stack([torch.stack(row) for row in each]))
 
@@ -255,8 +296,9 @@ def check_a_missing_importance_is_refused_only_as_declared(format: Format) -> No
 
 def check_a_width_that_does_not_fit_names_the_fallback(format: Format) -> None:
     cols = format.block + 1
-    if format.block == 1:
-        assert encode(torch.ones(2, 33), format).decode().shape == (2, 33)
+    if format.block == 1 or (isinstance(format, KernelFormat) and format.layout.pads):
+        for ragged in (33, cols):
+            assert encode(torch.ones(2, ragged), format).decode().shape == (2, ragged)
         return
     fallback = fitting_format(format, cols)
     with pytest.raises(QbenchError, match=f"^odd: .* not {cols}.*{fallback.name if fallback else ''}"):

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from qbench_kernels import ops
+from qbench_kernels import matmul, ops
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.packed import PackedTensor, linear
 from qbench_quantizers.weight_view import WeightView
@@ -40,6 +40,8 @@ class PackedWeight(nn.Module):
         self._packed: PackedTensor | None = None
         self._bound: tuple[torch.Tensor, ...] = ()
         self._view: WeightView | None = None
+        if packed.device.type != "cpu":
+            self._packed, self._bound = packed, tuple(packed.planes.values())
 
     def tensor(self) -> PackedTensor:
         """The packed tensor over the current buffers, which loading and offloading may replace at any time."""
@@ -70,6 +72,12 @@ class PackedWeight(nn.Module):
     def _forget(self) -> None:
         self.__dict__.update(_packed=None, _bound=(), _view=None)
 
+    def _bind_on_device(self) -> None:
+        """Binding waits for the device, which a forward pass must not. Offloading may leave the planes apart."""
+        devices = {buffer.device for buffer in self.buffers()}
+        if len(devices) == 1 and devices.pop().type not in ("cpu", "meta"):
+            self.tensor()
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         def keep_bytes(tensor: torch.Tensor) -> torch.Tensor:
             # `Module.type` casts integer buffers too.
@@ -78,11 +86,15 @@ class PackedWeight(nn.Module):
 
         self._forget()
         super()._apply(keep_bytes, recurse)  # type: ignore[no-untyped-call]
+        self._bind_on_device()
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._forget()
         super()._load_from_state_dict(*args, **kwargs)
+        self._bind_on_device()
+        if self.has_operators:
+            matmul.planes_rewritten(self.get_buffer(self._operand_keys[0]))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_packed": None, "_bound": (), "_view": None}  # type: ignore[no-untyped-call]

@@ -11,8 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from qbench_kernels import gpu, w8a8
 from qbench_kernels.decoding import check_indices
-from qbench_kernels.encoding import require_finite, require_valid_importance
+from qbench_kernels.encoding import largest_magnitude, require_finite, require_valid_importance
+from qbench_kernels.float16_range import OVERFLOW, overflow_error
+from qbench_kernels.layouts import TILE
 from qbench_kernels.matmul import BoundWeight
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Floats, Format, Planes, fitting_format, get_format
@@ -27,7 +30,10 @@ CHUNK_ROW_MULTIPLE = 16
 
 
 class PackedTensor:
-    """A weight [..., out, in] as planes of raw bytes, each uint8 [rows, n], where rows counts all but the last axis."""
+    """A weight [..., out, in] as planes of raw bytes, each uint8 [rows, n], where rows counts all but the last axis.
+
+    A plane that rows share, such as FP8's scale for each block, is [matrices, bands, n] instead.
+    """
 
     def __init__(self, format: str | Format, shape: Sequence[int], planes: Mapping[str, Tensor]) -> None:
         self.format = get_format(format)
@@ -36,14 +42,19 @@ class PackedTensor:
         if len(self.shape) < 2:
             raise QbenchError(f"a packed weight has the shape [..., out, in], not {list(self.shape)}.")
         self._rows, self._cols = math.prod(self.shape[:-1]), self.shape[-1]
-        fits = all(p.dtype == torch.uint8 and p.ndim == 2 and len(p) == self._rows for p in planes.values())
-        if not (planes and fits and self.nbytes == self.format.nbytes(self._rows, self._cols)):
+        layout, matrices = self.format.layout, math.prod(self.shape[:-2])
+        shared = layout and layout.shared_plane
+        leading = {name: (3, matrices) if name == shared else (2, self._rows) for name in planes}
+        fits = all(p.dtype == torch.uint8 and (p.ndim, *p.shape[:1]) == leading[name] for name, p in planes.items())
+        nbytes = (
+            matrices * self.format.nbytes(*self.shape[-2:]) if shared else self.format.nbytes(self._rows, self._cols)
+        )
+        if not (planes and fits and self.nbytes == nbytes):
             found = {name: (plane.dtype, *plane.shape) for name, plane in planes.items()}
             raise QbenchError(
                 f"{self.format.name}: the planes {found} do not hold a weight of shape {list(self.shape)}. It takes "
-                f"uint8 planes of {self._rows} rows, with {self.format.nbytes(self._rows, self._cols)} bytes in all."
+                f"uint8 planes of {self._rows} rows, with {nbytes} bytes in all."
             )
-        layout = self.format.layout
         self._kernel = (
             _Decoder(self.format, planes, self._cols) if layout is None else BoundWeight(layout, planes, self._cols)
         )
@@ -85,18 +96,25 @@ class PackedTensor:
         """The rows at `indices`, as [*indices.shape, in]: an embedding lookup."""
         return self._kernel.decode_rows(indices, _float_dtype(dtype))
 
-    def kernel_path(self) -> str:
+    def kernel_path(self, *, activations: str | None = None) -> str:
         """The path that `linear` takes, such as "fused avx512" or "torch reference"."""
+        if activations is not None:
+            return w8a8.path(w8a8.checked(self._kernel, self.format.name, activations))
         return self._kernel.path()
 
 
-def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias` in x's dtype, by the best kernel for the device."""
+def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None, *, activations: str | None = None) -> Tensor:
+    """`x @ weight.T + bias` in x's dtype, by the best kernel for the device.
+
+    With `activations`, "int8" or "fp8", each token of x is first rounded to that format, which the weight has too.
+    """
     if not isinstance(packed, PackedTensor) or len(packed.shape) != 2:
         found = repr(packed) if isinstance(packed, PackedTensor) else type(packed).__name__
         raise QbenchError(f"linear: the weight is a {found}. Pass what `encode` returns for a matrix [out, in].")
     if not isinstance(x, Tensor) or not (bias is None or isinstance(bias, Tensor)):
         raise QbenchError("linear: the input and the bias must be torch tensors. Convert them with torch.as_tensor.")
+    if activations is not None:
+        return w8a8.linear(x, w8a8.checked(packed._kernel, packed.format.name, activations), bias)
     return packed._kernel.linear(x, bias)
 
 
@@ -113,6 +131,8 @@ def encode(
         _check_weight(weight, format)
         importances = None if importance is None else _importances(importance, tuple(weight.shape))
         used = _without_gaps(importances, name or "weight", format) if format.uses_importance else None
+        if planes_there := _encode_on_gpu(weight, format, used):
+            return PackedTensor(format, weight.shape, planes_there)
         planes = _encode_planes(weight, format, used)
     except QbenchError as error:
         raise QbenchError(f"{name or 'weight'}: {error}") from None
@@ -142,7 +162,7 @@ def _check_weight(weight: Array, format: Format) -> None:
         raise QbenchError("is a meta or sparse tensor. Pass a dense one that holds its values.")
     if weight.ndim < 2:
         raise QbenchError(f"has the shape {list(weight.shape)}. Pass [..., out, in], with at least two axes.")
-    if weight.shape[-1] % format.block:
+    if weight.shape[-1] % format.block and not (isinstance(format, KernelFormat) and format.layout.pads):
         fallback = fitting_format(format, weight.shape[-1])
         remedy = f'Use its fallback, "{fallback.name}".' if fallback else "Use a format whose block divides the width."
         raise QbenchError(
@@ -177,12 +197,26 @@ def _float32(values: Array) -> Floats:
         return np.ascontiguousarray(values, np.float32)
 
 
-def _row_chunks(rows: int, cols: int) -> Iterator[slice]:
-    step = max(1, CHUNK_WEIGHTS // (max(cols, 1) * CHUNK_ROW_MULTIPLE)) * CHUNK_ROW_MULTIPLE
+def _row_chunks(rows: int, cols: int, multiple: int = CHUNK_ROW_MULTIPLE) -> Iterator[slice]:
+    step = max(1, CHUNK_WEIGHTS // (max(cols, 1) * multiple)) * multiple
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
+def _encode_on_gpu(weight: Array, format: Format, importances: Floats | None) -> dict[str, Tensor] | None:
+    """None leaves the weight to the CPU's encoders, which also put into words what is wrong with a faulty one."""
+    if not (isinstance(weight, Tensor) and weight.numel() and gpu.serves(weight.device)):
+        return None
+    if not isinstance(format, KernelFormat) or type(format).encode is not KernelFormat.encode:
+        return None
+    from qbench_kernels.gpu.encode import encode as encode_there
+
+    planes, finite = encode_there(format.layout, weight, importances, format.rounding) or (None, False)
+    return planes if finite else None
+
+
 def _encode_planes(weight: Array, format: Format, importances: Floats | None) -> Planes:
+    if isinstance(format, KernelFormat):
+        return _encode_built_in(weight, format, importances)
     *stack, rows, cols = weight.shape
     total_rows = math.prod(stack) * rows
     if total_rows == 0:
@@ -201,13 +235,37 @@ def _encode_planes(weight: Array, format: Format, importances: Floats | None) ->
     return planes
 
 
+def _encode_built_in(weight: Array, format: KernelFormat, importances: Floats | None) -> Planes:
+    *stack, rows, cols = weight.shape
+    layout = format.layout
+    shapes = layout.plane_shapes(rows, cols, math.prod(stack))
+    planes = {key: np.zeros(shape, np.uint8) for key, shape in shapes.items()}
+    tiled = layout.family == "fp8_block"
+    chunks = list(_row_chunks(rows, cols, TILE if tiled else CHUNK_ROW_MULTIPLE))
+    for number, index in enumerate(np.ndindex(*stack)):
+        matrix, importance = weight[index], None if importances is None else importances[index]
+        peak = _peak(matrix, chunks) if layout.has_matrix_scale else None
+        for chunk in chunks:
+            first_row = number * rows + chunk.start
+            for key, part in format.encode(_float32(matrix[chunk]), importance, first_row=first_row, peak=peak).items():
+                if key == layout.shared_plane:
+                    band = chunk.start // TILE if tiled else 0
+                    planes[key][number, band : band + part.shape[1]] = part[0]
+                else:
+                    planes[key][first_row : first_row + len(part)] = part
+    return planes
+
+
+def _peak(matrix: Array, chunks: Sequence[slice]) -> float:
+    peaks = np.array([largest_magnitude(_float32(matrix[chunk])) for chunk in chunks], np.float32)
+    require_finite(peaks)
+    return largest_magnitude(peaks)
+
+
 def _encode_chunk(chunk: Floats, format: Format, importance: Floats | None) -> Planes:
     # The chunk may be the caller's own memory.
     chunk = chunk.view()
     chunk.flags.writeable = False
-    if isinstance(format, KernelFormat):
-        return format.encode(chunk, importance)
-
     # The built-in encoders make these checks as they go. A plug-in need not.
     require_finite(chunk)
     planes = format.encode(chunk, importance)
@@ -262,4 +320,7 @@ class _Decoder:
 
     def _decode(self, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
         planes = {name: plane[rows].cpu().numpy() for name, plane in self.planes.items()}
-        return torch.tensor(self.format.decode(planes, self.cols), dtype=dtype, device=self.first_plane.device)
+        weights = self.format.decode(planes, self.cols)
+        if dtype is torch.float16 and largest_magnitude(weights) >= OVERFLOW:
+            raise overflow_error(self.format.name)
+        return torch.tensor(weights, dtype=dtype, device=self.first_plane.device)

@@ -123,6 +123,7 @@ def test_the_bindings_check_codebooks_themselves(compiled):
         ("q9", None, 32, "unknown layout"),
         ("int4", 3, 6, "positive even"),
         ("mx4", 0, 32, "positive even"),
+        ("mx4", 1 << 40, 33, "would be padded"),
         ("q4_0", 64, 64, "always 32"),
         ("q4_k", None, 576, "whole number of blocks"),
     ],
@@ -144,14 +145,24 @@ def test_wrong_planes_are_refused_by_name():
 @pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
 def test_the_bindings_check_every_plane_themselves(compiled, spec):
     cols = 4 * spec.block
-    planes = random_bytes(spec, 4, cols)
+    planes = random_bytes(spec, 3, cols, matrices=3)
     for name, plane in planes.items():
-        for short in [plane[:, :-1]] + ([plane[:-1]] if len(planes) > 1 else []):
+        for short in [plane[..., :-1]] + ([plane[:-1]] if len(planes) > 1 else []):
             with pytest.raises(ValueError, match="plane"):
                 bind(spec, planes | {name: short}, cols)
     if len(planes) > 1:
         with pytest.raises(ValueError, match="missing"):
             bind(spec, {"data": planes["data"]}, cols)
+
+
+def test_a_shared_plane_must_have_a_band_for_every_row(compiled):
+    spec = layout("fp8_block")
+    planes = random_bytes(spec, 258, 130, matrices=2)
+    for scales in (planes["scales"][:, :1], planes["scales"][:1], planes["scales"][:0], np.zeros((4, 1, 8), np.uint8)):
+        with pytest.raises(QbenchError, match='plane "scales"'):
+            decode(spec, planes | {"scales": scales}, 130)
+        with pytest.raises(ValueError, match="rows share"):
+            bind(spec, planes | {"scales": scales}, 130)
 
 
 def test_the_bindings_check_every_argument_themselves(compiled):
@@ -190,13 +201,16 @@ def before_a_guard_page(array):
 @pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
 @pytest.mark.parametrize("blocks", [3, 8, 11])
 def test_no_kernel_steps_past_a_buffer(backend, spec, blocks):
-    rows, cols = 7, blocks * spec.block
+    # With 11 blocks, a row that can be ragged is.
+    rows, cols = 7, blocks * spec.block - (spec.pads and blocks == 11)
     planes = random_planes(spec, rows, cols)
-    expected = expected_weights(spec, planes)
+    expected = expected_weights(spec, planes, cols)
     handle = bind(spec, {name: before_a_guard_page(plane) for name, plane in planes.items()}, cols)
     decoded = before_a_guard_page(np.zeros_like(expected))
     handle.decode(decoded)
     assert_same_bits(decoded, expected)
+    for bfloat in (False, True):
+        handle.decode_halves(before_a_guard_page(np.zeros((rows, cols), np.uint16)), bfloat)
     for tokens in (1, 3, 31):
         out, x, bias = (before_a_guard_page(np.ones(s, np.float32)) for s in [(tokens, rows), (tokens, cols), rows])
         handle.linear(out, x, bias)

@@ -15,7 +15,7 @@ from packed_planes import (
 from qbench_kernels.codebooks import GRID_SHAPES
 from qbench_kernels.decoding import decode
 from qbench_kernels.errors import QbenchError
-from qbench_kernels.layouts import layout
+from qbench_kernels.layouts import KINDS, layout
 
 pytestmark = pytest.mark.usefixtures("backend")
 every_layout = pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
@@ -37,6 +37,46 @@ def test_zero_subnormal_and_extreme_ggml_scales(kind, bits):
     for at in HALVES_AT[kind]:
         planes["data"][:, at : at + 2] = bits & 255, bits >> 8
     assert_same_bits(decode(spec, planes, spec.block), expected_weights(spec, planes))
+
+
+@pytest.mark.parametrize("kind", ["mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "nvfp4"])
+def test_every_scale_with_every_code_of_the_wider_floats_and_nvfp4(kind):
+    spec = layout(kind)
+    codes = np.tile(np.arange(256, dtype=np.uint8), (256, 1))
+    planes = random_planes(spec, 256, 256)
+    planes["scales"][:] = np.arange(256)[:, None]
+    planes["data"] = codes if "fp8" in kind else codes[:, ::2] & 15 | codes[:, 1::2] << 4
+    if "high" in planes:
+        planes["high"] = (codes[:, ::4] >> 4 & 3) * np.uint8(0b01010101)
+    assert_same_bits(decode(spec, planes, 256), expected_weights(spec, planes))
+
+
+@pytest.mark.parametrize("group", [6, 32])
+def test_every_e3m0_scale_with_every_code(group):
+    spec, groups = layout("mx4_e3m0", group), np.empty((256, 16, group // 2 + 1), np.uint8)
+    groups[..., :-1], groups[..., -1] = 0x11 * np.arange(16)[:, None], np.arange(256)[:, None]
+    planes = {"data": groups.reshape(256, -1)}
+    decoded = decode(spec, planes, 16 * group)
+    assert_same_bits(decoded, expected_weights(spec, planes))
+    assert decoded[127, : 8 * group : group].tolist() == [0, 0.25, 0.5, 1, 2, 4, 8, 16]
+
+
+@pytest.mark.parametrize("spec", [spec for spec in LAYOUTS if spec.pads], ids=layout_id)
+def test_ragged_rows_lose_their_padding(spec):
+    for cols in (1, 15, 33, 65, 255, 513):
+        planes = random_bytes(spec, 3, cols)
+        assert_same_bits(decode(spec, planes, cols), expected_weights(spec, planes, cols))
+
+
+@pytest.mark.parametrize("spec", [spec for spec in LAYOUTS if spec.shared_plane], ids=layout_id)
+@pytest.mark.parametrize(("matrices", "out"), [(1, 128), (1, 300), (3, 129), (4, 1)])
+def test_shared_scales_reach_the_right_rows(spec, matrices, out, monkeypatch):
+    monkeypatch.setattr("qbench_kernels.reference.decode._CHUNK", 50 * 272)
+    planes = random_bytes(spec, matrices * out, 272, matrices=matrices)
+    expected, indices = expected_weights(spec, planes), np.random.default_rng(0).permutation(matrices * out)
+    assert_same_bits(decode(spec, planes, 272), expected)
+    assert_same_bits(decode(spec, planes, 272, indices), expected[indices])
+    assert_same_bits(decode(spec, spec.take_rows(planes, indices), 272), expected[indices])
 
 
 @pytest.mark.parametrize("spec", [layout("mxfp4"), layout("mx4"), layout("mx4", 16), layout("mx4", 18)], ids=layout_id)
@@ -71,9 +111,12 @@ def test_every_byte_in_every_place_of_a_block(kind):
 
 
 @pytest.mark.parametrize("scale", [1.0, 0.0123, 1e-42, 3e37])
-def test_every_fp8_code_matches_torchs_cast(scale):
-    planes = {"data": np.arange(256, dtype=np.uint8)[None], "scales": np.float32([[scale]]).view(np.uint8)}
-    assert_same_bits(decode(layout("fp8"), planes, 256), expected_weights(layout("fp8"), planes))
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.startswith("fp8")])
+def test_every_fp8_code_matches_torchs_cast(kind, scale):
+    spec = layout(kind)
+    planes = random_bytes(spec, 1, 256) | {"data": np.arange(256, dtype=np.uint8)[None]}
+    planes["scales"].view(np.float32)[:] = scale
+    assert_same_bits(decode(spec, planes, 256), expected_weights(spec, planes))
 
 
 def test_every_float16():

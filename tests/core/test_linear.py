@@ -20,11 +20,11 @@ both_kernels = pytest.mark.parametrize("tokens", [3, 33])
 BOUND = 1e-4
 
 
-def make(spec, rows, cols, seed=0):
+def make(spec, rows, cols, seed=0, *, matrices=1, ragged=False):
     """A weight about `cols` wide, and its values in float64."""
-    cols = -(-cols // spec.block) * spec.block
-    planes = random_planes(spec, rows, cols, seed)
-    return bound(spec, planes, cols), torch.from_numpy(expected_weights(spec, planes)).double()
+    cols = cols if ragged else -(-cols // spec.block) * spec.block
+    planes = random_planes(spec, rows, cols, seed, matrices)
+    return bound(spec, planes, cols), torch.from_numpy(expected_weights(spec, planes, cols)).double()
 
 
 def randn(*shape, seed=0):
@@ -46,6 +46,22 @@ def test_every_kernel_of_every_layout(spec):
         weight, exact = make(spec, rows, cols)
         for tokens in (1, 2, 3, 4, 6, 16, 35):
             assert_product(weight, exact, randn(tokens, weight.cols), randn(rows))
+
+
+@pytest.mark.parametrize("spec", [spec for spec in LAYOUTS if spec.pads], ids=layout_id)
+def test_ragged_rows(spec):
+    for cols in (1, 17, 63, 257, 300, 527):
+        weight, exact = make(spec, 5, cols, ragged=True)
+        for tokens in (1, 2, 4, 35):
+            assert_product(weight, exact, randn(tokens, cols), randn(5))
+
+
+@both_kernels
+@pytest.mark.parametrize("spec", [spec for spec in LAYOUTS if spec.shared_plane], ids=layout_id)
+def test_each_row_finds_its_own_shared_scales(spec, tokens):
+    for matrices, out, cols in [(1, 127, 128), (1, 128, 129), (1, 257, 400), (3, 129, 127), (5, 1, 257)]:
+        weight, exact = make(spec, matrices * out, cols, matrices=matrices)
+        assert_product(weight, exact, randn(tokens, weight.cols))
 
 
 def test_batches_on_tile_edges():
@@ -95,7 +111,7 @@ def test_outliers_that_meet_zero_weights_leave_no_trace(spec):
     """A kernel that rounds activations, or subtracts a zero point after summing, fails this."""
     weight, exact = make(spec, 1, 1024)
     # Copies of one row have their smallest weights in the same channels.
-    weight = BoundWeight(spec, {name: plane.repeat(8, 1) for name, plane in weight.planes.items()}, weight.cols)
+    weight = BoundWeight(spec, spec.take_rows(weight.planes, torch.zeros(8, dtype=torch.int64)), weight.cols)
     smallest = exact[0].abs().argsort()[:3]
     for tokens in (1, 32):
         x = randn(tokens, weight.cols)

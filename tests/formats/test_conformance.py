@@ -3,6 +3,24 @@
 from qbench.testing import format_conformance
 from qbench_quantizers.formats import format_names
 
-WITH_OPTIONS = ["int4:group=6", "int4:group=320", "mx4:group=16,rounding=ceil", "mx4:group=130,rounding=nearest"]
+WITH_OPTIONS = [
+    "int4:group=6",
+    "int4:group=320",
+    "mx4:group=16,rounding=ceil",
+    "mx4:group=130,rounding=nearest",
+    "mx4:element=e3m0",
+    "mx4:group=130,fallback=pad",
+    "mx4:rounding=stochastic,seed=7",
+    "mx4:group=6,rounding=stochastic,element=e3m0,stochastic_casting=true",
+    "mx4:stochastic_casting=true,fallback=pad",
+    "mxfp4:scale=rceil",
+    "mxfp6:element=e3m2,scale=even",
+    "mxfp8:element=e5m2,scale=ceil",
+    "fp8:element=e5m2",
+    "fp8:scale=tensor",
+    "fp8:scale=block",
+    "fp8:element=e5m2,scale=tensor",
+    "fp8:element=e5m2,scale=block",
+]
 
 test_format_conforms = format_conformance(*format_names(), *WITH_OPTIONS)

@@ -1,6 +1,5 @@
 """Random packed planes for every layout, and what they mean according to code that is not ours."""
 
-import gguf
 import numpy as np
 import torch
 
@@ -51,7 +50,9 @@ HALVES_AT = {
 }
 
 
-def ggml_type(kind: str) -> gguf.GGMLQuantizationType:
+def ggml_type(kind: str):
+    import gguf  # The GPU tests use this file where gguf is missing.
+
     return gguf.GGMLQuantizationType[kind.removeprefix("ggml_").upper()]
 
 
@@ -164,6 +165,8 @@ def expected_weights(spec: Layout, planes: dict[str, np.ndarray], cols: int | No
             codes = _nibbles(groups[..., :-1].reshape(len(data), -1))
             values = _microscaled(_elements(spec.element.name, codes), groups[..., -1], group)[:, :cols]
         case kind:
+            import gguf
+
             values = gguf.quants.dequantize(data, ggml_type(kind))
     return values.astype(np.float32)
 

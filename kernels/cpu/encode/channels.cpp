@@ -1,6 +1,6 @@
-// The formats that fit any width: int8, fp8, f16 and bf16. No result depends on an order, so lanes run along a row.
-#include "encode.h"
-#include "lanes.h"
+// The formats that fit any width: int8, FP8, f16 and bf16. No result depends on an order, so lanes run along a row.
+#include "elements.h"
+#include "halves.h"
 
 namespace qbench::QBENCH_ISA {
 namespace {
@@ -8,7 +8,6 @@ namespace {
 using namespace encoding;
 
 using ByteLanes = uint8_t __attribute__((vector_size(kLanes)));
-using HalfLanes = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 // Below this many weights, waking the threads costs more than they save.
 constexpr int64_t kThreadedWeights = 1 << 15;
@@ -33,38 +32,77 @@ bool for_each_row(const EncodeJob& job, Encode encode) {
   return finite;
 }
 
-// Scales each row so that its peak becomes Top, and stores a byte code(value / scale).
-template <int Top, class Code>
-bool encode_scaled_bytes(const EncodeJob& job, Code code) {
-  return for_each_row(job, [&](const float* values, int64_t row) {
-    // The bits of magnitudes sort as the magnitudes do, with NaN above all.
-    vint peaks{};
-    for_each_vector(values, job.cols, [&](vfloat v, int64_t, int) {
-      const vint size = bits_of(magnitude(v));
-      peaks = size > peaks ? size : peaks;
-    });
-    int32_t peak = 0;
-    for (int lane = 0; lane < kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
-    const vfloat scale = from_bits(splat(peak)) / float(Top);
-    store<float>(job.scales.bytes + row * job.scales.row_bytes, scale[0]);
+struct Int8 {
+  static constexpr float kLargest = 127;
+  static QBENCH_INLINE vint code(vfloat v) { return nearest_integer(v); }
+};
 
-    uint8_t* out = job.data.bytes + row * job.data.row_bytes;
-    for_each_vector(values, job.cols, [&](vfloat v, int64_t column, int count) {
-      const ByteLanes bytes = __builtin_convertvector(code(clamp(in_units(v, scale), -Top, Top)), ByteLanes);
-      __builtin_memcpy(out + column, &bytes, count);
-    });
-    return not_finite(scale * float(Top));
+// The bits of magnitudes sort as the magnitudes do, with NaN above all.
+QBENCH_INLINE vint raise_peaks(vint peaks, const float* values, int64_t count) {
+  for_each_vector(values, count, [&](vfloat v, int64_t, int) {
+    const vint size = bits_of(magnitude(v));
+    peaks = size > peaks ? size : peaks;
+  });
+  return peaks;
+}
+
+// Stores the scale that turns the highest of `peaks` into the largest element, and returns it.
+template <class E>
+QBENCH_INLINE vfloat store_scale(vint peaks, uint8_t* out) {
+  int32_t peak = 0;
+  for (int lane = 0; lane < kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
+  const vfloat scale = from_bits(splat(peak)) / E::kLargest;
+  store<float>(out, scale[0]);
+  return scale;
+}
+
+// Stores a byte for each value / scale. Returns the lanes where a value, or the most that a byte means, is not finite.
+template <class E>
+QBENCH_INLINE vint store_codes(const float* values, int64_t cols, vfloat scale, uint8_t* out) {
+  constexpr int kTop = int(E::kLargest);
+  vint faults = not_finite(scale * E::kLargest);
+  for_each_vector(values, cols, [&](vfloat v, int64_t column, int count) {
+    const ByteLanes bytes = __builtin_convertvector(E::code(clamp(in_units(v, scale), -kTop, kTop)), ByteLanes);
+    __builtin_memcpy(out + column, &bytes, count);
+    faults |= not_finite(v);
+  });
+  return faults;
+}
+
+template <class E>
+bool encode_by_row(const EncodeJob& job) {
+  return for_each_row(job, [&](const float* values, int64_t row) {
+    const vfloat scale = store_scale<E>(raise_peaks(vint{}, values, job.cols), job.scales.bytes + 4 * row);
+    return store_codes<E>(values, job.cols, scale, job.data.bytes + row * job.cols);
   });
 }
 
-// Each lane's upper 16 bits.
-QBENCH_INLINE HalfLanes upper_halves(vint v) {
-#if defined(__x86_64__) && !defined(__AVX2__)
-  // SSE2 narrows only with saturation, which the compiler does not find.
-  return bit_cast<HalfLanes>(_mm_cvtsi128_si64(_mm_packs_epi32(__m128i(v >> 16), __m128i{})));
-#else
-  return __builtin_convertvector(vuint(v) >> 16, HalfLanes);
-#endif
+template <class E>
+bool encode_by_matrix(const EncodeJob& job) {
+  const vfloat scale = store_scale<E>(bits_of(magnitude(splat(job.peak))), job.shared.bytes);
+  return for_each_row(job, [&](const float* values, int64_t row) {
+    return store_codes<E>(values, job.cols, scale, job.data.bytes + row * job.cols);
+  });
+}
+
+template <class E>
+bool encode_by_tile(const EncodeJob& job) {
+  const int64_t across = job.shared.row_bytes / 4, tiles = (job.rows + kTileSide - 1) / kTileSide * across;
+  bool finite = true;
+#pragma omp parallel for schedule(static) reduction(&& : finite) if (job.rows * job.cols >= kThreadedWeights)
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    const int64_t top = tile / across * kTileSide, left = tile % across * kTileSide;
+    const int64_t bottom = top + kTileSide < job.rows ? top + kTileSide : job.rows;
+    const int64_t width = left + kTileSide < job.cols ? kTileSide : job.cols - left;
+    vint peaks{}, faults{};
+    for (int64_t row = top; row < bottom; ++row) peaks = raise_peaks(peaks, job.weight + row * job.cols + left, width);
+    const vfloat scale = store_scale<E>(peaks, job.shared.bytes + 4 * tile);
+    for (int64_t at = top * job.cols + left; at < bottom * job.cols; at += job.cols) {
+      faults |= store_codes<E>(job.weight + at, width, scale, job.data.bytes + at);
+    }
+    finite = !any(faults) && finite;
+  }
+  return finite;
 }
 
 // Stores 16-bit floats, in which Infinity is a whole exponent field.
@@ -84,32 +122,20 @@ bool encode_words(const EncodeJob& job, Narrow narrow) {
 
 }  // namespace
 
-bool encode_int8(const EncodeJob& job) {
-  return encode_scaled_bytes<127>(job, [](vfloat v) { return nearest_integer(v); });
-}
-
-bool encode_fp8(const EncodeJob& job) {
-  return encode_scaled_bytes<448>(job, [](vfloat v) { return small_float<4, 3, 0x7e>(v); });
-}
+bool encode_int8(const EncodeJob& job) { return encode_by_row<Int8>(job); }
+bool encode_fp8(const EncodeJob& job) { return encode_by_row<E4M3>(job); }
+bool encode_fp8_e5m2(const EncodeJob& job) { return encode_by_row<E5M2>(job); }
+bool encode_fp8_tensor(const EncodeJob& job) { return encode_by_matrix<E4M3>(job); }
+bool encode_fp8_e5m2_tensor(const EncodeJob& job) { return encode_by_matrix<E5M2>(job); }
+bool encode_fp8_block(const EncodeJob& job) { return encode_by_tile<E4M3>(job); }
+bool encode_fp8_e5m2_block(const EncodeJob& job) { return encode_by_tile<E5M2>(job); }
 
 bool encode_f16(const EncodeJob& job) {
-  return encode_words<kHalfInfinity>(job, [](vfloat v) {
-#if defined(__AVX512F__)
-    return HalfLanes(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
-#elif defined(__AVX2__)
-    return HalfLanes(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
-#else
-    return upper_halves(vint(vuint(to_half(v)) << 16));
-#endif
-  });
+  return encode_words<kHalfInfinity>(job, [](vfloat v) { return to_float16(v); });
 }
 
 bool encode_bf16(const EncodeJob& job) {
-  return encode_words<0x7f80>(job, [](vfloat v) {
-    // NaN becomes Inf first, as rounding could carry out of its exponent.
-    const vint bits = bits_of(lesser(v, splat(__builtin_inff())));
-    return upper_halves(bits + 0x7fff + (bits >> 16 & 1));
-  });
+  return encode_words<0x7f80>(job, [](vfloat v) { return to_bfloat16(v); });
 }
 
 }  // namespace qbench::QBENCH_ISA

@@ -43,6 +43,8 @@ class Tile {
     }
   }
 
+  int64_t first_row() const { return first_row_; }
+
   // x[i] becomes column `column + i`. A magnitude that is not below `limit` is a fault.
   void read(int64_t column, int count, vfloat* x, float limit = __builtin_inff()) {
     int i = 0;

@@ -31,11 +31,16 @@ const HalfTable half_table;
 namespace {
 
 using Bytes = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using SharedBytes = nb::ndarray<const uint8_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
 using Indices = nb::ndarray<const int64_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::c_contig, nb::device::cpu>;
 using Points = nb::ndarray<const int8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Signs = nb::ndarray<const uint8_t, nb::shape<128>, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
+using HalfOutput = nb::ndarray<uint16_t, nb::c_contig, nb::device::cpu>;
+
+// What shares a float32 scale, in the FP8 layouts and nvfp4.
+enum class Sharing { none, row, matrix, tile };
 
 struct KindInfo {
   const char* name;
@@ -44,11 +49,31 @@ struct KindInfo {
   int64_t data_bytes;  // for each block; where the caller chooses, beyond its codes
   // The shape of its codebook, if it has one. The IQ4 levels are points of one weight.
   int points = 0, width = 0, sign_fields = 0;
+  Sharing sharing = Sharing::none;
+  int64_t scale_bytes = 0, high_bytes = 0;  // for each block
 };
 
+constexpr KindInfo scaled(const char* name, Kind kind, int64_t block, int64_t data_bytes, Sharing sharing,
+                          int64_t scale_bytes = 0, int64_t high_bytes = 0) {
+  return {name, kind, block, data_bytes, 0, 0, 0, sharing, scale_bytes, high_bytes};
+}
+
 constexpr KindInfo kKinds[] = {
-    {"int8", Kind::int8, 1, 1},     {"fp8", Kind::fp8, 1, 1},       {"f16", Kind::f16, 1, 2},
-    {"int4", Kind::int4, 0, 0},     {"mxfp4", Kind::mxfp4, 32, 16}, {"mx4", Kind::mx4, 0, 1},
+    scaled("fp8", Kind::fp8, 1, 1, Sharing::row),
+    scaled("fp8_e5m2", Kind::fp8_e5m2, 1, 1, Sharing::row),
+    scaled("fp8_tensor", Kind::fp8, 1, 1, Sharing::matrix),
+    scaled("fp8_e5m2_tensor", Kind::fp8_e5m2, 1, 1, Sharing::matrix),
+    scaled("fp8_block", Kind::fp8_block, 1, 1, Sharing::tile),
+    scaled("fp8_e5m2_block", Kind::fp8_e5m2_block, 1, 1, Sharing::tile),
+    scaled("mxfp4", Kind::mxfp4, 32, 16, Sharing::none, 1),
+    scaled("mxfp6", Kind::mxfp6, 32, 16, Sharing::none, 1, 8),
+    scaled("mxfp6_e3m2", Kind::mxfp6_e3m2, 32, 16, Sharing::none, 1, 8),
+    scaled("mxfp8", Kind::mxfp8, 32, 32, Sharing::none, 1),
+    scaled("mxfp8_e5m2", Kind::mxfp8_e5m2, 32, 32, Sharing::none, 1),
+    scaled("nvfp4", Kind::nvfp4, 16, 8, Sharing::matrix, 1),
+    scaled("int4", Kind::int4, 0, 0, Sharing::none, 2),
+    {"mx4", Kind::mx4, 0, 1},       {"mx4_e3m0", Kind::mx4_e3m0, 0, 1},
+    {"int8", Kind::int8, 1, 1},     {"f16", Kind::f16, 1, 2},
     {"q4_0", Kind::q4_0, 32, 18},   {"q4_1", Kind::q4_1, 32, 20},   {"q5_0", Kind::q5_0, 32, 22},
     {"q5_1", Kind::q5_1, 32, 24},   {"q8_0", Kind::q8_0, 32, 34},   {"q2_k", Kind::q2_k, 256, 84},
     {"q3_k", Kind::q3_k, 256, 110}, {"q4_k", Kind::q4_k, 256, 144}, {"q5_k", Kind::q5_k, 256, 176},
@@ -129,38 +154,59 @@ class Tables {
   }
 };
 
+SharedPlane shared_plane(const SharedBytes& array, Sharing sharing, int64_t rows, int64_t cols) {
+  require(array.is_valid(), "the plane that rows share is missing");
+  const int64_t matrices = array.shape(0), bands = array.shape(1), out = matrices ? rows / matrices : 0;
+  const bool tiled = sharing == Sharing::tile;
+  const int64_t row_bytes = tiled ? (cols + kTile - 1) / kTile * 4 : 4;
+  require(out * matrices == rows && ends_with(array, row_bytes) &&
+              (matrices == 0 || bands == (tiled ? (out + kTile - 1) / kTile : 1)),
+          "the shape of the plane that rows share does not match the layout");
+  return {{array.data(), row_bytes}, std::max<int64_t>(out, 1), bands};
+}
+
 class Handle {
  public:
   Handle(const std::string& kind, int64_t block, int64_t cols, Bytes data, Bytes scales, Bytes zeros,
-         const Tables* tables)
-      : planes_{data, scales, zeros}, codebook_(tables ? tables->codebook : nullptr) {
+         const Tables* tables, Bytes high, SharedBytes shared)
+      : planes_{data, scales, zeros, high}, shared_(shared), codebook_(tables ? tables->codebook : nullptr) {
     const KindInfo& info = kind_named(kind);
     require(tables ? tables->kind == info.kind : !info.points, "the codebook is missing, or is another layout's");
     require(info.block ? block == info.block : block > 0 && block % 2 == 0, "the layout has no such block size");
     // The upper limit keeps the sizes below from overflowing.
-    require(cols >= 0 && cols < int64_t{1} << 48 && cols % block == 0, "the width is not a whole number of blocks");
-    const int64_t rows = data.shape(0), blocks = cols / block;
+    require(cols >= 0 && cols < int64_t{1} << 48 && block < int64_t{1} << 48, "the width or the block is too large");
+    require(cols % block == 0 || info.kind == Kind::mx4 || info.kind == Kind::mx4_e3m0,
+            "the width is not a whole number of blocks");
+    const int64_t rows = data.shape(0), blocks = (cols + block - 1) / block;
 
     const auto plane = [rows](const Bytes& array, int64_t row_bytes) {
       const bool fits = array.is_valid() ? int64_t(array.shape(0)) == rows && ends_with(array, row_bytes) : !row_bytes;
       require(fits, "a plane is missing, or its shape does not match the layout");
       return Plane{array.is_valid() ? array.data() : nullptr, row_bytes};
     };
-    const bool int4 = info.kind == Kind::int4, per_row = info.kind == Kind::int8 || info.kind == Kind::fp8;
+    const bool per_row = info.kind == Kind::int8 || info.sharing == Sharing::row;
+    const Plane scale_plane = plane(scales, per_row ? 4 : blocks * info.scale_bytes);
+    const bool shares = info.sharing == Sharing::matrix || info.sharing == Sharing::tile;
     weight_ = {info.kind,
                rows,
                cols,
                block,
-               plane(data, blocks * info.data_bytes + (info.block ? 0 : cols / 2)),
-               plane(scales, per_row                    ? 4
-                             : int4                     ? 2 * blocks
-                             : info.kind == Kind::mxfp4 ? blocks
-                                                        : 0),
-               plane(zeros, int4 ? (blocks + 1) / 2 : 0),
+               plane(data, blocks * (info.data_bytes + (info.block ? 0 : block / 2))),
+               scale_plane,
+               plane(zeros, info.kind == Kind::int4 ? (blocks + 1) / 2 : 0),
+               plane(high, blocks * info.high_bytes),
+               shares ? shared_plane(shared, info.sharing, rows, cols) : SharedPlane{scale_plane, 1, 1},
                codebook_.get()};
   }
 
-  void decode(const Output& out, const Indices& indices) const {
+  void decode(const Output& out, const Indices& indices) const { decode_as(Precision::float32, out, indices); }
+
+  void decode_halves(const HalfOutput& out, bool bfloat, const Indices& indices) const {
+    decode_as(bfloat ? Precision::bfloat16 : Precision::float16, out, indices);
+  }
+
+  template <class Array>
+  void decode_as(Precision precision, const Array& out, const Indices& indices) const {
     // A copy, so that another thread cannot change an index after its check.
     std::vector<int64_t> chosen;
     if (indices.is_valid()) chosen.assign(indices.data(), indices.data() + indices.size());
@@ -171,7 +217,7 @@ class Handle {
     require(ends_with(out, weight_.cols) && leading_size(out) == count, "out does not match the rows to decode");
 
     nb::gil_scoped_release unlocked;
-    QBENCH_DISPATCH(decode)(weight_, indices.is_valid() ? chosen.data() : nullptr, count, out.data());
+    QBENCH_DISPATCH(decode)(weight_, indices.is_valid() ? chosen.data() : nullptr, count, precision, out.data());
   }
 
   void linear(const Output& out, const Floats& x, const Floats& bias) const {
@@ -187,7 +233,8 @@ class Handle {
 
  private:
   // These keep alive what weight_ points into.
-  Bytes planes_[3];
+  Bytes planes_[4];
+  SharedBytes shared_;
   std::shared_ptr<const Codebook> codebook_;
   Weight weight_;
 };
@@ -202,9 +249,12 @@ void bind_matmul(nb::module_& module) {
       .def(nb::init<const std::string&, Points, Signs>(), "kind"_a, "points"_a, "signs"_a);
   // Without `noconvert`, an unsuitable array would be copied, and results written to the copy.
   nb::class_<Handle>(module, "Weight")
-      .def(nb::init<const std::string&, int64_t, int64_t, Bytes, Bytes, Bytes, const Tables*>(), "kind"_a, "block"_a,
-           "cols"_a, "data"_a.noconvert(), "scales"_a.noconvert() = nb::none(), "zeros"_a.noconvert() = nb::none(),
-           "codebook"_a = nb::none())
+      .def(nb::init<const std::string&, int64_t, int64_t, Bytes, Bytes, Bytes, const Tables*, Bytes, SharedBytes>(),
+           "kind"_a, "block"_a, "cols"_a, "data"_a.noconvert(), "scales"_a.noconvert() = nb::none(),
+           "zeros"_a.noconvert() = nb::none(), "codebook"_a = nb::none(), "high"_a.noconvert() = nb::none(),
+           "shared"_a.noconvert() = nb::none())
       .def("decode", &Handle::decode, "out"_a.noconvert(), "indices"_a.noconvert() = nb::none())
+      .def("decode_halves", &Handle::decode_halves, "out"_a.noconvert(), "bfloat"_a,
+           "indices"_a.noconvert() = nb::none())
       .def("linear", &Handle::linear, "out"_a.noconvert(), "x"_a.noconvert(), "bias"_a.noconvert() = nb::none());
 }

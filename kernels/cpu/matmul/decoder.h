@@ -21,22 +21,33 @@ namespace qbench::QBENCH_ISA {
 using vword = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 struct Row {
-  const uint8_t *data, *scales, *zeros;
+  const uint8_t *data, *scales, *zeros, *high, *shared;
   int64_t block;
+  bool e3m0;
   const Codebook* codebook;
 
   Row() = default;
-  Row(const Weight& weight, int64_t index)
+  QBENCH_INLINE Row(const Weight& weight, int64_t index)
       : data(weight.data.bytes + index * weight.data.row_bytes),
         scales(weight.scales.bytes + index * weight.scales.row_bytes),
         zeros(weight.zeros.bytes + index * weight.zeros.row_bytes),
+        high(weight.high.bytes + index * weight.high.row_bytes),
+        shared(weight.shared.bytes + band(weight.shared, index) * weight.shared.row_bytes),
         block(weight.block),
+        e3m0(weight.kind == Kind::mx4_e3m0),
         codebook(weight.codebook) {}
+
+  static QBENCH_INLINE int64_t band(const SharedPlane& plane, uint64_t index) {
+    if (plane.matrix_rows == 1) return index;
+    return index / plane.matrix_rows * plane.bands + (plane.bands > 1 ? index % plane.matrix_rows / kTile : 0);
+  }
 };
 
 struct Decoder {
   // Whether a row may end inside a step. `open_part(row, i, count)` then prepares it, padded with zeros.
   static constexpr bool kRagged = false;
+  // Whether a row may end inside a step that is stored whole, with codes of zero after the row's end.
+  static constexpr bool kPadded = false;
 
   // Where `get` mixes up a vector's lanes, it is cheaper to mix up the activations once than to sort every weight.
   static QBENCH_INLINE vfloat to_lane_order(vfloat v) { return v; }

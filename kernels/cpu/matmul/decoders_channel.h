@@ -1,4 +1,4 @@
-// The layouts of any width: int8 and fp8, with one scale for each row, f16 and bf16.
+// Rows of any width, and the plainest such layouts: int8, with one scale for each row, f16 and bf16.
 #pragma once
 
 #include "matmul/decoder.h"
@@ -37,34 +37,6 @@ struct Int8 : AnyWidth<1> {
   template <class T>
   static QBENCH_INLINE T scale_row(T value, T scale) {
     return value * scale;
-  }
-};
-
-// An E4M3 code, moved under a float16's sign and the low four bits of its exponent, reads as its value / 256.
-struct Fp8 : AnyWidth<1> {
-  static QBENCH_INLINE vword sign_extend(const uint8_t* p) {
-#if defined(__AVX512F__)
-    return vword(_mm512_cvtepi8_epi16(load<__m256i>(p)));
-#elif defined(__AVX2__)
-    return vword(_mm256_cvtepi8_epi16(load<__m128i>(p)));
-#elif defined(__aarch64__)
-    return vword(vmovl_s8(load<int8x8_t>(p)));
-#else
-    return vword(_mm_srai_epi16(_mm_unpacklo_epi8(__m128i{}, _mm_cvtsi64_si128(load<int64_t>(p))), 8));
-#endif
-  }
-
-  QBENCH_INLINE vfloat get(int v) const {
-    const vword shifted = sign_extend(bytes + kLanes * (v & ~1)) << 7;
-    // Bit 14 is a spare copy of the sign. Only the NaN code carries into it, so this leaves it set for NaN alone.
-    const vword halves = shifted ^ ((shifted + 0x80) & 0x4000);
-    return widen_halves(reinterpret_cast<const uint8_t*>(&halves) + 2 * kLanes * (v & 1));
-  }
-
-  static QBENCH_INLINE float row_scale(const Row& row) { return load<float>(row.scales); }
-  template <class T>
-  static QBENCH_INLINE T scale_row(T value, T scale) {
-    return value * 256.0f * scale;
   }
 };
 

@@ -21,19 +21,20 @@ struct Int4Group {
   QBENCH_INLINE float scalar(int code) const { return (code - zero[0]) * scale[0]; }
 };
 
-// The float32 bits of every E2M1 code under every E8M0 scale. Looking them up needs no multiply, which on the
+// The float32 bits of every four-bit float under every E8M0 scale. Looking them up needs no multiply, which on the
 // subnormal scale of an all-zero block would be slow.
 struct MxTable {
   alignas(64) uint32_t bits[256][16] = {};
 
-  // GGML has neither a NaN scale nor -0.
-  enum class Dialect { ocp, ggml };
+  // The first two are E2M1. GGML has neither a NaN scale nor -0.
+  enum class Dialect { ocp, ggml, e3m0 };
 
   static constexpr uint32_t magnitude(int scale, int code, Dialect dialect) {
-    if (scale == 255 && dialect == Dialect::ocp) return 0x7FC00000;
+    if (scale == 255 && dialect != Dialect::ggml) return 0x7FC00000;
     if (code == 0) return 0;
-    const int exponent = scale + code / 2 - 1;
-    const uint32_t fraction = code > 1 && code % 2 ? 0x400000 : 0;
+    const bool powers = dialect == Dialect::e3m0;
+    const int exponent = scale + (powers ? code - 3 : code / 2 - 1);
+    const uint32_t fraction = !powers && code > 1 && code % 2 ? 0x400000 : 0;
     if (exponent >= 255) return 0x7F800000;
     return exponent > 0 ? exponent << 23 | fraction : (0x800000 | fraction) >> (1 - exponent);
   }
@@ -44,13 +45,13 @@ struct MxTable {
   constexpr explicit MxTable(Dialect dialect) {
     for (int scale = 0; scale < 256; ++scale) {
       for (int code = 0; code < 16; ++code) {
-        const uint32_t sign = code > 8 || (code == 8 && dialect == Dialect::ocp);
+        const uint32_t sign = code > 8 || (code == 8 && dialect != Dialect::ggml);
         bits[scale][code] = (magnitude(scale, code % 8, dialect) | sign << 31) ^ mask(code);
       }
     }
   }
 };
-inline constexpr MxTable kMxTable(MxTable::Dialect::ocp);
+inline constexpr MxTable kMxTables[] = {MxTable(MxTable::Dialect::ocp), MxTable(MxTable::Dialect::e3m0)};
 
 // One scale's row of an `MxTable`.
 struct MxValues {
@@ -74,7 +75,8 @@ struct MxGroup : MxValues {
   static constexpr int kGapBytes = kInline;
 
   QBENCH_INLINE void open(const Row& row, uint64_t g) {
-    table = kMxTable.bits[kInline ? row.data[g * (row.block / 2 + 1) + row.block / 2] : row.scales[g]];
+    const uint8_t exponent = kInline ? row.data[g * (row.block / 2 + 1) + row.block / 2] : row.scales[g];
+    table = kMxTables[kInline && row.e3m0].bits[exponent];
   }
 };
 
@@ -98,6 +100,7 @@ struct PairedNibbles : Decoder {
 template <class Group, int kWeights, bool kOneStep>
 struct Grouped : PairedNibbles {
   static constexpr int kStep = kWeights, kBytes = kStep / 2 + kOneStep * Group::kGapBytes;
+  static constexpr bool kPadded = Group::kGapBytes > 0;  // mx4
   const uint8_t* bytes;
   Group group;
 

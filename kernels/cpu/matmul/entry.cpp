@@ -1,13 +1,40 @@
 // The kernels that the bindings call.
+#include "halves.h"
 #include "matmul/drivers.h"
 
 namespace qbench::QBENCH_ISA {
+namespace {
 
-void decode(const Weight& weight, const int64_t* indices, int64_t count, float* out) {
+// A piece of the row at a time goes through float32 in the L1 cache, so every decoder serves every precision.
+template <HalfLanes narrow(vfloat)>
+void decode_halves(const Routines& routines, const Weight& weight, int64_t row, uint16_t* out) {
+  constexpr int64_t kPiece = 2 * kSpan;
+  alignas(64) float wide[kPiece];
+  for (int64_t start = 0; start < weight.cols; start += kPiece, out += kPiece) {
+    const int64_t count = min(kPiece, weight.cols - start);
+    routines.decode(weight, row, start, count, wide);
+    int64_t at = 0;
+    for (; at + kLanes <= count; at += kLanes) store(out + at, narrow(load<vfloat>(wide + at)));
+    if (at == count) continue;
+    const HalfLanes rest = narrow(load_some(wide + at, count - at));
+    __builtin_memcpy(out + at, &rest, 2 * (count - at));
+  }
+}
+
+}  // namespace
+
+void decode(const Weight& weight, const int64_t* indices, int64_t count, Precision precision, void* out) {
   const Routines& routines = routines_for(weight);
 #pragma omp parallel for schedule(static) if (worth_threads(count * weight.cols))
   for (int64_t i = 0; i < count; ++i) {
-    routines.decode(weight, indices ? indices[i] : i, 0, weight.cols, out + i * weight.cols);
+    const int64_t row = indices ? indices[i] : i, at = i * weight.cols;
+    if (precision == Precision::float32) {
+      routines.decode(weight, row, 0, weight.cols, static_cast<float*>(out) + at);
+    } else if (precision == Precision::float16) {
+      decode_halves<to_float16>(routines, weight, row, static_cast<uint16_t*>(out) + at);
+    } else {
+      decode_halves<to_bfloat16>(routines, weight, row, static_cast<uint16_t*>(out) + at);
+    }
   }
 }
 

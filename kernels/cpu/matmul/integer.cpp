@@ -207,7 +207,7 @@ const IntegerRoutines* integer_routines_for(const Weight& weight) {
   switch (weight.kind) {
     case Kind::int4: return weight.block == 32 ? &kRoutines<Int4Codes> : nullptr;
     case Kind::mxfp4: return &kRoutines<MxCodes<false>>;
-    case Kind::mx4: return weight.block == 32 ? &kRoutines<MxCodes<true>> : nullptr;
+    case Kind::mx4: return weight.block == 32 && weight.cols % 32 == 0 ? &kRoutines<MxCodes<true>> : nullptr;
 #if !defined(__AVX512F__)  // where a table of floats fits in one register
     case Kind::ggml_mxfp4: return &kRoutines<GgmlMxCodes>;
 #endif

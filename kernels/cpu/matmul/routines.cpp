@@ -20,12 +20,12 @@ const Routines& grouped(int64_t group) {
 const Routines& routines_for(const Weight& weight) {
   switch (weight.kind) {
     case Kind::int8: return kRoutines<Int8>;
-    case Kind::fp8: return kRoutines<Fp8>;
     case Kind::f16: return kRoutines<F16>;
     case Kind::bf16: return kRoutines<BF16>;
     case Kind::int4: return grouped<Int4Group>(weight.block);
     case Kind::mxfp4: return kRoutines<Grouped<MxGroup<false>, 32, true>>;
-    case Kind::mx4: return grouped<MxGroup<true>>(weight.block);
+    case Kind::mx4:
+    case Kind::mx4_e3m0: return grouped<MxGroup<true>>(weight.block);
     case Kind::q4_0: return kRoutines<Q4<false>>;
     case Kind::q4_1: return kRoutines<Q4<true>>;
     case Kind::q5_0: return kRoutines<Q5<false>>;
@@ -36,7 +36,7 @@ const Routines& routines_for(const Weight& weight) {
     case Kind::q4_k: return kRoutines<Q4_K>;
     case Kind::q5_k: return kRoutines<Q5_K>;
     case Kind::q6_k: return kRoutines<Q6_K>;
-    default: return iq_routines_for(weight);
+    default: return float_routines_for(weight);
   }
 }
 

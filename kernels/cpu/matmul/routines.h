@@ -42,7 +42,8 @@ struct IntegerRoutines {
 };
 
 const Routines& routines_for(const Weight& weight);
-// The part of `routines_for` that is in routines_iq.cpp.
+// The parts of `routines_for` that are in routines_floats.cpp and routines_iq.cpp.
+const Routines& float_routines_for(const Weight& weight);
 const Routines& iq_routines_for(const Weight& weight);
 // Null where the layout or the CPU has none.
 const IntegerRoutines* integer_routines_for(const Weight& weight);

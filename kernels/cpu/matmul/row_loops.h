@@ -28,6 +28,12 @@ void decode_span(const Weight& weight, int64_t index, int64_t start, int64_t cou
     for (int v = 0; kLanes * v < count; ++v) {
       store_some(out + kLanes * v, D::scale_row(decoder.get(v), scale), count - kLanes * v);
     }
+  } else if constexpr (D::kPadded) {
+    if (count == 0) return;
+    decoder.open(row, i);
+    for (int v = 0; kLanes * v < count; ++v) {
+      store_some(out + kLanes * v, D::from_lane_order(decoder.get(v)), count - kLanes * v);
+    }
   }
 }
 
@@ -69,7 +75,7 @@ QBENCH_INLINE void dot_rows(RowAt row, int64_t cols, const vfloat* x, float4* ou
   constexpr int kStepVectors = D::kStep / kLanes * kTokens;
   // Sums start again from zero after this many steps, which keeps rounding error from growing with the width.
   constexpr int kSumSteps = 512 * kLanes / D::kStep;
-  const int64_t steps = cols / D::kStep;
+  const int64_t steps = D::kPadded ? ceil_div(cols, D::kStep) : cols / D::kStep;
   float4 folded[kTokens][kDotRows] = {};
 
   for (int first = 0; first < kDotRows; first += kRows) {

@@ -9,7 +9,8 @@
 namespace qbench {
 
 enum class Kind {
-  int8, fp8, f16, bf16, int4, mxfp4, mx4,
+  int8, f16, bf16, int4, mxfp4, mx4, mx4_e3m0,
+  fp8, fp8_e5m2, fp8_block, fp8_e5m2_block, mxfp8, mxfp8_e5m2, mxfp6, mxfp6_e3m2, nvfp4,
   q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k,
   iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s, iq4_xs, iq4_nl, tq1_0, tq2_0, ggml_mxfp4,
 };
@@ -19,11 +20,21 @@ struct Plane {
   int64_t row_bytes;
 };
 
+// The side of the square that shares a scale in FP8's block layouts.
+constexpr int64_t kTile = 128;
+
+// Float32 scales [matrices, bands, n]. A band is kTile rows, or with one band the whole matrix. FP8's scale for each
+// row is such a plane too, whose matrices are one row high.
+struct SharedPlane : Plane {
+  int64_t matrix_rows, bands;
+};
+
 // A packed [rows, cols] weight whose planes are known to be of the right size.
 struct Weight {
   Kind kind;
   int64_t rows, cols, block;
-  Plane data, scales, zeros;
+  Plane data, scales, zeros, high;
+  SharedPlane shared;
   const Codebook* codebook;  // the IQ types only
 };
 
@@ -43,8 +54,10 @@ struct HalfTable {
 };
 extern __attribute__((visibility("hidden"))) const HalfTable half_table;
 
+enum class Precision { float32, float16, bfloat16 };
+
 // Writes `count` rows: those at `indices`, or with null the first ones.
-QBENCH_DECLARE(void decode(const Weight& weight, const int64_t* indices, int64_t count, float* out))
+QBENCH_DECLARE(void decode(const Weight& weight, const int64_t* indices, int64_t count, Precision precision, void* out))
 // False if there was no memory for the scratch space.
 QBENCH_DECLARE(bool linear(const Weight& weight, const Product& product))
 

@@ -80,9 +80,11 @@ def _decode(layout: Layout, planes: Mapping[str, Tensor], cols: int) -> Tensor:
             return _BLOCK_DECODERS[kind](data.reshape(-1, GGML_BLOCKS[kind][1]))
 
 
-def decode_chunks(layout: Layout, planes: Mapping[str, Tensor], cols: int) -> Iterator[tuple[slice, Tensor]]:
-    """A few rows at a time: which they are, and their float32 weights [n, cols]."""
-    data, step = planes["data"], max(1, _CHUNK // max(cols, 1))
+def decode_chunks(
+    layout: Layout, planes: Mapping[str, Tensor], cols: int, divisor: int = 1
+) -> Iterator[tuple[slice, Tensor]]:
+    """A few rows at a time: which they are, and their float32 weights [n, cols]. A `divisor` makes them fewer."""
+    data, step = planes["data"], max(1, _CHUNK // divisor // max(cols, 1))
     for start in range(0, len(data), step):
         rows = slice(start, min(start + step, len(data)))
         chunk = {name: plane[rows] for name, plane in planes.items()}
@@ -94,7 +96,8 @@ def decode_chunks(layout: Layout, planes: Mapping[str, Tensor], cols: int) -> It
 def decode(layout: Layout, planes: Mapping[str, Tensor], cols: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """The weights [rows, cols], on the planes' device."""
     out = planes["data"].new_empty((len(planes["data"]), cols), dtype=dtype)
-    for rows, weights in decode_chunks(layout, planes, cols):
+    # On a CPU a call costs little, so the temporaries can be small beside the result.
+    for rows, weights in decode_chunks(layout, planes, cols, 8 if out.is_cpu else 1):
         out[rows] = weights
     return out
 

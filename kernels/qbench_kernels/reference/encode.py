@@ -51,7 +51,7 @@ def encode(
 
 
 def _groups(layout: Layout, weight: Tensor) -> Tensor:
-    return weight.unflatten(1, (-1, layout.block))
+    return torch.unflatten(weight, 1, (-1, layout.block))
 
 
 def _peak(weight: Tensor, given: float | None) -> Tensor:

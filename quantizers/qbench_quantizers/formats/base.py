@@ -1,13 +1,19 @@
 """What a format is, and the implementation that the built-in ones share."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from qbench_kernels import decoding, encoding
 from qbench_kernels.encoding import Floats, Planes
 from qbench_kernels.layouts import Layout
+from qbench_kernels.rounding import Rounding, resolve
+from qbench_quantizers.errors import QbenchError, did_you_mean
 
-__all__ = ["Floats", "Format", "KernelFormat", "Planes", "canonical_name", "needs_importance"]
+__all__ = ["Floats", "Format", "KernelFormat", "Planes", "canonical_name", "needs_importance", "require_choice"]
+
+_DEFAULT_ROUNDING = Rounding()
 
 
 class Format(Protocol):
@@ -52,7 +58,7 @@ class Format(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class KernelFormat:
-    """A format that `qbench_kernels` encodes, decodes and multiplies by."""
+    """A format that `qbench_kernels` encodes, decodes and multiplies by. Its rows may share a plane."""
 
     name: str
     summary: str
@@ -61,16 +67,21 @@ class KernelFormat:
     fallback: str | None = None
     uses_importance: bool = False
     needs_importance: bool = False
+    rounding: Rounding = _DEFAULT_ROUNDING
 
     @property
     def block(self) -> int:
         return self.layout.block
 
     def nbytes(self, rows: int, cols: int) -> int:
-        return rows * sum(self.layout.plane_bytes(cols).values())
+        return sum(map(math.prod, self.layout.plane_shapes(rows, cols).values()))
 
-    def encode(self, weight: Floats, importance: Floats | None = None) -> Planes:
-        return encoding.encode(self.layout, weight, importance)
+    def encode(
+        self, weight: Floats, importance: Floats | None = None, *, first_row: int = 0, peak: float | None = None
+    ) -> Planes:
+        """For a part of a tensor, `first_row` says where it starts and `peak` is its matrix's largest magnitude."""
+        rounding = replace(resolve(self.layout, self.rounding), first_row=first_row)
+        return encoding.encode(self.layout, weight, importance, rounding=rounding, peak=peak)
 
     def decode(self, planes: Planes, cols: int) -> Floats:
         return decoding.decode(self.layout, planes, cols)
@@ -79,6 +90,13 @@ class KernelFormat:
 def needs_importance(format: Format) -> bool:
     """Whether the format cannot encode without an importance. One that says nothing can."""
     return bool(getattr(format, "needs_importance", False))
+
+
+def require_choice(family: str, option: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise QbenchError(
+            f'{family}: unknown {option} "{value}".{did_you_mean(value, choices)} Use one of: {", ".join(choices)}.'
+        )
 
 
 def canonical_name(family: str, **options: tuple[object, object]) -> str:

@@ -1,14 +1,28 @@
 """Small floats that fit any width."""
 
-from qbench_kernels.layouts import layout
-from qbench_quantizers.formats.base import KernelFormat
+from qbench_kernels.layouts import TILE, layout
+from qbench_quantizers.formats.base import Format, KernelFormat, canonical_name, require_choice
 
-FP8 = KernelFormat(
-    name="fp8",
-    summary="E4M3 floats, saturating, with an fp32 scale for each output channel",
-    granularity="per-channel",
-    layout=layout("fp8"),
-)
+# scale: (the layout's suffix, what shares a scale, the same in short)
+_FP8_SCALES = {
+    "channel": ("", "output channel", "per-channel"),
+    "tensor": ("_tensor", "matrix", "per-tensor"),
+    "block": ("_block", f"block of {TILE} x {TILE}", f"blocks of {TILE} x {TILE}"),
+}
+
+
+def fp8(element: str = "e4m3", scale: str = "channel") -> Format:
+    kinds = {"e4m3": "fp8", "e5m2": "fp8_e5m2"}
+    require_choice("fp8", "element", element, kinds)
+    require_choice("fp8", "scale", scale, _FP8_SCALES)
+    suffix, sharing, granularity = _FP8_SCALES[scale]
+    return KernelFormat(
+        name=canonical_name("fp8", element=(element, "e4m3"), scale=(scale, "channel")),
+        summary=f"{element.upper()} floats, saturating, with an fp32 scale for each {sharing}",
+        granularity=granularity,
+        layout=layout(kinds[element] + suffix),
+    )
+
 
 F16 = KernelFormat(
     name="f16",

@@ -1,40 +1,82 @@
-"""E2M1 elements that share a power-of-two scale. The two formats differ in rounding and in byte order."""
+"""Small floats that share a scale with their neighbours: the OCP MX formats, NVIDIA's NVFP4 and FBGEMM's MX4."""
 
 from dataclasses import dataclass
 
-from qbench_kernels import encoding
 from qbench_kernels.layouts import layout
-from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.formats.base import Floats, Format, KernelFormat, Planes, canonical_name
+from qbench_kernels.rounding import MX4_RULES, OCP_RULES, Rounding
+from qbench_quantizers.formats.base import Format, KernelFormat, canonical_name, require_choice
 
-MXFP4 = KernelFormat(
-    name="mxfp4",
-    summary="OCP MX: E2M1 floats with a power-of-two scale for each block of 32, as torchao",
-    granularity="blocks of 32",
-    layout=layout("mxfp4"),
+NVFP4 = KernelFormat(
+    name="nvfp4",
+    summary="NVIDIA's FP4: E2M1 floats with an E4M3 scale for each block of 16, under an fp32 one for the matrix",
+    granularity="blocks of 16",
+    layout=layout("nvfp4"),
     fallback="int8",
 )
 
 
+def mxfp4(scale: str = "floor") -> Format:
+    return _ocp("mxfp4", {"e2m1": "mxfp4"}, "e2m1", scale)
+
+
+def mxfp6(element: str = "e2m3", scale: str = "floor") -> Format:
+    return _ocp("mxfp6", {"e2m3": "mxfp6", "e3m2": "mxfp6_e3m2"}, element, scale)
+
+
+def mxfp8(element: str = "e4m3", scale: str = "floor") -> Format:
+    return _ocp("mxfp8", {"e4m3": "mxfp8", "e5m2": "mxfp8_e5m2"}, element, scale)
+
+
+def _ocp(family: str, kinds: dict[str, str], element: str, scale: str) -> Format:
+    """`kinds` has a layout for each element, the default first."""
+    require_choice(family, "element", element, kinds)
+    require_choice(family, "scale", scale, OCP_RULES)
+    return KernelFormat(
+        name=canonical_name(family, element=(element, next(iter(kinds))), scale=(scale, "floor")),
+        summary=f"OCP MX: {element.upper()} floats with a power-of-two scale for each block of 32, as torchao",
+        granularity="blocks of 32",
+        layout=layout(kinds[element]),
+        fallback="int8",
+        rounding=Rounding(scale),
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Mx4(KernelFormat):
-    rounding: str
+    """It encodes rows of any width, but a plan pads them only where it has no fallback to take."""
 
-    def encode(self, weight: Floats, importance: Floats | None = None) -> Planes:
-        return encoding.encode(self.layout, weight, rounding=self.rounding)
+    @property
+    def block(self) -> int:
+        return self.layout.block if self.fallback else 1
 
 
-def mx4(group: int = 32, rounding: str = "even") -> Format:
-    if rounding not in encoding.ROUNDINGS:
-        raise QbenchError(
-            f'mx4: unknown rounding "{rounding}".{did_you_mean(rounding, encoding.ROUNDINGS)} '
-            f"Use one of: {', '.join(encoding.ROUNDINGS)}."
-        )
+def mx4(
+    group: int = 32,
+    rounding: str = "even",
+    element: str = "e2m1",
+    stochastic_casting: bool = False,
+    seed: int = 0,
+    fallback: str = "int8",
+) -> Format:
+    kinds = {"e2m1": "mx4", "e3m0": "mx4_e3m0"}
+    require_choice("mx4", "rounding", rounding, MX4_RULES)
+    require_choice("mx4", "element", element, kinds)
+    require_choice("mx4", "fallback", fallback, ("int8", "pad"))
+    if rounding != "stochastic" and not stochastic_casting:
+        seed = 0  # The same bytes get the same name.
     return Mx4(
-        name=canonical_name("mx4", group=(group, 32), rounding=(rounding, "even")),
-        summary=f"FBGEMM's MX4: E2M1 floats with a power-of-two scale for each group of {group}",
+        name=canonical_name(
+            "mx4",
+            group=(group, 32),
+            rounding=(rounding, "even"),
+            element=(element, "e2m1"),
+            stochastic_casting=(stochastic_casting, False),
+            seed=(seed, 0),
+            fallback=(fallback, "int8"),
+        ).lower(),
+        summary=f"FBGEMM's MX4: {element.upper()} floats with a power-of-two scale for each group of {group}",
         granularity=f"groups of {group}",
-        layout=layout("mx4", group),
-        fallback="int8",
-        rounding=rounding,
+        layout=layout(kinds[element], group),
+        fallback=None if fallback == "pad" else fallback,
+        rounding=Rounding(rounding, stochastic_casting, seed),
     )

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats.base import Format
-from qbench_quantizers.formats.floating import BF16, F16, FP8
+from qbench_quantizers.formats.floating import BF16, F16, fp8
 from qbench_quantizers.formats.ggml import GGML_FORMATS
 from qbench_quantizers.formats.integer import INT8, int4
-from qbench_quantizers.formats.microscaling import MXFP4, mx4
+from qbench_quantizers.formats.microscaling import NVFP4, mx4, mxfp4, mxfp6, mxfp8
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -23,8 +23,11 @@ Entry = Format | Callable[..., Format]
 BUILT_IN: dict[str, Entry] = {
     "int8": INT8,
     "int4": int4,
-    "fp8": FP8,
-    "mxfp4": MXFP4,
+    "fp8": fp8,
+    "mxfp8": mxfp8,
+    "mxfp6": mxfp6,
+    "mxfp4": mxfp4,
+    "nvfp4": NVFP4,
     "mx4": mx4,
     **{ggml.name: ggml for ggml in GGML_FORMATS},
     "f16": F16,
