@@ -19,10 +19,18 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "QbenchError": "qbench_kernels.errors",
+    "attach": "qbench_quantizers.activations.attaching",
+    "disable_quantization": "qbench_quantizers.switches",
     "encode": "qbench_quantizers.packed",
+    "estimate_ranges": "qbench_quantizers.activations.estimating",
+    "find": "qbench_quantizers.selection",
+    "freeze": "qbench_quantizers.simulation",
     "linear": "qbench_quantizers.packed",
     "quantize": "qbench._api",
+    "register_kernel": "qbench_quantizers.user_kernels",
     "run": "qbench.execute.api",
+    "simulate": "qbench_quantizers.simulation",
+    "strict": "qbench_quantizers.switches",
 }
 
 

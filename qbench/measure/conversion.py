@@ -13,8 +13,8 @@ from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.convert import convert
 from qbench_quantizers.gguf.importance import write_imatrix
 from qbench_quantizers.gguf.quantize import quantize_file
+from qbench_quantizers.methods.choice import is_steered
 from qbench_quantizers.model import plan_model
-from qbench_quantizers.planner import is_steered
 from qbench_quantizers.scheme import Scheme
 
 

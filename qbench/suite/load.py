@@ -50,7 +50,7 @@ class CellSpec:
 
     @property
     def calibrated(self) -> bool:
-        return self.scheme is not None and self.scheme.method is not None
+        return self.scheme is not None and self.scheme.takes_calibration
 
 
 @dataclass(frozen=True)

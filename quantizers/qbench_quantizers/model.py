@@ -9,16 +9,20 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import nn
 
+from qbench_quantizers.activations.install import check_activations, install_activations
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Format, get_format
 from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.inventory import describe_model
-from qbench_quantizers.methods import METHODS, Calibrated
-from qbench_quantizers.modules import PackedLayer, PackedWeight, is_transposed, pack_layer
+from qbench_quantizers.methods.base import Calibrated
+from qbench_quantizers.methods.choice import IMATRIX, is_steered
+from qbench_quantizers.methods.imatrix import Recorded, calibrate_importance
 from qbench_quantizers.packed import PackedTensor, encode
+from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.planner import is_steered, make_plan
-from qbench_quantizers.scheme import IMATRIX, Scheme, parse_scheme
+from qbench_quantizers.planner import make_plan
+from qbench_quantizers.scheme import Scheme, parse_scheme
+from qbench_quantizers.sites import site_of
 
 if TYPE_CHECKING:
     from qbench_quantizers.gguf.attach import Attachment
@@ -35,7 +39,8 @@ def plan_model(model: nn.Module, scheme: Scheme | None) -> Plan:
     _check_float(model)
     if scheme and scheme.path:
         return _attachment(model, scheme.path).plan
-    return make_plan(*describe_model(model), scheme)
+    plan = make_plan(*describe_model(model), scheme)
+    return check_activations(model, plan, scheme, None) if scheme else plan
 
 
 def quantize(
@@ -44,6 +49,7 @@ def quantize(
     *,
     calibration: Iterable[Any] | None = None,
     observe: Observer | None = None,
+    keep_float: bool = False,
 ) -> Plan:
     """Packs the model's weights in place, releasing each float weight before the next is encoded.
 
@@ -52,9 +58,9 @@ def quantize(
     A bad scheme, bad calibration or a weight that cannot be encoded raises before the model changes.
     """
     scheme = scheme if isinstance(scheme, Scheme) else parse_scheme(scheme)
-    if scheme.method and calibration is None:
+    if scheme.needs_calibration and calibration is None:
         raise QbenchError(f'calibration: method = "{scheme.method}" needs data. Pass an iterable of model inputs.')
-    if calibration is not None and not scheme.method:
+    if calibration is not None and not scheme.takes_calibration:
         raise QbenchError(
             f'calibration: the scheme has no method, so the data would go unused. Add method = "{IMATRIX}", '
             "or leave it out."
@@ -62,19 +68,24 @@ def quantize(
     if scheme.path:
         return _load_file(model, scheme.path, observe)
 
-    plan = plan_model(model, scheme)
+    # Static activations read the inputs a second time.
+    inputs = list(calibration) if isinstance(calibration, Iterator) else calibration
+    batches = None if isinstance(inputs, Recorded) else inputs
+    _check_float(model)
+    plan = check_activations(model, make_plan(*describe_model(model), scheme), scheme, batches)
     work = [(entry, get_format(entry.format)) for entry in plan.entries if entry.format]
     _check_values_exist(model, [entry for entry, _ in work])
     for entry, format in work:
         _check_encodable(model, entry, format)
     method: Calibrated = _Nearest()
-    if scheme.method and calibration is not None:
+    if scheme.method and inputs is not None:
         watched = {entry.name: _matmuls(model, entry) for entry in plan.entries if is_steered(entry, scheme)}
-        method = METHODS[scheme.method](model, watched, calibration)
+        method = calibrate_importance(model, watched, inputs)
     _settle_weights(model)
     with _changing(model, [entry for entry, _ in work]):
         for entry, format in work:
-            _pack(model, entry, format, method, observe)
+            _pack(model, entry, format, method, observe, keep_float)
+        plan = install_activations(model, plan, scheme, batches)
     return replace(plan, notices=(*plan.notices, *method.notices))
 
 
@@ -84,7 +95,7 @@ def warm_up_encoders(model: nn.Module, scheme: Scheme) -> None:
         return
     done = set()
     for entry in (one for one in plan_model(model, scheme).entries if one.format):
-        rows, format = _out_by_in(_layers(model, entry)[0])[:_WARM_UP_ROWS], get_format(str(entry.format))
+        rows, format = site_of(model, entry).weight()[..., :_WARM_UP_ROWS, :], get_format(str(entry.format))
         steered = needs_importance(format) or (scheme.method is not None and is_steered(entry, scheme))
         if (kind := (entry.format, rows.shape[-1], rows.dtype, steered)) not in done:
             done.add(kind)
@@ -145,7 +156,7 @@ def _changing(model: nn.Module, entries: Sequence[PlanEntry]) -> Iterator[None]:
         yield
     except BaseException as error:
         if kernel_paths(model):
-            left = (one for one in entries if one.format and not isinstance(_layers(model, one)[0], PackedLayer))
+            left = (one for one in entries if one.format and site_of(model, one).installed() is None)
             name = next(left, entries[-1]).name
             error.add_note(f"qbench stopped at {name}, so the model is partly packed. Load it again.")
         raise
@@ -154,18 +165,8 @@ def _changing(model: nn.Module, entries: Sequence[PlanEntry]) -> Iterator[None]:
     _release_shared_memory(model, storages)
 
 
-def _layers(model: nn.Module, entry: PlanEntry) -> list[nn.Module]:
-    """The distinct layers that hold an entry: two for a tied head, one for a layer that is used twice."""
-    return list(dict.fromkeys(model.get_submodule(name.rpartition(".")[0]) for name in (entry.name, *entry.aliases)))
-
-
 def _matmuls(model: nn.Module, entry: PlanEntry) -> list[nn.Module]:
-    return [layer for layer in _layers(model, entry) if not isinstance(layer, nn.Embedding)]
-
-
-def _out_by_in(layer: nn.Module) -> torch.Tensor:
-    weight = layer.get_parameter("weight").detach()
-    return weight.T if is_transposed(layer) else weight
+    return [layer for layer in site_of(model, entry).layers if not isinstance(layer, nn.Embedding)]
 
 
 def _check_values_exist(model: nn.Module, entries: Sequence[PlanEntry]) -> None:
@@ -175,7 +176,7 @@ def _check_values_exist(model: nn.Module, entries: Sequence[PlanEntry]) -> None:
 
 def _check_encodable(model: nn.Module, entry: PlanEntry, format: Format) -> None:
     """Undoing a half-done job would need every float weight kept, so failures are looked for beforehand."""
-    weight = _out_by_in(_layers(model, entry)[0])
+    weight = site_of(model, entry).weight()
     low, high = torch.aminmax(model.get_parameter(entry.name).detach())
     if not (low > -_SURELY_ENCODABLE and high < _SURELY_ENCODABLE):  # true of NaN as well
         encode(weight, format, torch.ones(weight.shape[-1]) if needs_importance(format) else None, name=entry.name)
@@ -188,15 +189,15 @@ def _settle_weights(model: nn.Module) -> None:
             rescale()
 
 
-def _pack(model: nn.Module, entry: PlanEntry, format: Format, method: Calibrated, observe: Observer | None) -> None:
-    layers = _layers(model, entry)
-    weight = _out_by_in(layers[0])
+def _pack(
+    model: nn.Module, entry: PlanEntry, format: Format, method: Calibrated, observe: Observer | None, keep_float: bool
+) -> None:
+    site = site_of(model, entry)
+    weight = site.weight()
     packed = method.encode(entry.name, weight, format)
     if observe is not None:
         observe(entry, weight, packed)
-    shared = PackedWeight(packed, like=weight)
-    for layer in layers:
-        pack_layer(layer, shared)
+    site.install(PackedWeight(packed, like=weight, keep_float=keep_float))
 
 
 def _guard_saving(model: nn.Module) -> None:

@@ -25,6 +25,7 @@ class PlanEntry:
     dtype: str  # the float parameter's
     nbytes: int
     reason: str
+    activations: str | None = None  # how the inputs that it multiplies are quantized
 
     @property
     def fell_back(self) -> bool:

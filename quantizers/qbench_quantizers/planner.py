@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from qbench_quantizers.activations.planning import plan_activations
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats import get_format
-from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.matching import Pattern
+from qbench_quantizers.methods import choice
 from qbench_quantizers.mixes import MIXES, ModelFacts, choose_types, fit_to_width, is_quantizable
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.roles import ParameterInfo, Role, gguf_name
@@ -18,7 +19,6 @@ from qbench_quantizers.scheme import KEEP, Rule, Scheme
 _Request = tuple[str, str]  # a format or KEEP, and the reason
 
 _HEAD_ROLES = (Role.HEAD, Role.EMBEDDING)
-_LOOKUP_ROLES = (Role.EMBEDDING, Role.POSITION_EMBEDDING, Role.LOOKUP)
 _NOT_WEIGHTS = (Role.NORM, Role.BIAS, Role.ROUTER, Role.POSITION_EMBEDDING)
 # These could be packed, but stay float unless a rule is aimed at them alone.
 _FLOAT_BY_DEFAULT = {
@@ -36,47 +36,23 @@ def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Sc
         return Plan(tuple(_entry(parameter, KEEP, "baseline") for parameter in parameters))
 
     by_rule, notices = _apply_rules(scheme.rules, parameters)
-    model = replace(model, has_importance=scheme.method is not None)
+    model = replace(model, has_importance=choice.gives_importance(scheme.method))
     by_mix = _apply_mix(scheme.mix, parameters, model) if scheme.mix else {}
     entries = tuple(
         _entry(parameter, *(by_rule.get(parameter.name) or _default_request(parameter, scheme, by_mix)))
         for parameter in parameters
     )
-    if not any(entry.format for entry in entries):
+    if scheme.packs_weights and not any(entry.format for entry in entries):
         largest = sorted(entries, key=lambda entry: -entry.numel)[:3]
         raise QbenchError(
             f'the scheme "{scheme.name}" packs nothing in this model. Its largest parameters stay float: '
             + ", ".join(f'"{entry.name}" ({entry.reason})' for entry in largest)
             + ". Give a format to the weight of at least one Linear, Conv1D or Embedding layer."
         )
-    _check_method(entries, scheme)
+    choice.check_plan(entries, scheme)
     if scheme.head not in (None, KEEP) and not any(parameter.role in _HEAD_ROLES for parameter in parameters):
         notices.append("head has no effect: the model has no output head or token embedding that qbench recognises")
-    return Plan(entries, (*notices, *_unsupported_notice(parameters)))
-
-
-def is_steered(entry: PlanEntry, scheme: Scheme) -> bool:
-    """Whether the scheme's method chooses this entry's codes."""
-    if scheme.method is None or entry.format is None or entry.role in _LOOKUP_ROLES:
-        return False
-    format = get_format(entry.format)
-    # llama-imatrix leaves the head out, and a mix has the bytes that llama.cpp's tools would give it.
-    return format.uses_importance and (entry.role != Role.HEAD or not scheme.mix or needs_importance(format))
-
-
-def _check_method(entries: Sequence[PlanEntry], scheme: Scheme) -> None:
-    for entry in entries:
-        if entry.format and needs_importance(get_format(entry.format)) and not is_steered(entry, scheme):
-            raise QbenchError(
-                f'{entry.name}: "{entry.format}" needs an importance, and a table that is only looked up has none. '
-                'Give it another format, as with head = "q4_k".'
-            )
-    if scheme.method and not any(is_steered(entry, scheme) for entry in entries):
-        formats = " and ".join(sorted({entry.format for entry in entries if entry.format}))
-        raise QbenchError(
-            f'method: "{scheme.method}" has nothing to steer: this model is packed as {formats}, and no matmul weight '
-            "takes an importance. Remove method."
-        )
+    return plan_activations(Plan(entries, (*notices, *_unsupported_notice(parameters))), parameters, scheme)
 
 
 def _default_request(parameter: ParameterInfo, scheme: Scheme, by_mix: dict[str, _Request]) -> _Request:

@@ -11,18 +11,17 @@ from typing import Any
 from qbench_kernels.encoding import NEED_IMPORTANCE
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats import format_names, get_format
-from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.matching import Pattern, parse_pattern
+from qbench_quantizers.methods import choice
 from qbench_quantizers.mixes import ALIASES, MIXES
+from qbench_quantizers.outside import OUTSIDE_KEYS, Outside, parse_outside
 
 KEEP = "keep"
-IMATRIX = "imatrix"
 LLAMA_CPP = "llama.cpp"
 
-# The first of each is the default, which a scheme holds as None.
-_METHODS = ("rtn", IMATRIX)
+# The first is the default, which a scheme holds as None.
 _RUNTIMES = ("torch", LLAMA_CPP)
-_SCHEME_KEYS = ("weights", "head", "mix", "rules", "method", "file", "runtime")
+_SCHEME_KEYS = ("weights", "head", "mix", "rules", "method", "file", "runtime", *OUTSIDE_KEYS)
 _RULE_KEYS = ("match", "weights")
 _UNSUPPORTED_KEYS = {"activations": "activations stay float"}
 
@@ -46,6 +45,22 @@ class Scheme:
     file: str | None = None  # a GGUF file, as the user wrote it
     runtime: str | None = None  # None: torch
     folder: Path = field(default=Path(), compare=False)  # what `file` is relative to
+    outside: Outside | None = None  # another library quantizes, in place of all the keys above
+
+    @property
+    def packs_weights(self) -> bool:
+        """False for a scheme that asks only for activations or the KV cache."""
+        return True
+
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether its weights cannot be packed without data."""
+        return choice.needs_data(self.method)
+
+    @property
+    def takes_calibration(self) -> bool:
+        """Whether data would be used. A suite then always gives it."""
+        return self.needs_calibration
 
     @property
     def path(self) -> Path | None:
@@ -54,6 +69,8 @@ class Scheme:
 
     def to_dict(self) -> dict[str, Any]:
         """The scheme's meaning, which `parse_scheme` reads back. Spellings of one scheme give equal dicts."""
+        if self.outside:
+            return self.outside.to_dict()
         rules = [{"match": [pattern.text for pattern in rule.match], "weights": rule.weights} for rule in self.rules]
         keys = {"weights": self.weights, "mix": self.mix, "head": self.head, "rules": rules}
         keys |= {"method": self.method, "file": self.file, "runtime": self.runtime}
@@ -74,8 +91,12 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
         return _checked(_parse_name(spec, name))
     if not isinstance(spec, Mapping):
         raise QbenchError(f'a scheme is a name such as "int8" or a table of keys, not {_describe(spec)}.')
+    if outside := parse_outside(spec, folder):
+        return Scheme(name or "custom", outside=outside)
     _check_keys(spec, _SCHEME_KEYS, "")
-    method, runtime = _parse_choice(spec, "method", _METHODS), _parse_choice(spec, "runtime", _RUNTIMES)
+    with _at("method"):
+        method = choice.parse_method(spec["method"]) if "method" in spec else None
+    runtime = _parse_choice(spec, "runtime", _RUNTIMES)
     if "file" in spec:
         if extra := next((key for key in spec if key not in ("file", "runtime")), None):
             raise QbenchError(f"{extra}: a file's weights are already quantized. Remove {extra} or file.")
@@ -96,18 +117,7 @@ def _checked(scheme: Scheme) -> Scheme:
     formats = {"weights": scheme.weights, "head": scheme.head}
     formats |= {f"rules[{index}].weights": rule.weights for index, rule in enumerate(scheme.rules)}
     named = {key: name for key, name in formats.items() if name is not None and name != KEEP}
-    if scheme.method is None:
-        remedy = f'needs an importance matrix. Write the scheme as a table, with method = "{IMATRIX}".'
-        if scheme.mix and MIXES[scheme.mix].needs_importance:
-            raise QbenchError(f'the mix "{scheme.mix}" {remedy}')
-        for key, name in named.items():
-            if needs_importance(get_format(name)):
-                raise QbenchError(f'{key}: the format "{name}" {remedy}')
-    elif not scheme.mix and not any(get_format(name).uses_importance for name in named.values()):
-        raise QbenchError(
-            f'method: "{scheme.method}" has nothing to steer, as {" and ".join(sorted(set(named.values())))} '
-            'takes no importance. Remove method, or use a format that does, such as "q4_k".'
-        )
+    choice.check_formats(scheme, named)
     if scheme.runtime and (given := [key.partition("[")[0] for key, name in formats.items() if name is not None]):
         raise QbenchError(
             f'runtime: {scheme.runtime} runs a file or a whole mix, not {given[0]}. Write mix = "q4_k_m", '

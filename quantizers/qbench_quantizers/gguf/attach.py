@@ -16,8 +16,9 @@ from qbench_quantizers.gguf.architectures import HEAD, Place
 from qbench_quantizers.gguf.fit import check_fit
 from qbench_quantizers.gguf.header import StoredTensor, open_model
 from qbench_quantizers.inventory import describe_model
-from qbench_quantizers.modules import PackedWeight, pack_layer
+from qbench_quantizers.modules import pack_layer
 from qbench_quantizers.packed import CHUNK_WEIGHTS, PackedTensor, encode
+from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planner import make_plan
 from qbench_quantizers.roles import Role
