@@ -128,12 +128,14 @@ def matmul(
     warps: int,
     stages: int,
     parts: int = 1,
-    mode: str = "plain",
+    tma: bool = False,
+    natural: bool = False,
 ) -> Tensor:
     """x: [tokens, cols], contiguous. Each program takes `rows` by `tokens` results, over one of `parts` of the columns.
 
     The parts are added in order, so a result never depends on which program ends first.
     """
+    mode = "natural" if natural else "tma" if tma else "plain"
     count, steps = len(x), triton.cdiv(weight.cols, 128)
     shuffled = x
     if mode != "natural":
