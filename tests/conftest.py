@@ -6,8 +6,9 @@ import signal
 from pathlib import Path
 from types import SimpleNamespace
 
-import gpu_device  # noqa: F401  (before anything imports Triton)
 import pytest
+
+import gpu_device  # noqa: F401  (before anything imports Triton)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -25,7 +25,7 @@ SOURCES = [str(ROOT / folder) for folder in ("", "kernels", "quantizers")]
 BENCHMARKS = "products", "w8a8", "encode_triton", "encode_ggml"
 WORKERS = min(os.cpu_count() or 1, 16)
 # These need no GPU, and CI runs them.
-HOST_TESTS = "*test_compiles*", "*test_cuda_build.py", "*test_cuda_on_the_host.py"
+HOST_TESTS = "*test_compiles*", "*test_check_command.py", "*test_cuda_build.py", "*test_cuda_on_the_host.py"
 
 
 def run_tests(scratch):

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 import torch
-from gpu_device import ON_GPU
 
+from gpu_device import ON_GPU
 from qbench_kernels import gpu
 
 

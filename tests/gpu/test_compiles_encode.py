@@ -5,12 +5,9 @@ import re
 import pytest
 import torch
 
-from ahead_of_time import compile_launches
+from ahead_of_time import LEAST_SHARED_BYTES, compile_launches
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
-
-# What the GPU with the least shared memory, of those served, lets one program have.
-LEAST_SHARED_BYTES = 99 * 1024
 
 
 def launch_encoders():

@@ -11,6 +11,7 @@ from gpu_weights import EVERY_LAYOUT, expected, on_device, width
 from packed_planes import layout_id, random_planes, worst_row_error
 from qbench_kernels import gpu
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.gpu.matmul import matmul
 from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.variants import variants
 from qbench_kernels.layouts import layout
@@ -61,6 +62,13 @@ def test_every_variant_at_the_edges_of_its_tiles(device, kind, dtype, count):
         first = product(operands, x.to(device), bias.to(device))
         assert error(first, x, dense, bias) < BOUNDS[dtype], name
         assert not ON_GPU or torch.equal(first, product(operands, x.to(device), bias.to(device))), name
+
+
+@pytest.mark.parametrize("parts", [2, 3, 16])
+def test_columns_split_into_parts_add_the_bias_once(device, parts):
+    (weight, dense), x, bias = case(layout("int4"), 65, 608, device), tokens(5, 608), torch.randn(65)
+    operands, tile = Operands(weight.layout, weight.planes, 608), {"rows": 64, "tokens": 16, "warps": 4, "stages": 2}
+    assert error(matmul(operands, x.to(device), bias.to(device), **tile, parts=parts), x, dense, bias) < 1e-4
 
 
 @settings(max_examples=6 if ON_GPU else 20, derandomize=True, deadline=None, database=None)

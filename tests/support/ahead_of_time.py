@@ -17,6 +17,9 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+# What the GPU with the least shared memory, of those served, lets one program have.
+LEAST_SHARED_BYTES = 99 * 1024
+
 
 def compile_launches(file, function, capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -9,6 +9,9 @@ from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.registers import narrow
 from qbench_kernels.gpu.tiles import exact_weights, in_column_order
 
+# A warp for each row, and a thread for each unit.
+_ROWS, _UNITS = 4, 32
+
 
 @triton.jit(do_not_specialize=["rows", "height", "count"])
 def _decode(
@@ -45,12 +48,10 @@ def _decode(
     tl.store(out + out_row.to(tl.int64) * cols + col, weights, (out_row < count) & (col < cols))
 
 
-def decode(
-    weight: Operands, dtype: torch.dtype, indices: Tensor | None = None, rows: int = 4, units: int = 32, warps: int = 4
-) -> Tensor:
+def decode(weight: Operands, dtype: torch.dtype, indices: Tensor | None = None) -> Tensor:
     """All rows, or those at int64 `indices` [n]. The host cannot see an index out of range, so its row is NaN."""
     count = weight.rows if indices is None else len(indices)
     out = torch.empty(count, weight.cols, dtype=dtype, device=weight.device)
-    grid = (triton.cdiv(count, rows) * triton.cdiv(weight.cols, 32 * units),)
-    _decode[grid](out, indices, count, *weight.arguments, ROWS=rows, UNITS=units, num_warps=warps)
+    grid = (triton.cdiv(count, _ROWS) * triton.cdiv(weight.cols, 32 * _UNITS),)
+    _decode[grid](out, indices, count, *weight.arguments, ROWS=_ROWS, UNITS=_UNITS, num_warps=_ROWS)
     return out

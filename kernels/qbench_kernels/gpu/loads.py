@@ -25,11 +25,6 @@ def load_scalar(line: tl.tuple, at: tl.tensor, BYTES: tl.constexpr, ALIGN: tl.co
     elif ALIGN < BYTES:
         HALF: tl.constexpr = BYTES // 2
         value = load_scalar(line, at, HALF, ALIGN) | load_scalar(line, at + HALF, HALF, ALIGN) << 8 * HALF
-    elif BYTES < 4 and WW:
-        # Only loads of whole words can be made ahead of time, into shared memory.
-        address = (start + at).to(tl.int64)
-        around = tl.load((address & -4).to(tl.pointer_type(tl.uint32)))
-        value = around >> (address.to(tl.uint32) & 3) * 8 & (1 << 8 * BYTES) - 1
     else:
         TYPE: tl.constexpr = tl.uint8 if BYTES == 1 else tl.uint16 if BYTES == 2 else tl.uint32
         value = tl.load((start + at).to(tl.pointer_type(TYPE))).to(tl.uint32)
@@ -96,7 +91,7 @@ def load_words(line: tl.tuple, at: tl.tensor, COUNT: tl.constexpr, ALIGN: tl.con
         places = at[:, None] + 4 * tl.arange(0, COUNT)[None, :]
         words = load_scalar((line[0][:, None], line[1]), places, 4, 0)
     elif ALIGN < 4 and COUNT == 8:
-        w = _realigned(address, 8, W8)
+        w = _realigned(address, 8, 2)
         words = concatenate(join4(w[0], w[1], w[2], w[3]), join4(w[4], w[5], w[6], w[7]))
     elif COUNT > 4:
         words = concatenate(
@@ -110,13 +105,6 @@ def load_words(line: tl.tuple, at: tl.tensor, COUNT: tl.constexpr, ALIGN: tl.con
         pointer = address.to(tl.pointer_type(tl.uint32))
         words = join4(tl.load(pointer), tl.load(pointer + 1), tl.load(pointer + 2), tl.load(pointer + 3))
     else:
-        w = _realigned(address, 4, W4)
+        w = _realigned(address, 4, 1)
         words = join4(w[0], w[1], w[2], w[3])
     return words
-
-
-import os
-
-WW = tl.constexpr(int(os.environ.get("WW", 0)))
-W4 = tl.constexpr(int(os.environ.get("W4", 1)))
-W8 = tl.constexpr(int(os.environ.get("W8", 2)))

@@ -1,8 +1,8 @@
 """The product with many tokens, on tensor cores. Weights are decoded in registers, and rounded to the input's dtype.
 
 The weights are the left operand, the only one that Hopper's tensor cores take from registers. There the four threads
-of a quad hold alternate pairs of a row's columns, while a decoder leaves each with runs of 16. A sum does not care about
-the order of its terms, so the weights stay where they are, and the activations' columns are shuffled to match first.
+of a quad hold alternate pairs of a row's columns, while a decoder leaves each with runs of 16. A sum's terms may come
+in any order, so the weights stay where they are, and the activations' columns are shuffled to match first.
 """
 
 import torch
@@ -13,7 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.registers import INTERPRETED, narrow, widen
-from qbench_kernels.gpu.tiles import in_column_order, quick_weights
+from qbench_kernels.gpu.tiles import quick_weights
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -51,7 +51,7 @@ def _matmul(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     WARPS: tl.constexpr,
-    MODE: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
     token_tiles = tl.cdiv(tokens, TOKENS)
     first_row, first_token = tl.program_id(0) // token_tiles * ROWS, tl.program_id(0) % token_tiles * TOKENS
@@ -61,7 +61,7 @@ def _matmul(
     repeat, half, warp, quad = place // (64 * WARPS), place // (32 * WARPS) % 2, place // 32 % WARPS, place // 4 % 8
     row = tl.minimum(first_row + (repeat * WARPS + warp) * 16 + half * 8 + quad, rows - 1).to(tl.uint32)
     token = first_token + tl.arange(0, TOKENS)
-    if MODE == "tma":
+    if TMA:
         DTYPE: tl.constexpr = x.dtype
     else:
         DTYPE: tl.constexpr = x.dtype.element_ty
@@ -72,22 +72,11 @@ def _matmul(
     for step in range(first_step, tl.minimum(first_step + span, tl.cdiv(cols, 128))):
         unit = tl.minimum(4 * step + place % 4, tl.cdiv(cols, 32) - 1).to(tl.uint32)
         weights = narrow(quick_weights(DECODER((data, scales, third, cols, height), row, unit, ALIGN, OPTION)), DTYPE)
-        if MODE == "natural":
-            weights = (
-                in_column_order(weights, GAP, 128)
-                .reshape(REPEATS, 2, WARPS, 8, 128)
-                .permute(0, 2, 1, 3, 4)
-                .reshape(ROWS, 128)
-            )
-            values = tl.load(
-                x + tl.minimum(token, tokens - 1)[:, None].to(tl.int64) * cols + step * 128 + tl.arange(0, 128)[None, :]
-            )
+        weights = weights.reshape(REPEATS, 2, WARPS, 8, 4, 16, 2).permute(0, 2, 1, 3, 5, 4, 6).reshape(ROWS, 128)
+        if TMA:
+            values = x.load([step * tokens + first_token, 0])
         else:
-            weights = weights.reshape(REPEATS, 2, WARPS, 8, 4, 16, 2).permute(0, 2, 1, 3, 5, 4, 6).reshape(ROWS, 128)
-            if MODE == "tma":
-                values = x.load([step * tokens + first_token, 0])
-            else:
-                values = tl.load(x + tokens.to(tl.int64) * step * 128 + slots)
+            values = tl.load(x + tokens.to(tl.int64) * step * 128 + slots)
         if INTERPRETED:
             weights, values = widen(weights), widen(values)
         total = tl.dot(weights, values.T, total, input_precision="tf32x3")
@@ -129,20 +118,15 @@ def matmul(
     stages: int,
     parts: int = 1,
     tma: bool = False,
-    natural: bool = False,
 ) -> Tensor:
     """x: [tokens, cols], contiguous. Each program takes `rows` by `tokens` results, over one of `parts` of the columns.
 
-    The parts are added in order, so a result never depends on which program ends first.
+    The parts are added in order, so a result never depends on which program ends first. With `tma`, Hopper's copy
+    engine fetches the activations.
     """
-    mode = "natural" if natural else "tma" if tma else "plain"
     count, steps = len(x), triton.cdiv(weight.cols, 128)
-    shuffled = x
-    if mode != "natural":
-        shuffled = x.new_empty(steps * count, 128)
-        _shuffle[(steps * triton.cdiv(count, 16),)](shuffled, x, count, weight.cols, weight.gap, TOKENS=16)
-    if mode == "tma":
-        shuffled = TensorDescriptor.from_tensor(shuffled, [tokens, 128])
+    shuffled = x.new_empty(steps * count, 128)
+    _shuffle[(steps * triton.cdiv(count, 16),)](shuffled, x, count, weight.cols, weight.gap, TOKENS=16)
 
     span = triton.cdiv(steps, parts)
     parts = triton.cdiv(steps, span)
@@ -150,7 +134,7 @@ def matmul(
     partial = out if parts == 1 else x.new_empty(parts, count, weight.rows, dtype=torch.float32)
     _matmul[triton.cdiv(weight.rows, rows) * triton.cdiv(count, tokens), parts](
         partial,
-        shuffled,
+        TensorDescriptor.from_tensor(shuffled, [tokens, 128]) if tma else shuffled,
         bias if parts == 1 else None,
         count,
         span,
@@ -158,7 +142,7 @@ def matmul(
         TOKENS=tokens,
         ROWS=rows,
         WARPS=warps,
-        MODE=mode,
+        TMA=tma,
         num_warps=warps,
         num_stages=stages,
     )

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.folders import cache_folder
 
 # The encoders must round as the CPU's do: no fused multiply-add, exact division and roots, and subnormals kept.
 _FLAGS = ("-cubin", "-std=c++17", "-fmad=false", "-prec-div=true", "-prec-sqrt=true", "-ftz=false")
@@ -34,12 +35,6 @@ def sources() -> Path:
     return package / "sources" if (package / "sources").is_dir() else package.parent
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("QBENCH_CACHE"):
-        return Path(chosen).expanduser().absolute() / "cuda"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qbench" / "cuda"
-
-
 def build(source: str, kind: str, architecture: str) -> bytes:
     """The cubin of a file in cuda/, with QBENCH_KIND defined as `kind`, for an architecture such as sm_90."""
     compiler = find()
@@ -47,7 +42,7 @@ def build(source: str, kind: str, architecture: str) -> bytes:
         raise QbenchError("nvcc was not found. Install the CUDA toolkit, and put nvcc on PATH or set CUDA_HOME.")
     flags = [*_FLAGS, f"-arch={architecture}", f"-DQBENCH_KIND={kind}"]
     key = _key(compiler, [source, *flags])
-    path = cache_folder() / f"{kind}-{architecture}-{key}"
+    path = cache_folder() / "cuda" / f"{kind}-{architecture}-{key}"
     cubin = _read(path)
     if cubin is None:
         cubin = _compile(compiler, flags, source)

@@ -45,7 +45,7 @@ def held(value: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def shifted(words: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
-    if LEFT >= 0:
+    if LEFT >= 0:  # noqa: SIM108
         moved = words << LEFT
     else:
         moved = words >> -LEFT
