@@ -14,6 +14,7 @@ import torch
 from gpu_device import ON_GPU
 from one_lane import HostProgram, host_encoder
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.folders import cache_folder
 from qbench_kernels.gpu import ggml, nvcc, trust
 from qbench_kernels.layouts import GGML_BLOCKS, layout
 
@@ -111,7 +112,7 @@ def test_a_build_is_reused_until_its_type_target_compiler_flags_or_sources_chang
 def test_a_damaged_entry_is_built_again(toolkit):
     builds = toolkit()
     nvcc.build("ggml.cu", "q4_k", "sm_90")
-    (entry,) = nvcc.cache_folder().iterdir()
+    (entry,) = (cache_folder() / "cuda").iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
     assert nvcc.build("ggml.cu", "q4_k", "sm_90").endswith(b"\n")
     assert builds() == 2
@@ -119,12 +120,13 @@ def test_a_damaged_entry_is_built_again(toolkit):
 
 def test_processes_that_race_each_get_a_whole_build_and_leave_one_entry(toolkit):
     toolkit()
-    program = f"import sys; sys.path.insert(0, {str(ROOT / 'kernels')!r}); from qbench_kernels.gpu import nvcc; "
+    program = f"import sys; sys.path.insert(0, {str(ROOT / 'kernels')!r}); from qbench_kernels.folders import cache_folder
+from qbench_kernels.gpu import nvcc; "
     program += "sys.stdout.buffer.write(nvcc.build('ggml.cu', 'q4_k', 'sm_90'))"
     with ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(subprocess.check_output, 4 * [[sys.executable, "-c", program]]))
     assert all(output.endswith(b".cubin\n") for output in outputs)
-    assert len(list(nvcc.cache_folder().iterdir())) == 1
+    assert len(list((cache_folder() / "cuda").iterdir())) == 1
 
 
 def test_a_cache_that_cannot_be_written_does_not_stop_a_build(toolkit, tmp_path):
@@ -134,12 +136,12 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_build(toolkit, tmp_path)
 
 
 def test_the_cache_is_where_the_rest_of_qbench_keeps_its_own(tmp_path, monkeypatch):
-    assert nvcc.cache_folder() == tmp_path / "cache" / "cuda"
+    assert cache_folder() == tmp_path / "cache"
     monkeypatch.delenv("QBENCH_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    assert nvcc.cache_folder() == tmp_path / "xdg" / "qbench" / "cuda"
+    assert cache_folder() == tmp_path / "xdg" / "qbench"
     monkeypatch.delenv("XDG_CACHE_HOME")
-    assert nvcc.cache_folder() == Path.home() / ".cache" / "qbench" / "cuda"
+    assert cache_folder() == Path.home() / ".cache" / "qbench"
 
 
 def test_a_wheel_holds_the_sources_where_they_are_looked_for(tmp_path, monkeypatch):
