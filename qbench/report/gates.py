@@ -8,7 +8,7 @@ from rich.text import Text
 
 from qbench.report.text import visible
 from qbench.store.files import write_text
-from qbench.store.results import Cell
+from qbench.store.results import RANDOM, Cell
 
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "inconclusive": "yellow", "skipped": "yellow"}
 
@@ -36,6 +36,8 @@ def write_junit(path: Path, suite: str, cells: list[Cell], unreached: list[str])
     for cell in cells:
         case = ElementTree.SubElement(group, "testcase", classname=_xml(suite), name=_xml(cell.id))
         properties = ElementTree.SubElement(case, "properties")
+        if cell.random_weights:
+            ElementTree.SubElement(properties, "property", name="weights", value=RANDOM)
         for name, metric in cell.metrics.items():
             if metric.value is not None:
                 ElementTree.SubElement(properties, "property", name=_xml(name), value=repr(metric.value))

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from qbench.execute import timing
 from qbench.measure import clocks, loops
@@ -46,6 +47,26 @@ def test_the_fixed_step_gives_the_eager_loops_tokens(architecture, options, step
     for seed in range(2):
         ids = token_ids(batch=3, seed=seed)
         assert torch.equal(loop.run(ids, steps).tokens, loops.eager_loop(model).run(ids, steps).tokens)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3", "gemma2"])
+def test_the_fixed_step_reads_nothing_back_and_copies_nothing_from_the_host(architecture):
+    """Either would void a capture."""
+    called = set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            called.add(operator.overloadpacket.__name__)
+            return operator(*args, **(kwargs or {}))
+
+    def record(step, _):
+        with Watching():
+            step()
+        return step
+
+    GraphLoop(lively(architecture), token_ids(), STEPS, record=record)
+    assert "argmax" in called
+    assert not called & {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "lift_fresh", "masked_select"}
 
 
 def test_a_packed_bfloat16_model_passes_the_check():

@@ -6,6 +6,7 @@ import math
 import shutil
 import tomllib
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -15,7 +16,8 @@ from qbench.data.models import ModelRef, locate
 from qbench.execute.engine import Options, Run
 from qbench.measure import loading
 from qbench.store.cache import Cache
-from qbench.suite.load import load_suite
+from qbench.suite.load import load_suite, shipped_suites
+from qbench_quantizers.model import plan_model
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, stored_cells, write_suite
 
 CONFIG = (
@@ -31,7 +33,8 @@ def inline(config=CONFIG, more=""):
 
 def test_random_weights_are_labelled_everywhere_and_never_show_quality(project, cli):
     gate = '[[gates]]\nmetric = "kl"\nmax = 100\n[[gates]]\nmetric = "builtin_cloze.acc"\nmin = -1'
-    result = cli("run", write_suite(project, FIDELITY, CLOZE, SPEED, gate, models=[inline(), "./tiny"]))
+    suite = write_suite(project, FIDELITY, CLOZE, SPEED, gate, models=[inline(), "./tiny"])
+    result = cli("run", suite, "--junit-xml", "cells.xml")
     cells = stored_cells()
     assert (result.code, [cell["status"] for cell in cells.values()]) == (1, ["passed", "failed", "passed", "passed"])
     assert [gate["status"] for gate in cells["shape::int8"]["gates"]] == ["failed", "failed"]
@@ -49,6 +52,8 @@ def test_random_weights_are_labelled_everywhere_and_never_show_quality(project, 
         assert "Random weights: shape." in words
         assert "no Pareto front: the weights are random" in words
     assert "The weights are random" in Path("results/suite/results.csv").read_text()
+    labelled = ElementTree.parse("cells.xml").iterfind(".//property[@name='weights'][@value='random']/../..")
+    assert [case.get("name") for case in labelled] == ["shape::baseline", "shape::int8"]
     assert cli("gate", "results/suite").code == 1
 
     assert cli("leaderboard", "results/suite", "--out", "board").code == 0
@@ -60,6 +65,7 @@ def test_random_weights_are_labelled_everywhere_and_never_show_quality(project, 
         group = board["groups"][place["group"] - 1]
         assert (group["model"], "random weights" in group["conditions"]) == ("shape", True)
     assert "int8 (random weights, failed)" in Path("board/leaderboard.md").read_text()
+    assert "random weights" in Path("board/index.html").read_text()
     labels = {
         row["model"]: row["weights"] for row in csv.DictReader(Path("board/leaderboard.csv").read_text().splitlines())
     }
@@ -138,3 +144,26 @@ def test_the_shipped_gpu_suite_has_llama_8bs_parameters_and_needs_no_hub(tmp_pat
     model = loading.load_skeleton(locate(suite.cells[0].model, cache, None).fetch(), "bfloat16", False)
     assert sum(math.prod(parameter.shape) for parameter in model.parameters()) == 8_030_261_248
     assert (suite.document.fidelity, suite.tasks) == (None, ())
+    for cell in suite.cells[1:]:
+        plan = plan_model(model, cell.scheme)
+        assert (plan.coverage > 0.85, plan.fallbacks) == (True, ()), cell.id
+
+
+def test_the_shipped_gpu_suite_runs_with_its_shape_shrunk(project):
+    text = shipped_suites()["gpu"].read_text()
+    for large, small in {
+        "128256": 96,
+        "4096": 256,
+        "14336": 256,
+        "layers = 32": "layers = 1",
+        "t = 256": "t = 4",
+    }.items():
+        text = text.replace(large, str(small))
+    (project / "small.toml").write_text(
+        text.replace("generate = 32", "generate = 2").replace("rounds = 4", "rounds = 1")
+    )
+    results = qbench.run("small.toml", keyword="int4")
+    assert [(cell.id, cell.status, cell.dtype) for cell in results.cells] == [
+        (f"llama-8b-random::{scheme}", "passed", "bfloat16") for scheme in ("baseline", "int4")
+    ]
+    assert results.cells[1].value("decode_speedup@16") > 0 < results.cells[1].value("peak_memory_bytes@16")
