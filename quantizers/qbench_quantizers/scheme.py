@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from qbench_kernels.encoding import NEED_IMPORTANCE
+from qbench_quantizers.activations.estimators import MINMAX, estimator_name
+from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats import format_names, get_format
 from qbench_quantizers.matching import Pattern, parse_pattern
@@ -21,15 +23,34 @@ LLAMA_CPP = "llama.cpp"
 
 # The first is the default, which a scheme holds as None.
 _RUNTIMES = ("torch", LLAMA_CPP)
-_SCHEME_KEYS = ("weights", "head", "mix", "rules", "method", "file", "runtime", *OUTSIDE_KEYS)
-_RULE_KEYS = ("match", "weights")
-_UNSUPPORTED_KEYS = {"activations": "activations stay float"}
+# Each names an activation format: for what flows through the model, as against what it stores.
+_FLOW_KEYS = ("activations", "kv_cache", "matmuls")
+_RULE_FLOW_KEYS = (*_FLOW_KEYS, "input", "output")
+_SCHEME_KEYS = (
+    *("weights", "head", "mix", "rules", "method", *_FLOW_KEYS, "ranges", "strict", "file", "runtime"),
+    *OUTSIDE_KEYS,
+)
+_RULE_KEYS = ("match", "weights", *_RULE_FLOW_KEYS)
+
+# For the weights and the activations alike.
+W8A8 = {"int8-w8a8": "int8", "fp8-w8a8": "fp8"}
 
 
 @dataclass(frozen=True)
 class Rule:
+    """Each format is a canonical name, or KEEP. With None, the rule leaves that key to later rules and the scheme."""
+
     match: tuple[Pattern, ...]  # all of them must hold
-    weights: str  # a format's canonical name, or KEEP
+    weights: str | None
+    activations: str | None = None
+    kv_cache: str | None = None
+    matmuls: str | None = None
+    input: str | None = None  # of the modules that it matches themselves
+    output: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = {key: getattr(self, key) for key in _RULE_KEYS} | {"match": [pattern.text for pattern in self.match]}
+        return {key: value for key, value in keys.items() if value}
 
 
 @dataclass(frozen=True)
@@ -45,12 +66,30 @@ class Scheme:
     file: str | None = None  # a GGUF file, as the user wrote it
     runtime: str | None = None  # None: torch
     folder: Path = field(default=Path(), compare=False)  # what `file` is relative to
-    outside: Outside | None = None  # another library quantizes, in place of all the keys above
+    outside: Outside | None = None  # another library quantizes, in place of every other key
+    activations: str | None = None  # the inputs that the weights multiply
+    kv_cache: str | None = None
+    matmuls: str | None = None  # functional ones. None: as `activations`, in the user's own modules; KEEP: none
+    ranges: str | None = None  # the estimator of static ranges. None: min-max
+    strict: bool = True
+
+    @property
+    def activation_formats(self) -> dict[str, str]:
+        """Every activation format that it names, by the key's place, such as "rules[0].output"."""
+        found = {key: getattr(self, key) for key in _FLOW_KEYS}
+        for index, rule in enumerate(self.rules):
+            found |= {f"rules[{index}].{key}": getattr(rule, key) for key in _RULE_FLOW_KEYS}
+        return {key: name for key, name in found.items() if name not in (None, KEEP)}
+
+    @property
+    def has_static_ranges(self) -> bool:
+        return any(map(is_static, self.activation_formats.values()))
 
     @property
     def packs_weights(self) -> bool:
         """False for a scheme that asks only for activations or the KV cache."""
-        return True
+        formats = {self.weights, self.head, *(rule.weights for rule in self.rules)}
+        return bool(self.mix or self.file or self.outside or formats - {KEEP, None})
 
     @property
     def needs_calibration(self) -> bool:
@@ -60,7 +99,7 @@ class Scheme:
     @property
     def takes_calibration(self) -> bool:
         """Whether data would be used. A suite then always gives it."""
-        return self.needs_calibration
+        return self.needs_calibration or self.has_static_ranges
 
     @property
     def path(self) -> Path | None:
@@ -71,16 +110,17 @@ class Scheme:
         """The scheme's meaning, which `parse_scheme` reads back. Spellings of one scheme give equal dicts."""
         if self.outside:
             return self.outside.to_dict()
-        rules = [{"match": [pattern.text for pattern in rule.match], "weights": rule.weights} for rule in self.rules]
+        rules = [rule.to_dict() for rule in self.rules]
         keys = {"weights": self.weights, "mix": self.mix, "head": self.head, "rules": rules}
         keys |= {"method": self.method, "file": self.file, "runtime": self.runtime}
-        return {key: value for key, value in keys.items() if value}
+        keys |= {key: getattr(self, key) for key in (*_FLOW_KEYS, "ranges")}
+        return {key: value for key, value in keys.items() if value} | ({} if self.strict else {"strict": False})
 
 
 def scheme_names() -> list[str]:
-    """Every name that is a scheme by itself: the formats, then llama-quantize's mixes and their aliases."""
+    """Every name that is a scheme by itself: the formats, W8A8, then llama-quantize's mixes and their aliases."""
     mixes = _mix_names()
-    names = [name for name in format_names() if name not in mixes] + mixes
+    names = [name for name in format_names() if name not in mixes] + [*W8A8, *mixes]
     calibrated = {*NEED_IMPORTANCE, *(name for name, mix in MIXES.items() if mix.needs_importance)}
     return [name for name in names if name not in calibrated]
 
@@ -107,9 +147,15 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
     weights = None if mix else _parse_format(spec.get("weights", KEEP), "weights")
     head = None if mix and "head" not in spec else _parse_format(spec.get("head", KEEP), "head")
     rules = _parse_rules(spec.get("rules", []))
-    if {weights, head, *(rule.weights for rule in rules)} == {KEEP}:
+    flows: dict[str, Any] = {key: _parse_flow(spec[key], key) for key in _FLOW_KEYS if key in spec}
+    flows = {key: value for key, value in flows.items() if value != KEEP or key == "matmuls"}
+    flows |= {"ranges": _parse_ranges(spec), "strict": _parse_strict(spec.get("strict", True))}
+    scheme = Scheme(name or "custom", weights, head, mix, rules, method, None, runtime, **flows)
+    if not scheme.packs_weights and not scheme.activation_formats:
         raise QbenchError('weights: the scheme packs nothing. Name a format, as in weights = "int8", or a mix.')
-    return _checked(Scheme(name or "custom", weights, head, mix, rules, method, None, runtime))
+    if "ranges" in spec and not scheme.has_static_ranges:
+        raise QbenchError('ranges: no quantizer is static. Remove ranges, or write a format such as "int8:static".')
+    return _checked(scheme)
 
 
 def _checked(scheme: Scheme) -> Scheme:
@@ -117,7 +163,13 @@ def _checked(scheme: Scheme) -> Scheme:
     formats = {"weights": scheme.weights, "head": scheme.head}
     formats |= {f"rules[{index}].weights": rule.weights for index, rule in enumerate(scheme.rules)}
     named = {key: name for key, name in formats.items() if name is not None and name != KEEP}
+    if scheme.method and not scheme.packs_weights:
+        raise QbenchError(
+            'method: the scheme packs no weights. Name a format, as in weights = "int8", or remove method.'
+        )
     choice.check_formats(scheme, named)
+    if scheme.runtime and (flow := next(iter(scheme.activation_formats), None)):
+        raise QbenchError(f"{flow}: {scheme.runtime} chooses how it rounds activations. Remove this key, or runtime.")
     if scheme.runtime and (given := [key.partition("[")[0] for key, name in formats.items() if name is not None]):
         raise QbenchError(
             f'runtime: {scheme.runtime} runs a file or a whole mix, not {given[0]}. Write mix = "q4_k_m", '
@@ -156,6 +208,8 @@ def _parse_name(spec: str, name: str | None) -> Scheme:
     text = spec.strip().lower()
     if text in MIXES or text in ALIASES:
         return Scheme(name or text, mix=ALIASES.get(text, text))
+    if text in W8A8:
+        return Scheme(name or text, W8A8[text], KEEP, activations=W8A8[text])
     if text.endswith(".gguf"):
         raise QbenchError(f'"{spec}" is a file. Write the scheme as a table, with file = "{spec}".')
     if _is_format(text):
@@ -192,8 +246,34 @@ def _parse_format(value: object, path: str) -> str:
                 f'"{value}" is a mix, not a format. Write the format "{MIXES[text].base}" here, '
                 f'or mix = "{text}" for the whole scheme.'
             )
+        if text in W8A8:
+            raise QbenchError(
+                f'"{value}" is a scheme, not a format. Write "{W8A8[text]}" here, and activations = "{W8A8[text]}".'
+            )
         hint = did_you_mean(text, [KEEP, *format_names()])
         raise QbenchError(f'unknown format "{value}".{hint} `qbench formats` lists them all; "{KEEP}" means float.')
+
+
+def _parse_flow(value: object, path: str) -> str:
+    text = value.strip().lower() if isinstance(value, str) else None
+    if text == KEEP or (text == UPSTREAM and path.endswith(("activations", "input"))):
+        return text
+    with _at(path):
+        return activation_format(value).name
+
+
+def _parse_ranges(spec: Mapping[str, Any]) -> str | None:
+    if "ranges" not in spec:
+        return None
+    with _at("ranges"):
+        name = estimator_name(spec["ranges"])
+    return None if name == MINMAX else name
+
+
+def _parse_strict(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise QbenchError(f"strict: expected true or false, not {_describe(value)}.")
+    return value
 
 
 def _parse_rules(value: object) -> tuple[Rule, ...]:
@@ -206,15 +286,17 @@ def _parse_rules(value: object) -> tuple[Rule, ...]:
         if not isinstance(rule, Mapping):
             raise QbenchError(f"{path}: expected a table such as {example}, not {_describe(rule)}.")
         _check_keys(rule, _RULE_KEYS, f"{path}.")
-        for key in _RULE_KEYS:
+        for key in ("match",) if rule.keys() & set(_RULE_FLOW_KEYS) else ("match", "weights"):
             if key not in rule:
                 raise QbenchError(f"{path}.{key}: this key is missing. A rule looks like {example}.")
-        match = _parse_match(rule["match"], f"{path}.match")
-        rules.append(Rule(match, _parse_format(rule["weights"], f"{path}.weights")))
+        match = parse_match(rule["match"], f"{path}.match")
+        weights = _parse_format(rule["weights"], f"{path}.weights") if "weights" in rule else None
+        flows = {key: _parse_flow(rule[key], f"{path}.{key}") for key in _RULE_FLOW_KEYS if key in rule}
+        rules.append(Rule(match, weights, **flows))
     return tuple(rules)
 
 
-def _parse_match(value: object, path: str) -> tuple[Pattern, ...]:
+def parse_match(value: object, path: str) -> tuple[Pattern, ...]:
     if isinstance(value, list | tuple) and value:
         texts = {f"{path}[{index}]": text for index, text in enumerate(value)}
     else:
@@ -230,8 +312,6 @@ def _parse_match(value: object, path: str) -> tuple[Pattern, ...]:
 
 def _check_keys(table: Mapping[Any, Any], allowed: tuple[str, ...], prefix: str) -> None:
     for key in table:
-        if key in _UNSUPPORTED_KEYS:
-            raise QbenchError(f"{prefix}{key}: this key is not supported: {_UNSUPPORTED_KEYS[key]}. Remove it.")
         if key not in allowed:
             hint = did_you_mean(str(key), allowed)
             raise QbenchError(f"{prefix}{key}: unknown key.{hint} The keys here are {', '.join(allowed)}.")

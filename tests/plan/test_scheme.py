@@ -65,7 +65,7 @@ def rule(**keys):
         ({}, "^weights: the scheme packs nothing"),
         ({"weights": "keep", "rules": [{"match": "*", "weights": "keep"}]}, "^weights: the scheme packs nothing"),
         ({"wieghts": "int8"}, r'^wieghts: unknown key. Did you mean "weights"\?'),
-        ({"weights": "int8", "activations": "int8"}, "^activations: this key is not supported"),
+        ({"weights": "int8", "activations": "q4_k"}, "^activations: unknown activation format"),
         ({"weights": "int8", "method": "gptq"}, '^method: unknown method "gptq". Use "rtn" or "imatrix"'),
         ({"weights": "int8", "method": "imatrix"}, '^method: "imatrix" has nothing to steer, as int8'),
         ({"mix": "q2_k_s"}, 'needs an importance matrix.* method = "imatrix"'),
