@@ -1,0 +1,178 @@
+"""The plan of a checkpoint that another library quantized, from its files' headers.
+
+transformers decodes many such checkpoints to floats while loading, or at the first forward pass. Only the files are
+sure to hold the packed bytes.
+"""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.outside import storage
+from qbench_quantizers.outside.configs import first_line
+from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.roles import Role, split_at_layer
+
+OTHER_TENSORS = "(other quantization tensors)"
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_STATE = re.compile(r"scale|zero_point|transform|hadamard")
+_EXPERT = re.compile(
+    r"\bexperts\.(?:\d+\.)?(?:(?P<down>down_proj|w2)|gate_proj|up_proj|gate_up_proj|w1|w3)(?P<rest>.*)"
+)
+
+
+class Stored(NamedTuple):
+    dtype: str  # as safetensors spells it
+    numel: int
+    nbytes: int
+
+    @property
+    def is_codes(self) -> bool:
+        return self.dtype not in (*_FLOATS, "BOOL")
+
+
+def read_headers(files: Sequence[Path]) -> dict[str, Stored]:
+    found: dict[str, Stored] = {}
+    for path in files:
+        try:
+            found |= _safetensors_header(path) if path.suffix == ".safetensors" else _pickled_header(path)
+        except Exception as error:  # safetensors and pickle each have their own
+            raise QbenchError(f"{path.name} cannot be read: {first_line(error)}. Save or download it again.") from None
+    return found
+
+
+def _safetensors_header(path: Path) -> dict[str, Stored]:
+    with safe_open(path, "pt"), path.open("rb") as file:  # the first checks the header against the file
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    header.pop("__metadata__", None)
+    return {
+        name: Stored(one["dtype"], math.prod(one["shape"]), one["data_offsets"][1] - one["data_offsets"][0])
+        for name, one in header.items()
+    }
+
+
+def _pickled_header(path: Path) -> dict[str, Stored]:
+    with suppress(ImportError):  # it declares its subclasses safe to unpickle
+        import torchao  # noqa: F401
+
+    found = {}
+    for name, tensor in torch.load(path, map_location="meta", weights_only=True).items():
+        for index, inner in enumerate(storage.inner_tensors(tensor) if torch.is_tensor(tensor) else ()):
+            kind = "F32" if storage.is_plain_float(inner) else str(inner.dtype).removeprefix("torch.").upper()
+            found[f"{name}.{index}" if storage.is_wrapper(tensor) else name] = Stored(kind, inner.numel(), inner.nbytes)
+    return found
+
+
+def plan_checkpoint(floats: Plan, tensors: Mapping[str, Stored], settings: Mapping[str, Any]) -> Plan:
+    """`floats` is the float model's plan, and `settings` the checkpoint's `quantization_config`.
+
+    What stays float counts in the float model's dtype, in which it is loaded, as under any other scheme.
+    """
+    library, activations = library_of(settings), _activations(settings)
+    owners, owned, strays = _Owners(floats.entries), defaultdict(list), {}
+    for name, tensor in tensors.items():
+        if (owner := owners.of(name)) is not None:
+            owned[owner].append((name, tensor))
+        elif (tensor.is_codes or _STATE.search(name)) and owners.has_layer_of(name):
+            strays[name] = tensor
+    entries = [_account(entry, dict(owned[entry.name]), library, activations) for entry in floats.entries]
+    if not any(entry.format for entry in entries):
+        raise QbenchError(
+            "its files hold no packed weight of this model. Name a checkpoint that was made from it, and saved "
+            "compressed."
+        )
+    notices = []
+    if strays:
+        nbytes, reason = sum(one.nbytes for one in strays.values()), f"{len(strays)}, such as {next(iter(strays))}"
+        entries.append(
+            PlanEntry(OTHER_TENSORS, (), (0,), 0, Role.OTHER.value, None, None, None, "other", nbytes, reason)
+        )
+    if codes := [name for name, tensor in strays.items() if tensor.is_codes and not _STATE.search(name)]:
+        notices.append(
+            f"{len(codes)} packed tensors, such as {codes[0]}, belong to no parameter that qbench can name: they count "
+            "in the size, and not in the coverage"
+        )
+    return Plan(tuple(entries), tuple(notices))
+
+
+def library_of(settings: Mapping[str, Any]) -> str:
+    method = settings.get("quant_method") or "bitsandbytes"  # which alone may go unnamed
+    return str(getattr(method, "value", method))
+
+
+def _account(entry: PlanEntry, own: Mapping[str, Stored], library: str, activations: str | None) -> PlanEntry:
+    codes = [tensor for tensor in own.values() if tensor.is_codes]
+    if not codes:
+        return replace(entry, reason="float in the checkpoint")
+    largest = max(tensor.nbytes for tensor in codes)
+    main = [tensor for tensor in codes if 2 * tensor.nbytes > largest]  # the codes, and not their zero points
+    bits = 8 * sum(tensor.nbytes for tensor in main) / entry.numel
+    format = f"{library} {'fp8' if main[0].dtype.startswith(('F8', 'FLOAT8')) else f'{round(bits)}-bit'}"
+    nbytes, reason = sum(tensor.nbytes for tensor in own.values()), "packed in the checkpoint"
+    # A tied table that stays float beside its packed head.
+    if copies := [one for name, one in own.items() if not one.is_codes and name in (entry.name, *entry.aliases)]:
+        nbytes += sum(entry.nbytes - one.nbytes for one in copies)
+        reason += "; untied: a float copy stays"
+    return replace(entry, format=format, requested=format, nbytes=nbytes, reason=reason, activations=activations)
+
+
+class _Owners:
+    """Finds the float parameter that a stored tensor is, or is a part of. Files may spell a model's outer names
+    otherwise than transformers does, and may keep apart the experts that it stacks."""
+
+    def __init__(self, entries: Sequence[PlanEntry]) -> None:
+        self._exact = {name: entry.name for entry in entries for name in (entry.name, *entry.aliases)}
+        self._loose: dict[object, set[str]] = defaultdict(set)
+        self._layers = {split[1] for name in self._exact if (split := split_at_layer(name))}
+        for name, owner in self._exact.items():
+            self._loose[_place(name)].add(owner)
+
+    def of(self, name: str) -> str | None:
+        parts = name.split(".")
+        # "up_proj.weight_scale" and "up_proj.weight.absmax" are both parts of "up_proj.weight".
+        candidates = [name, *(".".join([*parts[:end], "weight"]) for end in range(len(parts) - 1, 0, -1)[:3])]
+        for candidate in candidates:
+            if candidate in self._exact:
+                return self._exact[candidate]
+            if len(found := self._loose.get(_place(candidate), set())) == 1:
+                return next(iter(found))
+        return None
+
+    def has_layer_of(self, name: str) -> bool:
+        """Files may hold further layers, for speculative decoding, that transformers does not load."""
+        return (split := split_at_layer(name)) is None or split[1] in self._layers
+
+
+def _place(name: str) -> object:
+    split = split_at_layer(name)
+    if split is None:
+        return tuple(name.split(".")[-2:])
+    if expert := _EXPERT.search(split[2]):
+        return split[1], bool(expert["down"]), expert["rest"].endswith("bias")
+    return split[1:]
+
+
+def _activations(settings: Mapping[str, Any]) -> str | None:
+    """What the config says of the inputs, in the words of `storage.activations_of`."""
+    if scheme := settings.get("activation_scheme"):
+        return f"fp8 {'static' if scheme == 'static' else storage.PER_TOKEN}"
+    found = set()
+    for group in (settings.get("config_groups") or {}).values():
+        if inputs := isinstance(group, Mapping) and group.get("input_activations"):
+            by_token = inputs.get("strategy") in ("token", "group", "tensor_group")
+            scales = "static" if not inputs.get("dynamic") else storage.PER_TOKEN if by_token else storage.ACROSS_TOKENS
+            found.add(f"{'int' if inputs.get('type', 'int') == 'int' else 'fp'}{inputs.get('num_bits', 8)} {scales}")
+        else:
+            found.add("float")
+    return None if found <= {"float"} else " or ".join(sorted(found))
