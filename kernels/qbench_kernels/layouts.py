@@ -1,7 +1,7 @@
 """How a packed [rows, cols] weight is stored: named planes of raw bytes.
 
 A plane is [rows, bytes], unless rows share it. It is then [matrices, bands, bytes]: the rows are those of a stack of
-equal matrices, and a band is a whole matrix, or TILE of its rows.
+equal matrices, and a band is a whole matrix, or a tile's height of its rows.
 """
 
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from qbench_kernels.elements import E2M1, E2M3, E3M0, E3M2, E4M3, E5M2, Element
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.integers import Integers, integers_of
 
 # kind: (weights, bytes) in one block
 GGML_BLOCKS = {
@@ -78,8 +79,12 @@ class Layout:
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
-            raise QbenchError(f'unknown layout "{self.kind}". Use one of: {", ".join(KINDS)}.')
-        if self.family in _GROUPED:
+            spec = integers_of(self.kind, self.block)
+            if spec is None or spec.kind != self.kind:
+                raise QbenchError(f'unknown layout "{self.kind}". Use one of: {", ".join(KINDS)}.')
+            if self.block < 1 or (self.block > 1 and not spec.grouped):
+                raise QbenchError(f"{self.kind}: there is no group of {self.block}. Use a positive number, or none.")
+        elif self.family in _GROUPED:
             if self.block < 2 or self.block % 2:
                 raise QbenchError(
                     f"{self.kind}: a group of {self.block} does not fill whole bytes. Use a positive even number."
@@ -89,13 +94,45 @@ class Layout:
 
     @property
     def family(self) -> str:
-        """The kind without its element: fp8, fp8_tensor, fp8_block, ocp, nvfp4 or mx4. Otherwise the kind itself."""
+        """The kind without its element: fp8, fp8_tensor, fp8_block, ocp, nvfp4 or mx4.
+
+        The integers other than int8 and int4 are the family intn. Any other kind is its own family.
+        """
+        if self.kind not in _DEFAULT_BLOCKS:
+            return "intn"
         return _SMALL_FLOATS[self.kind][0] if self.kind in _SMALL_FLOATS else self.kind
 
     @property
     def element(self) -> Element:
         """The small float that each weight is, in the six families that have one."""
         return _SMALL_FLOATS[self.kind][2]
+
+    @property
+    def integers(self) -> Integers:
+        """The integers that the weights are, in the families int8, int4 and intn."""
+        spec = integers_of(self.kind, self.block)
+        assert spec is not None
+        return spec
+
+    @property
+    def tile(self) -> tuple[int | None, int | None]:
+        """The rows and columns that share a scale. None stands for the whole axis."""
+        match self.family:
+            case "int8" | "int4" | "intn":
+                return self.integers.rows, self.integers.cols
+            case "fp8":
+                return 1, None
+            case "fp8_tensor":
+                return None, None
+            case "fp8_block":
+                return TILE, TILE
+            case _:
+                return 1, self.block
+
+    @property
+    def band(self) -> int | None:
+        """How many rows read one row of the shared plane, or None if a whole matrix does."""
+        return self.tile[0] if self.shared_plane == "scales" else None
 
     @property
     def pads(self) -> bool:
@@ -105,12 +142,14 @@ class Layout:
     @property
     def shared_plane(self) -> str | None:
         """The name of the plane that rows share, if there is one."""
+        if self.family == "intn":
+            return None if self.integers.rows == 1 else "scales"
         return _SHARED_PLANES.get(self.family)
 
     @property
     def has_matrix_scale(self) -> bool:
-        """Whether a scale depends on the whole matrix's largest magnitude."""
-        return self.family in ("fp8_tensor", "nvfp4")
+        """Whether a scale depends on the whole matrix's range."""
+        return self.shared_plane is not None and self.band is None
 
     def plane_bytes(self, cols: int) -> dict[str, int]:
         """Each plane's last dimension, for rows of `cols` weights. The first plane is "data"."""
@@ -131,6 +170,8 @@ class Layout:
                 return {"data": cols, "scales": 4 * -(-cols // TILE)}
             case "int4":
                 return {"data": cols // 2, "scales": 2 * blocks, "zeros": (blocks + 1) // 2}
+            case "intn":
+                return self.integers.plane_bytes(cols)
             case "ocp" if self.element.bits == 6:
                 return {"data": cols // 2, "high": cols // 4, "scales": blocks}
             case "ocp":
@@ -144,7 +185,7 @@ class Layout:
 
     def plane_shapes(self, out: int, cols: int, matrices: int = 1) -> dict[str, tuple[int, ...]]:
         """Each plane's shape, for a stack of matrices [out, cols]."""
-        bands = -(-out // TILE) if self.family == "fp8_block" else 1
+        bands = -(-out // self.band) if self.band else 1
         return {
             name: (matrices, bands, width) if name == self.shared_plane else (matrices * out, width)
             for name, width in self.plane_bytes(cols).items()
@@ -162,7 +203,7 @@ class Layout:
                 matrices, out = len(shared), rows // len(shared)
             elif rows == 0:
                 # An empty stack does not tell how high its matrices are.
-                matrices, out = 0, shared.shape[1] * TILE
+                matrices, out = 0, shared.shape[1] * (self.band or 1)
         for name, wanted in self.plane_shapes(out, cols, matrices).items():
             shape, dtype = tuple(planes[name].shape), str(planes[name].dtype).removeprefix("torch.")
             if shape != wanted or dtype != "uint8":
@@ -186,9 +227,9 @@ class Layout:
         if not len(indices):
             return planes["data"][:0].reshape(0, 1, shared.shape[2])
         out = len(planes["data"]) // len(shared)
-        return shared[indices // out, indices % out // (TILE if self.family == "fp8_block" else out)][:, None]
+        return shared[indices // out, indices % out // (self.band or out)][:, None]
 
 
 def layout(kind: str, group: int | None = None) -> Layout:
-    """The layout called `kind`. Only int4 and the mx4 family have a choice of `group`."""
+    """The layout called `kind`. Only integers in groups and the mx4 family have a choice of `group`."""
     return Layout(kind, _DEFAULT_BLOCKS.get(kind, 1) if group is None else group)

@@ -33,10 +33,10 @@ def checked(weight: object, format_name: str, activations: object) -> BoundWeigh
     return weight
 
 
-def path(weight: BoundWeight, dtype: torch.dtype = torch.float32) -> str:
-    """What `linear` runs for activations of `dtype`."""
+def path(weight: BoundWeight, dtype: torch.dtype = torch.float32, *, static: bool = False) -> str:
+    """What `linear` runs for activations of `dtype`, with a given scale if `static`."""
     device = weight.planes["data"].device
-    if dtype in _KERNEL_DTYPES and gpu.serves(device):
+    if not static and dtype in _KERNEL_DTYPES and gpu.serves(device):
         from qbench_kernels.gpu import w8a8
 
         if name := w8a8.path(weight.layout.kind, dtype, weight.cols, device):
@@ -44,8 +44,11 @@ def path(weight: BoundWeight, dtype: torch.dtype = torch.float32) -> str:
     return "w8a8 torch reference"
 
 
-def linear(x: Tensor, weight: BoundWeight, bias: Tensor | None = None) -> Tensor:
-    """`x @ weights.T + bias` in x's dtype, with each token of x first rounded to the weight's format."""
+def linear(x: Tensor, weight: BoundWeight, bias: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
+    """`x @ weights.T + bias` in x's dtype, with x first rounded to the weight's format.
+
+    Each token gets the scale that its largest magnitude asks for, unless one `scale` is given for all.
+    """
     data, scales = weight.planes["data"], weight.planes["scales"]
     if x.shape[-1:] != (weight.cols,):
         raise QbenchError(
@@ -56,7 +59,11 @@ def linear(x: Tensor, weight: BoundWeight, bias: Tensor | None = None) -> Tensor
         raise QbenchError(f"linear: the bias's shape is {list(bias.shape)}. Pass [{weight.rows}], one for each row.")
     if x.dtype not in (*_KERNEL_DTYPES, torch.float64):
         raise QbenchError(f"linear: the input is {x.dtype}. Pass float32, bfloat16, float16 or float64.")
-    for name, tensor in (("input", x), ("bias", bias)):
+    if scale is not None:
+        if not (isinstance(scale, Tensor) and scale.is_floating_point() and scale.numel() == 1):
+            raise QbenchError("linear: the activations' scale is not a float tensor of one element. Pass one, or None.")
+        scale = scale.detach().float()
+    for name, tensor in (("input", x), ("bias", bias), ("scale", scale)):
         if tensor is not None and tensor.device != data.device:
             raise QbenchError(f"linear: the {name} is on {tensor.device}, the weight on {data.device}. Move one.")
     if bias is not None and bias.dtype not in _KERNEL_DTYPES:
@@ -69,30 +76,34 @@ def linear(x: Tensor, weight: BoundWeight, bias: Tensor | None = None) -> Tensor
         if forward_ad._current_level >= 0:
             raise QbenchError("linear: rounded activations have no forward-mode derivative. Leave `activations` out.")
         if not tracked:
-            return _run(x, bias, data, scales, weight.layout.kind)
-    result: Tensor = _operator(x, bias, data, scales, weight.layout.kind)
+            return _run(x, bias, data, scales, weight.layout.kind, scale)
+    result: Tensor = _operator(x, bias, data, scales, weight.layout.kind, scale)
     return result
 
 
-def _run(x: Tensor, bias: Tensor | None, data: Tensor, scales: Tensor, kind: str) -> Tensor:
+def _run(
+    x: Tensor, bias: Tensor | None, data: Tensor, scales: Tensor, kind: str, scale: Tensor | None = None
+) -> Tensor:
     rows, cols = data.shape
     shape = (*x.shape[:-1], rows)
     if not (x.numel() and rows):
         return x.new_zeros(shape) if bias is None else x.new_zeros(shape) + bias.to(x.dtype)
     tokens, out = x.reshape(-1, cols), None
-    if x.dtype in _KERNEL_DTYPES and gpu.serves(x.device):
+    if scale is None and x.dtype in _KERNEL_DTYPES and gpu.serves(x.device):
         from qbench_kernels.gpu import w8a8
 
         out = w8a8.linear(tokens, kind, data, scales, bias)
-    return (reference.linear(tokens, kind, data, scales, bias) if out is None else out).view(shape)
+    return (reference.linear(tokens, kind, data, scales, bias, scale) if out is None else out).view(shape)
 
 
-def _result(x: Tensor, bias: Tensor | None, data: Tensor, scales: Tensor, kind: str) -> Tensor:
+def _result(
+    x: Tensor, bias: Tensor | None, data: Tensor, scales: Tensor, kind: str, scale: Tensor | None = None
+) -> Tensor:
     return x.new_empty(*x.shape[:-1], data.shape[0])
 
 
 def _remember_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, _, data, scales, ctx.kind = inputs
+    _, _, data, scales, ctx.kind, _ = inputs
     ctx.save_for_backward(data, scales)
 
 
@@ -103,16 +114,14 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return (
         input_gradient(grad, _LAYOUTS[ctx.kind], {"data": data, "scales": scales}, data.shape[1]) if for_x else None,
         grad.sum_to_size(grad.shape[-1]) if for_bias else None,
-        None,
-        None,
-        None,
+        *[None] * (len(ctx.needs_input_grad) - 2),
     )
 
 
 # How `torch.compile` and autograd see the kernels. Other calls go around the dispatcher.
 _library = torch.library.Library("qbench", "FRAGMENT")
 _library.define(
-    "w8a8(Tensor x, Tensor? bias, Tensor data, Tensor scales, str kind) -> Tensor",
+    "w8a8(Tensor x, Tensor? bias, Tensor data, Tensor scales, str kind, Tensor? scale=None) -> Tensor",
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
 )
 _library.impl("w8a8", _run, "CompositeExplicitAutograd")

@@ -96,17 +96,25 @@ class PackedTensor:
         """The rows at `indices`, as [*indices.shape, in]: an embedding lookup."""
         return self._kernel.decode_rows(indices, _float_dtype(dtype))
 
-    def kernel_path(self, *, activations: str | None = None) -> str:
+    def kernel_path(self, *, activations: str | None = None, static: bool = False) -> str:
         """The path that `linear` takes, such as "fused avx512" or "torch reference"."""
         if activations is not None:
-            return w8a8.path(w8a8.checked(self._kernel, self.format.name, activations))
+            return w8a8.path(w8a8.checked(self._kernel, self.format.name, activations), static=static)
         return self._kernel.path()
 
 
-def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None, *, activations: str | None = None) -> Tensor:
+def linear(
+    x: Tensor,
+    packed: PackedTensor,
+    bias: Tensor | None = None,
+    *,
+    activations: str | None = None,
+    scale: Tensor | None = None,
+) -> Tensor:
     """`x @ weight.T + bias` in x's dtype, by the best kernel for the device.
 
     With `activations`, "int8" or "fp8", each token of x is first rounded to that format, which the weight has too.
+    A `scale` of one element then serves all tokens, in place of one found for each.
     """
     if not isinstance(packed, PackedTensor) or len(packed.shape) != 2:
         found = repr(packed) if isinstance(packed, PackedTensor) else type(packed).__name__
@@ -114,7 +122,9 @@ def linear(x: Tensor, packed: PackedTensor, bias: Tensor | None = None, *, activ
     if not isinstance(x, Tensor) or not (bias is None or isinstance(bias, Tensor)):
         raise QbenchError("linear: the input and the bias must be torch tensors. Convert them with torch.as_tensor.")
     if activations is not None:
-        return w8a8.linear(x, w8a8.checked(packed._kernel, packed.format.name, activations), bias)
+        return w8a8.linear(x, w8a8.checked(packed._kernel, packed.format.name, activations), bias, scale)
+    if scale is not None:
+        raise QbenchError('linear: a scale is given, but no format for the input. Add activations="int8" or "fp8".')
     return packed._kernel.linear(x, bias)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qbench_kernels.elements import E4M3, Element
 from qbench_kernels.layouts import GGML_BLOCKS, TILE, Layout
-from qbench_kernels.reference import decode_ggml, decode_iq
+from qbench_kernels.reference import decode_ggml, decode_iq, integers
 from qbench_kernels.reference.decode_ggml import fields, reinterpret
 from qbench_kernels.reference.decode_iq import look_up
 
@@ -43,7 +43,12 @@ def element_values(element: Element, codes: Tensor) -> Tensor:
     return look_up(_table(element), codes)
 
 
-def _codes(element: Element, planes: Mapping[str, Tensor]) -> Tensor:
+def e8m0_values(exponents: Tensor) -> Tensor:
+    return look_up(_E8M0, exponents)
+
+
+def stored_codes(element: Element, planes: Mapping[str, Tensor]) -> Tensor:
+    """The uint8 codes in the planes "data" and "high"."""
     if element.bits == 8:
         return planes["data"]
     low = fields(planes["data"], 4, 1)
@@ -66,15 +71,17 @@ def _decode(layout: Layout, planes: Mapping[str, Tensor], cols: int) -> Tensor:
             zeros = fields(planes["zeros"], 4, 1)[:, : scales.shape[1]]
             codes = fields(data, 4, 1).reshape(*scales.shape, layout.block)
             return (codes.float() - zeros[..., None]) * scales[..., None]
+        case "intn":
+            return integers.decode(layout.integers, planes, cols)
         case "ocp":
-            values = element_values(layout.element, _codes(layout.element, planes))
-            return values.reshape(-1, layout.block) * look_up(_E8M0, planes["scales"].reshape(-1, 1))
+            values = element_values(layout.element, stored_codes(layout.element, planes))
+            return values.reshape(-1, layout.block) * e8m0_values(planes["scales"].reshape(-1, 1))
         case "nvfp4":
             scales = element_values(E4M3, planes["scales"]) * reinterpret(planes["tensor_scale"], torch.float32)
             return element_values(layout.element, fields(data, 4, 1)).reshape(-1, layout.block) * scales.reshape(-1, 1)
         case "mx4":
             groups = data.reshape(-1, layout.block // 2 + 1)
-            values = element_values(layout.element, fields(groups[:, :-1], 4, 1)) * look_up(_E8M0, groups[:, -1:])
+            values = element_values(layout.element, fields(groups[:, :-1], 4, 1)) * e8m0_values(groups[:, -1:])
             return values.reshape(len(data), -1)[:, :cols]
         case kind:
             return _BLOCK_DECODERS[kind](data.reshape(-1, GGML_BLOCKS[kind][1]))

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from qbench_kernels.elements import E4M3
 from qbench_kernels.layouts import layout
 from qbench_kernels.reference.decode_ggml import reinterpret
 from qbench_kernels.reference.encode import encode
+from qbench_kernels.reference.encode_elements import element_codes, in_units
 
 CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
@@ -15,20 +17,30 @@ _CHUNK = 1 << 21
 _SPAN = 1024
 
 
-def encode_tokens(x: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+def encode_tokens(x: Tensor, kind: str, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The uint8 codes [tokens, cols] and float32 scales [tokens] of x: a token is encoded as a weight's row is.
 
-    A token that holds NaN or Inf gets zeros, and the scale NaN.
+    Under a given `scale`, values saturate. A token that holds NaN or Inf gets zeros, and the scale NaN.
     """
     x = x.float()
     finite = x.isfinite().all(1, keepdim=True)
-    planes, _ = encode(layout(kind), torch.where(finite, x, 0.0).contiguous())
-    return planes["data"], torch.where(finite, reinterpret(planes["scales"], torch.float32), torch.nan).flatten()
+    x = torch.where(finite, x, 0.0).contiguous()
+    if scale is None:
+        planes, _ = encode(layout(kind), x)
+        codes, scales = planes["data"], reinterpret(planes["scales"], torch.float32)
+    else:
+        scales = scale.reshape(1, 1)
+        scaled = in_units(x, scales)
+        integers = kind == "int8"
+        codes = scaled.clamp(-127, 127).round().to(torch.int8) if integers else element_codes(E4M3, scaled)
+    return codes.view(torch.uint8), torch.where(finite, scales, torch.nan).flatten()
 
 
-def linear(x: Tensor, kind: str, data: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+def linear(
+    x: Tensor, kind: str, data: Tensor, scales: Tensor, bias: Tensor | None, scale: Tensor | None = None
+) -> Tensor:
     """`x @ weights.T + bias` for a non-empty x [tokens, cols], rounded to `kind` first. The result has x's dtype."""
-    codes, token_scales = encode_tokens(x, kind)
+    codes, token_scales = encode_tokens(x, kind, scale)
     tokens = codes.view(CODE_DTYPES[kind]).float()
     out = x.new_empty(len(x), len(data))
     step = max(1, _CHUNK // x.shape[1])
