@@ -36,14 +36,14 @@ def convert(
             f'--outtype: "{outtype}" is not one of {", ".join(_TYPES)}. `qbench gguf quantize` makes the others.'
         )
     path = _output(out)
-    with _working(model, revision) as (worker, name, fetch):
+    with working(model, revision) as (worker, name, fetch):
         if not user_path(model).is_dir():  # before gigabytes are downloaded
             worker.call(_WORK + "check_model", fetch(False), not no_tokenizer)
-        with _status("converting") as progress:
+        with status("converting") as progress:
             arguments = (fetch(True), path, type, not no_tokenizer, name)
             done = worker.call(_WORK + "write_model", *arguments, progress=progress)
     contents = f"{done['architecture']}, {done['parameters']:,} parameters in {done['tensors']} tensors"
-    _finish(f"Wrote {out}: {contents}, {type.upper()}, {size(done['nbytes'])}.", done["notices"])
+    finish(f"Wrote {out}: {contents}, {type.upper()}, {size(done['nbytes'])}.", done["notices"])
 
 
 def imatrix(
@@ -68,12 +68,12 @@ def imatrix(
     if not text.lower().startswith("builtin:") and not user_path(text).is_file():
         raise QbenchError(f"--text: no such file: {text}. Name a text file, or builtin:python-docs.")
     content = read_source(text, Path(), calibration=True)
-    with _working(model, revision) as (worker, _, fetch):
+    with working(model, revision) as (worker, _, fetch):
         worker.call(_WORK + "Calibrator", fetch(False), content, context, chunks, device)
-        with _status("calibrating") as progress:
+        with status("calibrating") as progress:
             done = worker.call("write", fetch(True), path, text, process_output, progress=progress)
     windows = f"{counted(done['windows'], 'window')} of {done['context']} tokens"
-    _finish(f"Wrote {out}: the importance of {done['entries']} weights, from {windows}.", done["notices"])
+    finish(f"Wrote {out}: the importance of {done['entries']} weights, from {windows}.", done["notices"])
 
 
 def _output(out: str, *inputs: Path) -> Path:
@@ -85,7 +85,7 @@ def _output(out: str, *inputs: Path) -> Path:
 
 
 @contextmanager
-def _working(model: str, revision: str | None) -> Iterator[tuple["Worker", str, Callable[[bool], Path]]]:
+def working(model: str, revision: str | None) -> Iterator[tuple["Worker", str, Callable[[bool], Path]]]:
     """A worker, the model's name, and a function that gives its folder with or without the weights."""
     from qbench.data.hub import Hub
     from qbench.data.models import locate, model_ref
@@ -112,7 +112,7 @@ def _working(model: str, revision: str | None) -> Iterator[tuple["Worker", str, 
 
 
 @contextmanager
-def _status(doing: str) -> Iterator[Callable[[float], None]]:
+def status(doing: str) -> Iterator[Callable[[float], None]]:
     from qbench.cli.progress import Progress, make_console
 
     line = Progress(make_console())
@@ -123,7 +123,7 @@ def _status(doing: str) -> Iterator[Callable[[float], None]]:
         line.clear()
 
 
-def _finish(summary: str, notices: Sequence[str]) -> None:
+def finish(summary: str, notices: Sequence[str]) -> None:
     from qbench.cli.progress import make_console
     from qbench.report.text import visible
 

@@ -10,14 +10,14 @@ from qbench.report.terminal import print_plan
 from qbench.report.text import visible
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
-from qbench.suite.load import at, load_suite
+from qbench.suite.load import Suite, at, load_suite
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.scheme import Scheme, parse_scheme
 
 
 def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
     cache = Cache()
-    scheme, ref = _find_scheme(scheme_name, cache, trust_remote_code), model_ref(model, Path())
+    scheme, ref = find_scheme(scheme_name, cache, trust_remote_code)[0], model_ref(model, Path())
     folder = ref.folder or locate(ref, cache, Hub()).fetch(weights=False)
     # In a worker, as in a run, so that what the libraries print on import stays out of the table.
     with ForkServer() as server, at(model):
@@ -34,14 +34,15 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
         console.print(visible(f"Notice: {notice}."), style="yellow")
 
 
-def _find_scheme(spec: str, cache: Cache, trust_remote_code: bool) -> Scheme | None:
+def find_scheme(spec: str, cache: Cache, trust_remote_code: bool) -> tuple[Scheme | None, Suite | None]:
+    """The scheme, which is None for the baseline, and the suite that declares it."""
     suite, _, name = spec.rpartition("::")
     if spec.lower().endswith(".gguf") and not Path(suite).is_file():
-        return parse_scheme({"file": spec})
+        return parse_scheme({"file": spec}), None
     if not suite:
-        return None if name.lower() == BASELINE else parse_scheme(name)
-    cells = load_suite(suite, cache, trust_remote_code=trust_remote_code).cells
-    schemes = {cell.scheme_name.lower(): cell.scheme for cell in cells}
+        return None if name.lower() == BASELINE else parse_scheme(name), None
+    loaded = load_suite(suite, cache, trust_remote_code=trust_remote_code)
+    schemes = {cell.scheme_name.lower(): cell.scheme for cell in loaded.cells}
     if name.lower() not in schemes:
         raise QbenchError(f'{suite}: no scheme "{name}".{did_you_mean(name, schemes)} It has {", ".join(schemes)}.')
-    return schemes[name.lower()]
+    return schemes[name.lower()], loaded
