@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.outside import Torchao, calls
+from qbench_quantizers.foreign import calls
+from qbench_quantizers.outside import Torchao
 
 _MODULES = (
     "torchao.quantization",

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.foreign import storage
+from qbench_quantizers.foreign.configs import build_config, first_line
 from qbench_quantizers.inventory import describe_model
-from qbench_quantizers.outside import TORCHAO, Checkpoint, Outside, Torchao, storage
-from qbench_quantizers.outside.configs import build_config, first_line
+from qbench_quantizers.outside import TORCHAO, Checkpoint, Outside, Torchao
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planner import make_plan

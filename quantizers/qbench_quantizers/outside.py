@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.foreign import calls
 from qbench_quantizers.matching import Pattern, parse_pattern
-from qbench_quantizers.outside import calls
 
 TORCHAO, CHECKPOINT = "torchao", "checkpoint"
 OUTSIDE_KEYS: tuple[str, ...] = (TORCHAO, CHECKPOINT)

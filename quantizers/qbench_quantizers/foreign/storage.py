@@ -66,7 +66,7 @@ def matmul_of(weight: Tensor) -> str:
             if any(map(is_wrapper, tensors)):
                 return NotImplemented  # the subclass goes first, and this sees what it calls
             if _MATMULS.search(name := operator.overloadpacket.__name__):
-                found[name + (" on weights decoded at each call" if all(map(is_plain_float, tensors)) else "")] = None
+                found[name + (", decoding at each call" if all(map(is_plain_float, tensors)) else "")] = None
             return operator(*args, **(kwargs or {}))
 
     with suppress(Exception), torch.no_grad(), Watching():  # it may be no matrix, or serve only lookups

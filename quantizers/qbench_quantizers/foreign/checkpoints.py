@@ -18,8 +18,8 @@ import torch
 from safetensors import safe_open
 
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.outside import storage
-from qbench_quantizers.outside.configs import first_line
+from qbench_quantizers.foreign import storage
+from qbench_quantizers.foreign.configs import first_line
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.roles import Role, split_at_layer
 
