@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.forms import Kind
+from qbench_quantizers.kinds import Use, use_of
 from qbench_quantizers.matching import Location
 from qbench_quantizers.mixes import ModelFacts
-from qbench_quantizers.modules import is_transposed, packable_base
+from qbench_quantizers.modules import float_class
 from qbench_quantizers.roles import ParameterInfo, Role, matmul_role, split_at_layer
 
 _FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -34,14 +36,9 @@ _GGUF_ARCHITECTURES = {
 # Their GGUF files count KV heads layer by layer, with 0 for a recurrent layer.
 _KV_HEADS_BY_LAYER = ("jamba", "bamba", "granitemoehybrid", "lfm2", "lfm2_moe", "nemotron_h")
 
-_NEVER_PACKED = {
-    Role.NORM: "norm",
-    Role.BIAS: "bias",
-    Role.ROUTER: "router",
-    Role.POSITION_EMBEDDING: "position embedding",
-    Role.EXPERTS: "not supported: experts stacked in one 3-D parameter",
-    Role.CONVOLUTION: "not supported: convolution weight",
-}
+_BARE_MATMULS = re.compile(r"(in|q|k|v)_proj_weight|weight_(ih|hh|hr)(_l\d+(_reverse)?)?")
+# A packed weight is a child of its module, and these treat each child as an item.
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(frozen=True)
@@ -69,8 +66,12 @@ class _Holder:
         return self.module.get_parameter(self.attribute)
 
     @property
+    def use(self) -> Use:
+        return use_of(self.module, self.attribute, tuple(self.tensor.shape))
+
+    @property
     def is_layer_weight(self) -> bool:
-        return self.attribute == "weight" and packable_base(self.module) is not None
+        return self.use.kind == Kind.LAYER
 
     @property
     def is_lookup(self) -> bool:
@@ -86,12 +87,16 @@ def describe_model(model: nn.Module) -> tuple[list[ParameterInfo], ModelFacts]:
     head = _ask(model, "get_output_embeddings") or _guess_head(model)
     embedding = _ask(model, "get_input_embeddings")
 
+    has_tokens = any(_vocabulary_role(holders, head, embedding) for holders in groups)
+
     parameters = []
     for holders in groups:
         first = holders[0]
         split = split_at_layer(first.name)
         layer, within_layer = split[1:] if split and split[0] == stack else (None, "")
         role = _vocabulary_role(holders, head, embedding) or _role(first, within_layer)
+        if role == Role.CONVOLUTION and has_tokens and _is_depthwise_1d(first.module):
+            role = Role.SHORT_CONVOLUTION
         parameters.append(
             ParameterInfo(
                 locations=tuple(_location(holder) for holder in holders),
@@ -100,7 +105,8 @@ def describe_model(model: nn.Module) -> tuple[list[ParameterInfo], ModelFacts]:
                 itemsize=first.tensor.element_size(),
                 role=role,
                 layer=layer,
-                transposed=first.is_layer_weight and is_transposed(first.module),
+                kind=first.use.kind,
+                form=first.use.form,
                 obstacle=_obstacle(holders, role),
             )
         )
@@ -128,9 +134,14 @@ def _identity(tensor: torch.Tensor) -> Hashable:
     return id(tensor)
 
 
+def class_names(module: nn.Module) -> tuple[str, ...]:
+    """Those that `class:` can match, its own first. A packed layer still answers to its float class."""
+    bases = (*type(module).__mro__[:-1], *float_class(module).__mro__[:-1])
+    return tuple(dict.fromkeys(base.__name__ for base in bases))
+
+
 def _location(holder: _Holder) -> Location:
-    classes = tuple(tuple(base.__name__ for base in type(module).__mro__[:-1]) for module in holder.chain)
-    return Location(holder.name, classes)
+    return Location(holder.name, tuple(map(class_names, holder.chain)))
 
 
 def _main_stack(groups: list[list[_Holder]], depth: int | None) -> str | None:
@@ -196,13 +207,21 @@ def _role(holder: _Holder, within_layer: str) -> Role:
         return Role.ROUTER
     if holder.is_layer_weight:
         return matmul_role(within_layer)
+    if holder.use.kind == Kind.EXPERTS:
+        return Role.EXPERTS
+    if dimensions == 2 and _BARE_MATMULS.fullmatch(holder.attribute):
+        return Role.MATMUL
+    if isinstance(module, nn.modules.conv._ConvNd) and holder.attribute == "weight":
+        return Role.CONVOLUTION
     if "Norm" in type(module).__name__ or (dimensions < 2 and "norm" in holder.name):
         return Role.NORM
-    if isinstance(module, nn.modules.conv._ConvNd):
-        return Role.CONVOLUTION
     if dimensions == 3 and "expert" in f"{holder.path} {type(module).__name__}".lower():
         return Role.EXPERTS
     return Role.POSITION_EMBEDDING if dimensions > 1 and _POSITION_NAMES.fullmatch(holder.attribute) else Role.OTHER
+
+
+def _is_depthwise_1d(module: nn.Module) -> bool:
+    return isinstance(module, nn.Conv1d) and module.groups == module.in_channels > 1
 
 
 def _is_router(holder: _Holder) -> bool:
@@ -217,17 +236,21 @@ def _is_router(holder: _Holder) -> bool:
 
 def _obstacle(holders: list[_Holder], role: Role) -> str | None:
     tensor = holders[0].tensor
-    if not any(holder.is_layer_weight for holder in holders):
-        kind = f"a bare parameter of {type(holders[0].module).__name__}"
-        return _NEVER_PACKED.get(role, f"not supported: {kind}" if tensor.dim() > 1 else "not a matrix")
-    if stranger := next((holder for holder in holders if not holder.is_layer_weight), None):
-        return f"not supported: shared with the bare parameter {stranger.name}"
-    if len({is_transposed(holder.module) for holder in holders}) > 1:
+    bare = [holder for holder in holders if holder.use.kind == Kind.BARE]
+    if role == Role.NORM or (role == Role.BIAS and tensor.dim() < 2):
+        return role.value
+    if not tensor.dim() or not tensor.numel():
+        return "not a matrix"
+    if 0 < len(bare) < len(holders):
+        return f"not supported: shared with the bare parameter {bare[0].name}"
+    if len({holder.use for holder in holders}) > 1:
         return "not supported: shared by layers that read it along different axes"
     if type(tensor) is not nn.Parameter or tensor.layout != torch.strided or tensor.dtype not in _FLOAT_DTYPES:
         return "not supported: not a plain float weight"
-    if tensor.dim() != 2 or not tensor.numel():
-        return "not a matrix"
+    if container := next((holder for holder in holders if isinstance(holder.module, _CONTAINERS)), None):
+        return f"not supported: a bare parameter of the container {type(container.module).__name__}"
+    if taken := next((one for one in holders if hasattr(one.module, f"{one.attribute}_packed")), None):
+        return f"not supported: its module already has a {taken.attribute}_packed"
     if any(getattr(holder.module, "max_norm", None) is not None for holder in holders):
         return "not supported: max_norm rewrites the weight on each lookup"
     return None

@@ -1,12 +1,17 @@
 """The `match` language, which selects parameters by their own name or by the modules above them."""
 
+import difflib
 import fnmatch
+import functools
 import itertools
 import re
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.errors import QbenchError, did_you_mean
+
+_NO_ONES_NAME = "qzqzq"
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,16 @@ class Pattern:
         """Whether the pattern matches the parameter itself or the module that holds it."""
         return not self.negated and any(self._finds(location, nearest_only=True) for location in locations)
 
+    def names(self, locations: Sequence[Location]) -> bool:
+        """Whether it picks the parameter by its own name, and would not take any other of the same module."""
+        if self.negated or self.on_class:
+            return False
+        for location in locations:
+            module, dot, _ = location.name.rpartition(".")
+            if self.regex.fullmatch(location.name) and not self.regex.fullmatch(f"{module}{dot}{_NO_ONES_NAME}"):
+                return True
+        return False
+
     def alternatives(self) -> "list[Pattern]":
         """A pattern for each plain glob that the braces stand for, without the `!`."""
         positive = self.text.removeprefix("!")
@@ -55,6 +70,24 @@ class Pattern:
         else:
             subjects = location.names()[: 2 if nearest_only else None]
         return any(self.regex.fullmatch(subject) for subject in subjects)
+
+
+def parse_match(value: object, place: str) -> tuple[Pattern, ...]:
+    """A pattern, or a list of patterns that must all hold. Errors start with `place`."""
+    if isinstance(value, list | tuple) and value:
+        texts = {f"{place}[{index}]": text for index, text in enumerate(value)}
+    else:
+        texts = {place: value}
+    patterns = []
+    for where, text in texts.items():
+        if not isinstance(text, str):
+            found = f"the {type(text).__name__} {reprlib.repr(text)}"
+            raise QbenchError(f'{where}: expected a pattern such as "*.mlp.*", not {found}.')
+        try:
+            patterns.append(parse_pattern(text))
+        except QbenchError as error:
+            raise QbenchError(f"{where}: {error}") from None
+    return tuple(patterns)
 
 
 def parse_pattern(text: str) -> Pattern:
@@ -107,3 +140,46 @@ def _expand_braces(glob: str) -> list[str]:
     if depth:
         raise QbenchError(f'the braces in "{glob}" do not pair up. Write alternatives as "{{a,b}}".')
     return [glob]
+
+
+def explain_no_match(match: Sequence[Pattern], candidates: Sequence[Sequence[Location]]) -> str:
+    """Why nothing was found. Each candidate is given by all of its locations."""
+    locations = [location for candidate in candidates for location in candidate]
+    idle = next((one for one in match if not any(map(one.holds, candidates))), None)
+    if idle is None:
+        return f'no parameter matches all of {quote(match)}. A list means all of them; write "{{a,b}}" for either.'
+    if idle.negated:
+        return f'"{idle.text}" excludes every parameter. Narrow the pattern.'
+    if idle.on_class:
+        classes = sorted({names[0] for location in locations for names in location.classes})
+        hint = did_you_mean(idle.body, classes, count=3) or f" The model's classes are {', '.join(classes)}."
+        return f'"{idle.text}" matches no module that has parameters.{hint}'
+    names = dict.fromkeys(name for location in locations for name in location.names())
+    nearest = ", ".join(f'"{name}"' for name in _nearest_names(idle.body, list(names)))
+    message = f'"{idle.text}" matches no parameter or module. The nearest names are {nearest}.'
+    anything = "re:.*" if idle.text.startswith("re:") else "*"
+    if idle.text.startswith(anything):
+        return message
+    return f'{message} A pattern must match a whole dotted name, so most start with "{anything}".'
+
+
+def _nearest_names(pattern: str, names: Sequence[str]) -> list[str]:
+    """Compares the pattern's literal text with the end of each name, since a wildcard stands for the start."""
+    wanted = re.findall(r"\w+", re.sub(r"\\[a-zA-Z]", "", pattern).lower())
+    matcher = difflib.SequenceMatcher(b=".".join(wanted), autojunk=False)
+
+    @functools.cache
+    def likeness(text: str) -> float:
+        matcher.set_seq1(text)
+        return matcher.ratio()
+
+    def score(name: str) -> float:
+        parts = name.lower().split(".")
+        size = min(max(len(wanted), 1), len(parts))
+        return likeness(".".join(parts[-size:]))
+
+    return sorted(names, key=score, reverse=True)[:3]
+
+
+def quote(patterns: Sequence[Pattern]) -> str:
+    return " and ".join(f'"{pattern.text}"' for pattern in patterns)

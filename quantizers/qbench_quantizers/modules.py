@@ -1,54 +1,113 @@
-"""Layers that hold a packed weight in place of a float one."""
+"""Modules that hold packed weights in place of float parameters."""
 
+import copy
 import functools
-import sys
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from qbench_kernels import ops
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.experts import choose_implementation
+from qbench_quantizers.forms import Form, Kind
+from qbench_quantizers.kinds import Use, conv1d_class, is_transposed, use_of
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.weight_view import WeightView
 
+__all__ = [
+    "PackedConv1D",
+    "PackedEmbedding",
+    "PackedLayer",
+    "PackedLinear",
+    "PackedModule",
+    "float_class",
+    "is_transposed",
+    "pack_layer",
+    "pack_parameter",
+    "packed_weights",
+]
 
-class PackedLayer(nn.Module):
-    """A float layer becomes one of these in place (see `pack_layer`), so it has no constructor of its own."""
+_LAYER_KINDS = (Kind.LAYER, Kind.CONVOLUTION)
+
+
+class PackedModule(nn.Module):
+    """A float module becomes one of these in place (see `pack_parameter`), so it has no constructor of its own.
+
+    The parameter `p` gives way to the child `p_packed`, and to a property `p` that reads as the parameter did.
+    """
+
+    _float_class: ClassVar[type[nn.Module] | None] = None
+    _packed_uses: dict[str, Use]
+
+    def _read_packed(self, name: str) -> torch.Tensor:
+        weight: PackedWeight = getattr(self, f"{name}_packed")
+        form = self._packed_uses[name].form
+        if is_dynamo_compiling() and weight.has_operators and not weight.reads_inputs:
+            # The compiler cannot follow a view. It drops this decoding where only a dtype or a shape is read.
+            return form.restore(weight.decode())
+        return weight.view(form)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.__dict__.get("_packed_uses", ()):
+            super().__setattr__(name, value)
+        # `tie_weights` assigns the embedding's weight to the head, which already shares it.
+        elif not (isinstance(value, WeightView) and value.source is getattr(self, f"{name}_packed")):
+            raise QbenchError(
+                f"{type(self).__name__}.{name}: a packed weight cannot be replaced. "
+                "Tie, resize or edit the float model, then quantize it."
+            )
+
+    def _packed_entries(self) -> str:
+        return ", ".join(weight.describe(name) for name, weight in packed_weights(self).items())
+
+    def extra_repr(self) -> str:
+        own = super().extra_repr()
+        return (own + ("\n" if "\n" in own else ", ") if own else "") + self._packed_entries()
+
+    def __repr__(self) -> str:
+        # A copy in which the packed weights are plain attributes, so that torch does not list them as children.
+        shown, hidden = copy.copy(self), {f"{name}_packed": one for name, one in packed_weights(self).items()}
+        children = {name: child for name, child in self._modules.items() if name not in hidden}
+        shown.__dict__.update(hidden, _modules=children)
+        text: str = super(PackedModule, shown).__repr__()  # type: ignore[no-untyped-call]
+        entries = self._packed_entries()
+        return text if entries in text else f"{text} [{entries}]"
+
+
+class PackedLayer(PackedModule):
+    """A Linear, Conv1D, Embedding or convolution whose `weight` is packed."""
 
     weight_packed: PackedWeight
-    _transposed = False
 
     @property
     def weight(self) -> torch.Tensor:
-        weight = self.weight_packed
-        if is_dynamo_compiling() and weight.has_operators:
-            # The compiler cannot follow a view. It drops this decoding where only a dtype or a shape is read.
-            decoded = ops.decode(None, weight.placeholder.dtype, *weight.operands())
-            return decoded.T if self._transposed else decoded
-        return weight.view(self._transposed)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "weight":
-            super().__setattr__(name, value)
-        # `tie_weights` assigns the embedding's weight to the head, which already shares it.
-        elif not (isinstance(value, WeightView) and value.packed is self.weight_packed.tensor()):
-            raise QbenchError(
-                f"{self!r}: a packed weight cannot be replaced. Tie, resize or edit the float model, then quantize it."
-            )
+        return self._read_packed("weight")
 
     def extra_repr(self) -> str:
+        if self._describes_itself():
+            return super().extra_repr()
         rows, cols = self.weight_packed.shape
         sizes = f"{rows} x {cols}" if isinstance(self, nn.Embedding | PackedEmbedding) else f"{cols} -> {rows}"
-        return f"{sizes}, weight={self.weight_packed.extra_repr()}"
+        return f"{sizes}, {self._packed_entries()}"
 
     def __repr__(self) -> str:
-        others = [f", {name}={child!r}" for name, child in self.named_children() if child is not self.weight_packed]
+        if self._describes_itself():
+            return super().__repr__()
+        packed = packed_weights(self).values()
+        others = [f", {name}={child!r}" for name, child in self.named_children() if child not in packed]
         return f"{type(self).__name__}({self.extra_repr()}{''.join(others)})"
+
+    def _describes_itself(self) -> bool:
+        """Whether its float class prints more than the two sizes that a plain layer does."""
+        plain = (*_packed_classes(), nn.Module, object)
+        bases = (self._float_class or object).__mro__
+        return any(base not in plain and {"extra_repr", "__repr__"} & vars(base).keys() for base in bases)
 
 
 class PackedLinear(PackedLayer):
+    _float_class: ClassVar[type[nn.Module] | None] = nn.Linear
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if is_dynamo_compiling():
             return self.weight_packed.multiply(input, self.bias)
@@ -65,13 +124,15 @@ class PackedLinear(PackedLayer):
 class PackedConv1D(PackedLinear):
     """GPT-2's linear layer. It is packed [out, in] like any other, and `.weight` still reads [in, out]."""
 
-    _transposed = True
+    _float_class = None  # transformers may not be imported yet
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return PackedLinear.forward(self, x)
 
 
 class PackedEmbedding(PackedLayer):
+    _float_class = nn.Embedding
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self.weight_packed.lookup(input)
 
@@ -98,45 +159,90 @@ class _BelowEmbedding(nn.Embedding):
         return super().forward(input)
 
 
-def packable_base(module: nn.Module) -> type[nn.Module] | None:
-    """Which of Linear, Conv1D and Embedding the module is, if any."""
-    return next((base for base in _packed_classes() if isinstance(module, base)), None)
+class _Recurrent(nn.Module):
+    """torch's RNNs keep a list of their weights, and on CUDA a flat copy. Either would hold floats."""
+
+    _flat_weights_names: list[str]
+
+    @property
+    def _flat_weights(self) -> list[torch.Tensor | None]:
+        return [getattr(self, name, None) for name in self._flat_weights_names]
+
+    @_flat_weights.setter
+    def _flat_weights(self, _: object) -> None: ...
+
+    def _update_flat_weights(self) -> None: ...
+
+    def flatten_parameters(self) -> None: ...
 
 
-def is_transposed(module: nn.Module) -> bool:
-    return packable_base(module) not in (None, nn.Linear, nn.Embedding)
+def packed_weights(module: nn.Module) -> dict[str, PackedWeight]:
+    """The module's own, by the names that its float parameters had."""
+    return {name: getattr(module, f"{name}_packed") for name in module.__dict__.get("_packed_uses", ())}
+
+
+def float_class(module: nn.Module) -> type[nn.Module]:
+    """The class that the module had before anything in it was packed."""
+    if not isinstance(module, PackedModule):
+        return type(module)
+    return module._float_class or conv1d_class() or type(module)
 
 
 def pack_layer(layer: nn.Module, weight: PackedWeight) -> None:
-    """Changes the layer's class rather than the layer, so that its hooks and every reference to it stay valid."""
-    del layer._parameters["weight"]
-    original: type = type(layer)
-    layer.__class__ = _packed_classes().get(original) or _packed_subclass(original)
-    layer.weight_packed = weight.train(layer.training)
+    """For a Linear, Conv1D or Embedding."""
+    form = Form.of_matrices(tuple(weight.shape), transposed=is_transposed(layer))
+    pack_parameter(layer, "weight", weight, use_of(layer, "weight", form.shape))
+
+
+def pack_parameter(module: nn.Module, name: str, weight: PackedWeight, use: Use) -> None:
+    """Changes the module's class rather than the module, so that its hooks and every reference to it stay valid."""
+    state = module.__dict__
+    uses = {**state.get("_packed_uses", {}), name: use}
+    bare = tuple(key for key, one in uses.items() if one.kind not in _LAYER_KINDS)
+    module.__class__ = _packed_class(float_class(module), len(bare) < len(uses), bare)
+    state["_packed_uses"] = uses
+    module._parameters.pop(name, None)
+    state.pop(name, None)
+    if isinstance(module, _Recurrent):
+        state.pop("_flat_weights", None)
+        state["_flat_weight_refs"] = []
+    module._modules[f"{name}_packed"] = weight.train(module.training)
+    choose_implementation(module)
 
 
 def _packed_classes() -> dict[type[nn.Module], type[PackedLayer]]:
     classes: dict[type[nn.Module], type[PackedLayer]] = {nn.Linear: PackedLinear, nn.Embedding: PackedEmbedding}
-    # A model that has a Conv1D has imported it, and other models need not wait for transformers.
-    if conv1d := getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None):
+    if conv1d := conv1d_class():
         classes[conv1d] = PackedConv1D
     return classes
 
 
 @functools.cache
-def _packed_subclass(original: type) -> type[PackedLayer]:
-    """For a subclass such as Gemma's scaled embedding: its own forward goes on running, over a `WeightView`."""
+def _packed_class(original: type[nn.Module], is_layer: bool, bare: tuple[str, ...]) -> type[PackedModule]:
+    """Unless it is a plain layer, the original's own forward goes on running, over a `WeightView`."""
+    if is_layer and not bare and (plain := _packed_classes().get(original)):
+        return plain
 
-    def reduce(self: PackedLayer, protocol: int) -> tuple[Any, ...]:
-        return _new_packed_subclass, (original,), self.__getstate__()  # type: ignore[no-untyped-call]
+    def reduce(self: PackedModule, protocol: int) -> tuple[Any, ...]:
+        return _new_packed, (original, is_layer, bare), self.__getstate__()  # type: ignore[no-untyped-call]
 
-    below = [
-        cls for base, cls in ((nn.Linear, _BelowLinear), (nn.Embedding, _BelowEmbedding)) if issubclass(original, base)
-    ]
-    members = {"_transposed": not below, "__reduce_ex__": reduce}
-    return type(f"Packed{original.__name__}", (PackedLayer, original, *below), members)
+    members: dict[str, Any] = {name: _reading(name) for name in bare}
+    members |= {"_float_class": original, "__reduce_ex__": reduce}
+    if is_layer:
+        pairs = ((nn.Linear, _BelowLinear), (nn.Embedding, _BelowEmbedding))
+        below = [cls for base, cls in pairs if issubclass(original, base)]
+        bases = (*below,) if original in dict(pairs) else (original, *below)
+        return type(f"Packed{original.__name__}", (PackedLayer, *bases), members)
+    # transformers and accelerate know blocks by the name and the source file of their class.
+    members["__module__"] = original.__module__
+    above = (_Recurrent,) if issubclass(original, nn.RNNBase) else ()
+    return type(original.__name__, (PackedModule, *above, original), members)
 
 
-def _new_packed_subclass(original: type) -> PackedLayer:
+def _reading(name: str) -> property:
+    return property(lambda self: self._read_packed(name))
+
+
+def _new_packed(original: type[nn.Module], is_layer: bool, bare: tuple[str, ...]) -> PackedModule:
     """Pickle cannot find a generated class by name."""
-    return object.__new__(_packed_subclass(original))
+    return object.__new__(_packed_class(original, is_layer, bare))

@@ -1,7 +1,9 @@
 """The module that holds one packed weight, and through which every layer multiplies by it."""
 
+import math
 import operator
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,6 +12,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from qbench_kernels import matmul, ops
+from qbench_quantizers.convolutions import grouped_product
+from qbench_quantizers.forms import Form
 from qbench_quantizers.packed import PackedTensor, linear
 from qbench_quantizers.weight_view import WeightView
 
@@ -19,8 +23,10 @@ class PackedWeight(nn.Module):
 
     Two optional children act on a matmul's input, in this order:
 
-    `transform(x, matrix)` undoes what a method did to the weight's columns before it was packed.
-    `activations.multiply(x, packed, bias, matrix)` quantizes the input, and gives the product.
+    `transform(x, matrix)` undoes what a method did to the weight's columns before it was packed, and
+    `transform.restore(rows, matrix)` does the same to decoded rows.
+    `activations.multiply(x, packed, bias, matrix)` quantizes the input and gives the product, and
+    `activations(x, matrix)` gives the values of the quantized input.
 
     `matrix` is the index of an expert in a stack, or None.
     """
@@ -28,12 +34,12 @@ class PackedWeight(nn.Module):
     floats: torch.Tensor | None
 
     def __init__(self, packed: PackedTensor, like: torch.Tensor, *, keep_float: bool = False) -> None:
-        """`like` is the float weight that was encoded, [..., out, in]."""
+        """`like` is the float weight, [..., out, in], before any transform."""
         super().__init__()
         self.transform: Any = None
         self.activations: Any = None
-        self.enabled = True  # False runs `floats` instead
-        self.floats = like if keep_float else None
+        self.enabled = True  # False runs `floats` instead, with neither child
+        self.floats = like.detach() if keep_float else None
         self.format = packed.format
         self.shape = packed.shape
         # Empty, but it follows `.half()` and `.to()` as the float weight did. It gives lookups their dtype, and
@@ -51,11 +57,21 @@ class PackedWeight(nn.Module):
         self._operand_layout = (layout.kind, layout.block, cols) if layout else ()
         self._packed: PackedTensor | None = None
         self._bound: tuple[torch.Tensor, ...] = ()
-        self._view: WeightView | None = None
+        self._matrices: dict[int, PackedTensor] = {}
+        self._view: weakref.ref[WeightView] | None = None
         if packed.device.type != "cpu":
             self._packed, self._bound = packed, tuple(packed.planes.values())
 
-    def tensor(self) -> PackedTensor:
+    @property
+    def nbytes(self) -> int:
+        """All that it stores, with its children. Kept floats are for debugging, and are never saved."""
+        return sum(one.nbytes for one in self.state_dict().values() if isinstance(one, torch.Tensor))
+
+    @property
+    def reads_inputs(self) -> bool:
+        return self.enabled and self.activations is not None
+
+    def tensor(self, matrix: int | None = None) -> PackedTensor:
         """The packed tensor over the current buffers, which loading and offloading may replace at any time."""
         packed = self._packed
         if packed is None or not all(map(operator.is_, self._bound, self._buffers.values())):
@@ -63,39 +79,80 @@ class PackedWeight(nn.Module):
             planes = {plane: self.get_buffer(key) for plane, key in self._keys.items()}
             self._bound = tuple(planes.values())
             packed = self._packed = PackedTensor(self.format, self.shape, planes)
-        return packed
+        if matrix is None:
+            return packed
+        if matrix not in self._matrices:
+            self._matrices[matrix] = _one_matrix(packed, matrix)
+        return self._matrices[matrix]
 
     def operands(self) -> tuple[Any, ...]:
         """What stands for this weight in a call of one of the kernels' torch operators."""
         return [getattr(self, key) for key in self._operand_keys], *self._operand_layout
 
-    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None = None, matrix: int | None = None) -> torch.Tensor:
+        if not self.enabled:
+            return nn.functional.linear(x, self._kept(matrix).to(x), bias)
+        if self.transform is not None:
+            x = self.transform(x, matrix)
+        if self.activations is not None:
+            product: torch.Tensor = self.activations.multiply(x, self.tensor(matrix), bias, matrix)
+            return product
+        if is_dynamo_compiling() and self.has_operators and matrix is None:
+            return ops.linear(x, bias, *self.operands())
+        return linear(x, self.tensor(matrix), bias)
+
+    def multiply_groups(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        """A grouped convolution's product, for x [..., groups, in]."""
+        if not self.reads_inputs:
+            return grouped_product(x, self.decode(x.dtype), bias)
         if self.transform is not None:
             x = self.transform(x, None)
+        return grouped_product(self.activations(x, None), self.tensor().decode(x.dtype), bias)
+
+    def decode(self, dtype: torch.dtype | None = None, matrix: int | None = None) -> torch.Tensor:
+        """The float weight that this one acts as, apart from what it does to its inputs."""
+        dtype = dtype or self.placeholder.dtype
         if not self.enabled:
-            assert self.floats is not None
-            return nn.functional.linear(x, self.floats.to(x), bias)
-        if self.activations is not None:
-            product: torch.Tensor = self.activations.multiply(x, self.tensor(), bias, None)
-            return product
-        if is_dynamo_compiling() and self.has_operators:
-            return ops.linear(x, bias, *self.operands())
-        return linear(x, self.tensor(), bias)
+            return self._kept(matrix).to(dtype, copy=True)
+        wide = self._decoding_dtype(dtype)
+        if is_dynamo_compiling() and self.has_operators and matrix is None:
+            return self._restored(ops.decode(None, wide, *self.operands()).view(self.shape), dtype, None)
+        return self._restored(self.tensor(matrix).decode(wide), dtype, matrix)
 
-    def lookup(self, indices: torch.Tensor) -> torch.Tensor:
+    def lookup(self, indices: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        dtype = dtype or self.placeholder.dtype
+        if not self.enabled:
+            return nn.functional.embedding(indices, self._kept(None)).to(dtype)
+        wide = self._decoding_dtype(dtype)
         if is_dynamo_compiling() and self.has_operators:
-            return ops.decode(indices, self.placeholder.dtype, *self.operands())
-        return self.tensor().decode_rows(indices, self.placeholder.dtype)
+            return self._restored(ops.decode(indices, wide, *self.operands()), dtype, None)
+        return self._restored(self.tensor().decode_rows(indices, wide), dtype, None)
 
-    def view(self, transposed: bool) -> WeightView:
-        packed, view = self.tensor(), self._view
-        if view is None or view.transposed != transposed:
-            # Set around nn.Module, which would register the view as a parameter.
-            view = self.__dict__["_view"] = WeightView(packed, self.placeholder.dtype, transposed)
+    def view(self, form: Form) -> WeightView:
+        # A view holds this module. Holding the view in turn would keep the bytes until a garbage collection.
+        view, like = self._view and self._view(), self.placeholder
+        if view is None or view.form != form:
+            view = WeightView(self, form, like.dtype, like.device)
+            self.__dict__["_view"] = weakref.ref(view)
         return view
 
+    def describe(self, name: str) -> str:
+        """Its entry in a printed module."""
+        parts = {name: self, "activations": self.activations, "transform": self.transform}
+        return ", ".join(f"{key}={part.extra_repr()}" for key, part in parts.items() if part is not None)
+
+    def _kept(self, matrix: int | None) -> torch.Tensor:
+        assert self.floats is not None
+        return self.floats if matrix is None else self.floats[matrix]
+
+    def _decoding_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype if self.transform is None else torch.promote_types(dtype, torch.float32)
+
+    def _restored(self, rows: torch.Tensor, dtype: torch.dtype, matrix: int | None) -> torch.Tensor:
+        return rows if self.transform is None else self.transform.restore(rows, matrix).to(dtype)
+
     def _forget(self) -> None:
-        self.__dict__.update(_packed=None, _bound=(), _view=None)
+        self.__dict__.update(_packed=None, _bound=(), _matrices={}, _view=None)
 
     def _bind_on_device(self) -> None:
         """Binding waits for the device, which a forward pass must not. Offloading may leave the planes apart."""
@@ -111,6 +168,8 @@ class PackedWeight(nn.Module):
 
         self._forget()
         super()._apply(keep_bytes, recurse)  # type: ignore[no-untyped-call]
+        if self.floats is not None:
+            self.floats = fn(self.floats)
         self._bind_on_device()
         return self
 
@@ -122,9 +181,20 @@ class PackedWeight(nn.Module):
             matmul.planes_rewritten(self.get_buffer(self._operand_keys[0]))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_packed": None, "_bound": (), "_view": None}  # type: ignore[no-untyped-call]
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {**state, "_packed": None, "_bound": (), "_matrices": {}, "_view": None}
 
     def extra_repr(self) -> str:
-        rows, cols = self.shape
+        rows, cols = self.shape[-2:]
         bits = 8 * self.format.nbytes(rows, cols) / (rows * cols)
         return f"{self.format.name}[{self.format.granularity}, {bits:.2f} bpw]"
+
+
+def _one_matrix(stack: PackedTensor, index: int) -> PackedTensor:
+    """It shares the stack's bytes. Every plane gives each matrix an equal run of its first axis."""
+    count = math.prod(stack.shape[:-2])
+    planes = {
+        name: plane.narrow(0, index * (len(plane) // count), len(plane) // count)
+        for name, plane in stack.planes.items()
+    }
+    return PackedTensor(stack.format, stack.shape[-2:], planes)

@@ -1,15 +1,14 @@
 """Resolves a scheme against a model's parameters, from their names, shapes and roles alone."""
 
-import difflib
-import functools
-import re
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from qbench_quantizers.activations.planning import plan_activations
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import get_format
-from qbench_quantizers.matching import Pattern
+from qbench_quantizers.forms import Kind
+from qbench_quantizers.matching import explain_no_match, quote
 from qbench_quantizers.methods import choice
 from qbench_quantizers.mixes import MIXES, ModelFacts, choose_types, fit_to_width, is_quantizable
 from qbench_quantizers.plan import Plan, PlanEntry
@@ -25,6 +24,8 @@ _FLOAT_BY_DEFAULT = {
     Role.POSITION_EMBEDDING: "position embedding",
     Role.ROUTER: "router",
     Role.LOOKUP: "an embedding, but not of tokens",
+    Role.SHORT_CONVOLUTION: "short convolution",
+    Role.BIAS: "bias",
 }
 
 
@@ -47,12 +48,12 @@ def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Sc
         raise QbenchError(
             f'the scheme "{scheme.name}" packs nothing in this model. Its largest parameters stay float: '
             + ", ".join(f'"{entry.name}" ({entry.reason})' for entry in largest)
-            + ". Give a format to the weight of at least one Linear, Conv1D or Embedding layer."
+            + ". Give a format to the weight of at least one layer, or name a parameter in a rule."
         )
     choice.check_plan(entries, scheme)
     if scheme.head not in (None, KEEP) and not any(parameter.role in _HEAD_ROLES for parameter in parameters):
         notices.append("head has no effect: the model has no output head or token embedding that qbench recognises")
-    return plan_activations(Plan(entries, (*notices, *_unsupported_notice(parameters))), parameters, scheme)
+    return plan_activations(Plan(entries, (*notices, *_unsupported_notice(parameters, entries))), parameters, scheme)
 
 
 def _default_request(parameter: ParameterInfo, scheme: Scheme, by_mix: dict[str, _Request]) -> _Request:
@@ -60,11 +61,30 @@ def _default_request(parameter: ParameterInfo, scheme: Scheme, by_mix: dict[str,
         return KEEP, parameter.obstacle
     if parameter.role in _FLOAT_BY_DEFAULT:
         return KEEP, _FLOAT_BY_DEFAULT[parameter.role]
+    if parameter.kind == Kind.BARE:
+        return KEEP, _bare_reason(parameter)
     if parameter.role in _HEAD_ROLES and scheme.head:
         return scheme.head, "head kept" if scheme.head == KEEP else "head"
     if scheme.weights:
-        return scheme.weights, "weights kept" if scheme.weights == KEEP else "weights"
-    return by_mix[parameter.name]
+        wanted, reason = scheme.weights, "weights kept" if scheme.weights == KEEP else "weights"
+    else:
+        wanted, reason = by_mix[parameter.name]
+    if _is_too_small(parameter, wanted):
+        return KEEP, f"a convolution that {wanted} would not make smaller"
+    return wanted, reason
+
+
+def _bare_reason(parameter: ParameterInfo) -> str:
+    if len(parameter.shape) < 2:
+        return "not a matrix"
+    return f"a bare parameter of {parameter.locations[0].classes[-1][0]}, which no rule names"
+
+
+def _is_too_small(parameter: ParameterInfo, wanted: str | None) -> bool:
+    """A kernel may have so few weights that its scale costs what the codes save."""
+    if parameter.kind != Kind.CONVOLUTION or wanted is None or wanted == KEEP:
+        return False
+    return _entry(parameter, wanted, "").nbytes >= parameter.numel * parameter.itemsize
 
 
 def _entry(parameter: ParameterInfo, wanted: str, reason: str) -> PlanEntry:
@@ -83,11 +103,11 @@ def _entry(parameter: ParameterInfo, wanted: str, reason: str) -> PlanEntry:
     )
     if wanted == KEEP:
         return entry
-    rows, cols = parameter.out_by_in
+    *stack, rows, cols = parameter.out_by_in
     fitted = fit_to_width(wanted, cols)
     if fitted != wanted:
         reason += f"; fallback from {wanted}: width {cols} is not a multiple of {get_format(wanted).block}"
-    nbytes = get_format(fitted).nbytes(rows, cols) if fitted else entry.nbytes
+    nbytes = math.prod(stack) * get_format(fitted).nbytes(rows, cols) if fitted else entry.nbytes
     return replace(entry, format=fitted, requested=wanted, nbytes=nbytes, reason=reason)
 
 
@@ -105,6 +125,8 @@ def _apply_mix(mix: str, parameters: Sequence[ParameterInfo], model: ModelFacts)
         name = names[parameter.name]
         if name:
             wanted, reason = choices[name].requested or KEEP, choices[name].reason
+        elif parameter.kind == Kind.EXPERTS:
+            wanted, reason = MIXES[mix].stacked or MIXES[mix].base, "experts whose role is not recognised"
         elif is_quantizable(parameter.name, parameter.out_by_in):
             wanted, reason = MIXES[mix].base, "base type, as the role is not recognised"
         else:
@@ -117,16 +139,18 @@ def _apply_rules(rules: Sequence[Rule], parameters: Sequence[ParameterInfo]) -> 
     requests: dict[str, _Request] = {}
     notices = []
     for index, rule in enumerate(rules):
+        if rule.weights is None:
+            continue
         place = f"rules[{index}]"
         matched = [one for one in parameters if all(pattern.holds(one.locations) for pattern in rule.match)]
         if not matched:
-            raise QbenchError(f"{place}.match: {_explain_no_match(rule, parameters)}")
+            raise QbenchError(f"{place}.match: {explain_no_match(rule.match, [one.locations for one in parameters])}")
         covered = _covered(rule, matched)
         if not covered and rule.weights != KEEP:
             first = matched[0]
             raise QbenchError(
-                f"{place}.match: {_quote(rule.match)} matches no weight that can be packed, only the likes of "
-                f'"{first.name}" ({first.obstacle or "an embedding, which a rule must name itself"}). '
+                f"{place}.match: {quote(rule.match)} matches no weight that can be packed, only the likes of "
+                f'"{first.name}" ({first.obstacle or "which a rule must name itself"}). '
                 "Change the pattern or remove the rule."
             )
         notices += [f"{place}.match: {words}" for words in _idle_parts(rule, parameters, covered)]
@@ -154,65 +178,36 @@ def _idle_parts(rule: Rule, parameters: Sequence[ParameterInfo], covered: Sequen
 def _covered(rule: Rule, matched: Sequence[ParameterInfo]) -> list[ParameterInfo]:
     """Those of a rule's matches that take its format."""
 
+    def is_named(parameter: ParameterInfo) -> bool:
+        return any(pattern.names(parameter.locations) for pattern in rule.match)
+
     def reaches(parameter: ParameterInfo) -> bool:
+        if len(parameter.shape) < 2 or parameter.role == Role.BIAS:
+            return is_named(parameter)
         if any(pattern.points_at(parameter.locations) for pattern in rule.match):
             return True
         # A module further up stands for its matmul weights only.
         matmuls = [place for place in parameter.locations if "Embedding" not in place.classes[-1]]
         return bool(matmuls) and all(pattern.holds(matmuls) for pattern in rule.match)
 
+    def is_meant(parameter: ParameterInfo) -> bool:
+        if parameter.role in _FLOAT_BY_DEFAULT or _is_too_small(parameter, rule.weights):
+            return False
+        return parameter.kind != Kind.BARE or parameter.role == Role.MATMUL or is_named(parameter)
+
     packable = [parameter for parameter in matched if not parameter.obstacle and reaches(parameter)]
-    return [parameter for parameter in packable if parameter.role not in _FLOAT_BY_DEFAULT] or packable
+    return list(filter(is_meant, packable)) or packable
 
 
-def _explain_no_match(rule: Rule, parameters: Sequence[ParameterInfo]) -> str:
-    locations = [location for parameter in parameters for location in parameter.locations]
-    idle = next((one for one in rule.match if not any(one.holds(each.locations) for each in parameters)), None)
-    if idle is None:
-        return (
-            f'no parameter matches all of {_quote(rule.match)}. A list means all of them; write "{{a,b}}" for either.'
-        )
-    if idle.negated:
-        return f'"{idle.text}" excludes every parameter. Narrow the pattern.'
-    if idle.on_class:
-        classes = sorted({names[0] for location in locations for names in location.classes})
-        hint = did_you_mean(idle.body, classes, count=3) or f" The model's classes are {', '.join(classes)}."
-        return f'"{idle.text}" matches no module that has parameters.{hint}'
-    names = dict.fromkeys(name for location in locations for name in location.names())
-    nearest = ", ".join(f'"{name}"' for name in _nearest_names(idle.body, list(names)))
-    message = f'"{idle.text}" matches no parameter or module. The nearest names are {nearest}.'
-    anything = "re:.*" if idle.text.startswith("re:") else "*"
-    if idle.text.startswith(anything):
-        return message
-    return f'{message} A pattern must match a whole dotted name, so most start with "{anything}".'
-
-
-def _nearest_names(pattern: str, names: Sequence[str]) -> list[str]:
-    """Compares the pattern's literal text with the end of each name, since a wildcard stands for the start."""
-    wanted = re.findall(r"\w+", re.sub(r"\\[a-zA-Z]", "", pattern).lower())
-    matcher = difflib.SequenceMatcher(b=".".join(wanted), autojunk=False)
-
-    @functools.cache
-    def likeness(text: str) -> float:
-        matcher.set_seq1(text)
-        return matcher.ratio()
-
-    def score(name: str) -> float:
-        parts = name.lower().split(".")
-        size = min(max(len(wanted), 1), len(parts))
-        return likeness(".".join(parts[-size:]))
-
-    return sorted(names, key=score, reverse=True)[:3]
-
-
-def _quote(patterns: Sequence[Pattern]) -> str:
-    return " and ".join(f'"{pattern.text}"' for pattern in patterns)
-
-
-def _unsupported_notice(parameters: Sequence[ParameterInfo]) -> list[str]:
-    left = [one for one in parameters if one.obstacle and len(one.shape) > 1 and one.role not in _NOT_WEIGHTS]
+def _unsupported_notice(parameters: Sequence[ParameterInfo], entries: Sequence[PlanEntry]) -> list[str]:
+    """For matrices that the scheme would be expected to cover, and does not."""
+    left = [
+        entry
+        for one, entry in zip(parameters, entries, strict=True)
+        if len(one.shape) > 1 and one.role not in _NOT_WEIGHTS and entry.reason in (one.obstacle, _bare_reason(one))
+    ]
     share = sum(one.numel for one in left) / sum(one.numel for one in parameters)
     if share < 0.01:
         return []
     largest = max(left, key=lambda one: one.numel)
-    return [f"{share:.1%} of parameters cannot be packed and stay float, such as {largest.name} ({largest.obstacle})"]
+    return [f"{share:.1%} of parameters are not covered and stay float, such as {largest.name} ({largest.reason})"]

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 
+from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.matching import Location
 
 
@@ -23,7 +24,7 @@ class Role(StrEnum):
     SSM_X = "ssm_x"
     SSM_DT = "ssm_dt"
     SSM_OUT = "ssm_out"
-    MATMUL = "matmul"  # any other weight of a linear layer
+    MATMUL = "matmul"  # any other weight that is known to be multiplied by
     HEAD = "head"  # with the token embedding, when they are tied
     EMBEDDING = "embedding"
     POSITION_EMBEDDING = "position_embedding"
@@ -31,6 +32,7 @@ class Role(StrEnum):
     ROUTER = "router"
     EXPERTS = "experts"
     CONVOLUTION = "convolution"
+    SHORT_CONVOLUTION = "short_convolution"  # depthwise along a language model's tokens, as in Mamba
     NORM = "norm"
     BIAS = "bias"
     OTHER = "other"
@@ -45,8 +47,9 @@ class ParameterInfo:
     dtype: str
     itemsize: int
     role: Role
+    kind: Kind
+    form: Form
     layer: int | None = None
-    transposed: bool = False  # stored [in, out]
     obstacle: str | None = None  # why no scheme can pack it
 
     @property
@@ -59,7 +62,15 @@ class ParameterInfo:
 
     @property
     def out_by_in(self) -> tuple[int, ...]:
-        return self.shape[::-1] if self.transposed else self.shape
+        """The shape that is packed: [out, in], or [matrices, out, in]."""
+        return self.form.packed_shape
+
+    @property
+    def has_inputs(self) -> bool:
+        """Whether it is known to multiply inputs, which can then be quantized."""
+        if self.obstacle or self.kind == Kind.BARE or self.role == Role.SHORT_CONVOLUTION:
+            return False
+        return any("Embedding" not in place.classes[-1] for place in self.locations)
 
 
 _ATTENTION = r"(.*\.)?(self_attn|self_attention|attention|attn|mixer|temporal_block)\."
@@ -82,6 +93,11 @@ _MATMUL_NAMES = {
     + r"(up_proj|gate_up_proj|c_fc|fc_in|fc1|dense_h_to_4h|w3|input_linear|Wi)|fc1|intermediate\.dense",
     Role.FFN_DOWN: _FEED_FORWARD + r"(down_proj|c_proj|fc_out|fc2|dense_4h_to_h|w2|output_linear|Wo)|fc2|output\.dense",
 }
+# A file has the gate and the up projection apart, and every mix gives the two the same type.
+_EXPERT_NAMES = {
+    Role.FFN_UP: r".*\.(gate_up_proj|up_proj|(mlp|block_sparse_moe)\.input_linear\.weight)",
+    Role.FFN_DOWN: r".*\.(down_proj|(mlp|block_sparse_moe)\.output_linear\.weight)",
+}
 _LAYER_INDEX = re.compile(r"(?:^|\.)(\d+)\.")
 
 
@@ -102,6 +118,9 @@ def gguf_name(parameter: ParameterInfo) -> str | None:
         return "output.weight"
     if parameter.role == Role.EMBEDDING:
         return "per_layer_token_embd.weight" if "per_layer" in parameter.name else "token_embd.weight"
+    if parameter.role == Role.EXPERTS and parameter.layer is not None:
+        role = next((role for role, names in _EXPERT_NAMES.items() if re.fullmatch(names, parameter.name)), None)
+        return role and f"blk.{parameter.layer}.{role}_exps.weight"
     if parameter.role not in _MATMUL_NAMES or parameter.layer is None:
         return None
     suffix = ""

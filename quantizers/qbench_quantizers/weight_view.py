@@ -1,41 +1,74 @@
-"""What `layer.weight` returns once a layer is packed.
+"""What `layer.weight`, or any other parameter, returns once it is packed.
 
 Model code reads weights directly: for a dtype or a device, in a subclass's own forward, or to multiply by a child's
 weight without calling the child. A view answers all of these and holds no floats.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any, Protocol, TypeGuard, cast
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from qbench_quantizers.convolutions import convolve
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.packed import PackedTensor, linear
+from qbench_quantizers.forms import Form
+from qbench_quantizers.packed import PackedTensor
 
 _METADATA = frozenset({"size", "dim", "ndimension", "numel", "nelement", "is_floating_point", "is_complex", "__len__"})
 _MUTATORS = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"})
+# Where `multi_head_attention_forward` takes the output projection's weight. Its bias comes next.
+_OUT_PROJ = 11
 
 
-class WeightView(torch.Tensor):
+class Source(Protocol):
+    """The weight behind a view, [out, in] or [matrices, out, in]. `matrix` picks one of a stack."""
+
+    enabled: bool
+
+    @property
+    def reads_inputs(self) -> bool:
+        """Whether it quantizes or records its inputs, so that multiplying by `decode()` would not be the same."""
+
+    def decode(self, dtype: torch.dtype | None = None, matrix: int | None = None) -> Tensor: ...
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None, matrix: int | None = None) -> Tensor: ...
+
+    def multiply_groups(self, x: Tensor, bias: Tensor | None = None) -> Tensor: ...
+
+    def lookup(self, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor: ...
+
+
+class WeightView(Tensor):
     """A read-only float tensor over packed bytes. Matmuls and lookups stay packed; anything else decodes it first."""
 
-    packed: PackedTensor
-    transposed: bool
+    source: Source
+    form: Form
+    matrix: int | None
     # Makes isinstance(view, nn.Parameter) true, so that `get_parameter`, and with it weight tying, finds the view.
     _is_param = True
 
     @staticmethod
-    def __new__(cls: type["WeightView"], packed: PackedTensor, dtype: torch.dtype, transposed: bool) -> "WeightView":
-        shape = tuple(packed.shape)[:: -1 if transposed else 1]
-        view: WeightView = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=packed.device)
-        view.packed = packed
-        view.transposed = transposed
+    def __new__(
+        cls: type["WeightView"],
+        source: Source,
+        form: Form,
+        dtype: torch.dtype,
+        device: torch.device,
+        matrix: int | None = None,
+    ) -> "WeightView":
+        view: WeightView = Tensor._make_wrapper_subclass(cls, form.shape, dtype=dtype, device=device)
+        view.source, view.form, view.matrix = source, form, matrix
         return view
 
-    def decode(self) -> torch.Tensor:
-        values = self.packed.decode(self.dtype)
-        return values.T.contiguous() if self.transposed else values
+    @property
+    def packed(self) -> PackedTensor:
+        packed: PackedTensor = cast(Any, self.source).tensor(self.matrix)
+        return packed
+
+    def decode(self) -> Tensor:
+        return self.form.restore(self.source.decode(self.dtype, self.matrix))
 
     @classmethod
     def __torch_function__(
@@ -56,7 +89,9 @@ class WeightView(torch.Tensor):
             in_place = name in _MUTATORS or (name.endswith("_") and not name.endswith("__"))
             if isinstance(kwargs.get("out"), cls) or (in_place and isinstance([*args, *kwargs.values()][0], cls)):
                 raise _read_only(name)
-            args, kwargs = tree_map_only(cls, cls.decode, (args, kwargs))
+            if name in _CASTS and (view := _cast(func, *args, **kwargs)) is not None:
+                return view
+            args, kwargs = _decoded((args, kwargs))
             return func(*args, **kwargs)
 
     @classmethod
@@ -64,39 +99,81 @@ class WeightView(torch.Tensor):
         """Reached only by callers that bypass `__torch_function__`."""
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise _read_only(func.__name__)
-        args, kwargs = tree_map_only(cls, cls.decode, (args, kwargs or {}))
+        args, kwargs = _decoded((args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"WeightView({self.packed.format.name}, shape={tuple(self.shape)}, dtype={self.dtype})"
+        format = getattr(self.source, "format", None)
+        return f"WeightView({format.name if format else 'float'}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def _decoded(tree: Any) -> Any:
+    return tree_map_only(WeightView, WeightView.decode, tree)
 
 
 def _read_only(operation: str) -> QbenchError:
     return QbenchError(f"{operation}: a packed weight is read-only. Change the float model, then quantize it.")
 
 
-def _is_view(value: object, *, transposed: bool) -> TypeGuard[WeightView]:
-    return isinstance(value, WeightView) and value.transposed == transposed
+def _is_view(value: object, *, transposed: bool, axes: int = 2) -> TypeGuard[WeightView]:
+    if not isinstance(value, WeightView):
+        return False
+    return value.form.holds_matrices and value.form.transposed == transposed and len(value.form.shape) == axes
+
+
+def _are_plain(*operands: object) -> bool:
+    return not any(isinstance(operand, WeightView) for operand in operands)
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if _is_view(weight, transposed=False) and not isinstance(input, WeightView):
-        return linear(input, weight.packed, bias)
+    if _is_view(weight, transposed=False) and _are_plain(input, bias):
+        return weight.source.multiply(input, bias, weight.matrix)
     return NotImplemented
 
 
 def _matmul(input: Any, other: Any) -> Any:
-    if _is_view(other, transposed=True) and not isinstance(input, WeightView):
-        return linear(input, other.packed)
-    if _is_view(input, transposed=False) and not isinstance(other, WeightView) and other.dim() > 1:
-        return linear(other.mT, input.packed).mT.contiguous()
+    if _is_view(other, transposed=True) and _are_plain(input):
+        return other.source.multiply(input, None, other.matrix)
+    if _is_view(input, transposed=False) and _are_plain(other):
+        if other.dim() == 1:
+            return input.source.multiply(other, None, input.matrix)
+        return input.source.multiply(other.mT, None, input.matrix).mT.contiguous()
+    if _is_view(other, transposed=True, axes=3) and _are_plain(input) and input.shape[:-2] == other.shape[:1]:
+        return torch.stack([other.source.multiply(x, None, matrix) for matrix, x in enumerate(input)])
     return NotImplemented
 
 
-def _addmm(input: Any, mat1: Any, mat2: Any, **factors: Any) -> Any:
+def _mm(input: Any, mat2: Any, *options: Any, **named_options: Any) -> Any:
+    return NotImplemented if options or named_options else _matmul(input, mat2)
+
+
+def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
     """Conv1D's own forward, which a subclass or a wrapper may still call."""
-    product = NotImplemented if factors else _matmul(mat1, mat2)
-    return product if product is NotImplemented else product + input
+    product = _matmul(mat1, mat2)
+    if product is NotImplemented:
+        return product
+    product = product if alpha == 1 else alpha * product
+    return product.add(_decoded(input), alpha=beta) if beta else product
+
+
+def _convolution(input: Any, weight: Any, bias: Any = None, *options: Any, **named_options: Any) -> Any:
+    """Only inputs that are read are cut into patches. Decoding a kernel costs less than that."""
+    if not (isinstance(weight, WeightView) and weight.source.reads_inputs and _are_plain(input, bias)):
+        return NotImplemented
+    if len(weight.form.packed_shape) != 2 or weight.form.swap:
+        return NotImplemented
+    return convolve(input, weight.source, weight.form.shape[2:], bias, *options, **named_options)
+
+
+def _attention(*args: Any, **kwargs: Any) -> Any:
+    """nn.MultiheadAttention projects inside one call. An identity there brings out the projection's input."""
+    weight, bias = args[_OUT_PROJ : _OUT_PROJ + 2]
+    if not (_is_view(weight, transposed=False) and weight.source.reads_inputs):
+        return NotImplemented
+    identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
+    args, kwargs = _decoded(((*args[:_OUT_PROJ], identity, None, *args[_OUT_PROJ + 2 :]), kwargs))
+    attended, attention = torch.nn.functional.multi_head_attention_forward(*args, **kwargs)
+    return weight.source.multiply(attended, bias, weight.matrix), attention
 
 
 def _embedding(input: Any, weight: Any, *options: Any, **named_options: Any) -> Any:
@@ -104,11 +181,36 @@ def _embedding(input: Any, weight: Any, *options: Any, **named_options: Any) -> 
     max_norm = options[1] if len(options) > 1 else named_options.get("max_norm")
     if max_norm:
         raise _read_only("max_norm")
-    return weight.packed.decode_rows(input, weight.dtype) if _is_view(weight, transposed=False) else NotImplemented
+    if _is_view(weight, transposed=False) and weight.matrix is None:
+        return weight.source.lookup(input, weight.dtype)
+    return NotImplemented
 
 
-def _transpose(input: WeightView) -> WeightView:
-    return WeightView(input.packed, input.dtype, not input.transposed)
+def _item(input: Any, index: Any) -> Any:
+    """One expert of a stack."""
+    if torch.is_tensor(index) and index.ndim == 0 and index.dtype in (torch.int32, torch.int64):
+        index = int(index)
+    if not (isinstance(input, WeightView) and input.form.holds_matrices and input.ndim == 3 and type(index) is int):
+        return NotImplemented
+    form = Form.of_matrices(input.form.packed_shape[1:], transposed=input.form.transposed)
+    return WeightView(input.source, form, input.dtype, input.device, range(len(input))[index])
+
+
+def _swap_last_two(input: WeightView) -> Any:
+    if not input.form.holds_matrices:
+        return NotImplemented
+    form = Form.of_matrices(input.form.packed_shape, transposed=not input.form.transposed)
+    return WeightView(input.source, form, input.dtype, input.device, input.matrix)
+
+
+def _reverse_axes(input: WeightView) -> Any:
+    return _swap_last_two(input) if input.ndim == 2 else input.decode().T
+
+
+def _transpose(input: WeightView, dim0: Any, dim1: Any) -> Any:
+    axes = range(input.ndim)
+    is_last_two = dim0 in range(-len(axes), len(axes)) and {axes[dim0], axes[dim1]} == set(axes[-2:])
+    return _swap_last_two(input) if is_last_two else NotImplemented
 
 
 def _same(input: WeightView, *_: Any, **__: Any) -> WeightView:
@@ -116,15 +218,36 @@ def _same(input: WeightView, *_: Any, **__: Any) -> WeightView:
     return input
 
 
+def _cast(func: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> WeightView | None:
+    """`linear(x, weight.to(x.dtype))` must still quantize x, so the result stays a view where inputs are read."""
+    if not (isinstance(input, WeightView) and input.source.reads_inputs and _are_plain(*args)):
+        return None
+    if kwargs.get("copy") or "memory_format" in kwargs:
+        return None
+    probe = func(torch.empty(0, dtype=input.dtype, device=input.device), *args, **kwargs)
+    if not probe.is_floating_point() or probe.device != input.device:
+        return None
+    return WeightView(input.source, input.form, probe.dtype, input.device, input.matrix)
+
+
+_CASTS = frozenset({"to", "type_as", "float", "double", "half", "bfloat16", "contiguous"})
 _SHORTCUTS: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     "embedding": _embedding,
     "matmul": _matmul,
     "__matmul__": _matmul,
+    "mm": _mm,
+    "bmm": _mm,
     "addmm": _addmm,
-    "T": _transpose,
-    "mT": _transpose,
-    "t": _transpose,
+    "conv1d": _convolution,
+    "conv2d": _convolution,
+    "conv3d": _convolution,
+    "multi_head_attention_forward": _attention,
+    "__getitem__": _item,
+    "T": _reverse_axes,
+    "t": _reverse_axes,
+    "mT": lambda input: _swap_last_two(input) if input.form.holds_matrices else input.decode().mT,
+    "transpose": _transpose,
     "data": _same,
     "detach": _same,
 }

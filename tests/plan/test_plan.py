@@ -135,8 +135,8 @@ def test_a_rule_that_selects_nothing_is_an_error(match, message):
 def test_a_plan_that_packs_nothing_is_an_error():
     with pytest.raises(QbenchError, match=r"packs nothing.*model.embed_tokens.weight"):
         plan(tiny_llama(), rules(("*", "keep"), weights="int8"))
-    with pytest.raises(QbenchError, match=r'packs nothing.*"weight" \(not supported: convolution'):
-        plan(nn.Conv2d(3, 8, 3), "int8")
+    with pytest.raises(QbenchError, match=r'packs nothing.*"weight" \(a bare parameter of ConvTranspose2d'):
+        plan(nn.ConvTranspose2d(3, 8, 3), "int8")
     with pytest.raises(QbenchError, match="no parameters"):
         plan(nn.ReLU(), "int8")
 
@@ -162,12 +162,12 @@ def test_width_33_has_a_declared_fallback(weights, stored):
     assert ("width 33" in entry.reason) == (weights != stored)
 
 
-def test_experts_are_listed_as_unsupported_and_routers_stay_float():
+def test_a_rule_covers_the_experts_under_a_module_and_routers_stay_float():
     model = meta_model("mixtral")
     found = entries(model, rules(("*.layers.*", "int8")))
     assert found["model.layers.0.mlp.gate"].reason == "router"
-    assert found["model.layers.0.mlp.experts.down_proj"].reason.startswith("not supported: experts")
-    assert "cannot be packed" in plan(model, "int8").notices[0]
+    assert found["model.layers.0.mlp.experts.down_proj"].format == "int8"
+    assert plan(model, "int8").notices == ()
 
 
 def test_a_router_that_is_a_linear_layer_stays_float():

@@ -33,8 +33,9 @@ def quantize_with_twin(model, scheme):
     twin = copy.deepcopy(model)
 
     def copy_decoded(entry, weight, packed):
-        is_conv1d = isinstance(twin.get_submodule(entry.name.rpartition(".")[0]), Conv1D)
-        twin.get_parameter(entry.name).copy_(packed.decode().T if is_conv1d else packed.decode())
+        module = twin.get_submodule(entry.name.rpartition(".")[0])
+        is_transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
+        twin.get_parameter(entry.name).copy_(packed.decode().mT if is_transposed else packed.decode())
 
     quantize(model, scheme, observe=copy_decoded)
     return twin
