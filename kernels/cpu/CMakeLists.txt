@@ -37,8 +37,8 @@ set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
 file(GLOB encoders CONFIGURE_DEPENDS encode/*.cpp)
 file(GLOB multipliers CONFIGURE_DEPENDS matmul/*.cpp)
-# An encoder must round exactly as its reference does, on every instruction set.
-set_source_files_properties(${encoders} PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+# These must round exactly as their references do, on every instruction set.
+set_source_files_properties(${encoders} matmul/w8a8.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 set(kernels ${encoders} ${multipliers})
 list(FILTER kernels EXCLUDE REGEX "bindings\\.cpp$")
 

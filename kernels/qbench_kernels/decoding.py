@@ -26,7 +26,11 @@ def bind(layout: Layout, planes: Planes, cols: int) -> "Weight | None":
     arrays = {
         "shared" if name == layout.shared_plane else name: np.ascontiguousarray(plane) for name, plane in planes.items()
     }
-    handle: Weight = module.Weight(layout.kind, layout.block, cols, **arrays, codebook=_codebook(module, layout.kind))
+    handle: Weight
+    if layout.family == "intn":
+        handle = module.Weight(layout.integers.arguments, cols, **arrays)
+    else:
+        handle = module.Weight(layout.kind, layout.block, cols, **arrays, codebook=_codebook(module, layout.kind))
     return handle
 
 

@@ -1,5 +1,6 @@
 """Packs float32 rows into a layout's planes, with the compiled core or else the torch references."""
 
+from collections.abc import Iterable
 from types import ModuleType
 
 import numpy as np
@@ -13,6 +14,8 @@ from qbench_kernels.rounding import SCALE_RULES, Rounding, resolve
 
 Floats = NDArray[np.float32]
 Planes = dict[str, NDArray[np.uint8]]
+# A matrix's largest magnitude, or for the family intn its least and its largest value.
+Peak = float | tuple[float, float]
 
 # The rules by which mx4 gives FBGEMM's bytes: all but the stochastic one.
 ROUNDINGS = ("nearest", "floor", "even", "ceil")
@@ -49,13 +52,22 @@ def largest_magnitude(weight: Floats) -> float:
     return abs(float(np.maximum(weight.max(initial=0), -weight.min(initial=0))))
 
 
+def peak_of(layout: Layout, parts: Iterable[Floats]) -> Peak:
+    """What a layout that `has_matrix_scale` must know of a whole matrix, from its parts. They must be finite."""
+    extremes = np.array([(part.min(initial=0), part.max(initial=0)) for part in parts], np.float32)
+    require_finite(extremes)
+    if layout.family == "intn":
+        return float(extremes.min(initial=0)), float(extremes.max(initial=0))
+    return largest_magnitude(extremes)
+
+
 def encode(
     layout: Layout,
     weight: Floats,
     importance: Floats | None = None,
     *,
     rounding: Rounding | str | None = None,
-    peak: float | None = None,
+    peak: Peak | None = None,
 ) -> Planes:
     """The uint8 planes of a matrix [rows, cols].
 
@@ -83,8 +95,8 @@ def encode(
         planes, finite = grid_encoding.encode_grid(layout, weight, importance)
     elif module := core.compiled():
         planes = {name: np.empty(shape, np.uint8) for name, shape in shapes.items()}
-        if peak is None:
-            peak = largest_magnitude(weight) if layout.has_matrix_scale else 0.0
+        if peak is None and layout.has_matrix_scale:
+            peak = peak_of(layout, [weight])
         finite = _encode_with_core(module, layout, weight, importance, rounding, peak, planes)
     else:
         require_finite(weight)
@@ -93,7 +105,7 @@ def encode(
         require_finite(weight)
         culprit = "values" if importance is None else "values or their importance"
         raise QbenchError(
-            f"{culprit} are too large for {layout.kind} (the largest weight is {peak or np.abs(weight).max():.3g}): "
+            f"{culprit} are too large for {layout.kind} (the largest weight is {np.abs(peak or weight).max():.3g}): "
             "a stored number would not be finite. Use a format with more range, or keep this tensor float."
         )
     return planes
@@ -105,11 +117,16 @@ def _encode_with_core(
     weight: Floats,
     importance: Floats | None,
     rounding: Rounding,
-    peak: float,
+    peak: Peak | None,
     planes: Planes,
 ) -> bool:
     """Fills the planes."""
     outputs = dict(planes)
+    if layout.family == "intn":
+        if layout.shared_plane:
+            outputs["scales"] = outputs["scales"][0]
+        low, high = peak if isinstance(peak, tuple) else (0.0, 0.0)
+        return bool(module.encode_integers(layout.integers.arguments, weight, low, high, **outputs))
     if layout.shared_plane:
         outputs["shared"] = outputs.pop(layout.shared_plane)[0]
     finite: bool = module.encode(
@@ -120,7 +137,7 @@ def _encode_with_core(
         importance,
         **outputs,
         levels=iq4_values() if layout.kind in IQ4_KINDS else None,
-        peak=peak,
+        peak=peak or 0.0,
         stochastic_casting=rounding.stochastic_casting,
         scale_key=rounding.scale_key,
         element_key=rounding.element_key,
@@ -130,7 +147,7 @@ def _encode_with_core(
 
 
 def _encode_with_torch(
-    layout: Layout, weight: Floats, importance: Floats | None, rounding: Rounding, peak: float | None
+    layout: Layout, weight: Floats, importance: Floats | None, rounding: Rounding, peak: Peak | None
 ) -> tuple[Planes, bool]:
     import torch
 

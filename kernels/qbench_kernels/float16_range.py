@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qbench_kernels.elements import E4M3
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.integers import Integers
 from qbench_kernels.layouts import GGML_BLOCKS, Layout
 from qbench_kernels.reference.decode import decode_chunks
 from qbench_kernels.reference.decode_ggml import reinterpret
@@ -56,6 +57,10 @@ def _bound(layout: Layout, planes: Mapping[str, Tensor]) -> float:
             return layout.element.largest * _largest_float32(planes["scales"])
         case "int4":
             return 15 * _half_bound(planes["scales"][:, 1::2])
+        case "intn" if layout.integers.grouped:
+            return (1 << layout.integers.bits) * _half_bound(planes["scales"][:, 1::2])
+        case "intn":
+            return _integer_bound(layout.integers, planes["scales"])
         case "ocp":
             return layout.element.largest * _largest_e8m0(planes["scales"])
         case "nvfp4":
@@ -70,6 +75,12 @@ def _bound(layout: Layout, planes: Mapping[str, Tensor]) -> float:
         case kind:
             step = GGML_BLOCKS[kind][1]
             return _GGML_REACH * max(_half_bound(data[:, at + 1 :: step]) for at in _HALVES_AT.get(kind, (0,)))
+
+
+def _integer_bound(spec: Integers, plane: Tensor) -> float:
+    numbers = reinterpret(plane, torch.float32).abs()
+    scales, zeros = (numbers, 0) if spec.symmetric else (numbers[:, 0::2], numbers[:, 1::2])
+    return float((scales * (zeros + (1 << spec.bits))).amax())
 
 
 def _largest_float32(plane: Tensor) -> float:

@@ -59,6 +59,11 @@ class Integers:
             sharing = "group" if self.grouped else f"{self.rows}x{self.cols}"
         return f"{'' if self.symmetric else 'u'}int{self.bits}_{sharing}"
 
+    @property
+    def arguments(self) -> tuple[int, bool, int, int]:
+        """How the compiled core takes it."""
+        return self.bits, self.symmetric, self.rows or 0, self.cols or 0
+
     def stream_bytes(self, count: int) -> int:
         return -(-count * self.bits // 8)
 

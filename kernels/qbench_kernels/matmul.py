@@ -96,7 +96,7 @@ class BoundWeight:
             result = self._gpu_linear(x, bias)
             return reference.linear(x, self.layout, self.planes, bias) if result is None else result
         out = np.empty((*shape[:-1], self.rows), np.float32)
-        handle.linear(out, _float32_array(x), None if bias is None else _float32_array(bias))
+        handle.linear(out, float32_array(x), None if bias is None else float32_array(bias))
         return torch.from_numpy(out) if dtype is torch.float32 else torch.from_numpy(out).to(dtype)
 
     def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -193,7 +193,7 @@ class BoundWeight:
                 raise QbenchError(f"linear: the {name} is on {tensor.device}, the weight on {device}. Move one.")
 
 
-def _float32_array(tensor: Tensor) -> np.ndarray[Any, Any]:
+def float32_array(tensor: Tensor) -> np.ndarray[Any, Any]:
     if tensor.dtype is not torch.float32:
         tensor = tensor.float()
     return tensor.contiguous().numpy()

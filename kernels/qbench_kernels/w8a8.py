@@ -1,23 +1,30 @@
 """Matmul with eight-bit weights and activations (W8A8), by the best kernel for the device."""
 
-from typing import Any
+import math
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from qbench_kernels import gpu
+from qbench_kernels import core, gpu
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import layout
-from qbench_kernels.matmul import BoundWeight
+from qbench_kernels.matmul import BoundWeight, float32_array, from_operands
 from qbench_kernels.reference import w8a8 as reference
 from qbench_kernels.reference.decode import input_gradient
+
+if TYPE_CHECKING:
+    from qbench_kernels._core import Weight
 
 KINDS = ("int8", "fp8")
 
 _LAYOUTS = {kind: layout(kind) for kind in KINDS}
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# The core sums in int32, which holds this many products of a weight of -128 and an activation of 127.
+_WIDEST_ON_CPU = 1 << 17
 
 
 def checked(weight: object, format_name: str, activations: object) -> BoundWeight:
@@ -41,7 +48,11 @@ def path(weight: BoundWeight, dtype: torch.dtype = torch.float32, *, static: boo
 
         if name := w8a8.path(weight.layout.kind, dtype, weight.cols, device):
             return name
-    return "w8a8 torch reference"
+    return "w8a8 torch reference" if _on_cpu(weight, dtype) is None else f"w8a8 fused {core.isa()}"
+
+
+def _on_cpu(weight: BoundWeight, dtype: torch.dtype) -> "Weight | None":
+    return weight.fused(dtype) if weight.layout.kind == "int8" and weight.cols <= _WIDEST_ON_CPU else None
 
 
 def linear(x: Tensor, weight: BoundWeight, bias: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
@@ -76,7 +87,7 @@ def linear(x: Tensor, weight: BoundWeight, bias: Tensor | None = None, scale: Te
         if forward_ad._current_level >= 0:
             raise QbenchError("linear: rounded activations have no forward-mode derivative. Leave `activations` out.")
         if not tracked:
-            return _run(x, bias, data, scales, weight.layout.kind, scale)
+            return _multiply(x, bias, data, scales, weight.layout.kind, scale, _on_cpu(weight, x.dtype))
     result: Tensor = _operator(x, bias, data, scales, weight.layout.kind, scale)
     return result
 
@@ -84,10 +95,31 @@ def linear(x: Tensor, weight: BoundWeight, bias: Tensor | None = None, scale: Te
 def _run(
     x: Tensor, bias: Tensor | None, data: Tensor, scales: Tensor, kind: str, scale: Tensor | None = None
 ) -> Tensor:
+    handle = _on_cpu(from_operands([data, scales], kind, 1, data.shape[1]), x.dtype) if data.is_cpu else None
+    return _multiply(x, bias, data, scales, kind, scale, handle)
+
+
+def _multiply(
+    x: Tensor,
+    bias: Tensor | None,
+    data: Tensor,
+    scales: Tensor,
+    kind: str,
+    scale: Tensor | None,
+    handle: "Weight | None",
+) -> Tensor:
     rows, cols = data.shape
     shape = (*x.shape[:-1], rows)
+    # Reading it from a GPU would wait for the device.
+    step = scale.item() if scale is not None and scale.is_cpu else None
+    if step is not None and not 0 <= step < math.inf:
+        raise QbenchError(f"linear: the activations' scale is {step}. Pass a finite one that is not negative.")
     if not (x.numel() and rows):
         return x.new_zeros(shape) if bias is None else x.new_zeros(shape) + bias.to(x.dtype)
+    if handle is not None:
+        sums = np.empty(shape, np.float32)
+        handle.linear_w8a8(sums, float32_array(x), None if bias is None else float32_array(bias), step)
+        return torch.from_numpy(sums) if x.dtype is torch.float32 else torch.from_numpy(sums).to(x.dtype)
     tokens, out = x.reshape(-1, cols), None
     if scale is None and x.dtype in _KERNEL_DTYPES and gpu.serves(x.device):
         from qbench_kernels.gpu import w8a8

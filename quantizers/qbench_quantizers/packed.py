@@ -13,13 +13,15 @@ from torch import Tensor
 
 from qbench_kernels import gpu, w8a8
 from qbench_kernels.decoding import check_indices
-from qbench_kernels.encoding import largest_magnitude, require_finite, require_valid_importance
+from qbench_kernels.encoding import largest_magnitude, peak_of, require_finite, require_valid_importance
 from qbench_kernels.float16_range import OVERFLOW, overflow_error
-from qbench_kernels.layouts import TILE
+from qbench_kernels.gpu.trust import capturing
 from qbench_kernels.matmul import BoundWeight
+from qbench_quantizers import user_kernels
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Floats, Format, Planes, fitting_format, get_format
 from qbench_quantizers.formats.base import KernelFormat
+from qbench_quantizers.user_kernels import KERNELS
 
 Array = Tensor | NDArray[Any]
 
@@ -55,6 +57,7 @@ class PackedTensor:
                 f"{self.format.name}: the planes {found} do not hold a weight of shape {list(self.shape)}. It takes "
                 f"uint8 planes of {self._rows} rows, with {nbytes} bytes in all."
             )
+        user_kernels.load_plug_ins()
         self._kernel = (
             _Decoder(self.format, planes, self._cols) if layout is None else BoundWeight(layout, planes, self._cols)
         )
@@ -90,17 +93,30 @@ class PackedTensor:
 
     def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weight that the bytes stand for, in its original shape."""
+        if KERNELS and self.format.name in KERNELS:
+            wanted = self.shape, _float_dtype(dtype), self.device
+            own: Tensor | None = user_kernels.run("decode", self.format.name, (self, dtype), wanted)
+            if own is not None:
+                return own
         return self._kernel.decode(_float_dtype(dtype)).view(self.shape)
 
     def decode_rows(self, indices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """The rows at `indices`, as [*indices.shape, in]: an embedding lookup."""
+        if KERNELS and self.format.name in KERNELS:
+            if not capturing(indices.device):
+                check_indices(indices.cpu().numpy(), self._rows)
+            wanted = (*indices.shape, self._cols), _float_dtype(dtype), self.device
+            own: Tensor | None = user_kernels.run("embedding", self.format.name, (indices, self, dtype), wanted)
+            if own is not None:
+                return own
         return self._kernel.decode_rows(indices, _float_dtype(dtype))
 
     def kernel_path(self, *, activations: str | None = None, static: bool = False) -> str:
         """The path that `linear` takes, such as "fused avx512" or "torch reference"."""
-        if activations is not None:
-            return w8a8.path(w8a8.checked(self._kernel, self.format.name, activations), static=static)
-        return self._kernel.path()
+        name = self.format.name
+        if activations is None:
+            return user_kernels.path("linear", name, self._kernel.path())
+        return user_kernels.path("w8a8", name, w8a8.path(w8a8.checked(self._kernel, name, activations), static=static))
 
 
 def linear(
@@ -122,10 +138,25 @@ def linear(
     if not isinstance(x, Tensor) or not (bias is None or isinstance(bias, Tensor)):
         raise QbenchError("linear: the input and the bias must be torch tensors. Convert them with torch.as_tensor.")
     if activations is not None:
-        return w8a8.linear(x, w8a8.checked(packed._kernel, packed.format.name, activations), bias, scale)
+        weight = w8a8.checked(packed._kernel, packed.format.name, activations)
+        own = _by_user_kernel("w8a8", x, packed, bias, scale) if KERNELS else None
+        return w8a8.linear(x, weight, bias, scale) if own is None else own
     if scale is not None:
         raise QbenchError('linear: a scale is given, but no format for the input. Add activations="int8" or "fp8".')
-    return packed._kernel.linear(x, bias)
+    own = _by_user_kernel("linear", x, packed, bias) if KERNELS else None
+    return packed._kernel.linear(x, bias) if own is None else own
+
+
+def _by_user_kernel(op: str, x: Tensor, packed: PackedTensor, bias: Tensor | None, *more: Any) -> Tensor | None:
+    """Operands that do not fit are left to the built-in kernel, which says what is wrong with them."""
+    if packed.format.name not in KERNELS or x.shape[-1:] != packed.shape[1:] or not x.is_floating_point():
+        return None
+    if x.device != packed.device or (bias is not None and (bias.shape, bias.device) != (packed.shape[:1], x.device)):
+        return None
+    wanted = (*x.shape[:-1], packed.shape[0]), x.dtype, x.device
+    tracked = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    product: Tensor | None = user_kernels.run(op, packed.format.name, (x, packed, bias, *more), wanted, tracked)
+    return product
 
 
 def encode(
@@ -250,26 +281,19 @@ def _encode_built_in(weight: Array, format: KernelFormat, importances: Floats | 
     layout = format.layout
     shapes = layout.plane_shapes(rows, cols, math.prod(stack))
     planes = {key: np.zeros(shape, np.uint8) for key, shape in shapes.items()}
-    tiled = layout.family == "fp8_block"
-    chunks = list(_row_chunks(rows, cols, TILE if tiled else CHUNK_ROW_MULTIPLE))
+    chunks = list(_row_chunks(rows, cols, layout.band or CHUNK_ROW_MULTIPLE))
     for number, index in enumerate(np.ndindex(*stack)):
         matrix, importance = weight[index], None if importances is None else importances[index]
-        peak = _peak(matrix, chunks) if layout.has_matrix_scale else None
+        peak = peak_of(layout, (_float32(matrix[chunk]) for chunk in chunks)) if layout.has_matrix_scale else None
         for chunk in chunks:
             first_row = number * rows + chunk.start
             for key, part in format.encode(_float32(matrix[chunk]), importance, first_row=first_row, peak=peak).items():
                 if key == layout.shared_plane:
-                    band = chunk.start // TILE if tiled else 0
+                    band = chunk.start // layout.band if layout.band else 0
                     planes[key][number, band : band + part.shape[1]] = part[0]
                 else:
                     planes[key][first_row : first_row + len(part)] = part
     return planes
-
-
-def _peak(matrix: Array, chunks: Sequence[slice]) -> float:
-    peaks = np.array([largest_magnitude(_float32(matrix[chunk])) for chunk in chunks], np.float32)
-    require_finite(peaks)
-    return largest_magnitude(peaks)
 
 
 def _encode_chunk(chunk: Floats, format: Format, importance: Floats | None) -> Planes:

@@ -9,6 +9,15 @@ from qbench_kernels.matmul import BoundWeight
 # The other groups take each of the kernels' paths: multiples of 32, multiples of 16, and the rest.
 LAYOUTS = [layout(kind) for kind in KINDS] + [layout(k, g) for k in ("int4", "mx4") for g in (2, 6, 16, 48, 96, 128)]
 LAYOUTS += [layout("mx4_e3m0", group) for group in (6, 16, 64)]
+# Every width of code, and every way to find a scale.
+INTEGER_LAYOUTS = [
+    layout("uint3_group", 32),
+    layout("int4_group", 96),
+    layout("uint5_group", 7),
+    layout("uint8_group", 64),
+]
+INTEGER_LAYOUTS += map(layout, ["uint2_channel", "int7_tensor", "uint6_128x64", "int5_3x32", "int8_5x12"])
+CPU_LAYOUTS = LAYOUTS + INTEGER_LAYOUTS
 
 # The magnitudes of the four-bit and six-bit floats, in the order of their codes.
 LEVELS = {
@@ -87,6 +96,14 @@ def random_planes(spec: Layout, rows: int, cols: int, seed: int = 0, matrices: i
             planes["scales"] = scales(width // 4, np.float32, leading, 2.0**-lowered)
         case "int4":
             planes["scales"] = scales(blocks, np.float16)
+        case "intn":
+            (*leading, width), form = planes["scales"].shape, spec.integers
+            if form.grouped:
+                planes["scales"] = scales(blocks, np.float16)
+            else:
+                planes["scales"] = scales(width // 4, np.float32, leading)
+                if not form.symmetric:
+                    planes["scales"].view(np.float32)[..., 1::2] = rng.integers(0, 2**form.bits, (*leading, width // 8))
         case "ocp":
             planes["scales"] = rng.integers(119 - lowered, 124 - lowered, (rows, blocks), np.uint8)
         case "nvfp4":
@@ -131,11 +148,32 @@ def _for_each_row(shared, rows, band=None):
     return shared.view(np.float32).repeat(band or out, axis=1)[:, :out].reshape(rows, -1)
 
 
+def _bit_fields(stream, bits, count):
+    digits = np.unpackbits(stream, axis=1, count=count * bits, bitorder="little")
+    return (digits.reshape(len(stream), count, bits) @ 2 ** np.arange(bits)).astype(np.float32)
+
+
+def _integers(form, planes, cols):
+    rows, stored = len(planes["data"]), planes["scales"]
+    if form.grouped:
+        scales = stored.view(np.float16).astype(np.float32)
+    else:
+        scales = stored.view(np.float32) if form.rows == 1 else _for_each_row(stored, rows, form.rows)
+    if form.symmetric:
+        zeros = np.full_like(scales, 2 ** (form.bits - 1))
+    elif form.grouped:
+        zeros = _bit_fields(planes["zeros"], form.bits, scales.shape[1])
+    else:
+        scales, zeros = scales[:, 0::2], scales[:, 1::2]
+    group = np.arange(cols) // (form.cols or cols)
+    return (_bit_fields(planes["data"], form.bits, cols) - zeros[:, group]) * scales[:, group]
+
+
 @np.errstate(all="ignore")
 def expected_weights(spec: Layout, planes: dict[str, np.ndarray], cols: int | None = None) -> np.ndarray:
     """Float32 [rows, cols], from gguf's dequantizer, torch's FP8 cast, or the format's definition.
 
-    Only ragged rows need `cols`.
+    Only ragged rows and the family intn need `cols`.
     """
     data, group = planes["data"], spec.block
     match spec.family:
@@ -152,6 +190,8 @@ def expected_weights(spec: Layout, planes: dict[str, np.ndarray], cols: int | No
             scales = planes["scales"].view(np.float16).astype(np.float64)
             zeros = _nibbles(planes["zeros"])[:, : scales.shape[1]]
             values = (_nibbles(data) - zeros.repeat(group, axis=1)) * scales.repeat(group, axis=1)
+        case "intn":
+            values = _integers(spec.integers, planes, cols)
         case "ocp":
             codes = data if spec.element.name in FLOAT8 else _nibbles(data)
             if "high" in planes:

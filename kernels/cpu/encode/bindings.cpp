@@ -3,11 +3,14 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 
 #include <optional>
 #include <string>
 
 #include "encode.h"
+#include "integer_arguments.h"
+#include "integer_job.h"
 
 namespace nb = nanobind;
 
@@ -112,6 +115,25 @@ bool encode(const std::string& kind, int64_t group, int scale_rule, Array<const 
   return target.encode(job);
 }
 
+bool encode_integers(const IntegerArguments& integers, Array<const float, 2> weight, float low, float high, Plane data,
+                     Plane scales, Plane zeros) {
+  const int64_t rows = weight.shape(0), cols = weight.shape(1);
+  if (rows == 0 || cols == 0) throw nb::value_error("the weight is empty");
+  const Integers form = checked_integers(integers, cols);
+  const IntegerRows bytes = integer_rows(form, cols);
+  const IntegerJob job{weight.data(),
+                       rows,
+                       cols,
+                       form,
+                       output(data, rows, bytes.data),
+                       output(scales, form.rows ? (rows + form.rows - 1) / form.rows : 1, bytes.scales),
+                       output(zeros, rows, bytes.zeros),
+                       low,
+                       high};
+  nb::gil_scoped_release released;
+  return QBENCH_DISPATCH(encode_integers)(job);
+}
+
 }  // namespace
 }  // namespace qbench
 
@@ -123,4 +145,6 @@ void bind_encoders(nb::module_& module) {
              "levels"_a = nb::none(), "high"_a.noconvert() = nb::none(), "shared"_a.noconvert() = nb::none(),
              "peak"_a = 0.0f, "stochastic_casting"_a = false, "scale_key"_a = 0, "element_key"_a = 0,
              "first_row"_a = 0);
+  module.def("encode_integers", qbench::encode_integers, "integers"_a, "weight"_a, "low"_a, "high"_a,
+             "data"_a.noconvert(), "scales"_a.noconvert(), "zeros"_a.noconvert() = nb::none());
 }

@@ -1,4 +1,5 @@
 // The formats that fit any width: int8, FP8, f16 and bf16. No result depends on an order, so lanes run along a row.
+#include "along_rows.h"
 #include "elements.h"
 #include "halves.h"
 
@@ -9,49 +10,15 @@ using namespace encoding;
 
 using ByteLanes = uint8_t __attribute__((vector_size(kLanes)));
 
-// Below this many weights, waking the threads costs more than they save.
-constexpr int64_t kThreadedWeights = 1 << 15;
-
-// Calls visit(values, column, count) along a row. The last values are padded with zeros.
-template <class Visit>
-QBENCH_INLINE void for_each_vector(const float* row, int64_t cols, Visit visit) {
-  int64_t column = 0;
-  for (; column + kLanes <= cols; column += kLanes) visit(load<vfloat>(row + column), column, kLanes);
-  if (column == cols) return;
-  vfloat rest{};
-  __builtin_memcpy(&rest, row + column, (cols - column) * sizeof(float));
-  visit(rest, column, int(cols - column));
-}
-
-// encode(values, row) returns the lanes that met a number that is not finite.
-template <class Encode>
-bool for_each_row(const EncodeJob& job, Encode encode) {
-  bool finite = true;
-#pragma omp parallel for schedule(dynamic, 16) reduction(&& : finite) if (job.rows * job.cols >= kThreadedWeights)
-  for (int64_t row = 0; row < job.rows; ++row) finite = !any(encode(job.weight + row * job.cols, row)) && finite;
-  return finite;
-}
-
 struct Int8 {
   static constexpr float kLargest = 127;
   static QBENCH_INLINE vint code(vfloat v) { return nearest_integer(v); }
 };
 
-// The bits of magnitudes sort as the magnitudes do, with NaN above all.
-QBENCH_INLINE vint raise_peaks(vint peaks, const float* values, int64_t count) {
-  for_each_vector(values, count, [&](vfloat v, int64_t, int) {
-    const vint size = bits_of(magnitude(v));
-    peaks = size > peaks ? size : peaks;
-  });
-  return peaks;
-}
-
 // Stores the scale that turns the highest of `peaks` into the largest element, and returns it.
 template <class E>
 QBENCH_INLINE vfloat store_scale(vint peaks, uint8_t* out) {
-  int32_t peak = 0;
-  for (int lane = 0; lane < kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
-  const vfloat scale = from_bits(splat(peak)) / E::kLargest;
+  const vfloat scale = from_bits(splat(largest_lane(peaks))) / E::kLargest;
   store<float>(out, scale[0]);
   return scale;
 }

@@ -1,16 +1,20 @@
 // `_core.Weight`: a packed weight's planes, checked once. No buffer or index reaches a kernel unchecked.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 
 #include <algorithm>
 #include <cmath>
 #include <memory>
 #include <new>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "integer_arguments.h"
 #include "matmul/weight.h"
 
 namespace nb = nanobind;
@@ -154,15 +158,20 @@ class Tables {
   }
 };
 
-SharedPlane shared_plane(const SharedBytes& array, Sharing sharing, int64_t rows, int64_t cols) {
+Plane row_plane(const Bytes& array, int64_t rows, int64_t row_bytes) {
+  const bool fits = array.is_valid() ? int64_t(array.shape(0)) == rows && ends_with(array, row_bytes) : !row_bytes;
+  require(fits, "a plane is missing, or its shape does not match the layout");
+  return {array.is_valid() ? array.data() : nullptr, row_bytes};
+}
+
+// `band_rows` is 0 for a whole matrix.
+SharedPlane shared_plane(const SharedBytes& array, int64_t rows, int64_t band_rows, int64_t row_bytes) {
   require(array.is_valid(), "the plane that rows share is missing");
   const int64_t matrices = array.shape(0), bands = array.shape(1), out = matrices ? rows / matrices : 0;
-  const bool tiled = sharing == Sharing::tile;
-  const int64_t row_bytes = tiled ? (cols + kTile - 1) / kTile * 4 : 4;
   require(out * matrices == rows && ends_with(array, row_bytes) &&
-              (matrices == 0 || bands == (tiled ? (out + kTile - 1) / kTile : 1)),
+              (matrices == 0 || bands == (band_rows ? (out + band_rows - 1) / band_rows : 1)),
           "the shape of the plane that rows share does not match the layout");
-  return {{array.data(), row_bytes}, std::max<int64_t>(out, 1), bands};
+  return {{array.data(), row_bytes}, std::max<int64_t>(out, 1), bands, std::max<int64_t>(band_rows, 1)};
 }
 
 class Handle {
@@ -179,14 +188,13 @@ class Handle {
             "the width is not a whole number of blocks");
     const int64_t rows = data.shape(0), blocks = (cols + block - 1) / block;
 
-    const auto plane = [rows](const Bytes& array, int64_t row_bytes) {
-      const bool fits = array.is_valid() ? int64_t(array.shape(0)) == rows && ends_with(array, row_bytes) : !row_bytes;
-      require(fits, "a plane is missing, or its shape does not match the layout");
-      return Plane{array.is_valid() ? array.data() : nullptr, row_bytes};
-    };
+    const auto plane = [rows](const Bytes& array, int64_t row_bytes) { return row_plane(array, rows, row_bytes); };
     const bool per_row = info.kind == Kind::int8 || info.sharing == Sharing::row;
     const Plane scale_plane = plane(scales, per_row ? 4 : blocks * info.scale_bytes);
-    const bool shares = info.sharing == Sharing::matrix || info.sharing == Sharing::tile;
+    const SharedPlane shared_rows =
+        info.sharing == Sharing::tile     ? shared_plane(shared, rows, kTile, (cols + kTile - 1) / kTile * 4)
+        : info.sharing == Sharing::matrix ? shared_plane(shared, rows, 0, 4)
+                                          : SharedPlane{scale_plane, 1, 1, 1};
     weight_ = {info.kind,
                rows,
                cols,
@@ -195,8 +203,28 @@ class Handle {
                scale_plane,
                plane(zeros, info.kind == Kind::int4 ? (blocks + 1) / 2 : 0),
                plane(high, blocks * info.high_bytes),
-               shares ? shared_plane(shared, info.sharing, rows, cols) : SharedPlane{scale_plane, 1, 1},
-               codebook_.get()};
+               shared_rows,
+               codebook_.get(),
+               {}};
+  }
+
+  Handle(const IntegerArguments& integers, int64_t cols, Bytes data, Bytes scales, Bytes zeros, SharedBytes shared)
+      : planes_{data, scales, zeros}, shared_(shared) {
+    const Integers form = checked_integers(integers, cols);
+    const IntegerRows bytes = integer_rows(form, cols);
+    const int64_t rows = data.shape(0);
+    const Plane scale_plane = row_plane(scales, rows, form.rows == 1 ? bytes.scales : 0);
+    weight_ = {Kind::intn,
+               rows,
+               cols,
+               1,
+               row_plane(data, rows, bytes.data),
+               scale_plane,
+               row_plane(zeros, rows, bytes.zeros),
+               {},
+               form.rows == 1 ? SharedPlane{scale_plane, 1, 1, 1} : shared_plane(shared, rows, form.rows, bytes.scales),
+               nullptr,
+               form};
   }
 
   void decode(const Output& out, const Indices& indices) const { decode_as(Precision::float32, out, indices); }
@@ -221,17 +249,28 @@ class Handle {
   }
 
   void linear(const Output& out, const Floats& x, const Floats& bias) const {
+    const Product product = checked_product(out, x, bias);
+    nb::gil_scoped_release unlocked;
+    if (!QBENCH_DISPATCH(linear)(weight_, product)) throw std::bad_alloc();
+  }
+
+  void linear_w8a8(const Output& out, const Floats& x, const Floats& bias, std::optional<float> scale) const {
+    require(weight_.kind == Kind::int8 && weight_.cols > 0 && weight_.cols <= kWidestW8A8,
+            "the weight is not int8, or int32 cannot hold its sums");
+    const Product product = checked_product(out, x, bias);
+    nb::gil_scoped_release unlocked;
+    if (!QBENCH_DISPATCH(linear_w8a8)(weight_, product, scale ? &*scale : nullptr)) throw std::bad_alloc();
+  }
+
+ private:
+  Product checked_product(const Output& out, const Floats& x, const Floats& bias) const {
     require(ends_with(x, weight_.cols), "x does not match the weight's width");
     const int64_t tokens = leading_size(x);
     require(ends_with(out, weight_.rows) && leading_size(out) == tokens, "out does not match x and the weight");
     require(!bias.is_valid() || (bias.ndim() == 1 && ends_with(bias, weight_.rows)), "bias does not match the weight");
-
-    nb::gil_scoped_release unlocked;
-    const Product product{out.data(), x.data(), bias.is_valid() ? bias.data() : nullptr, tokens};
-    if (!QBENCH_DISPATCH(linear)(weight_, product)) throw std::bad_alloc();
+    return {out.data(), x.data(), bias.is_valid() ? bias.data() : nullptr, tokens};
   }
 
- private:
   // These keep alive what weight_ points into.
   Bytes planes_[4];
   SharedBytes shared_;
@@ -253,6 +292,11 @@ void bind_matmul(nb::module_& module) {
            "kind"_a, "block"_a, "cols"_a, "data"_a.noconvert(), "scales"_a.noconvert() = nb::none(),
            "zeros"_a.noconvert() = nb::none(), "codebook"_a = nb::none(), "high"_a.noconvert() = nb::none(),
            "shared"_a.noconvert() = nb::none())
+      .def(nb::init<const IntegerArguments&, int64_t, Bytes, Bytes, Bytes, SharedBytes>(), "integers"_a, "cols"_a,
+           "data"_a.noconvert(), "scales"_a.noconvert() = nb::none(), "zeros"_a.noconvert() = nb::none(),
+           "shared"_a.noconvert() = nb::none())
+      .def("linear_w8a8", &Handle::linear_w8a8, "out"_a.noconvert(), "x"_a.noconvert(),
+           "bias"_a.noconvert() = nb::none(), "scale"_a = nb::none())
       .def("decode", &Handle::decode, "out"_a.noconvert(), "indices"_a.noconvert() = nb::none())
       .def("decode_halves", &Handle::decode_halves, "out"_a.noconvert(), "bfloat"_a,
            "indices"_a.noconvert() = nb::none())

@@ -25,6 +25,7 @@ struct Row {
   int64_t block;
   bool e3m0;
   const Codebook* codebook;
+  Integers integers;
 
   Row() = default;
   QBENCH_INLINE Row(const Weight& weight, int64_t index)
@@ -35,11 +36,13 @@ struct Row {
         shared(weight.shared.bytes + band(weight.shared, index) * weight.shared.row_bytes),
         block(weight.block),
         e3m0(weight.kind == Kind::mx4_e3m0),
-        codebook(weight.codebook) {}
+        codebook(weight.codebook),
+        integers(weight.integers) {}
 
   static QBENCH_INLINE int64_t band(const SharedPlane& plane, uint64_t index) {
     if (plane.matrix_rows == 1) return index;
-    return index / plane.matrix_rows * plane.bands + (plane.bands > 1 ? index % plane.matrix_rows / kTile : 0);
+    const int64_t within = plane.bands > 1 ? index % plane.matrix_rows / plane.band_rows : 0;
+    return index / plane.matrix_rows * plane.bands + within;
   }
 };
 

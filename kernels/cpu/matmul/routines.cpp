@@ -23,6 +23,7 @@ const Routines& routines_for(const Weight& weight) {
     case Kind::f16: return kRoutines<F16>;
     case Kind::bf16: return kRoutines<BF16>;
     case Kind::int4: return grouped<Int4Group>(weight.block);
+    case Kind::intn: return bit_stream_routines_for(weight);
     case Kind::mxfp4: return kRoutines<Grouped<MxGroup<false>, 32, true>>;
     case Kind::mx4:
     case Kind::mx4_e3m0: return grouped<MxGroup<true>>(weight.block);

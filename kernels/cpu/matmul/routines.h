@@ -42,7 +42,8 @@ struct IntegerRoutines {
 };
 
 const Routines& routines_for(const Weight& weight);
-// The parts of `routines_for` that are in routines_floats.cpp and routines_iq.cpp.
+// The parts of `routines_for` that are in routines_integers.cpp, routines_floats.cpp and routines_iq.cpp.
+const Routines& bit_stream_routines_for(const Weight& weight);
 const Routines& float_routines_for(const Weight& weight);
 const Routines& iq_routines_for(const Weight& weight);
 // Null where the layout or the CPU has none.

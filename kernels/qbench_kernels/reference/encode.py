@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qbench_kernels.layouts import TILE, Layout
+from qbench_kernels.reference import integers
 from qbench_kernels.reference.encode_elements import Encoded, element_codes, in_units, pack_fields
 from qbench_kernels.reference.encode_ggml import encode_ggml
 from qbench_kernels.reference.encode_mx import encode_mx4, encode_nvfp4, encode_ocp
@@ -17,14 +18,17 @@ def encode(
     weight: Tensor,
     importance: Tensor | None = None,
     rounding: Rounding | str | None = None,
-    peak: float | None = None,
+    peak: float | tuple[float, float] | None = None,
 ) -> Encoded:
     """Packs a finite, non-empty float32 matrix [rows, cols], on its device.
 
-    To pack a matrix a few rows at a time, start each part at a multiple of TILE if the family is fp8_block, and give
-    the whole matrix's largest magnitude as `peak` if it is fp8_tensor or nvfp4.
+    To pack a matrix a few rows at a time, start each part at a multiple of the layout's `band`, and give
+    the whole matrix's `encoding.peak_of` as `peak` if the layout `has_matrix_scale`.
     """
     rounding = resolve(layout, rounding)
+    if layout.family == "intn":
+        return integers.encode(layout.integers, weight, peak if isinstance(peak, tuple) else None)
+    assert not isinstance(peak, tuple)
     match layout.family:
         case "f16" | "bf16":
             halves = weight.half() if layout.kind == "f16" else weight.bfloat16()

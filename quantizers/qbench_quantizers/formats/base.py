@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from qbench_kernels import decoding, encoding
-from qbench_kernels.encoding import Floats, Planes
+from qbench_kernels.encoding import Floats, Peak, Planes
 from qbench_kernels.layouts import Layout
 from qbench_kernels.rounding import Rounding, resolve
 from qbench_quantizers.errors import QbenchError, did_you_mean
@@ -77,9 +77,9 @@ class KernelFormat:
         return sum(map(math.prod, self.layout.plane_shapes(rows, cols).values()))
 
     def encode(
-        self, weight: Floats, importance: Floats | None = None, *, first_row: int = 0, peak: float | None = None
+        self, weight: Floats, importance: Floats | None = None, *, first_row: int = 0, peak: Peak | None = None
     ) -> Planes:
-        """For a part of a tensor, `first_row` says where it starts and `peak` is its matrix's largest magnitude."""
+        """For a part of a tensor, `first_row` says where it starts and `peak` is its matrix's `peak_of`."""
         rounding = replace(resolve(self.layout, self.rounding), first_row=first_row)
         return encoding.encode(self.layout, weight, importance, rounding=rounding, peak=peak)
 

@@ -14,6 +14,7 @@ _FP8_SCALES = {
 def fp8(element: str = "e4m3", scale: str = "channel") -> Format:
     kinds = {"e4m3": "fp8", "e5m2": "fp8_e5m2"}
     require_choice("fp8", "element", element, kinds)
+    scale = "block" if scale == f"{TILE}x{TILE}" else scale
     require_choice("fp8", "scale", scale, _FP8_SCALES)
     suffix, sharing, granularity = _FP8_SCALES[scale]
     return KernelFormat(

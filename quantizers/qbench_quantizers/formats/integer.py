@@ -1,21 +1,60 @@
-"""Integers on an even grid."""
+"""Integers of 2 to 8 bits on an even grid."""
 
+import functools
+import re
+from collections.abc import Callable
+
+from qbench_kernels.integers import Integers
 from qbench_kernels.layouts import layout
+from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats.base import Format, KernelFormat, canonical_name
-
-INT8 = KernelFormat(
-    name="int8",
-    summary="symmetric 8-bit integers, with an fp32 scale for each output channel",
-    granularity="per-channel",
-    layout=layout("int8"),
-)
+from qbench_quantizers.granularity import ROW, Tile, parse_tile
 
 
-def int4(group: int = 32) -> Format:
-    return KernelFormat(
-        name=canonical_name("int4", group=(group, 32)),
-        summary=f"4-bit integers, with an fp16 scale and a 4-bit zero point for each group of {group}",
-        granularity=f"groups of {group}",
-        layout=layout("int4", group),
-        fallback="int8",
-    )
+def integers(bits: int) -> Callable[..., Format]:
+    """What makes int<bits> from its options."""
+    family, usual = f"int{bits}", ROW if bits == 8 else Tile(1, 32)
+
+    @functools.cache
+    def make(symmetric: bool = bits == 8, scale: str | None = None, group: str | None = None) -> Format:
+        tile = _tile(family, scale, group) or usual
+        spec = Integers(bits, symmetric, tile.rows, tile.cols)
+        sharing = {"group" if spec.grouped else "scale": (tile.spelling(), usual.spelling())}
+        shared_by, granularity = _sharing(tile)
+        stored = f"an {'fp16' if spec.grouped else 'fp32'} scale"
+        if not symmetric:
+            stored += (
+                f" and {'an' if bits == 8 else 'a'} {bits}-bit zero point" if spec.grouped else " and a zero point"
+            )
+        return KernelFormat(
+            name=canonical_name(family, symmetric=(symmetric, bits == 8), **sharing).lower(),
+            summary=f"{'symmetric ' * symmetric}{bits}-bit integers, with {stored} for each {shared_by}",
+            granularity=granularity,
+            layout=layout(spec.kind, tile.cols if spec.grouped else None),
+            fallback="int8" if spec.grouped else None,
+        )
+
+    return make
+
+
+def _tile(family: str, scale: str | None, group: str | None) -> Tile | None:
+    """`group=64` is another way to write `scale=64`."""
+    if group is not None:
+        if scale is not None:
+            raise QbenchError(f"{family}: group and scale both say what shares a scale. Keep one.")
+        if not re.fullmatch(r"\+?0*[1-9][0-9]{0,8}", group):
+            raise QbenchError(f'{family}: group is "{group}". Give a whole number above 0, as in "{family}:group=32".')
+        return Tile(1, int(group))
+    try:
+        return None if scale is None else parse_tile(scale)
+    except QbenchError as error:
+        raise QbenchError(f"{family}: {error}") from None
+
+
+def _sharing(tile: Tile) -> tuple[str, str]:
+    """What shares a scale, and the same in short."""
+    if tile.cols is None:
+        return ("output channel", "per-channel") if tile == ROW else ("matrix", "per-tensor")
+    if tile.rows == 1:
+        return f"group of {tile.cols}", f"groups of {tile.cols}"
+    return f"tile of {tile.rows} x {tile.cols}", f"tiles of {tile.rows} x {tile.cols}"

@@ -9,7 +9,7 @@ from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats.base import Format
 from qbench_quantizers.formats.floating import BF16, F16, fp8
 from qbench_quantizers.formats.ggml import GGML_FORMATS
-from qbench_quantizers.formats.integer import INT8, int4
+from qbench_quantizers.formats.integer import integers
 from qbench_quantizers.formats.microscaling import NVFP4, mx4, mxfp4, mxfp6, mxfp8
 
 if TYPE_CHECKING:
@@ -21,8 +21,7 @@ ENTRY_POINT_GROUP = "qbench.formats"
 Entry = Format | Callable[..., Format]
 
 BUILT_IN: dict[str, Entry] = {
-    "int8": INT8,
-    "int4": int4,
+    **{f"int{bits}": integers(bits) for bits in range(8, 1, -1)},
     "fp8": fp8,
     "mxfp8": mxfp8,
     "mxfp6": mxfp6,
