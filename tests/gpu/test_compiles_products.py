@@ -1,5 +1,6 @@
 """Decoding and the products compile for Ampere and Hopper, with no GPU, in every layout and every variant."""
 
+import math
 import re
 from unittest import mock
 
@@ -7,11 +8,12 @@ import pytest
 import torch
 
 from ahead_of_time import LEAST_SHARED_BYTES, compile_launches
-from packed_planes import random_planes
+from packed_planes import INTEGER_LAYOUTS, random_planes
 from qbench_kernels.layouts import KINDS, layout
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
+LAYOUTS = [*map(layout, KINDS), *INTEGER_LAYOUTS[::2]]
 HOPPER_SHARED_BYTES = 227 * 1024
 TENSOR_CORES = {80: r"mma\.sync\.aligned", 90: r"wgmma\.mma_async"}
 
@@ -39,12 +41,12 @@ def products(weight, tokens, dtype):
 def launch_layouts():
     from qbench_kernels.gpu.decode import decode
 
-    for kind in KINDS:
-        weight = operands(layout(kind))
+    for spec in LAYOUTS:
+        weight = operands(spec, math.lcm(spec.block, 2048))
         decode(weight, torch.bfloat16)
         for tokens in (1, 16):
             products(weight, tokens, torch.bfloat16)[0]()
-        yield kind
+        yield spec.kind
 
 
 def launch_variants():
@@ -74,7 +76,7 @@ def check_matmuls(launches, capability):
 def test_every_layout_compiles_and_multiplies_on_tensor_cores(capability):
     launches = compile_launches(__file__, "launch_layouts", capability)
     found = {(launch.label, launch.name) for launch in launches}
-    assert found >= {(kind, name) for kind in KINDS for name in ("_decode", "_matvec", "_matmul")}
+    assert found >= {(spec.kind, name) for spec in LAYOUTS for name in ("_decode", "_matvec", "_matmul")}
     check_matmuls(launches, capability)
     assert max(launch.shared for launch in launches) <= LEAST_SHARED_BYTES
 

@@ -62,6 +62,9 @@ def test_every_scale_with_every_code(device, kind, dtype):
         (layout("mx4"), 45),
         (layout("mx4", 64), 96),
         (layout("mx4", 6), 64),
+        (layout("uint3_group", 5), 45),
+        (layout("int4_channel"), 33),
+        (layout("uint7_2x16"), 50),
     ],
     ids=lambda value: str(value) if isinstance(value, int) else layout_id(value),
 )

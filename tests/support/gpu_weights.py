@@ -6,14 +6,16 @@ import math
 import pytest
 import torch
 
-from packed_planes import LAYOUTS, expected_weights
+from packed_planes import INTEGER_LAYOUTS, LAYOUTS, expected_weights
 from qbench_kernels.layouts import GGML_BLOCKS
 from qbench_kernels.matmul import BoundWeight
 from qbench_kernels.reference.decode import decode
 
 _HAS_GGUF = importlib.util.find_spec("gguf") is not None
 _needs_gguf = pytest.mark.skipif(not _HAS_GGUF, reason="the IQ types' tables come from gguf")
-EVERY_LAYOUT = [pytest.param(spec, marks=[_needs_gguf] * spec.kind.startswith("iq")) for spec in LAYOUTS]
+EVERY_LAYOUT = [
+    pytest.param(spec, marks=[_needs_gguf] * spec.kind.startswith("iq")) for spec in LAYOUTS
+] + INTEGER_LAYOUTS
 
 
 def expected(spec, planes, cols, dtype=torch.float32):

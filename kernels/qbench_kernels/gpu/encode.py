@@ -36,6 +36,8 @@ def encode(
     with torch.cuda.device_of(weight):
         if layout.kind in GGML_BLOCKS:
             return _encode_ggml(layout, weight, importances)
+        if layout.family == "intn":
+            return None
         if not _trusted(layout, rounding, _read_as(weight), weight.shape[-1], weight.device):
             return None
         planes, finite = launch(layout, weight, rounding)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from qbench_kernels import codebooks
-from qbench_kernels.gpu import decoders, decoders_ggml, decoders_grid
+from qbench_kernels.gpu import decoders, decoders_ggml, decoders_grid, decoders_integer
 from qbench_kernels.layouts import GGML_BLOCKS, Layout
 
 
 class Reader(NamedTuple):
     decoder: Any
-    option: str | int | None = None  # None stands for the layout's block
+    option: str | int | tuple[int, ...] | None = None  # None stands for the layout's block
     gap: int = 16
 
 
@@ -66,7 +66,7 @@ class Operands:
     """Shares the memory of the planes, which are contiguous and not empty."""
 
     def __init__(self, layout: Layout, planes: Mapping[str, Tensor], cols: int) -> None:
-        data, reader = planes["data"], READERS[layout.kind]
+        data, reader = planes["data"], _reader(layout)
         self.layout, self.device = layout, data.device
         self.rows, self.cols, self.gap = len(data), cols, reader.gap
         self.align = (
@@ -78,6 +78,12 @@ class Operands:
         option = layout.block if reader.option is None else reader.option
         # Every kernel's arguments from `data` to GAP.
         self.arguments = data, scales, third, self.rows, cols, height, reader.decoder, self.align, option, reader.gap
+
+
+def _reader(layout: Layout) -> Reader:
+    if layout.kind in READERS or layout.integers is None:
+        return READERS[layout.kind]
+    return Reader(decoders_integer.intn, tuple(map(int, layout.integers.arguments)))
 
 
 def _alignment(layout: Layout) -> int:

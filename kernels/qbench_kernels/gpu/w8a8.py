@@ -113,7 +113,9 @@ def path(kind: str, dtype: torch.dtype, cols: int, device: torch.device) -> str 
     return f"w8a8 on {'float16' if code_dtype(kind, device) == torch.uint8 else kind} tensor cores"
 
 
-def linear(x: Tensor, kind: str, data: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor | None:
+def linear(
+    x: Tensor, kind: str, data: Tensor, scales: Tensor, bias: Tensor | None, scale: Tensor | None = None
+) -> Tensor | None:
     """As the reference's `linear`, or None if the kernels are not to be trusted on this device."""
     (tokens, cols), device = x.shape, x.device
 
@@ -123,7 +125,7 @@ def linear(x: Tensor, kind: str, data: Tensor, scales: Tensor, bias: Tensor | No
     with torch.cuda.device_of(x):
         if not _encoder_trusted(kind, x.dtype, cols, device):
             return None
-        operands = prepare(x, kind, data, scales, bias)
+        operands = prepare(x, kind, data, scales, bias, scale)
         offered = variants(operands)
         first = next(iter(offered.values()))
         if not sound(first):
@@ -152,9 +154,14 @@ def variants(operands: Operands) -> dict[str, Variant]:
     return {_name(variant): variant for variant in offered}
 
 
-def prepare(x: Tensor, kind: str, data: Tensor, scales: Tensor, bias: Tensor | None) -> Operands:
+def prepare(
+    x: Tensor, kind: str, data: Tensor, scales: Tensor, bias: Tensor | None, scale: Tensor | None = None
+) -> Operands:
     """Encodes the tokens of x, and views the weight's planes as the numbers that they hold."""
-    codes, token_scales = encode_tokens(x.resolve_neg().contiguous(), kind)
+    if scale is None:
+        codes, token_scales = encode_tokens(x.resolve_neg().contiguous(), kind)
+    else:
+        codes, token_scales = reference.encode_tokens(x, kind, scale)
     if not scales.is_contiguous() or scales.storage_offset() % 4 or scales.data_ptr() % 4:
         scales = scales.clone(memory_format=torch.contiguous_format)
     read_as = code_dtype(kind, x.device)
