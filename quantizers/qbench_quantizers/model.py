@@ -1,8 +1,8 @@
 """Plans and quantizes torch models."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,23 +11,25 @@ from torch import nn
 
 from qbench_quantizers.activations.install import check_activations, install_activations
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.formats import Format, get_format
+from qbench_quantizers.formats import Floats, Format, get_format
 from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.inventory import describe_model
-from qbench_quantizers.methods.base import Calibrated
-from qbench_quantizers.methods.choice import IMATRIX, is_steered
-from qbench_quantizers.methods.imatrix import Recorded, calibrate_importance
-from qbench_quantizers.packed import PackedTensor, encode
+from qbench_quantizers.methods.calibration import watch_rows
+from qbench_quantizers.methods.choice import IMATRIX, gives_importance, is_steered, unserved_notices
+from qbench_quantizers.methods.imatrix import Recorded, collect_squares, importances
+from qbench_quantizers.methods.layerwise import Layerwise
+from qbench_quantizers.methods.packing import Learnt, Observer, balances, pack
+from qbench_quantizers.methods.registry import Steps, steps_of
+from qbench_quantizers.packed import encode
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planner import make_plan
+from qbench_quantizers.saving.origin import remember
 from qbench_quantizers.scheme import Scheme, parse_scheme
-from qbench_quantizers.sites import site_of
+from qbench_quantizers.sites import Site, recount, site_of
 
 if TYPE_CHECKING:
     from qbench_quantizers.gguf.attach import Attachment
-
-Observer = Callable[[PlanEntry, torch.Tensor, PackedTensor], None]
 
 # Far below 65504, where a float16 value or scale overflows, and far above a trained weight.
 _SURELY_ENCODABLE = 1024.0
@@ -35,12 +37,22 @@ _WARM_UP_ROWS = 64
 
 
 def plan_model(model: nn.Module, scheme: Scheme | None) -> Plan:
-    """What `quantize` would do. The model may be on the meta device. With no scheme, the float baseline's plan."""
+    """What `quantize` would do. The model may be on the meta device. With no scheme, the float baseline's plan.
+
+    Which of a method's scales fold away is known only once the model has run, so none of those is counted here.
+    """
+    if scheme and scheme.outside:
+        from qbench_quantizers.foreign.running import plan_outside
+
+        return plan_outside(model, scheme.outside)
     _check_float(model)
     if scheme and scheme.path:
         return _attachment(model, scheme.path).plan
     plan = make_plan(*describe_model(model), scheme)
-    return check_activations(model, plan, scheme, None) if scheme else plan
+    if scheme is None:
+        return plan
+    entries = tuple(_with_balance(model, entry, steps_of(scheme.method)) for entry in plan.entries)
+    return check_activations(model, replace(plan, entries=entries), scheme, None)
 
 
 def quantize(
@@ -50,53 +62,44 @@ def quantize(
     calibration: Iterable[Any] | None = None,
     observe: Observer | None = None,
     keep_float: bool = False,
+    ready: Mapping[str, PackedWeight] | None = None,
 ) -> Plan:
-    """Packs the model's weights in place, releasing each float weight before the next is encoded.
+    """Packs the model's weights in place, releasing each float weight, or each block's, before the next is encoded.
 
     `calibration` holds the model inputs that the scheme's method needs.
-    `observe(entry, weight, packed)` sees each weight, as [out, in], while its floats still exist.
+    `observe(entry, weight, packed)` sees each original weight, as [..., out, in], while its floats still exist.
+    `ready` holds weights that `pack_weight` has packed already, by entry. Their floats may be on the meta device.
     A bad scheme, bad calibration or a weight that cannot be encoded raises before the model changes.
     """
     scheme = scheme if isinstance(scheme, Scheme) else parse_scheme(scheme)
-    if scheme.needs_calibration and calibration is None:
-        raise QbenchError(f'calibration: method = "{scheme.method}" needs data. Pass an iterable of model inputs.')
-    if calibration is not None and not scheme.takes_calibration:
-        raise QbenchError(
-            f'calibration: the scheme has no method, so the data would go unused. Add method = "{IMATRIX}", '
-            "or leave it out."
-        )
-    if scheme.path:
-        return _load_file(model, scheme.path, observe)
+    _check_calibration(scheme, calibration)
+    if scheme.outside:
+        from qbench_quantizers.foreign.running import quantize_outside
 
-    # Static activations read the inputs a second time.
-    inputs = list(calibration) if isinstance(calibration, Iterator) else calibration
-    batches = None if isinstance(inputs, Recorded) else inputs
-    _check_float(model)
-    plan = check_activations(model, make_plan(*describe_model(model), scheme), scheme, batches)
-    work = [(entry, get_format(entry.format)) for entry in plan.entries if entry.format]
-    _check_values_exist(model, [entry for entry, _ in work])
-    for entry, format in work:
-        _check_encodable(model, entry, format)
-    method: Calibrated = _Nearest()
-    if scheme.method and inputs is not None:
-        watched = {entry.name: _matmuls(model, entry) for entry in plan.entries if is_steered(entry, scheme)}
-        method = calibrate_importance(model, watched, inputs)
-    _settle_weights(model)
-    with _changing(model, [entry for entry, _ in work]):
-        for entry, format in work:
-            _pack(model, entry, format, method, observe, keep_float)
-        plan = install_activations(model, plan, scheme, batches)
-    return replace(plan, notices=(*plan.notices, *method.notices))
+        return quantize_outside(model, scheme.outside, keep_float=keep_float)
+    if scheme.path:
+        plan = _load_file(model, scheme.path, observe)
+    else:
+        plan = _quantize(model, scheme, calibration, observe, keep_float, ready or {})
+    remember(model, scheme, plan)
+    return plan
+
+
+def pack_weight(
+    entry: PlanEntry, weight: torch.Tensor, scheme: Scheme, observe: Observer | None = None, keep_float: bool = False
+) -> PackedWeight:
+    """One weight [..., out, in] by itself, for a scheme that needs no calibration."""
+    return pack(entry, weight, steps_of(scheme.method), Learnt(), observe, keep_float)
 
 
 def warm_up_encoders(model: nn.Module, scheme: Scheme) -> None:
     """Encodes a few rows of each kind of weight, and keeps nothing: a GPU's first call compiles and checks a kernel."""
-    if scheme.path:
+    if scheme.path or scheme.outside:
         return
     done = set()
     for entry in (one for one in plan_model(model, scheme).entries if one.format):
         rows, format = site_of(model, entry).weight()[..., :_WARM_UP_ROWS, :], get_format(str(entry.format))
-        steered = needs_importance(format) or (scheme.method is not None and is_steered(entry, scheme))
+        steered = needs_importance(format) or (gives_importance(scheme.method) and is_steered(entry, scheme))
         if (kind := (entry.format, rows.shape[-1], rows.dtype, steered)) not in done:
             done.add(kind)
             with suppress(QbenchError):  # `quantize` reports it
@@ -112,11 +115,83 @@ def kernel_paths(model: nn.Module) -> dict[str, str]:
     return {name: " and ".join(sorted(found)) for name, found in sorted(paths.items())}
 
 
-class _Nearest:
-    notices = ()
+def guard_saving(model: nn.Module) -> None:
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and kernel_paths(module):
+            module.__dict__["save_pretrained"] = _refuse_to_save
 
-    def encode(self, name: str, weight: torch.Tensor, format: Format) -> PackedTensor:
-        return encode(weight, format, name=name)
+
+def _quantize(
+    model: nn.Module,
+    scheme: Scheme,
+    calibration: Iterable[Any] | None,
+    observe: Observer | None,
+    keep_float: bool,
+    ready: Mapping[str, PackedWeight],
+) -> Plan:
+    # Static activations and fine-tuning read the inputs a second time.
+    inputs = list(calibration) if isinstance(calibration, Iterator) else calibration
+    batches = None if isinstance(inputs, Recorded) else inputs
+    _check_float(model)
+    plan = check_activations(model, make_plan(*describe_model(model), scheme), scheme, batches)
+    steps, entries = steps_of(scheme.method), [entry for entry in plan.entries if entry.format]
+    unpacked = [entry for entry in entries if entry.name not in ready]
+    _check_values_exist(model, unpacked)
+    for entry in unpacked:
+        _check_encodable(model, entry, get_format(str(entry.format)))
+    importance, notices = _importances(model, scheme, entries, inputs)
+    notices += unserved_notices(entries, scheme.method)
+    layerwise = Layerwise(model, entries, steps, batches) if steps.works_by_layer and batches is not None else None
+    if steps.finetune and layerwise is None and batches is not None:
+        watch_rows(model, {}, batches, lambda *_: None)  # to find faulty ones while the model is whole
+
+    def packed(site: Site, learnt: Learnt) -> PackedWeight:
+        if steps.finetune:  # it needs the floats, and the codes are not yet final
+            return pack(site.entry, site.weight(), steps, learnt, None, True)
+        return pack(site.entry, site.weight(), steps, learnt, observe, keep_float)
+
+    _settle_weights(model)
+    with _changing(model, entries):
+        if layerwise is not None:
+            layerwise.run(packed)
+            notices += layerwise.notices
+        for entry in entries:
+            if (site := site_of(model, entry)).installed() is None:
+                site.install(ready.get(entry.name) or packed(site, Learnt(importance=importance.get(entry.name))))
+        plan = install_activations(model, plan, scheme, batches)
+        if steps.finetune and batches is not None:
+            from qbench_quantizers.finetuning import distil
+
+            notices += distil(model, plan, batches, **asdict(steps.finetune), observe=observe, keep_float=keep_float)
+    return replace(recount(model, plan), notices=(*plan.notices, *notices))
+
+
+def _check_calibration(scheme: Scheme, calibration: Iterable[Any] | None) -> None:
+    if scheme.needs_calibration and calibration is None:
+        raise QbenchError(f'calibration: method = "{scheme.method}" needs data. Pass an iterable of model inputs.')
+    if calibration is not None and not scheme.takes_calibration:
+        cause = f'method = "{scheme.method}" needs none' if scheme.method else "the scheme has no method"
+        raise QbenchError(
+            f'calibration: {cause}, so the data would go unused. Add a method such as "gptq" or "{IMATRIX}", '
+            "or leave it out."
+        )
+
+
+def _importances(
+    model: nn.Module, scheme: Scheme, entries: Sequence[PlanEntry], inputs: Iterable[Any] | None
+) -> tuple[dict[str, Floats], list[str]]:
+    if not gives_importance(scheme.method) or inputs is None:
+        return {}, []
+    sites = {entry.name: site_of(model, entry) for entry in entries if is_steered(entry, scheme)}
+    return importances(inputs if isinstance(inputs, Recorded) else collect_squares(model, sites, inputs), sites)
+
+
+def _with_balance(model: nn.Module, entry: PlanEntry, steps: Steps) -> PlanEntry:
+    """Counts the float32 scales that a rotation holds."""
+    if entry.format is None or steps.rotation is None:
+        return entry
+    shape = site_of(model, entry).weight().shape
+    return replace(entry, nbytes=entry.nbytes + 4 * shape[:-2].numel() * shape[-1] * balances(steps, entry, shape[-1]))
 
 
 def _check_float(model: nn.Module) -> None:
@@ -161,12 +236,8 @@ def _changing(model: nn.Module, entries: Sequence[PlanEntry]) -> Iterator[None]:
             error.add_note(f"qbench stopped at {name}, so the model is partly packed. Load it again.")
         raise
     finally:
-        _guard_saving(model)
+        guard_saving(model)
     _release_shared_memory(model, storages)
-
-
-def _matmuls(model: nn.Module, entry: PlanEntry) -> list[nn.Module]:
-    return [layer for layer in site_of(model, entry).layers if not isinstance(layer, nn.Embedding)]
 
 
 def _check_values_exist(model: nn.Module, entries: Sequence[PlanEntry]) -> None:
@@ -189,27 +260,10 @@ def _settle_weights(model: nn.Module) -> None:
             rescale()
 
 
-def _pack(
-    model: nn.Module, entry: PlanEntry, format: Format, method: Calibrated, observe: Observer | None, keep_float: bool
-) -> None:
-    site = site_of(model, entry)
-    weight = site.weight()
-    packed = method.encode(entry.name, weight, format)
-    if observe is not None:
-        observe(entry, weight, packed)
-    site.install(PackedWeight(packed, like=weight, keep_float=keep_float))
-
-
-def _guard_saving(model: nn.Module) -> None:
-    for module in model.modules():
-        if hasattr(module, "save_pretrained") and kernel_paths(module):
-            module.__dict__["save_pretrained"] = _refuse_to_save
-
-
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     raise QbenchError(
         "save_pretrained: from_pretrained would load this quantized model with random weights in its packed layers. "
-        "Save model.state_dict() with torch.save, and load it into a model quantized with the same scheme."
+        "Use qbench.save(model, folder), which qbench.load reads back."
     )
 
 

@@ -1,27 +1,31 @@
-"""What a method is."""
+"""What a method is. Built-in ones and plug-ins meet the same two protocols. It imports no torch."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
-
-from torch import Tensor, nn
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from qbench_quantizers.formats import Format
-from qbench_quantizers.packed import PackedTensor
 
-# By a weight's name, the layers that multiply by it.
-Layers = Mapping[str, Sequence[nn.Module]]
+if TYPE_CHECKING:
+    from torch import Tensor
 
-
-class Calibrated(Protocol):
-    """What a method has learnt of one model."""
-
-    @property
-    def notices(self) -> Sequence[str]: ...
-
-    def encode(self, name: str, weight: Tensor, format: Format) -> PackedTensor:
-        """Packs any of the model's weights, given as [out, in]. One that was not watched is rounded to nearest."""
+    from qbench_quantizers.methods.statistics import Inputs
+    from qbench_quantizers.packed import PackedTensor
 
 
-class Method(Protocol):
-    def __call__(self, model: nn.Module, layers: Layers, inputs: Iterable[Any]) -> Calibrated:
-        """Watches `layers` while the float model runs on `inputs`, and leaves the model as it was."""
+@runtime_checkable
+class Scaler(Protocol):
+    """Moves magnitude between a weight's columns and its input. It may have `fold` and `needs_hessian` as well."""
+
+    def scales(self, weights: "Sequence[Tensor]", inputs: "Inputs") -> "Iterable[Tensor]":
+        """Candidates [in] to multiply the columns by, for float32 weights [out, in] that share one input.
+
+        Of several, the one with the least error in the quantized layers' outputs is taken.
+        """
+
+
+@runtime_checkable
+class Rounder(Protocol):
+    """Chooses a weight's codes. It may have `needs_data` and `serves(format)` as well."""
+
+    def encode(self, weight: "Tensor", format: Format, hessian: "Tensor | None") -> "PackedTensor":
+        """Packs a float32 weight [out, in]. `hessian` is the mean of x xᵀ, or None if the method needs no data."""

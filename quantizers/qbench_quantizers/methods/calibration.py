@@ -1,91 +1,258 @@
 """Runs a float model on calibration inputs, and shows a method what enters each layer."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.methods.base import Layers
+from qbench_quantizers.sites import See, Site
+
+# By a weight's name, its site or the linear layers that multiply by it.
+Layers = Mapping[str, Site | Sequence[nn.Module]]
+# (a weight's name, its input as [tokens, in] without padding, the matrix of a stack that takes it or None)
+SeeRows = Callable[[str, Tensor, int | None], None]
+
+NOTHING_REACHED = "calibration: no token reached a layer that is to be packed. Pass inputs that are not empty."
 
 _REMEDY = "Pass an iterable of model inputs: each a tensor, a tuple of arguments, or a dict of keyword arguments."
+_SEQUENCES = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "labels")
+_DECODER_SEQUENCES = ("decoder_input_ids", "decoder_attention_mask")
 
 
-def watch_inputs(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: Callable[[str, Tensor], None]) -> None:
-    """Calls `see(name, rows)` with each input of each layer, as [tokens, in] and without padding."""
+class Batch(NamedTuple):
+    number: int  # of the user's item that it came from
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    mask: Tensor | None  # [batch, tokens], false at padding; None when there is none
+
+
+def read_batches(model: nn.Module, inputs: Iterable[Any]) -> list[Batch]:
+    """The inputs as calls of the model. They stay on their own device until they are run."""
+    return list(each_batch(model, inputs))
+
+
+def each_batch(model: nn.Module, inputs: Iterable[Any]) -> Iterator[Batch]:
     if isinstance(inputs, str | bytes | Mapping) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__len__")):
         raise QbenchError(f"calibration: got a {type(inputs).__name__}. {_REMEDY}")
-    mask: Any = None
+    accepted, number = inspect.signature(model.forward).parameters, -1
+    for number, given in enumerate(inputs):
+        with _blaming(number):
+            args, kwargs = _arguments(model, given)
+            named = dict(zip(accepted, args, strict=False)) | kwargs
+            rows = _unpadded_rows(model, named) if len(named) == len(args) + len(kwargs) else None
+        if rows is None:
+            yield Batch(number, args, kwargs, _padding_mask(named.get("attention_mask")))
+        else:
+            yield from (Batch(number, (), row, None) for row in rows)
+    if number < 0:
+        raise QbenchError(f"calibration: it is empty, or an iterator that was already used. {_REMEDY}")
 
-    def hook(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        value = (*args, *kwargs.values())[0]
-        rows = value.reshape(-1, value.shape[-1])
-        # Some models flatten the batch before a layer.
-        if torch.is_tensor(mask) and mask.ndim == 2 and value.shape[:-1] in (mask.shape, (mask.numel(),)):
-            rows = rows[mask.flatten().to(rows.device) != 0]
-        see(name, rows)
 
-    watched = {layer for some in layers.values() for layer in some}
-    device = next(model.parameters()).device
-    accepted, count = inspect.signature(model.forward).parameters, 0
+@contextmanager
+def calibrating(model: nn.Module) -> Iterator[None]:
+    """Eval mode and no gradients. Each module gets its own mode back."""
     with ExitStack() as stack, torch.no_grad():
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
             module.training = False
-        for name, some in layers.items():
-            for layer in some:
-                stack.enter_context(layer.register_forward_pre_hook(partial(hook, name), with_kwargs=True))
-        for count, given in enumerate(inputs, 1):
-            try:
-                args, kwargs = _arguments(model, given, device)
-                named = dict(zip(accepted, args, strict=False)) | kwargs
-                mask = named.get("attention_mask")
-                spared = {key: value for key, value in _economies(model, watched, named).items() if key in accepted}
-                model(*args, **spared, **kwargs)
-            except torch.OutOfMemoryError:
-                raise
-            except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-                cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-                raise QbenchError(f"calibration[{count - 1}]: the model fails on it: {cause}. {_REMEDY}") from error
-    if not count:
-        raise QbenchError(f"calibration: it is empty, or an iterator that was already used. {_REMEDY}")
+        yield
 
 
-def _arguments(model: nn.Module, given: Any, device: torch.device) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def run_batch(model: nn.Module, batch: Batch, *, whole_head: bool = True) -> Any:
+    """Without `whole_head`, a language model computes the logits of its last position only."""
+    device, accepted = next(model.parameters()).device, inspect.signature(model.forward).parameters
+
     def placed(value: Any) -> Any:
-        return torch.as_tensor(value, device=device) if isinstance(value, Tensor | np.ndarray) else value
+        """A copy, as a model may write to its input and a batch is run many times."""
+        return value.to(device, copy=True) if torch.is_tensor(value) else value
+
+    spared: dict[str, Any] = {}
+    if hasattr(model, "main_input_name"):
+        # Nothing reads a language model's cache or its logits here, and they are most of its memory.
+        given = {*list(accepted)[: len(batch.args)], *batch.kwargs}
+        if "use_cache" not in given and ("use_cache" in accepted or _passes_use_cache(model, accepted)):
+            spared["use_cache"] = False
+        if not whole_head and "logits_to_keep" in accepted and given.isdisjoint(("labels", "logits_to_keep")):
+            spared["logits_to_keep"] = 1
+    with _blaming(batch.number):
+        return model(*map(placed, batch.args), **spared, **{key: placed(one) for key, one in batch.kwargs.items()})
+
+
+def watches_head(model: Any, layers: Layers) -> bool:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    return any(head in (one if isinstance(one, Sequence) else one.layers) for one in layers.values())
+
+
+@contextmanager
+def watching(layers: Layers, batch: Batch, see: SeeRows) -> Iterator[None]:
+    """A context for one run of `batch`, through the model or a part of it."""
+    mask = batch.mask
+
+    def rows_of(name: str, x: Tensor, matrix: int | None) -> None:
+        rows = x.reshape(-1, x.shape[-1])
+        if mask is not None and matrix is None and (kept := _kept_rows(mask, x)) is not None:
+            rows = rows[kept]
+        if len(rows):
+            see(name, rows, matrix)
+
+    with ExitStack() as stack:
+        routed: set[nn.Module] = set()
+        for name, place in layers.items():
+            if isinstance(place, Sequence):
+                for layer in place:
+                    stack.enter_context(_watching_layer(layer, partial(rows_of, name)))
+                continue
+            stack.enter_context(place.watching(partial(rows_of, name)))
+            if mask is not None and place.weight().ndim == 3:
+                routed.update(place.layers)
+        for experts in routed:
+            assert mask is not None
+            stack.enter_context(_skipping_padding(experts, mask.flatten()))
+        yield
+
+
+def watch_rows(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: SeeRows) -> None:
+    """Runs the model once over the inputs."""
+    whole_head = watches_head(model, layers)
+    with calibrating(model):
+        for batch in each_batch(model, inputs):
+            with watching(layers, batch, see):
+                run_batch(model, batch, whole_head=whole_head)
+
+
+def watch_inputs(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: Callable[[str, Tensor], None]) -> None:
+    """Calls `see(name, rows)` with each input of each layer, as [tokens, in] and without padding."""
+    watch_rows(model, layers, inputs, lambda name, rows, _: see(name, rows))
+
+
+def overflow_error(name: str) -> QbenchError:
+    return QbenchError(
+        f"calibration: the input of {name} is NaN or overflows. Check the inputs, or run the model in float32."
+    )
+
+
+def _passes_use_cache(model: Any, accepted: Mapping[str, inspect.Parameter]) -> bool:
+    """A vision-language model hands it on to its language model among **kwargs."""
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in accepted.values())
+    return takes_any and hasattr(getattr(getattr(model, "config", None), "text_config", None), "use_cache")
+
+
+def _watching_layer(layer: nn.Module, see: See) -> Any:
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        see((*args, *kwargs.values())[0], None)
+
+    return layer.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def _kept_rows(mask: Tensor, x: Tensor) -> Tensor | None:
+    """Some models flatten the batch before a layer, and some put the tokens' axis first."""
+    if x.shape[:-1] in (mask.shape, (mask.numel(),)):
+        return mask.flatten().to(x.device)
+    return mask.T.flatten().to(x.device) if x.shape[:-1] == mask.T.shape else None
+
+
+@contextmanager
+def _skipping_padding(experts: nn.Module, kept: Tensor) -> Iterator[None]:
+    """Once tokens are routed nothing says which were padding, so those never enter the experts, and get zeros."""
+
+    def has_tokens(value: Any) -> bool:
+        return torch.is_tensor(value) and value.ndim == 2 and len(value) == len(kept)
+
+    cut = False
+
+    def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal cut
+        if cut := all(has_tokens(one) for one in (*args, *kwargs.values()) if torch.is_tensor(one)):
+            short = [one[kept.to(one.device)] if has_tokens(one) else one for one in (*args, *kwargs.values())]
+            return tuple(short[: len(args)]), dict(zip(kwargs, short[len(args) :], strict=True))
+        return None
+
+    def after(_: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+        return (
+            output.new_zeros(len(kept), *output.shape[1:]).index_put((kept.to(output.device),), output) if cut else None
+        )
+
+    with (
+        experts.register_forward_pre_hook(before, with_kwargs=True, prepend=True),
+        experts.register_forward_hook(after),
+    ):
+        yield
+
+
+@contextmanager
+def _blaming(number: int) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, QbenchError):
+        raise
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError) as error:
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise QbenchError(f"calibration[{number}]: the model fails on it: {cause}. {_REMEDY}") from error
+
+
+def _padding_mask(mask: Any) -> Tensor | None:
+    """An additive mask, or one for each pair of tokens, is not one."""
+    if not (torch.is_tensor(mask) and mask.ndim == 2 and ((mask == 0) | (mask == 1)).all()) or mask.all():
+        return None
+    return mask != 0
+
+
+def _unpadded_rows(model: Any, named: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """A padded batch for a transformers model, as one call for each sequence. Then no layer can see padding.
+
+    None if there is no padding, or some argument is not known to be one value for each token.
+    """
+    if not hasattr(model, "main_input_name"):
+        return None
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    owners = dict.fromkeys((*_SEQUENCES, "inputs_embeds"), "attention_mask")
+    owners |= dict.fromkeys((*_DECODER_SEQUENCES, *["labels"] * has_decoder), "decoder_attention_mask")
+    masks = {key: mask for key in set(owners.values()) if (mask := _padding_mask(named.get(key))) is not None}
+    tensors = {key: value for key, value in named.items() if torch.is_tensor(value)}
+    only_labels = has_decoder and "labels" in tensors and tensors.keys().isdisjoint(_DECODER_SEQUENCES)
+    if only_labels and (labelled := _padding_mask(tensors["labels"] != -100)) is not None:
+        masks["decoder_attention_mask"] = labelled
+    if not masks:
+        return None
+    count = len(next(iter(masks.values())))
+    for key, value in tensors.items():
+        mask = masks.get(owners.get(key, ""))
+        if key not in owners or len(value) != count or (mask is not None and value.shape[:2] != mask.shape):
+            return None
+
+    def row(index: int) -> dict[str, Any]:
+        kept = {key: masks[owners[key]][index] if owners[key] in masks else slice(None) for key in tensors}
+        return named | {key: value[index][kept[key]][None] for key, value in tensors.items()}
+
+    return [row(index) for index in range(count) if all(mask[index].any() for mask in masks.values())]
+
+
+def _arguments(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def tensor(value: Any) -> Any:
+        return torch.as_tensor(value) if isinstance(value, np.ndarray) else value
 
     def batched(value: Any) -> Any:
         """A tokenizer gives lists, and iterating over a batch gives rows. transformers takes neither."""
         if not hasattr(model, "main_input_name"):
-            return placed(value)
-        value = placed(torch.tensor(value) if _is_ids(value) else value)
+            return tensor(value)
+        value = torch.tensor(value) if _is_ids(value) else tensor(value)
         return value[None] if torch.is_tensor(value) and value.ndim == 1 else value
 
     if isinstance(given, str):
         raise TypeError("it is text, which must be tokenized first")
     if isinstance(given, Mapping):
-        sequences = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "labels")
-        return (), {key: batched(value) if key in sequences else placed(value) for key, value in given.items()}
+        sequences = (*_SEQUENCES, *_DECODER_SEQUENCES)
+        return (), {key: batched(value) if key in sequences else tensor(value) for key, value in given.items()}
     if isinstance(given, tuple | list) and not _is_ids(given):
-        return tuple(map(placed, given)), {}
+        return tuple(map(tensor, given)), {}
     return (batched(given),), {}
 
 
 def _is_ids(value: object) -> bool:
     return isinstance(value, list) and bool(value) and (isinstance(value[0], int) or _is_ids(value[0]))
-
-
-def _economies(model: Any, watched: set[nn.Module], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Nothing reads a language model's cache or its logits here, and they are most of its memory."""
-    if not hasattr(model, "main_input_name"):
-        return {}
-    wanted: dict[str, Any] = {"use_cache": False}
-    if "labels" not in given and model.get_output_embeddings() not in watched:
-        wanted["logits_to_keep"] = 1
-    return {key: value for key, value in wanted.items() if key not in given}

@@ -1,7 +1,7 @@
 """llama.cpp's importance matrix: the error in a weight's column counts by the mean square of that column's input."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,16 +9,17 @@ from torch import Tensor, nn
 
 from qbench_kernels.encoding import IMPORTANCE_LIMIT
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.formats import Floats, Format
-from qbench_quantizers.methods.base import Calibrated, Layers
-from qbench_quantizers.methods.calibration import watch_inputs
-from qbench_quantizers.packed import PackedTensor, encode
+from qbench_quantizers.formats import Floats
+from qbench_quantizers.inventory import describe_model
+from qbench_quantizers.methods.calibration import NOTHING_REACHED, Layers, overflow_error, watch_rows
+from qbench_quantizers.planner import make_plan
+from qbench_quantizers.sites import Site, site_of
 
 
 class Squares(NamedTuple):
     """As a file holds them, so that a model packed from these and a file quantized from that get the same bytes."""
 
-    sums: Floats  # for each column
+    sums: Floats  # [in], or [matrices, in] with each matrix's sums scaled as if it had seen every token
     tokens: int
 
     def mean(self) -> Floats:
@@ -31,43 +32,56 @@ class Recorded(dict[str, Squares]):
 
 def collect_squares(model: nn.Module, layers: Layers, inputs: Iterable[Any]) -> dict[str, Squares]:
     """For each weight that some token reached."""
-    sums: dict[str, Tensor] = {}
-    tokens = dict.fromkeys(layers, 0)
+    sums: dict[str, dict[int | None, Tensor]] = defaultdict(dict)
+    tokens: dict[str, Counter[int | None]] = defaultdict(Counter)
 
-    def see(name: str, rows: Tensor) -> None:
+    def see(name: str, rows: Tensor, matrix: int | None) -> None:
         squares = rows.float().square().sum(0)
         # A CUDA GPU keeps its sums, so that no layer waits for it. Apple's has no float64.
-        sums[name] = (squares if squares.is_cuda else squares.cpu()).double() + sums.get(name, 0)
-        tokens[name] += len(rows)
+        sums[name][matrix] = (squares if squares.is_cuda else squares.cpu()).double() + sums[name].get(matrix, 0)
+        tokens[name][matrix] += len(rows)
 
-    watch_inputs(model, layers, inputs, see)
-    found = {name: Squares(total.float().cpu().numpy(), tokens[name]) for name, total in sums.items() if tokens[name]}
+    watch_rows(model, layers, inputs, see)
+    found = {name: _squares(parts, tokens[name], layers[name]) for name, parts in sums.items()}
     if not found:
-        raise QbenchError("calibration: no token reached a layer that is to be packed. Pass inputs that are not empty.")
+        raise QbenchError(NOTHING_REACHED)
     for name, squares in found.items():
         if not (squares.mean() <= IMPORTANCE_LIMIT).all():  # true of NaN as well
-            raise QbenchError(
-                f"calibration: the input of {name} is NaN or overflows. Check the inputs, or run the model in float32."
-            )
+            raise overflow_error(name)
     return found
 
 
-@dataclass(frozen=True)
-class _Importances:
-    means: Mapping[str, Floats | None]  # None: the same for every column
-    notices: Sequence[str]
-
-    def encode(self, name: str, weight: Tensor, format: Format) -> PackedTensor:
-        importance = self.means.get(name)
-        if importance is None and name in self.means:
-            importance = np.ones(weight.shape[-1], np.float32)
-        return encode(weight, format, importance, name=name)
+def collect_all(model: nn.Module, inputs: Iterable[Any]) -> Recorded:
+    """Watches every matmul that some scheme could pack."""
+    parameters, facts = describe_model(model)
+    pairs = zip(parameters, make_plan(parameters, facts, None).entries, strict=True)
+    sites = {entry.name: site_of(model, entry) for parameter, entry in pairs if not parameter.obstacle}
+    return Recorded(collect_squares(model, sites, inputs))
 
 
-def calibrate_importance(model: nn.Module, layers: Layers, inputs: Iterable[Any]) -> Calibrated:
-    squares = inputs if isinstance(inputs, Recorded) else collect_squares(model, layers, inputs)
-    found = {name: mean for name, one in squares.items() if (mean := one.mean()).any()}
-    notices = []
-    if idle := [name for name in layers if name not in found]:
-        notices.append(f"calibration gave {len(idle)} weights no input, such as {idle[0]}: their importance is uniform")
-    return _Importances({name: found.get(name) for name in layers}, notices)
+def _squares(sums: Mapping[int | None, Tensor], tokens: Counter[int | None], place: Any) -> Squares:
+    count = tokens.total()
+    if None in sums:
+        return Squares(sums[None].float().cpu().numpy(), count)
+    stacked = np.zeros(place.weight().shape[::2], np.float32)
+    for matrix, total in sums.items():
+        stacked[matrix] = (total * (count / tokens[matrix])).cpu().numpy()
+    return Squares(stacked, count)
+
+
+def importances(squares: Mapping[str, Squares], sites: Mapping[str, Site]) -> tuple[dict[str, Floats], list[str]]:
+    """For each site, and the notices. Whatever calibration did not reach gets the same importance in every column."""
+    found, idle, idle_matrices = {}, [], []
+    for name, site in sites.items():
+        mean = squares[name].mean() if name in squares else np.zeros(site.weight().shape[-1], np.float32)
+        reached = mean.any(-1, keepdims=True)
+        found[name] = np.where(reached, mean, np.float32(1))
+        if not reached.any():
+            idle.append(name)
+        else:
+            idle_matrices += [f"{name}[{index}]" for index in np.flatnonzero(~reached)]
+    return found, [
+        f"calibration gave {len(names)} {kind} no input, such as {names[0]}: their importance is uniform"
+        for kind, names in (("weights", idle), ("expert matrices", idle_matrices))
+        if names
+    ]

@@ -1,0 +1,113 @@
+"""Packs one weight as a method has decided, and shows an observer the result in the original weight's terms."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.formats import Floats, Format, get_format
+from qbench_quantizers.methods import choice
+from qbench_quantizers.methods.registry import Steps
+from qbench_quantizers.methods.scaling import balancing_scales
+from qbench_quantizers.methods.statistics import Inputs
+from qbench_quantizers.methods.transforms import Transform, rotation_block
+from qbench_quantizers.packed import PackedTensor, encode
+from qbench_quantizers.packed_weight import PackedWeight
+from qbench_quantizers.plan import PlanEntry
+
+# (the entry, its original float weight, what that weight now is: `decode` and `decode_rows` compare with it)
+Observer = Callable[[PlanEntry, Tensor, PackedTensor], None]
+
+
+@dataclass
+class Learnt:
+    """What calibration found for one weight."""
+
+    scales: Tensor | None = None  # its columns are multiplied by these: [in], or [matrices, in]
+    folded: bool = False  # whether the layer before it divides the input by them
+    row_divisors: Tensor | None = None  # where it is that layer for other weights
+    inputs: Mapping[int | None, Inputs] = field(default_factory=dict)  # of the unscaled weight, by matrix
+    importance: Floats | None = None
+
+
+def block_of(steps: Steps, entry: PlanEntry, width: int) -> int | None:
+    return rotation_block(width, steps.rotation.block) if steps.rotation and choice.transforms(entry) else None
+
+
+def balances(steps: Steps, entry: PlanEntry, width: int) -> bool:
+    """Whether the rotation brings scales of its own. A scaling method's take their place."""
+    return bool(steps.rotation and steps.rotation.balance and not steps.scaler and block_of(steps, entry, width))
+
+
+def pack(
+    entry: PlanEntry, weight: Tensor, steps: Steps, learnt: Learnt, observe: Observer | None, keep_float: bool
+) -> PackedWeight:
+    """`weight` is the original, [..., out, in], and is not written to."""
+    format, block = get_format(str(entry.format)), block_of(steps, entry, weight.shape[-1])
+    scales, rows = learnt.scales, learnt.row_divisors
+    if steps.rotation and balances(steps, entry, weight.shape[-1]):
+        scales = balancing_scales(weight, steps.rotation.balance)
+    whole = Transform(scales, block, weight.device)
+    is_moved = scales is not None or block is not None or rows is not None
+    divided = weight if rows is None else weight.float() / rows[:, None]
+
+    if choice.rounds(entry, steps.name) or (is_moved and weight.ndim == 3):
+        # One matrix at a time, so that a stack of experts never exists in float32.
+        indices = range(len(weight)) if weight.ndim == 3 else [None]
+        parts = [_encode_matrix(entry, divided, index, format, steps, whole, learnt) for index in indices]
+        planes = {name: torch.cat([part.planes[name] for part in parts]) for name in parts[0].planes}
+        packed = PackedTensor(format, weight.shape, planes)
+    else:
+        packed = encode(whole.weight(divided) if is_moved else weight, format, learnt.importance, name=entry.name)
+    if observe is not None:
+        observe(entry, weight, _AsOriginal(packed, whole, rows) if is_moved else packed)
+
+    floats = weight
+    if keep_float and (learnt.folded or rows is not None):
+        floats = Transform(scales if learnt.folded else None).weight(divided).to(weight.dtype)
+    result = PackedWeight(packed, like=floats, keep_float=keep_float)
+    held = None if scales is None or learnt.folded else scales.clone()  # siblings must not share a buffer
+    if held is not None or block is not None:
+        result.transform = Transform(held, block, weight.device)
+    return result
+
+
+def _encode_matrix(
+    entry: PlanEntry, stack: Tensor, index: int | None, format: Format, steps: Steps, whole: Transform, learnt: Learnt
+) -> PackedTensor:
+    weight, inputs = whole.weight(stack if index is None else stack[index], index), learnt.inputs.get(index)
+    is_blind = steps.rounds_with_data and (inputs is None or not inputs.peaks.any())
+    if steps.rounder is None or is_blind or not choice.rounds(entry, steps.name):
+        return encode(weight, format, name=entry.name)
+    hessian = whole(whole(inputs.hessian, index).T, index) if inputs and steps.rounds_with_data else None
+    try:
+        packed = steps.rounder.encode(weight, format, hessian)
+    except QbenchError as error:
+        raise QbenchError(f"{entry.name}: {error}") from None
+    if not isinstance(packed, PackedTensor) or (packed.format.name, packed.shape) != (format.name, weight.shape):
+        raise QbenchError(
+            f'{entry.name}: the method "{steps.name}" must return this weight packed as {format.name}. Repair it.'
+        )
+    return packed
+
+
+class _AsOriginal(PackedTensor):
+    """Decodes with every scale and rotation undone."""
+
+    def __init__(self, packed: PackedTensor, transform: Transform, rows: Tensor | None) -> None:
+        super().__init__(packed.format, packed.shape, packed.planes)
+        self._transform, self._row_divisors = transform, rows
+
+    def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        values = self._transform.restore(super().decode())
+        return (values if self._row_divisors is None else values * self._row_divisors[:, None]).to(dtype)
+
+    def decode_rows(self, indices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        values, scales = super().decode_rows(indices), self._transform.scales
+        if scales is not None and scales.ndim > 1:  # a stack's rows are numbered through all its matrices
+            unrotated = Transform(None, self._transform.block, values.device).restore(values)
+            return (unrotated / scales[indices // self.shape[-2]]).to(dtype)
+        values = self._transform.restore(values)
+        return (values if self._row_divisors is None else values * self._row_divisors[indices, None]).to(dtype)
