@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import qbench
-from qbench.cli import gguf
+from qbench.cli import export, gguf
 from qbench.cli.exits import Exit
 from qbench_kernels.errors import QbenchError
 
@@ -77,6 +77,9 @@ def plan(
     from qbench.cli.plan import show_plan
 
     show_plan(model, scheme, trust_remote_code)
+
+
+app.command("export", short_help="Write a quantized model as compressed-tensors or GGUF.")(export.export)
 
 
 @app.command()

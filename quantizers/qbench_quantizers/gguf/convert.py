@@ -37,8 +37,8 @@ class Converted:
 
 def check_convertible(folder: Path, *, tokenizer: bool = True) -> None:
     """Raises what `convert` would for this config and tokenizer. The weights need not be there yet."""
-    model = load_skeleton(folder)
-    _metadata(folder, model.config, architectures.hyperparameters(model.config), tokenizer)
+    config = load_skeleton(folder).config
+    file_metadata(config, architectures.hyperparameters(config), folder if tokenizer else None, "", 0)
 
 
 def convert(
@@ -54,9 +54,9 @@ def convert(
     model = load_skeleton(folder)
     check_apart(out, folder)
     hyperparameters = architectures.hyperparameters(model.config)
-    metadata, notices = _metadata(folder, model.config, hyperparameters, tokenizer)
-    name = _NAMES_WITH_MEANING.sub(" ", name or folder.resolve().name)
-    metadata |= {"general.name": name, "general.file_type": FILE_TYPES[type]}
+    metadata, notices = file_metadata(
+        model.config, hyperparameters, folder if tokenizer else None, name or folder.resolve().name, FILE_TYPES[type]
+    )
     checkpoint = Checkpoint(folder, model.config)
     sources, unused = _find_sources(model, checkpoint)
     if unused:
@@ -84,21 +84,19 @@ def convert(
             if progress:
                 progress(done / parameters)
 
-    nbytes = write_file(out, dict(sorted(metadata.items(), key=_general_first)), tensors, content)
+    nbytes = write_file(out, metadata, tensors, content)
     context = hyperparameters.values["context_length"]
     return Converted(metadata["general.architecture"], len(tensors), parameters, nbytes, context, tuple(notices))
 
 
-def _general_first(item: tuple[str, Any]) -> bool:
-    return not item[0].startswith("general.")
-
-
-def _metadata(
-    folder: Path, config: Any, hyperparameters: architectures.Hyperparameters, tokenizer: bool
+def file_metadata(
+    config: Any, hyperparameters: architectures.Hyperparameters, tokenizer: Path | None, name: str, file_type: int
 ) -> tuple[dict[str, Any], list[str]]:
+    """A model file's metadata, and any notices. `tokenizer` is the folder that holds one."""
     architecture = architectures.architecture_of(config.model_type)
-    vocabulary, notices = describe_tokenizer(folder, config) if tokenizer else (NO_TOKENIZER, [])
+    vocabulary, notices = describe_tokenizer(tokenizer, config) if tokenizer else (NO_TOKENIZER, [])
     metadata = {"general.architecture": architecture, "general.type": "model", "general.quantization_version": 2}
+    metadata |= {"general.name": _NAMES_WITH_MEANING.sub(" ", name), "general.file_type": file_type}
     metadata |= {f"{architecture}.{key}": value for key, value in hyperparameters.values.items()}
     if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ()):
         notices.append(f"the checkpoint's own model code is ignored: the file is transformers' {config.model_type}")

@@ -35,7 +35,7 @@ def read_into(path: Path, offset: int, buffer: Any) -> None:
 
 def check_output(path: Path, inputs: Sequence[Path] = ()) -> None:
     """Refuses a path that cannot take a new file, or that leads to one of `inputs`."""
-    with _writing(path):
+    with writing(path):
         if not path.exists():
             if not path.parent.is_dir():
                 raise QbenchError(f"{path}: the folder {path.parent} does not exist. Make it, or choose another.")
@@ -60,7 +60,7 @@ class Draft:
     def write(self, offset: int, data: Any) -> None:
         view = memoryview(data)
         rest = view.cast("B") if view.nbytes else b""
-        with _writing(self.path):
+        with writing(self.path):
             while rest:
                 written = os.pwrite(self._descriptor, rest, offset)
                 rest, offset = rest[written:], offset + written
@@ -107,20 +107,20 @@ def drafting(sizes: dict[Path, int]) -> Iterator[list[Draft]]:
         for draft in drafts:
             check_output(draft.path)
             stack.callback(draft._close)
-            with _writing(draft.path):
+            with writing(draft.path):
                 draft._open(sizes[draft.path], sum(sizes.values()))
         yield drafts
         for draft in drafts:
-            with _writing(draft.path):
+            with writing(draft.path):
                 draft._finish()
-        with _uninterrupted():
+        with uninterrupted():
             for draft in drafts:
-                with _writing(draft.path):
+                with writing(draft.path):
                     draft._scratch.replace(draft._target)
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -130,7 +130,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """Puts off Ctrl-C and `kill`, which between two renames would leave new shards among old ones."""
     signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     caught: list[int] = []

@@ -1,0 +1,77 @@
+"""What a worker does for `qbench export`. Answers are plain data, which load without torch."""
+
+from pathlib import Path
+from typing import Any
+
+from qbench.measure import importance, loading
+from qbench.measure.inputs import CalibrationWindows, Progress
+from qbench.measure.windows import calibration_windows
+from qbench.suite.schema import Calibration
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.export.api import check_export, export_model
+from qbench_quantizers.export.contents import check_weight
+from qbench_quantizers.model import quantize
+from qbench_quantizers.plan import PlanEntry
+from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.sites import site_of
+
+
+class Exporter:
+    """Making one refuses all that the config and the tokenizer can tell, and needs no weights."""
+
+    def __init__(
+        self,
+        folder: Path,
+        name: str,
+        scheme: Scheme,
+        target: str,
+        dtype: str | None,
+        device: str,
+        tokenizer: bool,
+        trust_remote_code: bool,
+    ) -> None:
+        self._folder, self._name, self._scheme, self._target = folder, name, scheme, target
+        self._dtype, self._device, self._trust_remote_code = dtype, loading.resolve_device(device), trust_remote_code
+        self._tokenizer = None if tokenizer else False
+        self._skeleton = loading.load_skeleton(folder, dtype, trust_remote_code)
+        self._packs = sum(
+            one.numel for one in check_export(self._skeleton, scheme, target, self._tokenizer) if one.format
+        )
+        self._windows: CalibrationWindows | None = None
+
+    def cut_windows(self, text: str, section: Calibration, from_flags: bool) -> None:
+        """As a suite cuts them, so that the export has the codes that the suite scored."""
+        tokenizer = loading.load_tokenizer(self._folder, self._trust_remote_code, "what needs calibration")
+        limit = loading.max_positions(self._skeleton.config)
+        try:
+            if limit and (section.context or 0) > limit:
+                raise QbenchError(f"calibration.context: the model holds only {limit} tokens. Lower it.")
+            self._windows = calibration_windows(tokenizer, text, section, self._skeleton)
+        except QbenchError as error:
+            in_flags = str(error).replace("calibration.", "--").replace("`context`", "--context")
+            raise QbenchError(in_flags if from_flags else str(error)) from None
+
+    def write(self, folder: Path, out: Path, overwrite: bool, progress: Progress) -> dict[str, Any]:
+        model, _ = loading.load_model(folder, self._dtype, self._device, self._trust_remote_code)
+        windows, done = self._windows, list[PlanEntry]()
+
+        def observe(entry: PlanEntry, *_: object) -> None:
+            # Whether a method's scales fold shows only as it runs, and the first layer tells.
+            if done and (weight := site_of(model, done[-1]).installed()) is not None:
+                check_weight(done[-1].name, weight)
+            done.append(entry)
+            progress(sum(one.numel for one in done) / self._packs)
+
+        inputs = None if windows is None else list(importance.model_inputs(windows))
+        plan = quantize(model, self._scheme, calibration=inputs, observe=observe)
+        options: dict[str, Any] = {"tokenizer": self._tokenizer, "name": self._name, "mix": self._scheme.mix}
+        written = export_model(model, out, self._target, overwrite=overwrite, **options)
+        notices = [*(windows.notices if windows else ()), *plan.notices, *written.notices]
+        if plan.fallbacks:
+            notices.insert(0, plan.summary().splitlines()[1])
+        return {
+            "nbytes": written.nbytes,
+            "dtype": written.dtype,
+            "tokens": sum(map(len, windows.ids)) if windows else 0,
+            "notices": [notice.rstrip(".") for notice in notices],
+        }

@@ -1,0 +1,1 @@
+"""Writes a quantized model for other runtimes, with the codes and scales that it has."""

@@ -1,0 +1,233 @@
+"""Works out a checkpoint's quantization_config from an outline, and refuses what transformers would load wrongly."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from qbench_kernels.elements import E4M3
+from qbench_quantizers.activations.formats import UPSTREAM, ActivationFormat, activation_format
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.export import compressed_formats as formats
+from qbench_quantizers.export.compressed_names import CheckpointNames, Piece
+from qbench_quantizers.export.contents import Outline, refusal
+from qbench_quantizers.formats import get_format
+from qbench_quantizers.grids import Grid
+from qbench_quantizers.plan import PlanEntry
+from qbench_quantizers.roles import Role
+
+TARGET = "compressed-tensors"
+
+_KEEP = 'Give it a rule with weights = "keep"'
+_KEEP_EXPERTS = 'or give the experts a rule with weights = "keep"'
+# transformers takes the first pattern with "experts" in it to be the experts' scheme.
+_EXPERTS = r"re:.*\.experts(\.\d+\.\w+)?$"
+# vLLM joins each of these sets into one matrix.
+_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A module's weight, or a stack of experts, that is quantized or multiplies quantized inputs."""
+
+    parameter: str
+    grid: Grid | None  # None: the weight stays float
+    storage: str
+    inputs: ActivationFormat | None
+    group: dict[str, Any]  # its entry in config_groups, less the targets
+    pieces: list[Piece] = field(default_factory=list)  # of a stack
+
+
+class CompressedConfig:
+    def __init__(self, outline: Outline) -> None:
+        self._outline, self._skeleton = outline, outline.skeleton
+        self.names = CheckpointNames(outline.skeleton)
+        self._check_architecture()
+        self.layers: dict[str, Layer] = {}
+        for entry in outline.entries:
+            for name in (entry.name, *entry.aliases):
+                try:
+                    if layer := self._layer(entry, name):
+                        self.layers[name] = layer
+                except QbenchError as error:
+                    raise refusal(entry, TARGET, str(error)) from None
+        self._stacks = [layer for layer in self.layers.values() if layer.pieces]
+        if other := next((one for one in self._stacks if one.group != self._stacks[0].group), None):
+            raise QbenchError(
+                f"{other.parameter}: transformers reads all experts in one format, and these differ from "
+                f"{self._stacks[0].parameter}. Give them the same weights and activations."
+            )
+        self.kv_cache = self._kv_cache()
+
+    def to_dict(self) -> dict[str, Any]:
+        groups: list[dict[str, Any]] = []
+        members: dict[int, list[Layer]] = defaultdict(list)
+        for layer in self.layers.values():
+            if layer.group not in groups:
+                groups.append(layer.group)
+            members[groups.index(layer.group)].append(layer)
+        storages = {group["format"] for group in groups} - {"dense"} or {"dense"}
+        return {
+            "quant_method": TARGET,
+            "quantization_status": "compressed",
+            "format": storages.pop() if len(storages) == 1 else "mixed-precision",
+            "config_groups": {
+                f"group_{index}": {"targets": self._targets(members[index], len(groups) == 1), **group}
+                for index, group in enumerate(groups)
+            },
+            "ignore": self._ignored(),
+            "kv_cache_scheme": self.kv_cache and formats.activation_arguments(self.kv_cache, self._head_size()),
+        }
+
+    def notices(self) -> list[str]:
+        """Where a loader will compute something other than the model that was exported."""
+        found = []
+        rounded = {layer.inputs for layer in self.layers.values()} | {self.kv_cache}
+        for format in sorted(filter(None, rounded), key=str):
+            if (format.family, format.symmetric, format.static) == ("int8", True, False):
+                found.append(f"transformers rounds {format} activations in steps of the peak over 127.5, not 127")
+            elif format.rule and (format.family, format.rule) not in (("mxfp4", "even"), ("mxfp6", "even")):
+                found.append(f"a loader scales {format.family} activations by its own rule, not by {format.rule}")
+        if self._stacks and self._stacks[0].inputs:
+            found.append("transformers leaves the inputs of experts float, although config.json has their format")
+        if any(layer.storage == formats.NVFP4 and _joined_with(name) for name, layer in self.layers.items()):
+            found.append(
+                "do not serve this in vLLM: it reads q, k and v, and gate and up, under one NVFP4 scale, and each has "
+                "its own here"
+            )
+        for name, layer in self.layers.items():
+            others = (other for other in _joined_with(name) if other in self.names.whole)
+            if other := next((one for one in others if getattr(self.layers.get(one), "group", 0) != layer.group), None):
+                found.append(f"vLLM needs {name} and {other} in one format, as it joins them")
+                break
+        return found
+
+    def _layer(self, entry: PlanEntry, name: str) -> Layer | None:
+        owner, _, leaf = name.rpartition(".")
+        module = self._skeleton.get_submodule(owner)
+        if entry.activations == UPSTREAM:
+            raise QbenchError("its layers each round their own input. Name a format for activations.")
+        rounds = entry.activations and not isinstance(module, nn.Embedding)
+        inputs = activation_format(entry.activations) if rounds else None
+        if entry.format is None and inputs is None:
+            return None
+        is_stack = entry.role == Role.EXPERTS and len(entry.shape) == 3
+        if not is_stack and not (leaf == "weight" and isinstance(module, nn.Linear | nn.Embedding)):
+            remedy = "Export GPT-2 to gguf" if type(module).__name__ == "Conv1D" else _KEEP
+            raise QbenchError(
+                f"it quantizes Linear and Embedding layers, and this is a {type(module).__name__}. {remedy}."
+            )
+        pieces = self.names.pieces(name) if is_stack else []
+        if pieces is None or not all(re.match(_EXPERTS.removeprefix("re:"), piece.module) for piece in pieces):
+            raise QbenchError(f"transformers loads this architecture's experts only as floats. {_KEEP}.")
+        if not is_stack and name not in self.names.whole:
+            raise QbenchError(
+                f"transformers rearranges this weight while loading, which codes would not survive. {_KEEP}."
+            )
+        cols = entry.shape[-1]
+        grid = formats.exportable_grid(get_format(entry.format), cols) if entry.format else None
+        storage = formats.storage_of(grid, inputs) if grid else "dense"
+        if grid and not is_stack and "pack" in storage and self.names.needs_plain_weight(name):
+            if grid.bits < 8:
+                raise QbenchError(
+                    f"transformers fails to load this {type(module).__name__} unless it has a byte for each weight. "
+                    'Give it an 8-bit format, or "keep".'
+                )
+            storage = formats.PLAIN
+        group = {
+            "format": storage,
+            "weights": grid and formats.weight_arguments(grid),
+            "input_activations": inputs and formats.activation_arguments(inputs, cols),
+        }
+        if is_stack:
+            _check_experts(grid, storage, inputs)
+        return Layer(name, grid, storage, inputs, group, pieces)
+
+    def _check_architecture(self) -> None:
+        from transformers.quantizers import base
+
+        for name, module in self._skeleton.named_modules():
+            patch = getattr(base, "MODULES_TO_PATCH_FOR_QUANTIZATION", {}).get(type(module).__name__)
+            if patch and TARGET in patch["quantization_methods"]:
+                raise QbenchError(
+                    f"{name}: transformers rebuilds a {type(module).__name__} in another layout when it loads "
+                    f"{TARGET}, and qbench does not write that one. Use qbench.save for this architecture."
+                )
+
+    def _kv_cache(self) -> ActivationFormat | None:
+        given = self._outline.kv_cache
+        if not given:
+            return None
+        attentions = {name for name, module in self._skeleton.named_modules() if _has_cache(module)}
+        format = activation_format(next(iter(given.values())))
+        try:
+            if odd := sorted(given.keys() - attentions):
+                raise QbenchError(f"it does not find the cache of {odd[0]}. Remove kv_cache.")
+            if given.keys() != attentions or len(set(given.values())) > 1:
+                raise QbenchError("it has one format for the cache of every layer. Set kv_cache without rules.")
+            formats.activation_arguments(format, self._head_size())
+        except QbenchError as error:
+            raise QbenchError(f"kv_cache: {TARGET} cannot express {format.name}: {error}") from None
+        return format
+
+    def _head_size(self) -> int:
+        config = self._skeleton.config.get_text_config()
+        return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+    def _targets(self, layers: list[Layer], alone: bool) -> list[str]:
+        whole = [layer.parameter for layer in layers if not layer.pieces]
+        tables = [name for name in whole if isinstance(self._module(name), nn.Embedding)]
+        if alone and whole != tables:
+            return ["Linear", *self._both_names(tables)]
+        return [*self._both_names(whole), *[_EXPERTS] * (len(whole) < len(layers))]
+
+    def _ignored(self) -> list[str]:
+        """Routers too, which vLLM holds in Linear layers."""
+        floats = {
+            name: parameter.ndim
+            for name, parameter in self._skeleton.named_parameters(remove_duplicate=False)
+            if name not in self.layers and not isinstance(self._module(name), nn.Embedding)
+        }
+        matrices = [name for name, ndim in floats.items() if ndim == 2 and name.endswith(".weight")]
+        stacks = [self.names.pieces(name) or [] for name, ndim in floats.items() if ndim == 3 and "experts" in name]
+        parents = dict.fromkeys(pieces[0].module.rsplit(".", 2)[0] for pieces in stacks if pieces)
+        return [*self._both_names(matrices), *(rf"re:{re.escape(parent)}\..*" for parent in parents)]
+
+    def _both_names(self, weights: list[str]) -> list[str]:
+        """transformers matches its own modules' names, and vLLM the checkpoint's."""
+        names = (one for name in weights for one in (name, self.names.whole.get(name, name)))
+        return list(dict.fromkeys(name.removesuffix(".weight") for name in names))
+
+    def _module(self, parameter: str) -> nn.Module:
+        module: nn.Module = self._skeleton.get_submodule(parameter.rpartition(".")[0])
+        return module
+
+
+def _check_experts(grid: Grid | None, storage: str, inputs: ActivationFormat | None) -> None:
+    """transformers decodes experts while it loads them, with only their codes and `weight_scale` at hand."""
+    if grid is None:
+        raise QbenchError("experts that stay float take float inputs. Give them a format, or no activations.")
+    if not grid.symmetric:
+        instead = f"int{grid.bits}:symmetric=true"
+        raise QbenchError(f'transformers reads no zero points for experts. Use "{instead}", {_KEEP_EXPERTS}.')
+    if storage == "int-quantized":
+        raise QbenchError('transformers reads no W8A8 integer experts. Use "fp8-w8a8", or give them no activations.')
+    if storage == formats.NVFP4 or (grid.tile.rows or 1) > 1 or (grid.element == E4M3 and grid.tile.cols):
+        raise QbenchError(
+            f'transformers misreads these scales in experts. Use "fp8", "mxfp4" or symmetric integers, {_KEEP_EXPERTS}.'
+        )
+    if inputs is not None and inputs.static:
+        raise QbenchError(f'transformers reads no static scales for experts. Use activations = "{inputs.family}".')
+
+
+def _joined_with(weight: str) -> list[str]:
+    parent, _, layer = weight.removesuffix(".weight").rpartition(".")
+    return [f"{parent}.{other}.weight" for joined in _JOINED if layer in joined for other in joined if other != layer]
+
+
+def _has_cache(module: nn.Module) -> bool:
+    """Whether compressed-tensors would quantize this module's keys and values."""
+    projections = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
+    return "attention" in type(module).__name__.lower() and any(hasattr(module, name) for name in projections)

@@ -1,0 +1,184 @@
+"""Writes a quantized model as a compressed-tensors checkpoint."""
+
+import copy
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from qbench_quantizers.export import compressed_formats as formats
+from qbench_quantizers.export.bits import narrowest
+from qbench_quantizers.export.compressed_config import CompressedConfig, Layer
+from qbench_quantizers.export.contents import Contents, Outline
+from qbench_quantizers.export.folders import drafting_folder
+from qbench_quantizers.export.sources import copy_companions
+from qbench_quantizers.grids import Scales
+
+_SHARD_BYTES = 2 << 30
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+class CompressedFolder:
+    """Making one checks all that an outline can tell."""
+
+    def __init__(self, outline: Outline, tokenizer: Path | None) -> None:
+        self._outline, self._tokenizer = outline, tokenizer
+        self._config = CompressedConfig(outline)
+        self.notices = self._config.notices()
+        self.dtype: torch.dtype = outline.dtype
+        layers = self._config.layers.values()
+        narrow = next((one.grid for one in layers if one.storage in formats.BFLOAT16_ONLY and not one.pieces), None)
+        if narrow is not None and self.dtype != torch.bfloat16:
+            self.dtype = torch.bfloat16
+            self.notices.append(
+                f"config.json asks for bfloat16, the only dtype in which transformers runs {narrow.format.name}, "
+                f"and the model was quantized in {_name(outline.dtype)}"
+            )
+        ties = outline.skeleton.all_tied_weights_keys
+        self._splits_tie = any(name in self._config.layers for pair in ties.items() for name in pair)
+        if self._splits_tie:
+            self.notices.append("the head and the embedding are stored apart: transformers ties no quantized layers")
+        self._rounding = 0.0
+
+    def write(self, contents: Contents, path: Path) -> int:
+        """Returns the size of all the files."""
+        ties = self._outline.skeleton.all_tied_weights_keys
+        tied = not self._splits_tie and all(contents.shared(*pair) for pair in ties.items())
+        with drafting_folder(path) as folder:
+            _write_shards(folder, self._tensors(contents, set(ties) if tied else set()))
+            self._write_configs(contents, folder, tied)
+            copy_companions(self._tokenizer, contents.source, contents.skeleton.config, folder)
+            nbytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        if self._rounding:
+            self.notices.append(
+                f"the stored scales are exact, but a loader casts them to the model's {_name(self.dtype)}, which moves "
+                f"them by up to {self._rounding:.2%}"
+            )
+        return nbytes
+
+    def _tensors(self, contents: Contents, left_out: set[str]) -> Iterator[tuple[str, Tensor]]:
+        names, rearranged = self._config.names, {}
+        for name in contents.skeleton.state_dict():
+            if layer := self._config.layers.get(name):
+                yield from self._quantized(contents, layer)
+            if name in left_out or name in contents.packed:
+                continue
+            values = contents.floats[name].cpu()
+            if values.is_floating_point() and values.ndim > 1:
+                values = narrowest(values, _HALVES if values.dtype == torch.float32 else ())
+            if name in names.whole:
+                yield names.whole[name], values
+            else:
+                rearranged[name] = values
+        yield from self._rearranged(rearranged)
+        if format := self._config.kv_cache:
+            for (module, side), (scale, zero) in contents.cache_ranges.items():
+                weight = next(name for name in names.whole if name.startswith(f"{module}."))
+                stored = names.whole[weight].removesuffix(weight.removeprefix(module))
+                yield from self._under(stored, formats.range_tensors(format, side, scale, zero))
+
+    def _rearranged(self, floats: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """transformers takes whatever it must join or split to be quantized, and drops it if it is not."""
+        if floats:
+            self.notices.append(
+                f"{len(floats)} float tensors, such as {next(iter(floats))}, keep the names and shapes of "
+                "transformers' modules, as it would not load them otherwise; other loaders may not know these"
+            )
+        return iter(floats.items())
+
+    def _quantized(self, contents: Contents, layer: Layer) -> Iterator[tuple[str, Tensor]]:
+        grid, names = layer.grid, self._config.names
+        if layer.inputs is not None and layer.inputs.static:
+            ranges = formats.range_tensors(layer.inputs, "input", *contents.input_ranges[layer.parameter])
+            yield from self._under(names.module(layer.parameter), ranges)
+        if grid is None:
+            return
+        weight = contents.packed[layer.parameter]
+        if not layer.pieces:
+            codes, scales = grid.unpack(weight.tensor().to("cpu"))
+            yield from self._under(
+                names.module(layer.parameter), formats.weight_tensors(grid, layer.storage, codes, scales)
+            )
+        for piece in layer.pieces:
+            codes, scales = grid.unpack(weight.tensor(piece.expert).to("cpu"))
+            part = Scales(scales.scale[piece.rows]) if grid.tile.rows else scales
+            tensors = formats.weight_tensors(grid, layer.storage, codes[piece.rows], part)
+            if grid.scale_dtype == torch.float16 and self.dtype == torch.float32:
+                # transformers decodes experts in their scales' dtype, and other layers in the model's.
+                tensors["weight_scale"] = part.scale
+            yield from self._under(piece.module, tensors)
+
+    def _under(self, module: str, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in tensors.items():
+            if name.endswith("_scale") and name != "weight_global_scale" and tensor.itemsize > 1:
+                exact = tensor.float()
+                moved = ((exact.to(self.dtype).float() - exact) / exact).nan_to_num(nan=0.0, posinf=1.0).abs()
+                self._rounding = max(self._rounding, float(moved.max()))
+            yield f"{module}.{name}", tensor
+
+    def _write_configs(self, contents: Contents, folder: Path, tied: bool) -> None:
+        config = copy.deepcopy(contents.skeleton.config)
+        config.architectures = [type(contents.skeleton).__name__]
+        for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+            if hasattr(part, "to_dict"):
+                part.dtype = self.dtype
+                if not tied and getattr(part, "tie_word_embeddings", False):
+                    part.tie_word_embeddings = False
+        _write_json(
+            folder / "config.json",
+            json.loads(config.to_json_string()) | {"quantization_config": self._config.to_dict()},
+        )
+        if contents.generation_config is not None:
+            # `save_pretrained` would refuse settings that the original checkpoint may well have.
+            _write_json(folder / "generation_config.json", json.loads(contents.generation_config.to_json_string()))
+
+
+def _write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
+    shards: list[list[str]] = []
+    waiting: dict[str, Tensor] = {}
+    storages: set[int] = set()
+    held = total = 0
+
+    def flush() -> None:
+        try:
+            save_file(waiting, folder / str(len(shards)), {"format": "pt"})
+        except SafetensorError as error:  # which is what it makes of a full disk
+            if number := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
+            raise
+        shards.append(list(waiting))
+        waiting.clear()
+        storages.clear()
+
+    for name, tensor in tensors:
+        if waiting and held + tensor.nbytes > _SHARD_BYTES:
+            flush()
+            held = 0
+        # safetensors refuses tensors that share memory.
+        shared = tensor.untyped_storage().data_ptr() in storages or tensor.untyped_storage().nbytes() != tensor.nbytes
+        waiting[name] = tensor.clone(memory_format=torch.contiguous_format) if shared else tensor.contiguous()
+        storages.add(waiting[name].untyped_storage().data_ptr())
+        held, total = held + tensor.nbytes, total + tensor.nbytes
+    flush()
+    count = len(shards)
+    files = [f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
+    for index, file in enumerate(files if count > 1 else ["model.safetensors"]):
+        (folder / str(index)).rename(folder / file)
+    if count > 1:
+        homes = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": homes})
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
