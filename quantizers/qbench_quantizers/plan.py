@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import asdict, dataclass, fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from qbench_quantizers.roles import Role
 
@@ -36,12 +36,21 @@ class PlanEntry:
         return 8 * self.nbytes / self.numel if self.numel else 0.0
 
 
+class PlannedQuantizer(NamedTuple):
+    """An activation quantizer that belongs to a module, and not to one of its weights."""
+
+    module: str
+    kind: str  # kv_cache, matmuls, input or output
+    format: str
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """Bytes, bits and shares count every unique parameter, packed or not."""
 
     entries: tuple[PlanEntry, ...]
     notices: tuple[str, ...] = ()  # what a reader of the figures should know
+    quantizers: tuple[PlannedQuantizer, ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -82,7 +91,7 @@ class Plan:
         return pd.DataFrame(rows, columns=columns).astype({"layer": "Int64"})
 
     def summary(self) -> str:
-        """The totals, the fallbacks and the notices, a line for each."""
+        """The totals, the fallbacks, the activation quantizers and the notices, a line for each."""
         packed = sum(entry.format is not None for entry in self.entries)
         lines = [
             f"{packed} of {len(self.entries)} tensors packed ({self.coverage:.1%} of {self.numel:,} parameters): "
@@ -94,6 +103,11 @@ class Plan:
                 f"{len(self.fallbacks)} fell back because of their width ({self.fallback_share:.1%} of parameters): "
                 + ", ".join(f"{count} x {move}" for move, count in moves.most_common())
             )
+        flows = Counter(("activations", entry.activations, "weight") for entry in self.entries if entry.activations)
+        flows.update((one.kind, one.format, "module") for one in self.quantizers)
+        lines += [
+            f"{kind} in {format} at {count} {noun}{'s' * (count > 1)}" for (kind, format, noun), count in flows.items()
+        ]
         return "\n".join([*lines, *self.notices])
 
     def __str__(self) -> str:
@@ -105,7 +119,9 @@ class Plan:
                 entry.format or entry.dtype,
                 f"{entry.nbytes:,}",
                 f"{entry.bits_per_weight:.2f}",
-                entry.reason + (f"; tied to {', '.join(entry.aliases)}" if entry.aliases else ""),
+                entry.reason
+                + (f"; tied to {', '.join(entry.aliases)}" if entry.aliases else "")
+                + (f"; activations in {entry.activations}" if entry.activations else ""),
             )
             for entry in self.entries
         ]

@@ -13,7 +13,7 @@ from qbench_quantizers.activations.estimators import MINMAX, estimator_name
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats import format_names, get_format
-from qbench_quantizers.matching import Pattern, parse_pattern
+from qbench_quantizers.matching import Pattern, parse_match
 from qbench_quantizers.methods import choice
 from qbench_quantizers.mixes import ALIASES, MIXES
 from qbench_quantizers.outside import OUTSIDE_KEYS, Outside, parse_outside
@@ -259,7 +259,10 @@ def _parse_flow(value: object, path: str) -> str:
     if text == KEEP or (text == UPSTREAM and path.endswith(("activations", "input"))):
         return text
     with _at(path):
-        return activation_format(value).name
+        format = activation_format(value)
+        if format.axis is not None and not path.endswith(("input", "output")):
+            raise QbenchError("a matmul or a cache decides its own axis. Remove axis: it is for input and output.")
+    return format.name
 
 
 def _parse_ranges(spec: Mapping[str, Any]) -> str | None:
@@ -294,20 +297,6 @@ def _parse_rules(value: object) -> tuple[Rule, ...]:
         flows = {key: _parse_flow(rule[key], f"{path}.{key}") for key in _RULE_FLOW_KEYS if key in rule}
         rules.append(Rule(match, weights, **flows))
     return tuple(rules)
-
-
-def parse_match(value: object, path: str) -> tuple[Pattern, ...]:
-    if isinstance(value, list | tuple) and value:
-        texts = {f"{path}[{index}]": text for index, text in enumerate(value)}
-    else:
-        texts = {path: value}
-    patterns = []
-    for place, text in texts.items():
-        with _at(place):
-            if not isinstance(text, str):
-                raise QbenchError(f'expected a pattern such as "*.mlp.*", not {_describe(text)}.')
-            patterns.append(parse_pattern(text))
-    return tuple(patterns)
 
 
 def _check_keys(table: Mapping[Any, Any], allowed: tuple[str, ...], prefix: str) -> None:

@@ -30,6 +30,7 @@ class ActivationFormat:
     tile: Tile
     symmetric: bool = True
     rule: str | None = None  # MX: how a block's peak becomes a power of two
+    axis: int | None = None  # the channels', on a module's input or output. None: what suits the module
 
     @property
     def static(self) -> bool:
@@ -57,6 +58,7 @@ class ActivationFormat:
             words.insert(0, self.element.name)
         words += ["static"] * self.static + ["asymmetric"] * (not self.symmetric)
         words += [self.rule] if self.rule and self.rule != OCP_RULES[0] else []
+        words += [] if self.axis is None else [f"axis {self.axis}"]
         return f"{self.family}[{', '.join(words)}]"
 
 
@@ -82,7 +84,7 @@ def is_static(name: str | None) -> bool:
 
 def _scaled(family: str, text: str) -> ActivationFormat:
     own: dict[str, object] = {"symmetric": True} if family in _INTEGERS else {"element": "e4m3"}
-    given = given_options(text, {"static": True, "scale": "token", "group": 32, **own})
+    given = given_options(text, {"static": True, "scale": "token", "group": 32, "axis": 1, **own})
     if "group" in given and "scale" in given:
         raise QbenchError(f"{family}: group and scale say the same thing. Keep one.")
     tile = _tile(family, str(given["group"]) if "group" in given else given.get("scale"), given.get("static"))
@@ -96,8 +98,9 @@ def _scaled(family: str, text: str) -> ActivationFormat:
         symmetric=(symmetric, bits == 8),
         scale=("channel" if tile.cols == 1 else tile.cols, None),
         static=(static, False),
+        axis=(given.get("axis"), None),
     )
-    return ActivationFormat(name.lower(), family, bits, element, tile, symmetric)
+    return ActivationFormat(name.lower(), family, bits, element, tile, symmetric, axis=given.get("axis"))
 
 
 def _tile(family: str, scale: str | None, static: bool | None) -> Tile:
@@ -123,15 +126,16 @@ def _tile(family: str, scale: str | None, static: bool | None) -> Tile:
 
 def _microscaling(family: str, text: str) -> ActivationFormat:
     default = _FLOATS[family][0].name
-    given = given_options(text, {"element": default, "scale": OCP_RULES[0], "static": False})
+    given = given_options(text, {"element": default, "scale": OCP_RULES[0], "static": False, "axis": 1})
     if given.get("static"):
         raise QbenchError(
             f'{family}: MX scales come from each block\'s own values. Remove static, or use "fp8:static".'
         )
     element, rule = _element(family, given), given.get("scale", OCP_RULES[0])
     require_choice(family, "scale", rule, OCP_RULES)
-    name = canonical_name(family, element=(element.name, default), scale=(rule, OCP_RULES[0]))
-    return ActivationFormat(name, family, element.bits, element, Tile(1, _MX_BLOCK), rule=rule)
+    axis = given.get("axis")
+    name = canonical_name(family, element=(element.name, default), scale=(rule, OCP_RULES[0]), axis=(axis, None))
+    return ActivationFormat(name, family, element.bits, element, Tile(1, _MX_BLOCK), rule=rule, axis=axis)
 
 
 def _element(family: str, given: dict[str, str]) -> Element:

@@ -1,19 +1,181 @@
 """Gives a model the activation quantizers that a scheme asks for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from qbench_quantizers.plan import Plan
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.activations.attaching import module_names
+from qbench_quantizers.activations.discovery import has_matmuls, is_users
+from qbench_quantizers.activations.estimating import estimating
+from qbench_quantizers.activations.estimators import MINMAX
+from qbench_quantizers.activations.formats import UPSTREAM, is_static
+from qbench_quantizers.activations.kv_cache import cache_argument
+from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KV_CACHE, MATMULS, OUTPUT, Place, existing, put
+from qbench_quantizers.activations.quantizer import Quantizing
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.forms import Kind
+from qbench_quantizers.methods.calibration import calibrating, each_batch, run_batch
+from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
+from qbench_quantizers.roles import Role
+from qbench_quantizers.scheme import KEEP, Rule, Scheme
+from qbench_quantizers.selection import Selection, select
+from qbench_quantizers.sites import site_of
 
 
 def check_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration: Iterable[Any] | None) -> Plan:
     """Runs before the model changes, on the meta device too. Raises whatever can be known by then."""
+    if not scheme.activation_formats:
+        return plan
+    decoded = [entry for entry in plan.entries if entry.activations and _is_only_decoded(model, entry)]
+    entries = tuple(replace(entry, activations=None) if entry in decoded else entry for entry in plan.entries)
+    notices = [_decoded_notice(decoded)] if decoded else []
+    notices += [] if scheme.strict else ["strict = false: a quantizer that cannot act lets floats through"]
+    quantizers = (*_caches(model, scheme), *_matmuls(model, scheme), *_edges(model, scheme))
+    plan = Plan(entries, (*plan.notices, *notices), quantizers)
+
+    if not quantizers and not any(entry.activations for entry in entries):
+        key = next(iter(scheme.activation_formats))
+        raise QbenchError(f"{key}: it reaches no layer of this model. Remove it, or the rules that keep every layer.")
+    taken = set()
+    for place in _places(model, plan, scheme):
+        if place.kind != ACTIVATIONS:
+            if existing(model, place) is not None or (key := (model.get_submodule(place.name), place.kind)) in taken:
+                raise QbenchError(f"{place}: it already has a quantizer. Remove one, or start from the float model.")
+            taken.add(key)
+    # A method runs the inputs before it packs anything, and a model that is still loading cannot run.
+    tried = scheme.needs_calibration or any(one.is_meta for one in model.parameters())
+    if calibration is not None and scheme.has_static_ranges and not tried:
+        _run(model, calibration, whole_head=False)
     return plan
 
 
 def install_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration: Iterable[Any] | None) -> Plan:
-    """Runs once the weights are in place. With `calibration`, it also sets the static ranges."""
-    return plan
+    """Runs once the weights are in place, on the plan of `check_activations`. `calibration` sets the static ranges."""
+    places = list(_places(model, plan, scheme))
+    for place in places:
+        put(model, place)
+    if calibration is None or not any(is_static(place.format) for place in places):
+        return plan
+    heads = [entry for entry in plan.entries if entry.role == Role.HEAD and entry.activations]
+    with estimating(model, scheme.ranges or MINMAX) as notices:
+        _run(model, calibration, whole_head=bool(heads) or any(one.kind in (INPUT, OUTPUT) for one in plan.quantizers))
+    return replace(plan, notices=(*plan.notices, *notices))
+
+
+def _run(model: nn.Module, calibration: Iterable[Any], *, whole_head: bool) -> None:
+    with calibrating(model):
+        for batch in each_batch(model, calibration):
+            run_batch(model, batch, whole_head=whole_head)
+
+
+def _places(model: nn.Module, plan: Plan, scheme: Scheme) -> Iterator[Place]:
+    lenient = not scheme.strict
+    for entry in (one for one in plan.entries if one.activations):
+        format = str(entry.activations)
+        if entry.format:
+            yield Place(entry.name, ACTIVATIONS, format, lenient)
+            continue
+        paths = [name.rpartition(".")[0] for name in (entry.name, *entry.aliases)]
+        for layer, path in {model.get_submodule(path): path for path in reversed(paths)}.items():
+            if not isinstance(layer, nn.Embedding):
+                yield Place(path, INPUT, format, lenient)
+    yield from (Place(*one, lenient) for one in plan.quantizers)
+
+
+def _is_only_decoded(model: nn.Module, entry: PlanEntry) -> bool:
+    """Whether no quantizer would see the input: an LSTM, say, reads its weights inside one call of torch."""
+    site = site_of(model, entry)
+    if not entry.format:
+        return isinstance(site.layers[0], nn.modules.linear.NonDynamicallyQuantizableLinear)
+    return site.kind == Kind.BARE and not any(is_users(one) or has_matmuls(one) for one in site.layers)
+
+
+def _decoded_notice(entries: list[PlanEntry]) -> str:
+    return (
+        f"{len(entries)} weights, such as {entries[0].name}, are multiplied inside one call of torch, so their inputs "
+        "stay float"
+    )
+
+
+def _own_modules(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in model.named_modules() if not isinstance(module, Quantizing)}
+
+
+def _rules(model: nn.Module, scheme: Scheme, key: str) -> Iterator[tuple[str, Rule, Selection]]:
+    for index, rule in enumerate(scheme.rules):
+        if getattr(rule, key) is not None:
+            place = f"rules[{index}]"
+            yield place, rule, select(model, [pattern.text for pattern in rule.match], f"{place}.match")
+
+
+def _by_rule(model: nn.Module, scheme: Scheme, key: str, candidates: list[str], noun: str) -> dict[str, str]:
+    chosen: dict[str, str] = {}
+    for place, rule, selection in _rules(model, scheme, key):
+        names = [name for name in candidates if selection.covers(name)]
+        if key == MATMULS:  # Its matmuls may be called in a way that its code does not show.
+            names += [name for name, one in selection if isinstance(one, nn.Module) and is_users(one)]
+        if not names and getattr(rule, key) != KEEP:
+            raise QbenchError(f"{place}.{key}: the rule matches no {noun}. Change its pattern, or remove this key.")
+        chosen = dict.fromkeys(names, getattr(rule, key)) | chosen
+    return chosen
+
+
+def _planned(kind: str, formats: dict[str, str]) -> list[PlannedQuantizer]:
+    return [PlannedQuantizer(name, kind, format) for name, format in formats.items() if format != KEEP]
+
+
+def _caches(model: nn.Module, scheme: Scheme) -> list[PlannedQuantizer]:
+    key = next((key for key in scheme.activation_formats if key.endswith(KV_CACHE)), None)
+    if key is None:
+        return []
+    modules = _own_modules(model)
+    configs = [getattr(module, "config", None) for module in modules.values()]
+    if any(getattr(one, flag, False) for one in configs for flag in ("is_encoder_decoder", "add_cross_attention")):
+        raise QbenchError(f"{key}: a model with cross-attention keeps two caches, which is not supported. Remove it.")
+    layers = [name for name, module in modules.items() if cache_argument(module)]
+    if not layers:
+        raise QbenchError(
+            f"{key}: no layer of this model puts keys and values into a transformers cache. Remove it. For a cache "
+            "of your own, quantize the outputs of the modules that make its keys and values."
+        )
+    formats = dict.fromkeys(layers, scheme.kv_cache or KEEP)
+    return _planned(KV_CACHE, formats | _by_rule(model, scheme, KV_CACHE, layers, "attention layer with a cache"))
+
+
+def _matmuls(model: nn.Module, scheme: Scheme) -> list[PlannedQuantizer]:
+    modules = _own_modules(model)
+    users = [name for name, module in modules.items() if is_users(module) and has_matmuls(module)]
+    formats = {}
+    if scheme.matmuls is None and users:
+        inherited = dict.fromkeys(users, scheme.activations or KEEP)
+        for _, rule, selection in reversed(list(_rules(model, scheme, ACTIVATIONS))):
+            inherited |= {name: str(rule.activations) for name in users if selection.covers(name)}
+        formats = {name: format for name, format in inherited.items() if format != UPSTREAM}
+    candidates = users
+    if any(key.endswith(MATMULS) for key in scheme.activation_formats):
+        candidates = [name for name, module in modules.items() if name in users or _is_attention(module)]
+    if scheme.matmuls not in (None, KEEP):
+        if not candidates:
+            raise QbenchError(
+                "matmuls: no functional matmul was found in this model's own modules or attention layers. Remove "
+                "matmuls, or name the module in a rule."
+            )
+        formats = dict.fromkeys(candidates, str(scheme.matmuls))
+    return _planned(MATMULS, formats | _by_rule(model, scheme, MATMULS, candidates, "module with a functional matmul"))
+
+
+def _is_attention(module: nn.Module) -> bool:
+    """Elsewhere transformers multiplies positions and routes tokens, which no one means to round."""
+    return type(module).__name__.endswith("Attention") and has_matmuls(module)
+
+
+def _edges(model: nn.Module, scheme: Scheme) -> list[PlannedQuantizer]:
+    found = []
+    for kind in (INPUT, OUTPUT):
+        formats: dict[str, str] = {}
+        for place, rule, selection in _rules(model, scheme, kind):
+            formats = dict.fromkeys(module_names(selection, f"{place}.match"), getattr(rule, kind)) | formats
+        found += _planned(kind, formats)
+    return found

@@ -1,11 +1,59 @@
 """Says in a plan which weights multiply quantized inputs. It imports no torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from qbench_quantizers.plan import Plan
-from qbench_quantizers.roles import ParameterInfo
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.forms import Kind
+from qbench_quantizers.matching import explain_no_match, quote
+from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.roles import ParameterInfo, Role
+from qbench_quantizers.scheme import KEEP, Rule, Scheme
+
+_NO_INPUTS = (Role.EMBEDDING, Role.POSITION_EMBEDDING, Role.LOOKUP, Role.NORM, Role.BIAS)
+# In floats, these take a format only from a rule that points at them.
+_SPARED = (Role.HEAD, Role.ROUTER, Role.SHORT_CONVOLUTION)
+_HOOKED_KINDS = (Kind.LAYER, Kind.CONVOLUTION)
 
 
 def plan_activations(plan: Plan, parameters: Sequence[ParameterInfo], scheme: Scheme) -> Plan:
-    return plan
+    pairs = list(zip(parameters, plan.entries, strict=True))
+    chosen: dict[str, str] = {}
+    notices = []
+    for index, rule in enumerate(scheme.rules):
+        if rule.activations is not None:
+            names = _covered(rule, f"rules[{index}]", pairs)
+            if names and not names - chosen.keys():
+                notices.append(f"rules[{index}].activations has no effect: earlier rules take every layer it matches")
+            chosen = dict.fromkeys(names, rule.activations) | chosen
+    if scheme.activations:
+        for parameter, entry in pairs:
+            is_meant = entry.format if scheme.packs_weights else parameter.role not in _SPARED
+            if is_meant and _has_inputs(parameter, entry):
+                chosen.setdefault(entry.name, scheme.activations)
+        experts = [entry for one, entry in pairs if one.kind == Kind.EXPERTS and not entry.format]
+        if experts and not scheme.packs_weights:
+            notices.append(f"experts take quantized inputs only when they are packed, so {experts[0].name} gets floats")
+    formats = {name: format for name, format in chosen.items() if format != KEEP}
+    entries = tuple(replace(entry, activations=formats.get(entry.name)) for entry in plan.entries)
+    return Plan(entries, (*plan.notices, *notices))
+
+
+def _has_inputs(parameter: ParameterInfo, entry: PlanEntry) -> bool:
+    if parameter.role in _NO_INPUTS or len(parameter.shape) < 2:
+        return False
+    return entry.format is not None or parameter.kind in _HOOKED_KINDS
+
+
+def _covered(rule: Rule, place: str, pairs: Sequence[tuple[ParameterInfo, PlanEntry]]) -> set[str]:
+    matched = [(one, entry) for one, entry in pairs if all(pattern.holds(one.locations) for pattern in rule.match)]
+    if not matched:
+        raise QbenchError(f"{place}.match: {explain_no_match(rule.match, [one.locations for one, _ in pairs])}")
+    able = [(one, entry) for one, entry in matched if _has_inputs(one, entry)]
+    if not able and rule.activations != KEEP:
+        raise QbenchError(
+            f"{place}.activations: {quote(rule.match)} matches no layer that multiplies its input, only the likes of "
+            f'"{matched[0][0].name}". Give it a format for its weights too, or write input = "{rule.activations}".'
+        )
+    meant = [entry for one, entry in able if entry.format or one.role not in _SPARED]
+    return {entry.name for entry in meant or [entry for _, entry in able]}

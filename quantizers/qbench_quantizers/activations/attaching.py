@@ -1,0 +1,59 @@
+"""`qbench.attach`: quantizers on the inputs and outputs of any modules."""
+
+from torch import nn
+
+from qbench_quantizers.activations.formats import UPSTREAM, activation_format
+from qbench_quantizers.activations.places import INPUT, OUTPUT, Place, existing, is_called, put
+from qbench_quantizers.activations.quantizer import Quantizer
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.selection import Selection, Target, select
+
+
+def attach(
+    model: nn.Module, layers: Target | None = None, *, input: str | None = None, output: str | None = None
+) -> dict[str, Quantizer]:
+    """Puts a quantizer on the input or the output of some modules, or of `model` itself if `layers` is left out.
+
+    `layers` is a pattern, a list of patterns that must all hold, a module, or what `qbench.find` returned.
+    `input` and `output` are activation formats, such as "int8" or "fp8:static". With input="upstream" nothing is
+    rounded, and strict mode checks that the input is already quantized.
+    Returns the new quantizers, under names such as "mlp.output".
+    """
+    check_model(model)
+    formats = {kind: _parsed(kind, text) for kind, text in ((INPUT, input), (OUTPUT, output)) if text is not None}
+    if not formats:
+        raise QbenchError('attach: no format is given. Pass input="int8", output="int8" or both.')
+    names = [""] if layers is None else module_names(select(model, layers), "layers")
+    places = [Place(name, kind, format) for name in names for kind, format in formats.items()]
+    for place in places:
+        if (there := existing(model, place)) is not None:
+            raise QbenchError(f"{place}: it already has the quantizer {there!r}. Leave this module out.")
+    return {f"{place.name}.{place.kind}".removeprefix("."): put(model, place) for place in places}
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}. Pass the model first.")
+
+
+def module_names(selection: Selection, place: str) -> list[str]:
+    """One name for each module that was found and has a forward."""
+    names: dict[nn.Module, str] = {}
+    for name, value in selection:
+        if isinstance(value, nn.Module) and is_called(value):
+            names.setdefault(value, name)
+    if not names:
+        raise QbenchError(
+            f'{place}: it finds no module with a forward, only the likes of "{selection.names[0]}". '
+            "Name a module, and not a parameter or a list of modules."
+        )
+    return list(names.values())
+
+
+def _parsed(kind: str, text: object) -> str:
+    if kind == INPUT and isinstance(text, str) and text.strip().lower() == UPSTREAM:
+        return UPSTREAM
+    try:
+        return activation_format(text).name
+    except QbenchError as error:
+        raise QbenchError(f"{kind}: {error}") from None

@@ -1,0 +1,120 @@
+"""`qbench.estimate_ranges`: calibrates static quantizers on whatever the model is run on inside a block."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from qbench_quantizers.activations.attaching import check_model
+from qbench_quantizers.activations.estimators import MINMAX, Estimator, estimated_range, estimator_maker
+from qbench_quantizers.activations.matmuls import PROBABILITIES
+from qbench_quantizers.activations.padding import Padding
+from qbench_quantizers.activations.places import MATMULS, placed
+from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
+from qbench_quantizers.activations.rounding import group_count, in_groups
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.selection import Target, select
+
+
+@contextmanager
+def estimate_ranges(
+    model: nn.Module, estimator: str | Callable[[], Estimator] = MINMAX, *, layers: Target | None = None
+) -> Iterator[None]:
+    """Inside the block, static quantizers observe floats and round nothing. When it ends, they take their ranges.
+
+    `estimator` is "minmax", "smoothed", "percentile", "mse" or "entropy", with any options after a colon, or a class
+    of your own with `observe(values)` and `range(format)`. `layers` picks the quantizers under some modules only.
+    If the block raises, every range stays as it was.
+    """
+    with estimating(model, estimator, layers) as notices:
+        yield
+    for notice in notices:
+        warnings.warn(notice, stacklevel=3)
+
+
+@contextmanager
+def estimating(model: nn.Module, estimator: object, layers: Target | None = None) -> Iterator[list[str]]:
+    """It gives a list, which holds the notices once the block has ended."""
+    check_model(model)
+    try:
+        session = _Session(estimator_maker(estimator))
+    except QbenchError as error:
+        raise QbenchError(f"estimator: {error}") from None
+    chosen = None if layers is None else select(model, layers)
+    static = {one: place for place, one in placed(model) if one.static and (not chosen or chosen.covers(place.name))}
+    if not static:
+        raise QbenchError(
+            f"estimate_ranges: {'these layers have' if chosen else 'the model has'} no static quantizer. "
+            'Quantize it first, with a format such as activations = "int8:static".'
+        )
+    if any(one.observer is not None for one in static):
+        raise QbenchError("estimate_ranges: these ranges are already being estimated. Do not nest the blocks.")
+    notices: list[str] = []
+    with ExitStack() as stack:
+        stack.enter_context(session.padding.following(model))
+        for one in static:
+            stack.callback(_show_to, one, None)
+            _show_to(one, session)
+        yield notices
+    session.finish()
+    # A forward may multiply by packed weights alone, which have their own quantizers.
+    left = [one for one, place in static.items() if not one.calibrated and (one.parts() or place.kind != MATMULS)]
+    if left:
+        notices.append(
+            f"{len(left)} of {len(static)} static quantizers saw no input and have no range, such as {left[0].place}"
+        )
+
+
+def _show_to(quantizing: Quantizing, session: "_Session | None") -> None:
+    for one in (quantizing, *quantizing.parts().values()):
+        one.observer = session
+
+
+class _Session:
+    def __init__(self, make: Callable[[], Estimator]) -> None:
+        self._make = make
+        self._seen: dict[Quantizer, tuple[Estimator, int, torch.device]] = {}
+        self.padding = Padding()
+
+    @torch.compiler.disable
+    def see(self, quantizer: Quantizer, x: Tensor) -> None:
+        format, width = quantizer.format, x.shape[-1]
+        assert format is not None
+        rows = self.padding.real_rows(x.detach(), quantizer.token_axis)
+        if quantizer.place.endswith(f"{PROBABILITIES})"):  # Masked keys have none.
+            rows = rows[rows != 0][:, None]
+        if not len(rows):
+            return
+        if not rows.isfinite().all():
+            raise QbenchError(
+                f"{quantizer.place}: it got NaN or Inf while its range was estimated. Check the inputs, or run the "
+                "model in float32."
+            )
+        count = group_count(width, format)
+        if quantizer not in self._seen:
+            self._seen[quantizer] = self._make(), count, x.device
+        estimator, groups, _ = self._seen[quantizer]
+        if count != groups:
+            raise QbenchError(f"{quantizer.place}: its width varies, so it can have one scale only. Use scale=tensor.")
+        if count > 1 and (short := width % (size := format.tile.cols or width)):
+            # Repeats fill a short last group, where zeros would shift its percentiles.
+            rows = torch.cat([rows, rows[:, -short:].repeat(1, size // short)[:, : size - short]], 1)
+        values = in_groups(rows, format).transpose(0, 1).reshape(count, -1)
+        # A copy, since an estimator may keep it and the model may write to it.
+        estimator.observe(values.to("cpu", copy=True).numpy())
+
+    def finish(self) -> None:
+        if not self._seen:
+            raise QbenchError("estimate_ranges: no input reached a static quantizer. Run the model inside the block.")
+        ranges = {}
+        for quantizer, (estimator, groups, device) in self._seen.items():
+            assert quantizer.format is not None
+            try:
+                ends = estimated_range(estimator, quantizer.format, groups)
+            except QbenchError as error:
+                raise QbenchError(f"{quantizer.place}: {error}") from None
+            ranges[quantizer] = [torch.from_numpy(end).to(device) for end in ends]
+        for quantizer, (low, high) in ranges.items():
+            quantizer.set_range(low, high)

@@ -1,0 +1,191 @@
+"""Quantizes the operands of the functional matmuls in a module's forward, through a TorchFunctionMode."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from contextvars import ContextVar
+from dataclasses import replace
+from types import FrameType
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from qbench_quantizers.activations.discovery import MATMULS, is_users
+from qbench_quantizers.activations.operands import Operand, attend, operands_of, runs_packed
+from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
+from qbench_quantizers.activations.strictness import complain
+from qbench_quantizers.granularity import Tile
+from qbench_quantizers.kinds import packable_base
+from qbench_quantizers.weight_view import WeightView
+
+PROBABILITIES = "probabilities"
+
+_SOFTMAXES = ("softmax", "special_softmax")
+_OUR_PACKAGES = ("qbench_quantizers.", "qbench_kernels.")
+
+_current: ContextVar["_Call | None"] = ContextVar("covered_call", default=None)
+
+
+class MatmulQuantizer(Quantizing):
+    """A static one has a range for each operand of each matmul, by their order in the forward."""
+
+    def hook_into(self, module: nn.Module) -> None:
+        # A pair of hooks would leave the mode switched on after a KeyboardInterrupt.
+        module.__dict__["forward"] = _CoveredForward(module, self)
+
+    def operand(self, name: str) -> Quantizer:
+        """`name` is such as "0_left". The quantizer is made on first use."""
+        if not self.static:
+            name = PROBABILITIES if name.endswith(PROBABILITIES) else "operands"
+        if name not in self._modules:
+            assert self.format is not None
+            format = self.format
+            if name.endswith(PROBABILITIES):  # Blocks along the keys would shift with a batch's padding.
+                format = replace(format, tile=Tile(format.tile.rows, None))
+            place = f"{self.place[:-1]}, operand {name})" if self.static else self.place
+            self.add_module(name, part := Quantizer(format, place, lenient=self.lenient, token_axis=2))
+            part.observer = self.observer
+        return cast(Quantizer, self._modules[name])
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        for key in state_dict if self.static else ():
+            if key.startswith(prefix) and key.endswith(".low"):
+                self.operand(key.removeprefix(prefix).partition(".")[0])
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class _CoveredForward:
+    def __init__(self, module: nn.Module, quantizer: MatmulQuantizer) -> None:
+        self.module, self.quantizer, self.earlier = module, quantizer, module.__dict__.get("forward")
+        # transformers' attention always multiplies, so it shows when a fused implementation slips past the mode.
+        self.must_multiply = not is_users(module)
+
+    @property
+    def __wrapped__(self) -> Any:
+        """Also where `inspect.signature` looks."""
+        return self.earlier or type(self.module).forward.__get__(self.module)
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _run(self, args, kwargs) if self.quantizer.enabled else self.__wrapped__(*args, **kwargs)
+
+
+def _run(forward: _CoveredForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    call, outer = _Call(forward.module, forward.quantizer), _current.get()
+    token = _current.set(call)
+    try:
+        with nullcontext() if outer and not outer.busy else _Mode():
+            result = forward.__wrapped__(*args, **kwargs)
+    finally:
+        _current.reset(token)
+    if forward.must_multiply and not call.count:
+        remedy = 'Load the model with attn_implementation="sdpa" or "eager"'
+        complain(call.quantizer.place, "its attention ran no matmul of torch's", remedy, lenient=call.quantizer.lenient)
+    return result
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        call = _current.get() if name in MATMULS or name in _SOFTMAXES else None
+        if call is None or not _is_direct(sys._getframe(1)):
+            return func(*args, **kwargs)
+        call.busy = True
+        try:
+            return call.take(name, func, args, kwargs)
+        finally:
+            call.busy = False
+
+
+def _is_direct(frame: FrameType | None) -> bool:
+    """Whether the covered forward made this call itself, and not a child module, a child's hook or a kernel."""
+    while frame is not None and frame.f_code is not _run.__code__:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            return False
+        if str(frame.f_globals.get("__name__")).startswith(_OUR_PACKAGES):
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+class _Call:
+    """One call of a covered forward."""
+
+    def __init__(self, module: nn.Module, quantizer: MatmulQuantizer) -> None:
+        self.module, self.quantizer = module, quantizer
+        self.count = 0
+        self.busy = False  # torch takes a mode off its stack while that handles a call
+        self._softmax: tuple[int, int] | None = None  # the rows and the row length of the last one, until it is used
+
+    def take(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name in _SOFTMAXES:
+            result = func(*args, **kwargs)
+            self._softmax = (math.prod(result.shape[:-1]), result.shape[-1]) if result.ndim > 1 else None
+            return result
+        if name == "scaled_dot_product_attention":
+            first, self.count = self.count, self.count + 2
+            names = (f"{first}_left", f"{first}_right", f"{first + 1}_{PROBABILITIES}", f"{first + 1}_right")
+            return attend(tuple(map(self.quantizer.operand, names)), *args, **kwargs)
+        values: dict[int | str, Any] = {**dict(enumerate(_flat(name, args))), **kwargs}
+        if operands := operands_of(name, values):
+            for operand, quantizer in self._choose(name, operands):
+                values[operand.key] = quantizer(operand.tensor.movedim(operand.axis, -1)).movedim(-1, operand.axis)
+        positional = [value for key, value in values.items() if isinstance(key, int)]
+        return func(*positional, **{key: values[key] for key in kwargs})
+
+    def _choose(self, name: str, operands: list[Operand]) -> list[tuple[Operand, Any]]:
+        """The operands to round, each with its quantizer."""
+        if views := [one.tensor for one in operands if isinstance(one.tensor, WeightView)]:
+            # A packed weight has its own quantizer, which it applies unless it is decoded for this op.
+            own = getattr(views[0].source, "activations", None) if views[0].source.enabled else None
+            if own is None or runs_packed(name, operands):
+                return []
+            return [(one, own) for one in operands if not isinstance(one.tensor, WeightView)]
+        owners = [self._owner(one.tensor) for one in operands]
+        flowing = [index for index, owner in enumerate(owners) if owner is None]
+        if not flowing or any(owner is not None and packable_base(owner) for owner in owners):
+            return []  # The plan has left that layer in floats.
+        sides = ["left", "right", *(f"operand{index}" for index in range(2, len(operands)))]
+        if len(flowing) == len(operands) == 2 and self._follows_softmax(operands[0]):
+            # The sum runs over tokens, so a scale along it would let later tokens change earlier ones' results.
+            sides[0], operands = PROBABILITIES, [operands[0], operands[1]._replace(axis=-1)]
+        elif operands[0].tensor.shape[operands[0].axis] == 1:
+            return []  # An outer product, as of positions and frequencies.
+        self.count += 1
+        return [(operands[index], self.quantizer.operand(f"{self.count - 1}_{sides[index]}")) for index in flowing]
+
+    def _follows_softmax(self, left: Operand) -> bool:
+        if self._softmax is None or not left.tensor.numel():
+            return False
+        (rows, length), summed = self._softmax, left.tensor.shape[left.axis]
+        # An attention sink's column is dropped after the softmax.
+        if found := left.tensor.numel() // summed == rows and length - summed in (0, 1):
+            self._softmax = None
+        return found
+
+    def _owner(self, x: Tensor) -> nn.Module | None:
+        """The module that holds x, if it is a parameter or a view of one."""
+        if isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter):
+            return self._holders.get(_address(x), self.module)
+        return self._holders.get(_address(x)) if x.numel() else None
+
+    @functools.cached_property
+    def _holders(self) -> dict[int | None, nn.Module]:
+        parameters = ((one, module) for module in self.module.modules() for one in module._parameters.values())
+        return {address: module for one, module in parameters if one is not None and (address := _address(one))}
+
+
+def _address(x: Tensor) -> int | None:
+    try:
+        return x.data_ptr()
+    except RuntimeError:  # sparse, or under vmap
+        return None
+
+
+def _flat(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """einsum also takes its operands as one list."""
+    return (args[0], *args[1]) if name == "einsum" and len(args) == 2 and isinstance(args[1], list | tuple) else args

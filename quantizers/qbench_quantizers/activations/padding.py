@@ -1,0 +1,75 @@
+"""Follows a model's attention masks, so that padding can be left out of what is observed."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qbench_quantizers.experts import routed_tokens
+
+
+class Padding:
+    def __init__(self) -> None:
+        # For each running module, the masks that may describe a tensor in it: [batch, tokens], false at padding.
+        self._stack: list[list[Tensor]] = []
+
+    @contextmanager
+    def following(self, model: nn.Module) -> Iterator[None]:
+        """An encoder and a decoder each have their own mask, and a wrapper may give its own another name."""
+        with ExitStack() as stack:
+            for module in model.modules():
+                if module is model or hasattr(module, "main_input_name") or isinstance(module, nn.TransformerEncoder):
+                    stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True, prepend=True))
+                    stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            yield
+
+    def real_rows(self, x: Tensor, token_axis: int) -> Tensor:
+        """x as [rows, channels], without the rows that are known to be padding."""
+        for mask in self._stack[-1] if self._stack else ():
+            if (kept := _kept(mask.to(x.device), x.shape[:-1], token_axis)) is not None:
+                return x[kept.expand(x.shape[:-1])]
+        return x.reshape(-1, x.shape[-1])
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        named = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
+        masks = []
+        if (mask := _real_tokens(named.get("attention_mask"))) is not None:
+            # With a cache, the mask also covers the tokens that came before these.
+            given = next((named[key] for key in ("input_ids", "inputs_embeds") if named.get(key) is not None), None)
+            masks = [mask, mask[:, -given.shape[1] :]] if given is not None and given.ndim > 1 else [mask]
+        elif torch.is_tensor(ignored := named.get("src_key_padding_mask")) and ignored.ndim == 2:
+            masks = [ignored == 0]
+        elif self._stack and named.get("encoder_hidden_states") is None:
+            masks = self._stack[-1]
+        others = (_real_tokens(named.get(key)) for key in ("encoder_attention_mask", "decoder_attention_mask"))
+        self._stack.append([*masks, *(mask for mask in others if mask is not None)])
+
+    def _leave(self, *_: Any) -> None:
+        del self._stack[-1:]
+
+
+def _real_tokens(mask: Any) -> Tensor | None:
+    """An additive mask, or one for each pair of tokens, says nothing here."""
+    is_plain = torch.is_tensor(mask) and mask.ndim == 2 and mask.numel() and ((mask == 0) | (mask == 1)).all()
+    return mask != 0 if is_plain else None
+
+
+def _kept(mask: Tensor, shape: torch.Size, token_axis: int) -> Tensor | None:
+    """The mask in a shape that broadcasts to `shape`, if that has its batch and its tokens."""
+    batch, tokens = mask.shape
+    if len(shape) == 1:
+        if (routed := routed_tokens()) is not None:
+            return mask.flatten()[routed[0]] if routed[1] == mask.numel() else None
+        return mask.flatten() if shape[0] == mask.numel() else None
+    if len(shape) == 2 and shape != mask.shape:
+        if shape == (tokens, batch):
+            return mask.T
+        # Heads that are folded into the batch.
+        return mask.repeat_interleave(shape[0] // batch, 0) if shape[1] == tokens and not shape[0] % batch else None
+    for axis in (token_axis, *range(1, len(shape))):
+        if axis < len(shape) and (shape[0], shape[axis]) == (batch, tokens):
+            return mask.reshape([size if index in (0, axis) else 1 for index, size in enumerate(shape)])
+    return None

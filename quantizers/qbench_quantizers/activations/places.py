@@ -1,0 +1,109 @@
+"""Where quantizers sit in a model: puts one in, and lists those that are there."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.jit import ScriptModule
+
+from qbench_quantizers.activations.discovery import mentions
+from qbench_quantizers.activations.edges import EdgeQuantizer
+from qbench_quantizers.activations.kv_cache import CacheQuantizer, cache_argument
+from qbench_quantizers.activations.matmuls import MatmulQuantizer
+from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.modules import packed_weights
+
+ACTIVATIONS, INPUT, OUTPUT, KV_CACHE, MATMULS = KINDS = ("activations", "input", "output", "kv_cache", "matmuls")
+
+_ATTRIBUTE = "_qbench_quantizers"
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+class Place(NamedTuple):
+    name: str  # of a module; for ACTIVATIONS, of a packed parameter
+    kind: str
+    format: str
+    lenient: bool = False
+
+    def __str__(self) -> str:
+        if self.kind == ACTIVATIONS:
+            return f"{self.name.removesuffix('.weight')} (input)"
+        return f"{self.name or 'the model'} ({self.kind})"
+
+
+def placed(model: nn.Module) -> Iterator[tuple[Place, Quantizing]]:
+    """Each quantizer once, in the model's order."""
+    seen = set()
+    for path, module in model.named_modules():
+        weights = packed_weights(module).items()
+        found = [(f"{path}.{name}".removeprefix("."), ACTIVATIONS, weight.activations) for name, weight in weights]
+        found += [(path, kind, one) for kind, one in module.__dict__.get(_ATTRIBUTE, {}).items()]
+        for name, kind, one in found:
+            if one is not None and one not in seen:
+                seen.add(one)
+                yield Place(name, kind, one.format_name, one.lenient), one
+
+
+def existing(model: nn.Module, place: Place) -> Quantizing | None:
+    """The quantizer that is already there. Raises if there can be none."""
+    host = _host(model, place)
+    found: Quantizing | None
+    found = host.activations if place.kind == ACTIVATIONS else host.__dict__.get(_ATTRIBUTE, {}).get(place.kind)
+    return found
+
+
+def make(place: Place) -> Quantizing:
+    kinds = {ACTIVATIONS: Quantizer, KV_CACHE: CacheQuantizer, MATMULS: MatmulQuantizer}
+    made: Quantizing = kinds.get(place.kind, EdgeQuantizer)(place.format, str(place), lenient=place.lenient)
+    return made
+
+
+def put(model: nn.Module, place: Place, quantizer: Any = None) -> Any:
+    """Installs `quantizer`, or a new one, at a place that is free."""
+    host = _host(model, place)
+    quantizer = (make(place) if quantizer is None else quantizer).train(host.training)
+    if place.kind == ACTIVATIONS:
+        host.activations = quantizer
+        return quantizer
+    home = _home(host, place.kind)
+    name = {KV_CACHE: "kv_quantizer", MATMULS: "matmul_quantizer"}.get(place.kind, f"{place.kind}_quantizer")
+    name = name if home is host else f"outer_{name}"
+    while hasattr(home, name):
+        name += "_"
+    home.add_module(name, quantizer)
+    quantizer.hook_into(host, *([place.kind] if place.kind in (INPUT, OUTPUT) else []))
+    host.__dict__[_ATTRIBUTE] = {**host.__dict__.get(_ATTRIBUTE, {}), place.kind: quantizer}
+    return quantizer
+
+
+def is_called(module: nn.Module) -> bool:
+    """False of a list of modules, which has no forward to put a quantizer on."""
+    return type(module).forward is not nn.Module.forward or "forward" in module.__dict__
+
+
+def _host(model: nn.Module, place: Place) -> Any:
+    path, _, attribute = place.name.rpartition(".") if place.kind == ACTIVATIONS else (place.name, "", "")
+    try:
+        module = model.get_submodule(path)
+    except AttributeError:
+        raise QbenchError(f"{place}: the model has no such module. Pass the model that this was made for.") from None
+    if place.kind == ACTIVATIONS:
+        if attribute not in packed_weights(module):
+            raise QbenchError(f"{place}: this weight is not packed. Quantize the model with the same scheme first.")
+        return packed_weights(module)[attribute]
+    if isinstance(module, ScriptModule) or not is_called(module):
+        raise QbenchError(f"{place}: a {type(module).__name__} has no Python forward. Choose the modules inside it.")
+    if place.kind == KV_CACHE and cache_argument(module) is None:
+        raise QbenchError(f"{place}: a {type(module).__name__} fills no KV cache. Choose an attention layer.")
+    _home(module, place.kind, str(place))
+    return module
+
+
+def _home(module: nn.Module, kind: str, place: str = "") -> nn.Module:
+    """The module that holds the quantizer as a child. A Sequential would run it as a layer, so an end layer does."""
+    while isinstance(module, (nn.Sequential, *_LISTS)) or mentions(module, "children") or mentions(module, "_modules"):
+        if not (children := [child for child in module.children() if not isinstance(child, Quantizing)]):
+            raise QbenchError(f"{place}: this {type(module).__name__} is empty. Attach the quantizer elsewhere.")
+        module = children[-1 if kind == OUTPUT else 0]
+    return module
