@@ -9,8 +9,8 @@ from qbench.measure.windows import calibration_windows
 from qbench.suite.schema import Calibration
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.export.api import check_export, export_model
-from qbench_quantizers.export.contents import check_weight
-from qbench_quantizers.model import quantize
+from qbench_quantizers.export.contents import check_transform
+from qbench_quantizers.model import plan_model, quantize
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.scheme import Scheme
 from qbench_quantizers.sites import site_of
@@ -34,9 +34,8 @@ class Exporter:
         self._dtype, self._device, self._trust_remote_code = dtype, loading.resolve_device(device), trust_remote_code
         self._tokenizer = None if tokenizer else False
         self._skeleton = loading.load_skeleton(folder, dtype, trust_remote_code)
-        self._packs = sum(
-            one.numel for one in check_export(self._skeleton, scheme, target, self._tokenizer) if one.format
-        )
+        check_export(self._skeleton, scheme, target, self._tokenizer)
+        self._packs = sum(entry.numel for entry in plan_model(self._skeleton, scheme).entries if entry.format)
         self._windows: CalibrationWindows | None = None
 
     def cut_windows(self, text: str, section: Calibration, from_flags: bool) -> None:
@@ -58,7 +57,7 @@ class Exporter:
         def observe(entry: PlanEntry, *_: object) -> None:
             # Whether a method's scales fold shows only as it runs, and the first layer tells.
             if done and (weight := site_of(model, done[-1]).installed()) is not None:
-                check_weight(done[-1].name, weight)
+                check_transform(done[-1].name, weight)
             done.append(entry)
             progress(sum(one.numel for one in done) / self._packs)
 

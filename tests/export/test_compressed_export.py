@@ -55,7 +55,6 @@ def assert_same_weights(theirs, ours):
         ({"weights": "int4", "head": "int8"}, "llama", "mixed-precision"),
         ("int8", "falcon", "naive-quantized"),
         ({"weights": "int4:symmetric=true", "method": "gptq"}, "mixtral", "pack-quantized"),
-        ({"rules": [{"match": "*.experts", "weights": "mxfp4"}]}, "mixtral", "mxfp4-pack-quantized"),
         ("fp8:scale=tensor", "mixtral", "naive-quantized"),
         ({"weights": "int4", "rules": [{"match": "*.experts", "weights": "fp8"}]}, "qwen3_moe", "mixed-precision"),
         ({"weights": "int8", "rules": [{"match": "*.0.*.experts", "weights": "keep"}]}, "qwen3_moe", "pack-quantized"),
@@ -77,6 +76,7 @@ def test_transformers_loads_the_very_same_weights(tmp_path, scheme, architecture
     [
         *((name, "llama") for name in ("mxfp4", "mxfp6", "mxfp8", "mx4", "nvfp4")),
         ({"weights": "mxfp4", "method": "gptq"}, "qwen3_moe"),
+        ({"rules": [{"match": "*.experts", "weights": "mxfp4"}]}, "mixtral"),
     ],
 )
 def test_the_formats_that_load_in_bfloat16_say_so(tmp_path, scheme, architecture):
@@ -86,6 +86,51 @@ def test_the_formats_that_load_in_bfloat16_say_so(tmp_path, scheme, architecture
     assert theirs.dtype == torch.bfloat16
     assert_same_weights(theirs, model)
     assert distance(logits(theirs), logits(model)) < distance(logits(uneven_model(architecture)), logits(model)) / 3
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        "fp8-w8a8",
+        {"weights": "fp8:scale=tensor", "activations": "fp8:static", "kv_cache": "fp8:static"},
+        {"weights": "fp8", "activations": "fp8:scale=32", "head": "fp8"},
+        {"weights": "int8", "activations": "int8:static,symmetric=false", "method": "smoothquant"},
+        {"weights": "int4", "activations": "int8:symmetric=false", "kv_cache": "int8:static,symmetric=false"},
+        {"weights": "int4:symmetric=true", "activations": "fp8", "kv_cache": "int4:scale=8"},
+        {"weights": "int8", "rules": [{"match": "*.down_proj", "input": "fp8:static"}]},
+        {"activations": "fp8:static"},
+        {"kv_cache": "fp8"},
+    ],
+    ids=str,
+)
+def test_transformers_rounds_activations_and_the_cache_as_we_do(tmp_path, scheme):
+    model = quantized(scheme)
+    assert export(model, tmp_path) == ()
+    theirs = loaded(tmp_path)
+    # A value on the edge between two codes may fall either way, and takes the later positions with it.
+    assert distance(logits(theirs)[:4], logits(model)[:4]) < 1e-5
+    assert distance(logits(theirs), logits(model)) < distance(logits(uneven_model()), logits(model)) / 3
+
+
+@pytest.mark.parametrize(("format", "notice"), [("int8", "over 127.5, not 127"), ("int8:static", "-128, not -127")])
+def test_symmetric_int8_activations_differ_only_as_the_notice_says(tmp_path, format, notice):
+    model = quantized({"weights": "int8", "activations": format})
+    [said] = export(model, tmp_path)
+    assert notice in said
+    theirs, x = loaded(tmp_path), 3 * torch.randn(5, 64, generator=torch.Generator().manual_seed(0))
+    assert_same_weights(theirs, model)
+    layer, quantizer = theirs.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.up_proj.weight_packed.activations
+    step = quantizer.scales().scale if quantizer.static else x.abs().amax(1, keepdim=True) / 127.5
+    torch.testing.assert_close(layer(x), (x / step).round().clamp(-128, 127) * step @ layer.weight.T)
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6"])
+def test_mx_activations_scaled_by_even_are_the_librarys(tmp_path, format):
+    model = quantized({"weights": format, "activations": f"{format}:scale=even"}, dtype=torch.bfloat16)
+    assert export(model, tmp_path) == ()
+    x = torch.randn(50, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    theirs, ours = (one.model.layers[0].mlp.up_proj(x).float() for one in (loaded(tmp_path), model))
+    assert distance(theirs.detach(), ours) < 0.005
 
 
 @pytest.mark.parametrize("format", ["int4", "int8", "fp8"])
@@ -145,7 +190,6 @@ def test_a_large_model_is_cut_into_shards(tmp_path, monkeypatch):
     [
         ("nvfp4", "llama", "do not serve this in vLLM"),
         ({"weights": "int4", "rules": [{"match": "*.v_proj", "weights": "keep"}]}, "llama", "vLLM needs .*v_proj"),
-        ("int8-w8a8", "llama", "over 127.5, not 127"),
         ({"weights": "mxfp4", "activations": "mxfp4"}, "llama", "its own rule, not by floor"),
         ("fp8-w8a8", "mixtral", "leaves the inputs of experts float"),
     ],
@@ -177,8 +221,11 @@ def test_bits_are_packed_as_the_library_packs_them(bits, rows, cols, seed):
         ({"weights": "int4", "method": "hadamard+gptq"}, "llama", "hadamard rotates"),
         ({"weights": "int8", "activations": "int8:scale=channel"}, "llama", "static scales are one for a whole tensor"),
         ({"weights": "int8", "activations": "fp8:element=e5m2"}, "llama", "no E5M2 floats"),
-        ({"weights": "int8", "matmuls": "int8"}, "llama", "matmuls: an export quantizes only"),
-        ({"weights": "int8", "rules": [{"match": "*.mlp", "output": "int8"}]}, "llama", r"rules\[0\].output"),
+        ({"weights": "int8", "matmuls": "int8"}, "llama", r"self_attn \(matmuls\): an export quantizes only"),
+        ({"weights": "int8", "rules": [{"match": "*.mlp", "output": "int8"}]}, "llama", r"mlp \(output\)"),
+        ({"weights": "int8", "rules": [{"match": "*.0.*", "kv_cache": "fp8"}]}, "llama", "the cache of every layer"),
+        ({"weights": "int8", "kv_cache": "fp8"}, "gpt_neox", "does not find the cache"),
+        ({"weights": "int8", "kv_cache": "fp8:scale=channel"}, "llama", "one for a whole tensor"),
         ("int4", "mixtral", "no zero points for experts"),
         ("int8-w8a8", "mixtral", "no W8A8 integer experts"),
         *((name, "mixtral", "misreads these scales") for name in ("nvfp4", "mxfp8", "fp8:scale=block")),

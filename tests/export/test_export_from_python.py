@@ -92,6 +92,7 @@ def changed(change, scheme="int4", **options):
         (lambda: changed(lambda model: model.model.norm.weight.fill_(torch.nan)), "holds NaN"),
         (lambda: changed(lambda model: model.to("meta")), "meta device"),
         (lambda: changed(lambda model: qbench.attach(model, "*.mlp", output="int8")), "quantizes only the inputs"),
+        (lambda: changed(qbench.simulate), "Call qbench.freeze"),
         (lambda: changed(id, {"weights": "int4", "method": "hadamard"}), "hadamard rotates"),
         (lambda: changed(id, {"weights": "int4", "method": "awq:fold=never"}, calibration=[token_ids()]), "fold=only"),
         (lambda: changed(id, {"weights": "int4", "activations": "int8:static"}), "has no range"),

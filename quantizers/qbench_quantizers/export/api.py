@@ -1,7 +1,6 @@
 """Exports a quantized model, and tells beforehand whether a scheme can be."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +11,6 @@ from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.export.contents import Outline, outline_of, read_contents
 from qbench_quantizers.export.folders import GGUF, check_destination, parse_target
 from qbench_quantizers.export.sources import tokenizer_folder
-from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.scheme import Scheme
 
 if TYPE_CHECKING:
@@ -29,12 +27,11 @@ class Exported:
     notices: tuple[str, ...]
 
 
-def check_export(skeleton: Any, scheme: Scheme, to: str, tokenizer: object = None) -> Sequence[PlanEntry]:
+def check_export(skeleton: Any, scheme: Scheme, to: str, tokenizer: object = None) -> None:
     """Raises what `export_model` would under this scheme, as far as the float model on the meta device can tell."""
     outline = outline_of(skeleton, scheme)
     with tokenizer_folder(tokenizer, skeleton.config) as folder:
         _writer(parse_target(to), outline, folder)
-    return outline.entries
 
 
 def export_model(

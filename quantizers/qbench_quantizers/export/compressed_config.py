@@ -1,5 +1,6 @@
 """Works out a checkpoint's quantization_config from an outline, and refuses what transformers would load wrongly."""
 
+import inspect
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -47,12 +48,11 @@ class CompressedConfig:
         self._check_architecture()
         self.layers: dict[str, Layer] = {}
         for entry in outline.entries:
-            for name in (entry.name, *entry.aliases):
-                try:
-                    if layer := self._layer(entry, name):
-                        self.layers[name] = layer
-                except QbenchError as error:
-                    raise refusal(entry, TARGET, str(error)) from None
+            try:
+                if layer := self._layer(entry):
+                    self.layers[entry.name] = layer
+            except QbenchError as error:
+                raise refusal(entry, TARGET, str(error)) from None
         self._stacks = [layer for layer in self.layers.values() if layer.pieces]
         if other := next((one for one in self._stacks if one.group != self._stacks[0].group), None):
             raise QbenchError(
@@ -86,8 +86,9 @@ class CompressedConfig:
         found = []
         rounded = {layer.inputs for layer in self.layers.values()} | {self.kv_cache}
         for format in sorted(filter(None, rounded), key=str):
-            if (format.family, format.symmetric, format.static) == ("int8", True, False):
-                found.append(f"transformers rounds {format} activations in steps of the peak over 127.5, not 127")
+            if format.family == "int8" and format.symmetric:
+                how = "down to -128, not -127" if format.static else "in steps of the peak over 127.5, not 127"
+                found.append(f"transformers rounds {format} activations {how}")
             elif format.rule and (format.family, format.rule) not in (("mxfp4", "even"), ("mxfp6", "even")):
                 found.append(f"a loader scales {format.family} activations by its own rule, not by {format.rule}")
         if self._stacks and self._stacks[0].inputs:
@@ -104,7 +105,8 @@ class CompressedConfig:
                 break
         return found
 
-    def _layer(self, entry: PlanEntry, name: str) -> Layer | None:
+    def _layer(self, entry: PlanEntry) -> Layer | None:
+        name = entry.name
         owner, _, leaf = name.rpartition(".")
         module = self._skeleton.get_submodule(owner)
         if entry.activations == UPSTREAM:
@@ -157,7 +159,7 @@ class CompressedConfig:
                 )
 
     def _kv_cache(self) -> ActivationFormat | None:
-        given = self._outline.kv_cache
+        given = self._outline.caches
         if not given:
             return None
         attentions = {name for name, module in self._skeleton.named_modules() if _has_cache(module)}
@@ -230,4 +232,6 @@ def _joined_with(weight: str) -> list[str]:
 def _has_cache(module: nn.Module) -> bool:
     """Whether compressed-tensors would quantize this module's keys and values."""
     projections = ("k_proj", "v_proj", "qkv_proj", "kv_b_proj")
-    return "attention" in type(module).__name__.lower() and any(hasattr(module, name) for name in projections)
+    is_attention = "attention" in type(module).__name__.lower() and any(hasattr(module, one) for one in projections)
+    arguments = inspect.signature(module.forward).parameters if is_attention else ()
+    return any(name in arguments for name in ("cache", "past_key_values", "past_key_value"))

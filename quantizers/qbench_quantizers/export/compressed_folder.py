@@ -34,11 +34,11 @@ class CompressedFolder:
         self.notices = self._config.notices()
         self.dtype: torch.dtype = outline.dtype
         layers = self._config.layers.values()
-        narrow = next((one.grid for one in layers if one.storage in formats.BFLOAT16_ONLY and not one.pieces), None)
+        narrow = next((one.grid for one in layers if one.storage in formats.BFLOAT16_ONLY), None)
         if narrow is not None and self.dtype != torch.bfloat16:
             self.dtype = torch.bfloat16
             self.notices.append(
-                f"config.json asks for bfloat16, the only dtype in which transformers runs {narrow.format.name}, "
+                f"config.json asks for bfloat16, to which transformers always decodes {narrow.format.name}, "
                 f"and the model was quantized in {_name(outline.dtype)}"
             )
         ties = outline.skeleton.all_tied_weights_keys
@@ -78,8 +78,8 @@ class CompressedFolder:
             else:
                 rearranged[name] = values
         yield from self._rearranged(rearranged)
-        if format := self._config.kv_cache:
-            for (module, side), (scale, zero) in contents.cache_ranges.items():
+        for (module, side), (scale, zero) in contents.ranges.items():
+            if side != "input" and (format := self._config.kv_cache):
                 weight = next(name for name in names.whole if name.startswith(f"{module}."))
                 stored = names.whole[weight].removesuffix(weight.removeprefix(module))
                 yield from self._under(stored, formats.range_tensors(format, side, scale, zero))
@@ -96,7 +96,9 @@ class CompressedFolder:
     def _quantized(self, contents: Contents, layer: Layer) -> Iterator[tuple[str, Tensor]]:
         grid, names = layer.grid, self._config.names
         if layer.inputs is not None and layer.inputs.static:
-            ranges = formats.range_tensors(layer.inputs, "input", *contents.input_ranges[layer.parameter])
+            ranges = formats.range_tensors(
+                layer.inputs, "input", *contents.ranges[layer.parameter.removesuffix(".weight"), "input"]
+            )
             yield from self._under(names.module(layer.parameter), ranges)
         if grid is None:
             return

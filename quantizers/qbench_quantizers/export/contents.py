@@ -1,7 +1,7 @@
 """What there is to export: an outline, which a plan can give before any work, and a quantized model's contents."""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.export.flows import NO_PLACE, Range, read_flows
+from qbench_quantizers.export.flows import Ranges, quantizers_of, ranges_of, sort_quantizers
 from qbench_quantizers.export.sources import source_folder
 from qbench_quantizers.methods.registry import steps_of
 from qbench_quantizers.model import plan_model
@@ -34,10 +35,9 @@ class Outline:
     skeleton: Any  # the float model, on the meta device
     name: str
     dtype: torch.dtype
-    entries: tuple[PlanEntry, ...]
+    entries: tuple[PlanEntry, ...]  # one for each name of each parameter
+    caches: Mapping[str, str]  # by attention module, the format of its KV cache
     mix: str | None
-    kv_cache: str | None  # its format
-    cached: frozenset[str] | None  # the attention modules that quantize theirs. None: all
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,7 @@ class Contents(Outline):
 
     packed: Mapping[str, PackedWeight]
     floats: Mapping[str, Tensor]
-    input_ranges: Mapping[str, Range]  # by the weight that the input is multiplied by
-    cache_ranges: Mapping[tuple[str, str], Range]  # by the attention module, and "k" or "v"
+    ranges: Ranges
     generation_config: Any
     source: Path | None  # the checkpoint that the model was loaded from
 
@@ -66,24 +65,26 @@ def refusal(entry: PlanEntry, target: str, cause: str) -> QbenchError:
 def outline_of(skeleton: Any, scheme: Scheme) -> Outline:
     if scheme.outside:
         raise QbenchError("the scheme is another library's, and so are its tensors. Export one of qbench's schemes.")
-    for key in scheme.activation_formats:
-        if key.endswith(("matmuls", "input", "output")):
-            raise QbenchError(f"{key}: {NO_PLACE}. Export a scheme without it.")
-    if any(rule.kv_cache for rule in scheme.rules):
-        raise QbenchError("rules: an export has one format for the cache of every layer. Set kv_cache without rules.")
-    entries, steps = plan_model(skeleton, scheme).entries, steps_of(scheme.method)
+    plan, steps = plan_model(skeleton, scheme), steps_of(scheme.method)
+    entries, caches = sort_quantizers(skeleton, plan.entries, plan.quantizers)
     if steps.rotation:
         raise QbenchError(f"method: {_ROTATES}")
     fold = getattr(steps.scaler, "fold", "auto") if steps.scaler else "only"
     if fold == "never" or (fold == "auto" and any(one.format and one.role == Role.EXPERTS for one in entries)):
         raise QbenchError(f"method: {_SCALES}")
     name = Path(skeleton.config.name_or_path).name
-    return Outline(skeleton, name, skeleton.dtype, entries, scheme.mix, scheme.kv_cache, None)
+    return Outline(skeleton, name, skeleton.dtype, entries, caches, scheme.mix)
 
 
-def check_weight(name: str, weight: PackedWeight) -> None:
+def check_transform(name: str, weight: PackedWeight) -> None:
     if weight.transform is not None:
         raise QbenchError(f"{name}: {_ROTATES if weight.transform.block else _SCALES}")
+
+
+def _check_weight(name: str, weight: PackedWeight) -> None:
+    check_transform(name, weight)
+    if type(weight) is not PackedWeight:
+        raise QbenchError(f"{name}: it is simulated, and has no fixed codes yet. Call qbench.freeze first.")
     if not weight.enabled:
         raise QbenchError(f"{name}: its quantization is switched off. Export outside disable_quantization.")
 
@@ -95,34 +96,34 @@ def read_contents(model: Any) -> Contents:
     for path, module in model.named_modules(remove_duplicate=False):
         packed |= {f"{path}.{name}".lstrip("."): weight for name, weight in packed_weights(module).items()}
     for name, weight in packed.items():
-        check_weight(name, weight)
-    flows = read_flows(model, packed)
-    if not (packed or flows.inputs or flows.cached):
-        raise QbenchError("model: nothing in it is quantized. Call qbench.quantize first, or freeze after simulate.")
-    floats = _float_tensors(model, skeleton, packed, flows.modules)
+        _check_weight(name, weight)
+    quantizers, ranges = list(quantizers_of(model)), ranges_of(model)
+    if not (packed or quantizers):
+        raise QbenchError("model: nothing in it is quantized. Call qbench.quantize first.")
+    floats = _float_tensors(model, skeleton, packed)
 
     origin = origin_of(model)
-    requested = {entry.name: entry for entry in origin.plan.entries} if origin else {}
+    planned = {name: one for one in (origin.plan.entries if origin else ()) for name in (one.name, *one.aliases)}
     entries = []
-    for entry in plan_model(skeleton, None).entries:
-        for name in (entry.name, *entry.aliases):
-            format = packed[name].format.name if name in packed else None
-            planned = requested.get(name)
-            wanted = planned.requested if planned and planned.format == format else format
-            inputs = flows.inputs.get(name)
-            entries.append(replace(entry, name=name, aliases=(), format=format, requested=wanted, activations=inputs))
+    for entry in sort_quantizers(skeleton, plan_model(skeleton, None).entries, ())[0]:
+        if (held := packed.get(entry.name)) is not None:
+            format, earlier, inputs = held.format.name, planned.get(entry.name), held.activations
+            requested = earlier.requested if earlier and earlier.format == format else format
+            entry = replace(entry, format=format, requested=requested, activations=inputs and inputs.format_name)
+            if inputs is not None and inputs.static:
+                ranges[entry.name.rpartition(".")[0], "input"] = inputs.scales()
+        entries.append(entry)
+    sorted_entries, caches = sort_quantizers(skeleton, entries, quantizers)
     return Contents(
         skeleton=skeleton,
         name=Path(model.config.name_or_path or model.config.model_type).name,
         dtype=model.dtype,
-        entries=tuple(entries),
+        entries=sorted_entries,
+        caches=caches,
         mix=(origin.scheme or {}).get("mix") if origin else None,
-        kv_cache=flows.kv_cache,
-        cached=flows.cached,
         packed=packed,
         floats=floats,
-        input_ranges=flows.input_ranges,
-        cache_ranges=flows.cache_ranges,
+        ranges=ranges,
         generation_config=getattr(model, "generation_config", None),
         source=source_folder(model.config),
     )
@@ -139,18 +140,15 @@ def _skeleton_of(model: Any) -> Any:
     return meta_model(float_class(model), copy.deepcopy(model.config), model.dtype)
 
 
-def _float_tensors(
-    model: nn.Module, skeleton: nn.Module, packed: Mapping[str, PackedWeight], quantizers: Collection[nn.Module]
-) -> dict[str, Tensor]:
+def _float_tensors(model: nn.Module, skeleton: nn.Module, packed: Mapping[str, PackedWeight]) -> dict[str, Tensor]:
     remedy = "Export the model as transformers builds it, or leave `to` out."
-    known = {*packed.values(), *quantizers}
     expected, modules = skeleton.state_dict(), dict(skeleton.named_modules(remove_duplicate=False))
     parameters = dict(skeleton.named_parameters(remove_duplicate=False))
     ours: list[str] = []
     for path, module in model.named_modules(remove_duplicate=False):
         if ours and path.startswith(ours[-1]):
             continue
-        if module in known:
+        if isinstance(module, PackedWeight | Quantizing):
             ours.append(f"{path}.")
         elif path not in modules or not issubclass(float_class(module), type(modules[path])):
             raise QbenchError(f"{path}: the architecture has no {type(module).__name__} here. {remedy}")

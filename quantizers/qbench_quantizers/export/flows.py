@@ -1,46 +1,61 @@
-"""Reads a model's activation quantizers, and refuses those that no export has a place for."""
+"""Reads the activation quantizers of a plan or a model, and refuses those that no export has a place for."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import nn
 
-from qbench_quantizers.activations.formats import UPSTREAM
+from qbench_quantizers.activations.formats import activation_format
+from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KV_CACHE, placed
+from qbench_quantizers.activations.rounding import Scales
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.packed_weight import PackedWeight
+from qbench_quantizers.plan import PlanEntry, PlannedQuantizer
 
-Range = tuple[Tensor, Tensor | None]  # a static scale, and its zero point
+# By the module, and then "input", "k" or "v".
+Ranges = dict[tuple[str, str], Scales]
 
-NO_PLACE = "an export quantizes only the inputs of weights and the KV cache"
-
-
-@dataclass
-class Flows:
-    inputs: dict[str, str] = field(default_factory=dict)  # by weight, the format of the input that it multiplies
-    input_ranges: dict[str, Range] = field(default_factory=dict)
-    kv_cache: str | None = None
-    cached: frozenset[str] = frozenset()
-    cache_ranges: dict[tuple[str, str], Range] = field(default_factory=dict)
-    modules: set[nn.Module] = field(default_factory=set)  # that the model has gained for all this
+_SIDES = {"": "input", "keys": "k", "values": "v"}
 
 
-def read_flows(model: nn.Module, packed: Mapping[str, PackedWeight]) -> Flows:
-    flows = Flows()
-    for name, weight in packed.items():
-        if (quantizer := weight.activations) is not None:
-            flows.inputs[name] = quantizer.format.name if quantizer.format else UPSTREAM
-            if found := _range_of(name, quantizer):
-                flows.input_ranges[name] = found
-    return flows
+def sort_quantizers(
+    skeleton: nn.Module, entries: Iterable[PlanEntry], quantizers: Iterable[PlannedQuantizer]
+) -> tuple[tuple[PlanEntry, ...], dict[str, str]]:
+    """An entry for each name of each parameter, with the format of its input; and that of each layer's KV cache."""
+    by_name = {name: replace(one, name=name, aliases=()) for one in entries for name in (one.name, *one.aliases)}
+    modules, caches = dict(skeleton.named_modules()), {}
+    for module, kind, format in quantizers:
+        weight = by_name.get(f"{module}.weight") if isinstance(modules.get(module), nn.Linear) else None
+        if kind == KV_CACHE:
+            caches[module] = format
+        elif kind == INPUT and weight and not weight.activations and not _has_own_axis(format):
+            by_name[weight.name] = replace(weight, activations=format)
+        else:
+            raise QbenchError(
+                f"{module or 'the model'} ({kind}): an export quantizes only the inputs of Linear layers, once each, "
+                "and the KV cache. Export without this quantizer."
+            )
+    return tuple(by_name.values()), caches
 
 
-def _range_of(place: str, quantizer: Any) -> Range | None:
-    if not quantizer.enabled:
-        raise QbenchError(f"{place}: its quantizer is switched off. Export outside disable_quantization.")
-    if quantizer.format is None or not quantizer.format.static:
-        return None
-    if not quantizer.calibrated:
-        raise QbenchError(f"{place}: its static quantizer has no range. Run the model under estimate_ranges first.")
-    scale, zero = quantizer.scales()
-    return scale, zero
+def _has_own_axis(format: str) -> bool:
+    return "axis=" in format and activation_format(format).axis != -1
+
+
+def quantizers_of(model: nn.Module) -> Iterator[PlannedQuantizer]:
+    """Apart from those that packed weights hold."""
+    for place, quantizing in placed(model):
+        if not all(one.enabled for one in (quantizing, *quantizing.parts().values())):
+            raise QbenchError(f"{place}: its quantizer is switched off. Export outside disable_quantization.")
+        if not quantizing.calibrated:
+            raise QbenchError(f"{place}: its static quantizer has no range. Run the model under estimate_ranges first.")
+        if place.kind != ACTIVATIONS:
+            yield PlannedQuantizer(place.name, place.kind, place.format)
+
+
+def ranges_of(model: nn.Module) -> Ranges:
+    return {
+        (place.name, _SIDES[name]): part.scales()
+        for place, quantizing in placed(model)
+        for name, part in quantizing.parts().items()
+        if place.kind in (INPUT, KV_CACHE) and part.static
+    }

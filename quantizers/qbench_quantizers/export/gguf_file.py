@@ -37,13 +37,13 @@ class GgufFile:
         self._places = architectures.places(skeleton)
         self._hyperparameters = architectures.hyperparameters(skeleton.config)
         rounded = next((entry.name for entry in outline.entries if entry.activations), None)
-        if rounded or outline.kv_cache:
+        if rounded or outline.caches:
             raise QbenchError(
                 f"{rounded or 'kv_cache'}: a GGUF file holds only weights, and llama.cpp chooses how to round "
                 f"{'activations' if rounded else 'its cache'}. Export a scheme without "
                 f"{'activations' if rounded else 'kv_cache'}, or use compressed-tensors."
             )
-        entries = {name: entry for entry in outline.entries if entry.format for name in (entry.name, *entry.aliases)}
+        entries = {entry.name: entry for entry in outline.entries if entry.format}
         self._types: dict[str, str] = {}
         moves: dict[tuple[str, str], str] = {}
         for place in self._places:

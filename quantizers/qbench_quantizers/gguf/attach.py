@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import get_format, needs_importance
+from qbench_quantizers.forms import Kind
 from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.architectures import HEAD, Place
 from qbench_quantizers.gguf.fit import check_fit
@@ -55,8 +56,9 @@ class Attachment:
             check_fit(self._file, model.config, list(self._places.values()), self._tied)
             entries = make_plan(parameters, facts, None).entries
             for one, entry in zip(parameters, entries, strict=True):
-                if (len(one.shape) == 2 and one.obstacle) or (entry.aliases and one.role != Role.HEAD):
-                    cause = one.obstacle or f"tied to {entry.aliases[0]}"
+                obstacle = one.obstacle or (one.kind != Kind.LAYER and "not a Linear, Conv1D or Embedding layer's")
+                if (len(one.shape) == 2 and obstacle) or (entry.aliases and one.role != Role.HEAD):
+                    cause = obstacle or f"tied to {entry.aliases[0]}"
                     raise QbenchError(f"{one.name} cannot take the file's tensor ({cause}). Use the unmodified model.")
         except QbenchError as error:
             raise QbenchError(f"{path}: {error}") from None
