@@ -66,7 +66,7 @@ def observed(worker, *call, **options):
 def cell(server, folder, cache, scheme):
     worker = server.fork()
     worker.call("qbench.measure.subject:Subject", folder, None, "cpu", False, cache)
-    worker.call("quantize", scheme, True)
+    worker.call("quantize", scheme)
     worker.call("free_bytes")  # returns freed memory to the system
     return worker
 
@@ -122,7 +122,7 @@ def test_loading_and_quantizing_need_the_float_model_plus_one_layer(server, tmp_
     sizes = [row.numel * torch.float32.itemsize for row in worker.call("plan", None)]
     idle = resident(worker, "VmRSS")
     _, (_, loading) = observed(worker, "qbench.measure.subject:Subject", folder, None, "cpu", False, cache)
-    _, (_, quantizing) = observed(worker, "quantize", scheme, True)
+    _, (_, quantizing) = observed(worker, "quantize", scheme)
     worker.close()
     with capsys.disabled():
         print(

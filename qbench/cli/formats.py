@@ -2,8 +2,11 @@
 
 from qbench.cli.progress import make_console
 from qbench.report.text import visible
+from qbench_quantizers.activations.formats import activation_names
 from qbench_quantizers.formats import all_formats, needs_importance
+from qbench_quantizers.methods.registry import method_names
 from qbench_quantizers.mixes import ALIASES, MIXES
+from qbench_quantizers.scheme import W8A8
 
 _WIDTH = 4096  # the side of a typical matrix, over which its scales are spread
 
@@ -23,6 +26,12 @@ def show_formats() -> None:
     calibrated = sorted(name for name, mix in MIXES.items() if mix.needs_importance)
     console.print(f'only with method = "imatrix": {", ".join(calibrated)}')
     console.print(", ".join(f"{alias} = {mix}" for alias, mix in ALIASES.items()))
+    console.print("\nschemes that round activations too", style="bold")
+    console.print(", ".join(W8A8))
+    console.print("\nformats for activations, kv_cache and matmuls", style="bold")
+    console.print(f"{', '.join(activation_names())}; scaled for each token or block, or static, as in int8:static")
+    console.print("\nmethods", style="bold")
+    console.print(visible(", ".join(method_names())))
     console.print(
         "\nAs a scheme, a mix's name means the mix. Any other format's name packs every matmul weight but the head."
         "\nOptions follow a colon: int4:group=64, fp8:scale=block, mx4:element=e3m0."

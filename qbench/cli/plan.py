@@ -1,10 +1,11 @@
 """`qbench plan`."""
 
+import os
 from pathlib import Path
 
 from qbench.cli.progress import make_console
 from qbench.data.hub import Hub
-from qbench.data.models import locate, model_ref
+from qbench.data.models import checkpoint_ref, locate, model_ref
 from qbench.execute.workers import ForkServer, WorkerError
 from qbench.report.terminal import print_plan
 from qbench.report.text import visible
@@ -12,19 +13,25 @@ from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
 from qbench.suite.load import Suite, at, load_suite
 from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.scheme import Scheme, parse_scheme
+from qbench_quantizers.outside import CHECKPOINT, TORCHAO, Checkpoint
+from qbench_quantizers.scheme import Scheme, parse_scheme, scheme_names
 
 
 def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
     cache = Cache()
     scheme, ref = find_scheme(scheme_name, cache, trust_remote_code)[0], model_ref(model, Path())
     folder = ref.folder or locate(ref, cache, Hub()).fetch(weights=False)
+    checkpoint = None
+    if scheme is not None and isinstance(scheme.outside, Checkpoint):
+        with at("checkpoint"):
+            quantized = checkpoint_ref(scheme.outside)
+            checkpoint = quantized.folder or locate(quantized, cache, Hub()).fetch()
     # In a worker, as in a run, so that what the libraries print on import stays out of the table.
     with ForkServer() as server, at(model):
         try:
             worker = server.fork()
             worker.call("qbench.measure.preflight:Inspector", folder, None, trust_remote_code)
-            rows, notices = worker.call("plan", scheme), worker.call("plan_notices", scheme)
+            rows, notices = worker.call("plan", scheme, checkpoint), worker.call("plan_notices", scheme, checkpoint)
         except WorkerError as error:
             raise QbenchError(f"the model cannot be built: {error}") from None
     console = make_console()
@@ -39,6 +46,10 @@ def find_scheme(spec: str, cache: Cache, trust_remote_code: bool) -> tuple[Schem
     suite, _, name = spec.rpartition("::")
     if spec.lower().endswith(".gguf") and not Path(suite).is_file():
         return parse_scheme({"file": spec}), None
+    if os.path.isfile(Path(spec, "config.json")) and spec.lower() not in (BASELINE, *scheme_names()):  # noqa: PTH113
+        return parse_scheme({CHECKPOINT: spec}, Path(spec).resolve().name), None
+    if spec.lower().startswith(f"{TORCHAO}:"):
+        return parse_scheme({TORCHAO: spec.partition(":")[2]}, TORCHAO), None
     if not suite:
         return None if name.lower() == BASELINE else parse_scheme(name), None
     loaded = load_suite(suite, cache, trust_remote_code=trust_remote_code)

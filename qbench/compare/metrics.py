@@ -12,6 +12,7 @@ from qbench.compare.intervals import exact, transform
 from qbench.store.results import Metric
 from qbench.store.samples import (
     KL_PERCENTILES,
+    LossSamples,
     MemorySamples,
     PlanRow,
     SpeedSamples,
@@ -39,14 +40,17 @@ def batch_suffix(batch: int, batches: list[int]) -> str:
     return "" if batch == batches[0] else f"@{batch}"
 
 
-def weight_metrics(plan: list[PlanRow], quantize_seconds: float | None) -> dict[str, Metric]:
+def weight_metrics(
+    plan: list[PlanRow], quantize_seconds: float | None, unknown: str | None = None
+) -> dict[str, Metric]:
+    """`unknown` says why some packed rows have no error."""
     packed = [row for row in plan if row.format is not None]
     total, nbytes = sum(row.numel for row in plan), sum(row.nbytes for row in plan)
     packed_total = sum(row.numel for row in packed)
     error = sum(row.squared_error or 0.0 for row in packed)
     signal = sum(row.squared_weight or 0.0 for row in packed)
     sqnr = 10 * math.log10(signal / error) if error > 0 and signal > 0 else None
-    return {
+    metrics = {
         "weight_bytes": exact(nbytes),
         "bits_per_weight": exact(8 * nbytes / total),
         "coverage": exact(packed_total / total),
@@ -54,6 +58,10 @@ def weight_metrics(plan: list[PlanRow], quantize_seconds: float | None) -> dict[
         "weight_sqnr_db": exact(sqnr, "the weights have no error" if packed else "nothing is packed"),
         "quantize_seconds": exact(quantize_seconds, "the file came quantized"),
     }
+    if any(row.squared_error is None for row in packed):
+        missing = Metric(value=None, reason=unknown or "the values of some packed weights could not be read")
+        metrics |= {"weight_mse": missing, "weight_sqnr_db": missing}
+    return metrics
 
 
 def fidelity_metric_names(protocol: str) -> list[str]:
@@ -68,10 +76,14 @@ def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> 
         "kl": intervals.positive_mean(windows.kl, windows.positions),
         "kl_p99": exact(windows.kl_p99),
         "top1_agreement": _ONE if windows is baseline else intervals.clustered_share(windows.top1, windows.positions),
-        "perplexity": transform(intervals.mean(windows.nll, windows.positions), np.exp),
+        "perplexity": perplexity(windows),
         "perplexity_ratio": ratio,
         **{name: exact(value) for name, value in windows.kl_percentiles.items()},
     }
+
+
+def perplexity(windows: WindowSamples | LossSamples) -> Metric:
+    return transform(intervals.mean(windows.nll, windows.positions), np.exp)
 
 
 def runtime_metrics(windows: WindowSamples) -> dict[str, Metric]:

@@ -12,6 +12,7 @@ from qbench.data.hub import Hub, HubError, describe_failure
 from qbench.store.cache import Cache, digest
 from qbench.store.files import user_path, write_text
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.outside import Checkpoint
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.spm", "*.codes", "*.jinja", "*.py")
@@ -28,6 +29,7 @@ class ModelRef:
     dtype: str | None = None
     random: bool = False  # it is built from its config alone
     config: str | None = None  # the text of a config.json, where the suite holds it
+    device_map: str | None = None  # as JSON
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,10 @@ def model_ref(
             'Name a model folder, or a hub id such as "openai-community/gpt2".'
         )
     return ModelRef(name or path.rpartition("/")[2], path, None, revision, dtype)
+
+
+def checkpoint_ref(checkpoint: Checkpoint) -> ModelRef:
+    return model_ref(checkpoint.path, checkpoint.folder, revision=checkpoint.revision)
 
 
 def inline_ref(config: dict[str, Any], *, name: str | None, dtype: str | None) -> ModelRef:

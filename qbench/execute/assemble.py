@@ -31,18 +31,19 @@ def assemble(
 
     def missing(step: str, names: list[str]) -> dict[str, Metric]:
         found = own.get(step)
-        reason = crashes.get(step) or (found and (found.failure or found.unavailable)) or _NOT_REACHED
+        reason = crashes.get(step) or (found and (found.failure or found.unavailable or found.unpaired)) or _NOT_REACHED
         return dict.fromkeys(names, Metric(value=None, reason=reason))
 
     def samples(measurements: Mapping[str, Measurement], step: str) -> Samples:
         return measurements[step].samples if step in measurements else Samples()
 
     if WEIGHTS in own and (weights := own[WEIGHTS].weights) is not None:
-        cell = cell.model_copy(update={name: value for name, value in weights if name != "quantize_seconds"})
-        cell.metrics = metrics.weight_metrics(weights.plan, weights.quantize_seconds)
+        cell = cell.model_copy(update={name: value for name, value in weights if name in Cell.model_fields})
+        cell.metrics = metrics.weight_metrics(weights.plan, weights.quantize_seconds, weights.unknown_error)
         cell.kernels = _kernels_that_ran(own) or cell.kernels
     cell.samples = Samples(
         fidelity=samples(own, FIDELITY).fidelity,
+        losses=samples(own, FIDELITY).losses,
         runtime=samples(own, AGREEMENT).runtime,
         speed=samples(own, SPEED).speed,
         memory=samples(own, MEMORY).memory,
@@ -51,6 +52,8 @@ def assemble(
         cell.metrics |= metrics.fidelity_metrics(cell.samples.fidelity, samples(baseline, FIDELITY).fidelity)
     elif document.fidelity is not None:
         cell.metrics |= missing(FIDELITY, metrics.fidelity_metric_names(document.fidelity.protocol))
+    if cell.samples.losses is not None:
+        cell.metrics["perplexity"] = metrics.perplexity(cell.samples.losses)
     if cell.samples.runtime is not None:
         cell.metrics |= metrics.runtime_metrics(cell.samples.runtime)
     elif cell.runtime != TORCH:
@@ -73,6 +76,8 @@ def assemble(
         if cell.samples.speed and document.speed.compile and cell.runtime != TORCH:
             cell.metrics |= {metrics.COMPILE_METRIC + suffix: _UNCOMPILED for suffix in suffixes}
         cell.metrics |= metrics.speed_metrics(cell.samples.speed, is_baseline)
+        if SPEED in own and own[SPEED].unpaired:
+            cell.metrics |= missing(SPEED, [name for name in cell.metrics if "_speedup" in name and "." not in name])
         cell.metrics |= metrics.memory_metrics(cell.samples.memory) if cell.samples.memory else {}
 
     unscored = {"fidelity": None, "tasks": None} if cell.random_weights else {}

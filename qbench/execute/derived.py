@@ -1,5 +1,7 @@
 """Files that are made from a float model once, and kept in the cache for all its cells."""
 
+import shutil
+import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,6 +11,14 @@ from qbench.data.models import check_unchanged
 from qbench.execute.jobs import Job
 from qbench.execute.workers import Worker
 from qbench.store.cache import Cache, digest
+from qbench.store.measurement import Measurement
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.methods.choice import IMATRIX
+
+
+def needs_only_importance(job: Job) -> bool:
+    """Any other calibration depends on the scheme, since each layer sees the quantized layers before it."""
+    return job.scheme is not None and job.scheme.method == IMATRIX and not job.scheme.has_static_ranges
 
 
 class Made(NamedTuple):
@@ -25,7 +35,7 @@ class Derived:
 
     def importance(self, job: Job) -> Path | None:
         """What calibration saw of each layer's inputs, which is the same whatever the scheme."""
-        if (calibration := job.calibration) is None:
+        if (calibration := job.calibration) is None or not needs_only_importance(job):
             return None
 
         def make(path: Path) -> dict[str, Any]:
@@ -34,6 +44,48 @@ class Derived:
             return {"notices": []}
 
         return self._kept("importance", digest(job.model_key, calibration.fingerprint), make).path
+
+    def head(self, job: Job) -> Path:
+        """The float model's output head, through which its stored hidden states become logits."""
+
+        def make(path: Path) -> dict[str, Any]:
+            with self._baseline(job) as baseline:
+                baseline.call("record_head", path)
+            return {"notices": []}
+
+        return self._kept("heads", job.model_key, make).path
+
+    def calibrated(self, job: Job) -> tuple[Path, Measurement] | None:
+        """The cell's model as `keep_calibrated` left it, and its weights' measurement."""
+        folder = self._calibrated_folder(job)
+        record = self._cache.get(digest("calibrated", folder.name))
+        if record is None or not folder.is_dir() or self._folder_digest(folder) != record["content"]:
+            return None
+        return folder, Measurement.model_validate(record["weights"])
+
+    def keep_calibrated(self, job: Job, worker: Worker, weights: Measurement) -> None:
+        folder = self._calibrated_folder(job)
+        scratch = folder.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            worker.call("save", scratch)
+            record = {"content": self._folder_digest(scratch), "weights": weights.model_dump(mode="json")}
+            shutil.rmtree(folder, ignore_errors=True)
+            scratch.rename(folder)
+        except OSError as error:
+            raise QbenchError(f"{folder}: cannot write the folder: {error.strerror}.") from None
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        self._cache.put(digest("calibrated", folder.name), record)
+
+    def _calibrated_folder(self, job: Job) -> Path:
+        assert job.scheme is not None
+        assert job.calibration is not None
+        # The machine, for the time that is kept with it, and because a method's sums may round by the thread count.
+        name = digest(job.model_key, job.scheme.to_dict(), job.calibration.fingerprint, job.machine)
+        return self._cache.folder / "calibrated" / name
+
+    def _folder_digest(self, folder: Path) -> str:
+        return self._cache.files_digest(folder, [file for file in folder.iterdir() if file.is_file()])
 
     def float_file(self, job: Job, type: str) -> Made:
         def make(path: Path) -> Any:

@@ -1,5 +1,6 @@
 """A run of a suite: select cells, find what the cache lacks, measure that, judge, and store."""
 
+import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,6 +32,7 @@ from qbench.suite.load import CellSpec, load_suite
 from qbench.suite.messages import at
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.request import parse_device
+from qbench_quantizers.user_kernels import warn_if_left_behind
 
 _UNTRAINED = "the weights are random, so it would mean nothing"
 
@@ -70,7 +72,8 @@ class _CellState:
 
     def measured(self, step: str, measurement: Measurement) -> None:
         self.measurements[step] = measurement
-        if not measurement.kernel_faults:  # the cause, such as a missing compiler, may be gone by the next run
+        # The cause, such as a missing compiler or a lack of memory, may be gone by the next run.
+        if not measurement.kernel_faults and not measurement.unpaired:
             self.cache.put(self.keys[step], measurement.model_dump(mode="json"))
 
     def crashed(self, step: str, message: str, detail: str) -> None:
@@ -108,6 +111,7 @@ class Run:
         self.folder.create(self.suite.name)
         if self._earlier is not None and all(gate.max_regression is None for gate in self.suite.document.gates):
             self._listener.notice("--baseline is not used: the suite has no max_regression gate.")
+        warn_if_left_behind()
         self._listener.activity("checking the models and the data")
         code = identity.code_fingerprint(self._cache)
         self._executor = self._make_executor(code)
@@ -121,6 +125,7 @@ class Run:
             for cell in self.selected:  # a missing runtime or a misspelt model is reported before any data is fetched
                 self._inputs.build(cell)
                 self._inputs.source(cell.model)
+                self._inputs.checkpoint(cell)
             self._states = {cell: self._recall(cell) for cell in self.selected}
             missing = {cell: state.missing for cell, state in self._states.items() if state.missing}
             jobs = plan_jobs(self.suite, self._inputs, self._help, missing)
@@ -209,7 +214,8 @@ class Run:
     def _make_executor(self, code: str) -> Executor:
         if self.options.executor not in ("local", "ray"):
             raise QbenchError(f'--executor: unknown executor "{self.options.executor}". Use local or ray.')
-        here = LocalExecutor(self._server, self._cache, self._device, code, self._listener.notice)
+        spread = any(cell.model.device_map for cell in self.selected)
+        here = LocalExecutor(self._server, self._cache, self._device, code, self._listener.notice, spread=spread)
         if self.options.executor == "local":
             return here
         index = self.suite.task_index
@@ -252,11 +258,17 @@ class Run:
         cell.key = digest(state.keys)
         model = {"path": spec.model.path or None, "revision": source.commit, "fingerprint": source.fingerprint}
         model["weights"] = RANDOM if spec.model.random else None
+        model["device_map"] = json.loads(spec.model.device_map or "null")
         cell.protocol = {"model": {name: part for name, part in model.items() if part is not None}}
         if spec.scheme is not None:
             cell.protocol["scheme"] = spec.scheme.to_dict()
         if (file := self._inputs.file(spec)) is not None:
             cell.protocol["file"] = {"shards": len(file.shards), "fingerprint": file.fingerprint}
+        if (checkpoint := self._inputs.checkpoint(spec)) is not None:
+            pins = {"revision": checkpoint.commit, "fingerprint": checkpoint.fingerprint}
+            cell.protocol["checkpoint"] = {name: part for name, part in pins.items() if part is not None}
+        if libraries := self._inputs.libraries(spec):
+            cell.protocol["libraries"] = dict(libraries)
         if (build := self._inputs.build(spec)) is not None:
             cell.protocol["runtime"] = {"name": spec.runtime, **build}
         baseline = self._states[_baseline_of(spec)].measurements

@@ -19,11 +19,11 @@ from qbench.runtimes import Build
 from qbench.runtimes.registry import get_runtime, plug_ins
 from qbench.store.cache import Cache, digest
 from qbench_kernels import core
-from qbench_quantizers.formats.registry import ENTRY_POINT_GROUP
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "gguf", "lm_eval", "datasets")
 # Reports, gates and the command line only read samples, so a change to them repeats no measurement.
 _MEASURING = ("measure", "data", "execute", "runtimes", "store")
+_PLUG_INS = ("qbench.formats", "qbench.methods", "qbench.kernels")
 _SETTINGS = re.compile(r"(OMP|GOMP|KMP|MKL|ONEDNN|DNNL)_|ATEN_CPU_CAPABILITY$")
 _GPU_SETTINGS = re.compile(
     r"PYTORCH_(CUDA_)?ALLOC_CONF$|PYTORCH_NO_CUDA_MEMORY_CACHING$|CUDA_LAUNCH_BLOCKING$|CUBLAS|TRITON_INTERPRET$"
@@ -48,7 +48,8 @@ def code_fingerprint(cache: Cache) -> str:
     if compiled := core.compiled():
         binary = Path(str(compiled.__file__))
         parts.append(cache.files_digest(binary.parent, [binary]))
-    for point in sorted(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.name):
+    points = [point for group in _PLUG_INS for point in importlib.metadata.entry_points(group=group)]
+    for point in sorted(points, key=lambda point: point.name):
         parts.append((point.value, point.dist and point.dist.version, _source_digest(point.module, cache)))
     return digest(parts, core.describe(), library_versions(), platform.python_version())
 

@@ -1,18 +1,19 @@
 """Pins down what a suite reads, and from that the cache key of every measurement."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 from qbench.data import python_docs
 from qbench.data.gguf_files import FileSource, pin_file
 from qbench.data.hub import Hub
-from qbench.data.models import ModelRef, ModelSource, locate
+from qbench.data.models import ModelRef, ModelSource, checkpoint_ref, locate
 from qbench.data.sources import DataRoots, Stamper
 from qbench.data.task_index import CLOZE
-from qbench.execute.identity import device_identity, machine_fingerprint, runtime_build, tuning
+from qbench.execute.identity import device_identity, library_versions, machine_fingerprint, runtime_build, tuning
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
 from qbench.execute.workers import Worker
 from qbench.measure.inputs import DataAccess, TaskRequest
@@ -54,6 +55,8 @@ class Inputs:
         self._stamper = Stamper(roots, cache, self._hub, patient=False)
         self._sources: dict[ModelRef, ModelSource] = {}
         self._files: dict[str, FileSource] = {}
+        self._checkpoints: dict[str, ModelSource] = {}
+        self._versions = lru_cache(library_versions)
         self._builds: dict[str, dict[str, str]] = dict(builds)
 
     def place(self, model: ModelRef) -> str:
@@ -62,6 +65,7 @@ class Inputs:
     def source(self, model: ModelRef) -> ModelSource:
         if model not in self._sources:
             with at(self._suite.path, self.place(model)):
+                _check_device_map(model, self._runtime["device"])
                 self._sources[model] = locate(model, self._cache, self._hub)
         return self._sources[model]
 
@@ -70,6 +74,16 @@ class Inputs:
             with at(self._suite.path, f"scheme.{cell.scheme_name}", "file"):
                 self._files[cell.scheme_name] = pin_file(cell.scheme, self._cache)
         return self._files.get(cell.scheme_name)
+
+    def checkpoint(self, cell: CellSpec) -> ModelSource | None:
+        if cell.checkpoint is not None and cell.scheme_name not in self._checkpoints:
+            with at(self._suite.path, f"scheme.{cell.scheme_name}", "checkpoint"):
+                self._checkpoints[cell.scheme_name] = locate(checkpoint_ref(cell.checkpoint), self._cache, self._hub)
+        return self._checkpoints.get(cell.scheme_name)
+
+    def libraries(self, cell: CellSpec) -> dict[str, str] | None:
+        """Those of the cell's outside quantizer that are installed."""
+        return self._versions(cell.scheme.outside.libraries) if cell.scheme and cell.scheme.outside else None
 
     def build(self, cell: CellSpec) -> dict[str, str] | None:
         """Of the cell's outside runtime, where its jobs run."""
@@ -151,12 +165,16 @@ class Inputs:
         scheme = cell.scheme.to_dict() if cell.scheme else {}
         if (file := self.file(cell)) is not None:
             scheme["file"] = file.fingerprint
+        if (checkpoint := self.checkpoint(cell)) is not None:
+            scheme = {"checkpoint": checkpoint.fingerprint}
+            own_code |= self.trust_remote_code and any(name.endswith(".py") for name in checkpoint.files)
         calibration = None
         if cell.calibrated:
             calibration = self._calibration_sizes if cell.model.random else self._calibration_key
         # One build of an outside runtime may choose its kernels, and so its rounding, by the processor and the threads.
-        outside = cell.runtime and [self.build(cell), self.machine]
-        return [self._code, device, source.fingerprint, own_code, cell.model.dtype, scheme, calibration, outside]
+        outside = [self.build(cell), self.machine] if cell.runtime else self.libraries(cell)
+        loading = [own_code, cell.model.dtype, cell.model.device_map]
+        return [self._code, device, source.fingerprint, loading, scheme, calibration, outside]
 
     @cached_property
     def _calibration_key(self) -> str:
@@ -182,3 +200,12 @@ class Inputs:
                 self._cache.put(key, prepared)
         self.access.stamps.update(prepared["stamps"])
         return prepared["content"], prepared["unavailable"]
+
+
+def _check_device_map(model: ModelRef, device: str) -> None:
+    """Figures are stored under the run's device."""
+    table = json.loads(model.device_map or "null")
+    for name, place in table.items() if isinstance(table, dict) else ():
+        kind = "cuda" if isinstance(place, int) else place.partition(":")[0]
+        if kind not in (device, "cpu", "disk"):
+            raise QbenchError(f'device_map: "{name}" is put on {kind}, and this run is on {device}. Change one.')

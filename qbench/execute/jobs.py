@@ -40,6 +40,10 @@ class Job:
     calibration: CalibrationWindows | None = None
     file: FileSource | None = None
     probe: Windows | None = None  # on which the runtime is checked
+    checkpoint: ModelSource | None = None  # the model, already quantized
+    libraries: dict[str, str] | None = None  # the versions of an outside quantizer that the figures are stored under
+    own_head: bool = False  # whether its output head may differ from the baseline's
+    streams: bool = False  # whether it can be quantized while it loads
 
     @property
     def runtime(self) -> str | None:

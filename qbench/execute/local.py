@@ -34,8 +34,17 @@ def _ask_torch(server: ForkServer, cache: Cache, code: str, question: str, *argu
 
 class LocalExecutor:
     def __init__(
-        self, server: ForkServer, cache: Cache, device: str, code: str, notice: Callable[[str], None] = lambda _: None
+        self,
+        server: ForkServer,
+        cache: Cache,
+        device: str,
+        code: str,
+        notice: Callable[[str], None] = lambda _: None,
+        *,
+        spread: bool = False,
     ) -> None:
+        """With `spread`, a model may take every GPU, so jobs run one at a time."""
+        self._spread = spread
         self._server, self._cache, self._device, self._code, self._notice = server, cache, device, code, notice
         self._only: Runner | None = None
         self._threads: list[threading.Thread] = []
@@ -76,7 +85,7 @@ class LocalExecutor:
 
     @cached_property
     def _devices(self) -> list[str]:
-        if self._whole["devices"] == 1:
+        if self._whole["devices"] == 1 or self._spread:
             # Left to choose for itself, a worker might not take the device that its figures are stored under.
             return [self._whole["device"] if self._device == "auto" else self._device]
         # A run's figures are stored under one kind of GPU.

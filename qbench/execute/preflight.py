@@ -73,9 +73,11 @@ def _plan_model(
     )
     jobs = {}
     for cell, steps in missing.items():
+        checkpoint = inputs.checkpoint(cell)
         with at(*([f"scheme {cell.scheme_name}"] if cell.scheme else [])):
-            parameters = sum(row.numel for row in worker.call("plan", cell.scheme))
-        job = replace(shared, cell_id=cell.id, scheme=cell.scheme, steps=steps, parameters=parameters)
+            facts = worker.call("check_scheme", cell.scheme, checkpoint and checkpoint.fetch(weights=False))
+        job = replace(shared, cell_id=cell.id, scheme=cell.scheme, steps=steps, **facts)
+        job = replace(job, checkpoint=checkpoint, libraries=inputs.libraries(cell))
         if cell.calibrated:
             noted = worker.call("note_overlap", windows, calibration) if FIDELITY in steps else windows
             job = replace(job, calibration=calibration, windows=noted)

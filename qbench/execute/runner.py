@@ -1,24 +1,39 @@
 """Runs jobs on one device, each in a fresh process."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from qbench.data.models import ModelSource, check_unchanged
 from qbench.execute import timing
-from qbench.execute.derived import Derived, Made
+from qbench.execute.derived import Derived, Made, needs_only_importance
+from qbench.execute.identity import library_versions
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, Job, Sink
 from qbench.execute.workers import ForkServer, Worker, WorkerDiedError, WorkerError
 from qbench.measure.exhaustion import OutOfMemoryError
-from qbench.measure.inputs import NotFiniteError, Progress
+from qbench.measure.inputs import Loading, NotFiniteError, Progress
 from qbench.store.cache import Cache, hash_file
 from qbench.store.measurement import Measurement
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.scheme import Scheme
 
 _T = TypeVar("_T")
+_STREAMING_MARGIN = 1.25  # times the float weights: with less room than that, a cell that can is packed as it loads
+_UNPAIRED = "the float baseline does not fit in memory, so there is nothing to compare with"
+
+
+class _Reference(NamedTuple):
+    """What a cell's fidelity is measured against, besides the baseline's stored states."""
+
+    head: Path | None = None  # None: the cell's own is the same
+    lacking: bool = False
+
+
+class _OtherTooLargeError(OutOfMemoryError):
+    """The model that the cell is compared with ran out of memory."""
 
 
 class Runner:
@@ -32,16 +47,16 @@ class Runner:
     def run(self, job: Job, sink: Sink) -> None:
         sink.progress(WEIGHTS, 0)
         steps = [step for step in job.steps if step != WEIGHTS]
-        if FIDELITY in steps and job.scheme is not None and not self._has_reference(job):
+        reference = _Reference()
+        if FIDELITY in steps and job.scheme is not None:
             # Before the cell loads, so that the two need not fit in memory together.
             with _reporting(FIDELITY, sink):
                 steps.remove(FIDELITY)
-                with self._as_baseline(job) as baseline:
-                    self._record_reference(job, baseline, lambda _: None)
+                reference = self._reference(job)
                 steps = [step for step in job.steps if step != WEIGHTS]
         worker = None
         with _reporting(WEIGHTS, sink):
-            worker, weights = self._alone_if_need_be(job, None, partial(self._prepare, job))
+            worker, weights = self._prepare_within_memory(job)
         if worker is None:
             return
         try:
@@ -52,7 +67,7 @@ class Runner:
             for step in steps:
                 sink.progress(step, 0)
                 with _reporting(step, sink):
-                    measure = partial(self._measure, job, worker, step, partial(sink.progress, step))
+                    measure = partial(self._measure, job, worker, step, reference, partial(sink.progress, step))
                     sink.measured(step, measure() if step == SPEED else self._alone_if_need_be(job, worker, measure))
                 if worker.closed:
                     break
@@ -80,17 +95,56 @@ class Runner:
         if worker is not None and job.runtime is None:
             worker.call("release")
 
-    def _prepare(self, job: Job) -> tuple[Worker, Measurement | None]:
+    def _prepare_within_memory(self, job: Job) -> tuple[Worker, Measurement | None]:
+        """Beside the baseline, or else alone, or else without its float weights ever being whole."""
+        if job.streams and job.source.ref.device_map is not None:
+            return self._alone_if_need_be(job, None, partial(self._prepare, job, stream=True))
+        try:
+            return self._alone_if_need_be(job, None, partial(self._prepare, job))
+        except OutOfMemoryError:
+            if not job.streams or job.source.ref.random:
+                raise
+        return self._prepare(job, stream=True)
+
+    def _prepare(self, job: Job, stream: bool = False) -> tuple[Worker, Measurement | None]:
         """The worker that holds the cell's model, and the measurement of its weights."""
+        _check_libraries(job)
         importance = self._derived.importance(job)
         self._make_room(job)
+        if job.checkpoint is not None:
+            return self._prepare_checkpoint(job, job.checkpoint.fetch())
+        if job.calibration is not None and not needs_only_importance(job):
+            return self._prepare_calibrated(job, stream)
         if job.scheme is None or (job.file is None and job.runtime is None):
-            return self._load(job, job.scheme, importance)
+            return self._load(job, job.scheme, importance, stream)
         file = self._derived.mix_file(job, importance) if job.file is None else Made(job.file.shards[0], [])
         if job.runtime is None:
             return self._load(job, Scheme(job.scheme.name, file=str(file.path)))
         weights = self._weigh(job, file) if WEIGHTS in job.steps else None
         return self._host(job, file.path), weights
+
+    def _prepare_calibrated(self, job: Job, stream: bool) -> tuple[Worker, Measurement]:
+        """Calibrated once, in a process apart: later measurements repeat none of it, and its memory is in no peak."""
+        if (kept := self._derived.calibrated(job)) is None:
+            worker, weights = self._load(job, job.scheme, job.calibration, stream)
+            with _closed_on_error(worker):
+                try:
+                    self._derived.keep_calibrated(job, worker, weights)
+                except QbenchError as error:
+                    weights.notices.append(f"The calibrated model is not cached, so a rerun calibrates again: {error}")
+                    return worker, weights
+                if job.steps == (WEIGHTS,) or (kept := self._derived.calibrated(job)) is None:
+                    return worker, weights
+            worker.close()
+        return self._open(job, "StoredSubject", kept[0]), kept[1]
+
+    def _prepare_checkpoint(self, job: Job, folder: Path) -> tuple[Worker, Measurement | None]:
+        weights = None
+        if WEIGHTS in job.steps:  # in a process apart, since it needs the float weights too
+            with self._fork() as worker:
+                settings = (job.source.ref.dtype, self._device, job.trust_remote_code, _loading(job).device_map)
+                weights = worker.call("qbench.measure.outside:weigh_checkpoint", job.source.fetch(), folder, *settings)
+        return self._open(job, "StoredSubject", folder), weights
 
     def _weigh(self, job: Job, file: Made) -> Measurement:
         """In a process apart, which leaves no trace in the runtime's peak memory."""
@@ -108,13 +162,24 @@ class Runner:
             worker.call("qbench.measure.devices:occupy", self._device, self._threads)
         return worker
 
-    def _load(self, job: Job, scheme: Scheme | None, importance: Path | None = None) -> tuple[Worker, Measurement]:
-        folder = job.source.fetch()
+    def _open(self, job: Job, kind: str, quantized: Path | None = None, margin: float = 1) -> Worker:
+        folder, how = job.source.fetch(), _loading(job)._replace(room=int(margin * job.parameters), quantized=quantized)
         with _closed_on_error(self._fork()) as worker:
-            settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache, job.source.ref.random)
-            worker.call("qbench.measure.subject:Subject", folder, *settings)
+            settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache, how)
+            worker.call(f"qbench.measure.subject:{kind}", folder, *settings)
             check_unchanged(job.source, self._cache)
-            weights = worker.call("quantize", scheme, FIDELITY in job.steps, importance)
+            if quantized is not None and job.checkpoint is not None:
+                check_unchanged(job.checkpoint, self._cache)
+        return worker
+
+    def _load(
+        self, job: Job, scheme: Scheme | None, calibration: object = None, stream: bool = False
+    ) -> tuple[Worker, Measurement]:
+        margin = _STREAMING_MARGIN if scheme is not None and job.streams else 1
+        with _closed_on_error(self._open(job, "StreamedSubject" if stream else "Subject", None, margin)) as worker:
+            weights = worker.call("quantize", scheme, calibration)
+            if stream:
+                check_unchanged(job.source, self._cache)
             if scheme is not None:
                 self._check_file(job)
         if scheme is None:
@@ -158,15 +223,18 @@ class Runner:
             assert self._baseline is not None
             yield self._baseline[1]
 
-    def _measure(self, job: Job, worker: Worker, step: str, progress: Progress) -> Measurement:
+    def _measure(self, job: Job, worker: Worker, step: str, reference: _Reference, progress: Progress) -> Measurement:
         if step == SPEED:
             return self._time(job, worker, progress)
         if step == FIDELITY and job.scheme is None:
             return self._record_reference(job, worker, progress)
         if step == MEMORY:
             measurement = worker.call("memory", job.speed, job.machine)
+        elif step == FIDELITY and reference.lacking:
+            measurement = _unpaired(worker.call("perplexity", job.windows, progress=progress))
         elif step == FIDELITY:
-            measurement = worker.call("fidelity", job.windows, self._reference_path(job), progress=progress)
+            head = [reference.head] if job.runtime is None else []
+            measurement = worker.call("fidelity", job.windows, self._reference_path(job), *head, progress=progress)
         elif step == AGREEMENT:
             measurement = worker.call("agreement", job.probe, progress=progress)
             self._check_file(job)
@@ -194,11 +262,14 @@ class Runner:
             with suppress(OutOfMemoryError):  # the two models fit, but not with their caches
                 return rounds.alternate(time_cell, time_baseline)
             self._clear_the_device(job, worker)
-        with suppress(timing.RetimeError):
-            return rounds.in_turn(time_cell, worker.close, time_baseline)
-        self.close()
-        with self._prepare(job)[0] as again:
-            return rounds.in_turn(partial(again.call, "time_round"), again.close, time_baseline)
+        try:
+            with suppress(timing.RetimeError):
+                return rounds.in_turn(time_cell, worker.close, time_baseline)
+            self.close()
+            with self._prepare_within_memory(job)[0] as again:
+                return rounds.in_turn(partial(again.call, "time_round"), again.close, time_baseline)
+        except _OtherTooLargeError:
+            return _unpaired(rounds.without_baseline())
 
     def _time_hosted(self, job: Job, worker: Worker, rounds: timing.Rounds) -> Measurement:
         with ExitStack() as workers:
@@ -212,6 +283,18 @@ class Runner:
                 return rounds.alternate(partial(worker.call, "time_round"), time_f16)
             return rounds.in_turn(partial(worker.call, "time_round"), worker.close, time_f16)
 
+    def _reference(self, job: Job) -> _Reference:
+        try:
+            if not self._has_reference(job):
+                with self._as_baseline(job) as baseline:
+                    self._record_reference(job, baseline, lambda _: None)
+            own_head = job.runtime is None and (job.own_head or job.source.ref.device_map is not None)
+            return _Reference(self._derived.head(job) if own_head else None)
+        except _OtherTooLargeError:
+            if job.runtime is not None:  # its own check needs the float model as well
+                raise
+            return _Reference(lacking=True)
+
     def _reference_path(self, job: Job) -> Path:
         return self._cache.folder / "references" / job.reference_key
 
@@ -224,6 +307,25 @@ class Runner:
         measurement: Measurement = baseline.call("record_reference", job.windows, path, progress=progress)
         self._cache.put(job.reference_key, hash_file(path))
         return measurement
+
+
+def _loading(job: Job) -> Loading:
+    return Loading(job.source.ref.random, json.loads(job.source.ref.device_map or "null"))
+
+
+def _unpaired(measurement: Measurement) -> Measurement:
+    return measurement.model_copy(update={"unpaired": _UNPAIRED})
+
+
+def _check_libraries(job: Job) -> None:
+    """A node of a cluster may have others than the driver."""
+    if job.scheme is not None and job.scheme.outside is not None:
+        here, wanted = library_versions(job.scheme.outside.libraries), job.libraries or {}
+        if name := next((name for name in here | wanted if here.get(name) != wanted.get(name)), None):
+            raise QbenchError(
+                f"{name} is {here.get(name, 'missing')} where the cell runs, and {wanted.get(name, 'missing')} where "
+                "the run started. Install the same in both."
+            )
 
 
 @contextmanager
@@ -242,6 +344,8 @@ def _blaming(other: str) -> Iterator[None]:
         yield
     except WorkerError as error:
         raise type(error)(f"{cause}: {error}", error.detail) from None
+    except OutOfMemoryError as error:
+        raise _OtherTooLargeError(f"{cause}: {error}") from None
     except (QbenchError, NotFiniteError) as error:
         raise type(error)(f"{cause}: {error}") from None
 

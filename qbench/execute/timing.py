@@ -77,6 +77,12 @@ class Rounds:
         )
         return self._measurement(self._speed.max_seconds, notice)
 
+    def without_baseline(self) -> Measurement:
+        """The cell's rounds, once `in_turn` has failed on the baseline."""
+        for samples in self._samples:
+            samples.baseline = None
+        return self._measurement(self._speed.max_seconds)
+
     def _start(self) -> None:
         shape = self._speed.model_dump(include={"prompt", "generate"})
         self._samples = [

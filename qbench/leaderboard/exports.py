@@ -20,6 +20,7 @@ from qbench.store.results import RANDOM, TORCH, Metric
 FORMAT_VERSION = 1
 
 _IDENTITY = ("id", "model", "scheme", "status", "reason", "dtype", "head")
+_FLOWS = ("activations", "kv_cache")
 _escape = lru_cache(maxsize=1 << 16)(markdown.escape)
 _csv_text = lru_cache(maxsize=1 << 16)(inert)
 _ABSENT = Metric(value=None)
@@ -56,6 +57,7 @@ def row_records(board: Board) -> list[bytes]:
         cell, recipe = row.cell, recipes(row)
         record = {
             **{name: getattr(cell, name) for name in _IDENTITY},
+            **{name: getattr(cell, name) for name in _FLOWS if getattr(cell, name)},
             "runtime": row.runtime,
             "hardware": row.hardware,
             "run": row.run + 1,
@@ -112,7 +114,8 @@ def render_csv(board: Board) -> str:
             bounded[key] = bounded.get(key, False) or metric.low is not None
     header = ["rank", "group", *_IDENTITY, "runtime", "hardware", "run", "suite", "created", "unranked"]
     labelled = any(row.cell.random_weights for row in board.rows)
-    header += ["weights"] if labelled else []
+    flows = [name for name in _FLOWS if any(getattr(row.cell, name) for row in board.rows)]
+    header += [*(["weights"] if labelled else []), *flows]
     header += [f"{measure.key}.{part}" for measure in board.measures for part in ("rank", "group")]
     header += [key + part for key in bounded for part in (("", ".low", ".high") if bounded[key] else ("",))]
     output = io.StringIO()
@@ -128,6 +131,7 @@ def render_csv(board: Board) -> str:
         words = [getattr(cell, name) for name in _IDENTITY]
         words += [row.runtime, row.hardware, row.run + 1, results.suite, results.created, unranked]
         words += [RANDOM if cell.random_weights else "checkpoint"] if labelled else []
+        words += [getattr(cell, name) for name in flows]
         figures: list[float | None] = []
         for key, has_interval in bounded.items():
             metric = cell.metrics.get(key, _ABSENT)
@@ -165,7 +169,7 @@ def render_markdown(board: Board) -> str:
 
 def _names(row: Row) -> list[str]:
     remarks = ", ".join(filter(None, (row.tag, row.cell.status if row.cell.status != "passed" else None)))
-    return [_escape(row.cell.model), _escape(row.cell.scheme) + (f" ({remarks})" if remarks else "")]
+    return [_escape(row.cell.model), _escape(row.cell.scheme) + (f" ({_escape(remarks)})" if remarks else "")]
 
 
 def _line(row: Row, measure: Measure, size: tuple[str, str]) -> list[str]:

@@ -52,7 +52,7 @@ class PlanShelf:
         except KeyError:  # optional keys were left out
             return self._shelve(stored)
         # Shapes and aliases are lists, which cannot be part of a key.
-        key, lists = columns[:-2], columns[-2:]
+        key, lists = (*columns[:-2], tuple([row.get("activations") for row in stored])), columns[-2:]
         seen = self._seen.get(key)
         if seen is None or seen[0] != lists:
             if len(self._seen) > 1000:
@@ -76,9 +76,8 @@ def _fold(plan: list[PlanRow]) -> tuple[PlanLine, ...]:
         before, layer, after = _around_layer(row.name)
         if row.aliases:
             after += f" (also {', '.join(row.aliases)})"
-        alike[before, after, tuple(row.shape), row.format, row.requested, row.dtype, row.nbytes, row.reason].append(
-            layer
-        )
+        reason = row.reason + (f"; activations {row.activations}" if row.activations else "")
+        alike[before, after, tuple(row.shape), row.format, row.requested, row.dtype, row.nbytes, reason].append(layer)
     return tuple(
         PlanLine(
             text.visible(before + _ranges(layers) + after),

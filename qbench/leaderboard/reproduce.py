@@ -32,9 +32,12 @@ class Recipes:
             return _by_name(row)
         model, file = _pinned(suite.models[cell.model], cell), f"reproduce-{row.digest[:8]}.toml"
         lines = [f"models = [{_toml(model)}]", f"schemes = [{_toml(cell.scheme)}]"]
+        commit = cell.protocol.get("checkpoint", {}).get("revision")
         if table := suite.schemes.get(cell.scheme.lower(), {}):
-            lines += _table(f"scheme.{_key(cell.scheme)}", table | {"models": None})
-        calibration = suite.calibration if "method" in cell.protocol.get("scheme", {}) else {}
+            pin = {"revision": commit} if commit else {}
+            lines += _table(f"scheme.{_key(cell.scheme)}", table | {"models": None} | pin)
+        calibrated = "calibration" in cell.protocol or "method" in cell.protocol.get("scheme", {})
+        calibration = suite.calibration if calibrated else {}
         lines += _table("calibration", calibration) if calibration else []
         threads, device = environment.get("threads"), _DEVICE.match(str(environment.get("device")))
         run = f"qbench run {file} --no-cache" + (f" --device {device[0]}" if device else "")
@@ -43,13 +46,15 @@ class Recipes:
         # No line of the suite can be the closing word: each holds "=" or "[", or is empty.
         command = "\n".join([f"cat > {file} <<'SUITE'", *lines, *suite.sections, "SUITE", run])
         local = [*([str(model.get("path"))] if "revision" not in model and "config" not in model else []), *suite.files]
-        local += _local_paths(table.get("file"), calibration.get("text"))
+        local += _local_paths(table.get("file"), None if commit else table.get("checkpoint"), calibration.get("text"))
         note = f"Run it in the original suite's folder, or wherever these are found: {', '.join(local)}."
         needs = (
             ""
             if cell.runtime == TORCH
             else f" It needs {cell.protocol.get('runtime', {}).get('version', cell.runtime)}."
         )
+        if libraries := [f"{name} {version}" for name, version in cell.protocol.get("libraries", {}).items()]:
+            needs += f" It was measured with {', '.join(libraries)}."
         return Recipe(command, (note if local else "Paste it into a shell, in any folder.") + needs)
 
 

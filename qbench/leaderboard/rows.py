@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from qbench.leaderboard.reading import Source
 from qbench.report import text
-from qbench.report.runtimes import large_gap, ran_on_reference
+from qbench.report.runtimes import large_gap, ran_decoded, ran_on_reference
 from qbench.store.results import Cell, Results
 
 SECTIONS = ("fidelity", "tasks", "speed")
@@ -81,6 +81,9 @@ def merge(sources: list[Source]) -> list[Row]:
     _tell_machines_apart(rows)
     for row in rows:
         flags = {
+            f"activations {row.cell.activations}": row.cell.activations,
+            f"KV cache {row.cell.kv_cache}": row.cell.kv_cache,
+            "runs as floats": ran_decoded(row.cell),
             "large runtime gap": large_gap(row.cell),
             "random weights": row.cell.random_weights,
             "reference kernel": ran_on_reference(row.cell) and "reference" not in row.kernels,

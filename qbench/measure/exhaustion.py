@@ -7,7 +7,7 @@ from qbench_kernels.errors import QbenchError
 _ON_THE_GPU = re.compile(
     r"(CUDA|MPS backend|Triton Error \[CUDA\])( error)?:? out of memory|CUDA_ERROR_OUT_OF_MEMORY|_STATUS_ALLOC_FAILED"
 )
-_ON_THE_HOST = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")
+_ON_THE_HOST = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory|Cannot allocate memory")
 _WANTED = re.compile(r"[Tt]ried to allocate ([\d.]+ \w+)")
 _LEFT = re.compile(r"total capacity of ([\d.]+ \w+) of which ([\d.]+ \w+) is free")
 _REMEDY = "Lower speed.batch, speed.prompt or a `context`, use a 16-bit `dtype` or a smaller model, or free some."
@@ -26,7 +26,9 @@ def ran_out(error: BaseException) -> OutOfMemoryError | None:
             return OutOfMemoryError(str(link))
         if isinstance(link, RuntimeError) and _ON_THE_GPU.search(str(link)):
             return shortage("GPU memory", _figures(str(link)))
-        if isinstance(link, MemoryError) or (isinstance(link, RuntimeError) and _ON_THE_HOST.search(str(link))):
+        if isinstance(link, MemoryError) or (
+            isinstance(link, RuntimeError | OSError) and _ON_THE_HOST.search(str(link))
+        ):
             return shortage("memory", _figures(str(link)))
         seen.add(id(link))
         link = link.__cause__ or link.__context__

@@ -8,8 +8,9 @@ import torch
 
 from qbench.measure import reference
 from qbench.measure.inputs import NotFiniteError, Progress, Windows
+from qbench.measure.placement import input_device
 from qbench.store.measurement import Measurement
-from qbench.store.samples import KL_PERCENTILES, Samples, WindowSamples
+from qbench.store.samples import KL_PERCENTILES, LossSamples, Samples, WindowSamples
 from qbench.suite.schema import LLAMA_PERPLEXITY
 
 _CHUNK_ELEMENTS = 1 << 19  # logits that are compared at once; small enough to stay in the cache
@@ -72,6 +73,17 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
     return Measurement(samples=Samples(fidelity=samples), protocol=protocol, notices=windows.notices)
 
 
+def measure_losses(model: Any, windows: Windows, progress: Progress) -> Measurement:
+    """What can be had of one model's predictions without a baseline."""
+    slices = (part for ids in _batches(model, windows) for part in reference.window_slices(model, ids, windows.first))
+    measurement = measure_fidelity(((part.logits, part.logits) for part in slices), windows, progress)
+    found = measurement.samples.fidelity
+    assert found is not None
+    losses = LossSamples(fingerprint=found.fingerprint, positions=found.positions, nll=found.nll)
+    measurement.samples = Samples(losses=losses)
+    return measurement
+
+
 def _compare_window(slices: Iterator[tuple[torch.Tensor, torch.Tensor]], ids: Sequence[int]) -> torch.Tensor:
     figures, start = [], 0
     while start < len(ids):
@@ -106,4 +118,4 @@ def compare_logits(expected: torch.Tensor, actual: torch.Tensor, targets: torch.
 
 
 def _batches(model: Any, windows: Windows) -> Iterator[torch.Tensor]:
-    return (torch.tensor([ids], device=model.device) for ids in windows.ids)
+    return (torch.tensor([ids], device=input_device(model)) for ids in windows.ids)

@@ -58,7 +58,7 @@ class GraphLoop(FixedLoop):
         """Each step is given the eager loop's token. Attention under a mask rounds otherwise, so a near tie may fall
         the other way, and two free runs would then have nothing more in common."""
         self._rewind_to(ids)
-        share = tolerance(self._model.dtype)
+        share = tolerance(self._model)
         for number, (given, wanted) in enumerate(pairwise(expected), 1):
             self._token.copy_(given.token)
             logits = self._replay().float()

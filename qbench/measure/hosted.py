@@ -70,7 +70,7 @@ class HostedSubject:
             with closing(self._model.session(batch, speed.prompt + speed.generate)) as session:
                 self._generate(session, speed, batch, speed.generate)
 
-        return memory.measure_peaks(_CPU, generate, speed.batch, machine, self._idle_bytes)
+        return memory.measure_peaks([_CPU], generate, speed.batch, machine, self._idle_bytes)
 
     def time_round(self, speed: Speed, batch: int, steps: int) -> Round:
         if batch not in self._timed:

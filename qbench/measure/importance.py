@@ -9,8 +9,7 @@ import torch
 
 from qbench.measure.inputs import CalibrationWindows
 from qbench.store.files import replacing
-from qbench_quantizers.inventory import describe_model
-from qbench_quantizers.methods.imatrix import Recorded, Squares, collect_squares
+from qbench_quantizers.methods.imatrix import Recorded, Squares, collect_all
 
 
 def model_inputs(calibration: CalibrationWindows) -> Iterator[torch.Tensor]:
@@ -19,11 +18,7 @@ def model_inputs(calibration: CalibrationWindows) -> Iterator[torch.Tensor]:
 
 def record(model: Any, calibration: CalibrationWindows, path: Path) -> None:
     """Watches every matmul that some scheme could pack."""
-    layers = {}
-    for weight in (one for one in describe_model(model)[0] if not one.obstacle):
-        owners = dict.fromkeys(model.get_submodule(place.name.rpartition(".")[0]) for place in weight.locations)
-        layers[weight.name] = [owner for owner in owners if not isinstance(owner, torch.nn.Embedding)]
-    found = collect_squares(model, layers, model_inputs(calibration))
+    found = collect_all(model, model_inputs(calibration))
     with replacing(path) as scratch, scratch.open("wb") as file:
         np.savez(
             file,

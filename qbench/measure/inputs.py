@@ -59,6 +59,15 @@ class TaskRequest:
         return self.entries[0].name
 
 
+class Loading(NamedTuple):
+    """How a worker comes by its model."""
+
+    random: bool = False  # it is built from its config
+    device_map: str | dict[str, str | int] | None = None
+    room: int = 0  # how many parameters must fit in memory as floats
+    quantized: Path | None = None  # the checkpoint that stands in for it
+
+
 class TimingSetup(NamedTuple):
     """How one side's rounds run, at one batch size. See `SpeedSamples`."""
 

@@ -3,12 +3,68 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from qbench.measure.inputs import Round
 from qbench.store.measurement import Measurement
 from qbench_kernels.gpu.trust import KernelWarning
+from qbench_quantizers.foreign import storage
 from qbench_quantizers.model import kernel_paths
+from qbench_quantizers.plan import Plan
+
+_FOREIGN = "_qbench_foreign"
+
+
+class Foreign(NamedTuple):
+    """How the layers run that another library has quantized."""
+
+    paths: dict[str, str]
+    notices: list[str]
+    activations: frozenset[str] = frozenset()
+
+
+def note_foreign(model: Any, found: Foreign) -> None:
+    vars(model)[_FOREIGN] = found
+
+
+def note_subclasses(model: Any, plan: Plan) -> None:
+    """Adds what multiplies by each kind of tensor subclass, and how the model's inputs are quantized."""
+    found, seen = _foreign(model), set()
+    paths, activations = dict(found.paths), {entry.activations for entry in plan.entries}
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for entry in (one for one in plan.entries if one.format):
+        for weight in (weights.get(name) for name in (entry.name, *entry.aliases)):
+            if storage.is_wrapper(weight) and (kind := (entry.format, storage.activations_of(weight))) not in seen:
+                path = f"{type(weight).__module__.partition('.')[0]}: {storage.matmul_of(weight)}"
+                again = any(format == entry.format for format, _ in seen)
+                paths[str(entry.format)] = f"{paths[str(entry.format)]} and {path}" if again else path
+                seen.add(kind)
+                activations.add(kind[1])
+    note_foreign(model, Foreign(paths, found.notices, frozenset(filter(None, activations))))
+
+
+def _foreign(model: Any) -> Foreign:
+    found: Foreign = vars(model).get(_FOREIGN, Foreign({}, []))
+    return found
+
+
+def foreign_notices(model: Any) -> list[str]:
+    return _foreign(model).notices
+
+
+def paths_of(model: Any) -> dict[str, str]:
+    """For each format and quantizer in the model, the code that it runs on."""
+    return kernel_paths(model) | _foreign(model).paths
+
+
+def rounds_activations(model: Any) -> bool:
+    """Rounding turns a difference in the last bit of a sum into a whole step."""
+    return bool(_foreign(model).activations)
+
+
+def scales_across_tokens(model: Any) -> bool:
+    """Whether a sequence's logits depend on what it is batched with. qbench's own quantizers never do."""
+    return any(storage.ACROSS_TOKENS in name for name in _foreign(model).activations)
 
 
 class KernelLog:
@@ -32,7 +88,7 @@ class KernelLog:
     def noted(self, measurement: Measurement, model: Any) -> Measurement:
         """Call it after the work. Every fault so far is included, since each still decides the path."""
         with self.watching():
-            measurement.kernels = kernel_paths(model)
+            measurement.kernels = paths_of(model)
         measurement.kernel_faults = list(self._faults)
         return measurement
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from qbench.measure.placement import input_device
+
 _SLICE_ELEMENTS = 1 << 26  # logits
 _FLOAT32_TOLERANCE = 3e-4  # nats
 
@@ -57,7 +59,8 @@ def _narrowed_forward(
 
     def narrow(_: torch.nn.Module, args: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
         nonlocal hidden
-        hidden = args[0][wanted][None] if len(args) == 1 and args[0].shape[:-1] == wanted.shape else None
+        whole = len(args) == 1 and args[0].shape[:-1] == wanted.shape
+        hidden = args[0][wanted.to(args[0].device)][None] if whole else None
         return None if hidden is None else hidden[:, :limit]
 
     with ExitStack() as hooks:
@@ -77,8 +80,8 @@ def _from_hidden(model: Any, hidden: torch.Tensor, ids: torch.Tensor) -> torch.T
 
 def next_logits(model: Any, ids: list[int]) -> torch.Tensor:
     """[vocabulary]: what follows one sequence that is run alone, with no mask, padding or cache."""
-    row = torch.tensor([ids], device=model.device)
-    return logits_at(model, row, torch.arange(len(ids), device=model.device)[None] == len(ids) - 1)[0]
+    row = torch.tensor([ids], device=input_device(model))
+    return logits_at(model, row, torch.arange(len(ids), device=row.device)[None] == len(ids) - 1)[0]
 
 
 def differ_only_by_rounding(expected: torch.Tensor, actual: torch.Tensor, dtype: torch.dtype) -> bool:

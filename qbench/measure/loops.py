@@ -14,6 +14,7 @@ from qbench.measure.clocks import Clock, idle_clock
 from qbench.measure.compiling import CompiledStep
 from qbench.measure.exhaustion import ran_out
 from qbench.measure.inputs import Round
+from qbench.measure.kernel_log import rounds_activations
 from qbench_kernels.errors import QbenchError
 
 _REMEDY = "Remove `compile = true` from [speed]."
@@ -216,12 +217,12 @@ class CompiledLoop(FixedLoop):
             raise QbenchError(f"speed.compile: the decode step cannot be compiled: {cause}. {_REMEDY}") from None
         self.compile_seconds = time.perf_counter() - start
         difference = self.replay.first_result.float() - expected
-        if expected.isfinite().all() and not difference.norm() <= tolerance(model.dtype) * expected.norm():
+        if expected.isfinite().all() and not difference.norm() <= tolerance(model) * expected.norm():
             raise QbenchError(f"speed.compile: the compiled step's logits differ from the model's own. {_REMEDY}")
 
 
-def tolerance(dtype: torch.dtype) -> float:
-    return _TOLERANCE if dtype.itemsize >= 4 else _HALF_TOLERANCE
+def tolerance(model: Any) -> float:
+    return _TOLERANCE if model.dtype.itemsize >= 4 and not rounds_activations(model) else _HALF_TOLERANCE
 
 
 def greedy(logits: Tensor) -> Tensor:

@@ -11,15 +11,18 @@ from pathlib import Path
 import psutil
 import torch
 
+from qbench.measure.exhaustion import shortage
 from qbench.store.measurement import Measurement
 from qbench.store.samples import MemorySamples, Samples
 
 
 def measure_peaks(
-    device: torch.device, generate: Callable[[int], object], batches: list[int], machine: str, idle_bytes: int
+    devices: list[torch.device], generate: Callable[[int], object], batches: list[int], machine: str, idle_bytes: int
 ) -> Measurement:
+    """Several devices are GPUs, whose peaks are added up."""
+    device = devices[0]
     if device.type == "cuda":
-        allocated, reserved = zip(*(_gpu_peaks(device, partial(generate, batch)) for batch in batches), strict=True)
+        allocated, reserved = zip(*(_gpu_peaks(devices, partial(generate, batch)) for batch in batches), strict=True)
         samples = MemorySamples(
             machine=machine, batch=batches, peak_bytes=[*allocated], reserved_bytes=[*reserved], idle_bytes=idle_bytes
         )
@@ -42,7 +45,7 @@ def resident_bytes(device: torch.device) -> int:
 
 def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
     if device.type == "cuda":
-        return _gpu_peaks(device, work)[0]
+        return _gpu_peaks([device], work)[0]
     _release_free_memory()
     # ru_maxrss cannot be reset, and starts from the parent's. VmHWM can.
     Path("/proc/self/clear_refs").write_text("5")
@@ -50,14 +53,16 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
     return _status("VmHWM")
 
 
-def _gpu_peaks(device: torch.device, work: Callable[[], object]) -> tuple[int, int]:
+def _gpu_peaks(devices: list[torch.device], work: Callable[[], object]) -> tuple[int, int]:
     """Allocated, and reserved."""
     _release_free_memory()
     torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats(device)
+    for device in devices:
+        torch.cuda.reset_peak_memory_stats(device)
     work()
-    torch.cuda.synchronize(device)
-    return torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+    for device in devices:
+        torch.cuda.synchronize(device)
+    return sum(map(torch.cuda.max_memory_allocated, devices)), sum(map(torch.cuda.max_memory_reserved, devices))
 
 
 def compact(model: torch.nn.Module, device: torch.device) -> None:
@@ -76,6 +81,12 @@ def compact(model: torch.nn.Module, device: torch.device) -> None:
             model._apply(torch.clone)
     finally:
         torch.cuda.synchronize(device)
+
+
+def check_room(weight_bytes: int) -> None:
+    """Of the host. Linux would grant the memory, and kill a process once it is filled."""
+    if weight_bytes > (free := free_bytes(torch.device("cpu"))):
+        raise shortage("memory", f"the weights take {weight_bytes / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
 
 
 def free_bytes(device: torch.device) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from qbench.measure import loading, random_models
+from qbench.measure import loading, outside, random_models
 from qbench.measure.driver import driver_version
 from qbench.measure.inputs import CalibrationWindows, DataAccess, DataUnavailableError, TaskRequest, Windows
 from qbench.measure.tokens import render_chat
@@ -16,10 +16,13 @@ from qbench.measure.weights import plan_rows
 from qbench.measure.windows import calibration_windows, random_calibration_windows, text_windows, with_overlap_notice
 from qbench.store.cache import Cache
 from qbench.store.samples import PlanRow
+from qbench.suite.messages import at
 from qbench.suite.schema import CONSECUTIVE, Calibration, DatasetText
 from qbench_kernels import core, gpu
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.foreign.running import check_outside, plan_outside
 from qbench_quantizers.model import plan_model
+from qbench_quantizers.plan import Plan
 from qbench_quantizers.scheme import Scheme
 
 
@@ -57,15 +60,45 @@ class Inspector:
     dtype: str | None
     trust_remote_code: bool
 
-    def plan(self, scheme: Scheme | None) -> list[PlanRow]:
+    def check_scheme(self, scheme: Scheme | None, checkpoint: Path | None) -> dict[str, Any]:
+        """Some fields of the cell's job. Of a scheme's `checkpoint`, only the config need be there."""
+        skeleton = self._skeleton()
+        if scheme is None or scheme.outside is None:
+            plan = self._plan(scheme, None)
+        else:
+            plan = plan_model(skeleton, None)
+            if checkpoint is None:
+                check_outside(skeleton, scheme.outside)
+            else:
+                with at("checkpoint"):
+                    outside.check_checkpoint(skeleton, checkpoint, self.trust_remote_code)
+        if scheme is None:
+            return {"parameters": plan.numel}
+        # A method may fold scales or a rotation into a head that it leaves float.
+        own_head = plan.head_format or scheme.method or scheme.file or scheme.outside or scheme.activation_formats
+        streams = not (scheme.outside or scheme.file or scheme.runtime) and getattr(
+            loading, "can_stream", lambda _: False
+        )(scheme)
+        return {"parameters": plan.numel, "own_head": bool(own_head), "streams": streams}
+
+    def plan(self, scheme: Scheme | None, checkpoint: Path | None = None) -> list[PlanRow]:
+        return plan_rows(self._plan(scheme, checkpoint))
+
+    def plan_notices(self, scheme: Scheme | None, checkpoint: Path | None = None) -> list[str]:
+        return list(self._plan(scheme, checkpoint).notices)
+
+    def _plan(self, scheme: Scheme | None, checkpoint: Path | None) -> Plan:
+        if checkpoint is not None:
+            with at("checkpoint"):
+                outside.check_checkpoint(self._skeleton(), checkpoint, self.trust_remote_code)
+                return outside.plan_of(checkpoint, self.dtype or "float32", self.trust_remote_code)
+        if scheme is not None and scheme.outside is not None:
+            return plan_outside(self._skeleton(), scheme.outside)
         if scheme is not None and scheme.runtime is not None:
             from qbench_quantizers.gguf.convert import check_convertible  # it imports gguf, which is slow
 
             check_convertible(self.folder, tokenizer=False)
-        return plan_rows(plan_model(self._skeleton(), scheme))
-
-    def plan_notices(self, scheme: Scheme | None) -> list[str]:
-        return list(plan_model(self._skeleton(), scheme).notices)
+        return plan_model(self._skeleton(), scheme)
 
     def max_positions(self) -> int | None:
         return loading.max_positions(loading.load_config(self.folder, self.trust_remote_code))
@@ -83,7 +116,7 @@ class Inspector:
         return text_windows(tokenizer, text, tokens, context, CONSECUTIVE, self._skeleton())
 
     def calibration(self, text: str, section: Calibration) -> CalibrationWindows:
-        tokenizer = loading.load_tokenizer(self.folder, self.trust_remote_code, "`method`, which calibrates on text")
+        tokenizer = loading.load_tokenizer(self.folder, self.trust_remote_code, "the schemes that calibrate on text")
         return calibration_windows(tokenizer, text, section, self._skeleton())
 
     def random_calibration(self, section: Calibration) -> CalibrationWindows:

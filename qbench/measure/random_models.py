@@ -8,7 +8,6 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from qbench.measure import loading, memory
-from qbench.measure.exhaustion import shortage
 from qbench_quantizers.errors import QbenchError, did_you_mean
 
 _SEED = 0
@@ -21,18 +20,12 @@ def build_model(folder: Path, dtype: str | None, device: torch.device, trust_rem
     config = loading.load_config(folder, trust_remote_code)
     chosen = loading.choose_dtype(dtype, loading.declared_dtype(config), device)
     if device.type == "cpu":
-        _check_room(loading.load_skeleton(folder, loading.dtype_name(chosen), trust_remote_code), device)
+        skeleton = loading.load_skeleton(folder, loading.dtype_name(chosen), trust_remote_code)
+        memory.check_room(sum(parameter.nbytes for parameter in skeleton.parameters()))
     torch.manual_seed(_SEED)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=chosen, trust_remote_code=trust_remote_code)
     return model.to(device).eval().requires_grad_(False)
-
-
-def _check_room(skeleton: Any, device: torch.device) -> None:
-    """Linux would grant the memory, and kill a process once it is filled."""
-    needed, free = sum(parameter.nbytes for parameter in skeleton.parameters()), memory.free_bytes(device)
-    if needed > free:
-        raise shortage("memory", f"the weights take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
 
 
 def check_inline_config(folder: Path, dtype: str | None) -> None:

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from io import BufferedIOBase
+from pathlib import Path
 from typing import IO, Any, cast
 
 import torch
@@ -43,9 +44,14 @@ def _memory(tensor: torch.Tensor) -> memoryview:
 
 def float_head(model: Any) -> Frame | None:
     head = model.get_output_embeddings()
-    if not isinstance(head, torch.nn.Linear):
+    if not isinstance(head, torch.nn.Linear) or head.weight.is_meta:  # offloaded
         return None
     return {name: parameter.detach() for name, parameter in head.named_parameters(recurse=False)}
+
+
+def read_head(path: Path, device: torch.device) -> Frame | None:
+    with path.open("rb") as file:
+        return {name: part.to(device) for name, part in next(read_frames(file)).items()} or None
 
 
 def window_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
@@ -75,8 +81,8 @@ def replay(model: Any, head: Frame | None, frame: Frame, ids: torch.Tensor) -> t
     if "logits" in frame:
         return frame["logits"].to(ids.device)
     assert head is not None
-    raw = torch.nn.functional.linear(frame["hidden"].to(ids.device), head["weight"], head.get("bias"))
+    raw = torch.nn.functional.linear(frame["hidden"].to(head["weight"].device), head["weight"], head.get("bias"))
     # Gemma 2, Cohere and Granite transform the head's output. Running one token with that output swapped for the
     # baseline's makes the model apply its own transform.
-    with model.get_output_embeddings().register_forward_hook(lambda *_: raw):
+    with model.get_output_embeddings().register_forward_hook(lambda *_: raw.to(ids.device)):
         return window_logits(model, ids[:, :1])

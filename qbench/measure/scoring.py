@@ -11,7 +11,9 @@ import torch
 from qbench.measure import prefixes
 from qbench.measure.hosted_model import HostedModel
 from qbench.measure.inputs import NotFiniteError, Progress
+from qbench.measure.kernel_log import scales_across_tokens
 from qbench.measure.logits import logit_slices, uniform_length
+from qbench.measure.placement import input_device
 from qbench.measure.prefixes import Ids, Nodes
 from qbench.measure.sharing import CannotShareError, SharedRun
 
@@ -51,7 +53,7 @@ def score_continuations(
 
 def _score_shared(model: Any, rows: Rows, max_length: int, progress: Progress) -> dict[int, Score] | None:
     """None where sharing saves too little, or would be wrong."""
-    if not rows:
+    if not rows or scales_across_tokens(model):
         return None
     tree = prefixes.merge((row, _tail(rows, row)) for row in rows)
     run = SharedRun(model, tree, max_length)
@@ -88,17 +90,17 @@ def _single_passes(model: Any, rows: list[Ids], tails: dict[Ids, list[int]]) -> 
 
 def _padded_passes(model: Any, rows: list[Ids], tails: dict[Ids, list[int]]) -> Iterator[tuple[Nodes, torch.Tensor]]:
     """`rows` come longest first."""
-    start = 0
+    start, tokens = 0, 1 if scales_across_tokens(model) else _BATCH_TOKENS
     while start < len(rows):
         width = len(rows[start])
-        batch = rows[start : start + max(1, _BATCH_TOKENS // width)]
+        batch = rows[start : start + max(1, tokens // width)]
         # Padding goes on the right, where no real position of a causal model can see it.
-        ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in batch], device=model.device)
+        ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in batch], device=input_device(model))
         wanted = torch.zeros(ids.shape, dtype=torch.bool)
         for number, row in enumerate(batch):
             wanted[number, len(row) - len(tails[row]) : len(row)] = True
         nodes = np.concatenate([tails[row] for row in batch])
-        for _, logits in logit_slices(model, ids, wanted.to(model.device)):
+        for _, logits in logit_slices(model, ids, wanted.to(ids.device)):
             yield nodes[: logits.shape[1]], logits[0]
             nodes = nodes[logits.shape[1] :]
         start += len(batch)

@@ -8,6 +8,7 @@ from qbench.measure.clocks import idle_clock
 from qbench.measure.graph_loop import CannotCaptureError, GraphLoop
 from qbench.measure.inputs import Round, TimingSetup
 from qbench.measure.loops import CompiledLoop, Loop, eager_loop
+from qbench.measure.placement import input_device, is_spread
 from qbench.measure.traffic import weight_bytes_per_step
 from qbench.suite.schema import Speed
 
@@ -41,7 +42,7 @@ def prompt_ids(config: Any, speed: Speed, batch: int) -> torch.Tensor:
 
 
 def _prompt(model: Any, speed: Speed, batch: int) -> torch.Tensor:
-    return prompt_ids(model.config, speed, batch).to(model.device)
+    return prompt_ids(model.config, speed, batch).to(input_device(model))
 
 
 def _prepare(model: Any, speed: Speed, ids: torch.Tensor) -> tuple[Loop, TimingSetup]:
@@ -52,7 +53,9 @@ def _prepare(model: Any, speed: Speed, ids: torch.Tensor) -> tuple[Loop, TimingS
     compiled = CompiledLoop(model, ids, speed.generate) if speed.compile else None
     loop: Loop = compiled or eager
     uncaptured = None
-    if ids.is_cuda and speed.cuda_graph:
+    if ids.is_cuda and speed.cuda_graph and is_spread(model):
+        uncaptured = "it is not all on one GPU"
+    elif ids.is_cuda and speed.cuda_graph:
         try:
             loop = GraphLoop(model, ids, speed.generate, compiled)
         except CannotCaptureError as error:

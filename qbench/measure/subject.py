@@ -1,24 +1,22 @@
 """One model under one scheme, loaded in a worker process. The model that is scored is the model that is timed."""
 
 import functools
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import torch
 
-from qbench.measure import fidelity, importance, loading, memory, random_models, reference
-from qbench.measure.inputs import CalibrationWindows, DataAccess, Progress, Round, TaskRequest, Windows
-from qbench.measure.kernel_log import KernelLog
+from qbench.measure import fidelity, importance, loading, memory, outside, placement, random_models, reference
+from qbench.measure.inputs import CalibrationWindows, DataAccess, Loading, Progress, Round, TaskRequest, Windows
+from qbench.measure.kernel_log import KernelLog, paths_of
 from qbench.measure.speed import forget_loops, generate_eagerly, time_generation
-from qbench.measure.weights import quantize_and_weigh
+from qbench.measure.weights import load_and_weigh, quantize_and_weigh
 from qbench.store.cache import Cache
 from qbench.store.files import replacing
 from qbench.store.measurement import Measurement
 from qbench.suite.schema import Speed
-from qbench_quantizers.model import kernel_paths, plan_model
 from qbench_quantizers.scheme import Scheme
 
 _P = ParamSpec("_P")
@@ -26,48 +24,48 @@ _SCATTERED = (
     "There was no room to move the packed weights out of the float weights' blocks, so reserved memory is overstated."
 )
 
+Calibration = Path | CalibrationWindows | None  # a path holds a recorded importance
+
 
 def _naming_kernels(
-    measure: "Callable[Concatenate[Subject, _P], Measurement]",
-) -> "Callable[Concatenate[Subject, _P], Measurement]":
-    def noted(subject: "Subject", /, *arguments: _P.args, **options: _P.kwargs) -> Measurement:
+    measure: Callable[Concatenate[Any, _P], Measurement],
+) -> Callable[Concatenate[Any, _P], Measurement]:
+    def noted(subject: "_Held", /, *arguments: _P.args, **options: _P.kwargs) -> Measurement:
         with subject._kernels.watching():
             return subject._kernels.noted(measure(subject, *arguments, **options), subject._model)
 
     return noted
 
 
-class Subject:
+class _Held:
+    """The measurements, however the model arrives. `folder` is always the float model's, and gives the tokenizer."""
+
+    _model: Any
+
     def __init__(
-        self, folder: Path, dtype: str | None, device: str, trust_remote_code: bool, cache: Cache, random: bool = False
+        self,
+        folder: Path,
+        dtype: str | None,
+        device: str,
+        trust_remote_code: bool,
+        cache: Cache,
+        how: Loading | None = None,
     ) -> None:
-        self._folder, self._trust_remote_code, self._cache = folder, trust_remote_code, cache
-        self._device = loading.resolve_device(device)
+        self._folder, self._dtype, self._trust_remote_code, self._cache = folder, dtype, trust_remote_code, cache
+        self._device, self._how = loading.resolve_device(device), how or Loading()
         self._idle_bytes = 0
         with suppress(OSError):
             self._idle_bytes = memory.resident_bytes(self._device)
-        self._stored_dtype: torch.dtype | None = None
-        if random:
-            self._model = random_models.build_model(folder, dtype, self._device, trust_remote_code)
-        else:
-            self._model, self._stored_dtype = loading.load_model(folder, dtype, self._device, trust_remote_code)
-        self._head_file: IO[bytes] | None = None
         self._kernels = KernelLog()
+        self._load()
 
-    @_naming_kernels
-    def quantize(self, scheme: Scheme | None, keep_head: bool, calibrated: Path | None = None) -> Measurement:
-        """With `keep_head`, a float head that is about to be replaced waits on disk, outside the memory measured."""
-        replaced = scheme is not None and (scheme.file or plan_model(self._model, scheme).head_format)
-        if keep_head and replaced and (head := reference.float_head(self._model)):
-            self._cache.folder.mkdir(parents=True, exist_ok=True)
-            self._head_file = tempfile.TemporaryFile(dir=self._cache.folder)  # noqa: SIM115 - goes with the process
-            reference.write_frame(self._head_file, head)
-            del head
-        calibration = None if calibrated is None else importance.read(calibrated)
-        return quantize_and_weigh(self._model, scheme, self._stored_dtype, calibration)
+    def _load(self) -> None:
+        raise NotImplementedError
 
-    def calibrate(self, calibration: CalibrationWindows, path: Path) -> None:
-        importance.record(self._model, calibration, path)
+    def save(self, folder: Path) -> None:
+        from qbench_quantizers.saving.api import save
+
+        save(self._model, folder)
 
     @_naming_kernels
     def memory(self, speed: Speed, machine: str) -> Measurement:
@@ -75,14 +73,15 @@ class Subject:
         if self._device.type == "cuda":
             forget_loops(self._model)
             try:
-                if kernel_paths(self._model):
+                if paths_of(self._model) and not placement.is_spread(self._model):
                     memory.compact(self._model, self._device)
             except torch.OutOfMemoryError:
                 notices.append(_SCATTERED)
             for batch in speed.batch:  # a kernel's first call takes scratch memory to check and tune itself
                 generate(batch, 1)
-        measurement = memory.measure_peaks(self._device, generate, speed.batch, machine, self._idle_bytes)
-        measurement.notices += notices
+        devices = placement.gpus_of(self._model) or [self._device]
+        measurement = memory.measure_peaks(devices, generate, speed.batch, machine, self._idle_bytes)
+        measurement.notices += notices + placement.notices(self._model)
         return measurement
 
     def time_round(self, speed: Speed, batch: int, steps: int) -> Round:
@@ -101,18 +100,17 @@ class Subject:
         forget_loops(self._model)
         memory.free_bytes(self._device)
 
-    def record_reference(self, windows: Windows, path: Path, progress: Progress) -> Measurement:
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            return fidelity.measure_fidelity(fidelity.record_baseline(self._model, windows, file), windows, progress)
-
     @_naming_kernels
-    def fidelity(self, windows: Windows, path: Path, progress: Progress) -> Measurement:
-        head = reference.float_head(self._model)
-        if self._head_file is not None:
-            head = {name: part.to(self._device) for name, part in next(reference.read_frames(self._head_file)).items()}
+    def fidelity(self, windows: Windows, path: Path, head_path: Path | None, progress: Progress) -> Measurement:
+        """`head_path` holds the baseline's output head. Without it, this model's must be the same."""
+        head = reference.float_head(self._model) if head_path is None else reference.read_head(head_path, self._device)
         with path.open("rb") as file:
             pairs = fidelity.against_reference(self._model, head, windows, file)
             return fidelity.measure_fidelity(pairs, windows, progress)
+
+    @_naming_kernels
+    def perplexity(self, windows: Windows, progress: Progress) -> Measurement:
+        return fidelity.measure_losses(self._model, windows, progress)
 
     @_naming_kernels
     def task(
@@ -130,3 +128,63 @@ class Subject:
     @functools.cached_property
     def _tokenizer(self) -> Any:
         return loading.load_tokenizer(self._folder, self._trust_remote_code)
+
+
+class Subject(_Held):
+    """It starts as the float model."""
+
+    def _load(self) -> None:
+        settings = (self._folder, self._dtype, self._device, self._trust_remote_code)
+        self._stored_dtype: torch.dtype | None = None
+        if self._how.random:
+            self._model = random_models.build_model(*settings)
+        elif self._how.device_map is not None:
+            self._model, self._stored_dtype = loading.load_model(*settings, self._how.device_map)
+        else:
+            if self._device.type == "cpu":
+                memory.check_room(self._how.room * getattr(torch, self._dtype or "float32").itemsize)
+            self._model, self._stored_dtype = loading.load_model(*settings)
+
+    @_naming_kernels
+    def quantize(self, scheme: Scheme | None, calibration: Calibration = None) -> Measurement:
+        return quantize_and_weigh(self._model, scheme, self._stored_dtype, _inputs(calibration))
+
+    def calibrate(self, calibration: CalibrationWindows, path: Path) -> None:
+        importance.record(self._model, calibration, path)
+
+    def record_reference(self, windows: Windows, path: Path, progress: Progress) -> Measurement:
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            return fidelity.measure_fidelity(fidelity.record_baseline(self._model, windows, file), windows, progress)
+
+    def record_head(self, path: Path) -> None:
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            reference.write_frame(file, reference.float_head(self._model) or {})
+
+
+class StreamedSubject(_Held):
+    """Each weight is packed as it is read, so the float model never exists."""
+
+    def _load(self) -> None:
+        pass
+
+    @_naming_kernels
+    def quantize(self, scheme: Scheme, calibration: Calibration = None) -> Measurement:
+        settings = (self._folder, self._dtype, self._device, self._trust_remote_code)
+        self._model, measurement = load_and_weigh(*settings, scheme, self._how.device_map, _inputs(calibration))
+        return measurement
+
+
+class StoredSubject(_Held):
+    """It comes from a checkpoint that is already quantized."""
+
+    def _load(self) -> None:
+        assert self._how.quantized is not None
+        dtype = outside.run_dtype(self._folder, self._dtype, self._device, self._trust_remote_code, self._how.random)
+        settings = (dtype, self._device, self._trust_remote_code, self._how.device_map)
+        self._model, _ = outside.load_checkpoint(self._how.quantized, *settings)
+
+
+def _inputs(calibration: Calibration) -> Any:
+    if isinstance(calibration, Path):
+        return importance.read(calibration)
+    return None if calibration is None else list(importance.model_inputs(calibration))

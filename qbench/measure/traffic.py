@@ -9,16 +9,22 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from qbench_quantizers.modules import PackedEmbedding, PackedLayer
+from qbench_quantizers.foreign.storage import stored_bytes
+from qbench_quantizers.modules import PackedEmbedding, PackedLayer, packed_weights
+from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.weight_view import WeightView
+
+Weight = Tensor | PackedWeight
 
 
 def weight_bytes_per_step(model: nn.Module, generate: Callable[[], object]) -> int | None:
     """The mean over the forward passes that `generate` makes after its first, which is the prompt's.
 
     A tied weight counts once, a table for the rows looked up, and a stack of experts for those chosen. None when the
-    chosen experts cannot be seen.
+    chosen experts cannot be seen, or another library's layers read their codes out of sight.
     """
+    if any(map(_holds_foreign_codes, model.modules())):
+        return None
     watcher = _Watcher(model)
     with ExitStack() as hooks:
         hooks.enter_context(model.register_forward_pre_hook(watcher.start_pass))
@@ -26,8 +32,8 @@ def weight_bytes_per_step(model: nn.Module, generate: Callable[[], object]) -> i
             if _is_table(module) or _is_experts(module):
                 hooks.enter_context(module.register_forward_pre_hook(watcher.enter_sparse))
                 hooks.enter_context(module.register_forward_hook(watcher.leave_sparse, with_kwargs=True))
-            elif isinstance(module, PackedLayer):
-                hooks.enter_context(module.register_forward_hook(watcher.leave_packed))
+            elif isinstance(module, PackedLayer | nn.Linear):
+                hooks.enter_context(module.register_forward_hook(watcher.leave_layer))
         with watcher:
             generate()
     steps = watcher.passes[1:]
@@ -40,18 +46,24 @@ def _is_table(module: nn.Module) -> bool:
 
 def _is_experts(module: nn.Module) -> bool:
     count = getattr(module, "num_experts", None)
-    return any(weight.ndim == 3 and len(weight) == count for weight in module.parameters(recurse=False))
+    return any(len(weight.shape) == 3 and weight.shape[0] == count for weight in _own_weights(module))
 
 
-def _stored(weight: Tensor) -> tuple[int, int]:
-    """What identifies a weight, and its bytes."""
-    return (id(weight.packed), weight.packed.nbytes) if isinstance(weight, WeightView) else (id(weight), weight.nbytes)
+def _holds_foreign_codes(module: nn.Module) -> bool:
+    """A linear layer with no float weight, such as bitsandbytes' and GPTQ's."""
+    if isinstance(module, PackedLayer) or "Linear" not in type(module).__name__ or any(module.children()):
+        return False
+    weight = getattr(module, "weight", None)
+    return not (isinstance(weight, Tensor) and weight.is_floating_point()) and bool(module.state_dict())
 
 
-def _own_weights(module: nn.Module) -> Iterator[Tensor]:
+def _own_weights(module: nn.Module) -> Iterator[Weight]:
     yield from module.parameters(recurse=False)
-    if isinstance(module, PackedLayer):
-        yield module.weight
+    yield from packed_weights(module).values()
+
+
+def _nbytes(weight: Weight) -> int:
+    return weight.nbytes if isinstance(weight, PackedWeight) else stored_bytes([weight])
 
 
 class _Watcher(TorchFunctionMode):
@@ -59,7 +71,7 @@ class _Watcher(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._weights = {_stored(weight)[0] for module in model.modules() for weight in _own_weights(module)}
+        self._sizes = {id(weight): _nbytes(weight) for module in model.modules() for weight in _own_weights(module)}
         self._inside_sparse = 0
         self.passes: list[dict[int, float]] = []  # the bytes read of each weight
         self.blind = False
@@ -93,14 +105,15 @@ class _Watcher(TorchFunctionMode):
             self._read(weight, min(share, 1))
         self._inside_sparse -= 1
 
-    def leave_packed(self, module: nn.Module, *_: object) -> None:
-        for weight in _own_weights(module):
-            self._read(weight, 1)
+    def leave_layer(self, module: Any, *_: object) -> None:
+        for weight in (module.weight, getattr(module, "bias", None)):
+            if weight is not None:
+                self._read(weight, 1)
 
-    def _read(self, weight: Tensor, share: float) -> None:
-        (key, nbytes), read = _stored(weight), self.passes[-1]
-        if key in self._weights:
-            read[key] = max(read.get(key, 0), share * nbytes)
+    def _read(self, weight: Weight, share: float) -> None:
+        key, read = id(weight.source if isinstance(weight, WeightView) else weight), self.passes[-1]
+        if key in self._sizes:
+            read[key] = max(read.get(key, 0), share * self._sizes[key])
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -1,21 +1,62 @@
 """Quantizes a model, and takes size and error from the bytes that were stored."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from qbench.measure import loading
 from qbench.measure.clocks import wait_for
-from qbench.measure.loading import dtype_name
+from qbench.measure.kernel_log import foreign_notices, note_subclasses, paths_of
 from qbench.store.measurement import Measurement, Weights
 from qbench.store.samples import PlanRow
-from qbench_quantizers.model import kernel_paths, plan_model, quantize, warm_up_encoders
+from qbench_quantizers.foreign.running import check_outside, quantize_outside
+from qbench_quantizers.model import plan_model, quantize, warm_up_encoders
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.scheme import Scheme
 
 _CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 1 << 20, 1 << 23
+
+
+class Errors:
+    """The squared error of each packed weight, and the time that finding it took."""
+
+    def __init__(self, unknown: str | None = None) -> None:
+        self.sums: dict[str, dict[str, float]] = {}
+        self.unknown = unknown  # why some weights have none
+        self.seconds = 0.0
+
+    def add_packed(self, entry: PlanEntry, weight: Tensor, packed: PackedTensor) -> None:
+        self._add(entry, weight, lambda indices: packed.decode_rows(indices.to(weight.device), torch.float32))
+
+    def add_decoded(self, entry: PlanEntry, weight: Tensor, values: Tensor | None) -> None:
+        if values is None:
+            self.unknown = f"the library gives no way to the values of {entry.name}"
+            return
+        rows = values.reshape(-1, weight.shape[-1])
+        self._add(entry, weight, lambda indices: rows[indices.to(rows.device)])
+
+    def _add(self, entry: PlanEntry, weight: Tensor, rows_at: Callable[[Tensor], Tensor]) -> None:
+        """A stack's rows are numbered through all its matrices."""
+        wait_for(weight.device)  # or the encoding that is still under way would be taken off too
+        start = time.perf_counter()
+        *outer, columns = weight.shape
+        place, elements = (weight.device, _GPU_CHUNK_ELEMENTS) if weight.is_cuda else ("cpu", _CHUNK_ELEMENTS)
+        error, signal = torch.zeros(2, dtype=torch.float64, device=place)
+        for indices in torch.arange(weight.numel() // columns, device=weight.device).split(max(1, elements // columns)):
+            rows = weight.detach()[torch.unravel_index(indices, outer) if len(outer) > 1 else indices]
+            original = rows.to(place).double().flatten()
+            difference = rows_at(indices).to(place).flatten() - original
+            error, signal = error + difference @ difference, signal + original @ original
+        if (error + signal).isfinite():
+            self.sums[entry.name] = {"squared_error": float(error), "squared_weight": float(signal)}
+        else:
+            self.unknown = f"{entry.name} is not finite"
+        self.seconds += time.perf_counter() - start
 
 
 def plan_rows(plan: Plan, errors: Mapping[str, dict[str, Any]] | None = None) -> list[PlanRow]:
@@ -29,46 +70,57 @@ def plan_rows(plan: Plan, errors: Mapping[str, dict[str, Any]] | None = None) ->
 def quantize_and_weigh(
     model: Any, scheme: Scheme | None, stored_dtype: torch.dtype | None, calibration: Iterable[Any] | None = None
 ) -> Measurement:
-    dtype = dtype_name(model.dtype)
-    errors: dict[str, dict[str, float]] = {}
-    seconds, floats = 0.0, plan_model(model, None)  # a file may store a tied weight twice
-
-    def observe(entry: PlanEntry, weight: torch.Tensor, packed: PackedTensor) -> None:
-        nonlocal seconds
-        wait_for(weight.device)  # or the encoding that is still under way would be taken off too
-        start = time.perf_counter()
-        errors[entry.name] = _squared_sums(weight, packed)
-        seconds -= time.perf_counter() - start
-
+    errors, floats = Errors(), plan_model(model, None)  # a file may store a tied weight twice
     if scheme is None:
-        plan = floats
+        return describe_weights(model, floats, errors, 0.0, stored_dtype, floats.numel)
+    device = model.device
+    if device.type == "cuda" and not scheme.outside:
+        warm_up_encoders(model, scheme)
+    if scheme.outside:
+        check_outside(model, scheme.outside)  # imports the library before the clock starts
+    wait_for(device)
+    start = time.perf_counter()
+    if scheme.outside:
+        plan = quantize_outside(model, scheme.outside, observe=errors.add_decoded)
     else:
-        device = model.device
-        if device.type == "cuda":
-            warm_up_encoders(model, scheme)
-        wait_for(device)
-        start = time.perf_counter()
-        plan = quantize(model, scheme, calibration=calibration, observe=observe)
-        wait_for(device)
-        seconds += time.perf_counter() - start
-    weights = Weights(
-        plan=plan_rows(plan, errors),
-        quantize_seconds=None if scheme and scheme.file else seconds,
-        dtype=dtype,
-        checkpoint_dtype=None if stored_dtype is None else dtype_name(stored_dtype),
-        checkpoint_bytes=None if stored_dtype is None else floats.numel * stored_dtype.itemsize,
-        head=plan.head_format or dtype,
-        kernels=kernel_paths(model),
+        plan = quantize(model, scheme, calibration=calibration, observe=errors.add_packed)
+    wait_for(device)
+    seconds = None if scheme.file else time.perf_counter() - start - errors.seconds
+    if scheme.outside:
+        note_subclasses(model, plan)
+    return describe_weights(model, plan, errors, seconds, stored_dtype, floats.numel)
+
+
+def load_and_weigh(
+    folder: Path,
+    dtype: str | None,
+    device: torch.device,
+    trust_remote_code: bool,
+    scheme: Scheme,
+    device_map: Any,
+    calibration: Iterable[Any] | None,
+) -> tuple[Any, Measurement]:
+    errors = Errors()
+    model, stored_dtype, plan, seconds = loading.load_packed(
+        folder, dtype, device, trust_remote_code, scheme, device_map, errors.add_packed, calibration=calibration
     )
-    return Measurement(weights=weights, notices=list(plan.notices))
+    return model, describe_weights(model, plan, errors, seconds, stored_dtype, plan.numel)
 
 
-def _squared_sums(weight: torch.Tensor, packed: PackedTensor) -> dict[str, float]:
-    rows, columns = weight.shape
-    place, elements = (weight.device, _GPU_CHUNK_ELEMENTS) if weight.is_cuda else ("cpu", _CHUNK_ELEMENTS)
-    error, signal = torch.zeros(2, dtype=torch.float64, device=place)
-    for indices in torch.arange(rows, device=weight.device).split(max(1, elements // columns)):
-        original = weight.detach()[indices].to(place).double().flatten()
-        difference = packed.decode_rows(indices, torch.float32).to(place).flatten() - original
-        error, signal = error + difference @ difference, signal + original @ original
-    return {"squared_error": float(error), "squared_weight": float(signal)}
+def describe_weights(
+    model: Any, plan: Plan, errors: Errors, seconds: float | None, stored_dtype: torch.dtype | None, parameters: int
+) -> Measurement:
+    """`stored_dtype` and `parameters` are the float checkpoint's."""
+    dtype = loading.dtype_name(model.dtype)
+    weights = Weights(
+        plan=plan_rows(plan, errors.sums),
+        quantize_seconds=seconds,
+        unknown_error=errors.unknown,
+        dtype=dtype,
+        checkpoint_dtype=None if stored_dtype is None else loading.dtype_name(stored_dtype),
+        checkpoint_bytes=None if stored_dtype is None else parameters * stored_dtype.itemsize,
+        head=plan.head_format or dtype,
+        activations=", ".join(dict.fromkeys(entry.activations for entry in plan.entries if entry.activations)) or None,
+        kernels=paths_of(model),
+    )
+    return Measurement(weights=weights, notices=[*plan.notices, *foreign_notices(model)])

@@ -59,7 +59,7 @@ class Check:
             # Packed before the second copy is made, so that three float models are never in memory at once.
             if isinstance(scheme, Scheme):
                 quantized = _copy(self._model)
-                inputs = model_inputs(self._calibration) if self._calibration else None
+                inputs = list(model_inputs(self._calibration)) if self._calibration else None
                 own = {WEIGHTS: quantize_and_weigh(quantized, scheme, None, inputs)}
                 if self._calibration is not None:
                     self._calibration.note_in(own[WEIGHTS])

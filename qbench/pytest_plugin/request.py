@@ -20,6 +20,7 @@ from qbench.suite.load import find_tasks
 from qbench.suite.messages import at, explain
 from qbench.suite.schema import Document, Gate
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.foreign.running import check_outside
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.scheme import Scheme, parse_scheme
 
@@ -42,11 +43,14 @@ def make_request(model: Any, scheme: Any, sections: dict[str, Any], folder: Path
             scheme = parse_scheme(_plain(scheme), folder=folder)
             if scheme.runtime is not None:
                 raise QbenchError(f"runtime: {scheme.runtime} needs processes of its own. Put the scheme in a suite.")
-    if isinstance(scheme, Scheme) and scheme.method is not None:
+    if isinstance(scheme, Scheme) and scheme.takes_calibration:
         sections = sections | {"calibration": sections["calibration"] or {}}
     elif sections["calibration"] is not None:
-        raise QbenchError('calibration: the scheme has no method, so it would go unused. Add "method": "imatrix".')
-    plan_model(model, scheme if isinstance(scheme, Scheme) else None)
+        raise QbenchError("calibration: the scheme has no method that needs data, so it would go unused. Remove it.")
+    plan_model(model, scheme if isinstance(scheme, Scheme) and not scheme.outside else None)
+    if isinstance(scheme, Scheme) and scheme.outside:
+        with at("scheme"):
+            check_outside(model, scheme.outside)
     scheme_name = scheme.name if isinstance(scheme, Scheme) else "quantized"
     document = _document({"models": [model_name], "schemes": [scheme_name], **_plain(sections)})
     check_lengths(document, max_positions(model.config))

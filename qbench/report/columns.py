@@ -106,6 +106,12 @@ def _size_group(cells: list[Cell]) -> Group:
     ]
     if any(row.fell_back for cell in cells for row in cell.plan):
         columns.append(Column("fallbacks", _fallbacks, rank=Rank.BRIEF))
+    if any(cell.kv_cache for cell in cells):
+        columns.insert(1, Column("KV cache", lambda cell: cell.kv_cache or cell.dtype, rank=Rank.OVERVIEW))
+    if any(cell.activations for cell in cells):
+        columns.insert(1, Column("activations", lambda cell: cell.activations or cell.dtype, rank=Rank.OVERVIEW))
+    if any(map(_method, cells)):
+        columns.insert(0, Column("method", _method, rank=Rank.BRIEF))
     if len({cell.dtype for cell in cells if cell.dtype}) > 1:
         columns.insert(1, Column("dtype", lambda cell: cell.dtype, rank=Rank.OVERVIEW))
     if outside_runtimes(cells):
@@ -201,6 +207,10 @@ def _speed_columns(suffix: str, cells: list[Cell]) -> list[Column]:
         _metric(f"{RESERVED_METRIC}{suffix}", "peak reserved", text.size, Rank.BRIEF),
         _metric(f"compile_seconds{suffix}", "seconds to compile", _one_place),
     ]
+
+
+def _method(cell: Cell) -> str:
+    return str(cell.protocol.get("scheme", {}).get("method") or "")
 
 
 def _loop(cell: Cell) -> str | None:

@@ -8,13 +8,13 @@ from typing import Any
 
 from qbench.report import text
 from qbench.report.columns import kernel_paths
-from qbench.report.runtimes import outside_runtimes, ran_on_reference, runtime_cautions
+from qbench.report.runtimes import outside_runtimes, ran_decoded, ran_on_reference, runtime_cautions
 from qbench.report.tasks import find_tasks
 from qbench.store.results import Cell, Results
 
 _MOST_NAMED = 8
 _DIGEST_CHARACTERS = 12
-_OF_SOME_CELLS = ("scheme", "file", "runtime", "calibration")  # sections of the protocol
+_OF_SOME_CELLS = ("scheme", "file", "checkpoint", "libraries", "runtime", "calibration")  # sections of the protocol
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,10 @@ def cautions(results: Results) -> list[str]:
     lines = runtime_cautions(results.cells)
     if untrained := dict.fromkeys(cell.model for cell in results.cells if cell.random_weights):
         lines.append(f"Random weights: {text.listed(untrained, _MOST_NAMED)}. Read only their size, speed and memory.")
+    if decoded := [cell.id for cell in results.cells if ran_decoded(cell)]:
+        lines.append(
+            f"Decoded to floats on loading: {text.listed(decoded, _MOST_NAMED)}. Speed and memory are a float model's."
+        )
     kernels = str(results.environment.get("kernels", ""))
     if "reference" in kernels:
         lines.append(f"Kernels: {kernels}. Speed and memory are those of the plain torch code, not of fused kernels.")

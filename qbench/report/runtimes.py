@@ -2,7 +2,7 @@
 
 from qbench.compare.metrics import RUNTIME_METRIC
 from qbench.report import text
-from qbench.store.results import TORCH, Cell
+from qbench.store.results import DECODED, TORCH, Cell
 
 # In nats. From here on the runtime adds about as much error as a 4-bit mix has of its own.
 LARGE_GAP = 0.05
@@ -14,6 +14,11 @@ def outside_runtimes(cells: list[Cell]) -> list[str]:
 
 def ran_on_reference(cell: Cell) -> bool:
     return any("reference" in path for path in cell.kernels.values())
+
+
+def ran_decoded(cell: Cell) -> bool:
+    """Whether another library turned the cell's packed weights back into floats, and kept those."""
+    return any(DECODED in path for path in cell.kernels.values())
 
 
 def large_gap(cell: Cell) -> float | None:

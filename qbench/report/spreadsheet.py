@@ -9,7 +9,15 @@ from qbench.store.results import Cell, Results
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _IDENTITY = ("id", "model", "scheme", "status", "reason", "dtype", "head", "checkpoint_dtype", "checkpoint_bytes")
-_DERIVED = ("share_of_checkpoint", "fallback_tensors", "fallback_share", "kernels", "runtime")
+_DERIVED = (
+    "share_of_checkpoint",
+    "fallback_tensors",
+    "fallback_share",
+    "kernels",
+    "runtime",
+    "activations",
+    "kv_cache",
+)
 _REMARKS = ("missing", "notices")
 
 
@@ -52,6 +60,8 @@ def _derived(cell: Cell) -> list[object]:
         plans.share_of_parameters(fell, cell.plan) if cell.plan else None,
         kernels,
         cell.runtime,
+        cell.activations,
+        cell.kv_cache,
     ]
 
 

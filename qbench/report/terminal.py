@@ -168,6 +168,8 @@ def print_plan(rows: list[PlanRow], console: Console) -> None:
         out.pad(["format", *map(plans.stored_as, rows)]),
         out.pad(["bytes", *(f"{row.nbytes:,}" for row in rows)], right=True),
     ]
+    if any(row.activations for row in rows):
+        columns.insert(3, out.pad(["activations", *(row.activations or "" for row in rows)]))
     starts = [_GAP.join(parts) + _GAP for parts in zip(*columns, strict=True)]
     reasons = [row.reason + (f" (also {text.listed(row.aliases)})" if row.aliases else "") for row in rows]
     widest = cell_len(starts[0]) + max(map(cell_len, reasons), default=0)

@@ -8,10 +8,13 @@ from qbench.store.samples import PlanRow, Record, Samples
 class Weights(Record):
     plan: list[PlanRow]
     quantize_seconds: float | None  # None: a file came quantized
+    unknown_error: str | None = None  # why some packed rows have no squared error
     dtype: str
     checkpoint_dtype: str | None = None
     checkpoint_bytes: int | None = None
     head: str | None = None
+    activations: str | None = None
+    kv_cache: str | None = None
     kernels: dict[str, str] = {}
 
 
@@ -25,3 +28,4 @@ class Measurement(Record):
     gave_up_at: float = 0.0  # the `max_seconds` under which timing ran out of rounds with a gate undecided
     failure: str | None = None  # the model gave figures that are not finite, which fails the cell
     unavailable: str | None = None  # it cannot be measured here, which fails nothing
+    unpaired: str | None = None  # why it was taken without the baseline. It is then not cached

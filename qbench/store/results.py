@@ -21,6 +21,7 @@ FILE_NAME = "results.json"
 BASELINE = "baseline"
 TORCH = "torch"
 RANDOM = "random"
+DECODED = "decoded on loading"  # in the kernel path of a checkpoint whose library keeps no packed weights
 
 Status = Literal["passed", "failed", "inconclusive", "error", "skipped"]
 
@@ -78,8 +79,12 @@ class Cell(Record):
     checkpoint_dtype: str | None = None
     checkpoint_bytes: int | None = None  # the same parameters, all in the checkpoint's dtype
     head: str | None = None  # the output head's format, or its dtype where it stays float
+    activations: str | None = None  # the formats of what flows between the layers; None where it stays float
+    kv_cache: str | None = None  # likewise
     kernels: dict[str, str] = {}  # format -> the path that ran
-    protocol: dict[str, dict[str, Any]] = {}  # "model", "scheme", "file", "runtime", and each section of the suite
+    protocol: dict[
+        str, dict[str, Any]
+    ] = {}  # "model", "scheme", each section of the suite, and others where they apply
     key: str | None = None  # digest of everything that the figures depend on
     plan: list[PlanRow] = []
     samples: Samples = Samples()
@@ -140,6 +145,9 @@ class Results(Record):
             row = cell.model_dump(include={"id", "model", "scheme", "status", "dtype", "head"})
             if any(other.random_weights for other in self.cells):
                 row["random_weights"] = cell.random_weights
+            for name in ("activations", "kv_cache"):
+                if any(getattr(other, name) for other in self.cells):
+                    row[name] = getattr(cell, name) or cell.dtype
             for name, metric in cell.metrics.items():
                 row[name] = float("nan") if metric.value is None else metric.value
                 if metric.low is not None:

@@ -44,6 +44,7 @@ class PlanRow(Record):
     dtype: str
     nbytes: int
     reason: str
+    activations: str | None = None  # how the inputs that it multiplies are quantized
     squared_error: float | None = None  # summed over the tensor, from the stored bytes
     squared_weight: float | None = None
 
@@ -66,6 +67,19 @@ class WindowSamples(Record):
     @model_validator(mode="after")
     def _aligned(self) -> Self:
         _require_same_length(self.positions, self.kl, self.nll, self.top1)
+        return self
+
+
+class LossSamples(Record):
+    """The windows of a cell whose baseline could not run."""
+
+    fingerprint: str
+    positions: list[PositiveInt]
+    nll: list[float]
+
+    @model_validator(mode="after")
+    def _aligned(self) -> Self:
+        _require_same_length(self.positions, self.nll)
         return self
 
 
@@ -140,6 +154,7 @@ class MemorySamples(Record):
 
 class Samples(Record):
     fidelity: WindowSamples | None = None
+    losses: LossSamples | None = None  # in place of `fidelity`
     runtime: WindowSamples | None = None  # an outside runtime, with the exact decode of its file as the baseline
     tasks: dict[str, TaskSamples] = {}
     speed: list[SpeedSamples] = []

@@ -1,5 +1,6 @@
 """Reads a suite, and checks all that can be checked without a download."""
 
+import json
 import os
 import re
 import tomllib
@@ -22,6 +23,7 @@ from qbench.suite.messages import at as at
 from qbench.suite.messages import explain
 from qbench.suite.schemes import check_label, read_schemes
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.outside import Checkpoint
 from qbench_quantizers.scheme import Scheme
 
 _MAX_BYTES = 4 << 20
@@ -47,6 +49,10 @@ class CellSpec:
     def runtime(self) -> str | None:
         """None is torch."""
         return self.scheme.runtime if self.scheme else None
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.scheme.outside if self.scheme and isinstance(self.scheme.outside, Checkpoint) else None
 
     @property
     def calibrated(self) -> bool:
@@ -124,7 +130,7 @@ def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code:
                 with at("calibration.text"):
                     calibration_text = read_source(calibration.text, folder, calibration=True)
         elif document.calibration is not None:
-            notices.append('[calibration] is not used: no listed scheme has method = "imatrix".')
+            notices.append("[calibration] is not used: no listed scheme has a method or static ranges that need data.")
         if document.fidelity is not None and isinstance(document.fidelity.text, str):
             with at("fidelity.text"):
                 text = read_source(document.fidelity.text, folder)
@@ -165,7 +171,8 @@ def _models(document: schema.Document, folder: Path) -> list[ModelRef]:
                 model = inline_ref(entry.config or {}, name=entry.name, dtype=entry.dtype)
             else:
                 model = model_ref(entry.path, folder, name=entry.name, revision=entry.revision, dtype=entry.dtype)
-                model = replace(model, random=entry.weights == RANDOM)
+                device_map = entry.device_map and json.dumps(entry.device_map)
+                model = replace(model, random=entry.weights == RANDOM, device_map=device_map)
             check_label(model.name)
             if model.name in models:
                 raise QbenchError(
@@ -177,9 +184,11 @@ def _models(document: schema.Document, folder: Path) -> list[ModelRef]:
 
 def _check_random_cells(cells: tuple[CellSpec, ...]) -> None:
     for cell in cells:
-        if cell.model.random and cell.scheme is not None and (cell.scheme.file or cell.runtime):
+        if cell.model.random and cell.scheme is not None and (cell.scheme.file or cell.runtime or cell.checkpoint):
+            key = "file" if cell.scheme.file else "runtime" if cell.runtime else "checkpoint"
+            needed = "its float original" if cell.checkpoint else "a checkpoint"
             raise QbenchError(
-                f"scheme.{cell.scheme_name}: `{'file' if cell.scheme.file else 'runtime'}` needs a checkpoint, and "
+                f"scheme.{cell.scheme_name}: `{key}` needs {needed}, and "
                 f'"{cell.model.name}" has random weights. Name the scheme\'s other models in its `models`.'
             )
 

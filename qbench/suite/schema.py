@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 BUILTIN_TEXT = "builtin:python-docs"
 CONSECUTIVE: Final = "consecutive-windows"
 LLAMA_PERPLEXITY: Final = "llama-perplexity"
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def lower_keys(table: Any) -> Any:
@@ -49,6 +50,21 @@ class Model(Section):
     dtype: Annotated[Literal["float32", "bfloat16", "float16"] | None, BeforeValidator(_lower)] = None
     weights: Annotated[Literal["checkpoint", "random"] | None, BeforeValidator(_lower)] = None
     config: Annotated[dict[str, Any] | None, BeforeValidator(lower_keys)] = None
+    device_map: Annotated[Any, BeforeValidator(_lower)] = None
+
+    @field_validator("device_map")
+    @classmethod
+    def _names_devices(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given:
+            given = {name: _lower(place) for name, place in given.items()}
+            for name, place in given.items():
+                if isinstance(place, dict):
+                    raise ValueError(f'a dotted name needs quotes, as in "{name}.{next(iter(place), "layers")}" = 0')
+                if not re.fullmatch(r"\d{1,4}" if type(place) is int else r"cpu|disk|mps|cuda(:\d{1,4})?", str(place)):
+                    raise ValueError(f'"{name}" is put on {place!r}. Give a GPU\'s number, "cuda:N", "cpu" or "disk"')
+        elif given is not None and given not in _STRATEGIES:
+            raise ValueError(f"expected {', '.join(map(json.dumps, _STRATEGIES))}, or a table of modules and devices")
+        return given
 
     @field_validator("config")
     @classmethod
@@ -69,6 +85,8 @@ class Model(Section):
             raise ValueError('path: this key is required. Add it, or give weights = "random" and a `config` table')
         if self.config is not None and self.weights != "random":
             raise ValueError('a `config` has no weights. Add weights = "random", or give a `path` instead')
+        if self.device_map is not None and self.weights == "random":
+            raise ValueError("random weights are made on one device. Remove `device_map`")
         if self.config is not None and (self.path or self.revision):
             raise ValueError(f"`config` is the whole model. Remove it, or `{'path' if self.path else 'revision'}`")
         return self

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qbench.data.gguf_files import find_shards
+from qbench.data.models import checkpoint_ref
 from qbench.gates.check import check_globs
 from qbench.gates.targets import is_for
 from qbench.runtimes.registry import plug_ins
@@ -12,6 +13,7 @@ from qbench.store.results import BASELINE
 from qbench.suite.messages import at
 from qbench.suite.schema import Document
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.outside import Checkpoint
 from qbench_quantizers.scheme import LLAMA_CPP, Scheme, parse_scheme, scheme_names
 
 
@@ -42,7 +44,7 @@ def read_schemes(
             if scheme.name in schemes:
                 raise QbenchError(f'"{label}" is listed twice. Remove one.')
             schemes[scheme.name] = scheme
-        if scheme.file is not None:
+        if scheme.file is not None or isinstance(scheme.outside, Checkpoint):
             with at(f"scheme.{scheme.name}"):
                 _check_file(scheme, owners[scheme.name], "models" in document.scheme[scheme.name])
     notices = []
@@ -79,10 +81,15 @@ def _owners(table: dict[str, Any], models: list[str]) -> list[str]:
 def _check_file(scheme: Scheme, owners: list[str], stated: bool) -> None:
     # Two models of one shape would both load it, and one of them would be scored on the other's weights.
     if len(owners) > 1 and not stated:
+        kind = "file" if scheme.file else "checkpoint"
         raise QbenchError(
-            f"a file holds one model's weights, and the suite has {len(owners)} models. "
+            f"a {kind} holds one model's weights, and the suite has {len(owners)} models. "
             f'Say which it was made from, as in models = "{owners[0]}".'
         )
+    if isinstance(scheme.outside, Checkpoint):
+        with at("checkpoint"):
+            checkpoint_ref(scheme.outside)
+        return
     with at("file"):
         find_shards(scheme)
 

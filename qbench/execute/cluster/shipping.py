@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from qbench.data.hub import Hub
+from qbench.data.models import ModelSource
 from qbench.data.sources import UNREACHABLE, DataRoots, Stamper, files_under
 from qbench.execute.jobs import Job
 from qbench.measure.inputs import DataAccess
@@ -50,11 +51,13 @@ class Luggage:
     patterns: dict[str, list[Bundle]] = field(default_factory=dict)  # one file in each
     stock_tasks: Path | None = None  # where the driver has lm-eval
     file: Bundle | None = None  # the shards of a scheme's GGUF file
+    checkpoint: Bundle | None = None  # a scheme's quantized checkpoint
 
     @property
     def bundles(self) -> list[Bundle]:
         loose = [bundle for matches in self.patterns.values() for bundle in matches]
-        return [bundle for bundle in (self.model, self.file, self.include, *self.datasets.values(), *loose) if bundle]
+        named = (self.model, self.file, self.checkpoint, self.include)
+        return [bundle for bundle in (*named, *self.datasets.values(), *loose) if bundle]
 
 
 class Packer:
@@ -72,12 +75,15 @@ class Packer:
         if job.file is not None:
             shards = job.file.shards
             luggage = replace(luggage, file=self._bundle(shards[0].parent, [shard.name for shard in shards]))
-        if (folder := job.source.ref.folder) is None:
-            return luggage
+        return replace(luggage, model=self._pack_model(job.source), checkpoint=self._pack_model(job.checkpoint))
+
+    def _pack_model(self, source: ModelSource | None) -> Bundle | None:
+        if source is None or (folder := source.ref.folder) is None:
+            return None
         # One folder may serve a model with its weights, and another with its config alone.
-        if (wanted := (folder, job.source.files)) not in self._models:
+        if (wanted := (folder, source.files)) not in self._models:
             self._models[wanted] = self._bundle(*wanted)
-        return replace(luggage, model=self._models[wanted])
+        return self._models[wanted]
 
     def _pack_tasks(self, access: DataAccess) -> Luggage:
         datasets, patterns = {}, {}
@@ -172,9 +178,9 @@ class Depot:
             self._arriving = None
 
     def unpack(self, job: Job, luggage: Luggage) -> Job:
-        source = job.source
-        if luggage.model is not None:
-            source = replace(source, ref=replace(source.ref, folder=self._place(luggage.model)))
+        source = self._moved(job.source, luggage.model)
+        if job.checkpoint is not None:
+            job = replace(job, checkpoint=self._moved(job.checkpoint, luggage.checkpoint))
         if job.file is not None and luggage.file is not None:
             shards = tuple(self._place(luggage.file) / name for name in luggage.file.files)
             job = replace(job, file=replace(job.file, shards=shards))
@@ -195,6 +201,9 @@ class Depot:
             tasks[step] = replace(request, entries=entries), fingerprint
         access = DataAccess(roots, self._cache.folder / "datasets", stamps)
         return replace(job, source=source, access=access, tasks=tasks)
+
+    def _moved(self, source: ModelSource, bundle: Bundle | None) -> ModelSource:
+        return source if bundle is None else replace(source, ref=replace(source.ref, folder=self._place(bundle)))
 
     def _task_mover(self, luggage: Luggage) -> Callable[[Path], str]:
         moves = [(luggage.stock_tasks, _lm_eval_folder())]

@@ -1,0 +1,192 @@
+"""Checkpoints that are already quantized, by another library or by `qbench.save`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from qbench.data.models import weight_files
+from qbench.measure import loading, memory, placement
+from qbench.measure.exhaustion import ran_out
+from qbench.measure.kernel_log import Foreign, note_foreign, note_subclasses
+from qbench.measure.weights import Errors, describe_weights
+from qbench.store.measurement import Measurement
+from qbench.store.results import DECODED
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.foreign import storage
+from qbench_quantizers.foreign.checkpoints import OTHER_TENSORS, library_of, plan_checkpoint, read_headers
+from qbench_quantizers.foreign.configs import first_line
+from qbench_quantizers.model import plan_model
+from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.saving import manifest
+from qbench_quantizers.sites import site_of
+
+_CPU = torch.device("cpu")
+_BFLOAT16_STEP = 2**-7
+_RESCALED = (
+    "the checkpoint's {} is not the model's, so its weights were rescaled, rotated or trained, and do not compare"
+)
+_ROTATED = "the checkpoint's weights are rotated, and do not compare with the model's"
+
+
+def run_dtype(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, random: bool) -> str:
+    """The baseline's, which is that of the float model in `folder`."""
+    config = loading.load_config(folder, trust_remote_code)
+    stored = loading.declared_dtype(config) if random else loading.checkpoint_dtype(folder, config)
+    return loading.dtype_name(loading.choose_dtype(dtype, stored, device))
+
+
+def check_checkpoint(original: Any, folder: Path, trust_remote_code: bool) -> None:
+    """From configs alone. `original` is the float model's skeleton."""
+    shapes = [
+        {name: tuple(parameter.shape) for name, parameter in model.named_parameters(remove_duplicate=False)}
+        for model in (original, _skeleton(folder, "float32", trust_remote_code))
+    ]
+    if name := next((name for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name)), None):
+        own, other = (" x ".join(map(str, one.get(name, ()))) or "absent" for one in shapes)
+        raise QbenchError(
+            f"it is not a copy of this model: {name} is {other} there, and {own} here. "
+            "Name the model that it was made from in the scheme's `models`."
+        )
+
+
+def plan_of(folder: Path, dtype: str, trust_remote_code: bool) -> Plan:
+    """Reads the files' headers, and no weights."""
+    if manifest.is_saved(folder):
+        return manifest.saved_plan(folder)
+    files = [folder / name for name in weight_files(sorted(entry.name for entry in folder.iterdir()))]
+    floats = plan_model(_skeleton(folder, dtype, trust_remote_code), None)
+    return plan_checkpoint(floats, read_headers(files), _settings(folder))
+
+
+def load_checkpoint(
+    folder: Path, dtype: str, device: torch.device, trust_remote_code: bool, device_map: Any = None
+) -> tuple[Any, Plan]:
+    """The model has run once, since that is when some libraries decode their weights."""
+    if manifest.is_saved(folder):
+        return loading.load_saved(folder, dtype, device, trust_remote_code, device_map)
+    plan, library = plan_of(folder, dtype, trust_remote_code), library_of(_settings(folder))
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=getattr(torch, dtype),
+            device_map={"": device} if device_map is None else device_map,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+        if not (missing := sorted(report["missing_keys"])):
+            with torch.no_grad():
+                model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long, device=placement.input_device(model)))
+    except Exception as error:  # each library has its own
+        if ran_out(error):
+            raise
+        raise QbenchError(f"checkpoint: transformers cannot run it with {library}: {first_line(error)}.") from None
+    if missing:
+        raise QbenchError(f"checkpoint: it lacks {len(missing)} tensors, such as {missing[0]}; they would be random.")
+    note_foreign(model, _what_runs(model, plan, library))
+    note_subclasses(model, plan)
+    return model, plan
+
+
+def weigh_checkpoint(
+    original: Path, folder: Path, dtype: str | None, device: str, trust_remote_code: bool, device_map: Any
+) -> Measurement:
+    place = loading.resolve_device(device)
+    dtype = run_dtype(original, dtype, place, trust_remote_code, random=False)
+    model, plan = load_checkpoint(folder, dtype, place, trust_remote_code, device_map)
+    skeleton, errors = loading.load_skeleton(original, dtype, trust_remote_code), Errors()
+    stored = loading.checkpoint_dtype(original, skeleton.config)
+    try:
+        memory.check_room(sum(parameter.nbytes for parameter in skeleton.parameters()))
+        _compare(loading.load_model(original, dtype, _CPU, trust_remote_code)[0], model, plan, folder, errors)
+    except Exception as error:
+        if not ran_out(error):
+            raise
+        errors = Errors("the float weights do not fit in memory beside the checkpoint")
+    return describe_weights(model, plan, errors, None, stored, plan_model(skeleton, None).numel)
+
+
+def _compare(original: Any, model: Any, plan: Plan, folder: Path, errors: Errors) -> None:
+    ours = manifest.is_saved(folder)
+    if not ours and _settings(folder).get("transform_config"):
+        errors.unknown = _ROTATED
+        return
+    for entry in (one for one in plan.entries if not one.format and one.name != OTHER_TENSORS):
+        kept, expected = _held(model, entry), original.get_parameter(entry.name).float()
+        if kept is not None and not torch.allclose(kept.cpu().float(), expected, _BFLOAT16_STEP, 1e-6):
+            errors.unknown = _RESCALED.format(entry.name)
+            return
+    for entry in (one for one in plan.entries if one.format):
+        if not ours:
+            errors.add_decoded(entry, original.get_parameter(entry.name), _values(model, entry))
+        elif (packed := site_of(model, entry).installed()) is not None:
+            values = None if packed.placeholder.is_meta else packed.decode(torch.float32)
+            errors.add_decoded(entry, site_of(original, entry).weight(), values)
+
+
+def _held(model: Any, entry: PlanEntry) -> torch.Tensor | None:
+    """Under the last of a tied parameter's names, which is the head's. None where it is gone or offloaded."""
+    path, _, attribute = (entry.name, *entry.aliases)[-1].rpartition(".")
+    try:
+        tensor = getattr(model.get_submodule(path), attribute)
+    except AttributeError:
+        return None
+    return tensor if isinstance(tensor, torch.Tensor) and not tensor.is_meta else None
+
+
+def _values(model: Any, entry: PlanEntry) -> torch.Tensor | None:
+    tensor = _held(model, entry)
+    return None if tensor is None else storage.dequantized(tensor, entry.shape)
+
+
+def _what_runs(model: Any, plan: Plan, library: str) -> Foreign:
+    paths: dict[str, set[str]] = {}
+    decoded = []
+    for entry in (one for one in plan.entries if one.format):
+        tensor = _held(model, entry)
+        if tensor is not None and storage.is_plain_float(tensor):
+            decoded.append(entry)
+            path = f"{loading.dtype_name(tensor.dtype)}, {DECODED}"
+        else:
+            path = library
+        paths.setdefault(str(entry.format), set()).add(path)
+    share = sum(entry.numel for entry in decoded) / sum(entry.numel for entry in plan.entries if entry.format)
+    notice = (
+        f"{library} decodes {'all' if share == 1 else f'{share:.0%}'} of the checkpoint's packed weights to floats "
+        "before they run. Size is that of the packed tensors in its files; speed and memory are those of the floats."
+    )
+    return Foreign({name: " and ".join(sorted(found)) for name, found in paths.items()}, [notice] if decoded else [])
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    """Its `quantization_config`, wherever transformers would look for it."""
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+        found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    except (OSError, ValueError, AttributeError) as error:
+        raise QbenchError(f"its config.json cannot be read: {first_line(error)}. Save it again.") from None
+    if not isinstance(found, dict):
+        raise QbenchError(
+            "it is not quantized: config.json has no quantization_config, and qbench.save did not write it. "
+            "A float model belongs in `models`."
+        )
+    return found
+
+
+def _skeleton(folder: Path, dtype: str, trust_remote_code: bool) -> Any:
+    """The structure that the checkpoint would have as floats."""
+    if not manifest.is_saved(folder):
+        _settings(folder)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        with torch.device("meta"):
+            options = {"dtype": getattr(torch, dtype), "trust_remote_code": trust_remote_code}
+            return AutoModelForCausalLM.from_config(config, **options)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise QbenchError("it comes with its own code. Pass --trust-remote-code if you trust it.") from None
+        raise QbenchError(f"no causal language model can be built from it: {first_line(error)}.") from None

@@ -1,0 +1,206 @@
+"""torchao configs and quantized checkpoints as cells."""
+
+import json
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import qbench
+from qbench.execute import inputs
+from qbench.execute.cluster.shipping import Depot, Packer
+from qbench.execute.runner import Runner
+from qbench.measure.scoring import score_continuations
+from qbench.measure.weights import quantize_and_weigh
+from qbench.store.cache import Cache
+from qbench_quantizers.foreign.checkpoints import Stored, plan_checkpoint
+from qbench_quantizers.model import plan_model
+from qbench_quantizers.scheme import parse_scheme
+from quantized_checkpoints import save_compressed
+from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, write_suite
+from tiny_models import meta_model
+
+pytest.importorskip("compressed_tensors")
+pytest.importorskip("torchao")
+
+CHECKPOINT = '[scheme.theirs]\ncheckpoint = "./packed"\n'
+TORCHAO = '[scheme.ao]\ntorchao = "Int8WeightOnlyConfig"\n'
+
+
+def stored_bytes(folder):
+    return sum(tensor.nbytes for tensor in load_file(Path(folder, "model.safetensors")).values())
+
+
+def test_a_checkpoint_has_its_files_size_and_the_figures_of_its_decoded_weights(project, cli):
+    floats = language_model()
+    values = save_compressed(floats, "packed", "W4A16_ASYM", group_size=32)
+    error = sum((floats.get_parameter(name) - value).double().square().sum().item() for name, value in values.items())
+    packed = sum(value.numel() for value in values.values())
+    twin = language_model()
+    twin.load_state_dict(values, strict=False)
+    save_checkpoint("twin", twin)
+    only = 'models = "tiny"\n'
+    suite = write_suite(project, CHECKPOINT + only, FIDELITY, SPEED, models=["./tiny", "./twin"], schemes=["theirs"])
+    result = cli("run", suite)
+    baseline, cell, decoded = qbench.run(suite).cells
+    assert (result.code, cell.value("weight_bytes")) == (0, stored_bytes("packed"))
+    assert cell.value("coverage") == packed / floats.num_parameters()
+    assert cell.value("weight_mse") == pytest.approx(error / packed, rel=1e-5)
+    assert cell.value("perplexity") == pytest.approx(decoded.value("perplexity"), rel=1e-5)
+    assert cell.metrics["kl"].low > 0 < cell.metrics["decode_speedup"].low
+    assert cell.kernels == {"compressed-tensors 4-bit": "float32, decoded on loading"}
+    assert cell.samples.speed[0].step_bytes == baseline.samples.speed[0].step_bytes
+    assert "Decoded to floats on loading: tiny::theirs." in result.output
+    for scheme in ("suite.toml::theirs", "./packed"):
+        assert f"{stored_bytes('packed'):,}" in cli("plan", "./tiny", scheme).output
+
+    assert cli("leaderboard", "results/suite", "--out", "board").code == 0
+    assert "theirs (runs as floats)" in Path("board/leaderboard.md").read_text()
+    row = next(
+        row for row in json.loads(Path("board/leaderboard.json").read_text())["rows"] if row["scheme"] == "theirs"
+    )
+    assert "./packed" in row["command_note"]
+    assert f"compressed-tensors {cell.protocol['libraries']['compressed-tensors']}" in row["command_note"]
+    subprocess.run(["sh", "-c", row["command"].rpartition("\n")[0]], check=True)
+    again = qbench.run(next(Path().glob("reproduce-*.toml")), out="again").cells[1]
+    assert again.value("kl") == cell.value("kl")
+
+
+def test_torchao_is_paired_with_the_baseline_and_timed_on_its_own_tensors(project, cli):
+    table = '[scheme.a8]\ntorchao = { config = "Int8DynamicActivationInt8WeightConfig" }\nmatch = "*"\n'
+    suite = write_suite(project, TORCHAO, table, FIDELITY, CLOZE, SPEED, schemes=["int8", "ao", "a8"])
+    baseline, ours, theirs, both = qbench.run(suite).cells
+    # Both round each row to 8 bits, torchao over 127.5 steps.
+    assert theirs.value("weight_mse") == pytest.approx(ours.value("weight_mse"), rel=0.05)
+    assert (theirs.value("coverage"), theirs.status) == (ours.value("coverage"), "passed")
+    for name in ("weight_bytes", "kl"):
+        assert theirs.value(name) == pytest.approx(ours.value(name), rel=0.02 if name == "weight_bytes" else 0.5)
+    unread = baseline.value("weight_bytes") - baseline.samples.speed[0].step_bytes
+    assert theirs.samples.speed[0].step_bytes == theirs.value("weight_bytes") - unread
+    assert theirs.kernels == {"torchao Int8Tensor": "torchao: mm, decoding at each call"}
+    assert "_int_mm" in both.kernels["torchao Int8Tensor"]
+    assert (both.activations, both.head, both.value("kl") > theirs.value("kl")) == (
+        "int8 per token",
+        "torchao Int8Tensor",
+        True,
+    )
+    assert both.value("builtin_cloze.acc.delta") is not None
+    assert f"{theirs.value('weight_bytes'):,}" in cli("plan", "./tiny", "torchao:Int8WeightOnlyConfig").output
+    cli("leaderboard", "results/suite", "--out", "board")
+    row = next(row for row in json.loads(Path("board/leaderboard.json").read_text())["rows"] if row["scheme"] == "a8")
+    recipe = tomllib.loads(row["command"].partition("\n")[2].partition("\nSUITE")[0])
+    assert recipe["scheme"] == tomllib.loads(table)["scheme"]
+
+
+def test_a_folder_that_qbench_saved_scores_as_the_scheme_does(project):
+    qbench.quantize(model := language_model(), {"weights": "int4", "head": "int8", "kv_cache": "int8"})
+    qbench.save(model, "packed")
+    table = '[scheme.ours]\nweights = "int4"\nhead = "int8"\nkv_cache = "int8"\n[scheme.theirs]\nfile = "packed"'
+    _, ours, saved = qbench.run(write_suite(project, table, FIDELITY, schemes=["ours", "theirs"])).cells
+    for name in ("weight_bytes", "coverage", "weight_mse", "kl"):
+        assert saved.value(name) == pytest.approx(ours.value(name), rel=1e-9)
+    assert (saved.kernels, saved.kv_cache, saved.value("quantize_seconds")) == (ours.kernels, "int8", None)
+
+
+def test_weights_that_were_rescaled_have_no_error_and_pass_no_gate_on_it(project):
+    model = language_model().requires_grad_(False)
+    block = model.model.layers[0]
+    block.post_attention_layernorm.weight.mul_(2)
+    block.mlp.up_proj.weight.div_(2)
+    block.mlp.gate_proj.weight.div_(2)
+    save_compressed(model, "packed", "W8A8")
+    gate = '[[gates]]\nmetric = "weight_mse"\nmax = 1'
+    cell = qbench.run(write_suite(project, CHECKPOINT, FIDELITY, gate, schemes=["theirs"])).cells[1]
+    assert (cell.status, cell.value("weight_mse"), cell.value("weight_sqnr_db")) == ("failed", None, None)
+    assert "post_attention_layernorm.weight is not the model's" in cell.metrics["weight_mse"].reason
+    assert (cell.value("kl") < 0.01, cell.activations) == (True, "int8 per token")
+
+
+def test_cells_are_cached_by_content_and_library_version_and_travel_to_a_node(project, measured, monkeypatch, tmp_path):
+    def measured_again(path="./packed"):
+        measured.clear()
+        results = qbench.run(
+            write_suite(project, CHECKPOINT.replace("./packed", path), TORCHAO, schemes=["theirs", "ao"])
+        )
+        return {cell.partition("::")[2] for cell, _ in measured}, results
+
+    jobs, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda runner, job, sink: jobs.append(job) or run(runner, job, sink))
+    save_compressed(language_model(), "packed")
+    assert measured_again()[0] == {"baseline", "theirs", "ao"}
+    luggage, depot = Packer(Cache(), None, project).pack(jobs[1]), Depot(Cache(tmp_path / "node"))
+    for bundle in luggage.bundles:
+        for name in depot.lacks(bundle):
+            for chunk in bundle.chunks(name):
+                depot.receive(bundle.key, name, bundle.files[name], chunk)
+    arrived = depot.unpack(jobs[1], luggage).checkpoint.fetch()
+    assert arrived.is_relative_to(tmp_path / "node")
+    assert measured_again(str(arrived))[0] == set()
+    save_compressed(language_model(), "packed", "FP8_DYNAMIC")
+    again, results = measured_again()
+    assert (again, list(results.cells[1].kernels)) == ({"theirs"}, ["compressed-tensors fp8"])
+    versions = inputs.library_versions
+    monkeypatch.setattr(inputs, "library_versions", lambda names: versions(names) | {"torchao": "99"})
+    again, results = measured_again()
+    assert (again, "and 99 where the run started" in results.cells[2].reason) == ({"theirs", "ao"}, True)
+
+
+def test_a_checkpoint_that_lacks_a_tensor_fails_its_own_cell(project):
+    save_compressed(language_model(), "packed")
+    tensors = load_file("packed/model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight_scale"]
+    save_file(tensors, "packed/model.safetensors", {"format": "pt"})
+    cells = qbench.run(write_suite(project, CHECKPOINT, schemes=["theirs", "int8"])).cells
+    assert [cell.status for cell in cells] == ["passed", "error", "passed"]
+    assert "up_proj.weight_scale" in cells[1].reason
+
+
+@pytest.mark.parametrize(
+    ("table", "models", "expected"),
+    [
+        ('checkpoint = "./paked"', ["./tiny"], 'Did you mean "packed"?'),
+        ('checkpoint = "./tiny"', ["./tiny"], "it is not quantized"),
+        ('checkpoint = "./packed"', ["./tiny"], "gate_proj.weight is 128 x 64 there, and 96 x 64 here"),
+        ('checkpoint = "./packed"', ["./tiny", '{ path = "./tiny", name = "b" }'], "Say which it was made from"),
+        ('checkpoint = "./packed"', ['{ path = "./tiny", weights = "random" }'], "has random weights"),
+        ('checkpoint = "./packed"\nhead = "int8"', ["./tiny"], "head: checkpoint decides"),
+        ('torchao = "Int8WeightOnlyConfig(bits=3)"', ["./tiny"], 'no option "bits"'),
+    ],
+)
+def test_a_mistake_stops_the_run_before_any_work(project, cli, measured, table, models, expected):
+    shutil.copytree("tiny", "packed")
+    config = json.loads(Path("tiny/config.json").read_text())
+    quantized = {"intermediate_size": 128, "quantization_config": {"quant_method": "compressed-tensors"}}
+    Path("packed/config.json").write_text(json.dumps(config | quantized))
+    result = cli("run", write_suite(project, f"[scheme.theirs]\n{table}", models=models, schemes=["theirs"]))
+    assert (result.code, measured) == (4, [])
+    assert expected in result.output
+
+
+def test_experts_that_the_files_keep_apart_count_towards_their_stack():
+    floats, tensors = plan_model(meta_model("mixtral", num_hidden_layers=1), None), {}
+    for expert in range(8):
+        for name in ("w1", "w2", "w3"):
+            prefix = f"model.layers.0.block_sparse_moe.experts.{expert}.{name}"
+            tensors |= {f"{prefix}.qweight": Stored("I32", 768, 3072), f"{prefix}.scales": Stored("F16", 192, 384)}
+    tensors["model.layers.0.self_attn.k_scale"] = Stored("F32", 1, 4)
+    tensors["model.layers.1.mlp.up_proj.qweight"] = Stored("I32", 768, 3072)  # a layer that is never loaded
+    plan = plan_checkpoint(floats, tensors, {"quant_method": "gptq"})
+    assert [(entry.format, entry.bits_per_weight) for entry in plan.entries if entry.format] == [
+        ("gptq 4-bit", 4.5)
+    ] * 2
+    assert plan.nbytes == floats.nbytes - 24 * (4 * 96 * 64 - 3456) + 4
+
+
+def test_scores_do_not_depend_on_their_batch_where_tokens_share_a_scale():
+    model = language_model()
+    config = "Int8DynamicActivationInt8WeightConfig(granularity=PerTensor())"
+    quantize_and_weigh(model, parse_scheme({"torchao": config}), None)
+    rows = torch.randint(3, 300, (6, 12), generator=torch.Generator().manual_seed(0)).tolist()
+    requests = [([5] * 20 + row[: 2 + number], row[-2:]) for number, row in enumerate(rows)]
+    alone = [score_continuations(model, [request], 128, lambda _: None)[0] for request in requests]
+    assert score_continuations(model, requests, 128, lambda _: None) == alone
