@@ -1,12 +1,13 @@
 """Loads checkpoints through transformers, refusing those that would give figures with no meaning."""
 
-import ctypes
 import os
 import weakref
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from safetensors import safe_open
@@ -14,8 +15,18 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from qbench.data.models import weight_files
-from qbench.measure.exhaustion import ran_out
+from qbench.measure.exhaustion import ran_out, shortage
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.methods.packing import Observer
+from qbench_quantizers.model import plan_model
+from qbench_quantizers.plan import Plan
+from qbench_quantizers.saving import streaming
+from qbench_quantizers.saving.api import load
+from qbench_quantizers.saving.contents import current_plan
+from qbench_quantizers.saving.manifest import is_saved
+from qbench_quantizers.saving.placement import NoRoomError, Placement
+from qbench_quantizers.saving.streaming import return_freed_pages
+from qbench_quantizers.scheme import Scheme
 
 _SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -54,6 +65,11 @@ def has_encoder(config: Any) -> bool:
 
 
 def load_config(folder: Path, trust_remote_code: bool) -> Any:
+    if is_saved(folder):
+        raise QbenchError(
+            "qbench.save wrote it, so it cannot be a baseline. Name its float original, and give this folder to a "
+            "scheme as its `checkpoint`."
+        )
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
@@ -104,60 +120,105 @@ def choose_dtype(requested: str | None, stored: torch.dtype, device: torch.devic
 
 
 def load_model(
-    folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool
+    folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, device_map: Any = None
 ) -> tuple[Any, torch.dtype]:
     """The model, and the checkpoint's dtype. The default dtype is float32 on a CPU and the checkpoint's elsewhere."""
-    config = load_config(folder, trust_remote_code)
-    try:
-        stored = checkpoint_dtype(folder, config)
-        with (
-            mock.patch("transformers.modeling_utils.safe_open", _open_unmapped, create=True),
-            mock.patch("transformers.modeling_utils.caching_allocator_warmup", _reserve_nothing, create=True),
-        ):
-            model, report = AutoModelForCausalLM.from_pretrained(
-                folder,
-                dtype=choose_dtype(dtype, stored, device),
-                device_map={"": device} if device.type == "cuda" else None,
-                trust_remote_code=trust_remote_code,
-                output_loading_info=True,
-            )
-    except Exception as error:  # safetensors, pickle and transformers each have their own
-        if ran_out(error):
-            raise
-        raise _refusal(error, "the weights cannot be loaded") from None
-    if missing := sorted(report["missing_keys"]):
-        raise QbenchError(
-            f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}; they would be random."
-        )
+    stored, chosen = _dtypes(folder, dtype, device, trust_remote_code)
+    if device_map is not None:
+        # As a quantized model is placed, so that the two are timed alike.
+        with _needing_room():
+            placement = Placement(load_skeleton(folder, dtype_name(chosen), trust_remote_code), {}, device_map)
+        model = streaming.read_placed(partial(_read, folder, chosen, trust_remote_code), placement)
+        return model.eval().requires_grad_(False), stored
+    with streaming.reading_unmapped():
+        model = _read(folder, chosen, trust_remote_code, {"": device} if device.type == "cuda" else None)
     if device.type == "cpu":
         # One tensor left in a file's mapping would keep all of its pages resident after the rest are packed.
         # torch's own memory, which alone can be resized, is also aligned as its matmuls like it.
         for tensor in (*model.parameters(), *model.buffers()):
             if not tensor.untyped_storage().resizable():
-                _return_freed_pages()
+                return_freed_pages()
                 tensor.data = tensor.data.clone()
-        _return_freed_pages()
+        return_freed_pages()
         for parameter in model.parameters():  # each goes when it is packed
-            weakref.finalize(parameter.untyped_storage(), _return_freed_pages).atexit = False
+            weakref.finalize(parameter.untyped_storage(), return_freed_pages).atexit = False
     return model.to(device).eval().requires_grad_(False), stored
 
 
-def _return_freed_pages() -> None:
-    """glibc keeps them for reuse, and seldom finds one: they lie between live blocks, or in another thread's arena."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+def can_stream(scheme: Scheme) -> bool:
+    return streaming.can_stream(scheme)
 
 
-def _open_unmapped(*args: Any, **options: Any) -> Any:
-    """A mapped checkpoint stays resident beside the weights copied from it, and transformers offers no other way."""
+def load_packed(
+    folder: Path,
+    dtype: str | None,
+    device: torch.device,
+    trust_remote_code: bool,
+    scheme: Scheme,
+    device_map: Any = None,
+    observe: Observer | None = None,
+    calibration: Iterable[Any] | None = None,
+) -> tuple[Any, torch.dtype, Plan, float]:
+    """Packs each weight as it is read. Also gives the checkpoint's dtype, the plan, and the seconds of quantizing."""
+    stored, chosen = _dtypes(folder, dtype, device, trust_remote_code)
+    skeleton = load_skeleton(folder, dtype_name(chosen), trust_remote_code)
+    with _needing_room():
+        sizes = streaming.packed_bytes(plan_model(skeleton, scheme))
+        placement = Placement(skeleton, sizes, device if device_map is None else device_map)
+    read = partial(_read, folder, chosen, trust_remote_code)
+    done = streaming.stream(read, skeleton, scheme, placement, observe, calibration)
+    return done.model.eval().requires_grad_(False), stored, done.plan, done.seconds
+
+
+def load_saved(
+    folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, device_map: Any = None
+) -> tuple[Any, Plan]:
+    """A folder that `qbench.save` wrote. With no dtype, it runs in the one that it was saved in."""
     try:
-        return safe_open(*args, **options | {"backend": "pread"})
-    except TypeError:  # an older safetensors can only map
-        return safe_open(*args, **options)
+        with _needing_room():
+            where = device if device_map is None else device_map
+            model = load(folder, dtype=dtype, device_map=where, trust_remote_code=trust_remote_code)
+    except QbenchError as error:
+        raise _refusal(error, "") if "trust_remote_code" in str(error) else error from None
+    return model.requires_grad_(False), current_plan(model)
 
 
-def _reserve_nothing(*_: Any, **__: Any) -> None:
-    """transformers would put all the weights in one block of GPU memory, which stays while any of them lives."""
+def _dtypes(
+    folder: Path, requested: str | None, device: torch.device, trust_remote_code: bool
+) -> tuple[torch.dtype, torch.dtype]:
+    """The checkpoint's, and the one to run in."""
+    config = load_config(folder, trust_remote_code)
+    with _reading():
+        stored = checkpoint_dtype(folder, config)
+    return stored, choose_dtype(requested, stored, device)
+
+
+def _read(folder: Path, dtype: torch.dtype, trust_remote_code: bool, device_map: Any = None) -> Any:
+    with _reading():
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, device_map=device_map, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    streaming.check_complete(report)
+    return model
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # safetensors, pickle and transformers each have their own
+        if isinstance(error, QbenchError) or ran_out(error):
+            raise
+        raise _refusal(error, "the weights cannot be loaded") from None
+
+
+@contextmanager
+def _needing_room() -> Iterator[None]:
+    """Weights that are paged from a disk would time the disk."""
+    try:
+        yield
+    except NoRoomError:
+        raise shortage("memory", "device_map would put some weights on disk, where they are not measured") from None
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool, needed_by: str = "[fidelity] and [tasks]") -> Any:

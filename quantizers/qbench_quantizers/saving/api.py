@@ -1,0 +1,177 @@
+"""`qbench.save` and `qbench.load`."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from qbench_quantizers.activations.state import load_ranges
+from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.model import plan_model
+from qbench_quantizers.saving import architecture, restoring, streaming
+from qbench_quantizers.saving.checkpoints import Checkpoint, saved_folder
+from qbench_quantizers.saving.contents import QUANTIZERS, calibration_contents, model_contents
+from qbench_quantizers.saving.folder import as_path, writing
+from qbench_quantizers.saving.manifest import MANIFEST, Manifest, read_manifest
+from qbench_quantizers.saving.origin import origin_of
+from qbench_quantizers.saving.placement import DeviceMap, MaxMemory, Placement
+from qbench_quantizers.saving.shards import reading_shards, write_shards
+from qbench_quantizers.scheme import parse_scheme
+
+_DTYPES = {"float64": torch.float64, "float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def save(
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    only: Literal["calibration"] | None = None,
+    tokenizer: Any = None,
+    to: str | None = None,
+    overwrite: bool | None = None,
+) -> None:
+    """Writes a quantized model to a folder, as safetensors and JSON, for `load`.
+
+    `only="calibration"` writes just the ranges of its static quantizers. A `tokenizer` is saved beside the model.
+    `to="gguf"` or `"compressed-tensors"` exports for another runtime instead.
+    By default a folder that `save` wrote before is replaced and an export is not: `overwrite` says otherwise.
+    """
+    model = _checked_model(model)
+    if only not in (None, "calibration"):
+        raise QbenchError(f'only: expected "calibration", not {only!r}. Leave it out to save the whole model.')
+    if only and (to is not None or tokenizer is not None):
+        raise QbenchError("only: calibration is saved alone. Remove only, or remove to and tokenizer.")
+    if to is not None:
+        from qbench_quantizers.export.api import export_model
+
+        for notice in export_model(model, folder, to, tokenizer=tokenizer, overwrite=bool(overwrite)).notices:
+            warnings.warn(notice, stacklevel=2)
+        return
+    if tokenizer not in (None, False) and not hasattr(tokenizer, "save_pretrained"):
+        raise QbenchError(f"tokenizer: expected a transformers tokenizer, not a {type(tokenizer).__name__}.")
+    path = as_path(folder, "folder")
+    manifest, tensors = calibration_contents(model) if only else model_contents(model)
+    with writing(path, manifest.content, overwrite is not False) as scratch:
+        built = None if only else architecture.write_architecture(model, scratch)
+        if tokenizer not in (None, False):
+            tokenizer.save_pretrained(scratch)
+        others = sorted(file.name for file in scratch.iterdir())
+        changes = {"transformers": built, "other_files": others, "weights": write_shards(scratch, tensors)}
+        (scratch / MANIFEST).write_bytes(manifest.model_copy(update=changes).text().encode())
+
+
+def load(
+    folder: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    scheme: str | Mapping[str, Any] | None = None,
+    device_map: DeviceMap | None = None,
+    dtype: torch.dtype | str | None = None,
+    max_memory: MaxMemory | None = None,
+    offload_folder: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """The quantized model in a folder or on the hub. Its float weights are never built.
+
+    `model` is a skeleton to fill, which may be on the meta device. A transformers model needs none.
+    For a folder of calibration alone, it is the quantized model that takes the ranges.
+    With a `scheme`, `folder` is a float transformers checkpoint, which is quantized tensor by tensor as it is read.
+    """
+    chosen = _parse_dtype(dtype)
+    place = partial(Placement, device_map=device_map, max_memory=max_memory, offload_folder=offload_folder)
+    if scheme is not None:
+        if model is not None:
+            raise QbenchError(
+                "model: with a scheme, transformers builds the model. For your own, call qbench.quantize."
+            )
+        parsed = parse_scheme(scheme)
+        if not streaming.can_stream(parsed):
+            raise QbenchError(
+                "scheme: a method that needs calibration, a file, a runtime or another library cannot quantize while "
+                "loading. Load the float model, and call qbench.quantize."
+            )
+        checkpoint = Checkpoint(folder, revision, trust_remote_code)
+        skeleton = checkpoint.skeleton(chosen)
+        placement = place(skeleton, streaming.packed_bytes(plan_model(skeleton, parsed)))
+        streamed = streaming.stream(partial(checkpoint.read, chosen), skeleton, parsed, placement)
+        for notice in streamed.plan.notices:
+            warnings.warn(notice, stacklevel=2)
+        return streamed.model
+
+    given = None if model is None else _checked_model(model)
+    path = saved_folder(folder, revision)
+    manifest = read_manifest(path)
+    if manifest.content == "calibration":
+        if any(option is not None for option in (device_map, chosen, max_memory, offload_folder)):
+            raise QbenchError(f"{path}: it holds calibration alone, which follows the model. Pass only model=.")
+        _load_calibration(path, manifest, given)
+        return model
+    filled = _skeleton(path, manifest, chosen, trust_remote_code) if given is None else given
+    saved = manifest.transformers
+    generation = saved and hasattr(filled, "generation_config") and architecture.generation_config(path, saved)
+    restoring.check_fit(filled, manifest)
+    placement = place(filled, restoring.packed_bytes(manifest))
+    with reading_shards(path, manifest.weights) as shards:
+        restoring.restore(filled, path, manifest, shards, placement, chosen)
+    if generation:
+        filled.generation_config = generation
+    if model is None and saved is not None:
+        architecture.choose_kernels(filled.eval(), saved)
+    return filled if model is None else model
+
+
+def _checked_model(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        order = " The order is save(model, folder), and load(folder, model)." * isinstance(model, str | os.PathLike)
+        raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}.{order}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise QbenchError("model: a TorchScript module's layers are fixed. Pass the eager model.")
+    inner: nn.Module = model._modules.get("_orig_mod") or model  # torch.compile's wrapper
+    return inner
+
+
+def _parse_dtype(dtype: object) -> torch.dtype | None:
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    if dtype is None or name == "auto":
+        return None
+    if name not in _DTYPES:
+        raise QbenchError(f'dtype: "{dtype}" is not one of {", ".join(_DTYPES)}.{did_you_mean(name, _DTYPES)}')
+    return _DTYPES[name]
+
+
+def _skeleton(path: Path, manifest: Manifest, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
+    if manifest.transformers is None:
+        raise QbenchError(
+            f"{path}: the saved model is not from transformers, so only you can build it. "
+            "Pass one as model=, on the meta device if you like."
+        )
+    architecture.check_config(path, manifest.transformers)
+    return architecture.build_skeleton(path, manifest.transformers, dtype, trust_remote_code)
+
+
+def _load_calibration(path: Path, manifest: Manifest, model: nn.Module | None) -> None:
+    if model is None:
+        raise QbenchError(f"{path}: it holds calibration alone. Quantize the model as before, and pass it as model=.")
+    origin = origin_of(model)
+    if origin and origin.scheme and manifest.scheme and _packing(origin.scheme) != _packing(manifest.scheme):
+        raise QbenchError(
+            f"{path}: it was calibrated under the scheme {manifest.scheme}, and the model has {origin.scheme}. "
+            "Quantize the model with the first."
+        )
+    with reading_shards(path, manifest.weights) as shards:
+        ranges = shards.under(QUANTIZERS)
+    try:
+        load_ranges(model, manifest.quantizers, ranges)
+    except QbenchError as error:
+        raise QbenchError(f"{path}: {error}") from None
+
+
+def _packing(scheme: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the keys that do not change what reaches a quantizer."""
+    return {key: value for key, value in scheme.items() if key not in ("ranges", "strict")}

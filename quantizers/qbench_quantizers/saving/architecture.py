@@ -1,0 +1,194 @@
+"""Records how transformers builds a model, and builds it again with no weights."""
+
+import copy
+import json
+import re
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.modules import float_class
+from qbench_quantizers.saving.manifest import MANIFEST, Architecture, checksum, read_json
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+
+_OWN_CODE = "transformers_modules."
+_DOTTED_NAME = re.compile(r"\w+\.\w+")
+# transformers takes other names for kernels to fetch from the hub and run.
+_BUILT_IN_IMPLEMENTATION = re.compile(r"\w+")
+_CHOICES = {"attention": "_attn_implementation_internal", "experts": "_experts_implementation_internal"}
+
+
+def write_architecture(model: Any, folder: Path) -> Architecture | None:
+    """Also writes the files that transformers and its tokenizers look for. None for any other model."""
+    transformers = sys.modules.get("transformers")
+    if transformers is None or "transformers.modeling_utils" not in sys.modules:
+        return None
+    if not isinstance(model, transformers.PreTrainedModel):
+        return None
+    kind = float_class(model)
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [kind.__name__], model.dtype
+    config.name_or_path = ""
+    (folder / CONFIG).write_text(config.to_json_string(use_diff=False), encoding="utf-8")
+    generation = getattr(model, "generation_config", None)
+    if generation is not None:
+        (folder / GENERATION_CONFIG).write_text(generation.to_json_string(use_diff=True), encoding="utf-8")
+    has_own_code = kind.__module__.startswith(_OWN_CODE)
+    is_built_in = not has_own_code and getattr(transformers, kind.__name__, None) is kind
+    choices = {
+        name: {path: chosen for path, part in _configs(model.config) if (chosen := getattr(part, attribute, None))}
+        for name, attribute in _CHOICES.items()
+    }
+    return Architecture(
+        model_class=_copy_code(kind, folder) if has_own_code else kind.__name__ if is_built_in else None,
+        config_class=_copy_code(type(config), folder) if type(config).__module__.startswith(_OWN_CODE) else None,
+        config=read_json(folder / CONFIG),
+        generation_config=None if generation is None else read_json(folder / GENERATION_CONFIG),
+        attention=choices["attention"],
+        experts=choices["experts"],
+        use_kernels=bool(getattr(model, "use_kernels", False)),
+    )
+
+
+def check_config(folder: Path, saved: Architecture) -> None:
+    """The manifest's copy is the one that is used, so an edit of config.json would be lost without a word."""
+    path = folder / CONFIG
+    if path.is_file() and checksum(read_json(path)) != checksum(saved.config):
+        raise QbenchError(
+            f"{path}: it was edited after it was saved. Remove the file to load the model as it was saved, "
+            "or pass a skeleton of your own as model=."
+        )
+
+
+def build_skeleton(folder: Path, saved: Architecture, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
+    import transformers
+
+    if saved.model_class is None:
+        raise QbenchError(
+            f"{folder}: the saved {saved.config['architectures'][0]} is not one of transformers' own classes. "
+            "Build one, on the meta device if you like, and pass it as model=."
+        )
+    kind = _find_class(folder, saved.model_class, transformers.PreTrainedModel, trust_remote_code)
+    config_kind = kind.config_class
+    if saved.config_class is not None:
+        config_kind = _find_class(folder, saved.config_class, transformers.PreTrainedConfig, trust_remote_code)
+    table = saved.config if trust_remote_code else _without_code(saved.config)
+    try:
+        with tempfile.TemporaryDirectory() as scratch:  # Only its own reader knows how it wrote an infinity.
+            Path(scratch, CONFIG).write_text(json.dumps(table), encoding="utf-8")
+            config = config_kind.from_json_file(Path(scratch, CONFIG))
+        config.name_or_path = str(folder)
+        return _built(kind, config, dtype or config.dtype, saved, trust_remote_code)
+    except Exception as error:  # a config that this version of transformers misreads can fail in any way
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise QbenchError(
+            f"{folder}: transformers {transformers.__version__} cannot build this {kind.__name__}: {cause}. "
+            f"It was saved with transformers {saved.config.get('transformers_version')}."
+        ) from error
+
+
+def choose_kernels(model: Any, saved: Architecture) -> None:
+    """`from_pretrained` may swap norms and the like for kernels on transformers' own list, which round differently."""
+    if saved.use_kernels:
+        with suppress(ImportError, ValueError):  # They are not installed here, or are switched off.
+            model.set_use_kernels(True)
+
+
+def generation_config(folder: Path, saved: Architecture) -> Any:
+    """generation_config.json is the user's to edit."""
+    from transformers import GenerationConfig
+
+    path = folder / GENERATION_CONFIG
+    table = read_json(path) if path.is_file() else saved.generation_config
+    try:
+        return None if table is None else GenerationConfig.from_dict(copy.deepcopy(table))
+    except (TypeError, ValueError, AttributeError) as error:
+        raise QbenchError(f"{path}: {str(error).strip().rstrip('.')}. Correct or remove the file.") from None
+
+
+def meta_model(kind: Any, config: Any, dtype: torch.dtype) -> nn.Module:
+    from transformers import initialization
+
+    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
+        model: nn.Module = kind._from_config(config, dtype=dtype)
+    return model
+
+
+def _built(kind: Any, config: Any, dtype: torch.dtype, saved: Architecture, trust_remote_code: bool) -> nn.Module:
+    """Each attention and each way of running experts rounds differently, so the saved ones are asked for."""
+    chosen = copy.deepcopy(config)
+    wanted = {*saved.attention.values(), *saved.experts.values()}
+    if trust_remote_code or all(_BUILT_IN_IMPLEMENTATION.fullmatch(name) for name in wanted):
+        for name, attribute in _CHOICES.items():
+            for path, part in _configs(chosen):
+                setattr(part, attribute, getattr(saved, name).get(path))
+        try:
+            return meta_model(kind, chosen, dtype)
+        except (ImportError, ValueError):
+            pass
+    model = meta_model(kind, config, dtype)
+    warnings.warn(
+        f"the model was saved with {' and '.join(sorted(wanted))}, which cannot be used here. "
+        "transformers' defaults run in their place, so outputs may differ in their last bits",
+        stacklevel=2,
+    )
+    return model
+
+
+def _configs(config: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    yield path, config
+    for name in config.sub_configs:
+        if hasattr(part := getattr(config, name, None), "sub_configs"):
+            yield from _configs(part, f"{path}.{name}".removeprefix("."))
+
+
+def _without_code(value: Any) -> Any:
+    """Without the keys by which a config, at any depth, can name code to be fetched or imported."""
+    if isinstance(value, list):
+        return [_without_code(one) for one in value]
+    if not isinstance(value, dict):
+        return value
+    named = re.compile(r"auto_map|trust_remote_code|_?(attn|experts)_implementation(_internal)?")
+    return {key: _without_code(one) for key, one in value.items() if not named.fullmatch(key)}
+
+
+def _find_class(folder: Path, name: str, base: type, trust_remote_code: bool) -> Any:
+    import transformers
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    if _DOTTED_NAME.fullmatch(name):
+        if not trust_remote_code:
+            raise QbenchError(
+                f"{folder}: the model comes with its own code. Pass trust_remote_code=True if you trust it."
+            )
+        try:
+            found = get_class_from_dynamic_module(name, str(folder))
+        except (OSError, ImportError, AttributeError) as error:
+            raise QbenchError(f"{folder}: its code for {name} cannot be loaded: {error}") from error
+    else:
+        found = getattr(transformers, name, None)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise QbenchError(
+            f'{folder / MANIFEST}: transformers {transformers.__version__} has no model "{name}". '
+            "Upgrade it, or pass a skeleton as model=."
+        )
+    return found
+
+
+def _copy_code(kind: type, folder: Path) -> str:
+    from transformers.dynamic_module_utils import get_relative_import_files
+
+    source = Path(str(sys.modules[kind.__module__].__file__))
+    for path in (source, *map(Path, get_relative_import_files(source))):
+        shutil.copyfile(path, folder / path.name)
+    return f"{source.stem}.{kind.__name__}"

@@ -1,0 +1,205 @@
+"""Quantizes a transformers checkpoint while it is read, so that the float model never exists as a whole.
+
+transformers does the reading, and with it the renaming, merging and casting. Each weight is packed as it is handed
+to its module, and so has the bytes that it would have after an ordinary load.
+"""
+
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.methods.packing import Observer
+from qbench_quantizers.model import pack_weight, plan_model, quantize
+from qbench_quantizers.packed import PackedTensor
+from qbench_quantizers.packed_weight import PackedWeight
+from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.saving.placement import Placement
+from qbench_quantizers.saving.shards import open_unmapped
+from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.sites import site_of
+
+# transformers' loader is patched for the whole process while a checkpoint is read.
+_PATCHING = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Streamed:
+    model: Any
+    plan: Plan
+    seconds: float  # spent in quantizing, without reading or observing
+
+
+def can_stream(scheme: Scheme) -> bool:
+    return not (scheme.needs_calibration or scheme.file or scheme.outside or scheme.runtime)
+
+
+def packed_bytes(plan: Plan) -> dict[tuple[str, ...], int]:
+    return {(entry.name, *entry.aliases): entry.nbytes for entry in plan.entries if entry.format}
+
+
+def stream(
+    read: Callable[[], Any],
+    skeleton: nn.Module,
+    scheme: Scheme,
+    placement: Placement,
+    observe: Observer | None = None,
+    calibration: Iterable[Any] | None = None,
+) -> Streamed:
+    """`read` loads onto the CPU with `from_pretrained`, and `skeleton` is the same model on the meta device."""
+    if calibration is not None and placement.is_split:
+        raise QbenchError("device_map: static ranges are estimated on one device. Name one, or use dynamic ones.")
+    packer = _Packer(skeleton, scheme, placement, observe)
+    with _each_tensor(packer.take) as postponed:
+        model = read()
+    final = {entry.name: entry.format for entry in plan_model(model, scheme).entries}
+    if changed := next((name for name, weight in packer.ready.items() if final.get(name) != weight.format.name), None):
+        raise QbenchError(
+            f"{changed}: the checkpoint's tensors are not tied as its config says, which changes this weight's format. "
+            "Correct tie_word_embeddings in config.json."
+        )
+    if not placement.is_split:
+        _move_the_rest(model, placement.device(next(iter(final))))
+    with packer.timing():
+        plan = quantize(model, scheme, calibration=calibration, observe=packer.observer, ready=packer.ready)
+    placement.finish(model)
+    postponed.close()
+    return_freed_pages()
+    return Streamed(model, plan, packer.seconds)
+
+
+def read_placed(read: Callable[[], Any], placement: Placement) -> Any:
+    """The float model, with each tensor sent to its device as it is read."""
+    with _each_tensor(partial(_move, placement)) as postponed:
+        model = read()
+    placement.finish(model)
+    postponed.close()
+    return model
+
+
+def check_complete(report: dict[str, Any]) -> None:
+    """`report` is from_pretrained's loading info."""
+    if missing := sorted(report["missing_keys"]):
+        raise QbenchError(
+            f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}; they would be random."
+        )
+
+
+@contextmanager
+def reading_unmapped() -> Iterator[None]:
+    """A mapped checkpoint stays resident beside the weights copied from it, and transformers offers no other way."""
+    with (
+        _PATCHING,
+        mock.patch("transformers.modeling_utils.safe_open", open_unmapped, create=True),
+        mock.patch("transformers.modeling_utils.caching_allocator_warmup", _reserve_nothing, create=True),
+    ):
+        yield
+
+
+def return_freed_pages() -> None:
+    """glibc keeps them for reuse, and seldom finds one: they lie between live blocks, or in another thread's arena."""
+    if os.name == "posix" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _reserve_nothing(*_: Any, **__: Any) -> None:
+    """transformers would put all the weights in one block of GPU memory, which stays while any of them lives."""
+
+
+class _Packer:
+    def __init__(self, skeleton: nn.Module, scheme: Scheme, placement: Placement, observe: Observer | None) -> None:
+        self._scheme, self._placement, self._observe = scheme, placement, observe
+        self.ready: dict[str, PackedWeight] = {}
+        self.seconds, self.observer = 0.0, None if observe is None else self._observe_untimed
+        # Two kinds wait for the end. transformers compares tied weights before it ties them, and RWKV rescales its own.
+        rescales = any(hasattr(module, "_rescale_layers") for module in skeleton.modules())
+        entries = plan_model(skeleton, scheme).entries
+        self._entries = {entry.name: entry for entry in entries if entry.format and not entry.aliases and not rescales}
+
+    def take(self, model: nn.Module, name: str) -> None:
+        if not _move(self._placement, model, name, copy=name not in self._entries) or name not in self._entries:
+            return
+        entry = self._entries[name]
+        floats = site_of(model, entry).weight()
+        _replace(model, name, lambda tensor: tensor.to("meta"))
+        return_freed_pages()
+        with self.timing():
+            weight = pack_weight(entry, floats, self._scheme, self.observer)
+        self.ready[name] = weight._apply(partial(self._placement.put, name))
+
+    @contextmanager
+    def timing(self, sign: int = 1) -> Iterator[None]:
+        self._placement.wait()
+        start = time.perf_counter()
+        yield
+        self._placement.wait()
+        self.seconds += sign * (time.perf_counter() - start)
+
+    def _observe_untimed(self, entry: PlanEntry, weight: torch.Tensor, packed: PackedTensor) -> None:
+        assert self._observe is not None
+        with self.timing(-1):
+            self._observe(entry, weight, packed)
+
+
+def _move(placement: Placement, model: nn.Module, name: str, copy: bool = True) -> bool:
+    """A copy is in torch's own memory, which is aligned for its matmuls and holds no file open."""
+    return _replace(model, name, lambda tensor: tensor.to(placement.device(name), copy=copy))
+
+
+def _replace(model: nn.Module, name: str, change: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    holder: dict[str, Any] = module._parameters if attribute in module._parameters else module._buffers
+    old = holder.get(attribute)
+    if old is None or old.is_meta:  # Its shape was wrong, which transformers goes on to report.
+        return False
+    new = change(old.detach())
+    holder[attribute] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+    vars(holder[attribute]).update(vars(old))  # transformers marks what it need not initialize
+    return True
+
+
+def _move_the_rest(model: nn.Module, device: torch.device) -> None:
+    """Buffers that transformers computes, such as rotary frequencies, start on the CPU."""
+    model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _each_tensor(take: Callable[[nn.Module, str], object]) -> Iterator[ExitStack]:
+    """Calls `take(model, name)` whenever transformers has put a tensor in the model.
+
+    transformers chooses its own kernels by the model's device. That waits until the caller closes what is yielded.
+    """
+    from transformers import PreTrainedModel, core_model_loading
+
+    thread, postponed = threading.get_ident(), ExitStack()
+
+    def set_and_take(model: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
+        set_tensor(model, name, *args, **kwargs)
+        if threading.get_ident() == thread:
+            take(model, name)
+
+    def set_kernels_later(*args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() == thread:
+            postponed.callback(set_kernels, *args, **kwargs)
+        else:
+            set_kernels(*args, **kwargs)
+
+    # Its threads would read the whole checkpoint ahead of the packing.
+    with reading_unmapped(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+        set_tensor, set_kernels = core_model_loading.set_param_for_module, PreTrainedModel.set_use_kernels
+        with (
+            mock.patch.object(core_model_loading, "set_param_for_module", set_and_take),
+            mock.patch.object(PreTrainedModel, "set_use_kernels", set_kernels_later),
+        ):
+            yield postponed
