@@ -72,10 +72,10 @@ def _forward(module: Any, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor
     stack = getattr(module, names[1]).shape
     count, width = stack[0], stack[2 if module.is_transposed else 1]
     outputs = hidden_states.new_zeros(tokens * top_k, width)
-    # An index past the last expert stands for none.
-    slots_by_expert = experts.argsort(stable=True).split(experts.bincount().tolist())[:count] if tokens else ()
-    for expert, slots in enumerate(slots_by_expert):
-        if not len(slots):
+    in_order, order = experts.sort(stable=True)
+    hit, sizes = in_order.unique_consecutive(return_counts=True)
+    for expert, slots in zip(hit.tolist(), order.split(sizes.tolist()), strict=True):
+        if not 0 <= expert < count:  # it stands for no expert
             continue
         rows = slots // top_k
         earlier = _routing.set((rows, tokens))

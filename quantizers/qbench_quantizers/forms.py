@@ -16,7 +16,7 @@ class Kind(StrEnum):
     LAYER = "layer"  # the weight of a Linear, Conv1D or Embedding
     CONVOLUTION = "convolution"
     EXPERTS = "experts"  # a matrix for each expert
-    BARE = "bare"  # nothing is known
+    BARE = "bare"  # any other: its module's own code reads it
 
 
 @dataclass(frozen=True)

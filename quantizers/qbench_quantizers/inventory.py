@@ -4,11 +4,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
+from qbench_quantizers.activations.discovery import matmul_parameters
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.kinds import Use, use_of
@@ -65,7 +67,13 @@ class _Holder:
     def tensor(self) -> torch.Tensor:
         return self.module.get_parameter(self.attribute)
 
-    @property
+    @cached_property
+    def is_functional(self) -> bool:
+        return (
+            self.use.kind == Kind.BARE and self.tensor.dim() == 2 and self.attribute in matmul_parameters(self.module)
+        )
+
+    @cached_property
     def use(self) -> Use:
         return use_of(self.module, self.attribute, tuple(self.tensor.shape))
 
@@ -105,6 +113,7 @@ def describe_model(model: nn.Module) -> tuple[list[ParameterInfo], ModelFacts]:
                 itemsize=first.tensor.element_size(),
                 role=role,
                 layer=layer,
+                functional=first.is_functional,
                 kind=first.use.kind,
                 form=first.use.form,
                 obstacle=_obstacle(holders, role),
@@ -209,7 +218,7 @@ def _role(holder: _Holder, within_layer: str) -> Role:
         return matmul_role(within_layer)
     if holder.use.kind == Kind.EXPERTS:
         return Role.EXPERTS
-    if dimensions == 2 and _BARE_MATMULS.fullmatch(holder.attribute):
+    if holder.is_functional or (dimensions == 2 and _BARE_MATMULS.fullmatch(holder.attribute)):
         return Role.MATMUL
     if isinstance(module, nn.modules.conv._ConvNd) and holder.attribute == "weight":
         return Role.CONVOLUTION

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from qbench_quantizers.activations.discovery import matmul_parameters
 from qbench_quantizers.forms import Form, Kind, swapped
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -41,6 +42,8 @@ def use_of(module: nn.Module, attribute: str, shape: tuple[int, ...]) -> Use:
             return Use(Kind.BARE, Form(shape, (shape[1], shape[0] * math.prod(shape[2:])), (0, 1)))
     if len(shape) == 3 and (transposed := _experts_are_transposed(module, attribute)) is not None:
         return Use(Kind.EXPERTS, _matrices(shape, transposed=transposed))
+    if len(shape) == 2 and matmul_parameters(module).get(attribute):
+        return Use(Kind.BARE, _matrices(shape, transposed=True))
     return Use(Kind.BARE, Form(shape, _bare_matrices(shape)))
 
 

@@ -1,6 +1,5 @@
 """Modules that hold packed weights in place of float parameters."""
 
-import copy
 import functools
 from typing import Any, ClassVar
 
@@ -29,6 +28,8 @@ __all__ = [
 ]
 
 _LAYER_KINDS = (Kind.LAYER, Kind.CONVOLUTION)
+# Unlike `torch.compiler.disable`, this imports the compiler only when it is called.
+_view_outside_graph = torch._disable_dynamo(PackedWeight.view)
 
 
 class PackedModule(nn.Module):
@@ -43,10 +44,12 @@ class PackedModule(nn.Module):
     def _read_packed(self, name: str) -> torch.Tensor:
         weight: PackedWeight = getattr(self, f"{name}_packed")
         form = self._packed_uses[name].form
-        if is_dynamo_compiling() and weight.has_operators and not weight.reads_inputs:
+        if not is_dynamo_compiling():
+            return weight.view(form)
+        if weight.has_operators and not weight.reads_inputs:
             # The compiler cannot follow a view. It drops this decoding where only a dtype or a shape is read.
             return form.restore(weight.decode())
-        return weight.view(form)
+        return _view_outside_graph(weight, form)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dict__.get("_packed_uses", ()):
@@ -67,9 +70,12 @@ class PackedModule(nn.Module):
 
     def __repr__(self) -> str:
         # A copy in which the packed weights are plain attributes, so that torch does not list them as children.
-        shown, hidden = copy.copy(self), {f"{name}_packed": one for name, one in packed_weights(self).items()}
+        shown, hidden = (
+            object.__new__(type(self)),
+            {f"{name}_packed": one for name, one in packed_weights(self).items()},
+        )
         children = {name: child for name, child in self._modules.items() if name not in hidden}
-        shown.__dict__.update(hidden, _modules=children)
+        shown.__dict__.update(self.__dict__ | hidden, _modules=children)
         text: str = super(PackedModule, shown).__repr__()  # type: ignore[no-untyped-call]
         entries = self._packed_entries()
         return text if entries in text else f"{text} [{entries}]"

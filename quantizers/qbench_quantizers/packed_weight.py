@@ -15,6 +15,7 @@ from qbench_kernels import matmul, ops
 from qbench_quantizers.convolutions import grouped_product
 from qbench_quantizers.forms import Form
 from qbench_quantizers.packed import PackedTensor, linear
+from qbench_quantizers.user_kernels import KERNELS
 from qbench_quantizers.weight_view import WeightView
 
 
@@ -51,8 +52,7 @@ class PackedWeight(nn.Module):
         for plane, key in self._keys.items():
             self.register_buffer(key, packed.planes[plane])
         layout, cols = packed.format.layout, packed.shape[-1]
-        # Plain constants for the compiler to read. A format with no kernel has no operator, and breaks the graph.
-        self.has_operators = layout is not None
+        # Plain constants for the compiler to read.
         self._operand_keys = tuple(self._keys[plane] for plane in layout.plane_bytes(cols)) if layout else ()
         self._operand_layout = (layout.kind, layout.block, cols) if layout else ()
         self._packed: PackedTensor | None = None
@@ -66,6 +66,11 @@ class PackedWeight(nn.Module):
     def nbytes(self) -> int:
         """All that it stores, with its children. Kept floats are for debugging, and are never saved."""
         return sum(one.nbytes for one in self.state_dict().values() if isinstance(one, torch.Tensor))
+
+    @property
+    def has_operators(self) -> bool:
+        """A format with no kernel, or with a user's, has no torch operator and breaks a compiled graph."""
+        return bool(self._operand_keys) and self.format.name not in KERNELS
 
     @property
     def reads_inputs(self) -> bool:
@@ -177,7 +182,7 @@ class PackedWeight(nn.Module):
         self._forget()
         super()._load_from_state_dict(*args, **kwargs)
         self._bind_on_device()
-        if self.has_operators:
+        if self._operand_keys:
             matmul.planes_rewritten(self.get_buffer(self._operand_keys[0]))
 
     def __getstate__(self) -> dict[str, Any]:

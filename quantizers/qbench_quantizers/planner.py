@@ -61,7 +61,8 @@ def _default_request(parameter: ParameterInfo, scheme: Scheme, by_mix: dict[str,
         return KEEP, parameter.obstacle
     if parameter.role in _FLOAT_BY_DEFAULT:
         return KEEP, _FLOAT_BY_DEFAULT[parameter.role]
-    if parameter.kind == Kind.BARE:
+    # A scheme that quantizes the inputs of functional matmuls stands for their weights too.
+    if parameter.kind == Kind.BARE and not (parameter.functional and scheme.activations):
         return KEEP, _bare_reason(parameter)
     if parameter.role in _HEAD_ROLES and scheme.head:
         return scheme.head, "head kept" if scheme.head == KEEP else "head"
@@ -127,7 +128,7 @@ def _apply_mix(mix: str, parameters: Sequence[ParameterInfo], model: ModelFacts)
             wanted, reason = choices[name].requested or KEEP, choices[name].reason
         elif parameter.kind == Kind.EXPERTS:
             wanted, reason = MIXES[mix].stacked or MIXES[mix].base, "experts whose role is not recognised"
-        elif is_quantizable(parameter.name, parameter.out_by_in):
+        elif is_quantizable("weight" if parameter.functional else parameter.name, parameter.out_by_in):
             wanted, reason = MIXES[mix].base, "base type, as the role is not recognised"
         else:
             wanted, reason = KEEP, "llama-quantize leaves it float"

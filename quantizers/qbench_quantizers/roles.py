@@ -50,6 +50,7 @@ class ParameterInfo:
     kind: Kind
     form: Form
     layer: int | None = None
+    functional: bool = False  # a bare matrix that a user's own forward is seen to multiply by
     obstacle: str | None = None  # why no scheme can pack it
 
     @property
@@ -68,7 +69,7 @@ class ParameterInfo:
     @property
     def has_inputs(self) -> bool:
         """Whether it is known to multiply inputs, which can then be quantized."""
-        if self.obstacle or self.kind == Kind.BARE or self.role == Role.SHORT_CONVOLUTION:
+        if self.obstacle or (self.kind == Kind.BARE and not self.functional) or self.role == Role.SHORT_CONVOLUTION:
             return False
         return any("Embedding" not in place.classes[-1] for place in self.locations)
 

@@ -4,11 +4,14 @@ Model code reads weights directly: for a dtype or a device, in a subclass's own 
 weight without calling the child. A view answers all of these and holds no floats.
 """
 
+import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeGuard, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
 from qbench_quantizers.convolutions import convolve
@@ -25,7 +28,8 @@ _OUT_PROJ = 11
 class Source(Protocol):
     """The weight behind a view, [out, in] or [matrices, out, in]. `matrix` picks one of a stack."""
 
-    enabled: bool
+    @property
+    def enabled(self) -> bool: ...
 
     @property
     def reads_inputs(self) -> bool:
@@ -74,6 +78,8 @@ class WeightView(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if is_dynamo_compiling():
+            return _outside_graph(func, args, kwargs or {})
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         is_attribute = name == "__get__"
@@ -107,6 +113,40 @@ class WeightView(Tensor):
         return f"WeightView({format.name if format else 'float'}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
+@dataclass(frozen=True)
+class _SomeRows:
+    """A part of a weight, such as the Q of a fused QKV, whose inputs must still go through the whole."""
+
+    whole: Source
+    rows: slice
+
+    @property
+    def enabled(self) -> bool:
+        return self.whole.enabled
+
+    @property
+    def reads_inputs(self) -> bool:
+        return self.whole.reads_inputs
+
+    def decode(self, dtype: torch.dtype | None = None, matrix: int | None = None) -> Tensor:
+        return self.whole.decode(dtype, matrix)[self.rows]
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None, matrix: int | None = None) -> Tensor:
+        product = self.whole.multiply(x, None, matrix)[..., self.rows]
+        return product.contiguous() if bias is None else product + bias
+
+    def multiply_groups(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        raise NotImplementedError("a convolution's weight is never cut into rows")
+
+    def lookup(self, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self.decode(dtype)[indices]
+
+
+@torch._disable_dynamo
+def _outside_graph(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
 def _decoded(tree: Any) -> Any:
     return tree_map_only(WeightView, WeightView.decode, tree)
 
@@ -119,6 +159,10 @@ def _is_view(value: object, *, transposed: bool, axes: int = 2) -> TypeGuard[Wei
     if not isinstance(value, WeightView):
         return False
     return value.form.holds_matrices and value.form.transposed == transposed and len(value.form.shape) == axes
+
+
+def _is_matrix(value: object) -> TypeGuard[WeightView]:
+    return _is_view(value, transposed=False) or _is_view(value, transposed=True)
 
 
 def _are_plain(*operands: object) -> bool:
@@ -156,6 +200,24 @@ def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -
     return product.add(_decoded(input), alpha=beta) if beta else product
 
 
+def _einsum(equation: Any, *operands: Any) -> Any:
+    """Two operands, of which one is a matrix that is summed over its input axis alone."""
+    operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
+    given, arrow, result = str(equation).replace(" ", "").partition("->")
+    if not (arrow and len(operands) == 2 and given.count(",") == 1):
+        return NotImplemented
+    pairs = sorted(zip(given.split(","), operands, strict=True), key=lambda pair: isinstance(pair[1], WeightView))
+    (axes, x), (weight_axes, weight) = pairs
+    if not (_is_matrix(weight) and _are_plain(x) and len(set(weight_axes) - {"."}) == len(weight_axes) == 2):
+        return NotImplemented
+    row, column = weight_axes[:: -1 if weight.form.transposed else 1]
+    if row in axes or column in result or axes.count(column) != 1:
+        return NotImplemented
+    before, _, after = axes.partition(column)
+    x = x.movedim(-1 - len(after) if "." in before else len(before), -1)
+    return torch.einsum(f"{before}{after}{row}->{result}", weight.source.multiply(x, None, weight.matrix))
+
+
 def _convolution(input: Any, weight: Any, bias: Any = None, *options: Any, **named_options: Any) -> Any:
     """Only inputs that are read are cut into patches. Decoding a kernel costs less than that."""
     if not (isinstance(weight, WeightView) and weight.source.reads_inputs and _are_plain(input, bias)):
@@ -187,13 +249,40 @@ def _embedding(input: Any, weight: Any, *options: Any, **named_options: Any) -> 
 
 
 def _item(input: Any, index: Any) -> Any:
-    """One expert of a stack."""
+    """One expert of a stack, or some output channels of a matrix."""
+    if _is_matrix(input) and input.source.reads_inputs:
+        parts = (*index, slice(None))[:2] if isinstance(index, tuple) and 0 < len(index) < 3 else (index, slice(None))
+        rows, columns = parts[:: -1 if input.form.transposed else 1]
+        takes_rows = isinstance(rows, slice) and isinstance(columns, slice) and columns == slice(None)
+        return _some_rows(input, rows) if takes_rows else NotImplemented
     if torch.is_tensor(index) and index.ndim == 0 and index.dtype in (torch.int32, torch.int64):
         index = int(index)
     if not (isinstance(input, WeightView) and input.form.holds_matrices and input.ndim == 3 and type(index) is int):
         return NotImplemented
     form = Form.of_matrices(input.form.packed_shape[1:], transposed=input.form.transposed)
     return WeightView(input.source, form, input.dtype, input.device, range(len(input))[index])
+
+
+def _some_rows(input: WeightView, rows: slice) -> WeightView:
+    height, width = input.form.packed_shape
+    form = Form.of_matrices((len(range(height)[rows]), width), transposed=input.form.transposed)
+    return WeightView(_SomeRows(input.source, rows), form, input.dtype, input.device, input.matrix)
+
+
+def _cutting(cut: Callable[..., Any]) -> Callable[..., Any]:
+    """`chunk` or `split`, when it runs along the output channels."""
+
+    def shortcut(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (_is_matrix(input) and input.source.reads_inputs):
+            return NotImplemented
+        shapes = [part.shape for part in cut(torch.empty(input.shape, device="meta"), *args, **kwargs)]
+        axis = int(input.form.transposed)
+        if any(shape[1 - axis] != input.shape[1 - axis] for shape in shapes):
+            return NotImplemented
+        edges = itertools.accumulate((shape[axis] for shape in shapes), initial=0)
+        return tuple(_some_rows(input, slice(*ends)) for ends in itertools.pairwise(edges))
+
+    return shortcut
 
 
 def _swap_last_two(input: WeightView) -> Any:
@@ -239,6 +328,9 @@ _SHORTCUTS: dict[str, Callable[..., Any]] = {
     "mm": _mm,
     "bmm": _mm,
     "addmm": _addmm,
+    "einsum": _einsum,
+    "chunk": _cutting(torch.chunk),
+    "split": _cutting(torch.split),
     "conv1d": _convolution,
     "conv2d": _convolution,
     "conv3d": _convolution,

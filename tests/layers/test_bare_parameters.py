@@ -33,11 +33,21 @@ class Mixer(nn.Module):
         self.fc = nn.Linear(32, 32)
 
     def forward(self, x):
-        x = nn.functional.conv1d(self.fc(x) @ self.table * self.gain, self.kernel, padding=1)
+        x = nn.functional.conv1d(self.fc(x) @ self.table.tril() * self.gain, self.kernel, padding=1)
         return torch.einsum("btc,ghoc->btgho", x, self.heads)
 
     def extra_repr(self):
         return f"width={len(self.table)}"
+
+
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Parameter(torch.randn(32, 32))
+        self.second = nn.Parameter(torch.randn(32, 32))
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.first) @ self.second
 
 
 class Listed(nn.Module):
@@ -105,6 +115,21 @@ def test_rows_are_the_last_axis_but_a_kernels_are_its_output_channels():
     for name, width in (("table", 32), ("heads", 32), ("kernel", 15), ("gain", 32)):
         expected = encode(floats[name].view(-1, width), "int8").decode().view_as(floats[name])
         assert torch.equal(getattr(module, name), expected)
+
+
+@pytest.mark.parametrize("scheme", [rule("*"), "int8-w8a8"])
+def test_a_matrix_that_the_forward_multiplies_by_is_scaled_by_output_channel(scheme):
+    module = Functional()
+    expected = encode(module.first, "int8").decode(), encode(module.second.T, "int8").decode().T
+    quantize(module, scheme)
+    assert torch.equal(module.first, expected[0])
+    assert torch.equal(module.second, expected[1])
+
+
+def test_without_activations_only_a_rule_packs_such_a_matrix():
+    model = nn.Sequential(Functional(), nn.Linear(32, 32))
+    assert packed(model, "int8") == ["1.weight"]
+    assert packed(model, rule("*")) == packed(model, "int8-w8a8") == ["0.first", "0.second", "1.weight"]
 
 
 def test_an_lstm_lets_go_of_its_floats_and_a_model_of_its_bytes():

@@ -295,7 +295,12 @@ def test_mixes_give_experts_llama_quantizes_types(architecture, gguf_architectur
         name = f"blk.{layer}.attn_v.weight"
         names[name], shapes[name] = f"model.layers.{layer}.self_attn.v_proj.weight", (2, 256)
     facts = ModelFacts(gguf.MODEL_ARCH_NAMES[gguf.MODEL_ARCH[gguf_architecture]], 8, 4, 2, experts)
-    path = write_gguf(tmp_path / "model.gguf", shapes, facts)
+
+    def add_sizes(writer):
+        writer.add_expert_feed_forward_length(512)
+        writer.add_sliding_window(16)
+
+    path = write_gguf(tmp_path / "model.gguf", shapes, facts, edit=add_sizes)
     for mix in ("q2_k", "q3_k_m", "q4_k_s", "q4_k_m", "iq3_m", "iq4_xs", "mxfp4_moe"):
         expected = llama_quantize_types(path, mix)
         formats = {entry.name: entry.format for entry in plan_model(model, parse_scheme(mix)).entries}

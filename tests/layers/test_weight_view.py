@@ -68,6 +68,11 @@ PRODUCTS = {
     "vectors": lambda x, w: torch.stack([w @ row for row in x]),
     "mm": lambda x, w: x.mm(w.data.t()),
     "addmm": lambda x, w: torch.addmm(torch.ones(8), x, w.mT, alpha=2, beta=3) / 2 - 1.5,
+    "einsum": lambda x, w: torch.einsum("...i, oi -> ...o", x, w),
+    "einsum on the left": lambda x, w: torch.einsum("io,i...->...o", [w.T, x.T]),
+    "rows": lambda x, w: torch.cat([functional.linear(x, w[:3]), x @ w[3:6, :].T, x @ w.T[:, 6:]], -1),
+    "chunks": lambda x, w: torch.cat([functional.linear(x, part) for part in w.chunk(3)], -1),
+    "splits": lambda x, w: torch.cat([x @ part for part in torch.split(w.T, [2, 6], dim=1)], -1),
     "cast": lambda x, w: functional.linear(x.double(), w.double()).float(),
     "cast like": lambda x, w: x @ w.to(x).T.contiguous(),
 }
@@ -91,8 +96,10 @@ def test_values_and_lookups_are_those_of_the_weight_that_the_layer_acts_as(state
     torch.testing.assert_close(layer.weight.clone(), floats, rtol=0, atol=tolerance)
     rows = torch.tensor([7, 0])
     torch.testing.assert_close(functional.embedding(rows, layer.weight), layer.weight[rows])
-    layer.weight[2:].zero_()
-    assert layer.weight[2:].any()
+    layer.weight[:, 2:].zero_()
+    assert layer.weight[:, 2:].any()
+    for use in (lambda w: w[1:7:2], lambda w: w[3], lambda w: w.chunk(2, 1)[1], lambda w: w.T[4:], lambda w: w[None]):
+        assert torch.equal(use(layer.weight), use(layer.weight.clone()))
 
 
 @pytest.mark.parametrize("state", STATES)
