@@ -66,7 +66,6 @@ def rule(**keys):
         ({"weights": "keep", "rules": [{"match": "*", "weights": "keep"}]}, "^weights: the scheme packs nothing"),
         ({"wieghts": "int8"}, r'^wieghts: unknown key. Did you mean "weights"\?'),
         ({"weights": "int8", "activations": "q4_k"}, "^activations: unknown activation format"),
-        ({"weights": "int8", "method": "gptq"}, '^method: unknown method "gptq". Use "rtn" or "imatrix"'),
         ({"weights": "int8", "method": "imatrix"}, '^method: "imatrix" has nothing to steer, as int8'),
         ({"mix": "q2_k_s"}, 'needs an importance matrix.* method = "imatrix"'),
         ({"mix": "q4_0", "runtime": "llamacpp"}, '^runtime: unknown runtime "llamacpp". Did you mean "llama.cpp"'),

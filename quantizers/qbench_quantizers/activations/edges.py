@@ -66,7 +66,7 @@ def _first_float(tree: Any) -> Tensor | None:
         return tree if tree.is_floating_point() else None
     if isinstance(tree, Mapping):
         # transformers' outputs begin with the loss when there are labels.
-        tree = [value for key, value in tree.items() if key != "loss"]
+        tree = [value for key, value in tree.items() if key != "loss" and "mask" not in str(key)]
     for item in tree if isinstance(tree, tuple | list) else ():
         if (found := _first_float(item)) is not None:
             return found

@@ -78,7 +78,7 @@ class _Session:
         self._seen: dict[Quantizer, tuple[Estimator, int, torch.device]] = {}
         self.padding = Padding()
 
-    @torch.compiler.disable
+    @torch._disable_dynamo
     def see(self, quantizer: Quantizer, x: Tensor) -> None:
         format, width = quantizer.format, x.shape[-1]
         assert format is not None

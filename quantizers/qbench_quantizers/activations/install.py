@@ -10,10 +10,11 @@ from qbench_quantizers.activations.attaching import module_names
 from qbench_quantizers.activations.discovery import has_matmuls, is_users
 from qbench_quantizers.activations.estimating import estimating
 from qbench_quantizers.activations.estimators import MINMAX
-from qbench_quantizers.activations.formats import UPSTREAM, is_static
+from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
 from qbench_quantizers.activations.kv_cache import cache_argument
 from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KV_CACHE, MATMULS, OUTPUT, Place, existing, put
 from qbench_quantizers.activations.quantizer import Quantizing
+from qbench_quantizers.activations.rounding import group_count
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.methods.calibration import calibrating, each_batch, run_batch
@@ -29,7 +30,9 @@ def check_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration:
     if not scheme.activation_formats:
         return plan
     decoded = [entry for entry in plan.entries if entry.activations and _is_only_decoded(model, entry)]
-    entries = tuple(replace(entry, activations=None) if entry in decoded else entry for entry in plan.entries)
+    entries = tuple(
+        replace(entry, activations=None) if entry in decoded else _with_range(model, entry) for entry in plan.entries
+    )
     notices = [_decoded_notice(decoded)] if decoded else []
     notices += [] if scheme.strict else ["strict = false: a quantizer that cannot act lets floats through"]
     quantizers = (*_caches(model, scheme), *_matmuls(model, scheme), *_edges(model, scheme))
@@ -84,18 +87,26 @@ def _places(model: nn.Module, plan: Plan, scheme: Scheme) -> Iterator[Place]:
     yield from (Place(*one, lenient) for one in plan.quantizers)
 
 
+def _with_range(model: nn.Module, entry: PlanEntry) -> PlanEntry:
+    """A packed weight's bytes include its static range: two float32 ends for each group."""
+    if not (entry.format and is_static(entry.activations)):
+        return entry
+    groups = group_count(site_of(model, entry).form.packed_shape[-1], activation_format(entry.activations))
+    return replace(entry, nbytes=entry.nbytes + 8 * groups)
+
+
 def _is_only_decoded(model: nn.Module, entry: PlanEntry) -> bool:
     """Whether no quantizer would see the input: an LSTM, say, reads its weights inside one call of torch."""
     site = site_of(model, entry)
     if not entry.format:
         return isinstance(site.layers[0], nn.modules.linear.NonDynamicallyQuantizableLinear)
-    return site.kind == Kind.BARE and not any(is_users(one) or has_matmuls(one) for one in site.layers)
+    return site.kind == Kind.BARE and not any(map(has_matmuls, site.layers))
 
 
 def _decoded_notice(entries: list[PlanEntry]) -> str:
     return (
-        f"{len(entries)} weights, such as {entries[0].name}, are multiplied inside one call of torch, so their inputs "
-        "stay float"
+        f"{len(entries)} weights, such as {entries[0].name}, are in no matmul that qbench can reach, so their "
+        "inputs stay float"
     )
 
 
@@ -116,7 +127,7 @@ def _by_rule(model: nn.Module, scheme: Scheme, key: str, candidates: list[str], 
         names = [name for name in candidates if selection.covers(name)]
         if key == MATMULS:  # Its matmuls may be called in a way that its code does not show.
             names += [name for name, one in selection if isinstance(one, nn.Module) and is_users(one)]
-        if not names and getattr(rule, key) != KEEP:
+        if not names and (key == KV_CACHE or getattr(rule, key) != KEEP):
             raise QbenchError(f"{place}.{key}: the rule matches no {noun}. Change its pattern, or remove this key.")
         chosen = dict.fromkeys(names, getattr(rule, key)) | chosen
     return chosen

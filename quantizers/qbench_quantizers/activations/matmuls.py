@@ -1,13 +1,12 @@
 """Quantizes the operands of the functional matmuls in a module's forward, through a TorchFunctionMode."""
 
 import functools
+import itertools
 import math
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
-from contextvars import ContextVar
+from collections.abc import Iterable
 from dataclasses import replace
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, cast
 
 import torch
@@ -25,13 +24,14 @@ from qbench_quantizers.weight_view import WeightView
 PROBABILITIES = "probabilities"
 
 _SOFTMAXES = ("softmax", "special_softmax")
-_OUR_PACKAGES = ("qbench_quantizers.", "qbench_kernels.")
+_SIDES, _AFTER_SOFTMAX = ("left", "right"), (PROBABILITIES, "values")
+_NOT_THE_FORWARD = ("qbench_quantizers.", "qbench_kernels.", "pydevd", "_pydev")
 
-_current: ContextVar["_Call | None"] = ContextVar("covered_call", default=None)
+_Calls = list[tuple[CodeType, int]]  # each function, and the offset of its instruction
 
 
 class MatmulQuantizer(Quantizing):
-    """A static one has a range for each operand of each matmul, by their order in the forward."""
+    """A static one has a range for each operand of each matmul."""
 
     def hook_into(self, module: nn.Module) -> None:
         # A pair of hooks would leave the mode switched on after a KeyboardInterrupt.
@@ -61,81 +61,88 @@ class MatmulQuantizer(Quantizing):
 class _CoveredForward:
     def __init__(self, module: nn.Module, quantizer: MatmulQuantizer) -> None:
         self.module, self.quantizer, self.earlier = module, quantizer, module.__dict__.get("forward")
-        # transformers' attention always multiplies, so it shows when a fused implementation slips past the mode.
-        self.must_multiply = not is_users(module)
+        self.is_users = is_users(module)
 
     @property
     def __wrapped__(self) -> Any:
         """Also where `inspect.signature` looks."""
         return self.earlier or type(self.module).forward.__get__(self.module)
 
-    @torch.compiler.disable
+    @torch._disable_dynamo  # Unlike torch.compiler.disable, it imports the compiler only when it is called.
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self, args, kwargs) if self.quantizer.enabled else self.__wrapped__(*args, **kwargs)
 
 
 def _run(forward: _CoveredForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call, outer = _Call(forward.module, forward.quantizer), _current.get()
-    token = _current.set(call)
-    try:
-        with nullcontext() if outer and not outer.busy else _Mode():
-            result = forward.__wrapped__(*args, **kwargs)
-    finally:
-        _current.reset(token)
-    if forward.must_multiply and not call.count:
+    mode, quantizer = _Mode(forward), forward.quantizer
+    with mode:
+        result = forward.__wrapped__(*args, **kwargs)
+    # transformers' attention always multiplies, so it shows when a fused implementation slips past the mode.
+    if not forward.is_users and not mode.count:
         remedy = 'Load the model with attn_implementation="sdpa" or "eager"'
-        complain(call.quantizer.place, "its attention ran no matmul of torch's", remedy, lenient=call.quantizer.lenient)
+        complain(quantizer.place, "its attention ran no matmul of torch's", remedy, lenient=quantizer.lenient)
     return result
 
 
-class _Mode(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        call = _current.get() if name in MATMULS or name in _SOFTMAXES else None
-        if call is None or not _is_direct(sys._getframe(1)):
-            return func(*args, **kwargs)
-        call.busy = True
-        try:
-            return call.take(name, func, args, kwargs)
-        finally:
-            call.busy = False
+def _own_calls(frame: FrameType | None) -> _Calls | None:
+    """The calls that lead from the covered forward to a frame.
 
-
-def _is_direct(frame: FrameType | None) -> bool:
-    """Whether the covered forward made this call itself, and not a child module, a child's hook or a kernel."""
+    None if one is of a child module, whose hooks run in there too, or of a kernel or a debugger.
+    """
+    calls: _Calls = []
     while frame is not None and frame.f_code is not _run.__code__:
-        if frame.f_code is nn.Module._call_impl.__code__:
-            return False
-        if str(frame.f_globals.get("__name__")).startswith(_OUR_PACKAGES):
-            return False
+        home = str(frame.f_globals.get("__name__"))
+        if frame.f_code is nn.Module._call_impl.__code__ or home.startswith(_NOT_THE_FORWARD) or home == "bdb":
+            return None
+        if not home.startswith("torch."):
+            calls.insert(0, (frame.f_code, frame.f_lasti))
         frame = frame.f_back
-    return frame is not None
+    return None if frame is None else calls
 
 
-class _Call:
-    """One call of a covered forward."""
+@functools.lru_cache(maxsize=4096)
+def _position(code: CodeType, offset: int) -> str:
+    """Where an instruction's expression ends: the line within its function, and the column."""
+    _, line, _, column = next(itertools.islice(code.co_positions(), offset // 2, None))
+    return f"{(line or code.co_firstlineno) - code.co_firstlineno}c{column or 0}"
 
-    def __init__(self, module: nn.Module, quantizer: MatmulQuantizer) -> None:
-        self.module, self.quantizer = module, quantizer
+
+class _Mode(TorchFunctionMode):
+    """Serves one call of a covered forward."""
+
+    def __init__(self, forward: _CoveredForward) -> None:
+        super().__init__()
+        self.module, self.quantizer, self._is_users = forward.module, forward.quantizer, forward.is_users
         self.count = 0
-        self.busy = False  # torch takes a mode off its stack while that handles a call
+        self._calls: _Calls = []
         self._softmax: tuple[int, int] | None = None  # the rows and the row length of the last one, until it is used
 
-    def take(self, name: str, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if (name not in MATMULS and name not in _SOFTMAXES) or (calls := _own_calls(sys._getframe(1))) is None:
+            return func(*args, **kwargs)
+        self._calls = calls
         if name in _SOFTMAXES:
             result = func(*args, **kwargs)
             self._softmax = (math.prod(result.shape[:-1]), result.shape[-1]) if result.ndim > 1 else None
             return result
         if name == "scaled_dot_product_attention":
-            first, self.count = self.count, self.count + 2
-            names = (f"{first}_left", f"{first}_right", f"{first + 1}_{PROBABILITIES}", f"{first + 1}_right")
-            return attend(tuple(map(self.quantizer.operand, names)), *args, **kwargs)
+            return attend([*self._quantizers(_SIDES), *self._quantizers(_AFTER_SOFTMAX)], *args, **kwargs)
         values: dict[int | str, Any] = {**dict(enumerate(_flat(name, args))), **kwargs}
         if operands := operands_of(name, values):
             for operand, quantizer in self._choose(name, operands):
                 values[operand.key] = quantizer(operand.tensor.movedim(operand.axis, -1)).movedim(-1, operand.axis)
         positional = [value for key, value in values.items() if isinstance(key, int)]
         return func(*positional, **{key: values[key] for key in kwargs})
+
+    def _quantizers(self, sides: Iterable[str]) -> list[Quantizer]:
+        """A user's matmul is known by its place in the source, as a branch or a loop would shift a count.
+
+        Attention's two come in a fixed order, in every implementation and version of transformers.
+        """
+        matmul = "_".join(_position(*call) for call in self._calls) if self._is_users else self.count
+        self.count += 1
+        return [self.quantizer.operand(f"{matmul}_{side}") for side in sides]
 
     def _choose(self, name: str, operands: list[Operand]) -> list[tuple[Operand, Any]]:
         """The operands to round, each with its quantizer."""
@@ -149,14 +156,14 @@ class _Call:
         flowing = [index for index, owner in enumerate(owners) if owner is None]
         if not flowing or any(owner is not None and packable_base(owner) for owner in owners):
             return []  # The plan has left that layer in floats.
-        sides = ["left", "right", *(f"operand{index}" for index in range(2, len(operands)))]
+        sides = [*_SIDES, *(f"operand{index}" for index in range(2, len(operands)))]
         if len(flowing) == len(operands) == 2 and self._follows_softmax(operands[0]):
             # The sum runs over tokens, so a scale along it would let later tokens change earlier ones' results.
-            sides[0], operands = PROBABILITIES, [operands[0], operands[1]._replace(axis=-1)]
+            sides, operands = [*_AFTER_SOFTMAX], [operands[0], operands[1]._replace(axis=-1)]
         elif operands[0].tensor.shape[operands[0].axis] == 1:
             return []  # An outer product, as of positions and frequencies.
-        self.count += 1
-        return [(operands[index], self.quantizer.operand(f"{self.count - 1}_{sides[index]}")) for index in flowing]
+        quantizers = self._quantizers(sides[index] for index in flowing)
+        return [(operands[index], quantizer) for index, quantizer in zip(flowing, quantizers, strict=True)]
 
     def _follows_softmax(self, left: Operand) -> bool:
         if self._softmax is None or not left.tensor.numel():

@@ -74,10 +74,10 @@ def attend(
     """`scaled_dot_product_attention` as its two matmuls. It rounds the query, key, probabilities and value."""
     round_query, round_key, round_probabilities, round_value = rounders
     wide = torch.promote_types(query.dtype, torch.float32)
-    keys, values = round_key(key).to(wide), round_value(value).to(wide)
+    queries, keys, values = round_query(query).to(wide), round_key(key).to(wide), round_value(value).to(wide)
     if enable_gqa:
         keys, values = (one.repeat_interleave(query.shape[-3] // one.shape[-3], -3) for one in (keys, values))
-    scores = round_query(query).to(wide) @ keys.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = queries @ keys.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
     if attn_mask is not None:

@@ -12,7 +12,7 @@ from qbench_quantizers.scheme import KEEP, Rule, Scheme
 
 _NO_INPUTS = (Role.EMBEDDING, Role.POSITION_EMBEDDING, Role.LOOKUP, Role.NORM, Role.BIAS)
 # In floats, these take a format only from a rule that points at them.
-_SPARED = (Role.HEAD, Role.ROUTER, Role.SHORT_CONVOLUTION)
+_SPARED = (Role.HEAD, Role.ROUTER)
 _HOOKED_KINDS = (Kind.LAYER, Kind.CONVOLUTION)
 
 
@@ -40,9 +40,12 @@ def plan_activations(plan: Plan, parameters: Sequence[ParameterInfo], scheme: Sc
 
 
 def _has_inputs(parameter: ParameterInfo, entry: PlanEntry) -> bool:
+    """A bare parameter that is packed may have inputs too, which only its module's code can tell."""
     if parameter.role in _NO_INPUTS or len(parameter.shape) < 2:
         return False
-    return entry.format is not None or parameter.kind in _HOOKED_KINDS
+    if entry.format is None:
+        return parameter.kind in _HOOKED_KINDS and parameter.role != Role.SHORT_CONVOLUTION
+    return parameter.has_inputs or parameter.kind == Kind.BARE
 
 
 def _covered(rule: Rule, place: str, pairs: Sequence[tuple[ParameterInfo, PlanEntry]]) -> set[str]:
@@ -53,7 +56,7 @@ def _covered(rule: Rule, place: str, pairs: Sequence[tuple[ParameterInfo, PlanEn
     if not able and rule.activations != KEEP:
         raise QbenchError(
             f"{place}.activations: {quote(rule.match)} matches no layer that multiplies its input, only the likes of "
-            f'"{matched[0][0].name}". Give it a format for its weights too, or write input = "{rule.activations}".'
+            f'"{matched[0][0].name}". Give its weights a format too, or use the key input or matmuls.'
         )
     meant = [entry for one, entry in able if entry.format or one.role not in _SPARED]
     return {entry.name for entry in meant or [entry for _, entry in able]}

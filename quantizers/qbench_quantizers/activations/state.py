@@ -16,7 +16,7 @@ from qbench_quantizers.errors import QbenchError
 Described = Sequence[Mapping[str, Any]]
 _Ranges = dict[str, tuple[Tensor, Tensor]]  # by the name of a part
 
-_OPERAND = re.compile(r"\d+_[a-z0-9]+")
+_OPERAND = re.compile(r"\d[a-z0-9_]+")
 _DAMAGED = "The saved state is damaged: save it again."
 
 
