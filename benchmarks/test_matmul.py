@@ -1,7 +1,5 @@
 """Every layout's matmul beside torch's float32 and ggml, on two threads. Only errors are asserted."""
 
-import functools
-
 import numpy as np
 import pytest
 import torch
@@ -10,37 +8,16 @@ import ggml_peer
 from packed_planes import expected_weights, random_planes, worst_row_error
 from qbench_kernels.layouts import GGML_BLOCKS, KINDS, TILE, layout
 from qbench_kernels.matmul import BoundWeight
+from rotation import ROTATED_BYTES, float_layers, in_turn
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
-# One weight timed in a loop measures the cache, so each side cycles through copies that together exceed it.
-ROTATED_BYTES = 256 << 20
 # The kernels' speed does not depend on the weights' values, so a weight repeats this many random rows.
 DISTINCT_ROWS = 192
 # ggml lacks these, so its nearest type stands in, with other weights.
 NEAREST = {"int8": "q8_0", "int4": "q4_0", "mx4": "mxfp4"}
 GGML_KINDS = [kind for kind in KINDS if kind in GGML_BLOCKS or kind in ("mxfp4", "f16", *NEAREST)]
 SMOLLM2_SHAPES = ["192x576", "576x576", "1536x576", "576x1536", "49152x576"]
-
-
-def in_turn(functions, calls, x):
-    """A function that calls the next `calls` of `functions` on x."""
-    position = 0
-
-    def run():
-        nonlocal position
-        for _ in range(calls):
-            position = (position + 1) % len(functions)
-            functions[position](x)
-
-    return run
-
-
-@functools.lru_cache(maxsize=1)
-def float_layers(rows, cols):
-    weight = torch.randn(rows, cols)
-    copies = -(-ROTATED_BYTES // weight.nbytes)
-    return [functools.partial(torch.nn.functional.linear, weight=weight.clone()) for _ in range(copies)]
 
 
 class Case:

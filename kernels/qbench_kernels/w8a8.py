@@ -40,10 +40,10 @@ def checked(weight: object, format_name: str, activations: object) -> BoundWeigh
     return weight
 
 
-def path(weight: BoundWeight, dtype: torch.dtype = torch.float32, *, static: bool = False) -> str:
-    """What `linear` runs for activations of `dtype`, with a given scale if `static`."""
+def path(weight: BoundWeight, dtype: torch.dtype = torch.float32) -> str:
+    """What `linear` runs for activations of `dtype`."""
     device = weight.planes["data"].device
-    if not static and dtype in _KERNEL_DTYPES and gpu.serves(device):
+    if dtype in _KERNEL_DTYPES and gpu.serves(device):
         from qbench_kernels.gpu import w8a8
 
         if name := w8a8.path(weight.layout.kind, dtype, weight.cols, device):
@@ -121,10 +121,10 @@ def _multiply(
         handle.linear_w8a8(sums, float32_array(x), None if bias is None else float32_array(bias), step)
         return torch.from_numpy(sums) if x.dtype is torch.float32 else torch.from_numpy(sums).to(x.dtype)
     tokens, out = x.reshape(-1, cols), None
-    if scale is None and x.dtype in _KERNEL_DTYPES and gpu.serves(x.device):
+    if x.dtype in _KERNEL_DTYPES and gpu.serves(x.device):
         from qbench_kernels.gpu import w8a8
 
-        out = w8a8.linear(tokens, kind, data, scales, bias)
+        out = w8a8.linear(tokens, kind, data, scales, bias, scale)
     return (reference.linear(tokens, kind, data, scales, bias, scale) if out is None else out).view(shape)
 
 

@@ -56,6 +56,9 @@ def normal(format: Format, rows: int = 5, cols: int = 256, seed: int = 0) -> tor
 def typical(format: Format, rows: int = 5) -> torch.Tensor:
     """Weights of the kind that the format is for."""
     weight = normal(format, rows)
+    if format.name.partition(":")[0] == "int2":
+        # Four even levels over a normal sample's range err by 0.4 to 0.6 of it. Over a uniform one's, by a third.
+        return torch.erf(weight / 2**0.5)
     return weight.round().sign() if format.name in TERNARY else weight
 
 

@@ -116,7 +116,7 @@ class PackedTensor:
         name = self.format.name
         if activations is None:
             return user_kernels.path("linear", name, self._kernel.path())
-        return user_kernels.path("w8a8", name, w8a8.path(w8a8.checked(self._kernel, name, activations), static=static))
+        return user_kernels.path("w8a8", name, w8a8.path(w8a8.checked(self._kernel, name, activations)))
 
 
 def linear(

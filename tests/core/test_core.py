@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from packed_planes import LAYOUTS, assert_same_bits, bound, expected_weights, layout_id, random_bytes, random_planes
+from packed_planes import CPU_LAYOUTS, assert_same_bits, bound, expected_weights, layout_id, random_bytes, random_planes
 from qbench_kernels import codebooks, core
 from qbench_kernels.decoding import bind, decode
 from qbench_kernels.encoding import encode
@@ -142,7 +142,7 @@ def test_wrong_planes_are_refused_by_name():
         decode(layout("int8"), {"data": planes["data"]}, 8)
 
 
-@pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
+@pytest.mark.parametrize("spec", CPU_LAYOUTS, ids=layout_id)
 def test_the_bindings_check_every_plane_themselves(compiled, spec):
     cols = 4 * spec.block
     planes = random_bytes(spec, 3, cols, matrices=3)
@@ -198,7 +198,7 @@ def before_a_guard_page(array):
 
 
 @pytest.mark.parametrize("backend", core.ISAS, indirect=True)
-@pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
+@pytest.mark.parametrize("spec", CPU_LAYOUTS, ids=layout_id)
 @pytest.mark.parametrize("blocks", [3, 8, 11])
 def test_no_kernel_steps_past_a_buffer(backend, spec, blocks):
     # With 11 blocks, a row that can be ragged is.
@@ -215,6 +215,38 @@ def test_no_kernel_steps_past_a_buffer(backend, spec, blocks):
         out, x, bias = (before_a_guard_page(np.ones(s, np.float32)) for s in [(tokens, rows), (tokens, cols), rows])
         handle.linear(out, x, bias)
         np.testing.assert_allclose(out, x @ expected.T + 1, atol=1e-5 * np.abs(expected).sum() + 1e-6)
+
+
+@pytest.mark.parametrize("backend", core.ISAS, indirect=True)
+@pytest.mark.parametrize("cols", [1, 7, 31, 32, 33, 64, 65, 96, 100])
+def test_no_integer_kernel_steps_past_a_buffer(backend, compiled, cols):
+    x, out = (before_a_guard_page(np.ones(shape, np.float32)) for shape in [(7, cols), (7, 7)])
+    for spec in [layout(f"uint{bits}_channel") for bits in range(2, 9)] + [layout("int8")]:
+        planes = {name: before_a_guard_page(plane) for name, plane in random_planes(spec, 7, cols).items()}
+        expected, handle = expected_weights(spec, planes, cols), bind(spec, planes, cols)
+        (handle.linear_w8a8 if spec.kind == "int8" else handle.linear)(out, x)
+        np.testing.assert_allclose(out, x @ expected.T, atol=1e-5 * np.abs(expected).sum())
+        if spec.kind != "int8":
+            assert compiled.encode_integers(spec.integers.arguments, x, 0, 0, **planes)
+            np.testing.assert_allclose(decode(spec, planes, cols), x, rtol=1e-6)
+
+
+def test_the_bindings_refuse_integers_that_they_cannot_read(compiled):
+    planes, x = random_bytes(layout("int3_group", 8), 2, 16), np.ones((2, 16), np.float32)
+    for form in [
+        (1, True, 1, 8),
+        (9, True, 1, 8),
+        (3, True, 1, 5),
+        (3, True, -1, 8),
+        (3, False, 1, 8),
+        (4, True, 1, 8),
+    ]:
+        with pytest.raises(ValueError, match=r"integers|plane"):
+            compiled.Weight(form, 16, **planes)
+        with pytest.raises(ValueError, match=r"integers|plane"):
+            compiled.encode_integers(form, x, 0, 0, **planes)
+    with pytest.raises(ValueError, match="not int8"):
+        compiled.Weight((3, True, 1, 8), 16, **planes).linear_w8a8(np.ones((2, 2), np.float32), x)
 
 
 def test_offsets_beyond_two_gigabytes(compiled):

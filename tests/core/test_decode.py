@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from packed_planes import (
+    CPU_LAYOUTS,
     HALVES_AT,
-    LAYOUTS,
     assert_same_bits,
     bound,
     expected_weights,
@@ -18,7 +18,7 @@ from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import KINDS, layout
 
 pytestmark = pytest.mark.usefixtures("backend")
-every_layout = pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
+every_layout = pytest.mark.parametrize("spec", CPU_LAYOUTS, ids=layout_id)
 
 
 @every_layout
@@ -26,7 +26,7 @@ def test_arbitrary_bytes_decode_as_the_independent_reference_does(spec):
     for blocks in (1, 2, 3, 15, 17, 63, 64, 65) if spec.block < 32 else (1, 2, 3, 9):
         cols = blocks * spec.block
         planes = random_bytes(spec, 37, cols, seed=blocks)
-        assert_same_bits(decode(spec, planes, cols), expected_weights(spec, planes))
+        assert_same_bits(decode(spec, planes, cols), expected_weights(spec, planes, cols))
 
 
 @pytest.mark.parametrize("kind", HALVES_AT)
@@ -61,19 +61,19 @@ def test_every_e3m0_scale_with_every_code(group):
     assert decoded[127, : 8 * group : group].tolist() == [0, 0.25, 0.5, 1, 2, 4, 8, 16]
 
 
-@pytest.mark.parametrize("spec", [spec for spec in LAYOUTS if spec.pads], ids=layout_id)
+@pytest.mark.parametrize("spec", [spec for spec in CPU_LAYOUTS if spec.pads], ids=layout_id)
 def test_ragged_rows_lose_their_padding(spec):
     for cols in (1, 15, 33, 65, 255, 513):
         planes = random_bytes(spec, 3, cols)
         assert_same_bits(decode(spec, planes, cols), expected_weights(spec, planes, cols))
 
 
-@pytest.mark.parametrize("spec", [spec for spec in LAYOUTS if spec.shared_plane], ids=layout_id)
+@pytest.mark.parametrize("spec", [spec for spec in CPU_LAYOUTS if spec.shared_plane], ids=layout_id)
 @pytest.mark.parametrize(("matrices", "out"), [(1, 128), (1, 300), (3, 129), (4, 1)])
 def test_shared_scales_reach_the_right_rows(spec, matrices, out, monkeypatch):
     monkeypatch.setattr("qbench_kernels.reference.decode._CHUNK", 50 * 272)
     planes = random_bytes(spec, matrices * out, 272, matrices=matrices)
-    expected, indices = expected_weights(spec, planes), np.random.default_rng(0).permutation(matrices * out)
+    expected, indices = expected_weights(spec, planes, 272), np.random.default_rng(0).permutation(matrices * out)
     assert_same_bits(decode(spec, planes, 272), expected)
     assert_same_bits(decode(spec, planes, 272, indices), expected[indices])
     assert_same_bits(decode(spec, spec.take_rows(planes, indices), 272), expected[indices])
@@ -134,7 +134,7 @@ def test_every_bfloat16():
 def test_gathered_rows_keep_the_shape_of_the_indices(spec):
     cols = 3 * spec.block
     planes = random_planes(spec, 9, cols)
-    expected = expected_weights(spec, planes)
+    expected = expected_weights(spec, planes, cols)
     for indices in (np.int32([[8, 0, 8], [3, 3, 1]]).T, np.array(4), np.zeros((2, 0), np.int64), np.uint8([2, 1])):
         assert_same_bits(decode(spec, planes, cols, indices), expected[indices])
         assert_same_bits(bound(spec, planes, cols).decode_rows(torch.from_numpy(indices)), expected[indices])
@@ -159,9 +159,9 @@ def test_any_number_of_threads_gives_the_same_bytes(kind, set_threads):
 
 @every_layout
 def test_strided_and_empty_planes(spec):
-    planes = random_planes(spec, 6, 2 * spec.block)
+    planes = random_planes(spec, 6, 2 * spec.block, matrices=6)
     strided = {name: plane[::2] for name, plane in planes.items()}
-    assert_same_bits(decode(spec, strided, 2 * spec.block), expected_weights(spec, planes)[::2])
+    assert_same_bits(decode(spec, strided, 2 * spec.block), expected_weights(spec, planes, 2 * spec.block)[::2])
     for rows, cols in [(0, spec.block), (3, 0)]:
         assert decode(spec, random_bytes(spec, rows, cols), cols).shape == (rows, cols)
 

@@ -8,8 +8,8 @@ import torch
 
 import qbench
 from packed_planes import (
+    CPU_LAYOUTS,
     HALVES_AT,
-    LAYOUTS,
     assert_same_bits,
     bound,
     expected_weights,
@@ -21,7 +21,7 @@ from qbench_kernels import float16_range
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import KINDS, layout
 
-every_layout = pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
+every_layout = pytest.mark.parametrize("spec", CPU_LAYOUTS, ids=layout_id)
 
 
 def overflows(weights):
@@ -82,7 +82,7 @@ def test_a_weight_fits_float16_exactly_when_its_values_do(spec):
     for seed in range(60):
         planes = random_bytes(spec, 1, cols, seed)
         fits = bound(spec, planes, cols).fits_float16
-        assert fits is not overflows(expected_weights(spec, planes)), seed
+        assert fits is not overflows(expected_weights(spec, planes, cols)), seed
         verdicts.add(fits)
     assert True in verdicts
 

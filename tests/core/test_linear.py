@@ -7,13 +7,13 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from packed_planes import LAYOUTS, bound, expected_weights, layout_id, random_bytes, random_planes, worst_row_error
+from packed_planes import CPU_LAYOUTS, bound, expected_weights, layout_id, random_bytes, random_planes, worst_row_error
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import layout
 from qbench_kernels.matmul import BoundWeight
 
 pytestmark = pytest.mark.usefixtures("backend")
-every_layout = pytest.mark.parametrize("spec", LAYOUTS, ids=layout_id)
+every_layout = pytest.mark.parametrize("spec", CPU_LAYOUTS, ids=layout_id)
 # The fused kernel, and the tiled one with a token left over.
 both_kernels = pytest.mark.parametrize("tokens", [3, 33])
 
@@ -48,7 +48,7 @@ def test_every_kernel_of_every_layout(spec):
             assert_product(weight, exact, randn(tokens, weight.cols), randn(rows))
 
 
-@pytest.mark.parametrize("spec", [spec for spec in LAYOUTS if spec.pads], ids=layout_id)
+@pytest.mark.parametrize("spec", [spec for spec in CPU_LAYOUTS if spec.pads], ids=layout_id)
 def test_ragged_rows(spec):
     for cols in (1, 17, 63, 257, 300, 527):
         weight, exact = make(spec, 5, cols, ragged=True)
@@ -57,7 +57,7 @@ def test_ragged_rows(spec):
 
 
 @both_kernels
-@pytest.mark.parametrize("spec", [spec for spec in LAYOUTS if spec.shared_plane], ids=layout_id)
+@pytest.mark.parametrize("spec", [spec for spec in CPU_LAYOUTS if spec.shared_plane], ids=layout_id)
 def test_each_row_finds_its_own_shared_scales(spec, tokens):
     for matrices, out, cols in [(1, 127, 128), (1, 128, 129), (1, 257, 400), (3, 129, 127), (5, 1, 257)]:
         weight, exact = make(spec, matrices * out, cols, matrices=matrices)
@@ -80,7 +80,7 @@ def test_rows_and_widths_on_tile_edges(tokens):
 
 
 @settings(derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck))
-@given(st.sampled_from(LAYOUTS), st.integers(1, 120), st.integers(1, 900), st.integers(1, 70), st.integers(0, 99))
+@given(st.sampled_from(CPU_LAYOUTS), st.integers(1, 120), st.integers(1, 900), st.integers(1, 70), st.integers(0, 99))
 def test_any_shape(spec, rows, cols, tokens, seed):
     weight, exact = make(spec, rows, cols, seed)
     assert_product(weight, exact, randn(tokens, weight.cols, seed=seed))

@@ -18,9 +18,9 @@ from qbench_quantizers.mixes import ModelFacts
 from qbench_quantizers.packed import encode
 from synthetic_gguf import llama_quantize_types, write_gguf
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "formats.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text(encoding="utf-8")
 # The manual's example, so that it is known to work.
-PLUG_IN = MANUAL.split("```python\n")[-1].split("```")[0]
+PLUG_IN = MANUAL.split("```python\n")[1].split("```")[0]
 FAULTY_PLUG_INS = """
 class Overflowing(Coarse):
     def decode(self, planes, cols):
@@ -55,6 +55,11 @@ def install(tmp_path, monkeypatch):
         ("Q4_K", "q4_k"),
         (" int4 : Group = 64 ", "int4:group=64"),
         ("int4:group=32", "int4"),
+        ("int4:scale=1x64,symmetric=false", "int4:group=64"),
+        ("int8:scale=channel,symmetric=true", "int8"),
+        ("int8:scale=32", "int8:group=32"),
+        ("INT3:scale=128X64,symmetric=True", "int3:symmetric=true,scale=128x64"),
+        ("fp8:scale=128x128", "fp8:scale=block"),
         ("MX4:rounding=CEIL,group=16", "mx4:group=16,rounding=ceil"),
         ("mx4:rounding=even", "mx4"),
         ("mx4:seed=3", "mx4"),
@@ -75,7 +80,7 @@ def test_names_are_canonical(spec, name):
         ("q4k", 'unknown format "q4k". Did you mean "q4_k"'),
         ("", "unknown format"),
         ("int4:groups=64", 'unknown option "groups". Did you mean "group"'),
-        ("int4:", "Its options are: group"),
+        ("int4:", "Its options are: symmetric, scale, group"),
         ("int4:group", "Give a whole number"),
         ("int4:group=big", 'group is "big". Give a whole number'),
         ("int4:group=33", "positive even number"),
@@ -88,7 +93,12 @@ def test_names_are_canonical(spec, name):
         ("mxfp4:scale=nearest", "Use one of: floor, ceil, even, rceil"),
         ("mxfp8:element=e2m3", "Use one of: e4m3, e5m2"),
         ("fp8:scale=blocks", 'Did you mean "block"'),
-        ("int8:group=32", "int8 takes no options"),
+        ("nvfp4:group=32", "nvfp4 takes no options"),
+        ("int3:group=0", "above 0"),
+        ("int3:group=32,scale=channel", "Keep one"),
+        ("int8:scale=0x8", 'int8: unknown scale "0x8". Use tensor, channel'),
+        ("int2:symmetric=yes", "Give true or false"),
+        ("int9", "unknown format"),
         (None, "None is not a format"),
     ],
 )

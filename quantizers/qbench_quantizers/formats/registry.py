@@ -60,7 +60,7 @@ def get_format(spec: str | Format) -> Format:
     family, colon, options = (part.strip() for part in spec.lower().partition(":"))
     entry = BUILT_IN.get(family) or _load_plug_in(family)
     defaults = {key: p.default for key, p in inspect.signature(entry).parameters.items()} if callable(entry) else {}
-    values = _parse_options(family, options, defaults) if colon else {}
+    values = parse_options(family, options, defaults) if colon else {}
     found = entry(**values) if callable(entry) else entry
     if missing := [member for member in _MEMBERS if not hasattr(found, member)]:
         raise QbenchError(f'the plug-in format "{family}" lacks {", ".join(missing)}. Repair or uninstall its package.')
@@ -100,7 +100,7 @@ def _load_plug_in(family: str) -> Entry:
     return entry
 
 
-def _parse_options(family: str, text: str, defaults: dict[str, object]) -> dict[str, object]:
+def parse_options(family: str, text: str, defaults: dict[str, object]) -> dict[str, object]:
     if not defaults:
         raise QbenchError(f'{family} takes no options. Write "{family}" alone.')
     values: dict[str, object] = {}
