@@ -130,6 +130,13 @@ def test_a_forwards_own_weights_multiply_a_rounded_input(weights):
     assert torch.equal(added, x + floats.table[0])
 
 
+def test_a_weight_that_is_decoded_for_its_matmul_still_gets_a_rounded_input():
+    model, x = Calls(lambda x: torch.einsum("bi,hoi->bho", x, model.stack)), torch.randn(3, 32)
+    model.stack = nn.Parameter(torch.randn(2, 5, 32))
+    qbench.quantize(model, {"activations": FORMAT, "rules": [{"match": "stack", "weights": "int8"}]})
+    torch.testing.assert_close(model(x), torch.einsum("bi,hoi->bho", int4(x), model.stack.clone()))
+
+
 class Outer(nn.Module):
     def __init__(self):
         super().__init__()

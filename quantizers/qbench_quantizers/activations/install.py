@@ -24,6 +24,8 @@ from qbench_quantizers.scheme import KEEP, Rule, Scheme
 from qbench_quantizers.selection import Selection, select
 from qbench_quantizers.sites import site_of
 
+_FUSED = (nn.RNNBase, nn.RNNCellBase, nn.modules.conv._ConvTransposeNd)
+
 
 def check_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration: Iterable[Any] | None) -> Plan:
     """Runs before the model changes, on the meta device too. Raises whatever can be known by then."""
@@ -100,7 +102,8 @@ def _is_only_decoded(model: nn.Module, entry: PlanEntry) -> bool:
     site = site_of(model, entry)
     if not entry.format:
         return isinstance(site.layers[0], nn.modules.linear.NonDynamicallyQuantizableLinear)
-    return site.kind == Kind.BARE and not any(map(has_matmuls, site.layers))
+    reached = any(isinstance(one, nn.MultiheadAttention) or has_matmuls(one) for one in site.layers)
+    return site.kind == Kind.BARE and (not reached or isinstance(site.layers[0], _FUSED))
 
 
 def _decoded_notice(entries: list[PlanEntry]) -> str:

@@ -21,11 +21,18 @@ _ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 def cache_argument(module: nn.Module) -> str | None:
     """If the module puts keys and values into one of transformers' caches, the argument that brings that cache."""
-    if getattr(module, "is_kv_shared_layer", False) or getattr(module, "layer_idx", None) is None:
+    if getattr(module, "is_kv_shared_layer", False) or _layer_index(module) is None:
         return None
     accepted = inspect.signature(module.forward).parameters
     name = next((name for name in _ARGUMENTS if name in accepted), None)
-    return name if name and mentions(module, "update") else None
+    if name is None or not mentions(module, "update"):
+        return None
+    # A block that hands the cache on to its attention may update something else, such as a dict.
+    return None if any(cache_argument(inner) for inner in module.modules() if inner is not module) else name
+
+
+def _layer_index(module: nn.Module) -> int | None:
+    return getattr(module, "layer_idx", getattr(module, "layer_id", None))
 
 
 class CacheQuantizer(Quantizing):
@@ -64,7 +71,7 @@ class CacheQuantizer(Quantizing):
     def _wrapped(self, cache: Any, module: Any) -> Any:
         if self.enabled:
             return _Packing(self, cache)
-        self._check_holds(cache, False, module.layer_idx)
+        self._check_holds(cache, False, _layer_index(module))
         return cache
 
     def _after(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

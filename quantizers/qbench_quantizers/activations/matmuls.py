@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qbench_quantizers.activations.discovery import MATMULS, is_users
-from qbench_quantizers.activations.operands import Operand, attend, operands_of, runs_packed
+from qbench_quantizers.activations.operands import Operand, attend, operands_of, packed_product
 from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
 from qbench_quantizers.activations.strictness import complain
 from qbench_quantizers.granularity import Tile
@@ -129,9 +129,12 @@ class _Mode(TorchFunctionMode):
         if name == "scaled_dot_product_attention":
             return attend([*self._quantizers(_SIDES), *self._quantizers(_AFTER_SOFTMAX)], *args, **kwargs)
         values: dict[int | str, Any] = {**dict(enumerate(_flat(name, args))), **kwargs}
-        if operands := operands_of(name, values):
-            for operand, quantizer in self._choose(name, operands):
-                values[operand.key] = quantizer(operand.tensor.movedim(operand.axis, -1)).movedim(-1, operand.axis)
+        operands = operands_of(name, values)
+        has_packed = any(isinstance(one.tensor, WeightView) for one in operands)
+        if has_packed and (product := packed_product(name, args, kwargs)) is not NotImplemented:
+            return product
+        for operand, quantizer in self._choose(operands):
+            values[operand.key] = quantizer(operand.tensor.movedim(operand.axis, -1)).movedim(-1, operand.axis)
         positional = [value for key, value in values.items() if isinstance(key, int)]
         return func(*positional, **{key: values[key] for key in kwargs})
 
@@ -144,14 +147,12 @@ class _Mode(TorchFunctionMode):
         self.count += 1
         return [self.quantizer.operand(f"{matmul}_{side}") for side in sides]
 
-    def _choose(self, name: str, operands: list[Operand]) -> list[tuple[Operand, Any]]:
+    def _choose(self, operands: list[Operand]) -> list[tuple[Operand, Any]]:
         """The operands to round, each with its quantizer."""
         if views := [one.tensor for one in operands if isinstance(one.tensor, WeightView)]:
-            # A packed weight has its own quantizer, which it applies unless it is decoded for this op.
+            # It will be decoded for this op, and so cannot apply its own quantizer.
             own = getattr(views[0].source, "activations", None) if views[0].source.enabled else None
-            if own is None or runs_packed(name, operands):
-                return []
-            return [(one, own) for one in operands if not isinstance(one.tensor, WeightView)]
+            return [(one, own) for one in operands if own is not None and not isinstance(one.tensor, WeightView)]
         owners = [self._owner(one.tensor) for one in operands]
         flowing = [index for index, owner in enumerate(owners) if owner is None]
         if not flowing or any(owner is not None and packable_base(owner) for owner in owners):

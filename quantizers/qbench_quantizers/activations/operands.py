@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qbench_quantizers.activations.discovery import summed_axes
-from qbench_quantizers.weight_view import WeightView
+from qbench_quantizers.weight_view import _SHORTCUTS
 
 # The left and the right operand of each function: its position, and its keyword.
 _PAIRS = {
@@ -19,7 +19,6 @@ _PAIRS = {
     **dict.fromkeys(("mm", "bmm"), ((0, "input"), (1, "mat2"))),
     **dict.fromkeys(("matmul", "linalg_matmul", "__matmul__"), ((0, "input"), (1, "other"))),
 }
-_WITH_PACKED_KERNELS = ("matmul", "__matmul__", "mm", "bmm", "addmm")
 
 
 class Operand(NamedTuple):
@@ -48,16 +47,12 @@ def _is_dense_float(operand: Operand) -> bool:
     )
 
 
-def runs_packed(name: str, operands: Sequence[Operand]) -> bool:
-    """Whether the packed weight among the operands multiplies by itself, as against being decoded first."""
-    if name != "linear" and name not in _WITH_PACKED_KERNELS:
-        return False
-    left, right = (one.tensor for one in operands)
-    if isinstance(right, WeightView):
-        fits = right.ndim == 2 or (name != "linear" and left.shape[:-2] == right.shape[:-2] and right.ndim == 3)
-        return fits and right.form.holds_matrices and right.form.transposed == (name != "linear")
-    assert isinstance(left, WeightView)
-    return name != "linear" and left.ndim == 2 and left.form.holds_matrices and not left.form.transposed
+def packed_product(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The result, if a packed weight among the operands multiplies by itself. NotImplemented if it would be decoded."""
+    if name not in _SHORTCUTS or "out" in kwargs:
+        return NotImplemented
+    with torch._C.DisableTorchFunctionSubclass():
+        return _SHORTCUTS[name](*args, **kwargs)
 
 
 def attend(
