@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,3 +58,24 @@ def watched(module: nn.Module, attribute: str, form: Form, see: See) -> Iterator
         watchers.remove(see)
         if not watchers:
             state.pop(attribute, None)
+
+
+@contextmanager
+def watched_layer(layer: nn.Module, form: Form, see: See) -> Iterator[None]:
+    """A linear layer's own calls run as ever. The view serves code that multiplies by its weight from outside."""
+    state, aside = layer.__dict__, []
+
+    def enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        aside.append(state.pop("weight", None))
+        see((*args, *kwargs.values())[0], None)
+
+    def leave(*_: object) -> None:
+        if aside and (view := aside.pop()) is not None:
+            state["weight"] = view
+
+    with (
+        watched(layer, "weight", form, see),
+        layer.register_forward_pre_hook(enter, with_kwargs=True),
+        layer.register_forward_hook(leave, always_call=True),
+    ):
+        yield

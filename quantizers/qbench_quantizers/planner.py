@@ -53,7 +53,9 @@ def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Sc
     choice.check_plan(entries, scheme)
     if scheme.head not in (None, KEEP) and not any(parameter.role in _HEAD_ROLES for parameter in parameters):
         notices.append("head has no effect: the model has no output head or token embedding that qbench recognises")
-    return plan_activations(Plan(entries, (*notices, *_unsupported_notice(parameters, entries))), parameters, scheme)
+    if scheme.packs_weights:
+        notices += _unsupported_notice(parameters, entries)
+    return plan_activations(Plan(entries, tuple(notices)), parameters, scheme)
 
 
 def _default_request(parameter: ParameterInfo, scheme: Scheme, by_mix: dict[str, _Request]) -> _Request:

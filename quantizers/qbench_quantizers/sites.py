@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor, nn
 
 from qbench_quantizers.experts import choose_implementation
-from qbench_quantizers.float_weight import See, watched
+from qbench_quantizers.float_weight import See, watched, watched_layer
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.kinds import Use, use_of
 from qbench_quantizers.modules import pack_parameter, packed_weights
@@ -35,10 +34,6 @@ class Site:
     @contextmanager
     def watching(self, see: See) -> Iterator[None]:
         """A context in which `see` gets each input that the float weight is multiplied by."""
-
-        def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            see((*args, *kwargs.values())[0], None)
-
         with ExitStack() as stack:
             for module, attribute in self._holders:
                 if self.kind != Kind.LAYER:
@@ -46,7 +41,7 @@ class Site:
                     stack.enter_context(watched(module, attribute, self.form, see))
                     choose_implementation(module)
                 elif not isinstance(module, nn.Embedding):
-                    stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+                    stack.enter_context(watched_layer(module, self.form, see))
             yield
 
     def install(self, weight: PackedWeight) -> None:

@@ -4,6 +4,7 @@ Model code reads weights directly: for a dtype or a device, in a subclass's own 
 weight without calling the child. A view answers all of these and holds no floats.
 """
 
+import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,8 +22,8 @@ from qbench_quantizers.packed import PackedTensor
 
 _METADATA = frozenset({"size", "dim", "ndimension", "numel", "nelement", "is_floating_point", "is_complex", "__len__"})
 _MUTATORS = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"})
-# Where `multi_head_attention_forward` takes the output projection's weight. Its bias comes next.
-_OUT_PROJ = 11
+_ATTENTION = inspect.signature(torch.nn.functional.multi_head_attention_forward)
+_ATTENTION_INPUTS = {"query": "q_proj_weight", "key": "k_proj_weight", "value": "v_proj_weight"}
 
 
 class Source(Protocol):
@@ -165,6 +166,10 @@ def _is_matrix(value: object) -> TypeGuard[WeightView]:
     return _is_view(value, transposed=False) or _is_view(value, transposed=True)
 
 
+def _reads_inputs(value: object) -> TypeGuard[WeightView]:
+    return isinstance(value, WeightView) and value.source.reads_inputs
+
+
 def _are_plain(*operands: object) -> bool:
     return not any(isinstance(operand, WeightView) for operand in operands)
 
@@ -220,7 +225,7 @@ def _einsum(equation: Any, *operands: Any) -> Any:
 
 def _convolution(input: Any, weight: Any, bias: Any = None, *options: Any, **named_options: Any) -> Any:
     """Only inputs that are read are cut into patches. Decoding a kernel costs less than that."""
-    if not (isinstance(weight, WeightView) and weight.source.reads_inputs and _are_plain(input, bias)):
+    if not (_reads_inputs(weight) and _are_plain(input, bias)):
         return NotImplemented
     if len(weight.form.packed_shape) != 2 or weight.form.swap:
         return NotImplemented
@@ -228,14 +233,27 @@ def _convolution(input: Any, weight: Any, bias: Any = None, *options: Any, **nam
 
 
 def _attention(*args: Any, **kwargs: Any) -> Any:
-    """nn.MultiheadAttention projects inside one call. An identity there brings out the projection's input."""
-    weight, bias = args[_OUT_PROJ : _OUT_PROJ + 2]
-    if not (_is_view(weight, transposed=False) and weight.source.reads_inputs):
+    """nn.MultiheadAttention projects inside one call. Giving it identities lets the projections run outside."""
+    if not any(map(_reads_inputs, (*args, *kwargs.values()))):
         return NotImplemented
-    identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-    args, kwargs = _decoded(((*args[:_OUT_PROJ], identity, None, *args[_OUT_PROJ + 2 :]), kwargs))
-    attended, attention = torch.nn.functional.multi_head_attention_forward(*args, **kwargs)
-    return weight.source.multiply(attended, bias, weight.matrix), attention
+    given = _ATTENTION.bind(*args, **kwargs).arguments
+    query = given["query"]
+    identity = torch.eye(query.shape[-1], dtype=query.dtype, device=query.device)
+    if _reads_inputs(fused := given["in_proj_weight"]):
+        inputs = {id(given[key]): given[key] for key in _ATTENTION_INPUTS}
+        products = {key: _linear(x, fused).chunk(3, -1) for key, x in inputs.items()}
+        for part, (key, name) in enumerate(_ATTENTION_INPUTS.items()):
+            given[key], given[name] = products[id(given[key])][part], identity
+        given |= {"in_proj_weight": None, "use_separate_proj_weight": True}
+    for key, name in _ATTENTION_INPUTS.items():
+        if _reads_inputs(given.get(name)):
+            given[key], given[name] = _linear(given[key], given[name]), identity
+    weight, bias = given["out_proj_weight"], given["out_proj_bias"]
+    if not _reads_inputs(weight):
+        return torch.nn.functional.multi_head_attention_forward(**_decoded(given))
+    given |= {"out_proj_weight": identity, "out_proj_bias": None}
+    attended, attention = torch.nn.functional.multi_head_attention_forward(**_decoded(given))
+    return _linear(attended, weight, bias), attention
 
 
 def _embedding(input: Any, weight: Any, *options: Any, **named_options: Any) -> Any:
@@ -309,7 +327,7 @@ def _same(input: WeightView, *_: Any, **__: Any) -> WeightView:
 
 def _cast(func: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> WeightView | None:
     """`linear(x, weight.to(x.dtype))` must still quantize x, so the result stays a view where inputs are read."""
-    if not (isinstance(input, WeightView) and input.source.reads_inputs and _are_plain(*args)):
+    if not (_reads_inputs(input) and _are_plain(*args)):
         return None
     if kwargs.get("copy") or "memory_format" in kwargs:
         return None

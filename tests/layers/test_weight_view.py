@@ -126,6 +126,35 @@ def test_torchs_attention_projects_as_its_out_proj_would(state):
 
 
 @pytest.mark.parametrize("state", STATES)
+@pytest.mark.parametrize("name", ["in_proj_weight", "k_proj_weight"])
+def test_torchs_attention_projects_its_inputs_through_a_packed_weight(state, name):
+    attention = nn.MultiheadAttention(32, 4, kdim=32 if name == "in_proj_weight" else 64).eval()
+    q, k, v = torch.randn(5, 2, 32), torch.randn(3, 2, attention.kdim), torch.randn(3, 2, 32)
+    biases = attention.in_proj_bias.normal_().chunk(3)
+    product = install(attention, name, state)
+    if name == "in_proj_weight":
+        parts = [product(x).chunk(3, -1)[part] for part, x in enumerate((q, k, v))]
+    else:
+        parts = [q @ attention.q_proj_weight.T, product(k), v @ attention.v_proj_weight.T]
+    heads = [(x + bias).unflatten(-1, (4, 8)).permute(1, 2, 0, 3) for x, bias in zip(parts, biases, strict=True)]
+    attended = functional.scaled_dot_product_attention(*heads).permute(2, 0, 1, 3).flatten(2)
+    torch.testing.assert_close(attention(q, k, v)[0], attention.out_proj(attended))
+
+
+def test_watching_sees_each_input_once_whether_the_layer_is_called_or_its_weight_is_read():
+    layer, x, seen, seen_too = nn.Linear(32, 8), torch.randn(3, 32), [], []
+    site = site_of(layer, plan_model(layer, None).entries[0])
+    with site.watching(lambda x, _: seen.append(x)), site.watching(lambda x, _: seen_too.append(x)):
+        layer(x[:1])
+        with pytest.raises(RuntimeError):
+            layer(x[:0, :5])
+        layer.weight @ x[1:].T
+    assert torch.equal(torch.cat(seen[::2]), x)
+    assert len(seen) == len(seen_too) == 3
+    assert type(layer.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize("state", STATES)
 @pytest.mark.parametrize("groups", [1, 2])
 def test_a_convolution_agrees(state, groups):
     layer, x = nn.Conv2d(4, 6, 3, groups=groups, bias=False), torch.randn(2, 4, 5, 5)
