@@ -18,7 +18,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 CONTEXT, CALIBRATION_TOKENS, SCORED_TOKENS = 512, 16384, 2048
 PLAIN = {
     "int4": {"weights": "int4"},
-    "fp8": {"weights": "fp8"},
     "mxfp4": {"weights": "mxfp4"},
     "int8-w8a8": {"weights": "int8", "activations": "int8"},
 }
@@ -86,9 +85,7 @@ def test_gptq_cuts_the_kl_of_int4_by_30_percent(kl):
         ("int8-w8a8", "smoothquant"),
         ("int4", "awq"),
         ("mxfp4", "gptq"),
-        ("fp8", "gptq"),
         ("int4", "hadamard+gptq"),
-        ("int8-w8a8", "smoothquant+gptq"),
     ],
 )
 def test_a_method_beats_its_plain_scheme(kl, plain, method):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from qbench_quantizers.activations.install import check_activations, install_activations
+from qbench_quantizers.activations.places import placed
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Floats, Format, get_format
 from qbench_quantizers.formats.base import needs_importance
@@ -18,7 +19,7 @@ from qbench_quantizers.methods.calibration import watch_rows
 from qbench_quantizers.methods.choice import IMATRIX, gives_importance, is_steered, unserved_notices
 from qbench_quantizers.methods.imatrix import Recorded, collect_squares, importances
 from qbench_quantizers.methods.layerwise import Layerwise
-from qbench_quantizers.methods.packing import Learnt, Observer, balances, pack
+from qbench_quantizers.methods.packing import Learnt, Observer, as_original, balances, pack
 from qbench_quantizers.methods.registry import Steps, steps_of
 from qbench_quantizers.packed import encode
 from qbench_quantizers.packed_weight import PackedWeight
@@ -111,13 +112,15 @@ def kernel_paths(model: nn.Module) -> dict[str, str]:
     paths: dict[str, set[str]] = {}
     for module in model.modules():
         if isinstance(module, PackedWeight):
-            paths.setdefault(module.format.name, set()).add(module.tensor().kernel_path())
+            packed = module.tensor()
+            path = module.activations.kernel_path(packed) if module.reads_inputs else packed.kernel_path()
+            paths.setdefault(module.format.name, set()).add(path)
     return {name: " and ".join(sorted(found)) for name, found in sorted(paths.items())}
 
 
 def guard_saving(model: nn.Module) -> None:
     for module in model.modules():
-        if hasattr(module, "save_pretrained") and kernel_paths(module):
+        if hasattr(module, "save_pretrained") and (kernel_paths(module) or any(placed(module))):
             module.__dict__["save_pretrained"] = _refuse_to_save
 
 
@@ -145,8 +148,11 @@ def _quantize(
     if steps.finetune and layerwise is None and batches is not None:
         watch_rows(model, {}, batches, lambda *_: None)  # to find faulty ones while the model is whole
 
+    untrained: list[tuple[Site, torch.Tensor | None, Learnt]] = []
+
     def packed(site: Site, learnt: Learnt) -> PackedWeight:
         if steps.finetune:  # it needs the floats, and the codes are not yet final
+            untrained.append((site, site.weight() if observe else None, replace(learnt, inputs={})))
             return pack(site.entry, site.weight(), steps, learnt, None, True)
         return pack(site.entry, site.weight(), steps, learnt, observe, keep_float)
 
@@ -162,7 +168,13 @@ def _quantize(
         if steps.finetune and batches is not None:
             from qbench_quantizers.finetuning import distil
 
-            notices += distil(model, plan, batches, **asdict(steps.finetune), observe=observe, keep_float=keep_float)
+            notices += distil(model, batches, **asdict(steps.finetune))
+        for site, original, learnt in untrained:
+            trained = site.installed()
+            assert trained is not None
+            if observe is not None and original is not None:
+                observe(site.entry, original, as_original(trained, learnt))
+            trained.floats = trained.floats if keep_float else None
     return replace(recount(model, plan), notices=(*plan.notices, *notices))
 
 
@@ -262,7 +274,7 @@ def _settle_weights(model: nn.Module) -> None:
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     raise QbenchError(
-        "save_pretrained: from_pretrained would load this quantized model with random weights in its packed layers. "
+        "save_pretrained: from_pretrained would load this quantized model without its packed weights and quantizers. "
         "Use qbench.save(model, folder), which qbench.load reads back."
     )
 

@@ -122,8 +122,10 @@ def test_a_method_beats_its_plain_scheme(architecture, scheme):
     assert distance(outputs(model, given), expected) < distance(outputs(plain, given), expected)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_oss"])
-def test_an_observer_gets_the_original_weight_and_the_error_in_its_terms(architecture):
+@pytest.mark.parametrize(
+    ("architecture", "more"), [("llama", ""), ("gpt2", ""), ("gpt_oss", ""), ("llama", "+finetune:steps=2,lr=1e-6")]
+)
+def test_an_observer_gets_the_original_weight_and_the_error_in_its_terms(architecture, more):
     model, seen = with_outliers(tiny_model(architecture)), []
     originals = {name: one.detach().clone() for name, one in model.named_parameters()}
 
@@ -137,9 +139,10 @@ def test_an_observer_gets_the_original_weight_and_the_error_in_its_terms(archite
         seen.append(entry.name)
 
     plan = quantize(
-        model, {"weights": "int8", "method": "smoothquant+hadamard"}, calibration=CALIBRATION, observe=observe
+        model, {"weights": "int8", "method": "smoothquant+hadamard" + more}, calibration=CALIBRATION, observe=observe
     )
     assert sorted(seen) == sorted(entry.name for entry in plan.entries if entry.format)
+    assert all(one.floats is None for one in packed_weights(model).values())
 
 
 @pytest.mark.parametrize("method", ["awq:steps=2", "hadamard"])

@@ -35,7 +35,7 @@ def output_error(weight, x, packed):
 
 
 def by_definition(weight, x, damp, actorder):
-    """Optimal brain quantization of int8 rows in float64, with the inverse Hessian brought up to date at each column."""
+    """Optimal brain quantization of int8 rows in float64, with the inverse Hessian updated at each column."""
     step = (weight.abs().amax(1) / 127).double()
     weight, hessian = weight.double().clone(), x.double().T @ x.double()
     inverse = torch.linalg.inv(hessian + damp * hessian.diag().mean() * torch.eye(len(hessian)))
@@ -104,7 +104,9 @@ def test_it_agrees_with_llm_compressor(tmp_path):
     qbench.quantize(ours, {"weights": "int4", "method": "gptq"}, calibration=windows.split(1))
     qbench.quantize(nearest, "int4")
     with torch.no_grad():
-        error = {one: (one(unseen).logits - model(unseen).logits).square().mean() for one in (ours, theirs, nearest)}
+        error = {
+            one: float((one(unseen).logits - model(unseen).logits).square().mean()) for one in (ours, theirs, nearest)
+        }
     assert error[ours] == pytest.approx(error[theirs], rel=0.1)
     assert error[ours] < 0.8 * error[nearest]
     # Their scales are float32 and ours float16, so some codes part ways.

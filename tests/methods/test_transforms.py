@@ -42,7 +42,7 @@ def test_the_signs_never_change_as_saved_models_depend_on_them():
 
 
 def test_every_column_of_an_odd_width_is_mixed():
-    assert Transform(None, rotation_block(33, 128))(torch.eye(33)).abs().max() < 0.5
+    assert Transform(None, rotation_block(33, 128))(torch.eye(33)).ne(0).sum(1).min() > 16
 
 
 def test_a_description_is_json_and_restores_the_transform():

@@ -114,19 +114,21 @@ class _Prober:
             peaks[module] = max(peaks.get(module, 0), float(x.abs().max()) if x.numel() else 0)
             return x
 
+        idle = {one for one in self._stage.scope.modules() if any(True for _ in one.parameters(recurse=False))}
         with ExitStack() as hooks:
+            for module in list(idle):
+                hooks.enter_context(module.register_forward_pre_hook(lambda one, _: idle.discard(one)))
             for producer in self._producers:
                 hooks.enter_context(producer.register_forward_hook(produced))
             for readers in groups.values():
                 hooks.enter_context(_changing_input(readers[0], partial(read, readers[0])))
             self._expected = tensors_in(self._stage.outputs(self._batch))
+        if idle:  # A layer that did not run, such as an expert that had no token, might read any of these values.
+            return {}
 
         folds: dict[Group, Fold] = {}
         for group, readers in groups.items():
             taken = {fold.producer for fold in folds.values()}
-            # A layer that did not run, such as an expert that had no token, might read the same values.
-            if not all(self._ran_beside(one, {*ran, *before}) for one in readers):
-                continue
             options = [
                 Fold(readers, producer, sources, _probe(producer, max(peaks[producer], peaks[readers[0]])))
                 for producer in before.get(readers[0], [])[:_CANDIDATES]
@@ -136,13 +138,6 @@ class _Prober:
             if fold := next(filter(self._is_exact, options), None):
                 folds[group] = fold
         return folds
-
-    def _ran_beside(self, reader: nn.Module, ran: set[nn.Module]) -> bool:
-        path = self._names[reader].rpartition(".")[0]
-        scope = (
-            self._stage.scope if self._stage.scope is not self._stage.model else self._stage.model.get_submodule(path)
-        )
-        return all(one in ran for one in scope.modules() if one in self._producers and _is_linear(one))
 
     def _ways(self, producer: nn.Module, reader: nn.Module) -> Iterator[Tensor]:
         """The input may be all of the producer's channels, or the last part of a fused layer's, with heads repeated."""

@@ -11,7 +11,7 @@ from qbench_quantizers.packed import PackedTensor
 _BLOCK = 128
 # A pivot below this share of its diagonal entry is mostly float32's rounding error.
 _LEAST_PIVOT = 1e-5
-_RESCUES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
+_RESCUES = (0.01, 0.1, 1.0)
 
 
 def encode_gptq(weight: Tensor, format: Format, hessian: Tensor, damp: float, actorder: bool) -> PackedTensor:

@@ -61,8 +61,6 @@ def pack(
         packed = PackedTensor(format, weight.shape, planes)
     else:
         packed = encode(whole.weight(divided) if is_moved else weight, format, learnt.importance, name=entry.name)
-    if observe is not None:
-        observe(entry, weight, _AsOriginal(packed, whole, rows) if is_moved else packed)
 
     floats = weight
     if keep_float and (learnt.folded or rows is not None):
@@ -71,7 +69,17 @@ def pack(
     held = None if scales is None or learnt.folded else scales.clone()  # siblings must not share a buffer
     if held is not None or block is not None:
         result.transform = Transform(held, block, weight.device)
+    if observe is not None:
+        observe(entry, weight, as_original(result, learnt))
     return result
+
+
+def as_original(weight: PackedWeight, learnt: Learnt) -> PackedTensor:
+    """What an observer is shown of a weight that `pack` made, or that was trained from one."""
+    packed, held = weight.tensor(), weight.transform or Transform()
+    whole = Transform(learnt.scales if learnt.folded else held.scales, held.block, packed.device)
+    is_moved = weight.transform is not None or learnt.folded or learnt.row_divisors is not None
+    return _AsOriginal(packed, whole, learnt.row_divisors) if is_moved else packed
 
 
 def _encode_matrix(

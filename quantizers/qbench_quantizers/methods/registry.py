@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats.base import canonical_name, require_choice
-from qbench_quantizers.formats.registry import parse_options as parse_options
+from qbench_quantizers.formats.registry import parse_options
 from qbench_quantizers.methods.base import Rounder, Scaler
 from qbench_quantizers.methods.options import FOLDS, Awq, Finetune, Gptq, Hadamard, Imatrix, SmoothQuant
 
