@@ -31,12 +31,14 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
         try:
             worker = server.fork()
             worker.call("qbench.measure.preflight:Inspector", folder, None, trust_remote_code)
-            rows, notices = worker.call("plan", scheme, checkpoint), worker.call("plan_notices", scheme, checkpoint)
+            rows, quantizers, notices = worker.call("explain", scheme, checkpoint)
         except WorkerError as error:
             raise QbenchError(f"the model cannot be built: {error}") from None
     console = make_console()
     console.print(visible(f"{ref.name}::{scheme.name if scheme else BASELINE}, with float32 for what stays float"))
     print_plan(rows, console)
+    for line in quantizers:
+        console.print(visible(line))
     for notice in notices:
         console.print(visible(f"Notice: {notice}."), style="yellow")
 

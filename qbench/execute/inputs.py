@@ -207,5 +207,5 @@ def _check_device_map(model: ModelRef, device: str) -> None:
     table = json.loads(model.device_map or "null")
     for name, place in table.items() if isinstance(table, dict) else ():
         kind = "cuda" if isinstance(place, int) else place.partition(":")[0]
-        if kind not in (device, "cpu", "disk"):
+        if kind not in (device, "cpu"):
             raise QbenchError(f'device_map: "{name}" is put on {kind}, and this run is on {device}. Change one.')

@@ -136,7 +136,7 @@ class Runner:
                 if job.steps == (WEIGHTS,) or (kept := self._derived.calibrated(job)) is None:
                     return worker, weights
             worker.close()
-        return self._open(job, "StoredSubject", kept[0]), kept[1]
+        return self._open(job, "CalibratedSubject", kept[0]), kept[1]
 
     def _prepare_checkpoint(self, job: Job, folder: Path) -> tuple[Worker, Measurement | None]:
         weights = None
@@ -144,7 +144,7 @@ class Runner:
             with self._fork() as worker:
                 settings = (job.source.ref.dtype, self._device, job.trust_remote_code, _loading(job).device_map)
                 weights = worker.call("qbench.measure.outside:weigh_checkpoint", job.source.fetch(), folder, *settings)
-        return self._open(job, "StoredSubject", folder), weights
+        return self._open(job, "CheckpointSubject", folder), weights
 
     def _weigh(self, job: Job, file: Made) -> Measurement:
         """In a process apart, which leaves no trace in the runtime's peak memory."""
@@ -288,7 +288,7 @@ class Runner:
             if not self._has_reference(job):
                 with self._as_baseline(job) as baseline:
                     self._record_reference(job, baseline, lambda _: None)
-            own_head = job.runtime is None and (job.own_head or job.source.ref.device_map is not None)
+            own_head = job.runtime is None and job.own_head
             return _Reference(self._derived.head(job) if own_head else None)
         except _OtherTooLargeError:
             if job.runtime is not None:  # its own check needs the float model as well

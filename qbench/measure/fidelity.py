@@ -8,7 +8,6 @@ import torch
 
 from qbench.measure import reference
 from qbench.measure.inputs import NotFiniteError, Progress, Windows
-from qbench.measure.placement import input_device
 from qbench.store.measurement import Measurement
 from qbench.store.samples import KL_PERCENTILES, LossSamples, Samples, WindowSamples
 from qbench.suite.schema import LLAMA_PERPLEXITY
@@ -118,4 +117,4 @@ def compare_logits(expected: torch.Tensor, actual: torch.Tensor, targets: torch.
 
 
 def _batches(model: Any, windows: Windows) -> Iterator[torch.Tensor]:
-    return (torch.tensor([ids], device=input_device(model)) for ids in windows.ids)
+    return (torch.tensor([ids], device=model.device) for ids in windows.ids)

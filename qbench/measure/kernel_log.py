@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from qbench.measure.inputs import Round
 from qbench.store.measurement import Measurement
 from qbench_kernels.gpu.trust import KernelWarning
+from qbench_quantizers.activations.state import is_quantizer, quantizer_paths
 from qbench_quantizers.foreign import storage
 from qbench_quantizers.model import kernel_paths
 from qbench_quantizers.plan import Plan
@@ -54,12 +55,12 @@ def foreign_notices(model: Any) -> list[str]:
 
 def paths_of(model: Any) -> dict[str, str]:
     """For each format and quantizer in the model, the code that it runs on."""
-    return kernel_paths(model) | _foreign(model).paths
+    return kernel_paths(model) | quantizer_paths(model) | _foreign(model).paths
 
 
 def rounds_activations(model: Any) -> bool:
     """Rounding turns a difference in the last bit of a sum into a whole step."""
-    return bool(_foreign(model).activations)
+    return bool(_foreign(model).activations) or any(map(is_quantizer, model.modules()))
 
 
 def scales_across_tokens(model: Any) -> bool:

@@ -17,7 +17,6 @@ from lm_eval.models.utils_hf import stop_sequences_criteria
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from qbench.measure.inputs import NotFiniteError, Progress
-from qbench.measure.placement import input_device
 from qbench.measure.scoring import Score, score_continuations
 from qbench.measure.tokens import Encoder, render_chat
 from qbench.store.cache import Cache
@@ -125,7 +124,7 @@ class ScoredModel(LM):  # type: ignore[misc]
         if not settings["do_sample"]:
             settings.pop("temperature", None)
         prompt = (context or [self.prefix_token_id])[room - self.max_length :]
-        ids = torch.tensor([prompt], device=input_device(self.model))
+        ids = torch.tensor([prompt], device=self.model.device)
         settings.setdefault("max_length", len(prompt) + room)
         with self.model.register_forward_hook(_refuse_nan):
             output = self.model.generate(

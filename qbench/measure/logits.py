@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from qbench.measure.placement import input_device
-
 _SLICE_ELEMENTS = 1 << 26  # logits
 _FLOAT32_TOLERANCE = 3e-4  # nats
 
@@ -80,7 +78,7 @@ def _from_hidden(model: Any, hidden: torch.Tensor, ids: torch.Tensor) -> torch.T
 
 def next_logits(model: Any, ids: list[int]) -> torch.Tensor:
     """[vocabulary]: what follows one sequence that is run alone, with no mask, padding or cache."""
-    row = torch.tensor([ids], device=input_device(model))
+    row = torch.tensor([ids], device=model.device)
     return logits_at(model, row, torch.arange(len(ids), device=row.device)[None] == len(ids) - 1)[0]
 
 

@@ -31,10 +31,9 @@ _RESCALED = (
 _ROTATED = "the checkpoint's weights are rotated, and do not compare with the model's"
 
 
-def run_dtype(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, random: bool) -> str:
+def run_dtype(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool) -> str:
     """The baseline's, which is that of the float model in `folder`."""
-    config = loading.load_config(folder, trust_remote_code)
-    stored = loading.declared_dtype(config) if random else loading.checkpoint_dtype(folder, config)
+    stored = loading.checkpoint_dtype(folder, loading.load_config(folder, trust_remote_code))
     return loading.dtype_name(loading.choose_dtype(dtype, stored, device))
 
 
@@ -78,7 +77,7 @@ def load_checkpoint(
         )
         if not (missing := sorted(report["missing_keys"])):
             with torch.no_grad():
-                model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long, device=placement.input_device(model)))
+                model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device))
     except Exception as error:  # each library has its own
         if ran_out(error):
             raise
@@ -94,8 +93,8 @@ def weigh_checkpoint(
     original: Path, folder: Path, dtype: str | None, device: str, trust_remote_code: bool, device_map: Any
 ) -> Measurement:
     place = loading.resolve_device(device)
-    dtype = run_dtype(original, dtype, place, trust_remote_code, random=False)
-    model, plan = load_checkpoint(folder, dtype, place, trust_remote_code, device_map)
+    dtype = run_dtype(original, dtype, place, trust_remote_code)
+    model, plan = load_checkpoint(folder, dtype, place, trust_remote_code, placement.device_map_on(place, device_map))
     skeleton, errors = loading.load_skeleton(original, dtype, trust_remote_code), Errors()
     stored = loading.checkpoint_dtype(original, skeleton.config)
     try:
@@ -122,8 +121,7 @@ def _compare(original: Any, model: Any, plan: Plan, folder: Path, errors: Errors
         if not ours:
             errors.add_decoded(entry, original.get_parameter(entry.name), _values(model, entry))
         elif (packed := site_of(model, entry).installed()) is not None:
-            values = None if packed.placeholder.is_meta else packed.decode(torch.float32)
-            errors.add_decoded(entry, site_of(original, entry).weight(), values)
+            errors.add_decoded(entry, site_of(original, entry).weight(), packed.decode(torch.float32))
 
 
 def _held(model: Any, entry: PlanEntry) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""Where a `device_map` has put a model."""
+"""Where a `device_map` puts a model."""
 
 from itertools import chain
 from typing import Any
@@ -6,8 +6,12 @@ from typing import Any
 import torch
 
 
+def device_map_on(device: torch.device, device_map: Any) -> Any:
+    """A strategy such as "auto" would take any GPU that it finds, though the run's figures are stored under the CPU."""
+    return None if device.type == "cpu" and isinstance(device_map, str) else device_map
+
+
 def devices_of(model: Any) -> list[torch.device]:
-    """A weight that is offloaded is on the meta device between its uses."""
     return list(dict.fromkeys(tensor.device for tensor in chain(model.parameters(), model.buffers())))
 
 
@@ -16,18 +20,14 @@ def gpus_of(model: Any) -> list[torch.device]:
 
 
 def is_spread(model: Any) -> bool:
-    return len(devices_of(model)) > 1 or model.device.type == "meta"
+    return len(devices_of(model)) > 1
 
 
-def input_device(model: Any) -> torch.device:
-    """`model.device` is its first weight's, which may be offloaded. Inputs are then moved for it."""
-    return torch.device("cpu") if model.device.type == "meta" else torch.device(model.device)
-
-
-def notices(model: Any) -> list[str]:
-    if not is_spread(model):
-        return []
-    kinds = [device.type for device in devices_of(model)]
-    if set(kinds) == {"cuda"}:
-        return [f"The model is spread over {len(kinds)} GPUs, and its memory is the sum of their peaks."]
-    return ["Part of the model is offloaded: its speed includes fetching that part, and its memory leaves it out."]
+def notices(model: Any, device: torch.device) -> list[str]:
+    """`device` is the run's."""
+    lines = []
+    if device.type != "cpu" and any(one.type == "cpu" for one in devices_of(model)):
+        lines.append("device_map runs some of the model on the CPU. Its speed includes that part, and its memory not.")
+    if (count := len(gpus_of(model))) > 1:
+        lines.append(f"The model is spread over {count} GPUs, and its memory is the sum of their peaks.")
+    return lines

@@ -1,6 +1,7 @@
 """What a worker checks and prepares before any weights are loaded."""
 
 import importlib
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from qbench.measure.inputs import CalibrationWindows, DataAccess, DataUnavailabl
 from qbench.measure.tokens import render_chat
 from qbench.measure.weights import plan_rows
 from qbench.measure.windows import calibration_windows, random_calibration_windows, text_windows, with_overlap_notice
+from qbench.report.text import listed
 from qbench.store.cache import Cache
 from qbench.store.samples import PlanRow
 from qbench.suite.messages import at
@@ -76,16 +78,19 @@ class Inspector:
             return {"parameters": plan.numel}
         # A method may fold scales or a rotation into a head that it leaves float.
         own_head = plan.head_format or scheme.method or scheme.file or scheme.outside or scheme.activation_formats
-        streams = not (scheme.outside or scheme.file or scheme.runtime) and getattr(
-            loading, "can_stream", lambda _: False
-        )(scheme)
+        streams = not (scheme.outside or scheme.file or scheme.runtime) and loading.can_stream(scheme)
         return {"parameters": plan.numel, "own_head": bool(own_head), "streams": streams}
 
-    def plan(self, scheme: Scheme | None, checkpoint: Path | None = None) -> list[PlanRow]:
-        return plan_rows(self._plan(scheme, checkpoint))
+    def plan(self, scheme: Scheme | None) -> list[PlanRow]:
+        return plan_rows(self._plan(scheme, None))
 
-    def plan_notices(self, scheme: Scheme | None, checkpoint: Path | None = None) -> list[str]:
-        return list(self._plan(scheme, checkpoint).notices)
+    def explain(self, scheme: Scheme | None, checkpoint: Path | None) -> tuple[list[PlanRow], list[str], list[str]]:
+        """The plan's rows, a line for each kind of quantizer that belongs to no weight, and its notices."""
+        plan = self._plan(scheme, checkpoint)
+        modules = defaultdict(list)
+        for one in plan.quantizers:
+            modules[f"{one.kind} = {one.format}"].append(one.module or "the model")
+        return plan_rows(plan), [f"{kind}: {listed(own, 3)}." for kind, own in modules.items()], list(plan.notices)
 
     def _plan(self, scheme: Scheme | None, checkpoint: Path | None) -> Plan:
         if checkpoint is not None:

@@ -44,7 +44,7 @@ def _memory(tensor: torch.Tensor) -> memoryview:
 
 def float_head(model: Any) -> Frame | None:
     head = model.get_output_embeddings()
-    if not isinstance(head, torch.nn.Linear) or head.weight.is_meta:  # offloaded
+    if not isinstance(head, torch.nn.Linear):
         return None
     return {name: parameter.detach() for name, parameter in head.named_parameters(recurse=False)}
 

@@ -13,7 +13,6 @@ from qbench.measure.hosted_model import HostedModel
 from qbench.measure.inputs import NotFiniteError, Progress
 from qbench.measure.kernel_log import scales_across_tokens
 from qbench.measure.logits import logit_slices, uniform_length
-from qbench.measure.placement import input_device
 from qbench.measure.prefixes import Ids, Nodes
 from qbench.measure.sharing import CannotShareError, SharedRun
 
@@ -95,7 +94,7 @@ def _padded_passes(model: Any, rows: list[Ids], tails: dict[Ids, list[int]]) -> 
         width = len(rows[start])
         batch = rows[start : start + max(1, tokens // width)]
         # Padding goes on the right, where no real position of a causal model can see it.
-        ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in batch], device=input_device(model))
+        ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in batch], device=model.device)
         wanted = torch.zeros(ids.shape, dtype=torch.bool)
         for number, row in enumerate(batch):
             wanted[number, len(row) - len(tails[row]) : len(row)] = True

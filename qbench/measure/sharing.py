@@ -15,7 +15,6 @@ from transformers import DynamicCache
 
 from qbench.measure.exhaustion import ran_out
 from qbench.measure.logits import differ_only_by_rounding, logits_at, next_logits
-from qbench.measure.placement import input_device
 from qbench.measure.prefixes import Chunk, Nodes, PrefixTree
 
 # Attention within a pass is quadratic, so a pass is only as long as it takes to keep the matmuls busy.
@@ -32,7 +31,7 @@ class SharedRun:
         self._arguments = inspect.signature(model.forward).parameters
         self._wanted = np.zeros(len(tree.tokens), dtype=bool)
         self._wanted[[node for tail in tree.tails.values() for node in tail]] = True
-        size = _CPU_CHUNK_TOKENS if input_device(model).type == "cpu" else _GPU_CHUNK_TOKENS
+        size = _CPU_CHUNK_TOKENS if model.device.type == "cpu" else _GPU_CHUNK_TOKENS
         # Some models slice a causal mask of their own, which is only `max_length` wide.
         self._chunks = list(tree.chunks(size, max_keys=max_length))
         self._witnesses = self._choose_witnesses()
@@ -66,7 +65,7 @@ class SharedRun:
 
     def _forward(self, chunk: Chunk, wanted: Any, cache: Any) -> torch.Tensor:
         def batch(array: Any) -> torch.Tensor:
-            return torch.from_numpy(array)[None].to(input_device(self._model))
+            return torch.from_numpy(array)[None].to(self._model.device)
 
         hidden = ~batch(self._tree.sees(chunk.own, np.concatenate(chunk)))[None]  # [1, 1, queries, keys]
         mask = torch.zeros_like(hidden, dtype=self._model.dtype)

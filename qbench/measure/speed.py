@@ -8,7 +8,7 @@ from qbench.measure.clocks import idle_clock
 from qbench.measure.graph_loop import CannotCaptureError, GraphLoop
 from qbench.measure.inputs import Round, TimingSetup
 from qbench.measure.loops import CompiledLoop, Loop, eager_loop
-from qbench.measure.placement import input_device, is_spread
+from qbench.measure.placement import is_spread
 from qbench.measure.traffic import weight_bytes_per_step
 from qbench.suite.schema import Speed
 
@@ -42,7 +42,7 @@ def prompt_ids(config: Any, speed: Speed, batch: int) -> torch.Tensor:
 
 
 def _prompt(model: Any, speed: Speed, batch: int) -> torch.Tensor:
-    return prompt_ids(model.config, speed, batch).to(input_device(model))
+    return prompt_ids(model.config, speed, batch).to(model.device)
 
 
 def _prepare(model: Any, speed: Speed, ids: torch.Tensor) -> tuple[Loop, TimingSetup]:

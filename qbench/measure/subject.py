@@ -17,6 +17,7 @@ from qbench.store.cache import Cache
 from qbench.store.files import replacing
 from qbench.store.measurement import Measurement
 from qbench.suite.schema import Speed
+from qbench_quantizers.saving.api import save
 from qbench_quantizers.scheme import Scheme
 
 _P = ParamSpec("_P")
@@ -53,6 +54,7 @@ class _Held:
     ) -> None:
         self._folder, self._dtype, self._trust_remote_code, self._cache = folder, dtype, trust_remote_code, cache
         self._device, self._how = loading.resolve_device(device), how or Loading()
+        self._device_map = placement.device_map_on(self._device, self._how.device_map)
         self._idle_bytes = 0
         with suppress(OSError):
             self._idle_bytes = memory.resident_bytes(self._device)
@@ -63,8 +65,6 @@ class _Held:
         raise NotImplementedError
 
     def save(self, folder: Path) -> None:
-        from qbench_quantizers.saving.api import save
-
         save(self._model, folder)
 
     @_naming_kernels
@@ -81,7 +81,7 @@ class _Held:
                 generate(batch, 1)
         devices = placement.gpus_of(self._model) or [self._device]
         measurement = memory.measure_peaks(devices, generate, speed.batch, machine, self._idle_bytes)
-        measurement.notices += notices + placement.notices(self._model)
+        measurement.notices += notices + placement.notices(self._model, self._device)
         return measurement
 
     def time_round(self, speed: Speed, batch: int, steps: int) -> Round:
@@ -138,12 +138,10 @@ class Subject(_Held):
         self._stored_dtype: torch.dtype | None = None
         if self._how.random:
             self._model = random_models.build_model(*settings)
-        elif self._how.device_map is not None:
-            self._model, self._stored_dtype = loading.load_model(*settings, self._how.device_map)
-        else:
-            if self._device.type == "cpu":
-                memory.check_room(self._how.room * getattr(torch, self._dtype or "float32").itemsize)
-            self._model, self._stored_dtype = loading.load_model(*settings)
+            return
+        if self._device.type == "cpu":
+            memory.check_room(self._how.room * getattr(torch, self._dtype or "float32").itemsize)
+        self._model, self._stored_dtype = loading.load_model(*settings, self._device_map)
 
     @_naming_kernels
     def quantize(self, scheme: Scheme | None, calibration: Calibration = None) -> Measurement:
@@ -170,17 +168,26 @@ class StreamedSubject(_Held):
     @_naming_kernels
     def quantize(self, scheme: Scheme, calibration: Calibration = None) -> Measurement:
         settings = (self._folder, self._dtype, self._device, self._trust_remote_code)
-        self._model, measurement = load_and_weigh(*settings, scheme, self._how.device_map, _inputs(calibration))
+        self._model, measurement = load_and_weigh(*settings, scheme, self._device_map, _inputs(calibration))
         return measurement
 
 
-class StoredSubject(_Held):
+class CalibratedSubject(_Held):
+    """It is what `save` left in the cache."""
+
+    def _load(self) -> None:
+        assert self._how.quantized is not None
+        settings = (self._device, self._trust_remote_code, self._device_map)
+        self._model, _ = loading.load_saved(self._how.quantized, None, *settings)
+
+
+class CheckpointSubject(_Held):
     """It comes from a checkpoint that is already quantized."""
 
     def _load(self) -> None:
         assert self._how.quantized is not None
-        dtype = outside.run_dtype(self._folder, self._dtype, self._device, self._trust_remote_code, self._how.random)
-        settings = (dtype, self._device, self._trust_remote_code, self._how.device_map)
+        dtype = outside.run_dtype(self._folder, self._dtype, self._device, self._trust_remote_code)
+        settings = (dtype, self._device, self._trust_remote_code, self._device_map)
         self._model, _ = outside.load_checkpoint(self._how.quantized, *settings)
 
 

@@ -13,6 +13,7 @@ from qbench.measure.clocks import wait_for
 from qbench.measure.kernel_log import foreign_notices, note_subclasses, paths_of
 from qbench.store.measurement import Measurement, Weights
 from qbench.store.samples import PlanRow
+from qbench_quantizers.activations.places import KV_CACHE
 from qbench_quantizers.foreign.running import check_outside, quantize_outside
 from qbench_quantizers.model import plan_model, quantize, warm_up_encoders
 from qbench_quantizers.packed import PackedTensor
@@ -112,6 +113,7 @@ def describe_weights(
 ) -> Measurement:
     """`stored_dtype` and `parameters` are the float checkpoint's."""
     dtype = loading.dtype_name(model.dtype)
+    elsewhere = [f"{one.kind} {one.format}" for one in plan.quantizers if one.kind != KV_CACHE]
     weights = Weights(
         plan=plan_rows(plan, errors.sums),
         quantize_seconds=seconds,
@@ -120,7 +122,12 @@ def describe_weights(
         checkpoint_dtype=None if stored_dtype is None else loading.dtype_name(stored_dtype),
         checkpoint_bytes=None if stored_dtype is None else parameters * stored_dtype.itemsize,
         head=plan.head_format or dtype,
-        activations=", ".join(dict.fromkeys(entry.activations for entry in plan.entries if entry.activations)) or None,
+        activations=_listed([*(entry.activations for entry in plan.entries), *elsewhere]),
+        kv_cache=_listed(one.format for one in plan.quantizers if one.kind == KV_CACHE),
         kernels=paths_of(model),
     )
     return Measurement(weights=weights, notices=[*plan.notices, *foreign_notices(model)])
+
+
+def _listed(names: Iterable[str | None]) -> str | None:
+    return ", ".join(dict.fromkeys(filter(None, names))) or None

@@ -60,8 +60,8 @@ class Model(Section):
             for name, place in given.items():
                 if isinstance(place, dict):
                     raise ValueError(f'a dotted name needs quotes, as in "{name}.{next(iter(place), "layers")}" = 0')
-                if not re.fullmatch(r"\d{1,4}" if type(place) is int else r"cpu|disk|mps|cuda(:\d{1,4})?", str(place)):
-                    raise ValueError(f'"{name}" is put on {place!r}. Give a GPU\'s number, "cuda:N", "cpu" or "disk"')
+                if not re.fullmatch(r"\d{1,4}" if type(place) is int else r"cpu|mps|cuda(:\d{1,4})?", str(place)):
+                    raise ValueError(f'"{name}" is put on {place!r}. Give a GPU\'s number, "cuda:N" or "cpu"')
         elif given is not None and given not in _STRATEGIES:
             raise ValueError(f"expected {', '.join(map(json.dumps, _STRATEGIES))}, or a table of modules and devices")
         return given

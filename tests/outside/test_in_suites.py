@@ -19,6 +19,7 @@ from qbench.measure.weights import quantize_and_weigh
 from qbench.store.cache import Cache
 from qbench_quantizers.foreign.checkpoints import Stored, plan_checkpoint
 from qbench_quantizers.model import plan_model
+from qbench_quantizers.saving.api import save
 from qbench_quantizers.scheme import parse_scheme
 from quantized_checkpoints import save_compressed
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, write_suite
@@ -98,7 +99,7 @@ def test_torchao_is_paired_with_the_baseline_and_timed_on_its_own_tensors(projec
 
 def test_a_folder_that_qbench_saved_scores_as_the_scheme_does(project):
     qbench.quantize(model := language_model(), {"weights": "int4", "head": "int8", "kv_cache": "int8"})
-    qbench.save(model, "packed")
+    save(model, "packed")
     table = '[scheme.ours]\nweights = "int4"\nhead = "int8"\nkv_cache = "int8"\n[scheme.theirs]\nfile = "packed"'
     _, ours, saved = qbench.run(write_suite(project, table, FIDELITY, schemes=["ours", "theirs"])).cells
     for name in ("weight_bytes", "coverage", "weight_mse", "kl"):

@@ -70,7 +70,7 @@ def test_a_suite_of_everything_scores_the_models_that_python_makes(project, cli,
     names = ["int8-w8a8", "gptq", "smooth", "kv"]
     sections = [SCHEMES, CALIBRATION, FIDELITY_ON_TEXT, SPEED.replace("rounds = 4", "rounds = 1")]
     result = cli("run", write_suite(project, *sections, models=["./tiny", "./moe"], schemes=names))
-    assert result.code == 0, result.output
+    assert result.code == 0, result.output[-2000:]
 
     def calibrations():
         return [worker for worker, target, arguments in calls if target == "quantize" and arguments[1] is not None]
@@ -110,7 +110,9 @@ def test_a_suite_of_everything_scores_the_models_that_python_makes(project, cli,
         assert all(word in words for word in ("hadamard+gptq", "int8:static=true", "fp8:static=true"))
     rows = {row["id"]: row for row in csv.DictReader(Path("results/suite/results.csv").read_text().splitlines())}
     assert (rows["tiny::kv"]["kv_cache"], rows["tiny::int8-w8a8"]["activations"]) == ("int4", "int8")
-    assert "  int8:static=true  " in cli("plan", "./moe", "suite.toml::smooth").output
+    printed = cli("plan", "./moe", "suite.toml::smooth").output
+    assert "  int8:static=true  " in printed
+    assert "kv_cache = fp8:static=true: model.layers.0.self_attn." in printed
     assert cli("leaderboard", "results/suite", "--out", "board").code == 0
     assert "kv (KV cache int4)" in Path("board/leaderboard.md").read_text()
     board = {row["id"]: row for row in json.loads(Path("board/leaderboard.json").read_text())["rows"]}
@@ -172,16 +174,16 @@ def test_a_model_too_large_for_float_has_every_figure_that_needs_no_baseline(pro
     assert alone.plan == whole.weights.plan
 
 
-def test_a_device_map_places_the_baseline_and_its_cells(project):
-    offloaded = '{ path = "./tiny", name = "spread", device_map = { "model" = "cpu", "lm_head" = "disk" } }'
-    models = ["./tiny", '{ path = "./tiny", name = "auto", device_map = "Auto" }', offloaded]
-    results = qbench.run(write_suite(project, FIDELITY, SPEED.replace("rounds = 4", "rounds = 1"), models=models))
+def test_with_a_device_map_cells_are_packed_as_they_load_to_the_same_figures(project, calls):
+    table = '{ path = "./tiny", name = "table", device_map = { "model" = "cpu", "lm_head" = "CPU" } }'
+    models = ["./tiny", '{ path = "./tiny", name = "auto", device_map = "Auto" }', table]
+    results = qbench.run(write_suite(project, FIDELITY, models=models))
     assert results.passed, [cell.reason for cell in results.cells]
-    plain, auto, spread = results.cells[1::2]
+    plain, auto, placed = results.cells[1::2]
     for name in ("kl", "weight_bytes", "weight_mse"):
-        assert [auto.value(name), spread.value(name)] == pytest.approx([plain.value(name)] * 2, rel=1e-3)
-    assert (auto.protocol["model"]["device_map"], auto.notices) == ("auto", [])
-    assert "offloaded" in spread.notices[0]
+        assert auto.value(name) == placed.value(name) == plain.value(name)
+    assert auto.protocol["model"]["device_map"] == "auto"
+    assert sum(target.endswith(":StreamedSubject") for _, target, _ in calls) == 2
 
 
 @pytest.mark.parametrize(
@@ -246,7 +248,7 @@ def test_every_loop_and_every_way_of_scoring_goes_through_the_quantizers(scheme)
 
     requests = [([*range(3, 43), first], [7, 8]) for first in range(50, 62)]
     with torch.no_grad():
-        logits = torch.stack([model(torch.tensor([context + [7]])).logits[0, -2:] for context, _ in requests])
+        logits = torch.stack([model(torch.tensor([[*context, 7]])).logits[0, -2:] for context, _ in requests])
     alone = logits.log_softmax(-1)[:, [0, 1], [7, 8]].sum(1)
     own, plain = (
         torch.tensor(score_continuations(one, requests, 128, lambda _: None))[:, 0] for one in (model, floats)

@@ -20,7 +20,7 @@ from safetensors import safe_open
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.foreign import storage
 from qbench_quantizers.foreign.configs import first_line
-from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
 from qbench_quantizers.roles import Role, split_at_layer
 
 OTHER_TENSORS = "(other quantization tensors)"
@@ -103,7 +103,9 @@ def plan_checkpoint(floats: Plan, tensors: Mapping[str, Stored], settings: Mappi
             f"{len(codes)} packed tensors, such as {codes[0]}, belong to no parameter that qbench can name: they count "
             "in the size, and not in the coverage"
         )
-    return Plan(tuple(entries), tuple(notices))
+    cache = settings.get("kv_cache_scheme")
+    quantizers = (PlannedQuantizer("", "kv_cache", _flow_name(cache)),) if isinstance(cache, Mapping) else ()
+    return Plan(tuple(entries), tuple(notices), quantizers)
 
 
 def library_of(settings: Mapping[str, Any]) -> str:
@@ -167,12 +169,13 @@ def _activations(settings: Mapping[str, Any]) -> str | None:
     """What the config says of the inputs, in the words of `storage.activations_of`."""
     if scheme := settings.get("activation_scheme"):
         return f"fp8 {'static' if scheme == 'static' else storage.PER_TOKEN}"
-    found = set()
-    for group in (settings.get("config_groups") or {}).values():
-        if inputs := isinstance(group, Mapping) and group.get("input_activations"):
-            by_token = inputs.get("strategy") in ("token", "group", "tensor_group")
-            scales = "static" if not inputs.get("dynamic") else storage.PER_TOKEN if by_token else storage.ACROSS_TOKENS
-            found.add(f"{'int' if inputs.get('type', 'int') == 'int' else 'fp'}{inputs.get('num_bits', 8)} {scales}")
-        else:
-            found.add("float")
-    return None if found <= {"float"} else " or ".join(sorted(found))
+    groups = (settings.get("config_groups") or {}).values()
+    inputs = [group.get("input_activations") for group in groups if isinstance(group, Mapping)]
+    return " or ".join(sorted({_flow_name(one) if one else "float" for one in inputs})) if any(inputs) else None
+
+
+def _flow_name(arguments: Mapping[str, Any]) -> str:
+    """Of compressed-tensors' QuantizationArgs."""
+    by_token = arguments.get("strategy") in ("token", "group", "tensor_group")
+    scales = "static" if not arguments.get("dynamic") else storage.PER_TOKEN if by_token else storage.ACROSS_TOKENS
+    return f"{'int' if arguments.get('type', 'int') == 'int' else 'fp'}{arguments.get('num_bits', 8)} {scales}"
