@@ -1,14 +1,14 @@
 """A weight that is rounded to its format on every use, so that it can be trained."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.convolutions import grouped_product
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.grids import Scales, grid_of
+from qbench_quantizers.grids import Grid, Scales, grid_of
 from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.packed_weight import PackedWeight
 
@@ -60,24 +60,10 @@ class SimulatedWeight(PackedWeight):
         latent, grid = _part(self.latent, matrix), self._grid
         if grid is None:
             return encode(latent.detach(), self.format).decode() + (latent - latent.detach())
-        step, zero = self._free_scales(matrix)
-        codes, scales = self._rounded(matrix)
-        exact = grid.values(codes, scales)
-        if not torch.is_grad_enabled():
-            return exact
-        # The gradients of learned step size quantization (Esser et al., 2020), with a learned zero point.
-        size = latent.shape[-2:]
-        stored = grid.spread(scales.step, *size)
-        offset = 0.0 if scales.zero is None else grid.spread(scales.zero, *size)
-        ratio = (latent.detach() / stored).nan_to_num(0.0)
-        if grid.element is None:
-            inside = ((nearest := ratio.round() + offset) >= grid.lowest) & (nearest <= grid.highest)
-        else:
-            inside = ratio.abs() < grid.highest + 2.0 ** (grid.element.top_power - grid.element.mantissa_bits - 1)
-        slopes = latent * inside + grid.spread(step, *size) * (codes - offset - ratio * inside)
-        if zero is not None:
-            slopes = slopes - grid.spread(zero, *size) * (stored * ~inside)
-        return exact + (slopes - slopes.detach())
+        size, free = latent.shape[-2:], self._free_scales(matrix)
+        spread = [grid.spread(one, *size) if one is not None and one.requires_grad else None for one in free]
+        values: Tensor = _StraightThrough.apply(latent, *spread, grid, *self._rounded(matrix))
+        return values
 
     def frozen(self) -> PackedWeight:
         """A packed weight with exactly these values. It shares this one's children."""
@@ -165,6 +151,38 @@ class SimulatedWeight(PackedWeight):
             return tensor.to(result.device) if is_cast else result
 
         return super()._apply(keep_wide, recurse)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """The gradients of learned step size quantization, with a learned zero point. Only the result is kept for them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, latent: Tensor, step: Tensor | None, zero: Tensor | None, grid: Grid, codes: Tensor, scales: Scales
+    ) -> Tensor:
+        values = grid.values(codes, scales)
+        ctx.save_for_backward(latent, values)
+        ctx.grid, ctx.scales, ctx.shapes = grid, scales, [None if one is None else one.shape for one in (step, zero)]
+        return values
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (latent, values), grid, scales = ctx.saved_tensors, ctx.grid, ctx.scales
+        step = grid.spread(scales.step, *latent.shape[-2:]).clamp(min=torch.finfo(torch.float32).tiny)
+        if grid.element is None:
+            nearest = (latent / step).round()
+            nearest += 0 if scales.zero is None else grid.spread(scales.zero, *latent.shape[-2:])
+            inside = (nearest >= grid.lowest) & (nearest <= grid.highest)
+        else:
+            half_gap = 2.0 ** (grid.element.top_power - grid.element.mantissa_bits - 1)
+            inside = latent.abs() < step * (grid.highest + half_gap)
+        step_shape, zero_shape = ctx.shapes
+        to_step = (
+            None if step_shape is None else (upstream * ((values - latent * inside) / step)).sum_to_size(step_shape)
+        )
+        to_zero = None if zero_shape is None else (-upstream * step * ~inside).sum_to_size(zero_shape)
+        return upstream * inside, to_step, to_zero, None, None, None
 
 
 def _part(tensor: Tensor, matrix: int | None) -> Tensor:

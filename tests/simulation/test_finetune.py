@@ -72,8 +72,8 @@ def test_training_that_does_harm_is_pointed_out():
 
 
 def test_a_suite_fine_tunes(project, cli):
-    scheme = '[scheme.tuned]\nweights = "int2"\nmethod = "finetune:steps=30,lr=1e-3"'
-    sections = ["[calibration]\ntokens = 1024\ncontext = 64", "[fidelity]\ntokens = 512\ncontext = 64"]
+    scheme = '[scheme.tuned]\nweights = "int2"\nmethod = "finetune:steps=100,lr=1e-3"'
+    sections = ["[calibration]\ntokens = 4096\ncontext = 64", "[fidelity]\ntokens = 512\ncontext = 64"]
     result = cli("run", write_suite(project, scheme, *sections, schemes=("int2", "tuned")))
     assert result.code == 0, result.output
     cells = stored_cells()
