@@ -9,13 +9,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["QbenchError", "encode", "linear", "quantize", "run"]
+__all__ = [
+    "QbenchError",
+    "attach",
+    "disable_quantization",
+    "encode",
+    "estimate_ranges",
+    "find",
+    "freeze",
+    "linear",
+    "load",
+    "quantize",
+    "register_kernel",
+    "run",
+    "save",
+    "simulate",
+    "strict",
+]
 
 if TYPE_CHECKING:
     from qbench._api import quantize
     from qbench.execute.api import run
     from qbench_kernels.errors import QbenchError
+    from qbench_quantizers.activations.attaching import attach
+    from qbench_quantizers.activations.estimating import estimate_ranges
     from qbench_quantizers.packed import encode, linear
+    from qbench_quantizers.saving.api import load, save
+    from qbench_quantizers.selection import find
+    from qbench_quantizers.simulation import freeze, simulate
+    from qbench_quantizers.switches import disable_quantization, strict
+    from qbench_quantizers.user_kernels import register_kernel
 
 _HOMES = {
     "QbenchError": "qbench_kernels.errors",
@@ -26,9 +49,11 @@ _HOMES = {
     "find": "qbench_quantizers.selection",
     "freeze": "qbench_quantizers.simulation",
     "linear": "qbench_quantizers.packed",
+    "load": "qbench_quantizers.saving.api",
     "quantize": "qbench._api",
     "register_kernel": "qbench_quantizers.user_kernels",
     "run": "qbench.execute.api",
+    "save": "qbench_quantizers.saving.api",
     "simulate": "qbench_quantizers.simulation",
     "strict": "qbench_quantizers.switches",
 }
