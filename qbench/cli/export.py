@@ -71,7 +71,10 @@ def export(
             content = calibration.content or _dataset_text(worker, calibration.section, suite, data_dir)
             worker.call("cut_windows", content, calibration.section, suite is None)
         with checkpoints.status("quantizing") as progress:
-            done = worker.call("write", fetch(True), draft, overwrite, progress=progress)
+            try:
+                done = worker.call("write", fetch(True), draft, overwrite, progress=progress)
+            except QbenchError as error:
+                raise QbenchError(str(error).replace(str(draft), out)) from None
     windows = f", calibrated on {done['tokens']:,} tokens" if calibration else ""
     loads = f", to load in {done['dtype']}" if done["dtype"] else ""
     checkpoints.finish(
@@ -90,13 +93,14 @@ def _find_scheme(spec: str, method: str | None, trust_remote_code: bool) -> tupl
     from qbench.cli.plan import find_scheme
     from qbench.store.cache import Cache
     from qbench.suite.messages import at
+    from qbench_quantizers.formats import format_names
     from qbench_quantizers.mixes import ALIASES, MIXES
     from qbench_quantizers.scheme import W8A8, parse_scheme
 
-    suite, name = None, spec.strip().lower()
+    name = spec.strip().lower()
     if method is not None and "::" not in spec and not name.endswith(".gguf"):
         # As a table at once, since some names are no scheme without a method.
-        if name in W8A8 or name.partition(":")[0] not in (*MIXES, *ALIASES, *_format_names()):
+        if name in W8A8 or name.partition(":")[0] not in (*MIXES, *ALIASES, *format_names()):
             keys = parse_scheme(spec).to_dict()
         else:
             keys = {"mix" if name in MIXES or name in ALIASES else "weights": name}
@@ -113,12 +117,6 @@ def _find_scheme(spec: str, method: str | None, trust_remote_code: bool) -> tupl
         with at("--method"):
             scheme = parse_scheme(scheme.to_dict() | {"method": method}, f"{scheme.name}+{method}", scheme.folder)
     return replace(scheme, runtime=None), suite
-
-
-def _format_names() -> list[str]:
-    from qbench_quantizers.formats import format_names
-
-    return list(format_names())
 
 
 def _find_calibration(

@@ -63,8 +63,9 @@ class Exporter:
 
         inputs = None if windows is None else list(importance.model_inputs(windows))
         plan = quantize(model, self._scheme, calibration=inputs, observe=observe)
-        options: dict[str, Any] = {"tokenizer": self._tokenizer, "name": self._name, "mix": self._scheme.mix}
-        written = export_model(model, out, self._target, overwrite=overwrite, **options)
+        written = export_model(
+            model, out, self._target, tokenizer=self._tokenizer, overwrite=overwrite, name=self._name
+        )
         notices = [*(windows.notices if windows else ()), *plan.notices, *written.notices]
         if plan.fallbacks:
             notices.insert(0, plan.summary().splitlines()[1])

@@ -92,7 +92,7 @@ def test_the_formats_that_load_in_bfloat16_say_so(tmp_path, scheme, architecture
     "scheme",
     [
         "fp8-w8a8",
-        {"weights": "fp8:scale=tensor", "activations": "fp8:static", "kv_cache": "fp8:static"},
+        {"weights": "fp8", "activations": "fp8:static", "kv_cache": "fp8:static"},
         {"weights": "fp8", "activations": "fp8:scale=32", "head": "fp8"},
         {"weights": "int8", "activations": "int8:static,symmetric=false", "method": "smoothquant"},
         {"weights": "int4", "activations": "int8:symmetric=false", "kv_cache": "int8:static,symmetric=false"},
@@ -188,6 +188,7 @@ def test_a_large_model_is_cut_into_shards(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("scheme", "architecture", "notice"),
     [
+        ("fp8:scale=tensor", "llama", "vLLM rounds q, k and v"),
         ("nvfp4", "llama", "do not serve this in vLLM"),
         ({"weights": "int4", "rules": [{"match": "*.v_proj", "weights": "keep"}]}, "llama", "vLLM needs .*v_proj"),
         ({"weights": "mxfp4", "activations": "mxfp4"}, "llama", "its own rule, not by floor"),

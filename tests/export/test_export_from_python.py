@@ -40,7 +40,7 @@ def test_the_tokenizer_comes_from_the_models_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("to", TARGETS)
 def test_a_missing_tokenizer_is_noticed_and_a_wrong_one_refused(tmp_path, to):
-    model = quantized("int8:scale=32")
+    model = quantized("int8:group=32")
     with pytest.warns(UserWarning, match="gives no tokenizer") as caught:
         qbench.save(model, tmp_path / "out", to=to)
     assert caught[0].filename == __file__

@@ -34,7 +34,7 @@ def stored(file):
         ("q5_1", "gpt2", {}),
         ({"weights": "int4:symmetric=true", "method": "gptq"}, "llama", {"attention_bias": True}),
         ({"weights": "int4", "method": "awq"}, "llama", {"rope_parameters": LLAMA3}),
-        ({"weights": "int3:scale=64", "head": "int8:scale=32"}, "gpt2", {}),
+        ({"weights": "int3:scale=64", "head": "int8:group=32"}, "gpt2", {}),
         ({"weights": "mxfp4", "method": "gptq", "rules": [{"match": "*.0.mlp", "weights": "keep"}]}, "qwen2", {}),
         ("nvfp4", "llama", EVEN),
         ("nvfp4", "qwen3", EVEN),
@@ -62,7 +62,7 @@ def test_a_mix_has_the_tensors_that_llama_quantize_makes(tmp_path, tied):
 HELD = {
     **dict.fromkeys(("int2", "int3", "int2:symmetric=true", "int4:symmetric=true,scale=64"), "q4_0"),
     **dict.fromkeys(("int4", "int4:group=128", "int5:symmetric=true"), "q5_0"),
-    **dict.fromkeys(("int5", "int6:symmetric=true", "int7", "int8:scale=32"), "q8_0"),
+    **dict.fromkeys(("int5", "int6:symmetric=true", "int7", "int8:group=32"), "q8_0"),
     **dict.fromkeys(("mxfp4", "mx4", "mx4:group=64"), "ggml_mxfp4"),
 }
 
@@ -106,10 +106,10 @@ def test_a_loaded_tokenizer_goes_into_the_file(tmp_path):
     [
         ("fp8", "llama", "q_proj.weight: GGUF cannot express fp8: GGUF has no type for E4M3"),
         ("mxfp6", "llama", "no type for E2M3"),
-        ("int8", "llama", 'scales are float32 .* Use "int8:scale=32'),
+        ("int8", "llama", 'scales are float32 .* Use "int8:group=32'),
         ("int4:group=64", "llama", r"down_proj.weight: .* int8 \(the fallback from int4:\w+=64 at this width\)"),
         ("int4:group=16", "llama", "one scale for each 32"),
-        ("int8:scale=32,symmetric=false", "llama", "overflow Q8_0"),
+        ("int8:group=32,symmetric=false", "llama", "overflow Q8_0"),
         ("nvfp4", "llama", "down_proj.weight: .* whole blocks of 64"),
         *(("nvfp4", name, "ignores the scale of some matrices") for name in ("gpt2", "qwen2")),
         ({"weights": "q4_0", "head": "nvfp4"}, "llama", "only within the layers"),

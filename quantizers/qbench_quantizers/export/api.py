@@ -42,9 +42,8 @@ def export_model(
     tokenizer: object = None,
     overwrite: bool | None = False,
     name: str | None = None,
-    mix: str | None = None,
 ) -> Exported:
-    """`name` and `mix` label a GGUF file. By default they are what the model remembers."""
+    """`name` labels a GGUF file. By default it is the last part of the model's path."""
     try:
         target = parse_target(to)
     except QbenchError as error:
@@ -53,7 +52,7 @@ def export_model(
         raise QbenchError(f"expected the path to write, not {path!r}. Name a file or a folder.")
     out = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     contents = read_contents(model)
-    contents = replace(contents, name=name or contents.name, mix=mix or contents.mix)
+    contents = replace(contents, name=name or contents.name)
     with tokenizer_folder(tokenizer, contents.skeleton.config) as folder:
         inputs = [one for one in (contents.source, folder) if one]
         check_destination(out, target, inputs, bool(overwrite), "overwrite=True")

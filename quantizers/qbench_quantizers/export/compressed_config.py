@@ -15,6 +15,7 @@ from qbench_quantizers.export import compressed_formats as formats
 from qbench_quantizers.export.compressed_names import CheckpointNames, Piece
 from qbench_quantizers.export.contents import Outline, refusal
 from qbench_quantizers.formats import get_format
+from qbench_quantizers.granularity import TENSOR
 from qbench_quantizers.grids import Grid
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.roles import Role
@@ -93,7 +94,10 @@ class CompressedConfig:
                 found.append(f"a loader scales {format.family} activations by its own rule, not by {format.rule}")
         if self._stacks and self._stacks[0].inputs:
             found.append("transformers leaves the inputs of experts float, although config.json has their format")
-        if any(layer.storage == formats.NVFP4 and _joined_with(name) for name, layer in self.layers.items()):
+        joined = [layer for name, layer in self.layers.items() if _joined_with(name)]
+        if any(one.grid and one.grid.element == E4M3 and one.grid.tile == TENSOR for one in joined):
+            found.append("vLLM rounds q, k and v, and gate and up, again under the largest of their FP8 scales")
+        if any(layer.storage == formats.NVFP4 for layer in joined):
             found.append(
                 "do not serve this in vLLM: it reads q, k and v, and gate and up, under one NVFP4 scale, and each has "
                 "its own here"

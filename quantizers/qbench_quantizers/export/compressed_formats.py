@@ -22,7 +22,7 @@ BFLOAT16_ONLY = (NVFP4, *_MX_STORAGE.values())
 _MX_BLOCK = 32
 _MX_ARGUMENTS = {"strategy": "group", "group_size": _MX_BLOCK, "scale_dtype": "torch.uint8"}
 # The GGML types that are plain symmetric integers, and the format with the same grid.
-_NEAREST = {"q4_0": "int4:symmetric=true", "q5_0": "int5:symmetric=true", "q8_0": "int8:scale=32"}
+_NEAREST = {"q4_0": "int4:symmetric=true", "q5_0": "int5:symmetric=true", "q8_0": "int8:group=32"}
 
 
 def exportable_grid(format: Format, cols: int) -> Grid:

@@ -42,7 +42,7 @@ def _type_of(grid: Grid) -> str:
     if grid.element is None and grid.scale_dtype != torch.float16:
         raise QbenchError(
             f"its scales are float32 ({grid.format.granularity}), and GGML's are float16, one for each {_BLOCK} "
-            f'weights. Use "int{grid.bits}:scale={_BLOCK},symmetric=true", or a GGML type such as "q8_0".'
+            f'weights. Use "int{grid.bits}:group={_BLOCK}", or a GGML type such as "q8_0".'
         )
     if (grid.tile.cols or 0) % _BLOCK:
         raise QbenchError(
@@ -55,7 +55,7 @@ def _type_of(grid: Grid) -> str:
     needed = grid.bits + (not grid.symmetric)
     if type := next((type for type, bits in _SIGNED_TYPES.items() if bits >= needed), None):
         return type
-    raise QbenchError('8-bit codes less their zero points overflow Q8_0. Use "int8:scale=32", which is symmetric.')
+    raise QbenchError('8-bit codes less their zero points overflow Q8_0. Use "int8:group=32", which is symmetric.')
 
 
 def ggml_rows(packed: PackedTensor, type: str) -> Tensor:

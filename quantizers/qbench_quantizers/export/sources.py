@@ -70,6 +70,9 @@ def copy_companions(tokenizer: Path | None, source: Path | None, config: Any, fo
     found = [entry for pattern in COMPANIONS for entry in tokenizer.glob(pattern)] if tokenizer else []
     if source is not None and getattr(config, "auto_map", None):
         found += source.glob("*.py")
+    settings = [entry for entry in found if entry.name.endswith("_config.json")]
+    if tokenizer is not None and any(b'"auto_map"' in entry.read_bytes() for entry in settings):
+        found += tokenizer.glob("*.py")
     for entry in dict.fromkeys(found):
         if entry.is_dir():
             shutil.copytree(entry, folder / entry.name)
