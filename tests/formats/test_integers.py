@@ -68,6 +68,18 @@ def test_values_are_the_definitions(back_end, monkeypatch, bits, symmetric, scal
 
 @every_width
 @both_kinds
+def test_each_decoder_of_each_width(back_end, bits, symmetric):
+    weight, x = randn(5, 576), randn(19, 576, seed=1)
+    for group in (6, 16, 32, 96):
+        expected = torch.from_numpy(by_definition(weight.numpy(), bits, symmetric, 1, group, half=True)[0])
+        packed = encode(weight, f"int{bits}:symmetric={symmetric},group={group}")
+        assert torch.equal(packed.decode(), expected)
+        for tokens in (x[:1], x[:2], x[:4], x):
+            torch.testing.assert_close(linear(tokens, packed), tokens @ expected.T, atol=1e-4, rtol=1e-5)
+
+
+@every_width
+@both_kinds
 @pytest.mark.parametrize(
     ("scale", "block"), [("tensor", (64, 128)), ("channel", (1, 128)), ("16x32", (16, 32)), ("64", (1, 64))]
 )

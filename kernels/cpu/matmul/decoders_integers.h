@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul/decoder.h"
+#include "matmul/routines.h"
 
 namespace qbench::QBENCH_ISA {
 
@@ -9,12 +10,24 @@ struct Affine {
   float zero, scale;
 };
 
-// What the weights of a row's group g share.
+// A load broadcasts a zero point from here, where converting it would take the shuffle units.
+struct WholeNumbers {
+  float values[256] = {};
+  constexpr WholeNumbers() {
+    for (int i = 0; i < 256; ++i) values[i] = i;
+  }
+};
+inline constexpr WholeNumbers kWhole;
+
+QBENCH_INLINE Affine affine_of_group(const Row& row, uint64_t g, int bits) {
+  const int zero = row.integers.symmetric ? 1 << (bits - 1) : code_at(row.zeros, g, bits);
+  return {kWhole.values[zero], half_at(row.scales + 2 * g)};
+}
+
+// What the weights of a row's group or tile g share.
 QBENCH_INLINE Affine affine_of(const Row& row, uint64_t g, int bits) {
-  const Integers& form = row.integers;
-  const int middle = 1 << (bits - 1);
-  if (form.grouped) return {float(form.symmetric ? middle : code_at(row.zeros, g, bits)), half_at(row.scales + 2 * g)};
-  if (form.symmetric) return {float(middle), load<float>(row.shared + 4 * g)};
+  if (row.integers.grouped) return affine_of_group(row, g, bits);
+  if (row.integers.symmetric) return {float(1 << (bits - 1)), load<float>(row.shared + 4 * g)};
   return {load<float>(row.shared + 8 * g + 4), load<float>(row.shared + 8 * g)};
 }
 
@@ -74,11 +87,11 @@ struct Unit {
   }
 };
 
-// For a scale that changes only between units. Steps are opened in order.
-template <int kBits>
+// For a scale that changes only between units. Steps are opened in order. With kOneStep each is a group.
+template <int kBits, bool kOneStep>
 struct BitStream : Decoder {
   static constexpr int kStep = 32, kBytes = 4 * kBits;
-  static constexpr bool kRagged = true;
+  static constexpr bool kRagged = !kOneStep;
   using Padding = uint8_t[kBytes];
 
   const uint8_t* bytes;
@@ -87,11 +100,15 @@ struct BitStream : Decoder {
 
   QBENCH_INLINE void open(const Row& row, uint64_t i) {
     bytes = row.data + kBytes * i;
+    if constexpr (kOneStep) return take(affine_of_group(row, i, kBits));
     if (i < group_end) return;
     const uint64_t steps = row.integers.cols ? uint64_t(row.integers.cols) / kStep : uint64_t{1} << 62;
     group = group_end ? group + 1 : i ? i / steps : 0;
     group_end = (group + 1) * steps;
-    const Affine affine = affine_of(row, group, kBits);
+    take(affine_of(row, group, kBits));
+  }
+
+  QBENCH_INLINE void take(Affine affine) {
     zero = splat(affine.zero);
     scale = splat(affine.scale);
   }
@@ -113,21 +130,40 @@ struct BitStream : Decoder {
   }
 };
 
-// For any other group, a code at a time.
+// For any other group: all of a step's codes, and then each group's scale in turn.
 struct OddBitStream : Decoder {
   static constexpr int kStep = 64, kBytes = 16;
   static constexpr bool kRagged = true;
   struct Padding {};
   float values[kStep];
 
+  template <int kBits = 8>
+  QBENCH_INLINE void unpack(const uint8_t* bytes, int bits) {
+    if constexpr (kBits > 2) {
+      if (bits < kBits) return unpack<kBits - 1>(bytes, bits);
+    }
+    QBENCH_UNROLL
+    for (int at = 0; at < kStep; at += kLanes) {
+      store(values + at, Unit<kBits>::codes(bytes + at / 32 * 4 * kBits, at % 32 / kLanes));
+    }
+  }
+
   __attribute__((noinline)) void open_part(const Row& row, int64_t i, int count, Padding) {
     const int bits = row.integers.bits;
     const int64_t first = i * kStep, width = row.integers.cols;
+    const uint8_t* bytes = row.data + first / 8 * bits;
+    if (count == kStep) {
+      unpack(bytes, bits);
+    } else {
+      for (int at = 0; at < count; ++at) values[at] = code_at(bytes, at, bits);
+    }
     for (int64_t at = 0, g = first / width; at < count; ++g) {
       const Affine affine = affine_of(row, g, bits);
-      for (; at < (g + 1) * width - first && at < count; ++at) {
-        values[at] = (code_at(row.data, first + at, bits) - affine.zero) * affine.scale;
+      const int64_t end = min((g + 1) * width - first, count);
+      for (; at + kLanes <= end; at += kLanes) {
+        store(values + at, (load<vfloat>(values + at) - affine.zero) * affine.scale);
       }
+      for (; at < end; ++at) values[at] = (values[at] - affine.zero) * affine.scale;
     }
     for (int at = count; at < kStep; ++at) values[at] = 0;
   }

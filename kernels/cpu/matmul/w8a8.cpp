@@ -120,24 +120,46 @@ struct Multiplier {
     tokens[t] = {not_finite(peak)[0] ? __builtin_nanf("") : scale[0], totals(sums)[0]};
   }
 
-  // Rows past the last repeat it, and their results are dropped.
-  template <int kTokens>
-  void multiply_block(int64_t top, int64_t first) const {
-    const int64_t cols = weight.cols, count = min(4, weight.rows - top);
+  // Four rows. Those past the last repeat it, and their results are dropped.
+  struct Block {
+    int64_t top, count;
     const uint8_t* rows[4];
-    uint8_t padded[4][kStep];
-    float4 scales, bias{};
+    float4 scales, bias;
+    uint8_t padded[4][kStep];  // for rows narrower than a step
+  };
+
+  void multiply_rows(int64_t top, int64_t first, int64_t end) const {
+    Block block;
+    block.top = top, block.count = min(4, weight.rows - top);
     QBENCH_UNROLL
     for (int r = 0; r < 4; ++r) {
-      const int64_t row = top + min(r, count - 1);
-      rows[r] = weight.data.bytes + row * cols;
-      scales[r] = load<float>(weight.scales.bytes + 4 * row);
-      if (product.bias) bias[r] = product.bias[row];
-      if (cols >= kStep) continue;
-      __builtin_memset(padded[r], 0, kStep);
-      __builtin_memcpy(padded[r], rows[r], cols);
-      rows[r] = padded[r];
+      const int64_t row = top + min(r, block.count - 1);
+      block.rows[r] = weight.data.bytes + row * weight.cols;
+      block.scales[r] = load<float>(weight.scales.bytes + 4 * row);
+      // Adding -0 changes no bit.
+      block.bias[r] = product.bias ? product.bias[row] : -0.0f;
+      if (weight.cols >= kStep) continue;
+      __builtin_memset(block.padded[r], 0, kStep);
+      __builtin_memcpy(block.padded[r], block.rows[r], weight.cols);
+      block.rows[r] = block.padded[r];
     }
+    multiply_tokens<kBlockTokens>(block, first, end);
+  }
+
+  template <int kTokens>
+  QBENCH_INLINE void multiply_tokens(const Block& block, int64_t first, int64_t end) const {
+    for (; first + kTokens <= end; first += kTokens) multiply_block<kTokens>(block, first);
+    if constexpr (kTokens > 1) multiply_tokens<kTokens - 1>(block, first, end);
+  }
+
+  template <int kTokens>
+  void multiply_block(const Block& block, int64_t first) const {
+    // Copies, which the compiler knows that no store changes.
+    const int64_t cols = weight.cols, stride = weight.rows, count = block.count;
+    const float4 scales = block.scales, bias = block.bias;
+    const auto& rows = block.rows;
+    const Token* const rounded = tokens + first;
+    float* out = product.out + first * stride + block.top;
 
     const vfloat* x = codes + first * steps;
     const int64_t last = (steps - 1) * kStep - overlap();
@@ -158,26 +180,18 @@ struct Multiplier {
     }
 
     QBENCH_UNROLL
-    for (int t = 0; t < kTokens; ++t) {
+    for (int t = 0; t < kTokens; ++t, out += stride) {
       using uint4 = uint32_t __attribute__((vector_size(16)));
-      const Token token = tokens[first + t];
+      const Token token = rounded[t];
       // With the offset a sum may have wrapped around, and taking the offset off wraps it back.
       const int4 exact = int4(uint4(totals(sums[t])) - uint32_t(token.sum) * Way::kOffset);
-      float4 result = __builtin_convertvector(exact, float4) * scales * token.scale;
-      if (product.bias) result += bias;
-      float* out = product.out + (first + t) * weight.rows + top;
+      const float4 result = __builtin_convertvector(exact, float4) * scales * token.scale + bias;
       if (count == 4) {
         store(out, result);
       } else {
         for (int r = 0; r < count; ++r) out[r] = result[r];
       }
     }
-  }
-
-  template <int kTokens = kBlockTokens>
-  void multiply_rows(int64_t top, int64_t first, int64_t end) const {
-    for (; first + kTokens <= end; first += kTokens) multiply_block<kTokens>(top, first);
-    if constexpr (kTokens > 1) multiply_rows<kTokens - 1>(top, first, end);
   }
 };
 
