@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from qbench.data.models import weight_files
 from qbench.measure.exhaustion import ran_out, shortage
+from qbench.measure.model_classes import auto_class
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.methods.packing import Observer
 from qbench_quantizers.model import plan_model
@@ -86,7 +87,7 @@ def load_skeleton(folder: Path, dtype: str | None, trust_remote_code: bool) -> A
     config = load_config(folder, trust_remote_code)
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
+            return auto_class(config).from_config(
                 config, dtype=getattr(torch, dtype or "float32"), trust_remote_code=trust_remote_code
             )
     except ValueError as error:
@@ -194,8 +195,9 @@ def _dtypes(
 
 
 def _read(folder: Path, dtype: torch.dtype, trust_remote_code: bool, device_map: Any = None) -> Any:
+    kind = auto_class(load_config(folder, trust_remote_code))
     with _reading():
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = kind.from_pretrained(
             folder, dtype=dtype, device_map=device_map, trust_remote_code=trust_remote_code, output_loading_info=True
         )
     streaming.check_complete(report)

@@ -226,6 +226,7 @@ def test_bits_are_packed_as_the_library_packs_them(bits, rows, cols, seed):
         ({"weights": "int8", "rules": [{"match": "*.mlp", "output": "int8"}]}, "llama", r"mlp \(output\)"),
         ({"weights": "int8", "rules": [{"match": "*.0.*", "kv_cache": "fp8"}]}, "llama", "the cache of every layer"),
         ({"weights": "int8", "kv_cache": "fp8"}, "gpt_neox", "does not find the cache"),
+        *(({"kv_cache": "fp8"}, name, "where the config has num_key_value_heads") for name in ("opt", "gptj")),
         ({"weights": "int8", "kv_cache": "fp8:scale=channel"}, "llama", "one for a whole tensor"),
         ("int4", "mixtral", "no zero points for experts"),
         ("int8-w8a8", "mixtral", "no W8A8 integer experts"),

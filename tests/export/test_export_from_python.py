@@ -5,7 +5,14 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    T5Config,
+    T5ForConditionalGeneration,
+    Wav2Vec2Config,
+    Wav2Vec2ForCTC,
+)
 
 import qbench
 from exported import distance, loaded, logits, quantized
@@ -148,3 +155,34 @@ def test_a_full_disk_leaves_the_earlier_export_whole(tmp_path, monkeypatch):
         save(quantized("int4"), tmp_path / "out", overwrite=True)
     assert [one.name for one in tmp_path.iterdir()] == ["out"]
     assert {file: file.read_bytes() for file in (tmp_path / "out").iterdir()} == before
+
+
+def test_a_head_that_transformers_always_ties_must_stay_float(tmp_path):
+    def t5(scheme):
+        torch.manual_seed(0)
+        config = T5Config(vocab_size=96, d_model=32, d_ff=32, d_kv=8, num_layers=1, num_heads=4)
+        model = T5ForConditionalGeneration(config).eval()
+        qbench.quantize(model, scheme)
+        return model
+
+    with pytest.raises(QbenchError, match=r'always ties .* head = "keep"'):
+        save(t5({"weights": "int8", "head": "int8"}), tmp_path)
+    pytest.importorskip("compressed_tensors")
+    save(model := t5("int8"), tmp_path)
+    ours, theirs = (
+        one(token_ids(), decoder_input_ids=token_ids()).logits.detach()
+        for one in (model, T5ForConditionalGeneration.from_pretrained(tmp_path))
+    )
+    assert distance(theirs, ours) < 1e-5
+
+
+def test_an_architecture_with_a_parametrized_layer(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = Wav2Vec2ForCTC(Wav2Vec2Config(**sizes, conv_dim=[32], conv_stride=[2], conv_kernel=[3])).eval()
+    qbench.quantize(model, {"rules": [{"match": "*.attention", "weights": "int8"}]})
+    save(model, tmp_path)
+    sound = torch.randn(1, 32)
+    ours, theirs = (one(sound).logits.detach() for one in (model, Wav2Vec2ForCTC.from_pretrained(tmp_path)))
+    assert distance(theirs, ours) < 1e-5

@@ -83,6 +83,20 @@ def test_another_program_can_read_it_as_the_docs_say():
     assert np.array_equal(weight, layers.get_parameter(key).clone().numpy())
 
 
+def test_the_ranges_of_a_users_matmul_keep_their_keys(tmp_path):
+    class Gram(nn.Module):
+        def forward(self, x):
+            y = x @ x.mT
+            return y + 1
+
+    model = nn.Sequential(nn.Linear(32, 32), Gram())
+    qbench.quantize(model, {"weights": "int8", "matmuls": "int8:static"}, calibration=[torch.ones(2, 32)])
+    qbench.save(model, tmp_path, only="calibration")
+    assert load_file(next(tmp_path.glob("*.safetensors"))).keys() == {
+        f"/quantizers/1:matmuls:1c24_{side}.{end}" for side in ("left", "right") for end in ("low", "high")
+    }
+
+
 @torch.no_grad()
 def write_fixtures():
     torch.manual_seed(0)

@@ -61,7 +61,7 @@ def export_model(
         except QbenchError as error:
             raise QbenchError(str(error).replace("--no-tokenizer", "tokenizer=False")) from None
         nbytes = writer.write(contents, out)
-    notices = [*writer.notices, *[_NO_TOKENIZER] * (folder is None and tokenizer is None)]
+    notices = [*contents.notices, *writer.notices, *[_NO_TOKENIZER] * (folder is None and tokenizer is None)]
     dtype = getattr(writer, "dtype", None)
     return Exported(nbytes, dtype and str(dtype).removeprefix("torch."), tuple(notices))
 

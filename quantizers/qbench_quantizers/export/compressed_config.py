@@ -155,6 +155,11 @@ class CompressedConfig:
         from transformers.quantizers import base
 
         for name, module in self._skeleton.named_modules():
+            if hasattr(module, "_rescale_layers"):
+                raise QbenchError(
+                    f"{name}: a {type(module).__name__} rescales its weights as it runs, which codes would not "
+                    "survive. Use qbench.save for this architecture."
+                )
             patch = getattr(base, "MODULES_TO_PATCH_FOR_QUANTIZATION", {}).get(type(module).__name__)
             if patch and TARGET in patch["quantization_methods"]:
                 raise QbenchError(
@@ -171,6 +176,8 @@ class CompressedConfig:
         try:
             if odd := sorted(given.keys() - attentions):
                 raise QbenchError(f"it does not find the cache of {odd[0]}. Remove kv_cache.")
+            if not hasattr(self._skeleton.config.get_text_config(), "num_key_value_heads"):
+                raise QbenchError("it loads one only where the config has num_key_value_heads. Remove kv_cache.")
             if given.keys() != attentions or len(set(given.values())) > 1:
                 raise QbenchError("it has one format for the cache of every layer. Set kv_cache without rules.")
             formats.activation_arguments(format, self._head_size())

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.export import compressed_formats as formats
 from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.export.compressed_config import CompressedConfig, Layer
@@ -20,6 +21,7 @@ from qbench_quantizers.export.contents import Contents, Outline
 from qbench_quantizers.export.folders import drafting_folder
 from qbench_quantizers.export.sources import copy_companions
 from qbench_quantizers.grids import Scales
+from qbench_quantizers.saving.architecture import meta_model
 
 _SHARD_BYTES = 2 << 30
 _HALVES = (torch.bfloat16, torch.float16)
@@ -44,6 +46,7 @@ class CompressedFolder:
         ties = outline.skeleton.all_tied_weights_keys
         self._splits_tie = any(name in self._config.layers for pair in ties.items() for name in pair)
         if self._splits_tie:
+            _check_untying(outline.skeleton, self._config.layers)
             self.notices.append("the head and the embedding are stored apart: transformers ties no quantized layers")
         self._rounding = 0.0
 
@@ -126,13 +129,10 @@ class CompressedFolder:
             yield f"{module}.{name}", tensor
 
     def _write_configs(self, contents: Contents, folder: Path, tied: bool) -> None:
-        config = copy.deepcopy(contents.skeleton.config)
+        config = copy.deepcopy(contents.skeleton.config) if tied else _untied(contents.skeleton.config)
         config.architectures = [type(contents.skeleton).__name__]
-        for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
-            if hasattr(part, "to_dict"):
-                part.dtype = self.dtype
-                if not tied and getattr(part, "tie_word_embeddings", False):
-                    part.tie_word_embeddings = False
+        for part in _parts(config):
+            part.dtype = self.dtype
         _write_json(
             folder / "config.json",
             json.loads(config.to_json_string()) | {"quantization_config": self._config.to_dict()},
@@ -140,6 +140,30 @@ class CompressedFolder:
         if contents.generation_config is not None:
             # `save_pretrained` would refuse settings that the original checkpoint may well have.
             _write_json(folder / "generation_config.json", json.loads(contents.generation_config.to_json_string()))
+
+
+def _parts(config: Any) -> list[Any]:
+    parts = (config, *(getattr(config, key, None) for key in config.sub_configs))
+    return [part for part in parts if hasattr(part, "to_dict")]
+
+
+def _untied(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    for part in _parts(config):
+        if getattr(part, "tie_word_embeddings", False):
+            part.tie_word_embeddings = False
+    return config
+
+
+def _check_untying(skeleton: Any, quantized: Collection[str]) -> None:
+    """Some configs, such as T5's, tie again when they are read."""
+    config = type(skeleton.config).from_dict(_untied(skeleton.config).to_dict())
+    ties = meta_model(type(skeleton), config, skeleton.dtype).all_tied_weights_keys
+    if name := next((name for pair in ties.items() for name in pair if name in quantized), None):
+        raise QbenchError(
+            f"{name}: transformers always ties this architecture's head, and cannot tie a quantized one. "
+            'Use head = "keep".'
+        )
 
 
 def _write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:

@@ -1,6 +1,5 @@
 """What there is to export: an outline, which a plan can give before any work, and a quantized model's contents."""
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,10 +18,14 @@ from qbench_quantizers.modules import float_class, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.roles import Role
-from qbench_quantizers.saving.architecture import meta_model
+from qbench_quantizers.saving.architecture import rebuilt
+from qbench_quantizers.saving.contents import check_at_rest
+from qbench_quantizers.saving.edits import edited_settings
 from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.scheme import Scheme
 
+# What a forward pass, a new pad token or a resized vocabulary leaves out of step with the config.
+_HARMLESS = ("max_seq_len_cached", "padding_idx", "vocab_size")
 _ROTATES = "hadamard rotates each layer's input as the model runs, which an export cannot ask of a loader. Remove it."
 _SCALES = (
     "scales that are not folded into the layer before act as the model runs, which an export cannot ask of a loader. "
@@ -49,6 +52,7 @@ class Contents(Outline):
     ranges: Ranges
     generation_config: Any
     source: Path | None  # the checkpoint that the model was loaded from
+    notices: tuple[str, ...]
 
     def shared(self, first: str, second: str) -> bool:
         if first in self.floats and second in self.floats:
@@ -85,13 +89,12 @@ def _check_weight(name: str, weight: PackedWeight) -> None:
     check_transform(name, weight)
     if type(weight) is not PackedWeight:
         raise QbenchError(f"{name}: it is simulated, and has no fixed codes yet. Call qbench.freeze first.")
-    if not weight.enabled:
-        raise QbenchError(f"{name}: its quantization is switched off. Export outside disable_quantization.")
 
 
 def read_contents(model: Any) -> Contents:
     """Everything that the model holds is accounted for, since a loader builds the architecture from the config."""
     skeleton = _skeleton_of(model)
+    check_at_rest(model)
     packed: dict[str, PackedWeight] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         packed |= {f"{path}.{name}".lstrip("."): weight for name, weight in packed_weights(module).items()}
@@ -126,7 +129,16 @@ def read_contents(model: Any) -> Contents:
         ranges=ranges,
         generation_config=getattr(model, "generation_config", None),
         source=source_folder(model.config),
+        notices=_edit_notices(model, skeleton),
     )
+
+
+def _edit_notices(model: nn.Module, skeleton: nn.Module) -> tuple[str, ...]:
+    edits = edited_settings(model, skeleton)
+    if name := next((name for name in edits if not name.endswith(_HARMLESS)), None):
+        ours, theirs = edits[name]
+        return (f"{name} is {ours!r} in the model, and a loader will take {theirs!r} from the config",)
+    return ()
 
 
 def _skeleton_of(model: Any) -> Any:
@@ -137,7 +149,12 @@ def _skeleton_of(model: Any) -> Any:
         )
     if getattr(model.config, "quantization_config", None):
         raise QbenchError("model: another library quantized it. Quantize the float original with qbench.")
-    return meta_model(float_class(model), copy.deepcopy(model.config), model.dtype)
+    return rebuilt(model)
+
+
+def _is_kind_of(module: nn.Module, other: nn.Module) -> bool:
+    """By name, since torch makes a class for each module that it parametrizes."""
+    return any(base.__name__ == type(other).__name__ for base in float_class(module).__mro__)
 
 
 def _float_tensors(model: nn.Module, skeleton: nn.Module, packed: Mapping[str, PackedWeight]) -> dict[str, Tensor]:
@@ -150,7 +167,7 @@ def _float_tensors(model: nn.Module, skeleton: nn.Module, packed: Mapping[str, P
             continue
         if isinstance(module, PackedWeight | Quantizing):
             ours.append(f"{path}.")
-        elif path not in modules or not issubclass(float_class(module), type(modules[path])):
+        elif path not in modules or not _is_kind_of(module, modules[path]):
             raise QbenchError(f"{path}: the architecture has no {type(module).__name__} here. {remedy}")
     floats = {name: one for name, one in model.state_dict().items() if not name.startswith(tuple(ours))}
     for name in sorted(floats.keys() | packed.keys() | expected.keys()):

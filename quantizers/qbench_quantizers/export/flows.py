@@ -44,8 +44,6 @@ def _has_own_axis(format: str) -> bool:
 def quantizers_of(model: nn.Module) -> Iterator[PlannedQuantizer]:
     """Apart from those that packed weights hold."""
     for place, quantizing in placed(model):
-        if not all(one.enabled for one in (quantizing, *quantizing.parts().values())):
-            raise QbenchError(f"{place}: its quantizer is switched off. Export outside disable_quantization.")
         if not quantizing.calibrated:
             raise QbenchError(f"{place}: its static quantizer has no range. Run the model under estimate_ranges first.")
         if place.kind != ACTIVATIONS:

@@ -13,11 +13,17 @@ from torch import nn
 from qbench_quantizers.activations.state import load_ranges
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.model import plan_model
-from qbench_quantizers.saving import architecture, restoring, streaming
+from qbench_quantizers.saving import architecture, edits, restoring, streaming
 from qbench_quantizers.saving.checkpoints import Checkpoint, saved_folder
-from qbench_quantizers.saving.contents import QUANTIZERS, calibration_contents, model_contents
+from qbench_quantizers.saving.contents import (
+    QUANTIZERS,
+    calibration_contents,
+    check_at_rest,
+    model_contents,
+    weights_digest,
+)
 from qbench_quantizers.saving.folder import as_path, writing
-from qbench_quantizers.saving.manifest import MANIFEST, Manifest, read_manifest
+from qbench_quantizers.saving.manifest import MANIFEST, Architecture, Manifest, read_manifest
 from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.saving.placement import DeviceMap, MaxMemory, Placement
 from qbench_quantizers.saving.shards import reading_shards, write_shards
@@ -55,14 +61,20 @@ def save(
     if tokenizer not in (None, False) and not hasattr(tokenizer, "save_pretrained"):
         raise QbenchError(f"tokenizer: expected a transformers tokenizer, not a {type(tokenizer).__name__}.")
     path = as_path(folder, "folder")
+    check_at_rest(model)
     manifest, tensors = calibration_contents(model) if only else model_contents(model)
     with writing(path, manifest.content, overwrite is not False) as scratch:
-        built = None if only else architecture.write_architecture(model, scratch)
+        if not only and architecture.is_transformers(model):
+            manifest = _with_architecture(manifest, model, architecture.write_architecture(model, scratch))
+            if tokenizer is None:
+                architecture.carry_tokenizer(model, scratch)
         if tokenizer not in (None, False):
             tokenizer.save_pretrained(scratch)
-        others = sorted(file.name for file in scratch.iterdir())
-        changes = {"transformers": built, "other_files": others, "weights": write_shards(scratch, tensors)}
+        others = sorted(file.relative_to(scratch).as_posix() for file in scratch.rglob("*") if file.is_file())
+        changes = {"other_files": others, "weights": write_shards(scratch, tensors)}
         (scratch / MANIFEST).write_bytes(manifest.model_copy(update=changes).text().encode())
+    if manifest.transformers and manifest.transformers.edited:
+        warnings.warn(f"{path}: {architecture.needs_skeleton(manifest.transformers.edited)}", stacklevel=2)
 
 
 def load(
@@ -112,10 +124,11 @@ def load(
             raise QbenchError(f"{path}: it holds calibration alone, which follows the model. Pass only model=.")
         _load_calibration(path, manifest, given)
         return model
+    if given is not None:
+        restoring.check_fit(given, manifest)
     filled = _skeleton(path, manifest, chosen, trust_remote_code) if given is None else given
     saved = manifest.transformers
     generation = saved and hasattr(filled, "generation_config") and architecture.generation_config(path, saved)
-    restoring.check_fit(filled, manifest)
     placement = place(filled, restoring.packed_bytes(manifest))
     with reading_shards(path, manifest.weights) as shards:
         restoring.restore(filled, path, manifest, shards, placement, chosen)
@@ -145,6 +158,26 @@ def _parse_dtype(dtype: object) -> torch.dtype | None:
     return _DTYPES[name]
 
 
+def _with_architecture(manifest: Manifest, model: nn.Module, built: Architecture) -> Manifest:
+    """`load` builds the model from its config, which would lose whatever was changed in either one since."""
+    if built.model_class is None:
+        return manifest.model_copy(update={"transformers": built})
+    settings = {}
+    try:
+        rebuilt = architecture.rebuilt(model)
+    except Exception as error:  # an edited config can fail in any way
+        edit: str | None = f"it fails with {error!r}"
+    else:
+        settings = {name: value for name, (value, _) in edits.edited_settings(model, rebuilt).items()}
+        try:
+            if (edit := edits.edited_structure(model, rebuilt)) is None:
+                restoring.check_fit(rebuilt, manifest)
+        except restoring.MisfitError as error:
+            edit = f"what it builds does not fit: {error.cause}"
+    built = built.model_copy(update={"edited": edit})
+    return manifest.model_copy(update={"transformers": built, "state": settings | manifest.state})
+
+
 def _skeleton(path: Path, manifest: Manifest, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
     if manifest.transformers is None:
         raise QbenchError(
@@ -152,7 +185,14 @@ def _skeleton(path: Path, manifest: Manifest, dtype: torch.dtype | None, trust_r
             "Pass one as model=, on the meta device if you like."
         )
     architecture.check_config(path, manifest.transformers)
-    return architecture.build_skeleton(path, manifest.transformers, dtype, trust_remote_code)
+    skeleton = architecture.build_skeleton(path, manifest.transformers, dtype, trust_remote_code)
+    architecture.compute_buffers(skeleton, {name for one in manifest.tensors for name in one.names})
+    try:
+        restoring.check_fit(skeleton, manifest)
+    except restoring.MisfitError as error:
+        remedy = architecture.version_note(manifest.transformers) or "Build it yourself, and pass it as model=."
+        raise QbenchError(f"{path}: the model that its config builds does not fit: {error.cause}. {remedy}") from None
+    return skeleton
 
 
 def _load_calibration(path: Path, manifest: Manifest, model: nn.Module | None) -> None:
@@ -170,6 +210,12 @@ def _load_calibration(path: Path, manifest: Manifest, model: nn.Module | None) -
         load_ranges(model, manifest.quantizers, ranges)
     except QbenchError as error:
         raise QbenchError(f"{path}: {error}") from None
+    if manifest.ranges_of and manifest.ranges_of != weights_digest(model):
+        warnings.warn(
+            f"{path}: the ranges were estimated on other packed weights. The method's scales change what reaches each "
+            "quantizer, so they fit only if it had the same calibration data. Otherwise run estimate_ranges again.",
+            stacklevel=3,
+        )
 
 
 def _packing(scheme: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,15 @@ from torch import nn
 
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.modules import float_class
-from qbench_quantizers.saving.manifest import MANIFEST, Architecture, checksum, read_json
+from qbench_quantizers.saving.manifest import (
+    MANIFEST,
+    Architecture,
+    checksum,
+    is_saved,
+    present_files,
+    read_json,
+    read_manifest,
+)
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 
@@ -28,13 +36,16 @@ _BUILT_IN_IMPLEMENTATION = re.compile(r"\w+")
 _CHOICES = {"attention": "_attn_implementation_internal", "experts": "_experts_implementation_internal"}
 
 
-def write_architecture(model: Any, folder: Path) -> Architecture | None:
-    """Also writes the files that transformers and its tokenizers look for. None for any other model."""
-    transformers = sys.modules.get("transformers")
-    if transformers is None or "transformers.modeling_utils" not in sys.modules:
-        return None
-    if not isinstance(model, transformers.PreTrainedModel):
-        return None
+def is_transformers(model: nn.Module) -> bool:
+    """A model that is one has imported it, and other models need not wait for that."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    return base is not None and isinstance(model, base)
+
+
+def write_architecture(model: Any, folder: Path) -> Architecture:
+    """Also writes the files that transformers and its tokenizers look for."""
+    import transformers
+
     kind = float_class(model)
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [kind.__name__], model.dtype
@@ -60,6 +71,22 @@ def write_architecture(model: Any, folder: Path) -> Architecture | None:
     )
 
 
+def rebuilt(model: Any) -> Any:
+    """What the model's config builds, on the meta device."""
+    return meta_model(float_class(model), copy.deepcopy(model.config), model.dtype)
+
+
+def carry_tokenizer(model: Any, folder: Path) -> None:
+    """The one that was saved beside the model, if `load` gave it."""
+    source = Path(model.config.name_or_path or "")
+    if not (model.config.name_or_path and is_saved(source)):
+        return
+    for name in present_files(source, read_manifest(source)):
+        if name not in (CONFIG, GENERATION_CONFIG) and not (folder / name).exists():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source / name, folder / name)
+
+
 def check_config(folder: Path, saved: Architecture) -> None:
     """The manifest's copy is the one that is used, so an edit of config.json would be lost without a word."""
     path = folder / CONFIG
@@ -73,6 +100,8 @@ def check_config(folder: Path, saved: Architecture) -> None:
 def build_skeleton(folder: Path, saved: Architecture, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
     import transformers
 
+    if saved.edited is not None:
+        raise QbenchError(f"{folder}: {needs_skeleton(saved.edited)}")
     if saved.model_class is None:
         raise QbenchError(
             f"{folder}: the saved {saved.config['architectures'][0]} is not one of transformers' own classes. "
@@ -97,6 +126,40 @@ def build_skeleton(folder: Path, saved: Architecture, dtype: torch.dtype | None,
         ) from error
 
 
+def needs_skeleton(edit: str) -> str:
+    return (
+        f"its config does not build this model, as {edit}. To load it, build one with the same changes, on the meta "
+        "device if you like, and pass it as model=."
+    )
+
+
+def compute_buffers(model: Any, saved: Collection[str]) -> None:
+    """Fills the tables that this version of transformers keeps and the saving one did not, as `from_pretrained` does.
+
+    One that its initializer does not write stays on the meta device.
+    """
+    owners = {path: module for path, module in model.named_modules() if is_transformers(module)}
+    for path, module in model.named_modules():
+        for name in module._non_persistent_buffers_set:
+            empty = module._buffers.get(name)
+            if empty is None or not empty.is_meta or f"{path}.{name}".removeprefix(".") in saved:
+                continue
+            owner = owners[max((one for one in owners if f".{path}.".startswith(f".{one}." * bool(one))), key=len)]
+            tries = [torch.full_like(empty, fill, device="cpu") for fill in (0, 1)]
+            for one in tries:
+                module._buffers[name] = one
+                owner._init_weights(module)
+            module._buffers[name] = tries[0] if torch.equal(*tries) else empty
+
+
+def version_note(saved: Architecture) -> str | None:
+    import transformers
+
+    if (then := saved.config.get("transformers_version")) == transformers.__version__:
+        return None
+    return f"transformers {transformers.__version__} builds it otherwise than {then}, which saved it. Install that."
+
+
 def choose_kernels(model: Any, saved: Architecture) -> None:
     """`from_pretrained` may swap norms and the like for kernels on transformers' own list, which round differently."""
     if saved.use_kernels:
@@ -116,15 +179,14 @@ def generation_config(folder: Path, saved: Architecture) -> Any:
         raise QbenchError(f"{path}: {str(error).strip().rstrip('.')}. Correct or remove the file.") from None
 
 
-def meta_model(kind: Any, config: Any, dtype: torch.dtype) -> nn.Module:
+def meta_model(kind: Any, config: Any, dtype: torch.dtype) -> Any:
     from transformers import initialization
 
     with torch.device("meta"), initialization.meta_device_safe_creation_ops():
-        model: nn.Module = kind._from_config(config, dtype=dtype)
-    return model
+        return kind._from_config(config, dtype=dtype)
 
 
-def _built(kind: Any, config: Any, dtype: torch.dtype, saved: Architecture, trust_remote_code: bool) -> nn.Module:
+def _built(kind: Any, config: Any, dtype: torch.dtype, saved: Architecture, trust_remote_code: bool) -> Any:
     """Each attention and each way of running experts rounds differently, so the saved ones are asked for."""
     chosen = copy.deepcopy(config)
     wanted = {*saved.attention.values(), *saved.experts.values()}

@@ -1,5 +1,6 @@
 """Lists all that a model's outputs depend on, as a manifest and the tensors that it names."""
 
+import hashlib
 import json
 import math
 from collections.abc import Hashable, Iterator
@@ -9,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.activations.state import describe_activations, is_quantizer
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.kinds import Use, use_of
+from qbench_quantizers.methods.registry import steps_of
 from qbench_quantizers.modules import pack_parameter, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
@@ -122,8 +125,27 @@ def calibration_contents(model: nn.Module) -> Contents:
             "What a method such as GPTQ learns is in the weights: save the whole model."
         )
     origin = origin_of(model)
-    manifest = Manifest(content="calibration", scheme=origin.scheme if origin else None, quantizers=quantizers)
+    scheme = origin.scheme if origin else None
+    digest = weights_digest(model) if scheme and steps_of(scheme.get("method")).scaler else None
+    manifest = Manifest(content="calibration", scheme=scheme, quantizers=quantizers, ranges_of=digest)
     return manifest, {QUANTIZERS + key: tensor for key, tensor in ranges.items()}
+
+
+def weights_digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for weight in packed_names(model):
+        for _, plane in sorted(weight.tensor().planes.items()):
+            digest.update(plane.cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def check_at_rest(model: nn.Module) -> None:
+    """Inside these blocks a model does not compute what would be saved."""
+    for name, module in model.named_modules():
+        if isinstance(module, PackedWeight | Quantizing) and not module.enabled:
+            raise QbenchError(f"{name}: its quantization is switched off. Save outside disable_quantization.")
+        if isinstance(module, Quantizing) and module.observer is not None:
+            raise QbenchError(f"{module.place}: it gets its range when estimate_ranges ends. Save after that block.")
 
 
 def _check_frozen(model: nn.Module) -> None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.saving.manifest import MANIFEST, Manifest, is_saved, read_manifest
+from qbench_quantizers.saving.manifest import MANIFEST, Manifest, is_saved, present_files, read_manifest
 
 # transformers would load these, beside our config.json, as if they were the saved model.
 _CHECKPOINT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.index.json")
@@ -56,10 +56,11 @@ def writing(folder: Path, content: str, overwrite: bool) -> Iterator[Path]:
         scratch.mkdir(parents=True)
         try:
             yield scratch
-            for path in (*scratch.iterdir(), scratch):
+            new = read_manifest(scratch)
+            for path in (*scratch.rglob("*"), scratch):
                 _flush(path)
             if exists:
-                _move_in(scratch, folder, old)
+                _move_in(scratch, folder, old, new)
             else:
                 scratch.rename(folder)
                 _flush(folder.parent)
@@ -69,13 +70,12 @@ def writing(folder: Path, content: str, overwrite: bool) -> Iterator[Path]:
         raise QbenchError(f"{folder}: cannot write there: {error.strerror or error}. Choose another folder.") from None
 
 
-def _move_in(scratch: Path, folder: Path, old: Manifest | None) -> None:
+def _move_in(scratch: Path, folder: Path, old: Manifest | None, new: Manifest) -> None:
     """Weights are named by their content, so the manifest's rename alone switches from one model to the other.
 
     The other files have fixed names. They are away during the switch, and never stand beside the wrong manifest.
     """
-    new = read_manifest(scratch)
-    old_files = [] if old is None else old.other_files
+    old_files = [] if old is None else present_files(folder, old)
     for name in new.other_files:
         there = folder / name
         if name not in old_files and os.path.lexists(there) and there.read_bytes() != (scratch / name).read_bytes():
@@ -86,6 +86,7 @@ def _move_in(scratch: Path, folder: Path, old: Manifest | None) -> None:
     for name in old_files:
         (folder / name).unlink(missing_ok=True)
     for name in (MANIFEST, *new.other_files):
+        (folder / name).parent.mkdir(exist_ok=True)
         (scratch / name).replace(folder / name)
     _flush(folder)
     for name in set(old.weights if old else ()) - set(new.weights):

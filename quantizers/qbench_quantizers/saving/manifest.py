@@ -19,6 +19,8 @@ _FORMAT = "qbench-model"
 
 # A name in the folder itself: a manifest decides what is read, and what a later save removes.
 FileName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$")]
+# Or in a folder just below it, where a tokenizer keeps its named chat templates.
+FilePath = Annotated[str, Field(pattern=r"^(\w[\w.+-]*/)?\w[\w .+-]*$")]
 Shape = list[NonNegativeInt]
 Slot = Literal["parameter", "buffer", "non-persistent buffer", "attribute"]
 
@@ -64,6 +66,7 @@ class Architecture(_Record):
     attention: dict[str, str] = Field(default_factory=dict)  # by sub-config, with "" for the config itself
     experts: dict[str, str] = Field(default_factory=dict)
     use_kernels: bool = False
+    edited: str | None = None  # why the config does not build the saved model
 
 
 class PlanRecord(_Record):
@@ -81,9 +84,10 @@ class Manifest(_Record):
     tensors: list[TensorRecord] = Field(default_factory=list)
     quantizers: list[dict[str, Any]] = Field(default_factory=list)  # their tensors' keys start with "/quantizers/"
     state: dict[str, Any] = Field(default_factory=dict)  # by dotted name
+    ranges_of: str | None = None  # of calibration alone: a digest of the weights, where a method chose their scales
     training: list[str] = Field(default_factory=list)
     weights: dict[FileName, FileRecord] = Field(default_factory=dict)
-    other_files: list[FileName] = Field(default_factory=list)
+    other_files: list[FilePath] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _check_plan(self) -> Self:
@@ -171,7 +175,7 @@ def saved_scheme(folder: Path) -> dict[str, Any] | None:
     return read_manifest(folder).scheme
 
 
-def saved_files(folder: Path) -> list[str]:
-    """The names of the files that belong to the saved model."""
-    manifest = read_manifest(folder)
-    return [MANIFEST, *manifest.weights, *(name for name in manifest.other_files if (folder / name).is_file())]
+def present_files(folder: Path, manifest: Manifest) -> list[str]:
+    """Of `other_files`. What lies beyond a link to another folder is not ours."""
+    paths = {name: folder / name for name in manifest.other_files}
+    return [name for name, path in paths.items() if path.is_file() and not ("/" in name and path.parent.is_symlink())]

@@ -3,9 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from qbench_quantizers.activations.state import is_quantizer, restore_activations
 from qbench_quantizers.errors import QbenchError
@@ -21,18 +23,30 @@ from qbench_quantizers.saving.contents import (
     EXTRA_STATE,
     QUANTIZERS,
     STATE_ATTRIBUTES,
+    dotted,
     dtype_name,
     install,
     own_modules,
     slots,
     use_at,
 )
+from qbench_quantizers.saving.edits import is_setting
 from qbench_quantizers.saving.manifest import AGAIN, MANIFEST, Manifest, PackedRecord, TensorRecord, plan_from
 from qbench_quantizers.saving.origin import remember
 from qbench_quantizers.saving.placement import Placement
 from qbench_quantizers.saving.shards import Shards
 
-_REMEDY = "Pass a skeleton that is built as the saved model was."
+
+class MisfitError(QbenchError):
+    """The skeleton is not built as the saved model was."""
+
+    cause: str
+
+    @classmethod
+    def of(cls, cause: str) -> Self:
+        error = cls(f"model: {cause}. Pass a skeleton that is built as the saved model was.")
+        error.cause = cause
+        return error
 
 
 def check_fit(model: nn.Module, manifest: Manifest) -> None:
@@ -52,17 +66,30 @@ def check_fit(model: nn.Module, manifest: Manifest) -> None:
             if nn.parameter.is_lazy(own):
                 raise QbenchError(f"model: {name} is lazy, and has no shape yet. Run the skeleton once first.")
             if (slot == "parameter") != (own_slot == "parameter"):
-                raise QbenchError(f"model: {name} is its {own_slot}, but was saved as a {slot}. {_REMEDY}")
+                raise MisfitError.of(f"{name} is its {own_slot}, but was saved as a {slot}")
             # A cache or a table that is not persistent may have grown.
             if slot in ("parameter", "buffer") and list(own.shape) != shape:
-                raise QbenchError(f"model: {name} is {list(own.shape)}, but was saved as {shape}. {_REMEDY}")
+                raise MisfitError.of(f"{name} is {list(own.shape)}, but was saved as {shape}")
         elif path not in modules or name in packed or not _can_take(modules[path], attribute, slot):
-            raise QbenchError(f"model: it has no {name}, which was saved. {_REMEDY}")
+            raise MisfitError.of(f"it has no {name}, which was saved")
     for name, (slot, own) in present.items():
         if name not in saved and (slot in ("parameter", "buffer") or own.is_meta):
-            raise QbenchError(f"model: its {name} is not in the folder, and would have no saved values. {_REMEDY}")
+            raise MisfitError.of(f"its {name} is not in the folder, and would have no saved values")
     for record in manifest.packed:
         _use(model, record)
+
+
+def _check_collections(path: str, module: nn.Module) -> None:
+    """torch multiplies a real tensor by one on the meta device without complaint, and gives whatever was in memory."""
+    for name, value in vars(module).items():
+        # An RNN renews its list whenever a weight is set.
+        if name in ("_parameters", "_buffers", "_flat_weights") or not isinstance(value, list | tuple | dict):
+            continue
+        if any(isinstance(one, Tensor) and one.is_meta for one in tree_leaves(value)):
+            raise QbenchError(
+                f"model: the tensors in its {type(value).__name__} {dotted(path, name)} are not saved, and have no "
+                "values on the meta device. Register them as buffers, or build the skeleton on a real device."
+            )
 
 
 def packed_bytes(manifest: Manifest) -> dict[tuple[str, ...], int]:
@@ -74,6 +101,8 @@ def restore(
     model: nn.Module, folder: Path, manifest: Manifest, shards: Shards, placement: Placement, dtype: torch.dtype | None
 ) -> None:
     """Everything is read before the skeleton changes."""
+    for path, module in own_modules(model):
+        _check_collections(path, module)
     casts = {} if dtype is None else {_main_dtype(manifest): dtype}
     own = {name: tensor.dtype for name, _, tensor in slots(model)}
     try:
@@ -93,7 +122,7 @@ def restore(
             path, _, attribute = name.rpartition(".")
             if attribute == EXTRA_STATE and path in modules:
                 modules[path].set_extra_state(value)
-            elif attribute.endswith(STATE_ATTRIBUTES) and path in modules:
+            elif path in modules and _is_settable(modules[path], attribute, value):
                 setattr(modules[path], attribute, value)
         restore_activations(model, manifest.quantizers, ranges)
     except QbenchError as error:
@@ -104,12 +133,17 @@ def restore(
     remember(model, manifest.scheme, plan)
 
 
+def _is_settable(module: nn.Module, attribute: str, value: object) -> bool:
+    has_setting = attribute in vars(module) and is_setting(vars(module)[attribute]) and not attribute.startswith("_")
+    return is_setting(value) and (has_setting or attribute.endswith(STATE_ATTRIBUTES))
+
+
 def _use(model: nn.Module, record: PackedRecord) -> Use:
     """A bare parameter is read in whatever way it was packed. A layer has its own."""
     swap = None if record.swap is None else (record.swap[0], record.swap[1])
     own, form = use_at(model, record.names[0]), Form(tuple(record.float_shape), tuple(record.shape), swap)
     if own.kind != Kind.BARE and own.form != form:
-        raise QbenchError(f"model: it reads {record.names[0]} along another axis than the saved one did. {_REMEDY}")
+        raise MisfitError.of(f"it reads {record.names[0]} along another axis than the saved one did")
     return Use(own.kind, form)
 
 

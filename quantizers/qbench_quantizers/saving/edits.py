@@ -1,0 +1,38 @@
+"""How a transformers model differs from the one that its config builds, which is the one that a loader gets."""
+
+from typing import Any
+
+from torch import nn
+
+from qbench_quantizers.modules import float_class
+from qbench_quantizers.saving.contents import dotted, own_modules
+
+# They say how the model was loaded or is trained, and nothing of what it computes.
+_BOOKKEEPING = ("training", "gradient_checkpointing", "name_or_path", "loss_type")
+
+
+def is_setting(value: object) -> bool:
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def edited_structure(model: nn.Module, rebuilt: nn.Module) -> str | None:
+    """The first module that was added, removed or replaced."""
+    ours, theirs = (
+        {path: float_class(module).__name__ for path, module in own_modules(one)} for one in (model, rebuilt)
+    )
+    for path in ours | theirs:
+        if ours.get(path) != theirs.get(path):
+            return f"{path} is {ours.get(path, 'missing')} where the config gives {theirs.get(path, 'nothing')}"
+    return None
+
+
+def edited_settings(model: nn.Module, rebuilt: nn.Module) -> dict[str, tuple[Any, Any]]:
+    """Plain attributes such as a norm's epsilon, with the model's value and the config's. Either may be the edit."""
+    theirs, found = dict(own_modules(rebuilt)), {}
+    for path, module in own_modules(model):
+        for name, built in vars(theirs[path]).items() if path in theirs else ():
+            value = vars(module).get(name, built)
+            is_public = not name.startswith("_") and name not in _BOOKKEEPING
+            if is_public and is_setting(value) and is_setting(built) and value != built:
+                found[dotted(path, name)] = value, built
+    return found
