@@ -307,3 +307,63 @@ def test_a_model_compiles_into_one_graph(scheme):
     torch.compiler.reset()
     with torch.no_grad():
         assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(inputs()), model(inputs()))
+
+
+def test_mambas_float_projection_is_not_said_to_have_a_quantizer_that_never_runs():
+    model, ran = tiny_model("mamba"), set()
+    with pytest.warns(UserWarning, match="dt_proj"):
+        plan = qbench.quantize(model, {"activations": "int8"})
+    for place, quantizer in placed(model):
+        quantizer.register_forward_hook(lambda *_, name=place.name: ran.add(f"{name}.weight"))
+    model(token_ids())
+    assert ran == {entry.name for entry in plan.entries if entry.activations} != set()
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("format", ["int8", "int8:static"])
+def test_torchs_encoder_is_rounded_alike_when_it_drops_padding(format):
+    torch.manual_seed(0)
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 5, 16), torch.arange(5) >= torch.tensor([[3], [5]])
+    with torch.no_grad():
+        floats = model(x, src_key_padding_mask=padding)
+        qbench.attach(model, "*.linear?", input=format)
+        if format != "int8":
+            with qbench.estimate_ranges(model):
+                model(x, src_key_padding_mask=padding)
+        nested = model(x, src_key_padding_mask=padding)
+    dense = model(x, src_key_padding_mask=padding)  # Gradients rule nested tensors out.
+    assert not nested[padding].any()
+    assert (nested - floats).abs().max() > 1e-3
+    torch.testing.assert_close(nested[~padding], dense[~padding])
+
+
+@pytest.mark.parametrize(
+    ("build", "x", "feeding", "fed"),
+    [
+        (tiny_cnn, images(), "2", "3"),
+        (lambda: tiny_model("mixtral"), token_ids(), "*.post_attention_layernorm", "*.gate_up_proj"),
+    ],
+)
+def test_convolutions_and_experts_can_expect_quantized_input(build, x, feeding, fed):
+    rules = [{"match": feeding, "output": "int8"}, {"match": fed, "activations": "upstream"}]
+    qbench.quantize(model := build(), {"weights": "int8", "rules": rules})
+    model(x)
+    with pytest.raises(QbenchError, match="expects quantized"), qbench.disable_quantization(model, feeding):
+        model(x)
+
+
+def test_an_estimator_gets_the_inputs_of_all_experts_as_one_batch():
+    model, peaks = tiny_model("mixtral", num_hidden_layers=1), []
+    qbench.quantize(model, STATIC)
+    experts = model.model.layers[0].mlp.experts
+    experts.register_forward_pre_hook(lambda _, args: peaks.append(float(args[0].max())))
+    with qbench.estimate_ranges(model, "smoothed:momentum=0.75"), torch.no_grad():
+        for seed in (0, 1):
+            model(token_ids(seed=seed))
+    assert float(experts.gate_up_proj_packed.activations.high) == pytest.approx(0.75 * peaks[0] + 0.25 * peaks[1])
+
+
+def test_a_range_that_would_erase_every_input_is_named():
+    with pytest.warns(UserWarning, match=r"only zero.* 0 \(input\)"):
+        qbench.quantize(mlp(), STATIC, calibration=[torch.zeros(1, 64)])

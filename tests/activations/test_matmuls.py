@@ -55,6 +55,10 @@ def helper(a, b):
         lambda a, b: torch.addmm(C, a, b, beta=2) - 2 * C,
         lambda a, b: torch.baddbmm(C, a[None], batch2=b[None])[0] - C,
         lambda a, b: torch.stack([torch.mv(a, column) for column in b.T], 1),
+        lambda a, b: torch.stack([torch.addmv(C[:, 0], a, column, beta=0) for column in b.T], 1),
+        lambda a, b: torch.addbmm(C, a[None], b[None]) - C,
+        lambda a, b: torch.tensordot(a, b, 1),
+        lambda a, b: torch.tensordot(a.T, b.T, dims=([0], [1])),
         lambda a, b: torch.einsum("ij,jk->ik", a, b),
         lambda a, b: torch.einsum("j...,kj", [a.T, b.T]),
         lambda a, b: torch.einsum(a, [0, 1], b, [1, 2], [0, 2]),
@@ -72,6 +76,7 @@ def test_both_operands_are_rounded_along_the_axis_that_is_summed(function):
         lambda a, b: torch.einsum("ij->j", a),
         lambda a, b: (9 * a).long() @ (9 * b).long(),
         lambda a, b: a[:0] @ b,
+        lambda a, b: torch.tensordot(a, b, 0),
     ],
 )
 def test_what_sums_no_float_products_is_left_alone(function):
@@ -89,6 +94,42 @@ def test_attention_rounds_each_token_by_itself(fused):
 
     function = functools.partial(functional.scaled_dot_product_attention, is_causal=True) if fused else attention
     torch.testing.assert_close(covered(function)(q, k, v), attention(q, k, v, int4))
+
+
+@pytest.mark.parametrize("width", [6, 8])  # 6 is also the count of tokens, so shapes cannot tell the sides apart.
+@pytest.mark.parametrize(
+    "attend",
+    [
+        lambda scores, v: nn.Sequential(nn.Softmax(-1), nn.Identity())(scores) @ v,
+        lambda scores, v: (v.T @ scores.softmax(-1).T).T,
+        lambda scores, v: (v.T @ scores.T.softmax(0)).T,
+        lambda scores, v: torch.einsum("ij,cj->ic", scores.softmax(-1), v.T),
+        lambda scores, v: [(p := scores.softmax(-1)) @ -v, p @ v][1],
+        lambda scores, v: [p @ v for p in [(-scores).softmax(-1), scores.softmax(-1)]][1],
+    ],
+)
+def test_values_are_rounded_token_by_token_however_attention_is_written(attend, width):
+    scores, v = A[:, :6], B.flatten().repeat(2)[: 6 * width].view(6, width)
+    torch.testing.assert_close(covered(attend)(scores, v), int4(scores.softmax(-1)) @ int4(v))
+
+
+def test_a_float_layer_that_is_never_called_gets_a_rounded_input_or_a_notice():
+    class Reads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.skipped, self.called = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            return functional.linear(x, self.skipped.weight), self.called(x.to(self.called.weight.dtype))
+
+    qbench.quantize(model := Reads(), {"activations": FORMAT})
+    torch.testing.assert_close(model(A)[0], int4(A) @ model.skipped.weight.T)
+    with pytest.warns(UserWarning, match="skipped.weight, are in no matmul"):
+        plan = qbench.quantize(Reads(), {"activations": FORMAT, "matmuls": "keep"})
+    assert [entry.name for entry in plan.entries if entry.activations] == ["called.weight"]
+    for model, name in ((Reads(), "skipped"), (nn.MultiheadAttention(8, 2), "out_proj")):
+        with pytest.raises(QbenchError, match=f'"{name}" is never called'):
+            qbench.attach(model, name, output="int8")
 
 
 @pytest.mark.parametrize("mask", [None, torch.arange(35).view(5, 7) % 9 > 7, torch.arange(35.0).view(5, 7).sin()])

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from qbench_quantizers.activations.discovery import is_bypassed
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format
 from qbench_quantizers.activations.places import INPUT, OUTPUT, Place, existing, is_called, put
 from qbench_quantizers.activations.quantizer import Quantizer
@@ -23,7 +24,7 @@ def attach(
     formats = {kind: _parsed(kind, text) for kind, text in ((INPUT, input), (OUTPUT, output)) if text is not None}
     if not formats:
         raise QbenchError('attach: no format is given. Pass input="int8", output="int8" or both.')
-    names = [""] if layers is None else module_names(select(model, layers), "layers")
+    names = [""] if layers is None else module_names(model, select(model, layers), "layers")
     places = [Place(name, kind, format) for name in names for kind, format in formats.items()]
     for place in places:
         if (there := existing(model, place)) is not None:
@@ -36,7 +37,7 @@ def check_model(model: object) -> None:
         raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}. Pass the model first.")
 
 
-def module_names(selection: Selection, place: str) -> list[str]:
+def module_names(model: nn.Module, selection: Selection, place: str) -> list[str]:
     """One name for each module that was found and has a forward."""
     names: dict[nn.Module, str] = {}
     for name, value in selection:
@@ -46,6 +47,11 @@ def module_names(selection: Selection, place: str) -> list[str]:
         raise QbenchError(
             f'{place}: it finds no module with a forward, only the likes of "{selection.names[0]}". '
             "Name a module, and not a parameter or a list of modules."
+        )
+    if bypassed := next((name for name in names.values() if is_bypassed(model, name)), None):
+        raise QbenchError(
+            f'{place}: "{bypassed}" is never called, as its parent multiplies by its weight. Leave it out, or pack it '
+            "and give it activations."
         )
     return list(names.values())
 

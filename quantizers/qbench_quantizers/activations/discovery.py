@@ -16,12 +16,13 @@ from torch import nn
 
 MATMULS = frozenset(
     {"linear", "matmul", "linalg_matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "addmm", "baddbmm"}
-    | {"einsum", "scaled_dot_product_attention"}
+    | {"addmv", "addbmm", "tensordot", "einsum", "scaled_dot_product_attention"}
 )
 
 _LIBRARIES = ("torch", "transformers", "transformers_modules")
 _NOT_READ = frozenset({"torch", "numpy", "qbench_quantizers", "qbench_kernels", *sys.stdlib_module_names} - {"test"})
 _MOST_FUNCTIONS = 300
+_PARAMETERS, _FACTS = ("weight", "bias"), ("dtype", "device", "shape")
 _CASTS = ("to", "type_as", "float", "double", "half", "bfloat16", "contiguous", "detach")
 
 
@@ -46,6 +47,18 @@ def has_matmuls(module: nn.Module) -> bool:
 def mentions(module: nn.Module, name: str) -> bool:
     """Whether its forward, or a method that this calls, has an attribute or a global of that name."""
     return any(name in function.__code__.co_names for function in _methods(module))
+
+
+def is_bypassed(model: nn.Module, path: str) -> bool:
+    """Whether the layer's parent multiplies by its weight and never calls it, so that no hook on it would run."""
+    above, _, name = path.rpartition(".")
+    parent = model.get_submodule(above)
+    if isinstance(parent, nn.MultiheadAttention) and name == "out_proj" and not is_users(parent):
+        return True
+    codes = (code for function in _methods(parent) for code in _codes(function.__code__))
+    uses = [use for code in codes if name in code.co_names for use in _attributes_after(code, name)]
+    reads = any(first == "weight" and second not in _FACTS for first, second in uses)
+    return reads and all(first in _PARAMETERS for first, _ in uses) and has_matmuls(parent)
 
 
 def matmul_parameters(module: nn.Module) -> dict[str, bool]:
@@ -118,6 +131,14 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 @functools.lru_cache(maxsize=1024)
 def _has_operator(code: CodeType) -> bool:
     return any(one.opname == "BINARY_OP" and one.argrepr in ("@", "@=") for one in dis.get_instructions(code))
+
+
+@functools.lru_cache(maxsize=1024)
+def _attributes_after(code: CodeType, name: str) -> tuple[tuple[str, str], ...]:
+    """For each `.name` in the code, the next two attributes of the chain. Where the chain ends, they are empty."""
+    steps = (one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG")
+    names = [one.argval if one.opname in ("LOAD_ATTR", "LOAD_METHOD") else "" for one in steps] + ["", ""]
+    return tuple((names[index + 1], names[index + 2]) for index, one in enumerate(names) if one and one == name)
 
 
 def _is_matmul(value: Any) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from copy import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.activations.quantizer import Quantizer
+from qbench_quantizers.activations.quantizer import ATTRIBUTE, Quantizer
 from qbench_quantizers.activations.strictness import mark_rounded
 from qbench_quantizers.errors import QbenchError
 
@@ -41,6 +42,8 @@ class EdgeQuantizer(Quantizer):
             return tree
         if (first := _first_float(tree)) is None:
             raise QbenchError(f"{self.place}: there is no float tensor to quantize. Attach the quantizer elsewhere.")
+        if first.is_nested:
+            return _with(tree, first, self._nested(first))
         x = first if first.ndim else first[None]
         if not -x.ndim <= self.axis < x.ndim:
             raise QbenchError(f"{self.place}: a tensor of {first.ndim} axes has no axis {self.axis}. Correct the axis.")
@@ -51,6 +54,27 @@ class EdgeQuantizer(Quantizer):
             result = first.clone() if self.observer else first
             return _with(tree, first, mark_rounded(result)) if self.observer else tree
         return _with(tree, first, mark_rounded(result.movedim(-1, self.axis).contiguous().view(first.shape)))
+
+    def _nested(self, x: Tensor) -> Tensor:
+        """nn.TransformerEncoder drops a batch's padding by passing nested tensors."""
+        if self.format is None:
+            self.admits(x)
+            return x
+        if self.axis not in (-1, x.dim() - 1):
+            raise QbenchError(f"{self.place}: a nested tensor's channels are its last axis. Remove axis.")
+        items = x.unbind()
+        rows = torch.cat([item.reshape(-1, item.shape[-1]) for item in items])
+        result = self(rows)
+        if result is rows and not self.observer:
+            return x
+        pieces = result.flatten().split([item.numel() for item in items])
+        shaped = [piece.view(item.shape) for piece, item in zip(pieces, items, strict=True)]
+        return mark_rounded(torch.nested.as_nested_tensor(shaped, layout=x.layout))
+
+
+def input_quantizer(module: nn.Module) -> EdgeQuantizer | None:
+    found = module.__dict__.get(ATTRIBUTE, {}).get("input")
+    return found if isinstance(found, EdgeQuantizer) else None
 
 
 def _channel_axis(module: nn.Module) -> int:

@@ -4,17 +4,20 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.activations.attaching import check_model
 from qbench_quantizers.activations.estimators import MINMAX, Estimator, estimated_range, estimator_maker
+from qbench_quantizers.activations.histogram import Values
 from qbench_quantizers.activations.matmuls import PROBABILITIES
 from qbench_quantizers.activations.padding import Padding
 from qbench_quantizers.activations.places import MATMULS, placed
 from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
 from qbench_quantizers.activations.rounding import group_count, in_groups
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.modules import packed_weights
 from qbench_quantizers.selection import Target, select
 
 
@@ -54,6 +57,10 @@ def estimating(model: nn.Module, estimator: object, layers: Target | None = None
     notices: list[str] = []
     with ExitStack() as stack:
         stack.enter_context(session.padding.following(model))
+        for module in model.modules():
+            if any(len(weight.shape) > 2 for weight in packed_weights(module).values()):
+                stack.enter_context(module.register_forward_pre_hook(session.hold))
+                stack.enter_context(module.register_forward_hook(session.release, always_call=True))
         for one in static:
             stack.callback(_show_to, one, None)
             _show_to(one, session)
@@ -65,6 +72,10 @@ def estimating(model: nn.Module, estimator: object, layers: Target | None = None
         notices.append(
             f"{len(left)} of {len(static)} static quantizers saw no input and have no range, such as {left[0].place}"
         )
+    if empty := [one for one in session.seen if not (one.low.any() or one.high.any())]:
+        notices.append(
+            f"{len(empty)} static ranges hold only zero, and will turn every input into zeros, such as {empty[0].place}"
+        )
 
 
 def _show_to(quantizing: Quantizing, session: "_Session | None") -> None:
@@ -75,8 +86,18 @@ def _show_to(quantizing: Quantizing, session: "_Session | None") -> None:
 class _Session:
     def __init__(self, make: Callable[[], Estimator]) -> None:
         self._make = make
-        self._seen: dict[Quantizer, tuple[Estimator, int, torch.device]] = {}
+        self.seen: dict[Quantizer, tuple[Estimator, int, torch.device]] = {}
+        self._held: dict[Quantizer, list[Values]] | None = None
         self.padding = Padding()
+
+    def hold(self, *_: object) -> None:
+        """Each expert takes a part of a batch. An estimator that averages over batches must get them as one."""
+        self._held = self._held or {}
+
+    def release(self, *_: object) -> None:
+        held, self._held = self._held or {}, None
+        for quantizer, parts in held.items():
+            self.seen[quantizer][0].observe(np.concatenate(parts, 1))
 
     @torch._disable_dynamo
     def see(self, quantizer: Quantizer, x: Tensor) -> None:
@@ -93,9 +114,9 @@ class _Session:
                 "model in float32."
             )
         count = group_count(width, format)
-        if quantizer not in self._seen:
-            self._seen[quantizer] = self._make(), count, x.device
-        estimator, groups, _ = self._seen[quantizer]
+        if quantizer not in self.seen:
+            self.seen[quantizer] = self._make(), count, x.device
+        estimator, groups, _ = self.seen[quantizer]
         if count != groups:
             raise QbenchError(f"{quantizer.place}: its width varies, so it can have one scale only. Use scale=tensor.")
         if count > 1 and (short := width % (size := format.tile.cols or width)):
@@ -103,13 +124,20 @@ class _Session:
             rows = torch.cat([rows, rows[:, -short:].repeat(1, size // short)[:, : size - short]], 1)
         values = in_groups(rows, format).transpose(0, 1).reshape(count, -1)
         # A copy, since an estimator may keep it and the model may write to it.
-        estimator.observe(values.to("cpu", copy=True).numpy())
+        copied = values.to("cpu", copy=True).numpy()
+        if self._held is None:
+            estimator.observe(copied)
+        else:
+            self._held.setdefault(quantizer, []).append(copied)
 
     def finish(self) -> None:
-        if not self._seen:
-            raise QbenchError("estimate_ranges: no input reached a static quantizer. Run the model inside the block.")
+        if not self.seen:
+            raise QbenchError(
+                "estimate_ranges: no input reached a static quantizer. Run the model inside the block, and outside "
+                "disable_quantization."
+            )
         ranges = {}
-        for quantizer, (estimator, groups, device) in self._seen.items():
+        for quantizer, (estimator, groups, device) in self.seen.items():
             assert quantizer.format is not None
             try:
                 ends = estimated_range(estimator, quantizer.format, groups)

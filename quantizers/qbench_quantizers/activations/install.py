@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from qbench_quantizers.activations.attaching import module_names
-from qbench_quantizers.activations.discovery import has_matmuls, is_users
+from qbench_quantizers.activations.discovery import has_matmuls, is_bypassed, is_users
 from qbench_quantizers.activations.estimating import estimating
 from qbench_quantizers.activations.estimators import MINMAX
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
@@ -17,6 +17,7 @@ from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.activations.rounding import group_count
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.forms import Kind
+from qbench_quantizers.kinds import registry_projections
 from qbench_quantizers.methods.calibration import calibrating, each_batch, run_batch
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
 from qbench_quantizers.roles import Role
@@ -31,13 +32,14 @@ def check_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration:
     """Runs before the model changes, on the meta device too. Raises whatever can be known by then."""
     if not scheme.activation_formats:
         return plan
-    decoded = [entry for entry in plan.entries if entry.activations and _is_only_decoded(model, entry)]
+    quantizers = (*_caches(model, scheme), *_matmuls(model, scheme), *_edges(model, scheme))
+    covered = {one.module for one in quantizers if one.kind == MATMULS}
+    decoded = [entry for entry in plan.entries if entry.activations and _is_out_of_reach(model, entry, covered)]
     entries = tuple(
         replace(entry, activations=None) if entry in decoded else _with_range(model, entry) for entry in plan.entries
     )
     notices = [_decoded_notice(decoded)] if decoded else []
     notices += [] if scheme.strict else ["strict = false: a quantizer that cannot act lets floats through"]
-    quantizers = (*_caches(model, scheme), *_matmuls(model, scheme), *_edges(model, scheme))
     plan = Plan(entries, (*plan.notices, *notices), quantizers)
 
     if not quantizers and not any(entry.activations for entry in entries):
@@ -79,7 +81,7 @@ def _places(model: nn.Module, plan: Plan, scheme: Scheme) -> Iterator[Place]:
     lenient = not scheme.strict
     for entry in (one for one in plan.entries if one.activations):
         format = str(entry.activations)
-        if entry.format:
+        if entry.format and not (format == UPSTREAM and _multiplies_copies(model, entry)):
             yield Place(entry.name, ACTIVATIONS, format, lenient)
             continue
         paths = [name.rpartition(".")[0] for name in (entry.name, *entry.aliases)]
@@ -87,6 +89,12 @@ def _places(model: nn.Module, plan: Plan, scheme: Scheme) -> Iterator[Place]:
             if not isinstance(layer, nn.Embedding):
                 yield Place(path, INPUT, format, lenient)
     yield from (Place(*one, lenient) for one in plan.quantizers)
+
+
+def _multiplies_copies(model: nn.Module, entry: PlanEntry) -> bool:
+    """Patches and an expert's tokens are copies, so only the module's own input shows whether it was quantized."""
+    site = site_of(model, entry)
+    return site.kind == Kind.CONVOLUTION or entry.name.rpartition(".")[2] in registry_projections(site.layers[0])[:1]
 
 
 def _with_range(model: nn.Module, entry: PlanEntry) -> PlanEntry:
@@ -97,11 +105,13 @@ def _with_range(model: nn.Module, entry: PlanEntry) -> PlanEntry:
     return replace(entry, nbytes=entry.nbytes + 8 * groups)
 
 
-def _is_only_decoded(model: nn.Module, entry: PlanEntry) -> bool:
+def _is_out_of_reach(model: nn.Module, entry: PlanEntry, covered: set[str]) -> bool:
     """Whether no quantizer would see the input: an LSTM, say, reads its weights inside one call of torch."""
     site = site_of(model, entry)
     if not entry.format:
-        return isinstance(site.layers[0], nn.modules.linear.NonDynamicallyQuantizableLinear)
+        path = entry.name.rpartition(".")[0]
+        is_reached = site.kind == Kind.LAYER and path.rpartition(".")[0] in covered
+        return is_bypassed(model, path) and not is_reached
     reached = any(isinstance(one, nn.MultiheadAttention) or has_matmuls(one) for one in site.layers)
     return site.kind == Kind.BARE and (not reached or isinstance(site.layers[0], _FUSED))
 
@@ -190,6 +200,7 @@ def _edges(model: nn.Module, scheme: Scheme) -> list[PlannedQuantizer]:
     for kind in (INPUT, OUTPUT):
         formats: dict[str, str] = {}
         for place, rule, selection in _rules(model, scheme, kind):
-            formats = dict.fromkeys(module_names(selection, f"{place}.match"), getattr(rule, kind)) | formats
+            names = module_names(model, selection, f"{place}.match")
+            formats = dict.fromkeys(names, getattr(rule, kind)) | formats
         found += _planned(kind, formats)
     return found

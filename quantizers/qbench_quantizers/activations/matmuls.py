@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-import math
 import sys
+import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 from types import CodeType, FrameType
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qbench_quantizers.activations.discovery import MATMULS, is_users
+from qbench_quantizers.activations.edges import input_quantizer
 from qbench_quantizers.activations.operands import Operand, attend, operands_of, packed_product
 from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
 from qbench_quantizers.activations.strictness import complain
@@ -84,15 +85,17 @@ def _run(forward: _CoveredForward, args: tuple[Any, ...], kwargs: dict[str, Any]
     return result
 
 
-def _own_calls(frame: FrameType | None) -> _Calls | None:
+def _own_calls(frame: FrameType | None, *, through_torch: bool) -> _Calls | None:
     """The calls that lead from the covered forward to a frame.
 
     None if one is of a child module, whose hooks run in there too, or of a kernel or a debugger.
+    With `through_torch`, a child that is all torch's own code, such as nn.Softmax, counts as a function.
     """
     calls: _Calls = []
     while frame is not None and frame.f_code is not _run.__code__:
         home = str(frame.f_globals.get("__name__"))
-        if frame.f_code is nn.Module._call_impl.__code__ or home.startswith(_NOT_THE_FORWARD) or home == "bdb":
+        is_child = frame.f_code is nn.Module._call_impl.__code__ and (bool(calls) or not through_torch)
+        if is_child or home.startswith(_NOT_THE_FORWARD) or home == "bdb":
             return None
         if not home.startswith("torch."):
             calls.insert(0, (frame.f_code, frame.f_lasti))
@@ -115,16 +118,22 @@ class _Mode(TorchFunctionMode):
         self.module, self.quantizer, self._is_users = forward.module, forward.quantizer, forward.is_users
         self.count = 0
         self._calls: _Calls = []
-        self._softmax: tuple[int, int] | None = None  # the rows and the row length of the last one, until it is used
+        self._softmaxes: list[tuple[int, int]] = []  # the rows and the row length of each, until it is used
+        self._used: weakref.ref[Tensor] | None = None  # the last probabilities, which may meet other values too
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if (name not in MATMULS and name not in _SOFTMAXES) or (calls := _own_calls(sys._getframe(1))) is None:
+        if name not in MATMULS and name not in _SOFTMAXES:
+            return func(*args, **kwargs)
+        if (calls := _own_calls(sys._getframe(1), through_torch=name in _SOFTMAXES)) is None:
             return func(*args, **kwargs)
         self._calls = calls
         if name in _SOFTMAXES:
             result = func(*args, **kwargs)
-            self._softmax = (math.prod(result.shape[:-1]), result.shape[-1]) if result.ndim > 1 else None
+            if result.ndim > 1 and result.numel():
+                axis = kwargs.get("dim", args[1] if len(args) > 1 else None)
+                length = result.shape[axis if isinstance(axis, int) else -1]
+                self._softmaxes.append((result.numel() // length, length))
             return result
         if name == "scaled_dot_product_attention":
             return attend([*self._quantizers(_SIDES), *self._quantizers(_AFTER_SOFTMAX)], *args, **kwargs)
@@ -155,25 +164,46 @@ class _Mode(TorchFunctionMode):
             return [(one, own) for one in operands if own is not None and not isinstance(one.tensor, WeightView)]
         owners = [self._owner(one.tensor) for one in operands]
         flowing = [index for index, owner in enumerate(owners) if owner is None]
-        if not flowing or any(owner is not None and packable_base(owner) for owner in owners):
-            return []  # The plan has left that layer in floats.
+        if layer := [owner for owner in owners if owner is not None and packable_base(owner)]:
+            # The plan has left that layer in floats. If this goes around its forward, it also goes around its hook.
+            own = None if layer[0] is self.module or isinstance(layer[0], nn.Embedding) else input_quantizer(layer[0])
+            return [(operands[index], own) for index in flowing if own is not None]
+        if not flowing:
+            return []
         sides = [*_SIDES, *(f"operand{index}" for index in range(2, len(operands)))]
-        if len(flowing) == len(operands) == 2 and self._follows_softmax(operands[0]):
-            # The sum runs over tokens, so a scale along it would let later tokens change earlier ones' results.
-            sides, operands = [*_AFTER_SOFTMAX], [operands[0], operands[1]._replace(axis=-1)]
+        if len(flowing) == len(operands) == 2 and (attention := self._after_softmax(operands)):
+            sides, operands = [*_AFTER_SOFTMAX], attention
         elif operands[0].tensor.shape[operands[0].axis] == 1:
             return []  # An outer product, as of positions and frequencies.
         quantizers = self._quantizers(sides[index] for index in flowing)
         return [(operands[index], quantizer) for index, quantizer in zip(flowing, quantizers, strict=True)]
 
-    def _follows_softmax(self, left: Operand) -> bool:
-        if self._softmax is None or not left.tensor.numel():
-            return False
-        (rows, length), summed = self._softmax, left.tensor.shape[left.axis]
+    def _after_softmax(self, operands: list[Operand]) -> list[Operand] | None:
+        """The probabilities and the values, if the operands are those."""
+        left, right = operands
+        # Shapes alone may fit either side, but values have negative numbers among them.
+        fits = self._is_users and self._softmax_of(right)
+        swapped = fits and (not self._softmax_of(left) or _is_signed(left) > _is_signed(right))
+        probabilities, values = (right, left) if swapped else (left, right)
+        if not (softmax := self._softmax_of(probabilities)):
+            return None
+        if softmax in self._softmaxes:
+            self._softmaxes.remove(softmax)
+        self._used = weakref.ref(probabilities.tensor)
+        # The sum runs over tokens, so a scale along it would let later tokens change earlier ones' results.
+        tokens_are_last = values.tensor.ndim > 1 and values.axis in (-1, values.tensor.ndim - 1)
+        return [probabilities, values._replace(axis=-2 if tokens_are_last else -1)]
+
+    def _softmax_of(self, operand: Operand) -> tuple[int, int] | None:
+        """The rows and the row length of a softmax that the operand may come from."""
+        if not operand.tensor.numel():
+            return None
+        length = operand.tensor.shape[operand.axis]
+        rows = operand.tensor.numel() // length
+        if self._used is not None and self._used() is operand.tensor:
+            return rows, 0
         # An attention sink's column is dropped after the softmax.
-        if found := left.tensor.numel() // summed == rows and length - summed in (0, 1):
-            self._softmax = None
-        return found
+        return next((one for one in ((rows, length), (rows, length + 1)) if one in self._softmaxes), None)
 
     def _owner(self, x: Tensor) -> nn.Module | None:
         """The module that holds x, if it is a parameter or a view of one."""
@@ -185,6 +215,10 @@ class _Mode(TorchFunctionMode):
     def _holders(self) -> dict[int | None, nn.Module]:
         parameters = ((one, module) for module in self.module.modules() for one in module._parameters.values())
         return {address: module for one, module in parameters if one is not None and (address := _address(one))}
+
+
+def _is_signed(operand: Operand) -> bool:
+    return not operand.tensor.is_meta and bool((operand.tensor < 0).any())
 
 
 def _address(x: Tensor) -> int | None:

@@ -15,7 +15,8 @@ _PAIRS = {
     "__rmatmul__": ((1, "other"), (0, "self")),
     "mv": ((0, "input"), (1, "vec")),
     "addmm": ((1, "mat1"), (2, "mat2")),
-    "baddbmm": ((1, "batch1"), (2, "batch2")),
+    "addmv": ((1, "mat"), (2, "vec")),
+    **dict.fromkeys(("baddbmm", "addbmm"), ((1, "batch1"), (2, "batch2"))),
     **dict.fromkeys(("mm", "bmm"), ((0, "input"), (1, "mat2"))),
     **dict.fromkeys(("matmul", "linalg_matmul", "__matmul__"), ((0, "input"), (1, "other"))),
 }
@@ -33,11 +34,24 @@ def operands_of(name: str, values: Mapping[int | str, Any]) -> list[Operand]:
     if name == "einsum":
         axes = summed_axes(values[0]) if isinstance(values.get(0), str) else []
         found = [(index, axis) for index, axis in enumerate(axes, 1) if axis is not None]
+    elif name == "tensordot":
+        found = list(enumerate(_last_contracted(values.get("dims", values.get(2, 2)))))
     else:
         left, right = (position if position in values else keyword for position, keyword in _PAIRS[name])
         found = [(left, -1), (right, -1 if name == "linear" or getattr(values.get(right), "ndim", 0) < 2 else -2)]
     operands = [Operand(key, values.get(key), axis) for key, axis in found]  # type: ignore[arg-type]
     return operands if all(map(_is_dense_float, operands)) else []
+
+
+def _last_contracted(dims: Any) -> list[int]:
+    """One axis for each operand of tensordot, or none for an outer product."""
+    dims = dims.tolist() if torch.is_tensor(dims) else dims
+    if isinstance(dims, int):
+        return [-1, dims - 1] if dims > 0 else []
+    if isinstance(dims, list | tuple) and len(dims) == 1:
+        return _last_contracted(dims[0]) if isinstance(dims[0], int) else []
+    is_pair = isinstance(dims, list | tuple) and all(isinstance(axes, list | tuple) and axes for axes in dims)
+    return [axes[-1] for axes in dims] if is_pair else []
 
 
 def _is_dense_float(operand: Operand) -> bool:

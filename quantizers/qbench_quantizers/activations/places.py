@@ -10,13 +10,12 @@ from qbench_quantizers.activations.discovery import mentions
 from qbench_quantizers.activations.edges import EdgeQuantizer
 from qbench_quantizers.activations.kv_cache import CacheQuantizer, cache_argument
 from qbench_quantizers.activations.matmuls import MatmulQuantizer
-from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
+from qbench_quantizers.activations.quantizer import ATTRIBUTE, Quantizer, Quantizing
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.modules import packed_weights
 
 ACTIVATIONS, INPUT, OUTPUT, KV_CACHE, MATMULS = KINDS = ("activations", "input", "output", "kv_cache", "matmuls")
 
-_ATTRIBUTE = "_qbench_quantizers"
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
@@ -38,7 +37,7 @@ def placed(model: nn.Module) -> Iterator[tuple[Place, Quantizing]]:
     for path, module in model.named_modules():
         weights = packed_weights(module).items()
         found = [(f"{path}.{name}".removeprefix("."), ACTIVATIONS, weight.activations) for name, weight in weights]
-        found += [(path, kind, one) for kind, one in module.__dict__.get(_ATTRIBUTE, {}).items()]
+        found += [(path, kind, one) for kind, one in module.__dict__.get(ATTRIBUTE, {}).items()]
         for name, kind, one in found:
             if one is not None and one not in seen:
                 seen.add(one)
@@ -49,7 +48,7 @@ def existing(model: nn.Module, place: Place) -> Quantizing | None:
     """The quantizer that is already there. Raises if there can be none."""
     host = _host(model, place)
     found: Quantizing | None
-    found = host.activations if place.kind == ACTIVATIONS else host.__dict__.get(_ATTRIBUTE, {}).get(place.kind)
+    found = host.activations if place.kind == ACTIVATIONS else host.__dict__.get(ATTRIBUTE, {}).get(place.kind)
     return found
 
 
@@ -73,7 +72,7 @@ def put(model: nn.Module, place: Place, quantizer: Any = None) -> Any:
         name += "_"
     home.add_module(name, quantizer)
     quantizer.hook_into(host, *([place.kind] if place.kind in (INPUT, OUTPUT) else []))
-    host.__dict__[_ATTRIBUTE] = {**host.__dict__.get(_ATTRIBUTE, {}), place.kind: quantizer}
+    host.__dict__[ATTRIBUTE] = {**host.__dict__.get(ATTRIBUTE, {}), place.kind: quantizer}
     return quantizer
 
 

@@ -14,6 +14,7 @@ from qbench_quantizers.activations.strictness import complain, is_rounded
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.packed import PackedTensor, linear
 
+ATTRIBUTE = "_qbench_quantizers"  # on a module: its quantizers, by kind
 ENDS = ("low", "high")
 NO_RANGE = "its static quantizer is not calibrated", "Run the model on some inputs under qbench.estimate_ranges(model)"
 
