@@ -9,6 +9,7 @@ from packed_planes import expected_weights, random_planes
 from qbench_kernels.gpu import checks, trust, tuning, weight
 from qbench_kernels.gpu.trust import KernelWarning
 from qbench_kernels.layouts import layout
+from qbench_quantizers.packed import encode, linear
 
 SPEC = layout("int8")
 PLANES = random_planes(SPEC, 24, 64)
@@ -86,3 +87,14 @@ def test_the_check_leaves_the_random_state_alone(device):
     before = torch.get_rng_state()
     on_device(SPEC, PLANES, 64, device).linear(X.to(device), torch.ones(24, device=device))
     assert torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_sound_product_passes_on_a_weight_drawn_like_the_checks_own_tokens(device, monkeypatch, dtype):
+    cols = 28672
+    packed = encode(0.02 * torch.randn(16, cols, generator=torch.Generator().manual_seed(0)), "int8")
+    dense = packed.decode().to(device)
+    offer(monkeypatch, sound=lambda operands, x, bias: (x.float() @ dense.T).to(x.dtype))
+    packed = packed.to(device)
+    linear(torch.ones(16, cols, dtype=dtype, device=device), packed)
+    assert packed.kernel_path() == "triton"

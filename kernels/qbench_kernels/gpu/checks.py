@@ -57,7 +57,8 @@ def multiplies(product: Product, weight: Operands, sample: Sample, x: Tensor, bi
     found = product(weight, inputs.to(x.device), bias)[tokens.to(x.device)].cpu()[:, indices]
     # A row's norm is the standard deviation of its results. Subnormal weights are rounded to a fixed step.
     allowed = max(1e-3, 5 * limits.eps) * size + 4 * limits.smallest_normal * limits.eps * weight.cols**0.5
-    return bool(((found - expected).abs() <= allowed).all())
+    # A token that points along a row gives a result far above that, which is rounded by its own size.
+    return bool(((found - expected).abs() <= allowed + limits.eps * expected.abs()).all())
 
 
 def _spread(count: int, most: int) -> Tensor:

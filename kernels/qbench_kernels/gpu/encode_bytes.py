@@ -86,7 +86,7 @@ def _by_matrix(
     data: tl.tensor,
     scales: tl.tensor,
     peak: tl.tensor,
-    count: int,
+    count: tl.int64,
     EXPONENT: tl.constexpr,
     MANTISSA: tl.constexpr,
     TOP: tl.constexpr,
@@ -101,7 +101,7 @@ def _by_matrix(
 
 
 @triton.jit(do_not_specialize_on_alignment=["peak"])
-def _raise_peak(values: tl.tensor, peak: tl.tensor, count: int, RUN: tl.constexpr) -> None:
+def _raise_peak(values: tl.tensor, peak: tl.tensor, count: tl.int64, RUN: tl.constexpr) -> None:
     place = tl.program_id(0).to(tl.int64) * RUN + tl.arange(0, RUN)
     x = widened(tl.load(values + place, place < count, other=0.0))
     tl.atomic_max(peak, tl.max(size_bits(x), 0), sem="relaxed")
