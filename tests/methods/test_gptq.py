@@ -96,6 +96,12 @@ def test_a_scheme_knows_without_torch_which_formats_have_a_grid():
 
 def test_it_agrees_with_llm_compressor(tmp_path):
     model, windows, unseen = tiny_llama(), token_ids(8, 64, 1), token_ids(8, 64, 2)
+    # Random embeddings are uncorrelated, which would leave GPTQ little to gain and the comparison little to show.
+    model.model.embed_tokens.weight.data[:, 8:] = model.model.embed_tokens.weight.data[:, :8].repeat(1, 7)
+    # Their scales are float32 and ours float16. In this weight both are 1/128, so the codes can be compared.
+    name = "model.layers.0.self_attn.q_proj.weight"
+    groups = model.get_parameter(name).data.view(-1, 32).clamp_(-7 / 128, 8 / 128)
+    groups[:, :2] = torch.tensor([-7 / 128, 8 / 128])
     model.save_pretrained(tmp_path / "tiny")
     theirs, ours, nearest = (copy.deepcopy(model) for _ in range(3))
     weights = peer_gptq(tmp_path / "tiny", windows, tmp_path)
@@ -109,8 +115,6 @@ def test_it_agrees_with_llm_compressor(tmp_path):
         }
     assert error[ours] == pytest.approx(error[theirs], rel=0.1)
     assert error[ours] < 0.8 * error[nearest]
-    # Their scales are float32 and ours float16, so some codes part ways.
-    name = "model.layers.0.self_attn.q_proj.weight"
     same = [
         torch.isclose(one.get_parameter(name) + 0, weights[name], rtol=2e-3).float().mean() for one in (ours, nearest)
     ]

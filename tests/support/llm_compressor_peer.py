@@ -1,7 +1,7 @@
 """llm-compressor's GPTQ, in a process of its own: it pins other versions of packages that the tests import.
 
 QBENCH_LLM_COMPRESSOR names a folder made by
-`pip install --no-deps --target FOLDER llmcompressor==0.15.0 compressed-tensors==0.20.1`.
+`pip install --no-deps --target FOLDER --requirement tests/support/llm_compressor.txt`.
 """
 
 import os
