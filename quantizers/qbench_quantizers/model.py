@@ -15,7 +15,7 @@ from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Floats, Format, get_format
 from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.inventory import describe_model
-from qbench_quantizers.methods.calibration import watch_rows
+from qbench_quantizers.methods.calibration import kept_inputs, watch_rows
 from qbench_quantizers.methods.choice import IMATRIX, gives_importance, is_steered, unserved_notices
 from qbench_quantizers.methods.imatrix import Recorded, collect_squares, importances
 from qbench_quantizers.methods.layerwise import Layerwise
@@ -133,7 +133,7 @@ def _quantize(
     ready: Mapping[str, PackedWeight],
 ) -> Plan:
     # Static activations and fine-tuning read the inputs a second time.
-    inputs = list(calibration) if isinstance(calibration, Iterator) else calibration
+    inputs = kept_inputs(calibration) if isinstance(calibration, Iterator) else calibration
     batches = None if isinstance(inputs, Recorded) else inputs
     _check_float(model)
     plan = check_activations(model, make_plan(*describe_model(model), scheme), scheme, batches)

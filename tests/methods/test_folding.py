@@ -154,3 +154,21 @@ def test_folding_never_writes_to_memory_that_another_model_shares():
     before = {name: one.clone() for name, one in shared.items()}
     quantize(model, SMOOTH, calibration=CALIBRATION)
     assert all(shared[name].equal(one) for name, one in before.items())
+
+
+@pytest.mark.parametrize(("rows", "flags"), [(40, {"skip": True}), (200, {})])
+def test_a_branch_that_only_a_later_input_takes_stops_a_fold(rows, flags):
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.linear = nn.LayerNorm(32), nn.Linear(32, 32)
+
+        def forward(self, x, skip=False):
+            normed = self.norm(x)
+            return self.linear(normed) + (normed if skip or len(x) > 100 else 0)
+
+    torch.manual_seed(0)
+    model, x = Branching().requires_grad_(False), torch.randn(rows, 32) * torch.randn(32).exp()
+    expected = model(x, **flags)
+    qbench.quantize(model, {"weights": "int8", "method": "smoothquant"}, calibration=[{"x": x[:40]}, {"x": x, **flags}])
+    assert (model(x, **flags) - expected).norm() < 0.02 * expected.norm()

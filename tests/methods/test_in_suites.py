@@ -1,7 +1,7 @@
 import pytest
 
 import qbench
-from suite_files import scheme_table
+from runtime_suites import scheme_table
 
 METHODS = {"nearest": "rtn", "gptq": "gptq", "smoothed": "smoothquant+gptq", "rotated": "hadamard"}
 

@@ -201,3 +201,55 @@ def test_a_faulty_input_is_refused_before_the_model_changes(method, last, words)
 def test_calibration_with_no_tokens_is_refused(inputs, words):
     with pytest.raises(QbenchError, match=words):
         quantize(Looped(plain), GPTQ, calibration=inputs)
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+@pytest.mark.parametrize("once", [False, True])
+def test_inputs_that_arrive_in_one_reused_buffer_all_count(as_dict, once):
+    windows, listed, streamed = token_ids(4, 16).split(1), tiny_llama(), tiny_llama()
+
+    class Loader:
+        def __iter__(self):
+            buffer = torch.empty_like(windows[0])
+            for ids in windows:
+                yield {"input_ids": buffer.copy_(ids)} if as_dict else buffer.copy_(ids)
+
+    quantize(listed, GPTQ, calibration=windows)
+    quantize(streamed, GPTQ, calibration=iter(Loader()) if once else Loader())
+    torch.testing.assert_close(streamed.state_dict(), listed.state_dict(), atol=0, rtol=0)
+
+
+def test_autocast_narrows_none_of_a_methods_own_arithmetic():
+    torch.manual_seed(0)
+    outside, x = nn.Linear(160, 32), torch.randn(200, 160) @ torch.randn(160, 160) * torch.randn(160).exp()
+    inside, scheme = copy.deepcopy(outside), {"weights": "int8", "method": "awq+hadamard+gptq"}
+    quantize(outside, scheme, calibration=[x])
+    with torch.autocast("cpu", torch.bfloat16):
+        quantize(inside, scheme, calibration=[x])
+        assert torch.is_autocast_cache_enabled()
+    torch.testing.assert_close(inside.state_dict(), outside.state_dict(), atol=0, rtol=0)
+
+
+def test_autocast_keeps_no_cast_of_a_layer_that_scales_were_folded_into():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)), torch.randn(64, 32)
+    model[0].weight.data *= torch.randn(32, 1).exp()
+    scheme = {"weights": "int8", "method": "smoothquant", "rules": [{"match": "0", "weights": "keep"}]}
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model(x).float()
+        quantize(model, scheme, calibration=[x])
+        assert (model(x) - expected).norm() < 0.03 * expected.norm()
+    assert model[1].weight_packed.transform is None
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("method", ["awq:steps=3+gptq", "hadamard+finetune:steps=2"])
+def test_torchs_default_dtype_changes_no_byte(dtype, method):
+    usual, other, inputs = tiny_model("gpt2"), tiny_model("gpt2"), [token_ids(2, 16)]
+    quantize(usual, GPTQ | {"method": method}, calibration=inputs)
+    torch.set_default_dtype(dtype)
+    try:
+        quantize(other, GPTQ | {"method": method}, calibration=inputs)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(other.state_dict(), usual.state_dict(), atol=0, rtol=0)

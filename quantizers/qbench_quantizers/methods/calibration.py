@@ -34,12 +34,28 @@ class Batch(NamedTuple):
 
 def read_batches(model: nn.Module, inputs: Iterable[Any]) -> list[Batch]:
     """The inputs as calls of the model. They stay on their own device until they are run."""
-    return list(each_batch(model, inputs))
+    _check_iterable(inputs)
+    return list(each_batch(model, inputs if isinstance(inputs, Sequence) else kept_inputs(inputs)))
+
+
+def kept_inputs(inputs: Iterable[Any]) -> list[Any]:
+    """Copies, since a generator or a loader may fill one buffer again for each item."""
+
+    def copied(value: Any) -> Any:
+        if torch.is_tensor(value):
+            return value.detach().clone()
+        if type(value) in (tuple, list):
+            return type(value)(map(copied, value))
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    return [
+        {key: copied(value) for key, value in item.items()} if isinstance(item, Mapping) else copied(item)
+        for item in inputs
+    ]
 
 
 def each_batch(model: nn.Module, inputs: Iterable[Any]) -> Iterator[Batch]:
-    if isinstance(inputs, str | bytes | Mapping) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__len__")):
-        raise QbenchError(f"calibration: got a {type(inputs).__name__}. {_REMEDY}")
+    _check_iterable(inputs)
     accepted, number = inspect.signature(model.forward).parameters, -1
     for number, given in enumerate(inputs):
         with _blaming(number):
@@ -61,6 +77,10 @@ def calibrating(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
             module.training = False
+        # Autocast would go on using its casts of the parameters that folding changes.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
         yield
 
 
@@ -135,6 +155,11 @@ def overflow_error(name: str) -> QbenchError:
     return QbenchError(
         f"calibration: the input of {name} is NaN or overflows. Check the inputs, or run the model in float32."
     )
+
+
+def _check_iterable(inputs: object) -> None:
+    if isinstance(inputs, str | bytes | Mapping) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__len__")):
+        raise QbenchError(f"calibration: got a {type(inputs).__name__}. {_REMEDY}")
 
 
 def _passes_use_cache(model: Any, accepted: Mapping[str, inspect.Parameter]) -> bool:

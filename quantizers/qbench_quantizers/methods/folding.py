@@ -8,9 +8,10 @@ norm that adds 1 to its weight all show.
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -37,7 +38,7 @@ class Fold:
     def divisors(self, scales: Tensor) -> Tensor:
         """For each of the producer's channels. A norm's are moved to the nearest that its own dtype can carry out."""
         weight = self.producer.get_parameter("weight").detach()
-        divisors = torch.ones(len(self.probe), device=weight.device)
+        divisors = torch.ones(len(self.probe), dtype=torch.float32, device=weight.device)
         divisors[self.sources] = scales.to(divisors)
         if weight.ndim > 1:
             return divisors
@@ -78,9 +79,11 @@ def find_folds(
         if stage.recording:
             stage.recording.advance(stage.scope, [batch])
 
-    # A block may also hand values to others behind its outputs' back, as those that share keys and values do.
+    # A block may also hand values to others behind its outputs' back, as those that share keys and values do. And
+    # another kind of input may take another path through the model.
     whole = Stage(model, stages[0].batches, model)
-    for batch in sorted(set(samples.values())):
+    unlike = {_outline((one.args, one.kwargs)): index for index, one in reversed(list(enumerate(whole.batches)))}
+    for batch in sorted({*samples.values(), *unlike.values()}):
         if folds and not _hold_together(whole, batch, list(folds.values())):
             kinds = defaultdict(list)
             for fold in folds.values():
@@ -167,6 +170,17 @@ class _Prober:
                 stack.enter_context(_multiplied(weight, columns[:, None] if is_transposed(reader) else columns))
                 stack.enter_context(_changing_input(reader, partial(_times, 1 / (fold.probe[fold.sources] * columns))))
             return _gives(self._stage, self._batch, self._expected, [fold])
+
+
+def _outline(value: Any) -> Hashable:
+    """What a forward is likely to branch on: which arguments it gets, its flags, and sizes to a factor of two."""
+    if torch.is_tensor(value):
+        return value.dtype, tuple(size.bit_length() for size in value.shape)
+    if isinstance(value, Mapping):
+        return tuple((key, _outline(part)) for key, part in value.items())
+    if isinstance(value, tuple | list):
+        return tuple(map(_outline, value))
+    return value if isinstance(value, int | float | str | Enum) else type(value)
 
 
 def _hold_together(whole: Stage, batch: int, folds: Sequence[Fold]) -> bool:

@@ -171,7 +171,7 @@ class Layerwise:
             if self._fold == "only":
                 self._idle["unfolded"].append(site.entry.name)
                 continue
-            scales = torch.ones((*weight.shape[:-2], weight.shape[-1]), device=weight.device)
+            scales = weight.new_ones((*weight.shape[:-2], weight.shape[-1]), dtype=torch.float32)
             for matrix, seen in inputs.items():
                 (scales if matrix is None else scales[matrix]).copy_(self._choose([site], matrix, seen, None))
             learnt[site.entry.name].scales = scales
@@ -183,6 +183,7 @@ class Layerwise:
         block = block_of(self._steps, sites[0].entry, weights[0].shape[-1])
         assert self._steps.scaler is not None
         try:
-            return choose_scales(self._steps.scaler, weights, formats, inputs, sources, block)
+            with torch.autocast(weights[0].device.type, enabled=False):
+                return choose_scales(self._steps.scaler, weights, formats, inputs, sources, block)
         except QbenchError as error:
             raise QbenchError(f"{sites[0].entry.name}: {error}") from None

@@ -91,7 +91,8 @@ def _encode_matrix(
         return encode(weight, format, name=entry.name)
     hessian = whole(whole(inputs.hessian, index).T, index) if inputs and steps.rounds_with_data else None
     try:
-        packed = steps.rounder.encode(weight, format, hessian)
+        with torch.autocast(weight.device.type, enabled=False):
+            packed = steps.rounder.encode(weight, format, hessian)
     except QbenchError as error:
         raise QbenchError(f"{entry.name}: {error}") from None
     if not isinstance(packed, PackedTensor) or (packed.format.name, packed.shape) != (format.name, weight.shape):
