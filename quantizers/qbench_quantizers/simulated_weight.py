@@ -28,6 +28,7 @@ class SimulatedWeight(PackedWeight):
     zero_point: nn.Parameter | None
     first_step: Tensor | None
     matrix_scale: Tensor | None
+    padding_idx: int | None = None  # the row that gets no gradient from a lookup
 
     def __init__(self, source: PackedWeight) -> None:
         """It starts with exactly the values of `source`, and takes over its children and its kept floats."""
@@ -103,7 +104,7 @@ class SimulatedWeight(PackedWeight):
         if not self.enabled:
             return super().lookup(indices, dtype)
         dtype = dtype or self.placeholder.dtype
-        rows = nn.functional.embedding(indices, self.values())
+        rows = nn.functional.embedding(indices, self.values(), self.padding_idx)
         return self._restored(rows.to(self._decoding_dtype(dtype)), dtype, None)
 
     def extra_repr(self) -> str:

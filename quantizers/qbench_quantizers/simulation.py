@@ -12,6 +12,7 @@ from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.grids import grid_of
 from qbench_quantizers.model import plan_model, quantize
+from qbench_quantizers.modules import PackedEmbedding, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.saving.contents import current_plan, install, packed_names, use_at
@@ -84,6 +85,9 @@ def thaw(model: nn.Module, *, keep_float: bool, grids_only: bool = False) -> Non
 
     with torch.inference_mode(False):
         _replace(model, simulated)
+        for table in (one for one in model.modules() if isinstance(one, nn.Embedding | PackedEmbedding)):
+            if isinstance(weight := packed_weights(table).get("weight"), SimulatedWeight):
+                weight.padding_idx = getattr(table, "padding_idx", None)
         for quantizer in _static_quantizers(model):
             quantizer.learn()
 
@@ -100,6 +104,9 @@ def _static_quantizers(model: nn.Module) -> list[Quantizer]:
 def _check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}. Load the model first.")
+    # The context would switch the old weight back on, and leave the one that replaces it off for good.
+    if name := next((names[0] for weight, names in packed_names(model).items() if not weight.enabled), None):
+        raise QbenchError(f"{name}: its quantization is switched off. Make this call outside disable_quantization.")
 
 
 def _check_formats(plan: Plan, *, is_packed: bool) -> None:

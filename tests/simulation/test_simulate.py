@@ -275,3 +275,24 @@ def test_a_static_activation_scale_learns_and_freezes_to_its_value():
     assert not list(quantizer.parameters())
     assert torch.equal(quantizer(x), rounded)
     torch.testing.assert_close(student(x), output)
+
+
+@pytest.mark.parametrize(("first", "then"), [(qbench.quantize, qbench.simulate), (qbench.simulate, qbench.freeze)])
+def test_no_weight_is_replaced_while_it_is_switched_off(first, then):
+    model = nn.Sequential(nn.Linear(32, 8))
+    first(model, "int4", keep_float=True)
+    with qbench.disable_quantization(model), pytest.raises(QbenchError, match=r"0\.weight: .* switched off"):
+        then(model)
+    then(model)
+    assert model[0].weight_packed.enabled
+
+
+def test_an_embeddings_padding_row_does_not_learn():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(6, 32, padding_idx=2))
+    qbench.simulate(model, {"rules": [{"match": "0.weight", "weights": "int4"}]})
+    before, optimizer = model(torch.arange(6)).detach(), torch.optim.SGD(model.parameters(), lr=0.5)
+    model(torch.arange(6)).sum().backward()
+    optimizer.step()
+    qbench.freeze(model)
+    assert (model(torch.arange(6)) == before).all(1).tolist() == [row == 2 for row in range(6)]
