@@ -77,6 +77,8 @@ Isa active_isa() { return active.load(std::memory_order_relaxed); }
 }  // namespace qbench
 
 NB_MODULE(_core, module) {
+  // A model that is alive at exit still holds its weights, and nanobind would list each on stderr.
+  nanobind::set_leak_warnings(false);
   using namespace qbench;
   module.def("supported_isas", supported_isas);
   module.def("active_isa", [] { return supported_isas()[static_cast<size_t>(active_isa())]; });

@@ -1,16 +1,18 @@
 """Checkpoints that are already quantized, by another library or by `qbench.save`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from qbench.data.models import weight_files
 from qbench.measure import loading, memory, placement
 from qbench.measure.exhaustion import ran_out
 from qbench.measure.kernel_log import Foreign, note_foreign, note_subclasses
+from qbench.measure.model_classes import auto_class
 from qbench.measure.weights import Errors, describe_weights
 from qbench.store.measurement import Measurement
 from qbench.store.results import DECODED
@@ -68,7 +70,8 @@ def load_checkpoint(
         return loading.load_saved(folder, dtype, device, trust_remote_code, device_map)
     plan, library = plan_of(folder, dtype, trust_remote_code), library_of(_settings(folder))
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        model, report = auto_class(config).from_pretrained(
             folder,
             dtype=getattr(torch, dtype),
             device_map={"": device} if device_map is None else device_map,
@@ -81,9 +84,13 @@ def load_checkpoint(
     except Exception as error:  # each library has its own
         if ran_out(error):
             raise
-        raise QbenchError(f"checkpoint: transformers cannot run it with {library}: {first_line(error)}.") from None
+        cause = first_line(error).partition(". For details look at")[0]  # its report is in no cell's output
+        raise QbenchError(
+            f"checkpoint: transformers cannot run it with {library}: {cause}. `from_pretrained` on it shows more."
+        ) from None
     if missing:
         raise QbenchError(f"checkpoint: it lacks {len(missing)} tensors, such as {missing[0]}; they would be random.")
+    plan = _as_it_runs(model, plan)
     note_foreign(model, _what_runs(model, plan, library))
     note_subclasses(model, plan)
     return model, plan
@@ -139,6 +146,26 @@ def _values(model: Any, entry: PlanEntry) -> torch.Tensor | None:
     return None if tensor is None else storage.dequantized(tensor, entry.shape)
 
 
+def _as_it_runs(model: Any, plan: Plan) -> Plan:
+    """A weight that is decoded into a plain layer or a stack of experts loses the quantizer of its input."""
+
+    def is_lost(entry: PlanEntry) -> bool:
+        tensor = _held(model, entry)
+        if not entry.activations or tensor is None or not storage.is_plain_float(tensor):
+            return False
+        layer = model.get_submodule((entry.name, *entry.aliases)[-1].rpartition(".")[0])
+        return not hasattr(layer, "quantization_scheme")  # compressed-tensors' mark on a layer whose input it rounds
+
+    if not (lost := [entry for entry in plan.entries if is_lost(entry)]):
+        return plan
+    notice = (
+        f"The checkpoint asks for quantized activations, and transformers leaves float the inputs of {len(lost)} "
+        f"weights, such as {lost[0].name}. Quality is better here than where those are quantized."
+    )
+    entries = tuple(replace(entry, activations=None) if entry in lost else entry for entry in plan.entries)
+    return replace(plan, entries=entries, notices=(*plan.notices, notice))
+
+
 def _what_runs(model: Any, plan: Plan, library: str) -> Foreign:
     paths: dict[str, set[str]] = {}
     decoded = []
@@ -183,7 +210,7 @@ def _skeleton(folder: Path, dtype: str, trust_remote_code: bool) -> Any:
             vars(part).pop("quantization_config", None)
         with torch.device("meta"):
             options = {"dtype": getattr(torch, dtype), "trust_remote_code": trust_remote_code}
-            return AutoModelForCausalLM.from_config(config, **options)
+            return auto_class(config).from_config(config, **options)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise QbenchError("it comes with its own code. Pass --trust-remote-code if you trust it.") from None

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING
 
 from qbench.measure import loading, memory
+from qbench.measure.model_classes import auto_class
 from qbench_quantizers.errors import QbenchError, did_you_mean
 
 _SEED = 0
@@ -24,7 +25,7 @@ def build_model(folder: Path, dtype: str | None, device: torch.device, trust_rem
         memory.check_room(sum(parameter.nbytes for parameter in skeleton.parameters()))
     torch.manual_seed(_SEED)
     with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=chosen, trust_remote_code=trust_remote_code)
+        model = auto_class(config).from_config(config, dtype=chosen, trust_remote_code=trust_remote_code)
     return model.to(device).eval().requires_grad_(False)
 
 

@@ -11,6 +11,7 @@ import torch
 from qbench.measure import fidelity, importance, loading, memory, outside, placement, random_models, reference
 from qbench.measure.inputs import CalibrationWindows, DataAccess, Loading, Progress, Round, TaskRequest, Windows
 from qbench.measure.kernel_log import KernelLog, paths_of
+from qbench.measure.model_classes import check_causal
 from qbench.measure.speed import forget_loops, generate_eagerly, time_generation
 from qbench.measure.weights import load_and_weigh, quantize_and_weigh
 from qbench.store.cache import Cache
@@ -142,6 +143,7 @@ class Subject(_Held):
         if self._device.type == "cpu":
             memory.check_room(self._how.room * getattr(torch, self._dtype or "float32").itemsize)
         self._model, self._stored_dtype = loading.load_model(*settings, self._device_map)
+        check_causal(self._model)
 
     @_naming_kernels
     def quantize(self, scheme: Scheme | None, calibration: Calibration = None) -> Measurement:
@@ -169,6 +171,7 @@ class StreamedSubject(_Held):
     def quantize(self, scheme: Scheme, calibration: Calibration = None) -> Measurement:
         settings = (self._folder, self._dtype, self._device, self._trust_remote_code)
         self._model, measurement = load_and_weigh(*settings, scheme, self._device_map, _inputs(calibration))
+        check_causal(self._model)
         return measurement
 
 
@@ -189,6 +192,7 @@ class CheckpointSubject(_Held):
         dtype = outside.run_dtype(self._folder, self._dtype, self._device, self._trust_remote_code)
         settings = (dtype, self._device, self._trust_remote_code, self._device_map)
         self._model, _ = outside.load_checkpoint(self._how.quantized, *settings)
+        check_causal(self._model)
 
 
 def _inputs(calibration: Calibration) -> Any:

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from qbench.measure import loading
 from qbench.measure.clocks import wait_for
+from qbench.measure.exhaustion import ran_out
 from qbench.measure.kernel_log import foreign_notices, note_subclasses, paths_of
 from qbench.store.measurement import Measurement, Weights
 from qbench.store.samples import PlanRow
 from qbench_quantizers.activations.places import KV_CACHE
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.foreign.configs import first_line
 from qbench_quantizers.foreign.running import check_outside, quantize_outside
 from qbench_quantizers.model import plan_model, quantize, warm_up_encoders
 from qbench_quantizers.packed import PackedTensor
@@ -88,8 +91,23 @@ def quantize_and_weigh(
     wait_for(device)
     seconds = None if scheme.file else time.perf_counter() - start - errors.seconds
     if scheme.outside:
+        _check_runs(model)
         note_subclasses(model, plan)
     return describe_weights(model, plan, errors, seconds, stored_dtype, floats.numel)
+
+
+def _check_runs(model: Any) -> None:
+    """torchao packs some weights that it then cannot multiply by, such as GPT-OSS's experts."""
+    try:
+        with torch.no_grad():
+            model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+    except Exception as error:  # torchao asserts as well as raises
+        if ran_out(error):
+            raise
+        raise QbenchError(
+            f"torchao: it packed this model, and cannot run it in {loading.dtype_name(model.dtype)} on "
+            f"{model.device.type}: {first_line(error)}. Choose another config, or leave out the weights that it fails on."
+        ) from None
 
 
 def load_and_weigh(

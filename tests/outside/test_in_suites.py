@@ -14,6 +14,7 @@ import qbench
 from qbench.execute import inputs
 from qbench.execute.cluster.shipping import Depot, Packer
 from qbench.execute.runner import Runner
+from qbench.measure.outside import weigh_checkpoint
 from qbench.measure.scoring import score_continuations
 from qbench.measure.weights import quantize_and_weigh
 from qbench.store.cache import Cache
@@ -205,3 +206,57 @@ def test_scores_do_not_depend_on_their_batch_where_tokens_share_a_scale():
     requests = [([5] * 20 + row[: 2 + number], row[-2:]) for number, row in enumerate(rows)]
     alone = [score_continuations(model, [request], 128, lambda _: None)[0] for request in requests]
     assert score_continuations(model, requests, 128, lambda _: None) == alone
+
+
+def test_a_checkpoint_of_torchao_tensors_is_the_cell_that_its_config_gives(project):
+    from torchao.quantization import Int8WeightOnlyConfig
+    from transformers import AutoModelForCausalLM, TorchAoConfig
+
+    config = TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False))
+    AutoModelForCausalLM.from_pretrained("tiny", quantization_config=config).save_pretrained("packed")
+    _, saved, direct = qbench.run(write_suite(project, CHECKPOINT, TORCHAO, FIDELITY, schemes=["theirs", "ao"])).cells
+    assert saved.status == "passed", saved.reason
+    for name in ("weight_bytes", "coverage", "weight_mse", "kl"):
+        assert saved.value(name) == pytest.approx(direct.value(name), rel=1e-6)
+    assert (list(saved.kernels.values()), saved.notices) == (list(direct.kernels.values()), [])
+
+
+def test_codes_are_known_by_their_size_and_not_only_by_their_dtype():
+    floats, up, down = plan_model(meta_model("llama"), None), "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
+    tensors = {
+        f"{up}.weight": Stored("BF16", 1536, 3072),  # as bitsandbytes stores 96 x 64 nibbles for FSDP
+        f"{up}.weight.absmax": Stored("F32", 96, 384),
+        f"{up}.weight.quant_state.bitsandbytes__nf4": Stored("U8", 80, 80),
+        f"{down}.weight": Stored("F32", 6144, 24576),  # saved without compression
+        f"{down}.weight_zero_point": Stored("I8", 192, 192),
+    }
+    entries = plan_checkpoint(floats, tensors, {}).entries
+    assert [(one.name, one.format, one.nbytes) for one in entries if one.format] == [
+        (f"{up}.weight", "bitsandbytes 4-bit", 3072 + 384 + 80)
+    ]
+
+
+def test_activations_that_transformers_leaves_float_are_not_reported_as_quantized(project):
+    shutil.copytree("tiny", "packed")
+    tensors = load_file("tiny/model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[f"{name}_scale_inv"] = torch.full([size // 32 for size in tensors[name].shape], 2.0**-9)
+        tensors[name] = (tensors[name] * 2**9).to(torch.float8_e4m3fn)
+    save_file(tensors, "packed/model.safetensors", {"format": "pt"})
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+    config = json.loads(Path("tiny/config.json").read_text())
+    Path("packed/config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    found = weigh_checkpoint(Path("tiny"), Path("packed"), None, "cpu", False, None)
+    assert sum(row.nbytes for row in found.weights.plan) == stored_bytes("packed")
+    assert (found.weights.activations, found.weights.kernels) == (
+        None,
+        {"transformers fp8": "float32, decoded on loading"},
+    )
+    assert "leaves float the inputs of 14 weights" in found.notices[0]
+
+
+def test_weights_that_torchao_packs_and_cannot_multiply_by_are_blamed_on_it():
+    scheme = parse_scheme({"torchao": "FqnToConfig({'re:.*experts.down_proj': Float8WeightOnlyConfig()})"})
+    assert quantize_and_weigh(language_model("mixtral", num_hidden_layers=1), scheme, None).weights.kernels
+    with pytest.raises(qbench.QbenchError, match="torchao: it packed this model, and cannot run it in float32 on cpu"):
+        quantize_and_weigh(language_model("gpt_oss", num_hidden_layers=1), scheme, None)

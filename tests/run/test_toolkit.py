@@ -1,5 +1,6 @@
 """Methods, activations, the KV cache, experts and models that are too large, in suites."""
 
+import copy
 import csv
 import json
 import shutil
@@ -8,9 +9,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import PaliGemmaConfig, PaliGemmaForConditionalGeneration
 
 import qbench
 from qbench.data.python_docs import evaluation_text
+from qbench.execute.inputs import Inputs
 from qbench.execute.workers import Worker
 from qbench.measure import loops
 from qbench.measure.graph_loop import GraphLoop
@@ -18,10 +21,12 @@ from qbench.measure.scoring import score_continuations
 from qbench.measure.traffic import weight_bytes_per_step
 from qbench.measure.weights import quantize_and_weigh
 from qbench.measure.windows import calibration_windows
+from qbench.store.cache import Cache
+from qbench.suite.load import load_suite
 from qbench.suite.schema import Calibration
 from qbench_quantizers.scheme import parse_scheme
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, tiny_tokenizer, write_suite
-from tiny_models import token_ids
+from tiny_models import tiny_config, tiny_qwen3_vl_moe, token_ids
 
 TEXT = evaluation_text()[:20_000]
 CALIBRATION = '[calibration]\ntext = "text.txt"\ntokens = 256\ncontext = 64\n'
@@ -254,3 +259,69 @@ def test_every_loop_and_every_way_of_scoring_goes_through_the_quantizers(scheme)
         torch.tensor(score_continuations(one, requests, 128, lambda _: None))[:, 0] for one in (model, floats)
     )
     assert (own - alone).abs().median() < 1e-3 < (plain - alone).abs().median()
+
+
+def save_vision_language(folder, model):
+    """Its vocabulary is widened to the tokenizer's."""
+    model.resize_token_embeddings(len(tiny_tokenizer()), mean_resizing=False)
+    return save_checkpoint(folder, model)
+
+
+def test_a_vision_language_model_is_loaded_whole_and_measured_on_text(project):
+    Path("text.txt").write_text(TEXT)
+    torch.manual_seed(0)
+    save_vision_language("vl", floats := tiny_qwen3_vl_moe())
+    table = """
+    [scheme.text]
+    rules = [{ match = 're:.*language_model.*(experts.(gate_up|down)|[qkv])_proj', weights = "int4" }]
+    """
+    suite = write_suite(project, table, FIDELITY_ON_TEXT, CLOZE, SPEED, models=["./vl"], schemes=["text"])
+    baseline, cell = qbench.run(suite).cells
+    assert (baseline.status, cell.status) == ("passed", "passed"), cell.reason
+    plan = qbench.quantize(model := copy.deepcopy(floats), tomllib.loads(table)["scheme"]["text"])
+    assert (baseline.value("weight_bytes"), cell.value("weight_bytes")) == (4 * floats.num_parameters(), plan.nbytes)
+    assert cell.value("kl") == pytest.approx(kl_by_definition(floats, model), rel=0.01)
+    assert None not in (cell.value("decode_speedup"), cell.value("builtin_cloze.flips"))
+
+
+def test_a_vision_language_model_whose_prompt_sees_ahead_is_refused(project):
+    text = tiny_config("gemma2", use_bidirectional_attention=True).to_dict() | {"model_type": "gemma"}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = PaliGemmaConfig(text_config=text, vision_config=vision | {"projection_dim": 64}, projection_dim=64)
+    torch.manual_seed(0)
+    save_vision_language("pali", PaliGemmaForConditionalGeneration(config))
+    cells = qbench.run(write_suite(project, FIDELITY, models=["./pali"])).cells
+    assert [(cell.status, cell.value("perplexity")) for cell in cells] == [("error", None)] * 2
+    assert "lets a token see the text after it" in cells[0].reason
+
+
+def test_every_key_of_a_scheme_and_of_calibration_changes_every_cache_key(project):
+    static = 'weights = "int8"\nactivations = "int8:static"\n'
+    flows = ("activations", "kv_cache", "matmuls", "input", "output")
+    calibrating = [
+        *(static + key for key in ("", "strict = false", 'kv_cache = "int8"', 'kv_cache = "fp8"', 'matmuls = "keep"')),
+        *(f'{static}ranges = "{name}"' for name in ("percentile", "mse", "entropy")),
+        *(f'{static}method = "{name}"' for name in ("gptq", "gptq:damp=0.1", "awq", "smoothquant", "hadamard+gptq")),
+        *(f'{static}rules = [{{ match = "{one}", {key} = "fp8" }}]' for key in flows for one in ("*.mlp", "*.0")),
+    ]
+    others = [
+        *('weights = "int8"\n' + key for key in ("", 'activations = "int8"', 'method = "hadamard"')),
+        'torchao = "Int8WeightOnlyConfig"',
+        'torchao = "Int8WeightOnlyConfig"\nmatch = "*.mlp"',
+        'torchao = "Int8WeightOnlyConfig(granularity=PerGroup(32))"',
+    ]
+    tables = {f"s{index}": keys for index, keys in enumerate(calibrating + others)}
+
+    def keys(calibration=CALIBRATION, text=TEXT):
+        Path("text.txt").write_text(text)
+        sections = [f"[scheme.{name}]\n{keys}" for name, keys in tables.items()]
+        suite = load_suite(write_suite(project, *sections, calibration, FIDELITY, SPEED, schemes=tables), Cache())
+        runtime = {"device": "cpu"} | dict.fromkeys(("cpu", "cores", "threads", "device_name"))
+        inputs = Inputs(suite, Cache(), pytest.fail, "code", runtime, None, False, {})
+        return [set(inputs.keys(cell).values()) for cell in suite.cells[1:]]
+
+    first = keys()
+    assert len(set().union(*first)) == 4 * len(tables)
+    for changed in (keys(text=TEXT[1:]), *(keys(CALIBRATION.replace(size, "32")) for size in ("256", "64"))):
+        shared = [len(before & after) for before, after in zip(first, changed, strict=True)]
+        assert shared == [0] * len(calibrating) + [4] * len(others)

@@ -114,16 +114,19 @@ def library_of(settings: Mapping[str, Any]) -> str:
 
 
 def _account(entry: PlanEntry, own: Mapping[str, Stored], library: str, activations: str | None) -> PlanEntry:
-    codes = [tensor for tensor in own.values() if tensor.is_codes]
-    if not codes:
-        return replace(entry, reason="float in the checkpoint")
-    largest = max(tensor.nbytes for tensor in codes)
+    whole = {name: own[name] for name in (entry.name, *entry.aliases) if name in own}
+    copies = [tensor for tensor in whole.values() if not tensor.is_codes and tensor.numel == entry.numel]
+    # bitsandbytes may keep its codes in a float dtype, under the weight's name and in another shape.
+    codes = [one for name, one in own.items() if one.is_codes or (name in whole and one not in copies)]
+    largest = max((tensor.nbytes for tensor in codes), default=0)
     main = [tensor for tensor in codes if 2 * tensor.nbytes > largest]  # the codes, and not their zero points
-    bits = 8 * sum(tensor.nbytes for tensor in main) / entry.numel
-    format = f"{library} {'fp8' if main[0].dtype.startswith(('F8', 'FLOAT8')) else f'{round(bits)}-bit'}"
+    bits = 8 * sum(tensor.nbytes for tensor in main) / max(entry.numel, 1)
+    if bits < 1 or (copies and not entry.aliases):  # a weight that was saved uncompressed keeps its zero points
+        return replace(entry, reason="float in the checkpoint")
+    kind = "fp8" if main[0].dtype.startswith(("F8", "FLOAT8")) else f"{round(bits)}-bit"
+    format = "transformers fp8" if kind == library else f"{library} {kind}"
     nbytes, reason = sum(tensor.nbytes for tensor in own.values()), "packed in the checkpoint"
-    # A tied table that stays float beside its packed head.
-    if copies := [one for name, one in own.items() if not one.is_codes and name in (entry.name, *entry.aliases)]:
+    if copies:  # a tied table that stays float beside its packed head
         nbytes += sum(entry.nbytes - one.nbytes for one in copies)
         reason += "; untied: a float copy stays"
     return replace(entry, format=format, requested=format, nbytes=nbytes, reason=reason, activations=activations)

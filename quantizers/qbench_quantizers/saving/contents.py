@@ -207,7 +207,7 @@ def _tensor_records(model: nn.Module, tensors: dict[str, Tensor]) -> list[Tensor
 
 def _axes(tensor: Tensor) -> list[int] | None:
     """A channels-last or transposed weight takes another kernel, which rounds differently."""
-    axes = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    axes = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
     return axes if not tensor.is_contiguous() and tensor.permute(axes).is_contiguous() else None
 
 

@@ -73,7 +73,7 @@ class Placement:
         named = {name.rpartition(".")[0] for name in self._places.keys() & dict(_tensors(model)).keys()}
         for name, module in model.named_modules():
             if name not in named and self._place(name) not in (None, _CPU):
-                module._apply(partial(self.put, name), recurse=False)  # type: ignore[no-untyped-call]
+                module._apply(partial(self.put, name), recurse=False)
         if not self._is_given:
             return
         vars(model)["hf_device_map"] = {name: _spelling(place) for name, place in self._places.items()}

@@ -57,7 +57,7 @@ class Shards:
 def reading_shards(folder: Path, records: Mapping[str, FileRecord]) -> Iterator[Shards]:
     """Every file is checked before any tensor is read."""
     with ExitStack() as stack:
-        files = {}
+        files: dict[str, Any] = {}
         for name, record in records.items():
             path = folder / name
             try:

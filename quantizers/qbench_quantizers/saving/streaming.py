@@ -171,7 +171,7 @@ def _replace(model: nn.Module, name: str, change: Callable[[torch.Tensor], torch
 
 def _move_the_rest(model: nn.Module, device: torch.device) -> None:
     """Buffers that transformers computes, such as rotary frequencies, start on the CPU."""
-    model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))  # type: ignore[no-untyped-call]
+    model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
 
 
 @contextmanager
