@@ -31,7 +31,8 @@ HOST_TESTS = "*test_compiles*", "*test_check_command.py", "*test_cuda_build.py",
 def run_tests(scratch):
     report = scratch / "tests.xml"
     command = [sys.executable, "-m", "pytest", "tests/gpu", "--confcutdir=tests/gpu", "-q", f"--junit-xml={report}"]
-    command += ["--tb=short", "--durations=10", *(f"--ignore-glob={pattern}" for pattern in HOST_TESTS)]
+    command += ["--tb=short", "--durations=10", "-p", "no:benchmark"]
+    command += [f"--ignore-glob={pattern}" for pattern in HOST_TESTS]
     if importlib.util.find_spec("xdist"):
         command += ["-n", str(WORKERS), "--dist=worksteal"]
     code = subprocess.run(command, cwd=ROOT, check=False).returncode

@@ -21,9 +21,11 @@ def seconds(*calls):
     with torch.cuda.stream(torch.cuda.Stream()):
         calls[0]()  # cuBLAS allocates a workspace for each stream.
         graph.capture_begin()
-        for call in calls * repeats:
-            call()
-        graph.capture_end()
+        try:
+            for call in calls * repeats:
+                call()
+        finally:  # A capture that is left open fails every later benchmark.
+            graph.capture_end()
     torch.cuda.synchronize()
     replays = max(1, round(_MILLISECONDS_A_ROUND / _milliseconds(graph, 1)))
     median = statistics.median(_milliseconds(graph, replays) for _ in range(_ROUNDS))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -26,12 +26,11 @@ def bind(layout: Layout, planes: Planes, cols: int) -> "Weight | None":
     arrays = {
         "shared" if name == layout.shared_plane else name: np.ascontiguousarray(plane) for name, plane in planes.items()
     }
-    handle: Weight
     if layout.family == "intn":
         handle = module.Weight(layout.integers.arguments, cols, **arrays)
     else:
         handle = module.Weight(layout.kind, layout.block, cols, **arrays, codebook=_codebook(module, layout.kind))
-    return handle
+    return cast("Weight", handle)
 
 
 @functools.cache

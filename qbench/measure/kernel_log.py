@@ -30,11 +30,12 @@ def note_foreign(model: Any, found: Foreign) -> None:
 
 def note_subclasses(model: Any, plan: Plan) -> None:
     """Adds what multiplies by each kind of tensor subclass, and how the model's inputs are quantized."""
-    found, seen = _foreign(model), set()
+    found = _foreign(model)
+    seen: set[tuple[str | None, str | None]] = set()
     paths, activations = dict(found.paths), {entry.activations for entry in plan.entries}
     weights = dict(model.named_parameters(remove_duplicate=False))
     for entry in (one for one in plan.entries if one.format):
-        for weight in (weights.get(name) for name in (entry.name, *entry.aliases)):
+        for weight in (weights[name] for name in (entry.name, *entry.aliases) if name in weights):
             if storage.is_wrapper(weight) and (kind := (entry.format, storage.activations_of(weight))) not in seen:
                 path = f"{type(weight).__module__.partition('.')[0]}: {storage.matmul_of(weight)}"
                 again = any(format == entry.format for format, _ in seen)

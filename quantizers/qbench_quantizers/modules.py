@@ -1,10 +1,11 @@
 """Modules that hold packed weights in place of float parameters."""
 
 import functools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from qbench_quantizers.errors import QbenchError
@@ -29,7 +30,7 @@ __all__ = [
 
 _LAYER_KINDS = (Kind.LAYER, Kind.CONVOLUTION)
 # Unlike `torch.compiler.disable`, this imports the compiler only when it is called.
-_view_outside_graph = torch._disable_dynamo(PackedWeight.view)
+_view_outside_graph = _disable_dynamo(PackedWeight.view)
 
 
 class PackedModule(nn.Module):
@@ -76,7 +77,7 @@ class PackedModule(nn.Module):
         )
         children = {name: child for name, child in self._modules.items() if name not in hidden}
         shown.__dict__.update(self.__dict__ | hidden, _modules=children)
-        text: str = super(PackedModule, shown).__repr__()  # type: ignore[no-untyped-call]
+        text: str = super(PackedModule, shown).__repr__()
         entries = self._packed_entries()
         return text if entries in text else f"{text} [{entries}]"
 
@@ -116,7 +117,7 @@ class PackedLinear(PackedLayer):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if is_dynamo_compiling():
-            return self.weight_packed.multiply(input, self.bias)
+            return self.weight_packed.multiply(input, cast("torch.Tensor | None", self.bias))
         # Going through nn.Module.__getattr__ would cost about a microsecond for each of the two.
         state = self.__dict__
         try:
@@ -205,7 +206,7 @@ def pack_parameter(module: nn.Module, name: str, weight: PackedWeight, use: Use)
     state = module.__dict__
     uses = {**state.get("_packed_uses", {}), name: use}
     bare = tuple(key for key, one in uses.items() if one.kind not in _LAYER_KINDS)
-    module.__class__ = _packed_class(float_class(module), len(bare) < len(uses), bare)
+    module.__class__ = _packed_class(float_class(module), len(bare) < len(uses), bare)  # type: ignore[arg-type]
     state["_packed_uses"] = uses
     module._parameters.pop(name, None)
     state.pop(name, None)
@@ -251,4 +252,4 @@ def _reading(name: str) -> property:
 
 def _new_packed(original: type[nn.Module], is_layer: bool, bare: tuple[str, ...]) -> PackedModule:
     """Pickle cannot find a generated class by name."""
-    return object.__new__(_packed_class(original, is_layer, bare))
+    return object.__new__(_packed_class(original, is_layer, bare))  # type: ignore[arg-type]

@@ -135,7 +135,7 @@ class PackedWeight(nn.Module):
 
     def view(self, form: Form) -> WeightView:
         # A view holds this module. Holding the view in turn would keep the bytes until a garbage collection.
-        view, like = self._view and self._view(), self.placeholder
+        view, like = None if self._view is None else self._view(), self.placeholder
         if view is None or view.form != form:
             view = WeightView(self, form, like.dtype, like.device)
             self.__dict__["_view"] = weakref.ref(view)

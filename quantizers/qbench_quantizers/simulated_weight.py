@@ -63,7 +63,7 @@ class SimulatedWeight(PackedWeight):
             return encode(latent.detach(), self.format).decode() + (latent - latent.detach())
         size, free = latent.shape[-2:], self._free_scales(matrix)
         spread = [grid.spread(one, *size) if one is not None and one.requires_grad else None for one in free]
-        values: Tensor = _StraightThrough.apply(latent, *spread, grid, *self._rounded(matrix))
+        values: Tensor = _StraightThrough.apply(latent, *spread, grid, *self._rounded(matrix))  # type: ignore[no-untyped-call]
         return values
 
     def frozen(self) -> PackedWeight:

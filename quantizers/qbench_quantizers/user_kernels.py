@@ -195,7 +195,7 @@ def path(op: str, format: str, built_in: str) -> str:
 
 
 def _chain(op: str, format: str, built_in: str) -> str | None:
-    links = []
+    links: list[str] = []
     for kernel in KERNELS.get(format, ()):
         if kernel.op == op and kernel.predicate is None:
             return ", else ".join([*links, f"user kernel {kernel.name}"])

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeGuard, cast
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_map_only
 
@@ -143,7 +144,7 @@ class _SomeRows:
         return self.decode(dtype)[indices]
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _outside_graph(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
@@ -215,7 +216,7 @@ def _einsum(equation: Any, *operands: Any) -> Any:
     (axes, x), (weight_axes, weight) = pairs
     if not (_is_matrix(weight) and _are_plain(x) and len(set(weight_axes) - {"."}) == len(weight_axes) == 2):
         return NotImplemented
-    row, column = weight_axes[:: -1 if weight.form.transposed else 1]
+    row, column = tuple(weight_axes)[:: -1 if weight.form.transposed else 1]
     if row in axes or column in result or axes.count(column) != 1:
         return NotImplemented
     before, _, after = axes.partition(column)

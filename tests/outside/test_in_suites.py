@@ -222,7 +222,8 @@ def test_a_checkpoint_of_torchao_tensors_is_the_cell_that_its_config_gives(proje
 
 
 def test_codes_are_known_by_their_size_and_not_only_by_their_dtype():
-    floats, up, down = plan_model(meta_model("llama"), None), "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
+    floats = plan_model(meta_model("llama"), None)
+    up, down = "model.layers.0.mlp.up_proj", "model.layers.0.mlp.down_proj"
     tensors = {
         f"{up}.weight": Stored("BF16", 1536, 3072),  # as bitsandbytes stores 96 x 64 nibbles for FSDP
         f"{up}.weight.absmax": Stored("F32", 96, 384),

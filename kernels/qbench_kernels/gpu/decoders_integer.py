@@ -17,7 +17,7 @@ def _unit_words(line: tl.tuple, unit: tl.tensor, BITS: tl.constexpr, ALIGN: tl.c
             words = words + split4(load_words(line, unit * (4 * BITS) + 16 * i, 4, ALIGN))
     else:
         for i in tl.static_range(BITS):
-            words = words + (load_scalar(line, unit * (4 * BITS) + 4 * i, 4, ALIGN),)
+            words = words + (load_scalar(line, unit * (4 * BITS) + 4 * i, 4, ALIGN),)  # type: ignore[assignment]
     return words
 
 

@@ -62,7 +62,7 @@ def small_floats(words: tl.tensor, FROM: tl.constexpr, EXPONENT: tl.constexpr, M
 @triton.constexpr_function
 def gain(exponent_bits: int) -> float:
     """What makes up for reading a narrower exponent with float16's bias."""
-    return 2.0 ** (16 - 2 ** (exponent_bits - 1))
+    return 2.0 ** (16 - (1 << exponent_bits - 1))
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """The ways to launch a product that are worth timing for a shape."""
 
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -30,7 +31,7 @@ def variants(weight: Operands, tokens: int, dtype: torch.dtype) -> dict[str, Pro
     return {f"{call.func.__name__} {call.keywords}": call for call in found}
 
 
-def _tiles(tokens: int, dtype: torch.dtype, *, hopper: bool) -> list[dict[str, int]]:
+def _tiles(tokens: int, dtype: torch.dtype, *, hopper: bool) -> list[dict[str, Any]]:
     if dtype == torch.float32:
         return [{"rows": 64, "tokens": min(max(tokens, 16), 32), "warps": 4, "stages": 2}]
     tiles = [{"rows": 64, "tokens": min(max(tokens, 16), 64), "warps": 4, "stages": 2}]

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from qbench_quantizers.activations.attaching import check_model
 from qbench_quantizers.activations.estimators import MINMAX, Estimator, estimated_range, estimator_maker
@@ -99,7 +100,7 @@ class _Session:
         for quantizer, parts in held.items():
             self.seen[quantizer][0].observe(np.concatenate(parts, 1))
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def see(self, quantizer: Quantizer, x: Tensor) -> None:
         format, width = quantizer.format, x.shape[-1]
         assert format is not None

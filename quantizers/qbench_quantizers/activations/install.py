@@ -45,12 +45,12 @@ def check_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration:
     if not quantizers and not any(entry.activations for entry in entries):
         key = next(iter(scheme.activation_formats))
         raise QbenchError(f"{key}: it reaches no layer of this model. Remove it, or the rules that keep every layer.")
-    taken = set()
+    taken: set[tuple[nn.Module, str]] = set()
     for place in _places(model, plan, scheme):
         if place.kind != ACTIVATIONS:
-            if existing(model, place) is not None or (key := (model.get_submodule(place.name), place.kind)) in taken:
+            if existing(model, place) is not None or (spot := (model.get_submodule(place.name), place.kind)) in taken:
                 raise QbenchError(f"{place}: it already has a quantizer. Remove one, or start from the float model.")
-            taken.add(key)
+            taken.add(spot)
     # A method runs the inputs before it packs anything, and a model that is still loading cannot run.
     tried = scheme.needs_calibration or any(one.is_meta for one in model.parameters())
     if calibration is not None and scheme.has_static_ranges and not tried:

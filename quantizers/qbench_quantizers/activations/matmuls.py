@@ -9,8 +9,8 @@ from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
 from qbench_quantizers.activations.discovery import MATMULS, is_users
@@ -69,7 +69,7 @@ class _CoveredForward:
         """Also where `inspect.signature` looks."""
         return self.earlier or type(self.module).forward.__get__(self.module)
 
-    @torch._disable_dynamo  # Unlike torch.compiler.disable, it imports the compiler only when it is called.
+    @_disable_dynamo  # Unlike torch.compiler.disable, it imports the compiler only when it is called.
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self, args, kwargs) if self.quantizer.enabled else self.__wrapped__(*args, **kwargs)
 
@@ -137,7 +137,7 @@ class _Mode(TorchFunctionMode):
             return result
         if name == "scaled_dot_product_attention":
             return attend([*self._quantizers(_SIDES), *self._quantizers(_AFTER_SOFTMAX)], *args, **kwargs)
-        values: dict[int | str, Any] = {**dict(enumerate(_flat(name, args))), **kwargs}
+        values: dict[int | str, Any] = dict([*enumerate(_flat(name, args)), *kwargs.items()])
         operands = operands_of(name, values)
         has_packed = any(isinstance(one.tensor, WeightView) for one in operands)
         if has_packed and (product := packed_product(name, args, kwargs)) is not NotImplemented:

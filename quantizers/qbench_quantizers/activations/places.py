@@ -1,7 +1,7 @@
 """Where quantizers sit in a model: puts one in, and lists those that are there."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 from torch.jit import ScriptModule
@@ -47,9 +47,8 @@ def placed(model: nn.Module) -> Iterator[tuple[Place, Quantizing]]:
 def existing(model: nn.Module, place: Place) -> Quantizing | None:
     """The quantizer that is already there. Raises if there can be none."""
     host = _host(model, place)
-    found: Quantizing | None
     found = host.activations if place.kind == ACTIVATIONS else host.__dict__.get(ATTRIBUTE, {}).get(place.kind)
-    return found
+    return cast("Quantizing | None", found)
 
 
 def make(place: Place) -> Quantizing:

@@ -26,7 +26,8 @@ def is_quantizer(module: nn.Module) -> bool:
 
 def describe_activations(model: nn.Module) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
     """A record for each quantizer, and the calibrated ranges, under keys such as "attn:kv_cache:keys.low"."""
-    records, tensors = [], {}
+    records = []
+    tensors: dict[str, Tensor] = {}
     for place, quantizing in placed(model):
         record = {"at": place.name, "kind": place.kind, "format": place.format}
         records.append(record | ({"strict": False} if place.lenient else {}))

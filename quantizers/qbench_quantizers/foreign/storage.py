@@ -69,6 +69,6 @@ def matmul_of(weight: Tensor) -> str:
                 found[name + (", decoding at each call" if all(map(is_plain_float, tensors)) else "")] = None
             return operator(*args, **(kwargs or {}))
 
-    with suppress(Exception), torch.no_grad(), Watching():  # it may be no matrix, or serve only lookups
+    with suppress(Exception), torch.no_grad(), Watching():  # it may be no matrix, or serve only lookups  # type: ignore[no-untyped-call]
         nn.functional.linear(torch.ones(1, weight.shape[-1], dtype=weight.dtype, device=weight.device), weight)
     return ", ".join(found) or type(weight).__name__

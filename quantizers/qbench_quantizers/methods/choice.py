@@ -28,7 +28,7 @@ def parse_method(value: object) -> str | None:
             f'expected a name such as "gptq" or "smoothquant+gptq", not the {type(value).__name__} '
             f"{reprlib.repr(value)}."
         )
-    return steps_of("+".join(parts)).name
+    return steps_of("+".join(map(str, parts))).name
 
 
 def needs_data(method: str | None) -> bool:

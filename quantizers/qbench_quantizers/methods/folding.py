@@ -8,7 +8,7 @@ norm that adds 1 to its weight all show.
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum
@@ -55,7 +55,8 @@ def find_folds(
     stages: Sequence[Stage], sites: Mapping[str, Site], scaled: Callable[[Group], bool], packed: set[nn.Module]
 ) -> dict[Group, Fold]:
     """For those groups that are `scaled`. `packed` holds every layer that is to be packed. The model stays as it is."""
-    model, folds = stages[0].model, {}
+    model = stages[0].model
+    folds: dict[Group, Fold] = {}
     names = {module: name for name, module in model.named_modules()}
     holders = Counter(id(one) for module in names for one in module.parameters(recurse=False))
     recordings = {stage.recording for stage in stages}
@@ -172,7 +173,7 @@ class _Prober:
             return _gives(self._stage, self._batch, self._expected, [fold])
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> object:
     """What a forward is likely to branch on: which arguments it gets, its flags, and sizes to a factor of two."""
     if torch.is_tensor(value):
         return value.dtype, tuple(size.bit_length() for size in value.shape)

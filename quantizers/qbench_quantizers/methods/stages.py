@@ -102,13 +102,14 @@ def plan_stages(model: nn.Module, sites: Mapping[str, Site], batches: Sequence[B
     stages[None] = new(model)
     alike = defaultdict(list)
     for name, history in survey.histories.items():
-        [block] = survey.blocks[name] if len(survey.blocks[name]) == 1 else [None]
-        alike[block, history].append(name)
+        [only] = survey.blocks[name] if len(survey.blocks[name]) == 1 else [None]
+        alike[only, history].append(name)
     used: dict[Stage, None] = {}
-    for (block, _), names in alike.items():
-        stages[block].groups.append(tuple(names))
-        stages[block].first_batch = max(stages[block].first_batch, survey.first_batches[names[0]])
-        used[stages[block]] = None
+    for (only, _), names in alike.items():
+        stage = stages[only]
+        stage.groups.append(tuple(names))
+        stage.first_batch = max(stage.first_batch, survey.first_batches[names[0]])
+        used[stage] = None
     return list(_in_order(list(stages.values()), list(used)))
 
 
