@@ -106,7 +106,7 @@ def _check_runs(model: Any) -> None:
             raise
         raise QbenchError(
             f"torchao: it packed this model, and cannot run it in {loading.dtype_name(model.dtype)} on "
-            f"{model.device.type}: {first_line(error)}. Choose another config, or leave out the weights that it fails on."
+            f"{model.device.type}: {first_line(error)}. Choose another config, or leave out what it fails on."
         ) from None
 
 

@@ -1,7 +1,6 @@
 """W8A8 on a GPU: encodes the tokens, then multiplies by whichever variant is the fastest for the shape."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -133,7 +132,7 @@ def linear(
             return None
         # Other tiles are checked only once chosen. Torch's matmuls are checked first, as a build may lack them.
         calls = {
-            name: functools.partial(operator.call, variant, operands)
+            name: functools.partial(variant, operands)  # type: ignore[misc, arg-type]
             for name, variant in offered.items()
             if isinstance(variant, Tile) or sound(variant)
         }
