@@ -367,3 +367,25 @@ def test_an_estimator_gets_the_inputs_of_all_experts_as_one_batch():
 def test_a_range_that_would_erase_every_input_is_named():
     with pytest.warns(UserWarning, match=r"only zero.* 0 \(input\)"):
         qbench.quantize(mlp(), STATIC, calibration=[torch.zeros(1, 64)])
+
+
+@pytest.mark.parametrize(("architecture", "attention"), [("llama", "sdpa"), ("llama", "eager"), ("gpt_oss", "eager")])
+def test_padding_stays_out_of_a_range_under_a_static_caches_masks(architecture, attention):
+    model = tiny_model(architecture)
+    model.set_attn_implementation(attention)
+    qbench.quantize(model, STATIC)
+    found = []
+    for cache in ("dynamic", "static"):
+        with qbench.estimate_ranges(model, Total):
+            model.generate(**padded(PROMPTS, "left"), max_new_tokens=3, do_sample=False, cache_implementation=cache)
+        found.append(ranges(model))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("scheme", [{"activations": "int8"}, {"rules": [{"match": "*", "activations": "int8"}]}])
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [(lambda: tiny_model("mixtral"), "gate_up_proj"), (lambda: nn.TransformerEncoderLayer(32, 4), "in_proj_weight")],
+)
+def test_a_float_matmul_that_activations_cannot_reach_is_named(build, name, scheme):
+    assert any(f"{name} gets floats" in notice for notice in plan_model(build(), parse_scheme(scheme)).notices)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from qbench_quantizers.experts import routed_tokens
 
+_MASKED = -1000.0  # An additive mask hides a key with -10000 or less.
+
 
 class Padding:
     def __init__(self) -> None:
@@ -36,9 +38,13 @@ class Padding:
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         named = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
         masks = []
-        if (mask := _real_tokens(named.get("attention_mask"))) is not None:
+        given = next((named[key] for key in ("input_ids", "inputs_embeds") if named.get(key) is not None), None)
+        mask = _real_tokens(named.get("attention_mask"))
+        if mask is None and given is not None and given.ndim > 1 and hasattr(module, "main_input_name"):
+            cache = next((one for one in named.values() if hasattr(one, "get_seq_length")), None)
+            mask = _seeing_themselves(named.get("attention_mask"), given.shape[:2], cache)
+        if mask is not None:
             # With a cache, the mask also covers the tokens that came before these.
-            given = next((named[key] for key in ("input_ids", "inputs_embeds") if named.get(key) is not None), None)
             masks = [mask, mask[:, -given.shape[1] :]] if given is not None and given.ndim > 1 else [mask]
         elif torch.is_tensor(ignored := named.get("src_key_padding_mask")) and ignored.ndim == 2:
             masks = [ignored == 0]
@@ -55,6 +61,21 @@ def _real_tokens(mask: Any) -> Tensor | None:
     """An additive mask, or one for each pair of tokens, says nothing here."""
     is_plain = torch.is_tensor(mask) and mask.ndim == 2 and mask.numel() and ((mask == 0) | (mask == 1)).all()
     return mask != 0 if is_plain else None
+
+
+def _seeing_themselves(mask: Any, shape: torch.Size, cache: Any) -> Tensor | None:
+    """From a transformers mask of [batch, heads, queries, keys], such as `generate` passes with a static cache."""
+    if isinstance(mask, dict):  # one for each kind of layer
+        mask = next((one for one in mask.values() if torch.is_tensor(one) and one.ndim == 4), None)
+    batch, tokens = shape
+    if not (torch.is_tensor(mask) and mask.ndim == 4 and len(mask) == batch):
+        return None
+    if mask.shape[2] not in (1, tokens) or (spare := mask.shape[3] - tokens) < 0:
+        return None
+    # A static cache has keys beyond the last token, and a sliding one has dropped the first.
+    first = spare if cache is None else min(int(cache.get_seq_length()), spare)
+    own: Tensor = mask[:, 0].expand(-1, tokens, -1).diagonal(first, 1, 2)
+    return own > _MASKED if own.is_floating_point() else own != 0
 
 
 def _kept(mask: Tensor, shape: torch.Size, token_axis: int) -> Tensor | None:

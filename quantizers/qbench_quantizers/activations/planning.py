@@ -20,20 +20,25 @@ def plan_activations(plan: Plan, parameters: Sequence[ParameterInfo], scheme: Sc
     pairs = list(zip(parameters, plan.entries, strict=True))
     chosen: dict[str, str] = {}
     notices = []
+    aimed: dict[str, str] = {}  # as `chosen`, with the parameters that cannot take a format
     for index, rule in enumerate(scheme.rules):
         if rule.activations is not None:
             names = _covered(rule, f"rules[{index}]", pairs)
             if names and not names - chosen.keys():
                 notices.append(f"rules[{index}].activations has no effect: earlier rules take every layer it matches")
             chosen = dict.fromkeys(names, rule.activations) | chosen
+            matched = (one.name for one in parameters if all(pattern.holds(one.locations) for pattern in rule.match))
+            aimed = dict.fromkeys(matched, rule.activations) | aimed
     if scheme.activations:
         for parameter, entry in pairs:
             is_meant = entry.format if scheme.packs_weights else parameter.role not in _SPARED
             if is_meant and _has_inputs(parameter, entry):
                 chosen.setdefault(entry.name, scheme.activations)
-        experts = [entry for one, entry in pairs if one.kind == Kind.EXPERTS and not entry.format]
-        if experts and not scheme.packs_weights:
-            notices.append(f"experts take quantized inputs only when they are packed, so {experts[0].name} gets floats")
+    default = scheme.activations if scheme.activations and not scheme.packs_weights else KEEP
+    missed = [one for one, entry in pairs if _needs_packing(one, entry) and aimed.get(one.name, default) != KEEP]
+    if missed:
+        kind = "experts" if missed[0].role == Role.EXPERTS else "bare matrices"
+        notices.append(f"{kind} take quantized inputs only when they are packed, so {missed[0].name} gets floats")
     formats = {name: format for name, format in chosen.items() if format != KEEP}
     entries = tuple(replace(entry, activations=formats.get(entry.name)) for entry in plan.entries)
     return Plan(entries, (*plan.notices, *notices))
@@ -46,6 +51,12 @@ def _has_inputs(parameter: ParameterInfo, entry: PlanEntry) -> bool:
     if entry.format is None:
         return parameter.kind in _HOOKED_KINDS and parameter.role != Role.SHORT_CONVOLUTION
     return parameter.has_inputs or parameter.kind == Kind.BARE
+
+
+def _needs_packing(parameter: ParameterInfo, entry: PlanEntry) -> bool:
+    """A float matmul weight that is no layer's, so that there is no input to put a hook on."""
+    is_matmul = parameter.role in (Role.EXPERTS, Role.MATMUL) and parameter.kind not in _HOOKED_KINDS
+    return is_matmul and not (entry.format or parameter.functional)
 
 
 def _covered(rule: Rule, place: str, pairs: Sequence[tuple[ParameterInfo, PlanEntry]]) -> set[str]:
