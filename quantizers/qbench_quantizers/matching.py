@@ -154,7 +154,7 @@ def explain_no_match(match: Sequence[Pattern], candidates: Sequence[Sequence[Loc
         classes = sorted({names[0] for location in locations for names in location.classes})
         hint = did_you_mean(idle.body, classes, count=3) or f" The model's classes are {', '.join(classes)}."
         return f'"{idle.text}" matches no module that has parameters.{hint}'
-    names = dict.fromkeys(name for location in locations for name in location.names())
+    names = dict.fromkeys(name for location in locations for name in location.names() if name)
     nearest = ", ".join(f'"{name}"' for name in _nearest_names(idle.body, list(names)))
     message = f'"{idle.text}" matches no parameter or module. The nearest names are {nearest}.'
     anything = "re:.*" if idle.text.startswith("re:") else "*"

@@ -25,7 +25,7 @@ from qbench_quantizers.packed import encode
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planner import make_plan
-from qbench_quantizers.saving.origin import remember
+from qbench_quantizers.saving.origin import origin_of, remember
 from qbench_quantizers.scheme import Scheme, parse_scheme
 from qbench_quantizers.sites import Site, recount, site_of
 
@@ -216,6 +216,12 @@ def _check_float(model: nn.Module) -> None:
             raise QbenchError(
                 f"{name}: the model is already quantized, and its float weights are gone. "
                 "Load it again, or quantize a copy.deepcopy of the float model."
+            )
+    for name, module in model.named_modules():
+        if origin_of(module) and any(placed(module)):
+            raise QbenchError(
+                f"{name or 'model'}: it already has the quantizers of a scheme, which a second plan would leave out. "
+                "Load it again, and put all the keys into one scheme."
             )
 
 

@@ -37,6 +37,7 @@ class PackedWeight(nn.Module):
     def __init__(self, packed: PackedTensor, like: torch.Tensor, *, keep_float: bool = False) -> None:
         """`like` is the float weight, [..., out, in], before any transform."""
         super().__init__()
+        packed = _outside_inference_mode(packed)
         self.transform: Any = None
         self.activations: Any = None
         self.enabled = True  # False runs `floats` instead, with neither child
@@ -187,12 +188,26 @@ class PackedWeight(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {**state, "_packed": None, "_bound": (), "_matrices": {}, "_view": None}
+        return {**state, "enabled": True, "_packed": None, "_bound": (), "_matrices": {}, "_view": None}
 
     def extra_repr(self) -> str:
         rows, cols = self.shape[-2:]
         bits = 8 * self.format.nbytes(rows, cols) / (rows * cols)
         return f"{self.format.name}[{self.format.granularity}, {bits:.2f} bpw]"
+
+
+def _outside_inference_mode(packed: PackedTensor) -> PackedTensor:
+    """The same bytes in tensors that autograd may keep, as it does in any later forward that is not under no_grad."""
+    if not any(plane.is_inference() for plane in packed.planes.values()):
+        return packed
+    with torch.inference_mode(False):
+        planes = {
+            name: torch.empty(0, dtype=one.dtype, device=one.device).set_(
+                one.untyped_storage(), one.storage_offset(), one.shape, one.stride()
+            )
+            for name, one in packed.planes.items()
+        }
+    return PackedTensor(packed.format, packed.shape, planes)
 
 
 def _one_matrix(stack: PackedTensor, index: int) -> PackedTensor:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from qbench_quantizers.activations.places import adopt_orphans
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.inventory import class_names
 from qbench_quantizers.matching import Location, Pattern, explain_no_match, parse_match
@@ -81,7 +82,12 @@ class Selection:
                 holder, attribute = _holder(self.model, name)
                 setattr(holder, attribute, made[id(old)])
                 undo.callback(setattr, holder, attribute, old)
+            adopt_orphans(self.model)
             undo.pop_all()
+        for old in olds.values():
+            # A new module starts in training mode, where its dropout would spoil an evaluation.
+            if isinstance(old, nn.Module) and not old.training and made[id(old)] is not old:
+                made[id(old)].eval()
         return self
 
     def __len__(self) -> int:

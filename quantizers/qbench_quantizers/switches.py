@@ -25,9 +25,7 @@ def disable_quantization(model: nn.Module, layers: Target | None = None, *, weig
     check_model(model)
     selection = Selection(model, [""]) if layers is None else select(model, layers)
     packed = selection.packed_weights
-    switched: list[Any] = [one for place, one in placed(model) if selection.covers(place.name)]
-    # A tied weight's quantizer is listed under one of its names only.
-    switched += [weight.activations for weight in packed.values() if weight.activations is not None]
+    switched: list[Any] = [one for _, one in placed(model, selection.covers)]
     if weights:
         if name := next((name for name, weight in packed.items() if weight.floats is None), None):
             raise QbenchError(

@@ -1,5 +1,6 @@
 """`attach`, `strict`, `disable_quantization`, and debugging inside a quantized forward."""
 
+import copy
 import io
 import pdb
 import sys
@@ -246,3 +247,72 @@ def test_a_hook_on_a_quantizer_sees_the_rounded_input_even_under_a_fused_kernel(
     with model[0].weight_packed.activations.register_forward_hook(lambda _, args, output: seen.append(output)):
         torch.testing.assert_close(model[0](X), expected)
     assert torch.equal(seen[0], int8(X))
+
+
+def test_a_shared_layer_answers_to_each_of_its_names():
+    layer = nn.Linear(32, 32)
+    model = nn.Sequential(layer, nn.Tanh(), layer)
+    expected = model(X)
+    qbench.quantize(model, {"activations": "int8:static"})
+    with qbench.estimate_ranges(model, layers="2"):
+        model(X)
+    assert not torch.equal(model(X), expected)
+    with qbench.disable_quantization(model, "2"):
+        assert torch.equal(model(X), expected)
+
+
+def test_a_tied_head_is_named_and_calibrated_as_the_head():
+    model = tiny_llama(tied=True)
+    qbench.quantize(model, {"rules": [{"match": "lm_head", "weights": "int8", "activations": "int8:static"}]})
+    with pytest.raises(QbenchError, match=r"^lm_head \(input\)"):
+        model(token_ids())
+    with qbench.estimate_ranges(model, layers="lm_head"):
+        model(token_ids())
+    assert model(token_ids()).logits.isfinite().all()
+
+
+def test_a_copy_that_is_made_while_quantization_is_off_is_quantized():
+    model = mlp()
+    qbench.quantize(model, "int8-w8a8", keep_float=True)
+    with qbench.disable_quantization(model):
+        twin = copy.deepcopy(model)
+    assert torch.equal(twin(X), model(X))
+
+
+@pytest.mark.parametrize("key", ["input", "output"])
+def test_a_rule_that_keeps_a_module_keeps_those_under_it(key):
+    rules = [{"match": "*.layers.0", key: "keep"}, {"match": "*.mlp", key: "int8"}]
+    assert [one.module for one in qbench.quantize(tiny_llama(), {"rules": rules}).quantizers] == ["model.layers.1.mlp"]
+
+
+def test_a_containers_ranges_outlive_its_end_layers():
+    model = mlp()
+    qbench.attach(model, input="int8:static")
+    with qbench.estimate_ranges(model):
+        model(X)
+    qbench.find(model, "0").replace(lambda _: nn.Identity())
+    assert model.state_dict()["0.outer_input_quantizer.high"] == X.max()
+
+
+@pytest.mark.parametrize("part", ["", "0"])
+def test_a_second_scheme_is_refused_even_if_the_first_packed_nothing(part):
+    model = mlp()
+    qbench.quantize(model.get_submodule(part), {"activations": "int8"})
+    with pytest.raises(QbenchError, match="already has the quantizers of a scheme"):
+        qbench.quantize(model, "int8-w8a8")
+
+
+def test_a_scheme_does_not_double_an_attached_quantizer():
+    model = mlp()
+    qbench.attach(model, "0", input="fp8")
+    with pytest.raises(QbenchError, match=r"^0 \(input\): it already has a quantizer"):
+        qbench.quantize(model, {"activations": "int8"})
+
+
+@pytest.mark.parametrize("scheme", ["int4", "int8-w8a8"])
+def test_a_model_that_was_quantized_in_inference_mode_runs_outside_it(scheme):
+    model, twin, x = mlp(), mlp(), X.clone().requires_grad_()
+    with torch.inference_mode():
+        qbench.quantize(model, scheme)
+    qbench.quantize(twin, scheme)
+    assert torch.equal(*(torch.autograd.grad(one(x).square().sum(), x)[0] for one in (model, twin)))

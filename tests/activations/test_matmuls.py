@@ -258,3 +258,25 @@ def test_transformers_attention_is_covered_only_when_asked_and_never_missed_sile
 def test_a_model_with_no_functional_matmul_is_told_so():
     with pytest.raises(QbenchError, match=r"^matmuls: no functional matmul"):
         qbench.quantize(nn.Sequential(nn.Linear(4, 4)), {"matmuls": "int8"})
+
+
+class Indirect(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.local, self.named, self.rebound = (nn.Parameter(torch.randn(8, 8)) for _ in range(3))
+
+    def forward(self, x):
+        alias = self.local.to(x.dtype)
+        other = self.rebound
+        other = other.T
+        return torch.matmul(x @ alias, other=self.named) @ other
+
+
+def test_a_weight_is_followed_through_a_keyword_or_a_name_that_is_set_once():
+    assert matmul_parameters(Indirect()) == {"local": True, "named": True}
+
+
+def test_keeping_the_input_of_one_float_operand_is_refused_and_not_ignored():
+    rule = {"match": "named", "weights": "keep", "activations": "keep"}
+    with pytest.raises(QbenchError, match=r'rules\[0\].activations: named .* matmuls = "keep"'):
+        qbench.quantize(Indirect(), {"weights": "int8", "activations": "int8", "rules": [rule]})

@@ -163,3 +163,10 @@ def test_select_takes_a_pattern_a_selection_or_a_module():
     found = qbench.find(LLAMA, "*.1.mlp")
     assert select(LLAMA, "*.1.mlp") == select(LLAMA, found) == select(LLAMA, LLAMA.model.layers[1].mlp) == found
     assert select(LLAMA, LLAMA).covers("lm_head.weight")
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_replacement_leaves_a_model_in_its_mode(training):
+    model = nn.Sequential(nn.Tanh()).train(training)
+    qbench.find(model, "0").replace(lambda _: nn.Sequential(nn.Dropout()))
+    assert {module.training for module in model.modules()} == {training}

@@ -6,8 +6,8 @@ import functools
 import inspect
 import sys
 import textwrap
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -153,13 +153,27 @@ def _weight_uses(function: FunctionType) -> tuple[tuple[str, bool], ...]:
     except (OSError, SyntaxError):  # typed at a prompt, say
         return ()
     this = next(iter(function.__code__.co_varnames), "")
-    uses = []
+    uses, aliases = [], _aliases(tree, this)
     for node in ast.walk(tree):
-        operands = [(_attribute(operand, this), sums_rows) for operand, sums_rows in _operands(node)]
+        operands = [(_attribute(operand, this, aliases), sums_rows) for operand, sums_rows in _operands(node)]
         # A product of two parameters, such as a low-rank update, multiplies no input.
         if sum(found is not None for found, _ in operands) == 1:
             uses += [(found[0], found[1] != sums_rows) for found, sums_rows in operands if found]
     return tuple(uses)
+
+
+def _aliases(tree: ast.AST, this: str) -> dict[str, tuple[str, bool]]:
+    """The local names that are set once, to `self.name`, each with what `_attribute` gives for that."""
+    nodes = list(ast.walk(tree))
+    writes = Counter(one.id for one in nodes if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Store))
+    writes.update(one.arg for one in nodes if isinstance(one, ast.arg))
+    return {
+        target.id: found
+        for one in nodes
+        if isinstance(one, ast.Assign) and (found := _attribute(one.value, this, {}))
+        for target in one.targets
+        if isinstance(target, ast.Name) and writes[target.id] == 1
+    }
 
 
 def _operands(node: ast.AST) -> list[tuple[ast.expr, bool]]:
@@ -172,6 +186,8 @@ def _operands(node: ast.AST) -> list[tuple[ast.expr, bool]]:
     if name == "linear":
         return [(one, False) for one in (*args[1:2], *(key.value for key in node.keywords if key.arg == "weight"))]
     if name in ("matmul", "mm", "addmm"):
+        named = {key.arg: key.value for key in node.keywords}
+        args = [*args, *(named[key] for key in ("input", "mat1", "other", "mat2") if key in named)]
         both = [*([node.func.value] if isinstance(node.func, ast.Attribute) else []), *args][-2:]
         return list(zip(both, (False, True), strict=True)) if len(both) == 2 else []
     if name == "einsum" and len(args) == 3 and isinstance(args[0], ast.Constant) and isinstance(args[0].value, str):
@@ -180,10 +196,12 @@ def _operands(node: ast.AST) -> list[tuple[ast.expr, bool]]:
     return []
 
 
-def _attribute(node: ast.expr, this: str) -> tuple[str, bool] | None:
+def _attribute(node: ast.expr, this: str, aliases: Mapping[str, tuple[str, bool]]) -> tuple[str, bool] | None:
     """The name in `self.name`, under any casts and transposes, and whether those leave it transposed."""
-    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-        return (node.attr, False) if node.value.id == this else None
+    if isinstance(node, ast.Name):
+        return aliases.get(node.id)
+    if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == this:
+        return node.attr, False
     if isinstance(node, ast.Attribute) and node.attr in ("T", "mT", "data"):
         inner, flips = node.value, node.attr != "data"
     elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
@@ -192,7 +210,7 @@ def _attribute(node: ast.expr, this: str) -> tuple[str, bool] | None:
             return None
     else:
         return None
-    found = _attribute(inner, this)
+    found = _attribute(inner, this, aliases)
     return found and (found[0], found[1] != flips)
 
 

@@ -46,11 +46,11 @@ def estimating(model: nn.Module, estimator: object, layers: Target | None = None
         session = _Session(estimator_maker(estimator))
     except QbenchError as error:
         raise QbenchError(f"estimator: {error}") from None
-    chosen = None if layers is None else select(model, layers)
-    static = {one: place for place, one in placed(model) if one.static and (not chosen or chosen.covers(place.name))}
+    found = placed(model) if layers is None else placed(model, select(model, layers).covers)
+    static = {one: place for place, one in found if one.static}
     if not static:
         raise QbenchError(
-            f"estimate_ranges: {'these layers have' if chosen else 'the model has'} no static quantizer. "
+            f"estimate_ranges: {'the model has' if layers is None else 'these layers have'} no static quantizer. "
             'Quantize it first, with a format such as activations = "int8:static".'
         )
     if any(one.observer is not None for one in static):

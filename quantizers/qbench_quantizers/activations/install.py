@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from qbench_quantizers.activations.attaching import module_names
-from qbench_quantizers.activations.discovery import has_matmuls, is_bypassed, is_users
+from qbench_quantizers.activations.discovery import has_matmuls, is_bypassed, is_users, matmul_parameters
 from qbench_quantizers.activations.estimating import estimating
 from qbench_quantizers.activations.estimators import MINMAX
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
@@ -34,6 +34,7 @@ def check_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration:
         return plan
     quantizers = (*_caches(model, scheme), *_matmuls(model, scheme), *_edges(model, scheme))
     covered = {one.module for one in quantizers if one.kind == MATMULS}
+    _check_kept_inputs(model, plan, scheme, covered)
     decoded = [entry for entry in plan.entries if entry.activations and _is_out_of_reach(model, entry, covered)]
     entries = tuple(
         replace(entry, activations=None) if entry in decoded else _with_range(model, entry) for entry in plan.entries
@@ -114,6 +115,19 @@ def _is_out_of_reach(model: nn.Module, entry: PlanEntry, covered: set[str]) -> b
         return is_bypassed(model, path) and not is_reached
     reached = any(isinstance(one, nn.MultiheadAttention) or has_matmuls(one) for one in site.layers)
     return site.kind == Kind.BARE and (not reached or isinstance(site.layers[0], _FUSED))
+
+
+def _check_kept_inputs(model: nn.Module, plan: Plan, scheme: Scheme, covered: set[str]) -> None:
+    """A module's matmul quantizer rounds the input of each of its float parameters, and cannot spare one."""
+    floats = {entry.name for entry in plan.entries if not entry.format}
+    for place, rule, selection in _rules(model, scheme, ACTIVATIONS) if covered else ():
+        for name in selection.names if rule.activations == KEEP else ():
+            path, _, attribute = name.rpartition(".")
+            if name in floats and path in covered and attribute in matmul_parameters(model.get_submodule(path)):
+                raise QbenchError(
+                    f"{place}.activations: {name} is a float operand of a functional matmul, whose input follows its "
+                    'module. Give that module matmuls = "keep" instead.'
+                )
 
 
 def _decoded_notice(entries: list[PlanEntry]) -> str:
@@ -199,8 +213,12 @@ def _edges(model: nn.Module, scheme: Scheme) -> list[PlannedQuantizer]:
     found = []
     for kind in (INPUT, OUTPUT):
         formats: dict[str, str] = {}
+        kept = Selection(model, ())
         for place, rule, selection in _rules(model, scheme, kind):
-            names = module_names(model, selection, f"{place}.match")
+            if getattr(rule, kind) == KEEP:
+                kept |= selection
+                continue
+            names = [name for name in module_names(model, selection, f"{place}.match") if not kept.covers(name)]
             formats = dict.fromkeys(names, getattr(rule, kind)) | formats
         found += _planned(kind, formats)
     return found

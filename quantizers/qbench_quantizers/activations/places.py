@@ -1,6 +1,6 @@
 """Where quantizers sit in a model: puts one in, and lists those that are there."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 from torch import nn
@@ -12,7 +12,7 @@ from qbench_quantizers.activations.kv_cache import CacheQuantizer, cache_argumen
 from qbench_quantizers.activations.matmuls import MatmulQuantizer
 from qbench_quantizers.activations.quantizer import ATTRIBUTE, Quantizer, Quantizing
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.modules import packed_weights
+from qbench_quantizers.modules import float_class, packed_weights
 
 ACTIVATIONS, INPUT, OUTPUT, KV_CACHE, MATMULS = KINDS = ("activations", "input", "output", "kv_cache", "matmuls")
 
@@ -31,15 +31,15 @@ class Place(NamedTuple):
         return f"{self.name or 'the model'} ({self.kind})"
 
 
-def placed(model: nn.Module) -> Iterator[tuple[Place, Quantizing]]:
-    """Each quantizer once, in the model's order."""
+def placed(model: nn.Module, covers: Callable[[str], bool] = lambda _: True) -> Iterator[tuple[Place, Quantizing]]:
+    """Each quantizer once, in the model's order. A shared one has the first of its names that `covers` accepts."""
     seen = set()
-    for path, module in model.named_modules():
+    for path, module in model.named_modules(remove_duplicate=False):
         weights = packed_weights(module).items()
         found = [(f"{path}.{name}".removeprefix("."), ACTIVATIONS, weight.activations) for name, weight in weights]
         found += [(path, kind, one) for kind, one in module.__dict__.get(ATTRIBUTE, {}).items()]
         for name, kind, one in found:
-            if one is not None and one not in seen:
+            if one is not None and one not in seen and covers(name):
                 seen.add(one)
                 yield Place(name, kind, one.format_name, one.lenient), one
 
@@ -60,24 +60,49 @@ def make(place: Place) -> Quantizing:
 def put(model: nn.Module, place: Place, quantizer: Any = None) -> Any:
     """Installs `quantizer`, or a new one, at a place that is free."""
     host = _host(model, place)
-    quantizer = (make(place) if quantizer is None else quantizer).train(host.training)
+    quantizer = (make(_as_known(model, place)) if quantizer is None else quantizer).train(host.training)
     if place.kind == ACTIVATIONS:
         host.activations = quantizer
         return quantizer
-    home = _home(host, place.kind)
-    name = {KV_CACHE: "kv_quantizer", MATMULS: "matmul_quantizer"}.get(place.kind, f"{place.kind}_quantizer")
-    name = name if home is host else f"outer_{name}"
-    while hasattr(home, name):
-        name += "_"
-    home.add_module(name, quantizer)
+    _adopt(host, place.kind, quantizer)
     quantizer.hook_into(host, *([place.kind] if place.kind in (INPUT, OUTPUT) else []))
     host.__dict__[ATTRIBUTE] = {**host.__dict__.get(ATTRIBUTE, {}), place.kind: quantizer}
     return quantizer
 
 
+def adopt_orphans(model: nn.Module) -> None:
+    """A container's quantizers are children of its end layers, which may have been replaced."""
+    inside = set(model.modules())
+    for place, quantizer in list(placed(model)):
+        if quantizer not in inside:
+            _adopt(model.get_submodule(place.name), place.kind, quantizer)
+
+
 def is_called(module: nn.Module) -> bool:
     """False of a list of modules, which has no forward to put a quantizer on."""
     return type(module).forward is not nn.Module.forward or "forward" in module.__dict__
+
+
+def _adopt(host: nn.Module, kind: str, quantizer: Quantizing) -> None:
+    home = _home(host, kind)
+    name = {KV_CACHE: "kv_quantizer", MATMULS: "matmul_quantizer"}.get(kind, f"{kind}_quantizer")
+    name = name if home is host else f"outer_{name}"
+    while hasattr(home, name):
+        name += "_"
+    home.add_module(name, quantizer)
+
+
+def _as_known(model: nn.Module, place: Place) -> Place:
+    """For messages. A tied weight is listed under its embedding, but the input is the head's."""
+
+    def is_embedding(module: nn.Module) -> bool:
+        return issubclass(float_class(module), nn.Embedding)
+
+    if place.kind != ACTIVATIONS or not is_embedding(model.get_submodule(place.name.rpartition(".")[0])):
+        return place
+    weight = _host(model, place)
+    holders = ((path, one) for path, one in model.named_modules() if weight in packed_weights(one).values())
+    return next((place._replace(name=f"{path}.weight") for path, one in holders if not is_embedding(one)), place)
 
 
 def _host(model: nn.Module, place: Place) -> Any:

@@ -61,7 +61,8 @@ class Quantizing(nn.Module):
         return self.extra_repr()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "observer": None}  # type: ignore[no-untyped-call]
+        """A copy is outside the blocks that the model is in, and their ends would never reach it."""
+        return {**super().__getstate__(), "observer": None, "enabled": True}  # type: ignore[no-untyped-call]
 
 
 class Quantizer(Quantizing):
