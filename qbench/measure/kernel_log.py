@@ -33,6 +33,7 @@ def note_subclasses(model: Any, plan: Plan) -> None:
     found = _foreign(model)
     seen: set[tuple[str | None, str | None]] = set()
     paths, activations = dict(found.paths), {entry.activations for entry in plan.entries}
+    activations |= {one.format for one in plan.quantizers}
     weights = dict(model.named_parameters(remove_duplicate=False))
     for entry in (one for one in plan.entries if one.format):
         for weight in (weights[name] for name in (entry.name, *entry.aliases) if name in weights):

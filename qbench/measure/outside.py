@@ -1,7 +1,9 @@
 """Checkpoints that are already quantized, by another library or by `qbench.save`."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,10 @@ from qbench.store.measurement import Measurement
 from qbench.store.results import DECODED
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.foreign import storage
-from qbench_quantizers.foreign.checkpoints import OTHER_TENSORS, library_of, plan_checkpoint, read_headers
+from qbench_quantizers.foreign.checkpoints import OTHER_TENSORS, library_of, plan_checkpoint, read_headers, tied_as
 from qbench_quantizers.foreign.configs import first_line
+from qbench_quantizers.methods.choice import transforms
+from qbench_quantizers.methods.registry import steps_of
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.saving import manifest
@@ -27,9 +31,13 @@ from qbench_quantizers.sites import site_of
 
 _CPU = torch.device("cpu")
 _BFLOAT16_STEP = 2**-7
+# Rounding puts about 0.5 / width of a weight's error into rows that grew: under 2% from the least width on.
+_GROWTH_SHARE, _LEAST_WIDTH = 0.1, 32
+_CHUNK_ELEMENTS = 1 << 20
 _RESCALED = (
     "the checkpoint's {} is not the model's, so its weights were rescaled, rotated or trained, and do not compare"
 )
+_FOLDED = "a method's scales were folded into the checkpoint's weights, which do not compare with the model's"
 _ROTATED = "the checkpoint's weights are rotated, and do not compare with the model's"
 
 
@@ -78,8 +86,11 @@ def load_checkpoint(
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )
-        if not (missing := sorted(report["missing_keys"])):
-            with torch.no_grad():
+        # A library may make a constant persistent, such as the factor of Gemma's embedding. transformers computes it.
+        skeleton = _skeleton(folder, dtype, trust_remote_code)
+        computed = dict(skeleton.named_buffers()).keys() - skeleton.state_dict().keys()
+        if not (missing := sorted(set(report["missing_keys"]) - computed)):
+            with torch.no_grad(), model.register_forward_pre_hook(partial(_cast_decoded, plan, dtype)):
                 model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device))
     except Exception as error:  # each library has its own
         if ran_out(error):
@@ -111,7 +122,22 @@ def weigh_checkpoint(
         if not ran_out(error):
             raise
         errors = Errors("the float weights do not fit in memory beside the checkpoint")
-    return describe_weights(model, plan, errors, None, stored, plan_model(skeleton, None).numel)
+    floats = plan_model(skeleton, None)
+    joined, shown = tied_as(plan, floats)
+    errors.sums |= {name: errors.sums[copy] for name, copy in shown.items() if copy in errors.sums}
+    measurement = describe_weights(model, joined, errors, None, stored, floats.numel)
+    assert measurement.weights is not None
+    measurement.weights.head = plan.head_format or dtype
+    return measurement
+
+
+def _cast_decoded(plan: Plan, dtype: str, model: Any, _: object) -> None:
+    """compressed-tensors decodes MX and NVFP4 weights to bfloat16, whatever the model's dtype."""
+    for entry in (one for one in plan.entries if one.format):
+        tensor = _held(model, entry)
+        is_decoded = tensor is not None and storage.is_plain_float(tensor) and tuple(tensor.shape) == entry.shape
+        if tensor is not None and is_decoded and tensor.dtype == torch.bfloat16:
+            tensor.data = tensor.data.to(getattr(torch, dtype))
 
 
 def _compare(original: Any, model: Any, plan: Plan, folder: Path, errors: Errors) -> None:
@@ -124,11 +150,45 @@ def _compare(original: Any, model: Any, plan: Plan, folder: Path, errors: Errors
         if kept is not None and not torch.allclose(kept.cpu().float(), expected, _BFLOAT16_STEP, 1e-6):
             errors.unknown = _RESCALED.format(entry.name)
             return
+    if ours and _has_folds(model, plan, folder):
+        errors.unknown = _FOLDED
+        return
     for entry in (one for one in plan.entries if one.format):
-        if not ours:
-            errors.add_decoded(entry, original.get_parameter(entry.name), _values(model, entry))
-        elif (packed := site_of(model, entry).installed()) is not None:
-            errors.add_decoded(entry, site_of(original, entry).weight(), packed.decode(torch.float32))
+        if ours:
+            packed, weight = site_of(model, entry).installed(), site_of(original, entry).weight()
+            values = None if packed is None else packed.decode(torch.float32)
+        else:
+            weight, values = original.get_parameter(entry.name), _values(model, entry)
+        if values is not None and transforms(entry) and _has_grown(weight, values):
+            errors.sums.clear()
+            errors.unknown = _RESCALED.format(entry.name)
+            return
+        errors.add_decoded(entry, weight, values)
+
+
+def _has_folds(model: Any, plan: Plan, folder: Path) -> bool:
+    """Scales that go from one packed layer into the next change no float parameter."""
+    method = (manifest.saved_scheme(folder) or {}).get("method")
+    with suppress(QbenchError):  # A plug-in method need not be installed where its result is measured.
+        if steps_of(method).scaler is not None:
+            held = (site_of(model, one).installed() for one in plan.entries if one.format and transforms(one))
+            return any(one is not None and (one.transform is None or one.transform.scales is None) for one in held)
+    return False
+
+
+def _has_grown(weight: torch.Tensor, values: torch.Tensor) -> bool:
+    """Whether whole rows are larger than they were, which folded scales do and rounding does not."""
+    width, growth, error = weight.shape[-1], 0.0, 0.0
+    if width < _LEAST_WIDTH:
+        return False
+    chunks = (one.detach().reshape(-1, width).split(max(1, _CHUNK_ELEMENTS // width)) for one in (weight, values))
+    for before, after in ((one.cpu().double(), other.cpu().double()) for one, other in zip(*chunks, strict=True)):
+        power = before.square().sum(1)
+        # One outlier that is rounded up moves the first estimate, and many values near zero the second.
+        gain = torch.minimum((after * before).sum(1) / power, (after / before).nanmedian(1).values)
+        growth += float(((gain.nan_to_num(1.0) - 1).clamp(min=0).square() * power).sum())
+        error += float((after - before).square().sum())
+    return growth > _GROWTH_SHARE * error
 
 
 def _held(model: Any, entry: PlanEntry) -> torch.Tensor | None:
@@ -177,7 +237,7 @@ def _what_runs(model: Any, plan: Plan, library: str) -> Foreign:
         else:
             path = library
         paths.setdefault(str(entry.format), set()).add(path)
-    share = sum(entry.numel for entry in decoded) / sum(entry.numel for entry in plan.entries if entry.format)
+    share = sum(entry.numel for entry in decoded) / (sum(one.numel for one in plan.entries if one.format) or 1)
     notice = (
         f"{library} decodes {'all' if share == 1 else f'{share:.0%}'} of the checkpoint's packed weights to floats "
         "before they run. Size is that of the packed tensors in its files; speed and memory are those of the floats."

@@ -22,6 +22,7 @@ from qbench.suite.messages import at
 from qbench.suite.schema import CONSECUTIVE, Calibration, DatasetText
 from qbench_kernels import core, gpu
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.foreign.checkpoints import tied_as
 from qbench_quantizers.foreign.running import check_outside, plan_outside
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.plan import Plan
@@ -96,7 +97,8 @@ class Inspector:
         if checkpoint is not None:
             with at("checkpoint"):
                 outside.check_checkpoint(self._skeleton(), checkpoint, self.trust_remote_code)
-                return outside.plan_of(checkpoint, self.dtype or "float32", self.trust_remote_code)
+                plan = outside.plan_of(checkpoint, self.dtype or "float32", self.trust_remote_code)
+                return tied_as(plan, plan_model(self._skeleton(), None))[0]
         if scheme is not None and scheme.outside is not None:
             return plan_outside(self._skeleton(), scheme.outside)
         if scheme is not None and scheme.runtime is not None:

@@ -1,5 +1,6 @@
 """torchao configs and quantized checkpoints as cells."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -24,7 +25,7 @@ from qbench_quantizers.saving.api import save
 from qbench_quantizers.scheme import parse_scheme
 from quantized_checkpoints import save_compressed
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, write_suite
-from tiny_models import meta_model
+from tiny_models import meta_model, token_ids
 
 pytest.importorskip("compressed_tensors")
 pytest.importorskip("torchao")
@@ -261,3 +262,60 @@ def test_weights_that_torchao_packs_and_cannot_multiply_by_are_blamed_on_it():
     assert quantize_and_weigh(language_model("mixtral", num_hidden_layers=1), scheme, None).weights.kernels
     with pytest.raises(qbench.QbenchError, match="torchao: it packed this model, and cannot run it in float32 on cpu"):
         quantize_and_weigh(language_model("gpt_oss", num_hidden_layers=1), scheme, None)
+
+
+def weighed(floats, scheme, to="compressed-tensors", calibration=None):
+    """The measurement of a quantized copy that `save` wrote."""
+    floats.save_pretrained("floats")
+    qbench.quantize(model := copy.deepcopy(floats), scheme, calibration=calibration)
+    save(model, "packed", to=to, tokenizer=False)
+    return weigh_checkpoint(Path("floats"), Path("packed"), None, "cpu", False, None).weights
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("to", "cause"), [(None, "folded into the checkpoint's weights"), ("compressed-tensors", "v_proj.weight is not")]
+)
+def test_scales_that_were_folded_between_packed_layers_are_no_weight_error(project, to, cause):
+    scheme = {"weights": "int8", "method": "smoothquant:fold=only"}  # OLMo's norms have no weights to show them
+    weights = weighed(language_model("olmo"), scheme, to, [token_ids(4, 32)])
+    assert cause in weights.unknown_error
+    assert all(row.squared_error is None for row in weights.plan)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("format", "method"), [("int2", "gptq"), ("int8", "awq:fold=never"), ("mxfp4", "hadamard")])
+def test_rounding_and_held_scales_are_not_taken_for_folded_ones(project, format, method):
+    calibration = None if method == "hadamard" else [token_ids(4, 32)]
+    assert weighed(language_model(), {"weights": format, "method": method}, None, calibration).unknown_error is None
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_a_checkpoint_that_decodes_to_bfloat16_runs_in_the_baselines_dtype(project, architecture):
+    floats = language_model(architecture)
+    weights = weighed(floats, "mxfp4")
+    assert (weights.dtype, set(weights.kernels.values())) == ("float32", {"float32, decoded on loading"})
+    for row in (one for one in weights.plan if one.format):
+        weight = floats.get_parameter(row.name).detach()
+        error = (qbench.encode(weight, "mxfp4").decode() - weight).square().sum()
+        assert row.squared_error == pytest.approx(float(error), rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_tied_table_that_a_checkpoint_stores_twice_is_one_parameter(project, cli):
+    floats = language_model("gemma2")  # whose embedding has a constant that the library makes persistent
+    weights = weighed(floats, {"weights": "int4", "head": "int8"})
+    assert sum(row.numel for row in weights.plan) == floats.num_parameters()
+    assert sum(row.nbytes for row in weights.plan) == stored_bytes("packed")
+    table = floats.lm_head.weight.detach()
+    error = float((qbench.encode(table, "int8").decode() - table).square().sum())
+    assert (weights.head, weights.plan[0].squared_error) == ("compressed-tensors 8-bit", pytest.approx(error, rel=1e-4))
+    assert f"{floats.num_parameters():,} parameters" in cli("plan", project / "floats", "./packed").output
+
+
+@pytest.mark.parametrize("key", ["kv_cache", "activations"])
+def test_a_checkpoint_may_leave_every_weight_float(project, key):
+    weights = weighed(language_model(), {key: "fp8:static"}, calibration=[token_ids(4, 32)])
+    assert getattr(weights, key).endswith("fp8 static")
+    assert not any(row.format for row in weights.plan)

@@ -5,11 +5,13 @@ import warnings
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from transformers import AutoTokenizer, RwkvConfig, RwkvForCausalLM
 
 import qbench
 from qbench import QbenchError
+from qbench_quantizers.export.api import export_model
 from saved_models import files_in, rewrite_manifest
 from suite_files import tiny_tokenizer
 from tiny_models import meta_model, tiny_llama, token_ids
@@ -173,3 +175,46 @@ def test_a_tokenizer_with_named_templates_stays_with_the_model(tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "copy").chat_template == tokenizer.chat_template
     qbench.save(qbench.load(folder), folder, tokenizer=False)
     assert not any("template" in name or "token" in name for name in files_in(folder))
+
+
+@pytest.mark.parametrize("edit", ["config", "buffer"])
+def test_an_export_tells_of_rotary_frequencies_that_a_loader_will_not_compute(tmp_path, edit):
+    qbench.quantize(model := tiny_llama().bfloat16(), "int8:group=32")
+    assert not any("inv_freq" in one for one in export_model(model, tmp_path / "a", "gguf", tokenizer=False).notices)
+    if edit == "config":
+        model.config.rope_parameters["rope_theta"] = 50.0
+    else:
+        model.model.rotary_emb.inv_freq /= 4
+    assert "inv_freq has other values" in export_model(model, tmp_path / "b", "gguf", tokenizer=False).notices[0]
+
+
+def test_no_generation_setting_keeps_a_saved_model_from_loading(tmp_path):
+    qbench.quantize(model := tiny_llama(), "int8")
+    model.generation_config.compile_config = transformers.CompileConfig()
+    qbench.save(model, tmp_path / "export", to="compressed-tensors", tokenizer=False)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "export").eos_token_id == 2
+    model.generation_config.num_return_sequences = 3  # which transformers refuses without sampling
+    qbench.save(model, tmp_path / "saved")
+    assert qbench.load(tmp_path / "saved").generation_config.num_return_sequences == 3
+    with pytest.raises(QbenchError, match="load it with from_pretrained"):
+        qbench.load(tmp_path / "export")
+
+
+@pytest.mark.parametrize("to", [None, "compressed-tensors"])
+@pytest.mark.parametrize("part", ["config", "generation_config"])
+def test_a_setting_that_json_cannot_hold_is_refused(tmp_path, to, part):
+    qbench.quantize(model := tiny_llama(), "int8")
+    getattr(model, part).callback = object()
+    with pytest.raises(QbenchError, match=f"model.{part}: JSON cannot hold"):
+        qbench.save(model, tmp_path / "out", to=to, tokenizer=False)
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_tokenizer_is_found_from_another_working_folder(tmp_path, monkeypatch):
+    qbench.quantize(model := tiny_llama(), "int8")
+    qbench.save(model, tmp_path / "first", tokenizer=tiny_tokenizer())
+    monkeypatch.chdir(tmp_path)
+    loaded = qbench.load("first")
+    monkeypatch.chdir(tmp_path.parent)
+    qbench.save(loaded, tmp_path / "second")
+    assert (tmp_path / "second" / "tokenizer.json").is_file()

@@ -21,7 +21,7 @@ from qbench_quantizers.export.contents import Contents, Outline
 from qbench_quantizers.export.folders import drafting_folder
 from qbench_quantizers.export.sources import copy_companions
 from qbench_quantizers.grids import Scales
-from qbench_quantizers.saving.architecture import meta_model
+from qbench_quantizers.saving.architecture import config_json, generation_json, meta_model
 
 _SHARD_BYTES = 2 << 30
 _HALVES = (torch.bfloat16, torch.float16)
@@ -135,11 +135,10 @@ class CompressedFolder:
             part.dtype = self.dtype
         _write_json(
             folder / "config.json",
-            json.loads(config.to_json_string()) | {"quantization_config": self._config.to_dict()},
+            json.loads(config_json(config)) | {"quantization_config": self._config.to_dict()},
         )
         if contents.generation_config is not None:
-            # `save_pretrained` would refuse settings that the original checkpoint may well have.
-            _write_json(folder / "generation_config.json", json.loads(contents.generation_config.to_json_string()))
+            _write_json(folder / "generation_config.json", json.loads(generation_json(contents.generation_config)))
 
 
 def _parts(config: Any) -> list[Any]:

@@ -20,7 +20,7 @@ from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.roles import Role
 from qbench_quantizers.saving.architecture import rebuilt
 from qbench_quantizers.saving.contents import check_at_rest
-from qbench_quantizers.saving.edits import edited_settings
+from qbench_quantizers.saving.edits import edited_settings, edited_table
 from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.scheme import Scheme
 
@@ -138,6 +138,8 @@ def _edit_notices(model: nn.Module, skeleton: nn.Module) -> tuple[str, ...]:
     if name := next((name for name in edits if not name.endswith(_HARMLESS)), None):
         ours, theirs = edits[name]
         return (f"{name} is {ours!r} in the model, and a loader will take {theirs!r} from the config",)
+    if name := edited_table(model):
+        return (f"{name} has other values in the model than a loader will compute from the config",)
     return ()
 
 

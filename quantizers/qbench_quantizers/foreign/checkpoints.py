@@ -87,7 +87,12 @@ def plan_checkpoint(floats: Plan, tensors: Mapping[str, Stored], settings: Mappi
         elif (tensor.is_codes or _STATE.search(name)) and owners.has_layer_of(name):
             strays[name] = tensor
     entries = [_account(entry, dict(owned[entry.name]), library, activations) for entry in floats.entries]
-    if not any(entry.format for entry in entries):
+    groups = [group for group in (settings.get("config_groups") or {}).values() if isinstance(group, Mapping)]
+    cache, rounds_weights = settings.get("kv_cache_scheme"), any(group.get("weights") for group in groups)
+    quantizers = [PlannedQuantizer("", "kv_cache", _flow_name(cache))] if isinstance(cache, Mapping) else []
+    if groups and activations and not rounds_weights:
+        quantizers.append(PlannedQuantizer("", "input", activations))
+    if not any(entry.format for entry in entries) and (rounds_weights or not quantizers):
         raise QbenchError(
             "its files hold no packed weight of this model. Name a checkpoint that was made from it, and saved "
             "compressed."
@@ -103,9 +108,30 @@ def plan_checkpoint(floats: Plan, tensors: Mapping[str, Stored], settings: Mappi
             f"{len(codes)} packed tensors, such as {codes[0]}, belong to no parameter that qbench can name: they count "
             "in the size, and not in the coverage"
         )
-    cache = settings.get("kv_cache_scheme")
-    quantizers = (PlannedQuantizer("", "kv_cache", _flow_name(cache)),) if isinstance(cache, Mapping) else ()
-    return Plan(tuple(entries), tuple(notices), quantizers)
+    return Plan(tuple(entries), tuple(notices), tuple(quantizers))
+
+
+def tied_as(plan: Plan, floats: Plan) -> tuple[Plan, dict[str, str]]:
+    """Copies of what the float model ties count in the bytes, but are no further parameters.
+
+    Also gives, for each entry that joins copies, the name of the one whose format it shows.
+    """
+    entries, shown = {entry.name: entry for entry in plan.entries}, {}
+    for tied in floats.entries:
+        copies = [entries[name] for name in (tied.name, *tied.aliases) if name in entries]
+        if len(copies) < 2:
+            continue
+        packed = [one for one in copies if one.format]
+        main = (packed or copies)[-1]
+        how = "a float copy stays" if 0 < len(packed) < len(copies) else "it is stored twice"
+        joined = replace(main, name=tied.name, aliases=tied.aliases, role=tied.role)
+        entries[copies[0].name] = replace(
+            joined, nbytes=sum(one.nbytes for one in copies), reason=f"{main.reason}; untied: {how}"
+        )
+        for one in copies[1:]:
+            del entries[one.name]
+        shown[tied.name] = main.name
+    return replace(plan, entries=tuple(entries.values())), shown
 
 
 def library_of(settings: Mapping[str, Any]) -> str:

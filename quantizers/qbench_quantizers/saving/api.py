@@ -63,7 +63,7 @@ def save(
     path = as_path(folder, "folder")
     check_at_rest(model)
     manifest, tensors = calibration_contents(model) if only else model_contents(model)
-    with writing(path, manifest.content, overwrite is not False) as scratch:
+    with writing(path, manifest.content, overwrite is None or bool(overwrite)) as scratch:
         if not only and architecture.is_transformers(model):
             manifest = _with_architecture(manifest, model, architecture.write_architecture(model, scratch))
             if tokenizer is None:

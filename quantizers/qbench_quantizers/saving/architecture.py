@@ -50,10 +50,10 @@ def write_architecture(model: Any, folder: Path) -> Architecture:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [kind.__name__], model.dtype
     config.name_or_path = ""
-    (folder / CONFIG).write_text(config.to_json_string(use_diff=False), encoding="utf-8")
+    (folder / CONFIG).write_text(config_json(config, use_diff=False), encoding="utf-8")
     generation = getattr(model, "generation_config", None)
     if generation is not None:
-        (folder / GENERATION_CONFIG).write_text(generation.to_json_string(use_diff=True), encoding="utf-8")
+        (folder / GENERATION_CONFIG).write_text(generation_json(generation), encoding="utf-8")
     has_own_code = kind.__module__.startswith(_OWN_CODE)
     is_built_in = not has_own_code and getattr(transformers, kind.__name__, None) is kind
     choices = {
@@ -69,6 +69,18 @@ def write_architecture(model: Any, folder: Path) -> Architecture:
         experts=choices["experts"],
         use_kernels=bool(getattr(model, "use_kernels", False)),
     )
+
+
+def config_json(config: Any, name: str = "config", **options: Any) -> str:
+    try:
+        return str(config.to_json_string(**options))
+    except (TypeError, ValueError) as error:
+        raise QbenchError(f"model.{name}: JSON cannot hold one of its settings ({error}). Remove that one.") from None
+
+
+def generation_json(generation: Any) -> str:
+    """As `save_pretrained` writes it, which would refuse settings that the original checkpoint may well have."""
+    return config_json(generation, "generation_config", keys_to_pop=["compile_config"])
 
 
 def rebuilt(model: Any) -> Any:
@@ -116,7 +128,7 @@ def build_skeleton(folder: Path, saved: Architecture, dtype: torch.dtype | None,
         with tempfile.TemporaryDirectory() as scratch:  # Only its own reader knows how it wrote an infinity.
             Path(scratch, CONFIG).write_text(json.dumps(table), encoding="utf-8")
             config = config_kind.from_json_file(Path(scratch, CONFIG))
-        config.name_or_path = str(folder)
+        config.name_or_path = str(folder.absolute())  # where a later save or export finds the tokenizer
         return _built(kind, config, dtype or config.dtype, saved, trust_remote_code)
     except Exception as error:  # a config that this version of transformers misreads can fail in any way
         cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
@@ -146,10 +158,12 @@ def compute_buffers(model: Any, saved: Collection[str]) -> None:
                 continue
             owner = owners[max((one for one in owners if f".{path}.".startswith(f".{one}." * bool(one))), key=len)]
             tries = [torch.full_like(empty, fill, device="cpu") for fill in (0, 1)]
-            for one in tries:
-                module._buffers[name] = one
-                owner._init_weights(module)
-            module._buffers[name] = tries[0] if torch.equal(*tries) else empty
+            try:
+                for one in tries:
+                    module._buffers[name] = one
+                    owner._init_weights(module)
+            finally:
+                module._buffers[name] = tries[0] if torch.equal(*tries) else empty
 
 
 def version_note(saved: Architecture) -> str | None:
@@ -176,6 +190,11 @@ def generation_config(folder: Path, saved: Architecture) -> Any:
     try:
         return None if table is None else GenerationConfig.from_dict(copy.deepcopy(table))
     except (TypeError, ValueError, AttributeError) as error:
+        if table == saved.generation_config:
+            # The saved model had these settings. That transformers refuses them must not lock its weights away.
+            config = GenerationConfig()
+            vars(config).update(copy.deepcopy(table))
+            return config
         raise QbenchError(f"{path}: {str(error).strip().rstrip('.')}. Correct or remove the file.") from None
 
 

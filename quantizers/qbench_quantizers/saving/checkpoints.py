@@ -10,7 +10,7 @@ import torch
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.saving.architecture import CONFIG, meta_model
 from qbench_quantizers.saving.folder import as_path
-from qbench_quantizers.saving.manifest import MANIFEST, is_saved, read_manifest
+from qbench_quantizers.saving.manifest import MANIFEST, is_saved, read_json, read_manifest
 from qbench_quantizers.saving.streaming import check_complete
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -36,9 +36,10 @@ def saved_folder(source: object, revision: str | None) -> Path:
     if is_saved(folder):
         return folder
     if (folder / CONFIG).is_file() and not any(folder.glob("weights-*.safetensors")):
-        raise QbenchError(
-            f'{folder}: qbench.save did not write it, as it has no {MANIFEST}. To quantize it, pass scheme="int8", say.'
-        )
+        remedy = 'To quantize it, pass scheme="int8", say.'
+        if isinstance(config := read_json(folder / CONFIG), dict) and config.get("quantization_config"):
+            remedy = "It is quantized for transformers, so load it with from_pretrained."
+        raise QbenchError(f"{folder}: qbench.save did not write it, as it has no {MANIFEST}. {remedy}")
     raise QbenchError(f"{folder}: it has no {MANIFEST}. Name a folder that qbench.save wrote, with all of its files.")
 
 

@@ -1,11 +1,14 @@
 """How a transformers model differs from the one that its config builds, which is the one that a loader gets."""
 
+from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
 
 from qbench_quantizers.modules import float_class
-from qbench_quantizers.saving.contents import dotted, own_modules
+from qbench_quantizers.saving import architecture
+from qbench_quantizers.saving.contents import dotted, own_modules, slots
 
 # They say how the model was loaded or is trained, and nothing of what it computes.
 _BOOKKEEPING = ("training", "gradient_checkpointing", "name_or_path", "loss_type")
@@ -36,3 +39,18 @@ def edited_settings(model: nn.Module, rebuilt: nn.Module) -> dict[str, tuple[Any
             if is_public and is_setting(value) and is_setting(built) and value != built:
                 found[dotted(path, name)] = value, built
     return found
+
+
+def edited_table(model: nn.Module) -> str | None:
+    """The first buffer that no checkpoint holds, such as rotary frequencies, and that the config computes otherwise."""
+    built = architecture.rebuilt(model)
+    with suppress(RuntimeError):  # A model's own initializer may need its weights, which are on the meta device.
+        architecture.compute_buffers(built, ())
+    theirs = {name: table for name, slot, table in slots(built) if slot == "non-persistent buffer"}
+    for name, _, ours in slots(model):
+        # One of another shape is a cache that has grown. The tolerance is for a cast of the model to half precision.
+        if (table := theirs.get(name)) is None or table.is_meta or ours.is_meta or table.shape != ours.shape:
+            continue
+        if table.is_floating_point() and not torch.allclose(ours.cpu().float(), table.float(), 2**-7, 2**-24):
+            return name
+    return None
