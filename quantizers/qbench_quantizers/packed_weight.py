@@ -179,12 +179,20 @@ class PackedWeight(nn.Module):
         self._bind_on_device()
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if self.floats is not None and not all(self._holds(key, state_dict.get(prefix + key)) for key in self._buffers):
+            self.floats = None  # They are another weight's.
         self._forget()
-        super()._load_from_state_dict(*args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._bind_on_device()
         if self._operand_keys:
             matmul.planes_rewritten(self.get_buffer(self._operand_keys[0]))
+
+    def _holds(self, key: str, loaded: torch.Tensor | None) -> bool:
+        own = self._buffers[key]
+        if loaded is None or own is None or key not in self._keys.values():
+            return True
+        return not (own.is_meta or loaded.is_meta) and torch.equal(own, loaded.to(own.device))
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]

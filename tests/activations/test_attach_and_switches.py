@@ -316,3 +316,15 @@ def test_a_model_that_was_quantized_in_inference_mode_runs_outside_it(scheme):
         qbench.quantize(model, scheme)
     qbench.quantize(twin, scheme)
     assert torch.equal(*(torch.autograd.grad(one(x).square().sum(), x)[0] for one in (model, twin)))
+
+
+def test_kept_floats_do_not_outlive_their_weights():
+    model, other = mlp(), nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 8))
+    qbench.quantize(model, "int8", keep_float=True)
+    qbench.quantize(other, "int8")
+    model.load_state_dict(model.state_dict())
+    with qbench.disable_quantization(model):
+        assert torch.equal(model(X), mlp()(X))
+    model.load_state_dict(other.state_dict())
+    with pytest.raises(QbenchError, match="was not kept"), qbench.disable_quantization(model):
+        pass

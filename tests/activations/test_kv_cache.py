@@ -122,3 +122,15 @@ def test_models_with_no_such_cache_are_refused():
     config = AutoConfig.for_model("t5", d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2, vocab_size=16)
     with pytest.raises(QbenchError, match=r"^kv_cache: .*cross-attention"):
         qbench.quantize(AutoModelForSeq2SeqLM.from_config(config), {"kv_cache": "int8"})
+
+
+@pytest.mark.parametrize("format", ["int8:static", "fp8:scale=channel", "int4:static"])
+def test_a_static_range_does_not_hide_a_nan_key(format):
+    model = tiny_model("llama", attn_implementation="eager")
+    qbench.quantize(model, {"kv_cache": format}, calibration=[token_ids()])
+    first_row = torch.tensor([torch.nan, 1])[:, None, None]
+    model.model.layers[0].self_attn.k_proj.register_forward_hook(lambda _, args, keys: keys * first_row)
+    with torch.no_grad():
+        logits = model(token_ids(), use_cache=True).logits
+    assert logits[0].isnan().all()
+    assert logits[1].isfinite().all()

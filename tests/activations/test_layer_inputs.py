@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import qbench
 from qbench import QbenchError
@@ -385,7 +386,28 @@ def test_padding_stays_out_of_a_range_under_a_static_caches_masks(architecture, 
 @pytest.mark.parametrize("scheme", [{"activations": "int8"}, {"rules": [{"match": "*", "activations": "int8"}]}])
 @pytest.mark.parametrize(
     ("build", "name"),
-    [(lambda: tiny_model("mixtral"), "gate_up_proj"), (lambda: nn.TransformerEncoderLayer(32, 4), "in_proj_weight")],
+    [
+        (lambda: tiny_model("mixtral"), "gate_up_proj"),
+        (lambda: nn.TransformerEncoderLayer(32, 4), "in_proj_weight"),
+        (lambda: nn.Sequential(nn.Linear(8, 8), prune.identity(nn.Linear(8, 8), "weight")), "weight_orig"),
+    ],
 )
 def test_a_float_matmul_that_activations_cannot_reach_is_named(build, name, scheme):
     assert any(f"{name} gets floats" in notice for notice in plan_model(build(), parse_scheme(scheme)).notices)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_padding_stays_out_of_an_encoder_layer_that_is_called_with_a_square_batch(batch_first):
+    model = nn.ModuleList([nn.TransformerEncoderLayer(32, 4, batch_first=batch_first)])
+    quantizer = qbench.attach(model, "0", input="int8:static")["0.input"]
+    x, padding = torch.randn(4, 4, 32), torch.arange(4) >= torch.tensor([[2], [4], [3], [4]])
+    with qbench.estimate_ranges(model, Total):
+        model[0](x if batch_first else x.transpose(0, 1), src_key_padding_mask=padding)
+    assert float(quantizer.high) == pytest.approx(float(x[~padding].abs().sum()))
+
+
+def test_quantizers_cannot_share_one_estimator():
+    model, shared = mlp(), Total()
+    qbench.quantize(model, STATIC)
+    with pytest.raises(QbenchError, match="same object"), qbench.estimate_ranges(model, lambda: shared):
+        pass

@@ -179,6 +179,8 @@ def _try(make: Callable[[], object], name: str) -> None:
         raise QbenchError(f"{name} cannot be made: {error}. {remedy}") from None
     if missing := [method for method in ("observe", "range") if not callable(getattr(made, method, None))]:
         raise QbenchError(f"{name} lacks {' and '.join(missing)}. {remedy}")
+    if make() is made:
+        raise QbenchError(f"{name} returns the same object each time. Return a new one: each quantizer needs its own.")
 
 
 def _plug_in(family: str) -> Callable[..., Estimator]:

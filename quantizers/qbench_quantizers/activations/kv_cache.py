@@ -96,13 +96,21 @@ class CacheQuantizer(Quantizing):
         assert self.format is not None
         scales = quantizer.static_scales(x)
         with torch.no_grad():
-            decoded = rounding.from_bytes(whole, x.shape[-1], x.dtype, self.format, scales)
+            decoded = rounding.from_bytes(whole, x.shape[-1], x.dtype, self.format, _showing_nan(scales, x))
         # Bytes carry no gradient, so the new positions are rounded once more in a way that does.
         count = x.shape[-2]
         trains = torch.is_grad_enabled() and (x.requires_grad or quantizer.log_gain is not None)
         if trains and torch.equal(whole[..., -count:, :], new):
             return torch.cat([decoded[..., :-count, :], rounding.rounded(x, self.format, scales)], -2)
         return decoded
+
+
+def _showing_nan(static: rounding.Scales | None, x: Tensor) -> rounding.Scales | None:
+    """Under a static scale no byte of a row stands for NaN, so the head that got one is decoded as NaN."""
+    if static is None:
+        return None
+    faulty = x.isnan().flatten(-2).any(-1)[..., None, None]
+    return static._replace(scale=torch.where(faulty, torch.nan, static.scale))
 
 
 def _encoded(quantizer: Quantizer, x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qbench_quantizers.experts import routed_tokens
 
+_ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 _MASKED = -1000.0  # An additive mask hides a key with -10000 or less.
 
 
@@ -23,7 +24,7 @@ class Padding:
         """An encoder and a decoder each have their own mask, and a wrapper may give its own another name."""
         with ExitStack() as stack:
             for module in model.modules():
-                if module is model or hasattr(module, "main_input_name") or isinstance(module, nn.TransformerEncoder):
+                if module is model or hasattr(module, "main_input_name") or isinstance(module, _ENCODERS):
                     stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True, prepend=True))
                     stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             yield
@@ -47,7 +48,9 @@ class Padding:
             # With a cache, the mask also covers the tokens that came before these.
             masks = [mask, mask[:, -given.shape[1] :]] if given is not None and given.ndim > 1 else [mask]
         elif torch.is_tensor(ignored := named.get("src_key_padding_mask")) and ignored.ndim == 2:
-            masks = [ignored == 0]
+            # Shapes cannot tell the batch from the tokens when there are as many of each.
+            tokens_first = isinstance(module, nn.TransformerEncoderLayer) and not module.self_attn.batch_first
+            masks = [ignored.T == 0 if tokens_first else ignored == 0]
         elif self._stack and named.get("encoder_hidden_states") is None:
             masks = self._stack[-1]
         others = (_real_tokens(named.get(key)) for key in ("encoder_attention_mask", "decoder_attention_mask"))

@@ -14,6 +14,7 @@ _NO_INPUTS = (Role.EMBEDDING, Role.POSITION_EMBEDDING, Role.LOOKUP, Role.NORM, R
 # In floats, these take a format only from a rule that points at them.
 _SPARED = (Role.HEAD, Role.ROUTER)
 _HOOKED_KINDS = (Kind.LAYER, Kind.CONVOLUTION)
+_LAYERS = frozenset({"Linear", "_ConvNd"})
 
 
 def plan_activations(plan: Plan, parameters: Sequence[ParameterInfo], scheme: Scheme) -> Plan:
@@ -37,7 +38,7 @@ def plan_activations(plan: Plan, parameters: Sequence[ParameterInfo], scheme: Sc
     default = scheme.activations if scheme.activations and not scheme.packs_weights else KEEP
     missed = [one for one, entry in pairs if _needs_packing(one, entry) and aimed.get(one.name, default) != KEEP]
     if missed:
-        kind = "experts" if missed[0].role == Role.EXPERTS else "bare matrices"
+        kind = "experts" if missed[0].role == Role.EXPERTS else "bare parameters"
         notices.append(f"{kind} take quantized inputs only when they are packed, so {missed[0].name} gets floats")
     formats = {name: format for name, format in chosen.items() if format != KEEP}
     entries = tuple(replace(entry, activations=formats.get(entry.name)) for entry in plan.entries)
@@ -55,8 +56,11 @@ def _has_inputs(parameter: ParameterInfo, entry: PlanEntry) -> bool:
 
 def _needs_packing(parameter: ParameterInfo, entry: PlanEntry) -> bool:
     """A float matmul weight that is no layer's, so that there is no input to put a hook on."""
-    is_matmul = parameter.role in (Role.EXPERTS, Role.MATMUL) and parameter.kind not in _HOOKED_KINDS
-    return is_matmul and not (entry.format or parameter.functional)
+    if entry.format or parameter.functional or parameter.kind in _HOOKED_KINDS or len(parameter.shape) < 2:
+        return False
+    # Pruning and parametrizations keep a layer's weight under another name.
+    in_layer = any(_LAYERS.intersection(classes) for classes in parameter.locations[0].classes)
+    return in_layer or parameter.role in (Role.EXPERTS, Role.MATMUL)
 
 
 def _covered(rule: Rule, place: str, pairs: Sequence[tuple[ParameterInfo, PlanEntry]]) -> set[str]:
