@@ -98,6 +98,7 @@ def test_it_agrees_with_llm_compressor(tmp_path):
     model, windows, unseen = tiny_llama(), token_ids(8, 64, 1), token_ids(8, 64, 2)
     # Random embeddings are uncorrelated, which would leave GPTQ little to gain and the comparison little to show.
     model.model.embed_tokens.weight.data[:, 8:] = model.model.embed_tokens.weight.data[:, :8].repeat(1, 7)
+    model.model.embed_tokens.weight.data *= torch.linspace(0.5, 1.5, 64)  # no ties in the order of columns
     # Their scales are float32 and ours float16. In this weight both are 1/128, so the codes can be compared.
     name = "model.layers.0.self_attn.q_proj.weight"
     groups = model.get_parameter(name).data.view(-1, 32).clamp_(-7 / 128, 8 / 128)
