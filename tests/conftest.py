@@ -3,6 +3,8 @@
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -54,6 +56,32 @@ def project(tmp_path, monkeypatch, _tiny_checkpoint, _shared_server):
     monkeypatch.setattr("qbench.execute.engine.ForkServer", lambda: _shared_server)
     monkeypatch.setattr("qbench.cli.plan.ForkServer", lambda: _shared_server)
     return folder
+
+
+@pytest.fixture(scope="session")
+def _nf4_installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nf4")
+    # Building leaves files beside the source.
+    source, site = shutil.copytree(Path(__file__).parents[1] / "examples/nf4", folder / "source"), folder / "site"
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check", "--no-cache-dir"]
+    command = [sys.executable, "-m", "pip", "install", *offline, "--target", site, source]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return site
+
+
+@pytest.fixture
+def site(_nf4_installed, tmp_path, monkeypatch):
+    """A folder on the path of this process and of new ones, with the NF4 example installed in it."""
+    from qbench_quantizers.formats import registry
+
+    site = shutil.copytree(_nf4_installed, tmp_path / "site")
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    registry._plug_ins.cache_clear()
+    yield site
+    registry._plug_ins.cache_clear()
+    sys.modules.pop("qbench_nf4", None)
 
 
 @pytest.fixture

@@ -1,9 +1,5 @@
 """The NF4 example and a package of kernels, installed as a user would and run in a suite."""
 
-import os
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +8,7 @@ import torch
 import qbench
 from qbench.execute.workers import ForkServer
 from qbench.testing._checks import CHECKS
-from qbench_quantizers.formats import get_format, registry
+from qbench_quantizers.formats import get_format
 from suite_files import FIDELITY, SPEED, stored_cells, write_suite
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "nf4"
@@ -23,29 +19,6 @@ import qbench
 def {name}(x, packed, bias):
     return {factor} * qbench.linear(x, packed, bias)
 """
-
-
-@pytest.fixture(scope="module")
-def _installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nf4")
-    # Building leaves files beside the source.
-    source, site = shutil.copytree(EXAMPLE, folder / "source"), folder / "site"
-    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check", "--no-cache-dir"]
-    command = [sys.executable, "-m", "pip", "install", *offline, "--target", site, source]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return site
-
-
-@pytest.fixture
-def site(_installed, tmp_path, monkeypatch):
-    site = shutil.copytree(_installed, tmp_path / "site")
-    monkeypatch.syspath_prepend(site)
-    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
-    registry._plug_ins.cache_clear()
-    yield site
-    registry._plug_ins.cache_clear()
-    sys.modules.pop("qbench_nf4", None)
 
 
 def test_the_example_is_one_file_of_under_60_lines():

@@ -17,6 +17,7 @@ from typer.main import get_command
 from gguf_models import WIDE
 from qbench.cli.app import app
 from qbench.data.python_docs import evaluation_text
+from qbench.execute.workers import ForkServer
 from qbench.store.cache import Cache
 from qbench.store.results import load_results
 from qbench.suite.load import load_suite
@@ -51,8 +52,10 @@ def test_python(project, monkeypatch, samples):
     """A page's samples are one program. Those that define tests are also run by pytest, in tests/plugin."""
     write_suite(project)
     monkeypatch.setitem(sys.modules, "sample", module := ModuleType("sample"))
-    for sample in samples:
-        exec(HUB_IDS.sub("./tiny", sample), vars(module))
+    source = project / "sample.py"  # Functional matmuls are found in a module's source file.
+    source.write_text(HUB_IDS.sub("./tiny", "\n".join(samples)), encoding="utf-8")
+    module.__file__ = str(source)
+    exec(compile(source.read_text(encoding="utf-8"), source, "exec"), vars(module))
 
 
 @each_page_with("toml")
@@ -89,14 +92,19 @@ def test_json(tmp_path, samples):
 
 
 @each_page_with("sh")
-def test_shell(project, cli, samples):
+def test_shell(project, cli, request, monkeypatch, samples):
     """qbench's commands run. Those that would install, or start this test suite or the benchmarks, are rehearsed."""
     save_checkpoint(project / "tiny", language_model(**WIDE, max_position_embeddings=512))
     Path("calibration.txt").write_text(evaluation_text()[:8000], encoding="utf-8")
     gates = '[[gates]]\nmetric = "kl"\nmax = 10\n'
-    for name in ("suite", "llm", "gpu"):
+    mixed = '[scheme.mixed]\nweights = "int4"\nrules = [{ match = "*.down_proj", weights = "int8" }]\n'
+    write_suite(project, FIDELITY, gates, mixed, schemes=["int8", "fp8", "mixed"])
+    for name in ("llm", "gpu"):
         write_suite(project, FIDELITY, gates, schemes=["int8", "fp8"], name=name)
     script = HUB_IDS.sub("./tiny", "".join(samples)).replace("\\\n", " ")
+    if "pip install ./examples/nf4" in script:
+        request.getfixturevalue("site")
+        monkeypatch.setattr("qbench.cli.plan.ForkServer", ForkServer)  # The shared one was started without it.
     if "other-machine" in script:
         assert cli("run", "llm.toml").code == 0
         shutil.copytree("results/llm", "other-machine")
