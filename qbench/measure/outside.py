@@ -15,7 +15,7 @@ from qbench.measure import loading, memory, placement
 from qbench.measure.exhaustion import ran_out
 from qbench.measure.kernel_log import Foreign, note_foreign, note_subclasses
 from qbench.measure.model_classes import auto_class
-from qbench.measure.weights import Errors, describe_weights
+from qbench.measure.weights import Errors, check_inference, describe_weights
 from qbench.store.measurement import Measurement
 from qbench.store.results import DECODED
 from qbench_kernels.errors import QbenchError
@@ -92,6 +92,7 @@ def load_checkpoint(
         if not (missing := sorted(set(report["missing_keys"]) - computed)):
             with torch.no_grad(), model.register_forward_pre_hook(partial(_cast_decoded, plan, dtype)):
                 model.eval()(input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device))
+            check_inference(model)
     except Exception as error:  # each library has its own
         if ran_out(error):
             raise

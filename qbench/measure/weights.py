@@ -18,6 +18,7 @@ from qbench_quantizers.activations.places import KV_CACHE
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.foreign.configs import first_line
 from qbench_quantizers.foreign.running import check_outside, quantize_outside
+from qbench_quantizers.foreign.storage import allow_views
 from qbench_quantizers.model import plan_model, quantize, warm_up_encoders
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
@@ -96,11 +97,23 @@ def quantize_and_weigh(
     return describe_weights(model, plan, errors, seconds, stored_dtype, floats.numel)
 
 
+def check_inference(model: Any) -> None:
+    """Runs another library's model as the measurements will, which is in inference mode."""
+    ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    with torch.inference_mode():
+        try:
+            model(input_ids=ids, use_cache=False)
+        except RuntimeError as error:
+            if "inference tensor" not in str(error):
+                raise
+            allow_views(model)
+            model(input_ids=ids, use_cache=False)
+
+
 def _check_runs(model: Any) -> None:
     """torchao packs some weights that it then cannot multiply by, such as GPT-OSS's experts."""
     try:
-        with torch.no_grad():
-            model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+        check_inference(model)
     except Exception as error:  # torchao asserts as well as raises
         if ran_out(error):
             raise

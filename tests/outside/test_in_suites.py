@@ -319,3 +319,12 @@ def test_a_checkpoint_may_leave_every_weight_float(project, key):
     weights = weighed(language_model(), {key: "fp8:static"}, calibration=[token_ids(4, 32)])
     assert getattr(weights, key).endswith("fp8 static")
     assert not any(row.format for row in weights.plan)
+
+
+def test_experts_that_torchao_packs_are_scored_and_timed(project):
+    save_checkpoint("moe", language_model("qwen3_moe", num_hidden_layers=1))
+    config = "FqnToConfig({'re:.*experts.(gate_up|down)_proj': Float8WeightOnlyConfig()})"
+    table = f'[scheme.ao]\ntorchao = "{config}"\n'
+    cell = qbench.run(write_suite(project, table, FIDELITY, SPEED, models=["./moe"], schemes=["ao"])).cells[1]
+    assert cell.status == "passed", cell.reason
+    assert 0 < cell.value("kl") < 0.01

@@ -43,6 +43,19 @@ def dequantized(tensor: Any, shape: tuple[int, ...]) -> Tensor | None:
     return tensor.detach() if is_plain_float(tensor) and tuple(tensor.shape) == shape else None
 
 
+def allow_views(model: nn.Module) -> None:
+    """In inference mode, torch can take a view of a subclass, such as one expert, only if it was made in that mode."""
+    made: dict[int, tuple[Tensor, Any]] = {}
+    with torch.inference_mode():
+        for module in model.modules():
+            held: dict[str, Any] = module._parameters
+            for name, old in [(name, one) for name, one in held.items() if one is not None and is_wrapper(one)]:
+                names, context = old.__tensor_flatten__()
+                inner = {key: getattr(old, key) for key in names}
+                new = type(old).__tensor_unflatten__(inner, context, old.shape, old.stride())
+                held[name] = made.setdefault(id(old), (old, nn.Parameter(new, requires_grad=False)))[1]
+
+
 def activations_of(tensor: Any) -> str | None:
     """How a torchao weight quantizes the inputs that it multiplies."""
     if named := getattr(tensor, "activation_quantization", None):
