@@ -7,6 +7,7 @@ since the targets are for an H100.
 import argparse
 import importlib
 import importlib.util
+import itertools
 import json
 import multiprocessing
 import os
@@ -54,8 +55,8 @@ def read_tests(report):
 def run_benchmarks(scratch):
     products, rows, failed = importlib.import_module("products"), [], {}
     with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("fork")) as pool:
-        for name in products.FORMATS:
-            pool.submit(products.compile_for, name)  # A failure shows again below.
+        for batch, name in itertools.product(products.BATCHES, products.FORMATS):
+            pool.submit(products.compile_for, name, batch)  # A failure shows again below.
     # What was tuned while processes shared the GPU is left behind.
     (scratch / "tuning").mkdir(exist_ok=True)
     (scratch / "tuning").rename(scratch / "contended")

@@ -39,12 +39,11 @@ def _inputs():
     return {batch: _normal(batch, COLS).cuda().bfloat16() for batch in BATCHES}
 
 
-def compile_for(name):
+def compile_for(name, batch):
     """Fills Triton's cache. Many of these can run at once, which timing cannot."""
     (weight, _), _ = _weights(name)
     weight.decode(torch.bfloat16)
-    for x in _inputs().values():
-        linear(x, weight)
+    linear(_inputs()[batch], weight)
 
 
 def measure(formats=FORMATS):
