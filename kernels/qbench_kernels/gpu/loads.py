@@ -53,7 +53,7 @@ def _aligned_words(address: tl.tensor, WORDS: tl.constexpr, mask: tl.tensor) -> 
         words = (tl.load(address.to(tl.pointer_type(tl.uint32)), mask),)
     elif WORDS == 2:
         first, second = _vector(address, 2, mask).split()
-        words = first, second
+        words = first, second  # type: ignore[assignment]
     else:
         words = split4(_vector(address, 4, mask))
     return words
@@ -74,12 +74,12 @@ def _realigned(address: tl.tensor, COUNT: tl.constexpr, WIDTH: tl.constexpr) -> 
     for step in tl.static_range(1, WIDTH // 2 + 1):
         slid = ()
         for i in tl.static_range(len(words) - step):
-            slid = slid + (tl.where(skipped & 4 * step != 0, words[i + step], words[i]),)
+            slid = slid + (tl.where(skipped & 4 * step != 0, words[i + step], words[i]),)  # type: ignore[assignment]
         words = slid
     bits = ((skipped & 3) * 8).to(tl.uint64)
     result = ()
     for i in tl.static_range(COUNT):
-        result = result + (((words[i + 1].to(tl.uint64) << 32 | words[i].to(tl.uint64)) >> bits).to(tl.uint32),)
+        result = result + (((words[i + 1].to(tl.uint64) << 32 | words[i].to(tl.uint64)) >> bits).to(tl.uint32),)  # type: ignore[assignment]
     return result
 
 

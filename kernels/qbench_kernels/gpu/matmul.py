@@ -64,7 +64,7 @@ def _matmul(
     if TMA:
         DTYPE: tl.constexpr = x.dtype
     else:
-        DTYPE: tl.constexpr = x.dtype.element_ty
+        DTYPE: tl.constexpr = x.dtype.element_ty  # type: ignore[no-redef]
         slots = tl.minimum(token, tokens - 1)[:, None] * 128 + tl.arange(0, 128)[None, :]
 
     total = tl.zeros((ROWS, TOKENS), tl.float32)

@@ -71,7 +71,8 @@ def _matvec(
         unit, inside, updated = tl.minimum(start + thread, units - 1).to(tl.uint32), start + thread < units, ()
         for i in tl.static_range(TOKENS):
             values = _activations(x, tl.minimum(first_token + i, tokens - 1), unit, cols, GAP, ALIGN)
-            updated = updated + (tl.where(inside[None, :], _add_products(totals[i], tile, values), totals[i]),)
+            total = tl.where(inside[None, :], _add_products(totals[i], tile, values), totals[i])
+            updated = updated + (total,)  # type: ignore[assignment]
         totals = updated
 
     out_row = first_row + tl.arange(0, ROWS)
