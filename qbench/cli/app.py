@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import qbench
-from qbench.cli import export, gguf
+from qbench.cli import export, gguf, onnx
 from qbench.cli.exits import Exit
 from qbench_kernels.errors import QbenchError
 
@@ -22,6 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(gguf.commands, name="gguf")
+app.add_typer(onnx.commands, name="onnx")
 
 ResultsPath = Annotated[Path, Argument(help="A results.json, or its folder.")]
 Baseline = Annotated[Path | None, Option(metavar="RESULTS", help="The earlier run that max_regression gates use.")]
@@ -79,7 +80,7 @@ def plan(
     show_plan(model, scheme, trust_remote_code)
 
 
-app.command("export", short_help="Write a quantized model as compressed-tensors or GGUF.")(export.export)
+app.command("export", short_help="Write a quantized model as compressed-tensors, GGUF or ONNX.")(export.export)
 
 
 @app.command()

@@ -2,18 +2,18 @@
 
 import json
 import math
-import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from qbench.cli.lines import aligned, print_lines
 from qbench.report import text
 from qbench_quantizers.gguf.header import GgufFile, open_file, open_model
 from qbench_quantizers.gguf.tensors import TensorInfo, ggml_name
 from qbench_quantizers.gguf.values import Value
 
-_SHOWN_ITEMS, _SHOWN_CHARACTERS, _WIDEST_COLUMN = 6, 100, 64
+_SHOWN_ITEMS, _SHOWN_CHARACTERS = 6, 100
 
 
 def show_info(path: Path, *, as_json: bool) -> None:
@@ -25,23 +25,6 @@ def show_info(path: Path, *, as_json: bool) -> None:
         print(json.dumps(_as_json(model), allow_nan=False))
     else:
         print_lines(_as_lines(model))
-
-
-def print_lines(lines: Iterable[str]) -> None:
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    for line in lines:
-        print(text.visible(line))
-    sys.stdout.flush()
-
-
-def aligned(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[str]:
-    """The rows as lines of columns. Those whose indices are in `right` are flush right."""
-    shown = [[text.visible(cell) for cell in row] for row in rows]
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*shown, strict=True)]
-    for row in shown:
-        cells = (cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(row))
-        yield "  ".join(cells).rstrip()
 
 
 def shape_text(tensor: TensorInfo) -> str:

@@ -9,7 +9,8 @@ from contextlib import closing, contextmanager
 from typing import TextIO
 
 from qbench.cli.gguf_arguments import parse_arguments
-from qbench.cli.gguf_info import aligned, print_lines, shape_text, size_text, type_totals
+from qbench.cli.gguf_info import shape_text, size_text, type_totals
+from qbench.cli.lines import aligned, print_lines
 from qbench.report import text
 from qbench_quantizers.gguf import quantize
 from qbench_quantizers.gguf.encoders import choose_encoder

@@ -14,7 +14,7 @@ from qbench.execute.listener import Listener
 from qbench.report import text
 from qbench.report.gates import STATUS_STYLES
 from qbench.report.runtimes import large_gap
-from qbench.store.results import TORCH, Cell
+from qbench.store.results import Cell
 
 
 def make_console() -> Console:
@@ -96,6 +96,7 @@ def _headline(cell: Cell) -> str:
         parts.append(f"{bits:5.2f} bits")
     if (kl := cell.value("kl")) is not None:
         parts.append(f"KL {text.significant(kl):<7}")
-    if (speedup := cell.value("decode_speedup")) is not None:
-        parts.append(f"decode {text.times(speedup)}" + ("" if cell.runtime == TORCH else f" of {cell.timed_against}"))
+    for stage in ("decode", "forward"):
+        if (speedup := cell.value(f"{stage}_speedup")) is not None:
+            parts.append(f"{stage} {text.times(speedup)}" + (f" of {cell.timed_against}" if cell.hosted else ""))
     return "  ".join(parts)

@@ -1,8 +1,5 @@
 """Peak memory of this process, or of its GPU, from a chosen moment on."""
 
-import ctypes
-import gc
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,6 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from qbench.measure import resident
 from qbench.measure.exhaustion import shortage
 from qbench.store.measurement import Measurement
 from qbench.store.samples import MemorySamples, Samples
@@ -39,23 +37,19 @@ def measure_peaks(
 
 def resident_bytes(device: torch.device) -> int:
     """Raises OSError where there is no /proc."""
-    _release_free_memory()
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else _status("VmRSS")
+    resident.release_free_memory()
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else resident.resident_bytes()
 
 
 def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
     if device.type == "cuda":
         return _gpu_peaks([device], work)[0]
-    _release_free_memory()
-    # ru_maxrss cannot be reset, and starts from the parent's. VmHWM can.
-    Path("/proc/self/clear_refs").write_text("5")
-    work()
-    return _status("VmHWM")
+    return resident.peak_bytes(work)
 
 
 def _gpu_peaks(devices: list[torch.device], work: Callable[[], object]) -> tuple[int, int]:
     """Allocated, and reserved."""
-    _release_free_memory()
+    resident.release_free_memory()
     torch.cuda.empty_cache()
     for device in devices:
         torch.cuda.reset_peak_memory_stats(device)
@@ -74,7 +68,7 @@ def compact(model: torch.nn.Module, device: torch.device) -> None:
     torch.cuda.synchronize(device)
     if clear_workspaces := getattr(torch._C, "_cuda_clearCublasWorkspaces", None):
         clear_workspaces()
-    _release_free_memory()
+    resident.release_free_memory()
     torch.cuda.empty_cache()
     try:
         with torch.cuda.stream(torch.cuda.Stream(device)):
@@ -90,7 +84,7 @@ def check_room(weight_bytes: int) -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    _release_free_memory()
+    resident.release_free_memory()
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info(device)[0])
@@ -100,17 +94,3 @@ def free_bytes(device: torch.device) -> int:
         used = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
         free = min(free, int((group / "memory.max").read_text()) - int(used))
     return free
-
-
-def _release_free_memory() -> None:
-    gc.collect()
-    # glibc keeps freed pages for reuse, so the float weights would still count.
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
-def _status(field: str) -> int:
-    found = re.search(rf"^{field}:\s+(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE)
-    if found is None:
-        raise OSError(f"/proc/self/status has no {field}")
-    return int(found[1]) * 1024

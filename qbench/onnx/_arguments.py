@@ -1,0 +1,56 @@
+"""Checks the arguments that the three functions share."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.onnx.feeds import Feeds, read_feeds
+from qbench_quantizers.onnx.files import Model
+from qbench_quantizers.onnx.images import Normalization
+from qbench_quantizers.onnx.signature import inputs_of
+
+PathLike = str | os.PathLike[str]
+Samples = PathLike | NDArray[Any] | Mapping[str, NDArray[Any]]
+Moments = float | Sequence[float] | None
+
+
+def as_path(value: object, what: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+        raise QbenchError(f"{what}: expected a path, not {value!r:.80}.")
+    return Path(os.path.expanduser(value))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+
+
+def whole_number(value: object, what: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise QbenchError(f"{what} is {value!r}. Give a whole number of at least {least}.")
+    return int(value)
+
+
+def feeds_of(model: Model, mean: Moments, std: Moments, *sources: Samples | None) -> list[Feeds | None]:
+    """One for each source."""
+    try:
+        given = {"mean": mean, "std": std}
+        moments = {key: tuple(map(float, np.atleast_1d(one))) for key, one in given.items() if one is not None}
+    except (TypeError, ValueError):
+        raise QbenchError("an image's mean and deviation are numbers, as in 0.485,0.456,0.406.") from None
+    found = [
+        one if one is None or isinstance(one, np.ndarray | Mapping) else as_path(one, "samples") for one in sources
+    ]
+    if moments and not any(isinstance(one, Path) and one.is_dir() for one in found):
+        raise QbenchError("a mean and a deviation apply to a folder of images only. Leave them out.")
+    ports, normalization = inputs_of(model.proto.graph), Normalization(**moments)
+    return [None if one is None else read_feeds(one, ports, normalization) for one in found]
+
+
+@contextmanager
+def about(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except QbenchError as error:
+        raise QbenchError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None

@@ -1,0 +1,169 @@
+"""`qbench.onnx.quantize`."""
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qbench.onnx._arguments import Moments, PathLike, Samples, about, as_path, feeds_of, whole_number
+from qbench.onnx._errors import agreements, weight_errors
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.activations.estimators import estimator_name
+from qbench_quantizers.onnx.feeds import Feeds
+from qbench_quantizers.onnx.files import Model, check_destination, drafting, read_model
+from qbench_quantizers.onnx.graphs import all_nodes, opset_of
+from qbench_quantizers.onnx.packing import pack, plan_model
+from qbench_quantizers.onnx.preparing import normalize
+from qbench_quantizers.onnx.sessions import RuntimeRefusal, Session
+from qbench_quantizers.onnx.signature import random_feeds
+from qbench_quantizers.onnx.weights import find_weights
+from qbench_quantizers.plan import Plan
+from qbench_quantizers.scheme import KEEP, parse_scheme
+
+DEFAULT_OUTPUT = "model_quantized.onnx"
+
+_RANDOM_FEEDS, _CALIBRATION_FEEDS = 2, 16
+_SYMMETRIC = "weights are symmetric, since ONNX Runtime's integer convolution takes no zero point for each channel"
+
+
+def quantize(
+    model: PathLike,
+    output: PathLike = DEFAULT_OUTPUT,
+    *,
+    bits: int = 8,
+    per_channel: bool = False,
+    symmetric: bool = False,
+    block_size: int | None = None,
+    exclude: Iterable[str] | str = (),
+    min_elements: int = 0,
+    layer_bits: Mapping[str, int] | None = None,
+    calibrate: Samples | None = None,
+    method: str | None = None,
+    inputs: Samples | None = None,
+    image_mean: Moments = None,
+    image_std: Moments = None,
+) -> dict[str, Any]:
+    """Writes the model with packed weights, once ONNX Runtime has run it beside the original.
+
+    If the original itself cannot be run, the file is written, and the result's `check` has only a `reason`.
+    """
+    path, out = as_path(model, "model"), as_path(output, "output")
+    if block_size is not None and per_channel:
+        raise QbenchError("a scale is for a channel or for a block. Keep one of --per-channel and --block-size.")
+    if method is not None and calibrate is None:
+        raise QbenchError("--method chooses the ranges of activations. Give --calibrate too, or leave it out.")
+    ranges = None if method is None else estimator_name(method)
+    notices = [_SYMMETRIC] * (calibrate is not None and per_channel and not symmetric)
+    scale = (
+        "channel" if per_channel else "tensor" if block_size is None else whole_number(block_size, "--block-size", 2)
+    )
+    options = f"symmetric={bool(symmetric or notices)},scale={scale}".lower()
+    choices = [(f"--exclude {name}", name, KEEP) for name in ([exclude] if isinstance(exclude, str) else exclude)]
+    choices += [(f"--layer-bits {name}", name, _format(one, options)) for name, one in (layer_bits or {}).items()]
+    format, least = _format(bits, options), whole_number(min_elements, "--min-elements", 0)
+
+    original = read_model(path)
+    samples = [as_path(one, "samples") for one in (calibrate, inputs) if isinstance(one, str | Path)]
+    check_destination(out, [*original.files, *samples])
+    calibration, given = feeds_of(original, image_mean, image_std, calibrate, inputs)
+    with about(path):
+        plan = _plan(original, format, choices, least)
+        packed = original.copy()
+        plan = pack(packed, plan, calibration, ranges)
+    with drafting(out) as draft:
+        packed.save(draft)
+        del packed
+        written = read_model(draft)
+        normalize(written.proto)
+        size, side_files = written.file_bytes, [str(out.with_name(file.name)) for file in written.files[1:]]
+        errors, total = weight_errors(original, written)
+        with about(path):
+            check = _check(original, draft, given, calibration)
+    notices += [*plan.notices, *(line for feeds in (calibration, given) if feeds for line in feeds.notices)]
+    return {
+        "input": {"path": str(path), "bytes": original.file_bytes, "opset": opset_of(original.proto)},
+        "output": {"path": str(out), "bytes": size, "opset": opset_of(written.proto), "side_files": side_files},
+        "compression": original.file_bytes / size,
+        "coverage": plan.coverage,
+        "bits_per_weight": plan.bits_per_weight,
+        "weight_mse": total["mse"],
+        "weight_sqnr_db": total["sqnr_db"],
+        "tensors": _tensors(plan, errors),
+        "check": check,
+        "notices": list(dict.fromkeys(notices)),
+    }
+
+
+def _format(bits: object, options: str) -> str:
+    if bits not in (4, 8) or isinstance(bits, float):
+        raise QbenchError(f"the number of bits is {bits!r}. Give 8 or 4.")
+    return f"int{bits}:{options}"
+
+
+def _plan(model: Model, format: str, choices: list[tuple[str, str, str]], min_elements: int) -> Plan:
+    """Each choice is a flag as typed, a name or pattern, and a format. They become a scheme's rules."""
+    normalize(model.proto)
+    graph = model.proto.graph
+    names = {weight.label for weight in find_weights(graph)} | {node.name for node in all_nodes(graph) if node.name}
+
+    def in_flags(text: str) -> str:
+        text = re.sub(r"rules\[(\d+)\]: [^;]*", lambda found: choices[int(found[1])][0], text)
+        return re.sub(r"rules\[(\d+)\](\.match)?", lambda found: choices[int(found[1])][0], text)
+
+    # A name is taken as it is, whatever wildcards it holds.
+    rules = [{"match": f"re:{re.escape(one)}" if one in names else one, "weights": to} for _, one, to in choices]
+    try:
+        scheme = parse_scheme({"weights": format, "head": format, "rules": rules}, format.partition(":")[0])
+        plan = plan_model(model, scheme, min_elements)
+    except QbenchError as error:
+        raise QbenchError(in_flags(str(error))) from None
+    entries = (replace(one, reason=in_flags(one.reason)) for one in plan.entries)
+    return Plan(tuple(entries), tuple(map(in_flags, plan.notices)))
+
+
+def _tensors(plan: Plan, errors: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": entry.name,
+            "shape": list(entry.shape),
+            "format": entry.format,
+            "bytes": entry.nbytes,
+            "reason": entry.reason if entry.fell_back or not entry.format else None,
+            "activations": entry.activations,
+            **(errors[entry.name] if entry.format else {"stored_as": entry.dtype}),
+        }
+        for entry in plan.entries
+    ]
+
+
+def _check(original: Model, draft: Path, given: Feeds | None, calibration: Feeds | None) -> dict[str, Any]:
+    """Raises if the new file fails where the original does not."""
+    try:
+        reference = Session(original.files[0])
+    except RuntimeRefusal as error:
+        return {"reason": f"ONNX Runtime cannot load the original: {error}"}
+    feeds: Any = given or (calibration and list(itertools.islice(calibration, _CALIBRATION_FEEDS)))
+    origin = given.origin if given else "calibration data" if calibration else "random inputs"
+    unknown = None
+    try:
+        feeds = feeds or random_feeds(original.proto.graph, _RANDOM_FEEDS)
+        reference.run(next(iter(feeds)))
+    except QbenchError as error:
+        if given or calibration:
+            raise QbenchError(f"the original does not run on {origin}: {str(error).rstrip('.')}.") from None
+        unknown = f"the original does not run on random inputs: {str(error).rstrip('.')}. Give real ones with --inputs"
+    check: dict[str, Any] = {"inputs": origin, "runs": 0 if unknown else len(feeds)}
+    for key, optimize in (("optimizer_off", False), ("optimizer_on", True)):
+        where = f"with ONNX Runtime's {key.replace('_', ' ')}, the quantized model"
+        try:
+            session = Session(draft, optimize=optimize)
+            found = agreements((feed, reference.run(feed), session.run(feed)) for feed in ([] if unknown else feeds))
+            del session
+        except RuntimeRefusal as error:
+            raise QbenchError(f"{where} fails, so it was not written: {error}. Try other options.") from None
+        if broken := next((name for name, one in found.items() if one.broken), None):
+            raise QbenchError(f'{where} returns NaN or Inf in "{broken}", so it was not written. Try more bits.')
+        check[key] = {name: one.figures() for name, one in found.items()}
+    return {"reason": unknown} if unknown else check

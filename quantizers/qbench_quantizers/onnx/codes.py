@@ -1,0 +1,112 @@
+"""A packed matrix as DequantizeLinear reads it: (code - zero point) * scale."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+from qbench_kernels.layouts import Layout
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.formats import Floats, Planes, get_format
+
+_PER_AXIS, _FLOAT8, _BLOCKS_AND_NIBBLES = 13, 19, 21
+
+
+@dataclass(frozen=True)
+class Codes:
+    data_type: int
+    values: NDArray[Any]  # [rows, cols], a byte each
+    scales: Floats  # [], [rows] or [rows, blocks]
+    zeros: NDArray[Any]  # as `scales`, in the type of `values`
+
+    @property
+    def block(self) -> int:
+        """0 unless a row has several scales."""
+        return int(self.values.shape[1] // self.scales.shape[1]) if self.scales.ndim == 2 else 0
+
+    def raw(self, values: NDArray[Any]) -> bytes:
+        """Two 4-bit codes share a byte, the first in its low half, with no padding between rows."""
+        if self.data_type not in (TensorProto.INT4, TensorProto.UINT4):
+            return values.tobytes()
+        flat = values.reshape(-1).view(np.uint8) & 15
+        flat = np.pad(flat, (0, flat.size % 2))
+        return bytes((flat[::2] | flat[1::2] << 4).tobytes())
+
+    def for_integer_kernels(self, least: Floats, matrix: Floats, kernel: int) -> "Codes":
+        """Rounds `matrix` again. `least` is [rows], and each `kernel` columns are one input channel's.
+
+        Blocks and floats are left alone.
+        """
+        if self.block or self.data_type == TensorProto.FLOAT8E4M3FN:
+            return self
+        scales = np.asarray(np.maximum(self.scales, least if self.scales.ndim else least.max()), np.float32)
+        exact = (matrix / scales.reshape(-1, 1)).reshape(len(matrix), -1, kernel)
+        # Neighbouring pixels are alike, and channels share a mean, so what reaches an output is mostly sums of errors.
+        kernels = _adding_up_to(np.rint(exact.sum((1, 2))), exact.sum(2))
+        codes = _adding_up_to(kernels, exact).reshape(matrix.shape) + self.zeros.reshape(-1, 1)
+        codes = codes.clip(min(self.values.min(), self.zeros.min()), max(self.values.max(), self.zeros.max()))
+        return replace(self, values=codes.astype(self.values.dtype), scales=scales)
+
+
+def _adding_up_to(totals: Floats, exact: Floats) -> Floats:
+    """Integers with those sums along the last axis: the nearest, but for the closest calls."""
+    codes = np.rint(exact)
+    excess = (codes.sum(-1) - totals)[..., None]
+    places = np.argsort(np.argsort(np.sign(excess) * (exact - codes)))
+    return np.asarray(codes - np.sign(excess) * (places < np.abs(excess)))
+
+
+def opset_for(format_name: str) -> int:
+    """The least that can hold the format. Raises if none can."""
+    layout = _layout(format_name)
+    if layout.family.startswith("fp8"):
+        return _FLOAT8
+    return _BLOCKS_AND_NIBBLES if layout.integers.bits <= 4 or layout.integers.grouped else _PER_AXIS
+
+
+def codes_of(format_name: str, planes: Planes, cols: int) -> Codes:
+    """Integers of other widths are held in the next of 4 and 8 bits."""
+    layout = _layout(format_name)
+    shape = () if layout.has_matrix_scale else (-1,)
+    if layout.family.startswith("fp8"):
+        scales = _view(planes["scales"], np.float32).reshape(shape)
+        return Codes(TensorProto.FLOAT8E4M3FN, planes["data"], scales, np.zeros_like(scales, np.uint8))
+    spec, values = layout.integers, _unpack(planes["data"], layout.integers.bits, cols)
+    if spec.grouped:
+        scales = _view(planes["scales"], np.float16).astype(np.float32)
+        zeros = np.zeros_like(scales) if spec.symmetric else _unpack(planes["zeros"], spec.bits, scales.shape[1])
+    else:
+        stored = _view(planes["scales"], np.float32)
+        scales = stored[..., 0].reshape(shape)
+        zeros = np.zeros_like(scales) if spec.symmetric else stored[..., 1].reshape(shape)
+    if not spec.symmetric:
+        return Codes(TensorProto.UINT4 if spec.bits <= 4 else TensorProto.UINT8, values, scales, zeros.astype(np.uint8))
+    values = (values if layout.kind == "int8" else values - np.uint8(1 << spec.bits - 1)).view(np.int8)
+    return Codes(TensorProto.INT4 if spec.bits <= 4 else TensorProto.INT8, values, scales, zeros.astype(np.int8))
+
+
+def _layout(format_name: str) -> Layout:
+    layout = get_format(format_name).layout
+    if layout and layout.kind in ("fp8", "fp8_tensor"):
+        return layout
+    if layout and layout.family in ("int8", "int4", "intn") and layout.band is None:
+        return layout
+    raise QbenchError(
+        f"ONNX Runtime has no DequantizeLinear for {format_name}. Use integers with a scale for each tensor, channel "
+        "or block, or fp8 with one for each tensor or channel."
+    )
+
+
+def _view(plane: NDArray[np.uint8], dtype: type) -> NDArray[Any]:
+    return np.ascontiguousarray(plane).view(dtype)
+
+
+def _unpack(stream: NDArray[np.uint8], bits: int, count: int) -> NDArray[np.uint8]:
+    if bits == 8:
+        return stream
+    if bits == 4:
+        return np.stack([stream & 15, stream >> 4], -1).reshape(len(stream), -1)[:, :count]
+    each = np.unpackbits(stream, axis=1, count=count * bits, bitorder="little").reshape(len(stream), count, bits)
+    return np.packbits(each, axis=2, bitorder="little")[..., 0]
