@@ -1,4 +1,5 @@
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
 SOURCES := pyproject.toml constraints.txt $(shell find kernels/cpu -type f)
 
@@ -9,7 +10,7 @@ run: .venv/.installed
 	$(BIN)/qbench run suites/llm.toml $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
