@@ -60,6 +60,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "onnx":
+        return importlib.import_module("qbench.onnx")
     if name not in _HOMES:
         raise AttributeError(f"module 'qbench' has no attribute {name!r}")
     globals()[name] = found = getattr(importlib.import_module(_HOMES[name]), name)

@@ -89,9 +89,7 @@ def working(model: str, revision: str | None) -> Iterator[tuple["Worker", str, C
     """A worker, the model's name, and a function that gives its folder with or without the weights."""
     from qbench.data.hub import Hub
     from qbench.data.models import locate, model_ref
-    from qbench.execute.workers import ForkServer, WorkerDiedError, WorkerError
     from qbench.store.cache import Cache
-    from qbench.suite.load import at
 
     ref = model_ref(model, Path(), revision=revision)
     # A folder is not located, which would hash every weight in it.
@@ -100,10 +98,19 @@ def working(model: str, revision: str | None) -> Iterator[tuple["Worker", str, C
     def fetch(weights: bool) -> Path:
         return source.fetch(weights=weights) if source else Path(str(ref.folder)).absolute()
 
+    with worker_for(model) as worker:
+        yield worker, ref.name, fetch
+
+
+@contextmanager
+def worker_for(model: str) -> Iterator["Worker"]:
+    from qbench.execute.workers import ForkServer, WorkerDiedError, WorkerError
+    from qbench.suite.load import at
+
     with ForkServer() as server, at(model):
         try:
             with server.fork() as worker:
-                yield worker, ref.name, fetch
+                yield worker
         except WorkerDiedError as error:
             raise QbenchError(f"{error}. Nothing was written.") from None
         except WorkerError as error:

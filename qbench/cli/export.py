@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from qbench.suite.schema import Calibration
     from qbench_quantizers.scheme import Scheme
 
+_OF_TEXT = ("--text", "--tokens", "--context")
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
 def export(
     model: checkpoints.Model,
     scheme: Annotated[str, Argument(help="A scheme's name, or SUITE::NAME for one that a suite declares.")],
-    to: Annotated[str, Option(metavar="TARGET", help="compressed-tensors (a folder) or gguf (a file).")],
+    to: Annotated[str, Option(metavar="TARGET", help="compressed-tensors (a folder), gguf or onnx (files).")],
     out: Annotated[str, Option("-o", "--out", metavar="PATH", help="The folder or the file to write.")],
     method: Annotated[str | None, Option(metavar="NAME", help="How to choose the codes: gptq, awq, imatrix...")] = None,
     text: Annotated[
@@ -36,26 +37,49 @@ def export(
     ] = None,
     device: Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
     revision: checkpoints.Revision = None,
+    workload: Annotated[
+        str | None, Option(metavar="NAME", help="For onnx. Default: the suite's, or by the checkpoint's class.")
+    ] = None,
     no_tokenizer: Annotated[bool, Option("--no-tokenizer", help="Leave the tokenizer out.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's own code.")] = False,
 ) -> None:
-    """Quantize a model, and write it for transformers and vLLM, or for llama.cpp."""
+    """Quantize a model, and write it for transformers and vLLM, llama.cpp or ONNX Runtime."""
     from qbench.execute.engine import checked_data_dir
     from qbench.report.text import size
     from qbench.store.files import user_path
     from qbench.suite.messages import at
-    from qbench_quantizers.export.folders import COMPRESSED, check_destination, drafting_folder, parse_target
+    from qbench_quantizers.export.folders import COMPRESSED, ONNX, check_destination, drafting_folder, parse_target
     from qbench_quantizers.gguf.request import parse_device
 
     with at("--to"):
-        target = parse_target(to)
+        target = parse_target(to, ONNX)
+    if workload is not None and target != ONNX:
+        raise QbenchError(f"--workload: {target} is for causal language models. Leave it out, or use --to {ONNX}.")
     if dtype is not None and dtype.lower() not in _DTYPES:
         raise QbenchError(f'--dtype: "{dtype}" is not one of {", ".join(_DTYPES)}.')
     if not out.strip():
         raise QbenchError("--out: the path is empty. Name the folder or the file to write.")
     path, device, data_dir = user_path(out), parse_device(device), checked_data_dir(data_dir)
     chosen, suite = _find_scheme(scheme, method, trust_remote_code)
+    if target == ONNX:
+        from qbench.cli.export_onnx import export_onnx
+        from qbench.cli.workloads import find_model
+
+        if given := next((flag for flag, value in zip(_OF_TEXT, (text, tokens, context), strict=True) if value), None):
+            raise QbenchError(f"{given}: an ONNX export calibrates on a model's `data`. Declare that in a suite.")
+        ref = find_model(model, revision, suite, trust_remote_code)
+        export_onnx(
+            replace(ref, dtype=dtype.lower() if dtype else ref.dtype),
+            workload,
+            chosen,
+            suite,
+            out,
+            data_dir,
+            overwrite,
+            trust_remote_code,
+        )
+        return
     calibration = _find_calibration(chosen, suite, text, tokens, context)
     inputs = [user_path(model), chosen.path, suite and suite.path, calibration and calibration.file]
     check_destination(path, target, [one for one in inputs if one], overwrite, "--overwrite")

@@ -1,17 +1,22 @@
 """`qbench plan`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from qbench.cli.progress import make_console
+from qbench.cli.workloads import find_model, setup_for, with_workload
 from qbench.data.hub import Hub
-from qbench.data.models import checkpoint_ref, locate, model_ref
+from qbench.data.models import checkpoint_ref, locate
+from qbench.data.sources import DataRoots
 from qbench.execute.workers import ForkServer, WorkerError
+from qbench.execute.workloads import INSPECTOR
 from qbench.report.terminal import print_plan
 from qbench.report.text import visible
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
 from qbench.suite.load import Suite, at, load_suite
+from qbench.suite.workloads import fit_scheme
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.outside import CHECKPOINT, TORCHAO, Checkpoint
 from qbench_quantizers.scheme import Scheme, parse_scheme, scheme_names
@@ -19,7 +24,8 @@ from qbench_quantizers.scheme import Scheme, parse_scheme, scheme_names
 
 def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
     cache = Cache()
-    scheme, ref = find_scheme(scheme_name, cache, trust_remote_code)[0], model_ref(model, Path())
+    scheme, suite = find_scheme(scheme_name, cache, trust_remote_code)
+    ref = find_model(model, None, suite, trust_remote_code)
     folder = ref.folder or locate(ref, cache, Hub()).fetch(weights=False)
     checkpoint = None
     if scheme is not None and isinstance(scheme.outside, Checkpoint):
@@ -30,8 +36,13 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
     with ForkServer() as server, at(model):
         try:
             worker = server.fork()
-            worker.call("qbench.measure.preflight:Inspector", folder, None, trust_remote_code)
-            rows, quantizers, notices = worker.call("explain", scheme, checkpoint)
+            ref = with_workload(ref, None, worker, trust_remote_code)
+            if ref.workload or ref.onnx or ref.function:
+                ref = replace(ref, workload=ref.workload or "embeddings")  # theirs does not change a plan
+                worker.call(INSPECTOR, setup_for(ref, DataRoots(()), trust_remote_code, weights=False))
+            else:
+                worker.call("qbench.measure.preflight:Inspector", folder, None, trust_remote_code)
+            rows, quantizers, notices = worker.call("explain", scheme and fit_scheme(scheme, ref), checkpoint)
         except WorkerError as error:
             raise QbenchError(f"the model cannot be built: {error}") from None
     console = make_console()

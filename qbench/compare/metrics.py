@@ -25,6 +25,10 @@ from qbench.suite.schema import LLAMA_PERPLEXITY
 WEIGHT_METRICS = ("weight_bytes", "bits_per_weight", "coverage", "weight_mse", "weight_sqnr_db", "quantize_seconds")
 FIDELITY_METRICS = ("kl", "kl_p99", "top1_agreement", "perplexity", "perplexity_ratio")
 SPEED_METRICS = ("prefill_tps", "decode_tps", "ttft_ms", "prefill_speedup", "decode_speedup", "decode_bandwidth")
+# Those of a model that answers in one forward pass, which is stored as a single decode step.
+FORWARD_METRICS = {"items_per_second": "decode_tps", "latency_ms": "ttft_ms", "forward_speedup": "decode_speedup"}
+TIMED_METRICS = (*SPEED_METRICS, *FORWARD_METRICS)
+SPEEDUPS = ("prefill_speedup", "decode_speedup", "forward_speedup")
 COMPILE_METRIC = "compile_seconds"
 MEMORY_METRIC = "peak_memory_bytes"
 RESERVED_METRIC = "peak_reserved_bytes"  # on CUDA only
@@ -82,6 +86,11 @@ def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> 
     }
 
 
+def item_agreement(items: WindowSamples) -> Metric:
+    """Items are independent, where a window's tokens are not."""
+    return intervals.share(sum(items.top1), len(items.top1))
+
+
 def perplexity(windows: WindowSamples | LossSamples) -> Metric:
     return transform(intervals.mean(windows.nll, windows.positions), np.exp)
 
@@ -127,21 +136,27 @@ def log_rates(speed: SpeedSamples, timings: Timings, metric: str) -> NDArray[np.
 
 
 def speed_metrics(batches: list[SpeedSamples], is_baseline: bool) -> dict[str, Metric]:
+    sizes = [one.batch for one in batches]
+    return {
+        name + batch_suffix(speed.batch, sizes): metric
+        for speed in batches
+        for name, metric in _at_one_batch(speed, is_baseline).items()
+    }
+
+
+def _at_one_batch(speed: SpeedSamples, is_baseline: bool) -> dict[str, Metric]:
     metrics = {}
-    for speed in batches:
-        suffix = batch_suffix(speed.batch, [one.batch for one in batches])
-        for name in ("prefill_tps", "decode_tps", "ttft_ms"):
-            mean = intervals.mean(log_rates(speed, speed.cell, name), confidence=confidence(speed))
-            metrics[name + suffix] = transform(mean, np.exp)
-        if speed.step_bytes is not None:
-            # One reading of the weights serves the whole batch.
-            per_token = partial(mul, speed.step_bytes / speed.batch)
-            metrics[f"decode_bandwidth{suffix}"] = transform(metrics[f"decode_tps{suffix}"], per_token)
-        if speed.compile_seconds is not None:
-            metrics[COMPILE_METRIC + suffix] = exact(speed.compile_seconds)
-        for stage in ("prefill", "decode"):
-            metrics[f"{stage}_speedup{suffix}"] = _ONE if is_baseline else _speedup(speed, f"{stage}_tps")
-    return metrics
+    for name in ("prefill_tps", "decode_tps", "ttft_ms"):
+        mean = intervals.mean(log_rates(speed, speed.cell, name), confidence=confidence(speed))
+        metrics[name] = transform(mean, np.exp)
+    if speed.step_bytes is not None:
+        # One reading of the weights serves the whole batch.
+        metrics["decode_bandwidth"] = transform(metrics["decode_tps"], partial(mul, speed.step_bytes / speed.batch))
+    if speed.compile_seconds is not None:
+        metrics[COMPILE_METRIC] = exact(speed.compile_seconds)
+    for stage in ("prefill", "decode"):
+        metrics[f"{stage}_speedup"] = _ONE if is_baseline else _speedup(speed, f"{stage}_tps")
+    return {name: metrics[stored] for name, stored in FORWARD_METRICS.items()} if speed.unit else metrics
 
 
 def confidence(speed: SpeedSamples) -> float:

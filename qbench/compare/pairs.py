@@ -4,7 +4,7 @@ import numpy as np
 
 from qbench.compare import intervals, scores
 from qbench.compare.intervals import transform
-from qbench.compare.metrics import log_rates
+from qbench.compare.metrics import FORWARD_METRICS, SPEEDUPS, log_rates
 from qbench.store.results import Cell, Metric
 from qbench.store.samples import SpeedSamples, WindowSamples
 
@@ -12,7 +12,7 @@ _INCOMPARABLE = Metric(value=None, reason="the two were not measured on the same
 
 
 def difference(cell: Cell, other: Cell, metric: str) -> Metric:
-    """cell - other, for `kl`, `<task>.<metric>`, `prefill_speedup` or `decode_speedup`.
+    """cell - other, for `kl`, `<task>.<metric>` or a speed-up.
 
     The two are within noise of each other when the interval holds 0. With no interval, nothing is known.
     For `kl` and speed-ups the interval is that of the ratio, scaled: it settles the sign, and understates the spread.
@@ -22,8 +22,8 @@ def difference(cell: Cell, other: Cell, metric: str) -> Metric:
         return Metric(value=None, reason=f"{metric} is missing")
     if metric == "kl":
         return _kl_difference(cell.samples.fidelity, other.samples.fidelity, level)
-    if metric in ("prefill_speedup", "decode_speedup") and cell.samples.speed and other.samples.speed:
-        rate = metric.replace("speedup", "tps")
+    if metric in SPEEDUPS and cell.samples.speed and other.samples.speed:
+        rate = FORWARD_METRICS.get(metric, metric).replace("speedup", "tps")
         if cell.runtime != other.runtime:
             return Metric(value=None, reason="each speed-up is over its own runtime's float model")
         if other.scheme == "baseline":

@@ -1,6 +1,6 @@
 """The samples behind any one metric, in a form that lets two runs be paired unit by unit."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ from qbench.store.samples import KL_PERCENTILES, Samples, SpeedSamples, TaskSamp
 _LOWER_IS_BETTER = {
     *("weight_bytes", "bits_per_weight", "weight_mse", "quantize_seconds"),
     *("kl", "kl_p99", *KL_PERCENTILES, "perplexity", "perplexity_ratio", metrics.RUNTIME_METRIC),
-    *("ttft_ms", *metrics.MEMORY_METRICS, "compile_seconds"),
+    *("ttft_ms", "latency_ms", *metrics.MEMORY_METRICS, "compile_seconds"),
 }
-_HIGHER_IS_BETTER = {"coverage", "weight_sqnr_db", "top1_agreement", *metrics.SPEED_METRICS} - _LOWER_IS_BETTER
+_HIGHER_IS_BETTER = {"coverage", "weight_sqnr_db", "top1_agreement", *metrics.TIMED_METRICS} - _LOWER_IS_BETTER
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Series:
     anchor: list[float] | None = None
     confidence: float = intervals.CONFIDENCE
     weights: list[int] | None = None  # of the windows, which the residuals already reflect
+    setting: str | None = None  # the key that gives more of them, where it is not the usual one for the unit
 
 
 def higher_is_better(cell: Cell, metric: str) -> bool | None:
@@ -46,6 +47,15 @@ def higher_is_better(cell: Cell, metric: str) -> bool | None:
 
 def series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None) -> Series | None:
     """`baseline` is the float cell of the same run. None when the samples that the metric needs are not stored."""
+    found = _series(cell, baseline, metric, machine)
+    if found is None or cell.generates or found.unit not in ("windows", "items"):
+        return found
+    if metric == "top1_agreement" and cell.samples.fidelity:
+        found = replace(found, outcomes=cell.samples.fidelity.top1)
+    return replace(found, unit="items", setting="data.limit")
+
+
+def _series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None) -> Series | None:
     value, (name, _, batch) = cell.value(metric), metric.partition("@")
     if value is None:
         return None
@@ -61,9 +71,9 @@ def series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None) 
         if memory is None:
             return None
         return Series((memory.machine, batch or str(memory.batch[0]), shape.get("prompt"), shape.get("generate")))
-    if name in (*metrics.SPEED_METRICS, metrics.COMPILE_METRIC):
+    if name in (*metrics.TIMED_METRICS, metrics.COMPILE_METRIC):
         speed = next((one for one in cell.samples.speed if not batch or str(one.batch) == batch), None)
-        return None if speed is None else _speed(speed, name, value)
+        return None if speed is None else _speed(speed, metrics.FORWARD_METRICS.get(name, name), value)
     if found := _split_task_metric(cell, metric):
         task, score, form = found
         return _task(cell.samples.tasks[task], floats.tasks.get(task), score, form, value)

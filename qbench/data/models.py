@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the hub, and identifies their content."""
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,8 +12,12 @@ from typing import Any
 from qbench.data.hub import Hub, HubError, describe_failure
 from qbench.store.cache import Cache, digest
 from qbench.store.files import user_path, write_text
+from qbench.suite.schema import Data
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.export.folders import COMPANIONS
 from qbench_quantizers.outside import Checkpoint
+
+SEQ2SEQ = "seq2seq"
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.spm", "*.codes", "*.jinja", "*.py")
@@ -30,6 +35,16 @@ class ModelRef:
     random: bool = False  # it is built from its config alone
     config: str | None = None  # the text of a config.json, where the suite holds it
     device_map: str | None = None  # as JSON
+    workload: str | None = None  # None: a causal language model
+    data: Data | None = None
+    processor: "ModelRef | None" = None
+    onnx: str | None = None  # the file's name in `folder`
+    function: str | None = None  # "module:function", which is run in `folder`
+    weightless: bool = False  # only its tokenizer or image processor is wanted
+
+    @property
+    def generates(self) -> bool:
+        return self.workload in (None, SEQ2SEQ)
 
 
 @dataclass(frozen=True)
@@ -104,7 +119,7 @@ def locate(ref: ModelRef, cache: Cache, hub: Hub) -> ModelSource:
 
 def _locate(ref: ModelRef, cache: Cache, hub: Hub) -> ModelSource:
     if ref.folder is not None:
-        files = _needed(ref, _folder_files(ref.folder))
+        files = _own_files(ref, ref.folder) if ref.onnx or ref.weightless else _needed(ref, _folder_files(ref.folder))
         return ModelSource(ref, cache.files_digest(ref.folder, [ref.folder / name for name in files]), None, files)
     snapshot = _snapshot(ref.path, ref.revision)
     try:
@@ -121,12 +136,26 @@ def _locate(ref: ModelRef, cache: Cache, hub: Hub) -> ModelSource:
     return ModelSource(ref, digest("commit", commit), commit, _needed(ref, files))
 
 
+def _own_files(ref: ModelRef, folder: Path) -> tuple[str, ...]:
+    """Its folder may hold much else, such as the suite and a run's log."""
+    names = [one.name for one in folder.iterdir() if one.is_file()]
+    names = [name for name in names if any(fnmatch(name, pattern) for pattern in ("config.json", *COMPANIONS))]
+    if ref.onnx is not None:
+        from qbench_quantizers.onnx.files import read_model
+
+        side_files = read_model(folder / ref.onnx).files[1:]
+        names += [ref.onnx, *(os.path.relpath(file, folder) for file in side_files)]
+    return tuple(sorted(names))
+
+
 def _needed(ref: ModelRef, files: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name for name in files if not ref.random or name == "config.json" or name.endswith(".py"))
 
 
 def check_unchanged(source: ModelSource, cache: Cache) -> None:
     """Figures are stored under the content that the run began with, so they must come from it."""
+    if source.ref.function is not None:
+        return  # each process that calls it checks what it returned
     if source.ref.folder is not None and locate(source.ref, cache, Hub()).fingerprint != source.fingerprint:
         raise QbenchError(f"the files in {source.ref.folder} changed during the run. Run again.")
 

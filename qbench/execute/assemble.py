@@ -1,14 +1,15 @@
 """Puts a cell together from its measurements and its baseline's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qbench.compare import metrics
 from qbench.data.task_index import TaskEntry
+from qbench.execute import workloads
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
 from qbench.report.runtimes import runtime_notices
 from qbench.store.measurement import Measurement
-from qbench.store.results import TORCH, Cell, Metric
+from qbench.store.results import Cell, Metric
 from qbench.store.samples import Samples
 from qbench.suite.schema import DatasetText, Document
 
@@ -25,8 +26,12 @@ def assemble(
     own: Mapping[str, Measurement],
     baseline: Mapping[str, Measurement],
     crashes: Mapping[str, str],
+    of_items: Sequence[str] = (),
 ) -> Cell:
-    """Fills in `cell`. `own` and `baseline` are by step, and are one object for the baseline's own cell."""
+    """Fills in `cell`. `own` and `baseline` are by step, and are one object for the baseline's own cell.
+
+    `of_items` are the metrics that a workload's data gives.
+    """
     is_baseline = own is baseline
 
     def missing(step: str, names: list[str]) -> dict[str, Metric]:
@@ -48,7 +53,10 @@ def assemble(
         speed=samples(own, SPEED).speed,
         memory=samples(own, MEMORY).memory,
     )
-    if cell.samples.fidelity is not None:
+    if of_items:
+        cell.samples.tasks = dict(samples(own, FIDELITY).tasks)
+        cell.metrics |= workloads.quality(list(of_items), own, baseline, missing)
+    elif cell.samples.fidelity is not None:
         cell.metrics |= metrics.fidelity_metrics(cell.samples.fidelity, samples(baseline, FIDELITY).fidelity)
     elif document.fidelity is not None:
         cell.metrics |= missing(FIDELITY, metrics.fidelity_metric_names(document.fidelity.protocol))
@@ -56,7 +64,7 @@ def assemble(
         cell.metrics["perplexity"] = metrics.perplexity(cell.samples.losses)
     if cell.samples.runtime is not None:
         cell.metrics |= metrics.runtime_metrics(cell.samples.runtime)
-    elif cell.runtime != TORCH:
+    elif cell.runs_gguf:
         cell.metrics |= missing(AGREEMENT, [metrics.RUNTIME_METRIC])
     for entry in tasks:
         step = task_step(entry.name)
@@ -68,12 +76,13 @@ def assemble(
             cell.metrics |= missing(step, metrics.task_metric_names(entry.name, entry.metrics or []))
     if document.speed is not None:
         suffixes = [metrics.batch_suffix(batch, document.speed.batch) for batch in document.speed.batch]
-        timed = [*metrics.SPEED_METRICS, *([metrics.COMPILE_METRIC] if document.speed.compile else [])]
+        timed = list(metrics.SPEED_METRICS if cell.generates else metrics.FORWARD_METRICS)
+        timed += [metrics.COMPILE_METRIC] if document.speed.compile else []
         cell.metrics |= missing(SPEED, [name + suffix for suffix in suffixes for name in timed])
         cell.metrics |= missing(MEMORY, [metrics.MEMORY_METRIC + suffix for suffix in suffixes])
-        if cell.samples.speed:
+        if cell.samples.speed and cell.generates:
             cell.metrics |= {f"decode_bandwidth{suffix}": _UNCOUNTED for suffix in suffixes}
-        if cell.samples.speed and document.speed.compile and cell.runtime != TORCH:
+        if cell.samples.speed and document.speed.compile and cell.hosted:
             cell.metrics |= {metrics.COMPILE_METRIC + suffix: _UNCOMPILED for suffix in suffixes}
         cell.metrics |= metrics.speed_metrics(cell.samples.speed, is_baseline)
         if SPEED in own and own[SPEED].unpaired:
@@ -82,7 +91,13 @@ def assemble(
 
     unscored = {"fidelity": None, "tasks": None} if cell.random_weights else {}
     cell.protocol |= _protocol(document.model_copy(update=unscored), tasks, own)
-    if cell.samples.speed and cell.runtime != TORCH:
+    if not cell.generates:
+        steps = {"fidelity": FIDELITY, "calibration": WEIGHTS}
+        cell.protocol |= {
+            name: own[step].protocol for name, step in steps.items() if step in own and own[step].protocol
+        }
+        cell.protocol.get("speed", {}).pop("generate", None)
+    if cell.samples.speed and cell.hosted:
         cell.protocol["speed"]["against"] = cell.timed_against
     cell.notices = [*runtime_notices(cell), *(notice for measurement in own.values() for notice in measurement.notices)]
     cell.notices += dict.fromkeys(fault for measurement in own.values() for fault in measurement.kernel_faults)

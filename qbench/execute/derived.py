@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qbench.data.models import check_unchanged
+from qbench.execute.identity import runtime_build
 from qbench.execute.jobs import Job
 from qbench.execute.workers import Worker
+from qbench.execute.workloads import WRITE_CELL, setup_of
 from qbench.store.cache import Cache, digest
 from qbench.store.measurement import Measurement
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.methods.choice import IMATRIX
+from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme
 
 
 def needs_only_importance(job: Job) -> bool:
@@ -108,6 +111,22 @@ class Derived:
         # The machine, for the time that is kept with it.
         key = digest(job.model_key, job.scheme.mix, job.calibration and job.calibration.fingerprint, job.machine)
         return self._kept("gguf", f"{key}.gguf", make)
+
+    def onnx_file(self, job: Job, scheme: Scheme | None) -> tuple[Path, Measurement]:
+        """With its weights' measurement. Without a scheme it is the float export."""
+        data = job.source.ref.data
+        calibration = [job.items, data and data.model_dump()] if scheme and scheme.takes_calibration else None
+        build = runtime_build(ONNX_RUNTIME, self._cache)
+        name = digest(job.model_key, scheme and scheme.to_dict(), calibration, job.machine, build)
+        path, key = self._cache.folder / "onnx" / name / "model.onnx", digest("onnx", name)
+        record = self._cache.get(key)
+        if record is None or not path.is_file() or self._folder_digest(path.parent) != record["content"]:
+            with self._fork() as worker:
+                weights = worker.call(WRITE_CELL, setup_of(job, "cpu", self._cache), scheme, path)
+            check_unchanged(job.source, self._cache)
+            record = {"content": self._folder_digest(path.parent), "weights": weights.model_dump(mode="json")}
+            self._cache.put(key, record)
+        return path, Measurement.model_validate(record["weights"])
 
     def _in_worker(self, function: str, *arguments: object) -> Any:
         with self._fork() as worker:

@@ -26,10 +26,21 @@ from qbench.gates.speed import SpeedJudge, enough_rounds
 from qbench.store.cache import Cache, digest
 from qbench.store.files import user_path
 from qbench.store.measurement import Measurement
-from qbench.store.results import BASELINE, FILE_NAME, RANDOM, Cell, Results, load_results, results_file
+from qbench.store.results import (
+    BASELINE,
+    FILE_NAME,
+    FUNCTION,
+    ONNX_FILE,
+    RANDOM,
+    Cell,
+    Results,
+    load_results,
+    results_file,
+)
 from qbench.suite.keyword import compile_keyword
 from qbench.suite.load import CellSpec, load_suite
 from qbench.suite.messages import at
+from qbench.suite.workloads import quality_metrics, sections_for
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.request import parse_device
 from qbench_quantizers.user_kernels import warn_if_left_behind
@@ -137,6 +148,9 @@ class Run:
         for task in self._inputs.tasks.values():
             if task.unavailable is not None:
                 self._listener.notice(f"task {task.request.name} is skipped: {task.unavailable}")
+        for model in dict.fromkeys(cell.model for cell in self.selected):
+            if (unavailable := self._inputs.items(model).unavailable) is not None:
+                self._listener.notice(f"{model.name} is not scored: {unavailable}")
         self._listener.planned([job for job in jobs.values() if isinstance(job, Job)])
         for cell, job in jobs.items():
             state = self._states[cell]
@@ -220,7 +234,7 @@ class Run:
             return here
         index = self.suite.task_index
         packer = Packer(self._cache, index.include if index else None, self.folder.path)
-        runtimes = tuple(sorted({cell.runtime for cell in self.selected if cell.runtime}))
+        runtimes = tuple(sorted({cell.host for cell in self.selected if cell.host}))
         return RayExecutor(here, self._cache, self._device, code, packer, self._listener.notice, runtimes)
 
     def _help(self) -> Worker:
@@ -241,6 +255,8 @@ class Run:
         for step, task in self._inputs.tasks.items():
             if task.unavailable is not None:
                 state.measurements[step] = Measurement(unavailable=task.unavailable)
+        if (unavailable := self._inputs.items(spec.model).unavailable) is not None:
+            state.measurements[FIDELITY] = Measurement(unavailable=unavailable)
         if spec.model.random:
             for step in (FIDELITY, *(task_step(task.name) for task in self.suite.tasks)):
                 state.measurements[step] = Measurement(unavailable=_UNTRAINED)
@@ -259,6 +275,9 @@ class Run:
         model = {"path": spec.model.path or None, "revision": source.commit, "fingerprint": source.fingerprint}
         model["weights"] = RANDOM if spec.model.random else None
         model["device_map"] = json.loads(spec.model.device_map or "null")
+        model["workload"] = spec.model.workload
+        model["form"] = ONNX_FILE if spec.model.onnx else FUNCTION if spec.model.function else None
+        model["processor"] = spec.model.processor.path if spec.model.processor else None
         cell.protocol = {"model": {name: part for name, part in model.items() if part is not None}}
         if spec.scheme is not None:
             cell.protocol["scheme"] = spec.scheme.to_dict()
@@ -270,9 +289,11 @@ class Run:
         if libraries := self._inputs.libraries(spec):
             cell.protocol["libraries"] = dict(libraries)
         if (build := self._inputs.build(spec)) is not None:
-            cell.protocol["runtime"] = {"name": spec.runtime, **build}
+            cell.protocol["runtime"] = {"name": spec.host, **build}
         baseline = self._states[_baseline_of(spec)].measurements
-        return assemble(cell, self.suite.document, self.suite.tasks, state.measurements, baseline, state.crashes)
+        document = sections_for(self.suite.document, spec.model) if spec.model.workload else self.suite.document
+        tasks = self.suite.tasks if document.tasks else ()
+        return assemble(cell, document, tasks, state.measurements, baseline, state.crashes, quality_metrics(spec.model))
 
     def _judge(self, cell: Cell, baseline: Cell | None) -> Cell:
         return judge_cell(cell, baseline, self.suite.document.gates, self._earlier, self._inputs.machine)

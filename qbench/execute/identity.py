@@ -19,11 +19,12 @@ from qbench.runtimes import Build
 from qbench.runtimes.registry import get_runtime, plug_ins
 from qbench.store.cache import Cache, digest
 from qbench_kernels import core
+from qbench_quantizers.scheme import ONNX_RUNTIME
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "gguf", "lm_eval", "datasets")
 # Reports, gates and the command line only read samples, so a change to them repeats no measurement.
-_MEASURING = ("measure", "data", "execute", "runtimes", "store")
-_PLUG_INS = ("qbench.formats", "qbench.methods", "qbench.kernels")
+_MEASURING = ("measure", "data", "execute", "runtimes", "store", "workloads", "onnx")
+_PLUG_INS = ("qbench.formats", "qbench.methods", "qbench.kernels", "qbench.workloads")
 _SETTINGS = re.compile(r"(OMP|GOMP|KMP|MKL|ONEDNN|DNNL)_|ATEN_CPU_CAPABILITY$")
 _GPU_SETTINGS = re.compile(
     r"PYTORCH_(CUDA_)?ALLOC_CONF$|PYTORCH_NO_CUDA_MEMORY_CACHING$|CUDA_LAUNCH_BLOCKING$|CUBLAS|TRITON_INTERPRET$"
@@ -63,6 +64,10 @@ def _native_sources_digest(package: Path, cache: Cache) -> str:
 
 def runtime_build(name: str, cache: Cache) -> dict[str, str]:
     """An outside runtime as it is installed here. It enters the keys of its own cells only."""
+    if name == ONNX_RUNTIME:
+        versions = library_versions(("onnx", ONNX_RUNTIME, "onnxruntime-gpu"))
+        version = versions.get(ONNX_RUNTIME) or versions.get("onnxruntime-gpu", "of an unknown version")
+        return {"version": f"ONNX Runtime {version}", "fingerprint": digest(versions)}
     version, files, settings = Build(*get_runtime(name).build())
     point = plug_ins().get(name)
     parts = sorted(cache.file_digest(file) for file in {Path(file).resolve() for file in files})

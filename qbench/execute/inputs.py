@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qbench.data import python_docs
 from qbench.data.gguf_files import FileSource, pin_file
@@ -16,12 +16,16 @@ from qbench.data.task_index import CLOZE
 from qbench.execute.identity import device_identity, library_versions, machine_fingerprint, runtime_build, tuning
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
 from qbench.execute.workers import Worker
-from qbench.measure.inputs import DataAccess, TaskRequest
+from qbench.execute.workloads import FINGERPRINT
+from qbench.measure.inputs import DataAccess, ItemsRequest, TaskRequest
 from qbench.store.cache import Cache, digest
 from qbench.suite.load import CellSpec, Suite
 from qbench.suite.messages import at
 from qbench.suite.schema import Calibration, DatasetText, Fidelity
+from qbench.suite.workloads import sections_for
+from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.scheme import ONNX_RUNTIME
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,13 @@ class PreparedTask:
     unavailable: str | None  # why there is no fingerprint
 
 
+class PreparedItems(NamedTuple):
+    fingerprints: tuple[str, ...] | None = None
+    unavailable: str | None = None
+
+
 class Inputs:
-    """With a warm cache, none of this starts a worker or imports a heavy library."""
+    """With a warm cache, none of this starts a worker or imports a heavy library, unless a function is a model."""
 
     def __init__(
         self,
@@ -46,7 +55,7 @@ class Inputs:
         builds: dict[str, dict[str, str]],
     ) -> None:
         """`builds` are a cluster's outside runtimes. Any other is looked for on this machine."""
-        self._suite, self._cache, self._helper, self._code, self._runtime = suite, cache, helper, code, runtime
+        self._suite, self.cache, self._helper, self._code, self._runtime = suite, cache, helper, code, runtime
         self.trust_remote_code = trust_remote_code
         self.machine = machine_fingerprint(runtime)
         roots = DataRoots(tuple(dict.fromkeys(root for root in (data_dir, suite.folder, Path.cwd()) if root)))
@@ -54,6 +63,7 @@ class Inputs:
         self._hub = Hub()
         self._stamper = Stamper(roots, cache, self._hub, patient=False)
         self._sources: dict[ModelRef, ModelSource] = {}
+        self._items: dict[ModelRef, PreparedItems] = {}
         self._files: dict[str, FileSource] = {}
         self._checkpoints: dict[str, ModelSource] = {}
         self._versions = lru_cache(library_versions)
@@ -66,19 +76,38 @@ class Inputs:
         if model not in self._sources:
             with at(self._suite.path, self.place(model)):
                 _check_device_map(model, self._runtime["device"])
-                self._sources[model] = locate(model, self._cache, self._hub)
+                if model.processor is not None:
+                    with at("processor"):
+                        self._sources[model.processor] = locate(model.processor, self.cache, self._hub)
+                if model.function is None:
+                    self._sources[model] = locate(model, self.cache, self._hub)
+                else:  # only running it shows what it reads
+                    state = self._helper().call(FINGERPRINT, model.function, model.folder, self.trust_remote_code)
+                    self._sources[model] = ModelSource(model, state)
         return self._sources[model]
+
+    def processor(self, model: ModelRef) -> ModelSource | None:
+        self.source(model)
+        return self._sources[model.processor] if model.processor else None
+
+    def items(self, model: ModelRef) -> PreparedItems:
+        if model.data is not None and model not in self._items:
+            request = ItemsRequest(model.data, get_workload(str(model.workload)).column)
+            with at(self._suite.path, f"{self.place(model)}.data"):
+                fingerprints, unavailable = self._prepare(request, [model.data.model_dump(), request.column])
+            self._items[model] = PreparedItems(fingerprints and tuple(fingerprints), unavailable)
+        return self._items.get(model, PreparedItems())
 
     def file(self, cell: CellSpec) -> FileSource | None:
         if cell.scheme is not None and cell.scheme.file is not None and cell.scheme_name not in self._files:
             with at(self._suite.path, f"scheme.{cell.scheme_name}", "file"):
-                self._files[cell.scheme_name] = pin_file(cell.scheme, self._cache)
+                self._files[cell.scheme_name] = pin_file(cell.scheme, self.cache)
         return self._files.get(cell.scheme_name)
 
     def checkpoint(self, cell: CellSpec) -> ModelSource | None:
         if cell.checkpoint is not None and cell.scheme_name not in self._checkpoints:
             with at(self._suite.path, f"scheme.{cell.scheme_name}", "checkpoint"):
-                self._checkpoints[cell.scheme_name] = locate(checkpoint_ref(cell.checkpoint), self._cache, self._hub)
+                self._checkpoints[cell.scheme_name] = locate(checkpoint_ref(cell.checkpoint), self.cache, self._hub)
         return self._checkpoints.get(cell.scheme_name)
 
     def libraries(self, cell: CellSpec) -> dict[str, str] | None:
@@ -87,14 +116,15 @@ class Inputs:
 
     def build(self, cell: CellSpec) -> dict[str, str] | None:
         """Of the cell's outside runtime, where its jobs run."""
-        if cell.runtime is None:
+        if (host := cell.host) is None:
             return None
-        with at(self._suite.path, f"scheme.{cell.scheme_name}", "runtime"):
+        place = [f"scheme.{cell.scheme_name}", "runtime"] if cell.runtime else [self.place(cell.model)]
+        with at(self._suite.path, *place):
             if (device := self._runtime["device"]) != "cpu":
-                raise QbenchError(f"{cell.runtime} is run on the CPU, and this run is on {device}. Pass --device cpu.")
-            if cell.runtime not in self._builds:
-                self._builds[cell.runtime] = runtime_build(cell.runtime, self._cache)
-        return self._builds[cell.runtime]
+                raise QbenchError(f"{host} is run on the CPU, and this run is on {device}. Pass --device cpu.")
+            if host not in self._builds:
+                self._builds[host] = runtime_build(host, self.cache)
+        return self._builds[host]
 
     @cached_property
     def text(self) -> str | None:
@@ -111,13 +141,13 @@ class Inputs:
             text, unavailable = self._prepare(section.text, section.text.model_dump())
             if unavailable is not None:
                 raise QbenchError(unavailable)
-        return text
+        return str(text)
 
     @cached_property
     def tasks(self) -> dict[str, PreparedTask]:
         """By step."""
         section, index, prepared = self._suite.document.tasks, self._suite.task_index, {}
-        scored = not all(cell.model.random for cell in self._suite.cells)
+        scored = any(sections_for(self._suite.document, cell.model).tasks for cell in self._suite.cells)
         for position, entry in enumerate(self._suite.tasks if scored else ()):
             assert section is not None
             assert index is not None
@@ -131,18 +161,18 @@ class Inputs:
 
     def keys(self, cell: CellSpec) -> dict[str, str]:
         """For each step that can run, in order, the key of its measurement."""
-        document, subject = self._suite.document, self._subject(cell)
+        document, subject = sections_for(self._suite.document, cell.model), self._subject(cell)
         keys = {WEIGHTS: digest(WEIGHTS, subject, self.machine)}
         if document.speed is not None:
             shape = document.speed.model_dump(include={"batch", "prompt", "generate"})
             keys[MEMORY] = digest(MEMORY, subject, shape, self.machine, tuning())
-        if document.fidelity is not None and not cell.model.random:
-            keys[FIDELITY] = digest(FIDELITY, subject, self._windows_key)
-        if cell.runtime is not None:
+        if document.fidelity is not None or self.items(cell.model).fingerprints:
+            keys[FIDELITY] = digest(FIDELITY, subject, self._scored_key(cell.model))
+        if cell.runtime not in (None, ONNX_RUNTIME):
             windows = self._windows_key if document.fidelity else digest(python_docs.evaluation_text())
             keys[AGREEMENT] = digest(AGREEMENT, subject, windows)
         for step, task in self.tasks.items():
-            if task.fingerprint is not None and not cell.model.random:
+            if task.fingerprint is not None and document.tasks is not None:
                 assert self._suite.task_index is not None
                 keys[step] = digest(
                     step, subject, task.fingerprint, self._suite.task_index.definition(task.request.name)
@@ -156,7 +186,12 @@ class Inputs:
         return digest(self._subject(CellSpec(model, "", None)))
 
     def reference_key(self, model: ModelRef) -> str:
-        return "" if model.random else digest("reference", self.model_key(model), self._windows_key)
+        return "" if model.random else digest("reference", self.model_key(model), self._scored_key(model))
+
+    def _scored_key(self, model: ModelRef) -> str:
+        if model.workload is None:
+            return self._windows_key
+        return digest(self.items(model).fingerprints, model.data and model.data.model_dump())
 
     def _subject(self, cell: CellSpec) -> list[Any]:
         source = self.source(cell.model)
@@ -169,11 +204,17 @@ class Inputs:
             scheme = {"checkpoint": checkpoint.fingerprint}
             own_code |= self.trust_remote_code and any(name.endswith(".py") for name in checkpoint.files)
         calibration = None
-        if cell.calibrated:
+        if cell.calibrated and not cell.model.generates:
+            calibration = self._scored_key(cell.model)
+        elif cell.calibrated:
             calibration = self._calibration_sizes if cell.model.random else self._calibration_key
         # One build of an outside runtime may choose its kernels, and so its rounding, by the processor and the threads.
-        outside = [self.build(cell), self.machine] if cell.runtime else self.libraries(cell)
-        loading = [own_code, cell.model.dtype, cell.model.device_map]
+        outside = [self.build(cell), self.machine] if cell.host else self.libraries(cell)
+        loading: list[Any] = [own_code, cell.model.dtype, cell.model.device_map]
+        if cell.model.workload is not None:
+            processor = self.processor(cell.model)
+            loading += [cell.model.workload, cell.model.onnx, processor and processor.fingerprint]
+            loading.append(self._versions(("pillow",)))
         return [self._code, device, source.fingerprint, loading, scheme, calibration, outside]
 
     @cached_property
@@ -190,14 +231,14 @@ class Inputs:
         fidelity = self._suite.document.fidelity
         return digest(self.text, fidelity and (fidelity.tokens, fidelity.context, fidelity.protocol))
 
-    def _prepare(self, source: TaskRequest | DatasetText, definition: Any) -> tuple[str | None, str | None]:
+    def _prepare(self, source: TaskRequest | DatasetText | ItemsRequest, definition: Any) -> tuple[Any, str | None]:
         """The content, or why it is unavailable. A stored answer holds while all that it read has the same stamps."""
         key = digest("prepared", self._code, definition)
-        prepared = self._cache.get(key)
+        prepared = self.cache.get(key)
         if prepared is None or any(self._stamper.stamp(name) != stamp for name, stamp in prepared["stamps"].items()):
-            prepared = self._helper().call("qbench.measure.preflight:prepare_data", source, self.access, self._cache)
+            prepared = self._helper().call("qbench.measure.preflight:prepare_data", source, self.access, self.cache)
             if not prepared["volatile"]:
-                self._cache.put(key, prepared)
+                self.cache.put(key, prepared)
         self.access.stamps.update(prepared["stamps"])
         return prepared["content"], prepared["unavailable"]
 

@@ -44,6 +44,8 @@ class Job:
     libraries: dict[str, str] | None = None  # the versions of an outside quantizer that the figures are stored under
     own_head: bool = False  # whether its output head may differ from the baseline's
     streams: bool = False  # whether it can be quantized while it loads
+    processor: ModelSource | None = None
+    items: tuple[str, ...] | None = None  # as in `Setup`
 
     @property
     def runtime(self) -> str | None:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from qbench.data import python_docs
+from qbench.data.models import ModelRef
+from qbench.execute import workloads
 from qbench.execute.inputs import Inputs
 from qbench.execute.jobs import AGREEMENT, FIDELITY, Job
 from qbench.execute.workers import Worker, WorkerError
@@ -11,6 +13,7 @@ from qbench.measure.inputs import Windows
 from qbench.suite.load import CellSpec, Suite
 from qbench.suite.messages import at
 from qbench.suite.schema import Document
+from qbench.suite.workloads import sections_for
 from qbench_kernels.errors import QbenchError
 
 # Enough for an interval. A runtime that computes something else shows it at once.
@@ -26,7 +29,8 @@ def plan_jobs(
         own = {cell: steps for cell, steps in missing.items() if cell.model == model}
         try:
             with at(suite.path, inputs.place(model), model.name):
-                jobs |= _plan_model(suite.document, inputs, helper(), own)
+                plan = _plan_workload if model.workload else _plan_model
+                jobs |= plan(sections_for(suite.document, model), inputs, helper(), own)
         except WorkerError as error:
             jobs |= dict.fromkeys(own, error)
     return jobs
@@ -42,8 +46,6 @@ def _plan_model(
     )
     if model.config is not None:
         worker.call("check_inline_config")
-    if model.random:
-        document = document.model_copy(update={"fidelity": None, "tasks": None})
     check_lengths(document, limit := worker.call("max_positions"))
     wanted = {step for steps in missing.values() for step in steps}
     windows = calibration = None
@@ -56,33 +58,60 @@ def _plan_model(
         calibration = worker.call("random_calibration", document.calibration)
     elif any(cell.calibrated for cell in missing):
         calibration = worker.call("calibration", inputs.calibration_text, document.calibration)
-    shared = Job(
+    probe = _probe(worker, windows, limit) if AGREEMENT in wanted else None
+    shared, jobs = replace(_shared_job(document, inputs, model), windows=windows, probe=probe), {}
+    for cell, steps in missing.items():
+        jobs[cell] = _job(shared, cell, steps, inputs, worker)
+        if cell.calibrated:
+            noted = worker.call("note_overlap", windows, calibration) if FIDELITY in steps else windows
+            jobs[cell] = replace(jobs[cell], calibration=calibration, windows=noted)
+    return jobs
+
+
+def _plan_workload(
+    document: Document, inputs: Inputs, worker: Worker, missing: dict[CellSpec, tuple[str, ...]]
+) -> dict[CellSpec, Job]:
+    model, calibration = next(iter(missing)).model, None
+    shared = _shared_job(document, inputs, model)
+    worker.call(workloads.INSPECTOR, workloads.setup_of(shared, "cpu", inputs.cache, weights=False))
+    if shared.items is not None:
+        worker.call("check_items")
+    if model.generates:
+        check_lengths(document, worker.call("max_positions"))
+        if document.tasks is not None:
+            worker.call("check_tokenizer", document.tasks.chat_template)
+        if any(cell.calibrated for cell in missing):
+            calibration = worker.call("calibration", inputs.calibration_text, document.calibration)
+    return {
+        cell: replace(_job(shared, cell, steps, inputs, worker), calibration=calibration if cell.calibrated else None)
+        for cell, steps in missing.items()
+    }
+
+
+def _shared_job(document: Document, inputs: Inputs, model: ModelRef) -> Job:
+    return Job(
         cell_id="",
-        source=source,
+        source=inputs.source(model),
         scheme=None,
         steps=(),
         trust_remote_code=inputs.trust_remote_code,
         machine=inputs.machine,
         access=inputs.access,
-        windows=windows,
         reference_key=inputs.reference_key(model),
         tasks={step: (task.request, task.fingerprint) for step, task in inputs.tasks.items() if task.fingerprint},
         speed=document.speed,
         model_key=inputs.model_key(model),
-        probe=_probe(worker, windows, limit) if AGREEMENT in wanted else None,
+        processor=inputs.processor(model),
+        items=inputs.items(model).fingerprints,
     )
-    jobs = {}
-    for cell, steps in missing.items():
-        checkpoint = inputs.checkpoint(cell)
-        with at(*([f"scheme {cell.scheme_name}"] if cell.scheme else [])):
-            facts = worker.call("check_scheme", cell.scheme, checkpoint and checkpoint.fetch(weights=False))
-        job = replace(shared, cell_id=cell.id, scheme=cell.scheme, steps=steps, **facts)
-        job = replace(job, checkpoint=checkpoint, libraries=inputs.libraries(cell))
-        if cell.calibrated:
-            noted = worker.call("note_overlap", windows, calibration) if FIDELITY in steps else windows
-            job = replace(job, calibration=calibration, windows=noted)
-        jobs[cell] = replace(job, file=inputs.file(cell))
-    return jobs
+
+
+def _job(shared: Job, cell: CellSpec, steps: tuple[str, ...], inputs: Inputs, worker: Worker) -> Job:
+    checkpoint = inputs.checkpoint(cell)
+    with at(*([f"scheme {cell.scheme_name}"] if cell.scheme else [])):
+        facts = worker.call("check_scheme", cell.scheme, checkpoint and checkpoint.fetch(weights=False))
+    job = replace(shared, cell_id=cell.id, scheme=cell.scheme, steps=steps, **facts)
+    return replace(job, checkpoint=checkpoint, libraries=inputs.libraries(cell), file=inputs.file(cell))
 
 
 def _probe(worker: Worker, windows: Windows | None, limit: int | None) -> Windows:

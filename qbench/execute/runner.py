@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 from qbench.data.models import ModelSource, check_unchanged
-from qbench.execute import timing
+from qbench.execute import timing, workloads
 from qbench.execute.derived import Derived, Made, needs_only_importance
 from qbench.execute.identity import library_versions
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, Job, Sink
@@ -18,7 +18,7 @@ from qbench.measure.inputs import Loading, NotFiniteError, Progress
 from qbench.store.cache import Cache, hash_file
 from qbench.store.measurement import Measurement
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme
 
 _T = TypeVar("_T")
 _STREAMING_MARGIN = 1.25  # times the float weights: with less room than that, a cell that can is packed as it loads
@@ -109,6 +109,8 @@ class Runner:
     def _prepare(self, job: Job, stream: bool = False) -> tuple[Worker, Measurement | None]:
         """The worker that holds the cell's model, and the measurement of its weights."""
         _check_libraries(job)
+        if job.source.ref.workload is not None:
+            return self._prepare_workload(job)
         importance = self._derived.importance(job)
         self._make_room(job)
         if job.checkpoint is not None:
@@ -122,6 +124,20 @@ class Runner:
             return self._load(job, Scheme(job.scheme.name, file=str(file.path)))
         weights = self._weigh(job, file) if WEIGHTS in job.steps else None
         return self._host(job, file.path), weights
+
+    def _prepare_workload(self, job: Job) -> tuple[Worker, Measurement]:
+        self._make_room(job)
+        if job.scheme is None or not (job.runtime or job.source.ref.onnx):
+            return self._load(job, job.scheme, job.calibration)
+        file, weights = self._derived.onnx_file(job, job.scheme)
+        return self._open_workload(job, workloads.ONNX_SUBJECT, file), weights
+
+    def _open_workload(self, job: Job, kind: str, *arguments: object) -> Worker:
+        setup = workloads.setup_of(job, self._device, self._cache)
+        with _closed_on_error(self._fork()) as worker:
+            worker.call(kind, setup, *arguments)
+            check_unchanged(job.source, self._cache)
+        return worker
 
     def _prepare_calibrated(self, job: Job, stream: bool) -> tuple[Worker, Measurement]:
         """Calibrated once, in a process apart: later measurements repeat none of it, and its memory is in no peak."""
@@ -163,6 +179,8 @@ class Runner:
         return worker
 
     def _open(self, job: Job, kind: str, quantized: Path | None = None, margin: float = 1) -> Worker:
+        if job.source.ref.workload is not None:
+            return self._open_workload(job, workloads.subject_class(job.source.ref))
         folder, how = job.source.fetch(), _loading(job)._replace(room=int(margin * job.parameters), quantized=quantized)
         with _closed_on_error(self._fork()) as worker:
             settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache, how)
@@ -192,6 +210,11 @@ class Runner:
             worker.call("qbench.measure.hosted:HostedSubject", job.source.fetch(), *settings)
             self._check_file(job)
         return worker
+
+    def _host_floats(self, job: Job) -> Worker:
+        if job.runtime == ONNX_RUNTIME:
+            return self._open_workload(job, workloads.ONNX_SUBJECT, self._derived.onnx_file(job, None)[0])
+        return self._host(job, self._derived.float_file(job, "f16").path)
 
     def _check_file(self, job: Job) -> None:
         """After each reading of it: figures are stored under the content that the run began with."""
@@ -233,7 +256,7 @@ class Runner:
         elif step == FIDELITY and reference.lacking:
             measurement = _unpaired(worker.call("perplexity", job.windows, progress=progress))
         elif step == FIDELITY:
-            head = [reference.head] if job.runtime is None else []
+            head = [reference.head] if job.runtime in (None, ONNX_RUNTIME) else []
             measurement = worker.call("fidelity", job.windows, self._reference_path(job), *head, progress=progress)
         elif step == AGREEMENT:
             measurement = worker.call("agreement", job.probe, progress=progress)
@@ -243,6 +266,8 @@ class Runner:
             measurement = worker.call("task", request, job.access, fingerprint, seen, progress=progress)
         if step in job.tasks or job.runtime is not None:  # the tokenizer, or the weights, were read only now
             check_unchanged(job.source, self._cache)
+        if step == FIDELITY and job.items:
+            check_unchanged(job.processor or job.source, self._cache)
         return cast(Measurement, measurement)
 
     def _time(self, job: Job, worker: Worker, progress: Progress) -> Measurement:
@@ -273,15 +298,15 @@ class Runner:
 
     def _time_hosted(self, job: Job, worker: Worker, rounds: timing.Rounds) -> Measurement:
         with ExitStack() as workers:
-            f16 = lru_cache(lambda: workers.enter_context(self._host(job, self._derived.float_file(job, "f16").path)))
+            floats = lru_cache(lambda: workers.enter_context(self._host_floats(job)))
 
-            def time_f16(*shape: object) -> Any:
-                with _blaming(f"{job.runtime}'s F16"):
-                    return f16().call("time_round", *shape)
+            def time_floats(*shape: object) -> Any:
+                with _blaming(f"{job.runtime}'s {'float32' if job.runtime == ONNX_RUNTIME else 'F16'}"):
+                    return floats().call("time_round", *shape)
 
             if self._fits(worker, job, copies=0.75):
-                return rounds.alternate(partial(worker.call, "time_round"), time_f16)
-            return rounds.in_turn(partial(worker.call, "time_round"), worker.close, time_f16)
+                return rounds.alternate(partial(worker.call, "time_round"), time_floats)
+            return rounds.in_turn(partial(worker.call, "time_round"), worker.close, time_floats)
 
     def _reference(self, job: Job) -> _Reference:
         try:
@@ -291,7 +316,7 @@ class Runner:
             own_head = job.runtime is None and job.own_head
             return _Reference(self._derived.head(job) if own_head else None)
         except _OtherTooLargeError:
-            if job.runtime is not None:  # its own check needs the float model as well
+            if job.runtime or job.source.ref.workload:  # no figure of theirs does without the float model
                 raise
             return _Reference(lacking=True)
 

@@ -112,6 +112,7 @@ class Rounds:
             if side == "cell":
                 self._setup: TimingSetup = setup
                 samples.loop, samples.step_bytes, samples.compile_seconds = setup[:3]
+                samples.unit = setup.unit
             elif setup.loop != samples.loop:
                 raise QbenchError(
                     f'the cell decodes in the "{samples.loop}" loop and its baseline in the "{setup.loop}" loop, so '

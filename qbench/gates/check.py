@@ -5,12 +5,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from qbench.compare import metrics
+from qbench.data.models import ModelRef
 from qbench.data.task_index import TaskEntry
 from qbench.gates.targets import applies, matches
 from qbench.store.results import BASELINE
 from qbench.store.samples import KL_PERCENTILES
 from qbench.suite.schema import LLAMA_PERPLEXITY, Document, Gate
+from qbench.suite.workloads import quality_metrics, sections_for
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.scheme import ONNX_RUNTIME
 
 _NEVER_RIGHT_OR_WRONG = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "bleu", "chrf", "ter"}
 _NEEDS_SECTION = {
@@ -27,6 +30,7 @@ class Target(NamedTuple):
     model: str
     scheme: str
     runtime: str | None = None
+    ref: ModelRef | None = None  # where the model has a workload
 
 
 def check_gate(gate: Gate, document: Document, cells: list[Target], tasks: list[TaskEntry]) -> Gate:
@@ -39,13 +43,24 @@ def check_gate(gate: Gate, document: Document, cells: list[Target], tasks: list[
     if not gated:
         raise QbenchError("none of its schemes is for any of its models. Change `models` or `schemes`.")
     if gate.metric.lower() == metrics.RUNTIME_METRIC:
+        if any(cell.runtime == ONNX_RUNTIME for cell in gated):
+            raise QbenchError(
+                f"metric: {ONNX_RUNTIME} has no {metrics.RUNTIME_METRIC}. Gate kl, which includes its error."
+            )
         if inside := next((cell for cell in gated if cell.runtime is None), None):
             raise QbenchError(
                 f'metric: only a scheme with a `runtime` has {metrics.RUNTIME_METRIC}, and "{inside.scheme}" has none. '
                 "Name those that do in `schemes`."
             )
         return gate.model_copy(update={"metric": metrics.RUNTIME_METRIC})
-    measured = _measured_metrics(document, tasks)
+    for ref in dict.fromkeys(cell.ref for cell in gated):
+        own = document if ref is None else sections_for(document, ref)
+        gate = _check_metric(gate, own, tasks if own.tasks else [], ref)
+    return gate
+
+
+def _check_metric(gate: Gate, document: Document, tasks: list[TaskEntry], ref: ModelRef | None) -> Gate:
+    measured = _measured_metrics(document, tasks, ref)
     undeclared = any(task.metrics is None and gate.metric.startswith(f"{task.name}.") for task in tasks)
     # A group takes its filters from its members.
     grouped = any(task.kind == "GROUP" and gate.metric.startswith(f"{task.name}.") for task in tasks)
@@ -55,10 +70,17 @@ def check_gate(gate: Gate, document: Document, cells: list[Target], tasks: list[
         if name.lower() == gate.metric.lower():
             return gate.model_copy(update={"metric": name})
     name, _, batch = gate.metric.partition("@")
-    remedy = _NEEDS_SECTION.get(name, f"It measures {', '.join(measured[:40])}{', ...' if measured[40:] else ''}.")
+    remedy = f"It measures {', '.join(measured[:40])}{', ...' if measured[40:] else ''}."
+    hint = did_you_mean(gate.metric, measured)
+    if ref is not None:
+        raise QbenchError(
+            f'metric: the suite does not measure "{gate.metric}" for "{ref.name}".{hint} '
+            f"{remedy} A gate's `models` can leave it out."
+        )
+    remedy = _NEEDS_SECTION.get(name, remedy)
     if document.speed is not None and batch == str(document.speed.batch[0]) and name in measured:
         remedy = f'The first batch size has no suffix: write "{name}".'
-    hint = "" if name in _NEEDS_SECTION else did_you_mean(gate.metric, measured)
+    hint = "" if name in _NEEDS_SECTION else hint
     raise QbenchError(f'metric: the suite does not measure "{gate.metric}".{hint} {remedy}')
 
 
@@ -70,15 +92,17 @@ def check_globs(key: str, globs: Iterable[str] | None, names: list[str]) -> None
             )
 
 
-def _measured_metrics(document: Document, tasks: list[TaskEntry]) -> list[str]:
+def _measured_metrics(document: Document, tasks: list[TaskEntry], ref: ModelRef | None) -> list[str]:
     names = [
         *metrics.WEIGHT_METRICS,
         *(metrics.fidelity_metric_names(document.fidelity.protocol) if document.fidelity else ()),
+        *(quality_metrics(ref) if ref else ()),
     ]
+    timed = metrics.SPEED_METRICS if ref is None or ref.generates else metrics.FORWARD_METRICS
     batches = document.speed.batch if document.speed else []
     for batch in batches:
         suffix = metrics.batch_suffix(batch, batches)
-        names += [name + suffix for name in (*metrics.SPEED_METRICS, *metrics.MEMORY_METRICS)]
+        names += [name + suffix for name in (*timed, *metrics.MEMORY_METRICS)]
         names += [metrics.COMPILE_METRIC + suffix] if document.speed and document.speed.compile else []
     for task in tasks:
         if task.kind != "TAG":

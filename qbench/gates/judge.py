@@ -10,10 +10,10 @@ from qbench.compare.intervals import transform
 from qbench.compare.series import Series, higher_is_better, series
 from qbench.gates.targets import applies
 from qbench.gates.wording import add_advice, figure, number, why
-from qbench.store.results import BASELINE, TORCH, Cell, GateOutcome, Metric, Results
+from qbench.store.results import BASELINE, Cell, GateOutcome, Metric, Results
 from qbench.suite.schema import Gate
 
-_OF_THE_RUNTIME = (*metrics.SPEED_METRICS, metrics.COMPILE_METRIC, *metrics.MEMORY_METRICS)
+_OF_THE_RUNTIME = (*metrics.TIMED_METRICS, metrics.COMPILE_METRIC, *metrics.MEMORY_METRICS)
 
 Verdict = Literal["passed", "failed", "inconclusive"]
 
@@ -64,7 +64,7 @@ class _Subject:
         return found
 
     def _other_yardstick(self, metric: str) -> str | None:
-        return self.cell.timed_against if _is_speedup(metric) and self.cell.runtime != TORCH else None
+        return self.cell.timed_against if _is_speedup(metric) and self.cell.hosted else None
 
     def _bound(self, gate: Gate, kind: Literal["max", "min"], limit: float) -> GateOutcome:
         observed, level = self.metric(gate.metric), self.baseline.value(gate.metric) if self.baseline else None
@@ -73,7 +73,7 @@ class _Subject:
         if against := self._other_yardstick(gate.metric):
             outcome.baseline, rule = None, f"{rule}, against {against}"
         elif level is not None:
-            rule += f", the float baseline {'' if self.cell.runtime == TORCH else 'in torch '}{number(level)}"
+            rule += f", the float baseline {'in torch ' if self.cell.hosted else ''}{number(level)}"
         if observed.value is None:
             outcome.message = f"{gate.metric} has no value, so it cannot pass {kind} {number(limit)}: {why(observed)}"
             return outcome
@@ -156,7 +156,7 @@ class _NoComparisonError(Exception):
 
 
 def _is_speedup(metric: str) -> bool:
-    return metric.partition("@")[0] in ("prefill_speedup", "decode_speedup")
+    return metric.partition("@")[0] in metrics.SPEEDUPS
 
 
 def _check_alike(metric: str, cell: Cell, earlier: Cell) -> None:

@@ -31,7 +31,7 @@ class SpeedJudge:
 
 def enough_rounds(cell: Cell, document: Document, earlier: Results | None) -> SpeedJudge | None:
     """None when no gate waits on this cell's timings."""
-    timed = [gate for gate in document.gates if gate.metric.partition("@")[0] in metrics.SPEED_METRICS]
+    timed = [gate for gate in document.gates if gate.metric.partition("@")[0] in metrics.TIMED_METRICS]
     gates = tuple(gate for gate in timed if applies(gate, cell.model, cell.scheme))
     if not gates or document.speed is None:
         return None

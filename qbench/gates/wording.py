@@ -36,7 +36,8 @@ def add_advice(
         needed = max(needed, _FLIPLESS_WIDTH * own.step / scale / gap)
     outcome.needed = math.ceil(float(f"{max(needed, 1.5 * count, intervals.MIN_UNITS):.2g}"))
     effect = f"would resolve a difference of {number(gap, outcome.relative)}" if on_limit else "would decide it"
-    remedy = _REMEDIES[own.unit] + ("" if earlier is None else ", in both runs")
+    remedy = f"raise {own.setting}" if own.setting else _REMEDIES[own.unit]
+    remedy += "" if earlier is None else ", in both runs"
     outcome.message += f" on {count:,} {own.unit}; about {outcome.needed:,} {own.unit} {effect} ({remedy})."
 
 

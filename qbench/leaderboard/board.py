@@ -20,6 +20,8 @@ from qbench_kernels.errors import QbenchError
 _SPEEDS = [
     Measure("decode_speedup", "decode speed-up", text.times, "speed", True),
     Measure("decode_tps", "decode tok/s", text.significant, "speed", True),
+    Measure("forward_speedup", "forward speed-up", text.times, "speed", True),
+    Measure("items_per_second", "items a second", text.significant, "speed", True),
 ]
 _PERPLEXITY = Measure("perplexity", "perplexity", text.score, "kl")
 _TASK_COLUMNS = 2
@@ -47,11 +49,11 @@ RULES = (
         "Weight MSE",
         "A mean over the packed tensors alone, so packing more can lower it. It is only a rough guide.",
     ),
-    ("KL", "Mean divergence from the float model's next-token distribution, in nats. Lower is better."),
+    ("KL", "Mean divergence from the float model's token or class distribution, in nats. Lower is better."),
     (
         "Speed-up",
-        "Tokens per second, as a multiple of the float model's in the same run and runtime. For llama.cpp that is "
-        "its own F16, so its speed-ups do not compare with torch's.",
+        "Tokens or items a second, as a multiple of the float model's in the same run and runtime. For llama.cpp "
+        "that is its own F16, and for ONNX Runtime its own float32, so their speed-ups do not compare with torch's.",
     ),
     (
         "Large runtime gap",

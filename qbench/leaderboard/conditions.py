@@ -42,6 +42,7 @@ def _fidelity(row: Row) -> Conditions:
     words = _joined(
         protocol.get("text"),
         _stated("{} tokens", protocol.get("tokens")),
+        _stated("{} items", protocol.get("items")),
         _stated("context {}", protocol.get("context")),
         protocol.get("name"),
         fingerprint and f"data {str(fingerprint)[:8]}",
@@ -89,6 +90,8 @@ def _speed(row: Row) -> Conditions:
         return Conditions((machine, suite.key, to_json(shape)), _joined(hardware, suite.words))
     loop = timed[0].loop if timed else protocol.get("loop")
     key = to_json([shape, stated if protocol else shape, loop])
+    if timed and timed[0].unit:  # the loop names the inputs' shape
+        return Conditions((machine, timed[0].batch, timed[0].loop), f"{hardware}, batch {shape[0]}, {loop}")
     words = "{}, batch {}, prompt {}, generate {}".format(hardware, *shape)
     return Conditions((machine, key), words + (f", {loop} loop" if loop else ""))
 

@@ -24,7 +24,8 @@ def is_exact(cell: Cell, measure: Measure) -> bool:
     """Whether the figure has no sampling error. That includes the float model's comparisons with itself."""
     if measure.kind in ("size", "weights"):
         return True
-    return cell.scheme == BASELINE and (measure.key, cell.value(measure.key)) in (("kl", 0), ("decode_speedup", 1))
+    level = 0 if measure.key == "kl" else 1 if measure.key.endswith("_speedup") else None
+    return cell.scheme == BASELINE and level is not None and cell.value(measure.key) == level
 
 
 def too_uncertain(cell: Cell, measure: Measure) -> str | None:

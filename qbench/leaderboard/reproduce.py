@@ -85,7 +85,7 @@ def _pinned(entry: dict[str, Any], cell: Cell) -> dict[str, Any]:
     """A branch moves, and the default dtype depends on the device."""
     pins = {
         "revision": cell.protocol.get("model", {}).get("revision"),
-        "dtype": cell.dtype if cell.dtype in _DTYPES else None,
+        "dtype": cell.dtype if cell.dtype in _DTYPES and "form" not in cell.protocol.get("model", {}) else None,
     }
     return entry | {key: value for key, value in pins.items() if value}
 

@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from qbench.data.models import ModelRef
 from qbench.data.sources import DataRoots
 from qbench.data.task_index import TaskEntry
+from qbench.store.cache import Cache
 from qbench.store.measurement import Measurement
+from qbench.suite.schema import Data
 
 Progress = Callable[[float], None]  # called with the share done
 
@@ -59,6 +62,29 @@ class TaskRequest:
         return self.entries[0].name
 
 
+class ItemsRequest(NamedTuple):
+    data: Data
+    column: str  # where the workload's items usually are
+
+
+class Setup(NamedTuple):
+    """How a worker comes by a model that has a workload, and by its data."""
+
+    ref: ModelRef
+    folder: Path
+    processor: Path | None
+    device: str
+    trust_remote_code: bool
+    cache: Cache
+    access: DataAccess
+    items: Sequence[str] | None = None  # the fingerprints of those that are scored, and of those that calibrate
+    state: str | None = None  # the fingerprint of what a function must return
+
+    @property
+    def onnx_file(self) -> Path:
+        return self.folder / str(self.ref.onnx)
+
+
 class Loading(NamedTuple):
     """How a worker comes by its model."""
 
@@ -78,6 +104,7 @@ class TimingSetup(NamedTuple):
     uncaptured: str | None = None  # why the step is in no CUDA graph, though one was wanted
     kernels: Mapping[str, str] | None = None  # as in `Measurement`
     kernel_faults: Sequence[str] = ()
+    unit: str | None = None
 
 
 class Round(NamedTuple):

@@ -114,19 +114,24 @@ class ScoredModel(LM):  # type: ignore[misc]
                 self._progress(len(answers) / len(requests))
         return answers
 
-    @torch.inference_mode()
-    def _generate(self, context: list[int], task_settings: dict[str, Any]) -> str:
+    def _generation_settings(self, task_settings: dict[str, Any]) -> tuple[dict[str, Any], list[str], int]:
+        """Those for `generate`, the texts that stop it, and the most tokens."""
         settings = dict(generation.normalize_gen_kwargs(task_settings))
         stops = generation.handle_stop_sequences(settings.pop("until"), eos=self.tokenizer.eos_token)
         room = settings.pop("max_gen_toks")
-        if room >= self.max_length:
-            raise QbenchError(f"the task generates up to {room} tokens, and the model holds {self.max_length} in all.")
         if not settings["do_sample"]:
             settings.pop("temperature", None)
+        return settings, stops, room
+
+    @torch.inference_mode()
+    def _generate(self, context: list[int], task_settings: dict[str, Any]) -> str:
+        settings, stops, room = self._generation_settings(task_settings)
+        if room >= self.max_length:
+            raise QbenchError(f"the task generates up to {room} tokens, and the model holds {self.max_length} in all.")
         prompt = (context or [self.prefix_token_id])[room - self.max_length :]
         ids = torch.tensor([prompt], device=self.model.device)
         settings.setdefault("max_length", len(prompt) + room)
-        with self.model.register_forward_hook(_refuse_nan):
+        with self.model.register_forward_hook(refuse_nan):
             output = self.model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
@@ -139,6 +144,6 @@ class ScoredModel(LM):  # type: ignore[misc]
         return str(generation.postprocess_generated_text(text, stops, None))
 
 
-def _refuse_nan(_model: Any, _args: Any, output: Any) -> None:
+def refuse_nan(_model: Any, _args: Any, output: Any) -> None:
     if output.logits[:, -1].isnan().any():
         raise NotFiniteError("the logits are NaN while generating")

@@ -29,6 +29,7 @@ from qbench_quantizers.saving.placement import NoRoomError, Placement
 from qbench_quantizers.saving.streaming import return_freed_pages
 from qbench_quantizers.scheme import Scheme
 
+_NAME_ITS_WORKLOAD = "In a suite, another kind of model needs a `workload`."
 _SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -65,7 +66,21 @@ def has_encoder(config: Any) -> bool:
     return masked or bool(getattr(config, "is_encoder_decoder", False))
 
 
+def dtype_of(model: torch.nn.Module) -> torch.dtype:
+    """Of any module, packed or not."""
+    if isinstance(declared := getattr(model, "dtype", None), torch.dtype):
+        return declared
+    return next((one.dtype for one in model.parameters() if one.is_floating_point()), torch.float32)
+
+
 def load_config(folder: Path, trust_remote_code: bool) -> Any:
+    """Of a causal language model."""
+    if has_encoder(config := load_any_config(folder, trust_remote_code)):
+        raise QbenchError(f'"{config.model_type}" is not a causal language model. {_NAME_ITS_WORKLOAD}')
+    return config
+
+
+def load_any_config(folder: Path, trust_remote_code: bool) -> Any:
     if is_saved(folder):
         raise QbenchError(
             "qbench.save wrote it, so it cannot be a baseline. Name its float original, and give this folder to a "
@@ -74,11 +89,9 @@ def load_config(folder: Path, trust_remote_code: bool) -> Any:
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
-        raise _refusal(error, "config.json cannot be read") from None
+        raise refusal(error, "config.json cannot be read") from None
     if getattr(config, "quantization_config", None):
         raise QbenchError("the checkpoint is already quantized, so it cannot be a baseline. Name its float original.")
-    if has_encoder(config):
-        raise QbenchError(f'"{config.model_type}" is not a causal language model, the only kind that suites measure.')
     return config
 
 
@@ -91,7 +104,8 @@ def load_skeleton(folder: Path, dtype: str | None, trust_remote_code: bool) -> A
                 config, dtype=getattr(torch, dtype or "float32"), trust_remote_code=trust_remote_code
             )
     except ValueError as error:
-        raise _refusal(error, f'transformers cannot build a causal language model from "{config.model_type}"') from None
+        what = f'transformers cannot build a causal language model from "{config.model_type}". {_NAME_ITS_WORKLOAD}'
+        raise refusal(error, f"{what} The cause") from None
 
 
 def checkpoint_dtype(folder: Path, config: Any) -> torch.dtype:
@@ -133,6 +147,23 @@ def load_model(
         return model.eval().requires_grad_(False), stored
     with streaming.reading_unmapped():
         model = _read(folder, chosen, trust_remote_code, {"": device} if device.type == "cuda" else None)
+    return _settled(model, device), stored
+
+
+def load_as(
+    kind: Any, folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, unused: str | None
+) -> tuple[Any, torch.dtype]:
+    """As `load_model`, in any of transformers' classes. The checkpoint may lack the weights under `unused`."""
+    with _reading(), streaming.reading_unmapped():
+        stored = checkpoint_dtype(folder, load_any_config(folder, trust_remote_code))
+        options = {"dtype": choose_dtype(dtype, stored, device), "trust_remote_code": trust_remote_code}
+        model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+    missing = [name for name in report["missing_keys"] if not (unused and name.startswith(unused))]
+    streaming.check_complete({"missing_keys": missing})
+    return _settled(model, device), stored
+
+
+def _settled(model: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         # One tensor left in a file's mapping would keep all of its pages resident after the rest are packed.
         # torch's own memory, which alone can be resized, is also aligned as its matmuls like it.
@@ -143,7 +174,7 @@ def load_model(
         return_freed_pages()
         for parameter in model.parameters():  # each goes when it is packed
             weakref.finalize(parameter.untyped_storage(), return_freed_pages).atexit = False
-    return model.to(device).eval().requires_grad_(False), stored
+    return model.to(device).eval().requires_grad_(False)
 
 
 def can_stream(scheme: Scheme) -> bool:
@@ -180,7 +211,7 @@ def load_saved(
             where = device if device_map is None else device_map
             model = load(folder, dtype=dtype, device_map=where, trust_remote_code=trust_remote_code)
     except QbenchError as error:
-        raise _refusal(error, "") if "trust_remote_code" in str(error) else error from None
+        raise refusal(error, "") if "trust_remote_code" in str(error) else error from None
     return model.requires_grad_(False), current_plan(model)
 
 
@@ -211,7 +242,7 @@ def _reading() -> Iterator[None]:
     except Exception as error:  # safetensors, pickle and transformers each have their own
         if isinstance(error, QbenchError) or ran_out(error):
             raise
-        raise _refusal(error, "the weights cannot be loaded") from None
+        raise refusal(error, "the weights cannot be loaded") from None
 
 
 @contextmanager
@@ -228,7 +259,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool, needed_by: str = "[fid
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises a bare Exception
-        raise _refusal(error, f"its tokenizer cannot be loaded. {remedy}. The cause") from None
+        raise refusal(error, f"its tokenizer cannot be loaded. {remedy}. The cause") from None
     # With no files to read, transformers makes up a tokenizer that holds only special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise QbenchError(f"it has no tokenizer. {remedy}.")
@@ -241,7 +272,7 @@ def max_positions(config: Any) -> int | None:
     return next((limit for name in names if isinstance(limit := getattr(text, name, None), int) and limit > 0), None)
 
 
-def _refusal(error: Exception, what: str) -> QbenchError:
+def refusal(error: Exception, what: str) -> QbenchError:
     if "trust_remote_code" in str(error):
         return QbenchError("the checkpoint comes with its own code. Pass --trust-remote-code if you trust it.")
     return QbenchError(f"{what}: {(str(error).strip() or type(error).__name__).splitlines()[0]}")

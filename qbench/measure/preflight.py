@@ -11,7 +11,14 @@ import torch
 
 from qbench.measure import loading, outside, random_models
 from qbench.measure.driver import driver_version
-from qbench.measure.inputs import CalibrationWindows, DataAccess, DataUnavailableError, TaskRequest, Windows
+from qbench.measure.inputs import (
+    CalibrationWindows,
+    DataAccess,
+    DataUnavailableError,
+    ItemsRequest,
+    TaskRequest,
+    Windows,
+)
 from qbench.measure.tokens import render_chat
 from qbench.measure.weights import plan_rows
 from qbench.measure.windows import calibration_windows, random_calibration_windows, text_windows, with_overlap_notice
@@ -143,16 +150,21 @@ class Inspector:
         return loading.load_skeleton(self.folder, self.dtype, self.trust_remote_code)
 
 
-def prepare_data(source: TaskRequest | DatasetText, access: DataAccess, cache: Cache) -> dict[str, Any]:
-    """A task's fingerprint or a data set's text, or else why it is unavailable; and the stamps of what was read."""
+def prepare_data(source: TaskRequest | DatasetText | ItemsRequest, access: DataAccess, cache: Cache) -> dict[str, Any]:
+    """Fingerprints or a data set's text, or else why it is unavailable; and the stamps of what was read."""
     # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
     from qbench.measure.datasets import DataLoader, dataset_text
 
     loader = DataLoader(access, cache)
-    content = unavailable = None
+    content: str | list[str] | None = None
+    unavailable = None
     try:
         if isinstance(source, DatasetText):
             content = dataset_text(loader, source)
+        elif isinstance(source, ItemsRequest):
+            from qbench.measure.workloads.items import fingerprints
+
+            content = fingerprints(loader, source)
         else:
             from qbench.measure.tasks import fingerprint_task
 

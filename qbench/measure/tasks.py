@@ -19,6 +19,7 @@ from qbench.data.task_index import CLOZE, metric_name
 from qbench.measure.datasets import DataLoader
 from qbench.measure.inputs import Progress, TaskRequest
 from qbench.measure.lm import ScoredModel
+from qbench.measure.lm_seq2seq import ScoredSeq2seq
 from qbench.store.cache import Cache, digest
 from qbench.store.measurement import Measurement
 from qbench.store.samples import Samples, TaskSamples, TaskScore
@@ -86,7 +87,8 @@ def measure_task(
 ) -> Measurement:
     """With a `cache`, the prompts' tokens are kept for the model's other cells."""
     conversations = _fingerprints(request, loader) if request.chat_template else None
-    loaded, scored = _load(request, loader), ScoredModel(model, tokenizer, progress, cache)
+    kind = ScoredSeq2seq if model.config.is_encoder_decoder else ScoredModel
+    loaded, scored = _load(request, loader), kind(model, tokenizer, progress, cache)
     output = evaluator.evaluate(
         scored,
         loaded,

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +74,17 @@ def plan_rows(plan: Plan, errors: Mapping[str, dict[str, Any]] | None = None) ->
 
 
 def quantize_and_weigh(
-    model: Any, scheme: Scheme | None, stored_dtype: torch.dtype | None, calibration: Iterable[Any] | None = None
+    model: Any,
+    scheme: Scheme | None,
+    stored_dtype: torch.dtype | None,
+    calibration: Iterable[Any] | None = None,
+    probe: Callable[[], object] | None = None,
 ) -> Measurement:
+    """`probe` runs a model that takes something other than token ids alone."""
     errors, floats = Errors(), plan_model(model, None)  # a file may store a tied weight twice
     if scheme is None:
         return describe_weights(model, floats, errors, 0.0, stored_dtype, floats.numel)
-    device = model.device
+    device = next(model.parameters()).device
     if device.type == "cuda" and not scheme.outside:
         warm_up_encoders(model, scheme)
     if scheme.outside:
@@ -92,34 +98,35 @@ def quantize_and_weigh(
     wait_for(device)
     seconds = None if scheme.file else time.perf_counter() - start - errors.seconds
     if scheme.outside:
-        _check_runs(model)
+        _check_runs(model, device, probe)
         note_subclasses(model, plan)
     return describe_weights(model, plan, errors, seconds, stored_dtype, floats.numel)
 
 
-def check_inference(model: Any) -> None:
+def check_inference(model: Any, probe: Callable[[], object] | None = None) -> None:
     """Runs another library's model as the measurements will, which is in inference mode."""
-    ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    if probe is None:
+        probe = partial(model, input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
     with torch.inference_mode():
         try:
-            model(input_ids=ids, use_cache=False)
+            probe()
         except RuntimeError as error:
             if "inference tensor" not in str(error):
                 raise
             allow_views(model)
-            model(input_ids=ids, use_cache=False)
+            probe()
 
 
-def _check_runs(model: Any) -> None:
+def _check_runs(model: Any, device: torch.device, probe: Callable[[], object] | None) -> None:
     """torchao packs some weights that it then cannot multiply by, such as GPT-OSS's experts."""
     try:
-        check_inference(model)
+        check_inference(model, probe)
     except Exception as error:  # torchao asserts as well as raises
         if ran_out(error):
             raise
         raise QbenchError(
-            f"torchao: it packed this model, and cannot run it in {loading.dtype_name(model.dtype)} on "
-            f"{model.device.type}: {first_line(error)}. Choose another config, or leave out what it fails on."
+            f"torchao: it packed this model, and cannot run it in {loading.dtype_name(loading.dtype_of(model))} on "
+            f"{device.type}: {first_line(error)}. Choose another config, or leave out what it fails on."
         ) from None
 
 
@@ -143,7 +150,7 @@ def describe_weights(
     model: Any, plan: Plan, errors: Errors, seconds: float | None, stored_dtype: torch.dtype | None, parameters: int
 ) -> Measurement:
     """`stored_dtype` and `parameters` are the float checkpoint's."""
-    dtype = loading.dtype_name(model.dtype)
+    dtype = loading.dtype_name(loading.dtype_of(model))
     elsewhere = [f"{one.kind} {one.format}" for one in plan.quantizers if one.kind != KV_CACHE]
     weights = Weights(
         plan=plan_rows(plan, errors.sums),

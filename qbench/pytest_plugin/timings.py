@@ -18,15 +18,22 @@ def record_timings(item: pytest.Item, cell: Cell, *, cached: bool, label: str = 
 
     for samples in cell.samples.speed:
         phases = {"prefill": (samples.cell.prefill, samples.prompt), "decode": (samples.cell.decode, samples.generate)}
+        if samples.unit:
+            phases = {"forward": (samples.cell.decode, 1)}
         for phase, (rounds, tokens) in phases.items():
+            work = phase if samples.unit else f"{phase} of {counted(tokens, 'token')}"
             case = f"{label}{phase}@{samples.batch}"
             source = SimpleNamespace(
                 name=visible(f"{item.name if label else cell.id}[{case}]"),
                 fullname=visible(f"{item.nodeid}[{case}]"),
-                group=visible(f"{cell.model}: {phase} of {counted(tokens, 'token')} at batch {samples.batch}"),
+                group=visible(f"{cell.model}: {work} at batch {samples.batch}"),
                 param=case,
                 params={"model": cell.model, "scheme": cell.scheme, "phase": phase, "batch": samples.batch},
-                extra_info={"tokens": tokens * samples.batch, "cached": cached, "machine": samples.machine},
+                extra_info={
+                    samples.unit or "tokens": tokens * samples.batch,
+                    "cached": cached,
+                    "machine": samples.machine,
+                },
                 cprofile_stats=None,
                 has_error=False,
             )

@@ -97,8 +97,9 @@ def _size_group(cells: list[Cell]) -> Group:
         share = share_of_checkpoint(cell)
         return None if share is None else Metric(value=share)
 
+    heads = any(cell.head not in (None, cell.dtype) for cell in cells)
     columns = [
-        Column("head", lambda cell: cell.head, rank=Rank.OVERVIEW),
+        Column("head", lambda cell: cell.head if cell.generates or heads else None, rank=Rank.OVERVIEW),
         _metric("weight_bytes", "size", text.size, Rank.OVERVIEW),
         Column("of checkpoint", against_checkpoint, text.percent, Rank.BRIEF),
         _metric("bits_per_weight", "bits per weight", _two_places, Rank.OVERVIEW),
@@ -138,14 +139,14 @@ def _fidelity_group() -> Group:
 
 def _runtime_groups(cells: list[Cell]) -> list[Group]:
     def gap(cell: Cell) -> Metric | str | None:
-        return "" if cell.runtime == TORCH else cell.metrics.get(RUNTIME_METRIC)
+        return cell.metrics.get(RUNTIME_METRIC) if cell.runs_gguf else ""
 
     columns = [Column("KL from exact decode", gap, text.significant, Rank.OVERVIEW, key=RUNTIME_METRIC)]
     if any(map(large_gap, cells)):
         columns.append(
             Column("gap", lambda cell: "LARGE" if large_gap(cell) else "", rank=Rank.OVERVIEW, attached=True)
         )
-    return [Group("Runtime check", columns)] if outside_runtimes(cells) else []
+    return [Group("Runtime check", columns)] if any(cell.runs_gguf for cell in cells) else []
 
 
 def _percentile_groups(cells: list[Cell]) -> list[Group]:
@@ -186,14 +187,19 @@ def _speed_columns(suffix: str, cells: list[Cell]) -> list[Column]:
 
     def against(stage: str, rank: Rank) -> list[Column]:
         """Beside each speed-up, so that no table shows two runtimes' as if they were alike."""
-        if not any(cell.runtime != TORCH and f"{stage}_speedup{suffix}" in cell.metrics for cell in cells):
+        if not any(cell.hosted and f"{stage}_speedup{suffix}" in cell.metrics for cell in cells):
             return []
         return [Column("against", lambda cell: cell.timed_against, rank=rank, attached=True)]
 
     on_gpu = any(f"{RESERVED_METRIC}{suffix}" in cell.metrics for cell in cells)
     loops = {_loop(cell) for cell in cells if cell.runtime == TORCH and cell.samples.speed}
     timed = any(f"decode_tps{suffix}" in cell.metrics for cell in cells)
+    unit = next((speed.unit for cell in cells for speed in cell.samples.speed if speed.unit), "items")
     return [
+        _metric(f"items_per_second{suffix}", f"{unit} a second", text.significant, main),
+        _metric(f"forward_speedup{suffix}", "speed-up", text.times, main, decisive=True),
+        *against("forward", main),
+        _metric(f"latency_ms{suffix}", "latency (ms)", text.significant, Rank.BRIEF),
         _metric(f"decode_tps{suffix}", "decode tok/s", text.significant, Rank.BRIEF),
         _metric(f"decode_speedup{suffix}", "decode speed-up", text.times, main, decisive=True),
         *against("decode", main),

@@ -17,8 +17,11 @@ GLOSSARY = (
         "rounds would tell. Each pair is judged alone, so about one in twenty equal pairs will look different.",
     ),
     ("[low, high]", "A 95% interval. Two can overlap while the paired difference is clear, as both share their data."),
-    ("KL", "The mean divergence of the next-token distribution from the baseline's, in nats. 0 is no change."),
-    ("Top-1 agreement", "The share of positions at which the likeliest token is the baseline's."),
+    (
+        "KL",
+        "The mean divergence of the token or class distribution from the baseline's, in nats. 0 is no change.",
+    ),
+    ("Top-1 agreement", "The share of positions or items at which the likeliest token or class is the baseline's."),
     ("Size", "The stored bytes of all unique parameters, packed or not. 1 MB is 1,000,000 bytes."),
     ("Coverage", "The share of the parameters that are packed."),
     ("Fallbacks", "Tensors whose shape does not fit the format asked for, with their share of the parameters."),
@@ -26,7 +29,7 @@ GLOSSARY = (
     (
         "Speed-up",
         "The rate over the baseline's in the rounds timed beside it, which can differ from the baseline's own row. "
-        "Below 1x is slower. In an outside runtime it is over that runtime's own F16, not over the baseline.",
+        "Below 1x is slower. In an outside runtime it is over that runtime's own float model, not over the baseline.",
     ),
     (
         "KL from exact decode",

@@ -31,6 +31,10 @@ class Measure:
     task: str | None = None
     runtime: str | None = None  # where set, the measure is of that runtime's cells alone
 
+    @property
+    def decodes(self) -> bool:
+        return self.key.startswith("decode_")
+
     def covers(self, cell: Cell) -> bool:
         return self.runtime in (None, cell.runtime)
 
@@ -79,6 +83,8 @@ WEIGHT_ERROR = Measure("weight_mse", "weight MSE", text.significant, "weights")
 _SPEEDS = (
     Measure("decode_speedup", "decode speed", text.times, "speed", True),
     Measure("decode_tps", "decode speed", lambda rate: f"{text.significant(rate)} tok/s", "speed", True),
+    Measure("forward_speedup", "speed", text.times, "speed", True),
+    Measure("items_per_second", "speed", lambda rate: f"{text.significant(rate)} items/s", "speed", True),
 )
 
 

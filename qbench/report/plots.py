@@ -126,8 +126,8 @@ def _x_wording(measure: Measure, largest: float, yardstick: str) -> tuple[str, C
         unit, scale = text.byte_unit(largest)
         return f"size, {unit}", lambda tick: f"{tick / scale:g}"
     if measure.key.endswith("_speedup"):
-        return f"decode speed-up over {yardstick}", "{:g}x".format
-    return "decode speed, tokens a second", "{:g}".format
+        return f"{'decode ' * measure.decodes}speed-up over {yardstick}", "{:g}x".format
+    return "decode speed, tokens a second" if measure.decodes else "items a second", "{:g}".format
 
 
 def _quality_axis(

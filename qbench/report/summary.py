@@ -17,7 +17,7 @@ from qbench.report.fronts import (
     verdict_on,
 )
 from qbench.report.tasks import find_tasks
-from qbench.store.results import BASELINE, TORCH, Cell
+from qbench.store.results import BASELINE, Cell
 
 _MOST_NAMED = 6  # of a list of groups, pairs or tasks; the rest are counted
 
@@ -50,7 +50,11 @@ def summarize(cells: list[Cell], fronts: list[Front]) -> list[Finding]:
         findings.append(Finding("Tasks", _tasks(sound)))
     findings.append(Finding("Fallbacks", [line for cell in cells if (line := _fallbacks(cell))]))
     if fronts and fronts[0].quality.kind == "weights":
-        advice = "Weight error covers only the packed tensors and is a rough guide. Add [fidelity] to the suite for KL."
+        advice = "Weight error covers only the packed tensors and is a rough guide."
+        if not cells[0].generates:
+            advice += " Scores need the model's `data`."
+        elif "workload" not in cells[0].protocol.get("model", {}):
+            advice += " Add [fidelity] to the suite for KL."
         findings.append(Finding("Quality", [advice]))
     return [finding for finding in findings if finding.sentences]
 
@@ -77,7 +81,7 @@ def _front(front: Front) -> Finding:
     quality, against = front.quality, front.against
     order = "smallest" if against.kind == "size" else "fastest"
     label = quality.name if quality.kind == "kl" else quality.name.rpartition(" ")[2]
-    if against.key.endswith("_speedup") and against.runtime != TORCH:
+    if against.key.endswith("_speedup") and front.measured[0].hosted:
         order = f"speed-ups over {front.measured[0].timed_against}, {order}"
     marks = {"failed": ", failed a gate", "inconclusive": ", a gate is undecided"}
     picks = [
@@ -120,7 +124,8 @@ def _claim(measure: Measure, winner: Cell, loser: Cell) -> tuple[str, Literal["a
     if measure.cost(winner) == measure.cost(loser):
         return f"the {measure.name} is the same", "level"
     quality = f"its {measure.name} is {'higher' if measure.higher_is_better else 'lower'}"
-    return {"size": "it is smaller", "speed": "it decodes faster"}.get(measure.kind, quality), "ahead"
+    faster = "it decodes faster" if measure.decodes else "it is faster"
+    return {"size": "it is smaller", "speed": faster}.get(measure.kind, quality), "ahead"
 
 
 def _between_schemes(cells: list[Cell], measure: Measure) -> list[str]:
@@ -198,14 +203,16 @@ def _schemes(cells: list[Cell]) -> str:
 def _speed(cells: list[Cell], measure: Measure) -> list[str]:
     cells = list(filter(measure.covers, cells))
     sides = _against_baseline(cells, measure)
-    against = "the baseline's" if measure.runtime == TORCH else cells[0].timed_against
+    against = cells[0].timed_against if cells[0].hosted else "the baseline's"
+    doing, speed = ("Decoding", "decode speed") if measure.decodes else ("A forward pass", "speed")
     wordings = (
-        ("Decoding is faster than {1} with {0}.", sides.better),
-        ("Decoding is slower than {1} with {0}.", sides.worse),
-        ("Decoding is within noise of {1} with {0}.", sides.close),
-        ("No interval sets the decode speed of {0} against {1}.", sides.unknown),
+        ("{2} is faster than {1} with {0}.", sides.better),
+        ("{2} is slower than {1} with {0}.", sides.worse),
+        ("{2} is within noise of {1} with {0}.", sides.close),
+        ("No interval sets the {3} of {0} against {1}.", sides.unknown),
     )
-    return [words.format(_schemes(own), against) for words, own in wordings if own] + _between_schemes(cells, measure)
+    lines = [words.format(_schemes(own), against, doing, speed) for words, own in wordings if own]
+    return lines + _between_schemes(cells, measure)
 
 
 def _tasks(cells: list[Cell]) -> list[str]:

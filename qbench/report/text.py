@@ -51,6 +51,9 @@ def decimals(value: float, places: int) -> str:
 
 
 def score(value: float) -> str:
+    """One just below 1, as a cosine is, gets the digits that show how far."""
+    if 0.99 < value < 1:
+        return decimals(min(value, 1 - 1e-8), min(1 - math.floor(math.log10(1 - value)), 8))
     return decimals(value, 3 if abs(value) < 10 else 2)
 
 
@@ -64,6 +67,10 @@ def percent(share: float) -> str:
     if 0 < share < 0.0005:
         return "<0.1%"
     return ">99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"
+
+
+def cosine(value: float) -> str:
+    return "1" if value == 1 else ">0.9999" if value >= 0.99995 else f"{value:.4f}"
 
 
 def times(ratio: float) -> str:

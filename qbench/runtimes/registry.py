@@ -5,7 +5,7 @@ from importlib import metadata
 from qbench.runtimes import Runtime
 from qbench.runtimes.llama import LlamaCpp
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.scheme import LLAMA_CPP
+from qbench_quantizers.scheme import LLAMA_CPP, ONNX_RUNTIME
 
 ENTRY_POINT_GROUP = "qbench.runtimes"
 
@@ -16,7 +16,7 @@ _REMEDY = "Repair or uninstall its package."
 def plug_ins() -> dict[str, metadata.EntryPoint]:
     """None is imported, and none can take a built-in name."""
     points = {point.name.lower(): point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
-    return {name: point for name, point in points.items() if name not in ("torch", *_BUILT_IN)}
+    return {name: point for name, point in points.items() if name not in ("torch", ONNX_RUNTIME, *_BUILT_IN)}
 
 
 def get_runtime(name: str) -> Runtime:

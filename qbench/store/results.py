@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 FILE_NAME = "results.json"
 BASELINE = "baseline"
-TORCH = "torch"
+TORCH, ONNX_RUNTIME = "torch", "onnxruntime"
+ONNX_FILE, FUNCTION = "onnx", "function"  # a model's `form`, where it is no checkpoint
 RANDOM = "random"
 DECODED = "decoded on loading"  # in the kernel path of a checkpoint whose library keeps no packed weights
 
@@ -103,7 +104,23 @@ class Cell(Record):
 
     @property
     def runtime(self) -> str:
-        return str(self.protocol.get("scheme", {}).get("runtime") or TORCH)
+        own = ONNX_RUNTIME if self.protocol.get("model", {}).get("form") == ONNX_FILE else TORCH
+        return str(self.protocol.get("scheme", {}).get("runtime") or own)
+
+    @property
+    def hosted(self) -> bool:
+        """Whether it ran in another runtime than its baseline."""
+        return self.protocol.get("scheme", {}).get("runtime") not in (None, "", TORCH)
+
+    @property
+    def runs_gguf(self) -> bool:
+        """Whether an outside runtime ran a GGUF file, and so is checked against that file's exact decode."""
+        return self.runtime not in (TORCH, ONNX_RUNTIME)
+
+    @property
+    def generates(self) -> bool:
+        """False for a model that answers an item in one forward pass."""
+        return self.protocol.get("model", {}).get("workload") in (None, "seq2seq")
 
     @property
     def random_weights(self) -> bool:
@@ -113,7 +130,7 @@ class Cell(Record):
     @property
     def timed_against(self) -> str:
         """What its speed-ups are multiples of."""
-        return "the baseline" if self.runtime == TORCH else f"{self.runtime}'s F16"
+        return f"{self.runtime}'s {'F16' if self.runs_gguf else 'float32'}" if self.hosted else "the baseline"
 
     def value(self, metric: str) -> float | None:
         found = self.metrics.get(metric)

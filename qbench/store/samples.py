@@ -140,6 +140,8 @@ class SpeedSamples(Record):
     loop: str = "generate"  # on both sides: "static", "compiled", "cuda-graph", an outside runtime's name...
     step_bytes: PositiveInt | None = None  # of the cell's weights, read in one decode step
     compile_seconds: float | None = None  # the cell's
+    # What the items are, such as "images", where a model answers in one forward pass. Every timing is then that pass's.
+    unit: str | None = None
 
 
 class MemorySamples(Record):

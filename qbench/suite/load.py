@@ -22,11 +22,16 @@ from qbench.suite import schema
 from qbench.suite.messages import at as at
 from qbench.suite.messages import explain
 from qbench.suite.schemes import check_label, read_schemes
+from qbench.suite.workloads import fit_scheme, read_model, sections_for
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.outside import Checkpoint
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme
 
 _MAX_BYTES = 4 << 20
+_SECTION_USERS = {
+    "fidelity": "causal language models",
+    **dict.fromkeys(("tasks", "calibration"), "models that generate text"),
+}
 _SYNTAX_HINTS = {
     r"[\u201c\u201d\u2018\u2019]": "The line has curly quotes; TOML needs straight ones.",
     r"[\u00a0\u200b\u202f\u3000]": "The line has a no-break or invisible space. Type it again.",
@@ -49,6 +54,11 @@ class CellSpec:
     def runtime(self) -> str | None:
         """None is torch."""
         return self.scheme.runtime if self.scheme else None
+
+    @property
+    def host(self) -> str | None:
+        """The runtime of its scheme, or else that of its model."""
+        return ONNX_RUNTIME if self.model.onnx else self.runtime
 
     @property
     def checkpoint(self) -> Checkpoint | None:
@@ -116,27 +126,29 @@ def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code:
     document = _parse(path)
     folder = path.absolute().parent
     with at(path):
-        models = _models(document, folder)
+        models = _models(document, folder, trust_remote_code)
         schemes, notices = read_schemes(document, [model.name for model in models], folder)
-        cells = tuple(
-            CellSpec(model, label, scheme) for model in models for label, scheme in schemes[model.name].items()
-        )
+        cells = tuple(_cell(model, label, scheme) for model in models for label, scheme in schemes[model.name].items())
+        notices += _idle_sections(document, models)
         _check_random_cells(cells)
         text = calibration_text = None
-        if any(cell.calibrated for cell in cells):
+        if any(cell.calibrated and cell.model.generates for cell in cells):
             calibration = document.calibration or schema.Calibration()
             document = document.model_copy(update={"calibration": calibration})
             if isinstance(calibration.text, str):
                 with at("calibration.text"):
                     calibration_text = read_source(calibration.text, folder, calibration=True)
-        elif document.calibration is not None:
+        elif document.calibration is not None and any(model.generates for model in models):
             notices.append("[calibration] is not used: no listed scheme has a method or static ranges that need data.")
         if document.fidelity is not None and isinstance(document.fidelity.text, str):
             with at("fidelity.text"):
                 text = read_source(document.fidelity.text, folder)
         index, tasks = find_tasks(document.tasks, folder, cache, trust_remote_code)
         members = [member for task in tasks for member in (index.closure(task) if index else ())]
-        targets = [Target(cell.model.name, cell.scheme_name, cell.runtime) for cell in cells]
+        targets = [
+            Target(cell.model.name, cell.scheme_name, cell.host, cell.model if cell.model.workload else None)
+            for cell in cells
+        ]
         for position, gate in enumerate(document.gates):
             with at(f"gates[{position}]"):
                 document.gates[position] = check_gate(gate, document, targets, members)
@@ -163,11 +175,13 @@ def _syntax_hint(text: str, message: str) -> str:
     return next((f" {hint}" for pattern, hint in _SYNTAX_HINTS.items() if re.search(pattern, line)), "")
 
 
-def _models(document: schema.Document, folder: Path) -> list[ModelRef]:
+def _models(document: schema.Document, folder: Path, trust_remote_code: bool) -> list[ModelRef]:
     models: dict[str, ModelRef] = {}
     for position, entry in enumerate(document.models):
         with at(f"models[{position}]"):
-            if entry.path is None:
+            if (other := read_model(entry, folder, trust_remote_code)) is not None:
+                model = other
+            elif entry.path is None:
                 model = inline_ref(entry.config or {}, name=entry.name, dtype=entry.dtype)
             else:
                 model = model_ref(entry.path, folder, name=entry.name, revision=entry.revision, dtype=entry.dtype)
@@ -180,6 +194,20 @@ def _models(document: schema.Document, folder: Path) -> list[ModelRef]:
                 )
             models[model.name] = model
     return list(models.values())
+
+
+def _cell(model: ModelRef, label: str, scheme: Scheme | None) -> CellSpec:
+    with at(f"scheme {label}"):
+        return CellSpec(model, label, scheme and fit_scheme(scheme, model))
+
+
+def _idle_sections(document: schema.Document, models: list[ModelRef]) -> list[str]:
+    own = [sections_for(document, model) if model.workload else document for model in models]
+    return [
+        f"[{name}] is not used: it is for {kind}, and the suite has none. Other models take their items from `data`."
+        for name, kind in _SECTION_USERS.items()
+        if getattr(document, name) is not None and all(getattr(one, name) is None for one in own)
+    ]
 
 
 def _check_random_cells(cells: tuple[CellSpec, ...]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import PurePath
 from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -43,6 +44,28 @@ class Section(BaseModel):
         return lower_keys(table)
 
 
+class Data(Section):
+    """The items that a model with a workload is scored on."""
+
+    dataset: Text
+    config: Text | None = None
+    split: Text = "test"
+    column: Text | None = None  # the workload's usual one
+    label: Text | None = None  # "label", where there is one
+    limit: Count | None = None
+    name: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
+    calibration_split: Text | None = None
+    calibration_items: Count = 64
+
+    @property
+    def task(self) -> str:
+        """What its scores' names start with."""
+        return self.name or re.sub(r"[^\w-]", "_", self.config or PurePath(self.dataset).name) or "data"
+
+    def source(self, split: str) -> str:
+        return " ".join(filter(None, (self.dataset, self.config, split)))
+
+
 class Model(Section):
     path: Text | None = None
     name: Text | None = None
@@ -51,6 +74,14 @@ class Model(Section):
     weights: Annotated[Literal["checkpoint", "random"] | None, BeforeValidator(_lower)] = None
     config: Annotated[dict[str, Any] | None, BeforeValidator(lower_keys)] = None
     device_map: Annotated[Any, BeforeValidator(_lower)] = None
+    workload: Text | None = None
+    data: Data | None = None
+    processor: Text | None = None
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _a_name_as_a_table(cls, data: Any) -> Any:
+        return {"dataset": data} if isinstance(data, str) else data
 
     @field_validator("device_map")
     @classmethod
@@ -220,6 +251,7 @@ class Document(Section):
 SECTIONS: dict[str, type[Section]] = {
     "": Document,
     "models": Model,
+    "data": Data,
     "fidelity": Fidelity,
     "calibration": Calibration,
     "text": DatasetText,

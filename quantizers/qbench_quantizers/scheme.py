@@ -4,7 +4,7 @@ import os
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,10 @@ from qbench_quantizers.mixes import ALIASES, MIXES
 from qbench_quantizers.outside import OUTSIDE_KEYS, Outside, parse_outside
 
 KEEP = "keep"
-LLAMA_CPP = "llama.cpp"
+LLAMA_CPP, ONNX_RUNTIME = "llama.cpp", "onnxruntime"
 
 # The first is the default, which a scheme holds as None.
-_RUNTIMES = ("torch", LLAMA_CPP)
+_RUNTIMES = ("torch", LLAMA_CPP, ONNX_RUNTIME)
 # Each names an activation format: for what flows through the model, as against what it stores.
 _FLOW_KEYS = ("activations", "kv_cache", "matmuls")
 _RULE_FLOW_KEYS = (*_FLOW_KEYS, "input", "output")
@@ -138,6 +138,8 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
         method = choice.parse_method(spec["method"]) if "method" in spec else None
     runtime = _parse_choice(spec, "runtime", _RUNTIMES)
     if "file" in spec:
+        if runtime == ONNX_RUNTIME:
+            raise QbenchError(f"file: {runtime} runs no GGUF file. An ONNX file is one of the suite's `models`.")
         if extra := next((key for key in spec if key not in ("file", "runtime")), None):
             raise QbenchError(f"{extra}: a file's weights are already quantized. Remove {extra} or file.")
         return _file_scheme(spec["file"], name, folder, runtime)
@@ -167,6 +169,8 @@ def _checked(scheme: Scheme) -> Scheme:
         raise QbenchError(
             'method: the scheme packs no weights. Name a format, as in weights = "int8", or remove method.'
         )
+    if scheme.runtime == ONNX_RUNTIME:
+        return for_onnx(_checked(replace(scheme, runtime=None)))
     choice.check_formats(scheme, named)
     if scheme.runtime and (flow := next(iter(scheme.activation_formats), None)):
         raise QbenchError(f"{flow}: {scheme.runtime} chooses how it rounds activations. Remove this key, or runtime.")
@@ -176,6 +180,23 @@ def _checked(scheme: Scheme) -> Scheme:
             "say, or make a file with `qbench gguf quantize` and name it."
         )
     return scheme
+
+
+def for_onnx(scheme: Scheme) -> Scheme:
+    """Refuses the keys that an ONNX graph cannot express. Formats are checked against a model's plan."""
+    if key := "mix" if scheme.mix else "file" if scheme.file else scheme.outside and next(iter(scheme.to_dict())):
+        raise QbenchError(f'{key}: ONNX cannot hold it. Use integers or fp8, as in weights = "int8".')
+    flows = scheme.activation_formats
+    if key := next((key for key in flows if key != "activations"), None):
+        raise QbenchError(f"{key}: in ONNX only the scheme's own `activations` are quantized. Remove this key.")
+    if key := next((f"rules[{index}]" for index, rule in enumerate(scheme.rules) if rule.activations), None):
+        raise QbenchError(f'{key}.activations: in ONNX they follow the weights. Write weights = "{KEEP}" instead.')
+    static = [activation_format(f"int8:static{more}").name for more in ("", ",symmetric=false")]
+    if flows and scheme.activations not in static:
+        raise QbenchError('activations: in ONNX they have 8 bits and static ranges. Write "int8:static".')
+    if not scheme.packs_weights:
+        raise QbenchError('weights: in ONNX only a packed weight gets quantized inputs. Add weights = "int8".')
+    return replace(scheme, runtime=ONNX_RUNTIME)
 
 
 def _file_scheme(file: object, name: str | None, folder: Path | None, runtime: str | None) -> Scheme:

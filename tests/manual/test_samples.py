@@ -11,10 +11,12 @@ import tomllib
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import pytest
 from typer.main import get_command
 
 from gguf_models import WIDE
+from onnx_graphs import cnn, normal
 from qbench.cli.app import app
 from qbench.data.python_docs import evaluation_text
 from qbench.execute.workers import ForkServer
@@ -105,6 +107,9 @@ def test_shell(project, cli, request, monkeypatch, samples):
     if "pip install ./examples/nf4" in script:
         request.getfixturevalue("site")
         monkeypatch.setattr("qbench.cli.plan.ForkServer", ForkServer)  # The shared one was started without it.
+    if "qbench onnx" in script:
+        cnn("model.onnx")
+        np.save("samples.npy", normal(8, 3, 16, 16))
     if "other-machine" in script:
         assert cli("run", "llm.toml").code == 0
         shutil.copytree("results/llm", "other-machine")

@@ -9,11 +9,13 @@ import threading
 import pytest
 
 from gguf_models import run_llama
+from onnx_graphs import cnn
 from qbench_kernels.errors import QbenchError
 from ray_cluster import Cluster
 from runtime_suites import gguf_of, require_llama_cpp_python, scheme_table
 from scale_runs import LOCAL_TASKS, Watcher, quality, run, statuses, still_running, write_local_tasks
 from suite_files import FIDELITY, SPEED, write_suite
+from workload_files import SIDE, entry, save_pictures, save_resnet
 
 CPUS = os.cpu_count()
 LONG_SPEED = "[speed]\nprompt = 8\ngenerate = 3\nrounds = 30\n"  # long enough to be interrupted
@@ -57,6 +59,16 @@ def test_nodes_without_the_drivers_disk_give_the_local_figures(cluster, project)
     shipped = {file.name for file in (cluster.cache("worker") / "shipped").glob("*/*")}
     assert {"model.safetensors", "rows.jsonl", "own.jsonl", "preamble.txt"} <= shipped
     assert "arc_easy.yaml" not in shipped
+
+
+def test_an_onnx_file_goes_to_a_node_with_its_side_file_processor_and_data(cluster, project):
+    save_resnet()
+    save_pictures([0] * 8)
+    cnn("net.onnx", shape=("n", 3, SIDE, SIDE), save_as_external_data=True, location="net.data")
+    suite = write_suite(project, models=[entry("net.onnx", "image-classification", "'pictures'", processor="'resnet'")])
+    local, remote = run(suite, out=project / "local"), run(suite, executor="ray", use_cache=False, out=project / "ray")
+    assert remote.passed, remote.cells[0].reason
+    assert remote.cells[1].value("kl") == local.cells[1].value("kl") > 0
 
     watcher = Watcher()
     assert run(suite, watcher, executor="ray", out=project / "ray").cells == remote.cells

@@ -52,11 +52,12 @@ class Luggage:
     stock_tasks: Path | None = None  # where the driver has lm-eval
     file: Bundle | None = None  # the shards of a scheme's GGUF file
     checkpoint: Bundle | None = None  # a scheme's quantized checkpoint
+    processor: Bundle | None = None
 
     @property
     def bundles(self) -> list[Bundle]:
         loose = [bundle for matches in self.patterns.values() for bundle in matches]
-        named = (self.model, self.file, self.checkpoint, self.include)
+        named = (self.model, self.file, self.checkpoint, self.processor, self.include)
         return [bundle for bundle in (*named, *self.datasets.values(), *loose) if bundle]
 
 
@@ -70,15 +71,17 @@ class Packer:
 
     def pack(self, job: Job) -> Luggage:
         luggage = Luggage()
-        if job.tasks.keys() & job.steps:
+        if job.tasks.keys() & job.steps or job.items:
             luggage = self._for_tasks = self._for_tasks or self._pack_tasks(job.access)
         if job.file is not None:
             shards = job.file.shards
             luggage = replace(luggage, file=self._bundle(shards[0].parent, [shard.name for shard in shards]))
+        luggage = replace(luggage, processor=self._pack_model(job.processor))
         return replace(luggage, model=self._pack_model(job.source), checkpoint=self._pack_model(job.checkpoint))
 
     def _pack_model(self, source: ModelSource | None) -> Bundle | None:
-        if source is None or (folder := source.ref.folder) is None:
+        # A function may read any file, so a node needs the suite's folder in the same place.
+        if source is None or (folder := source.ref.folder) is None or source.ref.function:
             return None
         # One folder may serve a model with its weights, and another with its config alone.
         if (wanted := (folder, source.files)) not in self._models:
@@ -181,6 +184,8 @@ class Depot:
         source = self._moved(job.source, luggage.model)
         if job.checkpoint is not None:
             job = replace(job, checkpoint=self._moved(job.checkpoint, luggage.checkpoint))
+        if job.processor is not None:
+            job = replace(job, processor=self._moved(job.processor, luggage.processor))
         if job.file is not None and luggage.file is not None:
             shards = tuple(self._place(luggage.file) / name for name in luggage.file.files)
             job = replace(job, file=replace(job.file, shards=shards))

@@ -12,7 +12,7 @@ from pathlib import Path
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.gguf.files import check_output, uninterrupted, writing
 
-GGUF, COMPRESSED = "gguf", "compressed-tensors"
+GGUF, COMPRESSED, ONNX = "gguf", "compressed-tensors", "onnx"
 
 # A checkpoint's files that serve to prepare its inputs.
 COMPANIONS = (
@@ -23,11 +23,11 @@ COMPANIONS = (
 _OWN = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json", *COMPANIONS)
 
 
-def parse_target(value: object) -> str:
-    text = value.strip().lower().replace("_", "-") if isinstance(value, str) else ""
-    if text not in (GGUF, COMPRESSED):
-        hint = did_you_mean(text, (GGUF, COMPRESSED))
-        raise QbenchError(f'unknown target "{value}".{hint} Use "{COMPRESSED}" or "{GGUF}".')
+def parse_target(value: object, *more: str) -> str:
+    text, targets = value.strip().lower().replace("_", "-") if isinstance(value, str) else "", (COMPRESSED, GGUF, *more)
+    if text not in targets:
+        listed = " or ".join(f'"{target}"' for target in targets)
+        raise QbenchError(f'unknown target "{value}".{did_you_mean(text, targets)} Use {listed}.')
     return text
 
 

@@ -1,0 +1,74 @@
+"""`qbench export --to onnx`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from qbench.cli import checkpoints
+from qbench.cli.workloads import setup_for, with_workload
+from qbench.data.models import SEQ2SEQ, ModelRef
+from qbench.data.sources import DataRoots
+from qbench.execute.workers import Worker
+from qbench.execute.workloads import INSPECTOR
+from qbench.measure.inputs import ItemsRequest, Setup
+from qbench.report.text import size
+from qbench.store.files import user_path
+from qbench.suite.load import Suite
+from qbench.suite.workloads import fit_scheme
+from qbench.workloads.registry import get_workload
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.onnx.files import check_destination, read_model, side_file
+from qbench_quantizers.scheme import Scheme, for_onnx
+
+
+def export_onnx(
+    ref: ModelRef,
+    workload: str | None,
+    scheme: Scheme,
+    suite: Suite | None,
+    out: str,
+    data_dir: Path | None,
+    overwrite: bool,
+    trust_remote_code: bool,
+) -> None:
+    path, scheme = user_path(out), fit_scheme(scheme, ref) if ref.onnx else for_onnx(scheme)
+    originals = read_model(ref.folder / ref.onnx).files if ref.folder and ref.onnx else []
+    check_destination(path, [*originals, *([suite.path] if suite else [])])
+    if not overwrite and (taken := next((one for one in (path, side_file(path)) if one.exists()), None)):
+        raise QbenchError(f"{taken}: it already exists. Choose another name, or pass --overwrite to replace it.")
+    roots = DataRoots(tuple(root for root in (data_dir, suite and suite.folder, Path.cwd()) if root))
+    with checkpoints.worker_for(ref.path) as worker:
+        ref = _checked(with_workload(ref, workload, worker, trust_remote_code), scheme)
+        setup = setup_for(ref, roots, trust_remote_code, weights=False)
+        if ref.workload is not None:  # before the weights are downloaded
+            worker.call(INSPECTOR, setup)
+            worker.call("check_scheme", scheme, None)
+        items = _items(worker, setup) if scheme.takes_calibration else None
+        setup = setup_for(ref, roots, trust_remote_code, weights=True)._replace(items=items)
+        with checkpoints.status("exporting"):
+            done = worker.call("qbench.measure.workloads.exporting:write", setup, scheme, path.absolute())
+    checkpoints.finish(f"Wrote {out}: {ref.name}::{scheme.name}, {size(done['nbytes'])} of ONNX.", done["notices"])
+
+
+def _checked(ref: ModelRef, scheme: Scheme) -> ModelRef:
+    if ref.workload == SEQ2SEQ:
+        raise QbenchError(
+            "an encoder-decoder model is several graphs in ONNX. Export them yourself, then use `qbench onnx quantize`."
+        )
+    if scheme.takes_calibration and ref.data is None:
+        raise QbenchError(
+            f'"{scheme.name}" calibrates on the model\'s `data`. Declare both in a suite, and name the scheme as '
+            "SUITE::NAME. Or use `qbench onnx quantize --calibrate`."
+        )
+    if ref.workload is None and ref.function:
+        raise QbenchError("a function does not say what its model takes. Name that with --workload.")
+    # Without calibration, nothing of a file's workload is used.
+    return replace(ref, workload=ref.workload or "embeddings") if ref.onnx else ref
+
+
+def _items(worker: Worker, setup: Setup) -> list[str]:
+    assert setup.ref.data is not None
+    request = ItemsRequest(setup.ref.data, get_workload(str(setup.ref.workload)).column)
+    prepared = worker.call("qbench.measure.preflight:prepare_data", request, setup.access, setup.cache)
+    if prepared["unavailable"] is not None:
+        raise QbenchError(prepared["unavailable"])
+    return list(prepared["content"])

@@ -1,0 +1,49 @@
+"""A model of any workload, as the command line names it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from qbench.data.hub import Hub
+from qbench.data.models import ModelRef, locate, model_ref
+from qbench.data.sources import DataRoots
+from qbench.execute.workers import Worker
+from qbench.measure.inputs import DataAccess, Setup
+from qbench.store.cache import Cache
+from qbench.store.files import user_path
+from qbench.suite.load import Suite
+from qbench.suite.messages import at
+from qbench.suite.workloads import own_form
+from qbench.workloads.registry import workload_name
+
+
+def find_model(model: str, revision: str | None, suite: Suite | None, trust_remote_code: bool) -> ModelRef:
+    """As the suite declares it, if it does so with a workload."""
+    for listed in (cell.model for cell in (suite.cells if suite else ()) if cell.model.workload):
+        place = listed.folder and not listed.function and listed.folder / (listed.onnx or "")
+        if model in (listed.name, listed.path) or (
+            place and user_path(model).exists() and place.samefile(user_path(model))
+        ):
+            return replace(listed, revision=revision or listed.revision)
+    return own_form(model, Path.cwd(), revision, trust_remote_code) or model_ref(model, Path(), revision=revision)
+
+
+def with_workload(ref: ModelRef, named: str | None, worker: Worker, trust_remote_code: bool) -> ModelRef:
+    """The one that is named, or else the suite's, or else what a checkpoint's class suggests."""
+    if named is not None:
+        with at("--workload"):
+            return replace(ref, workload=workload_name(named))
+    if ref.workload or ref.onnx or ref.function:
+        return ref
+    guess = "qbench.measure.workloads.exporting:guess_workload"
+    return replace(ref, workload=worker.call(guess, _folder(ref, weights=False), trust_remote_code))
+
+
+def setup_for(ref: ModelRef, roots: DataRoots, trust_remote_code: bool, *, weights: bool) -> Setup:
+    cache, processor = Cache(), _folder(ref.processor, weights=False) if ref.processor else None
+    access = DataAccess(roots, cache.folder / "datasets", {})
+    return Setup(ref, _folder(ref, weights=weights), processor, "cpu", trust_remote_code, cache, access)
+
+
+def _folder(ref: ModelRef, *, weights: bool) -> Path:
+    """A local one is not located, which would hash every weight in it."""
+    return (ref.folder or locate(ref, Cache(), Hub()).fetch(weights=weights)).absolute()

@@ -1,0 +1,1 @@
+"""Measuring models other than causal language models, inside a worker."""

@@ -1,0 +1,63 @@
+"""A model that the user's own `module:function` builds."""
+
+import contextlib
+import hashlib
+import importlib
+import operator
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qbench.measure.exhaustion import ran_out
+from qbench.store.cache import digest, hash_file
+from qbench_kernels.errors import QbenchError
+
+
+def call(spec: str, folder: Path, trust_remote_code: bool) -> tuple[nn.Module, Any, str]:
+    """The module, the processor that came with it if any, and a fingerprint of its code and weights.
+
+    It runs in the suite's folder and from a fixed seed, so that every process gets the same model.
+    """
+    name, _, attribute = spec.partition(":")
+    sys.dont_write_bytecode = True  # Python would miss an edit that keeps a file's size and second
+    sys.path.insert(0, str(folder))
+    try:
+        with contextlib.chdir(folder):
+            source = Path(getattr(module := importlib.import_module(name), "__file__", None) or "/")
+            if not trust_remote_code and not source.resolve().is_relative_to(folder.resolve()):
+                raise QbenchError(f'"{name}" is also a module outside {folder}. Give yours another name.')
+            if not hasattr(module, attribute.partition(".")[0]):
+                raise QbenchError(f'{source} has no "{attribute}". Name a function in it.')
+            torch.manual_seed(0)
+            made = operator.attrgetter(attribute)(module)()
+    except Exception as error:
+        if isinstance(error, QbenchError) or ran_out(error):
+            raise
+        raise QbenchError(f"{spec} failed: {type(error).__name__}: {error}") from None
+    model, processor = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if not isinstance(model, nn.Module):
+        raise QbenchError(f"{spec} returned a {type(made).__name__}. Return a torch module, or it and its processor.")
+    code = hash_file(source) if source.is_file() else None
+    return model, processor, digest(code, _content(model), _settings(processor))
+
+
+def fingerprint(spec: str, folder: Path, trust_remote_code: bool) -> str:
+    return call(spec, folder, trust_remote_code)[2]
+
+
+def _content(model: nn.Module) -> str:
+    hashed = hashlib.sha256(repr(model).encode() if " at 0x" not in repr(model) else b"")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        hashed.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        hashed.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return hashed.hexdigest()
+
+
+def _settings(processor: Any) -> object:
+    """Of one of transformers', which reads them from files. Any other is its module's code."""
+    if hasattr(processor, "get_vocab"):
+        return sorted(processor.get_vocab().items())
+    return processor.to_json_string() if hasattr(processor, "to_json_string") else None

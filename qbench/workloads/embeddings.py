@@ -1,0 +1,63 @@
+"""Embedding texts."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qbench.workloads import Feed
+from qbench.workloads.classifiers import Texts
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.formats.base import require_choice
+
+_Floats = NDArray[np.float32]
+_SIMILARITIES = 1 << 22  # that are held at a time
+
+
+class Embeddings(Texts):
+    model_class, output = "AutoModel", "last_hidden_state"
+    scores = ("cosine", "neighbours")
+
+    def __init__(self, pooling: str = "mean", neighbours: int = 10) -> None:
+        require_choice("embeddings", "pooling", pooling, ("mean", "cls", "last"))
+        if neighbours < 1:
+            raise QbenchError(f"embeddings: neighbours is {neighbours}. Give 1 or more.")
+        self._pooling, self._neighbours = pooling, neighbours
+
+    def vectors(self, output: _Floats, feed: Feed) -> _Floats:
+        """A model that returns one vector for each text has pooled by itself."""
+        if output.ndim == 2:
+            return output
+        mask = feed.get("attention_mask", np.ones(output.shape[:2])) != 0
+        if output.ndim != 3 or output.shape[:2] != mask.shape:
+            raise QbenchError(
+                f"the model's output has the shape {list(output.shape)}, and an encoder's is [batch, tokens, width] "
+                "or [batch, width]. Check `workload`."
+            )
+        tokens = [states[real] for states, real in zip(output, mask, strict=True)]
+        if self._pooling == "mean":
+            return np.stack([one.mean(0) for one in tokens])
+        return np.stack([one[0 if self._pooling == "cls" else -1] for one in tokens])
+
+    def score(self, vectors: _Floats, baseline: _Floats, labels: NDArray[np.int64] | None) -> dict[str, Any]:
+        own, floats = _directions(vectors), _directions(baseline)
+        found = {"cosine": np.where((vectors == baseline).all(1), 1.0, (own * floats).sum(1).clip(-1, 1))}
+        # With fewer, every other text would be a neighbour under any model.
+        if len(own) > 2 * self._neighbours:
+            ours, theirs = _nearest(own, self._neighbours), _nearest(floats, self._neighbours)
+            found["neighbours"] = (ours[:, :, None] == theirs[:, None]).any(2).mean(1)
+        return found
+
+
+def _directions(vectors: _Floats) -> NDArray[np.float64]:
+    wide = vectors.astype(np.float64)
+    return np.asarray(wide / np.linalg.norm(wide, axis=1, keepdims=True).clip(min=1e-300))
+
+
+def _nearest(directions: NDArray[np.float64], count: int) -> NDArray[np.intp]:
+    found, step = [], max(1, _SIMILARITIES // len(directions))
+    for start in range(0, len(directions), step):
+        similarities = directions[start : start + step] @ directions.T
+        similarities[np.arange(len(similarities)), np.arange(start, start + len(similarities))] = -np.inf
+        found.append(np.argsort(-similarities, axis=1, kind="stable")[:, :count])
+    return np.concatenate(found)

@@ -1,0 +1,67 @@
+"""Finds a workload by name, among the built-in ones and those that installed packages register."""
+
+import inspect
+from collections.abc import Callable
+from importlib import metadata
+
+from qbench.data.models import SEQ2SEQ
+from qbench.workloads import Workload
+from qbench.workloads.classifiers import ImageClassification, TextClassification
+from qbench.workloads.embeddings import Embeddings
+from qbench_quantizers.activations.options import family_of, given_options
+from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.formats.base import canonical_name
+
+ENTRY_POINT_GROUP = "qbench.workloads"
+# This and SEQ2SEQ generate text, and are scored by lm-eval.
+CAUSAL_LM = "causal-lm"
+
+_BUILT_IN: dict[str, Callable[..., Workload]] = {
+    "image-classification": ImageClassification,
+    "text-classification": TextClassification,
+    "embeddings": Embeddings,
+}
+_MEMBERS = ("model_class", "output", "unit", "column", "scores", "inputs", "made_up", "vectors", "score")
+_REMEDY = "Repair or uninstall its package."
+
+
+def workload_name(text: str) -> str | None:
+    """The canonical spelling of a text such as "embeddings:pooling=cls". None is a causal language model."""
+    if (family := family_of(text)) in (CAUSAL_LM, SEQ2SEQ):
+        given_options(text, {})
+        return SEQ2SEQ if family == SEQ2SEQ else None
+    get_workload(text)
+    defaults = _defaults(_maker(family))
+    given = given_options(text, defaults)
+    return canonical_name(family, **{key: (given.get(key, value), value) for key, value in defaults.items()}).lower()
+
+
+def get_workload(text: str) -> Workload:
+    make = _maker(family := family_of(text))
+    options = given_options(text, _defaults(make))
+    try:
+        workload = make(**options)
+    except TypeError as error:
+        raise QbenchError(f'the plug-in workload "{family}" cannot be made: {error}. {_REMEDY}') from None
+    if missing := [member for member in _MEMBERS if not hasattr(workload, member)]:
+        raise QbenchError(f'the plug-in workload "{family}" lacks {" and ".join(missing)}. {_REMEDY}')
+    return workload
+
+
+def _defaults(make: Callable[..., Workload]) -> dict[str, object]:
+    parameters = inspect.signature(make).parameters.values()
+    return {one.name: one.default for one in parameters if one.default is not one.empty}
+
+
+def _maker(family: str) -> Callable[..., Workload]:
+    if family in _BUILT_IN:
+        return _BUILT_IN[family]
+    points = {point.name.lower(): point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    if family not in points:
+        names = [CAUSAL_LM, SEQ2SEQ, *_BUILT_IN, *points]
+        raise QbenchError(f'unknown workload "{family}".{did_you_mean(family, names)} Use one of: {", ".join(names)}.')
+    try:
+        make: Callable[..., Workload] = points[family].load()
+    except Exception as error:  # a plug-in can fail in any way
+        raise QbenchError(f'the plug-in workload "{family}" failed to load: {error!r}. {_REMEDY}') from None
+    return make
