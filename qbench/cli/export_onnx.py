@@ -54,6 +54,11 @@ def _checked(ref: ModelRef, scheme: Scheme) -> ModelRef:
         raise QbenchError(
             "an encoder-decoder model is several graphs in ONNX. Export them yourself, then use `qbench onnx quantize`."
         )
+    if scheme.takes_calibration and ref.workload is None and not (ref.onnx or ref.function):
+        raise QbenchError(
+            f'"{scheme.name}" calibrates, and a causal language model is exported to ONNX without calibration. '
+            "Use a scheme that needs none, or another target."
+        )
     if scheme.takes_calibration and ref.data is None:
         raise QbenchError(
             f'"{scheme.name}" calibrates on the model\'s `data`. Declare both in a suite, and name the scheme as '

@@ -136,10 +136,16 @@ def _locate(ref: ModelRef, cache: Cache, hub: Hub) -> ModelSource:
     return ModelSource(ref, digest("commit", commit), commit, _needed(ref, files))
 
 
+def processor_files(folder: Path) -> list[str]:
+    """Those that a tokenizer or an image processor is read from. The folder may also hold a suite or a run's log."""
+    present = sorted(one.name for one in folder.iterdir() if one.is_file())
+    names = [name for name in present if any(fnmatch(name, pattern) for pattern in ("config.json", *COMPANIONS))]
+    has_code = any(b'"auto_map"' in (folder / name).read_bytes() for name in names if name.endswith("config.json"))
+    return names + [name for name in present if has_code and name.endswith(".py")]
+
+
 def _own_files(ref: ModelRef, folder: Path) -> tuple[str, ...]:
-    """Its folder may hold much else, such as the suite and a run's log."""
-    names = [one.name for one in folder.iterdir() if one.is_file()]
-    names = [name for name in names if any(fnmatch(name, pattern) for pattern in ("config.json", *COMPANIONS))]
+    names = processor_files(folder)
     if ref.onnx is not None:
         from qbench_quantizers.onnx.files import read_model
 

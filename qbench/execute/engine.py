@@ -277,7 +277,8 @@ class Run:
         model["device_map"] = json.loads(spec.model.device_map or "null")
         model["workload"] = spec.model.workload
         model["form"] = ONNX_FILE if spec.model.onnx else FUNCTION if spec.model.function else None
-        model["processor"] = spec.model.processor.path if spec.model.processor else None
+        if (processor := self._inputs.processor(spec.model)) is not None:
+            model |= {"processor": processor.ref.path, "processor_fingerprint": processor.fingerprint}
         cell.protocol = {"model": {name: part for name, part in model.items() if part is not None}}
         if spec.scheme is not None:
             cell.protocol["scheme"] = spec.scheme.to_dict()

@@ -214,7 +214,8 @@ class Inputs:
         if cell.model.workload is not None:
             processor = self.processor(cell.model)
             loading += [cell.model.workload, cell.model.onnx, processor and processor.fingerprint]
-            loading.append(self._versions(("pillow",)))
+            has_code = processor is not None and any(name.endswith(".py") for name in processor.files)
+            loading += [self.trust_remote_code and has_code, self._versions(("pillow",))]
         return [self._code, device, source.fingerprint, loading, scheme, calibration, outside]
 
     @cached_property

@@ -127,10 +127,14 @@ class Runner:
 
     def _prepare_workload(self, job: Job) -> tuple[Worker, Measurement]:
         self._make_room(job)
-        if job.scheme is None or not (job.runtime or job.source.ref.onnx):
+        if job.scheme is not None and (job.runtime or job.source.ref.onnx):
+            file, weights = self._derived.onnx_file(job, job.scheme)
+            return self._open_workload(job, workloads.ONNX_SUBJECT, file), weights
+        if job.scheme is None or not job.scheme.takes_calibration or job.source.ref.generates:
             return self._load(job, job.scheme, job.calibration)
-        file, weights = self._derived.onnx_file(job, job.scheme)
-        return self._open_workload(job, workloads.ONNX_SUBJECT, file), weights
+        with self._fork() as worker:
+            batches = worker.call(workloads.CALIBRATION_BATCHES, workloads.setup_of(job, self._device, self._cache))
+        return self._load(job, job.scheme, batches)
 
     def _open_workload(self, job: Job, kind: str, *arguments: object) -> Worker:
         setup = workloads.setup_of(job, self._device, self._cache)

@@ -15,6 +15,7 @@ _NOT_GIVEN = Metric(value=None, reason="the data has no labels, or too few items
 
 INSPECTOR, ONNX_SUBJECT = f"{_PACKAGE}.preflight:Inspector", f"{_PACKAGE}.subjects:OnnxSubject"
 WRITE_CELL, FINGERPRINT = f"{_PACKAGE}.onnx_cells:write_cell", f"{_PACKAGE}.functions:fingerprint"
+CALIBRATION_BATCHES = f"{_PACKAGE}.subjects:calibration_batches"
 
 
 def subject_class(model: ModelRef) -> str:

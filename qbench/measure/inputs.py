@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qbench.data.models import ModelRef
 from qbench.data.sources import DataRoots
@@ -65,6 +65,14 @@ class TaskRequest:
 class ItemsRequest(NamedTuple):
     data: Data
     column: str  # where the workload's items usually are
+
+
+class CalibrationBatches(NamedTuple):
+    """Of a workload's items, as its model takes them."""
+
+    feeds: list[dict[str, Any]]
+    protocol: dict[str, Any]
+    notices: list[str]
 
 
 class Setup(NamedTuple):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import datasets
@@ -70,8 +71,9 @@ def test_texts_of_any_length_score_as_they_do_alone(project):
     assert cells["int4"].samples.fidelity.kl == pytest.approx(kl.tolist(), rel=0.02, abs=1e-6)
 
 
-def test_labels_follow_the_models_class_names(project):
-    model = save_bert("bert", label2id={"GOOD": 0, "BAD": 1}, id2label={0: "GOOD", 1: "BAD"})
+@pytest.mark.parametrize("label2id", [None, {"GOOD": 1, "BAD": 0}])
+def test_labels_follow_the_models_class_names(project, label2id):
+    model = save_bert("bert", label2id=label2id, id2label={0: "GOOD", 1: "BAD"})
     answers = [int(model(**tiny_tokenizer("added")(one, return_tensors="pt")).logits.argmax()) for one in texts()]
     rows = datasets.Dataset.from_dict({"text": texts(), "label": [1 - one for one in answers]})
     rows.cast_column("label", datasets.ClassLabel(names=["bad", "good"])).to_parquet("numbered/test.parquet")
@@ -126,6 +128,21 @@ def test_only_what_changed_is_measured_again(resnet, measured):
 def test_calibrating_on_the_scored_split_is_noted(resnet):
     cell = cells_of("[scheme.gptq]\nweights = 'int4'\nmethod = 'gptq'", models=[RESNET], schemes=["gptq"])["gptq"]
     assert any("calibration_split" in notice for notice in cell.notices)
+
+
+def test_reading_calibration_data_is_in_no_peak(resnet):
+    static = "[scheme.static]\nweights = 'int8'\nactivations = 'int8:static'\n"
+    cells = cells_of(TIMED, static, models=[RESNET], schemes=["int8-w8a8", "static"])
+    assert cells["static"].value("peak_memory_bytes") < cells["int8-w8a8"].value("peak_memory_bytes") + 30e6
+
+
+def test_rows_with_different_processors_are_not_ranked_together(resnet, cli):
+    for side in (16, 24):
+        hf.ViTImageProcessorPil(size={"height": side, "width": side}).save_pretrained("sizes")
+        write_suite(".", models=[entry("./resnet", "image-classification", "'pictures'", processor="'sizes'")])
+        assert cli("run", "suite.toml", "--out", f"at{side}").code == 0
+    assert cli("leaderboard", "at16", "at24", "--out", "site").code == 0
+    assert len(set(re.findall(r"processor [0-9a-f]{8}", Path("site/leaderboard.json").read_text()))) == 2
 
 
 def test_gates_catch_a_regression_and_name_the_setting_that_would_decide(resnet, cli):

@@ -37,7 +37,14 @@ def test_a_scheme_gives_the_same_figures_in_both_runtimes(resnet):
     assert there.samples.speed[0].baseline.decode
     assert there.protocol["runtime"]["version"] == f"ONNX Runtime {onnxruntime.__version__}"
     assert "runtime_kl" not in there.metrics
+    assert any("folded weights" in notice for notice in there.notices)
     assert "against onnxruntime's own float32" in Path("results/suite/report.md").read_text()
+
+
+def test_a_convolution_that_the_integer_kernel_cannot_take_is_refused(resnet):
+    scheme = f"{ORT}weights = 'int8:symmetric=false'\nactivations = 'int8:static'"
+    cell = qbench.run(write_suite(".", scheme, models=[RESNET], schemes=["ort"])).cells[1]
+    assert "use symmetric weights" in cell.reason
 
 
 def test_the_export_is_the_file_that_the_suite_scored(resnet, cli):
@@ -124,6 +131,7 @@ def test_plan_knows_other_workloads(resnet, cli):
         (["resnet", "int8-w8a8"], '"int8:static"'),
         (["resnet", "int4", "--method", "gptq"], "calibrates on the model's `data`"),
         (["resnet", "int8", "--workload", "embedings"], 'Did you mean "embeddings"'),
+        (["tiny", "int4", "--method", "gptq"], "without calibration"),
         (["t5", "int8"], "several graphs"),
     ],
 )

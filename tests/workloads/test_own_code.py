@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 
 import qbench
 from qbench.execute.workers import ForkServer
@@ -75,6 +76,23 @@ def test_a_function_is_measured_again_when_what_it_reads_changes(network, measur
     assert measured == []
     torch.save(100 * torch.eye(12)[4], "bias.pt")
     assert qbench.run(suite, keyword="int8").cells[1].value("pictures.acc") == 0.25
+
+
+def test_a_function_is_measured_again_when_the_processor_beside_it_changes(network):
+    Path("network.py").write_text(NETWORK.replace("return net, lambda", "return net  #"))
+    torch.save(torch.zeros(12), "bias.pt")
+    found = set()
+    for mean in (0.5, 5.0):
+        hf.ViTImageProcessorPil(size={"height": 8, "width": 8}, image_mean=mean).save_pretrained(".")
+        found.add(qbench.run(write_suite(".", models=[OWN], schemes=["int4"])).cells[1].value("kl"))
+    assert len(found - {None}) == 2
+
+
+def test_a_named_processor_replaces_the_functions_own(network):
+    Path("network.py").write_text(NETWORK.replace("(8, 8)", "(9, 9)"))
+    hf.ViTImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained("eight")
+    model = entry("network:build", "image-classification", "'pictures'", processor="'eight'")
+    assert qbench.run(write_suite(".", models=[model], schemes=["baseline"])).cells[0].value("pictures.acc") == 0.75
 
 
 def test_a_trace_that_froze_a_branch_is_refused(network, cli):

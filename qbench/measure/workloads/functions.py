@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qbench.data.models import processor_files
 from qbench.measure.exhaustion import ran_out
 from qbench.store.cache import digest, hash_file
 from qbench_kernels.errors import QbenchError
@@ -41,7 +42,8 @@ def call(spec: str, folder: Path, trust_remote_code: bool) -> tuple[nn.Module, A
     if not isinstance(model, nn.Module):
         raise QbenchError(f"{spec} returned a {type(made).__name__}. Return a torch module, or it and its processor.")
     code = hash_file(source) if source.is_file() else None
-    return model, processor, digest(code, _content(model), _settings(processor))
+    beside = {name: hash_file(folder / name) for name in processor_files(folder)}
+    return model, processor, digest(code, _content(model), _settings(processor), beside)
 
 
 def fingerprint(spec: str, folder: Path, trust_remote_code: bool) -> str:
@@ -59,5 +61,8 @@ def _content(model: nn.Module) -> str:
 def _settings(processor: Any) -> object:
     """Of one of transformers', which reads them from files. Any other is its module's code."""
     if hasattr(processor, "get_vocab"):
-        return sorted(processor.get_vocab().items())
+        backend = getattr(processor, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else [getattr(processor, "do_lower_case", None), type(processor).__name__]
+        limits = [getattr(processor, name, None) for name in ("model_max_length", "truncation_side", "padding_side")]
+        return sorted(processor.get_vocab().items()), rules, limits
     return processor.to_json_string() if hasattr(processor, "to_json_string") else None

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from qbench.measure.datasets import DataLoader
 from qbench.measure.inputs import ItemsRequest
+from qbench.measure.workloads.classes import numbers_for
 from qbench.store.cache import digest
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.onnx.images import open_picture
@@ -54,28 +55,19 @@ class Items:
             hashed.update(hashlib.sha256(item if isinstance(item, bytes) else _as_json(item)).digest())
         return digest(hashed.hexdigest(), self._label and self._rows[self._label][:], self._class_names())
 
-    def labels(self, classes: int, class_ids: Mapping[str, int]) -> NDArray[np.int64] | None:
+    def labels(self, classes: int, class_names: Mapping[int, str]) -> NDArray[np.int64] | None:
         """As the model numbers its classes: by name where both have the same names, and else by number."""
         if self._label is None:
             return None
         given, names = self._rows[self._label][:], self._class_names()
-        known = {name.casefold(): number for name, number in class_ids.items()}
-        if all(isinstance(one, str) for one in given):
+        if are_names := all(isinstance(one, str) for one in given):
             names = sorted(set(given))
             given = [names.index(one) for one in given]
-            if not known.keys() >= {name.casefold() for name in names} and not all(map(str.isdecimal, names)):
-                raise QbenchError(f'the labels, such as "{names[0]}", are not the model\'s class names. Give numbers.')
         if not all(isinstance(one, int) and one >= 0 for one in given):
             raise QbenchError(f'some items have no class in "{self._label}". Name a `split` that is labelled.')
-        if names and len(known) == classes and all(name.casefold() in known for name in names):
-            given = [known[names[one].casefold()] for one in given]
-        elif names and all(map(str.isdecimal, names)):
-            given = [int(names[one]) for one in given]
-        elif names and len(names) != classes:
-            raise QbenchError(
-                f"the data set has {len(names)} classes and the model {classes}, under other names. "
-                "Give the model's class numbers as labels."
-            )
+        if names:
+            numbers = numbers_for(names, not are_names, classes, class_names)
+            given = [numbers[one] for one in given]
         if max(given) >= classes:
             raise QbenchError(f"a label is {max(given)}, and the model has {classes} classes. Name its own data set.")
         return np.array(given, np.int64)

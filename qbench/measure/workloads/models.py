@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from qbench.measure import loading
 from qbench.measure.inputs import Setup
 from qbench.measure.workloads import functions, timm_resnets
+from qbench.measure.workloads.classes import names_in
 from qbench.measure.workloads.processors import ModelProcessor
 from qbench.workloads import Feed
 from qbench_kernels.errors import QbenchError
@@ -42,7 +43,8 @@ class TorchModel:
             self.module.to(device)
         self.device, self.dtype = device, loading.dtype_of(self.module)
         config = getattr(self.module, "config", None)
-        self.class_ids: Mapping[str, int] = getattr(config, "label2id", None) or {}
+        self.class_names = names_in({key: getattr(config, key, None) for key in ("id2label", "label2id")})
+        given = None if setup.processor else given
         self.processor = ModelProcessor(setup.processor or setup.folder, setup.trust_remote_code, given, config)
         parameters = inspect.signature(self.module.forward).parameters.values()
         self._names = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]

@@ -12,6 +12,7 @@ import torch
 
 from qbench.measure.inputs import Setup
 from qbench.measure.weights import Errors, plan_rows
+from qbench.measure.workloads.classes import names_in
 from qbench.measure.workloads.data import CalibrationFeeds
 from qbench.measure.workloads.models import TorchModel, for_ports
 from qbench.measure.workloads.passes import made_up
@@ -38,21 +39,25 @@ _UNSIGNED = (
     "In ONNX Runtime, static activations have a zero point, convolutions' results are rounded too, and weights are "
     "rounded for its integer kernels. So the figures differ from the same scheme's in torch."
 )
+_FOLDED = (
+    "Batch norms are folded into the convolutions before they are packed. The weight error is that of the folded "
+    "weights, and cannot be compared with a cell's in torch."
+)
 
 
-def describe_file(setup: Setup, workload: Workload, file: Path) -> tuple[list[Port], ModelProcessor, Mapping[str, int]]:
-    """Its inputs, and the processor and class numbers of the model that it is or was made from."""
+def describe_file(setup: Setup, workload: Workload, file: Path) -> tuple[list[Port], ModelProcessor, Mapping[int, str]]:
+    """Its inputs, and the processor and class names of the model that it is or was made from."""
     graph = read_model(file).proto.graph
     if not (ports := inputs_of(graph)):
         raise QbenchError("its graph has no input.")
     if setup.ref.onnx is None:
         model = TorchModel(setup, workload.model_class, workload.output, weights=False)
-        return ports, model.processor, model.class_ids
-    folder, class_ids = setup.processor or setup.folder, {}
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        class_ids = dict(json.loads((folder / "config.json").read_bytes())["label2id"])
+        return ports, model.processor, model.class_names
+    folder, class_names = setup.processor or setup.folder, {}
+    with suppress(OSError, ValueError):
+        class_names = names_in(json.loads((folder / "config.json").read_bytes()))
     vocabulary = table_rows(graph, ports[0].name)
-    return ports, ModelProcessor(folder, setup.trust_remote_code, ports=ports, vocabulary=vocabulary), class_ids
+    return ports, ModelProcessor(folder, setup.trust_remote_code, ports=ports, vocabulary=vocabulary), class_names
 
 
 def weigh_original(setup: Setup) -> Measurement:
@@ -94,9 +99,10 @@ def write_file(setup: Setup, workload: Workload, scheme: Scheme | None, path: Pa
         module, given = _with_method(model, scheme, feeds, errors)
     seconds = time.perf_counter() - started - errors.seconds
     with traced(model, module, _examples(workload, model), workload.output) as original:
-        fold_norms(original, keep=given.keys())
+        folded = fold_norms(original, keep=given.keys())
         plan = packing.plan_like(original, planned)
         measurement = _write(original, plan, scheme, feeds, path, model.taken, given, errors.sums)
+    measurement.notices += [_FOLDED] * any(entry.format and entry.name in folded for entry in plan.entries)
     weights = measurement.weights
     assert weights is not None
     weights.quantize_seconds = seconds + (weights.quantize_seconds or 0)

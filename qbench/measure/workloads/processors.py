@@ -93,7 +93,7 @@ class ModelProcessor:
             settings = timm["pretrained_cfg"]
             port = Port("pixel_values", "float32", (None, *settings["input_size"]), 1)
             moments = Normalization(tuple(settings["mean"]), tuple(settings["std"]))
-            return Pixels(port, moments, settings.get("crop_pct"))
+            return Pixels(port, moments, settings.get("crop_pct"), settings.get("interpolation"))
         port = self._ports[0] if self._ports else _ANY_IMAGES
         if isinstance(side := getattr(self._config, "image_size", None), int):
             port = Port(port.name, port.type, (None, getattr(self._config, "num_channels", 3), side, side), 1)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from qbench.measure import loading, memory
-from qbench.measure.inputs import Progress, Round, Setup, TimingSetup
+from qbench.measure.inputs import CalibrationBatches, Progress, Round, Setup, TimingSetup
 from qbench.measure.kernel_log import KernelLog, scales_across_tokens
 from qbench.measure.weights import quantize_and_weigh
 from qbench.measure.workloads import passes
@@ -40,7 +40,7 @@ _FEW_ITEMS = (
 class _Forward:
     _model: passes.Runs
     _processor: Any
-    _class_ids: Mapping[str, int]
+    _class_names: Mapping[int, str]
     _loop: str
 
     def __init__(self, setup: Setup) -> None:
@@ -114,7 +114,7 @@ class _Forward:
         assert setup.ref.data is not None
         data = setup.ref.data
         fingerprint = digest(setup.ref.workload, setup.items[0])
-        labels = items.labels(vectors.shape[1], self._class_ids) if classifies else None
+        labels = items.labels(vectors.shape[1], self._class_names) if classifies else None
         samples = Samples(
             fidelity=passes.fidelity(vectors, baseline, fingerprint) if classifies else None,
             tasks={data.task: passes.scores(self._workload, vectors, baseline, labels, fingerprint)},
@@ -126,6 +126,14 @@ class _Forward:
         return self._kernels.noted(found, self._module)
 
 
+def calibration_batches(setup: Setup) -> CalibrationBatches:
+    """For a process apart: the libraries that read data would stay in the cell's peak memory."""
+    workload = get_workload(str(setup.ref.workload))
+    model = TorchModel(setup, workload.model_class, workload.output, weights=False)
+    feeds = CalibrationFeeds(setup, workload, model.processor)
+    return CalibrationBatches(list(feeds), feeds.protocol, feeds.notices)
+
+
 class TorchSubject(_Forward):
     """It starts as the float model."""
 
@@ -134,23 +142,21 @@ class TorchSubject(_Forward):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._model = self._torch = TorchModel(setup, self._workload.model_class, self._workload.output)
-        self._module, self._processor, self._class_ids = (
+        self._module, self._processor, self._class_names = (
             self._torch.module,
             self._torch.processor,
-            self._torch.class_ids,
+            self._torch.class_names,
         )
 
-    def quantize(self, scheme: Scheme | None, _calibration: None = None) -> Measurement:
-        model, feeds, inputs = self._torch, None, None
-        if scheme is not None and scheme.takes_calibration:
-            feeds = CalibrationFeeds(self._setup, self._workload, self._processor)
-            inputs = [model.arguments(feed) for feed in feeds]
+    def quantize(self, scheme: Scheme | None, calibration: CalibrationBatches | None = None) -> Measurement:
+        model = self._torch
+        inputs = None if calibration is None else [model.arguments(feed) for feed in calibration.feeds]
         with self._kernels.watching():
             weights = quantize_and_weigh(
                 model.module, scheme, model.stored_dtype, inputs, lambda: model.run(self._feed(1, _SHORT_TEXT))
             )
-        if feeds is not None:
-            weights.protocol, weights.notices = feeds.protocol, weights.notices + feeds.notices
+        if calibration is not None:
+            weights.protocol, weights.notices = calibration.protocol, weights.notices + calibration.notices
         return self._kernels.noted(weights, self._module)
 
 
@@ -162,7 +168,7 @@ class OnnxSubject(_Forward):
     def __init__(self, setup: Setup, file: Path | None = None) -> None:
         super().__init__(setup)
         file = file or setup.onnx_file
-        ports, self._processor, self._class_ids = describe_file(setup, self._workload, file)
+        ports, self._processor, self._class_names = describe_file(setup, self._workload, file)
         self._model = OnnxModel(file, ports, self._workload.output)
 
     def quantize(self, scheme: None, _calibration: None = None) -> Measurement:

@@ -35,9 +35,9 @@ def fold_transposes(model: Model) -> None:
     _drop_identities(model)
 
 
-def fold_norms(model: Model, keep: Collection[str] = ()) -> None:
-    """Each BatchNormalization into the Conv before it, unless that one's weight is in `keep`."""
-    graph, stored, reads = model.proto.graph, _stored(model), _reads(model)
+def fold_norms(model: Model, keep: Collection[str] = ()) -> set[str]:
+    """Each BatchNormalization into the Conv before it, unless its weight is in `keep`. Returns the changed weights."""
+    graph, stored, reads, changed = model.proto.graph, _stored(model), _reads(model), set()
     names, convolutions = Names(graph), {node.output[0]: node for node in graph.node if operator(node) == "Conv"}
     for node in graph.node:
         is_norm = operator(node) == "BatchNormalization" and not integer(node, "training_mode")
@@ -53,6 +53,7 @@ def fold_norms(model: Model, keep: Collection[str] = ()) -> None:
         stored[name].CopyFrom(model.tensor_of(name, (weight.T * factors).T.astype(weight.dtype)))
         folded = ((bias - mean) * factors + shift).astype(weight.dtype)
         graph.initializer.append(model.tensor_of(names.new(f"{name.removesuffix('weight')}folded_bias"), folded))
+        changed.add(name)
         convolution.input[2:] = [graph.initializer[-1].name]
         _make_identity(node)
     _drop_identities(model)
@@ -60,6 +61,7 @@ def fold_norms(model: Model, keep: Collection[str] = ()) -> None:
     for index in reversed(range(len(graph.initializer))):
         if not reads[graph.initializer[index].name]:
             del graph.initializer[index]
+    return changed
 
 
 def _make_identity(node: NodeProto) -> None:

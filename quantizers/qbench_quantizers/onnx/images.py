@@ -35,8 +35,12 @@ class Normalization:
 class Pixels:
     """Turns a picture into one sample of a model's input."""
 
-    def __init__(self, port: Port, normalization: Normalization, crop: float | None = None) -> None:
-        self._crop = crop or _CROP_SHARE
+    def __init__(
+        self, port: Port, normalization: Normalization, crop: float | None = None, interpolation: str | None = None
+    ) -> None:
+        self._crop, self._filter = crop or _CROP_SHARE, (interpolation or "bicubic").upper()
+        if self._filter not in Image.Resampling.__members__:
+            raise QbenchError(f'images cannot be resized by "{interpolation}". Name a `processor`.')
         sizes = [size if isinstance(size, int) else None for size in port.shape or ()]
         if len(sizes) != 4 or not (sizes[1] in (1, 3, None) or sizes[3] in (1, 3)):
             raise QbenchError(f'the input "{port.name}" is {port}, which is no batch of images. Give a .npy file.')
@@ -59,7 +63,7 @@ class Pixels:
         (width, height), (across, down) = picture.size, self._size
         scale = self._crop * min(width / across, height / down)
         left, top = (width - scale * across) / 2, (height - scale * down) / 2
-        cropped = picture.resize(self._size, Image.Resampling.BICUBIC, (left, top, width - left, height - top))
+        cropped = picture.resize(self._size, Image.Resampling[self._filter], (left, top, width - left, height - top))
         values = np.asarray(cropped).reshape(down, across, self._channels)
         if self._normalization:
             mean, std = self._moments()

@@ -134,6 +134,12 @@ def _encoded(
             raise QbenchError(f'tensor "{weight.label}": {error}') from None
         codes = codes_of(name, planes, form.packed_shape[1])
         if (scales := least.get(weight.label)) is not None:
+            is_bytes = codes.data_type == TensorProto.UINT8
+            if is_bytes and "Conv" in weight.operators and codes.zeros.ndim == 1 and np.ptp(codes.zeros):
+                raise QbenchError(
+                    f'tensor "{weight.label}": ONNX Runtime\'s integer convolution takes no zero point for each '
+                    "channel. With static activations, use symmetric weights, or one scale for the tensor."
+                )
             if codes.data_type == TensorProto.INT8 and weight.label not in given:
                 scales = np.maximum(scales, activations.unsaturated_scales(matrix, weight))
             if weight.label not in given or (not codes.block and (scales > codes.scales).any()):

@@ -1,0 +1,50 @@
+"""Matches a data set's classes with a model's."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from qbench_kernels.errors import QbenchError
+
+_REMEDY = "Give the model's class numbers as labels."
+
+
+def names_in(config: Mapping[str, Any]) -> dict[int, str]:
+    """By number. Predictions are named by `id2label`, and checkpoints often leave `label2id` stale or at its default."""
+    tables = []
+    with suppress(KeyError, AttributeError, TypeError, ValueError):
+        tables.append({int(number): str(name) for number, name in config["id2label"].items()})
+    with suppress(KeyError, AttributeError, TypeError, ValueError):
+        tables.append({int(number): str(name) for name, number in config["label2id"].items()})
+    named = (table for table in tables if any(name != f"LABEL_{number}" for number, name in table.items()))
+    return next(named, tables[0] if tables else {})
+
+
+def numbers_for(names: Sequence[str], is_ordered: bool, classes: int, known: Mapping[int, str]) -> list[int]:
+    """The model's number for each of the data set's classes. `is_ordered`: the data set numbers them itself."""
+    wanted = [name.casefold() for name in names]
+    own = [known[number].casefold() for number in range(classes)] if known.keys() == set(range(classes)) else []
+    if wanted == own:
+        return list(range(classes))
+    if set(wanted) <= set(own):
+        if twice := next((name for name in wanted if own.count(name) > 1), None):
+            raise QbenchError(f'several of the model\'s classes are named "{twice}". {_REMEDY}')
+        return [own.index(name) for name in wanted]
+    if all(map(str.isdecimal, names)):
+        return [int(name) for name in names]
+    if not is_ordered:
+        stranger = next(name for name in names if name.casefold() not in own)
+        raise QbenchError(f'the label "{stranger}" is none of the model\'s class names. {_REMEDY}')
+    if len(names) != classes:
+        raise QbenchError(
+            f"the data set has {len(names)} classes and the model {classes}, under other names. {_REMEDY}"
+        )
+    # Long lists, such as ImageNet's, spell some classes differently and can share a name by chance.
+    shared = [number for number, name in enumerate(wanted) if name in own]
+    moved = [number for number in shared if own[number] != wanted[number]]
+    if moved and 2 * len(moved) >= len(shared):
+        raise QbenchError(
+            f'"{names[moved[0]]}" is class {moved[0]} in the data set and {own.index(wanted[moved[0]])} in the model, '
+            f"and not all of their names match. {_REMEDY}"
+        )
+    return list(range(classes))
