@@ -10,7 +10,7 @@ _REMEDY = "Give the model's class numbers as labels."
 
 
 def names_in(config: Mapping[str, Any]) -> dict[int, str]:
-    """By number. Predictions are named by `id2label`, and checkpoints often leave `label2id` stale or at its default."""
+    """By number. Predictions are named by `id2label`, and `label2id` is often stale or left at its default."""
     tables = []
     with suppress(KeyError, AttributeError, TypeError, ValueError):
         tables.append({int(number): str(name) for number, name in config["id2label"].items()})
