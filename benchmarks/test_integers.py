@@ -46,7 +46,7 @@ def test_w8a8(against_peer, shape, tokens):
     operands = [(one.planes["data"].view(torch.int8).T, one.planes["scales"].view(torch.float32).T) for one in twins]
     ours = [functools.partial(linear, packed=one, activations="int8") for one in packed]
     plain = [functools.partial(by_int_mm, codes=codes, scales=scales) for codes, scales in operands]
-    torchao = [functools.partial(torch.nn.functional.linear, weight=one) for one in subclasses]
+    torchao = [lambda x, one=one: torch.nn.functional.linear(x, one) for one in subclasses]  # it takes no keyword
     expected = by_int_mm(x, *operands[0])
     assert torch.equal(ours[0](x), expected)
     assert (torchao[0](x) - expected).norm() < 0.03 * expected.norm()
