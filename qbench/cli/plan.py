@@ -26,12 +26,12 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
     cache = Cache()
     scheme, suite = find_scheme(scheme_name, cache, trust_remote_code)
     ref = find_model(model, None, suite, trust_remote_code)
-    folder = ref.folder or locate(ref, cache, Hub()).fetch(weights=False)
+    folder = (ref.folder or locate(ref, cache, Hub()).fetch(weights=False)).absolute()
     checkpoint = None
     if scheme is not None and isinstance(scheme.outside, Checkpoint):
         with at("checkpoint"):
             quantized = checkpoint_ref(scheme.outside)
-            checkpoint = quantized.folder or locate(quantized, cache, Hub()).fetch()
+            checkpoint = (quantized.folder or locate(quantized, cache, Hub()).fetch()).absolute()
     # In a worker, as in a run, so that what the libraries print on import stays out of the table.
     with ForkServer() as server, at(model):
         try:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.nn.functional import scaled_dot_product_attention
 
 from qbench_kernels import graphs, ops
@@ -15,6 +15,7 @@ from qbench_kernels.errors import QbenchError
 
 # The inputs never change, so there is nothing to check at each step.
 _INDUCTOR_OPTIONS = {"size_asserts": False, "alignment_asserts": False}
+_RESHAPING = ("view", "reshape", "transpose", "contiguous", "to")
 
 
 class CompiledStep:
@@ -59,8 +60,13 @@ class CompiledStep:
 
 def _refuse_whole_decoding(module: GraphModule) -> None:
     """The timing would be that of decoding a weight to floats at every step, which the eager model avoids."""
-    if any(node.target is ops.decode and node.args[0] is None and node.users for node in module.graph.nodes):
+    if any(node.target is ops.decode and node.args[0] is None and _is_read(node) for node in module.graph.nodes):
         raise QbenchError("the model's code computes with a packed weight directly, not through its layer")
+
+
+def _is_read(node: Node) -> bool:
+    """A weight that is only put into shape, so that its dtype or size can be read, is never decoded."""
+    return any(user.op != "call_method" or user.target not in _RESHAPING or _is_read(user) for user in node.users)
 
 
 def _open_up_attention(module: GraphModule) -> None:

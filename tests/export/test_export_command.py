@@ -89,7 +89,7 @@ def test_an_earlier_output_is_replaced_only_when_asked(cli, project, where):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("int8", "--to", "onnx", "-o", "out"), '--to: unknown target "onnx"'),
+        (("int8", "--to", "tflite", "-o", "out"), '--to: unknown target "tflite"'),
         (("int8", "-o", "out"), "Missing option '--to'"),
         (("int9", *FOLDER), 'unknown scheme "int9"'),
         (("int9", *FOLDER, "--method", "gptq"), 'unknown scheme "int9"'),

@@ -28,6 +28,7 @@ def run_pytest(tmp_path, monkeypatch, capsys):
     """Runs a user's pytest in this process and the working folder, so that it shares the tests' fork server."""
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # pytest-benchmark would switch itself off
     monkeypatch.setattr(pytest_benchmark.plugin, "get_cpu_info", dict)  # it takes over a second
 
     def run(*arguments, benchmark=True):

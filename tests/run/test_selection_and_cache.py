@@ -67,7 +67,7 @@ def test_other_code_repeats_everything_and_another_machine_only_what_depends_on_
     monkeypatch.setattr(identity, "_cpu_name", lambda: "another processor")
     qbench.run(suite)
     assert steps(measured) == {"weights", "memory", "speed"}
-    monkeypatch.setattr(identity, "library_versions", lambda: {"torch": "99"})
+    monkeypatch.setattr(identity, "library_versions", lambda *_: {"torch": "99"})
     qbench.run(suite)
     assert steps(measured) == {"weights", "fidelity", "memory", "speed"}
 

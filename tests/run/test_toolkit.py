@@ -285,7 +285,8 @@ def test_a_vision_language_model_is_loaded_whole_and_measured_on_text(project):
 
 
 def test_a_vision_language_model_whose_prompt_sees_ahead_is_refused(project):
-    text = tiny_config("gemma2", use_bidirectional_attention=True).to_dict() | {"model_type": "gemma"}
+    text = tiny_config("gemma2", use_bidirectional_attention=True).to_dict()
+    text |= {"model_type": "gemma", "sliding_window": None, "layer_types": None}
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = PaliGemmaConfig(text_config=text, vision_config=vision | {"projection_dim": 64}, projection_dim=64)
     torch.manual_seed(0)

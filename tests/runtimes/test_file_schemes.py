@@ -90,7 +90,7 @@ def test_among_several_models_a_file_says_whose_it_is(project, cli):
         ("f23.gguf", 'Did you mean "f32.gguf"?'),
         ("cut.gguf", "truncated or corrupt"),
         ("suite.toml", "not a GGUF file"),
-        ("tiny", "scheme.file: file: "),
+        ("tiny", "it is not quantized"),
         ("x" * 300, "cannot be a path"),
         ("deeper/f32.gguf", "scheme file: "),
     ],

@@ -102,7 +102,7 @@ def test_without_a_tokenizer_the_remedy_names_what_needs_one(project, uniform, c
     for file in (project / "tiny").glob("tokenizer*"):
         file.unlink()
     steered = scheme_table("outside", mix="q4_0", method="imatrix")
-    for table, words in ((TABLE, "or remove `runtime`"), (steered, "or remove `method`")):
+    for table, words in ((TABLE, "or remove `runtime`"), (steered, "or remove the schemes that calibrate on text")):
         refused = cli("run", write_suite(project, table, schemes=["outside"]))
         assert (refused.code, words in refused.output) == (4, True), refused.output
 
