@@ -71,6 +71,14 @@ def test_the_compiled_loop_gives_generates_tokens_and_compiles_once(architecture
             assert torch.equal(loop.run(ids, steps).tokens, generated(model, ids)[:, : steps + 1])
 
 
+def test_a_step_that_would_decode_a_whole_weight_is_not_compiled():
+    model = lively("qwen2", WITH_HEAD, num_hidden_layers=1)
+    head = model.lm_head
+    head.forward = lambda hidden: hidden @ head.weight.transpose(0, 1)
+    with pytest.raises(QbenchError, match="computes with a packed weight directly"):
+        loops.CompiledLoop(model, token_ids(batch=1), STEPS, backend="aot_eager")
+
+
 def test_a_compiled_bfloat16_model_keeps_its_dtype_and_is_freed_with_its_loop():
     model, ids = lively("qwen2", WITH_HEAD, num_hidden_layers=1).bfloat16(), token_ids(batch=1)
     loop = loops.CompiledLoop(model, ids, STEPS, backend="aot_eager")
