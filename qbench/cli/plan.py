@@ -5,9 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from qbench.cli.progress import make_console
-from qbench.cli.workloads import find_model, setup_for, with_workload
-from qbench.data.hub import Hub
-from qbench.data.models import checkpoint_ref, locate
+from qbench.cli.workloads import find_model, folder_of, setup_for, with_workload
+from qbench.data.models import checkpoint_ref
 from qbench.data.sources import DataRoots
 from qbench.execute.workers import ForkServer, WorkerError
 from qbench.execute.workloads import INSPECTOR
@@ -23,15 +22,13 @@ from qbench_quantizers.scheme import Scheme, parse_scheme, scheme_names
 
 
 def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
-    cache = Cache()
-    scheme, suite = find_scheme(scheme_name, cache, trust_remote_code)
+    scheme, suite = find_scheme(scheme_name, Cache(), trust_remote_code)
     ref = find_model(model, None, suite, trust_remote_code)
-    folder = (ref.folder or locate(ref, cache, Hub()).fetch(weights=False)).absolute()
+    ref = replace(ref, folder=folder_of(ref, weights=False))  # so that the hub is asked once
     checkpoint = None
     if scheme is not None and isinstance(scheme.outside, Checkpoint):
         with at("checkpoint"):
-            quantized = checkpoint_ref(scheme.outside)
-            checkpoint = (quantized.folder or locate(quantized, cache, Hub()).fetch()).absolute()
+            checkpoint = folder_of(checkpoint_ref(scheme.outside), weights=True)
     # In a worker, as in a run, so that what the libraries print on import stays out of the table.
     with ForkServer() as server, at(model):
         try:
@@ -41,7 +38,7 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
                 ref = replace(ref, workload=ref.workload or "embeddings")  # theirs does not change a plan
                 worker.call(INSPECTOR, setup_for(ref, DataRoots(()), trust_remote_code, weights=False))
             else:
-                worker.call("qbench.measure.preflight:Inspector", folder, None, trust_remote_code)
+                worker.call("qbench.measure.preflight:Inspector", ref.folder, None, trust_remote_code)
             rows, quantizers, notices = worker.call("explain", scheme and fit_scheme(scheme, ref), checkpoint)
         except WorkerError as error:
             raise QbenchError(f"the model cannot be built: {error}") from None

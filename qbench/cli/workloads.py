@@ -35,15 +35,15 @@ def with_workload(ref: ModelRef, named: str | None, worker: Worker, trust_remote
     if ref.workload or ref.onnx or ref.function:
         return ref
     guess = "qbench.measure.workloads.exporting:guess_workload"
-    return replace(ref, workload=worker.call(guess, _folder(ref, weights=False), trust_remote_code))
+    return replace(ref, workload=worker.call(guess, folder_of(ref, weights=False), trust_remote_code))
 
 
 def setup_for(ref: ModelRef, roots: DataRoots, trust_remote_code: bool, *, weights: bool) -> Setup:
-    cache, processor = Cache(), _folder(ref.processor, weights=False) if ref.processor else None
+    cache, processor = Cache(), folder_of(ref.processor, weights=False) if ref.processor else None
     access = DataAccess(roots, cache.folder / "datasets", {})
-    return Setup(ref, _folder(ref, weights=weights), processor, "cpu", trust_remote_code, cache, access)
+    return Setup(ref, folder_of(ref, weights=weights), processor, "cpu", trust_remote_code, cache, access)
 
 
-def _folder(ref: ModelRef, *, weights: bool) -> Path:
+def folder_of(ref: ModelRef, *, weights: bool) -> Path:
     """A local one is not located, which would hash every weight in it."""
     return (ref.folder or locate(ref, Cache(), Hub()).fetch(weights=weights)).absolute()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from qbench.measure import loading, memory, reference
 from qbench.measure.fidelity import LogitPairs, measure_fidelity
 from qbench.measure.hosted_model import HostedModel
 from qbench.measure.inputs import DataAccess, Progress, Round, TaskRequest, TimingSetup, Windows
+from qbench.measure.occupant import Occupant
 from qbench.measure.speed import prompt_ids
 from qbench.measure.weights import quantize_and_weigh
 from qbench.runtimes import Session
@@ -50,7 +51,7 @@ def weigh_file(folder: Path, dtype: str | None, trust_remote_code: bool, scheme:
     return measurement
 
 
-class HostedSubject:
+class HostedSubject(Occupant):
     """The checkpoint gives the tokenizer. Its weights are loaded only for a comparison, after memory is measured."""
 
     def __init__(
@@ -59,9 +60,7 @@ class HostedSubject:
         self._folder, self._dtype, self._trust_remote_code, self._cache = folder, dtype, trust_remote_code, cache
         self._runtime, self._file = runtime, file
         self._config = loading.load_config(folder, trust_remote_code)
-        self._idle_bytes = 0
-        with suppress(OSError):
-            self._idle_bytes = memory.resident_bytes(_CPU)
+        super().__init__(_CPU)
         self._model = get_runtime(runtime).load(file, torch.get_num_threads())
         self._timed: dict[int, tuple[Session, TimingSetup]] = {}  # by batch size
 
@@ -78,12 +77,6 @@ class HostedSubject:
             self._timed[batch] = self._model.session(batch, speed.prompt + speed.generate), setup
         session, setup = self._timed[batch]
         return self._generate(session, speed, batch, steps)._replace(setup=setup)
-
-    def free_bytes(self) -> int:
-        return memory.free_bytes(_CPU)
-
-    def float_width(self) -> int:
-        return 4
 
     def fidelity(self, windows: Windows, path: Path, progress: Progress) -> Measurement:
         original = self._load(self._dtype)

@@ -37,8 +37,10 @@ def measure_peaks(
 
 def resident_bytes(device: torch.device) -> int:
     """Raises OSError where there is no /proc."""
+    if device.type != "cuda":
+        return resident.resident_bytes()
     resident.release_free_memory()
-    return torch.cuda.memory_allocated(device) if device.type == "cuda" else resident.resident_bytes()
+    return torch.cuda.memory_allocated(device)
 
 
 def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
@@ -12,6 +11,7 @@ from qbench.measure import fidelity, importance, loading, memory, outside, place
 from qbench.measure.inputs import CalibrationWindows, DataAccess, Loading, Progress, Round, TaskRequest, Windows
 from qbench.measure.kernel_log import KernelLog, paths_of
 from qbench.measure.model_classes import check_causal
+from qbench.measure.occupant import Occupant
 from qbench.measure.speed import forget_loops, generate_eagerly, time_generation
 from qbench.measure.weights import load_and_weigh, quantize_and_weigh
 from qbench.store.cache import Cache
@@ -39,7 +39,7 @@ def _naming_kernels(
     return noted
 
 
-class _Held:
+class _Held(Occupant):
     """The measurements, however the model arrives. `folder` is always the float model's, and gives the tokenizer."""
 
     _model: Any
@@ -54,11 +54,9 @@ class _Held:
         how: Loading | None = None,
     ) -> None:
         self._folder, self._dtype, self._trust_remote_code, self._cache = folder, dtype, trust_remote_code, cache
-        self._device, self._how = loading.resolve_device(device), how or Loading()
+        super().__init__(loading.resolve_device(device))
+        self._how = how or Loading()
         self._device_map = placement.device_map_on(self._device, self._how.device_map)
-        self._idle_bytes = 0
-        with suppress(OSError):
-            self._idle_bytes = memory.resident_bytes(self._device)
         self._kernels = KernelLog()
         self._load()
 
@@ -89,17 +87,13 @@ class _Held:
         with self._kernels.watching():
             return self._kernels.noted_round(time_generation(self._model, speed, batch, steps), self._model)
 
-    def free_bytes(self) -> int:
-        return memory.free_bytes(self._device)
-
     def float_width(self) -> int:
-        """The bytes that a parameter takes while this model loads. A CPU may hold it in two dtypes for a moment."""
+        """A CPU may hold a parameter in two dtypes for a moment."""
         return int(self._model.dtype.itemsize) if self._device.type == "cuda" else 4
 
     def release(self) -> None:
-        """Gives back all the memory that the model itself does not need."""
         forget_loops(self._model)
-        memory.free_bytes(self._device)
+        super().release()
 
     @_naming_kernels
     def fidelity(self, windows: Windows, path: Path, head_path: Path | None, progress: Progress) -> Measurement:

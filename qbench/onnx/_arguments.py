@@ -1,14 +1,14 @@
 """Checks the arguments that the three functions share."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qbench.store.files import user_path
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.onnx.feeds import Feeds, read_feeds
 from qbench_quantizers.onnx.files import Model
@@ -23,7 +23,7 @@ Moments = float | Sequence[float] | None
 def as_path(value: object, what: str) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise QbenchError(f"{what}: expected a path, not {value!r:.80}.")
-    return Path(os.path.expanduser(value))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    return user_path(value)
 
 
 def whole_number(value: object, what: str, least: int) -> int:
@@ -46,11 +46,3 @@ def feeds_of(model: Model, mean: Moments, std: Moments, *sources: Samples | None
         raise QbenchError("a mean and a deviation apply to a folder of images only. Leave them out.")
     ports, normalization = inputs_of(model.proto.graph), Normalization(**moments)
     return [None if one is None else read_feeds(one, ports, normalization) for one in found]
-
-
-@contextmanager
-def about(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except QbenchError as error:
-        raise QbenchError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from None

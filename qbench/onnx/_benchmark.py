@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qbench.onnx._arguments import Moments, PathLike, Samples, about, as_path, feeds_of, whole_number
+from qbench.onnx._arguments import Moments, PathLike, Samples, as_path, feeds_of, whole_number
 from qbench.onnx._errors import Agreement, agreements, weight_errors
 from qbench.onnx._info import describe
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.errors import at
 from qbench_quantizers.onnx.files import read_model
 from qbench_quantizers.onnx.preparing import normalize
 from qbench_quantizers.onnx.sessions import Feed, RuntimeRefusal, Session
@@ -49,7 +50,7 @@ def benchmark(
     _check_ports(*sides.values())
     (given,) = feeds_of(models[0], image_mean, image_std, inputs)
     for path, model in zip(paths, models, strict=True):
-        with about(path):
+        with at(path):
             normalize(model.proto)
     errors, total = weight_errors(*models)
     shapes = {weight.label: list(weight.shape) for weight in find_weights(models[0].proto.graph)}

@@ -4,7 +4,8 @@ import math
 from collections import Counter
 from typing import Any
 
-from qbench.onnx._arguments import PathLike, about, as_path
+from qbench.onnx._arguments import PathLike, as_path
+from qbench_quantizers.errors import at
 from qbench_quantizers.onnx.files import Model, nbytes, read_model, type_name
 from qbench_quantizers.onnx.graphs import all_nodes, all_tensors, operator, opset_of
 from qbench_quantizers.onnx.signature import Port, inputs_of, port
@@ -13,8 +14,9 @@ from qbench_quantizers.onnx.signature import Port, inputs_of, port
 def info(model: PathLike) -> dict[str, Any]:
     """A file's opset, inputs, outputs, operators, and stored values by type. Side files are not read."""
     path = as_path(model, "model")
-    with about(path):
-        return describe(read_model(path))
+    read = read_model(path)
+    with at(path):
+        return describe(read)
 
 
 def describe(model: Model) -> dict[str, Any]:

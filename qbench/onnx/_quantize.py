@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qbench.onnx._arguments import Moments, PathLike, Samples, about, as_path, feeds_of, whole_number
+from qbench.onnx._arguments import Moments, PathLike, Samples, as_path, feeds_of, whole_number
 from qbench.onnx._errors import agreements, weight_errors
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.activations.estimators import estimator_name
+from qbench_quantizers.errors import at
 from qbench_quantizers.onnx.feeds import Feeds
 from qbench_quantizers.onnx.files import Model, check_destination, drafting, read_model
 from qbench_quantizers.onnx.graphs import all_nodes, opset_of
@@ -68,7 +69,7 @@ def quantize(
     samples = [as_path(one, "samples") for one in (calibrate, inputs) if isinstance(one, str | Path)]
     check_destination(out, [*original.files, *samples])
     calibration, given = feeds_of(original, image_mean, image_std, calibrate, inputs)
-    with about(path):
+    with at(path):
         plan = _plan(original, format, choices, least)
         packed = original.copy()
         plan = pack(packed, plan, calibration, ranges)
@@ -79,7 +80,7 @@ def quantize(
         normalize(written.proto)
         size, side_files = written.file_bytes, [str(out.with_name(file.name)) for file in written.files[1:]]
         errors, total = weight_errors(original, written)
-        with about(path):
+        with at(path):
             check = _check(original, draft, given, calibration)
     notices += [*plan.notices, *(line for feeds in (calibration, given) if feeds for line in feeds.notices)]
     return {

@@ -1,15 +1,13 @@
 """Errors in a suite, worded to name the key and the remedy."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from qbench.suite.schema import SECTIONS
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.errors import at as at
+from qbench_quantizers.errors import did_you_mean
 
 _UNION_TAGS = ("constrained-str", "str", "float", "int", "DatasetText", "CalibrationDataset")
 _EXPECTED = {
@@ -21,15 +19,6 @@ _EXPECTED = {
     "dict_type": "a table",
     "model_type": "a table",
 }
-
-
-@contextmanager
-def at(*place: str | Path) -> Iterator[None]:
-    """Puts the file and the key in front of any error raised inside."""
-    try:
-        yield
-    except QbenchError as error:
-        raise QbenchError(": ".join(map(str, (*place, error)))) from None
 
 
 def explain(error: ValidationError) -> str:

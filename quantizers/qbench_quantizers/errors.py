@@ -1,11 +1,22 @@
 """Wording shared by error messages."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from qbench_kernels.errors import QbenchError
 
-__all__ = ["QbenchError", "did_you_mean"]
+__all__ = ["QbenchError", "at", "did_you_mean"]
+
+
+@contextmanager
+def at(*place: str | Path) -> Iterator[None]:
+    """Puts the file and the key in front of any error raised inside."""
+    try:
+        yield
+    except QbenchError as error:
+        raise QbenchError(": ".join(map(str, (*place, error)))) from None
 
 
 def did_you_mean(word: str, choices: Iterable[str], count: int = 1) -> str:

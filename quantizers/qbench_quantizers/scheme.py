@@ -2,8 +2,7 @@
 
 import os
 import reprlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from qbench_kernels.encoding import NEED_IMPORTANCE
 from qbench_quantizers.activations.estimators import MINMAX, estimator_name
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.formats import format_names, get_format
 from qbench_quantizers.matching import Pattern, parse_match
 from qbench_quantizers.methods import choice
@@ -134,7 +133,7 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
     if outside := parse_outside(spec, folder):
         return Scheme(name or "custom", outside=outside)
     _check_keys(spec, _SCHEME_KEYS, "")
-    with _at("method"):
+    with at("method"):
         method = choice.parse_method(spec["method"]) if "method" in spec else None
     runtime = _parse_choice(spec, "runtime", _RUNTIMES)
     if "file" in spec:
@@ -242,7 +241,7 @@ def _parse_name(spec: str, name: str | None) -> Scheme:
 
 
 def _parse_mix(value: object) -> str:
-    with _at("mix"):
+    with at("mix"):
         if not isinstance(value, str):
             raise QbenchError(f'expected the name of a mix, such as "q4_k_m", not {_describe(value)}.')
         text = value.strip().lower()
@@ -254,7 +253,7 @@ def _parse_mix(value: object) -> str:
 
 
 def _parse_format(value: object, path: str) -> str:
-    with _at(path):
+    with at(path):
         if not isinstance(value, str):
             raise QbenchError(f'expected a format such as "int8", or "{KEEP}", not {_describe(value)}.')
         text = value.strip().lower()
@@ -279,7 +278,7 @@ def _parse_flow(value: object, path: str) -> str:
     text = value.strip().lower() if isinstance(value, str) else None
     if text == KEEP or (text == UPSTREAM and path.endswith(("activations", "input"))):
         return text
-    with _at(path):
+    with at(path):
         format = activation_format(value)
         if format.axis is not None and not path.endswith(("input", "output")):
             raise QbenchError("a matmul or a cache decides its own axis. Remove axis: it is for input and output.")
@@ -289,7 +288,7 @@ def _parse_flow(value: object, path: str) -> str:
 def _parse_ranges(spec: Mapping[str, Any]) -> str | None:
     if "ranges" not in spec:
         return None
-    with _at("ranges"):
+    with at("ranges"):
         name = estimator_name(spec["ranges"])
     return None if name == MINMAX else name
 
@@ -329,11 +328,3 @@ def _check_keys(table: Mapping[Any, Any], allowed: tuple[str, ...], prefix: str)
 
 def _describe(value: object) -> str:
     return f"the {type(value).__name__} {reprlib.repr(value)}" if value is not None else "None"
-
-
-@contextmanager
-def _at(path: str) -> Iterator[None]:
-    try:
-        yield
-    except QbenchError as error:
-        raise QbenchError(f"{path}: {error}") from None

@@ -23,6 +23,7 @@ from qbench.store.measurement import Measurement, Weights
 from qbench.workloads import Feed, Workload
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.errors import at
 from qbench_quantizers.formats import Planes
 from qbench_quantizers.model import plan_model, quantize
 from qbench_quantizers.onnx import packing
@@ -69,10 +70,8 @@ def plan_in_torch(module: torch.nn.Module, scheme: Scheme) -> Plan:
     """Refuses what ONNX cannot hold. Rules match the parameters' names, as they do when torch runs the scheme."""
     plan = plan_model(module, _weights_of(scheme))
     for entry in (one for one in plan.entries if one.format):
-        try:
+        with at(entry.name):
             opset_for(str(entry.format))
-        except QbenchError as error:
-            raise QbenchError(f"{entry.name}: {error}") from None
     return plan
 
 

@@ -1,6 +1,5 @@
 """An encoder-decoder model, which lm-eval scores and which is timed as it generates."""
 
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +9,7 @@ from qbench.measure import loading, memory
 from qbench.measure.clocks import idle_clock
 from qbench.measure.inputs import CalibrationWindows, DataAccess, Progress, Round, Setup, TaskRequest, TimingSetup
 from qbench.measure.kernel_log import KernelLog
+from qbench.measure.occupant import Occupant
 from qbench.measure.speed import prompt_ids
 from qbench.measure.weights import quantize_and_weigh
 from qbench.measure.workloads.models import TorchModel
@@ -20,13 +20,12 @@ from qbench_quantizers.scheme import Scheme
 MODEL_CLASS = "AutoModelForSeq2SeqLM"
 
 
-class Seq2seqSubject:
+class Seq2seqSubject(Occupant):
     """It answers the calls that a `Subject` does, but for fidelity."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._device, self._idle_bytes = setup, loading.resolve_device(setup.device), 0
-        with suppress(OSError):
-            self._idle_bytes = memory.resident_bytes(self._device)
+        super().__init__(loading.resolve_device(setup.device))
+        self._setup = setup
         loaded = TorchModel(setup, MODEL_CLASS, "logits")
         self._model, self._stored_dtype, self._kernels = loaded.module, loaded.stored_dtype, KernelLog()
 
@@ -95,15 +94,6 @@ class Seq2seqSubject:
                 calibrated_on,
             )
         return self._kernels.noted(scored, self._model)
-
-    def free_bytes(self) -> int:
-        return memory.free_bytes(self._device)
-
-    def float_width(self) -> int:
-        return 4
-
-    def release(self) -> None:
-        memory.free_bytes(self._device)
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from qbench.measure import loading, memory
 from qbench.measure.inputs import CalibrationBatches, Progress, Round, Setup, TimingSetup
 from qbench.measure.kernel_log import KernelLog, scales_across_tokens
+from qbench.measure.occupant import Occupant
 from qbench.measure.weights import quantize_and_weigh
 from qbench.measure.workloads import passes
 from qbench.measure.workloads.data import CalibrationFeeds, load_items
@@ -37,7 +37,7 @@ _FEW_ITEMS = (
 )
 
 
-class _Forward:
+class _Forward(Occupant):
     _model: passes.Runs
     _processor: Any
     _class_names: Mapping[int, str]
@@ -45,9 +45,7 @@ class _Forward:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._workload = setup, get_workload(str(setup.ref.workload))
-        self._device, self._idle_bytes = loading.resolve_device(setup.device), 0
-        with suppress(OSError):
-            self._idle_bytes = memory.resident_bytes(self._device)
+        super().__init__(loading.resolve_device(setup.device))
         self._kernels, self._module = KernelLog(), torch.nn.Module()
         self._feed = lru_cache(self._made_up)
 
@@ -86,15 +84,6 @@ class _Forward:
     def fidelity(self, _: None, path: Path, _head: None, progress: Progress) -> Measurement:
         vectors, items = self._vectors(progress)
         return self._compare(vectors, np.load(path), items)
-
-    def free_bytes(self) -> int:
-        return memory.free_bytes(self._device)
-
-    def float_width(self) -> int:
-        return 4
-
-    def release(self) -> None:
-        memory.free_bytes(self._device)
 
     def _made_up(self, batch: int, tokens: int) -> Feed:
         if self._model.batch not in (None, batch):

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.errors import QbenchError, at
 from qbench_quantizers.gguf.files import check_output, read_into, reading, uninterrupted, writing
 from qbench_quantizers.onnx.graphs import all_tensors
 
@@ -103,7 +103,7 @@ def read_model(path: Path) -> Model:
         raise QbenchError(f"{path}: this is not an ONNX model, or it is cut short. Name a whole .onnx file.")
     model.files.append(path)
     for tensor in all_tensors(model.proto):
-        try:
+        with at(path, f'tensor "{tensor.name}"'):
             if tensor.data_type == TensorProto.STRING or not tensor.ByteSize():
                 continue
             if tensor.data_location == TensorProto.EXTERNAL:
@@ -113,8 +113,6 @@ def read_model(path: Path) -> Model:
                 raw = tensor.raw_data if has_raw else numpy_helper.from_array(model.array(tensor)).raw_data
                 _check_length(tensor, len(raw))
                 model._hold(tensor, functools.partial(bytes, raw))
-        except QbenchError as error:
-            raise QbenchError(f'{path}: tensor "{tensor.name}": {error}') from None
     return model.copy()  # protobuf frees what was cleared only with the whole message
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from qbench_quantizers.activations.estimators import MINMAX, estimator_maker
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.errors import QbenchError, at
 from qbench_quantizers.formats import Floats, Planes, get_format
 from qbench_quantizers.forms import Form
 from qbench_quantizers.mix_table import ModelFacts
@@ -128,10 +128,8 @@ def _encoded(
     for weight in weights:
         name, form = formats[weight.label], weight.form
         matrix = matrix_of(model.array(weight.tensor), form)
-        try:
+        with at(f'tensor "{weight.label}"'):
             planes = given.get(weight.label) or get_format(name).encode(matrix)
-        except QbenchError as error:
-            raise QbenchError(f'tensor "{weight.label}": {error}') from None
         codes = codes_of(name, planes, form.packed_shape[1])
         if (scales := least.get(weight.label)) is not None:
             is_bytes = codes.data_type == TensorProto.UINT8
