@@ -20,6 +20,7 @@ namespace nb = nanobind;
 
 void bind_encoders(nb::module_& module);
 void bind_grid_encoders(nb::module_& module);
+void bind_refit(nb::module_& module);
 void bind_matmul(nb::module_& module);
 
 namespace qbench {
@@ -88,4 +89,5 @@ NB_MODULE(_core, module) {
   bind_matmul(module);
   bind_encoders(module);
   bind_grid_encoders(module);
+  bind_refit(module);
 }

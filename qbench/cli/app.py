@@ -11,8 +11,9 @@ import typer
 from typer import Argument, Option
 
 import qbench
-from qbench.cli import export, gguf, onnx
+from qbench.cli import explain, export, gguf, onnx, search
 from qbench.cli.exits import Exit
+from qbench.cli.options import DataDir, Device, Model, Scheme, TrustRemoteCode
 from qbench_kernels.errors import QbenchError
 
 app = typer.Typer(
@@ -26,9 +27,6 @@ app.add_typer(onnx.commands, name="onnx")
 
 ResultsPath = Annotated[Path, Argument(help="A results.json, or its folder.")]
 Baseline = Annotated[Path | None, Option(metavar="RESULTS", help="The earlier run that max_regression gates use.")]
-TrustRemoteCode = Annotated[
-    bool, Option("--trust-remote-code", help="Run code from a hub, or from outside the suite's folder.")
-]
 
 
 def _print_version(asked: bool) -> None:
@@ -52,8 +50,8 @@ def run(
     last_failed: Annotated[bool, Option("--lf", help="Run the cells that did not pass last time.")] = False,
     collect_only: Annotated[bool, Option("--collect-only", help="Check the suite, and list its cells.")] = False,
     out: Annotated[Path | None, Option(metavar="DIR", help="Where results go. Default: results/<suite>.")] = None,
-    data_dir: Annotated[Path | None, Option(metavar="DIR", help="Data sets, laid out as <org>/<name>/.")] = None,
-    device: Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    data_dir: DataDir = None,
+    device: Device = "auto",
     no_cache: Annotated[bool, Option("--no-cache", help="Measure everything again.")] = False,
     baseline: Baseline = None,
     junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Also write the cells as JUnit XML.")] = None,
@@ -69,17 +67,15 @@ def run(
 
 
 @app.command()
-def plan(
-    model: Annotated[str, Argument(help="A hub id or a folder.")],
-    scheme: Annotated[str, Argument(help="A scheme's name, or SUITE::NAME for one that a suite declares.")],
-    trust_remote_code: TrustRemoteCode = False,
-) -> None:
+def plan(model: Model, scheme: Scheme, trust_remote_code: TrustRemoteCode = False) -> None:
     """Print each parameter's format, bytes and reason. Loads no weights."""
     from qbench.cli.plan import show_plan
 
     show_plan(model, scheme, trust_remote_code)
 
 
+app.command("explain", short_help="Rank a scheme's parameters by the damage that each does.")(explain.explain)
+app.command("search", short_help="Choose a format for each tensor, within a size or a KL.")(search.search)
 app.command("export", short_help="Write a quantized model as compressed-tensors, GGUF or ONNX.")(export.export)
 
 

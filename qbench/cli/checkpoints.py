@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+from qbench.cli.options import Context, Device, Model, Revision
 from qbench_kernels.errors import QbenchError
 
 if TYPE_CHECKING:
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
 _WORK = "qbench.measure.checkpoints:"
 _TYPES = ("f16", "bf16", "f32")
 
-Model = Annotated[str, Argument(help="A hub id or a folder.")]
-Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or commit on the hub.")]
 Out = Annotated[str, Option("-o", "--out", metavar="FILE", help="The file to write.")]
 
 
@@ -50,24 +49,20 @@ def imatrix(
     model: Model,
     text: Annotated[str, Option(metavar="FILE", help="The calibration text, or builtin:python-docs.")],
     out: Out = "imatrix.gguf",
-    context: Annotated[
-        int | None, Option("-c", "--context", metavar="N", min=2, help="Tokens in a window. Default: 512.")
-    ] = None,
+    context: Context = None,
     chunks: Annotated[int | None, Option(metavar="N", min=1, help="Use only the first N windows.")] = None,
     process_output: Annotated[bool, Option("--process-output", help="Measure output.weight too.")] = False,
-    device: Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")] = "auto",
+    device: Device = "auto",
     revision: Revision = None,
 ) -> None:
     """Measure an importance matrix on a text, for `qbench gguf quantize` or llama-quantize."""
-    from qbench.data.text import read_source
+    from qbench.cli.texts import read_option
     from qbench.report.text import counted
     from qbench.store.files import user_path
     from qbench_quantizers.gguf.request import parse_device
 
     path, device = _output(out, user_path(text)), parse_device(device)
-    if not text.lower().startswith("builtin:") and not user_path(text).is_file():
-        raise QbenchError(f"--text: no such file: {text}. Name a text file, or builtin:python-docs.")
-    content = read_source(text, Path(), calibration=True)
+    content = read_option("--text", text, calibration=True)
     with working(model, revision) as (worker, _, fetch):
         worker.call(_WORK + "Calibrator", fetch(False), content, context, chunks, device)
         with status("calibrating") as progress:
@@ -119,11 +114,11 @@ def worker_for(model: str) -> Iterator["Worker"]:
 
 
 @contextmanager
-def status(doing: str) -> Iterator[Callable[[float], None]]:
+def status(doing: str, first: str = "loading") -> Iterator[Callable[[float], None]]:
     from qbench.cli.progress import Progress, make_console
 
     line = Progress(make_console())
-    line.activity("loading")
+    line.activity(first)
     try:
         yield lambda share: line.activity(f"{doing} {share:.0%}")
     finally:
@@ -132,9 +127,9 @@ def status(doing: str) -> Iterator[Callable[[float], None]]:
 
 def finish(summary: str, notices: Sequence[str]) -> None:
     from qbench.cli.progress import make_console
-    from qbench.report.text import visible
+    from qbench.report.text import sentence, visible
 
     console = make_console()
     for notice in notices:
-        console.print(visible(f"Notice: {notice}."), style="yellow")
+        console.print(visible(f"Notice: {sentence(notice)}"), style="yellow")
     console.print(visible(summary))

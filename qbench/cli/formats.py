@@ -34,5 +34,5 @@ def show_formats() -> None:
     console.print(visible(", ".join(method_names())))
     console.print(
         "\nAs a scheme, a mix's name means the mix. Any other format's name packs every matmul weight but the head."
-        "\nOptions follow a colon: int4:group=64, fp8:scale=block, mx4:element=e3m0."
+        "\nOptions follow a colon: int4:group=64, fp8:scale=block, mx4:element=e3m0, q4_k_m:effort=high."
     )

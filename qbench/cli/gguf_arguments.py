@@ -18,7 +18,14 @@ from qbench.store.files import read_text, user_path
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.gguf.file_types import COPY, FILE_TYPES, find_file_type, parse_file_type, parse_tensor_type
 from qbench_quantizers.gguf.quantize import DEFAULT_MEMORY
-from qbench_quantizers.gguf.request import Request, parse_layers, parse_metadata, parse_pattern, parse_size
+from qbench_quantizers.gguf.request import (
+    Request,
+    parse_effort,
+    parse_layers,
+    parse_metadata,
+    parse_pattern,
+    parse_size,
+)
 from qbench_quantizers.mixes import Overrides
 
 _Parsed = TypeVar("_Parsed")
@@ -69,6 +76,7 @@ class _Parser(argparse.ArgumentParser):
         self._values("--override-kv KEY=TYPE:VALUE", "set metadata: int, float, bool or str", parse_metadata)
         self._flag("--keep-split", "write a shard for each of the input's")
         self._flag("--allow-requantize", "accept a quantized input")
+        self._value("--effort E", "high searches further than llama-quantize does", parse_effort)
         self._flag("--dry-run", "print the types and sizes, and write nothing")
         self._value("--mem SIZE", f"the most memory for tensors; {DEFAULT_MEMORY >> 30}G by default", parse_size)
         self._value("--device D", "auto (the default), cpu, cuda, cuda:N or mps")
@@ -127,6 +135,7 @@ def parse_arguments(words: Sequence[str]) -> Arguments | None:
         prune_layers=frozenset().union(*given.prune_layers),
         keep_split=given.keep_split,
         allow_requantize=given.allow_requantize,
+        effort=given.effort,
     )
     return Arguments(source, output, request, threads, given.mem, given.device, given.dry_run, parser.notices)
 

@@ -25,7 +25,7 @@ def run_quantize(words: Sequence[str]) -> None:
     if given is None:
         return
     threads = quantize.thread_count(given.threads)
-    encoder = choose_encoder(given.device, threads)
+    encoder = choose_encoder(given.device, threads, given.request.effort)
     plan = plan_file(open_model(given.source), given.request)
     files = quantize.lay_out_files(plan, given.output)
     written = f"{text.listed(map(str, files), limit=2)}, {text.size(sum(layout.size for layout in files.values()))}"

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from qbench.report import text
+from qbench.report.listing import Listing
 
 _WIDEST_COLUMN = 64
 
@@ -14,6 +15,11 @@ def print_lines(lines: Iterable[str]) -> None:
     for line in lines:
         print(text.visible(line))
     sys.stdout.flush()
+
+
+def listing_lines(listing: Listing) -> list[str]:
+    """After an empty line and its title. Nothing if it has no rows."""
+    return ["", listing.title, *aligned([listing.head, *listing.rows], listing.numeric)] if listing.rows else []
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[str]:

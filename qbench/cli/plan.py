@@ -1,10 +1,9 @@
 """`qbench plan`."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
 from qbench.cli.progress import make_console
+from qbench.cli.schemes import find_scheme
 from qbench.cli.workloads import find_model, folder_of, setup_for, with_workload
 from qbench.data.models import checkpoint_ref
 from qbench.data.sources import DataRoots
@@ -14,11 +13,10 @@ from qbench.report.terminal import print_plan
 from qbench.report.text import visible
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
-from qbench.suite.load import Suite, at, load_suite
+from qbench.suite.load import at
 from qbench.suite.workloads import fit_scheme
-from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.outside import CHECKPOINT, TORCHAO, Checkpoint
-from qbench_quantizers.scheme import Scheme, parse_scheme, scheme_names
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.outside import Checkpoint
 
 
 def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
@@ -49,21 +47,3 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
         console.print(visible(line))
     for notice in notices:
         console.print(visible(f"Notice: {notice}."), style="yellow")
-
-
-def find_scheme(spec: str, cache: Cache, trust_remote_code: bool) -> tuple[Scheme | None, Suite | None]:
-    """The scheme, which is None for the baseline, and the suite that declares it."""
-    suite, _, name = spec.rpartition("::")
-    if spec.lower().endswith(".gguf") and not Path(suite).is_file():
-        return parse_scheme({"file": spec}), None
-    if os.path.isfile(Path(spec, "config.json")) and spec.lower() not in (BASELINE, *scheme_names()):  # noqa: PTH113
-        return parse_scheme({CHECKPOINT: spec}, Path(spec).resolve().name), None
-    if spec.lower().startswith(f"{TORCHAO}:"):
-        return parse_scheme({TORCHAO: spec.partition(":")[2]}, TORCHAO), None
-    if not suite:
-        return None if name.lower() == BASELINE else parse_scheme(name), None
-    loaded = load_suite(suite, cache, trust_remote_code=trust_remote_code)
-    schemes = {cell.scheme_name.lower(): cell.scheme for cell in loaded.cells}
-    if name.lower() not in schemes:
-        raise QbenchError(f'{suite}: no scheme "{name}".{did_you_mean(name, schemes)} It has {", ".join(schemes)}.')
-    return schemes[name.lower()], loaded

@@ -1,6 +1,5 @@
 """`qbench run`."""
 
-import os
 import time
 from collections import Counter
 from pathlib import Path
@@ -14,7 +13,9 @@ from qbench.report.files import PAGE
 from qbench.report.gates import print_gates, write_junit
 from qbench.report.terminal import print_comparison
 from qbench.report.text import counted, visible
+from qbench.store.files import check_writable
 from qbench.store.results import Cell
+from qbench.suite.messages import at
 from qbench_kernels.errors import QbenchError
 
 
@@ -71,6 +72,5 @@ def _check_junit_path(path: Path | None) -> None:
         return
     if path.is_dir() or path.suffix.lower() in (".json", ".toml", ".csv", ".md", ".html"):
         raise QbenchError(f"--junit-xml {path}: that could replace a folder, a suite or results. Name an .xml file.")
-    nearest = next(parent for parent in path.absolute().parents if parent.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise QbenchError(f"--junit-xml {path}: cannot write under {nearest}. Choose another place.")
+    with at("--junit-xml"):
+        check_writable(path)

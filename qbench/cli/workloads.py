@@ -47,3 +47,12 @@ def setup_for(ref: ModelRef, roots: DataRoots, trust_remote_code: bool, *, weigh
 def folder_of(ref: ModelRef, *, weights: bool) -> Path:
     """A local one is not located, which would hash every weight in it."""
     return (ref.folder or locate(ref, Cache(), Hub()).fetch(weights=weights)).absolute()
+
+
+def as_listed(model: str, suite: Suite | None) -> tuple[str | None, str | None]:
+    """The dtype and the revision with which the suite scores this model, if it lists it."""
+    folder = user_path(model)
+    for listed in (cell.model for cell in (suite.cells if suite else ())):
+        if folder.is_dir() and listed.folder.samefile(folder) if listed.folder else listed.path == model:
+            return listed.dtype, listed.revision
+    return None, None

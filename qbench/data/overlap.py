@@ -7,13 +7,18 @@ _RUN = 13  # words; two texts seldom share so long a run unless one was copied
 _NOTABLE = 0.01  # of the shorter text; below it lie stock phrases and quotations
 
 
-def overlap_notices(calibration: str, evaluation: Iterable[str], what: str) -> list[str]:
+def overlaps(calibration: str, evaluation: Iterable[str]) -> float:
+    """The share of the evaluated passages that calibration has seen, or 0 where that is not notable."""
     seen, judged = _runs([calibration]), _runs(evaluation)
     shared = len(seen & judged)
-    if shared <= _NOTABLE * min(len(seen), len(judged)):
+    return 0 if shared <= _NOTABLE * min(len(seen), len(judged)) else shared / len(judged)
+
+
+def overlap_notices(calibration: str, evaluation: Iterable[str], what: str) -> list[str]:
+    if not (share := overlaps(calibration, evaluation)):
         return []
     return [
-        f"The calibration text overlaps {what}: it holds {max(shared / len(judged), 0.01):.0%} of the passages "
+        f"The calibration text overlaps {what}: it holds {max(share, 0.01):.0%} of the passages "
         "evaluated, so the figures flatter the scheme. Give [calibration] another text, or another split."
     ]
 

@@ -109,7 +109,8 @@ class Derived:
             return made | {"notices": source.notices}
 
         # The machine, for the time that is kept with it.
-        key = digest(job.model_key, job.scheme.mix, job.calibration and job.calibration.fingerprint, job.machine)
+        calibration = job.calibration and job.calibration.fingerprint
+        key = digest(job.model_key, job.scheme.mix, job.scheme.effort, calibration, job.machine)
         return self._kept("gguf", f"{key}.gguf", make)
 
     def onnx_file(self, job: Job, scheme: Scheme | None) -> tuple[Path, Measurement]:
@@ -133,10 +134,5 @@ class Derived:
             return worker.call(f"qbench.measure.conversion:{function}", *arguments)
 
     def _kept(self, folder: str, name: str, make: Callable[[Path], dict[str, Any]]) -> Made:
-        """A file that is missing or damaged is made again."""
-        path, key = self._cache.folder / folder / name, digest(folder, name)
-        record = self._cache.get(key)
-        if record is None or not path.is_file() or self._cache.file_digest(path) != record["content"]:
-            record = make(path)
-            self._cache.put(key, record := record | {"content": self._cache.file_digest(path)})
+        path, record = self._cache.keep_file(folder, name, make)
         return Made(path, record["notices"], record.get("seconds"))

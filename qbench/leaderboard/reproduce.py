@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from qbench.leaderboard.rows import SECTIONS, Row
 from qbench.store.results import TORCH, Cell
+from qbench.suite.writing import toml_key, toml_table, toml_value
 
-_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 _DEVICE = re.compile(r"cpu|mps|cuda")
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -31,14 +31,14 @@ class Recipes:
         if cell.model not in suite.models:
             return _by_name(row)
         model, file = _pinned(suite.models[cell.model], cell), f"reproduce-{row.digest[:8]}.toml"
-        lines = [f"models = [{_toml(model)}]", f"schemes = [{_toml(cell.scheme)}]"]
+        lines = [f"models = [{toml_value(model)}]", f"schemes = [{toml_value(cell.scheme)}]"]
         commit = cell.protocol.get("checkpoint", {}).get("revision")
         if table := suite.schemes.get(cell.scheme.lower(), {}):
             pin = {"revision": commit} if commit else {}
-            lines += _table(f"scheme.{_key(cell.scheme)}", table | {"models": None} | pin)
+            lines += toml_table(f"scheme.{toml_key(cell.scheme)}", table | {"models": None} | pin)
         calibrated = "calibration" in cell.protocol or "method" in cell.protocol.get("scheme", {})
         calibration = suite.calibration if calibrated else {}
-        lines += _table("calibration", calibration) if calibration else []
+        lines += toml_table("calibration", calibration) if calibration else []
         threads, device = environment.get("threads"), _DEVICE.match(str(environment.get("device")))
         run = f"qbench run {file} --no-cache" + (f" --device {device[0]}" if device else "")
         if type(threads) is int:
@@ -67,7 +67,7 @@ class _Suite:
         self.models = {str(entry.get("name")): entry for entry in tables}
         self.schemes = {name.lower(): table for name, table in _tables(stored.get("scheme")).items()}
         sections = {name: table for name, table in _tables(stored).items() if name in SECTIONS}
-        self.sections = [line for name, table in sections.items() for line in _table(name, table)]
+        self.sections = [line for name, table in sections.items() for line in toml_table(name, table)]
         paths = sections.get("fidelity", {}).get("text"), sections.get("tasks", {}).get("include_path")
         self.files = _local_paths(*paths)
         self.calibration = _tables(stored).get("calibration", {})
@@ -108,29 +108,3 @@ def _shipped() -> set[str]:
     from qbench.suite.load import shipped_suites
 
     return set(shipped_suites())
-
-
-def _table(header: str, table: dict[str, Any]) -> list[str]:
-    return ["", f"[{header}]", *_pairs(table)]
-
-
-def _pairs(table: dict[str, Any]) -> list[str]:
-    return [f"{_key(key)} = {_toml(value)}" for key, value in table.items() if value is not None]
-
-
-def _key(key: str) -> str:
-    return key if _BARE_KEY.fullmatch(key) else _toml(key)
-
-
-def _toml(value: Any) -> str:
-    """A value on one line, with nothing in it that a terminal would act on."""
-    if isinstance(value, dict):
-        return f"{{ {', '.join(_pairs(value))} }}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, bool | int | float):
-        return str(value).lower()
-    escaped = str(value).replace("\\", "\\\\").replace('"', '\\"')
-    if not escaped.isprintable():
-        escaped = "".join(char if char.isprintable() else f"\\U{ord(char):08X}" for char in escaped)
-    return f'"{escaped}"'

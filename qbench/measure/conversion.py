@@ -18,8 +18,8 @@ from qbench_quantizers.model import plan_model
 from qbench_quantizers.scheme import Scheme
 
 
-def lossless_type(folder: Path) -> str:
-    dtype = loading.checkpoint_dtype(folder, loading.load_config(folder, False))
+def lossless_type(folder: Path, trust_remote_code: bool = False) -> str:
+    dtype = loading.checkpoint_dtype(folder, loading.load_config(folder, trust_remote_code))
     return {torch.float16: "f16", torch.bfloat16: "bf16"}.get(dtype, "f32")
 
 
@@ -34,7 +34,7 @@ def quantize_mix(folder: Path, source: Path, out: Path, scheme: Scheme, calibrat
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         imatrix = None if calibrated is None else _as_imatrix(folder, scheme, calibrated, Path(scratch, "imatrix.gguf"))
         start = time.perf_counter()
-        quantize_file(source, out, scheme.mix, imatrix=imatrix, threads=torch.get_num_threads())
+        quantize_file(source, out, scheme.mix, imatrix=imatrix, threads=torch.get_num_threads(), effort=scheme.effort)
         return {"seconds": time.perf_counter() - start}
 
 

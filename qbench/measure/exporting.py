@@ -5,9 +5,8 @@ from typing import Any
 
 from qbench.measure import importance, loading
 from qbench.measure.inputs import CalibrationWindows, Progress
-from qbench.measure.windows import calibration_windows
+from qbench.measure.windows import calibration_windows, worded_as_flags
 from qbench.suite.schema import Calibration
-from qbench_kernels.errors import QbenchError
 from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.contents import check_transform
 from qbench_quantizers.model import plan_model, quantize
@@ -41,14 +40,8 @@ class Exporter:
     def cut_windows(self, text: str, section: Calibration, from_flags: bool) -> None:
         """As a suite cuts them, so that the export has the codes that the suite scored."""
         tokenizer = loading.load_tokenizer(self._folder, self._trust_remote_code, "what needs calibration")
-        limit = loading.max_positions(self._skeleton.config)
-        try:
-            if limit and (section.context or 0) > limit:
-                raise QbenchError(f"calibration.context: the model holds only {limit} tokens. Lower it.")
+        with worded_as_flags("calibration", self._skeleton, section.context, from_flags):
             self._windows = calibration_windows(tokenizer, text, section, self._skeleton)
-        except QbenchError as error:
-            in_flags = str(error).replace("calibration.", "--").replace("`context`", "--context")
-            raise QbenchError(in_flags if from_flags else str(error)) from None
 
     def write(self, folder: Path, out: Path, overwrite: bool, progress: Progress) -> dict[str, Any]:
         model, _ = loading.load_model(folder, self._dtype, self._device, self._trust_remote_code)

@@ -22,6 +22,7 @@ from qbench.store.cache import Cache
 from qbench.store.measurement import Measurement
 from qbench.store.samples import Samples
 from qbench.suite.schema import Speed
+from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.gguf.architectures import sliding_window
 from qbench_quantizers.gguf.header import open_model
 from qbench_quantizers.model import plan_model, quantize
@@ -40,8 +41,9 @@ def weigh_file(folder: Path, dtype: str | None, trust_remote_code: bool, scheme:
     weights = measurement.weights
     assert weights is not None
     for row in weights.plan:  # a file does not say why a tensor has its type, nor that it fell back
-        if (entry := chosen.get(row.name)) is not None and entry.format == row.format:
-            row.requested, row.reason = entry.requested, entry.reason
+        stored = row.format and with_effort(row.format, scheme.effort)
+        if (entry := chosen.get(row.name)) is not None and entry.format == stored:
+            row.format, row.requested, row.reason = entry.format, entry.requested, entry.reason
     weights.dtype, weights.kernels = dtype or weights.dtype, dict.fromkeys(weights.kernels, scheme.runtime)
     if scheme.file and (window := sliding_window(model.config)) and window < model.config.max_position_embeddings:
         measurement.notices.append(

@@ -88,15 +88,8 @@ def measure_task(
     """With a `cache`, the prompts' tokens are kept for the model's other cells."""
     conversations = _fingerprints(request, loader) if request.chat_template else None
     kind = ScoredSeq2seq if model.config.is_encoder_decoder else ScoredModel
-    loaded, scored = _load(request, loader), kind(model, tokenizer, progress, cache)
-    output = evaluator.evaluate(
-        scored,
-        loaded,
-        limit=request.limit,
-        bootstrap_iters=0,
-        confirm_run_unsafe_code=request.trust_remote_code,
-        **_chat_options(request),
-    )
+    scored = kind(model, tokenizer, progress, cache)
+    loaded, output = evaluate(scored, request, loader)
     fingerprints = conversations or {name: _fingerprint(task) for name, task in loaded["tasks"].items()}
     if digest(fingerprints) != fingerprint:
         raise QbenchError("its prompts changed during the run, so cells would not be scored on the same items.")
@@ -120,6 +113,13 @@ def measure_task(
         texts = (" ".join(map(str, document.values())) for document in documents.values())
         notices = overlap_notices(calibrated_on, texts, f"the task {request.name}")
     return Measurement(samples=Samples(tasks=scored_groups | tasks), protocol=protocol, notices=notices)
+
+
+def evaluate(scored: ScoredModel, request: TaskRequest, loader: DataLoader) -> tuple[Any, dict[str, Any]]:
+    """The tasks as lm-eval loaded them, and its output with every item's answers."""
+    loaded = _load(request, loader)
+    options = {"limit": request.limit, "bootstrap_iters": 0, "confirm_run_unsafe_code": request.trust_remote_code}
+    return loaded, evaluator.evaluate(scored, loaded, **options, **_chat_options(request))
 
 
 def _load(request: TaskRequest, loader: DataLoader) -> Any:

@@ -5,7 +5,8 @@ import json
 import random
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -17,7 +18,7 @@ from qbench.measure.tokens import Encoder
 from qbench.suite.schema import CONSECUTIVE, Calibration
 from qbench_kernels.errors import QbenchError
 
-_CALIBRATION_CONTEXT = 512
+_CONTEXT = 512
 _NONE_ADDED = "none added"
 _PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
 
@@ -67,21 +68,34 @@ def text_windows(tokenizer: Any, text: str, tokens: int, context: int, protocol:
 
 
 def calibration_windows(tokenizer: Any, text: str, section: Calibration, model: Any) -> CalibrationWindows:
-    context = _calibration_context(section, model)
+    context = usual_context(section.context, model)
     ids, notices = _whole_windows(tokenizer, text, section.tokens, context, model, "calibration")
     return CalibrationWindows(ids, _fingerprint("calibration", ids), notices, _as_text(tokenizer, ids))
 
 
 def random_calibration_windows(section: Calibration, model: Any) -> CalibrationWindows:
     """For random weights, which have no tokenizer. Some formats cannot be encoded without an importance."""
-    context, seeded = min(_calibration_context(section, model), section.tokens), random.Random(0)
+    context, seeded = min(usual_context(section.context, model), section.tokens), random.Random(0)
     vocabulary = range(model.get_input_embeddings().num_embeddings)
     ids = [array("i", seeded.choices(vocabulary, k=context)) for _ in range(section.tokens // context)]
     return CalibrationWindows(ids, _fingerprint("calibration", ids), [], "")
 
 
-def _calibration_context(section: Calibration, model: Any) -> int:
-    return section.context or min(_CALIBRATION_CONTEXT, max_positions(model.config) or _CALIBRATION_CONTEXT)
+def usual_context(context: int | None, model: Any) -> int:
+    return context or min(_CONTEXT, max_positions(model.config) or _CONTEXT)
+
+
+@contextmanager
+def worded_as_flags(section: str, model: Any, context: int | None, from_flags: bool = True) -> Iterator[None]:
+    """For cutting a section's windows outside a run. Where the command line gave its keys, errors name the options."""
+    limit = max_positions(model.config)
+    try:
+        if limit and (context or 0) > limit:
+            raise QbenchError(f"{section}.context: the model holds only {limit} tokens. Lower it.")
+        yield
+    except QbenchError as error:
+        in_flags = str(error).replace(f"{section}.", "--").replace("`context`", "--context")
+        raise QbenchError(in_flags if from_flags else str(error)) from None
 
 
 def with_overlap_notice(tokenizer: Any, windows: Windows, calibration: CalibrationWindows) -> Windows:

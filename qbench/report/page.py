@@ -1,4 +1,4 @@
-"""report.html: one file, with its style and plots inline and no script."""
+"""Pages: each is one file, with its style and plots inline and no script."""
 
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from qbench.report.plots import front_plot, layer_plot
 from qbench.report.tables import Comparison
 
 
-def render_html(report: Report) -> str:
+def render(template: str, subject: str, **values: object) -> str:
+    """The template is named after the command that writes it."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -22,6 +23,10 @@ def render_html(report: Report) -> str:
         keep_trailing_newline=True,
         finalize=_printable,
     )
+    return environment.get_template(template).render(command=Path(template).stem, subject=subject, **values)
+
+
+def render_html(report: Report) -> str:
     sections = []
     for model in report.models:
         comparison = Comparison(model.cells)
@@ -36,7 +41,7 @@ def render_html(report: Report) -> str:
                 "footnotes": comparison.footnotes,
             }
         )
-    return environment.get_template("report.html").render(report=report, sections=sections, glossary=GLOSSARY)
+    return render("report.html", report.suite, report=report, sections=sections, glossary=GLOSSARY)
 
 
 def _printable(value: object) -> object:

@@ -3,7 +3,7 @@
 A plotting library would take longer to import and lay out than a cached run takes for everything else.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -63,18 +63,18 @@ class Plot:
     key: list[tuple[str, str]] = field(default_factory=list)  # a number on the plot, and the name it stands for
 
 
-def front_plot(front: Front) -> Plot:
-    """Quality against size or speed, with intervals and the front."""
+def front_plot(front: Front, curve: Sequence[Point] = (), *, wide: bool = False) -> Plot:
+    """Quality against size or speed, with intervals and the front. A `curve` of estimates takes the front's place."""
     quality, against, cells = front.quality, front.against, front.measured
-    height = _HEIGHT + 8 * max(len(cells) - 10, 0)
-    frame = Box(_LEFT, _TOP, _WIDTH - _RIGHT, height - _BELOW)
-    x_values = [value for cell in cells for value in _extent(cell, against)]
-    x_axis = linear_axis(x_values, frame.left, frame.right, from_zero=against.kind == "size")
+    width, height = _WIDE if wide else _WIDTH, _HEIGHT + 8 * max(len(cells) - 10, 0) + 100 * wide
+    frame = Box(_LEFT, _TOP, width - _RIGHT, height - _BELOW)
+    x_values = [value for cell in cells for value in _extent(cell, against)] + [x for x, _ in curve]
+    x_axis = linear_axis(x_values, frame.left, frame.right, from_zero=against.kind == "size" and not curve)
     x_title, x_show = _x_wording(against, max(x_values), cells[0].timed_against)
     # One noisy timing would otherwise press every point into a corner.
     if against.kind == "speed" and 0 < _LINEAR_SPEED_RANGE * min(x_values) < max(x_values):
         x_axis, x_title = log_axis(x_values, frame.left, frame.right), f"{x_title} (log scale)"
-    y_pixel, y_ticks, axis_break, log = _quality_axis(quality, cells, frame)
+    y_pixel, y_ticks, axis_break, log = _quality_axis(quality, cells, [y for _, y in curve], frame)
     plot = Plot(
         title=front.title,
         caption=f"Better is {'up' if quality.higher_is_better else 'down'} and to the "
@@ -86,7 +86,9 @@ def front_plot(front: Front) -> Plot:
         y_title=quality.name + (", nats" if quality.kind == "kl" else "") + (" (log scale)" if log else ""),
         x_ticks=[(x_axis.pixel(tick), x_show(tick)) for tick in x_axis.ticks()],
         y_ticks=y_ticks,
+        width=width,
         axis_break=axis_break,
+        front=[(x_axis.pixel(x), y_pixel(y)) for x, y in curve],
     )
 
     points, bars = {}, {}
@@ -96,7 +98,7 @@ def front_plot(front: Front) -> Plot:
         points[id(cell)] = (x, y)
         bars[id(cell)] = list(pairwise((end, y) for end in x_ends)) + list(pairwise((x, end) for end in y_ends))
     # Steps, as nothing lies between two schemes: quality stays as it is until the next one is reached.
-    for cell in front.members:
+    for cell in () if curve else front.members:
         x, y = points[id(cell)]
         plot.front += [(x, plot.front[-1][1]), (x, y)] if plot.front else [(x, y)]
     lines = [labels.around(*line, 1) for line in (*pairwise(plot.front), *(b for own in bars.values() for b in own))]
@@ -131,10 +133,10 @@ def _x_wording(measure: Measure, largest: float, yardstick: str) -> tuple[str, C
 
 
 def _quality_axis(
-    measure: Measure, cells: list[Cell], frame: Box
+    measure: Measure, cells: list[Cell], more: list[float], frame: Box
 ) -> tuple[Callable[[float], float], list[tuple[float, str]], float | None, bool]:
     """The height of a value, the ticks, the height of the axis break if there is one, and whether the axis is log."""
-    values = [value for cell in cells for value in _extent(cell, measure)]
+    values = [value for cell in cells for value in _extent(cell, measure)] + more
     positive = [value for value in values if value > 0]
     if measure.kind == "task" or not positive or min(values) < 0:
         axis = linear_axis(values, frame.bottom, frame.top)

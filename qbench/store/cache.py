@@ -57,6 +57,15 @@ class Cache:
             self.put(key, value)
         return value
 
+    def keep_file(self, folder: str, name: str, make: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
+        """A file, and what `make` said of it. One that is missing or damaged is made again."""
+        path, key = self.folder / folder / name, digest(folder, name)
+        record = self.get(key)
+        if record is None or not path.is_file() or self.file_digest(path) != record["content"]:
+            record = make(path)
+            self.put(key, record := record | {"content": self.file_digest(path)})
+        return path, record
+
     def files_digest(self, folder: Path, files: Iterable[Path]) -> str:
         """A digest of the files' contents, and of their names within the folder."""
         return digest(sorted((os.path.relpath(file, folder), self.file_digest(file)) for file in files))

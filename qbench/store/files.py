@@ -47,6 +47,15 @@ def read_text(path: Path) -> str:
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
+def check_writable(path: Path) -> None:
+    """For a file that is written only after long work. Its folder need not exist yet."""
+    nearest = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if path.is_dir():
+        raise QbenchError(f"{path} is a folder. Name a file.")
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise QbenchError(f"{path}: cannot write under {nearest}. Choose another place.")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that takes the name `path` only once it is whole and on disk."""

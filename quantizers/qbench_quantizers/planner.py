@@ -7,6 +7,7 @@ from dataclasses import replace
 from qbench_quantizers.activations.planning import plan_activations
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import get_format
+from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.matching import explain_no_match, quote
 from qbench_quantizers.methods import choice
@@ -50,12 +51,27 @@ def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Sc
             + ", ".join(f'"{entry.name}" ({entry.reason})' for entry in largest)
             + ". Give a format to the weight of at least one layer, or name a parameter in a rule."
         )
+    entries = _at_effort(entries, scheme.effort) if scheme.effort else entries
     choice.check_plan(entries, scheme)
     if scheme.head not in (None, KEEP) and not any(parameter.role in _HEAD_ROLES for parameter in parameters):
         notices.append("head has no effect: the model has no output head or token embedding that qbench recognises")
     if scheme.packs_weights:
         notices += _unsupported_notice(parameters, entries)
     return plan_activations(Plan(entries, tuple(notices)), parameters, scheme)
+
+
+def _at_effort(entries: tuple[PlanEntry, ...], effort: str) -> tuple[PlanEntry, ...]:
+    def raised(name: str | None) -> str | None:
+        return name and with_effort(name, effort)
+
+    found = tuple(replace(one, format=raised(one.format), requested=raised(one.requested)) for one in entries)
+    if not any(f"effort={effort}" in (one.format or "") for one in found):
+        formats = " and ".join(sorted({one.format for one in entries if one.format})) or "floats"
+        raise QbenchError(
+            f'effort: "{effort}" is for the k-quants, Q4_0 to Q8_0 and IQ4, and this model is packed as {formats}. '
+            "Remove effort."
+        )
+    return found
 
 
 def _default_request(parameter: ParameterInfo, scheme: Scheme, by_mix: dict[str, _Request]) -> _Request:

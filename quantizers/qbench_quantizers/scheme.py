@@ -12,6 +12,8 @@ from qbench_quantizers.activations.estimators import MINMAX, estimator_name
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
 from qbench_quantizers.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.formats import format_names, get_format
+from qbench_quantizers.formats.ggml import EFFORTS, NORMAL
+from qbench_quantizers.formats.registry import parse_options
 from qbench_quantizers.matching import Pattern, parse_match
 from qbench_quantizers.methods import choice
 from qbench_quantizers.mixes import ALIASES, MIXES
@@ -26,7 +28,7 @@ _RUNTIMES = ("torch", LLAMA_CPP, ONNX_RUNTIME)
 _FLOW_KEYS = ("activations", "kv_cache", "matmuls")
 _RULE_FLOW_KEYS = (*_FLOW_KEYS, "input", "output")
 _SCHEME_KEYS = (
-    *("weights", "head", "mix", "rules", "method", *_FLOW_KEYS, "ranges", "strict", "file", "runtime"),
+    *("weights", "head", "mix", "rules", "method", "effort", *_FLOW_KEYS, "ranges", "strict", "file", "runtime"),
     *OUTSIDE_KEYS,
 )
 _RULE_KEYS = ("match", "weights", *_RULE_FLOW_KEYS)
@@ -71,6 +73,7 @@ class Scheme:
     matmuls: str | None = None  # functional ones. None: as `activations`, in the user's own modules; KEEP: none
     ranges: str | None = None  # the estimator of static ranges. None: min-max
     strict: bool = True
+    effort: str | None = None  # of every GGML type that it chooses. None: the reference encoders'
 
     @property
     def activation_formats(self) -> dict[str, str]:
@@ -111,7 +114,7 @@ class Scheme:
             return self.outside.to_dict()
         rules = [rule.to_dict() for rule in self.rules]
         keys = {"weights": self.weights, "mix": self.mix, "head": self.head, "rules": rules}
-        keys |= {"method": self.method, "file": self.file, "runtime": self.runtime}
+        keys |= {"method": self.method, "effort": self.effort, "file": self.file, "runtime": self.runtime}
         keys |= {key: getattr(self, key) for key in (*_FLOW_KEYS, "ranges")}
         return {key: value for key, value in keys.items() if value} | ({} if self.strict else {"strict": False})
 
@@ -144,14 +147,15 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
         return _file_scheme(spec["file"], name, folder, runtime)
     if "mix" in spec and "weights" in spec:
         raise QbenchError("weights: a mix already chooses every weight's format. Remove weights or mix, or use rules.")
-    mix = _parse_mix(spec["mix"]) if "mix" in spec else None
+    mix, effort = _parse_mix(spec["mix"]) if "mix" in spec else (None, None)
+    effort = _parse_choice(spec, "effort", EFFORTS) if "effort" in spec else effort
     weights = None if mix else _parse_format(spec.get("weights", KEEP), "weights")
     head = None if mix and "head" not in spec else _parse_format(spec.get("head", KEEP), "head")
     rules = _parse_rules(spec.get("rules", []))
     flows: dict[str, Any] = {key: _parse_flow(spec[key], key) for key in _FLOW_KEYS if key in spec}
     flows = {key: value for key, value in flows.items() if value != KEEP or key == "matmuls"}
     flows |= {"ranges": _parse_ranges(spec), "strict": _parse_strict(spec.get("strict", True))}
-    scheme = Scheme(name or "custom", weights, head, mix, rules, method, None, runtime, **flows)
+    scheme = Scheme(name or "custom", weights, head, mix, rules, method, None, runtime, effort=effort, **flows)
     if not scheme.packs_weights and not scheme.activation_formats:
         raise QbenchError('weights: the scheme packs nothing. Name a format, as in weights = "int8", or a mix.')
     if "ranges" in spec and not scheme.has_static_ranges:
@@ -220,14 +224,20 @@ def _mix_names() -> list[str]:
     return sorted([*MIXES, *ALIASES])
 
 
+def is_mix(text: str) -> bool:
+    """Whether, as a scheme, this lower-case name means a mix."""
+    return text.partition(":")[0].strip() in (*MIXES, *ALIASES)
+
+
 def _is_format(text: str) -> bool:
     return text.partition(":")[0].strip() in format_names()
 
 
 def _parse_name(spec: str, name: str | None) -> Scheme:
     text = spec.strip().lower()
-    if text in MIXES or text in ALIASES:
-        return Scheme(name or text, mix=ALIASES.get(text, text))
+    if is_mix(text):
+        mix, effort = _read_mix(text)
+        return Scheme(name or text, mix=mix, effort=effort)
     if text in W8A8:
         return Scheme(name or text, W8A8[text], KEEP, activations=W8A8[text])
     if text.endswith(".gguf"):
@@ -235,18 +245,23 @@ def _parse_name(spec: str, name: str | None) -> Scheme:
     if _is_format(text):
         weights = get_format(text).name
         return Scheme(name or weights, weights, KEEP)
-    if text.partition(":")[0] in MIXES:
-        raise QbenchError(f'"{spec}": a mix takes no options. Write "{text.partition(":")[0]}".')
     raise QbenchError(f'unknown scheme "{spec}".{did_you_mean(text, scheme_names())} `qbench formats` lists them all.')
 
 
-def _parse_mix(value: object) -> str:
+def _read_mix(text: str) -> tuple[str, str | None]:
+    """The mix and its effort, which is its only option."""
+    family, colon, options = (part.strip() for part in text.partition(":"))
+    values = parse_options(family, options, {"effort": NORMAL}) if colon else {}
+    return ALIASES.get(family, family), _parse_choice(values, "effort", EFFORTS)
+
+
+def _parse_mix(value: object) -> tuple[str, str | None]:
     with at("mix"):
         if not isinstance(value, str):
             raise QbenchError(f'expected the name of a mix, such as "q4_k_m", not {_describe(value)}.')
         text = value.strip().lower()
-        if text in MIXES or text in ALIASES:
-            return ALIASES.get(text, text)
+        if is_mix(text):
+            return _read_mix(text)
         if _is_format(text):
             raise QbenchError(f'"{value}" is a format, not a mix. Write weights = "{value}".')
         raise QbenchError(f'unknown mix "{value}".{did_you_mean(text, _mix_names())} `qbench formats` lists them all.')
@@ -261,9 +276,9 @@ def _parse_format(value: object, path: str) -> str:
             return KEEP
         if _is_format(text):
             return get_format(text).name
-        if text in MIXES:
+        if mix := MIXES.get(text.partition(":")[0]):
             raise QbenchError(
-                f'"{value}" is a mix, not a format. Write the format "{MIXES[text].base}" here, '
+                f'"{value}" is a mix, not a format. Write the format "{mix.base}" here, '
                 f'or mix = "{text}" for the whole scheme.'
             )
         if text in W8A8:

@@ -8,6 +8,7 @@ from qbench_kernels.reference.encode_elements import element_codes
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.export.bits import exponent_bytes, pack_bits
 from qbench_quantizers.formats import Format
+from qbench_quantizers.formats.ggml import Refitted
 from qbench_quantizers.gguf.tensors import TENSOR_TYPES, ggml_name
 from qbench_quantizers.grids import Grid, grid_of
 from qbench_quantizers.packed import PackedTensor
@@ -22,8 +23,8 @@ _OTHERS = 'Use a GGML type or mix such as "q4_k_m", integers in groups such as "
 def ggml_type(format: Format, cols: int) -> str:
     """The smallest type that holds rows of `cols` weights in `format`. If there is none, the error says why."""
     grid = grid_of(format)
-    if format.name in TENSOR_TYPES:
-        type = format.name
+    if _storage(format) in TENSOR_TYPES:
+        type = _storage(format)
     elif grid is None:
         raise QbenchError(f"GGUF has no type for it. {_OTHERS}")
     else:
@@ -34,6 +35,11 @@ def ggml_type(format: Format, cols: int) -> str:
             'weights. Give it a rule with weights = "keep".'
         )
     return type
+
+
+def _storage(format: Format) -> str:
+    """A file does not record with what effort its blocks were made."""
+    return format.layout.kind if isinstance(format, Refitted) else format.name
 
 
 def _type_of(grid: Grid) -> str:
@@ -60,7 +66,7 @@ def _type_of(grid: Grid) -> str:
 
 def ggml_rows(packed: PackedTensor, type: str) -> Tensor:
     """Uint8 [rows, bytes] on the CPU. NVFP4's rows are without its `tensor_scale`."""
-    if packed.format.name == type != NVFP4:
+    if _storage(packed.format) == type != NVFP4:
         return packed.planes["data"].cpu()
     grid = grid_of(packed.format)
     assert grid is not None

@@ -1,42 +1,83 @@
 """GGML's block types, with the fallbacks that llama-quantize takes when a width does not fit."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from qbench_kernels.blocks import BLOCK_TYPES, BlockType
 from qbench_kernels.encoding import NEED_IMPORTANCE
 from qbench_kernels.layouts import layout
-from qbench_quantizers.formats.base import Format, KernelFormat
+from qbench_kernels.refitting import REACHES, refit
+from qbench_quantizers.formats.base import Floats, Format, KernelFormat, Planes, require_choice
+
+NORMAL, HIGH = EFFORTS = ("normal", "high")
+_IGNORE_IMPORTANCE = ("q8_0", "tq1_0", "tq2_0", "ggml_mxfp4")
 
 
-def _ggml(name: str, summary: str, fallback: str, *, uses_importance: bool = True) -> Format:
+@dataclass(frozen=True, kw_only=True)
+class Refitted(KernelFormat):
+    """The same storage, with the scales and codes of a wider search."""
+
+    def encode(self, weight: Floats, importance: Floats | None = None, **part: Any) -> Planes:
+        data = super().encode(weight, importance, **part)["data"]
+        return {"data": refit(self.layout.kind, weight, importance, data)}
+
+
+def with_effort(name: str, effort: str | None) -> str:
+    """The name of a format at that effort. One that has no wider search stays as it is."""
+    return f"{name}:effort={HIGH}" if effort == HIGH and name in REACHES else name
+
+
+def block_type_of(format: Format) -> BlockType | None:
+    """For the GGML types in which each weight's code can be chosen on its own."""
+    is_built_in = type(format) in (KernelFormat, Refitted)
+    return BLOCK_TYPES.get(format.layout.kind) if is_built_in and format.layout else None
+
+
+def _ggml(name: str, summary: str, fallback: str) -> Format | Callable[..., Format]:
     storage = layout(name)
-    return KernelFormat(
-        name=name,
-        summary=f"GGML: {summary}",
-        granularity=f"blocks of {storage.block}",
-        layout=storage,
-        fallback=fallback,
-        uses_importance=uses_importance,
-        needs_importance=name in NEED_IMPORTANCE,
-    )
+
+    def at_effort(kind: type[KernelFormat], effort: str) -> Format:
+        return kind(
+            name=with_effort(name, effort),
+            summary=f"GGML: {summary}",
+            granularity=f"blocks of {storage.block}",
+            layout=storage,
+            fallback=with_effort(fallback, effort),
+            uses_importance=name not in _IGNORE_IMPORTANCE or effort == HIGH,
+            needs_importance=name in NEED_IMPORTANCE,
+        )
+
+    formats = {NORMAL: at_effort(KernelFormat, NORMAL), HIGH: at_effort(Refitted, HIGH)}
+
+    def make(effort: str = NORMAL) -> Format:
+        require_choice(name, "effort", effort, EFFORTS)
+        return formats[effort]
+
+    return make if name in REACHES else formats[NORMAL]
 
 
-GGML_FORMATS = (
-    _ggml("q2_k", "2-bit codes, with a 4-bit scale and minimum for each 16", "q4_0"),
-    _ggml("q3_k", "3-bit codes, with a 6-bit scale for each 16", "q4_0"),
-    _ggml("q4_k", "4-bit codes, with a 6-bit scale and minimum for each 32", "q5_0"),
-    _ggml("q5_k", "5-bit codes, with a 6-bit scale and minimum for each 32", "q5_1"),
-    _ggml("q6_k", "6-bit codes, with an 8-bit scale for each 16", "q8_0"),
-    _ggml("q4_0", "4-bit codes, with an fp16 scale for each 32", "f16"),
-    _ggml("q4_1", "4-bit codes, with an fp16 scale and minimum for each 32", "f16"),
-    _ggml("q5_0", "5-bit codes, with an fp16 scale for each 32", "f16"),
-    _ggml("q5_1", "5-bit codes, with an fp16 scale and minimum for each 32", "f16"),
-    _ggml("q8_0", "8-bit codes, with an fp16 scale for each 32", "f16", uses_importance=False),
-    _ggml("iq2_xxs", "eight weights from a grid of 256, with a 4-bit scale for each 32", "iq4_nl"),
-    _ggml("iq2_xs", "eight weights from a grid of 512, with a 4-bit scale for each 16", "iq4_nl"),
-    _ggml("iq2_s", "eight weights from a grid of 1024, with a 4-bit scale for each 16", "iq4_nl"),
-    _ggml("iq3_xxs", "four weights from a grid of 256, with a 4-bit scale for each 32", "iq4_nl"),
-    _ggml("iq3_s", "four weights from a grid of 512, with a 4-bit scale for each 32", "iq4_nl"),
-    _ggml("iq4_xs", "16 uneven levels, with a 6-bit scale for each 32", "iq4_nl"),
-    _ggml("iq4_nl", "16 uneven levels, with an fp16 scale for each 32", "f16"),
-    _ggml("tq1_0", "-1, 0 or 1, five to a byte, for models trained ternary", "q4_0", uses_importance=False),
-    _ggml("tq2_0", "-1, 0 or 1, four to a byte, for models trained ternary", "q4_0", uses_importance=False),
-    _ggml("ggml_mxfp4", "E2M1 floats with a power-of-two scale for each 32", "f16", uses_importance=False),
-)
+# name: (summary, fallback)
+_TYPES = {
+    "q2_k": ("2-bit codes, with a 4-bit scale and minimum for each 16", "q4_0"),
+    "q3_k": ("3-bit codes, with a 6-bit scale for each 16", "q4_0"),
+    "q4_k": ("4-bit codes, with a 6-bit scale and minimum for each 32", "q5_0"),
+    "q5_k": ("5-bit codes, with a 6-bit scale and minimum for each 32", "q5_1"),
+    "q6_k": ("6-bit codes, with an 8-bit scale for each 16", "q8_0"),
+    "q4_0": ("4-bit codes, with an fp16 scale for each 32", "f16"),
+    "q4_1": ("4-bit codes, with an fp16 scale and minimum for each 32", "f16"),
+    "q5_0": ("5-bit codes, with an fp16 scale for each 32", "f16"),
+    "q5_1": ("5-bit codes, with an fp16 scale and minimum for each 32", "f16"),
+    "q8_0": ("8-bit codes, with an fp16 scale for each 32", "f16"),
+    "iq2_xxs": ("eight weights from a grid of 256, with a 4-bit scale for each 32", "iq4_nl"),
+    "iq2_xs": ("eight weights from a grid of 512, with a 4-bit scale for each 16", "iq4_nl"),
+    "iq2_s": ("eight weights from a grid of 1024, with a 4-bit scale for each 16", "iq4_nl"),
+    "iq3_xxs": ("four weights from a grid of 256, with a 4-bit scale for each 32", "iq4_nl"),
+    "iq3_s": ("four weights from a grid of 512, with a 4-bit scale for each 32", "iq4_nl"),
+    "iq4_xs": ("16 uneven levels, with a 6-bit scale for each 32", "iq4_nl"),
+    "iq4_nl": ("16 uneven levels, with an fp16 scale for each 32", "f16"),
+    "tq1_0": ("-1, 0 or 1, five to a byte, for models trained ternary", "q4_0"),
+    "tq2_0": ("-1, 0 or 1, four to a byte, for models trained ternary", "q4_0"),
+    "ggml_mxfp4": ("E2M1 floats with a power-of-two scale for each 32", "f16"),
+}
+GGML_FORMATS = {name: _ggml(name, *facts) for name, facts in _TYPES.items()}

@@ -28,7 +28,7 @@ BUILT_IN: dict[str, Entry] = {
     "mxfp4": mxfp4,
     "nvfp4": NVFP4,
     "mx4": mx4,
-    **{ggml.name: ggml for ggml in GGML_FORMATS},
+    **GGML_FORMATS,
     "f16": F16,
     "bf16": BF16,
 }

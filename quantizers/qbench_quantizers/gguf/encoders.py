@@ -1,6 +1,7 @@
 """Where a file's chunks are encoded: in the compiled core, on a GPU, or by the torch references on any device."""
 
 import importlib
+import warnings
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 from qbench_kernels import core, encoding
 from qbench_kernels.encoding import Floats
 from qbench_kernels.layouts import layout
+from qbench_kernels.refitting import REACHES, refit
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.formats.ggml import HIGH
 from qbench_quantizers.gguf.request import parse_device
 
 if TYPE_CHECKING:
@@ -64,8 +68,30 @@ class CoreEncoder:
         return encoding.encode(layout(type), weight, importance)["data"]
 
 
-def choose_encoder(device: str, threads: int) -> Encoder:
+class RefittingEncoder:
+    """effort=high: another encoder's blocks, improved."""
+
+    def __init__(self, first: Encoder) -> None:
+        self._first, self.name = first, f"{first.name}, at high effort"
+        self.parallel, self.chunk_weights = first.parallel, first.chunk_weights
+        self.bytes_per_weight = first.bytes_per_weight + 16
+
+    def prepare(self, types: Collection[str]) -> None:
+        if REACHES.keys().isdisjoint(types):
+            message = f"--effort {HIGH} has no effect: no tensor is converted to a k-quant, Q4_0 to Q8_0 or IQ4."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def encode(self, type: str, weight: Floats, importance: Floats | None) -> NDArray[np.uint8]:
+        data = self._first.encode(type, weight, importance)
+        return refit(type, weight, importance, data) if type in REACHES else data
+
+
+def choose_encoder(device: str, threads: int, effort: str | None = None) -> Encoder:
     name = parse_device(device)
+    if effort == HIGH:
+        if name not in ("auto", "cpu"):
+            raise QbenchError(f"--effort {HIGH} runs on the CPU only. Leave out --device {device}.")
+        return RefittingEncoder(choose_encoder("cpu", threads))
     if name in ("auto", "cpu") and core.compiled():
         return CoreEncoder()
     # By name, since nothing that the command imports may import torch.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats import get_format, needs_importance
+from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.gguf import rewriting
 from qbench_quantizers.gguf.file_types import COPY, is_supported
 from qbench_quantizers.gguf.header import GgufFile, StoredTensor
@@ -15,7 +16,7 @@ from qbench_quantizers.gguf.values import Value
 from qbench_quantizers.mixes import EMBEDDINGS, HEAD, Choice, Overrides, choose_types, takes_patterns, tensor_order
 
 # Without an importance these come out as noise, so llama-quantize refuses them in a model's layers.
-_POOR_WITHOUT_IMPORTANCE = ("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
+POOR_WITHOUT_IMPORTANCE = ("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +75,7 @@ def plan_file(model: GgufFile, request: Request) -> FilePlan:
         for source, (name, choice) in zip(sources, choices.items(), strict=True)
     ]
     if imatrix:
-        steps = _with_importance(steps, imatrix, notices)
+        steps = _with_importance(steps, imatrix, request, notices)
     if any(old != new for old, new in names.items()):
         notices.append(
             "--prune-layers drops the layers that it names. llama-quantize b9222 drops the last ones, whichever are "
@@ -116,7 +117,7 @@ def _selected_imatrix(model: GgufFile, request: Request, notices: list[str]) -> 
     return replace(imatrix, entries=entries) if entries else None
 
 
-def _with_importance(steps: Sequence[Step], imatrix: Imatrix, notices: list[str]) -> list[Step]:
+def _with_importance(steps: Sequence[Step], imatrix: Imatrix, request: Request, notices: list[str]) -> list[Step]:
     steered, misfits, idle = [], [], []
     for step in steps:
         source = step.source
@@ -127,7 +128,7 @@ def _with_importance(steps: Sequence[Step], imatrix: Imatrix, notices: list[str]
                 notices.append(f"The imatrix entry {words}, so it is not used.")
             else:
                 misfits.append(words)
-        elif entry and _uses_importance(step):
+        elif entry and _uses_importance(step, request):
             step = replace(step, importance=entry)
             if count := entry.unreached():
                 idle.append(f"{source.name} ({count} of {source.matrices})")
@@ -141,17 +142,18 @@ def _with_importance(steps: Sequence[Step], imatrix: Imatrix, notices: list[str]
     return steered
 
 
-def _uses_importance(step: Step) -> bool:
-    return step.converts and step.target.type not in FLOAT_TYPES and get_format(step.target.type).uses_importance
+def _uses_importance(step: Step, request: Request) -> bool:
+    type = step.target.type
+    return step.converts and type not in FLOAT_TYPES and get_format(with_effort(type, request.effort)).uses_importance
 
 
 def _lacks_importance(step: Step, request: Request) -> bool:
-    if step.importance or not _uses_importance(step):
+    if step.importance or not _uses_importance(step, request):
         return False
     type = step.target.type
     if step.target.name in (HEAD, *EMBEDDINGS):
         return needs_importance(get_format(type))
-    return type in _POOR_WITHOUT_IMPORTANCE or (type, request.mix) == ("q2_k", "q2_k_s")
+    return type in POOR_WITHOUT_IMPORTANCE or (type, request.mix) == ("q2_k", "q2_k_s")
 
 
 def _obstacles(model: GgufFile, steps: Sequence[Step], request: Request) -> Iterator[str]:
@@ -200,7 +202,7 @@ def _losses(steps: Sequence[Step], request: Request, imatrix: Imatrix | None) ->
             f"rows of {widths} weights are not whole blocks of the type chosen for them."
         )
     # llama-imatrix leaves the head and the embeddings out unless it is asked.
-    inner = [step for step in steps if _uses_importance(step) and step.target.name not in (HEAD, *EMBEDDINGS)]
+    inner = [step for step in steps if _uses_importance(step, request) and step.target.name not in (HEAD, *EMBEDDINGS)]
     plain = [step.source.name for step in inner if not step.importance and not _lacks_importance(step, request)]
     if imatrix and plain and not (request.include_weights or request.exclude_weights):
         yield f"The imatrix has no entry for these tensors, which are quantized without one:{_lines(plain)}"
@@ -214,7 +216,7 @@ def _idle_options(model: GgufFile, request: Request, steps: Sequence[Step]) -> I
     for key, value in request.metadata:
         if type(value) is int and value < 0:
             yield f"--override-kv: {key} is stored as {-value}, because integers are written without their sign."
-    if request.imatrix and not any(map(_uses_importance, steps)):
+    if request.imatrix and not any(_uses_importance(step, request) for step in steps):
         yield "--imatrix has no effect: no tensor is converted to a type that uses an importance."
     if request.mix == COPY:
         if overrides.patterns or overrides.head or overrides.embedding:

@@ -22,13 +22,19 @@ DEFAULT_MEMORY = 4 << 30
 
 
 def quantize_file(
-    source: Path, output: Path, mix: str, *, imatrix: Path | None = None, threads: int | None = None
+    source: Path,
+    output: Path,
+    mix: str,
+    *,
+    imatrix: Path | None = None,
+    threads: int | None = None,
+    effort: str | None = None,
 ) -> FilePlan:
     """As `qbench gguf quantize [--imatrix IMATRIX] SOURCE OUTPUT MIX [THREADS]`, and prints nothing."""
-    request = Request(parse_file_type(mix), imatrix=None if imatrix is None else str(imatrix))
+    request = Request(parse_file_type(mix), imatrix=None if imatrix is None else str(imatrix), effort=effort)
     plan = plan_file(open_model(source), request)
     threads = thread_count(threads)
-    write_plan(plan, lay_out_files(plan, output), choose_encoder("cpu", threads), threads)
+    write_plan(plan, lay_out_files(plan, output), choose_encoder("cpu", threads, effort), threads)
     return plan
 
 

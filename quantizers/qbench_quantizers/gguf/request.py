@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass, field
 
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.formats.ggml import EFFORTS
 from qbench_quantizers.gguf.file_types import parse_tensor_type
 from qbench_quantizers.gguf.values import Value
 from qbench_quantizers.mixes import Overrides
@@ -27,6 +28,7 @@ class Request:
     prune_layers: frozenset[int] = frozenset()
     keep_split: bool = False
     allow_requantize: bool = False
+    effort: str | None = None
 
 
 def parse_pattern(text: str) -> tuple[re.Pattern[str], str]:
@@ -90,13 +92,19 @@ def parse_device(text: str) -> str:
     return name
 
 
-def parse_size(text: str) -> int:
+def parse_effort(text: str) -> str:
+    if (effort := text.strip().lower()) not in EFFORTS:
+        raise QbenchError(f'unknown effort "{text}". Use {" or ".join(EFFORTS)}.')
+    return effort
+
+
+def parse_size(text: str, least: int = _MIN_MEMORY) -> int:
     """Bytes. As for `dd`, 4G and 4GiB are powers of 1024, and 4GB is a power of 1000."""
     found = _SIZE.fullmatch(text.strip().lower())
     if not found:
         raise QbenchError(f'"{text}" is not a size. Write it as in 4G, 4GB or 512MiB.')
     number, prefix, suffix = found.groups()
     size = int(float(number) * (1000 if suffix == "b" else 1024) ** (" kmgt".index(prefix or " ")))
-    if size < _MIN_MEMORY:
-        raise QbenchError(f'"{text}" is {size:,} bytes, and the least is 1MB. Give a unit, as in 4G or 512M.')
+    if size < least:
+        raise QbenchError(f'"{text}" is {size:,} bytes, and the least is {least:,}. Give a unit, as in 4G or 512M.')
     return size

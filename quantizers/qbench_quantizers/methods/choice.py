@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Format, get_format
 from qbench_quantizers.formats.base import needs_importance
+from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.methods.registry import steps_of
 from qbench_quantizers.mixes import MIXES
 from qbench_quantizers.plan import PlanEntry
@@ -42,7 +43,7 @@ def gives_importance(method: str | None) -> bool:
 
 def check_formats(scheme: "Scheme", named: Mapping[str, str]) -> None:
     """`named` holds the formats that the scheme names, by key."""
-    formats = {key: get_format(name) for key, name in named.items()}
+    formats = {key: get_format(with_effort(name, scheme.effort)) for key, name in named.items()}
     listed = " and ".join(sorted(set(named.values())))
     if gives_importance(scheme.method):
         if not scheme.mix and not any(format.uses_importance for format in formats.values()):

@@ -1,12 +1,17 @@
 """GPTQ (Frantar et al., 2022): columns are rounded one by one, and each makes up for the errors of those before it."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from qbench_kernels.blocks import BlockType
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Format
+from qbench_quantizers.formats.ggml import block_type_of
 from qbench_quantizers.grids import grid_of
-from qbench_quantizers.packed import PackedTensor
+from qbench_quantizers.packed import PackedTensor, encode
 
 _BLOCK = 128
 # A pivot below this share of its diagonal entry is mostly float32's rounding error.
@@ -14,16 +19,19 @@ _LEAST_PIVOT = 1e-5
 _RESCUES = (0.01, 0.1, 1.0)
 
 
+class _Rounding(NamedTuple):
+    round: Callable[[int, Tensor], tuple[Tensor, Tensor]]  # a column's index and targets [out] -> its codes and values
+    pack: Callable[[Tensor], PackedTensor]  # from all codes [out, in]
+
+
 def encode_gptq(weight: Tensor, format: Format, hessian: Tensor, damp: float, actorder: bool) -> PackedTensor:
     """The scales are fitted once, to the weight as it is given. So the order of columns leaves no trace in storage."""
-    grid = grid_of(format)
-    assert grid is not None
-    scales, width = grid.fit(weight), weight.shape[1]
+    width = weight.shape[1]
     order = hessian.diagonal().argsort(descending=True, stable=True) if actorder else torch.arange(width)
     order = order.to(weight.device)
     feedback, columns = _feedback(hessian, order, damp), order.tolist()
-    group = grid.tile.cols or width
-    by_group = [grid.at(scales, first).map(Tensor.contiguous) for first in range(0, width, group)]
+    blocks = block_type_of(format)
+    rounding = _on_grid(weight, format) if blocks is None else _in_blocks(weight, format, blocks, hessian, damp)
 
     # Both are [in, out], so that a column is contiguous. A row of `errors` is a weight until it has been rounded.
     errors = weight.T[order].float().contiguous()
@@ -32,13 +40,51 @@ def encode_gptq(weight: Tensor, format: Format, hessian: Tensor, damp: float, ac
         stop = min(start + _BLOCK, width)
         targets = torch.addmm(errors[start:stop], feedback[start:stop, :start], errors[:start])
         for step in range(start, stop):
-            column = columns[step]
             target = torch.addmv(targets[step - start], errors[start:step].T, feedback[step, start:step])
-            own = by_group[column // group]
-            rounded = grid.round(target[:, None], own, first_column=column)
-            codes[column] = rounded[:, 0]
-            errors[step] -= grid.values(rounded, own)[:, 0]
-    return grid.pack(codes.T.contiguous(), scales)
+            codes[columns[step]], values = rounding.round(columns[step], target)
+            errors[step] -= values
+    return rounding.pack(codes.T.contiguous())
+
+
+def _on_grid(weight: Tensor, format: Format) -> _Rounding:
+    grid = grid_of(format)
+    assert grid is not None
+    scales, width = grid.fit(weight), weight.shape[1]
+    group = grid.tile.cols or width
+    by_group = [grid.at(scales, first).map(Tensor.contiguous) for first in range(0, width, group)]
+
+    def round(column: int, target: Tensor) -> tuple[Tensor, Tensor]:
+        own = by_group[column // group]
+        codes = grid.round(target[:, None], own, first_column=column)
+        return codes[:, 0], grid.values(codes, own)[:, 0]
+
+    return _Rounding(round, lambda codes: grid.pack(codes, scales))
+
+
+def _in_blocks(weight: Tensor, format: Format, type: BlockType, hessian: Tensor, damp: float) -> _Rounding:
+    """The scales are those of the format's own search, with each column's mean square as its importance."""
+    rows, squares = len(weight), hessian.diagonal() / hessian.diagonal().mean()
+    plain = encode(weight, format, squares + max(damp, _RESCUES[0]))
+    fields = type.read_scales(plain.planes["data"].cpu().numpy())
+    units, parts = torch.from_numpy(fields).to(weight.device).split([2, 2 * type.count], 1)
+    # Each is [sub-blocks, out].
+    steps, drops = (units[..., None] * parts.view(-1, 2, type.count)).permute(1, 0, 2).reshape(2, rows, -1).mT
+    steps, drops = steps.contiguous(), drops.contiguous()
+    gains = torch.where(steps != 0, steps.reciprocal(), 0)
+    evenly = torch.arange(type.levels[0], type.levels[1] + 1)
+    levels = (evenly if type.table is None else torch.tensor(type.table)).to(weight.device, torch.float32)
+    midpoints = (levels[1:] + levels[:-1]) / 2
+
+    def round(column: int, target: Tensor) -> tuple[Tensor, Tensor]:
+        sub = column // type.size
+        codes = torch.bucketize((target + drops[sub]) * gains[sub], midpoints)
+        return codes, levels[codes] * steps[sub] - drops[sub]
+
+    def pack(codes: Tensor) -> PackedTensor:
+        data = torch.from_numpy(type.write(fields, codes.byte().cpu().numpy()))
+        return PackedTensor(format, weight.shape, {"data": data.view(rows, -1).to(weight.device)})
+
+    return _Rounding(round, pack)
 
 
 def _feedback(hessian: Tensor, order: Tensor, damp: float) -> Tensor:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.base import KernelFormat, require_choice
+from qbench_quantizers.formats.ggml import block_type_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,7 +37,7 @@ class Gptq:
         _require("gptq", "damp", self.damp, 0 <= self.damp <= 100, "a number from 0 to 100")
 
     def serves(self, format: Format) -> bool:
-        return _has_grid(format)
+        return _has_grid(format) or block_type_of(format) is not None
 
     def encode(self, weight: "Tensor", format: Format, hessian: "Tensor | None") -> "PackedTensor":
         packed: PackedTensor = _module("gptq").encode_gptq(weight, format, hessian, self.damp, self.actorder)

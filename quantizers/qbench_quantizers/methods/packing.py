@@ -82,6 +82,11 @@ def as_original(weight: PackedWeight, learnt: Learnt) -> PackedTensor:
     return _AsOriginal(packed, whole, learnt.row_divisors) if is_moved else packed
 
 
+def whole_transform(observed: PackedTensor) -> Transform:
+    """Of what an observer was shown: all that is done to the original input, whether it is folded or held."""
+    return observed._transform if isinstance(observed, _AsOriginal) else Transform()
+
+
 def _encode_matrix(
     entry: PlanEntry, stack: Tensor, index: int | None, format: Format, steps: Steps, whole: Transform, learnt: Learnt
 ) -> PackedTensor:

@@ -38,6 +38,10 @@ class Transform(nn.Module):
             wide = wide / (self.scales if matrix is None else self.scales[matrix])
         return self._rotate(wide).to(x.dtype)
 
+    def undo(self, x: Tensor) -> Tensor:
+        """The input that this would turn into x. Not for a stack."""
+        return (self._rotate(x.float(), back=True) * self._columns(None, x)).to(x.dtype)
+
     def weight(self, weight: Tensor, matrix: int | None = None) -> Tensor:
         """The float32 values to pack for [..., out, in]. With `matrix`, `weight` is that one of a stack."""
         return self._rotate(weight.float() * self._columns(matrix, weight))

@@ -1,0 +1,125 @@
+"""`qbench explain`. A worker does the work, so torch stays out of this process."""
+
+import re
+from pathlib import Path
+
+from qbench.cli import checkpoints, options, texts
+from qbench.cli.explain import Request
+from qbench.cli.lines import listing_lines, print_lines
+from qbench.cli.schemes import find_quantizing
+from qbench.cli.workloads import as_listed
+from qbench.compare.intervals import positive_mean
+from qbench.execute.engine import checked_data_dir
+from qbench.execute.workers import Worker
+from qbench.explain import tables
+from qbench.explain.files import DATA, PAGE, write_explanation
+from qbench.explain.findings import Ablation, Estimate, Explanation, Item, Offender
+from qbench.measure.inputs import DataAccess, TaskRequest
+from qbench.report.text import sentence
+from qbench.store.cache import Cache
+from qbench.store.files import check_writable, user_path
+from qbench.suite.load import Suite, find_tasks
+from qbench.suite.schema import Fidelity, Tasks
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.gguf.request import parse_device
+from qbench_quantizers.outside import Checkpoint
+
+_TOKENS, _LIMIT = 2048, 50
+_KEPT_EXAMPLES, _PRINTED_EXAMPLES, _PRINTED_WIDTH = 20, 5, 40
+
+
+def run_explain(given: Request) -> None:
+    device, dtype = parse_device(given.device), options.parse_dtype(given.dtype)
+    scheme, suite = find_quantizing(given.scheme, given.method, given.trust_remote_code)
+    if isinstance(scheme.outside, Checkpoint):
+        raise QbenchError(
+            "a quantized checkpoint may have been rescaled or trained, so its weights cannot be tried one by one. "
+            "Name the scheme that made it, or a GGUF file."
+        )
+    if not scheme.packs_weights:
+        raise QbenchError(f'"{scheme.name}" packs no weights, so there are none to rank. Add weights to it.')
+    own = suite and suite.document.fidelity
+    section = own or Fidelity(tokens=_TOKENS)
+    text = texts.find_text(section, suite, text=given.text, tokens=given.tokens)
+    calibration, data_dir = texts.find_calibration(scheme, suite), checked_data_dir(given.data_dir)
+    requests, access = _task_requests(given, suite), texts.data_access(suite, data_dir)
+    listed_dtype, listed_revision = as_listed(given.model, suite)
+
+    with checkpoints.working(given.model, given.revision or listed_revision) as (worker, name, fetch):
+        folder = user_path(given.out or Path("results", "explain", re.sub(r"[^\w.+]+", "-", f"{name}-{scheme.name}")))
+        check_writable(folder / PAGE)
+        settings = (dtype or listed_dtype, device, given.trust_remote_code)
+        worker.call("qbench.measure.explaining:Explainer", fetch(False), scheme, *settings)
+        context = given.context or (own and own.context)
+        lengths = worker.call("cut_windows", text.read(worker, suite, data_dir), text.section.tokens, context)
+        if calibration is not None:
+            worker.call("cut_calibration", calibration.read(worker, suite, data_dir), calibration.section)
+        with checkpoints.status("estimating", "quantizing") as progress:
+            notices = worker.call("quantize", fetch(True))
+            ranked, seconds = worker.call("rank", progress=progress)
+        with checkpoints.status("comparing tokens") as progress:
+            means, tokens = worker.call("tokens", _KEPT_EXAMPLES, progress=progress)
+        items = [item for request in requests for item in _items(worker, request, access, notices)]
+        ablation = None
+        if given.ablate:
+            with checkpoints.status("ablating") as progress:
+                ranked, taken = worker.call("ablate", ranked, progress=progress)
+            ablation = Ablation(_rank_correlation(ranked), taken)
+
+    kl, source = positive_mean(means, [length - 1 for length in lengths]), text.section.text
+    changed = sorted((one for one in items if one.changed), key=lambda one: (not one.flipped, -abs(one.shift or 0)))
+    found = Explanation(
+        model=name,
+        scheme=scheme.name,
+        text=source if isinstance(source, str) else source.dataset,
+        text_tokens=sum(lengths),
+        context=lengths[0],
+        kl=Estimate(kl.value or 0.0, kl.low, kl.high),
+        estimate_seconds=seconds,
+        parameters=ranked,
+        tokens=tokens,
+        items=changed[:_KEPT_EXAMPLES],
+        items_scored=len(items),
+        items_flipped=sum(one.flipped for one in items),
+        ablation=ablation,
+        notices=list(map(sentence, notices)),
+    )
+    write_explanation(found, folder)
+    examples = (table(found, _PRINTED_EXAMPLES, _PRINTED_WIDTH) for table in (tables.tokens, tables.items))
+    listings = [tables.parameters(found, given.top), *examples]
+    print_lines([f"{name}::{scheme.name}", *tables.summary(found)])
+    print_lines([*(line for listing in listings for line in listing_lines(listing)), ""])
+    checkpoints.finish(f"Wrote {folder / PAGE}, with the heat map, and {DATA} beside it.", found.notices)
+
+
+def _task_requests(given: Request, suite: Suite | None) -> list[TaskRequest]:
+    section = (suite and suite.document.tasks) or Tasks(limit=_LIMIT)
+    if given.tasks is not None:
+        names = [name for name in re.split(r"[\s,]+", given.tasks) if name]
+        if [name.lower() for name in names] in ([], ["none"]):
+            return []
+        section = section.model_copy(update={"names": names})
+    try:
+        index, tasks = find_tasks(section, suite.folder if suite else Path(), Cache(), given.trust_remote_code)
+    except QbenchError as error:
+        worded = re.sub(r"^tasks(\.names\[\d+\])?", "--tasks", str(error))
+        raise QbenchError(worded.replace("remove [tasks]", "pass --tasks none")) from None
+    assert index is not None
+    settings = (given.limit or section.limit, section.fewshot, given.trust_remote_code, section.chat_template)
+    return [TaskRequest(index.closure(task), *settings) for task in tasks]
+
+
+def _items(worker: Worker, request: TaskRequest, access: DataAccess, notices: list[str]) -> list[Item]:
+    with checkpoints.status(request.name) as progress:
+        if (unavailable := worker.call(texts.PREPARE_DATA, request, access, Cache())["unavailable"]) is not None:
+            notices.append(f"The task {request.name} is skipped: {unavailable}")
+            return []
+        items: list[Item] = worker.call("items", request, access, Cache(), progress=progress)
+    return items
+
+
+def _rank_correlation(ranked: list[Offender]) -> float | None:
+    from scipy.stats import spearmanr
+
+    columns = [one.kl for one in ranked], [one.ablated_kl for one in ranked]
+    return float(spearmanr(*columns)[0]) if all(len(set(column)) > 1 for column in columns) else None

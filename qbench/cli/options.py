@@ -1,0 +1,31 @@
+"""The arguments and options that several commands have."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from qbench_kernels.errors import QbenchError
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+Model = Annotated[str, Argument(help="A hub id or a folder.")]
+Scheme = Annotated[
+    str,
+    Argument(help="""A name, a table such as '{weights="int8", head="int8"}', or SUITE::NAME for a suite's scheme."""),
+]
+Method = Annotated[str | None, Option(metavar="NAME", help="How to choose the codes: gptq, awq, imatrix...")]
+Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or commit on the hub.")]
+Context = Annotated[int | None, Option("-c", "--context", metavar="N", min=2, help="Tokens in a window. Default: 512.")]
+DataDir = Annotated[Path | None, Option(metavar="DIR", help="Data sets, laid out as <org>/<name>/.")]
+Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")]
+Dtype = Annotated[str | None, Option(metavar="TYPE", help="Default: float32 on a CPU, and the checkpoint's on a GPU.")]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Run code from a hub, or from outside the suite's folder.")
+]
+
+
+def parse_dtype(dtype: str | None) -> str | None:
+    if dtype is not None and dtype.lower() not in _DTYPES:
+        raise QbenchError(f'--dtype: "{dtype}" is not one of {", ".join(_DTYPES)}.')
+    return dtype and dtype.lower()

@@ -1,0 +1,112 @@
+"""`qbench search`. Workers do the work, so torch stays out of this process."""
+
+import shlex
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache as once
+from pathlib import Path
+
+from qbench.cli import checkpoints
+from qbench.cli.lines import listing_lines, print_lines
+from qbench.cli.progress import Progress, make_console
+from qbench.cli.search import Request
+from qbench.cli.texts import read_option
+from qbench.data.hub import Hub
+from qbench.data.models import locate, model_ref
+from qbench.execute.engine import Options
+from qbench.report import text
+from qbench.search import allocation, recipe
+from qbench.search.budget import parse_budget
+from qbench.search.choosing import Chooser
+from qbench.search.llama_quantize import Conversion, as_argument
+from qbench.search.recipe import SEARCHED, Destination
+from qbench.search.report import SearchReport
+from qbench.search.space import parse_settings
+from qbench.search.survey import Survey
+from qbench.search.texts import Texts, builtin_texts, split_text
+from qbench.search.trials import Trials
+from qbench.store.cache import Cache
+from qbench.store.files import user_path
+from qbench.suite.schema import BUILTIN_TEXT
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.gguf.request import parse_device
+
+_FOR_GGUF = (recipe.SCRIPT, recipe.TYPES, recipe.IMATRIX_FILE)
+
+
+def run_search(given: Request) -> None:
+    budget = parse_budget(given.bits, given.size, given.max_kl)
+    settings = parse_settings(given.formats, given.method, given.effort)
+    texts, device, to = _texts(given), parse_device(given.device), Destination(user_path(given.out))
+    if to.path.suffix.lower() != ".toml":
+        raise QbenchError(f'--out: "{given.out}" is not the name of a suite. End it in .toml.')
+    inputs = [file for file in (texts.file, texts.held_out_file) if file]
+    suffixes = [recipe.PAGE, recipe.DATA, *[recipe.HELD_OUT] * texts.is_split, *_FOR_GGUF * settings.fits_gguf]
+    to.check(suffixes, inputs, given.overwrite)
+    cache = Cache(reuse=not given.no_cache)
+    model = model_ref(given.model, Path(), revision=given.revision)
+
+    with ExitStack() as stack:
+        source = locate(model, cache, Hub())
+        worker = once(lambda: stack.enter_context(checkpoints.worker_for(given.model)))
+        survey = Survey(source, device, given.trust_remote_code, cache, worker)
+        space = survey.space(settings)
+        budget.check_reachable(space.smallest, space.parameters)
+        lengths = survey.lengths(texts, (given.tokens, given.held_out_tokens), given.context)
+        print_lines([f"{model.name}: weighing {len(space.tensors)} tensors on {lengths.searched:,} tokens."])
+        with checkpoints.status("weighing") as progress:
+            costs = survey.costs(space, settings, texts, lengths, progress)
+        with checkpoints.status("calibrating") as progress:
+            imatrix = survey.imatrix(texts, lengths, progress) if space.is_gguf and settings.method else None
+
+    options = Options(device=device, use_cache=not given.no_cache, trust_remote_code=given.trust_remote_code)
+    trials = Trials(model, texts, lengths, options, _listener)
+    outcome = Chooser(space, settings, costs.options, trials).run(budget, compare=not given.no_compare)
+
+    files: dict[str, str] = {recipe.HELD_OUT: texts.held_out} if texts.is_split else {}
+    commands, more = [shlex.join(["qbench", "run", as_argument(to.path)])], {}
+    if space.is_gguf:
+        conversion = Conversion(space, {name: one.format for name, one in outcome.chosen.items()}, outcome.scheme, to)
+        files |= {recipe.TYPES: conversion.type_file(), recipe.SCRIPT: conversion.script(costs.source_type)}
+        commands += conversion.commands(model, costs.source_type)
+        more["llama_quantize"] = {"arguments": conversion.arguments(), "type": conversion.mix}
+    notices = [*costs.notices, *texts.notices(lengths.searched, lengths.held_out), *outcome.notices]
+    front = [(space.other_bytes + nbytes, kl) for nbytes, kl in allocation.front(costs.options)]
+    report = SearchReport(outcome, front, lengths, commands, list(map(text.sentence, notices)))
+    files |= {recipe.PAGE: report.page(model.name), recipe.DATA: report.data(more)}
+
+    held_out = to.beside(recipe.HELD_OUT) if texts.is_split else texts.held_out_file
+    named = {"fidelity": held_out, "calibration": texts.file}
+    paths = {section: to.relative(file) if file else BUILTIN_TEXT for section, file in named.items()}
+    lines = recipe.suite_lines(recipe.model_entry(model, to), {SEARCHED: outcome.scheme}, paths, lengths)
+    # A gate on a KL with no interval could never pass.
+    gated = budget.max_kl if outcome.cells[SEARCHED].metrics["kl"].high is not None else None
+    contents = {suffix: content.encode() for suffix, content in files.items()}
+    if imatrix is not None and "method" in outcome.scheme:
+        contents[recipe.IMATRIX_FILE] = imatrix.read_bytes()
+    remarks = [f"The budget was {budget}.", report.summary()[0]]
+    to.write(recipe.recipe_text(list(contents), remarks, lines, gated), contents, inputs)
+
+    print_lines([*listing_lines(report.listing()), "", *report.summary(), "", *(f"  {one}" for one in commands), ""])
+    checkpoints.finish(f"Wrote {to.path}, and the front of size against KL in {to.beside(recipe.PAGE)}.", notices)
+
+
+def _texts(given: Request) -> Texts:
+    builtin = given.text is None or given.text.lower() == BUILTIN_TEXT
+    texts = builtin_texts()
+    if given.text is not None and not builtin:
+        whole, file = read_option("--text", given.text), user_path(given.text)
+        texts = replace(texts, whole=whole, searched=whole, file=file)
+        texts = texts if given.held_out is not None else split_text(whole, file, given.held_out_tokens)
+    if given.held_out is not None and given.held_out.lower() != BUILTIN_TEXT:
+        content, file = read_option("--held-out", given.held_out), user_path(given.held_out)
+        if content == texts.whole:
+            raise QbenchError("--held-out: it is the searched text. Name another, or leave it out to split --text.")
+        texts = replace(texts, held_out=content, held_out_file=file)
+    return texts
+
+
+def _listener(ids: list[str]) -> Progress:
+    progress = Progress(make_console())
+    progress.expect(ids)
+    return progress

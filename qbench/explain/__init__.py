@@ -1,0 +1,1 @@
+"""`qbench explain`: where a scheme does its damage."""

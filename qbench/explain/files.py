@@ -1,0 +1,40 @@
+"""explain.html and explain.json."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from qbench.explain import tables
+from qbench.explain.findings import Explanation
+from qbench.report import text
+from qbench.report.heat import Spot, heat_map
+from qbench.report.page import render
+from qbench.store.files import write_text
+
+PAGE, DATA = "explain.html", "explain.json"
+_ON_TOP = 15
+_SPAN = 1000  # a parameter with a thousandth of the worst one's KL is as harmless as any
+
+
+def write_explanation(found: Explanation, folder: Path) -> None:
+    spots = (
+        Spot(one.layer, one.role, one.kl, text.significant(one.kl, 2), f"{tables.label(one)}, {one.format}")
+        for one in found.parameters
+    )
+    caption = "Each square is one parameter, and names it when pointed at. What stays float has none."
+    heat = heat_map("KL by layer and role", caption, spots, lambda kl: text.significant(kl, 2), _SPAN)
+    everything = tables.parameters(found) if len(found.parameters) > _ON_TOP else None
+    page = render(
+        "explain.html",
+        subject=f"{found.model}::{found.scheme}",
+        summary=tables.summary(found),
+        notices=found.notices,
+        worst=tables.parameters(found, _ON_TOP),
+        heat=heat,
+        examples=[tables.tokens(found), tables.items(found)],
+        everything=everything,
+        glossary=tables.TERMS,
+    )
+    document = asdict(found) | {"kl": found.kl._asdict()}
+    write_text(folder / DATA, json.dumps(document, indent=1, allow_nan=False) + "\n")
+    write_text(folder / PAGE, page)

@@ -1,0 +1,177 @@
+"""What a worker does for `qbench search`. Answers are plain data, which load without torch."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qbench.measure import importance, loading
+from qbench.measure.conversion import lossless_type
+from qbench.measure.inputs import Progress
+from qbench.measure.model_classes import check_causal
+from qbench.measure.sensitivity import backpropagate
+from qbench.measure.windows import calibration_windows, cut_windows, first_tokens, usual_context, worded_as_flags
+from qbench.search.space import FIXED_MIXES, Candidate, Settings, Space
+from qbench.suite.schema import Calibration
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.formats import Floats, get_format, needs_importance
+from qbench_quantizers.formats.ggml import with_effort
+from qbench_quantizers.gguf import architectures
+from qbench_quantizers.gguf.convert import check_convertible
+from qbench_quantizers.gguf.file_plan import POOR_WITHOUT_IMPORTANCE
+from qbench_quantizers.methods.choice import is_steered
+from qbench_quantizers.methods.imatrix import collect_squares, importances
+from qbench_quantizers.mixes import fit_to_width
+from qbench_quantizers.model import plan_model
+from qbench_quantizers.packed import encode
+from qbench_quantizers.plan import PlanEntry
+from qbench_quantizers.scheme import KEEP, Scheme, parse_scheme
+from qbench_quantizers.sites import Site, site_of
+
+_LEAST_CONTEXT, _WINDOWS_FOR_AN_INTERVAL = 32, 4
+
+
+class Surveyor:
+    """Only `costs` needs the weights."""
+
+    def __init__(self, folder: Path, device: str, trust_remote_code: bool) -> None:
+        self._folder, self._device, self._trust = folder, loading.resolve_device(device), trust_remote_code
+        # Sizes count what stays float in the dtype that a run will use, which on a GPU only the weights can tell.
+        config = loading.load_config(folder, trust_remote_code)
+        stored = torch.float32 if self._device.type == "cpu" else loading.checkpoint_dtype(folder, config)
+        self._skeleton = loading.load_skeleton(folder, loading.dtype_name(stored), trust_remote_code)
+        self._tokenizer = loading.load_tokenizer(folder, trust_remote_code, "this model from the command")
+
+    def space(self, settings: Settings) -> Space:
+        file_names = self._file_names(settings)
+        template = Scheme("", mix="q8_0" if file_names else None, method=settings.method)
+        plan = plan_model(self._skeleton, parse_scheme("q8_0" if file_names else {"weights": "int8", "head": "int8"}))
+        tensors = [self._tensor(one, settings, template, file_names) for one in plan.entries if one.format]
+        if all(tensor.sizes.keys() == {KEEP} for tensor in tensors):
+            raise QbenchError("--formats: none of them can hold a weight of this model. Add others.")
+        others = sum(one.nbytes for one in plan.entries if not one.format)
+        return Space(tensors, others, plan.numel, bool(file_names), dict(self._rivals(settings)))
+
+    def _file_names(self, settings: Settings) -> dict[str, str]:
+        """None unless the result can be a GGUF file."""
+        if not settings.fits_gguf:
+            return {}
+        try:
+            check_convertible(self._folder, tokenizer=False)
+        except QbenchError as error:
+            if settings.needs_gguf:
+                raise QbenchError(
+                    f"--formats gguf: {error} Without --formats, any language model is searched."
+                ) from None
+            return {}
+        return {place.parameter: place.tensor for place in architectures.places(self._skeleton)}
+
+    def _tensor(self, entry: PlanEntry, settings: Settings, template: Scheme, names: dict[str, str]) -> Candidate:
+        weight = site_of(self._skeleton, entry).weight()
+        *stack, rows, cols = weight.shape
+        steered, sizes = is_steered(replace(entry, format="q4_0"), template), {}
+        for name in (fit_to_width(one, cols) for one in settings.formats if one != KEEP):
+            if name is None:
+                continue
+            format = get_format(name)
+            if steered or not (needs_importance(format) or (name in POOR_WITHOUT_IMPORTANCE and template.mix)):
+                sizes[name] = math.prod(stack) * format.nbytes(rows, cols)
+        if not sizes and names:
+            sizes["f16"] = 2 * entry.numel
+        elif not sizes or KEEP in settings.formats:
+            sizes[KEEP] = weight.nbytes
+        return Candidate(entry.name, entry.role, entry.layer, entry.numel, steered, names.get(entry.name), sizes)
+
+    def _rivals(self, settings: Settings) -> Iterator[tuple[str, tuple[dict[str, Any], int]]]:
+        """Each takes the search's method and effort, as far as they have something to act on in it."""
+        tables: dict[str, dict[str, Any]] = {mix: {"mix": mix} for mix in FIXED_MIXES}
+        tables |= {f"all {name}": {"weights": name, "head": name} for name in settings.listed if name != KEEP}
+        method, effort = ({key: value} if (value := getattr(settings, key)) else {} for key in ("method", "effort"))
+        for name, table in tables.items():
+            for keys in (table | method | effort, table | effort, table | method, table):
+                with suppress(QbenchError):
+                    yield name, (keys, plan_model(self._skeleton, parse_scheme(keys)).nbytes)
+                    break
+
+    def lengths(self, texts: tuple[str, str], wanted: tuple[int, int], context: int | None) -> list[int]:
+        """The tokens to search on, those to hold out, and the context, as far as the texts reach."""
+        counts = [len(first_tokens(self._tokenizer, *pair)) for pair in zip(texts, wanted, strict=True)]
+        with worded_as_flags("fidelity", self._skeleton, context):
+            roomy = max(min(counts) // _WINDOWS_FOR_AN_INTERVAL, min(_LEAST_CONTEXT, *wanted))
+            context = min(context or min(usual_context(None, self._skeleton), roomy), *wanted)
+        if min(counts) < context:
+            raise QbenchError(
+                f"--text: it gives {counts[0]} tokens to search on and {counts[1]} to hold out, and each needs a "
+                f"window of {context}. Use a longer text, or lower --context."
+            )
+        return [*(count // context * context for count in counts), context]
+
+    def costs(
+        self,
+        folder: Path,
+        tensors: list[Candidate],
+        settings: Settings,
+        text: str,
+        section: Calibration,
+        progress: Progress,
+    ) -> dict[str, Any]:
+        """For each tensor and format, the KL that it alone would cause; and the GGUF type that holds the checkpoint."""
+        model, _ = loading.load_model(folder, None, self._device, self._trust)
+        check_causal(model)
+        entries = {entry.name: entry for entry in plan_model(model, None).entries}
+        sites = {tensor.name: site_of(model, entries[tensor.name]) for tensor in tensors}
+        steering: dict[str, Floats] = {}
+        notices: list[str] = []
+        if steered := {tensor.name: sites[tensor.name] for tensor in tensors if tensor.steered}:
+            inputs = importance.model_inputs(calibration_windows(self._tokenizer, text, section, model))
+            steering, notices = importances(collect_squares(model, steered, inputs), steered)
+        assert section.context is not None
+        ids = first_tokens(self._tokenizer, text, section.tokens)
+        windows = cut_windows(ids, section.tokens, section.context, model).ids
+        fisher, factor = _diagonal_fisher(model, sites, windows, lambda done: progress(done / 2))
+        kl, total, done = {}, sum(tensor.numel for tensor in tensors), 0
+        for tensor in tensors:
+            name, squares = tensor.name, fisher.pop(tensor.name)
+            found = _costs(sites[name], tensor, settings.effort, steering.get(name), squares)
+            kl[name] = {format: factor * cost for format, cost in found.items()}
+            progress((1 + (done := done + tensor.numel) / total) / 2)
+        if idle := [name for name, own in kl.items() if not any(own.values()) and own.keys() != {KEEP}]:
+            notices.append(f"the text cannot tell the formats of {len(idle)} weights apart, such as {idle[0]}")
+        return {"kl": kl, "notices": notices, "source_type": lossless_type(folder, self._trust)}
+
+
+def _diagonal_fisher(
+    model: Any, sites: dict[str, Site], windows: Any, progress: Progress
+) -> tuple[dict[str, Tensor], float]:
+    """Rounding errors are independent from weight to weight as well, so these squares serve every format."""
+    squares = {name: torch.zeros_like(site.weight(), dtype=torch.float32) for name, site in sites.items()}
+
+    def see(name: str, gradient: Tensor) -> None:
+        squares[name].addcmul_(wide := gradient.float(), wide)
+
+    return squares, backpropagate(model, sites, windows, see, progress)
+
+
+def _costs(
+    site: Site, tensor: Candidate, effort: str | None, steering: Floats | None, squares: Tensor
+) -> dict[str, float]:
+    """A format that cannot hold the weight's values is left out."""
+    weight, squares, found, fault = site.weight().contiguous(), squares.contiguous(), {}, None
+    if not squares.sum().isfinite():
+        raise QbenchError(f"{tensor.name}: its gradient is not finite. Check the weights, or use --device cpu.")
+    for name in tensor.sizes:
+        try:
+            packed = None if name == KEEP else encode(weight, with_effort(name, effort), steering, name=tensor.name)
+        except QbenchError as error:
+            fault = error
+            continue
+        errors = weight.new_zeros(1) if packed is None else packed.decode().sub_(weight).square_().mul_(squares)
+        found[name] = float(errors.sum())
+    if fault and not found:
+        raise fault
+    return found

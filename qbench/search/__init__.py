@@ -1,0 +1,1 @@
+"""`qbench search`: a format for each tensor, within a budget."""

@@ -1,0 +1,139 @@
+"""One option for each tensor: the least KL within a size, or the least size within a KL. KLs are taken to add up."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, sparse
+
+# A node limit, since a time limit would make the recipe depend on the machine's load.
+_SOLVER = {"mip_rel_gap": 1e-4, "node_limit": 2000}
+_UNITS = 1e4  # the solver's tolerances are absolute, so its sums are brought to about this size
+
+
+class Option(NamedTuple):
+    nbytes: int
+    kl: float
+    format: str
+
+
+Options = Mapping[str, Sequence[Option]]  # by tensor
+Allocation = dict[str, Option]
+
+_SIZE, _KL = 0, 1
+
+
+def totals(allocation: Allocation) -> tuple[int, float]:
+    return sum(one.nbytes for one in allocation.values()), sum(one.kl for one in allocation.values())
+
+
+def least_kl(options: Options, nbytes: int) -> Allocation:
+    """The smallest allocation if none fits."""
+    return _solve(options, _SIZE, nbytes)
+
+
+def least_size(options: Options, kl: float) -> Allocation:
+    """The most faithful allocation if none fits."""
+    return _solve(options, _KL, kl)
+
+
+def front(options: Options) -> list[tuple[int, float]]:
+    """The corners of the best trade of size for KL, from the smallest. No allocation lies under the line they make."""
+    return [totals(allocation) for allocation in _walk(options)]
+
+
+def _walk(options: Options) -> Iterator[Allocation]:
+    """Takes each upgrade in order of the KL that it saves for a byte. It yields one dict, changed in place."""
+    hulls = {name: _hull(_useful(own)) for name, own in options.items()}
+    upgrades = [(_slope(*pair), name, pair[1]) for name, hull in hulls.items() for pair in pairwise(hull)]
+    allocation = {name: hull[0] for name, hull in hulls.items()}
+    yield allocation
+    for _, name, option in sorted(upgrades):
+        allocation[name] = option
+        yield allocation
+
+
+def _useful(options: Sequence[Option]) -> list[Option]:
+    """By rising size, each with less KL than the one before."""
+    kept: list[Option] = []
+    for option in sorted(options):
+        if not kept or option.kl < kept[-1].kl:
+            kept.append(option)
+    return kept
+
+
+def _slope(small: Option, large: Option) -> float:
+    return (large.kl - small.kl) / (large.nbytes - small.nbytes)
+
+
+def _hull(options: Sequence[Option]) -> list[Option]:
+    hull: list[Option] = []
+    for option in options:
+        while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], option):
+            hull.pop()
+        hull.append(option)
+    return hull
+
+
+def _corner(options: Options, bounded: int, limit: float) -> Allocation:
+    """The best corner of the front within the limit, or else the nearest to it."""
+    best: Allocation = {}
+    for allocation in _walk(options):
+        fits = totals(allocation)[bounded] <= limit
+        if bounded == _SIZE and not fits and best:
+            break
+        best = dict(allocation)
+        if bounded == _KL and fits:
+            break
+    return best
+
+
+def _solve(options: Options, bounded: int, limit: float) -> Allocation:
+    """A corner bounds the answer, which lets hopeless options go and gives the solver well-scaled numbers."""
+    best, aim = _corner(options, bounded, limit), 1 - bounded
+    useful = [_useful(own) for own in options.values()]
+    owners = np.array([index for index, own in enumerate(useful) for _ in own])
+    flat = [option for own in useful for option in own]
+    least = np.array([(own[0].nbytes, own[-1].kl) for own in useful], float)
+    extra = np.array([option[:2] for option in flat], float) - least[owners]
+    room, spent = limit - least[:, bounded].sum(), totals(best)[aim] - least[:, aim].sum()
+    if room <= 0 or spent <= 0 or totals(best)[bounded] > limit:
+        return best
+    [kept] = np.nonzero((extra[:, bounded] <= room) & (extra[:, aim] <= spent * (1 + 1e-9)))
+    one_each = sparse.csr_array((np.ones(len(kept)), (owners[kept], np.arange(len(kept)))), (len(useful), len(kept)))
+
+    # Within its tolerance the solver may overshoot, so its answer is checked exactly and the limit drawn in.
+    for slack in (0, 1e-7, 1e-5, 1e-3):
+        within = optimize.LinearConstraint(extra[kept, bounded] * (_UNITS / room), ub=_UNITS * (1 - slack))
+        with _silenced():
+            solved = optimize.milp(
+                extra[kept, aim] * (_UNITS / spent),
+                constraints=[optimize.LinearConstraint(one_each, 1, 1), within],
+                integrality=np.ones(len(kept)),
+                bounds=optimize.Bounds(0, 1),
+                options=dict(_SOLVER),
+            )
+        if solved.x is None:
+            break
+        found = dict(zip(options, (flat[index] for index in kept[solved.x > 0.5]), strict=True))
+        if totals(found)[bounded] <= limit:
+            return min(found, best, key=lambda allocation: totals(allocation)[aim])
+    return best
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """HiGHS prints some of its debugging whatever it is told."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as sink:  # noqa: PTH123
+            os.dup2(sink.fileno(), 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

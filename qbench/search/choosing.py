@@ -1,0 +1,104 @@
+"""Finds the allocation for a budget, and measures it beside the fixed mixes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from qbench.search import allocation
+from qbench.search.allocation import Allocation, Options
+from qbench.search.budget import Budget, rounded_up
+from qbench.search.recipe import SEARCHED
+from qbench.search.space import Settings, Space
+from qbench.search.trials import Trials, kl_bound
+from qbench.store.results import BASELINE, Cell
+from qbench_kernels.errors import QbenchError
+
+_MATCHED_MIXES = ("q3_k_m", "q4_k_m", "q5_k_m", "q6_k")
+_TUNING_ROUNDS = 3
+_AIM, _NEAR_ENOUGH = 0.92, 0.8  # shares of a KL limit
+
+
+@dataclass(frozen=True)
+class Outcome:
+    chosen: Allocation
+    scheme: dict[str, Any]
+    cells: dict[str, Cell]  # by scheme, on the held-out text
+    estimates: dict[str, float]  # of the searched ones' KL
+    matches: dict[str, str]  # a searched scheme -> the fixed one that it is compared with
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class Chooser:
+    space: Space
+    settings: Settings
+    options: Options
+    trials: Trials
+    notices: list[str] = field(default_factory=list)
+
+    def run(self, budget: Budget, compare: bool) -> Outcome:
+        space, nbytes = self.space, budget.nbytes(self.space.parameters)
+        if nbytes is None:
+            chosen = self._within_kl(budget)
+        else:
+            chosen = allocation.least_kl(self.options, nbytes - space.other_bytes)
+            # Some formats may have turned out unable to hold a weight's values.
+            budget.check_reachable(self._size(chosen), space.parameters)
+        rivals = space.rivals if compare else {}
+        searched, matches = {SEARCHED: chosen}, {}
+        for mix in filter(rivals.__contains__, _MATCHED_MIXES):
+            match = allocation.least_kl(self.options, rivals[mix][1] - space.other_bytes)
+            if self._size(match) <= rivals[mix][1] and match not in searched.values():
+                searched[f"searched@{mix}"], matches[f"searched@{mix}"] = match, mix
+        if rivals:
+            matches[SEARCHED] = min(rivals, key=lambda name: abs(rivals[name][1] - self._size(chosen)))
+        schemes = {name: self._scheme(one) for name, one in searched.items()}
+        cells = self.trials.measure(schemes | {name: table for name, (table, _) in rivals.items()})
+        kl_bound(cells[SEARCHED])
+        if cells[SEARCHED].value("weight_bytes") != self._size(chosen):
+            raise RuntimeError(f"the recipe stores {cells[SEARCHED].value('weight_bytes')} bytes, not those planned")
+        failed = {name: cell for name, cell in cells.items() if cell.value("kl") is None}
+        self.notices.extend(f"{name} could not be measured: {cell.reason}" for name, cell in failed.items())
+        measured = {name: cell for name, cell in cells.items() if name not in (BASELINE, *failed)}
+        estimates = {name: allocation.totals(one)[1] for name, one in searched.items()}
+        matches = {name: mix for name, mix in matches.items() if mix in measured}
+        return Outcome(chosen, schemes[SEARCHED], measured, estimates, matches, self.notices)
+
+    def _size(self, chosen: Allocation) -> int:
+        return self.space.other_bytes + allocation.totals(chosen)[0]
+
+    def _scheme(self, chosen: Allocation) -> dict[str, Any]:
+        return self.space.scheme({name: option.format for name, option in chosen.items()}, self.settings)
+
+    def _try(self, estimate: float, *, held_out: bool) -> tuple[Allocation, float]:
+        """The smallest allocation within an estimated KL, and the bound on its measured KL."""
+        chosen = allocation.least_size(self.options, estimate)
+        scheme = self._scheme(chosen)
+        if all(rule["weights"] == "keep" for rule in scheme["rules"]):
+            raise QbenchError("--max-kl: only the float model is within it. Raise it, or add wider --formats.")
+        return chosen, kl_bound(self.trials.measure({SEARCHED: scheme}, held_out=held_out)[SEARCHED])
+
+    def _within_kl(self, budget: Budget) -> Allocation:
+        """The estimate is corrected on the searched text. The held-out text is consulted only if it then disagrees."""
+        limit = budget.max_kl
+        assert limit is not None
+        target, passing = _NEAR_ENOUGH * limit, list[float]()
+        for _ in range(_TUNING_ROUNDS):
+            chosen, bound = self._try(target, held_out=False)
+            passing += [target] * (bound <= limit)
+            if _NEAR_ENOUGH * limit <= bound <= limit or not bound:
+                break
+            target = allocation.totals(chosen)[1] * _AIM * limit / bound
+        target, best = max(passing, default=target), allocation.least_size(self.options, 0)
+        for tries in range(len(self.options) + 100):
+            chosen, bound = self._try(target, held_out=True)
+            if bound <= limit:
+                notice = "The first choice missed the limit on the held-out text, and was tightened until it met it"
+                self.notices.extend([notice] * bool(tries))
+                return chosen
+            if allocation.totals(chosen)[1] <= allocation.totals(best)[1]:
+                break
+            target = allocation.totals(chosen)[1] * _AIM ** (1 + tries) * limit / bound
+        raise QbenchError(
+            f"{budget} cannot be met by these formats. The nearest budget that can is --max-kl {rounded_up(bound)}, "
+            "or add wider --formats."
+        )

@@ -1,0 +1,121 @@
+"""A search's outcome in words, on a page and as JSON."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from qbench.compare.pairs import difference
+from qbench.report import plans, text
+from qbench.report.fronts import KL, SIZE, find_front
+from qbench.report.heat import Spot, heat_map
+from qbench.report.listing import Listing
+from qbench.report.page import render
+from qbench.report.plots import Plot, front_plot
+from qbench.search.choosing import Outcome
+from qbench.search.recipe import SEARCHED
+from qbench.search.survey import Lengths
+from qbench.store.results import Cell
+
+_MARGIN = 2  # how far beyond the measured KLs the estimated front is drawn, as a factor
+
+
+@dataclass(frozen=True)
+class SearchReport:
+    outcome: Outcome
+    front: list[tuple[int, float]]
+    lengths: Lengths
+    commands: list[str]
+    notices: list[str]
+
+    @property
+    def _cell(self) -> Cell:
+        return self.outcome.cells[SEARCHED]
+
+    def summary(self) -> list[str]:
+        cell, lengths = self._cell, self.lengths
+        lines = [
+            f"{SIZE.of(cell)} ({int(SIZE.cost(cell)):,} bytes, {_bits(cell)} bits per weight), and a KL of "
+            f"{KL.of(cell)}{_interval(cell, ' ({})')} on {lengths.held_out:,} held-out tokens.",
+        ]
+        if (rival := self.outcome.matches.get(SEARCHED)) is not None:
+            other = self.outcome.cells[rival]
+            lines.append(
+                f"The fixed scheme nearest in size is {rival}, with {SIZE.of(other)} and a KL of {KL.of(other)}. "
+                f"The change from that is {self._gain(SEARCHED)}."
+            )
+        shares = [f"{name} {len(rows)}" for name, rows in plans.by_format([r for r in cell.plan if r.format]).items()]
+        return [*lines, f"Tensors in each format: {', '.join(shares)}."]
+
+    def listing(self) -> Listing:
+        rows = [
+            [
+                *(name, SIZE.of(cell), _bits(cell), KL.of(cell), _interval(cell, "{}")),
+                text.significant(self.outcome.estimates[name]) if name in self.outcome.estimates else "",
+                f"{self._gain(name)} on {self.outcome.matches[name]}" if name in self.outcome.matches else "",
+            ]
+            for name, cell in sorted(self.outcome.cells.items(), key=lambda pair: SIZE.cost(pair[1]))
+        ]
+        head = ["scheme", "size", "bits", "KL", "95% interval", "estimated", "change in KL"]
+        return Listing("Measured on the held-out text", head, rows, (1, 2, 3, 4, 5))
+
+    def page(self, model: str) -> str:
+        spots = (
+            Spot(row.layer, row.role, 8 * row.nbytes / row.numel, plans.stored_as(row).partition(":")[0], row.name)
+            for row in self._cell.plan
+            if row.name in self.outcome.chosen
+        )
+        return render(
+            "search.html",
+            model,
+            summary=self.summary(),
+            notices=self.notices,
+            plots={"wide": self._plot(wide=True), "narrow": self._plot(wide=False)},
+            table=self.listing(),
+            heat=heat_map("Formats by layer and role", "Darker is more bits.", spots, "{:.1f} bits".format),
+            commands=self.commands,
+        )
+
+    def data(self, more: dict[str, Any]) -> str:
+        outcome = self.outcome
+        measured = {
+            name: {"weight_bytes": cell.value("weight_bytes"), "kl": cell.metrics["kl"].model_dump(exclude_none=True)}
+            | ({"estimated_kl": outcome.estimates[name]} if name in outcome.estimates else {})
+            for name, cell in outcome.cells.items()
+        }
+        formats = {name: option.format for name, option in outcome.chosen.items()}
+        document = {"format_version": 1, "measured": measured, "formats": formats, "front": self.front, **more}
+        return json.dumps(document | {"notices": self.notices}, indent=1, allow_nan=False) + "\n"
+
+    def _plot(self, *, wide: bool) -> Plot:
+        cells = list(self.outcome.cells.values())
+        kls = [KL.cost(cell) for cell in cells]
+        # Alone, the recipe says nothing of which stretch is of interest.
+        margin = _MARGIN if len(cells) > 1 else 100
+        curve = [point for point in self.front if point[1] > 0 and min(kls) / margin <= point[1] <= max(kls) * margin]
+        plot = front_plot(find_front(cells, KL, SIZE), curve, wide=wide)
+        if curve:
+            plot.caption += " The points are measured. The line is the estimated best KL at each size."
+        return plot
+
+    def _gain(self, name: str) -> str:
+        cell, other = self.outcome.cells[name], self.outcome.cells[self.outcome.matches[name]]
+        change, level = difference(cell, other, "kl"), KL.cost(other)
+        if change.value is None or not level:
+            return "unknown"
+        ends = (
+            ""
+            if change.low is None or change.high is None
+            else f" ({change.low / level:+.0%} to {change.high / level:+.0%})"
+        )
+        return f"{change.value / level:+.0%}{ends}"
+
+
+def _bits(cell: Cell) -> str:
+    return f"{cell.value('bits_per_weight'):.2f}"
+
+
+def _interval(cell: Cell, wording: str) -> str:
+    kl = cell.metrics["kl"]
+    if kl.low is None or kl.high is None:
+        return ""
+    return wording.format(f"{text.significant(kl.low)} to {text.significant(kl.high)}")

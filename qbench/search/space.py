@@ -1,0 +1,133 @@
+"""What a search chooses among: the formats, the tensors, and the scheme that stands for a choice."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from qbench.suite.messages import at
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.formats import get_format, needs_importance
+from qbench_quantizers.formats.ggml import GGML_FORMATS, HIGH, with_effort
+from qbench_quantizers.gguf.request import parse_effort
+from qbench_quantizers.methods.choice import IMATRIX, parse_method
+from qbench_quantizers.roles import split_at_layer
+from qbench_quantizers.scheme import KEEP, parse_scheme
+
+GGUF = "gguf"
+FIXED_MIXES = ("q2_k", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m", "q6_k", "q8_0")
+
+# The ternary types are for models that were trained in them.
+_GGUF_TYPES = (*(name for name in GGML_FORMATS if not name.startswith("tq")), "f16")
+# GGML has nothing at these sizes for a row that is not whole blocks of 256.
+_INTEGERS = ("int2", "int3", "int6", "int7", "int8")
+
+
+class Candidate(NamedTuple):
+    """A tensor whose format is to be chosen."""
+
+    name: str
+    role: str
+    layer: int | None
+    numel: int
+    steered: bool  # whether calibration gives it an importance
+    file_name: str | None  # in a GGUF file
+    sizes: dict[str, int]  # by format
+
+
+@dataclass(frozen=True)
+class Settings:
+    formats: tuple[str, ...]
+    listed: tuple[str, ...]  # those that the user named one by one
+    needs_gguf: bool
+    method: str | None
+    effort: str | None
+
+    @property
+    def fits_gguf(self) -> bool:
+        return all(name in (*GGML_FORMATS, "f16", "bf16") for name in self.formats)
+
+
+@dataclass(frozen=True)
+class Space:
+    tensors: list[Candidate]
+    other_bytes: int  # of all that stays float
+    parameters: int
+    is_gguf: bool
+    rivals: dict[str, tuple[dict[str, Any], int]]  # the fixed schemes by name, each with its size
+
+    @property
+    def smallest(self) -> int:
+        return self.other_bytes + sum(min(tensor.sizes.values()) for tensor in self.tensors)
+
+    def nearest_mix(self, formats: Mapping[str, str]) -> str:
+        """It only names a file's type, since the recipe sets every tensor's."""
+        nbytes = self.other_bytes + sum(tensor.sizes[formats[tensor.name]] for tensor in self.tensors)
+        sizes = {name: size for name, (_, size) in self.rivals.items() if name in FIXED_MIXES}
+        return min(sizes, key=lambda name: abs(sizes[name] - nbytes), default="q8_0")
+
+    def scheme(self, formats: Mapping[str, str], settings: Settings) -> dict[str, Any]:
+        """A suite's table for it. A method or an effort with nothing to act on would be refused, so it is left out."""
+        chosen = [(one, name) for one in self.tensors if (name := formats[one.name]) != KEEP]
+        raised = [(one, with_effort(name, settings.effort)) for one, name in chosen]
+        steers = any(one.steered and get_format(name).uses_importance for one, name in raised)
+        keys = {
+            "mix": self.nearest_mix(formats) if self.is_gguf else None,
+            "method": settings.method if steers else None,
+            "effort": settings.effort if raised != chosen else None,
+            "rules": [{"match": match, "weights": name} for match, name in _patterns(formats)],
+        }
+        return {key: value for key, value in keys.items() if value}
+
+
+def _patterns(formats: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """One for each kind of weight and format, with its layers in braces."""
+    layers: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for name, format in formats.items():
+        split = split_at_layer(name)
+        if not re.fullmatch(r"[\w.]+", name):
+            yield f"re:{re.escape(name)}", format
+        elif split is None or name != "{}.{}.{}".format(*split):
+            yield name, format
+        else:
+            layers[split[0], split[2], format].append(str(split[1]))
+    for (stack, rest, format), own in sorted(layers.items()):
+        yield f"{stack}.{own[0] if len(own) == 1 else '{' + ','.join(own) + '}'}.{rest}", format
+
+
+def parse_settings(formats: str | None, method: str | None, effort: str | None) -> Settings:
+    with at("--method"):
+        if (method := None if method is None else parse_method(method)) not in (None, IMATRIX):
+            raise QbenchError(
+                f'a search rounds to nearest or takes "{IMATRIX}". Add method = "{method}" to its recipe afterwards.'
+            )
+    with at("--effort"):
+        effort = HIGH if effort is not None and parse_effort(effort) == HIGH else None
+    if formats is None:
+        return Settings((*_GGUF_TYPES, *_INTEGERS), (), False, method, effort)
+    # A comma starts a format, unless an option follows it: int4:group=64,symmetric=true,int8.
+    words = [word.strip() for word in re.split(r",(?![^,:]*=)", formats.lower()) if word.strip()]
+    with at("--formats"):
+        listed = tuple(dict.fromkeys(_format_name(word, method) for word in words if word != GGUF))
+        if not set(words) - {KEEP}:
+            raise QbenchError(f'it names no format. Give "{GGUF}", or a list such as int4,int8,keep.')
+    every = tuple(dict.fromkeys((*(_GGUF_TYPES if GGUF in words else ()), *listed)))
+    return Settings(every, listed, not listed, method, effort)
+
+
+def _format_name(word: str, method: str | None) -> str:
+    try:
+        return word if word == KEEP else _checked(get_format(word).name, method)
+    except QbenchError as error:
+        try:
+            is_mix = parse_scheme(word).mix is not None
+        except QbenchError:
+            is_mix = False
+        raise QbenchError(f'"{word}" is a mix. Name its formats, or "{GGUF}" for all.') if is_mix else error from None
+
+
+def _checked(name: str, method: str | None) -> str:
+    if method is None and needs_importance(get_format(name)):
+        raise QbenchError(f"{name} needs an importance matrix. Add --method {IMATRIX}.")
+    return name

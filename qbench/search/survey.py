@@ -1,0 +1,97 @@
+"""What a search knows of a model before it chooses. All of it is cached, so a second budget starts no worker here."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from qbench.data.models import ModelSource, check_unchanged
+from qbench.execute import identity
+from qbench.execute.workers import Worker
+from qbench.measure.inputs import Progress
+from qbench.search.allocation import Option, Options
+from qbench.search.space import Candidate, Settings, Space
+from qbench.search.texts import Texts
+from qbench.store.cache import Cache, digest
+from qbench.suite.schema import Calibration
+
+
+@dataclass(frozen=True)
+class Lengths:
+    searched: int
+    held_out: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Costs:
+    options: Options
+    source_type: str  # the GGUF type that holds the checkpoint exactly
+    notices: list[str]
+
+
+class Survey:
+    def __init__(
+        self, source: ModelSource, device: str, trust_remote_code: bool, cache: Cache, worker: Callable[[], Worker]
+    ) -> None:
+        self._source, self._device, self._trust, self._cache = source, device, trust_remote_code, cache
+        self._worker, self._has_surveyor = worker, False
+        code, machine = identity.code_fingerprint(cache), identity.runtime_settings()
+        self._key = digest(code, source.fingerprint, device, machine, trust_remote_code)
+
+    def space(self, settings: Settings) -> Space:
+        found = self._kept(["space", asdict(settings)], lambda: asdict(self._ask("space", settings)))
+        return replace(Space(**found), tensors=[Candidate(*one) for one in found["tensors"]])
+
+    def lengths(self, texts: Texts, wanted: tuple[int, int], context: int | None) -> Lengths:
+        arguments = ((texts.searched, texts.held_out), wanted, context)
+        return Lengths(*self._kept(["lengths", arguments], lambda: self._ask("lengths", *arguments)))
+
+    def costs(self, space: Space, settings: Settings, texts: Texts, lengths: Lengths, progress: Progress) -> Costs:
+        section = Calibration(tokens=lengths.searched, context=lengths.context)
+
+        def measure() -> Any:
+            arguments = (self._fetch(weights=True), space.tensors, settings, texts.searched, section)
+            return self._ask("costs", *arguments, progress=progress)
+
+        found = self._kept(["costs", space.tensors, settings.effort, texts.searched, section.model_dump()], measure)
+        options = {
+            one.name: [Option(one.sizes[format], kl, format) for format, kl in found["kl"][one.name].items()]
+            for one in space.tensors
+        }
+        return Costs(options, found["source_type"], found["notices"])
+
+    def imatrix(self, texts: Texts, lengths: Lengths, progress: Progress) -> Path:
+        """As `qbench gguf imatrix` writes it."""
+        windows = lengths.searched // lengths.context
+
+        def make(path: Path) -> dict[str, Any]:
+            self._has_surveyor, folder = False, self._fetch(weights=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            arguments = (folder, texts.whole, lengths.context, windows, self._device)
+            self._worker().call("qbench.measure.checkpoints:Calibrator", *arguments)
+            self._worker().call("write", folder, path, "qbench search", False, progress=progress)
+            check_unchanged(self._source, self._cache)
+            return {}
+
+        name = digest(self._key, texts.whole, windows, lengths.context)
+        return self._cache.keep_file("importance", f"{name}.gguf", make)[0]
+
+    def _kept(self, parts: list[Any], measure: Callable[[], Any]) -> Any:
+        key = digest("search", self._key, parts)
+        if (found := self._cache.get(key)) is None:
+            found = measure()
+            check_unchanged(self._source, self._cache)
+            self._cache.put(key, found)
+        return found
+
+    def _ask(self, question: str, *arguments: object, progress: Progress | None = None) -> Any:
+        if not self._has_surveyor:
+            on_cpu = self._worker().call("qbench.measure.preflight:describe_runtime", self._device)["device"] == "cpu"
+            settings = (self._fetch(weights=not on_cpu), self._device, self._trust)
+            self._worker().call("qbench.measure.surveying:Surveyor", *settings)
+            self._has_surveyor = True
+        return self._worker().call(question, *arguments, progress=progress)
+
+    def _fetch(self, *, weights: bool) -> Path:
+        return self._source.fetch(weights=weights).absolute()

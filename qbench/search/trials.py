@@ -1,0 +1,50 @@
+"""Measures schemes by running them as a suite, so that each figure is `qbench run`'s own, and is cached for it."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from qbench.data.models import ModelRef
+from qbench.execute.engine import Options, Run
+from qbench.execute.listener import Listener
+from qbench.search.recipe import model_entry, suite_lines
+from qbench.search.survey import Lengths
+from qbench.search.texts import Texts
+from qbench.store.files import write_text
+from qbench.store.results import Cell
+from qbench_kernels.errors import QbenchError
+
+
+@dataclass(frozen=True)
+class Trials:
+    model: ModelRef
+    texts: Texts
+    lengths: Lengths
+    options: Options
+    listen: Callable[[list[str]], Listener]  # given the ids of a run's cells
+
+    def measure(self, schemes: Mapping[str, dict[str, Any]], *, held_out: bool = True) -> dict[str, Cell]:
+        """By scheme. A cell that could not be measured has no KL."""
+        with tempfile.TemporaryDirectory(prefix="qbench-search-") as scratch:
+            suite, texts = Path(scratch, "search.toml"), {"fidelity": "scored.txt", "calibration": "calibration.txt"}
+            write_text(suite.with_name(texts["fidelity"]), self.texts.held_out if held_out else self.texts.searched)
+            write_text(suite.with_name(texts["calibration"]), self.texts.whole)
+            lines = suite_lines(model_entry(self.model, None), schemes, texts, self.lengths)
+            write_text(suite, "\n".join(lines))
+            options = replace(self.options, out=Path(scratch, "results"))
+            ids = [f"{self.model.name}::{name}" for name in ("baseline", *schemes)]
+            try:
+                with Run(suite, options, self.listen(ids)) as run:
+                    return {cell.scheme: cell for cell in run.execute().cells}
+            except QbenchError as error:
+                raise QbenchError(str(error).removeprefix(f"{suite}: ")) from None
+
+
+def kl_bound(cell: Cell) -> float:
+    """The upper end of its KL's interval, which is what a gate judges. Raises if it was not measured."""
+    kl = cell.metrics.get("kl")
+    if kl is None or kl.value is None:
+        raise QbenchError(f"{cell.id} could not be measured: {cell.reason or (kl and kl.reason)}")
+    return kl.value if kl.high is None else kl.high
