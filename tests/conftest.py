@@ -55,6 +55,7 @@ def project(tmp_path, monkeypatch, _tiny_checkpoint, _shared_server):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("qbench.execute.engine.ForkServer", lambda: _shared_server)
     monkeypatch.setattr("qbench.cli.plan.ForkServer", lambda: _shared_server)
+    monkeypatch.setattr("qbench.execute.workers.ForkServer", lambda: _shared_server)
     return folder
 
 

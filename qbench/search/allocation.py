@@ -8,10 +8,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import optimize, sparse
 
 # A node limit, since a time limit would make the recipe depend on the machine's load.
 _SOLVER = {"mip_rel_gap": 1e-4, "node_limit": 2000}
+_SUMS_KEPT, _POINTS = 2000, 400
 _UNITS = 1e4  # the solver's tolerances are absolute, so its sums are brought to about this size
 
 
@@ -42,12 +44,28 @@ def least_size(options: Options, kl: float) -> Allocation:
 
 
 def front(options: Options) -> list[tuple[int, float]]:
-    """The corners of the best trade of size for KL, from the smallest. No allocation lies under the line they make."""
-    return [totals(allocation) for allocation in _walk(options)]
+    """The size and KL of allocations that are the best, or very nearly, at their size; from the smallest.
+
+    Between two corners lies one large upgrade, such as the head's, and sizes that only other allocations fill. Those
+    come from adding tensors one by one to a bounded list of the best sums so far.
+    """
+    sums = np.zeros((1, 2))
+    for own in sorted(map(_useful, options.values()), key=lambda own: own[-1].nbytes - own[0].nbytes):
+        sums = _thinned((sums[:, None] + np.array([one[:2] for one in own])).reshape(-1, 2), _SUMS_KEPT)
+    corners = np.array([totals(allocation) for allocation in _walk(options)])
+    return [(int(size), float(kl)) for size, kl in _thinned(np.concatenate([sums, corners]), _POINTS)]
+
+
+def _thinned(points: NDArray[np.float64], count: int) -> NDArray[np.float64]:
+    """Those that no other beats: the smallest, and the best in each of `count` equal stretches of size."""
+    points = points[np.lexsort(points.T[::-1])]
+    points = points[np.r_[True, points[1:, _KL] < np.minimum.accumulate(points[:, _KL])[:-1]]]
+    stretches = np.ceil((points[:, _SIZE] - points[0, _SIZE]) * (count / max(np.ptp(points[:, _SIZE]), 1)))
+    return points[np.r_[stretches[1:] > stretches[:-1], True]]
 
 
 def _walk(options: Options) -> Iterator[Allocation]:
-    """Takes each upgrade in order of the KL that it saves for a byte. It yields one dict, changed in place."""
+    """The front's corners: each upgrade in order of the KL that it saves for a byte. It is one dict, changed."""
     hulls = {name: _hull(_useful(own)) for name, own in options.items()}
     upgrades = [(_slope(*pair), name, pair[1]) for name, hull in hulls.items() for pair in pairwise(hull)]
     allocation = {name: hull[0] for name, hull in hulls.items()}

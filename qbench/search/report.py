@@ -1,6 +1,7 @@
 """A search's outcome in words, on a page and as JSON."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from qbench.search.recipe import SEARCHED
 from qbench.search.survey import Lengths
 from qbench.store.results import Cell
 
-_MARGIN = 2  # how far beyond the measured KLs the estimated front is drawn, as a factor
+_MARGIN = 1.05
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,9 @@ class SearchReport:
 
     def _plot(self, *, wide: bool) -> Plot:
         cells = list(self.outcome.cells.values())
-        kls = [KL.cost(cell) for cell in cells]
-        # Alone, the recipe says nothing of which stretch is of interest.
-        margin = _MARGIN if len(cells) > 1 else 100
-        curve = [point for point in self.front if point[1] > 0 and min(kls) / margin <= point[1] <= max(kls) * margin]
+        # Far beyond the largest scheme the front runs on to float16, whose KL would flatten all the rest.
+        largest = max(map(SIZE.cost, cells)) * _MARGIN if len(cells) > 1 else math.inf
+        curve = [(size, kl) for size, kl in self.front if kl > 0 and size <= largest]
         plot = front_plot(find_front(cells, KL, SIZE), curve, wide=wide)
         if curve:
             plot.caption += " The points are measured. The line is the estimated best KL at each size."

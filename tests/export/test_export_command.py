@@ -18,8 +18,7 @@ FOLDER, FILE = ("--to", "compressed-tensors", "-o", "out"), ("--to", "gguf", "-o
 
 
 @pytest.fixture(autouse=True)
-def _in_a_project(project, _shared_server, monkeypatch):
-    monkeypatch.setattr("qbench.execute.workers.ForkServer", lambda: _shared_server)
+def _in_a_project(project):
     (project / "text.txt").write_text(TEXT, encoding="utf-8")
 
 

@@ -24,6 +24,8 @@ WITH_OPTIONS = [
     "mxfp4:scale=rceil",
     "mxfp6:element=e3m2,scale=even",
     "mxfp8:element=e5m2,scale=ceil",
+    "q4_k:effort=high",
+    "q5_0:effort=high",
     "fp8:element=e5m2",
     "fp8:scale=tensor",
     "fp8:scale=block",

@@ -19,8 +19,7 @@ Q4_K = {"weights": "q4_k", "method": "imatrix"}
 
 
 @pytest.fixture
-def commands(project, cli, monkeypatch, _shared_server):
-    monkeypatch.setattr("qbench.execute.workers.ForkServer", lambda: _shared_server)
+def commands(project, cli):
     Path("text.txt").write_text(TEXT, encoding="utf-8")
     return cli
 

@@ -8,9 +8,10 @@ from torch import nn
 
 import qbench
 from llm_compressor_peer import peer_gptq
+from qbench_kernels.blocks import BLOCK_TYPES
 from qbench_quantizers.formats import all_formats, get_format
 from qbench_quantizers.grids import grid_of
-from qbench_quantizers.methods.options import Gptq
+from qbench_quantizers.methods.options import Finetune, Gptq
 from tiny_models import tiny_llama, token_ids
 
 FORMATS = ["int4", "int8", "int3:symmetric=true", "int4:scale=tensor", "fp8", "fp8:scale=block", "mxfp4", "mxfp6"]
@@ -65,6 +66,24 @@ def test_it_beats_rounding_to_nearest_with_the_same_scales_and_bytes(format):
     assert grid.unpack(ours)[1].step.equal(grid.unpack(nearest)[1].step)
 
 
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize("effort", ["normal", "high"])
+def test_it_beats_an_importance_matrix_in_ggmls_types(kind, effort):
+    (weight, x), format = problem(width=512, tokens=1500), f"{kind}:effort={effort}"
+    ours, steered = gptq(weight, x, format), qbench.encode(weight, format, x.square().mean(0))
+    assert output_error(weight, x, ours) < 0.8 * output_error(weight, x, steered)
+    assert (ours.nbytes, ours.format.name) == (steered.nbytes, steered.format.name)
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_uncorrelated_inputs_and_rows_of_zeros_leave_ggmls_error_as_it_is(kind):
+    weight, _ = problem(width=256)
+    weight[3] = 0
+    ours, steered = gptq(weight, torch.eye(256), kind).decode(), qbench.encode(weight, kind, torch.ones(256)).decode()
+    assert 0.9 < (ours - weight).norm() / (steered - weight).norm() < 1.01
+    assert not ours[3].any()
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_with_uncorrelated_inputs_it_rounds_to_nearest(format):
     weight, _ = problem()
@@ -91,7 +110,8 @@ def test_columns_that_were_always_zero_get_a_notice():
 
 def test_a_scheme_knows_without_torch_which_formats_have_a_grid():
     for format in [*all_formats(), *map(get_format, FORMATS)]:
-        assert Gptq().serves(format) == (grid_of(format) is not None), format.name
+        assert Finetune().serves(format) == (grid_of(format) is not None), format.name
+        assert Gptq().serves(format) == (grid_of(format) is not None or format.name in BLOCK_TYPES), format.name
 
 
 def test_it_agrees_with_llm_compressor(tmp_path):

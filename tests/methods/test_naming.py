@@ -85,7 +85,7 @@ def test_spellings_of_one_method_are_one_scheme(written, canonical):
         ({"method": "awq+smoothquant"}, "do the same job"),
         ({"method": "rtn+gptq"}, "do the same job"),
         ({"method": "awq+imatrix"}, "Name it alone"),
-        ({"method": "awq+gptq", "weights": "q4_k"}, 'cannot choose codes for q4_k.* use "imatrix"'),
+        ({"method": "awq+gptq", "weights": "iq3_s"}, 'cannot choose codes for iq3_s.* use "imatrix"'),
         ({"method": "awq", "weights": "iq2_xs"}, "needs an importance matrix"),
     ],
 )
@@ -108,9 +108,9 @@ def test_hadamard_takes_no_data_and_the_others_need_it():
 
 def test_a_format_that_gptq_does_not_serve_is_rounded_to_nearest_with_a_notice():
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 8))
-    scheme = {"weights": "int4", "method": "gptq", "rules": [{"match": "1", "weights": "q4_0"}]}
-    expected = qbench.encode(model[1].weight, "q4_0").to_bytes()
-    with pytest.warns(UserWarning, match="cannot choose codes for q4_0, so 1 weights, such as 1.weight, are rounded"):
+    scheme = {"weights": "int4", "method": "gptq", "rules": [{"match": "1", "weights": "ggml_mxfp4"}]}
+    expected = qbench.encode(model[1].weight, "ggml_mxfp4").to_bytes()
+    with pytest.warns(UserWarning, match="cannot choose codes for ggml_mxfp4, so 1 weights, such as 1.weight, are"):
         qbench.quantize(model, scheme, calibration=[torch.randn(64, 32)])
     assert model[1].weight_packed.tensor().to_bytes() == expected
 

@@ -59,7 +59,7 @@ def rule(**keys):
     [
         ("q4km", r'^unknown scheme "q4km". Did you mean "q4_k_m"\?'),
         ("", "^unknown scheme"),
-        ("q4_k_m:group=2", "a mix takes no options"),
+        ("q4_k_m:group=2", "Its options are: effort"),
         ("q2_k_s", "needs an importance matrix"),
         (8, "not the int 8"),
         ({}, "^weights: the scheme packs nothing"),

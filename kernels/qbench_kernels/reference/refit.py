@@ -94,14 +94,15 @@ class _Search:
                 else:
                     new_size = _whole_within(start + np.float32(k), *type.scales)
                 new_step = size_unit * new_size
-                centred = first_offset + (new_step - first_step) * (0.5 * type.levels[1]) * _reciprocal(offset_unit)
+                growth = (new_step - first_step) * np.float32(0.5 * type.levels[1])
+                centred = first_offset + growth * _reciprocal(offset_unit)
                 for j in range(-depth_reach, depth_reach + 1):
                     if not type.is_affine:
                         new_offset = first_offset
                     elif alone:
-                        new_offset = _storable(centred + new_step * (one * j / _DEPTHS_IN_STEP), first_offset)
+                        new_offset = _storable(centred + new_step * (np.float32(j) / _DEPTHS_IN_STEP), first_offset)
                     else:
-                        new_offset = _whole_within(centred + j, 0, type.scales[1])
+                        new_offset = _whole_within(centred + np.float32(j), 0, type.scales[1])
                     trial = self._errors(new_step, offset_unit * new_offset)
                     better = trial < least
                     for kept, new in ((least, trial), (size, new_size), (offset, new_offset)):
