@@ -1,16 +1,30 @@
 PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
+PYTEST = $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -g1
 SOURCES := pyproject.toml constraints.txt $(shell find kernels/cpu -type f)
 
-.PHONY: run test lint bench llama gpu-check
+.PHONY: run test test-slow sanitize smoke lint bench llama gpu-check
 
 # ARGS is passed on: make run ARGS="--data-dir ~/datasets", make test ARGS="-k formats".
 run: .venv/.installed
 	$(BIN)/qbench run suites/llm.toml $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: .venv/.installed-dev
+	$(PYTEST) -m slow $(ARGS)
+
+# The core's tests, on a second build of it under AddressSanitizer and UndefinedBehaviorSanitizer.
+sanitize: .venv/.installed-dev build/sanitized/.installed
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/python tests/support/sanitized.py build/sanitized $(ARGS)
+
+# After a change that is meant to move these figures: .venv/bin/qbench run smoke --out results/baselines/smoke
+smoke: .venv/.installed
+	$(BIN)/qbench run smoke --device cpu --baseline results/baselines/smoke $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -33,6 +47,12 @@ llama: .venv/.installed-dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+build/sanitized/.installed: $(SOURCES) | $(BIN)/python
+	rm -rf $(@D)
+	CXXFLAGS="$(SANITIZERS)" $(BIN)/python -m pip install --quiet --no-deps --target $(@D) . \
+		--config-settings=cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1
+	@touch $@
 
 .venv/.installed: $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .

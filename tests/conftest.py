@@ -12,6 +12,10 @@ import pytest
 
 import gpu_device  # noqa: F401  (before anything imports Triton)
 
+# With more threads than cores, each waits for another that is not running, and tiny models take ten times as long.
+if processes := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // int(processes), 1)))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _ctrl_c_is_heard():

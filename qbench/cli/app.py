@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import qbench
-from qbench.cli import explain, export, gguf, onnx, search
+from qbench.cli import cache, explain, export, gguf, onnx, search
 from qbench.cli.exits import Exit
 from qbench.cli.options import DataDir, Device, Model, Scheme, TrustRemoteCode
 from qbench_kernels.errors import QbenchError
@@ -24,6 +24,9 @@ app = typer.Typer(
 )
 app.add_typer(gguf.commands, name="gguf")
 app.add_typer(onnx.commands, name="onnx")
+app.add_typer(cache.commands, name="cache")
+
+_STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 ResultsPath = Annotated[Path, Argument(help="A results.json, or its folder.")]
 Baseline = Annotated[Path | None, Option(metavar="RESULTS", help="The earlier run that max_regression gates use.")]
@@ -40,6 +43,17 @@ def _options(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     pass
+
+
+@app.command()
+def init(
+    file: Annotated[str, Argument(help="The suite to write.")] = "suite.toml",
+    model: Annotated[str, Option("--model", metavar="MODEL", help="A hub id or a folder.")] = _STARTER_MODEL,
+) -> None:
+    """Write a commented suite to start from."""
+    from qbench.cli.starter import write_starter
+
+    write_starter(file, model)
 
 
 @app.command()

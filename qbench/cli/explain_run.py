@@ -16,13 +16,14 @@ from qbench.explain.files import DATA, PAGE, write_explanation
 from qbench.explain.findings import Ablation, Estimate, Explanation, Item, Offender
 from qbench.measure.inputs import DataAccess, TaskRequest
 from qbench.report.text import sentence
-from qbench.store.cache import Cache
+from qbench.store.cache import Cache, digest
 from qbench.store.files import check_writable, user_path
 from qbench.suite.load import Suite, find_tasks
 from qbench.suite.schema import Fidelity, Tasks
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.request import parse_device
 from qbench_quantizers.outside import Checkpoint
+from qbench_quantizers.scheme import Scheme
 
 _TOKENS, _LIMIT = 2048, 50
 _KEPT_EXAMPLES, _PRINTED_EXAMPLES, _PRINTED_WIDTH = 20, 5, 40
@@ -46,7 +47,7 @@ def run_explain(given: Request) -> None:
     listed_dtype, listed_revision = as_listed(given.model, suite)
 
     with checkpoints.working(given.model, given.revision or listed_revision) as (worker, name, fetch):
-        folder = user_path(given.out or Path("results", "explain", re.sub(r"[^\w.+]+", "-", f"{name}-{scheme.name}")))
+        folder = user_path(given.out or _default_folder(name, scheme, given.scheme))
         check_writable(folder / PAGE)
         settings = (dtype or listed_dtype, device, given.trust_remote_code)
         worker.call("qbench.measure.explaining:Explainer", fetch(False), scheme, *settings)
@@ -71,6 +72,7 @@ def run_explain(given: Request) -> None:
     found = Explanation(
         model=name,
         scheme=scheme.name,
+        definition=scheme.to_dict(),
         text=source if isinstance(source, str) else source.dataset,
         text_tokens=sum(lengths),
         context=lengths[0],
@@ -90,6 +92,12 @@ def run_explain(given: Request) -> None:
     print_lines([f"{name}::{scheme.name}", *tables.summary(found)])
     print_lines([*(line for listing in listings for line in listing_lines(listing)), ""])
     checkpoints.finish(f"Wrote {folder / PAGE}, with the heat map, and {DATA} beside it.", found.notices)
+
+
+def _default_folder(model: str, scheme: Scheme, spelling: str) -> Path:
+    """Two tables, or the schemes of two suites, may have one name."""
+    ending = f"-{digest(scheme.to_dict())[:6]}" if re.search("[{]|::", spelling) else ""
+    return Path("results", "explain", re.sub(r"[^\w.+]+", "-", f"{model}-{scheme.name}") + ending)
 
 
 def _task_requests(given: Request, suite: Suite | None) -> list[TaskRequest]:

@@ -18,7 +18,7 @@ from qbench.report import text
 from qbench.search import allocation, recipe
 from qbench.search.budget import parse_budget
 from qbench.search.choosing import Chooser
-from qbench.search.llama_quantize import Conversion, as_argument
+from qbench.search.llama_quantize import Conversion
 from qbench.search.recipe import SEARCHED, Destination
 from qbench.search.report import SearchReport
 from qbench.search.space import parse_settings
@@ -26,7 +26,8 @@ from qbench.search.survey import Survey
 from qbench.search.texts import Texts, builtin_texts, split_text
 from qbench.search.trials import Trials
 from qbench.store.cache import Cache
-from qbench.store.files import user_path
+from qbench.store.files import as_argument, user_path
+from qbench.store.housekeeping import in_use
 from qbench.suite.schema import BUILTIN_TEXT
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.request import parse_device
@@ -42,35 +43,38 @@ def run_search(given: Request) -> None:
         raise QbenchError(f'--out: "{given.out}" is not the name of a suite. End it in .toml.')
     inputs = [file for file in (texts.file, texts.held_out_file) if file]
     suffixes = [recipe.PAGE, recipe.DATA, *[recipe.HELD_OUT] * texts.is_split, *_FOR_GGUF * settings.fits_gguf]
+    cache, model = Cache(reuse=not given.no_cache), model_ref(given.model, Path(), revision=given.revision)
+    if model.folder is not None and model.folder.resolve() == to.path.parent.resolve():
+        raise QbenchError(f"--out: {to.path} is in the model's folder, whose files identify it. Write it elsewhere.")
     to.check(suffixes, inputs, given.overwrite)
-    cache = Cache(reuse=not given.no_cache)
-    model = model_ref(given.model, Path(), revision=given.revision)
 
     with ExitStack() as stack:
+        stack.enter_context(in_use(cache.folder))
         source = locate(model, cache, Hub())
         worker = once(lambda: stack.enter_context(checkpoints.worker_for(given.model)))
         survey = Survey(source, device, given.trust_remote_code, cache, worker)
         space = survey.space(settings)
         budget.check_reachable(space.smallest, space.parameters)
         lengths = survey.lengths(texts, (given.tokens, given.held_out_tokens), given.context)
+        budget.check_windows(min(lengths.searched, lengths.held_out) // lengths.context)
         print_lines([f"{model.name}: weighing {len(space.tensors)} tensors on {lengths.searched:,} tokens."])
         with checkpoints.status("weighing") as progress:
             costs = survey.costs(space, settings, texts, lengths, progress)
-        with checkpoints.status("calibrating") as progress:
-            imatrix = survey.imatrix(texts, lengths, progress) if space.is_gguf and settings.method else None
+        imatrix = survey.imatrix(space, texts, lengths) if space.is_gguf and settings.method else None
 
     options = Options(device=device, use_cache=not given.no_cache, trust_remote_code=given.trust_remote_code)
     trials = Trials(model, texts, lengths, options, _listener)
     outcome = Chooser(space, settings, costs.options, trials).run(budget, compare=not given.no_compare)
 
     files: dict[str, str] = {recipe.HELD_OUT: texts.held_out} if texts.is_split else {}
-    commands, more = [shlex.join(["qbench", "run", as_argument(to.path)])], {}
+    flags = [*["--device", device] * (device != "auto"), *["--trust-remote-code"] * given.trust_remote_code]
+    commands, more = [shlex.join(["qbench", "run", as_argument(to.path), *flags])], {}
     if space.is_gguf:
         conversion = Conversion(space, {name: one.format for name, one in outcome.chosen.items()}, outcome.scheme, to)
         files |= {recipe.TYPES: conversion.type_file(), recipe.SCRIPT: conversion.script(costs.source_type)}
         commands += conversion.commands(model, costs.source_type)
         more["llama_quantize"] = {"arguments": conversion.arguments(), "type": conversion.mix}
-    notices = [*costs.notices, *texts.notices(lengths.searched, lengths.held_out), *outcome.notices]
+    notices = [*space.notices, *costs.notices, *texts.notices(lengths.searched, lengths.held_out), *outcome.notices]
     front = [(space.other_bytes + nbytes, kl) for nbytes, kl in allocation.front(costs.options)]
     report = SearchReport(outcome, front, lengths, commands, list(map(text.sentence, notices)))
     files |= {recipe.PAGE: report.page(model.name), recipe.DATA: report.data(more)}
@@ -79,13 +83,11 @@ def run_search(given: Request) -> None:
     named = {"fidelity": held_out, "calibration": texts.file}
     paths = {section: to.relative(file) if file else BUILTIN_TEXT for section, file in named.items()}
     lines = recipe.suite_lines(recipe.model_entry(model, to), {SEARCHED: outcome.scheme}, paths, lengths)
-    # A gate on a KL with no interval could never pass.
-    gated = budget.max_kl if outcome.cells[SEARCHED].metrics["kl"].high is not None else None
     contents = {suffix: content.encode() for suffix, content in files.items()}
     if imatrix is not None and "method" in outcome.scheme:
         contents[recipe.IMATRIX_FILE] = imatrix.read_bytes()
-    remarks = [f"The budget was {budget}.", report.summary()[0]]
-    to.write(recipe.recipe_text(list(contents), remarks, lines, gated), contents, inputs)
+    remarks = [f"The budget was {budget}.", report.summary()[0], *report.notices]
+    to.write(recipe.recipe_text(remarks, lines, budget.max_kl), contents, inputs)
 
     print_lines([*listing_lines(report.listing()), "", *report.summary(), "", *(f"  {one}" for one in commands), ""])
     checkpoints.finish(f"Wrote {to.path}, and the front of size against KL in {to.beside(recipe.PAGE)}.", notices)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
@@ -25,6 +25,7 @@ from qbench.gates.judge import judge_cell
 from qbench.gates.speed import SpeedJudge, enough_rounds
 from qbench.store.cache import Cache, digest
 from qbench.store.files import user_path
+from qbench.store.housekeeping import in_use
 from qbench.store.measurement import Measurement
 from qbench.store.results import (
     BASELINE,
@@ -105,7 +106,7 @@ class Run:
         self._device, self._data_dir = parse_device(options.device), checked_data_dir(options.data_dir)
         self._earlier = self._load_earlier()
         self.selected = self._select()
-        self._server = ForkServer()
+        self._server, self._holding = ForkServer(), ExitStack()
         self._helper: Worker | None = None
         self._executor: Executor | None = None
         self._states: dict[CellSpec, _CellState] = {}
@@ -120,6 +121,7 @@ class Run:
     def start(self) -> None:
         """Resolves the inputs, and checks every plan that is about to run."""
         self.folder.create(self.suite.name)
+        self._holding.enter_context(in_use(self._cache.folder))
         if self._earlier is not None and all(gate.max_regression is None for gate in self.suite.document.gates):
             self._listener.notice("--baseline is not used: the suite has no max_regression gate.")
         warn_if_left_behind()
@@ -200,6 +202,7 @@ class Run:
         if self._executor is not None:
             self._executor.close()
         self._server.close()
+        self._holding.close()
 
     def __enter__(self) -> Self:
         return self

@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from qbench.report.files import check_replaceable, write_reports
+from qbench.store.housekeeping import remove_abandoned
 from qbench.store.results import FILE_NAME, NewerFormatError, Results, load_results, save_results
 from qbench_kernels.errors import QbenchError
 
@@ -32,6 +33,7 @@ class ResultsFolder:
             raise QbenchError(f"--out {self.path}: cannot make the folder: {error.strerror}.") from None
         if not os.access(self.path, os.W_OK | os.X_OK):
             raise QbenchError(f"--out {self.path}: the folder is not writable. Choose another.")
+        remove_abandoned(self.path)
         if (stored := self.read()) is not None and stored.suite != suite:
             self._warn(f'{self.path} holds results of the suite "{stored.suite}". This run replaces them.')
 

@@ -1,7 +1,7 @@
 """What an explanation holds. explain.json has these fields."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Move = tuple[str, float, float]  # a token, with its probability in the float model and in the quantized one
 
@@ -69,6 +69,7 @@ class Ablation:
 class Explanation:
     model: str
     scheme: str
+    definition: dict[str, Any]  # the scheme's keys
     text: str
     text_tokens: int
     context: int

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -102,11 +102,13 @@ def profile(model: Any, changes: Mapping[str, Change], windows: Windows) -> dict
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(4, dtype=torch.float64))
     peaks: dict[str, float] = defaultdict(float)
 
+    values = lru_cache(2)(lambda name: changes[name].values())  # a layer's two stacks of experts take turns
+
     def see(name: str, rows: Tensor, matrix: int | None) -> None:
         change, index = changes[name], ... if matrix is None else matrix
         rounded = rows if change.round_input is None else change.round_input(rows)
         rows, expected = rows.float(), rows.float() @ change.site.weight()[index].float().T
-        missed = rounded.float() @ change.values()[index].T - expected
+        missed = rounded.float() @ values(name)[index].T - expected
         sums[name] += torch.tensor([_power(missed), _power(expected), _power(rows), rows.numel()])
         peaks[name] = max(peaks[name], float(rows.abs().max()))
 

@@ -1,11 +1,14 @@
 """Loads data sets from local folders before the hub, and gives up at once on those that are out of reach."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import datasets
+from filelock import FileLock
 
 from qbench.data.hub import Hub
 from qbench.data.sources import UNREACHABLE, Stamper
@@ -20,7 +23,7 @@ _load_dataset = datasets.load_dataset
 
 class DataLoader:
     def __init__(self, access: DataAccess, cache: Cache) -> None:
-        self._access = access
+        self._access, self._cache = access, cache
         self._stamper = Stamper(access.roots, cache, Hub(), patient=True)
         self._stamper.stamps.update(access.stamps)
         self.volatile = False  # whether data came from somewhere that has no stamp
@@ -60,7 +63,18 @@ class DataLoader:
 
     def _load_local(self, path: str, args: tuple[Any, ...], options: dict[str, Any], stamps: list[str]) -> Any:
         # The library knows local files by their modification times, so each content gets a folder of its own.
-        return _load_dataset(path, *args, **options | {"cache_dir": str(self._access.scratch / digest(stamps))})
+        folder = self._access.scratch / digest(stamps)
+        key, records = digest("unpacked", str(folder)), Cache(self._cache.folder)  # which --no-cache too may trust
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            # It would read a damaged file as it is.
+            if _unpacked_digest(folder, records) != records.get(key):
+                shutil.rmtree(folder, ignore_errors=True)
+            try:
+                return _load_dataset(path, *args, **options | {"cache_dir": str(folder)})
+            finally:
+                if (after := _unpacked_digest(folder, records)) != records.get(key):
+                    records.put(key, after)
 
     def _stamp(self, source: str) -> str:
         self.used[source] = self._stamper.stamp(source)
@@ -82,6 +96,12 @@ class DataLoader:
         raise DataUnavailableError(
             f'no file matches "{files}". Paths are relative to --data-dir, or to the suite file.'
         )
+
+
+def _unpacked_digest(folder: Path, cache: Cache) -> str:
+    """A task may later add files of its own processing, named cache-*."""
+    files = [file for pattern in ("*.arrow", "*.json") for file in folder.rglob(pattern)]
+    return cache.files_digest(folder, [file for file in files if not file.name.startswith("cache-")])
 
 
 def dataset_text(loader: DataLoader, source: DatasetText) -> str:

@@ -12,8 +12,8 @@ import torch
 from qbench.measure import loading, memory, reference
 from qbench.measure.fidelity import LogitPairs, measure_fidelity
 from qbench.measure.hosted_model import HostedModel
-from qbench.measure.inputs import DataAccess, Progress, Round, TaskRequest, TimingSetup, Windows
-from qbench.measure.occupant import Occupant
+from qbench.measure.inputs import Progress, Round, TimingSetup, Windows
+from qbench.measure.occupant import Occupant, score_task
 from qbench.measure.speed import prompt_ids
 from qbench.measure.weights import quantize_and_weigh
 from qbench.runtimes import Session
@@ -95,19 +95,10 @@ class HostedSubject(Occupant):
         compared = self._compare((part.logits for window in slices for part in window), windows, progress)
         return Measurement(samples=Samples(runtime=compared.samples.fidelity))
 
-    def task(
-        self, request: TaskRequest, access: DataAccess, fingerprint: str, calibrated_on: str | None, progress: Progress
-    ) -> Measurement:
-        # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
-        from qbench.measure.datasets import DataLoader
-        from qbench.measure.tasks import measure_task
-
-        tokenizer, loader = (
-            loading.load_tokenizer(self._folder, self._trust_remote_code),
-            DataLoader(access, self._cache),
-        )
+    def task(self, *asked: Any) -> Measurement:
+        tokenizer = loading.load_tokenizer(self._folder, self._trust_remote_code)
         with closing(HostedModel(self._model, self._config, self._folder)) as model:
-            return measure_task(model, tokenizer, request, loader, fingerprint, progress, self._cache, calibrated_on)
+            return score_task(model, tokenizer, self._cache, *asked)
 
     def _load(self, dtype: str | None) -> Any:
         return loading.load_model(self._folder, dtype, _CPU, self._trust_remote_code)[0]

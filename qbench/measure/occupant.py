@@ -1,13 +1,19 @@
-"""What the runner asks of every worker that holds a model, to decide which models fit together."""
+"""What every worker that holds a model has in common."""
 
 from contextlib import suppress
+from typing import Any
 
 import torch
 
 from qbench.measure import memory
+from qbench.measure.inputs import DataAccess, Progress, TaskRequest
+from qbench.store.cache import Cache
+from qbench.store.measurement import Measurement
 
 
 class Occupant:
+    """The runner asks these of it, to decide which models fit together."""
+
     def __init__(self, device: torch.device) -> None:
         """Comes before the model is loaded."""
         self._device, self._idle_bytes = device, 0
@@ -24,3 +30,21 @@ class Occupant:
     def release(self) -> None:
         """Gives back all the memory that the model itself does not need."""
         memory.free_bytes(self._device)
+
+
+def score_task(
+    model: Any,
+    tokenizer: Any,
+    cache: Cache,
+    request: TaskRequest,
+    access: DataAccess,
+    fingerprint: str,
+    calibrated_on: str | None,
+    progress: Progress,
+) -> Measurement:
+    # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
+    from qbench.measure.datasets import DataLoader
+    from qbench.measure.tasks import measure_task
+
+    loader = DataLoader(access, cache)
+    return measure_task(model, tokenizer, request, loader, fingerprint, progress, cache, calibrated_on)

@@ -8,10 +8,10 @@ from typing import Any, Concatenate, ParamSpec
 import torch
 
 from qbench.measure import fidelity, importance, loading, memory, outside, placement, random_models, reference
-from qbench.measure.inputs import CalibrationWindows, DataAccess, Loading, Progress, Round, TaskRequest, Windows
+from qbench.measure.inputs import CalibrationWindows, Loading, Progress, Round, Windows
 from qbench.measure.kernel_log import KernelLog, paths_of
 from qbench.measure.model_classes import check_causal
-from qbench.measure.occupant import Occupant
+from qbench.measure.occupant import Occupant, score_task
 from qbench.measure.speed import forget_loops, generate_eagerly, time_generation
 from qbench.measure.weights import load_and_weigh, quantize_and_weigh
 from qbench.store.cache import Cache
@@ -108,17 +108,8 @@ class _Held(Occupant):
         return fidelity.measure_losses(self._model, windows, progress)
 
     @_naming_kernels
-    def task(
-        self, request: TaskRequest, access: DataAccess, fingerprint: str, calibrated_on: str | None, progress: Progress
-    ) -> Measurement:
-        # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
-        from qbench.measure.datasets import DataLoader
-        from qbench.measure.tasks import measure_task
-
-        loader = DataLoader(access, self._cache)
-        return measure_task(
-            self._model, self._tokenizer, request, loader, fingerprint, progress, self._cache, calibrated_on
-        )
+    def task(self, *asked: Any) -> Measurement:
+        return score_task(self._model, self._tokenizer, self._cache, *asked)
 
     @functools.cached_property
     def _tokenizer(self) -> Any:

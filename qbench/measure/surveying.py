@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qbench.compare.intervals import MIN_UNITS
 from qbench.measure import importance, loading
 from qbench.measure.conversion import lossless_type
 from qbench.measure.inputs import Progress
@@ -24,27 +25,27 @@ from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.convert import check_convertible
 from qbench_quantizers.gguf.file_plan import POOR_WITHOUT_IMPORTANCE
+from qbench_quantizers.gguf.importance import write_imatrix
 from qbench_quantizers.methods.choice import is_steered
-from qbench_quantizers.methods.imatrix import collect_squares, importances
+from qbench_quantizers.methods.imatrix import Squares, collect_squares, importances
 from qbench_quantizers.mixes import fit_to_width
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.packed import encode
 from qbench_quantizers.plan import PlanEntry
+from qbench_quantizers.roles import Role
 from qbench_quantizers.scheme import KEEP, Scheme, parse_scheme
 from qbench_quantizers.sites import Site, site_of
 
-_LEAST_CONTEXT, _WINDOWS_FOR_AN_INTERVAL = 32, 4
+_LEAST_CONTEXT = 32
 
 
 class Surveyor:
-    """Only `costs` needs the weights."""
+    """`space` and `lengths` need no weights."""
 
     def __init__(self, folder: Path, device: str, trust_remote_code: bool) -> None:
         self._folder, self._device, self._trust = folder, loading.resolve_device(device), trust_remote_code
-        # Sizes count what stays float in the dtype that a run will use, which on a GPU only the weights can tell.
-        config = loading.load_config(folder, trust_remote_code)
-        stored = torch.float32 if self._device.type == "cpu" else loading.checkpoint_dtype(folder, config)
-        self._skeleton = loading.load_skeleton(folder, loading.dtype_name(stored), trust_remote_code)
+        # In float32 whatever the device, as a CPU and a GGUF file hold what stays float. So no size is too low.
+        self._skeleton = loading.load_skeleton(folder, None, trust_remote_code)
         self._tokenizer = loading.load_tokenizer(folder, trust_remote_code, "this model from the command")
 
     def space(self, settings: Settings) -> Space:
@@ -55,7 +56,17 @@ class Surveyor:
         if all(tensor.sizes.keys() == {KEEP} for tensor in tensors):
             raise QbenchError("--formats: none of them can hold a weight of this model. Add others.")
         others = sum(one.nbytes for one in plan.entries if not one.format)
-        return Space(tensors, others, plan.numel, bool(file_names), dict(self._rivals(settings)))
+        notices = self._tokenizer_notices() if file_names else []
+        if any(tensor.steered and tensor.role == Role.HEAD for tensor in tensors):
+            notices.append("The recipe's head is calibrated, and as in llama.cpp the fixed mixes' heads are not")
+        return Space(tensors, others, plan.numel, bool(file_names), dict(self._rivals(settings)), notices)
+
+    def _tokenizer_notices(self) -> list[str]:
+        try:
+            check_convertible(self._folder, tokenizer=True)
+        except QbenchError as error:
+            return [f"`qbench gguf convert` will refuse this model's tokenizer: {error}"]
+        return []
 
     def _file_names(self, settings: Settings) -> dict[str, str]:
         """None unless the result can be a GGUF file."""
@@ -102,7 +113,7 @@ class Surveyor:
         """The tokens to search on, those to hold out, and the context, as far as the texts reach."""
         counts = [len(first_tokens(self._tokenizer, *pair)) for pair in zip(texts, wanted, strict=True)]
         with worded_as_flags("fidelity", self._skeleton, context):
-            roomy = max(min(counts) // _WINDOWS_FOR_AN_INTERVAL, min(_LEAST_CONTEXT, *wanted))
+            roomy = max(min(counts) // MIN_UNITS, min(_LEAST_CONTEXT, *wanted))
             context = min(context or min(usual_context(None, self._skeleton), roomy), *wanted)
         if min(counts) < context:
             raise QbenchError(
@@ -121,15 +132,11 @@ class Surveyor:
         progress: Progress,
     ) -> dict[str, Any]:
         """For each tensor and format, the KL that it alone would cause; and the GGUF type that holds the checkpoint."""
-        model, _ = loading.load_model(folder, None, self._device, self._trust)
-        check_causal(model)
-        entries = {entry.name: entry for entry in plan_model(model, None).entries}
-        sites = {tensor.name: site_of(model, entries[tensor.name]) for tensor in tensors}
+        model, sites = self._load(folder, tensors)
         steering: dict[str, Floats] = {}
         notices: list[str] = []
         if steered := {tensor.name: sites[tensor.name] for tensor in tensors if tensor.steered}:
-            inputs = importance.model_inputs(calibration_windows(self._tokenizer, text, section, model))
-            steering, notices = importances(collect_squares(model, steered, inputs), steered)
+            steering, notices = importances(self._squares(model, steered, text, section), steered)
         assert section.context is not None
         ids = first_tokens(self._tokenizer, text, section.tokens)
         windows = cut_windows(ids, section.tokens, section.context, model).ids
@@ -143,6 +150,32 @@ class Surveyor:
         if idle := [name for name, own in kl.items() if not any(own.values()) and own.keys() != {KEEP}]:
             notices.append(f"the text cannot tell the formats of {len(idle)} weights apart, such as {idle[0]}")
         return {"kl": kl, "notices": notices, "source_type": lossless_type(folder, self._trust)}
+
+    def write_imatrix(
+        self, folder: Path, tensors: list[Candidate], text: str, section: Calibration, path: Path
+    ) -> None:
+        """From the tokens that a suite calibrates on. `qbench gguf imatrix` tokenizes as llama.cpp does."""
+        steered = [tensor for tensor in tensors if tensor.steered]
+        squares = self._squares(*self._load(folder, steered), text, section)
+        entries, context = {str(tensor.file_name): squares[tensor.name] for tensor in steered}, section.context or 1
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_imatrix(
+            path, entries, datasets=["qbench search"], chunk_count=section.tokens // context, chunk_size=context
+        )
+
+    def _load(self, folder: Path, tensors: list[Candidate]) -> tuple[Any, dict[str, Site]]:
+        model, _ = loading.load_model(folder, None, self._device, self._trust)
+        check_causal(model)
+        entries, planned = (
+            {one.name: one for one in plan_model(each, None).entries} for each in (model, self._skeleton)
+        )
+        if name := min(entries.keys() ^ planned.keys(), default=None):
+            raise QbenchError(f"its config and its weights differ on whether {name} is tied. Correct config.json.")
+        return model, {tensor.name: site_of(model, entries[tensor.name]) for tensor in tensors}
+
+    def _squares(self, model: Any, sites: dict[str, Site], text: str, section: Calibration) -> dict[str, Squares]:
+        windows = calibration_windows(self._tokenizer, text, section, model)
+        return collect_squares(model, sites, importance.model_inputs(windows))
 
 
 def _diagonal_fisher(

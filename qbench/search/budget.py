@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context, Decimal
 
+from qbench.compare.intervals import MIN_UNITS
 from qbench.report import text
 from qbench.suite.messages import at
 from qbench_kernels.errors import QbenchError
@@ -25,6 +26,13 @@ class Budget:
 
     def nbytes(self, parameters: int) -> int | None:
         return self.size if self.bits is None else int(Decimal(str(self.bits)) * parameters / 8)
+
+    def check_windows(self, count: int) -> None:
+        if self.max_kl is not None and count < MIN_UNITS:
+            raise QbenchError(
+                f"--max-kl is held to an interval, which takes {MIN_UNITS} windows of each text, not {count}. "
+                "Give more tokens, or lower --context."
+            )
 
     def check_reachable(self, smallest: int, parameters: int) -> None:
         if (nbytes := self.nbytes(parameters)) is None or smallest <= nbytes:

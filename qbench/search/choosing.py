@@ -11,6 +11,7 @@ from qbench.search.space import Settings, Space
 from qbench.search.trials import Trials, kl_bound
 from qbench.store.results import BASELINE, Cell
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.scheme import KEEP
 
 _MATCHED_MIXES = ("q3_k_m", "q4_k_m", "q5_k_m", "q6_k")
 _TUNING_ROUNDS = 3
@@ -47,15 +48,15 @@ class Chooser:
         searched, matches = {SEARCHED: chosen}, {}
         for mix in filter(rivals.__contains__, _MATCHED_MIXES):
             match = allocation.least_kl(self.options, rivals[mix][1] - space.other_bytes)
-            if self._size(match) <= rivals[mix][1] and match not in searched.values():
+            if self._size(match) <= rivals[mix][1] and _packs(match) and match not in searched.values():
                 searched[f"searched@{mix}"], matches[f"searched@{mix}"] = match, mix
         if rivals:
             matches[SEARCHED] = min(rivals, key=lambda name: abs(rivals[name][1] - self._size(chosen)))
         schemes = {name: self._scheme(one) for name, one in searched.items()}
         cells = self.trials.measure(schemes | {name: table for name, (table, _) in rivals.items()})
         kl_bound(cells[SEARCHED])
-        if cells[SEARCHED].value("weight_bytes") != self._size(chosen):
-            raise RuntimeError(f"the recipe stores {cells[SEARCHED].value('weight_bytes')} bytes, not those planned")
+        if (cells[SEARCHED].value("weight_bytes") or 0) > self._size(chosen):
+            raise RuntimeError(f"the recipe stores {cells[SEARCHED].value('weight_bytes')} bytes, more than planned")
         failed = {name: cell for name, cell in cells.items() if cell.value("kl") is None}
         self.notices.extend(f"{name} could not be measured: {cell.reason}" for name, cell in failed.items())
         measured = {name: cell for name, cell in cells.items() if name not in (BASELINE, *failed)}
@@ -67,15 +68,14 @@ class Chooser:
         return self.space.other_bytes + allocation.totals(chosen)[0]
 
     def _scheme(self, chosen: Allocation) -> dict[str, Any]:
+        if not _packs(chosen):
+            raise QbenchError(f'the best choice for this budget is the float model. Change it, or leave out "{KEEP}".')
         return self.space.scheme({name: option.format for name, option in chosen.items()}, self.settings)
 
     def _try(self, estimate: float, *, held_out: bool) -> tuple[Allocation, float]:
         """The smallest allocation within an estimated KL, and the bound on its measured KL."""
         chosen = allocation.least_size(self.options, estimate)
-        scheme = self._scheme(chosen)
-        if all(rule["weights"] == "keep" for rule in scheme["rules"]):
-            raise QbenchError("--max-kl: only the float model is within it. Raise it, or add wider --formats.")
-        return chosen, kl_bound(self.trials.measure({SEARCHED: scheme}, held_out=held_out)[SEARCHED])
+        return chosen, kl_bound(self.trials.measure({SEARCHED: self._scheme(chosen)}, held_out=held_out)[SEARCHED])
 
     def _within_kl(self, budget: Budget) -> Allocation:
         """The estimate is corrected on the searched text. The held-out text is consulted only if it then disagrees."""
@@ -92,7 +92,9 @@ class Chooser:
         for tries in range(len(self.options) + 100):
             chosen, bound = self._try(target, held_out=True)
             if bound <= limit:
-                notice = "The first choice missed the limit on the held-out text, and was tightened until it met it"
+                notice = (
+                    "The first choice missed the limit on the held-out text, which then had a say in the recipe's size"
+                )
                 self.notices.extend([notice] * bool(tries))
                 return chosen
             if allocation.totals(chosen)[1] <= allocation.totals(best)[1]:
@@ -102,3 +104,7 @@ class Chooser:
             f"{budget} cannot be met by these formats. The nearest budget that can is --max-kl {rounded_up(bound)}, "
             "or add wider --formats."
         )
+
+
+def _packs(chosen: Allocation) -> bool:
+    return any(option.format != KEEP for option in chosen.values())

@@ -9,6 +9,7 @@ from typing import Any
 from qbench.data.models import ModelRef
 from qbench.search.recipe import IMATRIX_FILE, TYPES, Destination
 from qbench.search.space import Space
+from qbench.store.files import as_argument
 from qbench_quantizers.gguf.tensors import ggml_name
 from qbench_quantizers.mixes import EMBEDDINGS, HEAD
 
@@ -63,7 +64,3 @@ class Conversion:
             'here=$(dirname -- "$0")\n'
             f'exec ${{QUANTIZE:-{self.program}}} {" ".join(quoted)} "$1" "$2" {self.mix}\n'
         )
-
-
-def as_argument(path: Path) -> str:
-    return f"./{path}" if str(path).startswith(("-", "~")) else str(path)

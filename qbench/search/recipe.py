@@ -1,6 +1,6 @@
 """The suite that a search writes, and the names of the files beside it."""
 
-import os
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,12 +10,13 @@ from typing import Any
 from qbench.data.models import ModelRef
 from qbench.report.text import visible
 from qbench.search.survey import Lengths
-from qbench.store.files import check_writable, replacing
+from qbench.store.files import check_writable, relative_to, replacing
 from qbench.suite.writing import toml_key, toml_table, toml_value
 from qbench_kernels.errors import QbenchError
 
 SEARCHED = "searched"
-_MARK = "# Written by qbench search, with these files beside it:"
+_MARK = "# Written by qbench search:"
+_OWN = ".toml"
 PAGE, DATA, HELD_OUT = ".html", ".json", ".held-out.txt"
 SCRIPT, TYPES, IMATRIX_FILE = ".sh", ".tensor-types.txt", ".imatrix.gguf"
 _SUFFIXES = (PAGE, DATA, HELD_OUT, SCRIPT, TYPES, IMATRIX_FILE)
@@ -29,26 +30,32 @@ class Destination:
         return self.path.with_suffix(suffix)
 
     def earlier_files(self) -> list[Path]:
-        """The recipe that is there and the files that it lists, if a search wrote it."""
+        """The files that the recipe here lists, as far as they are still what a search wrote."""
         if not self.path.is_file():
             return []
-        with self.path.open(encoding="utf-8-sig", errors="replace") as file:
-            first = file.readline(1000)
-        listed = [self.beside(suffix) for suffix in _SUFFIXES if suffix in first.split()]
-        return [self.path, *listed] if first.startswith(_MARK) else []
+        first, _, rest = self.path.read_bytes().partition(b"\n")
+        listed = first.decode(errors="replace").split() if first.startswith(_MARK.encode()) else []
+        beside = {suffix: self.beside(suffix) for suffix in _SUFFIXES if self.beside(suffix).is_file()}
+        found = [self.path] * (_stamp(_OWN, rest) in listed)
+        return found + [path for suffix, path in beside.items() if _stamp(suffix, path.read_bytes()) in listed]
 
     def check(self, suffixes: Sequence[str], inputs: Sequence[Path], overwrite: bool) -> None:
         """An earlier search's files are replaced. Any others are the user's."""
+        earlier = self.earlier_files()
         for path in (self.path, *map(self.beside, suffixes)):
             check_writable(path)
             if path.exists() and any(path.samefile(one) for one in inputs):
                 raise QbenchError(f"{path} is one of the inputs, and would be replaced. Give -o another name.")
-            if path.exists() and path.stat().st_size and not (overwrite or path in self.earlier_files()):
-                raise QbenchError(f"{path} exists, and no search wrote it. Give -o another name, or add --overwrite.")
+            if path.exists() and path.stat().st_size and not (overwrite or path in earlier):
+                raise QbenchError(
+                    f"{path} exists, and is not as a search wrote it. Give -o another name, or add --overwrite."
+                )
 
     def write(self, suite: str, contents: Mapping[str, bytes], inputs: Sequence[Path]) -> None:
         """All are drafted before any takes its name, so a full disk leaves an earlier recipe whole."""
-        written = {self.path: suite.encode()} | {self.beside(suffix): one for suffix, one in contents.items()}
+        stamps = [_stamp(*pair) for pair in ((_OWN, suite.encode()), *contents.items())]
+        written = {self.path: f"{_MARK} {' '.join(stamps)}\n{suite}".encode()}
+        written |= {self.beside(suffix): content for suffix, content in contents.items()}
         stale = [path for path in self.earlier_files() if path not in written and path.is_file()]
         with ExitStack() as drafts:
             for path, content in written.items():
@@ -58,9 +65,11 @@ class Destination:
                 path.unlink()
 
     def relative(self, path: Path) -> str:
-        """As the recipe names a file or a folder. The dot keeps it from being read as a hub id or a built-in text."""
-        found = os.path.relpath(path.absolute().parent.resolve() / path.absolute().name, self.path.parent.resolve())
-        return found if found.split(os.sep)[0] in (".", "..") else f"./{found}"  # noqa: PTH206
+        return relative_to(self.path.parent, path)
+
+
+def _stamp(suffix: str, content: bytes) -> str:
+    return f"{suffix}:{zlib.crc32(content):08x}"
 
 
 def model_entry(model: ModelRef, destination: Destination | None) -> dict[str, Any]:
@@ -80,14 +89,18 @@ def suite_lines(
         lines += toml_table(f"scheme.{toml_key(name)}", table | {"rules": None})
         lines += ["rules = [", *(f"  {toml_value(one)}," for one in table["rules"]), "]"] if "rules" in table else []
     lines += toml_table("fidelity", {"text": texts["fidelity"], "tokens": lengths.held_out, "context": lengths.context})
+    sizes = {"tokens": lengths.searched, "context": lengths.context}
+    calibration = toml_table("calibration", {"text": texts["calibration"], **sizes})
     if any("method" in table for table in schemes.values()):
-        sizes = {"tokens": lengths.searched, "context": lengths.context}
-        lines += toml_table("calibration", {"text": texts["calibration"], **sizes})
-    return lines
+        return lines + calibration
+    return [
+        *lines,
+        "",
+        "# For a method such as gptq, which goes beside the rules:",
+        *(f"# {one}" for one in calibration[1:]),
+    ]
 
 
-def recipe_text(suffixes: Sequence[str], remarks: Sequence[str], lines: Sequence[str], max_kl: float | None) -> str:
+def recipe_text(remarks: Sequence[str], lines: Sequence[str], max_kl: float | None) -> str:
     gate = [] if max_kl is None else toml_table("[gates]", {"metric": "kl", "max": max_kl})
-    return "\n".join(
-        [" ".join([_MARK, *suffixes]), *(f"# {visible(remark)}".rstrip() for remark in remarks), "", *lines, *gate, ""]
-    )
+    return "\n".join([*(f"# {visible(remark)}".rstrip() for remark in remarks), "", *lines, *gate, ""])

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from qbench.suite.messages import at
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.formats import get_format, needs_importance
+from qbench_quantizers.formats import format_names, get_format, needs_importance
 from qbench_quantizers.formats.ggml import GGML_FORMATS, HIGH, with_effort
+from qbench_quantizers.gguf.file_plan import POOR_WITHOUT_IMPORTANCE
 from qbench_quantizers.gguf.request import parse_effort
 from qbench_quantizers.methods.choice import IMATRIX, parse_method
 from qbench_quantizers.roles import split_at_layer
-from qbench_quantizers.scheme import KEEP, parse_scheme
+from qbench_quantizers.scheme import KEEP, is_mix
 
 GGUF = "gguf"
 FIXED_MIXES = ("q2_k", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m", "q6_k", "q8_0")
@@ -56,6 +57,7 @@ class Space:
     parameters: int
     is_gguf: bool
     rivals: dict[str, tuple[dict[str, Any], int]]  # the fixed schemes by name, each with its size
+    notices: list[str]
 
     @property
     def smallest(self) -> int:
@@ -117,17 +119,14 @@ def parse_settings(formats: str | None, method: str | None, effort: str | None) 
 
 
 def _format_name(word: str, method: str | None) -> str:
-    try:
-        return word if word == KEEP else _checked(get_format(word).name, method)
-    except QbenchError as error:
-        try:
-            is_mix = parse_scheme(word).mix is not None
-        except QbenchError:
-            is_mix = False
-        raise QbenchError(f'"{word}" is a mix. Name its formats, or "{GGUF}" for all.') if is_mix else error from None
+    if is_mix(word) and word.partition(":")[0] not in format_names():
+        raise QbenchError(f'"{word}" is a mix. Name its formats, or "{GGUF}" for all.')
+    return word if word == KEEP else _checked(get_format(word).name, method)
 
 
 def _checked(name: str, method: str | None) -> str:
-    if method is None and needs_importance(get_format(name)):
+    if f"effort={HIGH}" in name:
+        raise QbenchError(f"write {name.partition(':')[0]}, and add --effort {HIGH}.")
+    if method is None and (needs_importance(get_format(name)) or name in POOR_WITHOUT_IMPORTANCE):
         raise QbenchError(f"{name} needs an importance matrix. Add --method {IMATRIX}.")
     return name

@@ -22,6 +22,10 @@ class Lengths:
     held_out: int
     context: int
 
+    @property
+    def section(self) -> Calibration:
+        return Calibration(tokens=self.searched, context=self.context)
+
 
 @dataclass(frozen=True)
 class Costs:
@@ -48,33 +52,26 @@ class Survey:
         return Lengths(*self._kept(["lengths", arguments], lambda: self._ask("lengths", *arguments)))
 
     def costs(self, space: Space, settings: Settings, texts: Texts, lengths: Lengths, progress: Progress) -> Costs:
-        section = Calibration(tokens=lengths.searched, context=lengths.context)
-
         def measure() -> Any:
-            arguments = (self._fetch(weights=True), space.tensors, settings, texts.searched, section)
+            arguments = (self._fetch(weights=True), space.tensors, settings, texts.searched, lengths.section)
             return self._ask("costs", *arguments, progress=progress)
 
-        found = self._kept(["costs", space.tensors, settings.effort, texts.searched, section.model_dump()], measure)
+        found = self._kept(
+            ["costs", space.tensors, settings.effort, texts.searched, lengths.searched, lengths.context], measure
+        )
         options = {
             one.name: [Option(one.sizes[format], kl, format) for format, kl in found["kl"][one.name].items()]
             for one in space.tensors
         }
         return Costs(options, found["source_type"], found["notices"])
 
-    def imatrix(self, texts: Texts, lengths: Lengths, progress: Progress) -> Path:
-        """As `qbench gguf imatrix` writes it."""
-        windows = lengths.searched // lengths.context
-
+    def imatrix(self, space: Space, texts: Texts, lengths: Lengths) -> Path:
         def make(path: Path) -> dict[str, Any]:
-            self._has_surveyor, folder = False, self._fetch(weights=True)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            arguments = (folder, texts.whole, lengths.context, windows, self._device)
-            self._worker().call("qbench.measure.checkpoints:Calibrator", *arguments)
-            self._worker().call("write", folder, path, "qbench search", False, progress=progress)
+            self._ask("write_imatrix", self._fetch(weights=True), space.tensors, texts.whole, lengths.section, path)
             check_unchanged(self._source, self._cache)
             return {}
 
-        name = digest(self._key, texts.whole, windows, lengths.context)
+        name = digest(self._key, texts.whole, asdict(lengths))
         return self._cache.keep_file("importance", f"{name}.gguf", make)[0]
 
     def _kept(self, parts: list[Any], measure: Callable[[], Any]) -> Any:
@@ -87,8 +84,7 @@ class Survey:
 
     def _ask(self, question: str, *arguments: object, progress: Progress | None = None) -> Any:
         if not self._has_surveyor:
-            on_cpu = self._worker().call("qbench.measure.preflight:describe_runtime", self._device)["device"] == "cpu"
-            settings = (self._fetch(weights=not on_cpu), self._device, self._trust)
+            settings = (self._fetch(weights=False), self._device, self._trust)
             self._worker().call("qbench.measure.surveying:Surveyor", *settings)
             self._has_surveyor = True
         return self._worker().call(question, *arguments, progress=progress)

@@ -26,15 +26,11 @@ def hash_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def default_folder() -> Path:
-    return cache_folder()
-
-
 class Cache:
     """With `reuse` off, only what this object wrote is found, so everything is measured afresh and stored again."""
 
     def __init__(self, folder: Path | None = None, *, reuse: bool = True) -> None:
-        self.folder = folder or default_folder()
+        self.folder = folder or cache_folder()
         self.reuse = reuse
         self._written: set[str] = set()
 

@@ -29,6 +29,17 @@ def user_path(given: str | os.PathLike[str]) -> Path:
     return path
 
 
+def relative_to(folder: Path, path: Path) -> str:
+    """As a suite in `folder` names `path`. The dot keeps it from being read as a hub id or a built-in text."""
+    found = Path(os.path.relpath(path.absolute().parent.resolve() / path.absolute().name, folder.resolve()))
+    return str(found) if found.parts[:1] in ((), ("..",)) else f"./{found}"
+
+
+def as_argument(path: Path) -> str:
+    """For a command that we print, in which it must not be read as an option or a home folder."""
+    return f"./{path}" if str(path).startswith(("-", "~")) else str(path)
+
+
 def read_text(path: Path) -> str:
     """The text of a file, the same whatever its byte-order mark, line ends or way of composing accents."""
     try:

@@ -23,6 +23,7 @@ TORCH, ONNX_RUNTIME = "torch", "onnxruntime"
 ONNX_FILE, FUNCTION = "onnx", "function"  # a model's `form`, where it is no checkpoint
 RANDOM = "random"
 DECODED = "decoded on loading"  # in the kernel path of a checkpoint whose library keeps no packed weights
+_MAX_BYTES = 1 << 30
 
 Status = Literal["passed", "failed", "inconclusive", "error", "skipped"]
 
@@ -214,6 +215,10 @@ def load_results(path: Path) -> Results:
         raise QbenchError(f"{path}: no such file. Name a results.json, or the folder that `qbench run` wrote it to.")
     if path.suffix.lower() == ".toml":
         raise QbenchError(f"{path} is a suite. Name the results that `qbench run` wrote, such as results/{path.stem}.")
+    if path.stat().st_size > _MAX_BYTES:
+        raise QbenchError(
+            f"{path}: the file is over {_MAX_BYTES >> 30} GiB, which is more than qbench reads. Split the suite."
+        )
     try:
         document = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:

@@ -28,6 +28,8 @@ from qbench_quantizers.outside import Checkpoint
 from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme
 
 _MAX_BYTES = 4 << 20
+# tomllib takes memory by the square of a dotted key's length.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,999}+"|'[^'\n]{0,999}+')[ \t]*+){32}""")
 _SECTION_USERS = {
     "fidelity": "causal language models",
     **dict.fromkeys(("tasks", "calibration"), "models that generate text"),
@@ -160,12 +162,15 @@ def _parse(path: Path) -> schema.Document:
     if path.stat().st_size > _MAX_BYTES:
         raise QbenchError(f"{path}: the file is over {_MAX_BYTES >> 20} MiB, so it is not a suite.")
     text = read_text(path)
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise QbenchError(f"{path}: line {line} has a key of over 32 parts, so this is not a suite.")
     try:
         return schema.Document.model_validate(tomllib.loads(text))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise QbenchError(f"{path}: not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
     except ValidationError as error:
         raise QbenchError(f"{path}: {explain(error)}") from None
+    except (ValueError, RecursionError) as error:  # tomllib's own, or Python's for a number of thousands of digits
+        raise QbenchError(f"{path}: not valid TOML: {error}.{_syntax_hint(text, str(error))}") from None
 
 
 def _syntax_hint(text: str, message: str) -> str:

@@ -245,6 +245,8 @@ class Document(Section):
     def _bounded(self) -> Self:
         if len(self.models) * (len(self.schemes) + 1) > 10_000:
             raise ValueError("the suite declares more than 10,000 cells. Split it")
+        if len(self.gates) > 1000:
+            raise ValueError("the suite declares more than 1,000 gates. Let each cover several cells")
         return self
 
 

@@ -1,6 +1,7 @@
 """Lines of TOML for the suites that we write. Each value is on one line, whatever text it holds."""
 
 import re
+import unicodedata
 from typing import Any
 
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
@@ -27,6 +28,8 @@ def toml_value(value: Any) -> str:
     if isinstance(value, bool | int | float):
         return str(value).lower()
     escaped = str(value).replace("\\", "\\\\").replace('"', '\\"')
-    if not escaped.isprintable():
-        escaped = "".join(char if char.isprintable() else f"\\U{ord(char):08X}" for char in escaped)
+    # Reading a suite composes its accents, after which a path with separate ones would name no file.
+    safe = str.isprintable if unicodedata.is_normalized("NFC", escaped) else lambda char: " " <= char <= "~"
+    if not all(map(safe, escaped)):
+        escaped = "".join(char if safe(char) else f"\\U{ord(char):08X}" for char in escaped)
     return f'"{escaped}"'

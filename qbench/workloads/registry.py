@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Callable
-from importlib import metadata
 
 from qbench.data.models import SEQ2SEQ
 from qbench.workloads import Workload
 from qbench.workloads.classifiers import ImageClassification, TextClassification
 from qbench.workloads.embeddings import Embeddings
+from qbench_quantizers import plug_ins
 from qbench_quantizers.activations.options import family_of, given_options
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats.base import canonical_name
@@ -22,7 +22,6 @@ _BUILT_IN: dict[str, Callable[..., Workload]] = {
     "embeddings": Embeddings,
 }
 _MEMBERS = ("model_class", "output", "unit", "column", "scores", "inputs", "made_up", "vectors", "score")
-_REMEDY = "Repair or uninstall its package."
 
 
 def workload_name(text: str) -> str | None:
@@ -42,9 +41,9 @@ def get_workload(text: str) -> Workload:
     try:
         workload = make(**options)
     except TypeError as error:
-        raise QbenchError(f'the plug-in workload "{family}" cannot be made: {error}. {_REMEDY}') from None
+        raise plug_ins.broken("workload", family, f"cannot be made: {error}") from None
     if missing := [member for member in _MEMBERS if not hasattr(workload, member)]:
-        raise QbenchError(f'the plug-in workload "{family}" lacks {" and ".join(missing)}. {_REMEDY}')
+        raise plug_ins.broken("workload", family, f"lacks {' and '.join(missing)}")
     return workload
 
 
@@ -56,12 +55,9 @@ def _defaults(make: Callable[..., Workload]) -> dict[str, object]:
 def _maker(family: str) -> Callable[..., Workload]:
     if family in _BUILT_IN:
         return _BUILT_IN[family]
-    points = {point.name.lower(): point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    points = plug_ins.installed(ENTRY_POINT_GROUP)
     if family not in points:
         names = [CAUSAL_LM, SEQ2SEQ, *_BUILT_IN, *points]
         raise QbenchError(f'unknown workload "{family}".{did_you_mean(family, names)} Use one of: {", ".join(names)}.')
-    try:
-        make: Callable[..., Workload] = points[family].load()
-    except Exception as error:  # a plug-in can fail in any way
-        raise QbenchError(f'the plug-in workload "{family}" failed to load: {error!r}. {_REMEDY}') from None
+    make: Callable[..., Workload] = plug_ins.load("workload", points[family])
     return make

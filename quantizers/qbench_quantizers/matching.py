@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
 
+MAX_LENGTH, MAX_ALTERNATIVES = 4096, 4096
+_MAX_BRACES = 64
 _NO_ONES_NAME = "qzqzq"
 
 
@@ -97,12 +99,14 @@ def parse_pattern(text: str) -> Pattern:
     body = rest.removeprefix(prefix)
     if not body.strip():
         raise QbenchError(f'the pattern "{text}" is empty. Write a name or a glob, such as "*.mlp.*".')
+    if len(body) > MAX_LENGTH:
+        raise _too_large(text, f"{MAX_LENGTH:,} characters")
     if rest.startswith("!"):
         raise QbenchError(f'the pattern "{text}" is negated twice. Write one "!" or none.')
     if prefix == "re:":
         try:
             regex = re.compile(body)
-        except (re.error, OverflowError) as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise QbenchError(
                 f'"{body}" is not a valid regular expression: {error}. Correct it, or drop "re:" to write a glob.'
             ) from None
@@ -122,6 +126,8 @@ _BRACE_TOKEN = re.compile(r"\[!?+\]?+[^\]]*\]|[{},]")
 
 def _expand_braces(glob: str) -> list[str]:
     """The plain globs that `glob` stands for: "a.{b,c{d,e}}" gives "a.b", "a.cd" and "a.ce"."""
+    if len(glob) > MAX_LENGTH or glob.count("{") > _MAX_BRACES:
+        raise _too_large(glob, f"{MAX_LENGTH:,} characters or {_MAX_BRACES} pairs of braces")
     depth = 0
     cuts: list[int] = []
     for token in _BRACE_TOKEN.finditer(glob):
@@ -136,10 +142,18 @@ def _expand_braces(glob: str) -> list[str]:
             if depth == 0:
                 before, tails = glob[: cuts[0]], _expand_braces(glob[token.end() :])
                 choices = [glob[start + 1 : end] for start, end in itertools.pairwise(cuts)]
-                return [before + middle + tail for one in choices for middle in _expand_braces(one) for tail in tails]
+                found = (before + middle + tail for one in choices for middle in _expand_braces(one) for tail in tails)
+                globs = list(itertools.islice(found, MAX_ALTERNATIVES + 1))
+                if len(globs) > MAX_ALTERNATIVES or sum(map(len, globs)) > _MAX_BRACES * MAX_LENGTH:
+                    raise _too_large(glob, f"{MAX_ALTERNATIVES:,} alternatives, or over 256 KiB of them")
+                return globs
     if depth:
         raise QbenchError(f'the braces in "{glob}" do not pair up. Write alternatives as "{{a,b}}".')
     return [glob]
+
+
+def _too_large(pattern: str, limit: str) -> QbenchError:
+    return QbenchError(f'the pattern "{pattern[:40]}..." has over {limit}. Use wildcards, or several patterns.')
 
 
 def explain_no_match(match: Sequence[Pattern], candidates: Sequence[Sequence[Location]]) -> str:

@@ -31,6 +31,7 @@ _SCHEME_KEYS = (
     *("weights", "head", "mix", "rules", "method", "effort", *_FLOW_KEYS, "ranges", "strict", "file", "runtime"),
     *OUTSIDE_KEYS,
 )
+_MAX_RULES = 10_000
 _RULE_KEYS = ("match", "weights", *_RULE_FLOW_KEYS)
 
 # For the weights and the activations alike.
@@ -318,6 +319,8 @@ def _parse_rules(value: object) -> tuple[Rule, ...]:
     example = '{ match = "*.mlp.*", weights = "int8" }'
     if not isinstance(value, list | tuple):
         raise QbenchError(f"rules: expected a list such as [{example}], not {_describe(value)}.")
+    if len(value) > _MAX_RULES:
+        raise QbenchError(f"rules: there are over {_MAX_RULES:,}. Let each match several weights, with * or {{a,b}}.")
     rules = []
     for index, rule in enumerate(value):
         path = f"rules[{index}]"

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -20,9 +19,11 @@ from suite_files import (
     FIDELITY,
     SPEED,
     retrain_before,
+    running,
     save_checkpoint,
     start_cli,
     stored_cells,
+    wait_until,
     write_suite,
 )
 
@@ -144,23 +145,6 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(project, cli):
     assert (refused.code, marker.exists()) == (4, False)
     assert "--trust-remote-code" in refused.output
     assert (cli("run", "suite.toml", "--trust-remote-code").code, marker.exists()) == (0, True)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def running(processes):
-    alive = []
-    for process in processes:
-        try:
-            alive += [process] * (process.status() != psutil.STATUS_ZOMBIE)
-        except psutil.NoSuchProcess:
-            continue
-    return alive
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 2), (signal.SIGKILL, -9)])

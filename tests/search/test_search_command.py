@@ -70,7 +70,7 @@ def test_the_recipe_runs_from_anywhere_with_the_figures_that_the_search_gave(
 ):
     text = calibration_text()[:6000]
     Path("my téxt.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    model = (project / "tiny").rename(project / 'a "b" $c')
+    model = (project / "tiny").rename(project / 'a "b" $ce\u0301')
     found, _ = searched(cli, model.name, "--bits", 5, "--text", "my téxt.txt", *QUICK, out="sub/dir/r.toml")
     suite = tomllib.loads(Path("sub/dir/r.toml").read_text())
     held_out, seen = Path("sub/dir", suite["fidelity"]["text"]).read_text(), calls["costs"][0][3]
@@ -158,13 +158,36 @@ def test_experts_are_searched_but_make_no_gguf_file(cli, project):
 def test_only_an_earlier_searchs_files_are_replaced_or_removed(cli, project):
     Path("recipe.sh").write_text("mine")
     done = cli("search", "tiny", "--bits", 6, "--formats", "gguf", *QUICK)
-    assert (done.code, "recipe.sh exists, and no search wrote it" in done.output) == (4, True)
+    assert (done.code, "recipe.sh exists, and is not as a search wrote it" in done.output) == (4, True)
     searched(cli, "tiny", "--bits", 6, *INTEGERS, *QUICK)
     searched(cli, "tiny", "--bits", 7, *INTEGERS, *QUICK)
     assert Path("recipe.sh").read_text() == "mine"
     searched(cli, "tiny", "--bits", 6, "--formats", "gguf", "--overwrite", *QUICK)
     searched(cli, "tiny", "--bits", 7, *INTEGERS, *QUICK)
     assert sorted(path.name for path in project.glob("*recipe*")) == ["recipe.html", "recipe.json", "recipe.toml"]
+    Path("recipe.toml").write_text(edited := Path("recipe.toml").read_text() + "[speed]\n")
+    assert cli("search", "tiny", "--bits", 6, *INTEGERS, *QUICK).code == 4
+    assert Path("recipe.toml").read_text() == edited
+
+
+def test_the_imatrix_is_of_the_tokens_that_were_measured_whatever_the_files_tokenizer(cli, project):
+    """transformers builds GPT-2's tokenizer anew, without the splitting of digits that this file asks for."""
+    file, config = project / "tiny/tokenizer.json", project / "tiny/tokenizer_config.json"
+    stored = json.loads(file.read_text())
+    digits = {"type": "Digits", "individual_digits": True}
+    stored["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [digits, stored["pre_tokenizer"]]}
+    stored["model"]["vocab"]["11"] = stored["model"]["vocab"].pop("".join(stored["model"]["merges"].pop()))
+    stored["model"]["merges"].append(["1", "1"])
+    file.write_text(json.dumps(stored))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer_class": "GPT2Tokenizer"}))
+    Path("text.txt").write_text(calibration_text()[:6000].replace(" the ", " 1111 "))
+    found, _ = searched(
+        cli, "tiny", "--bits", 6, "--formats", "gguf", "--method", "imatrix", "--text", "text.txt", *QUICK
+    )
+    assert cli("gguf", "convert", "tiny", "--outtype", "f32", "-o", "f32.gguf").code == 0
+    assert cli("gguf", "quantize", *found["llama_quantize"]["arguments"], "f32.gguf", "a.gguf", "q4_0").code == 0
+    assert cli("export", "tiny", "recipe.toml::searched", "--to", "gguf", "-o", "b.gguf").code == 0
+    assert read_tensors(Path("a.gguf")) == read_tensors(Path("b.gguf"))
 
 
 def test_a_text_that_repeats_itself_is_flagged(cli, project):
@@ -185,10 +208,15 @@ def test_a_text_that_repeats_itself_is_flagged(cli, project):
         (["--bits", 5, "--formats", "in4"], 'Did you mean "int4"'),
         (["--bits", 5, "--formats", "keep"], "it names no format"),
         (["--bits", 5, "--formats", "iq2_xs"], "Add --method imatrix"),
+        (["--bits", 5, "--formats", "iq3_xxs,q4_k"], "Add --method imatrix"),
+        (["--bits", 5, "--formats", "q4_k:effort=high"], "add --effort high"),
+        (["--bits", 33, "--formats", "int8,keep", *QUICK], "is the float model"),
+        (["--max-kl", 0.1, "--held-out-tokens", 128, "-c", 64], "takes 4 windows"),
+        (["--bits", 5, "-o", "tiny/config.toml", "--overwrite"], "is in the model's folder"),
         (["--bits", 5, "--method", "gptq"], "to its recipe afterwards"),
         (["--bits", 5, "--effort", "max"], "unknown effort"),
         (["--bits", 5, "-o", "recipe.html"], "End it in .toml"),
-        (["--bits", 5, "-o", "mine.toml"], "exists, and no search wrote it"),
+        (["--bits", 5, "-o", "mine.toml"], "exists, and is not as a search wrote it"),
         (["--bits", 5, "--text", "short.txt"], "Use a longer text"),
         (["--bits", 5, "--text", "short.txt", "--held-out", "short.txt"], "it is the searched text"),
         (["--bits", 5, "-c", 4096], "--context: the model holds only 128 tokens"),

@@ -5,8 +5,10 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -89,3 +91,20 @@ def start_cli(*arguments, **environment):
 def stored_cells(folder="results/suite"):
     """The cells as any other program would read them, by id."""
     return {cell["id"]: cell for cell in json.loads(Path(folder, "results.json").read_text())["cells"]}
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def running(processes):
+    alive = []
+    for process in processes:
+        try:
+            alive += [process] * (process.status() != psutil.STATUS_ZOMBIE)
+        except psutil.NoSuchProcess:
+            continue
+    return alive

@@ -7,9 +7,9 @@ import torch
 
 from qbench.measure import loading, memory
 from qbench.measure.clocks import idle_clock
-from qbench.measure.inputs import CalibrationWindows, DataAccess, Progress, Round, Setup, TaskRequest, TimingSetup
+from qbench.measure.inputs import CalibrationWindows, Round, Setup, TimingSetup
 from qbench.measure.kernel_log import KernelLog
-from qbench.measure.occupant import Occupant
+from qbench.measure.occupant import Occupant, score_task
 from qbench.measure.speed import prompt_ids
 from qbench.measure.weights import quantize_and_weigh
 from qbench.measure.workloads.models import TorchModel
@@ -74,25 +74,9 @@ class Seq2seqSubject(Occupant):
         prefill, setup = clock.between(*marks[:2]), TimingSetup("encoder-decoder", None, None, clock.name)
         return self._kernels.noted_round(Round(prefill, prefill, clock.between(*marks[1:]), setup), self._model)
 
-    def task(
-        self, request: TaskRequest, access: DataAccess, fingerprint: str, calibrated_on: str | None, progress: Progress
-    ) -> Measurement:
-        # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
-        from qbench.measure.datasets import DataLoader
-        from qbench.measure.tasks import measure_task
-
-        cache = self._setup.cache
+    def task(self, *asked: Any) -> Measurement:
         with self._kernels.watching():
-            scored = measure_task(
-                self._model,
-                self._tokenizer,
-                request,
-                DataLoader(access, cache),
-                fingerprint,
-                progress,
-                cache,
-                calibrated_on,
-            )
+            scored = score_task(self._model, self._tokenizer, self._setup.cache, *asked)
         return self._kernels.noted(scored, self._model)
 
     @cached_property

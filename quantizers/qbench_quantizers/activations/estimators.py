@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from qbench_quantizers import plug_ins
 from qbench_quantizers.activations.formats import ActivationFormat, activation_format
 from qbench_quantizers.activations.histogram import Histogram, Values, quantile
 from qbench_quantizers.activations.options import family_of, given_options
@@ -184,16 +185,9 @@ def _try(make: Callable[[], object], name: str) -> None:
 
 
 def _plug_in(family: str) -> Callable[..., Estimator]:
-    from importlib import metadata  # Slow to import.
-
-    points = {point.name.lower(): point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    points = plug_ins.installed(ENTRY_POINT_GROUP)
     if family not in points:
         names = [*_BUILT_IN, *points]
         raise QbenchError(f'unknown estimator "{family}".{did_you_mean(family, names)} Use one of: {", ".join(names)}.')
-    try:
-        make: Callable[..., Estimator] = points[family].load()
-    except Exception as error:
-        raise QbenchError(
-            f'the plug-in estimator "{family}" failed to load: {error!r}. Repair or uninstall its package.'
-        ) from error
+    make: Callable[..., Estimator] = plug_ins.load("estimator", points[family])
     return make

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from qbench_quantizers import plug_ins
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats.base import Format
 from qbench_quantizers.formats.floating import BF16, F16, fp8
@@ -63,7 +64,7 @@ def get_format(spec: str | Format) -> Format:
     values = parse_options(family, options, defaults) if colon else {}
     found = entry(**values) if callable(entry) else entry
     if missing := [member for member in _MEMBERS if not hasattr(found, member)]:
-        raise QbenchError(f'the plug-in format "{family}" lacks {", ".join(missing)}. Repair or uninstall its package.')
+        raise plug_ins.broken("format", family, f"lacks {', '.join(missing)}")
     return found
 
 
@@ -80,9 +81,7 @@ def fitting_format(format: Format, cols: int) -> Format | None:
 
 @functools.cache
 def _plug_ins() -> dict[str, "EntryPoint"]:
-    from importlib import metadata  # Slower to import than all the formats together.
-
-    return {point.name.lower(): point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    return plug_ins.installed(ENTRY_POINT_GROUP)
 
 
 def _load_plug_in(family: str) -> Entry:
@@ -91,12 +90,7 @@ def _load_plug_in(family: str) -> Entry:
         raise QbenchError(
             f'unknown format "{family}".{did_you_mean(family, format_names())} `qbench formats` lists them all.'
         )
-    try:
-        entry: Entry = point.load()
-    except Exception as error:
-        raise QbenchError(
-            f'the plug-in format "{family}" ({point.value}) failed to load: {error!r}. Repair or uninstall its package.'
-        ) from error
+    entry: Entry = plug_ins.load("format", point)
     return entry
 
 

@@ -12,6 +12,7 @@ from qbench_quantizers.formats.base import canonical_name, require_choice
 from qbench_quantizers.formats.registry import parse_options
 from qbench_quantizers.methods.base import Rounder, Scaler
 from qbench_quantizers.methods.options import FOLDS, Awq, Finetune, Gptq, Hadamard, Imatrix, SmoothQuant
+from qbench_quantizers.plug_ins import broken, installed, load
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -68,9 +69,7 @@ def method_names() -> list[str]:
 
 @functools.cache
 def plug_ins() -> dict[str, "EntryPoint"]:
-    from importlib import metadata  # Slower to import than the rest of a scheme.
-
-    return {point.name.lower(): point for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    return installed(ENTRY_POINT_GROUP)
 
 
 @functools.cache
@@ -99,14 +98,14 @@ def _parse_step(text: str) -> tuple[str, Any]:
     make = (lambda: None) if family == NEAREST else BUILT_IN.get(family) or _load_plug_in(family)
     defaults = {key: one.default for key, one in inspect.signature(make).parameters.items()} if callable(make) else {}
     if bare := next((key for key, default in defaults.items() if default is inspect.Parameter.empty), None):
-        raise _broken(family, f'has no default for its option "{bare}"')
+        raise broken("method", family, f'has no default for its option "{bare}"')
     values = parse_options(family, options, defaults) if colon else {}
     try:
         step = make(**values) if callable(make) else make
     except ValueError as error:
         raise QbenchError(f"{family}: {error}") from None
     if family != NEAREST and family not in BUILT_IN and isinstance(step, Scaler) == isinstance(step, Rounder):
-        raise _broken(family, "must have either `scales` or `encode`")
+        raise broken("method", family, "must have either `scales` or `encode`")
     require_choice(family, "fold", getattr(step, "fold", FOLDS[0]), FOLDS)
     chosen = {key: (values[key], default) for key, default in defaults.items() if key in values}
     return canonical_name(family, **chosen).lower(), step
@@ -119,11 +118,4 @@ def _load_plug_in(family: str) -> Any:
         raise QbenchError(
             f'unknown method "{family}".{did_you_mean(family, names)} The methods are {", ".join(names)}.'
         )
-    try:
-        return point.load()
-    except Exception as error:
-        raise _broken(family, f"({point.value}) failed to load: {error!r}") from error
-
-
-def _broken(family: str, fault: str) -> QbenchError:
-    return QbenchError(f'the plug-in method "{family}" {fault}. Repair or uninstall its package.')
+    return load("method", point)

@@ -16,6 +16,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from qbench_quantizers.errors import QbenchError, at
 from qbench_quantizers.gguf.files import check_output, read_into, reading, uninterrupted, writing
+from qbench_quantizers.onnx import limits
 from qbench_quantizers.onnx.graphs import all_tensors
 
 ONE_FILE_BYTES = 2**31 - 2**20
@@ -94,11 +95,14 @@ class Model:
 
 def read_model(path: Path) -> Model:
     """Side files are checked here, and read when a tensor is asked for."""
-    with reading(path) as file:
-        try:
-            model = Model(ModelProto.FromString(file.read(2**31)))
-        except DecodeError:
-            model = Model(ModelProto())
+    with reading(path) as file, at(path):
+        limits.check_size(size := os.fstat(file.fileno()).st_size)
+        limits.check_counts(data := file.read(size))
+    try:
+        model = Model(ModelProto.FromString(data))
+    except DecodeError:
+        model = Model(ModelProto())
+    del data
     if not model.proto.HasField("graph") or not model.proto.ir_version:
         raise QbenchError(f"{path}: this is not an ONNX model, or it is cut short. Name a whole .onnx file.")
     model.files.append(path)

@@ -1,0 +1,112 @@
+"""What the cache folder holds, and removing it. QBENCH_CACHE may name a folder with other files, which are left."""
+
+import fcntl
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from qbench_kernels.errors import QbenchError
+
+KINDS = {
+    "records": "measurements, sensitivities and checksums",
+    "references": "float models' outputs, which KL is measured against",
+    "heads": "float models' output heads",
+    "importance": "importance matrices",
+    "calibrated": "calibrated models",
+    "gguf": "GGUF files that were made for a runtime",
+    "onnx": "ONNX files that were made for a runtime",
+    "datasets": "unpacked local data sets",
+    "configs": "configs of models with random weights",
+    "shipped": "copies that a Ray cluster's driver sent",
+    "cuda": "compiled CUDA encoders",
+    "tuning": "chosen GPU kernels",
+}
+
+_DRAFT = re.compile(r"\.[0-9a-f]{32}\.partial|\.partial\w{8}")
+_ENTRY = re.compile(rf"(\w+-sm_\w+-)?[0-9a-f]{{32}}(\.gguf|\.lock)?|{_DRAFT.pattern}")
+_ABANDONED_SECONDS = 3600
+
+
+def entries(folder: Path, kind: str) -> list[Path]:
+    return _named(folder / kind, _ENTRY)
+
+
+def size_of(entry: Path) -> int:
+    return sum(stat.st_size for stat in _stats(entry))
+
+
+def clear(folder: Path, kinds: Iterable[str]) -> None:
+    with _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        for entry in (one for kind in kinds for one in entries(folder, kind)):
+            try:
+                _remove(entry)
+            except OSError as error:
+                raise QbenchError(f"{entry}: cannot remove it: {error.strerror}.") from None
+
+
+@contextmanager
+def in_use(folder: Path) -> Iterator[None]:
+    """Keeps `clear` out of the cache, and removes what killed runs left half written in it."""
+    with suppress(OSError):  # the first write reports it
+        folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder, fcntl.LOCK_SH):
+        # Records are many, and their drafts are tiny.
+        for kind in KINDS.keys() - {"records"}:
+            remove_abandoned(folder / kind)
+        yield
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Drafts that nothing has written to for long. A younger one may be another run's."""
+    for draft in _named(folder, _DRAFT):
+        with suppress(OSError):
+            touched = max(stat.st_mtime for stat in (draft.lstat(), *_stats(draft)))
+            if time.time() - touched > _ABANDONED_SECONDS:
+                _remove(draft)
+
+
+@contextmanager
+def _locked(folder: Path, how: int) -> Iterator[None]:
+    """The lock is on the folder itself, and ends with the process however that ends."""
+    descriptor = None
+    try:
+        try:
+            fcntl.flock(descriptor := os.open(folder, os.O_RDONLY), how)
+        except BlockingIOError:
+            raise QbenchError(f"{folder}: a run is using the cache. Clear it when that has ended.") from None
+        except OSError:  # no such folder, or a file system without these locks
+            pass
+        yield
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
+    try:
+        return [entry for entry in folder.iterdir() if pattern.fullmatch(entry.name)]
+    except OSError:
+        return []
+
+
+def _stats(entry: Path) -> Iterator[os.stat_result]:
+    """Of its files. A run may be replacing them meanwhile."""
+    inside = (Path(root, name) for root, _, names in os.walk(entry) for name in names)
+    for file in inside if _is_folder(entry) else [entry]:
+        with suppress(OSError):
+            yield file.lstat()
+
+
+def _is_folder(entry: Path) -> bool:
+    return entry.is_dir() and not entry.is_symlink()
+
+
+def _remove(entry: Path) -> None:
+    if _is_folder(entry):
+        shutil.rmtree(entry)
+    else:
+        entry.unlink(missing_ok=True)

@@ -1,0 +1,147 @@
+"""After any of these faults nothing finished is lost, nothing stale is served, and a rerun gives the same figures."""
+
+import errno
+import itertools
+import os
+import random
+import resource
+import shutil
+import time
+
+import psutil
+import pytest
+
+import qbench
+from qbench.data.hub import Hub, Listing
+from qbench.execute.workers import Worker
+from qbench.store.results import load_results
+from suite_files import FIDELITY, running, start_cli, wait_until, write_suite
+from task_kinds import tasks_section, write_data, write_tasks
+
+CALIBRATED = """
+scheme.gptq = { weights = "int4", method = "gptq" }
+scheme.steered = { mix = "q4_0", method = "imatrix" }
+calibration.tokens = 256
+"""
+
+
+def figures(results):
+    return {
+        (cell.id, name): metric.value
+        for cell in results.cells
+        for name, metric in cell.metrics.items()
+        if name != "quantize_seconds"
+    }
+
+
+def files_in(folder):
+    return [file for file in folder.rglob("*") if file.is_file() and file.stat().st_size]
+
+
+@pytest.mark.parametrize("records_too", [False, True])
+def test_every_kind_of_cache_entry_may_be_damaged(project, tmp_path, records_too):
+    write_data(project / "org/set")
+    write_tasks(project / "tasks", "org/set")
+    sections = FIDELITY, tasks_section("pick")
+    expected = figures(qbench.run(write_suite(project, CALIBRATED, *sections, schemes=["gptq", "steered"])))
+    cache = tmp_path / "cache"
+    assert {"references", "heads", "importance", "calibrated", "datasets"} <= {one.name for one in cache.iterdir()}
+    for file in files_in(cache):
+        content = bytearray(file.read_bytes())
+        # The measurements go, so that the files behind them are read again.
+        if file.parent.name != "records" or records_too or b'"samples"' in content:
+            content[len(content) // 2 :: 7] = bytes(byte ^ 1 for byte in content[len(content) // 2 :: 7])
+            file.write_bytes(content)
+    assert figures(qbench.run("suite.toml")) == expected
+
+
+def test_a_disk_that_fills_at_any_write_is_named_and_costs_only_the_rest(project, cli, tmp_path, monkeypatch, measured):
+    suite, sync = write_suite(project, FIDELITY), os.fsync
+    expected = figures(qbench.run(suite, out="clean"))
+    # Each run gets one write further than the last, since that one is kept.
+    shutil.rmtree(tmp_path / "cache")
+    for room in itertools.count():
+        writes = itertools.count()
+
+        def filling(descriptor, writes=writes, room=room):
+            if next(writes) >= room:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            sync(descriptor)
+
+        monkeypatch.setattr(os, "fsync", filling)
+        done = cli("run", suite)
+        assert not list(tmp_path.rglob("*.partial"))
+        if (project / "results/suite/results.json").exists():
+            stored = {key: value for key, value in figures(load_results(project / "results/suite")).items() if value}
+            assert stored.items() <= expected.items()
+        if done.code == 0:
+            break
+        assert (done.code in (1, 4), "No space left" in done.output, "Traceback" in done.output) == (True, True, False)
+    assert room > 3
+    assert figures(load_results(project / "results/suite")) == expected
+
+
+def test_a_worker_that_cannot_write_fails_its_cell_and_leaves_no_draft(project, cli, tmp_path, monkeypatch):
+    call, suite = Worker.call, write_suite(project, FIDELITY)
+
+    def without_room(worker, target, *arguments, **options):
+        if target == "record_reference":
+            resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
+        return call(worker, target, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Worker, "call", without_room)
+        done = cli("run", suite)
+    assert (done.code, "cannot write the file" in done.output, "Traceback" in done.output) == (1, True, False)
+    assert not files_in(tmp_path / "cache/references")
+    assert figures(qbench.run(suite)) == figures(qbench.run(suite, cache=False))
+
+
+def test_a_failed_download_fails_its_own_model_and_is_tried_again(project, cli, tmp_path, monkeypatch, measured):
+    commit, names = "c" * 40, tuple(file.name for file in (project / "tiny").iterdir())
+    snapshot, broken = tmp_path / "hub" / commit, [True]
+
+    def download(repo, revision, allow_patterns):
+        snapshot.mkdir(parents=True, exist_ok=True)
+        for name in allow_patterns:
+            if broken and name.endswith(".safetensors"):
+                raise ConnectionResetError(errno.ECONNRESET, "Connection reset by peer")
+            shutil.copy(project / "tiny" / name, snapshot)
+        return snapshot
+
+    monkeypatch.setattr(Hub, "listing", lambda *_, **__: Listing(commit, names))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    suite = write_suite(project, FIDELITY, models=["org/remote", "./tiny"])
+    done = cli("run", suite)
+    assert (done.code, 'cannot download "org/remote": Connection reset by peer' in done.output) == (1, True)
+    assert [cell.status for cell in load_results(project / "results/suite").cells] == ["error"] * 2 + ["passed"] * 2
+    broken.clear(), measured.clear()
+    remote, _, local, _ = (results := qbench.run(suite)).cells
+    assert results.passed
+    assert {cell for cell, _ in measured} == {"remote::baseline", "remote::int8"}
+    assert remote.value("perplexity") == local.value("perplexity")
+
+
+@pytest.mark.slow
+def test_kill_9_at_random_points(project, tmp_path, monkeypatch, measured):
+    schemes = ["gptq", "steered", *(f"int{bits}:group={group}" for bits in (3, 5, 6) for group in (8, 16, 32))]
+    suite, results = write_suite(project, CALIBRATED, FIDELITY, schemes=schemes), project / "results/suite"
+    with monkeypatch.context() as patch:
+        patch.setenv("QBENCH_CACHE", str(tmp_path / "other cache"))
+        expected = figures(qbench.run(suite, out="clean"))
+    generator, finished = random.Random(0), {}
+    for _ in range(6):
+        wanted = len(list((tmp_path / "cache").glob("records/*"))) + generator.randint(1, 3)
+        with start_cli("run", suite) as process:
+            wait_until(lambda wanted=wanted: len(list((tmp_path / "cache").glob("records/*"))) >= wanted)
+            time.sleep(generator.random() / 4)
+            children = psutil.Process(process.pid).children(recursive=True)
+            process.kill()
+        wait_until(lambda children=children: not running(children))
+        stored = figures(load_results(results)) if (results / "results.json").exists() else {}
+        assert finished.items() <= stored.items() <= expected.items()
+        finished = stored
+    measured.clear()
+    assert figures(qbench.run(suite)) == expected
+    assert finished
+    assert {cell for cell, _ in measured}.isdisjoint(cell for cell, _ in finished)
