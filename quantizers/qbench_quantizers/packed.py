@@ -1,34 +1,24 @@
 """Packed weights as torch tensors: encode one, decode it, or multiply by it."""
 
 import math
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from qbench_kernels import gpu, w8a8
+from qbench_kernels import w8a8
 from qbench_kernels.decoding import check_indices
-from qbench_kernels.encoding import largest_magnitude, peak_of, require_finite, require_valid_importance
+from qbench_kernels.encoding import largest_magnitude
 from qbench_kernels.float16_range import OVERFLOW, overflow_error
 from qbench_kernels.gpu.trust import capturing
 from qbench_kernels.matmul import BoundWeight
 from qbench_quantizers import user_kernels
-from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.formats import Floats, Format, Planes, fitting_format, get_format
-from qbench_quantizers.formats.base import KernelFormat
+from qbench_quantizers.encoding import Array, encode_weight, row_chunks
+from qbench_quantizers.errors import QbenchError, at
+from qbench_quantizers.formats import Format, get_format
 from qbench_quantizers.user_kernels import KERNELS
-
-Array = Tensor | NDArray[Any]
-
-# A weight is widened to float32, or decoded by a format without a kernel, about this many values at a time.
-CHUNK_WEIGHTS = 1 << 21
-# The encoders give each SIMD lane a row, so a chunk holds a multiple of the widest register.
-CHUNK_ROW_MULTIPLE = 16
 
 
 class PackedTensor:
@@ -168,148 +158,9 @@ def encode(
     broadcast against the weight's, so each expert of a stack can have its own.
     """
     format = get_format(format)
-    try:
-        _check_weight(weight, format)
-        importances = None if importance is None else _importances(importance, tuple(weight.shape))
-        used = _without_gaps(importances, name or "weight", format) if format.uses_importance else None
-        if planes_there := _encode_on_gpu(weight, format, used):
-            return PackedTensor(format, weight.shape, planes_there)
-        planes = _encode_planes(weight, format, used)
-    except QbenchError as error:
-        raise QbenchError(f"{name or 'weight'}: {error}") from None
-    device = weight.device if isinstance(weight, Tensor) else "cpu"
-    return PackedTensor(format, weight.shape, {key: torch.from_numpy(p).to(device) for key, p in planes.items()})
-
-
-def _without_gaps(importances: Floats | None, name: str, format: Format) -> Floats | None:
-    """An expert that calibration never reached has no importance at all, and ggml's search then stores zeros."""
-    if importances is None or not importances.size or (reached := importances.any(-1, keepdims=True)).all():
-        return importances
-    if importances.ndim == 1:
-        message = f"the importance is all zeros, so {format.name} may store zeros, as ggml does. Give ones."
-        warnings.warn(f"{name}: {message}", stacklevel=3)
-        return importances
-    message = f"{(~reached).sum()} of {reached.size} matrices have an importance of all zeros, and get a uniform one."
-    warnings.warn(f"{name}: {message}", stacklevel=3)
-    return np.where(reached, importances, np.float32(1))
-
-
-def _check_weight(weight: Array, format: Format) -> None:
-    if not isinstance(weight, Tensor | np.ndarray):
-        raise QbenchError(f"is a {type(weight).__name__}. Pass a torch tensor or a numpy array.")
-    if not (weight.is_floating_point() if isinstance(weight, Tensor) else weight.dtype.kind == "f"):
-        raise QbenchError(f"has the dtype {weight.dtype}. Pass float weights.")
-    if isinstance(weight, Tensor) and (weight.is_meta or weight.layout != torch.strided):
-        raise QbenchError("is a meta or sparse tensor. Pass a dense one that holds its values.")
-    if weight.ndim < 2:
-        raise QbenchError(f"has the shape {list(weight.shape)}. Pass [..., out, in], with at least two axes.")
-    if weight.shape[-1] % format.block and not (isinstance(format, KernelFormat) and format.layout.pads):
-        fallback = fitting_format(format, weight.shape[-1])
-        remedy = f'Use its fallback, "{fallback.name}".' if fallback else "Use a format whose block divides the width."
-        raise QbenchError(
-            f"{format.name} needs a width that is a multiple of {format.block}, not {weight.shape[-1]}. {remedy}"
-        )
-
-
-def _importances(importance: Array, shape: tuple[int, ...]) -> Floats:
-    """One importance [in] for each matrix of a weight [..., out, in]."""
-    wanted = (*shape[:-2], shape[-1])
-    try:
-        values = _float32(importance)
-    except (TypeError, ValueError):
-        raise QbenchError("the importance is not an array of numbers. Pass a torch tensor or a numpy array.") from None
-    broadcasts = values.ndim <= len(wanted) and all(
-        have in (1, want) for have, want in zip(reversed(values.shape), reversed(wanted), strict=False)
-    )
-    if values.shape[-1:] != shape[-1:] or not broadcasts:
-        raise QbenchError(
-            f"the importance has the shape {list(values.shape)}. Pass {list(wanted)}, one value for each input column."
-        )
-    require_valid_importance(values)
-    return np.broadcast_to(values, wanted)
-
-
-def _float32(values: Array) -> Floats:
-    if isinstance(values, Tensor):
-        return np.ascontiguousarray(
-            values.detach().cpu().to(torch.float32, memory_format=torch.contiguous_format).numpy()
-        )
-    with np.errstate(over="ignore"):  # The Inf that this leaves is refused later, in better words.
-        return np.ascontiguousarray(values, np.float32)
-
-
-def _row_chunks(rows: int, cols: int, multiple: int = CHUNK_ROW_MULTIPLE) -> Iterator[slice]:
-    step = max(1, CHUNK_WEIGHTS // (max(cols, 1) * multiple)) * multiple
-    return (slice(start, start + step) for start in range(0, rows, step))
-
-
-def _encode_on_gpu(weight: Array, format: Format, importances: Floats | None) -> dict[str, Tensor] | None:
-    """None leaves the weight to the CPU's encoders, which also put into words what is wrong with a faulty one."""
-    if not (isinstance(weight, Tensor) and weight.numel() and gpu.serves(weight.device)):
-        return None
-    if not isinstance(format, KernelFormat) or type(format).encode is not KernelFormat.encode:
-        return None
-    from qbench_kernels.gpu.encode import encode as encode_there
-
-    planes, finite = encode_there(format.layout, weight, importances, format.rounding) or (None, False)
-    return planes if finite else None
-
-
-def _encode_planes(weight: Array, format: Format, importances: Floats | None) -> Planes:
-    if isinstance(format, KernelFormat):
-        return _encode_built_in(weight, format, importances)
-    *stack, rows, cols = weight.shape
-    total_rows = math.prod(stack) * rows
-    if total_rows == 0:
-        return format.encode(np.zeros((0, cols), np.float32), None)
-    planes: Planes = {}
-    done = 0
-    for index in np.ndindex(*stack):
-        for chunk_rows in _row_chunks(rows, cols):
-            chunk = _float32(weight[index][chunk_rows])
-            importance = None if importances is None else importances[index]
-            for key, part in _encode_chunk(chunk, format, importance).items():
-                if key not in planes:
-                    planes[key] = np.empty((total_rows, part.shape[1]), np.uint8)
-                planes[key][done : done + len(chunk)] = part
-            done += len(chunk)
-    return planes
-
-
-def _encode_built_in(weight: Array, format: KernelFormat, importances: Floats | None) -> Planes:
-    *stack, rows, cols = weight.shape
-    layout = format.layout
-    shapes = layout.plane_shapes(rows, cols, math.prod(stack))
-    planes = {key: np.zeros(shape, np.uint8) for key, shape in shapes.items()}
-    chunks = list(_row_chunks(rows, cols, layout.band or CHUNK_ROW_MULTIPLE))
-    for number, index in enumerate(np.ndindex(*stack)):
-        matrix, importance = weight[index], None if importances is None else importances[index]
-        peak = peak_of(layout, (_float32(matrix[chunk]) for chunk in chunks)) if layout.has_matrix_scale else None
-        for chunk in chunks:
-            first_row = number * rows + chunk.start
-            for key, part in format.encode(_float32(matrix[chunk]), importance, first_row=first_row, peak=peak).items():
-                if key == layout.shared_plane:
-                    band = chunk.start // layout.band if layout.band else 0
-                    planes[key][number, band : band + part.shape[1]] = part[0]
-                else:
-                    planes[key][first_row : first_row + len(part)] = part
-    return planes
-
-
-def _encode_chunk(chunk: Floats, format: Format, importance: Floats | None) -> Planes:
-    # The chunk may be the caller's own memory.
-    chunk = chunk.view()
-    chunk.flags.writeable = False
-    # The built-in encoders make these checks as they go. A plug-in need not.
-    require_finite(chunk)
-    planes = format.encode(chunk, importance)
-    if not all(plane.dtype == np.uint8 and plane.ndim == 2 and len(plane) == len(chunk) for plane in planes.values()):
-        raise QbenchError(
-            f"the format {format.name} returned a plane that is not uint8 [rows, n]. Repair its `encode`."
-        )
-    if not np.isfinite(format.decode(planes, chunk.shape[1])).all():
-        raise QbenchError(f"{format.name} would decode to NaN or Inf. Use another format, or keep this tensor float.")
-    return planes
+    with at(name or "weight"):
+        planes = encode_weight(weight, format, importance, name or "weight")
+    return PackedTensor(format, weight.shape, planes)
 
 
 def _float_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -331,7 +182,7 @@ class _Decoder:
 
     def decode(self, dtype: torch.dtype) -> Tensor:
         out = torch.empty(self.rows, self.cols, dtype=dtype, device=self.first_plane.device)
-        for rows in _row_chunks(self.rows, self.cols):
+        for rows in row_chunks(self.rows, self.cols):
             out[rows] = self._decode(rows, dtype)
         return out
 
@@ -348,7 +199,7 @@ class _Decoder:
             raise QbenchError(f"linear: the bias's shape is {list(bias.shape)}. Pass [{self.rows}], one for each row.")
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         out = wide.new_empty(*x.shape[:-1], self.rows)
-        for rows in _row_chunks(self.rows, self.cols):
+        for rows in row_chunks(self.rows, self.cols):
             out[..., rows] = wide @ self._decode(rows, wide.dtype).T
         return (out if bias is None else out + bias).to(x.dtype)
 

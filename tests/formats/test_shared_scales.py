@@ -30,7 +30,7 @@ def test_bytes_do_not_depend_on_the_chunks(name, monkeypatch):
     expected = encode(weight, name)
     whole = expected.format.encode(weight[0].numpy())
     assert all((expected.planes[key][: len(plane)].numpy() == plane).all() for key, plane in whole.items())
-    monkeypatch.setattr("qbench_quantizers.packed.CHUNK_WEIGHTS", 1)
+    monkeypatch.setattr("qbench_quantizers.encoding.CHUNK_WEIGHTS", 1)
     assert encode(weight, name).to_bytes() == expected.to_bytes()
     weight[1, 299, 0] = torch.nan
     with pytest.raises(QbenchError, match="NaN"):

@@ -135,3 +135,12 @@ def test_an_interrupted_run_leaves_no_earlier_junit_xml(project, cli, monkeypatc
     monkeypatch.setattr("qbench.cli.progress.Progress.finished", interrupt)
     assert cli("run", "suite.toml", "--junit-xml", "junit.xml").code == 2
     assert ElementTree.parse(project / "junit.xml").find("testsuite/testcase/skipped/..").get("name") == "tiny::int8"
+
+
+def test_a_crashed_cell_fails_even_a_gate_that_its_figures_meet(project, cli):
+    assert cli("run", write_suite(project, '[[gates]]\nmetric = "coverage"\nmin = 0.1')).code == 0
+    file = project / "results/suite/results.json"
+    document = json.loads(file.read_text())
+    document["cells"][1] |= {"status": "error", "reason": "the worker process died"}
+    file.write_text(json.dumps(document))
+    assert cli("gate", "results/suite").code == 1

@@ -25,7 +25,9 @@ def random(*shape):
 
 
 def forbid_the_host(monkeypatch):
-    monkeypatch.setattr(packed, "_encode_planes", lambda *arguments: pytest.fail("the weight went to the CPU"))
+    monkeypatch.setattr(
+        "qbench_quantizers.encoding._encode_planes", lambda *arguments: pytest.fail("the weight went to the CPU")
+    )
 
 
 @pytest.mark.parametrize(

@@ -225,3 +225,10 @@ def test_a_weight_of_over_2_to_the_31_values(device, kind):
     assert finite
     for name, plane in reference.encode(layout(kind), last.float())[0].items():
         assert torch.equal(planes[name].flatten()[-plane.numel() :].cpu(), plane.flatten()), name
+
+
+def test_fp8_saturates(device):
+    # 600 / 448 rounds to 1 of the least float32, so these reach the cast at scale 1 and beyond 448.
+    weight = (torch.tensor([[448.0, 464, 470, -600] * 8]).double() * 2.0**-149).float()
+    planes, _ = encoder.encode(layout("fp8"), weight.to(device))
+    assert planes["data"].tolist() == [[0x7E, 0x7E, 0x7E, 0xFE] * 8]

@@ -15,6 +15,7 @@ from qbench.measure import fidelity, reference
 from qbench.measure.inputs import NotFiniteError
 from qbench.measure.windows import cut_windows, first_tokens
 from suite_files import VOCABULARY, language_model, tiny_tokenizer
+from tiny_models import ARCHITECTURES
 
 IDS = torch.randint(3, 300, (70,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -150,3 +151,24 @@ def test_cloze_items_are_last_words_of_the_evaluation_text():
     text, items = " ".join(python_docs.evaluation_text().split()), python_docs.cloze_items()
     assert len(items) > 500
     assert all(f"{item['passage']} {item['word']}." in text for item in items)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_logits_are_widened_before_the_softmax(dtype):
+    expected, actual = (3 * torch.randn(2, 8, 5000, generator=torch.Generator().manual_seed(0))).to(dtype)
+    log_p, log_q = (logits.double().log_softmax(1) for logits in (expected, actual))
+    kl, nll, _ = fidelity.compare_logits(expected, actual, torch.zeros(8, dtype=torch.long))
+    torch.testing.assert_close(kl, (log_p.exp() * (log_p - log_q)).sum(1), rtol=1e-5, atol=0)
+    torch.testing.assert_close(nll, -log_q[:, 0], rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides"), [("cohere", {"logit_scale": 0.25}), ("granite", {"logits_scaling": 4.0})]
+)
+def test_a_transform_after_the_head_is_part_of_the_reference(architecture, overrides, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, architecture, ARCHITECTURES["llama"])
+    baseline = language_model(architecture, **overrides)
+    samples, file = measure(baseline, copy.deepcopy(baseline), cut_windows(IDS, 64, 32, baseline))
+    assert samples.kl == [0, 0]
+    assert samples.nll[0] == pytest.approx(-log_probabilities(baseline, IDS[:32])[range(31), IDS[1:32]].mean())
+    assert all("hidden" in frame for frame in reference.read_frames(file))

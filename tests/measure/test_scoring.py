@@ -157,3 +157,11 @@ def test_a_nan_is_never_scored_as_a_wrong_answer():
         ours.loglikelihood(requests("loglikelihood", PAIRS[:1]), disable_tqdm=True)
     with pytest.raises(NotFiniteError):
         ours.generate_until(requests("generate_until", [("The", {"until": [], "max_gen_toks": 2})]))
+
+
+def test_half_precision_logits_are_scored_in_float32_and_summed_in_float64():
+    model, ids = language_model().bfloat16(), list(range(10, 110))
+    row = (3 * torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0))).bfloat16()
+    model.lm_head.register_forward_hook(lambda _module, _args, logits: row.expand_as(logits).contiguous())
+    [(score, _)] = scoring.score_continuations(model, [([5], ids)], 128, lambda _: None)
+    assert score == pytest.approx(float(row.float().log_softmax(0)[ids].double().sum()), abs=1e-9)

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -195,3 +196,10 @@ assert not {"torch", "transformers", "datasets", "lm_eval", "pandas"} & set(sys.
         [sys.executable, "-c", script], env=os.environ, capture_output=True, text=True, check=False
     )
     assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
+def test_a_parent_sleeps_while_its_worker_runs(_shared_server):  # noqa: PT019 - its value is used
+    with _shared_server.fork() as worker:
+        before = time.thread_time()
+        worker.call("time:sleep", 1)
+        assert time.thread_time() - before < 0.2

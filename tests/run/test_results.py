@@ -123,3 +123,13 @@ def test_an_unreadable_results_file_is_kept_and_a_newer_one_is_left_alone(projec
     file.write_text('{"another": "program"}')
     assert cli("run", suite).code == 0
     assert json.loads(file.with_suffix(".1.old").read_text()) == {"another": "program"}
+
+
+@pytest.mark.parametrize(("bos", "policy"), [("added", "one BOS"), ("none", "no BOS")])
+def test_both_cells_record_one_bos_policy(project, bos, policy):
+    save_checkpoint(project / "own", bos=bos)
+    baseline, cell = qbench.run(write_suite(project, FIDELITY, CLOZE, models=["./own"])).cells
+    assert cell.protocol["tasks"]["bos"] == baseline.protocol["tasks"]["bos"]
+    assert cell.protocol["tasks"]["bos"].startswith(policy)
+    assert cell.protocol["fidelity"]["special_tokens"] == "none added"
+    assert cell.samples.fidelity.fingerprint == baseline.samples.fidelity.fingerprint

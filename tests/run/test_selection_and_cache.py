@@ -138,3 +138,12 @@ def test_last_failed_includes_the_cells_of_a_baseline_that_failed(project, cli):
         "tiny::baseline",
         "tiny::int8",
     ]
+
+
+def test_another_pythons_built_in_text_is_other_data(project, measured, monkeypatch):
+    suite = write_suite(project, FIDELITY)
+    before = qbench.run(suite).cells[1].samples.fidelity.fingerprint
+    measured.clear()
+    monkeypatch.setattr("qbench.data.python_docs.evaluation_text", lambda: "A new topic.\n\n" + evaluation_text())
+    assert qbench.run(suite).cells[1].samples.fidelity.fingerprint != before
+    assert steps(measured) == {"fidelity"}

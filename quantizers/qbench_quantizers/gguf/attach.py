@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.encoding import CHUNK_WEIGHTS
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.forms import Kind
@@ -18,7 +19,7 @@ from qbench_quantizers.gguf.fit import check_fit
 from qbench_quantizers.gguf.header import StoredTensor, open_model
 from qbench_quantizers.inventory import describe_model
 from qbench_quantizers.modules import pack_layer
-from qbench_quantizers.packed import CHUNK_WEIGHTS, PackedTensor, encode
+from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planner import make_plan

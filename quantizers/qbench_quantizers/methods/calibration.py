@@ -146,11 +146,6 @@ def watch_rows(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: See
                 run_batch(model, batch, whole_head=whole_head)
 
 
-def watch_inputs(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: Callable[[str, Tensor], None]) -> None:
-    """Calls `see(name, rows)` with each input of each layer, as [tokens, in] and without padding."""
-    watch_rows(model, layers, inputs, lambda name, rows, _: see(name, rows))
-
-
 def overflow_error(name: str) -> QbenchError:
     return QbenchError(
         f"calibration: the input of {name} is NaN or overflows. Check the inputs, or run the model in float32."
