@@ -101,7 +101,7 @@ def formats() -> None:
     show_formats()
 
 
-@app.command()
+@app.command(short_help="Print stored results, and write their reports again.")
 def report(results: ResultsPath) -> None:
     """Print stored results, and write their CSV, Markdown and HTML again."""
     from qbench.cli.stored import rewrite_reports
@@ -117,7 +117,7 @@ def gate(results: ResultsPath, baseline: Baseline = None) -> None:
     raise typer.Exit(judge(results, baseline))
 
 
-@app.command()
+@app.command(short_help="Merge results into a ranked static site.")
 def leaderboard(
     results: Annotated[list[Path], Argument(help="Any number of results.json files, or their folders.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the site goes.")],

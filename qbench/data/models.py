@@ -3,7 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -68,12 +70,29 @@ class ModelSource:
 
         try:
             # By the user's revision, not the commit, so that the hub's cache can answer for it when offline.
-            folder = Path(snapshot_download(self.ref.path, revision=self.ref.revision, allow_patterns=wanted))
+            with _bars_only_on_a_terminal():
+                folder = Path(snapshot_download(self.ref.path, revision=self.ref.revision, allow_patterns=wanted))
         except Exception as error:  # the client raises its HTTP library's errors as well as its own
             raise QbenchError(f'cannot download "{self.ref.path}": {describe_failure(error)}. Try again.') from None
         if folder.name != self.commit:
             raise QbenchError(f'"{self.ref.path}" changed on the hub during the run. Run again, or pin a revision.')
         return folder
+
+
+@contextmanager
+def _bars_only_on_a_terminal() -> Iterator[None]:
+    from huggingface_hub import utils
+
+    hide = not (
+        sys.stderr.isatty() or utils.are_progress_bars_disabled() or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ
+    )
+    if hide:
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hide:
+            utils.enable_progress_bars()
 
 
 def model_ref(

@@ -209,6 +209,11 @@ def _lay_out(node: Any, depth: int, indent: str = "") -> str:
     return f"{brackets[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{brackets[1]}"
 
 
+def _number(digits: str) -> int | float:
+    """No count is this long, and an integer beyond a float's range would overflow whatever computes with it."""
+    return int(digits) if len(digits) <= 20 else float(digits)
+
+
 def load_results(path: Path) -> Results:
     path = results_file(path)
     if not path.exists():
@@ -220,7 +225,7 @@ def load_results(path: Path) -> Results:
             f"{path}: the file is over {_MAX_BYTES >> 30} GiB, which is more than qbench reads. Split the suite."
         )
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(read_text(path), parse_int=_number)
     except (ValueError, RecursionError) as error:
         raise QbenchError(f"{path}: not valid JSON ({error}). Run the suite again to rewrite it.") from None
     version = document.get("format_version") if isinstance(document, dict) else None

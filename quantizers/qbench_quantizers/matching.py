@@ -108,7 +108,7 @@ def parse_pattern(text: str) -> Pattern:
             regex = re.compile(body)
         except (re.error, OverflowError, RecursionError) as error:
             raise QbenchError(
-                f'"{body}" is not a valid regular expression: {error}. Correct it, or drop "re:" to write a glob.'
+                f'"{body[:200]}" is not a valid regular expression: {error}. Correct it, or drop "re:" to write a glob.'
             ) from None
     else:
         regex = glob_regex(body)

@@ -16,6 +16,7 @@ from onnx_graphs import cnn
 from qbench.cli.gguf_arguments import parse_arguments
 from qbench.search.space import parse_settings
 from qbench.store.cache import Cache
+from qbench.store.results import load_results
 from qbench.suite.keyword import compile_keyword
 from qbench.suite.load import load_suite
 from qbench.suite.writing import toml_key, toml_value
@@ -131,6 +132,14 @@ def test_results(tmp_path, cli, document):
         assert done.code in (0, 1, 4), done.output
 
 
+def test_a_figure_beyond_a_floats_range_is_null(tmp_path, cli):
+    document = copy.deepcopy(RESULTS)
+    document["cells"][0]["metrics"]["perplexity_ratio"]["value"] = 10**400
+    (tmp_path / "results.json").write_text(json.dumps(document))
+    assert cli("report", tmp_path).code == 0
+    assert load_results(tmp_path).cells[0].value("perplexity_ratio") is None
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     model, folder = net(), tmp_path_factory.mktemp("saved") / "model"
@@ -153,6 +162,12 @@ def test_a_saved_models_manifest(saved, data):
 def onnx_bytes(tmp_path_factory):
     cnn(path := tmp_path_factory.mktemp("onnx") / "model.onnx")
     return path.read_bytes()
+
+
+def test_an_onnx_name_that_is_not_utf_8_is_refused(tmp_path, cli, onnx_bytes):
+    (tmp_path / "model.onnx").write_bytes(onnx_bytes.replace(b"Relu", b"Rel\xff"))
+    done = cli("onnx", "info", tmp_path / "model.onnx")
+    assert (done.code, "op_type is not UTF-8" in done.output) == (4, True)
 
 
 @fuzzing(400)

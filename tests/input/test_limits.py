@@ -59,7 +59,7 @@ CASES = {
     "results of 100 GiB": (("report",), lambda: "{", 100 << 30, "over 1 GiB"),
     "2^60 tensors": (GGUF_INFO, lambda: gguf(1 << 60, 0), 100 << 30, "tensors"),
     "2^60 keys": (GGUF_INFO, lambda: gguf(0, 1 << 60), 100 << 30, "keys"),
-    "a key of 50 GiB": (GGUF_INFO, lambda: gguf(0, 1, struct.pack("<Q", 50 << 30)), 100 << 30, "header"),
+    "a key of 50 GiB": (GGUF_INFO, lambda: gguf(0, 1, struct.pack("<Q", 50 << 30)), 100 << 30, "in its name"),
     "2^32 tokens": (GGUF_INFO, lambda: gguf(0, 1, array_of_strings(1 << 32)), 100 << 30, "strings"),
     "an ONNX file of 100 GiB": (ONNX_INFO, lambda: b"\x08\x08", 100 << 30, "over 2 GiB"),
     "30 million nodes": (ONNX_INFO, lambda: b"\x08\x08" + delimited(7, b"\x0a\0" * 30_000_000), 0, "1,048,576 nodes"),

@@ -53,7 +53,7 @@ def test_pickled_weights(project, cli, marker, command):
     assert done.code == {"plan": 0, "run": 1}.get(command[0], 4), done.output
 
 
-@pytest.mark.parametrize("command", [("report",), ("gate",), ("leaderboard", "--out", "site")])
+@pytest.mark.parametrize("command", [("report",), ("gate", "--baseline", "."), ("leaderboard", "--out", "site")])
 def test_results_that_name_code(project, cli, marker, monkeypatch, command):
     (project / "planted.py").write_text(f"import os\nos.mkdir({str(marker)!r})\n")
     monkeypatch.syspath_prepend(project)

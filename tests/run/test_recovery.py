@@ -10,6 +10,7 @@ import time
 
 import psutil
 import pytest
+from huggingface_hub.utils import are_progress_bars_disabled
 
 import qbench
 from qbench.data.hub import Hub, Listing
@@ -102,6 +103,7 @@ def test_a_failed_download_fails_its_own_model_and_is_tried_again(project, cli, 
     snapshot, broken = tmp_path / "hub" / commit, [True]
 
     def download(repo, revision, allow_patterns):
+        assert are_progress_bars_disabled()  # the output is no terminal
         snapshot.mkdir(parents=True, exist_ok=True)
         for name in allow_patterns:
             if broken and name.endswith(".safetensors"):

@@ -97,7 +97,7 @@ def read_model(path: Path) -> Model:
     """Side files are checked here, and read when a tensor is asked for."""
     with reading(path) as file, at(path):
         limits.check_size(size := os.fstat(file.fileno()).st_size)
-        limits.check_counts(data := file.read(size))
+        limits.check_fields(data := file.read(size))
     try:
         model = Model(ModelProto.FromString(data))
     except DecodeError:

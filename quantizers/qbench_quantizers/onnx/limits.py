@@ -19,8 +19,8 @@ def check_size(nbytes: int) -> None:
         raise QbenchError("it is over 2 GiB, which no ONNX file can be. Export it with its weights as external data.")
 
 
-def check_counts(data: bytes) -> None:
-    """Walks the fields, and skips what tensors and strings hold. Damage is left for the parser to report."""
+def check_fields(data: bytes) -> None:
+    """Walks the fields, and skips what tensors hold. Most damage is left for the parser to report."""
     messages = fields = at = 0
     open_messages: list[tuple[int, Any]] = [(len(data), ModelProto.DESCRIPTOR.fields_by_number)]
     while at < len(data):
@@ -34,6 +34,8 @@ def check_counts(data: bytes) -> None:
                 open_messages.append((at + length, field.message_type.fields_by_number))
                 messages += 1
             else:
+                if field is not None and field.type == field.TYPE_STRING and field.name != "doc_string":
+                    _check_text(data[at : at + length], field.name)
                 at += length
         elif key & 7 == _VARINT:
             at = _varint(data, at)[1]
@@ -42,6 +44,14 @@ def check_counts(data: bytes) -> None:
         if (fields := fields + 1) > MAX_FIELDS or messages > MAX_MESSAGES:
             count = f"{MAX_FIELDS:,} fields" if fields > MAX_FIELDS else f"{MAX_MESSAGES:,} nodes and other parts"
             raise QbenchError(f"it has over {count}, which is more than qbench reads. Name a smaller graph.")
+
+
+def _check_text(raw: bytes, field: str) -> None:
+    """protobuf would hand such a name over as bytes."""
+    try:
+        raw.decode()
+    except UnicodeDecodeError:
+        raise QbenchError(f"it is not an ONNX model, or is damaged: one {field} is not UTF-8. Copy it again.") from None
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
