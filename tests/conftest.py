@@ -10,11 +10,17 @@ from types import SimpleNamespace
 
 import pytest
 
+import cores  # noqa: F401
 import gpu_device  # noqa: F401  (before anything imports Triton)
 
-# With more threads than cores, each waits for another that is not running, and tiny models take ten times as long.
-if processes := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
-    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // int(processes), 1)))
+SLOW_FOLDERS = ("gpu", "scale")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in SLOW_FOLDERS or item.get_closest_marker("hub"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the hub, and identifies their content."""
 
+import importlib
 import json
 import os
 import re
@@ -81,8 +82,7 @@ class ModelSource:
 
 @contextmanager
 def _bars_only_on_a_terminal() -> Iterator[None]:
-    from huggingface_hub import utils
-
+    utils = importlib.import_module("huggingface_hub.utils")
     hide = not (
         sys.stderr.isatty() or utils.are_progress_bars_disabled() or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ
     )

@@ -92,7 +92,7 @@ def test_an_earlier_output_is_replaced_only_when_asked(cli, project, where):
         (("int8", "-o", "out"), "Missing option '--to'"),
         (("int9", *FOLDER), 'unknown scheme "int9"'),
         (("int9", *FOLDER, "--method", "gptq"), 'unknown scheme "int9"'),
-        (("baseline", *FOLDER), "nothing to export"),
+        (("baseline", *FOLDER), "nothing in it is quantized"),
         (("iq2_xxs", *FILE), "Pass --method imatrix"),
         (("int4", *FOLDER, "--method", "gptqq"), 'Did you mean "gptq"'),
         (("int4", *FOLDER, "--text", "text.txt"), '--text: "int4" uses no calibration'),

@@ -125,6 +125,7 @@ def test_a_suite(tmp_path, document):
 
 @fuzzing(300)
 @given(edits_of(RESULTS, values | st.none()))
+@pytest.mark.slow
 def test_results(tmp_path, cli, document):
     (tmp_path / "results.json").write_text(json.dumps(document))
     for command in (["report"], ["gate", "--baseline", tmp_path], ["leaderboard", "--out", tmp_path / "site"]):

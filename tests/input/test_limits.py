@@ -74,6 +74,7 @@ def capped():
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_it_is_refused_within_the_caps(tmp_path, monkeypatch, case):
     command, make, length, words = CASES[case]
     with (path := tmp_path / "input").open("wb") as file:

@@ -94,6 +94,7 @@ def test_json(tmp_path, samples):
 
 
 @each_page_with("sh")
+@pytest.mark.slow
 def test_shell(project, cli, request, monkeypatch, samples):
     """qbench's commands run. Those that would install, or start this test suite or the benchmarks, are rehearsed."""
     save_checkpoint(project / "tiny", language_model(**WIDE, max_position_embeddings=512))

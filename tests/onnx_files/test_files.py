@@ -42,6 +42,7 @@ def test_sizes_include_side_files_and_saving_twice_gives_the_same(external, monk
     np.testing.assert_array_equal(run("out.onnx", x=x), run("whole.onnx", x=x))
 
 
+@pytest.mark.slow
 def test_a_model_of_over_2_gb_has_its_opset_converted():
     """The side file is sparse, and only its last weight holds anything."""
     side, count = 4096, 33

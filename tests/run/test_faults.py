@@ -149,6 +149,7 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(project, cli):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 2), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_no_process_and_a_rerun_does_only_the_rest(project, measured, number, code):
     suite = write_suite(project, FIDELITY, SPEED, schemes=["int8", "fp8", "int4", "mx4", "q8_0"])
     with start_cli("run", suite) as process:
