@@ -24,7 +24,11 @@ def user_path(given: str | os.PathLike[str]) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise QbenchError(f"expected a path, not a {type(given).__name__}.")
     path = Path(os.path.expanduser(given))  # noqa: PTH111 - Path.expanduser raises on an unknown user
-    if "\0" in str(path) or any(len(os.fsencode(part)) > 255 for part in path.parts):
+    try:
+        lengths = [len(os.fsencode(part)) for part in path.parts]
+    except UnicodeEncodeError as error:
+        raise QbenchError(f'"{given}" cannot be a path in the encoding {error.encoding}. Use a UTF-8 locale.') from None
+    if "\0" in str(path) or max(lengths, default=0) > 255:
         raise QbenchError(f'"{str(given)[:40]}..." cannot be a path. Name a file or a folder.')
     return path
 

@@ -8,6 +8,7 @@ import pytest
 
 from qbench.cli.gguf_arguments import parse_arguments
 from qbench_quantizers.gguf.request import parse_size
+from suite_files import start_cli
 
 RESULTS = (Path(__file__).parents[1] / "store/results-v1.json").read_text(encoding="utf-8")
 each_way = pytest.mark.parametrize(
@@ -49,3 +50,10 @@ def test_a_tensor_type_file_gives_the_same_patterns(tmp_path, save):
 )
 def test_sizes(text, nbytes):
     assert parse_size(text) == nbytes
+
+
+def test_a_path_that_the_locale_cannot_spell_is_named(tmp_path):
+    (suite := tmp_path / "suite.toml").write_text('models = ["./modèle"]\nschemes = ["int8"]', encoding="utf-8")
+    with start_cli("run", suite, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0") as process:
+        output = process.communicate()[0]
+    assert (process.returncode, "Use a UTF-8 locale" in output) == (4, True), output
