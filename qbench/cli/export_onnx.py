@@ -6,7 +6,7 @@ from pathlib import Path
 from qbench.cli import checkpoints
 from qbench.cli.workloads import setup_for, with_workload
 from qbench.data.models import SEQ2SEQ, ModelRef
-from qbench.data.sources import DataRoots
+from qbench.data.sources import data_roots
 from qbench.execute.workers import Worker
 from qbench.execute.workloads import INSPECTOR
 from qbench.measure.inputs import ItemsRequest, Setup
@@ -35,7 +35,7 @@ def export_onnx(
     check_destination(path, [*originals, *([suite.path] if suite else [])])
     if not overwrite and (taken := next((one for one in (path, side_file(path)) if one.exists()), None)):
         raise QbenchError(f"{taken}: it already exists. Choose another name, or pass --overwrite to replace it.")
-    roots = DataRoots(tuple(root for root in (data_dir, suite and suite.folder, Path.cwd()) if root))
+    roots = data_roots(data_dir, suite.folder if suite else None)
     with checkpoints.worker_for(ref.path) as worker:
         ref = _checked(with_workload(ref, workload, worker, trust_remote_code), scheme)
         setup = setup_for(ref, roots, trust_remote_code, weights=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qbench.data.sources import DataRoots
+from qbench.data.sources import data_roots
 from qbench.data.text import read_source
 from qbench.execute.workers import Worker
 from qbench.measure.inputs import DataAccess
@@ -37,7 +37,7 @@ class Text:
 
 
 def data_access(suite: Suite | None, data_dir: Path | None) -> DataAccess:
-    roots = DataRoots(tuple(root for root in (data_dir, suite and suite.folder, Path.cwd()) if root))
+    roots = data_roots(data_dir, suite.folder if suite else None)
     return DataAccess(roots, Cache().folder / "datasets", {})
 
 

@@ -71,3 +71,8 @@ def _downloaded_copies(name: str) -> list[str]:
 
     cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")).expanduser()
     return sorted(str(entry.relative_to(cache)) for entry in cache.glob(f"{glob.escape(name.split('/')[0])}*/*"))
+
+
+def data_roots(data_dir: Path | None, suite_folder: Path | None) -> DataRoots:
+    """In the order in which they are looked in."""
+    return DataRoots(tuple(dict.fromkeys(root for root in (data_dir, suite_folder, Path.cwd()) if root)))

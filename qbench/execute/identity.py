@@ -23,7 +23,7 @@ from qbench_quantizers.scheme import ONNX_RUNTIME
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "gguf", "lm_eval", "datasets")
 # Reports, gates and the command line only read samples, so a change to them repeats no measurement.
-_MEASURING = ("measure", "data", "execute", "runtimes", "store", "workloads", "onnx", "search")
+_MEASURING = ("measure", "data", "execute", "runtimes", "store", "workloads", "onnx")
 _PLUG_INS = ("qbench.formats", "qbench.methods", "qbench.kernels", "qbench.workloads")
 _SETTINGS = re.compile(r"(OMP|GOMP|KMP|MKL|ONEDNN|DNNL)_|ATEN_CPU_CAPABILITY$")
 _GPU_SETTINGS = re.compile(

@@ -11,7 +11,7 @@ from qbench.data import python_docs
 from qbench.data.gguf_files import FileSource, pin_file
 from qbench.data.hub import Hub
 from qbench.data.models import ModelRef, ModelSource, checkpoint_ref, locate
-from qbench.data.sources import DataRoots, Stamper
+from qbench.data.sources import Stamper, data_roots
 from qbench.data.task_index import CLOZE
 from qbench.execute.identity import device_identity, library_versions, machine_fingerprint, runtime_build, tuning
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
@@ -58,7 +58,7 @@ class Inputs:
         self._suite, self.cache, self._helper, self._code, self._runtime = suite, cache, helper, code, runtime
         self.trust_remote_code = trust_remote_code
         self.machine = machine_fingerprint(runtime)
-        roots = DataRoots(tuple(dict.fromkeys(root for root in (data_dir, suite.folder, Path.cwd()) if root)))
+        roots = data_roots(data_dir, suite.folder)
         self.access = DataAccess(roots, cache.folder / "datasets", {})
         self._hub = Hub()
         self._stamper = Stamper(roots, cache, self._hub, patient=False)

@@ -10,7 +10,7 @@ import torch
 
 from qbench.measure import loading
 from qbench.measure.inputs import Progress
-from qbench.measure.windows import calibration_windows
+from qbench.measure.windows import calibration_windows, worded_as_flags
 from qbench.suite.schema import Calibration
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.architectures import HEAD, places
@@ -42,12 +42,8 @@ class Calibrator:
         if context > limit:
             raise QbenchError(f"--context is {context}, but the model holds {limit} tokens. Lower it.")
         section = Calibration.model_construct(tokens=chunks * context if chunks else sys.maxsize, context=context)
-        try:
+        with worded_as_flags("calibration", skeleton, context):
             self._windows = calibration_windows(load_tokenizer(folder)[0], text, section, skeleton).ids
-        except QbenchError as error:  # it names a suite's keys
-            raise QbenchError(
-                str(error).replace("calibration.text", "--text").replace("`context`", "--context")
-            ) from None
         short = chunks is not None and len(self._windows) < chunks
         self._notices = [f"the text fills only {len(self._windows)} of the {chunks} windows asked for"] * short
 

@@ -96,7 +96,7 @@ class Surveyor:
             sizes["f16"] = 2 * entry.numel
         elif not sizes or KEEP in settings.formats:
             sizes[KEEP] = weight.nbytes
-        return Candidate(entry.name, entry.role, entry.layer, entry.numel, steered, names.get(entry.name), sizes)
+        return Candidate(entry.name, entry.role, entry.numel, steered, names.get(entry.name), sizes)
 
     def _rivals(self, settings: Settings) -> Iterator[tuple[str, tuple[dict[str, Any], int]]]:
         """Each takes the search's method and effort, as far as they have something to act on in it."""

@@ -13,7 +13,6 @@ from qbench.store.files import as_argument
 from qbench_quantizers.gguf.tensors import ggml_name
 from qbench_quantizers.mixes import EMBEDDINGS, HEAD
 
-# Older releases apply no pattern to these two.
 _OWN_OPTIONS = {EMBEDDINGS[0]: "--token-embedding-type", HEAD: "--output-tensor-type"}
 
 

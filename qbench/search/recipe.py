@@ -56,7 +56,7 @@ class Destination:
         stamps = [_stamp(*pair) for pair in ((_OWN, suite.encode()), *contents.items())]
         written = {self.path: f"{_MARK} {' '.join(stamps)}\n{suite}".encode()}
         written |= {self.beside(suffix): content for suffix, content in contents.items()}
-        stale = [path for path in self.earlier_files() if path not in written and path.is_file()]
+        stale = [path for path in self.earlier_files() if path not in written]
         with ExitStack() as drafts:
             for path, content in written.items():
                 drafts.enter_context(replacing(path)).write_bytes(content)

@@ -30,7 +30,6 @@ class Candidate(NamedTuple):
 
     name: str
     role: str
-    layer: int | None
     numel: int
     steered: bool  # whether calibration gives it an importance
     file_name: str | None  # in a GGUF file

@@ -41,7 +41,9 @@ class Survey:
         self._source, self._device, self._trust, self._cache = source, device, trust_remote_code, cache
         self._worker, self._has_surveyor = worker, False
         code, machine = identity.code_fingerprint(cache), identity.runtime_settings()
-        self._key = digest(code, source.fingerprint, device, machine, trust_remote_code)
+        # A run's cells do not depend on the search's own code, so the fingerprint leaves it out.
+        own = cache.files_digest(here := Path(__file__).parent, here.glob("*.py"))
+        self._key = digest(code, own, source.fingerprint, device, machine, trust_remote_code)
 
     def space(self, settings: Settings) -> Space:
         found = self._kept(["space", asdict(settings)], lambda: asdict(self._ask("space", settings)))

@@ -190,6 +190,17 @@ def test_the_imatrix_is_of_the_tokens_that_were_measured_whatever_the_files_toke
     assert read_tensors(Path("a.gguf")) == read_tensors(Path("b.gguf"))
 
 
+def test_gptq_can_be_added_to_a_recipe_as_the_manual_says(cli, project):
+    Path("text.txt").write_text(calibration_text()[:6000])
+    searched(cli, "tiny", "--bits", 6, "--formats", "gguf", "--text", "text.txt", *QUICK)
+    suite = Path("recipe.toml").read_text().replace("rules = [", 'method = "gptq"\nrules = [')
+    Path("recipe.toml").write_text(re.sub(r"(?m)^# (?=\[|\w+ = )", "", suite))
+    results = qbench.run("recipe.toml")
+    assert results.passed
+    assert results.cells[1].protocol["scheme"]["method"] == "gptq"
+    assert results.resolved_suite["calibration"] == {"text": "./text.txt", "tokens": 512, "context": 64}
+
+
 def test_a_text_that_repeats_itself_is_flagged(cli, project):
     Path("text.txt").write_text((calibration_text()[:1500] + "\n") * 3)
     _, output = searched(cli, "tiny", "--bits", 6, "--text", "text.txt", *INTEGERS, "--no-compare")
