@@ -5,13 +5,14 @@ from pathlib import Path
 
 from qbench.cli import checkpoints
 from qbench.cli.workloads import setup_for, with_workload
-from qbench.data.models import SEQ2SEQ, ModelRef
+from qbench.data.models import ModelRef
 from qbench.data.sources import data_roots
 from qbench.execute.workers import Worker
 from qbench.execute.workloads import INSPECTOR
 from qbench.measure.inputs import ItemsRequest, Setup
 from qbench.report.text import size
 from qbench.store.files import user_path
+from qbench.store.results import SEQ2SEQ
 from qbench.suite.load import Suite
 from qbench.suite.workloads import fit_scheme
 from qbench.workloads.registry import get_workload

@@ -38,7 +38,7 @@ class Text:
 
 def data_access(suite: Suite | None, data_dir: Path | None) -> DataAccess:
     roots = data_roots(data_dir, suite.folder if suite else None)
-    return DataAccess(roots, Cache().folder / "datasets", {})
+    return DataAccess(roots, Cache().datasets, {})
 
 
 def read_option(option: str, text: str, *, calibration: bool = False) -> str:

@@ -40,7 +40,7 @@ def with_workload(ref: ModelRef, named: str | None, worker: Worker, trust_remote
 
 def setup_for(ref: ModelRef, roots: DataRoots, trust_remote_code: bool, *, weights: bool) -> Setup:
     cache, processor = Cache(), folder_of(ref.processor, weights=False) if ref.processor else None
-    access = DataAccess(roots, cache.folder / "datasets", {})
+    access = DataAccess(roots, cache.datasets, {})
     return Setup(ref, folder_of(ref, weights=weights), processor, "cpu", trust_remote_code, cache, access)
 
 

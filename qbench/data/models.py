@@ -15,12 +15,11 @@ from typing import Any
 from qbench.data.hub import Hub, HubError, describe_failure
 from qbench.store.cache import Cache, digest
 from qbench.store.files import user_path, write_text
+from qbench.store.results import SEQ2SEQ
 from qbench.suite.schema import Data
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.export.folders import COMPANIONS
 from qbench_quantizers.outside import Checkpoint
-
-SEQ2SEQ = "seq2seq"
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.spm", "*.codes", "*.jinja", "*.py")

@@ -59,7 +59,7 @@ class Inputs:
         self.trust_remote_code = trust_remote_code
         self.machine = machine_fingerprint(runtime)
         roots = data_roots(data_dir, suite.folder)
-        self.access = DataAccess(roots, cache.folder / "datasets", {})
+        self.access = DataAccess(roots, cache.datasets, {})
         self._hub = Hub()
         self._stamper = Stamper(roots, cache, self._hub, patient=False)
         self._sources: dict[ModelRef, ModelSource] = {}

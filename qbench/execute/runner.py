@@ -1,27 +1,23 @@
-"""Runs jobs on one device, each in a fresh process."""
+"""Takes a job's measurements on one device, each job in a fresh process."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
-from qbench.data.models import ModelSource, check_unchanged
-from qbench.execute import timing, workloads
-from qbench.execute.derived import Derived, Made, needs_only_importance
-from qbench.execute.identity import library_versions
+from qbench.data.models import check_unchanged
+from qbench.execute import timing
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, Job, Sink
+from qbench.execute.subjects import OtherTooLargeError, Subjects, blaming, fits
 from qbench.execute.workers import ForkServer, Worker, WorkerDiedError, WorkerError
 from qbench.measure.exhaustion import OutOfMemoryError
-from qbench.measure.inputs import Loading, NotFiniteError, Progress
+from qbench.measure.inputs import NotFiniteError, Progress
 from qbench.store.cache import Cache, hash_file
 from qbench.store.measurement import Measurement
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme
+from qbench_quantizers.scheme import ONNX_RUNTIME
 
-_T = TypeVar("_T")
-_STREAMING_MARGIN = 1.25  # times the float weights: with less room than that, a cell that can is packed as it loads
 _UNPAIRED = "the float baseline does not fit in memory, so there is nothing to compare with"
 
 
@@ -32,17 +28,9 @@ class _Reference(NamedTuple):
     lacking: bool = False
 
 
-class _OtherTooLargeError(OutOfMemoryError):
-    """The model that the cell is compared with ran out of memory."""
-
-
 class Runner:
-    """Keeps a model's float baseline loaded between its cells, while there is memory to spare."""
-
     def __init__(self, server: ForkServer, cache: Cache, device: str, threads: int | None = None) -> None:
-        self._server, self._cache, self._device, self._threads = server, cache, device, threads
-        self._baseline: tuple[ModelSource, Worker] | None = None
-        self._derived = Derived(cache, self._fork, self._as_baseline)
+        self._cache, self._subjects = cache, Subjects(server, cache, device, threads)
 
     def run(self, job: Job, sink: Sink) -> None:
         sink.progress(WEIGHTS, 0)
@@ -56,7 +44,7 @@ class Runner:
                 steps = [step for step in job.steps if step != WEIGHTS]
         worker = None
         with _reporting(WEIGHTS, sink):
-            worker, weights = self._prepare_within_memory(job)
+            worker, weights = self._subjects.prepare(job)
         if worker is None:
             return
         try:
@@ -68,7 +56,8 @@ class Runner:
                 sink.progress(step, 0)
                 with _reporting(step, sink):
                     measure = partial(self._measure, job, worker, step, reference, partial(sink.progress, step))
-                    sink.measured(step, measure() if step == SPEED else self._alone_if_need_be(job, worker, measure))
+                    alone = partial(self._subjects.alone_if_need_be, job, worker, measure)
+                    sink.measured(step, measure() if step == SPEED else alone())
                 if worker.closed:
                     break
         finally:
@@ -76,179 +65,7 @@ class Runner:
                 worker.close()
 
     def close(self) -> None:
-        if self._baseline is not None:
-            self._baseline[1].close()
-            self._baseline = None
-
-    def _alone_if_need_be(self, job: Job, worker: Worker | None, work: Callable[[], _T]) -> _T:
-        """A baseline that is only kept for later must not be what a cell runs out of memory on."""
-        try:
-            return work()
-        except OutOfMemoryError:
-            if job.scheme is None or self._baseline is None:
-                raise
-        self._clear_the_device(job, worker)
-        return work()
-
-    def _clear_the_device(self, job: Job, worker: Worker | None) -> None:
-        self.close()
-        if worker is not None and job.runtime is None:
-            worker.call("release")
-
-    def _prepare_within_memory(self, job: Job) -> tuple[Worker, Measurement | None]:
-        """Beside the baseline, or else alone, or else without its float weights ever being whole."""
-        if job.streams and job.source.ref.device_map is not None:
-            return self._alone_if_need_be(job, None, partial(self._prepare, job, stream=True))
-        try:
-            return self._alone_if_need_be(job, None, partial(self._prepare, job))
-        except OutOfMemoryError:
-            if not job.streams or job.source.ref.random:
-                raise
-        return self._prepare(job, stream=True)
-
-    def _prepare(self, job: Job, stream: bool = False) -> tuple[Worker, Measurement | None]:
-        """The worker that holds the cell's model, and the measurement of its weights."""
-        _check_libraries(job)
-        if job.source.ref.workload is not None:
-            return self._prepare_workload(job)
-        importance = self._derived.importance(job)
-        self._make_room(job)
-        if job.checkpoint is not None:
-            return self._prepare_checkpoint(job, job.checkpoint.fetch())
-        if job.calibration is not None and not needs_only_importance(job):
-            return self._prepare_calibrated(job, stream)
-        if job.scheme is None or (job.file is None and job.runtime is None):
-            return self._load(job, job.scheme, importance, stream)
-        file = self._derived.mix_file(job, importance) if job.file is None else Made(job.file.shards[0], [])
-        if job.runtime is None:
-            return self._load(job, Scheme(job.scheme.name, file=str(file.path)))
-        weights = self._weigh(job, file) if WEIGHTS in job.steps else None
-        return self._host(job, file.path), weights
-
-    def _prepare_workload(self, job: Job) -> tuple[Worker, Measurement]:
-        self._make_room(job)
-        if job.scheme is not None and (job.runtime or job.source.ref.onnx):
-            file, weights = self._derived.onnx_file(job, job.scheme)
-            return self._open_workload(job, workloads.ONNX_SUBJECT, file), weights
-        if job.scheme is None or not job.scheme.takes_calibration or job.source.ref.generates:
-            return self._load(job, job.scheme, job.calibration)
-        with self._fork() as worker:
-            batches = worker.call(workloads.CALIBRATION_BATCHES, workloads.setup_of(job, self._device, self._cache))
-        return self._load(job, job.scheme, batches)
-
-    def _open_workload(self, job: Job, kind: str, *arguments: object) -> Worker:
-        setup = workloads.setup_of(job, self._device, self._cache)
-        with _closed_on_error(self._fork()) as worker:
-            worker.call(kind, setup, *arguments)
-            check_unchanged(job.source, self._cache)
-        return worker
-
-    def _prepare_calibrated(self, job: Job, stream: bool) -> tuple[Worker, Measurement]:
-        """Calibrated once, in a process apart: later measurements repeat none of it, and its memory is in no peak."""
-        if (kept := self._derived.calibrated(job)) is None:
-            worker, weights = self._load(job, job.scheme, job.calibration, stream)
-            with _closed_on_error(worker):
-                try:
-                    self._derived.keep_calibrated(job, worker, weights)
-                except QbenchError as error:
-                    weights.notices.append(f"The calibrated model is not cached, so a rerun calibrates again: {error}")
-                    return worker, weights
-                if job.steps == (WEIGHTS,) or (kept := self._derived.calibrated(job)) is None:
-                    return worker, weights
-            worker.close()
-        return self._open(job, "CalibratedSubject", kept[0]), kept[1]
-
-    def _prepare_checkpoint(self, job: Job, folder: Path) -> tuple[Worker, Measurement | None]:
-        weights = None
-        if WEIGHTS in job.steps:  # in a process apart, since it needs the float weights too
-            with self._fork() as worker:
-                settings = (job.source.ref.dtype, self._device, job.trust_remote_code, _loading(job).device_map)
-                weights = worker.call("qbench.measure.outside:weigh_checkpoint", job.source.fetch(), folder, *settings)
-        return self._open(job, "CheckpointSubject", folder), weights
-
-    def _weigh(self, job: Job, file: Made) -> Measurement:
-        """In a process apart, which leaves no trace in the runtime's peak memory."""
-        with self._fork() as worker:
-            settings = (job.source.ref.dtype, job.trust_remote_code, job.scheme, file.path)
-            measurement: Measurement = worker.call("qbench.measure.hosted:weigh_file", job.source.fetch(), *settings)
-        check_unchanged(job.source, self._cache)
-        assert measurement.weights is not None
-        measurement.weights.quantize_seconds = file.seconds
-        measurement.notices += file.notices
-        return measurement
-
-    def _fork(self) -> Worker:
-        with _closed_on_error(self._server.fork()) as worker:
-            worker.call("qbench.measure.devices:occupy", self._device, self._threads)
-        return worker
-
-    def _open(self, job: Job, kind: str, quantized: Path | None = None, margin: float = 1) -> Worker:
-        if job.source.ref.workload is not None:
-            return self._open_workload(job, workloads.subject_class(job.source.ref))
-        folder, how = job.source.fetch(), _loading(job)._replace(room=int(margin * job.parameters), quantized=quantized)
-        with _closed_on_error(self._fork()) as worker:
-            settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache, how)
-            worker.call(f"qbench.measure.subject:{kind}", folder, *settings)
-            check_unchanged(job.source, self._cache)
-            if quantized is not None and job.checkpoint is not None:
-                check_unchanged(job.checkpoint, self._cache)
-        return worker
-
-    def _load(
-        self, job: Job, scheme: Scheme | None, calibration: object = None, stream: bool = False
-    ) -> tuple[Worker, Measurement]:
-        margin = _STREAMING_MARGIN if scheme is not None and job.streams else 1
-        with _closed_on_error(self._open(job, "StreamedSubject" if stream else "Subject", None, margin)) as worker:
-            weights = worker.call("quantize", scheme, calibration)
-            if stream:
-                check_unchanged(job.source, self._cache)
-            if scheme is not None:
-                self._check_file(job)
-        if scheme is None:
-            self._baseline = job.source, worker
-        return worker, weights
-
-    def _host(self, job: Job, file: Path) -> Worker:
-        with _closed_on_error(self._fork()) as worker:
-            settings = (job.source.ref.dtype, job.trust_remote_code, self._cache, job.runtime, file)
-            worker.call("qbench.measure.hosted:HostedSubject", job.source.fetch(), *settings)
-            self._check_file(job)
-        return worker
-
-    def _host_floats(self, job: Job) -> Worker:
-        if job.runtime == ONNX_RUNTIME:
-            return self._open_workload(job, workloads.ONNX_SUBJECT, self._derived.onnx_file(job, None)[0])
-        return self._host(job, self._derived.float_file(job, "f16").path)
-
-    def _check_file(self, job: Job) -> None:
-        """After each reading of it: figures are stored under the content that the run began with."""
-        if job.file is not None:
-            job.file.check_unchanged(self._cache)
-
-    def _make_room(self, job: Job) -> None:
-        # The baseline's own job starts afresh too, for its peak memory.
-        if job.scheme is None or not self._holds_baseline(job):
-            self.close()
-        elif self._baseline is not None:
-            with suppress(WorkerError):
-                if self._fits(self._baseline[1], job, copies=2):
-                    return
-            self.close()
-
-    def _holds_baseline(self, job: Job) -> bool:
-        return self._baseline is not None and self._baseline[0] == job.source and self._baseline[1].alive
-
-    def _fits(self, observer: Worker, job: Job, copies: float) -> bool:
-        return bool(observer.call("free_bytes") > copies * observer.call("float_width") * job.parameters)
-
-    @contextmanager
-    def _as_baseline(self, job: Job) -> Iterator[Worker]:
-        with _blaming("the float baseline"):
-            if not self._holds_baseline(job):
-                self.close()
-                self._load(job, None)
-            assert self._baseline is not None
-            yield self._baseline[1]
+        self._subjects.close()
 
     def _measure(self, job: Job, worker: Worker, step: str, reference: _Reference, progress: Progress) -> Measurement:
         if step == SPEED:
@@ -264,7 +81,7 @@ class Runner:
             measurement = worker.call("fidelity", job.windows, self._reference_path(job), *head, progress=progress)
         elif step == AGREEMENT:
             measurement = worker.call("agreement", job.probe, progress=progress)
-            self._check_file(job)
+            self._subjects.check_file(job)
         else:
             (request, fingerprint), seen = job.tasks[step], job.calibration and job.calibration.text
             measurement = worker.call("task", request, job.access, fingerprint, seen, progress=progress)
@@ -278,7 +95,7 @@ class Runner:
         time_cell = partial(worker.call, "time_round")
 
         def time_baseline(*shape: object) -> Any:
-            with self._as_baseline(job) as baseline:
+            with self._subjects.as_baseline(job) as baseline:
                 return baseline.call("time_round", *shape)
 
         assert job.speed is not None
@@ -287,39 +104,39 @@ class Runner:
             return rounds.alternate(time_cell, None)
         if job.runtime is not None:
             return self._time_hosted(job, worker, rounds)
-        if self._holds_baseline(job) or self._fits(worker, job, copies=1.25):
+        if self._subjects.holds_baseline(job) or fits(worker, job, copies=1.25):
             with suppress(OutOfMemoryError):  # the two models fit, but not with their caches
                 return rounds.alternate(time_cell, time_baseline)
-            self._clear_the_device(job, worker)
+            self._subjects.clear_the_device(job, worker)
         try:
             with suppress(timing.RetimeError):
                 return rounds.in_turn(time_cell, worker.close, time_baseline)
-            self.close()
-            with self._prepare_within_memory(job)[0] as again:
+            self._subjects.close()
+            with self._subjects.prepare(job)[0] as again:
                 return rounds.in_turn(partial(again.call, "time_round"), again.close, time_baseline)
-        except _OtherTooLargeError:
+        except OtherTooLargeError:
             return _unpaired(rounds.without_baseline())
 
     def _time_hosted(self, job: Job, worker: Worker, rounds: timing.Rounds) -> Measurement:
         with ExitStack() as workers:
-            floats = lru_cache(lambda: workers.enter_context(self._host_floats(job)))
+            floats = lru_cache(lambda: workers.enter_context(self._subjects.host_floats(job)))
 
             def time_floats(*shape: object) -> Any:
-                with _blaming(f"{job.runtime}'s {'float32' if job.runtime == ONNX_RUNTIME else 'F16'}"):
+                with blaming(f"{job.runtime}'s {'float32' if job.runtime == ONNX_RUNTIME else 'F16'}"):
                     return floats().call("time_round", *shape)
 
-            if self._fits(worker, job, copies=0.75):
+            if fits(worker, job, copies=0.75):
                 return rounds.alternate(partial(worker.call, "time_round"), time_floats)
             return rounds.in_turn(partial(worker.call, "time_round"), worker.close, time_floats)
 
     def _reference(self, job: Job) -> _Reference:
         try:
             if not self._has_reference(job):
-                with self._as_baseline(job) as baseline:
+                with self._subjects.as_baseline(job) as baseline:
                     self._record_reference(job, baseline, lambda _: None)
             own_head = job.runtime is None and job.own_head
-            return _Reference(self._derived.head(job) if own_head else None)
-        except _OtherTooLargeError:
+            return _Reference(self._subjects.derived.head(job) if own_head else None)
+        except OtherTooLargeError:
             if job.runtime or job.source.ref.workload:  # no figure of theirs does without the float model
                 raise
             return _Reference(lacking=True)
@@ -338,45 +155,8 @@ class Runner:
         return measurement
 
 
-def _loading(job: Job) -> Loading:
-    return Loading(job.source.ref.random, json.loads(job.source.ref.device_map or "null"))
-
-
 def _unpaired(measurement: Measurement) -> Measurement:
     return measurement.model_copy(update={"unpaired": _UNPAIRED})
-
-
-def _check_libraries(job: Job) -> None:
-    """A node of a cluster may have others than the driver."""
-    if job.scheme is not None and job.scheme.outside is not None:
-        here, wanted = library_versions(job.scheme.outside.libraries), job.libraries or {}
-        if name := next((name for name in here | wanted if here.get(name) != wanted.get(name)), None):
-            raise QbenchError(
-                f"{name} is {here.get(name, 'missing')} where the cell runs, and {wanted.get(name, 'missing')} where "
-                "the run started. Install the same in both."
-            )
-
-
-@contextmanager
-def _closed_on_error(worker: Worker) -> Iterator[Worker]:
-    try:
-        yield worker
-    except BaseException:
-        worker.close()
-        raise
-
-
-@contextmanager
-def _blaming(other: str) -> Iterator[None]:
-    cause = f"{other}, which this cell is compared with, failed"
-    try:
-        yield
-    except WorkerError as error:
-        raise type(error)(f"{cause}: {error}", error.detail) from None
-    except OutOfMemoryError as error:
-        raise _OtherTooLargeError(f"{cause}: {error}") from None
-    except (QbenchError, NotFiniteError) as error:
-        raise type(error)(f"{cause}: {error}") from None
 
 
 @contextmanager

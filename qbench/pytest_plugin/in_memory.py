@@ -45,7 +45,7 @@ class Check:
     def __init__(self, request: Request, model: Any, tokenizer: Any, data_dir: Path | None) -> None:
         self._request, self._model, self._tokenizer, self._cache = request, model, tokenizer, Cache()
         folders = dict.fromkeys(filter(None, (checked_data_dir(data_dir), request.folder, Path.cwd())))
-        self._access = DataAccess(DataRoots(tuple(folders)), self._cache.folder / "datasets", {})
+        self._access = DataAccess(DataRoots(tuple(folders)), self._cache.datasets, {})
         self._machine = identity.machine_fingerprint(identity.hardware() | describe_runtime(str(model.device)))
         self._calibration: CalibrationWindows | None = None
         self.notices: list[str] = []

@@ -31,6 +31,7 @@ class Cache:
 
     def __init__(self, folder: Path | None = None, *, reuse: bool = True) -> None:
         self.folder = folder or cache_folder()
+        self.datasets = self.folder / "datasets"  # where the `datasets` library unpacks local data
         self.reuse = reuse
         self._written: set[str] = set()
 

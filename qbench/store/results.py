@@ -22,6 +22,7 @@ BASELINE = "baseline"
 TORCH, ONNX_RUNTIME = "torch", "onnxruntime"
 ONNX_FILE, FUNCTION = "onnx", "function"  # a model's `form`, where it is no checkpoint
 RANDOM = "random"
+SEQ2SEQ = "seq2seq"
 DECODED = "decoded on loading"  # in the kernel path of a checkpoint whose library keeps no packed weights
 _MAX_BYTES = 1 << 30
 
@@ -121,7 +122,7 @@ class Cell(Record):
     @property
     def generates(self) -> bool:
         """False for a model that answers an item in one forward pass."""
-        return self.protocol.get("model", {}).get("workload") in (None, "seq2seq")
+        return self.protocol.get("model", {}).get("workload") in (None, SEQ2SEQ)
 
     @property
     def random_weights(self) -> bool:

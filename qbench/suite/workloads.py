@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from qbench.compare import metrics
-from qbench.data.models import SEQ2SEQ, ModelRef, model_ref
+from qbench.data.models import ModelRef, model_ref
 from qbench.store.files import user_path
+from qbench.store.results import SEQ2SEQ
 from qbench.suite.messages import at
 from qbench.suite.schema import Document, Model
 from qbench.workloads.registry import get_workload, workload_name

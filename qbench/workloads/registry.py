@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 
-from qbench.data.models import SEQ2SEQ
+from qbench.store.results import SEQ2SEQ
 from qbench.workloads import Workload
 from qbench.workloads.classifiers import ImageClassification, TextClassification
 from qbench.workloads.embeddings import Embeddings

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qbench
-from qbench.execute.runner import Runner
+from qbench.execute import runner, subjects
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, stored_cells, write_suite
 
 METRICS = [
@@ -98,7 +98,8 @@ def test_peak_memory_falls_by_the_bytes_saved(project):
 
 
 def test_a_cell_too_large_to_sit_beside_its_baseline_is_timed_in_turn(project, monkeypatch):
-    monkeypatch.setattr(Runner, "_fits", lambda *_, **__: False)
+    for module in (runner, subjects):
+        monkeypatch.setattr(module, "fits", lambda *_, **__: False)
     cell = qbench.run(write_suite(project, FIDELITY, SPEED)).cells[1]
     assert (cell.status, cell.samples.speed[0].alternated) == ("passed", False)
     assert "timed in turn" in cell.notices[0]

@@ -204,7 +204,7 @@ class Depot:
             request, fingerprint = job.tasks[step]
             entries = [replace(entry, file=entry.file and move(Path(entry.file))) for entry in request.entries]
             tasks[step] = replace(request, entries=entries), fingerprint
-        access = DataAccess(roots, self._cache.folder / "datasets", stamps)
+        access = DataAccess(roots, self._cache.datasets, stamps)
         return replace(job, source=source, access=access, tasks=tasks)
 
     def _moved(self, source: ModelSource, bundle: Bundle | None) -> ModelSource:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from qbench.data.models import SEQ2SEQ
 from qbench.measure import loading
 from qbench.measure.inputs import Setup
 from qbench.measure.workloads.onnx_cells import write_file
 from qbench.measure.workloads.timm_resnets import timm_config
+from qbench.store.results import SEQ2SEQ
 from qbench.workloads.classifiers import TextClassification
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError

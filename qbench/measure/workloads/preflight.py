@@ -3,7 +3,6 @@
 from functools import cached_property
 from typing import Any
 
-from qbench.data.models import SEQ2SEQ
 from qbench.measure import loading
 from qbench.measure.inputs import CalibrationWindows, Setup
 from qbench.measure.tokens import render_chat
@@ -13,6 +12,7 @@ from qbench.measure.workloads import seq2seq
 from qbench.measure.workloads.data import load_items
 from qbench.measure.workloads.models import TorchModel
 from qbench.measure.workloads.onnx_cells import describe_file, plan_in_torch
+from qbench.store.results import SEQ2SEQ
 from qbench.store.samples import PlanRow
 from qbench.suite.schema import Calibration
 from qbench.workloads.registry import get_workload
