@@ -64,16 +64,16 @@ class DataLoader:
     def _load_local(self, path: str, args: tuple[Any, ...], options: dict[str, Any], stamps: list[str]) -> Any:
         # The library knows local files by their modification times, so each content gets a folder of its own.
         folder = self._access.scratch / digest(stamps)
-        key, records = digest("unpacked", str(folder)), Cache(self._cache.folder)  # which --no-cache too may trust
+        key, records = digest("checksums", str(folder)), Cache(self._cache.folder)  # which --no-cache too may trust
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             # It would read a damaged file as it is.
-            if _unpacked_digest(folder, records) != records.get(key):
+            if not _is_intact(_checksums(folder, records), records.get(key) or {}):
                 shutil.rmtree(folder, ignore_errors=True)
             try:
                 return _load_dataset(path, *args, **options | {"cache_dir": str(folder)})
             finally:
-                if (after := _unpacked_digest(folder, records)) != records.get(key):
+                if (after := _checksums(folder, records)) != records.get(key):
                     records.put(key, after)
 
     def _stamp(self, source: str) -> str:
@@ -98,10 +98,15 @@ class DataLoader:
         )
 
 
-def _unpacked_digest(folder: Path, cache: Cache) -> str:
-    """A task may later add files of its own processing, named cache-*."""
+def _checksums(folder: Path, cache: Cache) -> dict[str, str]:
     files = [file for pattern in ("*.arrow", "*.json") for file in folder.rglob(pattern)]
-    return cache.files_digest(folder, [file for file in files if not file.name.startswith("cache-")])
+    return {str(file.relative_to(folder)): cache.file_digest(file) for file in files}
+
+
+def _is_intact(found: dict[str, str], known: dict[str, str]) -> bool:
+    """A task adds files of its own processing, named cache-*, after a load. The next load takes their checksums."""
+    added = {name for name in found.keys() - known.keys() if Path(name).name.startswith("cache-")}
+    return {name: checksum for name, checksum in found.items() if name not in added} == known
 
 
 def dataset_text(loader: DataLoader, source: DatasetText) -> str:

@@ -14,7 +14,11 @@ from huggingface_hub.utils import are_progress_bars_disabled
 
 import qbench
 from qbench.data.hub import Hub, Listing
+from qbench.data.sources import DataRoots
 from qbench.execute.workers import Worker
+from qbench.measure.datasets import DataLoader
+from qbench.measure.inputs import DataAccess
+from qbench.store.cache import Cache
 from qbench.store.results import load_results
 from suite_files import FIDELITY, running, start_cli, wait_until, write_suite
 from task_kinds import tasks_section, write_data, write_tasks
@@ -54,6 +58,22 @@ def test_every_kind_of_cache_entry_may_be_damaged(project, tmp_path, records_too
             content[len(content) // 2 :: 7] = bytes(byte ^ 1 for byte in content[len(content) // 2 :: 7])
             file.write_bytes(content)
     assert figures(qbench.run("suite.toml")) == expected
+
+
+def test_a_damaged_file_of_a_tasks_own_processing_is_made_again(tmp_path):
+    write_data(tmp_path / "org/set")
+    cache = Cache(tmp_path / "cache")
+
+    def questions():
+        rows = DataLoader(DataAccess(DataRoots((tmp_path,)), cache.datasets, {}), cache).load("org/set", split="test")
+        return rows.map(lambda row: {"question": "Q: " + row["question"]})["question"][:]
+
+    expected = questions()
+    (processed,) = cache.datasets.rglob("cache-*.arrow")
+    written = processed.stat().st_mtime_ns
+    assert (questions(), processed.stat().st_mtime_ns) == (expected, written)
+    processed.write_bytes(processed.read_bytes().replace(b"Q: ", b"X: "))
+    assert questions() == expected
 
 
 def test_a_disk_that_fills_at_any_write_is_named_and_costs_only_the_rest(project, cli, tmp_path, monkeypatch, measured):
