@@ -12,9 +12,8 @@ from qbench.report.plots import front_plot, layer_plot
 from qbench.report.tables import Comparison
 
 
-def render(template: str, subject: str, **values: object) -> str:
-    """The template is named after the command that writes it."""
-    environment = jinja2.Environment(
+def templates() -> jinja2.Environment:
+    return jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -23,7 +22,11 @@ def render(template: str, subject: str, **values: object) -> str:
         keep_trailing_newline=True,
         finalize=_printable,
     )
-    return environment.get_template(template).render(command=Path(template).stem, subject=subject, **values)
+
+
+def render(template: str, subject: str, **values: object) -> str:
+    """The template is named after the command that writes it."""
+    return templates().get_template(template).render(command=Path(template).stem, subject=subject, **values)
 
 
 def render_html(report: Report) -> str:
