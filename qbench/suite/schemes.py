@@ -51,7 +51,7 @@ def read_schemes(
     for lowered, scheme in declared.items():
         if scheme.name not in schemes:
             notices.append(f"scheme.{scheme.name} is not listed in `schemes`, so it does not run.")
-        elif lowered in scheme_names():
+        elif lowered in scheme_names() and scheme != parse_scheme(lowered, scheme.name):
             notices.append(f"scheme.{scheme.name} replaces the built-in scheme of that name.")
     return {
         model: {BASELINE: None, **{name: one for name, one in schemes.items() if model in owners.get(name, models)}}

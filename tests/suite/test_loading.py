@@ -151,6 +151,10 @@ def test_a_declared_scheme_that_will_not_run_or_hides_a_built_in_is_announced(pr
     assert suite.cells[1].scheme.weights == "int4"
 
 
+def test_a_built_in_that_is_only_kept_to_some_models_is_not_announced(project):
+    assert not load(project, HEAD + '[scheme.int8]\nmodels = "*"\nweights = "int8"').notices
+
+
 def test_the_shipped_suite_loads_by_name_and_misspelt_tasks_are_caught(project):
     suite = load_suite("llm", Cache())
     assert len(suite.cells) == 12
