@@ -49,7 +49,9 @@ class Hub:
         raise HubError("the hub did not answer in time")
 
 
-def describe_failure(error: Exception) -> str:
+def describe_failure(error: BaseException) -> str:
+    if type(error).__name__ == "LocalEntryNotFoundError" and error.__cause__:  # it wraps whatever the request met
+        return describe_failure(error.__cause__)
     kind, status = type(error).__name__, getattr(getattr(error, "response", None), "status_code", None)
     if kind == "OfflineModeIsEnabled":
         return "HF_HUB_OFFLINE is set"

@@ -7,13 +7,15 @@ import random
 import resource
 import shutil
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import are_progress_bars_disabled
 
 import qbench
-from qbench.data.hub import Hub, Listing
+from qbench.data.hub import Hub, Listing, describe_failure
 from qbench.data.sources import DataRoots
 from qbench.execute.workers import Worker
 from qbench.measure.datasets import DataLoader
@@ -116,6 +118,15 @@ def test_a_worker_that_cannot_write_fails_its_cell_and_leaves_no_draft(project, 
     assert (done.code, "cannot write the file" in done.output, "Traceback" in done.output) == (1, True, False)
     assert not files_in(tmp_path / "cache/references")
     assert figures(qbench.run(suite)) == figures(qbench.run(suite, cache=False))
+
+
+def test_a_download_that_the_client_wraps_is_named_by_its_cause():
+    refusal = Exception("not found")
+    refusal.response = SimpleNamespace(status_code=404)
+    wrapped = LocalEntryNotFoundError("nothing on the disk")
+    assert "cannot be reached" in describe_failure(wrapped)
+    wrapped.__cause__ = refusal
+    assert "HTTP 404" in describe_failure(wrapped)
 
 
 def test_a_failed_download_fails_its_own_model_and_is_tried_again(project, cli, tmp_path, monkeypatch, measured):
