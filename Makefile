@@ -5,7 +5,7 @@ PYTEST = $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -g1
 SOURCES := pyproject.toml constraints.txt $(shell find kernels/cpu -type f)
 
-.PHONY: run test test-slow sanitize smoke lint bench llama gpu-check
+.PHONY: run test test-slow sanitize smoke publish lint bench llama gpu-check
 
 # ARGS is passed on: make run ARGS="--data-dir ~/datasets", make test ARGS="-k formats".
 run: .venv/.installed
@@ -25,6 +25,11 @@ sanitize: .venv/.installed-dev build/sanitized/.installed
 # After a change that is meant to move these figures: .venv/bin/qbench run smoke --out results/baselines/smoke
 smoke: .venv/.installed
 	$(BIN)/qbench run smoke --device cpu --baseline results/baselines/smoke $(ARGS)
+
+# Run it on an otherwise idle machine. It takes about two hours, and resumes.
+publish: .venv/.installed
+	$(BIN)/qbench run leaderboard --device cpu $(ARGS)
+	$(BIN)/python benchmarks/publish.py results/leaderboard
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

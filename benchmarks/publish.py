@@ -1,0 +1,66 @@
+"""Copies a run of the leaderboard suite into results/published, and writes the README's table and plot from it."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from qbench.leaderboard.site import write_leaderboard
+from qbench.report import page, text
+from qbench.report.fronts import KL, SIZE, find_front
+from qbench.report.plots import front_plot
+from qbench.store.results import BASELINE, FILE_NAME, Cell, Results, load_results
+
+ROOT = Path(__file__).parents[1]
+PUBLISHED, README = ROOT / "results/published", ROOT / "README.md"
+SHOWN = "SmolLM2-135M"  # the largest model that takes every scheme
+_TABLE = re.compile(r"^\| scheme \| size \|.*\n(\|.*\n)*", re.MULTILINE)
+
+
+def table(cells: list[Cell]) -> str:
+    columns = {
+        "size": ("weight_bytes", text.size),
+        "KL": ("kl", text.significant),
+        "perplexity": ("perplexity", "{:.2f}".format),
+        "ARC-Easy": ("arc_easy.acc", "{:.2f}".format),
+        "PIQA": ("piqa.acc", "{:.2f}".format),
+        "decode": ("decode_speedup", "{:.1f}x".format),
+        "peak memory": ("peak_memory_bytes", text.size),
+    }
+    rows = [["scheme", *columns]]
+    for cell in sorted(cells, key=KL.cost):
+        name = cell.dtype if cell.scheme == BASELINE else f"`{cell.scheme}`"
+        rows.append([name, *(show(cell.value(key)) for key, show in columns.values())])
+    lines = [f"| {' | '.join(row)} |\n" for row in rows]
+    return "".join([lines[0], "|---|" + "--:|" * len(columns) + "\n", *lines[1:]])
+
+
+def plot(cells: list[Cell]) -> str:
+    """The report's plot as a file of its own. The baseline is left out, since it would press the others together."""
+    front = find_front([cell for cell in cells if cell.scheme != BASELINE], KL, SIZE)
+    templates = page.templates()
+    figure = templates.from_string('{% from "plots.html" import figure %}{{ figure(plot) }}')
+    drawn = figure.render(plot=front_plot(front, wide=True))
+    opening, _, content = drawn[drawn.index("<svg") : drawn.index("</svg>")].partition(">")
+    style = templates.get_template("report.css").render() + "svg { background: #fff; font-family: sans-serif; }"
+    return f'{opening} xmlns="http://www.w3.org/2000/svg">\n<style><![CDATA[\n{style}\n]]></style>{content}</svg>\n'
+
+
+def publish(results: Results, folder: Path) -> None:
+    if not results.passed:
+        sys.exit(f"{folder}: the run has cells that did not pass, or were not reached. Run it again.")
+    cells = [cell for cell in results.cells if cell.model == SHOWN]
+    readme, found = _TABLE.subn(table(cells), README.read_text(encoding="utf-8"))
+    if found != 1:
+        sys.exit(f"{README}: it has {found} tables that start with scheme and size, and should have one.")
+    PUBLISHED.mkdir(exist_ok=True)
+    if folder.resolve() != PUBLISHED.resolve():
+        shutil.copyfile(folder / FILE_NAME, PUBLISHED / FILE_NAME)
+    write_leaderboard([PUBLISHED], PUBLISHED)
+    (PUBLISHED / "kl-by-size.svg").write_text(plot(cells), encoding="utf-8")
+    README.write_text(readme, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    source = Path(sys.argv[1])
+    publish(load_results(source), source)
