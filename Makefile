@@ -26,7 +26,7 @@ sanitize: .venv/.installed-dev build/sanitized/.installed
 smoke: .venv/.installed
 	$(BIN)/qbench run smoke --device cpu --baseline results/baselines/smoke $(ARGS)
 
-# Run it on an otherwise idle machine. It takes about two hours, and resumes.
+# Run it on an otherwise idle machine. Allow two hours. It resumes.
 publish: .venv/.installed
 	$(BIN)/qbench run leaderboard --device cpu $(ARGS)
 	$(BIN)/python benchmarks/publish.py results/leaderboard

@@ -13,7 +13,7 @@ from qbench.store.results import BASELINE, FILE_NAME, Cell, Results, load_result
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED, README = ROOT / "results/published", ROOT / "README.md"
-SHOWN = "SmolLM2-135M"  # the largest model that takes every scheme
+SHOWN = "SmolLM2-135M"  # the README's examples use it too
 _TABLE = re.compile(r"^\| scheme \| size \|.*\n(\|.*\n)*", re.MULTILINE)
 
 
