@@ -45,11 +45,11 @@ def test_each_gpu_of_one_kind_runs_one_cell_at_a_time(project, seats, monkeypatc
     real_run, busy, crowding, both = runner.Runner.run, Counter(), [], threading.Barrier(2, timeout=60)
 
     def counted_run(self, job, sink):
-        busy[self._device] += 1
-        crowding.append(busy[self._device])
+        busy[self._subjects._device] += 1
+        crowding.append(busy[self._subjects._device])
         both.wait()  # passes only if two cells are under way together
         real_run(self, job, sink)
-        busy[self._device] -= 1
+        busy[self._subjects._device] -= 1
 
     suite, watcher = write_suite(project, FIDELITY, SPEED, schemes=SCHEMES), Watcher()
     with monkeypatch.context() as patch:
