@@ -5,17 +5,21 @@ PYTEST = $(BIN)/python -m pytest --numprocesses $(JOBS) --dist worksteal
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -g1
 SOURCES := pyproject.toml constraints.txt $(shell find kernels/cpu -type f)
 
-.PHONY: run test test-slow sanitize smoke publish lint bench llama gpu-check
+.PHONY: run test test-slow bytecode sanitize smoke publish lint bench llama gpu-check
 
 # ARGS is passed on: make run ARGS="--data-dir ~/datasets", make test ARGS="-k formats".
 run: .venv/.installed
 	$(BIN)/qbench run suites/llm.toml $(ARGS)
 
-test: .venv/.installed-dev
+test: bytecode
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: .venv/.installed-dev
+test-slow: bytecode
 	$(PYTEST) -m slow $(ARGS)
+
+# The tests start many processes. Where PYTHONDONTWRITEBYTECODE is set, each would compile the source anew.
+bytecode: .venv/.installed-dev
+	@$(BIN)/python -m compileall -q qbench quantizers kernels
 
 # The core's tests, on a second build of it under AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitize: .venv/.installed-dev build/sanitized/.installed

@@ -13,6 +13,8 @@ from installed_plugin import start_pytest
 from qbench.execute.workers import Worker
 from suite_files import FIDELITY, SPEED, write_suite
 
+pytestmark = pytest.mark.slow
+
 BASELINE, INT8, MXFP4, FP8 = (f"suite.toml::tiny::{scheme}" for scheme in ("baseline", "int8", "mxfp4", "fp8"))
 SCHEMES = ["int8", "mxfp4", "fp8"]
 SIZE_GATE = '[[gates]]\nschemes = "mxfp4"\nmetric = "bits_per_weight"\nmax = 2\n'

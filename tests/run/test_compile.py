@@ -2,9 +2,13 @@
 
 import sys
 
+import pytest
+
 import qbench
 from qbench.compare.series import series
 from suite_files import SPEED, language_model, save_checkpoint, write_suite
+
+pytestmark = pytest.mark.slow
 
 GATES = '[[gates]]\nmetric = "decode_bandwidth"\nmin = 1\n[[gates]]\nmetric = "compile_seconds"\nmax = 3600'
 

@@ -25,6 +25,8 @@ from qbench.store.results import load_results
 from suite_files import FIDELITY, running, start_cli, wait_until, write_suite
 from task_kinds import tasks_section, write_data, write_tasks
 
+pytestmark = pytest.mark.slow
+
 CALIBRATED = """
 scheme.gptq = { weights = "int4", method = "gptq" }
 scheme.steered = { mix = "q4_0", method = "imatrix" }
@@ -155,7 +157,6 @@ def test_a_failed_download_fails_its_own_model_and_is_tried_again(project, cli, 
     assert remote.value("perplexity") == local.value("perplexity")
 
 
-@pytest.mark.slow
 def test_kill_9_at_random_points(project, tmp_path, monkeypatch, measured):
     schemes = ["gptq", "steered", *(f"int{bits}:group={group}" for bits in (3, 5, 6) for group in (8, 16, 32))]
     suite, results = write_suite(project, CALIBRATED, FIDELITY, schemes=schemes), project / "results/suite"

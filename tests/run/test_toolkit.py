@@ -28,6 +28,8 @@ from qbench_quantizers.scheme import parse_scheme
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, tiny_tokenizer, write_suite
 from tiny_models import tiny_config, tiny_qwen3_vl_moe, token_ids
 
+pytestmark = pytest.mark.slow
+
 TEXT = evaluation_text()[:20_000]
 CALIBRATION = '[calibration]\ntext = "text.txt"\ntokens = 256\ncontext = 64\n'
 FIDELITY_ON_TEXT = FIDELITY + 'text = "text.txt"\n'

@@ -16,6 +16,8 @@ from suite_files import FIDELITY, tiny_tokenizer, write_suite
 from tiny_models import decoded_twin
 from workload_files import ITEMS, RESNET, TIMED, entry, pictures, pixels, save_bert, save_pictures, save_rows, texts
 
+pytestmark = pytest.mark.slow
+
 
 def cells_of(*sections, **suite):
     results = qbench.run(write_suite(".", *sections, **suite))

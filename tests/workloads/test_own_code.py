@@ -12,6 +12,8 @@ from qbench.execute.workers import ForkServer
 from suite_files import FIDELITY, write_suite
 from workload_files import RESNET, TIMED, entry, save_bert, save_pictures, save_rows, texts
 
+pytestmark = pytest.mark.slow
+
 NETWORK = """
 import numpy as np
 import torch
