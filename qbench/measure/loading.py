@@ -145,7 +145,7 @@ def load_model(
             placement = Placement(load_skeleton(folder, dtype_name(chosen), trust_remote_code), {}, device_map)
         model = streaming.read_placed(partial(_read, folder, chosen, trust_remote_code), placement)
         return model.eval().requires_grad_(False), stored
-    with streaming.reading_unmapped():
+    with streaming.reading_unmapped(threads=device.type != "cpu"):
         model = _read(folder, chosen, trust_remote_code, {"": device} if device.type == "cuda" else None)
     return _settled(model, device), stored
 
@@ -154,7 +154,7 @@ def load_as(
     kind: Any, folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, unused: str | None
 ) -> tuple[Any, torch.dtype]:
     """As `load_model`, in any of transformers' classes. The checkpoint may lack the weights under `unused`."""
-    with _reading(), streaming.reading_unmapped():
+    with _reading(), streaming.reading_unmapped(threads=device.type != "cpu"):
         stored = checkpoint_dtype(folder, load_any_config(folder, trust_remote_code))
         options = {"dtype": choose_dtype(dtype, stored, device), "trust_remote_code": trust_remote_code}
         model, report = kind.from_pretrained(folder, output_loading_info=True, **options)

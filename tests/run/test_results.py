@@ -3,12 +3,15 @@
 import csv
 import json
 import sys
+import threading
 
 import pytest
 import torch
+import transformers
 
 import qbench
 from qbench.execute import runner, subjects
+from qbench.measure import loading
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, stored_cells, write_suite
 
 METRICS = [
@@ -95,6 +98,14 @@ def test_peak_memory_falls_by_the_bytes_saved(project):
     baseline, packed = qbench.run(write_suite(project, *sections, models=["./wide"], schemes=["all"])).cells
     saved = baseline.value("weight_bytes") - packed.value("weight_bytes")
     assert baseline.value("peak_memory_bytes") - packed.value("peak_memory_bytes") == pytest.approx(saved, rel=0.1)
+
+
+def test_no_other_thread_reads_weights_for_a_cpu_since_its_heap_would_keep_them(project, monkeypatch):
+    started, start, cpu = [], threading.Thread.start, torch.device("cpu")
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(thread.name) or start(thread))
+    loading.load_model(project / "tiny", None, cpu, False)
+    loading.load_as(transformers.AutoModelForCausalLM, project / "tiny", None, cpu, False, None)
+    assert [name for name in started if name.startswith("ThreadPoolExecutor")] == []
 
 
 def test_a_cell_too_large_to_sit_beside_its_baseline_is_timed_in_turn(project, monkeypatch):

@@ -96,10 +96,15 @@ def check_complete(report: dict[str, Any]) -> None:
 
 
 @contextmanager
-def reading_unmapped() -> Iterator[None]:
-    """A mapped checkpoint stays resident beside the weights copied from it, and transformers offers no other way."""
+def reading_unmapped(*, threads: bool) -> Iterator[None]:
+    """A mapped checkpoint stays resident beside the weights copied from it, and transformers offers no other way.
+
+    `threads` lets it read ahead. glibc cannot trim the end of another thread's heap, so a float weight that was read
+    there may stay resident after it is packed.
+    """
     with (
         _PATCHING,
+        mock.patch.dict(os.environ, {} if threads else {"HF_DEACTIVATE_ASYNC_LOAD": "1"}),
         mock.patch("transformers.modeling_utils.safe_open", open_unmapped, create=True),
         mock.patch("transformers.modeling_utils.caching_allocator_warmup", _reserve_nothing, create=True),
     ):
@@ -196,7 +201,7 @@ def _each_tensor(take: Callable[[nn.Module, str], object]) -> Iterator[ExitStack
             set_kernels(*args, **kwargs)
 
     # Its threads would read the whole checkpoint ahead of the packing.
-    with reading_unmapped(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+    with reading_unmapped(threads=False):
         set_tensor, set_kernels = core_model_loading.set_param_for_module, PreTrainedModel.set_use_kernels
         with (
             mock.patch.object(core_model_loading, "set_param_for_module", set_and_take),
