@@ -10,6 +10,8 @@ import pytest
 from leaderboard_files import build, chromium, minimal_cell, minimal_results
 from sample_results import awkward_results, sample_results, troubled_results
 
+pytestmark = pytest.mark.slow
+
 PHONE = {"width": 320, "height": 640}
 NAMES = ["<script>", "</script>", "<!--<script>", "a|b", "=1+1", '"><img src=x>', "__proto__", "a&b#c=d", "x" * 200]
 

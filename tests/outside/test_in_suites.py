@@ -27,6 +27,8 @@ from quantized_checkpoints import save_compressed
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, write_suite
 from tiny_models import meta_model, token_ids
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("compressed_tensors")
 pytest.importorskip("torchao")
 

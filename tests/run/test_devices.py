@@ -13,6 +13,8 @@ from qbench.store.cache import Cache
 from qbench.store.samples import MemorySamples
 from suite_files import FIDELITY, SPEED, start_cli, stored_cells, write_suite
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def before_call(monkeypatch):

@@ -16,6 +16,8 @@ from suite_files import language_model, tiny_tokenizer, write_suite
 from tiny_models import decoded_twin
 from workload_files import RESNET, TIMED, entry, pictures, pixels, save_bert, save_rows, save_t5, texts
 
+pytestmark = pytest.mark.slow
+
 ORT = "[scheme.ort]\nruntime = 'onnxruntime'\n"
 
 
