@@ -105,7 +105,12 @@ def _encode_on_gpu(weight: Array, format: Format, importances: Floats | None) ->
         return None
     from qbench_kernels.gpu.encode import encode as encode_there
 
+    rows = weight.shape[-2]
+    if format.least_peak:  # The kernel finds a matrix's peak by itself, so it gets a row more.
+        weight = torch.nn.functional.pad(weight.detach().float(), (0, 0, 0, 1), value=format.least_peak)
     planes, finite = encode_there(format.layout, weight, importances, format.rounding) or (None, False)
+    if planes and format.least_peak:
+        planes = {key: one if key == format.layout.shared_plane else one[:rows] for key, one in planes.items()}
     return planes if finite else None
 
 

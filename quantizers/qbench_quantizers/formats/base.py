@@ -68,6 +68,7 @@ class KernelFormat:
     uses_importance: bool = False
     needs_importance: bool = False
     rounding: Rounding = _DEFAULT_ROUNDING
+    least_peak: float = 0.0  # NVFP4's scale for a matrix also fits a weight of this magnitude
 
     @property
     def block(self) -> int:
@@ -81,6 +82,8 @@ class KernelFormat:
     ) -> Planes:
         """For a part of a tensor, `first_row` says where it starts and `peak` is its matrix's `peak_of`."""
         rounding = replace(resolve(self.layout, self.rounding), first_row=first_row)
+        if self.least_peak:
+            peak = max(self.least_peak, peak if isinstance(peak, float) else encoding.largest_magnitude(weight))
         return encoding.encode(self.layout, weight, importance, rounding=rounding, peak=peak)
 
     def decode(self, planes: Planes, cols: int) -> Floats:

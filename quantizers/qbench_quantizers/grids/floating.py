@@ -124,7 +124,8 @@ class Nvfp4Grid(_FloatGrid):
 
     def _fit(self, weight: Tensor, within: Scales | None) -> Scales:
         peaks = tile_peaks(weight, self._sides)
-        matrix = within.matrix if within else encode_mx.nvfp4_tensor_scale(tile_peaks(peaks, (None, None)))
+        largest = tile_peaks(peaks, (None, None)).clamp(min=self.format.least_peak)
+        matrix = within.matrix if within else encode_mx.nvfp4_tensor_scale(largest)
         return self.storable(divide(peaks, self.highest), matrix=matrix)
 
     def _round(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
