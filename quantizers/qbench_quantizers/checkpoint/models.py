@@ -1,0 +1,133 @@
+"""Loads a float checkpoint through transformers, and refuses one that would not be the model that was saved."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from qbench_quantizers.checkpoint.files import CONFIG, first_line, has_adapter, read_table
+from qbench_quantizers.checkpoint.tensors import check_left_out, float_tensors, is_declared_extra, left_out_notices
+from qbench_quantizers.errors import QbenchError
+
+# transformers' loader is patched for the whole process while a checkpoint is read.
+PATCHING = threading.RLock()
+
+_NOTICES = "_qbench_checkpoint_notices"
+_OWN_CONFIG = "Use the config that was saved with these weights."
+
+
+def refusal(error: Exception, what: str, switch: str = "--trust-remote-code") -> QbenchError:
+    """One of transformers' errors as ours. `switch` is how the user consents to a checkpoint's own code."""
+    if "trust_remote_code" in str(error):
+        return QbenchError(f"the checkpoint comes with its own code. Pass {switch} if you trust it.")
+    return QbenchError(f"{what}: {first_line(error)}.")
+
+
+def read_config(folder: Path, trust_remote_code: bool, switch: str = "--trust-remote-code") -> Any:
+    """The config of a float checkpoint. Its weights need not be there yet."""
+    from transformers import AutoConfig
+
+    if has_adapter(folder):
+        raise QbenchError(f"{folder} holds an adapter that is not merged. Load it with qbench.load, or in a suite.")
+    read_table(folder / CONFIG)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # each config class checks its fields in its own way
+        raise refusal(error, f"{CONFIG} cannot be read", switch) from None
+    if any(getattr(part, "quantization_config", None) for part in (config, getattr(config, "text_config", None))):
+        raise QbenchError("the checkpoint is already quantized, so it cannot be a baseline. Name its float original.")
+    return config
+
+
+def saved_class(folder: Path, config: Any, trust_remote_code: bool) -> Any:
+    """The class that the config names."""
+    import transformers
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    named = (getattr(config, "architectures", None) or [""])[0]
+    own = {key: one for key, one in getattr(config, "auto_map", {}).items() if key.startswith("AutoModel")}
+    reference = next((one for one in own.values() if one.endswith(f".{named}")), own.get("AutoModelForCausalLM"))
+    if reference and trust_remote_code:
+        return get_class_from_dynamic_module(reference, str(folder))
+    found = getattr(transformers, named, None) if named else None
+    if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+        return found
+    for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+        if not reference and type(config) in mapping and isinstance(mapping[type(config)], type):
+            return mapping[type(config)]
+    raise ValueError("trust_remote_code" if reference else f'transformers has no model "{named}"')
+
+
+def read_model(kind: Any, folder: Path, *, optional: str | None = None, **options: Any) -> Any:
+    """`kind.from_pretrained`, for a checkpoint that holds every weight of the model, as floats, and no others.
+
+    The weights whose names start with `optional` may be absent.
+    """
+    stored = float_tensors(folder)
+    model, report = from_pretrained(kind, folder, **options)
+    check_complete([name for name in report["missing_keys"] if not (optional and name.startswith(optional))])
+    held = {name.removeprefix(f"{model.base_model_prefix}.") for name in model.state_dict()}
+    # transformers does not report the tensors that a class is known to skip.
+    skipped = [
+        name
+        for name in stored
+        if is_declared_extra(model, name) and name.removeprefix(f"{model.base_model_prefix}.") not in held
+    ]
+    vars(model)[_NOTICES] = left_out_notices(check_left_out(model, {*report["unexpected_keys"], *skipped}))
+    return model
+
+
+def checkpoint_notices(model: object) -> list[str]:
+    """What of its checkpoint a model from `read_model` does not hold."""
+    return list(vars(model).get(_NOTICES, ()))
+
+
+def from_pretrained(kind: Any, folder: Path, **options: Any) -> tuple[Any, Mapping[str, Any]]:
+    """The model and transformers' loading report. A tensor that does not fit is named."""
+    with _naming_misfits():
+        model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+    return model, report
+
+
+def check_complete(missing: list[str]) -> None:
+    if missing:
+        raise QbenchError(
+            f"the checkpoint lacks {len(missing)} of the model's weights, such as {min(missing)}; they would be "
+            f"random. {_OWN_CONFIG}"
+        )
+
+
+def wrong_shape(name: str, found: Any, expected: Any) -> QbenchError:
+    return QbenchError(f"{name} has the shape {list(found)}, but {CONFIG} calls for {list(expected)}. {_OWN_CONFIG}")
+
+
+def bidirectional_setting(config: Any) -> str | None:
+    """The setting by which a decoder's config lets each token see those after it, if it has one."""
+    text = config.get_text_config()
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        return "use_bidirectional_attention"
+    return "is_causal = false" if getattr(text, "is_causal", None) is False else None
+
+
+@contextmanager
+def _naming_misfits() -> Iterator[None]:
+    """transformers logs the cause as a table, and raises an error that only points at the log."""
+    from transformers import modeling_utils
+
+    def report(*args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() == thread and (found := kwargs.get("loading_info")):
+            if found.mismatched_keys:
+                raise wrong_shape(*min(found.mismatched_keys))
+            if found.conversion_errors:
+                raise QbenchError(
+                    f"the checkpoint's tensors cannot be joined into {min(found.conversion_errors)}: some are "
+                    "missing, or differ in shape. Download or save the checkpoint again."
+                )
+        log(*args, **kwargs)
+
+    with PATCHING:
+        thread, log = threading.get_ident(), modeling_utils.log_state_dict_report
+        with mock.patch.object(modeling_utils, "log_state_dict_report", report):
+            yield

@@ -1,0 +1,145 @@
+"""The tensors that a checkpoint stores, from its files' headers, and which of them a model may go without."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+
+from qbench_quantizers.checkpoint.files import reading, weight_files
+from qbench_quantizers.errors import QbenchError
+
+FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+# Masks, position tables and counters that older code saved. They follow from the config.
+_BUFFER = re.compile(
+    r"(^|\.)((attn|attention|crossattention)\.bias|masked_bias|causal_mask|attn_mask|\w*inv_freq|(cos|sin)_cached"
+    r"|rope\.freqs|position_ids|token_type_ids|relative_position_index|num_batches_tracked|_float_tensor|version"
+    r"|embed_positions(\.weights)?|_extra_state|EncDecAttention\.relative_attention_bias\.weight)$"
+)
+# Modules beside the network that is run: encoders of images and sound, further predictors, and other tasks' heads.
+_SIDE_MODULE = re.compile(
+    r"\w*(vision|visual|image|audio|speech|multi_?modal|mtp|nextn|medusa)\w*|mm_projector|talker|token2wav|pooler|cls"
+    r"|v(alue)?_head|score|classifier|masked_spec_embed|mask_token"
+)
+_WEIGHT = re.compile(r"weight|proj|packed|blocks")
+_LAYER = re.compile(r"(.*?\blayers\.(\d+))\.")
+_SPELLED = {"I": "int", "U": "uint", "F": "float"}
+_PREDICTOR_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+
+
+class Stored(NamedTuple):
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+    nbytes: int
+    path: Path
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_codes(self) -> bool:
+        return self.dtype not in (*FLOATS, "BOOL")
+
+
+def describe(tensor: torch.Tensor, path: Path) -> Stored:
+    other = str(tensor.dtype).removeprefix("torch.").upper()
+    dtype = next((name for name, kind in FLOATS.items() if kind == tensor.dtype), other)
+    return Stored(dtype, tuple(tensor.shape), tensor.nbytes, path)
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    """The tensors in one file of weights."""
+    with reading(path):
+        if path.suffix != ".safetensors":
+            state = torch.load(path, map_location="meta", weights_only=True)
+            return {name: describe(one, path) for name, one in state.items() if torch.is_tensor(one)}
+        with safe_open(path, "pt"), path.open("rb") as file:  # the first checks the header against the file
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    header.pop("__metadata__", None)
+    return {
+        name: Stored(one["dtype"], tuple(one["shape"]), one["data_offsets"][1] - one["data_offsets"][0], path)
+        for name, one in header.items()
+    }
+
+
+def float_tensors(folder: Path) -> dict[str, Stored]:
+    """All of a float checkpoint's tensors. One that holds integer or FP8 codes for weights is refused."""
+    tensors = {name: one for path in weight_files(folder) for name, one in read_header(path).items()}
+    for name, one in tensors.items():
+        # Wide integers are also what tables of indices are made of.
+        is_narrow = one.nbytes <= one.numel
+        if one.is_codes and (is_narrow or _WEIGHT.search(name.rpartition(".")[2])) and not is_buffer(name):
+            kind = re.sub(r"^(I|U|F)(?=\d)", lambda found: _SPELLED[found[0]], one.dtype).lower()
+            raise QbenchError(
+                f"{name} is stored as {kind}, so the checkpoint is quantized, and config.json has no "
+                "quantization_config that says how. Name its float original."
+            )
+    return tensors
+
+
+def stored_dtype(tensors: Mapping[str, Stored]) -> torch.dtype | None:
+    """The dtype of most of the weights. A config often names none, or a wrong one."""
+    elements: Counter[torch.dtype] = Counter()
+    for name, one in tensors.items():
+        if one.dtype in FLOATS and not is_buffer(name):
+            elements[FLOATS[one.dtype]] += one.numel
+    return elements.most_common(1)[0][0] if elements else None
+
+
+def is_buffer(name: str) -> bool:
+    return _BUFFER.search(name) is not None
+
+
+def check_left_out(model: Any, names: Iterable[str]) -> list[str]:
+    """The side modules, such as a vision tower, that hold these tensors, for which `model` has no place.
+
+    A tensor that is neither in one nor a buffer is part of a network that the config does not describe: it is refused.
+    """
+    parts = {name: _side_module(model, name) for name in sorted(names) if not is_buffer(name)}
+    if strays := [name for name, part in parts.items() if part is None]:
+        raise QbenchError(
+            f"the checkpoint holds {len(strays)} tensor{'s' * (len(strays) > 1)} that config.json has no place for, "
+            f"such as {strays[0]}; the model would run without them. Use the config that was saved with these weights."
+        )
+    return list(dict.fromkeys(filter(None, parts.values())))
+
+
+def is_declared_extra(model: Any, name: str) -> bool:
+    """Whether the model's class lists the tensor among those that its checkpoints hold and it does not use."""
+    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
+
+
+def left_out_notices(parts: list[str]) -> list[str]:
+    listed = ", ".join(parts)
+    return [f"The checkpoint also holds {listed}, which this model does not run and no figure counts."] if parts else []
+
+
+def _side_module(model: Any, name: str) -> str | None:
+    """The outermost module on the tensor's path that the model lacks, if the model is whole without it."""
+    steps, config = name.split("."), model.config
+    depth = max(_depth(root, steps) for root in (model, model.base_model))
+    if name.startswith(f"{model.base_model_prefix}."):
+        depth = max(depth, 1 + _depth(model.base_model, steps[1:]))
+    part, in_a_layer = ".".join(steps[: depth + 1]), any(step.isdigit() for step in steps[: depth + 1])
+    if is_declared_extra(model, name) or (not in_a_layer and _SIDE_MODULE.fullmatch(steps[depth])):
+        return part
+    if depth == 0 and type(model).__name__ not in (config.architectures or [type(model).__name__]):
+        return part  # another class saved it, with a head or a decoder of its own
+    text, layer = config.get_text_config(), _LAYER.match(name)
+    predictors = max(getattr(text, key, None) or 0 for key in _PREDICTOR_COUNTS)
+    return layer[1] if predictors and layer and 0 <= int(layer[2]) - text.num_hidden_layers < predictors else None
+
+
+def _depth(module: Any, steps: list[str]) -> int:
+    """How many of the path's first steps lead through modules that exist."""
+    for depth, step in enumerate(steps[:-1]):
+        if (module := module._modules.get(step)) is None:
+            return depth
+    return len(steps) - 1
