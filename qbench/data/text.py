@@ -4,11 +4,31 @@ from pathlib import Path
 
 from qbench.data import python_docs
 from qbench.store.files import read_text, user_path
-from qbench.suite.schema import BUILTIN_TEXT
+from qbench.suite.schema import BUILTIN_TEXT, Calibration, DatasetText, Fidelity
 from qbench_kernels.errors import QbenchError
 
+# Tokens average about four characters, and those of indented code under ten. The rest is for long runs of spaces.
+_CHARACTERS_IN_A_TOKEN, _SPARE_CHARACTERS = 32, 1 << 20
 
-def read_source(source: str, base: Path, *, calibration: bool = False) -> str:
+
+class TextRequest(DatasetText):
+    """The start of a data set's text: enough for `tokens`."""
+
+    tokens: int
+
+
+def text_request(section: Fidelity | Calibration) -> TextRequest:
+    assert isinstance(section.text, DatasetText)
+    return TextRequest(**section.text.model_dump(), tokens=section.tokens)
+
+
+def characters_for(tokens: int) -> int:
+    """How much of a text is read to take so many tokens from it."""
+    return _CHARACTERS_IN_A_TOKEN * tokens + _SPARE_CHARACTERS
+
+
+def read_source(source: str, base: Path, *, tokens: int | None = None, calibration: bool = False) -> str:
+    """Enough of the text for `tokens`, or else all of it."""
     if source.lower() == BUILTIN_TEXT:
         return python_docs.calibration_text() if calibration else python_docs.evaluation_text()
     if source.lower().startswith("builtin:"):
@@ -19,7 +39,7 @@ def read_source(source: str, base: Path, *, calibration: bool = False) -> str:
             f"no such file: {path}. Name a text file relative to the suite, "
             f'"{BUILTIN_TEXT}", or a data set: {{ dataset = "org/name" }}.'
         )
-    text = read_text(path)
+    text = read_text(path, -1 if tokens is None else min(characters_for(tokens), path.stat().st_size))
     if not text.strip():
         raise QbenchError(f"{path} is empty. Name a file with text in it.")
     return text

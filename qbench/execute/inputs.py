@@ -13,6 +13,7 @@ from qbench.data.hub import Hub
 from qbench.data.models import ModelRef, ModelSource, checkpoint_ref, locate
 from qbench.data.sources import Stamper, data_roots
 from qbench.data.task_index import CLOZE
+from qbench.data.text import text_request
 from qbench.execute.identity import device_identity, library_versions, machine_fingerprint, runtime_build, tuning
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
 from qbench.execute.workers import Worker
@@ -138,7 +139,7 @@ class Inputs:
         if section is None or not isinstance(section.text, DatasetText):
             return None
         with at(self._suite.path, f"{name}.text"):
-            text, unavailable = self._prepare(section.text, section.text.model_dump())
+            text, unavailable = self._prepare(request := text_request(section), request.model_dump())
             if unavailable is not None:
                 raise QbenchError(unavailable)
         return str(text)

@@ -1,22 +1,21 @@
 """Reading the files that people save, and writing ours without ever leaving half of one."""
 
 import codecs
+import io
+import json
 import os
 import unicodedata
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO, cast
 
 from qbench_kernels.errors import QbenchError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Bytes that cannot be decoded are read as a lone surrogate, which no valid text holds, so that their line is known.
+_UNDECODED, _MARK_UNDECODED = "\ud800", "qbench.mark"
+codecs.register_error(_MARK_UNDECODED, lambda error: (_UNDECODED, cast(UnicodeDecodeError, error).end))
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:
@@ -44,22 +43,41 @@ def as_argument(path: Path) -> str:
     return f"./{path}" if str(path).startswith(("-", "~")) else str(path)
 
 
-def read_text(path: Path) -> str:
-    """The text of a file, the same whatever its byte-order mark, line ends or way of composing accents."""
+def read_text(path: Path, characters: int = -1) -> str:
+    """The text of a file, or its first `characters`: the same whatever its byte-order mark, line ends or accents."""
+    with _opened(path) as file:
+        return unicodedata.normalize("NFC", _checked(file.read(characters), path, file.encoding, 1))
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """A file's lines, read as they are asked for. Accents are left as they are: composing them could alter an escape."""
+    with _opened(path) as file:
+        for number, line in enumerate(file, 1):
+            yield _checked(line, path, file.encoding, number)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
     try:
-        raw = path.read_bytes()
+        with (
+            path.open("rb") as raw,
+            io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), _MARK_UNDECODED) as file,
+        ):
+            yield file
     except OSError as error:
         raise QbenchError(f"{path}: cannot read the file: {error.strerror}.") from None
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        name = encoding.removesuffix("-sig").upper()
-        raise QbenchError(f"{path}: line {line} is not valid {name}. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise QbenchError(f"{path}: the file holds NUL bytes, so it is binary or unmarked UTF-16. Save it as UTF-8.")
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _checked(text: str, path: Path, encoding: str, first_line: int) -> str:
+    faults = {
+        _UNDECODED: f"is not valid {encoding.removesuffix('-sig').upper()}",
+        "\0": "holds NUL bytes, so it is no text",
+    }
+    for character, fault in faults.items():
+        if (place := text.find(character)) >= 0:
+            line = first_line + text.count("\n", 0, place)
+            raise QbenchError(f"{path}: line {line} {fault}. Save the file as UTF-8.")
+    return text
 
 
 def check_writable(path: Path) -> None:
