@@ -15,6 +15,7 @@ from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Floats, Format, get_format
 from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.inventory import describe_model
+from qbench_quantizers.joined import SharedPeaks
 from qbench_quantizers.methods.calibration import kept_inputs, watch_rows
 from qbench_quantizers.methods.choice import IMATRIX, gives_importance, is_steered, unserved_notices
 from qbench_quantizers.methods.imatrix import Recorded, collect_squares, importances
@@ -87,10 +88,15 @@ def quantize(
 
 
 def pack_weight(
-    entry: PlanEntry, weight: torch.Tensor, scheme: Scheme, observe: Observer | None = None, keep_float: bool = False
+    entry: PlanEntry,
+    weight: torch.Tensor,
+    scheme: Scheme,
+    observe: Observer | None = None,
+    keep_float: bool = False,
+    peak: float | None = None,
 ) -> PackedWeight:
     """One weight [..., out, in] by itself, for a scheme that needs no calibration."""
-    return pack(entry, weight, steps_of(scheme.method), Learnt(), observe, keep_float)
+    return pack(entry, weight, steps_of(scheme.method), Learnt(peak=peak), observe, keep_float)
 
 
 def warm_up_encoders(model: nn.Module, scheme: Scheme) -> None:
@@ -156,14 +162,16 @@ def _quantize(
             return pack(site.entry, site.weight(), steps, learnt, None, True)
         return pack(site.entry, site.weight(), steps, learnt, observe, keep_float)
 
+    peaks = SharedPeaks(unpacked)
     _settle_weights(model)
     with _changing(model, entries):
         if layerwise is not None:
-            layerwise.run(packed)
+            layerwise.run(packed, peaks)
             notices += layerwise.notices
         for entry in entries:
             if (site := site_of(model, entry)).installed() is None:
-                site.install(ready.get(entry.name) or packed(site, Learnt(importance=importance.get(entry.name))))
+                learnt = Learnt(importance=importance.get(entry.name), peak=peaks.peak(model, entry.name))
+                site.install(ready.get(entry.name) or packed(site, learnt))
         plan = install_activations(model, plan, scheme, batches)
         if steps.finetune and batches is not None:
             from qbench_quantizers.finetuning import distil

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import get_format
+from qbench_quantizers.joined import SharedPeaks
 from qbench_quantizers.methods import choice
 from qbench_quantizers.methods.calibration import calibrating, overflow_error, read_batches, watching
 from qbench_quantizers.methods.folding import Fold, find_folds
@@ -53,12 +54,12 @@ class Layerwise:
         staged = {name for stage in self._stages for name in stage.names}
         self._idle["weights"] = [name for name in self._sites if name not in staged]
 
-    def run(self, pack: Pack) -> None:
+    def run(self, pack: Pack, peaks: SharedPeaks) -> None:
         """Installs every weight that calibration reaches."""
         with calibrating(self._model):
             for stage in self._stages:
                 if stage.groups:
-                    self._pack_stage(stage, pack)
+                    self._pack_stage(stage, pack, peaks)
                 if stage.recording is not None:
                     stage.recording.advance(stage.scope)
         for site in self._sites.values():
@@ -85,7 +86,7 @@ class Layerwise:
     def _rounds(self, entry: PlanEntry) -> bool:
         return self._steps.rounds_with_data and choice.rounds(entry, self._steps.name)
 
-    def _pack_stage(self, stage: Stage, pack: Pack) -> None:
+    def _pack_stage(self, stage: Stage, pack: Pack, peaks: SharedPeaks) -> None:
         """Nothing is installed until all is known, so every pass over the stage sees the same inputs."""
         steps, learnt = self._steps, {name: Learnt() for name in stage.names}
         keeps_hessian = steps.rounds_with_data or bool(getattr(steps.scaler, "needs_hessian", True))
@@ -109,6 +110,7 @@ class Layerwise:
                 seen = self._collect(stage, part, keeps_hessian)
             for group in part:
                 for name in group:
+                    learnt[name].peak = peaks.peak(self._model, name, learnt)
                     weights[name] = pack(self._sites[name], replace(learnt[name], inputs=seen.get(group, {})))
         for fold, divisors in folds:
             fold.apply(divisors, weight_too=fold.producer not in by_layer)

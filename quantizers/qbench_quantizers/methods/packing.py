@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Floats, Format, get_format
+from qbench_quantizers.joined import at_peak
 from qbench_quantizers.methods import choice
 from qbench_quantizers.methods.registry import Steps
 from qbench_quantizers.methods.scaling import balancing_scales
@@ -30,6 +31,7 @@ class Learnt:
     row_divisors: Tensor | None = None  # where it is that layer for other weights
     inputs: Mapping[int | None, Inputs] = field(default_factory=dict)  # of the unscaled weight, by matrix
     importance: Floats | None = None
+    peak: float | None = None  # the largest magnitude of the weights that share its NVFP4 global scale
 
 
 def block_of(steps: Steps, entry: PlanEntry, width: int) -> int | None:
@@ -45,7 +47,8 @@ def pack(
     entry: PlanEntry, weight: Tensor, steps: Steps, learnt: Learnt, observe: Observer | None, keep_float: bool
 ) -> PackedWeight:
     """`weight` is the original, [..., out, in], and is not written to."""
-    format, block = get_format(str(entry.format)), block_of(steps, entry, weight.shape[-1])
+    plain, block = get_format(str(entry.format)), block_of(steps, entry, weight.shape[-1])
+    format = plain if block else at_peak(plain, learnt.peak)  # no runtime joins rotated weights
     scales, rows = learnt.scales, learnt.row_divisors
     if steps.rotation and balances(steps, entry, weight.shape[-1]):
         scales = balancing_scales(weight, steps.rotation.balance)
@@ -61,6 +64,8 @@ def pack(
         packed = PackedTensor(format, weight.shape, planes)
     else:
         packed = encode(whole.weight(divided) if is_moved else weight, format, learnt.importance, name=entry.name)
+    if format is not plain:
+        packed = PackedTensor(plain, packed.shape, packed.planes)
 
     floats = weight
     if keep_float and (learnt.folded or rows is not None):

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.joined import SharedPeaks
 from qbench_quantizers.methods.packing import Observer
 from qbench_quantizers.model import pack_weight, plan_model, quantize
 from qbench_quantizers.packed import PackedTensor
@@ -130,16 +131,24 @@ class _Packer:
         rescales = any(hasattr(module, "_rescale_layers") for module in skeleton.modules())
         entries = plan_model(skeleton, scheme).entries
         self._entries = {entry.name: entry for entry in entries if entry.format and not entry.aliases and not rescales}
+        self._peaks = SharedPeaks(entries)
 
     def take(self, model: nn.Module, name: str) -> None:
         if not _move(self._placement, model, name, copy=name not in self._entries) or name not in self._entries:
             return
-        entry = self._entries[name]
+        # Weights that share a scale wait for each other.
+        members = self._peaks.members(self._entries[name])
+        if all(one.name in self._entries and not model.get_parameter(one.name).is_meta for one in members):
+            for entry in members:
+                self._pack(model, entry)
+
+    def _pack(self, model: nn.Module, entry: PlanEntry) -> None:
+        name, peak = entry.name, self._peaks.peak(model, entry.name)
         floats = site_of(model, entry).weight()
         _replace(model, name, lambda tensor: tensor.to("meta"))
         return_freed_pages()
         with self.timing():
-            weight = pack_weight(entry, floats, self._scheme, self.observer)
+            weight = pack_weight(entry, floats, self._scheme, self.observer, peak=peak)
         self.ready[name] = weight._apply(partial(self._placement.put, name))
 
     @contextmanager
