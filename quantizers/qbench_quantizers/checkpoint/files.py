@@ -1,7 +1,7 @@
 """Which files of a checkpoint hold its weights, and why one cannot be read. It imports no torch."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -49,10 +49,13 @@ def read_table(path: Path) -> dict[str, Any]:
         return table
 
 
-def weight_names(folder: Path) -> list[str]:
-    """The file that transformers opens for the weights, then the shards that it lists if it is an index."""
+def weight_names(folder: Path, to_come: Collection[str] = ()) -> list[str]:
+    """The file that transformers opens for the weights, then the shards that it lists if it is an index.
+
+    `to_come` are files that can still be downloaded into the folder.
+    """
     named = read_table(folder / CONFIG).get("transformers_weights") if (folder / CONFIG).is_file() else None
-    first = next((name for name in ([named] if named else WEIGHTS) if (folder / name).is_file()), named)
+    first = named or next((name for name in WEIGHTS if name in to_come or (folder / name).is_file()), None)
     if first is None or not (first.endswith(".json") and (folder / first).is_file()):
         return [first] if first else []
     index = read_table(folder / first).get("weight_map")

@@ -8,13 +8,13 @@ from typing import Any
 from unittest import mock
 
 from qbench_quantizers.checkpoint.files import CONFIG, first_line, has_adapter, read_table
-from qbench_quantizers.checkpoint.tensors import check_left_out, float_tensors, is_declared_extra, left_out_notices
+from qbench_quantizers.checkpoint.tensors import check_left_out, float_tensors, is_declared_extra
 from qbench_quantizers.errors import QbenchError
 
 # transformers' loader is patched for the whole process while a checkpoint is read.
 PATCHING = threading.RLock()
 
-_NOTICES = "_qbench_checkpoint_notices"
+_LEFT_OUT = "_qbench_left_out"
 _OWN_CONFIG = "Use the config that was saved with these weights."
 
 
@@ -60,7 +60,7 @@ def saved_class(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     raise ValueError("trust_remote_code" if reference else f'transformers has no model "{named}"')
 
 
-def read_model(kind: Any, folder: Path, *, optional: str | None = None, **options: Any) -> Any:
+def read_model(kind: Any, folder: Path, *, optional: str | tuple[str, ...] | None = None, **options: Any) -> Any:
     """`kind.from_pretrained`, for a checkpoint that holds every weight of the model, as floats, and no others.
 
     The weights whose names start with `optional` may be absent.
@@ -75,13 +75,18 @@ def read_model(kind: Any, folder: Path, *, optional: str | None = None, **option
         for name in stored
         if is_declared_extra(model, name) and name.removeprefix(f"{model.base_model_prefix}.") not in held
     ]
-    vars(model)[_NOTICES] = left_out_notices(check_left_out(model, {*report["unexpected_keys"], *skipped}))
+    vars(model)[_LEFT_OUT] = check_left_out(model, {*report["unexpected_keys"], *skipped})
     return model
 
 
+def left_out(model: object) -> dict[str, str]:
+    """The checkpoint's tensors that a model from `read_model` does not hold, each with the module that it is of."""
+    return dict(vars(model).get(_LEFT_OUT, {}))
+
+
 def checkpoint_notices(model: object) -> list[str]:
-    """What of its checkpoint a model from `read_model` does not hold."""
-    return list(vars(model).get(_NOTICES, ()))
+    parts = ", ".join(dict.fromkeys(left_out(model).values()))
+    return [f"The checkpoint also holds {parts}, which this model does not run and no figure counts."] if parts else []
 
 
 def from_pretrained(kind: Any, folder: Path, **options: Any) -> tuple[Any, Mapping[str, Any]]:

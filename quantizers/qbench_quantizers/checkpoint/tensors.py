@@ -35,23 +35,19 @@ _PREDICTOR_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_m
 
 class Stored(NamedTuple):
     dtype: str  # as safetensors spells it
-    shape: tuple[int, ...]
+    numel: int
     nbytes: int
-    path: Path
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
+    shape: tuple[int, ...] = ()
 
     @property
     def is_codes(self) -> bool:
         return self.dtype not in (*FLOATS, "BOOL")
 
 
-def describe(tensor: torch.Tensor, path: Path) -> Stored:
+def describe(tensor: torch.Tensor) -> Stored:
     other = str(tensor.dtype).removeprefix("torch.").upper()
     dtype = next((name for name, kind in FLOATS.items() if kind == tensor.dtype), other)
-    return Stored(dtype, tuple(tensor.shape), tensor.nbytes, path)
+    return Stored(dtype, tensor.numel(), tensor.nbytes, tuple(tensor.shape))
 
 
 def read_header(path: Path) -> dict[str, Stored]:
@@ -59,14 +55,15 @@ def read_header(path: Path) -> dict[str, Stored]:
     with reading(path):
         if path.suffix != ".safetensors":
             state = torch.load(path, map_location="meta", weights_only=True)
-            return {name: describe(one, path) for name, one in state.items() if torch.is_tensor(one)}
+            return {name: describe(one) for name, one in state.items() if torch.is_tensor(one)}
         with safe_open(path, "pt"), path.open("rb") as file:  # the first checks the header against the file
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     header.pop("__metadata__", None)
-    return {
-        name: Stored(one["dtype"], tuple(one["shape"]), one["data_offsets"][1] - one["data_offsets"][0], path)
-        for name, one in header.items()
-    }
+    found = {}
+    for name, one in header.items():
+        start, end = one["data_offsets"]
+        found[name] = Stored(one["dtype"], math.prod(one["shape"]), end - start, tuple(one["shape"]))
+    return found
 
 
 def float_tensors(folder: Path) -> dict[str, Stored]:
@@ -97,10 +94,10 @@ def is_buffer(name: str) -> bool:
     return _BUFFER.search(name) is not None
 
 
-def check_left_out(model: Any, names: Iterable[str]) -> list[str]:
-    """The side modules, such as a vision tower, that hold these tensors, for which `model` has no place.
+def check_left_out(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """For each of these tensors, which `model` has no place for, the side module that holds it, as a vision tower.
 
-    A tensor that is neither in one nor a buffer is part of a network that the config does not describe: it is refused.
+    Buffers are passed over. Any other tensor is of a network that the config does not describe, and is refused.
     """
     parts = {name: _side_module(model, name) for name in sorted(names) if not is_buffer(name)}
     if strays := [name for name, part in parts.items() if part is None]:
@@ -108,7 +105,7 @@ def check_left_out(model: Any, names: Iterable[str]) -> list[str]:
             f"the checkpoint holds {len(strays)} tensor{'s' * (len(strays) > 1)} that config.json has no place for, "
             f"such as {strays[0]}; the model would run without them. Use the config that was saved with these weights."
         )
-    return list(dict.fromkeys(filter(None, parts.values())))
+    return {name: str(part) for name, part in parts.items()}
 
 
 def is_declared_extra(model: Any, name: str) -> bool:
@@ -116,17 +113,12 @@ def is_declared_extra(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
 
 
-def left_out_notices(parts: list[str]) -> list[str]:
-    listed = ", ".join(parts)
-    return [f"The checkpoint also holds {listed}, which this model does not run and no figure counts."] if parts else []
-
-
 def _side_module(model: Any, name: str) -> str | None:
     """The outermost module on the tensor's path that the model lacks, if the model is whole without it."""
     steps, config = name.split("."), model.config
-    depth = max(_depth(root, steps) for root in (model, model.base_model))
+    depth = max(depth_in(root, steps) for root in (model, model.base_model))
     if name.startswith(f"{model.base_model_prefix}."):
-        depth = max(depth, 1 + _depth(model.base_model, steps[1:]))
+        depth = max(depth, 1 + depth_in(model.base_model, steps[1:]))
     part, in_a_layer = ".".join(steps[: depth + 1]), any(step.isdigit() for step in steps[: depth + 1])
     if is_declared_extra(model, name) or (not in_a_layer and _SIDE_MODULE.fullmatch(steps[depth])):
         return part
@@ -137,7 +129,7 @@ def _side_module(model: Any, name: str) -> str | None:
     return layer[1] if predictors and layer and 0 <= int(layer[2]) - text.num_hidden_layers < predictors else None
 
 
-def _depth(module: Any, steps: list[str]) -> int:
+def depth_in(module: Any, steps: list[str]) -> int:
     """How many of the path's first steps lead through modules that exist."""
     for depth, step in enumerate(steps[:-1]):
         if (module := module._modules.get(step)) is None:
