@@ -28,13 +28,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from qbench._api import quantize
+    from qbench._api import load, quantize
     from qbench.execute.api import run
     from qbench_kernels.errors import QbenchError
     from qbench_quantizers.activations.attaching import attach
     from qbench_quantizers.activations.estimating import estimate_ranges
     from qbench_quantizers.packed import encode, linear
-    from qbench_quantizers.saving.api import load, save
+    from qbench_quantizers.saving.api import save
     from qbench_quantizers.selection import find
     from qbench_quantizers.simulation import freeze, simulate
     from qbench_quantizers.switches import disable_quantization, strict
@@ -49,7 +49,7 @@ _HOMES = {
     "find": "qbench_quantizers.selection",
     "freeze": "qbench_quantizers.simulation",
     "linear": "qbench_quantizers.packed",
-    "load": "qbench_quantizers.saving.api",
+    "load": "qbench._api",
     "quantize": "qbench._api",
     "register_kernel": "qbench_quantizers.user_kernels",
     "run": "qbench.execute.api",

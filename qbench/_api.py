@@ -1,14 +1,26 @@
-"""`qbench.quantize`, with only its public arguments."""
+"""`qbench.quantize` and `qbench.load`, with only their public arguments."""
 
+import os
 import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from qbench.data.hub import Hub
+from qbench.data.models import ModelRef, locate
+from qbench.store.cache import Cache
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers import model as packing
+from qbench_quantizers.checkpoint.files import has_adapter
+from qbench_quantizers.checkpoint.models import checkpoint_notices
 from qbench_quantizers.plan import Plan
+from qbench_quantizers.saving import api as saving
+from qbench_quantizers.saving.checkpoints import folder_hint, local_folder
+from qbench_quantizers.saving.manifest import MANIFEST
+from qbench_quantizers.saving.placement import DeviceMap, MaxMemory
 from qbench_quantizers.scheme import parse_scheme
 
 
@@ -32,3 +44,57 @@ def quantize(
     for notice in plan.notices:
         warnings.warn(notice, stacklevel=2)
     return plan
+
+
+def load(
+    folder: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    scheme: str | Mapping[str, Any] | None = None,
+    device_map: DeviceMap | None = None,
+    dtype: torch.dtype | str | None = None,
+    max_memory: MaxMemory | None = None,
+    offload_folder: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """The quantized model in a folder or on the hub. Its float weights are never built.
+
+    `model` is a skeleton to fill, which may be on the meta device. A transformers model needs none.
+    For a folder of calibration alone, it is the quantized model that takes the ranges.
+    With a `scheme`, `folder` is a float transformers checkpoint, which is quantized tensor by tensor as it is read.
+    It may also be an adapter, which is first merged into its base model.
+    """
+    place = local_folder(folder, revision)
+    if scheme is not None:
+        parse_scheme(scheme)  # a mistake in it costs no download
+    if place is None or (scheme is not None and has_adapter(place)):
+        ref = ModelRef((place.resolve() if place else Path(folder)).name, os.fspath(folder), place, revision)
+        place = _fetch(ref, scheme is None, trust_remote_code)
+    loaded = saving.load(
+        place,
+        model,
+        scheme=scheme,
+        device_map=device_map,
+        dtype=dtype,
+        max_memory=max_memory,
+        offload_folder=offload_folder,
+        trust_remote_code=trust_remote_code,
+    )
+    for notice in checkpoint_notices(loaded):
+        warnings.warn(notice, stacklevel=2)
+    return loaded
+
+
+def _fetch(ref: ModelRef, is_saved: bool, trust_remote_code: bool) -> Path:
+    try:
+        source = locate(ref, Cache(), Hub())
+    except QbenchError as error:
+        raise QbenchError(f"{error}{'' if ref.folder else folder_hint(Path(ref.path))}") from None
+    if is_saved and MANIFEST not in source.files:
+        raise QbenchError(
+            f'"{ref.path}" is not a folder, and the hub gave no {MANIFEST} for it. To quantize a float checkpoint as '
+            'it loads, pass scheme="int8", say.'
+        )
+    # With a scheme, a saved model is refused, for which its weights are not needed.
+    return source.fetch(weights=is_saved or MANIFEST not in source.files, trust_remote_code=trust_remote_code)

@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any, Literal
 
-_PATIENT_SECONDS = 8
+_PATIENT_SECONDS = 10
 _BRIEF_SECONDS = 2
 
 
@@ -23,41 +23,50 @@ class Hub:
         self._silent_for = 0  # the longest wait that has gone unanswered; no later question waits it out again
 
     def listing(self, repo: str, kind: Literal["model", "dataset"], revision: str | None, *, patient: bool) -> Listing:
-        """The repository's commit and files. Be `patient` only where there is no local copy to fall back on."""
+        """The repository's commit and files. Be `patient` unless a local copy is known to serve as well."""
         seconds = _PATIENT_SECONDS if patient else _BRIEF_SECONDS
         if seconds > self._silent_for:
             from huggingface_hub import HfApi
 
-            answers: list[Listing | str] = []
+            answers: list[Listing | Exception] = []
 
             def ask() -> None:
                 try:
-                    info: Any = HfApi().repo_info(repo, repo_type=kind, revision=revision, timeout=seconds)
+                    info: Any = HfApi().repo_info(repo, repo_type=kind, revision=revision, timeout=seconds + 1)
                     answers.append(Listing(str(info.sha), tuple(file.rfilename for file in info.siblings or ())))
                 except Exception as error:  # the client raises its HTTP library's errors as well as its own
-                    answers.append(describe_failure(error))
+                    answers.append(error)
 
-            # The client's own timeout does not cover a name look-up that hangs.
+            # The client's own timeout, which is left to end the thread, does not cover a name look-up that hangs.
             thread = threading.Thread(target=ask, daemon=True)
             thread.start()
             thread.join(seconds)
-            if answers and isinstance(answers[0], Listing):
-                return answers[0]
-            if answers and "Timeout" not in str(answers[0]):
-                raise HubError(answers[0])
+            for answer in answers:
+                if isinstance(answer, Exception):
+                    raise HubError(describe_failure(answer))
+                return answer
             self._silent_for = seconds
         raise HubError("the hub did not answer in time")
 
 
+def is_offline() -> bool:
+    """Whether the user has set HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE."""
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
 def describe_failure(error: BaseException) -> str:
-    if type(error).__name__ == "LocalEntryNotFoundError" and error.__cause__:  # it wraps whatever the request met
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:  # it wraps whatever the request met
         return describe_failure(error.__cause__)
-    kind, status = type(error).__name__, getattr(getattr(error, "response", None), "status_code", None)
-    if kind == "OfflineModeIsEnabled":
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set"
-    if kind == "RevisionNotFoundError":
+    if isinstance(error, errors.RevisionNotFoundError):
         return "the hub has no such revision"
-    if kind == "GatedRepoError":
+    if isinstance(error, errors.GatedRepoError):
         return "it is gated: accept its terms on the hub, and run `hf auth login`"
     if status in (401, 403, 404):
         return f"the hub does not have it, or does not allow access (HTTP {status})"
@@ -65,4 +74,4 @@ def describe_failure(error: BaseException) -> str:
         return f"the hub answered HTTP {status}"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    return f"the hub cannot be reached ({kind})"
+    return f"the hub cannot be reached ({type(error).__name__})"

@@ -40,10 +40,9 @@ def _plan_model(
     document: Document, inputs: Inputs, worker: Worker, missing: dict[CellSpec, tuple[str, ...]]
 ) -> dict[CellSpec, Job]:
     model = next(iter(missing)).model
-    source = inputs.source(model)
-    worker.call(
-        "qbench.measure.preflight:Inspector", source.fetch(weights=False), model.dtype, inputs.trust_remote_code
-    )
+    shared = _shared_job(document, inputs, model)
+    folder = shared.source.fetch(weights=False)
+    worker.call("qbench.measure.preflight:Inspector", folder, model.dtype, inputs.trust_remote_code)
     if model.config is not None:
         worker.call("check_inline_config")
     check_lengths(document, limit := worker.call("max_positions"))
@@ -59,7 +58,7 @@ def _plan_model(
     elif any(cell.calibrated for cell in missing):
         calibration = worker.call("calibration", inputs.calibration_text, document.calibration)
     probe = _probe(worker, windows, limit) if AGREEMENT in wanted else None
-    shared, jobs = replace(_shared_job(document, inputs, model), windows=windows, probe=probe), {}
+    shared, jobs = replace(shared, windows=windows, probe=probe), {}
     for cell, steps in missing.items():
         jobs[cell] = _job(shared, cell, steps, inputs, worker)
         if cell.calibrated:
@@ -91,7 +90,7 @@ def _plan_workload(
 def _shared_job(document: Document, inputs: Inputs, model: ModelRef) -> Job:
     return Job(
         cell_id="",
-        source=inputs.source(model),
+        source=inputs.source(model).plain(inputs.cache, inputs.trust_remote_code),
         scheme=None,
         steps=(),
         trust_remote_code=inputs.trust_remote_code,
@@ -109,6 +108,11 @@ def _shared_job(document: Document, inputs: Inputs, model: ModelRef) -> Job:
 def _job(shared: Job, cell: CellSpec, steps: tuple[str, ...], inputs: Inputs, worker: Worker) -> Job:
     checkpoint = inputs.checkpoint(cell)
     with at(*([f"scheme {cell.scheme_name}"] if cell.scheme else [])):
+        if checkpoint is not None and checkpoint.has_adapter:
+            raise QbenchError(
+                "checkpoint: it holds an adapter, which cannot be merged into packed weights. Name the adapter in "
+                "`models`, and quantize it with a scheme."
+            )
         facts = worker.call("check_scheme", cell.scheme, checkpoint and checkpoint.fetch(weights=False))
     job = replace(shared, cell_id=cell.id, scheme=cell.scheme, steps=steps, **facts)
     return replace(job, checkpoint=checkpoint, libraries=inputs.libraries(cell), file=inputs.file(cell))

@@ -10,6 +10,8 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.models import bidirectional_setting
+from qbench_quantizers.saving.origin import origin_of
 
 # Of the change at the later position. Experts that are batched otherwise round otherwise, so it is not quite zero.
 _MOST_LEAK = 0.05
@@ -20,20 +22,34 @@ def auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if _takes_images(config) else AutoModelForCausalLM
 
 
+def check_causal_config(config: Any) -> None:
+    if setting := bidirectional_setting(config):
+        raise _not_causal(f'config.json sets {setting}, so "{config.model_type}"')
+
+
 def check_causal(model: Any) -> None:
-    """Some vision-language models, such as PaliGemma, let each token of a prompt see those after it."""
-    if not _takes_images(model.config):
-        return
-    middle, kind = model.config.get_text_config().vocab_size // 2, model.config.model_type
+    """Refuses a model in which a token changes the output before it: it would see what it is to predict.
+
+    Not every config says so. PaliGemma's and XLNet's do not, nor need one with its own code.
+    """
+    check_causal_config(model.config)
+    origin = origin_of(model)
+    if origin and (origin.plan.quantizers or any(entry.activations for entry in origin.plan.entries)):
+        return  # an activation's scale may be taken over all positions
+    middle = model.config.get_text_config().vocab_size // 2
     ids = torch.tensor([[middle, middle + 1], [middle, middle - 1]], device=model.device)
     with torch.no_grad():
         one, other = (model(input_ids=row[None], use_cache=False).logits[0].float() for row in ids)
     earlier, later = (one - other).nan_to_num().norm(dim=-1)
     if earlier > _MOST_LEAK * later:
-        raise QbenchError(
-            f'"{kind}" lets a token see the text after it, and suites measure only causal language models. '
-            "Quantize it from Python."
-        )
+        raise _not_causal(f'"{model.config.model_type}"')
+
+
+def _not_causal(model: str) -> QbenchError:
+    return QbenchError(
+        f"{model} lets a token see the text after it, and so is not a causal language model. In a suite, give an "
+        "encoder a `workload`. Quantize any other from Python."
+    )
 
 
 def _takes_images(config: Any) -> bool:

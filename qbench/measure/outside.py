@@ -1,6 +1,5 @@
 """Checkpoints that are already quantized, by another library or by `qbench.save`."""
 
-import json
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,7 +9,6 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from qbench.data.models import weight_files
 from qbench.measure import loading, memory, placement
 from qbench.measure.exhaustion import ran_out
 from qbench.measure.kernel_log import Foreign, note_foreign, note_subclasses
@@ -19,9 +17,12 @@ from qbench.measure.weights import Errors, check_inference, describe_weights
 from qbench.store.measurement import Measurement
 from qbench.store.results import DECODED
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.files import CONFIG, first_line, read_table, weight_files
+from qbench_quantizers.checkpoint.models import from_pretrained
+from qbench_quantizers.checkpoint.tensors import check_left_out
+from qbench_quantizers.errors import at
 from qbench_quantizers.foreign import storage
 from qbench_quantizers.foreign.checkpoints import OTHER_TENSORS, library_of, plan_checkpoint, read_headers, tied_as
-from qbench_quantizers.foreign.configs import first_line
 from qbench_quantizers.methods.choice import transforms
 from qbench_quantizers.methods.registry import steps_of
 from qbench_quantizers.model import plan_model
@@ -65,9 +66,8 @@ def plan_of(folder: Path, dtype: str, trust_remote_code: bool) -> Plan:
     """Reads the files' headers, and no weights."""
     if manifest.is_saved(folder):
         return manifest.saved_plan(folder)
-    files = [folder / name for name in weight_files(sorted(entry.name for entry in folder.iterdir()))]
     floats = plan_model(_skeleton(folder, dtype, trust_remote_code), None)
-    return plan_checkpoint(floats, read_headers(files), _settings(folder))
+    return plan_checkpoint(floats, read_headers(weight_files(folder)), _settings(folder))
 
 
 def load_checkpoint(
@@ -79,12 +79,12 @@ def load_checkpoint(
     plan, library = plan_of(folder, dtype, trust_remote_code), library_of(_settings(folder))
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        model, report = auto_class(config).from_pretrained(
+        model, report = from_pretrained(
+            auto_class(config),
             folder,
             dtype=getattr(torch, dtype),
             device_map={"": device} if device_map is None else device_map,
             trust_remote_code=trust_remote_code,
-            output_loading_info=True,
         )
         # A library may make a constant persistent, such as the factor of Gemma's embedding. transformers computes it.
         skeleton = _skeleton(folder, dtype, trust_remote_code)
@@ -96,12 +96,12 @@ def load_checkpoint(
     except Exception as error:  # each library has its own
         if ran_out(error):
             raise
-        cause = first_line(error).partition(". For details look at")[0]  # its report is in no cell's output
-        raise QbenchError(
-            f"checkpoint: transformers cannot run it with {library}: {cause}. `from_pretrained` on it shows more."
-        ) from None
+        raise QbenchError(f"checkpoint: transformers cannot run it with {library}: {first_line(error)}.") from None
     if missing:
         raise QbenchError(f"checkpoint: it lacks {len(missing)} tensors, such as {missing[0]}; they would be random.")
+    # What the library did not ask for, such as a scale for a KV cache, is in the plan. A float weight is not.
+    with at("checkpoint"):
+        check_left_out(model, [name for name in report["unexpected_keys"] if name.endswith((".weight", ".bias"))])
     plan = _as_it_runs(model, plan)
     note_foreign(model, _what_runs(model, plan, library))
     note_subclasses(model, plan)
@@ -248,11 +248,9 @@ def _what_runs(model: Any, plan: Plan, library: str) -> Foreign:
 
 def _settings(folder: Path) -> dict[str, Any]:
     """Its `quantization_config`, wherever transformers would look for it."""
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-    except (OSError, ValueError, AttributeError) as error:
-        raise QbenchError(f"its config.json cannot be read: {first_line(error)}. Save it again.") from None
+    config = read_table(folder / CONFIG)
+    text = config.get("text_config")
+    found = config.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))
     if not isinstance(found, dict):
         raise QbenchError(
             "it is not quantized: config.json has no quantization_config, and qbench.save did not write it. "

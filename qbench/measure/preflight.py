@@ -19,6 +19,7 @@ from qbench.measure.inputs import (
     TaskRequest,
     Windows,
 )
+from qbench.measure.model_classes import check_causal_config
 from qbench.measure.tokens import render_chat
 from qbench.measure.weights import plan_rows
 from qbench.measure.windows import calibration_windows, random_calibration_windows, text_windows, with_overlap_notice
@@ -73,6 +74,7 @@ class Inspector:
     def check_scheme(self, scheme: Scheme | None, checkpoint: Path | None) -> dict[str, Any]:
         """Some fields of the cell's job. Of a scheme's `checkpoint`, only the config need be there."""
         skeleton = self._skeleton()
+        check_causal_config(skeleton.config)
         if scheme is None or scheme.outside is None:
             plan = self._plan(scheme, None)
         else:

@@ -79,6 +79,13 @@ def has_adapter(folder: Path) -> bool:
     return any((folder / name).is_file() for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS))
 
 
+def adapter_weights(folder: Path) -> Path:
+    path = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
+    if path is None:
+        raise QbenchError(f"it holds {ADAPTER_CONFIG}, and no {ADAPTER_WEIGHTS[0]}. Save the adapter again.")
+    return path
+
+
 def is_hub_id(text: str) -> bool:
     from huggingface_hub.errors import HFValidationError
     from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]

@@ -37,7 +37,7 @@ def read_config(folder: Path, trust_remote_code: bool, switch: str = "--trust-re
     except Exception as error:  # each config class checks its fields in its own way
         raise refusal(error, f"{CONFIG} cannot be read", switch) from None
     if any(getattr(part, "quantization_config", None) for part in (config, getattr(config, "text_config", None))):
-        raise QbenchError("the checkpoint is already quantized, so it cannot be a baseline. Name its float original.")
+        raise QbenchError("the checkpoint is already quantized. Name its float original.")
     return config
 
 
@@ -85,8 +85,12 @@ def left_out(model: object) -> dict[str, str]:
 
 
 def checkpoint_notices(model: object) -> list[str]:
-    parts = ", ".join(dict.fromkeys(left_out(model).values()))
-    return [f"The checkpoint also holds {parts}, which this model does not run and no figure counts."] if parts else []
+    return left_out_notices(left_out(model))
+
+
+def left_out_notices(modules: Mapping[str, str]) -> list[str]:
+    parts = ", ".join(dict.fromkeys(modules.values()))
+    return [f"The checkpoint also holds {parts}, which this model does not run."] if parts else []
 
 
 def from_pretrained(kind: Any, folder: Path, **options: Any) -> tuple[Any, Mapping[str, Any]]:

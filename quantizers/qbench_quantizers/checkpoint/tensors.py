@@ -69,16 +69,21 @@ def read_header(path: Path) -> dict[str, Stored]:
 def float_tensors(folder: Path) -> dict[str, Stored]:
     """All of a float checkpoint's tensors. One that holds integer or FP8 codes for weights is refused."""
     tensors = {name: one for path in weight_files(folder) for name, one in read_header(path).items()}
+    check_floats(tensors)
+    return tensors
+
+
+def check_floats(tensors: Mapping[str, Stored]) -> None:
+    """transformers would cast integer or FP8 codes to floats, without their scales."""
     for name, one in tensors.items():
         # Wide integers are also what tables of indices are made of.
-        is_narrow = one.nbytes <= one.numel
-        if one.is_codes and (is_narrow or _WEIGHT.search(name.rpartition(".")[2])) and not is_buffer(name):
+        is_weight = one.nbytes <= one.numel or _WEIGHT.search(name.rpartition(".")[2])
+        if one.is_codes and is_weight and not is_buffer(name):
             kind = re.sub(r"^(I|U|F)(?=\d)", lambda found: _SPELLED[found[0]], one.dtype).lower()
             raise QbenchError(
                 f"{name} is stored as {kind}, so the checkpoint is quantized, and config.json has no "
                 "quantization_config that says how. Name its float original."
             )
-    return tensors
 
 
 def stored_dtype(tensors: Mapping[str, Stored]) -> torch.dtype | None:

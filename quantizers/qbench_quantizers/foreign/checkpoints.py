@@ -4,62 +4,37 @@ transformers decodes many such checkpoints to floats while loading, or at the fi
 sure to hold the packed bytes.
 """
 
-import json
-import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import safe_open
 
+from qbench_quantizers.checkpoint.files import reading
+from qbench_quantizers.checkpoint.tensors import Stored, read_header
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.foreign import storage
-from qbench_quantizers.foreign.configs import first_line
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
 from qbench_quantizers.roles import Role, split_at_layer
 
 OTHER_TENSORS = "(other quantization tensors)"
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
 _STATE = re.compile(r"scale|zero_point|transform|hadamard")
 _EXPERT = re.compile(
     r"\bexperts\.(?:\d+\.)?(?:(?P<down>down_proj|w2)|gate_proj|up_proj|gate_up_proj|w1|w3)(?P<rest>.*)"
 )
 
 
-class Stored(NamedTuple):
-    dtype: str  # as safetensors spells it
-    numel: int
-    nbytes: int
-
-    @property
-    def is_codes(self) -> bool:
-        return self.dtype not in (*_FLOATS, "BOOL")
-
-
 def read_headers(files: Sequence[Path]) -> dict[str, Stored]:
     found: dict[str, Stored] = {}
     for path in files:
-        try:
-            found |= _safetensors_header(path) if path.suffix == ".safetensors" else _pickled_header(path)
-        except Exception as error:  # safetensors and pickle each have their own
-            raise QbenchError(f"{path.name} cannot be read: {first_line(error)}. Save or download it again.") from None
+        with reading(path):
+            found |= read_header(path) if path.suffix == ".safetensors" else _pickled_header(path)
     return found
-
-
-def _safetensors_header(path: Path) -> dict[str, Stored]:
-    with safe_open(path, "pt"), path.open("rb") as file:  # the first checks the header against the file
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    header.pop("__metadata__", None)
-    return {
-        name: Stored(one["dtype"], math.prod(one["shape"]), one["data_offsets"][1] - one["data_offsets"][0])
-        for name, one in header.items()
-    }
 
 
 def _pickled_header(path: Path) -> dict[str, Stored]:

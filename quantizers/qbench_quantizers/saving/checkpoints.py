@@ -1,19 +1,19 @@
-"""Finds what `load` was given, in a folder or on the hub, and opens a float checkpoint through transformers."""
+"""Opens the folder that `load` was given: one that `save` wrote, or a float checkpoint."""
 
 import copy
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.saving.architecture import CONFIG, meta_model
+from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, is_hub_id
+from qbench_quantizers.checkpoint.models import read_config, read_model, refusal, saved_class
+from qbench_quantizers.errors import QbenchError, at, did_you_mean
+from qbench_quantizers.saving.architecture import meta_model
 from qbench_quantizers.saving.folder import as_path
-from qbench_quantizers.saving.manifest import MANIFEST, is_saved, read_json, read_manifest
-from qbench_quantizers.saving.streaming import check_complete
+from qbench_quantizers.saving.manifest import MANIFEST, is_saved, read_json
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_CONSENT = "trust_remote_code=True"
 
 
 def local_folder(source: object, revision: str | None) -> Path | None:
@@ -26,13 +26,16 @@ def local_folder(source: object, revision: str | None) -> Path | None:
     if folder.exists():
         raise QbenchError(f"{folder}: this is a file. Name the folder that holds it.")
     # A misspelt "out/model" is not looked for on the hub.
-    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not ("/" in source and folder.parent.is_dir()):
+    if isinstance(source, str) and is_hub_id(source) and not ("/" in source and folder.parent.is_dir()):
         return None
-    raise QbenchError(f"{folder}: no such folder.{_hint(folder)} Name a folder, or a model on the hub.")
+    raise QbenchError(f"{folder}: no such folder.{folder_hint(folder)} Name a folder, or a model on the hub.")
 
 
-def saved_folder(source: object, revision: str | None) -> Path:
-    folder = local_folder(source, revision) or _download(str(source), revision)
+def saved_folder(source: object, revision: str | None = None) -> Path:
+    folder = as_path(source, "folder")
+    if has_adapter(folder):
+        remedy = 'To merge and quantize an adapter of a float model, pass scheme="int8", say.'
+        raise QbenchError(f"{folder}: it holds an adapter, which cannot be merged into packed weights. {remedy}")
     if is_saved(folder):
         return folder
     if (folder / CONFIG).is_file() and not any(folder.glob("weights-*.safetensors")):
@@ -47,88 +50,36 @@ class Checkpoint:
     """A float checkpoint, as the class that its config names."""
 
     def __init__(self, source: object, revision: str | None, trust_remote_code: bool) -> None:
-        from transformers import AutoConfig
-
-        folder = local_folder(source, revision)
-        self._name = str(folder or source)
-        self._options = {"revision": revision, "trust_remote_code": trust_remote_code}
-        if folder is not None and is_saved(folder):
+        self._folder, self._trust_remote_code = (folder := as_path(source, "folder")), trust_remote_code
+        if is_saved(folder):
             raise QbenchError(f"scheme: {folder} is already quantized. Leave scheme out to load it as it was saved.")
-        if folder is not None and not (folder / CONFIG).is_file():
+        if not (folder / CONFIG).is_file():
             raise QbenchError(f"{folder}: it has no {CONFIG}. Name a folder written by `save_pretrained`.")
-        try:
-            self._config = AutoConfig.from_pretrained(self._name, **self._options)
-            self._kind = self._model_class()
-        except QbenchError:
-            raise
-        except Exception as error:  # the hub's client and the config classes each have their own
-            raise self._refusal(error, f"its {CONFIG} cannot be read") from None
-        if getattr(self._config, "quantization_config", None):
-            raise QbenchError(f"{self._name}: the checkpoint is already quantized. Name its float original.")
+        with at(folder):
+            self._config = read_config(folder, trust_remote_code, _CONSENT)
+            try:
+                self._kind = saved_class(folder, self._config, trust_remote_code)
+            except Exception as error:  # a checkpoint's own code can fail in any way
+                raise refusal(error, f"its {CONFIG} cannot be read", _CONSENT) from None
 
     def skeleton(self, dtype: torch.dtype | None) -> Any:
         try:
             return meta_model(self._kind, copy.deepcopy(self._config), dtype or self._config.dtype or torch.float32)
         except Exception as error:  # a size that makes no sense can fail in any way
-            raise self._refusal(error, f"no {self._kind.__name__} can be built from its {CONFIG}") from error
+            what = f"{self._folder}: no {self._kind.__name__} can be built from its {CONFIG}"
+            raise refusal(error, what, _CONSENT) from error
 
     def read(self, dtype: torch.dtype | None) -> Any:
-        try:
-            model, report = self._kind.from_pretrained(
-                self._name, dtype=dtype or "auto", output_loading_info=True, **self._options
-            )
-            check_complete(report)
-        except QbenchError as error:
-            raise QbenchError(f"{self._name}: {error}") from None
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # safetensors, pickle and transformers each have their own
-            raise self._refusal(error, "its weights cannot be loaded") from error
-        return model
-
-    def _model_class(self) -> Any:
-        import transformers
-        from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-        config = self._config
-        named = (getattr(config, "architectures", None) or [""])[0]
-        own = {key: one for key, one in getattr(config, "auto_map", {}).items() if key.startswith("AutoModel")}
-        reference = next((one for one in own.values() if one.endswith(f".{named}")), own.get("AutoModelForCausalLM"))
-        if reference and self._options["trust_remote_code"]:
-            return get_class_from_dynamic_module(reference, self._name, revision=self._options["revision"])
-        found = getattr(transformers, named, None) if named else None
-        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found
-        for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
-            if not reference and type(config) in mapping and isinstance(mapping[type(config)], type):
-                return mapping[type(config)]
-        raise ValueError("trust_remote_code" if reference else f'transformers has no model "{named}"')
-
-    def _refusal(self, error: Exception, what: str) -> QbenchError:
-        if "trust_remote_code" in str(error):
-            return QbenchError(
-                f"{self._name}: the model comes with its own code. Pass trust_remote_code=True if you trust it."
-            )
-        return QbenchError(f"{self._name}: {what}: {(str(error).strip() or type(error).__name__).splitlines()[0]}")
+        options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": self._trust_remote_code}
+        with at(self._folder):
+            try:
+                return read_model(self._kind, self._folder, **options)
+            except (QbenchError, MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # safetensors, pickle and transformers each have their own
+                raise refusal(error, "its weights cannot be loaded", _CONSENT) from error
 
 
-def _hint(folder: Path) -> str:
+def folder_hint(folder: Path) -> str:
     beside = [entry.name for entry in folder.parent.iterdir() if entry.is_dir()] if folder.parent.is_dir() else []
     return did_you_mean(folder.name, beside)
-
-
-def _download(repo: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
-
-    try:
-        folder = Path(hf_hub_download(repo, MANIFEST, revision=revision)).parent
-        manifest = read_manifest(folder)
-        wanted = [MANIFEST, *manifest.weights, *manifest.other_files]
-        return Path(snapshot_download(repo, revision=folder.name, allow_patterns=wanted))
-    except QbenchError:
-        raise
-    except Exception as error:  # the client raises its HTTP library's errors as well as its own
-        raise QbenchError(
-            f'"{repo}" is not a folder, and the hub gave no {MANIFEST} for it ({type(error).__name__}).'
-            f'{_hint(Path(repo))} To quantize a float checkpoint as it loads, pass scheme="int8", say.'
-        ) from None

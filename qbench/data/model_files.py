@@ -1,0 +1,79 @@
+"""Which of a folder's files make up a model. The folder may also hold a suite, a run's results or a log."""
+
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+
+from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, weight_names
+from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.export.folders import COMPANIONS
+from qbench_quantizers.saving.manifest import MANIFEST, read_manifest
+
+# sentence-transformers keeps its pooling and dense layers in folders such as 1_Pooling.
+_SENTENCE_SETTINGS = ("modules.json", "sentence_*_config.json", "config_sentence_transformers.json")
+_SENTENCE_MODULE = re.compile(r"\d+_\w+")
+_MODEL_SETTINGS = ("generation_config.json", "quant*_config.json", ADAPTER_CONFIG, MANIFEST)
+_TEMPLATES = "additional_chat_templates"
+
+
+def listing(folder: Path) -> list[str]:
+    """The folder's files, and those of the folders within it that a model's parts are kept in."""
+    inner = [one for one in folder.iterdir() if one.is_dir() and _holds_parts(one.name)]
+    files = (one for place in (folder, *inner) for one in place.iterdir() if one.is_file())
+    return sorted(file.relative_to(folder).as_posix() for file in files)
+
+
+def nested_files(names: Collection[str]) -> list[str]:
+    """Of a model's files, those below its top folder: further chat templates, and an embedder's last layers."""
+    found = [name for name in names if fnmatch(name, f"{_TEMPLATES}/*.jinja")]
+    modules = {name.partition("/")[0] for name in names if "/" in name and "modules.json" in names}
+    for module in sorted(filter(_SENTENCE_MODULE.fullmatch, modules)):
+        found += first_of([f"{module}/{CONFIG}"], names) + first_of([f"{module}/{one}" for one in WEIGHTS], names)
+    return found
+
+
+def processor_files(folder: Path) -> list[str]:
+    """Those that a tokenizer, an image processor or an embedder's last layers are read from."""
+    present = listing(folder)
+    names = matching(present, (CONFIG, *COMPANIONS, *_SENTENCE_SETTINGS))
+    settings = [(folder / name).read_bytes() for name in names if name.endswith(CONFIG)]
+    if any(b'"auto_map"' in text for text in settings):
+        code = matching(present, ["*.py"])
+        # A checkpoint's own code may read any file that it or a config names.
+        text = b"".join([*settings, *((folder / name).read_bytes() for name in code)])
+        names += code + [name for name in present if re.search(rb"""["'/]%b["']""" % re.escape(name.encode()), text)]
+    return sorted({*names, *nested_files(present)})
+
+
+def model_files(folder: Path) -> tuple[str, ...]:
+    """Those that loading the model reads."""
+    present = listing(folder)
+    names = {*processor_files(folder), *matching(present, _MODEL_SETTINGS), *weights_named(folder, present)}
+    return tuple(sorted(name for name in names if (folder / name).is_file()))
+
+
+def weights_named(folder: Path, present: Collection[str]) -> list[str]:
+    """The files of weights that the folder's small files call for, given the names that are `present` in the model."""
+    names = first_of(ADAPTER_WEIGHTS, present)
+    with suppress(QbenchError):  # loading the model reports a damaged index or manifest
+        if MANIFEST in present:
+            manifest = read_manifest(folder)
+            return [*names, *manifest.weights, *manifest.other_files]
+        return names + weight_names(folder, present)
+    return names + first_of(WEIGHTS, present)
+
+
+def matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
+    """Those in the top folder that match any of the patterns."""
+    top = (name for name in names if "/" not in name and not name.startswith("."))
+    return [name for name in top if any(fnmatch(name, pattern) for pattern in patterns)]
+
+
+def first_of(choices: Iterable[str], present: Collection[str]) -> list[str]:
+    return [name for name in choices if name in present][:1]
+
+
+def _holds_parts(name: str) -> bool:
+    return name == _TEMPLATES or _SENTENCE_MODULE.fullmatch(name) is not None
