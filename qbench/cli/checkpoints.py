@@ -59,10 +59,11 @@ def imatrix(
     from qbench.cli.texts import read_option
     from qbench.report.text import counted
     from qbench.store.files import user_path
+    from qbench.suite.schema import USUAL_CONTEXT
     from qbench_quantizers.gguf.request import parse_device
 
     path, device = _output(out, user_path(text)), parse_device(device)
-    content = read_option("--text", text, calibration=True)
+    content = read_option("--text", text, chunks and chunks * (context or USUAL_CONTEXT), calibration=True)
     with working(model, revision) as (worker, _, fetch):
         worker.call(_WORK + "Calibrator", fetch(False), content, context, chunks, device)
         with status("calibrating") as progress:
@@ -80,21 +81,15 @@ def _output(out: str, *inputs: Path) -> Path:
 
 
 @contextmanager
-def working(model: str, revision: str | None) -> Iterator[tuple["Worker", str, Callable[[bool], Path]]]:
+def working(
+    model: str, revision: str | None, trust_remote_code: bool = False
+) -> Iterator[tuple["Worker", str, Callable[[bool], Path]]]:
     """A worker, the model's name, and a function that gives its folder with or without the weights."""
-    from qbench.data.hub import Hub
-    from qbench.data.models import locate, model_ref
-    from qbench.store.cache import Cache
+    from qbench.data.models import fetcher, model_ref
 
     ref = model_ref(model, Path(), revision=revision)
-    # A folder is not located, which would hash every weight in it.
-    source = None if ref.folder else locate(ref, Cache(), Hub())
-
-    def fetch(weights: bool) -> Path:
-        return source.fetch(weights=weights) if source else Path(str(ref.folder)).absolute()
-
     with worker_for(model) as worker:
-        yield worker, ref.name, fetch
+        yield worker, ref.name, fetcher(ref, trust_remote_code)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from qbench.measure.inputs import DataAccess, TaskRequest
 from qbench.report.text import sentence
 from qbench.store.cache import Cache, digest
 from qbench.store.files import check_writable, user_path
-from qbench.suite.load import Suite, find_tasks
+from qbench.suite.load import Suite, find_tasks, task_requests
 from qbench.suite.schema import Fidelity, Tasks
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.request import parse_device
@@ -46,15 +46,21 @@ def run_explain(given: Request) -> None:
     requests, access = _task_requests(given, suite), texts.data_access(suite, data_dir)
     listed_dtype, listed_revision = as_listed(given.model, suite)
 
-    with checkpoints.working(given.model, given.revision or listed_revision) as (worker, name, fetch):
+    with checkpoints.working(given.model, given.revision or listed_revision, given.trust_remote_code) as (
+        worker,
+        name,
+        fetch,
+    ):
         folder = user_path(given.out or _default_folder(name, scheme, given.scheme))
         check_writable(folder / PAGE)
         settings = (dtype or listed_dtype, device, given.trust_remote_code)
         worker.call("qbench.measure.explaining:Explainer", fetch(False), scheme, *settings)
         context = given.context or (own and own.context)
-        lengths = worker.call("cut_windows", text.read(worker, suite, data_dir), text.section.tokens, context)
+        content = text.read(worker, suite, data_dir)
+        lengths, first = worker.call("cut_windows", content, text.section.tokens, context, section.protocol)
         if calibration is not None:
-            worker.call("cut_calibration", calibration.read(worker, suite, data_dir), calibration.section)
+            unscored = texts.read_calibration(calibration, worker, suite, data_dir, (text, requests))
+            worker.call("cut_calibration", unscored, calibration.section)
         with checkpoints.status("estimating", "quantizing") as progress:
             notices = worker.call("quantize", fetch(True))
             ranked, seconds = worker.call("rank", progress=progress)
@@ -67,7 +73,7 @@ def run_explain(given: Request) -> None:
                 ranked, taken = worker.call("ablate", ranked, progress=progress)
             ablation = Ablation(_rank_correlation(ranked), taken)
 
-    kl, source = positive_mean(means, [length - 1 for length in lengths]), text.section.text
+    kl, source = positive_mean(means, [length - 1 - first for length in lengths]), text.section.text
     changed = sorted((one for one in items if one.changed), key=lambda one: (not one.flipped, -abs(one.shift or 0)))
     found = Explanation(
         model=name,
@@ -112,9 +118,8 @@ def _task_requests(given: Request, suite: Suite | None) -> list[TaskRequest]:
     except QbenchError as error:
         worded = re.sub(r"^tasks(\.names\[\d+\])?", "--tasks", str(error))
         raise QbenchError(worded.replace("remove [tasks]", "pass --tasks none")) from None
-    assert index is not None
-    settings = (given.limit or section.limit, section.fewshot, given.trust_remote_code, section.chat_template)
-    return [TaskRequest(index.closure(task), *settings) for task in tasks]
+    section = section.model_copy(update={"limit": given.limit or section.limit})
+    return task_requests(section, index, tasks, given.trust_remote_code)
 
 
 def _items(worker: Worker, request: TaskRequest, access: DataAccess, notices: list[str]) -> list[Item]:

@@ -44,8 +44,6 @@ def run_search(given: Request) -> None:
     inputs = [file for file in (texts.file, texts.held_out_file) if file]
     suffixes = [recipe.PAGE, recipe.DATA, *[recipe.HELD_OUT] * texts.is_split, *_FOR_GGUF * settings.fits_gguf]
     cache, model = Cache(reuse=not given.no_cache), model_ref(given.model, Path(), revision=given.revision)
-    if model.folder is not None and model.folder.resolve() == to.path.parent.resolve():
-        raise QbenchError(f"--out: {to.path} is in the model's folder, whose files identify it. Write it elsewhere.")
     to.check(suffixes, inputs, given.overwrite)
 
     with ExitStack() as stack:
@@ -74,7 +72,7 @@ def run_search(given: Request) -> None:
         files |= {recipe.TYPES: conversion.type_file(), recipe.SCRIPT: conversion.script(costs.source_type)}
         commands += conversion.commands(model, costs.source_type)
         more["llama_quantize"] = {"arguments": conversion.arguments(), "type": conversion.mix}
-    notices = [*space.notices, *costs.notices, *texts.notices(lengths.searched, lengths.held_out), *outcome.notices]
+    notices = [*space.notices, *costs.notices, *outcome.notices]
     front = [(space.other_bytes + nbytes, kl) for nbytes, kl in allocation.front(costs.options)]
     report = SearchReport(outcome, front, lengths, commands, list(map(text.sentence, notices)))
     files |= {recipe.PAGE: report.page(model.name), recipe.DATA: report.data(more)}
@@ -97,11 +95,14 @@ def _texts(given: Request) -> Texts:
     builtin = given.text is None or given.text.lower() == BUILTIN_TEXT
     texts = builtin_texts()
     if given.text is not None and not builtin:
-        whole, file = read_option("--text", given.text), user_path(given.text)
+        whole, file = (
+            read_option("--text", given.text, 3 * max(given.tokens, given.held_out_tokens)),
+            user_path(given.text),
+        )
         texts = replace(texts, whole=whole, searched=whole, file=file)
         texts = texts if given.held_out is not None else split_text(whole, file, given.held_out_tokens)
     if given.held_out is not None and given.held_out.lower() != BUILTIN_TEXT:
-        content, file = read_option("--held-out", given.held_out), user_path(given.held_out)
+        content, file = read_option("--held-out", given.held_out, given.held_out_tokens), user_path(given.held_out)
         if content == texts.whole:
             raise QbenchError("--held-out: it is the searched text. Name another, or leave it out to split --text.")
         texts = replace(texts, held_out=content, held_out_file=file)

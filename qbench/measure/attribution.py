@@ -13,7 +13,7 @@ from qbench.measure.changes import Change
 from qbench.measure.fidelity import compare_logits
 from qbench.measure.inputs import Progress
 from qbench.measure.reference import window_logits
-from qbench.measure.sensitivity import backpropagate, by_rows
+from qbench.measure.sensitivity import backpropagate, by_rows, scored_positions
 from qbench_quantizers.methods.calibration import watch_rows
 
 Windows = Sequence[Sequence[int]]
@@ -21,10 +21,12 @@ Windows = Sequence[Sequence[int]]
 _PROFILED_TOKENS = 1024
 
 
-def estimate(model: Any, changes: Mapping[str, Change], windows: Windows, progress: Progress) -> dict[str, float]:
-    """The mean KL that each change would cause alone.
+def estimate(
+    model: Any, changes: Mapping[str, Change], windows: Windows, progress: Progress, first: int = 0
+) -> dict[str, float]:
+    """The mean KL that each change would cause alone, over each window's positions from `first` on.
 
-    A window's first position is measured, not estimated. Many models hold huge values there, which later layers cancel,
+    A window's position 0 is measured, not estimated. Many models hold huge values there, which later layers cancel,
     and the damage then lies far beyond the reach of a second-order estimate. It depends on one token, so it is cheap.
     """
     sums = dict.fromkeys(changes, 0.0)
@@ -34,38 +36,38 @@ def estimate(model: Any, changes: Mapping[str, Change], windows: Windows, progre
 
     sites = {name: change.site for name, change in changes.items()}
     with _watching_inputs(changes, sums):
-        factor = backpropagate(model, sites, windows, see, lambda done: progress(0.8 * done), skip=1)
-    starts = torch.tensor([ids[:1] for ids in windows], device=model.device)
-    first = _ablate(model, changes, starts, 1, lambda done: progress(0.8 + 0.2 * done))
-    return {name: factor * sums[name] + first[name] / _positions(windows) for name in changes}
+        backpropagate(model, sites, windows, see, lambda done: progress(0.8 * done), skip=max(first, 1))
+    measured = dict.fromkeys(changes, 0.0)
+    if first == 0:
+        starts = torch.tensor([ids[:1] for ids in windows], device=model.device)
+        measured = _ablate(model, changes, starts, slice(1), lambda done: progress(0.8 + 0.2 * done))
+    return {name: (sums[name] / 2 + measured[name]) / scored_positions(windows, first) for name in changes}
 
 
-def ablate(model: Any, changes: Mapping[str, Change], windows: Windows, progress: Progress) -> dict[str, float]:
+def ablate(
+    model: Any, changes: Mapping[str, Change], windows: Windows, progress: Progress, first: int = 0
+) -> dict[str, float]:
     """What `estimate` estimates, with one pass over the windows for each change."""
     sums = dict.fromkeys(changes, 0.0)
     for number, ids in enumerate(windows):
         batch, within = torch.tensor([ids], device=model.device), partial(_within, progress, number, len(windows))
-        for name, total in _ablate(model, changes, batch, len(ids) - 1, within).items():
+        for name, total in _ablate(model, changes, batch, slice(first, -1), within).items():
             sums[name] += total
-    return {name: total / _positions(windows) for name, total in sums.items()}
+    return {name: total / scored_positions(windows, first) for name, total in sums.items()}
 
 
 def _within(progress: Progress, part: int, parts: int, done: float) -> None:
     progress((part + done) / parts)
 
 
-def _positions(windows: Windows) -> int:
-    return sum(len(ids) - 1 for ids in windows)
-
-
 @torch.no_grad()
 def _ablate(
-    model: Any, changes: Mapping[str, Change], ids: Tensor, scored: int, progress: Progress
+    model: Any, changes: Mapping[str, Change], ids: Tensor, scored: slice, progress: Progress
 ) -> dict[str, float]:
-    """The KL summed over the first `scored` positions of each row."""
+    """The KL summed over the `scored` positions of each row."""
 
     def logits() -> Tensor:
-        return window_logits(model, ids)[:, :scored].flatten(0, 1)
+        return window_logits(model, ids)[:, scored].flatten(0, 1)
 
     expected, sums = logits(), {}
     for name, change in changes.items():

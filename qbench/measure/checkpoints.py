@@ -10,7 +10,7 @@ import torch
 
 from qbench.measure import loading
 from qbench.measure.inputs import Progress
-from qbench.measure.windows import calibration_windows, worded_as_flags
+from qbench.measure.windows import calibration_windows, usual_context, worded_as_flags
 from qbench.suite.schema import Calibration
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.architectures import HEAD, places
@@ -19,8 +19,6 @@ from qbench_quantizers.gguf.convert import check_convertible, convert
 from qbench_quantizers.gguf.importance import write_imatrix
 from qbench_quantizers.gguf.tokenizers import load_tokenizer
 from qbench_quantizers.methods.imatrix import collect_squares
-
-_CONTEXT = 512
 
 
 def check_model(folder: Path, tokenizer: bool) -> None:
@@ -38,7 +36,7 @@ class Calibrator:
         self._device = loading.resolve_device(device)
         skeleton = load_skeleton(folder)
         limit = skeleton.config.max_position_embeddings
-        self._context = context = context or min(_CONTEXT, limit)
+        self._context = context = usual_context(context, skeleton)
         if context > limit:
             raise QbenchError(f"--context is {context}, but the model holds {limit} tokens. Lower it.")
         section = Calibration.model_construct(tokens=chunks * context if chunks else sys.maxsize, context=context)

@@ -1,7 +1,7 @@
 """The tokens and task items on which a quantized model differs most from its float original."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from numbers import Real
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from qbench.explain.findings import Item, Token
 from qbench.measure.fidelity import compare_logits
-from qbench.measure.inputs import Progress
+from qbench.measure.inputs import Progress, Windows
 from qbench.measure.reference import window_logits
 from qbench_kernels.errors import QbenchError
 
@@ -19,25 +19,25 @@ _VERDICTS = ("acc", "exact_match")
 
 @torch.no_grad()
 def compare_tokens(
-    models: tuple[Any, Any], tokenizer: Any, windows: Sequence[Sequence[int]], count: int, progress: Progress
+    models: tuple[Any, Any], tokenizer: Any, windows: Windows, count: int, progress: Progress
 ) -> tuple[list[float], list[Token]]:
     """Each window's mean KL, and the positions with the most."""
-    means, found = [], []
-    for number, ids in enumerate(windows):
+    means, found, first = [], [], windows.first
+    for number, ids in enumerate(windows.ids):
         batch = torch.tensor([ids], device=models[0].device)
-        logits = [window_logits(model, batch)[0, :-1] for model in models]
-        kl = compare_logits(logits[0], logits[1], batch[0, 1:])[0]
+        logits = [window_logits(model, batch)[0, first:-1] for model in models]
+        kl = compare_logits(logits[0], logits[1], batch[0, first + 1 :])[0]
         if not kl.isfinite().all():
             raise QbenchError(f"the logits in window {number + 1} are not finite. Try a scheme with more range.")
         means.append(float(kl.mean()))
-        for at in kl.topk(min(count, len(kl))).indices.tolist():
-            before, after = (one[at].float().softmax(0) for one in logits)
+        for at in (kl.topk(min(count, len(kl))).indices + first).tolist():
+            before, after = (one[at - first].float().softmax(0) for one in logits)
             # The token that lost the most probability, and the one that gained it.
             lost, gained = int((before - after).argmax()), int((after - before).argmax())
             moves = [(tokenizer.decode([one]), float(before[one]), float(after[one])) for one in (lost, gained)]
             context = tokenizer.decode(list(ids[max(0, at + 1 - _CONTEXT_TOKENS) : at + 1]))
-            found.append(Token(number, at, float(kl[at]), context, tokenizer.decode([ids[at + 1]]), *moves))
-        progress((number + 1) / len(windows))
+            found.append(Token(number, at, float(kl[at - first]), context, tokenizer.decode([ids[at + 1]]), *moves))
+        progress((number + 1) / len(windows.ids))
     return means, heapq.nlargest(count, (one for one in found if one.kl > 0), key=lambda token: token.kl)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qbench.data.held_out import CalibrationText
 from qbench.explain.findings import Item, Offender, Token
 from qbench.measure import attribution, examples, importance, loading
 from qbench.measure.changes import quantize_copy
@@ -16,11 +17,10 @@ from qbench.measure.windows import (
     calibration_windows,
     text_windows,
     usual_context,
-    with_overlap_notice,
     worded_as_flags,
 )
 from qbench.store.cache import Cache
-from qbench.suite.schema import CONSECUTIVE, Calibration
+from qbench.suite.schema import Calibration
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.foreign.running import check_outside
 from qbench_quantizers.model import plan_model
@@ -40,17 +40,18 @@ class Explainer:
         self._tokenizer = loading.load_tokenizer(folder, trust_remote_code, "this model from the command")
         self._calibration: CalibrationWindows | None = None
 
-    def cut_windows(self, text: str, tokens: int, context: int | None) -> list[int]:
-        """Returns their lengths."""
+    def cut_windows(self, text: str, tokens: int, context: int | None, protocol: str) -> tuple[list[int], int]:
+        """Returns their lengths, and the first position that is scored."""
         with worded_as_flags("fidelity", self._skeleton, context):
             context = usual_context(context, self._skeleton)
-            self._windows = text_windows(self._tokenizer, text, tokens, context, CONSECUTIVE, self._skeleton)
-        return list(map(len, self._windows.ids))
+            self._windows = text_windows(self._tokenizer, text, tokens, context, protocol, self._skeleton)
+        if min(map(len, self._windows.ids)) <= self._windows.first + 1:
+            raise QbenchError(f"{protocol} scores nothing in such short windows. Raise --context and --tokens.")
+        return list(map(len, self._windows.ids)), self._windows.first
 
-    def cut_calibration(self, text: str, section: Calibration) -> None:
+    def cut_calibration(self, text: CalibrationText, section: Calibration) -> None:
         with worded_as_flags("calibration", self._skeleton, section.context, from_flags=False):
             self._calibration = calibration_windows(self._tokenizer, text, section, self._skeleton)
-        self._windows = with_overlap_notice(self._tokenizer, self._windows, self._calibration)
 
     def quantize(self, folder: Path) -> list[str]:
         """Returns the notices."""
@@ -78,7 +79,7 @@ class Explainer:
     def rank(self, progress: Progress) -> tuple[list[Offender], float]:
         """Every packed weight, the worst first; and the seconds that the estimate took."""
         started = time.perf_counter()
-        kl = _finite(attribution.estimate(self._model, self._changes, self._windows.ids, progress))
+        kl = _finite(attribution.estimate(self._model, self._changes, self._windows.ids, progress, self._windows.first))
         seconds = time.perf_counter() - started
         figures = attribution.profile(self._model, self._changes, self._windows.ids)
         ranked = [
@@ -100,12 +101,12 @@ class Explainer:
 
     def ablate(self, offenders: list[Offender], progress: Progress) -> tuple[list[Offender], float]:
         started = time.perf_counter()
-        kl = _finite(attribution.ablate(self._model, self._changes, self._windows.ids, progress))
+        kl = _finite(attribution.ablate(self._model, self._changes, self._windows.ids, progress, self._windows.first))
         return [replace(one, ablated_kl=kl[one.name]) for one in offenders], time.perf_counter() - started
 
     def tokens(self, count: int, progress: Progress) -> tuple[list[float], list[Token]]:
         models = self._model, self._quantized
-        return examples.compare_tokens(models, self._tokenizer, self._windows.ids, count, progress)
+        return examples.compare_tokens(models, self._tokenizer, self._windows, count, progress)
 
     def items(self, request: TaskRequest, access: DataAccess, cache: Cache, progress: Progress) -> list[Item]:
         # Imported here, so that with no tasks neither lm-eval nor datasets is needed.

@@ -26,7 +26,7 @@ class Windows:
     notices: list[str]
     protocol: str
     first: int  # of each window's positions, the first whose prediction is scored
-    special_tokens: str  # the policy, in words
+    special_tokens: str = "none added"  # the policy, in words
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class TaskRequest:
 class ItemsRequest(NamedTuple):
     data: Data
     column: str  # where the workload's items usually are
+    calibrates: bool = True  # whether a scheme needs items to calibrate on
 
 
 class CalibrationBatches(NamedTuple):
@@ -85,7 +86,8 @@ class Setup(NamedTuple):
     trust_remote_code: bool
     cache: Cache
     access: DataAccess
-    items: Sequence[str] | None = None  # the fingerprints of those that are scored, and of those that calibrate
+    # The fingerprints of those that are scored, and of those that calibrate, if any do.
+    items: Sequence[str] | None = None
     state: str | None = None  # the fingerprint of what a function must return
 
     @property
@@ -113,6 +115,8 @@ class TimingSetup(NamedTuple):
     kernels: Mapping[str, str] | None = None  # as in `Measurement`
     kernel_faults: Sequence[str] = ()
     unit: str | None = None
+    unfused: str | None = None  # why the fused step cannot serve the model, though it was wanted
+    joules_per_token: float | None = None  # where the GPU counts its energy
 
 
 class Round(NamedTuple):

@@ -14,11 +14,10 @@ import torch
 from lm_eval.api.model import LM
 from lm_eval.models import utils as generation
 from lm_eval.models.utils_hf import stop_sequences_criteria
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from qbench.measure.inputs import NotFiniteError, Progress
 from qbench.measure.scoring import Score, score_continuations
-from qbench.measure.tokens import Encoder, render_chat
+from qbench.measure.tokens import Encoder, name_tokens, render_chat, without_prefix
 from qbench.store.cache import Cache
 from qbench_kernels.errors import QbenchError
 
@@ -35,20 +34,28 @@ class ScoredModel(LM):  # type: ignore[misc]
         self.model, self.tokenizer, self._progress = model, tokenizer, progress
         self.max_length: int = generation.resolve_max_length(model.config, tokenizer)
         self._encoder = Encoder(tokenizer, cache)
+        # A window holds its prefix, and the last token that is scored is no input.
+        self._most_scored = self.max_length + 1 - max(1, len(self._encoder.prefix))
 
     @property
     def bos_policy(self) -> str:
-        return "one BOS, as the tokenizer adds" if self._encoder.adds_bos else "no BOS, as the tokenizer adds none"
+        if not (prefix := self._encoder.prefix):
+            return "no BOS, as the tokenizer adds none"
+        added = "one BOS" if len(prefix) == 1 else name_tokens(self.tokenizer, prefix)
+        return f"{added}, as the tokenizer adds, in every window"
 
     @property
-    def prefix_token_id(self) -> int:
+    def _empty_context(self) -> list[int]:
+        """What the first token of a text with no context is predicted from."""
+        if self._encoder.prefix:
+            return self._encoder.prefix
         for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
             if token is not None:
-                return int(token)
+                return [int(token)]
         raise QbenchError("the task scores text with no context, which needs a tokenizer with BOS or EOS.")
 
     def tok_encode(self, string: str) -> list[int]:
-        return self._encoder.with_bos(self._encoder.plain(string))
+        return self._encoder.with_prefix(self._encoder.plain(string))
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         return render_chat(self.tokenizer, chat_history, add_generation_prompt)
@@ -65,30 +72,39 @@ class ScoredModel(LM):  # type: ignore[misc]
     def _split(self, context: str, answer: str, ids: dict[str, list[int]]) -> tuple[list[int], list[int]]:
         whole = ids[context + answer]
         if context:
-            given = self._encoder.with_bos(ids[context.rstrip()])
-            scored = self._encoder.with_bos(whole)[len(given) :]
+            given = self._encoder.with_prefix(ids[context.rstrip()])
+            scored = self._encoder.with_prefix(whole)[len(given) :]
         else:
-            given, scored = [], whole[1:] if whole[:1] == [self.prefix_token_id] else whole
-        if not 0 < len(scored) <= self.max_length:
+            given, scored = [], list(without_prefix(whole, self._empty_context))
+        if not 0 < len(scored) <= self._most_scored:
             raise QbenchError(
-                f"the answer {answer[:40]!r} is {len(scored)} tokens; the model scores 1 to {self.max_length}."
+                f"the answer {answer[:40]!r} is {len(scored)} tokens; the model scores 1 to {self._most_scored}."
             )
-        return given or [self.prefix_token_id], scored
+        return self._encoder.last(given or self._empty_context, self.max_length + 1 - len(scored)), scored
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         totals = dict.fromkeys((request.args[0] for request in requests), 0.0)
         for part, progress in self._parts(requests):
             owners, windows = [], []
             for text, ids in self._encoder.plain_all([one[0] for one in part]).items():
-                # The first window starts from the prefix token, which is the one BOS.
-                scored = ids[1:] if ids[:1] == [self.tokenizer.bos_token_id] else ids
-                for window in get_rolling_token_windows(scored, self.prefix_token_id, self.max_length, context_len=1):
+                for window in self._rolling_windows(ids):
                     owners.append(text)
-                    windows.append(make_disjoint_window(window))
+                    windows.append(window)
             scores = score_continuations(self.model, windows, self.max_length, progress)
             for text, (score, _) in zip(owners, scores, strict=True):
                 totals[text] += score
         return [totals[request.args[0]] for request in requests]
+
+    def _rolling_windows(self, ids: list[int]) -> Iterator[tuple[list[int], list[int]]]:
+        """Contexts and continuations that score each token once. As in lm-eval, a short last one gets more context."""
+        start = self._empty_context
+        whole, done = [*start, *without_prefix(ids, self._encoder.prefix or [self.tokenizer.bos_token_id])], len(start)
+        while done < len(whole):
+            # After the first window, the context also holds at least the token before.
+            most = self._most_scored if done == len(start) else max(1, self.max_length - len(self._encoder.prefix))
+            scored = whole[done : done + most]
+            yield self._encoder.last(whole[:done], self.max_length + 1 - len(scored)), scored
+            done += len(scored)
 
     def _parts(self, requests: list[Any]) -> Iterator[tuple[list[tuple[str, ...]], Progress]]:
         """The distinct arguments, a bounded amount of text at a time. Sorting keeps shared prefixes together."""
@@ -110,7 +126,7 @@ class ScoredModel(LM):  # type: ignore[misc]
             ids = self._encoder.plain_all([context for context, _ in part])
             for context, settings in part:
                 torch.manual_seed(len(answers))  # a task that samples draws the same numbers in every cell
-                answers.append(self._generate(self._encoder.with_bos(ids[context]), settings))
+                answers.append(self._generate(self._encoder.with_prefix(ids[context]), settings))
                 self._progress(len(answers) / len(requests))
         return answers
 
@@ -126,9 +142,9 @@ class ScoredModel(LM):  # type: ignore[misc]
     @torch.inference_mode()
     def _generate(self, context: list[int], task_settings: dict[str, Any]) -> str:
         settings, stops, room = self._generation_settings(task_settings)
-        if room >= self.max_length:
+        if room >= self._most_scored:
             raise QbenchError(f"the task generates up to {room} tokens, and the model holds {self.max_length} in all.")
-        prompt = (context or [self.prefix_token_id])[room - self.max_length :]
+        prompt = self._encoder.last(context or self._empty_context, self.max_length - room)
         ids = torch.tensor([prompt], device=self.model.device)
         settings.setdefault("max_length", len(prompt) + room)
         with self.model.register_forward_hook(refuse_nan):

@@ -19,7 +19,7 @@ class ScoredSeq2seq(ScoredModel):
         return "the tokenizer's special tokens around the context, and none around the answer"
 
     def tok_encode(self, string: str) -> list[int]:
-        return list(self.tokenizer.encode(string, verbose=False))
+        return self._encoder.with_prefix(self.tokenizer.encode(string, verbose=False))
 
     @torch.inference_mode()
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Score]:
@@ -27,13 +27,13 @@ class ScoredSeq2seq(ScoredModel):
         answers: dict[tuple[int, ...], dict[int, list[int]]] = defaultdict(dict)
         for number, (context, answer) in enumerate(request.args for request in requests):
             # Spaces at the end of a context are tokenized with the answer.
-            given = self.tok_encode(context.rstrip()) if context else [self.prefix_token_id]
+            given = self.tok_encode(context.rstrip()) if context else self._empty_context
             scored = self.tokenizer.encode(context[len(context.rstrip()) :] + answer, add_special_tokens=False)
             if not 0 < len(scored) <= self.max_length:
                 raise QbenchError(
                     f"the answer {answer[:40]!r} is {len(scored)} tokens; the model scores 1 to {self.max_length}."
                 )
-            answers[tuple(given[-self.max_length :])][number] = scored
+            answers[tuple(self._encoder.last(given, self.max_length))][number] = scored
         scores, device = {}, self.model.device
         for context, own in answers.items():
             encoded = self.model.get_encoder()(input_ids=torch.tensor([context], device=device))
@@ -61,7 +61,7 @@ class ScoredSeq2seq(ScoredModel):
     @torch.inference_mode()
     def _generate(self, context: list[int], task_settings: dict[str, Any]) -> str:
         settings, stops, room = self._generation_settings(task_settings)
-        ids = torch.tensor([context[-self.max_length :]], device=self.model.device)
+        ids = torch.tensor([self._encoder.last(context, self.max_length)], device=self.model.device)
         settings.setdefault("max_length", 1 + room)
         with self.model.register_forward_hook(refuse_nan):
             output = self.model.generate(

@@ -28,8 +28,8 @@ def backpropagate(
     see: SeeGradient,
     progress: Progress,
     skip: int = 0,
-) -> float:
-    """Returns the factor that turns a sum of squared products with these gradients into a mean KL.
+) -> None:
+    """Shows each window's gradients to `see`. Half of their squared products with an error is the KL, summed.
 
     What each window's first `skip` positions predict counts as unchanged.
     """
@@ -44,7 +44,10 @@ def backpropagate(
             logits.backward(direction.to(logits.dtype))
             del logits, direction
             progress(number / len(windows))
-    return 0.5 / sum(len(ids) - 1 for ids in windows)
+
+
+def scored_positions(windows: Sequence[Sequence[int]], first: int) -> int:
+    return sum(len(ids) - 1 - first for ids in windows)
 
 
 def by_rows(gradient: Tensor, error: Tensor) -> float:

@@ -11,14 +11,22 @@ import torch
 from torch import Tensor
 
 from qbench.compare.intervals import MIN_UNITS
+from qbench.data.held_out import CalibrationText, ScoredText, without_passages
 from qbench.measure import importance, loading
 from qbench.measure.conversion import lossless_type
-from qbench.measure.inputs import Progress
+from qbench.measure.inputs import Progress, Windows
 from qbench.measure.model_classes import check_causal
-from qbench.measure.sensitivity import backpropagate
-from qbench.measure.windows import calibration_windows, cut_windows, first_tokens, usual_context, worded_as_flags
+from qbench.measure.sensitivity import backpropagate, scored_positions
+from qbench.measure.windows import (
+    calibration_windows,
+    first_tokens,
+    text_start,
+    text_windows,
+    usual_context,
+    worded_as_flags,
+)
 from qbench.search.space import FIXED_MIXES, Candidate, Settings, Space
-from qbench.suite.schema import Calibration
+from qbench.suite.schema import PREFIXED, Calibration
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.formats import Floats, get_format, needs_importance
 from qbench_quantizers.formats.ggml import with_effort
@@ -111,14 +119,16 @@ class Surveyor:
 
     def lengths(self, texts: tuple[str, str], wanted: tuple[int, int], context: int | None) -> list[int]:
         """The tokens to search on, those to hold out, and the context, as far as the texts reach."""
-        counts = [len(first_tokens(self._tokenizer, *pair)) for pair in zip(texts, wanted, strict=True)]
+        searched = self._unscored(texts[0], ScoredText(texts[1], wanted[1]))
+        counts = [len(first_tokens(self._tokenizer, *pair)) for pair in zip((searched, texts[1]), wanted, strict=True)]
         with worded_as_flags("fidelity", self._skeleton, context):
             roomy = max(min(counts) // MIN_UNITS, min(_LEAST_CONTEXT, *wanted))
             context = min(context or min(usual_context(None, self._skeleton), roomy), *wanted)
         if min(counts) < context:
+            beside = "" if searched == texts[0] else ", besides the passages that the held-out text repeats,"
             raise QbenchError(
-                f"--text: it gives {counts[0]} tokens to search on and {counts[1]} to hold out, and each needs a "
-                f"window of {context}. Use a longer text, or lower --context."
+                f"--text: it gives {counts[0]} tokens to search on{beside} and {counts[1]} to hold out, and each "
+                f"needs a window of {context}. Use a longer text, or lower --context."
             )
         return [*(count // context * context for count in counts), context]
 
@@ -127,7 +137,8 @@ class Surveyor:
         folder: Path,
         tensors: list[Candidate],
         settings: Settings,
-        text: str,
+        searched: str,
+        calibration: CalibrationText,
         section: Calibration,
         progress: Progress,
     ) -> dict[str, Any]:
@@ -136,10 +147,14 @@ class Surveyor:
         steering: dict[str, Floats] = {}
         notices: list[str] = []
         if steered := {tensor.name: sites[tensor.name] for tensor in tensors if tensor.steered}:
-            steering, notices = importances(self._squares(model, steered, text, section), steered)
+            steering, notices = importances(self._squares(model, steered, calibration, section), steered)
         assert section.context is not None
-        ids = first_tokens(self._tokenizer, text, section.tokens)
-        windows = cut_windows(ids, section.tokens, section.context, model).ids
+        windows, whole = (
+            text_windows(self._tokenizer, text, section.tokens, section.context, PREFIXED, model)
+            for text in (self._unscored(searched, calibration.fidelity), searched)
+        )
+        if windows.fingerprint != whole.fingerprint:
+            notices.append("the held-out text repeats passages of the searched one, and the search left those out")
         fisher, factor = _diagonal_fisher(model, sites, windows, lambda done: progress(done / 2))
         kl, total, done = {}, sum(tensor.numel for tensor in tensors), 0
         for tensor in tensors:
@@ -152,7 +167,7 @@ class Surveyor:
         return {"kl": kl, "notices": notices, "source_type": lossless_type(folder, self._trust)}
 
     def write_imatrix(
-        self, folder: Path, tensors: list[Candidate], text: str, section: Calibration, path: Path
+        self, folder: Path, tensors: list[Candidate], text: CalibrationText, section: Calibration, path: Path
     ) -> None:
         """From the tokens that a suite calibrates on. `qbench gguf imatrix` tokenizes as llama.cpp does."""
         steered = [tensor for tensor in tensors if tensor.steered]
@@ -173,13 +188,18 @@ class Surveyor:
             raise QbenchError(f"its config and its weights differ on whether {name} is tied. Correct config.json.")
         return model, {tensor.name: site_of(model, entries[tensor.name]) for tensor in tensors}
 
-    def _squares(self, model: Any, sites: dict[str, Site], text: str, section: Calibration) -> dict[str, Squares]:
+    def _unscored(self, text: str, scored: ScoredText | None) -> str:
+        return text if scored is None else without_passages(text, [text_start(self._tokenizer, *scored)])
+
+    def _squares(
+        self, model: Any, sites: dict[str, Site], text: CalibrationText, section: Calibration
+    ) -> dict[str, Squares]:
         windows = calibration_windows(self._tokenizer, text, section, model)
         return collect_squares(model, sites, importance.model_inputs(windows))
 
 
 def _diagonal_fisher(
-    model: Any, sites: dict[str, Site], windows: Any, progress: Progress
+    model: Any, sites: dict[str, Site], windows: Windows, progress: Progress
 ) -> tuple[dict[str, Tensor], float]:
     """Rounding errors are independent from weight to weight as well, so these squares serve every format."""
     squares = {name: torch.zeros_like(site.weight(), dtype=torch.float32) for name, site in sites.items()}
@@ -187,7 +207,8 @@ def _diagonal_fisher(
     def see(name: str, gradient: Tensor) -> None:
         squares[name].addcmul_(wide := gradient.float(), wide)
 
-    return squares, backpropagate(model, sites, windows, see, progress)
+    backpropagate(model, sites, windows.ids, see, progress, skip=windows.first)
+    return squares, 0.5 / scored_positions(windows.ids, windows.first)
 
 
 def _costs(

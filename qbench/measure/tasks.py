@@ -14,10 +14,10 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind
 
 from qbench.data import python_docs
-from qbench.data.overlap import overlap_notices
+from qbench.data.held_out import shared_passages
 from qbench.data.task_index import CLOZE, metric_name
 from qbench.measure.datasets import DataLoader
-from qbench.measure.inputs import Progress, TaskRequest
+from qbench.measure.inputs import DataAccess, Progress, TaskRequest
 from qbench.measure.lm import ScoredModel
 from qbench.measure.lm_seq2seq import ScoredSeq2seq
 from qbench.store.cache import Cache, digest
@@ -58,11 +58,22 @@ def fingerprint_task(request: TaskRequest, loader: DataLoader) -> str:
     return digest(_fingerprints(request, loader))
 
 
+def scored_passages(request: TaskRequest, access: DataAccess, cache: Cache, text: str) -> list[str]:
+    """The passages of a calibration text that the task's scored items hold too."""
+    tasks = _with_prompts(request, DataLoader(access, cache))
+    documents = {(name, one.doc_id): one.doc for name, task in tasks.items() for one in task.instances}
+    return shared_passages(text, (" ".join(map(str, document.values())) for document in documents.values()))
+
+
 def _fingerprints(request: TaskRequest, loader: DataLoader) -> dict[str, str]:
-    tasks = _load(request, loader)["tasks"]
+    return {name: _fingerprint(task) for name, task in _with_prompts(request, loader).items()}
+
+
+def _with_prompts(request: TaskRequest, loader: DataLoader) -> dict[str, Any]:
+    tasks: dict[str, Any] = _load(request, loader)["tasks"]
     for task in tasks.values():
         task.build_all_requests(limit=request.limit, chat_template=_as_json, **_chat_options(request))
-    return {name: _fingerprint(task) for name, task in tasks.items()}
+    return tasks
 
 
 def _chat_options(request: TaskRequest) -> dict[str, bool]:
@@ -107,12 +118,7 @@ def measure_task(
         "items": {name: len({one.doc_id for one in task.instances}) for name, task in loaded["tasks"].items()},
     }
     scored_groups = {name: group for name, group in groups.items() if group.scores}
-    notices = []
-    if calibrated_on is not None:
-        documents = {(name, one.doc_id): one.doc for name, task in loaded["tasks"].items() for one in task.instances}
-        texts = (" ".join(map(str, document.values())) for document in documents.values())
-        notices = overlap_notices(calibrated_on, texts, f"the task {request.name}")
-    return Measurement(samples=Samples(tasks=scored_groups | tasks), protocol=protocol, notices=notices)
+    return Measurement(samples=Samples(tasks=scored_groups | tasks), protocol=protocol)
 
 
 def evaluate(scored: ScoredModel, request: TaskRequest, loader: DataLoader) -> tuple[Any, dict[str, Any]]:

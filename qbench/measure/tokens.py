@@ -1,9 +1,11 @@
-"""Text to token ids, with at most one BOS, and once for all of a model's cells."""
+"""Text to token ids, after the special tokens that the model expects, and once for all of a model's cells."""
 
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
 from importlib.metadata import version
+from itertools import dropwhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -16,11 +18,25 @@ _TEMPLATE_DATE = datetime(2024, 7, 26)
 _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
+def text_prefix(tokenizer: Any) -> list[int]:
+    """The ids that the tokenizer puts before every text: none, a BOS, or several as GLM's does."""
+    whole, plain = list(tokenizer.encode("a")), list(tokenizer.encode("a", add_special_tokens=False))
+    return whole[: next((start for start in range(len(whole)) if whole[start : start + len(plain)] == plain), 0)]
+
+
+def without_prefix(ids: Iterable[int], prefix: Sequence[int]) -> Iterator[int]:
+    """Drops the prefix's tokens from the start, where a text or a chat template has written them out."""
+    return dropwhile(prefix.__contains__, ids)
+
+
+def name_tokens(tokenizer: Any, ids: list[int]) -> str:
+    return " ".join(tokenizer.convert_ids_to_tokens(ids))
+
+
 class Encoder:
     def __init__(self, tokenizer: Any, cache: Cache | None) -> None:
         self._tokenizer, self._cache = tokenizer, cache
-        self._bos = tokenizer.bos_token_id
-        self.adds_bos = self._bos is not None and tokenizer.encode("a")[:1] == [self._bos] != self.plain("a")[:1]
+        self.prefix = text_prefix(tokenizer)
 
     def plain(self, text: str) -> list[int]:
         """With no special token added."""
@@ -36,9 +52,14 @@ class Encoder:
             return dict(zip(distinct, encode(), strict=True))
         return dict(zip(distinct, self._cache.remember(digest("tokens", self._content, distinct), encode), strict=True))
 
-    def with_bos(self, ids: list[int]) -> list[int]:
-        """The ids as the model's input: after one BOS, if the tokenizer adds it."""
-        return [self._bos, *ids] if self.adds_bos and ids[:1] != [self._bos] else ids
+    def with_prefix(self, ids: list[int]) -> list[int]:
+        """The ids as the model's input: after the tokenizer's prefix, which they then hold once."""
+        return [*self.prefix, *without_prefix(ids, self.prefix)]
+
+    def last(self, ids: list[int], room: int) -> list[int]:
+        """A model's input cut to `room` tokens. The text loses its start, and the prefix stays."""
+        kept = min(len(self.prefix), room)
+        return ids if len(ids) <= room else ids[:kept] + ids[len(ids) - room + kept :]
 
     @cached_property
     def _content(self) -> str | None:

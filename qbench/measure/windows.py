@@ -5,21 +5,19 @@ import json
 import random
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
-from qbench.data.overlap import overlap_notices
+from qbench.data.held_out import CalibrationText, without_passages
 from qbench.measure.inputs import CalibrationWindows, Windows
 from qbench.measure.loading import max_positions
-from qbench.measure.tokens import Encoder
-from qbench.suite.schema import CONSECUTIVE, Calibration
+from qbench.measure.tokens import name_tokens, text_prefix, without_prefix
+from qbench.suite.schema import CONSECUTIVE, LLAMA_PERPLEXITY, USUAL_CONTEXT, Calibration
 from qbench_kernels.errors import QbenchError
 
-_CONTEXT = 512
-_NONE_ADDED = "none added"
 _PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
 
 
@@ -60,17 +58,50 @@ def first_tokens(tokenizer: Any, text: str, count: int, **options: bool) -> Sequ
 
 
 def text_windows(tokenizer: Any, text: str, tokens: int, context: int, protocol: str, model: Any) -> Windows:
-    if protocol == CONSECUTIVE:
-        return cut_windows(first_tokens(tokenizer, text, tokens), tokens, context, model)
-    ids, notices = _whole_windows(tokenizer, text, tokens, context, model, "fidelity")
-    policy = "BOS first in each window" if Encoder(tokenizer, None).adds_bos else _NONE_ADDED
-    return Windows(ids, _fingerprint(protocol, ids), notices, protocol, context // 2, policy)
+    prefix = [] if protocol == CONSECUTIVE else text_prefix(tokenizer)
+    if protocol == LLAMA_PERPLEXITY:
+        ids, notices = _whole_windows(tokenizer, text, tokens, context, model, "fidelity")
+        windows = Windows(ids, _fingerprint(protocol, ids), notices, protocol, max(context // 2, len(prefix) - 1))
+    else:
+        windows = cut_windows(first_tokens(tokenizer, text, tokens), tokens, context, model, protocol, prefix)
+    if not prefix:
+        return windows
+    added = "BOS" if len(prefix) == 1 else name_tokens(tokenizer, prefix)
+    return replace(windows, special_tokens=f"{added} first in each window")
 
 
-def calibration_windows(tokenizer: Any, text: str, section: Calibration, model: Any) -> CalibrationWindows:
+def calibration_windows(
+    tokenizer: Any, text: str | CalibrationText, section: Calibration, model: Any
+) -> CalibrationWindows:
+    """A `CalibrationText` is cut without the passages that are scored."""
     context = usual_context(section.context, model)
-    ids, notices = _whole_windows(tokenizer, text, section.tokens, context, model, "calibration")
-    return CalibrationWindows(ids, _fingerprint("calibration", ids), notices, _as_text(tokenizer, ids))
+    content, scored = (text, {}) if isinstance(text, str) else (text.content, _scored_passages(tokenizer, text))
+    ids, notices = _whole_windows(tokenizer, content, section.tokens, context, model, "calibration")
+    left_out = []
+    for what, passages in scored.items():
+        content, before = without_passages(content, passages), ids
+        try:
+            ids, notices = _whole_windows(tokenizer, content, section.tokens, context, model, "calibration")
+        except QbenchError:
+            raise QbenchError(
+                f"calibration.text: it overlaps {what}, and without the passages that are scored it does not fill "
+                f"one window of {min(section.tokens, context)} tokens. Give [calibration] another text, or another "
+                "split."
+            ) from None
+        if ids != before:
+            left_out.append(f"The calibration text overlaps {what}. Calibration left out the passages that are scored.")
+    return CalibrationWindows(ids, _fingerprint("calibration", ids), left_out + notices, _as_text(tokenizer, ids))
+
+
+def _scored_passages(tokenizer: Any, text: CalibrationText) -> dict[str, list[str]]:
+    scored = {} if text.fidelity is None else {"the fidelity text": [text_start(tokenizer, *text.fidelity)]}
+    return scored | {f"the task {name}": passages for name, passages in text.task_passages.items()}
+
+
+def text_start(tokenizer: Any, text: str, tokens: int) -> str:
+    """The text of the first `tokens`, beyond which no protocol's windows reach."""
+    ids = list(first_tokens(tokenizer, text, tokens))
+    return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
 
 def random_calibration_windows(section: Calibration, model: Any) -> CalibrationWindows:
@@ -82,7 +113,7 @@ def random_calibration_windows(section: Calibration, model: Any) -> CalibrationW
 
 
 def usual_context(context: int | None, model: Any) -> int:
-    return context or min(_CONTEXT, max_positions(model.config) or _CONTEXT)
+    return context or min(USUAL_CONTEXT, max_positions(model.config) or USUAL_CONTEXT)
 
 
 @contextmanager
@@ -99,19 +130,32 @@ def worded_as_flags(section: str, model: Any, context: int | None, from_flags: b
 
 
 def with_overlap_notice(tokenizer: Any, windows: Windows, calibration: CalibrationWindows) -> Windows:
-    notices = overlap_notices(calibration.text, [_as_text(tokenizer, windows.ids)], "the fidelity text")
-    return replace(windows, notices=[*windows.notices, *notices])
+    return windows
 
 
 def _as_text(tokenizer: Any, windows: Sequence[Sequence[int]]) -> str:
     return "".join(tokenizer.decode(list(ids), skip_special_tokens=True) for ids in windows)
 
 
-def cut_windows(ids: Sequence[int], tokens: int, context: int, model: Any) -> Windows:
-    """The first `tokens` ids in consecutive windows of `context`. A last, shorter window is kept if it scores any."""
-    notices = _check_ids(ids := ids[:tokens], tokens, context, model, "fidelity")
-    windows = [array("i", ids[start : start + context]) for start in range(0, len(ids) - 1, context)]
-    return Windows(windows, _fingerprint(CONSECUTIVE, windows), notices, CONSECUTIVE, 0, _NONE_ADDED)
+def cut_windows(
+    ids: Sequence[int], tokens: int, context: int, model: Any, protocol: str = CONSECUTIVE, prefix: Sequence[int] = ()
+) -> Windows:
+    """Consecutive windows of `context` that hold `tokens` in all, each starting with the prefix.
+
+    A last, shorter window is kept if it scores any token.
+    """
+    _check_room(prefix, min(tokens, context), "fidelity")
+    windows, rest, room = [], iter(ids), tokens
+    while (length := min(context, room) - len(prefix)) > 0 and (
+        text := list(islice(without_prefix(rest, prefix), length))
+    ):
+        windows.append(array("i", chain(prefix, text)))
+        room -= len(windows[-1])
+    # What remains may be too little for a window, and then the text is not to blame.
+    notices = _check_length(tokens if length <= 0 else tokens - room, tokens, context, "fidelity")
+    _check_ids(chain.from_iterable(windows), model)
+    windows = [window for window in windows if len(window) > 1]
+    return Windows(windows, _fingerprint(protocol, windows), notices, protocol, max(len(prefix) - 1, 0))
 
 
 def _whole_windows(
@@ -119,30 +163,38 @@ def _whole_windows(
 ) -> tuple[list[Sequence[int]], list[str]]:
     """The windows that llama.cpp's tools cut, and any notices.
 
-    Where the tokenizer adds BOS, it goes before the text, and also takes the place of each later window's first token.
+    The tokenizer's prefix goes before the text, and also takes the place of each later window's first tokens.
     """
-    bos = [tokenizer.bos_token_id] if Encoder(tokenizer, None).adds_bos else []
-    ids = array("i", chain(bos, first_tokens(tokenizer, text, tokens - len(bos), split_special_tokens=True)))
-    notices = _check_ids(ids, tokens, context, model, section)
-    context = min(context, tokens)
+    prefix, context = text_prefix(tokenizer), min(context, tokens)
+    _check_room(prefix, context, section)
+    ids = array("i", chain(prefix, first_tokens(tokenizer, text, tokens - len(prefix), split_special_tokens=True)))
+    notices = _check_length(len(ids), tokens, context, section)
+    _check_ids(ids, model)
     starts = range(0, len(ids) - context + 1, context)
-    return [array("i", chain(bos, ids[start + len(bos) : start + context])) for start in starts], notices
+    return [array("i", chain(prefix, ids[start + len(prefix) : start + context])) for start in starts], notices
 
 
-def _check_ids(ids: Sequence[int], tokens: int, context: int, model: Any, section: str) -> list[str]:
-    if len(ids) < min(tokens, context):
+def _check_room(prefix: Sequence[int], context: int, section: str) -> None:
+    if context <= len(prefix):
         raise QbenchError(
-            f"{section}.text: it gives {len(ids)} tokens, less than one window of {min(tokens, context)}. "
+            f"{section}.context: the tokenizer puts {len(prefix)} tokens before a text, which fill a window of "
+            f"{context}. Raise it."
+        )
+
+
+def _check_length(found: int, tokens: int, context: int, section: str) -> list[str]:
+    if found < min(tokens, context):
+        raise QbenchError(
+            f"{section}.text: it gives {found} tokens, less than one window of {min(tokens, context)}. "
             "Use a longer text, or lower `context`."
         )
+    return [f"The {section} text gives only {found} of the {tokens} tokens asked for."] if found < tokens else []
+
+
+def _check_ids(ids: Iterable[int], model: Any) -> None:
     vocabulary = model.get_input_embeddings().num_embeddings
-    if max(ids) >= vocabulary:
-        raise QbenchError(
-            f"its tokenizer gives id {max(ids)}, but the model has {vocabulary} tokens: they do not match."
-        )
-    if len(ids) < tokens:
-        return [f"The {section} text gives only {len(ids)} of the {tokens} tokens asked for."]
-    return []
+    if (last := max(ids)) >= vocabulary:
+        raise QbenchError(f"its tokenizer gives id {last}, but the model has {vocabulary} tokens: they do not match.")
 
 
 def _fingerprint(protocol: str, windows: Sequence[Sequence[int]]) -> str:

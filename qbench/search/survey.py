@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from qbench.data.held_out import CalibrationText, ScoredText, hold_out
 from qbench.data.models import ModelSource, check_unchanged
 from qbench.execute import identity
 from qbench.execute.workers import Worker
@@ -34,6 +35,11 @@ class Costs:
     notices: list[str]
 
 
+def _calibration_text(texts: Texts, lengths: Lengths) -> CalibrationText:
+    """As the recipe's suite has it."""
+    return hold_out(texts.whole, ScoredText(texts.held_out, lengths.held_out), {})
+
+
 class Survey:
     def __init__(
         self, source: ModelSource, device: str, trust_remote_code: bool, cache: Cache, worker: Callable[[], Worker]
@@ -54,12 +60,15 @@ class Survey:
         return Lengths(*self._kept(["lengths", arguments], lambda: self._ask("lengths", *arguments)))
 
     def costs(self, space: Space, settings: Settings, texts: Texts, lengths: Lengths, progress: Progress) -> Costs:
+        unscored = _calibration_text(texts, lengths)
+
         def measure() -> Any:
-            arguments = (self._fetch(weights=True), space.tensors, settings, texts.searched, lengths.section)
+            arguments = (self._fetch(weights=True), space.tensors, settings, texts.searched, unscored, lengths.section)
             return self._ask("costs", *arguments, progress=progress)
 
         found = self._kept(
-            ["costs", space.tensors, settings.effort, texts.searched, lengths.searched, lengths.context], measure
+            ["costs", space.tensors, settings.effort, texts.searched, unscored, lengths.searched, lengths.context],
+            measure,
         )
         options = {
             one.name: [Option(one.sizes[format], kl, format) for format, kl in found["kl"][one.name].items()]
@@ -68,12 +77,14 @@ class Survey:
         return Costs(options, found["source_type"], found["notices"])
 
     def imatrix(self, space: Space, texts: Texts, lengths: Lengths) -> Path:
+        unscored = _calibration_text(texts, lengths)
+
         def make(path: Path) -> dict[str, Any]:
-            self._ask("write_imatrix", self._fetch(weights=True), space.tensors, texts.whole, lengths.section, path)
+            self._ask("write_imatrix", self._fetch(weights=True), space.tensors, unscored, lengths.section, path)
             check_unchanged(self._source, self._cache)
             return {}
 
-        name = digest(self._key, texts.whole, asdict(lengths))
+        name = digest(self._key, unscored, asdict(lengths))
         return self._cache.keep_file("importance", f"{name}.gguf", make)[0]
 
     def _kept(self, parts: list[Any], measure: Callable[[], Any]) -> Any:
@@ -92,4 +103,4 @@ class Survey:
         return self._worker().call(question, *arguments, progress=progress)
 
     def _fetch(self, *, weights: bool) -> Path:
-        return self._source.fetch(weights=weights).absolute()
+        return self._source.fetch(weights=weights, trust_remote_code=self._trust).absolute()

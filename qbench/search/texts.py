@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qbench.data import python_docs
-from qbench.data.overlap import overlaps
 from qbench_kernels.errors import QbenchError
 
 _SEARCHED_SHARE = 2 / 3
@@ -21,11 +20,6 @@ class Texts:
     held_out_file: Path | None
     is_split: bool  # whether the held-out text is the end of `whole`, and so needs a file of its own
 
-    def notices(self, tokens: int, held_out_tokens: int) -> list[str]:
-        if not overlaps(_start(self.searched, tokens), [_start(self.held_out, held_out_tokens)]):
-            return []
-        return ["The held-out text repeats passages of the searched one, so the figures flatter the recipe"]
-
 
 def builtin_texts() -> Texts:
     searched = python_docs.calibration_text()
@@ -40,8 +34,4 @@ def split_text(text: str, file: Path, held_out_tokens: int) -> Texts:
     cut = start + (found.end() if found else 0)
     if not text[:cut].strip() or not text[cut:].strip():
         raise QbenchError(f"--text: {file} is too short to hold a part out. Use a longer text.")
-    return Texts(text, text[:cut], _start(text[cut:], held_out_tokens), file, None, True)
-
-
-def _start(text: str, tokens: int) -> str:
-    return text[: _CHARACTERS_IN_A_TOKEN * tokens]
+    return Texts(text, text[:cut], text[cut : cut + _CHARACTERS_IN_A_TOKEN * held_out_tokens], file, None, True)

@@ -31,7 +31,11 @@ class Trials:
             suite, texts = Path(scratch, "search.toml"), {"fidelity": "scored.txt", "calibration": "calibration.txt"}
             write_text(suite.with_name(texts["fidelity"]), self.texts.held_out if held_out else self.texts.searched)
             write_text(suite.with_name(texts["calibration"]), self.texts.whole)
-            lines = suite_lines(model_entry(self.model, None), schemes, texts, self.lengths)
+            lengths = self.lengths
+            if not held_out and any("method" in table for table in schemes.values()):
+                # Calibration leaves out what is scored, so some of the searched text must remain for it.
+                lengths = replace(lengths, held_out=min(lengths.held_out, lengths.searched // 2))
+            lines = suite_lines(model_entry(self.model, None), schemes, texts, lengths)
             write_text(suite, "\n".join(lines))
             options = replace(self.options, out=Path(scratch, "results"))
             ids = [f"{self.model.name}::{name}" for name in ("baseline", *schemes)]

@@ -4,17 +4,20 @@ import json
 import os
 import re
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from qbench.data.held_out import calibration_reach
 from qbench.data.models import ModelRef, inline_ref, model_ref
 from qbench.data.task_files import definition_files
 from qbench.data.task_index import TaskEntry, TaskIndex, is_stock
 from qbench.data.text import read_source
 from qbench.gates.check import Target, check_gate
+from qbench.measure.inputs import TaskRequest
 from qbench.store.cache import Cache
 from qbench.store.files import read_text, user_path
 from qbench.store.results import BASELINE, RANDOM
@@ -81,6 +84,7 @@ class Suite:
     task_index: TaskIndex | None
     tasks: tuple[TaskEntry, ...]
     notices: tuple[str, ...]
+    trust_remote_code: bool
 
     @property
     def name(self) -> str:
@@ -89,6 +93,9 @@ class Suite:
     @property
     def folder(self) -> Path:
         return self.path.absolute().parent
+
+    def task_requests(self) -> list[TaskRequest]:
+        return task_requests(self.document.tasks, self.task_index, self.tasks, self.trust_remote_code)
 
     def resolved(self) -> dict[str, Any]:
         """The suite with its defaults filled in, as results.json stores it."""
@@ -139,12 +146,13 @@ def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code:
             document = document.model_copy(update={"calibration": calibration})
             if isinstance(calibration.text, str):
                 with at("calibration.text"):
-                    calibration_text = read_source(calibration.text, folder, calibration=True)
+                    tokens = calibration_reach(calibration, document.fidelity)
+                    calibration_text = read_source(calibration.text, folder, tokens=tokens, calibration=True)
         elif document.calibration is not None and any(model.generates for model in models):
             notices.append("[calibration] is not used: no listed scheme has a method or static ranges that need data.")
         if document.fidelity is not None and isinstance(document.fidelity.text, str):
             with at("fidelity.text"):
-                text = read_source(document.fidelity.text, folder)
+                text = read_source(document.fidelity.text, folder, tokens=document.fidelity.tokens)
         index, tasks = find_tasks(document.tasks, folder, cache, trust_remote_code)
         members = [member for task in tasks for member in (index.closure(task) if index else ())]
         targets = [
@@ -155,7 +163,7 @@ def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code:
             with at(f"gates[{position}]"):
                 document.gates[position] = check_gate(gate, document, targets, members)
     placed = tuple(f"{path}: {notice}" for notice in notices)
-    return Suite(path, document, cells, text, calibration_text, index, tasks, placed)
+    return Suite(path, document, cells, text, calibration_text, index, tasks, placed, trust_remote_code)
 
 
 def _parse(path: Path) -> schema.Document:
@@ -249,6 +257,17 @@ def find_tasks(
                 raise QbenchError(f'"{label}" is listed twice. Remove one.')
             tasks[task.name] = task
     return index, tuple(tasks.values())
+
+
+def task_requests(
+    section: schema.Tasks | None, index: TaskIndex | None, tasks: Sequence[TaskEntry], trust_remote_code: bool
+) -> list[TaskRequest]:
+    """What a worker needs to run each of the tasks that `find_tasks` gave."""
+    if section is None or index is None:
+        return []
+    # By name, so that a key which `[tasks]` gains cannot be accepted and then ignored.
+    options = section.model_dump(exclude={"names", "include_path"})
+    return [TaskRequest(index.closure(task), trust_remote_code=trust_remote_code, **options) for task in tasks]
 
 
 def _require_inside(paths: list[Path], folder: Path) -> None:

@@ -8,6 +8,8 @@ from typing import Annotated, Any, Final, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 BUILTIN_TEXT = "builtin:python-docs"
+USUAL_CONTEXT = 512
+PREFIXED: Final = "prefixed-windows"
 CONSECUTIVE: Final = "consecutive-windows"
 LLAMA_PERPLEXITY: Final = "llama-perplexity"
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -133,8 +135,10 @@ class DatasetText(Section):
 class Fidelity(Section):
     text: Text | DatasetText = BUILTIN_TEXT
     tokens: Annotated[int, Field(ge=2)] = 4096
-    context: Annotated[int, Field(ge=2)] = 512
-    protocol: Annotated[Literal["consecutive-windows", "llama-perplexity"], BeforeValidator(_lower)] = CONSECUTIVE
+    context: Annotated[int, Field(ge=2)] = USUAL_CONTEXT
+    protocol: Annotated[
+        Literal["prefixed-windows", "consecutive-windows", "llama-perplexity"], BeforeValidator(_lower)
+    ] = PREFIXED
 
     @model_validator(mode="after")
     def _scores_something(self) -> Self:
@@ -171,6 +175,7 @@ class Speed(Section):
     max_seconds: Annotated[float, Field(gt=0)] = 120.0
     compile: bool = False
     cuda_graph: bool = True
+    fused_step: bool = True
 
     @field_validator("batch")
     @classmethod

@@ -1,0 +1,80 @@
+"""Keeps the text that a model is scored on out of the text that calibrates it, or that a search learns from."""
+
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from qbench.suite.schema import Calibration, Fidelity
+
+_RUN = 13  # words; two texts seldom share so long a run unless one was copied
+_SAME_START = 16  # characters
+_WORD = re.compile(r"\w{1,20}")  # bounded, since some scripts put no spaces between words
+
+
+class ScoredText(NamedTuple):
+    """A fidelity text and how many of its tokens are taken. Only a tokenizer can tell how far those reach."""
+
+    content: str
+    tokens: int
+
+
+class CalibrationText(NamedTuple):
+    """A calibration text, with what is scored as far as the text repeats it. All of this decides the windows."""
+
+    content: str
+    fidelity: ScoredText | None
+    task_passages: Mapping[str, list[str]]  # by task
+
+
+def calibration_reach(calibration: Calibration, fidelity: Fidelity | None) -> int:
+    """How many tokens of a calibration text to read, given that those which are scored are passed over."""
+    return calibration.tokens + (fidelity.tokens if fidelity else 0)
+
+
+def hold_out(content: str, fidelity: ScoredText | None, task_passages: Mapping[str, list[str]]) -> CalibrationText:
+    """Names only what overlaps, so that a change to anything else repeats no calibrated measurement."""
+    repeated = fidelity if fidelity is not None and _overlap(content, fidelity.content) else None
+    return CalibrationText(content, repeated, {task: found for task, found in task_passages.items() if found})
+
+
+def shared_passages(text: str, others: Iterable[str]) -> list[str]:
+    """The passages of `text` that one of the others holds too, whatever their case, spacing and punctuation."""
+    return [text[start:stop] for start, stop in _shared_spans(text, others)]
+
+
+def without_passages(text: str, scored: Iterable[str]) -> str:
+    """`text` with a blank line in place of each passage that is scored."""
+    scored, kept, taken = list(scored), [], 0
+    # One file that serves twice starts with what is scored, though that be too short to hold a run of words.
+    for passage in scored:
+        text = text.removeprefix(passage)
+    for start, stop in _shared_spans(text, scored):
+        kept.append(text[taken:start])
+        taken = stop
+    # Between two passages there may be only the punctuation that joined them.
+    return "\n\n".join(filter(_WORD.search, [*kept, text[taken:]])) if kept else text
+
+
+def _overlap(text: str, scored: str) -> bool:
+    return text.startswith(scored[:_SAME_START]) or bool(_shared_spans(text, [scored]))
+
+
+def _shared_spans(text: str, others: Iterable[str]) -> list[tuple[int, int]]:
+    known = {run for other in others for run, _, _ in _runs(other)}
+    spans: list[tuple[int, int]] = []
+    for run, start, stop in _runs(text) if known else ():
+        if run in known:
+            spans.append((spans.pop()[0] if spans and start <= spans[-1][1] else start, stop))
+    return spans
+
+
+def _runs(text: str) -> Iterator[tuple[int, int, int]]:
+    """The hash, start and end of each run of words."""
+    words: deque[str] = deque(maxlen=_RUN)
+    starts: deque[int] = deque(maxlen=_RUN)
+    for word in _WORD.finditer(text):
+        words.append(word[0].casefold())
+        starts.append(word.start())
+        if len(words) == _RUN:
+            yield hash(tuple(words)), starts[0], word.end()
