@@ -41,7 +41,7 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
         except WorkerError as error:
             raise QbenchError(f"the model cannot be built: {error}") from None
     console = make_console()
-    console.print(visible(f"{ref.name}::{scheme.name if scheme else BASELINE}, with float32 for what stays float"))
+    console.print(visible(f"{ref.name}::{scheme.name if scheme else BASELINE}"))
     print_plan(rows, console)
     for line in quantizers:
         console.print(visible(line))

@@ -143,12 +143,14 @@ class Subjects:
             worker.call("qbench.measure.devices:occupy", self._device, self._threads)
         return worker
 
-    def _open(self, job: Job, kind: str, quantized: Path | None = None, margin: float = 1) -> Worker:
+    def _open(
+        self, job: Job, kind: str, quantized: Path | None = None, margin: float = 1, *, is_baseline: bool = False
+    ) -> Worker:
         if job.source.ref.workload is not None:
             return self._open_workload(job, workloads.subject_class(job.source.ref))
         folder, how = job.source.fetch(), _loading(job)._replace(room=int(margin * job.parameters), quantized=quantized)
         with _closed_on_error(self._fork()) as worker:
-            settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache, how)
+            settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache, how, is_baseline)
             worker.call(f"qbench.measure.subject:{kind}", folder, *settings)
             check_unchanged(job.source, self._cache)
             if quantized is not None and job.checkpoint is not None:
@@ -159,7 +161,8 @@ class Subjects:
         self, job: Job, scheme: Scheme | None, calibration: object = None, stream: bool = False
     ) -> tuple[Worker, Measurement]:
         margin = _STREAMING_MARGIN if scheme is not None and job.streams else 1
-        with _closed_on_error(self._open(job, "StreamedSubject" if stream else "Subject", None, margin)) as worker:
+        kind = "StreamedSubject" if stream else "Subject"
+        with _closed_on_error(self._open(job, kind, None, margin, is_baseline=scheme is None)) as worker:
             weights = worker.call("quantize", scheme, calibration)
             if stream:
                 check_unchanged(job.source, self._cache)

@@ -2,7 +2,6 @@
 
 import os
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,27 +9,36 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from transformers import AutoConfig, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from qbench.data.models import weight_files
+from qbench.measure.dtypes import (
+    checkpoint_dtype,
+    checkpoint_dtypes,
+    choose_dtype,
+    keeps_stored_dtypes,
+    note_checkpoint,
+    note_plan,
+)
 from qbench.measure.exhaustion import ran_out, shortage
 from qbench.measure.model_classes import auto_class
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.models import read_config, read_model
+from qbench_quantizers.checkpoint.models import refusal as refusal
+from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
 from qbench_quantizers.methods.packing import Observer
 from qbench_quantizers.model import plan_model
+from qbench_quantizers.narrowing import narrow
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.saving import streaming
 from qbench_quantizers.saving.api import load
 from qbench_quantizers.saving.contents import current_plan
-from qbench_quantizers.saving.manifest import is_saved
+from qbench_quantizers.saving.manifest import is_saved, saved_plan
 from qbench_quantizers.saving.placement import NoRoomError, Placement
 from qbench_quantizers.saving.streaming import return_freed_pages
 from qbench_quantizers.scheme import Scheme
 
+_CPU = torch.device("cpu")
 _NAME_ITS_WORKLOAD = "In a suite, another kind of model needs a `workload`."
-_SAFETENSORS_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -86,68 +94,52 @@ def load_any_config(folder: Path, trust_remote_code: bool) -> Any:
             "qbench.save wrote it, so it cannot be a baseline. Name its float original, and give this folder to a "
             "scheme as its `checkpoint`."
         )
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise refusal(error, "config.json cannot be read") from None
-    if getattr(config, "quantization_config", None):
-        raise QbenchError("the checkpoint is already quantized, so it cannot be a baseline. Name its float original.")
-    return config
+    return read_config(folder, trust_remote_code)
 
 
 def load_skeleton(folder: Path, dtype: str | None, trust_remote_code: bool) -> Any:
-    """The model's structure with no weights behind it."""
+    """The model's structure with no weights behind it. With no dtype, plans count its floats as they are stored."""
     config = load_config(folder, trust_remote_code)
     try:
         with torch.device("meta"):
-            return auto_class(config).from_config(
+            model = auto_class(config).from_config(
                 config, dtype=getattr(torch, dtype or "float32"), trust_remote_code=trust_remote_code
             )
     except ValueError as error:
         what = f'transformers cannot build a causal language model from "{config.model_type}". {_NAME_ITS_WORKLOAD}'
         raise refusal(error, f"{what} The cause") from None
-
-
-def checkpoint_dtype(folder: Path, config: Any) -> torch.dtype:
-    """The dtype of most stored weights. A config often names none, or a wrong one."""
-    elements: Counter[torch.dtype] = Counter()
-    for path in (folder / name for name in weight_files([entry.name for entry in folder.iterdir()])):
-        if path.suffix != ".safetensors":
-            tensors = torch.load(path, map_location="meta", weights_only=True).values()
-            for tensor in (one for one in tensors if torch.is_tensor(one) and one.is_floating_point()):
-                elements[tensor.dtype] += tensor.numel()
-            continue
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118 - it is no dict
-                part = file.get_slice(name)
-                if part.get_dtype() in _SAFETENSORS_DTYPES:
-                    elements[_SAFETENSORS_DTYPES[part.get_dtype()]] += torch.Size(part.get_shape()).numel()
-    return elements.most_common(1)[0][0] if elements else declared_dtype(config)
-
-
-def declared_dtype(config: Any) -> torch.dtype:
-    declared = getattr(config, "dtype", None)
-    return declared if isinstance(declared, torch.dtype) else torch.float32
-
-
-def choose_dtype(requested: str | None, stored: torch.dtype, device: torch.device) -> torch.dtype:
-    return getattr(torch, requested) if requested else torch.float32 if device.type == "cpu" else stored
+    if dtype is None:
+        note_checkpoint(model, folder)
+    return model
 
 
 def load_model(
     folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, device_map: Any = None
 ) -> tuple[Any, torch.dtype]:
-    """The model, and the checkpoint's dtype. The default dtype is float32 on a CPU and the checkpoint's elsewhere."""
-    stored, chosen = _dtypes(folder, dtype, device, trust_remote_code)
+    """The model, and the checkpoint's dtype.
+
+    With no dtype it is in the checkpoint's. On a CPU it is in float32, and labelled with the checkpoint's.
+    """
+    stored, chosen = dtypes_of(folder, dtype, device, trust_remote_code)
+    read = partial(_read, folder, chosen, keeps_stored_dtypes(dtype, device), trust_remote_code)
     if device_map is not None:
         # As a quantized model is placed, so that the two are timed alike.
         with _needing_room():
             placement = Placement(load_skeleton(folder, dtype_name(chosen), trust_remote_code), {}, device_map)
-        model = streaming.read_placed(partial(_read, folder, chosen, trust_remote_code), placement)
-        return model.eval().requires_grad_(False), stored
+        return streaming.read_placed(read, placement).eval().requires_grad_(False), stored
     with streaming.reading_unmapped(threads=device.type != "cpu"):
-        model = _read(folder, chosen, trust_remote_code, {"": device} if device.type == "cuda" else None)
+        model = read({"": device} if device.type == "cuda" else None)
     return _settled(model, device), stored
+
+
+def load_narrow(folder: Path, trust_remote_code: bool) -> tuple[Any, Plan]:
+    """The baseline on a CPU, and its plan. It never takes the room of its float32 weights."""
+    dtypes = checkpoint_dtypes(load_skeleton(folder, "float32", trust_remote_code), folder)
+    read = partial(_read, folder, torch.float32, True, trust_remote_code)
+    model = _settled(streaming.read_narrow(read, dtypes), _CPU)
+    plan = plan_model(model, None)
+    narrow(model)
+    return model, plan
 
 
 def load_as(
@@ -155,11 +147,11 @@ def load_as(
 ) -> tuple[Any, torch.dtype]:
     """As `load_model`, in any of transformers' classes. The checkpoint may lack the weights under `unused`."""
     with _reading(), streaming.reading_unmapped(threads=device.type != "cpu"):
-        stored = checkpoint_dtype(folder, load_any_config(folder, trust_remote_code))
+        load_any_config(folder, trust_remote_code)
+        stored = checkpoint_dtype(folder)
         options = {"dtype": choose_dtype(dtype, stored, device), "trust_remote_code": trust_remote_code}
-        model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
-    missing = [name for name in report["missing_keys"] if not (unused and name.startswith(unused))]
-    streaming.check_complete({"missing_keys": missing})
+        model = read_model(kind, folder, optional=unused, **options)
+    note_checkpoint(model, folder, label=keeps_stored_dtypes(dtype, device))
     return _settled(model, device), stored
 
 
@@ -192,12 +184,13 @@ def load_packed(
     calibration: Iterable[Any] | None = None,
 ) -> tuple[Any, torch.dtype, Plan, float]:
     """Packs each weight as it is read. Also gives the checkpoint's dtype, the plan, and the seconds of quantizing."""
-    stored, chosen = _dtypes(folder, dtype, device, trust_remote_code)
-    skeleton = load_skeleton(folder, dtype_name(chosen), trust_remote_code)
+    stored, chosen = dtypes_of(folder, dtype, device, trust_remote_code)
+    label = keeps_stored_dtypes(dtype, device)
+    skeleton = load_skeleton(folder, None if label else dtype_name(chosen), trust_remote_code)
     with _needing_room():
         sizes = streaming.packed_bytes(plan_model(skeleton, scheme))
         placement = Placement(skeleton, sizes, device if device_map is None else device_map)
-    read = partial(_read, folder, chosen, trust_remote_code)
+    read = partial(_read, folder, chosen, label, trust_remote_code)
     done = streaming.stream(read, skeleton, scheme, placement, observe, calibration)
     return done.model.eval().requires_grad_(False), stored, done.plan, done.seconds
 
@@ -215,23 +208,32 @@ def load_saved(
     return model.requires_grad_(False), current_plan(model)
 
 
-def _dtypes(
+def load_saved_beside(
+    folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, device_map: Any = None
+) -> tuple[Any, Plan]:
+    """As `load_saved`, in the baseline's `dtype`. None is float32, with each float weight as it was saved."""
+    model, plan = load_saved(folder, dtype or "float32", device, trust_remote_code, device_map)
+    if dtype is not None:
+        return model, plan
+    note_plan(model, plan := saved_plan(folder))
+    narrow(model)
+    return model, plan
+
+
+def dtypes_of(
     folder: Path, requested: str | None, device: torch.device, trust_remote_code: bool
 ) -> tuple[torch.dtype, torch.dtype]:
-    """The checkpoint's, and the one to run in."""
-    config = load_config(folder, trust_remote_code)
-    with _reading():
-        stored = checkpoint_dtype(folder, config)
+    """The checkpoint's dtype, and the one to compute in."""
+    load_config(folder, trust_remote_code)
+    stored = checkpoint_dtype(folder)
     return stored, choose_dtype(requested, stored, device)
 
 
-def _read(folder: Path, dtype: torch.dtype, trust_remote_code: bool, device_map: Any = None) -> Any:
+def _read(folder: Path, dtype: torch.dtype, label: bool, trust_remote_code: bool, device_map: Any = None) -> Any:
     kind = auto_class(load_config(folder, trust_remote_code))
     with _reading():
-        model, report = kind.from_pretrained(
-            folder, dtype=dtype, device_map=device_map, trust_remote_code=trust_remote_code, output_loading_info=True
-        )
-    streaming.check_complete(report)
+        model = read_model(kind, folder, dtype=dtype, device_map=device_map, trust_remote_code=trust_remote_code)
+    note_checkpoint(model, folder, label=label)
     return model
 
 
@@ -255,24 +257,10 @@ def _needing_room() -> Iterator[None]:
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool, needed_by: str = "[fidelity] and [tasks]") -> Any:
-    remedy = f"Save the tokenizer beside the model, or remove {needed_by}"
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # the tokenizers library raises a bare Exception
-        raise refusal(error, f"its tokenizer cannot be loaded. {remedy}. The cause") from None
-    # With no files to read, transformers makes up a tokenizer that holds only special tokens.
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-        raise QbenchError(f"it has no tokenizer. {remedy}.")
-    return tokenizer
+    return read_tokenizer(folder, trust_remote_code, f"Save the tokenizer beside the model, or remove {needed_by}")[0]
 
 
 def max_positions(config: Any) -> int | None:
     text = config.get_text_config()
     names = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len")
     return next((limit for name in names if isinstance(limit := getattr(text, name, None), int) and limit > 0), None)
-
-
-def refusal(error: Exception, what: str) -> QbenchError:
-    if "trust_remote_code" in str(error):
-        return QbenchError("the checkpoint comes with its own code. Pass --trust-remote-code if you trust it.")
-    return QbenchError(f"{what}: {(str(error).strip() or type(error).__name__).splitlines()[0]}")

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING
 
-from qbench.measure import loading, memory
+from qbench.measure import dtypes, loading, memory
 from qbench.measure.model_classes import auto_class
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.stored_dtypes import note_dtypes, round_to_labels
 
 _SEED = 0
 # transformers reads these from any config, though no config class declares them.
@@ -17,15 +18,20 @@ _OLDER_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dty
 
 
 def build_model(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool) -> Any:
-    """With the architecture's own initialization. The default dtype is float32 on a CPU and the config's elsewhere."""
+    """With the architecture's own initialization. The default dtype is the config's, as if a checkpoint held it."""
     config = loading.load_config(folder, trust_remote_code)
-    chosen = loading.choose_dtype(dtype, loading.declared_dtype(config), device)
+    declared = dtypes.declared_dtype(folder)
+    chosen = dtypes.choose_dtype(dtype, declared, device)
     if device.type == "cpu":
         skeleton = loading.load_skeleton(folder, loading.dtype_name(chosen), trust_remote_code)
         memory.check_room(sum(parameter.nbytes for parameter in skeleton.parameters()))
     torch.manual_seed(_SEED)
     with device:
         model = auto_class(config).from_config(config, dtype=chosen, trust_remote_code=trust_remote_code)
+    if dtypes.keeps_stored_dtypes(dtype, device):
+        note_dtypes(model, dict.fromkeys(dict(model.named_parameters()), declared))
+        round_to_labels(model)
+        dtypes.note_kept(model, declared)
     return model.to(device).eval().requires_grad_(False)
 
 

@@ -15,6 +15,9 @@ import torch
 
 from qbench.measure.logits import Slice, logit_slices
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.modules import float_class
+from qbench_quantizers.narrowing import as_packed, narrow_weight
+from qbench_quantizers.packed import linear
 
 Frame = dict[str, torch.Tensor]
 
@@ -43,10 +46,12 @@ def _memory(tensor: torch.Tensor) -> memoryview:
 
 
 def float_head(model: Any) -> Frame | None:
+    """The parameters of a head that is not quantized. A weight that is held in 16 bits stays so."""
     head = model.get_output_embeddings()
-    if not isinstance(head, torch.nn.Linear):
+    if head is None or not issubclass(float_class(head), torch.nn.Linear):
         return None
-    return {name: parameter.detach() for name, parameter in head.named_parameters(recurse=False)}
+    frame = {name: parameter.detach() for name, parameter in head.named_parameters(recurse=False)}
+    return frame if (weight := narrow_weight(head)) is None else frame | {"weight": weight}
 
 
 def read_head(path: Path, device: torch.device) -> Frame | None:
@@ -81,7 +86,11 @@ def replay(model: Any, head: Frame | None, frame: Frame, ids: torch.Tensor) -> t
     if "logits" in frame:
         return frame["logits"].to(ids.device)
     assert head is not None
-    raw = torch.nn.functional.linear(frame["hidden"].to(head["weight"].device), head["weight"], head.get("bias"))
+    weight, hidden = head["weight"], frame["hidden"].to(head["weight"].device)
+    if weight.dtype == hidden.dtype:
+        raw = torch.nn.functional.linear(hidden, weight, head.get("bias"))
+    else:
+        raw = linear(hidden, as_packed(weight), head.get("bias"))
     # Gemma 2, Cohere and Granite transform the head's output. Running one token with that output swapped for the
     # baseline's makes the model apply its own transform.
     with model.get_output_embeddings().register_forward_hook(lambda *_: raw.to(ids.device)):

@@ -7,17 +7,19 @@ from typing import Any, Concatenate, ParamSpec
 
 import torch
 
-from qbench.measure import fidelity, importance, loading, memory, outside, placement, random_models, reference
+from qbench.measure import dtypes, fidelity, importance, loading, memory, outside, placement, random_models, reference
 from qbench.measure.inputs import CalibrationWindows, Loading, Progress, Round, Windows
 from qbench.measure.kernel_log import KernelLog, paths_of
 from qbench.measure.model_classes import check_causal
 from qbench.measure.occupant import Occupant, score_task
 from qbench.measure.speed import forget_loops, generate_eagerly, time_generation
-from qbench.measure.weights import load_and_weigh, quantize_and_weigh
+from qbench.measure.weights import Errors, describe_weights, load_and_weigh, quantize_and_weigh
 from qbench.store.cache import Cache
 from qbench.store.files import replacing
 from qbench.store.measurement import Measurement
 from qbench.suite.schema import Speed
+from qbench_quantizers.narrowing import widened
+from qbench_quantizers.plan import Plan
 from qbench_quantizers.saving.api import save
 from qbench_quantizers.scheme import Scheme
 
@@ -52,10 +54,11 @@ class _Held(Occupant):
         trust_remote_code: bool,
         cache: Cache,
         how: Loading | None = None,
+        is_baseline: bool = False,
     ) -> None:
         self._folder, self._dtype, self._trust_remote_code, self._cache = folder, dtype, trust_remote_code, cache
         super().__init__(loading.resolve_device(device))
-        self._how = how or Loading()
+        self._how, self._is_baseline = how or Loading(), is_baseline
         self._device_map = placement.device_map_on(self._device, self._how.device_map)
         self._kernels = KernelLog()
         self._load()
@@ -88,7 +91,7 @@ class _Held(Occupant):
             return self._kernels.noted_round(time_generation(self._model, speed, batch, steps), self._model)
 
     def float_width(self) -> int:
-        """A CPU may hold a parameter in two dtypes for a moment."""
+        """The bytes to allow for each parameter while a cell loads: on a CPU, it is quantized from float32."""
         return int(self._model.dtype.itemsize) if self._device.type == "cuda" else 4
 
     def release(self) -> None:
@@ -117,25 +120,36 @@ class _Held(Occupant):
 
 
 class Subject(_Held):
-    """It starts as the float model."""
+    """It starts as the float model. The baseline stays so, and on a CPU needs only the room of its checkpoint."""
 
     def _load(self) -> None:
         settings = (self._folder, self._dtype, self._device, self._trust_remote_code)
         self._stored_dtype: torch.dtype | None = None
+        self._narrow_plan: Plan | None = None
         if self._how.random:
             self._model = random_models.build_model(*settings)
             return
+        stored, chosen = loading.dtypes_of(*settings)
+        is_narrow = self._is_baseline and self._device_map is None and stored.itemsize < chosen.itemsize
+        is_narrow = is_narrow and dtypes.keeps_stored_dtypes(self._dtype, self._device)
         if self._device.type == "cpu":
-            memory.check_room(self._how.room * getattr(torch, self._dtype or "float32").itemsize)
-        self._model, self._stored_dtype = loading.load_model(*settings, self._device_map)
+            memory.check_room(self._how.room * (stored if is_narrow else chosen).itemsize)
+        if is_narrow:
+            self._model, self._narrow_plan = loading.load_narrow(self._folder, self._trust_remote_code)
+        else:
+            self._model, _ = loading.load_model(*settings, self._device_map)
+        self._stored_dtype = stored
         check_causal(self._model)
 
     @_naming_kernels
     def quantize(self, scheme: Scheme | None, calibration: Calibration = None) -> Measurement:
+        if scheme is None and (plan := self._narrow_plan) is not None:
+            return describe_weights(self._model, plan, Errors(), 0.0, self._stored_dtype, plan.numel)
         return quantize_and_weigh(self._model, scheme, self._stored_dtype, _inputs(calibration))
 
     def calibrate(self, calibration: CalibrationWindows, path: Path) -> None:
-        importance.record(self._model, calibration, path)
+        with widened(self._model):
+            importance.record(self._model, calibration, path)
 
     def record_reference(self, windows: Windows, path: Path, progress: Progress) -> Measurement:
         with replacing(path) as scratch, scratch.open("wb") as file:
@@ -161,7 +175,7 @@ class StreamedSubject(_Held):
 
 
 class CalibratedSubject(_Held):
-    """It is what `save` left in the cache."""
+    """A calibrated, quantized model, loaded from the cache so that calibration runs only once."""
 
     def _load(self) -> None:
         assert self._how.quantized is not None
@@ -177,7 +191,6 @@ class CheckpointSubject(_Held):
         dtype = outside.run_dtype(self._folder, self._dtype, self._device, self._trust_remote_code)
         settings = (dtype, self._device, self._trust_remote_code, self._device_map)
         self._model, _ = outside.load_checkpoint(self._how.quantized, *settings)
-        check_causal(self._model)
 
 
 def _inputs(calibration: Calibration) -> Any:

@@ -9,18 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qbench.measure import loading
+from qbench.measure import dtypes, loading
 from qbench.measure.clocks import wait_for
 from qbench.measure.exhaustion import ran_out
 from qbench.measure.kernel_log import foreign_notices, note_subclasses, paths_of
 from qbench.store.measurement import Measurement, Weights
 from qbench.store.samples import PlanRow
 from qbench_quantizers.activations.places import KV_CACHE
+from qbench_quantizers.checkpoint.files import first_line
+from qbench_quantizers.checkpoint.models import checkpoint_notices
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.foreign.configs import first_line
 from qbench_quantizers.foreign.running import check_outside, quantize_outside
 from qbench_quantizers.foreign.storage import allow_views
 from qbench_quantizers.model import plan_model, quantize, warm_up_encoders
+from qbench_quantizers.narrowing import narrow
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.scheme import Scheme
@@ -80,9 +82,10 @@ def quantize_and_weigh(
     calibration: Iterable[Any] | None = None,
     probe: Callable[[], object] | None = None,
 ) -> Measurement:
-    """`probe` runs a model that takes something other than token ids alone."""
+    """Leaves the model as it is scored and timed. `probe` runs one that takes something other than token ids alone."""
     errors, floats = Errors(), plan_model(model, None)  # a file may store a tied weight twice
     if scheme is None:
+        narrow(model)
         return describe_weights(model, floats, errors, 0.0, stored_dtype, floats.numel)
     device = next(model.parameters()).device
     if device.type == "cuda" and not scheme.outside:
@@ -97,6 +100,7 @@ def quantize_and_weigh(
         plan = quantize(model, scheme, calibration=calibration, observe=errors.add_packed)
     wait_for(device)
     seconds = None if scheme.file else time.perf_counter() - start - errors.seconds
+    narrow(model)
     if scheme.outside:
         _check_runs(model, device, probe)
         note_subclasses(model, plan)
@@ -143,6 +147,7 @@ def load_and_weigh(
     model, stored_dtype, plan, seconds = loading.load_packed(
         folder, dtype, device, trust_remote_code, scheme, device_map, errors.add_packed, calibration=calibration
     )
+    narrow(model)
     return model, describe_weights(model, plan, errors, seconds, stored_dtype, plan.numel)
 
 
@@ -158,13 +163,13 @@ def describe_weights(
         unknown_error=errors.unknown,
         dtype=dtype,
         checkpoint_dtype=None if stored_dtype is None else loading.dtype_name(stored_dtype),
-        checkpoint_bytes=None if stored_dtype is None else parameters * stored_dtype.itemsize,
-        head=plan.head_format or dtype,
+        checkpoint_bytes=None if stored_dtype is None else dtypes.checkpoint_bytes(model, parameters, stored_dtype),
+        head=plan.head_format or plan.head_dtype,
         activations=_listed([*(entry.activations for entry in plan.entries), *elsewhere]),
         kv_cache=_listed(one.format for one in plan.quantizers if one.kind == KV_CACHE),
         kernels=paths_of(model),
     )
-    return Measurement(weights=weights, notices=[*plan.notices, *foreign_notices(model)])
+    return Measurement(weights=weights, notices=[*plan.notices, *foreign_notices(model), *checkpoint_notices(model)])
 
 
 def _listed(names: Iterable[str | None]) -> str | None:

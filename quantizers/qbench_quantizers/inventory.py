@@ -18,6 +18,7 @@ from qbench_quantizers.matching import Location
 from qbench_quantizers.mixes import ModelFacts
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.roles import ParameterInfo, Role, matmul_role, split_at_layer
+from qbench_quantizers.stored_dtypes import stored_dtype
 
 _FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _HEAD_NAMES = re.compile(r"(.*\.)?(lm_head|embed_out)")
@@ -105,12 +106,13 @@ def describe_model(model: nn.Module) -> tuple[list[ParameterInfo], ModelFacts]:
         role = _vocabulary_role(holders, head, embedding) or _role(first, within_layer)
         if role == Role.CONVOLUTION and has_tokens and _is_depthwise_1d(first.module):
             role = Role.SHORT_CONVOLUTION
+        dtype = stored_dtype(first.module, first.attribute)
         parameters.append(
             ParameterInfo(
                 locations=tuple(_location(holder) for holder in holders),
                 shape=tuple(first.tensor.shape),
-                dtype=str(first.tensor.dtype).removeprefix("torch."),
-                itemsize=first.tensor.element_size(),
+                dtype=str(dtype).removeprefix("torch."),
+                itemsize=dtype.itemsize,
                 role=role,
                 layer=layer,
                 functional=first.is_functional,
@@ -120,6 +122,25 @@ def describe_model(model: nn.Module) -> tuple[list[ParameterInfo], ModelFacts]:
             )
         )
     return parameters, _facts(config, parameters)
+
+
+def is_encoder(model: nn.Module) -> bool:
+    """Whether it is a transformers model that turns text into vectors or classes, and so has no use for an output head.
+
+    A decoder with no head at all is not: it may be the body of a language model, whose head is tied to its table.
+    """
+    inner: Any = next((one for one in model.modules() if hasattr(one, "can_generate")), None)
+    if inner is None or inner.config.is_encoder_decoder or getattr(inner.config, "is_decoder", False):
+        return False
+    if inner.can_generate() or _ask(model, "get_output_embeddings") is not None:
+        return False
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = inner.config.model_type
+    is_decoder = kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and kind not in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    has_text = inner.config.get_text_config() is inner.config
+    is_body = inner.base_model is inner and (is_decoder or not has_text or kind.endswith("_text"))
+    return not is_body
 
 
 def _group_tied(model: nn.Module) -> list[list[_Holder]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from qbench_quantizers.activations.places import placed
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.formats import Floats, Format, get_format
 from qbench_quantizers.formats.base import needs_importance
-from qbench_quantizers.inventory import describe_model
+from qbench_quantizers.inventory import describe_model, is_encoder
 from qbench_quantizers.joined import SharedPeaks
 from qbench_quantizers.methods.calibration import kept_inputs, watch_rows
 from qbench_quantizers.methods.choice import IMATRIX, gives_importance, is_steered, unserved_notices
@@ -26,9 +26,11 @@ from qbench_quantizers.packed import encode
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planner import make_plan
+from qbench_quantizers.saving.guard import guard_saving, mark_quantized, refuse_to_save
 from qbench_quantizers.saving.origin import origin_of, remember
 from qbench_quantizers.scheme import Scheme, parse_scheme
 from qbench_quantizers.sites import Site, recount, site_of
+from qbench_quantizers.stored_dtypes import note_dtypes, round_to_labels, unlabelled
 
 if TYPE_CHECKING:
     from qbench_quantizers.gguf.attach import Attachment
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 # Far below 65504, where a float16 value or scale overflows, and far above a trained weight.
 _SURELY_ENCODABLE = 1024.0
 _WARM_UP_ROWS = 64
+_refuse_to_save = refuse_to_save  # the name under which stored pickles of quantized models hold it
 
 
 def plan_model(model: nn.Module, scheme: Scheme | None) -> Plan:
@@ -50,6 +53,7 @@ def plan_model(model: nn.Module, scheme: Scheme | None) -> Plan:
     _check_float(model)
     if scheme and scheme.path:
         return _attachment(model, scheme.path).plan
+    scheme = scheme and _for_model(model, scheme)
     plan = make_plan(*describe_model(model), scheme)
     if scheme is None:
         return plan
@@ -78,7 +82,12 @@ def quantize(
     if scheme.outside:
         from qbench_quantizers.foreign.running import quantize_outside
 
-        return quantize_outside(model, scheme.outside, keep_float=keep_float)
+        plan = quantize_outside(model, scheme.outside, keep_float=keep_float)
+        for name in (name for entry in plan.entries if entry.format for name in (entry.name, *entry.aliases)):
+            mark_quantized(model.get_submodule(name.rpartition(".")[0]))
+        return plan
+    _check_float(model)
+    scheme = _for_model(model, scheme)
     if scheme.path:
         plan = _load_file(model, scheme.path, observe)
     else:
@@ -124,10 +133,15 @@ def kernel_paths(model: nn.Module) -> dict[str, str]:
     return {name: " and ".join(sorted(found)) for name, found in sorted(paths.items())}
 
 
-def guard_saving(model: nn.Module) -> None:
+def settle_weights(model: nn.Module) -> None:
+    """RWKV divides some weights in place on its first forward in eval mode, which it cannot do once they are packed."""
     for module in model.modules():
-        if hasattr(module, "save_pretrained") and (kernel_paths(module) or any(placed(module))):
-            module.__dict__["save_pretrained"] = _refuse_to_save
+        if callable(rescale := getattr(module, "_rescale_layers", None)):
+            rescale()
+
+
+def _for_model(model: nn.Module, scheme: Scheme) -> Scheme:
+    return scheme.for_encoder() if scheme.is_plain and is_encoder(model) else scheme
 
 
 def _quantize(
@@ -141,7 +155,6 @@ def _quantize(
     # Static activations and fine-tuning read the inputs a second time.
     inputs = kept_inputs(calibration) if isinstance(calibration, Iterator) else calibration
     batches = None if isinstance(inputs, Recorded) else inputs
-    _check_float(model)
     plan = check_activations(model, make_plan(*describe_model(model), scheme), scheme, batches)
     steps, entries = steps_of(scheme.method), [entry for entry in plan.entries if entry.format]
     unpacked = [entry for entry in entries if entry.name not in ready]
@@ -163,7 +176,7 @@ def _quantize(
         return pack(site.entry, site.weight(), steps, learnt, observe, keep_float)
 
     peaks = SharedPeaks(unpacked)
-    _settle_weights(model)
+    settle_weights(model)
     with _changing(model, entries):
         if layerwise is not None:
             layerwise.run(packed, peaks)
@@ -172,6 +185,8 @@ def _quantize(
             if (site := site_of(model, entry)).installed() is None:
                 learnt = Learnt(importance=importance.get(entry.name), peak=peaks.peak(model, entry.name))
                 site.install(ready.get(entry.name) or packed(site, learnt))
+        if steps.scaler is not None:  # its scales were folded into floats
+            plan = _with_rounded_floats(model, plan)
         plan = install_activations(model, plan, scheme, batches)
         if steps.finetune and batches is not None:
             from qbench_quantizers.finetuning import distil
@@ -184,6 +199,15 @@ def _quantize(
                 observe(site.entry, original, as_original(trained, learnt))
             trained.floats = trained.floats if keep_float else None
     return replace(recount(model, plan), notices=(*plan.notices, *notices))
+
+
+def _with_rounded_floats(model: nn.Module, plan: Plan) -> Plan:
+    """Rounds what stays float to the dtype that it ships in, and counts any that cannot be."""
+    widened = round_to_labels(model)
+    entries = (
+        replace(one, dtype="float32", nbytes=4 * one.numel) if one.name in widened else one for one in plan.entries
+    )
+    return replace(plan, entries=tuple(entries))
 
 
 def _check_calibration(scheme: Scheme, calibration: Iterable[Any] | None) -> None:
@@ -236,16 +260,17 @@ def _check_float(model: nn.Module) -> None:
 def _attachment(model: nn.Module, path: Path) -> "Attachment":
     from qbench_quantizers.gguf.attach import Attachment  # Only files need the gguf package, which is slow to import.
 
-    return Attachment(model, path)
+    with unlabelled(model):  # a file's floats are float32, whatever the checkpoint's
+        return Attachment(model, path)
 
 
 def _load_file(model: nn.Module, path: Path, observe: Observer | None) -> Plan:
-    _check_float(model)
     attachment = _attachment(model, path)
     plan = attachment.plan
     _check_values_exist(model, plan.entries)
     notices = attachment.check_values()
     with _changing(model, plan.entries):
+        note_dtypes(model, {})
         notices += attachment.load(observe)
     return replace(plan, notices=(*plan.notices, *notices))
 
@@ -277,20 +302,6 @@ def _check_encodable(model: nn.Module, entry: PlanEntry, format: Format) -> None
     low, high = torch.aminmax(model.get_parameter(entry.name).detach())
     if not (low > -_SURELY_ENCODABLE and high < _SURELY_ENCODABLE):  # true of NaN as well
         encode(weight, format, torch.ones(weight.shape[-1]) if needs_importance(format) else None, name=entry.name)
-
-
-def _settle_weights(model: nn.Module) -> None:
-    """RWKV divides some weights in place on its first forward in eval mode, which it cannot do once they are packed."""
-    for module in model.modules():
-        if callable(rescale := getattr(module, "_rescale_layers", None)):
-            rescale()
-
-
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise QbenchError(
-        "save_pretrained: from_pretrained would load this quantized model without its packed weights and quantizers. "
-        "Use qbench.save(model, folder), which qbench.load reads back."
-    )
 
 
 def _release_shared_memory(model: nn.Module, packed_storages: set[int]) -> None:

@@ -13,6 +13,7 @@ from qbench_quantizers.experts import choose_implementation
 from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.kinds import Use, conv1d_class, is_transposed, use_of
 from qbench_quantizers.packed_weight import PackedWeight
+from qbench_quantizers.saving.guard import mark_quantized
 from qbench_quantizers.weight_view import WeightView
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "pack_layer",
     "pack_parameter",
     "packed_weights",
+    "unpack_parameters",
 ]
 
 _LAYER_KINDS = (Kind.LAYER, Kind.CONVOLUTION)
@@ -215,6 +217,21 @@ def pack_parameter(module: nn.Module, name: str, weight: PackedWeight, use: Use)
         state["_flat_weight_refs"] = []
     module._modules[f"{name}_packed"] = weight.train(module.training)
     choose_implementation(module)
+    mark_quantized(module)
+
+
+def unpack_parameters(model: nn.Module) -> None:
+    """Gives every module its float class again, and parameters with the values of its packed weights."""
+    floats: dict[PackedWeight, nn.Parameter] = {}
+    for module in [one for one in model.modules() if isinstance(one, PackedModule)]:
+        weights, uses = packed_weights(module), module.__dict__.pop("_packed_uses")
+        module.__class__ = float_class(module)  # type: ignore[assignment]
+        for name, weight in weights.items():
+            if weight not in floats:
+                floats[weight] = nn.Parameter(uses[name].form.restore(weight.decode()), requires_grad=False)
+            del module._modules[f"{name}_packed"]
+            module._parameters[name] = floats[weight]
+        choose_implementation(module)
 
 
 def _packed_classes() -> dict[type[nn.Module], type[PackedLayer]]:

@@ -83,6 +83,11 @@ class Plan:
         """The output head's format. None when it stays float, or the model has no head."""
         return next((entry.format for entry in self.entries if entry.role == Role.HEAD), None)
 
+    @property
+    def head_dtype(self) -> str:
+        """The dtype of the output head's floats. In a model with no head, of its largest parameter's."""
+        return max(self.entries, key=lambda entry: (entry.role == Role.HEAD, entry.numel)).dtype
+
     def to_pandas(self) -> "pd.DataFrame":
         import pandas as pd
 

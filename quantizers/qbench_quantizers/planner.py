@@ -53,7 +53,8 @@ def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Sc
         )
     entries = _at_effort(entries, scheme.effort) if scheme.effort else entries
     choice.check_plan(entries, scheme)
-    if scheme.head not in (None, KEEP) and not any(parameter.role in _HEAD_ROLES for parameter in parameters):
+    names_a_head = scheme.head not in (None, KEEP) and not scheme.is_plain
+    if names_a_head and not any(parameter.role in _HEAD_ROLES for parameter in parameters):
         notices.append("head has no effect: the model has no output head or token embedding that qbench recognises")
     if scheme.packs_weights:
         notices += _unsupported_notice(parameters, entries)

@@ -32,6 +32,7 @@ _SCHEME_KEYS = (
     *OUTSIDE_KEYS,
 )
 _MAX_RULES = 10_000
+_TABLE_FORMAT = "int8"
 _RULE_KEYS = ("match", "weights", *_RULE_FLOW_KEYS)
 
 # For the weights and the activations alike.
@@ -75,6 +76,7 @@ class Scheme:
     ranges: str | None = None  # the estimator of static ranges. None: min-max
     strict: bool = True
     effort: str | None = None  # of every GGML type that it chooses. None: the reference encoders'
+    is_plain: bool = field(default=False, compare=False)  # it was given as a format's name, which leaves `head` open
 
     @property
     def activation_formats(self) -> dict[str, str]:
@@ -108,6 +110,17 @@ class Scheme:
     def path(self) -> Path | None:
         """Where `file` is."""
         return None if self.file is None else self.folder / os.path.expanduser(self.file)  # noqa: PTH111 - never raises
+
+    def for_encoder(self) -> "Scheme":
+        """The scheme as it applies to a model with no output head, whose token table may be most of its size.
+
+        A format's name packs that table too, at 8 bits, or in the format itself if that has 16.
+        """
+        if not self.is_plain:
+            return self
+        format = get_format(str(self.weights))
+        side = 128 * format.block
+        return replace(self, head=self.weights if format.nbytes(side, side) >= 2 * side**2 else _TABLE_FORMAT)
 
     def to_dict(self) -> dict[str, Any]:
         """The scheme's meaning, which `parse_scheme` reads back. Spellings of one scheme give equal dicts."""
@@ -240,12 +253,12 @@ def _parse_name(spec: str, name: str | None) -> Scheme:
         mix, effort = _read_mix(text)
         return Scheme(name or text, mix=mix, effort=effort)
     if text in W8A8:
-        return Scheme(name or text, W8A8[text], KEEP, activations=W8A8[text])
+        return Scheme(name or text, W8A8[text], KEEP, activations=W8A8[text], is_plain=True)
     if text.endswith(".gguf"):
         raise QbenchError(f'"{spec}" is a file. Write the scheme as a table, with file = "{spec}".')
     if _is_format(text):
         weights = get_format(text).name
-        return Scheme(name or weights, weights, KEEP)
+        return Scheme(name or weights, weights, KEEP, is_plain=True)
     raise QbenchError(f'unknown scheme "{spec}".{did_you_mean(text, scheme_names())} `qbench formats` lists them all.')
 
 

@@ -13,6 +13,7 @@ from qbench_quantizers.activations.matmuls import MatmulQuantizer
 from qbench_quantizers.activations.quantizer import ATTRIBUTE, Quantizer, Quantizing
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.modules import float_class, packed_weights
+from qbench_quantizers.saving.guard import mark_quantized
 
 ACTIVATIONS, INPUT, OUTPUT, KV_CACHE, MATMULS = KINDS = ("activations", "input", "output", "kv_cache", "matmuls")
 
@@ -64,6 +65,7 @@ def put(model: nn.Module, place: Place, quantizer: Any = None) -> Any:
     if place.kind == ACTIVATIONS:
         host.activations = quantizer
         return quantizer
+    mark_quantized(host)
     _adopt(host, place.kind, quantizer)
     quantizer.hook_into(host, *([place.kind] if place.kind in (INPUT, OUTPUT) else []))
     host.__dict__[ATTRIBUTE] = {**host.__dict__.get(ATTRIBUTE, {}), place.kind: quantizer}

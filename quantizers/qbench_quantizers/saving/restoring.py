@@ -15,7 +15,6 @@ from qbench_quantizers.formats import get_format
 from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.kinds import Use
 from qbench_quantizers.methods.transforms import restore_transform
-from qbench_quantizers.model import guard_saving
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
@@ -31,6 +30,7 @@ from qbench_quantizers.saving.contents import (
     use_at,
 )
 from qbench_quantizers.saving.edits import is_setting
+from qbench_quantizers.saving.guard import guard_saving
 from qbench_quantizers.saving.manifest import AGAIN, MANIFEST, Manifest, PackedRecord, TensorRecord, plan_from
 from qbench_quantizers.saving.origin import remember
 from qbench_quantizers.saving.placement import Placement

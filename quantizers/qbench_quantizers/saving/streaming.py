@@ -8,7 +8,7 @@ import ctypes
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from unittest import mock
 import torch
 from torch import nn
 
+from qbench_quantizers.checkpoint.models import PATCHING
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.joined import SharedPeaks
 from qbench_quantizers.methods.packing import Observer
@@ -29,9 +30,7 @@ from qbench_quantizers.saving.placement import Placement
 from qbench_quantizers.saving.shards import open_unmapped
 from qbench_quantizers.scheme import Scheme
 from qbench_quantizers.sites import site_of
-
-# transformers' loader is patched for the whole process while a checkpoint is read.
-_PATCHING = threading.RLock()
+from qbench_quantizers.stored_dtypes import HALF_FORMATS, holds_exactly
 
 
 @dataclass(frozen=True)
@@ -88,12 +87,21 @@ def read_placed(read: Callable[[], Any], placement: Placement) -> Any:
     return model
 
 
-def check_complete(report: dict[str, Any]) -> None:
-    """`report` is from_pretrained's loading info."""
-    if missing := sorted(report["missing_keys"]):
-        raise QbenchError(
-            f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}; they would be random."
-        )
+def read_narrow(read: Callable[[], Any], dtypes: Mapping[str, torch.dtype]) -> Any:
+    """A float32 model for `narrowing.narrow`. Each tensor goes back to its 16 bits in `dtypes` as it is read."""
+
+    def narrowed(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(dtype) if holds_exactly(dtype, tensor) else tensor
+
+    def take(model: nn.Module, name: str) -> None:
+        if dtypes.get(name) in HALF_FORMATS:
+            _replace(model, name, partial(narrowed, dtypes[name]))
+            return_freed_pages()
+
+    with _each_tensor(take) as postponed:
+        model = read()
+    postponed.close()
+    return model
 
 
 @contextmanager
@@ -104,7 +112,7 @@ def reading_unmapped(*, threads: bool) -> Iterator[None]:
     there may stay resident after it is packed.
     """
     with (
-        _PATCHING,
+        PATCHING,
         mock.patch.dict(os.environ, {} if threads else {"HF_DEACTIVATE_ASYNC_LOAD": "1"}),
         mock.patch("transformers.modeling_utils.safe_open", open_unmapped, create=True),
         mock.patch("transformers.modeling_utils.caching_allocator_warmup", _reserve_nothing, create=True),
