@@ -320,7 +320,3 @@ def _model_files(names: Collection[str]) -> tuple[str, ...]:
     """
     weights = first_of(WEIGHTS, names) + first_of(ADAPTER_WEIGHTS, names)
     return tuple(sorted({*weights, *matching(names, _SMALL_FILES), *nested_files(names)}))
-
-
-def weight_files(names: list[str]) -> list[str]:  # TEMPORARY
-    return ["model.safetensors"] if "model.safetensors" in names else [name for name in names if _is_weights(name)]

@@ -45,6 +45,7 @@ def _plan_model(
     worker.call("qbench.measure.preflight:Inspector", folder, model.dtype, inputs.trust_remote_code)
     if model.config is not None:
         worker.call("check_inline_config")
+    worker.call("check_causal")
     check_lengths(document, limit := worker.call("max_positions"))
     wanted = {step for steps in missing.values() for step in steps}
     windows = calibration = None

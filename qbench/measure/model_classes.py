@@ -35,7 +35,7 @@ def check_causal(model: Any) -> None:
     check_causal_config(model.config)
     origin = origin_of(model)
     if origin and (origin.plan.quantizers or any(entry.activations for entry in origin.plan.entries)):
-        return  # an activation's scale may be taken over all positions
+        return  # rounded activations magnify the least difference in arithmetic, and the float model is checked
     middle = model.config.get_text_config().vocab_size // 2
     ids = torch.tensor([[middle, middle + 1], [middle, middle - 1]], device=model.device)
     with torch.no_grad():

@@ -71,10 +71,12 @@ class Inspector:
     dtype: str | None
     trust_remote_code: bool
 
+    def check_causal(self) -> None:
+        check_causal_config(loading.load_config(self.folder, self.trust_remote_code))
+
     def check_scheme(self, scheme: Scheme | None, checkpoint: Path | None) -> dict[str, Any]:
         """Some fields of the cell's job. Of a scheme's `checkpoint`, only the config need be there."""
         skeleton = self._skeleton()
-        check_causal_config(skeleton.config)
         if scheme is None or scheme.outside is None:
             plan = self._plan(scheme, None)
         else:

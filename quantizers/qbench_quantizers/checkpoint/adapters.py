@@ -45,8 +45,8 @@ def merge_adapter(adapter: Path, base: Path, out: Path, trust_remote_code: bool)
     tensors = {name.removeprefix(_PREFIX): one for name, one in read_header(adapter_weights(adapter)).items()}
     with at("the adapter's base model"):
         model = _base_model(adapter, base, settings, tensors, trust_remote_code)
-    side, embedding, head = left_out(model), model.get_input_embeddings, model.get_output_embeddings()
-    is_tied = head is not None and head.weight is embedding().weight
+    side, head = left_out(model), model.get_output_embeddings()
+    is_tied = head is not None and head.weight is model.get_input_embeddings().weight
     try:
         with warnings.catch_warnings(action="ignore"):
             options = {"config": settings, "torch_device": "cpu", "strict_adapter_check": "error"}
@@ -144,12 +144,11 @@ def _trained_class(base: Path, config: Any, settings: Any, names: Collection[str
 
 def _tie_if_equal(model: Any) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if torch.equal(embedding.weight, head.weight):
+    if is_tied := torch.equal(embedding.weight, head.weight):
         head.weight = embedding.weight
     elif model.config.is_encoder_decoder:  # the same setting ties the encoder's table and the decoder's
         raise QbenchError(f"the adapter changes only one of the model's tied embeddings. {_MERGE_IT}")
-    else:
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
 
 
 def _carry(names: Collection[str], base: Path, out: Path) -> None:

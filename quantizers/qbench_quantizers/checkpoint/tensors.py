@@ -25,7 +25,7 @@ _BUFFER = re.compile(
 # Modules beside the network that is run: encoders of images and sound, further predictors, and other tasks' heads.
 _SIDE_MODULE = re.compile(
     r"\w*(vision|visual|image|audio|speech|multi_?modal|mtp|nextn|medusa)\w*|mm_projector|talker|token2wav|pooler|cls"
-    r"|v(alue)?_head|score|classifier|masked_spec_embed|mask_token"
+    r"|(lm|v|value)_head|score|classifier|masked_spec_embed|mask_token"
 )
 _WEIGHT = re.compile(r"weight|proj|packed|blocks")
 _LAYER = re.compile(r"(.*?\blayers\.(\d+))\.")

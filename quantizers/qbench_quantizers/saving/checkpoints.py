@@ -49,7 +49,7 @@ def saved_folder(source: object, revision: str | None = None) -> Path:
 class Checkpoint:
     """A float checkpoint, as the class that its config names."""
 
-    def __init__(self, source: object, revision: str | None, trust_remote_code: bool) -> None:
+    def __init__(self, source: object, revision: str | None = None, trust_remote_code: bool = False) -> None:
         self._folder, self._trust_remote_code = (folder := as_path(source, "folder")), trust_remote_code
         if is_saved(folder):
             raise QbenchError(f"scheme: {folder} is already quantized. Leave scheme out to load it as it was saved.")
