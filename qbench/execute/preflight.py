@@ -63,8 +63,7 @@ def _plan_model(
     for cell, steps in missing.items():
         jobs[cell] = _job(shared, cell, steps, inputs, worker)
         if cell.calibrated:
-            noted = worker.call("note_overlap", windows, calibration) if FIDELITY in steps else windows
-            jobs[cell] = replace(jobs[cell], calibration=calibration, windows=noted)
+            jobs[cell] = replace(jobs[cell], calibration=calibration)
     return jobs
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from qbench.measure import loading, memory, placement
+from qbench.measure import dtypes, loading, memory, placement
 from qbench.measure.exhaustion import ran_out
 from qbench.measure.kernel_log import Foreign, note_foreign, note_subclasses
 from qbench.measure.model_classes import auto_class
@@ -26,6 +26,7 @@ from qbench_quantizers.foreign.checkpoints import OTHER_TENSORS, library_of, pla
 from qbench_quantizers.methods.choice import transforms
 from qbench_quantizers.methods.registry import steps_of
 from qbench_quantizers.model import plan_model
+from qbench_quantizers.narrowing import narrow
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.saving import manifest
 from qbench_quantizers.sites import site_of
@@ -42,10 +43,10 @@ _FOLDED = "a method's scales were folded into the checkpoint's weights, which do
 _ROTATED = "the checkpoint's weights are rotated, and do not compare with the model's"
 
 
-def run_dtype(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool) -> str:
-    """The baseline's, which is that of the float model in `folder`."""
-    stored = loading.checkpoint_dtype(folder, loading.load_config(folder, trust_remote_code))
-    return loading.dtype_name(loading.choose_dtype(dtype, stored, device))
+def run_dtype(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool) -> str | None:
+    """The baseline's, which is the float model in `folder`. None: float32, with each float weight as it is stored."""
+    chosen = loading.dtypes_of(folder, dtype, device, trust_remote_code)[1]
+    return None if dtypes.keeps_stored_dtypes(dtype, device) else loading.dtype_name(chosen)
 
 
 def check_checkpoint(original: Any, folder: Path, trust_remote_code: bool) -> None:
@@ -62,21 +63,24 @@ def check_checkpoint(original: Any, folder: Path, trust_remote_code: bool) -> No
         )
 
 
-def plan_of(folder: Path, dtype: str, trust_remote_code: bool) -> Plan:
+def plan_of(folder: Path, dtype: str | None, trust_remote_code: bool) -> Plan:
     """Reads the files' headers, and no weights."""
     if manifest.is_saved(folder):
         return manifest.saved_plan(folder)
-    floats = plan_model(_skeleton(folder, dtype, trust_remote_code), None)
-    return plan_checkpoint(floats, read_headers(weight_files(folder)), _settings(folder))
+    skeleton, tensors = _skeleton(folder, dtype or "float32", trust_remote_code), read_headers(weight_files(folder))
+    if dtype is None:
+        dtypes.note_quantized(skeleton, tensors)
+    return plan_checkpoint(plan_model(skeleton, None), tensors, _settings(folder))
 
 
 def load_checkpoint(
-    folder: Path, dtype: str, device: torch.device, trust_remote_code: bool, device_map: Any = None
+    folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, device_map: Any = None
 ) -> tuple[Any, Plan]:
     """The model has run once, since that is when some libraries decode their weights."""
     if manifest.is_saved(folder):
-        return loading.load_saved(folder, dtype, device, trust_remote_code, device_map)
+        return loading.load_saved_beside(folder, dtype, device, trust_remote_code, device_map)
     plan, library = plan_of(folder, dtype, trust_remote_code), library_of(_settings(folder))
+    as_stored, dtype = dtype is None, dtype or "float32"
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         model, report = from_pretrained(
@@ -103,6 +107,9 @@ def load_checkpoint(
     with at("checkpoint"):
         check_left_out(model, [name for name in report["unexpected_keys"] if name.endswith((".weight", ".bias"))])
     plan = _as_it_runs(model, plan)
+    if as_stored:
+        dtypes.note_quantized(model, read_headers(weight_files(folder)))
+        narrow(model)
     note_foreign(model, _what_runs(model, plan, library))
     note_subclasses(model, plan)
     return model, plan
@@ -115,7 +122,7 @@ def weigh_checkpoint(
     dtype = run_dtype(original, dtype, place, trust_remote_code)
     model, plan = load_checkpoint(folder, dtype, place, trust_remote_code, placement.device_map_on(place, device_map))
     skeleton, errors = loading.load_skeleton(original, dtype, trust_remote_code), Errors()
-    stored = loading.checkpoint_dtype(original, skeleton.config)
+    stored = dtypes.checkpoint_dtype(original)
     try:
         memory.check_room(sum(parameter.nbytes for parameter in skeleton.parameters()))
         _compare(loading.load_model(original, dtype, _CPU, trust_remote_code)[0], model, plan, folder, errors)
@@ -128,7 +135,9 @@ def weigh_checkpoint(
     errors.sums |= {name: errors.sums[copy] for name, copy in shown.items() if copy in errors.sums}
     measurement = describe_weights(model, joined, errors, None, stored, floats.numel)
     assert measurement.weights is not None
-    measurement.weights.head = plan.head_format or dtype
+    measurement.weights.head = plan.head_format or plan.head_dtype
+    measurement.weights.checkpoint_bytes = dtypes.checkpoint_bytes(skeleton, floats.numel, stored)
+    measurement.weights.float_dtype = dtypes.kept_dtype(skeleton)
     return measurement
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from qbench.data.held_out import CalibrationText
 from qbench.measure import loading, outside, random_models
 from qbench.measure.driver import driver_version
 from qbench.measure.inputs import (
@@ -22,12 +23,12 @@ from qbench.measure.inputs import (
 from qbench.measure.model_classes import check_causal_config
 from qbench.measure.tokens import render_chat
 from qbench.measure.weights import plan_rows
-from qbench.measure.windows import calibration_windows, random_calibration_windows, text_windows, with_overlap_notice
+from qbench.measure.windows import calibration_windows, random_calibration_windows, text_windows
 from qbench.report.text import listed
 from qbench.store.cache import Cache
 from qbench.store.samples import PlanRow
 from qbench.suite.messages import at
-from qbench.suite.schema import CONSECUTIVE, Calibration, DatasetText
+from qbench.suite.schema import PREFIXED, Calibration, DatasetText
 from qbench_kernels import core, gpu
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.foreign.checkpoints import tied_as
@@ -108,7 +109,7 @@ class Inspector:
         if checkpoint is not None:
             with at("checkpoint"):
                 outside.check_checkpoint(self._skeleton(), checkpoint, self.trust_remote_code)
-                plan = outside.plan_of(checkpoint, self.dtype or "float32", self.trust_remote_code)
+                plan = outside.plan_of(checkpoint, self.dtype, self.trust_remote_code)
                 return tied_as(plan, plan_model(self._skeleton(), None))[0]
         if scheme is not None and scheme.outside is not None:
             return plan_outside(self._skeleton(), scheme.outside)
@@ -131,9 +132,9 @@ class Inspector:
 
     def probe_windows(self, text: str, tokens: int, context: int) -> Windows:
         tokenizer = loading.load_tokenizer(self.folder, self.trust_remote_code, "`runtime`, which is checked on text")
-        return text_windows(tokenizer, text, tokens, context, CONSECUTIVE, self._skeleton())
+        return text_windows(tokenizer, text, tokens, context, PREFIXED, self._skeleton())
 
-    def calibration(self, text: str, section: Calibration) -> CalibrationWindows:
+    def calibration(self, text: CalibrationText, section: Calibration) -> CalibrationWindows:
         tokenizer = loading.load_tokenizer(self.folder, self.trust_remote_code, "the schemes that calibrate on text")
         return calibration_windows(tokenizer, text, section, self._skeleton())
 
@@ -142,9 +143,6 @@ class Inspector:
 
     def check_inline_config(self) -> None:
         random_models.check_inline_config(self.folder, self.dtype)
-
-    def note_overlap(self, windows: Windows, calibration: CalibrationWindows) -> Windows:
-        return with_overlap_notice(self._tokenizer, windows, calibration)
 
     @cached_property
     def _tokenizer(self) -> Any:

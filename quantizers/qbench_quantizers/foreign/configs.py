@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from qbench_quantizers.checkpoint.files import first_line
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.foreign import calls
 from qbench_quantizers.outside import Torchao
@@ -121,7 +122,3 @@ def _call(call: calls.Call) -> Any:
         return kind(*arguments, **options)
     except Exception as error:  # torchao asserts as well as raises
         raise QbenchError(f"{call.name} refuses its options: {first_line(error)}. Correct them.") from None
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.checkpoint.files import first_line
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.foreign import storage
-from qbench_quantizers.foreign.configs import build_config, first_line
+from qbench_quantizers.foreign.configs import build_config
 from qbench_quantizers.inventory import describe_model
 from qbench_quantizers.outside import TORCHAO, Checkpoint, Outside, Torchao
 from qbench_quantizers.packed_weight import PackedWeight
@@ -192,7 +193,8 @@ def _account(model: nn.Module, entry: PlanEntry, parameter: ParameterInfo, layer
     if len({id(tensor) for tensor in held.values()}) > 1:
         reason += "; untied: " + ("a float copy stays" if len(packed) < len(held) else "it is stored twice")
     format = f"{TORCHAO} {type(packed[0]).__name__}"
-    nbytes, activations = storage.stored_bytes(held.values()), storage.activations_of(packed[0])
+    copies = {id(tensor) for tensor in held.values() if not storage.is_wrapper(tensor)}
+    nbytes, activations = storage.stored_bytes(packed) + len(copies) * entry.nbytes, storage.activations_of(packed[0])
     return replace(entry, format=format, requested=format, nbytes=nbytes, reason=reason, activations=activations)
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qbench_quantizers.checkpoint.files import first_line
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.saving.manifest import (
@@ -131,10 +132,9 @@ def build_skeleton(folder: Path, saved: Architecture, dtype: torch.dtype | None,
         config.name_or_path = str(folder.absolute())  # where a later save or export finds the tokenizer
         return _built(kind, config, dtype or config.dtype, saved, trust_remote_code)
     except Exception as error:  # a config that this version of transformers misreads can fail in any way
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise QbenchError(
-            f"{folder}: transformers {transformers.__version__} cannot build this {kind.__name__}: {cause}. "
-            f"It was saved with transformers {saved.config.get('transformers_version')}."
+            f"{folder}: transformers {transformers.__version__} cannot build this {kind.__name__}: "
+            f"{first_line(error)}. It was saved with transformers {saved.config.get('transformers_version')}."
         ) from error
 
 
