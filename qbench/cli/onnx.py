@@ -66,8 +66,8 @@ def quantize(
     options |= {"block_size": block_size, "exclude": exclude or (), "min_elements": min_elements}
     options |= {"layer_bits": _layer_bits(layer_bits or ()), "calibrate": calibrate, "method": method}
     options |= {"inputs": inputs, **_moments(image_mean, image_std)}
-    results, code = [], Exit.PASSED
-    for model, out in zip(models, _outputs(models, output), strict=True):
+    results, code, out = [], Exit.PASSED, _destination(models, output)
+    for model in models:
         try:
             results.append(qbench.onnx.quantize(model, out, **options))
         except QbenchError as error:
@@ -122,25 +122,27 @@ def _show(result: Any, style: Style, lines: Callable[[Any], Iterable[str]]) -> N
         print_lines(lines(result))
 
 
-def _outputs(models: list[Path], output: Path | None) -> list[Path]:
-    from qbench.onnx._quantize import DEFAULT_OUTPUT
+def _destination(models: list[Path], output: Path | None) -> Path | None:
+    """For several models a folder, which is made if need be."""
+    from qbench.onnx._outputs import output_path
     from qbench_quantizers.gguf.files import writing
     from qbench_quantizers.onnx.files import check_destination
 
-    if len(models) == 1 and not (output and output.is_dir()):
-        return [output or Path(DEFAULT_OUTPUT)]
+    if len(models) == 1:
+        return output
     folder = output or Path()
     if folder.suffix.lower() == ".onnx" and not folder.is_dir():
         raise QbenchError(f"{folder}: several models cannot go to one file. Name a folder.")
-    paths = [folder / f"{model.stem}_quantized.onnx" for model in models]
-    folded = [path.name.casefold() for path in paths]
-    if twice := next((path for path in paths if folded.count(path.name.casefold()) > 1), None):
-        raise QbenchError(f"{twice}: two of the models would be written here. Quantize them one at a time, with -o.")
+    stems = [model.stem.casefold() for model in models]
+    if twice := next((model for model in models if stems.count(model.stem.casefold()) > 1), None):
+        raise QbenchError(
+            f"{folder / twice.stem}_quantized.onnx: two of the models would be written here. Quantize them one at a time, with -o."
+        )
     with writing(folder):
         folder.mkdir(exist_ok=True)
-    for path in paths:
-        check_destination(path, models)
-    return paths
+    for model in models:
+        check_destination(output_path(model, folder), models)
+    return folder
 
 
 def _layer_bits(pairs: Iterable[str]) -> dict[str, int]:

@@ -3,8 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from qbench.data.hub import Hub
-from qbench.data.models import ModelRef, locate, model_ref
+from qbench.data.models import ModelRef, fetcher, model_ref
 from qbench.data.sources import DataRoots
 from qbench.execute.workers import Worker
 from qbench.measure.inputs import DataAccess, Setup
@@ -35,18 +34,23 @@ def with_workload(ref: ModelRef, named: str | None, worker: Worker, trust_remote
     if ref.workload or ref.onnx or ref.function:
         return ref
     guess = "qbench.measure.workloads.exporting:guess_workload"
-    return replace(ref, workload=worker.call(guess, folder_of(ref, weights=False), trust_remote_code))
+    return replace(
+        ref,
+        workload=worker.call(
+            guess, folder_of(ref, weights=False, trust_remote_code=trust_remote_code), trust_remote_code
+        ),
+    )
 
 
 def setup_for(ref: ModelRef, roots: DataRoots, trust_remote_code: bool, *, weights: bool) -> Setup:
     cache, processor = Cache(), folder_of(ref.processor, weights=False) if ref.processor else None
     access = DataAccess(roots, cache.datasets, {})
-    return Setup(ref, folder_of(ref, weights=weights), processor, "cpu", trust_remote_code, cache, access)
+    folder = folder_of(ref, weights=weights, trust_remote_code=trust_remote_code)
+    return Setup(ref, folder, processor, "cpu", trust_remote_code, cache, access)
 
 
-def folder_of(ref: ModelRef, *, weights: bool) -> Path:
-    """A local one is not located, which would hash every weight in it."""
-    return (ref.folder or locate(ref, Cache(), Hub()).fetch(weights=weights)).absolute()
+def folder_of(ref: ModelRef, *, weights: bool, trust_remote_code: bool = False) -> Path:
+    return fetcher(ref, trust_remote_code)(weights)
 
 
 def as_listed(model: str, suite: Suite | None) -> tuple[str | None, str | None]:

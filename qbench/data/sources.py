@@ -59,10 +59,18 @@ class Stamper:
         if folder := self._roots.dataset(name):
             return self._cache.files_digest(folder, files_under(folder))
         try:
+            if _datasets_are_offline():
+                raise HubError("HF_DATASETS_OFFLINE is set")
             return self._hub.listing(name, "dataset", None, patient=self._patient).commit
         except HubError as error:
             self.problems[source] = str(error)
             return f"{UNREACHABLE} {_downloaded_copies(name)}"
+
+
+def _datasets_are_offline() -> bool:
+    from huggingface_hub.constants import ENV_VARS_TRUE_VALUES
+
+    return os.environ.get("HF_DATASETS_OFFLINE", "").upper() in ENV_VARS_TRUE_VALUES
 
 
 def _downloaded_copies(name: str) -> list[str]:

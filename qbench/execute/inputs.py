@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from qbench.data import python_docs
 from qbench.data.gguf_files import FileSource, pin_file
+from qbench.data.held_out import CalibrationText, ScoredText, calibration_reach, hold_out
 from qbench.data.hub import Hub
 from qbench.data.models import ModelRef, ModelSource, checkpoint_ref, locate
 from qbench.data.sources import Stamper, data_roots
@@ -93,9 +94,10 @@ class Inputs:
 
     def items(self, model: ModelRef) -> PreparedItems:
         if model.data is not None and model not in self._items:
-            request = ItemsRequest(model.data, get_workload(str(model.workload)).column)
+            calibrates = any(cell.calibrated for cell in self._suite.cells if cell.model == model)
+            request = ItemsRequest(model.data, get_workload(str(model.workload)).column, calibrates)
             with at(self._suite.path, f"{self.place(model)}.data"):
-                fingerprints, unavailable = self._prepare(request, [model.data.model_dump(), request.column])
+                fingerprints, unavailable = self._prepare(request, [model.data.model_dump(), *request[1:]])
             self._items[model] = PreparedItems(fingerprints and tuple(fingerprints), unavailable)
         return self._items.get(model, PreparedItems())
 
@@ -121,8 +123,6 @@ class Inputs:
             return None
         place = [f"scheme.{cell.scheme_name}", "runtime"] if cell.runtime else [self.place(cell.model)]
         with at(self._suite.path, *place):
-            if (device := self._runtime["device"]) != "cpu":
-                raise QbenchError(f"{host} is run on the CPU, and this run is on {device}. Pass --device cpu.")
             if host not in self._builds:
                 self._builds[host] = runtime_build(host, self.cache)
         return self._builds[host]
@@ -132,8 +132,24 @@ class Inputs:
         return self._suite.text or self._dataset_text("fidelity", self._suite.document.fidelity)
 
     @cached_property
-    def calibration_text(self) -> str | None:
-        return self._suite.calibration_text or self._dataset_text("calibration", self._suite.document.calibration)
+    def calibration_text(self) -> CalibrationText | None:
+        """With what is scored, as far as the text repeats it."""
+        section, fidelity = self._suite.document.calibration, self._suite.document.fidelity
+        if section is None:
+            return None
+        longer = section.model_copy(update={"tokens": calibration_reach(section, fidelity)})
+        if (text := self._suite.calibration_text or self._dataset_text("calibration", longer)) is None:
+            return None
+        scored = ScoredText(self.text, fidelity.tokens) if fidelity and self.text else None
+        tasks = (task for task in self.tasks.values() if task.fingerprint)
+        return hold_out(text, scored, {task.request.name: self._scored_passages(task, text) for task in tasks})
+
+    def _scored_passages(self, task: PreparedTask, text: str) -> list[str]:
+        def find() -> Any:
+            arguments = (task.request, self.access, self.cache, text)
+            return self._helper().call("qbench.measure.tasks:scored_passages", *arguments)
+
+        return list(self.cache.remember(digest("scored passages", self._code, task.fingerprint, text), find))
 
     def _dataset_text(self, name: str, section: Fidelity | Calibration | None) -> str | None:
         if section is None or not isinstance(section.text, DatasetText):
@@ -179,7 +195,7 @@ class Inputs:
                     step, subject, task.fingerprint, self._suite.task_index.definition(task.request.name)
                 )
         if document.speed is not None:
-            timing = document.speed.model_dump(include={"rounds", "compile", "cuda_graph"})
+            timing = document.speed.model_dump(include={"rounds", "compile", "cuda_graph", "fused_step"})
             keys[SPEED] = digest(SPEED, subject, shape, timing, self.machine, tuning())
         return keys
 
@@ -192,7 +208,7 @@ class Inputs:
     def _scored_key(self, model: ModelRef) -> str:
         if model.workload is None:
             return self._windows_key
-        return digest(self.items(model).fingerprints, model.data and model.data.model_dump())
+        return digest((self.items(model).fingerprints or ())[:1], model.data and model.data.model_dump())
 
     def _subject(self, cell: CellSpec) -> list[Any]:
         source = self.source(cell.model)
@@ -206,7 +222,7 @@ class Inputs:
             own_code |= self.trust_remote_code and any(name.endswith(".py") for name in checkpoint.files)
         calibration = None
         if cell.calibrated and not cell.model.generates:
-            calibration = self._scored_key(cell.model)
+            calibration = digest(self.items(cell.model).fingerprints, self._scored_key(cell.model))
         elif cell.calibrated:
             calibration = self._calibration_sizes if cell.model.random else self._calibration_key
         # One build of an outside runtime may choose its kernels, and so its rounding, by the processor and the threads.

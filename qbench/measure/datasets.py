@@ -2,23 +2,39 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import datasets
+from datasets.exceptions import DatasetGenerationError
 from filelock import FileLock
+from pyarrow import ArrowException
+from pyarrow.parquet import read_schema
 
 from qbench.data.hub import Hub
+from qbench.data.records import require_column
 from qbench.data.sources import UNREACHABLE, Stamper
+from qbench.data.text import TextRequest, characters_for
 from qbench.measure.inputs import DataAccess, DataUnavailableError
+from qbench.measure.local_data import clean_copies, in_lower_case, known_splits, plain_files
+from qbench.measure.rows import FileRows, LibraryRows, Rows
 from qbench.store.cache import Cache, digest
-from qbench.suite.schema import DatasetText
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.errors import QbenchError
 
 _FILE_READERS = ("json", "csv", "parquet", "arrow", "text")
+_LOADING_OPTIONS = ("streaming", "keep_in_memory", "verification_mode", "num_proc", "save_infos")  # no builder's
+# By default pandas takes "NA" and "null" for missing values, and shifts the columns of rows that end in a comma.
+_CELLS_AS_THEY_ARE = {"keep_default_na": False, "na_values": [""], "index_col": False}
 _load_dataset = datasets.load_dataset
+
+
+class _Local(NamedTuple):
+    path: str  # as the library takes it
+    scratch: Path
+    splits: dict[str, list[Path]] | None  # None: the library reads the files
+    defaults: dict[str, Any]  # for its reader
 
 
 class DataLoader:
@@ -36,20 +52,49 @@ class DataLoader:
             yield
 
     def load(self, path: str, *args: Any, **options: Any) -> Any:
+        """As `datasets.load_dataset` does."""
         options.pop("trust_remote_code", None)
         if path in _FILE_READERS:
             stamps: list[str] = []
             options["data_files"] = self._resolve_files(options.get("data_files"), stamps)
             self.volatile |= not stamps
-            return self._load_local(path, args, options, stamps)
+        else:
+            stamps = [self._stamp(f"dataset:{path}")]
+            if self._access.roots.dataset(path) is None:
+                return self._download(path, args, options)
+        split = options.pop("split", None)
+        with self._local(path, args, options, stamps) as local:
+            options["cache_dir"] = str(local.scratch)
+            if local.splits is None:
+                return _load_dataset(local.path, *args, split=split, **local.defaults | options)
+            wanted = known_splits(local.splits, split if isinstance(split, str) else None)
+            reader, files = clean_copies({name: local.splits[name] for name in wanted}, local.scratch)
+            return _load_dataset(reader, data_files=files, split=split, cache_dir=options["cache_dir"])
+
+    def splits(self, dataset: str, config: str | None) -> list[str]:
+        with _naming(dataset):
+            return list(self._plain_files(dataset, config) or self.load(dataset, config))
+
+    def rows(self, dataset: str, config: str | None, split: str, column: str, *, in_order: bool = False) -> Rows:
+        """`column` is one that they should have. With `in_order` they can only be iterated, which reads no more."""
+        with _naming(dataset):
+            if (splits := self._plain_files(dataset, config)) is not None:
+                return FileRows(splits, split, column)
+            # What comes from the hub is downloaded whole, so that it also serves offline.
+            streams = in_order and split.isidentifier() and split != "all" and self._access.roots.dataset(dataset)
+            return LibraryRows(self.load(dataset, config, split=split, streaming=bool(streams)), f"{dataset} {split}")
+
+    def _plain_files(self, dataset: str, config: str | None) -> dict[str, list[Path]] | None:
+        if self._access.roots.dataset(dataset) is None:
+            return None
+        with self._local(dataset, (config,), {}, [self._stamp(f"dataset:{dataset}")]) as local:
+            return local.splits
+
+    def _download(self, path: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         source = f"dataset:{path}"
-        stamp = self._stamp(source)
-        if folder := self._access.roots.dataset(path):
-            return self._load_local(str(folder), args, options, [stamp])
-        offline = stamp.startswith(UNREACHABLE)
+        offline = self._stamp(source).startswith(UNREACHABLE)
         try:
-            # Offline, the library goes straight to its own cache instead of retrying.
-            with mock.patch.object(datasets.config, "HF_HUB_OFFLINE", offline):
+            with _offline_if(offline):  # the library then goes straight to its own cache instead of retrying
                 return _load_dataset(path, *args, **options)
         except Exception as error:  # the library raises its HTTP client's errors as well as its own
             if isinstance(error, ValueError) and not offline:
@@ -61,8 +106,27 @@ class DataLoader:
                 f"Put it in DIR/{path}/ and pass --data-dir DIR (or set QBENCH_DATA_DIR)."
             ) from error
 
-    def _load_local(self, path: str, args: tuple[Any, ...], options: dict[str, Any], stamps: list[str]) -> Any:
-        # The library knows local files by their modification times, so each content gets a folder of its own.
+    @contextmanager
+    def _local(self, path: str, args: tuple[Any, ...], options: dict[str, Any], stamps: list[str]) -> Iterator[_Local]:
+        # Unless it is offline, the library reports each use of a reader to the hub.
+        with self._scratch(stamps) as scratch, _offline_if(not self.volatile):
+            links = self._access.scratch / digest("links", stamps, str(folder := self._access.roots.dataset(path)))
+            if path not in _FILE_READERS and folder is not None:
+                path = str(
+                    folder if options.get("data_files") or options.get("data_dir") else in_lower_case(folder, links)
+                )
+            settings = {key: value for key, value in options.items() if key not in _LOADING_OPTIONS}
+            builder = datasets.load_dataset_builder(path, *args, **settings | {"cache_dir": str(scratch)})
+            is_table = builder.name == "csv" and builder.config.index_col is None
+            try:
+                yield _Local(path, scratch, plain_files(builder, links), _CELLS_AS_THEY_ARE if is_table else {})
+            except (DatasetGenerationError, ArrowException, UnicodeDecodeError) as error:
+                files = [name for names in builder.config.data_files.values() for name in names]
+                raise _unreadable(files, error.__cause__ or error) from None
+
+    @contextmanager
+    def _scratch(self, stamps: list[str]) -> Iterator[Path]:
+        """The library knows local files by their modification times, so each content gets a folder of its own."""
         folder = self._access.scratch / digest(stamps)
         key, records = digest("checksums", str(folder)), Cache(self._cache.folder)  # which --no-cache too may trust
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -71,7 +135,7 @@ class DataLoader:
             if not _is_intact(_checksums(folder, records), records.get(key) or {}):
                 shutil.rmtree(folder, ignore_errors=True)
             try:
-                return _load_dataset(path, *args, **options | {"cache_dir": str(folder)})
+                yield folder
             finally:
                 if (after := _checksums(folder, records)) != records.get(key):
                     records.put(key, after)
@@ -99,7 +163,7 @@ class DataLoader:
 
 
 def _checksums(folder: Path, cache: Cache) -> dict[str, str]:
-    files = [file for pattern in ("*.arrow", "*.json") for file in folder.rglob(pattern)]
+    files = [file for pattern in ("*.arrow", "*.json", "*.parquet") for file in folder.rglob(pattern)]
     return {str(file.relative_to(folder)): cache.file_digest(file) for file in files}
 
 
@@ -109,16 +173,45 @@ def _is_intact(found: dict[str, str], known: dict[str, str]) -> bool:
     return {name: checksum for name, checksum in found.items() if name not in added} == known
 
 
-def dataset_text(loader: DataLoader, source: DatasetText) -> str:
-    """The rows of one column, joined by a blank line."""
+def _offline_if(offline: bool) -> AbstractContextManager[object]:
+    """The user's own offline setting is never lifted."""
+    return mock.patch.object(datasets.config, "HF_HUB_OFFLINE", offline or datasets.config.HF_HUB_OFFLINE)
+
+
+@contextmanager
+def _naming(dataset: str) -> Iterator[None]:
     try:
-        rows = loader.load(source.dataset, source.config, split=source.split)
-    except ValueError as error:
-        raise QbenchError(f'"{source.dataset}": {" ".join(str(error).split())}') from None
-    if source.column not in rows.column_names:
-        hint = did_you_mean(source.column, rows.column_names)
-        raise QbenchError(f'no column "{source.column}".{hint} The columns are {", ".join(rows.column_names)}.')
-    values = [value for value in rows[source.column][:] if value is not None]
-    if not all(isinstance(value, str) for value in values):
-        raise QbenchError(f'the column "{source.column}" does not hold text. Name another with `column`.')
-    return "\n\n".join(values)
+        yield
+    except (ValueError, FileNotFoundError) as error:
+        raise QbenchError(f'"{dataset}": {" ".join(str(error).split())}') from None
+
+
+def _unreadable(files: list[str], cause: BaseException) -> QbenchError:
+    """The library does not say which file it failed on."""
+    for file in (name for name in files if name.endswith(".parquet")):
+        try:
+            read_schema(file)
+        except (ArrowException, OSError):
+            files = [file]
+            break
+    named = ", ".join(files[:3]) + ", ..." * (len(files) > 3)
+    return QbenchError(
+        f"{named}: cannot be read: {' '.join(str(cause).split()).rstrip('.')[:400]}. Mend it, or save it again."
+    )
+
+
+def dataset_text(loader: DataLoader, source: TextRequest) -> str:
+    """The first rows of one column, joined by a blank line: enough of them for the tokens that are asked for."""
+    texts, room = list[str](), characters_for(source.tokens)
+    with _naming(source.dataset):
+        for record in loader.rows(source.dataset, source.config, source.split, source.column, in_order=True):
+            text = record.values[require_column(source.column, list(record.values), "column", record.place)]
+            if text is not None and not isinstance(text, str):
+                raise QbenchError(
+                    f'{record.place}: "{source.column}" does not hold text. Mend it, or name another `column`.'
+                )
+            if text is not None:
+                texts.append(text)
+                if (room := room - len(text) - 2) <= 0:
+                    break
+    return "\n\n".join(texts)

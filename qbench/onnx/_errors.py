@@ -46,14 +46,23 @@ class Difference:
         }
 
 
-def differences(original: Model, quantized: Model) -> Iterator[tuple[Weight, int | None, Difference]]:
-    """Each float tensor of the original, with the type that the other stores it in. Both models are normalized."""
+def differences(
+    original: Model, quantized: Model, factors: Mapping[str, NDArray[np.float64]] | None = None
+) -> Iterator[tuple[Weight, int | None, Difference]]:
+    """Each float tensor of the original, with the type that the other stores it in. Both models are normalized.
+
+    The `factors` that were folded into a weight's output channels are taken out again.
+    """
     decoder = Decoder(quantized)
     for weight in find_weights(original.proto.graph):
         if weight.tensor.data_type in FLOATS:
             difference, found = Difference(), decoder.weight(weight.label, weight.shape)
             if found:
-                difference.add(original.array(weight.tensor), found[0])
+                exact, stored = original.array(weight.tensor), found[0]
+                if (scales := (factors or {}).get(weight.label)) is not None:
+                    # A channel that was multiplied by 0 gives the same results whatever its weights.
+                    stored = np.divide(stored.T, scales, out=exact.T.astype(np.float64), where=scales != 0).T
+                difference.add(exact, stored)
             yield weight, found[1] if found else None, difference
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from qbench.onnx._arguments import Moments, PathLike, Samples, as_path, feeds_of, whole_number
 from qbench.onnx._errors import agreements, weight_errors
+from qbench.onnx._outputs import check_own_output, output_path, remember_output
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.activations.estimators import estimator_name
 from qbench_quantizers.errors import at
@@ -23,15 +24,13 @@ from qbench_quantizers.onnx.weights import find_weights
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.scheme import KEEP, parse_scheme
 
-DEFAULT_OUTPUT = "model_quantized.onnx"
-
 _RANDOM_FEEDS, _CALIBRATION_FEEDS = 2, 16
 _SYMMETRIC = "weights are symmetric, since ONNX Runtime's integer convolution takes no zero point for each channel"
 
 
 def quantize(
     model: PathLike,
-    output: PathLike = DEFAULT_OUTPUT,
+    output: PathLike | None = None,
     *,
     bits: int = 8,
     per_channel: bool = False,
@@ -49,8 +48,10 @@ def quantize(
     """Writes the model with packed weights, once ONNX Runtime has run it beside the original.
 
     If the original itself cannot be run, the file is written, and the result's `check` has only a `reason`.
+    `output` is a file or a folder. Unless it names the file, another model's output is never replaced.
     """
-    path, out = as_path(model, "model"), as_path(output, "output")
+    path, named = as_path(model, "model"), None if output is None else as_path(output, "output")
+    out = output_path(path, named)
     if block_size is not None and per_channel:
         raise QbenchError("a scale is for a channel or for a block. Keep one of --per-channel and --block-size.")
     if method is not None and calibrate is None:
@@ -82,6 +83,9 @@ def quantize(
         errors, total = weight_errors(original, written)
         with at(path):
             check = _check(original, draft, given, calibration)
+        if out != named:
+            check_own_output(out, path, draft)
+    remember_output(out, path)
     notices += [*plan.notices, *(line for feeds in (calibration, given) if feeds for line in feeds.notices)]
     return {
         "input": {"path": str(path), "bytes": original.file_bytes, "opset": opset_of(original.proto)},

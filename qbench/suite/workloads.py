@@ -46,6 +46,8 @@ def read_model(entry: Model, folder: Path, trust_remote_code: bool) -> ModelRef 
 
 def fit_scheme(scheme: Scheme, model: ModelRef) -> Scheme:
     """The scheme as this model runs it."""
+    if not model.generates and model.workload != "image-classification":
+        scheme = scheme.for_encoder()
     if model.onnx is not None and not (scheme.file or scheme.outside) and scheme.runtime in (None, ONNX_RUNTIME):
         if scheme.method:
             raise QbenchError(f'method: it needs a torch model, and "{model.name}" is an ONNX file. {_others(model)}')

@@ -11,12 +11,16 @@ from qbench_kernels.errors import QbenchError
 _Floats = NDArray[np.float32]
 
 
-class _Classification:
+class Classification:
     output = "logits"
     scores: tuple[str, ...] = ("acc",)
 
+    def __init__(self, multi_label: bool = False) -> None:
+        """`multi_label` is for a model that has no config to say so."""
+        self.multi_label = multi_label
+
     def vectors(self, output: _Floats, feed: Feed) -> _Floats:
-        if output.ndim < 2 or output[0].size < 2 or output[0].size not in output.shape[1:]:
+        if output.ndim < 2 or output[0].size < (1 if self.multi_label else 2) or output[0].size not in output.shape[1:]:
             raise QbenchError(
                 f"the model's output has the shape {list(output.shape)}, and a classifier's is [batch, classes], with "
                 "at least two. Check `workload`."
@@ -26,13 +30,15 @@ class _Classification:
     def score(self, vectors: _Floats, baseline: _Floats, labels: NDArray[np.int64] | None) -> dict[str, Any]:
         if labels is None:
             return {}
+        if labels.ndim == 2:  # right only if every class is
+            return {"acc": ((vectors > 0) == labels).all(1)}
         # A tie goes to the first class, as with argmax. Otherwise a model that has collapsed would always be right.
         best = np.argsort(-vectors, axis=1, kind="stable")[:, :5] == labels[:, None]
         found = {"acc": best[:, 0], "acc_top5": best.any(1)}
         return {name: found[name] for name in self.scores}
 
 
-class ImageClassification(_Classification):
+class ImageClassification(Classification):
     model_class, unit, column = "AutoModelForImageClassification", "images", "image"
     scores = ("acc", "acc_top5")
 
@@ -59,5 +65,5 @@ class Texts:
         return processor.random_tokens(tokens, rng)
 
 
-class TextClassification(Texts, _Classification):
+class TextClassification(Texts, Classification):
     model_class = "AutoModelForSequenceClassification"

@@ -11,18 +11,23 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.formats.base import require_choice
 
 _Floats = NDArray[np.float32]
-_SIMILARITIES = 1 << 22  # that are held at a time
+_HELD_AT_A_TIME = 1 << 22  # distances
+
+# scipy's name for the distance that orders texts as each similarity of sentence-transformers does.
+SIMILARITIES = {"cosine": None, "dot": None, "dot_product": None, "euclidean": "sqeuclidean", "manhattan": "cityblock"}
 
 
 class Embeddings(Texts):
     model_class, output = "AutoModel", "last_hidden_state"
     scores = ("cosine", "neighbours")
 
-    def __init__(self, pooling: str = "mean", neighbours: int = 10) -> None:
-        require_choice("embeddings", "pooling", pooling, ("mean", "cls", "last"))
+    def __init__(self, pooling: str = "auto", neighbours: int = 10) -> None:
+        """`auto` is a sentence-transformers checkpoint's own pooling, and else the mean."""
+        require_choice("embeddings", "pooling", pooling, ("auto", "mean", "cls", "last"))
         if neighbours < 1:
             raise QbenchError(f"embeddings: neighbours is {neighbours}. Give 1 or more.")
-        self._pooling, self._neighbours = pooling, neighbours
+        self.pooling, self._neighbours = None if pooling == "auto" else pooling, neighbours
+        self.similarity = "cosine"  # by which neighbours are found
 
     def vectors(self, output: _Floats, feed: Feed) -> _Floats:
         """A model that returns one vector for each text has pooled by itself."""
@@ -35,16 +40,17 @@ class Embeddings(Texts):
                 "or [batch, width]. Check `workload`."
             )
         tokens = [states[real] for states, real in zip(output, mask, strict=True)]
-        if self._pooling == "mean":
+        if self.pooling in (None, "mean"):
             return np.stack([one.mean(0) for one in tokens])
-        return np.stack([one[0 if self._pooling == "cls" else -1] for one in tokens])
+        return np.stack([one[0 if self.pooling == "cls" else -1] for one in tokens])
 
     def score(self, vectors: _Floats, baseline: _Floats, labels: NDArray[np.int64] | None) -> dict[str, Any]:
         own, floats = _directions(vectors), _directions(baseline)
         found = {"cosine": np.where((vectors == baseline).all(1), 1.0, (own * floats).sum(1).clip(-1, 1))}
         # With fewer, every other text would be a neighbour under any model.
         if len(own) > 2 * self._neighbours:
-            ours, theirs = _nearest(own, self._neighbours), _nearest(floats, self._neighbours)
+            both = (own, floats) if self.similarity == "cosine" else (vectors.astype(float), baseline.astype(float))
+            ours, theirs = (_nearest(one, self._neighbours, SIMILARITIES[self.similarity]) for one in both)
             found["neighbours"] = (ours[:, :, None] == theirs[:, None]).any(2).mean(1)
         return found
 
@@ -54,10 +60,14 @@ def _directions(vectors: _Floats) -> NDArray[np.float64]:
     return np.asarray(wide / np.linalg.norm(wide, axis=1, keepdims=True).clip(min=1e-300))
 
 
-def _nearest(directions: NDArray[np.float64], count: int) -> NDArray[np.intp]:
-    found, step = [], max(1, _SIMILARITIES // len(directions))
-    for start in range(0, len(directions), step):
-        similarities = directions[start : start + step] @ directions.T
-        similarities[np.arange(len(similarities)), np.arange(start, start + len(similarities))] = -np.inf
-        found.append(np.argsort(-similarities, axis=1, kind="stable")[:, :count])
+def _nearest(vectors: NDArray[np.float64], count: int, metric: str | None) -> NDArray[np.intp]:
+    """Without a `metric`, by the dot product."""
+    from scipy.spatial.distance import cdist
+
+    found, step = [], max(1, _HELD_AT_A_TIME // len(vectors))
+    for start in range(0, len(vectors), step):
+        part = vectors[start : start + step]
+        distances = cdist(part, vectors, metric) if metric else -(part @ vectors.T)
+        distances[np.arange(len(part)), np.arange(start, start + len(part))] = np.inf
+        found.append(np.argsort(distances, axis=1, kind="stable")[:, :count])
     return np.concatenate(found)

@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from qbench_kernels.errors import QbenchError
 
 _REMEDY = "Give the model's class numbers as labels."
+
+
+class UnknownClassError(QbenchError):
+    name: str
 
 
 def names_in(config: Mapping[str, Any]) -> dict[int, str]:
@@ -18,6 +22,22 @@ def names_in(config: Mapping[str, Any]) -> dict[int, str]:
         tables.append({int(number): str(name) for name, number in config["label2id"].items()})
     named = (table for table in tables if any(name != f"LABEL_{number}" for number, name in table.items()))
     return next(named, tables[0] if tables else {})
+
+
+class Classes(NamedTuple):
+    """What is known of a classifier's outputs."""
+
+    names: Mapping[int, str]
+    multi_label: bool = False  # each class is a yes or a no of its own, by a sigmoid
+    are_logits: bool = False  # False: they may be probabilities
+
+
+def classes_in(config: Mapping[str, Any], *, are_logits: bool) -> Classes:
+    if config.get("problem_type") == "regression":
+        raise QbenchError(
+            'its config has problem_type "regression", so its outputs are no classes. Score it with a workload of your own.'
+        )
+    return Classes(names_in(config), config.get("problem_type") == "multi_label_classification", are_logits)
 
 
 def numbers_for(names: Sequence[str], is_ordered: bool, classes: int, known: Mapping[int, str]) -> list[int]:
@@ -34,7 +54,9 @@ def numbers_for(names: Sequence[str], is_ordered: bool, classes: int, known: Map
         return [int(name) for name in names]
     if not is_ordered:
         stranger = next(name for name in names if name.casefold() not in own)
-        raise QbenchError(f'the label "{stranger}" is none of the model\'s class names. {_REMEDY}')
+        error = UnknownClassError(f'the label "{stranger}" is none of the model\'s class names. {_REMEDY}')
+        error.name = stranger
+        raise error
     if len(names) != classes:
         raise QbenchError(
             f"the data set has {len(names)} classes and the model {classes}, under other names. {_REMEDY}"

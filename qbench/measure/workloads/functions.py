@@ -2,16 +2,17 @@
 
 import contextlib
 import hashlib
-import importlib
+import importlib.util
 import operator
 import sys
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from qbench.data.models import processor_files
+from qbench.data.model_files import processor_files
 from qbench.measure.exhaustion import ran_out
 from qbench.store.cache import digest, hash_file
 from qbench_kernels.errors import QbenchError
@@ -27,9 +28,9 @@ def call(spec: str, folder: Path, trust_remote_code: bool) -> tuple[nn.Module, A
     sys.path.insert(0, str(folder))
     try:
         with contextlib.chdir(folder):
+            if not trust_remote_code:
+                _check_inside(name, folder)
             source = Path(getattr(module := importlib.import_module(name), "__file__", None) or "/")
-            if not trust_remote_code and not source.resolve().is_relative_to(folder.resolve()):
-                raise QbenchError(f'"{name}" is also a module outside {folder}. Give yours another name.')
             if not hasattr(module, attribute.partition(".")[0]):
                 raise QbenchError(f'{source} has no "{attribute}". Name a function in it.')
             torch.manual_seed(0)
@@ -44,6 +45,28 @@ def call(spec: str, folder: Path, trust_remote_code: bool) -> tuple[nn.Module, A
     code = hash_file(source) if source.is_file() else None
     beside = {name: hash_file(folder / name) for name in processor_files(folder)}
     return model, processor, digest(code, _content(model), _settings(processor), beside)
+
+
+def _check_inside(name: str, folder: Path) -> None:
+    """Importing a module runs it and each package above it, so all of them are found before any is imported."""
+    parts, places = name.split("."), None
+    for depth in range(1, len(parts) + 1):
+        dotted = ".".join(parts[:depth])
+        if depth == 1 or dotted in sys.modules:  # for a part of a package, this call would import the package
+            found = importlib.util.find_spec(dotted)
+        else:
+            found = PathFinder.find_spec(parts[depth - 1], places)
+        if found is None:
+            raise QbenchError(f'there is no module "{dotted}" in {folder}. Check its name.')
+        places = list(found.submodule_search_locations or ())
+        if found.origin is None:  # a folder with no __init__.py has no code of its own
+            continue
+        if not (found.has_location and Path(found.origin).resolve().is_relative_to(folder.resolve())):
+            where = Path(found.origin).resolve() if found.has_location else "Python itself"
+            raise QbenchError(
+                f'"{dotted}" is a module outside {folder}, in {where}. Give yours another name, move it into that '
+                "folder, or pass --trust-remote-code."
+            )
 
 
 def fingerprint(spec: str, folder: Path, trust_remote_code: bool) -> str:

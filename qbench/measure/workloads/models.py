@@ -10,15 +10,19 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from qbench.measure import loading
+from qbench.measure import dtypes, loading
 from qbench.measure.inputs import Setup
 from qbench.measure.workloads import functions, timm_resnets
-from qbench.measure.workloads.classes import names_in
+from qbench.measure.workloads.classes import classes_in
 from qbench.measure.workloads.processors import ModelProcessor
+from qbench.measure.workloads.sentence_modules import SENTENCE_EMBEDDING, attach, read_modules
 from qbench.workloads import Feed
+from qbench.workloads.embeddings import Embeddings
+from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.onnx.sessions import RuntimeRefusal, Session
 from qbench_quantizers.onnx.signature import Port
+from qbench_quantizers.stored_dtypes import note_dtypes
 
 
 class TorchModel:
@@ -38,14 +42,19 @@ class TorchModel:
             self.module = self._checkpoint(setup, model_class, device, weights)
         if ref.dtype and (ref.function or timm_resnets.timm_config(setup.folder)):
             self.module.to(getattr(torch, ref.dtype))
+        config = getattr(self.module, "config", None)
+        self.processor = ModelProcessor(setup, given, config)
+        if (modules := read_modules(setup, self.processor.prompt_tokens, weights=weights)) is not None:
+            if dtypes.keeps_stored_dtypes(ref.dtype, device):
+                note_dtypes(modules, modules.stored_dtypes)
+            attach(self.module, modules.to(loading.dtype_of(self.module)))
+        self.outputs = [output, SENTENCE_EMBEDDING] if modules is not None else [output]  # the last is scored
         self.module.eval().requires_grad_(False)
         if weights:
             self.module.to(device)
         self.device, self.dtype = device, loading.dtype_of(self.module)
-        config = getattr(self.module, "config", None)
-        self.class_names = names_in({key: getattr(config, key, None) for key in ("id2label", "label2id")})
-        given = None if setup.processor else given
-        self.processor = ModelProcessor(setup.processor or setup.folder, setup.trust_remote_code, given, config)
+        described = {key: getattr(config, key, None) for key in ("id2label", "label2id", "problem_type")}
+        self.classes = classes_in(described if output == "logits" else {}, are_logits=ref.function is None)
         parameters = inspect.signature(self.module.forward).parameters.values()
         self._names = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
 
@@ -56,6 +65,8 @@ class TorchModel:
             with torch.device("cpu" if weights else "meta"):
                 return timm_resnets.load(folder, timm) if weights else timm_resnets.build(timm)
         config, kind = loading.load_any_config(folder, trust), getattr(transformers, model_class)
+        if self._output == "last_hidden_state" and hasattr(config, "num_decoder_layers"):  # T5 embeds with its encoder
+            kind = transformers.AutoModelForTextEncoding
         try:
             with torch.device("meta"):
                 model = kind.from_config(
@@ -64,6 +75,8 @@ class TorchModel:
         except ValueError as error:
             what = f'transformers has no {model_class} for "{config.model_type}". Check `workload`. The cause'
             raise loading.refusal(error, what) from None
+        if not weights and setup.ref.dtype is None:
+            dtypes.note_checkpoint(model, folder)
         unused = "pooler." if self._output == "last_hidden_state" else None
         if weights:
             model, self.stored_dtype = loading.load_as(kind, folder, setup.ref.dtype, device, trust, unused)
@@ -86,37 +99,52 @@ class TorchModel:
         tensors = self.tensors(feed)
         return tensors.get("", tensors)
 
-    def call(self, tensors: Mapping[str, torch.Tensor], module: Any = None) -> torch.Tensor:
+    def call(self, tensors: Mapping[str, torch.Tensor], module: Any = None) -> tuple[torch.Tensor, ...]:
+        """A tensor for each of `outputs`."""
         named = {name: one for name, one in tensors.items() if name}
         result = (module or self.module)(*([tensors[""]] if "" in tensors else []), **named)
         if isinstance(result, Mapping):
+            if len(self.outputs) > 1:
+                return tuple(result[name] for name in self.outputs)
             result = result[self._output] if self._output in result else next(iter(result.values()))
         result = result[0] if isinstance(result, tuple | list) else result
         if not isinstance(result, torch.Tensor):
             raise QbenchError(f"the model returned a {type(result).__name__}. Return a tensor.")
-        return result
+        return (result,)
 
     @torch.inference_mode()
     def run(self, feed: Feed) -> NDArray[np.float32]:
-        return self.call(self.tensors(feed)).float().cpu().numpy()
+        return self.call(self.tensors(feed))[-1].float().cpu().numpy()
 
 
 class OnnxModel:
-    def __init__(self, file: Path, ports: list[Port], output: str) -> None:
+    def __init__(self, setup: Setup, file: Path, ports: list[Port], output: str, processor: ModelProcessor) -> None:
         self._ports = ports
         try:
             self._session = Session(file, threads=torch.get_num_threads())
         except RuntimeRefusal as error:
             raise QbenchError(f"ONNX Runtime cannot load it: {error}.") from None
-        self._output = output if output in self._session.outputs else self._session.outputs[0]
+        workload, wanted = get_workload(str(setup.ref.workload)), [output, self._session.outputs[0]]
+        # qbench's own export has pooled as the workload says. Another file's pooling gives way to one that is named.
+        if isinstance(workload, Embeddings) and not (setup.ref.onnx and workload.pooling):
+            wanted.insert(0, SENTENCE_EMBEDDING)
+        self._output = next(name for name in wanted if name in self._session.outputs)
+        is_pooled = self._output == SENTENCE_EMBEDDING
+        self._modules = None if is_pooled else read_modules(setup, processor.prompt_tokens)
         sizes = (port.shape[0] for port in ports if port.shape)
         self.batch = next((size for size in sizes if isinstance(size, int)), None)
 
     def run(self, feed: Feed) -> NDArray[np.float32]:
         try:
-            return np.asarray(self._session.run(for_ports(feed, self._ports), [self._output])[self._output], np.float32)
+            found = np.asarray(
+                self._session.run(for_ports(feed, self._ports), [self._output])[self._output], np.float32
+            )
         except RuntimeRefusal as error:
             raise QbenchError(f"ONNX Runtime cannot run it: {error}.") from None
+        if self._modules is None or found.ndim != 3:
+            return found
+        mask = torch.tensor(feed["attention_mask"]) if "attention_mask" in feed else None
+        return np.asarray(self._modules(torch.from_numpy(found), mask))
 
 
 def for_ports(feed: Feed, ports: list[Port]) -> Feed:

@@ -1,18 +1,20 @@
 """Makes the ONNX file of a cell, from a torch model or from a float file, and weighs it."""
 
 import copy
-import json
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from qbench.measure import dtypes
 from qbench.measure.inputs import Setup
 from qbench.measure.weights import Errors, plan_rows
-from qbench.measure.workloads.classes import names_in
+from qbench.measure.workloads.classes import Classes, classes_in
 from qbench.measure.workloads.data import CalibrationFeeds
 from qbench.measure.workloads.models import TorchModel, for_ports
 from qbench.measure.workloads.passes import made_up
@@ -23,6 +25,7 @@ from qbench.store.measurement import Measurement, Weights
 from qbench.workloads import Feed, Workload
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.files import read_table
 from qbench_quantizers.errors import at
 from qbench_quantizers.formats import Planes
 from qbench_quantizers.model import plan_model, quantize
@@ -30,6 +33,7 @@ from qbench_quantizers.onnx import packing
 from qbench_quantizers.onnx.codes import opset_for
 from qbench_quantizers.onnx.files import Model, drafting, read_model
 from qbench_quantizers.onnx.folding import fold_norms
+from qbench_quantizers.onnx.graphs import operator
 from qbench_quantizers.onnx.preparing import normalize
 from qbench_quantizers.onnx.signature import Port, inputs_of, table_rows
 from qbench_quantizers.plan import Plan
@@ -40,25 +44,28 @@ _UNSIGNED = (
     "In ONNX Runtime, static activations have a zero point, convolutions' results are rounded too, and weights are "
     "rounded for its integer kernels. So the figures differ from the same scheme's in torch."
 )
-_FOLDED = (
-    "Batch norms are folded into the convolutions before they are packed. The weight error is that of the folded "
-    "weights, and cannot be compared with a cell's in torch."
-)
 
 
-def describe_file(setup: Setup, workload: Workload, file: Path) -> tuple[list[Port], ModelProcessor, Mapping[int, str]]:
-    """Its inputs, and the processor and class names of the model that it is or was made from."""
+class Unfolded(NamedTuple):
+    """A graph with the checkpoint's own weights, and what folding batch norms multiplied their channels by."""
+
+    model: Model
+    factors: Mapping[str, NDArray[np.float64]]
+
+
+def describe_file(setup: Setup, workload: Workload, file: Path) -> tuple[list[Port], ModelProcessor, Classes]:
+    """Its inputs, and the processor and classes of the model that it is or was made from."""
     graph = read_model(file).proto.graph
     if not (ports := inputs_of(graph)):
         raise QbenchError("its graph has no input.")
     if setup.ref.onnx is None:
         model = TorchModel(setup, workload.model_class, workload.output, weights=False)
-        return ports, model.processor, model.class_names
-    folder, class_names = setup.processor or setup.folder, {}
-    with suppress(OSError, ValueError):
-        class_names = names_in(json.loads((folder / "config.json").read_bytes()))
-    vocabulary = table_rows(graph, ports[0].name)
-    return ports, ModelProcessor(folder, setup.trust_remote_code, ports=ports, vocabulary=vocabulary), class_names
+        return ports, model.processor, model.classes
+    card = (setup.processor or setup.folder) / "config.json"
+    classes = classes_in(read_table(card) if card.is_file() and workload.output == "logits" else {}, are_logits=False)
+    if any(operator(node) == "Sigmoid" and graph.output[0].name in node.output for node in graph.node):
+        classes = classes._replace(multi_label=True)
+    return ports, ModelProcessor(setup, ports=ports, vocabulary=table_rows(graph, ports[0].name)), classes
 
 
 def weigh_original(setup: Setup) -> Measurement:
@@ -97,18 +104,18 @@ def write_file(setup: Setup, workload: Workload, scheme: Scheme | None, path: Pa
     if scheme and scheme.method:
         module, given = _with_method(model, scheme, feeds, errors)
     seconds = time.perf_counter() - started - errors.seconds
-    with traced(model, module, _examples(workload, model), workload.output) as original:
-        folded = fold_norms(original, keep=given.keys())
+    with traced(model, module, _examples(workload, model)) as original:
+        unfolded = Unfolded(original.copy(), fold_norms(original, keep=given.keys()))
         plan = packing.plan_like(original, planned)
-        measurement = _write(original, plan, scheme, feeds, path, model.taken, given, errors.sums)
-    measurement.notices += [_FOLDED] * any(entry.format and entry.name in folded for entry in plan.entries)
+        measurement = _write(original, plan, scheme, feeds, path, model.taken, given, errors.sums, unfolded)
     weights = measurement.weights
     assert weights is not None
     weights.quantize_seconds = seconds + (weights.quantize_seconds or 0)
     weights.head = planned.head_format or weights.dtype
     if model.stored_dtype is not None:
         weights.checkpoint_dtype = str(model.stored_dtype).removeprefix("torch.")
-        weights.checkpoint_bytes = sum(one.numel() for one in module.parameters()) * model.stored_dtype.itemsize
+        count = sum(one.numel() for one in module.parameters())
+        weights.checkpoint_bytes = dtypes.checkpoint_bytes(model.module, count, model.stored_dtype)
     return measurement
 
 
@@ -121,6 +128,7 @@ def _write(
     named: Callable[[Feed], Feed],
     given: Mapping[str, Planes] | None = None,
     known_errors: Mapping[str, dict[str, float]] | None = None,
+    unfolded: Unfolded | None = None,
 ) -> Measurement:
     floats, packed, ports = packing.plan_model(original, None), original.copy(), inputs_of(original.proto.graph)
     inputs: Iterable[Feed] | None = None
@@ -133,9 +141,10 @@ def _write(
     with drafting(path) as draft:
         packed.save(draft)
         normalize((written := read_model(draft)).proto)
+        source, factors = unfolded or (original, {})
         errors = {
             weight.label: {"squared_error": difference.noise, "squared_weight": difference.signal}
-            for weight, stored_as, difference in differences(original, written)
+            for weight, stored_as, difference in differences(source, written, factors)
             if stored_as not in (None, weight.tensor.data_type)
         }
         if off := next((name for name in given or () if name in errors and errors[name]["squared_error"]), None):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from qbench.measure.inputs import NotFiniteError, Progress
+from qbench.measure.workloads.classes import Classes
 from qbench.store.samples import TaskSamples, TaskScore, WindowSamples
 from qbench.workloads import Feed, Processor, Workload
 from qbench_kernels.errors import QbenchError
@@ -71,24 +72,35 @@ def vectors_of(
     return np.stack([found[number] for number in range(count)])
 
 
-def are_probabilities(vectors: Vectors) -> bool:
-    """Many ONNX classifiers end in a Softmax. A second one would flatten them, and hide nearly all of the KL."""
-    return bool(vectors.min() >= 0 and np.allclose(vectors.sum(1), 1, atol=1e-2))
+def as_logits(vectors: Vectors, baseline: Vectors, classes: Classes) -> tuple[Vectors, Vectors]:
+    """Many ONNX classifiers end in a Softmax or a Sigmoid. A second would flatten them, and hide most of the KL."""
+    if classes.are_logits or baseline.min() < 0 or baseline.max() > 1:
+        return vectors, baseline
+    limits = np.finfo(np.float32)
+    if classes.multi_label:  # 1 - p is known only to float32's step, so p is cut there too
+        return special.logit(vectors.clip(limits.epsneg, 1 - limits.epsneg)), special.logit(
+            baseline.clip(limits.epsneg, 1 - limits.epsneg)
+        )
+    if np.allclose(baseline.sum(1), 1, atol=1e-2):
+        return np.log(vectors.clip(min=limits.tiny)), np.log(baseline.clip(min=limits.tiny))
+    return vectors, baseline
 
 
-def fidelity(vectors: Vectors, baseline: Vectors, fingerprint: str) -> WindowSamples:
-    """An item is a window of one position."""
-    own, floats = vectors.astype(np.float64), baseline.astype(np.float64)
-    if are_probabilities(baseline):
-        own, floats = (np.log(one.clip(min=np.finfo(np.float32).tiny)) for one in (own, floats))
-    own, floats = special.log_softmax(own, axis=1), special.log_softmax(floats, axis=1)
-    kl, best = (np.exp(floats) * (floats - own)).sum(1).clip(min=0), baseline.argmax(1)
+def fidelity(logits: Vectors, baseline: Vectors, fingerprint: str, multi_label: bool = False) -> WindowSamples:
+    """An item is a window of one position. With `multi_label` it has a choice of no or yes for each class."""
+
+    def choices(values: Vectors) -> NDArray[np.float64]:  # [items, choices, answers]
+        wide = values.astype(np.float64)
+        return np.asarray(special.log_softmax(np.stack([0 * wide, wide], 2) if multi_label else wide[:, None], axis=2))
+
+    own, floats = choices(logits), choices(baseline)
+    kl, best = (np.exp(floats) * (floats - own)).sum((1, 2)).clip(min=0), floats.argmax(2)
     return WindowSamples(
         fingerprint=fingerprint,
         positions=[1] * len(kl),
         kl=kl.tolist(),
-        nll=(-own[np.arange(len(best)), best]).tolist(),
-        top1=(vectors.argmax(1) == best).astype(float).tolist(),
+        nll=(-np.take_along_axis(own, best[..., None], 2).sum((1, 2))).tolist(),
+        top1=(own.argmax(2) == best).all(1).astype(float).tolist(),
         kl_p99=float(np.percentile(kl, 99)),
     )
 

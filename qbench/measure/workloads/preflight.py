@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+from qbench.data.held_out import CalibrationText
 from qbench.measure import loading
 from qbench.measure.inputs import CalibrationWindows, Setup
 from qbench.measure.tokens import render_chat
@@ -43,7 +44,7 @@ class Inspector:
         """That the first can be prepared."""
         setup, workload = self._setup, get_workload(str(self._setup.ref.workload))
         processor = describe_file(setup, workload, setup.onnx_file)[1] if setup.ref.onnx else self._skeleton.processor
-        workload.inputs(next(iter(load_items(setup, workload))), processor)
+        next(load_items(setup, workload).scored.feeds(workload, processor))
 
     def max_positions(self) -> int | None:
         return loading.max_positions(self._skeleton.module.config)
@@ -53,7 +54,7 @@ class Inspector:
         if chat_template:
             render_chat(tokenizer, [{"role": "user", "content": "Hello"}])
 
-    def calibration(self, text: str, section: Calibration) -> CalibrationWindows:
+    def calibration(self, text: CalibrationText, section: Calibration) -> CalibrationWindows:
         setup = self._setup
         tokenizer = loading.load_tokenizer(setup.folder, setup.trust_remote_code, "the schemes that calibrate on text")
         return calibration_windows(tokenizer, text, section, self._skeleton.module)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qbench.measure import loading
+from qbench.measure.inputs import Setup
+from qbench.measure.workloads.sentence_modules import sentence_folder, sentence_settings
 from qbench.measure.workloads.timm_resnets import timm_config
 from qbench.workloads import Feed
 from qbench_kernels.errors import QbenchError
@@ -24,14 +25,14 @@ class ModelProcessor:
 
     def __init__(
         self,
-        folder: Path,
-        trust_remote_code: bool,
+        setup: Setup,
         given: Any = None,
         config: Any = None,
         ports: Sequence[Port] = (),
         vocabulary: int | None = None,
     ) -> None:
-        self.folder, self._trust_remote_code, self._given = folder, trust_remote_code, given
+        self.folder, self._trust_remote_code = setup.processor or setup.folder, setup.trust_remote_code
+        self._given, self.sentence = None if setup.processor else given, sentence_settings(sentence_folder(setup))
         self._config, self._ports = config, ports
         self._vocabulary = vocabulary or getattr(config, "vocab_size", None)
         self.notices: list[str] = []
@@ -40,7 +41,9 @@ class ModelProcessor:
         return self._pixels(image.convert("RGB"))
 
     def tokens(self, text: str) -> Feed:
-        limit = min(self._tokenizer.model_max_length, self._positions or _NO_LIMIT)
+        text = self.sentence.prompt + text
+        text = text.lower() if self.sentence.lower_case else text
+        limit = min(self.sentence.max_tokens or self._tokenizer.model_max_length, self._positions or _NO_LIMIT)
         options: dict[str, Any] = {"truncation": True, "max_length": limit} if limit < _NO_LIMIT else {}
         if self._fixed_length:
             options = {"truncation": True, "max_length": self._fixed_length, "padding": "max_length"}
@@ -50,6 +53,14 @@ class ModelProcessor:
         if self._vocabulary and feed["input_ids"].max() >= self._vocabulary:
             raise QbenchError(f"the tokenizer has more than the model's {self._vocabulary} tokens. Give it its own.")
         return feed
+
+    def prompt_tokens(self) -> int:
+        """How many of each text's first tokens belong to the checkpoint's prompt, or stand before it."""
+        if not self.sentence.prompt:
+            return 0
+        feed = self.tokens("")
+        ids = feed["input_ids"][feed["attention_mask"] != 0] if "attention_mask" in feed else feed["input_ids"][0]
+        return len(ids) - (int(ids[-1]) in self._tokenizer.all_special_ids)
 
     def random_tokens(self, count: int, rng: np.random.Generator) -> Feed:
         count = self._fixed_length or min(count, self._positions or count)

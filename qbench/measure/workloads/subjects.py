@@ -1,10 +1,9 @@
 """A workload's model under one scheme, in a worker process. It answers the calls that a `Subject` does."""
 
 import time
-from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,32 +14,33 @@ from qbench.measure.kernel_log import KernelLog, scales_across_tokens
 from qbench.measure.occupant import Occupant
 from qbench.measure.weights import quantize_and_weigh
 from qbench.measure.workloads import passes
+from qbench.measure.workloads.classes import Classes
 from qbench.measure.workloads.data import CalibrationFeeds, load_items
 from qbench.measure.workloads.models import OnnxModel, TorchModel
 from qbench.measure.workloads.onnx_cells import describe_file, weigh_original
+from qbench.measure.workloads.processors import ModelProcessor
 from qbench.store.cache import digest
 from qbench.store.files import replacing
 from qbench.store.measurement import Measurement
 from qbench.store.samples import Samples
 from qbench.suite.schema import Speed
 from qbench.workloads import Feed
+from qbench.workloads.classifiers import Classification
+from qbench.workloads.embeddings import Embeddings
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme
 
+if TYPE_CHECKING:
+    from qbench.measure.workloads.items import Division
+
 _ROUND_SECONDS = 0.1
 _SHORT_TEXT = 8
-_ENOUGH_FOR_KL = 300
-_FEW_ITEMS = (
-    f"Most of a classifier's KL lies in a few close calls, which under {_ENOUGH_FOR_KL} items can miss. "
-    "KL and its interval may then be too low."
-)
+_HELD_OUT = "{} items of the split calibrate, and so are not scored. To score them all, name a `calibration_split`."
 
 
 class _Forward(Occupant):
     _model: passes.Runs
-    _processor: Any
-    _class_names: Mapping[int, str]
     _loop: str
 
     def __init__(self, setup: Setup) -> None:
@@ -90,29 +90,41 @@ class _Forward(Occupant):
             raise QbenchError(f"the model takes batches of {self._model.batch} only. Give speed.batch that size.")
         return passes.made_up(self._workload, self._processor, batch, tokens)
 
-    def _vectors(self, progress: Progress) -> tuple[passes.Vectors, Any]:
-        items, fixed = load_items(self._setup, self._workload), self._model.batch
-        feeds = (self._workload.inputs(item, self._processor) for item in items)
+    def _vectors(self, progress: Progress) -> tuple[passes.Vectors, "Division"]:
+        items = load_items(self._setup, self._workload)
+        feeds = items.scored.feeds(self._workload, self._processor)
         with self._kernels.watching():
-            fixed = 1 if scales_across_tokens(self._module) else fixed
-            return passes.vectors_of(self._model, self._workload, feeds, len(items), fixed, progress), items
+            fixed = 1 if scales_across_tokens(self._module) else self._model.batch
+            return passes.vectors_of(self._model, self._workload, feeds, len(items.scored), fixed, progress), items
 
-    def _compare(self, vectors: passes.Vectors, baseline: passes.Vectors, items: Any) -> Measurement:
-        setup, classifies = self._setup, self._workload.output == "logits"
+    def _compare(self, vectors: passes.Vectors, baseline: passes.Vectors, items: "Division") -> Measurement:
+        setup, classes = self._setup, self._classes
         assert setup.items is not None
         assert setup.ref.data is not None
-        data = setup.ref.data
-        fingerprint = digest(setup.ref.workload, setup.items[0])
-        labels = items.labels(vectors.shape[1], self._class_names) if classifies else None
-        samples = Samples(
-            fidelity=passes.fidelity(vectors, baseline, fingerprint) if classifies else None,
-            tasks={data.task: passes.scores(self._workload, vectors, baseline, labels, fingerprint)},
+        data, notices = setup.ref.data, list(self._processor.notices)
+        fingerprint, fidelity, labels = digest(setup.ref.workload, setup.items[0]), None, None
+        if self._workload.output == "logits":
+            vectors, baseline = passes.as_logits(vectors, baseline, classes)
+            fidelity = passes.fidelity(vectors, baseline, fingerprint, classes.multi_label)
+            labels = items.labels.numbered(vectors.shape[1], classes)
+            notices += items.labels.notices
+        if items.is_held_out and items.calibrating:
+            notices.append(_HELD_OUT.format(len(items.calibrating)))
+        scores = passes.scores(self._workload, vectors, baseline, labels, fingerprint)
+        protocol = {"text": data.source(data.split), "items": len(items.scored), "fingerprint": fingerprint}
+        found = Measurement(
+            samples=Samples(fidelity=fidelity, tasks={data.task: scores}), protocol=protocol, notices=notices
         )
-        protocol = {"text": data.source(data.split), "items": len(items), "fingerprint": fingerprint}
-        found = Measurement(samples=samples, protocol=protocol, notices=list(self._processor.notices))
-        if classifies and vectors is not baseline and len(items) < _ENOUGH_FOR_KL:
-            found.notices.append(_FEW_ITEMS)
         return self._kernels.noted(found, self._module)
+
+    def _follow(self, processor: ModelProcessor, classes: Classes) -> None:
+        """Scores the model as its own files say that it is meant."""
+        if isinstance(self._workload, Classification):
+            self._workload.multi_label |= classes.multi_label
+            classes = classes._replace(multi_label=self._workload.multi_label)
+        if isinstance(self._workload, Embeddings):
+            self._workload.similarity = processor.sentence.similarity
+        self._processor, self._classes = processor, classes
 
 
 def calibration_batches(setup: Setup) -> CalibrationBatches:
@@ -131,11 +143,8 @@ class TorchSubject(_Forward):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._model = self._torch = TorchModel(setup, self._workload.model_class, self._workload.output)
-        self._module, self._processor, self._class_names = (
-            self._torch.module,
-            self._torch.processor,
-            self._torch.class_names,
-        )
+        self._module = self._torch.module
+        self._follow(self._torch.processor, self._torch.classes)
 
     def quantize(self, scheme: Scheme | None, calibration: CalibrationBatches | None = None) -> Measurement:
         model = self._torch
@@ -155,10 +164,11 @@ class OnnxSubject(_Forward):
     _loop = ONNX_RUNTIME
 
     def __init__(self, setup: Setup, file: Path | None = None) -> None:
-        super().__init__(setup)
+        super().__init__(setup := setup._replace(device="cpu"))  # whichever device the run's other cells have
         file = file or setup.onnx_file
-        ports, self._processor, self._class_names = describe_file(setup, self._workload, file)
-        self._model = OnnxModel(file, ports, self._workload.output)
+        ports, processor, classes = describe_file(setup, self._workload, file)
+        self._model = OnnxModel(setup, file, ports, self._workload.output, processor)
+        self._follow(processor, classes)
 
     def quantize(self, scheme: None, _calibration: None = None) -> Measurement:
         return weigh_original(self._setup)

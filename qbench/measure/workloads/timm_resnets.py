@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import ResNetConfig, ResNetForImageClassification
 
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.tensors import float_tensors
 
 _DEPTHS = {
     "resnet18": (2, 2, 2, 2),
@@ -59,6 +60,7 @@ def build(config: dict[str, Any]) -> Any:
 
 def load(folder: Path, config: dict[str, Any]) -> Any:
     model, weights = build(config), dict[str, torch.Tensor]()
+    float_tensors(folder)  # refuses quantized codes
     try:
         for name, tensor in load_file(folder / "model.safetensors").items():
             for old, new in _RENAMES.items():

@@ -14,7 +14,7 @@ from qbench.measure.exhaustion import ran_out
 from qbench.measure.workloads.models import TorchModel
 from qbench.workloads import Feed
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.foreign.configs import first_line
+from qbench_quantizers.checkpoint.files import first_line
 from qbench_quantizers.onnx.files import Model, read_model
 from qbench_quantizers.onnx.folding import fold_transposes, rename
 from qbench_quantizers.onnx.preparing import normalize
@@ -30,12 +30,12 @@ class _Wrapper(torch.nn.Module):
         super().__init__()
         self.inner, self._call, self._names = module, model.call, names
 
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self._call(dict(zip(self._names, inputs, strict=True)), self.inner)
 
 
 @contextmanager
-def traced(model: TorchModel, module: torch.nn.Module, feeds: Sequence[Feed], output: str) -> Iterator[Model]:
+def traced(model: TorchModel, module: torch.nn.Module, feeds: Sequence[Feed]) -> Iterator[Model]:
     """`module` stands in for the model's own. It is traced on the first feed, and the graph must agree on all.
 
     A trace takes every branch and size that Python decided as fixed, so the feeds should differ in shape and padding.
@@ -46,15 +46,16 @@ def traced(model: TorchModel, module: torch.nn.Module, feeds: Sequence[Feed], ou
     names = [name or "input" for name in examples[0]]
     wrapper = _Wrapper(model, module, list(examples[0])).eval()
     with torch.no_grad():
-        expected = [wrapper(*example.values()).numpy() for example in examples]
+        expected = [[one.numpy() for one in wrapper(*example.values())] for example in examples]
     axes: dict[str, Any] = {
         name: {0: "batch", 1: "tokens"} if one.ndim == 2 and not one.is_floating_point() else {0: "batch"}
         for name, one in zip(names, examples[0].values(), strict=True)
     }
-    axes[output] = axes[names[0]] if expected[0].ndim == 3 else {0: "batch"}
+    for output, values in zip(model.outputs, expected[0], strict=True):
+        axes[output] = axes[names[0]] if values.ndim == 3 else {0: "batch"}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "float.onnx")
-        options: dict[str, Any] = {"input_names": names, "output_names": [output], "dynamic_axes": axes}
+        options: dict[str, Any] = {"input_names": names, "output_names": model.outputs, "dynamic_axes": axes}
         options["opset_version"] = _OPSET
         try:
             with warnings.catch_warnings(action="ignore"), torch.no_grad():
@@ -76,11 +77,11 @@ def traced(model: TorchModel, module: torch.nn.Module, feeds: Sequence[Feed], ou
 def _check(path: Path, feeds: list[dict[str, torch.Tensor]], expected: list[Any]) -> None:
     try:
         session = Session(path, threads=torch.get_num_threads())
-        for feed, wanted in zip(feeds, expected, strict=True):
-            (found,) = session.run({name: feed[name].numpy() for name in session.inputs}).values()
-            if found.shape != wanted.shape or not np.linalg.norm(found - wanted) <= _MOST_ERROR * np.linalg.norm(
-                wanted
-            ):
-                raise QbenchError(f"its ONNX export computes something else than it does in torch. {_REMEDY}.")
+        for feed, results in zip(feeds, expected, strict=True):
+            outputs = session.run({name: feed[name].numpy() for name in session.inputs}).values()
+            for found, wanted in zip(outputs, results, strict=True):
+                most = _MOST_ERROR * np.linalg.norm(wanted)
+                if found.shape != wanted.shape or not np.linalg.norm(found - wanted) <= most:
+                    raise QbenchError(f"its ONNX export computes something else than it does in torch. {_REMEDY}.")
     except RuntimeRefusal as error:
         raise QbenchError(f"its ONNX export does not run: {error}. {_REMEDY}.") from None

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import cast
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto
 
 from qbench_quantizers.onnx.files import Model
@@ -35,9 +36,12 @@ def fold_transposes(model: Model) -> None:
     _drop_identities(model)
 
 
-def fold_norms(model: Model, keep: Collection[str] = ()) -> set[str]:
-    """Each BatchNormalization into the Conv before it, unless its weight is in `keep`. Returns the changed weights."""
-    graph, stored, reads, changed = model.proto.graph, _stored(model), _reads(model), set()
+def fold_norms(model: Model, keep: Collection[str] = ()) -> dict[str, NDArray[np.float64]]:
+    """Each BatchNormalization into the Conv before it, unless its weight is in `keep`.
+
+    Returns the changed weights, with what each output channel was multiplied by.
+    """
+    graph, stored, reads, changed = model.proto.graph, _stored(model), _reads(model), {}
     names, convolutions = Names(graph), {node.output[0]: node for node in graph.node if operator(node) == "Conv"}
     for node in graph.node:
         is_norm = operator(node) == "BatchNormalization" and not integer(node, "training_mode")
@@ -53,7 +57,7 @@ def fold_norms(model: Model, keep: Collection[str] = ()) -> set[str]:
         stored[name].CopyFrom(model.tensor_of(name, (weight.T * factors).T.astype(weight.dtype)))
         folded = ((bias - mean) * factors + shift).astype(weight.dtype)
         graph.initializer.append(model.tensor_of(names.new(f"{name.removesuffix('weight')}folded_bias"), folded))
-        changed.add(name)
+        changed[name] = factors
         convolution.input[2:] = [graph.initializer[-1].name]
         _make_identity(node)
     _drop_identities(model)

@@ -1,0 +1,131 @@
+"""Data sets in local files. The `datasets` library says which files make up each split, and qbench reads their rows."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pandas as pd
+from datasets.data_files import SPLIT_KEYWORDS
+from PIL import Image
+
+from qbench.data.records import Record, is_readable, read_records
+from qbench.data.sources import files_under
+from qbench.store.cache import digest
+from qbench.store.files import replacing
+
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLIT_KEYWORDS.values()))})(?![a-z])", re.IGNORECASE)
+# A reader's other settings, such as `column_names` or `field`, say how its files are laid out.
+_PLAIN_SETTINGS = {"name", "version", "description", "data_dir", "data_files", "sep", "delimiter"}
+_TRUTH = {"true": True, "false": False}
+
+
+def in_lower_case(folder: Path, links: Path) -> Path:
+    """The folder, or else links to its files in which `Test.CSV` is `test.csv`: the library knows no other spelling."""
+    names = {file: _lowered(file.relative_to(folder)) for file in files_under(folder)}
+    card = folder / "README.md"
+    names_its_files = card.is_file() and b"data_files" in card.read_bytes()
+    if names_its_files or len(set(names.values())) < len(names):
+        return folder
+    if all(folder / name == file for file, name in names.items()):
+        return folder
+    for file, name in names.items():
+        (link := links / folder.name / name).parent.mkdir(parents=True, exist_ok=True)
+        if not link.is_symlink():
+            link.symlink_to(file.absolute())
+    return links / folder.name
+
+
+def _lowered(name: Path) -> Path:
+    """A split is named by a file or by the first folder. Deeper folders are classes, and keep their names."""
+    first, *rest = name.with_suffix(name.suffix if _is_image(name) else name.suffix.lower()).parts
+    first = _SPLIT_WORD.sub(lambda word: word[0].lower(), first)
+    if rest and not _is_image(name):
+        rest[-1] = _SPLIT_WORD.sub(lambda word: word[0].lower(), rest[-1])
+    return Path(first, *rest)
+
+
+def _is_image(name: Path) -> bool:
+    return name.suffix.lower() in Image.registered_extensions()
+
+
+def plain_files(builder: Any, links: Path) -> dict[str, list[Path]] | None:
+    """Each split's files, where `read_records` can read them all and nothing says to read them otherwise."""
+    config, usual = builder.config, type(builder.config)()
+    settings = {field.name for field in dataclasses.fields(config)} - _PLAIN_SETTINGS
+    if builder.name not in ("csv", "json", "text") or builder.info.features is not None:
+        return None
+    if any(getattr(config, name) != getattr(usual, name) for name in settings):
+        return None
+    if getattr(config, "sep", ",") not in (",", ";", "\t"):
+        return None
+    splits = {str(split): [Path(name) for name in names] for split, names in config.data_files.items()}
+    if not all(is_readable(file) and file.is_file() for files in splits.values() for file in files):
+        return None
+    return {
+        split: [file.readlink() if file.is_relative_to(links) else file for file in files]
+        for split, files in splits.items()
+    }
+
+
+def records_in(files: Iterable[Path], column: str | None = None) -> Iterator[Record]:
+    for file in files:
+        yield from read_records(file, column)
+
+
+def clean_copies(splits: Mapping[str, list[Path]], folder: Path) -> tuple[str, dict[str, str]]:
+    """The reader and the `data_files` with which the library gets the rows that qbench reads.
+
+    A column whose name has capitals can also be called by its name in lower case.
+    """
+    is_typed = all(next(records_in(files)).is_typed for files in splits.values())
+    name, reader = (
+        digest({split: list(map(str, files)) for split, files in splits.items()}),
+        "json" if is_typed else "parquet",
+    )
+    copies = {split: folder / f"{name}-{index}.{reader}" for index, split in enumerate(splits)}
+    if all(copy.is_file() for copy in copies.values()):
+        return reader, {split: str(copy) for split, copy in copies.items()}
+    rows = {split: map(_with_lower_names, records_in(files)) for split, files in splits.items()}
+    if not is_typed:  # a column has one type in all splits
+        table = pd.concat({split: pd.DataFrame(list(part), dtype=object) for split, part in rows.items()}).apply(_typed)
+    for split, copy in copies.items():
+        with replacing(copy) as scratch, scratch.open("wb") as file:
+            if is_typed:
+                file.writelines(f"{json.dumps(row)}\n".encode() for row in rows[split])
+            else:
+                table.loc[split].to_parquet(file, index=False)
+    return reader, {split: str(copy) for split, copy in copies.items()}
+
+
+def _with_lower_names(record: Record) -> dict[str, Any]:
+    return record.values | {
+        name.lower(): one for name, one in record.values.items() if name.lower() not in record.values
+    }
+
+
+def _typed(cells: Any) -> Any:
+    """Numbers or truth values where every cell is one, and else text. Only an empty cell is missing."""
+    filled = cells.dropna().astype(str).str.strip().str.lower()
+    if len(filled) and filled.isin(_TRUTH).all():
+        return filled.map(_TRUTH).astype("boolean").reindex(cells.index)
+    with suppress(ValueError):
+        if len(filled) and filled.str.contains(r"\d").all():
+            return pd.to_numeric(filled, dtype_backend="numpy_nullable").reindex(cells.index)
+    return cells.fillna("")
+
+
+def known_splits(names: Iterable[str], spec: str | None) -> list[str]:
+    """Those that an expression such as "train[:10%]+test" takes from."""
+    names = list(names)
+    if spec is None or spec == str(datasets.Split.ALL):
+        return names
+    wanted = [part.partition("[")[0].strip() for part in spec.split("+")]
+    if unknown := next((name for name in wanted if name not in names), None):
+        raise ValueError(f'Unknown split "{unknown}". Should be one of {names}.')
+    return list(dict.fromkeys(wanted))
