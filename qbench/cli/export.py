@@ -15,7 +15,9 @@ _OF_TEXT = ("--text", "--tokens", "--context")
 def export(
     model: options.Model,
     scheme: options.Scheme,
-    to: Annotated[str, Option(metavar="TARGET", help="compressed-tensors (a folder), gguf or onnx (files).")],
+    to: Annotated[
+        str, Option(metavar="TARGET", help="compressed-tensors, transformers (folders), gguf or onnx (files).")
+    ],
     out: Annotated[str, Option("-o", "--out", metavar="PATH", help="The folder or the file to write.")],
     method: options.Method = None,
     text: Annotated[
@@ -31,18 +33,21 @@ def export(
         str | None, Option(metavar="NAME", help="For onnx. Default: the suite's, or by the checkpoint's class.")
     ] = None,
     no_tokenizer: Annotated[bool, Option("--no-tokenizer", help="Leave the tokenizer out.")] = False,
+    partial: Annotated[
+        bool, Option("--partial", help="Leave out what is not measured, such as a vision tower or another head.")
+    ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Quantize a model, and write it for transformers and vLLM, llama.cpp or ONNX Runtime."""
     from qbench.cli.schemes import find_quantizing
-    from qbench.cli.texts import find_calibration
+    from qbench.cli.texts import find_calibration, read_calibration
     from qbench.cli.workloads import as_listed
     from qbench.execute.engine import checked_data_dir
     from qbench.report.text import size
     from qbench.store.files import user_path
     from qbench.suite.messages import at
-    from qbench_quantizers.export.folders import COMPRESSED, ONNX, check_destination, drafting_folder, parse_target
+    from qbench_quantizers.export.folders import GGUF, ONNX, check_destination, drafting_folder, parse_target
     from qbench_quantizers.gguf.request import parse_device
 
     with at("--to"):
@@ -69,22 +74,26 @@ def export(
             out,
             data_dir,
             overwrite,
+            partial,
             trust_remote_code,
         )
         return
     calibration = find_calibration(chosen, suite, text, tokens, context)
     inputs = [user_path(model), chosen.path, suite and suite.path, calibration and calibration.file]
-    check_destination(path, target, [one for one in inputs if one], overwrite, "--overwrite")
+    check_destination(path, target, [one for one in inputs if one], overwrite)
     listed_dtype, listed_revision = as_listed(model, suite)
 
     # A worker that is stopped cannot clear up, so a folder's draft is this process's.
-    drafting = drafting_folder(path) if target == COMPRESSED else nullcontext(path.absolute())
-    with drafting as draft, checkpoints.working(model, revision or listed_revision) as (worker, name, fetch):
-        settings = (dtype or listed_dtype, device, not no_tokenizer, trust_remote_code)
+    drafting = nullcontext(path.absolute()) if target == GGUF else drafting_folder(path)
+    with (
+        drafting as draft,
+        checkpoints.working(model, revision or listed_revision, trust_remote_code) as (worker, name, fetch),
+    ):
+        settings = (dtype or listed_dtype, device, not no_tokenizer, partial, trust_remote_code)
         # Whatever the config can tell is refused before gigabytes are downloaded.
         worker.call("qbench.measure.exporting:Exporter", fetch(False), name, chosen, target, *settings)
         if calibration is not None:
-            content = calibration.read(worker, suite, data_dir)
+            content = read_calibration(calibration, worker, suite, data_dir)
             worker.call("cut_windows", content, calibration.section, suite is None)
         with checkpoints.status("quantizing") as progress:
             try:

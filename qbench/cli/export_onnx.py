@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qbench.cli import checkpoints
 from qbench.cli.workloads import setup_for, with_workload
-from qbench.data.models import ModelRef
+from qbench.data.models import ModelRef, fetcher
 from qbench.data.sources import data_roots
 from qbench.execute.workers import Worker
 from qbench.execute.workloads import INSPECTOR
@@ -20,6 +20,8 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.onnx.files import check_destination, read_model, side_file
 from qbench_quantizers.scheme import Scheme, for_onnx
 
+_WORK = "qbench.measure.workloads.exporting:"
+
 
 def export_onnx(
     ref: ModelRef,
@@ -29,16 +31,22 @@ def export_onnx(
     out: str,
     data_dir: Path | None,
     overwrite: bool,
+    partial: bool,
     trust_remote_code: bool,
 ) -> None:
     path, scheme = user_path(out), fit_scheme(scheme, ref) if ref.onnx else for_onnx(scheme)
     originals = read_model(ref.folder / ref.onnx).files if ref.folder and ref.onnx else []
     check_destination(path, [*originals, *([suite.path] if suite else [])])
+    if path.exists() and path.suffix.lower() != ".onnx":
+        raise QbenchError(f"{path}: this is not an ONNX file, so an export does not replace it. Choose another name.")
     if not overwrite and (taken := next((one for one in (path, side_file(path)) if one.exists()), None)):
         raise QbenchError(f"{taken}: it already exists. Choose another name, or pass --overwrite to replace it.")
     roots = data_roots(data_dir, suite.folder if suite else None)
     with checkpoints.worker_for(ref.path) as worker:
-        ref = _checked(with_workload(ref, workload, worker, trust_remote_code), scheme)
+        # To name a workload is to ask for that part of the checkpoint alone.
+        is_named = bool(workload or ref.workload or ref.onnx or ref.function)
+        head = None if is_named else worker.call(_WORK + "head_class", fetcher(ref, trust_remote_code)(False))
+        ref = _checked(ref if head else with_workload(ref, workload, worker, trust_remote_code), scheme)
         setup = setup_for(ref, roots, trust_remote_code, weights=False)
         if ref.workload is not None:  # before the weights are downloaded
             worker.call(INSPECTOR, setup)
@@ -46,7 +54,7 @@ def export_onnx(
         items = _items(worker, setup) if scheme.takes_calibration else None
         setup = setup_for(ref, roots, trust_remote_code, weights=True)._replace(items=items)
         with checkpoints.status("exporting"):
-            done = worker.call("qbench.measure.workloads.exporting:write", setup, scheme, path.absolute())
+            done = worker.call(_WORK + "write", setup, scheme, path.absolute(), head, partial or is_named)
     checkpoints.finish(f"Wrote {out}: {ref.name}::{scheme.name}, {size(done['nbytes'])} of ONNX.", done["notices"])
 
 
@@ -57,7 +65,7 @@ def _checked(ref: ModelRef, scheme: Scheme) -> ModelRef:
         )
     if scheme.takes_calibration and ref.workload is None and not (ref.onnx or ref.function):
         raise QbenchError(
-            f'"{scheme.name}" calibrates, and a causal language model is exported to ONNX without calibration. '
+            f'"{scheme.name}" calibrates, and a model that scores each token is exported to ONNX without calibration. '
             "Use a scheme that needs none, or another target."
         )
     if scheme.takes_calibration and ref.data is None:

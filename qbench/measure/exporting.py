@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from qbench.data.held_out import CalibrationText
 from qbench.measure import importance, loading
 from qbench.measure.inputs import CalibrationWindows, Progress
 from qbench.measure.windows import calibration_windows, worded_as_flags
@@ -27,23 +28,28 @@ class Exporter:
         dtype: str | None,
         device: str,
         tokenizer: bool,
+        partial: bool,
         trust_remote_code: bool,
     ) -> None:
         self._folder, self._name, self._scheme, self._target = folder, name, scheme, target
         self._dtype, self._device, self._trust_remote_code = dtype, loading.resolve_device(device), trust_remote_code
-        self._tokenizer = None if tokenizer else False
+        self._tokenizer, self._partial = None if tokenizer else False, partial
         self._skeleton = loading.load_skeleton(folder, dtype, trust_remote_code)
-        check_export(self._skeleton, scheme, target, self._tokenizer)
+        self._skeleton.config.name_or_path = str(folder)
+        check_export(self._skeleton, scheme, target, self._tokenizer, partial=True)
         self._packs = sum(entry.numel for entry in plan_model(self._skeleton, scheme).entries if entry.format)
         self._windows: CalibrationWindows | None = None
 
-    def cut_windows(self, text: str, section: Calibration, from_flags: bool) -> None:
+    def cut_windows(self, text: CalibrationText, section: Calibration, from_flags: bool) -> None:
         """As a suite cuts them, so that the export has the codes that the suite scored."""
         tokenizer = loading.load_tokenizer(self._folder, self._trust_remote_code, "what needs calibration")
         with worded_as_flags("calibration", self._skeleton, section.context, from_flags):
             self._windows = calibration_windows(tokenizer, text, section, self._skeleton)
 
     def write(self, folder: Path, out: Path, overwrite: bool, progress: Progress) -> dict[str, Any]:
+        # Only now are the weights there, to tell what else the checkpoint holds.
+        self._skeleton.config.name_or_path = str(folder)
+        check_export(self._skeleton, self._scheme, self._target, self._tokenizer, partial=self._partial)
         model, _ = loading.load_model(folder, self._dtype, self._device, self._trust_remote_code)
         windows, done = self._windows, list[PlanEntry]()
 
@@ -57,7 +63,13 @@ class Exporter:
         inputs = None if windows is None else list(importance.model_inputs(windows))
         plan = quantize(model, self._scheme, calibration=inputs, observe=observe)
         written = export_model(
-            model, out, self._target, tokenizer=self._tokenizer, overwrite=overwrite, name=self._name
+            model,
+            out,
+            self._target,
+            tokenizer=self._tokenizer,
+            overwrite=overwrite,
+            partial=self._partial,
+            name=self._name,
         )
         notices = [*(windows.notices if windows else ()), *plan.notices, *written.notices]
         if plan.fallbacks:

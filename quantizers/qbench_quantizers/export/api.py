@@ -8,9 +8,13 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.export.companions import tokenizer_folder
 from qbench_quantizers.export.contents import Outline, outline_of, read_contents
-from qbench_quantizers.export.folders import GGUF, check_destination, parse_target
-from qbench_quantizers.export.sources import tokenizer_folder
+from qbench_quantizers.export.folders import COMPRESSED, GGUF, check_destination, parse_target
+from qbench_quantizers.export.rest import Rest, find_rest
+from qbench_quantizers.export.sources import source_folders
+from qbench_quantizers.export.whole import made_whole
+from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.scheme import Scheme
 
 if TYPE_CHECKING:
@@ -18,6 +22,13 @@ if TYPE_CHECKING:
     from qbench_quantizers.export.gguf_file import GgufFile
 
 _NO_TOKENIZER = "the model's checkpoint gives no tokenizer, so the export has none and takes only token ids"
+# Messages name the command's flags. These are the arguments of `qbench.save` that stand for them.
+_ARGUMENTS = {
+    "--no-tokenizer": "tokenizer=False",
+    "--overwrite": "overwrite=True",
+    "--partial": "partial=True",
+    "--to transformers": 'to="transformers"',
+}
 
 
 @dataclass(frozen=True)
@@ -27,11 +38,13 @@ class Exported:
     notices: tuple[str, ...]
 
 
-def check_export(skeleton: Any, scheme: Scheme, to: str, tokenizer: object = None) -> None:
+def check_export(skeleton: Any, scheme: Scheme, to: str, tokenizer: object = None, *, partial: bool = False) -> None:
     """Raises what `export_model` would under this scheme, as far as the float model on the meta device can tell."""
-    outline = outline_of(skeleton, scheme)
-    with tokenizer_folder(tokenizer, skeleton.config) as folder:
-        _writer(parse_target(to), outline, folder)
+    outline, target, sources = outline_of(skeleton, scheme), parse_target(to), source_folders(skeleton)
+    if not partial and (rest := find_rest(skeleton, next(iter(sources), None))):
+        outline = made_whole(outline, _held_by(target, rest))
+    with tokenizer_folder(tokenizer, skeleton.config.name_or_path, sources) as folder:
+        _writer(target, outline, folder)
 
 
 def export_model(
@@ -41,9 +54,13 @@ def export_model(
     *,
     tokenizer: object = None,
     overwrite: bool | None = False,
+    partial: bool = False,
     name: str | None = None,
 ) -> Exported:
-    """`name` labels a GGUF file. By default it is the last part of the model's path."""
+    """`name` labels a GGUF file. By default it is the last part of the model's path.
+
+    `partial` leaves out the checkpoint's tensors that the model does not hold.
+    """
     try:
         target = parse_target(to)
     except QbenchError as error:
@@ -51,19 +68,36 @@ def export_model(
     if not isinstance(path, str | os.PathLike) or not str(path).strip() or "\0" in str(path):
         raise QbenchError(f"expected the path to write, not {path!r}. Name a file or a folder.")
     out = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on an unknown user
-    contents = read_contents(model)
-    contents = replace(contents, name=name or contents.name)
-    with tokenizer_folder(tokenizer, contents.skeleton.config) as folder:
-        inputs = [one for one in (contents.source, folder) if one]
-        check_destination(out, target, inputs, bool(overwrite), "overwrite=True")
-        try:
-            writer = _writer(target, contents, folder)
-        except QbenchError as error:
-            raise QbenchError(str(error).replace("--no-tokenizer", "tokenizer=False")) from None
+    contents, sources, origin = read_contents(model), source_folders(model), origin_of(model)
+    contents = replace(contents, name=name or contents.name, source=next(iter(sources), None))
+    file = (origin.scheme or {}).get("file") if origin else None
+    with tokenizer_folder(tokenizer, contents.skeleton.config.name_or_path, sources) as folder:
+        inputs = [Path(one) for one in (*sources, folder, file) if one]
+        replaces = check_destination(out, target, inputs, bool(overwrite))
+        if (lacks_tokenizer := folder is None and tokenizer is None) and replaces:
+            raise QbenchError(
+                f"{out}: {_NO_TOKENIZER}. It replaces an earlier one only if you pass a tokenizer, or --no-tokenizer."
+            )
+        if not partial and (rest := find_rest(contents.skeleton, contents.source)):
+            contents = made_whole(contents, _held_by(target, rest))
+        writer = _writer(target, contents, folder)
         nbytes = writer.write(contents, out)
-    notices = [*contents.notices, *writer.notices, *[_NO_TOKENIZER] * (folder is None and tokenizer is None)]
+    notices = [*contents.notices, *writer.notices, *[_NO_TOKENIZER] * lacks_tokenizer]
     dtype = getattr(writer, "dtype", None)
     return Exported(nbytes, dtype and str(dtype).removeprefix("torch."), tuple(notices))
+
+
+def as_arguments(message: str) -> str:
+    """A refusal or a notice, for a caller of `qbench.save`."""
+    for flag, argument in _ARGUMENTS.items():
+        message = message.replace(flag, argument)
+    return message
+
+
+def _held_by(target: str, rest: Rest) -> Rest:
+    if target == GGUF:
+        raise rest.refusal("a GGUF file")
+    return rest
 
 
 def _writer(target: str, outline: Outline, tokenizer: Path | None) -> "GgufFile | CompressedFolder":
@@ -73,4 +107,4 @@ def _writer(target: str, outline: Outline, tokenizer: Path | None) -> "GgufFile 
         return GgufFile(outline, tokenizer)
     from qbench_quantizers.export.compressed_folder import CompressedFolder
 
-    return CompressedFolder(outline, tokenizer)
+    return CompressedFolder(outline, tokenizer, for_vllm=target == COMPRESSED)

@@ -1,4 +1,4 @@
-"""Works out a checkpoint's quantization_config from an outline, and refuses what transformers would load wrongly."""
+"""Works out a checkpoint's quantization_config from an outline, and refuses what a loader would get wrong."""
 
 import inspect
 import re
@@ -12,10 +12,10 @@ from qbench_kernels.elements import E4M3
 from qbench_quantizers.activations.formats import UPSTREAM, ActivationFormat, activation_format
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.export import compressed_formats as formats
+from qbench_quantizers.export import vllm
 from qbench_quantizers.export.compressed_names import CheckpointNames, Piece
 from qbench_quantizers.export.contents import Outline, refusal
 from qbench_quantizers.formats import get_format
-from qbench_quantizers.granularity import TENSOR
 from qbench_quantizers.grids import Grid
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.roles import Role
@@ -26,8 +26,6 @@ _KEEP = 'Give it a rule with weights = "keep"'
 _KEEP_EXPERTS = 'or give the experts a rule with weights = "keep"'
 # transformers takes the first pattern with "experts" in it to be the experts' scheme.
 _EXPERTS = r"re:.*\.experts(\.\d+\.\w+)?$"
-# vLLM joins each of these sets into one matrix.
-_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 @dataclass(frozen=True)
@@ -43,12 +41,19 @@ class Layer:
 
 
 class CompressedConfig:
-    def __init__(self, outline: Outline) -> None:
-        self._outline, self._skeleton = outline, outline.skeleton
+    """`for_vllm` makes it one that vLLM reads as transformers does, or refuses it."""
+
+    def __init__(self, outline: Outline, for_vllm: bool) -> None:
+        self._outline, self._skeleton, self._for_vllm = outline, outline.skeleton, for_vllm
         self.names = CheckpointNames(outline.skeleton)
         self._check_architecture()
         self.layers: dict[str, Layer] = {}
-        for entry in outline.entries:
+        # transformers loads no packed embedding, and vLLM no other kind, so these are stored as their values.
+        tables = (
+            one.name for one in outline.entries if one.format and isinstance(self._module(one.name), nn.Embedding)
+        )
+        self.decoded = list(tables) if for_vllm else []
+        for entry in (one for one in outline.entries if one.name not in self.decoded):
             try:
                 if layer := self._layer(entry):
                     self.layers[entry.name] = layer
@@ -61,6 +66,16 @@ class CompressedConfig:
                 f"{self._stacks[0].parameter}. Give them the same weights and activations."
             )
         self.kv_cache = self._kv_cache()
+        self._cache_flag = vllm.CACHE_FLAGS.get(self.kv_cache.name) if for_vllm and self.kv_cache else None
+        if self._cache_flag and self.layers:
+            self.kv_cache = None
+        self._check_floats()
+        if for_vllm:
+            vllm.check_layers(outline.entries, self.layers)
+            if self.kv_cache:
+                vllm.check_cache(self.kv_cache)
+            elif self.decoded and not self.layers:
+                raise vllm.vllm_refusal(self.decoded[0], "takes embeddings as floats. Quantize some other layer")
 
     def to_dict(self) -> dict[str, Any]:
         groups: list[dict[str, Any]] = []
@@ -94,20 +109,16 @@ class CompressedConfig:
                 found.append(f"a loader scales {format.family} activations by its own rule, not by {format.rule}")
         if self._stacks and self._stacks[0].inputs:
             found.append("transformers leaves the inputs of experts float, although config.json has their format")
-        joined = [layer for name, layer in self.layers.items() if _joined_with(name)]
-        if any(one.grid and one.grid.element == E4M3 and one.grid.tile == TENSOR for one in joined):
-            found.append("vLLM rounds q, k and v, and gate and up, again under the largest of their FP8 scales")
-        if any(layer.storage == formats.NVFP4 for layer in joined):
+        if self._cache_flag:
             found.append(
-                "do not serve this in vLLM: it reads q, k and v, and gate and up, under one NVFP4 scale, and each has "
-                "its own here"
+                f"a cache with a scale for each token is no part of a checkpoint: give vLLM {self._cache_flag}"
             )
-        for name, layer in self.layers.items():
-            others = (other for other in _joined_with(name) if other in self.names.whole)
-            if other := next((one for one in others if getattr(self.layers.get(one), "group", 0) != layer.group), None):
-                found.append(f"vLLM needs {name} and {other} in one format, as it joins them")
-                break
-        return found
+        if self.decoded:
+            found.append(
+                f"{self.decoded[0]} is stored as the floats that its codes stand for, as vLLM and transformers read no "
+                "packed embedding alike; --to transformers keeps it in 8 bits"
+            )
+        return found + (vllm.notices(self.layers.values()) if self._for_vllm else [])
 
     def _layer(self, entry: PlanEntry) -> Layer | None:
         name = entry.name
@@ -167,6 +178,26 @@ class CompressedConfig:
                     f"{TARGET}, and qbench does not write that one. Use qbench.save for this architecture."
                 )
 
+    def _check_floats(self) -> None:
+        """Of the float tensors that transformers joins or splits as it loads, which it does only to quantized ones."""
+        own = {entry.name for entry in self._outline.entries}
+        for name, parameter in self._skeleton.named_parameters():
+            if name in self.names.whole or name in self.layers:
+                continue
+            if name not in own:
+                raise QbenchError(
+                    f"{name}: transformers would drop this tensor from a {TARGET} checkpoint, as it must rearrange it. "
+                    "Pass --partial to export the model without the rest of its checkpoint."
+                )
+            # They are stored under transformers' names, of which vLLM knows the usual ones for stacks of experts.
+            pieces = self.names.pieces(name) if parameter.ndim == 3 else None
+            stack = name.rpartition(".")[0]
+            is_known = pieces and all(re.fullmatch(rf"{re.escape(stack)}\.\d+\.\w+_proj", one.module) for one in pieces)
+            if self._for_vllm and not is_known:
+                raise vllm.vllm_refusal(
+                    name, "does not know the only name under which transformers loads this as floats. Give it a format"
+                )
+
     def _kv_cache(self) -> ActivationFormat | None:
         given = self._outline.caches
         if not given:
@@ -193,7 +224,9 @@ class CompressedConfig:
         whole = [layer.parameter for layer in layers if not layer.pieces]
         tables = [name for name in whole if isinstance(self._module(name), nn.Embedding)]
         if alone and whole != tables:
-            return ["Linear", *self._both_names(tables)]
+            # vLLM's head is no Linear.
+            heads = [one.name for one in self._outline.entries if one.role == Role.HEAD and one.name in whole]
+            return ["Linear", *self._both_names([*tables, *heads])]
         return [*self._both_names(whole), *[_EXPERTS] * (len(whole) < len(layers))]
 
     def _ignored(self) -> list[str]:
@@ -205,8 +238,11 @@ class CompressedConfig:
         }
         matrices = [name for name, ndim in floats.items() if ndim == 2 and name.endswith(".weight")]
         stacks = [self.names.pieces(name) or [] for name, ndim in floats.items() if ndim == 3 and "experts" in name]
-        parents = dict.fromkeys(pieces[0].module.rsplit(".", 2)[0] for pieces in stacks if pieces)
-        return [*self._both_names(matrices), *(rf"re:{re.escape(parent)}\..*" for parent in parents)]
+        parents = [pieces[0].module.rsplit(".", 2)[0] for pieces in stacks if pieces]
+        rest = self._outline.rest.tensors if self._outline.rest else {}
+        matrices += [name for name, one in rest.items() if len(one.shape) == 2 and name.endswith(".weight")]
+        parents += [name.rpartition(".")[0] for name, one in rest.items() if len(one.shape) == 3 and "experts" in name]
+        return [*self._both_names(matrices), *(rf"re:{re.escape(parent)}\..*" for parent in dict.fromkeys(parents))]
 
     def _both_names(self, weights: list[str]) -> list[str]:
         """transformers matches its own modules' names, and vLLM the checkpoint's."""
@@ -225,7 +261,7 @@ def _check_experts(grid: Grid | None, storage: str, inputs: ActivationFormat | N
     if not grid.symmetric:
         instead = f"int{grid.bits}:symmetric=true"
         raise QbenchError(f'transformers reads no zero points for experts. Use "{instead}", {_KEEP_EXPERTS}.')
-    if storage == "int-quantized":
+    if storage == formats.INTEGERS:
         raise QbenchError('transformers reads no W8A8 integer experts. Use "fp8-w8a8", or give them no activations.')
     if storage == formats.NVFP4 or (grid.tile.rows or 1) > 1 or (grid.element == E4M3 and grid.tile.cols):
         raise QbenchError(
@@ -233,11 +269,6 @@ def _check_experts(grid: Grid | None, storage: str, inputs: ActivationFormat | N
         )
     if inputs is not None and inputs.static:
         raise QbenchError(f'transformers reads no static scales for experts. Use activations = "{inputs.family}".')
-
-
-def _joined_with(weight: str) -> list[str]:
-    parent, _, layer = weight.removesuffix(".weight").rpartition(".")
-    return [f"{parent}.{other}.weight" for joined in _JOINED if layer in joined for other in joined if other != layer]
 
 
 def _has_cache(module: nn.Module) -> bool:

@@ -2,37 +2,34 @@
 
 import copy
 import json
-import os
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.export import compressed_formats as formats
+from qbench_quantizers.export import vllm
 from qbench_quantizers.export.bits import narrowest
+from qbench_quantizers.export.companions import copy_companions
 from qbench_quantizers.export.compressed_config import CompressedConfig, Layer
 from qbench_quantizers.export.contents import Contents, Outline
 from qbench_quantizers.export.folders import drafting_folder
-from qbench_quantizers.export.sources import copy_companions
+from qbench_quantizers.export.shards import write_json, write_shards
 from qbench_quantizers.grids import Scales
 from qbench_quantizers.saving.architecture import config_json, generation_json, meta_model
 
-_SHARD_BYTES = 2 << 30
 _HALVES = (torch.bfloat16, torch.float16)
 
 
 class CompressedFolder:
     """Making one checks all that an outline can tell."""
 
-    def __init__(self, outline: Outline, tokenizer: Path | None) -> None:
-        self._outline, self._tokenizer = outline, tokenizer
-        self._config = CompressedConfig(outline)
+    def __init__(self, outline: Outline, tokenizer: Path | None, *, for_vllm: bool) -> None:
+        self._outline, self._tokenizer, self._for_vllm = outline, tokenizer, for_vllm
+        self._config = CompressedConfig(outline, for_vllm)
         self.notices = self._config.notices()
         self.dtype: torch.dtype = outline.dtype
         layers = self._config.layers.values()
@@ -52,12 +49,14 @@ class CompressedFolder:
 
     def write(self, contents: Contents, path: Path) -> int:
         """Returns the size of all the files."""
-        ties = self._outline.skeleton.all_tied_weights_keys
-        tied = not self._splits_tie and all(contents.shared(*pair) for pair in ties.items())
+        if self._for_vllm:
+            vllm.check_scales(contents, self._config.layers)
+        ties, held = self._outline.skeleton.all_tied_weights_keys, contents.packed.keys() | contents.floats.keys()
+        tied = not self._splits_tie and all(contents.shared(*pair) for pair in ties.items() if held >= set(pair))
         with drafting_folder(path) as folder:
-            _write_shards(folder, self._tensors(contents, set(ties) if tied else set()))
+            write_shards(folder, self._tensors(contents, set(ties) if tied else set()))
             self._write_configs(contents, folder, tied)
-            copy_companions(self._tokenizer, contents.source, contents.skeleton.config, folder)
+            copy_companions(self._tokenizer, contents.source, folder)
             nbytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         if self._rounding:
             self.notices.append(
@@ -71,9 +70,11 @@ class CompressedFolder:
         for name in contents.skeleton.state_dict():
             if layer := self._config.layers.get(name):
                 yield from self._quantized(contents, layer)
-            if name in left_out or name in contents.packed:
+            if name in left_out or not (name in contents.floats or name in self._config.decoded):
                 continue
-            values = contents.floats[name].cpu()
+            values = (
+                contents.floats[name] if name in contents.floats else contents.packed[name].decode(self.dtype)
+            ).cpu()
             if values.is_floating_point() and values.ndim > 1:
                 values = narrowest(values, _HALVES if values.dtype == torch.float32 else ())
             if name in names.whole:
@@ -81,6 +82,8 @@ class CompressedFolder:
             else:
                 rearranged[name] = values
         yield from self._rearranged(rearranged)
+        if contents.rest is not None:
+            yield from contents.rest.read()
         for (module, side), (scale, zero) in contents.ranges.items():
             if side != "input" and (format := self._config.kv_cache):
                 weight = next(name for name in names.whole if name.startswith(f"{module}."))
@@ -89,7 +92,7 @@ class CompressedFolder:
 
     def _rearranged(self, floats: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """transformers takes whatever it must join or split to be quantized, and drops it if it is not."""
-        if floats:
+        if floats and not self._for_vllm:
             self.notices.append(
                 f"{len(floats)} float tensors, such as {next(iter(floats))}, keep the names and shapes of "
                 "transformers' modules, as it would not load them otherwise; other loaders may not know these"
@@ -133,12 +136,12 @@ class CompressedFolder:
         config.architectures = [type(contents.skeleton).__name__]
         for part in _parts(config):
             part.dtype = self.dtype
-        _write_json(
+        write_json(
             folder / "config.json",
             json.loads(config_json(config)) | {"quantization_config": self._config.to_dict()},
         )
         if contents.generation_config is not None:
-            _write_json(folder / "generation_config.json", json.loads(generation_json(contents.generation_config)))
+            write_json(folder / "generation_config.json", json.loads(generation_json(contents.generation_config)))
 
 
 def _parts(config: Any) -> list[Any]:
@@ -163,46 +166,6 @@ def _check_untying(skeleton: Any, quantized: Collection[str]) -> None:
             f"{name}: transformers always ties this architecture's head, and cannot tie a quantized one. "
             'Use head = "keep".'
         )
-
-
-def _write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
-    shards: list[list[str]] = []
-    waiting: dict[str, Tensor] = {}
-    storages: set[int] = set()
-    held = total = 0
-
-    def flush() -> None:
-        try:
-            save_file(waiting, folder / str(len(shards)), {"format": "pt"})
-        except SafetensorError as error:  # which is what it makes of a full disk
-            if number := re.search(r"os error (\d+)", str(error)):
-                raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
-            raise
-        shards.append(list(waiting))
-        waiting.clear()
-        storages.clear()
-
-    for name, tensor in tensors:
-        if waiting and held + tensor.nbytes > _SHARD_BYTES:
-            flush()
-            held = 0
-        # safetensors refuses tensors that share memory.
-        shared = tensor.untyped_storage().data_ptr() in storages or tensor.untyped_storage().nbytes() != tensor.nbytes
-        waiting[name] = tensor.clone(memory_format=torch.contiguous_format) if shared else tensor.contiguous()
-        storages.add(waiting[name].untyped_storage().data_ptr())
-        held, total = held + tensor.nbytes, total + tensor.nbytes
-    flush()
-    count = len(shards)
-    files = [f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
-    for index, file in enumerate(files if count > 1 else ["model.safetensors"]):
-        (folder / str(index)).rename(folder / file)
-    if count > 1:
-        homes = {name: file for file, names in zip(files, shards, strict=True) for name in names}
-        _write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": homes})
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -14,7 +14,7 @@ from qbench_quantizers.formats import Format
 from qbench_quantizers.granularity import ROW, TENSOR
 from qbench_quantizers.grids import Grid, Scales, grid_of
 
-PACKED, PLAIN, NVFP4 = "pack-quantized", "naive-quantized", "nvfp4-pack-quantized"
+PACKED, PLAIN, INTEGERS, NVFP4 = "pack-quantized", "naive-quantized", "int-quantized", "nvfp4-pack-quantized"
 
 _MX_STORAGE = {E2M1: "mxfp4-pack-quantized", E2M3: "mxfp6-pack-quantized", E4M3: "mxfp8-quantized"}
 # The library decodes these to bfloat16, whatever the model's dtype.
@@ -47,11 +47,10 @@ def _is_mx(grid: Grid) -> bool:
 
 
 def storage_of(grid: Grid, inputs: ActivationFormat | None) -> str:
-    """The library's name for how the codes are stored, which is the one that it would choose itself."""
+    """The library's name for how the codes are stored. vLLM chooses a kernel by it."""
     if grid.element is None:
-        if inputs is not None and (inputs.family, grid.bits) == ("int8", 8):
-            return "int-quantized"
-        return PACKED
+        is_w8a8 = inputs is not None and (inputs.family, grid.bits, grid.symmetric) == ("int8", 8, True)
+        return INTEGERS if inputs and is_w8a8 and {grid.tile, inputs.tile} <= {TENSOR, ROW} else PACKED
     if _is_mx(grid):
         return _MX_STORAGE[grid.element]
     if grid.element == E2M1:

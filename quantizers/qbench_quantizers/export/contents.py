@@ -1,7 +1,7 @@
 """What there is to export: an outline, which a plan can give before any work, and a quantized model's contents."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.export.flows import Ranges, quantizers_of, ranges_of, sort_quantizers
-from qbench_quantizers.export.sources import source_folder
+from qbench_quantizers.export.rest import Rest
 from qbench_quantizers.methods.registry import steps_of
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.modules import float_class, packed_weights
@@ -41,18 +42,19 @@ class Outline:
     entries: tuple[PlanEntry, ...]  # one for each name of each parameter
     caches: Mapping[str, str]  # by attention module, the format of its KV cache
     mix: str | None
+    rest: Rest | None = field(default=None, kw_only=True)  # the checkpoint's tensors that the model does not hold
 
 
 @dataclass(frozen=True)
 class Contents(Outline):
-    """Each of the skeleton's tensors is in `packed` or in `floats`, under every name that it has."""
+    """Each of the skeleton's tensors is in `packed` or in `floats` under every name that it has, or else in `rest`."""
 
     packed: Mapping[str, PackedWeight]
     floats: Mapping[str, Tensor]
     ranges: Ranges
     generation_config: Any
-    source: Path | None  # the checkpoint that the model was loaded from
     notices: tuple[str, ...]
+    source: Path | None = None  # the checkpoint that the model was loaded from
 
     def shared(self, first: str, second: str) -> bool:
         if first in self.floats and second in self.floats:
@@ -76,8 +78,13 @@ def outline_of(skeleton: Any, scheme: Scheme) -> Outline:
     fold = getattr(steps.scaler, "fold", "auto") if steps.scaler else "only"
     if fold == "never" or (fold == "auto" and any(one.format and one.role == Role.EXPERTS for one in entries)):
         raise QbenchError(f"method: {_SCALES}")
-    name = Path(skeleton.config.name_or_path).name
-    return Outline(skeleton, name, skeleton.dtype, entries, caches, scheme.mix)
+    return Outline(skeleton, _name_of(skeleton.config), skeleton.dtype, entries, caches, scheme.mix)
+
+
+def _name_of(config: Any) -> str:
+    """The last part of the model's path or hub id. A snapshot's own name is a commit's."""
+    path = Path(config.name_or_path or config.model_type)
+    return path.parents[1].name.rpartition("--")[2] if path.parent.name == "snapshots" else path.name
 
 
 def check_transform(name: str, weight: PackedWeight) -> None:
@@ -107,6 +114,8 @@ def read_contents(model: Any) -> Contents:
 
     origin = origin_of(model)
     planned = {name: one for one in (origin.plan.entries if origin else ()) for name in (one.name, *one.aliases)}
+    for name in (name for name, values in floats.items() if values.ndim == 1 and name in planned):
+        floats[name] = narrowest(floats[name], (getattr(torch, planned[name].dtype),))  # as the plan counts it
     entries = []
     for entry in sort_quantizers(skeleton, plan_model(skeleton, None).entries, ())[0]:
         if (held := packed.get(entry.name)) is not None:
@@ -119,7 +128,7 @@ def read_contents(model: Any) -> Contents:
     sorted_entries, caches = sort_quantizers(skeleton, entries, quantizers)
     return Contents(
         skeleton=skeleton,
-        name=Path(model.config.name_or_path or model.config.model_type).name,
+        name=_name_of(model.config),
         dtype=model.dtype,
         entries=sorted_entries,
         caches=caches,
@@ -128,7 +137,6 @@ def read_contents(model: Any) -> Contents:
         floats=floats,
         ranges=ranges,
         generation_config=getattr(model, "generation_config", None),
-        source=source_folder(model.config),
         notices=_edit_notices(model, skeleton),
     )
 

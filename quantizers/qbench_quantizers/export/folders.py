@@ -1,49 +1,60 @@
 """Where an export may go, and writing a folder that appears whole or not at all. It imports no torch."""
 
-import json
 import os
 import shutil
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from fnmatch import fnmatch
 from pathlib import Path
 
+from qbench_quantizers.checkpoint.files import CONFIG, read_table, weight_names
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.export.companions import COMPANIONS as COMPANIONS
+from qbench_quantizers.export.companions import model_files, tokenizer_files
 from qbench_quantizers.gguf.files import check_output, uninterrupted, writing
 
 GGUF, COMPRESSED, ONNX = "gguf", "compressed-tensors", "onnx"
-
-# A checkpoint's files that serve to prepare its inputs.
-COMPANIONS = (
-    *("tokenizer*.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "*piece*.model", "*.tiktoken", "*.spm", "*.codes"),
-    *("chat_template.j*", "additional_chat_templates", "*processor_config.json"),
-)
-_OWN = ("config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json", *COMPANIONS)
+# A compressed-tensors folder that need not load in vLLM.
+TRANSFORMERS = "transformers"
 
 
 def parse_target(value: object, *more: str) -> str:
-    text, targets = value.strip().lower().replace("_", "-") if isinstance(value, str) else "", (COMPRESSED, GGUF, *more)
+    text, targets = (
+        value.strip().lower().replace("_", "-") if isinstance(value, str) else "",
+        (COMPRESSED, TRANSFORMERS, GGUF, *more),
+    )
     if text not in targets:
         listed = " or ".join(f'"{target}"' for target in targets)
         raise QbenchError(f'unknown target "{value}".{did_you_mean(text, targets)} Use {listed}.')
     return text
 
 
-def check_destination(path: Path, target: str, inputs: Sequence[Path], overwrite: bool, switch: str) -> None:
-    """`inputs` are the files and folders that the export is made from. `switch` is how the user sets `overwrite`."""
+def check_destination(path: Path, target: str, inputs: Sequence[Path], overwrite: bool) -> bool:
+    """Whether an earlier export would be replaced. `inputs` are the files and folders that the new one is made from."""
     with writing(path):
         if same := next((one for one in inputs if one.exists() and path.exists() and path.samefile(one)), None):
             raise QbenchError(f"{path}: the output would overwrite the input {same}. Choose another name.")
         if target == GGUF:
             folders = (one for one in inputs if one.is_dir())
             check_output(path, [file for one in folders for file in one.iterdir() if file.suffix != ".gguf"])
-            taken = path.exists()
+            taken = _check_gguf(path)
         else:
             taken = _check_folder(path)
     if taken and not overwrite:
-        raise QbenchError(f"{path}: it already exists. Choose another name, or pass {switch} to replace it.")
+        raise QbenchError(f"{path}: it already exists. Choose another name, or pass --overwrite to replace it.")
+    return taken
+
+
+def _check_gguf(path: Path) -> bool:
+    """Whether there is a file. One of another kind, which may be a checkpoint's, is never replaced."""
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        if file.read(4) not in (b"GGUF", b""):
+            raise QbenchError(
+                f"{path}: this is not a GGUF file, so an export does not replace it. Choose another name."
+            )
+    return True
 
 
 def _check_folder(path: Path) -> bool:
@@ -56,17 +67,16 @@ def _check_folder(path: Path) -> bool:
         raise QbenchError(f"{path}: this is a file, and {COMPRESSED} is a folder. Choose another name.")
     if path.samefile(Path()) or os.path.ismount(os.path.realpath(path)):
         raise QbenchError(f"{path}: the working folder or a mount point cannot be replaced. Name a folder inside it.")
-    names = sorted(entry.name for entry in path.iterdir())
-    if not names:
+    if not (files := sorted(one for one in path.rglob("*") if not one.is_dir() or one.is_symlink())):
         return False
-    config = {}
-    with suppress(OSError, ValueError, TypeError):
-        config = dict(json.loads((path / "config.json").read_bytes()))
-    own = (*_OWN, "*.py") if "auto_map" in config else _OWN
-    foreign = [name for name in names if not any(fnmatch(name, pattern) for pattern in own)]
-    if foreign or COMPRESSED not in str(config.get("quantization_config")):
+    own: set[Path] = set()
+    with suppress(QbenchError):
+        if COMPRESSED in str(read_table(path / CONFIG).get("quantization_config")):
+            named = (CONFIG, "generation_config.json", *weight_names(path))
+            own = {*(path / name for name in named), *tokenizer_files(path), *model_files(path)}
+    if foreign := next((file for file in files if file not in own), None):
         raise QbenchError(
-            f"{path}: the folder holds files that are not an earlier export's, such as {(foreign or names)[0]}. "
+            f"{path}: the folder holds files that are not an earlier export's, such as {foreign.relative_to(path)}. "
             "Name a new or an empty folder."
         )
     return True

@@ -1,80 +1,100 @@
-"""Finds the files that go beside the weights: the tokenizer, and a checkpoint's own code."""
+"""Finds the checkpoint that a model was loaded from, at the revision that it was loaded at."""
 
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from fnmatch import fnmatch
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import safe_open
+
+from qbench_quantizers.checkpoint.files import CONFIG, is_hub_id, read_table, weight_files
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.export.folders import COMPANIONS
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "tekken.json", "vocab.*", "*piece*.model", "*.tiktoken", "*.spm")
-
-
-def source_folder(config: Any) -> Path | None:
-    """The folder that the model was loaded from, or its snapshot in the hub's cache."""
-    from huggingface_hub import try_to_load_from_cache
-
-    name = str(config.name_or_path or "")
-    if not name or Path(name).is_dir():
-        return Path(name) if name else None
-    with suppress(ValueError):  # not a hub id
-        found = try_to_load_from_cache(name, "config.json", revision=getattr(config, "_commit_hash", None))
-        return Path(found).parent if isinstance(found, str) else None
-    return None
+_NOTED = "_qbench_sources"
+_MAPS = Path("/proc/self/maps")
+_COMPARED_TENSORS = 16
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any(fnmatch(entry.name, pattern) for entry in folder.iterdir() for pattern in _VOCABULARIES)
+def note_sources(model: Any) -> None:
+    """Call it before packing: the float weights are what tells one revision from another."""
+    if name := _name_of(model):
+        vars(model)[_NOTED] = name, source_folders(model)
 
 
-@contextmanager
-def tokenizer_folder(tokenizer: object, config: Any) -> Iterator[Path | None]:
-    """`tokenizer` is one of transformers', a folder, False for none, or None for that of the model's checkpoint."""
-    if tokenizer is False:
-        yield None
-    elif tokenizer is None:
-        folder = source_folder(config)
-        if folder is not None and not has_tokenizer(folder) and not Path(config.name_or_path).is_dir():
-            _download_tokenizer(config.name_or_path, folder.name)
-        yield folder if folder is not None and has_tokenizer(folder) else None
-    elif isinstance(tokenizer, str | os.PathLike):
-        folder = Path(os.path.expanduser(tokenizer))  # noqa: PTH111 - Path.expanduser raises on an unknown user
-        if not (folder.is_dir() and has_tokenizer(folder)):
-            raise QbenchError(f"tokenizer: {folder} is not a folder with a tokenizer. Pass one, or a loaded tokenizer.")
-        yield folder
-    elif callable(save := getattr(tokenizer, "save_pretrained", None)):
-        with tempfile.TemporaryDirectory() as scratch:
-            save(scratch)
-            yield Path(scratch)
+def source_folders(model: Any) -> tuple[Path, ...]:
+    """The model's folder, or its snapshot in the hub's cache. There are several where revisions have its weights."""
+    name = _name_of(model)
+    noted_name, noted = vars(model).get(_NOTED, ("", ()))
+    if name == noted_name and noted and all(folder.is_dir() for folder in noted):
+        found = list(noted)
+    elif name and Path(name).is_dir():
+        found = [Path(name).absolute()]
     else:
-        raise QbenchError(
-            f"tokenizer: expected one of transformers', a folder or False, not a {type(tokenizer).__name__}."
-        )
+        found = _snapshots(model, name) if name and is_hub_id(name) else []
+    return tuple(_narrowed(found, lambda folder: folder.name == getattr(model.config, "_commit_hash", None)))
 
 
-def _download_tokenizer(repository: str, commit: str) -> None:
-    """Loading a model fetches only its config and weights."""
-    from huggingface_hub import snapshot_download
-
-    with suppress(Exception):  # the client raises its HTTP library's errors too, and a notice will say what is missing
-        snapshot_download(repository, revision=commit, allow_patterns=list(COMPANIONS))
+def _name_of(model: Any) -> str:
+    return str(getattr(getattr(model, "config", None), "name_or_path", None) or "")
 
 
-def copy_companions(tokenizer: Path | None, source: Path | None, config: Any, folder: Path) -> None:
-    """As they are: transformers would save a tokenizer as it has rebuilt it, which may split text differently."""
-    found = [entry for pattern in COMPANIONS for entry in tokenizer.glob(pattern)] if tokenizer else []
-    if source is not None and getattr(config, "auto_map", None):
-        found += source.glob("*.py")
-    settings = [entry for entry in found if entry.name.endswith("_config.json")]
-    if tokenizer is not None and any(b'"auto_map"' in entry.read_bytes() for entry in settings):
-        found += tokenizer.glob("*.py")
-    for entry in dict.fromkeys(found):
-        if entry.is_dir():
-            shutil.copytree(entry, folder / entry.name)
-        else:
-            shutil.copyfile(entry, folder / entry.name)
+def _snapshots(model: Any, repository: str) -> list[Path]:
+    """transformers no longer records which commit it loaded, so the model itself has to tell."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    home, mapped = repo_folder_name(repo_id=repository, repo_type="model"), _mapped_files(model)
+    # A mapped file also shows a `cache_dir` of the user's own.
+    root = next(
+        (one for file in mapped for one in file.parents if one.name == home), Path(constants.HF_HUB_CACHE, home)
+    )
+    found = sorted(config.parent for config in root.glob(f"snapshots/*/{CONFIG}"))
+    if commit := [one for one in found if one.name == getattr(model.config, "_commit_hash", None)]:
+        return commit
+    found = _narrowed(found, lambda folder: bool(_weights(folder)))
+    found = _narrowed(found, lambda folder: any(file.resolve() in mapped for file in _weights(folder)))
+    found = _narrowed(found, lambda folder: _has_values(model, folder))
+    return _narrowed(found, lambda folder: _has_stop_tokens(model, folder))
+
+
+def _narrowed(folders: list[Path], fits: Callable[[Path], bool]) -> list[Path]:
+    """A test that no folder passes tells nothing: the model may have been changed since it was loaded."""
+    return folders if len(folders) < 2 else list(filter(fits, folders)) or folders
+
+
+def _weights(folder: Path) -> list[Path]:
+    with suppress(QbenchError):
+        return weight_files(folder)
+    return []
+
+
+def _mapped_files(model: Any) -> set[Path]:
+    """The files in which the model's weights lie, as transformers leaves those that it need not cast or move."""
+    places = [one.data_ptr() for one in model.parameters() if type(one) is torch.nn.Parameter and one.is_cpu]
+    found = set()
+    for line in _MAPS.read_text(errors="surrogateescape").splitlines() if _MAPS.exists() else ():
+        span, *_, path = line.split(maxsplit=5)
+        start, end = (int(address, 16) for address in span.split("-"))
+        if "models--" in path and any(start <= place < end for place in places):
+            found.add(Path(path))
+    return found
+
+
+def _has_values(model: Any, folder: Path) -> bool:
+    """Compares the first rows of some tensors that the model and the checkpoint name alike."""
+    ours = {name: one for name, one in model.named_parameters() if one.ndim and not one.is_meta}
+    for path in (one for one in _weights(folder) if one.suffix == ".safetensors"):
+        with safe_open(path, "pt") as file:
+            names = sorted(ours.keys() & file.keys())
+            for name in names[:: len(names) // _COMPARED_TENSORS + 1]:
+                rows = ours[name].detach()[:8].cpu()
+                if not torch.equal(file.get_slice(name)[:8].to(rows.dtype), rows):
+                    return False
+    return True
+
+
+def _has_stop_tokens(model: Any, folder: Path) -> bool:
+    path = folder / "generation_config.json"
+    ours = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    return bool(read_table(path if path.is_file() else folder / CONFIG).get("eos_token_id") == ours)

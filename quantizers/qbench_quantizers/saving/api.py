@@ -1,9 +1,9 @@
 """`qbench.save` and `qbench.load`."""
 
+import functools
 import os
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +12,10 @@ from torch import nn
 
 from qbench_quantizers.activations.state import load_ranges
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.export.api import as_arguments, export_model
+from qbench_quantizers.export.companions import UnknownRevisionError, copy_companions, tokenizer_folder
+from qbench_quantizers.export.rest import find_rest
+from qbench_quantizers.export.sources import source_folders
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.saving import architecture, edits, restoring, streaming
 from qbench_quantizers.saving.checkpoints import Checkpoint, saved_folder
@@ -40,11 +44,14 @@ def save(
     tokenizer: Any = None,
     to: str | None = None,
     overwrite: bool | None = None,
+    partial: bool = False,
 ) -> None:
     """Writes a quantized model to a folder, as safetensors and JSON, for `load`.
 
-    `only="calibration"` writes just the ranges of its static quantizers. A `tokenizer` is saved beside the model.
-    `to="gguf"` or `"compressed-tensors"` exports for another runtime instead.
+    `only="calibration"` writes just the ranges of its static quantizers.
+    `tokenizer` is one to save beside the model, or False for none. By default it is that of the model's checkpoint.
+    `to="gguf"`, `"compressed-tensors"` or `"transformers"` exports for another runtime instead.
+    `partial` leaves out the checkpoint's tensors that the model does not hold, such as a vision tower.
     By default a folder that `save` wrote before is replaced and an export is not: `overwrite` says otherwise.
     """
     model = _checked_model(model)
@@ -52,29 +59,54 @@ def save(
         raise QbenchError(f'only: expected "calibration", not {only!r}. Leave it out to save the whole model.')
     if only and (to is not None or tokenizer is not None):
         raise QbenchError("only: calibration is saved alone. Remove only, or remove to and tokenizer.")
-    if to is not None:
-        from qbench_quantizers.export.api import export_model
+    try:
+        if to is None:
+            notices = _save_folder(model, folder, bool(only), tokenizer, overwrite is None or bool(overwrite), partial)
+        else:
+            notices = export_model(model, folder, to, tokenizer=tokenizer, overwrite=overwrite, partial=partial).notices
+    except QbenchError as error:
+        error.args = (as_arguments(str(error)),)
+        raise
+    for notice in notices:
+        warnings.warn(as_arguments(notice), stacklevel=2)
 
-        for notice in export_model(model, folder, to, tokenizer=tokenizer, overwrite=bool(overwrite)).notices:
-            warnings.warn(notice, stacklevel=2)
-        return
+
+def _save_folder(
+    model: nn.Module, folder: object, only_ranges: bool, tokenizer: Any, overwrite: bool, partial: bool
+) -> tuple[str, ...]:
+    """Returns the notices."""
     if tokenizer not in (None, False) and not hasattr(tokenizer, "save_pretrained"):
         raise QbenchError(f"tokenizer: expected a transformers tokenizer, not a {type(tokenizer).__name__}.")
     path = as_path(folder, "folder")
     check_at_rest(model)
-    manifest, tensors = calibration_contents(model) if only else model_contents(model)
-    with writing(path, manifest.content, overwrite is None or bool(overwrite)) as scratch:
-        if not only and architecture.is_transformers(model):
-            manifest = _with_architecture(manifest, model, architecture.write_architecture(model, scratch))
-            if tokenizer is None:
-                architecture.carry_tokenizer(model, scratch)
+    manifest, tensors = calibration_contents(model) if only_ranges else model_contents(model)
+    notices: tuple[str, ...] = ()
+    with writing(path, manifest.content, overwrite) as scratch:
         if tokenizer not in (None, False):
             tokenizer.save_pretrained(scratch)
+        if not only_ranges and architecture.is_transformers(model):
+            manifest = _with_architecture(manifest, model, architecture.write_architecture(model, scratch))
+            notices = _carry_checkpoint(model, scratch, tokenizer is None, partial)
         others = sorted(file.relative_to(scratch).as_posix() for file in scratch.rglob("*") if file.is_file())
         changes = {"other_files": others, "weights": write_shards(scratch, tensors)}
         (scratch / MANIFEST).write_bytes(manifest.model_copy(update=changes).text().encode())
     if manifest.transformers and manifest.transformers.edited:
-        warnings.warn(f"{path}: {architecture.needs_skeleton(manifest.transformers.edited)}", stacklevel=2)
+        notices += (f"{path}: {architecture.needs_skeleton(manifest.transformers.edited)}",)
+    return notices
+
+
+def _carry_checkpoint(model: Any, folder: Path, with_tokenizer: bool, partial: bool) -> tuple[str, ...]:
+    """Copies what an export of the saved model will need of its checkpoint. Returns the notices."""
+    if not (sources := source_folders(model)):
+        return ()
+    if not partial and (rest := find_rest(model, sources[0])):
+        rest.save(folder)
+    try:
+        with tokenizer_folder(None if with_tokenizer else False, model.config.name_or_path, sources) as tokenizer:
+            copy_companions(tokenizer, sources[0], folder)
+    except UnknownRevisionError as error:  # The weights may have taken hours, and are right without it.
+        return (f"the model is saved without its {error}",)
+    return ()
 
 
 def load(
@@ -86,17 +118,11 @@ def load(
     dtype: torch.dtype | str | None = None,
     max_memory: MaxMemory | None = None,
     offload_folder: str | os.PathLike[str] | None = None,
-    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """The quantized model in a folder or on the hub. Its float weights are never built.
-
-    `model` is a skeleton to fill, which may be on the meta device. A transformers model needs none.
-    For a folder of calibration alone, it is the quantized model that takes the ranges.
-    With a `scheme`, `folder` is a float transformers checkpoint, which is quantized tensor by tensor as it is read.
-    """
+    """The quantized model in a folder, as `qbench.load` describes it."""
     chosen = _parse_dtype(dtype)
-    place = partial(Placement, device_map=device_map, max_memory=max_memory, offload_folder=offload_folder)
+    place = functools.partial(Placement, device_map=device_map, max_memory=max_memory, offload_folder=offload_folder)
     if scheme is not None:
         if model is not None:
             raise QbenchError(
@@ -108,16 +134,16 @@ def load(
                 "scheme: a method that needs calibration, a file, a runtime or another library cannot quantize while "
                 "loading. Load the float model, and call qbench.quantize."
             )
-        checkpoint = Checkpoint(folder, revision, trust_remote_code)
+        checkpoint = Checkpoint(folder, trust_remote_code=trust_remote_code)
         skeleton = checkpoint.skeleton(chosen)
         placement = place(skeleton, streaming.packed_bytes(plan_model(skeleton, parsed)))
-        streamed = streaming.stream(partial(checkpoint.read, chosen), skeleton, parsed, placement)
+        streamed = streaming.stream(functools.partial(checkpoint.read, chosen), skeleton, parsed, placement)
         for notice in streamed.plan.notices:
             warnings.warn(notice, stacklevel=2)
         return streamed.model
 
     given = None if model is None else _checked_model(model)
-    path = saved_folder(folder, revision)
+    path = saved_folder(folder)
     manifest = read_manifest(path)
     if manifest.content == "calibration":
         if any(option is not None for option in (device_map, chosen, max_memory, offload_folder)):

@@ -86,7 +86,7 @@ def _move_in(scratch: Path, folder: Path, old: Manifest | None, new: Manifest) -
     for name in old_files:
         (folder / name).unlink(missing_ok=True)
     for name in (MANIFEST, *new.other_files):
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (scratch / name).replace(folder / name)
     _flush(folder)
     for name in set(old.weights if old else ()) - set(new.weights):

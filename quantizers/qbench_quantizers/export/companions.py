@@ -1,0 +1,159 @@
+"""The files that loading a checkpoint needs beside its weights and config. It imports no torch."""
+
+import ast
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from qbench_quantizers.checkpoint.files import CONFIG, WEIGHTS
+from qbench_quantizers.errors import QbenchError
+
+_VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer.model", "tokenizer.model.v[0-9]*", "tekken.json"),
+    *("vocab.json", "vocab.txt", "*piece*.model", "tiktoken.model", "*.tiktoken", "*.spm"),
+)
+_TOKENIZER = (
+    *_VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "*.codes"),
+    *("normalizer.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_EMBEDDER = ("modules.json", "sentence_*_config.json", "config_sentence_transformers.json")
+# A checkpoint's files that serve to prepare its inputs.
+COMPANIONS = (*_TOKENIZER, *_PROCESSORS)
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    return [*_matches(folder, _TOKENIZER), *_code(folder, _matches(folder, ["tokenizer_config.json"]))]
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The processors of images and sound, the code that the configs name, and sentence-transformers' modules."""
+    processors, modules = _matches(folder, _PROCESSORS), _json(folder / "modules.json")
+    paths = [one.get("path") for one in modules if isinstance(one, dict)] if isinstance(modules, list) else []
+    parts = [one for one in folder.iterdir() if one.name in paths]
+    return [
+        *processors,
+        *_code(folder, [folder / CONFIG, *processors]),
+        *_matches(folder, _EMBEDDER),
+        *(file for part in parts for file in _matches(part, (CONFIG, *WEIGHTS))),
+    ]
+
+
+def copy_companions(tokenizer: Path | None, source: Path | None, folder: Path) -> None:
+    """As they are: transformers would save a tokenizer as it has rebuilt it, which may split text differently."""
+    found: dict[Path, Path] = {}
+    if source is not None:
+        found |= {file.relative_to(source): file for file in model_files(source)}
+    if tokenizer is not None:
+        files = (*tokenizer_files(tokenizer), *_matches(tokenizer, _PROCESSORS))
+        found |= {file.relative_to(tokenizer): file for file in files}
+    for name, file in found.items():
+        if not (folder / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / name)
+
+
+@contextmanager
+def tokenizer_folder(tokenizer: object, name: str, sources: Sequence[Path]) -> Iterator[Path | None]:
+    """`tokenizer` is one of transformers', a folder, False for none, or None for that of the model's checkpoint.
+
+    `name` is what the model was loaded by, and `sources` are the folders that this may have meant.
+    """
+    for snapshot in sources if tokenizer is not False else ():
+        if snapshot.parent.name == "snapshots" and not Path(name).exists():
+            _download_companions(name, snapshot)
+    if tokenizer is False:
+        yield None
+    elif tokenizer is None:
+        yield _own_tokenizer(name, sources)
+    elif isinstance(tokenizer, str | os.PathLike):
+        folder = Path(os.path.expanduser(tokenizer))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+        if not _matches(folder, _VOCABULARIES):
+            raise QbenchError(f"tokenizer: {folder} is not a folder with a tokenizer. Pass one, or a loaded tokenizer.")
+        yield folder
+    elif callable(save := getattr(tokenizer, "save_pretrained", None)):
+        with tempfile.TemporaryDirectory() as scratch:
+            save(scratch)
+            yield Path(scratch)
+    else:
+        raise QbenchError(
+            f"tokenizer: expected one of transformers', a folder or False, not a {type(tokenizer).__name__}."
+        )
+
+
+class UnknownRevisionError(QbenchError):
+    """Several cached revisions have the model's weights, and their tokenizers differ."""
+
+
+def _own_tokenizer(name: str, sources: Sequence[Path]) -> Path | None:
+    found = [folder for folder in sources if _matches(folder, _VOCABULARIES)]
+    if len(sources) > 1 and len(set(map(_tokenizer_bytes, sources))) > 1:
+        raise UnknownRevisionError(
+            f"tokenizer: the cached revisions {' and '.join(one.name[:8] for one in sources)} of {name} have other "
+            "tokenizers or templates, and transformers does not record which one it loaded. Pass that revision's "
+            "tokenizer, or load the model from its folder."
+        )
+    return found[0] if found else None
+
+
+def _tokenizer_bytes(folder: Path) -> frozenset[tuple[str, bytes]]:
+    return frozenset((file.name, file.read_bytes()) for file in tokenizer_files(folder))
+
+
+def _download_companions(repository: str, snapshot: Path) -> None:
+    """Loading a model fetches only its config and weights."""
+    from huggingface_hub import snapshot_download
+
+    # The client raises its HTTP library's errors too. Without a tokenizer, the caller says what is missing.
+    with suppress(Exception):
+        patterns = [*COMPANIONS, *_EMBEDDER, "[0-9]_*/*"]
+        snapshot_download(repository, revision=snapshot.name, cache_dir=snapshot.parents[2], allow_patterns=patterns)
+
+
+def _matches(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]
+
+
+def _json(path: Path) -> Any:
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    return None
+
+
+def _code(folder: Path, configs: Iterable[Path]) -> list[Path]:
+    """The Python files that an `auto_map` names, and those that they import. None of them runs."""
+    waiting = [_module(folder, name.rpartition(".")[0]) for path in configs for name in _mapped_classes(_json(path))]
+    found: list[Path] = []
+    while waiting:
+        path = waiting.pop()
+        if path in found or not (path.is_file() and path.is_relative_to(folder)):
+            continue
+        found.append(path)
+        with suppress(SyntaxError, ValueError):  # the loader will say so
+            for node in ast.walk(ast.parse(path.read_bytes())):
+                if isinstance(node, ast.ImportFrom) and 0 < node.level <= len(path.parents):
+                    names = [node.module] if node.module else [alias.name for alias in node.names]
+                    waiting += [_module(path.parents[node.level - 1], name) for name in names]
+    return found
+
+
+def _module(folder: Path, dotted: str) -> Path:
+    return folder / f"{dotted.replace('.', '/')}.py"
+
+
+def _mapped_classes(value: Any, within: bool = False) -> Iterator[str]:
+    """Every `module.Class` under an `auto_map`, which a sub-config may have too."""
+    if isinstance(value, dict):
+        for key, one in value.items():
+            yield from _mapped_classes(one, within or key == "auto_map")
+    elif isinstance(value, list):
+        for one in value:
+            yield from _mapped_classes(one, within)
+    elif within and isinstance(value, str):
+        yield value
