@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from qbench.measure import importance, loading
+from qbench.measure import dtypes, importance, loading
 from qbench.store.files import replacing
 from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.convert import convert
@@ -18,8 +18,8 @@ from qbench_quantizers.model import plan_model
 from qbench_quantizers.scheme import Scheme
 
 
-def lossless_type(folder: Path, trust_remote_code: bool = False) -> str:
-    dtype = loading.checkpoint_dtype(folder, loading.load_config(folder, trust_remote_code))
+def lossless_type(folder: Path) -> str:
+    dtype = dtypes.checkpoint_dtype(folder)
     return {torch.float16: "f16", torch.bfloat16: "bf16"}.get(dtype, "f32")
 
 

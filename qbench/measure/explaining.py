@@ -57,6 +57,12 @@ class Explainer:
         """Returns the notices."""
         self._model, _ = loading.load_model(folder, *self._settings)
         check_causal(self._model)
+        of_file: list[str] = []
+        if self._scheme.path is not None:
+            from qbench.measure.gguf_metadata import compare_with_model  # it imports gguf, which is slow
+
+            failure, of_file = compare_with_model(self._scheme.path, self._model, self._tokenizer)
+            of_file += [failure] if failure else []
         inputs = list(importance.model_inputs(self._calibration)) if self._calibration else None
         self._quantized, self._plan, self._changes = quantize_copy(self._model, self._scheme, inputs)
         if not self._changes:
@@ -64,7 +70,7 @@ class Explainer:
         if self._scheme.outside:
             check_inference(self._quantized)
         notices = [*self._windows.notices, *(self._calibration.notices if self._calibration else ())]
-        return [*notices, *self._plan.notices, *self._gaps()]
+        return [*of_file, *notices, *self._plan.notices, *self._gaps()]
 
     def _gaps(self) -> list[str]:
         """What the total KL holds, and no weight's does."""

@@ -35,7 +35,7 @@ def weigh_file(folder: Path, dtype: str | None, trust_remote_code: bool, scheme:
     """The size and error of the file that a scheme names, or that was made for its mix."""
     assert scheme.runtime is not None
     # Whatever the baseline's dtype, the runtime keeps the file's floats as they are.
-    model, stored_dtype = loading.load_model(folder, "float32", _CPU, trust_remote_code)
+    model, stored_dtype = loading.load_model(folder, dtype and "float32", _CPU, trust_remote_code)
     chosen = {entry.name: entry for entry in plan_model(model, scheme).entries} if scheme.mix else {}
     measurement = quantize_and_weigh(model, Scheme(scheme.name, file=str(file)), stored_dtype)
     weights = measurement.weights

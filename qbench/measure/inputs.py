@@ -42,6 +42,17 @@ class CalibrationWindows:
         weights.notices += self.notices
 
 
+class MetadataReport(NamedTuple):
+    """What comparing a GGUF file's metadata with its model's has found."""
+
+    failure: str | None
+    notices: list[str]
+
+    def note_in(self, weights: Measurement) -> None:
+        weights.failure = weights.failure or self.failure
+        weights.notices += self.notices
+
+
 @dataclass(frozen=True)
 class DataAccess:
     roots: DataRoots

@@ -43,21 +43,22 @@ from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.roles import Role
 from qbench_quantizers.scheme import KEEP, Scheme, parse_scheme
 from qbench_quantizers.sites import Site, site_of
+from qbench_quantizers.stored_dtypes import note_dtypes
 
 _LEAST_CONTEXT = 32
 
 
 class Surveyor:
-    """`space` and `lengths` need no weights."""
+    """`space` and `lengths` load no weights."""
 
     def __init__(self, folder: Path, device: str, trust_remote_code: bool) -> None:
         self._folder, self._device, self._trust = folder, loading.resolve_device(device), trust_remote_code
-        # In float32 whatever the device, as a CPU and a GGUF file hold what stays float. So no size is too low.
         self._skeleton = loading.load_skeleton(folder, None, trust_remote_code)
         self._tokenizer = loading.load_tokenizer(folder, trust_remote_code, "this model from the command")
 
     def space(self, settings: Settings) -> Space:
-        file_names = self._file_names(settings)
+        if file_names := self._file_names(settings):
+            note_dtypes(self._skeleton, {})  # a GGUF file's floats are float32
         template = Scheme("", mix="q8_0" if file_names else None, method=settings.method)
         plan = plan_model(self._skeleton, parse_scheme("q8_0" if file_names else {"weights": "int8", "head": "int8"}))
         tensors = [self._tensor(one, settings, template, file_names) for one in plan.entries if one.format]
@@ -103,7 +104,7 @@ class Surveyor:
         if not sizes and names:
             sizes["f16"] = 2 * entry.numel
         elif not sizes or KEEP in settings.formats:
-            sizes[KEEP] = weight.nbytes
+            sizes[KEEP] = entry.numel * getattr(torch, entry.dtype).itemsize
         return Candidate(entry.name, entry.role, entry.numel, steered, names.get(entry.name), sizes)
 
     def _rivals(self, settings: Settings) -> Iterator[tuple[str, tuple[dict[str, Any], int]]]:
@@ -164,7 +165,7 @@ class Surveyor:
             progress((1 + (done := done + tensor.numel) / total) / 2)
         if idle := [name for name, own in kl.items() if not any(own.values()) and own.keys() != {KEEP}]:
             notices.append(f"the text cannot tell the formats of {len(idle)} weights apart, such as {idle[0]}")
-        return {"kl": kl, "notices": notices, "source_type": lossless_type(folder, self._trust)}
+        return {"kl": kl, "notices": notices, "source_type": lossless_type(folder)}
 
     def write_imatrix(
         self, folder: Path, tensors: list[Candidate], text: CalibrationText, section: Calibration, path: Path

@@ -12,16 +12,11 @@ from jinja2 import TemplateError
 
 from qbench.store.cache import Cache, digest
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.special_tokens import added_tokens
 
 # Some chat templates print today's date, and a cell may be scored days after its baseline.
 _TEMPLATE_DATE = datetime(2024, 7, 26)
 _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-
-
-def text_prefix(tokenizer: Any) -> list[int]:
-    """The ids that the tokenizer puts before every text: none, a BOS, or several as GLM's does."""
-    whole, plain = list(tokenizer.encode("a")), list(tokenizer.encode("a", add_special_tokens=False))
-    return whole[: next((start for start in range(len(whole)) if whole[start : start + len(plain)] == plain), 0)]
 
 
 def without_prefix(ids: Iterable[int], prefix: Sequence[int]) -> Iterator[int]:
@@ -36,7 +31,7 @@ def name_tokens(tokenizer: Any, ids: list[int]) -> str:
 class Encoder:
     def __init__(self, tokenizer: Any, cache: Cache | None) -> None:
         self._tokenizer, self._cache = tokenizer, cache
-        self.prefix = text_prefix(tokenizer)
+        self.prefix = added_tokens(tokenizer).before
 
     def plain(self, text: str) -> list[int]:
         """With no special token added."""

@@ -14,9 +14,10 @@ from typing import Any
 from qbench.data.held_out import CalibrationText, without_passages
 from qbench.measure.inputs import CalibrationWindows, Windows
 from qbench.measure.loading import max_positions
-from qbench.measure.tokens import name_tokens, text_prefix, without_prefix
+from qbench.measure.tokens import name_tokens, without_prefix
 from qbench.suite.schema import CONSECUTIVE, LLAMA_PERPLEXITY, USUAL_CONTEXT, Calibration
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.special_tokens import added_tokens
 
 _PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
 
@@ -58,7 +59,7 @@ def first_tokens(tokenizer: Any, text: str, count: int, **options: bool) -> Sequ
 
 
 def text_windows(tokenizer: Any, text: str, tokens: int, context: int, protocol: str, model: Any) -> Windows:
-    prefix = [] if protocol == CONSECUTIVE else text_prefix(tokenizer)
+    prefix = [] if protocol == CONSECUTIVE else added_tokens(tokenizer).before
     if protocol == LLAMA_PERPLEXITY:
         ids, notices = _whole_windows(tokenizer, text, tokens, context, model, "fidelity")
         windows = Windows(ids, _fingerprint(protocol, ids), notices, protocol, max(context // 2, len(prefix) - 1))
@@ -165,7 +166,7 @@ def _whole_windows(
 
     The tokenizer's prefix goes before the text, and also takes the place of each later window's first tokens.
     """
-    prefix, context = text_prefix(tokenizer), min(context, tokens)
+    prefix, context = added_tokens(tokenizer).before, min(context, tokens)
     _check_room(prefix, context, section)
     ids = array("i", chain(prefix, first_tokens(tokenizer, text, tokens - len(prefix), split_special_tokens=True)))
     notices = _check_length(len(ids), tokens, context, section)

@@ -63,7 +63,7 @@ class Survey:
         unscored = _calibration_text(texts, lengths)
 
         def measure() -> Any:
-            arguments = (self._fetch(weights=True), space.tensors, settings, texts.searched, unscored, lengths.section)
+            arguments = (self._fetch(), space.tensors, settings, texts.searched, unscored, lengths.section)
             return self._ask("costs", *arguments, progress=progress)
 
         found = self._kept(
@@ -80,7 +80,7 @@ class Survey:
         unscored = _calibration_text(texts, lengths)
 
         def make(path: Path) -> dict[str, Any]:
-            self._ask("write_imatrix", self._fetch(weights=True), space.tensors, unscored, lengths.section, path)
+            self._ask("write_imatrix", self._fetch(), space.tensors, unscored, lengths.section, path)
             check_unchanged(self._source, self._cache)
             return {}
 
@@ -97,10 +97,11 @@ class Survey:
 
     def _ask(self, question: str, *arguments: object, progress: Progress | None = None) -> Any:
         if not self._has_surveyor:
-            settings = (self._fetch(weights=False), self._device, self._trust)
+            # With the weights, since sizes depend on their dtypes, which a config may give wrongly.
+            settings = (self._fetch(), self._device, self._trust)
             self._worker().call("qbench.measure.surveying:Surveyor", *settings)
             self._has_surveyor = True
         return self._worker().call(question, *arguments, progress=progress)
 
-    def _fetch(self, *, weights: bool) -> Path:
-        return self._source.fetch(weights=weights, trust_remote_code=self._trust).absolute()
+    def _fetch(self) -> Path:
+        return self._source.fetch(trust_remote_code=self._trust).absolute()

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from qbench_quantizers.checkpoint.models import left_out_notices, wrong_shape
+from qbench_quantizers.checkpoint.tensors import check_left_out
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.architectures import EMBEDDING, HEAD, ROPE_FACTORS, Place
@@ -19,8 +21,6 @@ from qbench_quantizers.gguf.writer import write_file
 from qbench_quantizers.mixes import is_quantizable
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-# Older releases of transformers saved these, which follow from the config.
-_BUFFERS = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 # llama.cpp takes a model with Phi-3 or Modern-BERT in its name to have that one's special tokens, or fails to load it.
 _NAMES_WITH_MEANING = re.compile(r"(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", re.IGNORECASE)
 
@@ -57,12 +57,9 @@ def convert(
     metadata, notices = file_metadata(
         model.config, hyperparameters, folder if tokenizer else None, name or folder.resolve().name, FILE_TYPES[type]
     )
-    checkpoint = Checkpoint(folder, model.config)
+    checkpoint = Checkpoint(folder)
     sources, unused = _find_sources(model, checkpoint)
-    if unused:
-        notices.append(
-            f"{len(unused)} of the checkpoint's tensors are not the model's and are left out, as {unused[0]}"
-        )
+    notices += left_out_notices(check_left_out(model, unused))
 
     tensors = [
         TensorInfo(tensor, place.shape, type if is_quantizable(tensor, place.shape) else "f32")
@@ -90,11 +87,19 @@ def convert(
 
 
 def file_metadata(
-    config: Any, hyperparameters: architectures.Hyperparameters, tokenizer: Path | None, name: str, file_type: int
+    config: Any,
+    hyperparameters: architectures.Hyperparameters,
+    tokenizer: Path | None,
+    name: str,
+    file_type: int,
+    generation: Any = None,
 ) -> tuple[dict[str, Any], list[str]]:
-    """A model file's metadata, and any notices. `tokenizer` is the folder that holds one."""
+    """A model file's metadata, and any notices. `tokenizer` is the folder that holds one.
+
+    The stop tokens are those of `generation`, a GenerationConfig, or else those of that folder.
+    """
     architecture = architectures.architecture_of(config.model_type)
-    vocabulary, notices = describe_tokenizer(tokenizer, config) if tokenizer else (NO_TOKENIZER, [])
+    vocabulary, notices = describe_tokenizer(tokenizer, config, generation) if tokenizer else (NO_TOKENIZER, [])
     metadata = {"general.architecture": architecture, "general.type": "model", "general.quantization_version": 2}
     metadata |= {"general.name": _NAMES_WITH_MEANING.sub(" ", name), "general.file_type": file_type}
     metadata |= {f"{architecture}.{key}": value for key, value in hyperparameters.values.items()}
@@ -113,11 +118,8 @@ def _find_sources(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, tuple[P
         if name := next((name for name in names if name in checkpoint.shapes), None):
             stored[tensor] = name
             if (found := checkpoint.shapes[name]) != (expected := place.shape[:: -1 if place.transposed else 1]):
-                raise QbenchError(
-                    f"{name} has the shape {list(found)}, but config.json calls for {list(expected)}. "
-                    "Use the config that was saved with these weights."
-                )
-    unused = sorted(name for name in checkpoint.shapes.keys() - stored.values() if not _BUFFERS.fullmatch(name))
+                raise wrong_shape(name, found, expected)
+    unused = sorted(checkpoint.shapes.keys() - stored.values())
 
     # Like transformers, take a tied pair from either name, and keep the two apart if both are stored and differ.
     if model.get_input_embeddings().weight is model.get_output_embeddings().weight:

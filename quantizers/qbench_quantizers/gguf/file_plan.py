@@ -48,7 +48,7 @@ class FilePlan:
 
 
 def plan_file(model: GgufFile, request: Request) -> FilePlan:
-    if not model.tensors:
+    if not model.tensors and request.mix != COPY:
         raise QbenchError(f"{model.path}: the file holds no tensors, so there is nothing to quantize. Name a model.")
     if "imatrix.chunk_count" in model.metadata and any(name.endswith(".in_sum2") for name in model.tensors):
         raise QbenchError(f"{model.path}: this is an imatrix, not a model. Give it after --imatrix.")

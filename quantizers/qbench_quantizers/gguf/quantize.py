@@ -50,7 +50,7 @@ def lay_out_files(plan: FilePlan, output: Path) -> dict[Path, FileLayout]:
     """The one output, or with --keep-split a shard for each of the input's, named after `output`."""
     if not plan.request.keep_split:
         return {output: lay_out(plan.metadata, [step.target for step in plan.steps])}
-    count = plan.steps[-1].source.shard + 1
+    count = plan.steps[-1].source.shard + 1 if plan.steps else 1
     return {
         shard_path(str(output).removesuffix(".gguf"), index, count): lay_out(
             shard_metadata(plan.metadata, index, count, len(plan.steps)),

@@ -7,64 +7,28 @@ from typing import Any, NoReturn
 
 from gguf import TokenType
 
+from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.gguf.pre_tokenizers import DIGIT, GPT2, PRE_TOKENIZERS
+from qbench_quantizers.gguf.stop_tokens import generation_stops, stop_ids, stop_keys, token_ids
+from qbench_quantizers.special_tokens import added_tokens
 
 NO_TOKENIZER = {"tokenizer.ggml.model": "none"}
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
-_PROBE = "It's  12345,\n\n    6 x\N{SUPERSCRIPT TWO}!\nHelloWorld"
-
-# The patterns by which published tokenizers cut text into words.
-_DIGIT = r"\p{N}"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
-    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# (the patterns in turn, whether a word that is in the vocabulary skips the merges): llama.cpp's name
-_PRE_TOKENIZERS = {
-    ((_GPT2,), False): "gpt-2",
-    ((_DIGIT, _GPT2), False): "smollm",
-    ((_WORDS + _DIGIT + _REST,), False): "qwen2",
-    ((_WORDS + r"\p{N}{1,3}" + _REST,), True): "llama-bpe",
-    ((_WORDS + r"\p{N}{1,3}" + _REST,), False): "smaug-bpe",
-    ((_TEKKEN,), True): "tekken",
-}
 
 
 def load_tokenizer(folder: Path) -> tuple[Any, list[str]]:
-    """The tokenizer as its tokenizer.json defines it, and a notice if that is not what transformers loads.
+    """With its notices. A model's own code never runs for a GGUF file."""
+    return read_tokenizer(folder, False, "Save a tokenizer.json beside the model")
 
-    transformers rebuilds a tokenizer from its class, and so drops steps that the model was trained with, such as
-    SmolLM's splitting of digits.
+
+def describe_tokenizer(folder: Path, config: Any, generation: Any = None) -> tuple[dict[str, Any], list[str]]:
+    """The metadata, and notices of the text on which llama.cpp's ids will differ.
+
+    `generation` is the model's GenerationConfig, which takes the place of the folder's.
     """
-    from tokenizers import Tokenizer
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        own = Tokenizer.from_file(str(folder / "tokenizer.json")) if (folder / "tokenizer.json").exists() else None
-    except Exception as error:  # the tokenizers library raises a bare Exception
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
-        raise QbenchError(f"its tokenizer cannot be loaded: {cause}. Save a tokenizer.json beside the model.") from None
-    # With no files to read, transformers makes up a tokenizer that holds only special tokens.
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
-        raise QbenchError("it has no tokenizer. Save a tokenizer.json beside the model.")
-    if own is None or not hasattr(tokenizer, "backend_tokenizer"):
-        return tokenizer, []
-    backend, probes = tokenizer.backend_tokenizer, [_PROBE, " " + _PROBE]
-    before = tokenizer(probes)["input_ids"]
-    backend.normalizer, backend.pre_tokenizer, backend.model = own.normalizer, own.pre_tokenizer, own.model
-    notice = f"tokenizer.json is followed, and transformers' {type(tokenizer).__name__} splits some text differently"
-    return tokenizer, [] if tokenizer(probes)["input_ids"] == before else [notice]
-
-
-def describe_tokenizer(folder: Path, config: Any) -> tuple[dict[str, Any], list[str]]:
-    """The metadata, and notices of the text on which llama.cpp's ids will differ."""
     try:
         tokenizer, notices = load_tokenizer(folder)
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -76,14 +40,20 @@ def describe_tokenizer(folder: Path, config: Any) -> tuple[dict[str, Any], list[
         if option := next(filter(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")), None):
             _refuse(f"it sets {option}")
         tokens, types = _vocabulary(definition, config.vocab_size, notices)
-        if any(step["type"] == "ByteLevel" for step in _steps(definition["pre_tokenizer"])):
+        if is_byte_level(definition):
             keys = _byte_level(definition, notices)
         else:
             keys = _sentencepiece(definition, tokenizer.backend_tokenizer.model, tokens, types, notices)
-        keys |= {"tokens": tokens, "token_type": [int(type) for type in types], **_special_ids(tokenizer, config)}
+        stops = stop_ids(tokenizer, config, generation.eos_token_id if generation else generation_stops(folder))
+        keys |= {"tokens": tokens, "token_type": [int(type) for type in types]}
+        keys |= _special_ids(tokenizer, config, stops, tokens)
     except QbenchError as error:
         raise QbenchError(f"{error} With --no-tokenizer, the file takes only token ids.") from None
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _chat_templates(tokenizer), notices
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | chat_template_keys(tokenizer), notices
+
+
+def is_byte_level(definition: dict[str, Any]) -> bool:
+    return any(step["type"] == "ByteLevel" for step in _steps(definition["pre_tokenizer"]))
 
 
 def _refuse(cause: str) -> NoReturn:
@@ -129,9 +99,9 @@ def _byte_level(definition: dict[str, Any], notices: list[str]) -> dict[str, Any
         _refuse(f"its last pre-tokenizer is {last['type']}")
     if last["add_prefix_space"]:
         _refuse("it puts a space before byte-level text")
-    patterns = (*map(_pattern, cuts), *([_GPT2] if last["use_regex"] else []))
+    patterns = (*map(_pattern, cuts), *([GPT2] if last["use_regex"] else []))
     whole_words = bool(definition["model"].get("ignore_merges"))
-    if (name := _PRE_TOKENIZERS.get((patterns, whole_words))) is None:
+    if (name := next((name for name, own in PRE_TOKENIZERS.items() if own == (patterns, whole_words)), None)) is None:
         _refuse(f"it cuts words by {' and then '.join(patterns) or 'nothing'}, with ignore_merges = {whole_words}")
     if name == "tekken":
         notices.append("llama.cpp's tekken may cut words elsewhere at combining marks and at capitals beyond ASCII")
@@ -140,11 +110,11 @@ def _byte_level(definition: dict[str, Any], notices: list[str]) -> dict[str, Any
 
 def _pattern(step: dict[str, Any]) -> str:
     if step["type"] == "Digits":
-        return _DIGIT if step["individual_digits"] else _DIGIT + "+"
+        return DIGIT if step["individual_digits"] else DIGIT + "+"
     if step["type"] == "Split" and (pattern := step["pattern"].get("Regex")):
         # Keeping only the matches drops nothing where a pattern matches every character, as those of whole words do.
         how = step["behavior"], step["invert"]
-        if how == ("Isolated", False) or (how == ("Removed", True) and pattern != _DIGIT):
+        if how == ("Isolated", False) or (how == ("Removed", True) and pattern != DIGIT):
             return str(pattern)
     _refuse(f"it has a {step['type']} pre-tokenizer of an unknown kind")
 
@@ -180,12 +150,12 @@ def _sentencepiece(
 
 def _adds_space(definition: dict[str, Any], tokens: list[str], notices: list[str]) -> bool:
     steps = [*_steps(definition["normalizer"]), *_steps(definition["pre_tokenizer"])]
-    replace = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
-    if steps in ([replace], [{"type": "Prepend", "prepend": _SPACE}, replace]):
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+    if steps in ([replace], [{"type": "Prepend", "prepend": SPACE}, replace]):
         return len(steps) == 2
-    if [(step["type"], step.get("replacement")) for step in steps] != [("Metaspace", _SPACE)]:
+    if [(step["type"], step.get("replacement")) for step in steps] != [("Metaspace", SPACE)]:
         _refuse(f"it prepares text with {', '.join(step['type'] for step in steps) or 'nothing'}")
-    if steps[0]["split"] and (across := next((text for text in tokens if _SPACE in text[1:]), None)):
+    if steps[0]["split"] and (across := next((text for text in tokens if SPACE in text[1:]), None)):
         _refuse(f'it cuts text at each space, yet has the token "{across}"')
     if (scheme := steps[0]["prepend_scheme"]) != "never":
         also = ", and after each special token" if scheme == "first" else ""
@@ -193,34 +163,30 @@ def _adds_space(definition: dict[str, Any], tokens: list[str], notices: list[str
     return bool(scheme != "never")
 
 
-def _special_ids(tokenizer: Any, config: Any) -> dict[str, Any]:
-    """What is added to a text is read from an encoding, since add_bos_token often says otherwise."""
-    encoded = tokenizer("a", return_special_tokens_mask=True)
-    marks, ids = encoded["special_tokens_mask"], encoded["input_ids"]
-    if 0 not in marks or sum(marks[1:-1]):
+def _special_ids(tokenizer: Any, config: Any, stops: list[int], tokens: list[str]) -> dict[str, Any]:
+    before, after = added_tokens(tokenizer)
+    if len(before) > 1 or len(after) > 1:
         _refuse("it puts more than one token before or after each text")
+    if any(id >= config.vocab_size for id in (*before, *after)):
+        raise QbenchError("its tokenizer adds a token that the model has no row for: they do not match.")
 
     def usable(*candidates: object) -> int | None:
-        flat = (id for one in candidates for id in (one if isinstance(one, list) else [one]))
-        return next((id for id in flat if isinstance(id, int) and 0 <= id < config.vocab_size), None)
+        return next(iter(token_ids(config.vocab_size, *candidates)), None)
 
-    added = {"bos": ids[:1] * marks[0], "eos": ids[-1:] * marks[-1]}
-    if any(id >= config.vocab_size for some in added.values() for id in some):
-        raise QbenchError("its tokenizer adds a token that the model has no row for: they do not match.")
-    eos = usable(added["eos"], tokenizer.eos_token_id, config.eos_token_id)
+    stops = token_ids(config.vocab_size, after, stops)
     found = {
         # Left unnamed, BOS would be token 11 to llama.cpp.
-        "bos_token_id": usable(added["bos"], tokenizer.bos_token_id, config.bos_token_id, eos),
-        "eos_token_id": eos,
+        "bos_token_id": usable(before, tokenizer.bos_token_id, config.bos_token_id, stops),
+        **stop_keys(stops, tokens),
         "unknown_token_id": usable(tokenizer.unk_token_id),
         "padding_token_id": usable(tokenizer.pad_token_id),
-        "add_bos_token": bool(added["bos"]),
-        "add_eos_token": bool(added["eos"]),
+        "add_bos_token": bool(before),
+        "add_eos_token": bool(after),
     }
     return {key: value for key, value in found.items() if value is not None}
 
 
-def _chat_templates(tokenizer: Any) -> dict[str, Any]:
+def chat_template_keys(tokenizer: Any) -> dict[str, Any]:
     templates = tokenizer.chat_template or {}
     named = {"default": templates} if isinstance(templates, str) else templates
     keys = {f"tokenizer.chat_template.{name}".removesuffix(".default"): text for name, text in named.items()}

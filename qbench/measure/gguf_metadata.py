@@ -1,0 +1,35 @@
+"""The check of a GGUF file's tokenizer, stop tokens and chat template, which no figure of its weights would show."""
+
+from pathlib import Path
+from typing import Any
+
+from qbench.measure import loading
+from qbench.measure.inputs import MetadataReport
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.gguf.header import open_model
+from qbench_quantizers.gguf.metadata_check import check_metadata
+from qbench_quantizers.gguf.stop_tokens import generation_stops
+
+_REMEDY = (
+    "Convert the model again, or set the keys with `qbench gguf quantize --override-kv KEY=TYPE:VALUE IN OUT COPY`."
+)
+
+
+def compare_with_checkpoint(file: Path, folder: Path, trust_remote_code: bool) -> MetadataReport:
+    try:
+        tokenizer = loading.load_tokenizer(folder, trust_remote_code, "the file")
+    except QbenchError:  # a suite that measures only size and speed needs none
+        tokenizer = None
+    return _compare(file, tokenizer, loading.load_config(folder, trust_remote_code), generation_stops(folder))
+
+
+def compare_with_model(file: Path, model: Any, tokenizer: Any) -> MetadataReport:
+    return _compare(file, tokenizer, model.config, model.generation_config.eos_token_id)
+
+
+def _compare(file: Path, tokenizer: Any, config: Any, generation: object) -> MetadataReport:
+    if not hasattr(tokenizer, "get_vocab"):
+        return MetadataReport(None, ["the model has no tokenizer that loads, so the file's metadata is not checked"])
+    faults, notices = check_metadata(open_model(file).metadata, tokenizer, config, generation)
+    failure = f"the GGUF file's metadata disagrees with the model: {'; '.join(faults)}. {_REMEDY}" if faults else None
+    return MetadataReport(failure, notices)
