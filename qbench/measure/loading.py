@@ -32,9 +32,9 @@ from qbench_quantizers.plan import Plan
 from qbench_quantizers.saving import streaming
 from qbench_quantizers.saving.api import load
 from qbench_quantizers.saving.contents import current_plan
+from qbench_quantizers.saving.heap import return_freed_pages
 from qbench_quantizers.saving.manifest import is_saved, saved_plan
 from qbench_quantizers.saving.placement import NoRoomError, Placement
-from qbench_quantizers.saving.streaming import return_freed_pages
 from qbench_quantizers.scheme import Scheme
 
 _CPU = torch.device("cpu")

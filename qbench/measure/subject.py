@@ -21,6 +21,7 @@ from qbench.suite.schema import Speed
 from qbench_quantizers.narrowing import widened
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.saving.api import save
+from qbench_quantizers.saving.heap import settle_heap
 from qbench_quantizers.scheme import Scheme
 
 _P = ParamSpec("_P")
@@ -71,6 +72,7 @@ class _Held(Occupant):
 
     @_naming_kernels
     def memory(self, speed: Speed, machine: str) -> Measurement:
+        settle_heap()  # as after streaming, so that every model is measured alike
         generate, notices = functools.partial(generate_eagerly, self._model, speed), []
         if self._device.type == "cuda":
             forget_loops(self._model)
@@ -87,6 +89,7 @@ class _Held(Occupant):
         return measurement
 
     def time_round(self, speed: Speed, batch: int, steps: int) -> Round:
+        settle_heap()
         with self._kernels.watching():
             return self._kernels.noted_round(time_generation(self._model, speed, batch, steps), self._model)
 

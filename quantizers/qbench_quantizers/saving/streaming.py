@@ -4,7 +4,6 @@ transformers does the reading, and with it the renaming, merging and casting. Ea
 to its module, and so has the bytes that it would have after an ordinary load.
 """
 
-import ctypes
 import os
 import threading
 import time
@@ -26,6 +25,7 @@ from qbench_quantizers.model import pack_weight, plan_model, quantize
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.saving.heap import return_freed_pages, weights_outside_heap
 from qbench_quantizers.saving.placement import Placement
 from qbench_quantizers.saving.shards import open_unmapped
 from qbench_quantizers.scheme import Scheme
@@ -120,12 +120,6 @@ def reading_unmapped(*, threads: bool) -> Iterator[None]:
         yield
 
 
-def return_freed_pages() -> None:
-    """glibc keeps them for reuse, and seldom finds one: they lie between live blocks, or in another thread's arena."""
-    if os.name == "posix" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
 def _reserve_nothing(*_: Any, **__: Any) -> None:
     """transformers would put all the weights in one block of GPU memory, which stays while any of them lives."""
 
@@ -218,7 +212,7 @@ def _each_tensor(take: Callable[[nn.Module, str], object]) -> Iterator[ExitStack
             set_kernels(*args, **kwargs)
 
     # Its threads would read the whole checkpoint ahead of the packing.
-    with reading_unmapped(threads=False):
+    with reading_unmapped(threads=False), weights_outside_heap():
         set_tensor, set_kernels = core_model_loading.set_param_for_module, PreTrainedModel.set_use_kernels
         with (
             mock.patch.object(core_model_loading, "set_param_for_module", set_and_take),
