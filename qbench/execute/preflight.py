@@ -41,8 +41,9 @@ def _plan_model(
 ) -> dict[CellSpec, Job]:
     model = next(iter(missing)).model
     shared = _shared_job(document, inputs, model)
-    folder = shared.source.fetch(weights=False)
-    worker.call("qbench.measure.preflight:Inspector", folder, model.dtype, inputs.trust_remote_code)
+    # Given a dtype, it opens no file of weights. A damaged one fails its own model's cells, and the others run.
+    folder, dtype = shared.source.fetch(weights=False), model.dtype or "float32"
+    worker.call("qbench.measure.preflight:Inspector", folder, dtype, inputs.trust_remote_code)
     if model.config is not None:
         worker.call("check_inline_config")
     worker.call("check_causal")

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig
+from transformers.quantizers import AutoHfQuantizer
 
 from qbench.measure import dtypes, loading, memory, placement
 from qbench.measure.exhaustion import ran_out
@@ -32,6 +33,8 @@ from qbench_quantizers.saving import manifest
 from qbench_quantizers.sites import site_of
 
 _CPU = torch.device("cpu")
+# A model is not whole without these. It may be without others, such as a KV cache's scales or zero points of 0.
+_NEEDED = (".weight", ".bias", ".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 _BFLOAT16_STEP = 2**-7
 # Rounding puts about 0.5 / width of a weight's error into rows that grew: under 2% from the least width on.
 _GROWTH_SHARE, _LEAST_WIDTH = 0.1, 32
@@ -80,6 +83,9 @@ def load_checkpoint(
     if manifest.is_saved(folder):
         return loading.load_saved_beside(folder, dtype, device, trust_remote_code, device_map)
     plan, library = plan_of(folder, dtype, trust_remote_code), library_of(_settings(folder))
+    # transformers passes over a method that it does not know, and then casts its codes to floats.
+    if not AutoHfQuantizer.supports_quant_method(_settings(folder) | {"quant_method": library}):
+        raise QbenchError(f"checkpoint: transformers cannot run weights that {library} quantized. Upgrade it.")
     as_stored, dtype = dtype is None, dtype or "float32"
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -103,9 +109,8 @@ def load_checkpoint(
         raise QbenchError(f"checkpoint: transformers cannot run it with {library}: {first_line(error)}.") from None
     if missing:
         raise QbenchError(f"checkpoint: it lacks {len(missing)} tensors, such as {missing[0]}; they would be random.")
-    # What the library did not ask for, such as a scale for a KV cache, is in the plan. A float weight is not.
     with at("checkpoint"):
-        check_left_out(model, [name for name in report["unexpected_keys"] if name.endswith((".weight", ".bias"))])
+        check_left_out(model, [name for name in report["unexpected_keys"] if name.endswith(_NEEDED)])
     plan = _as_it_runs(model, plan)
     if as_stored:
         dtypes.note_quantized(model, read_headers(weight_files(folder)))

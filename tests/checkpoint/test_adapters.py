@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from gguf import GGUFReader
 from safetensors.torch import load_file, save_file
 
 import qbench
@@ -155,10 +156,8 @@ def test_convert_export_and_load_take_an_adapter(project, cli):
     assert_same(qbench.load("tuned", scheme="int8"), qbench.load("expected", scheme="int8"))
     for name in ("tuned", "expected"):
         assert cli("export", name, "int8", "--to", "compressed-tensors", "-o", f"{name}-out").code == 0
-        assert cli("gguf", "convert", name, f"{name}.gguf", "--outtype", "f32").code == 0
+        assert cli("gguf", "convert", name, "-o", f"{name}.gguf", "--outtype", "f32").code == 0
     torch.testing.assert_close(*(load_file(f"{name}-out/model.safetensors") for name in ("tuned", "expected")))
-    from gguf import GGUFReader
-
     ours, theirs = (
         {one.name: torch.tensor(one.data) for one in GGUFReader(f"{name}.gguf").tensors}
         for name in ("tuned", "expected")

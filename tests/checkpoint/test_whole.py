@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import qbench
 from qbench import QbenchError
-from qbench.measure import loading
+from qbench.measure import loading, outside
 from qbench.measure.model_classes import check_causal
 from qbench_quantizers.checkpoint.models import checkpoint_notices, left_out, read_model
 from qbench_quantizers.gguf.convert import convert
@@ -181,3 +181,20 @@ def test_logs_and_results_in_a_models_folder_are_not_part_of_it(project, folder,
     save_checkpoint(folder, bos="added")
     qbench.run(suite, out=folder)
     assert measured != []
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "new"}), "that new quantized"),
+        (adding("model.layers.0.self_attn.o_proj.bias"), r"no place for, such as \S*o_proj\.bias"),
+    ],
+)
+def test_a_quantized_checkpoint_that_would_not_run_as_it_is_meant_is_refused(tmp_path, spoil, message):
+    pytest.importorskip("compressed_tensors")
+    from quantized_checkpoints import save_compressed
+
+    save_compressed(language_model(), tmp_path)
+    spoil(tmp_path)
+    with pytest.raises(QbenchError, match=message):
+        outside.load_checkpoint(tmp_path, "float32", CPU, False)

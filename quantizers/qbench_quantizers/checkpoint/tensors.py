@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 
 from qbench_quantizers.checkpoint.files import reading, weight_files
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.errors import QbenchError, at
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -68,7 +68,9 @@ def read_header(path: Path) -> dict[str, Stored]:
 
 def float_tensors(folder: Path) -> dict[str, Stored]:
     """All of a float checkpoint's tensors. One that holds integer or FP8 codes for weights is refused."""
-    tensors = {name: one for path in weight_files(folder) for name, one in read_header(path).items()}
+    files = weight_files(folder)
+    with at("the weights cannot be loaded"):
+        tensors = {name: one for path in files for name, one in read_header(path).items()}
     check_floats(tensors)
     return tensors
 

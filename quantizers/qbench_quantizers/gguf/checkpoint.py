@@ -40,7 +40,7 @@ def check_apart(out: Path, folder: Path) -> None:
 class Checkpoint:
     """Holds no file open between chunks, since the pages of a mapping count as resident until it is closed."""
 
-    def __init__(self, folder: Path, config: Any = None) -> None:
+    def __init__(self, folder: Path) -> None:
         self.paths = weight_files(folder)
         self._unmappable: tuple[Path, dict[str, Tensor]] | None = None
         self.shapes: dict[str, tuple[int, ...]] = {}

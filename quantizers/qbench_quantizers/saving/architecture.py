@@ -22,10 +22,7 @@ from qbench_quantizers.saving.manifest import (
     MANIFEST,
     Architecture,
     checksum,
-    is_saved,
-    present_files,
     read_json,
-    read_manifest,
 )
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -87,17 +84,6 @@ def generation_json(generation: Any) -> str:
 def rebuilt(model: Any) -> Any:
     """What the model's config builds, on the meta device."""
     return meta_model(float_class(model), copy.deepcopy(model.config), model.dtype)
-
-
-def carry_tokenizer(model: Any, folder: Path) -> None:
-    """The one that was saved beside the model, if `load` gave it."""
-    source = Path(model.config.name_or_path or "")
-    if not (model.config.name_or_path and is_saved(source)):
-        return
-    for name in present_files(source, read_manifest(source)):
-        if name not in (CONFIG, GENERATION_CONFIG) and not (folder / name).exists():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source / name, folder / name)
 
 
 def check_config(folder: Path, saved: Architecture) -> None:

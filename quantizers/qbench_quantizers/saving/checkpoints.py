@@ -31,7 +31,7 @@ def local_folder(source: object, revision: str | None) -> Path | None:
     raise QbenchError(f"{folder}: no such folder.{folder_hint(folder)} Name a folder, or a model on the hub.")
 
 
-def saved_folder(source: object, revision: str | None = None) -> Path:
+def saved_folder(source: object) -> Path:
     folder = as_path(source, "folder")
     if has_adapter(folder):
         remedy = 'To merge and quantize an adapter of a float model, pass scheme="int8", say.'
@@ -49,7 +49,7 @@ def saved_folder(source: object, revision: str | None = None) -> Path:
 class Checkpoint:
     """A float checkpoint, as the class that its config names."""
 
-    def __init__(self, source: object, revision: str | None = None, trust_remote_code: bool = False) -> None:
+    def __init__(self, source: object, *, trust_remote_code: bool) -> None:
         self._folder, self._trust_remote_code = (folder := as_path(source, "folder")), trust_remote_code
         if is_saved(folder):
             raise QbenchError(f"scheme: {folder} is already quantized. Leave scheme out to load it as it was saved.")
