@@ -10,13 +10,18 @@ _DEFINITIONS = ("", ".yaml", ".yml", ".py")
 
 def definition_files(folder: Path) -> list[Path]:
     """The folder's task files and code, and what they `include` from elsewhere with the code beside that."""
-    found = dict.fromkeys(file for file in files_under(folder) if file.suffix in _DEFINITIONS)
-    waiting = list(found)
+    own = [file for file in files_under(folder) if file.suffix in _DEFINITIONS]
+    others = included_files(*own)[len(own) :]
+    return list(dict.fromkeys([*own, *(file for one in others for file in (one, *one.parent.glob("*.py")))]))
+
+
+def included_files(*files: Path) -> list[Path]:
+    """The files, then all that they `include` at any depth."""
+    found, waiting = dict.fromkeys(files), list(files)
     while waiting:
-        for included in _includes(waiting.pop()):
-            if included not in found:
-                found |= dict.fromkeys([included, *included.parent.glob("*.py")])
-                waiting.append(included)
+        new = [included for included in _includes(waiting.pop()) if included not in found]
+        found |= dict.fromkeys(new)
+        waiting += new
     return list(found)
 
 

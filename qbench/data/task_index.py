@@ -4,16 +4,20 @@ import functools
 import importlib.metadata
 import importlib.util
 import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from qbench.data.sources import files_under
+from qbench.data.task_code import functions_of, loads_hub_metric
 from qbench.data.task_files import definition_files, side_files, syntax_error
 from qbench.store.cache import Cache, digest, hash_file
 from qbench_quantizers.errors import QbenchError, did_you_mean
 
 CLOZE = "builtin_cloze"
+_LABELS = ("task", "group", "task_alias", "group_alias", "tag", "metadata", "aggregate_metric_list")  # change no score
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class TaskEntry:
     file: str | None = None
     metrics: list[str] | None = None  # None where the file does not declare them
     members: list[str] = field(default_factory=list)
+    settings: list[dict[str, str]] = field(default_factory=list)  # the keys that a group sets, for each member
+    hazard: str | None = None  # what its file says that it runs, which needs the user's consent
+    twin: str | None = None  # another file that defines the same name, which lm-eval would pass over
 
 
 class TaskIndex:
@@ -83,6 +90,61 @@ class TaskIndex:
                 waiting += found[name].members
         return list(found.values())
 
+    def check_distinct(self, entries: Sequence[TaskEntry]) -> None:
+        """Refuses two different tasks under one name, since results hold one score for each name."""
+        for entry in (member for one in entries for member in self.closure(one)):
+            if entry.twin is not None:
+                raise QbenchError(f'"{entry.name}" is defined by both {entry.file} and {entry.twin}. Rename one.')
+        seen: dict[str, tuple[dict[str, str], str]] = {}
+        for entry in entries:
+            for name, settings in self._leaves(entry, {}, ()):
+                where = "on its own" if name == entry.name else f'in "{entry.name}"'
+                earlier, source = seen.setdefault(name, (settings, where))
+                if key := min((key for key in earlier | settings if earlier.get(key) != settings.get(key)), default=""):
+                    one, other = (own.get(key, "its own") for own in (earlier, settings))
+                    raise QbenchError(
+                        f'the task "{name}" would run twice under one name: with {key} = {one} {source}, and '
+                        f"{other} {where}. Remove one, or give a copy of the task another name."
+                    )
+
+    def _leaves(
+        self, entry: TaskEntry, given: dict[str, str], parents: tuple[str, ...]
+    ) -> Iterator[tuple[str, dict[str, str]]]:
+        """Each task that the entry runs, with the keys that the groups above it set."""
+        if entry.kind not in ("GROUP", "TAG"):
+            yield entry.name, given
+        elif entry.name in parents:
+            raise QbenchError(f'the group "{entry.name}" is among its own members. Remove it from them.')
+        for name, own in zip(entry.members, entry.settings, strict=True):
+            if name in self._rows:
+                yield from self._leaves(TaskEntry(*self._rows[name]), given | own, (*parents, entry.name))
+            else:  # it is defined in place
+                yield f"{entry.name}::{name}", given | own
+
+    def check_safe(self, entry: TaskEntry, trusted: Path) -> None:
+        """Refuses a task that would run code from outside the `trusted` folder and lm-eval, before any is imported."""
+        for member in self.closure(entry):
+            if hazard := member.hazard or self._function_hazard(member, trusted):
+                raise QbenchError(f"{member.name} {hazard}. Pass --trust-remote-code to allow that.")
+
+    def _function_hazard(self, entry: TaskEntry, trusted: Path) -> str | None:
+        if entry.file is None:
+            return None
+        file = Path(entry.file)
+
+        def find() -> list[str]:
+            # A module that is not beside the file is imported, and the working folder may be on the path.
+            roots = [self._stock.parents[1], *([] if is_stock(file.resolve()) else [Path.cwd()])]
+            for module, name in functions_of(file, roots):
+                if not (is_stock(module) or module.is_relative_to(trusted.resolve())):
+                    return [f"imports {module}, which is outside the suite's folder"]
+                if loads_hub_metric(module, name):
+                    return [f"downloads a metric's code from the hub and runs it, in {module.name}"]
+            return []
+
+        key = digest("task code", self._version, entry.file, hash_file(Path(__file__).with_name("task_code.py")))
+        return next(iter(self._cache.remember(key, find) if is_stock(file.resolve()) else find()), None)
+
     @functools.cached_property
     def _own(self) -> dict[str, list[Any]]:
         return {} if self.include is None else self._scan(self.include, self._included)
@@ -112,24 +174,62 @@ def _read_index(folder: Path) -> dict[str, list[Any]]:
     from lm_eval.tasks import TaskManager
 
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
-    rows = {}
-    for name, entry in TaskManager(include_path=folder, include_defaults=False).task_index.items():
+    index, rows = TaskManager(include_path=folder, include_defaults=False).task_index, {}
+    twins = {} if is_stock(folder.resolve()) else _twins(folder, index)
+    for name, entry in index.items():
         kind, config = entry.kind.name, entry.cfg or {}
-        members = sorted(entry.tags) if kind == "TAG" else _members(config) if kind == "GROUP" else []
-        rows[name] = [name, kind, entry.yaml_path and str(entry.yaml_path), _declared_metrics(kind, config), members]
+        members = list(_members(config, {})) if kind == "GROUP" else []
+        members += [(member, {}) for member in sorted(entry.tags)] if kind == "TAG" else []
+        rows[name] = [name, kind, entry.yaml_path and str(entry.yaml_path), _declared_metrics(kind, config)]
+        rows[name] += [[one for one, _ in members], [keys for _, keys in members], _hazard(config), twins.get(name)]
     return rows
 
 
-def _members(group: dict[str, Any]) -> list[str]:
-    names = []
-    for member in group.get("task") or []:
+def _twins(folder: Path, index: dict[str, Any]) -> dict[str, str]:
+    """For each name that several files define differently, one of those that the index left out."""
+    from lm_eval.tasks._yaml_loader import load_yaml
+
+    twins, indexed = {}, {entry.yaml_path for entry in index.values()}
+    for file in (file for file in files_under(folder) if file.suffix == ".yaml" and file not in indexed):
+        with suppress(Exception):  # lm-eval passes over a file that fails in any way
+            config = load_yaml(file, resolve_func=False)
+            if config != index[name := config.get("group") or config["task"]].cfg:
+                twins[name] = str(file)
+    return twins
+
+
+def _members(group: dict[str, Any], inherited: dict[str, str]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each member's name, and the keys that the group sets for it. A group that is defined in place is flattened."""
+    shared = inherited | _settings(group)
+    for member in group["task"] if isinstance(group.get("task"), list) else ():
         if isinstance(member, str):
-            names.append(member)
+            yield member, shared
         elif isinstance(member, dict) and "group" in member:
-            names += [member["group"], *_members(member)]
+            yield member["group"], shared | _settings(member)
+            yield from _members(member, shared)
         elif isinstance(member, dict) and isinstance(member.get("task"), str):
-            names.append(member["task"])
-    return names
+            yield member["task"], shared | _settings(member)
+
+
+def _settings(config: dict[str, Any]) -> dict[str, str]:
+    return {str(key): repr(value) for key, value in config.items() if key not in _LABELS}
+
+
+def _hazard(config: dict[str, Any]) -> str | None:
+    import lm_eval.api.metrics  # noqa: F401 - it fills the registry
+    from lm_eval.api.registry import metric_registry
+
+    if config.get("unsafe_code", False) is not False:
+        return "runs the code that the model writes"
+    listed = config.get("metric_list") if config.get("process_results") is None else None
+    for entry in listed if isinstance(listed, list) else ():
+        name = entry.get("metric") if isinstance(entry, dict) else None
+        # lm-eval looks on the hub for a metric that it lacks. A `!function` is here an absolute path.
+        if isinstance(name, str) and not Path(name).is_absolute():
+            if entry.get("hf_evaluate") is True or name not in metric_registry:
+                return f'downloads the code of the metric "{name}" from the hub and runs it'
+    members = config["task"] if isinstance(config.get("task"), list) else ()
+    return next(filter(None, (_hazard(member) for member in members if isinstance(member, dict))), None)
 
 
 def _declared_metrics(kind: str, config: dict[str, Any]) -> list[str] | None:

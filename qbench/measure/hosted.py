@@ -84,7 +84,13 @@ class HostedSubject(Occupant):
         original = self._load(self._dtype)
         head, token = reference.float_head(original), torch.tensor([windows.ids[0][:1]])
         with path.open("rb") as file:
-            expected = (reference.replay(original, head, frame, token) for frame in reference.read_frames(file))
+            # The baseline may have run on a GPU, in a narrower dtype than this copy has on the CPU.
+            dtype = loading.dtype_of(original)
+            frames = (
+                {name: part.to(dtype) if name == "hidden" else part for name, part in frame.items()}
+                for frame in reference.read_frames(file)
+            )
+            expected = (reference.replay(original, head, frame, token) for frame in frames)
             return self._compare(expected, windows, progress)
 
     def agreement(self, windows: Windows, progress: Progress) -> Measurement:

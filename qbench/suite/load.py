@@ -255,7 +255,11 @@ def find_tasks(
             task = index.find(label)
             if task.name in tasks:
                 raise QbenchError(f'"{label}" is listed twice. Remove one.')
+            if not trust_remote_code:
+                index.check_safe(task, folder)
             tasks[task.name] = task
+    with at("tasks.names"):
+        index.check_distinct(list(tasks.values()))
     return index, tuple(tasks.values())
 
 
