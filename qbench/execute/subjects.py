@@ -82,9 +82,20 @@ class Subjects:
             return self._load(job, job.scheme, importance, stream)
         file = self.derived.mix_file(job, importance) if job.file is None else Made(job.file.shards[0], [])
         if job.runtime is None:
-            return self._load(job, Scheme(job.scheme.name, file=str(file.path)))
-        weights = self._weigh(job, file) if WEIGHTS in job.steps else None
-        return self._host(job, file.path), weights
+            worker, weights = self._load(job, Scheme(job.scheme.name, file=str(file.path)))
+            with _closed_on_error(worker):
+                return worker, self._with_metadata(job, weights)
+        weighed = self._with_metadata(job, self._weigh(job, file)) if WEIGHTS in job.steps else None
+        return self._host(job, file.path), weighed
+
+    def _with_metadata(self, job: Job, weights: Measurement) -> Measurement:
+        """Checks a user's GGUF file against the model. In a process apart, so that no peak holds the tokenizer."""
+        if job.file is not None and WEIGHTS in job.steps:
+            with self._fork() as worker:
+                arguments = (job.file.shards[0], job.source.fetch(), job.trust_remote_code)
+                worker.call("qbench.measure.gguf_metadata:compare_with_checkpoint", *arguments).note_in(weights)
+            self.check_file(job)
+        return weights
 
     def _prepare_workload(self, job: Job) -> tuple[Worker, Measurement]:
         self._make_room(job)

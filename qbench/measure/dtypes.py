@@ -42,7 +42,7 @@ def has_weights(folder: Path) -> bool:
     return bool(names) and all((folder / name).is_file() for name in names)
 
 
-def checkpoint_dtype(folder: Path, *_: object) -> torch.dtype:
+def checkpoint_dtype(folder: Path) -> torch.dtype:
     """The dtype of most stored weights. Where they are not at hand, the config's."""
     return stored_dtype(_tensors(folder)) or declared_dtype(folder)
 

@@ -68,7 +68,7 @@ class _Held(Occupant):
         raise NotImplementedError
 
     def save(self, folder: Path) -> None:
-        save(self._model, folder)
+        save(self._model, folder, tokenizer=False, partial=True)
 
     @_naming_kernels
     def memory(self, speed: Speed, machine: str) -> Measurement:

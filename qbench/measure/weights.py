@@ -162,6 +162,7 @@ def describe_weights(
         quantize_seconds=seconds,
         unknown_error=errors.unknown,
         dtype=dtype,
+        float_dtype=dtypes.kept_dtype(model),
         checkpoint_dtype=None if stored_dtype is None else loading.dtype_name(stored_dtype),
         checkpoint_bytes=None if stored_dtype is None else dtypes.checkpoint_bytes(model, parameters, stored_dtype),
         head=plan.head_format or plan.head_dtype,

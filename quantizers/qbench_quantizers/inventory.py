@@ -27,6 +27,8 @@ _TOKEN_NAMES = re.compile(r"wte|emb|embed(_in|dings?)?|embed_tokens(_per_layer)?
 _POSITION_NAMES = re.compile(r"wpe|\w*position\w*|(\w+_)?pos(_\w+)?|relative_attention_bias")
 _ROUTER_NAMES = re.compile(r"(\w+_)?router|shared_expert_gate")
 _ROUTER_CLASSES = re.compile(r"\w*(Router|TopKGating|TopKGate|MoEGate)")
+_TOWER_NAMES = re.compile(r"(.*\.)?(\w*(vision|visual|image|audio|multi_?modal)\w*|connector|mm_projector|mlp1)\..*")
+_TOWER_ROLES = (Role.MATMUL, Role.CONVOLUTION, Role.EXPERTS)
 
 # Only the architectures that a mix treats specially need their GGUF name.
 _GGUF_ARCHITECTURES = {
@@ -97,6 +99,9 @@ def describe_model(model: nn.Module) -> tuple[list[ParameterInfo], ModelFacts]:
     embedding = _ask(model, "get_input_embeddings")
 
     has_tokens = any(_vocabulary_role(holders, head, embedding) for holders in groups)
+    # An encoder-decoder model, such as Whisper or TrOCR, has no text_config: it is measured through its encoder.
+    configs = (getattr(module, "config", None) for module in model.modules())
+    has_towers = head is not None and any(getattr(one, "text_config", None) for one in configs)
 
     parameters = []
     for holders in groups:
@@ -106,6 +111,8 @@ def describe_model(model: nn.Module) -> tuple[list[ParameterInfo], ModelFacts]:
         role = _vocabulary_role(holders, head, embedding) or _role(first, within_layer)
         if role == Role.CONVOLUTION and has_tokens and _is_depthwise_1d(first.module):
             role = Role.SHORT_CONVOLUTION
+        if has_towers and role in _TOWER_ROLES and layer is None and _TOWER_NAMES.fullmatch(first.name):
+            role = Role.TOWER
         dtype = stored_dtype(first.module, first.attribute)
         parameters.append(
             ParameterInfo(

@@ -12,6 +12,7 @@ from torch import nn
 from qbench_quantizers.activations.install import check_activations, install_activations
 from qbench_quantizers.activations.places import placed
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.export.sources import note_sources
 from qbench_quantizers.formats import Floats, Format, get_format
 from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.inventory import describe_model, is_encoder
@@ -79,6 +80,7 @@ def quantize(
     """
     scheme = scheme if isinstance(scheme, Scheme) else parse_scheme(scheme)
     _check_calibration(scheme, calibration)
+    note_sources(model)
     if scheme.outside:
         from qbench_quantizers.foreign.running import quantize_outside
 

@@ -71,7 +71,7 @@ def narrow_weight(layer: nn.Module) -> Tensor | None:
 
 
 def _has_kernel(parameter: ParameterInfo) -> bool:
-    is_bare_matmul = parameter.role in (Role.MATMUL, Role.EXPERTS) and not parameter.functional
+    is_bare_matmul = parameter.role in (Role.MATMUL, Role.EXPERTS, Role.TOWER) and not parameter.functional
     return parameter.role not in _STAY_WIDE and (parameter.kind != Kind.BARE or is_bare_matmul)
 
 

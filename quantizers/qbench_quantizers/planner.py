@@ -80,6 +80,8 @@ def _default_request(parameter: ParameterInfo, scheme: Scheme, by_mix: dict[str,
         return KEEP, parameter.obstacle
     if parameter.role in _FLOAT_BY_DEFAULT:
         return KEEP, _FLOAT_BY_DEFAULT[parameter.role]
+    if parameter.role == Role.TOWER:  # no figure on text would show what packing it does
+        return KEEP, "a tower beside the language model"
     # A scheme that quantizes the inputs of functional matmuls stands for their weights too.
     if parameter.kind == Kind.BARE and not (parameter.functional and scheme.activations):
         return KEEP, _bare_reason(parameter)

@@ -33,6 +33,7 @@ class Role(StrEnum):
     EXPERTS = "experts"
     CONVOLUTION = "convolution"
     SHORT_CONVOLUTION = "short_convolution"  # depthwise along a language model's tokens, as in Mamba
+    TOWER = "tower"  # a weight of an encoder of images or sound beside a language model, or of its projector
     NORM = "norm"
     BIAS = "bias"
     OTHER = "other"

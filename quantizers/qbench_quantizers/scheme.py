@@ -114,13 +114,9 @@ class Scheme:
     def for_encoder(self) -> "Scheme":
         """The scheme as it applies to a model with no output head, whose token table may be most of its size.
 
-        A format's name packs that table too, at 8 bits, or in the format itself if that has 16.
+        A format's name then packs that table too, at 8 bits.
         """
-        if not self.is_plain:
-            return self
-        format = get_format(str(self.weights))
-        side = 128 * format.block
-        return replace(self, head=self.weights if format.nbytes(side, side) >= 2 * side**2 else _TABLE_FORMAT)
+        return replace(self, head=_TABLE_FORMAT) if self.is_plain else self
 
     def to_dict(self) -> dict[str, Any]:
         """The scheme's meaning, which `parse_scheme` reads back. Spellings of one scheme give equal dicts."""

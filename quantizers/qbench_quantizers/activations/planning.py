@@ -12,7 +12,7 @@ from qbench_quantizers.scheme import KEEP, Rule, Scheme
 
 _NO_INPUTS = (Role.EMBEDDING, Role.POSITION_EMBEDDING, Role.LOOKUP, Role.NORM, Role.BIAS)
 # In floats, these take a format only from a rule that points at them.
-_SPARED = (Role.HEAD, Role.ROUTER)
+_SPARED = (Role.HEAD, Role.ROUTER, Role.TOWER)
 _HOOKED_KINDS = (Kind.LAYER, Kind.CONVOLUTION)
 _LAYERS = frozenset({"Linear", "_ConvNd"})
 
