@@ -7,7 +7,6 @@ since the targets are for an H100.
 import argparse
 import importlib
 import importlib.util
-import itertools
 import json
 import multiprocessing
 import os
@@ -23,7 +22,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).parents[2]
 SOURCES = [str(ROOT / folder) for folder in ("", "kernels", "quantizers")]
-BENCHMARKS = "products", "w8a8", "encode_triton", "encode_ggml"
+BENCHMARKS = "model", "layers", "products", "w8a8", "encode_triton", "encode_ggml"
 WORKERS = min(os.cpu_count() or 1, 16)
 # These need no GPU, and CI runs them.
 HOST_TESTS = "*test_compiles*", "*test_check_command.py", "*test_cuda_build.py", "*test_cuda_on_the_host.py"
@@ -52,20 +51,49 @@ def read_tests(report):
     return found
 
 
-def run_benchmarks(scratch):
-    products, rows, failed = importlib.import_module("products"), [], {}
+def compile_kernels(scratch):
+    jobs = [job for name in ("layers", "products") for job in importlib.import_module(name).compile_jobs()]
     with ProcessPoolExecutor(WORKERS, multiprocessing.get_context("fork")) as pool:
-        for batch, name in itertools.product(products.BATCHES, products.FORMATS):
-            pool.submit(products.compile_for, name, batch)  # A failure shows again below.
+        for job in jobs:
+            pool.submit(job)  # A failure shows again in its benchmark.
     # What was tuned while processes shared the GPU is left behind.
     (scratch / "tuning").mkdir(exist_ok=True)
     (scratch / "tuning").rename(scratch / "contended")
+
+
+def run_benchmarks(found, save):
+    """Adds to `found`, and calls `save` after each row."""
     for name in BENCHMARKS:
         try:
-            rows += importlib.import_module(name).measure()
+            module = importlib.import_module(name)
+            if missing := [need for need in getattr(module, "NEEDS", ()) if not importlib.util.find_spec(need)]:
+                found["skipped"][name] = f"needs {', '.join(missing)}"
+                continue
+            for row in module.measure():
+                found["rows"].append(row)
+                save()
         except Exception:
-            failed[name] = traceback.format_exc()
-    return {"rows": rows, "failed": failed}
+            found["failed"][name] = traceback.format_exc()
+
+
+class Report:
+    """The JSON file. Until the run has ended it says that it has not passed, and holds what is known so far."""
+
+    def __init__(self, path):
+        self._path, self._started = path, time.monotonic()
+        self.benchmarks = {"rows": [], "failed": {}, "skipped": {}}
+        self.head, self.tests = {"finished": False, "passed": False}, None
+        self.save()
+
+    def save(self):
+        from targets import judge
+
+        self.head["seconds"] = round(time.monotonic() - self._started)
+        self.targets = judge(self.benchmarks["rows"])
+        whole = self.head | {"targets": self.targets, "tests": self.tests, "benchmarks": self.benchmarks}
+        draft = self._path.with_name(f".{self._path.name}.partial")
+        draft.write_text(json.dumps(whole, indent=1) + "\n")
+        draft.replace(self._path)
 
 
 def environment():
@@ -86,7 +114,7 @@ def environment():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results/gpu-check.json"))
-    out, started = parser.parse_args().out, time.monotonic()
+    out = parser.parse_args().out
     # Asking through NVML leaves CUDA unstarted, so that this process can still fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     if not (
@@ -97,21 +125,23 @@ def main():
     out.parent.mkdir(parents=True, exist_ok=True)
     sys.path[1:1] = SOURCES
     os.environ["PYTHONPATH"] = os.pathsep.join([*SOURCES, *filter(None, [os.environ.get("PYTHONPATH")])])
+    report = Report(out)
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= {"QBENCH_CACHE": folder, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "2"}
-        tests, benchmarks = run_tests(Path(folder)), run_benchmarks(Path(folder))
+        report.tests = run_tests(Path(folder))
+        report.save()
+        compile_kernels(Path(folder))
+        report.head["environment"] = environment()
+        run_benchmarks(report.benchmarks, report.save)
+    passed = report.tests["exit_code"] == 0 and not report.benchmarks["failed"]
+    report.head |= {"finished": True, "passed": passed}
+    report.save()
 
-    from targets import judge
-
-    passed = tests["exit_code"] == 0 and not benchmarks["failed"]
-    targets = judge(benchmarks["rows"])
-    result = {"passed": passed, "seconds": round(time.monotonic() - started), "environment": environment()}
-    out.write_text(json.dumps(result | {"targets": targets, "tests": tests, "benchmarks": benchmarks}, indent=1) + "\n")
-    print(*benchmarks["failed"].values(), sep="\n")
-    for target in targets:
+    print(*report.benchmarks["failed"].values(), sep="\n")
+    for target in report.targets:
         figures = ", ".join(f"{name} {value:.2f}" for name, value in target["found"].items())
         print(f"{'met' if target['met'] else 'MISSED':6} {target['what']}, at least {target['least']}: {figures}")
-    print(f"{'Passed' if passed else 'FAILED'} in {result['seconds']} s. Wrote {out}.")
+    print(f"{'Passed' if passed else 'FAILED'} in {report.head['seconds']} s. Wrote {out}.")
     return int(not passed)
 
 

@@ -25,23 +25,27 @@ def _normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def _weights(name):
-    """Two copies, which together exceed the L2 cache in every format."""
-    few = encode(0.02 * _normal(_DISTINCT_ROWS, COLS), name).to("cuda")
+def repeated_weights(name, rows=ROWS, cols=COLS, copies=2):
+    """Copies of a packed weight, and the float rows that it repeats. The default two exceed the L2 cache."""
+    few = encode(0.02 * _normal(_DISTINCT_ROWS, cols), name).to("cuda")
 
     def repeated():
-        return {key: p.repeat(ROWS // _DISTINCT_ROWS, 1) if p.ndim == 2 else p for key, p in few.planes.items()}
+        return {key: p.repeat(rows // _DISTINCT_ROWS, 1) if p.ndim == 2 else p for key, p in few.planes.items()}
 
-    return [PackedTensor(name, (ROWS, COLS), repeated()) for _ in range(2)], few.to("cpu").decode().cuda()
+    return [PackedTensor(name, (rows, cols), repeated()) for _ in range(copies)], few.to("cpu").decode().cuda()
 
 
 def _inputs():
     return {batch: _normal(batch, COLS).cuda().bfloat16() for batch in BATCHES}
 
 
-def compile_for(name, batch):
-    """Fills Triton's cache. Many of these can run at once, which timing cannot."""
-    (weight, _), _ = _weights(name)
+def compile_jobs():
+    """Calls that fill the compilers' caches. Many can run at once, which timing cannot."""
+    return [functools.partial(_compile, name, batch) for batch in BATCHES for name in FORMATS]
+
+
+def _compile(name, batch):
+    (weight, _), _ = repeated_weights(name)
     weight.decode(torch.bfloat16)
     linear(_inputs()[batch], weight)
 
@@ -51,7 +55,7 @@ def measure(formats=FORMATS):
     dense = (0.02 * torch.randn(ROWS, COLS, device="cuda")).bfloat16()
     rows = [{"kernel": "copy", "bytes_per_second": bandwidth}]
     for name in formats:
-        weights, values = _weights(name)
+        weights, values = repeated_weights(name)
         took = seconds(*(functools.partial(weight.decode, torch.bfloat16) for weight in weights))
         found = [
             {"kernel": "decode", "seconds": took, "of_copy": (weights[0].nbytes + dense.nbytes) / took / bandwidth}

@@ -57,6 +57,7 @@ class BoundWeight:
     def check_range(self) -> None:
         """Settles `fits_float16` now, so that no call waits for a device. On the CPU, the first use of it does."""
         self.__dict__.pop("fits_float16", None)
+        self._gpu_weight, self._gpu_addresses = None, []  # Its float16 products rest on the old answer.
         if not self.planes["data"].is_cpu:
             _ = self.fits_float16
 
@@ -90,6 +91,9 @@ class BoundWeight:
             tracked: Tensor = _Linear.apply(x, bias, self)  # type: ignore[no-untyped-call]
             return tracked
 
+        # A call like an earlier one on a GPU skips the checks below, which would outlast its kernel.
+        if (on_gpu := self._gpu_weight) and (product := on_gpu.bound.find(x, bias)) and self._unmoved():
+            return product(x, bias)
         handle, dtype = self._bound(), x.dtype
         if handle is None or dtype not in _FUSED_DTYPES or not x.is_cpu or not (bias is None or bias.is_cpu):
             self._check_operands(x, bias)
@@ -158,7 +162,7 @@ class BoundWeight:
         return self._handle
 
     def _on_gpu(self) -> "GpuWeight | None":
-        """The Triton kernels' hold on the planes, or None where they do not serve them."""
+        """The GPU kernels' hold on the planes, or None where they do not serve them."""
         planes = self.planes.values()
         if not (gpu.serves(self._device) and self.rows and self.cols and all(map(Tensor.is_contiguous, planes))):
             return None
@@ -168,6 +172,11 @@ class BoundWeight:
 
             self._gpu_weight, self._gpu_addresses = GpuWeight(self.layout, self.planes, self.cols), addresses
         return self._gpu_weight
+
+    def _unmoved(self) -> bool:
+        """Whether the GPU kernels' hold on the planes is still good for a call."""
+        addresses = list(map(Tensor.data_ptr, self.planes.values()))
+        return addresses == self._gpu_addresses and gpu.serves(self._device) and not torch._C._is_tracing()
 
     def _gpu_decode(self, dtype: torch.dtype, indices: Tensor | None) -> Tensor | None:
         on_gpu = self._on_gpu() if dtype in _FUSED_DTYPES else None
@@ -181,8 +190,8 @@ class BoundWeight:
         tokens = x.float() if x.dtype is torch.float16 and not self.fits_float16 else x
         if bias is not None and bias.dtype not in _FUSED_DTYPES:
             bias = bias.float()
-        out = on_gpu.linear(tokens.reshape(-1, self.cols), bias)
-        return None if out is None else out.view(*x.shape[:-1], self.rows).to(x.dtype)
+        out = on_gpu.linear(tokens, bias)
+        return None if out is None else out.to(x.dtype)
 
     def _check_operands(self, x: Tensor, bias: Tensor | None) -> None:
         if x.dtype not in (*_FUSED_DTYPES, torch.float64):

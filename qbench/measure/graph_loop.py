@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qbench.measure import capture
 from qbench.measure.exhaustion import ran_out
+from qbench.measure.kernel_log import rounds_activations
 from qbench.measure.loops import CompiledLoop, FixedLoop, StaticLoop, greedy, takes_static_cache, tolerance
 
 _KEPT_LOGITS = 1024  # of each row, evenly spaced: all of them at every step could outweigh the model
@@ -31,6 +32,8 @@ class GraphLoop(FixedLoop):
     With `compiled`, it captures that loop's step, and shares its state.
     """
 
+    _NAME = "cuda-graph"
+
     @torch.inference_mode()
     def __init__(
         self,
@@ -42,10 +45,13 @@ class GraphLoop(FixedLoop):
     ) -> None:
         if not takes_static_cache(model):
             raise CannotCaptureError(f'"{model.config.model_type}" does not decode over a static cache')
-        self.name = "cuda-graph" if compiled is None else "compiled-cuda-graph"
-        expected = _eager_steps(model, ids, steps)
+        self.name = self._NAME if compiled is None else "compiled-cuda-graph"
         try:
             super().__init__(model, ids, steps, sharing=compiled)
+            self._prepare(ids)
+            # Rounding activations magnifies the last bits in which the eager loop's attention differs. Such a model's
+            # mask and positions are checked on its baseline.
+            expected = self._own_steps(ids, steps) if rounds_activations(model) else _eager_steps(model, ids, steps)
             self._rewind_to(ids)
             self._replay = record(self._step if compiled is None else compiled.replay, ids.device)
         except Exception as error:  # the model, torch and the driver each have their own
@@ -53,6 +59,17 @@ class GraphLoop(FixedLoop):
                 raise
             raise CannotCaptureError(_cause(error)) from None
         self._check(ids, expected)
+
+    def _prepare(self, ids: Tensor) -> None:
+        """Called once the cache exists."""
+
+    def _own_steps(self, ids: Tensor, steps: int) -> list[_Expected]:
+        self._rewind_to(ids)
+        expected = [_Expected(self._token.clone(), torch.empty(0))]
+        for _ in range(steps):
+            logits = self._step()
+            expected.append(_Expected(self._token.clone(), _kept(logits)))
+        return expected
 
     def _check(self, ids: Tensor, expected: list[_Expected]) -> None:
         """Each step is given the eager loop's token. Attention under a mask rounds otherwise, so a near tie may fall
@@ -69,6 +86,21 @@ class GraphLoop(FixedLoop):
             same = (self._token == wanted.token) | ((own - eager).abs() <= margin)
             if not (gap <= share * size and same.all()):
                 raise CannotCaptureError(f"its step {number} does not give the eager loop's logits and tokens")
+
+
+class FusedLoop(GraphLoop):
+    """Captures the fused step in place of the model's own."""
+
+    _NAME = "fused-cuda-graph"
+
+    def _prepare(self, ids: Tensor) -> None:
+        from qbench.measure.fused_step import FusedStep  # It imports Triton.
+
+        self._fused = FusedStep(self._model, self._cache, self._position)
+        self._fused.check(self._token, super()._step_logits)
+
+    def _step_logits(self) -> Tensor:
+        return self._fused(self._token)
 
 
 def _eager_steps(model: Any, ids: Tensor, steps: int) -> list[_Expected]:

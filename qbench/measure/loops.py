@@ -161,14 +161,17 @@ class FixedLoop(StaticLoop):
         self._fixed = static_cache.fixed_cache(self._cache, self._position)
 
     def _step(self) -> Tensor:
+        logits = self._step_logits()
+        self._token.copy_(greedy(logits))
+        self._position.add_(1)
+        return logits
+
+    def _step_logits(self) -> Tensor:
         # Left to make these itself, a model may size them by the position, which the graph cannot read.
         inputs = {"attention_mask": self._token.new_ones(len(self._token), self._length)}
         if self._takes_positions:
             inputs["position_ids"] = self._position.expand_as(self._token)
-        logits = self._logits(self._token, self._fixed, **inputs)
-        self._token.copy_(greedy(logits))
-        self._position.add_(1)
-        return logits
+        return self._logits(self._token, self._fixed, **inputs)
 
     def _rewind_to(self, ids: Tensor) -> None:
         """Leaves the state as it is before the first step after this prompt."""

@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
+from qbench.measure import energy
 from qbench.measure.clocks import idle_clock
-from qbench.measure.graph_loop import CannotCaptureError, GraphLoop
+from qbench.measure.graph_loop import CannotCaptureError, FusedLoop, GraphLoop
 from qbench.measure.inputs import Round, TimingSetup
 from qbench.measure.loops import CompiledLoop, Loop, eager_loop
 from qbench.measure.placement import is_spread
 from qbench.measure.traffic import weight_bytes_per_step
 from qbench.suite.schema import Speed
+from qbench_kernels import gpu
 
 _WATCHED_STEPS = 4
 
@@ -19,7 +21,8 @@ def time_generation(model: Any, speed: Speed, batch: int, steps: int) -> Round:
     """The first call for a shape compiles and captures, before its clock starts. Do not change the model after it."""
     # Kept on the model, to go when it does. A baseline that serves several cells compiles only for the first.
     prepared: dict[object, tuple[Loop, TimingSetup]] = vars(model).setdefault("_qbench_loops", {})
-    ids, key = _prompt(model, speed, batch), (batch, speed.prompt, speed.generate, speed.compile, speed.cuda_graph)
+    ids = _prompt(model, speed, batch)
+    key = batch, speed.prompt, speed.generate, speed.compile, speed.cuda_graph, speed.fused_step
     if key not in prepared:
         prepared[key] = _prepare(model, speed, ids)
     loop, setup = prepared[key]
@@ -52,13 +55,23 @@ def _prepare(model: Any, speed: Speed, ids: torch.Tensor) -> tuple[Loop, TimingS
     step_bytes = weight_bytes_per_step(model, lambda: eager.run(ids, min(speed.generate, _WATCHED_STEPS)))
     compiled = CompiledLoop(model, ids, speed.generate) if speed.compile else None
     loop: Loop = compiled or eager
-    uncaptured = None
+    uncaptured = unfused = joules = None
     if ids.is_cuda and speed.cuda_graph and is_spread(model):
         uncaptured = "it is not all on one GPU"
     elif ids.is_cuda and speed.cuda_graph:
+        fused = speed.fused_step and not compiled and gpu.serves(ids.device)
         try:
-            loop = GraphLoop(model, ids, speed.generate, compiled)
+            loop = (FusedLoop if fused else GraphLoop)(model, ids, speed.generate, compiled)
         except CannotCaptureError as error:
-            uncaptured = str(error)
-    seconds = compiled.compile_seconds if compiled else None
-    return loop, TimingSetup(loop.name, step_bytes, seconds, idle_clock(ids.device).name, uncaptured)
+            unfused, uncaptured = (str(error), None) if fused else (None, str(error))
+    if ids.is_cuda and not (uncaptured or unfused or is_spread(model)):
+        joules = energy.joules_per_call(ids.device, lambda: loop.run(ids, speed.generate))
+    return loop, TimingSetup(
+        loop.name,
+        step_bytes,
+        compiled.compile_seconds if compiled else None,
+        idle_clock(ids.device).name,
+        uncaptured,
+        unfused=unfused,
+        joules_per_token=None if joules is None else joules / (len(ids) * (1 + speed.generate)),
+    )

@@ -52,6 +52,11 @@ def holds_only_keys_and_values(config: Any) -> bool:
     return bool(layers) and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
 
 
+def windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window, or None where it sees every position."""
+    return [layer.sliding_window if layer.is_sliding else None for layer in DynamicCache(config=config).layers]
+
+
 def filling_cache(config: Any, length: int, *, whole: bool = False) -> Any:
     """A layer whose sliding window is shorter than `length` keeps its own cache, which is smaller, unless `whole`."""
     cache = DynamicCache(config=config)

@@ -30,12 +30,13 @@ def products(weight, tokens, dtype):
     import triton
 
     from qbench_kernels.gpu import variants
+    from qbench_kernels.gpu.launch import Hardware
 
     major = triton.runtime.driver.active.get_current_target().arch // 10
-    with mock.patch.object(variants, "_hardware", return_value=(major, 100)):
+    with mock.patch.object(variants, "hardware", return_value=Hardware(major, 100, 0)):
         offered = variants.variants(weight, tokens, dtype).values()
     x, bias = torch.zeros(tokens, weight.cols, dtype=dtype), torch.zeros(weight.rows, dtype=dtype)
-    return [lambda product=product: product(weight, x, bias) for product in offered]
+    return [lambda product=product: product(weight, x.shape)(x, bias) for product in offered]
 
 
 def launch_layouts():
@@ -67,9 +68,30 @@ def launch_variants():
             yield "later" if index else "first"
 
 
+def launch_decode_step():
+    from qbench_kernels.gpu import attention, layer_steps
+
+    for dtype, length in ((torch.bfloat16, 288), (torch.float16, 4096), (torch.float32, 20)):
+        x, cache = torch.zeros(1, 1024, dtype=dtype), torch.zeros(2, 1, 2, length, 128, dtype=dtype)
+        layer_steps.swiglu(x, layer_steps.add_and_normalize(x, x, x[0], 1e-5))
+        norms, rotation = attention.HeadNorms(x[0], x[0], 1e-6), tuple(cache[0, 0])
+        attention.Attention(tuple(cache), torch.tensor(3), rotation, norms, 0.1, None)(x, x[:, :256], x[:, :256])
+
+
+def products_in_flight_at_a_loops_end(ptx):
+    """Whether a branch is taken while a wgmma may not yet have read its registers."""
+    pending = False
+    for instruction in re.findall(r"wgmma\.mma_async|wgmma\.wait_group\.sync\.aligned 0|\bbra\b", ptx):
+        if instruction == "bra" and pending:
+            return True
+        pending = instruction == "wgmma.mma_async"
+    return False
+
+
 def check_matmuls(launches, capability):
     for launch in (launch for launch in launches if launch.name == "_matmul"):
         assert re.search(TENSOR_CORES[capability], launch.ptx), launch.label
+        assert not products_in_flight_at_a_loops_end(launch.ptx), launch.label
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -89,3 +111,12 @@ def test_every_variant_compiles_and_the_first_fits_any_gpu(capability):
     assert any("cp.async.bulk.tensor" in launch.ptx for launch in launches) == (capability == 90)
     for launch in launches:
         assert launch.shared <= (LEAST_SHARED_BYTES if launch.label == "first" else HOPPER_SHARED_BYTES)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_decode_step_compiles_and_on_hopper_waits_for_the_previous_kernel_before_it_writes(capability):
+    launches = compile_launches(__file__, "launch_decode_step", capability)
+    assert [launch.name for launch in launches] == ["_add_and_normalize", "_swiglu", "_attend"] * 3
+    for launch in launches:
+        assert launch.shared <= LEAST_SHARED_BYTES
+        assert (0 < launch.ptx.find("griddepcontrol.wait") < launch.ptx.find("st.global")) == (capability == 90)

@@ -15,7 +15,7 @@ from gpu_device import ON_GPU
 from one_lane import HostProgram, host_encoder
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.folders import cache_folder
-from qbench_kernels.gpu import ggml, nvcc, trust
+from qbench_kernels.gpu import cubins, ggml, nvcc, trust
 from qbench_kernels.layouts import GGML_BLOCKS, layout
 
 ROOT = Path(__file__).parents[2]
@@ -77,7 +77,7 @@ def test_every_type_compiles_with_the_rounding_of_the_cpu(tmp_path):
     flags = [flag.replace("-cubin", "-ptx") for flag in nvcc._FLAGS]
     flags += ["-arch=sm_80", "-Icuda", "-Icpu", "-Werror=all-warnings"]
     command = [nvcc.find(), *flags, tmp_path / "all.cu", "-o", tmp_path / "all.ptx"]
-    done = subprocess.run(command, cwd=nvcc.sources(), capture_output=True, text=True, check=False)
+    done = subprocess.run(command, cwd=cubins.sources(), capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     ptx = (tmp_path / "all.ptx").read_text()
     assert ptx.count(".entry ") == len(GGML_BLOCKS)
@@ -91,7 +91,7 @@ def test_every_type_compiles_with_the_rounding_of_the_cpu(tmp_path):
 def test_a_build_is_reused_until_its_type_target_compiler_flags_or_sources_change(toolkit, tmp_path, monkeypatch):
     for folder in ("cpu", "cuda"):
         shutil.copytree(ROOT / "kernels" / folder, tmp_path / "sources" / folder)
-    monkeypatch.setattr(nvcc, "sources", lambda: tmp_path / "sources")
+    monkeypatch.setattr(cubins, "sources", lambda: tmp_path / "sources")
     builds = toolkit()
     first = nvcc.build("ggml.cu", "q4_k", "sm_90")
     assert (nvcc.build("ggml.cu", "q4_k", "sm_90"), builds()) == (first, 1)
@@ -147,8 +147,8 @@ def test_a_wheel_holds_the_sources_where_they_are_looked_for(tmp_path, monkeypat
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]
     for source, target in settings["wheel"]["force-include"].items():
         shutil.copytree(ROOT / source, tmp_path / target)
-    monkeypatch.setattr(nvcc, "__file__", str(tmp_path / "qbench_kernels" / "gpu" / "nvcc.py"))
-    assert all((nvcc.sources() / name).is_file() for name in ("cuda/ggml.cu", "cpu/simd.h", "cpu/encode/search.h"))
+    monkeypatch.setattr(cubins, "__file__", str(tmp_path / "qbench_kernels" / "gpu" / "cubins.py"))
+    assert all((cubins.sources() / name).is_file() for name in ("cuda/ggml.cu", "cpu/simd.h", "cpu/encode/search.h"))
 
 
 def test_other_devices_and_other_formats_are_passed_over_in_silence(recwarn):

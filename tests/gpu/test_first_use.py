@@ -1,5 +1,7 @@
 """A kernel that fails its first check warns, the reference runs instead, and the path says so."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -23,7 +25,9 @@ def _nothing_checked_yet(monkeypatch):
 
 
 def offer(monkeypatch, **products):
-    monkeypatch.setattr(weight, "variants", lambda *shape: products)
+    bound = {name: lambda operands, shape, call=call: partial(call, operands) for name, call in products.items()}
+    monkeypatch.setattr(weight, "variants", lambda *shape: dict(bound))
+    monkeypatch.setattr(weight, "special", lambda *shape: None)
 
 
 def right(operands, x, bias):

@@ -11,6 +11,7 @@ from gpu_weights import EVERY_LAYOUT, expected, on_device, width
 from packed_planes import layout_id, random_planes, worst_row_error
 from qbench_kernels import gpu
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.gpu.decode import through_cublas
 from qbench_kernels.gpu.matmul import matmul
 from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.variants import variants
@@ -46,7 +47,7 @@ def test_every_layout(device, spec, count, dtype):
     cols, rows = (width(spec, 1056), 9) if count == 1 else (width(spec, 160), 63)
     (weight, dense), x = case(spec, rows, cols, device), tokens(count, cols, dtype)
     product = next(iter(variants(Operands(spec, weight.planes, cols), 1 if count == 1 else 32, dtype).values()))
-    found = product(Operands(spec, weight.planes, cols), x.to(device), None)
+    found = product(Operands(spec, weight.planes, cols), x.shape)(x.to(device), None)
     assert error(found, x, dense) < BOUNDS[dtype]
 
 
@@ -59,16 +60,17 @@ def test_every_variant_at_the_edges_of_its_tiles(device, kind, dtype, count):
     (weight, dense), x = case(layout(kind), rows, cols, device), tokens(count, cols, dtype)
     operands, bias = Operands(weight.layout, weight.planes, cols), torch.randn(rows).to(dtype)
     for name, product in variants(operands, 1 << (count - 1).bit_length(), dtype).items():
-        first = product(operands, x.to(device), bias.to(device))
+        bound = product(operands, x.shape)
+        first = bound(x.to(device), bias.to(device))
         assert error(first, x, dense, bias) < BOUNDS[dtype], name
-        assert not ON_GPU or torch.equal(first, product(operands, x.to(device), bias.to(device))), name
+        assert not ON_GPU or torch.equal(first, bound(x.to(device), bias.to(device))), name
 
 
 @pytest.mark.parametrize("parts", [2, 3, 16])
 def test_columns_split_into_parts_add_the_bias_once(device, parts):
     (weight, dense), x, bias = case(layout("int4"), 65, 608, device), tokens(5, 608), torch.randn(65)
     operands, tile = Operands(weight.layout, weight.planes, 608), {"rows": 64, "tokens": 16, "warps": 4, "stages": 2}
-    assert error(matmul(operands, x.to(device), bias.to(device), **tile, parts=parts), x, dense, bias) < 1e-4
+    assert error(matmul(operands, x.shape, **tile, parts=parts)(x.to(device), bias.to(device)), x, dense, bias) < 1e-4
 
 
 @settings(max_examples=6 if ON_GPU else 20, derandomize=True, deadline=None, database=None)
@@ -119,6 +121,25 @@ def test_weights_beyond_float16_still_multiply_float16_inputs(device):
     assert error(on_device(layout("mxfp4"), planes, 64, device).linear(x.to(device)), x, dense) < BOUNDS[torch.float16]
 
 
+def test_many_tokens_through_cublas_keep_their_dtype_under_autocast(device):
+    (weight, dense), x = case(layout("q4_k"), 40, 256, device), tokens(300, 256, torch.float16).view(2, 150, 256)
+    product, bias = through_cublas(Operands(weight.layout, weight.planes, 256), x.shape), torch.randn(40).half()
+    with torch.autocast(device.type, torch.bfloat16):
+        assert error(product(x.to(device), bias.to(device)), x, dense, bias) < BOUNDS[torch.float16]
+
+
+def test_a_repeated_call_sees_other_inputs_and_planes_that_have_moved(device):
+    weight, dense = case(layout("int8"), 48, 256, device)
+    x, wide = tokens(2, 256, torch.bfloat16), tokens(2, 257, torch.bfloat16).to(device)
+    for one in (x.to(device), -x.to(device), wide[:, 1:], wide.view(-1)[1:513].view(2, 256), x.half().to(device)):
+        assert error(weight.linear(one), one.cpu(), dense) < BOUNDS[one.dtype]
+    weight.planes["data"].data = weight.planes["data"].flip(0)
+    weight.planes["scales"].data = weight.planes["scales"].flip(0)
+    assert error(weight.linear(x.to(device)), x, dense.flip(0)) < BOUNDS[x.dtype]
+    with pytest.raises(QbenchError, match="the input is on meta"):
+        weight.linear(x.to("meta"))
+
+
 def test_gradients_flow_through_the_kernels(device):
     weight, dense = case(layout("int4"), 40, 96, device)
     x = tokens(2, 96).to(device).requires_grad_()
@@ -147,6 +168,18 @@ def test_a_captured_graph_replays_on_new_inputs_and_no_call_waits(device, count)
 
 
 @needs_gpu
+@pytest.mark.parametrize("kind", ["int8", "q4_k"])
+def test_three_stages_never_overwrite_what_the_tensor_cores_have_yet_to_read(device, kind):
+    small, dense = case(layout(kind), 64, 4096, device)
+    operands = Operands(small.layout, {name: plane.repeat(64, 1) for name, plane in small.planes.items()}, 4096)
+    x, hopper = tokens(128, 4096, torch.bfloat16), torch.cuda.get_device_capability()[0] == 9
+    product = matmul(operands, x.shape, rows=64, tokens=128, warps=4, stages=2 + hopper, parts=4, tma=hopper)
+    first, *others = (product(x.to(device), None) for _ in range(500))
+    assert error(first, x, dense.repeat(64, 1)) < BOUNDS[torch.bfloat16]
+    assert all(torch.equal(first, other) for other in others)
+
+
+@needs_gpu
 def test_a_first_call_inside_a_capture_says_what_to_do(device):
     weight, _ = case(layout("int8"), 7, 64, device)
     x = tokens(1, 64).to(device)
@@ -165,11 +198,11 @@ def test_offsets_beyond_32_bits(device):
     planes = {name: plane.repeat(2050, 1) for name, plane in small.planes.items()}
     planes["data"][:-64] = 1
     weight = BoundWeight(small.layout, planes, 32768)
-    for count in (1, 16):
+    for count in (1, 16, 33):
         x = tokens(count, 32768, torch.bfloat16)
         assert error(weight.linear(x.to(device))[:, -64:], x, dense) < BOUNDS[torch.bfloat16]
     assert torch.equal(weight.decode(torch.bfloat16)[-64:].cpu(), dense.float().bfloat16())
-    assert weight.path() == "triton"
+    assert "torch reference" not in weight.path()
 
 
 @needs_gpu

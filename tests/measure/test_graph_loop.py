@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from graph_loops import plainly
 from qbench.execute import timing
 from qbench.measure import clocks, loops
 from qbench.measure.exhaustion import ran_out
@@ -23,11 +24,6 @@ STEPS = 9
 
 def lively(architecture="llama", **overrides):
     return tiny_model(architecture, initializer_range=0.2, **overrides).requires_grad_(False)
-
-
-def plainly(step, _):
-    step()
-    return step
 
 
 @pytest.mark.parametrize("steps", [1, STEPS])

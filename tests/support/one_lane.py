@@ -13,7 +13,7 @@ import torch
 
 from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import encoding
-from qbench_kernels.gpu import ggml, nvcc
+from qbench_kernels.gpu import cubins, ggml
 from qbench_kernels.layouts import GGML_BLOCKS
 
 
@@ -22,7 +22,7 @@ def _library() -> ctypes.CDLL:
     if not shutil.which("c++"):
         pytest.skip("needs a C++ compiler")
     flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
-    flags += ["-I", nvcc.sources() / "cuda", "-I", nvcc.sources() / "cpu"]
+    flags += ["-I", cubins.sources() / "cuda", "-I", cubins.sources() / "cpu"]
     flags.append("-DQBENCH_KINDS=" + " ".join(f"KIND({kind})" for kind in GGML_BLOCKS))
     with tempfile.TemporaryDirectory() as folder:
         command = ["c++", *flags, Path(__file__).with_name("one_lane_host.cpp"), "-o", f"{folder}/one_lane.so"]

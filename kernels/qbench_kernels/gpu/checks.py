@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from qbench_kernels.gpu.decode import decode
+from qbench_kernels.gpu.launch import Bound
 from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.layouts import Layout
 from qbench_kernels.reference import decode as reference
 
-Product = Callable[[Operands, Tensor, Tensor | None], Tensor]
+# It prepares the product of a weight and inputs of one shape.
+Product = Callable[[Operands, torch.Size], Bound]
 
 # Primes, so that evenly spread picks fall on every place in a tile.
 _ROWS, _TOKENS = 37, 13
@@ -54,7 +56,7 @@ def multiplies(product: Product, weight: Operands, sample: Sample, x: Tensor, bi
     if bias is not None:
         offsets = (normal(weight.rows) * min(float(size.min()), 1.0)).to(bias.dtype)
         expected, bias = expected + offsets[indices], offsets.to(bias.device)
-    found = product(weight, inputs.to(x.device), bias)[tokens.to(x.device)].cpu()[:, indices]
+    found = product(weight, inputs.shape)(inputs.to(x.device), bias)[tokens.to(x.device)].cpu()[:, indices]
     # A row's norm is the standard deviation of its results. Subnormal weights are rounded to a fixed step.
     allowed = max(1e-3, 5 * limits.eps) * size + 4 * limits.smallest_normal * limits.eps * weight.cols**0.5
     # A token that points along a row gives a result far above that, which is rounded by its own size.

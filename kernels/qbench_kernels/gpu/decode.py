@@ -1,10 +1,11 @@
-"""Packed rows to floats."""
+"""Packed rows to floats, and the product that decodes a whole weight for cuBLAS."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from qbench_kernels.gpu.launch import Bound, Launch
 from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.registers import narrow
 from qbench_kernels.gpu.tiles import exact_weights, in_column_order
@@ -48,10 +49,29 @@ def _decode(
     tl.store(out + out_row.to(tl.int64) * cols + col, weights, (out_row < count) & (col < cols))
 
 
+def _launch(weight: Operands, count: int) -> Launch:
+    grid = (triton.cdiv(count, _ROWS) * triton.cdiv(weight.cols, 32 * _UNITS),)
+    return Launch(_decode, weight.device, grid, count, *weight.arguments, _ROWS, _UNITS, num_warps=_ROWS)
+
+
 def decode(weight: Operands, dtype: torch.dtype, indices: Tensor | None = None) -> Tensor:
     """All rows, or those at int64 `indices` [n]. The host cannot see an index out of range, so its row is NaN."""
     count = weight.rows if indices is None else len(indices)
     out = torch.empty(count, weight.cols, dtype=dtype, device=weight.device)
-    grid = (triton.cdiv(count, _ROWS) * triton.cdiv(weight.cols, 32 * _UNITS),)
-    _decode[grid](out, indices, count, *weight.arguments, ROWS=_ROWS, UNITS=_UNITS, num_warps=_ROWS)
+    _launch(weight, count)(out, indices)
     return out
+
+
+def through_cublas(weight: Operands, shape: torch.Size) -> Bound:
+    """The product for many tokens, where decoding the weight once costs little beside the multiplying."""
+    launch, rows, cols, kind = _launch(weight, weight.rows), weight.rows, weight.cols, weight.device.type
+
+    def product(x: Tensor, bias: Tensor | None) -> Tensor:
+        if torch.is_autocast_enabled(kind):
+            with torch.autocast(kind, enabled=False):
+                return product(x, bias)
+        dense = x.new_empty(rows, cols)
+        launch(dense, None)
+        return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype))
+
+    return product

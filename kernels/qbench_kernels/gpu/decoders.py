@@ -16,8 +16,8 @@ from qbench_kernels.gpu.elements import (
     upper_halves,
 )
 from qbench_kernels.gpu.loads import line_of, load_half, load_scalar, load_words
-from qbench_kernels.gpu.registers import as_float, byte_fields, interleave, join4, pick_bytes, word
-from qbench_kernels.gpu.tiles import floats, integers, twice
+from qbench_kernels.gpu.registers import as_float, byte_fields, concatenate, interleave, join4, pick_bytes, word
+from qbench_kernels.gpu.tiles import first_column, floats, integers, twice
 
 
 @triton.jit
@@ -25,6 +25,11 @@ def _byte_values(
     weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, ELEMENT: tl.constexpr
 ) -> tl.tensor:
     words = load_words(line_of(weight[0], row, weight[3]), unit * 32, 8, ALIGN)
+    return _as_elements(words, ELEMENT)
+
+
+@triton.jit
+def _as_elements(words: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     if ELEMENT == "int8":
         values = signed_bytes(words)
     elif ELEMENT == "e4m3":
@@ -45,6 +50,16 @@ def per_channel(
 ) -> tl.tuple:
     """Here and in the next three, OPTION is the element: "int8", "e4m3" or "e5m2"."""
     return floats(_byte_values(weight, row, unit, ALIGN, OPTION), 1.0, twice(_float_at(weight[1], row, ALIGN)))
+
+
+@triton.jit
+def per_channel_apart(
+    weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr
+) -> tl.tuple:
+    """With a GAP of 64. With one of 16, each of a thread's two loads takes half of every 32-byte sector."""
+    line, at = line_of(weight[0], row, weight[3]), first_column(unit, 64)
+    words = concatenate(load_words(line, at, 4, ALIGN), load_words(line, at + 64, 4, ALIGN))
+    return floats(_as_elements(words, OPTION), 1.0, twice(_float_at(weight[1], row, ALIGN)))
 
 
 @triton.jit

@@ -1,5 +1,6 @@
 """Encoders of eight-bit codes under float32 scales: one for each row or token, for each tile, or for the matrix."""
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -8,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qbench_kernels.elements import E4M3
+from qbench_kernels.gpu.launch import Launch, follow, forms
 from qbench_kernels.gpu.minifloat import in_units, minifloat_codes, nearest_integer, scale_of, size_bits, widened
 from qbench_kernels.layouts import TILE, Layout
 
@@ -46,6 +48,7 @@ def _by_row(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     col = tl.arange(0, COLS)[None, :]
     peaks = tl.zeros((ROWS, COLS), tl.int32)
+    follow()
     for start in range(0, cols, COLS):
         x = tl.load(values + row * cols + start + col, (row < rows) & (col < cols - start), other=0.0)
         peaks = tl.maximum(peaks, size_bits(widened(x)))
@@ -114,8 +117,7 @@ def raise_peak(values: Tensor, peak: Tensor) -> None:
 
 def encode_tokens(x: Tensor, kind: str) -> tuple[Tensor, Tensor]:
     """As the W8A8 reference's, for a contiguous x on the current device. Nothing waits for the device."""
-    data = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
-    scales = torch.empty(x.shape[0], dtype=torch.float32, device=x.device)
+    data, scales = x.new_empty(x.shape, dtype=torch.uint8), x.new_empty(x.shape[0], dtype=torch.float32)
     _launch_by_row(x, data, scales, _TOKEN_ELEMENTS[kind])
     return data, scales
 
@@ -145,8 +147,11 @@ def row_tile(cols: int) -> tuple[int, int, int]:
 
 
 def _launch_by_row(values: Tensor, data: Tensor, scales: Tensor, element: tuple[int, int, float]) -> None:
-    rows, cols = values.shape
+    _bound(values.device, *values.shape, element, forms(values, data, scales))(values, data, scales)
+
+
+@functools.lru_cache(maxsize=1024)
+def _bound(device: torch.device, rows: int, cols: int, element: tuple[int, int, float], _: object) -> Launch:
     height, width, warps = row_tile(cols)
-    _by_row[(-(-rows // height),)](
-        values, data, scales, rows, cols, *element, height, width, num_warps=warps, enable_fp_fusion=False
-    )
+    grid, fixed = (-(-rows // height),), (rows, cols, *element, height, width)
+    return Launch(_by_row, device, grid, *fixed, overlap=True, num_warps=warps, enable_fp_fusion=False)

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from qbench_kernels.gpu.launch import Bound, Launch, follow
 from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.registers import INTERPRETED, narrow, widen
 from qbench_kernels.gpu.tiles import quick_weights
@@ -25,6 +26,7 @@ def _shuffle(
     step, token = tl.program_id(0) % steps, tl.program_id(0) // steps * TOKENS + tl.arange(0, TOKENS)[:, None]
     slot = tl.arange(0, 128)[None, :]
     col = step * 128 + slot
+    follow()
     values = tl.load(x + token.to(tl.int64) * cols + col, (token < tokens) & (col < cols), 0)
     # From (unit's upper bits, run, unit's lower bits, pair, element) to (run, pair, unit, element).
     values = values.reshape(TOKENS, 64 // GAP, 2, GAP // 16, 8, 2).permute(0, 2, 4, 1, 3, 5).reshape(TOKENS, 128)
@@ -69,6 +71,7 @@ def _matmul(
 
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     first_step = tl.program_id(1) * span
+    follow()
     for step in range(first_step, tl.minimum(first_step + span, tl.cdiv(cols, 128))):
         unit = tl.minimum(4 * step + place % 4, tl.cdiv(cols, 32) - 1).to(tl.uint32)
         weights = narrow(quick_weights(DECODER((data, scales, third, cols, height), row, unit, ALIGN, OPTION)), DTYPE)
@@ -80,6 +83,10 @@ def _matmul(
         if INTERPRETED:
             weights, values = widen(weights), widen(values)
         total = tl.dot(weights, values.T, total, input_precision="tf32x3")
+        if not INTERPRETED:
+            # On Hopper, Triton lets the next step's decoding overwrite registers that a tensor-core instruction has
+            # yet to read. Any other use of the sum inside the loop makes it wait first.
+            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
 
     out_row = first_row + tl.arange(0, ROWS)
     if bias is not None:
@@ -100,6 +107,7 @@ def _add_parts(
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
+    follow()
     if bias is not None:
         total += widen(tl.load(bias + at % rows))
     for part in range(parts):
@@ -107,10 +115,16 @@ def _add_parts(
     tl.store(out + at, narrow(total, out.dtype.element_ty), at < size)
 
 
+def adding_parts(weight: Operands, count: int, parts: int) -> Launch:
+    """Called with (out, partial, bias), it adds float32 [parts, count, rows] in order, so that the result never depends
+    on which program ended first."""
+    size = count * weight.rows
+    return Launch(_add_parts, weight.device, (triton.cdiv(size, 512),), size, weight.rows, parts, 512, overlap=True)
+
+
 def matmul(
     weight: Operands,
-    x: Tensor,
-    bias: Tensor | None,
+    shape: torch.Size,
     *,
     rows: int,
     tokens: int,
@@ -118,34 +132,29 @@ def matmul(
     stages: int,
     parts: int = 1,
     tma: bool = False,
-) -> Tensor:
-    """x: [tokens, cols], contiguous. Each program takes `rows` by `tokens` results, over one of `parts` of the columns.
-
-    The parts are added in order, so a result never depends on which program ends first. With `tma`, Hopper's copy
-    engine fetches the activations.
-    """
-    count, steps = len(x), triton.cdiv(weight.cols, 128)
-    shuffled = x.new_empty(steps * count, 128)
-    _shuffle[(steps * triton.cdiv(count, 16),)](shuffled, x, count, weight.cols, weight.gap, TOKENS=16)
-
-    span = triton.cdiv(steps, parts)
+) -> Bound:
+    """The product for inputs of `shape`. Each program takes `rows` by `tokens` results, over one of `parts` of the
+    columns. With `tma`, Hopper's copy engine fetches the activations."""
+    count, steps, device = shape[:-1].numel(), triton.cdiv(weight.cols, 128), weight.device
+    result, span = (*shape[:-1], weight.rows), triton.cdiv(steps, parts)
     parts = triton.cdiv(steps, span)
-    out = x.new_empty(count, weight.rows)
-    partial = out if parts == 1 else x.new_empty(parts, count, weight.rows, dtype=torch.float32)
-    _matmul[triton.cdiv(weight.rows, rows) * triton.cdiv(count, tokens), parts](
-        partial,
-        TensorDescriptor.from_tensor(shuffled, [tokens, 128]) if tma else shuffled,
-        bias if parts == 1 else None,
-        count,
-        span,
-        *weight.arguments,
-        TOKENS=tokens,
-        ROWS=rows,
-        WARPS=warps,
-        TMA=tma,
-        num_warps=warps,
-        num_stages=stages,
-    )
-    if parts > 1:
-        _add_parts[(triton.cdiv(out.numel(), 512),)](out, partial, bias, out.numel(), weight.rows, parts, BLOCK=512)
-    return out
+    pieces = (steps * triton.cdiv(count, 16),)
+    shuffle = Launch(_shuffle, device, pieces, count, weight.cols, weight.gap, 16, overlap=True)
+    grid = triton.cdiv(weight.rows, rows) * triton.cdiv(count, tokens), parts
+    fixed = count, span, *weight.arguments, tokens, rows, warps, tma
+    multiply = Launch(_matmul, device, grid, *fixed, overlap=True, num_warps=warps, num_stages=stages)
+    add_parts = adding_parts(weight, count, parts)
+
+    def product(x: Tensor, bias: Tensor | None) -> Tensor:
+        shuffled, out = x.new_empty(steps * count, 128), x.new_empty(result)
+        shuffle(shuffled, x)
+        values = TensorDescriptor.from_tensor(shuffled, [tokens, 128]) if tma else shuffled
+        if parts == 1:
+            multiply(out, values, bias)
+        else:
+            partial = x.new_empty(parts, count, weight.rows, dtype=torch.float32)
+            multiply(partial, values, None)
+            add_parts(out, partial, bias)
+        return out
+
+    return product

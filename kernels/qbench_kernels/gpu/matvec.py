@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qbench_kernels.gpu.launch import Bound, Launch, follow
 from qbench_kernels.gpu.loads import line_of, load_words
 from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.registers import concatenate, narrow, unpack_floats, widen
@@ -65,6 +66,7 @@ def _matvec(
     place, thread, units = tl.arange(0, ROWS * UNITS), tl.arange(0, UNITS), tl.cdiv(cols, 32)
     row = tl.minimum(first_row + place // UNITS, rows - 1).to(tl.uint32)
     totals = (tl.zeros((ROWS, UNITS), tl.float32),) * TOKENS
+    follow()
     for start in tl.range(0, units, UNITS, num_stages=STAGES):
         unit = tl.minimum(start + place % UNITS, units - 1).to(tl.uint32)
         tile = DECODER((data, scales, third, cols, height), row, unit, ALIGN, OPTION)
@@ -84,21 +86,17 @@ def _matvec(
         tl.store(where, narrow(result, out.dtype.element_ty), out_row < tl.where(token < tokens, rows, 0))
 
 
-def matvec(weight: Operands, x: Tensor, bias: Tensor | None, *, rows: int, warps: int, stages: int = 1) -> Tensor:
-    """x: [tokens, cols], contiguous and aligned. Each program takes `rows` rows, and up to four tokens."""
-    out = torch.empty(len(x), weight.rows, dtype=x.dtype, device=x.device)
-    tokens = min(4, triton.next_power_of_2(len(x)))
-    grid = triton.cdiv(weight.rows, rows), triton.cdiv(len(x), tokens)
-    _matvec[grid](
-        out,
-        x,
-        bias,
-        len(x),
-        *weight.arguments,
-        TOKENS=tokens,
-        ROWS=rows,
-        UNITS=32 * warps,
-        STAGES=stages,
-        num_warps=warps,
-    )
-    return out
+def matvec(weight: Operands, shape: torch.Size, *, rows: int, warps: int, stages: int = 1) -> Bound:
+    """The product for inputs of `shape`. Each program takes `rows` rows, and up to four tokens."""
+    count, result = shape[:-1].numel(), (*shape[:-1], weight.rows)
+    tokens = min(4, triton.next_power_of_2(count))
+    grid = triton.cdiv(weight.rows, rows), triton.cdiv(count, tokens)
+    fixed = count, *weight.arguments, tokens, rows, 32 * warps, stages
+    launch = Launch(_matvec, weight.device, grid, *fixed, overlap=True, num_warps=warps)
+
+    def product(x: Tensor, bias: Tensor | None) -> Tensor:
+        out = x.new_empty(result)
+        launch(out, x, bias)
+        return out
+
+    return product

@@ -66,7 +66,7 @@ class Operands:
     """Shares the memory of the planes, which are contiguous and not empty."""
 
     def __init__(self, layout: Layout, planes: Mapping[str, Tensor], cols: int) -> None:
-        data, reader = planes["data"], _reader(layout)
+        data, reader = planes["data"], _reader(layout, cols)
         self.layout, self.device = layout, data.device
         self.rows, self.cols, self.gap = len(data), cols, reader.gap
         self.align = (
@@ -76,11 +76,14 @@ class Operands:
         third = next((plane for name, plane in planes.items() if name not in ("data", "scales")), None)
         height = self.rows // next((len(plane) for plane in planes.values() if plane.ndim == 3), 1)
         option = layout.block if reader.option is None else reader.option
+        self.planes, self.height = (data, scales, third), height
         # Every kernel's arguments from `data` to GAP.
-        self.arguments = data, scales, third, self.rows, cols, height, reader.decoder, self.align, option, reader.gap
+        self.arguments = *self.planes, self.rows, cols, height, reader.decoder, self.align, option, reader.gap
 
 
-def _reader(layout: Layout) -> Reader:
+def _reader(layout: Layout, cols: int) -> Reader:
+    if layout.family in ("int8", "fp8") and cols % 128 == 0:
+        return READERS[layout.kind]._replace(decoder=decoders.per_channel_apart, gap=64)
     if layout.kind in READERS or layout.integers is None:
         return READERS[layout.kind]
     return Reader(decoders_integer.intn, tuple(map(int, layout.integers.arguments)))

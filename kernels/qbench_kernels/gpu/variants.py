@@ -1,33 +1,56 @@
-"""The ways to launch a product that are worth timing for a shape."""
+"""The ways to compute a product: those that are known to win at a size, and the Triton variants that are timed."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
+from qbench_kernels.gpu import few_tokens
 from qbench_kernels.gpu.checks import Product
+from qbench_kernels.gpu.decode import through_cublas
+from qbench_kernels.gpu.launch import hardware
 from qbench_kernels.gpu.matmul import matmul
 from qbench_kernels.gpu.matvec import matvec
 from qbench_kernels.gpu.operands import Operands
 
-# Major capability and multiprocessors, where no GPU can be asked: under the interpreter.
-_H100 = 9, 132
+# From here cuBLAS wins. This is a rule, and not timed, so that peak memory repeats from run to run.
+_FEWEST_FOR_CUBLAS = 256
+_LARGEST_DECODED = 1 << 28  # weights
+
+
+class Special(NamedTuple):
+    """A product other than the Triton variants."""
+
+    path: str  # as reports name it
+    product: Product
+    wins: bool  # whether it is known to, and need not be timed
+
+
+def special(weight: Operands, tokens: int, dtype: torch.dtype, bias: torch.dtype | None) -> Special | None:
+    """`tokens` is a power of two."""
+    if weight.device.type != "cuda" or dtype == torch.float32 or bias not in (None, dtype):
+        return None
+    gpu = hardware(weight.device)
+    if found := few_tokens.plan(weight, tokens, dtype, gpu):
+        return Special("cuda", functools.partial(few_tokens.few_tokens, found=found, dtype=dtype), gpu.major == 9)
+    if tokens >= _FEWEST_FOR_CUBLAS and weight.rows * weight.cols <= _LARGEST_DECODED:
+        return Special("triton decode + cublas", through_cublas, True)
+    return None
 
 
 def variants(weight: Operands, tokens: int, dtype: torch.dtype) -> dict[str, Product]:
     """By name. `tokens` is a power of two. The first suits any GPU, and runs where nothing can be timed."""
-    found = []
+    found, gpu = [], hardware(weight.device)
     if tokens <= 4:
-        found += [functools.partial(matvec, rows=rows, warps=warps) for rows, warps in ((8, 1), (4, 4))]
+        found += [functools.partial(matvec, rows=rows, warps=warps) for rows, warps in ((8, 1), (4, 4), (4, 2), (4, 1))]
     if tokens > 2:
-        major, processors = _hardware(weight.device)
-        for tile in _tiles(tokens, dtype, hopper=major == 9):
+        for tile in _tiles(tokens, dtype, hopper=gpu.major == 9):
             programs = triton.cdiv(weight.rows, tile["rows"]) * triton.cdiv(tokens, tile["tokens"])
             # Small tiles share a multiprocessor. Splitting the columns gives each of them work.
-            wanted = processors * (4 if tile["tokens"] <= 32 else 1)
-            parts = max(1, min(wanted // programs, weight.cols // 512, 16))
-            found.append(functools.partial(matmul, **tile, parts=parts))
+            for wanted in (4, 2) if tile["tokens"] <= 64 else (2, 1):
+                parts = max(1, min(gpu.processors * wanted // programs, weight.cols // 512, 16))
+                found.append(functools.partial(matmul, **tile, parts=parts))
     return {f"{call.func.__name__} {call.keywords}": call for call in found}
 
 
@@ -37,13 +60,7 @@ def _tiles(tokens: int, dtype: torch.dtype, *, hopper: bool) -> list[dict[str, A
     tiles = [{"rows": 64, "tokens": min(max(tokens, 16), 64), "warps": 4, "stages": 2}]
     if tokens >= 128:
         tiles.append({"rows": 128, "tokens": 128, "warps": 8, "stages": 2})
-    if tokens >= 256 and hopper:
-        tiles.append({"rows": 128, "tokens": 256, "warps": 8, "stages": 2, "tma": True})
+    if hopper:
+        deep = {"tokens": min(max(tokens, 16), 256), "stages": 3, "tma": tokens >= 64}
+        tiles += [{"rows": rows, "warps": rows // 16, **deep} for rows in (64, 128)]
     return tiles
-
-
-def _hardware(device: torch.device) -> tuple[int, int]:
-    if device.type != "cuda":
-        return _H100
-    properties = torch.cuda.get_device_properties(device)
-    return properties.major, properties.multi_processor_count

@@ -10,6 +10,7 @@ from torch import Tensor
 from qbench_kernels.gpu import tuning, w8a8_kernels
 from qbench_kernels.gpu.encode_bytes import encode_tokens, row_tile
 from qbench_kernels.gpu.encode_sample import sample
+from qbench_kernels.gpu.launch import Launch, forms
 from qbench_kernels.gpu.trust import trusted
 from qbench_kernels.reference import w8a8 as reference
 
@@ -41,22 +42,20 @@ class Tile(NamedTuple):
     stages: int
 
     def __call__(self, operands: Operands) -> Tensor:
-        out, cols = operands.result(), operands.data.shape[1]
-        tokens, rows = out.shape
-        wide = operands.data.dtype == torch.int8 and cols > w8a8_kernels.INT32_SPAN
-        w8a8_kernels.multiply[(-(-rows // self.rows) * -(-tokens // self.tokens),)](
-            out,
-            *operands[:5],
-            tokens,
-            rows,
-            cols,
-            *self[:3],
-            wide,
-            num_warps=self.warps,
-            num_stages=self.stages,
-            enable_fp_fusion=False,
-        )
+        out = operands.result()
+        tensors = out, *operands[:5]
+        _bound(self, out.device, *out.shape, operands.data.shape[1], operands.data.dtype, forms(*tensors))(*tensors)
         return out
+
+
+@functools.lru_cache(maxsize=1024)
+def _bound(
+    tile: Tile, device: torch.device, tokens: int, rows: int, cols: int, codes: torch.dtype, _: object
+) -> Launch:
+    grid = (-(-rows // tile.rows) * -(-tokens // tile.tokens),)
+    fixed = tokens, rows, cols, *tile[:3], codes == torch.int8 and cols > w8a8_kernels.INT32_SPAN
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
+    return Launch(w8a8_kernels.multiply, device, grid, *fixed, overlap=True, **options)
 
 
 Variant = Tile | Callable[[Operands], Tensor]

@@ -1,4 +1,4 @@
-"""Sends a packed weight's calls to the Triton kernels, each tuned for its shape and checked on its first use."""
+"""Sends a packed weight's calls to the GPU kernels, each tuned for its shape and checked on its first use."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -9,12 +9,14 @@ from torch import Tensor
 from qbench_kernels.gpu import checks, trust, tuning
 from qbench_kernels.gpu.checks import Product, Sample
 from qbench_kernels.gpu.decode import decode
+from qbench_kernels.gpu.launch import BoundProducts, aligned
 from qbench_kernels.gpu.operands import Operands
-from qbench_kernels.gpu.variants import variants
+from qbench_kernels.gpu.variants import special, variants
 from qbench_kernels.layouts import Layout
 
 # Larger batches fill the GPU with any tile, and share one choice.
 _MOST_TUNED_TOKENS = 2048
+_TRITON, _REFERENCE = "triton", "torch reference"
 
 
 class GpuWeight:
@@ -25,12 +27,12 @@ class GpuWeight:
         self._weight = weight = Operands(layout, planes, cols)
         self._name = f"{layout.kind} (block {layout.block}, {weight.rows} x {cols}, aligned to {weight.align})"
         self._products: dict[tuple[int, torch.dtype, torch.dtype | None], Product] = {}
-        self._served: set[bool] = set()
+        self._served: set[str] = set()
+        self.bound = BoundProducts(weight.device)
 
     def path(self) -> str:
         """What has run so far, or else what is to run."""
-        names = [name for served, name in ((True, "triton"), (False, "torch reference")) if served in self._served]
-        return " and ".join(names) or "triton"
+        return " and ".join(sorted(self._served, key=lambda name: (name == _REFERENCE, name))) or _TRITON
 
     def decode(self, dtype: torch.dtype, indices: Tensor | None = None) -> Tensor | None:
         """All rows, or those at contiguous int64 `indices` [n]."""
@@ -39,46 +41,49 @@ class GpuWeight:
         with torch.cuda.device_of(self._planes["data"]):
             check = functools.partial(checks.decodes, self._weight, dtype=dtype, by_index=by_index)
             served = self._trusted(kernel, check)
-            self._served.add(served)
+            self._served.add(_TRITON if served else _REFERENCE)
             return decode(self._weight, dtype, indices) if served else None
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
-        """x: [tokens, cols], not empty."""
-        x, bias = _aligned(x), None if bias is None else _aligned(bias)
-        tokens = min(1 << (len(x) - 1).bit_length(), _MOST_TUNED_TOKENS)
-        case = tokens, x.dtype, None if bias is None else bias.dtype
+        """x: [..., cols], not empty."""
+        x, bias = aligned(x), None if bias is None else aligned(bias)
         with torch.cuda.device_of(x):
-            product = self._products.get(case) or self._choose(x, bias, tokens)
-            if product is None:
-                return None
-            self._products[case] = product
-            return product(self._weight, x, bias)
+            bound = self.bound.find(x, bias)
+            if bound is None:
+                flat = x.view(-1, self._weight.cols)
+                tokens = min(1 << (len(flat) - 1).bit_length(), _MOST_TUNED_TOKENS)
+                case = tokens, x.dtype, None if bias is None else bias.dtype
+                product = self._products.get(case) or self._choose(flat, bias, tokens)
+                if product is None:
+                    return None
+                self._products[case] = product
+                bound = self.bound.keep(x, bias, product(self._weight, x.shape))
+            return bound(x, bias)
 
     def _choose(self, x: Tensor, bias: Tensor | None, tokens: int) -> Product | None:
         weight, offered = self._weight, variants(self._weight, tokens, x.dtype)
         case = f"{self._name} times {tokens} tokens of {x.dtype}{'' if bias is None else f' plus {bias.dtype}'}"
+        first, other = next(iter(offered)), special(weight, tokens, x.dtype, None if bias is None else bias.dtype)
 
-        def trusted(name: str) -> bool:
-            check = functools.partial(checks.multiplies, offered[name], weight, x=x, bias=bias)
-            return self._trusted(f"{case} by {name}", check)
+        def trusted(name: str, product: Product) -> bool:
+            return self._trusted(
+                f"{case} by {name}", functools.partial(checks.multiplies, product, weight, x=x, bias=bias)
+            )
 
+        if other and trusted(other.path, other.product):
+            if other.wins:
+                self._served.add(other.path)
+                return other.product
+            offered[other.path] = other.product
         # If Triton cannot compile here at all, the check finds that out and warns, where timing would raise.
-        first = next(iter(offered))
-        if not trusted(first):
-            self._served.add(False)
+        if not trusted(first, offered[first]):
+            self._served.add(_REFERENCE)
             return None
-        self._served.add(True)
-        calls = {name: functools.partial(product, weight, x, bias) for name, product in offered.items()}
+        calls = {name: functools.partial(product(weight, x.shape), x, bias) for name, product in offered.items()}
         fastest = tuning.best(case, x.device, calls)
-        return offered[fastest if trusted(fastest) else first]
+        self._served.add(fastest if other and fastest == other.path else _TRITON)
+        return offered[fastest if trusted(fastest, offered[fastest]) else first]
 
     def _trusted(self, kernel: str, check: Callable[[Sample], bool | None]) -> bool:
         weight = self._weight
         return trust.trusted(kernel, weight.device, lambda: check(Sample(weight.layout, self._planes, weight.cols)))
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    """The kernels read 16 bytes at a time."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,17 +1,35 @@
-"""Runs what nvcc built on torch's streams. It calls the driver directly, so nothing links to torch or to a runtime."""
+"""Runs a cubin on torch's streams. It calls the driver directly, so nothing links to torch or to a runtime."""
 
 import ctypes
 import functools
+import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_void_p
+from typing import NamedTuple
 
 import torch
 
 # A thread of a search can take 255 registers, and small groups of them spread a small weight over more of the GPU.
 _GROUP_THREADS = 128
 _OUT_OF_MEMORY = 2
+_MOST_DYNAMIC_SHARED_BYTES = 8  # a function's attribute
+# A CUlaunchAttribute that lets a kernel start before the previous one has ended.
+_OVERLAP = (ctypes.c_int * 18)(6, 0, 1)
+_CONFIGURATION = struct.Struct("7I3Q")  # CUlaunchConfig
+
+
+class Sizes(NamedTuple):
+    """Of one launch."""
+
+    programs: int
+    threads: int
+    shared_bytes: int
+
+    def configuration(self, stream: int, *, overlap: bool) -> bytes:
+        sizes = self.programs, 1, 1, self.threads, 1, 1, self.shared_bytes
+        return _CONFIGURATION.pack(*sizes, stream, ctypes.addressof(_OVERLAP), overlap)
 
 
 def architecture(device: torch.device) -> str:
@@ -39,6 +57,33 @@ class Program:
         arguments = (c_void_p * 1)(ctypes.addressof(argument))
         with self._current():
             _call("cuLaunchKernel", self._kernel(kernel), *grid, *group, 0, stream, arguments, None)
+
+    def allow_shared_bytes(self, kernel: str, most: int) -> None:
+        with self._current():
+            _call("cuFuncSetAttribute", self._kernel(kernel), _MOST_DYNAMIC_SHARED_BYTES, most)
+
+    def resident_clusters(self, kernel: str, sizes: Sizes) -> int:
+        """How many of the kernel's clusters can run at once."""
+        count, configuration = ctypes.c_int(), sizes.configuration(0, overlap=False)
+        with self._current():
+            _call("cuOccupancyMaxActiveClusters", byref(count), self._kernel(kernel), configuration)
+        return count.value
+
+    def bind(self, kernel: str, sizes: Sizes, *, overlap: bool) -> Callable[[bytes, int], None]:
+        """A function that queues the kernel, given its structure's bytes and a stream, in a few microseconds.
+
+        With `overlap` the kernel may start early, and must itself wait for the previous one.
+        """
+        with self._current():
+            function, queue = self._kernel(kernel), _driver().cuLaunchKernelEx
+
+        def launch(argument: bytes, stream: int) -> None:
+            arguments = sizes.configuration(stream, overlap=overlap), function, byref(c_char_p(argument)), None
+            if queue(*arguments):  # Nothing was queued. Most often this thread has yet to be given the context.
+                with self._current():
+                    _call("cuLaunchKernelEx", *arguments)
+
+        return launch
 
     def _kernel(self, name: str) -> c_void_p:
         if name not in self._kernels:

@@ -1,0 +1,197 @@
+"""Attention from one new position, in one launch: it normalizes and rotates, appends to the cache, and attends.
+
+A program serves one sequence, the query heads of one key head, and one span of the cached positions. The last of those
+spans to end combines them all in order, so the result never depends on which one that is.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qbench_kernels.gpu.launch import Launch, follow, hardware
+from qbench_kernels.gpu.layer_steps import normalized, rounded
+from qbench_kernels.gpu.registers import INTERPRETED, narrow, widen
+
+_MOST_SPANS = 16
+_TILE_BYTES = 16384  # of keys, in one step through the cache
+_PROGRAMS_PER_PROCESSOR = 2
+_WARPS = 4
+
+
+@triton.jit
+def _rotated(head: tl.tensor, cos: tl.tensor, sin: tl.tensor, gain: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    """Heads at the pointers [n, 1], after their norm and the rotary embedding, which pairs their two halves."""
+    DIM: tl.constexpr = cos.shape[1]
+    DTYPE: tl.constexpr = head.dtype.element_ty
+    dim = tl.arange(0, DIM)[None, :]
+    opposite = (dim + DIM // 2) % DIM
+    own, other = widen(tl.load(head + dim)), widen(tl.load(head + opposite))
+    if gain is not None:
+        own, other = (
+            normalized(own, tl.load(gain + dim), eps, DIM),
+            normalized(other, tl.load(gain + opposite), eps, DIM),
+        )
+    turned = tl.where(dim < DIM // 2, -other, other)
+    return narrow(rounded(own * cos, DTYPE) + rounded(turned * sin, DTYPE), DTYPE)
+
+
+@triton.jit
+def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        left, right = widen(left), widen(right)
+    return tl.dot(left, right, input_precision="tf32x3")
+
+
+@triton.jit
+def _cached(cache: tl.tuple, start: tl.tensor, seen: tl.tuple, BLOCK: tl.constexpr) -> tl.tuple:
+    """BLOCK positions' keys and values, and which of them lie in the range `seen`."""
+    keys, values = cache
+    past = start + tl.arange(0, BLOCK)
+    inside, at = (past >= seen[0]) & (past < seen[1]), past[:, None] * keys.shape[1]
+    return tl.load(keys + at, inside[:, None], 0), tl.load(values + at, inside[:, None], 0), inside
+
+
+@triton.jit
+def _absorb(softmax: tl.tuple, query: tl.tensor, scale: tl.tensor, cached: tl.tuple) -> tl.tuple:
+    """Adds positions to a running softmax: the top score, the sum of the shares, and of the values times theirs."""
+    top, mass, total = softmax
+    keys, values, inside = cached
+    scores = tl.where(inside[None, :], _dot(query, keys.T) * scale, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    shares, fade = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+    total = total * fade[:, None] + _dot(narrow(shares, values.dtype), values)
+    return new_top, mass * fade + tl.sum(shares, 1), total
+
+
+@triton.jit
+def _combined(first: tl.tensor, SPANS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    """The spans' running softmaxes as one result, [GROUP rounded up to a power of two, DIM]."""
+    span = tl.arange(0, triton.next_power_of_2(SPANS))[:, None, None]
+    member = tl.minimum(tl.arange(0, triton.next_power_of_2(GROUP)), GROUP - 1)[None, :, None]
+    at = first + (tl.minimum(span, SPANS - 1) * GROUP + member) * (DIM + 4)
+    top, mass = tl.load(at + DIM, cache_modifier=".cg"), tl.load(at + DIM + 1, cache_modifier=".cg")
+    total = tl.load(at + tl.arange(0, DIM)[None, None, :], cache_modifier=".cg")
+    share = tl.where(span < SPANS, tl.exp(top - tl.max(top, 0, keep_dims=True)), 0.0)
+    return tl.sum(total * share, 0) / tl.sum(mass * share, 0)
+
+
+@triton.jit
+def _attend(
+    out: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    partial: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    position: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    q_gain: tl.tensor,
+    k_gain: tl.tensor,
+    eps: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    arrivals: tl.tensor,
+    length: tl.tensor,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEPS: tl.constexpr,
+    SPANS: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    HEIGHT: tl.constexpr = max(16, triton.next_power_of_2(GROUP))  # Tensor cores take 16 rows at least.
+    token, head, span = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    place = token * tl.num_programs(1) + head
+    dim, member = tl.arange(0, DIM)[None, :], tl.arange(0, HEIGHT)[:, None]
+    cache = keys + place * length * DIM + dim, values + place * length * DIM + dim
+
+    # Earlier steps wrote all this, so it can be read while the product before this kernel still runs.
+    now = tl.load(position).to(tl.int32)
+    cosines, sines = widen(tl.load(cos + now * DIM + dim)), widen(tl.load(sin + now * DIM + dim))
+    start, seen = span * STEPS * BLOCK, (now - window + 1, now)
+    first_block = _cached(cache, start, seen, BLOCK)
+    follow()
+
+    query = _rotated(q + token * q_stride + (head * GROUP + member % GROUP) * DIM, cosines, sines, q_gain, eps)
+    key = _rotated(k + token * k_stride + head * DIM, cosines, sines, k_gain, eps)
+    value = tl.load(v + token * v_stride + head * DIM + dim)
+    if span == 0:
+        tl.store(cache[0] + now * DIM, key)
+        tl.store(cache[1] + now * DIM, value)
+    # Every softmax starts from the new position's score, but only the first span counts it. It is never read back.
+    own = tl.where(span == 0, 1.0, 0.0)
+    top = tl.sum(widen(query) * widen(key), 1) * scale
+    softmax = top, own + tl.zeros((HEIGHT,), tl.float32), tl.broadcast_to(widen(value) * own, (HEIGHT, DIM))
+    softmax = _absorb(softmax, query, scale, first_block)
+    if STEPS > 1:
+        for later in range(start + BLOCK, tl.minimum(start + STEPS * BLOCK, now), BLOCK):
+            softmax = _absorb(softmax, query, scale, _cached(cache, later, seen, BLOCK))
+
+    top, mass, total = softmax
+    if SPANS == 1:
+        tl.store(out + (place * GROUP + member) * DIM + dim, narrow(total / mass[:, None], DTYPE), member < GROUP)
+    else:
+        first = partial + place * SPANS * GROUP * (DIM + 4)
+        mine = first + (span * GROUP + member) * (DIM + 4)
+        tl.store(mine + dim, total, member < GROUP)
+        tl.store(mine + DIM, top[:, None], member < GROUP)
+        tl.store(mine + DIM + 1, mass[:, None], member < GROUP)
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + place, 1, sem="acq_rel") == SPANS - 1:
+            tl.store(arrivals + place, 0)
+            row = tl.arange(0, triton.next_power_of_2(GROUP))[:, None]
+            result = narrow(_combined(first, SPANS, GROUP, DIM), DTYPE)
+            tl.store(out + (place * GROUP + row) * DIM + dim, result, row < GROUP)
+
+
+class HeadNorms(NamedTuple):
+    """An RMSNorm over each query head and each key head."""
+
+    query_gain: Tensor | None = None
+    key_gain: Tensor | None = None
+    eps: float = 0.0
+
+
+def serves(dim: int) -> bool:
+    """Whether heads of this width can be attended to."""
+    return dim in (16, 32, 64, 128, 256)
+
+
+class Attention:
+    """One layer's attention over its cache. Earlier positions' entries must be written before the step starts."""
+
+    def __init__(
+        self,
+        cache: tuple[Tensor, Tensor],
+        position: Tensor,
+        rotation: tuple[Tensor, Tensor],
+        norms: HeadNorms,
+        scale: float,
+        window: int | None,
+    ) -> None:
+        """`cache` holds the keys and the values, contiguous [batch, key heads, length, dim], and `rotation` the cosines
+        and sines, [length, dim]. A position sees itself and `window - 1` before it."""
+        self._shape = batch, heads, length, _ = cache[0].shape
+        arrivals = torch.zeros(batch, heads, dtype=torch.int32, device=position.device)
+        self._fixed = *cache, position, *rotation, *norms, scale, window or length, arrivals, length
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Each is [batch, heads * dim], with contiguous rows. So is the result."""
+        batch, heads, length, dim = self._shape
+        group, block = q.shape[1] // (heads * dim), min(64, _TILE_BYTES // (dim * q.itemsize))
+        wanted = hardware(q.device).processors * _PROGRAMS_PER_PROCESSOR // (batch * heads)
+        steps = triton.cdiv(length, block * max(1, min(wanted, _MOST_SPANS)))
+        spans = triton.cdiv(length, block * steps)
+        out, partial = q.new_empty(q.shape), q.new_empty(batch, heads, spans, group, dim + 4, dtype=torch.float32)
+        fixed = q.stride(0), k.stride(0), v.stride(0), *self._fixed, group, dim, block, steps, spans
+        options = {"num_warps": _WARPS, "num_stages": 3 if hardware(q.device).major == 9 else 2}
+        Launch(_attend, q.device, (batch, heads, spans), *fixed, overlap=True, **options)(out, q, k, v, partial)
+        return out

@@ -1,0 +1,155 @@
+"""The product with 1 to 32 tokens of 16-bit floats, by the CUDA kernel in cuda/few_tokens/."""
+
+import functools
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qbench_kernels.gpu import nvrtc
+from qbench_kernels.gpu.cuda_program import Program, Sizes, architecture
+from qbench_kernels.gpu.launch import Bound, Hardware, hardware, stream_of
+from qbench_kernels.gpu.matmul import adding_parts
+from qbench_kernels.gpu.operands import Operands
+from qbench_kernels.layouts import Layout, layout
+
+MOST_TOKENS = 32
+LAYOUTS = tuple(map(layout, ("q4_k", "q6_k", "int4", "int8", "fp8", "mxfp4", "mx4", "nvfp4")))
+SOURCE = "few_tokens/product.cu"
+
+_LARGEST_CLUSTER = 8
+_JOB = struct.Struct("6Q4i")
+_PREFETCHED_TILES = 2
+_EARLY = 0
+
+
+class Plan(NamedTuple):
+    """How the kernel divides a weight's columns. A block is 256 of them, and an octet 8 tokens."""
+
+    layout: Layout
+    blocks: int
+    octets: int
+    hopper: bool  # or later: it has the copy engine, clusters and dependent launches
+    warps: int
+    each: int  # blocks to a warp
+    per_processor: int  # programs
+
+    @property
+    def parts(self) -> int:
+        return -(-self.blocks // (self.warps * self.each))
+
+    @property
+    def clustered(self) -> bool:
+        return self.hopper and self.parts > 1
+
+    def tile(self) -> dict[str, int]:
+        """The macros that say where a tile's bytes lie in shared memory."""
+        widths, width = self.layout.plane_bytes(256), self.warps * self.each
+        data, zeros = widths["data"], widths.get("zeros", 0)
+        scales = widths.get("scales", 0) if self.layout.block > 1 else 0
+        # A share that may start between multiples of 16 bytes is copied with its neighbours.
+        first, second = (_rounded_up(width * size + (14 if size % 16 else 0), 16) for size in (data, scales))
+        # The padding puts a warp's reads of eight rows in different banks.
+        pitch = _rounded_up(first + second, 128) + (32 if self.layout.kind in ("q4_k", "int8", "fp8") else 16)
+        sizes = {"DATA_BYTES": data, "SCALE_BYTES": scales, "ZERO_BYTES": zeros, "SCALES_AT": first, "PITCH": pitch}
+        return sizes | {"TILE": 16 * (pitch + self.blocks * zeros)}
+
+    def macros(self, dtype: torch.dtype) -> dict[str, object]:
+        kinds = {"LAYOUT": self.layout.kind, "FLOAT16": int(dtype == torch.float16), "HOPPER": int(self.hopper)}
+        sizes = {"BLOCKS": self.blocks, "OCTETS": self.octets, "WARPS": self.warps, "EACH": self.each}
+        return {**kinds, **sizes, "PER_SM": self.per_processor, "EARLY": _EARLY, **self.tile()}
+
+    def sizes(self, rows: int, groups: int) -> Sizes:
+        """Of a launch in which `groups` sets of programs take tiles of 16 rows in turn."""
+        inbox = _rounded_up(-(-rows // (16 * groups)), self.parts) if self.clustered else 0
+        shared_bytes = 2 * self.tile()["TILE"] + 16 + (2 * self.warps + inbox) * self.octets * 512
+        return Sizes(groups * self.parts, 32 * self.warps, shared_bytes)
+
+    def fits(self, rows: int, groups: int, gpu: Hardware) -> bool:
+        return (self.sizes(rows, groups).shared_bytes + 1024) * self.per_processor <= gpu.shared_bytes
+
+
+def _rounded_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+def plan(weight: Operands, tokens: int, dtype: torch.dtype, gpu: Hardware) -> Plan | None:
+    """None where the kernel does not serve the product."""
+    if not (
+        weight.layout in LAYOUTS
+        and dtype in (torch.bfloat16, torch.float16)
+        and tokens <= MOST_TOKENS
+        and weight.align
+        and weight.rows % 16 == weight.cols % 256 == 0
+    ):
+        return None
+    return _plan(weight.layout, weight.cols // 256, 1 if tokens <= 8 else 2 if tokens <= 16 else 4, gpu)
+
+
+@functools.cache
+def _plan(spec: Layout, blocks: int, octets: int, gpu: Hardware) -> Plan | None:
+    for warps, each, per_processor in _shapes(spec.kind, blocks, octets):
+        # The parts are made as equal as they can be.
+        parts = -(-blocks // (warps * each))
+        found = Plan(spec, blocks, octets, gpu.major >= 9, -(-blocks // (parts * each)), each, per_processor)
+        if found.fits(16, 1, gpu) and not (found.hopper and found.parts > _LARGEST_CLUSTER):
+            return found
+    return None
+
+
+def _shapes(kind: str, blocks: int, octets: int) -> list[tuple[int, int, int]]:
+    """The most warps, blocks to a warp and programs to a multiprocessor, best first by a sweep on an H100."""
+    if octets > 2:
+        return [(8, 1, 1), (4, 1, 1)]
+    if kind in ("int8", "fp8", "q6_k"):
+        return [(16, 1, 1), (8, 1, 1)]
+    narrow = [(4, 2, 2) if kind == "q4_k" else (8, 1, 2)] if octets == 2 and blocks <= 16 else []
+    return [*narrow, (8, 2, 1), (8, 1, 1)]
+
+
+def launch_sizes(found: Plan, rows: int, gpu: Hardware, resident: Callable[[Sizes], int]) -> Sizes:
+    """`resident` says how many clusters run at once. They do not reach every multiprocessor."""
+    tiles, wave = rows // 16, max(1, gpu.processors * found.per_processor // found.parts)
+    if found.clustered:
+        wave = min(wave, resident(found.sizes(16 * wave, wave)))
+    groups = wave
+    # One wave of programs is the fastest, but the sums that a cluster exchanges must fit in shared memory.
+    while not found.fits(rows, groups, gpu):
+        groups += wave
+    rounds = -(-tiles // groups)
+    return found.sizes(rows, -(-tiles // rounds))
+
+
+@functools.cache
+def _program(found: Plan, dtype: torch.dtype, device: torch.device) -> Program:
+    program = Program(nvrtc.build(SOURCE, architecture(device), found.macros(dtype)), device)
+    program.allow_shared_bytes("product", hardware(device).shared_bytes)
+    return program
+
+
+def few_tokens(weight: Operands, shape: torch.Size, *, found: Plan, dtype: torch.dtype) -> Bound:
+    """The product for inputs of `shape`, by what `plan` found. A bias has their dtype."""
+    count, rows, program = shape[:-1].numel(), weight.rows, _program(found, dtype, weight.device)
+    sizes = launch_sizes(found, rows, hardware(weight.device), functools.partial(program.resident_clusters, "product"))
+    launch, stream = program.bind("product", sizes, overlap=found.hopper), stream_of(weight.device)
+    planes = [0 if plane is None else plane.data_ptr() for plane in weight.planes]
+    fixed, result, pack = (*planes, count, rows, weight.height, _PREFETCHED_TILES), (*shape[:-1], rows), _JOB.pack
+
+    def product(x: Tensor, bias: Tensor | None) -> Tensor:
+        out = x.new_empty(result)
+        launch(pack(out.data_ptr(), x.data_ptr(), 0 if bias is None else bias.data_ptr(), *fixed), stream())
+        return out
+
+    if found.parts == 1 or found.clustered:
+        return product
+    add_parts = adding_parts(weight, count, found.parts)
+
+    def product_in_parts(x: Tensor, bias: Tensor | None) -> Tensor:
+        out, partial = x.new_empty(result), x.new_empty(found.parts, count, rows, dtype=torch.float32)
+        launch(pack(partial.data_ptr(), x.data_ptr(), 0, *fixed), stream())
+        add_parts(out, partial, bias)
+        return out
+
+    return product_in_parts

@@ -1,0 +1,12 @@
+"""How tests record a decode step: in a CUDA graph, or else as plain calls."""
+
+from qbench.measure import capture
+
+
+def plainly(step, _):
+    step()
+    return step
+
+
+def record(step, device):
+    return capture.record(step, device) if device.type == "cuda" else plainly(step, device)
