@@ -14,6 +14,7 @@ from qbench.store.results import Metric
 
 CONFIDENCE = 0.95
 MIN_UNITS = 4
+_TAIL_ALLOWANCE, _HEAVIEST_TAIL = 1400, 2.0
 
 
 def exact(value: float | None, reason: str = "the value is not finite") -> Metric:
@@ -61,6 +62,33 @@ def positive_mean(values: ArrayLike, weights: ArrayLike | None = None) -> Metric
     relative = _standard_error(residuals) / centre if centre > 0 else 0.0
     half = _t(effective - 1) * relative
     return _bounded(centre, centre * math.exp(-half), centre * math.exp(half * (1 + relative)))
+
+
+def kl_mean(kl: ArrayLike, positions: ArrayLike) -> Metric:
+    """A window's KL is already a mean over its tokens. A classifier's item is a single position, and far more skewed."""
+    return heavy_tailed_mean(kl) if np.all(np.equal(positions, 1)) else positive_mean(kl, positions)
+
+
+def heavy_tailed_mean(values: ArrayLike) -> Metric:
+    """A mean of non-negative values, most of which may lie in a few that the sample missed.
+
+    A confident classifier has nearly all of its KL in the 1% of items that are close calls. The spread of a sample
+    without any says nothing of them, but how fast its largest values grow does. So the upper end gains an allowance
+    that rises with Hill's estimate of the tail index, and falls with the count. Its constants were fitted by
+    simulation, to cover a real classifier's KL and lognormal values; light tails get next to none.
+    """
+    values = np.asarray(values, dtype=float)
+    if (usual := positive_mean(values)).low is None or not usual.value:
+        return usual
+    count, centre = len(values), usual.value
+    largest = np.log(np.sort(values)[-max(count // 4, 2) - 1 :].clip(min=centre * 1e-12))
+    tail_index = min(float(np.mean(largest[1:] - largest[0])), _HEAVIEST_TAIL)
+    relative = _standard_error(values) / centre
+    half = _t(count - 1) * relative
+    allowance = _TAIL_ALLOWANCE * tail_index**4 / count**1.5
+    return _bounded(
+        centre, centre * math.exp(-half * (1 + relative)), centre * (math.exp(half * (1 + 2 * relative)) + allowance)
+    )
 
 
 def mean_change(changes: ArrayLike, span: float, weights: ArrayLike | None = None) -> Metric:

@@ -72,7 +72,8 @@ def _composed(value: Any) -> Any:
 
 def _text_records(path: Path, _column: str | None) -> Iterator[Record]:
     for number, line in enumerate(read_lines(path), 1):
-        yield Record(f"{path}: line {number}", {"text": line.removesuffix("\n")})
+        if line.strip():
+            yield Record(f"{path}: line {number}", {"text": line.removesuffix("\n")})
 
 
 def _json_records(path: Path, _column: str | None) -> Iterator[Record]:

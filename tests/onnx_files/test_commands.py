@@ -37,6 +37,22 @@ def test_the_reported_error_is_what_a_user_measures(cli):
     assert figures["top1_agreement"] == np.mean(found.argmax(1) == expected.argmax(1))
 
 
+@pytest.mark.parametrize(("options", "name"), [([], "model_quantized.onnx"), (["-o", "."], "net_quantized.onnx")])
+def test_another_models_output_is_never_replaced_unasked(cli, monkeypatch, options, name):
+    for seed, folder in enumerate("ab"):
+        Path(folder).mkdir()
+        save(f"{folder}/net.onnx", [node("MatMul", ["x", "w"], ["y"])], {"w": normal(32, 32, seed=seed)}, (1, 32))
+    assert cli("onnx", "quantize", "a/net.onnx", *options).code == 0
+    assert cli("onnx", "quantize", "a/net.onnx", "-b", "4", *options).code == 0
+    first, refused = Path(name).read_bytes(), cli("onnx", "quantize", "b/net.onnx", *options)
+    assert (refused.code, name in refused.output, Path(name).read_bytes()) == (4, True, first)
+    monkeypatch.setenv("QBENCH_CACHE", "an empty cache")
+    assert cli("onnx", "quantize", "b/net.onnx", *options).code == 4
+    assert cli("onnx", "quantize", "a/net.onnx", "-b", "4", *options).code == 0
+    assert cli("onnx", "quantize", "b/net.onnx", "-o", name).code == 0
+    assert Path(name).read_bytes() != first
+
+
 def test_several_models_go_to_a_folder_and_a_bad_one_stops_no_other(cli):
     Path("bad.onnx").write_text("no")
     done = cli("onnx", "quantize", cnn("a.onnx"), "bad.onnx", cnn("b.onnx"), "-o", "out")

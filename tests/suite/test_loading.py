@@ -118,7 +118,7 @@ def test_files_read_the_same_however_they_were_saved(project, save):
 
 
 @pytest.mark.parametrize(
-    ("data", "expected"), [("a\né".encode("latin-1"), "line 2 is not valid UTF-8"), (b"a\0b\0", "NUL")]
+    ("data", "expected"), [("a\né".encode("latin-1"), "line 2 is not valid UTF-8"), (b"ab\0c", "NUL")]
 )
 def test_text_in_an_unknown_encoding_is_refused(project, data, expected):
     (project / "t.txt").write_bytes(data)

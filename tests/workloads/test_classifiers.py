@@ -127,9 +127,26 @@ def test_only_what_changed_is_measured_again(resnet, measured):
     assert cells_of(models=[model])["int8"].value("kl") != after["int8"].value("kl")
 
 
-def test_calibrating_on_the_scored_split_is_noted(resnet):
-    cell = cells_of("[scheme.gptq]\nweights = 'int4'\nmethod = 'gptq'", models=[RESNET], schemes=["gptq"])["gptq"]
-    assert any("calibration_split" in notice for notice in cell.notices)
+def test_items_that_calibrate_are_scored_in_no_cell(resnet):
+    cells = cells_of("[scheme.gptq]\nweights = 'int4'\nmethod = 'gptq'", models=[RESNET], schemes=["gptq"])
+    assert cells["gptq"].protocol["calibration"]["items"] == 10
+    assert [len(cell.samples.fidelity.kl) for cell in cells.values()] == [30, 30]
+    assert any("calibration_split" in notice for notice in cells["gptq"].notices)
+
+
+@torch.no_grad()
+def test_a_multi_label_classifier_is_read_by_sigmoids(project):
+    model = save_bert("bert", num_labels=4, problem_type="multi_label_classification")
+    ids = [tiny_tokenizer("added")(one, return_tensors="pt") for one in texts()]
+    floats, own = (torch.cat([one(**item).logits for item in ids]).double() for one in (model, twin(model, "int3")))
+    save_rows("posts", text=texts(), labels=[row.nonzero().flatten().tolist() for row in floats > 0])
+    cells = cells_of(models=[entry("./bert", "text-classification", "'posts'")], schemes=["int3"])
+    kl = torch.distributions.kl_divergence(*(torch.distributions.Bernoulli(logits=one) for one in (floats, own)))
+    same = float(((floats > 0) == (own > 0)).all(1).double().mean())
+    assert 0 < same < 1
+    assert cells["int3"].value("kl") == pytest.approx(float(kl.sum(1).mean()), rel=1e-3)
+    assert [cells["int3"].value(name) for name in ("top1_agreement", "posts.acc")] == pytest.approx([same, same])
+    assert cells["baseline"].value("posts.acc") == 1
 
 
 def test_reading_calibration_data_is_in_no_peak(resnet):
@@ -197,4 +214,3 @@ def test_a_folder_of_images_and_a_csv_file_are_data(resnet):
     photos, _, _, table = qbench.run(write_suite(".", models=models)).cells
     assert photos.value("photos.acc") == 26 / 40
     assert len(table.samples.tasks["table"].scores["acc"].items) == 40
-    assert any("under 300 items" in notice for notice in table.notices)

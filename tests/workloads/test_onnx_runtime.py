@@ -12,6 +12,7 @@ from scipy import special
 
 import qbench
 from onnx_graphs import node, normal, run, save
+from qbench.execute import local
 from suite_files import language_model, tiny_tokenizer, write_suite
 from tiny_models import decoded_twin
 from workload_files import RESNET, TIMED, entry, pictures, pixels, save_bert, save_rows, save_t5, texts
@@ -39,7 +40,7 @@ def test_a_scheme_gives_the_same_figures_in_both_runtimes(resnet):
     assert there.samples.speed[0].baseline.decode
     assert there.protocol["runtime"]["version"] == f"ONNX Runtime {onnxruntime.__version__}"
     assert "runtime_kl" not in there.metrics
-    assert any("folded weights" in notice for notice in there.notices)
+    assert there.value("weight_mse") == pytest.approx(here.value("weight_mse"), rel=0.01)  # though norms are folded
     assert "against onnxruntime's own float32" in Path("results/suite/report.md").read_text()
 
 
@@ -117,6 +118,27 @@ def test_an_onnx_file_is_a_model_even_with_a_fixed_batch_a_softmax_and_a_side_fi
     assert measured == []
     Path("net.data").write_bytes(normal(192, 12, seed=3).tobytes())
     assert cells_of(models=[net], schemes=["int4"])[1].value("kl") != cell.value("kl")
+
+
+def test_an_onnx_file_that_ends_in_a_sigmoid_is_multi_label(resnet, cli):
+    nodes = [node("Flatten", ["x"], ["a"]), node("MatMul", ["a", "w"], ["b"]), node("Sigmoid", ["b"], ["y"])]
+    save("net.onnx", nodes, {"w": normal(3 * 32 * 32, 12) / 64}, (40, 3, 32, 32))
+    net = entry("net.onnx", "image-classification", "'pictures'", processor="'resnet'")
+    _, cell = cells_of(models=[net], schemes=["int4"])
+    assert cli("export", "net.onnx", "int4", "--to", "onnx", "-o", "out.onnx").code == 0
+    floats, own = (run(file, x=pixels().numpy()).astype(float) for file in ("net.onnx", "out.onnx"))
+    kl = special.rel_entr(floats, own) + special.rel_entr(1 - floats, 1 - own)
+    assert cell.value("kl") == pytest.approx(kl.sum(1).mean(), rel=0.05)
+
+
+def test_a_run_on_a_gpu_takes_onnx_cells_to_the_cpu(resnet, monkeypatch):
+    softmax_classifier()
+    gpu = {"device": "cuda", "device_name": "a GPU", "devices": 1}
+    describe = local.describe_here
+    monkeypatch.setattr(local, "describe_here", lambda *arguments: describe(*arguments) | gpu)
+    monkeypatch.setattr(local.LocalExecutor, "_devices", ["cuda"])
+    _, cell = cells_of(TIMED, "batch = 4", models=[entry("net.onnx", "image-classification", "'pictures'")])
+    assert all(cell.value(name) for name in ("kl", "items_per_second", "peak_memory_bytes"))
 
 
 def test_plan_knows_other_workloads(resnet, cli):

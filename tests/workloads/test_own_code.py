@@ -1,6 +1,7 @@
 """Models that a user's function builds, workloads that a package adds, and suites that are refused."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import transformers as hf
 
 import qbench
 from qbench.execute.workers import ForkServer
+from qbench.measure.workloads import functions
 from suite_files import FIDELITY, write_suite
 from workload_files import RESNET, TIMED, entry, save_bert, save_pictures, save_rows, texts
 
@@ -169,3 +171,20 @@ def test_labels_that_are_not_the_models_give_no_accuracy(resnet, labels, words):
 
 def test_a_section_that_no_model_uses_is_noted(resnet, cli):
     assert "[fidelity] is not used" in cli("run", write_suite(".", FIDELITY, models=[RESNET])).output
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "module"),
+    [("far.py", "code/net.py", "far"), ("away", "code", "away.net"), ("near/net.py", "code/net.py", "near.net")],
+)
+def test_a_module_outside_the_folder_is_refused_before_it_runs(tmp_path, monkeypatch, link, target, module):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    for folder in ("code", "suite/near"):
+        (tmp_path / folder).mkdir(parents=True)
+    for name in ("code/__init__.py", "code/net.py", "suite/near/__init__.py"):
+        (tmp_path / name).write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    (tmp_path / "suite" / link).symlink_to(tmp_path / target)
+    with pytest.raises(qbench.QbenchError, match="--trust-remote-code"):
+        functions.call(f"{module}:build", tmp_path / "suite", trust_remote_code=False)
+    assert not (tmp_path / "ran").exists()

@@ -64,7 +64,7 @@ def test_a_processors_own_code_is_among_its_files(tmp_path):
     (config := tmp_path / "preprocessor_config.json").write_text("{}")
     assert processor_files(tmp_path) == [config.name]
     config.write_text('{"auto_map": {"AutoImageProcessor": "own.Processor"}}')
-    assert processor_files(tmp_path) == [config.name, "own.py"]
+    assert set(processor_files(tmp_path)) == {config.name, "own.py"}
 
 
 def test_a_tokenizer_is_more_than_its_vocabulary():

@@ -53,7 +53,8 @@ def numbers_for(names: Sequence[str], is_ordered: bool, classes: int, known: Map
     if all(map(str.isdecimal, names)):
         return [int(name) for name in names]
     if not is_ordered:
-        stranger = next(name for name in names if name.casefold() not in own)
+        strangers = [name for name in names if name.casefold() not in own]
+        stranger = min(strangers, key=str.isdecimal)  # among numbers, the word is at fault
         error = UnknownClassError(f'the label "{stranger}" is none of the model\'s class names. {_REMEDY}')
         error.name = stranger
         raise error

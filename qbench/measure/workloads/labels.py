@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,6 @@ from qbench.data.records import Record
 from qbench.measure.workloads.classes import UnknownClassError, numbers_for
 from qbench_kernels.errors import QbenchError
 
-_WHOLE_NUMBER = re.compile(r"([-+]?[0-9]{1,18})(?:[.,]0+)?")
 _TRUTH = {"false": 0, "true": 1}
 
 
@@ -28,8 +28,10 @@ def _cleaned(value: Any, is_typed: bool) -> Any:
     if isinstance(value, list):
         return [_cleaned(one, is_typed) for one in value]
     if isinstance(value, str):
-        number = None if is_typed else _WHOLE_NUMBER.fullmatch(value.strip())
-        return int(number[1]) if number else value.strip()
+        with suppress(ValueError):
+            if not is_typed and float(value).is_integer():
+                return int(float(value))
+        return value.strip()
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

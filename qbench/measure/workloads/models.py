@@ -15,7 +15,13 @@ from qbench.measure.inputs import Setup
 from qbench.measure.workloads import functions, timm_resnets
 from qbench.measure.workloads.classes import classes_in
 from qbench.measure.workloads.processors import ModelProcessor
-from qbench.measure.workloads.sentence_modules import SENTENCE_EMBEDDING, attach, read_modules
+from qbench.measure.workloads.sentence_modules import (
+    SENTENCE_EMBEDDING,
+    attach,
+    read_modules,
+    sentence_folder,
+    sentence_settings,
+)
 from qbench.workloads import Feed
 from qbench.workloads.embeddings import Embeddings
 from qbench.workloads.registry import get_workload
@@ -23,6 +29,11 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.onnx.sessions import RuntimeRefusal, Session
 from qbench_quantizers.onnx.signature import Port
 from qbench_quantizers.stored_dtypes import note_dtypes
+
+
+def processor_for(setup: Setup, **known: Any) -> ModelProcessor:
+    sentence = sentence_settings(sentence_folder(setup))
+    return ModelProcessor(setup.processor or setup.folder, setup.trust_remote_code, sentence=sentence, **known)
 
 
 class TorchModel:
@@ -43,7 +54,7 @@ class TorchModel:
         if ref.dtype and (ref.function or timm_resnets.timm_config(setup.folder)):
             self.module.to(getattr(torch, ref.dtype))
         config = getattr(self.module, "config", None)
-        self.processor = ModelProcessor(setup, given, config)
+        self.processor = processor_for(setup, given=None if setup.processor else given, config=config)
         if (modules := read_modules(setup, self.processor.prompt_tokens, weights=weights)) is not None:
             if dtypes.keeps_stored_dtypes(ref.dtype, device):
                 note_dtypes(modules, modules.stored_dtypes)

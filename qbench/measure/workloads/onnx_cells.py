@@ -16,7 +16,7 @@ from qbench.measure.inputs import Setup
 from qbench.measure.weights import Errors, plan_rows
 from qbench.measure.workloads.classes import Classes, classes_in
 from qbench.measure.workloads.data import CalibrationFeeds
-from qbench.measure.workloads.models import TorchModel, for_ports
+from qbench.measure.workloads.models import TorchModel, for_ports, processor_for
 from qbench.measure.workloads.passes import made_up
 from qbench.measure.workloads.processors import ModelProcessor
 from qbench.measure.workloads.tracing import traced
@@ -65,7 +65,7 @@ def describe_file(setup: Setup, workload: Workload, file: Path) -> tuple[list[Po
     classes = classes_in(read_table(card) if card.is_file() and workload.output == "logits" else {}, are_logits=False)
     if any(operator(node) == "Sigmoid" and graph.output[0].name in node.output for node in graph.node):
         classes = classes._replace(multi_label=True)
-    return ports, ModelProcessor(setup, ports=ports, vocabulary=table_rows(graph, ports[0].name)), classes
+    return ports, processor_for(setup, ports=ports, vocabulary=table_rows(graph, ports[0].name)), classes
 
 
 def weigh_original(setup: Setup) -> Measurement:
@@ -114,6 +114,7 @@ def write_file(setup: Setup, workload: Workload, scheme: Scheme | None, path: Pa
     weights.head = planned.head_format or weights.dtype
     if model.stored_dtype is not None:
         weights.checkpoint_dtype = str(model.stored_dtype).removeprefix("torch.")
+        weights.float_dtype = dtypes.kept_dtype(model.module)
         count = sum(one.numel() for one in module.parameters())
         weights.checkpoint_bytes = dtypes.checkpoint_bytes(model.module, count, model.stored_dtype)
     return measurement

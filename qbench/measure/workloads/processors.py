@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qbench.measure import loading
-from qbench.measure.inputs import Setup
-from qbench.measure.workloads.sentence_modules import sentence_folder, sentence_settings
+from qbench.measure.workloads.sentence_modules import SentenceSettings
 from qbench.measure.workloads.timm_resnets import timm_config
 from qbench.workloads import Feed
 from qbench_kernels.errors import QbenchError
@@ -25,14 +25,16 @@ class ModelProcessor:
 
     def __init__(
         self,
-        setup: Setup,
+        folder: Path,
+        trust_remote_code: bool,
         given: Any = None,
         config: Any = None,
         ports: Sequence[Port] = (),
         vocabulary: int | None = None,
+        sentence: SentenceSettings | None = None,
     ) -> None:
-        self.folder, self._trust_remote_code = setup.processor or setup.folder, setup.trust_remote_code
-        self._given, self.sentence = None if setup.processor else given, sentence_settings(sentence_folder(setup))
+        self.folder, self._trust_remote_code, self._given = folder, trust_remote_code, given
+        self.sentence = sentence or SentenceSettings()
         self._config, self._ports = config, ports
         self._vocabulary = vocabulary or getattr(config, "vocab_size", None)
         self.notices: list[str] = []
