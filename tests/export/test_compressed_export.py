@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from exported import distance, loaded, logits, quantized
 from gguf_models import uneven_model
 from qbench import QbenchError
-from qbench_quantizers.export import compressed_folder
+from qbench_quantizers.export import shards
 from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.bits import pack_bits
 from qbench_quantizers.scheme import parse_scheme
@@ -21,8 +21,9 @@ pytest.importorskip("compressed_tensors")
 MIXED = {"weights": "int4", "rules": [{"match": "*.0.mlp", "weights": "keep"}, {"match": "*.mlp", "weights": "fp8"}]}
 
 
-def export(model, folder):
-    return export_model(model, folder, "compressed-tensors", tokenizer=False).notices
+def export(model, folder, to="transformers"):
+    """What vLLM allows of these is in test_vllm_rules.py."""
+    return export_model(model, folder, to, tokenizer=False).notices
 
 
 def config_of(folder):
@@ -178,7 +179,7 @@ def test_experts_take_their_checkpoints_names(tmp_path):
 
 
 def test_a_large_model_is_cut_into_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(compressed_folder, "_SHARD_BYTES", 30_000)
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 30_000)
     model = quantized("int4")
     export(model, tmp_path)
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
@@ -188,15 +189,14 @@ def test_a_large_model_is_cut_into_shards(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("scheme", "architecture", "notice"),
     [
-        ("fp8:scale=tensor", "llama", "vLLM rounds q, k and v"),
-        ("nvfp4", "llama", "do not serve this in vLLM"),
-        ({"weights": "int4", "rules": [{"match": "*.v_proj", "weights": "keep"}]}, "llama", "vLLM needs .*v_proj"),
+        ("mxfp4", "llama", "on a Blackwell GPU, vLLM rounds the inputs"),
+        ({"weights": "int8", "head": "int8"}, "llama", "embed_tokens.weight is stored as the floats"),
         ({"weights": "mxfp4", "activations": "mxfp4"}, "llama", "its own rule, not by floor"),
         ("fp8-w8a8", "mixtral", "leaves the inputs of experts float"),
     ],
 )
 def test_where_a_loader_will_differ_is_noticed(tmp_path, scheme, architecture, notice):
-    assert re.search(notice, "\n".join(export(quantized(scheme, architecture), tmp_path)))
+    assert re.search(notice, "\n".join(export(quantized(scheme, architecture), tmp_path, "compressed-tensors")))
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -239,4 +239,4 @@ def test_bits_are_packed_as_the_library_packs_them(bits, rows, cols, seed):
 )
 def test_what_transformers_cannot_load_is_refused_with_no_weights_loaded(scheme, architecture, cause):
     with pytest.raises(QbenchError, match=cause):
-        check_export(meta_model(architecture), parse_scheme(scheme), "compressed-tensors")
+        check_export(meta_model(architecture), parse_scheme(scheme), "transformers")

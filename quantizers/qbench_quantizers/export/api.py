@@ -105,6 +105,9 @@ def _writer(target: str, outline: Outline, tokenizer: Path | None) -> "GgufFile 
         from qbench_quantizers.export.gguf_file import GgufFile  # the gguf package is slow to import
 
         return GgufFile(outline, tokenizer)
+    from qbench_quantizers.export import vllm
     from qbench_quantizers.export.compressed_folder import CompressedFolder
 
-    return CompressedFolder(outline, tokenizer, for_vllm=target == COMPRESSED)
+    return CompressedFolder(
+        outline, tokenizer, for_vllm=target == COMPRESSED and vllm.may_serve(outline.skeleton.config)
+    )

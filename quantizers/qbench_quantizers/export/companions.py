@@ -13,17 +13,17 @@ from typing import Any
 from qbench_quantizers.checkpoint.files import CONFIG, WEIGHTS
 from qbench_quantizers.errors import QbenchError
 
-_VOCABULARIES = (
+VOCABULARIES = (
     *("tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer.model", "tokenizer.model.v[0-9]*", "tekken.json"),
     *("vocab.json", "vocab.txt", "*piece*.model", "tiktoken.model", "*.tiktoken", "*.spm"),
 )
 _TOKENIZER = (
-    *_VOCABULARIES,
+    *VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "*.codes"),
     *("normalizer.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 _PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_EMBEDDER = ("modules.json", "sentence_*_config.json", "config_sentence_transformers.json")
+EMBEDDER = ("modules.json", "sentence_*_config.json", "config_sentence_transformers.json")
 # A checkpoint's files that serve to prepare its inputs.
 COMPANIONS = (*_TOKENIZER, *_PROCESSORS)
 
@@ -40,7 +40,7 @@ def model_files(folder: Path) -> list[Path]:
     return [
         *processors,
         *_code(folder, [folder / CONFIG, *processors]),
-        *_matches(folder, _EMBEDDER),
+        *_matches(folder, EMBEDDER),
         *(file for part in parts for file in _matches(part, (CONFIG, *WEIGHTS))),
     ]
 
@@ -74,7 +74,7 @@ def tokenizer_folder(tokenizer: object, name: str, sources: Sequence[Path]) -> I
         yield _own_tokenizer(name, sources)
     elif isinstance(tokenizer, str | os.PathLike):
         folder = Path(os.path.expanduser(tokenizer))  # noqa: PTH111 - Path.expanduser raises on an unknown user
-        if not _matches(folder, _VOCABULARIES):
+        if not _matches(folder, VOCABULARIES):
             raise QbenchError(f"tokenizer: {folder} is not a folder with a tokenizer. Pass one, or a loaded tokenizer.")
         yield folder
     elif callable(save := getattr(tokenizer, "save_pretrained", None)):
@@ -92,7 +92,7 @@ class UnknownRevisionError(QbenchError):
 
 
 def _own_tokenizer(name: str, sources: Sequence[Path]) -> Path | None:
-    found = [folder for folder in sources if _matches(folder, _VOCABULARIES)]
+    found = [folder for folder in sources if _matches(folder, VOCABULARIES)]
     if len(sources) > 1 and len(set(map(_tokenizer_bytes, sources))) > 1:
         raise UnknownRevisionError(
             f"tokenizer: the cached revisions {' and '.join(one.name[:8] for one in sources)} of {name} have other "
@@ -112,7 +112,7 @@ def _download_companions(repository: str, snapshot: Path) -> None:
 
     # The client raises its HTTP library's errors too. Without a tokenizer, the caller says what is missing.
     with suppress(Exception):
-        patterns = [*COMPANIONS, *_EMBEDDER, "[0-9]_*/*"]
+        patterns = [*COMPANIONS, *EMBEDDER, "[0-9]_*/*"]
         snapshot_download(repository, revision=snapshot.name, cache_dir=snapshot.parents[2], allow_patterns=patterns)
 
 

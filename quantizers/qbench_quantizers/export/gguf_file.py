@@ -58,8 +58,9 @@ class GgufFile:
             if theirs > ours:
                 bits = (f"{8 * nbytes / entry.numel:.4g}" for nbytes in (theirs, ours))
                 moves.setdefault((format.name, type), "{} bits per weight, against {}".format(*bits))
+        generation = outline.generation_config if isinstance(outline, Contents) else None
         self._metadata, self.notices = file_metadata(
-            skeleton.config, self._hyperparameters, tokenizer, outline.name, self._file_type(outline.mix)
+            skeleton.config, self._hyperparameters, tokenizer, outline.name, self._file_type(outline.mix), generation
         )
         self.notices += [
             f"{name} is written as {ggml_name(type)}, with the same values in {bits}"

@@ -63,7 +63,8 @@ def find_rest(model: Any, source: Path | None) -> Rest | None:
     try:
         if is_saved(source):
             has_rest = f"{REST}/{CONFIG}" in read_manifest(source).other_files
-            return Rest(source / REST, _stored(source / REST)) if has_rest else None
+            source /= REST
+            return Rest(source, _stored(source)) if has_rest else None
         stored = _stored(source) if weight_names(source) and (source / CONFIG).is_file() else {}
     except QbenchError as error:
         raise QbenchError(f"{source}: {error} Or pass --partial, to write only what was loaded.") from None

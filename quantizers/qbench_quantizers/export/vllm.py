@@ -3,7 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -25,6 +26,11 @@ _EXPERT = re.compile(r"(.*\.experts)\.")
 _FP8_BLOCK = 128
 # A cache with a scale for each token has nothing to store in a checkpoint. vLLM rounds it so under a flag.
 CACHE_FLAGS = {name: f"--kv-cache-dtype {name}_per_token_head" for name in ("fp8", "int8")}
+
+
+def may_serve(config: Any) -> bool:
+    """Of encoder-decoder models it runs only those for speech, so its rules would refuse T5 to no purpose."""
+    return not getattr(config, "is_encoder_decoder", False) or hasattr(config, "num_mel_bins")
 
 
 def vllm_refusal(name: str, cause: str) -> QbenchError:
@@ -87,8 +93,7 @@ def notices(layers: Iterable["Layer"]) -> list[str]:
 
 
 def _all_equal(tensors: Iterable[torch.Tensor]) -> bool:
-    first, *others = (one.cpu() for one in tensors)
-    return all(torch.equal(first, one) for one in others)
+    return all(torch.equal(one.cpu(), other.cpu()) for one, other in pairwise(tensors))
 
 
 def _layer_fault(entry: PlanEntry, layer: "Layer") -> str | None:

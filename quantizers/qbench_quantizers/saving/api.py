@@ -27,7 +27,7 @@ from qbench_quantizers.saving.contents import (
     weights_digest,
 )
 from qbench_quantizers.saving.folder import as_path, writing
-from qbench_quantizers.saving.manifest import MANIFEST, Architecture, Manifest, read_manifest
+from qbench_quantizers.saving.manifest import MANIFEST, Architecture, Manifest, is_saved, read_manifest
 from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.saving.placement import DeviceMap, MaxMemory, Placement
 from qbench_quantizers.saving.shards import reading_shards, write_shards
@@ -80,6 +80,9 @@ def _save_folder(
     path = as_path(folder, "folder")
     check_at_rest(model)
     manifest, tensors = calibration_contents(model) if only_ranges else model_contents(model)
+    broken = (name for name, one in model.named_parameters() if one.is_floating_point() and one.isnan().any())
+    if is_saved(path) and (name := next(broken, None)):
+        raise QbenchError(f"{path}: {name} holds NaN, so the model does not replace this one. Save it to a new folder.")
     notices: tuple[str, ...] = ()
     with writing(path, manifest.content, overwrite) as scratch:
         if tokenizer not in (None, False):
