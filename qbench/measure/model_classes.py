@@ -10,11 +10,11 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.checkpoint.models import bidirectional_setting
 from qbench_quantizers.saving.origin import origin_of
 
 # Of the change at the later position. Experts that are batched otherwise round otherwise, so it is not quite zero.
 _MOST_LEAK = 0.05
+_BIDIRECTIONAL = {"use_bidirectional_attention": (True, "all"), "is_causal": (False,)}
 
 
 def auto_class(config: Any) -> Any:
@@ -23,8 +23,10 @@ def auto_class(config: Any) -> Any:
 
 
 def check_causal_config(config: Any) -> None:
-    if setting := bidirectional_setting(config):
-        raise _not_causal(f'config.json sets {setting}, so "{config.model_type}"')
+    text = config.get_text_config()
+    for key, values in _BIDIRECTIONAL.items():
+        if (value := getattr(text, key, None)) in values:
+            raise _not_causal(f'config.json sets {key} to {value}, so "{config.model_type}"')
 
 
 def check_causal(model: Any) -> None:

@@ -1,5 +1,6 @@
 """Checkpoints that are already quantized, by another library or by `qbench.save`."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,7 @@ from qbench_quantizers.checkpoint.files import CONFIG, first_line, read_table, w
 from qbench_quantizers.checkpoint.models import from_pretrained
 from qbench_quantizers.checkpoint.tensors import check_left_out
 from qbench_quantizers.errors import at
+from qbench_quantizers.expressions import Expression
 from qbench_quantizers.foreign import storage
 from qbench_quantizers.foreign.checkpoints import OTHER_TENSORS, library_of, plan_checkpoint, read_headers, tied_as
 from qbench_quantizers.methods.choice import transforms
@@ -64,6 +66,22 @@ def check_checkpoint(original: Any, folder: Path, trust_remote_code: bool) -> No
             f"it is not a copy of this model: {name} is {other} there, and {own} here. "
             "Name the model that it was made from in the scheme's `models`."
         )
+    if not manifest.is_saved(folder):
+        _check_patterns(_settings(folder), [name for name, _ in original.named_modules()])
+
+
+def _check_patterns(settings: object, modules: list[str]) -> None:
+    """compressed-tensors matches its `re:` patterns with no time limit, so each is first tried under one."""
+    if isinstance(settings, dict | list):
+        for part in settings.values() if isinstance(settings, dict) else settings:
+            _check_patterns(part, modules)
+    elif isinstance(settings, str) and settings.startswith("re:"):
+        try:
+            expression = Expression(settings.removeprefix("re:"))
+        except re.error as error:
+            raise QbenchError(f'{CONFIG}: "{settings}" is no regular expression: {error}. Correct it.') from None
+        for name in modules:
+            expression.search(name)
 
 
 def plan_of(folder: Path, dtype: str | None, trust_remote_code: bool) -> Plan:

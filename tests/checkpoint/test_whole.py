@@ -198,3 +198,11 @@ def test_a_quantized_checkpoint_that_would_not_run_as_it_is_meant_is_refused(tmp
     spoil(tmp_path)
     with pytest.raises(QbenchError, match=message):
         outside.load_checkpoint(tmp_path, "float32", CPU, False)
+
+
+def test_a_quantized_checkpoints_pattern_that_would_hang_is_refused(folder):
+    edit_config(
+        folder, quantization_config={"quant_method": "compressed-tensors", "ignore": ["re:(.|.|.)*(.*)*\\d{9}"]}
+    )
+    with pytest.raises(QbenchError, match=r"\\d\{9\}"):
+        outside.check_checkpoint(language_model(), folder, False)

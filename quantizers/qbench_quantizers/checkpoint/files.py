@@ -1,6 +1,7 @@
 """Which files of a checkpoint hold its weights, and why one cannot be read. It imports no torch."""
 
 import json
+import pickle
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -36,6 +37,11 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except (QbenchError, MemoryError):
         raise
+    except pickle.UnpicklingError:  # torch's own message advises running it
+        raise QbenchError(
+            f"{path.name} cannot be read: it is damaged, or holds more than tensors and could run code. "
+            "Save the weights as safetensors."
+        ) from None
     except Exception as error:  # json, safetensors, pickle and transformers each have their own
         cause = isinstance(error, OSError) and error.strerror
         raise QbenchError(f"{path.name} cannot be read: {cause or first_line(error)[:200]}. {_AGAIN}") from None

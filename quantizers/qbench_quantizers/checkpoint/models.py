@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from qbench_quantizers.checkpoint.files import CONFIG, first_line, has_adapter, read_table
-from qbench_quantizers.checkpoint.tensors import check_left_out, float_tensors, is_declared_extra
+from qbench_quantizers.checkpoint.tensors import UNLOADABLE, check_left_out, float_tensors, is_declared_extra
 from qbench_quantizers.errors import QbenchError
 
 # transformers' loader is patched for the whole process while a checkpoint is read.
@@ -90,7 +90,8 @@ def checkpoint_notices(model: object) -> list[str]:
 
 def left_out_notices(modules: Mapping[str, str]) -> list[str]:
     parts = ", ".join(dict.fromkeys(modules.values()))
-    return [f"The checkpoint also holds {parts}, which this model does not run."] if parts else []
+    notice = f"{len(modules)} of the checkpoint's tensors are left out, as this model does not run {parts}."
+    return [notice] if modules else []
 
 
 def from_pretrained(kind: Any, folder: Path, **options: Any) -> tuple[Any, Mapping[str, Any]]:
@@ -112,14 +113,6 @@ def wrong_shape(name: str, found: Any, expected: Any) -> QbenchError:
     return QbenchError(f"{name} has the shape {list(found)}, but {CONFIG} calls for {list(expected)}. {_OWN_CONFIG}")
 
 
-def bidirectional_setting(config: Any) -> str | None:
-    """The setting by which a decoder's config lets each token see those after it, if it has one."""
-    text = config.get_text_config()
-    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
-        return "use_bidirectional_attention"
-    return "is_causal = false" if getattr(text, "is_causal", None) is False else None
-
-
 @contextmanager
 def _naming_misfits() -> Iterator[None]:
     """transformers logs the cause as a table, and raises an error that only points at the log."""
@@ -128,7 +121,7 @@ def _naming_misfits() -> Iterator[None]:
     def report(*args: Any, **kwargs: Any) -> None:
         if threading.get_ident() == thread and (found := kwargs.get("loading_info")):
             if found.mismatched_keys:
-                raise wrong_shape(*min(found.mismatched_keys))
+                raise QbenchError(f"{UNLOADABLE}: {wrong_shape(*min(found.mismatched_keys))}")
             if found.conversion_errors:
                 raise QbenchError(
                     f"the checkpoint's tensors cannot be joined into {min(found.conversion_errors)}: some are "

@@ -15,6 +15,7 @@ from qbench_quantizers.checkpoint.files import reading, weight_files
 from qbench_quantizers.errors import QbenchError, at
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+UNLOADABLE = "the weights cannot be loaded"
 
 # Masks, position tables and counters that older code saved. They follow from the config.
 _BUFFER = re.compile(
@@ -25,7 +26,7 @@ _BUFFER = re.compile(
 # Modules beside the network that is run: encoders of images and sound, further predictors, and other tasks' heads.
 _SIDE_MODULE = re.compile(
     r"\w*(vision|visual|image|audio|speech|multi_?modal|mtp|nextn|medusa)\w*|mm_projector|talker|token2wav|pooler|cls"
-    r"|(lm|v|value)_head|score|classifier|masked_spec_embed|mask_token"
+    r"|(lm|v|value)_head|score|classifier|summary|multiple_choice_head|masked_spec_embed|mask_token"
 )
 _WEIGHT = re.compile(r"weight|proj|packed|blocks")
 _LAYER = re.compile(r"(.*?\blayers\.(\d+))\.")
@@ -66,12 +67,15 @@ def read_header(path: Path) -> dict[str, Stored]:
     return found
 
 
+def stored_tensors(folder: Path) -> dict[str, Stored]:
+    files = weight_files(folder)
+    with at(UNLOADABLE):
+        return {name: one for path in files for name, one in read_header(path).items()}
+
+
 def float_tensors(folder: Path) -> dict[str, Stored]:
     """All of a float checkpoint's tensors. One that holds integer or FP8 codes for weights is refused."""
-    files = weight_files(folder)
-    with at("the weights cannot be loaded"):
-        tensors = {name: one for path in files for name, one in read_header(path).items()}
-    check_floats(tensors)
+    check_floats(tensors := stored_tensors(folder))
     return tensors
 
 

@@ -44,7 +44,9 @@ def _classes() -> dict[str, type]:
     try:
         importlib.import_module(_MODULES[0])
     except ImportError as error:
-        raise QbenchError(f"it cannot be imported: {error}. Install it with `pip install 'qbench[torchao]'`.") from None
+        raise QbenchError(
+            f"it cannot be imported: {error}. Install it with `pip install 'torchao>=0.18,<0.19'`."
+        ) from None
     found: dict[str, type] = {}
     for module in _MODULES:
         with suppress(ImportError):  # prototypes come and go

@@ -11,9 +11,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from qbench_quantizers.checkpoint.files import CONFIG, read_table, reading, weight_files
-from qbench_quantizers.checkpoint.models import bidirectional_setting, read_config
+from qbench_quantizers.checkpoint.models import read_config
 from qbench_quantizers.checkpoint.tensors import check_floats, read_header
-from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf.architectures import architecture_of
 from qbench_quantizers.gguf.files import check_output
 
@@ -26,8 +25,7 @@ def load_skeleton(folder: Path) -> Any:
 
     # transformers would ask for the code of an architecture that it does not know.
     architecture_of(read_table(folder / CONFIG).get("model_type"))
-    if setting := bidirectional_setting(config := read_config(folder, False)):
-        raise QbenchError(f"{CONFIG} sets {setting}, and the file would be a causal model. Name a causal one.")
+    config = read_config(folder, False)
     with reading(folder / CONFIG), torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
 
