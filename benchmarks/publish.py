@@ -25,11 +25,13 @@ def table(cells: list[Cell]) -> str:
         "ARC-Easy": ("arc_easy.acc", "{:.2f}".format),
         "PIQA": ("piqa.acc", "{:.2f}".format),
         "decode": ("decode_speedup", "{:.1f}x".format),
-        "peak memory": ("peak_memory_bytes", text.size),
+        "model memory": ("model_memory_bytes", text.size),
     }
+    if all(cell.value("model_memory_bytes") is None for cell in cells):
+        columns["peak memory"] = ("peak_memory_bytes", columns.pop("model memory")[1])
     rows = [["scheme", *columns]]
     for cell in sorted(cells, key=KL.cost):
-        name = cell.dtype if cell.scheme == BASELINE else f"`{cell.scheme}`"
+        name = (cell.float_dtype or cell.dtype) if cell.scheme == BASELINE else f"`{cell.scheme}`"
         rows.append([name, *(show(cell.value(key)) for key, show in columns.values())])
     lines = [f"| {' | '.join(row)} |\n" for row in rows]
     return "".join([lines[0], "|---|" + "--:|" * len(columns) + "\n", *lines[1:]])

@@ -6,6 +6,7 @@ on:
   pull_request:
   push:
     branches: [main]
+  workflow_dispatch:
   schedule:
     # GitHub drops a cache that goes unused for a week, and main's results are kept in one.
     - cron: "17 4 * * 1,4"
@@ -43,7 +44,7 @@ jobs:
             echo "::error::Set the repository variable QBENCH_GIT_URL to qbench's git URL."
             exit 1
           fi
-          python -m pip install "qbench @ git+$QBENCH_GIT_URL"
+          python -m pip install "qbench-harness @ git+$QBENCH_GIT_URL"
 
       - name: Restore models and data
         id: models
@@ -74,8 +75,10 @@ jobs:
           options=(--out qbench-results --junit-xml qbench-results/junit.xml)
           if [ -f main-results/results.json ]; then
             options+=(--baseline main-results)
-          else
-            note="There are no results from main yet, so max_regression gates are skipped."
+          elif [ "$GITHUB_REF" = refs/heads/main ]; then
+            # Anywhere else a max_regression gate with no baseline is an error: run this workflow on main first.
+            options+=(--first-baseline)
+            note="There are no results from main yet, so max_regression gates are skipped. This run makes the first."
             echo "::warning::$note"
             printf '> [!WARNING]\n> %s\n\n' "$note" >> "$GITHUB_STEP_SUMMARY"
           fi

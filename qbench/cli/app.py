@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work only when it runs, so that `--help` is quick."""
 
+import errno
 import os
 import signal
 import sys
@@ -26,6 +27,7 @@ app.add_typer(gguf.commands, name="gguf")
 app.add_typer(onnx.commands, name="onnx")
 app.add_typer(cache.commands, name="cache")
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 ResultsPath = Annotated[Path, Argument(help="A results.json, or its folder.")]
@@ -68,6 +70,9 @@ def run(
     device: Device = "auto",
     no_cache: Annotated[bool, Option("--no-cache", help="Measure everything again.")] = False,
     baseline: Baseline = None,
+    first_baseline: Annotated[
+        bool, Option("--first-baseline", help="This run makes the first baseline: skip max_regression, even in CI.")
+    ] = False,
     junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Also write the cells as JUnit XML.")] = None,
     executor: Annotated[str, Option(metavar="NAME", help="local or ray.")] = "local",
     trust_remote_code: TrustRemoteCode = False,
@@ -76,8 +81,9 @@ def run(
     from qbench.cli.run import run_suite
     from qbench.execute.engine import Options
 
-    options = Options(keyword, last_failed, out, data_dir, device, not no_cache, baseline, executor, trust_remote_code)
-    raise typer.Exit(run_suite(suite, options, exit_first=exit_first, collect_only=collect_only, junit_xml=junit_xml))
+    settings = (keyword, last_failed, out, data_dir, device, not no_cache, baseline, executor, trust_remote_code)
+    options = Options(*settings, first_baseline=first_baseline, collect_only=collect_only)
+    raise typer.Exit(run_suite(suite, options, exit_first=exit_first, junit_xml=junit_xml))
 
 
 @app.command()
@@ -132,28 +138,43 @@ def leaderboard(
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(invoke(sys.argv[1:]))
+    try:
+        code = invoke(sys.argv[1:])
+    except OSError:  # the error could not be written either
+        code = Exit.USAGE
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # it is still buffered, and Python would try again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(code)
 
 
 def invoke(arguments: list[str]) -> int:
     try:
-        if arguments[:2] == ["gguf", "quantize"]:  # it has its own parser, and starts sooner without typer's
-            gguf.quantize(arguments[2:])
-        else:
-            command = typer.main.get_command(app)
-            with command.make_context("qbench", arguments or ["--help"]) as context:
-                command.invoke(context)
+        try:
+            _dispatch(arguments)
+        finally:
+            print(end="", flush=True)  # or a failure would come only as Python exits
     except typer.Exit as finished:
         return int(finished.exit_code)
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return Exit.INTERRUPTED
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return Exit.INTERRUPTED
     except Exception as error:
         return _report(error)
     return Exit.PASSED
+
+
+def _dispatch(arguments: list[str]) -> None:
+    if arguments[:2] == ["gguf", "quantize"]:  # it has its own parser, and starts sooner without typer's
+        gguf.quantize(arguments[2:])
+    else:
+        command = typer.main.get_command(app)
+        with command.make_context("qbench", arguments or ["--help"]) as context:
+            command.invoke(context)
 
 
 def _report(error: Exception) -> Exit:
@@ -168,6 +189,9 @@ def _report(error: Exception) -> Exit:
         )
     elif isinstance(error, QbenchError):
         print("error: " + "\n".join(map(visible, str(error).splitlines())), file=sys.stderr)
+    elif isinstance(error, OSError) and error.errno in _NO_ROOM:
+        place = visible(str(error.filename or "the output"))
+        print(f"error: cannot write {place}: {error.strerror}. Make room, or write elsewhere.", file=sys.stderr)
     else:
         traceback.print_exc()
         print("This is an internal error: a fault in qbench, not in your input.", file=sys.stderr)

@@ -19,7 +19,7 @@ Revision = Annotated[str | None, Option(metavar="NAME", help="A branch, tag or c
 Context = Annotated[int | None, Option("-c", "--context", metavar="N", min=2, help="Tokens in a window. Default: 512.")]
 DataDir = Annotated[Path | None, Option(metavar="DIR", help="Data sets, laid out as <org>/<name>/.")]
 Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda, cuda:N or mps.")]
-Dtype = Annotated[str | None, Option(metavar="TYPE", help="Default: float32 on a CPU, and the checkpoint's on a GPU.")]
+Dtype = Annotated[str | None, Option(metavar="TYPE", help="Default: the checkpoint's, computed in float32 on a CPU.")]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run code from a hub, or from outside the suite's folder.")
 ]

@@ -10,7 +10,7 @@ from qbench.cli.exits import Exit
 from qbench.cli.progress import Progress, duration, make_console
 from qbench.execute.engine import Options, Run
 from qbench.report.files import PAGE
-from qbench.report.gates import print_gates, write_junit
+from qbench.report.gates import print_gates, remove_junit, write_junit
 from qbench.report.terminal import print_comparison
 from qbench.report.text import counted, visible
 from qbench.store.files import check_writable
@@ -19,9 +19,11 @@ from qbench.suite.messages import at
 from qbench_kernels.errors import QbenchError
 
 
-def run_suite(suite: str, options: Options, *, exit_first: bool, collect_only: bool, junit_xml: Path | None) -> Exit:
+def run_suite(suite: str, options: Options, *, exit_first: bool, junit_xml: Path | None) -> Exit:
     console = make_console()
     progress = Progress(console)
+    if junit_xml is not None and not options.collect_only:
+        remove_junit(junit_xml)
     with Run(suite, options, progress) as run:
         _check_junit_path(junit_xml)
         total, selected = len(run.suite.cells), [cell.id for cell in run.selected]
@@ -31,7 +33,7 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, collect_only: b
             progress.notice(notice)
         if not selected:
             return Exit.NOTHING_SELECTED
-        if collect_only:
+        if options.collect_only:
             console.print("\n".join(map(visible, selected)))
             return Exit.PASSED
         progress.expect(selected)
@@ -45,7 +47,7 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, collect_only: b
             progress.clear()
             cells, reached = run.finished, {cell.id for cell in run.finished}
             unreached = [cell_id for cell_id in selected if cell_id not in reached]
-            if junit_xml is not None:  # however the run ends, or an earlier run's file would speak for this one
+            if junit_xml is not None:
                 write_junit(junit_xml, run.suite.name, cells, unreached)
     for cell_id, detail in progress.details.items():
         console.print(f"\nError in {visible(cell_id)}", style="bold red")

@@ -10,7 +10,7 @@ from qbench.report.files import check_replaceable, write_reports
 from qbench.report.gates import print_gates
 from qbench.report.terminal import print_comparison
 from qbench.report.text import visible
-from qbench.store.results import load_results, results_file
+from qbench.store.results import UnfinishedError, check_file, load_results, results_file
 
 
 def rewrite_reports(path: Path) -> None:
@@ -22,7 +22,13 @@ def rewrite_reports(path: Path) -> None:
 
 
 def judge(path: Path, baseline: Path | None) -> Exit:
-    results, console = judge_stored(path, baseline), make_console()
+    console = make_console()
+    try:
+        check_file(results_file(path))
+    except UnfinishedError as error:
+        console.print(visible(str(error)), style="bold red", soft_wrap=True)
+        return Exit.FAILED
+    results = judge_stored(path, baseline)
     print_gates(results.cells, console)
     if baseline is not None:
         if all(gate.kind != "max_regression" for cell in results.cells for gate in cell.gates):

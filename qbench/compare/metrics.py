@@ -30,9 +30,14 @@ FORWARD_METRICS = {"items_per_second": "decode_tps", "latency_ms": "ttft_ms", "f
 TIMED_METRICS = (*SPEED_METRICS, *FORWARD_METRICS)
 SPEEDUPS = ("prefill_speedup", "decode_speedup", "forward_speedup")
 COMPILE_METRIC = "compile_seconds"
-MEMORY_METRIC = "peak_memory_bytes"
-RESERVED_METRIC = "peak_reserved_bytes"  # on CUDA only
-MEMORY_METRICS = (MEMORY_METRIC, RESERVED_METRIC)
+ENERGY_METRIC = "joules_per_token"
+READ_ONCE = (COMPILE_METRIC, ENERGY_METRIC)  # before the timing rounds, so they have no interval
+FILE_METRIC = "file_bytes"
+NO_FILE = "the cell is quantized in memory, and has no file"
+MEMORY_METRIC, MODEL_MEMORY_METRIC = "peak_memory_bytes", "model_memory_bytes"
+RESERVED_METRIC = "peak_reserved_bytes"
+MEMORY_METRICS = (MEMORY_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC)
+ON_CUDA = (RESERVED_METRIC, ENERGY_METRIC)
 RUNTIME_METRIC = "runtime_kl"
 
 _NO_BASELINE = Metric(value=None, reason="the baseline has no result on the same data to compare with")
@@ -77,7 +82,7 @@ def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> 
     if baseline is not None and baseline.fingerprint == windows.fingerprint:
         ratio = transform(intervals.mean(np.subtract(windows.nll, baseline.nll), windows.positions), np.exp)
     return {
-        "kl": intervals.positive_mean(windows.kl, windows.positions),
+        "kl": intervals.kl_mean(windows.kl, windows.positions),
         "kl_p99": exact(windows.kl_p99),
         "top1_agreement": _ONE if windows is baseline else intervals.clustered_share(windows.top1, windows.positions),
         "perplexity": perplexity(windows),
@@ -154,6 +159,8 @@ def _at_one_batch(speed: SpeedSamples, is_baseline: bool) -> dict[str, Metric]:
         metrics["decode_bandwidth"] = transform(metrics["decode_tps"], partial(mul, speed.step_bytes / speed.batch))
     if speed.compile_seconds is not None:
         metrics[COMPILE_METRIC] = exact(speed.compile_seconds)
+    if speed.joules_per_token is not None:
+        metrics[ENERGY_METRIC] = exact(speed.joules_per_token)
     for stage in ("prefill", "decode"):
         metrics[f"{stage}_speedup"] = _ONE if is_baseline else _speedup(speed, f"{stage}_tps")
     return {name: metrics[stored] for name, stored in FORWARD_METRICS.items()} if speed.unit else metrics
@@ -174,9 +181,10 @@ def _speedup(speed: SpeedSamples, rate: str) -> Metric:
 
 
 def memory_metrics(memory: MemorySamples) -> dict[str, Metric]:
+    above_idle = [peak - memory.idle_bytes if peak > memory.idle_bytes else None for peak in memory.peak_bytes]
     return {
-        name + batch_suffix(batch, memory.batch): exact(peak)
-        for name, peaks in ((MEMORY_METRIC, memory.peak_bytes), (RESERVED_METRIC, memory.reserved_bytes))
+        name + batch_suffix(batch, memory.batch): exact(peak, "the peak is no higher than the idle worker's memory")
+        for name, peaks in zip(MEMORY_METRICS, (memory.peak_bytes, above_idle, memory.reserved_bytes), strict=True)
         if peaks is not None
         for batch, peak in zip(memory.batch, peaks, strict=True)
     }

@@ -20,6 +20,8 @@ def difference(cell: Cell, other: Cell, metric: str) -> Metric:
     level = other.value(metric)
     if cell.value(metric) is None or level is None:
         return Metric(value=None, reason=f"{metric} is missing")
+    if cell.rules != other.rules:
+        return Metric(value=None, reason="the two were measured under different versions of qbench's rules")
     if metric == "kl":
         return _kl_difference(cell.samples.fidelity, other.samples.fidelity, level)
     if metric in SPEEDUPS and cell.samples.speed and other.samples.speed:
@@ -42,9 +44,9 @@ def _kl_difference(own: WindowSamples | None, other: WindowSamples | None, level
     if own is None or other is None or own.fingerprint != other.fingerprint:
         return _INCOMPARABLE
     if not any(other.kl):
-        return intervals.positive_mean(own.kl, own.positions)
+        return intervals.kl_mean(own.kl, own.positions)
     if not any(own.kl):
-        return transform(intervals.positive_mean(other.kl, other.positions), lambda kl: -kl)
+        return transform(intervals.kl_mean(other.kl, other.positions), lambda kl: -kl)
     # A hard window raises both KLs by about the same factor, so their ratio is the steady quantity.
     return transform(intervals.ratio_of_means(own.kl, other.kl, own.positions), lambda ratio: level * (ratio - 1))
 

@@ -11,9 +11,9 @@ from qbench.store.results import Cell
 from qbench.store.samples import KL_PERCENTILES, Samples, SpeedSamples, TaskSamples, WindowSamples
 
 _LOWER_IS_BETTER = {
-    *("weight_bytes", "bits_per_weight", "weight_mse", "quantize_seconds"),
+    *("weight_bytes", metrics.FILE_METRIC, "bits_per_weight", "weight_mse", "quantize_seconds"),
     *("kl", "kl_p99", *KL_PERCENTILES, "perplexity", "perplexity_ratio", metrics.RUNTIME_METRIC),
-    *("ttft_ms", "latency_ms", *metrics.MEMORY_METRICS, "compile_seconds"),
+    *("ttft_ms", "latency_ms", *metrics.MEMORY_METRICS, *metrics.READ_ONCE),
 }
 _HIGHER_IS_BETTER = {"coverage", "weight_sqnr_db", "top1_agreement", *metrics.TIMED_METRICS} - _LOWER_IS_BETTER
 
@@ -60,7 +60,7 @@ def _series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None)
     if value is None:
         return None
     floats = Samples() if baseline is None else baseline.samples
-    if metric in metrics.WEIGHT_METRICS:
+    if metric in (*metrics.WEIGHT_METRICS, metrics.FILE_METRIC):
         return Series() if metric != "quantize_seconds" else Series(machine) if machine else None
     if metric in metrics.FIDELITY_METRICS or metric in KL_PERCENTILES:
         return _fidelity(cell.samples.fidelity, floats.fidelity, metric, value)
@@ -71,7 +71,7 @@ def _series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None)
         if memory is None:
             return None
         return Series((memory.machine, batch or str(memory.batch[0]), shape.get("prompt"), shape.get("generate")))
-    if name in (*metrics.TIMED_METRICS, metrics.COMPILE_METRIC):
+    if name in (*metrics.TIMED_METRICS, *metrics.READ_ONCE):
         speed = next((one for one in cell.samples.speed if not batch or str(one.batch) == batch), None)
         return None if speed is None else _speed(speed, metrics.FORWARD_METRICS.get(name, name), value)
     if found := _split_task_metric(cell, metric):
@@ -114,7 +114,7 @@ def _fidelity(own: WindowSamples | None, baseline: WindowSamples | None, metric:
 
 def _speed(speed: SpeedSamples, name: str, value: float) -> Series:
     shape = (speed.batch, speed.prompt, speed.generate, speed.loop)
-    if name == metrics.COMPILE_METRIC:
+    if name in metrics.READ_ONCE:
         return Series((*shape, speed.machine))
     rate = name.replace("speedup", "tps").replace("bandwidth", "tps")
     logs = _residuals(metrics.log_rates(speed, speed.cell, rate))

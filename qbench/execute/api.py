@@ -27,6 +27,7 @@ def run(
     device: str = "auto",
     cache: bool = True,
     baseline: StrPath | None = None,
+    first_baseline: bool = False,
     executor: str = "local",
     trust_remote_code: bool = False,
 ) -> Results:
@@ -38,13 +39,18 @@ def run(
         device=str(device),
         use_cache=cache,
         baseline=_path(baseline),
+        first_baseline=first_baseline,
         executor=executor,
         trust_remote_code=trust_remote_code,
     )
-    with Run(suite, options, _Warner()) as session:
-        if not session.selected:
-            raise QbenchError(f'keyword "{keyword}" selects none of the cells of {session.suite.path}.')
-        return session.execute()
+    try:
+        with Run(suite, options, _Warner()) as session:
+            if not session.selected:
+                raise QbenchError(f'keyword "{keyword}" selects none of the cells of {session.suite.path}.')
+            return session.execute()
+    except QbenchError as error:
+        error.args = (str(error).replace("--first-baseline", "first_baseline=True"),)
+        raise
 
 
 def _path(given: StrPath | None) -> Path | None:

@@ -45,6 +45,8 @@ def assemble(
     if WEIGHTS in own and (weights := own[WEIGHTS].weights) is not None:
         cell = cell.model_copy(update={name: value for name, value in weights if name in Cell.model_fields})
         cell.metrics = metrics.weight_metrics(weights.plan, weights.quantize_seconds, weights.unknown_error)
+        if weights.file_bytes is not None:
+            cell.metrics[metrics.FILE_METRIC] = Metric(value=weights.file_bytes)
         cell.kernels = _kernels_that_ran(own) or cell.kernels
     cell.samples = Samples(
         fidelity=samples(own, FIDELITY).fidelity,
@@ -79,7 +81,8 @@ def assemble(
         timed = list(metrics.SPEED_METRICS if cell.generates else metrics.FORWARD_METRICS)
         timed += [metrics.COMPILE_METRIC] if document.speed.compile else []
         cell.metrics |= missing(SPEED, [name + suffix for suffix in suffixes for name in timed])
-        cell.metrics |= missing(MEMORY, [metrics.MEMORY_METRIC + suffix for suffix in suffixes])
+        peaks = (metrics.MEMORY_METRIC, metrics.MODEL_MEMORY_METRIC)
+        cell.metrics |= missing(MEMORY, [name + suffix for suffix in suffixes for name in peaks])
         if cell.samples.speed and cell.generates:
             cell.metrics |= {f"decode_bandwidth{suffix}": _UNCOUNTED for suffix in suffixes}
         if cell.samples.speed and document.speed.compile and cell.hosted:
@@ -99,7 +102,7 @@ def assemble(
         cell.protocol.get("speed", {}).pop("generate", None)
     if cell.samples.speed and cell.hosted:
         cell.protocol["speed"]["against"] = cell.timed_against
-    cell.notices = [*runtime_notices(cell), *(notice for measurement in own.values() for notice in measurement.notices)]
+    cell.notices += [*runtime_notices(cell), *(notice for step in own.values() for notice in step.notices)]
     cell.notices += dict.fromkeys(fault for measurement in own.values() for fault in measurement.kernel_faults)
     cell.notices += [_RANDOM_WEIGHTS] if cell.random_weights else []
     cell.failure = next((measurement.failure for measurement in own.values() if measurement.failure), None)
@@ -140,7 +143,7 @@ def _protocol(
             "items": {name: count for part in scored for name, count in part["items"].items()},
         }
     if document.speed is not None:
-        protocol["speed"] = document.speed.model_dump(exclude={"max_seconds", "compile", "cuda_graph"})
+        protocol["speed"] = document.speed.model_dump(exclude={"max_seconds", "compile", "cuda_graph", "fused_step"})
         if SPEED in own and own[SPEED].samples.speed:
             protocol["speed"]["rounds"] = len(own[SPEED].samples.speed[0].cell.decode)
             protocol["speed"]["loop"] = own[SPEED].samples.speed[0].loop

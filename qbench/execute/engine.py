@@ -23,20 +23,21 @@ from qbench.execute.preflight import plan_jobs
 from qbench.execute.workers import ForkServer, Worker, WorkerError
 from qbench.gates.judge import judge_cell
 from qbench.gates.speed import SpeedJudge, enough_rounds
+from qbench.gates.targets import applies
+from qbench.report.local_paths import with_paths_from
 from qbench.store.cache import Cache, digest
 from qbench.store.files import user_path
 from qbench.store.housekeeping import in_use
 from qbench.store.measurement import Measurement
 from qbench.store.results import (
     BASELINE,
-    FILE_NAME,
     FUNCTION,
     ONNX_FILE,
     RANDOM,
+    RULES,
     Cell,
     Results,
     load_results,
-    results_file,
 )
 from qbench.suite.keyword import compile_keyword
 from qbench.suite.load import CellSpec, load_suite
@@ -60,6 +61,8 @@ class Options:
     baseline: Path | None = None
     executor: str = "local"
     trust_remote_code: bool = False
+    first_baseline: bool = False  # in CI, `max_regression` gates may then do without `baseline`
+    collect_only: bool = False  # building a `Run` then leaves earlier results in place
 
 
 @dataclass
@@ -96,13 +99,15 @@ class _CellState:
 
 
 class Run:
-    """Building one checks the suite and the options. Nothing is downloaded, started or written before `start`."""
+    """Building one withdraws earlier results, and checks the suite and the options. All else waits for `start`."""
 
     def __init__(self, suite: str | os.PathLike[str], options: Options, listener: Listener | None = None) -> None:
         self.options, self._listener = options, listener or Listener()
+        self.folder = results_folder(suite, options, self._listener.notice)
+        if not options.collect_only:
+            self.folder.withdraw()
         self._cache = Cache(reuse=options.use_cache)
         self.suite = load_suite(suite, self._cache, trust_remote_code=options.trust_remote_code)
-        self.folder = ResultsFolder(options.out or Path("results", self.suite.name), self._listener.notice)
         self._device, self._data_dir = parse_device(options.device), checked_data_dir(options.data_dir)
         self._earlier = self._load_earlier()
         self.selected = self._select()
@@ -120,7 +125,8 @@ class Run:
 
     def start(self) -> None:
         """Resolves the inputs, and checks every plan that is about to run."""
-        self.folder.create(self.suite.name)
+        self._require_baseline()
+        self.folder.create()
         self._holding.enter_context(in_use(self._cache.folder))
         if self._earlier is not None and all(gate.max_regression is None for gate in self.suite.document.gates):
             self._listener.notice("--baseline is not used: the suite has no max_regression gate.")
@@ -222,11 +228,23 @@ class Run:
     def _load_earlier(self) -> Results | None:
         if self.options.baseline is None:
             return None
-        file, own = results_file(self.options.baseline), self.folder.path / FILE_NAME
-        if own.resolve() == file.resolve() or own.parent.resolve() == file.parent.resolve():
-            raise QbenchError(f"--baseline {self.options.baseline} is in this run's own folder. Give --out another.")
+        if self.options.first_baseline:
+            raise QbenchError("--first-baseline says that there is no earlier run, and --baseline names one. Drop one.")
         with at("--baseline"):
-            return load_results(file)
+            return load_results(self.options.baseline)
+
+    def _require_baseline(self) -> None:
+        """In CI nobody reads that a gate was skipped, so a lost baseline would let every change through."""
+        if not os.environ.get("CI") or self._earlier is not None or self.options.first_baseline:
+            return
+        for position, gate in enumerate(self.suite.document.gates):
+            gated = any(applies(gate, cell.model.name, cell.scheme_name) for cell in self.selected)
+            if gated and gate.max_regression is not None:
+                raise QbenchError(
+                    f"{self.suite.path}: gates[{position}] has max_regression, and CI is set, so it cannot be skipped. "
+                    "Name the earlier run with --baseline RESULTS, or pass --first-baseline if this run makes the "
+                    "first one."
+                )
 
     def _make_executor(self, code: str) -> Executor:
         if self.options.executor not in ("local", "ray"):
@@ -269,7 +287,7 @@ class Run:
         return enough_rounds(self._blank(spec), self.suite.document, self._earlier)
 
     def _blank(self, spec: CellSpec) -> Cell:
-        return Cell(id=spec.id, model=spec.model.name, scheme=spec.scheme_name, status="passed")
+        return Cell(id=spec.id, model=spec.model.name, scheme=spec.scheme_name, status="passed", rules=RULES)
 
     def _assemble(self, state: _CellState) -> Cell:
         spec, source = state.spec, self._inputs.source(state.spec.model)
@@ -290,6 +308,7 @@ class Run:
         if (checkpoint := self._inputs.checkpoint(spec)) is not None:
             pins = {"revision": checkpoint.commit, "fingerprint": checkpoint.fingerprint}
             cell.protocol["checkpoint"] = {name: part for name, part in pins.items() if part is not None}
+        cell.notices = [notice for one in (source, processor, checkpoint) if one for notice in one.notices]
         if libraries := self._inputs.libraries(spec):
             cell.protocol["libraries"] = dict(libraries)
         if (build := self._inputs.build(spec)) is not None:
@@ -297,7 +316,8 @@ class Run:
         baseline = self._states[_baseline_of(spec)].measurements
         document = sections_for(self.suite.document, spec.model) if spec.model.workload else self.suite.document
         tasks = self.suite.tasks if document.tasks else ()
-        return assemble(cell, document, tasks, state.measurements, baseline, state.crashes, quality_metrics(spec.model))
+        cell = assemble(cell, document, tasks, state.measurements, baseline, state.crashes, quality_metrics(spec.model))
+        return with_paths_from(self.suite.folder, cell)
 
     def _judge(self, cell: Cell, baseline: Cell | None) -> Cell:
         return judge_cell(cell, baseline, self.suite.document.gates, self._earlier, self._inputs.machine)
@@ -322,6 +342,13 @@ class Run:
             pending=[spec.id for spec in self.suite.cells if spec.id in unreached],
             cells=list(cells.values()),
         )
+
+
+def results_folder(suite: str | os.PathLike[str], options: Options, warn: Callable[[str], None]) -> ResultsFolder:
+    folder = ResultsFolder(suite, options.out, warn)
+    if options.baseline is not None and folder.holds(options.baseline):
+        raise QbenchError(f"--baseline {options.baseline} is in this run's own folder. Give --out another.")
+    return folder
 
 
 def _baseline_of(cell: CellSpec) -> CellSpec:

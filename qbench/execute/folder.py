@@ -1,31 +1,51 @@
 """The results folder, which earlier runs and concurrent ones may also have written to."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from qbench.report.files import check_replaceable, write_reports
+from qbench.report.files import check_replaceable, remove_reports, write_reports
+from qbench.store.files import replacing, user_path
 from qbench.store.housekeeping import remove_abandoned
-from qbench.store.results import FILE_NAME, NewerFormatError, Results, load_results, save_results
+from qbench.store.outputs import discard_previous, previous, set_aside
+from qbench.store.results import FILE_NAME, NewerFormatError, Results, load_results, results_file, save_results
+from qbench.suite.load import find_suite
 from qbench_kernels.errors import QbenchError
+
+_OWNER = ".suite"  # holds the suite's path from the folder. results.json may be published, and so does not
 
 
 class ResultsFolder:
-    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
-        self.path, self._warn = path, warn
+    def __init__(self, suite: str | os.PathLike[str], out: Path | None, warn: Callable[[str], None]) -> None:
+        """The suite need not be valid, or exist."""
+        try:
+            self._suite = find_suite(suite)
+        except QbenchError:
+            self._suite = user_path(suite)
+        self.path, self._warn = out or Path("results", self._suite.stem), warn
+        self._file = self.path / FILE_NAME
+
+    def holds(self, results: Path) -> bool:
+        file = results_file(results)
+        return self._file.resolve() == file.resolve() or self.path.resolve() == file.parent.resolve()
 
     def read(self) -> Results | None:
-        """What is there now; None when there is nothing that can be read."""
-        try:
-            return load_results(self.path / FILE_NAME)
-        except NewerFormatError as error:
-            raise QbenchError(f"{error} Or choose another folder with --out.") from None
-        except QbenchError:
-            return None
+        """What is there now, or else what `withdraw` set aside. None when there is nothing that can be read."""
+        return _readable(self._file) or _readable(previous(self._file))
 
-    def create(self, suite: str) -> None:
+    def withdraw(self) -> None:
+        """Sets earlier results aside and removes their reports, so that none outlasts a run that fails or is killed."""
+        if os.path.exists(self._file) and self._namesake() is None:  # noqa: PTH110 - Path.exists can raise
+            with self._locked():
+                if _readable(self._file) is not None:
+                    set_aside([self._file])
+                remove_reports(self.path)
+
+    def create(self) -> None:
+        self._refuse_namesake()
         check_replaceable(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -34,21 +54,62 @@ class ResultsFolder:
         if not os.access(self.path, os.W_OK | os.X_OK):
             raise QbenchError(f"--out {self.path}: the folder is not writable. Choose another.")
         remove_abandoned(self.path)
-        if (stored := self.read()) is not None and stored.suite != suite:
+        if (stored := self.read()) is not None and stored.suite != self._suite.stem:
             self._warn(f'{self.path} holds results of the suite "{stored.suite}". This run replaces them.')
 
     def update(self, merge: Callable[[Results | None], Results]) -> Results:
         """Stores what `merge` makes of the stored results, and rewrites the reports to match."""
+        with self._locked():
+            self._claim()
+            stored, file = _readable(self._file), self._file
+            if stored is None and file.exists():
+                aside = next(name for n in range(1, 10_000) if not (name := file.with_suffix(f".{n}.old")).exists())
+                file.rename(aside)
+                self._warn(f"{file} was not a readable results file. It is kept as {aside.name}.")
+            results = merge(stored or _readable(previous(file)))
+            save_results(results, self.path)
+            discard_previous([file])
+            write_reports(results, self.path)
+        return results
+
+    def _claim(self) -> None:
+        if self._owner() != self._suite.resolve():
+            self._refuse_namesake()  # it may have finished since this run began
+            with replacing(self.path / _OWNER) as draft:
+                draft.write_bytes(os.fsencode(os.path.relpath(self._suite.resolve(), self.path.resolve())))
+
+    def _refuse_namesake(self) -> None:
+        if (other := self._namesake()) is not None:
+            raise QbenchError(
+                f"{self.path} holds the results of {other}, another suite of the same name as {self._suite}. "
+                "Rename one of the two, give --out another folder, or delete this folder."
+            )
+
+    def _owner(self) -> Path | None:
+        with suppress(OSError, ValueError):
+            return (self.path.resolve() / os.fsdecode((self.path / _OWNER).read_bytes())).resolve()
+        return None
+
+    def _namesake(self) -> Path | None:
+        """The other suite of this name whose results are here. One that was moved or deleted has no claim."""
+        owner = self._owner()
+        if owner is None or owner == self._suite.resolve() or owner.stem != self._suite.resolve().stem:
+            return None
+        return owner if owner.is_file() and (self._file.exists() or previous(self._file).exists()) else None
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
         try:
             with FileLock(self.path / ".lock"):
-                stored, file = self.read(), self.path / FILE_NAME
-                if stored is None and file.exists():
-                    aside = next(name for n in range(1, 10_000) if not (name := file.with_suffix(f".{n}.old")).exists())
-                    file.rename(aside)
-                    self._warn(f"{file} was not a readable results file. It is kept as {aside.name}.")
-                results = merge(stored)
-                save_results(results, self.path)
-                write_reports(results, self.path)
+                yield
         except OSError as error:
             raise QbenchError(f"{self.path}: cannot write the results: {error.strerror}.") from None
-        return results
+
+
+def _readable(file: Path) -> Results | None:
+    try:
+        return load_results(file)
+    except NewerFormatError as error:
+        raise QbenchError(f"{error} Or choose another folder with --out.") from None
+    except QbenchError:
+        return None

@@ -1,7 +1,6 @@
 """What figures depend on besides the model and the data: the code that runs, and the machine."""
 
 import importlib.metadata
-import importlib.util
 import os
 import platform
 import re
@@ -14,17 +13,23 @@ import psutil
 import qbench
 import qbench_kernels
 import qbench_quantizers
+from qbench.execute.outside_code import code_digest
 from qbench.measure.driver import driver_version
 from qbench.runtimes import Build
+from qbench.runtimes.registry import ENTRY_POINT_GROUP as RUNTIME_GROUP
 from qbench.runtimes.registry import get_runtime, plug_ins
 from qbench.store.cache import Cache, digest
 from qbench_kernels import core
 from qbench_quantizers.scheme import ONNX_RUNTIME
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "gguf", "lm_eval", "datasets")
-# Reports, gates and the command line only read samples, so a change to them repeats no measurement.
-_MEASURING = ("measure", "data", "execute", "runtimes", "store", "workloads", "onnx")
-_PLUG_INS = ("qbench.formats", "qbench.methods", "qbench.kernels", "qbench.workloads")
+# Those that load, tokenize, render or score for some cells only.
+_OTHER_LIBRARIES = (
+    *("accelerate", "ml_dtypes", "sentencepiece", "tiktoken", "jinja2", "regex", "pandas", "pyarrow", "pyyaml"),
+    *("scipy", "scikit-learn", "sacrebleu", "rouge_score", "nltk", "evaluate", "timm", "torchvision", "kernels"),
+)
+# These only read samples, so a change to them repeats no measurement. `search` keys its own.
+_NOT_MEASURING = ("cli", "compare", "explain", "gates", "leaderboard", "pytest_plugin", "report", "search")
 _SETTINGS = re.compile(r"(OMP|GOMP|KMP|MKL|ONEDNN|DNNL)_|ATEN_CPU_CAPABILITY$")
 _GPU_SETTINGS = re.compile(
     r"PYTORCH_(CUDA_)?ALLOC_CONF$|PYTORCH_NO_CUDA_MEMORY_CACHING$|CUDA_LAUNCH_BLOCKING$|CUBLAS|TRITON_INTERPRET$"
@@ -42,17 +47,23 @@ def library_versions(names: tuple[str, ...] = _LIBRARIES) -> dict[str, str]:
 
 
 def code_fingerprint(cache: Cache) -> str:
-    folders = [Path(qbench.__file__).parent / name for name in _MEASURING]
+    packages = sorted(file.parent for file in Path(qbench.__file__).parent.glob("*/__init__.py"))
+    folders = [folder for folder in packages if folder.name not in _NOT_MEASURING]
     folders += [Path(str(package.__file__)).parent for package in (qbench_quantizers, qbench_kernels)]
     parts: list[Any] = [cache.files_digest(folder, folder.rglob("*.py")) for folder in folders]
     parts.append(_native_sources_digest(Path(qbench_kernels.__file__).parent, cache))
     if compiled := core.compiled():
         binary = Path(str(compiled.__file__))
         parts.append(cache.files_digest(binary.parent, [binary]))
-    points = [point for group in _PLUG_INS for point in importlib.metadata.entry_points(group=group)]
-    for point in sorted(points, key=lambda point: point.name):
-        parts.append((point.value, point.dist and point.dist.version, _source_digest(point.module, cache)))
-    return digest(parts, core.describe(), library_versions(), platform.python_version())
+    points = importlib.metadata.entry_points()
+    groups = [group for group in points.groups if group.startswith("qbench.") and group != RUNTIME_GROUP]
+    parts.append(sorted(_plug_in_digest(point, cache) for group in groups for point in points.select(group=group)))
+    return digest(parts, core.describe(), library_versions(_LIBRARIES + _OTHER_LIBRARIES), platform.python_version())
+
+
+def _plug_in_digest(point: importlib.metadata.EntryPoint, cache: Cache) -> str:
+    code = code_digest(point.module, cache, with_data=True)
+    return digest(point.group, point.name, point.value, point.dist and point.dist.version, code)
 
 
 def _native_sources_digest(package: Path, cache: Cache) -> str:
@@ -71,18 +82,8 @@ def runtime_build(name: str, cache: Cache) -> dict[str, str]:
     version, files, settings = Build(*get_runtime(name).build())
     point = plug_ins().get(name)
     parts = sorted(cache.file_digest(file) for file in {Path(file).resolve() for file in files})
-    source = point and _source_digest(point.module, cache)
+    source = point and _plug_in_digest(point, cache)
     return {"version": str(version), "fingerprint": digest(str(version), parts, sorted(settings), source)}
-
-
-def _source_digest(module: str, cache: Cache) -> str | None:
-    """A plug-in under development changes without its version changing."""
-    spec = importlib.util.find_spec(module.partition(".")[0])
-    if spec is None:
-        return None
-    files = [file for folder in spec.submodule_search_locations or () for file in Path(folder).rglob("*.py")]
-    files = files or ([Path(spec.origin)] if spec.has_location and spec.origin else [])
-    return cache.files_digest(files[0].parent, files) if files else None
 
 
 def hardware() -> dict[str, Any]:

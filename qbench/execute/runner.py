@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from qbench.data.models import check_unchanged
 from qbench.execute import timing
+from qbench.execute.file_sizes import file_bytes
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, Job, Sink
 from qbench.execute.subjects import OtherTooLargeError, Subjects, blaming, fits
 from qbench.execute.workers import ForkServer, Worker, WorkerDiedError, WorkerError
@@ -51,6 +52,8 @@ class Runner:
             if weights is not None and WEIGHTS in job.steps:
                 if job.calibration is not None:
                     job.calibration.note_in(weights)
+                assert weights.weights is not None
+                weights.weights.file_bytes = file_bytes(job, weights.weights, self._subjects.derived)
                 sink.measured(WEIGHTS, weights)
             for step in steps:
                 sink.progress(step, 0)
@@ -83,8 +86,8 @@ class Runner:
             measurement = worker.call("agreement", job.probe, progress=progress)
             self._subjects.check_file(job)
         else:
-            (request, fingerprint), seen = job.tasks[step], job.calibration and job.calibration.text
-            measurement = worker.call("task", request, job.access, fingerprint, seen, progress=progress)
+            request, fingerprint = job.tasks[step]
+            measurement = worker.call("task", request, job.access, fingerprint, progress=progress)
         if step in job.tasks or job.runtime is not None:  # the tokenizer, or the weights, were read only now
             check_unchanged(job.source, self._cache)
         if step == FIDELITY and job.items:
@@ -111,9 +114,10 @@ class Runner:
         try:
             with suppress(timing.RetimeError):
                 return rounds.in_turn(time_cell, worker.close, time_baseline)
-            self._subjects.close()
-            with self._subjects.prepare(job)[0] as again:
-                return rounds.in_turn(partial(again.call, "time_round"), again.close, time_baseline)
+            while True:  # each attempt has given up the fused step, or graphs
+                self._subjects.close()
+                with self._subjects.prepare(job)[0] as again, suppress(timing.RetimeError):
+                    return rounds.in_turn(partial(again.call, "time_round"), again.close, time_baseline)
         except OtherTooLargeError:
             return _unpaired(rounds.without_baseline())
 

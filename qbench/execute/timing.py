@@ -20,7 +20,7 @@ Timer = Callable[[Speed, int, int], Round]  # (settings, batch, decode steps)
 
 
 class RetimeError(Exception):
-    """The baseline cannot be captured, and the cell, which was, is gone. Call `in_turn` again with a new one."""
+    """The baseline cannot run in the cell's loop, and the cell is gone. Call `in_turn` again with a new one."""
 
 
 class Rounds:
@@ -102,17 +102,20 @@ class Rounds:
     def _warm_up(self, side: str, timer: Timer) -> bool:
         """The cell goes first. Any compiling happens here, before the time cap starts to run.
 
-        False when a step cannot be captured: graphs are then off for both sides, which must warm up again.
+        False when a step cannot be fused or captured: that is then off for both sides, which must warm up again.
         """
         for samples in self._samples:
             setup = timer(self._speed, samples.batch, min(samples.generate, _WARM_UP_TOKENS)).setup
+            if setup.unfused is not None and self._speed.fused_step:
+                self._give_up_fusing(side, setup.unfused)
+                return False
             if setup.uncaptured is not None and self._speed.cuda_graph:
                 self._give_up_graphs(side, setup.uncaptured)
                 return False
             if side == "cell":
                 self._setup: TimingSetup = setup
                 samples.loop, samples.step_bytes, samples.compile_seconds = setup[:3]
-                samples.unit = setup.unit
+                samples.unit, samples.joules_per_token = setup.unit, setup.joules_per_token
             elif setup.loop != samples.loop:
                 raise QbenchError(
                     f'the cell decodes in the "{samples.loop}" loop and its baseline in the "{setup.loop}" loop, so '
@@ -122,6 +125,13 @@ class Rounds:
         for samples in self._samples if setup.clock == EVENTS else ():
             timer(self._speed, samples.batch, samples.generate)
         return True
+
+    def _give_up_fusing(self, side: str, cause: str) -> None:
+        self._speed = self._speed.model_copy(update={"fused_step": False})
+        self._notices.append(
+            f"Decoding was timed by the model's own step, for the baseline too, because the fused step cannot serve "
+            f"the {'model' if side == 'cell' else 'baseline'}: {cause}."
+        )
 
     def _give_up_graphs(self, side: str, cause: str) -> None:
         self._speed = self._speed.model_copy(update={"cuda_graph": False})

@@ -19,7 +19,10 @@ _NEVER_RIGHT_OR_WRONG = {"perplexity", "word_perplexity", "byte_perplexity", "bi
 _NEEDS_SECTION = {
     **dict.fromkeys(metrics.FIDELITY_METRICS, "Add a [fidelity] section."),
     **dict.fromkeys(KL_PERCENTILES, f'Add a [fidelity] section with protocol = "{LLAMA_PERPLEXITY}".'),
-    **dict.fromkeys((*metrics.SPEED_METRICS, *metrics.MEMORY_METRICS), "Add a [speed] section with that batch size."),
+    **dict.fromkeys(
+        (*metrics.SPEED_METRICS, *metrics.MEMORY_METRICS, metrics.ENERGY_METRIC),
+        "Add a [speed] section with that batch size.",
+    ),
     metrics.COMPILE_METRIC: "Add a [speed] section with that batch size and `compile = true`.",
 }
 
@@ -31,6 +34,7 @@ class Target(NamedTuple):
     scheme: str
     runtime: str | None = None
     ref: ModelRef | None = None  # where the model has a workload
+    in_memory: bool = False  # it is quantized as it loads, and has no file
 
 
 def check_gate(gate: Gate, document: Document, cells: list[Target], tasks: list[TaskEntry]) -> Gate:
@@ -53,6 +57,11 @@ def check_gate(gate: Gate, document: Document, cells: list[Target], tasks: list[
                 "Name those that do in `schemes`."
             )
         return gate.model_copy(update={"metric": metrics.RUNTIME_METRIC})
+    if gate.metric.lower() == metrics.FILE_METRIC and (fileless := [cell for cell in gated if cell.in_memory]):
+        raise QbenchError(
+            f'metric: "{fileless[0].scheme}" is quantized in memory, so it has no {metrics.FILE_METRIC}. Gate '
+            "weight_bytes, or name in `schemes` those with a `file`, a `checkpoint` or a `runtime`."
+        )
     for ref in dict.fromkeys(cell.ref for cell in gated):
         own = document if ref is None else sections_for(document, ref)
         gate = _check_metric(gate, own, tasks if own.tasks else [], ref)
@@ -95,10 +104,12 @@ def check_globs(key: str, globs: Iterable[str] | None, names: list[str]) -> None
 def _measured_metrics(document: Document, tasks: list[TaskEntry], ref: ModelRef | None) -> list[str]:
     names = [
         *metrics.WEIGHT_METRICS,
+        metrics.FILE_METRIC,
         *(metrics.fidelity_metric_names(document.fidelity.protocol) if document.fidelity else ()),
         *(quality_metrics(ref) if ref else ()),
     ]
-    timed = metrics.SPEED_METRICS if ref is None or ref.generates else metrics.FORWARD_METRICS
+    generates = ref is None or ref.generates
+    timed = (*metrics.SPEED_METRICS, metrics.ENERGY_METRIC) if generates else metrics.FORWARD_METRICS
     batches = document.speed.batch if document.speed else []
     for batch in batches:
         suffix = metrics.batch_suffix(batch, batches)

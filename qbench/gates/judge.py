@@ -13,7 +13,7 @@ from qbench.gates.wording import add_advice, figure, number, why
 from qbench.store.results import BASELINE, Cell, GateOutcome, Metric, Results
 from qbench.suite.schema import Gate
 
-_OF_THE_RUNTIME = (*metrics.TIMED_METRICS, metrics.COMPILE_METRIC, *metrics.MEMORY_METRICS)
+_OF_THE_RUNTIME = (*metrics.TIMED_METRICS, *metrics.READ_ONCE, *metrics.MEMORY_METRICS)
 
 Verdict = Literal["passed", "failed", "inconclusive"]
 
@@ -55,8 +55,10 @@ class _Subject:
         found = self.cell.metrics.get(name)
         if self.cell.status in ("error", "skipped") and (found is None or found.value is None):
             return Metric(value=None, reason=self.cell.reason or f"the cell's status is {self.cell.status}")
-        if found is None and name.partition("@")[0] == metrics.RESERVED_METRIC and self.cell.samples.memory:
+        if found is None and name.partition("@")[0] in metrics.ON_CUDA and self.cell.samples.memory:
             return Metric(value=None, reason="only a run on CUDA measures it")
+        if found is None and name == metrics.FILE_METRIC:
+            return Metric(value=None, reason=metrics.NO_FILE)
         if found is None:
             skipped = self.cell.metrics.get(f"{name.partition('.')[0]}.flips")
             unscored = skipped is not None and name.partition(".")[0] not in self.cell.samples.tasks
@@ -161,9 +163,15 @@ def _is_speedup(metric: str) -> bool:
 
 def _check_alike(metric: str, cell: Cell, earlier: Cell) -> None:
     """The default dtype depends on the device, and moves every figure: float32 would hide a regression from bf16."""
+    if cell.rules != earlier.rules:
+        older = "baseline" if earlier.rules < cell.rules else "suite"
+        raise _NoComparisonError(
+            f"the runs are not comparable: this one was measured under version {cell.rules} of qbench's rules, and the "
+            f"baseline run under version {earlier.rules}. Rerun the {older}"
+        )
     if cell.random_weights != earlier.random_weights:
         raise _NoComparisonError("the weights are random in only one of the two runs. Rerun the baseline")
-    pairs = [(cell.dtype, earlier.dtype)]
+    pairs = [(cell.dtypes, earlier.dtypes)]
     if metric.partition("@")[0] in _OF_THE_RUNTIME:
         pairs.append((cell.runtime, earlier.runtime))
     for here, there in pairs:

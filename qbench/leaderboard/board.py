@@ -30,8 +30,9 @@ RULES = (
     (
         "Groups",
         "Rows are ranked only against rows of the same weights and dtype that were measured on the same data by the "
-        "same protocol, and for speed on the same runtime, hardware, kernels, threads and lengths. Ranks in different "
-        "groups say nothing about each other. Where a column mixes groups, each figure names its own.",
+        "same protocol and version of qbench's rules, and for speed on the same runtime, hardware, kernels, threads "
+        "and lengths. Ranks in different groups say nothing about each other. Where a column mixes groups, each figure "
+        "names its own.",
     ),
     (
         "Ties",
@@ -98,7 +99,12 @@ class Board:
         models, runs = len({row.cell.model for row in self.rows}), len({row.run for row in self.rows})
         latest = self.sources[-1].results.created
         counts = f"{text.counted(len(self.rows), 'row')} for {text.counted(models, 'model')}"
-        return f"{counts}, from {text.counted(runs, 'run')}." + (f" Latest run: {latest[:10]}." if latest else "")
+        sentences = [f"{counts}, from {text.counted(runs, 'run')}.", latest and f"Latest run: {latest[:10]}."]
+        for rules, count in Counter(row.rules for row in self.rows if row.rules).items():
+            sentences.append(
+                f"Under {rules}: {text.counted(count, 'row')}, whose figures do not compare with those of a new run."
+            )
+        return " ".join(filter(None, sentences))
 
 
 def build_board(paths: Sequence[Path]) -> Board:

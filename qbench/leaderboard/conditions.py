@@ -16,16 +16,17 @@ class Conditions(NamedTuple):
 
 
 def of_model(row: Row) -> Conditions:
-    """The weights, dtype and processor. A name counts only where the results say nothing of the content."""
+    """The weights, dtypes, rules and processor. A name counts only where the results say nothing of the content."""
     cell, model = row.cell, row.cell.protocol.get("model", {})
     content, revision = model.get("fingerprint"), model.get("revision")
-    key = to_json([content or [model.get("path") or cell.model], revision, cell.dtype])
+    key = to_json([content or [model.get("path") or cell.model], revision, cell.dtypes, cell.rules])
+    dtype = _joined(row.rules, cell.dtypes)
     version = f"revision {str(revision)[:8]}" if revision else f"weights {str(content)[:8]}" if content else None
     if cell.random_weights:
-        return Conditions((key, RANDOM), _joined(cell.dtype, "random weights", content and f"config {content!s:.8}"))
+        return Conditions((key, RANDOM), _joined(dtype, "random weights", content and f"config {content!s:.8}"))
     if processor := model.get("processor_fingerprint"):
-        return Conditions((key, to_json(processor)), _joined(cell.dtype, version, f"processor {processor!s:.8}"))
-    return Conditions(key, _joined(cell.dtype, version))
+        return Conditions((key, to_json(processor)), _joined(dtype, version, f"processor {processor!s:.8}"))
+    return Conditions(key, _joined(dtype, version))
 
 
 def of_measure(row: Row, measure: Measure) -> Conditions:

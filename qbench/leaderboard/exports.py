@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from qbench.compare.metrics import FILE_METRIC, MODEL_MEMORY_METRIC
 from qbench.leaderboard.board import RULES, Board
 from qbench.leaderboard.ranks import is_exact
 from qbench.leaderboard.reading import KIND
@@ -19,8 +20,9 @@ from qbench.store.results import RANDOM, Metric
 
 FORMAT_VERSION = 1
 
-_IDENTITY = ("id", "model", "scheme", "status", "reason", "dtype", "head")
-_FLOWS = ("activations", "kv_cache")
+_IDENTITY = ("id", "model", "scheme", "status", "reason", "dtype", "head", "rules")
+_FLOWS = ("activations", "kv_cache", "float_dtype")  # each is None where it is the dtype
+_FOOTPRINT = {"file": FILE_METRIC, "model memory": MODEL_MEMORY_METRIC}
 _escape = lru_cache(maxsize=1 << 16)(markdown.escape)
 _csv_text = lru_cache(maxsize=1 << 16)(inert)
 _ABSENT = Metric(value=None)
@@ -48,6 +50,12 @@ def _figure(row: Row, measure: Measure) -> tuple[str, str]:
 def size_and_bits(row: Row) -> tuple[str, str]:
     nbytes, bits = row.cell.value("weight_bytes"), row.cell.value("bits_per_weight")
     return "" if nbytes is None else text.size(nbytes), "" if bits is None else text.decimals(bits, 2)
+
+
+def footprint(row: Row) -> dict[str, str]:
+    """The sizes of its file and of its memory, by title, as far as it has them."""
+    sizes = {title: row.cell.value(key) for title, key in _FOOTPRINT.items()}
+    return {title: text.size(nbytes) for title, nbytes in sizes.items() if nbytes is not None}
 
 
 def row_records(board: Board) -> list[bytes]:
@@ -142,16 +150,19 @@ def render_csv(board: Board) -> str:
 
 def render_markdown(board: Board) -> str:
     blocks = ["# Quantization leaderboard", _escape(board.byline)]
-    sizes = {row: size_and_bits(row) for row in board.rows}
+    footprints = {row: footprint(row) for row in board.rows}
+    more = [title for title in _FOOTPRINT if any(title in own for own in footprints.values())]
+    sizes = {row: [*size_and_bits(row), *(own.get(title, "") for title in more)] for row, own in footprints.items()}
+    sides = f"rlllrr{'r' * len(more)}rll"
     for measure in board.headlines:
         name = _escape(measure.name)
         blocks += [f"## Ranked by {name}", f"{'Higher' if measure.higher_is_better else 'Lower'} is better."]
-        titles = ["rank", "model", "scheme", "head", "size", "bits per weight", name, "runtime", "hardware"]
+        titles = ["rank", "model", "scheme", "head", "size", "bits per weight", *more, name, "runtime", "hardware"]
         for number, group in enumerate(board.groups, 1):
             if group.measure is measure:
                 blocks.append(f"### Group {number}: {_escape(group.model)}")
                 blocks += [f"Conditions: {_escape(group.conditions)}."] if group.conditions else []
-                blocks.append(_table(titles, "rlllrrrll", [_line(row, measure, sizes[row]) for row in group.rows]))
+                blocks.append(_table(titles, sides, [_line(row, measure, sizes[row]) for row in group.rows]))
         # Every row is listed under the first measure. Under the others, those that never measured it are left out.
         listed = (row for row in board.rows if measure is board.measures[0] or measure.key in row.standings)
         unranked = [row for row in listed if row.standings.get(measure.key, Standing()).rank is None]
@@ -172,7 +183,7 @@ def _names(row: Row) -> list[str]:
     return [_escape(row.cell.model), _escape(row.cell.scheme) + (f" ({_escape(remarks)})" if remarks else "")]
 
 
-def _line(row: Row, measure: Measure, size: tuple[str, str]) -> list[str]:
+def _line(row: Row, measure: Measure, size: list[str]) -> list[str]:
     standing, (value, interval) = row.standings[measure.key], figure(row, measure)
     return [
         f"{standing.rank}{' (tie)' if standing.tied else ''}",

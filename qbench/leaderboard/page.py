@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 import qbench.report
 from qbench.leaderboard.board import RULES, Board
-from qbench.leaderboard.exports import figure, run_records, size_and_bits
+from qbench.leaderboard.exports import figure, footprint, run_records, size_and_bits
 from qbench.leaderboard.rows import Row
 from qbench.report import text
 
@@ -85,4 +85,5 @@ def _row(row: Row, board: Board) -> list[Any]:
         for measure in board.measures
     ]
     names = [cell.model, cell.scheme, row.runtime, row.hardware, cell.head or "", row.tag, cell.status, row.problem]
-    return [*names, cell.value("weight_bytes"), *size_and_bits(row), figures]
+    more = [f"{title} {size}" for title, size in footprint(row).items()]
+    return [*names, cell.value("weight_bytes"), *size_and_bits(row), figures, more]

@@ -12,7 +12,9 @@ from pydantic_core import from_json
 
 from qbench.leaderboard.plans import PlanLine, PlanShelf
 from qbench.report import text
-from qbench.store.results import FORMAT_VERSION, Results, load_results, results_file
+from qbench.report.local_paths import without_local_paths
+from qbench.store.files import user_path
+from qbench.store.results import FORMAT_VERSION, Results, check_file, load_results, results_file
 from qbench_kernels.errors import QbenchError
 
 KIND = "qbench-leaderboard"
@@ -31,8 +33,10 @@ class Source:
 
     @property
     def name(self) -> str:
-        """Enough to tell files apart, without publishing the folders above."""
-        return text.visible("/".join(self.path.parts[1:][-2:]))
+        """Enough to tell files apart, without publishing the name of a home, a project or a folder above."""
+        folder = self.path.parent.resolve()
+        private = folder == user_path("~").resolve() or Path.cwd().is_relative_to(folder)
+        return text.visible(self.path.name if private else f"{folder.name}/{self.path.name}")
 
 
 def read_sources(paths: Sequence[Path]) -> tuple[list[Source], list[tuple[PlanLine, ...]]]:
@@ -43,6 +47,7 @@ def read_sources(paths: Sequence[Path]) -> tuple[list[Source], list[tuple[PlanLi
 
 
 def _read(path: Path, shelf: PlanShelf) -> tuple[Results, list[int | None]]:
+    check_file(path)
     try:
         results, plans = _read_quickly(path, shelf)
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
@@ -55,7 +60,7 @@ def _read(path: Path, shelf: PlanShelf) -> tuple[Results, list[int | None]]:
         for name, metric in cell.metrics.items():
             if type(metric.value) is int and abs(metric.value) > sys.float_info.max:
                 raise QbenchError(f"{path}: cells.{position}.metrics.{name}: too large a number. Run the suite again.")
-    return results, plans
+    return without_local_paths(results), plans
 
 
 def _read_quickly(path: Path, shelf: PlanShelf) -> tuple[Results, list[int | None]]:

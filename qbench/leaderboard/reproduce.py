@@ -55,6 +55,8 @@ class Recipes:
         )
         if libraries := [f"{name} {version}" for name, version in cell.protocol.get("libraries", {}).items()]:
             needs += f" It was measured with {', '.join(libraries)}."
+        if row.rules:
+            needs += f" It was measured under {row.rules}, so this qbench may give other figures."
         return Recipe(command, (note if local else "Paste it into a shell, in any folder.") + needs)
 
 
@@ -83,9 +85,11 @@ def _tables(node: Any) -> dict[str, dict[str, Any]]:
 
 def _pinned(entry: dict[str, Any], cell: Cell) -> dict[str, Any]:
     """A branch moves, and the default dtype depends on the device."""
+    # No `dtype` gives float32 sums on narrower weights: leaving it out does.
+    settable = cell.dtypes in _DTYPES and "form" not in cell.protocol.get("model", {})
     pins = {
         "revision": cell.protocol.get("model", {}).get("revision"),
-        "dtype": cell.dtype if cell.dtype in _DTYPES and "form" not in cell.protocol.get("model", {}) else None,
+        "dtype": cell.dtype if settable else None,
     }
     return entry | {key: value for key, value in pins.items() if value}
 

@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from qbench.leaderboard.reading import Source
 from qbench.report import text
 from qbench.report.runtimes import large_gap, ran_decoded, ran_on_reference
-from qbench.store.results import Cell, Results
+from qbench.store.results import TORCH, Cell, Results
 
 SECTIONS = ("fidelity", "tasks", "speed")
 UNTRAINED = "the weights are random"
@@ -39,6 +39,7 @@ class Row:
     digest: str  # of what was measured, and where
     hardware: str
     machine: bytes | None  # equal where speeds compare; None when the results do not say
+    rules: str | None = None  # named where they are not this release's
     tag: str = ""  # tells apart the rows that share a cell id, and flags what limits its figures
     standings: dict[str, Standing] = field(default_factory=dict)  # for each measure that the cell stores
 
@@ -79,8 +80,12 @@ def merge(sources: list[Source]) -> list[Row]:
     rows = list(distinct.values())
     _tell_runs_apart(rows)
     _tell_machines_apart(rows)
+    mixed = len({row.cell.rules for row in rows if row.cell.metrics}) > 1
     for row in rows:
+        # A file that another program wrote has no keys, and nothing is known of its rules.
+        row.rules = row.cell.other_rules if row.cell.metrics and (mixed or row.cell.key) else None
         flags = {
+            str(row.rules): mixed and row.rules,
             f"activations {row.cell.activations}": row.cell.activations,
             f"KV cache {row.cell.kv_cache}": row.cell.kv_cache,
             "runs as floats": ran_decoded(row.cell),
@@ -101,7 +106,7 @@ def _digest(cell: Cell, results: Results, machine: bytes | None) -> str:
     """Gates are left out: judging a cell again does not make it another."""
     samples, suite = cell.samples, [results.suite, *map(results.resolved_suite.get, SECTIONS)]
     parts: list[object] = [
-        [cell.id, cell.model, cell.scheme, cell.dtype, cell.head, cell.failure],
+        [cell.id, cell.model, cell.scheme, cell.dtypes, cell.head, cell.failure, cell.rules],
         cell.status in _WITHOUT_FIGURES and [cell.status, cell.reason],
         sorted(cell.metrics.items()),
         json.dumps(cell.protocol or suite, sort_keys=True),
@@ -141,7 +146,8 @@ def _tell_machines_apart(rows: list[Row]) -> None:
 def _hardware(cell: Cell, environment: dict[str, Any]) -> tuple[str, bytes | None]:
     stated = environment.get("machine")
     timed = cell.samples.speed[0].machine if cell.samples.speed else stated
-    name = environment.get("device_name") or environment.get("cpu")
+    on_gpu = cell.runtime == TORCH and environment.get("device_name")  # other runtimes use the CPU
+    name = on_gpu or environment.get("cpu")
     if timed and (not name or stated != timed):
         name, threads = f"machine {str(timed)[:8]}", None  # the environment describes another one, or none
     else:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("qbench", "quantization suites").addoption
     add("--qbench-baseline", metavar="RESULTS", help="The earlier run that max_regression gates use.")
+    add("--qbench-first-baseline", action="store_true", help="This run makes the first baseline, so CI needs none.")
     add("--qbench-out", metavar="DIR", help="Where results go. Default: results/<suite>.")
     add("--qbench-data-dir", metavar="DIR", help="Data sets, laid out as <org>/<name>/.")
     add("--qbench-device", metavar="D", default="auto", help="auto, cpu, cuda, cuda:N or mps.")

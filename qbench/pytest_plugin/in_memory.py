@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from qbench.data.held_out import CalibrationText, ScoredText, calibration_reach, hold_out
 from qbench.data.sources import DataRoots
-from qbench.data.text import read_source
+from qbench.data.text import read_source, text_request
 from qbench.execute import identity
 from qbench.execute.assemble import assemble
 from qbench.execute.engine import checked_data_dir
@@ -28,11 +29,11 @@ from qbench.measure.preflight import describe_runtime, prepare_data
 from qbench.measure.reference import window_logits
 from qbench.measure.speed import time_generation
 from qbench.measure.weights import quantize_and_weigh
-from qbench.measure.windows import calibration_windows, text_windows, with_overlap_notice
+from qbench.measure.windows import calibration_windows, text_windows
 from qbench.pytest_plugin.request import Request
 from qbench.store.cache import Cache
 from qbench.store.measurement import Measurement
-from qbench.store.results import BASELINE, Cell
+from qbench.store.results import BASELINE, RULES, Cell
 from qbench.suite.messages import at
 from qbench.suite.schema import Calibration, DatasetText, Fidelity
 from qbench_kernels.errors import QbenchError
@@ -63,6 +64,10 @@ class Check:
                 own = {WEIGHTS: quantize_and_weigh(quantized, scheme, None, inputs)}
                 if self._calibration is not None:
                     self._calibration.note_in(own[WEIGHTS])
+                if scheme.path is not None:
+                    from qbench.measure.gguf_metadata import compare_with_model  # It imports gguf, which is slow.
+
+                    compare_with_model(scheme.path, self._model, self._tokenizer).note_in(own[WEIGHTS])
             else:
                 quantized, own = _copy(scheme), {}
             original = _copy(self._model)
@@ -92,19 +97,21 @@ class Check:
             self._tokenizer, "convert_ids_to_tokens"
         ):
             raise QbenchError(f"tokenizer: expected a Hugging Face tokenizer, not a {type(self._tokenizer).__name__}.")
-        if (section := document.calibration) is not None:
-            text = self._text("calibration", section)
-            self._calibration = calibration_windows(self._tokenizer, text, section, self._model)
         if document.fidelity is not None:
             steps[FIDELITY] = partial(self._fidelity, self._windows(document.fidelity))
+        scored = []
         for position, task in enumerate(self._request.tasks):
             with at(f"tasks.names[{position}]", task.name):
                 prepared = prepare_data(task, self._access, self._cache)
             if prepared["unavailable"] is None:
                 steps[task_step(task.name)] = partial(self._task, task, prepared["content"])
+                scored.append(task)
             else:
                 self.notices.append(f"task {task.name} is skipped: {prepared['unavailable']}")
                 steps[task_step(task.name)] = partial(_unavailable, prepared["unavailable"])
+        if (section := document.calibration) is not None:
+            text = self._calibration_text(section, scored)
+            self._calibration = calibration_windows(self._tokenizer, text, section, self._model)
         if document.speed is not None:
             steps[MEMORY] = partial(_unavailable, "it needs a process that holds one model alone")
             steps[SPEED] = self._time
@@ -113,19 +120,28 @@ class Check:
     def _text(self, name: str, section: Fidelity | Calibration) -> str:
         with at(f"{name}.text"):
             if not isinstance(section.text, DatasetText):
-                return read_source(section.text, self._request.folder, calibration=isinstance(section, Calibration))
-            prepared = prepare_data(section.text, self._access, self._cache)
+                calibration = isinstance(section, Calibration)
+                return read_source(section.text, self._request.folder, tokens=section.tokens, calibration=calibration)
+            prepared = prepare_data(text_request(section), self._access, self._cache)
             if prepared["unavailable"] is not None:
                 raise QbenchError(prepared["unavailable"])
             return str(prepared["content"])
+
+    def _calibration_text(self, section: Calibration, tasks: list[TaskRequest]) -> CalibrationText:
+        """The calibration text, with the scored passages that it repeats."""
+        fidelity, passages = self._request.document.fidelity, {}
+        text = self._text("calibration", section.model_copy(update={"tokens": calibration_reach(section, fidelity)}))
+        for task in tasks:
+            from qbench.measure.tasks import scored_passages  # as in `_task`
+
+            passages[task.name] = scored_passages(task, self._access, self._cache, text)
+        return hold_out(text, fidelity and ScoredText(self._text("fidelity", fidelity), fidelity.tokens), passages)
 
     def _windows(self, section: Fidelity) -> Windows:
         text = self._text("fidelity", section)
         return text_windows(self._tokenizer, text, section.tokens, section.context, section.protocol, self._model)
 
     def _fidelity(self, windows: Windows, model: Any, original: Any) -> Measurement:
-        if self._calibration is not None and model is not original:
-            windows = with_overlap_notice(self._tokenizer, windows, self._calibration)
         return measure_fidelity(_logit_pairs(windows, model, original), windows, _no_progress)
 
     def _task(self, task: TaskRequest, fingerprint: str, model: Any, original: Any) -> Measurement:
@@ -134,8 +150,7 @@ class Check:
         from qbench.measure.tasks import measure_task
 
         loader = DataLoader(self._access, self._cache)
-        seen = self._calibration.text if self._calibration and model is not original else None
-        return measure_task(model, self._tokenizer, task, loader, fingerprint, _no_progress, calibrated_on=seen)
+        return measure_task(model, self._tokenizer, task, loader, fingerprint, _no_progress)
 
     def _time(self, model: Any, original: Any) -> Measurement:
         document, is_baseline = self._request.document, model is original
@@ -146,7 +161,7 @@ class Check:
 
     def _blank(self, scheme: str) -> Cell:
         model = self._request.model_name
-        return Cell(id=f"{model}::{scheme}", model=model, scheme=scheme, status="passed")
+        return Cell(id=f"{model}::{scheme}", model=model, scheme=scheme, status="passed", rules=RULES)
 
 
 def _logit_pairs(windows: Windows, model: Any, original: Any) -> LogitPairs:

@@ -1,11 +1,13 @@
 """A suite as pytest's tree: the file, a collector for each model, and a test for each cell."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from qbench.execute.engine import results_folder
 from qbench.pytest_plugin import verdict
 from qbench.pytest_plugin.driver import Driver
 from qbench.pytest_plugin.options import engine_options, is_xdist_worker
@@ -20,14 +22,16 @@ _PLUGIN_NAME = "qbench-suites"
 
 class SuiteFile(pytest.File):
     def collect(self) -> Iterator["ModelCells"]:
-        if is_xdist_worker(self.config):
-            raise self.CollectError(
-                f"{visible(self.path.name)}: a suite cannot run under pytest-xdist: each cell uses every core, "
-                "and a timed one needs the machine to itself. Run suites apart, with -n 0."
-            )
         try:
+            if is_xdist_worker(self.config):
+                raise QbenchError(
+                    f"{self.path.name}: a suite cannot run under pytest-xdist: each cell uses every core, "
+                    "and a timed one needs the machine to itself. Run suites apart, with -n 0."
+                )
             driver = Suites.of(self.config).driver(self.path)
         except QbenchError as error:
+            with suppress(QbenchError):  # the first error is the one to show
+                _withdraw_results(self.path, self.config)
             raise self.CollectError(verdict.printable(str(error))) from None
         by_model: dict[str, list[CellSpec]] = {}
         for spec in driver.suite.cells:
@@ -100,6 +104,11 @@ class Suites:
                 raise pytest.UsageError(
                     visible(f"{other} and {path} would both write their results to {driver.folder}. Run them apart.")
                 )
+        for path in owners.values():
+            try:
+                _withdraw_results(path, self._config)
+            except QbenchError as error:
+                raise pytest.UsageError(verdict.printable(str(error))) from None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -114,3 +123,8 @@ class Suites:
         for driver in self._drivers.values():
             if driver.done:
                 write_summary(terminalreporter, driver)
+
+
+def _withdraw_results(suite: Path, config: pytest.Config) -> None:
+    if not config.getoption("collectonly"):
+        results_folder(suite, engine_options(config, suite.stem), lambda _: None).withdraw()

@@ -7,7 +7,7 @@ import pytest
 
 from qbench.execute.engine import Options
 
-_FLAG = re.compile(r"(?<![\w-])--(?=(baseline|out|data-dir|device|no-cache|trust-remote-code)(?![\w-]))")
+_FLAG = re.compile(r"(?<![\w-])--(?=((first-)?baseline|out|data-dir|device|no-cache|trust-remote-code)(?![\w-]))")
 
 
 def engine_options(config: pytest.Config, suite_name: str) -> Options:
@@ -18,6 +18,8 @@ def engine_options(config: pytest.Config, suite_name: str) -> Options:
         device=config.getoption("qbench_device"),
         use_cache=not config.getoption("qbench_no_cache"),
         baseline=path_option(config, "qbench_baseline"),
+        first_baseline=config.getoption("qbench_first_baseline"),
+        collect_only=True,  # results are withdrawn once it is known which suites run
         trust_remote_code=config.getoption("qbench_trust_remote_code"),
     )
 

@@ -14,9 +14,10 @@ from qbench.execute.preflight import check_lengths
 from qbench.gates.check import Target, check_gate
 from qbench.measure.inputs import TaskRequest
 from qbench.measure.loading import has_encoder, max_positions
+from qbench.measure.model_classes import check_causal
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
-from qbench.suite.load import find_tasks
+from qbench.suite.load import find_tasks, task_requests
 from qbench.suite.messages import at, explain
 from qbench.suite.schema import Document, Gate
 from qbench_kernels.errors import QbenchError
@@ -55,11 +56,7 @@ def make_request(model: Any, scheme: Any, sections: dict[str, Any], folder: Path
     document = _document({"models": [model_name], "schemes": [scheme_name], **_plain(sections)})
     check_lengths(document, max_positions(model.config))
     index, entries = find_tasks(document.tasks, folder, Cache(), trust_remote_code)
-    tasks = []
-    if index is not None and (section := document.tasks) is not None:
-        # By name, so that a key which `[tasks]` gains cannot be accepted here and then ignored.
-        options = section.model_dump(exclude={"names", "include_path"})
-        tasks = [TaskRequest(index.closure(one), trust_remote_code=trust_remote_code, **options) for one in entries]
+    tasks = task_requests(document.tasks, index, entries, trust_remote_code)
     members = [member for task in tasks for member in task.entries]
     gates, targets = [], [Target(model_name, BASELINE), Target(model_name, scheme_name)]
     for position, gate in enumerate(document.gates):
@@ -75,6 +72,7 @@ def _check_models(model: Any, scheme: Any) -> None:
         _check_causal(model)
         if getattr(model.config, "quantization_config", None):
             raise QbenchError("it is already quantized. Pass its float original here, and this one as the scheme.")
+        check_causal(model)
     if isinstance(scheme, nn.Module):
         with at("scheme"):
             _check_causal(scheme)
@@ -107,7 +105,10 @@ def _document(table: dict[str, Any]) -> Document:
         table["gates"] = [table["gates"]]
     try:
         gated = {gate.metric.lower().partition("@")[0] for gate in Document.model_validate(table).gates}
-        for section, names in (("fidelity", metrics.FIDELITY_METRICS), ("speed", metrics.SPEED_METRICS)):
+        for section, names in (
+            ("fidelity", metrics.FIDELITY_METRICS),
+            ("speed", (*metrics.SPEED_METRICS, metrics.ENERGY_METRIC)),
+        ):
             if table[section] is None and gated.intersection(names):
                 table[section] = {}
         return Document.model_validate(table)
@@ -120,6 +121,8 @@ def _check_measurable(gate: Gate, scheme: Scheme | nn.Module) -> None:
         raise QbenchError("max_regression needs stored results, and a check stores none. Use max or min, or a suite.")
     if gate.metric.lower().partition("@")[0] in metrics.MEMORY_METRICS:
         raise QbenchError(f"{gate.metric} needs a process that holds one model alone. Gate it in a suite.")
+    if gate.metric.lower() == metrics.FILE_METRIC:
+        raise QbenchError(f"{gate.metric} is of a file, and a check measures a model in memory. Gate weight_bytes.")
     if gate.metric.lower() in metrics.WEIGHT_METRICS and not isinstance(scheme, Scheme):
         raise QbenchError(f"{gate.metric} is measured while quantizing. Pass a scheme, not a quantized model.")
 

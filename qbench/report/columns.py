@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 
-from qbench.compare.metrics import RESERVED_METRIC, RUNTIME_METRIC
+from qbench.compare.metrics import ENERGY_METRIC, FILE_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC, RUNTIME_METRIC
 from qbench.report import plans, text
 from qbench.report.runtimes import large_gap, outside_runtimes
 from qbench.report.tasks import Task, find_tasks
@@ -97,10 +97,15 @@ def _size_group(cells: list[Cell]) -> Group:
         share = share_of_checkpoint(cell)
         return None if share is None else Metric(value=share)
 
-    heads = any(cell.head not in (None, cell.dtype) for cell in cells)
+    def file_bytes(cell: Cell) -> Metric | str | None:
+        return cell.metrics.get(FILE_METRIC, "" if files else None)
+
+    heads = any(cell.head not in (None, cell.dtype, cell.float_dtype) for cell in cells)
+    files = [cell.scheme for cell in cells if FILE_METRIC in cell.metrics]
     columns = [
         Column("head", lambda cell: cell.head if cell.generates or heads else None, rank=Rank.OVERVIEW),
         _metric("weight_bytes", "size", text.size, Rank.OVERVIEW),
+        Column("file", file_bytes, text.size, Rank.BRIEF if files == [BASELINE] else Rank.OVERVIEW, key=FILE_METRIC),
         Column("of checkpoint", against_checkpoint, text.percent, Rank.BRIEF),
         _metric("bits_per_weight", "bits per weight", _two_places, Rank.OVERVIEW),
         _metric("coverage", "coverage", text.percent, Rank.BRIEF),
@@ -192,6 +197,7 @@ def _speed_columns(suffix: str, cells: list[Cell]) -> list[Column]:
         return [Column("against", lambda cell: cell.timed_against, rank=rank, attached=True)]
 
     on_gpu = any(f"{RESERVED_METRIC}{suffix}" in cell.metrics for cell in cells)
+    peak_rank = Rank.BRIEF if any(f"{MODEL_MEMORY_METRIC}{suffix}" in cell.metrics for cell in cells) else main
     loops = {_loop(cell) for cell in cells if cell.runtime == TORCH and cell.samples.speed}
     timed = any(f"decode_tps{suffix}" in cell.metrics for cell in cells)
     unit = next((speed.unit for cell in cells for speed in cell.samples.speed if speed.unit), "items")
@@ -209,7 +215,9 @@ def _speed_columns(suffix: str, cells: list[Cell]) -> list[Column]:
         _metric(f"prefill_speedup{suffix}", "prefill speed-up", text.times, Rank.BRIEF),
         *against("prefill", Rank.BRIEF),
         _metric(f"ttft_ms{suffix}", "first token (ms)", text.significant),
-        _metric(f"peak_memory_bytes{suffix}", "peak allocated" if on_gpu else "peak memory", text.size, main),
+        _metric(f"{ENERGY_METRIC}{suffix}", "joules a token", text.significant, Rank.BRIEF),
+        _metric(f"{MODEL_MEMORY_METRIC}{suffix}", "model memory", text.size, main),
+        _metric(f"peak_memory_bytes{suffix}", "peak allocated" if on_gpu else "peak memory", text.size, peak_rank),
         _metric(f"{RESERVED_METRIC}{suffix}", "peak reserved", text.size, Rank.BRIEF),
         _metric(f"compile_seconds{suffix}", "seconds to compile", _one_place),
     ]

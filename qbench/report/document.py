@@ -23,6 +23,8 @@ GLOSSARY = (
     ),
     ("Top-1 agreement", "The share of positions or items at which the likeliest token or class is the baseline's."),
     ("Size", "The stored bytes of all unique parameters, packed or not. 1 MB is 1,000,000 bytes."),
+    ("File", "The size on disk of the cell's weight files, where it has any."),
+    ("Model memory", "The peak memory while generating, less that of the same process before it held a model."),
     ("Coverage", "The share of the parameters that are packed."),
     ("Fallbacks", "Tensors whose shape does not fit the format asked for, with their share of the parameters."),
     ("Change, kept, flips", "Against the baseline on the same items. A flip is an answer that went right or wrong."),
@@ -62,9 +64,10 @@ class Report:
 
 
 def build_report(results: Results) -> Report:
-    by_model = defaultdict(list)
+    by_model, rules = defaultdict(list), {cell.rules for cell in results.cells}
     for cell in results.cells:
-        by_model[cell.model].append(cell)
+        label = cell.other_rules if len(rules) > 1 else None
+        by_model[f"{cell.model}, under {label}" if label else cell.model].append(cell)
     return Report(
         suite=results.suite,
         byline=notes.byline(results),

@@ -4,10 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from qbench.report.document import build_report
+from qbench.report.local_paths import without_local_paths
 from qbench.report.markdown import render_markdown
 from qbench.report.page import render_html
 from qbench.report.spreadsheet import render_csv
 from qbench.store.files import write_text
+from qbench.store.outputs import previous
 from qbench.store.results import FILE_NAME, Results
 from qbench_kernels.errors import QbenchError
 
@@ -16,6 +18,7 @@ _MARKS = {CSV: b"id,model,scheme,status,", MARKDOWN: b"# qbench report: ", PAGE:
 
 
 def write_reports(results: Results, folder: Path) -> list[Path]:
+    results = without_local_paths(results)
     report = build_report(results)
     # All are rendered before any is written, so that a failure leaves no mix of old and new reports.
     contents = {CSV: render_csv(results), MARKDOWN: render_markdown(report), PAGE: render_html(report)}
@@ -24,12 +27,25 @@ def write_reports(results: Results, folder: Path) -> list[Path]:
     return [folder / name for name in contents]
 
 
+def remove_reports(folder: Path) -> None:
+    for name in _MARKS:
+        if _is_ours(folder / name):
+            (folder / name).unlink()
+
+
 def check_replaceable(folder: Path) -> None:
     """The reports have common names, so outside a results folder one may be somebody's own work."""
     with suppress(OSError):  # writing reports that, with its cause
-        if (folder / FILE_NAME).exists():
+        if (folder / FILE_NAME).exists() or previous(folder / FILE_NAME).exists():
             return
-    for name, mark in _MARKS.items():
-        with suppress(OSError), (folder / name).open("rb") as file:
-            if (start := file.read(1024)) and mark not in start:
-                raise QbenchError(f"{folder / name}: qbench did not write this file. Move it, or use another folder.")
+    for name in _MARKS:
+        if _is_ours(folder / name) is False:
+            raise QbenchError(f"{folder / name}: qbench did not write this file. Move it, or use another folder.")
+
+
+def _is_ours(report: Path) -> bool | None:
+    """None when it is missing, empty or unreadable."""
+    with suppress(OSError), report.open("rb") as file:
+        if start := file.read(1024):
+            return _MARKS[report.name] in start
+    return None

@@ -1,5 +1,6 @@
 """Gate outcomes in a terminal, and cells as JUnit XML."""
 
+from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -55,6 +56,15 @@ def write_junit(path: Path, suite: str, cells: list[Cell], unreached: list[str])
         group.set(count, str(len(group.findall(f"testcase/{tag}"))))
     ElementTree.indent(root)
     write_text(path, ElementTree.tostring(root, encoding="utf-8", xml_declaration=True).decode() + "\n")
+
+
+def remove_junit(path: Path) -> None:
+    """Removes an earlier run's file, and no other kind."""
+    with suppress(OSError):  # the check of the path reports it
+        if path.is_file():
+            with path.open("rb") as file:
+                if b"<testsuite" in file.read(1024):
+                    path.unlink()
 
 
 def _xml(text: str) -> str:

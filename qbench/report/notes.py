@@ -56,6 +56,14 @@ def outcome(results: Results) -> str:
 def cautions(results: Results) -> list[str]:
     """What limits the whole run. These open each report."""
     lines = runtime_cautions(results.cells)
+    # A file that another program wrote has no keys, and nothing is known of its rules.
+    if other := dict.fromkeys(cell.other_rules for cell in results.cells if cell.key and cell.other_rules):
+        lines.append(
+            f"Measured under {text.listed(other)} than this qbench's, so the figures do not compare with those of a "
+            "new run. Run the suite again to replace them."
+        )
+    if results.environment.get("device_name") and (runtimes := outside_runtimes(results.cells)):
+        lines.append(f"{text.listed(runtimes)} ran on the CPU, and torch on the GPU. Speed and memory do not compare.")
     if untrained := dict.fromkeys(cell.model for cell in results.cells if cell.random_weights):
         lines.append(f"Random weights: {text.listed(untrained, _MOST_NAMED)}. Read only their size, speed and memory.")
     if decoded := [cell.id for cell in results.cells if ran_decoded(cell)]:
@@ -130,6 +138,8 @@ def conditions(cells: list[Cell]) -> str:
     parts = ["Random weights."] if any(cell.random_weights for cell in cells) else []
     if used := dict.fromkeys(cell.dtype for cell in cells if cell.dtype):
         parts.append(f"Runs in {text.listed(used)}.")
+    if kept := dict.fromkeys(cell.float_dtype for cell in cells if cell.float_dtype and cell.float_dtype != cell.dtype):
+        parts.append(f"Unquantized weights stay in {text.listed(kept)}.")
     for cell in cells:
         if cell.checkpoint_bytes is not None:
             stored = f" in {cell.checkpoint_dtype}" if cell.checkpoint_dtype else ""

@@ -1,6 +1,7 @@
 """Pages: each is one file, with its style and plots inline and no script."""
 
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
@@ -8,8 +9,11 @@ from markupsafe import Markup
 from qbench.report import text
 from qbench.report.columns import Rank
 from qbench.report.document import GLOSSARY, Report
+from qbench.report.local_paths import shorten_paths
 from qbench.report.plots import front_plot, layer_plot
 from qbench.report.tables import Comparison
+
+_SENTENCES = ("summary", "notices", "commands")  # they may quote paths
 
 
 def templates() -> jinja2.Environment:
@@ -24,8 +28,9 @@ def templates() -> jinja2.Environment:
     )
 
 
-def render(template: str, subject: str, **values: object) -> str:
+def render(template: str, subject: str, **values: Any) -> str:
     """The template is named after the command that writes it."""
+    values |= {name: list(map(shorten_paths, values[name])) for name in _SENTENCES if name in values}
     return templates().get_template(template).render(command=Path(template).stem, subject=subject, **values)
 
 

@@ -17,6 +17,8 @@ _DERIVED = (
     "runtime",
     "activations",
     "kv_cache",
+    "float_dtype",
+    "rules",
 )
 _REMARKS = ("missing", "notices")
 
@@ -62,6 +64,8 @@ def _derived(cell: Cell) -> list[object]:
         cell.runtime,
         cell.activations,
         cell.kv_cache,
+        cell.float_dtype or cell.dtype,
+        cell.rules,
     ]
 
 

@@ -16,6 +16,7 @@ KINDS = {
     "references": "float models' outputs, which KL is measured against",
     "heads": "float models' output heads",
     "importance": "importance matrices",
+    "merged": "checkpoints with an adapter merged in",
     "calibrated": "calibrated models",
     "gguf": "GGUF files that were made for a runtime",
     "onnx": "ONNX files that were made for a runtime",
@@ -26,7 +27,7 @@ KINDS = {
     "tuning": "chosen GPU kernels",
 }
 
-_DRAFT = re.compile(r"\.[0-9a-f]{32}\.partial|\.partial\w{8}")
+_DRAFT = re.compile(r"\.(qbench-)?[0-9a-f]{32}\.partial|\.partial\w{8}")
 _ENTRY = re.compile(rf"(\w+-sm_\w+-)?[0-9a-f]{{32}}(\.gguf|\.lock)?|{_DRAFT.pattern}")
 _ABANDONED_SECONDS = 3600
 

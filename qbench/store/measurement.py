@@ -8,8 +8,10 @@ from qbench.store.samples import PlanRow, Record, Samples
 class Weights(Record):
     plan: list[PlanRow]
     quantize_seconds: float | None  # None: a file came quantized
+    file_bytes: int | None = None  # None: the cell has no file
     unknown_error: str | None = None  # why some packed rows have no squared error
     dtype: str
+    float_dtype: str | None = None
     checkpoint_dtype: str | None = None
     checkpoint_bytes: int | None = None
     head: str | None = None
@@ -26,6 +28,6 @@ class Measurement(Record):
     kernels: dict[str, str] = {}  # format -> the path, asked once the work was done
     kernel_faults: list[str] = []  # warnings of kernels that failed their check. With any, this is not cached
     gave_up_at: float = 0.0  # the `max_seconds` under which timing ran out of rounds with a gate undecided
-    failure: str | None = None  # the model gave figures that are not finite, which fails the cell
+    failure: str | None = None  # figures that are not finite, or a file's wrong metadata: it fails the cell
     unavailable: str | None = None  # it cannot be measured here, which fails nothing
     unpaired: str | None = None  # why it was taken without the baseline. It is then not cached

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import ValidationError, model_validator
 
 from qbench.store.files import read_text, write_text
+from qbench.store.outputs import previous
 from qbench.store.samples import PlanRow, Record, Samples
 from qbench_kernels.errors import QbenchError
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     import pandas
 
 FORMAT_VERSION = 1
+# The version of the measuring rules. Raise it when the same suite, model and data come to give other figures by design.
+RULES = 2
 FILE_NAME = "results.json"
 BASELINE = "baseline"
 TORCH, ONNX_RUNTIME = "torch", "onnxruntime"
@@ -31,6 +34,10 @@ Status = Literal["passed", "failed", "inconclusive", "error", "skipped"]
 
 class NewerFormatError(QbenchError):
     """The file was written by a later release."""
+
+
+class UnfinishedError(QbenchError):
+    """A run started in the folder, and has stored nothing."""
 
 
 class Metric(Record):
@@ -74,11 +81,13 @@ class Cell(Record):
     scheme: str
     status: Status
     reason: str | None = None  # why it did not pass
-    failure: str | None = None  # a measurement that was not finite, which fails the cell whatever its gates say
+    failure: str | None = None  # what fails it whatever its gates say: a figure that is not finite, wrong metadata
+    rules: int = 1  # the version of the measuring rules. Figures under different ones are never compared
     metrics: dict[str, Metric] = {}
     gates: list[GateOutcome] = []
     notices: list[str] = []
-    dtype: str | None = None  # of activations, and of the parameters that stay float
+    dtype: str | None = None  # of activations
+    float_dtype: str | None = None  # of the parameters that stay unquantized; None where it is `dtype`
     checkpoint_dtype: str | None = None
     checkpoint_bytes: int | None = None  # the same parameters, all in the checkpoint's dtype
     head: str | None = None  # the output head's format, or its dtype where it stays float
@@ -103,6 +112,17 @@ class Cell(Record):
         """Whether its figures can be ranked. A gate's verdict on them does not make them less true."""
         judged = any(gate.status == self.status for gate in self.gates)
         return self.status == "passed" or (judged and self.status != "skipped" and self.failure is None)
+
+    @property
+    def other_rules(self) -> str | None:
+        """The name of its measuring rules, unless they are those of this release."""
+        return None if self.rules == RULES else f"{'earlier' if self.rules < RULES else 'later'} rules (v{self.rules})"
+
+    @property
+    def dtypes(self) -> str | None:
+        """Its dtype, with that of the unquantized weights where they have another."""
+        same = self.float_dtype in (None, self.dtype)
+        return self.dtype if same else f"{self.dtype} on {self.float_dtype} weights"
 
     @property
     def runtime(self) -> str:
@@ -162,6 +182,9 @@ class Results(Record):
         rows = []
         for cell in self.cells:
             row = cell.model_dump(include={"id", "model", "scheme", "status", "dtype", "head"})
+            if any(other.float_dtype for other in self.cells):
+                row["float_dtype"] = cell.float_dtype or cell.dtype
+            row["rules"] = cell.rules
             if any(other.random_weights for other in self.cells):
                 row["random_weights"] = cell.random_weights
             for name in ("activations", "kv_cache"):
@@ -215,8 +238,13 @@ def _number(digits: str) -> int | float:
     return int(digits) if len(digits) <= 20 else float(digits)
 
 
-def load_results(path: Path) -> Results:
-    path = results_file(path)
+def check_file(path: Path) -> None:
+    """Refuses what cannot be a results file, without reading it."""
+    if not path.exists() and previous(path).exists():
+        raise UnfinishedError(
+            f"{path.parent}: the last run here did not finish, and stored no results. Run the suite again. Those of "
+            f"the run before it are in {previous(path).name}."
+        )
     if not path.exists():
         raise QbenchError(f"{path}: no such file. Name a results.json, or the folder that `qbench run` wrote it to.")
     if path.suffix.lower() == ".toml":
@@ -225,6 +253,11 @@ def load_results(path: Path) -> Results:
         raise QbenchError(
             f"{path}: the file is over {_MAX_BYTES >> 30} GiB, which is more than qbench reads. Split the suite."
         )
+
+
+def load_results(path: Path) -> Results:
+    path = results_file(path)
+    check_file(path)
     try:
         document = json.loads(read_text(path), parse_int=_number)
     except (ValueError, RecursionError) as error:

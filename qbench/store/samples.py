@@ -140,6 +140,7 @@ class SpeedSamples(Record):
     loop: str = "generate"  # on both sides: "static", "compiled", "cuda-graph", an outside runtime's name...
     step_bytes: PositiveInt | None = None  # of the cell's weights, read in one decode step
     compile_seconds: float | None = None  # the cell's
+    joules_per_token: float | None = None  # the GPU's energy over whole requests, for each token generated
     # What the items are, such as "images", where a model answers in one forward pass. Every timing is then that pass's.
     unit: str | None = None
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.expressions import Expression
 
 MAX_LENGTH, MAX_ALTERNATIVES = 4096, 4096
 _MAX_BRACES = 64
@@ -38,7 +39,7 @@ class Pattern:
     negated: bool = field(compare=False)
     on_class: bool = field(compare=False)
     body: str = field(compare=False)
-    regex: re.Pattern[str] = field(compare=False, repr=False)
+    regex: re.Pattern[str] | Expression = field(compare=False, repr=False)
 
     def holds(self, locations: Sequence[Location]) -> bool:
         """Whether the pattern is true of a parameter. With `!`, none of its names or modules may match."""
@@ -103,9 +104,10 @@ def parse_pattern(text: str) -> Pattern:
         raise _too_large(text, f"{MAX_LENGTH:,} characters")
     if rest.startswith("!"):
         raise QbenchError(f'the pattern "{text}" is negated twice. Write one "!" or none.')
+    regex: re.Pattern[str] | Expression
     if prefix == "re:":
         try:
-            regex = re.compile(body)
+            regex = Expression(body)
         except (re.error, OverflowError, RecursionError) as error:
             raise QbenchError(
                 f'"{body[:200]}" is not a valid regular expression: {error}. Correct it, or drop "re:" to write a glob.'
@@ -116,7 +118,7 @@ def parse_pattern(text: str) -> Pattern:
 
 
 def glob_regex(glob: str) -> re.Pattern[str]:
-    """A glob as in `fnmatch`, with `{a,b}` for alternatives."""
+    """A glob as in `fnmatch`, with `{a,b}` for alternatives. Its translation does not backtrack."""
     return re.compile("|".join(fnmatch.translate(plain) for plain in _expand_braces(glob)))
 
 

@@ -39,7 +39,7 @@ class RayExecutor:
         runtimes: tuple[str, ...] = (),
     ) -> None:
         if importlib.util.find_spec("ray") is None:
-            raise QbenchError("--executor ray: Ray is not installed. Run `pip install 'qbench[ray]'`.")
+            raise QbenchError("--executor ray: Ray is not installed. Run `pip install 'ray>=2.61,<3'`.")
         if ":" in device:
             raise QbenchError(f"--device {device}: with --executor ray, Ray gives out the GPUs. Use --device cuda.")
         self._here, self._code, self._packer, self._notice = here, code, packer, notice

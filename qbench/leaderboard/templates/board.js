@@ -7,8 +7,8 @@ const FILTERS = [...FACETS, "search", "min", "max"];
 const DEFAULTS = { by: board.measures[0].key, sort: "rank", reverse: "", page: "1" };
 for (const name of FILTERS) DEFAULTS[name] = "";
 
-const rows = board.rows.map(([model, scheme, runtime, hardware, head, tag, status, problem, bytes, size, bits, figures], index) => ({
-  index, model, scheme, runtime, hardware, head, tag, status, problem, bytes, size, bits, figures,
+const rows = board.rows.map(([model, scheme, runtime, hardware, head, tag, status, problem, bytes, size, bits, figures, footprint], index) => ({
+  index, model, scheme, runtime, hardware, head, tag, status, problem, bytes, size, bits, figures, footprint,
   words: [`${model}::${scheme}`, runtime, hardware, head, tag, status].join(" ").toLowerCase(),
 }));
 const turns = document.querySelectorAll(".turn");
@@ -118,7 +118,7 @@ function mixedMeasures(shown, measures) {
 function figureCell(title, value, below, flags, group) {
   const attributes = { class: classes({ n: true, blank: !value, ...flags }), "data-title": visible(title) };
   const mark = group !== undefined && element("small", { class: "among" }, `group ${group + 1}`);
-  return element("td", attributes, value || "–", below && element("small", {}, below), mark);
+  return element("td", attributes, value || "–", below.filter(Boolean).map((line) => element("small", {}, line)), mark);
 }
 
 function rowLine({ row, group }, measures, mixed) {
@@ -146,11 +146,11 @@ function rowLine({ row, group }, measures, mixed) {
       row.head && element("small", {}, `head: ${row.head}`),
       group < 0 && element("small", { class: "why" }, why.length > 160 ? `${why.slice(0, 160)}…` : why),
     ),
-    figureCell("size", row.size, row.bits && `${row.bits} bits`, { size: true, ranked: state.by === "weight_bytes" }),
+    figureCell("size", row.size, [row.bits && `${row.bits} bits`, ...row.footprint], { size: true, ranked: state.by === "weight_bytes" }),
     measures.map(({ key, name: title }) => {
       const [value, interval] = row.figures[measureIndex(key)] || [];
       const among = mixed.includes(key) ? groupsBy.get(key).get(row.index) : undefined;
-      return figureCell(title, value, interval, { ranked: key === state.by }, among);
+      return figureCell(title, value, [interval], { ranked: key === state.by }, among);
     }),
     ["runtime", "hardware"].map((facet) => name(facet, places[facet].size === 1)),
   );
