@@ -9,6 +9,7 @@ from qbench.cli.lines import listing_lines, print_lines
 from qbench.cli.schemes import find_quantizing
 from qbench.cli.workloads import as_listed
 from qbench.compare.intervals import positive_mean
+from qbench.data.models import model_ref
 from qbench.execute.engine import checked_data_dir
 from qbench.execute.workers import Worker
 from qbench.explain import tables
@@ -18,6 +19,7 @@ from qbench.measure.inputs import DataAccess, TaskRequest
 from qbench.report.text import sentence
 from qbench.store.cache import Cache, digest
 from qbench.store.files import check_writable, user_path
+from qbench.store.outputs import discard_previous, set_aside
 from qbench.suite.load import Suite, find_tasks, task_requests
 from qbench.suite.schema import Fidelity, Tasks
 from qbench_kernels.errors import QbenchError
@@ -30,8 +32,12 @@ _KEPT_EXAMPLES, _PRINTED_EXAMPLES, _PRINTED_WIDTH = 20, 5, 40
 
 
 def run_explain(given: Request) -> None:
+    if given.out:
+        set_aside(_outputs(user_path(given.out)))
     device, dtype = parse_device(given.device), options.parse_dtype(given.dtype)
     scheme, suite = find_quantizing(given.scheme, given.method, given.trust_remote_code)
+    folder = user_path(given.out or _default_folder(model_ref(given.model, Path()).name, scheme, given.scheme))
+    set_aside(_outputs(folder))
     if isinstance(scheme.outside, Checkpoint):
         raise QbenchError(
             "a quantized checkpoint may have been rescaled or trained, so its weights cannot be tried one by one. "
@@ -51,7 +57,6 @@ def run_explain(given: Request) -> None:
         name,
         fetch,
     ):
-        folder = user_path(given.out or _default_folder(name, scheme, given.scheme))
         check_writable(folder / PAGE)
         settings = (dtype or listed_dtype, device, given.trust_remote_code)
         worker.call("qbench.measure.explaining:Explainer", fetch(False), scheme, *settings)
@@ -93,11 +98,16 @@ def run_explain(given: Request) -> None:
         notices=list(map(sentence, notices)),
     )
     write_explanation(found, folder)
+    discard_previous(_outputs(folder))
     examples = (table(found, _PRINTED_EXAMPLES, _PRINTED_WIDTH) for table in (tables.tokens, tables.items))
     listings = [tables.parameters(found, given.top), *examples]
     print_lines([f"{name}::{scheme.name}", *tables.summary(found)])
     print_lines([*(line for listing in listings for line in listing_lines(listing)), ""])
     checkpoints.finish(f"Wrote {folder / PAGE}, with the heat map, and {DATA} beside it.", found.notices)
+
+
+def _outputs(folder: Path) -> list[Path]:
+    return [folder / PAGE, folder / DATA]
 
 
 def _default_folder(model: str, scheme: Scheme, spelling: str) -> Path:

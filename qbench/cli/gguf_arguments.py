@@ -16,6 +16,7 @@ from typing import NoReturn, TypeVar
 
 from qbench.store.files import read_text, user_path
 from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.expressions import Expression
 from qbench_quantizers.gguf.file_types import COPY, FILE_TYPES, find_file_type, parse_file_type, parse_tensor_type
 from qbench_quantizers.gguf.quantize import DEFAULT_MEMORY
 from qbench_quantizers.gguf.request import (
@@ -86,7 +87,7 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise QbenchError(f"{message.removeprefix('argument ')}. See `qbench gguf quantize --help`.")
 
-    def _read_patterns(self, name: str) -> list[tuple[re.Pattern[str], str]]:
+    def _read_patterns(self, name: str) -> list[tuple[Expression, str]]:
         path = user_path(name)
         lines = enumerate(read_text(path).split("\n"), 1)
         words = [(f"{path}: line {number}", word) for number, line in lines for word in line.split()]

@@ -36,13 +36,18 @@ _FOR_GGUF = (recipe.SCRIPT, recipe.TYPES, recipe.IMATRIX_FILE)
 
 
 def run_search(given: Request) -> None:
-    budget = parse_budget(given.bits, given.size, given.max_kl)
-    settings = parse_settings(given.formats, given.method, given.effort)
-    texts, device, to = _texts(given), parse_device(given.device), Destination(user_path(given.out))
+    to = Destination(user_path(given.out))
     if to.path.suffix.lower() != ".toml":
         raise QbenchError(f'--out: "{given.out}" is not the name of a suite. End it in .toml.')
+    to.withdraw([user_path(one) for one in (given.text, given.held_out) if one], given.overwrite)
+    budget = parse_budget(given.bits, given.size, given.max_kl)
+    settings = parse_settings(given.formats, given.method, given.effort)
+    texts, device = _texts(given), parse_device(given.device)
     inputs = [file for file in (texts.file, texts.held_out_file) if file]
-    suffixes = [recipe.PAGE, recipe.DATA, *[recipe.HELD_OUT] * texts.is_split, *_FOR_GGUF * settings.fits_gguf]
+    may_split = texts.is_split or (
+        budget.max_kl is not None and to.beside(recipe.HELD_OUT).resolve() not in map(Path.resolve, inputs)
+    )
+    suffixes = [recipe.PAGE, recipe.DATA, *[recipe.HELD_OUT] * may_split, *_FOR_GGUF * settings.fits_gguf]
     cache, model = Cache(reuse=not given.no_cache), model_ref(given.model, Path(), revision=given.revision)
     to.check(suffixes, inputs, given.overwrite)
 
@@ -59,10 +64,12 @@ def run_search(given: Request) -> None:
         with checkpoints.status("weighing") as progress:
             costs = survey.costs(space, settings, texts, lengths, progress)
         imatrix = survey.imatrix(space, texts, lengths) if space.is_gguf and settings.method else None
+        spares = survey.spare_texts(texts, lengths) if budget.max_kl is not None and may_split else []
 
     options = Options(device=device, use_cache=not given.no_cache, trust_remote_code=given.trust_remote_code)
-    trials = Trials(model, texts, lengths, options, _listener)
+    trials = Trials(model, texts, lengths, options, _listener, spares)
     outcome = Chooser(space, settings, costs.options, trials).run(budget, compare=not given.no_compare)
+    texts = trials.texts
 
     files: dict[str, str] = {recipe.HELD_OUT: texts.held_out} if texts.is_split else {}
     flags = [*["--device", device] * (device != "auto"), *["--trust-remote-code"] * given.trust_remote_code]

@@ -1,13 +1,15 @@
 """Keeps the text that a model is scored on out of the text that calibrates it, or that a search learns from."""
 
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import NamedTuple
 
 from qbench.suite.schema import Calibration, Fidelity
 
 _RUN = 13  # words; two texts seldom share so long a run unless one was copied
+_SHORTEST_RUN = 8  # words; an item that is shorter than a run, such as a question, is looked for whole
 _SAME_START = 16  # characters
 _WORD = re.compile(r"\w{1,20}")  # bounded, since some scripts put no spaces between words
 
@@ -61,20 +63,26 @@ def _overlap(text: str, scored: str) -> bool:
 
 
 def _shared_spans(text: str, others: Iterable[str]) -> list[tuple[int, int]]:
-    known = {run for other in others for run, _, _ in _runs(other)}
+    known: dict[int, set[int]] = defaultdict(set)  # by the length of the run
+    for other in others:
+        if (length := len(list(islice(_WORD.finditer(other), _RUN)))) >= _SHORTEST_RUN:
+            known[length].update(run for run, _, _ in _runs(other, length))
+    found = [(start, stop) for length in known for run, start, stop in _runs(text, length) if run in known[length]]
     spans: list[tuple[int, int]] = []
-    for run, start, stop in _runs(text) if known else ():
-        if run in known:
-            spans.append((spans.pop()[0] if spans and start <= spans[-1][1] else start, stop))
+    for start, stop in sorted(found):
+        if spans and start <= spans[-1][1]:
+            spans[-1] = spans[-1][0], max(stop, spans[-1][1])
+        else:
+            spans.append((start, stop))
     return spans
 
 
-def _runs(text: str) -> Iterator[tuple[int, int, int]]:
-    """The hash, start and end of each run of words."""
-    words: deque[str] = deque(maxlen=_RUN)
-    starts: deque[int] = deque(maxlen=_RUN)
+def _runs(text: str, length: int) -> Iterator[tuple[int, int, int]]:
+    """The hash, start and end of each run of so many words."""
+    words: deque[str] = deque(maxlen=length)
+    starts: deque[int] = deque(maxlen=length)
     for word in _WORD.finditer(text):
         words.append(word[0].casefold())
         starts.append(word.start())
-        if len(words) == _RUN:
+        if len(words) == length:
             yield hash(tuple(words)), starts[0], word.end()

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import logging
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -98,12 +99,15 @@ class TaskIndex:
         seen: dict[str, tuple[dict[str, str], str]] = {}
         for entry in entries:
             for name, settings in self._leaves(entry, {}, ()):
-                where = "on its own" if name == entry.name else f'in "{entry.name}"'
+                where = "where it is listed" if name == entry.name else f'in "{entry.name}"'
                 earlier, source = seen.setdefault(name, (settings, where))
                 if key := min((key for key in earlier | settings if earlier.get(key) != settings.get(key)), default=""):
-                    one, other = (own.get(key, "its own") for own in (earlier, settings))
+                    one, other = (
+                        f"{key} = {textwrap.shorten(own[key], 60)}" if key in own else f"its own {key}"
+                        for own in (earlier, settings)
+                    )
                     raise QbenchError(
-                        f'the task "{name}" would run twice under one name: with {key} = {one} {source}, and '
+                        f'the task "{name}" would run twice under one name: with {one} {source}, and with '
                         f"{other} {where}. Remove one, or give a copy of the task another name."
                     )
 
@@ -225,9 +229,9 @@ def _hazard(config: dict[str, Any]) -> str | None:
     for entry in listed if isinstance(listed, list) else ():
         name = entry.get("metric") if isinstance(entry, dict) else None
         # lm-eval looks on the hub for a metric that it lacks. A `!function` is here an absolute path.
-        if isinstance(name, str) and not Path(name).is_absolute():
-            if entry.get("hf_evaluate") is True or name not in metric_registry:
-                return f'downloads the code of the metric "{name}" from the hub and runs it'
+        is_named = isinstance(name, str) and not Path(name).is_absolute()
+        if is_named and (entry.get("hf_evaluate") is True or name not in metric_registry):
+            return f'downloads the code of the metric "{name}" from the hub and runs it'
     members = config["task"] if isinstance(config.get("task"), list) else ()
     return next(filter(None, (_hazard(member) for member in members if isinstance(member, dict))), None)
 

@@ -34,11 +34,13 @@ class CalibrationWindows:
     ids: Sequence[Sequence[int]]
     fingerprint: str
     notices: list[str]
-    text: str  # as far as the windows reach; empty where the ids are random
+    is_random: bool = False
 
     def note_in(self, weights: Measurement) -> None:
         sizes = {"tokens": sum(map(len, self.ids)), "context": len(self.ids[0]), "windows": len(self.ids)}
-        weights.protocol = {**sizes, "fingerprint": self.fingerprint} | ({} if self.text else {"text": "random ids"})
+        weights.protocol = {**sizes, "fingerprint": self.fingerprint} | (
+            {"text": "random ids"} if self.is_random else {}
+        )
         weights.notices += self.notices
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qbench.compare.intervals import MIN_UNITS
-from qbench.data.held_out import CalibrationText, ScoredText, without_passages
+from qbench.data.held_out import CalibrationText, ScoredText, shared_passages, without_passages
 from qbench.measure import importance, loading
 from qbench.measure.conversion import lossless_type
 from qbench.measure.inputs import Progress, Windows
@@ -46,6 +46,8 @@ from qbench_quantizers.sites import Site, site_of
 from qbench_quantizers.stored_dtypes import note_dtypes
 
 _LEAST_CONTEXT = 32
+_SPARE_TEXTS = 8
+_RETOKENIZED = 8  # tokens to spare in a part of a text, whose ends may split differently on their own
 
 
 class Surveyor:
@@ -132,6 +134,16 @@ class Surveyor:
                 f"needs a window of {context}. Use a longer text, or lower --context."
             )
         return [*(count // context * context for count in counts), context]
+
+    def spare_texts(self, searched: str, held_out: str, tokens: int) -> list[str]:
+        """Parts of the held-out text after its first `tokens`, each as long, that repeat nothing searched or scored."""
+        step = tokens + _RETOKENIZED
+        ids = list(first_tokens(self._tokenizer, held_out, (1 + _SPARE_TEXTS) * step))
+        parts = [
+            self._tokenizer.decode(ids[start : start + step], clean_up_tokenization_spaces=False)
+            for start in range(0, len(ids) - step + 1, step)
+        ]
+        return [part for at, part in enumerate(parts) if at and not shared_passages(part, [searched, *parts[:at]])]
 
     def costs(
         self,

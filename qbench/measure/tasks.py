@@ -62,7 +62,8 @@ def scored_passages(request: TaskRequest, access: DataAccess, cache: Cache, text
     """The passages of a calibration text that the task's scored items hold too."""
     tasks = _with_prompts(request, DataLoader(access, cache))
     documents = {(name, one.doc_id): one.doc for name, task in tasks.items() for one in task.instances}
-    return shared_passages(text, (" ".join(map(str, document.values())) for document in documents.values()))
+    fields = (list(map(str, document.values())) for document in documents.values())
+    return shared_passages(text, (part for own in fields for part in (*own, " ".join(own))))
 
 
 def _fingerprints(request: TaskRequest, loader: DataLoader) -> dict[str, str]:
@@ -94,7 +95,6 @@ def measure_task(
     fingerprint: str,
     progress: Progress,
     cache: Cache | None = None,
-    calibrated_on: str | None = None,
 ) -> Measurement:
     """With a `cache`, the prompts' tokens are kept for the model's other cells."""
     conversations = _fingerprints(request, loader) if request.chat_template else None

@@ -91,7 +91,7 @@ def calibration_windows(
             ) from None
         if ids != before:
             left_out.append(f"The calibration text overlaps {what}. Calibration left out the passages that are scored.")
-    return CalibrationWindows(ids, _fingerprint("calibration", ids), left_out + notices, _as_text(tokenizer, ids))
+    return CalibrationWindows(ids, _fingerprint("calibration", ids), left_out + notices)
 
 
 def _scored_passages(tokenizer: Any, text: CalibrationText) -> dict[str, list[str]]:
@@ -110,7 +110,7 @@ def random_calibration_windows(section: Calibration, model: Any) -> CalibrationW
     context, seeded = min(usual_context(section.context, model), section.tokens), random.Random(0)
     vocabulary = range(model.get_input_embeddings().num_embeddings)
     ids = [array("i", seeded.choices(vocabulary, k=context)) for _ in range(section.tokens // context)]
-    return CalibrationWindows(ids, _fingerprint("calibration", ids), [], "")
+    return CalibrationWindows(ids, _fingerprint("calibration", ids), [], is_random=True)
 
 
 def usual_context(context: int | None, model: Any) -> int:
@@ -128,14 +128,6 @@ def worded_as_flags(section: str, model: Any, context: int | None, from_flags: b
     except QbenchError as error:
         in_flags = str(error).replace(f"{section}.", "--").replace("`context`", "--context")
         raise QbenchError(in_flags if from_flags else str(error)) from None
-
-
-def with_overlap_notice(tokenizer: Any, windows: Windows, calibration: CalibrationWindows) -> Windows:
-    return windows
-
-
-def _as_text(tokenizer: Any, windows: Sequence[Sequence[int]]) -> str:
-    return "".join(tokenizer.decode(list(ids), skip_special_tokens=True) for ids in windows)
 
 
 def cut_windows(

@@ -31,7 +31,8 @@ class LlamaCpp:
             spec = None
         if spec is None or spec.origin is None:
             raise QbenchError(
-                f"llama.cpp runs through {_PACKAGE}, which is not installed. Run `pip install 'qbench[llama]'`."
+                f"llama.cpp runs through {_PACKAGE}, which is not installed. "
+                f"Run `pip install '{_PACKAGE}>=0.3.36,<0.4'`."
             )
         # It is compiled where it is installed, so one version can be many builds that give different figures.
         folder = Path(os.environ.get("LLAMA_CPP_LIB_PATH") or Path(spec.origin).with_name("lib"))

@@ -13,6 +13,8 @@ from qbench.store.results import BASELINE, Cell
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.scheme import KEEP
 
+_MOVED_ON = "The first choice missed the limit on the held-out text, so a tighter one was scored on a later part of it"
+_HAD_A_SAY = "The first choice missed the limit on the held-out text, which then had a say in the recipe's size"
 _MATCHED_MIXES = ("q3_k_m", "q4_k_m", "q5_k_m", "q6_k")
 _TUNING_ROUNDS = 3
 _AIM, _NEAR_ENOUGH = 0.92, 0.8  # shares of a KL limit
@@ -78,7 +80,7 @@ class Chooser:
         return chosen, kl_bound(self.trials.measure({SEARCHED: self._scheme(chosen)}, held_out=held_out)[SEARCHED])
 
     def _within_kl(self, budget: Budget) -> Allocation:
-        """The estimate is corrected on the searched text. The held-out text is consulted only if it then disagrees."""
+        """The estimate is corrected on the searched text. A held-out text that then disagrees is scored no more."""
         limit = budget.max_kl
         assert limit is not None
         target, passing = _NEAR_ENOUGH * limit, list[float]()
@@ -89,17 +91,20 @@ class Chooser:
                 break
             target = allocation.totals(chosen)[1] * _AIM * limit / bound
         target, best = max(passing, default=target), allocation.least_size(self.options, 0)
+        first, is_fresh = self.trials.texts, True
         for tries in range(len(self.options) + 100):
             chosen, bound = self._try(target, held_out=True)
             if bound <= limit:
-                notice = (
-                    "The first choice missed the limit on the held-out text, which then had a say in the recipe's size"
-                )
-                self.notices.extend([notice] * bool(tries))
+                self.notices.extend([_MOVED_ON if is_fresh else _HAD_A_SAY] * bool(tries))
                 return chosen
             if allocation.totals(chosen)[1] <= allocation.totals(best)[1]:
-                break
+                if self.trials.texts is first:
+                    break
+                # Nothing is left to choose. The budget that a refusal offers must hold on the text that is tried first.
+                self.trials.texts, is_fresh = first, False
+                continue
             target = allocation.totals(chosen)[1] * _AIM ** (1 + tries) * limit / bound
+            is_fresh = self.trials.move_on()
         raise QbenchError(
             f"{budget} cannot be met by these formats. The nearest budget that can is --max-kl {rounded_up(bound)}, "
             "or add wider --formats."

@@ -11,6 +11,7 @@ from qbench.data.models import ModelRef
 from qbench.report.text import visible
 from qbench.search.survey import Lengths
 from qbench.store.files import check_writable, relative_to, replacing
+from qbench.store.outputs import discard_previous, set_aside
 from qbench.suite.writing import toml_key, toml_table, toml_value
 from qbench_kernels.errors import QbenchError
 
@@ -39,6 +40,12 @@ class Destination:
         found = [self.path] * (_stamp(_OWN, rest) in listed)
         return found + [path for suffix, path in beside.items() if _stamp(suffix, path.read_bytes()) in listed]
 
+    def withdraw(self, inputs: Sequence[Path], overwrite: bool) -> None:
+        """Sets an earlier search's files aside, so that they cannot pass for those of one that fails or is killed."""
+        earlier, kept = self.earlier_files(), {path.resolve() for path in inputs}
+        if self.path in earlier or overwrite:
+            set_aside(path for path in dict.fromkeys([self.path, *earlier]) if path.resolve() not in kept)
+
     def check(self, suffixes: Sequence[str], inputs: Sequence[Path], overwrite: bool) -> None:
         """An earlier search's files are replaced. Any others are the user's."""
         earlier = self.earlier_files()
@@ -63,6 +70,7 @@ class Destination:
         for path in stale:
             if not any(map(path.samefile, inputs)):
                 path.unlink()
+        discard_previous([self.path, *map(self.beside, _SUFFIXES)])
 
     def relative(self, path: Path) -> str:
         return relative_to(self.path.parent, path)

@@ -59,6 +59,10 @@ class Survey:
         arguments = ((texts.searched, texts.held_out), wanted, context)
         return Lengths(*self._kept(["lengths", arguments], lambda: self._ask("lengths", *arguments)))
 
+    def spare_texts(self, texts: Texts, lengths: Lengths) -> list[str]:
+        arguments = (texts.searched, texts.held_out, lengths.held_out)
+        return list(self._kept(["spare texts", arguments], lambda: self._ask("spare_texts", *arguments)))
+
     def costs(self, space: Space, settings: Settings, texts: Texts, lengths: Lengths, progress: Progress) -> Costs:
         unscored = _calibration_text(texts, lengths)
 

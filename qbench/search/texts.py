@@ -18,7 +18,7 @@ class Texts:
     held_out: str
     file: Path | None  # that holds `whole`. None: it is built in
     held_out_file: Path | None
-    is_split: bool  # whether the held-out text is the end of `whole`, and so needs a file of its own
+    is_split: bool  # whether the held-out text is only a part of a text, and so needs a file of its own
 
 
 def builtin_texts() -> Texts:

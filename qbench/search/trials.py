@@ -17,13 +17,21 @@ from qbench.store.results import Cell
 from qbench_kernels.errors import QbenchError
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trials:
     model: ModelRef
     texts: Texts
     lengths: Lengths
     options: Options
     listen: Callable[[list[str]], Listener]  # given the ids of a run's cells
+    spares: list[str]  # further parts of the held-out text, which nothing has been measured on
+
+    def move_on(self) -> bool:
+        """Takes a fresh held-out text, since this one has had a say in the recipe. False if none is left."""
+        if not self.spares:
+            return False
+        self.texts = replace(self.texts, held_out=self.spares.pop(0), held_out_file=None, is_split=True)
+        return True
 
     def measure(self, schemes: Mapping[str, dict[str, Any]], *, held_out: bool = True) -> dict[str, Cell]:
         """By scheme. A cell that could not be measured has no KL."""

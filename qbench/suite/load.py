@@ -156,7 +156,13 @@ def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code:
         index, tasks = find_tasks(document.tasks, folder, cache, trust_remote_code)
         members = [member for task in tasks for member in (index.closure(task) if index else ())]
         targets = [
-            Target(cell.model.name, cell.scheme_name, cell.host, cell.model if cell.model.workload else None)
+            Target(
+                cell.model.name,
+                cell.scheme_name,
+                cell.host,
+                cell.model if cell.model.workload else None,
+                in_memory=cell.scheme is not None and not (cell.host or cell.scheme.file or cell.checkpoint),
+            )
             for cell in cells
         ]
         for position, gate in enumerate(document.gates):

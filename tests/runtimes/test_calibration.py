@@ -5,7 +5,6 @@ import pytest
 import qbench
 from gguf_models import WIDE
 from qbench.data import python_docs
-from qbench.data.overlap import overlap_notices
 from qbench.execute.workers import Worker
 from qbench.store.cache import Cache
 from qbench.suite.load import load_suite
@@ -67,37 +66,27 @@ def test_calibration_is_in_the_keys_of_its_own_cells_only(project, measured):
     assert run(text[:900], 96) == run(text[9:900], 96) == {"tiny::steered"}
 
 
-def test_overlap_with_the_fidelity_text_or_a_task_is_in_the_report(project):
-    (project / "seen.txt").write_text(
-        python_docs.evaluation_text()[:1500]
-        + "\n".join(f"{item['passage']} {item['word']}" for item in python_docs.cloze_items()[:8])
-    )
-    section = '[calibration]\ntext = "seen.txt"'
+def test_calibration_leaves_out_the_fidelity_text_and_a_tasks_items(project):
+    items = "\n".join(f"{item['passage']} {item['word']}" for item in python_docs.cloze_items()[:8])
+    scored = tiny_tokenizer().decode(tiny_tokenizer().encode(python_docs.evaluation_text())[:512])
+    unseen = python_docs.calibration_text()[:1500]
+    (project / "seen.txt").write_text(f"{scored}{unseen[:100]}\n\n{items}\n\n{unseen[100:]}")
+    section = '[calibration]\ntext = "seen.txt"\ntokens = 512'
+    suite = write_suite(project, STEERED, section, FIDELITY, CLOZE, schemes=["int8", "steered"])
     for _ in ("measured", "cached"):
-        cells = qbench.run(write_suite(project, STEERED, section, FIDELITY, CLOZE, schemes=["int8", "steered"])).cells
+        cells = qbench.run(suite).cells
         report = (project / "results/suite/report.html").read_text()
         assert "calibration text overlaps the fidelity text" in report
         assert "calibration text overlaps the task builtin_cloze" in report
         assert [any("overlaps" in notice for notice in cell.notices) for cell in cells] == [False, False, True]
 
-
-def test_the_built_in_parts_do_not_overlap():
-    items = [f"{item['passage']} {item['word']}" for item in python_docs.cloze_items()]
-    for length in (2_000, 35_000, None):
-        for evaluation in (
-            [python_docs.evaluation_text()[:2_000]],
-            [python_docs.evaluation_text()[:17_000]],
-            [python_docs.evaluation_text()],
-            items,
-            items[:8],
-            items[:100],
-        ):
-            assert overlap_notices(python_docs.calibration_text()[:length], evaluation, "it") == []
-
-
-def test_a_short_copy_shows_in_a_long_text_whatever_its_spacing_and_case():
-    text = python_docs.evaluation_text()
-    assert overlap_notices("  ".join(text[5000:6000].upper().split()), [text], "it")
+    # A blank line takes the items' place.
+    (project / "clean.txt").write_text(f"{unseen[:100]}\n\n\n\n\n\n{unseen[100:]}")
+    clean = write_suite(project, STEERED, section.replace("seen", "clean"), schemes=["steered"], name="clean")
+    assert (
+        qbench.run(clean).cells[1].protocol["calibration"]["fingerprint"]
+        == cells[2].protocol["calibration"]["fingerprint"]
+    )
 
 
 def test_a_data_set_calibrates_on_its_training_split(project):

@@ -146,5 +146,5 @@ def test_without_the_package_the_remedy_comes_before_any_work(project, cli, meas
     refused = cli("run", suite)
     assert (refused.code, measured) == (4, [])
     assert "scheme.hosted: runtime: llama.cpp runs through llama-cpp-python" in refused.output
-    assert "pip install 'qbench[llama]'" in refused.output
+    assert "pip install 'llama-cpp-python" in refused.output
     assert cli("run", suite, "-k", "int8").code == 0

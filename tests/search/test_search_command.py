@@ -12,7 +12,8 @@ from gguf_models import WIDE, run_llama, uneven_model
 from llama_cpp_reference import llama_quantize_path
 from qbench.data.python_docs import calibration_text, evaluation_text
 from qbench.execute.workers import Worker
-from suite_files import language_model, save_checkpoint, stored_cells
+from qbench.search.trials import Trials
+from suite_files import language_model, save_checkpoint, stored_cells, tiny_tokenizer
 from synthetic_gguf import assert_same_file, read_tensors
 
 SMALL = ("--tokens", 512, "--held-out-tokens", 512, "-c", 64)
@@ -201,10 +202,37 @@ def test_gptq_can_be_added_to_a_recipe_as_the_manual_says(cli, project):
     assert results.resolved_suite["calibration"] == {"text": "./text.txt", "tokens": 512, "context": 64}
 
 
-def test_a_text_that_repeats_itself_is_flagged(cli, project):
-    Path("text.txt").write_text((calibration_text()[:1500] + "\n") * 3)
-    _, output = searched(cli, "tiny", "--bits", 6, "--text", "text.txt", *INTEGERS, "--no-compare")
-    assert "The held-out text repeats passages of the searched one" in output
+def test_passages_that_the_held_out_text_repeats_are_not_searched(cli, project):
+    scored, rest = calibration_text()[:1000], calibration_text()[5000:8000].strip()
+    for name, text in {
+        "scored.txt": scored,
+        "both.txt": scored + rest,
+        "rest.txt": rest,
+        "thrice.txt": scored * 3,
+    }.items():
+        Path(name).write_text(text)
+    options = ("tiny", "--bits", 5, "--held-out", "scored.txt", *INTEGERS, *QUICK, "--text")
+    (found, output), (expected, _) = (searched(cli, *options, text) for text in ("both.txt", "rest.txt"))
+    assert "the search left those out" in output
+    assert (found["front"], found["formats"]) == (expected["front"], expected["formats"])
+    refused = cli("search", *options, "thrice.txt")
+    assert (refused.code, "the passages that the held-out text repeats" in refused.output) == (4, True)
+
+
+def test_a_recipe_that_is_tightened_is_scored_on_text_that_had_no_say(cli, project, monkeypatch):
+    scored, measure = [], Trials.measure
+
+    def spy(trials, schemes, *, held_out=True):
+        scored.extend([trials.texts.held_out] * held_out)
+        return measure(trials, schemes, held_out=held_out)
+
+    monkeypatch.setattr(Trials, "measure", spy)
+    monkeypatch.setattr("qbench.search.choosing.kl_bound", lambda cell: 0.04 if len(scored) == 1 else 0.029)
+    _, output = searched(cli, "tiny", "--max-kl", 0.03, *INTEGERS, *QUICK)
+    final = Path(tomllib.loads(Path("recipe.toml").read_text())["fidelity"]["text"]).read_text()
+    assert scored == [evaluation_text(), final, final]
+    assert evaluation_text().index(final) >= len(tiny_tokenizer().decode(tiny_tokenizer().encode(scored[0])[:512]))
+    assert "a later part of it" in output
 
 
 @pytest.mark.parametrize(
@@ -223,7 +251,6 @@ def test_a_text_that_repeats_itself_is_flagged(cli, project):
         (["--bits", 5, "--formats", "q4_k:effort=high"], "add --effort high"),
         (["--bits", 33, "--formats", "int8,keep", *QUICK], "is the float model"),
         (["--max-kl", 0.1, "--held-out-tokens", 128, "-c", 64], "takes 4 windows"),
-        (["--bits", 5, "-o", "tiny/config.toml", "--overwrite"], "is in the model's folder"),
         (["--bits", 5, "--method", "gptq"], "to its recipe afterwards"),
         (["--bits", 5, "--effort", "max"], "unknown effort"),
         (["--bits", 5, "-o", "recipe.html"], "End it in .toml"),

@@ -6,6 +6,7 @@ import warnings
 from dataclasses import dataclass, field
 
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.expressions import Expression
 from qbench_quantizers.formats.ggml import EFFORTS
 from qbench_quantizers.gguf.file_types import parse_tensor_type
 from qbench_quantizers.gguf.values import Value
@@ -31,7 +32,7 @@ class Request:
     effort: str | None = None
 
 
-def parse_pattern(text: str) -> tuple[re.Pattern[str], str]:
+def parse_pattern(text: str) -> tuple[Expression, str]:
     """`--tensor-type`'s REGEX=TYPE. The whole pattern is put in lower case, as llama-quantize does."""
     pattern, _, type = text.rpartition("=")
     if not pattern or not type:
@@ -44,7 +45,7 @@ def parse_pattern(text: str) -> tuple[re.Pattern[str], str]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")  # "[[" that is left would quietly mean something else
-            compiled = re.compile(source)
+            compiled = Expression(source)
     except (re.error, Warning, OverflowError, RecursionError) as error:
         raise QbenchError(f'"{pattern}" is not a regular expression: {error}. Write ".*" for any text.') from None
     return compiled, parse_tensor_type(type)
