@@ -1,11 +1,13 @@
 """`qbench plan`."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from qbench.cli.progress import make_console
 from qbench.cli.schemes import find_scheme
-from qbench.cli.workloads import find_model, folder_of, setup_for, with_workload
-from qbench.data.models import checkpoint_ref
+from qbench.cli.workloads import as_listed, find_model, folder_of, setup_for, with_workload
+from qbench.data.hub import is_offline
+from qbench.data.models import ModelRef, checkpoint_ref
 from qbench.data.sources import DataRoots
 from qbench.execute.workers import ForkServer, WorkerError
 from qbench.execute.workloads import INSPECTOR
@@ -18,11 +20,19 @@ from qbench.suite.workloads import fit_scheme
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.outside import Checkpoint
 
+_HUB_SECONDS = 10
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
 
 def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
     scheme, suite = find_scheme(scheme_name, Cache(), trust_remote_code)
-    ref = find_model(model, None, suite, trust_remote_code)
-    ref = replace(ref, folder=folder_of(ref, weights=False))  # so that the hub is asked once
+    dtype, revision = as_listed(model, suite)
+    named = find_model(model, revision, suite, trust_remote_code)
+    folder = folder_of(named, weights=False, trust_remote_code=trust_remote_code)  # so that the hub is asked once
+    # A GGUF file or a quantized checkpoint brings its own floats.
+    has_own_floats = scheme is not None and (scheme.file or isinstance(scheme.outside, Checkpoint))
+    dtype = dtype or named.dtype or (None if has_own_floats else _hub_dtype(named, folder))
+    ref = replace(named, folder=folder, dtype=dtype)
     checkpoint = None
     if scheme is not None and isinstance(scheme.outside, Checkpoint):
         with at("checkpoint"):
@@ -36,7 +46,7 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
                 ref = replace(ref, workload=ref.workload or "embeddings")  # theirs does not change a plan
                 worker.call(INSPECTOR, setup_for(ref, DataRoots(()), trust_remote_code, weights=False))
             else:
-                worker.call("qbench.measure.preflight:Inspector", ref.folder, None, trust_remote_code)
+                worker.call("qbench.measure.preflight:Inspector", folder, dtype, trust_remote_code)
             rows, quantizers, notices = worker.call("explain", scheme and fit_scheme(scheme, ref), checkpoint)
         except WorkerError as error:
             raise QbenchError(f"the model cannot be built: {error}") from None
@@ -47,3 +57,17 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
         console.print(visible(line))
     for notice in notices:
         console.print(visible(f"Notice: {notice}."), style="yellow")
+
+
+def _hub_dtype(ref: ModelRef, folder: Path) -> str | None:
+    """The dtype of most of a hub model's weights, from their headers. None: the files here, or the config, say."""
+    if ref.folder is not None or is_offline() or any(folder.glob("*.safetensors")):
+        return None
+    from huggingface_hub import HfApi
+
+    try:
+        metadata = HfApi().get_safetensors_metadata(ref.path, revision=ref.revision, timeout=_HUB_SECONDS)
+    except Exception:  # the weights are pickled, or the client raises one of its HTTP library's errors
+        return None
+    counts = metadata.parameter_count
+    return _DTYPES.get(max(counts, key=counts.__getitem__, default=""))

@@ -9,8 +9,9 @@ import torch
 from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from qbench_quantizers.checkpoint.files import CONFIG, read_table, weight_names
-from qbench_quantizers.checkpoint.tensors import FLOATS, Stored, float_tensors, stored_dtype
+from qbench_quantizers.checkpoint.files import CONFIG, read_table
+from qbench_quantizers.checkpoint.tensors import FLOATS, Stored, check_floats, stored_dtype, stored_tensors
+from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.stored_dtypes import HALF_FORMATS, holds_exactly, note_dtypes
 
@@ -34,12 +35,6 @@ def choose_dtype(requested: str | None, stored: torch.dtype, device: torch.devic
     if keeps_stored_dtypes(requested, device):
         return torch.float32
     return getattr(torch, requested) if requested else stored
-
-
-def has_weights(folder: Path) -> bool:
-    """False of a hub model until its weights are downloaded."""
-    names = weight_names(folder)
-    return bool(names) and all((folder / name).is_file() for name in names)
 
 
 def checkpoint_dtype(folder: Path) -> torch.dtype:
@@ -118,4 +113,10 @@ def checkpoint_bytes(model: Any, parameters: int, usual: torch.dtype) -> int:
 
 
 def _tensors(folder: Path) -> dict[str, Stored]:
-    return float_tensors(folder) if has_weights(folder) else {}
+    """Empty where the weights are not downloaded or cannot be read, which loading them reports."""
+    try:
+        tensors = stored_tensors(folder)
+    except QbenchError:
+        return {}
+    check_floats(tensors)
+    return tensors

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from qbench_quantizers.expressions import Expression
 from qbench_quantizers.formats import fitting_format, get_format
 from qbench_quantizers.mix_table import ALIASES, EIGHT_EXPERTS, FALCON, MIXES, Mix, ModelFacts, Site, Steps
 
@@ -44,7 +45,7 @@ class Overrides:
     leave_head: bool = False
     head: str | None = None
     embedding: str | None = None
-    patterns: tuple[tuple[re.Pattern[str], str], ...] = ()  # the first that is found in a name wins
+    patterns: tuple[tuple[Expression, str], ...] = ()  # the first that is found in a name wins
     in_given_order: bool = False  # --keep-split counts tensors as they lie in the file, not by their layers
 
 

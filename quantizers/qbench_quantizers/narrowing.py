@@ -34,6 +34,8 @@ def narrow(model: nn.Module) -> None:
     if not labels:
         return
     settle_weights(model)
+    for module in {module for module, _, _ in labelled(model)}:
+        _end_offloading(module)
     for one in describe_model(model)[0]:
         names = [place.name for place in one.locations]
         parameter = model.get_parameter(one.name)
@@ -68,6 +70,15 @@ def narrow_weight(layer: nn.Module) -> Tensor | None:
     if weight is None or (dtype := _DTYPES.get(weight.format.name)) is None:
         return None
     return weight.tensor().planes["data"].view(dtype)
+
+
+def _end_offloading(module: nn.Module) -> None:
+    """compressed-tensors wraps the forward of every layer to move its weights, also from the CPU to the CPU."""
+    if getattr(module, "_original_forward_func", None) is type(module).forward:
+        from compressed_tensors.offload.module import remove_module_offload
+
+        remove_module_offload(module)
+        del module.forward
 
 
 def _has_kernel(parameter: ParameterInfo) -> bool:

@@ -1,7 +1,10 @@
 """On a CPU, what stays unquantized is counted, held and timed in the checkpoint's dtype, and computes in float32."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +12,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import qbench
+from mock_hub import serving
 from qbench.measure import loading, outside, random_models
+from qbench.measure.loops import CompiledLoop, eager_loop
 from qbench.measure.weights import load_and_weigh, quantize_and_weigh
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.narrowing import widened
@@ -17,6 +22,7 @@ from qbench_quantizers.scheme import parse_scheme
 from quantized_checkpoints import save_compressed
 from suite_files import FIDELITY, SPEED, language_model, save_checkpoint, write_suite
 from tiny_models import ARCHITECTURES, tiny_config, token_ids
+from workload_files import entry, save_bert, save_resnet, save_t5
 
 CPU = torch.device("cpu")
 HALVES = [torch.bfloat16, torch.float16]
@@ -78,7 +84,7 @@ def test_a_cell_keeps_its_floats_narrow_whether_it_is_streamed_or_not(tmp_path, 
     scheme = {"weights": "int4", "rules": [{"match": "re:.*\\.0\\.mlp\\..*", "weights": "keep"}]}
     language_model(architecture).bfloat16().save_pretrained(tmp_path)
     wide = qbench.quantize(expected := in_float32(tmp_path), scheme)
-    wanted = sum(entry.nbytes if entry.format else 2 * entry.numel for entry in wide.entries)
+    wanted = sum(one.nbytes if one.format else 2 * one.numel for one in wide.entries)
     streamed = load_and_weigh(tmp_path, None, CPU, False, parse_scheme(scheme), None, None)
     for model, measurement in (weighed(tmp_path, scheme), streamed):
         assert size(measurement) == wanted < held_bytes(model) < 1.05 * wanted
@@ -146,7 +152,7 @@ def test_a_norm_that_outgrows_float16_stays_float32_and_is_counted_so(tmp_path):
     model, _ = loading.load_model(tmp_path, None, CPU, False)
     model.model.norm.weight.data[0] = 1e6
     plan = qbench.quantize(model, {"weights": "int8", "method": "smoothquant"}, calibration=[token_ids(2, 24)])
-    (wide,) = (entry for entry in plan.entries if entry.dtype != "float16")
+    (wide,) = (one for one in plan.entries if one.dtype != "float16")
     assert (wide.name, wide.nbytes, model.model.norm.weight[0]) == ("model.norm.weight", 4 * 64, 1e6)
 
 
@@ -198,3 +204,76 @@ def test_the_baseline_is_timed_on_its_checkpoints_bytes(project, half):
     baseline, _ = qbench.run(write_suite(project, SPEED, models=[half])).cells
     assert list(baseline.kernels) == ["bf16"]
     assert baseline.samples.speed[0].step_bytes == pytest.approx(stored_bytes(half), rel=0.01)
+
+
+def test_a_compiled_step_reads_the_narrow_weights(half):
+    model, ids = loading.load_narrow(half, False)[0], token_ids(1, 5)
+    assert torch.equal(
+        CompiledLoop(model, ids, 3, "aot_eager").run(ids, 3).tokens, eager_loop(in_float32(half)).run(ids, 3).tokens
+    )
+
+
+@pytest.mark.parametrize(
+    "scheme", [{"activations": "int8"}, {"matmuls": "int8", "kv_cache": "int8"}, {"activations": "int8:static"}]
+)
+def test_quantizers_still_act_on_the_inputs_of_narrow_weights(half, scheme):
+    calibration = [token_ids(2, 9)] if "static" in str(scheme) else None
+    model, measurement = weighed(half, scheme, None, calibration)
+    exact = logits(expected := in_float32(half))
+    qbench.quantize(expected, scheme, calibration=calibration)
+    assert size(measurement) == stored_bytes(half) < held_bytes(model) < 1.05 * stored_bytes(half)
+    # The last bit of a sum can tip a code, so the typical position is compared.
+    distance, effect = ((logits(model) - one).norm(dim=-1).median() for one in (logits(expected), exact))
+    assert distance < 0.01 * effect
+
+
+@pytest.mark.parametrize(
+    ("save", "workload"),
+    [(save_bert, "text-classification"), (save_resnet, "image-classification"), (save_t5, "seq2seq")],
+)
+def test_other_workloads_keep_their_checkpoints_dtype(project, save, workload):
+    save("model")
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained("model").architectures[0])
+    (floats := kind.from_pretrained("model", dtype=torch.float32).bfloat16()).save_pretrained("model")
+    baseline, cell = qbench.run(write_suite(project, SPEED, models=[entry("./model", workload)])).cells
+    assert (baseline.status, cell.status) == ("passed", "passed"), (baseline.reason, cell.reason)
+    assert baseline.value("weight_bytes") == baseline.checkpoint_bytes == 2 * floats.num_parameters()
+    assert ("bf16" in baseline.kernels, {row.dtype for row in cell.plan}) == (True, {"bfloat16"})
+
+
+def test_a_plan_follows_a_suites_dtype_and_a_hub_models_headers(project, half, cli, monkeypatch, tmp_path):
+    suite = write_suite(project, models=[f'{{ path = "{half}", dtype = "float32" }}'])
+    assert "bfloat16" not in cli("plan", half, f"{suite}::int8").output
+    config = json.loads((half / "config.json").read_text())
+    (half / "config.json").write_text(json.dumps(config | {"dtype": "float32"}))
+    headers = SimpleNamespace(parameter_count={"F32": 320, "BF16": 86016})
+    monkeypatch.setattr("huggingface_hub.HfApi.get_safetensors_metadata", lambda *_, **__: headers)
+    with serving(monkeypatch, tmp_path / "hub") as hub:
+        hub.push("org/half", half)
+        result = cli("plan", "org/half", "int8")
+    assert (result.code, "bfloat16" in result.output, "float32" in result.output) == (0, True, False)
+    assert not list(tmp_path.glob("hub/**/*.safetensors"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(
+    ("call", "share"),
+    [("load_narrow(folder, False)", 1), ("load_packed(folder, None, cpu, False, parse_scheme('int8'))", 0.5)],
+)
+def test_loading_reserves_no_room_for_the_float32_model(tmp_path, call, share):
+    """VmData is what `ulimit -d` limits. It includes memory that is never touched."""
+    language_model(hidden_size=1024, intermediate_size=2048, num_hidden_layers=8).half().save_pretrained(tmp_path)
+    code = f"""
+import pathlib, psutil, sys, torch
+from qbench.measure import loading
+from qbench_quantizers.scheme import parse_scheme
+folder, cpu = pathlib.Path(sys.argv[1]), torch.device("cpu")
+torch.set_num_threads(1)
+loading.load_skeleton(folder, None, False)
+before = psutil.Process().memory_info().data
+model = loading.{call}
+print(psutil.Process().memory_info().data - before)
+"""
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, check=True)
+    assert int(done.stdout) < (share + 0.3) * stored_bytes(tmp_path)
