@@ -136,7 +136,8 @@ def _destination(models: list[Path], output: Path | None) -> Path | None:
     stems = [model.stem.casefold() for model in models]
     if twice := next((model for model in models if stems.count(model.stem.casefold()) > 1), None):
         raise QbenchError(
-            f"{folder / twice.stem}_quantized.onnx: two of the models would be written here. Quantize them one at a time, with -o."
+            f"{folder / twice.stem}_quantized.onnx: two of the models would be written here. "
+            "Quantize them one at a time, with -o."
         )
     with writing(folder):
         folder.mkdir(exist_ok=True)

@@ -65,7 +65,7 @@ def positive_mean(values: ArrayLike, weights: ArrayLike | None = None) -> Metric
 
 
 def kl_mean(kl: ArrayLike, positions: ArrayLike) -> Metric:
-    """A window's KL is already a mean over its tokens. A classifier's item is a single position, and far more skewed."""
+    """A window's KL is already a mean over its tokens. A classifier's item is one position, and far more skewed."""
     return heavy_tailed_mean(kl) if np.all(np.equal(positions, 1)) else positive_mean(kl, positions)
 
 

@@ -50,7 +50,7 @@ def read_text(path: Path, characters: int = -1) -> str:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """A file's lines, read as they are asked for. Accents are left as they are: composing them could alter an escape."""
+    """A file's lines, read as they are asked for. Accents are not composed, since that could alter a JSON escape."""
     with _opened(path) as file:
         for number, line in enumerate(file, 1):
             yield _checked(line, path, file.encoding, number)

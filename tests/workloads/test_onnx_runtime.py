@@ -15,7 +15,7 @@ from onnx_graphs import node, normal, run, save
 from qbench.execute import local
 from suite_files import language_model, tiny_tokenizer, write_suite
 from tiny_models import decoded_twin
-from workload_files import RESNET, TIMED, entry, pictures, pixels, save_bert, save_rows, save_t5, texts
+from workload_files import RESNET, TIMED, entry, pictures, pixels, save_bert, save_pictures, save_rows, save_t5, texts
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +51,7 @@ def test_a_convolution_that_the_integer_kernel_cannot_take_is_refused(resnet):
 
 
 def test_the_export_is_the_file_that_the_suite_scored(resnet, cli):
+    save_pictures([0] * 16, split="train", seed=1)
     _, cell = cells_of(f"{ORT}weights = 'int8'\nactivations = 'int8:static'", models=[RESNET], schemes=["ort"])
     done = cli("export", "resnet", "suite.toml::ort", "--to", "onnx", "-o", "out.onnx")
     assert done.code == 0, done.output

@@ -34,9 +34,7 @@ class Classes(NamedTuple):
 
 def classes_in(config: Mapping[str, Any], *, are_logits: bool) -> Classes:
     if config.get("problem_type") == "regression":
-        raise QbenchError(
-            'its config has problem_type "regression", so its outputs are no classes. Score it with a workload of your own.'
-        )
+        raise QbenchError('its config has problem_type "regression", so its outputs are no classes. Name a classifier.')
     return Classes(names_in(config), config.get("problem_type") == "multi_label_classification", are_logits)
 
 

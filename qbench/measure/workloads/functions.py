@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from qbench.data.model_files import processor_files
+from qbench.execute.outside_code import code_digest
 from qbench.measure.exhaustion import ran_out
-from qbench.store.cache import digest, hash_file
+from qbench.store.cache import Cache, digest, hash_file
 from qbench_kernels.errors import QbenchError
 
 
@@ -31,6 +32,7 @@ def call(spec: str, folder: Path, trust_remote_code: bool) -> tuple[nn.Module, A
             if not trust_remote_code:
                 _check_inside(name, folder)
             source = Path(getattr(module := importlib.import_module(name), "__file__", None) or "/")
+            code = code_digest(name, Cache())
             if not hasattr(module, attribute.partition(".")[0]):
                 raise QbenchError(f'{source} has no "{attribute}". Name a function in it.')
             torch.manual_seed(0)
@@ -42,7 +44,6 @@ def call(spec: str, folder: Path, trust_remote_code: bool) -> tuple[nn.Module, A
     model, processor = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
     if not isinstance(model, nn.Module):
         raise QbenchError(f"{spec} returned a {type(made).__name__}. Return a torch module, or it and its processor.")
-    code = hash_file(source) if source.is_file() else None
     beside = {name: hash_file(folder / name) for name in processor_files(folder)}
     return model, processor, digest(code, _content(model), _settings(processor), beside)
 

@@ -87,7 +87,7 @@ def label_sets(
     for label, parts, row in zip(labels, listed, found, strict=True):
         if row.sum() < len(parts):
             raise QbenchError(
-                f"{label.place} names a class twice. List its classes, or give a 0 or a 1 for each of the model's {classes}."
+                f"{label.place} names a class twice. List its classes, or give {classes} values of 0 or 1."
             )
     return found
 

@@ -1,4 +1,4 @@
-"""What a sentence-transformers checkpoint does around its encoder: a prompt, pooling, dense layers and normalization."""
+"""What a sentence-transformers checkpoint adds to its encoder: a prompt, pooling, dense layers and normalization."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -119,7 +119,7 @@ class SentenceModules(nn.Module):
 
 
 def attach(encoder: nn.Module, modules: SentenceModules) -> None:
-    """The encoder's output gains the embedding. As its own layers, the modules are planned, timed and exported with it."""
+    """The encoder's output gains the embedding. The modules are then planned, timed and exported with it."""
     encoder.add_module("sentence", modules)
     encoder.register_forward_hook(_with_embedding, with_kwargs=True)
 
