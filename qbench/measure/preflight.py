@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from qbench.data.held_out import CalibrationText
+from qbench.data.text import TextRequest
 from qbench.measure import loading, outside, random_models
 from qbench.measure.driver import driver_version
 from qbench.measure.inputs import (
@@ -28,7 +29,7 @@ from qbench.report.text import listed
 from qbench.store.cache import Cache
 from qbench.store.samples import PlanRow
 from qbench.suite.messages import at
-from qbench.suite.schema import PREFIXED, Calibration, DatasetText
+from qbench.suite.schema import PREFIXED, Calibration
 from qbench_kernels import core, gpu
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.foreign.checkpoints import tied_as
@@ -152,7 +153,7 @@ class Inspector:
         return loading.load_skeleton(self.folder, self.dtype, self.trust_remote_code)
 
 
-def prepare_data(source: TaskRequest | DatasetText | ItemsRequest, access: DataAccess, cache: Cache) -> dict[str, Any]:
+def prepare_data(source: TaskRequest | TextRequest | ItemsRequest, access: DataAccess, cache: Cache) -> dict[str, Any]:
     """Fingerprints or a data set's text, or else why it is unavailable; and the stamps of what was read."""
     # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
     from qbench.measure.datasets import DataLoader, dataset_text
@@ -161,7 +162,7 @@ def prepare_data(source: TaskRequest | DatasetText | ItemsRequest, access: DataA
     content: str | list[str] | None = None
     unavailable = None
     try:
-        if isinstance(source, DatasetText):
+        if isinstance(source, TextRequest):
             content = dataset_text(loader, source)
         elif isinstance(source, ItemsRequest):
             from qbench.measure.workloads.items import fingerprints

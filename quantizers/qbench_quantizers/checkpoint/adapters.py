@@ -153,7 +153,7 @@ def _tie_if_equal(model: Any) -> None:
 
 def _carry(names: Collection[str], base: Path, out: Path) -> None:
     """Adds a shard of the base's tensors that transformers does not load, such as those of an extra predictor."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for path in weight_files(base) if names else ():
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
