@@ -80,7 +80,7 @@ def export(
         return
     calibration = find_calibration(chosen, suite, text, tokens, context)
     inputs = [user_path(model), chosen.path, suite and suite.path, calibration and calibration.file]
-    check_destination(path, target, [one for one in inputs if one], overwrite)
+    replaces = check_destination(path, target, [one for one in inputs if one], overwrite)
     listed_dtype, listed_revision = as_listed(model, suite)
 
     # A worker that is stopped cannot clear up, so a folder's draft is this process's.
@@ -89,7 +89,7 @@ def export(
         drafting as draft,
         checkpoints.working(model, revision or listed_revision, trust_remote_code) as (worker, name, fetch),
     ):
-        settings = (dtype or listed_dtype, device, not no_tokenizer, partial, trust_remote_code)
+        settings = (dtype or listed_dtype, device, not no_tokenizer, partial, replaces, trust_remote_code)
         # Whatever the config can tell is refused before gigabytes are downloaded.
         worker.call("qbench.measure.exporting:Exporter", fetch(False), name, chosen, target, *settings)
         if calibration is not None:

@@ -29,6 +29,7 @@ class Exporter:
         device: str,
         tokenizer: bool,
         partial: bool,
+        replaces: bool,
         trust_remote_code: bool,
     ) -> None:
         self._folder, self._name, self._scheme, self._target = folder, name, scheme, target
@@ -36,7 +37,7 @@ class Exporter:
         self._tokenizer, self._partial = None if tokenizer else False, partial
         self._skeleton = loading.load_skeleton(folder, dtype, trust_remote_code)
         self._skeleton.config.name_or_path = str(folder)
-        check_export(self._skeleton, scheme, target, self._tokenizer, partial=True)
+        check_export(self._skeleton, scheme, target, self._tokenizer, partial=True, replaces=replaces)
         self._packs = sum(entry.numel for entry in plan_model(self._skeleton, scheme).entries if entry.format)
         self._windows: CalibrationWindows | None = None
 

@@ -1,5 +1,6 @@
 """An export has all of its checkpoint's tensors, that revision's files, and nothing else."""
 
+import copy
 import json
 import shutil
 import warnings
@@ -26,6 +27,13 @@ QWEN = {
     "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
     | {"patch_size": 4, "num_position_embeddings": 16},
 }
+EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+QWEN_MOE = QWEN | {"text_config": QWEN["text_config"] | EXPERTS}
 GEMMA = {
     "text_config": TEXT,
     "vision_config": {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -53,11 +61,13 @@ def files_in(folder):
 
 def multimodal(folder, kind="qwen3_5"):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **{"qwen3_5": QWEN, "gemma3": GEMMA}[kind])
+    config = AutoConfig.for_model(
+        kind, **copy.deepcopy({"qwen3_5": QWEN, "qwen3_5_moe": QWEN_MOE, "gemma3": GEMMA}[kind])
+    )
     AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     tiny_tokenizer("added").save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text('{"do_resize": false}')
-    if kind == "qwen3_5":
+    if kind != "gemma3":
         add_tensors(folder, mtp__fc__weight=(64, 128), mtp__layers__0__mlp__experts__down_proj=(2, 64, 8))
     return folder
 
@@ -82,7 +92,7 @@ def assert_whole(source, out, model):
     assert distance(logits(theirs), logits(model)) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "gemma3"])
 def test_the_command_keeps_towers_and_predictors(cli, project, kind):
     source = multimodal(project / "source", kind)
     done = cli("export", "source", "int8", "--to", "compressed-tensors", "-o", "out")
@@ -279,7 +289,7 @@ def test_a_good_export_is_not_replaced_by_a_lesser_one(tmp_path):
     with pytest.raises(QbenchError, match="would overwrite the input"):
         qbench.save(from_file, out, to="gguf", overwrite=True)
     qbench.quantize(no_tokenizer := uneven_model(), "q8_0")
-    with pytest.raises(QbenchError, match="only if you pass a tokenizer, or tokenizer=False"):
+    with pytest.raises(QbenchError, match="only if you pass tokenizer=False"):
         qbench.save(no_tokenizer, out, to="gguf", overwrite=True)
     assert out.read_bytes() == before
 

@@ -38,12 +38,18 @@ class Exported:
     notices: tuple[str, ...]
 
 
-def check_export(skeleton: Any, scheme: Scheme, to: str, tokenizer: object = None, *, partial: bool = False) -> None:
-    """Raises what `export_model` would under this scheme, as far as the float model on the meta device can tell."""
+def check_export(
+    skeleton: Any, scheme: Scheme, to: str, tokenizer: object = None, *, partial: bool = False, replaces: bool = False
+) -> None:
+    """Raises what `export_model` would under this scheme, as far as the float model on the meta device can tell.
+
+    `replaces` says that there is an earlier export at the destination.
+    """
     outline, target, sources = outline_of(skeleton, scheme), parse_target(to), source_folders(skeleton)
     if not partial and (rest := find_rest(skeleton, next(iter(sources), None))):
         outline = made_whole(outline, _held_by(target, rest))
     with tokenizer_folder(tokenizer, skeleton.config.name_or_path, sources) as folder:
+        _tokenizer_notices(tokenizer, folder, replaces)
         _writer(target, outline, folder)
 
 
@@ -73,18 +79,13 @@ def export_model(
     file = (origin.scheme or {}).get("file") if origin else None
     with tokenizer_folder(tokenizer, contents.skeleton.config.name_or_path, sources) as folder:
         inputs = [Path(one) for one in (*sources, folder, file) if one]
-        replaces = check_destination(out, target, inputs, bool(overwrite))
-        if (lacks_tokenizer := folder is None and tokenizer is None) and replaces:
-            raise QbenchError(
-                f"{out}: {_NO_TOKENIZER}. It replaces an earlier one only if you pass a tokenizer, or --no-tokenizer."
-            )
+        notices = _tokenizer_notices(tokenizer, folder, check_destination(out, target, inputs, bool(overwrite)))
         if not partial and (rest := find_rest(contents.skeleton, contents.source)):
             contents = made_whole(contents, _held_by(target, rest))
         writer = _writer(target, contents, folder)
         nbytes = writer.write(contents, out)
-    notices = [*contents.notices, *writer.notices, *[_NO_TOKENIZER] * lacks_tokenizer]
     dtype = getattr(writer, "dtype", None)
-    return Exported(nbytes, dtype and str(dtype).removeprefix("torch."), tuple(notices))
+    return Exported(nbytes, dtype and str(dtype).removeprefix("torch."), (*contents.notices, *writer.notices, *notices))
 
 
 def as_arguments(message: str) -> str:
@@ -92,6 +93,14 @@ def as_arguments(message: str) -> str:
     for flag, argument in _ARGUMENTS.items():
         message = message.replace(flag, argument)
     return message
+
+
+def _tokenizer_notices(tokenizer: object, found: Path | None, replaces: bool) -> list[str]:
+    if found is not None or tokenizer is not None:
+        return []
+    if replaces:
+        raise QbenchError(f"{_NO_TOKENIZER}. It replaces an earlier one only if you pass --no-tokenizer.")
+    return [_NO_TOKENIZER]
 
 
 def _held_by(target: str, rest: Rest) -> Rest:
