@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from qbench.measure import memory
-from qbench.measure.inputs import DataAccess, TaskRequest
+from qbench.measure.inputs import DataAccess, Progress, TaskRequest
 from qbench.store.cache import Cache
 from qbench.store.measurement import Measurement
 
@@ -39,11 +39,11 @@ def score_task(
     request: TaskRequest,
     access: DataAccess,
     fingerprint: str,
-    *rest: Any,
+    progress: Progress,
 ) -> Measurement:
     # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
     from qbench.measure.datasets import DataLoader
     from qbench.measure.tasks import measure_task
 
     loader = DataLoader(access, cache)
-    return measure_task(model, tokenizer, request, loader, fingerprint, rest[-1], cache)
+    return measure_task(model, tokenizer, request, loader, fingerprint, progress, cache)
