@@ -47,6 +47,7 @@ def export_onnx(
         is_named = bool(workload or ref.workload or ref.onnx or ref.function)
         head = None if is_named else worker.call(_WORK + "head_class", fetcher(ref, trust_remote_code)(False))
         ref = _checked(ref if head else with_workload(ref, workload, worker, trust_remote_code), scheme)
+        scheme = scheme if ref.onnx or ref.generates else fit_scheme(scheme, ref)  # as a suite runs it
         setup = setup_for(ref, roots, trust_remote_code, weights=False)
         if ref.workload is not None:  # before the weights are downloaded
             worker.call(INSPECTOR, setup)

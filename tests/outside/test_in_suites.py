@@ -307,7 +307,7 @@ def test_a_checkpoint_that_decodes_to_bfloat16_runs_in_the_baselines_dtype(proje
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_tied_table_that_a_checkpoint_stores_twice_is_one_parameter(project, cli):
     floats = language_model("gemma2")  # whose embedding has a constant that the library makes persistent
-    weights = weighed(floats, {"weights": "int4", "head": "int8"})
+    weights = weighed(floats, {"weights": "int4", "head": "int8"}, "transformers")
     assert sum(row.numel for row in weights.plan) == floats.num_parameters()
     assert sum(row.nbytes for row in weights.plan) == stored_bytes("packed")
     table = floats.lm_head.weight.detach()
@@ -318,7 +318,7 @@ def test_a_tied_table_that_a_checkpoint_stores_twice_is_one_parameter(project, c
 
 @pytest.mark.parametrize("key", ["kv_cache", "activations"])
 def test_a_checkpoint_may_leave_every_weight_float(project, key):
-    weights = weighed(language_model(), {key: "fp8:static"}, calibration=[token_ids(4, 32)])
+    weights = weighed(language_model(), {key: "fp8:static"}, "transformers", calibration=[token_ids(4, 32)])
     assert getattr(weights, key).endswith("fp8 static")
     assert not any(row.format for row in weights.plan)
 
