@@ -13,9 +13,9 @@ from qbench.store.cache import Cache, digest
 from qbench_quantizers import checkpoint
 from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.export.companions import VOCABULARIES
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model*", "tekken.json", "vocab.*", "*piece*.model", "*.tiktoken", "*.spm")
-_OF_A_TOKENIZER = (*_VOCABULARIES, "merges.txt", "*.codes", "tokenizer*.json", "*tokens*.json")
+_OF_A_TOKENIZER = (*VOCABULARIES, "merges.txt", "*.codes", "tokenizer*.json", "*tokens*.json")
 
 
 def keep_merged(name: str, fingerprint: str, cache: Cache, write: Callable[[Path], None]) -> Path:
@@ -58,7 +58,7 @@ def write_merged(adapter: Path, base: Path, out: Path, trust_remote_code: bool) 
         except WorkerError as error:
             raise QbenchError(f"the adapter cannot be merged into its base model: {error}") from None
     own, inherited = _beside_the_weights(adapter), _beside_the_weights(base)
-    if matching(own, _VOCABULARIES):
+    if matching(own, VOCABULARIES):
         inherited -= set(matching(inherited, _OF_A_TOKENIZER))
     if "tokenizer_config.json" in own and b'"chat_template"' in (adapter / "tokenizer_config.json").read_bytes():
         inherited = {name for name in inherited if "chat_template" not in name}  # a file would outrank that setting
@@ -67,11 +67,9 @@ def write_merged(adapter: Path, base: Path, out: Path, trust_remote_code: bool) 
 
 
 def _beside_the_weights(folder: Path) -> set[str]:
-    return {*processor_files(folder), *matching(listing(folder), ["generation_config.json"])} - {
-        CONFIG,
-        ADAPTER_CONFIG,
-        *matching(listing(folder), ["*.safetensors", "*.bin", "*.index.json"]),
-    }
+    present = listing(folder)
+    names = {*processor_files(folder), *matching(present, ["generation_config.json"])}
+    return names.difference(matching(present, [CONFIG, ADAPTER_CONFIG, "*.safetensors", "*.bin", "*.index.json"]))
 
 
 def _copy(names: Iterable[str], source: Path, out: Path) -> None:

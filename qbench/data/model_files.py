@@ -8,11 +8,10 @@ from pathlib import Path
 
 from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, weight_names
 from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.export.companions import COMPANIONS
+from qbench_quantizers.export.companions import COMPANIONS, EMBEDDER
 from qbench_quantizers.saving.manifest import MANIFEST, read_manifest
 
 # sentence-transformers keeps its pooling and dense layers in folders such as 1_Pooling.
-_SENTENCE_SETTINGS = ("modules.json", "sentence_*_config.json", "config_sentence_transformers.json")
 _SENTENCE_MODULE = re.compile(r"\d+_\w+")
 _RARE_VOCABULARIES = ("*vocab*.json", "*vocab*.txt", "*.model", "dict.txt", "emoji.json", "word_*.json")
 _MODEL_SETTINGS = ("generation_config.json", "quant*_config.json", ADAPTER_CONFIG, MANIFEST)
@@ -38,7 +37,7 @@ def nested_files(names: Collection[str]) -> list[str]:
 def processor_files(folder: Path) -> list[str]:
     """Those that a tokenizer, an image processor or an embedder's last layers are read from."""
     present = listing(folder)
-    names = matching(present, (CONFIG, *COMPANIONS, *_RARE_VOCABULARIES, *_SENTENCE_SETTINGS))
+    names = matching(present, (CONFIG, *COMPANIONS, *_RARE_VOCABULARIES, *EMBEDDER))
     settings = [(folder / name).read_bytes() for name in names if name.endswith(CONFIG)]
     if any(b'"auto_map"' in text for text in settings):
         code = matching(present, ["*.py"])

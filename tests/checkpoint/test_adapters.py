@@ -212,3 +212,28 @@ def test_an_adapter_without_its_base_or_one_of_its_files_is_a_usage_error(projec
     spoil()
     done = cli("run", write_suite(project, models=["./tuned"]))
     assert (done.code, message in " ".join(done.output.split())) == (4, True), done.output
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_base_with_its_own_code_is_merged_only_when_trusted(project, cli):
+    train(language_model(), lora(), "tuned")
+    merged_by_hand("tuned", "expected")
+    Path("tiny/own.py").write_text(OWN_CODE)
+    own = {"model_type": "own", "architectures": ["OwnModel"]}
+    own["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    Path("tiny/config.json").write_text(json.dumps(json.loads(Path("tiny/config.json").read_text()) | own))
+    suite = write_suite(project, FIDELITY, models=["./tuned", "./expected"], schemes=["baseline"])
+    refused = cli("run", suite)
+    assert (refused.code, "--trust-remote-code" in refused.output) == (4, True)
+    ours, expected = qbench.run(suite, trust_remote_code=True).cells
+    assert ours.value("perplexity") == pytest.approx(expected.value("perplexity"), rel=1e-4)
