@@ -52,7 +52,9 @@ def both(model, bos="unused"):
 )
 def test_loglikelihoods_equal_lm_evals(architecture, bos, overrides):
     ours, theirs = both(language_model(architecture, **overrides), bos)
-    actual, expected = (lm.loglikelihood(requests("loglikelihood", PAIRS), disable_tqdm=True) for lm in (ours, theirs))
+    # lm-eval drops the BOS from a prompt that it cuts short. test_special_tokens.py covers those.
+    pairs = requests("loglikelihood", [pair for pair in PAIRS if bos != "added" or len(pair[0]) < 128])
+    actual, expected = (lm.loglikelihood(pairs, disable_tqdm=True) for lm in (ours, theirs))
     assert [score for score, _ in actual] == pytest.approx([score for score, _ in expected], abs=1e-4)
     assert [greedy for _, greedy in actual] == [greedy for _, greedy in expected]
 

@@ -95,7 +95,8 @@ def test_a_suite_of_everything_scores_the_models_that_python_makes(project, cli,
     assert stored["tiny::smooth"]["plan"][1]["activations"] == "int8:static=true"
     for name in names:
         scheme, cell, model = tables.get(name, name), cells[f"tiny::{name}"], language_model()
-        windows = calibration_windows(tiny_tokenizer(), TEXT, Calibration(tokens=256, context=64), model)
+        unscored = tiny_tokenizer().decode(tiny_tokenizer().encode(TEXT)[512:])
+        windows = calibration_windows(tiny_tokenizer(), unscored, Calibration(tokens=256, context=64), model)
         calibrated = parse_scheme(scheme).takes_calibration
         plan = qbench.quantize(
             model, scheme, calibration=[torch.tensor([ids]) for ids in windows.ids] if calibrated else None

@@ -89,7 +89,9 @@ MODEL = language_model()
 
 def test_protocols_are_never_compared_or_ranked_together(project, cli, tmp_path):
     gate = '[[gates]]\nmetric = "kl"\nmax_regression = "1000%"'
-    papers = qbench.run(write_suite(project, FIDELITY, gate), out="papers")
+    papers = qbench.run(
+        write_suite(project, FIDELITY + 'protocol = "consecutive-windows"', gate), out="papers", first_baseline=True
+    )
     llama = qbench.run(write_suite(project, FIDELITY + PROTOCOL, gate), baseline="papers")
     assert "kl_median" not in papers.cells[1].metrics
     assert llama.cells[1].samples.fidelity.positions == [31] * 8
@@ -101,7 +103,10 @@ def test_protocols_are_never_compared_or_ranked_together(project, cli, tmp_path)
 @pytest.mark.parametrize(
     ("section", "words"),
     [
-        ('[fidelity]\nprotocol = "llama"', "fidelity.protocol: must be 'consecutive-windows' or 'llama-perplexity'"),
+        (
+            '[fidelity]\nprotocol = "llama"',
+            "fidelity.protocol: must be 'prefixed-windows', 'consecutive-windows' or 'llama-perplexity'",
+        ),
         (f"[fidelity]\ntokens = 60\ncontext = 64\n{PROTOCOL}", "whole windows only. Raise `tokens` to 64"),
         (f"[fidelity]\ncontext = 2\n{PROTOCOL}", "scores nothing"),
         (f'{FIDELITY}[[gates]]\nmetric = "kl_median"\nmax = 1', 'with protocol = "llama-perplexity"'),

@@ -203,7 +203,10 @@ def test_gptq_can_be_added_to_a_recipe_as_the_manual_says(cli, project):
 
 
 def test_passages_that_the_held_out_text_repeats_are_not_searched(cli, project):
-    scored, rest = calibration_text()[:1000], calibration_text()[5000:8000].strip()
+    scored, rest = (
+        tiny_tokenizer().decode(tiny_tokenizer().encode(calibration_text())[:512]),
+        calibration_text()[5000:8000],
+    )
     for name, text in {
         "scored.txt": scored,
         "both.txt": scored + rest,
