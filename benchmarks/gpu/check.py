@@ -61,9 +61,9 @@ def compile_kernels(scratch):
     (scratch / "tuning").rename(scratch / "contended")
 
 
-def run_benchmarks(found, save):
-    """Adds to `found`, and calls `save` after each row."""
-    for name in BENCHMARKS:
+def run_benchmarks(names, report):
+    found = report.benchmarks
+    for name in names:
         try:
             module = importlib.import_module(name)
             if missing := [need for need in getattr(module, "NEEDS", ()) if not importlib.util.find_spec(need)]:
@@ -71,7 +71,7 @@ def run_benchmarks(found, save):
                 continue
             for row in module.measure():
                 found["rows"].append(row)
-                save()
+                report.save()
         except Exception:
             found["failed"][name] = traceback.format_exc()
 
@@ -132,7 +132,7 @@ def main():
         report.save()
         compile_kernels(Path(folder))
         report.head["environment"] = environment()
-        run_benchmarks(report.benchmarks, report.save)
+        run_benchmarks(BENCHMARKS, report)
     passed = report.tests["exit_code"] == 0 and not report.benchmarks["failed"]
     report.head |= {"finished": True, "passed": passed}
     report.save()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _is_tracing
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -37,7 +38,7 @@ class BoundWeight:
         self.rows = layout.check(planes, cols)
         if len({plane.device for plane in planes.values()}) > 1:
             raise QbenchError(f"{layout.kind}: the planes are on different devices. Move them all to one.")
-        self._device = planes["data"].device
+        self._device, self._on_cuda = planes["data"].device, planes["data"].is_cuda
         # What stands for this weight in a call of one of `ops`.
         self.operands = [planes[name] for name in layout.plane_bytes(cols)], layout.kind, layout.block, cols
         self._handle: Weight | None = None
@@ -145,7 +146,7 @@ class BoundWeight:
 
     def _bound(self) -> "Weight | None":
         """The core's handle on the planes, or None where it does not serve them."""
-        if torch._C._is_tracing():
+        if _is_tracing():
             raise QbenchError("torch.jit.trace would record a packed weight's results as constants. Run it eagerly.")
         if core.compiled() is None or gpu.serves(self._device):
             return None
@@ -175,8 +176,8 @@ class BoundWeight:
 
     def _unmoved(self) -> bool:
         """Whether the GPU kernels' hold on the planes is still good for a call."""
-        addresses = list(map(Tensor.data_ptr, self.planes.values()))
-        return addresses == self._gpu_addresses and gpu.serves(self._device) and not torch._C._is_tracing()
+        served = self._on_cuda or gpu.serves(self._device)
+        return served and list(map(Tensor.data_ptr, self.planes.values())) == self._gpu_addresses and not _is_tracing()
 
     def _gpu_decode(self, dtype: torch.dtype, indices: Tensor | None) -> Tensor | None:
         on_gpu = self._on_gpu() if dtype in _FUSED_DTYPES else None

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
-# The counter moves about ten times a second.
-_LEAST_SECONDS, _MOST_SECONDS = 1.0, 3.0
+# The counter moves about ten times a second, so a figure is good to 5%.
+_LEAST_SECONDS, _MOST_SECONDS = 2.0, 3.0
 
 Counter = Callable[[], float | None]  # joules so far, or None where the GPU does not count them
 

@@ -1,4 +1,4 @@
-"""A decode step in eight launches for each block, on the model's own weights and a loop's own cache."""
+"""A decode step in eight or nine launches for each block, on the model's own weights and a loop's own cache."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -11,7 +11,8 @@ from qbench.measure import static_cache
 from qbench.measure.blocks import CannotFuseError, check_structure
 from qbench.measure.kernel_log import rounds_activations
 from qbench_kernels.gpu import attention
-from qbench_kernels.gpu.layer_steps import add_and_normalize, swiglu
+from qbench_kernels.gpu.few_tokens import RepeatedProducts
+from qbench_kernels.gpu.layer_steps import add_and_normalize, advance, swiglu
 from qbench_quantizers.merging import MergedLinear
 
 # Of what one block adds. Other rounding stays below these, and another formula far above.
@@ -45,11 +46,15 @@ def _head_norms(heads: Any) -> attention.HeadNorms:
 
 
 class FusedStep:
-    """Called with tokens [batch, 1], it extends `cache` at `position` and returns the logits [batch, vocabulary]."""
+    """Called with tokens [batch, 1], it extends `cache` at `position` and returns the logits [batch, vocabulary].
+
+    It leaves the next tokens in their place, and the position advanced.
+    """
 
     def __init__(self, model: Any, cache: Any, position: Tensor) -> None:
         check_structure(model)
         self._model, self._body, self._position = model, model.base_model, position
+        self._products = RepeatedProducts()
         self._stores = [(layer.stores[0], layer.stores[1]) for layer in cache.layers]
         length, dim = self._stores[0][0].shape[2:]
         cos, sin = self._body.rotary_emb(self._body.norm.weight, torch.arange(length, device=position.device)[None])
@@ -65,9 +70,12 @@ class FusedStep:
 
     def __call__(self, tokens: Tensor) -> Tensor:
         hidden, update = self._embedded(tokens), None
-        for block in self._blocks:
-            update = block(hidden, update)
-        return self._logits(hidden, update)
+        with self._products.running():
+            for block in self._blocks:
+                update = block(hidden, update)
+            logits = self._logits(hidden, update)
+        advance(tokens, self._position, logits)
+        return logits
 
     def _embedded(self, tokens: Tensor) -> Tensor:
         hidden: Tensor = self._body.embed_tokens(tokens)[:, 0]

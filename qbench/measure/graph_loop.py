@@ -97,9 +97,9 @@ class FusedLoop(GraphLoop):
         from qbench.measure.fused_step import FusedStep  # It imports Triton.
 
         self._fused = FusedStep(self._model, self._cache, self._position)
-        self._fused.check(self._token, super()._step_logits)
+        self._fused.check(self._token, self._step_logits)
 
-    def _step_logits(self) -> Tensor:
+    def _step(self) -> Tensor:
         return self._fused(self._token)
 
 

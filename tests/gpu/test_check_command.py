@@ -1,5 +1,6 @@
 """`make gpu-check` reports what happened, and counts nothing unknown as met."""
 
+import json
 import runpy
 import subprocess
 import sys
@@ -27,7 +28,7 @@ def test_without_a_gpu_it_says_so_and_writes_nothing(tmp_path):
 
 
 def test_a_target_with_no_figure_is_not_met():
-    assert [verdict["met"] for verdict in verdicts().values()] == [False] * 5
+    assert [verdict["met"] for verdict in verdicts().values()] == [False] * 12
 
 
 @pytest.mark.parametrize(("speeds", "met"), [([1.7] * 4, True), ([1.9, 1.9, 1.9, 1.69], False), ([1.9] * 3, False)])
@@ -54,3 +55,23 @@ def test_failures_errors_and_skips_are_named(tmp_path):
     found = runpy.run_path(ROOT / "benchmarks/gpu/check.py")["read_tests"](tmp_path / "report.xml")
     failed = {"a::bad": "wrong", "a::broken": "crashed"}
     assert found == {"passed": 1, "failed": failed, "skipped": {"a::idle": "no nvcc"}}
+
+
+def test_a_run_that_is_cut_short_leaves_its_rows_and_has_not_passed(tmp_path, monkeypatch):
+    (tmp_path / "cut_short.py").write_text(
+        "def measure():\n    yield {'kernel': 'copy'}\n    raise KeyboardInterrupt\n"
+    )
+    (tmp_path / "needy.py").write_text("NEEDS = ['no_such_package']\n")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks/gpu")
+    monkeypatch.syspath_prepend(tmp_path)
+    check = runpy.run_path(ROOT / "benchmarks/gpu/check.py")
+    report = check["Report"](tmp_path / "check.json")
+    with pytest.raises(KeyboardInterrupt):
+        check["run_benchmarks"](["needy", "cut_short"], report)
+    found = json.loads((tmp_path / "check.json").read_text())
+    assert (found["finished"], found["passed"]) == (False, False)
+    assert found["benchmarks"] == {
+        "rows": [{"kernel": "copy"}],
+        "failed": {},
+        "skipped": {"needy": "needs no_such_package"},
+    }

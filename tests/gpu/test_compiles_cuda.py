@@ -26,8 +26,8 @@ def _nvrtc_without_cuda(tmp_path, monkeypatch):
 @pytest.mark.parametrize("architecture", GPUS)
 @pytest.mark.parametrize("spec", few_tokens.LAYOUTS, ids=lambda spec: spec.kind)
 def test_every_layout_builds_in_both_dtypes(spec, architecture):
-    for dtype, blocks, octets in ((torch.bfloat16, 16, 1), (torch.float16, 43, 2)):
-        macros = few_tokens._plan(spec, blocks, octets, GPUS[architecture]).macros(dtype)
+    for dtype, blocks, tokens in ((torch.bfloat16, 16, 1), (torch.float16, 43, 16)):
+        macros = few_tokens._plan(spec, blocks, tokens, GPUS[architecture]).macros(dtype)
         assert nvrtc.build(few_tokens.SOURCE, architecture, macros).startswith(b"\x7fELF")
 
 

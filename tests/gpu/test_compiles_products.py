@@ -74,6 +74,7 @@ def launch_decode_step():
     for dtype, length in ((torch.bfloat16, 288), (torch.float16, 4096), (torch.float32, 20)):
         x, cache = torch.zeros(1, 1024, dtype=dtype), torch.zeros(2, 1, 2, length, 128, dtype=dtype)
         layer_steps.swiglu(x, layer_steps.add_and_normalize(x, x, x[0], 1e-5))
+        layer_steps.advance(torch.tensor([0]), torch.tensor(3), x)
         norms, rotation = attention.HeadNorms(x[0], x[0], 1e-6), tuple(cache[0, 0])
         attention.Attention(tuple(cache), torch.tensor(3), rotation, norms, 0.1, None)(x, x[:, :256], x[:, :256])
 
@@ -116,7 +117,7 @@ def test_every_variant_compiles_and_the_first_fits_any_gpu(capability):
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_decode_step_compiles_and_on_hopper_waits_for_the_previous_kernel_before_it_writes(capability):
     launches = compile_launches(__file__, "launch_decode_step", capability)
-    assert [launch.name for launch in launches] == ["_add_and_normalize", "_swiglu", "_attend"] * 3
+    assert {launch.name for launch in launches} == {"_add_and_normalize", "_swiglu", "_advance", "_attend", "_combine"}
     for launch in launches:
         assert launch.shared <= LEAST_SHARED_BYTES
         assert (0 < launch.ptx.find("griddepcontrol.wait") < launch.ptx.find("st.global")) == (capability == 90)

@@ -35,7 +35,7 @@ def tokens(count, cols, dtype):
 
 @pytest.fixture
 def multiply(device, monkeypatch):
-    def multiply(spec, planes, x, bias=None, gpu=HOPPER):
+    def multiply(spec, planes, x, bias=None, gpu=HOPPER, times=None):
         if ON_GPU and gpu.major > hardware(device).major:
             pytest.skip("needs Hopper")
         weight = Operands(spec, on_device(spec, planes, x.shape[1], device).planes, x.shape[1])
@@ -45,6 +45,9 @@ def multiply(device, monkeypatch):
             monkeypatch.setattr(few_tokens, "_program", lambda *_: HostProgram(found.macros(x.dtype), weight.planes))
             monkeypatch.setattr(few_tokens, "stream_of", lambda device: lambda: 0)
         product = few_tokens.few_tokens(weight, x.shape, found=found, dtype=x.dtype)
+        if times:
+            x = x.to(device)
+            return torch.stack([product(x, None) for _ in range(times)]).cpu()
         return product(x.to(device), None if bias is None else bias.to(device)).cpu()
 
     return multiply
@@ -57,9 +60,14 @@ def assert_only_the_result_is_rounded(found, x, dense, bias=None):
 
 
 # Odd numbers of blocks leave a warp or a part short, and start rows between multiples of 16 bytes.
-CASES = [(HOPPER, BF16, 3, 112, 17), (AMPERE, F16, 17, 64, 9)]
+CASES = [(HOPPER, BF16, 3, 112, 17), (AMPERE, F16, 17, 64, 9), (HOPPER, F16, 1, 80, 3)]
 if ON_GPU:
-    CASES += [(HOPPER, F16, 9, 400, 16), (HOPPER, BF16, 32, 400, 56), (AMPERE, BF16, 1, 400, 43)]
+    CASES += [
+        (HOPPER, F16, 9, 400, 16),
+        (HOPPER, BF16, 32, 400, 56),
+        (AMPERE, BF16, 1, 400, 43),
+        (HOPPER, BF16, 1, 400, 43),
+    ]
 
 
 @each_layout
@@ -69,6 +77,14 @@ def test_every_layout(multiply, spec, gpu, dtype, count, rows, blocks):
     planes, x = random_planes(spec, rows, cols, matrices=2), tokens(count, cols, dtype)
     bias = tokens(1, rows, dtype)[0]
     assert_only_the_result_is_rounded(multiply(spec, planes, x, bias, gpu), x, expected(spec, planes, cols), bias)
+
+
+def test_repeated_products_read_early_and_stay_inside_the_next_weight(multiply):
+    spec, repeated = layout("q6_k"), few_tokens.RepeatedProducts()
+    planes, x = random_planes(spec, 144, 256), tokens(1, 256, BF16)
+    with repeated.running():
+        for found in multiply(spec, planes, x, times=3):
+            assert_only_the_result_is_rounded(found, x, expected(spec, planes, 256))
 
 
 @pytest.mark.parametrize(("dtype", "power"), [(BF16, -30), (BF16, 45), (F16, 8), (F16, -6)])
@@ -103,12 +119,12 @@ def test_every_fp8_code_is_exact(multiply, gpu):
 @given(
     st.sampled_from(few_tokens.LAYOUTS),
     st.integers(1, 128),
-    st.sampled_from([1, 2, 4]),
+    st.sampled_from([1, 8, 16, 32]),
     st.integers(1, 20000),
     st.sampled_from([Hardware(9, 132, 227 * 1024), Hardware(8, 108, 163 * 1024), Hardware(12, 36, 99 * 1024)]),
 )
-def test_any_launch_covers_the_weight_and_fits_the_gpu(spec, blocks, octets, tiles, gpu):
-    found = few_tokens._plan(spec, blocks, octets, gpu)
+def test_any_launch_covers_the_weight_and_fits_the_gpu(spec, blocks, count, tiles, gpu):
+    found = few_tokens._plan(spec, blocks, count, gpu)
     if found is None:
         assert blocks > 32
         return

@@ -146,3 +146,11 @@ def test_the_norm_and_swiglu_against_torch(device, dtype):
     assert error(found, torch.rms_norm(total.double(), [1100], gain.double(), 0.5)) < bound
     gate, up = draw(device, dtype, 3, 2200).chunk(2, 1)
     assert error(layer_steps.swiglu(gate, up), torch.nn.functional.silu(gate.double()) * up) < bound
+
+
+def test_the_next_token_is_the_first_largest_logit(device):
+    logits = -draw(device, torch.bfloat16, 4, 20001).abs() - 1
+    logits[0, [20000, 8192, 9000]], logits[1, 20000], logits[2] = -0.5, -0.5, -torch.inf
+    tokens, position = torch.full((4, 1), -1, device=device), torch.tensor(7, device=device)
+    layer_steps.advance(tokens, position, logits)
+    assert (tokens[:, 0].tolist(), position.item()) == (logits.argmax(1).tolist(), 8)

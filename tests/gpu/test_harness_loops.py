@@ -1,4 +1,4 @@
-"""Timing, CUDA graphs and memory on a GPU, in this process."""
+"""Timing, CUDA graphs and memory on a GPU, in this process. Without one, all that can runs on the CPU."""
 
 import copy
 import time
@@ -6,11 +6,14 @@ import time
 import pytest
 import torch
 
-from gpu_device import needs_gpu
+from gpu_device import DEVICE, ON_GPU, needs_gpu
 
 pytest.importorskip("pydantic")
 pytest.importorskip("transformers")
 
+from transformers import AutoModelForCausalLM
+
+from graph_loops import record
 from qbench.execute.timing import Rounds
 from qbench.measure import capture, clocks, loading, loops, memory, speed
 from qbench.measure.exhaustion import ran_out
@@ -21,9 +24,6 @@ from qbench_quantizers.model import quantize
 from qbench_quantizers.scheme import parse_scheme
 from tiny_models import tiny_model, token_ids
 
-pytestmark = needs_gpu
-
-GPU = torch.device("cuda")
 STEPS = 6
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_key_value_heads": 4, "vocab_size": 256}
 
@@ -38,12 +38,13 @@ def _as_in_a_worker():
 def lively(architecture="llama", dtype=torch.float32, **overrides):
     sizes = {"n_embd": 256} if architecture == "gpt2" else SIZES
     model = tiny_model(architecture, initializer_range=0.1, **sizes | overrides)
-    return model.to(GPU, dtype).requires_grad_(False)
+    return model.to(DEVICE, dtype).requires_grad_(False)
 
 
+@needs_gpu
 def test_events_time_the_devices_work_and_not_its_launch():
     torch.cuda._sleep(1)
-    clock = clocks.idle_clock(GPU)
+    clock = clocks.idle_clock(DEVICE)
     begun, start = time.perf_counter(), clock.mark()
     torch.cuda._sleep(200_000_000)  # cycles, so 50 ms even at 4 GHz
     seconds = clock.between(start, clock.mark())
@@ -56,29 +57,43 @@ def test_events_time_the_devices_work_and_not_its_launch():
 )
 def test_a_graph_gives_the_eager_loops_tokens_with_no_forward_pass(architecture, options):
     model, passes = lively(architecture, **options), []
-    loop = GraphLoop(model, token_ids(batch=3).cuda(), STEPS)
+    loop = GraphLoop(model, token_ids(batch=3).to(DEVICE), STEPS, record=record)
     model.register_forward_pre_hook(lambda *_: passes.append(1))
     for seed, steps in ((0, STEPS), (1, 2), (2, STEPS)):
-        ids = token_ids(batch=3, seed=seed).cuda()
+        ids = token_ids(batch=3, seed=seed).to(DEVICE)
         expected = loops.eager_loop(model).run(ids, steps).tokens
         passes.clear()
         assert loop.run(ids, steps).tokens.tolist() == expected.tolist()
-        assert len(passes) == 1
+        assert len(passes) == (1 if ON_GPU else 1 + steps)
 
 
 def test_a_model_with_a_packed_head_and_embedding_is_captured():
-    model, ids = lively(dtype=torch.bfloat16), token_ids(batch=1).cuda()
+    model, ids = lively(dtype=torch.bfloat16), token_ids(batch=1).to(DEVICE)
     quantize(model, {"weights": "int8", "head": "int8"})
     setup = speed.time_generation(model, Speed(prompt=ids.shape[1], generate=STEPS), 1, STEPS).setup
-    assert (setup.uncaptured, setup.loop, setup.clock) == (None, "cuda-graph", "CUDA events")
+    expected = ("fused-cuda-graph", "CUDA events") if ON_GPU else ("static", clocks.HOST)
+    assert (setup.uncaptured, setup.unfused, setup.loop, setup.clock) == (None, None, *expected)
+    # A board draws tens to hundreds of watts, and this model's token takes under 10 ms.
+    assert setup.joules_per_token is None or (ON_GPU and 1e-4 < setup.joules_per_token < 10)
+
+
+@needs_gpu
+def test_when_one_side_cannot_be_fused_both_capture_their_own_step():
+    cell, baseline = lively(), lively()
+    quantize(cell, {"weights": "int8", "kv_cache": "int8"})
+    timers = [lambda *shape, model=model: speed.time_generation(model, *shape) for model in (cell, baseline)]
+    measured = Rounds(Speed(prompt=7, generate=3, rounds=1), "", None).alternate(*timers)
+    assert measured.samples.speed[0].loop == "cuda-graph"
+    assert "the fused step cannot serve the model: its attention" in measured.notices[0], measured.notices
 
 
 def test_a_compiled_step_is_captured():
-    model, ids = lively(num_hidden_layers=1), token_ids().cuda()
-    loop = GraphLoop(model, ids, STEPS, loops.CompiledLoop(model, ids, STEPS, backend="aot_eager"))
+    model, ids = lively(num_hidden_layers=1), token_ids().to(DEVICE)
+    loop = GraphLoop(model, ids, STEPS, loops.CompiledLoop(model, ids, STEPS, backend="aot_eager"), record)
     assert loop.run(ids, STEPS).tokens.tolist() == loops.eager_loop(model).run(ids, STEPS).tokens.tolist()
 
 
+@needs_gpu
 def test_a_step_that_depends_on_python_state_is_refused():
     model, calls = lively(), []
 
@@ -88,9 +103,10 @@ def test_a_step_that_depends_on_python_state_is_refused():
 
     model.model.embed_tokens.register_forward_hook(flip_every_other_call)
     with pytest.raises(CannotCaptureError, match="does not give the eager loop's"):
-        GraphLoop(model, token_ids().cuda(), STEPS)
+        GraphLoop(model, token_ids().to(DEVICE), STEPS)
 
 
+@needs_gpu
 @pytest.mark.parametrize("waiting", ["cell", "baseline"])
 def test_both_sides_fall_back_when_one_reads_a_value_back(waiting):
     models = {"cell": lively(), "baseline": lively()}
@@ -98,40 +114,41 @@ def test_both_sides_fall_back_when_one_reads_a_value_back(waiting):
     timers = [lambda *shape, model=model: speed.time_generation(model, *shape) for model in models.values()]
     measured = Rounds(Speed(prompt=7, generate=3, rounds=1), "", None).alternate(*timers)
     assert measured.samples.speed[0].loop == "static"
-    assert "waits for a value from the GPU" in measured.notices[0], measured.notices
+    assert "waits for a value from the GPU" in measured.notices[-1], measured.notices
 
 
+@needs_gpu
 def test_a_capture_that_cuda_voids_leaves_the_device_usable():
-    total, stream = torch.zeros(4, device=GPU), torch.cuda.current_stream()
+    total, stream = torch.zeros(4, device=DEVICE), torch.cuda.current_stream()
 
     def waits():
-        total.add_(torch.ones(4, device=GPU))
+        total.add_(torch.ones(4, device=DEVICE))
         event = torch.cuda.Event()
         event.record()
         event.synchronize()  # torch does not foresee this one
         return total
 
     with pytest.raises(RuntimeError):
-        capture.record(waits, GPU)
+        capture.record(waits, DEVICE)
     assert torch.cuda.current_stream() == stream
     torch.cuda.empty_cache()
-    assert torch.rand(4, device=GPU).isfinite().all()
-    replay = capture.record(lambda: total.add_(1), GPU)
+    assert torch.rand(4, device=DEVICE).isfinite().all()
+    replay = capture.record(lambda: total.add_(1), DEVICE)
     assert replay().tolist() == [3, 3, 3, 3]
 
 
 def test_a_checkpoint_loads_without_a_copy_on_the_host(tmp_path, monkeypatch):
     lively(dtype=torch.bfloat16).save_pretrained(tmp_path)
-    real, devices = loading.AutoModelForCausalLM.from_pretrained, set()
+    real, devices = AutoModelForCausalLM.from_pretrained, set()
 
     def spy(*arguments, **options):
         model, report = real(*arguments, **options)
         devices.update(parameter.device.type for parameter in model.parameters())
         return model, report
 
-    monkeypatch.setattr(loading.AutoModelForCausalLM, "from_pretrained", spy)
-    model, stored = loading.load_model(tmp_path, None, GPU, False)
-    assert (devices, model.dtype, stored) == ({"cuda"}, torch.bfloat16, torch.bfloat16)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", spy)
+    model, stored = loading.load_model(tmp_path, "bfloat16", DEVICE, False)
+    assert (devices, model.dtype, stored) == ({DEVICE.type}, torch.bfloat16, torch.bfloat16)
 
 
 def test_weight_error_on_the_device_is_the_cpus():
@@ -144,21 +161,23 @@ def test_weight_error_on_the_device_is_the_cpus():
     torch.testing.assert_close(torch.tensor(actual), torch.tensor(expected), rtol=1e-6, atol=0)
 
 
+@needs_gpu
 def test_compacting_frees_the_blocks_that_small_tensors_pin():
     torch.cuda.empty_cache()
     before, layer = torch.cuda.memory_reserved(), torch.nn.Module()
     with torch.cuda.stream(torch.cuda.Stream()):  # so that it cannot land in a block of an earlier test
-        torch.empty(256 << 20, dtype=torch.uint8, device=GPU)
-        layer.register_buffer("kept", torch.full((32 << 20,), 7, dtype=torch.uint8, device=GPU))
+        torch.empty(256 << 20, dtype=torch.uint8, device=DEVICE)
+        layer.register_buffer("kept", torch.full((32 << 20,), 7, dtype=torch.uint8, device=DEVICE))
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() - before >= 256 << 20
-    memory.compact(layer, GPU)
+    memory.compact(layer, DEVICE)
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() - before <= 34 << 20
     assert (layer.kept == 7).all()
 
 
+@needs_gpu
 def test_torchs_own_message_is_known_as_out_of_memory():
     with pytest.raises(torch.OutOfMemoryError) as caught:
-        torch.empty(1 << 42, dtype=torch.uint8, device=GPU)
+        torch.empty(1 << 42, dtype=torch.uint8, device=DEVICE)
     assert "out of GPU memory: 4096.00 GiB more were needed, and" in str(ran_out(caught.value)), caught.value

@@ -71,6 +71,24 @@ def test_a_packed_bfloat16_model_passes_the_check():
     assert GraphLoop(model, token_ids(batch=8), 40, record=plainly).name == "cuda-graph"
 
 
+@pytest.mark.parametrize("scheme", ["int8-w8a8", "fp8-w8a8"])
+def test_a_model_that_rounds_activations_is_held_to_its_own_uncaptured_step(scheme):
+    """Its eager loop can differ by more than the tolerance, which a hook that reads the mask imitates."""
+    model = lively()
+    quantize(model, scheme)
+
+    def magnified(_, __, inputs, out):
+        out.logits *= 1.3 if "attention_mask" in inputs else 1
+
+    def stuck(step, _):
+        return lambda: (step(), step.__self__._position.sub_(1))[0]
+
+    model.register_forward_hook(magnified, with_kwargs=True)
+    assert GraphLoop(model, token_ids(), STEPS, record=plainly).name == "cuda-graph"
+    with pytest.raises(CannotCaptureError, match="its step 2 does not give"):
+        GraphLoop(model, token_ids(), STEPS, record=stuck)
+
+
 def test_a_compiled_step_can_be_the_one_recorded():
     model, ids = lively(num_hidden_layers=1), token_ids()
     loop = GraphLoop(model, ids, STEPS, loops.CompiledLoop(model, ids, STEPS, backend="aot_eager"), plainly)
@@ -174,6 +192,22 @@ def test_when_one_side_cannot_be_captured_at_one_batch_size_nothing_is(no_pauses
     assert (decode_seconds(measured), [one.loop for one in measured.samples.speed]) == ({5}, ["static", "static"])
     (notice,) = measured.notices
     assert f"for the baseline too, because the {blamed} cannot be captured: it waits." in notice
+
+
+@pytest.mark.parametrize("refusing", ["model", "baseline"])
+def test_when_one_side_cannot_be_fused_neither_is(no_pauses, refusing):
+    def timer(side):
+        def timed(speed, batch, steps):
+            unfused = "it has a hook" if speed.fused_step and side == refusing else None
+            loop = "static" if unfused else "fused-cuda-graph" if speed.fused_step else "cuda-graph"
+            return Round(1, 1, len(loop), TimingSetup(loop, 8, None, EVENTS, unfused=unfused, joules_per_token=2.0))
+
+        return timed
+
+    measured = timing.Rounds(Speed(), "", None).alternate(timer("model"), timer("baseline"))
+    (samples,), (notice,) = measured.samples.speed, measured.notices
+    assert (decode_seconds(measured), samples.loop, samples.joules_per_token) == ({10}, "cuda-graph", 2)
+    assert f"the fused step cannot serve the {refusing}: it has a hook." in notice
 
 
 def test_a_cell_that_was_timed_in_turn_is_timed_again_if_its_baseline_cannot_be_captured(no_pauses):

@@ -108,6 +108,15 @@ template <bool F16> void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 
   meet(program->warps[warp], 32);
 }
 
+static float __shfl_xor_sync(u32, float value, int mask) {
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  memcpy(program->operands[warp][lane], &value, 4);
+  meet(program->warps[warp], 32);
+  value = __uint_as_float(program->operands[warp][lane ^ mask][0]);
+  meet(program->warps[warp], 32);
+  return value;
+}
+
 static bool readable(const u8* from, u32 bytes) {
   const uint64_t at = uint64_t(from);
   for (int plane = 0; plane < 3; plane++)
@@ -154,8 +163,8 @@ static float* in_program(float* p, int rank) {
 #else
 static void async_copy_16(u8* to, const u8* from) { queue(fiber->commits.back(), to, from, 16); }
 static void commit_copies() { fiber->commits.emplace_back(); }
-static void wait_for_all_but_last_commit() {
-  for (; fiber->commits.size() > 2; fiber->commits.pop_front()) land(fiber->commits.front());
+template <int N> void wait_for_all_commits_but() {
+  for (; fiber->commits.size() > N + 1; fiber->commits.pop_front()) land(fiber->commits.front());
 }
 #endif
 

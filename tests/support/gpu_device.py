@@ -6,6 +6,7 @@ import pytest
 import torch
 
 ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 

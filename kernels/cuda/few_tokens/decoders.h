@@ -9,6 +9,12 @@
 
 template <int N> struct alignas(4 * N) Words { u32 w[N]; };
 template <int N> FN Words<N> read(const void* p) { return *(const Words<N>*)p; }
+// Indexing registers by a variable would move them to memory.
+template <int N> FN u32 chosen(const u32 (&words)[N], int i) {
+  u32 word = words[0];
+  FOR(k, N) if (k == i) word = words[k];
+  return word;
+}
 FN u32 read_word(const void* p) { return read<1>(p).w[0]; }
 // The word that starts `skip` bytes after an aligned one.
 FN u32 read_word(const u8* p, u32 skip) { return __funnelshift_r(read_word(p), read_word(p + 4), 8 * skip); }
@@ -86,7 +92,7 @@ struct q4_k : Decoder {
     const Words<2> v = read<2>(codes + j / 2 * 32);
     FOR(k, 4) a[k] = nibbles(v.w[k / 2] >> k % 2 * 8, j % 2);
   }
-  FN float scale(int group) const { return u8(scales[group / 4] >> group % 4 * 8); }
+  FN float scale(int group) const { return u8(chosen(scales, group / 4) >> group % 4 * 8); }
   FN float block_scale() const { return from_f16(halves, 0); }
   FN float minimum_scale() const { return from_f16(halves, 1); }
   FN u32 minimums() const { return mins; }  // of groups 2t and 2t + 1
@@ -124,7 +130,7 @@ struct int4 : Decoder {
     const u32 v = read_word(codes + j * 16), zero = pick_bytes(zeros[j % 2], 0, 0x4040 + j / 2 * 0x101);
     FOR(k, 4) a[k] = subtracted(nibbles(v >> k / 2 * 8, k % 2), FLOAT16 ? zero : zero << k % 2 * 4);
   }
-  FN float scale(int group) const { return from_f16(scales.w[group / 2], group % 2); }
+  FN float scale(int group) const { return from_f16(chosen(scales.w, group / 2), group % 2); }
 };
 
 struct int8 : PerChannel {
@@ -156,7 +162,7 @@ struct mxfp4 : FourBitFloats {
   Words<2> exponents;
   FN mxfp4(Block b) : codes(b.data + 4 * b.t), exponents(read<2>(b.scales)) {}
   FN void weights(int j, u32 (&a)[4]) const { elements(read_word(codes + j * 16), a); }
-  FN float scale(int group) const { return e8m0(u8(exponents.w[group / 4] >> group % 4 * 8)); }
+  FN float scale(int group) const { return e8m0(u8(chosen(exponents.w, group / 4) >> group % 4 * 8)); }
 };
 
 // A group is 16 bytes of elements and then its exponent.

@@ -52,8 +52,10 @@ FN void barrier_wait(u8* barrier, u32 parity) {
   asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p,[%0],%1; @!p bra again; }"
                :: "r"(shared_address(barrier)), "r"(parity) : "memory");
 }
+// A weight is read once, so it leaves the L2 cache first, and code and activations stay.
 FN void bulk_copy(u8* to, const u8* from, u32 bytes, u8* barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0],[%1],%2,[%3];"
+  asm volatile("{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once;"
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0],[%1],%2,[%3],once; }"
                :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
 }
 FN void prefetch_to_l2(const u8* from, u32 bytes) {
@@ -73,7 +75,7 @@ FN void async_copy_16(u8* to, const u8* from) {
   asm volatile("cp.async.cg.shared.global [%0],[%1],16;" :: "r"(shared_address(to)), "l"(from) : "memory");
 }
 FN void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-FN void wait_for_all_but_last_commit() { asm volatile("cp.async.wait_group 1;" ::: "memory"); }
+template <int N> FN void wait_for_all_commits_but() { asm volatile("cp.async.wait_group %0;" :: "n"(N) : "memory"); }
 #endif
 
 #endif

@@ -1,7 +1,7 @@
-"""Attention from one new position, in one launch: it normalizes and rotates, appends to the cache, and attends.
+"""Attention from one new position: it normalizes and rotates, appends to the cache, and attends.
 
-A program serves one sequence, the query heads of one key head, and one span of the cached positions. The last of those
-spans to end combines them all in order, so the result never depends on which one that is.
+A program serves one sequence, the query heads of one key head, and one span of the cached positions. Where there are
+several spans, a second kernel combines them.
 """
 
 from typing import NamedTuple
@@ -17,8 +17,7 @@ from qbench_kernels.gpu.registers import INTERPRETED, narrow, widen
 
 _MOST_SPANS = 16
 _TILE_BYTES = 16384  # of keys, in one step through the cache
-_PROGRAMS_PER_PROCESSOR = 2
-_WARPS = 4
+_PROGRAMS_PER_PROCESSOR = 5
 
 
 @triton.jit
@@ -67,15 +66,15 @@ def _absorb(softmax: tl.tuple, query: tl.tensor, scale: tl.tensor, cached: tl.tu
 
 
 @triton.jit
-def _combined(first: tl.tensor, SPANS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    """The spans' running softmaxes as one result, [GROUP rounded up to a power of two, DIM]."""
-    span = tl.arange(0, triton.next_power_of_2(SPANS))[:, None, None]
-    member = tl.minimum(tl.arange(0, triton.next_power_of_2(GROUP)), GROUP - 1)[None, :, None]
-    at = first + (tl.minimum(span, SPANS - 1) * GROUP + member) * (DIM + 4)
-    top, mass = tl.load(at + DIM, cache_modifier=".cg"), tl.load(at + DIM + 1, cache_modifier=".cg")
-    total = tl.load(at + tl.arange(0, DIM)[None, None, :], cache_modifier=".cg")
+def _combine(out: tl.tensor, partial: tl.tensor, SPANS: tl.constexpr, DIM: tl.constexpr) -> None:
+    """One query head's result, from its spans' running softmaxes."""
+    head, dim = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
+    span = tl.arange(0, triton.next_power_of_2(SPANS))[:, None]
+    at = partial + (head * SPANS + tl.minimum(span, SPANS - 1)) * (DIM + 4)
+    follow()
+    top, mass, total = tl.load(at + DIM), tl.load(at + DIM + 1), tl.load(at + dim[None, :])
     share = tl.where(span < SPANS, tl.exp(top - tl.max(top, 0, keep_dims=True)), 0.0)
-    return tl.sum(total * share, 0) / tl.sum(mass * share, 0)
+    tl.store(out + head * DIM + dim, narrow(tl.sum(total * share, 0) / tl.sum(mass * share, 0), out.dtype.element_ty))
 
 
 @triton.jit
@@ -98,7 +97,6 @@ def _attend(
     eps: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
-    arrivals: tl.tensor,
     length: tl.tensor,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -107,7 +105,8 @@ def _attend(
     SPANS: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = out.dtype.element_ty
-    HEIGHT: tl.constexpr = max(16, triton.next_power_of_2(GROUP))  # Tensor cores take 16 rows at least.
+    FEW: tl.constexpr = triton.next_power_of_2(GROUP)
+    HEIGHT: tl.constexpr = max(16, FEW)  # Tensor cores take 16 rows at least, so the query heads are repeated.
     token, head, span = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     place = token * tl.num_programs(1) + head
     dim, member = tl.arange(0, DIM)[None, :], tl.arange(0, HEIGHT)[:, None]
@@ -120,7 +119,8 @@ def _attend(
     first_block = _cached(cache, start, seen, BLOCK)
     follow()
 
-    query = _rotated(q + token * q_stride + (head * GROUP + member % GROUP) * DIM, cosines, sines, q_gain, eps)
+    heads = head * GROUP + tl.arange(0, FEW)[:, None] % GROUP
+    query = _rotated(q + token * q_stride + heads * DIM, cosines, sines, q_gain, eps)
     key = _rotated(k + token * k_stride + head * DIM, cosines, sines, k_gain, eps)
     value = tl.load(v + token * v_stride + head * DIM + dim)
     if span == 0:
@@ -129,6 +129,8 @@ def _attend(
     # Every softmax starts from the new position's score, but only the first span counts it. It is never read back.
     own = tl.where(span == 0, 1.0, 0.0)
     top = tl.sum(widen(query) * widen(key), 1) * scale
+    top = tl.broadcast_to(top[None, :], (HEIGHT // FEW, FEW)).reshape(HEIGHT)
+    query = tl.broadcast_to(query[None, :, :], (HEIGHT // FEW, FEW, DIM)).reshape(HEIGHT, DIM)
     softmax = top, own + tl.zeros((HEIGHT,), tl.float32), tl.broadcast_to(widen(value) * own, (HEIGHT, DIM))
     softmax = _absorb(softmax, query, scale, first_block)
     if STEPS > 1:
@@ -139,17 +141,10 @@ def _attend(
     if SPANS == 1:
         tl.store(out + (place * GROUP + member) * DIM + dim, narrow(total / mass[:, None], DTYPE), member < GROUP)
     else:
-        first = partial + place * SPANS * GROUP * (DIM + 4)
-        mine = first + (span * GROUP + member) * (DIM + 4)
+        mine = partial + ((place * GROUP + member) * SPANS + span) * (DIM + 4)
         tl.store(mine + dim, total, member < GROUP)
         tl.store(mine + DIM, top[:, None], member < GROUP)
         tl.store(mine + DIM + 1, mass[:, None], member < GROUP)
-        tl.debug_barrier()
-        if tl.atomic_add(arrivals + place, 1, sem="acq_rel") == SPANS - 1:
-            tl.store(arrivals + place, 0)
-            row = tl.arange(0, triton.next_power_of_2(GROUP))[:, None]
-            result = narrow(_combined(first, SPANS, GROUP, DIM), DTYPE)
-            tl.store(out + (place * GROUP + row) * DIM + dim, result, row < GROUP)
 
 
 class HeadNorms(NamedTuple):
@@ -179,9 +174,8 @@ class Attention:
     ) -> None:
         """`cache` holds the keys and the values, contiguous [batch, key heads, length, dim], and `rotation` the cosines
         and sines, [length, dim]. A position sees itself and `window - 1` before it."""
-        self._shape = batch, heads, length, _ = cache[0].shape
-        arrivals = torch.zeros(batch, heads, dtype=torch.int32, device=position.device)
-        self._fixed = *cache, position, *rotation, *norms, scale, window or length, arrivals, length
+        self._shape, length = cache[0].shape, cache[0].shape[2]
+        self._fixed = *cache, position, *rotation, *norms, scale, window or length, length
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Each is [batch, heads * dim], with contiguous rows. So is the result."""
@@ -190,8 +184,10 @@ class Attention:
         wanted = hardware(q.device).processors * _PROGRAMS_PER_PROCESSOR // (batch * heads)
         steps = triton.cdiv(length, block * max(1, min(wanted, _MOST_SPANS)))
         spans = triton.cdiv(length, block * steps)
-        out, partial = q.new_empty(q.shape), q.new_empty(batch, heads, spans, group, dim + 4, dtype=torch.float32)
+        out, partial = q.new_empty(q.shape), q.new_empty(batch, heads, group, spans, dim + 4, dtype=torch.float32)
         fixed = q.stride(0), k.stride(0), v.stride(0), *self._fixed, group, dim, block, steps, spans
-        options = {"num_warps": _WARPS, "num_stages": 3 if hardware(q.device).major == 9 else 2}
-        Launch(_attend, q.device, (batch, heads, spans), *fixed, overlap=True, **options)(out, q, k, v, partial)
+        stages = 3 if hardware(q.device).major == 9 else 2
+        Launch(_attend, q.device, (batch, heads, spans), *fixed, overlap=True, num_stages=stages)(out, q, k, v, partial)
+        if spans > 1:
+            Launch(_combine, q.device, (batch * heads * group,), spans, dim, overlap=True, num_warps=1)(out, partial)
         return out

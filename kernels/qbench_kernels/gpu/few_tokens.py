@@ -2,7 +2,9 @@
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -20,9 +22,9 @@ LAYOUTS = tuple(map(layout, ("q4_k", "q6_k", "int4", "int8", "fp8", "mxfp4", "mx
 SOURCE = "few_tokens/product.cu"
 
 _LARGEST_CLUSTER = 8
-_JOB = struct.Struct("6Q4i")
-_PREFETCHED_TILES = 2
-_EARLY = 0
+_JOB = struct.Struct("7Q5i4x")
+# In repeated products. More of either slows the small kernels that run meanwhile.
+_EARLY_TILES, _PREFETCHED_BYTES = 2, 4 << 20
 
 
 class Plan(NamedTuple):
@@ -30,11 +32,16 @@ class Plan(NamedTuple):
 
     layout: Layout
     blocks: int
-    octets: int
+    tokens: int  # the most: 1, 8, 16 or 32
     hopper: bool  # or later: it has the copy engine, clusters and dependent launches
     warps: int
     each: int  # blocks to a warp
     per_processor: int  # programs
+    stages: int  # tiles in shared memory
+
+    @property
+    def octets(self) -> int:
+        return -(-self.tokens // 8)
 
     @property
     def parts(self) -> int:
@@ -59,12 +66,13 @@ class Plan(NamedTuple):
     def macros(self, dtype: torch.dtype) -> dict[str, object]:
         kinds = {"LAYOUT": self.layout.kind, "FLOAT16": int(dtype == torch.float16), "HOPPER": int(self.hopper)}
         sizes = {"BLOCKS": self.blocks, "OCTETS": self.octets, "WARPS": self.warps, "EACH": self.each}
-        return {**kinds, **sizes, "PER_SM": self.per_processor, "EARLY": _EARLY, **self.tile()}
+        depths = {"PER_SM": self.per_processor, "STAGES": self.stages, "ONE_TOKEN": int(self.tokens == 1)}
+        return {**kinds, **sizes, **depths, **self.tile()}
 
     def sizes(self, rows: int, groups: int) -> Sizes:
         """Of a launch in which `groups` sets of programs take tiles of 16 rows in turn."""
         inbox = _rounded_up(-(-rows // (16 * groups)), self.parts) if self.clustered else 0
-        shared_bytes = 2 * self.tile()["TILE"] + 16 + (2 * self.warps + inbox) * self.octets * 512
+        shared_bytes = self.stages * self.tile()["TILE"] + 64 + (2 * self.warps + inbox) * self.octets * 512
         return Sizes(groups * self.parts, 32 * self.warps, shared_bytes)
 
     def fits(self, rows: int, groups: int, gpu: Hardware) -> bool:
@@ -85,41 +93,76 @@ def plan(weight: Operands, tokens: int, dtype: torch.dtype, gpu: Hardware) -> Pl
         and weight.rows % 16 == weight.cols % 256 == 0
     ):
         return None
-    return _plan(weight.layout, weight.cols // 256, 1 if tokens <= 8 else 2 if tokens <= 16 else 4, gpu)
+    return _plan(weight.layout, weight.cols // 256, next(most for most in (1, 8, 16, 32) if tokens <= most), gpu)
 
 
 @functools.cache
-def _plan(spec: Layout, blocks: int, octets: int, gpu: Hardware) -> Plan | None:
-    for warps, each, per_processor in _shapes(spec.kind, blocks, octets):
+def _plan(spec: Layout, blocks: int, tokens: int, gpu: Hardware) -> Plan | None:
+    for warps, each, per_processor in _shapes(spec.kind, blocks, tokens):
         # The parts are made as equal as they can be.
-        parts = -(-blocks // (warps * each))
-        found = Plan(spec, blocks, octets, gpu.major >= 9, -(-blocks // (parts * each)), each, per_processor)
-        if found.fits(16, 1, gpu) and not (found.hopper and found.parts > _LARGEST_CLUSTER):
-            return found
+        warps = -(-blocks // (-(-blocks // (warps * each)) * each))
+        for stages in (3, 2) if tokens == 1 and spec.block > 1 else (2,):
+            found = Plan(spec, blocks, tokens, gpu.major >= 9, warps, each, per_processor, stages)
+            if found.fits(16, 1, gpu) and not (found.hopper and found.parts > _LARGEST_CLUSTER):
+                return found
     return None
 
 
-def _shapes(kind: str, blocks: int, octets: int) -> list[tuple[int, int, int]]:
+def _shapes(kind: str, blocks: int, tokens: int) -> list[tuple[int, int, int]]:
     """The most warps, blocks to a warp and programs to a multiprocessor, best first by a sweep on an H100."""
-    if octets > 2:
+    if tokens > 16:
         return [(8, 1, 1), (4, 1, 1)]
-    if kind in ("int8", "fp8", "q6_k"):
+    if kind in ("int8", "fp8"):
         return [(16, 1, 1), (8, 1, 1)]
-    narrow = [(4, 2, 2) if kind == "q4_k" else (8, 1, 2)] if octets == 2 and blocks <= 16 else []
-    return [*narrow, (8, 2, 1), (8, 1, 1)]
+    return [*[(4, 2, 2)] * (tokens == 16), (8, 2, 1), (8, 1, 1)]
 
 
 def launch_sizes(found: Plan, rows: int, gpu: Hardware, resident: Callable[[Sizes], int]) -> Sizes:
     """`resident` says how many clusters run at once. They do not reach every multiprocessor."""
+
+    def spread(sizes: Sizes) -> Sizes:
+        # A program that starts early takes any room that it finds. Asking for more keeps them evenly spread.
+        least = gpu.shared_bytes // (found.per_processor + 1) if found.hopper else 0
+        return sizes._replace(shared_bytes=max(sizes.shared_bytes, least))
+
     tiles, wave = rows // 16, max(1, gpu.processors * found.per_processor // found.parts)
     if found.clustered:
-        wave = min(wave, resident(found.sizes(16 * wave, wave)))
+        wave = min(wave, resident(spread(found.sizes(16 * wave, wave))))
     groups = wave
     # One wave of programs is the fastest, but the sums that a cluster exchanges must fit in shared memory.
     while not found.fits(rows, groups, gpu):
         groups += wave
     rounds = -(-tiles // groups)
-    return found.sizes(rows, -(-tiles // rounds))
+    return spread(found.sizes(rows, -(-tiles // rounds)))
+
+
+class RepeatedProducts:
+    """Products that run again and again in one order, as in a decode step, on weights that nothing writes meanwhile.
+
+    Each then starts to read its weight while the kernel before it still runs, and ends by prefetching the next one's.
+    """
+
+    def __init__(self) -> None:
+        self._following: dict[int, tuple[int, int]] = {}
+        self._last = 0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """One pass. Its first kernel must be an ordinary launch, which waits for all earlier work."""
+        token, self._last = _repeated.set(self), 0
+        try:
+            yield
+        finally:
+            _repeated.reset(token)
+
+    def after(self, data: Tensor) -> tuple[int, int]:
+        """The address and size of the weight that came after this one in the previous pass, or zeros."""
+        self._following[self._last] = data.data_ptr(), data.nbytes
+        self._last = data.data_ptr()
+        return self._following.get(self._last, (0, 0))
+
+
+_repeated: ContextVar[RepeatedProducts | None] = ContextVar("repeated products", default=None)
 
 
 @functools.cache
@@ -135,21 +178,24 @@ def few_tokens(weight: Operands, shape: torch.Size, *, found: Plan, dtype: torch
     sizes = launch_sizes(found, rows, hardware(weight.device), functools.partial(program.resident_clusters, "product"))
     launch, stream = program.bind("product", sizes, overlap=found.hopper), stream_of(weight.device)
     planes = [0 if plane is None else plane.data_ptr() for plane in weight.planes]
-    fixed, result, pack = (*planes, count, rows, weight.height, _PREFETCHED_TILES), (*shape[:-1], rows), _JOB.pack
+    result, warps = (*shape[:-1], rows), sizes.programs * found.warps
 
-    def product(x: Tensor, bias: Tensor | None) -> Tensor:
-        out = x.new_empty(result)
-        launch(pack(out.data_ptr(), x.data_ptr(), 0 if bias is None else bias.data_ptr(), *fixed), stream())
+    def run(out: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+        ahead, following, share = 0, 0, 0
+        if (repeated := _repeated.get()) is not None:
+            ahead, (following, size) = _EARLY_TILES, repeated.after(weight.planes[0])
+            share = min(size, _PREFETCHED_BYTES) // (16 * warps) * 16
+        tensors = out.data_ptr(), x.data_ptr(), 0 if bias is None else bias.data_ptr()
+        launch(_JOB.pack(*tensors, *planes, following, count, rows, weight.height, ahead, share), stream())
         return out
 
     if found.parts == 1 or found.clustered:
-        return product
+        return lambda x, bias: run(x.new_empty(result), x, bias)
     add_parts = adding_parts(weight, count, found.parts)
 
     def product_in_parts(x: Tensor, bias: Tensor | None) -> Tensor:
-        out, partial = x.new_empty(result), x.new_empty(found.parts, count, rows, dtype=torch.float32)
-        launch(pack(partial.data_ptr(), x.data_ptr(), 0, *fixed), stream())
-        add_parts(out, partial, bias)
+        out = x.new_empty(result)
+        add_parts(out, run(x.new_empty(found.parts, count, rows, dtype=torch.float32), x, None), bias)
         return out
 
     return product_in_parts

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl  # noqa: F401 - the interpreter looks for it beside every kernel
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
@@ -71,14 +72,21 @@ class Launch:
         self._run: Callable[..., None] | None = None
 
     def __call__(self, *first: Any) -> None:
-        if self._run is not None:
-            self._run(*first, *self._addresses, stream=self._stream())
-            return
-        compiled = self._kernel[self._grid](*first, *self._fixed, **self._options)
-        if self._device.type == "cuda":
-            self._addresses = [one.data_ptr() if isinstance(one, Tensor) else one for one in self._fixed]
-            self._stream = stream_of(self._device)
-            self._run = compiled[(*self._grid, 1, 1)[:3]]
+        if self._run is None:
+            if self._device.type != "cuda":
+                self._kernel[self._grid](*first, *self._fixed, **self._options)
+                return
+            compiled = self._kernel.warmup(*first, *self._fixed, grid=self._grid, **self._options)
+            self._run = functools.partial(compiled.run, *(*self._grid, 1, 1)[:3])
+            # The last three would be a profiler's hooks and what they are told.
+            self._handles = compiled.function, compiled.packed_metadata, None, None, None
+            self._addresses, self._stream = _addresses(self._fixed), stream_of(self._device)
+        self._run(self._stream(), *self._handles, *_addresses(first), *self._addresses)
+
+
+def _addresses(arguments: tuple[Any, ...]) -> list[Any]:
+    """Given a tensor, Triton would ask the driver about it."""
+    return [one.data_ptr() if isinstance(one, Tensor) else one for one in arguments]
 
 
 def forms(*tensors: Tensor | None) -> object:
@@ -101,7 +109,8 @@ class BoundProducts:
     """One weight's products, by the shapes and dtypes that they were bound for."""
 
     def __init__(self, device: torch.device) -> None:
-        self._index = device.index if device.type == "cuda" else None
+        # Where there is one GPU, it is always the current one.
+        self._index = device.index if device.type == "cuda" and torch.cuda.device_count() > 1 else None
         self._products: dict[object, Bound] = {}
 
     def find(self, x: Tensor, bias: Tensor | None) -> Bound | None:

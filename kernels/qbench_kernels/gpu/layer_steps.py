@@ -1,4 +1,4 @@
-"""The small steps between a decoder block's products, a launch each: residual and RMSNorm, and SwiGLU.
+"""The small steps between a decode step's products, a launch each: residual and RMSNorm, SwiGLU, argmax.
 
 They round to the model's dtype wherever transformers' own modules do.
 """
@@ -67,6 +67,22 @@ def _swiglu(
     tl.store(out + token * WIDTH + col, narrow(rounded(gates * tl.sigmoid(gates), DTYPE) * ups, DTYPE), col < WIDTH)
 
 
+@triton.jit
+def _advance(
+    tokens: tl.tensor, position: tl.tensor, logits: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, col = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    tops, places = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
+    follow()
+    for start in tl.range(0, WIDTH, BLOCK, loop_unroll_factor=4):
+        values = widen(tl.load(logits + row * WIDTH + start + col, start + col < WIDTH, 0))
+        higher = (values > tops) & (start + col < WIDTH)
+        tops, places = tl.where(higher, values, tops), tl.where(higher, start + col, places)
+    tl.store(tokens + row, tl.min(tl.where(tops == tl.max(tops, 0), places, WIDTH), 0))
+    if row == 0:
+        tl.store(position, tl.load(position) + 1)
+
+
 def add_and_normalize(hidden: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> Tensor:
     """Adds `update` to contiguous `hidden` [tokens, width] in place, and returns the sum's RMSNorm."""
     out, (tokens, width) = torch.empty_like(hidden), hidden.shape
@@ -82,3 +98,9 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     grid, fixed = (tokens, triton.cdiv(width, _SWIGLU_BLOCK)), (gate.stride(0), up.stride(0), width, _SWIGLU_BLOCK)
     Launch(_swiglu, gate.device, grid, *fixed, overlap=True)(out, gate, up)
     return out
+
+
+def advance(tokens: Tensor, position: Tensor, logits: Tensor) -> None:
+    """Writes the first largest of each row of `logits` [batch, vocabulary] to `tokens`, and adds one to `position`."""
+    launch = Launch(_advance, logits.device, (len(logits),), logits.shape[1], 8192, overlap=True, num_warps=32)
+    launch(tokens, position, logits.contiguous())

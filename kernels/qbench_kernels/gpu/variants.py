@@ -15,7 +15,9 @@ from qbench_kernels.gpu.matvec import matvec
 from qbench_kernels.gpu.operands import Operands
 
 # From here cuBLAS wins. This is a rule, and not timed, so that peak memory repeats from run to run.
-_FEWEST_FOR_CUBLAS = 256
+_FEWEST_FOR_CUBLAS = 512
+# A model waits for the host at this size, so a product is two launches with no tensor map, though others run faster.
+_SHORT_PROMPT = 256
 _LARGEST_DECODED = 1 << 28  # weights
 
 
@@ -44,7 +46,11 @@ def variants(weight: Operands, tokens: int, dtype: torch.dtype) -> dict[str, Pro
     found, gpu = [], hardware(weight.device)
     if tokens <= 4:
         found += [functools.partial(matvec, rows=rows, warps=warps) for rows, warps in ((8, 1), (4, 4), (4, 2), (4, 1))]
-    if tokens > 2:
+    if tokens == _SHORT_PROMPT and dtype != torch.float32:
+        stages = 3 if gpu.major == 9 else 2
+        tiles = (64, 64, 2), (64, 128, stages), (128, 128, stages)
+        found += [functools.partial(matmul, rows=m, tokens=n, warps=m // 16, stages=deep) for m, n, deep in tiles]
+    elif tokens > 2:
         for tile in _tiles(tokens, dtype, hopper=gpu.major == 9):
             programs = triton.cdiv(weight.rows, tile["rows"]) * triton.cdiv(tokens, tile["tokens"])
             # Small tiles share a multiprocessor. Splitting the columns gives each of them work.
