@@ -131,7 +131,7 @@ def kernel_paths(model: nn.Module) -> dict[str, str]:
         if isinstance(module, PackedWeight):
             packed = module.tensor()
             path = module.activations.kernel_path(packed) if module.reads_inputs else packed.kernel_path()
-            paths.setdefault(module.format.name, set()).add(path)
+            paths.setdefault(module.format.name, set()).update(path.split(" and "))
     return {name: " and ".join(sorted(found)) for name, found in sorted(paths.items())}
 
 
