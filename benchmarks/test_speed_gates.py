@@ -59,7 +59,7 @@ def gated_run(tmp_path_factory):
         assert process.returncode in (0, 1), output
         return stored_cells(folder / out)["tiny::int8"]
 
-    run("main")
+    run("main", "--first-baseline")
     return lambda **environment: run("change", "--baseline", folder / "main", **environment)
 
 

@@ -40,9 +40,9 @@ class ResultsFolder:
         """Sets earlier results aside and removes their reports, so that none outlasts a run that fails or is killed."""
         if os.path.exists(self._file) and self._namesake() is None:  # noqa: PTH110 - Path.exists can raise
             with self._locked():
-                if _readable(self._file) is not None:
-                    set_aside([self._file])
+                stored = _readable(self._file)
                 remove_reports(self.path)
+                set_aside([] if stored is None else [self._file])
 
     def create(self) -> None:
         self._refuse_namesake()

@@ -25,6 +25,7 @@ from qbench.measure.fidelity import LogitPairs, measure_fidelity
 from qbench.measure.importance import model_inputs
 from qbench.measure.inputs import CalibrationWindows, DataAccess, NotFiniteError, TaskRequest, Windows
 from qbench.measure.kernel_log import KernelLog
+from qbench.measure.model_classes import check_causal
 from qbench.measure.preflight import describe_runtime, prepare_data
 from qbench.measure.reference import window_logits
 from qbench.measure.speed import time_generation
@@ -72,6 +73,8 @@ class Check:
                 quantized, own = _copy(scheme), {}
             original = _copy(self._model)
             floats = {WEIGHTS: quantize_and_weigh(original, None, None)}
+            with at("model"):
+                check_causal(original)  # It runs the model, so it takes the copy.
             for name, step in steps.items():
                 for model, measurements in ((original, floats), (quantized, own)):
                     try:
@@ -135,7 +138,8 @@ class Check:
             from qbench.measure.tasks import scored_passages  # as in `_task`
 
             passages[task.name] = scored_passages(task, self._access, self._cache, text)
-        return hold_out(text, fidelity and ScoredText(self._text("fidelity", fidelity), fidelity.tokens), passages)
+        scored = ScoredText(self._text("fidelity", fidelity), fidelity.tokens) if fidelity else None
+        return hold_out(text, scored, passages)
 
     def _windows(self, section: Fidelity) -> Windows:
         text = self._text("fidelity", section)

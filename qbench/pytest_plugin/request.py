@@ -14,7 +14,6 @@ from qbench.execute.preflight import check_lengths
 from qbench.gates.check import Target, check_gate
 from qbench.measure.inputs import TaskRequest
 from qbench.measure.loading import has_encoder, max_positions
-from qbench.measure.model_classes import check_causal
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
 from qbench.suite.load import find_tasks, task_requests
@@ -72,7 +71,6 @@ def _check_models(model: Any, scheme: Any) -> None:
         _check_causal(model)
         if getattr(model.config, "quantization_config", None):
             raise QbenchError("it is already quantized. Pass its float original here, and this one as the scheme.")
-        check_causal(model)
     if isinstance(scheme, nn.Module):
         with at("scheme"):
             _check_causal(scheme)

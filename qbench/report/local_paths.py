@@ -12,7 +12,7 @@ from qbench.store.results import Cell, Results
 _ROOT = r"(?:~[\w.-]*|\.\.|file://)?/"
 # A folder's name may hold spaces, but not the punctuation that ends a clause.
 _NAME = r"""(?:[^\s/"`:;]|(?<![.,']) (?![\s/~'(]|\.\.?/)){1,255}+"""
-_FOLDERS = re.compile(rf"(?<![\w./~*)\]}}…<-])(?!(?<=:)//){_ROOT}(?:{_NAME}/)++|(?<![\w./])(?:~[\w.-]*|\.\.)/")
+_FOLDERS = re.compile(rf"(?<![\w./~*)\]}}…<>-])(?!(?<=:)//){_ROOT}(?:{_NAME}/)++|(?<![\w./])(?:~[\w.-]*|\.\.)/")
 _OUTSIDE = re.compile(r"/|~|(\./)?\.\./")
 _PATH_KEYS = {"path", "file", "checkpoint", "text", "dataset", "include_path", "processor", "imatrix"}
 

@@ -66,5 +66,5 @@ def _parts(node: Any) -> int:
         return 0
     if len(node) == 2 and any(node[0] is code for code in _REPEATS):
         least, _, body = node[1]
-        return (least + 1) * (1 + _parts(body))
+        return int(least + 1) * (1 + _parts(body))
     return isinstance(node, tuple) + sum(map(_parts, node))

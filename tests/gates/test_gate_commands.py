@@ -18,7 +18,7 @@ def shipping(project, weights, *sections, **options):
 
 
 def test_a_planted_regression_fails_and_an_unchanged_run_passes(project, cli):
-    first = cli("run", shipping(project, "int8", REGRESSION), "--out", "main")
+    first = cli("run", shipping(project, "int8", REGRESSION), "--out", "main", "--first-baseline")
     assert (first.code, "SKIPPED" in first.output) == (0, True)
     assert "skipped" in (project / "main/report.md").read_text()
     assert cli("run", "suite.toml", "--baseline", "main", "--no-cache").code == 0
@@ -85,14 +85,14 @@ def test_junit_xml_holds_each_cell_with_its_name_as_text(project, cli):
 @pytest.mark.parametrize("metric", ["decode_speedup", "decode_tps"])
 def test_a_speed_gate_reaches_the_timing_loop(project, metric):
     gate = f'[[gates]]\nmetric = "{metric}"\nmax_regression = "20%"'
-    baseline, cell = qbench.run(write_suite(project, SPEED, gate)).cells
+    baseline, cell = qbench.run(write_suite(project, SPEED, gate), first_baseline=True).cells
     # With no --baseline this run may become one, so it takes four times the rounds.
     assert [len(one.samples.speed[0].cell.decode) for one in (baseline, cell)] == [4, 16]
     assert cell.protocol["speed"]["rounds"] == 16
 
 
 def test_selecting_other_cells_without_a_baseline_clears_no_failure(project, cli):
-    cli("run", shipping(project, "int8", REGRESSION), "--out", "main")
+    cli("run", shipping(project, "int8", REGRESSION), "--out", "main", "--first-baseline")
     assert cli("run", shipping(project, "int4", REGRESSION), "--baseline", "main").code == 1
     assert cli("run", "suite.toml", "-k", "baseline").code == 0
     assert stored_cells()["tiny::ship"]["status"] == "failed"

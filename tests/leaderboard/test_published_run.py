@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from qbench.store.cache import Cache
-from qbench.store.results import load_results
+from qbench.store.results import RULES, load_results
 from qbench.suite.load import load_suite
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +23,7 @@ COLUMNS = {
     "decode": ("decode_speedup", 1),
     "peak memory": ("peak_memory_bytes", 1e6),
 }
+LATER_COLUMNS = {"model memory": ("model_memory_bytes", 1e6)}
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +52,19 @@ def test_the_leaderboard_has_the_results_figures(results):
 def test_the_readmes_table_is_the_results_rounded(shown):
     table = re.search(r"^\| scheme \| size .*?\n\n", (ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE)[0]
     header, _, *rows = [[part.strip(" `") for part in line.split("|")[1:-1]] for line in table.strip().splitlines()]
-    names = ["baseline" if row[0] == "float32" else row[0] for row in rows]
+    names = ["baseline" if row[0] in ("float32", "bfloat16") else row[0] for row in rows]
     assert sorted(names) == sorted(shown)
     for name, row in zip(names, rows, strict=True):
         for title, written in zip(header[1:], row[1:], strict=True):
-            (key, unit), number = COLUMNS[title], re.fullmatch(r"([\d.]+)(x| MB| GB)?", written)
+            (key, unit), number = (COLUMNS | LATER_COLUMNS)[title], re.fullmatch(r"([\d.]+)(x| MB| GB)?", written)
             value = shown[name].value(key) / unit / (1000 if number[2] == " GB" else 1)
             assert f"{value:.{len(number[1].partition('.')[2])}f}" == number[1]
+
+
+def test_the_readme_and_the_site_say_whether_the_rules_are_earlier(results):
+    earlier = {cell.rules for cell in results.cells} != {RULES}
+    for page in (ROOT / "README.md", PUBLISHED / "leaderboard.md", PUBLISHED / "index.html"):
+        assert ("earlier rules" in page.read_text("utf-8")) == earlier, page
 
 
 def test_the_plot_has_a_point_for_each_scheme(shown):

@@ -38,7 +38,8 @@ def job(project, tmp_path):
     files = {name: tmp_path / name for name in ("GITHUB_STEP_SUMMARY", "GITHUB_OUTPUT")}
     settings = {"PATH": f"{command.parent}:{os.environ['PATH']}", "SUITE": "suite.toml", "QBENCH_GIT_URL": "", **files}
 
-    def run(*names):
+    def run(*names, ref="refs/heads/main"):
+        settings.update(CI="true", GITHUB_REF=ref)
         shutil.rmtree(project / "qbench-results", ignore_errors=True)
         for file in files.values():
             file.write_text("")
@@ -54,17 +55,18 @@ def job(project, tmp_path):
 
 
 def test_the_first_run_warns_and_a_later_regression_fails_with_a_summary(project, job, cli):
-    def run_with(weights):
+    def run_with(weights, ref="refs/heads/main"):
         write_suite(project, f'[scheme.ours]\nweights = "{weights}"', GATE, schemes=["ours"])
-        cli("run", "suite.toml")  # fills the cache, so that the job need not import torch
-        return job("suite", "summary")
+        cli("run", "suite.toml", "--first-baseline")  # fills the cache, so that the job need not import torch
+        return job("suite", "summary", ref=ref)
 
+    assert run_with("int8", "refs/pull/1/merge").codes == [4, 0]
     first = run_with("int8")
     assert (first.codes, first.output) == ([0, 0], "finished=true\n"), first.log
     assert "::warning::There are no results from main yet" in first.log
     assert first.summary.startswith("> [!WARNING]")
     assert "\n# qbench report: suite" in first.summary
-    worse = run_with("mxfp4")
+    worse = run_with("mxfp4", "refs/pull/2/merge")
     assert (worse.codes, worse.output) == ([1, 0], "finished=true\n"), worse.log
     assert worse.summary.startswith("# qbench report: suite")
     assert "a regression of" in worse.summary

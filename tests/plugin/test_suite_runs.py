@@ -107,10 +107,13 @@ def test_inconclusive_fails_unless_the_gate_asks_for_a_warning(project, run_pyte
     assert (lenient.code, lenient.warnings) == (0, [strict.messages[INT8]])
 
 
-def test_a_regression_gate_is_skipped_visibly_and_judged_with_a_baseline(project, run_pytest):
+def test_a_regression_gate_is_skipped_visibly_and_judged_with_a_baseline(project, run_pytest, monkeypatch):
     gate = '[[gates]]\nmetric = "weight_mse"\nmax_regression = "5%"\n'
     write_suite(project, '[scheme.ours]\nweights = "int8"', gate, schemes=["ours"])
-    first = run_pytest("suite.toml", "-qq", "--qbench-out=main")
+    monkeypatch.setenv("CI", "true")
+    refused = run_pytest("suite.toml")
+    assert (refused.code, "--qbench-first-baseline" in refused.output) == (1, True)
+    first = run_pytest("suite.toml", "-qq", "--qbench-out=main", "--qbench-first-baseline")
     assert first.code == 0
     assert "tiny::ours: weight_mse max_regression 5% is skipped: there is no --qbench-baseline" in first.output
     same = run_pytest("suite.toml", "--qbench-baseline=main")
@@ -118,6 +121,20 @@ def test_a_regression_gate_is_skipped_visibly_and_judged_with_a_baseline(project
     write_suite(project, '[scheme.ours]\nweights = "mxfp4"', gate, schemes=["ours"])
     worse = run_pytest("suite.toml", "--qbench-baseline=main")
     assert "against the baseline run's" in worse.messages["suite.toml::tiny::ours"]
+
+
+def test_earlier_results_go_once_a_suite_is_selected_or_cannot_be_collected(project, run_pytest):
+    suite, results = write_suite(project), project / "results/suite/results.json"
+    (project / "test_first.py").write_text("def test_fails(): assert False")
+    assert run_pytest(suite).code == 0
+    run_pytest(suite, "--collect-only")
+    run_pytest("test_first.py", suite, "-k", "test_fails")
+    assert results.exists()
+    run_pytest("test_first.py", suite, "-x")
+    assert not results.exists()
+    assert (run_pytest(suite).code, results.exists()) == (0, True)
+    write_suite(project, schemes=["int9000"])
+    assert (run_pytest(suite).code != 0, results.exists()) == (True, False)
 
 
 def test_a_skipped_task_is_shown_with_its_remedy(project, run_pytest):

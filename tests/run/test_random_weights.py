@@ -110,7 +110,8 @@ def test_a_calibrated_scheme_runs_on_random_ids_and_no_data_is_fetched(project):
 
 def test_a_run_on_random_weights_is_no_baseline_for_a_checkpoint(project):
     gate = '[[gates]]\nmetric = "weight_bytes"\nmax_regression = "1%"'
-    qbench.run(write_suite(project, gate, models=['{ path = "./tiny", weights = "random" }']), out="earlier")
+    suite = write_suite(project, gate, models=['{ path = "./tiny", weights = "random" }'])
+    qbench.run(suite, out="earlier", first_baseline=True)
     cell = qbench.run(write_suite(project, gate), baseline="earlier").cells[1]
     assert (cell.status, "random in only one of the two runs" in cell.reason) == ("failed", True)
 

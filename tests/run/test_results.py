@@ -82,12 +82,16 @@ def test_size_and_error_follow_from_int8s_definition(project):
     assert "kl" not in row
 
 
-def test_a_half_precision_checkpoint_runs_in_float32_unless_told(project):
+def test_a_half_precision_checkpoint_keeps_its_size_and_computes_in_float32_unless_told(project):
     save_checkpoint(project / "half", language_model().bfloat16())
     models = ["./half", '{ path = "./half", name = "as-is", dtype = "bfloat16" }']
     default, _, as_is, packed = qbench.run(write_suite(project, FIDELITY, models=models)).cells
     assert (default.dtype, default.checkpoint_dtype, as_is.dtype) == ("float32", "bfloat16", "bfloat16")
-    assert default.value("weight_bytes") == 2 * default.checkpoint_bytes == 2 * as_is.value("weight_bytes")
+    assert (default.float_dtype, default.value("file_bytes")) == (
+        "bfloat16",
+        (project / "half/model.safetensors").stat().st_size,
+    )
+    assert default.value("weight_bytes") == default.checkpoint_bytes == as_is.value("weight_bytes")
     assert 0 < packed.value("kl") < 0.01
 
 
@@ -143,5 +147,7 @@ def test_both_cells_record_one_bos_policy(project, bos, policy):
     baseline, cell = qbench.run(write_suite(project, FIDELITY, CLOZE, models=["./own"])).cells
     assert cell.protocol["tasks"]["bos"] == baseline.protocol["tasks"]["bos"]
     assert cell.protocol["tasks"]["bos"].startswith(policy)
-    assert cell.protocol["fidelity"]["special_tokens"] == "none added"
+    assert cell.protocol["fidelity"]["special_tokens"] == (
+        "BOS first in each window" if bos == "added" else "none added"
+    )
     assert cell.samples.fidelity.fingerprint == baseline.samples.fidelity.fingerprint

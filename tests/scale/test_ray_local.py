@@ -76,7 +76,7 @@ def test_missing_ray_names_the_extra(project, cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     done = cli("run", write_suite(project), "--executor", "ray")
     assert done.code == 4
-    assert "qbench[ray]" in done.output
+    assert "pip install 'ray>=" in done.output
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["closed port", "silent server"])

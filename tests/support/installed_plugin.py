@@ -13,9 +13,9 @@ SOURCE_ROOTS = (ROOT, ROOT / "quantizers", ROOT / "kernels")
 def install_metadata(site: Path) -> Path:
     """Writes what a wheel's install would: the entry points, and the list of files by which pytest finds packages."""
     points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["pytest11"]
-    info = site / "qbench-0.dist-info"
+    info = site / "qbench_harness-0.dist-info"
     info.mkdir(parents=True)
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: qbench\nVersion: 0\n")
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: qbench-harness\nVersion: 0\n")
     (info / "entry_points.txt").write_text("\n".join(["[pytest11]", *map(" = ".join, points.items())]))
     files = [file.relative_to(root) for root in SOURCE_ROOTS for file in root.glob("qbench*/**/*.py")]
     (info / "RECORD").write_text("".join(f"{file},,\n" for file in files))

@@ -1,0 +1,60 @@
+"""Cache keys change with any plug-in's code, and with what that imports."""
+
+import importlib
+
+import pytest
+
+from qbench.execute.identity import code_fingerprint, runtime_build
+from qbench.execute.outside_code import code_digest
+from qbench.store.cache import Cache
+from runtime_suites import install_runtime
+
+FILES = {
+    "mine/__init__.py": "from . import inner\nimport json, numpy\n",
+    "mine/inner.py": "def later():\n    from helper import LIMIT\n",
+    "mine/table.bin": "1",
+    "helper.py": "import deeper.part\nLIMIT = 1\n",
+    "deeper/part.py": "import helper\nraise SystemExit('nothing may be imported')\n",
+    "unrelated.py": "",
+}
+
+
+@pytest.fixture
+def code(tmp_path, monkeypatch):
+    for name, text in FILES.items():
+        (tmp_path / "site" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "site" / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    return tmp_path / "site"
+
+
+@pytest.mark.parametrize("group", ["formats", "methods", "kernels", "workloads", "estimators"])
+def test_every_group_counts(code, tmp_path, group):
+    cache = Cache(tmp_path / "cache")
+    seen = [code_fingerprint(cache)]
+    (info := code / "mine-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1\n")
+    for name in ("one", "two"):
+        (info / "entry_points.txt").write_text(f"[qbench.{group}]\n{name} = mine.inner:later\n")
+        importlib.invalidate_caches()
+        seen.append(code_fingerprint(cache))
+    (code / "helper.py").write_text("LIMIT = 2\n")
+    assert len({*seen, code_fingerprint(cache)}) == 4
+
+
+def test_a_digest_follows_imports_and_nothing_else(code, tmp_path):
+    cache, changed = Cache(tmp_path / "cache"), []
+    for name, text in FILES.items():
+        before = code_digest("mine.inner", cache, with_data=True)
+        (code / name).write_text(text + "\n# edited\n")
+        changed += [name] * (code_digest("mine.inner", cache, with_data=True) != before)
+    assert changed == [name for name in FILES if name != "unrelated.py"]
+
+
+def test_a_runtime_counts_for_its_own_cells_only(tmp_path, monkeypatch):
+    cache = Cache(tmp_path / "cache")
+    before = code_fingerprint(cache)
+    install_runtime(tmp_path / "site", monkeypatch)
+    build, source = runtime_build("uniform", cache), tmp_path / "site/uniform_runtime.py"
+    source.write_text(source.read_text() + "# edited\n")
+    assert (code_fingerprint(cache) == before, runtime_build("uniform", cache) == build) == (True, False)
