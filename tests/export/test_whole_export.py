@@ -228,6 +228,8 @@ def revisions(tmp_path, monkeypatch):
                 blob = repository / f"blob-{index * (differs == 'weights')}"
                 shutil.move(folder / "model.safetensors", blob)
                 (folder / "model.safetensors").symlink_to(blob)
+        damaged = shutil.copytree(folder, folder.with_name("c" * 40))
+        (damaged / "model.safetensors").write_bytes(b"cut short")
         return {"cache_dir": tmp_path / "hub", "local_files_only": True}
 
     return make

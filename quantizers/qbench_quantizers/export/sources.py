@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from qbench_quantizers.checkpoint.files import CONFIG, is_hub_id, read_table, weight_files
 from qbench_quantizers.errors import QbenchError
@@ -52,21 +52,21 @@ def _snapshots(model: Any, repository: str) -> list[Path]:
     found = sorted(config.parent for config in root.glob(f"snapshots/*/{CONFIG}"))
     if commit := [one for one in found if one.name == getattr(model.config, "_commit_hash", None)]:
         return commit
-    found = _narrowed(found, lambda folder: bool(_weights(folder)))
-    found = _narrowed(found, lambda folder: any(file.resolve() in mapped for file in _weights(folder)))
+    found = _narrowed(found, lambda folder: bool(weight_files(folder)))
+    found = _narrowed(found, lambda folder: any(file.resolve() in mapped for file in weight_files(folder)))
     found = _narrowed(found, lambda folder: _has_values(model, folder))
     return _narrowed(found, lambda folder: _has_stop_tokens(model, folder))
 
 
 def _narrowed(folders: list[Path], fits: Callable[[Path], bool]) -> list[Path]:
     """A test that no folder passes tells nothing: the model may have been changed since it was loaded."""
-    return folders if len(folders) < 2 else list(filter(fits, folders)) or folders
 
+    def passes(folder: Path) -> bool:
+        with suppress(QbenchError, SafetensorError):  # a damaged revision is not the one that was loaded
+            return fits(folder)
+        return False
 
-def _weights(folder: Path) -> list[Path]:
-    with suppress(QbenchError):
-        return weight_files(folder)
-    return []
+    return folders if len(folders) < 2 else list(filter(passes, folders)) or folders
 
 
 def _mapped_files(model: Any) -> set[Path]:
@@ -84,7 +84,7 @@ def _mapped_files(model: Any) -> set[Path]:
 def _has_values(model: Any, folder: Path) -> bool:
     """Compares the first rows of some tensors that the model and the checkpoint name alike."""
     ours = {name: one for name, one in model.named_parameters() if one.ndim and not one.is_meta}
-    for path in (one for one in _weights(folder) if one.suffix == ".safetensors"):
+    for path in (one for one in weight_files(folder) if one.suffix == ".safetensors"):
         with safe_open(path, "pt") as file:
             names = sorted(ours.keys() & file.keys())
             for name in names[:: len(names) // _COMPARED_TENSORS + 1]:
