@@ -133,6 +133,8 @@ def test_a_kernel_that_fails_on_first_use_is_named_and_nothing_of_it_is_cached(
 def test_reserved_memory_is_a_metric_beside_allocated_and_passes_no_gate_on_a_cpu(project):
     samples = MemorySamples(machine="", batch=[1, 4], peak_bytes=[5, 6], reserved_bytes=[7, 8], idle_bytes=0)
     assert {name: metric.value for name, metric in memory_metrics(samples).items()} == {
+        "model_memory_bytes": 5,
+        "model_memory_bytes@4": 6,
         "peak_memory_bytes": 5,
         "peak_memory_bytes@4": 6,
         "peak_reserved_bytes": 7,
