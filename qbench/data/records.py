@@ -44,7 +44,9 @@ def require_column(wanted: str, names: list[str], key: str, place: str) -> str:
     """As `names` spell it. `key` is the suite's key that chooses the column."""
     if (name := matching_name(wanted, names)) is None:
         listed = ", ".join(names)[:300]
-        raise QbenchError(f'{place}: no column "{wanted}".{did_you_mean(wanted, names)} Give `{key}` one of: {listed}.')
+        raise QbenchError(
+            f'no column "{wanted}" in {place}.{did_you_mean(wanted, names)} The columns are {listed}. Name one with `{key}`.'
+        )
     return name
 
 
@@ -81,7 +83,8 @@ def _json_records(path: Path, _column: str | None) -> Iterator[Record]:
     lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
     if (first := next(lines, None)) is None:
         return
-    if first[1].lstrip().startswith("[") or first[1].strip() == "{":
+    opening = first[1].strip()
+    if opening.startswith("[") or opening == "{" or (path.suffix.lower() == ".json" and opening[-1] in "[{"):
         document = _parsed("".join(read_lines(path)), path, 1)
         rows = enumerate(document if isinstance(document, list) else [document], 1)
         placed = ((f"{path}: record {number}", row) for number, row in rows)

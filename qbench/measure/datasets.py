@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -94,7 +94,8 @@ class DataLoader:
         source = f"dataset:{path}"
         offline = self._stamp(source).startswith(UNREACHABLE)
         try:
-            with _offline_if(offline):  # the library then goes straight to its own cache instead of retrying
+            # Offline, the library goes straight to its own cache instead of retrying. A user's setting is never lifted.
+            with mock.patch.object(datasets.config, "HF_HUB_OFFLINE", offline or datasets.config.HF_HUB_OFFLINE):
                 return _load_dataset(path, *args, **options)
         except Exception as error:  # the library raises its HTTP client's errors as well as its own
             if isinstance(error, ValueError) and not offline:
@@ -108,8 +109,8 @@ class DataLoader:
 
     @contextmanager
     def _local(self, path: str, args: tuple[Any, ...], options: dict[str, Any], stamps: list[str]) -> Iterator[_Local]:
-        # Unless it is offline, the library reports each use of a reader to the hub.
-        with self._scratch(stamps) as scratch, _offline_if(not self.volatile):
+        # The library would report each use of a reader to the hub.
+        with self._scratch(stamps) as scratch, mock.patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
             links = self._access.scratch / digest("links", stamps, str(folder := self._access.roots.dataset(path)))
             if path not in _FILE_READERS and folder is not None:
                 path = str(
@@ -171,11 +172,6 @@ def _is_intact(found: dict[str, str], known: dict[str, str]) -> bool:
     """A task adds files of its own processing, named cache-*, after a load. The next load takes their checksums."""
     added = {name for name in found.keys() - known.keys() if Path(name).name.startswith("cache-")}
     return {name: checksum for name, checksum in found.items() if name not in added} == known
-
-
-def _offline_if(offline: bool) -> AbstractContextManager[object]:
-    """The user's own offline setting is never lifted."""
-    return mock.patch.object(datasets.config, "HF_HUB_OFFLINE", offline or datasets.config.HF_HUB_OFFLINE)
 
 
 @contextmanager

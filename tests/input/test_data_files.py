@@ -118,7 +118,7 @@ def test_a_single_column_keeps_each_text_whole(saved, ending):
         ("test.csv", "text,label\nOne,1\nTwo,#N/A\n", 'test.csv: line 3: the label "#N/A"'),
         ("test.csv", "text,label\nOne,1\n,0\n", 'test.csv: line 3: it has nothing in "text"'),
         ("test.csv", "text,label,Label ,label\nOne,1,1,1\n", 'names the column "label" twice'),
-        ("test.csv", "sentence,label\nOne,1\n", "one of: sentence, label"),
+        ("test.csv", "sentence,label\nOne,1\n", "The columns are sentence, label"),
         ("test.csv", "", "test.csv has no rows"),
         ("test.jsonl", '{"text": "one"}\n\n{"text": "two",}\n', "test.jsonl: line 3 is not valid JSON"),
         ("test.jsonl", '{"text": "one"}\n{"text": "\\ud83d"}\n', "test.jsonl: line 2 is not valid JSON"),

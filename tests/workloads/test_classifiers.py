@@ -167,7 +167,7 @@ def test_rows_with_different_processors_are_not_ranked_together(resnet, cli):
 def test_gates_catch_a_regression_and_name_the_setting_that_would_decide(resnet, cli):
     gates = "[[gates]]\nmetric = 'kl'\nmax_regression = '50%'\n[[gates]]\nmetric = 'forward_speedup'\nmin = 0.001\n"
     write_suite(".", TIMED, "[scheme.ours]\nweights = 'int8'", gates, models=[RESNET], schemes=["ours"])
-    assert cli("run", "suite.toml", "--out", "before").code == 0
+    assert cli("run", "suite.toml", "--out", "before", "--first-baseline").code == 0
     assert cli("run", "suite.toml", "--baseline", "before").code == 0
     write_suite(".", TIMED, "[scheme.ours]\nweights = 'int3'", gates, models=[RESNET], schemes=["ours"])
     assert cli("run", "suite.toml", "--baseline", "before").code == 1

@@ -1,6 +1,7 @@
 """Checkpoints of sentence-transformers, beside that library's own embeddings."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,12 +67,14 @@ def test_dense_layers_normalization_and_truncation_give_the_librarys_embeddings(
 
 
 def test_an_older_checkpoints_settings_are_read(project):
-    save_sentence_model()
+    save_sentence_model(layers=[modules.Normalize()])
+    shutil.rmtree("sentences/2_Normalize")
     switches = {"word_embedding_dimension": 64, "pooling_mode_max_tokens": True, "pooling_mode_cls_token": True}
     Path("sentences/1_Pooling/config.json").write_text(json.dumps(switches | {"pooling_mode_mean_tokens": False}))
     Path("sentences/sentence_bert_config.json").write_text('{"max_seq_length": 9, "do_lower_case": true}')
     np.testing.assert_allclose(embeddings(), theirs(), atol=1e-5)
-    np.testing.assert_allclose(embeddings("embeddings:pooling=cls"), theirs()[:, :64], atol=1e-5)
+    first = theirs()[:, :64] / np.linalg.norm(theirs()[:, :64], axis=1, keepdims=True)
+    np.testing.assert_allclose(embeddings("embeddings:pooling=cls"), first, atol=1e-5)
 
 
 def test_a_module_that_cannot_be_run_is_refused_by_name(project):
@@ -97,8 +100,8 @@ def test_the_dense_layers_are_counted_packed_calibrated_and_exported(project, cl
     save_sentence_model("cls", dense_layers())
     save_rows("notes", text=texts())
     save_rows("notes", "train", text=texts(60)[40:])
-    tables = "[scheme.ort]\nweights = 'int4'\nruntime = 'onnxruntime'\n[scheme.own]\nweights = 'int4'\n"
-    tables += "[scheme.gptq]\nweights = 'int4'\nmethod = 'gptq'\n"
+    tables = "[scheme.ort]\nweights = 'int3'\nruntime = 'onnxruntime'\n[scheme.own]\nweights = 'int3'\n"
+    tables += "[scheme.gptq]\nweights = 'int3'\nmethod = 'gptq'\n"
     suite = write_suite(
         ".", tables, models=[entry("./sentences", "embeddings", "'notes'")], schemes=["own", "ort", "gptq"]
     )

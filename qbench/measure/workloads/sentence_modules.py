@@ -1,7 +1,9 @@
 """What a sentence-transformers checkpoint adds to its encoder: a prompt, pooling, dense layers and normalization."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +17,7 @@ from qbench.store.files import read_text
 from qbench.workloads.embeddings import SIMILARITIES, Embeddings
 from qbench.workloads.registry import get_workload
 from qbench_quantizers.checkpoint.files import reading
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.errors import QbenchError, at
 
 SENTENCE_EMBEDDING = "sentence_embedding"
 
@@ -83,6 +85,9 @@ class SentenceModules(nn.Module):
             allowed = (["Transformer"], ["Pooling"], _LAYERS)[min(position, 2)]
             if kind not in allowed or not entry["type"].startswith("sentence_transformers."):
                 raise QbenchError(f"modules.json: qbench cannot run {entry['type']} as module {position}. {_REMEDY}")
+            # Only such folders are downloaded, and count in the model's fingerprint.
+            if position and not re.fullmatch(r"\d+_\w+", str(entry["path"])):
+                raise QbenchError(f'modules.json: name the folder "{entry["path"]}" as "{position}_{kind}".')
         config = _json(folder / listed[1]["path"] / "config.json", needed=True) if listed[1:] else {}
         self._modes = [pooling] if pooling else _modes(config)
         self._skipped = 0 if config.get("include_prompt", True) else prompt_tokens()
@@ -105,11 +110,16 @@ class SentenceModules(nn.Module):
         config = _json(folder / "config.json", needed=kind in ("Dense", "LayerNorm"))
         if {config.get(key) for key in ("module_input_name", "module_output_name")} - {None, SENTENCE_EMBEDDING}:
             raise QbenchError(f"{folder.name} works on something else than the text's embedding. {_REMEDY}")
-        with reading(folder / "config.json"), torch.device("cpu" if weights else "meta"):
-            layer = _LAYERS[kind](config)
+        try:
+            with torch.device("cpu" if weights else "meta"):
+                layer = _LAYERS[kind](config)
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise QbenchError(
+                f"{folder.name}/config.json does not describe a layer: {error}. Save the model again."
+            ) from None
         if weights and layer.state_dict():
             safe, pickled = folder / "model.safetensors", folder / "pytorch_model.bin"
-            with reading(file := pickled if pickled.is_file() and not safe.is_file() else safe):
+            with at(folder.name), reading(file := pickled if pickled.is_file() and not safe.is_file() else safe):
                 state = load_file(file) if file == safe else torch.load(file, "cpu", weights_only=True)
                 if not all(tensor.is_floating_point() and tensor.itemsize > 1 for tensor in state.values()):
                     raise ValueError("it holds quantized codes")
@@ -199,7 +209,7 @@ _LAYERS: dict[str, Callable[[dict[str, Any]], nn.Module]] = {
 def _json(path: Path, kind: type = dict, *, needed: bool = False) -> Any:
     if not needed and not path.is_file():
         return kind()
-    with reading(path):
+    with at(path.parent.name) if needed else nullcontext(), reading(path):
         if not isinstance(found := json.loads(read_text(path)), kind):
             raise TypeError(f"it holds no {kind.__name__}")
     return found
