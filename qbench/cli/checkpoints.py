@@ -24,6 +24,9 @@ def convert(
     out: Out,
     outtype: Annotated[str, Option(metavar="TYPE", help="The matrices' type: f16, bf16 or f32.")] = "f16",
     no_tokenizer: Annotated[bool, Option("--no-tokenizer", help="Write a file that takes only token ids.")] = False,
+    partial: Annotated[
+        bool, Option("--partial", help="Leave out what the model does not run, such as a head.")
+    ] = False,
     revision: Revision = None,
 ) -> None:
     """Write a GPT-2, Llama, Mistral, Qwen2 or Qwen3 checkpoint as a GGUF file."""
@@ -39,7 +42,7 @@ def convert(
         if not user_path(model).is_dir():  # before gigabytes are downloaded
             worker.call(_WORK + "check_model", fetch(False), not no_tokenizer)
         with status("converting") as progress:
-            arguments = (fetch(True), path, type, not no_tokenizer, name)
+            arguments = (fetch(True), path, type, not no_tokenizer, partial, name)
             done = worker.call(_WORK + "write_model", *arguments, progress=progress)
     contents = f"{done['architecture']}, {done['parameters']:,} parameters in {done['tensors']} tensors"
     finish(f"Wrote {out}: {contents}, {type.upper()}, {size(done['nbytes'])}.", done["notices"])

@@ -58,7 +58,7 @@ def read_calibration(
         for task in tasks
         if worker.call(PREPARE_DATA, task, access, Cache())["unavailable"] is None
     }
-    text = fidelity and ScoredText(fidelity.read(worker, suite, data_dir), fidelity.section.tokens)
+    text = ScoredText(fidelity.read(worker, suite, data_dir), fidelity.section.tokens) if fidelity else None
     return hold_out(content, text, passages)
 
 

@@ -25,8 +25,10 @@ def check_model(folder: Path, tokenizer: bool) -> None:
     check_convertible(folder, tokenizer=tokenizer)
 
 
-def write_model(folder: Path, out: Path, type: str, tokenizer: bool, name: str, progress: Progress) -> dict[str, Any]:
-    return asdict(convert(folder, out, type, tokenizer=tokenizer, name=name, progress=progress))
+def write_model(
+    folder: Path, out: Path, type: str, tokenizer: bool, partial: bool, name: str, progress: Progress
+) -> dict[str, Any]:
+    return asdict(convert(folder, out, type, tokenizer=tokenizer, partial=partial, name=name, progress=progress))
 
 
 class Calibrator:

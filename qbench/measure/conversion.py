@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,16 @@ import torch
 
 from qbench.measure import dtypes, importance, loading
 from qbench.store.files import replacing
+from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf import architectures
-from qbench_quantizers.gguf.convert import convert
+from qbench_quantizers.gguf.convert import check_convertible, convert
 from qbench_quantizers.gguf.importance import write_imatrix
 from qbench_quantizers.gguf.quantize import quantize_file
 from qbench_quantizers.methods.choice import is_steered
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.scheme import Scheme
+
+_NO_TOKENIZER = "The tokenizer has no GGUF form, so the file and its size leave it out."
 
 
 def lossless_type(folder: Path) -> str:
@@ -24,9 +28,14 @@ def lossless_type(folder: Path) -> str:
 
 
 def convert_checkpoint(folder: Path, out: Path, type: str) -> dict[str, Any]:
-    """With no tokenizer: the runtime is given token ids, and not every tokenizer has a GGUF form."""
+    """With its tokenizer where that has a GGUF form, since the file's size is reported. The runtime needs none."""
     with replacing(out) as scratch:
-        return {"notices": list(convert(folder, scratch, type, tokenizer=False, name="model").notices)}
+        write = partial(convert, folder, scratch, type, partial=True, name="model")
+        try:
+            check_convertible(folder)
+        except QbenchError:  # any other cause than the tokenizer comes again
+            return {"notices": [*write(tokenizer=False).notices, _NO_TOKENIZER]}
+        return {"notices": list(write().notices)}
 
 
 def quantize_mix(folder: Path, source: Path, out: Path, scheme: Scheme, calibrated: Path | None) -> dict[str, Any]:

@@ -1,11 +1,16 @@
 """The check of a GGUF file's tokenizer, stop tokens and chat template, which no figure of its weights would show."""
 
+import copy
 from pathlib import Path
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from qbench.measure import loading
 from qbench.measure.inputs import MetadataReport
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.files import reading
+from qbench_quantizers.export.sources import source_folders
 from qbench_quantizers.gguf.header import open_model
 from qbench_quantizers.gguf.metadata_check import check_metadata
 from qbench_quantizers.gguf.stop_tokens import generation_stops
@@ -24,7 +29,24 @@ def compare_with_checkpoint(file: Path, folder: Path, trust_remote_code: bool) -
 
 
 def compare_with_model(file: Path, model: Any, tokenizer: Any) -> MetadataReport:
-    return _compare(file, tokenizer, model.config, model.generation_config.eos_token_id)
+    return _compare(file, _as_defined(tokenizer, model), model.config, model.generation_config.eos_token_id)
+
+
+def _as_defined(tokenizer: Any, model: Any) -> Any:
+    """The caller's tokenizer, splitting as its tokenizer.json does. transformers drops steps that a good file has."""
+    name = getattr(tokenizer, "name_or_path", "")
+    folders = [Path(name), *(source_folders(model) if name == model.config.name_or_path else ())] if name else []
+    path = next((folder / "tokenizer.json" for folder in folders if (folder / "tokenizer.json").is_file()), None)
+    if path is None or not hasattr(tokenizer, "backend_tokenizer"):
+        return tokenizer
+    with reading(path):
+        own = Tokenizer.from_file(str(path))
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.backend_tokenizer.normalizer, tokenizer.backend_tokenizer.pre_tokenizer = (
+        own.normalizer,
+        own.pre_tokenizer,
+    )
+    return tokenizer
 
 
 def _compare(file: Path, tokenizer: Any, config: Any, generation: object) -> MetadataReport:

@@ -57,7 +57,7 @@ def test_the_kl_and_the_flips_are_those_that_the_suite_measures(cli, project):
     write_data(project / "data")
     write_tasks(project / "tasks", project / "data")
     # Sharper logits, or the shortest choice would always win.
-    save_checkpoint(project / "tiny", language_model(initializer_range=0.5))
+    save_checkpoint(project / "tiny", language_model(initializer_range=0.5), bos="added")
     scheme = '[scheme.mine]\nweights = "int2"\nmethod = "gptq"\n[calibration]\ntokens = 256'
     write_suite(project, scheme, FIDELITY, tasks_section("pick"), schemes=["mine"])
     assert cli("run", "suite.toml").code == 0
@@ -68,6 +68,15 @@ def test_the_kl_and_the_flips_are_those_that_the_suite_measures(cli, project):
     flipped = [one["right"][0] != one["right"][1] for one in found["items"]]
     assert flipped == sorted(flipped, reverse=True)
     assert sum(flipped) == found["items_flipped"]
+
+
+def test_a_suites_protocol_decides_which_positions_are_explained(cli, project):
+    save_checkpoint(project / "tiny", bos="added")
+    write_suite(project, FIDELITY + 'protocol = "llama-perplexity"', schemes=["int4"])
+    assert cli("run", "suite.toml").code == 0
+    found, _ = explained(cli, "tiny", "suite.toml::int4", "--tasks", "none", "-o", "out")
+    assert found["kl"] == pytest.approx(stored_cells()["tiny::int4"]["metrics"]["kl"], rel=1e-4)
+    assert sum(one["kl"] for one in found["parameters"]) == pytest.approx(found["kl"]["value"], rel=0.3)
 
 
 def test_the_token_shown_is_the_one_with_the_most_kl_and_text_stays_text(cli, project):

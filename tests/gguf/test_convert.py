@@ -135,7 +135,7 @@ def test_gpt2s_own_checkpoint_has_no_prefix_and_holds_masks(tmp_path):
     expected = converted(tmp_path, uneven_model("gpt2")).read_bytes()
     extra = {"h.0.attn.bias": torch.ones(1, 1, 8, 8).bool(), "summary.weight": torch.ones(2)}
     edit_weights(tmp_path / "model", lambda old: {k.removeprefix("transformer."): v for k, v in old.items()} | extra)
-    (notice,) = convert(tmp_path / "model", tmp_path / "again.gguf", "f32").notices
+    (notice,) = convert(tmp_path / "model", tmp_path / "again.gguf", "f32", partial=True).notices
     assert notice.startswith("1 of the checkpoint's tensors")
     assert (tmp_path / "again.gguf").read_bytes() == expected
 

@@ -6,11 +6,14 @@ import subprocess
 
 import gguf
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Regex, pre_tokenizers
+from transformers import GPT2Tokenizer
 
 import qbench
 from llama_cpp_reference import llama_program
-from qbench.measure.gguf_metadata import compare_with_checkpoint
+from qbench.measure.gguf_metadata import compare_with_checkpoint, compare_with_model
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf.convert import convert
 from qbench_quantizers.gguf.header import open_model
@@ -20,7 +23,7 @@ from qbench_quantizers.gguf.stop_tokens import STOP_TEXTS
 from qbench_quantizers.gguf.values import Metadata, Value
 from qbench_quantizers.gguf.writer import write_file
 from runtime_suites import install_runtime, scheme_table
-from suite_files import VOCABULARY, language_model, tiny_tokenizer, write_suite
+from suite_files import VOCABULARY, language_model, save_checkpoint, tiny_tokenizer, write_suite
 
 KEY, TEMPLATE_KEY = "tokenizer.ggml.", "tokenizer.chat_template"
 TEMPLATE = "{% for turn in messages %}<|turn|>{{ turn.role }}: {{ turn.content }}<|done|>{% endfor %}"
@@ -158,6 +161,27 @@ def test_pre_tokenizers_agree_only_where_their_patterns_do(check):
         tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, last])
         same = own == stated or {own, stated} == {"llama-bpe", "smaug-bpe"}
         assert (check({KEY + "pre": stated}, tokenizer).faults == []) == same, (own, stated)
+
+
+def test_a_model_in_memory_is_compared_by_its_tokenizer_json(tmp_path):
+    """transformers builds GPT-2's tokenizer anew, without the splitting of digits that this file asks for."""
+    folder, tokenizer = save_checkpoint(tmp_path / "model"), tiny_tokenizer()
+    steps = [pre_tokenizers.Digits(individual_digits=True), tokenizer.backend_tokenizer.pre_tokenizer]
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.save_pretrained(folder)
+    convert(folder, file := tmp_path / "file.gguf")
+    rebuilt = GPT2Tokenizer.from_pretrained(folder, unk_token=None)
+    assert open_model(file).metadata[KEY + "pre"] == "smollm"
+    assert compare_with_model(file, language_model(), rebuilt) == (None, [])
+    assert '"smollm"' in compare_with_model(file, language_model(), tiny_tokenizer()).failure
+
+
+def test_tensors_that_a_file_has_no_place_for_are_left_out_only_on_request(tmp_path):
+    weights = save_checkpoint(tmp_path / "model") / "model.safetensors"
+    save_file(load_file(weights) | {"v_head.summary.weight": torch.ones(1, 4)}, weights)
+    with pytest.raises(QbenchError, match=r"v_head\.summary\.weight.* Pass --partial"):
+        convert(weights.parent, tmp_path / "file.gguf")
+    assert "v_head" in convert(weights.parent, tmp_path / "file.gguf", partial=True).notices[0]
 
 
 def test_a_wrong_file_fails_its_cells_in_every_runtime_and_again_from_the_cache(project, monkeypatch):

@@ -28,6 +28,13 @@ def test_the_fixture_gives_a_suites_figures_for_a_file_and_a_calibrated_mix(proj
         assert cell.protocol.get("calibration") == other.protocol.get("calibration")
 
 
+def test_a_file_whose_stop_token_is_not_the_models_fails_the_check(project, checker):
+    file, model = {"file": gguf_of(project / "tiny", "f32").name}, language_model()
+    model.generation_config.eos_token_id = [2, 0]
+    with pytest.raises(pytest.fail.Exception, match='stop token 0 "<pad>"'):
+        checker.check(model, tiny_tokenizer(), file, gates=LOOSE, fidelity=WINDOWS)
+
+
 def test_the_fixture_refuses_what_it_would_otherwise_ignore(checker):
     given = language_model(), tiny_tokenizer()
     with pytest.raises(QbenchError, match="Put the scheme in a suite"):

@@ -134,7 +134,7 @@ def test_fidelity_text_from_a_data_set_is_its_rows_joined_by_a_blank_line(projec
     suite = write_suite(project, FIDELITY + 'text = { dataset = "org/set", column = "body" }')
     assert qbench.run(suite, data_dir="data").cells[1].protocol["fidelity"]["text"] == "org/set test"
     assert measured == []
-    with pytest.raises(qbench.QbenchError, match=r'fidelity\.text: no column "text".* The columns are body'):
+    with pytest.raises(qbench.QbenchError, match=r'fidelity\.text: .*no column "text".* body'):
         qbench.run(write_suite(project, FIDELITY + 'text = { dataset = "org/set" }'), data_dir="data")
 
 

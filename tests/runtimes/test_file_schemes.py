@@ -19,7 +19,7 @@ def test_llama_quantizes_file_scores_as_the_same_mix_does(project, monkeypatch):
     suite = write_suite(project, scheme_table("file", file=file.name), FIDELITY, CLOZE, SPEED, schemes=["file", "q4_0"])
     monkeypatch.chdir(project.parent)
     _, loaded, packed = qbench.run(suite).cells
-    assert loaded.metrics.keys() == packed.metrics.keys()
+    assert loaded.metrics.keys() == packed.metrics.keys() | {"file_bytes"}
     for name in ("weight_bytes", "weight_mse", "kl", "perplexity", "builtin_cloze.perplexity"):
         assert loaded.value(name) == pytest.approx(packed.value(name), rel=1e-6), name
     assert loaded.kernels == packed.kernels

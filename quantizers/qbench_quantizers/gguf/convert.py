@@ -47,10 +47,14 @@ def convert(
     type: str = "f16",
     *,
     tokenizer: bool = True,
+    partial: bool = False,
     name: str | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Converted:
-    """Matrices take `type`: f16, bf16 or f32. A file with no `tokenizer` runs on token ids alone."""
+    """Matrices take `type`: f16, bf16 or f32. A file with no `tokenizer` runs on token ids alone.
+
+    `partial` leaves out the parts of the checkpoint that the model does not run, such as another head.
+    """
     model = load_skeleton(folder)
     check_apart(out, folder)
     hyperparameters = architectures.hyperparameters(model.config)
@@ -59,7 +63,12 @@ def convert(
     )
     checkpoint = Checkpoint(folder)
     sources, unused = _find_sources(model, checkpoint)
-    notices += left_out_notices(check_left_out(model, unused))
+    if (rest := check_left_out(model, unused)) and not partial:
+        raise QbenchError(
+            f"the checkpoint holds more tensors, such as {next(iter(rest))}, for which a GGUF file has "
+            "no place. Pass --partial to convert the model without them."
+        )
+    notices += left_out_notices(rest)
 
     tensors = [
         TensorInfo(tensor, place.shape, type if is_quantizable(tensor, place.shape) else "f32")

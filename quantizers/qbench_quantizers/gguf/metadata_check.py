@@ -73,7 +73,7 @@ class _Check:
         self.found = Findings([], [])
         self._metadata, self._tokenizer, self._config = metadata, tokenizer, config
         self._tokens: list[str] = self._get("tokens")
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         self._definition = None if self._backend is None else json.loads(self._backend.to_str())
         self._added = added_tokens(tokenizer)
         # Where a key is missing, llama.cpp has a default for each kind of tokenizer.
