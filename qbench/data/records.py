@@ -43,10 +43,8 @@ def matching_name(wanted: str, names: Iterable[str]) -> str | None:
 def require_column(wanted: str, names: list[str], key: str, place: str) -> str:
     """As `names` spell it. `key` is the suite's key that chooses the column."""
     if (name := matching_name(wanted, names)) is None:
-        listed = ", ".join(names)[:300]
-        raise QbenchError(
-            f'no column "{wanted}" in {place}.{did_you_mean(wanted, names)} The columns are {listed}. Name one with `{key}`.'
-        )
+        hint, listed = did_you_mean(wanted, names), ", ".join(names)[:300]
+        raise QbenchError(f'no column "{wanted}" in {place}.{hint} The columns are {listed}. Name one with `{key}`.')
     return name
 
 
