@@ -28,7 +28,7 @@ def is_suite(path: Path) -> bool:
     except QbenchError:
         if not os.access(path, os.R_OK):
             return True  # there is no telling, and loading it gives the reason
-        text = path.read_text(encoding="latin-1")
+        text = path.read_text(encoding="utf-8", errors="replace")
     try:
         table = {key.lower(): value for key, value in tomllib.loads(text).items()}
     except (tomllib.TOMLDecodeError, RecursionError):

@@ -11,6 +11,7 @@ import pytest
 
 import qbench
 from qbench.execute.engine import Options, Run
+from qbench.search.recipe import Destination
 from suite_files import language_model, start_cli, stored_cells, wait_until, write_suite
 
 GATE = '[[gates]]\nmetric = "weight_mse"\nmax = 1\n'
@@ -77,6 +78,16 @@ def test_what_starts_no_run_leaves_them(passed, cli):
     assert cli(*RUN, "--collect-only").code == 0
     assert cli("run", "suite.toml", "--baseline", "results/suite").code == 4
     assert [path.read_bytes() for path in (*OUTPUTS, Path("junit.xml"))] == before
+
+
+def test_explain_and_search_withdraw_theirs(project, cli):
+    Destination(Path("found.toml")).write("models = []", {".html": b"page", ".json": b"{}"}, [])
+    Path("why").mkdir()
+    for name in ("why/explain.html", "why/explain.json"):
+        Path(name).write_text("earlier")
+    assert cli("search", "./moved", "--bits", "5", "-o", "found.toml").code == 4
+    assert cli("explain", "./moved", "int8", "--out", "why").code == 4
+    assert [path.suffix for path in (*project.glob("found.*"), *project.glob("why/*"))] == [".previous"] * 5
 
 
 def test_two_suites_of_one_name_do_not_overwrite_each_other(project, cli):
