@@ -1,11 +1,13 @@
 // Streams tiles of 16 rows from the stored planes into shared memory, STAGES at a time.
 //
-// A tile's row holds this program's share of the data and then of the scales, PITCH bytes in all. Zero points are few,
-// so those of 16 whole rows follow in one piece. Copies move aligned runs of 16 bytes, which may start before a share.
+// A tile holds this program's share of each row's data, PITCH bytes apart. Small copies are slow, so the scales and
+// then the zero points of 16 whole rows follow, in one piece each. Copies move aligned runs of 16 bytes, which may
+// start before a share.
 #pragma once
 #include "decoders.h"
 
 constexpr int WIDTH = WARPS * EACH, PARTS = (BLOCKS + WIDTH - 1) / WIDTH;
+constexpr int SCALES_AT = 16 * PITCH, ZEROS_AT = SCALES_AT + 16 * BLOCKS * SCALE_BYTES;
 
 struct Tiles {
   const u8 *data, *scales, *zeros;
@@ -15,27 +17,25 @@ struct Tiles {
   FN int blocks() const { return BLOCKS % WIDTH == 0 ? WIDTH : min(WIDTH, BLOCKS - part * WIDTH); }
   FN long long row(int i) const { return 16LL * (first + i * stride); }
 
-  // In a plane with BYTES for each block: where row r's share starts in a tile, and how it is copied.
-  template <int BYTES> FN int offset(int r) const { return (r * BLOCKS + part * WIDTH) * BYTES; }
-  template <int BYTES> FN int skip(int r) const { return offset<BYTES>(r) & 15; }
-  template <int BYTES> FN int length(int r) const { return (skip<BYTES>(r) + blocks() * BYTES + 15) & ~15; }
-  template <int BYTES> FN const u8* source(const u8* plane, int i, int r) const {
-    return plane + row(i) * (BLOCKS * BYTES) + (offset<BYTES>(r) & ~15);
-  }
+  // Row r's share: its first block within a tile, and the bytes that are copied before it.
+  FN int first_block(int r) const { return r * BLOCKS + part * WIDTH; }
+  FN int skip(int r) const { return first_block(r) * DATA_BYTES & 15; }
 
-  // Calls copy(to, from, bytes) for each piece of row r of tile i.
+  // Calls copy(to, from, bytes) for the pieces of tile i that go with its row r.
   template <class Copy> FN void pieces(int i, int r, Copy copy) const {
-    u8* to = ring + i % STAGES * TILE + r * PITCH;
-    copy(to, source<DATA_BYTES>(data, i, r), length<DATA_BYTES>(r));
-    if (SCALE_BYTES) copy(to + SCALES_AT, source<SCALE_BYTES>(scales, i, r), length<SCALE_BYTES>(r));
-    if (ZERO_BYTES && r == 0) copy(to + 16 * PITCH, zeros + row(i) * (BLOCKS * ZERO_BYTES), 16 * BLOCKS * ZERO_BYTES);
+    u8* tile = ring + i % STAGES * TILE;
+    const long long before = row(i) * BLOCKS;
+    const u8* share = data + (before + first_block(r)) * DATA_BYTES;
+    copy(tile + r * PITCH, share - skip(r), (skip(r) + blocks() * DATA_BYTES + 15) & ~15);
+    if (SCALE_BYTES && r == 1) copy(tile + SCALES_AT, scales + before * SCALE_BYTES, 16 * BLOCKS * SCALE_BYTES);
+    if (ZERO_BYTES && r == 0) copy(tile + ZEROS_AT, zeros + before * ZERO_BYTES, 16 * BLOCKS * ZERO_BYTES);
   }
 
   FN Block block(int i, int r, int slice) const {
-    const u8 *tile = ring + i % STAGES * TILE, *line = tile + r * PITCH;
-    return {line + skip<DATA_BYTES>(r) + slice * DATA_BYTES,
-            line + SCALES_AT + skip<SCALE_BYTES>(r) + slice * SCALE_BYTES,
-            tile + 16 * PITCH + (r * BLOCKS + part * WIDTH + slice) * ZERO_BYTES, int(threadIdx.x % 4)};
+    const u8* tile = ring + i % STAGES * TILE;
+    const int at = first_block(r) + slice;
+    return {tile + r * PITCH + skip(r) + slice * DATA_BYTES, tile + SCALES_AT + at * SCALE_BYTES,
+            tile + ZEROS_AT + at * ZERO_BYTES, int(threadIdx.x % 4)};
   }
 
 #if HOPPER

@@ -57,11 +57,11 @@ class Plan(NamedTuple):
         data, zeros = widths["data"], widths.get("zeros", 0)
         scales = widths.get("scales", 0) if self.layout.block > 1 else 0
         # A share that may start between multiples of 16 bytes is copied with its neighbours.
-        first, second = (_rounded_up(width * size + (14 if size % 16 else 0), 16) for size in (data, scales))
+        copied = width * data + (14 if data % 16 else 0)
         # The padding puts a warp's reads of eight rows in different banks.
-        pitch = _rounded_up(first + second, 128) + (32 if self.layout.kind in ("q4_k", "int8", "fp8") else 16)
-        sizes = {"DATA_BYTES": data, "SCALE_BYTES": scales, "ZERO_BYTES": zeros, "SCALES_AT": first, "PITCH": pitch}
-        return sizes | {"TILE": 16 * (pitch + self.blocks * zeros)}
+        pitch = _rounded_up(copied, 128) + (32 if self.layout.kind in ("q4_k", "int8", "fp8") else 16)
+        sizes = {"DATA_BYTES": data, "SCALE_BYTES": scales, "ZERO_BYTES": zeros, "PITCH": pitch}
+        return sizes | {"TILE": 16 * (pitch + self.blocks * (scales + zeros))}
 
     def macros(self, dtype: torch.dtype) -> dict[str, object]:
         kinds = {"LAYOUT": self.layout.kind, "FLOAT16": int(dtype == torch.float16), "HOPPER": int(self.hopper)}
@@ -98,7 +98,7 @@ def plan(weight: Operands, tokens: int, dtype: torch.dtype, gpu: Hardware) -> Pl
 
 @functools.cache
 def _plan(spec: Layout, blocks: int, tokens: int, gpu: Hardware) -> Plan | None:
-    for warps, each, per_processor in _shapes(spec.kind, blocks, tokens):
+    for warps, each, per_processor in _shapes(spec.kind, tokens):
         # The parts are made as equal as they can be.
         warps = -(-blocks // (-(-blocks // (warps * each)) * each))
         for stages in (3, 2) if tokens == 1 and spec.block > 1 else (2,):
@@ -108,11 +108,11 @@ def _plan(spec: Layout, blocks: int, tokens: int, gpu: Hardware) -> Plan | None:
     return None
 
 
-def _shapes(kind: str, blocks: int, tokens: int) -> list[tuple[int, int, int]]:
+def _shapes(kind: str, tokens: int) -> list[tuple[int, int, int]]:
     """The most warps, blocks to a warp and programs to a multiprocessor, best first by a sweep on an H100."""
     if tokens > 16:
         return [(8, 1, 1), (4, 1, 1)]
-    if kind in ("int8", "fp8"):
+    if kind in ("int8", "fp8") or (tokens == 16 and kind not in ("q4_k", "q6_k")):
         return [(16, 1, 1), (8, 1, 1)]
     return [*[(4, 2, 2)] * (tokens == 16), (8, 2, 1), (8, 1, 1)]
 

@@ -32,7 +32,7 @@ def hardware(device: torch.device) -> Hardware:
     """An H100's where no GPU can be asked, which is under the interpreter."""
     if device.type != "cuda":
         return _H100
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Hardware(found.major, found.multi_processor_count, found.shared_memory_per_block_optin)
 
 
@@ -54,7 +54,8 @@ class Launch:
 
     The kernel is specialized for the first call, so later ones must match its dtypes, alignments and integers.
     With `overlap`, Hopper starts it while the previous kernel runs. It must then call `follow` before it writes
-    anything, or reads what an earlier kernel may still be writing.
+    anything, or reads what an earlier kernel may still be writing. That pays for small kernels. The programs of
+    a large one would crowd onto the multiprocessors that fall free first.
     """
 
     def __init__(

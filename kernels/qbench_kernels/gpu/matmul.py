@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from qbench_kernels.gpu.launch import Bound, Launch, follow
+from qbench_kernels.gpu.launch import Bound, Launch
 from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.registers import INTERPRETED, narrow, widen
 from qbench_kernels.gpu.tiles import quick_weights
@@ -26,7 +26,6 @@ def _shuffle(
     step, token = tl.program_id(0) % steps, tl.program_id(0) // steps * TOKENS + tl.arange(0, TOKENS)[:, None]
     slot = tl.arange(0, 128)[None, :]
     col = step * 128 + slot
-    follow()
     values = tl.load(x + token.to(tl.int64) * cols + col, (token < tokens) & (col < cols), 0)
     # From (unit's upper bits, run, unit's lower bits, pair, element) to (run, pair, unit, element).
     values = values.reshape(TOKENS, 64 // GAP, 2, GAP // 16, 8, 2).permute(0, 2, 4, 1, 3, 5).reshape(TOKENS, 128)
@@ -71,7 +70,6 @@ def _matmul(
 
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     first_step = tl.program_id(1) * span
-    follow()
     for step in range(first_step, tl.minimum(first_step + span, tl.cdiv(cols, 128))):
         unit = tl.minimum(4 * step + place % 4, tl.cdiv(cols, 32) - 1).to(tl.uint32)
         weights = narrow(quick_weights(DECODER((data, scales, third, cols, height), row, unit, ALIGN, OPTION)), DTYPE)
@@ -107,7 +105,6 @@ def _add_parts(
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
-    follow()
     if bias is not None:
         total += widen(tl.load(bias + at % rows))
     for part in range(parts):
@@ -119,7 +116,7 @@ def adding_parts(weight: Operands, count: int, parts: int) -> Launch:
     """Called with (out, partial, bias), it adds float32 [parts, count, rows] in order, so that the result never depends
     on which program ended first."""
     size = count * weight.rows
-    return Launch(_add_parts, weight.device, (triton.cdiv(size, 512),), size, weight.rows, parts, 512, overlap=True)
+    return Launch(_add_parts, weight.device, (triton.cdiv(size, 512),), size, weight.rows, parts, 512)
 
 
 def matmul(
@@ -139,10 +136,10 @@ def matmul(
     result, span = (*shape[:-1], weight.rows), triton.cdiv(steps, parts)
     parts = triton.cdiv(steps, span)
     pieces = (steps * triton.cdiv(count, 16),)
-    shuffle = Launch(_shuffle, device, pieces, count, weight.cols, weight.gap, 16, overlap=True)
+    shuffle = Launch(_shuffle, device, pieces, count, weight.cols, weight.gap, 16)
     grid = triton.cdiv(weight.rows, rows) * triton.cdiv(count, tokens), parts
     fixed = count, span, *weight.arguments, tokens, rows, warps, tma
-    multiply = Launch(_matmul, device, grid, *fixed, overlap=True, num_warps=warps, num_stages=stages)
+    multiply = Launch(_matmul, device, grid, *fixed, num_warps=warps, num_stages=stages)
     add_parts = adding_parts(weight, count, parts)
 
     def product(x: Tensor, bias: Tensor | None) -> Tensor:

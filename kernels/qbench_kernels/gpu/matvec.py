@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qbench_kernels.gpu.launch import Bound, Launch, follow
+from qbench_kernels.gpu.launch import Bound, Launch
 from qbench_kernels.gpu.loads import line_of, load_words
 from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.registers import concatenate, narrow, unpack_floats, widen
@@ -66,7 +66,6 @@ def _matvec(
     place, thread, units = tl.arange(0, ROWS * UNITS), tl.arange(0, UNITS), tl.cdiv(cols, 32)
     row = tl.minimum(first_row + place // UNITS, rows - 1).to(tl.uint32)
     totals = (tl.zeros((ROWS, UNITS), tl.float32),) * TOKENS
-    follow()
     for start in tl.range(0, units, UNITS, num_stages=STAGES):
         unit = tl.minimum(start + place % UNITS, units - 1).to(tl.uint32)
         tile = DECODER((data, scales, third, cols, height), row, unit, ALIGN, OPTION)
@@ -92,7 +91,7 @@ def matvec(weight: Operands, shape: torch.Size, *, rows: int, warps: int, stages
     tokens = min(4, triton.next_power_of_2(count))
     grid = triton.cdiv(weight.rows, rows), triton.cdiv(count, tokens)
     fixed = count, *weight.arguments, tokens, rows, 32 * warps, stages
-    launch = Launch(_matvec, weight.device, grid, *fixed, overlap=True, num_warps=warps)
+    launch = Launch(_matvec, weight.device, grid, *fixed, num_warps=warps)
 
     def product(x: Tensor, bias: Tensor | None) -> Tensor:
         out = x.new_empty(result)

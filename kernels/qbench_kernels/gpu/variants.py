@@ -35,7 +35,9 @@ def special(weight: Operands, tokens: int, dtype: torch.dtype, bias: torch.dtype
         return None
     gpu = hardware(weight.device)
     if found := few_tokens.plan(weight, tokens, dtype, gpu):
-        return Special("cuda", functools.partial(few_tokens.few_tokens, found=found, dtype=dtype), gpu.major == 9)
+        # Large clusters leave multiprocessors idle, and with one token Triton may then be the faster.
+        wins = gpu.major == 9 and (tokens > 1 or found.parts <= 4)
+        return Special("cuda", functools.partial(few_tokens.few_tokens, found=found, dtype=dtype), wins)
     if tokens >= _FEWEST_FOR_CUBLAS and weight.rows * weight.cols <= _LARGEST_DECODED:
         return Special("triton decode + cublas", through_cublas, True)
     return None

@@ -55,7 +55,7 @@ def _bound(
     grid = (-(-rows // tile.rows) * -(-tokens // tile.tokens),)
     fixed = tokens, rows, cols, *tile[:3], codes == torch.int8 and cols > w8a8_kernels.INT32_SPAN
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
-    return Launch(w8a8_kernels.multiply, device, grid, *fixed, overlap=True, **options)
+    return Launch(w8a8_kernels.multiply, device, grid, *fixed, **options)
 
 
 Variant = Tile | Callable[[Operands], Tensor]

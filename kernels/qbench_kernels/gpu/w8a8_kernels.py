@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from qbench_kernels.gpu.launch import follow
 from qbench_kernels.gpu.minifloat import e4m3_as_half, narrowed, widened
 
 # A weight reaches -128 and an activation 127, so an int32 holds the sum of this many products.
@@ -87,7 +86,6 @@ def multiply(
     # Past the edge the last row is read again, which spares the loop a mask.
     weight_rows = data + tl.minimum(row, rows - 1) * cols
     token_rows = codes + tl.minimum(token, tokens - 1) * cols
-    follow()
     row_scales = tl.load(scales + row, row < rows, other=0.0)
     if data.dtype.element_ty != tl.int8:
         scaled = _scaled_float_sums(weight_rows, token_rows, row_scales, cols, COLS)
