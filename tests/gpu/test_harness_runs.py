@@ -97,3 +97,14 @@ def test_a_scheme_calibrates_on_the_device(run):
     results = run(scheme, models=[random_model("shape")], schemes=["steered"])
     assert results.passed
     assert 18 < results.cells[1].value("weight_sqnr_db") < 26
+
+
+def test_a_cell_in_onnx_runtime_goes_to_the_cpu_by_itself(run, tmp_path):
+    pytest.importorskip("onnxruntime")
+    from workload_files import TIMED, entry, save_resnet
+
+    save_resnet(tmp_path / "resnet")
+    scheme = "[scheme.ort]\nruntime = 'onnxruntime'\nweights = 'int8'"
+    results = run(TIMED, scheme, models=[entry("./resnet", "image-classification")], schemes=["int8", "ort"])
+    assert results.passed
+    assert [cell.value("items_per_second") > 0 for cell in results.cells] == [True] * 3

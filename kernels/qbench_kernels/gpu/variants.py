@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from qbench_kernels.gpu import few_tokens
 from qbench_kernels.gpu.checks import Product
 from qbench_kernels.gpu.decode import through_cublas
+from qbench_kernels.gpu.few_tokens import few_tokens
+from qbench_kernels.gpu.few_tokens_plan import plan
 from qbench_kernels.gpu.launch import hardware
 from qbench_kernels.gpu.matmul import matmul
 from qbench_kernels.gpu.matvec import matvec
@@ -34,10 +35,10 @@ def special(weight: Operands, tokens: int, dtype: torch.dtype, bias: torch.dtype
     if weight.device.type != "cuda" or dtype == torch.float32 or bias not in (None, dtype):
         return None
     gpu = hardware(weight.device)
-    if found := few_tokens.plan(weight, tokens, dtype, gpu):
+    if found := plan(weight, tokens, dtype, gpu):
         # Large clusters leave multiprocessors idle, and with one token Triton may then be the faster.
         wins = gpu.major == 9 and (tokens > 1 or found.parts <= 4)
-        return Special("cuda", functools.partial(few_tokens.few_tokens, found=found, dtype=dtype), wins)
+        return Special("cuda", functools.partial(few_tokens, found=found, dtype=dtype), wins)
     if tokens >= _FEWEST_FOR_CUBLAS and weight.rows * weight.cols <= _LARGEST_DECODED:
         return Special("triton decode + cublas", through_cublas, True)
     return None
