@@ -17,11 +17,12 @@ from qbench_quantizers import model as packing
 from qbench_quantizers.checkpoint.files import has_adapter
 from qbench_quantizers.checkpoint.models import checkpoint_notices
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.saving import api as saving
 from qbench_quantizers.saving.checkpoints import folder_hint, local_folder
+from qbench_quantizers.saving.loading import load_quantizing, load_saved
 from qbench_quantizers.saving.manifest import MANIFEST
 from qbench_quantizers.saving.placement import DeviceMap, MaxMemory
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.saving.streaming import can_stream
+from qbench_quantizers.scheme import Scheme, parse_scheme
 
 
 def quantize(
@@ -65,25 +66,29 @@ def load(
     With a `scheme`, `folder` is a float transformers checkpoint, which is quantized tensor by tensor as it is read.
     It may also be an adapter, which is first merged into its base model.
     """
+    parsed = None if scheme is None else _loading_scheme(scheme, model)
     place = local_folder(folder, revision)
-    if scheme is not None:
-        parse_scheme(scheme)  # a mistake in it costs no download
-    if place is None or (scheme is not None and has_adapter(place)):
+    if place is None or (parsed is not None and has_adapter(place)):
         ref = ModelRef((place.resolve() if place else Path(folder)).name, os.fspath(folder), place, revision)
-        place = _fetch(ref, scheme is None, trust_remote_code)
-    loaded = saving.load(
-        place,
-        model,
-        scheme=scheme,
-        device_map=device_map,
-        dtype=dtype,
-        max_memory=max_memory,
-        offload_folder=offload_folder,
-        trust_remote_code=trust_remote_code,
-    )
-    for notice in checkpoint_notices(loaded):
+        place = _fetch(ref, parsed is None, trust_remote_code)
+    placing = {"device_map": device_map, "max_memory": max_memory, "offload_folder": offload_folder}
+    if parsed is None:
+        return load_saved(place, model, dtype, trust_remote_code, **placing)
+    done = load_quantizing(place, parsed, dtype, trust_remote_code, **placing)
+    for notice in (*done.plan.notices, *checkpoint_notices(done.model)):
         warnings.warn(notice, stacklevel=2)
-    return loaded
+    return done.model
+
+
+def _loading_scheme(scheme: str | Mapping[str, Any], model: nn.Module | None) -> Scheme:
+    if model is not None:
+        raise QbenchError("model: with a scheme, transformers builds the model. For your own, call qbench.quantize.")
+    if not can_stream(parsed := parse_scheme(scheme)):
+        raise QbenchError(
+            "scheme: a method that needs calibration, a file, a runtime or another library cannot quantize while "
+            "loading. Load the float model, and call qbench.quantize."
+        )
+    return parsed
 
 
 def _fetch(ref: ModelRef, is_saved: bool, trust_remote_code: bool) -> Path:

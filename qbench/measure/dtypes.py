@@ -13,9 +13,9 @@ from qbench_quantizers.checkpoint.files import CONFIG, read_table
 from qbench_quantizers.checkpoint.tensors import FLOATS, Stored, check_floats, stored_dtype, stored_tensors
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.stored_dtypes import HALF_FORMATS, holds_exactly, note_dtypes
+from qbench_quantizers.stored_dtypes import holds_exactly, note_dtypes, note_usual_dtype, usual_dtype
 
-_UNUSUAL_BYTES, _KEPT = "_qbench_unusual_bytes", "_qbench_kept_dtype"
+_UNUSUAL_BYTES = "_qbench_unusual_bytes"
 
 
 def declared_dtype(folder: Path) -> torch.dtype:
@@ -82,18 +82,12 @@ def note_checkpoint(model: Any, folder: Path, *, label: bool = True) -> None:
     )
     if label:
         note_dtypes(model, stored)
-        note_kept(model, usual)
-
-
-def note_kept(model: Any, usual: torch.dtype) -> None:
-    """Records that a float32 model keeps the dtypes of a checkpoint that is mostly in the `usual` one."""
-    vars(model)[_KEPT] = str(usual).removeprefix("torch.") if usual in HALF_FORMATS else None
+        note_usual_dtype(model, usual)
 
 
 def kept_dtype(model: Any) -> str | None:
-    """The 16-bit dtype that a float32 model keeps from its checkpoint, if any. It is the same under every scheme."""
-    name: str | None = vars(model).get(_KEPT)
-    return name
+    """The name of the model's `usual_dtype`, if it has one."""
+    return str(dtype).removeprefix("torch.") if (dtype := usual_dtype(model)) else None
 
 
 def note_quantized(model: Any, tensors: Mapping[str, Stored]) -> None:

@@ -30,9 +30,9 @@ from qbench_quantizers.model import plan_model
 from qbench_quantizers.narrowing import narrow
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.saving import streaming
-from qbench_quantizers.saving.api import load
 from qbench_quantizers.saving.contents import current_plan
 from qbench_quantizers.saving.heap import return_freed_pages
+from qbench_quantizers.saving.loading import load_saved as read_saved
 from qbench_quantizers.saving.manifest import is_saved, saved_plan
 from qbench_quantizers.saving.placement import NoRoomError, Placement
 from qbench_quantizers.scheme import Scheme
@@ -202,7 +202,7 @@ def load_saved(
     try:
         with _needing_room():
             where = device if device_map is None else device_map
-            model = load(folder, dtype=dtype, device_map=where, trust_remote_code=trust_remote_code)
+            model = read_saved(folder, None, dtype, trust_remote_code, device_map=where)
     except QbenchError as error:
         raise refusal(error, "") if "trust_remote_code" in str(error) else error from None
     return model.requires_grad_(False), current_plan(model)

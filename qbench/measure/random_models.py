@@ -10,7 +10,7 @@ from transformers import CONFIG_MAPPING
 from qbench.measure import dtypes, loading, memory
 from qbench.measure.model_classes import auto_class
 from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.stored_dtypes import note_dtypes, round_to_labels
+from qbench_quantizers.stored_dtypes import note_dtypes, note_usual_dtype, round_to_labels
 
 _SEED = 0
 # transformers reads these from any config, though no config class declares them.
@@ -31,7 +31,7 @@ def build_model(folder: Path, dtype: str | None, device: torch.device, trust_rem
     if dtypes.keeps_stored_dtypes(dtype, device):
         note_dtypes(model, dict.fromkeys(dict(model.named_parameters()), declared))
         round_to_labels(model)
-        dtypes.note_kept(model, declared)
+        note_usual_dtype(model, declared)
     return model.to(device).eval().requires_grad_(False)
 
 

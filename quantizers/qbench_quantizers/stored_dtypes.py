@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 HALF_FORMATS = {torch.bfloat16: "bf16", torch.float16: "f16"}  # the format that has each dtype's bytes
 
-_LABELS = "_qbench_stored_dtypes"
+_LABELS, _USUAL = "_qbench_stored_dtypes", "_qbench_usual_dtype"
 
 
 def note_dtypes(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
@@ -23,6 +23,17 @@ def note_dtypes(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
         vars(module).pop(_LABELS, None)
         if labels := {name: dtype for name, dtype in labels.items() if dtype in HALF_FORMATS}:
             vars(module)[_LABELS] = labels
+
+
+def note_usual_dtype(model: nn.Module, dtype: torch.dtype) -> None:
+    """Records the dtype of most of the checkpoint that a float32 model was read from."""
+    vars(model)[_USUAL] = dtype if dtype in HALF_FORMATS else None
+
+
+def usual_dtype(model: nn.Module) -> torch.dtype | None:
+    """The 16-bit dtype that a float32 model keeps from its checkpoint, if any. It is the same under every scheme."""
+    dtype: torch.dtype | None = vars(model).get(_USUAL)
+    return dtype
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from exported import IDS, distance, loaded, logits
 from llama_cpp_runner import llama_logits, llama_token_ids
 from qbench.data.python_docs import calibration_text
 from qbench.execute.workers import Worker
-from suite_files import write_suite
+from suite_files import language_model, save_checkpoint, write_suite
 
 TEXT = calibration_text()[:4000]
 FOLDER, FILE = ("--to", "compressed-tensors", "-o", "out"), ("--to", "gguf", "-o", "out.gguf")
@@ -137,3 +137,23 @@ def test_help_imports_nothing_heavy():
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "--overwrite" in printed.stdout
     assert not {"torch", "transformers", "numpy", "gguf"} & set(printed.stdout.splitlines()[-1].split())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stored", "flags", "declared"),
+    [
+        ("llama", "bfloat16", (), "bfloat16"),
+        ("llama", "bfloat16", ("--dtype", "float32"), "float32"),
+        ("qwen3_moe", "bfloat16", (), "bfloat16"),
+        ("qwen3_moe", "float16", (), "float16"),
+    ],
+)
+def test_the_config_names_the_dtype_that_floats_are_measured_in(cli, project, architecture, stored, flags, declared):
+    save_checkpoint("half", language_model(architecture).to(getattr(torch, stored)))
+    done = cli("export", "half", scheme := "int4:symmetric=true", *FOLDER, "--device", "cpu", *flags)
+    assert (done.code, f"to load in {declared}" in " ".join(done.output.split())) == (0, True), done.output
+    qbench.quantize(measured := AutoModelForCausalLM.from_pretrained("half", dtype=torch.float32), scheme)
+    assert (theirs := loaded("out")).get_input_embeddings().weight.dtype == getattr(torch, declared)
+    assert distance(logits(theirs), logits(measured)) < 0.05
+    limit = 1e-5 if architecture == "llama" else 1e-3  # transformers decodes experts in their scales' float16
+    assert distance(logits(loaded("out", dtype=torch.float32)), logits(measured)) < limit

@@ -206,11 +206,13 @@ def test_the_baseline_is_timed_on_its_checkpoints_bytes(project, half):
     assert baseline.samples.speed[0].step_bytes == pytest.approx(stored_bytes(half), rel=0.01)
 
 
-def test_a_compiled_step_reads_the_narrow_weights(half):
-    model, ids = loading.load_narrow(half, False)[0], token_ids(1, 5)
-    assert torch.equal(
-        CompiledLoop(model, ids, 3, "aot_eager").run(ids, 3).tokens, eager_loop(in_float32(half)).run(ids, 3).tokens
-    )
+@pytest.mark.parametrize("architecture", ["llama", "falcon", "mixtral", "gpt_oss"])
+def test_a_compiled_step_reads_the_narrow_weights(tmp_path, architecture):
+    language_model(architecture).bfloat16().save_pretrained(tmp_path)
+    model, others = loading.load_narrow(tmp_path, False)[0], token_ids(2, 5, seed=1)
+    loop = CompiledLoop(model, token_ids(2, 5), 6, "aot_eager")
+    assert torch.equal(loop.run(others, 6).tokens, eager_loop(in_float32(tmp_path)).run(others, 6).tokens)
+    assert held_bytes(model) < 1.05 * stored_bytes(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ class CompressedFolder:
             self.dtype = torch.bfloat16
             self.notices.append(
                 f"config.json asks for bfloat16, to which transformers always decodes {narrow.format.name}, "
-                f"and the model was quantized in {_name(outline.dtype)}"
+                f"and the model's floats are {_name(outline.dtype)}"
             )
         ties = outline.skeleton.all_tied_weights_keys
         self._splits_tie = any(name in self._config.layers for pair in ties.items() for name in pair)

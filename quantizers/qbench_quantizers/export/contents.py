@@ -24,6 +24,7 @@ from qbench_quantizers.saving.contents import check_at_rest
 from qbench_quantizers.saving.edits import edited_settings, edited_table
 from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.stored_dtypes import usual_dtype
 
 # What a forward pass, a new pad token or a resized vocabulary leaves out of step with the config.
 _HARMLESS = ("max_seq_len_cached", "padding_idx", "vocab_size")
@@ -38,7 +39,7 @@ _SCALES = (
 class Outline:
     skeleton: Any  # the float model, on the meta device
     name: str
-    dtype: torch.dtype
+    dtype: torch.dtype  # of what stays float
     entries: tuple[PlanEntry, ...]  # one for each name of each parameter
     caches: Mapping[str, str]  # by attention module, the format of its KV cache
     mix: str | None
@@ -78,7 +79,9 @@ def outline_of(skeleton: Any, scheme: Scheme) -> Outline:
     fold = getattr(steps.scaler, "fold", "auto") if steps.scaler else "only"
     if fold == "never" or (fold == "auto" and any(one.format and one.role == Role.EXPERTS for one in entries)):
         raise QbenchError(f"method: {_SCALES}")
-    return Outline(skeleton, _name_of(skeleton.config), skeleton.dtype, entries, caches, scheme.mix)
+    return Outline(
+        skeleton, _name_of(skeleton.config), usual_dtype(skeleton) or skeleton.dtype, entries, caches, scheme.mix
+    )
 
 
 def _name_of(config: Any) -> str:
@@ -129,7 +132,7 @@ def read_contents(model: Any) -> Contents:
     return Contents(
         skeleton=skeleton,
         name=_name_of(model.config),
-        dtype=model.dtype,
+        dtype=usual_dtype(model) or model.dtype,
         entries=sorted_entries,
         caches=caches,
         mix=(origin.scheme or {}).get("mix") if origin else None,

@@ -1,0 +1,64 @@
+"""Lets a compiled step call, as they are, the layers that compute with packed weights in their own code.
+
+Which experts run depends on the data, and Falcon's layers multiply by `weight.T`, so the compiler can follow neither.
+Each becomes one operator of the graph, and reads the same bytes as in the eager model.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qbench_quantizers.modules import PackedEmbedding, PackedLinear, PackedModule
+
+_layers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_results: dict[int, tuple[torch.Size, torch.dtype]] = {}
+
+
+@torch.library.custom_op("qbench::_eager_layer", mutates_args=(), device_types="cpu")
+def _eager_layer(inputs: Sequence[Tensor], number: int) -> Tensor:
+    layer = _layers[number]
+    result: Tensor = type(layer).forward(layer, *inputs)
+    return result.contiguous()
+
+
+@_eager_layer.register_fake
+def _(inputs: Sequence[Tensor], number: int) -> Tensor:
+    shape, dtype = _results[number]
+    return inputs[0].new_empty(shape, dtype=dtype)
+
+
+@contextmanager
+def eager_layers(model: nn.Module) -> Iterator[None]:
+    """A context in which to run a step eagerly, which shows what each layer returns, and then to compile it."""
+    layers = [one for one in model.modules() if _has_own_code(one)]
+    for layer in layers:
+        _layers[id(layer)], vars(layer)["forward"] = layer, _forward_of(layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+            _results.pop(id(layer), None)
+
+
+def _has_own_code(module: nn.Module) -> bool:
+    is_plain = isinstance(module, PackedLinear | PackedEmbedding | nn.Embedding)
+    return isinstance(module, PackedModule) and not is_plain and "forward" not in vars(module)
+
+
+def _forward_of(layer: nn.Module) -> Callable[..., Any]:
+    number, own = id(layer), layer.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return _eager_layer(list(args), number) if number in _results else own(*args, **kwargs)
+        result = own(*args, **kwargs)
+        if args and not kwargs and all(isinstance(one, Tensor) and one.is_cpu for one in (*args, result)):
+            _results[number] = result.shape, result.dtype
+        return result
+
+    return forward

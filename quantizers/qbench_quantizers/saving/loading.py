@@ -1,0 +1,128 @@
+"""The two ways in which `qbench.load` reads a folder. `placing` are the options of `Placement`."""
+
+import functools
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from qbench_quantizers.activations.state import load_ranges
+from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.model import plan_model
+from qbench_quantizers.saving import architecture, restoring, streaming
+from qbench_quantizers.saving.checkpoints import Checkpoint, saved_folder
+from qbench_quantizers.saving.contents import (
+    QUANTIZERS,
+    weights_digest,
+)
+from qbench_quantizers.saving.manifest import Manifest, read_manifest
+from qbench_quantizers.saving.origin import origin_of
+from qbench_quantizers.saving.placement import Placement
+from qbench_quantizers.saving.shards import reading_shards
+from qbench_quantizers.scheme import Scheme
+
+_DTYPES = {"float64": torch.float64, "float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def load_saved(folder: Path, model: nn.Module | None, dtype: object, trust_remote_code: bool, **placing: Any) -> Any:
+    """The model, or the calibration, that `save` wrote."""
+    chosen = _parse_dtype(dtype)
+    given = None if model is None else checked_model(model)
+    path = saved_folder(folder)
+    manifest = read_manifest(path)
+    if manifest.content == "calibration":
+        if any(option is not None for option in (chosen, *placing.values())):
+            raise QbenchError(f"{path}: it holds calibration alone, which follows the model. Pass only model=.")
+        _load_calibration(path, manifest, given)
+        return model
+    if given is not None:
+        restoring.check_fit(given, manifest)
+    filled = _skeleton(path, manifest, chosen, trust_remote_code) if given is None else given
+    saved = manifest.transformers
+    generation = saved and hasattr(filled, "generation_config") and architecture.generation_config(path, saved)
+    placement = Placement(filled, restoring.packed_bytes(manifest), **placing)
+    with reading_shards(path, manifest.weights) as shards:
+        restoring.restore(filled, path, manifest, shards, placement, chosen)
+    if generation:
+        filled.generation_config = generation
+    if model is None and saved is not None:
+        architecture.choose_kernels(filled.eval(), saved)
+    return filled if model is None else model
+
+
+def load_quantizing(
+    folder: Path, scheme: Scheme, dtype: object, trust_remote_code: bool, **placing: Any
+) -> streaming.Streamed:
+    """A float checkpoint, packed as it is read."""
+    checkpoint = Checkpoint(folder, trust_remote_code=trust_remote_code)
+    skeleton = checkpoint.skeleton(chosen := _parse_dtype(dtype))
+    placement = Placement(skeleton, streaming.packed_bytes(plan_model(skeleton, scheme)), **placing)
+    return streaming.stream(functools.partial(checkpoint.read, chosen), skeleton, scheme, placement)
+
+
+def checked_model(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        order = " The order is save(model, folder), and load(folder, model)." * isinstance(model, str | os.PathLike)
+        raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}.{order}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise QbenchError("model: a TorchScript module's layers are fixed. Pass the eager model.")
+    inner: nn.Module = model._modules.get("_orig_mod") or model  # torch.compile's wrapper
+    return inner
+
+
+def _parse_dtype(dtype: object) -> torch.dtype | None:
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    if dtype is None or name == "auto":
+        return None
+    if name not in _DTYPES:
+        raise QbenchError(f'dtype: "{dtype}" is not one of {", ".join(_DTYPES)}.{did_you_mean(name, _DTYPES)}')
+    return _DTYPES[name]
+
+
+def _skeleton(path: Path, manifest: Manifest, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
+    if manifest.transformers is None:
+        raise QbenchError(
+            f"{path}: the saved model is not from transformers, so only you can build it. "
+            "Pass one as model=, on the meta device if you like."
+        )
+    architecture.check_config(path, manifest.transformers)
+    skeleton = architecture.build_skeleton(path, manifest.transformers, dtype, trust_remote_code)
+    architecture.compute_buffers(skeleton, {name for one in manifest.tensors for name in one.names})
+    try:
+        restoring.check_fit(skeleton, manifest)
+    except restoring.MisfitError as error:
+        remedy = architecture.version_note(manifest.transformers) or "Build it yourself, and pass it as model=."
+        raise QbenchError(f"{path}: the model that its config builds does not fit: {error.cause}. {remedy}") from None
+    return skeleton
+
+
+def _load_calibration(path: Path, manifest: Manifest, model: nn.Module | None) -> None:
+    if model is None:
+        raise QbenchError(f"{path}: it holds calibration alone. Quantize the model as before, and pass it as model=.")
+    origin = origin_of(model)
+    if origin and origin.scheme and manifest.scheme and _packing(origin.scheme) != _packing(manifest.scheme):
+        raise QbenchError(
+            f"{path}: it was calibrated under the scheme {manifest.scheme}, and the model has {origin.scheme}. "
+            "Quantize the model with the first."
+        )
+    with reading_shards(path, manifest.weights) as shards:
+        ranges = shards.under(QUANTIZERS)
+    try:
+        load_ranges(model, manifest.quantizers, ranges)
+    except QbenchError as error:
+        raise QbenchError(f"{path}: {error}") from None
+    if manifest.ranges_of and manifest.ranges_of != weights_digest(model):
+        warnings.warn(
+            f"{path}: the ranges were estimated on other packed weights. The method's scales change what reaches each "
+            "quantizer, so they fit only if it had the same calibration data. Otherwise run estimate_ranges again.",
+            stacklevel=4,
+        )
+
+
+def _packing(scheme: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the keys that do not change what reaches a quantizer."""
+    return {key: value for key, value in scheme.items() if key not in ("ranges", "strict")}
