@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
 from qbench.store.results import Metric
+from qbench.store.samples import WindowSamples
 
 CONFIDENCE = 0.95
 MIN_UNITS = 4
-_TAIL_ALLOWANCE, _HEAVIEST_TAIL = 1400, 2.0
+_ROUNDING = 1e-12
 
 
 def exact(value: float | None, reason: str = "the value is not finite") -> Metric:
@@ -65,30 +66,43 @@ def positive_mean(values: ArrayLike, weights: ArrayLike | None = None) -> Metric
 
 
 def kl_mean(kl: ArrayLike, positions: ArrayLike) -> Metric:
-    """A window's KL is already a mean over its tokens. A classifier's item is one position, and far more skewed."""
-    return heavy_tailed_mean(kl) if np.all(np.equal(positions, 1)) else positive_mean(kl, positions)
+    return positive_mean(kl, positions)
 
 
-def heavy_tailed_mean(values: ArrayLike) -> Metric:
-    """A mean of non-negative values, most of which may lie in a few that the sample missed.
+def are_items(samples: WindowSamples) -> bool:
+    """Whether they are a classifier's, whose item is a window of one position."""
+    return max(samples.positions) == 1
 
-    A confident classifier has nearly all of its KL in the 1% of items that are close calls. The spread of a sample
-    without any says nothing of them, but how fast its largest values grow does. So the upper end gains an allowance
-    that rises with Hill's estimate of the tail index, and falls with the count. Its constants were fitted by
-    simulation, to cover a real classifier's KL and lognormal values; light tails get next to none.
+
+def mean_kl(samples: WindowSamples) -> Metric:
+    """A window's KL is already a mean over its tokens. An item's is far more skewed."""
+    if are_items(samples):
+        return classifier_kl(samples.kl, samples.nll)
+    return positive_mean(samples.kl, samples.positions)
+
+
+def classifier_kl(kl: ArrayLike, nll: ArrayLike) -> Metric:
+    """A classifier's mean KL. `nll` is each item's loss on the float model's answer.
+
+    A confident classifier has nearly all of its KL in a few close calls, which a small sample may miss. So the interval
+    allows for one more item: of no KL at its lower end, and a badly hit close call at its upper end. This is Gaffke's
+    bound, with Fay and Feuer's gamma approximation to its quantiles.
     """
-    values = np.asarray(values, dtype=float)
-    if (usual := positive_mean(values)).low is None or not usual.value:
-        return usual
-    count, centre = len(values), usual.value
-    largest = np.log(np.sort(values)[-max(count // 4, 2) - 1 :].clip(min=centre * 1e-12))
-    tail_index = min(float(np.mean(largest[1:] - largest[0])), _HEAVIEST_TAIL)
-    relative = _standard_error(values) / centre
-    half = _t(count - 1) * relative
-    allowance = _TAIL_ALLOWANCE * tail_index**4 / count**1.5
-    return _bounded(
-        centre, centre * math.exp(-half * (1 + relative)), centre * (math.exp(half * (1 + 2 * relative)) + allowance)
-    )
+    kl = np.asarray(kl, dtype=float)
+    if len(kl) < MIN_UNITS:
+        return too_few(float(kl.mean()), len(kl))
+    # A shift in the logits costs an item 4p(1 - p) times what it costs a tie. One that moved far counts as a tie.
+    doubt = (-np.expm1(-np.asarray(nll, dtype=float))).clip(0, 0.5)
+    closeness = np.minimum(4 * doubt * (1 - doubt) + kl + _ROUNDING, 1)
+    # The fewer close calls the sample has, the further its largest shift falls short of the largest that there is.
+    unseen = (kl / closeness).max() * (1 + 2 / max(closeness.sum(), 0.5)) ** 2
+
+    def end(extra: float, level: float) -> float:
+        values = np.append(kl, extra)
+        centre, variance = values.mean(), values.var() / (len(values) + 1)  # of a mean with Dirichlet weights
+        return float(special.gammaincinv(centre**2 / variance, level) * variance / centre) if variance else float(centre)
+
+    return _bounded(float(kl.mean()), end(0, (1 - CONFIDENCE) / 2), end(unseen, (1 + CONFIDENCE) / 2))
 
 
 def mean_change(changes: ArrayLike, span: float, weights: ArrayLike | None = None) -> Metric:
@@ -169,6 +183,22 @@ def ratio_of_means(numerators: ArrayLike, denominators: ArrayLike, weights: Arra
         return Metric(value=top / bottom, reason="no interval: the figure is not positive")
     log_ratio = mean(math.log(top / bottom) + top_residuals / top - bottom_residuals / bottom)
     return transform(log_ratio, np.exp)
+
+
+def classifier_kl_ratio(numerators: ArrayLike, denominators: ArrayLike) -> Metric:
+    """The ratio of two classifiers' mean KLs on the same items.
+
+    Both sums may rest on the same one or two close calls, which then agree with the ratio by construction. So the
+    spread is also taken from all of the items alike, and Student's quantile counts only the items that carry the sums.
+    """
+    if (usual := ratio_of_means(numerators, denominators)).low is None or usual.value is None:
+        return usual
+    top, bottom = (np.divide(values, np.sum(values)) for values in (numerators, denominators))
+    shares = (top + bottom) / 2
+    carrying = 1 / np.sum(shares**2)
+    variance = max(np.sum((top - bottom) ** 2), np.mean(((top - bottom) / (shares + _ROUNDING)) ** 2) / carrying)
+    factor = math.exp(_t(carrying) * math.sqrt(variance))
+    return _bounded(usual.value, usual.value / factor, usual.value * factor)
 
 
 def unpaired_difference(first: ArrayLike, second: ArrayLike, *, confidence: float = CONFIDENCE) -> Metric:
