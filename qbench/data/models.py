@@ -85,6 +85,7 @@ class ModelSource:
     on_hub: tuple[str, ...] = ()  # all that the repository holds
     base: "ModelSource | None" = None  # an adapter's, where its weights are not beside the adapter
     notices: tuple[str, ...] = ()
+    is_unconfirmed: bool = False  # the hub did not say which commit is current, so a downloaded copy serves
 
     @property
     def has_adapter(self) -> bool:
@@ -244,7 +245,8 @@ def _on_the_hub(ref: ModelRef, hub: Hub) -> ModelSource:
     if not first_of(_DESCRIPTIONS, names):
         raise QbenchError(f'"{ref.path}" has no {CONFIG}, so it is not a transformers checkpoint.')
     files = _needed(ref, _model_files(names))
-    return ModelSource(ref, digest("commit", commit), commit, files, on_hub=names, notices=tuple(notices))
+    source = ModelSource(ref, digest("commit", commit), commit, files, on_hub=names)
+    return replace(source, notices=tuple(notices), is_unconfirmed=bool(notices))
 
 
 def _with_base(adapter: ModelSource, cache: Cache, hub: Hub) -> ModelSource:

@@ -20,7 +20,7 @@ from qbench_quantizers.checkpoint.files import (
     weight_files,
 )
 from qbench_quantizers.checkpoint.models import left_out, read_config, read_model, refusal, saved_class
-from qbench_quantizers.checkpoint.tensors import Stored, depth_in, float_tensors, read_header, stored_dtype
+from qbench_quantizers.checkpoint.tensors import Stored, depth_in, float_tensors, read_header, side_module, stored_dtype
 from qbench_quantizers.errors import QbenchError, at
 from qbench_quantizers.saving.architecture import meta_model
 
@@ -65,7 +65,8 @@ def merge_adapter(adapter: Path, base: Path, out: Path, trust_remote_code: bool)
     if is_tied:
         _tie_if_equal(model)
     model.save_pretrained(out)
-    _carry(side, base, out)
+    if not tensors.keys() & _CLASSIFIERS:  # which takes the place of the base's head
+        _carry([name for name in side if side_module(model, name)], base, out)
 
 
 def _settings(adapter: Path) -> Any:

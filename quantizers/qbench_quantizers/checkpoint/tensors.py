@@ -110,7 +110,7 @@ def check_left_out(model: Any, names: Iterable[str]) -> dict[str, str]:
 
     Buffers are passed over. Any other tensor is of a network that the config does not describe, and is refused.
     """
-    parts = {name: _side_module(model, name) for name in sorted(names) if not is_buffer(name)}
+    parts = {name: side_module(model, name) for name in sorted(names) if not is_buffer(name)}
     if strays := [name for name, part in parts.items() if part is None]:
         raise QbenchError(
             f"the checkpoint holds {len(strays)} tensor{'s' * (len(strays) > 1)} that config.json has no place for, "
@@ -124,7 +124,7 @@ def is_declared_extra(model: Any, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
 
 
-def _side_module(model: Any, name: str) -> str | None:
+def side_module(model: Any, name: str) -> str | None:
     """The outermost module on the tensor's path that the model lacks, if the model is whole without it."""
     steps, config = name.split("."), model.config
     depth = max(depth_in(root, steps) for root in (model, model.base_model))
