@@ -82,7 +82,7 @@ def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> 
     if baseline is not None and baseline.fingerprint == windows.fingerprint:
         ratio = transform(intervals.mean(np.subtract(windows.nll, baseline.nll), windows.positions), np.exp)
     return {
-        "kl": intervals.kl_mean(windows.kl, windows.positions),
+        "kl": intervals.mean_kl(windows),
         "kl_p99": exact(windows.kl_p99),
         "top1_agreement": _ONE if windows is baseline else intervals.clustered_share(windows.top1, windows.positions),
         "perplexity": perplexity(windows),

@@ -44,11 +44,15 @@ def _kl_difference(own: WindowSamples | None, other: WindowSamples | None, level
     if own is None or other is None or own.fingerprint != other.fingerprint:
         return _INCOMPARABLE
     if not any(other.kl):
-        return intervals.kl_mean(own.kl, own.positions)
+        return intervals.mean_kl(own)
     if not any(own.kl):
-        return transform(intervals.kl_mean(other.kl, other.positions), lambda kl: -kl)
+        return transform(intervals.mean_kl(other), lambda kl: -kl)
     # A hard window raises both KLs by about the same factor, so their ratio is the steady quantity.
-    return transform(intervals.ratio_of_means(own.kl, other.kl, own.positions), lambda ratio: level * (ratio - 1))
+    if intervals.are_items(own):
+        ratio = intervals.classifier_kl_ratio(own.kl, other.kl)
+    else:
+        ratio = intervals.ratio_of_means(own.kl, other.kl, own.positions)
+    return transform(ratio, lambda factor: level * (factor - 1))
 
 
 def _speedup_difference(own: SpeedSamples, other: SpeedSamples, rate: str, level: float) -> Metric:

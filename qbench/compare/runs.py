@@ -39,7 +39,8 @@ def change(metric: str, value: float, now: Series, earlier_value: float, earlier
     scales = metric in ("kl", RUNTIME_METRIC) or (relative and metric == "perplexity")
     if scales and value > 0 and earlier_value > 0:
         # A hard window raises both by about the same factor, so their ratio is far steadier than their difference.
-        ratio = intervals.ratio_of_means(value + now.residuals, earlier_value + earlier.residuals)
+        ratio_of = intervals.classifier_kl_ratio if now.unit == "items" and metric == "kl" else intervals.ratio_of_means
+        ratio = ratio_of(value + now.residuals, earlier_value + earlier.residuals)
         scaled = transform(ratio, lambda factor: earlier_value * (factor - 1))
         return scaled if relative else intervals.envelope(scaled, _skewed_mean(changes))
     if now.unit == "items":
