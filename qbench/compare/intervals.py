@@ -65,10 +65,6 @@ def positive_mean(values: ArrayLike, weights: ArrayLike | None = None) -> Metric
     return _bounded(centre, centre * math.exp(-half), centre * math.exp(half * (1 + relative)))
 
 
-def kl_mean(kl: ArrayLike, positions: ArrayLike) -> Metric:
-    return positive_mean(kl, positions)
-
-
 def are_items(samples: WindowSamples) -> bool:
     """Whether they are a classifier's, whose item is a window of one position."""
     return max(samples.positions) == 1

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from qbench.data.hub import Hub, HubError
+from qbench.data.hub import Hub, HubError, is_offline
 from qbench.store.cache import Cache, digest
 
 UNREACHABLE = "unreachable"
@@ -67,6 +67,12 @@ class Stamper:
             return f"{UNREACHABLE} {_downloaded_copies(name)}"
 
 
+def unconfirmed_datasets(stamps: dict[str, str]) -> list[str]:
+    """The data sets that the hub gave no answer about, unless the user chose to work offline."""
+    names = [source.partition(":")[2] for source, stamp in stamps.items() if stamp.startswith(UNREACHABLE)]
+    return [] if not names or is_offline() or _datasets_are_offline() else names
+
+
 def _datasets_are_offline() -> bool:
     from huggingface_hub.constants import ENV_VARS_TRUE_VALUES
 
@@ -74,11 +80,13 @@ def _datasets_are_offline() -> bool:
 
 
 def _downloaded_copies(name: str) -> list[str]:
-    """The publisher's entries in the `datasets` library's own cache, which serves when the hub is out of reach."""
-    from huggingface_hub.constants import HF_HOME
+    """The publisher's entries in the caches of `datasets` and of the hub, which serve when the hub is out of reach."""
+    from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
 
     cache = Path(os.environ.get("HF_DATASETS_CACHE") or Path(HF_HOME, "datasets")).expanduser()
-    return sorted(str(entry.relative_to(cache)) for entry in cache.glob(f"{glob.escape(name.split('/')[0])}*/*"))
+    publisher = glob.escape(name.split("/")[0])
+    entries = [*cache.glob(f"{publisher}*/*"), *Path(HF_HUB_CACHE).glob(f"datasets--{publisher}*/snapshots/*/*")]
+    return sorted(map(str, entries))
 
 
 def data_roots(data_dir: Path | None, suite_folder: Path | None) -> DataRoots:

@@ -55,6 +55,11 @@ class TorchModel:
             self.module.to(getattr(torch, ref.dtype))
         config = getattr(self.module, "config", None)
         self.processor = processor_for(setup, given=None if setup.processor else given, config=config)
+        if ref.function is None and model_class == "AutoModelForSequenceClassification":
+            text_config = self.module.config.get_text_config()
+            # A decoder takes no batch without one, and many training scripts set it only as they run.
+            if getattr(text_config, "pad_token_id", None) is None:
+                text_config.pad_token_id = self.processor.pad_id()
         if (modules := read_modules(setup, self.processor.prompt_tokens, weights=weights)) is not None:
             if dtypes.keeps_stored_dtypes(ref.dtype, device):
                 note_dtypes(modules, modules.stored_dtypes)

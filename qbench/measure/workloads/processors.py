@@ -1,6 +1,7 @@
 """Prepares items as a model expects: by its own processor, or else by what its inputs suggest."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,13 @@ class ModelProcessor:
         feed = self.tokens("")
         ids = feed["input_ids"][feed["attention_mask"] != 0] if "attention_mask" in feed else feed["input_ids"][0]
         return len(ids) - (int(ids[-1]) in self._tokenizer.all_special_ids)
+
+    def pad_id(self) -> int:
+        """The tokenizer's padding token, or else an id that no text has."""
+        with suppress(QbenchError):  # a model that is only timed needs no tokenizer
+            if self._tokenizer.pad_token_id is not None:
+                return int(self._tokenizer.pad_token_id)
+        return -1
 
     def random_tokens(self, count: int, rng: np.random.Generator) -> Feed:
         count = self._fixed_length or min(count, self._positions or count)
