@@ -150,7 +150,7 @@ def load_as(
         load_any_config(folder, trust_remote_code)
         stored = checkpoint_dtype(folder)
         options = {"dtype": choose_dtype(dtype, stored, device), "trust_remote_code": trust_remote_code}
-        model = read_model(kind, folder, optional=unused, **options)
+        model = read_model(kind, folder, optional=unused or (), **options)
     note_checkpoint(model, folder, label=keeps_stored_dtypes(dtype, device))
     return _settled(model, device), stored
 

@@ -15,6 +15,7 @@ from qbench_quantizers.saving.origin import origin_of
 # Of the change at the later position. Experts that are batched otherwise round otherwise, so it is not quite zero.
 _MOST_LEAK = 0.05
 _BIDIRECTIONAL = {"use_bidirectional_attention": (True, "all"), "is_causal": (False,)}
+_OTHER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 
 
 def auto_class(config: Any) -> Any:
@@ -27,6 +28,14 @@ def check_causal_config(config: Any) -> None:
     for key, values in _BIDIRECTIONAL.items():
         if (value := getattr(text, key, None)) in values:
             raise _not_causal(f'config.json sets {key} to {value}, so "{config.model_type}"')
+    saved_by, own = (config.architectures or [""])[0], getattr(config, "auto_map", None) or {}
+    # Its own code may attend in both directions, as LLM2Vec's does, and transformers' class would run in its place.
+    is_own_encoder = "For" not in saved_by and str(own.get("AutoModel")).endswith(f".{saved_by}")
+    if saved_by.endswith(_OTHER_HEADS) or (is_own_encoder and "AutoModelForCausalLM" not in own):
+        raise QbenchError(
+            f"the checkpoint is of a {saved_by}, which is not a causal language model. In a suite, give it a "
+            "`workload`."
+        )
 
 
 def check_causal(model: Any) -> None:

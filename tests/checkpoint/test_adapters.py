@@ -97,6 +97,16 @@ def test_an_adapter_may_bring_a_classifier(project):
     assert_same(merged(project, transformers.AutoModelForSequenceClassification), reference)
 
 
+@pytest.mark.parametrize("task", ["SEQ_CLS", None])
+def test_an_adapters_classifier_may_replace_one_with_other_labels(project, task):
+    kind = transformers.AutoModelForSequenceClassification
+    kind.from_pretrained("tiny", num_labels=3).save_pretrained("other")
+    shutil.copytree("other", "tiny", dirs_exist_ok=True)
+    base = kind.from_pretrained("other", num_labels=5, ignore_mismatched_sizes=True)
+    reference = train(base, lora(task_type=task, modules_to_save=["score"]), "tuned")
+    assert_same(merged(project, kind), reference)
+
+
 def test_an_adapter_may_be_of_the_model_without_its_head(project):
     reference = train(transformers.AutoModel.from_pretrained("tiny"), lora(task_type="FEATURE_EXTRACTION"), "tuned")
     assert_same(merged(project, transformers.AutoModel), reference)
@@ -116,6 +126,7 @@ def test_the_merged_checkpoint_keeps_the_dtype_and_the_extra_predictor(project):
         ({"target_modules": ["o_proj", "up_proj"]}, "missing adapter keys.*up_proj"),
         ({"layers_to_transform": [0]}, r"unexpected adapter keys.*layers\.1"),
         ({"r": 8}, "size mismatch.*o_proj"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication shares weights"),
         ({"peft_type": "NEW"}, 'no adapter of type "NEW"'),
         ({"use_new_trick": True}, "does not know the setting use_new_trick"),
         ({"alora_invocation_tokens": [5]}, "acts on prompts"),

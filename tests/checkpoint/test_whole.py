@@ -62,6 +62,7 @@ FAULTS = {
     "int8": (stored_as(torch.int8), f"{UP} is stored as int8"),
     "uint8": (stored_as(torch.uint8), f"{UP} is stored as uint8"),
     "int32": (stored_as(torch.int32), f"{UP} is stored as int32"),
+    "bool": (stored_as(torch.bool), f"{UP} is stored as bool"),
     "fp8": (stored_as(torch.float8_e4m3fn), f"{UP} is stored as float8_e4m3"),
     "pickled codes": (pickled_codes, f"{UP} is stored as int8"),
     "fewer layers": (lambda folder: edit_config(folder, num_hidden_layers=1), r"9 tensors .* \S*layers\.1\."),
@@ -140,7 +141,8 @@ def test_towers_heads_and_predictors_are_named_and_change_no_figure(project, fol
     for cell, before in zip(qbench.run(suite).cells, clean.cells, strict=True):
         assert cell.value("perplexity") == before.value("perplexity")
         assert any(parts in notice for notice in cell.notices)
-    assert any(parts in notice for notice in ENTRY_POINTS["gguf"](folder).notices)
+    converted = convert(folder, project / "model.gguf", tokenizer=False, partial=True)
+    assert any(parts in notice for notice in converted.notices)
     with pytest.warns(UserWarning, match=parts):
         qbench.load(folder, scheme="int8")
 
@@ -161,6 +163,26 @@ def test_a_config_that_is_not_causal_is_refused_before_any_weights_are_read(proj
     assert (done.code, "is_causal" in done.output) == (4, True)
     with pytest.raises(QbenchError, match="is_causal"):
         ENTRY_POINTS["gguf"](folder)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"architectures": ["LlamaForSequenceClassification"]},
+        {"architectures": ["LlamaEncoderModel"], "auto_map": {"AutoModel": "modeling_encoder.LlamaEncoderModel"}},
+    ],
+)
+def test_a_reward_model_or_an_embedder_with_its_own_code_gets_no_perplexity(project, folder, cli, changes):
+    edit_config(folder, **changes)
+    done = cli("run", write_suite(project, FIDELITY))
+    assert (done.code, changes["architectures"][0] in done.output) == (4, True)
+
+
+def test_a_layer_that_an_unknown_class_added_is_not_taken_for_a_head(folder):
+    edit_config(folder, architectures=["ColBERT"])
+    adding("linear.weight")(folder)
+    with pytest.raises(QbenchError, match=r"no place for, such as linear\.weight"):
+        ENTRY_POINTS["embeddings"](folder)
 
 
 def test_a_model_that_sees_later_tokens_is_refused_though_its_config_does_not_say_so():

@@ -82,6 +82,11 @@ def _settings(adapter: Path) -> Any:
         raise QbenchError(f"{ADAPTER_CONFIG}: peft does not know the setting {unknown}. Upgrade peft, or remove it.")
     if table.get("megatron_config"):  # it names a module to import
         raise QbenchError(f"{ADAPTER_CONFIG}: the adapter needs Megatron. {_MERGE_IT}")
+    if table.get("layer_replication"):
+        raise QbenchError(
+            f"{ADAPTER_CONFIG}: layer_replication shares weights between layers, so none can be merged into. "
+            "Save the larger model as a plain checkpoint, and name that."
+        )
     try:
         with warnings.catch_warnings(action="ignore"):
             settings = kind.from_pretrained(str(adapter))

@@ -60,14 +60,14 @@ def saved_class(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     raise ValueError("trust_remote_code" if reference else f'transformers has no model "{named}"')
 
 
-def read_model(kind: Any, folder: Path, *, optional: str | tuple[str, ...] | None = None, **options: Any) -> Any:
+def read_model(kind: Any, folder: Path, *, optional: str | tuple[str, ...] = (), **options: Any) -> Any:
     """`kind.from_pretrained`, for a checkpoint that holds every weight of the model, as floats, and no others.
 
-    The weights whose names start with `optional` may be absent.
+    The weights whose names start with `optional` may be absent, or of another shape.
     """
     stored = float_tensors(folder)
-    model, report = from_pretrained(kind, folder, **options)
-    check_complete([name for name in report["missing_keys"] if not (optional and name.startswith(optional))])
+    model, report = from_pretrained(kind, folder, optional, **options)
+    check_complete([name for name in report["missing_keys"] if not name.startswith(optional)])
     held = {name.removeprefix(f"{model.base_model_prefix}.") for name in model.state_dict()}
     # transformers does not report the tensors that a class is known to skip.
     skipped = [
@@ -94,10 +94,14 @@ def left_out_notices(modules: Mapping[str, str]) -> list[str]:
     return [notice] if modules else []
 
 
-def from_pretrained(kind: Any, folder: Path, **options: Any) -> tuple[Any, Mapping[str, Any]]:
-    """The model and transformers' loading report. A tensor that does not fit is named."""
-    with _naming_misfits():
-        model, report = kind.from_pretrained(folder, output_loading_info=True, **options)
+def from_pretrained(
+    kind: Any, folder: Path, optional: str | tuple[str, ...] = (), **options: Any
+) -> tuple[Any, Mapping[str, Any]]:
+    """The model and transformers' loading report. A tensor that does not fit is named, unless it is `optional`."""
+    with _naming_misfits(optional):
+        model, report = kind.from_pretrained(
+            folder, output_loading_info=True, ignore_mismatched_sizes=bool(optional), **options
+        )
     return model, report
 
 
@@ -114,14 +118,14 @@ def wrong_shape(name: str, found: Any, expected: Any) -> QbenchError:
 
 
 @contextmanager
-def _naming_misfits() -> Iterator[None]:
+def _naming_misfits(optional: str | tuple[str, ...]) -> Iterator[None]:
     """transformers logs the cause as a table, and raises an error that only points at the log."""
     from transformers import modeling_utils
 
     def report(*args: Any, **kwargs: Any) -> None:
         if threading.get_ident() == thread and (found := kwargs.get("loading_info")):
-            if found.mismatched_keys:
-                raise QbenchError(f"{UNLOADABLE}: {wrong_shape(*min(found.mismatched_keys))}")
+            if misfits := [one for one in found.mismatched_keys if not one[0].startswith(optional)]:
+                raise QbenchError(f"{UNLOADABLE}: {wrong_shape(*min(misfits))}")
             if found.conversion_errors:
                 raise QbenchError(
                     f"the checkpoint's tensors cannot be joined into {min(found.conversion_errors)}: some are "

@@ -82,9 +82,9 @@ def float_tensors(folder: Path) -> dict[str, Stored]:
 def check_floats(tensors: Mapping[str, Stored]) -> None:
     """transformers would cast integer or FP8 codes to floats, without their scales."""
     for name, one in tensors.items():
-        # Wide integers are also what tables of indices are made of.
-        is_weight = one.nbytes <= one.numel or _WEIGHT.search(name.rpartition(".")[2])
-        if one.is_codes and is_weight and not is_buffer(name):
+        # Wide integers and booleans also make tables of indices, and masks.
+        is_weight = (one.is_codes and one.nbytes <= one.numel) or _WEIGHT.search(name.rpartition(".")[2])
+        if one.dtype not in FLOATS and is_weight and not is_buffer(name):
             kind = re.sub(r"^(I|U|F)(?=\d)", lambda found: _SPELLED[found[0]], one.dtype).lower()
             raise QbenchError(
                 f"{name} is stored as {kind}, so the checkpoint is quantized, and config.json has no "
@@ -133,11 +133,20 @@ def side_module(model: Any, name: str) -> str | None:
     part, in_a_layer = ".".join(steps[: depth + 1]), any(step.isdigit() for step in steps[: depth + 1])
     if is_declared_extra(model, name) or (not in_a_layer and _SIDE_MODULE.fullmatch(steps[depth])):
         return part
-    if depth == 0 and type(model).__name__ not in (config.architectures or [type(model).__name__]):
-        return part  # another class saved it, with a head or a decoder of its own
+    if depth == 0 and _is_of_another_class(model):
+        return part
     text, layer = config.get_text_config(), _LAYER.match(name)
     predictors = max(getattr(text, key, None) or 0 for key in _PREDICTOR_COUNTS)
     return layer[1] if predictors and layer and 0 <= int(layer[2]) - text.num_hidden_layers < predictors else None
+
+
+def _is_of_another_class(model: Any) -> bool:
+    """Whether a class that transformers or the checkpoint's code has saved it, with a head or a decoder of its own."""
+    import transformers
+
+    saved_by, own = (model.config.architectures or [""])[0], getattr(model.config, "auto_map", None) or {}
+    is_known = hasattr(transformers, saved_by) or any(str(one).endswith(f".{saved_by}") for one in own.values())
+    return is_known and saved_by != type(model).__name__
 
 
 def depth_in(module: Any, steps: list[str]) -> int:
