@@ -1,15 +1,15 @@
 """Copies a run of the leaderboard suite into results/published, and writes the README's table and plot from it."""
 
 import re
-import shutil
 import sys
 from pathlib import Path
 
 from qbench.leaderboard.site import write_leaderboard
 from qbench.report import page, text
 from qbench.report.fronts import KL, SIZE, find_front
+from qbench.report.local_paths import without_local_paths
 from qbench.report.plots import front_plot
-from qbench.store.results import BASELINE, FILE_NAME, Cell, Results, load_results
+from qbench.store.results import BASELINE, Cell, Results, load_results, save_results
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED, README = ROOT / "results/published", ROOT / "README.md"
@@ -56,8 +56,8 @@ def publish(results: Results, folder: Path) -> None:
     if found != 1:
         sys.exit(f"{README}: it has {found} tables that start with scheme and size, and should have one.")
     PUBLISHED.mkdir(exist_ok=True)
-    if folder.resolve() != PUBLISHED.resolve():
-        shutil.copyfile(folder / FILE_NAME, PUBLISHED / FILE_NAME)
+    if folder.resolve() != PUBLISHED.resolve() or without_local_paths(results) != results:
+        save_results(without_local_paths(results), PUBLISHED)
     write_leaderboard([PUBLISHED], PUBLISHED)
     (PUBLISHED / "kl-by-size.svg").write_text(plot(cells), encoding="utf-8")
     README.write_text(readme, encoding="utf-8")

@@ -10,7 +10,7 @@ from qbench.cli.exits import Exit
 from qbench.cli.progress import Progress, duration, make_console
 from qbench.execute.engine import Options, Run
 from qbench.report.files import PAGE
-from qbench.report.gates import print_gates, remove_junit, write_junit
+from qbench.report.gates import print_gates, remove_junit, unconfirmed, write_junit
 from qbench.report.terminal import print_comparison
 from qbench.report.text import counted, visible
 from qbench.store.files import check_writable
@@ -65,6 +65,8 @@ def print_tally(cells: list[Cell], unreached: int, console: Console, ending: str
     counts["not run"] = unreached
     passed = bool(cells) and not unreached and all(cell.accepted for cell in cells)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items() if count) or "no cells"
+    if warning := unconfirmed(cells):
+        console.print(f"{'WARNING':<12} {warning}", style="bold yellow", soft_wrap=True)
     console.print(tally + ending, style="bold green" if passed else "bold red")
     return Exit.PASSED if passed else Exit.FAILED
 

@@ -1,7 +1,8 @@
 """`qbench search`. Workers do the work, so torch stays out of this process."""
 
 import shlex
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache as once
 from pathlib import Path
@@ -44,30 +45,33 @@ def run_search(given: Request) -> None:
     settings = parse_settings(given.formats, given.method, given.effort)
     texts, device = _texts(given), parse_device(given.device)
     inputs = [file for file in (texts.file, texts.held_out_file) if file]
-    may_split = texts.is_split or (
-        budget.max_kl is not None and to.beside(recipe.HELD_OUT).resolve() not in map(Path.resolve, inputs)
-    )
+    retries = budget.max_kl is not None and to.beside(recipe.HELD_OUT).resolve() not in map(Path.resolve, inputs)
+    may_split = texts.is_split or retries
     suffixes = [recipe.PAGE, recipe.DATA, *[recipe.HELD_OUT] * may_split, *_FOR_GGUF * settings.fits_gguf]
     cache, model = Cache(reuse=not given.no_cache), model_ref(given.model, Path(), revision=given.revision)
     to.check(suffixes, inputs, given.overwrite)
 
-    with ExitStack() as stack:
-        stack.enter_context(in_use(cache.folder))
-        source = locate(model, cache, Hub())
-        worker = once(lambda: stack.enter_context(checkpoints.worker_for(given.model)))
-        survey = Survey(source, device, given.trust_remote_code, cache, worker)
+    source = locate(model, cache, Hub())
+
+    @contextmanager
+    def surveying() -> Iterator[Survey]:
+        with ExitStack() as stack:
+            stack.enter_context(in_use(cache.folder))
+            worker = once(lambda: stack.enter_context(checkpoints.worker_for(given.model)))
+            yield Survey(source, device, given.trust_remote_code, cache, worker)
+
+    with surveying() as survey:
         space = survey.space(settings)
         budget.check_reachable(space.smallest, space.parameters)
-        lengths = survey.lengths(texts, (given.tokens, given.held_out_tokens), given.context)
+        lengths = survey.lengths(texts, (given.tokens, given.held_out_tokens), given.context, retries)
         budget.check_windows(min(lengths.searched, lengths.held_out) // lengths.context)
         print_lines([f"{model.name}: weighing {len(space.tensors)} tensors on {lengths.searched:,} tokens."])
         with checkpoints.status("weighing") as progress:
             costs = survey.costs(space, settings, texts, lengths, progress)
-        imatrix = survey.imatrix(space, texts, lengths) if space.is_gguf and settings.method else None
-        spares = survey.spare_texts(texts, lengths) if budget.max_kl is not None and may_split else []
+        tuning, *spares = [""] if budget.max_kl is None else survey.tuning_texts(texts, lengths)
 
     options = Options(device=device, use_cache=not given.no_cache, trust_remote_code=given.trust_remote_code)
-    trials = Trials(model, texts, lengths, options, _listener, spares)
+    trials = Trials(model, texts, lengths, options, _listener, tuning, spares if retries else [])
     outcome = Chooser(space, settings, costs.options, trials).run(budget, compare=not given.no_compare)
     texts = trials.texts
 
@@ -79,7 +83,7 @@ def run_search(given: Request) -> None:
         files |= {recipe.TYPES: conversion.type_file(), recipe.SCRIPT: conversion.script(costs.source_type)}
         commands += conversion.commands(model, costs.source_type)
         more["llama_quantize"] = {"arguments": conversion.arguments(), "type": conversion.mix}
-    notices = [*space.notices, *costs.notices, *outcome.notices]
+    notices = [*source.notices, *space.notices, *costs.notices, *outcome.notices]
     front = [(space.other_bytes + nbytes, kl) for nbytes, kl in allocation.front(costs.options)]
     report = SearchReport(outcome, front, lengths, commands, list(map(text.sentence, notices)))
     files |= {recipe.PAGE: report.page(model.name), recipe.DATA: report.data(more)}
@@ -89,8 +93,9 @@ def run_search(given: Request) -> None:
     paths = {section: to.relative(file) if file else BUILTIN_TEXT for section, file in named.items()}
     lines = recipe.suite_lines(recipe.model_entry(model, to), {SEARCHED: outcome.scheme}, paths, lengths)
     contents = {suffix: content.encode() for suffix, content in files.items()}
-    if imatrix is not None and "method" in outcome.scheme:
-        contents[recipe.IMATRIX_FILE] = imatrix.read_bytes()
+    if space.is_gguf and "method" in outcome.scheme:
+        with surveying() as survey:  # only now is it known which passages are scored, and so left out
+            contents[recipe.IMATRIX_FILE] = survey.imatrix(space, texts, lengths).read_bytes()
     remarks = [f"The budget was {budget}.", report.summary()[0], *report.notices]
     to.write(recipe.recipe_text(remarks, lines, budget.max_kl), contents, inputs)
 

@@ -13,15 +13,21 @@ def functions_of(file: Path, roots: list[Path]) -> Iterator[tuple[Path, str]]:
 
     A module is looked for beside the file that names it, as lm-eval does, and then in `roots`.
     """
+    for folder, module, name in named_functions(file):
+        stems = (root / module.replace(".", "/") for root in (folder, *roots))
+        paths = (path for stem in stems for path in (Path(f"{stem}.py"), stem / "__init__.py"))
+        if found := next((path for path in paths if path.is_file()), None):
+            yield found.resolve(), name
+
+
+def named_functions(file: Path) -> Iterator[tuple[Path, str, str]]:
+    """For each `!function`, the folder of the file that it stands in, its dotted module, and its name."""
     import yaml
 
     for one in included_files(file):
         for spec in _tagged(yaml.compose(one.read_bytes(), yaml.SafeLoader), set()):
             module, _, name = spec.rpartition(".")
-            stems = (root / module.replace(".", "/") for root in (one.parent, *roots))
-            paths = (path for stem in stems for path in (Path(f"{stem}.py"), stem / "__init__.py"))
-            if found := next((path for path in paths if path.is_file()), None):
-                yield found.resolve(), name
+            yield one.parent, module, name
 
 
 def _tagged(node: Any, seen: set[int]) -> Iterator[str]:

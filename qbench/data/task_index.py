@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from qbench.data.sources import files_under
-from qbench.data.task_code import functions_of, loads_hub_metric
+from qbench.data.task_code import functions_of, loads_hub_metric, named_functions
 from qbench.data.task_files import definition_files, side_files, syntax_error
 from qbench.store.cache import Cache, digest, hash_file
 from qbench_quantizers.errors import QbenchError, did_you_mean
@@ -61,6 +61,12 @@ class TaskIndex:
         # Another task's file counts only if some file names it, as an `include` does.
         shared = [file for file in self._definitions if file not in others or file.name in text]
         return digest(self._version, self._cache.files_digest(self.include, {*shared, *side_files(self.include)}))
+
+    def code(self, name: str) -> tuple[list[Path], list[str]]:
+        """For a user's own task, the folder's Python files, and the modules that its `!function`s name."""
+        files = {Path(entry.file) for entry in self.closure(self.find(name)) if entry.file} & {*self._definitions}
+        modules = [module for file in files for _, module, _ in named_functions(file)]
+        return [file for file in self._definitions if modules and file.suffix == ".py"], modules
 
     def side_files_fingerprint(self) -> str | None:
         """A task's own Python code may read any file beside it."""

@@ -308,7 +308,8 @@ class Run:
         if (checkpoint := self._inputs.checkpoint(spec)) is not None:
             pins = {"revision": checkpoint.commit, "fingerprint": checkpoint.fingerprint}
             cell.protocol["checkpoint"] = {name: part for name, part in pins.items() if part is not None}
-        cell.notices = [notice for one in (source, processor, checkpoint) if one for notice in one.notices]
+        cell.notices = [notice for one in self._inputs.sources(spec) for notice in one.notices]
+        cell.unconfirmed = self._inputs.unconfirmed(spec)
         if libraries := self._inputs.libraries(spec):
             cell.protocol["libraries"] = dict(libraries)
         if (build := self._inputs.build(spec)) is not None:

@@ -17,6 +17,7 @@ from qbench.data.task_index import CLOZE
 from qbench.data.text import text_request
 from qbench.execute.identity import device_identity, library_versions, machine_fingerprint, runtime_build, tuning
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
+from qbench.execute.outside_code import Borrowed, borrowed_code, imports_digest
 from qbench.execute.workers import Worker
 from qbench.execute.workloads import FINGERPRINT
 from qbench.measure.inputs import DataAccess, ItemsRequest, TaskRequest
@@ -35,6 +36,7 @@ class PreparedTask:
     request: TaskRequest
     fingerprint: str | None
     unavailable: str | None  # why there is no fingerprint
+    scoring: str  # a digest of its definition, and of the code that this runs
 
 
 class PreparedItems(NamedTuple):
@@ -68,6 +70,8 @@ class Inputs:
         self._items: dict[ModelRef, PreparedItems] = {}
         self._files: dict[str, FileSource] = {}
         self._checkpoints: dict[str, ModelSource] = {}
+        self._borrowed_code = lru_cache(lambda source: borrowed_code(source, cache, self._hub))
+        self._unconfirmed_data: dict[str, None] = {}
         self._versions = lru_cache(library_versions)
         self._builds: dict[str, dict[str, str]] = dict(builds)
 
@@ -112,6 +116,20 @@ class Inputs:
             with at(self._suite.path, f"scheme.{cell.scheme_name}", "checkpoint"):
                 self._checkpoints[cell.scheme_name] = locate(checkpoint_ref(cell.checkpoint), self.cache, self._hub)
         return self._checkpoints.get(cell.scheme_name)
+
+    def sources(self, cell: CellSpec) -> list[ModelSource]:
+        """All that the cell loads: its model, and any processor or quantized checkpoint."""
+        return [one for one in (self.source(cell.model), self.processor(cell.model), self.checkpoint(cell)) if one]
+
+    def unconfirmed(self, cell: CellSpec) -> list[str]:
+        """What the cell takes from an earlier download, because the hub did not say which commit is the latest."""
+        sources = [one for source in self.sources(cell) for one in (source, source.base) if one and one.is_unconfirmed]
+        pins = [(one.ref.path, one.commit) for one in sources]
+        pins += [(one.repo, one.commit) for one in self._borrowed(cell) if one.is_unconfirmed]
+        return [*(f"{name} at commit {str(commit)[:7]}" for name, commit in pins), *self._unconfirmed_data]
+
+    def _borrowed(self, cell: CellSpec) -> list[Borrowed]:
+        return [one for source in self.sources(cell) if self.trust_remote_code for one in self._borrowed_code(source)]
 
     def libraries(self, cell: CellSpec) -> dict[str, str] | None:
         """Those of the cell's outside quantizer that are installed."""
@@ -171,9 +189,11 @@ class Inputs:
             options = (section.limit, section.fewshot, self.trust_remote_code, section.chat_template)
             request = TaskRequest(index.closure(entry), *options)
             own = python_docs.cloze_items() if entry.name == CLOZE else index.side_files_fingerprint()
-            definition = [entry.name, index.fingerprint, options, own]
+            imported = imports_digest(*index.code(entry.name), self.cache)
+            definition = [entry.name, index.fingerprint, options, own, imported]
+            scoring = digest(index.definition(entry.name), imported)
             with at(self._suite.path, f"tasks.names[{position}]", entry.name):
-                prepared[task_step(entry.name)] = PreparedTask(request, *self._prepare(request, definition))
+                prepared[task_step(entry.name)] = PreparedTask(request, *self._prepare(request, definition), scoring)
         return prepared
 
     def keys(self, cell: CellSpec) -> dict[str, str]:
@@ -190,10 +210,7 @@ class Inputs:
             keys[AGREEMENT] = digest(AGREEMENT, subject, windows)
         for step, task in self.tasks.items():
             if task.fingerprint is not None and document.tasks is not None:
-                assert self._suite.task_index is not None
-                keys[step] = digest(
-                    step, subject, task.fingerprint, self._suite.task_index.definition(task.request.name)
-                )
+                keys[step] = digest(step, subject, task.fingerprint, task.scoring)
         if document.speed is not None:
             timing = document.speed.model_dump(include={"rounds", "compile", "cuda_graph", "fused_step"})
             keys[SPEED] = digest(SPEED, subject, shape, timing, self.machine, tuning())
@@ -212,14 +229,15 @@ class Inputs:
 
     def _subject(self, cell: CellSpec) -> list[Any]:
         source = self.source(cell.model)
-        own_code = self.trust_remote_code and any(name.endswith(".py") for name in source.files)
+        own_code = self.trust_remote_code and any(
+            name.endswith(".py") for one in self.sources(cell) for name in (*one.files, *(one.base or one).files)
+        )
         device = device_identity(self._runtime)
         scheme = cell.scheme.to_dict() if cell.scheme else {}
         if (file := self.file(cell)) is not None:
-            scheme["file"] = file.fingerprint
+            scheme["file"] = [file.fingerprint, self._versions(("llama-cpp-python",))]  # it checks rare tokenizers
         if (checkpoint := self.checkpoint(cell)) is not None:
             scheme = {"checkpoint": checkpoint.fingerprint}
-            own_code |= self.trust_remote_code and any(name.endswith(".py") for name in checkpoint.files)
         calibration = None
         if cell.calibrated and not cell.model.generates:
             calibration = digest(self.items(cell.model).fingerprints, self._scored_key(cell.model))
@@ -228,11 +246,11 @@ class Inputs:
         # One build of an outside runtime may choose its kernels, and so its rounding, by the processor and the threads.
         outside = [self.build(cell), self.machine] if cell.host else self.libraries(cell)
         loading: list[Any] = [own_code, cell.model.dtype, cell.model.device_map]
+        loading += [one.commit for one in self._borrowed(cell)]
         if cell.model.workload is not None:
             processor = self.processor(cell.model)
             loading += [cell.model.workload, cell.model.onnx, processor and processor.fingerprint]
-            has_code = processor is not None and any(name.endswith(".py") for name in processor.files)
-            loading += [self.trust_remote_code and has_code, self._versions(("pillow",))]
+            loading.append(self._versions(("pillow",)))
         return [self._code, device, source.fingerprint, loading, scheme, calibration, outside]
 
     @cached_property
@@ -258,6 +276,8 @@ class Inputs:
             if not prepared["volatile"]:
                 self.cache.put(key, prepared)
         self.access.stamps.update(prepared["stamps"])
+        if prepared["unavailable"] is None:
+            self._unconfirmed_data |= {}  # PENDING
         return prepared["content"], prepared["unavailable"]
 
 

@@ -1,18 +1,57 @@
-"""Digests of code that is not qbench's: plug-ins, and the functions that make models."""
+"""Digests of code that is not qbench's: plug-ins, model functions, tasks' code, and what checkpoints borrow."""
 
 import ast
 import importlib.metadata
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from qbench.data.hub import Hub, HubError, is_offline
+from qbench.data.models import ModelSource
 from qbench.store.cache import Cache, digest
 
 _OWN = {"qbench", "qbench_quantizers", "qbench_kernels", "__main__"}
 _CODE = (".py", ".so")
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+_BORROWED_CLASS = re.compile(r'"([^"\s]+)--(\w+)\.\w+"')  # "org/repo--module.Class"
+
+
+class Borrowed(NamedTuple):
+    """Code that a checkpoint's `auto_map` takes from another repository, always at that one's latest commit."""
+
+    repo: str
+    commit: str | None  # for a folder, a digest. None: it is out of reach
+    is_unconfirmed: bool = False
+
+
+def borrowed_code(source: ModelSource, cache: Cache, hub: Hub) -> list[Borrowed]:
+    names = [name for name in source.files if name.endswith("config.json") and "/" not in name]
+    if not names:
+        return []
+    folder = replace(source, ref=replace(source.ref, weightless=True)).fetch(weights=False)
+    configs = ((folder / name).read_text(encoding="utf-8", errors="replace") for name in names)
+    modules = dict(found for text in configs if '"auto_map"' in text for found in _BORROWED_CLASS.findall(text))
+    own = [_borrowed(repo, module, cache, hub) for repo, module in sorted(modules.items())]
+    return own + (borrowed_code(source.base, cache, hub) if source.base else [])
+
+
+def _borrowed(repo: str, module: str, cache: Cache, hub: Hub) -> Borrowed:
+    if (folder := Path(repo)).is_dir():
+        return Borrowed(repo, cache.files_digest(folder, folder.rglob("*.py")))
+    try:
+        return Borrowed(repo, hub.listing(repo, "model", None, patient=True).commit)
+    except HubError:
+        from huggingface_hub import try_to_load_from_cache
+
+        copy = try_to_load_from_cache(repo, f"{module}.py")
+        return (
+            Borrowed(repo, Path(copy).parent.name, not is_offline()) if isinstance(copy, str) else Borrowed(repo, None)
+        )
 
 
 def code_digest(module: str, cache: Cache, *, with_data: bool = False) -> str:
@@ -22,8 +61,20 @@ def code_digest(module: str, cache: Cache, *, with_data: bool = False) -> str:
     `with_data` adds the package's other files, such as tables and CUDA sources.
     """
     root = module.partition(".")[0]
+    return _digest_of([root], root, cache, with_data)
+
+
+def imports_digest(files: list[Path], modules: list[str], cache: Cache) -> str:
+    """Likewise for the modules, and for all that the files import."""
+    names = [
+        *(module.partition(".")[0] for module in modules),
+        *(one for file in files for one in _imports(file, cache)),
+    ]
+    return _digest_of(names, None, cache, False)
+
+
+def _digest_of(waiting: list[str], root: str | None, cache: Cache, with_data: bool) -> str:
     parts: dict[str, str | None] = {}
-    waiting = [root]
     while waiting:
         if (name := waiting.pop()) in parts or name in _OWN or (name != root and name in sys.stdlib_module_names):
             continue

@@ -1,6 +1,7 @@
 """The check of a GGUF file's tokenizer, stop tokens and chat template, which no figure of its weights would show."""
 
 import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from tokenizers import Tokenizer
 
 from qbench.measure import loading
 from qbench.measure.inputs import MetadataReport
+from qbench.runtimes.llama import tokenize
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import reading
 from qbench_quantizers.export.sources import source_folders
@@ -52,6 +54,6 @@ def _as_defined(tokenizer: Any, model: Any) -> Any:
 def _compare(file: Path, tokenizer: Any, config: Any, generation: object) -> MetadataReport:
     if not hasattr(tokenizer, "get_vocab"):
         return MetadataReport(None, ["the model has no tokenizer that loads, so the file's metadata is not checked"])
-    faults, notices = check_metadata(open_model(file).metadata, tokenizer, config, generation)
+    faults, notices = check_metadata(open_model(file).metadata, tokenizer, config, generation, partial(tokenize, file))
     failure = f"the GGUF file's metadata disagrees with the model: {'; '.join(faults)}. {_REMEDY}" if faults else None
     return MetadataReport(failure, notices)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qbench.compare.intervals import MIN_UNITS
-from qbench.data.held_out import CalibrationText, ScoredText, shared_passages, without_passages
+from qbench.data.held_out import CalibrationText, ScoredText, without_passages
 from qbench.measure import importance, loading
 from qbench.measure.conversion import lossless_type
 from qbench.measure.inputs import Progress, Windows
@@ -46,7 +46,7 @@ from qbench_quantizers.sites import Site, site_of
 from qbench_quantizers.stored_dtypes import note_dtypes
 
 _LEAST_CONTEXT = 32
-_SPARE_TEXTS = 8
+_SPARE_TEXTS, _LEAST_PARTS = 8, 3  # parts of a held-out text, for a search that may score several recipes
 _RETOKENIZED = 8  # tokens to spare in a part of a text, whose ends may split differently on their own
 
 
@@ -120,10 +120,17 @@ class Surveyor:
                     yield name, (keys, plan_model(self._skeleton, parse_scheme(keys)).nbytes)
                     break
 
-    def lengths(self, texts: tuple[str, str], wanted: tuple[int, int], context: int | None) -> list[int]:
-        """The tokens to search on, those to hold out, and the context, as far as the texts reach."""
+    def lengths(self, texts: tuple[str, str], wanted: tuple[int, int], context: int | None, retries: bool) -> list[int]:
+        """The tokens to search on, those to hold out, and the context, as far as the texts reach.
+
+        With `retries`, a short held-out text is divided, so that a second and a third recipe have parts of their own.
+        """
         searched = self._unscored(texts[0], ScoredText(texts[1], wanted[1]))
         counts = [len(first_tokens(self._tokenizer, *pair)) for pair in zip((searched, texts[1]), wanted, strict=True)]
+        if retries:
+            whole = len(first_tokens(self._tokenizer, texts[1], _LEAST_PARTS * (wanted[1] + _RETOKENIZED)))
+            least = MIN_UNITS * (context or _LEAST_CONTEXT)
+            counts[1] = min(counts[1], max(whole // _LEAST_PARTS - _RETOKENIZED, least))
         with worded_as_flags("fidelity", self._skeleton, context):
             roomy = max(min(counts) // MIN_UNITS, min(_LEAST_CONTEXT, *wanted))
             context = min(context or min(usual_context(None, self._skeleton), roomy), *wanted)
@@ -135,15 +142,20 @@ class Surveyor:
             )
         return [*(count // context * context for count in counts), context]
 
-    def spare_texts(self, searched: str, held_out: str, tokens: int) -> list[str]:
-        """Parts of the held-out text after its first `tokens`, each as long, that repeat nothing searched or scored."""
-        step = tokens + _RETOKENIZED
-        ids = list(first_tokens(self._tokenizer, held_out, (1 + _SPARE_TEXTS) * step))
-        parts = [
-            self._tokenizer.decode(ids[start : start + step], clean_up_tokenization_spaces=False)
-            for start in range(0, len(ids) - step + 1, step)
-        ]
-        return [part for at, part in enumerate(parts) if at and not shared_passages(part, [searched, *parts[:at]])]
+    def tuning_texts(self, searched: str, held_out: str, tokens: tuple[int, int]) -> list[str]:
+        """The text that tunes a recipe, and then further parts of the held-out text, each as long as the first.
+
+        None of them repeats a passage of another, or of the first part.
+        """
+        step = tokens[1] + _RETOKENIZED
+        unscored = self._unscored(searched, ScoredText(held_out, tokens[1]))
+        found = [text_start(self._tokenizer, unscored, sum(tokens) + _RETOKENIZED)]
+        rest = text_start(self._tokenizer, held_out, 2 * _SPARE_TEXTS * step)
+        rest = without_passages(rest, [text_start(self._tokenizer, held_out, tokens[1]), found[0]])
+        while len(found) <= _SPARE_TEXTS and len(first_tokens(self._tokenizer, rest, step)) >= tokens[1]:
+            found.append(text_start(self._tokenizer, rest, step))
+            rest = without_passages(rest, found[-1:])
+        return found
 
     def costs(
         self,

@@ -18,6 +18,7 @@ from qbench.suite.load import CellSpec
 from qbench_kernels.errors import QbenchError
 
 _PLUGIN_NAME = "qbench-suites"
+_DRY_RUNS = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test")  # these collect, and run no test
 
 
 class SuiteFile(pytest.File):
@@ -126,5 +127,5 @@ class Suites:
 
 
 def _withdraw_results(suite: Path, config: pytest.Config) -> None:
-    if not config.getoption("collectonly"):
+    if not any(config.getoption(name, False) for name in _DRY_RUNS):
         results_folder(suite, engine_options(config, suite.stem), lambda _: None).withdraw()

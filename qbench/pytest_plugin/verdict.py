@@ -6,7 +6,7 @@ from typing import NoReturn
 import pytest
 
 from qbench.pytest_plugin.options import with_pytest_flags
-from qbench.report.gates import explain_cell
+from qbench.report.gates import explain_cell, unconfirmed
 from qbench.report.runtimes import runtime_notices
 from qbench.report.text import visible
 from qbench.store.results import Cell
@@ -21,7 +21,7 @@ def conclude(item: pytest.Item, cells: list[Cell]) -> None:
     for cell in cells:
         if cell.status == "inconclusive":
             warn(item, "\n".join(_causes(cell)))
-        for notice in runtime_notices(cell):
+        for notice in (*runtime_notices(cell), *filter(None, [unconfirmed([cell])])):
             warn(item, f"{cell.id}: {notice}")
 
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from rich.console import Console
 from rich.text import Text
 
-from qbench.report.text import visible
+from qbench.report.text import listed, visible
 from qbench.store.files import write_text
 from qbench.store.results import RANDOM, Cell
 
@@ -19,6 +19,13 @@ def explain_cell(cell: Cell) -> list[str]:
     causes = [cell.reason] if cell.status in ("error", "skipped") else [cell.failure]
     causes += [gate.message for gate in cell.gates if gate.status in ("failed", "inconclusive")]
     return [visible(cause) for cause in causes if cause]
+
+
+def unconfirmed(cells: list[Cell]) -> str | None:
+    """A warning if any verdict is about a copy that may be out of date."""
+    copies = dict.fromkeys(copy for cell in cells for copy in cell.unconfirmed)
+    words = "The hub gave no answer, so what was measured is an earlier download, which may be out of date"
+    return visible(f"{words}: {listed(copies)}.") if copies else None
 
 
 def print_gates(cells: list[Cell], console: Console) -> None:
@@ -46,9 +53,9 @@ def write_junit(path: Path, suite: str, cells: list[Cell], unreached: list[str])
             causes = [_xml(line) for line in explain_cell(cell)] or [cell.status]
             tag = "error" if cell.status == "error" else "failure"
             ElementTree.SubElement(case, tag, message=causes[0], type=cell.status).text = "\n".join(causes)
-        if cell.gates:
-            output = (_xml(f"{gate.status}: {gate.message}") for gate in cell.gates)
-            ElementTree.SubElement(case, "system-out").text = "\n".join(output)
+        verdicts = (f"{gate.status}: {gate.message}" for gate in cell.gates)
+        if output := [*verdicts, *filter(None, [unconfirmed([cell])])]:
+            ElementTree.SubElement(case, "system-out").text = "\n".join(map(_xml, output))
     for cell_id in unreached:
         case = ElementTree.SubElement(group, "testcase", classname=_xml(suite), name=_xml(cell_id))
         ElementTree.SubElement(case, "skipped", message="the run ended before this cell")

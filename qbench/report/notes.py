@@ -8,6 +8,7 @@ from typing import Any
 
 from qbench.report import text
 from qbench.report.columns import kernel_paths
+from qbench.report.gates import unconfirmed
 from qbench.report.runtimes import outside_runtimes, ran_decoded, ran_on_reference, runtime_cautions
 from qbench.report.tasks import find_tasks
 from qbench.store.results import Cell, Results
@@ -62,6 +63,8 @@ def cautions(results: Results) -> list[str]:
             f"Measured under {text.listed(other)} than this qbench's, so the figures do not compare with those of a "
             "new run. Run the suite again to replace them."
         )
+    if copies := unconfirmed(results.cells):
+        lines.append(text.sentence(copies))
     if results.environment.get("device_name") and (runtimes := outside_runtimes(results.cells)):
         lines.append(f"{text.listed(runtimes)} ran on the CPU, and torch on the GPU. Speed and memory do not compare.")
     if untrained := dict.fromkeys(cell.model for cell in results.cells if cell.random_weights):

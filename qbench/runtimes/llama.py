@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 from collections import deque
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,15 @@ class LlamaCpp:
         return _Model(file, threads)
 
 
+def tokenize(file: Path, texts: list[str]) -> list[list[int]]:
+    """The ids that the file's own tokenizer gives, with no special token added or recognized. Reads no weights."""
+    LlamaCpp().build()
+    with closing(_Model(file, 1, vocabulary_only=True)) as model:
+        return list(map(model.tokenize, texts))
+
+
 class _Model:
-    def __init__(self, file: Path, threads: int) -> None:
+    def __init__(self, file: Path, threads: int, *, vocabulary_only: bool = False) -> None:
         os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or a failed assertion starts a debugger
         try:
             import llama_cpp
@@ -57,7 +65,7 @@ class _Model:
         llama_cpp.llama_log_set(self._logger, ctypes.c_void_p())
         llama_cpp.llama_backend_init()
         settings = llama_cpp.llama_model_default_params()
-        settings.n_gpu_layers = 0
+        settings.n_gpu_layers, settings.vocab_only = 0, vocabulary_only
         # A mapped file stays resident beside the copies that llama.cpp repacks, so those weights would count twice.
         if hasattr(settings, "load_mode"):
             settings.load_mode = llama_cpp.LLAMA_LOAD_MODE_NONE
@@ -65,8 +73,19 @@ class _Model:
             settings.use_mmap = False
         self._handle = llama_cpp.llama_model_load_from_file(os.fsencode(file), settings)
         if not self._handle:
+            self.close()
             raise self.failure(f"cannot load {file.name}")
-        self.vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._handle))
+        self._tokenizer = llama_cpp.llama_model_get_vocab(self._handle)
+        self.vocabulary = llama_cpp.llama_vocab_n_tokens(self._tokenizer)
+
+    def tokenize(self, text: str) -> list[int]:
+        content = text.encode()
+        ids = (self.api.llama_token * (3 * len(content) + 8))()  # a space can become three byte tokens
+        return list(ids[: self.api.llama_tokenize(self._tokenizer, content, len(content), ids, len(ids), False, False)])
+
+    def close(self) -> None:
+        self.api.llama_model_free(self._handle)
+        self.api.llama_log_set(self.api.llama_log_callback(), ctypes.c_void_p())  # it must not outlive `_logger`
 
     def session(self, sequences: int, positions: int) -> "_Session":
         settings = self.api.llama_context_default_params()

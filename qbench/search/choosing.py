@@ -8,13 +8,13 @@ from qbench.search.allocation import Allocation, Options
 from qbench.search.budget import Budget, rounded_up
 from qbench.search.recipe import SEARCHED
 from qbench.search.space import Settings, Space
+from qbench.search.texts import Texts
 from qbench.search.trials import Trials, kl_bound
 from qbench.store.results import BASELINE, Cell
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.scheme import KEEP
 
 _MOVED_ON = "The first choice missed the limit on the held-out text, so a tighter one was scored on a later part of it"
-_HAD_A_SAY = "The first choice missed the limit on the held-out text, which then had a say in the recipe's size"
 _MATCHED_MIXES = ("q3_k_m", "q4_k_m", "q5_k_m", "q6_k")
 _TUNING_ROUNDS = 3
 _AIM, _NEAR_ENOUGH = 0.92, 0.8  # shares of a KL limit
@@ -91,20 +91,26 @@ class Chooser:
                 break
             target = allocation.totals(chosen)[1] * _AIM * limit / bound
         target, best = max(passing, default=target), allocation.least_size(self.options, 0)
-        first, is_fresh = self.trials.texts, True
-        for tries in range(len(self.options) + 100):
+        missed: list[Texts] = []
+        while True:
             chosen, bound = self._try(target, held_out=True)
             if bound <= limit:
-                self.notices.extend([_MOVED_ON if is_fresh else _HAD_A_SAY] * bool(tries))
+                self.notices.extend([_MOVED_ON] * bool(missed))
                 return chosen
+            missed.append(self.trials.texts)
             if allocation.totals(chosen)[1] <= allocation.totals(best)[1]:
-                if self.trials.texts is first:
-                    break
-                # Nothing is left to choose. The budget that a refusal offers must hold on the text that is tried first.
-                self.trials.texts, is_fresh = first, False
-                continue
-            target = allocation.totals(chosen)[1] * _AIM ** (1 + tries) * limit / bound
-            is_fresh = self.trials.move_on()
+                break
+            target = allocation.totals(chosen)[1] * _AIM ** len(missed) * limit / bound
+            if not self.trials.move_on():
+                raise QbenchError(
+                    f"{budget}: the recipe missed the limit on the held-out text, where its KL's interval reached "
+                    f"{rounded_up(bound)}, and no unseen part of that text is left to score a tighter one on. Give a "
+                    "longer --held-out or --text, or lower --held-out-tokens."
+                )
+        # The budget that a refusal offers must hold on every part that the next search may be scored on.
+        for texts in missed[:-1]:
+            self.trials.texts = texts
+            bound = max(bound, self._try(0, held_out=True)[1])
         raise QbenchError(
             f"{budget} cannot be met by these formats. The nearest budget that can is --max-kl {rounded_up(bound)}, "
             "or add wider --formats."

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from qbench.data.held_out import CalibrationText, ScoredText, hold_out
+from qbench.data.hub import Hub
 from qbench.data.models import ModelSource, check_unchanged
 from qbench.execute import identity
+from qbench.execute.outside_code import borrowed_code
 from qbench.execute.workers import Worker
 from qbench.measure.inputs import Progress
 from qbench.search.allocation import Option, Options
@@ -49,19 +51,20 @@ class Survey:
         code, machine = identity.code_fingerprint(cache), identity.runtime_settings()
         # A run's cells do not depend on the search's own code, so the fingerprint leaves it out.
         own = cache.files_digest(here := Path(__file__).parent, here.glob("*.py"))
-        self._key = digest(code, own, source.fingerprint, device, machine, trust_remote_code)
+        borrowed = [one.commit for one in borrowed_code(source, cache, Hub())] if trust_remote_code else []
+        self._key = digest(code, own, source.fingerprint, borrowed, device, machine, trust_remote_code)
 
     def space(self, settings: Settings) -> Space:
         found = self._kept(["space", asdict(settings)], lambda: asdict(self._ask("space", settings)))
         return replace(Space(**found), tensors=[Candidate(*one) for one in found["tensors"]])
 
-    def lengths(self, texts: Texts, wanted: tuple[int, int], context: int | None) -> Lengths:
-        arguments = ((texts.searched, texts.held_out), wanted, context)
+    def lengths(self, texts: Texts, wanted: tuple[int, int], context: int | None, retries: bool) -> Lengths:
+        arguments = ((texts.searched, texts.held_out), wanted, context, retries)
         return Lengths(*self._kept(["lengths", arguments], lambda: self._ask("lengths", *arguments)))
 
-    def spare_texts(self, texts: Texts, lengths: Lengths) -> list[str]:
-        arguments = (texts.searched, texts.held_out, lengths.held_out)
-        return list(self._kept(["spare texts", arguments], lambda: self._ask("spare_texts", *arguments)))
+    def tuning_texts(self, texts: Texts, lengths: Lengths) -> list[str]:
+        arguments = (texts.searched, texts.held_out, (lengths.searched, lengths.held_out))
+        return list(self._kept(["tuning texts", arguments], lambda: self._ask("tuning_texts", *arguments)))
 
     def costs(self, space: Space, settings: Settings, texts: Texts, lengths: Lengths, progress: Progress) -> Costs:
         unscored = _calibration_text(texts, lengths)

@@ -24,10 +24,11 @@ class Trials:
     lengths: Lengths
     options: Options
     listen: Callable[[list[str]], Listener]  # given the ids of a run's cells
+    tuning: str  # the searched text, without what the held-out one repeats
     spares: list[str]  # further parts of the held-out text, which nothing has been measured on
 
     def move_on(self) -> bool:
-        """Takes a fresh held-out text, since this one has had a say in the recipe. False if none is left."""
+        """Takes a fresh held-out text, since the recipe will now depend on this one. False if none is left."""
         if not self.spares:
             return False
         self.texts = replace(self.texts, held_out=self.spares.pop(0), held_out_file=None, is_split=True)
@@ -37,8 +38,8 @@ class Trials:
         """By scheme. A cell that could not be measured has no KL."""
         with tempfile.TemporaryDirectory(prefix="qbench-search-") as scratch:
             suite, texts = Path(scratch, "search.toml"), {"fidelity": "scored.txt", "calibration": "calibration.txt"}
-            write_text(suite.with_name(texts["fidelity"]), self.texts.held_out if held_out else self.texts.searched)
-            write_text(suite.with_name(texts["calibration"]), self.texts.whole)
+            write_text(suite.with_name(texts["fidelity"]), self.texts.held_out if held_out else self.tuning)
+            write_text(suite.with_name(texts["calibration"]), self.texts.whole if held_out else self.tuning)
             lengths = self.lengths
             if not held_out and any("method" in table for table in schemes.values()):
                 # Calibration leaves out what is scored, so some of the searched text must remain for it.

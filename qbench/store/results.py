@@ -86,6 +86,7 @@ class Cell(Record):
     metrics: dict[str, Metric] = {}
     gates: list[GateOutcome] = []
     notices: list[str] = []
+    unconfirmed: list[str] = []  # inputs from an earlier download, since the hub did not say which commit is the latest
     dtype: str | None = None  # of activations
     float_dtype: str | None = None  # of the parameters that stay unquantized; None where it is `dtype`
     checkpoint_dtype: str | None = None

@@ -62,7 +62,7 @@ def good(tmp_path_factory):
 def check(good):
     config, usual = language_model(vocab_size=VOCABULARY + 32).config, chat_tokenizer()
     return lambda changes, tokenizer=usual: check_metadata(
-        Metadata(edited(good, changes)), tokenizer, config, [2, DONE]
+        Metadata(edited(good, changes)), tokenizer, config, [2, DONE], None
     )
 
 
@@ -94,6 +94,7 @@ def test_more_stop_tokens_than_a_file_holds_are_refused(tmp_path):
         ({KEY + "pre": "falcon"}, ['"falcon"', '"gpt-2"']),
         ({KEY + "pre": None}, ["not set", '"gpt-2"']),
         ({KEY + "model": "llama"}, ['"llama"', '"gpt2"']),
+        ({KEY + "model": "none", KEY + "tokens": None}, ['"none"', '"gpt2"']),
         ({KEY + "tokens": ["a"]}, ["has 1 entries", "416"]),
         ({KEY + "token_type": [1] * 416}, ['"<|turn|>" as ordinary text']),
         ({KEY + "merges": ["a b"]}, ["1 merges", '"a b"']),
@@ -124,7 +125,6 @@ def test_tokens_that_changed_places_are_named_even_if_not_utf_8(check, good):
     [
         ({TEMPLATE_KEY: TEMPLATE.replace(": ", " says ")}, "user says What"),
         ({TEMPLATE_KEY: TEMPLATE + "{# a remark #}"}, "a plain chat is the same"),
-        ({KEY + "model": "none", KEY + "tokens": None}, "no tokenizer"),
     ],
 )
 def test_what_only_differs_is_shown(check, changes, words):

@@ -1,5 +1,6 @@
 import json
 import random
+import sys
 import unicodedata
 
 import gguf
@@ -12,8 +13,13 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 from transformers.tokenization_utils_base import generate_merges
 
 from llama_cpp_runner import llama_token_ids
+from qbench.measure.gguf_metadata import compare_with_checkpoint
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf.convert import convert
+from qbench_quantizers.gguf.header import open_model
+from qbench_quantizers.gguf.sentencepiece import sentencepiece_ids
+from qbench_quantizers.gguf.writer import write_file
+from runtime_suites import require_llama_cpp_python
 from tiny_models import tiny_llama
 
 LLAMA3 = TikTokenConverter().pattern
@@ -132,6 +138,7 @@ def test_llama_cpp_gives_the_tokenizers_ids(tmp_path, make, template, name):
     assert (field(file, "ggml.pre"), len(notices)) == (name, name == "tekken")
     assert llama_token_ids(file, TEXTS) == tokenizer(TEXTS)["input_ids"]
     assert llama_token_ids(file, TEXTS, special=False) == tokenizer(TEXTS, split_special_tokens=True)["input_ids"]
+    assert compare_with_checkpoint(file, tmp_path, False).failure is None
 
 
 def test_the_ids_differ_only_where_a_notice_says(tmp_path):
@@ -202,3 +209,51 @@ def test_chat_templates_are_kept(tmp_path):
 def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tmp_path, make, template, message):
     with pytest.raises(QbenchError, match=f"{message}.*--no-tokenizer"):
         written(tmp_path, make(), template)
+
+
+def with_keys(file, **changes):
+    model = open_model(file)
+    values = dict(model.metadata.raw) | {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    write_file(out := file.with_name("b.gguf"), values, list(model.tensors.values()), lambda tensor: [tensor.read()])
+    return out
+
+
+@pytest.mark.parametrize("damage", [lambda scores: [0.0] * len(scores), lambda scores: [-one for one in scores]])
+def test_sentencepiece_scores_that_change_the_ids_fail_the_file(tmp_path, damage):
+    good, _, tokenizer = written(tmp_path, sentencepiece(legacy()))
+    scores, ids = field(good, "ggml.scores"), {text: id for id, text in enumerate(field(good, "ggml.tokens"))}
+    scaled = with_keys(good, scores=[2 * score - 5 for score in scores])
+    assert compare_with_checkpoint(scaled, tmp_path, False).failure is None
+    bad, texts = with_keys(good, scores=damage(scores)), awkward_texts(2, 100)
+    theirs = llama_token_ids(bad, texts)
+    assert theirs != tokenizer(texts)["input_ids"]
+    assert [sentencepiece_ids(f" {text}", ids, damage(scores)) for text in texts] == theirs
+    assert "tokenizer.ggml.scores the file cuts text as" in compare_with_checkpoint(bad, tmp_path, False).failure
+
+
+def test_llama_cpp_judges_a_rare_pre_tokenizer(tmp_path, monkeypatch):
+    require_llama_cpp_python()
+    file, _, tokenizer = written(tmp_path, byte_level())
+    bloom = words(" ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+")
+    last = ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([bloom, last])
+    tokenizer.save_pretrained(tmp_path)
+
+    def failure(name):
+        return compare_with_checkpoint(with_keys(file, pre=name), tmp_path, False).failure
+
+    assert failure("bloom") is None
+    assert '"falcon") the file cuts text as' in failure("falcon")
+    assert "unknown pre-tokenizer type" in failure("no-such")
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    assert "pip install 'llama-cpp-python" in failure("bloom")
+
+
+def test_a_file_may_lack_only_a_tokenizer_that_it_cannot_hold(tmp_path):
+    _, _, tokenizer = written(tmp_path, byte_level())
+    convert(tmp_path, bare := tmp_path / "bare.gguf", tokenizer=False)
+    assert "it has no tokenizer" in compare_with_checkpoint(bare, tmp_path, False).failure
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    tokenizer.save_pretrained(tmp_path)
+    failure, (notice,) = compare_with_checkpoint(bare, tmp_path, False)
+    assert (failure, "token ids only" in notice) == (None, True)

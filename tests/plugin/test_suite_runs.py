@@ -127,7 +127,8 @@ def test_earlier_results_go_once_a_suite_is_selected_or_cannot_be_collected(proj
     suite, results = write_suite(project), project / "results/suite/results.json"
     (project / "test_first.py").write_text("def test_fails(): assert False")
     assert run_pytest(suite).code == 0
-    run_pytest(suite, "--collect-only")
+    for dry_run in ("--collect-only", "--setup-plan", "--fixtures-per-test"):
+        run_pytest(suite, dry_run)
     run_pytest("test_first.py", suite, "-k", "test_fails")
     assert results.exists()
     run_pytest("test_first.py", suite, "-x")

@@ -1,5 +1,6 @@
 """No page names a folder of the machine that made it."""
 
+import runpy
 import shutil
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import pytest
 from leaderboard_files import build, minimal_cell, minimal_results
 from qbench.report.local_paths import shorten_paths
 from qbench.report.page import render
-from suite_files import FIDELITY, stored_cells, write_suite
+from qbench.store.results import load_results
+from qbench_quantizers.gguf.convert import convert
+from suite_files import FIDELITY, SPEED, stored_cells, write_suite
 
 
 @pytest.mark.parametrize(
@@ -41,6 +44,24 @@ def test_a_run_with_paths_of_every_kind(project, cli, tmp_path):
     for page in (*Path("site").iterdir(), *Path("results/suite").glob("report.*"), Path("results/suite/results.csv")):
         assert [word for word in ("Acme", "secret", tmp_path.name) if word in page.read_text()] == [], page
     assert 'path = \\"./outside\\"' in Path("site/leaderboard.json").read_text()
+
+
+def test_the_published_folder_holds_no_path_though_it_holds_the_results(project, cli, tmp_path):
+    (secret := tmp_path / "secret").mkdir()
+    shutil.copytree("tiny", secret / "model")
+    convert(secret / "model", secret / "file.gguf", "f16")
+    assert cli("export", "tiny", "int8", "--to", "compressed-tensors", "-o", secret / "packed").code == 0
+    (secret / "text.txt").write_text("Some words in a row. " * 400)
+    tables = f"[scheme.a]\nfile = '{secret}/file.gguf'\n[scheme.b]\ncheckpoint = '{secret}/packed'"
+    sections = (f"{FIDELITY}text = '{secret}/text.txt'", SPEED, tables)
+    assert cli("run", write_suite(project, *sections, models=[secret / "model"], schemes=["a", "b"])).code == 0
+
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/publish.py"))["publish"]
+    (readme := Path("README.md")).write_text("| scheme | size | KL |\n")
+    script.__globals__.update(PUBLISHED=Path("site"), README=readme, SHOWN="model", table=lambda _: "")
+    script(results := load_results(Path("results/suite")), Path("results/suite"))
+    assert [page.name for page in Path("site").iterdir() if tmp_path.name in page.read_text()] == []
+    assert [cell.metrics for cell in load_results(Path("site")).cells] == [cell.metrics for cell in results.cells]
 
 
 def test_stored_results_lose_their_paths_and_keep_patterns_that_look_like_them(tmp_path):

@@ -1,13 +1,17 @@
 """Cache keys change with any plug-in's code, and with what that imports."""
 
 import importlib
+import os
 
 import pytest
 
+import qbench
 from qbench.execute.identity import code_fingerprint, runtime_build
 from qbench.execute.outside_code import code_digest
+from qbench.execute.workers import ForkServer
 from qbench.store.cache import Cache
 from runtime_suites import install_runtime
+from suite_files import write_suite
 
 FILES = {
     "mine/__init__.py": "from . import inner\nimport json, numpy\n",
@@ -58,3 +62,30 @@ def test_a_runtime_counts_for_its_own_cells_only(tmp_path, monkeypatch):
     build, source = runtime_build("uniform", cache), tmp_path / "site/uniform_runtime.py"
     source.write_text(source.read_text() + "# edited\n")
     assert (code_fingerprint(cache) == before, runtime_build("uniform", cache) == build) == (True, False)
+
+
+@pytest.mark.parametrize("function", ["utils.score", "scoring.score"])
+def test_a_task_is_scored_again_when_code_outside_its_folder_changes(project, monkeypatch, function):
+    for name, text in {
+        "tasks/rows.jsonl": '{"text": "one two"}\n',
+        "tasks/utils.py": "from scoring import score\n",
+        "tasks/mine.yaml": "task: mine\ndataset_path: json\ndataset_kwargs: {data_files: {test: tasks/rows.jsonl}}\n"
+        "test_split: test\noutput_type: loglikelihood\ndoc_to_text: text\ndoc_to_target: text\n"
+        f"process_results: !function {function}\n"
+        "metric_list: [{metric: mark, aggregation: mean, higher_is_better: true}]\n",
+    }.items():
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(text)
+    (code := project / "code").mkdir()
+    monkeypatch.syspath_prepend(code)
+    monkeypatch.setenv("PYTHONPATH", str(code), prepend=os.pathsep)
+    suite = write_suite(project, '[tasks]\nnames = ["mine"]\ninclude_path = "tasks"', schemes=["baseline"])
+    server = ForkServer()
+    monkeypatch.setattr(server, "close", lambda: None)
+    monkeypatch.setattr("qbench.execute.engine.ForkServer", lambda: server)
+    try:
+        for mark in (0.5, 0.25):
+            (code / "scoring.py").write_text(f"def score(doc, results): return {{'mark': {mark}}}\n")
+            assert qbench.run(suite).cells[0].value("mine.mark") == mark
+    finally:
+        ForkServer.close(server)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import shlex
@@ -236,6 +237,28 @@ def test_a_recipe_that_is_tightened_is_scored_on_text_that_had_no_say(cli, proje
     assert scored == [evaluation_text(), final, final]
     assert evaluation_text().index(final) >= len(tiny_tokenizer().decode(tiny_tokenizer().encode(scored[0])[:512]))
     assert "a later part of it" in output
+
+
+def test_no_part_of_a_short_text_is_scored_for_two_recipes(cli, project, monkeypatch):
+    """The text is as long as --held-out-tokens, and the searched one repeats its start."""
+    held_out = tiny_tokenizer().decode(tiny_tokenizer().encode(evaluation_text())[:1024])
+    Path("scored.txt").write_text(held_out)
+    Path("text.txt").write_text(f"{held_out[:300]} {calibration_text()[:6000]}")
+    scored, tuned, measure = [], [], Trials.measure
+
+    def spy(trials, schemes, *, held_out=True):
+        (scored if held_out else tuned).append(trials.texts.held_out if held_out else trials.tuning)
+        return measure(trials, schemes, held_out=held_out)
+
+    monkeypatch.setattr(Trials, "measure", spy)
+    monkeypatch.setattr("qbench.search.choosing.kl_bound", lambda cell: 0.031 if scored else 0.029)
+    texts = ("--text", "text.txt", "--held-out", "scored.txt", "--held-out-tokens", 1024, "--tokens", 512, "-c", 32)
+    done = cli("search", "tiny", "--max-kl", 0.03, *INTEGERS, *texts, "--no-compare")
+    assert (done.code, "no unseen part" in done.output, Path("recipe.toml").exists()) == (4, True, False), done.output
+    starts = [held_out.index(text[:60].strip()) for text in scored]
+    assert (len(starts), starts[0]) == (3, 0)
+    assert all(len(tiny_tokenizer().encode(held_out[a:b])) >= 320 for a, b in itertools.pairwise(starts))
+    assert held_out[20:200] not in tuned[0]
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,21 @@
 """Whether llama.cpp, going by a GGUF file's metadata, would tokenize, chat and stop as the file's model does."""
 
 import json
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
 from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
 
 from qbench_quantizers.checkpoint.files import first_line
+from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.gguf.pre_tokenizers import PRE_TOKENIZERS, USUAL_NAMES
+from qbench_quantizers.gguf.sentencepiece import sentencepiece_ids
 from qbench_quantizers.gguf.stop_tokens import STOP_KEYS, STOP_TEXTS, stop_ids, stops_at, token_ids
-from qbench_quantizers.gguf.tokenizers import SPACE, chat_template_keys, is_byte_level
+from qbench_quantizers.gguf.tokenizers import SPACE, chat_template_keys, is_byte_level, tokenizer_keys
 from qbench_quantizers.gguf.values import Metadata
 from qbench_quantizers.special_tokens import added_tokens
 
@@ -24,6 +27,7 @@ _TYPES = {
     **{_PREFIX + key: ("uint32", False) for key in ("bos_token_id", *STOP_KEYS)},
     **{_PREFIX + key: ("bool", False) for key in ("add_bos_token", "add_eos_token", "add_space_prefix")},
     _PREFIX + "token_type": ("int32", True),
+    _PREFIX + "scores": ("float32", True),
     _TEMPLATE: ("string", False),
 }
 # Between them these tell apart every pair of the patterns that have a name.
@@ -35,6 +39,9 @@ _PROBES = (
 )
 _QUESTION, _ANSWER, _NEXT = "What is two and two?", "It is four.", "And twice that?"
 _SHOWN = 40  # characters of a value
+_SAMPLED = 4000  # tokens of the vocabulary, whose texts are tokenized both ways
+
+Tokenize = Callable[[list[str]], list[list[int]]]  # texts to ids, with no special token added or recognized
 
 
 class Findings(NamedTuple):
@@ -42,19 +49,31 @@ class Findings(NamedTuple):
     notices: list[str]
 
 
-def check_metadata(metadata: Metadata, tokenizer: Any, config: Any, generation: object) -> Findings:
-    """Compares a file's metadata with its model's. `generation` is the generation config's `eos_token_id`."""
+def check_metadata(metadata: Metadata, tokenizer: Any, config: Any, generation: object, llama: Tokenize) -> Findings:
+    """Compares a file's metadata with its model's.
+
+    `generation` is the generation config's `eos_token_id`. `llama` is llama.cpp with this file's tokenizer, which is
+    asked only about a tokenizer whose rules are not known here.
+    """
     if _PREFIX + "tokens" not in metadata and metadata.get(_PREFIX + "model", "none") in ("none", "no_vocab"):
-        return Findings([], ["the file has no tokenizer, so it takes token ids only and cannot chat"])
+        return _without_tokenizer(tokenizer, config, generation)
     if malformed := list(_malformed(metadata, config.vocab_size)):
         return Findings(malformed, [])
     check = _Check(metadata, tokenizer, config)
     check.stop_tokens(generation)
     check.vocabulary()
-    check.splitting()
+    check.splitting(llama)
     check.added_tokens()
     check.template()
     return check.found
+
+
+def _without_tokenizer(tokenizer: Any, config: Any, generation: object) -> Findings:
+    try:
+        kind = tokenizer_keys(tokenizer, config, generation, [])[_PREFIX + "model"]
+    except QbenchError:
+        return Findings([], ["the file has no tokenizer, since it cannot hold this model's: it takes token ids only"])
+    return Findings([f'it has no tokenizer ({_PREFIX}model is "none"), and the model\'s is {_quoted(kind)}'], [])
 
 
 def _malformed(metadata: Metadata, size: int) -> Iterator[str]:
@@ -63,7 +82,7 @@ def _malformed(metadata: Metadata, size: int) -> Iterator[str]:
             found = f"a list of {value.item_type}" if value.type == "array" else value.type
             yield f"its {key} is {found}, and llama.cpp reads {'a list of ' * is_list}{type}"
     yield from (f"it has no {_PREFIX}{key}" for key in ("model", "tokens") if _PREFIX + key not in metadata)
-    for key in ("tokens", "token_type"):
+    for key in ("tokens", "token_type", "scores"):
         if (value := metadata.raw.get(_PREFIX + key)) and value.count != size:
             yield f"its vocabulary ({_PREFIX}{key}) has {value.count:,} entries, and the model's has {size:,}"
 
@@ -74,7 +93,7 @@ class _Check:
         self._metadata, self._tokenizer, self._config = metadata, tokenizer, config
         self._tokens: list[str] = self._get("tokens")
         self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
-        self._definition = None if self._backend is None else json.loads(self._backend.to_str())
+        self._definition: Any = None if self._backend is None else json.loads(self._backend.to_str())
         self._added = added_tokens(tokenizer)
         # Where a key is missing, llama.cpp has a default for each kind of tokenizer.
         self._is_sentencepiece = self._get("model") == "llama"
@@ -120,23 +139,22 @@ class _Check:
                 )
                 break
 
-    def splitting(self) -> None:
-        kind = self._get("model")
-        if self._definition is None:
-            self.found.notices.append("the model has no tokenizer.json, so the file's pre-tokenizer is not checked")
-        elif is_byte_level(self._definition) and kind == "gpt2":
-            self._pre_tokenizer()
+    def splitting(self, llama: Tokenize) -> None:
+        kind, byte_level = self._get("model"), self._definition is not None and is_byte_level(self._definition)
+        if byte_level and kind == "gpt2":
             self._merges([" ".join(pair) for pair in self._definition["model"].get("merges", ())])
-        elif is_byte_level(self._definition):
+            self._pre_tokenizer(llama)
+        elif byte_level:
             self._fault(f'its {_PREFIX}model is {_quoted(kind)}, and the model\'s is byte-level BPE, "gpt2"')
         elif self._is_sentencepiece:
             ours, theirs = self._get("add_space_prefix", True), self._tokenizer.tokenize("a")[0].startswith(SPACE)
             if ours != theirs:
                 self._fault(f"its {_PREFIX}add_space_prefix is {_flag(ours)}, and the model's is {_flag(theirs)}")
-        elif kind == "gpt2" and self._get("pre", "default") in (*USUAL_NAMES, "default"):
+            self._token_ids(self._by_scores, f"its {_PREFIX}scores")
+        elif self._definition and kind == "gpt2" and self._get("pre", "default") in (*USUAL_NAMES, "default"):
             self._fault(f'its {_PREFIX}model is "gpt2", which is byte-level BPE, and the model\'s is SentencePiece')
         else:
-            self.found.notices.append(f"qbench does not know the tokenizer {_quoted(kind)}, so it is not checked")
+            self._token_ids(llama, f"its tokenizer ({_PREFIX}model is {_quoted(kind)})")
 
     def added_tokens(self) -> None:
         """Those that go around a text."""
@@ -166,16 +184,15 @@ class _Check:
         elif _TEMPLATE not in theirs:
             self.found.notices.append(f"the file has a chat template, which gives {_quoted(chat)}; the model has none")
         elif ours != theirs[_TEMPLATE]:
-            own = self._model_chat
-            how = (
-                _parting(chat, own) if chat != own else f"{_parting(ours, theirs[_TEMPLATE])}; a plain chat is the same"
-            )
+            same = chat == self._model_chat
+            own, other = _parting(ours, theirs[_TEMPLATE]) if same else _parting(chat, self._model_chat)
+            how = f"it has {own} where the model's has {other}{'; a plain chat is the same' * same}"
             self.found.notices.append(f"the file's chat template differs from the model's: {how}")
         named = (key for key in theirs if key.startswith(f"{_TEMPLATE}."))
         if differing := [key for key in named if self._metadata.get(key) != theirs[key]]:
             self.found.notices.append(f"the file's {', '.join(differing)} is missing, or differs from the model's")
 
-    def _pre_tokenizer(self) -> None:
+    def _pre_tokenizer(self, llama: Tokenize) -> None:
         """By what the two do to a text, since one pattern has many names and spellings."""
         stated = self._get("pre") or "default"
         words = [_words(self._backend.pre_tokenizer, probe) for probe in _PROBES]
@@ -183,11 +200,11 @@ class _Check:
         names = [name for name in splits if splits[name] == words]
         if (usual := USUAL_NAMES.get(stated)) in names:
             return
-        if not names and stated not in (*PRE_TOKENIZERS, "default"):
-            # llama.cpp's converter gives such a tokenizer its model's name, though the patterns may only be close.
-            self.found.notices.append(f"the model's pre-tokenizer is a rare one, so {_quoted(stated)} is not checked")
-            return
         ours = _quoted(stated) if _PREFIX + "pre" in self._metadata else "not set"
+        if not names and stated != "default":
+            # llama.cpp's converter gives such a tokenizer its model's name, though the patterns may only be close.
+            self._token_ids(llama, f"its pre-tokenizer ({_PREFIX}pre is {ours})")
+            return
         example = ""
         if usual is not None:
             cut = next(pair for pair in zip(splits[usual], words, strict=True) if pair[0] != pair[1])
@@ -196,6 +213,43 @@ class _Check:
             )
         theirs = _quoted(names[0]) if names else "another"
         self._fault(f"its pre-tokenizer ({_PREFIX}pre) is {ours}, and the model's is {theirs}{example}")
+
+    def _token_ids(self, tokenize: Tokenize, subject: str) -> None:
+        """Compares the ids of some texts. After another fault they tell nothing new, and llama.cpp might crash."""
+        if self.found.faults:
+            return
+        texts = self._sample_texts()
+        try:
+            found = tokenize(texts)
+        except QbenchError as error:
+            self._fault(f"{subject} is a rare one that only llama.cpp can check, and {str(error).rstrip('.')}")
+            return
+        expected = self._tokenizer(texts, add_special_tokens=False)["input_ids"]
+        for ours, theirs in zip(found, expected, strict=True):
+            if ours != theirs:
+                own, other = _parting("|".join(map(self._text, ours)), "|".join(map(self._text, theirs)))
+                self._fault(f"with {subject} the file cuts text as {own}, and the model as {other}")
+                return
+
+    def _sample_texts(self) -> list[str]:
+        """The probes, and words from all over the vocabulary.
+
+        They avoid what no file can get right: special tokens, accents that are not composed, and a leading space.
+        SentencePiece gives all runs of spaces one score, so for it they avoid those too.
+        """
+        added, size = self._tokenizer.added_tokens_decoder, min(len(self._tokens), len(self._tokenizer))
+        ids = [[id] for id in range(0, size, 1 + size // _SAMPLED) if id not in added]
+        spelt = self._tokenizer.batch_decode(ids, clean_up_tokenization_spaces=False)
+        words = [word for word in map(str.strip, spelt) if word.isalnum() and unicodedata.is_normalized("NFKC", word)]
+        texts = [*_PROBES, *(f"{one}{other} {one}" for one, other in pairwise(words))]
+        if self._is_sentencepiece:
+            texts = [" ".join(unicodedata.normalize("NFKC", text).split()) for text in texts]
+        markers = [token.content for token in added.values()]
+        return [text for text in texts if not any(marker in text for marker in markers)]
+
+    def _by_scores(self, texts: list[str]) -> list[list[int]]:
+        ids, scores = {text: id for id, text in enumerate(self._tokens)}, self._get("scores", [0.0] * len(self._tokens))
+        return [sentencepiece_ids(" " * self._get("add_space_prefix", True) + text, ids, scores) for text in texts]
 
     def _merges(self, theirs: list[str]) -> None:
         # The tokenizers library keeps the last of a merge that is listed twice.
@@ -269,10 +323,11 @@ def _words(pre_tokenizer: Any, text: str) -> list[str]:
     return [text[start:stop] for _, (start, stop) in pre_tokenizer.pre_tokenize_str(text)]
 
 
-def _parting(ours: str, theirs: str) -> str:
+def _parting(ours: str, theirs: str) -> tuple[str, str]:
+    """The two texts, quoted from a little before their first difference."""
     same = next((at for at, (one, other) in enumerate(zip_longest(ours, theirs)) if one != other), 0)
     start = max(0, same - _SHOWN // 4)
-    return f"it has {_quoted(ours[start:])} where the model's has {_quoted(theirs[start:])}"
+    return _quoted(ours[start:]), _quoted(theirs[start:])
 
 
 def _quoted(text: str) -> str:

@@ -31,25 +31,30 @@ def describe_tokenizer(folder: Path, config: Any, generation: Any = None) -> tup
     """
     try:
         tokenizer, notices = load_tokenizer(folder)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            _refuse(f"{type(tokenizer).__name__} has no definition to read")
-        definition = json.loads(tokenizer.backend_tokenizer.to_str())
-        model = definition["model"]
-        if model["type"] != "BPE":
-            _refuse(f"it is a {model['type']} model, not BPE")
-        if option := next(filter(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")), None):
-            _refuse(f"it sets {option}")
-        tokens, types = _vocabulary(definition, config.vocab_size, notices)
-        if is_byte_level(definition):
-            keys = _byte_level(definition, notices)
-        else:
-            keys = _sentencepiece(definition, tokenizer.backend_tokenizer.model, tokens, types, notices)
-        stops = stop_ids(tokenizer, config, generation.eos_token_id if generation else generation_stops(folder))
-        keys |= {"tokens": tokens, "token_type": [int(type) for type in types]}
-        keys |= _special_ids(tokenizer, config, stops, tokens)
+        stops = generation.eos_token_id if generation else generation_stops(folder)
+        return tokenizer_keys(tokenizer, config, stops, notices), notices
     except QbenchError as error:
         raise QbenchError(f"{error} With --no-tokenizer, the file takes only token ids.") from None
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | chat_template_keys(tokenizer), notices
+
+
+def tokenizer_keys(tokenizer: Any, config: Any, generation: object, notices: list[str]) -> dict[str, Any]:
+    """The metadata of a loaded tokenizer. `generation` is the generation config's `eos_token_id`."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        _refuse(f"{type(tokenizer).__name__} has no definition to read")
+    definition = json.loads(tokenizer.backend_tokenizer.to_str())
+    model = definition["model"]
+    if model["type"] != "BPE":
+        _refuse(f"it is a {model['type']} model, not BPE")
+    if option := next(filter(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix")), None):
+        _refuse(f"it sets {option}")
+    tokens, types = _vocabulary(definition, config.vocab_size, notices)
+    if is_byte_level(definition):
+        keys = _byte_level(definition, notices)
+    else:
+        keys = _sentencepiece(definition, tokenizer.backend_tokenizer.model, tokens, types, notices)
+    keys |= {"tokens": tokens, "token_type": [int(type) for type in types]}
+    keys |= _special_ids(tokenizer, config, stop_ids(tokenizer, config, generation), tokens)
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | chat_template_keys(tokenizer)
 
 
 def is_byte_level(definition: dict[str, Any]) -> bool:
