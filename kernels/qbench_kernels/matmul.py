@@ -64,7 +64,7 @@ class BoundWeight:
 
     def path(self, dtype: torch.dtype = torch.float32) -> str:
         """What `linear` runs for activations of `dtype`: "fused avx512", say, "triton" or "torch reference"."""
-        if dtype in _FUSED_DTYPES and (on_gpu := self._on_gpu()):
+        if dtype in _FUSED_DTYPES and (on_gpu := self.on_gpu()):
             return on_gpu.path()
         return "torch reference" if self.fused(dtype) is None else f"fused {core.isa()}"
 
@@ -162,7 +162,7 @@ class BoundWeight:
             self._addresses = addresses if all(plane.is_contiguous() for plane in planes) else []
         return self._handle
 
-    def _on_gpu(self) -> "GpuWeight | None":
+    def on_gpu(self) -> "GpuWeight | None":
         """The GPU kernels' hold on the planes, or None where they do not serve them."""
         planes = self.planes.values()
         if not (gpu.serves(self._device) and self.rows and self.cols and all(map(Tensor.is_contiguous, planes))):
@@ -180,11 +180,11 @@ class BoundWeight:
         return served and list(map(Tensor.data_ptr, self.planes.values())) == self._gpu_addresses and not _is_tracing()
 
     def _gpu_decode(self, dtype: torch.dtype, indices: Tensor | None) -> Tensor | None:
-        on_gpu = self._on_gpu() if dtype in _FUSED_DTYPES else None
+        on_gpu = self.on_gpu() if dtype in _FUSED_DTYPES else None
         return on_gpu.decode(dtype, indices) if on_gpu else None
 
     def _gpu_linear(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
-        on_gpu = self._on_gpu() if x.dtype in _FUSED_DTYPES and x.numel() else None
+        on_gpu = self.on_gpu() if x.dtype in _FUSED_DTYPES and x.numel() else None
         if on_gpu is None:
             return None
         # The tensor cores take the weights in the input's dtype.

@@ -18,6 +18,7 @@ from qbench_kernels.reference.decode import input_gradient
 
 if TYPE_CHECKING:
     from qbench_kernels._core import Weight
+    from qbench_kernels.gpu.launch import BoundProducts
 
 KINDS = ("int8", "fp8")
 
@@ -87,7 +88,10 @@ def linear(x: Tensor, weight: BoundWeight, bias: Tensor | None = None, scale: Te
         if forward_ad._current_level >= 0:
             raise QbenchError("linear: rounded activations have no forward-mode derivative. Leave `activations` out.")
         if not tracked:
-            return _multiply(x, bias, data, scales, weight.layout.kind, scale, _on_cpu(weight, x.dtype))
+            kept = on_gpu.bound_w8a8 if scale is None and (on_gpu := weight.on_gpu()) else None
+            if kept and (product := kept.find(x, bias)):
+                return product(x, bias)
+            return _multiply(x, bias, data, scales, weight.layout.kind, scale, _on_cpu(weight, x.dtype), kept)
     result: Tensor = _operator(x, bias, data, scales, weight.layout.kind, scale)
     return result
 
@@ -107,6 +111,7 @@ def _multiply(
     kind: str,
     scale: Tensor | None,
     handle: "Weight | None",
+    kept: "BoundProducts | None" = None,
 ) -> Tensor:
     rows, cols = data.shape
     shape = (*x.shape[:-1], rows)
@@ -120,12 +125,13 @@ def _multiply(
         sums = np.empty(shape, np.float32)
         handle.linear_w8a8(sums, float32_array(x), None if bias is None else float32_array(bias), step)
         return torch.from_numpy(sums) if x.dtype is torch.float32 else torch.from_numpy(sums).to(x.dtype)
-    tokens, out = x.reshape(-1, cols), None
     if x.dtype in _KERNEL_DTYPES and gpu.serves(x.device):
         from qbench_kernels.gpu import w8a8
 
-        out = w8a8.linear(tokens, kind, data, scales, bias, scale)
-    return (reference.linear(tokens, kind, data, scales, bias, scale) if out is None else out).view(shape)
+        if product := w8a8.bind(x, kind, data, scales, bias, scale):
+            with torch.cuda.device_of(x):
+                return (kept.keep(x, bias, product) if kept else product)(x, bias)
+    return reference.linear(x.reshape(-1, cols), kind, data, scales, bias, scale).view(shape)
 
 
 def _result(

@@ -17,7 +17,7 @@ from qbench_kernels.gpu.operands import Operands
 
 # From here cuBLAS wins. This is a rule, and not timed, so that peak memory repeats from run to run.
 _FEWEST_FOR_CUBLAS = 512
-# A model waits for the host at this size, so a product is two launches with no tensor map, though others run faster.
+# At this size a model waits for the host, so a product is two launches with no tensor map, though others run faster.
 _SHORT_PROMPT = 256
 _LARGEST_DECODED = 1 << 28  # weights
 
@@ -49,17 +49,13 @@ def variants(weight: Operands, tokens: int, dtype: torch.dtype) -> dict[str, Pro
     found, gpu = [], hardware(weight.device)
     if tokens <= 4:
         found += [functools.partial(matvec, rows=rows, warps=warps) for rows, warps in ((8, 1), (4, 4), (4, 2), (4, 1))]
-    if tokens == _SHORT_PROMPT and dtype != torch.float32:
-        stages = 3 if gpu.major == 9 else 2
-        tiles = (64, 64, 2), (64, 128, stages), (128, 128, stages)
-        found += [functools.partial(matmul, rows=m, tokens=n, warps=m // 16, stages=deep) for m, n, deep in tiles]
-    elif tokens > 2:
-        for tile in _tiles(tokens, dtype, hopper=gpu.major == 9):
-            programs = triton.cdiv(weight.rows, tile["rows"]) * triton.cdiv(tokens, tile["tokens"])
-            # Small tiles share a multiprocessor. Splitting the columns gives each of them work.
-            for wanted in (4, 2) if tile["tokens"] <= 64 else (2, 1):
-                parts = max(1, min(gpu.processors * wanted // programs, weight.cols // 512, 16))
-                found.append(functools.partial(matmul, **tile, parts=parts))
+    for tile in _tiles(tokens, dtype, hopper=gpu.major == 9) if tokens > 2 else ():
+        programs = triton.cdiv(weight.rows, tile["rows"]) * triton.cdiv(tokens, tile["tokens"])
+        most = 1 if tokens == _SHORT_PROMPT else min(weight.cols // 512, 16)
+        # Small tiles share a multiprocessor. Splitting the columns gives each of them work.
+        for wanted in (4, 2) if tile["tokens"] <= 64 else (2, 1):
+            parts = max(1, min(gpu.processors * wanted // programs, most))
+            found.append(functools.partial(matmul, **tile, parts=parts))
     return {f"{call.func.__name__} {call.keywords}": call for call in found}
 
 
@@ -70,6 +66,7 @@ def _tiles(tokens: int, dtype: torch.dtype, *, hopper: bool) -> list[dict[str, A
     if tokens >= 128:
         tiles.append({"rows": 128, "tokens": 128, "warps": 8, "stages": 2})
     if hopper:
-        deep = {"tokens": min(max(tokens, 16), 256), "stages": 3, "tma": tokens >= 64}
-        tiles += [{"rows": rows, "warps": rows // 16, **deep} for rows in (64, 128)]
+        heights = (128, 256) if tokens == _SHORT_PROMPT else (min(max(tokens, 16), 256),)
+        deep = {"stages": 3, "tma": tokens >= 64 and tokens != _SHORT_PROMPT}
+        tiles += [{"rows": rows, "tokens": n, "warps": rows // 16, **deep} for rows in (64, 128) for n in heights]
     return tiles

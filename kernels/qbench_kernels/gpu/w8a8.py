@@ -10,7 +10,7 @@ from torch import Tensor
 from qbench_kernels.gpu import tuning, w8a8_kernels
 from qbench_kernels.gpu.encode_bytes import encode_tokens, row_tile
 from qbench_kernels.gpu.encode_sample import sample
-from qbench_kernels.gpu.launch import Launch, forms
+from qbench_kernels.gpu.launch import Bound, Launch, forms
 from qbench_kernels.gpu.trust import trusted
 from qbench_kernels.reference import w8a8 as reference
 
@@ -104,7 +104,7 @@ def code_dtype(kind: str, device: torch.device) -> torch.dtype:
 
 
 def path(kind: str, dtype: torch.dtype, cols: int, device: torch.device) -> str | None:
-    """The name of what `linear` runs, or None where it gives way to the reference."""
+    """The name of what `bind` gives, or None where it gives way to the reference."""
     with torch.cuda.device(device if device.type == "cuda" else -1):
         multiplies = all(_trusted(tiles[0], kind, dtype, None, device) for tiles in TILES.values())
         if not (multiplies and _encoder_trusted(kind, dtype, cols, device)):
@@ -112,11 +112,12 @@ def path(kind: str, dtype: torch.dtype, cols: int, device: torch.device) -> str 
     return f"w8a8 on {'float16' if code_dtype(kind, device) == torch.uint8 else kind} tensor cores"
 
 
-def linear(
+def bind(
     x: Tensor, kind: str, data: Tensor, scales: Tensor, bias: Tensor | None, scale: Tensor | None = None
-) -> Tensor | None:
-    """As the reference's `linear`, or None if the kernels are not to be trusted on this device."""
-    (tokens, cols), device = x.shape, x.device
+) -> Bound | None:
+    """The reference's `linear` for inputs like x [..., cols], or None if the kernels are not to be trusted here."""
+    cols, device, shape = x.shape[-1], x.device, (*x.shape[:-1], len(data))
+    tokens = x.numel() // cols
 
     def sound(variant: Variant) -> bool:
         return _trusted(variant, kind, x.dtype, None if bias is None else bias.dtype, device)
@@ -124,7 +125,7 @@ def linear(
     with torch.cuda.device_of(x):
         if not _encoder_trusted(kind, x.dtype, cols, device):
             return None
-        operands = prepare(x, kind, data, scales, bias, scale)
+        operands = prepare(x.reshape(tokens, cols), kind, data, scales, bias, scale)
         offered = variants(operands)
         first = next(iter(offered.values()))
         if not sound(first):
@@ -137,7 +138,13 @@ def linear(
         }
         key = f"w8a8 {kind} {x.dtype} {1 << (tokens - 1).bit_length()}x{data.shape[0]}x{cols}"
         chosen = offered[tuning.best(key, device, calls)]
-        return (chosen if sound(chosen) else first)(operands)
+        multiply, weight = chosen if sound(chosen) else first, operands[2:4]
+
+    def product(x: Tensor, bias: Tensor | None) -> Tensor:
+        codes, token_scales = _encoded(x.reshape(tokens, cols), kind, scale)
+        return multiply(Operands(codes, token_scales, *weight, _plain(bias), x.dtype)).view(shape)
+
+    return product
 
 
 def variants(operands: Operands) -> dict[str, Variant]:
@@ -157,21 +164,22 @@ def prepare(
     x: Tensor, kind: str, data: Tensor, scales: Tensor, bias: Tensor | None, scale: Tensor | None = None
 ) -> Operands:
     """Encodes the tokens of x, and views the weight's planes as the numbers that they hold."""
+    if not scales.is_contiguous() or scales.storage_offset() % 4 or scales.data_ptr() % 4:
+        scales = scales.clone(memory_format=torch.contiguous_format)
+    weight = data.contiguous().view(code_dtype(kind, x.device)), scales.view(-1).view(torch.float32)
+    return Operands(*_encoded(x, kind, scale), *weight, _plain(bias), x.dtype)
+
+
+def _encoded(x: Tensor, kind: str, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     if scale is None:
         codes, token_scales = encode_tokens(x.resolve_neg().contiguous(), kind)
     else:
         codes, token_scales = reference.encode_tokens(x, kind, scale)
-    if not scales.is_contiguous() or scales.storage_offset() % 4 or scales.data_ptr() % 4:
-        scales = scales.clone(memory_format=torch.contiguous_format)
-    read_as = code_dtype(kind, x.device)
-    return Operands(
-        codes.view(read_as),
-        token_scales,
-        data.contiguous().view(read_as),
-        scales.view(-1).view(torch.float32),
-        None if bias is None else bias.resolve_neg().contiguous(),
-        x.dtype,
-    )
+    return codes.view(code_dtype(kind, x.device)), token_scales
+
+
+def _plain(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.resolve_neg().contiguous()
 
 
 @functools.cache

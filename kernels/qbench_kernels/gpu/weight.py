@@ -29,6 +29,8 @@ class GpuWeight:
         self._products: dict[tuple[int, torch.dtype, torch.dtype | None], Product] = {}
         self._served: set[str] = set()
         self.bound = BoundProducts(weight.device)
+        # W8A8's products would hold copies of planes that are not aligned, and miss later writes.
+        self.bound_w8a8 = BoundProducts(weight.device) if weight.align else None
 
     def path(self) -> str:
         """What has run so far, or else what is to run."""
