@@ -176,6 +176,14 @@ def test_convert_export_and_load_take_an_adapter(project, cli):
     torch.testing.assert_close(ours, theirs)
 
 
+def test_a_quantized_model_is_not_saved_among_its_adapters_files(project):
+    train(language_model(), lora(), "tuned")
+    before = sorted(Path("tuned").iterdir())
+    with pytest.raises(QbenchError, match=r"another checkpoint \(adapter_model"):
+        qbench.save(qbench.load("tuned", scheme="int8"), "tuned")
+    assert sorted(Path("tuned").iterdir()) == before
+
+
 def test_the_adapters_tokenizer_and_template_win_and_a_damaged_merge_is_made_again(project):
     train(language_model(), lora(), "tuned")
     Path("tiny/chat_template.jinja").write_text("old")

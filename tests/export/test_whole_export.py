@@ -139,6 +139,21 @@ def test_a_layer_that_the_user_left_out_stays_out(tmp_path):
     assert not [name for name in tensors_in(tmp_path / "out") if "layers.1" in name]
 
 
+def test_a_checkpoint_that_is_gone_is_missed_only_if_it_held_more(tmp_path):
+    add_tensors(save_checkpoint(tmp_path / "more"), mtp__fc__weight=(4, 4))
+    save_checkpoint(tmp_path / "plain")
+    more, plain, options = packed(tmp_path / "more"), packed(tmp_path / "plain"), {"tokenizer": False}
+    for name in ("more", "plain"):
+        shutil.rmtree(tmp_path / name)
+    with pytest.raises(QbenchError, match=r"no longer there.*mtp\.fc\.weight.*partial=True"):
+        qbench.save(more, tmp_path / "out", to="compressed-tensors", **options)
+    with pytest.warns(UserWarning, match=r"mtp\.fc\.weight, so the model is saved without"):
+        qbench.save(more, tmp_path / "saved")
+    qbench.save(more, tmp_path / "out", to="compressed-tensors", partial=True, **options)
+    qbench.save(plain, tmp_path / "whole", to="compressed-tensors", **options)
+    assert tensors_in(tmp_path / "out").keys() == tensors_in(tmp_path / "whole").keys()
+
+
 def test_pickled_weights_are_carried_too(tmp_path):
     (model := uneven_model()).config.save_pretrained(tmp_path / "source")
     head = torch.randn(1, 64)

@@ -11,7 +11,7 @@ from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.export.companions import tokenizer_folder
 from qbench_quantizers.export.contents import Outline, outline_of, read_contents
 from qbench_quantizers.export.folders import COMPRESSED, GGUF, check_destination, parse_target
-from qbench_quantizers.export.rest import Rest, find_rest
+from qbench_quantizers.export.rest import Rest, find_rest, lost_rest
 from qbench_quantizers.export.sources import source_folders
 from qbench_quantizers.export.whole import made_whole
 from qbench_quantizers.saving.origin import origin_of
@@ -75,6 +75,8 @@ def export_model(
         raise QbenchError(f"expected the path to write, not {path!r}. Name a file or a folder.")
     out = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on an unknown user
     contents, sources, origin = read_contents(model), source_folders(model), origin_of(model)
+    if not (partial or sources) and (lost := lost_rest(model)):
+        raise QbenchError(f"{lost}. Put it back, or pass --partial to export the model without them.")
     contents = replace(contents, name=name or contents.name, source=next(iter(sources), None))
     file = (origin.scheme or {}).get("file") if origin else None
     with tokenizer_folder(tokenizer, contents.skeleton.config.name_or_path, sources) as folder:

@@ -14,6 +14,7 @@ from qbench_quantizers.checkpoint.files import CONFIG, reading, weight_files, we
 from qbench_quantizers.checkpoint.tensors import Stored, is_buffer, read_header
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.export.shards import write_shards
+from qbench_quantizers.export.sources import noted_tensors
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.saving.architecture import meta_model
 from qbench_quantizers.saving.contents import packed_names
@@ -74,6 +75,14 @@ def find_rest(model: Any, source: Path | None) -> Rest | None:
             config = type(model.config).from_pretrained(source)
             names = _unloaded(meta_model(float_class(model), config, torch.float32), names)
     return Rest(source, {name: stored[name] for name in names}) if names else None
+
+
+def lost_rest(model: Any) -> str | None:
+    """For a model whose checkpoint is gone: a sentence on the tensors that only the checkpoint held, if any."""
+    names = [name for name in noted_tensors(model) if not is_buffer(name)]
+    if lost := names and _unloaded(model, names):
+        return f"{model.config.name_or_path} is no longer there, and only it held tensors such as {min(lost)}"
+    return None
 
 
 def _stored(folder: Path) -> dict[str, Stored]:

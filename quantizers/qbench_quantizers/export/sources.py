@@ -9,9 +9,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from qbench_quantizers.checkpoint.files import CONFIG, is_hub_id, read_table, weight_files
+from qbench_quantizers.checkpoint.tensors import read_header
 from qbench_quantizers.errors import QbenchError
 
-_NOTED = "_qbench_sources"
+_NOTED, _TENSORS = "_qbench_sources", "_qbench_source_tensors"
 _MAPS = Path("/proc/self/maps")
 _COMPARED_TENSORS = 16
 
@@ -19,7 +20,15 @@ _COMPARED_TENSORS = 16
 def note_sources(model: Any) -> None:
     """Call it before packing: the float weights are what tells one revision from another."""
     if name := _name_of(model):
-        vars(model)[_NOTED] = name, source_folders(model)
+        vars(model)[_NOTED] = name, (folders := source_folders(model))
+        with suppress(QbenchError):
+            files = [file for folder in folders[:1] for file in weight_files(folder) if file.suffix == ".safetensors"]
+            vars(model).setdefault(_TENSORS, tuple(key for file in files for key in read_header(file)))
+
+
+def noted_tensors(model: Any) -> tuple[str, ...]:
+    """The names in the model's checkpoint when it was quantized. The checkpoint may have been removed since."""
+    return tuple(vars(model).get(_TENSORS, ()))
 
 
 def source_folders(model: Any) -> tuple[Path, ...]:

@@ -10,7 +10,7 @@ from torch import nn
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.export.api import as_arguments, export_model
 from qbench_quantizers.export.companions import UnknownRevisionError, copy_companions, tokenizer_folder
-from qbench_quantizers.export.rest import find_rest
+from qbench_quantizers.export.rest import find_rest, lost_rest
 from qbench_quantizers.export.sources import source_folders
 from qbench_quantizers.saving import architecture, edits, restoring
 from qbench_quantizers.saving.contents import (
@@ -89,7 +89,7 @@ def _save_folder(
 def _carry_checkpoint(model: Any, folder: Path, with_tokenizer: bool, partial: bool) -> tuple[str, ...]:
     """Copies what an export of the saved model will need of its checkpoint. Returns the notices."""
     if not (sources := source_folders(model)):
-        return ()
+        return (f"{lost}, so the model is saved without them",) if not partial and (lost := lost_rest(model)) else ()
     if not partial and (rest := find_rest(model, sources[0])):
         rest.save(folder)
     try:
