@@ -22,7 +22,7 @@ from qbench.measure.dtypes import (
 from qbench.measure.exhaustion import ran_out, shortage
 from qbench.measure.model_classes import auto_class
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.checkpoint.models import read_config, read_model
+from qbench_quantizers.checkpoint.models import read_config, read_model, untrusted
 from qbench_quantizers.checkpoint.models import refusal as refusal
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
 from qbench_quantizers.methods.packing import Observer
@@ -30,6 +30,7 @@ from qbench_quantizers.model import plan_model
 from qbench_quantizers.narrowing import narrow
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.saving import streaming
+from qbench_quantizers.saving.architecture import UntrustedCodeError
 from qbench_quantizers.saving.contents import current_plan
 from qbench_quantizers.saving.heap import return_freed_pages
 from qbench_quantizers.saving.loading import load_saved as read_saved
@@ -169,10 +170,6 @@ def _settled(model: Any, device: torch.device) -> Any:
     return model.to(device).eval().requires_grad_(False)
 
 
-def can_stream(scheme: Scheme) -> bool:
-    return streaming.can_stream(scheme)
-
-
 def load_packed(
     folder: Path,
     dtype: str | None,
@@ -203,8 +200,8 @@ def load_saved(
         with _needing_room():
             where = device if device_map is None else device_map
             model = read_saved(folder, None, dtype, trust_remote_code, device_map=where)
-    except QbenchError as error:
-        raise refusal(error, "") if "trust_remote_code" in str(error) else error from None
+    except UntrustedCodeError:
+        raise untrusted() from None
     return model.requires_grad_(False), current_plan(model)
 
 

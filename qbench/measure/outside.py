@@ -303,6 +303,4 @@ def _skeleton(folder: Path, dtype: str, trust_remote_code: bool) -> Any:
             options = {"dtype": getattr(torch, dtype), "trust_remote_code": trust_remote_code}
             return auto_class(config).from_config(config, **options)
     except (OSError, ValueError) as error:
-        if "trust_remote_code" in str(error):
-            raise QbenchError("it comes with its own code. Pass --trust-remote-code if you trust it.") from None
-        raise QbenchError(f"no causal language model can be built from it: {first_line(error)}.") from None
+        raise loading.refusal(error, "no causal language model can be built from it") from None

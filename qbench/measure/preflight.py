@@ -36,6 +36,7 @@ from qbench_quantizers.foreign.checkpoints import tied_as
 from qbench_quantizers.foreign.running import check_outside, plan_outside
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.plan import Plan
+from qbench_quantizers.saving.streaming import can_stream
 from qbench_quantizers.scheme import Scheme
 
 
@@ -92,8 +93,7 @@ class Inspector:
             return {"parameters": plan.numel}
         # A method may fold scales or a rotation into a head that it leaves float.
         own_head = plan.head_format or scheme.method or scheme.file or scheme.outside or scheme.activation_formats
-        streams = not (scheme.outside or scheme.file or scheme.runtime) and loading.can_stream(scheme)
-        return {"parameters": plan.numel, "own_head": bool(own_head), "streams": streams}
+        return {"parameters": plan.numel, "own_head": bool(own_head), "streams": can_stream(scheme)}
 
     def plan(self, scheme: Scheme | None) -> list[PlanRow]:
         return plan_rows(self._plan(scheme, None))

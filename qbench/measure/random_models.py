@@ -1,6 +1,5 @@
 """Models that are built from a config alone. Their speed and memory are a trained model's, and nothing else is."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from transformers import CONFIG_MAPPING
 
 from qbench.measure import dtypes, loading, memory
 from qbench.measure.model_classes import auto_class
+from qbench_quantizers.checkpoint.files import CONFIG, read_table
 from qbench_quantizers.errors import QbenchError, did_you_mean
 from qbench_quantizers.stored_dtypes import note_dtypes, note_usual_dtype, round_to_labels
 
@@ -37,7 +37,7 @@ def build_model(folder: Path, dtype: str | None, device: torch.device, trust_rem
 
 def check_inline_config(folder: Path, dtype: str | None) -> None:
     """transformers ignores a key that it does not know, so a misspelt size would time another model."""
-    table = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    table = read_table(folder / CONFIG)
     _check_keys(table, _config_class(table["model_type"], "config"), "config")
     try:
         loading.load_skeleton(folder, dtype, False)

@@ -15,17 +15,22 @@ from qbench_quantizers.errors import QbenchError
 PATCHING = threading.RLock()
 
 _LEFT_OUT = "_qbench_left_out"
+_SWITCH = "--trust-remote-code"
 _OWN_CONFIG = "Use the config that was saved with these weights."
 
 
-def refusal(error: Exception, what: str, switch: str = "--trust-remote-code") -> QbenchError:
+def untrusted(switch: str = _SWITCH) -> QbenchError:
+    return QbenchError(f"the checkpoint comes with its own code. Pass {switch} if you trust it.")
+
+
+def refusal(error: Exception, what: str, switch: str = _SWITCH) -> QbenchError:
     """One of transformers' errors as ours. `switch` is how the user consents to a checkpoint's own code."""
     if "trust_remote_code" in str(error):
-        return QbenchError(f"the checkpoint comes with its own code. Pass {switch} if you trust it.")
+        return untrusted(switch)
     return QbenchError(f"{what}: {first_line(error)}.")
 
 
-def read_config(folder: Path, trust_remote_code: bool, switch: str = "--trust-remote-code") -> Any:
+def read_config(folder: Path, trust_remote_code: bool, switch: str = _SWITCH) -> Any:
     """The config of a float checkpoint. Its weights need not be there yet."""
     from transformers import AutoConfig
 

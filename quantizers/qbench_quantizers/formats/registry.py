@@ -84,10 +84,14 @@ def _plug_ins() -> dict[str, "EntryPoint"]:
     return plug_ins.installed(ENTRY_POINT_GROUP)
 
 
+class UnknownFormatError(QbenchError):
+    """Neither qbench nor an installed plug-in has the format."""
+
+
 def _load_plug_in(family: str) -> Entry:
     point = _plug_ins().get(family)
     if point is None:
-        raise QbenchError(
+        raise UnknownFormatError(
             f'unknown format "{family}".{did_you_mean(family, format_names())} `qbench formats` lists them all.'
         )
     entry: Entry = plug_ins.load("format", point)

@@ -34,6 +34,10 @@ _BUILT_IN_IMPLEMENTATION = re.compile(r"\w+")
 _CHOICES = {"attention": "_attn_implementation_internal", "experts": "_experts_implementation_internal"}
 
 
+class UntrustedCodeError(QbenchError):
+    """The saved model has code of its own, which the user has not agreed to run."""
+
+
 def is_transformers(model: nn.Module) -> bool:
     """A model that is one has imported it, and other models need not wait for that."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
@@ -235,7 +239,7 @@ def _find_class(folder: Path, name: str, base: type, trust_remote_code: bool) ->
 
     if _DOTTED_NAME.fullmatch(name):
         if not trust_remote_code:
-            raise QbenchError(
+            raise UntrustedCodeError(
                 f"{folder}: the model comes with its own code. Pass trust_remote_code=True if you trust it."
             )
         try:
