@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,7 +54,7 @@ def _bound(
 ) -> Launch:
     grid = (-(-rows // tile.rows) * -(-tokens // tile.tokens),)
     fixed = tokens, rows, cols, *tile[:3], codes == torch.int8 and cols > w8a8_kernels.INT32_SPAN
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
+    options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
     return Launch(w8a8_kernels.multiply, device, grid, *fixed, **options)
 
 
