@@ -29,10 +29,12 @@ def judge(path: Path, baseline: Path | None) -> Exit:
         console.print(visible(str(error)), style="bold red", soft_wrap=True)
         return Exit.FAILED
     results = judge_stored(path, baseline)
-    print_gates(results.cells, console)
+    # A cell that the run did not reach may be there with an earlier run's figures.
+    reached = [cell for cell in results.cells if cell.id not in results.pending]
+    print_gates(reached, console)
     if baseline is not None:
         if all(gate.kind != "max_regression" for cell in results.cells for gate in cell.gates):
             console.print("--baseline is not used: the suite has no max_regression gate.", style="yellow")
         elif results_file(baseline).samefile(results_file(path)):
             console.print("--baseline is these same results, so no regression can show.", style="yellow")
-    return print_tally(results.cells, len(results.pending), console)
+    return print_tally(reached, len(results.pending), console)

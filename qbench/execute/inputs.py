@@ -12,7 +12,7 @@ from qbench.data.gguf_files import FileSource, pin_file
 from qbench.data.held_out import CalibrationText, ScoredText, calibration_reach, hold_out
 from qbench.data.hub import Hub
 from qbench.data.models import ModelRef, ModelSource, checkpoint_ref, locate
-from qbench.data.sources import Stamper, data_roots
+from qbench.data.sources import Stamper, data_roots, unconfirmed_datasets
 from qbench.data.task_index import CLOZE
 from qbench.data.text import text_request
 from qbench.execute.identity import device_identity, library_versions, machine_fingerprint, runtime_build, tuning
@@ -277,7 +277,7 @@ class Inputs:
                 self.cache.put(key, prepared)
         self.access.stamps.update(prepared["stamps"])
         if prepared["unavailable"] is None:
-            self._unconfirmed_data |= {}  # PENDING
+            self._unconfirmed_data |= dict.fromkeys(unconfirmed_datasets(prepared["stamps"]))
         return prepared["content"], prepared["unavailable"]
 
 

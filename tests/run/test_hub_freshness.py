@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -62,3 +63,12 @@ def test_code_from_another_repository_is_in_the_key(project, hub, file, model):
     assert (state()[0] != keys, state(trusted=False)) == (True, untrusted)
     hub.status = 503
     assert (state()[0], state()[1][-1]) == (keys, f"org/code at commit {first[:7]}")
+
+
+@pytest.mark.parametrize(("stamp", "named"), [("unreachable []", ["org/data"]), ("a commit", [])])
+def test_a_data_set_from_the_librarys_cache_is_named_too(project, hub, stamp, named):
+    prepared = {"content": "Some text.", "unavailable": None, "volatile": False, "stamps": {"dataset:org/data": stamp}}
+    worker = SimpleNamespace(call=lambda *_: prepared)
+    with Run(write_suite(project, '[fidelity]\ntext = { dataset = "org/data" }'), Options()) as run:
+        inputs = Inputs(run.suite, Cache(), lambda: worker, "", RUNTIME, None, False, {})
+        assert (inputs.text, inputs.unconfirmed(run.selected[0])) == ("Some text.", named)
