@@ -12,6 +12,7 @@ from itertools import chain, islice
 from typing import Any
 
 from qbench.data.held_out import CalibrationText, without_passages
+from qbench.data.text import check_read_whole
 from qbench.measure.inputs import CalibrationWindows, Windows
 from qbench.measure.loading import max_positions
 from qbench.measure.tokens import name_tokens, without_prefix
@@ -65,6 +66,8 @@ def text_windows(tokenizer: Any, text: str, tokens: int, context: int, protocol:
         windows = Windows(ids, _fingerprint(protocol, ids), notices, protocol, max(context // 2, len(prefix) - 1))
     else:
         windows = cut_windows(first_tokens(tokenizer, text, tokens), tokens, context, model, protocol, prefix)
+    if windows.notices:
+        check_read_whole(text, tokens, "fidelity")
     if not prefix:
         return windows
     added = "BOS" if len(prefix) == 1 else name_tokens(tokenizer, prefix)
@@ -91,6 +94,8 @@ def calibration_windows(
             ) from None
         if ids != before:
             left_out.append(f"The calibration text overlaps {what}. Calibration left out the passages that are scored.")
+    if notices:
+        check_read_whole(text if isinstance(text, str) else text.content, section.tokens, "calibration")
     return CalibrationWindows(ids, _fingerprint("calibration", ids), left_out + notices)
 
 
