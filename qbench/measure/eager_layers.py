@@ -1,4 +1,4 @@
-"""Lets a compiled step call, as they are, the layers that compute with packed weights in their own code.
+"""Lets a compiled step on a CPU call, as they are, the layers that compute with packed weights in their own code.
 
 Which experts run depends on the data, and Falcon's layers multiply by `weight.T`, so the compiler can follow neither.
 Each becomes one operator of the graph, and reads the same bytes as in the eager model.
@@ -34,7 +34,7 @@ def _(inputs: Sequence[Tensor], number: int) -> Tensor:
 @contextmanager
 def eager_layers(model: nn.Module) -> Iterator[None]:
     """A context in which to run a step eagerly, which shows what each layer returns, and then to compile it."""
-    layers = [one for one in model.modules() if _has_own_code(one)]
+    layers = [one for one in model.modules() if _has_own_code(one) and all(part.is_cpu for part in one.buffers())]
     for layer in layers:
         _layers[id(layer)], vars(layer)["forward"] = layer, _forward_of(layer)
     try:
@@ -57,7 +57,7 @@ def _forward_of(layer: nn.Module) -> Callable[..., Any]:
         if torch.compiler.is_dynamo_compiling():
             return _eager_layer(list(args), number) if number in _results else own(*args, **kwargs)
         result = own(*args, **kwargs)
-        if args and not kwargs and all(isinstance(one, Tensor) and one.is_cpu for one in (*args, result)):
+        if args and not kwargs and all(isinstance(one, Tensor) for one in (*args, result)):
             _results[number] = result.shape, result.dtype
         return result
 
