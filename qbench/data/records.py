@@ -88,7 +88,7 @@ def _json_records(path: Path, _column: str | None) -> Iterator[Record]:
         placed = ((f"{path}: record {number}", row) for number, row in rows)
     else:
         numbered = itertools.chain([first], lines)
-        placed = ((f"{path}: line {number}", _parsed(line.rstrip(), path, number)) for number, line in numbered)
+        placed = ((f"{path}: line {number}", _parsed(line.rstrip(", \t\n"), path, number)) for number, line in numbered)
     for place, row in placed:
         if not isinstance(row, dict | str):
             raise QbenchError(f'{place} is no object. Write each row as {{"text": "..."}}.')

@@ -23,8 +23,17 @@ def text_request(section: Fidelity | Calibration) -> TextRequest:
 
 
 def characters_for(tokens: int) -> int:
-    """How much of a text is read to take so many tokens from it."""
+    """How much of a text is read to take so many tokens from it. A text that was cut is at least this long."""
     return _CHARACTERS_IN_A_TOKEN * tokens + _SPARE_CHARACTERS
+
+
+def check_read_whole(text: str, tokens: int, section: str) -> None:
+    """For a text that gave fewer than `tokens`, which is allowed only if there was no more of it."""
+    if len(text) >= characters_for(tokens):
+        raise QbenchError(
+            f"{section}.text: its first {len(text):,} characters give fewer than {tokens} tokens that can be used. "
+            "Remove any padding or scored passages from its start, or lower `tokens`."
+        )
 
 
 def read_source(source: str, base: Path, *, tokens: int | None = None, calibration: bool = False) -> str:
@@ -39,7 +48,10 @@ def read_source(source: str, base: Path, *, tokens: int | None = None, calibrati
             f"no such file: {path}. Name a text file relative to the suite, "
             f'"{BUILTIN_TEXT}", or a data set: {{ dataset = "org/name" }}.'
         )
-    text = read_text(path, -1 if tokens is None else min(characters_for(tokens), path.stat().st_size))
+    size = path.stat().st_size
+    wanted = count = size if tokens is None else min(characters_for(tokens), size)
+    while len(text := read_text(path, count)) < wanted and count < size:  # composing accents shortens a text
+        count = min(2 * count, size)
     if not text.strip():
         raise QbenchError(f"{path} is empty. Name a file with text in it.")
     return text

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -18,15 +19,20 @@ from qbench.data.records import require_column
 from qbench.data.sources import UNREACHABLE, Stamper
 from qbench.data.text import TextRequest, characters_for
 from qbench.measure.inputs import DataAccess, DataUnavailableError
-from qbench.measure.local_data import clean_copies, in_lower_case, known_splits, plain_files
+from qbench.measure.local_data import (
+    clean_copies,
+    in_lower_case,
+    known_splits,
+    own_settings,
+    plain_files,
+    table_defaults,
+)
 from qbench.measure.rows import FileRows, LibraryRows, Rows
 from qbench.store.cache import Cache, digest
 from qbench_quantizers.errors import QbenchError
 
 _FILE_READERS = ("json", "csv", "parquet", "arrow", "text")
 _LOADING_OPTIONS = ("streaming", "keep_in_memory", "verification_mode", "num_proc", "save_infos")  # no builder's
-# By default pandas takes "NA" and "null" for missing values, and shifts the columns of rows that end in a comma.
-_CELLS_AS_THEY_ARE = {"keep_default_na": False, "na_values": [""], "index_col": False}
 _load_dataset = datasets.load_dataset
 
 
@@ -96,7 +102,8 @@ class DataLoader:
         try:
             # Offline, the library goes straight to its own cache instead of retrying. A user's setting is never lifted.
             with mock.patch.object(datasets.config, "HF_HUB_OFFLINE", offline or datasets.config.HF_HUB_OFFLINE):
-                return _load_dataset(path, *args, **options)
+                if (table := self._hub_table(path, args, options, offline)) is None:
+                    return _load_dataset(path, *args, **options)
         except Exception as error:  # the library raises its HTTP client's errors as well as its own
             if isinstance(error, ValueError) and not offline:
                 raise  # such as a config that the data set does not have
@@ -106,6 +113,31 @@ class DataLoader:
                 f'the data set "{path}" is not in a data folder, and {why}. '
                 f"Put it in DIR/{path}/ and pass --data-dir DIR (or set QBENCH_DATA_DIR)."
             ) from error
+        features = table["features"] and datasets.Features.from_dict(table["features"])
+        return self.load("csv", split=options.get("split"), **table | {"features": features})
+
+    def _hub_table(self, path: str, args: tuple[Any, ...], options: dict[str, Any], offline: bool) -> Any:
+        """Downloads a data set that is in CSV files, and returns the options that load them as local ones. Else None.
+
+        The answer is kept, since the library cannot give it offline.
+        """
+        settings = {key: value for key, value in options.items() if key not in (*_LOADING_OPTIONS, "split")}
+        key, records = digest("hub table", path, repr((args, settings))), Cache(self._cache.folder)
+        known, stamp = records.get(key), self._stamp(f"dataset:{path}")
+        files = known["table"]["data_files"].values() if known and known["table"] else ()
+        if known and (offline or known["stamp"] == stamp) and all(map(Path.is_file, map(Path, chain(*files)))):
+            return known["table"]
+        if offline:
+            return None
+        builder, table = datasets.load_dataset_builder(path, *args, **settings), None
+        if builder.name == "csv":
+            downloaded = datasets.DownloadManager().download(builder.config.data_files)
+            table = own_settings(builder) | {
+                "data_files": {str(split): list(map(str, names)) for split, names in downloaded.items()},
+                "features": builder.info.features and builder.info.features.to_dict(),
+            }
+        records.put(key, {"stamp": stamp, "table": table})
+        return table
 
     @contextmanager
     def _local(self, path: str, args: tuple[Any, ...], options: dict[str, Any], stamps: list[str]) -> Iterator[_Local]:
@@ -118,9 +150,8 @@ class DataLoader:
                 )
             settings = {key: value for key, value in options.items() if key not in _LOADING_OPTIONS}
             builder = datasets.load_dataset_builder(path, *args, **settings | {"cache_dir": str(scratch)})
-            is_table = builder.name == "csv" and builder.config.index_col is None
             try:
-                yield _Local(path, scratch, plain_files(builder, links), _CELLS_AS_THEY_ARE if is_table else {})
+                yield _Local(path, scratch, plain_files(builder, links), table_defaults(builder))
             except (DatasetGenerationError, ArrowException, UnicodeDecodeError) as error:
                 files = [name for names in builder.config.data_files.values() for name in names]
                 raise _unreadable(files, error.__cause__ or error) from None
@@ -207,7 +238,7 @@ def dataset_text(loader: DataLoader, source: TextRequest) -> str:
                     f'{record.place}: "{source.column}" does not hold text. Mend it, or name another `column`.'
                 )
             if text is not None:
-                texts.append(text)
-                if (room := room - len(text) - 2) <= 0:
+                texts.append(text[:room])
+                if (room := room - len(text) - 2 * bool(texts[1:])) <= 0:
                     break
     return "\n\n".join(texts)

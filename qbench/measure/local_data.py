@@ -21,7 +21,8 @@ from qbench.store.files import replacing
 
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLIT_KEYWORDS.values()))})(?![a-z])", re.IGNORECASE)
 # A reader's other settings, such as `column_names` or `field`, say how its files are laid out.
-_PLAIN_SETTINGS = {"name", "version", "description", "data_dir", "data_files", "sep", "delimiter"}
+_NOT_LAYOUT = {"name", "version", "description", "data_dir", "data_files"}
+_NO_NUMBER = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None")
 _TRUTH = {"true": True, "false": False}
 
 
@@ -54,15 +55,34 @@ def _is_image(name: Path) -> bool:
     return name.suffix.lower() in Image.registered_extensions()
 
 
+def own_settings(builder: Any) -> dict[str, Any]:
+    """The settings of the library's reader that a data set's card or a task changed."""
+    config, usual = builder.config, type(builder.config)()
+    names = {field.name for field in dataclasses.fields(config)} - _NOT_LAYOUT
+    return {name: getattr(config, name) for name in sorted(names) if getattr(config, name) != getattr(usual, name)}
+
+
+def table_defaults(builder: Any) -> dict[str, Any]:
+    """For CSV files that the library reads.
+
+    Left alone, pandas takes the texts "NA" and "null" for missing values, and shifts rows that end in a comma.
+    """
+    if builder.name != "csv":
+        return {}
+    missing: Any = [""]
+    if features := builder.info.features:  # in a column of numbers, "NA" is no text
+        is_text = {name: "string" in str(getattr(one, "dtype", "")) for name, one in features.items()}
+        missing = {name: [""] if text else list(_NO_NUMBER) for name, text in is_text.items()}
+    defaults = {"keep_default_na": False, "na_values": missing, "index_col": False}
+    return {name: value for name, value in defaults.items() if name not in own_settings(builder)}
+
+
 def plain_files(builder: Any, links: Path) -> dict[str, list[Path]] | None:
     """Each split's files, where `read_records` can read them all and nothing says to read them otherwise."""
-    config, usual = builder.config, type(builder.config)()
-    settings = {field.name for field in dataclasses.fields(config)} - _PLAIN_SETTINGS
+    config = builder.config
     if builder.name not in ("csv", "json", "text") or builder.info.features is not None:
         return None
-    if any(getattr(config, name) != getattr(usual, name) for name in settings):
-        return None
-    if getattr(config, "sep", ",") not in (",", ";", "\t"):
+    if own_settings(builder).keys() - {"sep", "delimiter"} or getattr(config, "sep", ",") not in (",", ";", "\t"):
         return None
     splits = {str(split): [Path(name) for name in names] for split, names in config.data_files.items()}
     if not all(is_readable(file) and file.is_file() for files in splits.values() for file in files):

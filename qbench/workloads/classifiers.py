@@ -23,7 +23,7 @@ class Classification:
         if output.ndim < 2 or output[0].size < (1 if self.multi_label else 2) or output[0].size not in output.shape[1:]:
             raise QbenchError(
                 f"the model's output has the shape {list(output.shape)}, and a classifier's is [batch, classes], with "
-                "at least two. Check `workload`."
+                "at least two. Check `workload`, and add `:multi_label` to it if one output is a yes or a no."
             )
         return output.reshape(len(output), -1)
 

@@ -12,6 +12,8 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from qbench.data.hub import Hub
 from qbench.data.records import read_records
@@ -19,11 +21,13 @@ from qbench.data.sources import DataRoots
 from qbench.data.text import TextRequest, read_source
 from qbench.measure.datasets import DataLoader, dataset_text
 from qbench.measure.inputs import DataAccess, DataUnavailableError, ItemsRequest
+from qbench.measure.windows import calibration_windows, text_windows
 from qbench.measure.workloads.classes import Classes
 from qbench.measure.workloads.items import divide
 from qbench.store.cache import Cache
-from qbench.suite.schema import Data
+from qbench.suite.schema import CONSECUTIVE, Calibration, Data
 from qbench_kernels.errors import QbenchError
+from suite_files import language_model
 
 TEXTS, LABELS = ["A fine café, really", "NA", 'She said "no"; twice', "null", "007"], [1, 0, 0, 1, 1]
 ROWS = [{"text": text, "label": label} for text, label in zip(TEXTS, LABELS, strict=True)]
@@ -76,6 +80,7 @@ SAVED = {
     "truth values": ("test.csv", table(labels=[("FALSE", "TRUE")[one] for one in LABELS])),
     "class names": ("test.csv", table(labels=[("Bad ", " GOOD")[one] for one in LABELS])),
     "json lines": ("test.JSONL", (LINES.replace('"label"', '"Label"', 2) + "\n").encode("utf-16")),
+    "json lines with trailing commas": ("test.jsonl", LINES.replace("}\n", "},\n")),
     "json list": ("test.json", json.dumps(ROWS, indent=2).encode("utf-8-sig")),
     "parquet": ("Test.PARQUET", pd.DataFrame({"Text": TEXTS, "LABEL": LABELS}).to_parquet()),
 }
@@ -162,6 +167,21 @@ def test_a_few_tokens_take_only_the_start_of_a_large_text(saved, tmp_path, name)
     tracemalloc.stop()
     assert all(line in text for text in texts)
     assert peak < Path(tmp_path, "d", name).stat().st_size / 2
+
+
+@pytest.mark.parametrize("padding", [" ", "e\u0301"], ids=["dropped", "decomposed"])
+def test_a_text_that_was_cut_never_gives_fewer_tokens_than_asked(saved, tmp_path, monkeypatch, padding):
+    monkeypatch.setattr("qbench.data.text._SPARE_CHARACTERS", 0)
+    loader = saved("test.txt", "word " * 8 + padding * 2000 + " word" * 100)
+    words = Tokenizer(models.WordLevel({"word": 0, "other": 1}, unk_token="other"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer, model = PreTrainedTokenizerFast(tokenizer_object=words), language_model()
+    for text in (read_source("d/test.txt", tmp_path, tokens=16), text_of(loader, 16)):
+        with pytest.raises(QbenchError, match=r"fidelity\.text: its first .* fewer than 16 tokens"):
+            text_windows(tokenizer, text, 16, 4, CONSECUTIVE, model)
+        with pytest.raises(QbenchError, match=r"calibration\.text: its first"):
+            calibration_windows(tokenizer, text, Calibration(tokens=16, context=4), model)
+    assert "only 8 of the 16" in text_windows(tokenizer, "word " * 8, 16, 4, CONSECUTIVE, model).notices[0]
 
 
 def test_the_librarys_offline_setting_is_honoured(saved, monkeypatch):

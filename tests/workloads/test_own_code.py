@@ -161,12 +161,21 @@ def test_a_suite_that_cannot_run_is_refused_before_any_measurement(resnet, measu
     assert measured == []
 
 
-@pytest.mark.parametrize(("labels", "words"), [([12, 0], "the model has 12 classes"), ([-1, 0], "no class")])
-def test_labels_that_are_not_the_models_give_no_accuracy(resnet, labels, words):
+@pytest.mark.parametrize(
+    ("model", "labels", "words"),
+    [
+        (RESNET, [0, 12], "row 2: a label is 12, and the model has 12 classes"),
+        (RESNET, [-1, 0], "no class"),
+        (OWN, [0, 99], "row 2: a label is 99"),
+    ],
+)
+def test_labels_that_are_not_the_models_are_refused_before_any_measurement(
+    resnet, network, measured, model, labels, words
+):
     save_pictures(labels)
-    baseline = qbench.run(write_suite(".", models=[RESNET], schemes=["baseline"])).cells[0]
-    assert baseline.status == "error"
-    assert words in baseline.reason
+    with pytest.raises(qbench.QbenchError, match=words):
+        qbench.run(write_suite(".", models=[model]))
+    assert measured == []
 
 
 def test_a_section_that_no_model_uses_is_noted(resnet, cli):

@@ -24,7 +24,7 @@ from qbench_kernels.errors import QbenchError
 from suite_files import tiny_tokenizer, write_suite
 from workload_files import entry, save_bert, save_rows, save_t5, texts
 
-TEXTS = [*texts(7), "LONG " * 80]
+TEXTS = [*texts(7), "LONG " * 80, "  spaces around it \n"]
 
 
 def save_sentence_model(pooling="mean", layers=(), include_prompt=True, encoder="bert", **options):

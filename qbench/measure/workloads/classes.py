@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from qbench.workloads import Workload
+from qbench.workloads.classifiers import Classification
 from qbench_kernels.errors import QbenchError
 
 _REMEDY = "Give the model's class numbers as labels."
@@ -36,6 +38,14 @@ def classes_in(config: Mapping[str, Any], *, are_logits: bool) -> Classes:
     if config.get("problem_type") == "regression":
         raise QbenchError('its config has problem_type "regression", so its outputs are no classes. Name a classifier.')
     return Classes(names_in(config), config.get("problem_type") == "multi_label_classification", are_logits)
+
+
+def agree_on_classes(workload: Workload, classes: Classes) -> Classes:
+    """Makes both the workload and the classes multi-label, if either is."""
+    if not isinstance(workload, Classification):
+        return classes
+    workload.multi_label |= classes.multi_label
+    return classes._replace(multi_label=workload.multi_label)
 
 
 def numbers_for(names: Sequence[str], is_ordered: bool, classes: int, known: Mapping[int, str]) -> list[int]:

@@ -68,7 +68,8 @@ def label_numbers(
     for label, number in zip(labels, given, strict=True):
         if number >= classes:
             raise QbenchError(
-                f"{label.place}: a label is {number}, and the model has {classes} classes. Name its own data set."
+                f"{label.place}: a label is {number}, and the model has {classes} classes. "
+                "Mend the row, or name the model's own data set."
             )
     return np.array(given, np.int64)
 

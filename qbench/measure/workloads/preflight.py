@@ -1,7 +1,11 @@
 """What can be asked about a workload's model before its weights are downloaded."""
 
+from collections import deque
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from qbench.data.held_out import CalibrationText
 from qbench.measure import loading
@@ -10,17 +14,21 @@ from qbench.measure.tokens import render_chat
 from qbench.measure.weights import plan_rows
 from qbench.measure.windows import calibration_windows
 from qbench.measure.workloads import seq2seq
+from qbench.measure.workloads.classes import agree_on_classes
 from qbench.measure.workloads.data import load_items
 from qbench.measure.workloads.models import TorchModel
 from qbench.measure.workloads.onnx_cells import describe_file, plan_in_torch
 from qbench.store.results import SEQ2SEQ
 from qbench.store.samples import PlanRow
 from qbench.suite.schema import Calibration
+from qbench.workloads import Feed
+from qbench.workloads.classifiers import Classification, Texts
 from qbench.workloads.registry import get_workload
 from qbench_quantizers.foreign.running import check_outside, plan_outside
 from qbench_quantizers.model import plan_model
 from qbench_quantizers.onnx import packing
 from qbench_quantizers.onnx.files import read_model
+from qbench_quantizers.onnx.signature import port
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.scheme import Scheme
 
@@ -41,10 +49,33 @@ class Inspector:
         return plan_rows(plan), [], list(plan.notices)
 
     def check_items(self) -> None:
-        """That the first can be prepared."""
+        """That the items can be prepared, and that their labels are the model's classes."""
         setup, workload = self._setup, get_workload(str(self._setup.ref.workload))
-        processor = describe_file(setup, workload, setup.onnx_file)[1] if setup.ref.onnx else self._skeleton.processor
-        next(load_items(setup, workload).scored.feeds(workload, processor))
+        if setup.ref.onnx:
+            _, processor, classes = describe_file(setup, workload, setup.onnx_file)
+        else:
+            processor, classes = self._skeleton.processor, self._skeleton.classes
+        items = load_items(setup, workload)
+        feeds = items.scored.feeds(workload, processor)
+        first = next(feeds)
+        if isinstance(workload, Texts):  # to decode every image once more would take long
+            deque(feeds, maxlen=0)
+        if isinstance(workload, Classification):
+            classes = agree_on_classes(workload, classes)
+            if (count := self._class_count(first)) is not None:
+                items.labels.numbered(workload.vectors(np.zeros((1, count), np.float32), first).shape[1], classes)
+
+    def _class_count(self, feed: Feed) -> int | None:
+        """None where only the cell can find it out."""
+        if self._setup.ref.onnx:
+            outputs = read_model(self._setup.onnx_file).proto.graph.output
+            shape = port(next((one for one in outputs if one.name == "logits"), outputs[0])).shape or ()
+            return shape[1] if len(shape) == 2 and isinstance(shape[1], int) else None
+        if self._setup.ref.function:  # it came with its weights
+            with suppress(Exception):  # it may run only on the cell's device
+                return int(self._skeleton.run(feed)[0].size)
+            return None
+        return int(self._skeleton.module.config.num_labels)
 
     def max_positions(self) -> int | None:
         return loading.max_positions(self._skeleton.module.config)

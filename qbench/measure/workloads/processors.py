@@ -14,6 +14,7 @@ from qbench.measure.workloads.sentence_modules import SentenceSettings
 from qbench.measure.workloads.timm_resnets import timm_config
 from qbench.workloads import Feed
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
 from qbench_quantizers.onnx.images import Normalization, Pixels
 from qbench_quantizers.onnx.signature import Port
 
@@ -92,14 +93,8 @@ class ModelProcessor:
     def _tokenizer(self) -> Any:
         if self._given is not None:
             return self._given
-        try:
-            return loading.load_tokenizer(self.folder, self._trust_remote_code)
-        except QbenchError as error:
-            if "--trust-remote-code" in str(error):
-                raise
-            raise QbenchError(
-                "it has no tokenizer that loads. Save one beside it, or name a folder or a hub id as its `processor`."
-            ) from None
+        remedy = "Save one beside the model, or name a folder or a hub id as its `processor`"
+        return read_tokenizer(self.folder, self._trust_remote_code, remedy)[0]
 
     @cached_property
     def _pixels(self) -> Callable[[Any], NDArray[Any]]:

@@ -14,7 +14,7 @@ from qbench.measure.kernel_log import KernelLog, scales_across_tokens
 from qbench.measure.occupant import Occupant
 from qbench.measure.weights import quantize_and_weigh
 from qbench.measure.workloads import passes
-from qbench.measure.workloads.classes import Classes
+from qbench.measure.workloads.classes import Classes, agree_on_classes
 from qbench.measure.workloads.data import CalibrationFeeds, load_items
 from qbench.measure.workloads.models import OnnxModel, TorchModel
 from qbench.measure.workloads.onnx_cells import describe_file, weigh_original
@@ -25,7 +25,6 @@ from qbench.store.measurement import Measurement
 from qbench.store.samples import Samples
 from qbench.suite.schema import Speed
 from qbench.workloads import Feed
-from qbench.workloads.classifiers import Classification
 from qbench.workloads.embeddings import Embeddings
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
@@ -119,12 +118,9 @@ class _Forward(Occupant):
 
     def _follow(self, processor: ModelProcessor, classes: Classes) -> None:
         """Scores the model as its own files say that it is meant."""
-        if isinstance(self._workload, Classification):
-            self._workload.multi_label |= classes.multi_label
-            classes = classes._replace(multi_label=self._workload.multi_label)
         if isinstance(self._workload, Embeddings):
             self._workload.similarity = processor.sentence.similarity
-        self._processor, self._classes = processor, classes
+        self._processor, self._classes = processor, agree_on_classes(self._workload, classes)
 
 
 def calibration_batches(setup: Setup) -> CalibrationBatches:
