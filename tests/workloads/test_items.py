@@ -11,7 +11,7 @@ from qbench.data.sources import DataRoots
 from qbench.measure.datasets import DataLoader
 from qbench.measure.inputs import DataAccess, ItemsRequest
 from qbench.measure.workloads.items import divide
-from qbench.measure.workloads.labels import Label, label_sets
+from qbench.measure.workloads.labels import Label, label_numbers, label_sets
 from qbench.store.cache import Cache
 from qbench.suite.schema import Data
 from qbench_kernels.errors import QbenchError
@@ -76,3 +76,17 @@ def test_no_scored_text_calibrates_even_where_rows_repeat(test, train, limit, sp
 def test_several_labels_may_be_listed_or_ticked(given):
     found = label_sets([Label("", one) for one in given], None, 3, {0: "rude", 1: "off topic", 2: "spam"})
     assert found.tolist() == [[1, 0, 1], [0, 0, 0], [0, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "expected"),
+    [
+        (["1", "2", "3"], [1, 2, 2], [0, 1, 1]),
+        (["1", "2", "3"], [0, 2, 1], [0, 2, 1]),
+        (["-1", "0", "1"], [-1, 1, 0], [0, 2, 1]),
+        (["1", "0"], [1, 1, 0], [0, 0, 1]),
+    ],
+)
+def test_numbers_that_are_the_models_class_names_go_by_name(names, given, expected):
+    labels = [Label(f"line {line}", value) for line, value in enumerate(given)]
+    assert label_numbers(labels, None, len(names), dict(enumerate(names))).tolist() == expected

@@ -42,6 +42,8 @@ def label_numbers(
 
     `names` are the data set's own for its numbers, and `known` the model's.
     """
+    if not names and {str(label.value) for label in labels} <= set(known.values()):  # also "1" to "5" stars, or "-1"
+        labels = [Label(place, str(value)) for place, value in labels]
     for place, value in labels:
         if isinstance(value, list):
             raise QbenchError(
