@@ -2,6 +2,8 @@
 
 import copy
 import io
+import re
+from collections import defaultdict
 
 import pytest
 import torch
@@ -57,10 +59,16 @@ def test_a_packed_model_equals_its_decoded_twin(build, name):
     plan = qbench.quantize(model, {"weights": name, "head": name})
     packed = [entry for entry in plan.entries if entry.format]
     assert {entry.format for entry in packed} == {name}
+    matrices = defaultdict(list)  # NVFP4 rounds q, k and v as one matrix, and gate and up as another
     for entry in packed:
         weight = twin.get_parameter(entry.name).data
         rows = weight.T if type(twin.get_submodule(entry.name.removesuffix(".weight"))).__name__ == "Conv1D" else weight
-        rows.copy_(encode(rows, name).decode())
+        joined = re.sub(r"[kv]_proj", "q_proj", entry.name).replace("up_proj", "gate_proj")
+        matrices[joined if name == "nvfp4" else entry.name].append(rows)
+    for parts in matrices.values():
+        values = encode(torch.cat(parts), name).decode()
+        for rows, own in zip(parts, values.split([len(one) for one in parts]), strict=True):
+            rows.copy_(own)
     assert model.lm_head.weight_packed is model.get_input_embeddings().weight_packed
     assert sum(entry.nbytes for entry in packed) == sum(b.nbytes for b in model.buffers() if b.dtype == torch.uint8)
     with torch.no_grad():

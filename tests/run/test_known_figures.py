@@ -67,8 +67,11 @@ def test_gpt2_on_arc_easy_scores_as_in_stock_lm_eval(tmp_path, real_data):
 def test_the_report_shows_why_smollm2s_q4_k_m_takes_over_six_bits(tmp_path):
     suite = write_suite(tmp_path, models=["HuggingFaceTB/SmolLM2-135M"], schemes=["q4_k_m"])
     cell = qbench.run(suite, device="cpu").cells[1]
-    assert (round(cell.value("bits_per_weight"), 2), sum(row.fell_back for row in cell.plan)) == (6.17, 180)
+    # A GGUF file, at 6.17 bits, holds the 61 norms of 576 in float32. Here they keep the checkpoint's bfloat16.
+    in_a_file = 8 * (cell.value("weight_bytes") + 2 * 61 * 576) / 134_515_008
+    assert (round(in_a_file, 2), round(cell.value("bits_per_weight"), 2)) == (6.17, 6.16)
+    assert sum(row.fell_back for row in cell.plan) == 180
     for report in ("report.md", "report.html"):
         text = (tmp_path / "results/suite" / report).read_text()
-        assert "6.17" in text
+        assert "6.16" in text
         assert "180 tensors" in text

@@ -294,9 +294,8 @@ def test_a_vision_language_model_whose_prompt_sees_ahead_is_refused(project):
     config = PaliGemmaConfig(text_config=text, vision_config=vision | {"projection_dim": 64}, projection_dim=64)
     torch.manual_seed(0)
     save_vision_language("pali", PaliGemmaForConditionalGeneration(config))
-    cells = qbench.run(write_suite(project, FIDELITY, models=["./pali"])).cells
-    assert [(cell.status, cell.value("perplexity")) for cell in cells] == [("error", None)] * 2
-    assert "lets a token see the text after it" in cells[0].reason
+    with pytest.raises(qbench.QbenchError, match="lets a token see the text after it"):
+        qbench.run(write_suite(project, FIDELITY, models=["./pali"]))
 
 
 def test_every_key_of_a_scheme_and_of_calibration_changes_every_cache_key(project):
