@@ -1,7 +1,7 @@
 """`qbench.onnx.quantize`."""
 
-import itertools
 import re
+import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 from qbench.onnx._arguments import Moments, PathLike, Samples, as_path, feeds_of, whole_number
 from qbench.onnx._errors import agreements, weight_errors
+from qbench.onnx._held_out import hold_out
 from qbench.onnx._outputs import check_own_output, output_path, remember_output
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.activations.estimators import estimator_name
@@ -71,9 +72,9 @@ def quantize(
     check_destination(out, [*original.files, *samples])
     calibration, given = feeds_of(original, image_mean, image_std, calibrate, inputs)
     with at(path):
-        plan = _plan(original, format, choices, least)
+        planned = _plan(original, format, choices, least)
         packed = original.copy()
-        plan = pack(packed, plan, calibration, ranges)
+        plan = pack(packed, planned, calibration, ranges)
     with drafting(out) as draft:
         packed.save(draft)
         del packed
@@ -82,7 +83,11 @@ def quantize(
         size, side_files = written.file_bytes, [str(out.with_name(file.name)) for file in written.files[1:]]
         errors, total = weight_errors(original, written)
         with at(path):
-            check = _check(original, draft, given, calibration)
+            tried = calibration and replace(calibration, indices=calibration.indices[:_CALIBRATION_FEEDS])
+            check = _check(original, draft, given or tried)
+            if calibration and not given and "reason" not in check:
+                parts = hold_out(calibration)
+                check = _held_out_check(original, planned, *parts, ranges) if parts else _check(original, draft, None)
         if out != named:
             check_own_output(out, path, draft)
     remember_output(out, path)
@@ -143,20 +148,30 @@ def _tensors(plan: Plan, errors: Mapping[str, Mapping[str, Any]]) -> list[dict[s
     ]
 
 
-def _check(original: Model, draft: Path, given: Feeds | None, calibration: Feeds | None) -> dict[str, Any]:
+def _held_out_check(original: Model, plan: Plan, rest: Feeds, held: Feeds, ranges: str | None) -> dict[str, Any]:
+    """The figures of a copy that is calibrated without the samples that it is compared on. The file gets them all."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = original.copy()
+        pack(copy, plan, rest, ranges)
+        copy.save(path := Path(folder, "held_out.onnx"))
+        del copy
+        return _check(original, path, held)
+
+
+def _check(original: Model, draft: Path, given: Feeds | None) -> dict[str, Any]:
     """Raises if the new file fails where the original does not."""
     try:
         reference = Session(original.files[0])
     except RuntimeRefusal as error:
         return {"reason": f"ONNX Runtime cannot load the original: {error}"}
-    feeds: Any = given or (calibration and list(itertools.islice(calibration, _CALIBRATION_FEEDS)))
-    origin = given.origin if given else "calibration data" if calibration else "random inputs"
+    feeds: Any = given
+    origin = given.origin if given else "random inputs"
     unknown = None
     try:
         feeds = feeds or random_feeds(original.proto.graph, _RANDOM_FEEDS)
         reference.run(next(iter(feeds)))
     except QbenchError as error:
-        if given or calibration:
+        if given:
             raise QbenchError(f"the original does not run on {origin}: {str(error).rstrip('.')}.") from None
         unknown = f"the original does not run on random inputs: {str(error).rstrip('.')}. Give real ones with --inputs"
     check: dict[str, Any] = {"inputs": origin, "runs": 0 if unknown else len(feeds)}

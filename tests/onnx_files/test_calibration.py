@@ -107,9 +107,25 @@ def test_images_are_found_in_any_case_and_mode_and_normalized():
         quantize("m.onnx", calibrate="pictures")
 
 
+def test_the_figures_come_from_samples_that_did_not_calibrate_and_the_file_from_all():
+    data = DATA[:8].copy()
+    data[6] = data[2] * 30  # held out, and far beyond the others' range
+    data[0] = data[2]  # a copy of a held-out sample
+    check = quantize(cnn("m.onnx"), calibrate=data)["check"]
+    assert input_range()[1] == pytest.approx(data.max(), rel=0.01)
+    apart = quantize("m.onnx", "apart.onnx", calibrate=data[[1, 3, 4, 5, 7]], inputs=data[[2, 6]])["check"]
+    assert (check["inputs"], check["optimizer_on"]) == ("held-out calibration data", apart["optimizer_on"])
+    assert check["optimizer_on"]["y"]["relative_error"] > 0.5
+
+
+@pytest.mark.parametrize("data", [DATA[:1], DATA[[0] * 5]], ids=["one", "copies"])
+def test_with_no_sample_to_spare_the_figures_come_from_random_inputs(data):
+    assert quantize(cnn("m.onnx"), calibrate=data)["check"]["inputs"] == "random inputs"
+
+
 def test_a_fixed_batch_is_filled():
     result = quantize(cnn("m.onnx", shape=(5, 3, 16, 16)), calibrate=DATA.astype(np.float64))
-    assert result["check"]["runs"] == 4
+    assert result["check"]["runs"] == 1  # a quarter of the four batches
     assert "the last 4 of the samples" in result["notices"][-1]
 
 

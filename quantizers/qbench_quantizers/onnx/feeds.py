@@ -24,15 +24,15 @@ class Feeds:
 
     columns: Mapping[Port, Any]  # each has a length and gives slices
     steps: Mapping[Port, int]  # a feed's rows in each column. 0: a row is a whole input
-    count: int
+    indices: Sequence[int]  # of the feeds that it gives
     origin: str
     notices: tuple[str, ...] = ()
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.indices)
 
     def __iter__(self) -> Iterator[Feed]:
-        for index in range(self.count):
+        for index in self.indices:
             yield {port.name: self._input(port, index) for port in self.columns}
 
     def _input(self, port: Port, index: int) -> NDArray[Any]:
@@ -68,7 +68,7 @@ def read_feeds(source: Source, ports: Sequence[Port], normalization: Normalizati
         raise QbenchError(f"{origin}: {str(error).removeprefix(f'{origin}: ')}") from None
     if left := max(len(column) % (steps[port] or 1) for port, column in columns.items()):
         notices.append(f"the last {left} of the samples do not fill the model's batch, and are left out")
-    return Feeds(columns, steps, count, origin, tuple(notices))
+    return Feeds(columns, steps, range(count), origin, tuple(notices))
 
 
 def _load(path: Path) -> Any:
