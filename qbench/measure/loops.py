@@ -12,10 +12,12 @@ from transformers import GenerationConfig, GenerationMixin
 from qbench.measure import static_cache
 from qbench.measure.clocks import Clock, idle_clock
 from qbench.measure.compiling import CompiledStep
+from qbench.measure.eager_layers import eager_layers
 from qbench.measure.exhaustion import ran_out
 from qbench.measure.inputs import Round
 from qbench.measure.kernel_log import rounds_activations
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.stored_dtypes import usual_dtype
 
 _REMEDY = "Remove `compile = true` from [speed]."
 # Of the logits' norm. Reordered sums stay far below these, and a wrong mask or position far above.
@@ -208,6 +210,10 @@ class CompiledLoop(FixedLoop):
                 + _REMEDY
             )
         super().__init__(model, ids, steps)
+        with eager_layers(model):
+            self._compile(model, backend)
+
+    def _compile(self, model: Any, backend: str) -> None:
         expected = self._logits(self._token, self._cache).float()
         start = time.perf_counter()
         try:
@@ -217,7 +223,10 @@ class CompiledLoop(FixedLoop):
                 raise
             inner = getattr(error, "inner_exception", error)
             cause = (str(inner).strip() or type(inner).__name__).partition("\n")[0].rstrip(".")
-            raise QbenchError(f"speed.compile: the decode step cannot be compiled: {cause}. {_REMEDY}") from None
+            wide = ' For float layers it may be enough to give the model `dtype = "float32"`.' * bool(
+                usual_dtype(model)
+            )
+            raise QbenchError(f"speed.compile: the decode step cannot be compiled: {cause}. {_REMEDY}{wide}") from None
         self.compile_seconds = time.perf_counter() - start
         difference = self.replay.first_result.float() - expected
         if expected.isfinite().all() and not difference.norm() <= tolerance(model) * expected.norm():
