@@ -119,11 +119,13 @@ def test_a_killed_workers_cell_repeats_only_its_missing_steps(cluster, project):
 def test_a_cell_that_always_dies_is_an_error_and_unlike_nodes_are_left_out(cluster, project):
     cluster.add("stale", CPUS, packages={"transformers": "4.0.0"})
     shutil.copytree(project / "tiny", project / "doomed")
-    (project / "doomed" / "doomed.txt").touch()
+    (project / "doomed" / "doomed-vocab.txt").touch()
     watcher = Watcher()
     results = run(write_suite(project, models=["./doomed", "./tiny"]), watcher, executor="ray")
 
-    assert list(statuses(results).values()) == ["error", "error", "passed", "passed"]
+    assert list(statuses(results).values()) == ["error", "error", "passed", "passed"], [
+        cell.reason for cell in results.cells
+    ]
     assert "SIGKILL" in results.cells[1].reason
     assert watcher.steps("doomed::int8") == ["weights"] * 3
     assert any("left out: it has transformers 4.0.0 where the driver has" in notice for notice in watcher.notices)

@@ -13,7 +13,8 @@ import psutil
 from qbench.execute.cluster.link import end_processes
 from qbench.execute.cluster.private import private_environment, without_api_server
 
-# Every Python process of a node starts with this. A checkpoint that holds doomed.txt kills whichever worker loads it.
+# Every Python process of a node starts with this. A checkpoint that holds doomed-vocab.txt kills whichever worker loads
+# it. Only files that loading may read go to a node, hence the name.
 _SITE = """
 import os, signal, sys
 
@@ -23,7 +24,7 @@ def guard(event, arguments):
         if path.startswith({hidden!r}):
             raise PermissionError(13, "on the driver's disk", path)
         loading = "qbench.execute.server" in sys.orig_argv and path.endswith("/config.json")
-        if loading and os.path.exists(os.path.join(os.path.dirname(path), "doomed.txt")):
+        if loading and os.path.exists(os.path.join(os.path.dirname(path), "doomed-vocab.txt")):
             os.kill(os.getpid(), signal.SIGKILL)
 
 sys.addaudithook(guard)
