@@ -8,7 +8,7 @@ PYTEST_DONT_REWRITE: the package holds no tests, and may be imported before pyte
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "QbenchError",
     "attach",
