@@ -44,6 +44,11 @@ def _shared_server(tmp_path_factory):
     from qbench.execute.workers import ForkServer
 
     class SharedServer(ForkServer):
+        def fork(self, *arguments, **options):
+            worker = super().fork(*arguments, **options)
+            worker.call("os:chdir", Path.cwd())  # as a server of this run's own would have started there
+            return worker
+
         def close(self):
             pass
 
