@@ -1,6 +1,7 @@
 """A job is the measurements that one cell still lacks. An executor runs jobs, and reports to a sink."""
 
 from collections.abc import Callable
+from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -76,3 +77,10 @@ class Executor(Protocol):
 
     def close(self) -> None:
         """Ends every job and process."""
+
+
+def wait_for(ended: futures.Future[None]) -> None:
+    """Waits in short sleeps. Where a library has set SIGINT to restart system calls, an untimed wait misses Ctrl-C."""
+    while not ended.done():
+        futures.wait([ended], timeout=0.25)
+    ended.result()

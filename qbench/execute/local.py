@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from qbench.execute import identity
-from qbench.execute.jobs import Job, Sink
+from qbench.execute.jobs import Job, Sink, wait_for
 from qbench.execute.runner import Runner
 from qbench.execute.workers import ForkServer
 from qbench.store.cache import Cache, digest
@@ -65,7 +65,7 @@ class LocalExecutor:
             self._threads[-1].start()
         ended: Future[None] = Future()
         self._waiting.put((job, sink, ended))
-        return ended.result
+        return partial(wait_for, ended)
 
     def close(self) -> None:
         self._closed = True

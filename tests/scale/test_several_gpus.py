@@ -78,8 +78,10 @@ def test_ctrl_c_ends_every_gpus_worker_promptly(project, seats, monkeypatch):
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     suite = write_suite(project, "[speed]\nprompt = 8\ngenerate = 3\nrounds = 1000\n", schemes=SCHEMES)
+    signal.siginterrupt(signal.SIGINT, False)  # as some libraries leave it: the kernel then resumes an untimed wait
     with pytest.raises(KeyboardInterrupt):
         run(suite, Watcher("tiny::int8", "speed", interrupt))
+    signal.siginterrupt(signal.SIGINT, True)
 
     assert time.monotonic() - interrupted[0] < 15  # each of the four cells would take over 20 s
     assert len(started) >= 3

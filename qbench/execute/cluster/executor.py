@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,7 +16,7 @@ from qbench.execute.cluster.link import Link, Settings
 from qbench.execute.cluster.node import ENDED, Event, Request, installation
 from qbench.execute.cluster.shipping import Packer
 from qbench.execute.identity import runtime_build
-from qbench.execute.jobs import WEIGHTS, Job, Sink
+from qbench.execute.jobs import WEIGHTS, Job, Sink, wait_for
 from qbench.execute.local import LocalExecutor
 from qbench.store.cache import Cache
 from qbench_kernels.errors import QbenchError
@@ -66,7 +66,7 @@ class RayExecutor:
         self._link.send((job, luggage))
         if self._failure is not None:
             self._fail_all(self._failure)
-        return ended.result
+        return partial(wait_for, ended)
 
     def close(self) -> None:
         with self._lock:
