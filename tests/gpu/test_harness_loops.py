@@ -147,7 +147,7 @@ def test_a_checkpoint_loads_without_a_copy_on_the_host(tmp_path, monkeypatch):
         return model, report
 
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", spy)
-    model, stored = loading.load_model(tmp_path, "bfloat16", DEVICE, False)
+    model, stored = loading.load_model(tmp_path, None if ON_GPU else "bfloat16", DEVICE, False)
     assert (devices, model.dtype, stored) == ({DEVICE.type}, torch.bfloat16, torch.bfloat16)
 
 
