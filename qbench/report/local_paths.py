@@ -20,7 +20,7 @@ Rewrite = Callable[[str], str]
 
 
 def shorten_paths(text: str) -> str:
-    """The text with each path that leaves the working folder cut to its last name: "/home/ann/model" is "…/model"."""
+    """The text with each path that leaves the working folder cut to its last name: "/home/me/model" is "…/model"."""
     if "/" not in text:
         return text
     home = re.escape(str(user_path("~")).rstrip("/"))

@@ -17,16 +17,16 @@ from suite_files import FIDELITY, SPEED, stored_cells, write_suite
 @pytest.mark.parametrize(
     ("text", "shown"),
     [
-        ("/home/ann/My Big Project/m: it has no weights and/or config", "…/m: it has no weights and/or config"),
+        ("/home/me/My Big Project/m: it has no weights and/or config", "…/m: it has no weights and/or config"),
         ("'/a/b/c.txt' -> '/d/e/f'", "'…/c.txt' -> '…/f'"),
         ("copy /a/b to ~/x/y or ../z/w (file:///a/b/c)", "copy …/b to …/y or …/w (…/c)"),
         ("/a/b failed. Use org/name", "…/b failed. Use org/name"),
-        ("in /home/ann, or /home/ann/m", "in ~, or …/m"),
+        ("in /home/me, or /home/me/m", "in ~, or …/m"),
         ("https://a.b/c/d, org/repo, ./m/x, <org>/<name>/, tok/s and Linux's /proc", None),
     ],
 )
 def test_paths_in_a_message_keep_their_last_name(text, shown, monkeypatch):
-    monkeypatch.setenv("HOME", "/home/ann")
+    monkeypatch.setenv("HOME", "/home/me")
     assert shorten_paths(text) == (shown or text)
 
 
