@@ -6,11 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import core_model_loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
-from qbench_quantizers.checkpoint.tensors import FLOATS, Stored, check_floats, stored_dtype, stored_tensors
+from qbench_quantizers.checkpoint.tensors import (
+    FLOATS,
+    Stored,
+    check_floats,
+    loaded_names,
+    stored_dtype,
+    stored_tensors,
+)
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.stored_dtypes import holds_exactly, note_dtypes, note_usual_dtype, usual_dtype
@@ -39,26 +44,24 @@ def choose_dtype(requested: str | None, stored: torch.dtype, device: torch.devic
 
 def checkpoint_dtype(folder: Path) -> torch.dtype:
     """The dtype of most stored weights. Where they are not at hand, the config's."""
-    return stored_dtype(_tensors(folder)) or declared_dtype(folder)
+    return _read(folder)[1]
 
 
 def parameter_dtypes(model: Any, tensors: Mapping[str, Stored]) -> dict[str, torch.dtype]:
     """The stored dtype of each parameter that float `tensors` fill, by the name that transformers gives it."""
-    changes = get_model_conversion_mapping(model)
-    renamings = [one for one in changes if isinstance(one, core_model_loading.WeightRenaming)]
-    converters = [one for one in changes if isinstance(one, core_model_loading.WeightConverter)]
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    floats = {key: FLOATS[tensor.dtype] for key, tensor in tensors.items() if tensor.dtype in FLOATS}
     parts: dict[str, set[torch.dtype]] = {}
-    for key, tensor in tensors.items():
-        name, _ = core_model_loading.rename_source_key(key, renamings, converters, model.base_model_prefix, parameters)
-        if tensor.dtype in FLOATS and (name := name if name in parameters else key) in parameters:
-            parts.setdefault(name, set()).add(FLOATS[tensor.dtype])
+    for key, name in loaded_names(model, floats, dict(model.named_parameters(remove_duplicate=False))).items():
+        parts.setdefault(name, set()).add(floats[key])
     return {name: reduce(torch.promote_types, dtypes) for name, dtypes in parts.items()}
 
 
 def checkpoint_dtypes(model: Any, folder: Path) -> dict[str, torch.dtype]:
     """The stored dtype of every parameter, by its first name. Where the weights are not at hand, the config's."""
-    tensors, usual = _tensors(folder), checkpoint_dtype(folder)
+    return _of_every_parameter(model, *_read(folder))
+
+
+def _of_every_parameter(model: Any, tensors: Mapping[str, Stored], usual: torch.dtype) -> dict[str, torch.dtype]:
     names = dict(model.named_parameters())
     if len({one.dtype for one in tensors.values()} & FLOATS.keys()) < 2:
         return dict.fromkeys(names, usual)
@@ -74,9 +77,9 @@ def checkpoint_dtypes(model: Any, folder: Path) -> dict[str, torch.dtype]:
 
 def note_checkpoint(model: Any, folder: Path, *, label: bool = True) -> None:
     """Records what the model's parameters take in the checkpoint. With `label`, plans count them so."""
-    stored = checkpoint_dtypes(model, folder)
+    tensors, usual = _read(folder)
+    stored = _of_every_parameter(model, tensors, usual)
     # A difference, and no total, since a workload may remove a part of the model that it does not run.
-    usual = checkpoint_dtype(folder)
     vars(model)[_UNUSUAL_BYTES] = sum(
         one.numel() * (stored[name].itemsize - usual.itemsize) for name, one in model.named_parameters()
     )
@@ -106,11 +109,11 @@ def checkpoint_bytes(model: Any, parameters: int, usual: torch.dtype) -> int:
     return parameters * usual.itemsize + int(vars(model).get(_UNUSUAL_BYTES, 0))
 
 
-def _tensors(folder: Path) -> dict[str, Stored]:
-    """Empty where the weights are not downloaded or cannot be read, which loading them reports."""
+def _read(folder: Path) -> tuple[dict[str, Stored], torch.dtype]:
+    """The stored tensors and their usual dtype. Absent or unreadable weights are left for loading to report."""
     try:
         tensors = stored_tensors(folder)
     except QbenchError:
-        return {}
+        tensors = {}
     check_floats(tensors)
-    return tensors
+    return tensors, stored_dtype(tensors) or declared_dtype(folder)

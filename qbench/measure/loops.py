@@ -17,6 +17,7 @@ from qbench.measure.exhaustion import ran_out
 from qbench.measure.inputs import Round
 from qbench.measure.kernel_log import rounds_activations
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.files import first_line
 from qbench_quantizers.stored_dtypes import usual_dtype
 
 _REMEDY = "Remove `compile = true` from [speed]."
@@ -221,8 +222,7 @@ class CompiledLoop(FixedLoop):
         except Exception as error:  # dynamo, inductor and the C++ compiler each have their own
             if ran_out(error):
                 raise
-            inner = getattr(error, "inner_exception", error)
-            cause = (str(inner).strip() or type(inner).__name__).partition("\n")[0].rstrip(".")
+            cause = first_line(getattr(error, "inner_exception", error))
             wide = ' For float layers it may be enough to give the model `dtype = "float32"`.' * bool(
                 usual_dtype(model)
             )

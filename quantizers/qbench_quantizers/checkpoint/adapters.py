@@ -101,7 +101,8 @@ def _settings(adapter: Path) -> Any:
 
 def _base_model(adapter: Path, base: Path, settings: Any, tensors: Mapping[str, Stored], trust: bool) -> Any:
     """As the adapter was trained on it: in that class, with that many labels and tokens."""
-    config, dtype = read_config(base, trust), stored_dtype(float_tensors(base)) or torch.float32
+    config, stored = read_config(base, trust), float_tensors(base)
+    dtype = stored_dtype(stored) or torch.float32
     if classifier := next((tensors[name] for name in _CLASSIFIERS if name in tensors), None):
         config.num_labels = classifier.shape[0]
         own = read_table(adapter / CONFIG) if (adapter / CONFIG).is_file() else {}
@@ -111,7 +112,7 @@ def _base_model(adapter: Path, base: Path, settings: Any, tensors: Mapping[str, 
             config.label2id = {label: index for index, label in config.id2label.items()}
     kind = _trained_class(base, config, settings, tensors, trust)
     # A new head comes from the adapter. No figure passes through a bare encoder's pooler.
-    has_no_pooler = not any("pooler." in name for name in float_tensors(base)) and classifier is None
+    has_no_pooler = not any("pooler." in name for name in stored) and classifier is None
     optional = (*tensors, *["pooler."] * has_no_pooler)
     model = read_model(kind, base, optional=optional, config=config, dtype=dtype, trust_remote_code=trust)
     if has_no_pooler and getattr(model, "pooler", None) is not None:

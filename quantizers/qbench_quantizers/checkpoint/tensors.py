@@ -105,6 +105,22 @@ def is_buffer(name: str) -> bool:
     return _BUFFER.search(name) is not None
 
 
+def loaded_names(model: Any, names: Iterable[str], state: dict[str, Any]) -> dict[str, str]:
+    """For each stored tensor that transformers puts into `state`, its name there, after all renaming and merging."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    changes = get_model_conversion_mapping(model)
+    renamings = [one for one in changes if isinstance(one, WeightRenaming)]
+    converters = [one for one in changes if isinstance(one, WeightConverter)]
+    found = {}
+    for name in names:
+        renamed, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if (place := renamed if renamed in state else name) in state:
+            found[name] = place
+    return found
+
+
 def check_left_out(model: Any, names: Iterable[str]) -> dict[str, str]:
     """For each of these tensors, which `model` has no place for, the side module that holds it, as a vision tower.
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qbench_quantizers.checkpoint.files import CONFIG, reading, weight_files, weight_names
-from qbench_quantizers.checkpoint.tensors import Stored, is_buffer, read_header
+from qbench_quantizers.checkpoint.tensors import Stored, is_buffer, loaded_names, read_header
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.export.shards import write_shards
 from qbench_quantizers.export.sources import noted_tensors
@@ -90,18 +90,7 @@ def _stored(folder: Path) -> dict[str, Stored]:
 
 
 def _unloaded(model: Any, names: Collection[str]) -> list[str]:
-    """Those that transformers would put nowhere, after all its renaming and merging."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
+    """Those that transformers would put nowhere."""
     state = model.state_dict() | {name: weight for weight, own in packed_names(model).items() for name in own}
-    changes = get_model_conversion_mapping(model)
-    renamings = [one for one in changes if isinstance(one, WeightRenaming)]
-    converters = [one for one in changes if isinstance(one, WeightConverter)]
-
-    def is_loaded(name: str) -> bool:
-        return (
-            name in state or rename_source_key(name, renamings, converters, model.base_model_prefix, state)[0] in state
-        )
-
-    return [name for name in names if not is_loaded(name)]
+    loaded = loaded_names(model, names, state)
+    return [name for name in names if name not in loaded]

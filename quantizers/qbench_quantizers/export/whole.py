@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from qbench_quantizers.checkpoint.files import CONFIG, read_table
+from qbench_quantizers.checkpoint.files import CONFIG, first_line, read_table
 from qbench_quantizers.checkpoint.tensors import check_left_out
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.export.contents import Contents, Outline
@@ -60,7 +60,7 @@ def _whole_skeleton(own: Any, rest: Rest, saved: dict[str, Any]) -> Any:
     try:
         return meta_model(kind, config, own.dtype)
     except ImportError as error:  # a tower may need a library of its own
-        raise QbenchError(f"{kind.__name__} cannot be built: {str(error).strip().splitlines()[0]}") from None
+        raise QbenchError(f"{kind.__name__} cannot be built: {first_line(error)}.") from None
 
 
 def _renaming(own: Any, whole: Any) -> Callable[[str], str] | None:

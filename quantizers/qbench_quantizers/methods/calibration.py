@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.checkpoint.files import first_line
 from qbench_quantizers.errors import QbenchError
 from qbench_quantizers.sites import See, Site
 
@@ -212,8 +213,7 @@ def _blaming(number: int) -> Iterator[None]:
     except (torch.OutOfMemoryError, QbenchError):
         raise
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError, AssertionError) as error:
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
-        raise QbenchError(f"calibration[{number}]: the model fails on it: {cause}. {_REMEDY}") from error
+        raise QbenchError(f"calibration[{number}]: the model fails on it: {first_line(error)}. {_REMEDY}") from error
 
 
 def _padding_mask(mask: Any) -> Tensor | None:
