@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from qbench.measure.speed import time_generation
 from qbench.suite.schema import Speed
-from qbench_quantizers.model import quantize
+from qbench_quantizers.quantize import quantize
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("two_threads")]
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qbench
 from llm_compressor_peer import peer_gptq
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 from real_tasks import data_folder
 
 pytestmark = pytest.mark.hub

@@ -22,7 +22,7 @@ from qbench.execute.workers import ForkServer
 from qbench.measure.inputs import DataAccess, TaskRequest
 from qbench.store.cache import Cache
 from qbench.suite.schema import Fidelity
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from Linux's /proc")
 

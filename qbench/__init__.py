@@ -33,29 +33,29 @@ if TYPE_CHECKING:
     from qbench_kernels.errors import QbenchError
     from qbench_quantizers.activations.attaching import attach
     from qbench_quantizers.activations.estimating import estimate_ranges
+    from qbench_quantizers.activations.selection import find
+    from qbench_quantizers.activations.switches import disable_quantization, strict
+    from qbench_quantizers.layers.user_kernels import register_kernel
     from qbench_quantizers.packed import encode, linear
     from qbench_quantizers.saving.api import save
-    from qbench_quantizers.selection import find
-    from qbench_quantizers.simulation import freeze, simulate
-    from qbench_quantizers.switches import disable_quantization, strict
-    from qbench_quantizers.user_kernels import register_kernel
+    from qbench_quantizers.training.simulation import freeze, simulate
 
 _HOMES = {
     "QbenchError": "qbench_kernels.errors",
     "attach": "qbench_quantizers.activations.attaching",
-    "disable_quantization": "qbench_quantizers.switches",
+    "disable_quantization": "qbench_quantizers.activations.switches",
     "encode": "qbench_quantizers.packed",
     "estimate_ranges": "qbench_quantizers.activations.estimating",
-    "find": "qbench_quantizers.selection",
-    "freeze": "qbench_quantizers.simulation",
+    "find": "qbench_quantizers.activations.selection",
+    "freeze": "qbench_quantizers.training.simulation",
     "linear": "qbench_quantizers.packed",
     "load": "qbench._api",
     "quantize": "qbench._api",
-    "register_kernel": "qbench_quantizers.user_kernels",
+    "register_kernel": "qbench_quantizers.layers.user_kernels",
     "run": "qbench.execute.api",
     "save": "qbench_quantizers.saving.api",
-    "simulate": "qbench_quantizers.simulation",
-    "strict": "qbench_quantizers.switches",
+    "simulate": "qbench_quantizers.training.simulation",
+    "strict": "qbench_quantizers.activations.switches",
 }
 
 

@@ -37,7 +37,7 @@ def clear(kinds: Annotated[list[str] | None, Argument(help="Only these kinds. De
     from qbench.report.text import size
     from qbench.store import housekeeping
     from qbench_kernels.folders import cache_folder
-    from qbench_quantizers.errors import QbenchError, did_you_mean
+    from qbench_quantizers.common.errors import QbenchError, did_you_mean
 
     known, folder = housekeeping.KINDS, cache_folder()
     chosen = {kind.lower() for kind in kinds or known}

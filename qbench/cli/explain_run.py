@@ -24,8 +24,8 @@ from qbench.suite.load import Suite, find_tasks, task_requests
 from qbench.suite.schema import Fidelity, Tasks
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.request import parse_device
-from qbench_quantizers.outside import Checkpoint
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.planning.third_party import Checkpoint
 
 _TOKENS, _LIMIT = 2048, 50
 _KEPT_EXAMPLES, _PRINTED_EXAMPLES, _PRINTED_WIDTH = 20, 5, 40

@@ -4,9 +4,9 @@ from qbench.cli.progress import make_console
 from qbench.report.text import visible
 from qbench_quantizers.activations.formats import activation_names
 from qbench_quantizers.formats import all_formats, needs_importance
-from qbench_quantizers.methods.registry import method_names
-from qbench_quantizers.mixes import ALIASES, MIXES
-from qbench_quantizers.scheme import W8A8
+from qbench_quantizers.planning.methods.registry import method_names
+from qbench_quantizers.planning.mixes import ALIASES, MIXES
+from qbench_quantizers.planning.scheme import W8A8
 
 _WIDTH = 4096  # the side of a typical matrix, over which its scales are spread
 

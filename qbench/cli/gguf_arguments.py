@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from qbench.store.files import read_text, user_path
-from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.expressions import Expression
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.expressions import Expression
 from qbench_quantizers.gguf.file_types import COPY, FILE_TYPES, find_file_type, parse_file_type, parse_tensor_type
 from qbench_quantizers.gguf.quantize import DEFAULT_MEMORY
 from qbench_quantizers.gguf.request import (
@@ -27,7 +27,7 @@ from qbench_quantizers.gguf.request import (
     parse_pattern,
     parse_size,
 )
-from qbench_quantizers.mixes import Overrides
+from qbench_quantizers.planning.mixes import Overrides
 
 _Parsed = TypeVar("_Parsed")
 _USAGE = "qbench gguf quantize [OPTIONS] IN.gguf [OUT.gguf] TYPE [THREADS]"

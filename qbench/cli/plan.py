@@ -17,8 +17,8 @@ from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
 from qbench.suite.load import at
 from qbench.suite.workloads import fit_scheme
-from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.outside import Checkpoint
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.planning.third_party import Checkpoint
 
 _HUB_SECONDS = 10
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}

@@ -16,7 +16,7 @@ from qbench.suite.load import Suite
 from qbench.suite.messages import at
 from qbench.suite.schema import BUILTIN_TEXT, Calibration, Fidelity
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.scheme import Scheme
 
 PREPARE_DATA = "qbench.measure.preflight:prepare_data"
 

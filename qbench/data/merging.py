@@ -12,7 +12,7 @@ from qbench.data.model_files import listing, matching, model_files, processor_fi
 from qbench.store.cache import Cache, digest
 from qbench_quantizers import checkpoint
 from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.companions import VOCABULARIES
 
 _OF_A_TOKENIZER = (*VOCABULARIES, "merges.txt", "*.codes", "tokenizer*.json", "*tokens*.json")

@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, weight_names
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.companions import COMPANIONS, EMBEDDER
 from qbench_quantizers.saving.manifest import MANIFEST, read_manifest
 

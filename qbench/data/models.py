@@ -39,8 +39,8 @@ from qbench_quantizers.checkpoint.files import (
     read_table,
     weight_names,
 )
-from qbench_quantizers.errors import QbenchError, at, did_you_mean
-from qbench_quantizers.outside import Checkpoint
+from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
+from qbench_quantizers.planning.third_party import Checkpoint
 from qbench_quantizers.saving.manifest import MANIFEST
 
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.codes", "*.jinja", "*.py")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qbench.store.files import read_lines
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
 
 _DELIMITERS = ",\t;|"
 _UNDELIMITED = "\x1f"  # no text holds it, so each row is one cell

@@ -15,7 +15,7 @@ from qbench.data.sources import files_under
 from qbench.data.task_code import functions_of, loads_hub_metric, named_functions
 from qbench.data.task_files import definition_files, side_files, syntax_error
 from qbench.store.cache import Cache, digest, hash_file
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
 
 CLOZE = "builtin_cloze"
 _LABELS = ("task", "group", "task_alias", "group_alias", "tag", "metadata", "aggregate_metric_list")  # change no score

@@ -15,8 +15,8 @@ from qbench.execute.workloads import WRITE_CELL, setup_of
 from qbench.store.cache import Cache, digest
 from qbench.store.measurement import Measurement
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.methods.choice import IMATRIX
-from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme
+from qbench_quantizers.planning.methods.choice import IMATRIX
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
 
 
 def needs_only_importance(job: Job) -> bool:

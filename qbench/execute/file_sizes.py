@@ -6,7 +6,7 @@ from qbench.execute.derived import Derived
 from qbench.execute.jobs import Job
 from qbench.store.measurement import Weights
 from qbench_quantizers.checkpoint.files import weight_files, weight_names
-from qbench_quantizers.scheme import ONNX_RUNTIME
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME
 
 
 def file_bytes(job: Job, weights: Weights, derived: Derived) -> int | None:

@@ -20,7 +20,7 @@ from qbench.runtimes.registry import ENTRY_POINT_GROUP as RUNTIME_GROUP
 from qbench.runtimes.registry import get_runtime, plug_ins
 from qbench.store.cache import Cache, digest
 from qbench_kernels import core
-from qbench_quantizers.scheme import ONNX_RUNTIME
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME
 
 _LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "gguf", "lm_eval", "datasets")
 # Those that load, tokenize, render or score for some cells only.

@@ -28,7 +28,7 @@ from qbench.suite.schema import Calibration, DatasetText, Fidelity
 from qbench.suite.workloads import sections_for
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.scheme import ONNX_RUNTIME
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME
 
 
 @dataclass(frozen=True)

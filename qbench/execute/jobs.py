@@ -11,7 +11,7 @@ from qbench.measure.inputs import CalibrationWindows, DataAccess, TaskRequest, W
 from qbench.store.measurement import Measurement
 from qbench.store.samples import SpeedSamples
 from qbench.suite.schema import Speed
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.scheme import Scheme
 
 # The steps, in the order that they run. Memory comes before anything else has grown the process.
 WEIGHTS, MEMORY, FIDELITY, SPEED = "weights", "memory", "fidelity", "speed"

@@ -17,7 +17,7 @@ from qbench.measure.inputs import NotFiniteError, Progress
 from qbench.store.cache import Cache, hash_file
 from qbench.store.measurement import Measurement
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.scheme import ONNX_RUNTIME
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME
 
 _UNPAIRED = "the float baseline does not fit in memory, so there is nothing to compare with"
 

@@ -18,7 +18,7 @@ from qbench.measure.inputs import Loading, NotFiniteError
 from qbench.store.cache import Cache
 from qbench.store.measurement import Measurement
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
 
 _T = TypeVar("_T")
 _STREAMING_MARGIN = 1.25  # times the float weights: with less room than that, a cell that can is packed as it loads

@@ -12,8 +12,8 @@ from qbench.store.results import BASELINE
 from qbench.store.samples import KL_PERCENTILES
 from qbench.suite.schema import LLAMA_PERPLEXITY, Document, Gate
 from qbench.suite.workloads import quality_metrics, sections_for
-from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.scheme import ONNX_RUNTIME
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME
 
 _NEVER_RIGHT_OR_WRONG = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "bleu", "chrf", "ter"}
 _NEEDS_SECTION = {

@@ -4,7 +4,7 @@ from typing import Any
 
 from qbench.store.results import BASELINE
 from qbench.suite.schema import Gate
-from qbench_quantizers.matching import glob_regex
+from qbench_quantizers.planning.matching import glob_regex
 
 
 def matches(glob: str, name: str, *, is_scheme: bool) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qbench_quantizers.merging import runs_plainly
+from qbench_quantizers.inference.merging import runs_plainly
 
 _BODY = {"embed_tokens", "layers", "norm", "rotary_emb"}
 _BLOCK = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}

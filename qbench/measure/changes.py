@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from qbench_quantizers.foreign.running import quantize_outside
 from qbench_quantizers.forms import Kind
+from qbench_quantizers.layers.sites import Site, site_of
 from qbench_quantizers.methods.packing import whole_transform
-from qbench_quantizers.model import quantize
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.scheme import Scheme
-from qbench_quantizers.sites import Site, site_of
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import quantize
 
 
 @dataclass(frozen=True)

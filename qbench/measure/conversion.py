@@ -15,9 +15,9 @@ from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.convert import check_convertible, convert
 from qbench_quantizers.gguf.importance import write_imatrix
 from qbench_quantizers.gguf.quantize import quantize_file
-from qbench_quantizers.methods.choice import is_steered
-from qbench_quantizers.model import plan_model
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.methods.choice import is_steered
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import plan_model
 
 _NO_TOKENIZER = "The tokenizer has no GGUF form, so the file and its size leave it out."
 

@@ -29,7 +29,7 @@ from qbench.measure.local_data import (
 )
 from qbench.measure.rows import FileRows, LibraryRows, Rows
 from qbench.store.cache import Cache, digest
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 _FILE_READERS = ("json", "csv", "parquet", "arrow", "text")
 _LOADING_OPTIONS = ("streaming", "keep_in_memory", "verification_mode", "num_proc", "save_infos")  # no builder's

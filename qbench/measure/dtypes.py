@@ -16,9 +16,9 @@ from qbench_quantizers.checkpoint.tensors import (
     stored_dtype,
     stored_tensors,
 )
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.layers.stored_dtypes import holds_exactly, note_dtypes, note_usual_dtype, usual_dtype
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.stored_dtypes import holds_exactly, note_dtypes, note_usual_dtype, usual_dtype
 
 _UNUSUAL_BYTES = "_qbench_unusual_bytes"
 

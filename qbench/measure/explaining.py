@@ -23,8 +23,8 @@ from qbench.store.cache import Cache
 from qbench.suite.schema import Calibration
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.foreign.running import check_outside
-from qbench_quantizers.model import plan_model
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import plan_model
 
 
 class Explainer:

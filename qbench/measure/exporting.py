@@ -10,10 +10,10 @@ from qbench.measure.windows import calibration_windows, worded_as_flags
 from qbench.suite.schema import Calibration
 from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.contents import check_transform
-from qbench_quantizers.model import plan_model, quantize
+from qbench_quantizers.layers.sites import site_of
 from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.scheme import Scheme
-from qbench_quantizers.sites import site_of
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import plan_model, quantize
 
 
 class Exporter:

@@ -13,7 +13,7 @@ from qbench.measure.kernel_log import rounds_activations
 from qbench_kernels.gpu import attention
 from qbench_kernels.gpu.few_tokens import RepeatedProducts
 from qbench_kernels.gpu.layer_steps import add_and_normalize, advance, swiglu
-from qbench_quantizers.merging import MergedLinear
+from qbench_quantizers.inference.merging import MergedLinear
 
 # Of what one block adds. Other rounding stays below these, and another formula far above.
 _TOLERANCE, _HALF_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.04, 0.12

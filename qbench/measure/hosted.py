@@ -25,8 +25,8 @@ from qbench.suite.schema import Speed
 from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.gguf.architectures import sliding_window
 from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.model import plan_model, quantize
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import plan_model, quantize
 
 _CPU = torch.device("cpu")
 

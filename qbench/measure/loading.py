@@ -25,10 +25,11 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.models import read_config, read_model, untrusted
 from qbench_quantizers.checkpoint.models import refusal as refusal
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
+from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.methods.packing import Observer
-from qbench_quantizers.model import plan_model
-from qbench_quantizers.narrowing import narrow
 from qbench_quantizers.plan import Plan
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving import streaming
 from qbench_quantizers.saving.architecture import UntrustedCodeError
 from qbench_quantizers.saving.contents import current_plan
@@ -36,7 +37,6 @@ from qbench_quantizers.saving.heap import return_freed_pages
 from qbench_quantizers.saving.loading import load_saved as read_saved
 from qbench_quantizers.saving.manifest import is_saved, saved_plan
 from qbench_quantizers.saving.placement import NoRoomError, Placement
-from qbench_quantizers.scheme import Scheme
 
 _CPU = torch.device("cpu")
 _NAME_ITS_WORKLOAD = "In a suite, another kind of model needs a `workload`."

@@ -18,7 +18,7 @@ from qbench.measure.inputs import Round
 from qbench.measure.kernel_log import rounds_activations
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import first_line
-from qbench_quantizers.stored_dtypes import usual_dtype
+from qbench_quantizers.layers.stored_dtypes import usual_dtype
 
 _REMEDY = "Remove `compile = true` from [speed]."
 # Of the logits' norm. Reordered sums stay far below these, and a wrong mask or position far above.

@@ -22,17 +22,17 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import CONFIG, first_line, read_table, weight_files
 from qbench_quantizers.checkpoint.models import from_pretrained
 from qbench_quantizers.checkpoint.tensors import check_left_out
-from qbench_quantizers.errors import at
-from qbench_quantizers.expressions import Expression
+from qbench_quantizers.common.errors import at
+from qbench_quantizers.common.expressions import Expression
 from qbench_quantizers.foreign import storage
 from qbench_quantizers.foreign.checkpoints import OTHER_TENSORS, library_of, plan_checkpoint, read_headers, tied_as
-from qbench_quantizers.methods.choice import transforms
-from qbench_quantizers.methods.registry import steps_of
-from qbench_quantizers.model import plan_model
-from qbench_quantizers.narrowing import narrow
+from qbench_quantizers.inference.narrowing import narrow
+from qbench_quantizers.layers.sites import site_of
 from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.planning.methods.choice import transforms
+from qbench_quantizers.planning.methods.registry import steps_of
+from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving import manifest
-from qbench_quantizers.sites import site_of
 
 _CPU = torch.device("cpu")
 # A model is not whole without these. It may be without others, such as a KV cache's scales or zero points of 0.

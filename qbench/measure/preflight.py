@@ -34,10 +34,10 @@ from qbench_kernels import core, gpu
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.foreign.checkpoints import tied_as
 from qbench_quantizers.foreign.running import check_outside, plan_outside
-from qbench_quantizers.model import plan_model
 from qbench_quantizers.plan import Plan
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving.streaming import can_stream
-from qbench_quantizers.scheme import Scheme
 
 
 def describe_runtime(device: str) -> dict[str, Any]:

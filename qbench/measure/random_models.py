@@ -9,8 +9,8 @@ from transformers import CONFIG_MAPPING
 from qbench.measure import dtypes, loading, memory
 from qbench.measure.model_classes import auto_class
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
-from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.stored_dtypes import note_dtypes, note_usual_dtype, round_to_labels
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.layers.stored_dtypes import note_dtypes, note_usual_dtype, round_to_labels
 
 _SEED = 0
 # transformers reads these from any config, though no config class declares them.

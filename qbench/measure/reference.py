@@ -15,8 +15,8 @@ import torch
 
 from qbench.measure.logits import Slice, logit_slices
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.inference.narrowing import as_packed, narrow_weight
 from qbench_quantizers.modules import float_class
-from qbench_quantizers.narrowing import as_packed, narrow_weight
 from qbench_quantizers.packed import linear
 
 Frame = dict[str, torch.Tensor]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from qbench.measure.inputs import Progress
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.sites import Site
+from qbench_quantizers.layers.sites import Site
 
 SeeGradient = Callable[[str, Tensor], None]  # a weight's name, and its gradient for one window, as [..., out, in]
 

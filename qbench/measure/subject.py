@@ -18,11 +18,11 @@ from qbench.store.cache import Cache
 from qbench.store.files import replacing
 from qbench.store.measurement import Measurement
 from qbench.suite.schema import Speed
-from qbench_quantizers.narrowing import widened
+from qbench_quantizers.inference.narrowing import widened
 from qbench_quantizers.plan import Plan
+from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.api import save
 from qbench_quantizers.saving.heap import settle_heap
-from qbench_quantizers.scheme import Scheme
 
 _P = ParamSpec("_P")
 _SCATTERED = (

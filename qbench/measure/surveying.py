@@ -34,16 +34,16 @@ from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.convert import check_convertible
 from qbench_quantizers.gguf.file_plan import POOR_WITHOUT_IMPORTANCE
 from qbench_quantizers.gguf.importance import write_imatrix
-from qbench_quantizers.methods.choice import is_steered
+from qbench_quantizers.layers.sites import Site, site_of
+from qbench_quantizers.layers.stored_dtypes import note_dtypes
 from qbench_quantizers.methods.imatrix import Squares, collect_squares, importances
-from qbench_quantizers.mixes import fit_to_width
-from qbench_quantizers.model import plan_model
 from qbench_quantizers.packed import encode
 from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.roles import Role
-from qbench_quantizers.scheme import KEEP, Scheme, parse_scheme
-from qbench_quantizers.sites import Site, site_of
-from qbench_quantizers.stored_dtypes import note_dtypes
+from qbench_quantizers.planning.methods.choice import is_steered
+from qbench_quantizers.planning.mixes import fit_to_width
+from qbench_quantizers.planning.roles import Role
+from qbench_quantizers.planning.scheme import KEEP, Scheme, parse_scheme
+from qbench_quantizers.quantize import plan_model
 
 _LEAST_CONTEXT = 32
 _SPARE_TEXTS, _LEAST_PARTS = 8, 3  # parts of a held-out text, for a search that may score several recipes

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 
 from qbench.store.cache import Cache, digest
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.special_tokens import added_tokens
+from qbench_quantizers.checkpoint.special_tokens import added_tokens
 
 # Some chat templates print today's date, and a cell may be scored days after its baseline.
 _TEMPLATE_DATE = datetime(2024, 7, 26)

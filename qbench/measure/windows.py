@@ -18,7 +18,7 @@ from qbench.measure.loading import max_positions
 from qbench.measure.tokens import name_tokens, without_prefix
 from qbench.suite.schema import CONSECUTIVE, LLAMA_PERPLEXITY, USUAL_CONTEXT, Calibration
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.special_tokens import added_tokens
+from qbench_quantizers.checkpoint.special_tokens import added_tokens
 
 _PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
 

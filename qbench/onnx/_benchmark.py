@@ -14,7 +14,7 @@ from qbench.onnx._arguments import Moments, PathLike, Samples, as_path, feeds_of
 from qbench.onnx._errors import Agreement, agreements, weight_errors
 from qbench.onnx._info import describe
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.errors import at
+from qbench_quantizers.common.errors import at
 from qbench_quantizers.onnx.files import read_model
 from qbench_quantizers.onnx.preparing import normalize
 from qbench_quantizers.onnx.sessions import Feed, RuntimeRefusal, Session

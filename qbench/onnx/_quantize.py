@@ -12,8 +12,7 @@ from qbench.onnx._errors import agreements, weight_errors
 from qbench.onnx._held_out import hold_out
 from qbench.onnx._outputs import check_own_output, output_path, remember_output
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.activations.estimators import estimator_name
-from qbench_quantizers.errors import at
+from qbench_quantizers.common.errors import at
 from qbench_quantizers.onnx.feeds import Feeds
 from qbench_quantizers.onnx.files import Model, check_destination, drafting, read_model
 from qbench_quantizers.onnx.graphs import all_nodes, opset_of
@@ -23,7 +22,8 @@ from qbench_quantizers.onnx.sessions import RuntimeRefusal, Session
 from qbench_quantizers.onnx.signature import random_feeds
 from qbench_quantizers.onnx.weights import find_weights
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.scheme import KEEP, parse_scheme
+from qbench_quantizers.planning.scheme import KEEP, parse_scheme
+from qbench_quantizers.ranges.estimators import estimator_name
 
 _RANDOM_FEEDS, _CALIBRATION_FEEDS = 2, 16
 _SYMMETRIC = "weights are symmetric, since ONNX Runtime's integer convolution takes no zero point for each channel"

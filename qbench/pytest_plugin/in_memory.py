@@ -38,7 +38,7 @@ from qbench.store.results import BASELINE, RULES, Cell
 from qbench.suite.messages import at
 from qbench.suite.schema import Calibration, DatasetText, Fidelity
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.scheme import Scheme
 
 Step = Callable[[Any, Any], Measurement]  # (the model to measure, the float model)
 

@@ -21,8 +21,8 @@ from qbench.suite.messages import at, explain
 from qbench.suite.schema import Document, Gate
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.foreign.running import check_outside
-from qbench_quantizers.model import plan_model
-from qbench_quantizers.scheme import Scheme, parse_scheme
+from qbench_quantizers.planning.scheme import Scheme, parse_scheme
+from qbench_quantizers.quantize import plan_model
 
 
 @dataclass(frozen=True)

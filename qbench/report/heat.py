@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qbench_quantizers.roles import Role
+from qbench_quantizers.planning.roles import Role
 
 # From light to dark, so that the order shows without colour vision too.
 _RAMP = ((255, 250, 235), (254, 217, 142), (245, 140, 60), (200, 50, 35), (105, 10, 30))

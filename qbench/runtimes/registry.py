@@ -5,8 +5,8 @@ from importlib import metadata
 from qbench.runtimes import Runtime
 from qbench.runtimes.llama import LlamaCpp
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.plug_ins import broken, installed, load
-from qbench_quantizers.scheme import LLAMA_CPP, ONNX_RUNTIME
+from qbench_quantizers.common.plug_ins import broken, installed, load
+from qbench_quantizers.planning.scheme import LLAMA_CPP, ONNX_RUNTIME
 
 ENTRY_POINT_GROUP = "qbench.runtimes"
 

@@ -12,7 +12,7 @@ from qbench.search.texts import Texts
 from qbench.search.trials import Trials, kl_bound
 from qbench.store.results import BASELINE, Cell
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.scheme import KEEP
+from qbench_quantizers.planning.scheme import KEEP
 
 _MOVED_ON = "The first choice missed the limit on the held-out text, so a tighter one was scored on a later part of it"
 _MATCHED_MIXES = ("q3_k_m", "q4_k_m", "q5_k_m", "q6_k")

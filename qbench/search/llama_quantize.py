@@ -11,7 +11,7 @@ from qbench.search.recipe import IMATRIX_FILE, TYPES, Destination
 from qbench.search.space import Space
 from qbench.store.files import as_argument
 from qbench_quantizers.gguf.tensors import ggml_name
-from qbench_quantizers.mixes import EMBEDDINGS, HEAD
+from qbench_quantizers.planning.mixes import EMBEDDINGS, HEAD
 
 _OWN_OPTIONS = {EMBEDDINGS[0]: "--token-embedding-type", HEAD: "--output-tensor-type"}
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from qbench.suite.messages import at
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import format_names, get_format, needs_importance
 from qbench_quantizers.formats.ggml import GGML_FORMATS, HIGH, with_effort
 from qbench_quantizers.gguf.file_plan import POOR_WITHOUT_IMPORTANCE
 from qbench_quantizers.gguf.request import parse_effort
-from qbench_quantizers.methods.choice import IMATRIX, parse_method
-from qbench_quantizers.roles import split_at_layer
-from qbench_quantizers.scheme import KEEP, is_mix
+from qbench_quantizers.planning.methods.choice import IMATRIX, parse_method
+from qbench_quantizers.planning.roles import split_at_layer
+from qbench_quantizers.planning.scheme import KEEP, is_mix
 
 GGUF = "gguf"
 FIXED_MIXES = ("q2_k", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m", "q6_k", "q8_0")

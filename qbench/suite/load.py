@@ -26,9 +26,9 @@ from qbench.suite.messages import at as at
 from qbench.suite.messages import explain
 from qbench.suite.schemes import check_label, read_schemes
 from qbench.suite.workloads import fit_scheme, read_model, sections_for
-from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.outside import Checkpoint
-from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
+from qbench_quantizers.planning.third_party import Checkpoint
 
 _MAX_BYTES = 4 << 20
 # tomllib takes memory by the square of a dotted key's length.

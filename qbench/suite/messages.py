@@ -6,8 +6,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from qbench.suite.schema import SECTIONS
-from qbench_quantizers.errors import at as at
-from qbench_quantizers.errors import did_you_mean
+from qbench_quantizers.common.errors import at as at
+from qbench_quantizers.common.errors import did_you_mean
 
 _UNION_TAGS = ("constrained-str", "str", "float", "int", "DatasetText", "CalibrationDataset")
 _EXPECTED = {

@@ -12,9 +12,9 @@ from qbench.runtimes.registry import plug_ins
 from qbench.store.results import BASELINE
 from qbench.suite.messages import at
 from qbench.suite.schema import Document
-from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.outside import Checkpoint
-from qbench_quantizers.scheme import LLAMA_CPP, Scheme, parse_scheme, scheme_names
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.planning.scheme import LLAMA_CPP, Scheme, parse_scheme, scheme_names
+from qbench_quantizers.planning.third_party import Checkpoint
 
 
 def check_label(label: str) -> None:

@@ -12,8 +12,8 @@ from qbench.suite.messages import at
 from qbench.suite.schema import Document, Model
 from qbench.workloads.registry import get_workload, workload_name
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.outside import Checkpoint
-from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme, for_onnx
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme, for_onnx
+from qbench_quantizers.planning.third_party import Checkpoint
 
 _FUNCTION = re.compile(r"((?!\d)\w+(?:\.\w+)*):((?!\d)\w+(?:\.\w+)*)")
 _WORKLOADS = '"image-classification", "text-classification" or "embeddings"'

@@ -13,10 +13,10 @@ import torch
 from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import core
 from qbench_quantizers import packed as packing
-from qbench_quantizers.encoding import Array
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Format, fitting_format, get_format, needs_importance
 from qbench_quantizers.formats.base import KernelFormat
+from qbench_quantizers.layers.encoding import Array
 from qbench_quantizers.packed import PackedTensor, linear
 
 # Each instruction set, then the torch references.

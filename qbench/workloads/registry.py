@@ -7,9 +7,9 @@ from qbench.store.results import SEQ2SEQ
 from qbench.workloads import Workload
 from qbench.workloads.classifiers import ImageClassification, TextClassification
 from qbench.workloads.embeddings import Embeddings
-from qbench_quantizers import plug_ins
-from qbench_quantizers.activations.options import family_of, given_options
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.common import plug_ins
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.options import family_of, given_options
 from qbench_quantizers.formats.base import canonical_name
 
 ENTRY_POINT_GROUP = "qbench.workloads"

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.float_weight import FloatWeight
 from qbench_quantizers.kinds import registry_projections, use_of
-from qbench_quantizers.weight_view import Source, WeightView
+from qbench_quantizers.layers.float_weight import FloatWeight
+from qbench_quantizers.layers.weight_view import Source, WeightView
 
 IMPLEMENTATION = "qbench"
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from qbench_quantizers.activations.discovery import matmul_parameters
 from qbench_quantizers.forms import Form, Kind, swapped
+from qbench_quantizers.layers.discovery import matmul_parameters
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

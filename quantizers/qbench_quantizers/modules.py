@@ -8,13 +8,13 @@ from torch import nn
 from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.experts import choose_implementation
 from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.kinds import Use, conv1d_class, is_transposed, use_of
+from qbench_quantizers.layers.weight_view import WeightView
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.saving.guard import mark_quantized
-from qbench_quantizers.weight_view import WeightView
 
 __all__ = [
     "PackedConv1D",

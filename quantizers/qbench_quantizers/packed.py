@@ -14,11 +14,11 @@ from qbench_kernels.encoding import largest_magnitude
 from qbench_kernels.float16_range import OVERFLOW, overflow_error
 from qbench_kernels.gpu.trust import capturing
 from qbench_kernels.matmul import BoundWeight
-from qbench_quantizers import user_kernels
-from qbench_quantizers.encoding import Array, encode_weight, row_chunks
-from qbench_quantizers.errors import QbenchError, at
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import Format, get_format
-from qbench_quantizers.user_kernels import KERNELS
+from qbench_quantizers.layers import user_kernels
+from qbench_quantizers.layers.encoding import Array, encode_weight, row_chunks
+from qbench_quantizers.layers.user_kernels import KERNELS
 
 
 class PackedTensor:

@@ -12,11 +12,11 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from qbench_kernels import matmul, ops
-from qbench_quantizers.convolutions import grouped_product
 from qbench_quantizers.forms import Form
+from qbench_quantizers.layers.convolutions import grouped_product
+from qbench_quantizers.layers.user_kernels import KERNELS
+from qbench_quantizers.layers.weight_view import WeightView
 from qbench_quantizers.packed import PackedTensor, linear
-from qbench_quantizers.user_kernels import KERNELS
-from qbench_quantizers.weight_view import WeightView
 
 
 class PackedWeight(nn.Module):

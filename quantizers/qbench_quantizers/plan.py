@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, NamedTuple
 
-from qbench_quantizers.roles import Role
+from qbench_quantizers.planning.roles import Role
 
 if TYPE_CHECKING:
     import pandas as pd

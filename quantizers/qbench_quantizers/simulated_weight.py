@@ -6,9 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.convolutions import grouped_product
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.grids import Grid, Scales, grid_of
+from qbench_quantizers.layers.convolutions import grouped_product
 from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.packed_weight import PackedWeight
 

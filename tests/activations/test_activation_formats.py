@@ -12,7 +12,7 @@ from qbench import QbenchError
 from qbench_quantizers.activations.formats import activation_format, activation_names
 from qbench_quantizers.activations.quantizer import Quantizer
 from qbench_quantizers.activations.rounding import from_bytes, group_count, range_scales, rounded, to_bytes
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 
 SPECS = [
     *activation_names(),

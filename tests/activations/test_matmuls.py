@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import qbench
 from qbench import QbenchError
-from qbench_quantizers.activations.discovery import matmul_parameters
+from qbench_quantizers.layers.discovery import matmul_parameters
 from tiny_models import tiny_llama, token_ids
 
 

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from packed_planes import assert_same_bits
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.packed import PackedTensor, encode, linear
 
 pytestmark = pytest.mark.usefixtures("backend")

@@ -9,7 +9,7 @@ from scipy.stats import spearmanr
 import qbench
 from qbench.measure import attribution
 from qbench.measure.changes import quantize_copy
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 from tiny_models import tiny_model, token_ids
 
 WINDOWS = token_ids(6, 48).tolist()

@@ -13,7 +13,7 @@ from qbench import QbenchError
 from qbench_quantizers.export import shards
 from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.bits import pack_bits
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 from tiny_models import meta_model
 
 pytest.importorskip("compressed_tensors")

@@ -13,7 +13,7 @@ from qbench import QbenchError
 from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.ggml_blocks import ggml_rows, ggml_type
 from qbench_quantizers.gguf.tensors import ggml_name
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 from suite_files import tiny_tokenizer
 from tiny_models import meta_model
 

@@ -17,7 +17,7 @@ from qbench_quantizers.export.compressed_config import CompressedConfig
 from qbench_quantizers.export.compressed_names import CheckpointNames
 from qbench_quantizers.export.contents import outline_of
 from qbench_quantizers.formats.registry import BUILT_IN
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 from vllm_rules import WrongInVllmError
 
 WEIGHTS = [

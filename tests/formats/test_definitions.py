@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from qbench.testing._samples import every_weight
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.packed import encode, linear
 
 pytestmark = pytest.mark.usefixtures("back_end")

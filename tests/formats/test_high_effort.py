@@ -13,7 +13,7 @@ from qbench.testing._samples import IMPORTANCES, every_weight, sample_importance
 from qbench_kernels import core
 from qbench_kernels.blocks import BLOCK_TYPES
 from qbench_quantizers.formats import get_format
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 from tiny_models import tiny_llama
 
 each_kind = pytest.mark.parametrize("kind", BLOCK_TYPES)

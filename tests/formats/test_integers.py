@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.grids import grid_of
 from qbench_quantizers.packed import encode, linear
 
@@ -51,7 +51,7 @@ def by_definition(weight, bits, symmetric, height, width, half):
     cols=st.integers(1, 300),
 )
 def test_values_are_the_definitions(back_end, monkeypatch, bits, symmetric, scale, rows, cols):
-    monkeypatch.setattr("qbench_quantizers.encoding.CHUNK_WEIGHTS", 1)
+    monkeypatch.setattr("qbench_quantizers.layers.encoding.CHUNK_WEIGHTS", 1)
     cols += -cols % int(scale) if scale.isdigit() else 0
     named = {"tensor": f"{rows}x{cols}", "channel": f"1x{cols}"}.get(scale, scale if "x" in scale else f"1x{scale}")
     weight = (randn(rows, cols, seed=cols) + rows % 3 - 1).bfloat16().float()

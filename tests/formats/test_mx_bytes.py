@@ -13,7 +13,7 @@ from torchao.quantization import Float8Tensor, PerBlock, PerRow, PerTensor
 
 from qbench.testing._samples import every_weight, sample_weight
 from qbench_kernels.encoding import ROUNDINGS
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.packed import encode
 
 pytestmark = pytest.mark.usefixtures("back_end")

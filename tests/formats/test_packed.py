@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from qbench.testing._samples import sample_importance, sample_weight
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.packed import PackedTensor, encode, linear
 
 
@@ -67,7 +67,7 @@ def test_one_importance_serves_a_whole_stack():
 def test_chunks_do_not_change_the_bytes(name, monkeypatch):
     weight, importance = sample_weight("normal", 70, 96), sample_importance("spread", 96)
     whole = encode(weight, name, importance).to_bytes()
-    monkeypatch.setattr("qbench_quantizers.encoding.CHUNK_WEIGHTS", 1)
+    monkeypatch.setattr("qbench_quantizers.layers.encoding.CHUNK_WEIGHTS", 1)
     assert encode(weight, name, importance).to_bytes() == whole
 
 

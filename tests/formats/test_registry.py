@@ -12,10 +12,10 @@ from packed_planes import ggml_type
 from qbench.testing._checks import CHECKS
 from qbench_kernels import core
 from qbench_kernels.layouts import GGML_BLOCKS
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import all_formats, fitting_format, format_names, get_format, needs_importance, registry
-from qbench_quantizers.mixes import ModelFacts
 from qbench_quantizers.packed import encode
+from qbench_quantizers.planning.mixes import ModelFacts
 from synthetic_gguf import llama_quantize_types, write_gguf
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text(encoding="utf-8")

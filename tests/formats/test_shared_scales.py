@@ -10,9 +10,9 @@ import torch
 
 import qbench
 from qbench.measure.weights import quantize_and_weigh
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.packed import PackedTensor, encode
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 from tiny_models import tiny_gpt2, tiny_llama, token_ids
 
 SHARING = ["fp8:scale=tensor", "fp8:element=e5m2,scale=block", "nvfp4"]
@@ -32,7 +32,7 @@ def test_bytes_do_not_depend_on_the_chunks(name, monkeypatch):
     expected = encode(weight, name)
     whole = expected.format.encode(weight[0].numpy())
     assert all((expected.planes[key][: len(plane)].numpy() == plane).all() for key, plane in whole.items())
-    monkeypatch.setattr("qbench_quantizers.encoding.CHUNK_WEIGHTS", 1)
+    monkeypatch.setattr("qbench_quantizers.layers.encoding.CHUNK_WEIGHTS", 1)
     assert encode(weight, name).to_bytes() == expected.to_bytes()
     weight[1, 299, 0] = torch.nan
     with pytest.raises(QbenchError, match="NaN"):

@@ -65,7 +65,7 @@ def test_the_seed_alone_decides_the_bytes(options, monkeypatch):
     weight = randn(3, 50, 75)
     expected = encode(weight, f"mx4:{options},seed=5").to_bytes()
     assert encode(weight, f"mx4:{options},seed=6").to_bytes() != expected
-    monkeypatch.setattr("qbench_quantizers.encoding.CHUNK_WEIGHTS", 1)
+    monkeypatch.setattr("qbench_quantizers.layers.encoding.CHUNK_WEIGHTS", 1)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(123)
         assert encode(weight, f"mx4:{options},seed=5").to_bytes() == expected

@@ -7,8 +7,8 @@ from torch import nn
 
 import qbench
 from qbench import QbenchError, encode, linear, register_kernel
-from qbench_quantizers import user_kernels
-from qbench_quantizers.model import kernel_paths
+from qbench_quantizers.layers import user_kernels
+from qbench_quantizers.quantize import kernel_paths
 from tiny_models import tiny_model
 
 

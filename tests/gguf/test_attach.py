@@ -13,8 +13,8 @@ from qbench_quantizers.gguf.checkpoint import load_skeleton
 from qbench_quantizers.gguf.header import open_model
 from qbench_quantizers.gguf.tensors import TensorInfo
 from qbench_quantizers.gguf.writer import write_file
-from qbench_quantizers.model import plan_model
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
+from qbench_quantizers.quantize import plan_model
 from tiny_models import token_ids
 
 IDS = token_ids(1, 24)

@@ -12,13 +12,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from llama_cpp_reference import libggml
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf import header, importance
 from qbench_quantizers.gguf.header import open_model
 from qbench_quantizers.gguf.tensors import TENSOR_TYPES, TensorInfo
 from qbench_quantizers.gguf.values import STRUCT_CODES, Value
 from qbench_quantizers.gguf.writer import write_file
-from qbench_quantizers.mixes import ModelFacts
+from qbench_quantizers.planning.mixes import ModelFacts
 from synthetic_gguf import (
     assert_same_file,
     importance_sums,

@@ -14,7 +14,7 @@ from transformers import GPT2Tokenizer
 import qbench
 from llama_cpp_reference import llama_program
 from qbench.measure.gguf_metadata import compare_with_checkpoint, compare_with_model
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.convert import convert
 from qbench_quantizers.gguf.header import open_model
 from qbench_quantizers.gguf.metadata_check import check_metadata

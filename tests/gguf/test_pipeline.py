@@ -16,7 +16,7 @@ from gguf_process import write_large_gguf
 from one_lane import host_encoder
 from qbench_kernels.gpu import ggml
 from qbench_kernels.gpu.trust import KernelWarning
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf import batches, cuda_encoder
 from qbench_quantizers.gguf.files import Draft
 from qbench_quantizers.gguf.header import open_model

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from llama_cpp_reference import llama_program, llama_quantize_path
 from qbench_quantizers.gguf.file_types import FILE_TYPES
-from qbench_quantizers.mixes import ModelFacts
+from qbench_quantizers.planning.mixes import ModelFacts
 from synthetic_gguf import (
     assert_same_file,
     llama_quantize,

@@ -12,7 +12,7 @@ from qbench_quantizers.gguf.file_types import COPY, FILE_TYPES
 from qbench_quantizers.gguf.header import open_model
 from qbench_quantizers.gguf.quantize import quantize_file
 from qbench_quantizers.gguf.request import Request
-from qbench_quantizers.mixes import ALIASES, MIXES, ModelFacts
+from qbench_quantizers.planning.mixes import ALIASES, MIXES, ModelFacts
 from synthetic_gguf import (
     assert_same_file,
     importance_sums,

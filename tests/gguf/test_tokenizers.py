@@ -14,7 +14,7 @@ from transformers.tokenization_utils_base import generate_merges
 
 from llama_cpp_runner import llama_token_ids
 from qbench.measure.gguf_metadata import compare_with_checkpoint
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.convert import convert
 from qbench_quantizers.gguf.header import open_model
 from qbench_quantizers.gguf.sentencepiece import sentencepiece_ids

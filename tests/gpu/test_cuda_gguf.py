@@ -13,7 +13,7 @@ from qbench.cli.gguf_quantize import run_quantize
 from qbench.testing._checks import threads
 from qbench_kernels.gpu import ggml, nvcc
 from qbench_kernels.layouts import layout
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf import cuda_encoder
 from qbench_quantizers.gguf.encoders import choose_encoder
 from qbench_quantizers.gguf.header import open_model

@@ -26,7 +26,7 @@ def random(*shape):
 
 def forbid_the_host(monkeypatch):
     monkeypatch.setattr(
-        "qbench_quantizers.encoding._encode_planes", lambda *arguments: pytest.fail("the weight went to the CPU")
+        "qbench_quantizers.layers.encoding._encode_planes", lambda *arguments: pytest.fail("the weight went to the CPU")
     )
 
 

@@ -20,8 +20,8 @@ from qbench.measure.exhaustion import ran_out
 from qbench.measure.graph_loop import CannotCaptureError, GraphLoop
 from qbench.measure.weights import quantize_and_weigh
 from qbench.suite.schema import Speed
-from qbench_quantizers.model import quantize
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
+from qbench_quantizers.quantize import quantize
 from tiny_models import tiny_model, token_ids
 
 STEPS = 6

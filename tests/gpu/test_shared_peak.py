@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from qbench_quantizers.formats import get_format
-from qbench_quantizers.joined import at_peak
+from qbench_quantizers.methods.joined import at_peak
 from qbench_quantizers.packed import encode
 
 

@@ -21,8 +21,8 @@ from qbench.suite.keyword import compile_keyword
 from qbench.suite.load import load_suite
 from qbench.suite.writing import toml_key, toml_value
 from qbench_quantizers.gguf.request import parse_metadata, parse_pattern, parse_size
-from qbench_quantizers.matching import parse_match
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.matching import parse_match
+from qbench_quantizers.planning.scheme import parse_scheme
 from saved_models import net
 
 RESULTS = json.loads((Path(__file__).parents[1] / "store/results-v1.json").read_text())

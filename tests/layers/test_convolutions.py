@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from qbench_quantizers.model import plan_model, quantize
+from qbench_quantizers.layers.sites import site_of
 from qbench_quantizers.packed import linear
-from qbench_quantizers.scheme import parse_scheme
-from qbench_quantizers.sites import site_of
+from qbench_quantizers.planning.scheme import parse_scheme
+from qbench_quantizers.quantize import plan_model, quantize
 from tiny_models import decoded_twin, images, tiny_cnn, tiny_model, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")

@@ -13,12 +13,12 @@ from transformers import PretrainedConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
 from qbench_quantizers.experts import routed_tokens
-from qbench_quantizers.mixes import ModelFacts
-from qbench_quantizers.model import plan_model, quantize
+from qbench_quantizers.layers.sites import site_of
 from qbench_quantizers.modules import packed_weights
 from qbench_quantizers.packed import PackedTensor, encode
-from qbench_quantizers.scheme import parse_scheme
-from qbench_quantizers.sites import site_of
+from qbench_quantizers.planning.mixes import ModelFacts
+from qbench_quantizers.planning.scheme import parse_scheme
+from qbench_quantizers.quantize import plan_model, quantize
 from synthetic_gguf import llama_quantize_types, write_gguf
 from tiny_models import decoded_twin, meta_model, picture_and_text, tiny_model, tiny_qwen3_vl_moe, token_ids
 

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from qbench_quantizers.layers.sites import recount, site_of
 from qbench_quantizers.methods.transforms import Transform
-from qbench_quantizers.model import plan_model, quantize
 from qbench_quantizers.packed import encode, linear
 from qbench_quantizers.packed_weight import PackedWeight
-from qbench_quantizers.sites import recount, site_of
+from qbench_quantizers.quantize import plan_model, quantize
 from tiny_models import tiny_model
 
 STATES = ["transformed", "quantizing", "both", "disabled"]

@@ -16,7 +16,7 @@ from qbench.measure.kernel_log import KernelLog
 from qbench.store.measurement import Measurement
 from qbench.suite.schema import Speed
 from qbench_kernels.gpu.trust import KernelWarning
-from qbench_quantizers.model import quantize
+from qbench_quantizers.quantize import quantize
 from tiny_models import tiny_model, token_ids
 
 STEPS = 9

@@ -15,7 +15,7 @@ from qbench.measure.lm import ScoredModel
 from qbench.measure.windows import calibration_windows, text_windows
 from qbench.suite.schema import Calibration
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 from suite_files import language_model, tiny_tokenizer, write_suite
 
 TEXT = evaluation_text()[:3000]

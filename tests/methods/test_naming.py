@@ -6,8 +6,8 @@ from torch import nn
 
 import qbench
 from qbench import QbenchError
-from qbench_quantizers.methods import registry
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.methods import registry
+from qbench_quantizers.planning.scheme import parse_scheme
 
 PLUG_IN = """
 import qbench

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import qbench
 from qbench_quantizers.foreign.configs import build_config
-from qbench_quantizers.model import plan_model
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
+from qbench_quantizers.quantize import plan_model
 from tiny_models import tiny_gpt2, tiny_llama, tiny_model, token_ids
 
 ao = pytest.importorskip("torchao.quantization")

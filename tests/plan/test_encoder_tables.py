@@ -5,9 +5,9 @@ import torch
 import transformers as hf
 
 import qbench
-from qbench_quantizers.model import plan_model
+from qbench_quantizers.planning.scheme import parse_scheme
+from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving.origin import origin_of
-from qbench_quantizers.scheme import parse_scheme
 from tiny_models import token_ids
 
 SIZES = {"vocab_size": 2048, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "pad_token_id": 0}

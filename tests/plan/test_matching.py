@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qbench_quantizers.matching import Location, parse_pattern
+from qbench_quantizers.planning.matching import Location, parse_pattern
 
 UP = Location(
     "layers.10.mlp.up_proj.weight",

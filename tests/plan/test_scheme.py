@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.scheme import parse_scheme, scheme_names
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.planning.scheme import parse_scheme, scheme_names
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,8 @@ def test_a_mistake_names_its_key_and_cause(spec, message):
 
 def test_schemes_mixes_and_plans_need_no_torch():
     code = (
-        "import sys, qbench_quantizers.planner, qbench_quantizers.scheme as s; s.parse_scheme('int8');"
+        "import sys, qbench_quantizers.planning.planner, qbench_quantizers.planning.scheme as s;"
+        "s.parse_scheme('int8');"
         "sys.exit(bool({'torch', 'pandas'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

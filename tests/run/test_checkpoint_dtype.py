@@ -16,9 +16,9 @@ from mock_hub import serving
 from qbench.measure import loading, outside, random_models
 from qbench.measure.loops import CompiledLoop, eager_loop
 from qbench.measure.weights import load_and_weigh, quantize_and_weigh
-from qbench_quantizers.model import plan_model
-from qbench_quantizers.narrowing import widened
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.inference.narrowing import widened
+from qbench_quantizers.planning.scheme import parse_scheme
+from qbench_quantizers.quantize import plan_model
 from quantized_checkpoints import save_compressed
 from suite_files import FIDELITY, SPEED, language_model, save_checkpoint, write_suite
 from tiny_models import ARCHITECTURES, tiny_config, token_ids
@@ -269,7 +269,7 @@ def test_loading_reserves_no_room_for_the_float32_model(tmp_path, call, share):
     code = f"""
 import pathlib, psutil, sys, torch
 from qbench.measure import loading
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 folder, cpu = pathlib.Path(sys.argv[1]), torch.device("cpu")
 torch.set_num_threads(1)
 loading.load_skeleton(folder, None, False)

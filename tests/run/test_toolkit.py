@@ -24,7 +24,7 @@ from qbench.measure.windows import calibration_windows
 from qbench.store.cache import Cache
 from qbench.suite.load import load_suite
 from qbench.suite.schema import Calibration
-from qbench_quantizers.scheme import parse_scheme
+from qbench_quantizers.planning.scheme import parse_scheme
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, tiny_tokenizer, write_suite
 from tiny_models import tiny_config, tiny_qwen3_vl_moe, token_ids
 

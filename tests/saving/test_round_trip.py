@@ -18,9 +18,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM
 import qbench
 from qbench import QbenchError
 from qbench_quantizers.formats import format_names, get_format, needs_importance, registry
+from qbench_quantizers.planning.scheme import parse_scheme
 from qbench_quantizers.saving import shards
 from qbench_quantizers.saving.manifest import saved_plan, saved_scheme
-from qbench_quantizers.scheme import parse_scheme
 from saved_models import NET_IDS, assert_same_state, files_in, meta_net, net, watching_floats
 from suite_files import tiny_tokenizer
 from tiny_models import images, picture_and_text, tiny_cnn, tiny_llama, tiny_model, tiny_qwen3_vl_moe, token_ids

@@ -6,7 +6,7 @@ from qbench_quantizers.gguf import quantize
 from qbench_quantizers.gguf.encoders import CoreEncoder
 from qbench_quantizers.gguf.file_plan import plan_file
 from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.mixes import ModelFacts
+from qbench_quantizers.planning.mixes import ModelFacts
 from synthetic_gguf import random_weight, transformer_shapes, write_gguf
 
 MODEL = ModelFacts("llama", 2, 8, 2, experts=3)

@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 
 from llama_cpp_reference import llama_quantize_path
-from qbench_quantizers.mixes import ModelFacts
+from qbench_quantizers.planning.mixes import ModelFacts
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -21,7 +21,7 @@ from qbench_quantizers.export.rest import find_rest
 from qbench_quantizers.onnx.files import drafting, read_model
 from qbench_quantizers.onnx.sessions import RuntimeRefusal, Session
 from qbench_quantizers.onnx.signature import random_feeds
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.scheme import Scheme
 
 _BY_CLASS_NAME = {"ForImageClassification": "image-classification", "ForSequenceClassification": "text-classification"}
 _TOKEN_HEADS = ("ForTokenClassification", "ForMaskedLM")

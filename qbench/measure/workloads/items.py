@@ -23,7 +23,7 @@ from qbench.measure.workloads.labels import Label, label_numbers, label_sets, re
 from qbench.store.cache import digest
 from qbench.suite.schema import Data
 from qbench.workloads import Feed, Processor, Workload
-from qbench_quantizers.errors import QbenchError, at
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.onnx.images import open_picture
 
 _LABEL_COLUMNS = ("label", "labels")

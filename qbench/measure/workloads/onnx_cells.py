@@ -26,9 +26,9 @@ from qbench.workloads import Feed, Workload
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import read_table
-from qbench_quantizers.errors import at
+from qbench_quantizers.common.errors import at
 from qbench_quantizers.formats import Planes
-from qbench_quantizers.model import plan_model, quantize
+from qbench_quantizers.layers.sites import site_of
 from qbench_quantizers.onnx import packing
 from qbench_quantizers.onnx.codes import opset_for
 from qbench_quantizers.onnx.files import Model, drafting, read_model
@@ -37,8 +37,8 @@ from qbench_quantizers.onnx.graphs import operator
 from qbench_quantizers.onnx.preparing import normalize
 from qbench_quantizers.onnx.signature import Port, inputs_of, table_rows
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme
-from qbench_quantizers.sites import site_of
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
+from qbench_quantizers.quantize import plan_model, quantize
 
 _UNSIGNED = (
     "In ONNX Runtime, static activations have a zero point, convolutions' results are rounded too, and weights are "

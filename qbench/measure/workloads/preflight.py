@@ -25,12 +25,12 @@ from qbench.workloads import Feed
 from qbench.workloads.classifiers import Classification, Texts
 from qbench.workloads.registry import get_workload
 from qbench_quantizers.foreign.running import check_outside, plan_outside
-from qbench_quantizers.model import plan_model
 from qbench_quantizers.onnx import packing
 from qbench_quantizers.onnx.files import read_model
 from qbench_quantizers.onnx.signature import port
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import plan_model
 
 
 class Inspector:

@@ -17,7 +17,7 @@ from qbench.store.files import read_text
 from qbench.workloads.embeddings import SIMILARITIES, Embeddings
 from qbench.workloads.registry import get_workload
 from qbench_quantizers.checkpoint.files import reading
-from qbench_quantizers.errors import QbenchError, at
+from qbench_quantizers.common.errors import QbenchError, at
 
 SENTENCE_EMBEDDING = "sentence_embedding"
 

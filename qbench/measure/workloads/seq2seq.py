@@ -15,7 +15,7 @@ from qbench.measure.weights import quantize_and_weigh
 from qbench.measure.workloads.models import TorchModel
 from qbench.store.measurement import Measurement
 from qbench.suite.schema import Speed
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.scheme import Scheme
 
 MODEL_CLASS = "AutoModelForSeq2SeqLM"
 

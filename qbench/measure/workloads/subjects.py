@@ -28,7 +28,7 @@ from qbench.workloads import Feed
 from qbench.workloads.embeddings import Embeddings
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.scheme import ONNX_RUNTIME, Scheme
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
 
 if TYPE_CHECKING:
     from qbench.measure.workloads.items import Division

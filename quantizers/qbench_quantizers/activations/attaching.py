@@ -2,12 +2,12 @@
 
 from torch import nn
 
-from qbench_quantizers.activations.discovery import is_bypassed
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format
 from qbench_quantizers.activations.places import INPUT, OUTPUT, Place, existing, is_called, put
 from qbench_quantizers.activations.quantizer import Quantizer
-from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.selection import Selection, Target, select
+from qbench_quantizers.activations.selection import Selection, Target, select
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.layers.discovery import is_bypassed
 
 
 def attach(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qbench_quantizers.activations.quantizer import ATTRIBUTE, Quantizer
 from qbench_quantizers.activations.strictness import mark_rounded
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 # torch's layers whose channels come before 1, 2 or 3 axes of positions.
 _SPATIAL = re.compile(r"(?:Conv|ConvTranspose|InstanceNorm|\w*Pool|\w*Pad|Dropout)([123])d")

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from qbench_quantizers.activations.attaching import check_model
-from qbench_quantizers.activations.estimators import MINMAX, Estimator, estimated_range, estimator_maker
-from qbench_quantizers.activations.histogram import Values
 from qbench_quantizers.activations.matmuls import PROBABILITIES
 from qbench_quantizers.activations.padding import Padding
 from qbench_quantizers.activations.places import MATMULS, placed
 from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
 from qbench_quantizers.activations.rounding import group_count, in_groups
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.activations.selection import Target, select
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.modules import packed_weights
-from qbench_quantizers.selection import Target, select
+from qbench_quantizers.ranges.estimators import MINMAX, Estimator, estimated_range, estimator_maker
+from qbench_quantizers.ranges.histogram import Values
 
 
 @contextmanager

@@ -7,23 +7,23 @@ from typing import Any
 from torch import nn
 
 from qbench_quantizers.activations.attaching import module_names
-from qbench_quantizers.activations.discovery import has_matmuls, is_bypassed, is_users, matmul_parameters
 from qbench_quantizers.activations.estimating import estimating
-from qbench_quantizers.activations.estimators import MINMAX
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
 from qbench_quantizers.activations.kv_cache import cache_argument
 from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KV_CACHE, MATMULS, OUTPUT, Place, existing, put
 from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.activations.rounding import group_count
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.activations.selection import Selection, select
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.kinds import registry_projections
+from qbench_quantizers.layers.discovery import has_matmuls, is_bypassed, is_users, matmul_parameters
+from qbench_quantizers.layers.sites import site_of
 from qbench_quantizers.methods.calibration import calibrating, each_batch, run_batch
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
-from qbench_quantizers.roles import Role
-from qbench_quantizers.scheme import KEEP, Rule, Scheme
-from qbench_quantizers.selection import Selection, select
-from qbench_quantizers.sites import site_of
+from qbench_quantizers.planning.roles import Role
+from qbench_quantizers.planning.scheme import KEEP, Rule, Scheme
+from qbench_quantizers.ranges.estimators import MINMAX
 
 _FUSED = (nn.RNNBase, nn.RNNCellBase, nn.modules.conv._ConvTransposeNd)
 

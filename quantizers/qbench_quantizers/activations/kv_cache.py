@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.activations import rounding
-from qbench_quantizers.activations.discovery import mentions
 from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
 from qbench_quantizers.activations.strictness import complain
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.layers.discovery import mentions
 
 _ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
 

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
-from qbench_quantizers.activations.discovery import MATMULS, is_users
 from qbench_quantizers.activations.edges import input_quantizer
 from qbench_quantizers.activations.operands import Operand, attend, operands_of, packed_product
 from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
 from qbench_quantizers.activations.strictness import complain
 from qbench_quantizers.granularity import Tile
 from qbench_quantizers.kinds import packable_base
-from qbench_quantizers.weight_view import WeightView
+from qbench_quantizers.layers.discovery import MATMULS, is_users
+from qbench_quantizers.layers.weight_view import WeightView
 
 PROBABILITIES = "probabilities"
 

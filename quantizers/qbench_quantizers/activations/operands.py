@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qbench_quantizers.activations.discovery import summed_axes
-from qbench_quantizers.weight_view import _SHORTCUTS
+from qbench_quantizers.layers.discovery import summed_axes
+from qbench_quantizers.layers.weight_view import _SHORTCUTS
 
 # The left and the right operand of each function: its position, and its keyword.
 _PAIRS = {

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, cast
 from torch import nn
 from torch.jit import ScriptModule
 
-from qbench_quantizers.activations.discovery import mentions
 from qbench_quantizers.activations.edges import EdgeQuantizer
 from qbench_quantizers.activations.kv_cache import CacheQuantizer, cache_argument
 from qbench_quantizers.activations.matmuls import MatmulQuantizer
 from qbench_quantizers.activations.quantizer import ATTRIBUTE, Quantizer, Quantizing
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.layers.discovery import mentions
 from qbench_quantizers.modules import float_class, packed_weights
 from qbench_quantizers.saving.guard import mark_quantized
 

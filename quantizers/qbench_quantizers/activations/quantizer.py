@@ -11,7 +11,7 @@ from qbench_quantizers.activations import rounding
 from qbench_quantizers.activations.formats import UPSTREAM, ActivationFormat, activation_format
 from qbench_quantizers.activations.rounding import Scales
 from qbench_quantizers.activations.strictness import complain, is_rounded
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.packed import PackedTensor, linear
 
 ATTRIBUTE = "_qbench_quantizers"  # on a module: its quantizers, by kind

@@ -11,7 +11,7 @@ from qbench_quantizers.activations.formats import UPSTREAM, activation_format
 from qbench_quantizers.activations.matmuls import MatmulQuantizer
 from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KINDS, KV_CACHE, Place, existing, make, placed, put
 from qbench_quantizers.activations.quantizer import ENDS, Quantizer, Quantizing
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 Described = Sequence[Mapping[str, Any]]
 _Ranges = dict[str, tuple[Tensor, Tensor]]  # by the name of a part

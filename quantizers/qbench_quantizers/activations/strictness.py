@@ -8,7 +8,7 @@ from types import TracebackType
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 _MARK = "_qbench_rounded"
 

@@ -21,7 +21,7 @@ from qbench_quantizers.checkpoint.files import (
 )
 from qbench_quantizers.checkpoint.models import left_out, read_config, read_model, refusal, saved_class
 from qbench_quantizers.checkpoint.tensors import Stored, depth_in, float_tensors, read_header, side_module, stored_dtype
-from qbench_quantizers.errors import QbenchError, at
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.saving.architecture import meta_model
 
 _PREFIX = "base_model.model."  # peft's, before the base model's own names

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 # Each in the order of preference of the library that reads it.

@@ -12,7 +12,7 @@ import torch
 from safetensors import safe_open
 
 from qbench_quantizers.checkpoint.files import reading, weight_files
-from qbench_quantizers.errors import QbenchError, at
+from qbench_quantizers.common.errors import QbenchError, at
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 UNLOADABLE = "the weights cannot be loaded"

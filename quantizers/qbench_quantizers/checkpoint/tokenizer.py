@@ -5,7 +5,7 @@ from typing import Any
 
 from qbench_quantizers.checkpoint.files import check_fetched, reading
 from qbench_quantizers.checkpoint.models import refusal
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 _PROBE = "It's  12345,\n\n    6 x\N{SUPERSCRIPT TWO}!\nHelloWorld"
 

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.companions import tokenizer_folder
 from qbench_quantizers.export.contents import Outline, outline_of, read_contents
 from qbench_quantizers.export.folders import COMPRESSED, GGUF, check_destination, parse_target
 from qbench_quantizers.export.rest import Rest, find_rest, lost_rest
 from qbench_quantizers.export.sources import source_folders
 from qbench_quantizers.export.whole import made_whole
+from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.origin import origin_of
-from qbench_quantizers.scheme import Scheme
 
 if TYPE_CHECKING:
     from qbench_quantizers.export.compressed_folder import CompressedFolder

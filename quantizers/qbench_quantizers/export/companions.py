@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qbench_quantizers.checkpoint.files import CONFIG, WEIGHTS
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 VOCABULARIES = (
     *("tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer.model", "tokenizer.model.v[0-9]*", "tekken.json"),

@@ -10,7 +10,7 @@ from torch import nn
 
 from qbench_kernels.elements import E4M3
 from qbench_quantizers.activations.formats import UPSTREAM, ActivationFormat, activation_format
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export import compressed_formats as formats
 from qbench_quantizers.export import vllm
 from qbench_quantizers.export.compressed_names import CheckpointNames, Piece
@@ -18,7 +18,7 @@ from qbench_quantizers.export.contents import Outline, refusal
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.grids import Grid
 from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.roles import Role
+from qbench_quantizers.planning.roles import Role
 
 TARGET = "compressed-tensors"
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export import compressed_formats as formats
 from qbench_quantizers.export import vllm
 from qbench_quantizers.export.bits import narrowest

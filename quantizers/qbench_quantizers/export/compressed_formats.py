@@ -8,7 +8,7 @@ from torch import Tensor
 from qbench_kernels.elements import E2M1, E2M3, E4M3, Element
 from qbench_kernels.reference.encode_elements import element_codes
 from qbench_quantizers.activations.formats import ActivationFormat
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.bits import exponent_bytes, pack_bits
 from qbench_quantizers.formats import Format
 from qbench_quantizers.granularity import ROW, TENSOR

@@ -9,22 +9,22 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.activations.quantizer import Quantizing
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.export.flows import Ranges, quantizers_of, ranges_of, sort_quantizers
 from qbench_quantizers.export.rest import Rest
-from qbench_quantizers.methods.registry import steps_of
-from qbench_quantizers.model import plan_model
+from qbench_quantizers.layers.stored_dtypes import usual_dtype
 from qbench_quantizers.modules import float_class, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.roles import Role
+from qbench_quantizers.planning.methods.registry import steps_of
+from qbench_quantizers.planning.roles import Role
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving.architecture import rebuilt
 from qbench_quantizers.saving.contents import check_at_rest
 from qbench_quantizers.saving.edits import edited_settings, edited_table
 from qbench_quantizers.saving.origin import origin_of
-from qbench_quantizers.scheme import Scheme
-from qbench_quantizers.stored_dtypes import usual_dtype
 
 # What a forward pass, a new pad token or a resized vocabulary leaves out of step with the config.
 _HARMLESS = ("max_seq_len_cached", "padding_idx", "vocab_size")

@@ -8,7 +8,7 @@ from torch import nn
 from qbench_quantizers.activations.formats import activation_format
 from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KV_CACHE, placed
 from qbench_quantizers.activations.rounding import Scales
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.plan import PlanEntry, PlannedQuantizer
 
 # By the module, and then "input", "k" or "v".

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qbench_quantizers.checkpoint.files import CONFIG, read_table, weight_names
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.export.companions import model_files, tokenizer_files
 from qbench_quantizers.gguf.files import check_output, uninterrupted, writing
 

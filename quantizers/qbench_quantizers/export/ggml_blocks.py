@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qbench_kernels.elements import E2M1
 from qbench_kernels.reference.encode_elements import element_codes
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.bits import exponent_bytes, pack_bits
 from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.ggml import Refitted

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.export.contents import Contents, Outline, refusal
 from qbench_quantizers.export.ggml_blocks import NVFP4, ggml_rows, ggml_type, tensor_scale
@@ -19,7 +19,7 @@ from qbench_quantizers.gguf.convert import file_metadata
 from qbench_quantizers.gguf.file_types import FILE_TYPES
 from qbench_quantizers.gguf.tensors import TensorInfo, ggml_name
 from qbench_quantizers.gguf.writer import write_file
-from qbench_quantizers.mixes import is_quantizable
+from qbench_quantizers.planning.mixes import is_quantizable
 
 _TARGET = "GGUF"
 _FLOAT_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}

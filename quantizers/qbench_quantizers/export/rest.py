@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qbench_quantizers.checkpoint.files import CONFIG, reading, weight_files, weight_names
 from qbench_quantizers.checkpoint.tensors import Stored, is_buffer, loaded_names, read_header
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.shards import write_shards
 from qbench_quantizers.export.sources import noted_tensors
 from qbench_quantizers.modules import float_class

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from qbench_quantizers.checkpoint.files import CONFIG, is_hub_id, read_table, weight_files
 from qbench_quantizers.checkpoint.tensors import read_header
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 _NOTED, _TENSORS = "_qbench_sources", "_qbench_source_tensors"
 _MAPS = Path("/proc/self/maps")

@@ -10,14 +10,14 @@ import torch
 
 from qbench_kernels.elements import E2M1, E2M3, E4M3
 from qbench_quantizers.activations.formats import ActivationFormat
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export import compressed_formats as formats
 from qbench_quantizers.export.contents import Contents
 from qbench_quantizers.granularity import ROW, TENSOR, Tile
 from qbench_quantizers.grids import Grid
-from qbench_quantizers.joined import joined_sets
+from qbench_quantizers.methods.joined import joined_sets
 from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.roles import Role
+from qbench_quantizers.planning.roles import Role
 
 if TYPE_CHECKING:
     from qbench_quantizers.export.compressed_config import Layer

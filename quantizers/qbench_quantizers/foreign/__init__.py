@@ -1,1 +1,1 @@
-"""Runs and accounts for the quantizers of other libraries. `qbench_quantizers.outside` reads their schemes."""
+"""Runs third-party quantizers and accounts for their weights. `planning.third_party` reads their schemes."""

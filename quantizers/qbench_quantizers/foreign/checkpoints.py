@@ -16,10 +16,10 @@ import torch
 
 from qbench_quantizers.checkpoint.files import reading
 from qbench_quantizers.checkpoint.tensors import Stored, read_header
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.foreign import storage
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
-from qbench_quantizers.roles import Role, split_at_layer
+from qbench_quantizers.planning.roles import Role, split_at_layer
 
 OTHER_TENSORS = "(other quantization tensors)"
 

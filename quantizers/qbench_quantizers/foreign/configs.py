@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from qbench_quantizers.checkpoint.files import first_line
-from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.foreign import calls
-from qbench_quantizers.outside import Torchao
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.planning import torchao_calls as calls
+from qbench_quantizers.planning.third_party import Torchao
 
 _MODULES = (
     "torchao.quantization",

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.checkpoint.files import first_line
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.foreign import storage
 from qbench_quantizers.foreign.configs import build_config
-from qbench_quantizers.inventory import describe_model
-from qbench_quantizers.outside import TORCHAO, Checkpoint, Outside, Torchao
+from qbench_quantizers.layers.inventory import describe_model
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.planner import make_plan
-from qbench_quantizers.roles import ParameterInfo, Role
+from qbench_quantizers.planning.planner import make_plan
+from qbench_quantizers.planning.roles import ParameterInfo, Role
+from qbench_quantizers.planning.third_party import TORCHAO, Checkpoint, Outside, Torchao
 
 # (the entry, its floats, its dequantized values in the same layout, or None where they cannot be had)
 Observer = Callable[[PlanEntry, Tensor, Tensor | None], None]

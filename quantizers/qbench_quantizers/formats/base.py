@@ -9,7 +9,7 @@ from qbench_kernels import decoding, encoding
 from qbench_kernels.encoding import Floats, Peak, Planes
 from qbench_kernels.layouts import Layout
 from qbench_kernels.rounding import Rounding, resolve
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
 
 __all__ = ["Floats", "Format", "KernelFormat", "Planes", "canonical_name", "needs_importance", "require_choice"]
 

@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from qbench_quantizers import plug_ins
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.common import plug_ins
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats.base import Format
 from qbench_quantizers.formats.floating import BF16, F16, fp8
 from qbench_quantizers.formats.ggml import GGML_FORMATS

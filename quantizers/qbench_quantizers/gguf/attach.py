@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.encoding import CHUNK_WEIGHTS
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.architectures import HEAD, Place
 from qbench_quantizers.gguf.fit import check_fit
 from qbench_quantizers.gguf.header import StoredTensor, open_model
-from qbench_quantizers.inventory import describe_model
+from qbench_quantizers.layers.encoding import CHUNK_WEIGHTS
+from qbench_quantizers.layers.inventory import describe_model
 from qbench_quantizers.modules import pack_layer
 from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.planner import make_plan
-from qbench_quantizers.roles import Role
+from qbench_quantizers.planning.planner import make_plan
+from qbench_quantizers.planning.roles import Role
 
 # The cosine between a matrix and its coarsest quantization is above 0.4, and between unrelated ones near 0.
 _RELATED = 0.2

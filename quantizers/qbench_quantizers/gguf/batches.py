@@ -10,7 +10,7 @@ from typing import NamedTuple
 from qbench_quantizers.gguf.file_plan import Step
 from qbench_quantizers.gguf.streaming import Chunk, Destination, bytes_of, chunks
 from qbench_quantizers.gguf.tensors import FLOAT_TYPES
-from qbench_quantizers.mixes import F32
+from qbench_quantizers.planning.mixes import F32
 
 BUFFERS = 4  # one each to read into, to encode and to write from, and one to spare
 _LARGEST_BUFFER = 64 << 20  # about 25M weights, which give every thread of a large GPU a few blocks

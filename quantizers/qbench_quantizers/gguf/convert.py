@@ -10,7 +10,7 @@ import torch
 
 from qbench_quantizers.checkpoint.models import left_out_notices, wrong_shape
 from qbench_quantizers.checkpoint.tensors import check_left_out
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.architectures import EMBEDDING, HEAD, ROPE_FACTORS, Place
 from qbench_quantizers.gguf.checkpoint import Checkpoint, check_apart, load_skeleton
@@ -18,7 +18,7 @@ from qbench_quantizers.gguf.file_types import FILE_TYPES
 from qbench_quantizers.gguf.tensors import TensorInfo, ggml_name
 from qbench_quantizers.gguf.tokenizers import NO_TOKENIZER, describe_tokenizer
 from qbench_quantizers.gguf.writer import write_file
-from qbench_quantizers.mixes import is_quantizable
+from qbench_quantizers.planning.mixes import is_quantizable
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # llama.cpp takes a model with Phi-3 or Modern-BERT in its name to have that one's special tokens, or fails to load it.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.gguf import rewriting
@@ -13,7 +13,15 @@ from qbench_quantizers.gguf.importance import Entry, Imatrix, read_imatrix
 from qbench_quantizers.gguf.request import Request
 from qbench_quantizers.gguf.tensors import FLOAT_TYPES, TensorInfo, ggml_name
 from qbench_quantizers.gguf.values import Value
-from qbench_quantizers.mixes import EMBEDDINGS, HEAD, Choice, Overrides, choose_types, takes_patterns, tensor_order
+from qbench_quantizers.planning.mixes import (
+    EMBEDDINGS,
+    HEAD,
+    Choice,
+    Overrides,
+    choose_types,
+    takes_patterns,
+    tensor_order,
+)
 
 # Without an importance these come out as noise, so llama-quantize refuses them in a model's layers.
 POOR_WITHOUT_IMPORTANCE = ("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats.registry import BUILT_IN
 from qbench_quantizers.gguf.tensors import TENSOR_TYPES, TensorInfo, ggml_name
-from qbench_quantizers.mixes import F32, MIXES
+from qbench_quantizers.planning.mixes import F32, MIXES
 
 COPY = "copy"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats.registry import BUILT_IN
 from qbench_quantizers.gguf import architectures
 from qbench_quantizers.gguf.architectures import HEAD, ROPE_FACTORS, Place

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.files import read_into, reading
 from qbench_quantizers.gguf.tensors import TENSOR_TYPES, TensorInfo, ggml_name
 from qbench_quantizers.gguf.values import LENGTH, STRUCT_CODES, VALUE_TYPES, Metadata, Value, unpack_text

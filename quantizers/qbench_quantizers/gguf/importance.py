@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qbench_kernels.encoding import Floats, require_valid_importance
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.files import read_into, reading
 from qbench_quantizers.gguf.header import MAGIC, MAX_TENSORS, StoredTensor, open_file
 from qbench_quantizers.gguf.tensors import TensorInfo

@@ -11,13 +11,13 @@ from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
 
 from qbench_quantizers.checkpoint.files import first_line
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.checkpoint.special_tokens import added_tokens
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.pre_tokenizers import PRE_TOKENIZERS, USUAL_NAMES
 from qbench_quantizers.gguf.sentencepiece import sentencepiece_ids
 from qbench_quantizers.gguf.stop_tokens import STOP_KEYS, STOP_TEXTS, stop_ids, stops_at, token_ids
 from qbench_quantizers.gguf.tokenizers import SPACE, chat_template_keys, is_byte_level, tokenizer_keys
 from qbench_quantizers.gguf.values import Metadata
-from qbench_quantizers.special_tokens import added_tokens
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 # The type that llama.cpp requires of each key that is read here: of its items, and whether it is a list.

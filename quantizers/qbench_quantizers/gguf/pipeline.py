@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 
 from qbench_kernels import core, decoding, encoding
 from qbench_kernels.layouts import layout
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.batches import BUFFERS, Batch, Piece, batches, buffer_size
 from qbench_quantizers.gguf.encoders import Accelerator, Buffer
 from qbench_quantizers.gguf.file_plan import Step
 from qbench_quantizers.gguf.files import read_into
 from qbench_quantizers.gguf.streaming import Chunk, Destination, Pace, Worker, bytes_of
-from qbench_quantizers.mixes import F32
+from qbench_quantizers.planning.mixes import F32
 
 HOST_SHARE = 4  # the chunks that stay on the host may take one part in this many of the memory
 _MOST_READERS = 8

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.encoders import Accelerator, Encoder, choose_encoder
 from qbench_quantizers.gguf.file_plan import FilePlan, Step, plan_file
 from qbench_quantizers.gguf.file_types import parse_file_type
@@ -16,7 +16,7 @@ from qbench_quantizers.gguf.request import Request
 from qbench_quantizers.gguf.rewriting import shard_metadata
 from qbench_quantizers.gguf.streaming import Destination, choose_pace, stream
 from qbench_quantizers.gguf.writer import FileLayout, lay_out
-from qbench_quantizers.mixes import F32
+from qbench_quantizers.planning.mixes import F32
 
 DEFAULT_MEMORY = 4 << 30
 

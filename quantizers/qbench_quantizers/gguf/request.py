@@ -5,12 +5,12 @@ import struct
 import warnings
 from dataclasses import dataclass, field
 
-from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.expressions import Expression
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.expressions import Expression
 from qbench_quantizers.formats.ggml import EFFORTS
 from qbench_quantizers.gguf.file_types import parse_tensor_type
 from qbench_quantizers.gguf.values import Value
-from qbench_quantizers.mixes import Overrides
+from qbench_quantizers.planning.mixes import Overrides
 
 # llama-quantize's patterns are C++'s, which differ from Python's in little but these.
 _POSIX_CLASSES = {"digit": "0-9", "alpha": "a-zA-Z", "alnum": "a-zA-Z0-9", "lower": "a-z", "upper": "A-Z"}

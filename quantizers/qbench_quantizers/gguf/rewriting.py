@@ -3,13 +3,13 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.file_types import COPY, FILE_TYPES, guess_file_type
 from qbench_quantizers.gguf.header import GgufFile
 from qbench_quantizers.gguf.importance import Imatrix
 from qbench_quantizers.gguf.request import Request, stored_value
 from qbench_quantizers.gguf.values import Value
-from qbench_quantizers.mixes import ModelFacts, tensor_order
+from qbench_quantizers.planning.mixes import ModelFacts, tensor_order
 
 _QUANTIZATION_VERSION = 2
 _SPLIT_KEYS = {"split.no": "uint16", "split.count": "uint16", "split.tensors.count": "int32"}

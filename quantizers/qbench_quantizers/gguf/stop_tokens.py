@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qbench_quantizers.checkpoint.files import read_table
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")  # a file has room for these three
 

@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 from qbench_kernels import core, decoding
 from qbench_kernels.encoding import Floats
 from qbench_kernels.layouts import layout
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.encoders import Encoder
 from qbench_quantizers.gguf.file_plan import Step
 from qbench_quantizers.gguf.file_types import is_supported
 from qbench_quantizers.gguf.files import Draft, read_into
 from qbench_quantizers.gguf.tensors import FLOAT_TYPES, TENSOR_TYPES
-from qbench_quantizers.mixes import F32
+from qbench_quantizers.planning.mixes import F32
 
 _WAITING_THREADS = 2  # one to read and one to write
 _TILE_ROWS = 16  # the encoders work on this many rows at once

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 from gguf import TokenType
 
+from qbench_quantizers.checkpoint.special_tokens import added_tokens
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.pre_tokenizers import DIGIT, GPT2, PRE_TOKENIZERS
 from qbench_quantizers.gguf.stop_tokens import generation_stops, stop_ids, stop_keys, token_ids
-from qbench_quantizers.special_tokens import added_tokens
 
 NO_TOKENIZER = {"tokenizer.ggml.model": "none"}
 

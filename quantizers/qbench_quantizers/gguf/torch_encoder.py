@@ -12,7 +12,7 @@ from qbench_kernels.encoding import Floats, require_finite
 from qbench_kernels.layouts import layout
 from qbench_kernels.reference.encode import encode
 from qbench_kernels.reference.encode_grid import encode_grid
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.tensors import ggml_name
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.files import Draft, drafting
 from qbench_quantizers.gguf.header import ALIGNMENT, MAGIC, MAX_NAME_BYTES
 from qbench_quantizers.gguf.tensors import TENSOR_TYPES, TensorInfo, ggml_name

@@ -14,7 +14,7 @@ from torch import Tensor
 from qbench_kernels.elements import Element
 from qbench_kernels.reference import tiles
 from qbench_kernels.rounding import resolve
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats.base import KernelFormat
 from qbench_quantizers.granularity import Tile
 from qbench_quantizers.packed import PackedTensor

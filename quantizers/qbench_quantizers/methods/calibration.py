@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.checkpoint.files import first_line
-from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.sites import See, Site
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.layers.sites import See, Site
 
 # By a weight's name, its site or the linear layers that multiply by it.
 Layers = Mapping[str, Site | Sequence[nn.Module]]

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.kinds import is_transposed, packable_base
+from qbench_quantizers.layers.sites import Site
 from qbench_quantizers.methods.replay import agree, tensors_in
 from qbench_quantizers.methods.stages import Group, Stage
-from qbench_quantizers.sites import Site
 
 _CANDIDATES = 4  # of the layers that ran last before a group
 _LARGEST_EXPONENT = 20  # far enough to run into any clamp

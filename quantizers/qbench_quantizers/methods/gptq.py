@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qbench_kernels.blocks import BlockType
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.ggml import block_type_of
 from qbench_quantizers.grids import grid_of

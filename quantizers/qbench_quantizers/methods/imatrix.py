@@ -8,12 +8,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from qbench_kernels.encoding import IMPORTANCE_LIMIT
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Floats
-from qbench_quantizers.inventory import describe_model
+from qbench_quantizers.layers.inventory import describe_model
+from qbench_quantizers.layers.sites import Site, site_of
 from qbench_quantizers.methods.calibration import NOTHING_REACHED, Layers, overflow_error, watch_rows
-from qbench_quantizers.planner import make_plan
-from qbench_quantizers.sites import Site, site_of
+from qbench_quantizers.planning.planner import make_plan
 
 
 class Squares(NamedTuple):

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import get_format
-from qbench_quantizers.joined import SharedPeaks
-from qbench_quantizers.methods import choice
+from qbench_quantizers.layers.sites import Site, site_of
 from qbench_quantizers.methods.calibration import calibrating, overflow_error, read_batches, watching
 from qbench_quantizers.methods.folding import Fold, find_folds
+from qbench_quantizers.methods.joined import SharedPeaks
 from qbench_quantizers.methods.packing import Learnt, block_of
-from qbench_quantizers.methods.registry import Steps
 from qbench_quantizers.methods.scaling import choose_scales
 from qbench_quantizers.methods.stages import Group, Stage, plan_stages
 from qbench_quantizers.methods.statistics import Inputs
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.sites import Site, site_of
+from qbench_quantizers.planning.methods import choice
+from qbench_quantizers.planning.methods.registry import Steps
 
 # A stage whose Hessians would take more than this is run again for each part of them that fits.
 HESSIAN_BYTES = 1 << 30

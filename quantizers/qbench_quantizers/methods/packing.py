@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Floats, Format, get_format
-from qbench_quantizers.joined import at_peak
-from qbench_quantizers.methods import choice
-from qbench_quantizers.methods.registry import Steps
+from qbench_quantizers.methods.joined import at_peak
 from qbench_quantizers.methods.scaling import balancing_scales
 from qbench_quantizers.methods.statistics import Inputs
 from qbench_quantizers.methods.transforms import Transform, rotation_block
 from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry
+from qbench_quantizers.planning.methods import choice
+from qbench_quantizers.planning.methods.registry import Steps
 
 # (the entry, its original float weight, what that weight now is: `decode` and `decode_rows` compare with it)
 Observer = Callable[[PlanEntry, Tensor, PackedTensor], None]

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Format
-from qbench_quantizers.methods.base import Scaler
 from qbench_quantizers.methods.statistics import Inputs
 from qbench_quantizers.methods.transforms import Transform
 from qbench_quantizers.packed import encode
+from qbench_quantizers.planning.methods.base import Scaler
 
 # Either way from a typical column. It keeps a scaled input, norm or weight within float16.
 _LIMIT = 256.0

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.layers.sites import Site
 from qbench_quantizers.methods.calibration import (
     NOTHING_REACHED,
     Batch,
@@ -24,7 +25,6 @@ from qbench_quantizers.methods.calibration import (
     watching,
 )
 from qbench_quantizers.methods.replay import Recording, find_stacks
-from qbench_quantizers.sites import Site
 
 Group = tuple[str, ...]  # weights that always multiply the same input
 

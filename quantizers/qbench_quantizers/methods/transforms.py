@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.methods.options import LARGEST_BLOCK
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.planning.methods.options import LARGEST_BLOCK
 
 # Below this, blocks that divide the width mix too little, and the last block overlaps its neighbour instead.
 _SMALLEST_DIVISOR = 32

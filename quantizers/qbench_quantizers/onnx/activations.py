@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
-from qbench_quantizers.activations.estimators import Estimator, estimated_range
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Floats
 from qbench_quantizers.gguf.files import writing
 from qbench_quantizers.onnx.files import Model
 from qbench_quantizers.onnx.graphs import Names, integer, operator
 from qbench_quantizers.onnx.sessions import Feed, RuntimeRefusal, Session
 from qbench_quantizers.onnx.weights import CONVOLUTIONS, Weight
+from qbench_quantizers.ranges.estimators import Estimator, estimated_range
 
 FORMAT = "int8:symmetric=false,static=true"
 

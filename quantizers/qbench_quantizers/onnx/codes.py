@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from qbench_kernels.layouts import Layout
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Floats, Planes, get_format
 
 _PER_AXIS, _FLOAT8, _BLOCKS_AND_NIBBLES = 13, 19, 21

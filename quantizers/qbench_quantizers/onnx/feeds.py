@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.gguf.files import reading
 from qbench_quantizers.onnx.images import Images, Normalization
 from qbench_quantizers.onnx.sessions import Feed

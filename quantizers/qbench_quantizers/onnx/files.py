@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from qbench_quantizers.errors import QbenchError, at
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.gguf.files import check_output, read_into, reading, uninterrupted, writing
 from qbench_quantizers.onnx import limits
 from qbench_quantizers.onnx.graphs import all_tensors

@@ -4,7 +4,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 MAX_BYTES = 2**31 - 1  # protobuf's own
 MAX_MESSAGES = 1 << 20  # nodes, attributes, tensors and the like

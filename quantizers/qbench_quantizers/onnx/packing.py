@@ -7,11 +7,9 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from qbench_quantizers.activations.estimators import MINMAX, estimator_maker
-from qbench_quantizers.errors import QbenchError, at
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import Floats, Planes, get_format
 from qbench_quantizers.forms import Form
-from qbench_quantizers.mix_table import ModelFacts
 from qbench_quantizers.onnx import activations
 from qbench_quantizers.onnx.codes import Codes, codes_of, opset_for
 from qbench_quantizers.onnx.files import Model, nbytes
@@ -21,9 +19,11 @@ from qbench_quantizers.onnx.sessions import Feed
 from qbench_quantizers.onnx.storing import matrix_of, store
 from qbench_quantizers.onnx.weights import Weight, describe, find_weights
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.planner import make_plan
-from qbench_quantizers.roles import Role
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.mix_table import ModelFacts
+from qbench_quantizers.planning.planner import make_plan
+from qbench_quantizers.planning.roles import Role
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.ranges.estimators import MINMAX, estimator_maker
 
 _CARRIED_OVER = ("role", "layer", "format", "requested", "reason")
 

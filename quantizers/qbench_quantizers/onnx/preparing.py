@@ -2,7 +2,7 @@
 
 from onnx import GraphProto, ModelProto, helper, inliner, version_converter
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.onnx.graphs import all_graphs, operator, opset_of
 
 # From this version on, an initializer need not be an input.

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, TensorProto, ValueInfoProto, helper
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.onnx.files import type_name
 from qbench_quantizers.onnx.graphs import all_nodes
 from qbench_quantizers.onnx.sessions import Feed

@@ -9,10 +9,10 @@ from typing import NamedTuple, cast
 from onnx import GraphProto, NodeProto, TensorProto
 
 from qbench_quantizers.forms import Form, Kind
-from qbench_quantizers.matching import Location
 from qbench_quantizers.onnx.files import nbytes, type_name
 from qbench_quantizers.onnx.graphs import attribute, bodies, integer, operator
-from qbench_quantizers.roles import ParameterInfo, Role
+from qbench_quantizers.planning.matching import Location
+from qbench_quantizers.planning.roles import ParameterInfo, Role
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 CONVOLUTIONS = ("Conv", "ConvTranspose")

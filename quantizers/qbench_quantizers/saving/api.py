@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.api import as_arguments, export_model
 from qbench_quantizers.export.companions import UnknownRevisionError, copy_companions, tokenizer_folder
 from qbench_quantizers.export.rest import find_rest, lost_rest

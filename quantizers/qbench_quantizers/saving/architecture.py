@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from qbench_quantizers.checkpoint.files import first_line
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.saving.manifest import (
     MANIFEST,

@@ -8,7 +8,7 @@ import torch
 
 from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, is_hub_id
 from qbench_quantizers.checkpoint.models import read_config, read_model, refusal, saved_class
-from qbench_quantizers.errors import QbenchError, at, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.saving.architecture import meta_model
 from qbench_quantizers.saving.folder import as_path
 from qbench_quantizers.saving.manifest import MANIFEST, is_saved, read_json

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.activations.state import describe_activations, is_quantizer
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.kinds import Use, use_of
-from qbench_quantizers.methods.registry import steps_of
 from qbench_quantizers.modules import pack_parameter, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
-from qbench_quantizers.roles import Role
+from qbench_quantizers.planning.methods.registry import steps_of
+from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.saving.manifest import Manifest, PackedRecord, Slot, TensorRecord, plan_from, plan_record
 from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.simulated_weight import SimulatedWeight

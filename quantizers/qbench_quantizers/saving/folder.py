@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qbench_quantizers.checkpoint.files import ADAPTER_WEIGHTS
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.saving.manifest import MANIFEST, Manifest, is_saved, present_files, read_manifest
 
 # transformers would load these, beside our config.json, as if they were the saved model.

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 
 _SAVERS = {
     "transformers.modeling_utils": "PreTrainedModel",

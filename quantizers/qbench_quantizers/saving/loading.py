@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from qbench_quantizers.activations.state import load_ranges
-from qbench_quantizers.errors import QbenchError, did_you_mean
-from qbench_quantizers.model import plan_model
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving import architecture, restoring, streaming
 from qbench_quantizers.saving.checkpoints import Checkpoint, saved_folder
 from qbench_quantizers.saving.contents import (
@@ -23,7 +24,6 @@ from qbench_quantizers.saving.manifest import Manifest, read_manifest
 from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.saving.placement import Placement
 from qbench_quantizers.saving.shards import reading_shards
-from qbench_quantizers.scheme import Scheme
 
 _DTYPES = {"float64": torch.float64, "float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 

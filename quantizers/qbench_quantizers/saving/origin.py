@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.scheme import Scheme
+from qbench_quantizers.planning.scheme import Scheme
 
 _ATTRIBUTE = "_qbench_origin"
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.saving.folder import as_path
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")

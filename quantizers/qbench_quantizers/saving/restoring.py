@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qbench_quantizers.activations.state import is_quantizer, restore_activations
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.formats.registry import UnknownFormatError
 from qbench_quantizers.forms import Form, Kind

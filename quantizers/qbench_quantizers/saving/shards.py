@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from qbench_quantizers.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.saving.manifest import AGAIN, MANIFEST, FileRecord
 
 # The most that is copied from a GPU at a time, unless one tensor is larger.

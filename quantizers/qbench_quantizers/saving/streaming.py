@@ -18,19 +18,19 @@ import torch
 from torch import nn
 
 from qbench_quantizers.checkpoint.models import PATCHING
-from qbench_quantizers.errors import QbenchError
-from qbench_quantizers.joined import SharedPeaks
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.layers.sites import site_of
+from qbench_quantizers.layers.stored_dtypes import HALF_FORMATS, holds_exactly
+from qbench_quantizers.methods.joined import SharedPeaks
 from qbench_quantizers.methods.packing import Observer
-from qbench_quantizers.model import pack_weight, plan_model, quantize
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import pack_weight, plan_model, quantize
 from qbench_quantizers.saving.heap import return_freed_pages, weights_outside_heap
 from qbench_quantizers.saving.placement import Placement
 from qbench_quantizers.saving.shards import open_unmapped
-from qbench_quantizers.scheme import Scheme
-from qbench_quantizers.sites import site_of
-from qbench_quantizers.stored_dtypes import HALF_FORMATS, holds_exactly
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Every patch and private name of another library. tests/compat fails when one changes upstream."""

@@ -1,0 +1,1 @@
+"""Speeds up a loaded model without changing what it computes."""

@@ -1,0 +1,1 @@
+"""Finds the weights of a torch model, and lets its layers compute with packed ones."""

@@ -1,0 +1,86 @@
+"""The projections that vLLM joins into one matrix, such as q, k and v, and the NVFP4 scale that each set shares."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from qbench_quantizers.formats import Format
+from qbench_quantizers.formats.base import KernelFormat
+from qbench_quantizers.formats.microscaling import NVFP4
+from qbench_quantizers.layers.sites import site_of
+from qbench_quantizers.methods.transforms import Transform
+from qbench_quantizers.plan import PlanEntry
+
+if TYPE_CHECKING:
+    from qbench_quantizers.methods.packing import Learnt
+
+# Layers of one module that have these names. A stack of experts holds its gate and up in one matrix already.
+_SETS = (
+    ("q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_a_proj", "g_a_proj"),  # the last four in linear attention
+    ("query", "key", "value"),
+    ("wq", "wk", "wv", "weights_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("wq_a", "wkv"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+)
+_SET_OF = {layer: index for index, layers in enumerate(_SETS) for layer in layers}
+
+
+def joined_sets(entries: Iterable[PlanEntry]) -> list[tuple[PlanEntry, ...]]:
+    """The sets of two or more of these weights that vLLM loads into one matrix."""
+    found: dict[tuple[str, int, int], list[PlanEntry]] = defaultdict(list)
+    for entry in entries:
+        parent, _, layer = entry.name.removesuffix(".weight").rpartition(".")
+        if entry.name.endswith(".weight") and len(entry.shape) == 2 and layer in _SET_OF:
+            found[parent, _SET_OF[layer], entry.shape[-1]].append(entry)
+    return [tuple(members) for members in found.values() if len(members) > 1]
+
+
+class SharedPeaks:
+    """The largest magnitude in each joined set of NVFP4 weights, from which the set's one global scale follows.
+
+    vLLM keeps a single global scale for a joined matrix. Weights that were packed under another would be multiplied
+    by the ratio of the two.
+    """
+
+    def __init__(self, entries: Sequence[PlanEntry]) -> None:
+        sets = joined_sets(entry for entry in entries if entry.format == NVFP4.name)
+        self._sets = {entry.name: members for members in sets for entry in members}
+        self._peaks: dict[str, float] = {}
+
+    def members(self, entry: PlanEntry) -> tuple[PlanEntry, ...]:
+        """The weights that share this one's scale, itself among them."""
+        return self._sets.get(entry.name, (entry,))
+
+    def peak(self, model: nn.Module, name: str, learnt: "Mapping[str, Learnt] | None" = None) -> float | None:
+        """None for a weight that shares no scale. The first call for a set needs the floats of all its members.
+
+        `learnt` has the scales by which a method multiplies the weights before they are packed.
+        """
+        if name in self._sets and name not in self._peaks:
+            members = self._sets[name]
+            peak = max(_peak_of(model, one, learnt.get(one.name) if learnt else None) for one in members)
+            self._peaks |= dict.fromkeys((one.name for one in members), peak)
+        return self._peaks.get(name)
+
+
+def at_peak(format: Format, peak: float | None) -> Format:
+    """The format, with a global scale that also fits a weight of magnitude `peak`."""
+    return replace(format, least_peak=peak) if peak and isinstance(format, KernelFormat) else format
+
+
+def _peak_of(model: nn.Module, entry: PlanEntry, learnt: "Learnt | None") -> float:
+    weight = site_of(model, entry).weight()
+    if learnt is not None and learnt.row_divisors is not None:
+        weight = weight.float() / learnt.row_divisors[:, None]
+    if learnt is not None and learnt.scales is not None:
+        weight = Transform(learnt.scales).weight(weight)
+    # NaN and Inf are left for the encoder, which names the weight that holds them.
+    return float(torch.stack(weight.aminmax()).float().abs().nan_to_num(0.0, 0.0).max())

@@ -1,0 +1,77 @@
+"""Says in a plan which weights multiply quantized inputs. It imports no torch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.forms import Kind
+from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.planning.matching import explain_no_match, quote
+from qbench_quantizers.planning.roles import ParameterInfo, Role
+from qbench_quantizers.planning.scheme import KEEP, Rule, Scheme
+
+_NO_INPUTS = (Role.EMBEDDING, Role.POSITION_EMBEDDING, Role.LOOKUP, Role.NORM, Role.BIAS)
+# In floats, these take a format only from a rule that points at them.
+_SPARED = (Role.HEAD, Role.ROUTER, Role.TOWER)
+_HOOKED_KINDS = (Kind.LAYER, Kind.CONVOLUTION)
+_LAYERS = frozenset({"Linear", "_ConvNd"})
+
+
+def plan_activations(plan: Plan, parameters: Sequence[ParameterInfo], scheme: Scheme) -> Plan:
+    pairs = list(zip(parameters, plan.entries, strict=True))
+    chosen: dict[str, str] = {}
+    notices = []
+    aimed: dict[str, str] = {}  # as `chosen`, with the parameters that cannot take a format
+    for index, rule in enumerate(scheme.rules):
+        if rule.activations is not None:
+            names = _covered(rule, f"rules[{index}]", pairs)
+            if names and not names - chosen.keys():
+                notices.append(f"rules[{index}].activations has no effect: earlier rules take every layer it matches")
+            chosen = dict.fromkeys(names, rule.activations) | chosen
+            matched = (one.name for one in parameters if all(pattern.holds(one.locations) for pattern in rule.match))
+            aimed = dict.fromkeys(matched, rule.activations) | aimed
+    if scheme.activations:
+        for parameter, entry in pairs:
+            is_meant = entry.format if scheme.packs_weights else parameter.role not in _SPARED
+            if is_meant and _has_inputs(parameter, entry):
+                chosen.setdefault(entry.name, scheme.activations)
+    default = scheme.activations if scheme.activations and not scheme.packs_weights else KEEP
+    missed = [one for one, entry in pairs if _needs_packing(one, entry) and aimed.get(one.name, default) != KEEP]
+    if missed:
+        kind = "experts" if missed[0].role == Role.EXPERTS else "bare parameters"
+        notices.append(f"{kind} take quantized inputs only when they are packed, so {missed[0].name} gets floats")
+    formats = {name: format for name, format in chosen.items() if format != KEEP}
+    entries = tuple(replace(entry, activations=formats.get(entry.name)) for entry in plan.entries)
+    return Plan(entries, (*plan.notices, *notices))
+
+
+def _has_inputs(parameter: ParameterInfo, entry: PlanEntry) -> bool:
+    """A bare parameter that is packed may have inputs too, which only its module's code can tell."""
+    if parameter.role in _NO_INPUTS or len(parameter.shape) < 2:
+        return False
+    if entry.format is None:
+        return parameter.kind in _HOOKED_KINDS and parameter.role != Role.SHORT_CONVOLUTION
+    return parameter.has_inputs or parameter.kind == Kind.BARE
+
+
+def _needs_packing(parameter: ParameterInfo, entry: PlanEntry) -> bool:
+    """A float matmul weight that is no layer's, so that there is no input to put a hook on."""
+    if entry.format or parameter.functional or parameter.kind in _HOOKED_KINDS or len(parameter.shape) < 2:
+        return False
+    # Pruning and parametrizations keep a layer's weight under another name.
+    in_layer = any(_LAYERS.intersection(classes) for classes in parameter.locations[0].classes)
+    return in_layer or parameter.role in (Role.EXPERTS, Role.MATMUL)
+
+
+def _covered(rule: Rule, place: str, pairs: Sequence[tuple[ParameterInfo, PlanEntry]]) -> set[str]:
+    matched = [(one, entry) for one, entry in pairs if all(pattern.holds(one.locations) for pattern in rule.match)]
+    if not matched:
+        raise QbenchError(f"{place}.match: {explain_no_match(rule.match, [one.locations for one, _ in pairs])}")
+    able = [(one, entry) for one, entry in matched if _has_inputs(one, entry)]
+    if not able and rule.activations != KEEP:
+        raise QbenchError(
+            f"{place}.activations: {quote(rule.match)} matches no layer that multiplies its input, only the likes of "
+            f'"{matched[0][0].name}". Give its weights a format too, or use the key input or matmuls.'
+        )
+    meant = [entry for one, entry in able if entry.format or one.role not in _SPARED]
+    return {entry.name for entry in meant or [entry for _, entry in able]}

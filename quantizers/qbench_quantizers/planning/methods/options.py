@@ -1,0 +1,116 @@
+"""The built-in methods and their options. Schemes are read without torch, so each loads its arithmetic when it runs."""
+
+import importlib
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.formats import Format
+from qbench_quantizers.formats.base import KernelFormat, require_choice
+from qbench_quantizers.formats.ggml import block_type_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from qbench_quantizers.methods.statistics import Inputs
+    from qbench_quantizers.packed import PackedTensor
+
+LARGEST_BLOCK = 4096
+FOLDS = ("auto", "only", "never")
+
+_GRID_FAMILIES = ("int8", "int4", "intn", "fp8", "fp8_tensor", "fp8_block", "ocp", "mx4", "nvfp4")
+
+
+@dataclass(frozen=True)
+class Imatrix:
+    pass
+
+
+@dataclass(frozen=True)
+class Gptq:
+    damp: float = 0.01
+    actorder: bool = True
+
+    def __post_init__(self) -> None:
+        _require("gptq", "damp", self.damp, 0 <= self.damp <= 100, "a number from 0 to 100")
+
+    def serves(self, format: Format) -> bool:
+        return _has_grid(format) or block_type_of(format) is not None
+
+    def encode(self, weight: "Tensor", format: Format, hessian: "Tensor | None") -> "PackedTensor":
+        packed: PackedTensor = _module("gptq").encode_gptq(weight, format, hessian, self.damp, self.actorder)
+        return packed
+
+
+@dataclass(frozen=True)
+class Awq:
+    steps: int = 20
+    fold: str = "auto"
+
+    def __post_init__(self) -> None:
+        _require("awq", "steps", self.steps, 2 <= self.steps <= 1000, "a whole number from 2 to 1000")
+        require_choice("awq", "fold", self.fold, FOLDS)
+
+    def scales(self, weights: "Sequence[Tensor]", inputs: "Inputs") -> "Iterable[Tensor]":
+        return (inputs.means ** (step / self.steps) for step in range(self.steps))
+
+
+@dataclass(frozen=True)
+class SmoothQuant:
+    needs_hessian: ClassVar[bool] = False
+
+    alpha: float = 0.5
+    fold: str = "auto"
+
+    def __post_init__(self) -> None:
+        _require("smoothquant", "alpha", self.alpha, 0 <= self.alpha <= 1, "a number from 0 to 1")
+        require_choice("smoothquant", "fold", self.fold, FOLDS)
+
+    def scales(self, weights: "Sequence[Tensor]", inputs: "Inputs") -> "Iterable[Tensor]":
+        largest = weights[0].abs().amax(0)
+        for weight in weights[1:]:
+            largest = largest.maximum(weight.abs().amax(0))
+        return [inputs.peaks**self.alpha / largest ** (1 - self.alpha)]
+
+
+@dataclass(frozen=True)
+class Hadamard:
+    block: int = 128
+    balance: float = 0.5
+
+    def __post_init__(self) -> None:
+        fits = 2 <= self.block <= LARGEST_BLOCK and self.block.bit_count() == 1
+        _require("hadamard", "block", self.block, fits, f"a power of two from 2 to {LARGEST_BLOCK}")
+        _require("hadamard", "balance", self.balance, 0 <= self.balance <= 1, "a number from 0 to 1")
+
+
+@dataclass(frozen=True)
+class Finetune:
+    steps: int = 100
+    lr: float = 1e-4
+    scale_lr: float = 1e-3
+
+    def __post_init__(self) -> None:
+        _require("finetune", "steps", self.steps, self.steps >= 1, "1 or more")
+        _require("finetune", "lr", self.lr, 0 < self.lr < math.inf, "a number above 0")
+        _require("finetune", "scale_lr", self.scale_lr, 0 <= self.scale_lr < math.inf, "0 or a number above it")
+
+    def serves(self, format: Format) -> bool:
+        return _has_grid(format)
+
+
+def _has_grid(format: Format) -> bool:
+    """As `grid_of`, which needs torch."""
+    plain = isinstance(format, KernelFormat) and type(format).encode is KernelFormat.encode
+    return plain and format.layout is not None and format.layout.family in _GRID_FAMILIES
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"qbench_quantizers.methods.{name}")
+
+
+def _require(method: str, option: str, value: object, holds: bool, expected: str) -> None:
+    if not holds:
+        raise QbenchError(f"{method}: {option} is {value}. Give {expected}.")

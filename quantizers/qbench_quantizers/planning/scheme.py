@@ -1,0 +1,357 @@
+"""Schemes: what a user asks for, checked and put in canonical form before any model is loaded."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from qbench_kernels.encoding import NEED_IMPORTANCE
+from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
+from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
+from qbench_quantizers.formats import format_names, get_format
+from qbench_quantizers.formats.ggml import EFFORTS, NORMAL
+from qbench_quantizers.formats.registry import parse_options
+from qbench_quantizers.planning.matching import Pattern, parse_match
+from qbench_quantizers.planning.methods import choice
+from qbench_quantizers.planning.mixes import ALIASES, MIXES
+from qbench_quantizers.planning.third_party import OUTSIDE_KEYS, Outside, parse_outside
+from qbench_quantizers.ranges.estimators import MINMAX, estimator_name
+
+KEEP = "keep"
+LLAMA_CPP, ONNX_RUNTIME = "llama.cpp", "onnxruntime"
+
+# The first is the default, which a scheme holds as None.
+_RUNTIMES = ("torch", LLAMA_CPP, ONNX_RUNTIME)
+# Each names an activation format: for what flows through the model, as against what it stores.
+_FLOW_KEYS = ("activations", "kv_cache", "matmuls")
+_RULE_FLOW_KEYS = (*_FLOW_KEYS, "input", "output")
+_SCHEME_KEYS = (
+    *("weights", "head", "mix", "rules", "method", "effort", *_FLOW_KEYS, "ranges", "strict", "file", "runtime"),
+    *OUTSIDE_KEYS,
+)
+_MAX_RULES = 10_000
+_TABLE_FORMAT = "int8"
+_RULE_KEYS = ("match", "weights", *_RULE_FLOW_KEYS)
+
+# For the weights and the activations alike.
+W8A8 = {"int8-w8a8": "int8", "fp8-w8a8": "fp8"}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Each format is a canonical name, or KEEP. With None, the rule leaves that key to later rules and the scheme."""
+
+    match: tuple[Pattern, ...]  # all of them must hold
+    weights: str | None
+    activations: str | None = None
+    kv_cache: str | None = None
+    matmuls: str | None = None
+    input: str | None = None  # of the modules that it matches themselves
+    output: str | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = {key: getattr(self, key) for key in _RULE_KEYS} | {"match": [pattern.text for pattern in self.match]}
+        return {key: value for key, value in keys.items() if value}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Maps parameters to formats. Rules come first, then `head`, then `mix` or `weights`. Or a file has chosen."""
+
+    name: str
+    weights: str | None = None  # None with a mix or a file
+    head: str | None = None  # None when the mix or the file chooses
+    mix: str | None = None
+    rules: tuple[Rule, ...] = ()
+    method: str | None = None  # None: round to nearest, with no calibration
+    file: str | None = None  # a GGUF file, as the user wrote it
+    runtime: str | None = None  # None: torch
+    folder: Path = field(default=Path(), compare=False)  # what `file` is relative to
+    outside: Outside | None = None  # another library quantizes, in place of every other key
+    activations: str | None = None  # the inputs that the weights multiply
+    kv_cache: str | None = None
+    matmuls: str | None = None  # functional ones. None: as `activations`, in the user's own modules; KEEP: none
+    ranges: str | None = None  # the estimator of static ranges. None: min-max
+    strict: bool = True
+    effort: str | None = None  # of every GGML type that it chooses. None: the reference encoders'
+    is_plain: bool = field(default=False, compare=False)  # it was given as a format's name, which leaves `head` open
+
+    @property
+    def activation_formats(self) -> dict[str, str]:
+        """Every activation format that it names, by the key's place, such as "rules[0].output"."""
+        found = {key: getattr(self, key) for key in _FLOW_KEYS}
+        for index, rule in enumerate(self.rules):
+            found |= {f"rules[{index}].{key}": getattr(rule, key) for key in _RULE_FLOW_KEYS}
+        return {key: name for key, name in found.items() if name not in (None, KEEP)}
+
+    @property
+    def has_static_ranges(self) -> bool:
+        return any(map(is_static, self.activation_formats.values()))
+
+    @property
+    def packs_weights(self) -> bool:
+        """False for a scheme that asks only for activations or the KV cache."""
+        formats = {self.weights, self.head, *(rule.weights for rule in self.rules)}
+        return bool(self.mix or self.file or self.outside or formats - {KEEP, None})
+
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether its weights cannot be packed without data."""
+        return choice.needs_data(self.method)
+
+    @property
+    def takes_calibration(self) -> bool:
+        """Whether data would be used. A suite then always gives it."""
+        return self.needs_calibration or self.has_static_ranges
+
+    @property
+    def path(self) -> Path | None:
+        """Where `file` is."""
+        return None if self.file is None else self.folder / os.path.expanduser(self.file)  # noqa: PTH111 - never raises
+
+    def for_encoder(self) -> "Scheme":
+        """The scheme as it applies to a model with no output head, whose token table may be most of its size.
+
+        A format's name then packs that table too, at 8 bits.
+        """
+        return replace(self, head=_TABLE_FORMAT) if self.is_plain else self
+
+    def to_dict(self) -> dict[str, Any]:
+        """The scheme's meaning, which `parse_scheme` reads back. Spellings of one scheme give equal dicts."""
+        if self.outside:
+            return self.outside.to_dict()
+        rules = [rule.to_dict() for rule in self.rules]
+        keys = {"weights": self.weights, "mix": self.mix, "head": self.head, "rules": rules}
+        keys |= {"method": self.method, "effort": self.effort, "file": self.file, "runtime": self.runtime}
+        keys |= {key: getattr(self, key) for key in (*_FLOW_KEYS, "ranges")}
+        return {key: value for key, value in keys.items() if value} | ({} if self.strict else {"strict": False})
+
+
+def scheme_names() -> list[str]:
+    """Every name that is a scheme by itself: the formats, W8A8, then llama-quantize's mixes and their aliases."""
+    mixes = _mix_names()
+    names = [name for name in format_names() if name not in mixes] + [*W8A8, *mixes]
+    calibrated = {*NEED_IMPORTANCE, *(name for name, mix in MIXES.items() if mix.needs_importance)}
+    return [name for name in names if name not in calibrated]
+
+
+def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder: Path | None = None) -> Scheme:
+    """Reads a scheme's name, or a table of its keys. A `file` is relative to `folder`, or to the working directory."""
+    if isinstance(spec, str):
+        return _checked(_parse_name(spec, name))
+    if not isinstance(spec, Mapping):
+        raise QbenchError(f'a scheme is a name such as "int8" or a table of keys, not {_describe(spec)}.')
+    if outside := parse_outside(spec, folder):
+        return Scheme(name or "custom", outside=outside)
+    _check_keys(spec, _SCHEME_KEYS, "")
+    with at("method"):
+        method = choice.parse_method(spec["method"]) if "method" in spec else None
+    runtime = _parse_choice(spec, "runtime", _RUNTIMES)
+    if "file" in spec:
+        if runtime == ONNX_RUNTIME:
+            raise QbenchError(f"file: {runtime} runs no GGUF file. An ONNX file is one of the suite's `models`.")
+        if extra := next((key for key in spec if key not in ("file", "runtime")), None):
+            raise QbenchError(f"{extra}: a file's weights are already quantized. Remove {extra} or file.")
+        return _file_scheme(spec["file"], name, folder, runtime)
+    if "mix" in spec and "weights" in spec:
+        raise QbenchError("weights: a mix already chooses every weight's format. Remove weights or mix, or use rules.")
+    mix, effort = _parse_mix(spec["mix"]) if "mix" in spec else (None, None)
+    effort = _parse_choice(spec, "effort", EFFORTS) if "effort" in spec else effort
+    weights = None if mix else _parse_format(spec.get("weights", KEEP), "weights")
+    head = None if mix and "head" not in spec else _parse_format(spec.get("head", KEEP), "head")
+    rules = _parse_rules(spec.get("rules", []))
+    flows: dict[str, Any] = {key: _parse_flow(spec[key], key) for key in _FLOW_KEYS if key in spec}
+    flows = {key: value for key, value in flows.items() if value != KEEP or key == "matmuls"}
+    flows |= {"ranges": _parse_ranges(spec), "strict": _parse_strict(spec.get("strict", True))}
+    scheme = Scheme(name or "custom", weights, head, mix, rules, method, None, runtime, effort=effort, **flows)
+    if not scheme.packs_weights and not scheme.activation_formats:
+        raise QbenchError('weights: the scheme packs nothing. Name a format, as in weights = "int8", or a mix.')
+    if "ranges" in spec and not scheme.has_static_ranges:
+        raise QbenchError('ranges: no quantizer is static. Remove ranges, or write a format such as "int8:static".')
+    return _checked(scheme)
+
+
+def _checked(scheme: Scheme) -> Scheme:
+    """Refuses keys that are each right, but do not go together."""
+    formats = {"weights": scheme.weights, "head": scheme.head}
+    formats |= {f"rules[{index}].weights": rule.weights for index, rule in enumerate(scheme.rules)}
+    named = {key: name for key, name in formats.items() if name is not None and name != KEEP}
+    if scheme.method and not scheme.packs_weights:
+        raise QbenchError(
+            'method: the scheme packs no weights. Name a format, as in weights = "int8", or remove method.'
+        )
+    if scheme.runtime == ONNX_RUNTIME:
+        return for_onnx(_checked(replace(scheme, runtime=None)))
+    choice.check_formats(scheme, named)
+    if scheme.runtime and (flow := next(iter(scheme.activation_formats), None)):
+        raise QbenchError(f"{flow}: {scheme.runtime} chooses how it rounds activations. Remove this key, or runtime.")
+    if scheme.runtime and (given := [key.partition("[")[0] for key, name in formats.items() if name is not None]):
+        raise QbenchError(
+            f'runtime: {scheme.runtime} runs a file or a whole mix, not {given[0]}. Write mix = "q4_k_m", '
+            "say, or make a file with `qbench gguf quantize` and name it."
+        )
+    return scheme
+
+
+def for_onnx(scheme: Scheme) -> Scheme:
+    """Refuses the keys that an ONNX graph cannot express. Formats are checked against a model's plan."""
+    if key := "mix" if scheme.mix else "file" if scheme.file else scheme.outside and next(iter(scheme.to_dict())):
+        raise QbenchError(f'{key}: ONNX cannot hold it. Use integers or fp8, as in weights = "int8".')
+    flows = scheme.activation_formats
+    if key := next((key for key in flows if key != "activations"), None):
+        raise QbenchError(f"{key}: in ONNX only the scheme's own `activations` are quantized. Remove this key.")
+    if key := next((f"rules[{index}]" for index, rule in enumerate(scheme.rules) if rule.activations), None):
+        raise QbenchError(f'{key}.activations: in ONNX they follow the weights. Write weights = "{KEEP}" instead.')
+    static = [activation_format(f"int8:static{more}").name for more in ("", ",symmetric=false")]
+    if flows and scheme.activations not in static:
+        raise QbenchError('activations: in ONNX they have 8 bits and static ranges. Write "int8:static".')
+    if not scheme.packs_weights:
+        raise QbenchError('weights: in ONNX only a packed weight gets quantized inputs. Add weights = "int8".')
+    return replace(scheme, runtime=ONNX_RUNTIME)
+
+
+def _file_scheme(file: object, name: str | None, folder: Path | None, runtime: str | None) -> Scheme:
+    text = os.fspath(file) if isinstance(file, os.PathLike) else file
+    if not isinstance(text, str) or not text.strip() or "\0" in text:
+        raise QbenchError(f'file: expected the path of a GGUF file, such as "model.gguf", not {_describe(file)}.')
+    return Scheme(name or Path(text).name, file=text, runtime=runtime, folder=(folder or Path()).absolute())
+
+
+def _parse_choice(spec: Mapping[str, Any], key: str, choices: tuple[str, ...]) -> str | None:
+    value = spec.get(key, choices[0])
+    listed = " or ".join(f'"{choice}"' for choice in choices)
+    if not isinstance(value, str):
+        raise QbenchError(f"{key}: expected {listed}, not {_describe(value)}.")
+    text = value.strip().lower()
+    if text not in choices:
+        raise QbenchError(f'{key}: unknown {key} "{value}".{did_you_mean(text, choices)} Use {listed}.')
+    return None if text == choices[0] else text
+
+
+def _mix_names() -> list[str]:
+    return sorted([*MIXES, *ALIASES])
+
+
+def is_mix(text: str) -> bool:
+    """Whether, as a scheme, this lower-case name means a mix."""
+    return text.partition(":")[0].strip() in (*MIXES, *ALIASES)
+
+
+def _is_format(text: str) -> bool:
+    return text.partition(":")[0].strip() in format_names()
+
+
+def _parse_name(spec: str, name: str | None) -> Scheme:
+    text = spec.strip().lower()
+    if is_mix(text):
+        mix, effort = _read_mix(text)
+        return Scheme(name or text, mix=mix, effort=effort)
+    if text in W8A8:
+        return Scheme(name or text, W8A8[text], KEEP, activations=W8A8[text], is_plain=True)
+    if text.endswith(".gguf"):
+        raise QbenchError(f'"{spec}" is a file. Write the scheme as a table, with file = "{spec}".')
+    if _is_format(text):
+        weights = get_format(text).name
+        return Scheme(name or weights, weights, KEEP, is_plain=True)
+    raise QbenchError(f'unknown scheme "{spec}".{did_you_mean(text, scheme_names())} `qbench formats` lists them all.')
+
+
+def _read_mix(text: str) -> tuple[str, str | None]:
+    """The mix and its effort, which is its only option."""
+    family, colon, options = (part.strip() for part in text.partition(":"))
+    values = parse_options(family, options, {"effort": NORMAL}) if colon else {}
+    return ALIASES.get(family, family), _parse_choice(values, "effort", EFFORTS)
+
+
+def _parse_mix(value: object) -> tuple[str, str | None]:
+    with at("mix"):
+        if not isinstance(value, str):
+            raise QbenchError(f'expected the name of a mix, such as "q4_k_m", not {_describe(value)}.')
+        text = value.strip().lower()
+        if is_mix(text):
+            return _read_mix(text)
+        if _is_format(text):
+            raise QbenchError(f'"{value}" is a format, not a mix. Write weights = "{value}".')
+        raise QbenchError(f'unknown mix "{value}".{did_you_mean(text, _mix_names())} `qbench formats` lists them all.')
+
+
+def _parse_format(value: object, path: str) -> str:
+    with at(path):
+        if not isinstance(value, str):
+            raise QbenchError(f'expected a format such as "int8", or "{KEEP}", not {_describe(value)}.')
+        text = value.strip().lower()
+        if text == KEEP:
+            return KEEP
+        if _is_format(text):
+            return get_format(text).name
+        if mix := MIXES.get(text.partition(":")[0]):
+            raise QbenchError(
+                f'"{value}" is a mix, not a format. Write the format "{mix.base}" here, '
+                f'or mix = "{text}" for the whole scheme.'
+            )
+        if text in W8A8:
+            raise QbenchError(
+                f'"{value}" is a scheme, not a format. Write "{W8A8[text]}" here, and activations = "{W8A8[text]}".'
+            )
+        hint = did_you_mean(text, [KEEP, *format_names()])
+        raise QbenchError(f'unknown format "{value}".{hint} `qbench formats` lists them all; "{KEEP}" means float.')
+
+
+def _parse_flow(value: object, path: str) -> str:
+    text = value.strip().lower() if isinstance(value, str) else None
+    if text == KEEP or (text == UPSTREAM and path.endswith(("activations", "input"))):
+        return text
+    with at(path):
+        format = activation_format(value)
+        if format.axis is not None and not path.endswith(("input", "output")):
+            raise QbenchError("a matmul or a cache decides its own axis. Remove axis: it is for input and output.")
+    return format.name
+
+
+def _parse_ranges(spec: Mapping[str, Any]) -> str | None:
+    if "ranges" not in spec:
+        return None
+    with at("ranges"):
+        name = estimator_name(spec["ranges"])
+    return None if name == MINMAX else name
+
+
+def _parse_strict(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise QbenchError(f"strict: expected true or false, not {_describe(value)}.")
+    return value
+
+
+def _parse_rules(value: object) -> tuple[Rule, ...]:
+    example = '{ match = "*.mlp.*", weights = "int8" }'
+    if not isinstance(value, list | tuple):
+        raise QbenchError(f"rules: expected a list such as [{example}], not {_describe(value)}.")
+    if len(value) > _MAX_RULES:
+        raise QbenchError(f"rules: there are over {_MAX_RULES:,}. Let each match several weights, with * or {{a,b}}.")
+    rules = []
+    for index, rule in enumerate(value):
+        path = f"rules[{index}]"
+        if not isinstance(rule, Mapping):
+            raise QbenchError(f"{path}: expected a table such as {example}, not {_describe(rule)}.")
+        _check_keys(rule, _RULE_KEYS, f"{path}.")
+        for key in ("match",) if rule.keys() & set(_RULE_FLOW_KEYS) else ("match", "weights"):
+            if key not in rule:
+                raise QbenchError(f"{path}.{key}: this key is missing. A rule looks like {example}.")
+        match = parse_match(rule["match"], f"{path}.match")
+        weights = _parse_format(rule["weights"], f"{path}.weights") if "weights" in rule else None
+        flows = {key: _parse_flow(rule[key], f"{path}.{key}") for key in _RULE_FLOW_KEYS if key in rule}
+        rules.append(Rule(match, weights, **flows))
+    return tuple(rules)
+
+
+def _check_keys(table: Mapping[Any, Any], allowed: tuple[str, ...], prefix: str) -> None:
+    for key in table:
+        if key not in allowed:
+            hint = did_you_mean(str(key), allowed)
+            raise QbenchError(f"{prefix}{key}: unknown key.{hint} The keys here are {', '.join(allowed)}.")
+
+
+def _describe(value: object) -> str:
+    return f"the {type(value).__name__} {reprlib.repr(value)}" if value is not None else "None"

@@ -1,0 +1,1 @@
+"""Range estimation for static activation quantizers. Nothing here imports torch."""

@@ -1,0 +1,193 @@
+"""Range estimators: from a stream of values to the range that a static quantizer should cover.
+
+They work on numpy, in memory that does not grow with the stream, and import no torch.
+"""
+
+import functools
+import inspect
+import reprlib
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from qbench_quantizers.activations.formats import ActivationFormat, activation_format
+from qbench_quantizers.common import plug_ins
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.options import family_of, given_options
+from qbench_quantizers.formats.base import canonical_name
+from qbench_quantizers.ranges.histogram import Histogram, Values, quantile
+from qbench_quantizers.ranges.searches import least_divergence, least_error
+
+ENTRY_POINT_GROUP = "qbench.estimators"
+MINMAX = "minmax"
+
+# One histogram has the most bins. A quantizer with many groups shares _ALL_BINS out, down to the least.
+_MOST_BINS, _LEAST_BINS, _ALL_BINS = 1 << 16, 1 << 9, 1 << 17
+
+
+class Estimator(Protocol):
+    """Serves one quantizer."""
+
+    def observe(self, values: Values) -> None:
+        """Takes one batch: finite float32 [groups, n], with a row for each scale and no padding."""
+
+    def range(self, format: ActivationFormat) -> tuple[Any, Any]:
+        """The low and the high ends: each [groups], or one number for all."""
+
+
+class MinMax:
+    """The least and the greatest of all values."""
+
+    def __init__(self) -> None:
+        self.ends: tuple[Values, Values] | None = None
+
+    def observe(self, values: Values) -> None:
+        low, high = values.min(1).astype(np.float64), values.max(1).astype(np.float64)
+        self.ends = (low, high) if self.ends is None else self._merged(*self.ends, low, high)
+
+    def _merged(self, old_low: Values, old_high: Values, low: Values, high: Values) -> tuple[Values, Values]:
+        return np.minimum(old_low, low), np.maximum(old_high, high)
+
+    def range(self, format: ActivationFormat) -> tuple[Values, Values]:
+        assert self.ends is not None
+        return self.ends
+
+
+class Smoothed(MinMax):
+    """A moving average of each batch's least and greatest values, which keeps `momentum` of the old ones."""
+
+    def __init__(self, momentum: float = 0.9) -> None:
+        if not 0 <= momentum < 1:
+            raise QbenchError(f"smoothed: momentum is {momentum}. Give a number from 0 up to, but not including, 1.")
+        super().__init__()
+        self.momentum = momentum
+
+    def _merged(self, old_low: Values, old_high: Values, low: Values, high: Values) -> tuple[Values, Values]:
+        return low + self.momentum * (old_low - low), high + self.momentum * (old_high - high)
+
+
+class _Counting:
+    def __init__(self) -> None:
+        self.histogram: Histogram | None = None
+
+    def observe(self, values: Values) -> None:
+        if self.histogram is None:
+            bins = _ALL_BINS >> (len(values) - 1).bit_length()
+            self.histogram = Histogram(len(values), min(max(bins, _LEAST_BINS), _MOST_BINS))
+        self.histogram.add(values)
+
+    def range(self, format: ActivationFormat) -> tuple[Values, Values]:
+        assert self.histogram is not None
+        ends = np.array([self._ends(self.histogram, group, format) for group in range(len(self.histogram.counts))])
+        return ends[:, 0], ends[:, 1]
+
+    def _ends(self, histogram: Histogram, group: int, format: ActivationFormat) -> tuple[float, float]:
+        raise NotImplementedError
+
+
+class Percentile(_Counting):
+    """Holds `percent` of the values. With a zero point, half of the rest is cut from each end."""
+
+    def __init__(self, percent: float = 99.99) -> None:
+        if not 1 < percent <= 100:
+            raise QbenchError(f"percentile: percent is {percent}. Give a percentage above 1 and up to 100, as in 99.9.")
+        super().__init__()
+        self.share = percent / 100
+
+    def _ends(self, histogram: Histogram, group: int, format: ActivationFormat) -> tuple[float, float]:
+        if format.symmetric:
+            peak = quantile(*histogram.magnitudes(group), self.share)
+            return -peak, peak
+        counts, edges, tail = histogram.counts[group], histogram.edges(group), (1 - self.share) / 2
+        return quantile(counts, edges, tail), quantile(counts, edges, 1 - tail)
+
+
+class MinimumError(_Counting):
+    """Searches for the range whose rounding and clipping have the least mean squared error."""
+
+    def _ends(self, histogram: Histogram, group: int, format: ActivationFormat) -> tuple[float, float]:
+        return least_error(histogram.counts[group], histogram.edges(group), format)
+
+
+class Entropy(_Counting):
+    """Searches for the threshold at which the quantized distribution has the least KL divergence from the real one."""
+
+    def _ends(self, histogram: Histogram, group: int, format: ActivationFormat) -> tuple[float, float]:
+        return least_divergence(histogram, group, format)
+
+
+_BUILT_IN: dict[str, Callable[..., Estimator]] = {
+    MINMAX: MinMax,
+    "smoothed": Smoothed,
+    "percentile": Percentile,
+    "mse": MinimumError,
+    "entropy": Entropy,
+}
+
+
+def estimator_name(text: object) -> str:
+    """The canonical spelling of a text such as "percentile:percent=99.9"."""
+    family, _, defaults, given = _parse(text)
+    return canonical_name(family, **{key: (given.get(key, value), value) for key, value in defaults.items()}).lower()
+
+
+def estimator_maker(estimator: object) -> Callable[[], Estimator]:
+    """From a name, or from a class or function that makes an estimator."""
+    if isinstance(estimator, str) or not callable(estimator):
+        _, make, _, given = _parse(estimator)
+        return functools.partial(make, **given)
+    _try(estimator, getattr(estimator, "__name__", "the estimator"))
+    return estimator
+
+
+def estimated_range(estimator: Estimator, format: ActivationFormat | str, groups: int) -> tuple[Values, Values]:
+    """Float32 [groups] each, checked, since a user's own estimator may return anything."""
+    found = estimator.range(activation_format(format) if isinstance(format, str) else format)
+    try:
+        with np.errstate(over="ignore"):
+            low, high = (np.broadcast_to(np.asarray(end, np.float32), groups).copy() for end in found)
+        if np.isfinite([low, high]).all() and (low <= high).all():
+            return low, high
+    except (TypeError, ValueError):
+        pass
+    raise QbenchError(
+        f"{type(estimator).__name__}.range returned {reprlib.repr(found)}. Return (low, high): finite, with low <= "
+        f"high, and each a number or an array of {groups}."
+    )
+
+
+def _parse(text: object) -> tuple[str, Callable[..., Estimator], dict[str, object], dict[str, object]]:
+    if not isinstance(text, str):
+        raise QbenchError(
+            f'expected an estimator\'s name, such as "{MINMAX}", not the {type(text).__name__} {reprlib.repr(text)}. '
+            "For your own, give `estimate_ranges` the class, since each quantizer needs its own instance."
+        )
+    family = family_of(text)
+    make = _BUILT_IN.get(family) or _plug_in(family)
+    parameters = inspect.signature(make).parameters.values()
+    defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
+    given = given_options(text, defaults)
+    _try(functools.partial(make, **given), family)
+    return family, make, defaults, given
+
+
+def _try(make: Callable[[], object], name: str) -> None:
+    remedy = "An estimator is made with no arguments, and has observe(values) and range(format)."
+    try:
+        made = make()
+    except TypeError as error:
+        raise QbenchError(f"{name} cannot be made: {error}. {remedy}") from None
+    if missing := [method for method in ("observe", "range") if not callable(getattr(made, method, None))]:
+        raise QbenchError(f"{name} lacks {' and '.join(missing)}. {remedy}")
+    if make() is made:
+        raise QbenchError(f"{name} returns the same object each time. Return a new one: each quantizer needs its own.")
+
+
+def _plug_in(family: str) -> Callable[..., Estimator]:
+    points = plug_ins.installed(ENTRY_POINT_GROUP)
+    if family not in points:
+        names = [*_BUILT_IN, *points]
+        raise QbenchError(f'unknown estimator "{family}".{did_you_mean(family, names)} Use one of: {", ".join(names)}.')
+    make: Callable[..., Estimator] = plug_ins.load("estimator", points[family])
+    return make
