@@ -13,7 +13,7 @@ from typing import Self
 from qbench.execute import identity
 from qbench.execute.assemble import assemble
 from qbench.execute.cluster.executor import RayExecutor
-from qbench.execute.cluster.shipping import Packer
+from qbench.execute.cluster.shipping import FileSender
 from qbench.execute.folder import ResultsFolder
 from qbench.execute.inputs import Inputs
 from qbench.execute.jobs import FIDELITY, SPEED, WEIGHTS, Executor, Job, task_step
@@ -254,9 +254,9 @@ class Run:
         if self.options.executor == "local":
             return here
         index = self.suite.task_index
-        packer = Packer(self._cache, index.include if index else None, self.folder.path)
+        sender = FileSender(self._cache, index.include if index else None, self.folder.path)
         runtimes = tuple(sorted({cell.host for cell in self.selected if cell.host}))
-        return RayExecutor(here, self._cache, self._device, code, packer, self._listener.notice, runtimes)
+        return RayExecutor(here, self._cache, self._device, code, sender, self._listener.notice, runtimes)
 
     def _help(self) -> Worker:
         """A worker for questions that need torch but no weights."""

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import qbench
 from qbench.execute import inputs
-from qbench.execute.cluster.shipping import Depot, Packer
+from qbench.execute.cluster.shipping import FileSender, NodeFileCache
 from qbench.execute.runner import Runner
 from qbench.measure.outside import weigh_checkpoint
 from qbench.measure.scoring import score_continuations
@@ -137,12 +137,15 @@ def test_cells_are_cached_by_content_and_library_version_and_travel_to_a_node(pr
     monkeypatch.setattr(Runner, "run", lambda runner, job, sink: jobs.append(job) or run(runner, job, sink))
     save_compressed(language_model(), "packed")
     assert measured_again()[0] == {"baseline", "theirs", "ao"}
-    luggage, depot = Packer(Cache(), None, project).pack(jobs[1]), Depot(Cache(tmp_path / "node"))
-    for bundle in luggage.bundles:
-        for name in depot.lacks(bundle):
-            for chunk in bundle.chunks(name):
-                depot.receive(bundle.key, name, bundle.files[name], chunk)
-    arrived = depot.unpack(jobs[1], luggage).checkpoint.fetch()
+    job_files, node_files = (
+        FileSender(Cache(), None, project).files_of(jobs[1]),
+        NodeFileCache(Cache(tmp_path / "node")),
+    )
+    for file_set in job_files.file_sets:
+        for name in node_files.missing(file_set):
+            for chunk in file_set.chunks(name):
+                node_files.receive(file_set.key, name, file_set.files[name], chunk)
+    arrived = node_files.relocate(jobs[1], job_files).checkpoint.fetch()
     assert arrived.is_relative_to(tmp_path / "node")
     assert measured_again(str(arrived))[0] == set()
     save_compressed(language_model(), "packed", "FP8_DYNAMIC")

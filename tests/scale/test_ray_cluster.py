@@ -181,7 +181,7 @@ from qbench.execute.cluster import executor
 ray.init(os.environ.pop("RAY_ADDRESS"))
 neighbour = ray.remote(num_cpus=0.5)(type("Neighbour", (), {"ask": lambda self: "still here"})).remote()
 ray.get(neighbour.ask.remote())
-executor._PATIENCE_SECONDS = 2
+executor._WAIT_SECONDS = 2
 print(qbench.run("suite.toml", executor="ray").cells[0].reason)
 print(ray.get(neighbour.ask.remote()))
 """

@@ -51,7 +51,7 @@ def test_a_local_ray_keeps_to_loopback_prints_nothing_and_leaves_nothing(project
     assert not Path(commands[0][-1]).exists()
     assert not (project.parent / "cache" / "shipped").exists()  # this machine has the files already
 
-    monkeypatch.setattr(executor, "Link", None)  # a run that finds everything in the cache starts no Ray
+    monkeypatch.setattr(executor, "GatewayClient", None)  # a run that finds everything in the cache starts no Ray
     assert run(suite, executor="ray").cells == results.cells
     assert run(suite).cells == results.cells
     assert quality(run(suite, use_cache=False)) == quality(results)

@@ -28,14 +28,14 @@ def _pack(root, files):
     for name, content in files.items():
         (folder / name).write_bytes(content)
     job = _job(folder, files)
-    return job, shipping.Packer(Cache(root / "driver"), None, root / "results").pack(job)
+    return job, shipping.FileSender(Cache(root / "driver"), None, root / "results").files_of(job)
 
 
-def _send(bundle, depot):
+def _send(file_set, node_files):
     sizes = []
-    for name in depot.lacks(bundle):
-        for chunk in bundle.chunks(name):
-            depot.receive(bundle.key, name, bundle.files[name], chunk)
+    for name in node_files.missing(file_set):
+        for chunk in file_set.chunks(name):
+            node_files.receive(file_set.key, name, file_set.files[name], chunk)
             sizes.append(len(chunk))
     return sizes
 
@@ -44,30 +44,30 @@ def _send(bundle, depot):
 @given(st.dictionaries(st.text("ab é", min_size=1, max_size=3), st.binary(max_size=40), min_size=1, max_size=4))
 def test_files_arrive_whole_in_bounded_chunks_and_only_once(files):
     with tempfile.TemporaryDirectory() as root, mock.patch.object(shipping, "CHUNK_BYTES", 8):
-        job, luggage = _pack(Path(root), files)
-        depot = shipping.Depot(Cache(Path(root, "node")))
-        assert max(_send(luggage.model, depot)) <= 8
-        copy = depot.unpack(job, luggage).source.fetch()
+        job, job_files = _pack(Path(root), files)
+        node_files = shipping.NodeFileCache(Cache(Path(root, "node")))
+        assert max(_send(job_files.models["source"], node_files)) <= 8
+        copy = node_files.relocate(job, job_files).source.fetch()
         assert copy.is_relative_to(Path(root, "node"))
         assert {file.name: file.read_bytes() for file in copy.iterdir()} == files
-        assert _send(luggage.model, depot) == []
+        assert _send(job_files.models["source"], node_files) == []
 
 
 def test_a_damaged_copy_is_sent_again(tmp_path):
-    job, luggage = _pack(tmp_path, {"weights": b"right", "config": b"{}"})
-    depot = shipping.Depot(Cache(tmp_path / "node"))
-    _send(luggage.model, depot)
-    copy = depot.unpack(job, luggage).source.fetch() / "weights"
+    job, job_files = _pack(tmp_path, {"weights": b"right", "config": b"{}"})
+    node_files = shipping.NodeFileCache(Cache(tmp_path / "node"))
+    _send(job_files.models["source"], node_files)
+    copy = node_files.relocate(job, job_files).source.fetch() / "weights"
     copy.write_bytes(b"wrong")
-    assert sum(_send(luggage.model, depot)) == 5
+    assert sum(_send(job_files.models["source"], node_files)) == 5
     assert copy.read_bytes() == b"right"
 
 
 def test_a_file_that_changes_after_packing_is_refused_and_not_kept(tmp_path):
-    _, luggage = _pack(tmp_path, {"weights": b"before"})
+    _, job_files = _pack(tmp_path, {"weights": b"before"})
     (tmp_path / "model" / "weights").write_bytes(b"after!")
     with pytest.raises(QbenchError, match="weights changed during the run"):
-        _send(luggage.model, shipping.Depot(Cache(tmp_path / "node")))
+        _send(job_files.models["source"], shipping.NodeFileCache(Cache(tmp_path / "node")))
     assert list((tmp_path / "node" / "shipped").iterdir()) == []
 
 
@@ -77,7 +77,7 @@ def test_a_shard_outside_the_checkpoint_is_refused(tmp_path):
 
 
 def test_a_hub_model_is_left_for_the_node_to_download(tmp_path):
-    assert shipping.Packer(Cache(tmp_path), None, tmp_path).pack(_job(None, ["config.json"])).bundles == []
+    assert shipping.FileSender(Cache(tmp_path), None, tmp_path).files_of(_job(None, ["config.json"])).file_sets == []
 
 
 def test_results_inside_the_include_path_stay_behind(tmp_path):
@@ -85,5 +85,5 @@ def test_results_inside_the_include_path_stay_behind(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     job = _job(None, [], tasks={"task own": (TaskRequest([], None, None, False), "")})
-    luggage = shipping.Packer(Cache(tmp_path / "cache"), tmp_path, tmp_path / "results").pack(job)
-    assert list(luggage.include.files) == ["task.py"]
+    job_files = shipping.FileSender(Cache(tmp_path / "cache"), tmp_path, tmp_path / "results").files_of(job)
+    assert list(job_files.include.files) == ["task.py"]

@@ -11,9 +11,9 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from qbench.execute.cluster.node import ENDED, Event, Request, Slot
-from qbench.execute.cluster.shipping import Luggage
-from qbench.execute.cluster.survey import Node, cause, live_nodes
+from qbench.execute.cluster.node import ENDED, DeviceActor, Event, NodeRequest
+from qbench.execute.cluster.node_discovery import Node, cause, live_nodes
+from qbench.execute.cluster.shipping import JobFiles
 from qbench.execute.jobs import WEIGHTS, Job
 from qbench_kernels.errors import QbenchError
 
@@ -23,35 +23,31 @@ _QUIET_SECONDS = 20  # a wait longer than this is reported
 
 
 @dataclass
-class Order:
+class QueuedJob:
     job: Job  # its steps are those that have no outcome yet
-    luggage: Luggage | None
-    step: str = WEIGHTS  # the last one heard of
-    losses: int = 0
+    job_files: JobFiles | None
+    step: str = WEIGHTS  # the last step that the node reported
+    losses: int = 0  # how many times its worker has died
 
 
 class Dispatcher:
     """A thread serves each device. It takes a job only once it holds the device, so a busy node delays nothing."""
 
     def __init__(
-        self,
-        request: Request,
-        runtime: dict[str, Any],
-        patience: float,
-        report: Callable[[str, Event], None],
-        notice: Callable[[str], None],
+        self, request: NodeRequest, runtime: dict[str, Any], wait_seconds: float, send: Callable[[str, Any], None]
     ) -> None:
-        self._request, self._runtime, self._patience = request, runtime, patience
-        self._report, self._notice = report, notice
-        self._actor: Any = ray.remote(Slot)
+        self._request, self._runtime, self._wait_seconds, self._send = request, runtime, wait_seconds, send
+        self._unit = "GPU" if request.device == "cuda" else "whole node"
+        self._actor: Any = ray.remote(DeviceActor)
         self._changed = threading.Condition()
-        self._waiting: deque[Order] = deque()
+        self._waiting: deque[QueuedJob] = deque()
         self._held: set[threading.Thread] = set()
-        self._last_trouble = "its nodes have left"
+        self._last_error = "its nodes have left"
 
-    def submit(self, order: Order) -> None:
+    def submit(self, queued: QueuedJob) -> None:
+        """Queues a job. One that is being retried goes first."""
         with self._changed:
-            self._waiting.append(order)
+            self._waiting.insert(0 if queued.losses else len(self._waiting), queued)
             self._changed.notify_all()
 
     def supervise(self, left_out: set[str]) -> None:
@@ -71,25 +67,24 @@ class Dispatcher:
                 served, told = time.monotonic(), False
             waited = time.monotonic() - served
             if not any(thread.is_alive() for thread in threads):
-                if waited > min(_QUIET_SECONDS, self._patience):
-                    self._give_up(f"the Ray cluster has no node left that can run the cell: {self._last_trouble}")
-            elif waited > self._patience:
+                if waited > min(_QUIET_SECONDS, self._wait_seconds):
+                    self._give_up(f"the Ray cluster has no node left that can run the cell: {self._last_error}")
+            elif waited > self._wait_seconds:
                 self._give_up(f"no {self._unit} came free on the Ray cluster in {waited:.0f} s. See `ray status`")
             elif waited > _QUIET_SECONDS and not told:
-                self._notice(f"Waiting for a {self._unit} of the Ray cluster to come free.")
+                self._send("notice", f"Waiting for a {self._unit} of the Ray cluster to come free.")
                 told = True
             time.sleep(_POLL_SECONDS)
 
-    @property
-    def _unit(self) -> str:
-        return "GPU" if self._request.device == "cuda" else "whole node"
-
     def _give_up(self, why: str) -> None:
-        while order := self._take(0):
-            self._report(order.job.cell_id, ("crashed", (WEIGHTS, f"{why}.", "")))
-            self._report(order.job.cell_id, ENDED)
+        while queued := self._take(0):
+            self._report(queued, ("crashed", (WEIGHTS, f"{why}.", "")), ENDED)
 
-    def _take(self, seconds: float) -> Order | None:
+    def _report(self, queued: QueuedJob, *events: Event) -> None:
+        for event in events:
+            self._send("event", (queued.job.cell_id, event))
+
+    def _take(self, seconds: float) -> QueuedJob | None:
         with self._changed:
             return self._waiting.popleft() if self._changed.wait_for(lambda: self._waiting, seconds) else None
 
@@ -99,82 +94,81 @@ class Dispatcher:
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting)
             options = node.reservation(self._request.device)
-            slot = self._actor.options(scheduling_strategy=node.pin, **options).remote()
+            actor = self._actor.options(scheduling_strategy=node.pin, **options).remote()
             try:
-                if self._acquire(slot):
+                if self._acquire(actor):
                     failures = 0
-                    while (order := self._take(_POLL_SECONDS)) and self._attempt(order, slot, node, shipping):
+                    while (queued := self._take(_POLL_SECONDS)) and self._attempt(queued, actor, node, shipping):
                         pass
             except RayError as error:
                 refused = isinstance(error, RayTaskError) and isinstance(error.cause, QbenchError)
                 failures = ATTEMPTS if refused else failures + 1
-                self._last_trouble = f"{node.name}: {cause(error)}"
+                self._last_error = f"{node.name}: {cause(error)}"
                 if failures == ATTEMPTS:
-                    self._notice(f"Ray {node.name} is left out: {cause(error)}.")
+                    self._send("notice", f"Ray {node.name} is left out: {cause(error)}.")
             finally:
                 self._held.discard(threading.current_thread())
                 with suppress(RayError):
-                    ray.kill(slot)
+                    ray.kill(actor)
 
-    def _acquire(self, slot: Any) -> bool:
-        """False when other devices have taken every job in the meantime."""
-        granted = slot.granted.remote()
+    def _acquire(self, actor: Any) -> bool:
+        """Waits for Ray to grant the device. Returns False if other devices take every job in the meantime."""
+        granted = actor.granted.remote()
         while not ray.wait([granted], timeout=_POLL_SECONDS)[0]:
             if not self._waiting:
                 return False
         ray.get(granted)
         self._held.add(threading.current_thread())
-        ray.get(slot.open.remote(self._request, self._runtime))
+        ray.get(actor.open.remote(self._request, self._runtime))
         return True
 
-    def _attempt(self, order: Order, slot: Any, node: Node, shipping: threading.Lock) -> bool:
-        """Returns whether the slot is still of use."""
+    def _attempt(self, queued: QueuedJob, actor: Any, node: Node, shipping: threading.Lock) -> bool:
+        """Runs the job once, and queues it again if its worker dies. Returns whether the actor is still usable."""
         usable, loss = True, None
-        order.step = WEIGHTS
+        queued.step = WEIGHTS
         try:
-            if order.luggage is not None:
-                with shipping:  # a node's other slots then find the files there
-                    _ship(order.luggage, slot)
-            ray.get(slot.start.remote(order.job, order.luggage))
-            loss = self._follow(order, slot)
+            if queued.job_files is not None:
+                with shipping:  # a node's other actors then find the files there
+                    _ship(queued.job_files, actor)
+            ray.get(actor.start.remote(queued.job, queued.job_files))
+            loss = self._follow(queued, actor)
         except Exception as error:  # whatever it is, the cell must end
             if isinstance(error, RayError) and not isinstance(error, RayTaskError):
-                usable, loss = False, (order.step, "its Ray worker was lost", str(error))
+                usable, loss = False, (queued.step, "its Ray worker was lost", str(error))
             else:
-                self._report(order.job.cell_id, ("crashed", (WEIGHTS, f"{node.name}: {cause(error)}.", "")))
-        if loss is not None and order.job.steps:
-            order.losses += 1
+                self._report(queued, ("crashed", (WEIGHTS, f"{node.name}: {cause(error)}.", "")))
+        if loss is not None and queued.job.steps:
+            queued.losses += 1
             step, message, detail = loss
-            if order.losses < ATTEMPTS:
-                self._notice(f"{order.job.cell_id} is retried. On {node.name}, {message}.")
-                with self._changed:
-                    self._waiting.appendleft(order)
-                    self._changed.notify_all()
+            if queued.losses < ATTEMPTS:
+                self._send("notice", f"{queued.job.cell_id} is retried. On {node.name}, {message}.")
+                self.submit(queued)
                 return usable
-            self._report(order.job.cell_id, ("crashed", (step, f"{message} (tried {ATTEMPTS} times)", detail)))
-        self._report(order.job.cell_id, ENDED)
+            self._report(queued, ("crashed", (step, f"{message} (tried {ATTEMPTS} times)", detail)))
+        self._report(queued, ENDED)
         return usable
 
-    def _follow(self, order: Order, slot: Any) -> tuple[Any, ...] | None:
+    def _follow(self, queued: QueuedJob, actor: Any) -> tuple[Any, ...] | None:
         """Passes on the job's events. Returns the death of a measuring process, if there was one."""
         loss = None
         while True:
-            for name, arguments in ray.get(slot.events.remote()):
+            for name, arguments in ray.get(actor.events.remote()):
                 if (name, arguments) == ENDED:
                     return loss
-                order.step = arguments[0]
+                queued.step = arguments[0]
                 if name == "lost":
                     loss = loss or arguments
                     continue
                 if name != "progress":
-                    order.job = replace(order.job, steps=tuple(step for step in order.job.steps if step != order.step))
-                self._report(order.job.cell_id, (name, arguments))
+                    remaining = tuple(step for step in queued.job.steps if step != queued.step)
+                    queued.job = replace(queued.job, steps=remaining)
+                self._report(queued, (name, arguments))
 
 
-def _ship(luggage: Luggage, slot: Any) -> None:
-    """One chunk is under way at a time, so no file has to fit in memory or in Ray's object store."""
-    bundles = list({bundle.key: bundle for bundle in luggage.bundles}.values())
-    for bundle, names in zip(bundles, ray.get(slot.lacks.remote(bundles)), strict=True):
+def _ship(job_files: JobFiles, actor: Any) -> None:
+    """Sends the files that the node lacks, a chunk at a time, so that none has to fit in Ray's object store."""
+    file_sets = job_files.file_sets
+    for file_set, names in zip(file_sets, ray.get(actor.missing.remote(file_sets)), strict=True):
         for name in names:
-            for chunk in bundle.chunks(name):
-                ray.get(slot.receive.remote(bundle.key, name, bundle.files[name], chunk))
+            for chunk in file_set.chunks(name):
+                ray.get(actor.receive.remote(file_set.key, name, file_set.files[name], chunk))

@@ -12,9 +12,9 @@ from functools import cached_property, partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from qbench.execute.cluster.link import Link, Settings
-from qbench.execute.cluster.node import ENDED, Event, Request, installation
-from qbench.execute.cluster.shipping import Packer
+from qbench.execute.cluster.gateway_client import GatewayClient, Settings
+from qbench.execute.cluster.node import ENDED, Event, NodeRequest, installation
+from qbench.execute.cluster.shipping import FileSender
 from qbench.execute.identity import runtime_build
 from qbench.execute.jobs import WEIGHTS, Job, Sink, wait_for
 from qbench.execute.local import LocalExecutor
@@ -23,7 +23,7 @@ from qbench_kernels.errors import QbenchError
 
 _KNOCK_SECONDS = 5
 _CONNECT_SECONDS = 60
-_PATIENCE_SECONDS = 600  # for a device to come free, while the run holds none
+_WAIT_SECONDS = 600  # for a device to come free, while the run holds none
 _ADDRESS_REMEDY = "Give the head node's host:port or ray://host:port, or unset RAY_ADDRESS to start a local Ray."
 
 
@@ -34,7 +34,7 @@ class RayExecutor:
         cache: Cache,
         device: str,
         code: str,
-        packer: Packer,
+        sender: FileSender,
         notice: Callable[[str], None],
         runtimes: tuple[str, ...] = (),
     ) -> None:
@@ -42,11 +42,10 @@ class RayExecutor:
             raise QbenchError("--executor ray: Ray is not installed. Run `pip install 'ray>=2.61,<3'`.")
         if ":" in device:
             raise QbenchError(f"--device {device}: with --executor ray, Ray gives out the GPUs. Use --device cuda.")
-        self._here, self._code, self._packer, self._notice = here, code, packer, notice
-        self._cache = cache
-        request = Request(device, cache.reuse, installation(cache), runtimes)
-        self._settings = Settings(request, _PATIENCE_SECONDS, *_existing_cluster())
-        self._link: Link | None = None
+        self._here, self._cache, self._code, self._sender, self._notice = here, cache, code, sender, notice
+        request = NodeRequest(device, cache.reuse, installation(cache), runtimes)
+        self._settings = Settings(request, _WAIT_SECONDS, *_existing_cluster())
+        self._gateway: GatewayClient | None = None
         self._lock = threading.Lock()
         self._running: dict[str, tuple[Sink, Future[None]]] = {}
         self._failure: str | None = None
@@ -55,15 +54,15 @@ class RayExecutor:
         return dict(self._runtime)
 
     def submit(self, job: Job, sink: Sink) -> Callable[[], None]:
-        if self._link is None:
+        if self._gateway is None:
             request = replace(self._settings.request, device=self._runtime["device"])
             self._connect(replace(self._settings, request=request, runtime=self._runtime))
-        assert self._link is not None
-        luggage = None if self._settings.address is None else self._packer.pack(job)
+        assert self._gateway is not None
+        job_files = None if self._settings.address is None else self._sender.files_of(job)
         ended: Future[None] = Future()
         with self._lock:
             self._running[job.cell_id] = sink, ended
-        self._link.send((job, luggage))
+        self._gateway.send((job, job_files))
         if self._failure is not None:
             self._fail_all(self._failure)
         return partial(wait_for, ended)
@@ -73,37 +72,37 @@ class RayExecutor:
             running, self._running = self._running, {}
         for _, ended in running.values():
             ended.cancel()
-        link, self._link = self._link, None
-        if link is not None:
-            link.close()
+        gateway, self._gateway = self._gateway, None
+        if gateway is not None:
+            gateway.close()
 
     @cached_property
     def _runtime(self) -> dict[str, Any]:
         if self._settings.address is None:  # so a run that finds everything in the cache starts no Ray
             builds = {name: runtime_build(name, self._cache) for name in self._settings.request.runtimes}
             return self._here.describe() | {"code": self._code, "runtimes": builds}
-        _knock(self._settings.address)
+        _check_reachable(self._settings.address)
         return self._connect(self._settings)
 
     def _connect(self, settings: Settings) -> dict[str, Any]:
-        self._link = link = Link(settings)
-        kind, payload = link.receive(_CONNECT_SECONDS)
+        self._gateway = gateway = GatewayClient(settings)
+        kind, payload = gateway.receive(_CONNECT_SECONDS)
         if kind == "failed" and settings.address is None:
             raise QbenchError(f"--executor ray: a local Ray did not start: {payload}. Use --executor local.")
         if kind == "failed":
             raise QbenchError(f"cannot connect to Ray at {settings.address}: {payload}. {_ADDRESS_REMEDY}")
         while kind != "ready":
-            kind, payload = link.receive()
+            kind, payload = gateway.receive()
             if kind == "failed":
                 raise QbenchError(f"--executor ray: {payload}.")
             if kind == "notice":
                 self._notice(payload)
-        threading.Thread(target=self._listen, args=[link], daemon=True).start()
+        threading.Thread(target=self._listen, args=[gateway], daemon=True).start()
         return dict(payload)
 
-    def _listen(self, link: Link) -> None:
+    def _listen(self, gateway: GatewayClient) -> None:
         try:
-            while (message := link.receive())[0] != "failed":
+            while (message := gateway.receive())[0] != "failed":
                 if message[0] == "notice":
                     self._notice(message[1])
                 else:
@@ -134,7 +133,7 @@ class RayExecutor:
 
 
 def _existing_cluster() -> tuple[str | None, dict[str, Any] | None]:
-    """Its address, and the runtime environment that the caller gave it."""
+    """Returns the address of the cluster to join, if any, and the runtime environment that the caller gave it."""
     if address := os.environ.get("RAY_ADDRESS", "").strip():
         return None if address == "local" else address, None
     if (ray := sys.modules.get("ray")) is not None and ray.is_initialized():
@@ -143,8 +142,8 @@ def _existing_cluster() -> tuple[str | None, dict[str, Any] | None]:
     return None, None
 
 
-def _knock(address: str) -> None:
-    """Ray itself would retry a closed port for minutes."""
+def _check_reachable(address: str) -> None:
+    """Refuses an address where nothing listens. Ray itself would retry a closed port for minutes."""
     if address == "auto":
         return
     try:

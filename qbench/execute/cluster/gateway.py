@@ -6,7 +6,6 @@ socket closes, however the parent died, this process ends, and takes with it all
 """
 
 import os
-import queue
 import shutil
 import sys
 import threading
@@ -20,19 +19,20 @@ from typing import Any, NoReturn
 import psutil
 import ray
 
-from qbench.execute.cluster.dispatch import Dispatcher, Order
-from qbench.execute.cluster.link import Settings, end_processes
-from qbench.execute.cluster.private import start_private
-from qbench.execute.cluster.survey import cause, choose_device, live_nodes, survey
+from qbench.compat.ray import start_private
+from qbench.execute.cluster.dispatch import Dispatcher, QueuedJob
+from qbench.execute.cluster.gateway_client import Settings, end_processes
+from qbench.execute.cluster.node_discovery import cause, choose_device, choose_nodes, live_nodes
 
-_GOODBYE_SECONDS = 3
+_SHUTDOWN_SECONDS = 3
 
 
 class Gateway:
+    """Receives settings and then jobs from the run, and sends back (kind, payload) messages."""
+
     def __init__(self, connection: Connection, folder: Path) -> None:
         self._connection, self._folder = connection, folder
         self._sending = threading.Lock()
-        self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
 
     def serve(self) -> NoReturn:
         settings: Settings = self._connection.recv()
@@ -57,35 +57,26 @@ class Gateway:
             self._send("connected", None)
             nodes = live_nodes()
             request = replace(request, device=choose_device(request.device, nodes))
-            runtime, left_out = survey(request, nodes, self._notice)
-        self._send("ready", runtime)
-        dispatcher = Dispatcher(
-            request, runtime, settings.patience, lambda *event: self._send("event", event), self._notice
-        )
-        threading.Thread(target=self._forward, args=[dispatcher], daemon=True).start()
-        dispatcher.supervise(left_out)
-
-    def _forward(self, dispatcher: Dispatcher) -> None:
-        while True:
-            dispatcher.submit(self._orders.get())
+            runtime, left_out = choose_nodes(request, nodes, lambda text: self._send("notice", text))
+        self._dispatcher = Dispatcher(request, runtime, settings.wait_seconds, self._send)
+        self._send("ready", runtime)  # the run sends jobs only after this
+        self._dispatcher.supervise(left_out)
 
     def _listen(self, settings: Settings) -> NoReturn:
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    self._orders.put(Order(*self._connection.recv()))
+                    job, job_files = self._connection.recv()
+                    self._dispatcher.submit(QueuedJob(job, job_files))
             if settings.runtime is None:
-                # A cluster frees the devices at once on a goodbye, and otherwise when it notices the silence.
-                goodbye = threading.Thread(target=ray.shutdown, daemon=True)
-                goodbye.start()
-                goodbye.join(_GOODBYE_SECONDS)
+                # After a clean shutdown a cluster frees the devices at once, and otherwise only after a timeout.
+                shutdown = threading.Thread(target=ray.shutdown, daemon=True)
+                shutdown.start()
+                shutdown.join(_SHUTDOWN_SECONDS)
         finally:
             end_processes(psutil.Process().children(recursive=True))
             shutil.rmtree(self._folder, ignore_errors=True)
             os._exit(0)
-
-    def _notice(self, text: str) -> None:
-        self._send("notice", text)
 
     def _send(self, kind: str, payload: Any) -> None:
         with self._sending, suppress(OSError):

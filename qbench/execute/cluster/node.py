@@ -17,7 +17,7 @@ import qbench
 import qbench_kernels
 import qbench_quantizers
 from qbench.execute import identity
-from qbench.execute.cluster.shipping import Bundle, Depot, Luggage
+from qbench.execute.cluster.shipping import FileSet, JobFiles, NodeFileCache
 from qbench.execute.jobs import WEIGHTS, Job
 from qbench.execute.local import describe_here
 from qbench.execute.runner import Runner
@@ -29,41 +29,41 @@ from qbench_kernels.errors import QbenchError
 Event = tuple[str, tuple[Any, ...]]  # the name of a Sink's method and its arguments, or ENDED
 ENDED: Event = ("ended", ())
 
-_KIND = ("cpu", "cores", "threads", "device", "device_name", "kernels", "driver", "cuda", "code", "runtimes")
+_HARDWARE_FIELDS = ("cpu", "cores", "threads", "device", "device_name", "kernels", "driver", "cuda", "code", "runtimes")
 
 
 @dataclass(frozen=True)
-class Request:
+class NodeRequest:
     """What the driver asks of every node."""
 
     device: str
     reuse: bool
     installation: dict[str, str]
-    runtimes: tuple[str, ...] = ()  # the outside ones that cells run in
+    runtimes: tuple[str, ...] = ()  # those besides torch that cells run in
 
 
 def installation(cache: Cache) -> dict[str, str]:
-    """What a node must share with the driver. Its compiled core may differ, and goes into the figures' keys."""
+    """Returns the versions that a node must share with the driver. The compiled core may differ."""
     folders = [Path(str(package.__file__)).parent for package in (qbench, qbench_quantizers, qbench_kernels)]
     source = digest([cache.files_digest(folder, folder.rglob("*.py")) for folder in folders])[:8]
     versions = {"qbench": f"{qbench.__version__} (source {source})", "Python": platform.python_version()}
     return versions | identity.library_versions()
 
 
-def kind_of(runtime: dict[str, Any]) -> str:
-    """Equal for nodes whose figures may be stored under the same keys."""
-    return digest([runtime.get(key) for key in _KIND])
+def hardware_key(runtime: dict[str, Any]) -> str:
+    """Returns a key that is equal for nodes whose figures may be stored under the same keys."""
+    return digest([runtime.get(key) for key in _HARDWARE_FIELDS])
 
 
-def in_words(runtime: dict[str, Any]) -> str:
+def describe_hardware(runtime: dict[str, Any]) -> str:
     gpu = f"{runtime['device_name']}, " if runtime["device_name"] else ""
     gpu += f"driver {runtime['driver']}, " if runtime.get("driver") else ""
     threads = f"{runtime['threads']} of {runtime['cores']} cores"
-    outside = "".join(f", {one['version']} build {one['fingerprint'][:6]}" for one in runtime["runtimes"].values())
-    return f"{gpu}{runtime['cpu']}, {threads}, {runtime['kernels']} kernels, build {runtime['code'][:6]}{outside}"
+    runtimes = "".join(f", {one['version']} build {one['fingerprint'][:6]}" for one in runtime["runtimes"].values())
+    return f"{gpu}{runtime['cpu']}, {threads}, {runtime['kernels']} kernels, build {runtime['code'][:6]}{runtimes}"
 
 
-def probe(request: Request) -> dict[str, Any]:
+def probe(request: NodeRequest) -> dict[str, Any]:
     """Describes the node without reserving any of it."""
     _undo_ray_setting("OMP_NUM_THREADS")
     _undo_ray_setting("CUDA_VISIBLE_DEVICES")
@@ -71,49 +71,50 @@ def probe(request: Request) -> dict[str, Any]:
         return _describe(request, server, Cache(reuse=request.reuse))
 
 
-class Slot:
+class DeviceActor:
     """An actor that holds one device: a GPU, or all of a node's CPUs."""
 
     def __init__(self) -> None:
         _undo_ray_setting("OMP_NUM_THREADS")
-        self._server, self._outbox = ForkServer(), _Outbox()
+        self._server, self._sink = ForkServer(), _QueueSink()
 
     def granted(self) -> None:
         """Answers as soon as Ray has found room for the actor."""
 
-    def open(self, request: Request, wanted: dict[str, Any]) -> None:
+    def open(self, request: NodeRequest, wanted: dict[str, Any]) -> None:
         """Refuses unless this is the hardware that the run's figures are stored under."""
         cache = Cache(reuse=request.reuse)
         found = _describe(request, self._server, cache)
         found["threads"] = min(found["threads"], wanted["threads"])
-        if kind_of(found) != kind_of(wanted):
-            raise QbenchError(f"it is {in_words(found)}, and this run measures on {in_words(wanted)}")
-        self._depot, self._runner = Depot(cache), Runner(self._server, cache, request.device, wanted["threads"])
+        if hardware_key(found) != hardware_key(wanted):
+            raise QbenchError(f"it is {describe_hardware(found)}, and this run measures on {describe_hardware(wanted)}")
+        self._node_files = NodeFileCache(cache)
+        self._runner = Runner(self._server, cache, request.device, wanted["threads"])
 
-    def lacks(self, bundles: list[Bundle]) -> list[list[str]]:
-        self._depot.discard()
-        return [self._depot.lacks(bundle) for bundle in bundles]
+    def missing(self, file_sets: list[FileSet]) -> list[list[str]]:
+        self._node_files.discard()
+        return [self._node_files.missing(file_set) for file_set in file_sets]
 
     def receive(self, key: str, name: str, content: str, chunk: bytes) -> None:
-        self._depot.receive(key, name, content, chunk)
+        self._node_files.receive(key, name, content, chunk)
 
-    def start(self, job: Job, luggage: Luggage | None) -> None:
-        """With no luggage, this is the driver's own machine."""
-        job = job if luggage is None else self._depot.unpack(job, luggage)
-        threading.Thread(target=self._outbox.report, args=[self._runner.run, job], daemon=True).start()
+    def start(self, job: Job, job_files: JobFiles | None) -> None:
+        """Starts a job. `job_files` is None on the driver's own machine, which has the files already."""
+        job = job if job_files is None else self._node_files.relocate(job, job_files)
+        threading.Thread(target=self._sink.report, args=[self._runner.run, job], daemon=True).start()
 
     def events(self) -> list[Event]:
-        """Sleeps until there is news, so that it takes no time from a cell that is being timed."""
-        return self._outbox.take()
+        """Returns the new events. It sleeps until there are some, and so takes no time from a cell being timed."""
+        return self._sink.take()
 
 
-class _Outbox:
-    """A sink whose calls wait to be fetched."""
+class _QueueSink:
+    """A job's sink that queues each call as an event, for the driver to fetch."""
 
     def __init__(self) -> None:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
 
-    def report(self, run: Callable[[Job, "_Outbox"], None], job: Job) -> None:
+    def report(self, run: Callable[[Job, "_QueueSink"], None], job: Job) -> None:
         try:
             run(job, self)
         except Exception as error:  # no one else would see it
@@ -140,7 +141,7 @@ class _Outbox:
         self._events.put(("lost", (step, message, detail)))
 
 
-def _describe(request: Request, server: ForkServer, cache: Cache) -> dict[str, Any]:
+def _describe(request: NodeRequest, server: ForkServer, cache: Cache) -> dict[str, Any]:
     ours, theirs = installation(cache), request.installation
     differences = [
         f"{name} {ours.get(name, 'missing')} where the driver has {theirs.get(name, 'none')}"
@@ -156,7 +157,7 @@ def _describe(request: Request, server: ForkServer, cache: Cache) -> dict[str, A
 
 
 def _undo_ray_setting(name: str) -> None:
-    """Ray sets it from what a task reserves. The node's own value is the one in the raylet, this worker's parent."""
+    """Restores a variable that Ray sets from a task's reservation to its value in the raylet, this worker's parent."""
     os.environ.pop(name, None)
     with suppress(psutil.Error, KeyError):
         os.environ[name] = psutil.Process(os.getppid()).environ()[name]

@@ -5,7 +5,8 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 
 from qbench.data.hub import Hub
@@ -20,7 +21,7 @@ CHUNK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Bundle:
+class FileSet:
     """Files that keep their places relative to one another."""
 
     folder: Path  # on the driver
@@ -31,7 +32,7 @@ class Bundle:
         return digest(self.files)
 
     def chunks(self, name: str) -> Iterator[bytes]:
-        """The last is empty."""
+        """Yields a file in chunks, and then an empty one to mark its end."""
         try:
             with (self.folder / name).open("rb") as file:
                 while chunk := file.read(CHUNK_BYTES):
@@ -42,68 +43,60 @@ class Bundle:
 
 
 @dataclass(frozen=True)
-class Luggage:
-    """All that a job reads from the driver's disk."""
+class JobFiles:
+    """All the files that a job reads from the driver's disk."""
 
-    model: Bundle | None = None
-    include: Bundle | None = None
-    datasets: dict[str, Bundle] = field(default_factory=dict)
-    patterns: dict[str, list[Bundle]] = field(default_factory=dict)  # one file in each
+    include: FileSet | None = None  # the user's own task definitions
+    datasets: dict[str, FileSet] = field(default_factory=dict)
+    patterns: dict[str, list[FileSet]] = field(default_factory=dict)  # one file in each
     stock_tasks: Path | None = None  # where the driver has lm-eval
-    file: Bundle | None = None  # the shards of a scheme's GGUF file
-    checkpoint: Bundle | None = None  # a scheme's quantized checkpoint
-    processor: Bundle | None = None
+    gguf: FileSet | None = None  # the shards of a scheme's GGUF file
+    models: dict[str, FileSet] = field(default_factory=dict)  # by the name of the job's field
 
     @property
-    def bundles(self) -> list[Bundle]:
-        loose = [bundle for matches in self.patterns.values() for bundle in matches]
-        named = (self.model, self.file, self.checkpoint, self.processor, self.include)
-        return [bundle for bundle in (*named, *self.datasets.values(), *loose) if bundle]
+    def file_sets(self) -> list[FileSet]:
+        """Each distinct set, once."""
+        matches = chain.from_iterable(self.patterns.values())
+        every = (*self.models.values(), self.gguf, self.include, *self.datasets.values(), *matches)
+        return list({file_set.key: file_set for file_set in every if file_set}.values())
 
 
-class Packer:
-    """The driver's side."""
+class FileSender:
+    """Lists and hashes, on the driver, the files that each job needs."""
 
     def __init__(self, cache: Cache, include: Path | None, results: Path) -> None:
         self._cache, self._include, self._results = cache, include, results
-        self._models: dict[tuple[Path, tuple[str, ...]], Bundle] = {}
-        self._for_tasks: Luggage | None = None
+        self._model_files = lru_cache(None)(self._file_set)  # a model's cells all need the same
+        self._for_tasks: JobFiles | None = None
 
-    def pack(self, job: Job) -> Luggage:
-        luggage = Luggage()
+    def files_of(self, job: Job) -> JobFiles:
+        job_files, models = JobFiles(), {}
         if job.tasks.keys() & job.steps or job.items:
-            luggage = self._for_tasks = self._for_tasks or self._pack_tasks(job.access)
-        if job.file is not None:
-            shards = job.file.shards
-            luggage = replace(luggage, file=self._bundle(shards[0].parent, [shard.name for shard in shards]))
-        luggage = replace(luggage, processor=self._pack_model(job.processor))
-        return replace(luggage, model=self._pack_model(job.source), checkpoint=self._pack_model(job.checkpoint))
+            job_files = self._for_tasks = self._for_tasks or self._task_files(job.access)
+        for name in ("source", "checkpoint", "processor"):
+            source: ModelSource | None = getattr(job, name)
+            # A function may read any file, so a node needs the suite's folder in the same place.
+            if source is not None and source.ref.folder is not None and not source.ref.function:
+                models[name] = self._model_files(source.ref.folder, source.files)
+        gguf = self._file_set(job.file.shards[0].parent, [one.name for one in job.file.shards]) if job.file else None
+        return replace(job_files, gguf=gguf, models=models)
 
-    def _pack_model(self, source: ModelSource | None) -> Bundle | None:
-        # A function may read any file, so a node needs the suite's folder in the same place.
-        if source is None or (folder := source.ref.folder) is None or source.ref.function:
-            return None
-        # One folder may serve a model with its weights, and another with its config alone.
-        if (wanted := (folder, source.files)) not in self._models:
-            self._models[wanted] = self._bundle(*wanted)
-        return self._models[wanted]
-
-    def _pack_tasks(self, access: DataAccess) -> Luggage:
+    def _task_files(self, access: DataAccess) -> JobFiles:
         datasets, patterns = {}, {}
         stamper = Stamper(access.roots, self._cache, Hub(), patient=False)
         for source, stamp in access.stamps.items():
             kind, _, name = source.partition(":")
             if kind == "files":
-                patterns[name] = [self._bundle(file.parent, [file.name]) for file in access.roots.files(name)]
+                patterns[name] = [self._file_set(file.parent, [file.name]) for file in access.roots.files(name)]
             elif folder := access.roots.dataset(name):
-                datasets[name] = self._bundle(folder, _names(folder, files_under(folder)))
+                datasets[name] = self._file_set(folder, _names(folder, files_under(folder)))
             else:
                 continue
             if stamper.stamp(source) != stamp:
                 raise QbenchError(f'the data "{name}" changed during the run. Run again.')
-        return Luggage(None, self._pack_include(), datasets, patterns, _lm_eval_folder())
+        return JobFiles(self._include_files(), datasets, patterns, _lm_eval_folder())
 
-    def _pack_include(self) -> Bundle | None:
+    def _include_files(self) -> FileSet | None:
         if self._include is None:
             return None
         written = [path for path in (self._results.resolve(), self._cache.folder.resolve()) if path != self._include]
@@ -112,13 +105,13 @@ class Packer:
         # A task's own Python code may read any file beside it. YAML reads only YAML, and data, which travels apart.
         if not any(file.suffix == ".py" for file in files):
             files = [file for file in files if file.suffix in ("", ".yaml", ".yml")]
-        return self._bundle(self._include, _names(self._include, files))
+        return self._file_set(self._include, _names(self._include, files))
 
-    def _bundle(self, folder: Path, names: Iterable[str]) -> Bundle:
+    def _file_set(self, folder: Path, names: Iterable[str]) -> FileSet:
         files = {name: _content(folder / name, self._cache) for name in names}
         if outside := [name for name in files if Path(name).is_absolute() or ".." in Path(name).parts]:
             raise QbenchError(f"{folder}: {outside[0]} is outside the folder, so it cannot go to a node. Move it in.")
-        return Bundle(folder.absolute(), files)
+        return FileSet(folder.absolute(), files)
 
 
 @dataclass(frozen=True)
@@ -135,19 +128,19 @@ class _ShippedRoots(DataRoots):
         return self.patterns[pattern] if pattern in self.patterns else super().files(pattern)
 
 
-class Depot:
-    """A node's side: the copies in its cache, in a folder for each content."""
+class NodeFileCache:
+    """The copies of the driver's files in a node's cache, in a folder for each file set."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache, self._folder = cache, cache.folder / "shipped"
         self._arriving: Path | None = None
 
-    def lacks(self, bundle: Bundle) -> list[str]:
-        """A damaged copy counts as missing."""
-        folder = self._place(bundle)
+    def missing(self, file_set: FileSet) -> list[str]:
+        """Returns the names of the files that the node needs. A damaged copy counts as missing."""
+        folder = self._place(file_set)
         return [
             name
-            for name, content in bundle.files.items()
+            for name, content in file_set.files.items()
             if not (folder / name).is_file() or _content(folder / name, self._cache) != content
         ]
 
@@ -180,40 +173,35 @@ class Depot:
             shutil.rmtree(self._arriving.parent, ignore_errors=True)
             self._arriving = None
 
-    def unpack(self, job: Job, luggage: Luggage) -> Job:
-        source = self._moved(job.source, luggage.model)
-        if job.checkpoint is not None:
-            job = replace(job, checkpoint=self._moved(job.checkpoint, luggage.checkpoint))
-        if job.processor is not None:
-            job = replace(job, processor=self._moved(job.processor, luggage.processor))
-        if job.file is not None and luggage.file is not None:
-            shards = tuple(self._place(luggage.file) / name for name in luggage.file.files)
+    def relocate(self, job: Job, job_files: JobFiles) -> Job:
+        """Returns the job with its paths pointing at this node's copies."""
+        for name, file_set in job_files.models.items():
+            source = getattr(job, name)
+            job = replace(job, **{name: replace(source, ref=replace(source.ref, folder=self._place(file_set)))})
+        if job.file is not None and job_files.gguf is not None:
+            shards = tuple(self._place(job_files.gguf) / name for name in job_files.gguf.files)
             job = replace(job, file=replace(job.file, shards=shards))
         roots = _ShippedRoots(
             (self._folder,),
-            {name: self._place(bundle) for name, bundle in luggage.datasets.items()},
+            {name: self._place(file_set) for name, file_set in job_files.datasets.items()},
             {
-                pattern: [self._place(bundle) / name for bundle in matches for name in bundle.files]
-                for pattern, matches in luggage.patterns.items()
+                pattern: [self._place(file_set) / name for file_set in matches for name in file_set.files]
+                for pattern, matches in job_files.patterns.items()
             },
         )
         # The node may reach a hub that the driver cannot. A task's fingerprint shows whether the items are the same.
         stamps = {name: stamp for name, stamp in job.access.stamps.items() if not stamp.startswith(UNREACHABLE)}
-        move, tasks = self._task_mover(luggage), {}
+        move, tasks = self._task_mover(job_files), {}
         for step in job.tasks.keys() & job.steps:
             request, fingerprint = job.tasks[step]
             entries = [replace(entry, file=entry.file and move(Path(entry.file))) for entry in request.entries]
             tasks[step] = replace(request, entries=entries), fingerprint
-        access = DataAccess(roots, self._cache.datasets, stamps)
-        return replace(job, source=source, access=access, tasks=tasks)
+        return replace(job, access=DataAccess(roots, self._cache.datasets, stamps), tasks=tasks)
 
-    def _moved(self, source: ModelSource, bundle: Bundle | None) -> ModelSource:
-        return source if bundle is None else replace(source, ref=replace(source.ref, folder=self._place(bundle)))
-
-    def _task_mover(self, luggage: Luggage) -> Callable[[Path], str]:
-        moves = [(luggage.stock_tasks, _lm_eval_folder())]
-        if luggage.include is not None:
-            moves.append((luggage.include.folder, self._place(luggage.include)))
+    def _task_mover(self, job_files: JobFiles) -> Callable[[Path], str]:
+        moves = [(job_files.stock_tasks, _lm_eval_folder())]
+        if job_files.include is not None:
+            moves.append((job_files.include.folder, self._place(job_files.include)))
 
         def move(file: Path) -> str:
             for old, new in moves:
@@ -223,8 +211,8 @@ class Depot:
 
         return move
 
-    def _place(self, bundle: Bundle) -> Path:
-        return self._folder / bundle.key
+    def _place(self, file_set: FileSet) -> Path:
+        return self._folder / file_set.key
 
 
 def _content(file: Path, cache: Cache) -> str:

@@ -1,4 +1,7 @@
-"""A Ray of one node that listens on loopback only, and talks to no other host."""
+"""Starts a private Ray: one node that listens on loopback only, and talks to no other host.
+
+That takes a patch and settings that Ray does not document for this use.
+"""
 
 import secrets
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ _OBJECT_STORE_BYTES = 128 << 20  # only jobs and measurements pass through it
 
 
 def private_environment() -> dict[str, str]:
-    """Ray reads these as it is imported."""
+    """Returns the variables that must be set before Ray is imported."""
     return {
         # Despite its name it holds on Linux too: Ray binds to 127.0.0.1, and looks for no outward route.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -23,9 +26,9 @@ def private_environment() -> dict[str, str]:
 
 @contextmanager
 def without_api_server() -> Iterator[None]:
-    """Even with the dashboard and usage statistics off, that process asks cloud metadata services where it is.
+    """Keeps Ray from starting its API server, which it has no option for.
 
-    Ray has no option to leave it out.
+    Even with the dashboard and usage statistics off, that process asks cloud metadata services where it is.
     """
     with mock.patch("ray._private.node.Node.start_api_server"):
         yield

@@ -8,7 +8,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from qbench.execute.cluster.node import Request, in_words, kind_of, probe
+from qbench.execute.cluster.node import NodeRequest, describe_hardware, hardware_key, probe
 from qbench_kernels.errors import QbenchError
 
 _PROBE_SECONDS = 180  # a cold node may have to build a runtime environment, and import torch
@@ -26,10 +26,11 @@ class Node:
         return NodeAffinitySchedulingStrategy(self.id, soft=False)
 
     def slots(self, device: str) -> int:
+        """Returns how many cells it can run at once."""
         return self.gpus if device == "cuda" else 1
 
     def threads(self, device: str) -> int:
-        """For each slot."""
+        """Returns the threads that each of its devices gets."""
         return max(int(self.cpus) // self.slots(device), 1)
 
     def reservation(self, device: str) -> dict[str, float]:
@@ -39,7 +40,7 @@ class Node:
 
 
 def live_nodes() -> list[Node]:
-    """Those that take work; a head node often offers no CPUs."""
+    """Returns the nodes that take work; a head node often offers no CPUs."""
     nodes = [
         Node(
             node["NodeID"],
@@ -54,7 +55,7 @@ def live_nodes() -> list[Node]:
 
 
 def cause(error: BaseException) -> str:
-    """One line, without the traceback that Ray wraps it in."""
+    """Returns an error's message on one line, without the traceback that Ray wraps it in."""
     if isinstance(error, RayTaskError):
         error = error.cause
     if isinstance(error, QbenchError):
@@ -72,8 +73,10 @@ def choose_device(requested: str, nodes: list[Node]) -> str:
     return requested if requested != "auto" else "cuda" if has_gpus else "cpu"
 
 
-def survey(request: Request, nodes: list[Node], notice: Callable[[str], None]) -> tuple[dict[str, Any], set[str]]:
-    """The kind of node that can run the most cells at once, and the ids of the nodes that are left out."""
+def choose_nodes(
+    request: NodeRequest, nodes: list[Node], notice: Callable[[str], None]
+) -> tuple[dict[str, Any], set[str]]:
+    """Returns the hardware that can run the most cells at once, and the ids of the nodes that are left out."""
     task = ray.remote(num_cpus=0, max_calls=1, max_retries=1)(probe)
     asked = {
         node: task.options(scheduling_strategy=node.pin).remote(request) for node in nodes if node.slots(request.device)
@@ -96,13 +99,13 @@ def survey(request: Request, nodes: list[Node], notice: Callable[[str], None]) -
         raise QbenchError(f"no node of the cluster can run cells.{reasons}")
 
     def rank(runtime: dict[str, Any]) -> tuple[int, int, str]:
-        alike = [node for node, other in found.items() if kind_of(other) == kind_of(runtime)]
-        return sum(node.slots(request.device) for node in alike), runtime["threads"], kind_of(runtime)
+        alike = [node for node, other in found.items() if hardware_key(other) == hardware_key(runtime)]
+        return sum(node.slots(request.device) for node in alike), runtime["threads"], hardware_key(runtime)
 
     chosen = max(found.values(), key=rank)
     for node, runtime in found.items():
-        if kind_of(runtime) != kind_of(chosen):
-            refused[node] = f"it is {in_words(runtime)}, and this run measures on {in_words(chosen)}"
+        if hardware_key(runtime) != hardware_key(chosen):
+            refused[node] = f"it is {describe_hardware(runtime)}, and this run measures on {describe_hardware(chosen)}"
     for node, why in refused.items():
         notice(f"Ray {node.name} is left out: {why}.")
     return chosen, {node.id for node in refused}

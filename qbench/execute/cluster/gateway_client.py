@@ -1,4 +1,4 @@
-"""The run's handle on the gateway process."""
+"""Starts the gateway process, exchanges messages with it, and ends it."""
 
 import os
 import shutil
@@ -15,23 +15,23 @@ from typing import Any
 
 import psutil
 
-from qbench.execute.cluster.node import Request
-from qbench.execute.cluster.private import private_environment
+from qbench.compat.ray import private_environment
+from qbench.execute.cluster.node import NodeRequest
 
-_PARTING_SECONDS = 5
+_EXIT_SECONDS = 5
 _SHORT_PATH = 20  # Ray's sockets lie deep in its folder, and a socket's path holds about 100 bytes
 
 
 @dataclass(frozen=True)
 class Settings:
-    request: Request
-    patience: float
+    request: NodeRequest
+    wait_seconds: float  # for a device to come free
     address: str | None = None
     runtime_env: dict[str, Any] | None = None
     runtime: dict[str, Any] | None = None  # this machine's, when the gateway is to start a Ray on it
 
 
-class Link:
+class GatewayClient:
     def __init__(self, settings: Settings) -> None:
         parent = None if len(tempfile.gettempdir()) <= _SHORT_PATH else "/tmp"
         self._folder = tempfile.mkdtemp(prefix="qbench-", dir=parent)
@@ -58,13 +58,13 @@ class Link:
             self._connection.send(message)
 
     def receive(self, seconds: float | None = None) -> tuple[str, Any]:
-        """Trouble comes as a message too, of the kind "failed"."""
+        """Returns the next message's kind and payload. A timeout or a dead gateway gives the kind "failed"."""
         try:
             if not self._connection.poll(seconds):
                 return "failed", f"there was no answer in {seconds:g} s"
             kind, payload = self._connection.recv()
         except (EOFError, OSError):
-            return "failed", f"Ray's driver exited{self._last_words()}"
+            return "failed", f"Ray's driver exited{self._last_output()}"
         return kind, payload
 
     def close(self) -> None:
@@ -76,14 +76,14 @@ class Link:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # which also wakes a thread that is receiving
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_PARTING_SECONDS)
+            self._process.wait(_EXIT_SECONDS)
         end_processes(started)
         self._process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
         for resource in (self._connection, self._socket, self._log):
             resource.close()
 
-    def _last_words(self) -> str:
+    def _last_output(self) -> str:
         with suppress(OSError, ValueError, IndexError):
             self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 1000))
             return ": " + self._log.read().decode(errors="replace").strip().splitlines()[-1].rstrip(".")
@@ -91,11 +91,11 @@ class Link:
 
 
 def end_processes(processes: list[psutil.Process]) -> None:
-    """Ray's processes leave their parent's group, so each is ended by itself."""
+    """Kills each process and waits for it. Ray's processes leave their parent's group, so a group kill misses them."""
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
-    deadline = time.monotonic() + _PARTING_SECONDS
+    deadline = time.monotonic() + _EXIT_SECONDS
     for process in processes:
         with suppress(psutil.Error):
             while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
