@@ -15,7 +15,7 @@ from onnxruntime import quantization
 from transformers import AutoTokenizer
 
 import qbench.onnx
-from qbench_quantizers.onnx.sessions import Session
+from qbench_quantizers.onnx.running.sessions import Session
 from real_tasks import data_folder
 from resnet18 import export_resnet18, sample_images
 

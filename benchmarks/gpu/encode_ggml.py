@@ -58,11 +58,11 @@ def _seconds(encoder: ggml.BlockEncoder, weight: torch.Tensor, importance: torch
 
 def _file_rows(device: torch.device) -> Iterator[dict[str, Any]]:
     """`gguf quantize` from planning to the synced output, with the input in the page cache and torch imported."""
-    from qbench_quantizers.gguf import quantize
-    from qbench_quantizers.gguf.encoders import choose_encoder
-    from qbench_quantizers.gguf.file_plan import plan_file
-    from qbench_quantizers.gguf.header import open_model
-    from qbench_quantizers.gguf.request import Request
+    from qbench_quantizers.gguf.container.header import open_model
+    from qbench_quantizers.gguf.quantizing import quantize
+    from qbench_quantizers.gguf.quantizing.encoders import choose_encoder
+    from qbench_quantizers.gguf.quantizing.file_plan import plan_file
+    from qbench_quantizers.gguf.quantizing.request import Request
 
     threads = quantize.thread_count(os.cpu_count())
     with tempfile.TemporaryDirectory() as name:
@@ -87,8 +87,8 @@ def _file_rows(device: torch.device) -> Iterator[dict[str, Any]]:
 
 def _write_model(path: Path, device: torch.device) -> int:
     """Returns its number of weights."""
-    from qbench_quantizers.gguf.tensors import TensorInfo
-    from qbench_quantizers.gguf.writer import write_file
+    from qbench_quantizers.gguf.container.tensors import TensorInfo
+    from qbench_quantizers.gguf.container.writer import write_file
 
     width, inner = SHAPE
     shapes = {"attn_q": (width, width), "attn_k": (1024, width), "attn_v": (1024, width), "attn_output": (width, width)}

@@ -63,7 +63,7 @@ def imatrix(
     from qbench.report.text import counted
     from qbench.store.files import user_path
     from qbench.suite.schema import USUAL_CONTEXT
-    from qbench_quantizers.gguf.request import parse_device
+    from qbench_quantizers.gguf.quantizing.request import parse_device
 
     path, device = _output(out, user_path(text)), parse_device(device)
     content = read_option("--text", text, chunks and chunks * (context or USUAL_CONTEXT), calibration=True)

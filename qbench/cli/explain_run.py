@@ -23,7 +23,7 @@ from qbench.store.outputs import discard_previous, set_aside
 from qbench.suite.load import Suite, find_tasks, task_requests
 from qbench.suite.schema import Fidelity, Tasks
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.gguf.request import parse_device
+from qbench_quantizers.gguf.quantizing.request import parse_device
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.planning.third_party import Checkpoint
 

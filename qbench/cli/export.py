@@ -47,8 +47,8 @@ def export(
     from qbench.report.text import size
     from qbench.store.files import user_path
     from qbench.suite.messages import at
-    from qbench_quantizers.export.folders import GGUF, ONNX, check_destination, drafting_folder, parse_target
-    from qbench_quantizers.gguf.request import parse_device
+    from qbench_quantizers.export.destinations import GGUF, ONNX, check_destination, drafting_folder, parse_target
+    from qbench_quantizers.gguf.quantizing.request import parse_device
 
     with at("--to"):
         target = parse_target(to, ONNX)

@@ -17,7 +17,7 @@ from qbench.suite.load import Suite
 from qbench.suite.workloads import fit_scheme
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.onnx.files import check_destination, read_model, side_file
+from qbench_quantizers.onnx.graph.files import check_destination, read_model, side_file
 from qbench_quantizers.planning.scheme import Scheme, for_onnx
 
 _WORK = "qbench.measure.workloads.exporting:"

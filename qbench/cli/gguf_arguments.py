@@ -17,9 +17,15 @@ from typing import NoReturn, TypeVar
 from qbench.store.files import read_text, user_path
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.common.expressions import Expression
-from qbench_quantizers.gguf.file_types import COPY, FILE_TYPES, find_file_type, parse_file_type, parse_tensor_type
-from qbench_quantizers.gguf.quantize import DEFAULT_MEMORY
-from qbench_quantizers.gguf.request import (
+from qbench_quantizers.gguf.container.file_types import (
+    COPY,
+    FILE_TYPES,
+    find_file_type,
+    parse_file_type,
+    parse_tensor_type,
+)
+from qbench_quantizers.gguf.quantizing.quantize import DEFAULT_MEMORY
+from qbench_quantizers.gguf.quantizing.request import (
     Request,
     parse_effort,
     parse_layers,

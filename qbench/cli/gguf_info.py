@@ -9,9 +9,9 @@ from typing import Any
 
 from qbench.cli.lines import aligned, print_lines
 from qbench.report import text
-from qbench_quantizers.gguf.header import GgufFile, open_file, open_model
-from qbench_quantizers.gguf.tensors import TensorInfo, ggml_name
-from qbench_quantizers.gguf.values import Value
+from qbench_quantizers.gguf.container.header import GgufFile, open_file, open_model
+from qbench_quantizers.gguf.container.tensors import TensorInfo, ggml_name
+from qbench_quantizers.gguf.container.values import Value
 
 _SHOWN_ITEMS, _SHOWN_CHARACTERS = 6, 100
 

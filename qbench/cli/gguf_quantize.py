@@ -12,11 +12,11 @@ from qbench.cli.gguf_arguments import parse_arguments
 from qbench.cli.gguf_info import shape_text, size_text, type_totals
 from qbench.cli.lines import aligned, print_lines
 from qbench.report import text
-from qbench_quantizers.gguf import quantize
-from qbench_quantizers.gguf.encoders import choose_encoder
-from qbench_quantizers.gguf.file_plan import FilePlan, Step, plan_file
-from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.gguf.tensors import ggml_name
+from qbench_quantizers.gguf.container.header import open_model
+from qbench_quantizers.gguf.container.tensors import ggml_name
+from qbench_quantizers.gguf.quantizing import quantize
+from qbench_quantizers.gguf.quantizing.encoders import choose_encoder
+from qbench_quantizers.gguf.quantizing.file_plan import FilePlan, Step, plan_file
 
 
 def run_quantize(words: Sequence[str]) -> None:

@@ -31,7 +31,7 @@ from qbench.store.files import as_argument, user_path
 from qbench.store.housekeeping import in_use
 from qbench.suite.schema import BUILTIN_TEXT
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.gguf.request import parse_device
+from qbench_quantizers.gguf.quantizing.request import parse_device
 
 _FOR_GGUF = (recipe.SCRIPT, recipe.TYPES, recipe.IMATRIX_FILE)
 

@@ -11,9 +11,9 @@ from filelock import FileLock
 from qbench.data.model_files import listing, matching, model_files, processor_files
 from qbench.store.cache import Cache, digest
 from qbench_quantizers import checkpoint
+from qbench_quantizers.checkpoint.companions import VOCABULARIES
 from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.export.companions import VOCABULARIES
 
 _OF_A_TOKENIZER = (*VOCABULARIES, "merges.txt", "*.codes", "tokenizer*.json", "*tokens*.json")
 

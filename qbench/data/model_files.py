@@ -6,9 +6,9 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
+from qbench_quantizers.checkpoint.companions import COMPANIONS, EMBEDDER
 from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, weight_names
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.export.companions import COMPANIONS, EMBEDDER
 from qbench_quantizers.saving.manifest import MANIFEST, read_manifest
 
 # sentence-transformers keeps its pooling and dense layers in folders such as 1_Pooling.

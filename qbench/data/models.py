@@ -281,7 +281,7 @@ def _base_ref(adapter: ModelRef, settings: dict[str, Any]) -> ModelRef:
 def _own_files(ref: ModelRef, folder: Path) -> tuple[str, ...]:
     names = processor_files(folder)
     if ref.onnx is not None:
-        from qbench_quantizers.onnx.files import read_model
+        from qbench_quantizers.onnx.graph.files import read_model
 
         side_files = read_model(folder / ref.onnx).files[1:]
         names += [ref.onnx, *(os.path.relpath(file, folder) for file in side_files)]

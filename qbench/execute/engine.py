@@ -44,7 +44,7 @@ from qbench.suite.load import CellSpec, load_suite
 from qbench.suite.messages import at
 from qbench.suite.workloads import quality_metrics, sections_for
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.gguf.request import parse_device
+from qbench_quantizers.gguf.quantizing.request import parse_device
 from qbench_quantizers.layers.user_kernels import warn_if_left_behind
 
 _UNTRAINED = "the weights are random, so it would mean nothing"

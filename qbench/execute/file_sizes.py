@@ -39,6 +39,6 @@ def _checkpoint_files(folder: Path) -> list[Path]:
 
 
 def _onnx_files(path: Path) -> list[Path]:
-    from qbench_quantizers.onnx.files import read_model  # It imports onnx, which is slow.
+    from qbench_quantizers.onnx.graph.files import read_model  # It imports onnx, which is slow.
 
     return list(read_model(path).files)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.foreign.running import quantize_outside
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.layers.sites import Site, site_of
 from qbench_quantizers.methods.packing import whole_transform
@@ -17,6 +16,7 @@ from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import quantize
+from qbench_quantizers.third_party.running import quantize_outside
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from qbench.measure.inputs import Progress
 from qbench.measure.windows import calibration_windows, usual_context, worded_as_flags
 from qbench.suite.schema import Calibration
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.gguf.architectures import HEAD, places
-from qbench_quantizers.gguf.checkpoint import check_apart, load_skeleton
-from qbench_quantizers.gguf.convert import check_convertible, convert
-from qbench_quantizers.gguf.importance import write_imatrix
-from qbench_quantizers.gguf.tokenizers import load_tokenizer
+from qbench_quantizers.gguf.container.importance import write_imatrix
+from qbench_quantizers.gguf.conversion.architectures import HEAD, places
+from qbench_quantizers.gguf.conversion.checkpoint import check_apart, load_skeleton
+from qbench_quantizers.gguf.conversion.convert import check_convertible, convert
+from qbench_quantizers.gguf.tokenizer.metadata import load_tokenizer
 from qbench_quantizers.methods.imatrix import collect_squares
 
 

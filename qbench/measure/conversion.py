@@ -11,10 +11,10 @@ import torch
 from qbench.measure import dtypes, importance, loading
 from qbench.store.files import replacing
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.gguf import architectures
-from qbench_quantizers.gguf.convert import check_convertible, convert
-from qbench_quantizers.gguf.importance import write_imatrix
-from qbench_quantizers.gguf.quantize import quantize_file
+from qbench_quantizers.gguf.container.importance import write_imatrix
+from qbench_quantizers.gguf.conversion import architectures
+from qbench_quantizers.gguf.conversion.convert import check_convertible, convert
+from qbench_quantizers.gguf.quantizing.quantize import quantize_file
 from qbench_quantizers.planning.methods.choice import is_steered
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import plan_model

@@ -22,9 +22,9 @@ from qbench.measure.windows import (
 from qbench.store.cache import Cache
 from qbench.suite.schema import Calibration
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.foreign.running import check_outside
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import plan_model
+from qbench_quantizers.third_party.running import check_outside
 
 
 class Explainer:

@@ -12,10 +12,10 @@ from qbench.measure.inputs import MetadataReport
 from qbench.runtimes.llama import tokenize
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import reading
-from qbench_quantizers.export.sources import source_folders
-from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.gguf.metadata_check import check_metadata
-from qbench_quantizers.gguf.stop_tokens import generation_stops
+from qbench_quantizers.checkpoint.sources import source_folders
+from qbench_quantizers.gguf.container.header import open_model
+from qbench_quantizers.gguf.tokenizer.metadata_check import check_metadata
+from qbench_quantizers.gguf.tokenizer.stop_tokens import generation_stops
 
 _REMEDY = (
     "Convert the model again, or set the keys with `qbench gguf quantize --override-kv KEY=TYPE:VALUE IN OUT COPY`."

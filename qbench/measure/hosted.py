@@ -23,8 +23,8 @@ from qbench.store.measurement import Measurement
 from qbench.store.samples import Samples
 from qbench.suite.schema import Speed
 from qbench_quantizers.formats.ggml import with_effort
-from qbench_quantizers.gguf.architectures import sliding_window
-from qbench_quantizers.gguf.header import open_model
+from qbench_quantizers.gguf.container.header import open_model
+from qbench_quantizers.gguf.conversion.architectures import sliding_window
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import plan_model, quantize
 

@@ -9,9 +9,9 @@ from qbench.measure.inputs import Round
 from qbench.store.measurement import Measurement
 from qbench_kernels.gpu.trust import KernelWarning
 from qbench_quantizers.activations.state import is_quantizer, quantizer_paths
-from qbench_quantizers.foreign import storage
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.quantize import kernel_paths
+from qbench_quantizers.third_party import storage
 
 _FOREIGN = "_qbench_foreign"
 

@@ -4,7 +4,7 @@ import pickle
 import sys
 
 from qbench.measure.resident import peak_bytes, resident_bytes
-from qbench_quantizers.onnx.sessions import Session
+from qbench_quantizers.onnx.running.sessions import Session
 
 if __name__ == "__main__":
     path, threads, feed = pickle.load(sys.stdin.buffer)

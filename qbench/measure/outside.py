@@ -24,8 +24,6 @@ from qbench_quantizers.checkpoint.models import from_pretrained
 from qbench_quantizers.checkpoint.tensors import check_left_out
 from qbench_quantizers.common.errors import at
 from qbench_quantizers.common.expressions import Expression
-from qbench_quantizers.foreign import storage
-from qbench_quantizers.foreign.checkpoints import OTHER_TENSORS, library_of, plan_checkpoint, read_headers, tied_as
 from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.layers.sites import site_of
 from qbench_quantizers.plan import Plan, PlanEntry
@@ -33,6 +31,8 @@ from qbench_quantizers.planning.methods.choice import transforms
 from qbench_quantizers.planning.methods.registry import steps_of
 from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving import manifest
+from qbench_quantizers.third_party import storage
+from qbench_quantizers.third_party.checkpoints import OTHER_TENSORS, library_of, plan_checkpoint, read_headers, tied_as
 
 _CPU = torch.device("cpu")
 # A model is not whole without these. It may be without others, such as a KV cache's scales or zero points of 0.

@@ -32,12 +32,12 @@ from qbench.suite.messages import at
 from qbench.suite.schema import PREFIXED, Calibration
 from qbench_kernels import core, gpu
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.foreign.checkpoints import tied_as
-from qbench_quantizers.foreign.running import check_outside, plan_outside
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving.streaming import can_stream
+from qbench_quantizers.third_party.checkpoints import tied_as
+from qbench_quantizers.third_party.running import check_outside, plan_outside
 
 
 def describe_runtime(device: str) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class Inspector:
         if scheme is not None and scheme.outside is not None:
             return plan_outside(self._skeleton(), scheme.outside)
         if scheme is not None and scheme.runtime is not None:
-            from qbench_quantizers.gguf.convert import check_convertible  # it imports gguf, which is slow
+            from qbench_quantizers.gguf.conversion.convert import check_convertible  # it imports gguf, which is slow
 
             check_convertible(self.folder, tokenizer=False)
         return plan_model(self._skeleton(), scheme)

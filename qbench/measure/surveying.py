@@ -30,10 +30,10 @@ from qbench.suite.schema import PREFIXED, Calibration
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.formats import Floats, get_format, needs_importance
 from qbench_quantizers.formats.ggml import with_effort
-from qbench_quantizers.gguf import architectures
-from qbench_quantizers.gguf.convert import check_convertible
-from qbench_quantizers.gguf.file_plan import POOR_WITHOUT_IMPORTANCE
-from qbench_quantizers.gguf.importance import write_imatrix
+from qbench_quantizers.gguf.container.importance import write_imatrix
+from qbench_quantizers.gguf.conversion import architectures
+from qbench_quantizers.gguf.conversion.convert import check_convertible
+from qbench_quantizers.gguf.quantizing.file_plan import POOR_WITHOUT_IMPORTANCE
 from qbench_quantizers.layers.sites import Site, site_of
 from qbench_quantizers.layers.stored_dtypes import note_dtypes
 from qbench_quantizers.methods.imatrix import Squares, collect_squares, importances

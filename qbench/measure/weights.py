@@ -19,13 +19,13 @@ from qbench_quantizers.activations.places import KV_CACHE
 from qbench_quantizers.checkpoint.files import first_line
 from qbench_quantizers.checkpoint.models import checkpoint_notices
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.foreign.running import check_outside, quantize_outside
-from qbench_quantizers.foreign.storage import allow_views
 from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import plan_model, quantize, warm_up_encoders
+from qbench_quantizers.third_party.running import check_outside, quantize_outside
+from qbench_quantizers.third_party.storage import allow_views
 
 _CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 1 << 20, 1 << 23
 

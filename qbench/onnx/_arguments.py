@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from qbench.store.files import user_path
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.onnx.feeds import Feeds, read_feeds
-from qbench_quantizers.onnx.files import Model
-from qbench_quantizers.onnx.images import Normalization
-from qbench_quantizers.onnx.signature import inputs_of
+from qbench_quantizers.onnx.graph.files import Model
+from qbench_quantizers.onnx.running.feeds import Feeds, read_feeds
+from qbench_quantizers.onnx.running.images import Normalization
+from qbench_quantizers.onnx.running.signature import inputs_of
 
 PathLike = str | os.PathLike[str]
 Samples = PathLike | NDArray[Any] | Mapping[str, NDArray[Any]]

@@ -15,11 +15,11 @@ from qbench.onnx._errors import Agreement, agreements, weight_errors
 from qbench.onnx._info import describe
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.errors import at
-from qbench_quantizers.onnx.files import read_model
-from qbench_quantizers.onnx.preparing import normalize
-from qbench_quantizers.onnx.sessions import Feed, RuntimeRefusal, Session
-from qbench_quantizers.onnx.signature import random_feeds
-from qbench_quantizers.onnx.weights import find_weights
+from qbench_quantizers.onnx.graph.files import read_model
+from qbench_quantizers.onnx.graph.preparing import normalize
+from qbench_quantizers.onnx.quantizing.weights import find_weights
+from qbench_quantizers.onnx.running.sessions import Feed, RuntimeRefusal, Session
+from qbench_quantizers.onnx.running.signature import random_feeds
 
 if TYPE_CHECKING:
     from qbench.store.results import Metric

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench_quantizers.onnx.decoding import Decoder
-from qbench_quantizers.onnx.files import Model, type_name
-from qbench_quantizers.onnx.sessions import Feed
-from qbench_quantizers.onnx.weights import FLOATS, Weight, find_weights
+from qbench_quantizers.onnx.graph.files import Model, type_name
+from qbench_quantizers.onnx.quantizing.decoding import Decoder
+from qbench_quantizers.onnx.quantizing.weights import FLOATS, Weight, find_weights
+from qbench_quantizers.onnx.running.sessions import Feed
 
 _CHUNK = 1 << 16
 

@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import replace
 
-from qbench_quantizers.onnx.feeds import Feeds
+from qbench_quantizers.onnx.running.feeds import Feeds
 
 _ONE_IN, _MOST = 4, 16
 

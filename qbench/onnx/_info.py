@@ -6,9 +6,9 @@ from typing import Any
 
 from qbench.onnx._arguments import PathLike, as_path
 from qbench_quantizers.common.errors import at
-from qbench_quantizers.onnx.files import Model, nbytes, read_model, type_name
-from qbench_quantizers.onnx.graphs import all_nodes, all_tensors, operator, opset_of
-from qbench_quantizers.onnx.signature import Port, inputs_of, port
+from qbench_quantizers.onnx.graph.files import Model, nbytes, read_model, type_name
+from qbench_quantizers.onnx.graph.graphs import all_nodes, all_tensors, operator, opset_of
+from qbench_quantizers.onnx.running.signature import Port, inputs_of, port
 
 
 def info(model: PathLike) -> dict[str, Any]:

@@ -13,14 +13,14 @@ from qbench.onnx._held_out import hold_out
 from qbench.onnx._outputs import check_own_output, output_path, remember_output
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.errors import at
-from qbench_quantizers.onnx.feeds import Feeds
-from qbench_quantizers.onnx.files import Model, check_destination, drafting, read_model
-from qbench_quantizers.onnx.graphs import all_nodes, opset_of
-from qbench_quantizers.onnx.packing import pack, plan_model
-from qbench_quantizers.onnx.preparing import normalize
-from qbench_quantizers.onnx.sessions import RuntimeRefusal, Session
-from qbench_quantizers.onnx.signature import random_feeds
-from qbench_quantizers.onnx.weights import find_weights
+from qbench_quantizers.onnx.graph.files import Model, check_destination, drafting, read_model
+from qbench_quantizers.onnx.graph.graphs import all_nodes, opset_of
+from qbench_quantizers.onnx.graph.preparing import normalize
+from qbench_quantizers.onnx.quantizing.packing import pack, plan_model
+from qbench_quantizers.onnx.quantizing.weights import find_weights
+from qbench_quantizers.onnx.running.feeds import Feeds
+from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
+from qbench_quantizers.onnx.running.signature import random_feeds
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import KEEP, parse_scheme
 from qbench_quantizers.ranges.estimators import estimator_name

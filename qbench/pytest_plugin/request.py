@@ -20,9 +20,9 @@ from qbench.suite.load import find_tasks, task_requests
 from qbench.suite.messages import at, explain
 from qbench.suite.schema import Document, Gate
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.foreign.running import check_outside
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
 from qbench_quantizers.quantize import plan_model
+from qbench_quantizers.third_party.running import check_outside
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from qbench.compare.intervals import MIN_UNITS
 from qbench.report import text
 from qbench.suite.messages import at
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.gguf.request import parse_size
+from qbench_quantizers.gguf.quantizing.request import parse_size
 
 
 @dataclass(frozen=True)

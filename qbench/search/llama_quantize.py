@@ -10,7 +10,7 @@ from qbench.data.models import ModelRef
 from qbench.search.recipe import IMATRIX_FILE, TYPES, Destination
 from qbench.search.space import Space
 from qbench.store.files import as_argument
-from qbench_quantizers.gguf.tensors import ggml_name
+from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.planning.mixes import EMBEDDINGS, HEAD
 
 _OWN_OPTIONS = {EMBEDDINGS[0]: "--token-embedding-type", HEAD: "--output-tensor-type"}

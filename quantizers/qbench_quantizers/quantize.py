@@ -11,8 +11,8 @@ from torch import nn
 
 from qbench_quantizers.activations.install import check_activations, install_activations
 from qbench_quantizers.activations.places import placed
+from qbench_quantizers.checkpoint.sources import note_sources
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.export.sources import note_sources
 from qbench_quantizers.formats import Floats, Format, get_format
 from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.layers.inventory import describe_model, is_encoder
@@ -34,7 +34,7 @@ from qbench_quantizers.saving.guard import guard_saving, mark_quantized
 from qbench_quantizers.saving.origin import origin_of, remember
 
 if TYPE_CHECKING:
-    from qbench_quantizers.gguf.attach import Attachment
+    from qbench_quantizers.gguf.conversion.attach import Attachment
 
 # Far below 65504, where a float16 value or scale overflows, and far above a trained weight.
 _SURELY_ENCODABLE = 1024.0
@@ -47,7 +47,7 @@ def plan_model(model: nn.Module, scheme: Scheme | None) -> Plan:
     Which of a method's scales fold away is known only once the model has run, so none of those is counted here.
     """
     if scheme and scheme.outside:
-        from qbench_quantizers.foreign.running import plan_outside
+        from qbench_quantizers.third_party.running import plan_outside
 
         return plan_outside(model, scheme.outside)
     _check_float(model)
@@ -81,7 +81,7 @@ def quantize(
     _check_calibration(scheme, calibration)
     note_sources(model)
     if scheme.outside:
-        from qbench_quantizers.foreign.running import quantize_outside
+        from qbench_quantizers.third_party.running import quantize_outside
 
         plan = quantize_outside(model, scheme.outside, keep_float=keep_float)
         for name in (name for entry in plan.entries if entry.format for name in (entry.name, *entry.aliases)):
@@ -259,7 +259,9 @@ def _check_float(model: nn.Module) -> None:
 
 
 def _attachment(model: nn.Module, path: Path) -> "Attachment":
-    from qbench_quantizers.gguf.attach import Attachment  # Only files need the gguf package, which is slow to import.
+    from qbench_quantizers.gguf.conversion.attach import (
+        Attachment,  # Only files need the gguf package, which is slow to import.
+    )
 
     with unlabelled(model):  # a file's floats are float32, whatever the checkpoint's
         return Attachment(model, path)

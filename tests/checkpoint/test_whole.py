@@ -13,7 +13,7 @@ from qbench import QbenchError
 from qbench.measure import loading, outside
 from qbench.measure.model_classes import check_causal
 from qbench_quantizers.checkpoint.models import checkpoint_notices, left_out, read_model
-from qbench_quantizers.gguf.convert import convert
+from qbench_quantizers.gguf.conversion.convert import convert
 from qbench_quantizers.planning.scheme import parse_scheme
 from suite_files import FIDELITY, language_model, save_checkpoint, write_suite
 from tiny_models import ARCHITECTURES, tiny_model, token_ids

@@ -18,7 +18,7 @@ import qbench
 from exported import distance, loaded, logits, quantized
 from gguf_models import uneven_model
 from qbench import QbenchError
-from qbench_quantizers.export import compressed_folder
+from qbench_quantizers.export.compressed import folder as compressed_folder
 from suite_files import save_checkpoint, tiny_tokenizer
 from tiny_models import token_ids
 

@@ -13,8 +13,8 @@ from exported import distance, loaded, logits, quantized
 from gguf_models import uneven_model
 from qbench import QbenchError
 from qbench_quantizers.export.api import export_model
-from qbench_quantizers.export.compressed_config import CompressedConfig
-from qbench_quantizers.export.compressed_names import CheckpointNames
+from qbench_quantizers.export.compressed.config import CompressedConfig
+from qbench_quantizers.export.compressed.names import CheckpointNames
 from qbench_quantizers.export.contents import outline_of
 from qbench_quantizers.formats.registry import BUILT_IN
 from qbench_quantizers.planning.scheme import parse_scheme

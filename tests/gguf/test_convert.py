@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 from gguf_models import converted, uneven_model
 from llama_cpp_runner import llama_logits, llama_token_ids
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf import checkpoint
-from qbench_quantizers.gguf.convert import convert
+from qbench_quantizers.gguf.conversion import checkpoint
+from qbench_quantizers.gguf.conversion.convert import convert
 from suite_files import save_checkpoint, tiny_tokenizer
 from tiny_models import token_ids
 

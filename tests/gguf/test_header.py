@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 from llama_cpp_reference import libggml
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf import header, importance
-from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.gguf.tensors import TENSOR_TYPES, TensorInfo
-from qbench_quantizers.gguf.values import STRUCT_CODES, Value
-from qbench_quantizers.gguf.writer import write_file
+from qbench_quantizers.gguf.container import header, importance
+from qbench_quantizers.gguf.container.header import open_model
+from qbench_quantizers.gguf.container.tensors import TENSOR_TYPES, TensorInfo
+from qbench_quantizers.gguf.container.values import STRUCT_CODES, Value
+from qbench_quantizers.gguf.container.writer import write_file
 from qbench_quantizers.planning.mixes import ModelFacts
 from synthetic_gguf import (
     assert_same_file,

@@ -15,13 +15,13 @@ import qbench
 from llama_cpp_reference import llama_program
 from qbench.measure.gguf_metadata import compare_with_checkpoint, compare_with_model
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf.convert import convert
-from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.gguf.metadata_check import check_metadata
-from qbench_quantizers.gguf.pre_tokenizers import PRE_TOKENIZERS
-from qbench_quantizers.gguf.stop_tokens import STOP_TEXTS
-from qbench_quantizers.gguf.values import Metadata, Value
-from qbench_quantizers.gguf.writer import write_file
+from qbench_quantizers.gguf.container.header import open_model
+from qbench_quantizers.gguf.container.values import Metadata, Value
+from qbench_quantizers.gguf.container.writer import write_file
+from qbench_quantizers.gguf.conversion.convert import convert
+from qbench_quantizers.gguf.tokenizer.metadata_check import check_metadata
+from qbench_quantizers.gguf.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from qbench_quantizers.gguf.tokenizer.stop_tokens import STOP_TEXTS
 from runtime_suites import install_runtime, scheme_table
 from suite_files import VOCABULARY, language_model, save_checkpoint, tiny_tokenizer, write_suite
 

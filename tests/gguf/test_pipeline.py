@@ -17,11 +17,11 @@ from one_lane import host_encoder
 from qbench_kernels.gpu import ggml
 from qbench_kernels.gpu.trust import KernelWarning
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf import batches, cuda_encoder
+from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.files import Draft
-from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.gguf.request import Request
-from qbench_quantizers.gguf.torch_encoder import TorchEncoder
+from qbench_quantizers.gguf.quantizing import batches, cuda_encoder
+from qbench_quantizers.gguf.quantizing.request import Request
+from qbench_quantizers.gguf.quantizing.torch_encoder import TorchEncoder
 from synthetic_gguf import assert_same_file, llama_quantize, write_gguf, write_imatrix
 
 

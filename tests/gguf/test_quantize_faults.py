@@ -15,13 +15,13 @@ import pytest
 
 from gguf_process import COMMAND, peak_memory, write_large_gguf
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf import streaming
+from qbench_quantizers.gguf.container.header import open_model
+from qbench_quantizers.gguf.container.tensors import TensorInfo
+from qbench_quantizers.gguf.container.writer import write_file
 from qbench_quantizers.gguf.files import Draft, drafting
-from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.gguf.quantize import quantize_file
-from qbench_quantizers.gguf.request import parse_size
-from qbench_quantizers.gguf.tensors import TensorInfo
-from qbench_quantizers.gguf.writer import write_file
+from qbench_quantizers.gguf.quantizing import streaming
+from qbench_quantizers.gguf.quantizing.quantize import quantize_file
+from qbench_quantizers.gguf.quantizing.request import parse_size
 from qbench_quantizers.planning.mixes import ModelFacts
 from synthetic_gguf import (
     importance_sums,

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from llama_cpp_reference import llama_program, llama_quantize_path
-from qbench_quantizers.gguf.file_types import FILE_TYPES
+from qbench_quantizers.gguf.container.file_types import FILE_TYPES
 from qbench_quantizers.planning.mixes import ModelFacts
 from synthetic_gguf import (
     assert_same_file,

@@ -15,10 +15,10 @@ from transformers.tokenization_utils_base import generate_merges
 from llama_cpp_runner import llama_token_ids
 from qbench.measure.gguf_metadata import compare_with_checkpoint
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf.convert import convert
-from qbench_quantizers.gguf.header import open_model
+from qbench_quantizers.gguf.container.header import open_model
+from qbench_quantizers.gguf.container.writer import write_file
+from qbench_quantizers.gguf.conversion.convert import convert
 from qbench_quantizers.gguf.sentencepiece import sentencepiece_ids
-from qbench_quantizers.gguf.writer import write_file
 from runtime_suites import require_llama_cpp_python
 from tiny_models import tiny_llama
 

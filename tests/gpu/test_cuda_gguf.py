@@ -14,10 +14,10 @@ from qbench.testing._checks import threads
 from qbench_kernels.gpu import ggml, nvcc
 from qbench_kernels.layouts import layout
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf import cuda_encoder
-from qbench_quantizers.gguf.encoders import choose_encoder
-from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.gguf.request import Request
+from qbench_quantizers.gguf.container.header import open_model
+from qbench_quantizers.gguf.quantizing import cuda_encoder
+from qbench_quantizers.gguf.quantizing.encoders import choose_encoder
+from qbench_quantizers.gguf.quantizing.request import Request
 from synthetic_gguf import assert_same_file, write_gguf, write_imatrix
 
 pytestmark = [needs_gpu, pytest.mark.skipif(nvcc.find() is None, reason="needs nvcc")]

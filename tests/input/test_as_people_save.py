@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from qbench.cli.gguf_arguments import parse_arguments
-from qbench_quantizers.gguf.request import parse_size
+from qbench_quantizers.gguf.quantizing.request import parse_size
 from suite_files import start_cli
 
 RESULTS = (Path(__file__).parents[1] / "store/results-v1.json").read_text(encoding="utf-8")

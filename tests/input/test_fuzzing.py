@@ -20,7 +20,7 @@ from qbench.store.results import load_results
 from qbench.suite.keyword import compile_keyword
 from qbench.suite.load import load_suite
 from qbench.suite.writing import toml_key, toml_value
-from qbench_quantizers.gguf.request import parse_metadata, parse_pattern, parse_size
+from qbench_quantizers.gguf.quantizing.request import parse_metadata, parse_pattern, parse_size
 from qbench_quantizers.planning.matching import parse_match
 from qbench_quantizers.planning.scheme import parse_scheme
 from saved_models import net

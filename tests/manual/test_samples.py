@@ -23,7 +23,7 @@ from qbench.execute.workers import ForkServer
 from qbench.store.cache import Cache
 from qbench.store.results import load_results
 from qbench.suite.load import load_suite
-from qbench_quantizers.gguf.convert import convert
+from qbench_quantizers.gguf.conversion.convert import convert
 from suite_files import FIDELITY, language_model, save_checkpoint, write_suite
 
 ROOT = Path(__file__).parents[2]

@@ -11,7 +11,8 @@ from onnx import helper
 from onnx_graphs import cnn, node, normal, run, save
 from qbench import QbenchError
 from qbench.onnx import info, quantize
-from qbench_quantizers.onnx import files, storing
+from qbench_quantizers.onnx.graph import files
+from qbench_quantizers.onnx.quantizing import storing
 
 EXTERNAL = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
 

@@ -19,10 +19,10 @@ from qbench.measure.outside import weigh_checkpoint
 from qbench.measure.scoring import score_continuations
 from qbench.measure.weights import quantize_and_weigh
 from qbench.store.cache import Cache
-from qbench_quantizers.foreign.checkpoints import Stored, plan_checkpoint
 from qbench_quantizers.planning.scheme import parse_scheme
 from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving.api import save
+from qbench_quantizers.third_party.checkpoints import Stored, plan_checkpoint
 from quantized_checkpoints import save_compressed
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, write_suite
 from tiny_models import meta_model, token_ids

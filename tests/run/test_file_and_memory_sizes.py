@@ -7,7 +7,7 @@ import pytest
 import qbench
 from qbench.compare.metrics import memory_metrics, speed_metrics
 from qbench.store.samples import MemorySamples, SpeedSamples, Timings
-from qbench_quantizers.gguf.convert import convert
+from qbench_quantizers.gguf.conversion.convert import convert
 from runtime_suites import scheme_table
 from suite_files import SPEED, language_model, write_suite
 from workload_files import entry, save_bert

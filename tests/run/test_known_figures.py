@@ -6,8 +6,8 @@ import qbench
 from qbench.data.hub import Hub
 from qbench.data.models import locate, model_ref
 from qbench.store.cache import Cache
-from qbench_quantizers.gguf.convert import convert
-from qbench_quantizers.gguf.quantize import quantize_file
+from qbench_quantizers.gguf.conversion.convert import convert
+from qbench_quantizers.gguf.quantizing.quantize import quantize_file
 from runtime_suites import scheme_table
 from suite_files import write_suite
 

@@ -17,8 +17,8 @@ from qbench.measure.hosted_model import HostedModel
 from qbench.measure.lm import ScoredModel
 from qbench.runtimes.llama import LlamaCpp
 from qbench.store.cache import Cache
-from qbench_quantizers.gguf.header import open_model
-from qbench_quantizers.gguf.writer import write_file
+from qbench_quantizers.gguf.container.header import open_model
+from qbench_quantizers.gguf.container.writer import write_file
 from runtime_suites import gguf_of, require_llama_cpp_python, scheme_table
 from suite_files import FIDELITY, VOCABULARY, language_model, save_checkpoint, tiny_tokenizer, write_suite
 from task_kinds import tasks_section, write_data, write_tasks

@@ -5,7 +5,7 @@ import subprocess
 import torch
 
 from llama_cpp_reference import llama_program
-from qbench_quantizers.gguf.convert import convert
+from qbench_quantizers.gguf.conversion.convert import convert
 from suite_files import language_model, save_checkpoint
 
 # Wide enough for blocks of 256.

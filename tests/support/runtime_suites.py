@@ -8,7 +8,7 @@ import pytest
 
 from gguf_models import llama_quantized
 from qbench.execute.workers import ForkServer
-from qbench_quantizers.gguf.convert import convert
+from qbench_quantizers.gguf.conversion.convert import convert
 
 
 def require_llama_cpp_python():
@@ -34,7 +34,7 @@ from pathlib import Path
 import numpy as np
 
 from qbench.runtimes import Build
-from qbench_quantizers.gguf.header import open_model
+from qbench_quantizers.gguf.container.header import open_model
 
 HERE = Path(__file__).parent
 

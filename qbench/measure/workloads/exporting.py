@@ -17,11 +17,11 @@ from qbench.workloads.classifiers import TextClassification
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
-from qbench_quantizers.export.rest import find_rest
-from qbench_quantizers.onnx.files import drafting, read_model
-from qbench_quantizers.onnx.sessions import RuntimeRefusal, Session
-from qbench_quantizers.onnx.signature import random_feeds
+from qbench_quantizers.onnx.graph.files import drafting, read_model
+from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
+from qbench_quantizers.onnx.running.signature import random_feeds
 from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.saving.rest import find_rest
 
 _BY_CLASS_NAME = {"ForImageClassification": "image-classification", "ForSequenceClassification": "text-classification"}
 _TOKEN_HEADS = ("ForTokenClassification", "ForMaskedLM")

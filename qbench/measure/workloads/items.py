@@ -24,7 +24,7 @@ from qbench.store.cache import digest
 from qbench.suite.schema import Data
 from qbench.workloads import Feed, Processor, Workload
 from qbench_quantizers.common.errors import QbenchError, at
-from qbench_quantizers.onnx.images import open_picture
+from qbench_quantizers.onnx.running.images import open_picture
 
 _LABEL_COLUMNS = ("label", "labels")
 _TRAIN = "train"

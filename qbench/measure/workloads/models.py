@@ -27,8 +27,8 @@ from qbench.workloads.embeddings import Embeddings
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.layers.stored_dtypes import note_dtypes
-from qbench_quantizers.onnx.sessions import RuntimeRefusal, Session
-from qbench_quantizers.onnx.signature import Port
+from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
+from qbench_quantizers.onnx.running.signature import Port
 
 
 def processor_for(setup: Setup, **known: Any) -> ModelProcessor:

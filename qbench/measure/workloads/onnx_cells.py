@@ -29,13 +29,13 @@ from qbench_quantizers.checkpoint.files import read_table
 from qbench_quantizers.common.errors import at
 from qbench_quantizers.formats import Planes
 from qbench_quantizers.layers.sites import site_of
-from qbench_quantizers.onnx import packing
-from qbench_quantizers.onnx.codes import opset_for
-from qbench_quantizers.onnx.files import Model, drafting, read_model
-from qbench_quantizers.onnx.folding import fold_norms
-from qbench_quantizers.onnx.graphs import operator
-from qbench_quantizers.onnx.preparing import normalize
-from qbench_quantizers.onnx.signature import Port, inputs_of, table_rows
+from qbench_quantizers.onnx.graph.files import Model, drafting, read_model
+from qbench_quantizers.onnx.graph.folding import fold_norms
+from qbench_quantizers.onnx.graph.graphs import operator
+from qbench_quantizers.onnx.graph.preparing import normalize
+from qbench_quantizers.onnx.quantizing import packing
+from qbench_quantizers.onnx.quantizing.codes import opset_for
+from qbench_quantizers.onnx.running.signature import Port, inputs_of, table_rows
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
 from qbench_quantizers.quantize import plan_model, quantize

@@ -24,13 +24,13 @@ from qbench.suite.schema import Calibration
 from qbench.workloads import Feed
 from qbench.workloads.classifiers import Classification, Texts
 from qbench.workloads.registry import get_workload
-from qbench_quantizers.foreign.running import check_outside, plan_outside
-from qbench_quantizers.onnx import packing
-from qbench_quantizers.onnx.files import read_model
-from qbench_quantizers.onnx.signature import port
+from qbench_quantizers.onnx.graph.files import read_model
+from qbench_quantizers.onnx.quantizing import packing
+from qbench_quantizers.onnx.running.signature import port
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import plan_model
+from qbench_quantizers.third_party.running import check_outside, plan_outside
 
 
 class Inspector:

@@ -15,8 +15,8 @@ from qbench.measure.workloads.timm_resnets import timm_config
 from qbench.workloads import Feed
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
-from qbench_quantizers.onnx.images import Normalization, Pixels
-from qbench_quantizers.onnx.signature import Port
+from qbench_quantizers.onnx.running.images import Normalization, Pixels
+from qbench_quantizers.onnx.running.signature import Port
 
 _NO_LIMIT = 1 << 20  # a tokenizer that knows none gives 1e30
 _ANY_IMAGES = Port("pixel_values", "float32", (None,) * 4, 1)

@@ -15,10 +15,10 @@ from qbench.measure.workloads.models import TorchModel
 from qbench.workloads import Feed
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import first_line
-from qbench_quantizers.onnx.files import Model, read_model
-from qbench_quantizers.onnx.folding import fold_transposes, rename
-from qbench_quantizers.onnx.preparing import normalize
-from qbench_quantizers.onnx.sessions import RuntimeRefusal, Session
+from qbench_quantizers.onnx.graph.files import Model, read_model
+from qbench_quantizers.onnx.graph.folding import fold_transposes, rename
+from qbench_quantizers.onnx.graph.preparing import normalize
+from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
 
 _OPSET = 17
 _MOST_ERROR = 1e-3

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from qbench_quantizers.checkpoint.companions import tokenizer_folder
+from qbench_quantizers.checkpoint.sources import source_folders
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.export.companions import tokenizer_folder
 from qbench_quantizers.export.contents import Outline, outline_of, read_contents
-from qbench_quantizers.export.folders import COMPRESSED, GGUF, check_destination, parse_target
-from qbench_quantizers.export.rest import Rest, find_rest, lost_rest
-from qbench_quantizers.export.sources import source_folders
+from qbench_quantizers.export.destinations import COMPRESSED, GGUF, check_destination, parse_target
 from qbench_quantizers.export.whole import made_whole
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.origin import origin_of
+from qbench_quantizers.saving.rest import Rest, find_rest, lost_rest
 
 if TYPE_CHECKING:
-    from qbench_quantizers.export.compressed_folder import CompressedFolder
+    from qbench_quantizers.export.compressed.folder import CompressedFolder
     from qbench_quantizers.export.gguf_file import GgufFile
 
 _NO_TOKENIZER = "the model's checkpoint gives no tokenizer, so the export has none and takes only token ids"
@@ -116,8 +116,8 @@ def _writer(target: str, outline: Outline, tokenizer: Path | None) -> "GgufFile 
         from qbench_quantizers.export.gguf_file import GgufFile  # the gguf package is slow to import
 
         return GgufFile(outline, tokenizer)
-    from qbench_quantizers.export import vllm
-    from qbench_quantizers.export.compressed_folder import CompressedFolder
+    from qbench_quantizers.export.compressed import vllm
+    from qbench_quantizers.export.compressed.folder import CompressedFolder
 
     return CompressedFolder(
         outline, tokenizer, for_vllm=target == COMPRESSED and vllm.may_serve(outline.skeleton.config)

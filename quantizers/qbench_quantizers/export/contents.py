@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.export.activations import Ranges, quantizers_of, ranges_of, sort_quantizers
 from qbench_quantizers.export.bits import narrowest
-from qbench_quantizers.export.flows import Ranges, quantizers_of, ranges_of, sort_quantizers
-from qbench_quantizers.export.rest import Rest
 from qbench_quantizers.layers.stored_dtypes import usual_dtype
 from qbench_quantizers.modules import float_class, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
@@ -25,6 +24,7 @@ from qbench_quantizers.saving.architecture import rebuilt
 from qbench_quantizers.saving.contents import check_at_rest
 from qbench_quantizers.saving.edits import edited_settings, edited_table
 from qbench_quantizers.saving.origin import origin_of
+from qbench_quantizers.saving.rest import Rest
 
 # What a forward pass, a new pad token or a resized vocabulary leaves out of step with the config.
 _HARMLESS = ("max_seq_len_cached", "padding_idx", "vocab_size")

@@ -9,7 +9,7 @@ from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.bits import exponent_bytes, pack_bits
 from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.ggml import Refitted
-from qbench_quantizers.gguf.tensors import TENSOR_TYPES, ggml_name
+from qbench_quantizers.gguf.container.tensors import TENSOR_TYPES, ggml_name
 from qbench_quantizers.grids import Grid, grid_of
 from qbench_quantizers.packed import PackedTensor
 

@@ -13,12 +13,12 @@ from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.export.contents import Contents, Outline, refusal
 from qbench_quantizers.export.ggml_blocks import NVFP4, ggml_rows, ggml_type, tensor_scale
 from qbench_quantizers.formats import Format, get_format
-from qbench_quantizers.gguf import architectures
-from qbench_quantizers.gguf.architectures import EMBEDDING, HEAD, ROPE_FACTORS, Place
-from qbench_quantizers.gguf.convert import file_metadata
-from qbench_quantizers.gguf.file_types import FILE_TYPES
-from qbench_quantizers.gguf.tensors import TensorInfo, ggml_name
-from qbench_quantizers.gguf.writer import write_file
+from qbench_quantizers.gguf.container.file_types import FILE_TYPES
+from qbench_quantizers.gguf.container.tensors import TensorInfo, ggml_name
+from qbench_quantizers.gguf.container.writer import write_file
+from qbench_quantizers.gguf.conversion import architectures
+from qbench_quantizers.gguf.conversion.architectures import EMBEDDING, HEAD, ROPE_FACTORS, Place
+from qbench_quantizers.gguf.conversion.convert import file_metadata
 from qbench_quantizers.planning.mixes import is_quantizable
 
 _TARGET = "GGUF"

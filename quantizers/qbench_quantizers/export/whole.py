@@ -8,8 +8,8 @@ from qbench_quantizers.checkpoint.files import CONFIG, first_line, read_table
 from qbench_quantizers.checkpoint.tensors import check_left_out
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.contents import Contents, Outline
-from qbench_quantizers.export.rest import Rest
 from qbench_quantizers.saving.architecture import meta_model
+from qbench_quantizers.saving.rest import Rest
 
 _Outline = TypeVar("_Outline", bound=Outline)
 

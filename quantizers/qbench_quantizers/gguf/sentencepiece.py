@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from qbench_quantizers.gguf.tokenizers import SPACE
+from qbench_quantizers.gguf.tokenizer.metadata import SPACE
 
 
 def sentencepiece_ids(text: str, ids: Mapping[str, int], scores: Sequence[float]) -> list[int]:

@@ -7,11 +7,10 @@ from typing import Any, Literal
 
 from torch import nn
 
+from qbench_quantizers.checkpoint.companions import UnknownRevisionError, copy_companions, tokenizer_folder
+from qbench_quantizers.checkpoint.sources import source_folders
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.api import as_arguments, export_model
-from qbench_quantizers.export.companions import UnknownRevisionError, copy_companions, tokenizer_folder
-from qbench_quantizers.export.rest import find_rest, lost_rest
-from qbench_quantizers.export.sources import source_folders
 from qbench_quantizers.saving import architecture, edits, restoring
 from qbench_quantizers.saving.contents import (
     calibration_contents,
@@ -21,6 +20,7 @@ from qbench_quantizers.saving.contents import (
 from qbench_quantizers.saving.folder import as_path, writing
 from qbench_quantizers.saving.loading import checked_model
 from qbench_quantizers.saving.manifest import MANIFEST, Architecture, Manifest, is_saved
+from qbench_quantizers.saving.rest import find_rest, lost_rest
 from qbench_quantizers.saving.shards import write_shards
 
 

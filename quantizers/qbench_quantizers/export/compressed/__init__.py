@@ -1,0 +1,1 @@
+"""The export to compressed-tensors, which transformers and vLLM load."""

@@ -1,1 +1,0 @@
-"""Runs third-party quantizers and accounts for their weights. `planning.third_party` reads their schemes."""

@@ -1,0 +1,89 @@
+"""Encodes a file's batches on an NVIDIA GPU. A type with no trusted CUDA encoder is left to the torch references."""
+
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import torch
+
+from qbench_kernels.gpu import ggml
+from qbench_quantizers.gguf.container.tensors import ggml_name
+from qbench_quantizers.gguf.quantizing.batches import Batch, Piece
+from qbench_quantizers.gguf.quantizing.torch_encoder import TorchEncoder, available, within_memory
+
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# One piece has too few blocks to fill a GPU, so a batch's pieces run side by side.
+_STREAMS = 8
+
+
+def encoder_on(device: str, threads: int) -> TorchEncoder:
+    """For any of `--device`'s values. Only CUDA has more to offer than the references."""
+    name = available(device)
+    return (CudaEncoder if name.startswith("cuda") else TorchEncoder)(name, threads)
+
+
+class CudaEncoder(TorchEncoder):
+    def __init__(self, device: str, threads: int) -> None:
+        super().__init__(device, threads)
+        self._encoders: dict[str, ggml.BlockEncoder] = {}
+        self._streams: list[torch.cuda.Stream] = []
+
+    def prepare(self, types: Collection[str]) -> None:
+        with within_memory(self._device):
+            ggml.build_ahead(types, self._device, self._threads)
+            found = {type: ggml.encoder(type, self._device) for type in sorted(types)}
+        self._encoders = {type: encoder for type, encoder in found.items() if encoder}
+        if self._encoders:
+            others = ", ".join(ggml_name(type) for type, encoder in found.items() if encoder is None)
+            self.name = f"{self._device} (CUDA encoders{others and ', and torch references for '}{others})"
+
+    def serves(self, type: str) -> bool:
+        return type in self._encoders
+
+    def buffer(self, size: int) -> "PinnedBuffer":
+        # The encoders' own, which has an index: each thread has its own idea of plain "cuda".
+        device = next(iter(self._encoders.values())).device
+        self._streams = self._streams or [torch.cuda.Stream(device) for _ in range(_STREAMS)]
+        with within_memory(device):
+            return PinnedBuffer(size, self._encoders, self._streams)
+
+
+class PinnedBuffer:
+    """Host memory that the GPU copies from and to on its own, and its twin on the GPU."""
+
+    def __init__(
+        self, size: int, encoders: Mapping[str, ggml.BlockEncoder], streams: Sequence[torch.cuda.Stream]
+    ) -> None:
+        self._encoders, self._encoding = encoders, streams
+        self._device = streams[0].device
+        self._copying = torch.cuda.Stream(self._device)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._copying):
+            self._pinned = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._twin = torch.empty(size, dtype=torch.uint8, device=self._device)
+        self.host = self._pinned.numpy()
+
+    def submit(self, batch: Batch) -> Callable[[], None]:
+        pieces = batch.pieces
+        streams = self._encoding[: len(pieces)]
+        with within_memory(self._device), torch.cuda.device(self._device), torch.cuda.stream(self._copying):
+            self._twin[: batch.front].copy_(self._pinned[: batch.front], non_blocking=True)
+            for stream in streams:
+                stream.wait_stream(self._copying)
+            for piece, stream in zip(pieces, itertools.cycle(streams)):
+                with torch.cuda.stream(stream):
+                    launch(self._encoders[piece.chunk.step.target.type], piece, self._twin)
+            for stream in streams:
+                self._copying.wait_stream(stream)
+            self._pinned[batch.back :].copy_(self._twin[batch.back :], non_blocking=True)
+            done = torch.cuda.Event(blocking=True)  # the writer sleeps, and does not spin
+            done.record(self._copying)
+        return done.synchronize
+
+    def close(self) -> None:
+        for stream in (*self._encoding, self._copying):
+            stream.synchronize()
+
+
+def launch(encoder: ggml.BlockEncoder, piece: Piece, buffer: torch.Tensor) -> None:
+    weight = buffer[piece.weight].view(_DTYPES[piece.uploaded]).view(piece.chunk.rows, piece.chunk.cols)
+    importance = None if piece.chunk.importance is None else buffer[piece.importance].view(torch.float32)
+    encoder.launch(weight, importance, buffer[piece.data], buffer[piece.fault].view(torch.int64))

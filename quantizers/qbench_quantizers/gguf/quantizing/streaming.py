@@ -1,0 +1,200 @@
+"""Carries tensors from one file to another in chunks of rows, within a budget of memory.
+
+A thread takes a chunk all the way: it reads, widens, encodes and writes it. The chunk stays in that core's cache, and
+no core waits for another at a tensor's end. There are more threads than may encode at once, so that some read and
+write while the others compute.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qbench_kernels import core, decoding
+from qbench_kernels.encoding import Floats
+from qbench_kernels.layouts import layout
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.gguf.container.file_types import is_supported
+from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, TENSOR_TYPES
+from qbench_quantizers.gguf.files import Draft, read_into
+from qbench_quantizers.gguf.quantizing.encoders import Encoder
+from qbench_quantizers.gguf.quantizing.file_plan import Step
+from qbench_quantizers.planning.mixes import F32
+
+_WAITING_THREADS = 2  # one to read and one to write
+_TILE_ROWS = 16  # the encoders work on this many rows at once
+# Of the 300 MB that the process may use beyond its budget, this much is free for a row that the budget cannot hold.
+_SPARE_BYTES = 64 << 20
+_INFINITY_BITS = {"f32": 0x7F800000, "f16": 0x7C00, "bf16": 0x7F80}
+
+
+class Destination(NamedTuple):
+    draft: Draft
+    offset: int
+
+
+@dataclass(frozen=True)
+class Pace:
+    threads: int
+    encoding: int  # how many of them compute at once
+    chunk_weights: int
+
+
+class Chunk(NamedTuple):
+    step: Step
+    destination: Destination
+    start: int  # in weights, from the start of the tensor
+    rows: int
+    cols: int
+    importance: Floats | None
+
+
+def choose_pace(steps: Sequence[Step], encoder: Encoder, threads: int, memory: int, share: int = 1) -> Pace:
+    """As many threads as were asked for, and chunks of the encoder's best size, as far as `memory / share` allows."""
+    widest = max((step.source for step in steps if _needs_rows(step)), key=lambda tensor: tensor.cols, default=None)
+    row = max(widest.cols if widest else 0, 256)
+    room = memory // share // encoder.bytes_per_weight
+    if widest and row * encoder.bytes_per_weight > memory + _SPARE_BYTES:
+        raise QbenchError(
+            f"{widest.path}: {widest.name}: one row of {row:,} weights does not fit the memory allowed. "
+            f"Give --mem {(row * encoder.bytes_per_weight >> 20) + 1}M or more."
+        )
+    encoding = threads if encoder.parallel else 1
+    count = max(min(encoding + _WAITING_THREADS, room // (_TILE_ROWS * row)), 1)
+    return Pace(count, min(encoding, count), min(max(encoder.chunk_weights, _TILE_ROWS * row), room // count))
+
+
+def stream(
+    steps: Sequence[Step],
+    destinations: Sequence[Destination],
+    encoder: Encoder,
+    pace: Pace,
+    advance: Callable[[Step, int], None],
+) -> None:
+    """`advance` hears, in order and in the calling thread, how many more weights of a tensor are written."""
+    worker = Worker(encoder, pace)
+    worker.prepare(steps)
+    pending: deque[tuple[Chunk, Future[None]]] = deque()
+
+    def finish_oldest() -> None:
+        chunk, future = pending.popleft()
+        future.result()
+        advance(chunk.step, chunk.rows * chunk.cols)
+
+    pool = ThreadPoolExecutor(pace.threads, initializer=core.set_threads, initargs=(1,))
+    try:
+        for step, destination in zip(steps, destinations, strict=True):
+            for chunk in chunks(step, destination, pace.chunk_weights):
+                pending.append((chunk, pool.submit(worker.carry, chunk)))
+                if len(pending) > 4 * pace.threads:
+                    finish_oldest()
+        while pending:
+            finish_oldest()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _needs_rows(step: Step) -> bool:
+    """Only an importance ties a block to its row. Without one a tensor is a plain run of blocks."""
+    return step.importance is not None
+
+
+def chunks(step: Step, destination: Destination, limit: int) -> Iterator[Chunk]:
+    source = step.source
+    if not source.numel:
+        yield Chunk(step, destination, 0, 0, 0, None)
+    elif step.importance:
+        span = source.numel // source.matrices
+        for matrix in range(source.matrices):
+            importance = step.importance.read(matrix * source.cols, (matrix + 1) * source.cols)
+            for start, rows in _row_ranges(span, source.cols, limit):
+                yield Chunk(step, destination, matrix * span + start, rows, source.cols, importance)
+    else:
+        # 256 is a multiple of every block. The rest is still whole blocks, since the tensor's own rows are.
+        whole = source.numel // 256 * 256
+        for start, rows in _row_ranges(whole, 256, limit):
+            yield Chunk(step, destination, start, rows, 256, None)
+        if whole < source.numel:
+            yield Chunk(step, destination, whole, 1, source.numel - whole, None)
+
+
+def _row_ranges(weights: int, cols: int, limit: int) -> Iterator[tuple[int, int]]:
+    fitting = max(limit // cols, 1)
+    rows = fitting // _TILE_ROWS * _TILE_ROWS or fitting
+    for start in range(0, weights, rows * cols):
+        yield start, min(rows, (weights - start) // cols)
+
+
+def bytes_of(weights: int, type: str) -> int:
+    return weights // TENSOR_TYPES[type].block * TENSOR_TYPES[type].block_bytes
+
+
+class Worker:
+    def __init__(self, encoder: Encoder, pace: Pace) -> None:
+        self._encoder = encoder
+        self._computing = threading.Semaphore(pace.encoding)
+        self._buffers = threading.local()
+
+    def prepare(self, steps: Sequence[Step]) -> None:
+        """Some types build tables on first use. Here that happens once, and not in every thread at the same time."""
+        for type in {step.source.type for step in steps if is_supported(step.source.type)}:
+            self._widen(type, np.zeros((1, bytes_of(256, type)), np.uint8), 256)
+        for type in {step.target.type for step in steps if step.converts} - {F32}:
+            self._encoder.encode(type, np.zeros((1, 256), np.float32), np.ones(256, np.float32))
+
+    def carry(self, chunk: Chunk) -> None:
+        if not chunk.rows:
+            return
+        source, target = chunk.step.source, chunk.step.target
+        data = self._buffer("stored", (chunk.rows, bytes_of(chunk.cols, source.type)), np.uint8)
+        read_into(source.path, source.offset + bytes_of(chunk.start, source.type), data)
+        try:
+            with self._computing:
+                result = self._convert(chunk, data)
+        except QbenchError as error:
+            raise QbenchError(f"{source.path}: {source.name}: {error}") from None
+        chunk.destination.draft.write(chunk.destination.offset + bytes_of(chunk.start, target.type), result)
+
+    def _convert(self, chunk: Chunk, data: NDArray[np.uint8]) -> NDArray[Any]:
+        source, target = chunk.step.source.type, chunk.step.target.type
+        if source != target and target != F32:
+            weight = self._widen(source, data, chunk.cols)
+            return self._encoder.encode(target, weight, chunk.importance)
+        if source in FLOAT_TYPES:
+            finite = _all_finite(data, source)
+        else:
+            finite = not is_supported(source) or _all_finite(self._widen(source, data, chunk.cols), F32)
+        if not finite:
+            raise QbenchError("holds NaN or Inf. Download or convert the model again.")
+        return data if source == target else self._widen(source, data, chunk.cols)
+
+    def _widen(self, type: str, data: NDArray[np.uint8], cols: int) -> Floats:
+        if type == F32:
+            return data.view(np.float32)
+        handle = decoding.bind(layout(type), {"data": data}, cols)
+        if handle is None:
+            return decoding.decode(layout(type), {"data": data}, cols)
+        weight = self._buffer("widened", (len(data), cols), np.float32)
+        handle.decode(weight)
+        return weight
+
+    def _buffer(self, name: str, shape: tuple[int, int], dtype: type[np.generic]) -> NDArray[Any]:
+        """This thread's own. A fresh one for each chunk would cost a page fault for each 4 kB."""
+        size = shape[0] * shape[1]
+        kept: NDArray[Any] | None = getattr(self._buffers, name, None)
+        if kept is None or kept.size < size:
+            kept = np.empty(size, dtype)
+            setattr(self._buffers, name, kept)
+        return kept[:size].reshape(shape)
+
+
+def _all_finite(data: NDArray[Any], type: str) -> bool:
+    """Read as integers, Inf and NaN are the largest values of each sign. Two maxima are far quicker than a test."""
+    size, infinity = TENSOR_TYPES[type].block_bytes, _INFINITY_BITS[type]
+    sign = 1 << (8 * size - 1)
+    return bool(data.view(f"i{size}").max() < infinity and data.view(f"u{size}").max() < sign | infinity)

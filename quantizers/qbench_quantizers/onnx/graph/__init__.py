@@ -1,0 +1,1 @@
+"""Reading, walking, rewriting and writing ONNX graphs."""

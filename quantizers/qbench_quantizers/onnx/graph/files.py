@@ -1,0 +1,223 @@
+"""An ONNX model whose large tensors are held apart from its graph, so that protobuf's limit of 2 GB never applies."""
+
+import functools
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from qbench_quantizers.common.errors import QbenchError, at
+from qbench_quantizers.gguf.files import check_output, read_into, reading, uninterrupted, writing
+from qbench_quantizers.onnx.graph import limits
+from qbench_quantizers.onnx.graph.graphs import all_tensors
+
+ONE_FILE_BYTES = 2**31 - 2**20
+
+# Shape inference reads small tensors, so they stay in the graph.
+_SMALL_BYTES = 1024
+# A runtime can map a tensor that starts on a page.
+_ALIGNMENT = 4096
+_SUB_BYTE = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
+_VALUE_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+
+
+class Model:
+    """In `proto`, a large tensor is a stub: external data whose offset is its index among those held."""
+
+    def __init__(self, proto: ModelProto) -> None:
+        self.proto = proto
+        self.files: list[Path] = []  # the one that it was read from, then its side files
+        self._held: list[Callable[[], bytes]] = []
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
+    def array(self, tensor: TensorProto) -> NDArray[Any]:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=self._bytes(tensor))
+        try:
+            return numpy_helper.to_array(tensor)
+        except ValueError as error:
+            raise QbenchError(f"its data does not fit its shape ({error}). Export the model again.") from None
+
+    def tensor(self, name: str, data_type: int, shape: Sequence[int], raw: bytes) -> TensorProto:
+        """A new tensor, for the caller to put in the graph."""
+        tensor = TensorProto(name=name, data_type=data_type, dims=shape)
+        self._hold(tensor, lambda: raw)
+        return tensor
+
+    def tensor_of(self, name: str, values: NDArray[Any]) -> TensorProto:
+        return self.tensor(name, helper.np_dtype_to_tensor_dtype(values.dtype), values.shape, values.tobytes())
+
+    def copy(self) -> "Model":
+        twin = Model(ModelProto.FromString(self.proto.SerializeToString()))
+        twin.files, twin._held = list(self.files), list(self._held)
+        return twin
+
+    def save(self, path: Path) -> None:
+        """With a side file only if one file cannot hold it."""
+        proto = self.copy().proto
+        stubs = [tensor for tensor in all_tensors(proto) if tensor.data_location == TensorProto.EXTERNAL]
+        if proto.ByteSize() + sum(map(nbytes, stubs)) < ONE_FILE_BYTES:
+            for tensor in stubs:
+                tensor.raw_data = self._bytes(tensor)
+                tensor.ClearField("external_data")
+                tensor.ClearField("data_location")
+        else:
+            with side_file(path).open("wb") as side:
+                for tensor in stubs:
+                    offset = side.seek(-side.tell() % _ALIGNMENT, os.SEEK_CUR)
+                    length = side.write(self._bytes(tensor))
+                    _point(tensor, location=side_file(path).name, offset=offset, length=length)
+        path.write_bytes(proto.SerializeToString())
+
+    def _bytes(self, stub: TensorProto) -> bytes:
+        return self._held[int(_place(stub)["offset"])]()
+
+    def _hold(self, tensor: TensorProto, load: Callable[[], bytes]) -> None:
+        for field in (*_VALUE_FIELDS, "external_data", "data_location"):
+            tensor.ClearField(field)
+        if nbytes(tensor) < _SMALL_BYTES:
+            tensor.raw_data = load()
+        else:
+            _point(tensor, location="held", offset=len(self._held))
+            self._held.append(load)
+
+
+def read_model(path: Path) -> Model:
+    """Side files are checked here, and read when a tensor is asked for."""
+    with reading(path) as file, at(path):
+        limits.check_size(size := os.fstat(file.fileno()).st_size)
+        limits.check_fields(data := file.read(size))
+    try:
+        model = Model(ModelProto.FromString(data))
+    except DecodeError:
+        model = Model(ModelProto())
+    del data
+    if not model.proto.HasField("graph") or not model.proto.ir_version:
+        raise QbenchError(f"{path}: this is not an ONNX model, or it is cut short. Name a whole .onnx file.")
+    model.files.append(path)
+    for tensor in all_tensors(model.proto):
+        with at(path, f'tensor "{tensor.name}"'):
+            if tensor.data_type == TensorProto.STRING or not tensor.ByteSize():
+                continue
+            if tensor.data_location == TensorProto.EXTERNAL:
+                model._hold(tensor, _external(model, tensor))
+            elif nbytes(tensor) >= _SMALL_BYTES:
+                has_raw = tensor.HasField("raw_data")
+                raw = tensor.raw_data if has_raw else numpy_helper.from_array(model.array(tensor)).raw_data
+                _check_length(tensor, len(raw))
+                model._hold(tensor, functools.partial(bytes, raw))
+    return model.copy()  # protobuf frees what was cleared only with the whole message
+
+
+def nbytes(tensor: TensorProto) -> int:
+    if tensor.data_type == TensorProto.STRING:
+        return sum(map(len, tensor.string_data))
+    try:
+        bits = _SUB_BYTE.get(TensorProto.DataType.Name(tensor.data_type))
+        bits = bits or 8 * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    except (KeyError, ValueError):
+        raise QbenchError(f"its data type, {tensor.data_type}, is unknown. Upgrade the onnx package.") from None
+    return -(-math.prod(tensor.dims) * bits // 8)
+
+
+def type_name(data_type: int) -> str:
+    name = str(TensorProto.DataType.Name(data_type)).lower()
+    return {"float": "float32", "double": "float64"}.get(name, name)
+
+
+def side_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+def check_destination(path: Path, inputs: Sequence[Path]) -> None:
+    check_output(path, inputs)
+    check_output(side_file(Path(os.path.realpath(path))), inputs)
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Where to save a model. It moves to `path`, with its side file, when the block ends without an error."""
+    target = Path(os.path.realpath(path))  # an output that is a link stays one
+    draft = target.with_name(f".{os.urandom(16).hex()}.partial") / target.name
+    with writing(path):
+        try:
+            draft.parent.mkdir()
+            yield draft
+            moves = {one: target.with_name(one.name) for one in (side_file(draft), draft) if one.exists()}
+            for file, final in moves.items():
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+                if final.exists():
+                    shutil.copymode(final, file)
+            with uninterrupted():
+                for file, final in moves.items():
+                    file.replace(final)
+        finally:
+            shutil.rmtree(draft.parent, ignore_errors=True)
+
+
+def _external(model: Model, tensor: TensorProto) -> Callable[[], bytes]:
+    place, size = _place(tensor), nbytes(tensor)
+    file = _locate(model.files[0], place.get("location", ""))
+    try:
+        offset, length = int(place.get("offset", 0)), int(place.get("length", size))
+    except ValueError:
+        raise QbenchError("its offset or length is not a number. Export the model again.") from None
+    _check_length(tensor, length)
+    with reading(file) as opened:
+        if not 0 <= offset <= opened.seek(0, os.SEEK_END) - size:
+            raise QbenchError(f"its data lies outside {file}. Copy that file again: it may be cut short.")
+    if not any(map(file.samefile, model.files)):
+        model.files.append(file)
+
+    def load() -> bytes:
+        buffer = np.empty(size, np.uint8)
+        read_into(file, offset, buffer)
+        return buffer.tobytes()
+
+    return load
+
+
+def _locate(path: Path, location: str) -> Path:
+    """In a hub's cache the model and its side file are both links into one other folder, which is allowed."""
+    parts = PurePosixPath(location.replace("\\", "/"))
+    if location and "\0" not in location and not parts.is_absolute() and ".." not in parts.parts:
+        folders = Path(os.path.realpath(path.parent)), Path(os.path.realpath(path)).parent
+        for file in (path.parent / parts, folders[1] / parts):
+            if os.path.lexists(file):
+                if any(map(Path(os.path.realpath(file)).is_relative_to, folders)):
+                    return file
+                break
+        else:
+            raise QbenchError(f"its side file {path.parent / parts} is missing. Keep it beside the model.")
+    raise QbenchError(
+        f'its side file "{location}" is outside the model\'s folder, so it is not read. '
+        "Save the model again with its data beside it."
+    )
+
+
+def _check_length(tensor: TensorProto, length: int) -> None:
+    if length != nbytes(tensor) or min(tensor.dims, default=0) < 0:
+        raise QbenchError(f"it has {length:,} bytes, which do not fit its shape. Export the model again.")
+
+
+def _place(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _point(tensor: TensorProto, **place: object) -> None:
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in place.items():
+        tensor.external_data.add(key=key, value=str(value))

@@ -1,0 +1,96 @@
+"""Folds what an exporter left between a weight and its product, keeping the weight's name.
+
+A runtime does the same for float weights, but cannot once they are behind a DequantizeLinear.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto
+
+from qbench_quantizers.onnx.graph.files import Model
+from qbench_quantizers.onnx.graph.graphs import Names, all_graphs, all_nodes, attribute, integer, operator
+
+
+def rename(model: Model, names: Mapping[str, str]) -> None:
+    """Of initializers. A name that is taken is left as it is."""
+    graph = model.proto.graph
+    taken = {name for node in all_nodes(graph) for name in node.output} | {value.name for value in graph.input}
+    names = {old: new for old, new in names.items() if new not in taken}
+    for tensor in graph.initializer:
+        tensor.name = names.get(tensor.name, tensor.name)
+    for node in all_nodes(graph):
+        node.input[:] = [names.get(name, name) for name in node.input]
+
+
+def fold_transposes(model: Model) -> None:
+    stored, reads = _stored(model), _reads(model)
+    for node in model.proto.graph.node:
+        name = node.input[0] if operator(node) == "Transpose" else ""
+        if name in stored and reads[name] == 1 and attribute(node, "perm") == [1, 0]:
+            stored[name].CopyFrom(model.tensor_of(name, model.array(stored[name]).T))
+            _make_identity(node)
+    _drop_identities(model)
+
+
+def fold_norms(model: Model, keep: Collection[str] = ()) -> dict[str, NDArray[np.float64]]:
+    """Each BatchNormalization into the Conv before it, unless its weight is in `keep`.
+
+    Returns the changed weights, with what each output channel was multiplied by.
+    """
+    graph, stored, reads, changed = model.proto.graph, _stored(model), _reads(model), {}
+    names, convolutions = Names(graph), {node.output[0]: node for node in graph.node if operator(node) == "Conv"}
+    for node in graph.node:
+        is_norm = operator(node) == "BatchNormalization" and not integer(node, "training_mode")
+        convolution = convolutions.get(node.input[0]) if is_norm and reads[node.input[0]] == 1 else None
+        if convolution is None or not all(name in stored for name in (*convolution.input[1:], *node.input[1:])):
+            continue
+        if (name := convolution.input[1]) in keep or reads[name] > 1:
+            continue
+        gain, shift, mean, variance = (model.array(stored[one]).astype(np.float64) for one in node.input[1:])
+        factors = gain / np.sqrt(variance + cast("float", attribute(node, "epsilon", 1e-5)))
+        weight = model.array(stored[name])
+        bias = model.array(stored[convolution.input[2]]) if len(convolution.input) > 2 else 0
+        stored[name].CopyFrom(model.tensor_of(name, (weight.T * factors).T.astype(weight.dtype)))
+        folded = ((bias - mean) * factors + shift).astype(weight.dtype)
+        graph.initializer.append(model.tensor_of(names.new(f"{name.removesuffix('weight')}folded_bias"), folded))
+        changed[name] = factors
+        convolution.input[2:] = [graph.initializer[-1].name]
+        _make_identity(node)
+    _drop_identities(model)
+    reads = _reads(model)
+    for index in reversed(range(len(graph.initializer))):
+        if not reads[graph.initializer[index].name]:
+            del graph.initializer[index]
+    return changed
+
+
+def _make_identity(node: NodeProto) -> None:
+    node.op_type = "Identity"
+    del node.input[1:], node.attribute[:]
+
+
+def _drop_identities(model: Model) -> None:
+    graph, sources = model.proto.graph, dict[str, str]()
+    returned = {output.name for one in all_graphs(graph) for output in one.output}
+    for node in graph.node:
+        if operator(node) == "Identity" and node.output[0] not in returned:
+            sources[node.output[0]] = sources.get(node.input[0], node.input[0])
+    for node in all_nodes(graph):
+        node.input[:] = [sources.get(name, name) for name in node.input]
+    for index in reversed(range(len(graph.node))):
+        if graph.node[index].output[0] in sources:
+            del graph.node[index]
+
+
+def _stored(model: Model) -> dict[str, TensorProto]:
+    return {tensor.name: tensor for tensor in model.proto.graph.initializer}
+
+
+def _reads(model: Model) -> Counter[str]:
+    graph = model.proto.graph
+    returned = (output.name for one in all_graphs(graph) for output in one.output)
+    return Counter([*returned, *(name for node in all_nodes(graph) for name in node.input)])

@@ -1,0 +1,96 @@
+"""The tensors of a checkpoint that the loaded model has no place for, such as a vision tower or a further predictor."""
+
+import shutil
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qbench_quantizers.checkpoint.files import CONFIG, reading, weight_files, weight_names
+from qbench_quantizers.checkpoint.sources import noted_tensors
+from qbench_quantizers.checkpoint.tensors import Stored, is_buffer, loaded_names, read_header
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.export.shards import write_shards
+from qbench_quantizers.modules import float_class
+from qbench_quantizers.saving.architecture import meta_model
+from qbench_quantizers.saving.contents import packed_names
+from qbench_quantizers.saving.manifest import is_saved, read_manifest
+from qbench_quantizers.saving.shards import open_unmapped
+
+# Where a folder that `qbench.save` wrote keeps them, with their checkpoint's config.
+REST = "rest"
+
+
+@dataclass(frozen=True)
+class Rest:
+    folder: Path
+    tensors: Mapping[str, Stored]  # by their names in the checkpoint
+
+    def read(self) -> Iterator[tuple[str, Tensor]]:
+        """One at a time, as they are stored."""
+        for path in weight_files(self.folder):
+            if not (names := [name for name in read_header(path) if name in self.tensors]):
+                continue
+            with reading(path):
+                if path.suffix == ".safetensors":
+                    with open_unmapped(path, "pt") as file:
+                        yield from ((name, file.get_tensor(name)) for name in names)
+                else:
+                    state = torch.load(path, map_location="cpu", weights_only=True)
+                    yield from ((name, state[name]) for name in names)
+
+    def save(self, folder: Path) -> None:
+        (folder / REST).mkdir()
+        write_shards(folder / REST, self.read())
+        shutil.copyfile(self.folder / CONFIG, folder / REST / CONFIG)
+        for file in (folder / REST).iterdir():  # safetensors makes its files private, whatever the umask
+            shutil.copymode(folder / REST / CONFIG, file)
+
+    def refusal(self, target: str) -> QbenchError:
+        return QbenchError(
+            f"the checkpoint holds {len(self.tensors)} more tensor{'s' * (len(self.tensors) > 1)}, such as "
+            f"{min(self.tensors)}, for which {target} has no place. Pass --partial to export the model without them."
+        )
+
+
+def find_rest(model: Any, source: Path | None) -> Rest | None:
+    """None if the model holds all of its checkpoint, or has none."""
+    if source is None:
+        return None
+    try:
+        if is_saved(source):
+            has_rest = f"{REST}/{CONFIG}" in read_manifest(source).other_files
+            source /= REST
+            return Rest(source, _stored(source)) if has_rest else None
+        stored = _stored(source) if weight_names(source) and (source / CONFIG).is_file() else {}
+    except QbenchError as error:
+        raise QbenchError(f"{source}: {error} Or pass --partial, to write only what was loaded.") from None
+    if names := _unloaded(model, [name for name in stored if not is_buffer(name)]):
+        # A layer that the user has taken out since is meant to be gone, and the checkpoint's own config has it.
+        with suppress(Exception):  # a class of the user's own may be built in any way
+            config = type(model.config).from_pretrained(source)
+            names = _unloaded(meta_model(float_class(model), config, torch.float32), names)
+    return Rest(source, {name: stored[name] for name in names}) if names else None
+
+
+def lost_rest(model: Any) -> str | None:
+    """For a model whose checkpoint is gone: a sentence on the tensors that only the checkpoint held, if any."""
+    names = [name for name in noted_tensors(model) if not is_buffer(name)]
+    if lost := names and _unloaded(model, names):
+        return f"{model.config.name_or_path} is no longer there, and only it held tensors such as {min(lost)}"
+    return None
+
+
+def _stored(folder: Path) -> dict[str, Stored]:
+    return {name: one for path in weight_files(folder) for name, one in read_header(path).items()}
+
+
+def _unloaded(model: Any, names: Collection[str]) -> list[str]:
+    """Those that transformers would put nowhere."""
+    state = model.state_dict() | {name: weight for weight, own in packed_names(model).items() for name in own}
+    loaded = loaded_names(model, names, state)
+    return [name for name in names if name not in loaded]
