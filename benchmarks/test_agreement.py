@@ -5,7 +5,7 @@ import torch
 from lm_eval.models.huggingface import HFLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qbench.measure.lm import ScoredModel
+from qbench.measurements.harness.lm import ScoredModel
 from real_tasks import data_folder, task_requests
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"

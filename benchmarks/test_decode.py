@@ -14,8 +14,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from qbench.measure.speed import time_generation
-from qbench.suite.schema import Speed
+from qbench.backends.torch.decode.speed import time_generation
+from qbench.store.suite_schema import Speed
 from qbench_quantizers.quantize import quantize
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("two_threads")]

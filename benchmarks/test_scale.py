@@ -13,15 +13,15 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from qbench.artifacts.models import locate, model_ref
 from qbench.data.hub import Hub
-from qbench.data.models import locate, model_ref
 from qbench.data.python_docs import evaluation_text
 from qbench.data.sources import DataRoots
 from qbench.data.task_index import CLOZE, TaskIndex
-from qbench.execute.workers import ForkServer
-from qbench.measure.inputs import DataAccess, TaskRequest
+from qbench.protocols.inputs import DataAccess, TaskRequest
 from qbench.store.cache import Cache
-from qbench.suite.schema import Fidelity
+from qbench.store.suite_schema import Fidelity
+from qbench.workers.client import ForkServer
 from qbench_quantizers.planning.scheme import parse_scheme
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from Linux's /proc")
@@ -59,15 +59,15 @@ def observed(worker, *call, **options):
     """The call's result, then its seconds and the process's peak bytes."""
     Path(f"/proc/{worker.pid}/clear_refs").write_text("5")
     start = time.perf_counter()
-    result = worker.call(*call, **options)
+    result = worker.request(*call, **options)
     return result, (time.perf_counter() - start, resident(worker, "VmHWM"))
 
 
 def cell(server, folder, cache, scheme):
     worker = server.fork()
-    worker.call("qbench.measure.subject:Subject", folder, None, "cpu", False, cache)
-    worker.call("quantize", scheme)
-    worker.call("free_bytes")  # returns freed memory to the system
+    worker.request("qbench.backends.torch.causal_lm:Subject", folder, None, "cpu", False, cache)
+    worker.request("quantize", scheme)
+    worker.request("free_bytes")  # returns freed memory to the system
     return worker
 
 
@@ -87,7 +87,7 @@ def test_fidelity_memory_does_not_grow_with_the_tokens(server, one_layer, tmp_pa
     figures = {"tokenizing": {}, "reference": {}, "int8 cell": {}}
     for tokens in (default.tokens, 10 * default.tokens):
         worker = server.fork()
-        worker.call("qbench.measure.preflight:Inspector", one_layer, None, False)
+        worker.request("qbench.backends.torch.preflight:Inspector", one_layer, None, False)
         cut = (tokens, default.context, default.protocol)
         windows, figures["tokenizing"][tokens] = observed(worker, "windows", evaluation_text(), *cut)
         worker.close()
@@ -105,7 +105,7 @@ def test_task_memory_does_not_grow_with_the_items(server, one_layer, tmp_path, c
     for items in (ITEMS, 10 * ITEMS):
         request = TaskRequest(index.closure(index.find(CLOZE)), items, None, trust_remote_code=False)
         worker = cell(server, one_layer, cache, SCHEME)
-        fingerprint = worker.call("qbench.measure.preflight:prepare_data", request, access, cache)["content"]
+        fingerprint = worker.request("qbench.backends.torch.preflight:prepare_data", request, access, cache)["content"]
         result, figures[items] = observed(worker, "task", request, access, fingerprint, None, progress=lambda _: None)
         worker.close()
         assert result.protocol["items"] == {CLOZE: items}
@@ -118,10 +118,10 @@ def test_loading_and_quantizing_need_the_float_model_plus_one_layer(server, tmp_
     """GPT-2 is stored in float32, and SmolLM2 in bfloat16."""
     cache, worker = Cache(tmp_path), server.fork()
     folder = locate(model_ref(name, tmp_path), cache, Hub()).fetch()
-    worker.call("qbench.measure.preflight:Inspector", folder, None, False)
-    sizes = [row.numel * torch.float32.itemsize for row in worker.call("plan", None)]
+    worker.request("qbench.backends.torch.preflight:Inspector", folder, None, False)
+    sizes = [row.numel * torch.float32.itemsize for row in worker.request("plan", None)]
     idle = resident(worker, "VmRSS")
-    _, (_, loading) = observed(worker, "qbench.measure.subject:Subject", folder, None, "cpu", False, cache)
+    _, (_, loading) = observed(worker, "qbench.backends.torch.causal_lm:Subject", folder, None, "cpu", False, cache)
     _, (_, quantizing) = observed(worker, "quantize", scheme)
     worker.close()
     with capsys.disabled():

@@ -8,7 +8,7 @@ import torch
 from lm_eval.models.huggingface import HFLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qbench.measure.lm import ScoredModel
+from qbench.measurements.harness.lm import ScoredModel
 from real_tasks import task_requests
 
 ITEMS = 100

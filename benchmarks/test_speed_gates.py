@@ -21,7 +21,7 @@ max_regression = "20%"
 # Loaded by the fork server alone. Every forward pass of a quantized model then takes half as long again.
 SLOWDOWN = """
 import sys, time
-if "qbench.execute.server" in sys.orig_argv:
+if "qbench.workers.server" in sys.orig_argv:
     import qbench_quantizers.quantize as packing
     quantize = packing.quantize
 

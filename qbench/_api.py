@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from qbench.artifacts.models import ModelRef, locate
 from qbench.data.hub import Hub
-from qbench.data.models import ModelRef, locate
 from qbench.store.cache import Cache
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers import quantize as packing

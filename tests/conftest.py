@@ -41,12 +41,12 @@ def _tiny_checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def _shared_server(tmp_path_factory):
     """Starting a fork server costs the import of transformers, so runs in this process share one."""
-    from qbench.execute.workers import ForkServer
+    from qbench.workers.client import ForkServer
 
     class SharedServer(ForkServer):
         def fork(self, *arguments, **options):
             worker = super().fork(*arguments, **options)
-            worker.call("os:chdir", Path.cwd())  # as a server of this run's own would have started there
+            worker.request("os:chdir", Path.cwd())  # as a server of this run's own would have started there
             return worker
 
         def close(self):
@@ -70,7 +70,7 @@ def project(tmp_path, monkeypatch, _tiny_checkpoint, _shared_server):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("qbench.execute.engine.ForkServer", lambda: _shared_server)
     monkeypatch.setattr("qbench.cli.plan.ForkServer", lambda: _shared_server)
-    monkeypatch.setattr("qbench.execute.workers.ForkServer", lambda: _shared_server)
+    monkeypatch.setattr("qbench.workers.client.ForkServer", lambda: _shared_server)
     return folder
 
 

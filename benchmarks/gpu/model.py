@@ -36,8 +36,8 @@ def quantized(baseline, scheme):
 
 
 def decoding(model, batch):
-    from qbench.measure.speed import forget_loops, time_generation
-    from qbench.suite.schema import Speed
+    from qbench.backends.torch.decode.speed import forget_loops, time_generation
+    from qbench.store.suite_schema import Speed
 
     speed = Speed(prompt=PROMPTS[0], generate=32)
     rounds = [time_generation(model, speed, batch, speed.generate) for _ in range(_ROUNDS)]
@@ -50,7 +50,7 @@ def decoding(model, batch):
 
 def prompt_share(model, baseline, tokens):
     """The model's speed on a prompt, over the baseline's. The two take turns."""
-    from qbench.measure.loops import eager_loop
+    from qbench.backends.torch.decode.loops import eager_loop
 
     ids = torch.randint(model.config.vocab_size, (1, tokens), device="cuda")
     pairs = [[eager_loop(one).run(ids, 0).seconds.prefill for one in (model, baseline)] for _ in range(1 + _ROUNDS)]

@@ -11,9 +11,9 @@ from qbench.cli.options import Context, Device, Model, Revision
 from qbench_kernels.errors import QbenchError
 
 if TYPE_CHECKING:
-    from qbench.execute.workers import Worker
+    from qbench.workers.calls import Worker
 
-_WORK = "qbench.measure.checkpoints:"
+_WORK = "qbench.export.gguf:"
 _TYPES = ("f16", "bf16", "f32")
 
 Out = Annotated[str, Option("-o", "--out", metavar="FILE", help="The file to write.")]
@@ -40,10 +40,10 @@ def convert(
     path = _output(out)
     with working(model, revision) as (worker, name, fetch):
         if not user_path(model).is_dir():  # before gigabytes are downloaded
-            worker.call(_WORK + "check_model", fetch(False), not no_tokenizer)
+            worker.request(_WORK + "check_model", fetch(False), not no_tokenizer)
         with status("converting") as progress:
             arguments = (fetch(True), path, type, not no_tokenizer, partial, name)
-            done = worker.call(_WORK + "write_model", *arguments, progress=progress)
+            done = worker.request(_WORK + "write_model", *arguments, progress=progress)
     contents = f"{done['architecture']}, {done['parameters']:,} parameters in {done['tensors']} tensors"
     finish(f"Wrote {out}: {contents}, {type.upper()}, {size(done['nbytes'])}.", done["notices"])
 
@@ -62,15 +62,15 @@ def imatrix(
     from qbench.cli.texts import read_option
     from qbench.report.text import counted
     from qbench.store.files import user_path
-    from qbench.suite.schema import USUAL_CONTEXT
+    from qbench.store.suite_schema import USUAL_CONTEXT
     from qbench_quantizers.gguf.quantizing.request import parse_device
 
     path, device = _output(out, user_path(text)), parse_device(device)
     content = read_option("--text", text, chunks and chunks * (context or USUAL_CONTEXT), calibration=True)
     with working(model, revision) as (worker, _, fetch):
-        worker.call(_WORK + "Calibrator", fetch(False), content, context, chunks, device)
+        worker.request(_WORK + "Calibrator", fetch(False), content, context, chunks, device)
         with status("calibrating") as progress:
-            done = worker.call("write", fetch(True), path, text, process_output, progress=progress)
+            done = worker.request("write", fetch(True), path, text, process_output, progress=progress)
     windows = f"{counted(done['windows'], 'window')} of {done['context']} tokens"
     finish(f"Wrote {out}: the importance of {done['entries']} weights, from {windows}.", done["notices"])
 
@@ -88,7 +88,7 @@ def working(
     model: str, revision: str | None, trust_remote_code: bool = False
 ) -> Iterator[tuple["Worker", str, Callable[[bool], Path]]]:
     """A worker, the model's name, and a function that gives its folder with or without the weights."""
-    from qbench.data.models import fetcher, model_ref
+    from qbench.artifacts.models import fetcher, model_ref
 
     ref = model_ref(model, Path(), revision=revision)
     with worker_for(model) as worker:
@@ -97,8 +97,8 @@ def working(
 
 @contextmanager
 def worker_for(model: str) -> Iterator["Worker"]:
-    from qbench.execute.workers import ForkServer, WorkerDiedError, WorkerError
     from qbench.suite.load import at
+    from qbench.workers.client import ForkServer, WorkerDiedError, WorkerError
 
     with ForkServer() as server, at(model):
         try:

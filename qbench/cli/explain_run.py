@@ -3,25 +3,25 @@
 import re
 from pathlib import Path
 
+from qbench.artifacts.models import model_ref
 from qbench.cli import checkpoints, options, texts
 from qbench.cli.explain import Request
 from qbench.cli.lines import listing_lines, print_lines
 from qbench.cli.schemes import find_quantizing
 from qbench.cli.workloads import as_listed
-from qbench.compare.intervals import positive_mean
-from qbench.data.models import model_ref
 from qbench.execute.engine import checked_data_dir
-from qbench.execute.workers import Worker
 from qbench.explain import tables
 from qbench.explain.files import DATA, PAGE, write_explanation
 from qbench.explain.findings import Ablation, Estimate, Explanation, Item, Offender
-from qbench.measure.inputs import DataAccess, TaskRequest
+from qbench.protocols.inputs import DataAccess, TaskRequest
 from qbench.report.text import sentence
+from qbench.stats.intervals import positive_mean
 from qbench.store.cache import Cache, digest
 from qbench.store.files import check_writable, user_path
 from qbench.store.outputs import discard_previous, set_aside
+from qbench.store.suite_schema import Fidelity, Tasks
 from qbench.suite.load import Suite, find_tasks, task_requests
-from qbench.suite.schema import Fidelity, Tasks
+from qbench.workers.calls import Worker
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.quantizing.request import parse_device
 from qbench_quantizers.planning.scheme import Scheme
@@ -59,23 +59,23 @@ def run_explain(given: Request) -> None:
     ):
         check_writable(folder / PAGE)
         settings = (dtype or listed_dtype, device, given.trust_remote_code)
-        worker.call("qbench.measure.explaining:Explainer", fetch(False), scheme, *settings)
+        worker.request("qbench.explain.explaining:Explainer", fetch(False), scheme, *settings)
         context = given.context or (own and own.context)
         content = text.read(worker, suite, data_dir)
-        lengths, first = worker.call("cut_windows", content, text.section.tokens, context, section.protocol)
+        lengths, first = worker.request("cut_windows", content, text.section.tokens, context, section.protocol)
         if calibration is not None:
             unscored = texts.read_calibration(calibration, worker, suite, data_dir, (text, requests))
-            worker.call("cut_calibration", unscored, calibration.section)
+            worker.request("cut_calibration", unscored, calibration.section)
         with checkpoints.status("estimating", "quantizing") as progress:
-            notices = worker.call("quantize", fetch(True))
-            ranked, seconds = worker.call("rank", progress=progress)
+            notices = worker.request("quantize", fetch(True))
+            ranked, seconds = worker.request("rank", progress=progress)
         with checkpoints.status("comparing tokens") as progress:
-            means, tokens = worker.call("tokens", _KEPT_EXAMPLES, progress=progress)
+            means, tokens = worker.request("tokens", _KEPT_EXAMPLES, progress=progress)
         items = [item for request in requests for item in _items(worker, request, access, notices)]
         ablation = None
         if given.ablate:
             with checkpoints.status("ablating") as progress:
-                ranked, taken = worker.call("ablate", ranked, progress=progress)
+                ranked, taken = worker.request("ablate", ranked, progress=progress)
             ablation = Ablation(_rank_correlation(ranked), taken)
 
     kl, source = positive_mean(means, [length - 1 - first for length in lengths]), text.section.text
@@ -134,10 +134,10 @@ def _task_requests(given: Request, suite: Suite | None) -> list[TaskRequest]:
 
 def _items(worker: Worker, request: TaskRequest, access: DataAccess, notices: list[str]) -> list[Item]:
     with checkpoints.status(request.name) as progress:
-        if (unavailable := worker.call(texts.PREPARE_DATA, request, access, Cache())["unavailable"]) is not None:
+        if (unavailable := worker.request(texts.PREPARE_DATA, request, access, Cache())["unavailable"]) is not None:
             notices.append(f"The task {request.name} is skipped: {unavailable}")
             return []
-        items: list[Item] = worker.call("items", request, access, Cache(), progress=progress)
+        items: list[Item] = worker.request("items", request, access, Cache(), progress=progress)
     return items
 
 

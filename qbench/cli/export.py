@@ -91,13 +91,13 @@ def export(
     ):
         settings = (dtype or listed_dtype, device, not no_tokenizer, partial, replaces, trust_remote_code)
         # Whatever the config can tell is refused before gigabytes are downloaded.
-        worker.call("qbench.measure.exporting:Exporter", fetch(False), name, chosen, target, *settings)
+        worker.request("qbench.export.worker:Exporter", fetch(False), name, chosen, target, *settings)
         if calibration is not None:
             content = read_calibration(calibration, worker, suite, data_dir)
-            worker.call("cut_windows", content, calibration.section, suite is None)
+            worker.request("cut_windows", content, calibration.section, suite is None)
         with checkpoints.status("quantizing") as progress:
             try:
-                done = worker.call("write", fetch(True), draft, overwrite, progress=progress)
+                done = worker.request("write", fetch(True), draft, overwrite, progress=progress)
             except QbenchError as error:
                 raise QbenchError(str(error).replace(str(draft), out)) from None
     windows = f", calibrated on {done['tokens']:,} tokens" if calibration else ""

@@ -3,24 +3,24 @@
 from dataclasses import replace
 from pathlib import Path
 
+from qbench.artifacts.models import ModelRef, fetcher
 from qbench.cli import checkpoints
 from qbench.cli.workloads import setup_for, with_workload
-from qbench.data.models import ModelRef, fetcher
 from qbench.data.sources import data_roots
-from qbench.execute.workers import Worker
 from qbench.execute.workloads import INSPECTOR
-from qbench.measure.inputs import ItemsRequest, Setup
+from qbench.protocols.inputs import ItemsRequest, Setup
 from qbench.report.text import size
 from qbench.store.files import user_path
 from qbench.store.results import SEQ2SEQ
 from qbench.suite.load import Suite
 from qbench.suite.workloads import fit_scheme
+from qbench.workers.calls import Worker
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.onnx.graph.files import check_destination, read_model, side_file
 from qbench_quantizers.planning.scheme import Scheme, for_onnx
 
-_WORK = "qbench.measure.workloads.exporting:"
+_WORK = "qbench.export.onnx:"
 
 
 def export_onnx(
@@ -34,8 +34,8 @@ def export_onnx(
     partial: bool,
     trust_remote_code: bool,
 ) -> None:
-    path, scheme = user_path(out), fit_scheme(scheme, ref) if ref.onnx else for_onnx(scheme)
-    originals = read_model(ref.folder / ref.onnx).files if ref.folder and ref.onnx else []
+    path, scheme = user_path(out), fit_scheme(scheme, ref) if ref.file else for_onnx(scheme)
+    originals = read_model(ref.folder / ref.file).files if ref.folder and ref.file else []
     check_destination(path, [*originals, *([suite.path] if suite else [])])
     if path.exists() and path.suffix.lower() != ".onnx":
         raise QbenchError(f"{path}: this is not an ONNX file, so an export does not replace it. Choose another name.")
@@ -44,18 +44,18 @@ def export_onnx(
     roots = data_roots(data_dir, suite.folder if suite else None)
     with checkpoints.worker_for(ref.path) as worker:
         # To name a workload is to ask for that part of the checkpoint alone.
-        is_named = bool(workload or ref.workload or ref.onnx or ref.function)
-        head = None if is_named else worker.call(_WORK + "head_class", fetcher(ref, trust_remote_code)(False))
+        is_named = bool(workload or ref.workload or ref.file or ref.function)
+        head = None if is_named else worker.request(_WORK + "head_class", fetcher(ref, trust_remote_code)(False))
         ref = _checked(ref if head else with_workload(ref, workload, worker, trust_remote_code), scheme)
-        scheme = scheme if ref.onnx or ref.generates else fit_scheme(scheme, ref)  # as a suite runs it
+        scheme = scheme if ref.file or ref.generates else fit_scheme(scheme, ref)  # as a suite runs it
         setup = setup_for(ref, roots, trust_remote_code, weights=False)
         if ref.workload is not None:  # before the weights are downloaded
-            worker.call(INSPECTOR, setup)
-            worker.call("check_scheme", scheme, None)
+            worker.request(INSPECTOR, setup)
+            worker.request("check_scheme", scheme, None)
         items = _items(worker, setup) if scheme.takes_calibration else None
         setup = setup_for(ref, roots, trust_remote_code, weights=True)._replace(items=items)
         with checkpoints.status("exporting"):
-            done = worker.call(_WORK + "write", setup, scheme, path.absolute(), head, partial or is_named)
+            done = worker.request(_WORK + "write", setup, scheme, path.absolute(), head, partial or is_named)
     checkpoints.finish(f"Wrote {out}: {ref.name}::{scheme.name}, {size(done['nbytes'])} of ONNX.", done["notices"])
 
 
@@ -64,7 +64,7 @@ def _checked(ref: ModelRef, scheme: Scheme) -> ModelRef:
         raise QbenchError(
             "an encoder-decoder model is several graphs in ONNX. Export them yourself, then use `qbench onnx quantize`."
         )
-    if scheme.takes_calibration and ref.workload is None and not (ref.onnx or ref.function):
+    if scheme.takes_calibration and ref.workload is None and not (ref.file or ref.function):
         raise QbenchError(
             f'"{scheme.name}" calibrates, and a model that scores each token is exported to ONNX without calibration. '
             "Use a scheme that needs none, or another target."
@@ -77,13 +77,13 @@ def _checked(ref: ModelRef, scheme: Scheme) -> ModelRef:
     if ref.workload is None and ref.function:
         raise QbenchError("a function does not say what its model takes. Name that with --workload.")
     # Without calibration, nothing of a file's workload is used.
-    return replace(ref, workload=ref.workload or "embeddings") if ref.onnx else ref
+    return replace(ref, workload=ref.workload or "embeddings") if ref.file else ref
 
 
 def _items(worker: Worker, setup: Setup) -> list[str]:
     assert setup.ref.data is not None
     request = ItemsRequest(setup.ref.data, get_workload(str(setup.ref.workload)).column)
-    prepared = worker.call("qbench.measure.preflight:prepare_data", request, setup.access, setup.cache)
+    prepared = worker.request("qbench.backends.torch.preflight:prepare_data", request, setup.access, setup.cache)
     if prepared["unavailable"] is not None:
         raise QbenchError(prepared["unavailable"])
     return list(prepared["content"])

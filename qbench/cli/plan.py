@@ -3,13 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+from qbench.artifacts.models import ModelRef, checkpoint_ref
 from qbench.cli.progress import make_console
 from qbench.cli.schemes import find_scheme
 from qbench.cli.workloads import as_listed, find_model, folder_of, setup_for, with_workload
 from qbench.data.hub import is_offline
-from qbench.data.models import ModelRef, checkpoint_ref
 from qbench.data.sources import DataRoots
-from qbench.execute.workers import ForkServer, WorkerError
 from qbench.execute.workloads import INSPECTOR
 from qbench.report.terminal import print_plan
 from qbench.report.text import visible
@@ -17,6 +16,7 @@ from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
 from qbench.suite.load import at
 from qbench.suite.workloads import fit_scheme
+from qbench.workers.client import ForkServer, WorkerError
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.planning.third_party import Checkpoint
 
@@ -42,12 +42,12 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
         try:
             worker = server.fork()
             ref = with_workload(ref, None, worker, trust_remote_code)
-            if ref.workload or ref.onnx or ref.function:
+            if ref.workload or ref.file or ref.function:
                 ref = replace(ref, workload=ref.workload or "embeddings")  # theirs does not change a plan
-                worker.call(INSPECTOR, setup_for(ref, DataRoots(()), trust_remote_code, weights=False))
+                worker.request(INSPECTOR, setup_for(ref, DataRoots(()), trust_remote_code, weights=False))
             else:
-                worker.call("qbench.measure.preflight:Inspector", folder, dtype, trust_remote_code)
-            rows, quantizers, notices = worker.call("explain", scheme and fit_scheme(scheme, ref), checkpoint)
+                worker.request("qbench.backends.torch.preflight:Inspector", folder, dtype, trust_remote_code)
+            rows, quantizers, notices = worker.request("explain", scheme and fit_scheme(scheme, ref), checkpoint)
         except WorkerError as error:
             raise QbenchError(f"the model cannot be built: {error}") from None
     console = make_console()

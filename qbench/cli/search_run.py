@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import cache as once
 from pathlib import Path
 
+from qbench.artifacts.models import locate, model_ref
 from qbench.cli import checkpoints
 from qbench.cli.lines import listing_lines, print_lines
 from qbench.cli.progress import Progress, make_console
 from qbench.cli.search import Request
 from qbench.cli.texts import read_option
 from qbench.data.hub import Hub
-from qbench.data.models import locate, model_ref
 from qbench.execute.engine import Options
 from qbench.report import text
 from qbench.search import allocation, recipe
@@ -29,7 +29,7 @@ from qbench.search.trials import Trials
 from qbench.store.cache import Cache
 from qbench.store.files import as_argument, user_path
 from qbench.store.housekeeping import in_use
-from qbench.suite.schema import BUILTIN_TEXT
+from qbench.store.suite_schema import BUILTIN_TEXT
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.quantizing.request import parse_device
 

@@ -4,8 +4,8 @@ import os
 import shlex
 from pathlib import Path
 
+from qbench.artifacts.models import model_ref
 from qbench.cli.lines import print_lines
-from qbench.data.models import model_ref
 from qbench.store.files import as_argument, relative_to, user_path, write_text
 from qbench.suite.writing import toml_value
 from qbench_kernels.errors import QbenchError

@@ -8,17 +8,17 @@ from typing import Any
 from qbench.data.held_out import CalibrationText, ScoredText, calibration_reach, hold_out
 from qbench.data.sources import data_roots
 from qbench.data.text import read_source, text_request
-from qbench.execute.workers import Worker
-from qbench.measure.inputs import DataAccess, TaskRequest
+from qbench.protocols.inputs import DataAccess, TaskRequest
 from qbench.store.cache import Cache
 from qbench.store.files import user_path
+from qbench.store.suite_schema import BUILTIN_TEXT, Calibration, Fidelity
 from qbench.suite.load import Suite
 from qbench.suite.messages import at
-from qbench.suite.schema import BUILTIN_TEXT, Calibration, Fidelity
+from qbench.workers.calls import Worker
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import Scheme
 
-PREPARE_DATA = "qbench.measure.preflight:prepare_data"
+PREPARE_DATA = "qbench.backends.torch.preflight:prepare_data"
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Text:
         assert suite is not None
         request = text_request(self.section.model_copy(update={"tokens": self.reach}))
         with at(suite.path, f"{type(self.section).__name__.lower()}.text"):
-            prepared = worker.call(PREPARE_DATA, request, data_access(suite, data_dir), Cache())
+            prepared = worker.request(PREPARE_DATA, request, data_access(suite, data_dir), Cache())
             if prepared["unavailable"] is not None:
                 raise QbenchError(prepared["unavailable"])
         return str(prepared["content"])
@@ -54,9 +54,9 @@ def read_calibration(
     (fidelity, tasks), access = scored, data_access(suite, data_dir)
     content = calibration.read(worker, suite, data_dir)
     passages = {
-        task.name: worker.call("qbench.measure.tasks:scored_passages", task, access, Cache(), content)
+        task.name: worker.request("qbench.measurements.harness.tasks:scored_passages", task, access, Cache(), content)
         for task in tasks
-        if worker.call(PREPARE_DATA, task, access, Cache())["unavailable"] is None
+        if worker.request(PREPARE_DATA, task, access, Cache())["unavailable"] is None
     }
     text = ScoredText(fidelity.read(worker, suite, data_dir), fidelity.section.tokens) if fidelity else None
     return hold_out(content, text, passages)

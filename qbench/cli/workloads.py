@@ -3,22 +3,22 @@
 from dataclasses import replace
 from pathlib import Path
 
-from qbench.data.models import ModelRef, fetcher, model_ref
+from qbench.artifacts.models import ModelRef, fetcher, model_ref
 from qbench.data.sources import DataRoots
-from qbench.execute.workers import Worker
-from qbench.measure.inputs import DataAccess, Setup
+from qbench.protocols.inputs import DataAccess, Setup
 from qbench.store.cache import Cache
 from qbench.store.files import user_path
 from qbench.suite.load import Suite
 from qbench.suite.messages import at
 from qbench.suite.workloads import own_form
+from qbench.workers.calls import Worker
 from qbench.workloads.registry import workload_name
 
 
 def find_model(model: str, revision: str | None, suite: Suite | None, trust_remote_code: bool) -> ModelRef:
     """As the suite declares it, if it does so with a workload."""
     for listed in (cell.model for cell in (suite.cells if suite else ()) if cell.model.workload):
-        place = listed.folder and not listed.function and listed.folder / (listed.onnx or "")
+        place = listed.folder and not listed.function and listed.folder / (listed.file or "")
         if model in (listed.name, listed.path) or (
             place and user_path(model).exists() and place.samefile(user_path(model))
         ):
@@ -31,12 +31,12 @@ def with_workload(ref: ModelRef, named: str | None, worker: Worker, trust_remote
     if named is not None:
         with at("--workload"):
             return replace(ref, workload=workload_name(named))
-    if ref.workload or ref.onnx or ref.function:
+    if ref.workload or ref.file or ref.function:
         return ref
-    guess = "qbench.measure.workloads.exporting:guess_workload"
+    guess = "qbench.export.onnx:guess_workload"
     return replace(
         ref,
-        workload=worker.call(
+        workload=worker.request(
             guess, folder_of(ref, weights=False, trust_remote_code=trust_remote_code), trust_remote_code
         ),
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from qbench.suite.schema import Calibration, Fidelity
+from qbench.store.suite_schema import Calibration, Fidelity
 
 _RUN = 13  # words; two texts seldom share so long a run unless one was copied
 _SHORTEST_RUN = 8  # words; an item that is shorter than a run, such as a question, is looked for whole

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from qbench.data import python_docs
 from qbench.store.files import read_text, user_path
-from qbench.suite.schema import BUILTIN_TEXT, Calibration, DatasetText, Fidelity
+from qbench.store.suite_schema import BUILTIN_TEXT, Calibration, DatasetText, Fidelity
 from qbench_kernels.errors import QbenchError
 
 # Tokens average about four characters, and those of indented code under ten. The rest is for long runs of spaces.

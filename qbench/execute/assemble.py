@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qbench.compare import metrics
 from qbench.data.task_index import TaskEntry
 from qbench.execute import workloads
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
 from qbench.report.runtimes import runtime_notices
-from qbench.store.measurement import Measurement
+from qbench.stats import metrics
+from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import Cell, Metric
 from qbench.store.samples import Samples
-from qbench.suite.schema import DatasetText, Document
+from qbench.store.suite_schema import DatasetText, Document
 
 _NOT_REACHED = "it was not measured, because the cell ended in an error"
 _UNCOUNTED = Metric(value=None, reason="the weights that a decode step reads could not be counted")
@@ -23,8 +23,8 @@ def assemble(
     cell: Cell,
     document: Document,
     tasks: tuple[TaskEntry, ...],
-    own: Mapping[str, Measurement],
-    baseline: Mapping[str, Measurement],
+    own: Mapping[str, MeasurementResult],
+    baseline: Mapping[str, MeasurementResult],
     crashes: Mapping[str, str],
     of_items: Sequence[str] = (),
 ) -> Cell:
@@ -39,7 +39,7 @@ def assemble(
         reason = crashes.get(step) or (found and (found.failure or found.unavailable or found.unpaired)) or _NOT_REACHED
         return dict.fromkeys(names, Metric(value=None, reason=reason))
 
-    def samples(measurements: Mapping[str, Measurement], step: str) -> Samples:
+    def samples(measurements: Mapping[str, MeasurementResult], step: str) -> Samples:
         return measurements[step].samples if step in measurements else Samples()
 
     if WEIGHTS in own and (weights := own[WEIGHTS].weights) is not None:
@@ -112,7 +112,7 @@ def assemble(
     return cell
 
 
-def _kernels_that_ran(own: Mapping[str, Measurement]) -> dict[str, str]:
+def _kernels_that_ran(own: Mapping[str, MeasurementResult]) -> dict[str, str]:
     """From the steps that ran the model. Packing alone can only say which path would be tried."""
     paths: dict[str, set[str]] = {}
     for step, measurement in own.items():
@@ -126,7 +126,7 @@ def _text_name(text: str | DatasetText) -> str:
 
 
 def _protocol(
-    document: Document, tasks: tuple[TaskEntry, ...], own: Mapping[str, Measurement]
+    document: Document, tasks: tuple[TaskEntry, ...], own: Mapping[str, MeasurementResult]
 ) -> dict[str, dict[str, Any]]:
     protocol: dict[str, dict[str, Any]] = {}
     if document.fidelity is not None and FIDELITY in own:

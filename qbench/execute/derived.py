@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qbench.data.models import check_unchanged
+from qbench.artifacts.models import check_unchanged
 from qbench.execute.identity import runtime_build
 from qbench.execute.jobs import Job
-from qbench.execute.workers import Worker
 from qbench.execute.workloads import WRITE_CELL, setup_of
 from qbench.store.cache import Cache, digest
-from qbench.store.measurement import Measurement
+from qbench.store.measurement_result import MeasurementResult
+from qbench.workers.calls import Worker
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.methods.choice import IMATRIX
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
@@ -43,7 +43,7 @@ class Derived:
 
         def make(path: Path) -> dict[str, Any]:
             with self._baseline(job) as baseline:
-                baseline.call("calibrate", calibration, path)
+                baseline.request("calibrate", calibration, path)
             return {"notices": []}
 
         return self._kept("importance", digest(job.model_key, calibration.fingerprint), make).path
@@ -53,24 +53,24 @@ class Derived:
 
         def make(path: Path) -> dict[str, Any]:
             with self._baseline(job) as baseline:
-                baseline.call("record_head", path)
+                baseline.request("record_head", path)
             return {"notices": []}
 
         return self._kept("heads", job.model_key, make).path
 
-    def calibrated(self, job: Job) -> tuple[Path, Measurement] | None:
+    def calibrated(self, job: Job) -> tuple[Path, MeasurementResult] | None:
         """The cell's model as `keep_calibrated` left it, and its weights' measurement."""
         folder = self._calibrated_folder(job)
         record = self._cache.get(digest("calibrated", folder.name))
         if record is None or not folder.is_dir() or self._folder_digest(folder) != record["content"]:
             return None
-        return folder, Measurement.model_validate(record["weights"])
+        return folder, MeasurementResult.model_validate(record["weights"])
 
-    def keep_calibrated(self, job: Job, worker: Worker, weights: Measurement) -> None:
+    def keep_calibrated(self, job: Job, worker: Worker, weights: MeasurementResult) -> None:
         folder = self._calibrated_folder(job)
         scratch = folder.with_name(f".{uuid.uuid4().hex}.partial")
         try:
-            worker.call("save", scratch)
+            worker.request("save", scratch)
             record = {"content": self._folder_digest(scratch), "weights": weights.model_dump(mode="json")}
             shutil.rmtree(folder, ignore_errors=True)
             scratch.rename(folder)
@@ -113,7 +113,7 @@ class Derived:
         key = digest(job.model_key, job.scheme.mix, job.scheme.effort, calibration, job.machine)
         return self._kept("gguf", f"{key}.gguf", make)
 
-    def onnx_file(self, job: Job, scheme: Scheme | None) -> tuple[Path, Measurement]:
+    def onnx_file(self, job: Job, scheme: Scheme | None) -> tuple[Path, MeasurementResult]:
         """With its weights' measurement. Without a scheme it is the float export."""
         data = job.source.ref.data
         calibration = [job.items, data and data.model_dump()] if scheme and scheme.takes_calibration else None
@@ -123,15 +123,15 @@ class Derived:
         record = self._cache.get(key)
         if record is None or not path.is_file() or self._folder_digest(path.parent) != record["content"]:
             with self._fork() as worker:
-                weights = worker.call(WRITE_CELL, setup_of(job, "cpu", self._cache), scheme, path)
+                weights = worker.request(WRITE_CELL, setup_of(job, "cpu", self._cache), scheme, path)
             check_unchanged(job.source, self._cache)
             record = {"content": self._folder_digest(path.parent), "weights": weights.model_dump(mode="json")}
             self._cache.put(key, record)
-        return path, Measurement.model_validate(record["weights"])
+        return path, MeasurementResult.model_validate(record["weights"])
 
     def _in_worker(self, function: str, *arguments: object) -> Any:
         with self._fork() as worker:
-            return worker.call(f"qbench.measure.conversion:{function}", *arguments)
+            return worker.request(f"qbench.backends.gguf.conversion:{function}", *arguments)
 
     def _kept(self, folder: str, name: str, make: Callable[[Path], dict[str, Any]]) -> Made:
         path, record = self._cache.keep_file(folder, name, make)

@@ -20,7 +20,6 @@ from qbench.execute.jobs import FIDELITY, SPEED, WEIGHTS, Executor, Job, task_st
 from qbench.execute.listener import Listener
 from qbench.execute.local import LocalExecutor
 from qbench.execute.preflight import plan_jobs
-from qbench.execute.workers import ForkServer, Worker, WorkerError
 from qbench.gates.judge import judge_cell
 from qbench.gates.speed import SpeedJudge, enough_rounds
 from qbench.gates.targets import applies
@@ -28,7 +27,7 @@ from qbench.report.local_paths import with_paths_from
 from qbench.store.cache import Cache, digest
 from qbench.store.files import user_path
 from qbench.store.housekeeping import in_use
-from qbench.store.measurement import Measurement
+from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import (
     BASELINE,
     FUNCTION,
@@ -43,6 +42,8 @@ from qbench.suite.keyword import compile_keyword
 from qbench.suite.load import CellSpec, load_suite
 from qbench.suite.messages import at
 from qbench.suite.workloads import quality_metrics, sections_for
+from qbench.workers.calls import Worker
+from qbench.workers.client import ForkServer, WorkerError
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.quantizing.request import parse_device
 from qbench_quantizers.layers.user_kernels import warn_if_left_behind
@@ -73,7 +74,7 @@ class _CellState:
     keys: dict[str, str]
     cache: Cache
     listener: Listener
-    measurements: dict[str, Measurement] = field(default_factory=dict)
+    measurements: dict[str, MeasurementResult] = field(default_factory=dict)
     crashes: dict[str, str] = field(default_factory=dict)
     detail: str = ""
     wait: Callable[[], None] | None = None
@@ -85,7 +86,7 @@ class _CellState:
     def progress(self, step: str, done: float) -> None:
         self.listener.progress(self.spec.id, step, done)
 
-    def measured(self, step: str, measurement: Measurement) -> None:
+    def measured(self, step: str, measurement: MeasurementResult) -> None:
         self.measurements[step] = measurement
         # The cause, such as a missing compiler or a lack of memory, may be gone by the next run.
         if not measurement.kernel_faults and not measurement.unpaired:
@@ -268,19 +269,19 @@ class Run:
         state = _CellState(spec, self._inputs.keys(spec), self._cache, self._listener)
         for step, key in state.keys.items():
             if (stored := self._cache.get(key)) is not None:
-                state.measurements[step] = Measurement.model_validate(stored)
+                state.measurements[step] = MeasurementResult.model_validate(stored)
         timed, enough = state.measurements.get(SPEED), self._enough_rounds(spec)
         # Timings that leave a gate undecided are taken again, unless more rounds were tried for as long as allowed.
         if timed and enough and timed.gave_up_at < enough.speed.max_seconds and not enough(timed.samples.speed):
             del state.measurements[SPEED]
         for step, task in self._inputs.tasks.items():
             if task.unavailable is not None:
-                state.measurements[step] = Measurement(unavailable=task.unavailable)
+                state.measurements[step] = MeasurementResult(unavailable=task.unavailable)
         if (unavailable := self._inputs.items(spec.model).unavailable) is not None:
-            state.measurements[FIDELITY] = Measurement(unavailable=unavailable)
+            state.measurements[FIDELITY] = MeasurementResult(unavailable=unavailable)
         if spec.model.random:
             for step in (FIDELITY, *(task_step(task.name) for task in self.suite.tasks)):
-                state.measurements[step] = Measurement(unavailable=_UNTRAINED)
+                state.measurements[step] = MeasurementResult(unavailable=_UNTRAINED)
         return state
 
     def _enough_rounds(self, spec: CellSpec) -> SpeedJudge | None:
@@ -297,7 +298,7 @@ class Run:
         model["weights"] = RANDOM if spec.model.random else None
         model["device_map"] = json.loads(spec.model.device_map or "null")
         model["workload"] = spec.model.workload
-        model["form"] = ONNX_FILE if spec.model.onnx else FUNCTION if spec.model.function else None
+        model["form"] = ONNX_FILE if spec.model.file else FUNCTION if spec.model.function else None
         if (processor := self._inputs.processor(spec.model)) is not None:
             model |= {"processor": processor.ref.path, "processor_fingerprint": processor.fingerprint}
         cell.protocol = {"model": {name: part for name, part in model.items() if part is not None}}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from qbench.execute.derived import Derived
 from qbench.execute.jobs import Job
-from qbench.store.measurement import Weights
+from qbench.store.measurement_result import Weights
 from qbench_quantizers.checkpoint.files import weight_files, weight_names
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME
 
@@ -20,14 +20,14 @@ def _files(job: Job, weights: Weights, derived: Derived) -> list[Path]:
         return list(job.file.shards)
     if job.checkpoint is not None:
         return _checkpoint_files(job.checkpoint.fetch())
-    if job.scheme is not None and (model.onnx or job.runtime == ONNX_RUNTIME):
+    if job.scheme is not None and (model.file or job.runtime == ONNX_RUNTIME):
         return _onnx_files(derived.onnx_file(job, job.scheme)[0])
     if job.runtime is not None:
         return [derived.mix_file(job, derived.importance(job)).path]
     if job.scheme is not None or model.random or model.function:
         return []
-    if model.onnx:
-        return _onnx_files(job.source.fetch() / model.onnx)
+    if model.file:
+        return _onnx_files(job.source.fetch() / model.file)
     # A baseline that was cast to another dtype is not what its checkpoint holds.
     is_cast = weights.checkpoint_dtype not in (None, weights.float_dtype or weights.dtype)
     return [] if is_cast else _checkpoint_files(job.source.fetch())

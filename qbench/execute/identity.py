@@ -13,12 +13,12 @@ import psutil
 import qbench
 import qbench_kernels
 import qbench_quantizers
-from qbench.execute.outside_code import code_digest
-from qbench.measure.driver import driver_version
+from qbench.artifacts.code import code_digest
 from qbench.runtimes import Build
 from qbench.runtimes.registry import ENTRY_POINT_GROUP as RUNTIME_GROUP
 from qbench.runtimes.registry import get_runtime, plug_ins
 from qbench.store.cache import Cache, digest
+from qbench.system.driver import driver_version
 from qbench_kernels import core
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME
 
@@ -29,7 +29,7 @@ _OTHER_LIBRARIES = (
     *("scipy", "scikit-learn", "sacrebleu", "rouge_score", "nltk", "evaluate", "timm", "torchvision", "kernels"),
 )
 # These only read samples, so a change to them repeats no measurement. `search` keys its own.
-_NOT_MEASURING = ("cli", "compare", "explain", "gates", "leaderboard", "pytest_plugin", "report", "search")
+_NOT_MEASURING = ("cli", "explain", "gates", "leaderboard", "pytest_plugin", "report", "search", "stats")
 _SETTINGS = re.compile(r"(OMP|GOMP|KMP|MKL|ONEDNN|DNNL)_|ATEN_CPU_CAPABILITY$")
 _GPU_SETTINGS = re.compile(
     r"PYTORCH_(CUDA_)?ALLOC_CONF$|PYTORCH_NO_CUDA_MEMORY_CACHING$|CUDA_LAUNCH_BLOCKING$|CUBLAS|TRITON_INTERPRET$"

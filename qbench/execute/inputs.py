@@ -7,25 +7,25 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qbench.artifacts.code import Borrowed, borrowed_code, imports_digest
+from qbench.artifacts.gguf_files import FileSource, pin_file
+from qbench.artifacts.models import ModelRef, ModelSource, checkpoint_ref, locate
 from qbench.data import python_docs
-from qbench.data.gguf_files import FileSource, pin_file
 from qbench.data.held_out import CalibrationText, ScoredText, calibration_reach, hold_out
 from qbench.data.hub import Hub
-from qbench.data.models import ModelRef, ModelSource, checkpoint_ref, locate
 from qbench.data.sources import Stamper, data_roots, unconfirmed_datasets
 from qbench.data.task_index import CLOZE
 from qbench.data.text import text_request
 from qbench.execute.identity import device_identity, library_versions, machine_fingerprint, runtime_build, tuning
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
-from qbench.execute.outside_code import Borrowed, borrowed_code, imports_digest
-from qbench.execute.workers import Worker
 from qbench.execute.workloads import FINGERPRINT
-from qbench.measure.inputs import DataAccess, ItemsRequest, TaskRequest
+from qbench.protocols.inputs import DataAccess, ItemsRequest, TaskRequest
 from qbench.store.cache import Cache, digest
+from qbench.store.suite_schema import Calibration, DatasetText, Fidelity
 from qbench.suite.load import CellSpec, Suite
 from qbench.suite.messages import at
-from qbench.suite.schema import Calibration, DatasetText, Fidelity
 from qbench.suite.workloads import sections_for
+from qbench.workers.calls import Worker
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME
@@ -88,7 +88,7 @@ class Inputs:
                 if model.function is None:
                     self._sources[model] = locate(model, self.cache, self._hub)
                 else:  # only running it shows what it reads
-                    state = self._helper().call(FINGERPRINT, model.function, model.folder, self.trust_remote_code)
+                    state = self._helper().request(FINGERPRINT, model.function, model.folder, self.trust_remote_code)
                     self._sources[model] = ModelSource(model, state)
         return self._sources[model]
 
@@ -165,7 +165,7 @@ class Inputs:
     def _scored_passages(self, task: PreparedTask, text: str) -> list[str]:
         def find() -> Any:
             arguments = (task.request, self.access, self.cache, text)
-            return self._helper().call("qbench.measure.tasks:scored_passages", *arguments)
+            return self._helper().request("qbench.measurements.harness.tasks:scored_passages", *arguments)
 
         return list(self.cache.remember(digest("scored passages", self._code, task.fingerprint, text), find))
 
@@ -249,7 +249,7 @@ class Inputs:
         loading += [one.commit for one in self._borrowed(cell)]
         if cell.model.workload is not None:
             processor = self.processor(cell.model)
-            loading += [cell.model.workload, cell.model.onnx, processor and processor.fingerprint]
+            loading += [cell.model.workload, cell.model.file, processor and processor.fingerprint]
             loading.append(self._versions(("pillow",)))
         return [self._code, device, source.fingerprint, loading, scheme, calibration, outside]
 
@@ -272,7 +272,9 @@ class Inputs:
         key = digest("prepared", self._code, definition)
         prepared = self.cache.get(key)
         if prepared is None or any(self._stamper.stamp(name) != stamp for name, stamp in prepared["stamps"].items()):
-            prepared = self._helper().call("qbench.measure.preflight:prepare_data", source, self.access, self.cache)
+            prepared = self._helper().request(
+                "qbench.backends.torch.preflight:prepare_data", source, self.access, self.cache
+            )
             if not prepared["volatile"]:
                 self.cache.put(key, prepared)
         self.access.stamps.update(prepared["stamps"])

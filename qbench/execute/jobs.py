@@ -5,12 +5,12 @@ from concurrent import futures
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from qbench.data.gguf_files import FileSource
-from qbench.data.models import ModelSource
-from qbench.measure.inputs import CalibrationWindows, DataAccess, TaskRequest, Windows
-from qbench.store.measurement import Measurement
+from qbench.artifacts.gguf_files import FileSource
+from qbench.artifacts.models import ModelSource
+from qbench.protocols.inputs import CalibrationWindows, DataAccess, TaskRequest, Windows
+from qbench.store.measurement_result import MeasurementResult
 from qbench.store.samples import SpeedSamples
-from qbench.suite.schema import Speed
+from qbench.store.suite_schema import Speed
 from qbench_quantizers.planning.scheme import Scheme
 
 # The steps, in the order that they run. Memory comes before anything else has grown the process.
@@ -59,7 +59,7 @@ class Sink(Protocol):
 
     def progress(self, step: str, done: float) -> None: ...
 
-    def measured(self, step: str, measurement: Measurement) -> None: ...
+    def measured(self, step: str, measurement: MeasurementResult) -> None: ...
 
     def crashed(self, step: str, message: str, detail: str) -> None: ...
 

@@ -11,14 +11,14 @@ from typing import Any
 from qbench.execute import identity
 from qbench.execute.jobs import Job, Sink, wait_for
 from qbench.execute.runner import Runner
-from qbench.execute.workers import ForkServer
 from qbench.store.cache import Cache, digest
+from qbench.workers.client import ForkServer
 
 _PARTING_SECONDS = 1  # a thread that is downloading a model cannot be stopped, so it is left behind
 
 
 def describe_here(server: ForkServer, cache: Cache, device: str, code: str) -> dict[str, Any]:
-    runtime = _ask_torch(server, cache, code, "qbench.measure.preflight:describe_runtime", device)
+    runtime = _ask_torch(server, cache, code, "qbench.backends.torch.preflight:describe_runtime", device)
     return identity.hardware() | dict(runtime)
 
 
@@ -27,7 +27,7 @@ def _ask_torch(server: ForkServer, cache: Cache, code: str, question: str, *argu
 
     def ask() -> Any:
         with server.fork() as worker:
-            return worker.call(question, *arguments)
+            return worker.request(question, *arguments)
 
     return cache.remember(digest(question, arguments, code, identity.runtime_settings()), ask)
 
@@ -90,7 +90,7 @@ class LocalExecutor:
             return [self._whole["device"] if self._device == "auto" else self._device]
         # A run's figures are stored under one kind of GPU.
         kind = self._whole["device_name"]
-        names = _ask_torch(self._server, self._cache, self._code, "qbench.measure.devices:gpu_names")
+        names = _ask_torch(self._server, self._cache, self._code, "qbench.system.devices:gpu_names")
         if others := [f"cuda:{index} ({name})" for index, name in enumerate(names) if name != kind]:
             self._notice(f"Cells run on {kind} only, which leaves out {', '.join(others)}. Choose with --device.")
         return [f"cuda:{index}" for index, name in enumerate(names) if name == kind]

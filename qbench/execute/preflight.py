@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from qbench.artifacts.models import ModelRef
 from qbench.data import python_docs
-from qbench.data.models import ModelRef
 from qbench.execute import workloads
 from qbench.execute.inputs import Inputs
 from qbench.execute.jobs import AGREEMENT, FIDELITY, Job
-from qbench.execute.workers import Worker, WorkerError
-from qbench.measure.inputs import Windows
+from qbench.protocols.inputs import Windows
+from qbench.store.suite_schema import Document
 from qbench.suite.load import CellSpec, Suite
 from qbench.suite.messages import at
-from qbench.suite.schema import Document
 from qbench.suite.workloads import sections_for
+from qbench.workers.calls import Worker
+from qbench.workers.client import WorkerError
 from qbench_kernels.errors import QbenchError
 
 # Enough for an interval. A runtime that computes something else shows it at once.
@@ -43,22 +44,22 @@ def _plan_model(
     shared = _shared_job(document, inputs, model)
     # Given a dtype, it opens no file of weights. A damaged one fails its own model's cells, and the others run.
     folder, dtype = shared.source.fetch(weights=False), model.dtype or "float32"
-    worker.call("qbench.measure.preflight:Inspector", folder, dtype, inputs.trust_remote_code)
+    worker.request("qbench.backends.torch.preflight:Inspector", folder, dtype, inputs.trust_remote_code)
     if model.config is not None:
-        worker.call("check_inline_config")
-    worker.call("check_causal")
-    check_lengths(document, limit := worker.call("max_positions"))
+        worker.request("check_inline_config")
+    worker.request("check_causal")
+    check_lengths(document, limit := worker.request("max_positions"))
     wanted = {step for steps in missing.values() for step in steps}
     windows = calibration = None
     if document.fidelity is not None and wanted & {FIDELITY, AGREEMENT}:
         fidelity = document.fidelity
-        windows = worker.call("windows", inputs.text, fidelity.tokens, fidelity.context, fidelity.protocol)
+        windows = worker.request("windows", inputs.text, fidelity.tokens, fidelity.context, fidelity.protocol)
     if document.tasks is not None and (windows is None or document.tasks.chat_template):
-        worker.call("check_tokenizer", document.tasks.chat_template)
+        worker.request("check_tokenizer", document.tasks.chat_template)
     if model.random and any(cell.calibrated for cell in missing):
-        calibration = worker.call("random_calibration", document.calibration)
+        calibration = worker.request("random_calibration", document.calibration)
     elif any(cell.calibrated for cell in missing):
-        calibration = worker.call("calibration", inputs.calibration_text, document.calibration)
+        calibration = worker.request("calibration", inputs.calibration_text, document.calibration)
     probe = _probe(worker, windows, limit) if AGREEMENT in wanted else None
     shared, jobs = replace(shared, windows=windows, probe=probe), {}
     for cell, steps in missing.items():
@@ -73,15 +74,15 @@ def _plan_workload(
 ) -> dict[CellSpec, Job]:
     model, calibration = next(iter(missing)).model, None
     shared = _shared_job(document, inputs, model)
-    worker.call(workloads.INSPECTOR, workloads.setup_of(shared, "cpu", inputs.cache, weights=False))
+    worker.request(workloads.INSPECTOR, workloads.setup_of(shared, "cpu", inputs.cache, weights=False))
     if shared.items is not None:
-        worker.call("check_items")
+        worker.request("check_items")
     if model.generates:
-        check_lengths(document, worker.call("max_positions"))
+        check_lengths(document, worker.request("max_positions"))
         if document.tasks is not None:
-            worker.call("check_tokenizer", document.tasks.chat_template)
+            worker.request("check_tokenizer", document.tasks.chat_template)
         if any(cell.calibrated for cell in missing):
-            calibration = worker.call("calibration", inputs.calibration_text, document.calibration)
+            calibration = worker.request("calibration", inputs.calibration_text, document.calibration)
     return {
         cell: replace(_job(shared, cell, steps, inputs, worker), calibration=calibration if cell.calibrated else None)
         for cell, steps in missing.items()
@@ -114,7 +115,7 @@ def _job(shared: Job, cell: CellSpec, steps: tuple[str, ...], inputs: Inputs, wo
                 "checkpoint: it holds an adapter, which cannot be merged into packed weights. Name the adapter in "
                 "`models`, and quantize it with a scheme."
             )
-        facts = worker.call("check_scheme", cell.scheme, checkpoint and checkpoint.fetch(weights=False))
+        facts = worker.request("check_scheme", cell.scheme, checkpoint and checkpoint.fetch(weights=False))
     job = replace(shared, cell_id=cell.id, scheme=cell.scheme, steps=steps, **facts)
     return replace(job, checkpoint=checkpoint, libraries=inputs.libraries(cell), file=inputs.file(cell))
 
@@ -123,7 +124,7 @@ def _probe(worker: Worker, windows: Windows | None, limit: int | None) -> Window
     """The first fidelity windows. Without any, some of the built-in text: tasks rest on the runtime as well."""
     if windows is None:
         context = min(_PROBE_CONTEXT, limit or _PROBE_CONTEXT)
-        windows = worker.call("probe_windows", python_docs.evaluation_text(), _PROBE_WINDOWS * context, context)
+        windows = worker.request("probe_windows", python_docs.evaluation_text(), _PROBE_WINDOWS * context, context)
     assert windows is not None
     return replace(windows, ids=windows.ids[:_PROBE_WINDOWS], notices=[])
 

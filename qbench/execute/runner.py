@@ -6,16 +6,16 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from qbench.data.models import check_unchanged
-from qbench.execute import timing
+from qbench.artifacts.models import check_unchanged
 from qbench.execute.file_sizes import file_bytes
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, Job, Sink
 from qbench.execute.subjects import OtherTooLargeError, Subjects, blaming, fits
-from qbench.execute.workers import ForkServer, Worker, WorkerDiedError, WorkerError
-from qbench.measure.exhaustion import OutOfMemoryError
-from qbench.measure.inputs import NotFiniteError, Progress
+from qbench.measurements import rounds as timing
 from qbench.store.cache import Cache, hash_file
-from qbench.store.measurement import Measurement
+from qbench.store.measurement_result import MeasurementResult
+from qbench.system.errors import NotFiniteError, OutOfMemoryError
+from qbench.workers.calls import Progress, Worker
+from qbench.workers.client import ForkServer, WorkerDiedError, WorkerError
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME
 
@@ -61,7 +61,7 @@ class Runner:
                     measure = partial(self._measure, job, worker, step, reference, partial(sink.progress, step))
                     alone = partial(self._subjects.alone_if_need_be, job, worker, measure)
                     sink.measured(step, measure() if step == SPEED else alone())
-                if worker.closed:
+                if not worker.alive:
                     break
         finally:
             if job.scheme is not None:
@@ -70,36 +70,38 @@ class Runner:
     def close(self) -> None:
         self._subjects.close()
 
-    def _measure(self, job: Job, worker: Worker, step: str, reference: _Reference, progress: Progress) -> Measurement:
+    def _measure(
+        self, job: Job, worker: Worker, step: str, reference: _Reference, progress: Progress
+    ) -> MeasurementResult:
         if step == SPEED:
             return self._time(job, worker, progress)
         if step == FIDELITY and job.scheme is None:
             return self._record_reference(job, worker, progress)
         if step == MEMORY:
-            measurement = worker.call("memory", job.speed, job.machine)
+            measurement = worker.request("memory", job.speed, job.machine)
         elif step == FIDELITY and reference.lacking:
-            measurement = _unpaired(worker.call("perplexity", job.windows, progress=progress))
+            measurement = _unpaired(worker.request("perplexity", job.windows, progress=progress))
         elif step == FIDELITY:
             head = [reference.head] if job.runtime in (None, ONNX_RUNTIME) else []
-            measurement = worker.call("fidelity", job.windows, self._reference_path(job), *head, progress=progress)
+            measurement = worker.request("fidelity", job.windows, self._reference_path(job), *head, progress=progress)
         elif step == AGREEMENT:
-            measurement = worker.call("agreement", job.probe, progress=progress)
+            measurement = worker.request("agreement", job.probe, progress=progress)
             self._subjects.check_file(job)
         else:
             request, fingerprint = job.tasks[step]
-            measurement = worker.call("task", request, job.access, fingerprint, progress=progress)
+            measurement = worker.request("task", request, job.access, fingerprint, progress=progress)
         if step in job.tasks or job.runtime is not None:  # the tokenizer, or the weights, were read only now
             check_unchanged(job.source, self._cache)
         if step == FIDELITY and job.items:
             check_unchanged(job.processor or job.source, self._cache)
-        return cast(Measurement, measurement)
+        return cast(MeasurementResult, measurement)
 
-    def _time(self, job: Job, worker: Worker, progress: Progress) -> Measurement:
-        time_cell = partial(worker.call, "time_round")
+    def _time(self, job: Job, worker: Worker, progress: Progress) -> MeasurementResult:
+        time_cell = partial(worker.request, "time_round")
 
         def time_baseline(*shape: object) -> Any:
             with self._subjects.as_baseline(job) as baseline:
-                return baseline.call("time_round", *shape)
+                return baseline.request("time_round", *shape)
 
         assert job.speed is not None
         rounds = timing.Rounds(job.speed, job.machine, job.enough_rounds, progress)
@@ -117,21 +119,21 @@ class Runner:
             while True:  # each attempt has given up the fused step, or graphs
                 self._subjects.close()
                 with self._subjects.prepare(job)[0] as again, suppress(timing.RetimeError):
-                    return rounds.in_turn(partial(again.call, "time_round"), again.close, time_baseline)
+                    return rounds.in_turn(partial(again.request, "time_round"), again.close, time_baseline)
         except OtherTooLargeError:
             return _unpaired(rounds.without_baseline())
 
-    def _time_hosted(self, job: Job, worker: Worker, rounds: timing.Rounds) -> Measurement:
+    def _time_hosted(self, job: Job, worker: Worker, rounds: timing.Rounds) -> MeasurementResult:
         with ExitStack() as workers:
             floats = lru_cache(lambda: workers.enter_context(self._subjects.host_floats(job)))
 
             def time_floats(*shape: object) -> Any:
                 with blaming(f"{job.runtime}'s {'float32' if job.runtime == ONNX_RUNTIME else 'F16'}"):
-                    return floats().call("time_round", *shape)
+                    return floats().request("time_round", *shape)
 
             if fits(worker, job, copies=0.75):
-                return rounds.alternate(partial(worker.call, "time_round"), time_floats)
-            return rounds.in_turn(partial(worker.call, "time_round"), worker.close, time_floats)
+                return rounds.alternate(partial(worker.request, "time_round"), time_floats)
+            return rounds.in_turn(partial(worker.request, "time_round"), worker.close, time_floats)
 
     def _reference(self, job: Job) -> _Reference:
         try:
@@ -152,14 +154,14 @@ class Runner:
         path, checksum = self._reference_path(job), self._cache.get(job.reference_key)
         return checksum is not None and path.is_file() and hash_file(path) == checksum
 
-    def _record_reference(self, job: Job, baseline: Worker, progress: Progress) -> Measurement:
+    def _record_reference(self, job: Job, baseline: Worker, progress: Progress) -> MeasurementResult:
         path = self._reference_path(job)
-        measurement: Measurement = baseline.call("record_reference", job.windows, path, progress=progress)
+        measurement: MeasurementResult = baseline.request("record_reference", job.windows, path, progress=progress)
         self._cache.put(job.reference_key, hash_file(path))
         return measurement
 
 
-def _unpaired(measurement: Measurement) -> Measurement:
+def _unpaired(measurement: MeasurementResult) -> MeasurementResult:
     return measurement.model_copy(update={"unpaired": _UNPAIRED})
 
 
@@ -169,7 +171,7 @@ def _reporting(step: str, sink: Sink) -> Iterator[None]:
     try:
         yield
     except NotFiniteError as error:
-        sink.measured(step, Measurement(failure=f"{step}: {error}"))
+        sink.measured(step, MeasurementResult(failure=f"{step}: {error}"))
     except WorkerDiedError as error:
         sink.lost(step, str(error), error.detail)
     except WorkerError as error:

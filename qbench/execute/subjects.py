@@ -7,16 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from qbench.data.models import ModelSource, check_unchanged
+from qbench.artifacts.models import ModelSource, check_unchanged
 from qbench.execute import workloads
 from qbench.execute.derived import Derived, Made, needs_only_importance
 from qbench.execute.identity import library_versions
 from qbench.execute.jobs import WEIGHTS, Job
-from qbench.execute.workers import ForkServer, Worker, WorkerError
-from qbench.measure.exhaustion import OutOfMemoryError
-from qbench.measure.inputs import Loading, NotFiniteError
+from qbench.protocols.inputs import Loading
 from qbench.store.cache import Cache
-from qbench.store.measurement import Measurement
+from qbench.store.measurement_result import MeasurementResult
+from qbench.system.errors import NotFiniteError, OutOfMemoryError
+from qbench.workers.calls import Worker
+from qbench.workers.client import ForkServer, WorkerError
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
 
@@ -54,9 +55,9 @@ class Subjects:
     def clear_the_device(self, job: Job, worker: Worker | None) -> None:
         self.close()
         if worker is not None and job.runtime is None:
-            worker.call("release")
+            worker.request("release")
 
-    def prepare(self, job: Job) -> tuple[Worker, Measurement | None]:
+    def prepare(self, job: Job) -> tuple[Worker, MeasurementResult | None]:
         """Beside the baseline, or else alone, or else without its float weights ever being whole."""
         if job.streams and job.source.ref.device_map is not None:
             return self.alone_if_need_be(job, None, partial(self._prepare_once, job, stream=True))
@@ -67,7 +68,7 @@ class Subjects:
                 raise
         return self._prepare_once(job, stream=True)
 
-    def _prepare_once(self, job: Job, stream: bool = False) -> tuple[Worker, Measurement | None]:
+    def _prepare_once(self, job: Job, stream: bool = False) -> tuple[Worker, MeasurementResult | None]:
         """The worker that holds the cell's model, and the measurement of its weights."""
         _check_libraries(job)
         if job.source.ref.workload is not None:
@@ -88,34 +89,36 @@ class Subjects:
         weighed = self._with_metadata(job, self._weigh(job, file)) if WEIGHTS in job.steps else None
         return self._host(job, file.path), weighed
 
-    def _with_metadata(self, job: Job, weights: Measurement) -> Measurement:
+    def _with_metadata(self, job: Job, weights: MeasurementResult) -> MeasurementResult:
         """Checks a user's GGUF file against the model. In a process apart, so that no peak holds the tokenizer."""
         if job.file is not None and WEIGHTS in job.steps:
             with self._fork() as worker:
                 arguments = (job.file.shards[0], job.source.fetch(), job.trust_remote_code)
-                worker.call("qbench.measure.gguf_metadata:compare_with_checkpoint", *arguments).note_in(weights)
+                worker.request("qbench.backends.torch.gguf_metadata:compare_with_checkpoint", *arguments).note_in(
+                    weights
+                )
             self.check_file(job)
         return weights
 
-    def _prepare_workload(self, job: Job) -> tuple[Worker, Measurement]:
+    def _prepare_workload(self, job: Job) -> tuple[Worker, MeasurementResult]:
         self._make_room(job)
-        if job.scheme is not None and (job.runtime or job.source.ref.onnx):
+        if job.scheme is not None and (job.runtime or job.source.ref.file):
             file, weights = self.derived.onnx_file(job, job.scheme)
             return self._open_workload(job, workloads.ONNX_SUBJECT, file), weights
         if job.scheme is None or not job.scheme.takes_calibration or job.source.ref.generates:
             return self._load(job, job.scheme, job.calibration)
         with self._fork() as worker:
-            batches = worker.call(workloads.CALIBRATION_BATCHES, workloads.setup_of(job, self._device, self._cache))
+            batches = worker.request(workloads.CALIBRATION_BATCHES, workloads.setup_of(job, self._device, self._cache))
         return self._load(job, job.scheme, batches)
 
     def _open_workload(self, job: Job, kind: str, *arguments: object) -> Worker:
         setup = workloads.setup_of(job, self._device, self._cache)
         with _closed_on_error(self._fork()) as worker:
-            worker.call(kind, setup, *arguments)
+            worker.request(kind, setup, *arguments)
             check_unchanged(job.source, self._cache)
         return worker
 
-    def _prepare_calibrated(self, job: Job, stream: bool) -> tuple[Worker, Measurement]:
+    def _prepare_calibrated(self, job: Job, stream: bool) -> tuple[Worker, MeasurementResult]:
         """Calibrated once, in a process apart: later measurements repeat none of it, and its memory is in no peak."""
         if (kept := self.derived.calibrated(job)) is None:
             worker, weights = self._load(job, job.scheme, job.calibration, stream)
@@ -130,19 +133,23 @@ class Subjects:
             worker.close()
         return self._open(job, "CalibratedSubject", kept[0]), kept[1]
 
-    def _prepare_checkpoint(self, job: Job, folder: Path) -> tuple[Worker, Measurement | None]:
+    def _prepare_checkpoint(self, job: Job, folder: Path) -> tuple[Worker, MeasurementResult | None]:
         weights = None
         if WEIGHTS in job.steps:  # in a process apart, since it needs the float weights too
             with self._fork() as worker:
                 settings = (job.source.ref.dtype, self._device, job.trust_remote_code, _loading(job).device_map)
-                weights = worker.call("qbench.measure.outside:weigh_checkpoint", job.source.fetch(), folder, *settings)
+                weights = worker.request(
+                    "qbench.backends.torch.loading.quantized:weigh_checkpoint", job.source.fetch(), folder, *settings
+                )
         return self._open(job, "CheckpointSubject", folder), weights
 
-    def _weigh(self, job: Job, file: Made) -> Measurement:
+    def _weigh(self, job: Job, file: Made) -> MeasurementResult:
         """In a process apart, which leaves no trace in the runtime's peak memory."""
         with self._fork() as worker:
             settings = (job.source.ref.dtype, job.trust_remote_code, job.scheme, file.path)
-            measurement: Measurement = worker.call("qbench.measure.hosted:weigh_file", job.source.fetch(), *settings)
+            measurement: MeasurementResult = worker.request(
+                "qbench.backends.gguf.model:weigh_file", job.source.fetch(), *settings
+            )
         check_unchanged(job.source, self._cache)
         assert measurement.weights is not None
         measurement.weights.quantize_seconds = file.seconds
@@ -151,7 +158,7 @@ class Subjects:
 
     def _fork(self) -> Worker:
         with _closed_on_error(self._server.fork()) as worker:
-            worker.call("qbench.measure.devices:occupy", self._device, self._threads)
+            worker.request("qbench.system.devices:occupy", self._device, self._threads)
         return worker
 
     def _open(
@@ -162,7 +169,7 @@ class Subjects:
         folder, how = job.source.fetch(), _loading(job)._replace(room=int(margin * job.parameters), quantized=quantized)
         with _closed_on_error(self._fork()) as worker:
             settings = (job.source.ref.dtype, self._device, job.trust_remote_code, self._cache, how, is_baseline)
-            worker.call(f"qbench.measure.subject:{kind}", folder, *settings)
+            worker.request(f"qbench.backends.torch.causal_lm:{kind}", folder, *settings)
             check_unchanged(job.source, self._cache)
             if quantized is not None and job.checkpoint is not None:
                 check_unchanged(job.checkpoint, self._cache)
@@ -170,11 +177,11 @@ class Subjects:
 
     def _load(
         self, job: Job, scheme: Scheme | None, calibration: object = None, stream: bool = False
-    ) -> tuple[Worker, Measurement]:
+    ) -> tuple[Worker, MeasurementResult]:
         margin = _STREAMING_MARGIN if scheme is not None and job.streams else 1
         kind = "StreamedSubject" if stream else "Subject"
         with _closed_on_error(self._open(job, kind, None, margin, is_baseline=scheme is None)) as worker:
-            weights = worker.call("quantize", scheme, calibration)
+            weights = worker.request("quantize", scheme, calibration)
             if stream:
                 check_unchanged(job.source, self._cache)
             if scheme is not None:
@@ -186,7 +193,7 @@ class Subjects:
     def _host(self, job: Job, file: Path) -> Worker:
         with _closed_on_error(self._fork()) as worker:
             settings = (job.source.ref.dtype, job.trust_remote_code, self._cache, job.runtime, file)
-            worker.call("qbench.measure.hosted:HostedSubject", job.source.fetch(), *settings)
+            worker.request("qbench.backends.gguf.model:HostedSubject", job.source.fetch(), *settings)
             self.check_file(job)
         return worker
 
@@ -225,7 +232,7 @@ class Subjects:
 
 def fits(observer: Worker, job: Job, copies: float) -> bool:
     """Whether the device has room for so many more times the float weights."""
-    return bool(observer.call("free_bytes") > copies * observer.call("float_width") * job.parameters)
+    return bool(observer.request("free_bytes") > copies * observer.request("float_width") * job.parameters)
 
 
 def _loading(job: Job) -> Loading:

@@ -2,26 +2,28 @@
 
 from collections.abc import Callable, Mapping
 
-from qbench.compare import metrics
-from qbench.data.models import ModelRef
+from qbench.artifacts.models import ModelRef
 from qbench.execute.jobs import FIDELITY, Job
-from qbench.measure.inputs import Setup
+from qbench.protocols.inputs import Setup
+from qbench.stats import metrics
 from qbench.store.cache import Cache
-from qbench.store.measurement import Measurement
+from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import Metric
 
-_PACKAGE = "qbench.measure.workloads"
 _NOT_GIVEN = Metric(value=None, reason="the data has no labels, or too few items, for this score")
 
-INSPECTOR, ONNX_SUBJECT = f"{_PACKAGE}.preflight:Inspector", f"{_PACKAGE}.subjects:OnnxSubject"
-WRITE_CELL, FINGERPRINT = f"{_PACKAGE}.onnx_cells:write_cell", f"{_PACKAGE}.functions:fingerprint"
-CALIBRATION_BATCHES = f"{_PACKAGE}.subjects:calibration_batches"
+INSPECTOR, ONNX_SUBJECT = (
+    "qbench.backends.torch.workload_preflight:Inspector",
+    "qbench.backends.torch.single_pass:OnnxSubject",
+)
+WRITE_CELL, FINGERPRINT = "qbench.backends.onnxruntime.files:write_cell", "qbench.artifacts.functions:fingerprint"
+CALIBRATION_BATCHES = "qbench.backends.torch.single_pass:calibration_batches"
 
 
 def subject_class(model: ModelRef) -> str:
     if model.generates:
-        return f"{_PACKAGE}.seq2seq:Seq2seqSubject"
-    return ONNX_SUBJECT if model.onnx else f"{_PACKAGE}.subjects:TorchSubject"
+        return "qbench.backends.torch.seq2seq:Seq2seqSubject"
+    return ONNX_SUBJECT if model.file else "qbench.backends.torch.single_pass:TorchSubject"
 
 
 def setup_of(job: Job, device: str, cache: Cache, *, weights: bool = True) -> Setup:
@@ -35,8 +37,8 @@ def setup_of(job: Job, device: str, cache: Cache, *, weights: bool = True) -> Se
 
 def quality(
     names: list[str],
-    own: Mapping[str, Measurement],
-    baseline: Mapping[str, Measurement],
+    own: Mapping[str, MeasurementResult],
+    baseline: Mapping[str, MeasurementResult],
     missing: Callable[[str, list[str]], dict[str, Metric]],
 ) -> dict[str, Metric]:
     """KL and the scores, from the one step that runs the items."""

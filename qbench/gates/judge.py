@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from qbench.compare import metrics, runs, scores
-from qbench.compare.intervals import transform
-from qbench.compare.series import Series, higher_is_better, series
 from qbench.gates.targets import applies
 from qbench.gates.wording import add_advice, figure, number, why
+from qbench.stats import metrics, runs, scores
+from qbench.stats.intervals import transform
+from qbench.stats.series import Series, higher_is_better, series
 from qbench.store.results import BASELINE, Cell, GateOutcome, Metric, Results
-from qbench.suite.schema import Gate
+from qbench.store.suite_schema import Gate
 
 _OF_THE_RUNTIME = (*metrics.TIMED_METRICS, *metrics.READ_ONCE, *metrics.MEMORY_METRICS)
 

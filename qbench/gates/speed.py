@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from qbench.compare import metrics
 from qbench.gates.judge import judge_cell
 from qbench.gates.targets import applies
+from qbench.stats import metrics
 from qbench.store.results import BASELINE, Cell, Results
 from qbench.store.samples import Samples, SpeedSamples
-from qbench.suite.schema import Document, Gate, Speed
+from qbench.store.suite_schema import Document, Gate, Speed
 
 # A later run cannot add rounds to its baseline, so a run that may become one takes this many times `rounds`.
 _BASELINE_FACTOR = 4

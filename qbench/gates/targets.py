@@ -3,7 +3,7 @@
 from typing import Any
 
 from qbench.store.results import BASELINE
-from qbench.suite.schema import Gate
+from qbench.store.suite_schema import Gate
 from qbench_quantizers.planning.matching import glob_regex
 
 

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from qbench.compare import intervals
-from qbench.compare.series import Series
+from qbench.stats import intervals
+from qbench.stats.series import Series
 from qbench.store.results import GateOutcome, Metric
 
 _POWER = 0.84  # standard errors beyond the interval's own, for four chances in five that it then clears the limit

@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from qbench.compare.metrics import FILE_METRIC, MODEL_MEMORY_METRIC
 from qbench.leaderboard.board import RULES, Board
 from qbench.leaderboard.ranks import is_exact
 from qbench.leaderboard.reading import KIND
@@ -16,6 +15,7 @@ from qbench.leaderboard.rows import Row, Standing
 from qbench.report import markdown, text
 from qbench.report.fronts import Measure
 from qbench.report.spreadsheet import inert
+from qbench.stats.metrics import FILE_METRIC, MODEL_MEMORY_METRIC
 from qbench.store.results import RANDOM, Metric
 
 FORMAT_VERSION = 1

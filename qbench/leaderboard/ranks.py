@@ -10,10 +10,10 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from qbench.compare import intervals
-from qbench.compare.pairs import difference
-from qbench.compare.scores import NOT_A_MEAN
 from qbench.report.fronts import Measure
+from qbench.stats import intervals
+from qbench.stats.pairs import difference
+from qbench.stats.scores import NOT_A_MEAN
 from qbench.store.results import BASELINE, Cell, Metric
 
 _SMALL_GROUP = 32

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from qbench.backends.onnxruntime.errors import Agreement, agreements, weight_errors
 from qbench.onnx._arguments import Moments, PathLike, Samples, as_path, feeds_of, whole_number
-from qbench.onnx._errors import Agreement, agreements, weight_errors
 from qbench.onnx._info import describe
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.errors import at
@@ -40,7 +40,7 @@ def benchmark(
     image_std: Moments = None,
 ) -> dict[str, Any]:
     """Compares two files' structure, size, weights, outputs, latency and memory. The first feed is the one timed."""
-    from qbench.compare import intervals  # scipy is slow to import, and the other commands do without
+    from qbench.stats import intervals  # scipy is slow to import, and the other commands do without
 
     paths = [as_path(original, "original"), as_path(quantized, "quantized")]
     rounds = whole_number(rounds, "--rounds", intervals.MIN_UNITS)
@@ -129,9 +129,9 @@ def _time(sessions: list[Session], feed: Feed, rounds: int) -> list[list[float]]
 
 
 def _memory(path: Path, threads: int, feed: Feed) -> dict[str, Any]:
-    from qbench.compare import intervals
+    from qbench.stats import intervals
 
-    command, peaks = [sys.executable, "-P", "-m", "qbench.measure.onnx_memory"], []
+    command, peaks = [sys.executable, "-P", "-m", "qbench.onnx._memory"], []
     for _ in range(_PROCESSES):
         done = subprocess.run(command, input=pickle.dumps((path, threads, feed)), capture_output=True, check=False)
         if done.returncode:
@@ -142,7 +142,7 @@ def _memory(path: Path, threads: int, feed: Feed) -> dict[str, Any]:
 
 
 def _with_intervals(agreement: Agreement) -> dict[str, Any]:
-    from qbench.compare import intervals
+    from qbench.stats import intervals
 
     figures = agreement.figures()
     if "cosine" in figures:

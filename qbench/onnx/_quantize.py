@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qbench.backends.onnxruntime.errors import agreements, weight_errors
 from qbench.onnx._arguments import Moments, PathLike, Samples, as_path, feeds_of, whole_number
-from qbench.onnx._errors import agreements, weight_errors
 from qbench.onnx._held_out import hold_out
 from qbench.onnx._outputs import check_own_output, output_path, remember_output
 from qbench_kernels.errors import QbenchError

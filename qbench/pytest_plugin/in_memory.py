@@ -11,6 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from qbench.backends.torch.decode.speed import time_generation
+from qbench.backends.torch.importance import model_inputs
+from qbench.backends.torch.kernel_log import KernelLog
+from qbench.backends.torch.loading.model_classes import check_causal
+from qbench.backends.torch.preflight import describe_runtime, prepare_data
+from qbench.backends.torch.scoring.reference import window_logits
+from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.data.held_out import CalibrationText, ScoredText, calibration_reach, hold_out
 from qbench.data.sources import DataRoots
 from qbench.data.text import read_source, text_request
@@ -18,29 +25,23 @@ from qbench.execute import identity
 from qbench.execute.assemble import assemble
 from qbench.execute.engine import checked_data_dir
 from qbench.execute.jobs import FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
-from qbench.execute.timing import Rounds
 from qbench.gates.judge import judge_cell
 from qbench.gates.speed import enough_rounds
-from qbench.measure.fidelity import LogitPairs, measure_fidelity
-from qbench.measure.importance import model_inputs
-from qbench.measure.inputs import CalibrationWindows, DataAccess, NotFiniteError, TaskRequest, Windows
-from qbench.measure.kernel_log import KernelLog
-from qbench.measure.model_classes import check_causal
-from qbench.measure.preflight import describe_runtime, prepare_data
-from qbench.measure.reference import window_logits
-from qbench.measure.speed import time_generation
-from qbench.measure.weights import quantize_and_weigh
-from qbench.measure.windows import calibration_windows, text_windows
+from qbench.measurements.divergence import LogitPairs, measure_fidelity
+from qbench.measurements.rounds import Rounds
+from qbench.protocols.inputs import CalibrationWindows, DataAccess, TaskRequest, Windows
 from qbench.pytest_plugin.request import Request
 from qbench.store.cache import Cache
-from qbench.store.measurement import Measurement
+from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import BASELINE, RULES, Cell
+from qbench.store.suite_schema import Calibration, DatasetText, Fidelity
 from qbench.suite.messages import at
-from qbench.suite.schema import Calibration, DatasetText, Fidelity
+from qbench.system.errors import NotFiniteError
+from qbench.workloads.text.windows import calibration_windows, text_windows
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import Scheme
 
-Step = Callable[[Any, Any], Measurement]  # (the model to measure, the float model)
+Step = Callable[[Any, Any], MeasurementResult]  # (the model to measure, the float model)
 
 
 class Check:
@@ -66,7 +67,9 @@ class Check:
                 if self._calibration is not None:
                     self._calibration.note_in(own[WEIGHTS])
                 if scheme.path is not None:
-                    from qbench.measure.gguf_metadata import compare_with_model  # It imports gguf, which is slow.
+                    from qbench.backends.torch.gguf_metadata import (
+                        compare_with_model,  # It imports gguf, which is slow.
+                    )
 
                     compare_with_model(scheme.path, self._model, self._tokenizer).note_in(own[WEIGHTS])
             else:
@@ -80,7 +83,7 @@ class Check:
                     try:
                         measurements[name] = step(model, original)
                     except NotFiniteError as error:
-                        measurements[name] = Measurement(failure=f"{name}: {error}")
+                        measurements[name] = MeasurementResult(failure=f"{name}: {error}")
             for measurement in own.values():
                 kernels.noted(measurement, quantized)
         tasks = tuple(task.entries[0] for task in self._request.tasks)
@@ -135,7 +138,7 @@ class Check:
         fidelity, passages = self._request.document.fidelity, {}
         text = self._text("calibration", section.model_copy(update={"tokens": calibration_reach(section, fidelity)}))
         for task in tasks:
-            from qbench.measure.tasks import scored_passages  # as in `_task`
+            from qbench.measurements.harness.tasks import scored_passages  # as in `_task`
 
             passages[task.name] = scored_passages(task, self._access, self._cache, text)
         scored = ScoredText(self._text("fidelity", fidelity), fidelity.tokens) if fidelity else None
@@ -145,18 +148,18 @@ class Check:
         text = self._text("fidelity", section)
         return text_windows(self._tokenizer, text, section.tokens, section.context, section.protocol, self._model)
 
-    def _fidelity(self, windows: Windows, model: Any, original: Any) -> Measurement:
+    def _fidelity(self, windows: Windows, model: Any, original: Any) -> MeasurementResult:
         return measure_fidelity(_logit_pairs(windows, model, original), windows, _no_progress)
 
-    def _task(self, task: TaskRequest, fingerprint: str, model: Any, original: Any) -> Measurement:
+    def _task(self, task: TaskRequest, fingerprint: str, model: Any, original: Any) -> MeasurementResult:
         # Imported here, so that a check with no tasks needs neither lm-eval nor datasets.
-        from qbench.measure.datasets import DataLoader
-        from qbench.measure.tasks import measure_task
+        from qbench.measurements.harness.tasks import measure_task
+        from qbench.workloads.datasets.loader import DataLoader
 
         loader = DataLoader(self._access, self._cache)
         return measure_task(model, self._tokenizer, task, loader, fingerprint, _no_progress)
 
-    def _time(self, model: Any, original: Any) -> Measurement:
+    def _time(self, model: Any, original: Any) -> MeasurementResult:
         document, is_baseline = self._request.document, model is original
         assert document.speed is not None
         enough = enough_rounds(self._blank(BASELINE if is_baseline else self._request.scheme_name), document, None)
@@ -175,8 +178,8 @@ def _logit_pairs(windows: Windows, model: Any, original: Any) -> LogitPairs:
         yield expected, expected if model is original else window_logits(model, ids)[:, windows.first :]
 
 
-def _unavailable(reason: str, *_: Any) -> Measurement:
-    return Measurement(unavailable=reason)
+def _unavailable(reason: str, *_: Any) -> MeasurementResult:
+    return MeasurementResult(unavailable=reason)
 
 
 def _no_progress(_: float) -> None:

@@ -9,16 +9,16 @@ from typing import Any
 from pydantic import ValidationError
 from torch import nn
 
-from qbench.compare import metrics
+from qbench.backends.torch.loading.checkpoints import has_encoder, max_positions
 from qbench.execute.preflight import check_lengths
-from qbench.gates.check import Target, check_gate
-from qbench.measure.inputs import TaskRequest
-from qbench.measure.loading import has_encoder, max_positions
+from qbench.protocols.inputs import TaskRequest
+from qbench.stats import metrics
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
+from qbench.store.suite_schema import Document, Gate
+from qbench.suite.gates import Target, check_gate
 from qbench.suite.load import find_tasks, task_requests
 from qbench.suite.messages import at, explain
-from qbench.suite.schema import Document, Gate
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
 from qbench_quantizers.quantize import plan_model

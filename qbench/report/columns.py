@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 
-from qbench.compare.metrics import ENERGY_METRIC, FILE_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC, RUNTIME_METRIC
 from qbench.report import plans, text
 from qbench.report.runtimes import large_gap, outside_runtimes
 from qbench.report.tasks import Task, find_tasks
+from qbench.stats.metrics import ENERGY_METRIC, FILE_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC, RUNTIME_METRIC
 from qbench.store.results import BASELINE, TORCH, Cell, Metric
 from qbench.store.samples import KL_PERCENTILES
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Literal
 
-from qbench.compare.intervals import transform
-from qbench.compare.pairs import difference
 from qbench.report import text
 from qbench.report.runtimes import outside_runtimes
 from qbench.report.tasks import find_tasks, higher_is_better
+from qbench.stats.intervals import transform
+from qbench.stats.pairs import difference
 from qbench.store.results import BASELINE, TORCH, Cell, Metric
 
 

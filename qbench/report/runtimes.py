@@ -1,7 +1,7 @@
 """What a reader must know about the cells that ran outside torch, or outside the fused kernels."""
 
-from qbench.compare.metrics import RUNTIME_METRIC
 from qbench.report import text
+from qbench.stats.metrics import RUNTIME_METRIC
 from qbench.store.results import DECODED, TORCH, Cell
 
 # In nats. From here on the runtime adds about as much error as a 4-bit mix has of its own.

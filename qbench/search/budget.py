@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context, Decimal
 
-from qbench.compare.intervals import MIN_UNITS
 from qbench.report import text
+from qbench.stats.intervals import MIN_UNITS
 from qbench.suite.messages import at
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.gguf.quantizing.request import parse_size

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qbench.data.models import ModelRef
+from qbench.artifacts.models import ModelRef
 from qbench.search.recipe import IMATRIX_FILE, TYPES, Destination
 from qbench.search.space import Space
 from qbench.store.files import as_argument

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qbench.data.models import ModelRef
+from qbench.artifacts.models import ModelRef
 from qbench.report.text import visible
 from qbench.search.survey import Lengths
 from qbench.store.files import check_writable, relative_to, replacing

@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from qbench.compare.pairs import difference
 from qbench.report import plans, text
 from qbench.report.fronts import KL, SIZE, find_front
 from qbench.report.heat import Spot, heat_map
@@ -15,6 +14,7 @@ from qbench.report.plots import Plot, front_plot
 from qbench.search.choosing import Outcome
 from qbench.search.recipe import SEARCHED
 from qbench.search.survey import Lengths
+from qbench.stats.pairs import difference
 from qbench.store.results import Cell
 
 _MARGIN = 1.05

@@ -5,18 +5,17 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from qbench.artifacts.code import borrowed_code
+from qbench.artifacts.models import ModelSource, check_unchanged
 from qbench.data.held_out import CalibrationText, ScoredText, hold_out
 from qbench.data.hub import Hub
-from qbench.data.models import ModelSource, check_unchanged
 from qbench.execute import identity
-from qbench.execute.outside_code import borrowed_code
-from qbench.execute.workers import Worker
-from qbench.measure.inputs import Progress
 from qbench.search.allocation import Option, Options
 from qbench.search.space import Candidate, Settings, Space
 from qbench.search.texts import Texts
 from qbench.store.cache import Cache, digest
-from qbench.suite.schema import Calibration
+from qbench.store.suite_schema import Calibration
+from qbench.workers.calls import Progress, Worker
 
 
 @dataclass(frozen=True)
@@ -106,9 +105,9 @@ class Survey:
         if not self._has_surveyor:
             # With the weights, since sizes depend on their dtypes, which a config may give wrongly.
             settings = (self._fetch(), self._device, self._trust)
-            self._worker().call("qbench.measure.surveying:Surveyor", *settings)
+            self._worker().request("qbench.search.surveying:Surveyor", *settings)
             self._has_surveyor = True
-        return self._worker().call(question, *arguments, progress=progress)
+        return self._worker().request(question, *arguments, progress=progress)
 
     def _fetch(self) -> Path:
         return self._source.fetch(trust_remote_code=self._trust).absolute()

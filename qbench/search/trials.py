@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qbench.data.models import ModelRef
+from qbench.artifacts.models import ModelRef
 from qbench.execute.engine import Options, Run
 from qbench.execute.listener import Listener
 from qbench.search.recipe import model_entry, suite_lines

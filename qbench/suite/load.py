@@ -11,17 +11,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from qbench.artifacts.models import ModelRef, inline_ref, model_ref
 from qbench.data.held_out import calibration_reach
-from qbench.data.models import ModelRef, inline_ref, model_ref
 from qbench.data.task_files import definition_files
 from qbench.data.task_index import TaskEntry, TaskIndex, is_stock
 from qbench.data.text import read_source
-from qbench.gates.check import Target, check_gate
-from qbench.measure.inputs import TaskRequest
+from qbench.protocols.inputs import TaskRequest
+from qbench.store import suite_schema as schema
 from qbench.store.cache import Cache
 from qbench.store.files import read_text, user_path
 from qbench.store.results import BASELINE, RANDOM
-from qbench.suite import schema
+from qbench.suite.gates import Target, check_gate
 from qbench.suite.messages import at as at
 from qbench.suite.messages import explain
 from qbench.suite.schemes import check_label, read_schemes
@@ -63,7 +63,7 @@ class CellSpec:
     @property
     def host(self) -> str | None:
         """The runtime of its scheme, or else that of its model."""
-        return ONNX_RUNTIME if self.model.onnx else self.runtime
+        return ONNX_RUNTIME if self.model.file else self.runtime
 
     @property
     def checkpoint(self) -> Checkpoint | None:

@@ -5,7 +5,7 @@ import json
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from qbench.suite.schema import SECTIONS
+from qbench.store.suite_schema import SECTIONS
 from qbench_quantizers.common.errors import at as at
 from qbench_quantizers.common.errors import did_you_mean
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qbench.data.gguf_files import find_shards
-from qbench.data.models import checkpoint_ref
-from qbench.gates.check import check_globs
+from qbench.artifacts.gguf_files import find_shards
+from qbench.artifacts.models import checkpoint_ref
 from qbench.gates.targets import is_for
 from qbench.runtimes.registry import plug_ins
 from qbench.store.results import BASELINE
+from qbench.store.suite_schema import Document
+from qbench.suite.gates import check_globs
 from qbench.suite.messages import at
-from qbench.suite.schema import Document
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.planning.scheme import LLAMA_CPP, Scheme, parse_scheme, scheme_names
 from qbench_quantizers.planning.third_party import Checkpoint

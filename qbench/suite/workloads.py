@@ -4,12 +4,12 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from qbench.compare import metrics
-from qbench.data.models import ModelRef, model_ref
+from qbench.artifacts.models import ModelRef, model_ref
+from qbench.stats import metrics
 from qbench.store.files import user_path
 from qbench.store.results import SEQ2SEQ
+from qbench.store.suite_schema import Document, Model
 from qbench.suite.messages import at
-from qbench.suite.schema import Document, Model
 from qbench.workloads.registry import get_workload, workload_name
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme, for_onnx
@@ -24,11 +24,11 @@ def read_model(entry: Model, folder: Path, trust_remote_code: bool) -> ModelRef 
     with at("workload"):
         workload = entry.workload and workload_name(entry.workload)
     ref = own_form(entry.path, folder, entry.revision, trust_remote_code) if entry.path else None
-    if ref and ref.onnx and entry.dtype:
+    if ref and ref.file and entry.dtype:
         raise QbenchError("an ONNX file runs in the types that it holds. Remove `dtype`.")
     if workload in (None, SEQ2SEQ):
         if ref or entry.data or entry.processor:
-            what = ref and ("an ONNX file" if ref.onnx else "a function")
+            what = ref and ("an ONNX file" if ref.file else "a function")
             raise QbenchError(
                 f"{what or ('`data`' if entry.data else '`processor`')} needs a workload of {_WORKLOADS}."
             )
@@ -48,7 +48,7 @@ def fit_scheme(scheme: Scheme, model: ModelRef) -> Scheme:
     """The scheme as this model runs it."""
     if not model.generates and model.workload != "image-classification":
         scheme = scheme.for_encoder()
-    if model.onnx is not None and not (scheme.file or scheme.outside) and scheme.runtime in (None, ONNX_RUNTIME):
+    if model.file is not None and not (scheme.file or scheme.outside) and scheme.runtime in (None, ONNX_RUNTIME):
         if scheme.method:
             raise QbenchError(f'method: it needs a torch model, and "{model.name}" is an ONNX file. {_others(model)}')
         return replace(for_onnx(scheme), runtime=None)  # its baseline runs there too
@@ -58,7 +58,7 @@ def fit_scheme(scheme: Scheme, model: ModelRef) -> Scheme:
             f"speed meaningless. {_others(model)}"
         )
     is_foreign = scheme.file or isinstance(scheme.outside, Checkpoint) or scheme.runtime not in (None, ONNX_RUNTIME)
-    if model.workload is not None and (is_foreign or model.onnx):
+    if model.workload is not None and (is_foreign or model.file):
         raise QbenchError(f'"{model.name}" cannot run it: it is for causal language models in torch. {_others(model)}')
     return scheme
 
@@ -102,7 +102,7 @@ def own_form(path: str, folder: Path, revision: str | None, trust_remote_code: b
         return ModelRef(function[2], path, folder, function=path)
     if not place.is_file():
         raise QbenchError(f'no such file: "{path}" (looked in {folder}).')
-    return ModelRef(place.stem, path, place.parent, onnx=place.name)
+    return ModelRef(place.stem, path, place.parent, file=place.name, backend=ONNX_RUNTIME)
 
 
 def _processor(path: str, folder: Path) -> ModelRef:

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 import qbench
 from mock_hub import serving
 from qbench import QbenchError
+from qbench.artifacts.models import fetcher, locate, model_ref
 from qbench.data.hub import Hub
-from qbench.data.models import fetcher, locate, model_ref
 from qbench.store.cache import Cache
 from qbench_quantizers.checkpoint.adapters import merge_adapter
 from qbench_quantizers.checkpoint.models import left_out, read_model

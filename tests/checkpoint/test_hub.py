@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 import qbench
 from mock_hub import serving
 from qbench import QbenchError
+from qbench.artifacts.models import locate, model_ref
 from qbench.data import hub as hub_module
 from qbench.data.hub import Hub
-from qbench.data.models import locate, model_ref
 from qbench.store.cache import Cache
 from suite_files import language_model, write_suite
 from tiny_models import token_ids

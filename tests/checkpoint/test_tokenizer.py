@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, normalizers, pre_tokenizers, processors
 
 from qbench import QbenchError
-from qbench.measure.loading import load_tokenizer
+from qbench.backends.torch.loading.checkpoints import load_tokenizer
 from suite_files import tiny_tokenizer
 
 

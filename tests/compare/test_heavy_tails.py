@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from qbench.compare.intervals import classifier_kl, classifier_kl_ratio, positive_mean, ratio_of_means
+from qbench.stats.intervals import classifier_kl, classifier_kl_ratio, positive_mean, ratio_of_means
 
 SIZE, DRAWS = 100_000, 600
 

@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from qbench.compare import intervals, metrics, runs, scores
-from qbench.compare.series import Series
+from qbench.stats import intervals, metrics, runs, scores
+from qbench.stats.series import Series
 from qbench.store.samples import SpeedSamples, TaskScore, Timings, WindowSamples
-from qbench.suite.schema import Fidelity
+from qbench.store.suite_schema import Fidelity
 
 DEFAULT_WINDOWS = Fidelity().tokens // Fidelity().context
 

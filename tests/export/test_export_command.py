@@ -10,7 +10,7 @@ import qbench
 from exported import IDS, distance, loaded, logits
 from llama_cpp_runner import llama_logits, llama_token_ids
 from qbench.data.python_docs import calibration_text
-from qbench.execute.workers import Worker
+from qbench.workers.client import ProcessWorker
 from suite_files import language_model, save_checkpoint, write_suite
 
 TEXT = calibration_text()[:4000]
@@ -119,7 +119,7 @@ def test_mistakes_are_refused_before_the_weights_are_read(cli, project, argument
 
 def test_an_interruption_leaves_the_earlier_output_and_no_draft(cli, project, monkeypatch):
     assert cli("export", "tiny", "int8", *FOLDER).code == 0
-    before, call = contents(project), Worker.call
+    before, call = contents(project), ProcessWorker.request
 
     def interrupted(worker, target, *arguments, **options):
         result = call(worker, target, *arguments, **options)
@@ -127,7 +127,7 @@ def test_an_interruption_leaves_the_earlier_output_and_no_draft(cli, project, mo
             raise KeyboardInterrupt
         return result
 
-    monkeypatch.setattr(Worker, "call", interrupted)
+    monkeypatch.setattr(ProcessWorker, "request", interrupted)
     assert cli("export", "tiny", "int4", *FOLDER, "--overwrite").code == 2
     assert contents(project) == before
 

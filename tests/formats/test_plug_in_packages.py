@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import qbench
-from qbench.execute.workers import ForkServer
 from qbench.testing._checks import CHECKS
+from qbench.workers.client import ForkServer
 from qbench_quantizers.formats import get_format
 from suite_files import FIDELITY, SPEED, stored_cells, write_suite
 

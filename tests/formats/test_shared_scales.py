@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qbench
-from qbench.measure.weights import quantize_and_weigh
+from qbench.backends.torch.weights import quantize_and_weigh
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.planning.scheme import parse_scheme
@@ -94,7 +94,7 @@ def test_a_packed_model_survives_a_state_dict_a_copy_and_the_compiler(name):
 
 @pytest.mark.parametrize("name", FOR_MODELS)
 def test_weight_error_is_that_of_the_whole_tensor(name, monkeypatch):
-    monkeypatch.setattr("qbench.measure.weights._CHUNK_ELEMENTS", 50 * 64)
+    monkeypatch.setattr("qbench.backends.torch.weights._CHUNK_ELEMENTS", 50 * 64)
     model = tiny_llama(intermediate_size=160)
     weight = model.model.layers[0].mlp.up_proj.weight.detach().clone()
     rows = quantize_and_weigh(model, parse_scheme(name), None).weights.plan

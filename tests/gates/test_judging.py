@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qbench.compare import metrics
 from qbench.gates.judge import judge_cell
 from qbench.gates.speed import enough_rounds
+from qbench.stats import metrics
 from qbench.store.results import Cell, Metric, Results
 from qbench.store.samples import MemorySamples, Samples, SpeedSamples, TaskSamples, TaskScore, Timings, WindowSamples
-from qbench.suite.schema import Document, Gate
+from qbench.store.suite_schema import Document, Gate
 
 HARDNESS = np.array([0.4, 0.6, 0.7, 0.8, 1.0, 1.1, 1.4, 2.0])
 RIGHT = [1.0] * 60 + [0.0] * 40
@@ -204,8 +204,8 @@ def test_a_looser_limit_never_gives_a_worse_verdict(metric, kl, lost, limit, sla
 
 
 def test_planned_looks_keep_the_error_rate_when_the_truth_is_on_the_limit(monkeypatch):
-    from qbench.execute import timing
-    from qbench.measure.inputs import Round
+    from qbench.measurements import rounds as timing
+    from qbench.protocols.inputs import Round
 
     monkeypatch.setattr(timing.time, "sleep", lambda _: None)
     document = Document(models=["m"], schemes=["int8"], speed={}, gates=[{"metric": "decode_speedup", "min": 1.0}])

@@ -13,7 +13,7 @@ from transformers import GPT2Tokenizer
 
 import qbench
 from llama_cpp_reference import llama_program
-from qbench.measure.gguf_metadata import compare_with_checkpoint, compare_with_model
+from qbench.backends.torch.gguf_metadata import compare_with_checkpoint, compare_with_model
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.values import Metadata, Value

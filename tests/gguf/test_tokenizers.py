@@ -13,7 +13,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 from transformers.tokenization_utils_base import generate_merges
 
 from llama_cpp_runner import llama_token_ids
-from qbench.measure.gguf_metadata import compare_with_checkpoint
+from qbench.backends.torch.gguf_metadata import compare_with_checkpoint
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.writer import write_file

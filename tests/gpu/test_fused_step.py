@@ -14,8 +14,8 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from graph_loops import record
-from qbench.measure import loops
-from qbench.measure.graph_loop import CannotCaptureError, FusedLoop
+from qbench.backends.torch.decode import loops
+from qbench.backends.torch.decode.graph_loop import CannotCaptureError, FusedLoop
 from qbench_kernels.gpu import attention, layer_steps
 from qbench_quantizers.quantize import quantize
 from tiny_models import tiny_config, tiny_model, token_ids

@@ -14,12 +14,15 @@ pytest.importorskip("transformers")
 from transformers import AutoModelForCausalLM
 
 from graph_loops import record
-from qbench.execute.timing import Rounds
-from qbench.measure import capture, clocks, loading, loops, memory, speed
-from qbench.measure.exhaustion import ran_out
-from qbench.measure.graph_loop import CannotCaptureError, GraphLoop
-from qbench.measure.weights import quantize_and_weigh
-from qbench.suite.schema import Speed
+from qbench.backends.torch import clocks
+from qbench.backends.torch.decode import capture, loops, speed
+from qbench.backends.torch.decode.graph_loop import CannotCaptureError, GraphLoop
+from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.weights import quantize_and_weigh
+from qbench.measurements.rounds import Rounds
+from qbench.store.suite_schema import Speed
+from qbench.system import memory
+from qbench.system.errors import ran_out
 from qbench_quantizers.planning.scheme import parse_scheme
 from qbench_quantizers.quantize import quantize
 from tiny_models import tiny_model, token_ids

@@ -10,7 +10,7 @@ pytest.importorskip("transformers")
 
 from qbench.execute.engine import Options, Run
 from qbench.execute.listener import Listener
-from qbench.execute.workers import ForkServer
+from qbench.workers.client import ForkServer
 from suite_files import FIDELITY, language_model, save_checkpoint, write_suite
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4}
@@ -49,10 +49,10 @@ def run(tmp_path, monkeypatch):
 def test_the_fork_server_imports_transformers_and_leaves_cuda_unstarted():
     with ForkServer() as server:
         worker = server.fork()
-        assert not worker.call("qbench.measure.driver:cuda_has_started")
-        assert worker.call("builtins:eval", "'transformers.modeling_utils' in __import__('sys').modules", {})
-        assert worker.call("qbench.measure.devices:gpu_names")[0] == torch.cuda.get_device_name(0)
-        assert worker.call("qbench.measure.driver:cuda_has_started")
+        assert not worker.request("qbench.system.driver:cuda_has_started")
+        assert worker.request("builtins:eval", "'transformers.modeling_utils' in __import__('sys').modules", {})
+        assert worker.request("qbench.system.devices:gpu_names")[0] == torch.cuda.get_device_name(0)
+        assert worker.request("qbench.system.driver:cuda_has_started")
 
 
 def test_a_random_model_is_timed_in_a_graph_and_its_memory_is_the_packed_models(run):

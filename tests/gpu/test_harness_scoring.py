@@ -11,8 +11,10 @@ from gpu_device import DEVICE
 pytest.importorskip("pydantic")
 pytest.importorskip("transformers")
 
-from qbench.measure import fidelity, reference, scoring
-from qbench.measure.windows import cut_windows
+from qbench.backends.torch.scoring import continuations as scoring
+from qbench.backends.torch.scoring import reference
+from qbench.measurements import divergence as fidelity
+from qbench.workloads.text.windows import cut_windows
 from qbench_quantizers.methods.imatrix import collect_squares
 from tiny_models import tiny_model, token_ids
 

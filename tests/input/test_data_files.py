@@ -19,13 +19,13 @@ from qbench.data.hub import Hub
 from qbench.data.records import read_records
 from qbench.data.sources import DataRoots
 from qbench.data.text import TextRequest, read_source
-from qbench.measure.datasets import DataLoader, dataset_text
-from qbench.measure.inputs import DataAccess, DataUnavailableError, ItemsRequest
-from qbench.measure.windows import calibration_windows, text_windows
-from qbench.measure.workloads.classes import Classes
-from qbench.measure.workloads.items import divide
+from qbench.protocols.inputs import DataAccess, DataUnavailableError, ItemsRequest
 from qbench.store.cache import Cache
-from qbench.suite.schema import CONSECUTIVE, Calibration, Data
+from qbench.store.suite_schema import CONSECUTIVE, Calibration, Data
+from qbench.workloads.datasets.loader import DataLoader, dataset_text
+from qbench.workloads.items.classes import Classes
+from qbench.workloads.items.division import divide
+from qbench.workloads.text.windows import calibration_windows, text_windows
 from qbench_kernels.errors import QbenchError
 from suite_files import language_model
 

@@ -9,9 +9,9 @@ from huggingface_hub import HfFileSystem
 
 from mock_hub import serving
 from qbench.data.sources import DataRoots
-from qbench.measure.datasets import DataLoader
-from qbench.measure.inputs import DataAccess, DataUnavailableError
+from qbench.protocols.inputs import DataAccess, DataUnavailableError
 from qbench.store.cache import Cache
+from qbench.workloads.datasets.loader import DataLoader
 
 CARD = """---
 dataset_info:

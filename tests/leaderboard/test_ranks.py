@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from leaderboard_files import build, minimal_cell, minimal_results
-from qbench.compare import metrics
-from qbench.compare.pairs import difference
 from qbench.leaderboard import ranks
 from qbench.report.fronts import KL, task_measure
+from qbench.stats import metrics
+from qbench.stats.pairs import difference
 from qbench.store.results import Cell
 from qbench.store.samples import Samples, TaskSamples, TaskScore, WindowSamples
 from sample_results import Recipe, results_of, sample_cells

@@ -19,10 +19,10 @@ from gguf_models import WIDE
 from onnx_graphs import cnn, normal
 from qbench.cli.app import app
 from qbench.data.python_docs import evaluation_text
-from qbench.execute.workers import ForkServer
 from qbench.store.cache import Cache
 from qbench.store.results import load_results
 from qbench.suite.load import load_suite
+from qbench.workers.client import ForkServer
 from qbench_quantizers.gguf.conversion.convert import convert
 from suite_files import FIDELITY, language_model, save_checkpoint, write_suite
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qbench.measure import energy
+from qbench.backends.torch.decode import energy
 
 IDLE_WATTS, BUSY_WATTS, TICK = 70, 500, 0.1
 

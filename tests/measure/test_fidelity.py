@@ -10,10 +10,11 @@ from scipy import special
 from tokenizers import normalizers
 
 import qbench
+from qbench.backends.torch.scoring import reference
 from qbench.data import python_docs
-from qbench.measure import fidelity, reference
-from qbench.measure.inputs import NotFiniteError
-from qbench.measure.windows import cut_windows, first_tokens
+from qbench.measurements import divergence as fidelity
+from qbench.system.errors import NotFiniteError
+from qbench.workloads.text.windows import cut_windows, first_tokens
 from suite_files import VOCABULARY, language_model, tiny_tokenizer
 from tiny_models import ARCHITECTURES
 
@@ -38,7 +39,7 @@ def log_probabilities(model, ids):
 )
 @pytest.mark.parametrize("positions", [31, 7, 512])
 def test_figures_equal_a_float64_computation_on_both_models_logits(architecture, overrides, positions, monkeypatch):
-    monkeypatch.setattr("qbench.measure.logits._SLICE_ELEMENTS", positions * VOCABULARY)
+    monkeypatch.setattr("qbench.backends.torch.scoring.logits._SLICE_ELEMENTS", positions * VOCABULARY)
     baseline = language_model(architecture, **overrides)
     model = copy.deepcopy(baseline)
     qbench.quantize(model, {"weights": "int4", "head": "int4"})
@@ -59,7 +60,7 @@ def test_figures_equal_a_float64_computation_on_both_models_logits(architecture,
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("positions", [7, 512])
 def test_a_model_that_changes_nothing_has_a_kl_of_exactly_zero(dtype, positions, monkeypatch):
-    monkeypatch.setattr("qbench.measure.logits._SLICE_ELEMENTS", positions * VOCABULARY)
+    monkeypatch.setattr("qbench.backends.torch.scoring.logits._SLICE_ELEMENTS", positions * VOCABULARY)
     baseline = language_model().to(dtype)
     samples, _ = measure(baseline, copy.deepcopy(baseline), cut_windows(IDS, 64, 32, baseline))
     assert (samples.kl, samples.kl_p99, samples.top1) == ([0, 0], 0, [1, 1])
@@ -67,7 +68,7 @@ def test_a_model_that_changes_nothing_has_a_kl_of_exactly_zero(dtype, positions,
 
 @pytest.mark.parametrize("positions", [7, 512])
 def test_logits_are_stored_whole_when_the_head_cannot_be_replayed(positions, monkeypatch):
-    monkeypatch.setattr("qbench.measure.logits._SLICE_ELEMENTS", positions * VOCABULARY)
+    monkeypatch.setattr("qbench.backends.torch.scoring.logits._SLICE_ELEMENTS", positions * VOCABULARY)
 
     def by_position(_model, _args, kwargs, output):
         output.logits = output.logits * (1 + kwargs["input_ids"][..., None] % 2)
@@ -125,8 +126,8 @@ def test_text_tokenized_in_pieces_gives_the_ids_of_the_whole(runs, count, prefix
     if prefixed:  # as SentencePiece does, at the start of whatever it is given
         tokenizer.backend_tokenizer.normalizer = normalizers.Prepend(" ")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("qbench.measure.windows._PIECE", 130)
-        patch.setattr("qbench.measure.windows._MARGIN", 25)
+        patch.setattr("qbench.workloads.text.windows._PIECE", 130)
+        patch.setattr("qbench.workloads.text.windows._MARGIN", 25)
         assert list(first_tokens(tokenizer, text, count)) == tokenizer.encode(text, add_special_tokens=False)[:count]
 
 

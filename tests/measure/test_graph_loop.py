@@ -7,14 +7,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graph_loops import plainly
-from qbench.execute import timing
-from qbench.measure import clocks, loops
-from qbench.measure.exhaustion import ran_out
-from qbench.measure.graph_loop import CannotCaptureError, GraphLoop
-from qbench.measure.inputs import EVENTS, Round, TimingSetup
-from qbench.measure.kernel_log import KernelLog
-from qbench.store.measurement import Measurement
-from qbench.suite.schema import Speed
+from qbench.backends.torch import clocks
+from qbench.backends.torch.decode import loops
+from qbench.backends.torch.decode.graph_loop import CannotCaptureError, GraphLoop
+from qbench.backends.torch.kernel_log import KernelLog
+from qbench.measurements import rounds as timing
+from qbench.protocols.inputs import EVENTS, Round, TimingSetup
+from qbench.store.measurement_result import MeasurementResult
+from qbench.store.suite_schema import Speed
+from qbench.system.errors import ran_out
 from qbench_kernels.gpu.trust import KernelWarning
 from qbench_quantizers.quantize import quantize
 from tiny_models import tiny_model, token_ids
@@ -248,4 +249,4 @@ def test_a_kernels_warning_is_kept_for_every_later_measurement_and_still_shown()
         warnings.warn("int8 is wrong", KernelWarning, 1)
         warnings.warn("other", stacklevel=1)
     assert len(shown) == 2
-    assert [log.noted(Measurement(), model).kernel_faults for _ in range(2)] == [["int8 is wrong"]] * 2
+    assert [log.noted(MeasurementResult(), model).kernel_faults for _ in range(2)] == [["int8 is wrong"]] * 2

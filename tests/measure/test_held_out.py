@@ -7,8 +7,8 @@ import pytest
 
 from qbench.data import python_docs
 from qbench.data.held_out import CalibrationText, ScoredText, hold_out, shared_passages, without_passages
-from qbench.measure.windows import calibration_windows, text_windows
-from qbench.suite.schema import Calibration
+from qbench.store.suite_schema import Calibration
+from qbench.workloads.text.windows import calibration_windows, text_windows
 from qbench_kernels.errors import QbenchError
 from suite_files import VOCABULARY, tiny_tokenizer
 

@@ -7,12 +7,12 @@ from lm_eval.models.huggingface import HFLM
 from tokenizers import normalizers
 
 import qbench
+from qbench.backends.torch.scoring import continuations as scoring
 from qbench.data.python_docs import evaluation_text
-from qbench.measure import scoring
-from qbench.measure.inputs import NotFiniteError
-from qbench.measure.lm import ScoredModel
-from qbench.measure.tokens import Encoder
+from qbench.measurements.harness.lm import ScoredModel
 from qbench.store.cache import Cache
+from qbench.system.errors import NotFiniteError
+from qbench.workloads.text.tokens import Encoder
 from suite_files import VOCABULARY, language_model, tiny_tokenizer
 
 TEXT = evaluation_text()
@@ -61,7 +61,7 @@ def test_loglikelihoods_equal_lm_evals(architecture, bos, overrides):
 
 @pytest.mark.parametrize("positions", [50, 4096])
 def test_rolling_loglikelihoods_equal_lm_evals(positions, monkeypatch):
-    monkeypatch.setattr("qbench.measure.logits._SLICE_ELEMENTS", positions * VOCABULARY)
+    monkeypatch.setattr("qbench.backends.torch.scoring.logits._SLICE_ELEMENTS", positions * VOCABULARY)
     ours, theirs = both(language_model())
     documents = requests("loglikelihood_rolling", [(TEXT[:1500],), ("short",)])
     assert ours.loglikelihood_rolling(documents) == pytest.approx(theirs.loglikelihood_rolling(documents), rel=1e-5)
@@ -95,7 +95,7 @@ def test_no_input_ever_holds_two_bos_tokens():
 
 
 def test_requests_score_the_same_a_few_at_a_time(monkeypatch):
-    monkeypatch.setattr("qbench.measure.lm._PART_CHARACTERS", 30)
+    monkeypatch.setattr("qbench.measurements.harness.lm._PART_CHARACTERS", 30)
     ours, theirs = both(language_model())
     pairs = requests("loglikelihood", PAIRS[::-1] + PAIRS[:2])
     actual, expected = (lm.loglikelihood(pairs, disable_tqdm=True) for lm in (ours, theirs))

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import qbench
 import tiny_models
-from qbench.measure import prefixes, scoring, sharing
+from qbench.backends.torch.scoring import continuations as scoring
+from qbench.backends.torch.scoring import prefixes, sharing
 from suite_files import language_model
 
 MAX_LENGTH = 128

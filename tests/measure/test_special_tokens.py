@@ -9,11 +9,11 @@ from tokenizers import processors
 
 import qbench
 from qbench.data.python_docs import evaluation_text
-from qbench.measure import attribution
-from qbench.measure.changes import quantize_copy
-from qbench.measure.lm import ScoredModel
-from qbench.measure.windows import calibration_windows, text_windows
-from qbench.suite.schema import Calibration
+from qbench.explain import attribution
+from qbench.explain.changes import quantize_copy
+from qbench.measurements.harness.lm import ScoredModel
+from qbench.store.suite_schema import Calibration
+from qbench.workloads.text.windows import calibration_windows, text_windows
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import parse_scheme
 from suite_files import language_model, tiny_tokenizer, write_suite
@@ -99,7 +99,8 @@ def test_rolling_and_generating_keep_the_prefix_in_every_window(prefix, monkeypa
     model, pairs, inputs = language_model(max_position_embeddings=32), [], []
     scored = ScoredModel(model, tokenizer_with(prefix), lambda _: None)
     monkeypatch.setattr(
-        "qbench.measure.lm.score_continuations", lambda _, asked, *__: pairs.extend(asked) or [(0, True)] * len(asked)
+        "qbench.measurements.harness.lm.score_continuations",
+        lambda _, asked, *__: pairs.extend(asked) or [(0, True)] * len(asked),
     )
     scored.loglikelihood_rolling(requests((TEXT[:300],)))
     assert [id for _, continuation in pairs for id in continuation] == plain(TEXT[:300])

@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from qbench.compare import metrics, series
-from qbench.execute import timing
-from qbench.measure import clocks, memory, speed
-from qbench.measure.inputs import Round, TimingSetup
-from qbench.suite.schema import Speed
+from qbench.backends.torch import clocks
+from qbench.backends.torch.decode import speed
+from qbench.measurements import rounds as timing
+from qbench.protocols.inputs import Round, TimingSetup
+from qbench.stats import metrics, series
+from qbench.store.suite_schema import Speed
+from qbench.system import memory
 from qbench_kernels.errors import QbenchError
 from suite_files import language_model
 

@@ -12,12 +12,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qbench
+from qbench.backends.torch.loading.quantized import weigh_checkpoint
+from qbench.backends.torch.scoring.continuations import score_continuations
+from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.execute import inputs
 from qbench.execute.cluster.shipping import FileSender, NodeFileCache
 from qbench.execute.runner import Runner
-from qbench.measure.outside import weigh_checkpoint
-from qbench.measure.scoring import score_continuations
-from qbench.measure.weights import quantize_and_weigh
 from qbench.store.cache import Cache
 from qbench_quantizers.planning.scheme import parse_scheme
 from qbench_quantizers.quantize import plan_model

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from installed_plugin import start_pytest
-from qbench.execute.workers import Worker
+from qbench.workers.client import ProcessWorker
 from suite_files import FIDELITY, SPEED, write_suite
 
 pytestmark = pytest.mark.slow
@@ -28,14 +28,14 @@ def stored(project, folder="results/suite"):
 @pytest.fixture
 def loads(monkeypatch):
     """The scheme of each model that a worker loads."""
-    seen, call = [], Worker.call
+    seen, call = [], ProcessWorker.request
 
     def watched(self, target, *arguments, **options):
         if target == "quantize":
             seen.append(arguments[0].name if arguments[0] else "baseline")
         return call(self, target, *arguments, **options)
 
-    monkeypatch.setattr(Worker, "call", watched)
+    monkeypatch.setattr(ProcessWorker, "request", watched)
     return seen
 
 
@@ -161,14 +161,14 @@ def test_a_suite_that_cannot_start_says_so_once_and_spares_other_tests(project, 
 
 
 def test_a_crashed_cell_fails_alone(project, run_pytest, monkeypatch):
-    call = Worker.call
+    call = ProcessWorker.request
 
     def crashing(self, target, *arguments, **options):
         if target == "quantize" and arguments[0] and arguments[0].name == "int8":
             psutil.Process(self.pid).kill()
         return call(self, target, *arguments, **options)
 
-    monkeypatch.setattr(Worker, "call", crashing)
+    monkeypatch.setattr(ProcessWorker, "request", crashing)
     write_suite(project, schemes=["int8", "fp8"])
     run = run_pytest("suite.toml")
     assert run.outcomes == {BASELINE: "passed", INT8: "failed", FP8: "passed"}
@@ -176,17 +176,17 @@ def test_a_crashed_cell_fails_alone(project, run_pytest, monkeypatch):
 
 
 def test_a_time_out_in_mid_call_does_not_spoil_the_next_cell(project, run_pytest, monkeypatch):
-    call, interrupted = Worker.call, []
+    call, interrupted = ProcessWorker.request, []
 
     def timing_out(self, target, *arguments, **options):
         if target == "free_bytes" and not interrupted:  # asked of the baseline's worker, which outlives the cell
             interrupted.append(self)
-            self._connection.send((target, arguments, False))
+            self._connection.send((target, arguments, {}, False))
             pytest.fail("Timeout")
         assert self not in interrupted
         return call(self, target, *arguments, **options)
 
-    monkeypatch.setattr(Worker, "call", timing_out)
+    monkeypatch.setattr(ProcessWorker, "request", timing_out)
     write_suite(project, SPEED, schemes=["int8", "fp8"])
     assert run_pytest("suite.toml").outcomes == {BASELINE: "passed", INT8: "failed", FP8: "passed"}
     assert stored(project)[1] == ["tiny::int8"]

@@ -1,7 +1,7 @@
 from qbench.gates.judge import judge_cell
 from qbench.report.document import build_report
 from qbench.report.markdown import render_markdown
-from qbench.suite.schema import Gate
+from qbench.store.suite_schema import Gate
 from sample_results import RECIPES, Recipe, results_of, sample_cells
 
 

@@ -13,9 +13,11 @@ from safetensors.torch import load_file, save_file
 
 import qbench
 from mock_hub import serving
-from qbench.measure import loading, outside, random_models
-from qbench.measure.loops import CompiledLoop, eager_loop
-from qbench.measure.weights import load_and_weigh, quantize_and_weigh
+from qbench.backends.torch.decode.loops import CompiledLoop, eager_loop
+from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading import quantized as outside
+from qbench.backends.torch.loading import random_models
+from qbench.backends.torch.weights import load_and_weigh, quantize_and_weigh
 from qbench_quantizers.inference.narrowing import widened
 from qbench_quantizers.planning.scheme import parse_scheme
 from qbench_quantizers.quantize import plan_model
@@ -268,7 +270,7 @@ def test_loading_reserves_no_room_for_the_float32_model(tmp_path, call, share):
     language_model(hidden_size=1024, intermediate_size=2048, num_hidden_layers=8).half().save_pretrained(tmp_path)
     code = f"""
 import pathlib, psutil, sys, torch
-from qbench.measure import loading
+from qbench.backends.torch.loading import checkpoints as loading
 from qbench_quantizers.planning.scheme import parse_scheme
 folder, cpu = pathlib.Path(sys.argv[1]), torch.device("cpu")
 torch.set_num_threads(1)

@@ -6,10 +6,10 @@ import os
 import pytest
 
 import qbench
+from qbench.artifacts.code import code_digest
 from qbench.execute.identity import code_fingerprint, runtime_build
-from qbench.execute.outside_code import code_digest
-from qbench.execute.workers import ForkServer
 from qbench.store.cache import Cache
+from qbench.workers.client import ForkServer
 from runtime_suites import install_runtime
 from suite_files import write_suite
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import qbench
-from qbench.compare.series import series
+from qbench.stats.series import series
 from suite_files import SPEED, language_model, save_checkpoint, write_suite
 
 pytestmark = pytest.mark.slow

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 import qbench
-from qbench.compare.metrics import memory_metrics
 from qbench.execute import identity
-from qbench.execute.workers import ForkServer, Worker
-from qbench.measure.exhaustion import shortage
+from qbench.stats.metrics import memory_metrics
 from qbench.store.cache import Cache
 from qbench.store.samples import MemorySamples
+from qbench.system.errors import shortage
+from qbench.workers.client import ForkServer, ProcessWorker
 from suite_files import FIDELITY, SPEED, start_cli, stored_cells, write_suite
 
 pytestmark = pytest.mark.slow
@@ -19,14 +19,14 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def before_call(monkeypatch):
     """Gives `hook(worker, target, arguments, call)` each call first. Any answer but None replaces the real one."""
-    call = Worker.call
+    call = ProcessWorker.request
 
     def install(hook):
         def hooked(worker, target, *arguments, **options):
             answer = hook(worker, target, arguments, call)
             return call(worker, target, *arguments, **options) if answer is None else answer
 
-        monkeypatch.setattr(Worker, "call", hooked)
+        monkeypatch.setattr(ProcessWorker, "request", hooked)
 
     return install
 
@@ -171,8 +171,8 @@ def test_an_edited_kernel_source_is_other_code(tmp_path, monkeypatch, source):
 
 def test_a_server_in_which_an_import_started_cuda_starts_again_without_importing(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys, qbench.measure.driver as driver\ndriver.cuda_has_started = lambda: 'torch' in sys.modules\n"
+        "import sys, qbench.system.driver as driver\ndriver.cuda_has_started = lambda: 'torch' in sys.modules\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     with ForkServer() as server:
-        assert not server.fork().call("qbench.measure.driver:cuda_has_started")
+        assert not server.fork().request("qbench.system.driver:cuda_has_started")

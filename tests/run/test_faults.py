@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from transformers import BertConfig, BertForMaskedLM
 
 import qbench
-from qbench.execute.workers import ForkServer, Worker, WorkerDiedError
 from qbench.store.results import load_results
+from qbench.workers.client import ForkServer, ProcessWorker, WorkerDiedError
 from suite_files import (
     FIDELITY,
     SPEED,
@@ -35,7 +35,7 @@ def statuses():
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "memory ran out"), (signal.SIGSEGV, "Segmentation")])
 def test_a_killed_cell_is_an_error_and_the_others_go_on(project, cli, measured, monkeypatch, number, cause):
-    call, victims = Worker.call, []
+    call, victims = ProcessWorker.request, []
 
     def kill_at_the_first_comparison(worker, target, *arguments, **options):
         if target == "fidelity" and not victims:
@@ -43,7 +43,7 @@ def test_a_killed_cell_is_an_error_and_the_others_go_on(project, cli, measured, 
             os.kill(worker.pid, number)
         return call(worker, target, *arguments, **options)
 
-    monkeypatch.setattr(Worker, "call", kill_at_the_first_comparison)
+    monkeypatch.setattr(ProcessWorker, "request", kill_at_the_first_comparison)
     suite = write_suite(project, FIDELITY, schemes=["int8", "fp8"])
     result = cli("run", suite)
     assert (result.code, statuses()) == (1, ["passed", "error", "passed"])
@@ -55,14 +55,14 @@ def test_a_killed_cell_is_an_error_and_the_others_go_on(project, cli, measured, 
 
 
 def test_a_baseline_that_dies_between_cells_is_loaded_again(project, monkeypatch):
-    call = Worker.call
+    call = ProcessWorker.request
 
     def kill_the_baseline(worker, target, *arguments, **options):
         if target == "free_bytes" and not hasattr(kill_the_baseline, "done"):
             kill_the_baseline.done = os.kill(worker.pid, signal.SIGKILL)
         return call(worker, target, *arguments, **options)
 
-    monkeypatch.setattr(Worker, "call", kill_the_baseline)
+    monkeypatch.setattr(ProcessWorker, "request", kill_the_baseline)
     results = qbench.run(write_suite(project, SPEED))
     assert results.passed
     assert results.cells[1].value("decode_speedup") > 0
@@ -171,10 +171,10 @@ def test_an_interrupted_run_leaves_no_process_and_a_rerun_does_only_the_rest(pro
 def test_a_killed_fork_server_is_started_again():
     with ForkServer() as server:
         worker = server.fork()
-        psutil.Process(worker.call("os:getppid")).kill()
+        psutil.Process(worker.request("os:getppid")).kill()
         with pytest.raises(WorkerDiedError):
-            worker.call("time:sleep", 60)
-        assert server.fork().call("math:sqrt", 9) == 3
+            worker.request("time:sleep", 60)
+        assert server.fork().request("math:sqrt", 9) == 3
 
 
 def test_a_cached_run_and_the_commands_on_stored_results_import_nothing_heavy(project):
@@ -186,7 +186,7 @@ import qbench.cli.app
 assert not {"numpy", "pydantic"} & set(sys.modules)
 class Refusing(subprocess.Popen):
     def __init__(self, command, **options):
-        assert "qbench.execute.server" not in command
+        assert "qbench.workers.server" not in command
         super().__init__(command, **options)
 subprocess.Popen = Refusing
 for command in ("run suite.toml", "report results/suite", "gate results/suite", "formats"):
@@ -202,5 +202,5 @@ assert not {"torch", "transformers", "datasets", "lm_eval", "pandas"} & set(sys.
 def test_a_parent_sleeps_while_its_worker_runs(_shared_server):  # noqa: PT019 - its value is used
     with _shared_server.fork() as worker:
         before = time.thread_time()
-        worker.call("time:sleep", 1)
+        worker.request("time:sleep", 1)
         assert time.thread_time() - before < 0.2

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import qbench
-from qbench.compare.metrics import memory_metrics, speed_metrics
+from qbench.stats.metrics import memory_metrics, speed_metrics
 from qbench.store.samples import MemorySamples, SpeedSamples, Timings
 from qbench_quantizers.gguf.conversion.convert import convert
 from runtime_suites import scheme_table

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from mock_hub import serving
+from qbench.artifacts.models import locate, model_ref
 from qbench.data.hub import Hub
-from qbench.data.models import locate, model_ref
 from qbench.execute.engine import Options, Run
 from qbench.execute.inputs import Inputs
 from qbench.store.cache import Cache

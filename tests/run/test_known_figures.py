@@ -3,8 +3,8 @@
 import pytest
 
 import qbench
+from qbench.artifacts.models import locate, model_ref
 from qbench.data.hub import Hub
-from qbench.data.models import locate, model_ref
 from qbench.store.cache import Cache
 from qbench_quantizers.gguf.conversion.convert import convert
 from qbench_quantizers.gguf.quantizing.quantize import quantize_file

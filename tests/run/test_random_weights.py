@@ -11,10 +11,10 @@ from xml.etree import ElementTree
 import pytest
 
 import qbench
+from qbench.artifacts.models import ModelRef, locate
+from qbench.backends.torch.loading import checkpoints as loading
 from qbench.data.hub import Listing
-from qbench.data.models import ModelRef, locate
 from qbench.execute.engine import Options, Run
-from qbench.measure import loading
 from qbench.store.cache import Cache
 from qbench.suite.load import load_suite, shipped_suites
 from qbench_quantizers.quantize import plan_model

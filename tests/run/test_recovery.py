@@ -17,11 +17,11 @@ from huggingface_hub.utils import are_progress_bars_disabled
 import qbench
 from qbench.data.hub import Hub, Listing, describe_failure
 from qbench.data.sources import DataRoots
-from qbench.execute.workers import Worker
-from qbench.measure.datasets import DataLoader
-from qbench.measure.inputs import DataAccess
+from qbench.protocols.inputs import DataAccess
 from qbench.store.cache import Cache
 from qbench.store.results import load_results
+from qbench.workers.client import ProcessWorker
+from qbench.workloads.datasets.loader import DataLoader
 from suite_files import FIDELITY, running, start_cli, wait_until, write_suite
 from task_kinds import tasks_section, write_data, write_tasks
 
@@ -107,7 +107,7 @@ def test_a_disk_that_fills_at_any_write_is_named_and_costs_only_the_rest(project
 
 
 def test_a_worker_that_cannot_write_fails_its_cell_and_leaves_no_draft(project, cli, tmp_path, monkeypatch):
-    call, suite = Worker.call, write_suite(project, FIDELITY)
+    call, suite = ProcessWorker.request, write_suite(project, FIDELITY)
 
     def without_room(worker, target, *arguments, **options):
         if target == "record_reference":
@@ -115,7 +115,7 @@ def test_a_worker_that_cannot_write_fails_its_cell_and_leaves_no_draft(project, 
         return call(worker, target, *arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Worker, "call", without_room)
+        patch.setattr(ProcessWorker, "request", without_room)
         done = cli("run", suite)
     assert (done.code, "cannot write the file" in done.output, "Traceback" in done.output) == (1, True, False)
     assert not files_in(tmp_path / "cache/references")

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import qbench
+from qbench.backends.torch.loading import checkpoints as loading
 from qbench.execute import runner, subjects
-from qbench.measure import loading
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, stored_cells, write_suite
 
 METRICS = [

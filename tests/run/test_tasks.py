@@ -9,10 +9,10 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 import qbench
-from qbench.compare import scores
 from qbench.data import hub
 from qbench.data.python_docs import evaluation_text
-from qbench.measure.tasks import _pool
+from qbench.measurements.harness.tasks import _pool
+from qbench.stats import scores
 from qbench.store.samples import TaskSamples, TaskScore
 from suite_files import FIDELITY, language_model, tiny_tokenizer, write_suite
 from task_kinds import CHAT_TEMPLATE, CHOICE, WORDS, tasks_section, write_data, write_tasks

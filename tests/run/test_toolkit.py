@@ -12,18 +12,18 @@ import torch
 from transformers import PaliGemmaConfig, PaliGemmaForConditionalGeneration
 
 import qbench
+from qbench.backends.torch.decode import loops
+from qbench.backends.torch.decode.graph_loop import GraphLoop
+from qbench.backends.torch.decode.traffic import weight_bytes_per_step
+from qbench.backends.torch.scoring.continuations import score_continuations
+from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.data.python_docs import evaluation_text
 from qbench.execute.inputs import Inputs
-from qbench.execute.workers import Worker
-from qbench.measure import loops
-from qbench.measure.graph_loop import GraphLoop
-from qbench.measure.scoring import score_continuations
-from qbench.measure.traffic import weight_bytes_per_step
-from qbench.measure.weights import quantize_and_weigh
-from qbench.measure.windows import calibration_windows
 from qbench.store.cache import Cache
+from qbench.store.suite_schema import Calibration
 from qbench.suite.load import load_suite
-from qbench.suite.schema import Calibration
+from qbench.workers.client import ProcessWorker
+from qbench.workloads.text.windows import calibration_windows
 from qbench_quantizers.planning.scheme import parse_scheme
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, tiny_tokenizer, write_suite
 from tiny_models import tiny_config, tiny_qwen3_vl_moe, token_ids
@@ -51,13 +51,13 @@ kv_cache = "int4"
 @pytest.fixture
 def calls(monkeypatch):
     """The (worker, target, arguments) of every call."""
-    seen, call = [], Worker.call
+    seen, call = [], ProcessWorker.request
 
     def watched(worker, target, *arguments, **options):
         seen.append((worker, target, arguments))
         return call(worker, target, *arguments, **options)
 
-    monkeypatch.setattr(Worker, "call", watched)
+    monkeypatch.setattr(ProcessWorker, "request", watched)
     return seen
 
 
@@ -143,14 +143,14 @@ def test_calibration_is_repeated_when_its_text_changes_or_its_cached_model_is_da
 
 
 # In a worker: there is room for nothing in floats.
-NO_ROOM = "from qbench.measure import memory\nmemory.free_bytes = lambda _: 1000"
+NO_ROOM = "from qbench.system import memory\nmemory.free_bytes = lambda _: 1000"
 
 
 def test_a_model_too_large_for_float_has_every_figure_that_needs_no_baseline(project, cli, monkeypatch, measured):
     gate = '[[gates]]\nschemes = "fp8"\nmetric = "decode_speedup"\nmin = 0'
     table = '[scheme.own]\nweights = "int4"\nhead = "int8"\n[scheme.gptq]\nweights = "int4"\nmethod = "gptq"'
     suite = write_suite(project, table, FIDELITY, CLOZE, SPEED, gate, schemes=["own", "fp8", "gptq"])
-    call = Worker.call
+    call = ProcessWorker.request
 
     def cramped(worker, target, *arguments, **options):
         if target.endswith(":occupy"):
@@ -158,7 +158,7 @@ def test_a_model_too_large_for_float_has_every_figure_that_needs_no_baseline(pro
         return call(worker, target, *arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Worker, "call", cramped)
+        patch.setattr(ProcessWorker, "request", cramped)
         results = qbench.run(suite)
     baseline, alone, *_ = results.cells
     assert [cell.status for cell in results.cells] == ["error", "passed", "failed", "error"]

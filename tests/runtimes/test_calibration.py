@@ -5,9 +5,9 @@ import pytest
 import qbench
 from gguf_models import WIDE
 from qbench.data import python_docs
-from qbench.execute.workers import Worker
 from qbench.store.cache import Cache
 from qbench.suite.load import load_suite
+from qbench.workers.client import ProcessWorker
 from runtime_suites import scheme_table
 from suite_files import CLOZE, FIDELITY, language_model, save_checkpoint, tiny_tokenizer, write_suite
 
@@ -16,9 +16,9 @@ SMALL = "[calibration]\ntokens = 512\n"
 
 
 def test_a_cell_holds_the_bytes_of_the_library_call_and_calibrates_once_for_all(project, monkeypatch):
-    calls, call = [], Worker.call
+    calls, call = [], ProcessWorker.request
     monkeypatch.setattr(
-        Worker, "call", lambda self, target, *a, **k: calls.append(target) or call(self, target, *a, **k)
+        ProcessWorker, "request", lambda self, target, *a, **k: calls.append(target) or call(self, target, *a, **k)
     )
     tables = [STEERED, scheme_table("mix", mix="q5_0", method="imatrix"), scheme_table("plain", weights="q4_0")]
     _, steered, mix, plain = qbench.run(write_suite(project, *tables, SMALL, schemes=["steered", "mix", "plain"])).cells

@@ -10,13 +10,13 @@ import torch
 
 import qbench
 from gguf_models import converted
+from qbench.backends.torch.scoring import logits
 from qbench.execute.identity import runtime_build
-from qbench.execute.workers import Worker
-from qbench.measure import logits
-from qbench.measure.hosted_model import HostedModel
-from qbench.measure.lm import ScoredModel
+from qbench.measurements.harness.lm import ScoredModel
+from qbench.measurements.harness.logits_model import HostedModel
 from qbench.runtimes.llama import LlamaCpp
 from qbench.store.cache import Cache
+from qbench.workers.client import ProcessWorker
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.writer import write_file
 from runtime_suites import gguf_of, require_llama_cpp_python, scheme_table
@@ -93,9 +93,9 @@ def test_a_float_file_has_every_measurement_and_the_baselines_figures(project, c
 
 def test_a_mix_has_the_blocks_of_its_torch_cell_and_is_converted_once(project, monkeypatch):
     require_llama_cpp_python()
-    calls, call = [], Worker.call
+    calls, call = [], ProcessWorker.request
     monkeypatch.setattr(
-        Worker, "call", lambda self, target, *a, **k: calls.append(target) or call(self, target, *a, **k)
+        ProcessWorker, "request", lambda self, target, *a, **k: calls.append(target) or call(self, target, *a, **k)
     )
     steered = {"mix": "q4_0", "method": "imatrix"}
     tables = HOSTED, scheme_table("steered", **steered), scheme_table("both", **steered, runtime="llama.cpp")

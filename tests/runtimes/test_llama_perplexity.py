@@ -11,7 +11,7 @@ import qbench
 from leaderboard_files import build
 from llama_cpp_reference import llama_program
 from qbench.data.python_docs import evaluation_text
-from qbench.measure.windows import text_windows
+from qbench.workloads.text.windows import text_windows
 from runtime_suites import gguf_of, scheme_table
 from suite_files import FIDELITY, language_model, save_checkpoint, tiny_tokenizer, write_suite
 

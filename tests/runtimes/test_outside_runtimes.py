@@ -8,14 +8,14 @@ import pytest
 
 import qbench
 from leaderboard_files import build
-from qbench.compare.pairs import difference
 from qbench.gates.judge import judge_cell
 from qbench.report.document import build_report
 from qbench.report.tables import Comparison
+from qbench.stats.pairs import difference
 from qbench.store.cache import Cache
 from qbench.store.results import load_results
+from qbench.store.suite_schema import Gate
 from qbench.suite.load import load_suite
-from qbench.suite.schema import Gate
 from runtime_suites import gguf_of, install_runtime, scheme_table
 from sample_results import RECIPES, results_of, sample_cells
 from suite_files import FIDELITY, SPEED, language_model, retrain_before, save_checkpoint, write_suite

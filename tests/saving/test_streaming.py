@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, RwkvConfig, RwkvForCausalLM
 
 import qbench
 from qbench import QbenchError
-from qbench.measure import loading
-from qbench.measure.exhaustion import OutOfMemoryError
+from qbench.backends.torch.loading import checkpoints as loading
+from qbench.system.errors import OutOfMemoryError
 from qbench_quantizers.planning.scheme import parse_scheme
 from saved_models import assert_same_state, watching_floats
 from tiny_models import tiny_llama, tiny_model, tiny_qwen3_vl_moe, token_ids

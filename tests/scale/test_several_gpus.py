@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from qbench.execute import engine, local, runner
-from qbench.execute.workers import ForkServer, Worker
-from qbench.measure import devices
+from qbench.system import devices
+from qbench.workers.client import ForkServer, ProcessWorker
 from scale_runs import Watcher, quality, run, still_running
 from suite_files import FIDELITY, SPEED, write_suite
 
@@ -22,7 +22,7 @@ SCHEMES = ["int8", "fp8", "q8_0"]
 @pytest.fixture
 def seats(project, monkeypatch):
     """Lends the machine three GPUs, one unlike the others. Holds each worker's device and real thread count."""
-    real_call, seats = Worker.call, []
+    real_call, seats = ProcessWorker.request, []
 
     def call(worker, target, *arguments, **options):
         answer = {
@@ -37,7 +37,7 @@ def seats(project, monkeypatch):
             seats.append((arguments[0], real_call(worker, "torch:get_num_threads")))
         return answer
 
-    monkeypatch.setattr(Worker, "call", call)
+    monkeypatch.setattr(ProcessWorker, "request", call)
     return seats
 
 

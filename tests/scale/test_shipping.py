@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qbench.data.models import ModelRef, ModelSource
+from qbench.artifacts.models import ModelRef, ModelSource
 from qbench.data.sources import DataRoots
 from qbench.execute.cluster import shipping
 from qbench.execute.jobs import Job
-from qbench.measure.inputs import DataAccess, TaskRequest
+from qbench.protocols.inputs import DataAccess, TaskRequest
 from qbench.store.cache import Cache
 from qbench_kernels.errors import QbenchError
 

@@ -12,8 +12,8 @@ import qbench
 from gguf_models import WIDE, run_llama, uneven_model
 from llama_cpp_reference import llama_quantize_path
 from qbench.data.python_docs import calibration_text, evaluation_text
-from qbench.execute.workers import Worker
 from qbench.search.trials import Trials
+from qbench.workers.client import ProcessWorker
 from suite_files import language_model, save_checkpoint, stored_cells, tiny_tokenizer
 from synthetic_gguf import assert_same_file, read_tensors
 
@@ -39,13 +39,13 @@ def kl_of(found, scheme="searched"):
 @pytest.fixture
 def calls(monkeypatch):
     """The arguments of every call of a worker, by its target."""
-    made, call = {}, Worker.call
+    made, call = {}, ProcessWorker.request
 
     def spy(worker, target, *arguments, **options):
         made.setdefault(target, []).append(arguments)
         return call(worker, target, *arguments, **options)
 
-    monkeypatch.setattr(Worker, "call", spy)
+    monkeypatch.setattr(ProcessWorker, "request", spy)
     return made
 
 

@@ -10,7 +10,7 @@ from leaderboard_files import build
 from qbench.gates.judge import judge_cell
 from qbench.report.document import build_report
 from qbench.store.results import RULES, load_results
-from qbench.suite.schema import Gate
+from qbench.store.suite_schema import Gate
 from sample_results import results_of, sample_results
 from suite_files import write_suite
 

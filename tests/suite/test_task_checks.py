@@ -3,8 +3,8 @@
 import pytest
 
 from qbench.store.cache import Cache
+from qbench.store.suite_schema import Tasks
 from qbench.suite.load import find_tasks
-from qbench.suite.schema import Tasks
 from qbench_kernels.errors import QbenchError
 
 TASK = "dataset_path: json\noutput_type: generate_until\ntest_split: test\n"

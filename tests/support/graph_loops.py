@@ -1,6 +1,6 @@
 """How tests record a decode step: in a CUDA graph, or else as plain calls."""
 
-from qbench.measure import capture
+from qbench.backends.torch.decode import capture
 
 
 def plainly(step, _):

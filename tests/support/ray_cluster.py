@@ -23,7 +23,7 @@ def guard(event, arguments):
         path = os.path.abspath(arguments[0])
         if path.startswith({hidden!r}):
             raise PermissionError(13, "on the driver's disk", path)
-        loading = "qbench.execute.server" in sys.orig_argv and path.endswith("/config.json")
+        loading = "qbench.workers.server" in sys.orig_argv and path.endswith("/config.json")
         if loading and os.path.exists(os.path.join(os.path.dirname(path), "doomed-vocab.txt")):
             os.kill(os.getpid(), signal.SIGKILL)
 

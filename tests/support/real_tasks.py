@@ -7,10 +7,10 @@ import pytest
 
 from qbench.data.sources import DataRoots
 from qbench.data.task_index import TaskIndex
-from qbench.measure import tasks
-from qbench.measure.datasets import DataLoader
-from qbench.measure.inputs import DataAccess, TaskRequest
+from qbench.measurements.harness import tasks
+from qbench.protocols.inputs import DataAccess, TaskRequest
 from qbench.store.cache import Cache
+from qbench.workloads.datasets.loader import DataLoader
 
 
 def data_folder() -> Path:

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import snapshot_download
 from PIL import Image
 
-from qbench.measure.workloads import timm_resnets
+from qbench.artifacts import timm_resnets
 
 
 def resnet18():

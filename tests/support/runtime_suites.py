@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from gguf_models import llama_quantized
-from qbench.execute.workers import ForkServer
+from qbench.workers.client import ForkServer
 from qbench_quantizers.gguf.conversion.convert import convert
 
 
@@ -77,7 +77,7 @@ def install_runtime(site, monkeypatch):
     def fork_with_site(server):
         worker = fork(server)
         # In front: the shared server keeps the path of the test that started it, with that test's plug-in.
-        worker.call("builtins:exec", f"import sys; sys.path.insert(0, {str(site)!r})")
+        worker.request("builtins:exec", f"import sys; sys.path.insert(0, {str(site)!r})")
         return worker
 
     monkeypatch.setattr(ForkServer, "fork", fork_with_site)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qbench.compare import metrics
+from qbench.stats import metrics
 from qbench.store.results import BASELINE, Cell, Metric, Results
 from qbench.store.samples import (
     MemorySamples,

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from qbench.data.python_docs import evaluation_text
-from qbench.execute.workers import Worker
+from qbench.workers.client import ProcessWorker
 from tiny_models import tiny_model
 
 VOCABULARY = 384
@@ -59,14 +59,14 @@ def save_checkpoint(folder, model=None, bos="unused") -> Path:
 
 def retrain_before(step, checkpoint, monkeypatch):
     """Other weights are saved in the checkpoint whenever a worker is about to take that step."""
-    call = Worker.call
+    call = ProcessWorker.request
 
     def retrain(worker, target, *arguments, **options):
         if target == step:
             language_model(seed=1).save_pretrained(checkpoint)
         return call(worker, target, *arguments, **options)
 
-    monkeypatch.setattr(Worker, "call", retrain)
+    monkeypatch.setattr(ProcessWorker, "request", retrain)
 
 
 def write_suite(folder, *sections, models=("./tiny",), schemes=("int8",), name="suite") -> Path:

@@ -13,10 +13,10 @@ from lm_eval.models.huggingface import HFLM
 from scipy.spatial import KDTree
 
 import qbench
-from qbench.measure.lm_seq2seq import ScoredSeq2seq
-from qbench.measure.workloads import passes
+from qbench.measurements.harness.lm_seq2seq import ScoredSeq2seq
 from qbench.report import text
 from qbench.workloads.embeddings import Embeddings
+from qbench.workloads.items import passes
 from suite_files import CLOZE, tiny_tokenizer, write_suite
 from tiny_models import decoded_twin
 from workload_files import TIMED, entry, save_bert, save_rows, save_t5, texts

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qbench.data.sources import DataRoots
-from qbench.measure.datasets import DataLoader
-from qbench.measure.inputs import DataAccess, ItemsRequest
-from qbench.measure.workloads.items import divide
-from qbench.measure.workloads.labels import Label, label_numbers, label_sets
+from qbench.protocols.inputs import DataAccess, ItemsRequest
 from qbench.store.cache import Cache
-from qbench.suite.schema import Data
+from qbench.store.suite_schema import Data
+from qbench.workloads.datasets.loader import DataLoader
+from qbench.workloads.items.division import divide
+from qbench.workloads.items.labels import Label, label_numbers, label_sets
 from qbench_kernels.errors import QbenchError
 from workload_files import save_rows
 

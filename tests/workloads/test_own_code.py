@@ -9,8 +9,8 @@ import torch
 import transformers as hf
 
 import qbench
-from qbench.execute.workers import ForkServer
-from qbench.measure.workloads import functions
+from qbench.artifacts import functions
+from qbench.workers.client import ForkServer
 from suite_files import FIDELITY, write_suite
 from workload_files import RESNET, TIMED, entry, save_bert, save_pictures, save_rows, texts
 

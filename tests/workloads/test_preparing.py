@@ -9,10 +9,10 @@ from PIL import Image
 from tokenizers import normalizers
 
 from qbench import QbenchError
-from qbench.data.models import processor_files
-from qbench.measure.workloads.classes import names_in, numbers_for
-from qbench.measure.workloads.functions import _settings
-from qbench.measure.workloads.processors import ModelProcessor
+from qbench.artifacts.functions import _settings
+from qbench.artifacts.models import processor_files
+from qbench.workloads.items.classes import names_in, numbers_for
+from qbench.workloads.items.processors import ModelProcessor
 from suite_files import tiny_tokenizer
 from workload_files import pictures
 

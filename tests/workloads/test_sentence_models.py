@@ -14,12 +14,12 @@ from sentence_transformers import SentenceTransformer, SimilarityFunction
 from sentence_transformers.sentence_transformer import modules
 
 import qbench
-from qbench.data.models import ModelRef
-from qbench.measure.inputs import Setup
-from qbench.measure.workloads import passes
-from qbench.measure.workloads.models import OnnxModel, TorchModel
-from qbench.measure.workloads.onnx_cells import describe_file, write_file
+from qbench.artifacts.models import ModelRef
+from qbench.backends.onnxruntime.files import describe_file, write_file
+from qbench.backends.torch.loading.modules import OnnxModel, TorchModel
+from qbench.protocols.inputs import Setup
 from qbench.workloads.embeddings import Embeddings
+from qbench.workloads.items import passes
 from qbench_kernels.errors import QbenchError
 from suite_files import tiny_tokenizer, write_suite
 from workload_files import entry, save_bert, save_rows, save_t5, texts

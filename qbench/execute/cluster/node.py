@@ -21,9 +21,9 @@ from qbench.execute.cluster.shipping import FileSet, JobFiles, NodeFileCache
 from qbench.execute.jobs import WEIGHTS, Job
 from qbench.execute.local import describe_here
 from qbench.execute.runner import Runner
-from qbench.execute.workers import ForkServer
 from qbench.store.cache import Cache, digest
-from qbench.store.measurement import Measurement
+from qbench.store.measurement_result import MeasurementResult
+from qbench.workers.client import ForkServer
 from qbench_kernels.errors import QbenchError
 
 Event = tuple[str, tuple[Any, ...]]  # the name of a Sink's method and its arguments, or ENDED
@@ -131,7 +131,7 @@ class _QueueSink:
     def progress(self, step: str, done: float) -> None:
         self._events.put(("progress", (step, done)))
 
-    def measured(self, step: str, measurement: Measurement) -> None:
+    def measured(self, step: str, measurement: MeasurementResult) -> None:
         self._events.put(("measured", (step, measurement)))
 
     def crashed(self, step: str, message: str, detail: str) -> None:

@@ -9,11 +9,11 @@ from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
 
+from qbench.artifacts.models import ModelSource
 from qbench.data.hub import Hub
-from qbench.data.models import ModelSource
 from qbench.data.sources import UNREACHABLE, DataRoots, Stamper, files_under
 from qbench.execute.jobs import Job
-from qbench.measure.inputs import DataAccess
+from qbench.protocols.inputs import DataAccess
 from qbench.store.cache import Cache, digest
 from qbench_kernels.errors import QbenchError
 

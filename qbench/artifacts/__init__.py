@@ -1,0 +1,1 @@
+"""Finds the files of models, on disk or on the hub, and identifies their content."""

@@ -1,0 +1,82 @@
+"""Keeps, in the cache, the plain checkpoint that an adapter and its base make together."""
+
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from filelock import FileLock
+
+from qbench.artifacts.model_files import listing, matching, model_files, processor_files
+from qbench.store.cache import Cache, digest
+from qbench_quantizers import checkpoint
+from qbench_quantizers.checkpoint.companions import VOCABULARIES
+from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from qbench_quantizers.common.errors import QbenchError
+
+_OF_A_TOKENIZER = (*VOCABULARIES, "merges.txt", "*.codes", "tokenizer*.json", "*tokens*.json")
+
+
+def keep_merged(name: str, fingerprint: str, cache: Cache, write: Callable[[Path], None]) -> Path:
+    """The folder that `write` fills. One that is missing or damaged is written again."""
+    code = Path(checkpoint.__file__).parent
+    key = digest("merged", name, fingerprint, cache.files_digest(code, [Path(__file__), *code.glob("*.py")]))
+    entry = cache.folder / "merged" / key
+    # Named as the model is, since an export takes its name from the folder.
+    folder, draft = entry / (Path(name).name.strip(".") or "model"), entry.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock")):
+            if not (folder.is_dir() and cache.get(key) == _content(folder, cache)):
+                (draft / folder.name).mkdir(parents=True)
+                write(draft / folder.name)
+                shutil.rmtree(entry, ignore_errors=True)
+                draft.rename(entry)
+                cache.put(key, _content(folder, cache))
+    except OSError as error:
+        raise QbenchError(
+            f"{entry.parent}: cannot write the merged model: {error.strerror}. Set QBENCH_CACHE to move the cache."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+def write_merged(adapter: Path, base: Path, out: Path, trust_remote_code: bool) -> None:
+    """A worker merges the weights. The adapter's tokenizer, templates and stop tokens take the place of the base's."""
+    from qbench.workers.client import ForkServer, WorkerError
+
+    with tempfile.TemporaryDirectory() as scratch, ForkServer() as server:
+        # transformers would itself apply an adapter that lies beside the weights.
+        for name in set(model_files(base)) - {ADAPTER_CONFIG, *ADAPTER_WEIGHTS}:
+            Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).symlink_to((base / name).absolute())
+        try:
+            merge = "qbench_quantizers.checkpoint.adapters:merge_adapter"
+            server.fork().request(merge, adapter.absolute(), Path(scratch), out, trust_remote_code)
+        except WorkerError as error:
+            raise QbenchError(f"the adapter cannot be merged into its base model: {error}") from None
+    own, inherited = _beside_the_weights(adapter), _beside_the_weights(base)
+    if matching(own, VOCABULARIES):
+        inherited -= set(matching(inherited, _OF_A_TOKENIZER))
+    if "tokenizer_config.json" in own and b'"chat_template"' in (adapter / "tokenizer_config.json").read_bytes():
+        inherited = {name for name in inherited if "chat_template" not in name}  # a file would outrank that setting
+    _copy(inherited - own, base, out)
+    _copy(own, adapter, out)
+
+
+def _beside_the_weights(folder: Path) -> set[str]:
+    present = listing(folder)
+    names = {*processor_files(folder), *matching(present, ["generation_config.json"])}
+    return names.difference(matching(present, [CONFIG, ADAPTER_CONFIG, "*.safetensors", "*.bin", "*.index.json"]))
+
+
+def _copy(names: Iterable[str], source: Path, out: Path) -> None:
+    for name in names:
+        (out / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, out / name)
+
+
+def _content(folder: Path, cache: Cache) -> str:
+    return cache.files_digest(folder, [folder / name for name in listing(folder)])

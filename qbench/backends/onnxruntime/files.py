@@ -1,0 +1,212 @@
+"""Makes the ONNX file of a cell, from a torch model or from a float file, and weighs it."""
+
+import copy
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from qbench.backends.onnxruntime.errors import differences
+from qbench.backends.onnxruntime.tracing import traced
+from qbench.backends.torch.loading import dtypes
+from qbench.backends.torch.loading.modules import TorchModel, for_ports, processor_for
+from qbench.backends.torch.weights import Errors, plan_rows
+from qbench.protocols.inputs import Setup
+from qbench.store.measurement_result import MeasurementResult, Weights
+from qbench.workloads import Feed, Workload
+from qbench.workloads.items.classes import Classes, classes_in
+from qbench.workloads.items.feeds import CalibrationFeeds
+from qbench.workloads.items.passes import made_up
+from qbench.workloads.items.processors import ModelProcessor
+from qbench.workloads.registry import get_workload
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.files import read_table
+from qbench_quantizers.common.errors import at
+from qbench_quantizers.formats import Planes
+from qbench_quantizers.layers.sites import site_of
+from qbench_quantizers.onnx.graph.files import Model, drafting, read_model
+from qbench_quantizers.onnx.graph.folding import fold_norms
+from qbench_quantizers.onnx.graph.graphs import operator
+from qbench_quantizers.onnx.graph.preparing import normalize
+from qbench_quantizers.onnx.quantizing import packing
+from qbench_quantizers.onnx.quantizing.codes import opset_for
+from qbench_quantizers.onnx.running.signature import Port, inputs_of, table_rows
+from qbench_quantizers.plan import Plan
+from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
+from qbench_quantizers.quantize import plan_model, quantize
+
+_UNSIGNED = (
+    "In ONNX Runtime, static activations have a zero point, convolutions' results are rounded too, and weights are "
+    "rounded for its integer kernels. So the figures differ from the same scheme's in torch."
+)
+
+
+class Unfolded(NamedTuple):
+    """A graph with the checkpoint's own weights, and what folding batch norms multiplied their channels by."""
+
+    model: Model
+    factors: Mapping[str, NDArray[np.float64]]
+
+
+def describe_file(setup: Setup, workload: Workload, file: Path) -> tuple[list[Port], ModelProcessor, Classes]:
+    """Its inputs, and the processor and classes of the model that it is or was made from."""
+    graph = read_model(file).proto.graph
+    if not (ports := inputs_of(graph)):
+        raise QbenchError("its graph has no input.")
+    if setup.ref.file is None:
+        model = TorchModel(setup, workload.model_class, workload.output, weights=False)
+        return ports, model.processor, model.classes
+    card = (setup.processor or setup.folder) / "config.json"
+    classes = classes_in(read_table(card) if card.is_file() and workload.output == "logits" else {}, are_logits=False)
+    if any(operator(node) == "Sigmoid" and graph.output[0].name in node.output for node in graph.node):
+        classes = classes._replace(multi_label=True)
+    return ports, processor_for(setup, ports=ports, vocabulary=table_rows(graph, ports[0].name)), classes
+
+
+def weigh_original(setup: Setup) -> MeasurementResult:
+    plan = packing.plan_model(read_model(setup.onnx_file), None)
+    return _weighed(plan, {}, 0.0, plan)
+
+
+def plan_in_torch(module: torch.nn.Module, scheme: Scheme) -> Plan:
+    """Refuses what ONNX cannot hold. Rules match the parameters' names, as they do when torch runs the scheme."""
+    plan = plan_model(module, _weights_of(scheme))
+    for entry in (one for one in plan.entries if one.format):
+        with at(entry.name):
+            opset_for(str(entry.format))
+    return plan
+
+
+def write_cell(setup: Setup, scheme: Scheme | None, path: Path) -> MeasurementResult:
+    """With no scheme, the float export."""
+    workload = get_workload(str(setup.ref.workload))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return write_file(setup, workload, scheme, path)
+
+
+def write_file(setup: Setup, workload: Workload, scheme: Scheme | None, path: Path) -> MeasurementResult:
+    if setup.ref.file is not None:
+        assert scheme is not None
+        original = read_model(setup.onnx_file)
+        ports, processor, _ = describe_file(setup, workload, setup.onnx_file)
+        fixed = next((port.shape[0] for port in ports if port.shape and isinstance(port.shape[0], int)), None)
+        feeds = CalibrationFeeds(setup, workload, processor, fixed) if scheme.takes_calibration else None
+        return _write(original, packing.plan_model(original, scheme), scheme, feeds, path, lambda feed: feed)
+    model = TorchModel(setup._replace(device="cpu"), workload.model_class, workload.output)
+    feeds = CalibrationFeeds(setup, workload, model.processor) if scheme and scheme.takes_calibration else None
+    planned = plan_in_torch(model.module, scheme) if scheme else Plan(())
+    module, given, errors, started = model.module, dict[str, Planes](), Errors(), time.perf_counter()
+    if scheme and scheme.method:
+        module, given = _with_method(model, scheme, feeds, errors)
+    seconds = time.perf_counter() - started - errors.seconds
+    with traced(model, module, _examples(workload, model)) as original:
+        unfolded = Unfolded(original.copy(), fold_norms(original, keep=given.keys()))
+        plan = packing.plan_like(original, planned)
+        measurement = _write(original, plan, scheme, feeds, path, model.taken, given, errors.sums, unfolded)
+    weights = measurement.weights
+    assert weights is not None
+    weights.quantize_seconds = seconds + (weights.quantize_seconds or 0)
+    weights.head = planned.head_format or weights.dtype
+    if model.stored_dtype is not None:
+        weights.checkpoint_dtype = str(model.stored_dtype).removeprefix("torch.")
+        weights.float_dtype = dtypes.kept_dtype(model.module)
+        count = sum(one.numel() for one in module.parameters())
+        weights.checkpoint_bytes = dtypes.checkpoint_bytes(model.module, count, model.stored_dtype)
+    return measurement
+
+
+def _write(
+    original: Model,
+    plan: Plan,
+    scheme: Scheme | None,
+    feeds: CalibrationFeeds | None,
+    path: Path,
+    named: Callable[[Feed], Feed],
+    given: Mapping[str, Planes] | None = None,
+    known_errors: Mapping[str, dict[str, float]] | None = None,
+    unfolded: Unfolded | None = None,
+) -> MeasurementResult:
+    floats, packed, ports = packing.plan_model(original, None), original.copy(), inputs_of(original.proto.graph)
+    inputs: Iterable[Feed] | None = None
+    if feeds is not None and scheme and scheme.activations:
+        inputs = (for_ports(named(feed), ports) for feed in feeds)
+    started = time.perf_counter()
+    if scheme is not None:
+        plan = packing.pack(packed, plan, inputs, scheme.ranges, given)
+    seconds = time.perf_counter() - started
+    with drafting(path) as draft:
+        packed.save(draft)
+        normalize((written := read_model(draft)).proto)
+        source, factors = unfolded or (original, {})
+        errors = {
+            weight.label: {"squared_error": difference.noise, "squared_weight": difference.signal}
+            for weight, stored_as, difference in differences(source, written, factors)
+            if stored_as not in (None, weight.tensor.data_type)
+        }
+        if off := next((name for name in given or () if name in errors and errors[name]["squared_error"]), None):
+            raise QbenchError(
+                f"{off}: ONNX would hold other values than the method chose. Remove `method` or `activations`."
+            )
+    measurement = _weighed(
+        plan, {name: (known_errors or {}).get(name, one) for name, one in errors.items()}, seconds, floats
+    )
+    if feeds is not None:
+        measurement.protocol = feeds.protocol
+        measurement.notices += [*feeds.notices, *[_UNSIGNED] * (inputs is not None)]
+    return measurement
+
+
+def _weighed(plan: Plan, errors: Mapping[str, dict[str, float]], seconds: float, floats: Plan) -> MeasurementResult:
+    dtype = max(floats.entries, key=lambda entry: entry.numel).dtype
+    weights = Weights(
+        plan=plan_rows(plan, errors),
+        quantize_seconds=seconds,
+        dtype=dtype,
+        checkpoint_dtype=dtype,
+        checkpoint_bytes=floats.nbytes,
+        head=next((entry.format for entry in plan.entries if entry.role == "embedding"), None) or dtype,
+        activations=next((entry.activations for entry in plan.entries if entry.activations), None),
+        kernels={entry.format: ONNX_RUNTIME for entry in plan.entries if entry.format},
+    )
+    return MeasurementResult(weights=weights, notices=list(plan.notices))
+
+
+def _weights_of(scheme: Scheme) -> Scheme:
+    return replace(scheme, runtime=None, activations=None, ranges=None)
+
+
+def _with_method(
+    model: TorchModel, scheme: Scheme, feeds: CalibrationFeeds | None, errors: Errors
+) -> tuple[torch.nn.Module, dict[str, Planes]]:
+    """A float module with the values that the method chose, and their codes by every name that they have."""
+    twin, given = copy.deepcopy(model.module), dict[str, Planes]()
+    inputs = [model.arguments(feed) for feed in feeds] if feeds and scheme.needs_calibration else None
+    plan = quantize(model.module, _weights_of(scheme), calibration=inputs, observe=errors.add_packed)
+    twin.load_state_dict(model.module.state_dict(), strict=False)  # a method may fold its scales into a norm
+    for entry in (one for one in plan.entries if one.format):
+        site = site_of(model.module, entry)
+        weight = site.installed()
+        assert weight is not None
+        if weight.transform is not None:
+            raise QbenchError(
+                f"{entry.name}: the method transforms its input as the model runs, which an export cannot. "
+                'Use gptq, or an option such as "awq:fold=only".'
+            )
+        twin.get_parameter(entry.name).data = site.form.restore(weight.tensor().decode(torch.float32))
+        planes = {name: plane.numpy() for name, plane in weight.tensor().planes.items()}
+        given |= dict.fromkeys((entry.name, *entry.aliases), planes)
+        errors.sums |= dict.fromkeys(entry.aliases, errors.sums[entry.name])
+    return twin, given
+
+
+def _examples(workload: Workload, model: TorchModel) -> list[Feed]:
+    feeds = [made_up(workload, model.processor, batch, tokens, batch) for batch, tokens in ((2, 9), (3, 14), (1, 5))]
+    for feed in feeds[:2]:
+        if "attention_mask" in feed:
+            feed["attention_mask"][-1, -3:] = 0
+    return feeds

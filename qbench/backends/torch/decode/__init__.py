@@ -1,0 +1,1 @@
+"""The loops in which a causal language model's decoding is timed."""

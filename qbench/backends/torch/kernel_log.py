@@ -1,0 +1,100 @@
+"""Which kernels really ran. One that fails its check on first use warns once, and a slower path takes over."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from qbench.protocols.inputs import Round
+from qbench.store.measurement_result import MeasurementResult
+from qbench_kernels.gpu.trust import KernelWarning
+from qbench_quantizers.activations.state import is_quantizer, quantizer_paths
+from qbench_quantizers.plan import Plan
+from qbench_quantizers.quantize import kernel_paths
+from qbench_quantizers.third_party import storage
+
+_FOREIGN = "_qbench_foreign"
+
+
+class Foreign(NamedTuple):
+    """How the layers run that another library has quantized."""
+
+    paths: dict[str, str]
+    notices: list[str]
+    activations: frozenset[str] = frozenset()
+
+
+def note_foreign(model: Any, found: Foreign) -> None:
+    vars(model)[_FOREIGN] = found
+
+
+def note_subclasses(model: Any, plan: Plan) -> None:
+    """Adds what multiplies by each kind of tensor subclass, and how the model's inputs are quantized."""
+    found = _foreign(model)
+    seen: set[tuple[str | None, str | None]] = set()
+    paths, activations = dict(found.paths), {entry.activations for entry in plan.entries}
+    activations |= {one.format for one in plan.quantizers}
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for entry in (one for one in plan.entries if one.format):
+        for weight in (weights[name] for name in (entry.name, *entry.aliases) if name in weights):
+            if storage.is_wrapper(weight) and (kind := (entry.format, storage.activations_of(weight))) not in seen:
+                path = f"{type(weight).__module__.partition('.')[0]}: {storage.matmul_of(weight)}"
+                again = any(format == entry.format for format, _ in seen)
+                paths[str(entry.format)] = f"{paths[str(entry.format)]} and {path}" if again else path
+                seen.add(kind)
+                activations.add(kind[1])
+    note_foreign(model, Foreign(paths, found.notices, frozenset(filter(None, activations))))
+
+
+def _foreign(model: Any) -> Foreign:
+    found: Foreign = vars(model).get(_FOREIGN, Foreign({}, []))
+    return found
+
+
+def foreign_notices(model: Any) -> list[str]:
+    return _foreign(model).notices
+
+
+def paths_of(model: Any) -> dict[str, str]:
+    """For each format and quantizer in the model, the code that it runs on."""
+    return kernel_paths(model) | quantizer_paths(model) | _foreign(model).paths
+
+
+def rounds_activations(model: Any) -> bool:
+    """Rounding turns a difference in the last bit of a sum into a whole step."""
+    return bool(_foreign(model).activations) or any(map(is_quantizer, model.modules()))
+
+
+def scales_across_tokens(model: Any) -> bool:
+    """Whether a sequence's logits depend on what it is batched with. qbench's own quantizers never do."""
+    return any(storage.ACROSS_TOKENS in name for name in _foreign(model).activations)
+
+
+class KernelLog:
+    def __init__(self) -> None:
+        self._faults: dict[str, None] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Every warning is still shown."""
+        with warnings.catch_warnings(action="always", category=KernelWarning):
+            show = warnings.showwarning
+
+            def keep(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+                if issubclass(category, KernelWarning):
+                    self._faults[str(message)] = None
+                show(message, category, *place, **more)
+
+            warnings.showwarning = keep
+            yield
+
+    def noted(self, measurement: MeasurementResult, model: Any) -> MeasurementResult:
+        """Call it after the work. Every fault so far is included, since each still decides the path."""
+        with self.watching():
+            measurement.kernels = paths_of(model)
+        measurement.kernel_faults = list(self._faults)
+        return measurement
+
+    def noted_round(self, seconds: Round, model: Any) -> Round:
+        found = self.noted(MeasurementResult(), model)
+        return seconds._replace(setup=seconds.setup._replace(kernels=found.kernels, kernel_faults=found.kernel_faults))

@@ -1,0 +1,1 @@
+"""Builds torch models from checkpoints, configs and users' functions."""

@@ -1,0 +1,263 @@
+"""Loads checkpoints through transformers, refusing those that would give figures with no meaning."""
+
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from qbench.backends.torch.loading.dtypes import (
+    checkpoint_dtype,
+    checkpoint_dtypes,
+    choose_dtype,
+    keeps_stored_dtypes,
+    note_checkpoint,
+    note_plan,
+)
+from qbench.backends.torch.loading.model_classes import auto_class
+from qbench.system.errors import ran_out, shortage
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.models import read_config, read_model, untrusted
+from qbench_quantizers.checkpoint.models import refusal as refusal
+from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
+from qbench_quantizers.inference.narrowing import narrow
+from qbench_quantizers.methods.packing import Observer
+from qbench_quantizers.plan import Plan
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import plan_model
+from qbench_quantizers.saving import streaming
+from qbench_quantizers.saving.architecture import UntrustedCodeError
+from qbench_quantizers.saving.contents import current_plan
+from qbench_quantizers.saving.heap import return_freed_pages
+from qbench_quantizers.saving.loading import load_saved as read_saved
+from qbench_quantizers.saving.manifest import is_saved, saved_plan
+from qbench_quantizers.saving.placement import NoRoomError, Placement
+
+_CPU = torch.device("cpu")
+_NAME_ITS_WORKLOAD = "In a suite, another kind of model needs a `workload`."
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def resolve_device(requested: str) -> torch.device:
+    if requested == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = requested.partition(":")
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise QbenchError(
+            f"--device {requested}: there is no CUDA GPU to run on: {_why_no_gpu()}, or use --device cpu."
+        )
+    present = torch.cuda.device_count() if kind == "cuda" else int(kind == "cpu" or torch.backends.mps.is_available())
+    if int(index or 0) >= present:
+        remedy = f"They count from {kind}:0" if present else "Use --device cpu"
+        raise QbenchError(f"--device {requested}: torch finds {present or 'no'} {kind} devices. {remedy}.")
+    return torch.device(requested)
+
+
+def _why_no_gpu() -> str:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is built without CUDA. Install a CUDA build"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f'torch finds none under CUDA_VISIBLE_DEVICES="{visible}". Change that, check `nvidia-smi`'
+    return f"torch finds none. Check that `nvidia-smi` shows one, with a driver for CUDA {torch.version.cuda}"
+
+
+def has_encoder(config: Any) -> bool:
+    """transformers will build a "causal" model from an encoder, whose positions then see the tokens to be predicted."""
+    masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    return masked or bool(getattr(config, "is_encoder_decoder", False))
+
+
+def dtype_of(model: torch.nn.Module) -> torch.dtype:
+    """Of any module, packed or not."""
+    if isinstance(declared := getattr(model, "dtype", None), torch.dtype):
+        return declared
+    return next((one.dtype for one in model.parameters() if one.is_floating_point()), torch.float32)
+
+
+def load_config(folder: Path, trust_remote_code: bool) -> Any:
+    """Of a causal language model."""
+    if has_encoder(config := load_any_config(folder, trust_remote_code)):
+        raise QbenchError(f'"{config.model_type}" is not a causal language model. {_NAME_ITS_WORKLOAD}')
+    return config
+
+
+def load_any_config(folder: Path, trust_remote_code: bool) -> Any:
+    if is_saved(folder):
+        raise QbenchError(
+            "qbench.save wrote it, so it cannot be a baseline. Name its float original, and give this folder to a "
+            "scheme as its `checkpoint`."
+        )
+    return read_config(folder, trust_remote_code)
+
+
+def load_skeleton(folder: Path, dtype: str | None, trust_remote_code: bool) -> Any:
+    """The model's structure with no weights behind it. With no dtype, plans count its floats as they are stored."""
+    config = load_config(folder, trust_remote_code)
+    try:
+        with torch.device("meta"):
+            model = auto_class(config).from_config(
+                config, dtype=getattr(torch, dtype or "float32"), trust_remote_code=trust_remote_code
+            )
+    except ValueError as error:
+        what = f'transformers cannot build a causal language model from "{config.model_type}". {_NAME_ITS_WORKLOAD}'
+        raise refusal(error, f"{what} The cause") from None
+    if dtype is None:
+        note_checkpoint(model, folder)
+    return model
+
+
+def load_model(
+    folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, device_map: Any = None
+) -> tuple[Any, torch.dtype]:
+    """The model, and the checkpoint's dtype.
+
+    With no dtype it is in the checkpoint's. On a CPU it is in float32, and labelled with the checkpoint's.
+    """
+    stored, chosen = dtypes_of(folder, dtype, device, trust_remote_code)
+    read = partial(_read, folder, chosen, keeps_stored_dtypes(dtype, device), trust_remote_code)
+    if device_map is not None:
+        # As a quantized model is placed, so that the two are timed alike.
+        with _needing_room():
+            placement = Placement(load_skeleton(folder, dtype_name(chosen), trust_remote_code), {}, device_map)
+        return streaming.read_placed(read, placement).eval().requires_grad_(False), stored
+    with streaming.reading_unmapped(threads=device.type != "cpu"):
+        model = read({"": device} if device.type == "cuda" else None)
+    return _settled(model, device), stored
+
+
+def load_narrow(folder: Path, trust_remote_code: bool) -> tuple[Any, Plan]:
+    """The baseline on a CPU, and its plan. It never takes the room of its float32 weights."""
+    dtypes = checkpoint_dtypes(load_skeleton(folder, "float32", trust_remote_code), folder)
+    read = partial(_read, folder, torch.float32, True, trust_remote_code)
+    model = _settled(streaming.read_narrow(read, dtypes), _CPU)
+    plan = plan_model(model, None)
+    narrow(model)
+    return model, plan
+
+
+def load_as(
+    kind: Any, folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, unused: str | None
+) -> tuple[Any, torch.dtype]:
+    """As `load_model`, in any of transformers' classes. The checkpoint may lack the weights under `unused`."""
+    with _reading(), streaming.reading_unmapped(threads=device.type != "cpu"):
+        load_any_config(folder, trust_remote_code)
+        stored = checkpoint_dtype(folder)
+        options = {"dtype": choose_dtype(dtype, stored, device), "trust_remote_code": trust_remote_code}
+        model = read_model(kind, folder, optional=unused or (), **options)
+    note_checkpoint(model, folder, label=keeps_stored_dtypes(dtype, device))
+    return _settled(model, device), stored
+
+
+def _settled(model: Any, device: torch.device) -> Any:
+    if device.type == "cpu":
+        # One tensor left in a file's mapping would keep all of its pages resident after the rest are packed.
+        # torch's own memory, which alone can be resized, is also aligned as its matmuls like it.
+        for tensor in (*model.parameters(), *model.buffers()):
+            if not tensor.untyped_storage().resizable():
+                return_freed_pages()
+                tensor.data = tensor.data.clone()
+        return_freed_pages()
+        for parameter in model.parameters():  # each goes when it is packed
+            weakref.finalize(parameter.untyped_storage(), return_freed_pages).atexit = False
+    return model.to(device).eval().requires_grad_(False)
+
+
+def load_packed(
+    folder: Path,
+    dtype: str | None,
+    device: torch.device,
+    trust_remote_code: bool,
+    scheme: Scheme,
+    device_map: Any = None,
+    observe: Observer | None = None,
+    calibration: Iterable[Any] | None = None,
+) -> tuple[Any, torch.dtype, Plan, float]:
+    """Packs each weight as it is read. Also gives the checkpoint's dtype, the plan, and the seconds of quantizing."""
+    stored, chosen = dtypes_of(folder, dtype, device, trust_remote_code)
+    label = keeps_stored_dtypes(dtype, device)
+    skeleton = load_skeleton(folder, None if label else dtype_name(chosen), trust_remote_code)
+    with _needing_room():
+        sizes = streaming.packed_bytes(plan_model(skeleton, scheme))
+        placement = Placement(skeleton, sizes, device if device_map is None else device_map)
+    read = partial(_read, folder, chosen, label, trust_remote_code)
+    done = streaming.stream(read, skeleton, scheme, placement, observe, calibration)
+    return done.model.eval().requires_grad_(False), stored, done.plan, done.seconds
+
+
+def load_saved(
+    folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, device_map: Any = None
+) -> tuple[Any, Plan]:
+    """A folder that `qbench.save` wrote. With no dtype, it runs in the one that it was saved in."""
+    try:
+        with _needing_room():
+            where = device if device_map is None else device_map
+            model = read_saved(folder, None, dtype, trust_remote_code, device_map=where)
+    except UntrustedCodeError:
+        raise untrusted() from None
+    return model.requires_grad_(False), current_plan(model)
+
+
+def load_saved_beside(
+    folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, device_map: Any = None
+) -> tuple[Any, Plan]:
+    """As `load_saved`, in the baseline's `dtype`. None is float32, with each float weight as it was saved."""
+    model, plan = load_saved(folder, dtype or "float32", device, trust_remote_code, device_map)
+    if dtype is not None:
+        return model, plan
+    note_plan(model, plan := saved_plan(folder))
+    narrow(model)
+    return model, plan
+
+
+def dtypes_of(
+    folder: Path, requested: str | None, device: torch.device, trust_remote_code: bool
+) -> tuple[torch.dtype, torch.dtype]:
+    """The checkpoint's dtype, and the one to compute in."""
+    load_config(folder, trust_remote_code)
+    stored = checkpoint_dtype(folder)
+    return stored, choose_dtype(requested, stored, device)
+
+
+def _read(folder: Path, dtype: torch.dtype, label: bool, trust_remote_code: bool, device_map: Any = None) -> Any:
+    kind = auto_class(load_config(folder, trust_remote_code))
+    with _reading():
+        model = read_model(kind, folder, dtype=dtype, device_map=device_map, trust_remote_code=trust_remote_code)
+    note_checkpoint(model, folder, label=label)
+    return model
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # safetensors, pickle and transformers each have their own
+        if isinstance(error, QbenchError) or ran_out(error):
+            raise
+        raise refusal(error, "the weights cannot be loaded") from None
+
+
+@contextmanager
+def _needing_room() -> Iterator[None]:
+    """Weights that are paged from a disk would time the disk."""
+    try:
+        yield
+    except NoRoomError:
+        raise shortage("memory", "device_map would put some weights on disk, where they are not measured") from None
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool, needed_by: str = "[fidelity] and [tasks]") -> Any:
+    return read_tokenizer(folder, trust_remote_code, f"Save the tokenizer beside the model, or remove {needed_by}")[0]
+
+
+def max_positions(config: Any) -> int | None:
+    text = config.get_text_config()
+    names = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len")
+    return next((limit for name in names if isinstance(limit := getattr(text, name, None), int) and limit > 0), None)

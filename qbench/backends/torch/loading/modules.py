@@ -1,0 +1,179 @@
+"""A workload's model, in torch or in ONNX Runtime, behind one call: a feed goes in and an array comes out."""
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from qbench.artifacts import functions, timm_resnets
+from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading import dtypes
+from qbench.protocols.inputs import Setup
+from qbench.workloads import Feed
+from qbench.workloads.embeddings import Embeddings
+from qbench.workloads.items.classes import classes_in
+from qbench.workloads.items.processors import ModelProcessor
+from qbench.workloads.items.sentence_modules import (
+    SENTENCE_EMBEDDING,
+    attach,
+    read_modules,
+    sentence_folder,
+    sentence_settings,
+)
+from qbench.workloads.registry import get_workload
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.layers.stored_dtypes import note_dtypes
+from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
+from qbench_quantizers.onnx.running.signature import Port
+
+
+def processor_for(setup: Setup, **known: Any) -> ModelProcessor:
+    sentence = sentence_settings(sentence_folder(setup))
+    return ModelProcessor(setup.processor or setup.folder, setup.trust_remote_code, sentence=sentence, **known)
+
+
+class TorchModel:
+    batch = None  # it takes any
+
+    def __init__(self, setup: Setup, model_class: str, output: str, *, weights: bool = True) -> None:
+        """Without `weights`, a checkpoint's model is on the meta device."""
+        ref, given, self._output = setup.ref, None, output
+        device = loading.resolve_device(setup.device) if weights else torch.device("cpu")
+        self.stored_dtype: torch.dtype | None = None
+        self.module: Any
+        if ref.function is not None:
+            self.module, given, state = functions.call(ref.function, setup.folder, setup.trust_remote_code)
+            if setup.state not in (None, state):
+                raise QbenchError(f"{ref.function} gave another model than when the run began. Make it repeatable.")
+        else:
+            self.module = self._checkpoint(setup, model_class, device, weights)
+        if ref.dtype and (ref.function or timm_resnets.timm_config(setup.folder)):
+            self.module.to(getattr(torch, ref.dtype))
+        config = getattr(self.module, "config", None)
+        self.processor = processor_for(setup, given=None if setup.processor else given, config=config)
+        if ref.function is None and model_class == "AutoModelForSequenceClassification":
+            text_config = self.module.config.get_text_config()
+            # A decoder takes no batch without one, and many training scripts set it only as they run.
+            if getattr(text_config, "pad_token_id", None) is None:
+                text_config.pad_token_id = self.processor.pad_id()
+        if (modules := read_modules(setup, self.processor.prompt_tokens, weights=weights)) is not None:
+            if dtypes.keeps_stored_dtypes(ref.dtype, device):
+                note_dtypes(modules, modules.stored_dtypes)
+            attach(self.module, modules.to(loading.dtype_of(self.module)))
+        self.outputs = [output, SENTENCE_EMBEDDING] if modules is not None else [output]  # the last is scored
+        self.module.eval().requires_grad_(False)
+        if weights:
+            self.module.to(device)
+        self.device, self.dtype = device, loading.dtype_of(self.module)
+        described = {key: getattr(config, key, None) for key in ("id2label", "label2id", "problem_type")}
+        self.classes = classes_in(described if output == "logits" else {}, are_logits=ref.function is None)
+        parameters = inspect.signature(self.module.forward).parameters.values()
+        self._names = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+
+    def _checkpoint(self, setup: Setup, model_class: str, device: torch.device, weights: bool) -> Any:
+        folder, trust = setup.folder, setup.trust_remote_code
+        if (timm := timm_resnets.timm_config(folder)) is not None:
+            self.stored_dtype = torch.float32
+            with torch.device("cpu" if weights else "meta"):
+                return timm_resnets.load(folder, timm) if weights else timm_resnets.build(timm)
+        config, kind = loading.load_any_config(folder, trust), getattr(transformers, model_class)
+        if self._output == "last_hidden_state" and hasattr(config, "num_decoder_layers"):  # T5 embeds with its encoder
+            kind = transformers.AutoModelForTextEncoding
+        try:
+            with torch.device("meta"):
+                model = kind.from_config(
+                    config, dtype=getattr(torch, setup.ref.dtype or "float32"), trust_remote_code=trust
+                )
+        except ValueError as error:
+            what = f'transformers has no {model_class} for "{config.model_type}". Check `workload`. The cause'
+            raise loading.refusal(error, what) from None
+        if not weights and setup.ref.dtype is None:
+            dtypes.note_checkpoint(model, folder)
+        unused = "pooler." if self._output == "last_hidden_state" else None
+        if weights:
+            model, self.stored_dtype = loading.load_as(kind, folder, setup.ref.dtype, device, trust, unused)
+        if unused and getattr(model, "pooler", None) is not None:
+            model.pooler = None  # no embedding passes through it, and many checkpoints have none
+        return model
+
+    def taken(self, feed: Feed) -> Feed:
+        """The inputs that `forward` has names for. A lone one, or else the first, may have any name."""
+        known = {name: values for name, values in feed.items() if name in self._names}
+        first = next(iter(feed))
+        return known if first in known else {self._names[0] if self._names else "": feed[first]} | known
+
+    def tensors(self, feed: Feed) -> dict[str, torch.Tensor]:
+        found = {name: torch.tensor(values, device=self.device) for name, values in self.taken(feed).items()}
+        return {name: one.to(self.dtype) if one.is_floating_point() else one for name, one in found.items()}
+
+    def arguments(self, feed: Feed) -> Any:
+        """One calibration input."""
+        tensors = self.tensors(feed)
+        return tensors.get("", tensors)
+
+    def call(self, tensors: Mapping[str, torch.Tensor], module: Any = None) -> tuple[torch.Tensor, ...]:
+        """A tensor for each of `outputs`."""
+        named = {name: one for name, one in tensors.items() if name}
+        result = (module or self.module)(*([tensors[""]] if "" in tensors else []), **named)
+        if isinstance(result, Mapping):
+            if len(self.outputs) > 1:
+                return tuple(result[name] for name in self.outputs)
+            result = result[self._output] if self._output in result else next(iter(result.values()))
+        result = result[0] if isinstance(result, tuple | list) else result
+        if not isinstance(result, torch.Tensor):
+            raise QbenchError(f"the model returned a {type(result).__name__}. Return a tensor.")
+        return (result,)
+
+    @torch.inference_mode()
+    def run(self, feed: Feed) -> NDArray[np.float32]:
+        return self.call(self.tensors(feed))[-1].float().cpu().numpy()
+
+
+class OnnxModel:
+    def __init__(self, setup: Setup, file: Path, ports: list[Port], output: str, processor: ModelProcessor) -> None:
+        self._ports = ports
+        try:
+            self._session = Session(file, threads=torch.get_num_threads())
+        except RuntimeRefusal as error:
+            raise QbenchError(f"ONNX Runtime cannot load it: {error}.") from None
+        workload, wanted = get_workload(str(setup.ref.workload)), [output, self._session.outputs[0]]
+        # qbench's own export has pooled as the workload says. Another file's pooling gives way to one that is named.
+        if isinstance(workload, Embeddings) and not (setup.ref.file and workload.pooling):
+            wanted.insert(0, SENTENCE_EMBEDDING)
+        self._output = next(name for name in wanted if name in self._session.outputs)
+        is_pooled = self._output == SENTENCE_EMBEDDING
+        self._modules = None if is_pooled else read_modules(setup, processor.prompt_tokens)
+        sizes = (port.shape[0] for port in ports if port.shape)
+        self.batch = next((size for size in sizes if isinstance(size, int)), None)
+
+    def run(self, feed: Feed) -> NDArray[np.float32]:
+        try:
+            found = np.asarray(
+                self._session.run(for_ports(feed, self._ports), [self._output])[self._output], np.float32
+            )
+        except RuntimeRefusal as error:
+            raise QbenchError(f"ONNX Runtime cannot run it: {error}.") from None
+        if self._modules is None or found.ndim != 3:
+            return found
+        mask = torch.tensor(feed["attention_mask"]) if "attention_mask" in feed else None
+        return np.asarray(self._modules(torch.from_numpy(found), mask))
+
+
+def for_ports(feed: Feed, ports: list[Port]) -> Feed:
+    """As an ONNX graph names and types its inputs."""
+    first, found = next(iter(feed.values())), {}
+    for index, port in enumerate(ports):
+        values = feed.get(port.name)
+        if values is None and port.name == "token_type_ids":
+            values = np.zeros_like(first)
+        elif values is None and port.name == "position_ids":
+            values = np.broadcast_to(np.arange(first.shape[1]), first.shape)
+        elif values is None and index:
+            raise QbenchError(f'its input "{port.name}" is none of {", ".join(feed)}. Rename it, or check `workload`.')
+        found[port.name] = np.ascontiguousarray(first if values is None else values, port.dtype)
+    return found

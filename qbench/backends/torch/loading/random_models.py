@@ -1,0 +1,72 @@
+"""Models that are built from a config alone. Their speed and memory are a trained model's, and nothing else is."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING
+
+from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading import dtypes
+from qbench.backends.torch.loading.model_classes import auto_class
+from qbench.system import memory
+from qbench_quantizers.checkpoint.files import CONFIG, read_table
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.layers.stored_dtypes import note_dtypes, note_usual_dtype, round_to_labels
+
+_SEED = 0
+# transformers reads these from any config, though no config class declares them.
+_OLDER_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype", "head_dim")
+
+
+def build_model(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool) -> Any:
+    """With the architecture's own initialization. The default dtype is the config's, as if a checkpoint held it."""
+    config = loading.load_config(folder, trust_remote_code)
+    declared = dtypes.declared_dtype(folder)
+    chosen = dtypes.choose_dtype(dtype, declared, device)
+    if device.type == "cpu":
+        skeleton = loading.load_skeleton(folder, loading.dtype_name(chosen), trust_remote_code)
+        memory.check_room(sum(parameter.nbytes for parameter in skeleton.parameters()))
+    torch.manual_seed(_SEED)
+    with device:
+        model = auto_class(config).from_config(config, dtype=chosen, trust_remote_code=trust_remote_code)
+    if dtypes.keeps_stored_dtypes(dtype, device):
+        note_dtypes(model, dict.fromkeys(dict(model.named_parameters()), declared))
+        round_to_labels(model)
+        note_usual_dtype(model, declared)
+    return model.to(device).eval().requires_grad_(False)
+
+
+def check_inline_config(folder: Path, dtype: str | None) -> None:
+    """transformers ignores a key that it does not know, so a misspelt size would time another model."""
+    table = read_table(folder / CONFIG)
+    _check_keys(table, _config_class(table["model_type"], "config"), "config")
+    try:
+        loading.load_skeleton(folder, dtype, False)
+    except Exception as error:  # a size that makes no sense can fail in any way
+        cause = " ".join(str(error).split()).replace("config.json cannot be read: ", "").rstrip(".")
+        raise QbenchError(f"config: no model can be built from it: {cause}. Correct the value.") from None
+
+
+def _config_class(model_type: str, place: str) -> Any:
+    if model_type not in CONFIG_MAPPING:
+        hint = did_you_mean(str(model_type), CONFIG_MAPPING.keys())
+        raise QbenchError(f'{place}.model_type: transformers has no "{model_type}".{hint} Copy it from a config.json.')
+    return CONFIG_MAPPING[model_type]
+
+
+def _check_keys(table: dict[str, Any], kind: Any, place: str) -> None:
+    try:
+        defaults = kind()
+    except (TypeError, ValueError):
+        raise QbenchError(f"{place}: it has no defaults. Put a whole config.json in a folder, and name that.") from None
+    known = {*defaults.to_dict(), *kind.attribute_map, *_OLDER_KEYS}
+    for key, value in table.items():
+        if key not in known:
+            raise QbenchError(
+                f"{place}.{key}: {kind.__name__} has no such key.{did_you_mean(key, known)} Correct or remove it."
+            )
+        if isinstance(value, dict) and key in kind.sub_configs:
+            inner, named = f"{place}.{key}", value.get("model_type")
+            if named or getattr(defaults, key) is not None:
+                _check_keys(value, _config_class(named, inner) if named else type(getattr(defaults, key)), inner)

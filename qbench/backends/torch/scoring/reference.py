@@ -1,0 +1,97 @@
+"""The baseline's logits, stored losslessly and over the whole vocabulary.
+
+The input of the output head is some 65 times smaller than the logits, so it is stored in their place wherever
+replaying the head gives the very same logits. That is checked for every frame, and the logits are stored otherwise.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from io import BufferedIOBase
+from pathlib import Path
+from typing import IO, Any, cast
+
+import torch
+
+from qbench.backends.torch.scoring.logits import Slice, logit_slices
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.inference.narrowing import as_packed, narrow_weight
+from qbench_quantizers.modules import float_class
+from qbench_quantizers.packed import linear
+
+Frame = dict[str, torch.Tensor]
+
+
+def write_frame(file: IO[bytes], frame: Frame) -> None:
+    """A line of JSON, then the tensors' own memory: a head is too large to copy."""
+    header = {name: [str(part.dtype).removeprefix("torch."), list(part.shape)] for name, part in frame.items()}
+    file.write(json.dumps(header).encode() + b"\n")
+    for part in frame.values():
+        file.write(_memory(part.detach().cpu().contiguous()))
+
+
+def read_frames(file: IO[bytes]) -> Iterator[Frame]:
+    file.seek(0)
+    while header := file.readline():
+        layouts = json.loads(header).items()
+        frame = {name: torch.empty(shape, dtype=getattr(torch, dtype)) for name, (dtype, shape) in layouts}
+        for part in frame.values():
+            if cast(BufferedIOBase, file).readinto(_memory(part)) != part.nbytes:
+                raise QbenchError("the baseline's stored logits were cut short during the run. Run again.")
+        yield frame
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
+def float_head(model: Any) -> Frame | None:
+    """The parameters of a head that is not quantized. A weight that is held in 16 bits stays so."""
+    head = model.get_output_embeddings()
+    if head is None or not issubclass(float_class(head), torch.nn.Linear):
+        return None
+    frame = {name: parameter.detach() for name, parameter in head.named_parameters(recurse=False)}
+    return frame if (weight := narrow_weight(head)) is None else frame | {"weight": weight}
+
+
+def read_head(path: Path, device: torch.device) -> Frame | None:
+    with path.open("rb") as file:
+        return {name: part.to(device) for name, part in next(read_frames(file)).items()} or None
+
+
+def window_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """[1, positions] -> [1, positions, vocabulary]"""
+    logits: torch.Tensor = model(input_ids=ids, use_cache=False).logits
+    return logits
+
+
+def window_slices(model: Any, ids: torch.Tensor, first: int) -> Iterator[Slice]:
+    """The logits from position `first` on."""
+    return logit_slices(model, ids, torch.arange(ids.shape[1], device=ids.device)[None] >= first)
+
+
+def record(model: Any, part: Slice, ids: torch.Tensor) -> Frame:
+    """What to store for one slice of the float model's window."""
+    head = float_head(model)
+    if head is not None and part.hidden is not None:
+        frame = {"hidden": part.hidden.contiguous()}
+        with suppress(RuntimeError):  # the model reshapes its logits by the length of its input
+            if torch.equal(replay(model, head, frame, ids), part.logits):
+                return frame
+    return {"logits": part.logits}
+
+
+def replay(model: Any, head: Frame | None, frame: Frame, ids: torch.Tensor) -> torch.Tensor:
+    """The baseline's logits from a stored frame. `model` is any copy of it, packed or not."""
+    if "logits" in frame:
+        return frame["logits"].to(ids.device)
+    assert head is not None
+    weight, hidden = head["weight"], frame["hidden"].to(head["weight"].device)
+    if weight.dtype == hidden.dtype:
+        raw = torch.nn.functional.linear(hidden, weight, head.get("bias"))
+    else:
+        raw = linear(hidden, as_packed(weight), head.get("bias"))
+    # Gemma 2, Cohere and Granite transform the head's output. Running one token with that output swapped for the
+    # baseline's makes the model apply its own transform.
+    with model.get_output_embeddings().register_forward_hook(lambda *_: raw.to(ids.device)):
+        return window_logits(model, ids[:, :1])

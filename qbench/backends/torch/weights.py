@@ -1,0 +1,180 @@
+"""Quantizes a model, and takes size and error from the bytes that were stored."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qbench.backends.torch.clocks import wait_for
+from qbench.backends.torch.kernel_log import foreign_notices, note_subclasses, paths_of
+from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading import dtypes
+from qbench.store.measurement_result import MeasurementResult, Weights
+from qbench.store.samples import PlanRow
+from qbench.system.errors import ran_out
+from qbench_quantizers.activations.places import KV_CACHE
+from qbench_quantizers.checkpoint.files import first_line
+from qbench_quantizers.checkpoint.models import checkpoint_notices
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.inference.narrowing import narrow
+from qbench_quantizers.packed import PackedTensor
+from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.quantize import plan_model, quantize, warm_up_encoders
+from qbench_quantizers.third_party.running import check_outside, quantize_outside
+from qbench_quantizers.third_party.storage import allow_views
+
+_CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 1 << 20, 1 << 23
+
+
+class Errors:
+    """The squared error of each packed weight, and the time that finding it took."""
+
+    def __init__(self, unknown: str | None = None) -> None:
+        self.sums: dict[str, dict[str, float]] = {}
+        self.unknown = unknown  # why some weights have none
+        self.seconds = 0.0
+
+    def add_packed(self, entry: PlanEntry, weight: Tensor, packed: PackedTensor) -> None:
+        self._add(entry, weight, lambda indices: packed.decode_rows(indices.to(weight.device), torch.float32))
+
+    def add_decoded(self, entry: PlanEntry, weight: Tensor, values: Tensor | None) -> None:
+        if values is None:
+            self.unknown = f"the library gives no way to the values of {entry.name}"
+            return
+        rows = values.reshape(-1, weight.shape[-1])
+        self._add(entry, weight, lambda indices: rows[indices.to(rows.device)])
+
+    def _add(self, entry: PlanEntry, weight: Tensor, rows_at: Callable[[Tensor], Tensor]) -> None:
+        """A stack's rows are numbered through all its matrices."""
+        wait_for(weight.device)  # or the encoding that is still under way would be taken off too
+        start = time.perf_counter()
+        *outer, columns = weight.shape
+        place, elements = (weight.device, _GPU_CHUNK_ELEMENTS) if weight.is_cuda else ("cpu", _CHUNK_ELEMENTS)
+        error, signal = torch.zeros(2, dtype=torch.float64, device=place)
+        for indices in torch.arange(weight.numel() // columns, device=weight.device).split(max(1, elements // columns)):
+            rows = weight.detach()[torch.unravel_index(indices, outer) if len(outer) > 1 else indices]
+            original = rows.to(place).double().flatten()
+            difference = rows_at(indices).to(place).flatten() - original
+            error, signal = error + difference @ difference, signal + original @ original
+        if (error + signal).isfinite():
+            self.sums[entry.name] = {"squared_error": float(error), "squared_weight": float(signal)}
+        else:
+            self.unknown = f"{entry.name} is not finite"
+        self.seconds += time.perf_counter() - start
+
+
+def plan_rows(plan: Plan, errors: Mapping[str, dict[str, Any]] | None = None) -> list[PlanRow]:
+    fields = [name for name in PlanRow.model_fields if not name.startswith("squared_")]
+    return [
+        PlanRow(**{name: getattr(entry, name) for name in fields}, **(errors or {}).get(entry.name, {}))
+        for entry in plan.entries
+    ]
+
+
+def quantize_and_weigh(
+    model: Any,
+    scheme: Scheme | None,
+    stored_dtype: torch.dtype | None,
+    calibration: Iterable[Any] | None = None,
+    probe: Callable[[], object] | None = None,
+) -> MeasurementResult:
+    """Leaves the model as it is scored and timed. `probe` runs one that takes something other than token ids alone."""
+    errors, floats = Errors(), plan_model(model, None)  # a file may store a tied weight twice
+    if scheme is None:
+        narrow(model)
+        return describe_weights(model, floats, errors, 0.0, stored_dtype, floats.numel)
+    device = next(model.parameters()).device
+    if device.type == "cuda" and not scheme.outside:
+        warm_up_encoders(model, scheme)
+    if scheme.outside:
+        check_outside(model, scheme.outside)  # imports the library before the clock starts
+    wait_for(device)
+    start = time.perf_counter()
+    if scheme.outside:
+        plan = quantize_outside(model, scheme.outside, observe=errors.add_decoded)
+    else:
+        plan = quantize(model, scheme, calibration=calibration, observe=errors.add_packed)
+    wait_for(device)
+    seconds = None if scheme.file else time.perf_counter() - start - errors.seconds
+    narrow(model)
+    if scheme.outside:
+        _check_runs(model, device, probe)
+        note_subclasses(model, plan)
+    return describe_weights(model, plan, errors, seconds, stored_dtype, floats.numel)
+
+
+def check_inference(model: Any, probe: Callable[[], object] | None = None) -> None:
+    """Runs another library's model as the measurements will, which is in inference mode."""
+    if probe is None:
+        probe = partial(model, input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+    with torch.inference_mode():
+        try:
+            probe()
+        except RuntimeError as error:
+            if "inference tensor" not in str(error):
+                raise
+            allow_views(model)
+            probe()
+
+
+def _check_runs(model: Any, device: torch.device, probe: Callable[[], object] | None) -> None:
+    """torchao packs some weights that it then cannot multiply by, such as GPT-OSS's experts."""
+    try:
+        check_inference(model, probe)
+    except Exception as error:  # torchao asserts as well as raises
+        if ran_out(error):
+            raise
+        raise QbenchError(
+            f"torchao: it packed this model, and cannot run it in {loading.dtype_name(loading.dtype_of(model))} on "
+            f"{device.type}: {first_line(error)}. Choose another config, or leave out what it fails on."
+        ) from None
+
+
+def load_and_weigh(
+    folder: Path,
+    dtype: str | None,
+    device: torch.device,
+    trust_remote_code: bool,
+    scheme: Scheme,
+    device_map: Any,
+    calibration: Iterable[Any] | None,
+) -> tuple[Any, MeasurementResult]:
+    errors = Errors()
+    model, stored_dtype, plan, seconds = loading.load_packed(
+        folder, dtype, device, trust_remote_code, scheme, device_map, errors.add_packed, calibration=calibration
+    )
+    narrow(model)
+    return model, describe_weights(model, plan, errors, seconds, stored_dtype, plan.numel)
+
+
+def describe_weights(
+    model: Any, plan: Plan, errors: Errors, seconds: float | None, stored_dtype: torch.dtype | None, parameters: int
+) -> MeasurementResult:
+    """`stored_dtype` and `parameters` are the float checkpoint's."""
+    dtype = loading.dtype_name(loading.dtype_of(model))
+    elsewhere = [f"{one.kind} {one.format}" for one in plan.quantizers if one.kind != KV_CACHE]
+    weights = Weights(
+        plan=plan_rows(plan, errors.sums),
+        quantize_seconds=seconds,
+        unknown_error=errors.unknown,
+        dtype=dtype,
+        float_dtype=dtypes.kept_dtype(model),
+        checkpoint_dtype=None if stored_dtype is None else loading.dtype_name(stored_dtype),
+        checkpoint_bytes=None if stored_dtype is None else dtypes.checkpoint_bytes(model, parameters, stored_dtype),
+        head=plan.head_format or plan.head_dtype,
+        activations=_listed([*(entry.activations for entry in plan.entries), *elsewhere]),
+        kv_cache=_listed(one.format for one in plan.quantizers if one.kind == KV_CACHE),
+        kernels=paths_of(model),
+    )
+    return MeasurementResult(
+        weights=weights, notices=[*plan.notices, *foreign_notices(model), *checkpoint_notices(model)]
+    )
+
+
+def _listed(names: Iterable[str | None]) -> str | None:
+    return ", ".join(dict.fromkeys(filter(None, names))) or None

@@ -1,0 +1,138 @@
+"""The share of a scheme's damage that each weight causes: estimated, and by ablation."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qbench.backends.torch.scoring.reference import window_logits
+from qbench.explain.changes import Change
+from qbench.explain.sensitivity import backpropagate, by_rows, scored_positions
+from qbench.measurements.divergence import compare_logits
+from qbench.workers.calls import Progress
+from qbench_quantizers.methods.calibration import watch_rows
+
+Windows = Sequence[Sequence[int]]
+
+_PROFILED_TOKENS = 1024
+
+
+def estimate(
+    model: Any, changes: Mapping[str, Change], windows: Windows, progress: Progress, first: int = 0
+) -> dict[str, float]:
+    """The mean KL that each change would cause alone, over each window's positions from `first` on.
+
+    A window's position 0 is measured, not estimated. Many models hold huge values there, which later layers cancel,
+    and the damage then lies far beyond the reach of a second-order estimate. It depends on one token, so it is cheap.
+    """
+    sums = dict.fromkeys(changes, 0.0)
+
+    def see(name: str, gradient: Tensor) -> None:
+        sums[name] += by_rows(gradient, changes[name].error())
+
+    sites = {name: change.site for name, change in changes.items()}
+    with _watching_inputs(changes, sums):
+        backpropagate(model, sites, windows, see, lambda done: progress(0.8 * done), skip=max(first, 1))
+    measured = dict.fromkeys(changes, 0.0)
+    if first == 0:
+        starts = torch.tensor([ids[:1] for ids in windows], device=model.device)
+        measured = _ablate(model, changes, starts, slice(1), lambda done: progress(0.8 + 0.2 * done))
+    return {name: (sums[name] / 2 + measured[name]) / scored_positions(windows, first) for name in changes}
+
+
+def ablate(
+    model: Any, changes: Mapping[str, Change], windows: Windows, progress: Progress, first: int = 0
+) -> dict[str, float]:
+    """What `estimate` estimates, with one pass over the windows for each change."""
+    sums = dict.fromkeys(changes, 0.0)
+    for number, ids in enumerate(windows):
+        batch, within = torch.tensor([ids], device=model.device), partial(_within, progress, number, len(windows))
+        for name, total in _ablate(model, changes, batch, slice(first, -1), within).items():
+            sums[name] += total
+    return {name: total / scored_positions(windows, first) for name, total in sums.items()}
+
+
+def _within(progress: Progress, part: int, parts: int, done: float) -> None:
+    progress((part + done) / parts)
+
+
+@torch.no_grad()
+def _ablate(
+    model: Any, changes: Mapping[str, Change], ids: Tensor, scored: slice, progress: Progress
+) -> dict[str, float]:
+    """The KL summed over the `scored` positions of each row."""
+
+    def logits() -> Tensor:
+        return window_logits(model, ids)[:, scored].flatten(0, 1)
+
+    expected, sums = logits(), {}
+    for name, change in changes.items():
+        with change.applied(model):
+            sums[name] = float(compare_logits(expected, logits(), ids.new_zeros(len(expected)))[0].sum())
+        progress(len(sums) / len(changes))
+    return sums
+
+
+@contextmanager
+def _watching_inputs(changes: Mapping[str, Change], sums: dict[str, float]) -> Iterator[None]:
+    """An input's rounding errors are independent from token to token, so there each token is a sample."""
+
+    def watch(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        change, x = changes[name], inputs[0].detach()
+        assert change.round_input is not None
+        with torch.no_grad():
+            moved = nn.functional.linear(change.round_input(x) - x, change.site.weight())
+
+        def add(gradient: Tensor) -> None:
+            sums[name] += by_rows(gradient, moved)
+
+        output.register_hook(add)
+
+    with ExitStack() as stack:
+        for name, change in changes.items():
+            for layer in change.matmuls if change.round_input else ():
+                stack.enter_context(layer.register_forward_hook(partial(watch, name)))
+        yield
+
+
+def profile(model: Any, changes: Mapping[str, Change], windows: Windows) -> dict[str, dict[str, float | None]]:
+    """For each change its relative errors, and how far the largest weight and input stand above their RMS."""
+    sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(4, dtype=torch.float64))
+    peaks: dict[str, float] = defaultdict(float)
+
+    values = lru_cache(2)(lambda name: changes[name].values())  # a layer's two stacks of experts take turns
+
+    def see(name: str, rows: Tensor, matrix: int | None) -> None:
+        change, index = changes[name], ... if matrix is None else matrix
+        rounded = rows if change.round_input is None else change.round_input(rows)
+        rows, expected = rows.float(), rows.float() @ change.site.weight()[index].float().T
+        missed = rounded.float() @ values(name)[index].T - expected
+        sums[name] += torch.tensor([_power(missed), _power(expected), _power(rows), rows.numel()])
+        peaks[name] = max(peaks[name], float(rows.abs().max()))
+
+    used = windows[: max(1, _PROFILED_TOKENS // len(windows[0]))]
+    sites = {name: change.site for name, change in changes.items()}
+    watch_rows(model, sites, (torch.tensor([ids]) for ids in used), see)
+    found = {}
+    for name, change in changes.items():
+        weight = change.site.weight().float()
+        power, (missed, output, inputs, count) = _power(weight), sums[name].tolist()
+        found[name] = {
+            "weight_error": _root_ratio(_power(change.error()), power),
+            "output_error": _root_ratio(missed, output),
+            "weight_outlier": _root_ratio(float(weight.abs().max()) ** 2 * weight.numel(), power),
+            "input_outlier": _root_ratio(peaks[name] ** 2 * count, inputs),
+        }
+    return found
+
+
+def _power(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, dim=-1).cpu().double().square().sum())
+
+
+def _root_ratio(top: float, bottom: float) -> float | None:
+    return float((top / bottom) ** 0.5) if bottom > 0 else None

@@ -1,0 +1,82 @@
+"""The KL that a change to one weight would cause, for every weight at once, from one backward pass for each window.
+
+To second order, a change d in a position's logits costs a KL of d'Fd / 2, where F = diag(p) - pp'. The pass starts
+from a random vector v of covariance F at each position, so a weight's gradient G and its error E give (G . E)² / 2,
+whose mean over v is that KL. Alone it would be one noisy sample for each window. Rows of a weight are rounded
+independently, so their cross terms are dropped, and each row becomes a sample of its own.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qbench.workers.calls import Progress
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.layers.sites import Site
+
+SeeGradient = Callable[[str, Tensor], None]  # a weight's name, and its gradient for one window, as [..., out, in]
+
+
+def backpropagate(
+    model: Any,
+    sites: Mapping[str, Site],
+    windows: Sequence[Sequence[int]],
+    see: SeeGradient,
+    progress: Progress,
+    skip: int = 0,
+) -> None:
+    """Shows each window's gradients to `see`. Half of their squared products with an error is the KL, summed.
+
+    What each window's first `skip` positions predict counts as unchanged.
+    """
+    generator = torch.Generator(model.device).manual_seed(0)
+    with _tracking(model, sites, see), torch.enable_grad():
+        for number, ids in enumerate(windows, start=1):
+            logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
+            direction = _fisher_sample(logits.detach(), generator)
+            if not direction.sum().isfinite():
+                raise QbenchError(f"the float model's logits in window {number} are not finite. Check its weights.")
+            direction[:, :skip] = 0
+            logits.backward(direction.to(logits.dtype))
+            del logits, direction
+            progress(number / len(windows))
+
+
+def scored_positions(windows: Sequence[Sequence[int]], first: int) -> int:
+    return sum(len(ids) - 1 - first for ids in windows)
+
+
+def by_rows(gradient: Tensor, error: Tensor) -> float:
+    """The sum of each row's squared product."""
+    return float(torch.linalg.vecdot(gradient.float(), error.float()).cpu().double().square().sum())
+
+
+def _fisher_sample(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Random signs give the covariance that sampling a token would, with far lighter tails."""
+    p = logits.float().softmax(-1)
+    signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8, device=p.device).mul_(2).sub_(1)
+    sample = p.sqrt().mul_(signs)
+    sample.addcmul_(p, sample.sum(-1, keepdim=True), value=-1)
+    sample[:, -1] = 0  # the last position predicts nothing
+    return sample
+
+
+@contextmanager
+def _tracking(model: nn.Module, sites: Mapping[str, Site], see: SeeGradient) -> Iterator[None]:
+    """Each gradient is dropped as soon as it is seen, so memory never holds a second model."""
+
+    def take(name: str, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        see(name, sites[name].form.arrange(parameter.grad))
+        parameter.grad = None
+
+    with ExitStack() as stack:
+        for name in sites:
+            parameter = model.get_parameter(name).requires_grad_()
+            stack.callback(parameter.requires_grad_, False)
+            stack.enter_context(parameter.register_post_accumulate_grad_hook(partial(take, name)))
+        yield

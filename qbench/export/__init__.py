@@ -1,0 +1,1 @@
+"""Writes models in other tools' formats, for `qbench export` and `qbench gguf`."""

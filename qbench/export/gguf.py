@@ -1,0 +1,70 @@
+"""What a worker does for `qbench gguf convert` and `imatrix`. Answers are plain data, which load without torch."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qbench.backends.torch.loading import checkpoints as loading
+from qbench.store.suite_schema import Calibration
+from qbench.workers.calls import Progress
+from qbench.workloads.text.windows import calibration_windows, usual_context, worded_as_flags
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.gguf.container.importance import write_imatrix
+from qbench_quantizers.gguf.conversion.architectures import HEAD, places
+from qbench_quantizers.gguf.conversion.checkpoint import check_apart, load_skeleton
+from qbench_quantizers.gguf.conversion.convert import check_convertible, convert
+from qbench_quantizers.gguf.tokenizer.metadata import load_tokenizer
+from qbench_quantizers.methods.imatrix import collect_squares
+
+
+def check_model(folder: Path, tokenizer: bool) -> None:
+    check_convertible(folder, tokenizer=tokenizer)
+
+
+def write_model(
+    folder: Path, out: Path, type: str, tokenizer: bool, partial: bool, name: str, progress: Progress
+) -> dict[str, Any]:
+    return asdict(convert(folder, out, type, tokenizer=tokenizer, partial=partial, name=name, progress=progress))
+
+
+class Calibrator:
+    """Cuts the windows when it is made, which needs no weights."""
+
+    def __init__(self, folder: Path, text: str, context: int | None, chunks: int | None, device: str) -> None:
+        self._device = loading.resolve_device(device)
+        skeleton = load_skeleton(folder)
+        limit = skeleton.config.max_position_embeddings
+        self._context = context = usual_context(context, skeleton)
+        if context > limit:
+            raise QbenchError(f"--context is {context}, but the model holds {limit} tokens. Lower it.")
+        section = Calibration.model_construct(tokens=chunks * context if chunks else sys.maxsize, context=context)
+        with worded_as_flags("calibration", skeleton, context):
+            self._windows = calibration_windows(load_tokenizer(folder)[0], text, section, skeleton).ids
+        short = chunks is not None and len(self._windows) < chunks
+        self._notices = [f"the text fills only {len(self._windows)} of the {chunks} windows asked for"] * short
+
+    def write(self, folder: Path, out: Path, dataset: str, process_output: bool, progress: Progress) -> dict[str, Any]:
+        check_apart(out, folder)
+        model, _ = loading.load_model(folder, None, self._device, False)
+        tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        if process_output and tied:
+            self._notices.append("--process-output has no effect: the head is tied, so a file has no output.weight")
+        layers = {
+            place.tensor: [model.get_submodule(place.parameter.removesuffix(".weight"))]
+            for place in places(model)
+            if (place.tensor.startswith("blk.") and len(place.shape) == 2)
+            or (place.tensor == HEAD and process_output and not tied)
+        }
+
+        def inputs() -> Iterator[torch.Tensor]:
+            for done, window in enumerate(self._windows):
+                progress(done / len(self._windows))
+                yield torch.tensor([window])
+
+        squares, count = collect_squares(model, layers, inputs()), len(self._windows)
+        write_imatrix(out, squares, datasets=[dataset], chunk_count=count, chunk_size=self._context)
+        return {"entries": len(squares), "windows": count, "context": self._context, "notices": self._notices}

@@ -1,1 +1,0 @@
-"""The measurements. These modules run inside a worker process."""

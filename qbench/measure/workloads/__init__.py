@@ -1,1 +1,0 @@
-"""Measuring models other than causal language models, inside a worker."""

@@ -1,0 +1,122 @@
+"""How far a model's next-token distribution is from the baseline's."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from qbench.backends.torch.scoring import reference
+from qbench.protocols.inputs import Windows
+from qbench.store.measurement_result import MeasurementResult
+from qbench.store.samples import KL_PERCENTILES, LossSamples, Samples, WindowSamples
+from qbench.store.suite_schema import LLAMA_PERPLEXITY
+from qbench.system.errors import NotFiniteError
+from qbench.workers.calls import Progress
+
+_CHUNK_ELEMENTS = 1 << 19  # logits that are compared at once; small enough to stay in the cache
+_GPU_CHUNK_ELEMENTS = 1 << 23  # each chunk waits for the device
+
+# The baseline's logits and the cell's, [1, positions, vocabulary], for each window or each slice of one, from
+# its first scored position to its end.
+LogitPairs = Iterable[tuple[torch.Tensor, torch.Tensor]]
+
+
+def record_baseline(model: Any, windows: Windows, file: IO[bytes]) -> LogitPairs:
+    for ids in _batches(model, windows):
+        for part in reference.window_slices(model, ids, windows.first):
+            reference.write_frame(file, reference.record(model, part, ids))
+            yield part.logits, part.logits
+            del part  # or its logits would outlive the next slice's
+
+
+def against_reference(model: Any, head: reference.Frame | None, windows: Windows, file: IO[bytes]) -> LogitPairs:
+    frames = reference.read_frames(file)
+    for ids in _batches(model, windows):
+        for part in reference.window_slices(model, ids, windows.first):
+            yield reference.replay(model, head, next(frames), ids), part.logits
+            del part
+
+
+@torch.inference_mode()
+def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) -> MeasurementResult:
+    positions = [len(ids) - 1 - windows.first for ids in windows.ids]
+    # In one block: a small array kept from each window would pin the heap between its freed logits.
+    each_kl, filled = np.empty(sum(positions)), 0
+    means, slices = [], iter(pairs)
+    for number, ids in enumerate(windows.ids, start=1):
+        figures = _compare_window(slices, ids[windows.first :])
+        if not figures.isfinite().all():
+            raise NotFiniteError(f"the logits in window {number} are not finite")
+        means.append(figures.mean(dim=1).tolist())
+        each_kl[filled : filled + figures.shape[1]] = figures[0].numpy()
+        filled += figures.shape[1]
+        progress(number / len(windows.ids))
+    kl, nll, top1 = (list(column) for column in zip(*means, strict=True))
+    samples = WindowSamples(
+        fingerprint=windows.fingerprint,
+        positions=positions,
+        kl=kl,
+        nll=nll,
+        top1=top1,
+        kl_p99=float(np.percentile(each_kl, 99)),
+    )
+    if windows.protocol == LLAMA_PERPLEXITY:
+        samples.kl_percentiles = {name: float(np.percentile(each_kl, at)) for name, at in KL_PERCENTILES.items()}
+    protocol = {
+        "name": windows.protocol,
+        "tokens": sum(map(len, windows.ids)),
+        "context": len(windows.ids[0]),
+        "windows": len(windows.ids),
+        "special_tokens": windows.special_tokens,
+        "fingerprint": windows.fingerprint,
+    }
+    return MeasurementResult(samples=Samples(fidelity=samples), protocol=protocol, notices=windows.notices)
+
+
+def measure_losses(model: Any, windows: Windows, progress: Progress) -> MeasurementResult:
+    """What can be had of one model's predictions without a baseline."""
+    slices = (part for ids in _batches(model, windows) for part in reference.window_slices(model, ids, windows.first))
+    measurement = measure_fidelity(((part.logits, part.logits) for part in slices), windows, progress)
+    found = measurement.samples.fidelity
+    assert found is not None
+    losses = LossSamples(fingerprint=found.fingerprint, positions=found.positions, nll=found.nll)
+    measurement.samples = Samples(losses=losses)
+    return measurement
+
+
+def _compare_window(slices: Iterator[tuple[torch.Tensor, torch.Tensor]], ids: Sequence[int]) -> torch.Tensor:
+    figures, start = [], 0
+    while start < len(ids):
+        expected, actual = next(slices)
+        targets = torch.tensor(ids[start + 1 : start + 1 + actual.shape[1]], dtype=torch.long, device=actual.device)
+        if len(targets):  # the window's last position predicts nothing
+            figures.append(compare_logits(expected[0, : len(targets)], actual[0, : len(targets)], targets))
+        start += actual.shape[1]
+        del expected, actual
+    return torch.cat(figures, dim=1)
+
+
+def compare_logits(expected: torch.Tensor, actual: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """[positions, vocabulary] twice -> float64 [3, positions]: KL(expected || actual), NLL, top-1 agreement."""
+    step = max(1, (_GPU_CHUNK_ELEMENTS if expected.is_cuda else _CHUNK_ELEMENTS) // expected.shape[1])
+    wide = torch.float32 if expected.device.type == "mps" else torch.float64
+    chunks = []
+    for left, right, target in zip(expected.split(step), actual.split(step), targets.split(step), strict=True):
+        log_p, log_q = left.float().log_softmax(dim=1), right.float().log_softmax(dim=1)
+        p = log_p.exp()
+        terms = (log_p - log_q).mul_(p)
+        kl = terms.sum(dim=1, dtype=wide)
+        if not kl.isfinite().all():  # a token that the model masks with -inf adds nothing
+            kl = terms.masked_fill_((p == 0) & ~log_q.isnan(), 0).sum(dim=1, dtype=wide)
+        # float32 leaves each distribution's total off 1 by some 1e-7, which is not small beside an 8-bit format's KL.
+        total_p, total_q = p.sum(dim=1, dtype=wide), log_q.exp().sum(dim=1, dtype=wide)
+        kl = (kl / total_p + (total_q / total_p).log()).clamp(min=0)
+        nll = -log_q.gather(1, target[:, None])[:, 0]
+        agree = left.argmax(dim=1) == right.argmax(dim=1)
+        chunks.append(torch.stack([part.cpu().double() for part in (kl, nll, agree)]))
+    return torch.cat(chunks, dim=1)
+
+
+def _batches(model: Any, windows: Windows) -> Iterator[torch.Tensor]:
+    return (torch.tensor([ids], device=model.device) for ids in windows.ids)

@@ -1,0 +1,1 @@
+"""Runs the tasks of lm-evaluation-harness (lm-eval), in a worker."""

@@ -1,0 +1,166 @@
+"""Our model behind lm-eval's interface.
+
+lm-eval's own `HFLM` re-ties weights, which would bring back a float head, and its response cache leaves the model
+out of its key. Neither is used.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from lm_eval.api.model import LM
+from lm_eval.models import utils as generation
+from lm_eval.models.utils_hf import stop_sequences_criteria
+
+from qbench.backends.torch.scoring.continuations import Score, score_continuations
+from qbench.store.cache import Cache
+from qbench.system.errors import NotFiniteError
+from qbench.workers.calls import Progress
+from qbench.workloads.text.tokens import Encoder, name_tokens, render_chat, without_prefix
+from qbench_kernels.errors import QbenchError
+
+# What is held as tokens at a time.
+_PART_CHARACTERS = 1 << 21
+_PART_PROMPTS = 256
+
+
+class ScoredModel(LM):  # type: ignore[misc]
+    tokenizer_name = ""  # lm-eval asks for it to name a cache that is not used
+
+    def __init__(self, model: Any, tokenizer: Any, progress: Progress, cache: Cache | None = None) -> None:
+        super().__init__()
+        self.model, self.tokenizer, self._progress = model, tokenizer, progress
+        self.max_length: int = generation.resolve_max_length(model.config, tokenizer)
+        self._encoder = Encoder(tokenizer, cache)
+        # A window holds its prefix, and the last token that is scored is no input.
+        self._most_scored = self.max_length + 1 - max(1, len(self._encoder.prefix))
+
+    @property
+    def bos_policy(self) -> str:
+        if not (prefix := self._encoder.prefix):
+            return "no BOS, as the tokenizer adds none"
+        added = "one BOS" if len(prefix) == 1 else name_tokens(self.tokenizer, prefix)
+        return f"{added}, as the tokenizer adds, in every window"
+
+    @property
+    def _empty_context(self) -> list[int]:
+        """What the first token of a text with no context is predicted from."""
+        if self._encoder.prefix:
+            return self._encoder.prefix
+        for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
+            if token is not None:
+                return [int(token)]
+        raise QbenchError("the task scores text with no context, which needs a tokenizer with BOS or EOS.")
+
+    def tok_encode(self, string: str) -> list[int]:
+        return self._encoder.with_prefix(self._encoder.plain(string))
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return render_chat(self.tokenizer, chat_history, add_generation_prompt)
+
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Score]:
+        scores: dict[tuple[str, ...], Score] = {}
+        for part, progress in self._parts(requests):
+            # Spaces at the end of a context are tokenized with the answer.
+            ids = self._encoder.plain_all([text for one in part for text in (one[0].rstrip(), "".join(one))])
+            pairs = [self._split(context, answer, ids) for context, answer in part]
+            scores.update(zip(part, score_continuations(self.model, pairs, self.max_length, progress), strict=True))
+        return [scores[tuple(request.args)] for request in requests]
+
+    def _split(self, context: str, answer: str, ids: dict[str, list[int]]) -> tuple[list[int], list[int]]:
+        whole = ids[context + answer]
+        if context:
+            given = self._encoder.with_prefix(ids[context.rstrip()])
+            scored = self._encoder.with_prefix(whole)[len(given) :]
+        else:
+            given, scored = [], list(without_prefix(whole, self._empty_context))
+        if not 0 < len(scored) <= self._most_scored:
+            raise QbenchError(
+                f"the answer {answer[:40]!r} is {len(scored)} tokens; the model scores 1 to {self._most_scored}."
+            )
+        return self._encoder.last(given or self._empty_context, self.max_length + 1 - len(scored)), scored
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        totals = dict.fromkeys((request.args[0] for request in requests), 0.0)
+        for part, progress in self._parts(requests):
+            owners, windows = [], []
+            for text, ids in self._encoder.plain_all([one[0] for one in part]).items():
+                for window in self._rolling_windows(ids):
+                    owners.append(text)
+                    windows.append(window)
+            scores = score_continuations(self.model, windows, self.max_length, progress)
+            for text, (score, _) in zip(owners, scores, strict=True):
+                totals[text] += score
+        return [totals[request.args[0]] for request in requests]
+
+    def _rolling_windows(self, ids: list[int]) -> Iterator[tuple[list[int], list[int]]]:
+        """Contexts and continuations that score each token once. As in lm-eval, a short last one gets more context."""
+        start = self._empty_context
+        whole, done = [*start, *without_prefix(ids, self._encoder.prefix or [self.tokenizer.bos_token_id])], len(start)
+        while done < len(whole):
+            # After the first window, the context also holds at least the token before.
+            most = self._most_scored if done == len(start) else max(1, self.max_length - len(self._encoder.prefix))
+            scored = whole[done : done + most]
+            yield self._encoder.last(whole[:done], self.max_length + 1 - len(scored)), scored
+            done += len(scored)
+
+    def _parts(self, requests: list[Any]) -> Iterator[tuple[list[tuple[str, ...]], Progress]]:
+        """The distinct arguments, a bounded amount of text at a time. Sorting keeps shared prefixes together."""
+        arguments = sorted({tuple(request.args) for request in requests})
+        ends = [0, *accumulate(sum(map(len, one)) + 1 for one in arguments)]
+        start = 0
+        while start < len(arguments):
+            stop = min(bisect_left(ends, ends[start] + _PART_CHARACTERS), len(arguments))
+            yield arguments[start:stop], partial(self._report, ends[start] / ends[-1], ends[stop] / ends[-1])
+            start = stop
+
+    def _report(self, start: float, stop: float, done: float) -> None:
+        self._progress(start + done * (stop - start))
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        answers: list[str] = []
+        for start in range(0, len(requests), _PART_PROMPTS):
+            part = [request.args for request in requests[start : start + _PART_PROMPTS]]
+            ids = self._encoder.plain_all([context for context, _ in part])
+            for context, settings in part:
+                torch.manual_seed(len(answers))  # a task that samples draws the same numbers in every cell
+                answers.append(self._generate(self._encoder.with_prefix(ids[context]), settings))
+                self._progress(len(answers) / len(requests))
+        return answers
+
+    def _generation_settings(self, task_settings: dict[str, Any]) -> tuple[dict[str, Any], list[str], int]:
+        """Those for `generate`, the texts that stop it, and the most tokens."""
+        settings = dict(generation.normalize_gen_kwargs(task_settings))
+        stops = generation.handle_stop_sequences(settings.pop("until"), eos=self.tokenizer.eos_token)
+        room = settings.pop("max_gen_toks")
+        if not settings["do_sample"]:
+            settings.pop("temperature", None)
+        return settings, stops, room
+
+    @torch.inference_mode()
+    def _generate(self, context: list[int], task_settings: dict[str, Any]) -> str:
+        settings, stops, room = self._generation_settings(task_settings)
+        if room >= self._most_scored:
+            raise QbenchError(f"the task generates up to {room} tokens, and the model holds {self.max_length} in all.")
+        prompt = self._encoder.last(context or self._empty_context, self.max_length - room)
+        ids = torch.tensor([prompt], device=self.model.device)
+        settings.setdefault("max_length", len(prompt) + room)
+        with self.model.register_forward_hook(refuse_nan):
+            output = self.model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                stopping_criteria=stop_sequences_criteria(self.tokenizer, stops, len(prompt), 1),
+                max_new_tokens=None,
+                use_cache=True,
+                **settings,
+            )
+        text = self.tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)
+        return str(generation.postprocess_generated_text(text, stops, None))
+
+
+def refuse_nan(_model: Any, _args: Any, output: Any) -> None:
+    if output.logits[:, -1].isnan().any():
+        raise NotFiniteError("the logits are NaN while generating")

@@ -1,0 +1,1 @@
+"""The types that backends, workloads and measurements share. Nothing here imports torch."""

@@ -1,0 +1,143 @@
+"""What the parent hands to a worker. Importing this needs no torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from qbench.artifacts.models import ModelRef
+from qbench.data.sources import DataRoots
+from qbench.data.task_index import TaskEntry
+from qbench.store.cache import Cache
+from qbench.store.measurement_result import MeasurementResult
+from qbench.store.suite_schema import Data
+
+HOST, EVENTS = "host", "CUDA events"  # the clocks
+
+
+@dataclass(frozen=True)
+class Windows:
+    """The token ids on which fidelity is measured."""
+
+    ids: Sequence[Sequence[int]]
+    fingerprint: str
+    notices: list[str]
+    protocol: str
+    first: int  # of each window's positions, the first whose prediction is scored
+    special_tokens: str = "none added"  # the policy, in words
+
+
+@dataclass(frozen=True)
+class CalibrationWindows:
+    ids: Sequence[Sequence[int]]
+    fingerprint: str
+    notices: list[str]
+    is_random: bool = False
+
+    def note_in(self, weights: MeasurementResult) -> None:
+        sizes = {"tokens": sum(map(len, self.ids)), "context": len(self.ids[0]), "windows": len(self.ids)}
+        weights.protocol = {**sizes, "fingerprint": self.fingerprint} | (
+            {"text": "random ids"} if self.is_random else {}
+        )
+        weights.notices += self.notices
+
+
+class MetadataReport(NamedTuple):
+    """What comparing a GGUF file's metadata with its model's has found."""
+
+    failure: str | None
+    notices: list[str]
+
+    def note_in(self, weights: MeasurementResult) -> None:
+        weights.failure = weights.failure or self.failure
+        weights.notices += self.notices
+
+
+@dataclass(frozen=True)
+class DataAccess:
+    roots: DataRoots
+    scratch: Path  # where the `datasets` library unpacks local data, in a folder for each content
+    stamps: dict[str, str]  # source -> stamp, as far as known
+
+
+@dataclass(frozen=True)
+class TaskRequest:
+    entries: list[TaskEntry]  # the task or group, then its members
+    limit: int | None
+    fewshot: int | None
+    trust_remote_code: bool
+    chat_template: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.entries[0].name
+
+
+class ItemsRequest(NamedTuple):
+    data: Data
+    column: str  # where the workload's items usually are
+    calibrates: bool = True  # whether a scheme needs items to calibrate on
+
+
+class CalibrationBatches(NamedTuple):
+    """Of a workload's items, as its model takes them."""
+
+    feeds: list[dict[str, Any]]
+    protocol: dict[str, Any]
+    notices: list[str]
+
+
+class Setup(NamedTuple):
+    """How a worker comes by a model that has a workload, and by its data."""
+
+    ref: ModelRef
+    folder: Path
+    processor: Path | None
+    device: str
+    trust_remote_code: bool
+    cache: Cache
+    access: DataAccess
+    # The fingerprints of those that are scored, and of those that calibrate, if any do.
+    items: Sequence[str] | None = None
+    state: str | None = None  # the fingerprint of what a function must return
+
+    @property
+    def onnx_file(self) -> Path:
+        return self.folder / str(self.ref.file)
+
+
+class Loading(NamedTuple):
+    """How a worker comes by its model."""
+
+    random: bool = False  # it is built from its config
+    device_map: str | dict[str, str | int] | None = None
+    room: int = 0  # how many parameters must fit in memory as floats
+    quantized: Path | None = None  # the checkpoint that stands in for it
+
+
+class TimingSetup(NamedTuple):
+    """How one side's rounds run, at one batch size. See `SpeedSamples`."""
+
+    loop: str
+    step_bytes: int | None
+    compile_seconds: float | None
+    clock: str = HOST
+    uncaptured: str | None = None  # why the step is in no CUDA graph, though one was wanted
+    kernels: Mapping[str, str] | None = None  # as in `MeasurementResult`
+    kernel_faults: Sequence[str] = ()
+    unit: str | None = None
+    unfused: str | None = None  # why the fused step cannot serve the model, though it was wanted
+    joules_per_token: float | None = None  # where the GPU counts its energy
+
+
+class Round(NamedTuple):
+    """Seconds."""
+
+    first_token: float  # from the request to its first token
+    prefill: float  # from the start of the prompt's forward pass to that token
+    decode: float  # from that token to the last
+    setup: TimingSetup = TimingSetup("generate", None, None)
+
+
+class DataUnavailableError(Exception):
+    """The data cannot be reached. The message holds the remedy."""

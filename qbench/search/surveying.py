@@ -1,0 +1,258 @@
+"""What a worker does for `qbench search`. Answers are plain data, which load without torch."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qbench.backends.gguf.conversion import lossless_type
+from qbench.backends.torch import importance
+from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading.model_classes import check_causal
+from qbench.data.held_out import CalibrationText, ScoredText, without_passages
+from qbench.explain.sensitivity import backpropagate, scored_positions
+from qbench.protocols.inputs import Windows
+from qbench.search.space import FIXED_MIXES, Candidate, Settings, Space
+from qbench.stats.intervals import MIN_UNITS
+from qbench.store.suite_schema import PREFIXED, Calibration
+from qbench.workers.calls import Progress
+from qbench.workloads.text.windows import (
+    calibration_windows,
+    first_tokens,
+    text_start,
+    text_windows,
+    usual_context,
+    worded_as_flags,
+)
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.formats import Floats, get_format, needs_importance
+from qbench_quantizers.formats.ggml import with_effort
+from qbench_quantizers.gguf.container.importance import write_imatrix
+from qbench_quantizers.gguf.conversion import architectures
+from qbench_quantizers.gguf.conversion.convert import check_convertible
+from qbench_quantizers.gguf.quantizing.file_plan import POOR_WITHOUT_IMPORTANCE
+from qbench_quantizers.layers.sites import Site, site_of
+from qbench_quantizers.layers.stored_dtypes import note_dtypes
+from qbench_quantizers.methods.imatrix import Squares, collect_squares, importances
+from qbench_quantizers.packed import encode
+from qbench_quantizers.plan import PlanEntry
+from qbench_quantizers.planning.methods.choice import is_steered
+from qbench_quantizers.planning.mixes import fit_to_width
+from qbench_quantizers.planning.roles import Role
+from qbench_quantizers.planning.scheme import KEEP, Scheme, parse_scheme
+from qbench_quantizers.quantize import plan_model
+
+_LEAST_CONTEXT = 32
+_SPARE_TEXTS, _LEAST_PARTS = 8, 3  # parts of a held-out text, for a search that may score several recipes
+_RETOKENIZED = 8  # tokens to spare in a part of a text, whose ends may split differently on their own
+
+
+class Surveyor:
+    """`space` and `lengths` load no weights."""
+
+    def __init__(self, folder: Path, device: str, trust_remote_code: bool) -> None:
+        self._folder, self._device, self._trust = folder, loading.resolve_device(device), trust_remote_code
+        self._skeleton = loading.load_skeleton(folder, None, trust_remote_code)
+        self._tokenizer = loading.load_tokenizer(folder, trust_remote_code, "this model from the command")
+
+    def space(self, settings: Settings) -> Space:
+        if file_names := self._file_names(settings):
+            note_dtypes(self._skeleton, {})  # a GGUF file's floats are float32
+        template = Scheme("", mix="q8_0" if file_names else None, method=settings.method)
+        plan = plan_model(self._skeleton, parse_scheme("q8_0" if file_names else {"weights": "int8", "head": "int8"}))
+        tensors = [self._tensor(one, settings, template, file_names) for one in plan.entries if one.format]
+        if all(tensor.sizes.keys() == {KEEP} for tensor in tensors):
+            raise QbenchError("--formats: none of them can hold a weight of this model. Add others.")
+        others = sum(one.nbytes for one in plan.entries if not one.format)
+        notices = self._tokenizer_notices() if file_names else []
+        if any(tensor.steered and tensor.role == Role.HEAD for tensor in tensors):
+            notices.append("The recipe's head is calibrated, and as in llama.cpp the fixed mixes' heads are not")
+        return Space(tensors, others, plan.numel, bool(file_names), dict(self._rivals(settings)), notices)
+
+    def _tokenizer_notices(self) -> list[str]:
+        try:
+            check_convertible(self._folder, tokenizer=True)
+        except QbenchError as error:
+            return [f"`qbench gguf convert` will refuse this model's tokenizer: {error}"]
+        return []
+
+    def _file_names(self, settings: Settings) -> dict[str, str]:
+        """None unless the result can be a GGUF file."""
+        if not settings.fits_gguf:
+            return {}
+        try:
+            check_convertible(self._folder, tokenizer=False)
+        except QbenchError as error:
+            if settings.needs_gguf:
+                raise QbenchError(
+                    f"--formats gguf: {error} Without --formats, any language model is searched."
+                ) from None
+            return {}
+        return {place.parameter: place.tensor for place in architectures.places(self._skeleton)}
+
+    def _tensor(self, entry: PlanEntry, settings: Settings, template: Scheme, names: dict[str, str]) -> Candidate:
+        weight = site_of(self._skeleton, entry).weight()
+        *stack, rows, cols = weight.shape
+        steered, sizes = is_steered(replace(entry, format="q4_0"), template), {}
+        for name in (fit_to_width(one, cols) for one in settings.formats if one != KEEP):
+            if name is None:
+                continue
+            format = get_format(name)
+            if steered or not (needs_importance(format) or (name in POOR_WITHOUT_IMPORTANCE and template.mix)):
+                sizes[name] = math.prod(stack) * format.nbytes(rows, cols)
+        if not sizes and names:
+            sizes["f16"] = 2 * entry.numel
+        elif not sizes or KEEP in settings.formats:
+            sizes[KEEP] = entry.numel * getattr(torch, entry.dtype).itemsize
+        return Candidate(entry.name, entry.role, entry.numel, steered, names.get(entry.name), sizes)
+
+    def _rivals(self, settings: Settings) -> Iterator[tuple[str, tuple[dict[str, Any], int]]]:
+        """Each takes the search's method and effort, as far as they have something to act on in it."""
+        tables: dict[str, dict[str, Any]] = {mix: {"mix": mix} for mix in FIXED_MIXES}
+        tables |= {f"all {name}": {"weights": name, "head": name} for name in settings.listed if name != KEEP}
+        method, effort = ({key: value} if (value := getattr(settings, key)) else {} for key in ("method", "effort"))
+        for name, table in tables.items():
+            for keys in (table | method | effort, table | effort, table | method, table):
+                with suppress(QbenchError):
+                    yield name, (keys, plan_model(self._skeleton, parse_scheme(keys)).nbytes)
+                    break
+
+    def lengths(self, texts: tuple[str, str], wanted: tuple[int, int], context: int | None, retries: bool) -> list[int]:
+        """The tokens to search on, those to hold out, and the context, as far as the texts reach.
+
+        With `retries`, a short held-out text is divided, so that a second and a third recipe have parts of their own.
+        """
+        searched = self._unscored(texts[0], ScoredText(texts[1], wanted[1]))
+        counts = [len(first_tokens(self._tokenizer, *pair)) for pair in zip((searched, texts[1]), wanted, strict=True)]
+        if retries:
+            whole = len(first_tokens(self._tokenizer, texts[1], _LEAST_PARTS * (wanted[1] + _RETOKENIZED)))
+            least = MIN_UNITS * (context or _LEAST_CONTEXT)
+            counts[1] = min(counts[1], max(whole // _LEAST_PARTS - _RETOKENIZED, least))
+        with worded_as_flags("fidelity", self._skeleton, context):
+            roomy = max(min(counts) // MIN_UNITS, min(_LEAST_CONTEXT, *wanted))
+            context = min(context or min(usual_context(None, self._skeleton), roomy), *wanted)
+        if min(counts) < context:
+            beside = "" if searched == texts[0] else ", besides the passages that the held-out text repeats,"
+            raise QbenchError(
+                f"--text: it gives {counts[0]} tokens to search on{beside} and {counts[1]} to hold out, and each "
+                f"needs a window of {context}. Use a longer text, or lower --context."
+            )
+        return [*(count // context * context for count in counts), context]
+
+    def tuning_texts(self, searched: str, held_out: str, tokens: tuple[int, int]) -> list[str]:
+        """The text that tunes a recipe, and then further parts of the held-out text, each as long as the first.
+
+        None of them repeats a passage of another, or of the first part.
+        """
+        step = tokens[1] + _RETOKENIZED
+        unscored = self._unscored(searched, ScoredText(held_out, tokens[1]))
+        found = [text_start(self._tokenizer, unscored, sum(tokens) + _RETOKENIZED)]
+        rest = text_start(self._tokenizer, held_out, 2 * _SPARE_TEXTS * step)
+        rest = without_passages(rest, [text_start(self._tokenizer, held_out, tokens[1]), found[0]])
+        while len(found) <= _SPARE_TEXTS and len(first_tokens(self._tokenizer, rest, step)) >= tokens[1]:
+            found.append(text_start(self._tokenizer, rest, step))
+            rest = without_passages(rest, found[-1:])
+        return found
+
+    def costs(
+        self,
+        folder: Path,
+        tensors: list[Candidate],
+        settings: Settings,
+        searched: str,
+        calibration: CalibrationText,
+        section: Calibration,
+        progress: Progress,
+    ) -> dict[str, Any]:
+        """For each tensor and format, the KL that it alone would cause; and the GGUF type that holds the checkpoint."""
+        model, sites = self._load(folder, tensors)
+        steering: dict[str, Floats] = {}
+        notices: list[str] = []
+        if steered := {tensor.name: sites[tensor.name] for tensor in tensors if tensor.steered}:
+            steering, notices = importances(self._squares(model, steered, calibration, section), steered)
+        assert section.context is not None
+        windows, whole = (
+            text_windows(self._tokenizer, text, section.tokens, section.context, PREFIXED, model)
+            for text in (self._unscored(searched, calibration.fidelity), searched)
+        )
+        if windows.fingerprint != whole.fingerprint:
+            notices.append("the held-out text repeats passages of the searched one, and the search left those out")
+        fisher, factor = _diagonal_fisher(model, sites, windows, lambda done: progress(done / 2))
+        kl, total, done = {}, sum(tensor.numel for tensor in tensors), 0
+        for tensor in tensors:
+            name, squares = tensor.name, fisher.pop(tensor.name)
+            found = _costs(sites[name], tensor, settings.effort, steering.get(name), squares)
+            kl[name] = {format: factor * cost for format, cost in found.items()}
+            progress((1 + (done := done + tensor.numel) / total) / 2)
+        if idle := [name for name, own in kl.items() if not any(own.values()) and own.keys() != {KEEP}]:
+            notices.append(f"the text cannot tell the formats of {len(idle)} weights apart, such as {idle[0]}")
+        return {"kl": kl, "notices": notices, "source_type": lossless_type(folder)}
+
+    def write_imatrix(
+        self, folder: Path, tensors: list[Candidate], text: CalibrationText, section: Calibration, path: Path
+    ) -> None:
+        """From the tokens that a suite calibrates on. `qbench gguf imatrix` tokenizes as llama.cpp does."""
+        steered = [tensor for tensor in tensors if tensor.steered]
+        squares = self._squares(*self._load(folder, steered), text, section)
+        entries, context = {str(tensor.file_name): squares[tensor.name] for tensor in steered}, section.context or 1
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_imatrix(
+            path, entries, datasets=["qbench search"], chunk_count=section.tokens // context, chunk_size=context
+        )
+
+    def _load(self, folder: Path, tensors: list[Candidate]) -> tuple[Any, dict[str, Site]]:
+        model, _ = loading.load_model(folder, None, self._device, self._trust)
+        check_causal(model)
+        entries, planned = (
+            {one.name: one for one in plan_model(each, None).entries} for each in (model, self._skeleton)
+        )
+        if name := min(entries.keys() ^ planned.keys(), default=None):
+            raise QbenchError(f"its config and its weights differ on whether {name} is tied. Correct config.json.")
+        return model, {tensor.name: site_of(model, entries[tensor.name]) for tensor in tensors}
+
+    def _unscored(self, text: str, scored: ScoredText | None) -> str:
+        return text if scored is None else without_passages(text, [text_start(self._tokenizer, *scored)])
+
+    def _squares(
+        self, model: Any, sites: dict[str, Site], text: CalibrationText, section: Calibration
+    ) -> dict[str, Squares]:
+        windows = calibration_windows(self._tokenizer, text, section, model)
+        return collect_squares(model, sites, importance.model_inputs(windows))
+
+
+def _diagonal_fisher(
+    model: Any, sites: dict[str, Site], windows: Windows, progress: Progress
+) -> tuple[dict[str, Tensor], float]:
+    """Rounding errors are independent from weight to weight as well, so these squares serve every format."""
+    squares = {name: torch.zeros_like(site.weight(), dtype=torch.float32) for name, site in sites.items()}
+
+    def see(name: str, gradient: Tensor) -> None:
+        squares[name].addcmul_(wide := gradient.float(), wide)
+
+    backpropagate(model, sites, windows.ids, see, progress, skip=windows.first)
+    return squares, 0.5 / scored_positions(windows.ids, windows.first)
+
+
+def _costs(
+    site: Site, tensor: Candidate, effort: str | None, steering: Floats | None, squares: Tensor
+) -> dict[str, float]:
+    """A format that cannot hold the weight's values is left out."""
+    weight, squares, found, fault = site.weight().contiguous(), squares.contiguous(), {}, None
+    if not squares.sum().isfinite():
+        raise QbenchError(f"{tensor.name}: its gradient is not finite. Check the weights, or use --device cpu.")
+    for name in tensor.sizes:
+        try:
+            packed = None if name == KEEP else encode(weight, with_effort(name, effort), steering, name=tensor.name)
+        except QbenchError as error:
+            fault = error
+            continue
+        errors = weight.new_zeros(1) if packed is None else packed.decode().sub_(weight).square_().mul_(squares)
+        found[name] = float(errors.sum())
+    if fault and not found:
+        raise fault
+    return found

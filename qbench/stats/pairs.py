@@ -1,0 +1,70 @@
+"""Differences between any two cells, on their stored samples."""
+
+import numpy as np
+
+from qbench.stats import intervals, scores
+from qbench.stats.intervals import transform
+from qbench.stats.metrics import FORWARD_METRICS, SPEEDUPS, log_rates
+from qbench.store.results import Cell, Metric
+from qbench.store.samples import SpeedSamples, WindowSamples
+
+_INCOMPARABLE = Metric(value=None, reason="the two were not measured on the same data, or on the same machine")
+
+
+def difference(cell: Cell, other: Cell, metric: str) -> Metric:
+    """cell - other, for `kl`, `<task>.<metric>` or a speed-up.
+
+    The two are within noise of each other when the interval holds 0. With no interval, nothing is known.
+    For `kl` and speed-ups the interval is that of the ratio, scaled: it settles the sign, and understates the spread.
+    """
+    level = other.value(metric)
+    if cell.value(metric) is None or level is None:
+        return Metric(value=None, reason=f"{metric} is missing")
+    if cell.rules != other.rules:
+        return Metric(value=None, reason="the two were measured under different versions of qbench's rules")
+    if metric == "kl":
+        return _kl_difference(cell.samples.fidelity, other.samples.fidelity, level)
+    if metric in SPEEDUPS and cell.samples.speed and other.samples.speed:
+        rate = FORWARD_METRICS.get(metric, metric).replace("speedup", "tps")
+        if cell.runtime != other.runtime:
+            return Metric(value=None, reason="each speed-up is over its own runtime's float model")
+        if other.scheme == "baseline":
+            return transform(cell.metrics[metric], lambda speedup: speedup - 1)
+        if cell.scheme == "baseline":
+            return transform(other.metrics[metric], lambda speedup: 1 - speedup)
+        return _speedup_difference(cell.samples.speed[0], other.samples.speed[0], rate, level)
+    for name, task in cell.samples.tasks.items():
+        key, twin = metric.removeprefix(f"{name}."), other.samples.tasks.get(name)
+        if key != metric and key in task.scores and twin is not None and twin.fingerprint == task.fingerprint:
+            return scores.delta(task.scores[key], twin.scores[key])
+    return _INCOMPARABLE
+
+
+def _kl_difference(own: WindowSamples | None, other: WindowSamples | None, level: float) -> Metric:
+    if own is None or other is None or own.fingerprint != other.fingerprint:
+        return _INCOMPARABLE
+    if not any(other.kl):
+        return intervals.mean_kl(own)
+    if not any(own.kl):
+        return transform(intervals.mean_kl(other), lambda kl: -kl)
+    # A hard window raises both KLs by about the same factor, so their ratio is the steady quantity.
+    if intervals.are_items(own):
+        ratio = intervals.classifier_kl_ratio(own.kl, other.kl)
+    else:
+        ratio = intervals.ratio_of_means(own.kl, other.kl, own.positions)
+    return transform(ratio, lambda factor: level * (factor - 1))
+
+
+def _speedup_difference(own: SpeedSamples, other: SpeedSamples, rate: str, level: float) -> Metric:
+    if own.loop != other.loop:
+        return Metric(value=None, reason="the two were timed in different loops")
+    if own.machine != other.machine or own.baseline is None or other.baseline is None:
+        return _INCOMPARABLE
+    if not (own.alternated and other.alternated):
+        change = intervals.unpaired_difference(log_rates(own, own.cell, rate), log_rates(other, other.cell, rate))
+    else:
+        change = intervals.unpaired_difference(
+            log_rates(own, own.cell, rate) - log_rates(own, own.baseline, rate),
+            log_rates(other, other.cell, rate) - log_rates(other, other.baseline, rate),
+        )
+    return transform(change, lambda log_ratio: level * np.expm1(log_ratio))

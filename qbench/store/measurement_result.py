@@ -1,0 +1,33 @@
+"""What one measurement of one cell leaves in the cache. A cell is assembled from these."""
+
+from typing import Any
+
+from qbench.store.samples import PlanRow, Record, Samples
+
+
+class Weights(Record):
+    plan: list[PlanRow]
+    quantize_seconds: float | None  # None: a file came quantized
+    file_bytes: int | None = None  # None: the cell has no file
+    unknown_error: str | None = None  # why some packed rows have no squared error
+    dtype: str
+    float_dtype: str | None = None
+    checkpoint_dtype: str | None = None
+    checkpoint_bytes: int | None = None
+    head: str | None = None
+    activations: str | None = None
+    kv_cache: str | None = None
+    kernels: dict[str, str] = {}
+
+
+class MeasurementResult(Record):
+    weights: Weights | None = None
+    samples: Samples = Samples()
+    protocol: dict[str, Any] = {}
+    notices: list[str] = []
+    kernels: dict[str, str] = {}  # format -> the path, asked once the work was done
+    kernel_faults: list[str] = []  # warnings of kernels that failed their check. With any, this is not cached
+    gave_up_at: float = 0.0  # the `max_seconds` under which timing ran out of rounds with a gate undecided
+    failure: str | None = None  # figures that are not finite, or a file's wrong metadata: it fails the cell
+    unavailable: str | None = None  # it cannot be measured here, which fails nothing
+    unpaired: str | None = None  # why it was taken without the baseline. It is then not cached

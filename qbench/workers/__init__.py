@@ -1,0 +1,1 @@
+"""Worker processes, which do everything that needs torch."""

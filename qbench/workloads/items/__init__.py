@@ -1,0 +1,1 @@
+"""Prepares and scores the items of classifiers and embedders, in a worker."""
