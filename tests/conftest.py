@@ -89,14 +89,10 @@ def _nf4_installed(tmp_path_factory):
 @pytest.fixture
 def site(_nf4_installed, tmp_path, monkeypatch):
     """A folder on the path of this process and of new ones, with the NF4 example installed in it."""
-    from qbench_quantizers.formats import registry
-
     site = shutil.copytree(_nf4_installed, tmp_path / "site")
     monkeypatch.syspath_prepend(site)
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
-    registry._plug_ins.cache_clear()
     yield site
-    registry._plug_ins.cache_clear()
     sys.modules.pop("qbench_nf4", None)
 
 

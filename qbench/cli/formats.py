@@ -4,7 +4,7 @@ from qbench.cli.progress import make_console
 from qbench.report.text import visible
 from qbench_quantizers.activations.formats import activation_names
 from qbench_quantizers.formats import all_formats, needs_importance
-from qbench_quantizers.planning.methods.registry import method_names
+from qbench_quantizers.planning.methods.registry import METHODS
 from qbench_quantizers.planning.mixes import ALIASES, MIXES
 from qbench_quantizers.planning.scheme import W8A8
 
@@ -31,7 +31,7 @@ def show_formats() -> None:
     console.print("\nformats for activations, kv_cache and matmuls", style="bold")
     console.print(f"{', '.join(activation_names())}; scaled for each token or block, or static, as in int8:static")
     console.print("\nmethods", style="bold")
-    console.print(visible(", ".join(method_names())))
+    console.print(visible(", ".join(METHODS.names())))
     console.print(
         "\nAs a scheme, a mix's name means the mix. Any other format's name packs every matmul weight but the head."
         "\nOptions follow a colon: int4:group=64, fp8:scale=block, mx4:element=e3m0, q4_k_m:effort=high."

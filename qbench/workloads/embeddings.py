@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from qbench.workloads import Feed
 from qbench.workloads.classifiers import Texts
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.formats.base import require_choice
+from qbench_quantizers.common.options import require_choice
 
 _Floats = NDArray[np.float32]
 _HELD_AT_A_TIME = 1 << 22  # distances

@@ -13,7 +13,7 @@ from qbench.testing._checks import CHECKS
 from qbench_kernels import core
 from qbench_kernels.layouts import GGML_BLOCKS
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.formats import all_formats, fitting_format, format_names, get_format, needs_importance, registry
+from qbench_quantizers.formats import all_formats, fitting_format, format_names, get_format, needs_importance
 from qbench_quantizers.packed import encode
 from qbench_quantizers.planning.mixes import ModelFacts
 from synthetic_gguf import llama_quantize_types, write_gguf
@@ -42,10 +42,8 @@ def install(tmp_path, monkeypatch):
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: coarse-format\nVersion: 1\n")
         (info / "entry_points.txt").write_text("\n".join(["[qbench.formats]", *lines]))
         monkeypatch.syspath_prepend(tmp_path)
-        registry._plug_ins.cache_clear()
 
     yield install_with
-    registry._plug_ins.cache_clear()
     sys.modules.pop("coarse_format", None)
 
 

@@ -44,10 +44,8 @@ def _installed(tmp_path, monkeypatch):
     points = [f"{name.lower()} = outside_methods:{name}" for name in ("Clipped", "Peaks", "Floats", "Idle", "Missing")]
     (info / "entry_points.txt").write_text("\n".join(["[qbench.methods]", *points]))
     monkeypatch.syspath_prepend(tmp_path)
-    registry.plug_ins.cache_clear()
     yield
     sys.modules.pop("outside_methods", None)
-    registry.plug_ins.cache_clear()
     registry.steps_of.cache_clear()
 
 

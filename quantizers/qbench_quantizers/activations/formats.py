@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from qbench_kernels.elements import E2M1, E2M3, E3M2, E4M3, E5M2, Element
 from qbench_kernels.rounding import OCP_RULES
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
-from qbench_quantizers.common.options import family_of, given_options
-from qbench_quantizers.formats.base import canonical_name, require_choice
+from qbench_quantizers.common.options import canonical_name, family_of, given_options, require_choice
 from qbench_quantizers.granularity import ROW, TENSOR, Tile, parse_tile
 
 # In place of a format: the input must arrive quantized, and is not rounded again.

@@ -1,13 +1,14 @@
 """Wording shared by error messages."""
 
 import difflib
+import reprlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from qbench_kernels.errors import QbenchError
 
-__all__ = ["QbenchError", "at", "did_you_mean"]
+__all__ = ["QbenchError", "at", "described", "did_you_mean"]
 
 
 @contextmanager
@@ -17,6 +18,11 @@ def at(*place: str | Path) -> Iterator[None]:
         yield
     except QbenchError as error:
         raise QbenchError(": ".join(map(str, (*place, error)))) from None
+
+
+def described(value: object) -> str:
+    """A wrong value as a message names it, such as "the int 3"."""
+    return "None" if value is None else f"the {type(value).__name__} {reprlib.repr(value)}"
 
 
 def did_you_mean(word: str, choices: Iterable[str], count: int = 1) -> str:

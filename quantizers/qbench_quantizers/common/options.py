@@ -1,6 +1,6 @@
-"""Reads texts of the form `family:key=value,...`, in which a switch may stand alone."""
+"""Reads and writes names with options: `family:key=value,...`. A true-or-false key alone means true."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
@@ -38,3 +38,16 @@ def given_options(text: str, examples: Mapping[str, object]) -> dict[str, Any]:
             example = f"{family}:{key}={examples[key]}".lower()
             raise QbenchError(f'{family}: {key} is "{value}". Give {expected}, as in "{example}".') from None
     return values
+
+
+def require_choice(family: str, option: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise QbenchError(
+            f'{family}: unknown {option} "{value}".{did_you_mean(value, choices)} Use one of: {", ".join(choices)}.'
+        )
+
+
+def canonical_name(family: str, **options: tuple[object, object]) -> str:
+    """`family:key=value,...` from each option's (value, default), leaving out the defaults."""
+    chosen = ",".join(f"{key}={value}" for key, (value, default) in options.items() if value != default)
+    return f"{family}:{chosen}" if chosen else family

@@ -1,7 +1,6 @@
 """What a format is, and the implementation that the built-in ones share."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -9,9 +8,8 @@ from qbench_kernels import decoding, encoding
 from qbench_kernels.encoding import Floats, Peak, Planes
 from qbench_kernels.layouts import Layout
 from qbench_kernels.rounding import Rounding, resolve
-from qbench_quantizers.common.errors import QbenchError, did_you_mean
 
-__all__ = ["Floats", "Format", "KernelFormat", "Planes", "canonical_name", "needs_importance", "require_choice"]
+__all__ = ["Floats", "Format", "KernelFormat", "Planes", "needs_importance"]
 
 _DEFAULT_ROUNDING = Rounding()
 
@@ -93,16 +91,3 @@ class KernelFormat:
 def needs_importance(format: Format) -> bool:
     """Whether the format cannot encode without an importance. One that says nothing can."""
     return bool(getattr(format, "needs_importance", False))
-
-
-def require_choice(family: str, option: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise QbenchError(
-            f'{family}: unknown {option} "{value}".{did_you_mean(value, choices)} Use one of: {", ".join(choices)}.'
-        )
-
-
-def canonical_name(family: str, **options: tuple[object, object]) -> str:
-    """`family:key=value,...` from each option's (value, default), leaving out the defaults."""
-    chosen = ",".join(f"{key}={value}" for key, (value, default) in options.items() if value != default)
-    return f"{family}:{chosen}" if chosen else family

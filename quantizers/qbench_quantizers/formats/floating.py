@@ -1,7 +1,8 @@
 """Small floats that fit any width."""
 
 from qbench_kernels.layouts import TILE, layout
-from qbench_quantizers.formats.base import Format, KernelFormat, canonical_name, require_choice
+from qbench_quantizers.common.options import canonical_name, require_choice
+from qbench_quantizers.formats.base import Format, KernelFormat
 
 # scale: (the layout's suffix, what shares a scale, the same in short)
 _FP8_SCALES = {

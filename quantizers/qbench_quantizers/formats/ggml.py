@@ -8,7 +8,8 @@ from qbench_kernels.blocks import BLOCK_TYPES, BlockType
 from qbench_kernels.encoding import NEED_IMPORTANCE
 from qbench_kernels.layouts import layout
 from qbench_kernels.refitting import REACHES, refit
-from qbench_quantizers.formats.base import Floats, Format, KernelFormat, Planes, require_choice
+from qbench_quantizers.common.options import require_choice
+from qbench_quantizers.formats.base import Floats, Format, KernelFormat, Planes
 
 NORMAL, HIGH = EFFORTS = ("normal", "high")
 _IGNORE_IMPORTANCE = ("q8_0", "tq1_0", "tq2_0", "ggml_mxfp4")

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from qbench_kernels.integers import Integers
 from qbench_kernels.layouts import layout
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.formats.base import Format, KernelFormat, canonical_name
+from qbench_quantizers.common.options import canonical_name
+from qbench_quantizers.formats.base import Format, KernelFormat
 from qbench_quantizers.granularity import ROW, Tile, parse_tile
 
 

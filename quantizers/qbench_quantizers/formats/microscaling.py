@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from qbench_kernels.layouts import layout
 from qbench_kernels.rounding import MX4_RULES, OCP_RULES, Rounding
-from qbench_quantizers.formats.base import Format, KernelFormat, canonical_name, require_choice
+from qbench_quantizers.common.options import canonical_name, require_choice
+from qbench_quantizers.formats.base import Format, KernelFormat
 
 NVFP4 = KernelFormat(
     name="nvfp4",

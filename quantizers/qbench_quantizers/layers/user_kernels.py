@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Self, overload
 
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.plug_ins import GROUPS, entry_points
 from qbench_quantizers.formats import Format, get_format
-
-# Each entry point names a module that registers kernels when it is imported.
-ENTRY_POINT_GROUP = "qbench.kernels"
 
 # op: what its kernels and their predicates are called with
 OPS = {
@@ -210,9 +208,7 @@ def load_plug_ins() -> None:
     if _plug_ins_loaded:
         return
     _plug_ins_loaded = True
-    from importlib import metadata
-
-    for point in sorted(metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.name):
+    for point in entry_points("kernel"):
         try:
             point.load()
         except Exception as error:
@@ -224,13 +220,11 @@ def warn_if_left_behind() -> None:
     """For a run in worker processes, which have only the kernels that installed packages register."""
     if not KERNELS:
         return
-    from importlib import metadata
-
-    packages = {point.module.partition(".")[0] for point in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    group, packages = GROUPS["kernel"], {point.module.partition(".")[0] for point in entry_points("kernel")}
     every = (kernel for kernels in KERNELS.values() for kernel in kernels)
     if names := sorted({kernel.name for kernel in every if kernel.package not in packages}):
         warnings.warn(
             f"the kernels {', '.join(names)} are registered in this process only, and a suite's cells run in others. "
-            f'To measure them, install their module under the entry-point group "{ENTRY_POINT_GROUP}".',
+            f'To measure them, install their module under the entry-point group "{group}".',
             stacklevel=3,
         )

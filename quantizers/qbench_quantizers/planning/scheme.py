@@ -10,9 +10,9 @@ from typing import Any
 from qbench_kernels.encoding import NEED_IMPORTANCE
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
 from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
+from qbench_quantizers.common.options import family_of, given_options
 from qbench_quantizers.formats import format_names, get_format
 from qbench_quantizers.formats.ggml import EFFORTS, NORMAL
-from qbench_quantizers.formats.registry import parse_options
 from qbench_quantizers.planning.matching import Pattern, parse_match
 from qbench_quantizers.planning.methods import choice
 from qbench_quantizers.planning.mixes import ALIASES, MIXES
@@ -236,11 +236,11 @@ def _mix_names() -> list[str]:
 
 def is_mix(text: str) -> bool:
     """Whether, as a scheme, this lower-case name means a mix."""
-    return text.partition(":")[0].strip() in (*MIXES, *ALIASES)
+    return family_of(text) in (*MIXES, *ALIASES)
 
 
 def _is_format(text: str) -> bool:
-    return text.partition(":")[0].strip() in format_names()
+    return family_of(text) in format_names()
 
 
 def _parse_name(spec: str, name: str | None) -> Scheme:
@@ -260,8 +260,7 @@ def _parse_name(spec: str, name: str | None) -> Scheme:
 
 def _read_mix(text: str) -> tuple[str, str | None]:
     """The mix and its effort, which is its only option."""
-    family, colon, options = (part.strip() for part in text.partition(":"))
-    values = parse_options(family, options, {"effort": NORMAL}) if colon else {}
+    family, values = family_of(text), given_options(text, {"effort": NORMAL})
     return ALIASES.get(family, family), _parse_choice(values, "effort", EFFORTS)
 
 

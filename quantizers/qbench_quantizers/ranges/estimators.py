@@ -4,7 +4,6 @@ They work on numpy, in memory that does not grow with the stream, and import no 
 """
 
 import functools
-import inspect
 import reprlib
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -12,14 +11,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from qbench_quantizers.activations.formats import ActivationFormat, activation_format
-from qbench_quantizers.common import plug_ins
-from qbench_quantizers.common.errors import QbenchError, did_you_mean
-from qbench_quantizers.common.options import family_of, given_options
-from qbench_quantizers.formats.base import canonical_name
+from qbench_quantizers.common.errors import QbenchError, described
+from qbench_quantizers.common.options import family_of
+from qbench_quantizers.common.plug_ins import Registry
 from qbench_quantizers.ranges.histogram import Histogram, Values, quantile
 from qbench_quantizers.ranges.searches import least_divergence, least_error
 
-ENTRY_POINT_GROUP = "qbench.estimators"
 MINMAX = "minmax"
 
 # One histogram has the most bins. A quantizer with many groups shares _ALL_BINS out, down to the least.
@@ -117,27 +114,28 @@ class Entropy(_Counting):
         return least_divergence(histogram, group, format)
 
 
-_BUILT_IN: dict[str, Callable[..., Estimator]] = {
-    MINMAX: MinMax,
-    "smoothed": Smoothed,
-    "percentile": Percentile,
-    "mse": MinimumError,
-    "entropy": Entropy,
-}
+_ESTIMATORS = Registry[Estimator](
+    "estimator",
+    {MINMAX: MinMax, "smoothed": Smoothed, "percentile": Percentile, "mse": MinimumError, "entropy": Entropy},
+)
 
 
 def estimator_name(text: object) -> str:
     """The canonical spelling of a text such as "percentile:percent=99.9"."""
-    family, _, defaults, given = _parse(text)
-    return canonical_name(family, **{key: (given.get(key, value), value) for key, value in defaults.items()}).lower()
+    if not isinstance(text, str):
+        raise QbenchError(
+            f'expected an estimator\'s name, such as "{MINMAX}", not {described(text)}. '
+            "For your own, give `estimate_ranges` the class, since each quantizer needs its own instance."
+        )
+    _check_maker(functools.partial(_ESTIMATORS.get, text), family_of(text))
+    return _ESTIMATORS.parse(text)[0]
 
 
 def estimator_maker(estimator: object) -> Callable[[], Estimator]:
-    """From a name, or from a class or function that makes an estimator."""
-    if isinstance(estimator, str) or not callable(estimator):
-        _, make, _, given = _parse(estimator)
-        return functools.partial(make, **given)
-    _try(estimator, getattr(estimator, "__name__", "the estimator"))
+    """A function that makes a new estimator, from a name or from the user's own class or function."""
+    if not callable(estimator):
+        return functools.partial(_ESTIMATORS.get, estimator_name(estimator))
+    _check_maker(estimator, getattr(estimator, "__name__", "the estimator"))
     return estimator
 
 
@@ -157,22 +155,7 @@ def estimated_range(estimator: Estimator, format: ActivationFormat | str, groups
     )
 
 
-def _parse(text: object) -> tuple[str, Callable[..., Estimator], dict[str, object], dict[str, object]]:
-    if not isinstance(text, str):
-        raise QbenchError(
-            f'expected an estimator\'s name, such as "{MINMAX}", not the {type(text).__name__} {reprlib.repr(text)}. '
-            "For your own, give `estimate_ranges` the class, since each quantizer needs its own instance."
-        )
-    family = family_of(text)
-    make = _BUILT_IN.get(family) or _plug_in(family)
-    parameters = inspect.signature(make).parameters.values()
-    defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
-    given = given_options(text, defaults)
-    _try(functools.partial(make, **given), family)
-    return family, make, defaults, given
-
-
-def _try(make: Callable[[], object], name: str) -> None:
+def _check_maker(make: Callable[[], object], name: str) -> None:
     remedy = "An estimator is made with no arguments, and has observe(values) and range(format)."
     try:
         made = make()
@@ -182,12 +165,3 @@ def _try(make: Callable[[], object], name: str) -> None:
         raise QbenchError(f"{name} lacks {' and '.join(missing)}. {remedy}")
     if make() is made:
         raise QbenchError(f"{name} returns the same object each time. Return a new one: each quantizer needs its own.")
-
-
-def _plug_in(family: str) -> Callable[..., Estimator]:
-    points = plug_ins.installed(ENTRY_POINT_GROUP)
-    if family not in points:
-        names = [*_BUILT_IN, *points]
-        raise QbenchError(f'unknown estimator "{family}".{did_you_mean(family, names)} Use one of: {", ".join(names)}.')
-    make: Callable[..., Estimator] = plug_ins.load("estimator", points[family])
-    return make

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from qbench_quantizers.activations.state import is_quantizer, restore_activations
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.plug_ins import UnknownNameError
 from qbench_quantizers.formats import get_format
-from qbench_quantizers.formats.registry import UnknownFormatError
 from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.kinds import Use
 from qbench_quantizers.methods.transforms import restore_transform
@@ -188,7 +188,7 @@ def _read_packed(
             parts = shards.under(f"{name}/transform/")
             weight.transform = restore_transform(record.transform, parts, tuple(record.shape), device)
     except QbenchError as error:
-        hint = " If it is a plug-in's, install that." * isinstance(error, UnknownFormatError)
+        hint = " If it is a plug-in's, install that." * isinstance(error, UnknownNameError)
         raise QbenchError(f"{name}: {error}{hint}") from None
     return weight
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.options import require_choice
 from qbench_quantizers.formats import Format
-from qbench_quantizers.formats.base import KernelFormat, require_choice
+from qbench_quantizers.formats.base import KernelFormat
 from qbench_quantizers.formats.ggml import block_type_of
 
 if TYPE_CHECKING:
