@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qbench.store.cache import Cache, digest
-from qbench.store.files import user_path
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.planning.scheme import Scheme
 

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from qbench.store.cache import Cache, digest
 from qbench_quantizers import checkpoint
 from qbench_quantizers.checkpoint.companions import VOCABULARIES
 from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from qbench_quantizers.common.atomic import atomic_folder
 from qbench_quantizers.common.errors import QbenchError
 
 _OF_A_TOKENIZER = (*VOCABULARIES, "merges.txt", "*.codes", "tokenizer*.json", "*tokens*.json")
@@ -24,22 +24,19 @@ def keep_merged(name: str, fingerprint: str, cache: Cache, write: Callable[[Path
     key = digest("merged", name, fingerprint, cache.files_digest(code, [Path(__file__), *code.glob("*.py")]))
     entry = cache.folder / "merged" / key
     # Named as the model is, since an export takes its name from the folder.
-    folder, draft = entry / (Path(name).name.strip(".") or "model"), entry.with_name(f".{uuid.uuid4().hex}.partial")
+    folder = entry / (Path(name).name.strip(".") or "model")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(entry.with_suffix(".lock")):
             if not (folder.is_dir() and cache.get(key) == _content(folder, cache)):
-                (draft / folder.name).mkdir(parents=True)
-                write(draft / folder.name)
-                shutil.rmtree(entry, ignore_errors=True)
-                draft.rename(entry)
+                with atomic_folder(entry) as scratch:
+                    (scratch / folder.name).mkdir()
+                    write(scratch / folder.name)
                 cache.put(key, _content(folder, cache))
     except OSError as error:
         raise QbenchError(
             f"{entry.parent}: cannot write the merged model: {error.strerror}. Set QBENCH_CACHE to move the cache."
         ) from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     return folder
 
 

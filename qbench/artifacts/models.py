@@ -25,7 +25,6 @@ from qbench.artifacts.model_files import (
 )
 from qbench.data.hub import Hub, HubError, describe_failure, is_offline
 from qbench.store.cache import Cache, digest
-from qbench.store.files import user_path, write_text
 from qbench.store.results import SEQ2SEQ, TORCH
 from qbench.store.suite_schema import Data
 from qbench_quantizers.checkpoint.files import (
@@ -39,7 +38,9 @@ from qbench_quantizers.checkpoint.files import (
     read_table,
     weight_names,
 )
+from qbench_quantizers.common.atomic import write_text
 from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.planning.third_party import Checkpoint
 from qbench_quantizers.saving.manifest import MANIFEST
 

@@ -31,7 +31,7 @@ def convert(
 ) -> None:
     """Write a GPT-2, Llama, Mistral, Qwen2 or Qwen3 checkpoint as a GGUF file."""
     from qbench.report.text import size
-    from qbench.store.files import user_path
+    from qbench_quantizers.common.files import user_path
 
     if (type := outtype.lower()) not in _TYPES:
         raise QbenchError(
@@ -61,8 +61,8 @@ def imatrix(
     """Measure an importance matrix on a text, for `qbench gguf quantize` or llama-quantize."""
     from qbench.cli.texts import read_option
     from qbench.report.text import counted
-    from qbench.store.files import user_path
     from qbench.store.suite_schema import USUAL_CONTEXT
+    from qbench_quantizers.common.files import user_path
     from qbench_quantizers.gguf.quantizing.request import parse_device
 
     path, device = _output(out, user_path(text)), parse_device(device)
@@ -76,8 +76,7 @@ def imatrix(
 
 
 def _output(out: str, *inputs: Path) -> Path:
-    from qbench.store.files import user_path
-    from qbench_quantizers.gguf.files import check_output
+    from qbench_quantizers.common.files import check_output, user_path
 
     check_output(user_path(out), inputs)
     return user_path(out).absolute()

@@ -17,12 +17,13 @@ from qbench.protocols.inputs import DataAccess, TaskRequest
 from qbench.report.text import sentence
 from qbench.stats.intervals import positive_mean
 from qbench.store.cache import Cache, digest
-from qbench.store.files import check_writable, user_path
+from qbench.store.files import check_writable
 from qbench.store.outputs import discard_previous, set_aside
 from qbench.store.suite_schema import Fidelity, Tasks
 from qbench.suite.load import Suite, find_tasks, task_requests
 from qbench.workers.calls import Worker
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.gguf.quantizing.request import parse_device
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.planning.third_party import Checkpoint

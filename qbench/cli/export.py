@@ -45,9 +45,9 @@ def export(
     from qbench.cli.workloads import as_listed
     from qbench.execute.engine import checked_data_dir
     from qbench.report.text import size
-    from qbench.store.files import user_path
     from qbench.suite.messages import at
-    from qbench_quantizers.export.destinations import GGUF, ONNX, check_destination, drafting_folder, parse_target
+    from qbench_quantizers.common.files import user_path
+    from qbench_quantizers.export.destinations import GGUF, ONNX, check_destination, export_folder, parse_target
     from qbench_quantizers.gguf.quantizing.request import parse_device
 
     with at("--to"):
@@ -84,9 +84,9 @@ def export(
     listed_dtype, listed_revision = as_listed(model, suite)
 
     # A worker that is stopped cannot clear up, so a folder's draft is this process's.
-    drafting = nullcontext(path.absolute()) if target == GGUF else drafting_folder(path)
+    output = nullcontext(path.absolute()) if target == GGUF else export_folder(path)
     with (
-        drafting as draft,
+        output as draft,
         checkpoints.working(model, revision or listed_revision, trust_remote_code) as (worker, name, fetch),
     ):
         settings = (dtype or listed_dtype, device, not no_tokenizer, partial, replaces, trust_remote_code)

@@ -10,13 +10,13 @@ from qbench.data.sources import data_roots
 from qbench.execute.workloads import INSPECTOR
 from qbench.protocols.inputs import ItemsRequest, Setup
 from qbench.report.text import size
-from qbench.store.files import user_path
 from qbench.store.results import SEQ2SEQ
 from qbench.suite.load import Suite
 from qbench.suite.workloads import fit_scheme
 from qbench.workers.calls import Worker
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.onnx.graph.files import check_destination, read_model, side_file
 from qbench_quantizers.planning.scheme import Scheme, for_onnx
 

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
-from qbench.store.files import read_text, user_path
+from qbench.store.files import read_text
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.common.expressions import Expression
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.gguf.container.file_types import (
     COPY,
     FILE_TYPES,

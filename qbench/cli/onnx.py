@@ -125,7 +125,7 @@ def _show(result: Any, style: Style, lines: Callable[[Any], Iterable[str]]) -> N
 def _destination(models: list[Path], output: Path | None) -> Path | None:
     """For several models a folder, which is made if need be."""
     from qbench.onnx._outputs import output_path
-    from qbench_quantizers.gguf.files import writing
+    from qbench_quantizers.common.files import writing
     from qbench_quantizers.onnx.graph.files import check_destination
 
     if len(models) == 1:

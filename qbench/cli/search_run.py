@@ -27,10 +27,11 @@ from qbench.search.survey import Survey
 from qbench.search.texts import Texts, builtin_texts, split_text
 from qbench.search.trials import Trials
 from qbench.store.cache import Cache
-from qbench.store.files import as_argument, user_path
+from qbench.store.files import as_argument
 from qbench.store.housekeeping import in_use
 from qbench.store.suite_schema import BUILTIN_TEXT
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.gguf.quantizing.request import parse_device
 
 _FOR_GGUF = (recipe.SCRIPT, recipe.TYPES, recipe.IMATRIX_FILE)

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from qbench.artifacts.models import model_ref
 from qbench.cli.lines import print_lines
-from qbench.store.files import as_argument, relative_to, user_path, write_text
+from qbench.store.files import as_argument, relative_to
 from qbench.suite.writing import toml_value
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import write_text
+from qbench_quantizers.common.files import user_path
 
 
 def write_starter(file: str, model: str) -> None:

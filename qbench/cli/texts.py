@@ -10,12 +10,12 @@ from qbench.data.sources import data_roots
 from qbench.data.text import read_source, text_request
 from qbench.protocols.inputs import DataAccess, TaskRequest
 from qbench.store.cache import Cache
-from qbench.store.files import user_path
 from qbench.store.suite_schema import BUILTIN_TEXT, Calibration, Fidelity
 from qbench.suite.load import Suite
 from qbench.suite.messages import at
 from qbench.workers.calls import Worker
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.planning.scheme import Scheme
 
 PREPARE_DATA = "qbench.backends.torch.preflight:prepare_data"

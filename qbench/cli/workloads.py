@@ -7,12 +7,12 @@ from qbench.artifacts.models import ModelRef, fetcher, model_ref
 from qbench.data.sources import DataRoots
 from qbench.protocols.inputs import DataAccess, Setup
 from qbench.store.cache import Cache
-from qbench.store.files import user_path
 from qbench.suite.load import Suite
 from qbench.suite.messages import at
 from qbench.suite.workloads import own_form
 from qbench.workers.calls import Worker
 from qbench.workloads.registry import workload_name
+from qbench_quantizers.common.files import user_path
 
 
 def find_model(model: str, revision: str | None, suite: Suite | None, trust_remote_code: bool) -> ModelRef:

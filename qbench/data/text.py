@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from qbench.data import python_docs
-from qbench.store.files import read_text, user_path
+from qbench.store.files import read_text
 from qbench.store.suite_schema import BUILTIN_TEXT, Calibration, DatasetText, Fidelity
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 
 # Tokens average about four characters, and those of indented code under ten. The rest is for long runs of spaces.
 _CHARACTERS_IN_A_TOKEN, _SPARE_CHARACTERS = 32, 1 << 20

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from qbench.execute.engine import Options, Run
 from qbench.execute.listener import Listener
-from qbench.store.files import user_path
 from qbench.store.results import Results
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 
 StrPath = str | os.PathLike[str]
 

@@ -1,7 +1,5 @@
 """Files that are made from a float model once, and kept in the cache for all its cells."""
 
-import shutil
-import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -14,7 +12,7 @@ from qbench.execute.workloads import WRITE_CELL, setup_of
 from qbench.store.cache import Cache, digest
 from qbench.store.measurement_result import MeasurementResult
 from qbench.workers.calls import Worker
-from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import atomic_folder
 from qbench_quantizers.planning.methods.choice import IMATRIX
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
 
@@ -68,16 +66,9 @@ class Derived:
 
     def keep_calibrated(self, job: Job, worker: Worker, weights: MeasurementResult) -> None:
         folder = self._calibrated_folder(job)
-        scratch = folder.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
+        with atomic_folder(folder) as scratch:
             worker.request("save", scratch)
             record = {"content": self._folder_digest(scratch), "weights": weights.model_dump(mode="json")}
-            shutil.rmtree(folder, ignore_errors=True)
-            scratch.rename(folder)
-        except OSError as error:
-            raise QbenchError(f"{folder}: cannot write the folder: {error.strerror}.") from None
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
         self._cache.put(digest("calibrated", folder.name), record)
 
     def _calibrated_folder(self, job: Job) -> Path:

@@ -25,7 +25,6 @@ from qbench.gates.speed import SpeedJudge, enough_rounds
 from qbench.gates.targets import applies
 from qbench.report.local_paths import with_paths_from
 from qbench.store.cache import Cache, digest
-from qbench.store.files import user_path
 from qbench.store.housekeeping import in_use
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import (
@@ -45,6 +44,7 @@ from qbench.suite.workloads import quality_metrics, sections_for
 from qbench.workers.calls import Worker
 from qbench.workers.client import ForkServer, WorkerError
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.gguf.quantizing.request import parse_device
 from qbench_quantizers.layers.user_kernels import warn_if_left_behind
 

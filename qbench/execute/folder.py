@@ -8,12 +8,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from qbench.report.files import check_replaceable, remove_reports, write_reports
-from qbench.store.files import replacing, user_path
 from qbench.store.housekeeping import remove_abandoned
 from qbench.store.outputs import discard_previous, previous, set_aside
 from qbench.store.results import FILE_NAME, NewerFormatError, Results, load_results, results_file, save_results
 from qbench.suite.load import find_suite
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import atomic_file
+from qbench_quantizers.common.files import user_path
 
 _OWNER = ".suite"  # holds the suite's path from the folder. results.json may be published, and so does not
 
@@ -75,7 +76,7 @@ class ResultsFolder:
     def _claim(self) -> None:
         if self._owner() != self._suite.resolve():
             self._refuse_namesake()  # it may have finished since this run began
-            with replacing(self.path / _OWNER) as draft:
+            with atomic_file(self.path / _OWNER) as draft:
                 draft.write_bytes(os.fsencode(os.path.relpath(self._suite.resolve(), self.path.resolve())))
 
     def _refuse_namesake(self) -> None:

@@ -9,7 +9,7 @@ from qbench.explain.findings import Explanation
 from qbench.report import text
 from qbench.report.heat import Spot, heat_map
 from qbench.report.page import render
-from qbench.store.files import write_text
+from qbench_quantizers.common.atomic import write_text
 
 PAGE, DATA = "explain.html", "explain.json"
 _ON_TOP = 15

@@ -17,7 +17,8 @@ from qbench.workloads.classifiers import TextClassification
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
-from qbench_quantizers.onnx.graph.files import drafting, read_model
+from qbench_quantizers.common.atomic import atomic_output
+from qbench_quantizers.onnx.graph.files import read_model
 from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
 from qbench_quantizers.onnx.running.signature import random_feeds
 from qbench_quantizers.planning.scheme import Scheme
@@ -63,7 +64,7 @@ def write(setup: Setup, scheme: Scheme, out: Path, head: str | None, partial: bo
     workload = get_workload(named) if named else _EachToken(head or "AutoModelForCausalLM")
     if not partial:
         _check_whole(setup, workload)
-    with drafting(out) as draft:
+    with atomic_output(out) as draft:
         notices = write_file(setup, workload, scheme, draft).notices + [_NO_CACHE] * (not (named or head))
         written = read_model(draft)
         (feed,) = random_feeds(written.proto.graph, 1, tokens=8)

@@ -13,9 +13,9 @@ from pydantic_core import from_json
 from qbench.leaderboard.plans import PlanLine, PlanShelf
 from qbench.report import text
 from qbench.report.local_paths import without_local_paths
-from qbench.store.files import user_path
 from qbench.store.results import FORMAT_VERSION, Results, check_file, load_results, results_file
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 
 KIND = "qbench-leaderboard"
 

@@ -1,18 +1,18 @@
 """Writes the leaderboard's files, all or none."""
 
 import gc
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from qbench.leaderboard import exports
 from qbench.leaderboard.board import Board, build_board
 from qbench.leaderboard.page import GENERATOR, render_html
 from qbench.leaderboard.reading import KIND
-from qbench.store.files import replacing
 from qbench.store.results import results_file
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import write_files
+from qbench_quantizers.common.files import same_file
 
 PAGE = "index.html"
 _FILES = (PAGE, "leaderboard.json", "leaderboard.csv", "leaderboard.md", ".nojekyll")
@@ -35,26 +35,19 @@ def write_leaderboard(paths: Sequence[Path], folder: Path) -> Board:
             exports.render_markdown(board).encode(),
             b"",
         )
-    # Each takes its name on leaving the stack, so none does before all are on disk, and the page is the last.
-    with ExitStack() as stack:
-        for name, content in zip(_FILES, contents, strict=True):
-            with stack.enter_context(replacing(folder / name)).open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+    write_files({folder / name: content for name, content in zip(_FILES, contents, strict=True)})
     return board
 
 
 def _check_targets(inputs: list[Path], folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise QbenchError(f"--out {folder}: this is a file. Name a folder.")
-    inputs = [file for file in inputs if file.exists()]
     for target in (folder / name for name in _FILES):
         if not target.exists():
             continue
         if target.is_dir():
             raise QbenchError(f"--out {folder}: {target.name} is a folder there. Choose another --out.")
-        if any(map(target.samefile, inputs)):
+        if same_file(target, inputs):
             raise QbenchError(f"--out {folder}: its {target.name} is one of the inputs. Choose another --out.")
         with target.open("rb") as file:
             start = file.read(1024)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench.store.files import user_path
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.onnx.graph.files import Model
 from qbench_quantizers.onnx.running.feeds import Feeds, read_feeds
 from qbench_quantizers.onnx.running.images import Normalization

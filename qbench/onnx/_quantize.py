@@ -12,8 +12,9 @@ from qbench.onnx._arguments import Moments, PathLike, Samples, as_path, feeds_of
 from qbench.onnx._held_out import hold_out
 from qbench.onnx._outputs import check_own_output, output_path, remember_output
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import atomic_output
 from qbench_quantizers.common.errors import at
-from qbench_quantizers.onnx.graph.files import Model, check_destination, drafting, read_model
+from qbench_quantizers.onnx.graph.files import Model, check_destination, read_model
 from qbench_quantizers.onnx.graph.graphs import all_nodes, opset_of
 from qbench_quantizers.onnx.graph.preparing import normalize
 from qbench_quantizers.onnx.quantizing.packing import pack, plan_model
@@ -75,7 +76,7 @@ def quantize(
         planned = _plan(original, format, choices, least)
         packed = original.copy()
         plan = pack(packed, planned, calibration, ranges)
-    with drafting(out) as draft:
+    with atomic_output(out) as draft:
         packed.save(draft)
         del packed
         written = read_model(draft)

@@ -8,10 +8,10 @@ from qbench.report.local_paths import without_local_paths
 from qbench.report.markdown import render_markdown
 from qbench.report.page import render_html
 from qbench.report.spreadsheet import render_csv
-from qbench.store.files import write_text
 from qbench.store.outputs import previous
 from qbench.store.results import FILE_NAME, Results
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import write_text
 
 CSV, MARKDOWN, PAGE = "results.csv", "report.md", "report.html"
 _MARKS = {CSV: b"id,model,scheme,status,", MARKDOWN: b"# qbench report: ", PAGE: b"<title>qbench report: "}

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.text import Text
 
 from qbench.report.text import listed, visible
-from qbench.store.files import write_text
 from qbench.store.results import RANDOM, Cell
+from qbench_quantizers.common.atomic import write_text
 
 STATUS_STYLES = {"passed": "green", "failed": "red", "error": "red", "inconclusive": "yellow", "skipped": "yellow"}
 

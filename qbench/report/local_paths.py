@@ -6,8 +6,8 @@ from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any
 
-from qbench.store.files import user_path
 from qbench.store.results import Cell, Results
+from qbench_quantizers.common.files import user_path
 
 _ROOT = r"(?:~[\w.-]*|\.\.|file://)?/"
 # A folder's name may hold spaces, but not the punctuation that ends a clause.

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,12 @@ from typing import Any
 from qbench.artifacts.models import ModelRef
 from qbench.report.text import visible
 from qbench.search.survey import Lengths
-from qbench.store.files import check_writable, relative_to, replacing
+from qbench.store.files import check_writable, relative_to
 from qbench.store.outputs import discard_previous, set_aside
 from qbench.suite.writing import toml_key, toml_table, toml_value
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import write_files
+from qbench_quantizers.common.files import same_file
 
 SEARCHED = "searched"
 _MARK = "# Written by qbench search:"
@@ -51,7 +52,7 @@ class Destination:
         earlier = self.earlier_files()
         for path in (self.path, *map(self.beside, suffixes)):
             check_writable(path)
-            if path.exists() and any(path.samefile(one) for one in inputs):
+            if same_file(path, inputs):
                 raise QbenchError(f"{path} is one of the inputs, and would be replaced. Give -o another name.")
             if path.exists() and path.stat().st_size and not (overwrite or path in earlier):
                 raise QbenchError(
@@ -59,16 +60,14 @@ class Destination:
                 )
 
     def write(self, suite: str, contents: Mapping[str, bytes], inputs: Sequence[Path]) -> None:
-        """All are drafted before any takes its name, so a full disk leaves an earlier recipe whole."""
+        """All are on disk before any takes its name, so a full disk leaves an earlier recipe whole."""
         stamps = [_stamp(*pair) for pair in ((_OWN, suite.encode()), *contents.items())]
         written = {self.path: f"{_MARK} {' '.join(stamps)}\n{suite}".encode()}
         written |= {self.beside(suffix): content for suffix, content in contents.items()}
         stale = [path for path in self.earlier_files() if path not in written]
-        with ExitStack() as drafts:
-            for path, content in written.items():
-                drafts.enter_context(replacing(path)).write_bytes(content)
+        write_files(written)
         for path in stale:
-            if not any(map(path.samefile, inputs)):
+            if not same_file(path, inputs):
                 path.unlink()
         discard_previous([self.path, *map(self.beside, _SUFFIXES)])
 

@@ -12,9 +12,9 @@ from qbench.execute.listener import Listener
 from qbench.search.recipe import model_entry, suite_lines
 from qbench.search.survey import Lengths
 from qbench.search.texts import Texts
-from qbench.store.files import write_text
 from qbench.store.results import Cell
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import write_text
 
 
 @dataclass

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from qbench.store.files import write_text
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.folders import cache_folder
+from qbench_quantizers.common.atomic import write_text
 
 # A file this fresh could change again without its times changing, so its digest is not remembered.
 _SETTLED_SECONDS = 2

@@ -1,11 +1,10 @@
-"""Reading the files that people save, and writing ours without ever leaving half of one."""
+"""Reading the text files that people save, and naming paths."""
 
 import codecs
 import io
 import json
 import os
 import unicodedata
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,20 +15,6 @@ from qbench_kernels.errors import QbenchError
 # Bytes that cannot be decoded are read as a lone surrogate, which no valid text holds, so that their line is known.
 _UNDECODED, _MARK_UNDECODED = "\ud800", "qbench.mark"
 codecs.register_error(_MARK_UNDECODED, lambda error: (_UNDECODED, cast(UnicodeDecodeError, error).end))
-
-
-def user_path(given: str | os.PathLike[str]) -> Path:
-    """A path as a user wrote it, with `~` expanded where it names a home."""
-    if not isinstance(given, str | os.PathLike):
-        raise QbenchError(f"expected a path, not a {type(given).__name__}.")
-    path = Path(os.path.expanduser(given))  # noqa: PTH111 - Path.expanduser raises on an unknown user
-    try:
-        lengths = [len(os.fsencode(part)) for part in path.parts]
-    except UnicodeEncodeError as error:
-        raise QbenchError(f'"{given}" cannot be a path in the encoding {error.encoding}. Use a UTF-8 locale.') from None
-    if "\0" in str(path) or max(lengths, default=0) > 255:
-        raise QbenchError(f'"{str(given)[:40]}..." cannot be a path. Name a file or a folder.')
-    return path
 
 
 def relative_to(folder: Path, path: Path) -> str:
@@ -87,25 +72,3 @@ def check_writable(path: Path) -> None:
         raise QbenchError(f"{path} is a folder. Name a file.")
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise QbenchError(f"{path}: cannot write under {nearest}. Choose another place.")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path that takes the name `path` only once it is whole and on disk."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield scratch
-            with scratch.open("rb") as written:
-                os.fsync(written.fileno())
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise QbenchError(f"{path}: cannot write the file: {error.strerror or error}.") from None
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(text.encode())

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ValidationError, model_validator
 
-from qbench.store.files import read_text, write_text
+from qbench.store.files import read_text
 from qbench.store.outputs import previous
 from qbench.store.samples import PlanRow, Record, Samples
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import write_text
 
 if TYPE_CHECKING:
     import pandas

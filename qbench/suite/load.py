@@ -19,7 +19,7 @@ from qbench.data.text import read_source
 from qbench.protocols.inputs import TaskRequest
 from qbench.store import suite_schema as schema
 from qbench.store.cache import Cache
-from qbench.store.files import read_text, user_path
+from qbench.store.files import read_text
 from qbench.store.results import BASELINE, RANDOM
 from qbench.suite.gates import Target, check_gate
 from qbench.suite.messages import at as at
@@ -27,6 +27,7 @@ from qbench.suite.messages import explain
 from qbench.suite.schemes import check_label, read_schemes
 from qbench.suite.workloads import fit_scheme, read_model, sections_for
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
 from qbench_quantizers.planning.third_party import Checkpoint
 

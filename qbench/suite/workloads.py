@@ -6,12 +6,12 @@ from pathlib import Path
 
 from qbench.artifacts.models import ModelRef, model_ref
 from qbench.stats import metrics
-from qbench.store.files import user_path
 from qbench.store.results import SEQ2SEQ
 from qbench.store.suite_schema import Document, Model
 from qbench.suite.messages import at
 from qbench.workloads.registry import get_workload, workload_name
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme, for_onnx
 from qbench_quantizers.planning.third_party import Checkpoint
 

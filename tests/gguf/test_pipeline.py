@@ -16,9 +16,9 @@ from gguf_process import write_large_gguf
 from one_lane import host_encoder
 from qbench_kernels.gpu import ggml
 from qbench_kernels.gpu.trust import KernelWarning
+from qbench_quantizers.common.atomic import PartialFile
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import open_model
-from qbench_quantizers.gguf.files import Draft
 from qbench_quantizers.gguf.quantizing import batches, cuda_encoder
 from qbench_quantizers.gguf.quantizing.request import Request
 from qbench_quantizers.gguf.quantizing.torch_encoder import TorchEncoder
@@ -153,14 +153,14 @@ def test_small_tensors_share_a_round_trip_and_progress_is_in_order(source, tmp_p
 
 
 def test_the_device_gets_every_other_buffer_while_a_write_waits(source, tmp_path, monkeypatch):
-    all_queued, real = threading.Event(), Draft.write
+    all_queued, real = threading.Event(), PartialFile.write
     device = StandIn(on_submit=lambda: len(device.batches) == batches.BUFFERS and all_queued.set())
 
     def write(draft, offset, data):
         assert threading.current_thread() is threading.main_thread() or all_queued.wait(20)
         real(draft, offset, data)
 
-    monkeypatch.setattr(Draft, "write", write)
+    monkeypatch.setattr(PartialFile, "write", write)
     quantized(source, tmp_path / "ours.gguf", Request("q8_0"), device)
 
 

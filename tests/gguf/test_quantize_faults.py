@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 from gguf_process import COMMAND, peak_memory, write_large_gguf
+from qbench_quantizers.common.atomic import PartialFile, sized_files
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.tensors import TensorInfo
 from qbench_quantizers.gguf.container.writer import write_file
-from qbench_quantizers.gguf.files import Draft, drafting
 from qbench_quantizers.gguf.quantizing import streaming
 from qbench_quantizers.gguf.quantizing.quantize import quantize_file
 from qbench_quantizers.gguf.quantizing.request import parse_size
@@ -239,7 +239,7 @@ def test_a_disk_that_fills_up_leaves_the_older_file(unnamed, inputs, output, mon
 def test_shards_that_fit_the_disk_only_one_at_a_time_are_refused_at_the_start(output):
     disk = os.statvfs(output)
     sizes = dict.fromkeys([output, output.with_name("second")], disk.f_bfree * disk.f_frsize * 3 // 4)
-    with pytest.raises(QbenchError, match="the disk has"), drafting(sizes):
+    with pytest.raises(QbenchError, match="the disk has"), sized_files(sizes):
         pytest.fail("the work began")
     assert_untouched(output)
 
@@ -277,7 +277,7 @@ def test_ctrl_c_between_two_shards_renames_waits_for_the_last(output, monkeypatc
         signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(os, "replace", replace)
-    with pytest.raises(KeyboardInterrupt), drafting({output: 1, output.with_name("second"): 2}):
+    with pytest.raises(KeyboardInterrupt), sized_files({output: 1, output.with_name("second"): 2}):
         pass
     assert snapshot(output.parent) == {"out.gguf": bytes(1), "second": bytes(2)}
 
@@ -299,7 +299,7 @@ def test_an_output_that_is_a_link_stays_one_and_keeps_its_permissions(inputs, tm
 
 
 def test_one_thread_reads_and_encodes_on_while_a_write_waits(inputs, output, monkeypatch):
-    three_writing, real = threading.Barrier(3, timeout=20), Draft.write
+    three_writing, real = threading.Barrier(3, timeout=20), PartialFile.write
     waits = iter(range(3))
 
     def write(draft, offset, data):
@@ -307,7 +307,7 @@ def test_one_thread_reads_and_encodes_on_while_a_write_waits(inputs, output, mon
             three_writing.wait()
         real(draft, offset, data)
 
-    monkeypatch.setattr(Draft, "write", write)
+    monkeypatch.setattr(PartialFile, "write", write)
     quantize_file(inputs / "in.gguf", output, "q8_0", threads=1)
     assert output.read_bytes() == (inputs / "packed.gguf").read_bytes()
 

@@ -10,8 +10,8 @@ from itertools import pairwise
 
 from qbench.data.python_docs import paragraphs
 from qbench.store.cache import Cache
-from qbench.store.files import write_text
 from qbench.store.results import load_results
+from qbench_quantizers.common.atomic import write_text
 from scale_runs import Watcher, quality, run
 from suite_files import FIDELITY, SPEED, write_suite
 

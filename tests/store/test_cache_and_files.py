@@ -6,7 +6,7 @@ import pytest
 from qbench import QbenchError
 from qbench.store import cache as cache_module
 from qbench.store.cache import Cache
-from qbench.store.files import replacing, write_text
+from qbench_quantizers.common.atomic import atomic_file, write_text
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_failed_write_leaves_the_older_file_and_nothing_else(tmp_path, fault, 
     write_text(target, "old")
 
     def write_half():
-        with replacing(target) as scratch:
+        with atomic_file(target) as scratch:
             scratch.write_text("ne")
             raise fault
 

@@ -1,12 +1,10 @@
 """Where the CUDA sources are, and the cache of the machine code that is built from them."""
 
-import contextlib
 import hashlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 
-from qbench_kernels.folders import cache_folder
+from qbench_kernels.folders import cache_folder, keep_in_cache
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -25,7 +23,7 @@ def cached(name: str, facts: object, build: Callable[[], bytes]) -> bytes:
     cubin = _read(path)
     if cubin is None:
         cubin = build()
-        _keep(path, cubin)
+        keep_in_cache(path, hashlib.sha256(cubin).digest() + cubin)
     return cubin
 
 
@@ -37,15 +35,3 @@ def _read(path: Path) -> bytes | None:
         return None
     digest, cubin = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return cubin if hashlib.sha256(cubin).digest() == digest else None
-
-
-def _keep(path: Path, cubin: bytes) -> None:
-    """Processes that race here each rename a whole file. A cache that cannot be written costs only the next build."""
-    draft = path.with_name(f".{os.urandom(16).hex()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-        draft.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()

@@ -4,9 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +14,7 @@ import triton
 from triton.runtime.errors import OutOfResources
 
 from qbench_kernels.errors import QbenchError
-from qbench_kernels.folders import cache_folder
+from qbench_kernels.folders import cache_folder, keep_in_cache
 from qbench_kernels.gpu.trust import capturing
 
 Call = Callable[[], object]
@@ -109,14 +107,5 @@ def _read(record: str) -> str | None:
 
 
 def _write(record: str, choice: str) -> None:
-    """One file for each choice, renamed into place, so that processes need no lock."""
-    with contextlib.suppress(OSError, RuntimeError):
-        folder = cache_folder() / "tuning"
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(dir=folder, prefix=".")
-        try:
-            with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-                file.write(f"{choice}\n")
-            Path(name).replace(folder / record)
-        finally:
-            Path(name).unlink(missing_ok=True)
+    with contextlib.suppress(RuntimeError):  # the user has no home folder
+        keep_in_cache(cache_folder() / "tuning" / record, f"{choice}\n".encode())

@@ -11,8 +11,8 @@ import torch
 from qbench.backends.torch import importance
 from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading import dtypes
-from qbench.store.files import replacing
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import atomic_file
 from qbench_quantizers.gguf.container.importance import write_imatrix
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.convert import check_convertible, convert
@@ -31,7 +31,7 @@ def lossless_type(folder: Path) -> str:
 
 def convert_checkpoint(folder: Path, out: Path, type: str) -> dict[str, Any]:
     """With its tokenizer where that has a GGUF form, since the file's size is reported. The runtime needs none."""
-    with replacing(out) as scratch:
+    with atomic_file(out) as scratch:
         write = partial(convert, folder, scratch, type, partial=True, name="model")
         try:
             check_convertible(folder)

@@ -26,10 +26,11 @@ from qbench.workloads.items.processors import ModelProcessor
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import read_table
+from qbench_quantizers.common.atomic import atomic_output
 from qbench_quantizers.common.errors import at
 from qbench_quantizers.formats import Planes
 from qbench_quantizers.layers.sites import site_of
-from qbench_quantizers.onnx.graph.files import Model, drafting, read_model
+from qbench_quantizers.onnx.graph.files import Model, read_model
 from qbench_quantizers.onnx.graph.folding import fold_norms
 from qbench_quantizers.onnx.graph.graphs import operator
 from qbench_quantizers.onnx.graph.preparing import normalize
@@ -139,7 +140,7 @@ def _write(
     if scheme is not None:
         plan = packing.pack(packed, plan, inputs, scheme.ranges, given)
     seconds = time.perf_counter() - started
-    with drafting(path) as draft:
+    with atomic_output(path) as draft:
         packed.save(draft)
         normalize((written := read_model(draft)).proto)
         source, factors = unfolded or (original, {})

@@ -20,11 +20,11 @@ from qbench.backends.torch.weights import Errors, describe_weights, load_and_wei
 from qbench.measurements import divergence as fidelity
 from qbench.protocols.inputs import CalibrationWindows, Loading, Round, Windows
 from qbench.store.cache import Cache
-from qbench.store.files import replacing
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Speed
 from qbench.system import memory
 from qbench.workers.calls import Progress
+from qbench_quantizers.common.atomic import atomic_file
 from qbench_quantizers.inference.narrowing import widened
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
@@ -162,11 +162,11 @@ class Subject(_Held):
             importance.record(self._model, calibration, path)
 
     def record_reference(self, windows: Windows, path: Path, progress: Progress) -> MeasurementResult:
-        with replacing(path) as scratch, scratch.open("wb") as file:
+        with atomic_file(path) as scratch, scratch.open("wb") as file:
             return fidelity.measure_fidelity(fidelity.record_baseline(self._model, windows, file), windows, progress)
 
     def record_head(self, path: Path) -> None:
-        with replacing(path) as scratch, scratch.open("wb") as file:
+        with atomic_file(path) as scratch, scratch.open("wb") as file:
             reference.write_frame(file, reference.float_head(self._model) or {})
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from qbench.protocols.inputs import CalibrationWindows
-from qbench.store.files import replacing
+from qbench_quantizers.common.atomic import atomic_file
 from qbench_quantizers.methods.imatrix import Recorded, Squares, collect_all
 
 
@@ -19,7 +19,7 @@ def model_inputs(calibration: CalibrationWindows) -> Iterator[torch.Tensor]:
 def record(model: Any, calibration: CalibrationWindows, path: Path) -> None:
     """Watches every matmul that some scheme could pack."""
     found = collect_all(model, model_inputs(calibration))
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with atomic_file(path) as scratch, scratch.open("wb") as file:
         np.savez(
             file,
             *(one.sums for one in found.values()),

@@ -16,7 +16,6 @@ from qbench.backends.torch.model import Occupant
 from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.protocols.inputs import CalibrationBatches, Round, Setup, TimingSetup
 from qbench.store.cache import digest
-from qbench.store.files import replacing
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.samples import Samples
 from qbench.store.suite_schema import Speed
@@ -30,6 +29,7 @@ from qbench.workloads.items.feeds import CalibrationFeeds, load_items
 from qbench.workloads.items.processors import ModelProcessor
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import atomic_file
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class _Forward(Occupant):
 
     def record_reference(self, _: None, path: Path, progress: Progress) -> MeasurementResult:
         vectors, items = self._vectors(progress)
-        with replacing(path) as scratch, scratch.open("wb") as file:
+        with atomic_file(path) as scratch, scratch.open("wb") as file:
             np.save(file, vectors)
         return self._compare(vectors, vectors, items)
 

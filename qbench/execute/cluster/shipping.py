@@ -2,7 +2,6 @@
 
 import importlib.util
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -16,6 +15,7 @@ from qbench.execute.jobs import Job
 from qbench.protocols.inputs import DataAccess
 from qbench.store.cache import Cache, digest
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import partial_path
 
 CHUNK_BYTES = 16 << 20
 
@@ -149,8 +149,8 @@ class NodeFileCache:
         target = self._folder / key / name
         try:
             if self._arriving is None:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._arriving = Path(tempfile.mkdtemp(prefix=".partial", dir=self._folder), target.name)
+                self._arriving = partial_path(self._folder) / target.name
+                self._arriving.parent.mkdir(parents=True)
             with self._arriving.open("ab") as file:
                 file.write(chunk)
             if chunk:

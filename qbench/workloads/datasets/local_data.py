@@ -17,7 +17,7 @@ from PIL import Image
 from qbench.data.records import Record, is_readable, read_records
 from qbench.data.sources import files_under
 from qbench.store.cache import digest
-from qbench.store.files import replacing
+from qbench_quantizers.common.atomic import atomic_file
 
 _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLIT_KEYWORDS.values()))})(?![a-z])", re.IGNORECASE)
 # A reader's other settings, such as `column_names` or `field`, say how its files are laid out.
@@ -115,7 +115,7 @@ def clean_copies(splits: Mapping[str, list[Path]], folder: Path) -> tuple[str, d
     if not is_typed:  # a column has one type in all splits
         table = pd.concat({split: pd.DataFrame(list(part), dtype=object) for split, part in rows.items()}).apply(_typed)
     for split, copy in copies.items():
-        with replacing(copy) as scratch, scratch.open("wb") as file:
+        with atomic_file(copy) as scratch, scratch.open("wb") as file:
             if is_typed:
                 file.writelines(f"{json.dumps(row)}\n".encode() for row in rows[split])
             else:

@@ -12,6 +12,7 @@ from typing import Any
 
 from qbench_quantizers.checkpoint.files import CONFIG, WEIGHTS
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 
 VOCABULARIES = (
     *("tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer.model", "tokenizer.model.v[0-9]*", "tekken.json"),
@@ -73,7 +74,7 @@ def tokenizer_folder(tokenizer: object, name: str, sources: Sequence[Path]) -> I
     elif tokenizer is None:
         yield _own_tokenizer(name, sources)
     elif isinstance(tokenizer, str | os.PathLike):
-        folder = Path(os.path.expanduser(tokenizer))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+        folder = user_path(tokenizer)
         if not _matches(folder, VOCABULARIES):
             raise QbenchError(f"tokenizer: {folder} is not a folder with a tokenizer. Pass one, or a loaded tokenizer.")
         yield folder

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.files import LFS_POINTER, starts_with
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 # Each in the order of preference of the library that reads it.
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
-_LFS_POINTER = b"version https://git-lfs"
 _AGAIN = "Download or save the checkpoint again."
 
 
@@ -24,9 +24,8 @@ def first_line(error: BaseException) -> str:
 
 def check_fetched(path: Path) -> None:
     """Refuses the pointer that `git clone` leaves in place of a large file."""
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise QbenchError(f"{path.name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    if starts_with(path, LFS_POINTER):
+        raise QbenchError(f"{path.name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
 @contextmanager

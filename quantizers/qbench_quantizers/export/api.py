@@ -10,6 +10,7 @@ from torch import nn
 from qbench_quantizers.checkpoint.companions import tokenizer_folder
 from qbench_quantizers.checkpoint.sources import source_folders
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.files import user_path
 from qbench_quantizers.export.contents import Outline, outline_of, read_contents
 from qbench_quantizers.export.destinations import COMPRESSED, GGUF, check_destination, parse_target
 from qbench_quantizers.export.whole import made_whole
@@ -71,9 +72,9 @@ def export_model(
         target = parse_target(to)
     except QbenchError as error:
         raise QbenchError(f"to: {error}") from None
-    if not isinstance(path, str | os.PathLike) or not str(path).strip() or "\0" in str(path):
+    if not isinstance(path, str | os.PathLike) or not str(path).strip():
         raise QbenchError(f"expected the path to write, not {path!r}. Name a file or a folder.")
-    out = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    out = user_path(path)
     contents, sources, origin = read_contents(model), source_folders(model), origin_of(model)
     if not (partial or sources) and (lost := lost_rest(model)):
         raise QbenchError(f"{lost}. Put it back, or pass --partial to export the model without them.")

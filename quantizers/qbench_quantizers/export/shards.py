@@ -23,12 +23,15 @@ def write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]]) -> None:
     held = total = 0
 
     def flush() -> None:
+        (path := folder / str(len(shards))).touch()
+        mode = path.stat().st_mode
         try:
-            save_file(waiting, folder / str(len(shards)), {"format": "pt"})
+            save_file(waiting, path, {"format": "pt"})
         except SafetensorError as error:  # which is what it makes of a full disk
             if number := re.search(r"os error (\d+)", str(error)):
                 raise OSError(int(number[1]), os.strerror(int(number[1]))) from None
             raise
+        path.chmod(mode)  # safetensors makes its files private, whatever the umask
         shards.append(list(waiting))
         waiting.clear()
         storages.clear()

@@ -10,6 +10,7 @@ from torch import nn
 from qbench_quantizers.checkpoint.companions import UnknownRevisionError, copy_companions, tokenizer_folder
 from qbench_quantizers.checkpoint.sources import source_folders
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.files import folder_argument
 from qbench_quantizers.export.api import as_arguments, export_model
 from qbench_quantizers.saving import architecture, edits, restoring
 from qbench_quantizers.saving.contents import (
@@ -17,7 +18,7 @@ from qbench_quantizers.saving.contents import (
     check_at_rest,
     model_contents,
 )
-from qbench_quantizers.saving.folder import as_path, writing
+from qbench_quantizers.saving.folder import saving_into
 from qbench_quantizers.saving.loading import checked_model
 from qbench_quantizers.saving.manifest import MANIFEST, Architecture, Manifest, is_saved
 from qbench_quantizers.saving.rest import find_rest, lost_rest
@@ -65,14 +66,14 @@ def _save_folder(
     """Returns the notices."""
     if tokenizer not in (None, False) and not hasattr(tokenizer, "save_pretrained"):
         raise QbenchError(f"tokenizer: expected a transformers tokenizer, not a {type(tokenizer).__name__}.")
-    path = as_path(folder, "folder")
+    path = folder_argument(folder, "folder")
     check_at_rest(model)
     manifest, tensors = calibration_contents(model) if only_ranges else model_contents(model)
     broken = (name for name, one in model.named_parameters() if one.is_floating_point() and one.isnan().any())
     if is_saved(path) and (name := next(broken, None)):
         raise QbenchError(f"{path}: {name} holds NaN, so the model does not replace this one. Save it to a new folder.")
     notices: tuple[str, ...] = ()
-    with writing(path, manifest.content, overwrite) as scratch:
+    with saving_into(path, manifest.content, overwrite) as scratch:
         if tokenizer not in (None, False):
             tokenizer.save_pretrained(scratch)
         if not only_ranges and architecture.is_transformers(model):

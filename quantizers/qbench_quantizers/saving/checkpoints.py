@@ -9,8 +9,8 @@ import torch
 from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, is_hub_id
 from qbench_quantizers.checkpoint.models import read_config, read_model, refusal, saved_class
 from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
+from qbench_quantizers.common.files import folder_argument
 from qbench_quantizers.saving.architecture import meta_model
-from qbench_quantizers.saving.folder import as_path
 from qbench_quantizers.saving.manifest import MANIFEST, is_saved, read_json
 
 _CONSENT = "trust_remote_code=True"
@@ -18,7 +18,7 @@ _CONSENT = "trust_remote_code=True"
 
 def local_folder(source: object, revision: str | None) -> Path | None:
     """None for a hub id."""
-    folder = as_path(source, "folder")
+    folder = folder_argument(source, "folder")
     if folder.is_dir():
         if revision is not None:
             raise QbenchError(f"revision: {folder} is a folder, so it has no revision. Leave it out.")
@@ -32,7 +32,7 @@ def local_folder(source: object, revision: str | None) -> Path | None:
 
 
 def saved_folder(source: object) -> Path:
-    folder = as_path(source, "folder")
+    folder = folder_argument(source, "folder")
     if has_adapter(folder):
         remedy = 'To merge and quantize an adapter of a float model, pass scheme="int8", say.'
         raise QbenchError(f"{folder}: it holds an adapter, which cannot be merged into packed weights. {remedy}")
@@ -50,7 +50,7 @@ class Checkpoint:
     """A float checkpoint, as the class that its config names."""
 
     def __init__(self, source: object, *, trust_remote_code: bool) -> None:
-        self._folder, self._trust_remote_code = (folder := as_path(source, "folder")), trust_remote_code
+        self._folder, self._trust_remote_code = (folder := folder_argument(source, "folder")), trust_remote_code
         if is_saved(folder):
             raise QbenchError(f"scheme: {folder} is already quantized. Leave scheme out to load it as it was saved.")
         if not (folder / CONFIG).is_file():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
-from qbench_quantizers.saving.folder import as_path
+from qbench_quantizers.common.files import folder_argument
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -46,7 +46,7 @@ class Placement:
         given = device_map if isinstance(device_map, Mapping) else {"": device_map}
         self._places = {name: _parse_device(name, device) for name, device in given.items()}
         self._check_names(skeleton)
-        self._offload = None if offload_folder is None else as_path(offload_folder, "offload_folder")
+        self._offload = None if offload_folder is None else folder_argument(offload_folder, "offload_folder")
         self._on_disk: dict[int, Any] = {}
         if self._offload is None and _DISK in self._places.values():
             raise NoRoomError('device_map: some weights go to "disk". Pass offload_folder, or more max_memory.')

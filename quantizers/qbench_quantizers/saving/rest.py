@@ -47,8 +47,6 @@ class Rest:
         (folder / REST).mkdir()
         write_shards(folder / REST, self.read())
         shutil.copyfile(self.folder / CONFIG, folder / REST / CONFIG)
-        for file in (folder / REST).iterdir():  # safetensors makes its files private, whatever the umask
-            shutil.copymode(folder / REST / CONFIG, file)
 
     def refusal(self, target: str) -> QbenchError:
         return QbenchError(

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.files import LFS_POINTER, starts_with
 from qbench_quantizers.saving.manifest import AGAIN, MANIFEST, FileRecord
 
 # The most that is copied from a GPU at a time, unless one tensor is larger.
@@ -81,8 +82,7 @@ def open_unmapped(*args: Any, **options: Any) -> Any:
 def _check(path: Path, record: FileRecord) -> None:
     size = path.stat().st_size
     if size != record.bytes:
-        with path.open("rb") as file:
-            remedy = "Run `git lfs pull`." if file.read(23) == b"version https://git-lfs" else AGAIN
+        remedy = "Run `git lfs pull`." if starts_with(path, LFS_POINTER) else AGAIN
         raise QbenchError(f"{path}: it has {size:,} bytes, and was saved with {record.bytes:,}. {remedy}")
     if _sha256(path) != record.sha256:
         raise QbenchError(f"{path}: it was edited or damaged after it was saved, as its checksum differs. {AGAIN}")

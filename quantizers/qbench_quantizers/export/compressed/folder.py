@@ -15,7 +15,7 @@ from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.export.compressed import formats, vllm
 from qbench_quantizers.export.compressed.config import CompressedConfig, Layer
 from qbench_quantizers.export.contents import Contents, Outline
-from qbench_quantizers.export.destinations import drafting_folder
+from qbench_quantizers.export.destinations import export_folder
 from qbench_quantizers.export.shards import write_json, write_shards
 from qbench_quantizers.grids import Scales
 from qbench_quantizers.saving.architecture import config_json, generation_json, meta_model
@@ -52,7 +52,7 @@ class CompressedFolder:
             vllm.check_scales(contents, self._config.layers)
         ties, held = self._outline.skeleton.all_tied_weights_keys, contents.packed.keys() | contents.floats.keys()
         tied = not self._splits_tie and all(contents.shared(*pair) for pair in ties.items() if held >= set(pair))
-        with drafting_folder(path) as folder:
+        with export_folder(path) as folder:
             write_shards(folder, self._tensors(contents, set(ties) if tied else set()))
             self._write_configs(contents, folder, tied)
             copy_companions(self._tokenizer, contents.source, folder)

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.files import LFS_POINTER, read_into, reading
 from qbench_quantizers.gguf.container.tensors import TENSOR_TYPES, TensorInfo, ggml_name
 from qbench_quantizers.gguf.container.values import LENGTH, STRUCT_CODES, VALUE_TYPES, Metadata, Value, unpack_text
-from qbench_quantizers.gguf.files import read_into, reading
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32  # unless general.alignment says otherwise
@@ -150,7 +150,7 @@ class _Parser:
     def _version(self) -> int:
         if self._file.read(len(MAGIC)) != MAGIC:
             self._file.seek(0)
-            if self._file.read(64).startswith(b"version https://git-lfs"):
+            if self._file.read(64).startswith(LFS_POINTER):
                 raise QbenchError(f"{self._path}: this is a Git LFS pointer, not the file. Run `git lfs pull`.")
             what = "it does not begin with GGUF" if self._size else "it is empty"
             raise QbenchError(f"{self._path}: not a GGUF file: {what}. `qbench gguf convert` makes one.")

@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from qbench_kernels.encoding import Floats, require_valid_importance
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.files import read_into, reading
 from qbench_quantizers.gguf.container.header import MAGIC, MAX_TENSORS, StoredTensor, open_file
 from qbench_quantizers.gguf.container.tensors import TensorInfo
 from qbench_quantizers.gguf.container.values import unpack_text
 from qbench_quantizers.gguf.container.writer import write_file
-from qbench_quantizers.gguf.files import read_into, reading
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 _MAX_TEXT_BYTES = 4096

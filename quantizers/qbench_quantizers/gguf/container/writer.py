@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qbench_quantizers.common.atomic import PartialFile, sized_files
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import ALIGNMENT, MAGIC, MAX_NAME_BYTES
 from qbench_quantizers.gguf.container.tensors import TENSOR_TYPES, TensorInfo, ggml_name
 from qbench_quantizers.gguf.container.values import LENGTH, VALUE_TYPES, Value, pack_string
-from qbench_quantizers.gguf.files import Draft, drafting
 
 _VERSION = 3
 
@@ -21,10 +21,10 @@ class FileLayout:
     offsets: Mapping[str, int]  # of each tensor, from the start of the file
     size: int
 
-    def write_header(self, draft: Draft) -> None:
+    def write_header(self, file: PartialFile) -> None:
         offset = 0
         for piece in self.header:
-            draft.write(offset, piece)
+            file.write(offset, piece)
             offset += len(piece)
 
 
@@ -57,12 +57,12 @@ def write_file(
     `content` is asked for each tensor in turn, and gives its bytes as one or more contiguous arrays.
     """
     layout = lay_out(metadata, tensors)
-    with drafting({path: layout.size}) as (draft,):
-        layout.write_header(draft)
+    with sized_files({path: layout.size}) as (file,):
+        layout.write_header(file)
         for tensor in tensors:
             written = 0
             for piece in content(tensor):
-                draft.write(layout.offsets[tensor.name] + written, piece)
+                file.write(layout.offsets[tensor.name] + written, piece)
                 written += memoryview(piece).nbytes
             if written != tensor.nbytes:
                 raise ValueError(f"{tensor} takes {tensor.nbytes} bytes, but was given {written}")

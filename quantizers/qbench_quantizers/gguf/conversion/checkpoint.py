@@ -13,8 +13,8 @@ from torch import Tensor
 from qbench_quantizers.checkpoint.files import CONFIG, read_table, reading, weight_files
 from qbench_quantizers.checkpoint.models import read_config
 from qbench_quantizers.checkpoint.tensors import check_floats, read_header
+from qbench_quantizers.common.files import check_output
 from qbench_quantizers.gguf.conversion.architectures import architecture_of
-from qbench_quantizers.gguf.files import check_output
 
 _CHUNK_WEIGHTS = 1 << 22
 

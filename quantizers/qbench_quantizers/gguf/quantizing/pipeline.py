@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from qbench_kernels import core, decoding, encoding
 from qbench_kernels.layouts import layout
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf.files import read_into
+from qbench_quantizers.common.files import read_into
 from qbench_quantizers.gguf.quantizing.batches import BUFFERS, Batch, Piece, batches, buffer_size
 from qbench_quantizers.gguf.quantizing.encoders import Accelerator, Buffer
 from qbench_quantizers.gguf.quantizing.file_plan import Step
@@ -115,8 +115,8 @@ def _write(piece: Piece, host: NDArray[np.uint8], launched: Future[Wait]) -> Non
     chunk = piece.chunk
     if from_end := int(host[piece.fault].view(np.int64)[0]):
         _refuse(piece, host[piece.weight].reshape(chunk.rows, -1)[[-from_end]])
-    draft, offset = chunk.destination
-    draft.write(offset + bytes_of(chunk.start, chunk.step.target.type), host[piece.data])
+    file, offset = chunk.destination
+    file.write(offset + bytes_of(chunk.start, chunk.step.target.type), host[piece.data])
 
 
 def _refuse(piece: Piece, row: NDArray[np.uint8]) -> NoReturn:

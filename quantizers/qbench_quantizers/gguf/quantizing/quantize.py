@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from qbench_quantizers.common.atomic import sized_files
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.files import check_output
 from qbench_quantizers.gguf.container.file_types import parse_file_type
 from qbench_quantizers.gguf.container.header import open_model, shard_path
 from qbench_quantizers.gguf.container.writer import FileLayout, lay_out
-from qbench_quantizers.gguf.files import check_output, drafting
 from qbench_quantizers.gguf.quantizing.encoders import Accelerator, Encoder, choose_encoder
 from qbench_quantizers.gguf.quantizing.file_plan import FilePlan, Step, plan_file
 from qbench_quantizers.gguf.quantizing.pipeline import HOST_SHARE, on_device, run_pipeline
@@ -88,11 +89,11 @@ def write_plan(
     check_plan(plan, files)
     batched = isinstance(encoder, Accelerator) and any(on_device(encoder, step) for step in plan.steps)
     pace = choose_pace(plan.steps, encoder, threads, memory, HOST_SHARE if batched else 1)
-    with drafting({path: layout.size for path, layout in files.items()}) as drafts:
+    with sized_files({path: layout.size for path, layout in files.items()}) as outputs:
         places: dict[str, Destination] = {}
-        for draft, layout in zip(drafts, files.values(), strict=True):
-            layout.write_header(draft)
-            places |= {name: Destination(draft, offset) for name, offset in layout.offsets.items()}
+        for file, layout in zip(outputs, files.values(), strict=True):
+            layout.write_header(file)
+            places |= {name: Destination(file, offset) for name, offset in layout.offsets.items()}
         destinations = [places[step.target.name] for step in plan.steps]
         if batched and isinstance(encoder, Accelerator):
             run_pipeline(plan.steps, destinations, encoder, pace, threads, memory, advance)

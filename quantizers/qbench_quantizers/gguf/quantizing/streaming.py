@@ -18,10 +18,11 @@ from numpy.typing import NDArray
 from qbench_kernels import core, decoding
 from qbench_kernels.encoding import Floats
 from qbench_kernels.layouts import layout
+from qbench_quantizers.common.atomic import PartialFile
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.files import read_into
 from qbench_quantizers.gguf.container.file_types import is_supported
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, TENSOR_TYPES
-from qbench_quantizers.gguf.files import Draft, read_into
 from qbench_quantizers.gguf.quantizing.encoders import Encoder
 from qbench_quantizers.gguf.quantizing.file_plan import Step
 from qbench_quantizers.planning.mixes import F32
@@ -34,7 +35,7 @@ _INFINITY_BITS = {"f32": 0x7F800000, "f16": 0x7C00, "bf16": 0x7F80}
 
 
 class Destination(NamedTuple):
-    draft: Draft
+    file: PartialFile
     offset: int
 
 
@@ -158,7 +159,7 @@ class Worker:
                 result = self._convert(chunk, data)
         except QbenchError as error:
             raise QbenchError(f"{source.path}: {source.name}: {error}") from None
-        chunk.destination.draft.write(chunk.destination.offset + bytes_of(chunk.start, target.type), result)
+        chunk.destination.file.write(chunk.destination.offset + bytes_of(chunk.start, target.type), result)
 
     def _convert(self, chunk: Chunk, data: NDArray[np.uint8]) -> NDArray[Any]:
         source, target = chunk.step.source.type, chunk.step.target.type

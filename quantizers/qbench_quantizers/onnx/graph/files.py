@@ -3,9 +3,7 @@
 import functools
 import math
 import os
-import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,7 +13,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from qbench_quantizers.common.errors import QbenchError, at
-from qbench_quantizers.gguf.files import check_output, read_into, reading, uninterrupted, writing
+from qbench_quantizers.common.files import check_output, read_into, reading, real_path
 from qbench_quantizers.onnx.graph import limits
 from qbench_quantizers.onnx.graph.graphs import all_tensors
 
@@ -142,29 +140,7 @@ def side_file(path: Path) -> Path:
 
 def check_destination(path: Path, inputs: Sequence[Path]) -> None:
     check_output(path, inputs)
-    check_output(side_file(Path(os.path.realpath(path))), inputs)
-
-
-@contextmanager
-def drafting(path: Path) -> Iterator[Path]:
-    """Where to save a model. It moves to `path`, with its side file, when the block ends without an error."""
-    target = Path(os.path.realpath(path))  # an output that is a link stays one
-    draft = target.with_name(f".{os.urandom(16).hex()}.partial") / target.name
-    with writing(path):
-        try:
-            draft.parent.mkdir()
-            yield draft
-            moves = {one: target.with_name(one.name) for one in (side_file(draft), draft) if one.exists()}
-            for file, final in moves.items():
-                with file.open("rb") as written:
-                    os.fsync(written.fileno())
-                if final.exists():
-                    shutil.copymode(final, file)
-            with uninterrupted():
-                for file, final in moves.items():
-                    file.replace(final)
-        finally:
-            shutil.rmtree(draft.parent, ignore_errors=True)
+    check_output(side_file(real_path(path)), inputs)
 
 
 def _external(model: Model, tensor: TensorProto) -> Callable[[], bytes]:
@@ -193,10 +169,10 @@ def _locate(path: Path, location: str) -> Path:
     """In a hub's cache the model and its side file are both links into one other folder, which is allowed."""
     parts = PurePosixPath(location.replace("\\", "/"))
     if location and "\0" not in location and not parts.is_absolute() and ".." not in parts.parts:
-        folders = Path(os.path.realpath(path.parent)), Path(os.path.realpath(path)).parent
+        folders = real_path(path.parent), real_path(path).parent
         for file in (path.parent / parts, folders[1] / parts):
             if os.path.lexists(file):
-                if any(map(Path(os.path.realpath(file)).is_relative_to, folders)):
+                if any(map(real_path(file).is_relative_to, folders)):
                     return file
                 break
         else:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.files import writing
 from qbench_quantizers.formats import Floats
-from qbench_quantizers.gguf.files import writing
 from qbench_quantizers.onnx.graph.files import Model
 from qbench_quantizers.onnx.graph.graphs import Names, integer, operator
 from qbench_quantizers.onnx.quantizing.weights import CONVOLUTIONS, Weight

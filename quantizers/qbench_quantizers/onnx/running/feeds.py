@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
-from qbench_quantizers.gguf.files import reading
+from qbench_quantizers.common.files import reading
 from qbench_quantizers.onnx.running.images import Images, Normalization
 from qbench_quantizers.onnx.running.sessions import Feed
 from qbench_quantizers.onnx.running.signature import Port
