@@ -18,8 +18,7 @@ from qbench_quantizers.checkpoint.files import has_adapter
 from qbench_quantizers.checkpoint.models import checkpoint_notices
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
-from qbench_quantizers.saving.checkpoints import folder_hint, local_folder
-from qbench_quantizers.saving.loading import load_quantizing, load_saved
+from qbench_quantizers.saving.loading import folder_hint, load_quantizing, load_saved, local_folder
 from qbench_quantizers.saving.manifest import MANIFEST
 from qbench_quantizers.saving.placement import DeviceMap, MaxMemory
 from qbench_quantizers.saving.streaming import can_stream

@@ -16,7 +16,7 @@ from qbench.onnx._info import describe
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.errors import at
 from qbench_quantizers.onnx.graph.files import read_model
-from qbench_quantizers.onnx.graph.preparing import normalize
+from qbench_quantizers.onnx.graph.rewriting import normalize
 from qbench_quantizers.onnx.quantizing.weights import find_weights
 from qbench_quantizers.onnx.running.sessions import Feed, RuntimeRefusal, Session
 from qbench_quantizers.onnx.running.signature import random_feeds

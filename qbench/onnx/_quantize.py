@@ -16,7 +16,7 @@ from qbench_quantizers.common.atomic import atomic_output
 from qbench_quantizers.common.errors import at
 from qbench_quantizers.onnx.graph.files import Model, check_destination, read_model
 from qbench_quantizers.onnx.graph.graphs import all_nodes, opset_of
-from qbench_quantizers.onnx.graph.preparing import normalize
+from qbench_quantizers.onnx.graph.rewriting import normalize
 from qbench_quantizers.onnx.quantizing.packing import pack, plan_model
 from qbench_quantizers.onnx.quantizing.weights import find_weights
 from qbench_quantizers.onnx.running.feeds import Feeds

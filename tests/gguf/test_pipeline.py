@@ -19,9 +19,9 @@ from qbench_kernels.gpu.trust import KernelWarning
 from qbench_quantizers.common.atomic import PartialFile
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import open_model
-from qbench_quantizers.gguf.quantizing import batches, cuda_encoder
+from qbench_quantizers.gguf.quantizing import pipeline, torch_encoders
 from qbench_quantizers.gguf.quantizing.request import Request
-from qbench_quantizers.gguf.quantizing.torch_encoder import TorchEncoder
+from qbench_quantizers.gguf.quantizing.torch_encoders import TorchEncoder
 from synthetic_gguf import assert_same_file, llama_quantize, write_gguf, write_imatrix
 
 
@@ -33,7 +33,7 @@ class LateBuffer:
         self.host, self.closed = self._host.numpy(), False
 
     def submit(self, batch):
-        self._device.batches.append(batch)
+        self._device.pipeline.append(batch)
         self._device.on_submit()
         undone = [batch]
 
@@ -43,7 +43,7 @@ class LateBuffer:
                 twin = torch.full_like(self._host, 0x5A)
                 twin[: batch.front] = self._host[: batch.front]
                 for piece in undone.pop().pieces:
-                    cuda_encoder.launch(host_encoder(piece.chunk.step.target.type), piece, twin)
+                    torch_encoders.launch(host_encoder(piece.chunk.step.target.type), piece, twin)
                 self._host[batch.back :] = twin[batch.back :]
 
         return wait
@@ -129,8 +129,8 @@ def test_the_command_names_its_path_and_says_why_it_fell_back(lacking, path, sou
         return warnings.warn(f"no {kind}", KernelWarning, 1) if kind in lacking else host_encoder(kind)
 
     monkeypatch.setattr(ggml, "encoder", encoder)
-    monkeypatch.setattr(cuda_encoder, "encoder_on", lambda _, threads: cuda_encoder.CudaEncoder("cpu", threads))
-    monkeypatch.setattr(cuda_encoder.CudaEncoder, "buffer", lambda _, size: StandIn().buffer(size))
+    monkeypatch.setattr(torch_encoders, "encoder_on", lambda _, threads: torch_encoders.CudaEncoder("cpu", threads))
+    monkeypatch.setattr(torch_encoders.CudaEncoder, "buffer", lambda _, size: StandIn().buffer(size))
     result = cli("gguf", "quantize", "--device", "cuda", source, tmp_path / "ours.gguf", "q4_0")
     assert f"({path}).\n" in result.output
     assert re.findall("^warning: no (.*)", result.output, re.MULTILINE) == lacking
@@ -154,7 +154,7 @@ def test_small_tensors_share_a_round_trip_and_progress_is_in_order(source, tmp_p
 
 def test_the_device_gets_every_other_buffer_while_a_write_waits(source, tmp_path, monkeypatch):
     all_queued, real = threading.Event(), PartialFile.write
-    device = StandIn(on_submit=lambda: len(device.batches) == batches.BUFFERS and all_queued.set())
+    device = StandIn(on_submit=lambda: len(device.batches) == pipeline.BUFFERS and all_queued.set())
 
     def write(draft, offset, data):
         assert threading.current_thread() is threading.main_thread() or all_queued.wait(20)
@@ -167,7 +167,7 @@ def test_the_device_gets_every_other_buffer_while_a_write_waits(source, tmp_path
 @pytest.mark.parametrize("memory", [2 << 20, 7 << 20])
 def test_memory_stays_within_the_budget_on_tensors_many_times_larger(memory, tmp_path):
     source = write_large_gguf(tmp_path / "in.gguf", {"token_embd.weight": (2000, 4096), "one.row": (1 << 21,)})
-    device = StandIn(on_submit=lambda: device.batches.clear())
+    device = StandIn(on_submit=lambda: device.pipeline.clear())
     host_encoder("q8_0").encode(torch.zeros(1, 32), None)
     tracemalloc.start()  # which sees numpy's arrays, and not torch's
     try:
@@ -198,14 +198,14 @@ def test_a_weight_that_cannot_be_stored_gets_the_error_of_the_cpu(dtype, mix, fa
 
 
 def test_a_fault_that_the_cpu_does_not_find_is_still_an_error(source, output, monkeypatch):
-    monkeypatch.setattr(cuda_encoder, "launch", lambda _, piece, twin: twin[piece.fault].view(torch.int64).fill_(1))
+    monkeypatch.setattr(torch_encoders, "launch", lambda _, piece, twin: twin[piece.fault].view(torch.int64).fill_(1))
     with pytest.raises(QbenchError, match="the GPU refuses a row that the CPU encodes"):
         quantized(source, output, Request("q8_0"), StandIn())
 
 
 def test_a_device_that_runs_out_of_memory_midway_is_reported(source, output):
     def on_submit():
-        with cuda_encoder.within_memory(torch.device("cuda", 1)):
+        with torch_encoders.within_memory(torch.device("cuda", 1)):
             if len(device.batches) == 6:
                 raise torch.OutOfMemoryError
 
@@ -237,5 +237,5 @@ def test_ctrl_c_stops_the_work_and_waits_for_the_device(source, output):
     device = StandIn()
     with pytest.raises(KeyboardInterrupt):
         quantized(source, output, Request("q8_0"), device, advance=advance)
-    assert len(device.batches) <= batches.BUFFERS
+    assert len(device.batches) <= pipeline.BUFFERS
     assert all(buffer.closed for buffer in device.buffers)

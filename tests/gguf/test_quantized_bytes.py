@@ -139,7 +139,7 @@ def test_the_bytes_depend_on_neither_threads_nor_memory(mix, steered, tmp_path, 
 
 @pytest.mark.parametrize("mix", ["q4_k_m", "iq4_xs", "iq3_s", "mxfp4_moe", "f16"])
 def test_the_torch_references_give_the_same_file(mix, tmp_path):
-    from qbench_quantizers.gguf.quantizing.torch_encoder import TorchEncoder
+    from qbench_quantizers.gguf.quantizing.torch_encoders import TorchEncoder
 
     model = ModelFacts("llama", 1, 8, 2, experts=2)
     shapes = {"token_embd.weight": (2, 256), "blk.0.ffn_up_exps.weight": (2, 2, 256), "blk.0.attn_q.weight": (2, 96)}

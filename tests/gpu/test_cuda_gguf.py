@@ -15,7 +15,7 @@ from qbench_kernels.gpu import ggml, nvcc
 from qbench_kernels.layouts import layout
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import open_model
-from qbench_quantizers.gguf.quantizing import cuda_encoder
+from qbench_quantizers.gguf.quantizing import torch_encoders
 from qbench_quantizers.gguf.quantizing.encoders import choose_encoder
 from qbench_quantizers.gguf.quantizing.request import Request
 from synthetic_gguf import assert_same_file, write_gguf, write_imatrix
@@ -46,11 +46,11 @@ def test_the_command_writes_the_file_of_the_cpu_and_names_its_path(dtype, mix, s
 
 
 def test_nothing_is_written_or_reused_before_a_slow_gpu_is_done(tmp_path, monkeypatch):
-    def launch(*arguments, real=cuda_encoder.launch):
+    def launch(*arguments, real=torch_encoders.launch):
         torch.cuda._sleep(5_000_000)
         real(*arguments)
 
-    monkeypatch.setattr(cuda_encoder, "launch", launch)
+    monkeypatch.setattr(torch_encoders, "launch", launch)
     source = write_gguf(tmp_path / "in.gguf", SHAPES, MODEL, dtype="f16")
     ours = quantized(source, tmp_path / "ours.gguf", Request("q8_0"), choose_encoder("cuda:0", 2))
     assert_same_file(ours, quantized(source, tmp_path / "cpu.gguf", Request("q8_0")))

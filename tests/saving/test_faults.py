@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 import qbench
 from qbench import QbenchError
-from qbench_quantizers.saving import shards
+from qbench_quantizers.saving import folder as shards
 from saved_models import NET_IDS, files_in, meta_net, net, rewrite_manifest
 from tiny_models import tiny_llama, token_ids
 

@@ -19,7 +19,7 @@ import qbench
 from qbench import QbenchError
 from qbench_quantizers.formats import format_names, get_format, needs_importance, registry
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.saving import shards
+from qbench_quantizers.saving import folder as shards
 from qbench_quantizers.saving.manifest import saved_plan, saved_scheme
 from saved_models import NET_IDS, assert_same_state, files_in, meta_net, net, watching_floats
 from suite_files import tiny_tokenizer

@@ -31,9 +31,8 @@ from qbench_quantizers.common.errors import at
 from qbench_quantizers.formats import Planes
 from qbench_quantizers.layers.sites import site_of
 from qbench_quantizers.onnx.graph.files import Model, read_model
-from qbench_quantizers.onnx.graph.folding import fold_norms
 from qbench_quantizers.onnx.graph.graphs import operator
-from qbench_quantizers.onnx.graph.preparing import normalize
+from qbench_quantizers.onnx.graph.rewriting import fold_norms, normalize
 from qbench_quantizers.onnx.quantizing import packing
 from qbench_quantizers.onnx.quantizing.codes import opset_for
 from qbench_quantizers.onnx.running.signature import Port, inputs_of, table_rows

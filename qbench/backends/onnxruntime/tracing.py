@@ -16,8 +16,7 @@ from qbench.workloads import Feed
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import first_line
 from qbench_quantizers.onnx.graph.files import Model, read_model
-from qbench_quantizers.onnx.graph.folding import fold_transposes, rename
-from qbench_quantizers.onnx.graph.preparing import normalize
+from qbench_quantizers.onnx.graph.rewriting import fold_transposes, normalize, rename
 from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
 
 _OPSET = 17

@@ -1,6 +1,6 @@
-"""What there is to export: an outline, which a plan can give before any work, and a quantized model's contents."""
+"""What there is to export: an outline, which a plan gives before any work, and a quantized model's contents."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.activations.formats import activation_format
+from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KV_CACHE, placed
 from qbench_quantizers.activations.quantizer import Quantizing
+from qbench_quantizers.activations.rounding import Scales
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.export.activations import Ranges, quantizers_of, ranges_of, sort_quantizers
 from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.layers.stored_dtypes import usual_dtype
 from qbench_quantizers.modules import float_class, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
-from qbench_quantizers.plan import PlanEntry
+from qbench_quantizers.plan import PlanEntry, PlannedQuantizer
 from qbench_quantizers.planning.methods.registry import steps_of
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import Scheme
@@ -33,6 +35,11 @@ _SCALES = (
     "scales that are not folded into the layer before act as the model runs, which an export cannot ask of a loader. "
     'Give the method the option fold=only, as in "awq:fold=only".'
 )
+
+# By the module, and then "input", "k" or "v".
+Ranges = dict[tuple[str, str], Scales]
+
+_SIDES = {"": "input", "keys": "k", "values": "v"}
 
 
 @dataclass(frozen=True)
@@ -197,3 +204,45 @@ def _float_tensors(model: nn.Module, skeleton: nn.Module, packed: Mapping[str, P
         if isinstance(held, Tensor) and name in parameters and not held.isfinite().all():
             raise QbenchError(f"{name} holds NaN or Inf. Repair the weights.")
     return floats
+
+
+def sort_quantizers(
+    skeleton: nn.Module, entries: Iterable[PlanEntry], quantizers: Iterable[PlannedQuantizer]
+) -> tuple[tuple[PlanEntry, ...], dict[str, str]]:
+    """An entry for each name of each parameter, with the format of its input; and that of each layer's KV cache."""
+    by_name = {name: replace(one, name=name, aliases=()) for one in entries for name in (one.name, *one.aliases)}
+    modules, caches = dict(skeleton.named_modules()), {}
+    for module, kind, format in quantizers:
+        weight = by_name.get(f"{module}.weight") if isinstance(modules.get(module), nn.Linear) else None
+        if kind == KV_CACHE:
+            caches[module] = format
+        elif kind == INPUT and weight and not weight.activations and not _has_own_axis(format):
+            by_name[weight.name] = replace(weight, activations=format)
+        else:
+            raise QbenchError(
+                f"{module or 'the model'} ({kind}): an export quantizes only the inputs of Linear layers, once each, "
+                "and the KV cache. Export without this quantizer."
+            )
+    return tuple(by_name.values()), caches
+
+
+def _has_own_axis(format: str) -> bool:
+    return "axis=" in format and activation_format(format).axis != -1
+
+
+def quantizers_of(model: nn.Module) -> Iterator[PlannedQuantizer]:
+    """Apart from those that packed weights hold."""
+    for place, quantizing in placed(model):
+        if not quantizing.calibrated:
+            raise QbenchError(f"{place}: its static quantizer has no range. Run the model under estimate_ranges first.")
+        if place.kind != ACTIVATIONS:
+            yield PlannedQuantizer(place.name, place.kind, place.format)
+
+
+def ranges_of(model: nn.Module) -> Ranges:
+    return {
+        (place.name, _SIDES[name]): part.scales()
+        for place, quantizing in placed(model)
+        for name, part in quantizing.parts().items()
+        if place.kind in (INPUT, KV_CACHE) and part.static
+    }

@@ -18,11 +18,10 @@ from qbench_quantizers.saving.contents import (
     check_at_rest,
     model_contents,
 )
-from qbench_quantizers.saving.folder import saving_into
+from qbench_quantizers.saving.folder import saving_into, write_shards
 from qbench_quantizers.saving.loading import checked_model
 from qbench_quantizers.saving.manifest import MANIFEST, Architecture, Manifest, is_saved
 from qbench_quantizers.saving.rest import find_rest, lost_rest
-from qbench_quantizers.saving.shards import write_shards
 
 
 def save(

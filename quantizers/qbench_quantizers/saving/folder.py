@@ -1,18 +1,36 @@
-"""Writes a saved folder so that it holds the old model or the new one, whenever the writer is stopped."""
+"""A saved folder's weights files, and writing it so that it holds the old model or the new one at any moment."""
 
+import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
 
 from qbench_quantizers.checkpoint.files import ADAPTER_WEIGHTS
 from qbench_quantizers.common.atomic import atomic_folder, scratch_folder, sync
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.common.files import writing
-from qbench_quantizers.saving.manifest import MANIFEST, Manifest, is_saved, present_files, read_manifest
+from qbench_quantizers.common.files import LFS_POINTER, starts_with, writing
+from qbench_quantizers.saving.manifest import (
+    AGAIN,
+    MANIFEST,
+    FileRecord,
+    Manifest,
+    is_saved,
+    present_files,
+    read_manifest,
+)
 
 # transformers would load these, beside our config.json, as if they were the saved model.
 _CHECKPOINT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.index.json", *ADAPTER_WEIGHTS)
+
+# The most that is copied from a GPU at a time, unless one tensor is larger.
+SHARD_BYTES = 1 << 31
 
 
 def _earlier_manifest(folder: Path, content: str, overwrite: bool) -> Manifest | None:
@@ -71,3 +89,101 @@ def _move_in(scratch: Path, folder: Path, old: Manifest | None, new: Manifest) -
     sync(folder)
     for name in set(old.weights if old else ()) - set(new.weights):
         (folder / name).unlink(missing_ok=True)
+
+
+def write_shards(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, FileRecord]:
+    files = {}
+    for keys in _shards(tensors):
+        path = folder / "shard"
+        path.touch()
+        mode = path.stat().st_mode
+        try:
+            save_file(_apart({key: tensors[key] for key in keys}), path)
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        path.chmod(mode)  # safetensors makes its files private, whatever the umask
+        record = FileRecord(bytes=path.stat().st_size, sha256=_sha256(path))
+        name = f"weights-{record.sha256[:16]}.safetensors"
+        path.rename(folder / name)
+        files[name] = record
+    return files
+
+
+class Shards:
+    """Reads one tensor at a time."""
+
+    def __init__(self, folder: Path, files: Mapping[str, Any]) -> None:
+        self._folder, self._files = folder, files
+
+    def read(self, key: str) -> Tensor:
+        """In torch's own memory, which is aligned as it was before saving and keeps no file open."""
+        if key not in self._files:
+            raise QbenchError(f'{self._folder / MANIFEST}: no weights file has the tensor "{key}". {AGAIN}')
+        tensor: Tensor = self._files[key].get_tensor(key).clone()
+        return tensor
+
+    def under(self, prefix: str) -> dict[str, Tensor]:
+        return {key.removeprefix(prefix): self.read(key) for key in self._files if key.startswith(prefix)}
+
+
+@contextmanager
+def reading_shards(folder: Path, records: Mapping[str, FileRecord]) -> Iterator[Shards]:
+    """Every file is checked before any tensor is read."""
+    with ExitStack() as stack:
+        files: dict[str, Any] = {}
+        for name, record in records.items():
+            path = folder / name
+            try:
+                _check(path, record)
+                file = stack.enter_context(open_unmapped(path, "pt"))
+            except (OSError, SafetensorError) as error:
+                cause = getattr(error, "strerror", None) or error
+                raise QbenchError(f"{path}: cannot read the file: {cause}. {AGAIN}") from None
+            files |= dict.fromkeys(file.keys(), file)
+        yield Shards(folder, files)
+
+
+def open_unmapped(*args: Any, **options: Any) -> Any:
+    """A mapped file stays resident beside the tensors that are copied from it."""
+    try:
+        return safe_open(*args, **options | {"backend": "pread"})
+    except TypeError:  # an older safetensors can only map
+        return safe_open(*args, **options)
+
+
+def _check(path: Path, record: FileRecord) -> None:
+    size = path.stat().st_size
+    if size != record.bytes:
+        remedy = "Run `git lfs pull`." if starts_with(path, LFS_POINTER) else AGAIN
+        raise QbenchError(f"{path}: it has {size:,} bytes, and was saved with {record.bytes:,}. {remedy}")
+    if _sha256(path) != record.sha256:
+        raise QbenchError(f"{path}: it was edited or damaged after it was saved, as its checksum differs. {AGAIN}")
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _shards(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    shards: list[list[str]] = []
+    size = 0
+    for key, tensor in tensors.items():
+        if not shards or size + tensor.nbytes > SHARD_BYTES:
+            shards.append([])
+            size = 0
+        shards[-1].append(key)
+        size += tensor.nbytes
+    return shards
+
+
+def _apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors takes only contiguous tensors that share no memory."""
+    apart, storages = {}, set()
+    for key, given in tensors.items():
+        tensor = given.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        if (storage := tensor.untyped_storage().data_ptr()) in storages:
+            tensor = tensor.clone()
+        storages.add(storage)
+        apart[key] = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return apart

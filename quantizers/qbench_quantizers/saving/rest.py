@@ -18,8 +18,8 @@ from qbench_quantizers.export.shards import write_shards
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.saving.architecture import meta_model
 from qbench_quantizers.saving.contents import packed_names
+from qbench_quantizers.saving.folder import open_unmapped
 from qbench_quantizers.saving.manifest import is_saved, read_manifest
-from qbench_quantizers.saving.shards import open_unmapped
 
 # Where a folder that `qbench.save` wrote keeps them, with their checkpoint's config.
 REST = "rest"

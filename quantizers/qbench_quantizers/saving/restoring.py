@@ -31,11 +31,11 @@ from qbench_quantizers.saving.contents import (
     use_at,
 )
 from qbench_quantizers.saving.edits import is_setting
+from qbench_quantizers.saving.folder import Shards
 from qbench_quantizers.saving.guard import guard_saving
 from qbench_quantizers.saving.manifest import AGAIN, MANIFEST, Manifest, PackedRecord, TensorRecord, plan_from
 from qbench_quantizers.saving.origin import remember
 from qbench_quantizers.saving.placement import Placement
-from qbench_quantizers.saving.shards import Shards
 
 
 class MisfitError(QbenchError):

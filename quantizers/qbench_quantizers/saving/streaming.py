@@ -28,9 +28,9 @@ from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import pack_weight, plan_model, quantize
+from qbench_quantizers.saving.folder import open_unmapped
 from qbench_quantizers.saving.heap import return_freed_pages, weights_outside_heap
 from qbench_quantizers.saving.placement import Placement
-from qbench_quantizers.saving.shards import open_unmapped
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import importlib
 import warnings
-from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from collections.abc import Collection
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,6 @@ from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats.ggml import HIGH
 from qbench_quantizers.gguf.quantizing.request import parse_device
 
-if TYPE_CHECKING:
-    from qbench_quantizers.gguf.quantizing.batches import Batch
-
 
 class Encoder(Protocol):
     name: str
@@ -30,27 +27,6 @@ class Encoder(Protocol):
         """Builds what these types need, and settles `name`. It warns of each slower path that it falls back to."""
 
     def encode(self, type: str, weight: Floats, importance: Floats | None) -> NDArray[np.uint8]: ...
-
-
-class Buffer(Protocol):
-    """Room for one batch, on the host and on a device."""
-
-    host: NDArray[np.uint8]
-
-    def submit(self, batch: "Batch") -> Callable[[], None]:
-        """Queues the upload, the encoding and the download. Returns at once, with a way to wait for the last."""
-
-    def close(self) -> None:
-        """Waits until the device has let go of it."""
-
-
-@runtime_checkable
-class Accelerator(Encoder, Protocol):
-    """An encoder that, once prepared, takes some types in batches while the host goes on."""
-
-    def serves(self, type: str) -> bool: ...
-
-    def buffer(self, size: int) -> Buffer: ...
 
 
 class CoreEncoder:
@@ -95,7 +71,7 @@ def choose_encoder(device: str, threads: int, effort: str | None = None) -> Enco
     if name in ("auto", "cpu") and core.compiled():
         return CoreEncoder()
     # By name, since nothing that the command imports may import torch.
-    on_device: Encoder = importlib.import_module("qbench_quantizers.gguf.quantizing.cuda_encoder").encoder_on(
+    on_device: Encoder = importlib.import_module("qbench_quantizers.gguf.quantizing.torch_encoders").encoder_on(
         name, threads
     )
     return on_device

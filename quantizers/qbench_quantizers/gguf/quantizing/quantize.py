@@ -11,9 +11,9 @@ from qbench_quantizers.common.files import check_output
 from qbench_quantizers.gguf.container.file_types import parse_file_type
 from qbench_quantizers.gguf.container.header import open_model, shard_path
 from qbench_quantizers.gguf.container.writer import FileLayout, lay_out
-from qbench_quantizers.gguf.quantizing.encoders import Accelerator, Encoder, choose_encoder
+from qbench_quantizers.gguf.quantizing.encoders import Encoder, choose_encoder
 from qbench_quantizers.gguf.quantizing.file_plan import FilePlan, Step, plan_file
-from qbench_quantizers.gguf.quantizing.pipeline import HOST_SHARE, on_device, run_pipeline
+from qbench_quantizers.gguf.quantizing.pipeline import HOST_SHARE, Accelerator, on_device, run_pipeline
 from qbench_quantizers.gguf.quantizing.request import Request
 from qbench_quantizers.gguf.quantizing.rewriting import shard_metadata
 from qbench_quantizers.gguf.quantizing.streaming import Destination, choose_pace, stream

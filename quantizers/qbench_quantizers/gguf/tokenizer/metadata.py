@@ -10,12 +10,11 @@ from gguf import TokenType
 from qbench_quantizers.checkpoint.special_tokens import added_tokens
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf.tokenizer.pre_tokenizers import DIGIT, GPT2, PRE_TOKENIZERS
+from qbench_quantizers.gguf.tokenizer.splitting import DIGIT, GPT2, PRE_TOKENIZERS, SPACE
 from qbench_quantizers.gguf.tokenizer.stop_tokens import generation_stops, stop_ids, stop_keys, token_ids
 
 NO_TOKENIZER = {"tokenizer.ggml.model": "none"}
 
-SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
 

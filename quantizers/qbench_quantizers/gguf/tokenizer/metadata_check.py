@@ -14,9 +14,8 @@ from qbench_quantizers.checkpoint.files import first_line
 from qbench_quantizers.checkpoint.special_tokens import added_tokens
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.values import Metadata
-from qbench_quantizers.gguf.sentencepiece import sentencepiece_ids
-from qbench_quantizers.gguf.tokenizer.metadata import SPACE, chat_template_keys, is_byte_level, tokenizer_keys
-from qbench_quantizers.gguf.tokenizer.pre_tokenizers import PRE_TOKENIZERS, USUAL_NAMES
+from qbench_quantizers.gguf.tokenizer.metadata import chat_template_keys, is_byte_level, tokenizer_keys
+from qbench_quantizers.gguf.tokenizer.splitting import PRE_TOKENIZERS, SPACE, USUAL_NAMES, sentencepiece_ids
 from qbench_quantizers.gguf.tokenizer.stop_tokens import STOP_KEYS, STOP_TEXTS, stop_ids, stops_at, token_ids
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"

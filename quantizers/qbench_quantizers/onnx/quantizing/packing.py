@@ -12,7 +12,7 @@ from qbench_quantizers.formats import Floats, Planes, get_format
 from qbench_quantizers.forms import Form
 from qbench_quantizers.onnx.graph.files import Model, nbytes
 from qbench_quantizers.onnx.graph.graphs import all_graphs
-from qbench_quantizers.onnx.graph.preparing import normalize, raise_opset
+from qbench_quantizers.onnx.graph.rewriting import normalize, raise_opset
 from qbench_quantizers.onnx.quantizing import activations
 from qbench_quantizers.onnx.quantizing.codes import Codes, codes_of, opset_for
 from qbench_quantizers.onnx.quantizing.storing import matrix_of, store

@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, helper
 from qbench_quantizers.forms import Form, swapped
 from qbench_quantizers.onnx.graph.files import Model, nbytes
 from qbench_quantizers.onnx.graph.graphs import Names
-from qbench_quantizers.onnx.graph.preparing import drop_inputs
+from qbench_quantizers.onnx.graph.rewriting import drop_inputs
 from qbench_quantizers.onnx.quantizing.codes import Codes
 from qbench_quantizers.onnx.quantizing.weights import Weight
 

@@ -1,5 +1,9 @@
-"""The ways in which byte-level tokenizers cut text into words, and llama.cpp's names for them."""
+"""How llama.cpp splits text: its named pre-tokenizers for byte-level BPE, and its rule for SentencePiece."""
 
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes one
 DIGIT = r"\p{N}"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -31,3 +35,13 @@ _OTHER_NAMES = {
     "tekken": "pixtral",
 }
 USUAL_NAMES = {other: name for name, others in _OTHER_NAMES.items() for other in (name, *others.split())}
+
+
+def sentencepiece_ids(text: str, ids: Mapping[str, int], scores: Sequence[float]) -> list[int]:
+    """Tokenize a short text by scores: join neighbours that spell a token, best score first and then from the left."""
+    pieces = list(text.replace(" ", SPACE))
+    while joins := [(-scores[ids[a + b]], at) for at, (a, b) in enumerate(pairwise(pieces)) if a + b in ids]:
+        at = min(joins)[1]
+        pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+    spelt = ([piece] if piece in ids else [f"<0x{byte:02X}>" for byte in piece.encode()] for piece in pieces)
+    return [ids.get(token, 0) for tokens in spelt for token in tokens]
