@@ -1,7 +1,7 @@
 """Compares what a test measured with figures.json.
 
-The file holds what version 0.2.0 gave. A difference means that users' figures have moved. If that is intended, raise the
-version of the measuring rules, run `REWRITE_PINNED=1 pytest tests/pinned` in one process, and read the file's diff.
+The file holds what version 0.2.0 gave. A difference means that users' figures have moved. If that is intended, raise
+the version of the measuring rules, run `REWRITE_PINNED=1 pytest tests/pinned` in one process, and read the file's diff.
 """
 
 import json

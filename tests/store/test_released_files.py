@@ -1,9 +1,10 @@
-"""Pickled models and a recipe that version 0.1.0 wrote, which must open for ever.
+"""Pickled models, a saved model, a recipe and results that version 0.1.0 wrote, which must open for ever.
 
-Do not write released/ again: a failure here means that users' files break. The pickle holds small quantized networks
+Do not write released/ again: a failure here means that users' files break. The pickles hold small quantized networks
 with their outputs on IDS, and a packed tensor with its values.
 """
 
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -17,13 +18,20 @@ FOLDER = Path(__file__).with_name("released")
 IDS = torch.arange(12).view(2, 6)
 
 
-def pickled(name):
-    return pickle.loads((FOLDER / "models.pickle").read_bytes())[name]
+def pickled(name, file="models"):
+    return pickle.loads((FOLDER / f"{file}.pickle").read_bytes())[name]
 
 
-@pytest.mark.parametrize("name", ["int4", "static", "hadamard", "nvfp4"])
-def test_a_pickled_model_gives_its_outputs_and_pickles_again(name):
-    model, outputs = pickled(name)
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        *(("models", name) for name in ("int4", "static", "hadamard", "nvfp4")),
+        *(("layers", name) for name in ("convolution", "attention", "attached", "simulated", "loaded")),
+    ],
+)
+@torch.no_grad()
+def test_a_pickled_model_gives_its_outputs_and_pickles_again(file, name):
+    model, outputs = pickled(name, file)
     for one in (model, pickle.loads(pickle.dumps(model))):
         torch.testing.assert_close(one(IDS), outputs)
 
@@ -37,3 +45,20 @@ def test_a_recipe_runs_and_has_the_size_that_its_search_found(project):
     results = qbench.run(shutil.copy(FOLDER / "recipe.toml", project))
     assert results.passed
     assert results.cells[1].value("weight_bytes") == 83136
+
+
+def test_a_saved_model_gives_its_logits():
+    """A tied Llama, by AWQ and GPTQ. Another processor may round one of its activations to the next code."""
+    wanted = torch.tensor([1.923, -0.52, -0.788, 0.191, -0.637, 0.635, -0.495, 0.025, 0.673, 1.524, -0.859, 1.821])
+    assert (qbench.load(FOLDER / "saved")(IDS).logits[0, -1] - wanted).norm() < 0.02 * wanted.norm()
+
+
+def test_results_of_three_runtimes_are_judged_reported_and_ranked(tmp_path, cli):
+    copy = shutil.copy(FOLDER / "results.json", tmp_path)
+    judged = cli("gate", copy)
+    assert (judged.code, judged.output.splitlines()[-1]) == (0, "6 passed")
+    assert cli("report", copy).code == 0
+    assert all(name in (tmp_path / "report.md").read_text() for name in ("llama.cpp", "onnxruntime"))
+    assert cli("leaderboard", copy, "--out", tmp_path / "site").code == 0
+    rows = json.loads((tmp_path / "site/leaderboard.json").read_text())["rows"]
+    assert {row["scheme"] for row in rows} == {"baseline", "int4", "llama-cpp", "ort"}
