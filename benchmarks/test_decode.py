@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from qbench.backends.torch.decode.speed import time_generation
 from qbench.store.suite_schema import Speed
-from qbench_quantizers.quantize import quantize
+from qbench_quantizers.dispatch import quantize
 
 pytestmark = [pytest.mark.hub, pytest.mark.usefixtures("two_threads")]
 

@@ -22,7 +22,7 @@ max_regression = "20%"
 SLOWDOWN = """
 import sys, time
 if "qbench.workers.server" in sys.orig_argv:
-    import qbench_quantizers.quantize as packing
+    import qbench_quantizers.dispatch as packing
     quantize = packing.quantize
 
     def quantize_and_slow(model, *arguments, **options):

@@ -38,7 +38,8 @@ if TYPE_CHECKING:
     from qbench_quantizers.layers.user_kernels import register_kernel
     from qbench_quantizers.packed import encode, linear
     from qbench_quantizers.saving.api import save
-    from qbench_quantizers.training.simulation import freeze, simulate
+    from qbench_quantizers.simulation import simulate
+    from qbench_quantizers.training.freezing import freeze
 
 _HOMES = {
     "QbenchError": "qbench_kernels.errors",
@@ -47,14 +48,14 @@ _HOMES = {
     "encode": "qbench_quantizers.packed",
     "estimate_ranges": "qbench_quantizers.activations.estimating",
     "find": "qbench_quantizers.activations.selection",
-    "freeze": "qbench_quantizers.training.simulation",
+    "freeze": "qbench_quantizers.training.freezing",
     "linear": "qbench_quantizers.packed",
     "load": "qbench._api",
     "quantize": "qbench._api",
     "register_kernel": "qbench_quantizers.layers.user_kernels",
     "run": "qbench.execute.api",
     "save": "qbench_quantizers.saving.api",
-    "simulate": "qbench_quantizers.training.simulation",
+    "simulate": "qbench_quantizers.simulation",
     "strict": "qbench_quantizers.activations.switches",
 }
 

@@ -13,7 +13,7 @@ from qbench.artifacts.models import ModelRef, locate
 from qbench.data.hub import Hub
 from qbench.store.cache import Cache
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers import quantize as packing
+from qbench_quantizers import dispatch
 from qbench_quantizers.checkpoint.files import has_adapter
 from qbench_quantizers.checkpoint.models import checkpoint_notices
 from qbench_quantizers.plan import Plan
@@ -40,7 +40,7 @@ def quantize(
     parsed = parse_scheme(scheme)
     if parsed.runtime:
         raise QbenchError(f"runtime: a torch model cannot run in {parsed.runtime}. Remove runtime, or use a suite.")
-    plan = packing.quantize(model, parsed, calibration=calibration, keep_float=keep_float)
+    plan = dispatch.quantize(model, parsed, calibration=calibration, keep_float=keep_float)
     for notice in plan.notices:
         warnings.warn(notice, stacklevel=2)
     return plan

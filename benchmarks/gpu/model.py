@@ -28,7 +28,7 @@ def float_model(**sizes):
 
 
 def quantized(baseline, scheme):
-    from qbench_quantizers.quantize import quantize
+    from qbench_quantizers.dispatch import quantize
 
     model = copy.deepcopy(baseline)
     quantize(model, scheme)

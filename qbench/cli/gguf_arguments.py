@@ -16,7 +16,6 @@ from typing import NoReturn, TypeVar
 
 from qbench.store.files import read_text
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
-from qbench_quantizers.common.expressions import Expression
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.gguf.container.file_types import (
     COPY,
@@ -34,6 +33,7 @@ from qbench_quantizers.gguf.quantizing.request import (
     parse_pattern,
     parse_size,
 )
+from qbench_quantizers.planning.expressions import Expression
 from qbench_quantizers.planning.mixes import Overrides
 
 _Parsed = TypeVar("_Parsed")

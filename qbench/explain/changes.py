@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.forms import Kind
-from qbench_quantizers.layers.sites import Site, site_of
+from qbench_quantizers.layers.parameters import ParameterRef, parameter_ref
 from qbench_quantizers.methods.packing import whole_transform
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import quantize
 from qbench_quantizers.third_party.running import quantize_outside
 
 
 @dataclass(frozen=True)
 class Change:
-    site: Site  # in the float model
+    site: ParameterRef  # in the float model
     values: Callable[[], Tensor]  # float32 [..., out, in], decoded at each call
     round_input: Callable[[Tensor], Tensor] | None = None
 
@@ -60,15 +60,15 @@ def quantize_copy(model: Any, scheme: Scheme, calibration: Iterable[Any] | None)
     _untie_as_planned(model, plan)
     changes = {}
     for entry in (one for one in plan.entries if seen.get(one.name) is not None):
-        site, stored = site_of(model, entry), seen[entry.name]
+        site, stored = parameter_ref(model, entry), seen[entry.name]
         if isinstance(stored, PackedTensor):
-            changes[entry.name] = Change(site, stored.decode, _input_rounding(site_of(quantized, entry), stored))
+            changes[entry.name] = Change(site, stored.decode, _input_rounding(parameter_ref(quantized, entry), stored))
         else:  # another library gives a layer's values as [out, in], and any others as they are stored
             changes[entry.name] = Change(site, (stored if site.kind == Kind.LAYER else site.form.arrange(stored)).float)
     return quantized, plan, changes
 
 
-def _input_rounding(site: Site, stored: PackedTensor) -> Callable[[Tensor], Tensor] | None:
+def _input_rounding(site: ParameterRef, stored: PackedTensor) -> Callable[[Tensor], Tensor] | None:
     weight, transform = site.installed(), whole_transform(stored)
     if weight is None or site.kind != Kind.LAYER or getattr(weight.activations, "format", None) is None:
         return None

@@ -26,8 +26,8 @@ from qbench.workloads.text.windows import (
     worded_as_flags,
 )
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.third_party.running import check_outside
 
 

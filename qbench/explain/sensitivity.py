@@ -16,14 +16,14 @@ from torch import Tensor, nn
 
 from qbench.workers.calls import Progress
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.layers.sites import Site
+from qbench_quantizers.layers.parameters import ParameterRef
 
 SeeGradient = Callable[[str, Tensor], None]  # a weight's name, and its gradient for one window, as [..., out, in]
 
 
 def backpropagate(
     model: Any,
-    sites: Mapping[str, Site],
+    sites: Mapping[str, ParameterRef],
     windows: Sequence[Sequence[int]],
     see: SeeGradient,
     progress: Progress,
@@ -66,7 +66,7 @@ def _fisher_sample(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 
 @contextmanager
-def _tracking(model: nn.Module, sites: Mapping[str, Site], see: SeeGradient) -> Iterator[None]:
+def _tracking(model: nn.Module, sites: Mapping[str, ParameterRef], see: SeeGradient) -> Iterator[None]:
     """Each gradient is dropped as soon as it is seen, so memory never holds a second model."""
 
     def take(name: str, parameter: Tensor) -> None:

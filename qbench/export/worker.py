@@ -10,12 +10,12 @@ from qbench.protocols.inputs import CalibrationWindows
 from qbench.store.suite_schema import Calibration
 from qbench.workers.calls import Progress
 from qbench.workloads.text.windows import calibration_windows, worded_as_flags
+from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.contents import check_transform
-from qbench_quantizers.layers.sites import site_of
+from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import plan_model, quantize
 
 
 class Exporter:
@@ -58,7 +58,7 @@ class Exporter:
 
         def observe(entry: PlanEntry, *_: object) -> None:
             # Whether a method's scales fold shows only as it runs, and the first layer tells.
-            if done and (weight := site_of(model, done[-1]).installed()) is not None:
+            if done and (weight := parameter_ref(model, done[-1]).installed()) is not None:
                 check_transform(done[-1].name, weight)
             done.append(entry)
             progress(sum(one.numel for one in done) / self._packs)

@@ -20,8 +20,8 @@ from qbench.suite.gates import Target, check_gate
 from qbench.suite.load import find_tasks, task_requests
 from qbench.suite.messages import at, explain
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
-from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.third_party.running import check_outside
 
 

@@ -30,22 +30,22 @@ from qbench.workloads.text.windows import (
     worded_as_flags,
 )
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.formats import Floats, get_format, needs_importance
 from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.gguf.container.importance import write_imatrix
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.convert import check_convertible
 from qbench_quantizers.gguf.quantizing.file_plan import POOR_WITHOUT_IMPORTANCE
-from qbench_quantizers.layers.sites import Site, site_of
+from qbench_quantizers.layers.parameters import ParameterRef, parameter_ref
 from qbench_quantizers.layers.stored_dtypes import note_dtypes
 from qbench_quantizers.methods.imatrix import Squares, collect_squares, importances
 from qbench_quantizers.packed import encode
 from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.planning.methods.choice import is_steered
+from qbench_quantizers.planning.methods.choice import method_applies
 from qbench_quantizers.planning.mixes import fit_to_width
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import KEEP, Scheme, parse_scheme
-from qbench_quantizers.quantize import plan_model
 
 _LEAST_CONTEXT = 32
 _SPARE_TEXTS, _LEAST_PARTS = 8, 3  # parts of a held-out text, for a search that may score several recipes
@@ -96,9 +96,9 @@ class Surveyor:
         return {place.parameter: place.tensor for place in architectures.places(self._skeleton)}
 
     def _tensor(self, entry: PlanEntry, settings: Settings, template: Scheme, names: dict[str, str]) -> Candidate:
-        weight = site_of(self._skeleton, entry).weight()
+        weight = parameter_ref(self._skeleton, entry).weight()
         *stack, rows, cols = weight.shape
-        steered, sizes = is_steered(replace(entry, format="q4_0"), template), {}
+        steered, sizes = method_applies(replace(entry, format="q4_0"), template.method, template.mix), {}
         for name in (fit_to_width(one, cols) for one in settings.formats if one != KEEP):
             if name is None:
                 continue
@@ -205,7 +205,7 @@ class Surveyor:
             path, entries, datasets=["qbench search"], chunk_count=section.tokens // context, chunk_size=context
         )
 
-    def _load(self, folder: Path, tensors: list[Candidate]) -> tuple[Any, dict[str, Site]]:
+    def _load(self, folder: Path, tensors: list[Candidate]) -> tuple[Any, dict[str, ParameterRef]]:
         model, _ = loading.load_model(folder, None, self._device, self._trust)
         check_causal(model)
         entries, planned = (
@@ -213,20 +213,20 @@ class Surveyor:
         )
         if name := min(entries.keys() ^ planned.keys(), default=None):
             raise QbenchError(f"its config and its weights differ on whether {name} is tied. Correct config.json.")
-        return model, {tensor.name: site_of(model, entries[tensor.name]) for tensor in tensors}
+        return model, {tensor.name: parameter_ref(model, entries[tensor.name]) for tensor in tensors}
 
     def _unscored(self, text: str, scored: ScoredText | None) -> str:
         return text if scored is None else without_passages(text, [text_start(self._tokenizer, *scored)])
 
     def _squares(
-        self, model: Any, sites: dict[str, Site], text: CalibrationText, section: Calibration
+        self, model: Any, sites: dict[str, ParameterRef], text: CalibrationText, section: Calibration
     ) -> dict[str, Squares]:
         windows = calibration_windows(self._tokenizer, text, section, model)
         return collect_squares(model, sites, importance.model_inputs(windows))
 
 
 def _diagonal_fisher(
-    model: Any, sites: dict[str, Site], windows: Windows, progress: Progress
+    model: Any, sites: dict[str, ParameterRef], windows: Windows, progress: Progress
 ) -> tuple[dict[str, Tensor], float]:
     """Rounding errors are independent from weight to weight as well, so these squares serve every format."""
     squares = {name: torch.zeros_like(site.weight(), dtype=torch.float32) for name, site in sites.items()}
@@ -239,7 +239,7 @@ def _diagonal_fisher(
 
 
 def _costs(
-    site: Site, tensor: Candidate, effort: str | None, steering: Floats | None, squares: Tensor
+    site: ParameterRef, tensor: Candidate, effort: str | None, steering: Floats | None, squares: Tensor
 ) -> dict[str, float]:
     """A format that cannot hold the weight's values is left out."""
     weight, squares, found, fault = site.weight().contiguous(), squares.contiguous(), {}, None

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.compat.transformers_models import experts_activation, experts_implementation, post_expert_norm
 from qbench_quantizers.kinds import registry_projections, use_of
 from qbench_quantizers.layers.float_weight import FloatWeight
-from qbench_quantizers.layers.weight_view import Source, WeightView
+from qbench_quantizers.layers.weight_source import Source
+from qbench_quantizers.layers.weight_view import WeightView
 
 IMPLEMENTATION = "qbench"
 
@@ -66,7 +68,6 @@ def _forward(module: Any, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor
     chosen, shares = sorted((*args, *kwargs.values()), key=torch.is_floating_point)
     up, down = weights
     up_bias, down_bias = (getattr(module, f"{name}_bias") if module.has_bias else None for name in names)
-    activate = module._apply_gate if names[0] == "gate_up_proj" else module.act_fn
 
     (tokens, top_k), experts = chosen.shape, chosen.flatten()
     stack = getattr(module, names[1]).shape
@@ -80,13 +81,13 @@ def _forward(module: Any, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor
         rows = slots // top_k
         earlier = _routing.set((rows, tokens))
         try:
-            inner = activate(up.multiply(hidden_states[rows], None if up_bias is None else up_bias[expert], expert))
+            inner = up.multiply(hidden_states[rows], None if up_bias is None else up_bias[expert], expert)
+            inner = experts_activation(module, inner, gated=names[0] == "gate_up_proj")
             result = down.multiply(inner, None if down_bias is None else down_bias[expert], expert)
         finally:
             _routing.reset(earlier)
         outputs.index_copy_(0, slots, result.to(outputs.dtype))
-    if getattr(module, "has_post_expert_norm", False):
-        outputs = module._apply_post_expert_norm(outputs, experts.clamp(max=count - 1))
+    outputs = post_expert_norm(module, outputs, experts.clamp(max=count - 1))
     return (outputs.view(tokens, top_k, width) * shares[..., None]).sum(1).to(hidden_states.dtype)
 
 
@@ -111,10 +112,10 @@ def _float_forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     for name in registry_projections(module):
         value = getattr(module, name)
         plain.__dict__[name] = value.decode() if isinstance(value, WeightView) else value
-    if config._experts_implementation == IMPLEMENTATION:
+    if experts_implementation(config) == IMPLEMENTATION:
         return _forward(plain, *args, **kwargs)
     # A subclass's forward has run already, so this starts from the one that the registry wraps.
     forwards = (vars(base).get("forward") for base in type(plain).__mro__)
     eager = next(forward.__wrapped__ for forward in forwards if forward and hasattr(forward, "__wrapped__"))
-    result: Tensor = ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation, eager)(plain, *args, **kwargs)
+    result: Tensor = ALL_EXPERTS_FUNCTIONS.get(experts_implementation(config), eager)(plain, *args, **kwargs)
     return result

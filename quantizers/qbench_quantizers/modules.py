@@ -5,34 +5,19 @@ from typing import Any, ClassVar, cast
 
 import torch
 from torch import nn
-from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.save_pretrained import mark_quantized
+from qbench_quantizers.compat.torch_private import WithoutFlatWeights, disable_dynamo
 from qbench_quantizers.experts import choose_implementation
 from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.kinds import Use, conv1d_class, is_transposed, use_of
 from qbench_quantizers.layers.weight_view import WeightView
 from qbench_quantizers.packed_weight import PackedWeight
-from qbench_quantizers.saving.guard import mark_quantized
-
-__all__ = [
-    "PackedConv1D",
-    "PackedEmbedding",
-    "PackedLayer",
-    "PackedLinear",
-    "PackedModule",
-    "float_class",
-    "is_transposed",
-    "pack_layer",
-    "pack_parameter",
-    "packed_weights",
-    "unpack_parameters",
-]
 
 _LAYER_KINDS = (Kind.LAYER, Kind.CONVOLUTION)
-# Unlike `torch.compiler.disable`, this imports the compiler only when it is called.
-_view_outside_graph = _disable_dynamo(PackedWeight.view)
+_view_outside_graph = disable_dynamo(PackedWeight.view)
 
 
 class PackedModule(nn.Module):
@@ -168,23 +153,6 @@ class _BelowEmbedding(nn.Embedding):
         return super().forward(input)
 
 
-class _Recurrent(nn.Module):
-    """torch's RNNs keep a list of their weights, and on CUDA a flat copy. Either would hold floats."""
-
-    _flat_weights_names: list[str]
-
-    @property
-    def _flat_weights(self) -> list[torch.Tensor | None]:
-        return [getattr(self, name, None) for name in self._flat_weights_names]
-
-    @_flat_weights.setter
-    def _flat_weights(self, _: object) -> None: ...
-
-    def _update_flat_weights(self) -> None: ...
-
-    def flatten_parameters(self) -> None: ...
-
-
 def packed_weights(module: nn.Module) -> dict[str, PackedWeight]:
     """The module's own, by the names that its float parameters had."""
     return {name: getattr(module, f"{name}_packed") for name in module.__dict__.get("_packed_uses", ())}
@@ -212,9 +180,8 @@ def pack_parameter(module: nn.Module, name: str, weight: PackedWeight, use: Use)
     state["_packed_uses"] = uses
     module._parameters.pop(name, None)
     state.pop(name, None)
-    if isinstance(module, _Recurrent):
-        state.pop("_flat_weights", None)
-        state["_flat_weight_refs"] = []
+    if isinstance(module, WithoutFlatWeights):
+        module.drop_flat_weights()
     module._modules[f"{name}_packed"] = weight.train(module.training)
     choose_implementation(module)
     mark_quantized(module)
@@ -259,7 +226,7 @@ def _packed_class(original: type[nn.Module], is_layer: bool, bare: tuple[str, ..
         return type(f"Packed{original.__name__}", (PackedLayer, *bases), members)
     # transformers and accelerate know blocks by the name and the source file of their class.
     members["__module__"] = original.__module__
-    above = (_Recurrent,) if issubclass(original, nn.RNNBase) else ()
+    above = (WithoutFlatWeights,) if issubclass(original, nn.RNNBase) else ()
     return type(original.__name__, (PackedModule, *above, original), members)
 
 

@@ -12,8 +12,9 @@ import qbench
 from qbench import QbenchError
 from qbench_quantizers.activations.places import placed
 from qbench_quantizers.activations.state import describe_activations, load_ranges, restore_activations
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import kernel_paths, plan_model
+from qbench_quantizers.quantize import kernel_paths
 from tiny_models import decoded_twin, images, meta_model, tiny_cnn, tiny_llama, tiny_model, token_ids
 
 STATIC = {"weights": "int8", "activations": "int8:static"}

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from qbench_kernels import core, graphs, ops
+from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.packed import encode
-from qbench_quantizers.quantize import quantize
 from tiny_models import tiny_model, token_ids
 
 

@@ -9,12 +9,12 @@ import torch
 import qbench
 from gguf_models import WIDE, converted, llama_quantized, run_llama, uneven_model
 from llama_cpp_runner import llama_logits
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.tensors import TensorInfo
 from qbench_quantizers.gguf.container.writer import write_file
 from qbench_quantizers.gguf.conversion.checkpoint import load_skeleton
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import plan_model
 from tiny_models import token_ids
 
 IDS = token_ids(1, 24)

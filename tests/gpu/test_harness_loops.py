@@ -23,8 +23,8 @@ from qbench.measurements.rounds import Rounds
 from qbench.store.suite_schema import Speed
 from qbench.system import memory
 from qbench.system.errors import ran_out
+from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import quantize
 from tiny_models import tiny_model, token_ids
 
 STEPS = 6

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.packed import encode
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import plan_model, quantize
 from tiny_models import decoded_twin, meta_model
 
 

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from qbench_quantizers.layers.sites import site_of
+from qbench_quantizers.dispatch import plan_model, quantize
+from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.packed import linear
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import plan_model, quantize
 from tiny_models import decoded_twin, images, tiny_cnn, tiny_model, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -78,7 +78,7 @@ def test_watching_gives_the_patches_that_torch_unfolds(groups):
     options = {"kernel_size": (2, 3), "stride": (2, 1), "padding": 1, "dilation": (1, 2)}
     layer, x, seen = nn.Conv2d(4, 6, groups=groups, **options), torch.randn(2, 4, 6, 7), []
     expected = layer(x)
-    site = site_of(layer, plan_model(layer, None).entries[0])
+    site = parameter_ref(layer, plan_model(layer, None).entries[0])
     with site.watching(lambda rows, matrix: seen.append((rows, matrix))):
         torch.testing.assert_close(layer(x), expected)
         assert torch.equal(site.weight(), layer._parameters["weight"].flatten(1))
@@ -94,7 +94,7 @@ def test_a_subclass_that_pads_for_itself_is_watched_after_it_has():
             return super().forward(nn.functional.pad(x, (2, 0)))
 
     layer, seen = Causal(4, 4, 3), []
-    with site_of(layer, plan_model(layer, None).entries[0]).watching(lambda rows, _: seen.append(rows.shape)):
+    with parameter_ref(layer, plan_model(layer, None).entries[0]).watching(lambda rows, _: seen.append(rows.shape)):
         layer(torch.randn(1, 4, 5))
     assert seen == [(1, 5, 12)]
 

@@ -12,13 +12,13 @@ from torch import nn
 from transformers import PretrainedConfig
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, use_experts_implementation
 
+from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.experts import routed_tokens
-from qbench_quantizers.layers.sites import site_of
+from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.modules import packed_weights
 from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.planning.mixes import ModelFacts
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import plan_model, quantize
 from synthetic_gguf import llama_quantize_types, write_gguf
 from tiny_models import decoded_twin, meta_model, picture_and_text, tiny_model, tiny_qwen3_vl_moe, token_ids
 
@@ -226,8 +226,8 @@ def test_watching_tells_which_expert_took_each_input():
     chosen = torch.tensor([[2], [0], [2]])
     expected, ups, downs = module(x, chosen, shares), {}, {}
     with (
-        site_of(module, entries["gate_up_proj"]).watching(lambda x, e: ups.update({e: (x, routed_tokens())})),
-        site_of(module, entries["down_proj"]).watching(lambda x, e: downs.update({e: x})),
+        parameter_ref(module, entries["gate_up_proj"]).watching(lambda x, e: ups.update({e: (x, routed_tokens())})),
+        parameter_ref(module, entries["down_proj"]).watching(lambda x, e: downs.update({e: x})),
     ):
         assert module.config._experts_implementation == "qbench"
         assert_close(module(x, chosen, shares), expected)
@@ -264,7 +264,7 @@ def test_experts_outside_the_registry_are_watched_and_run_packed(build, monkeypa
     twin, seen = copy.deepcopy(module), {}
     for weight in twin.parameters():
         weight.copy_(int8_by_definition(weight, input_axis))
-    with site_of(module, plan_model(module, None).entries[0]).watching(lambda x, e: seen.update({e: x})):
+    with parameter_ref(module, plan_model(module, None).entries[0]).watching(lambda x, e: seen.update({e: x})):
         module(*inputs)
     assert torch.equal(torch.cat([seen[expert] for expert in range(3)]), inputs[0])
     quantize(module, "int8")

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
+from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.inference.merging import MergedLinear
-from qbench_quantizers.quantize import quantize
 
 X = torch.randn(2, 3, 256, generator=torch.Generator().manual_seed(1))
 

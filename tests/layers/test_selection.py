@@ -9,8 +9,8 @@ from torch import nn
 import qbench
 from qbench_quantizers.activations.selection import select
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import plan_model
 from tiny_models import tiny_gpt2, tiny_llama, tiny_model, token_ids
 
 LLAMA = tiny_llama()

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from qbench_quantizers.layers.sites import recount, site_of
+from qbench_quantizers.dispatch import plan_model, quantize
+from qbench_quantizers.layers.parameters import parameter_ref, recount
 from qbench_quantizers.methods.transforms import Transform
 from qbench_quantizers.packed import encode, linear
 from qbench_quantizers.packed_weight import PackedWeight
-from qbench_quantizers.quantize import plan_model, quantize
 from tiny_models import tiny_model
 
 STATES = ["transformed", "quantizing", "both", "disabled"]
@@ -37,7 +37,7 @@ class Halves(nn.Module):
 
 def install(module, name, state):
     """Packs one parameter. Returns its product with an input [..., in], written from the definition."""
-    site = site_of(module, next(entry for entry in plan_model(module, None).entries if entry.name == name))
+    site = parameter_ref(module, next(entry for entry in plan_model(module, None).entries if entry.name == name))
     floats = site.weight().clone()
     scales = torch.ones(*floats.shape[:-2], floats.shape[-1])
     if state != "quantizing":
@@ -143,7 +143,7 @@ def test_torchs_attention_projects_its_inputs_through_a_packed_weight(state, nam
 
 def test_watching_sees_each_input_once_whether_the_layer_is_called_or_its_weight_is_read():
     layer, x, seen, seen_too = nn.Linear(32, 8), torch.randn(3, 32), [], []
-    site = site_of(layer, plan_model(layer, None).entries[0])
+    site = parameter_ref(layer, plan_model(layer, None).entries[0])
     with site.watching(lambda x, _: seen.append(x)), site.watching(lambda x, _: seen_too.append(x)):
         layer(x[:1])
         with pytest.raises(RuntimeError):

@@ -17,7 +17,7 @@ from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Speed
 from qbench.system.errors import ran_out
 from qbench_kernels.gpu.trust import KernelWarning
-from qbench_quantizers.quantize import quantize
+from qbench_quantizers.dispatch import quantize
 from tiny_models import tiny_model, token_ids
 
 STEPS = 9

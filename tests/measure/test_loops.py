@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from qbench.backends.torch.decode import compiling, loops
 from qbench.backends.torch.decode.traffic import weight_bytes_per_step
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.quantize import quantize
+from qbench_quantizers.dispatch import quantize
 from tiny_models import ARCHITECTURES, VOCABULARY, tiny_model, token_ids
 
 STEPS = 9

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import qbench
+from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import plan_model, quantize
 from tiny_models import (
     ARCHITECTURES,
     images,

@@ -4,7 +4,7 @@ from torch import nn
 
 import qbench
 from qbench import QbenchError
-from qbench_quantizers.quantize import quantize
+from qbench_quantizers.dispatch import quantize
 from tiny_models import tiny_llama, tiny_model, token_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:calibration gave")

@@ -19,8 +19,8 @@ from qbench.execute import inputs
 from qbench.execute.cluster.shipping import FileSender, NodeFileCache
 from qbench.execute.runner import Runner
 from qbench.store.cache import Cache
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving.api import save
 from qbench_quantizers.third_party.checkpoints import Stored, plan_checkpoint
 from quantized_checkpoints import save_compressed

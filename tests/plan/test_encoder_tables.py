@@ -5,8 +5,8 @@ import torch
 import transformers as hf
 
 import qbench
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving.origin import origin_of
 from tiny_models import token_ids
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qbench_quantizers.common import expressions
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.quantizing.request import parse_pattern as parse_tensor_type
+from qbench_quantizers.planning import expressions
 from qbench_quantizers.planning.matching import Location, parse_pattern
 
 NAME = "model.layers.0.self_attn.q_proj.weight.and.more.than.that"

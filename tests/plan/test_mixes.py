@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.mixes import ALIASES, MIXES, ModelFacts, choose_types
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import plan_model
 from synthetic_gguf import llama_quantize_types, write_gguf, write_imatrix
 from tiny_models import meta_model
 

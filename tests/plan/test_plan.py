@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.mixes import ModelFacts
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import plan_model
 from synthetic_gguf import llama_quantize_types, write_gguf
 from tiny_models import ARCHITECTURES, meta_model, tiny_gpt2, tiny_llama
 

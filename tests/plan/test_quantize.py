@@ -13,9 +13,10 @@ from transformers import AutoModelForCausalLM, RwkvConfig
 from transformers.pytorch_utils import Conv1D
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.planning.scheme import parse_scheme, scheme_names
-from qbench_quantizers.quantize import kernel_paths, plan_model, quantize
+from qbench_quantizers.quantize import kernel_paths
 from tiny_models import ARCHITECTURES, meta_model, tiny_gpt2, tiny_llama, tiny_model, token_ids
 
 EVERYTHING = {"weights": "int4", "head": "int8"}

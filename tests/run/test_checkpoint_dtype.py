@@ -18,9 +18,9 @@ from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading import quantized as outside
 from qbench.backends.torch.loading import random_models
 from qbench.backends.torch.weights import load_and_weigh, quantize_and_weigh
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.inference.narrowing import widened
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import plan_model
 from quantized_checkpoints import save_compressed
 from suite_files import FIDELITY, SPEED, language_model, save_checkpoint, write_suite
 from tiny_models import ARCHITECTURES, tiny_config, token_ids

@@ -17,7 +17,7 @@ from qbench.data.hub import Listing
 from qbench.execute.engine import Options, Run
 from qbench.store.cache import Cache
 from qbench.suite.load import load_suite, shipped_suites
-from qbench_quantizers.quantize import plan_model
+from qbench_quantizers.dispatch import plan_model
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, stored_cells, write_suite
 
 CONFIG = (

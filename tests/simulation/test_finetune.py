@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qbench
-from qbench_quantizers.quantize import quantize
+from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.simulated_weight import SimulatedWeight
 from saved_models import assert_same_state
 from suite_files import stored_cells, write_suite

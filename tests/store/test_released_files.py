@@ -2,6 +2,7 @@
 
 Do not write released/ again: a failure here means that users' files break. The pickles hold small quantized networks
 with their outputs on IDS, and a packed tensor with its values.
+other_models.pickle holds the other kinds of model, each with an input and its output.
 """
 
 import json
@@ -34,6 +35,36 @@ def test_a_pickled_model_gives_its_outputs_and_pickles_again(file, name):
     model, outputs = pickled(name, file)
     for one in (model, pickle.loads(pickle.dumps(model))):
         torch.testing.assert_close(one(IDS), outputs)
+
+
+def other_model(name):
+    return pickle.loads((FOLDER / "other_models.pickle").read_bytes())[name]
+
+
+@pytest.mark.parametrize("name", ["experts", "attention", "gpt2", "edges", "recurrent", "simulated"])
+def test_every_other_kind_of_pickled_model_gives_its_outputs_and_pickles_again(name):
+    model, inputs, outputs = other_model(name)
+    for one in (model, pickle.loads(pickle.dumps(model))):
+        found = one(inputs)
+        torch.testing.assert_close(found if torch.is_tensor(found) else found[0], outputs)
+
+
+def test_a_pickled_simulated_model_freezes_to_its_outputs():
+    model, inputs, outputs = other_model("simulated")
+    qbench.freeze(model)
+    torch.testing.assert_close(model(inputs), outputs)
+
+
+def test_a_pickled_transformers_model_still_refuses_save_pretrained(tmp_path):
+    with pytest.raises(qbench.QbenchError, match="save_pretrained"):
+        other_model("gpt2")[0].save_pretrained(tmp_path)
+
+
+def test_the_guard_in_pickles_of_version_0_2_is_found():
+    mark = pickle.loads(b"cqbench_quantizers.saving.guard\n_Mark\n)R.")
+    assert type(mark).__name__ == "_Mark"
+    with pytest.raises(qbench.QbenchError, match="save_pretrained"):
+        pickle.loads(b"cqbench_quantizers.saving.guard\nrefuse_to_save\n.")()
 
 
 def test_a_pickled_tensor_decodes_to_its_values():

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from gguf_models import uneven_model
+from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.quantize import quantize
 from tiny_models import token_ids
 
 IDS = token_ids(1, 24)

@@ -13,13 +13,13 @@ from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading import dtypes
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import atomic_file
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.gguf.container.importance import write_imatrix
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.convert import check_convertible, convert
 from qbench_quantizers.gguf.quantizing.quantize import quantize_file
-from qbench_quantizers.planning.methods.choice import is_steered
+from qbench_quantizers.planning.methods.choice import method_applies
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import plan_model
 
 _NO_TOKENIZER = "The tokenizer has no GGUF form, so the file and its size leave it out."
 
@@ -53,6 +53,8 @@ def _as_imatrix(folder: Path, scheme: Scheme, calibrated: Path, path: Path) -> P
     """For the weights that the method steers in torch, so that the blocks are the same in both."""
     model, squares = loading.load_skeleton(folder, None, False), importance.read(calibrated)
     tensors = {place.parameter: place.tensor for place in architectures.places(model)}
-    steered = (entry.name for entry in plan_model(model, scheme).entries if is_steered(entry, scheme))
+    steered = (
+        entry.name for entry in plan_model(model, scheme).entries if method_applies(entry, scheme.method, scheme.mix)
+    )
     write_imatrix(path, {tensors[name]: squares[name] for name in steered}, datasets=[], chunk_count=0, chunk_size=0)
     return path

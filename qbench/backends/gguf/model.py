@@ -25,11 +25,11 @@ from qbench.store.samples import Samples
 from qbench.store.suite_schema import Speed
 from qbench.system import memory
 from qbench.workers.calls import Progress
+from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.conversion.architectures import sliding_window
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import plan_model, quantize
 
 _CPU = torch.device("cpu")
 

@@ -28,8 +28,9 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import read_table
 from qbench_quantizers.common.atomic import atomic_output
 from qbench_quantizers.common.errors import at
+from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.formats import Planes
-from qbench_quantizers.layers.sites import site_of
+from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.onnx.graph.files import Model, read_model
 from qbench_quantizers.onnx.graph.graphs import operator
 from qbench_quantizers.onnx.graph.rewriting import fold_norms, normalize
@@ -38,7 +39,6 @@ from qbench_quantizers.onnx.quantizing.codes import opset_for
 from qbench_quantizers.onnx.running.signature import Port, inputs_of, table_rows
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
-from qbench_quantizers.quantize import plan_model, quantize
 
 _UNSIGNED = (
     "In ONNX Runtime, static activations have a zero point, convolutions' results are rounded too, and weights are "
@@ -189,7 +189,7 @@ def _with_method(
     plan = quantize(model.module, _weights_of(scheme), calibration=inputs, observe=errors.add_packed)
     twin.load_state_dict(model.module.state_dict(), strict=False)  # a method may fold its scales into a norm
     for entry in (one for one in plan.entries if one.format):
-        site = site_of(model.module, entry)
+        site = parameter_ref(model.module, entry)
         weight = site.installed()
         assert weight is not None
         if weight.transform is not None:

@@ -14,7 +14,7 @@ from qbench.backends.torch.loading.modules import TorchModel
 from qbench.system.errors import ran_out
 from qbench.workloads import Feed
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.checkpoint.files import first_line
+from qbench_quantizers.common.errors import first_line
 from qbench_quantizers.onnx.graph.files import Model, read_model
 from qbench_quantizers.onnx.graph.rewriting import fold_transposes, normalize, rename
 from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session

@@ -34,9 +34,9 @@ from qbench.workloads.text.tokens import render_chat
 from qbench.workloads.text.windows import calibration_windows, random_calibration_windows, text_windows
 from qbench_kernels import core, gpu
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving.streaming import can_stream
 from qbench_quantizers.third_party.checkpoints import tied_as
 from qbench_quantizers.third_party.running import check_outside, plan_outside

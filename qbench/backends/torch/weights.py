@@ -17,14 +17,14 @@ from qbench.store.measurement_result import MeasurementResult, Weights
 from qbench.store.samples import PlanRow
 from qbench.system.errors import ran_out
 from qbench_quantizers.activations.places import KV_CACHE
-from qbench_quantizers.checkpoint.files import first_line
 from qbench_quantizers.checkpoint.models import checkpoint_notices
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, first_line
+from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import plan_model, quantize, warm_up_encoders
+from qbench_quantizers.quantize import warm_up_encoders
 from qbench_quantizers.third_party.running import check_outside, quantize_outside
 from qbench_quantizers.third_party.storage import allow_views
 

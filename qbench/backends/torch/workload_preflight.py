@@ -24,12 +24,12 @@ from qbench.workloads.items.feeds import load_items
 from qbench.workloads.registry import get_workload
 from qbench.workloads.text.tokens import render_chat
 from qbench.workloads.text.windows import calibration_windows
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.onnx.graph.files import read_model
 from qbench_quantizers.onnx.quantizing import packing
 from qbench_quantizers.onnx.running.signature import port
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.third_party.running import check_outside, plan_outside
 
 

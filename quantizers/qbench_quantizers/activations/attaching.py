@@ -3,11 +3,12 @@
 from torch import nn
 
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format
-from qbench_quantizers.activations.places import INPUT, OUTPUT, Place, existing, is_called, put
+from qbench_quantizers.activations.places import INPUT, OUTPUT, QuantizerLocation, existing, is_called, put
 from qbench_quantizers.activations.quantizer import Quantizer
 from qbench_quantizers.activations.selection import Selection, Target, select
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.layers.discovery import is_bypassed
+from qbench_quantizers.layers.parameters import check_model
 
 
 def attach(
@@ -20,21 +21,16 @@ def attach(
     rounded, and strict mode checks that the input is already quantized.
     Returns the new quantizers, under names such as "mlp.output".
     """
-    check_model(model)
+    check_model(model, "Pass the model first.")
     formats = {kind: _parsed(kind, text) for kind, text in ((INPUT, input), (OUTPUT, output)) if text is not None}
     if not formats:
         raise QbenchError('attach: no format is given. Pass input="int8", output="int8" or both.')
     names = [""] if layers is None else module_names(model, select(model, layers), "layers")
-    places = [Place(name, kind, format) for name in names for kind, format in formats.items()]
+    places = [QuantizerLocation(name, kind, format) for name in names for kind, format in formats.items()]
     for place in places:
         if (there := existing(model, place)) is not None:
             raise QbenchError(f"{place}: it already has the quantizer {there!r}. Leave this module out.")
     return {f"{place.name}.{place.kind}".removeprefix("."): put(model, place) for place in places}
-
-
-def check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}. Pass the model first.")
 
 
 def module_names(model: nn.Module, selection: Selection, place: str) -> list[str]:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from qbench_quantizers.activations.quantizer import ATTRIBUTE, Quantizer
 from qbench_quantizers.activations.strictness import mark_rounded
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.torch_private import BatchNorm
 
 # torch's layers whose channels come before 1, 2 or 3 axes of positions.
 _SPATIAL = re.compile(r"(?:Conv|ConvTranspose|InstanceNorm|\w*Pool|\w*Pad|Dropout)([123])d")
-_CHANNELS_SECOND = (nn.modules.batchnorm._BatchNorm, nn.GroupNorm)
+_CHANNELS_SECOND = (BatchNorm, nn.GroupNorm)
 
 
 class EdgeQuantizer(Quantizer):

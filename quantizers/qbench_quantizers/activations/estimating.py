@@ -7,9 +7,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
-from qbench_quantizers.activations.attaching import check_model
 from qbench_quantizers.activations.matmuls import PROBABILITIES
 from qbench_quantizers.activations.padding import Padding
 from qbench_quantizers.activations.places import MATMULS, placed
@@ -17,6 +15,8 @@ from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
 from qbench_quantizers.activations.rounding import group_count, in_groups
 from qbench_quantizers.activations.selection import Target, select
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.torch_private import disable_dynamo
+from qbench_quantizers.layers.parameters import check_model
 from qbench_quantizers.modules import packed_weights
 from qbench_quantizers.ranges.estimators import MINMAX, Estimator, estimated_range, estimator_maker
 from qbench_quantizers.ranges.histogram import Values
@@ -41,7 +41,7 @@ def estimate_ranges(
 @contextmanager
 def estimating(model: nn.Module, estimator: object, layers: Target | None = None) -> Iterator[list[str]]:
     """It gives a list, which holds the notices once the block has ended."""
-    check_model(model)
+    check_model(model, "Pass the model first.")
     try:
         session = _Session(estimator_maker(estimator))
     except QbenchError as error:
@@ -100,7 +100,7 @@ class _Session:
         for quantizer, parts in held.items():
             self.seen[quantizer][0].observe(np.concatenate(parts, 1))
 
-    @_disable_dynamo
+    @disable_dynamo
     def see(self, quantizer: Quantizer, x: Tensor) -> None:
         format, width = quantizer.format, x.shape[-1]
         assert format is not None

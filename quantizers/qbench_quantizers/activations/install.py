@@ -10,22 +10,32 @@ from qbench_quantizers.activations.attaching import module_names
 from qbench_quantizers.activations.estimating import estimating
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
 from qbench_quantizers.activations.kv_cache import cache_argument
-from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KV_CACHE, MATMULS, OUTPUT, Place, existing, put
+from qbench_quantizers.activations.places import (
+    ACTIVATIONS,
+    INPUT,
+    KV_CACHE,
+    MATMULS,
+    OUTPUT,
+    QuantizerLocation,
+    existing,
+    put,
+)
 from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.activations.rounding import group_count
 from qbench_quantizers.activations.selection import Selection, select
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.torch_private import TransposedConvolution
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.kinds import registry_projections
 from qbench_quantizers.layers.discovery import has_matmuls, is_bypassed, is_users, matmul_parameters
-from qbench_quantizers.layers.sites import site_of
+from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.methods.calibration import calibrating, each_batch, run_batch
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import KEEP, Rule, Scheme
 from qbench_quantizers.ranges.estimators import MINMAX
 
-_FUSED = (nn.RNNBase, nn.RNNCellBase, nn.modules.conv._ConvTransposeNd)
+_FUSED = (nn.RNNBase, nn.RNNCellBase, TransposedConvolution)
 
 
 def check_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration: Iterable[Any] | None) -> Plan:
@@ -78,43 +88,43 @@ def _run(model: nn.Module, calibration: Iterable[Any], *, whole_head: bool) -> N
             run_batch(model, batch, whole_head=whole_head)
 
 
-def _places(model: nn.Module, plan: Plan, scheme: Scheme) -> Iterator[Place]:
+def _places(model: nn.Module, plan: Plan, scheme: Scheme) -> Iterator[QuantizerLocation]:
     lenient = not scheme.strict
     for entry in (one for one in plan.entries if one.activations):
         format = str(entry.activations)
         if entry.format and not (format == UPSTREAM and _multiplies_copies(model, entry)):
-            yield Place(entry.name, ACTIVATIONS, format, lenient)
+            yield QuantizerLocation(entry.name, ACTIVATIONS, format, lenient)
             continue
         paths = [name.rpartition(".")[0] for name in (entry.name, *entry.aliases)]
         for layer, path in {model.get_submodule(path): path for path in reversed(paths)}.items():
             if not isinstance(layer, nn.Embedding):
-                yield Place(path, INPUT, format, lenient)
-    yield from (Place(*one, lenient) for one in plan.quantizers)
+                yield QuantizerLocation(path, INPUT, format, lenient)
+    yield from (QuantizerLocation(*one, lenient) for one in plan.quantizers)
 
 
 def _multiplies_copies(model: nn.Module, entry: PlanEntry) -> bool:
     """Patches and an expert's tokens are copies, so only the module's own input shows whether it was quantized."""
-    site = site_of(model, entry)
-    return site.kind == Kind.CONVOLUTION or entry.name.rpartition(".")[2] in registry_projections(site.layers[0])[:1]
+    ref = parameter_ref(model, entry)
+    return ref.kind == Kind.CONVOLUTION or entry.name.rpartition(".")[2] in registry_projections(ref.layers[0])[:1]
 
 
 def _with_range(model: nn.Module, entry: PlanEntry) -> PlanEntry:
     """A packed weight's bytes include its static range: two float32 ends for each group."""
     if not (entry.format and is_static(entry.activations)):
         return entry
-    groups = group_count(site_of(model, entry).form.packed_shape[-1], activation_format(entry.activations))
+    groups = group_count(parameter_ref(model, entry).form.packed_shape[-1], activation_format(entry.activations))
     return replace(entry, nbytes=entry.nbytes + 8 * groups)
 
 
 def _is_out_of_reach(model: nn.Module, entry: PlanEntry, covered: set[str]) -> bool:
     """Whether no quantizer would see the input: an LSTM, say, reads its weights inside one call of torch."""
-    site = site_of(model, entry)
+    ref = parameter_ref(model, entry)
     if not entry.format:
         path = entry.name.rpartition(".")[0]
-        is_reached = site.kind == Kind.LAYER and path.rpartition(".")[0] in covered
+        is_reached = ref.kind == Kind.LAYER and path.rpartition(".")[0] in covered
         return is_bypassed(model, path) and not is_reached
-    reached = any(isinstance(one, nn.MultiheadAttention) or has_matmuls(one) for one in site.layers)
-    return site.kind == Kind.BARE and (not reached or isinstance(site.layers[0], _FUSED))
+    reached = any(isinstance(one, nn.MultiheadAttention) or has_matmuls(one) for one in ref.layers)
+    return ref.kind == Kind.BARE and (not reached or isinstance(ref.layers[0], _FUSED))
 
 
 def _check_kept_inputs(model: nn.Module, plan: Plan, scheme: Scheme, covered: set[str]) -> None:

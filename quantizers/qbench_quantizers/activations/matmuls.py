@@ -1,8 +1,8 @@
 """Quantizes the operands of the functional matmuls in a module's forward, through a TorchFunctionMode."""
 
 import functools
+import inspect
 import itertools
-import sys
 import weakref
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,17 +10,17 @@ from types import CodeType, FrameType
 from typing import Any, cast
 
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.overrides import TorchFunctionMode
 
 from qbench_quantizers.activations.edges import input_quantizer
-from qbench_quantizers.activations.operands import Operand, attend, operands_of, packed_product
+from qbench_quantizers.activations.operands import Operand, attend, operands_of
 from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
 from qbench_quantizers.activations.strictness import complain
+from qbench_quantizers.compat.torch_private import MODULE_CALL, disable_dynamo, view_base
 from qbench_quantizers.granularity import Tile
 from qbench_quantizers.kinds import packable_base
 from qbench_quantizers.layers.discovery import MATMULS, is_users
-from qbench_quantizers.layers.weight_view import WeightView
+from qbench_quantizers.layers.weight_view import WeightView, packed_product
 
 PROBABILITIES = "probabilities"
 
@@ -69,7 +69,7 @@ class _CoveredForward:
         """Also where `inspect.signature` looks."""
         return self.earlier or type(self.module).forward.__get__(self.module)
 
-    @_disable_dynamo  # Unlike torch.compiler.disable, it imports the compiler only when it is called.
+    @disable_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _run(self, args, kwargs) if self.quantizer.enabled else self.__wrapped__(*args, **kwargs)
 
@@ -86,15 +86,16 @@ def _run(forward: _CoveredForward, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def _own_calls(frame: FrameType | None, *, through_torch: bool) -> _Calls | None:
-    """The calls that lead from the covered forward to a frame.
+    """The calls that lead from the covered forward to the caller of `frame`.
 
     None if one is of a child module, whose hooks run in there too, or of a kernel or a debugger.
     With `through_torch`, a child that is all torch's own code, such as nn.Softmax, counts as a function.
     """
     calls: _Calls = []
+    frame = frame.f_back if frame else None
     while frame is not None and frame.f_code is not _run.__code__:
         home = str(frame.f_globals.get("__name__"))
-        is_child = frame.f_code is nn.Module._call_impl.__code__ and (bool(calls) or not through_torch)
+        is_child = frame.f_code is MODULE_CALL and (bool(calls) or not through_torch)
         if is_child or home.startswith(_NOT_THE_FORWARD) or home == "bdb":
             return None
         if not home.startswith("torch."):
@@ -125,7 +126,7 @@ class _Mode(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name not in MATMULS and name not in _SOFTMAXES:
             return func(*args, **kwargs)
-        if (calls := _own_calls(sys._getframe(1), through_torch=name in _SOFTMAXES)) is None:
+        if (calls := _own_calls(inspect.currentframe(), through_torch=name in _SOFTMAXES)) is None:
             return func(*args, **kwargs)
         self._calls = calls
         if name in _SOFTMAXES:
@@ -207,7 +208,7 @@ class _Mode(TorchFunctionMode):
 
     def _owner(self, x: Tensor) -> nn.Module | None:
         """The module that holds x, if it is a parameter or a view of one."""
-        if isinstance(x, nn.Parameter) or isinstance(x._base, nn.Parameter):
+        if isinstance(x, nn.Parameter) or isinstance(view_base(x), nn.Parameter):
             return self._holders.get(_address(x), self.module)
         return self._holders.get(_address(x)) if x.numel() else None
 

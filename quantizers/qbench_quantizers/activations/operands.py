@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from qbench_quantizers.layers.discovery import summed_axes
-from qbench_quantizers.layers.weight_view import _SHORTCUTS
 
 # The left and the right operand of each function: its position, and its keyword.
 _PAIRS = {
@@ -59,14 +58,6 @@ def _is_dense_float(operand: Operand) -> bool:
     return (
         torch.is_tensor(x) and x.is_floating_point() and x.layout == torch.strided and -x.ndim <= operand.axis < x.ndim
     )
-
-
-def packed_product(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The result, if a packed weight among the operands multiplies by itself. NotImplemented if it would be decoded."""
-    if name not in _SHORTCUTS or "out" in kwargs:
-        return NotImplemented
-    with torch._C.DisableTorchFunctionSubclass():
-        return _SHORTCUTS[name](*args, **kwargs)
 
 
 def attend(

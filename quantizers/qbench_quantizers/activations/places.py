@@ -11,16 +11,16 @@ from qbench_quantizers.activations.kv_cache import CacheQuantizer, cache_argumen
 from qbench_quantizers.activations.matmuls import MatmulQuantizer
 from qbench_quantizers.activations.quantizer import ATTRIBUTE, Quantizer, Quantizing
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.save_pretrained import mark_quantized
 from qbench_quantizers.layers.discovery import mentions
 from qbench_quantizers.modules import float_class, packed_weights
-from qbench_quantizers.saving.guard import mark_quantized
 
 ACTIVATIONS, INPUT, OUTPUT, KV_CACHE, MATMULS = KINDS = ("activations", "input", "output", "kv_cache", "matmuls")
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
-class Place(NamedTuple):
+class QuantizerLocation(NamedTuple):
     name: str  # of a module; for ACTIVATIONS, of a packed parameter
     kind: str
     format: str
@@ -32,7 +32,9 @@ class Place(NamedTuple):
         return f"{self.name or 'the model'} ({self.kind})"
 
 
-def placed(model: nn.Module, covers: Callable[[str], bool] = lambda _: True) -> Iterator[tuple[Place, Quantizing]]:
+def placed(
+    model: nn.Module, covers: Callable[[str], bool] = lambda _: True
+) -> Iterator[tuple[QuantizerLocation, Quantizing]]:
     """Each quantizer once, in the model's order. A shared one has the first of its names that `covers` accepts."""
     seen = set()
     for path, module in model.named_modules(remove_duplicate=False):
@@ -42,23 +44,23 @@ def placed(model: nn.Module, covers: Callable[[str], bool] = lambda _: True) -> 
         for name, kind, one in found:
             if one is not None and one not in seen and covers(name):
                 seen.add(one)
-                yield Place(name, kind, one.format_name, one.lenient), one
+                yield QuantizerLocation(name, kind, one.format_name, one.lenient), one
 
 
-def existing(model: nn.Module, place: Place) -> Quantizing | None:
+def existing(model: nn.Module, place: QuantizerLocation) -> Quantizing | None:
     """The quantizer that is already there. Raises if there can be none."""
     host = _host(model, place)
     found = host.activations if place.kind == ACTIVATIONS else host.__dict__.get(ATTRIBUTE, {}).get(place.kind)
     return cast("Quantizing | None", found)
 
 
-def make(place: Place) -> Quantizing:
+def make(place: QuantizerLocation) -> Quantizing:
     kinds = {ACTIVATIONS: Quantizer, KV_CACHE: CacheQuantizer, MATMULS: MatmulQuantizer}
     made: Quantizing = kinds.get(place.kind, EdgeQuantizer)(place.format, str(place), lenient=place.lenient)
     return made
 
 
-def put(model: nn.Module, place: Place, quantizer: Any = None) -> Any:
+def put(model: nn.Module, place: QuantizerLocation, quantizer: Any = None) -> Any:
     """Installs `quantizer`, or a new one, at a place that is free."""
     host = _host(model, place)
     quantizer = (make(_as_known(model, place)) if quantizer is None else quantizer).train(host.training)
@@ -94,7 +96,7 @@ def _adopt(host: nn.Module, kind: str, quantizer: Quantizing) -> None:
     home.add_module(name, quantizer)
 
 
-def _as_known(model: nn.Module, place: Place) -> Place:
+def _as_known(model: nn.Module, place: QuantizerLocation) -> QuantizerLocation:
     """For messages. A tied weight is listed under its embedding, but the input is the head's."""
 
     def is_embedding(module: nn.Module) -> bool:
@@ -107,7 +109,7 @@ def _as_known(model: nn.Module, place: Place) -> Place:
     return next((place._replace(name=f"{path}.weight") for path, one in holders if not is_embedding(one)), place)
 
 
-def _host(model: nn.Module, place: Place) -> Any:
+def _host(model: nn.Module, place: QuantizerLocation) -> Any:
     path, _, attribute = place.name.rpartition(".") if place.kind == ACTIVATIONS else (place.name, "", "")
     try:
         module = model.get_submodule(path)

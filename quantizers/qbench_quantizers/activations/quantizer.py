@@ -12,6 +12,7 @@ from qbench_quantizers.activations.formats import UPSTREAM, ActivationFormat, ac
 from qbench_quantizers.activations.rounding import Scales
 from qbench_quantizers.activations.strictness import complain, is_rounded
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.torch_private import has_forward_hooks
 from qbench_quantizers.packed import PackedTensor, linear
 
 ATTRIBUTE = "_qbench_quantizers"  # on a module: its quantizers, by kind
@@ -183,8 +184,7 @@ class Quantizer(Quantizing):
 
     def _is_fused(self, packed: PackedTensor) -> bool:
         # A hook on this module wants to see the rounded input, which the kernel never makes.
-        hooked = self._forward_hooks or self._forward_pre_hooks
-        return packed.format.name == self._kernel and self.log_gain is None and not hooked
+        return packed.format.name == self._kernel and self.log_gain is None and not has_forward_hooks(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A range moves with the model, but stays float32."""

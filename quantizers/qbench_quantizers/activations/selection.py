@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from qbench_quantizers.activations.places import adopt_orphans
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.layers.inventory import class_names
+from qbench_quantizers.layers.parameters import check_model
 from qbench_quantizers.modules import float_class, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.planning.matching import Location, Pattern, explain_no_match, parse_match
@@ -171,8 +172,7 @@ def find(model: nn.Module, pattern: str | Sequence[str]) -> Selection:
 
     A module that has a part excluded by `!` gives way to its other parts.
     """
-    if not isinstance(model, nn.Module):
-        raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}. Pass the model first.")
+    check_model(model, "Pass the model first.")
     return _find(model, parse_match(pattern, "pattern"))
 
 

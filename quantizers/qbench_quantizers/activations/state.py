@@ -9,7 +9,17 @@ from torch import Tensor, nn
 
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format
 from qbench_quantizers.activations.matmuls import MatmulQuantizer
-from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KINDS, KV_CACHE, Place, existing, make, placed, put
+from qbench_quantizers.activations.places import (
+    ACTIVATIONS,
+    INPUT,
+    KINDS,
+    KV_CACHE,
+    QuantizerLocation,
+    existing,
+    make,
+    placed,
+    put,
+)
 from qbench_quantizers.activations.quantizer import ENDS, Quantizer, Quantizing
 from qbench_quantizers.common.errors import QbenchError
 
@@ -74,16 +84,16 @@ def quantizer_paths(model: nn.Module) -> dict[str, str]:
     }
 
 
-def _prefix(place: Place) -> str:
+def _prefix(place: QuantizerLocation) -> str:
     return f"{place.name}:{place.kind}:"
 
 
-def _read(described: Described, tensors: Mapping[str, Tensor]) -> dict[Place, _Ranges]:
+def _read(described: Described, tensors: Mapping[str, Tensor]) -> dict[QuantizerLocation, _Ranges]:
     places = [_place(index, record) for index, record in enumerate(described)]
     by_prefix = {_prefix(place): place for place in places}
     if len(by_prefix) < len(places):
         raise QbenchError(f"quantizers: two are at the same place. {_DAMAGED}")
-    saved: dict[Place, _Ranges] = {place: {} for place in places}
+    saved: dict[QuantizerLocation, _Ranges] = {place: {} for place in places}
     for stem in sorted({key.rpartition(".")[0] for key in tensors}):
         head, colon, name = stem.rpartition(":")
         place = by_prefix.get(head + colon)
@@ -96,7 +106,7 @@ def _read(described: Described, tensors: Mapping[str, Tensor]) -> dict[Place, _R
     return saved
 
 
-def _place(index: int, record: Mapping[str, Any]) -> Place:
+def _place(index: int, record: Mapping[str, Any]) -> QuantizerLocation:
     name, kind, format, strict = (*map(record.get, ("at", "kind", "format")), record.get("strict", True))
     known = record.keys() <= {"at", "kind", "format", "strict"}
     if not (known and isinstance(name, str) and kind in KINDS and isinstance(strict, bool)):
@@ -105,7 +115,7 @@ def _place(index: int, record: Mapping[str, Any]) -> Place:
         format = format if format == UPSTREAM and kind in (ACTIVATIONS, INPUT) else activation_format(format).name
     except QbenchError as error:
         raise QbenchError(f"quantizers[{index}].format: {error}") from None
-    return Place(name, str(kind), str(format), not strict)
+    return QuantizerLocation(name, str(kind), str(format), not strict)
 
 
 def _has_part(quantizing: Quantizing, name: str) -> bool:
@@ -113,7 +123,7 @@ def _has_part(quantizing: Quantizing, name: str) -> bool:
     return quantizing.static and bool(known)
 
 
-def _is_range(low: Tensor, high: Tensor, place: Place) -> bool:
+def _is_range(low: Tensor, high: Tensor, place: QuantizerLocation) -> bool:
     if not all(end.dtype == torch.float32 and end.ndim == 1 and end.shape == low.shape for end in (low, high)):
         return False
     fits = len(low) == 1 if activation_format(place.format).tile.cols is None else len(low) > 0

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.torch_private import write_count
 
 _MARK = "_qbench_rounded"
 
@@ -47,7 +48,7 @@ def mark_rounded(x: Tensor) -> Tensor:
     """The mark is on the memory, so that views of x have it too."""
     if not is_dynamo_compiling():
         with suppress(RuntimeError):  # Under vmap a tensor has no memory of its own.
-            setattr(x.untyped_storage(), _MARK, _version(x))
+            setattr(x.untyped_storage(), _MARK, write_count(x))
     return x
 
 
@@ -56,10 +57,6 @@ def is_rounded(x: Tensor) -> bool:
     if is_dynamo_compiling():
         return True
     try:
-        return getattr(x.untyped_storage(), _MARK, None) == _version(x)
+        return getattr(x.untyped_storage(), _MARK, None) == write_count(x)
     except RuntimeError:
         return True
-
-
-def _version(x: Tensor) -> int:
-    return 0 if x.is_inference() else x._version

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from qbench_quantizers.activations.attaching import check_model
 from qbench_quantizers.activations.places import placed
 from qbench_quantizers.activations.selection import Selection, Target, select
 from qbench_quantizers.activations.strictness import strict
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.layers.parameters import check_model
 
 __all__ = ["disable_quantization", "strict"]
 
@@ -22,7 +22,7 @@ def disable_quantization(model: nn.Module, layers: Target | None = None, *, weig
     `layers` is a pattern, a list of patterns that must all hold, a module, or what `qbench.find` returned.
     Packed weights need `quantize(..., keep_float=True)`. With weights=False they stay packed, and need no floats.
     """
-    check_model(model)
+    check_model(model, "Pass the model first.")
     selection = Selection(model, [""]) if layers is None else select(model, layers)
     packed = selection.packed_weights
     switched: list[Any] = [one for _, one in placed(model, selection.covers)]

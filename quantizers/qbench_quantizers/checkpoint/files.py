@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.common.files import LFS_POINTER, starts_with
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -16,10 +16,6 @@ WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.b
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 _AGAIN = "Download or save the checkpoint again."
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")
 
 
 def check_fetched(path: Path) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from qbench_quantizers.checkpoint.files import CONFIG, first_line, has_adapter, read_table
+from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, read_table
 from qbench_quantizers.checkpoint.tensors import UNLOADABLE, check_left_out, float_tensors, is_declared_extra
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, first_line
 
 # transformers' loader is patched for the whole process while a checkpoint is read.
 PATCHING = threading.RLock()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qbench_kernels.errors import QbenchError
 
-__all__ = ["QbenchError", "at", "described", "did_you_mean"]
+__all__ = ["QbenchError", "at", "described", "did_you_mean", "first_line"]
 
 
 @contextmanager
@@ -32,3 +32,8 @@ def did_you_mean(word: str, choices: Iterable[str], count: int = 1) -> str:
     if not nearest:
         return ""
     return " Did you mean " + " or ".join(f'"{by_folded[name]}"' for name in nearest) + "?"
+
+
+def first_line(error: BaseException) -> str:
+    """The first line of another library's error, to quote inside a sentence."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(". ")

@@ -13,6 +13,7 @@ from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KV_CACHE, p
 from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.activations.rounding import Scales
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.layers.stored_dtypes import usual_dtype
 from qbench_quantizers.modules import float_class, packed_weights
@@ -21,7 +22,6 @@ from qbench_quantizers.plan import PlanEntry, PlannedQuantizer
 from qbench_quantizers.planning.methods.registry import steps_of
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving.architecture import rebuilt
 from qbench_quantizers.saving.contents import check_at_rest
 from qbench_quantizers.saving.edits import edited_settings, edited_table

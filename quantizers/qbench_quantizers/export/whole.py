@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from qbench_quantizers.checkpoint.files import CONFIG, first_line, read_table
+from qbench_quantizers.checkpoint.files import CONFIG, read_table
 from qbench_quantizers.checkpoint.tensors import check_left_out
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.export.contents import Contents, Outline
 from qbench_quantizers.saving.architecture import meta_model
 from qbench_quantizers.saving.rest import Rest

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.activations.quantizer import Quantizer
+from qbench_quantizers.compat.torch_private import has_forward_hooks
 from qbench_quantizers.modules import PackedLinear
 from qbench_quantizers.packed import PackedTensor, linear
 from qbench_quantizers.packed_weight import PackedWeight
@@ -15,7 +16,7 @@ from qbench_quantizers.packed_weight import PackedWeight
 
 def runs_plainly(module: nn.Module) -> bool:
     """Whether calling the module runs its class's `forward` and nothing else."""
-    return not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+    return not (has_forward_hooks(module) or "forward" in vars(module))
 
 
 class MergedLinear:

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.activations.quantizer import ATTRIBUTE as QUANTIZERS
+from qbench_quantizers.compat.compressed_offload import end_offloading
+from qbench_quantizers.compat.transformers_models import settle_weights
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.kinds import Use
 from qbench_quantizers.layers.discovery import is_bypassed
 from qbench_quantizers.layers.inventory import describe_model
+from qbench_quantizers.layers.parameters import install
 from qbench_quantizers.layers.stored_dtypes import HALF_FORMATS, labelled
 from qbench_quantizers.modules import packed_weights, unpack_parameters
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.planning.roles import ParameterInfo, Role
-from qbench_quantizers.quantize import settle_weights
-from qbench_quantizers.saving.contents import install
 
 _DTYPES = {format: dtype for dtype, format in HALF_FORMATS.items()}
 # They are small, and models compute with them directly, which would decode them at each step.
@@ -35,7 +36,7 @@ def narrow(model: nn.Module) -> None:
         return
     settle_weights(model)
     for module in {module for module, _, _ in labelled(model)}:
-        _end_offloading(module)
+        end_offloading(module)
     for one in describe_model(model)[0]:
         names = [place.name for place in one.locations]
         parameter = model.get_parameter(one.name)
@@ -70,15 +71,6 @@ def narrow_weight(layer: nn.Module) -> Tensor | None:
     if weight is None or (dtype := _DTYPES.get(weight.format.name)) is None:
         return None
     return weight.tensor().planes["data"].view(dtype)
-
-
-def _end_offloading(module: nn.Module) -> None:
-    """compressed-tensors wraps the forward of every layer to move its weights, also from the CPU to the CPU."""
-    if getattr(module, "_original_forward_func", None) is type(module).forward:
-        from compressed_tensors.offload.module import remove_module_offload
-
-        remove_module_offload(module)
-        del module.forward
 
 
 def _has_kernel(parameter: ParameterInfo) -> bool:

@@ -1,19 +1,17 @@
 """A convolution as a matmul over patches, which is how quantized inputs and calibration see it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from qbench_quantizers.layers.weight_view import Source
+from qbench_quantizers.layers.weight_source import Source
 
 Sizes = int | Sequence[int]
 
 
 def convolve(
     input: Tensor,
-    weight: "Source",
+    weight: Source,
     kernel: Sequence[int],
     bias: Tensor | None = None,
     stride: Sizes = 1,

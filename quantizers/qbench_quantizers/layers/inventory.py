@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.torch_private import Convolution
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.kinds import Use, use_of
 from qbench_quantizers.layers.discovery import matmul_parameters
@@ -248,7 +249,7 @@ def _role(holder: _Holder, within_layer: str) -> Role:
         return Role.EXPERTS
     if holder.is_functional or (dimensions == 2 and _BARE_MATMULS.fullmatch(holder.attribute)):
         return Role.MATMUL
-    if isinstance(module, nn.modules.conv._ConvNd) and holder.attribute == "weight":
+    if isinstance(module, Convolution) and holder.attribute == "weight":
         return Role.CONVOLUTION
     if "Norm" in type(module).__name__ or (dimensions < 2 and "norm" in holder.name):
         return Role.NORM

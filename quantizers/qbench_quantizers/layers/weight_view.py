@@ -6,44 +6,30 @@ weight without calling the child. A view answers all of these and holds no float
 
 import inspect
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeGuard, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import tree_map_only
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.torch_private import (
+    disable_dynamo,
+    disable_torch_function,
+    is_mutating,
+    make_wrapper_subclass,
+    tree_map_only,
+)
 from qbench_quantizers.forms import Form
 from qbench_quantizers.layers.convolutions import convolve
+from qbench_quantizers.layers.weight_source import RowSlice, Source
 from qbench_quantizers.packed import PackedTensor
 
 _METADATA = frozenset({"size", "dim", "ndimension", "numel", "nelement", "is_floating_point", "is_complex", "__len__"})
 _MUTATORS = frozenset({"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"})
 _ATTENTION = inspect.signature(torch.nn.functional.multi_head_attention_forward)
 _ATTENTION_INPUTS = {"query": "q_proj_weight", "key": "k_proj_weight", "value": "v_proj_weight"}
-
-
-class Source(Protocol):
-    """The weight behind a view, [out, in] or [matrices, out, in]. `matrix` picks one of a stack."""
-
-    @property
-    def enabled(self) -> bool: ...
-
-    @property
-    def reads_inputs(self) -> bool:
-        """Whether it quantizes or records its inputs, so that multiplying by `decode()` would not be the same."""
-
-    def decode(self, dtype: torch.dtype | None = None, matrix: int | None = None) -> Tensor: ...
-
-    def multiply(self, x: Tensor, bias: Tensor | None = None, matrix: int | None = None) -> Tensor: ...
-
-    def multiply_groups(self, x: Tensor, bias: Tensor | None = None) -> Tensor: ...
-
-    def lookup(self, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor: ...
 
 
 class WeightView(Tensor):
@@ -64,7 +50,7 @@ class WeightView(Tensor):
         device: torch.device,
         matrix: int | None = None,
     ) -> "WeightView":
-        view: WeightView = Tensor._make_wrapper_subclass(cls, form.shape, dtype=dtype, device=device)
+        view: WeightView = make_wrapper_subclass(cls, form.shape, dtype=dtype, device=device)
         view.source, view.form, view.matrix = source, form, matrix
         return view
 
@@ -87,7 +73,7 @@ class WeightView(Tensor):
         is_attribute = name == "__get__"
         if is_attribute:
             name = func.__self__.__name__  # type: ignore[attr-defined]
-        with torch._C.DisableTorchFunctionSubclass():
+        with disable_torch_function():
             if name in _SHORTCUTS and "out" not in kwargs:
                 result = _SHORTCUTS[name](*args, **kwargs)
                 if result is not NotImplemented:
@@ -105,7 +91,7 @@ class WeightView(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:  # type: ignore[override]
         """Reached only by callers that bypass `__torch_function__`."""
-        if func._schema.is_mutable and isinstance(args[0], cls):
+        if is_mutating(func) and isinstance(args[0], cls):
             raise _read_only(func.__name__)
         args, kwargs = _decoded((args, kwargs or {}))
         return func(*args, **kwargs)
@@ -115,38 +101,17 @@ class WeightView(Tensor):
         return f"WeightView({format.name if format else 'float'}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
-@dataclass(frozen=True)
-class _SomeRows:
-    """A part of a weight, such as the Q of a fused QKV, whose inputs must still go through the whole."""
-
-    whole: Source
-    rows: slice
-
-    @property
-    def enabled(self) -> bool:
-        return self.whole.enabled
-
-    @property
-    def reads_inputs(self) -> bool:
-        return self.whole.reads_inputs
-
-    def decode(self, dtype: torch.dtype | None = None, matrix: int | None = None) -> Tensor:
-        return self.whole.decode(dtype, matrix)[self.rows]
-
-    def multiply(self, x: Tensor, bias: Tensor | None = None, matrix: int | None = None) -> Tensor:
-        product = self.whole.multiply(x, None, matrix)[..., self.rows]
-        return product.contiguous() if bias is None else product + bias
-
-    def multiply_groups(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        raise NotImplementedError("a convolution's weight is never cut into rows")
-
-    def lookup(self, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return self.decode(dtype)[indices]
-
-
-@_disable_dynamo
+@disable_dynamo
 def _outside_graph(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
+
+
+def packed_product(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The result, if a packed weight among the operands multiplies by itself. NotImplemented if it would be decoded."""
+    if name not in _SHORTCUTS or "out" in kwargs:
+        return NotImplemented
+    with disable_torch_function():
+        return _SHORTCUTS[name](*args, **kwargs)
 
 
 def _decoded(tree: Any) -> Any:
@@ -285,7 +250,7 @@ def _item(input: Any, index: Any) -> Any:
 def _some_rows(input: WeightView, rows: slice) -> WeightView:
     height, width = input.form.packed_shape
     form = Form.of_matrices((len(range(height)[rows]), width), transposed=input.form.transposed)
-    return WeightView(_SomeRows(input.source, rows), form, input.dtype, input.device, input.matrix)
+    return WeightView(RowSlice(input.source, rows), form, input.dtype, input.device, input.matrix)
 
 
 def _cutting(cut: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.checkpoint.files import first_line
-from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.layers.sites import See, Site
+from qbench_quantizers.common.errors import QbenchError, first_line
+from qbench_quantizers.layers.float_weight import See
+from qbench_quantizers.layers.parameters import ParameterRef
 
-# By a weight's name, its site or the linear layers that multiply by it.
-Layers = Mapping[str, Site | Sequence[nn.Module]]
+# By a weight's name, its parameter or the linear layers that multiply by it.
+Layers = Mapping[str, ParameterRef | Sequence[nn.Module]]
 # (a weight's name, its input as [tokens, in] without padding, the matrix of a stack that takes it or None)
 SeeRows = Callable[[str, Tensor, int | None], None]
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.kinds import is_transposed, packable_base
-from qbench_quantizers.layers.sites import Site
+from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.methods.replay import agree, tensors_in
 from qbench_quantizers.methods.stages import Group, Stage
 
@@ -52,7 +52,7 @@ class Fold:
 
 
 def find_folds(
-    stages: Sequence[Stage], sites: Mapping[str, Site], scaled: Callable[[Group], bool], packed: set[nn.Module]
+    stages: Sequence[Stage], refs: Mapping[str, ParameterRef], scaled: Callable[[Group], bool], packed: set[nn.Module]
 ) -> dict[Group, Fold]:
     """For those groups that are `scaled`. `packed` holds every layer that is to be packed. The model stays as it is."""
     model = stages[0].model
@@ -62,13 +62,13 @@ def find_folds(
     recordings = {stage.recording for stage in stages}
     samples = {one: max(stage.first_batch for stage in stages if stage.recording is one) for one in recordings}
     for stage in stages:
-        own = {layer for name in stage.names for layer in sites[name].layers}
+        own = {layer for name in stage.names for layer in refs[name].layers}
         producers = [
             module
             for module in stage.scope.modules()
             if _can_produce(module, holders) and (module in own or module not in packed)
         ]
-        groups = {group: [layer for name in group for layer in sites[name].layers] for group in stage.groups}
+        groups = {group: [layer for name in group for layer in refs[name].layers] for group in stage.groups}
         groups = {
             group: readers
             for group, readers in groups.items()

@@ -11,7 +11,7 @@ from qbench_kernels.encoding import IMPORTANCE_LIMIT
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Floats
 from qbench_quantizers.layers.inventory import describe_model
-from qbench_quantizers.layers.sites import Site, site_of
+from qbench_quantizers.layers.parameters import ParameterRef, parameter_ref
 from qbench_quantizers.methods.calibration import NOTHING_REACHED, Layers, overflow_error, watch_rows
 from qbench_quantizers.planning.planner import make_plan
 
@@ -55,8 +55,8 @@ def collect_all(model: nn.Module, inputs: Iterable[Any]) -> Recorded:
     """Watches every matmul that some scheme could pack."""
     parameters, facts = describe_model(model)
     pairs = zip(parameters, make_plan(parameters, facts, None).entries, strict=True)
-    sites = {entry.name: site_of(model, entry) for parameter, entry in pairs if not parameter.obstacle}
-    return Recorded(collect_squares(model, sites, inputs))
+    refs = {entry.name: parameter_ref(model, entry) for parameter, entry in pairs if not parameter.obstacle}
+    return Recorded(collect_squares(model, refs, inputs))
 
 
 def _squares(sums: Mapping[int | None, Tensor], tokens: Counter[int | None], place: Any) -> Squares:
@@ -69,11 +69,13 @@ def _squares(sums: Mapping[int | None, Tensor], tokens: Counter[int | None], pla
     return Squares(stacked, count)
 
 
-def importances(squares: Mapping[str, Squares], sites: Mapping[str, Site]) -> tuple[dict[str, Floats], list[str]]:
-    """For each site, and the notices. Whatever calibration did not reach gets the same importance in every column."""
+def importances(
+    squares: Mapping[str, Squares], refs: Mapping[str, ParameterRef]
+) -> tuple[dict[str, Floats], list[str]]:
+    """The importance of each weight, and any notices. It is uniform where calibration gave no input."""
     found, idle, idle_matrices = {}, [], []
-    for name, site in sites.items():
-        mean = squares[name].mean() if name in squares else np.zeros(site.weight().shape[-1], np.float32)
+    for name, ref in refs.items():
+        mean = squares[name].mean() if name in squares else np.zeros(ref.weight().shape[-1], np.float32)
         reached = mean.any(-1, keepdims=True)
         found[name] = np.where(reached, mean, np.float32(1))
         if not reached.any():

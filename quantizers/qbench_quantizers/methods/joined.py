@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -11,12 +10,10 @@ from torch import nn
 from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.base import KernelFormat
 from qbench_quantizers.formats.microscaling import NVFP4
-from qbench_quantizers.layers.sites import site_of
+from qbench_quantizers.layers.parameters import parameter_ref
+from qbench_quantizers.methods.statistics import CalibrationResult
 from qbench_quantizers.methods.transforms import Transform
 from qbench_quantizers.plan import PlanEntry
-
-if TYPE_CHECKING:
-    from qbench_quantizers.methods.packing import Learnt
 
 # Layers of one module that have these names. A stack of experts holds its gate and up in one matrix already.
 _SETS = (
@@ -59,14 +56,14 @@ class SharedPeaks:
         """The weights that share this one's scale, itself among them."""
         return self._sets.get(entry.name, (entry,))
 
-    def peak(self, model: nn.Module, name: str, learnt: "Mapping[str, Learnt] | None" = None) -> float | None:
+    def peak(self, model: nn.Module, name: str, results: Mapping[str, CalibrationResult] | None = None) -> float | None:
         """None for a weight that shares no scale. The first call for a set needs the floats of all its members.
 
-        `learnt` has the scales by which a method multiplies the weights before they are packed.
+        `results` has the scales by which a method multiplies the weights before they are packed.
         """
         if name in self._sets and name not in self._peaks:
             members = self._sets[name]
-            peak = max(_peak_of(model, one, learnt.get(one.name) if learnt else None) for one in members)
+            peak = max(_peak_of(model, one, results.get(one.name) if results else None) for one in members)
             self._peaks |= dict.fromkeys((one.name for one in members), peak)
         return self._peaks.get(name)
 
@@ -76,11 +73,11 @@ def at_peak(format: Format, peak: float | None) -> Format:
     return replace(format, least_peak=peak) if peak and isinstance(format, KernelFormat) else format
 
 
-def _peak_of(model: nn.Module, entry: PlanEntry, learnt: "Learnt | None") -> float:
-    weight = site_of(model, entry).weight()
-    if learnt is not None and learnt.row_divisors is not None:
-        weight = weight.float() / learnt.row_divisors[:, None]
-    if learnt is not None and learnt.scales is not None:
-        weight = Transform(learnt.scales).weight(weight)
+def _peak_of(model: nn.Module, entry: PlanEntry, result: CalibrationResult | None) -> float:
+    weight = parameter_ref(model, entry).weight()
+    if result is not None and result.row_divisors is not None:
+        weight = weight.float() / result.row_divisors[:, None]
+    if result is not None and result.scales is not None:
+        weight = Transform(result.scales).weight(weight)
     # NaN and Inf are left for the encoder, which names the weight that holds them.
     return float(torch.stack(weight.aminmax()).float().abs().nan_to_num(0.0, 0.0).max())

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import get_format
-from qbench_quantizers.layers.sites import Site, site_of
+from qbench_quantizers.layers.parameters import ParameterRef, parameter_ref
 from qbench_quantizers.methods.calibration import calibrating, overflow_error, read_batches, watching
 from qbench_quantizers.methods.folding import Fold, find_folds
 from qbench_quantizers.methods.joined import SharedPeaks
-from qbench_quantizers.methods.packing import Learnt, block_of
+from qbench_quantizers.methods.packing import block_of
 from qbench_quantizers.methods.scaling import choose_scales
 from qbench_quantizers.methods.stages import Group, Stage, plan_stages
-from qbench_quantizers.methods.statistics import Inputs
+from qbench_quantizers.methods.statistics import CalibrationResult, Inputs
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning.methods import choice
@@ -26,7 +26,7 @@ from qbench_quantizers.planning.methods.registry import Steps
 # A stage whose Hessians would take more than this is run again for each part of them that fits.
 HESSIAN_BYTES = 1 << 30
 
-Pack = Callable[[Site, Learnt], PackedWeight]
+Pack = Callable[[ParameterRef, CalibrationResult], PackedWeight]
 _Seen = dict[Group, dict[int | None, Inputs]]
 
 
@@ -36,23 +36,23 @@ class Layerwise:
     def __init__(self, model: nn.Module, entries: Sequence[PlanEntry], steps: Steps, inputs: Iterable[Any]) -> None:
         self._model, self._steps = model, steps
         self._fold = getattr(steps.scaler, "fold", "auto")
-        packed = {entry.name: site_of(model, entry) for entry in entries}
-        self._sites = {name: one for name, one in packed.items() if self._scales(one.entry) or self._rounds(one.entry)}
+        packed = {entry.name: parameter_ref(model, entry) for entry in entries}
+        self._refs = {name: one for name, one in packed.items() if self._scales(one.entry) or self._rounds(one.entry)}
         self._idle: dict[str, list[str]] = defaultdict(list)
         self._folds: dict[Group, Fold] = {}
         batches = read_batches(model, inputs)
         with calibrating(model):
-            self._stages = plan_stages(model, self._sites, batches)
+            self._stages = plan_stages(model, self._refs, batches)
             if steps.scaler is not None and self._fold != "never":
-                layers = {layer for site in packed.values() for layer in site.layers}
-                self._folds = find_folds(self._stages, self._sites, self._scales_all, layers)
+                layers = {layer for ref in packed.values() for layer in ref.layers}
+                self._folds = find_folds(self._stages, self._refs, self._scales_all, layers)
         if self._fold == "only" and not self._folds:
             raise QbenchError(
                 f'method: "{steps.name}" finds no norm or linear layer in this model that its scales fold into. '
                 "Remove fold=only."
             )
         staged = {name for stage in self._stages for name in stage.names}
-        self._idle["weights"] = [name for name in self._sites if name not in staged]
+        self._idle["weights"] = [name for name in self._refs if name not in staged]
 
     def run(self, pack: Pack, peaks: SharedPeaks) -> None:
         """Installs every weight that calibration reaches."""
@@ -62,9 +62,9 @@ class Layerwise:
                     self._pack_stage(stage, pack, peaks)
                 if stage.recording is not None:
                     stage.recording.advance(stage.scope)
-        for site in self._sites.values():
-            if (weight := site.installed()) is not None:
-                weight.train(site.layers[0].training)
+        for ref in self._refs.values():
+            if (weight := ref.installed()) is not None:
+                weight.train(ref.layers[0].training)
 
     @property
     def notices(self) -> list[str]:
@@ -81,14 +81,14 @@ class Layerwise:
         return self._steps.scaler is not None and choice.transforms(entry)
 
     def _scales_all(self, group: Group) -> bool:
-        return all(self._scales(self._sites[name].entry) for name in group)
+        return all(self._scales(self._refs[name].entry) for name in group)
 
     def _rounds(self, entry: PlanEntry) -> bool:
         return self._steps.rounds_with_data and choice.rounds(entry, self._steps.name)
 
     def _pack_stage(self, stage: Stage, pack: Pack, peaks: SharedPeaks) -> None:
         """Nothing is installed until all is known, so every pass over the stage sees the same inputs."""
-        steps, learnt = self._steps, {name: Learnt() for name in stage.names}
+        steps, results = self._steps, {name: CalibrationResult() for name in stage.names}
         keeps_hessian = steps.rounds_with_data or bool(getattr(steps.scaler, "needs_hessian", True))
         parts = list(self._parts(stage.groups, keeps_hessian))
         seen: _Seen = {}
@@ -97,11 +97,11 @@ class Layerwise:
             seen.clear()
             seen = self._collect(stage, part, keeps_hessian)
             for group in part:
-                folds += self._scale(group, seen[group], learnt)
-        by_layer = {layer: name for name in learnt for layer in self._sites[name].layers}
+                folds += self._scale(group, seen[group], results)
+        by_layer = {layer: name for name in results for layer in self._refs[name].layers}
         for fold, divisors in folds:
             if fold.producer in by_layer:
-                learnt[by_layer[fold.producer]].row_divisors = divisors
+                results[by_layer[fold.producer]].row_divisors = divisors
 
         weights = {}
         for part in reversed(parts):  # the last part's statistics are still at hand
@@ -110,17 +110,17 @@ class Layerwise:
                 seen = self._collect(stage, part, keeps_hessian)
             for group in part:
                 for name in group:
-                    learnt[name].peak = peaks.peak(self._model, name, learnt)
-                    weights[name] = pack(self._sites[name], replace(learnt[name], inputs=seen.get(group, {})))
+                    results[name].peak = peaks.peak(self._model, name, results)
+                    weights[name] = pack(self._refs[name], replace(results[name], inputs=seen.get(group, {})))
         for fold, divisors in folds:
             fold.apply(divisors, weight_too=fold.producer not in by_layer)
         for name, weight in weights.items():
-            self._sites[name].install(weight)
+            self._refs[name].install(weight)
 
     def _parts(self, groups: Sequence[Group], keeps_hessian: bool) -> Iterator[list[Group]]:
         part, total = list[Group](), 0
         for group in groups:
-            shape = self._sites[group[0]].weight().shape
+            shape = self._refs[group[0]].weight().shape
             size = 4 * shape[:-2].numel() * shape[-1] ** 2 * keeps_hessian
             if part and total + size > HESSIAN_BYTES:
                 yield part
@@ -138,7 +138,7 @@ class Layerwise:
             seen[name][matrix].add(rows)
 
         for index, batch in enumerate(stage.batches):
-            with watching({name: self._sites[name] for name in seen}, batch, see):
+            with watching({name: self._refs[name] for name in seen}, batch, see):
                 stage.run(index)
         for group in groups:
             self._note_gaps(group, seen[group[0]])
@@ -148,7 +148,7 @@ class Layerwise:
         if not all(one.peaks.isfinite().all() for one in inputs.values()):
             raise overflow_error(group[0])
         reached = {matrix: one for matrix, one in inputs.items() if one.peaks.any()}
-        weight = self._sites[group[0]].weight()
+        weight = self._refs[group[0]].weight()
         if not reached:
             self._idle["weights"] += group
         elif weight.ndim == 3:
@@ -157,35 +157,37 @@ class Layerwise:
             self._idle["columns"] += group
 
     def _scale(
-        self, group: Group, inputs: Mapping[int | None, Inputs], learnt: Mapping[str, Learnt]
+        self, group: Group, inputs: Mapping[int | None, Inputs], results: Mapping[str, CalibrationResult]
     ) -> list[tuple[Fold, Tensor]]:
         """Weights that hold their own scales need not agree on them."""
-        sites = [self._sites[name] for name in group if self._scales(self._sites[name].entry)]
-        if not inputs or not sites:
+        refs = [self._refs[name] for name in group if self._scales(self._refs[name].entry)]
+        if not inputs or not refs:
             return []
         if (fold := self._folds.get(group)) is not None:
-            divisors = fold.divisors(self._choose(sites, None, inputs[None], fold.sources))
+            divisors = fold.divisors(self._choose(refs, None, inputs[None], fold.sources))
             for name in group:
-                learnt[name].scales, learnt[name].folded = divisors[fold.sources], True
+                results[name].scales, results[name].folded = divisors[fold.sources], True
             return [(fold, divisors)]
-        for site in sites:
-            weight = site.weight()
+        for ref in refs:
+            weight = ref.weight()
             if self._fold == "only":
-                self._idle["unfolded"].append(site.entry.name)
+                self._idle["unfolded"].append(ref.entry.name)
                 continue
             scales = weight.new_ones((*weight.shape[:-2], weight.shape[-1]), dtype=torch.float32)
             for matrix, seen in inputs.items():
-                (scales if matrix is None else scales[matrix]).copy_(self._choose([site], matrix, seen, None))
-            learnt[site.entry.name].scales = scales
+                (scales if matrix is None else scales[matrix]).copy_(self._choose([ref], matrix, seen, None))
+            results[ref.entry.name].scales = scales
         return []
 
-    def _choose(self, sites: Sequence[Site], matrix: int | None, inputs: Inputs, sources: Tensor | None) -> Tensor:
-        weights = [site.weight() if matrix is None else site.weight()[matrix] for site in sites]
-        formats = [get_format(str(site.entry.format)) for site in sites]
-        block = block_of(self._steps, sites[0].entry, weights[0].shape[-1])
+    def _choose(
+        self, refs: Sequence[ParameterRef], matrix: int | None, inputs: Inputs, sources: Tensor | None
+    ) -> Tensor:
+        weights = [ref.weight() if matrix is None else ref.weight()[matrix] for ref in refs]
+        formats = [get_format(str(ref.entry.format)) for ref in refs]
+        block = block_of(self._steps, refs[0].entry, weights[0].shape[-1])
         assert self._steps.scaler is not None
         try:
             with torch.autocast(weights[0].device.type, enabled=False):
                 return choose_scales(self._steps.scaler, weights, formats, inputs, sources, block)
         except QbenchError as error:
-            raise QbenchError(f"{sites[0].entry.name}: {error}") from None
+            raise QbenchError(f"{refs[0].entry.name}: {error}") from None

@@ -1,16 +1,15 @@
 """Packs one weight as a method has decided, and shows an observer the result in the original weight's terms."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.formats import Floats, Format, get_format
+from qbench_quantizers.formats import Format, get_format
 from qbench_quantizers.methods.joined import at_peak
 from qbench_quantizers.methods.scaling import balancing_scales
-from qbench_quantizers.methods.statistics import Inputs
+from qbench_quantizers.methods.statistics import CalibrationResult
 from qbench_quantizers.methods.transforms import Transform, rotation_block
 from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.packed_weight import PackedWeight
@@ -20,18 +19,6 @@ from qbench_quantizers.planning.methods.registry import Steps
 
 # (the entry, its original float weight, what that weight now is: `decode` and `decode_rows` compare with it)
 Observer = Callable[[PlanEntry, Tensor, PackedTensor], None]
-
-
-@dataclass
-class Learnt:
-    """What calibration found for one weight."""
-
-    scales: Tensor | None = None  # its columns are multiplied by these: [in], or [matrices, in]
-    folded: bool = False  # whether the layer before it divides the input by them
-    row_divisors: Tensor | None = None  # where it is that layer for other weights
-    inputs: Mapping[int | None, Inputs] = field(default_factory=dict)  # of the unscaled weight, by matrix
-    importance: Floats | None = None
-    peak: float | None = None  # the largest magnitude of the weights that share its NVFP4 global scale
 
 
 def block_of(steps: Steps, entry: PlanEntry, width: int) -> int | None:
@@ -44,12 +31,17 @@ def balances(steps: Steps, entry: PlanEntry, width: int) -> bool:
 
 
 def pack(
-    entry: PlanEntry, weight: Tensor, steps: Steps, learnt: Learnt, observe: Observer | None, keep_float: bool
+    entry: PlanEntry,
+    weight: Tensor,
+    steps: Steps,
+    calibration: CalibrationResult,
+    observe: Observer | None,
+    keep_float: bool,
 ) -> PackedWeight:
     """`weight` is the original, [..., out, in], and is not written to."""
     plain, block = get_format(str(entry.format)), block_of(steps, entry, weight.shape[-1])
-    format = plain if block else at_peak(plain, learnt.peak)  # no runtime joins rotated weights
-    scales, rows = learnt.scales, learnt.row_divisors
+    format = plain if block else at_peak(plain, calibration.peak)  # no runtime joins rotated weights
+    scales, rows = calibration.scales, calibration.row_divisors
     if steps.rotation and balances(steps, entry, weight.shape[-1]):
         scales = balancing_scales(weight, steps.rotation.balance)
     whole = Transform(scales, block, weight.device)
@@ -59,32 +51,32 @@ def pack(
     if choice.rounds(entry, steps.name) or (is_moved and weight.ndim == 3):
         # One matrix at a time, so that a stack of experts never exists in float32.
         indices = range(len(weight)) if weight.ndim == 3 else [None]
-        parts = [_encode_matrix(entry, divided, index, format, steps, whole, learnt) for index in indices]
+        parts = [_encode_matrix(entry, divided, index, format, steps, whole, calibration) for index in indices]
         planes = {name: torch.cat([part.planes[name] for part in parts]) for name in parts[0].planes}
         packed = PackedTensor(format, weight.shape, planes)
     else:
-        packed = encode(whole.weight(divided) if is_moved else weight, format, learnt.importance, name=entry.name)
+        packed = encode(whole.weight(divided) if is_moved else weight, format, calibration.importance, name=entry.name)
     if format is not plain:
         packed = PackedTensor(plain, packed.shape, packed.planes)
 
     floats = weight
-    if keep_float and (learnt.folded or rows is not None):
-        floats = Transform(scales if learnt.folded else None).weight(divided).to(weight.dtype)
+    if keep_float and (calibration.folded or rows is not None):
+        floats = Transform(scales if calibration.folded else None).weight(divided).to(weight.dtype)
     result = PackedWeight(packed, like=floats, keep_float=keep_float)
-    held = None if scales is None or learnt.folded else scales.clone()  # siblings must not share a buffer
+    held = None if scales is None or calibration.folded else scales.clone()  # siblings must not share a buffer
     if held is not None or block is not None:
         result.transform = Transform(held, block, weight.device)
     if observe is not None:
-        observe(entry, weight, as_original(result, learnt))
+        observe(entry, weight, as_original(result, calibration))
     return result
 
 
-def as_original(weight: PackedWeight, learnt: Learnt) -> PackedTensor:
+def as_original(weight: PackedWeight, calibration: CalibrationResult) -> PackedTensor:
     """What an observer is shown of a weight that `pack` made, or that was trained from one."""
     packed, held = weight.tensor(), weight.transform or Transform()
-    whole = Transform(learnt.scales if learnt.folded else held.scales, held.block, packed.device)
-    is_moved = weight.transform is not None or learnt.folded or learnt.row_divisors is not None
-    return _AsOriginal(packed, whole, learnt.row_divisors) if is_moved else packed
+    whole = Transform(calibration.scales if calibration.folded else held.scales, held.block, packed.device)
+    is_moved = weight.transform is not None or calibration.folded or calibration.row_divisors is not None
+    return _AsOriginal(packed, whole, calibration.row_divisors) if is_moved else packed
 
 
 def whole_transform(observed: PackedTensor) -> Transform:
@@ -93,9 +85,15 @@ def whole_transform(observed: PackedTensor) -> Transform:
 
 
 def _encode_matrix(
-    entry: PlanEntry, stack: Tensor, index: int | None, format: Format, steps: Steps, whole: Transform, learnt: Learnt
+    entry: PlanEntry,
+    stack: Tensor,
+    index: int | None,
+    format: Format,
+    steps: Steps,
+    whole: Transform,
+    calibration: CalibrationResult,
 ) -> PackedTensor:
-    weight, inputs = whole.weight(stack if index is None else stack[index], index), learnt.inputs.get(index)
+    weight, inputs = whole.weight(stack if index is None else stack[index], index), calibration.inputs.get(index)
     is_blind = steps.rounds_with_data and (inputs is None or not inputs.peaks.any())
     if steps.rounder is None or is_blind or not choice.rounds(entry, steps.name):
         return encode(weight, format, name=entry.name)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.layers.sites import Site
+from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.methods.calibration import (
     NOTHING_REACHED,
     Batch,
@@ -71,14 +71,14 @@ class Stage:
                 self.outputs(index)
 
 
-def plan_stages(model: nn.Module, sites: Mapping[str, Site], batches: Sequence[Batch]) -> list[Stage]:
+def plan_stages(model: nn.Module, refs: Mapping[str, ParameterRef], batches: Sequence[Batch]) -> list[Stage]:
     """Runs the float model over every batch, so that faulty ones are found before anything changes.
 
     A weight that no token reaches is in no stage.
     """
-    stacks = list(find_stacks(model, {layer for site in sites.values() for layer in site.layers}))
+    stacks = list(find_stacks(model, {layer for ref in refs.values() for layer in ref.layers}))
     recordings = [Recording(blocks) for blocks in stacks]
-    survey, whole_head = _Survey(), watches_head(model, sites)
+    survey, whole_head = _Survey(), watches_head(model, refs)
     with ExitStack() as hooks:
         for recording in recordings:
             for block in recording.blocks:
@@ -89,7 +89,7 @@ def plan_stages(model: nn.Module, sites: Mapping[str, Site], batches: Sequence[B
             with ExitStack() as stack:
                 for recording in recordings:
                     stack.enter_context(recording.recording(index))
-                stack.enter_context(watching(sites, batch, survey.see))
+                stack.enter_context(watching(refs, batch, survey.see))
                 run_batch(model, batch, whole_head=whole_head)
     if not survey.histories:
         raise QbenchError(NOTHING_REACHED)

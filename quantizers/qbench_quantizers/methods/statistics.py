@@ -1,7 +1,12 @@
-"""What a method is told of a matmul's inputs."""
+"""What calibration collects: statistics of a matmul's inputs, and the result for each weight."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from qbench_quantizers.formats import Floats
 
 
 class Inputs:
@@ -46,3 +51,15 @@ class Inputs:
         for rows in parts:
             total.addmm_(rows.T, rows)
         return total
+
+
+@dataclass
+class CalibrationResult:
+    """What calibration found for one weight."""
+
+    scales: Tensor | None = None  # its columns are multiplied by these: [in], or [matrices, in]
+    folded: bool = False  # whether the layer before it divides the input by them
+    row_divisors: Tensor | None = None  # where it is that layer for other weights
+    inputs: Mapping[int | None, Inputs] = field(default_factory=dict)  # of the unscaled weight, by matrix
+    importance: Floats | None = None
+    peak: float | None = None  # the largest magnitude of the weights that share its NVFP4 global scale

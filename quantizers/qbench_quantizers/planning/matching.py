@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
-from qbench_quantizers.common.expressions import Expression
+from qbench_quantizers.planning.expressions import Expression
 
 MAX_LENGTH, MAX_ALTERNATIVES = 4096, 4096
 _MAX_BRACES = 64

@@ -17,7 +17,7 @@ class ModelFacts:
     has_importance: bool = False
 
 
-class Site(NamedTuple):
+class LayerPosition(NamedTuple):
     """A tensor's place among those of its kind."""
 
     position: int
@@ -28,42 +28,42 @@ class Site(NamedTuple):
 
 class _When(NamedTuple):
     words: str
-    holds: Callable[[Site], bool]
+    holds: Callable[[LayerPosition], bool]
 
 
-def _is_sensitive(site: Site) -> bool:
-    middle = range(site.total // 8, 7 * site.total // 8)
-    return site.position not in middle or site.position in middle[2::3]
+def _is_sensitive(layer: LayerPosition) -> bool:
+    middle = range(layer.total // 8, 7 * layer.total // 8)
+    return layer.position not in middle or layer.position in middle[2::3]
 
 
-def _is_70b(site: Site) -> bool:
+def _is_70b(layer: LayerPosition) -> bool:
     """llama.cpp infers the size class from the architecture and the depth, not from the parameter count."""
-    model = site.model
+    model = layer.model
     if model.architecture in ("llama", "llama-embed") and model.heads == model.kv_heads:
         return False
     return _DEPTH_OF_70B.get(model.architecture) == model.layers
 
 
 def _both(first: _When, second: _When) -> _When:
-    return _When(f"{first.words} {second.words}", lambda site: first.holds(site) and second.holds(site))
+    return _When(f"{first.words} {second.words}", lambda layer: first.holds(layer) and second.holds(layer))
 
 
 _DEPTH_OF_70B = {"llama": 80, "llama-embed": 80, "deci": 80, "qwen2": 80, "olmo": 80, "jais2": 68}
 
-_ALWAYS = _When("in every layer", lambda site: True)
-_FIRST_TWO = _When("in the first 2 layers", lambda site: site.position < 2)
-_FIRST_FOUR = _When("in the first 4 layers", lambda site: site.position < 4)
-_FIRST_EIGHTH = _When("in the first eighth of the layers", lambda site: site.position < site.total // 8)
-_FIRST_SIXTEENTH = _When("in the first sixteenth of the layers", lambda site: site.position < site.total // 16)
+_ALWAYS = _When("in every layer", lambda layer: True)
+_FIRST_TWO = _When("in the first 2 layers", lambda layer: layer.position < 2)
+_FIRST_FOUR = _When("in the first 4 layers", lambda layer: layer.position < 4)
+_FIRST_EIGHTH = _When("in the first eighth of the layers", lambda layer: layer.position < layer.total // 8)
+_FIRST_SIXTEENTH = _When("in the first sixteenth of the layers", lambda layer: layer.position < layer.total // 16)
 _SENSITIVE = _When("in the outer layers and every third", _is_sensitive)
-_GROUPED = _When("with 4 or more heads to a KV head", lambda site: 0 < 4 * site.model.kv_heads <= site.model.heads)
-FALCON = _When("of a Falcon", lambda site: site.model.architecture == "falcon")
-EIGHT_EXPERTS = _When("of an 8-expert model", lambda site: site.model.experts == 8)
+_GROUPED = _When("with 4 or more heads to a KV head", lambda layer: 0 < 4 * layer.model.kv_heads <= layer.model.heads)
+FALCON = _When("of a Falcon", lambda layer: layer.model.architecture == "falcon")
+EIGHT_EXPERTS = _When("of an 8-expert model", lambda layer: layer.model.experts == 8)
 _70B = _When("of a 70B model", _is_70b)
-_WITH_IMPORTANCE = _When("with importance weights", lambda site: site.model.has_importance)
-_WITHOUT_IMPORTANCE = _When("without importance weights", lambda site: not site.model.has_importance)
-_MANY_EXPERTS = _When("of a model with 4 or more experts", lambda site: site.model.experts >= 4)
-_MIDDLE = _When("in the inner layers", lambda site: site.total // 8 <= site.position < 7 * site.total // 8)
+_WITH_IMPORTANCE = _When("with importance weights", lambda layer: layer.model.has_importance)
+_WITHOUT_IMPORTANCE = _When("without importance weights", lambda layer: not layer.model.has_importance)
+_MANY_EXPERTS = _When("of a model with 4 or more experts", lambda layer: layer.model.experts >= 4)
+_MIDDLE = _When("in the inner layers", lambda layer: layer.total // 8 <= layer.position < 7 * layer.total // 8)
 
 Steps = list[tuple[_When, str]]
 

@@ -5,9 +5,18 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from qbench_quantizers.common.expressions import Expression
 from qbench_quantizers.formats import fitting_format, get_format
-from qbench_quantizers.planning.mix_table import ALIASES, EIGHT_EXPERTS, FALCON, MIXES, Mix, ModelFacts, Site, Steps
+from qbench_quantizers.planning.expressions import Expression
+from qbench_quantizers.planning.mix_table import (
+    ALIASES,
+    EIGHT_EXPERTS,
+    FALCON,
+    MIXES,
+    LayerPosition,
+    Mix,
+    ModelFacts,
+    Steps,
+)
 
 __all__ = [
     "ALIASES",
@@ -102,13 +111,13 @@ def choose_types(
             seen[kind] += 1
             # A Hugging Face model may have a matrix for each expert, where its GGUF file has one stack.
             stacked = shape[-3] > 1 if len(shape) > 2 else "_exps." in name and model.experts > 1
-            site = Site(position, value_count if kind == "value" else model.layers, model, stacked)
+            layer = LayerPosition(position, value_count if kind == "value" else model.layers, model, stacked)
             if name in heads:
-                wanted, reason = _head_type(policy, shape[-1], site)
+                wanted, reason = _head_type(policy, shape[-1], layer)
             elif name in EMBEDDINGS and policy.embedding:
                 wanted, reason = policy.embedding, "embedding"
             else:
-                wanted, reason = _body_type(policy, kind, site)
+                wanted, reason = _body_type(policy, kind, layer)
         choices[name] = Choice(fit_to_width(wanted, shape[-1]), wanted, reason)
     return {name: choices[name] for name in shapes}
 
@@ -162,17 +171,17 @@ def _forced_type(mix: str, name: str, is_head: bool, overrides: Overrides) -> tu
     return (overrides.head, "--output-tensor-type") if overrides.head and is_head else None
 
 
-def _head_type(policy: Mix, width: int, site: Site) -> tuple[str, str]:
+def _head_type(policy: Mix, width: int, layer: LayerPosition) -> tuple[str, str]:
     block = get_format(policy.base).block
-    if FALCON.holds(site):
+    if FALCON.holds(layer):
         return "q8_0", f"head {FALCON.words}"
     if width % block:
         return "q8_0", f"head whose width is not a multiple of {block}"
     return policy.head, "head"
 
 
-def _body_type(policy: Mix, kind: str | None, site: Site) -> tuple[str, str]:
-    if policy.stacked and site.stacked:
+def _body_type(policy: Mix, kind: str | None, layer: LayerPosition) -> tuple[str, str]:
+    if policy.stacked and layer.stacked:
         return policy.stacked, "experts"
     small_beside_experts: Steps = [(EIGHT_EXPERTS, policy.beside_eight_experts)]
     label, steps = {
@@ -185,5 +194,5 @@ def _body_type(policy: Mix, kind: str | None, site: Site) -> tuple[str, str]:
         "down": ("down projection", policy.down),
         None: ("", []),
     }[kind]
-    wanted, words = next(((wanted, when.words) for when, wanted in steps if when.holds(site)), (policy.base, ""))
+    wanted, words = next(((wanted, when.words) for when, wanted in steps if when.holds(layer)), (policy.base, ""))
     return wanted, "base type" if wanted == policy.base else f"{label} {words}"

@@ -52,7 +52,7 @@ def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Sc
             + ". Give a format to the weight of at least one layer, or name a parameter in a rule."
         )
     entries = _at_effort(entries, scheme.effort) if scheme.effort else entries
-    choice.check_plan(entries, scheme)
+    choice.check_plan(entries, scheme.method, scheme.mix)
     names_a_head = scheme.head not in (None, KEEP) and not scheme.is_plain
     if names_a_head and not any(parameter.role in _HEAD_ROLES for parameter in parameters):
         notices.append("head has no effect: the model has no output head or token embedding that qbench recognises")

@@ -184,7 +184,7 @@ def _checked(scheme: Scheme) -> Scheme:
         )
     if scheme.runtime == ONNX_RUNTIME:
         return for_onnx(_checked(replace(scheme, runtime=None)))
-    choice.check_formats(scheme, named)
+    choice.check_formats(named, scheme.method, scheme.mix, scheme.effort, scheme.runtime)
     if scheme.runtime and (flow := next(iter(scheme.activation_formats), None)):
         raise QbenchError(f"{flow}: {scheme.runtime} chooses how it rounds activations. Remove this key, or runtime.")
     if scheme.runtime and (given := [key.partition("[")[0] for key, name in formats.items() if name is not None]):

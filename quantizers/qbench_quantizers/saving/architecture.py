@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from qbench_quantizers.checkpoint.files import first_line
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.saving.manifest import (
     MANIFEST,

@@ -14,8 +14,7 @@ from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.activations.state import describe_activations, is_quantizer
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import get_format
-from qbench_quantizers.kinds import Use, use_of
-from qbench_quantizers.modules import pack_parameter, packed_weights
+from qbench_quantizers.layers.parameters import packed_names, use_at
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
 from qbench_quantizers.planning.methods.registry import steps_of
@@ -61,26 +60,6 @@ def slots(model: nn.Module) -> Iterator[tuple[str, Slot, Tensor]]:
         for name, value in vars(module).items():
             if type(value) is Tensor and value.layout == torch.strided and value.grad_fn is None:
                 yield dotted(path, name), "attribute", value
-
-
-def packed_names(model: nn.Module) -> dict[PackedWeight, list[str]]:
-    """Each packed weight, with the names that its float parameter had."""
-    names: dict[PackedWeight, list[str]] = {}
-    for path, module in own_modules(model):
-        for attribute, weight in packed_weights(module).items():
-            names.setdefault(weight, []).append(dotted(path, attribute))
-    return names
-
-
-def use_at(model: nn.Module, name: str) -> Use:
-    path, _, attribute = name.rpartition(".")
-    module = model.get_submodule(path)
-    return use_of(module, attribute, tuple(getattr(module, attribute).shape))
-
-
-def install(model: nn.Module, names: list[str], weight: PackedWeight, use: Use) -> None:
-    for path, _, attribute in (name.rpartition(".") for name in names):
-        pack_parameter(model.get_submodule(path), attribute, weight, use)
 
 
 def model_contents(model: nn.Module) -> Contents:

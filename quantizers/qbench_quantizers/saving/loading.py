@@ -16,14 +16,11 @@ from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, is_hub_id
 from qbench_quantizers.checkpoint.models import read_config, read_model, refusal, saved_class
 from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.common.files import folder_argument
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving import architecture, restoring, streaming
 from qbench_quantizers.saving.architecture import meta_model
-from qbench_quantizers.saving.contents import (
-    QUANTIZERS,
-    weights_digest,
-)
+from qbench_quantizers.saving.contents import QUANTIZERS, weights_digest
 from qbench_quantizers.saving.folder import reading_shards
 from qbench_quantizers.saving.manifest import MANIFEST, Manifest, is_saved, read_json, read_manifest
 from qbench_quantizers.saving.origin import origin_of

@@ -15,9 +15,9 @@ from qbench_quantizers.checkpoint.sources import noted_tensors
 from qbench_quantizers.checkpoint.tensors import Stored, is_buffer, loaded_names, read_header
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.shards import write_shards
+from qbench_quantizers.layers.parameters import packed_names
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.saving.architecture import meta_model
-from qbench_quantizers.saving.contents import packed_names
 from qbench_quantizers.saving.folder import open_unmapped
 from qbench_quantizers.saving.manifest import is_saved, read_manifest
 

@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_leaves
 from qbench_quantizers.activations.state import is_quantizer, restore_activations
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.plug_ins import UnknownNameError
+from qbench_quantizers.compat.save_pretrained import guard_saving
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.kinds import Use
+from qbench_quantizers.layers.parameters import install, use_at
 from qbench_quantizers.methods.transforms import restore_transform
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.packed_weight import PackedWeight
@@ -25,14 +27,11 @@ from qbench_quantizers.saving.contents import (
     STATE_ATTRIBUTES,
     dotted,
     dtype_name,
-    install,
     own_modules,
     slots,
-    use_at,
 )
 from qbench_quantizers.saving.edits import is_setting
 from qbench_quantizers.saving.folder import Shards
-from qbench_quantizers.saving.guard import guard_saving
 from qbench_quantizers.saving.manifest import AGAIN, MANIFEST, Manifest, PackedRecord, TensorRecord, plan_from
 from qbench_quantizers.saving.origin import remember
 from qbench_quantizers.saving.placement import Placement

@@ -19,7 +19,8 @@ from torch import nn
 
 from qbench_quantizers.checkpoint.models import PATCHING
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.layers.sites import site_of
+from qbench_quantizers.dispatch import plan_model, quantize
+from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.layers.stored_dtypes import HALF_FORMATS, holds_exactly
 from qbench_quantizers.methods.joined import SharedPeaks
 from qbench_quantizers.methods.packing import Observer
@@ -27,7 +28,7 @@ from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import pack_weight, plan_model, quantize
+from qbench_quantizers.quantize import pack_weight
 from qbench_quantizers.saving.folder import open_unmapped
 from qbench_quantizers.saving.heap import return_freed_pages, weights_outside_heap
 from qbench_quantizers.saving.placement import Placement
@@ -146,7 +147,7 @@ class _Packer:
 
     def _pack(self, model: nn.Module, entry: PlanEntry) -> None:
         name, peak = entry.name, self._peaks.peak(model, entry.name)
-        floats = site_of(model, entry).weight()
+        floats = parameter_ref(model, entry).weight()
         _replace(model, name, lambda tensor: tensor.to("meta"))
         return_freed_pages()
         with self.timing():

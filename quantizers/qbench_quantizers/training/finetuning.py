@@ -13,7 +13,7 @@ from qbench_quantizers.activations.switches import disable_quantization
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.methods.calibration import Batch, calibrating, read_batches, run_batch
 from qbench_quantizers.simulated_weight import SimulatedWeight
-from qbench_quantizers.training.simulation import freeze, thaw
+from qbench_quantizers.training.freezing import freeze, thaw
 
 # The loss is compared before and after training on this many inputs.
 _PROBES = 4

@@ -17,7 +17,7 @@ from qbench.backends.torch.kernel_log import rounds_activations
 from qbench.protocols.inputs import Round
 from qbench.system.errors import ran_out
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.checkpoint.files import first_line
+from qbench_quantizers.common.errors import first_line
 from qbench_quantizers.layers.stored_dtypes import usual_dtype
 
 _REMEDY = "Remove `compile = true` from [speed]."

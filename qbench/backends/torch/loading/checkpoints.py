@@ -25,11 +25,11 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.models import read_config, read_model, untrusted
 from qbench_quantizers.checkpoint.models import refusal as refusal
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.methods.packing import Observer
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving import streaming
 from qbench_quantizers.saving.architecture import UntrustedCodeError
 from qbench_quantizers.saving.contents import current_plan

@@ -21,17 +21,17 @@ from qbench.store.results import DECODED
 from qbench.system import memory
 from qbench.system.errors import ran_out
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.checkpoint.files import CONFIG, first_line, read_table, weight_files
+from qbench_quantizers.checkpoint.files import CONFIG, read_table, weight_files
 from qbench_quantizers.checkpoint.models import from_pretrained
 from qbench_quantizers.checkpoint.tensors import check_left_out
-from qbench_quantizers.common.errors import at
-from qbench_quantizers.common.expressions import Expression
+from qbench_quantizers.common.errors import at, first_line
+from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.inference.narrowing import narrow
-from qbench_quantizers.layers.sites import site_of
+from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.planning.expressions import Expression
 from qbench_quantizers.planning.methods.choice import transforms
 from qbench_quantizers.planning.methods.registry import steps_of
-from qbench_quantizers.quantize import plan_model
 from qbench_quantizers.saving import manifest
 from qbench_quantizers.third_party import storage
 from qbench_quantizers.third_party.checkpoints import OTHER_TENSORS, library_of, plan_checkpoint, read_headers, tied_as
@@ -190,7 +190,7 @@ def _compare(original: Any, model: Any, plan: Plan, folder: Path, errors: Errors
         return
     for entry in (one for one in plan.entries if one.format):
         if ours:
-            packed, weight = site_of(model, entry).installed(), site_of(original, entry).weight()
+            packed, weight = parameter_ref(model, entry).installed(), parameter_ref(original, entry).weight()
             values = None if packed is None else packed.decode(torch.float32)
         else:
             weight, values = original.get_parameter(entry.name), _values(model, entry)
@@ -206,7 +206,7 @@ def _has_folds(model: Any, plan: Plan, folder: Path) -> bool:
     method = (manifest.saved_scheme(folder) or {}).get("method")
     with suppress(QbenchError):  # A plug-in method need not be installed where its result is measured.
         if steps_of(method).scaler is not None:
-            held = (site_of(model, one).installed() for one in plan.entries if one.format and transforms(one))
+            held = (parameter_ref(model, one).installed() for one in plan.entries if one.format and transforms(one))
             return any(one is not None and (one.transform is None or one.transform.scales is None) for one in held)
     return False
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.modules import is_transposed
+from qbench_quantizers.kinds import is_transposed
 
 EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
 
-from qbench_quantizers.checkpoint.files import first_line
 from qbench_quantizers.checkpoint.special_tokens import added_tokens
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.gguf.container.values import Metadata
 from qbench_quantizers.gguf.tokenizer.metadata import chat_template_keys, is_byte_level, tokenizer_keys
 from qbench_quantizers.gguf.tokenizer.splitting import PRE_TOKENIZERS, SPACE, USUAL_NAMES, sentencepiece_ids

@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Format, get_format
@@ -12,9 +11,6 @@ from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning.methods.registry import steps_of
 from qbench_quantizers.planning.mixes import MIXES
 from qbench_quantizers.planning.roles import Role
-
-if TYPE_CHECKING:
-    from qbench_quantizers.planning.scheme import Scheme
 
 IMATRIX = "imatrix"
 
@@ -41,34 +37,36 @@ def gives_importance(method: str | None) -> bool:
     return method == IMATRIX
 
 
-def check_formats(scheme: "Scheme", named: Mapping[str, str]) -> None:
-    """`named` holds the formats that the scheme names, by key."""
-    formats = {key: get_format(with_effort(name, scheme.effort)) for key, name in named.items()}
+def check_formats(
+    named: Mapping[str, str], method: str | None, mix: str | None, effort: str | None, runtime: str | None
+) -> None:
+    """Refuses a method that suits none of a scheme's formats. `named` holds those formats, by key."""
+    formats = {key: get_format(with_effort(name, effort)) for key, name in named.items()}
     listed = " and ".join(sorted(set(named.values())))
-    if gives_importance(scheme.method):
-        if not scheme.mix and not any(format.uses_importance for format in formats.values()):
+    if gives_importance(method):
+        if not mix and not any(format.uses_importance for format in formats.values()):
             raise QbenchError(
-                f'method: "{scheme.method}" has nothing to steer, as {listed or "a float weight"} takes no importance. '
+                f'method: "{method}" has nothing to steer, as {listed or "a float weight"} takes no importance. '
                 'Remove method, or use a format that does, such as "q4_k".'
             )
         return
     remedy = f'needs an importance matrix. Write the scheme as a table, with method = "{IMATRIX}".'
-    if scheme.mix and MIXES[scheme.mix].needs_importance:
-        raise QbenchError(f'the mix "{scheme.mix}" {remedy}')
+    if mix and MIXES[mix].needs_importance:
+        raise QbenchError(f'the mix "{mix}" {remedy}')
     for key, format in formats.items():
         if needs_importance(format):
             raise QbenchError(f'{key}: the format "{named[key]}" {remedy}')
-    if scheme.method is None:
+    if method is None:
         return
-    if scheme.runtime:
+    if runtime:
         raise QbenchError(
-            f'method: {scheme.runtime} runs a mix as its own tools make it, so the only method is "{IMATRIX}". '
+            f'method: {runtime} runs a mix as its own tools make it, so the only method is "{IMATRIX}". '
             "Remove method or runtime."
         )
-    offered = [*formats.values(), *([get_format(MIXES[scheme.mix].base)] if scheme.mix else [])]
+    offered = [*formats.values(), *([get_format(MIXES[mix].base)] if mix else [])]
     if not offered:
-        raise QbenchError(f'method: "{scheme.method}" acts on packed weights, and the scheme has none. Set weights.')
-    _check_served(scheme.method, offered)
+        raise QbenchError(f'method: "{method}" acts on packed weights, and the scheme has none. Set weights.')
+    _check_served(method, offered)
 
 
 def transforms(entry: PlanEntry) -> bool:
@@ -84,37 +82,37 @@ def rounds(entry: PlanEntry, method: str | None) -> bool:
     return _serves(steps.rounder, get_format(entry.format))
 
 
-def is_steered(entry: PlanEntry, scheme: "Scheme") -> bool:
+def method_applies(entry: PlanEntry, method: str | None, mix: str | None) -> bool:
     """Whether the scheme's method has a say in this entry's codes."""
-    steps = steps_of(scheme.method)
+    steps = steps_of(method)
     if steps.name is None or entry.format is None:
         return False
     format = get_format(entry.format)
     if steps.imatrix:
         # llama-imatrix leaves the head out, and a mix has the bytes that llama.cpp's tools would give it.
-        wanted = entry.role != Role.HEAD or not scheme.mix or needs_importance(format)
+        wanted = entry.role != Role.HEAD or not mix or needs_importance(format)
         return format.uses_importance and entry.role not in _LOOKUP_ROLES and wanted
     moved = (steps.scaler is not None or steps.rotation is not None) and transforms(entry)
-    return moved or rounds(entry, scheme.method) or (steps.finetune is not None and _serves(steps.finetune, format))
+    return moved or rounds(entry, method) or (steps.finetune is not None and _serves(steps.finetune, format))
 
 
-def check_plan(entries: Sequence[PlanEntry], scheme: "Scheme") -> None:
+def check_plan(entries: Sequence[PlanEntry], method: str | None, mix: str | None) -> None:
     for entry in entries:
-        if entry.format and needs_importance(get_format(entry.format)) and not is_steered(entry, scheme):
+        if entry.format and needs_importance(get_format(entry.format)) and not method_applies(entry, method, mix):
             raise QbenchError(
                 f'{entry.name}: "{entry.format}" needs an importance, and a table that is only looked up has none. '
                 'Give it another format, as with head = "q4_k".'
             )
-    if scheme.method is None:
+    if method is None:
         return
     formats = sorted({entry.format for entry in entries if entry.format})
-    if not any(is_steered(entry, scheme) for entry in entries):
-        lack = "takes an importance" if gives_importance(scheme.method) else "is one that it acts on"
+    if not any(method_applies(entry, method, mix) for entry in entries):
+        lack = "takes an importance" if gives_importance(method) else "is one that it acts on"
         raise QbenchError(
-            f'method: "{scheme.method}" has nothing to steer: this model is packed as {" and ".join(formats)}, '
+            f'method: "{method}" has nothing to steer: this model is packed as {" and ".join(formats)}, '
             f"and no matmul weight {lack}. Remove method."
         )
-    _check_served(scheme.method, [get_format(name) for name in formats])
+    _check_served(method, [get_format(name) for name in formats])
 
 
 def unserved_notices(entries: Sequence[PlanEntry], method: str | None) -> list[str]:

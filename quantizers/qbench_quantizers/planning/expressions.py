@@ -3,15 +3,13 @@
 import re
 import time
 from collections.abc import Callable
-from re import _parser  # type: ignore[attr-defined]
-from typing import Any
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.re_parser import expanded_size
 
 _SECONDS = 2.0  # for all the slow matches of one expression together
 _SLOW_SECONDS = 0.002  # a sound expression takes microseconds on a name
 _MAX_PARTS = 20_000
-_REPEATS = (_parser.MAX_REPEAT, _parser.MIN_REPEAT, _parser.POSSESSIVE_REPEAT)
 
 
 class Expression:
@@ -21,7 +19,7 @@ class Expression:
         import regex  # Few commands need it.
 
         re.compile(pattern)
-        if _parts(_parser.parse(pattern)) > _MAX_PARTS:
+        if expanded_size(pattern) > _MAX_PARTS:
             raise re.error(f"its repeats come to over {_MAX_PARTS:,} parts")
         try:
             self._compiled = regex.compile(pattern)
@@ -58,13 +56,3 @@ class Expression:
             f'the regular expression "{self.pattern[:200]}" takes too long on names such as "{name[:200]}". '
             'Write it without a repeat inside a repeat, as in "(a+)+", or use a glob.'
         )
-
-
-def _parts(node: Any) -> int:
-    """The size of a parsed expression with its repeats written out, as `regex` does with no time-out."""
-    if not isinstance(node, _parser.SubPattern | list | tuple):
-        return 0
-    if len(node) == 2 and any(node[0] is code for code in _REPEATS):
-        least, _, body = node[1]
-        return int(least + 1) * (1 + _parts(body))
-    return isinstance(node, tuple) + sum(map(_parts, node))

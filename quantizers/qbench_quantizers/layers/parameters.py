@@ -1,4 +1,4 @@
-"""Where a plan's entry sits in a torch model. Methods, saving and export see every kind of layer through this."""
+"""Reaches a model's parameters by name, so that methods, saving and export treat every kind of layer alike."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.experts import choose_implementation
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.kinds import Use, use_of
@@ -14,10 +15,10 @@ from qbench_quantizers.modules import pack_parameter, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
 
-__all__ = ["See", "Site", "recount", "site_of"]
 
+class ParameterRef:
+    """A plan entry's parameter in a model, with every module that holds it."""
 
-class Site:
     def __init__(self, entry: PlanEntry, holders: list[tuple[nn.Module, str]]) -> None:
         self.entry, self._holders = entry, holders
         # The distinct modules that hold it: two for a tied head, one for a layer that is used twice.
@@ -54,15 +55,42 @@ class Site:
         return packed_weights(module).get(attribute)
 
 
-def site_of(model: nn.Module, entry: PlanEntry) -> Site:
+def parameter_ref(model: nn.Module, entry: PlanEntry) -> ParameterRef:
     places = (name.rpartition(".") for name in (entry.name, *entry.aliases))
-    return Site(entry, list(dict.fromkeys((model.get_submodule(path), attribute) for path, _, attribute in places)))
+    return ParameterRef(
+        entry, list(dict.fromkeys((model.get_submodule(path), attribute) for path, _, attribute in places))
+    )
 
 
 def recount(model: nn.Module, plan: Plan) -> Plan:
     """The plan with the bytes that each packed weight does store, its transform and static scales among them."""
     entries = []
     for entry in plan.entries:
-        weight = site_of(model, entry).installed() if entry.format else None
+        weight = parameter_ref(model, entry).installed() if entry.format else None
         entries.append(entry if weight is None else replace(entry, nbytes=weight.nbytes))
     return replace(plan, entries=tuple(entries))
+
+
+def packed_names(model: nn.Module) -> dict[PackedWeight, list[str]]:
+    """Each packed weight, with the names that its float parameter had."""
+    names: dict[PackedWeight, list[str]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for attribute, weight in packed_weights(module).items():
+            names.setdefault(weight, []).append(f"{path}.{attribute}".removeprefix("."))
+    return names
+
+
+def use_at(model: nn.Module, name: str) -> Use:
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    return use_of(module, attribute, tuple(getattr(module, attribute).shape))
+
+
+def install(model: nn.Module, names: list[str], weight: PackedWeight, use: Use) -> None:
+    for path, _, attribute in (name.rpartition(".") for name in names):
+        pack_parameter(model.get_submodule(path), attribute, weight, use)
+
+
+def check_model(model: object, remedy: str = "Load the model first.") -> None:
+    if not isinstance(model, nn.Module):
+        raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}. {remedy}")

@@ -1,0 +1,58 @@
+"""The private names of torch that packed layers and activation quantizers need."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.utils import _pytree
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Convolution = nn.modules.conv._ConvNd
+TransposedConvolution = nn.modules.conv._ConvTransposeNd
+MODULE_CALL = nn.Module._call_impl.__code__  # the code that runs a module's hooks and its forward
+
+disable_dynamo = _disable_dynamo  # Unlike `torch.compiler.disable`, it imports the compiler only when it is called.
+disable_torch_function = torch._C.DisableTorchFunctionSubclass
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+tree_map_only = _pytree.tree_map_only
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_mutating(operator: Any) -> bool:
+    """Whether an ATen operator writes to one of its arguments."""
+    return bool(operator._schema.is_mutable)
+
+
+def view_base(x: Tensor) -> Tensor | None:
+    """The tensor that x is a view of, if any."""
+    return x._base
+
+
+def write_count(x: Tensor) -> int:
+    """How often x's memory was written in place. Inference tensors keep no count."""
+    return 0 if x.is_inference() else x._version
+
+
+class WithoutFlatWeights(nn.Module):
+    """A mixin that stops an RNN from keeping a list of its weights, and on CUDA a flat copy. Both hold floats."""
+
+    _flat_weights_names: list[str]
+
+    @property
+    def _flat_weights(self) -> list[Tensor | None]:
+        return [getattr(self, name, None) for name in self._flat_weights_names]
+
+    @_flat_weights.setter
+    def _flat_weights(self, _: object) -> None: ...
+
+    def _update_flat_weights(self) -> None: ...
+
+    def flatten_parameters(self) -> None: ...
+
+    def drop_flat_weights(self) -> None:
+        vars(self).pop("_flat_weights", None)
+        vars(self)["_flat_weight_refs"] = []
