@@ -62,8 +62,8 @@ def imatrix(
     from qbench.cli.texts import read_option
     from qbench.report.text import counted
     from qbench.store.suite_schema import USUAL_CONTEXT
+    from qbench_quantizers.common.devices import parse_device
     from qbench_quantizers.common.files import user_path
-    from qbench_quantizers.gguf.quantizing.request import parse_device
 
     path, device = _output(out, user_path(text)), parse_device(device)
     content = read_option("--text", text, chunks and chunks * (context or USUAL_CONTEXT), calibration=True)

@@ -23,8 +23,8 @@ from qbench.store.suite_schema import Fidelity, Tasks
 from qbench.suite.load import Suite, find_tasks, task_requests
 from qbench.workers.calls import Worker
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.files import user_path
-from qbench_quantizers.gguf.quantizing.request import parse_device
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.planning.third_party import Checkpoint
 

@@ -46,9 +46,9 @@ def export(
     from qbench.execute.engine import checked_data_dir
     from qbench.report.text import size
     from qbench.suite.messages import at
+    from qbench_quantizers.common.devices import parse_device
     from qbench_quantizers.common.files import user_path
     from qbench_quantizers.export.destinations import GGUF, ONNX, check_destination, export_folder, parse_target
-    from qbench_quantizers.gguf.quantizing.request import parse_device
 
     with at("--to"):
         target = parse_target(to, ONNX)

@@ -31,8 +31,8 @@ from qbench.store.files import as_argument
 from qbench.store.housekeeping import in_use
 from qbench.store.suite_schema import BUILTIN_TEXT
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.files import user_path
-from qbench_quantizers.gguf.quantizing.request import parse_device
 
 _FOR_GGUF = (recipe.SCRIPT, recipe.TYPES, recipe.IMATRIX_FILE)
 

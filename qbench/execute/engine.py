@@ -44,8 +44,8 @@ from qbench.suite.workloads import quality_metrics, sections_for
 from qbench.workers.calls import Worker
 from qbench.workers.client import ForkServer, WorkerError
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.files import user_path
-from qbench_quantizers.gguf.quantizing.request import parse_device
 from qbench_quantizers.layers.user_kernels import warn_if_left_behind
 
 _UNTRAINED = "the weights are random, so it would mean nothing"

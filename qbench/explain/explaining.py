@@ -19,13 +19,9 @@ from qbench.store.cache import Cache
 from qbench.store.suite_schema import Calibration
 from qbench.system.errors import NotFiniteError
 from qbench.workers.calls import Progress
-from qbench.workloads.text.windows import (
-    calibration_windows,
-    text_windows,
-    usual_context,
-    worded_as_flags,
-)
+from qbench.workloads.text.windows import calibration_windows, text_windows, usual_context, worded_as_flags
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.third_party.running import check_outside
@@ -35,7 +31,7 @@ class Explainer:
     """Making one refuses all that the config and the tokenizer can tell, and needs no weights."""
 
     def __init__(self, folder: Path, scheme: Scheme, dtype: str | None, device: str, trust_remote_code: bool) -> None:
-        self._scheme, self._settings = scheme, (dtype, loading.resolve_device(device), trust_remote_code)
+        self._scheme, self._settings = scheme, (dtype, resolve_device(device), trust_remote_code)
         self._skeleton = loading.load_skeleton(folder, dtype, trust_remote_code)
         if scheme.outside:
             check_outside(self._skeleton, scheme.outside)

@@ -13,8 +13,9 @@ from qbench.store.suite_schema import Calibration
 from qbench.workers.calls import Progress
 from qbench.workloads.text.windows import calibration_windows, usual_context, worded_as_flags
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.gguf.container.importance import write_imatrix
-from qbench_quantizers.gguf.conversion.architectures import HEAD, places
+from qbench_quantizers.gguf.conversion.architectures import HEAD, tensor_mappings
 from qbench_quantizers.gguf.conversion.checkpoint import check_apart, load_skeleton
 from qbench_quantizers.gguf.conversion.convert import check_convertible, convert
 from qbench_quantizers.gguf.tokenizer.metadata import load_tokenizer
@@ -35,7 +36,7 @@ class Calibrator:
     """Cuts the windows when it is made, which needs no weights."""
 
     def __init__(self, folder: Path, text: str, context: int | None, chunks: int | None, device: str) -> None:
-        self._device = loading.resolve_device(device)
+        self._device = resolve_device(device)
         skeleton = load_skeleton(folder)
         limit = skeleton.config.max_position_embeddings
         self._context = context = usual_context(context, skeleton)
@@ -54,10 +55,10 @@ class Calibrator:
         if process_output and tied:
             self._notices.append("--process-output has no effect: the head is tied, so a file has no output.weight")
         layers = {
-            place.tensor: [model.get_submodule(place.parameter.removesuffix(".weight"))]
-            for place in places(model)
-            if (place.tensor.startswith("blk.") and len(place.shape) == 2)
-            or (place.tensor == HEAD and process_output and not tied)
+            mapping.tensor: [model.get_submodule(mapping.parameter.removesuffix(".weight"))]
+            for mapping in tensor_mappings(model)
+            if (mapping.tensor.startswith("blk.") and len(mapping.shape) == 2)
+            or (mapping.tensor == HEAD and process_output and not tied)
         }
 
         def inputs() -> Iterator[torch.Tensor]:

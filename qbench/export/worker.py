@@ -10,6 +10,7 @@ from qbench.protocols.inputs import CalibrationWindows
 from qbench.store.suite_schema import Calibration
 from qbench.workers.calls import Progress
 from qbench.workloads.text.windows import calibration_windows, worded_as_flags
+from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.contents import check_transform
@@ -35,7 +36,7 @@ class Exporter:
         trust_remote_code: bool,
     ) -> None:
         self._folder, self._name, self._scheme, self._target = folder, name, scheme, target
-        self._dtype, self._device, self._trust_remote_code = dtype, loading.resolve_device(device), trust_remote_code
+        self._dtype, self._device, self._trust_remote_code = dtype, resolve_device(device), trust_remote_code
         self._tokenizer, self._partial = None if tokenizer else False, partial
         self._skeleton = loading.load_skeleton(folder, dtype, trust_remote_code)
         self._skeleton.config.name_or_path = str(folder)

@@ -30,6 +30,7 @@ from qbench.workloads.text.windows import (
     worded_as_flags,
 )
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.formats import Floats, get_format, needs_importance
 from qbench_quantizers.formats.ggml import with_effort
@@ -56,7 +57,7 @@ class Surveyor:
     """`space` and `lengths` load no weights."""
 
     def __init__(self, folder: Path, device: str, trust_remote_code: bool) -> None:
-        self._folder, self._device, self._trust = folder, loading.resolve_device(device), trust_remote_code
+        self._folder, self._device, self._trust = folder, resolve_device(device), trust_remote_code
         self._skeleton = loading.load_skeleton(folder, None, trust_remote_code)
         self._tokenizer = loading.load_tokenizer(folder, trust_remote_code, "this model from the command")
 
@@ -93,7 +94,7 @@ class Surveyor:
                     f"--formats gguf: {error} Without --formats, any language model is searched."
                 ) from None
             return {}
-        return {place.parameter: place.tensor for place in architectures.places(self._skeleton)}
+        return {mapping.parameter: mapping.tensor for mapping in architectures.tensor_mappings(self._skeleton)}
 
     def _tensor(self, entry: PlanEntry, settings: Settings, template: Scheme, names: dict[str, str]) -> Candidate:
         weight = parameter_ref(self._skeleton, entry).weight()

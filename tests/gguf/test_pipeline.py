@@ -33,7 +33,7 @@ class LateBuffer:
         self.host, self.closed = self._host.numpy(), False
 
     def submit(self, batch):
-        self._device.pipeline.append(batch)
+        self._device.batches.append(batch)
         self._device.on_submit()
         undone = [batch]
 
@@ -167,7 +167,7 @@ def test_the_device_gets_every_other_buffer_while_a_write_waits(source, tmp_path
 @pytest.mark.parametrize("memory", [2 << 20, 7 << 20])
 def test_memory_stays_within_the_budget_on_tensors_many_times_larger(memory, tmp_path):
     source = write_large_gguf(tmp_path / "in.gguf", {"token_embd.weight": (2000, 4096), "one.row": (1 << 21,)})
-    device = StandIn(on_submit=lambda: device.pipeline.clear())
+    device = StandIn(on_submit=lambda: device.batches.clear())
     host_encoder("q8_0").encode(torch.zeros(1, 32), None)
     tracemalloc.start()  # which sees numpy's arrays, and not torch's
     try:

@@ -96,7 +96,7 @@ def snapshot(folder):
         ("--mem lots in.gguf Q4_0", '--mem: "lots" is not a size'),
         ("--mem 4 in.gguf Q4_0", "Give a unit"),
         ("--device gpu in.gguf Q4_0", 'unknown device "gpu"'),
-        ("--device cuda:99 in.gguf Q4_0", "--device cuda:99: torch .* finds .* CUDA device"),
+        ("--device cuda:99 in.gguf Q4_0", "--device cuda:99: (there is no CUDA GPU|torch finds . cuda devices)"),
         ("--output-tensor-type q4_k_m in.gguf Q4_0", "is a mix, not a tensor's type. Write Q4_K"),
         ("--token-embedding-type iq1_s in.gguf Q4_0", "--token-embedding-type: the type IQ1_S is not supported"),
         ("--tensor-type attn_v=int8 in.gguf Q4_0", 'unknown type "int8"'),

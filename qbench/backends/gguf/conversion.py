@@ -52,7 +52,7 @@ def quantize_mix(folder: Path, source: Path, out: Path, scheme: Scheme, calibrat
 def _as_imatrix(folder: Path, scheme: Scheme, calibrated: Path, path: Path) -> Path:
     """For the weights that the method steers in torch, so that the blocks are the same in both."""
     model, squares = loading.load_skeleton(folder, None, False), importance.read(calibrated)
-    tensors = {place.parameter: place.tensor for place in architectures.places(model)}
+    tensors = {mapping.parameter: mapping.tensor for mapping in architectures.tensor_mappings(model)}
     steered = (
         entry.name for entry in plan_model(model, scheme).entries if method_applies(entry, scheme.method, scheme.mix)
     )

@@ -27,6 +27,7 @@ from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import read_table
 from qbench_quantizers.common.atomic import atomic_output
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import at
 from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.formats import Planes
@@ -113,7 +114,7 @@ def write_file(setup: Setup, workload: Workload, scheme: Scheme | None, path: Pa
     weights.quantize_seconds = seconds + (weights.quantize_seconds or 0)
     weights.head = planned.head_format or weights.dtype
     if model.stored_dtype is not None:
-        weights.checkpoint_dtype = str(model.stored_dtype).removeprefix("torch.")
+        weights.checkpoint_dtype = dtype_name(model.stored_dtype)
         weights.float_dtype = dtypes.kept_dtype(model.module)
         count = sum(one.numel() for one in module.parameters())
         weights.checkpoint_bytes = dtypes.checkpoint_bytes(model.module, count, model.stored_dtype)

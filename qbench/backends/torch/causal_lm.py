@@ -25,6 +25,7 @@ from qbench.store.suite_schema import Speed
 from qbench.system import memory
 from qbench.workers.calls import Progress
 from qbench_quantizers.common.atomic import atomic_file
+from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.inference.narrowing import widened
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
@@ -65,7 +66,7 @@ class _Held(Occupant):
         is_baseline: bool = False,
     ) -> None:
         self._folder, self._dtype, self._trust_remote_code, self._cache = folder, dtype, trust_remote_code, cache
-        super().__init__(loading.resolve_device(device))
+        super().__init__(resolve_device(device))
         self._how, self._is_baseline = how or Loading(), is_baseline
         self._device_map = placement.device_map_on(self._device, self._how.device_map)
         self._kernels = KernelLog()

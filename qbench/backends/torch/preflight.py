@@ -34,6 +34,7 @@ from qbench.workloads.text.tokens import render_chat
 from qbench.workloads.text.windows import calibration_windows, random_calibration_windows, text_windows
 from qbench_kernels import core, gpu
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
@@ -43,7 +44,7 @@ from qbench_quantizers.third_party.running import check_outside, plan_outside
 
 
 def describe_runtime(device: str) -> dict[str, Any]:
-    resolved = loading.resolve_device(device)
+    resolved = resolve_device(device)
     return {
         "device": resolved.type,
         "device_name": None,

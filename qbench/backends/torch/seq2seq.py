@@ -17,6 +17,7 @@ from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Speed
 from qbench.system import memory
 from qbench.workers.calls import Progress
+from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.planning.scheme import Scheme
 
 MODEL_CLASS = "AutoModelForSeq2SeqLM"
@@ -26,7 +27,7 @@ class Seq2seqSubject(Occupant):
     """It answers the calls that a `Subject` does, but for fidelity."""
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__(loading.resolve_device(setup.device))
+        super().__init__(resolve_device(setup.device))
         self._setup = setup
         loaded = TorchModel(setup, MODEL_CLASS, "logits")
         self._model, self._stored_dtype, self._kernels = loaded.module, loaded.stored_dtype, KernelLog()

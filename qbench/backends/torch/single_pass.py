@@ -10,7 +10,6 @@ import torch
 
 from qbench.backends.onnxruntime.files import describe_file, weigh_original
 from qbench.backends.torch.kernel_log import KernelLog, scales_across_tokens
-from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading.modules import OnnxModel, TorchModel
 from qbench.backends.torch.model import Occupant
 from qbench.backends.torch.weights import quantize_and_weigh
@@ -30,6 +29,7 @@ from qbench.workloads.items.processors import ModelProcessor
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import atomic_file
+from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class _Forward(Occupant):
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._workload = setup, get_workload(str(setup.ref.workload))
-        super().__init__(loading.resolve_device(setup.device))
+        super().__init__(resolve_device(setup.device))
         self._kernels, self._module = KernelLog(), torch.nn.Module()
         self._feed = lru_cache(self._made_up)
 

@@ -18,6 +18,7 @@ from qbench.store.samples import PlanRow
 from qbench.system.errors import ran_out
 from qbench_quantizers.activations.places import KV_CACHE
 from qbench_quantizers.checkpoint.models import checkpoint_notices
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.inference.narrowing import narrow
@@ -130,7 +131,7 @@ def _check_runs(model: Any, device: torch.device, probe: Callable[[], object] | 
         if ran_out(error):
             raise
         raise QbenchError(
-            f"torchao: it packed this model, and cannot run it in {loading.dtype_name(loading.dtype_of(model))} on "
+            f"torchao: it packed this model, and cannot run it in {dtype_name(loading.dtype_of(model))} on "
             f"{device.type}: {first_line(error)}. Choose another config, or leave out what it fails on."
         ) from None
 
@@ -156,7 +157,7 @@ def describe_weights(
     model: Any, plan: Plan, errors: Errors, seconds: float | None, stored_dtype: torch.dtype | None, parameters: int
 ) -> MeasurementResult:
     """`stored_dtype` and `parameters` are the float checkpoint's."""
-    dtype = loading.dtype_name(loading.dtype_of(model))
+    dtype = dtype_name(loading.dtype_of(model))
     elsewhere = [f"{one.kind} {one.format}" for one in plan.quantizers if one.kind != KV_CACHE]
     weights = Weights(
         plan=plan_rows(plan, errors.sums),
@@ -164,7 +165,7 @@ def describe_weights(
         unknown_error=errors.unknown,
         dtype=dtype,
         float_dtype=dtypes.kept_dtype(model),
-        checkpoint_dtype=None if stored_dtype is None else loading.dtype_name(stored_dtype),
+        checkpoint_dtype=None if stored_dtype is None else dtype_name(stored_dtype),
         checkpoint_bytes=None if stored_dtype is None else dtypes.checkpoint_bytes(model, parameters, stored_dtype),
         head=plan.head_format or plan.head_dtype,
         activations=_listed([*(entry.activations for entry in plan.entries), *elsewhere]),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from qbench_quantizers.activations.places import adopt_orphans
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.layers.inventory import class_names
 from qbench_quantizers.layers.parameters import check_model
@@ -143,7 +144,7 @@ class Selection:
             return type(value).__name__ if "\n" in (text := repr(value)) else text
         holder, attribute = _holder(self.model, name)
         packed = packed_weights(holder).get(attribute)
-        stored = str(value.dtype).removeprefix("torch.") if packed is None else packed.extra_repr()
+        stored = dtype_name(value.dtype) if packed is None else packed.extra_repr()
         return f"{' x '.join(map(str, value.shape)) or 'scalar'}, {stored}"
 
     def _name_at(self, key: int | str) -> str:

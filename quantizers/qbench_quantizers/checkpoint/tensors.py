@@ -12,6 +12,7 @@ import torch
 from safetensors import safe_open
 
 from qbench_quantizers.checkpoint.files import reading, weight_files
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, at
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -46,7 +47,7 @@ class Stored(NamedTuple):
 
 
 def describe(tensor: torch.Tensor) -> Stored:
-    other = str(tensor.dtype).removeprefix("torch.").upper()
+    other = dtype_name(tensor.dtype).upper()
     dtype = next((name for name, kind in FLOATS.items() if kind == tensor.dtype), other)
     return Stored(dtype, tensor.numel(), tensor.nbytes, tuple(tensor.shape))
 

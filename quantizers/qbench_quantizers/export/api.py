@@ -9,6 +9,7 @@ from torch import nn
 
 from qbench_quantizers.checkpoint.companions import tokenizer_folder
 from qbench_quantizers.checkpoint.sources import source_folders
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.export.contents import Outline, outline_of, read_contents
@@ -19,8 +20,8 @@ from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.saving.rest import Rest, find_rest, lost_rest
 
 if TYPE_CHECKING:
-    from qbench_quantizers.export.compressed.folder import CompressedFolder
-    from qbench_quantizers.export.gguf_file import GgufFile
+    from qbench_quantizers.export.compressed.folder import CompressedWriter
+    from qbench_quantizers.export.gguf_file import GgufWriter
 
 _NO_TOKENIZER = "the model's checkpoint gives no tokenizer, so the export has none and takes only token ids"
 # Messages name the command's flags. These are the arguments of `qbench.save` that stand for them.
@@ -88,7 +89,7 @@ def export_model(
         writer = _writer(target, contents, folder)
         nbytes = writer.write(contents, out)
     dtype = getattr(writer, "dtype", None)
-    return Exported(nbytes, dtype and str(dtype).removeprefix("torch."), (*contents.notices, *writer.notices, *notices))
+    return Exported(nbytes, dtype and dtype_name(dtype), (*contents.notices, *writer.notices, *notices))
 
 
 def as_arguments(message: str) -> str:
@@ -112,14 +113,14 @@ def _held_by(target: str, rest: Rest) -> Rest:
     return rest
 
 
-def _writer(target: str, outline: Outline, tokenizer: Path | None) -> "GgufFile | CompressedFolder":
+def _writer(target: str, outline: Outline, tokenizer: Path | None) -> "GgufWriter | CompressedWriter":
     if target == GGUF:
-        from qbench_quantizers.export.gguf_file import GgufFile  # the gguf package is slow to import
+        from qbench_quantizers.export.gguf_file import GgufWriter  # the gguf package is slow to import
 
-        return GgufFile(outline, tokenizer)
+        return GgufWriter(outline, tokenizer)
     from qbench_quantizers.export.compressed import vllm
-    from qbench_quantizers.export.compressed.folder import CompressedFolder
+    from qbench_quantizers.export.compressed.folder import CompressedWriter
 
-    return CompressedFolder(
+    return CompressedWriter(
         outline, tokenizer, for_vllm=target == COMPRESSED and vllm.may_serve(outline.skeleton.config)
     )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.torch_private import Convolution
 from qbench_quantizers.forms import Kind
@@ -119,7 +120,7 @@ def describe_model(model: nn.Module) -> tuple[list[ParameterInfo], ModelFacts]:
             ParameterInfo(
                 locations=tuple(_location(holder) for holder in holders),
                 shape=tuple(first.tensor.shape),
-                dtype=str(dtype).removeprefix("torch."),
+                dtype=dtype_name(dtype),
                 itemsize=dtype.itemsize,
                 role=role,
                 layer=layer,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.activations.state import describe_activations, is_quantizer
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.parameters import packed_names, use_at
@@ -29,10 +30,6 @@ EXTRA_STATE = "_extra_state"
 STATE_ATTRIBUTES = ("layers_are_rescaled", "max_seq_len_cached")
 
 Contents = tuple[Manifest, dict[str, Tensor]]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def dotted(path: str, name: str) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from qbench_quantizers.activations.state import is_quantizer, restore_activations
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.plug_ins import UnknownNameError
 from qbench_quantizers.compat.save_pretrained import guard_saving
@@ -21,15 +22,7 @@ from qbench_quantizers.methods.transforms import restore_transform
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.saving.contents import (
-    EXTRA_STATE,
-    QUANTIZERS,
-    STATE_ATTRIBUTES,
-    dotted,
-    dtype_name,
-    own_modules,
-    slots,
-)
+from qbench_quantizers.saving.contents import EXTRA_STATE, QUANTIZERS, STATE_ATTRIBUTES, dotted, own_modules, slots
 from qbench_quantizers.saving.edits import is_setting
 from qbench_quantizers.saving.folder import Shards
 from qbench_quantizers.saving.manifest import AGAIN, MANIFEST, Manifest, PackedRecord, TensorRecord, plan_from

@@ -1,6 +1,5 @@
 """Loads checkpoints through transformers, refusing those that would give figures with no meaning."""
 
-import os
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -25,6 +24,7 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.models import read_config, read_model, untrusted
 from qbench_quantizers.checkpoint.models import refusal as refusal
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.methods.packing import Observer
@@ -40,33 +40,6 @@ from qbench_quantizers.saving.placement import NoRoomError, Placement
 
 _CPU = torch.device("cpu")
 _NAME_ITS_WORKLOAD = "In a suite, another kind of model needs a `workload`."
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def resolve_device(requested: str) -> torch.device:
-    if requested == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    kind, _, index = requested.partition(":")
-    if kind == "cuda" and not torch.cuda.is_available():
-        raise QbenchError(
-            f"--device {requested}: there is no CUDA GPU to run on: {_why_no_gpu()}, or use --device cpu."
-        )
-    present = torch.cuda.device_count() if kind == "cuda" else int(kind == "cpu" or torch.backends.mps.is_available())
-    if int(index or 0) >= present:
-        remedy = f"They count from {kind}:0" if present else "Use --device cpu"
-        raise QbenchError(f"--device {requested}: torch finds {present or 'no'} {kind} devices. {remedy}.")
-    return torch.device(requested)
-
-
-def _why_no_gpu() -> str:
-    if not torch.backends.cuda.is_built():
-        return f"torch {torch.__version__} is built without CUDA. Install a CUDA build"
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return f'torch finds none under CUDA_VISIBLE_DEVICES="{visible}". Change that, check `nvidia-smi`'
-    return f"torch finds none. Check that `nvidia-smi` shows one, with a driver for CUDA {torch.version.cuda}"
 
 
 def has_encoder(config: Any) -> bool:

@@ -16,6 +16,7 @@ from qbench_quantizers.checkpoint.tensors import (
     stored_dtype,
     stored_tensors,
 )
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.layers.stored_dtypes import holds_exactly, note_dtypes, note_usual_dtype, usual_dtype
 from qbench_quantizers.plan import Plan
@@ -90,7 +91,7 @@ def note_checkpoint(model: Any, folder: Path, *, label: bool = True) -> None:
 
 def kept_dtype(model: Any) -> str | None:
     """The name of the model's `usual_dtype`, if it has one."""
-    return str(dtype).removeprefix("torch.") if (dtype := usual_dtype(model)) else None
+    return dtype_name(dtype) if (dtype := usual_dtype(model)) else None
 
 
 def note_quantized(model: Any, tensors: Mapping[str, Stored]) -> None:

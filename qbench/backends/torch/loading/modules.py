@@ -27,6 +27,7 @@ from qbench.workloads.items.sentence_modules import (
 )
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.layers.stored_dtypes import note_dtypes
 from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
 from qbench_quantizers.onnx.running.signature import Port
@@ -43,7 +44,7 @@ class TorchModel:
     def __init__(self, setup: Setup, model_class: str, output: str, *, weights: bool = True) -> None:
         """Without `weights`, a checkpoint's model is on the meta device."""
         ref, given, self._output = setup.ref, None, output
-        device = loading.resolve_device(setup.device) if weights else torch.device("cpu")
+        device = resolve_device(setup.device) if weights else torch.device("cpu")
         self.stored_dtype: torch.dtype | None = None
         self.module: Any
         if ref.function is not None:

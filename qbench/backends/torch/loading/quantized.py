@@ -24,6 +24,7 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import CONFIG, read_table, weight_files
 from qbench_quantizers.checkpoint.models import from_pretrained
 from qbench_quantizers.checkpoint.tensors import check_left_out
+from qbench_quantizers.common.devices import dtype_name, resolve_device
 from qbench_quantizers.common.errors import at, first_line
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.inference.narrowing import narrow
@@ -53,7 +54,7 @@ _ROTATED = "the checkpoint's weights are rotated, and do not compare with the mo
 def run_dtype(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool) -> str | None:
     """The baseline's, which is the float model in `folder`. None: float32, with each float weight as it is stored."""
     chosen = loading.dtypes_of(folder, dtype, device, trust_remote_code)[1]
-    return None if dtypes.keeps_stored_dtypes(dtype, device) else loading.dtype_name(chosen)
+    return None if dtypes.keeps_stored_dtypes(dtype, device) else dtype_name(chosen)
 
 
 def check_checkpoint(original: Any, folder: Path, trust_remote_code: bool) -> None:
@@ -143,7 +144,7 @@ def load_checkpoint(
 def weigh_checkpoint(
     original: Path, folder: Path, dtype: str | None, device: str, trust_remote_code: bool, device_map: Any
 ) -> MeasurementResult:
-    place = loading.resolve_device(device)
+    place = resolve_device(device)
     dtype = run_dtype(original, dtype, place, trust_remote_code)
     model, plan = load_checkpoint(folder, dtype, place, trust_remote_code, placement.device_map_on(place, device_map))
     skeleton, errors = loading.load_skeleton(original, dtype, trust_remote_code), Errors()
@@ -268,7 +269,7 @@ def _what_runs(model: Any, plan: Plan, library: str) -> Foreign:
         tensor = _held(model, entry)
         if tensor is not None and storage.is_plain_float(tensor):
             decoded.append(entry)
-            path = f"{loading.dtype_name(tensor.dtype)}, {DECODED}"
+            path = f"{dtype_name(tensor.dtype)}, {DECODED}"
         else:
             path = library
         paths.setdefault(str(entry.format), set()).add(path)

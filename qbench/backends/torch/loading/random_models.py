@@ -11,6 +11,7 @@ from qbench.backends.torch.loading import dtypes
 from qbench.backends.torch.loading.model_classes import auto_class
 from qbench.system import memory
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.layers.stored_dtypes import note_dtypes, note_usual_dtype, round_to_labels
 
@@ -25,7 +26,7 @@ def build_model(folder: Path, dtype: str | None, device: torch.device, trust_rem
     declared = dtypes.declared_dtype(folder)
     chosen = dtypes.choose_dtype(dtype, declared, device)
     if device.type == "cpu":
-        skeleton = loading.load_skeleton(folder, loading.dtype_name(chosen), trust_remote_code)
+        skeleton = loading.load_skeleton(folder, dtype_name(chosen), trust_remote_code)
         memory.check_room(sum(parameter.nbytes for parameter in skeleton.parameters()))
     torch.manual_seed(_SEED)
     with device:

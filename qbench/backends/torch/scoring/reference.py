@@ -15,6 +15,7 @@ import torch
 
 from qbench.backends.torch.scoring.logits import Slice, logit_slices
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.inference.narrowing import as_packed, narrow_weight
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.packed import linear
@@ -24,7 +25,7 @@ Frame = dict[str, torch.Tensor]
 
 def write_frame(file: IO[bytes], frame: Frame) -> None:
     """A line of JSON, then the tensors' own memory: a head is too large to copy."""
-    header = {name: [str(part.dtype).removeprefix("torch."), list(part.shape)] for name, part in frame.items()}
+    header = {name: [dtype_name(part.dtype), list(part.shape)] for name, part in frame.items()}
     file.write(json.dumps(header).encode() + b"\n")
     for part in frame.values():
         file.write(_memory(part.detach().cpu().contiguous()))

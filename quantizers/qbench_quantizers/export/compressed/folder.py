@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qbench_quantizers.checkpoint.companions import copy_companions
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.export.compressed import formats, vllm
@@ -23,7 +24,7 @@ from qbench_quantizers.saving.architecture import config_json, generation_json, 
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-class CompressedFolder:
+class CompressedWriter:
     """Making one checks all that an outline can tell."""
 
     def __init__(self, outline: Outline, tokenizer: Path | None, *, for_vllm: bool) -> None:
@@ -37,7 +38,7 @@ class CompressedFolder:
             self.dtype = torch.bfloat16
             self.notices.append(
                 f"config.json asks for bfloat16, to which transformers always decodes {narrow.format.name}, "
-                f"and the model's floats are {_name(outline.dtype)}"
+                f"and the model's floats are {dtype_name(outline.dtype)}"
             )
         ties = outline.skeleton.all_tied_weights_keys
         self._splits_tie = any(name in self._config.layers for pair in ties.items() for name in pair)
@@ -59,8 +60,8 @@ class CompressedFolder:
             nbytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
         if self._rounding:
             self.notices.append(
-                f"the stored scales are exact, but a loader casts them to the model's {_name(self.dtype)}, which moves "
-                f"them by up to {self._rounding:.2%}"
+                f"the stored scales are exact, but a loader casts them to the model's {dtype_name(self.dtype)}, "
+                f"which moves them by up to {self._rounding:.2%}"
             )
         return nbytes
 
@@ -165,7 +166,3 @@ def _check_untying(skeleton: Any, quantized: Collection[str]) -> None:
             f"{name}: transformers always ties this architecture's head, and cannot tie a quantized one. "
             'Use head = "keep".'
         )
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

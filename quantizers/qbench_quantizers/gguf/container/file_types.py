@@ -9,6 +9,7 @@ from qbench_quantizers.gguf.container.tensors import TENSOR_TYPES, TensorInfo, g
 from qbench_quantizers.planning.mixes import F32, MIXES
 
 COPY = "copy"
+QUANTIZATION_VERSION = 2
 
 # An alias comes before its mix, because llama-quantize names its output after the first that has the number given.
 FILE_TYPES = {

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qbench_kernels.encoding import Floats, require_valid_importance
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import read_into, reading
 from qbench_quantizers.gguf.container.header import MAGIC, MAX_TENSORS, StoredTensor, open_file
 from qbench_quantizers.gguf.container.tensors import TensorInfo
@@ -76,10 +76,8 @@ def read_imatrix(path: str | os.PathLike[str]) -> Imatrix:
     for name, entry in imatrix.entries.items():
         for start in range(0, entry.size, _SLICE):
             values = entry.read(start, start + _SLICE)
-            try:
+            with at(path, name):
                 require_valid_importance(values)
-            except QbenchError as error:
-                raise QbenchError(f"{path}: {name}: {error}") from None
     return imatrix
 
 

@@ -48,7 +48,7 @@ TENSOR_TYPES = {
     "nvfp4": TensorType(40, 64, 36),
     "q1_0": TensorType(41, 128, 18),
 }
-FLOAT_TYPES = ("f32", "f16", "bf16")
+FLOAT_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}  # with their dtypes' names in torch
 
 
 def ggml_name(type: str) -> str:

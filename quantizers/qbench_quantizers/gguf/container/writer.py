@@ -1,10 +1,12 @@
 """Lays out and writes GGUF files. Every offset is known before the first byte, so parts may arrive in any order."""
 
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qbench_quantizers.common.atomic import PartialFile, sized_files
 from qbench_quantizers.common.errors import QbenchError
@@ -21,11 +23,15 @@ class FileLayout:
     offsets: Mapping[str, int]  # of each tensor, from the start of the file
     size: int
 
-    def write_header(self, file: PartialFile) -> None:
-        offset = 0
-        for piece in self.header:
-            file.write(offset, piece)
-            offset += len(piece)
+
+class Destination(NamedTuple):
+    """Where one tensor's bytes go."""
+
+    file: PartialFile
+    offset: int
+
+    def write(self, start: int, data: Any) -> None:
+        self.file.write(self.offset + start, data)
 
 
 def lay_out(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> FileLayout:
@@ -46,6 +52,18 @@ def lay_out(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> FileL
     return FileLayout(header, {name: start + offset for name, offset in offsets.items()}, start + end)
 
 
+@contextmanager
+def writing_files(layouts: Mapping[Path, FileLayout]) -> Iterator[dict[str, Destination]]:
+    """Write the files' headers, and yield each tensor's destination. The files appear together, or not at all."""
+    with sized_files({path: layout.size for path, layout in layouts.items()}) as files:
+        destinations: dict[str, Destination] = {}
+        for file, layout in zip(files, layouts.values(), strict=True):
+            for offset, piece in zip(accumulate(map(len, layout.header), initial=0), layout.header, strict=False):
+                file.write(offset, piece)
+            destinations |= {name: Destination(file, offset) for name, offset in layout.offsets.items()}
+        yield destinations
+
+
 def write_file(
     path: Path,
     metadata: Mapping[str, Any],
@@ -57,12 +75,11 @@ def write_file(
     `content` is asked for each tensor in turn, and gives its bytes as one or more contiguous arrays.
     """
     layout = lay_out(metadata, tensors)
-    with sized_files({path: layout.size}) as (file,):
-        layout.write_header(file)
+    with writing_files({path: layout}) as destinations:
         for tensor in tensors:
             written = 0
             for piece in content(tensor):
-                file.write(layout.offsets[tensor.name] + written, piece)
+                destinations[tensor.name].write(written, piece)
                 written += memoryview(piece).nbytes
             if written != tensor.nbytes:
                 raise ValueError(f"{tensor} takes {tensor.nbytes} bytes, but was given {written}")

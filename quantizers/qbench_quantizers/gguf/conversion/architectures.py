@@ -1,8 +1,9 @@
 """How a transformers model lies in a GGUF file: its hyperparameters, and the tensor of each parameter."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
 import gguf
 import torch
@@ -19,7 +20,7 @@ _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh")
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorMapping:
     """Where a file keeps one parameter. A tied head has a place of its own, which a file may leave empty."""
 
     parameter: str
@@ -38,11 +39,10 @@ class Place:
         return rows if self.head_size is None else _regroup(rows, self.head_size // 2, 2)
 
 
-@dataclass(frozen=True)
-class Hyperparameters:
+class Hyperparameters(NamedTuple):
     values: dict[str, Any]  # by GGUF's key, less the architecture's name in front
     rope_factors: Tensor | None = None  # what each rotary frequency is divided by
-    notices: list[str] = field(default_factory=list)
+    notices: Sequence[str] = ()
 
 
 def architecture_of(model_type: object) -> str:
@@ -55,7 +55,7 @@ def architecture_of(model_type: object) -> str:
     return _ARCHITECTURES[model_type]
 
 
-def places(model: Any) -> list[Place]:
+def tensor_mappings(model: Any) -> list[TensorMapping]:
     """One for each name of each parameter, in the model's order. The model may be on the meta device."""
     config = getattr(model, "config", None)
     if config is None or not hasattr(model, "lm_head"):
@@ -73,7 +73,7 @@ def places(model: Any) -> list[Place]:
         transposed = parameter.ndim == 2 and is_transposed(model.get_submodule(name.rpartition(".")[0]))
         rotated = architecture == "llama" and tensor.split(".")[-2] in ("attn_q", "attn_k")
         shape = tuple(parameter.shape)[:: -1 if transposed else 1]
-        found.append(Place(name, tensor, shape, transposed, _head_size(config) if rotated else None))
+        found.append(TensorMapping(name, tensor, shape, transposed, _head_size(config) if rotated else None))
     return found
 
 

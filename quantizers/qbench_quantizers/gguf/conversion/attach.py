@@ -14,7 +14,7 @@ from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.gguf.container.header import StoredTensor, open_model
 from qbench_quantizers.gguf.conversion import architectures
-from qbench_quantizers.gguf.conversion.architectures import HEAD, Place
+from qbench_quantizers.gguf.conversion.architectures import HEAD, TensorMapping
 from qbench_quantizers.gguf.conversion.fit import check_fit
 from qbench_quantizers.layers.encoding import CHUNK_WEIGHTS
 from qbench_quantizers.layers.inventory import describe_model
@@ -51,10 +51,10 @@ class Attachment:
     def __init__(self, model: Any, path: Path) -> None:
         self._model, self._file = model, open_model(path)
         try:
-            self._places = {place.parameter: place for place in architectures.places(model)}
+            self._mappings = {mapping.parameter: mapping for mapping in architectures.tensor_mappings(model)}
             parameters, facts = describe_model(model)
             self._tied = any(len(one.locations) > 1 for one in parameters if one.role == Role.HEAD)
-            check_fit(self._file, model.config, list(self._places.values()), self._tied)
+            check_fit(self._file, model.config, list(self._mappings.values()), self._tied)
             entries = make_plan(parameters, facts, None).entries
             for one, entry in zip(parameters, entries, strict=True):
                 obstacle = one.obstacle or (one.kind != Kind.LAYER and "not a Linear, Conv1D or Embedding layer's")
@@ -71,16 +71,16 @@ class Attachment:
         """Refuses a file that is not finite, or holds other weights. Notices one that holds a variant of these."""
         likeness, changed = {}, []
         for entry in self.plan.entries:
-            place, own = self._places[entry.name], self._own(entry)
-            chunks = self._decoded_chunks(place)
+            mapping, own = self._mappings[entry.name], self._own(entry)
+            chunks = self._decoded_chunks(mapping)
             first = next(chunks)
             sample = own[: len(first)].to("cpu", torch.float32)
             if own.ndim == 1 and (first - sample).norm() > _SAME_FLOATS * sample.norm():
-                changed.append(place.tensor)
+                changed.append(mapping.tensor)
             elif own.ndim == 2 and sample.any():
-                likeness[place.tensor] = float(torch.cosine_similarity(first.flatten(), sample.flatten(), 0))
-                if likeness[place.tensor] < _RELATED or _beyond_rounding(first, sample, entry):
-                    changed.append(place.tensor)
+                likeness[mapping.tensor] = float(torch.cosine_similarity(first.flatten(), sample.flatten(), 0))
+                if likeness[mapping.tensor] < _RELATED or _beyond_rounding(first, sample, entry):
+                    changed.append(mapping.tensor)
             for _ in chunks:
                 pass
         if likeness and statistics.median(likeness.values()) < _RELATED:
@@ -101,22 +101,22 @@ class Attachment:
             self._untie()
         rounded = []
         for entry in self.plan.entries:
-            place, own = self._places[entry.name], self._own(entry)
+            mapping, own = self._mappings[entry.name], self._own(entry)
             names = (entry.name, *entry.aliases)
             if entry.format:
-                data = place.to_model(torch.from_numpy(self._stored(place).read())).to(own.device)
-                packed = PackedTensor(entry.format, place.shape, {"data": data})
+                data = mapping.to_model(torch.from_numpy(self._stored(mapping).read())).to(own.device)
+                packed = PackedTensor(entry.format, mapping.shape, {"data": data})
                 if observe is not None:
                     observe(entry, own, packed)
                 shared = PackedWeight(packed, like=own)
                 for name in names:
                     pack_layer(self._model.get_submodule(name.rpartition(".")[0]), shared)
                 continue
-            exact = torch.cat(list(self._decoded_chunks(place)))
+            exact = torch.cat(list(self._decoded_chunks(mapping)))
             if not torch.equal(exact.to(own.dtype).float(), exact):
                 rounded.append(entry)
             with torch.inference_mode(own.is_inference()):
-                values = (exact.T if place.transposed else exact).to(own, copy=True).contiguous()
+                values = (exact.T if mapping.transposed else exact).to(own, copy=True).contiguous()
             for name in names:
                 self._model.get_parameter(name).data = values
         if not rounded:
@@ -126,27 +126,27 @@ class Attachment:
     def _parts(self, entry: PlanEntry) -> list[PlanEntry]:
         if not (self._unties and entry.aliases):
             return [entry]
-        roles = {name: Role.HEAD if self._places[name].tensor == HEAD else Role.EMBEDDING for name in self._places}
+        roles = {name: Role.HEAD if self._mappings[name].tensor == HEAD else Role.EMBEDDING for name in self._mappings}
         return [replace(entry, name=name, aliases=(), role=roles[name].value) for name in (entry.name, *entry.aliases)]
 
     def _filled(self, entry: PlanEntry) -> PlanEntry:
-        stored = self._stored(self._places[entry.name])
+        stored = self._stored(self._mappings[entry.name])
         entry = replace(entry, reason=f"file: {stored.name}")
         if len(entry.shape) < 2 or stored.type == "f32":
             return entry
         return replace(entry, format=stored.type, requested=stored.type, nbytes=stored.nbytes)
 
-    def _stored(self, place: Place) -> StoredTensor:
-        return self._file.tensors[place.tensor]
+    def _stored(self, mapping: TensorMapping) -> StoredTensor:
+        return self._file.tensors[mapping.tensor]
 
     def _own(self, entry: PlanEntry) -> Tensor:
         """The model's floats, as [out, in]."""
         own: Tensor = self._model.get_parameter(entry.name).detach()
-        return own.T if self._places[entry.name].transposed else own
+        return own.T if self._mappings[entry.name].transposed else own
 
-    def _decoded_chunks(self, place: Place) -> Iterator[Tensor]:
+    def _decoded_chunks(self, mapping: TensorMapping) -> Iterator[Tensor]:
         """Float32 rows in the model's order. A vector is one chunk."""
-        stored, multiple = self._stored(place), place.head_size or 1
+        stored, multiple = self._stored(mapping), mapping.head_size or 1
         step = max(1, CHUNK_WEIGHTS // (stored.cols * multiple)) * multiple
         for start in range(0, stored.rows, step):
             data = torch.from_numpy(stored.read(start, start + step))
@@ -156,7 +156,7 @@ class Attachment:
                 rows = PackedTensor(stored.type, (len(data), stored.cols), {"data": data}).decode()
             if not torch.stack(torch.aminmax(rows)).isfinite().all():
                 raise QbenchError(f"{stored.path}: {stored.name} holds NaN or Inf. Download or make the file again.")
-            yield place.to_model(rows if len(place.shape) == 2 else rows[0])
+            yield mapping.to_model(rows if len(mapping.shape) == 2 else rows[0])
 
     def _untie(self) -> None:
         model = self._model

@@ -1,26 +1,27 @@
 """Writes a transformers checkpoint as a float GGUF file."""
 
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qbench_quantizers.checkpoint.models import left_out_notices, wrong_shape
 from qbench_quantizers.checkpoint.tensors import check_left_out
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf.container.file_types import FILE_TYPES
-from qbench_quantizers.gguf.container.tensors import TensorInfo, ggml_name
+from qbench_quantizers.gguf.container.file_types import FILE_TYPES, QUANTIZATION_VERSION
+from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, TensorInfo, ggml_name
 from qbench_quantizers.gguf.container.writer import write_file
 from qbench_quantizers.gguf.conversion import architectures
-from qbench_quantizers.gguf.conversion.architectures import EMBEDDING, HEAD, ROPE_FACTORS, Place
+from qbench_quantizers.gguf.conversion.architectures import EMBEDDING, HEAD, ROPE_FACTORS, TensorMapping
 from qbench_quantizers.gguf.conversion.checkpoint import Checkpoint, check_apart, load_skeleton
 from qbench_quantizers.gguf.tokenizer.metadata import NO_TOKENIZER, describe_tokenizer
 from qbench_quantizers.planning.mixes import is_quantizable
 
-_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # llama.cpp takes a model with Phi-3 or Modern-BERT in its name to have that one's special tokens, or fails to load it.
 _NAMES_WITH_MEANING = re.compile(r"(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", re.IGNORECASE)
 
@@ -37,8 +38,7 @@ class Converted:
 
 def check_convertible(folder: Path, *, tokenizer: bool = True) -> None:
     """Raises what `convert` would for this config and tokenizer. The weights need not be there yet."""
-    config = load_skeleton(folder).config
-    file_metadata(config, architectures.hyperparameters(config), folder if tokenizer else None, "", 0)
+    ModelFile(load_skeleton(folder).config, folder if tokenizer else None, "")
 
 
 def convert(
@@ -57,10 +57,7 @@ def convert(
     """
     model = load_skeleton(folder)
     check_apart(out, folder)
-    hyperparameters = architectures.hyperparameters(model.config)
-    metadata, notices = file_metadata(
-        model.config, hyperparameters, folder if tokenizer else None, name or folder.resolve().name, FILE_TYPES[type]
-    )
+    file = ModelFile(model.config, folder if tokenizer else None, name or folder.resolve().name)
     checkpoint = Checkpoint(folder)
     sources, unused = _find_sources(model, checkpoint)
     if (rest := check_left_out(model, unused)) and not partial:
@@ -68,65 +65,76 @@ def convert(
             f"the checkpoint holds more tensors, such as {next(iter(rest))}, for which a GGUF file has "
             "no place. Pass --partial to convert the model without them."
         )
-    notices += left_out_notices(rest)
 
-    tensors = [
-        TensorInfo(tensor, place.shape, type if is_quantizable(tensor, place.shape) else "f32")
-        for tensor, (place, _) in sources.items()
-    ]
-    parameters, done = sum(tensor.numel for tensor in tensors), 0
-    if (factors := hyperparameters.rope_factors) is not None:
-        tensors.insert(0, TensorInfo(ROPE_FACTORS, tuple(factors.shape), "f32"))
+    types = {mapping: type if is_quantizable(mapping.tensor, mapping.shape) else "f32" for mapping in sources}
+    parameters, done = sum(math.prod(mapping.shape) for mapping in sources), 0
 
-    def content(tensor: TensorInfo) -> Iterator[Any]:
+    def rows(mapping: TensorMapping) -> Iterator[Tensor]:
         nonlocal done
-        if factors is not None and tensor.name == ROPE_FACTORS:
-            yield factors.numpy()
-            return
-        place, stored = sources[tensor.name]
-        for rows in checkpoint.chunks(stored, place.head_size or 1, transposed=place.transposed):
-            yield _cast(place.to_file(rows), tensor.type, stored).view(torch.uint8).numpy()
-            done += rows.numel()
+        for chunk in checkpoint.chunks(sources[mapping], mapping.head_size or 1, transposed=mapping.transposed):
+            yield _cast(chunk, types[mapping], sources[mapping])
+            done += chunk.numel()
             if progress:
                 progress(done / parameters)
 
-    nbytes = write_file(out, metadata, tensors, content)
-    context = hyperparameters.values["context_length"]
-    return Converted(metadata["general.architecture"], len(tensors), parameters, nbytes, context, tuple(notices))
+    nbytes = file.write(out, FILE_TYPES[type], types, rows)
+    count, notices = len(types) + len(file.vectors), (*file.notices, *left_out_notices(rest))
+    return Converted(file.architecture, count, parameters, nbytes, file.context, notices)
 
 
-def file_metadata(
-    config: Any,
-    hyperparameters: architectures.Hyperparameters,
-    tokenizer: Path | None,
-    name: str,
-    file_type: int,
-    generation: Any = None,
-) -> tuple[dict[str, Any], list[str]]:
-    """A model file's metadata, and any notices. `tokenizer` is the folder that holds one.
+class ModelFile:
+    """The metadata of a transformers model's GGUF file, and the writing of it. `convert` and exports both use it."""
 
-    The stop tokens are those of `generation`, a GenerationConfig, or else those of that folder.
-    """
-    architecture = architectures.architecture_of(config.model_type)
-    vocabulary, notices = describe_tokenizer(tokenizer, config, generation) if tokenizer else (NO_TOKENIZER, [])
-    metadata = {"general.architecture": architecture, "general.type": "model", "general.quantization_version": 2}
-    metadata |= {"general.name": _NAMES_WITH_MEANING.sub(" ", name), "general.file_type": file_type}
-    metadata |= {f"{architecture}.{key}": value for key, value in hyperparameters.values.items()}
-    if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ()):
-        notices.append(f"the checkpoint's own model code is ignored: the file is transformers' {config.model_type}")
-    return metadata | vocabulary, [*hyperparameters.notices, *notices]
+    def __init__(self, config: Any, tokenizer: Path | None, name: str, generation: Any = None) -> None:
+        """`tokenizer` is a folder. The stop tokens are those of `generation`, a GenerationConfig, or the folder's."""
+        self.architecture = architectures.architecture_of(config.model_type)
+        values, factors, notices = architectures.hyperparameters(config)
+        vocabulary, more = describe_tokenizer(tokenizer, config, generation) if tokenizer else (NO_TOKENIZER, [])
+        self.context, self.notices = values["context_length"], [*notices, *more]
+        self.vectors = {} if factors is None else {ROPE_FACTORS: factors}  # float32 tensors that are no parameters
+        self._metadata = {
+            "general.architecture": self.architecture,
+            "general.type": "model",
+            "general.quantization_version": QUANTIZATION_VERSION,
+            "general.name": _NAMES_WITH_MEANING.sub(" ", name),
+            "general.file_type": None,
+            **{f"{self.architecture}.{key}": value for key, value in values.items()},
+            **vocabulary,
+        }
+        if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ()):
+            self.notices.append(
+                f"the checkpoint's own model code is ignored: the file is transformers' {config.model_type}"
+            )
+
+    def write(
+        self,
+        path: Path,
+        file_type: int,
+        types: Mapping[TensorMapping, str],
+        rows: Callable[[TensorMapping], Iterable[Tensor]],
+    ) -> int:
+        """Return the file's size. `rows` gives a tensor in its type, whole heads at a time, in the model's order."""
+        tensors = [TensorInfo(name, tuple(values.shape), "f32") for name, values in self.vectors.items()]
+        tensors += [TensorInfo(mapping.tensor, mapping.shape, type) for mapping, type in types.items()]
+        parts: dict[str, Iterable[Tensor]] = {name: [values] for name, values in self.vectors.items()}
+        parts |= {mapping.tensor: map(mapping.to_file, rows(mapping)) for mapping in types}
+
+        def content(tensor: TensorInfo) -> Iterator[Any]:
+            return (part.contiguous().view(torch.uint8).numpy() for part in parts[tensor.name])
+
+        return write_file(path, self._metadata | {"general.file_type": file_type}, tensors, content)
 
 
-def _find_sources(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, tuple[Place, str]], list[str]]:
-    """For each tensor of the file, its place and its name in the checkpoint; and the names that are not needed."""
-    places = {place.tensor: place for place in architectures.places(model)}
+def _find_sources(model: Any, checkpoint: Checkpoint) -> tuple[dict[TensorMapping, str], list[str]]:
+    """Return the checkpoint's name for each tensor of the file, and the names that are not needed."""
+    mappings = {mapping.tensor: mapping for mapping in architectures.tensor_mappings(model)}
     stored = {}
-    for tensor, place in places.items():
+    for tensor, mapping in mappings.items():
         # GPT-2's checkpoints were saved from the model without its head.
-        names = (place.parameter, place.parameter.removeprefix(f"{model.base_model_prefix}."))
+        names = (mapping.parameter, mapping.parameter.removeprefix(f"{model.base_model_prefix}."))
         if name := next((name for name in names if name in checkpoint.shapes), None):
             stored[tensor] = name
-            if (found := checkpoint.shapes[name]) != (expected := place.shape[:: -1 if place.transposed else 1]):
+            if (found := checkpoint.shapes[name]) != (expected := mapping.shape[:: -1 if mapping.transposed else 1]):
                 raise wrong_shape(name, found, expected)
     unused = sorted(checkpoint.shapes.keys() - stored.values())
 
@@ -134,13 +142,13 @@ def _find_sources(model: Any, checkpoint: Checkpoint) -> tuple[dict[str, tuple[P
     if model.get_input_embeddings().weight is model.get_output_embeddings().weight:
         head = stored.get(HEAD)
         if head is None or _same_values(checkpoint, stored.setdefault(EMBEDDING, head), head):
-            del places[HEAD]
-    if missing := [place.parameter for tensor, place in places.items() if tensor not in stored]:
+            del mappings[HEAD]
+    if missing := [mapping.parameter for tensor, mapping in mappings.items() if tensor not in stored]:
         raise QbenchError(
             f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}. "
             "Name a whole causal language model."
         )
-    return {tensor: (place, stored[tensor]) for tensor, place in places.items()}, unused
+    return {mapping: stored[tensor] for tensor, mapping in mappings.items()}, unused
 
 
 def _same_values(checkpoint: Checkpoint, first: str, second: str) -> bool:
@@ -148,7 +156,7 @@ def _same_values(checkpoint: Checkpoint, first: str, second: str) -> bool:
 
 
 def _cast(rows: torch.Tensor, type: str, name: str) -> torch.Tensor:
-    cast = rows.to(_DTYPES[type]).contiguous()
+    cast = rows.to(getattr(torch, FLOAT_TYPES[type])).contiguous()
     if not torch.stack(torch.aminmax(cast)).isfinite().all():
         if not rows.isfinite().all():
             raise QbenchError(f"{name} holds NaN or Inf. Repair the weights.")

@@ -11,7 +11,7 @@ from qbench_quantizers.formats.registry import BUILT_IN
 from qbench_quantizers.gguf.container.header import GgufFile
 from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.gguf.conversion import architectures
-from qbench_quantizers.gguf.conversion.architectures import HEAD, ROPE_FACTORS, Place
+from qbench_quantizers.gguf.conversion.architectures import HEAD, ROPE_FACTORS, TensorMapping
 
 # The first changes no logit, and the tensors' shapes settle the second.
 _NOT_COMPARED = ("context_length", "vocab_size")
@@ -19,7 +19,7 @@ _SCALING = "rope.scaling."
 _REMEDY = "Name the model that the file was made from."
 
 
-def check_fit(file: GgufFile, config: Any, places: Sequence[Place], tied: bool) -> None:
+def check_fit(file: GgufFile, config: Any, mappings: Sequence[TensorMapping], tied: bool) -> None:
     architecture = architectures.architecture_of(config.model_type)
     if "general.architecture" not in file.metadata:
         raise QbenchError("it names no architecture, so it is not a model. Name a model's file.")
@@ -28,7 +28,7 @@ def check_fit(file: GgufFile, config: Any, places: Sequence[Place], tied: bool) 
     expected = architectures.hyperparameters(config)
     _check_hyperparameters(file, architecture, expected.values)
 
-    shapes = {place.tensor: place.shape for place in places}
+    shapes = {mapping.tensor: mapping.shape for mapping in mappings}
     if tied and HEAD not in file.tensors:
         del shapes[HEAD]
     if expected.rope_factors is not None:

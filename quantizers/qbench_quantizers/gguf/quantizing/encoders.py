@@ -12,9 +12,9 @@ from qbench_kernels import core, encoding
 from qbench_kernels.encoding import Floats
 from qbench_kernels.layouts import layout
 from qbench_kernels.refitting import REACHES, refit
+from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats.ggml import HIGH
-from qbench_quantizers.gguf.quantizing.request import parse_device
 
 
 class Encoder(Protocol):

@@ -126,7 +126,7 @@ def _selected_imatrix(model: GgufFile, request: Request, notices: list[str]) -> 
 
 
 def _with_importance(steps: Sequence[Step], imatrix: Imatrix, request: Request, notices: list[str]) -> list[Step]:
-    steered, misfits, idle = [], [], []
+    updated, misfits, idle = [], [], []
     for step in steps:
         source = step.source
         entry = imatrix.entries.get(source.name) if step.converts else None
@@ -140,14 +140,14 @@ def _with_importance(steps: Sequence[Step], imatrix: Imatrix, request: Request, 
             step = replace(step, importance=entry)
             if count := entry.unreached():
                 idle.append(f"{source.name} ({count} of {source.matrices})")
-        steered.append(step)
+        updated.append(step)
     if misfits:
         raise QbenchError(
             f"{imatrix.path}: its entries do not fit the model. Use an imatrix that was made for it.{_lines(misfits)}"
         )
     if idle:
         notices.append(f"Calibration never reached some experts, which get a uniform importance: {_some(idle)}.")
-    return steered
+    return updated
 
 
 def _uses_importance(step: Step, request: Request) -> bool:

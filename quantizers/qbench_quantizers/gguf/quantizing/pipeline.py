@@ -9,7 +9,7 @@ is done. The calling thread reuses a buffer only after that.
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -20,12 +20,12 @@ from numpy.typing import NDArray
 
 from qbench_kernels import core, decoding, encoding
 from qbench_kernels.layouts import layout
-from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.common.files import read_into
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES
+from qbench_quantizers.gguf.container.writer import Destination
 from qbench_quantizers.gguf.quantizing.encoders import Encoder
 from qbench_quantizers.gguf.quantizing.file_plan import Step
-from qbench_quantizers.gguf.quantizing.streaming import Chunk, Destination, Pace, Worker, bytes_of, chunks
+from qbench_quantizers.gguf.quantizing.streaming import Chunk, Schedule, Worker, bytes_of, chunks, decode_into
 from qbench_quantizers.planning.mixes import F32
 
 BUFFERS = 4  # one each to read into, to encode and to write from, and one to spare
@@ -89,19 +89,19 @@ def buffer_size(steps: Sequence[Step], memory: int) -> int:
 
 def batches(
     steps: Sequence[Step],
-    destinations: Sequence[Destination],
+    destinations: Mapping[str, Destination],
     on_device: Callable[[Step], bool],
     size: int,
     host_chunk_weights: int,
 ) -> Iterator[Batch]:
     batch = Batch(0, size)
-    for step, destination in zip(steps, destinations, strict=True):
+    for step in steps:
         served = on_device(step)
         limit = host_chunk_weights
         if served:
             weight, _, data, _ = _sizes(step, 1, 256)
             limit = size // _PIECES * 256 // (weight + data)
-        for chunk in chunks(step, destination, limit):
+        for chunk in chunks(step, destinations[step.target.name], limit):
             needed = _room(step, chunk.rows, chunk.cols) if served else 0
             if needed > batch.back - batch.front or len(batch.work) == _MOST_CHUNKS:
                 yield batch
@@ -157,18 +157,18 @@ def on_device(accelerator: Accelerator, step: Step) -> bool:
 
 def run_pipeline(
     steps: Sequence[Step],
-    destinations: Sequence[Destination],
+    destinations: Mapping[str, Destination],
     accelerator: Accelerator,
-    pace: Pace,
+    schedule: Schedule,
     threads: int,
     memory: int,
     advance: Callable[[Step, int], None],
 ) -> None:
-    """As `streaming.stream`. The steps that the device does not take go through its worker, at `pace`."""
-    worker = Worker(accelerator, pace)
+    """As `streaming.stream`. The steps that the device does not take go through its worker, on `schedule`."""
+    worker = Worker(accelerator, schedule)
     worker.prepare([step for step in steps if not on_device(accelerator, step)])
     size = buffer_size([step for step in steps if on_device(accelerator, step)], memory)
-    work = batches(steps, destinations, lambda step: on_device(accelerator, step), size, pace.chunk_weights)
+    work = batches(steps, destinations, lambda step: on_device(accelerator, step), size, schedule.chunk_weights)
     buffers: list[Buffer] = []
     pending: deque[list[tuple[Chunk, Future[None]]]] = deque()
 
@@ -179,11 +179,11 @@ def run_pipeline(
 
     # On the way out the threads end first, so that nothing gives the device more work while it is waited for.
     with ExitStack() as held, ExitStack() as running:
-        writer, launcher, carriers, readers = (
+        writer, launcher, host_workers, readers = (
             ThreadPoolExecutor(count, initializer=core.set_threads, initargs=(1,))
-            for count in (1, 1, pace.threads, min(threads, _MOST_READERS))
+            for count in (1, 1, schedule.threads, min(threads, _MOST_READERS))
         )
-        for pool in (writer, launcher, carriers, readers):
+        for pool in (writer, launcher, host_workers, readers):
             running.callback(pool.shutdown, cancel_futures=True)
 
         for turn, batch in zip(itertools.cycle(range(BUFFERS)), work):
@@ -199,7 +199,7 @@ def run_pipeline(
                 [
                     (item.chunk, writer.submit(_write, item, buffer.host, launched))
                     if isinstance(item, Piece)
-                    else (item, carriers.submit(worker.carry, item))
+                    else (item, host_workers.submit(worker.process, item))
                     for item in batch.work
                 ]
             )
@@ -209,17 +209,11 @@ def run_pipeline(
 
 def _read(piece: Piece, host: NDArray[np.uint8]) -> None:
     chunk, source = piece.chunk, piece.chunk.step.source
-    offset = source.offset + bytes_of(chunk.start, source.type)
     if piece.uploaded == source.type:
-        read_into(source.path, offset, host[piece.weight])
+        chunk.read_into(host[piece.weight])
     else:
-        stored = np.empty((chunk.rows, bytes_of(chunk.cols, source.type)), np.uint8)
-        read_into(source.path, offset, stored)
-        weight = host[piece.weight].view(np.float32).reshape(chunk.rows, chunk.cols)
-        if handle := decoding.bind(layout(source.type), {"data": stored}, chunk.cols):
-            handle.decode(weight)
-        else:
-            weight[:] = decoding.decode(layout(source.type), {"data": stored}, chunk.cols)
+        chunk.read_into(stored := np.empty((chunk.rows, bytes_of(chunk.cols, source.type)), np.uint8))
+        decode_into(host[piece.weight].view(np.float32).reshape(chunk.rows, chunk.cols), source.type, stored)
     if chunk.importance is not None:
         host[piece.importance].view(np.float32)[:] = chunk.importance
 
@@ -236,8 +230,7 @@ def _write(piece: Piece, host: NDArray[np.uint8], launched: Future[Wait]) -> Non
     chunk = piece.chunk
     if from_end := int(host[piece.fault].view(np.int64)[0]):
         _refuse(piece, host[piece.weight].reshape(chunk.rows, -1)[[-from_end]])
-    file, offset = chunk.destination
-    file.write(offset + bytes_of(chunk.start, chunk.step.target.type), host[piece.data])
+    chunk.write(host[piece.data])
 
 
 def _refuse(piece: Piece, row: NDArray[np.uint8]) -> NoReturn:
@@ -247,8 +240,6 @@ def _refuse(piece: Piece, row: NDArray[np.uint8]) -> NoReturn:
         weight = row.view(np.float32)
     else:
         weight = decoding.decode(layout(piece.uploaded), {"data": row}, chunk.cols)
-    try:
+    with at(source.path, source.name):
         encoding.encode(layout(chunk.step.target.type), weight, chunk.importance)
-    except QbenchError as error:
-        raise QbenchError(f"{source.path}: {source.name}: {error}") from None
-    raise QbenchError(f"{source.path}: {source.name}: the GPU refuses a row that the CPU encodes. Use --device cpu.")
+        raise QbenchError("the GPU refuses a row that the CPU encodes. Use --device cpu.")

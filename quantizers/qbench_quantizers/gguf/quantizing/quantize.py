@@ -5,18 +5,17 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from qbench_quantizers.common.atomic import sized_files
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.files import check_output
 from qbench_quantizers.gguf.container.file_types import parse_file_type
 from qbench_quantizers.gguf.container.header import open_model, shard_path
-from qbench_quantizers.gguf.container.writer import FileLayout, lay_out
+from qbench_quantizers.gguf.container.writer import FileLayout, lay_out, writing_files
 from qbench_quantizers.gguf.quantizing.encoders import Encoder, choose_encoder
 from qbench_quantizers.gguf.quantizing.file_plan import FilePlan, Step, plan_file
 from qbench_quantizers.gguf.quantizing.pipeline import HOST_SHARE, Accelerator, on_device, run_pipeline
 from qbench_quantizers.gguf.quantizing.request import Request
 from qbench_quantizers.gguf.quantizing.rewriting import shard_metadata
-from qbench_quantizers.gguf.quantizing.streaming import Destination, choose_pace, stream
+from qbench_quantizers.gguf.quantizing.streaming import choose_schedule, stream
 from qbench_quantizers.planning.mixes import F32
 
 DEFAULT_MEMORY = 4 << 30
@@ -88,14 +87,9 @@ def write_plan(
     """Writes all the files, or leaves the disk as it was. A GPU's own encoders run only after `prepare_encoder`."""
     check_plan(plan, files)
     batched = isinstance(encoder, Accelerator) and any(on_device(encoder, step) for step in plan.steps)
-    pace = choose_pace(plan.steps, encoder, threads, memory, HOST_SHARE if batched else 1)
-    with sized_files({path: layout.size for path, layout in files.items()}) as outputs:
-        places: dict[str, Destination] = {}
-        for file, layout in zip(outputs, files.values(), strict=True):
-            layout.write_header(file)
-            places |= {name: Destination(file, offset) for name, offset in layout.offsets.items()}
-        destinations = [places[step.target.name] for step in plan.steps]
+    schedule = choose_schedule(plan.steps, encoder, threads, memory, HOST_SHARE if batched else 1)
+    with writing_files(files) as destinations:
         if batched and isinstance(encoder, Accelerator):
-            run_pipeline(plan.steps, destinations, encoder, pace, threads, memory, advance)
+            run_pipeline(plan.steps, destinations, encoder, schedule, threads, memory, advance)
         else:
-            stream(plan.steps, destinations, encoder, pace, advance)
+            stream(plan.steps, destinations, encoder, schedule, advance)

@@ -85,14 +85,6 @@ def parse_layers(text: str) -> frozenset[int]:
     return frozenset(map(int, parts))
 
 
-def parse_device(text: str) -> str:
-    """`--device`'s value, as torch spells it. Whether the machine has that device is not checked."""
-    name = text.strip().lower()
-    if not re.fullmatch("auto|cpu|mps|cuda(:(0|[1-9][0-9]{0,2}))?", name):
-        raise QbenchError(f'--device: unknown device "{text}". Use auto, cpu, cuda, cuda:N or mps.')
-    return name
-
-
 def parse_effort(text: str) -> str:
     if (effort := text.strip().lower()) not in EFFORTS:
         raise QbenchError(f'unknown effort "{text}". Use {" or ".join(EFFORTS)}.')

@@ -4,14 +4,13 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf.container.file_types import COPY, FILE_TYPES, guess_file_type
+from qbench_quantizers.gguf.container.file_types import COPY, FILE_TYPES, QUANTIZATION_VERSION, guess_file_type
 from qbench_quantizers.gguf.container.header import GgufFile
 from qbench_quantizers.gguf.container.importance import Imatrix
 from qbench_quantizers.gguf.container.values import Value
 from qbench_quantizers.gguf.quantizing.request import Request, stored_value
 from qbench_quantizers.planning.mixes import ModelFacts, tensor_order
 
-_QUANTIZATION_VERSION = 2
 _SPLIT_KEYS = {"split.no": "uint16", "split.count": "uint16", "split.tensors.count": "int32"}
 _RECORDED_BYTES = 127  # llama-quantize keeps no more of the imatrix's path and data set
 _LAYER = re.compile(r"(?<=blk\.)[0-9]+(?=\.)")
@@ -86,7 +85,7 @@ def output_metadata(
     """The source's, with the keys that llama-quantize sets. It moves each of those to the end."""
     metadata = {key: value for key, value in model.metadata.raw.items() if key not in _SPLIT_KEYS}
     changes = [
-        ("general.quantization_version", Value.of(_QUANTIZATION_VERSION)),
+        ("general.quantization_version", Value.of(QUANTIZATION_VERSION)),
         ("general.file_type", _file_type(model, request)),
         *((key, stored_value(value)) for key, value in request.metadata),
         *(_imatrix_keys(imatrix, str(request.imatrix)).items() if imatrix else ()),

@@ -7,7 +7,7 @@ write while the others compute.
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 from qbench_kernels import core, decoding
 from qbench_kernels.encoding import Floats
 from qbench_kernels.layouts import layout
-from qbench_quantizers.common.atomic import PartialFile
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import read_into
 from qbench_quantizers.gguf.container.file_types import is_supported
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, TENSOR_TYPES
+from qbench_quantizers.gguf.container.writer import Destination
 from qbench_quantizers.gguf.quantizing.encoders import Encoder
 from qbench_quantizers.gguf.quantizing.file_plan import Step
 from qbench_quantizers.planning.mixes import F32
@@ -34,13 +34,8 @@ _SPARE_BYTES = 64 << 20
 _INFINITY_BITS = {"f32": 0x7F800000, "f16": 0x7C00, "bf16": 0x7F80}
 
 
-class Destination(NamedTuple):
-    file: PartialFile
-    offset: int
-
-
 @dataclass(frozen=True)
-class Pace:
+class Schedule:
     threads: int
     encoding: int  # how many of them compute at once
     chunk_weights: int
@@ -54,10 +49,18 @@ class Chunk(NamedTuple):
     cols: int
     importance: Floats | None
 
+    def read_into(self, buffer: NDArray[np.uint8]) -> None:
+        source = self.step.source
+        read_into(source.path, source.offset + bytes_of(self.start, source.type), buffer)
 
-def choose_pace(steps: Sequence[Step], encoder: Encoder, threads: int, memory: int, share: int = 1) -> Pace:
+    def write(self, data: NDArray[Any]) -> None:
+        self.destination.write(bytes_of(self.start, self.step.target.type), data)
+
+
+def choose_schedule(steps: Sequence[Step], encoder: Encoder, threads: int, memory: int, share: int = 1) -> Schedule:
     """As many threads as were asked for, and chunks of the encoder's best size, as far as `memory / share` allows."""
-    widest = max((step.source for step in steps if _needs_rows(step)), key=lambda tensor: tensor.cols, default=None)
+    # Only an importance ties a block to its row. Without one a tensor is a plain run of blocks.
+    widest = max((step.source for step in steps if step.importance), key=lambda tensor: tensor.cols, default=None)
     row = max(widest.cols if widest else 0, 256)
     room = memory // share // encoder.bytes_per_weight
     if widest and row * encoder.bytes_per_weight > memory + _SPARE_BYTES:
@@ -67,18 +70,18 @@ def choose_pace(steps: Sequence[Step], encoder: Encoder, threads: int, memory: i
         )
     encoding = threads if encoder.parallel else 1
     count = max(min(encoding + _WAITING_THREADS, room // (_TILE_ROWS * row)), 1)
-    return Pace(count, min(encoding, count), min(max(encoder.chunk_weights, _TILE_ROWS * row), room // count))
+    return Schedule(count, min(encoding, count), min(max(encoder.chunk_weights, _TILE_ROWS * row), room // count))
 
 
 def stream(
     steps: Sequence[Step],
-    destinations: Sequence[Destination],
+    destinations: Mapping[str, Destination],
     encoder: Encoder,
-    pace: Pace,
+    schedule: Schedule,
     advance: Callable[[Step, int], None],
 ) -> None:
     """`advance` hears, in order and in the calling thread, how many more weights of a tensor are written."""
-    worker = Worker(encoder, pace)
+    worker = Worker(encoder, schedule)
     worker.prepare(steps)
     pending: deque[tuple[Chunk, Future[None]]] = deque()
 
@@ -87,22 +90,17 @@ def stream(
         future.result()
         advance(chunk.step, chunk.rows * chunk.cols)
 
-    pool = ThreadPoolExecutor(pace.threads, initializer=core.set_threads, initargs=(1,))
+    pool = ThreadPoolExecutor(schedule.threads, initializer=core.set_threads, initargs=(1,))
     try:
-        for step, destination in zip(steps, destinations, strict=True):
-            for chunk in chunks(step, destination, pace.chunk_weights):
-                pending.append((chunk, pool.submit(worker.carry, chunk)))
-                if len(pending) > 4 * pace.threads:
+        for step in steps:
+            for chunk in chunks(step, destinations[step.target.name], schedule.chunk_weights):
+                pending.append((chunk, pool.submit(worker.process, chunk)))
+                if len(pending) > 4 * schedule.threads:
                     finish_oldest()
         while pending:
             finish_oldest()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _needs_rows(step: Step) -> bool:
-    """Only an importance ties a block to its row. Without one a tensor is a plain run of blocks."""
-    return step.importance is not None
 
 
 def chunks(step: Step, destination: Destination, limit: int) -> Iterator[Chunk]:
@@ -136,9 +134,9 @@ def bytes_of(weights: int, type: str) -> int:
 
 
 class Worker:
-    def __init__(self, encoder: Encoder, pace: Pace) -> None:
+    def __init__(self, encoder: Encoder, schedule: Schedule) -> None:
         self._encoder = encoder
-        self._computing = threading.Semaphore(pace.encoding)
+        self._computing = threading.Semaphore(schedule.encoding)
         self._buffers = threading.local()
 
     def prepare(self, steps: Sequence[Step]) -> None:
@@ -148,18 +146,15 @@ class Worker:
         for type in {step.target.type for step in steps if step.converts} - {F32}:
             self._encoder.encode(type, np.zeros((1, 256), np.float32), np.ones(256, np.float32))
 
-    def carry(self, chunk: Chunk) -> None:
+    def process(self, chunk: Chunk) -> None:
         if not chunk.rows:
             return
-        source, target = chunk.step.source, chunk.step.target
+        source = chunk.step.source
         data = self._buffer("stored", (chunk.rows, bytes_of(chunk.cols, source.type)), np.uint8)
-        read_into(source.path, source.offset + bytes_of(chunk.start, source.type), data)
-        try:
-            with self._computing:
-                result = self._convert(chunk, data)
-        except QbenchError as error:
-            raise QbenchError(f"{source.path}: {source.name}: {error}") from None
-        chunk.destination.file.write(chunk.destination.offset + bytes_of(chunk.start, target.type), result)
+        chunk.read_into(data)
+        with at(source.path, source.name), self._computing:
+            result = self._convert(chunk, data)
+        chunk.write(result)
 
     def _convert(self, chunk: Chunk, data: NDArray[np.uint8]) -> NDArray[Any]:
         source, target = chunk.step.source.type, chunk.step.target.type
@@ -177,12 +172,7 @@ class Worker:
     def _widen(self, type: str, data: NDArray[np.uint8], cols: int) -> Floats:
         if type == F32:
             return data.view(np.float32)
-        handle = decoding.bind(layout(type), {"data": data}, cols)
-        if handle is None:
-            return decoding.decode(layout(type), {"data": data}, cols)
-        weight = self._buffer("widened", (len(data), cols), np.float32)
-        handle.decode(weight)
-        return weight
+        return decode_into(self._buffer("widened", (len(data), cols), np.float32), type, data)
 
     def _buffer(self, name: str, shape: tuple[int, int], dtype: type[np.generic]) -> NDArray[Any]:
         """This thread's own. A fresh one for each chunk would cost a page fault for each 4 kB."""
@@ -192,6 +182,15 @@ class Worker:
             kept = np.empty(size, dtype)
             setattr(self._buffers, name, kept)
         return kept[:size].reshape(shape)
+
+
+def decode_into(weight: Floats, type: str, data: NDArray[np.uint8]) -> Floats:
+    """Fill `weight` with the float32 values of the stored rows in `data`, and return it."""
+    if handle := decoding.bind(layout(type), {"data": data}, weight.shape[1]):
+        handle.decode(weight)
+    else:
+        weight[:] = decoding.decode(layout(type), {"data": data}, weight.shape[1])
+    return weight
 
 
 def _all_finite(data: NDArray[Any], type: str) -> bool:

@@ -14,11 +14,11 @@ from qbench_kernels.gpu import ggml
 from qbench_kernels.layouts import layout
 from qbench_kernels.reference.encode import encode
 from qbench_kernels.reference.encode_grid import encode_grid
+from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf.container.tensors import ggml_name
+from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, ggml_name
 from qbench_quantizers.gguf.quantizing.pipeline import Batch, Piece
 
-_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # One piece has too few blocks to fill a GPU, so a batch's pieces run side by side.
 _STREAMS = 8
 
@@ -29,7 +29,7 @@ class TorchEncoder:
     bytes_per_weight = 256  # the searches keep dozens of arrays of a chunk's size
 
     def __init__(self, device: str, threads: int) -> None:
-        self._device = torch.device(available(device))
+        self._device = resolve_device(device)
         self._threads = threads
         self.name = f"{self._device} (torch references)"
 
@@ -40,12 +40,12 @@ class TorchEncoder:
         require_finite(weight)
         torch.set_num_threads(self._threads)
         with within_memory(self._device):
-            steering = None if importance is None else torch.tensor(importance, device=self._device)
+            weighting = None if importance is None else torch.tensor(importance, device=self._device)
             rows = torch.tensor(weight, device=self._device)
             if type in GRID_SHAPES:
-                blocks, finite = encode_grid(type, rows, steering)
+                blocks, finite = encode_grid(type, rows, weighting)
             else:
-                planes, finite = encode(layout(type), rows, steering)
+                planes, finite = encode(layout(type), rows, weighting)
                 blocks = planes["data"]
         if not finite:
             raise QbenchError(
@@ -63,20 +63,9 @@ def within_memory(device: torch.device) -> Iterator[None]:
         raise QbenchError(f"{device} ran out of memory. Lower --mem, or use --device cpu.") from None
 
 
-def available(device: str) -> str:
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    if device == "auto":
-        return next(kind for kind, count in counts.items() if count)
-    kind, _, index = device.partition(":")
-    if int(index or 0) >= counts[kind]:
-        found = f"finds {counts[kind] or 'no'} {kind.upper()} device{'s' * (counts[kind] > 1)}"
-        raise QbenchError(f"--device {device}: torch {torch.__version__} {found} here. Use --device cpu.")
-    return device
-
-
 def encoder_on(device: str, threads: int) -> TorchEncoder:
     """For any of `--device`'s values. Only CUDA has more to offer than the references."""
-    name = available(device)
+    name = str(resolve_device(device, auto=("cuda", "mps")))
     return (CudaEncoder if name.startswith("cuda") else TorchEncoder)(name, threads)
 
 
@@ -143,6 +132,8 @@ class PinnedBuffer:
 
 
 def launch(encoder: ggml.BlockEncoder, piece: Piece, buffer: torch.Tensor) -> None:
-    weight = buffer[piece.weight].view(_DTYPES[piece.uploaded]).view(piece.chunk.rows, piece.chunk.cols)
+    weight = (
+        buffer[piece.weight].view(getattr(torch, FLOAT_TYPES[piece.uploaded])).view(piece.chunk.rows, piece.chunk.cols)
+    )
     importance = None if piece.chunk.importance is None else buffer[piece.importance].view(torch.float32)
     encoder.launch(weight, importance, buffer[piece.data], buffer[piece.fault].view(torch.int64))
