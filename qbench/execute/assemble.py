@@ -44,9 +44,9 @@ def assemble(
 
     if WEIGHTS in own and (weights := own[WEIGHTS].weights) is not None:
         cell = cell.model_copy(update={name: value for name, value in weights if name in Cell.model_fields})
-        cell.metrics = metrics.weight_metrics(weights.plan, weights.quantize_seconds, weights.unknown_error)
-        if weights.file_bytes is not None:
-            cell.metrics[metrics.FILE_METRIC] = Metric(value=weights.file_bytes)
+        cell.metrics = metrics.weight_metrics(
+            weights.plan, weights.quantize_seconds, weights.unknown_error, weights.file_bytes
+        )
         cell.kernels = _kernels_that_ran(own) or cell.kernels
     cell.samples = Samples(
         fidelity=samples(own, FIDELITY).fidelity,

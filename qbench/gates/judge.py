@@ -10,10 +10,12 @@ from qbench.gates.wording import add_advice, figure, number, why
 from qbench.stats import metrics, runs, scores
 from qbench.stats.intervals import transform
 from qbench.stats.series import Series, higher_is_better, series
+from qbench.stats.table import is_speedup, measurement_of
 from qbench.store.results import BASELINE, Cell, GateOutcome, Metric, Results
 from qbench.store.suite_schema import Gate
 
-_OF_THE_RUNTIME = (*metrics.TIMED_METRICS, *metrics.READ_ONCE, *metrics.MEMORY_METRICS)
+_OF_THE_RUNTIME = ("speed", "forward", "warm-up", "memory")  # measurements whose figures depend on it
+_ON_CUDA = (metrics.RESERVED_METRIC, metrics.ENERGY_METRIC)
 
 Verdict = Literal["passed", "failed", "inconclusive"]
 
@@ -22,8 +24,8 @@ def judge_cell(
     cell: Cell, baseline: Cell | None, gates: Sequence[Gate], earlier: Results | None, machine: str | None
 ) -> Cell:
     """A copy of the cell with its gates' outcomes and its status. `baseline` is the float cell of the same run."""
-    subject = _Subject(cell, cell if cell.scheme == BASELINE else baseline, machine)
-    outcomes = [one for gate in gates if applies(gate, cell.model, cell.scheme) for one in subject.judge(gate, earlier)]
+    judging = _JudgedCell(cell, cell if cell.scheme == BASELINE else baseline, machine)
+    outcomes = [one for gate in gates if applies(gate, cell.model, cell.scheme) for one in judging.judge(gate, earlier)]
     judged = cell.model_copy(update={"gates": outcomes})
     if cell.status in ("error", "skipped"):
         return judged
@@ -35,7 +37,9 @@ def judge_cell(
 
 
 @dataclass(frozen=True)
-class _Subject:
+class _JudgedCell:
+    """A cell with what its gates need: the float cell and the machine of the same run."""
+
     cell: Cell
     baseline: Cell | None
     machine: str | None
@@ -55,24 +59,25 @@ class _Subject:
         found = self.cell.metrics.get(name)
         if self.cell.status in ("error", "skipped") and (found is None or found.value is None):
             return Metric(value=None, reason=self.cell.reason or f"the cell's status is {self.cell.status}")
-        if found is None and name.partition("@")[0] in metrics.ON_CUDA and self.cell.samples.memory:
+        if found is None and name.partition("@")[0] in _ON_CUDA and self.cell.samples.memory:
             return Metric(value=None, reason="only a run on CUDA measures it")
         if found is None and name == metrics.FILE_METRIC:
-            return Metric(value=None, reason=metrics.NO_FILE)
+            return Metric(value=None, reason="the cell is quantized in memory, and has no file")
         if found is None:
             skipped = self.cell.metrics.get(f"{name.partition('.')[0]}.flips")
             unscored = skipped is not None and name.partition(".")[0] not in self.cell.samples.tasks
             return Metric(value=None, reason=skipped.reason if skipped and unscored else "it was not measured")
         return found
 
-    def _other_yardstick(self, metric: str) -> str | None:
-        return self.cell.timed_against if _is_speedup(metric) and self.cell.hosted else None
+    def _own_speed_baseline(self, metric: str) -> str | None:
+        """What a speed-up is over, where that is not the float cell."""
+        return self.cell.timed_against if is_speedup(metric) and self.cell.hosted else None
 
     def _bound(self, gate: Gate, kind: Literal["max", "min"], limit: float) -> GateOutcome:
         observed, level = self.metric(gate.metric), self.baseline.value(gate.metric) if self.baseline else None
         outcome = _outcome(gate, kind, limit, observed, level)
         rule = f"the limit is {kind} {number(limit, unlike=observed.value)}"
-        if against := self._other_yardstick(gate.metric):
+        if against := self._own_speed_baseline(gate.metric):
             outcome.baseline, rule = None, f"{rule}, against {against}"
         elif level is not None:
             rule += f", the float baseline {'in torch ' if self.cell.hosted else ''}{number(level)}"
@@ -82,7 +87,7 @@ class _Subject:
         outcome.status = _verdict(observed, limit, 1 if kind == "max" else -1)
         outcome.message = f"{gate.metric} is {figure(observed, limit=limit)}; {rule}."
         if outcome.status == "inconclusive":
-            is_ratio = _is_speedup(gate.metric) or gate.metric.endswith((".recovery", "_ratio"))
+            is_ratio = is_speedup(gate.metric) or gate.metric.endswith((".recovery", "_ratio"))
             add_advice(outcome, self.series(gate.metric) or Series(), abs(limit - is_ratio))
         return outcome
 
@@ -100,7 +105,7 @@ class _Subject:
             outcome.message = f"{name} max_regression {shown} is skipped: there is no --baseline to compare with."
             return outcome
         try:
-            before = _earlier_subject(earlier, self.cell)
+            before = _earlier_cell(earlier, self.cell)
             _check_alike(name, self.cell, before.cell)
             (value, now), (level, then) = self._evidence(name, "this run"), before._evidence(name, "the baseline run")
             outcome.baseline = level
@@ -114,9 +119,10 @@ class _Subject:
             return outcome
         outcome.observed = transform(worse, lambda amount: amount / (scale or 1.0))
         outcome.status = _verdict(worse, limit * scale, 1)
-        elsewhere = _is_speedup(name) and self.cell.samples.speed[0].machine != before.cell.samples.speed[0].machine
+        elsewhere = is_speedup(name) and self.cell.samples.speed[0].machine != before.cell.samples.speed[0].machine
+        over = self._own_speed_baseline(name)
         outcome.message = (
-            f"{name}{f' over {over}' if (over := self._other_yardstick(name)) else ''} is {figure(self.metric(name))} "
+            f"{name}{f' over {over}' if over else ''} is {figure(self.metric(name))} "
             f"against the baseline run's {number(level)}{', from other hardware' if elsewhere else ''}: "
             f"a regression of {figure(outcome.observed, relative and scale > 0, limit=limit)}; the limit is {shown}."
         )
@@ -134,11 +140,11 @@ class _Subject:
 
     def _worsening(self, name: str, value: float, now: Series, level: float, then: Series, relative: bool) -> Metric:
         if now.basis != then.basis:
-            if _is_speedup(name):
+            if is_speedup(name):
                 raise _NoComparisonError(
                     "the runs are not comparable: they differ in [speed] settings or in the loop. Rerun the baseline"
                 )
-            if name.partition("@")[0] in (*_OF_THE_RUNTIME, "quantize_seconds"):
+            if measurement_of(name) in (*_OF_THE_RUNTIME, "weights"):
                 raise _NoComparisonError(
                     "the runs are not comparable: they differ in hardware, thread count or [speed] settings. "
                     "Speed-ups can be gated across machines"
@@ -147,7 +153,7 @@ class _Subject:
         higher = higher_is_better(self.cell, name)
         if higher is None:
             raise _NoComparisonError("its task does not say which direction is better. Use max or min")
-        change = runs.change(name, value, now, level, then, relative=relative)
+        change = runs.change(value, now, level, then, relative=relative)
         if change.value is None:
             raise _NoComparisonError(change.reason or "the runs are not comparable")
         return transform(change, lambda amount: 0.0 - amount if higher else amount)
@@ -155,10 +161,6 @@ class _Subject:
 
 class _NoComparisonError(Exception):
     pass
-
-
-def _is_speedup(metric: str) -> bool:
-    return metric.partition("@")[0] in metrics.SPEEDUPS
 
 
 def _check_alike(metric: str, cell: Cell, earlier: Cell) -> None:
@@ -172,24 +174,24 @@ def _check_alike(metric: str, cell: Cell, earlier: Cell) -> None:
     if cell.random_weights != earlier.random_weights:
         raise _NoComparisonError("the weights are random in only one of the two runs. Rerun the baseline")
     pairs = [(cell.dtypes, earlier.dtypes)]
-    if metric.partition("@")[0] in _OF_THE_RUNTIME:
+    if measurement_of(metric) in _OF_THE_RUNTIME:
         pairs.append((cell.runtime, earlier.runtime))
     for here, there in pairs:
         if here and there and here != there:
             raise _NoComparisonError(f"it ran in {here} here, and in {there} in the baseline run. Rerun the baseline")
 
 
-def _earlier_subject(earlier: Results, cell: Cell) -> _Subject:
+def _earlier_cell(earlier: Results, cell: Cell) -> _JudgedCell:
     by_scheme = {other.scheme: other for other in earlier.cells if other.model == cell.model}
     if cell.scheme not in by_scheme:
         raise _NoComparisonError(f"the baseline run has no cell {cell.id}")
-    return _Subject(by_scheme[cell.scheme], by_scheme.get(BASELINE), earlier.environment.get("machine"))
+    return _JudgedCell(by_scheme[cell.scheme], by_scheme.get(BASELINE), earlier.environment.get("machine"))
 
 
 def _outcome(
     gate: Gate, kind: Literal["max", "min", "max_regression"], limit: float, observed: Metric, level: float | None
 ) -> GateOutcome:
-    """A failure, until there is evidence otherwise."""
+    """An outcome that starts as a failure, so that only evidence makes a gate pass."""
     return GateOutcome(
         metric=gate.metric,
         kind=kind,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from qbench.gates.judge import judge_cell
 from qbench.gates.targets import applies
 from qbench.stats import metrics
+from qbench.stats.table import measurement_of
 from qbench.store.results import BASELINE, Cell, Results
 from qbench.store.samples import Samples, SpeedSamples
 from qbench.store.suite_schema import Document, Gate, Speed
@@ -31,7 +32,7 @@ class SpeedJudge:
 
 def enough_rounds(cell: Cell, document: Document, earlier: Results | None) -> SpeedJudge | None:
     """None when no gate waits on this cell's timings."""
-    timed = [gate for gate in document.gates if gate.metric.partition("@")[0] in metrics.TIMED_METRICS]
+    timed = [gate for gate in document.gates if measurement_of(gate.metric) in ("speed", "forward")]
     gates = tuple(gate for gate in timed if applies(gate, cell.model, cell.scheme))
     if not gates or document.speed is None:
         return None

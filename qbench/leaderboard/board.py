@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qbench.leaderboard import conditions
@@ -11,19 +11,14 @@ from qbench.leaderboard.ranks import rank, too_uncertain
 from qbench.leaderboard.reading import Source, read_sources
 from qbench.leaderboard.rows import UNTRAINED, Row, Standing, merge
 from qbench.report import text
-from qbench.report.fronts import KL, SIZE, WEIGHT_ERROR, Measure, task_measure
+from qbench.report.fronts import KL, SIZE, SPEED_KEYS, WEIGHT_ERROR, Measure, built_in, task_measure
 from qbench.report.runtimes import LARGE_GAP
 from qbench.report.tasks import find_tasks
 from qbench.store.results import Cell
 from qbench_kernels.errors import QbenchError
 
-_SPEEDS = [
-    Measure("decode_speedup", "decode speed-up", text.times, "speed", True),
-    Measure("decode_tps", "decode tok/s", text.significant, "speed", True),
-    Measure("forward_speedup", "forward speed-up", text.times, "speed", True),
-    Measure("items_per_second", "items a second", text.significant, "speed", True),
-]
-_PERPLEXITY = Measure("perplexity", "perplexity", text.score, "kl")
+_SPEEDS = [built_in(key, "speed", "forward speed-up" if key == "forward_speedup" else None) for key in SPEED_KEYS]
+_PERPLEXITY = replace(built_in("perplexity", "kl"), show=text.score)
 _TASK_COLUMNS = 2
 
 RULES = (
@@ -136,9 +131,9 @@ def _measures(rows: list[Row]) -> list[Measure]:
             kinds.setdefault(tuple(key for key, m in row.cell.metrics.items() if m.value is not None), row.cell)
     cells = list(kinds.values())
     tasks = [
-        task_measure(cells, task.name, score)
+        task_measure(task, score)
         for task in find_tasks(cells)
-        for score in dict.fromkeys([task.headline, "acc_norm"])
+        for score in (task.scores if task.declared else dict.fromkeys([task.headline, "acc_norm"]))
         if score is not None
     ]
     stored = {key for keys in kinds for key in keys}

@@ -7,7 +7,8 @@ from pydantic_core import to_json
 
 from qbench.leaderboard.rows import Row
 from qbench.report.fronts import Measure
-from qbench.store.results import RANDOM, TORCH
+from qbench.stats.table import is_speedup
+from qbench.store.results import RANDOM
 
 
 class Conditions(NamedTuple):
@@ -57,6 +58,7 @@ def _fidelity(row: Row) -> Conditions:
 
 def _task(row: Row, task: str) -> Conditions:
     protocol, samples = row.cell.protocol.get("tasks", {}), row.cell.samples.tasks.get(task)
+    protocol = {} if samples and samples.is_plug_in else protocol  # the settings of [tasks] are not a plug-in's
     counts = protocol.get("items")
     items, shots = counts.get(task) if isinstance(counts, dict) else None, protocol.get("fewshot")
     words = _joined(_stated("{} items", items), _stated("{}-shot", shots))
@@ -69,9 +71,9 @@ def _task(row: Row, task: str) -> Conditions:
 
 
 def _in_runtime(row: Row, measure: Measure, timed: Conditions) -> Conditions:
-    if row.runtime == TORCH:
+    if not row.cell.other_runtime:
         return timed
-    against = f"against {row.cell.timed_against}" if measure.key.endswith("_speedup") else None
+    against = f"against {row.cell.timed_against}" if is_speedup(measure.key) else None
     version = row.cell.protocol.get("runtime", {}).get("version")
     return Conditions((timed.key, row.runtime, to_json(version)), _joined(against, version, timed.words))
 

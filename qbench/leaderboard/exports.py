@@ -16,6 +16,7 @@ from qbench.report import markdown, text
 from qbench.report.fronts import Measure
 from qbench.report.spreadsheet import inert
 from qbench.stats.metrics import FILE_METRIC, MODEL_MEMORY_METRIC
+from qbench.stats.table import is_speedup
 from qbench.store.results import RANDOM, Metric
 
 FORMAT_VERSION = 1
@@ -31,7 +32,7 @@ _ABSENT = Metric(value=None)
 def figure(row: Row, measure: Measure) -> tuple[str, str]:
     """The value and its interval, as text. A speed-up in an outside runtime says what it is over."""
     value, interval = _figure(row, measure)
-    if value and measure.key.endswith("_speedup") and row.cell.hosted:
+    if value and is_speedup(measure.key) and row.cell.hosted:
         interval = f"{interval} over {row.cell.timed_against}".lstrip()
     return value, interval
 

@@ -14,6 +14,7 @@ from qbench.report.fronts import Measure
 from qbench.stats import intervals
 from qbench.stats.pairs import difference
 from qbench.stats.scores import NOT_A_MEAN
+from qbench.stats.table import is_speedup
 from qbench.store.results import BASELINE, Cell, Metric
 
 _SMALL_GROUP = 32
@@ -24,7 +25,7 @@ def is_exact(cell: Cell, measure: Measure) -> bool:
     """Whether the figure has no sampling error. That includes the float model's comparisons with itself."""
     if measure.kind in ("size", "weights"):
         return True
-    level = 0 if measure.key == "kl" else 1 if measure.key.endswith("_speedup") else None
+    level = 0 if measure.key == "kl" else 1 if is_speedup(measure.key) else None
     return cell.scheme == BASELINE and level is not None and cell.value(measure.key) == level
 
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from qbench.leaderboard.rows import SECTIONS, Row
-from qbench.store.results import TORCH, Cell
+from qbench.store.results import Cell
 from qbench.suite.writing import toml_key, toml_table, toml_value
 
 _DEVICE = re.compile(r"cpu|mps|cuda")
@@ -48,11 +48,8 @@ class Recipes:
         local = [*([str(model.get("path"))] if "revision" not in model and "config" not in model else []), *suite.files]
         local += _local_paths(table.get("file"), None if commit else table.get("checkpoint"), calibration.get("text"))
         note = f"Run it in the original suite's folder, or wherever these are found: {', '.join(local)}."
-        needs = (
-            ""
-            if cell.runtime == TORCH
-            else f" It needs {cell.protocol.get('runtime', {}).get('version', cell.runtime)}."
-        )
+        build = cell.protocol.get("runtime", {}).get("version", cell.runtime)
+        needs = f" It needs {build}." if cell.other_runtime else ""
         if libraries := [f"{name} {version}" for name, version in cell.protocol.get("libraries", {}).items()]:
             needs += f" It was measured with {', '.join(libraries)}."
         if row.rules:

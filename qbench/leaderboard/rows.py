@@ -11,7 +11,7 @@ from pydantic_core import to_json
 from qbench.leaderboard.reading import Source
 from qbench.report import text
 from qbench.report.runtimes import large_gap, ran_decoded, ran_on_reference
-from qbench.store.results import TORCH, Cell, Results
+from qbench.store.results import Cell, Results
 
 SECTIONS = ("fidelity", "tasks", "speed")
 UNTRAINED = "the weights are random"
@@ -146,7 +146,7 @@ def _tell_machines_apart(rows: list[Row]) -> None:
 def _hardware(cell: Cell, environment: dict[str, Any]) -> tuple[str, bytes | None]:
     stated = environment.get("machine")
     timed = cell.samples.speed[0].machine if cell.samples.speed else stated
-    on_gpu = cell.runtime == TORCH and environment.get("device_name")  # other runtimes use the CPU
+    on_gpu = not cell.other_runtime and environment.get("device_name")  # other runtimes use the CPU
     name = on_gpu or environment.get("cpu")
     if timed and (not name or stated != timed):
         name, threads = f"machine {str(timed)[:8]}", None  # the environment describes another one, or none

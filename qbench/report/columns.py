@@ -1,24 +1,18 @@
 """The columns of the comparison, declared once for the terminal, Markdown and HTML."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from enum import IntEnum
-from functools import partial
+from operator import attrgetter
 
 from qbench.report import plans, text
 from qbench.report.runtimes import large_gap, outside_runtimes
 from qbench.report.tasks import Task, find_tasks
-from qbench.stats.metrics import ENERGY_METRIC, FILE_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC, RUNTIME_METRIC
-from qbench.store.results import BASELINE, TORCH, Cell, Metric
-from qbench.store.samples import KL_PERCENTILES
+from qbench.stats.metrics import FILE_METRIC, MEMORY_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC, RUNTIME_METRIC
+from qbench.stats.spec import Detail, MetricSpec
+from qbench.stats.table import SPECS, names_of, percentile
+from qbench.store.results import BASELINE, Cell, Metric
 
-
-class Rank(IntEnum):
-    """How little room a view can have and still show a column."""
-
-    OVERVIEW = 0
-    BRIEF = 1
-    FULL = 2
+_OVERVIEW, _BRIEF, _FULL = Detail
 
 
 @dataclass(frozen=True)
@@ -26,7 +20,7 @@ class Column:
     title: str
     read: Callable[[Cell], Metric | str | None]
     show: Callable[[float], str] | None = None  # None: the column holds words
-    rank: Rank = Rank.FULL
+    detail: Detail = _FULL
     decisive: bool = False  # its interval is shown even where room is short
     overview_title: str | None = None
     key: str | None = None
@@ -39,31 +33,26 @@ class Group:
     columns: list[Column]
 
 
-_two_places = partial(text.decimals, places=2)
-_one_place = partial(text.decimals, places=1)
-_four_places = partial(text.decimals, places=4)
-_PERCENTILE_NAMES = {100.0: "maximum", 50.0: "median", 0.0: "minimum"}
-
-
 def column_groups(cells: list[Cell]) -> list[Group]:
     """The columns that one model's cells fill, by subject. One that no cell stores is left out."""
     tasks = find_tasks(cells)
     speed = [group for group in _speed_groups(cells) if _stored(group, cells).columns]
     groups = [
-        _size_group(cells),
-        _fidelity_group(),
-        *_runtime_groups(cells),
-        *_percentile_groups(cells),
+        Group("Size", _size_columns(cells)),
+        Group("Fidelity", list(_built_in("fidelity").values())),
+        Group("Runtime check", _runtime_columns(cells)),
+        Group("KL percentiles", _percentile_columns(cells)),
         *(_task_group(task) for task in tasks if task.scores),
         *speed,
     ]
     if paths := kernel_paths(cells):
         # A path that all share is named above the tables.
-        rank = Rank.BRIEF if len(paths) > 1 else Rank.FULL
-        (speed[0] if speed else groups[0]).columns.append(Column("kernel", _kernel, rank=rank))
+        (speed[0] if speed else groups[0]).columns.append(
+            Column("kernel", _kernel, detail=_BRIEF if paths[1:] else _FULL)
+        )
     claimed = {column.key for group in groups for column in group.columns}.union(*(task.keys for task in tasks))
     others = dict.fromkeys(key for cell in cells for key in cell.metrics if key not in claimed)
-    groups.append(Group("Other figures", [_metric(key, key, text.significant, Rank.BRIEF) for key in others]))
+    groups.append(Group("Other figures", [_metric(key, key, text.significant, _BRIEF) for key in others]))
     return [kept for group in groups if (kept := _stored(group, cells)).columns]
 
 
@@ -80,102 +69,91 @@ def _stored(group: Group, cells: list[Cell]) -> Group:
     return replace(group, columns=[c for c in group.columns if any(c.read(cell) is not None for cell in cells)])
 
 
-def _metric(
-    key: str,
-    title: str,
-    show: Callable[[float], str],
-    rank: Rank = Rank.FULL,
-    *,
-    decisive: bool = False,
-    overview_title: str | None = None,
-) -> Column:
-    return Column(title, lambda cell: cell.metrics.get(key), show, rank, decisive, overview_title, key)
+def _metric(key: str, title: str, show: Callable[[float], str], detail: Detail = _FULL) -> Column:
+    return Column(title, lambda cell: cell.metrics.get(key), show, detail, key=key)
 
 
-def _size_group(cells: list[Cell]) -> Group:
-    def against_checkpoint(cell: Cell) -> Metric | None:
+def _built_in(table: str, suffix: str = "", more: Iterable[MetricSpec] = ()) -> dict[str, Column]:
+    """The columns of the metrics that are placed in a table, by name and in order. `suffix` names a batch size."""
+    placed = [(spec.place, spec) for spec in (*SPECS.values(), *more) if spec.place and spec.place.table == table]
+    columns = {}
+    for place, spec in sorted(placed, key=lambda pair: pair[0].position):
+        detail = max(place.detail, _BRIEF) if suffix else place.detail
+        column = _metric(spec.name + suffix, spec.heading or spec.name, text.number_format(spec.number_format), detail)
+        columns[spec.name] = replace(
+            column, decisive=spec.name == "kl" or (spec.is_speedup and place.detail is _OVERVIEW)
+        )
+    return columns
+
+
+def _with_others(columns: dict[str, Column], after: dict[str, list[Column]]) -> list[Column]:
+    """The metrics' columns, each followed by those that `after` lists under its name."""
+    return [one for name, column in columns.items() for one in (column, *after.get(name, ()))]
+
+
+def _or_blank(column: Column) -> Column:
+    """A column that is blank, not "n/a", in the cells to which its metric does not apply."""
+    return replace(column, read=lambda cell: column.read(cell) or "")
+
+
+def _size_columns(cells: list[Cell]) -> list[Column]:
+    def of_checkpoint(cell: Cell) -> Metric | None:
         share = share_of_checkpoint(cell)
         return None if share is None else Metric(value=share)
 
-    def file_bytes(cell: Cell) -> Metric | str | None:
-        return cell.metrics.get(FILE_METRIC, "" if files else None)
-
-    heads = any(cell.head not in (None, cell.dtype, cell.float_dtype) for cell in cells)
-    files = [cell.scheme for cell in cells if FILE_METRIC in cell.metrics]
-    columns = [
-        Column("head", lambda cell: cell.head if cell.generates or heads else None, rank=Rank.OVERVIEW),
-        _metric("weight_bytes", "size", text.size, Rank.OVERVIEW),
-        Column("file", file_bytes, text.size, Rank.BRIEF if files == [BASELINE] else Rank.OVERVIEW, key=FILE_METRIC),
-        Column("of checkpoint", against_checkpoint, text.percent, Rank.BRIEF),
-        _metric("bits_per_weight", "bits per weight", _two_places, Rank.OVERVIEW),
-        _metric("coverage", "coverage", text.percent, Rank.BRIEF),
-    ]
-    if any(row.fell_back for cell in cells for row in cell.plan):
-        columns.append(Column("fallbacks", _fallbacks, rank=Rank.BRIEF))
-    if any(cell.kv_cache for cell in cells):
-        columns.insert(1, Column("KV cache", lambda cell: cell.kv_cache or cell.dtype, rank=Rank.OVERVIEW))
-    if any(cell.activations for cell in cells):
-        columns.insert(1, Column("activations", lambda cell: cell.activations or cell.dtype, rank=Rank.OVERVIEW))
-    if any(map(_method, cells)):
-        columns.insert(0, Column("method", _method, rank=Rank.BRIEF))
-    if len({cell.dtype for cell in cells if cell.dtype}) > 1:
-        columns.insert(1, Column("dtype", lambda cell: cell.dtype, rank=Rank.OVERVIEW))
-    if outside_runtimes(cells):
-        columns.insert(0, Column("runtime", lambda cell: cell.runtime, rank=Rank.OVERVIEW))
-    columns.append(Column("packed tensors", _formats))
-    columns.append(_metric("quantize_seconds", "seconds to quantize", _one_place))
-    return Group("Size", columns)
-
-
-def _fidelity_group() -> Group:
-    return Group(
-        "Fidelity",
-        [
-            _metric("kl", "KL", text.significant, Rank.OVERVIEW, decisive=True),
-            _metric("kl_p99", "KL, 99th percentile", text.significant),
-            _metric("top1_agreement", "top-1 agreement", text.percent, Rank.OVERVIEW),
-            _metric("perplexity", "perplexity", _two_places, Rank.OVERVIEW),
-            _metric("perplexity_ratio", "perplexity ratio", _four_places),
-            _metric("weight_sqnr_db", "weight SQNR (dB)", _one_place, Rank.BRIEF),
-            _metric("weight_mse", "weight MSE", text.significant),
-        ],
-    )
-
-
-def _runtime_groups(cells: list[Cell]) -> list[Group]:
-    def gap(cell: Cell) -> Metric | str | None:
-        return cell.metrics.get(RUNTIME_METRIC) if cell.runs_gguf else ""
-
-    columns = [Column("KL from exact decode", gap, text.significant, Rank.OVERVIEW, key=RUNTIME_METRIC)]
-    if any(map(large_gap, cells)):
-        columns.append(
-            Column("gap", lambda cell: "LARGE" if large_gap(cell) else "", rank=Rank.OVERVIEW, attached=True)
+    figures = _built_in("size")
+    if files := [cell.scheme for cell in cells if FILE_METRIC in cell.metrics]:
+        figures[FILE_METRIC] = replace(
+            _or_blank(figures[FILE_METRIC]), detail=_BRIEF if files == [BASELINE] else _OVERVIEW
         )
-    return [Group("Runtime check", columns)] if any(cell.runs_gguf for cell in cells) else []
+    heads = any(cell.head not in (None, cell.dtype, cell.float_dtype) for cell in cells)
+    words = [Column("method", _method, detail=_BRIEF)] if any(map(_method, cells)) else []
+    words.append(Column("head", lambda cell: cell.head if cell.generates or heads else None, detail=_OVERVIEW))
+    if any(cell.activations for cell in cells):
+        words.append(Column("activations", lambda cell: cell.activations or cell.dtype, detail=_OVERVIEW))
+    if any(cell.kv_cache for cell in cells):
+        words.append(Column("KV cache", lambda cell: cell.kv_cache or cell.dtype, detail=_OVERVIEW))
+    if len({cell.dtype for cell in cells if cell.dtype}) > 1:
+        words.insert(1, Column("dtype", attrgetter("dtype"), detail=_OVERVIEW))
+    if outside_runtimes(cells):
+        words.insert(0, Column("runtime", attrgetter("runtime"), detail=_OVERVIEW))
+    fell_back = any(row.fell_back for cell in cells for row in cell.plan)
+    after = {
+        FILE_METRIC: [Column("of checkpoint", of_checkpoint, text.percent, _BRIEF)],
+        "coverage": [
+            *([Column("fallbacks", _fallbacks, detail=_BRIEF)] * fell_back),
+            Column("packed tensors", _formats),
+        ],
+    }
+    return words + _with_others(figures, after)
 
 
-def _percentile_groups(cells: list[Cell]) -> list[Group]:
-    if not any(KL_PERCENTILES.keys() & cell.metrics.keys() for cell in cells):
+def _runtime_columns(cells: list[Cell]) -> list[Column]:
+    if not any(RUNTIME_METRIC in cell.metrics for cell in cells):
         return []
-    columns = [
-        _metric(key, _PERCENTILE_NAMES.get(at, f"{at:g}%"), text.significant, Rank.BRIEF if at >= 50 else Rank.FULL)
-        for key, at in sorted((KL_PERCENTILES | {"kl_p99": 99.0}).items(), key=lambda item: -item[1])
-    ]
-    return [Group("KL percentiles", columns)]
+    gap = Column("gap", lambda cell: "LARGE" if large_gap(cell) else "", detail=_OVERVIEW, attached=True)
+    return [*map(_or_blank, _built_in("runtime").values()), *([gap] if any(map(large_gap, cells)) else [])]
+
+
+def _percentile_columns(cells: list[Cell]) -> list[Column]:
+    stored = any(name in cell.metrics for name in names_of("percentiles") for cell in cells)
+    return list(_built_in("percentiles", more=[percentile("kl_p99", 99)]).values()) if stored else []
 
 
 def _task_group(task: Task) -> Group:
     columns = []
     for score in sorted(task.scores, key=lambda score: score != task.headline):
-        key, rank = f"{task.name}.{score}", Rank.OVERVIEW if score == task.headline else Rank.BRIEF
+        key, heading, (show, show_change) = f"{task.name}.{score}", task.heading(score), task.formats(score)
+        unit = f" ({unit})" if score in task.declared and (unit := task.declared[score].unit) else ""
+        value = _metric(key, heading + unit, show, _OVERVIEW if score == task.headline else _BRIEF)
         columns += [
-            _metric(key, score, text.score, rank, overview_title=f"{task.name} {score}"),
-            replace(_metric(f"{key}.delta", f"{score} change", text.change, Rank.BRIEF, decisive=True), attached=True),
-            _metric(f"{key}.recovery", f"{score} kept", text.percent),
+            replace(value, overview_title=f"{task.name} {value.title}"),
+            replace(_metric(f"{key}.delta", f"{heading} change", show_change, _BRIEF), decisive=True, attached=True),
+            _metric(f"{key}.recovery", f"{heading} kept", text.percent),
         ]
         if score == task.headline:
-            columns.append(_metric(f"{task.name}.flips", "flips", text.percent, Rank.BRIEF))
-    return Group(f"Task {task.name}", columns)
+            columns.append(_metric(f"{task.name}.flips", "flips", text.percent, _BRIEF))
+    return Group(f"{'Measurement' if task.declared else 'Task'} {task.name}", columns)
 
 
 def _speed_groups(cells: list[Cell]) -> list[Group]:
@@ -188,39 +166,24 @@ def _speed_groups(cells: list[Cell]) -> list[Group]:
 
 
 def _speed_columns(suffix: str, cells: list[Cell]) -> list[Column]:
-    main = Rank.BRIEF if suffix else Rank.OVERVIEW
-
-    def against(stage: str, rank: Rank) -> list[Column]:
-        """Beside each speed-up, so that no table shows two runtimes' as if they were alike."""
-        if not any(cell.hosted and f"{stage}_speedup{suffix}" in cell.metrics for cell in cells):
-            return []
-        return [Column("against", lambda cell: cell.timed_against, rank=rank, attached=True)]
-
-    on_gpu = any(f"{RESERVED_METRIC}{suffix}" in cell.metrics for cell in cells)
-    peak_rank = Rank.BRIEF if any(f"{MODEL_MEMORY_METRIC}{suffix}" in cell.metrics for cell in cells) else main
-    loops = {_loop(cell) for cell in cells if cell.runtime == TORCH and cell.samples.speed}
-    timed = any(f"decode_tps{suffix}" in cell.metrics for cell in cells)
-    unit = next((speed.unit for cell in cells for speed in cell.samples.speed if speed.unit), "items")
-    return [
-        _metric(f"items_per_second{suffix}", f"{unit} a second", text.significant, main),
-        _metric(f"forward_speedup{suffix}", "speed-up", text.times, main, decisive=True),
-        *against("forward", main),
-        _metric(f"latency_ms{suffix}", "latency (ms)", text.significant, Rank.BRIEF),
-        _metric(f"decode_tps{suffix}", "decode tok/s", text.significant, Rank.BRIEF),
-        _metric(f"decode_speedup{suffix}", "decode speed-up", text.times, main, decisive=True),
-        *against("decode", main),
-        *([Column("loop", _loop, rank=main, attached=True)] if timed and len(loops) > 1 else []),
-        _metric(f"decode_bandwidth{suffix}", "weights read", lambda rate: f"{text.size(rate)}/s", Rank.BRIEF),
-        _metric(f"prefill_tps{suffix}", "prefill tok/s", text.significant),
-        _metric(f"prefill_speedup{suffix}", "prefill speed-up", text.times, Rank.BRIEF),
-        *against("prefill", Rank.BRIEF),
-        _metric(f"ttft_ms{suffix}", "first token (ms)", text.significant),
-        _metric(f"{ENERGY_METRIC}{suffix}", "joules a token", text.significant, Rank.BRIEF),
-        _metric(f"{MODEL_MEMORY_METRIC}{suffix}", "model memory", text.size, main),
-        _metric(f"peak_memory_bytes{suffix}", "peak allocated" if on_gpu else "peak memory", text.size, peak_rank),
-        _metric(f"{RESERVED_METRIC}{suffix}", "peak reserved", text.size, Rank.BRIEF),
-        _metric(f"compile_seconds{suffix}", "seconds to compile", _one_place),
-    ]
+    figures, stored = _built_in("speed", suffix), {key for cell in cells for key in cell.metrics}
+    # Beside each speed-up, so that no table shows two runtimes' as if they were alike.
+    after = {
+        name: [Column("against", attrgetter("timed_against"), detail=column.detail, attached=True)]
+        for name, column in figures.items()
+        if SPECS[name].is_speedup and any(cell.hosted and column.key in cell.metrics for cell in cells)
+    }
+    loops = {_loop(cell) for cell in cells if not cell.other_runtime and cell.samples.speed}
+    if f"decode_tps{suffix}" in stored and len(loops) > 1:
+        loop = Column("loop", _loop, detail=figures["decode_speedup"].detail, attached=True)
+        after.setdefault("decode_speedup", []).append(loop)
+    if unit := next((speed.unit for cell in cells for speed in cell.samples.speed if speed.unit), None):
+        figures["items_per_second"] = replace(figures["items_per_second"], title=f"{unit} a second")
+    if RESERVED_METRIC + suffix in stored:
+        figures[MEMORY_METRIC] = replace(figures[MEMORY_METRIC], title="peak allocated")
+    if MODEL_MEMORY_METRIC + suffix not in stored:  # older results have only the peak
+        figures[MEMORY_METRIC] = replace(figures[MEMORY_METRIC], detail=figures[MODEL_MEMORY_METRIC].detail)
+    return _with_others(figures, after)
 
 
 def _method(cell: Cell) -> str:

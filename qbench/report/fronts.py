@@ -6,11 +6,13 @@ from enum import Enum
 from typing import Literal
 
 from qbench.report import text
-from qbench.report.runtimes import outside_runtimes
-from qbench.report.tasks import find_tasks, higher_is_better
+from qbench.report.tasks import Task, find_tasks
 from qbench.stats.intervals import transform
 from qbench.stats.pairs import difference
-from qbench.store.results import BASELINE, TORCH, Cell, Metric
+from qbench.stats.table import SPECS, is_speedup
+from qbench.store.results import BASELINE, Cell, Metric
+
+Kind = Literal["size", "weights", "kl", "task", "speed"]
 
 
 class Verdict(Enum):
@@ -26,10 +28,11 @@ class Measure:
     key: str
     name: str
     show: Callable[[float], str]
-    kind: Literal["size", "weights", "kl", "task", "speed"]
+    kind: Kind
     higher_is_better: bool = False
     task: str | None = None
     runtime: str | None = None  # where set, the measure is of that runtime's cells alone
+    show_change: Callable[[float], str] = text.change
 
     @property
     def decodes(self) -> bool:
@@ -62,7 +65,7 @@ class Measure:
 
     def change(self, cell: Cell) -> Metric:
         """The cell less the baseline, from the stored figures that are already paired with it."""
-        if self.key.endswith("_speedup"):
+        if is_speedup(self.key):
             return transform(cell.metrics[self.key], lambda speedup: speedup - 1)
         return cell.metrics.get(self.key if self.kind == "kl" else f"{self.key}.delta", Metric(value=None))
 
@@ -76,16 +79,17 @@ class Measure:
         return verdict_on(difference(cell, other, self.key))
 
 
-SIZE = Measure("weight_bytes", "size", text.size, "size")
-KL = Measure("kl", "KL", text.significant, "kl")
-WEIGHT_ERROR = Measure("weight_mse", "weight MSE", text.significant, "weights")
+def built_in(key: str, kind: Kind, name: str | None = None, *, with_unit: bool = False) -> Measure:
+    """The measure of a built-in metric. Its `name` is by default its column's heading."""
+    spec = SPECS[key]
+    show, unit = text.number_format(spec.number_format), f" {spec.unit}" if with_unit and spec.unit else ""
+    return Measure(key, name or spec.heading, lambda value: show(value) + unit, kind, spec.better == "higher")
+
+
+SIZE, KL, WEIGHT_ERROR = built_in("weight_bytes", "size"), built_in("kl", "kl"), built_in("weight_mse", "weights")
 # The speed-up is preferred: it was timed beside the baseline, so the machine's drift between cells cancels.
-_SPEEDS = (
-    Measure("decode_speedup", "decode speed", text.times, "speed", True),
-    Measure("decode_tps", "decode speed", lambda rate: f"{text.significant(rate)} tok/s", "speed", True),
-    Measure("forward_speedup", "speed", text.times, "speed", True),
-    Measure("items_per_second", "speed", lambda rate: f"{text.significant(rate)} items/s", "speed", True),
-)
+SPEED_KEYS = ("decode_speedup", "decode_tps", "forward_speedup", "items_per_second")
+_SPEEDS = [built_in(key, "speed", "decode speed" if "decode" in key else "speed", with_unit=True) for key in SPEED_KEYS]
 
 
 def verdict_on(change: Metric) -> Verdict:
@@ -94,23 +98,26 @@ def verdict_on(change: Metric) -> Verdict:
     return Verdict.NOISE if change.low <= 0 <= change.high else Verdict.CLEAR
 
 
-def task_measure(cells: list[Cell], task: str, score: str) -> Measure:
-    return Measure(f"{task}.{score}", f"{task} {score}", text.score, "task", higher_is_better(cells, task, score), task)
+def task_measure(task: Task, score: str) -> Measure:
+    key, name, (show, show_change) = f"{task.name}.{score}", f"{task.name} {task.heading(score)}", task.formats(score)
+    return Measure(key, name, show, "task", task.higher_is_better(score), task.name, show_change=show_change)
 
 
 def quality_measure(cells: list[Cell]) -> Measure | None:
+    """The best measure of quality that the cells have. A plug-in's metric may be of anything, so it is never that."""
     cells = [cell for cell in cells if not cell.random_weights]
-    tasks = [task_measure(cells, task.name, task.headline) for task in find_tasks(cells) if task.headline]
+    tasks = [task_measure(task, task.headline) for task in find_tasks(cells) if task.headline and not task.declared]
     return _first_measured([KL, *tasks, WEIGHT_ERROR], cells)
 
 
 def speed_measures(cells: list[Cell]) -> list[Measure]:
     """One for each runtime, since each has a float model of its own."""
-    measures = []
-    for runtime in (TORCH, *outside_runtimes(cells)):
-        if measure := _first_measured(list(_SPEEDS), [cell for cell in cells if cell.runtime == runtime]):
-            name = f"{measure.name} in {runtime}" if outside_runtimes(cells) else measure.name
-            measures.append(replace(measure, name=name, runtime=runtime))
+    measures, named = [], any(cell.other_runtime for cell in cells)
+    for runtime in dict.fromkeys(cell.runtime for cell in sorted(cells, key=lambda cell: bool(cell.other_runtime))):
+        if measure := _first_measured(_SPEEDS, [cell for cell in cells if cell.runtime == runtime]):
+            measures.append(
+                replace(measure, name=f"{measure.name} in {runtime}" if named else measure.name, runtime=runtime)
+            )
     return measures
 
 

@@ -3,9 +3,9 @@
 import re
 
 from qbench.report import text
-from qbench.report.columns import Rank
 from qbench.report.document import GLOSSARY, ModelReport, Report
 from qbench.report.tables import Comparison, Entry, Table, row_label
+from qbench.stats.spec import Detail
 from qbench.store.results import Cell
 
 # An underscore between letters or digits is never emphasis, so q4_k_m stays readable in the source.
@@ -41,7 +41,7 @@ def render_markdown(report: Report) -> str:
 def _model(model: ModelReport) -> list[str]:
     comparison = Comparison(model.cells)
     blocks = [f"## {escape(model.name)}", _block(model.conditions), _table(comparison.overview(), model.cells)]
-    for table in comparison.tables(Rank.FULL):
+    for table in comparison.tables(Detail.FULL):
         blocks += [f"### {escape(table.title)}", _table(table, model.cells)]
     blocks += [f"({number}) {escape(note)}" for number, note in enumerate(comparison.footnotes, 1)]
     return [*blocks, "### Protocol", _terms(model.protocol)] if model.protocol else blocks

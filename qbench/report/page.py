@@ -7,11 +7,11 @@ import jinja2
 from markupsafe import Markup
 
 from qbench.report import text
-from qbench.report.columns import Rank
 from qbench.report.document import GLOSSARY, Report
 from qbench.report.local_paths import shorten_paths
 from qbench.report.plots import front_plot, layer_plot
 from qbench.report.tables import Comparison
+from qbench.stats.spec import Detail
 
 _SENTENCES = ("summary", "notices", "commands")  # they may quote paths
 
@@ -42,7 +42,7 @@ def render_html(report: Report) -> str:
             {
                 "model": model,
                 "overview": comparison.overview(),
-                "tables": comparison.tables(Rank.FULL),
+                "tables": comparison.tables(Detail.FULL),
                 "plots": [front_plot(front) for front in model.fronts],
                 # The style sheet shows the one that suits the screen: scaling a wide plot down would shrink its text.
                 "layers": {"wide": layer_plot(model.cells, wide=True), "narrow": layer_plot(model.cells, wide=False)},

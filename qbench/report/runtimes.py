@@ -2,14 +2,14 @@
 
 from qbench.report import text
 from qbench.stats.metrics import RUNTIME_METRIC
-from qbench.store.results import DECODED, TORCH, Cell
+from qbench.store.results import DECODED, Cell
 
 # In nats. From here on the runtime adds about as much error as a 4-bit mix has of its own.
 LARGE_GAP = 0.05
 
 
 def outside_runtimes(cells: list[Cell]) -> list[str]:
-    return list(dict.fromkeys(cell.runtime for cell in cells if cell.runtime != TORCH))
+    return list(dict.fromkeys(cell.runtime for cell in cells if cell.other_runtime))
 
 
 def ran_on_reference(cell: Cell) -> bool:

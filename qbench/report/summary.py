@@ -17,6 +17,7 @@ from qbench.report.fronts import (
     verdict_on,
 )
 from qbench.report.tasks import find_tasks
+from qbench.stats.table import is_speedup
 from qbench.store.results import BASELINE, Cell
 
 _MOST_NAMED = 6  # of a list of groups, pairs or tasks; the rest are counted
@@ -81,7 +82,7 @@ def _front(front: Front) -> Finding:
     quality, against = front.quality, front.against
     order = "smallest" if against.kind == "size" else "fastest"
     label = quality.name if quality.kind == "kl" else quality.name.rpartition(" ")[2]
-    if against.key.endswith("_speedup") and front.measured[0].hosted:
+    if is_speedup(against.key) and front.measured[0].hosted:
         order = f"speed-ups over {front.measured[0].timed_against}, {order}"
     marks = {"failed": ", failed a gate", "inconclusive": ", a gate is undecided"}
     picks = [
@@ -216,11 +217,13 @@ def _speed(cells: list[Cell], measure: Measure) -> list[str]:
 
 
 def _tasks(cells: list[Cell]) -> list[str]:
-    """Each task's headline score, and any other score that shows a loss which the headline does not."""
-    found = []
+    """Each task's headline score, any other that shows a further loss, and all of a plug-in's."""
+    found: list[_Sides] = []
     for task in find_tasks(cells):
-        by_score = {score: _against_baseline(cells, task_measure(cells, task.name, score)) for score in task.scores}
-        if task.headline is not None:
+        by_score = {score: _against_baseline(cells, task_measure(task, score)) for score in task.scores}
+        if task.declared:
+            found += by_score.values()
+        elif task.headline is not None:
             found.append(by_score.pop(task.headline))
             known = {cell.id for cell in found[-1].worse}
             found += [sides for sides in by_score.values() if any(cell.id not in known for cell in sides.worse)]
@@ -235,11 +238,11 @@ def _task(sides: _Sides) -> str:
     measure = sides.measure
 
     def with_changes(cells: list[Cell]) -> str:
-        return text.listed(f"{cell.scheme} ({text.change(measure.change(cell).value or 0)})" for cell in cells)
+        return text.listed(f"{cell.scheme} ({measure.show_change(measure.change(cell).value or 0)})" for cell in cells)
 
     changes = [measure.change(cell) for cell in sides.close]
     loss = max((abs((c.low if measure.higher_is_better else c.high) or 0) for c in changes), default=0)
-    hidden = f", which could hide a loss of up to {text.score(loss)}" if loss else ""
+    hidden = f", which could hide a loss of up to {measure.show(loss)}" if loss else ""
     wordings = (
         (sides.worse, f"Worse than the baseline with {with_changes(sides.worse)}."),
         (sides.better, f"Better than the baseline with {with_changes(sides.better)}."),

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from qbench.report import text
-from qbench.report.columns import Column, Rank, column_groups
+from qbench.report.columns import Column, column_groups
 from qbench.report.tasks import find_tasks
+from qbench.stats.spec import Detail
 from qbench.store.results import Cell
 
 MISSING = "n/a"
@@ -54,15 +55,16 @@ class Comparison:
             replace(self._fill(column, column.decisive), title=column.overview_title or column.title)
             for group in self._groups
             for column in group.columns
-            if column.rank is Rank.OVERVIEW and column.key not in crowded_out
+            if column.detail is Detail.OVERVIEW and column.key not in crowded_out
         ]
         return Table("Overview", columns)
 
-    def tables(self, rank: Rank) -> list[Table]:
-        """A table for each subject. Below `Rank.FULL`, only the decisive columns keep their intervals."""
+    def tables(self, detail: Detail) -> list[Table]:
+        """A table for each subject. Below `Detail.FULL`, only the decisive columns keep their intervals."""
         tables = [
             Table(
-                group.title, [self._fill(c, c.decisive or rank is Rank.FULL) for c in group.columns if c.rank <= rank]
+                group.title,
+                [self._fill(c, c.decisive or detail is Detail.FULL) for c in group.columns if c.detail <= detail],
             )
             for group in self._groups
         ]

@@ -1,8 +1,11 @@
-"""Which of the stored metrics belong to which task."""
+"""Groups the stored metrics by the task, or the plug-in measurement, that gave them."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
+from qbench.report import text
 from qbench.store.results import Cell
+from qbench.store.samples import Declaration
 
 _DERIVED = (".delta", ".recovery")
 _LOWER_IS_BETTER = ("perplexity", "bits_per_byte", "brier", "loss")
@@ -11,13 +14,29 @@ _LOWER_IS_BETTER = ("perplexity", "bits_per_byte", "brier", "loss")
 @dataclass(frozen=True)
 class Task:
     name: str
-    keys: list[str]  # every stored metric of the task
-    scores: list[str]  # the scores that some cell has a value for, without the task's name
+    keys: list[str] = field(default_factory=list)  # every stored metric of the task
+    scores: list[str] = field(default_factory=list)  # those that some cell has a value for, without the task's name
+    declared: dict[str, Declaration] = field(default_factory=dict)  # by score, for a plug-in measurement
+    directions: dict[str, bool] = field(default_factory=dict)  # by score, whether higher is better
 
     @property
     def headline(self) -> str | None:
         """The score that stands for the task where there is room for only one."""
         return "acc" if "acc" in self.scores else next(iter(self.scores), None)
+
+    def heading(self, score: str) -> str:
+        return (score in self.declared and self.declared[score].heading) or score
+
+    def formats(self, score: str) -> tuple[Callable[[float], str], Callable[[float], str]]:
+        """How to write the score, and a change in it."""
+        if score not in self.declared:
+            return text.score, text.change
+        show = text.number_format(self.declared[score].number_format)
+        return show, lambda change: f"{'+' if change > 0 else '-'}{show(abs(change))}" if change else "0"
+
+    def higher_is_better(self, score: str) -> bool:
+        """As it was declared. Where no samples were stored, the score's name decides."""
+        return self.directions.get(score, score != "ter" and not any(word in score for word in _LOWER_IS_BETTER))
 
     def skip_reason(self, cell: Cell) -> str | None:
         stored = [cell.metrics[key] for key in self.keys if key in cell.metrics]
@@ -35,19 +54,12 @@ def find_tasks(cells: list[Cell]) -> list[Task]:
     tasks: dict[str, Task] = {}
     for key in keys:
         name = next((name for name in names if key.startswith(f"{name}.")), key.partition(".")[0])
-        task = tasks.setdefault(name, Task(name, [], []))
+        task, score = tasks.setdefault(name, Task(name)), key.removeprefix(f"{name}.")
         task.keys.append(key)
-        score = key.removeprefix(f"{name}.")
         if key in measured and score != "flips" and not score.endswith(_DERIVED):
             task.scores.append(score)
+        sampled = (cell.samples.tasks[name].scores for cell in cells if name in cell.samples.tasks)
+        if stored := next((scores[score] for scores in sampled if score in scores), None):
+            task.declared.update({score: stored.declared} if stored.declared else {})
+            task.directions.update({} if stored.higher_is_better is None else {score: stored.higher_is_better})
     return list(tasks.values())
-
-
-def higher_is_better(cells: list[Cell], task: str, score: str) -> bool:
-    """As lm-eval declared it; where no samples were stored, judged by the score's name."""
-    for cell in cells:
-        samples = cell.samples.tasks.get(task)
-        found = samples.scores.get(score) if samples else None
-        if found is not None and found.higher_is_better is not None:
-            return found.higher_is_better
-    return score != "ter" and not any(word in score for word in _LOWER_IS_BETTER)

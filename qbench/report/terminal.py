@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.text import Text
 
 from qbench.report import plans, text
-from qbench.report.columns import Rank
 from qbench.report.document import ModelReport, build_report
 from qbench.report.tables import Comparison, FilledColumn, Table, row_label
+from qbench.stats.spec import Detail
 from qbench.store.results import Results
 from qbench.store.samples import PlanRow
 
@@ -102,7 +102,7 @@ def _print_model(model: ModelReport, out: _Printer) -> None:
     comparison = Comparison(model.cells)
     names = out.pad(["", "scheme", *map(row_label, model.cells)])
     room = out.console.width - cell_len(names[0] + _GAP)
-    blocks = [block for table in comparison.tables(Rank.BRIEF) for block in _split(table, room, out)]
+    blocks = [block for table in comparison.tables(Detail.BRIEF) for block in _split(table, room, out)]
     for band in _fit(blocks, room, _GROUP_GAP) or [[]]:
         out.line()
         stacks = [out.pad([block.title, *block.lines]) for block in band]

@@ -2,7 +2,8 @@
 
 import math
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 # Controls, direction overrides, surrogates and line separators: each can hide or rearrange the text around it.
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
@@ -85,3 +86,11 @@ def byte_unit(nbytes: float) -> tuple[str, float]:
 def size(nbytes: float) -> str:
     unit, scale = byte_unit(nbytes)
     return f"{nbytes / scale:.{0 if scale == 1 else 2 if nbytes < 10 * scale else 1}f} {unit}"
+
+
+def number_format(name: str) -> Callable[[float], str]:
+    """The function for a `MetricSpec.number_format`. A later release's results may name one that is not here."""
+    formats: dict[str, Callable[[float], str]] = {"score": score, "percent": percent, "times": times, "size": size}
+    formats["size/s"] = lambda rate: f"{size(rate)}/s"
+    formats |= {f".{places}f": partial(decimals, places=places) for places in (1, 2, 4)}
+    return formats.get(name, significant)

@@ -70,11 +70,10 @@ def are_items(samples: WindowSamples) -> bool:
     return max(samples.positions) == 1
 
 
-def mean_kl(samples: WindowSamples) -> Metric:
-    """A window's KL is already a mean over its tokens. An item's is far more skewed."""
-    if are_items(samples):
-        return classifier_kl(samples.kl, samples.nll)
-    return positive_mean(samples.kl, samples.positions)
+def mean_kl(samples: WindowSamples, values: ArrayLike | None = None) -> Metric:
+    """The mean KL, or that of another divergence's `values`. An item's is far more skewed than a window's mean."""
+    values = samples.kl if values is None else values
+    return classifier_kl(values, samples.nll) if are_items(samples) else positive_mean(values, samples.positions)
 
 
 def classifier_kl(kl: ArrayLike, nll: ArrayLike) -> Metric:

@@ -1,44 +1,23 @@
 """A cell's metrics, derived from its samples and the baseline's."""
 
-import math
-from functools import partial
-from operator import mul
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qbench.stats import intervals, scores
 from qbench.stats.intervals import exact, transform
+from qbench.stats.spec import Exact, MetricSpec, Timed, WindowMean
+from qbench.stats.table import TABLE, WeightTotals, names_of
 from qbench.store.results import Metric
-from qbench.store.samples import (
-    KL_PERCENTILES,
-    LossSamples,
-    MemorySamples,
-    PlanRow,
-    SpeedSamples,
-    TaskSamples,
-    Timings,
-    WindowSamples,
-)
+from qbench.store.samples import LossSamples, MemorySamples, PlanRow, SpeedSamples, TaskSamples, Timings, WindowSamples
 from qbench.store.suite_schema import LLAMA_PERPLEXITY
 
-WEIGHT_METRICS = ("weight_bytes", "bits_per_weight", "coverage", "weight_mse", "weight_sqnr_db", "quantize_seconds")
-FIDELITY_METRICS = ("kl", "kl_p99", "top1_agreement", "perplexity", "perplexity_ratio")
-SPEED_METRICS = ("prefill_tps", "decode_tps", "ttft_ms", "prefill_speedup", "decode_speedup", "decode_bandwidth")
-# Those of a model that answers in one forward pass, which is stored as a single decode step.
-FORWARD_METRICS = {"items_per_second": "decode_tps", "latency_ms": "ttft_ms", "forward_speedup": "decode_speedup"}
-TIMED_METRICS = (*SPEED_METRICS, *FORWARD_METRICS)
-SPEEDUPS = ("prefill_speedup", "decode_speedup", "forward_speedup")
-COMPILE_METRIC = "compile_seconds"
-ENERGY_METRIC = "joules_per_token"
-READ_ONCE = (COMPILE_METRIC, ENERGY_METRIC)  # before the timing rounds, so they have no interval
-FILE_METRIC = "file_bytes"
-NO_FILE = "the cell is quantized in memory, and has no file"
-MEMORY_METRIC, MODEL_MEMORY_METRIC = "peak_memory_bytes", "model_memory_bytes"
-RESERVED_METRIC = "peak_reserved_bytes"
-MEMORY_METRICS = (MEMORY_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC)
-ON_CUDA = (RESERVED_METRIC, ENERGY_METRIC)
-RUNTIME_METRIC = "runtime_kl"
+WEIGHT_METRICS, FIDELITY_METRICS, MEMORY_METRICS = names_of("weights"), names_of("fidelity"), names_of("memory")
+SPEED_METRICS, FORWARD_METRICS = names_of("speed"), names_of("forward")
+COMPILE_METRIC, ENERGY_METRIC = "compile_seconds", "joules_per_token"
+FILE_METRIC, RUNTIME_METRIC = "file_bytes", "runtime_kl"
+MEMORY_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC = "peak_memory_bytes", "model_memory_bytes", "peak_reserved_bytes"
 
 _NO_BASELINE = Metric(value=None, reason="the baseline has no result on the same data to compare with")
 # The baseline beside itself: no sampling is involved.
@@ -49,46 +28,63 @@ def batch_suffix(batch: int, batches: list[int]) -> str:
     return "" if batch == batches[0] else f"@{batch}"
 
 
+def _read(specs: Iterable[MetricSpec], *samples: object) -> dict[str, Metric]:
+    """The exact metrics among `specs`."""
+    found = {spec.name: spec.samples.read(*samples) for spec in specs if isinstance(spec.samples, Exact)}
+    return {
+        name: Metric(value=None, reason=value) if isinstance(value, str) else exact(value)
+        for name, value in found.items()
+        if value is not None
+    }
+
+
 def weight_metrics(
-    plan: list[PlanRow], quantize_seconds: float | None, unknown: str | None = None
+    plan: list[PlanRow], quantize_seconds: float | None, unknown: str | None = None, file_bytes: int | None = None
 ) -> dict[str, Metric]:
     """`unknown` says why some packed rows have no error."""
     packed = [row for row in plan if row.format is not None]
-    total, nbytes = sum(row.numel for row in plan), sum(row.nbytes for row in plan)
-    packed_total = sum(row.numel for row in packed)
-    error = sum(row.squared_error or 0.0 for row in packed)
-    signal = sum(row.squared_weight or 0.0 for row in packed)
-    sqnr = 10 * math.log10(signal / error) if error > 0 and signal > 0 else None
-    metrics = {
-        "weight_bytes": exact(nbytes),
-        "bits_per_weight": exact(8 * nbytes / total),
-        "coverage": exact(packed_total / total),
-        "weight_mse": exact(error / packed_total if packed_total else 0.0),
-        "weight_sqnr_db": exact(sqnr, "the weights have no error" if packed else "nothing is packed"),
-        "quantize_seconds": exact(quantize_seconds, "the file came quantized"),
-    }
-    if any(row.squared_error is None for row in packed):
-        missing = Metric(value=None, reason=unknown or "the values of some packed weights could not be read")
-        metrics |= {"weight_mse": missing, "weight_sqnr_db": missing}
-    return metrics
+    unread = any(row.squared_error is None for row in packed)
+    totals = WeightTotals(
+        numel=sum(row.numel for row in plan),
+        nbytes=sum(row.nbytes for row in plan),
+        packed=sum(row.numel for row in packed),
+        squared_error=sum(row.squared_error or 0.0 for row in packed),
+        squared_weight=sum(row.squared_weight or 0.0 for row in packed),
+        unknown_error=(unknown or "the values of some packed weights could not be read") if unread else None,
+        seconds=quantize_seconds,
+        file_bytes=file_bytes,
+    )
+    return _read((*TABLE["weights"], *TABLE["file"]), totals)
 
 
 def fidelity_metric_names(protocol: str) -> list[str]:
-    return [*FIDELITY_METRICS, *(KL_PERCENTILES if protocol == LLAMA_PERPLEXITY else ())]
+    return [*FIDELITY_METRICS, *(names_of("percentiles") if protocol == LLAMA_PERPLEXITY else ())]
 
 
 def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> dict[str, Metric]:
-    ratio = _NO_BASELINE
-    if baseline is not None and baseline.fingerprint == windows.fingerprint:
-        ratio = transform(intervals.mean(np.subtract(windows.nll, baseline.nll), windows.positions), np.exp)
-    return {
-        "kl": intervals.mean_kl(windows),
-        "kl_p99": exact(windows.kl_p99),
-        "top1_agreement": _ONE if windows is baseline else intervals.clustered_share(windows.top1, windows.positions),
-        "perplexity": perplexity(windows),
-        "perplexity_ratio": ratio,
-        **{name: exact(value) for name, value in windows.kl_percentiles.items()},
-    }
+    metrics: dict[str, Metric] = {}
+    for spec in (*TABLE["fidelity"], *TABLE["percentiles"]):
+        how = spec.samples
+        metrics |= {spec.name: _mean(how, windows, baseline)} if isinstance(how, WindowMean) else _read([spec], windows)
+    return metrics
+
+
+def window_values(how: WindowMean, own: WindowSamples, baseline: WindowSamples | None) -> NDArray[np.float64] | None:
+    """The value that each window adds to the mean. None for a ratio that has no baseline on the same data."""
+    values = np.asarray(getattr(own, how.field), dtype=float)
+    if how.form != "ratio":
+        return values
+    return values - getattr(baseline, how.field) if baseline and baseline.fingerprint == own.fingerprint else None
+
+
+def _mean(how: WindowMean, own: WindowSamples, baseline: WindowSamples | None) -> Metric:
+    if (values := window_values(how, own, baseline)) is None:
+        return _NO_BASELINE
+    if how.form == "divergence":
+        return intervals.mean_kl(own, values)
+    if how.form == "share":
+        return _ONE if own is baseline else intervals.clustered_share(values, own.positions)
+    return transform(intervals.mean(values, own.positions), np.exp)
 
 
 def item_agreement(items: WindowSamples) -> Metric:
@@ -121,6 +117,8 @@ def task_metrics(name: str, task: TaskSamples, baseline: TaskSamples | None) -> 
             delta, recovery = scores.delta(score, other), scores.recovery(score, other)
         prefix = f"{name}.{metric}"
         metrics |= {prefix: scores.estimate(score), f"{prefix}.delta": delta, f"{prefix}.recovery": recovery}
+    if task.is_plug_in:
+        return metrics
     # Chosen on the baseline too: a graded metric can happen to be all 0 or 1 in one cell alone.
     right = scores.headline(task)
     if right is None or (right in others and not others[right].is_binary):
@@ -132,38 +130,34 @@ def task_metrics(name: str, task: TaskSamples, baseline: TaskSamples | None) -> 
     return metrics | {f"{name}.flips": flips}
 
 
-def log_rates(speed: SpeedSamples, timings: Timings, metric: str) -> NDArray[np.float64]:
-    """The logarithm of `ttft_ms`, `prefill_tps` or `decode_tps` in each round. Timing noise is multiplicative."""
-    if metric == "ttft_ms":
+def log_rates(speed: SpeedSamples, timings: Timings, stage: str) -> NDArray[np.float64]:
+    """The logarithm of each round's tokens a second, or milliseconds to the first token: timing noise multiplies."""
+    if stage == "first_token":
         return np.asarray(np.log(1000) + np.log(timings.first_token))
-    tokens, seconds = (speed.prompt, timings.prefill) if metric == "prefill_tps" else (speed.generate, timings.decode)
+    tokens, seconds = (speed.prompt, timings.prefill) if stage == "prefill" else (speed.generate, timings.decode)
     return np.asarray(np.log(speed.batch * tokens) - np.log(seconds))
 
 
 def speed_metrics(batches: list[SpeedSamples], is_baseline: bool) -> dict[str, Metric]:
-    sizes = [one.batch for one in batches]
-    return {
-        name + batch_suffix(speed.batch, sizes): metric
-        for speed in batches
-        for name, metric in _at_one_batch(speed, is_baseline).items()
-    }
+    metrics: dict[str, Metric] = {}
+    for speed in batches:
+        specs = TABLE["forward"] if speed.unit else (*TABLE["speed"], *TABLE["warm-up"])
+        timed = {one.name: _timed(one.samples, speed, is_baseline) for one in specs if isinstance(one.samples, Timed)}
+        suffix = batch_suffix(speed.batch, [one.batch for one in batches])
+        metrics |= {name + suffix: metric for name, metric in (timed | _read(specs, speed)).items() if metric}
+    return metrics
 
 
-def _at_one_batch(speed: SpeedSamples, is_baseline: bool) -> dict[str, Metric]:
-    metrics = {}
-    for name in ("prefill_tps", "decode_tps", "ttft_ms"):
-        mean = intervals.mean(log_rates(speed, speed.cell, name), confidence=confidence(speed))
-        metrics[name] = transform(mean, np.exp)
-    if speed.step_bytes is not None:
-        # One reading of the weights serves the whole batch.
-        metrics["decode_bandwidth"] = transform(metrics["decode_tps"], partial(mul, speed.step_bytes / speed.batch))
-    if speed.compile_seconds is not None:
-        metrics[COMPILE_METRIC] = exact(speed.compile_seconds)
-    if speed.joules_per_token is not None:
-        metrics[ENERGY_METRIC] = exact(speed.joules_per_token)
-    for stage in ("prefill", "decode"):
-        metrics[f"{stage}_speedup"] = _ONE if is_baseline else _speedup(speed, f"{stage}_tps")
-    return {name: metrics[stored] for name, stored in FORWARD_METRICS.items()} if speed.unit else metrics
+def _timed(how: Timed, speed: SpeedSamples, is_baseline: bool) -> Metric | None:
+    if how.form == "speedup":
+        return _ONE if is_baseline else _speedup(speed, how.stage)
+    rate = transform(intervals.mean(log_rates(speed, speed.cell, how.stage), confidence=confidence(speed)), np.exp)
+    if how.form == "rate":
+        return rate
+    if speed.step_bytes is None:
+        return None
+    bytes_per_token = speed.step_bytes / speed.batch  # one reading of the weights serves the whole batch
+    return transform(rate, lambda tokens: bytes_per_token * tokens)
 
 
 def confidence(speed: SpeedSamples) -> float:
@@ -171,20 +165,19 @@ def confidence(speed: SpeedSamples) -> float:
     return 1 - (1 - intervals.CONFIDENCE) / speed.looks
 
 
-def _speedup(speed: SpeedSamples, rate: str) -> Metric:
+def _speedup(speed: SpeedSamples, stage: str) -> Metric:
     if speed.baseline is None:
         return _NO_BASELINE
-    own, other = log_rates(speed, speed.cell, rate), log_rates(speed, speed.baseline, rate)
+    own, other = log_rates(speed, speed.cell, stage), log_rates(speed, speed.baseline, stage)
     if speed.alternated:
         return transform(intervals.mean(own - other, confidence=confidence(speed)), np.exp)
     return transform(intervals.unpaired_difference(own, other), np.exp)
 
 
 def memory_metrics(memory: MemorySamples) -> dict[str, Metric]:
-    above_idle = [peak - memory.idle_bytes if peak > memory.idle_bytes else None for peak in memory.peak_bytes]
     return {
-        name + batch_suffix(batch, memory.batch): exact(peak, "the peak is no higher than the idle worker's memory")
-        for name, peaks in zip(MEMORY_METRICS, (memory.peak_bytes, above_idle, memory.reserved_bytes), strict=True)
-        if peaks is not None
-        for batch, peak in zip(memory.batch, peaks, strict=True)
+        name + batch_suffix(batch, memory.batch): metric
+        for spec in TABLE["memory"]
+        for at, batch in enumerate(memory.batch)
+        for name, metric in _read([spec], memory, at).items()
     }

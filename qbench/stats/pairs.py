@@ -4,7 +4,9 @@ import numpy as np
 
 from qbench.stats import intervals, scores
 from qbench.stats.intervals import transform
-from qbench.stats.metrics import FORWARD_METRICS, SPEEDUPS, log_rates
+from qbench.stats.metrics import log_rates
+from qbench.stats.spec import Timed
+from qbench.stats.table import SPECS
 from qbench.store.results import Cell, Metric
 from qbench.store.samples import SpeedSamples, WindowSamples
 
@@ -24,15 +26,15 @@ def difference(cell: Cell, other: Cell, metric: str) -> Metric:
         return Metric(value=None, reason="the two were measured under different versions of qbench's rules")
     if metric == "kl":
         return _kl_difference(cell.samples.fidelity, other.samples.fidelity, level)
-    if metric in SPEEDUPS and cell.samples.speed and other.samples.speed:
-        rate = FORWARD_METRICS.get(metric, metric).replace("speedup", "tps")
+    how = SPECS[metric].samples if metric in SPECS else None
+    if isinstance(how, Timed) and how.form == "speedup" and cell.samples.speed and other.samples.speed:
         if cell.runtime != other.runtime:
             return Metric(value=None, reason="each speed-up is over its own runtime's float model")
         if other.scheme == "baseline":
             return transform(cell.metrics[metric], lambda speedup: speedup - 1)
         if cell.scheme == "baseline":
             return transform(other.metrics[metric], lambda speedup: 1 - speedup)
-        return _speedup_difference(cell.samples.speed[0], other.samples.speed[0], rate, level)
+        return _speedup_difference(cell.samples.speed[0], other.samples.speed[0], how.stage, level)
     for name, task in cell.samples.tasks.items():
         key, twin = metric.removeprefix(f"{name}."), other.samples.tasks.get(name)
         if key != metric and key in task.scores and twin is not None and twin.fingerprint == task.fingerprint:
@@ -55,16 +57,16 @@ def _kl_difference(own: WindowSamples | None, other: WindowSamples | None, level
     return transform(ratio, lambda factor: level * (factor - 1))
 
 
-def _speedup_difference(own: SpeedSamples, other: SpeedSamples, rate: str, level: float) -> Metric:
+def _speedup_difference(own: SpeedSamples, other: SpeedSamples, stage: str, level: float) -> Metric:
     if own.loop != other.loop:
         return Metric(value=None, reason="the two were timed in different loops")
     if own.machine != other.machine or own.baseline is None or other.baseline is None:
         return _INCOMPARABLE
     if not (own.alternated and other.alternated):
-        change = intervals.unpaired_difference(log_rates(own, own.cell, rate), log_rates(other, other.cell, rate))
+        change = intervals.unpaired_difference(log_rates(own, own.cell, stage), log_rates(other, other.cell, stage))
     else:
         change = intervals.unpaired_difference(
-            log_rates(own, own.cell, rate) - log_rates(own, own.baseline, rate),
-            log_rates(other, other.cell, rate) - log_rates(other, other.baseline, rate),
+            log_rates(own, own.cell, stage) - log_rates(own, own.baseline, stage),
+            log_rates(other, other.cell, stage) - log_rates(other, other.baseline, stage),
         )
     return transform(change, lambda log_ratio: level * np.expm1(log_ratio))

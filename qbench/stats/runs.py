@@ -5,12 +5,11 @@ from numpy.typing import NDArray
 
 from qbench.stats import intervals
 from qbench.stats.intervals import transform
-from qbench.stats.metrics import RUNTIME_METRIC
 from qbench.stats.series import Series
 from qbench.store.results import Metric
 
 
-def change(metric: str, value: float, now: Series, earlier_value: float, earlier: Series, *, relative: bool) -> Metric:
+def change(value: float, now: Series, earlier_value: float, earlier: Series, *, relative: bool) -> Metric:
     """value - earlier_value, with an interval from the two series, which must have the same basis.
 
     With `relative`, the interval is for the change as a share of `earlier_value`, times that value.
@@ -36,10 +35,14 @@ def change(metric: str, value: float, now: Series, earlier_value: float, earlier
     if now.outcomes is not None and earlier.outcomes is not None:
         return _change_in_outcomes(step, now, earlier)
     changes = step + now.residuals - earlier.residuals
-    scales = metric in ("kl", RUNTIME_METRIC) or (relative and metric == "perplexity")
+    scales = now.form == "divergence" or (relative and now.form == "exp")
     if scales and value > 0 and earlier_value > 0:
         # A hard window raises both by about the same factor, so their ratio is far steadier than their difference.
-        ratio_of = intervals.classifier_kl_ratio if now.unit == "items" and metric == "kl" else intervals.ratio_of_means
+        ratio_of = (
+            intervals.classifier_kl_ratio
+            if now.unit == "items" and now.form == "divergence"
+            else intervals.ratio_of_means
+        )
         ratio = ratio_of(value + now.residuals, earlier_value + earlier.residuals)
         scaled = transform(ratio, lambda factor: earlier_value * (factor - 1))
         return scaled if relative else intervals.envelope(scaled, _skewed_mean(changes))

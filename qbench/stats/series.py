@@ -7,15 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qbench.stats import intervals, metrics, scores
+from qbench.stats.spec import MetricSpec, Timed, WindowMean
+from qbench.stats.table import measurement_of, spec_of
 from qbench.store.results import Cell
-from qbench.store.samples import KL_PERCENTILES, Samples, SpeedSamples, TaskSamples, WindowSamples
-
-_LOWER_IS_BETTER = {
-    *("weight_bytes", metrics.FILE_METRIC, "bits_per_weight", "weight_mse", "quantize_seconds"),
-    *("kl", "kl_p99", *KL_PERCENTILES, "perplexity", "perplexity_ratio", metrics.RUNTIME_METRIC),
-    *("ttft_ms", "latency_ms", *metrics.MEMORY_METRICS, *metrics.READ_ONCE),
-}
-_HIGHER_IS_BETTER = {"coverage", "weight_sqnr_db", "top1_agreement", *metrics.TIMED_METRICS} - _LOWER_IS_BETTER
+from qbench.store.samples import Samples, SpeedSamples, TaskSamples, WindowSamples
 
 
 @dataclass(frozen=True)
@@ -30,14 +25,14 @@ class Series:
     step: float = 1.0
     anchor: list[float] | None = None
     confidence: float = intervals.CONFIDENCE
-    weights: list[int] | None = None  # of the windows, which the residuals already reflect
+    weights: list[int] | list[float] | None = None  # of the windows, which the residuals already reflect
     setting: str | None = None  # the key that gives more of them, where it is not the usual one for the unit
+    form: str = ""  # of a `WindowMean`
 
 
 def higher_is_better(cell: Cell, metric: str) -> bool | None:
-    name = metric.partition("@")[0]
-    if name in _LOWER_IS_BETTER | _HIGHER_IS_BETTER:
-        return name in _HIGHER_IS_BETTER
+    if spec := spec_of(metric):
+        return spec.better == "higher"
     found = _split_task_metric(cell, metric)
     if found is None:
         return None
@@ -50,34 +45,31 @@ def series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None) 
     found = _series(cell, baseline, metric, machine)
     if found is None or cell.generates or found.unit not in ("windows", "items"):
         return found
-    if metric == "top1_agreement" and cell.samples.fidelity:
-        found = replace(found, outcomes=cell.samples.fidelity.top1)
-    return replace(found, unit="items", setting="data.limit")
+    return replace(found, unit="items", setting=found.setting or "data.limit")
 
 
 def _series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None) -> Series | None:
-    value, (name, _, batch) = cell.value(metric), metric.partition("@")
+    value, batch, own = cell.value(metric), metric.partition("@")[2], cell.samples
     if value is None:
         return None
     floats = Samples() if baseline is None else baseline.samples
-    if metric in (*metrics.WEIGHT_METRICS, metrics.FILE_METRIC):
-        return Series() if metric != "quantize_seconds" else Series(machine) if machine else None
-    if metric in metrics.FIDELITY_METRICS or metric in KL_PERCENTILES:
-        return _fidelity(cell.samples.fidelity, floats.fidelity, metric, value)
-    if metric == metrics.RUNTIME_METRIC:
-        return _fidelity(cell.samples.runtime, None, "kl", value)
-    if name in metrics.MEMORY_METRICS:
-        memory, shape = cell.samples.memory, cell.protocol.get("speed", {})
-        if memory is None:
+    if (spec := spec_of(metric)) is None:
+        if (found := _split_task_metric(cell, metric)) is None:
             return None
-        return Series((memory.machine, batch or str(memory.batch[0]), shape.get("prompt"), shape.get("generate")))
-    if name in (*metrics.TIMED_METRICS, *metrics.READ_ONCE):
-        speed = next((one for one in cell.samples.speed if not batch or str(one.batch) == batch), None)
-        return None if speed is None else _speed(speed, metrics.FORWARD_METRICS.get(name, name), value)
-    if found := _split_task_metric(cell, metric):
         task, score, form = found
-        return _task(cell.samples.tasks[task], floats.tasks.get(task), score, form, value)
-    return None
+        return _as_declared(_task(own.tasks[task], floats.tasks.get(task), score, form, value), own.tasks[task], score)
+    match measurement_of(metric):
+        case "weights" | "file":
+            return Series() if spec.unit != "s" else Series(machine) if machine else None
+        case "fidelity" | "percentiles":
+            return _windows(spec, own.fidelity, floats.fidelity, value, of_items=not cell.generates)
+        case "runtime":
+            return _windows(spec, own.runtime, None, value, of_items=False)
+        case "memory":
+            shape = map(cell.protocol.get("speed", {}).get, ("prompt", "generate"))
+            return Series((own.memory.machine, batch or str(own.memory.batch[0]), *shape)) if own.memory else None
+    speed = next((one for one in own.speed if not batch or str(one.batch) == batch), None)
+    return _rounds(spec, speed, value) if speed else None
 
 
 def _split_task_metric(cell: Cell, metric: str) -> tuple[str, str, str] | None:
@@ -96,34 +88,38 @@ def _residuals(values: ArrayLike, weights: ArrayLike | None = None) -> NDArray[n
     return intervals.linearize(values, weights)[1]
 
 
-def _fidelity(own: WindowSamples | None, baseline: WindowSamples | None, metric: str, value: float) -> Series | None:
+def _windows(
+    spec: MetricSpec, own: WindowSamples | None, baseline: WindowSamples | None, value: float, *, of_items: bool
+) -> Series | None:
     if own is None:
         return None
-    if metric == "kl_p99" or metric in KL_PERCENTILES:
+    if not isinstance(how := spec.samples, WindowMean):
         return Series(own.fingerprint)
-    if metric in ("kl", "top1_agreement"):
-        residuals = _residuals(own.kl if metric == "kl" else own.top1, own.positions)
-        return Series(own.fingerprint, "windows", residuals, weights=own.positions)
-    nll = np.asarray(own.nll)
-    if metric == "perplexity_ratio":
-        if baseline is None or baseline.fingerprint != own.fingerprint:
-            return None
-        nll = nll - baseline.nll
-    return Series(own.fingerprint, "windows", value * _residuals(nll, own.positions), weights=own.positions)
+    if (values := metrics.window_values(how, own, baseline)) is None:
+        return None
+    residuals = _residuals(values, own.positions) * (value if how.form in ("exp", "ratio") else 1.0)
+    outcomes = values.tolist() if of_items and how.form == "share" else None
+    return Series(own.fingerprint, "windows", residuals, outcomes, weights=own.positions, form=how.form)
 
 
-def _speed(speed: SpeedSamples, name: str, value: float) -> Series:
+def _rounds(spec: MetricSpec, speed: SpeedSamples, value: float) -> Series:
     shape = (speed.batch, speed.prompt, speed.generate, speed.loop)
-    if name in metrics.READ_ONCE:
-        return Series((*shape, speed.machine))
-    rate = name.replace("speedup", "tps").replace("bandwidth", "tps")
-    logs = _residuals(metrics.log_rates(speed, speed.cell, rate))
-    if not name.endswith("speedup"):
-        return Series((*shape, speed.machine), "rounds", value * logs, confidence=metrics.confidence(speed))
-    if speed.baseline is None:
-        return Series(shape)
-    logs = logs - _residuals(metrics.log_rates(speed, speed.baseline, rate))
-    return Series(shape, "rounds", value * logs, confidence=metrics.confidence(speed))
+    basis = shape if spec.is_speedup else (*shape, speed.machine)
+    if not isinstance(spec.samples, Timed) or (spec.is_speedup and speed.baseline is None):
+        return Series(basis)
+    logs = _residuals(metrics.log_rates(speed, speed.cell, spec.samples.stage))
+    if spec.is_speedup and speed.baseline:
+        logs = logs - _residuals(metrics.log_rates(speed, speed.baseline, spec.samples.stage))
+    return Series(basis, "rounds", value * logs, confidence=metrics.confidence(speed))
+
+
+def _as_declared(found: Series | None, task: TaskSamples, name: str) -> Series | None:
+    """A plug-in's series, in the unit that it declared. No key of a suite is known to give it more samples."""
+    score = task.scores[name]
+    if found is None or not found.unit or score.declared is None:
+        return found
+    unit = f"{score.declared.per}s"
+    return replace(found, unit=unit, weights=score.weights, setting=f"the measurement's number of {unit}")
 
 
 def _task(own: TaskSamples, baseline: TaskSamples | None, name: str, form: str, value: float) -> Series | None:

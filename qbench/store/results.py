@@ -132,6 +132,11 @@ class Cell(Record):
         return str(self.protocol.get("scheme", {}).get("runtime") or own)
 
     @property
+    def other_runtime(self) -> str | None:
+        """The name of its runtime, unless that is the default one."""
+        return None if self.runtime == TORCH else self.runtime
+
+    @property
     def hosted(self) -> bool:
         """Whether it ran in another runtime than its baseline."""
         return self.protocol.get("scheme", {}).get("runtime") not in (None, "", TORCH)

@@ -83,6 +83,15 @@ class LossSamples(Record):
         return self
 
 
+class Declaration(Record):
+    """How a plug-in measurement declared a metric, so that it can be shown where the plug-in is not installed."""
+
+    per: str  # what each of the score's items is: "window" or "item". With "single" there are none
+    heading: str = ""
+    number_format: str = "significant"
+    unit: str = ""
+
+
 class TaskScore(Record):
     """One metric of one task.
 
@@ -95,6 +104,7 @@ class TaskScore(Record):
     link: Literal["identity", "exp"] | None = None
     items: list[float] = []
     weights: list[float] | None = None
+    declared: Declaration | None = None  # where it is a plug-in measurement's
 
     @model_validator(mode="after")
     def _aligned(self) -> Self:
@@ -107,10 +117,14 @@ class TaskScore(Record):
 
 
 class TaskSamples(Record):
-    """One task, or one group of tasks. The fingerprint covers its prompts and answers, in order."""
+    """One task, group of tasks or plug-in measurement. The fingerprint covers its prompts and answers, in order."""
 
     fingerprint: str
     scores: dict[str, TaskScore]
+
+    @property
+    def is_plug_in(self) -> bool:
+        return any(score.declared for score in self.scores.values())
 
 
 class Timings(Record):

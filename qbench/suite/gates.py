@@ -8,23 +8,20 @@ from qbench.artifacts.models import ModelRef
 from qbench.data.task_index import TaskEntry
 from qbench.gates.targets import applies, matches
 from qbench.stats import metrics
+from qbench.stats.table import measurement_of
 from qbench.store.results import BASELINE
-from qbench.store.samples import KL_PERCENTILES
 from qbench.store.suite_schema import LLAMA_PERPLEXITY, Document, Gate
 from qbench.suite.workloads import quality_metrics, sections_for
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
-from qbench_quantizers.planning.scheme import ONNX_RUNTIME
 
 _NEVER_RIGHT_OR_WRONG = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "bleu", "chrf", "ter"}
+# What a suite lacks that does not measure a built-in metric, by the metric's measurement.
 _NEEDS_SECTION = {
-    **dict.fromkeys(metrics.FIDELITY_METRICS, "Add a [fidelity] section."),
-    **dict.fromkeys(KL_PERCENTILES, f'Add a [fidelity] section with protocol = "{LLAMA_PERPLEXITY}".'),
-    **dict.fromkeys(
-        (*metrics.SPEED_METRICS, *metrics.MEMORY_METRICS, metrics.ENERGY_METRIC),
-        "Add a [speed] section with that batch size.",
-    ),
-    metrics.COMPILE_METRIC: "Add a [speed] section with that batch size and `compile = true`.",
+    "fidelity": "Add a [fidelity] section.",
+    "percentiles": f'Add a [fidelity] section with protocol = "{LLAMA_PERPLEXITY}".',
+    **dict.fromkeys(("speed", "warm-up", "memory"), "Add a [speed] section with that batch size."),
 }
+_NEEDS_COMPILE = "Add a [speed] section with that batch size and `compile = true`."
 
 
 class Target(NamedTuple):
@@ -35,6 +32,8 @@ class Target(NamedTuple):
     runtime: str | None = None
     ref: ModelRef | None = None  # where the model has a workload
     in_memory: bool = False  # it is quantized as it loads, and has no file
+    runtime_check: bool = False  # its runtime is compared with the exact decode of its file
+    plug_in_metrics: tuple[str, ...] = ()  # the full names of those that its plug-in measurements give
 
 
 def check_gate(gate: Gate, document: Document, cells: list[Target], tasks: list[TaskEntry]) -> Gate:
@@ -47,9 +46,9 @@ def check_gate(gate: Gate, document: Document, cells: list[Target], tasks: list[
     if not gated:
         raise QbenchError("none of its schemes is for any of its models. Change `models` or `schemes`.")
     if gate.metric.lower() == metrics.RUNTIME_METRIC:
-        if any(cell.runtime == ONNX_RUNTIME for cell in gated):
+        if unchecked := next((cell.runtime for cell in gated if cell.runtime and not cell.runtime_check), None):
             raise QbenchError(
-                f"metric: {ONNX_RUNTIME} has no {metrics.RUNTIME_METRIC}. Gate kl, which includes its error."
+                f"metric: {unchecked} has no {metrics.RUNTIME_METRIC}. Gate kl, which includes its error."
             )
         if inside := next((cell for cell in gated if cell.runtime is None), None):
             raise QbenchError(
@@ -62,14 +61,16 @@ def check_gate(gate: Gate, document: Document, cells: list[Target], tasks: list[
             f'metric: "{fileless[0].scheme}" is quantized in memory, so it has no {metrics.FILE_METRIC}. Gate '
             "weight_bytes, or name in `schemes` those with a `file`, a `checkpoint` or a `runtime`."
         )
-    for ref in dict.fromkeys(cell.ref for cell in gated):
+    for ref, more in dict.fromkeys((cell.ref, cell.plug_in_metrics) for cell in gated):
         own = document if ref is None else sections_for(document, ref)
-        gate = _check_metric(gate, own, tasks if own.tasks else [], ref)
+        gate = _check_metric(gate, own, tasks if own.tasks else [], ref, more)
     return gate
 
 
-def _check_metric(gate: Gate, document: Document, tasks: list[TaskEntry], ref: ModelRef | None) -> Gate:
-    measured = _measured_metrics(document, tasks, ref)
+def _check_metric(
+    gate: Gate, document: Document, tasks: list[TaskEntry], ref: ModelRef | None, more: Iterable[str]
+) -> Gate:
+    measured = [*_measured_metrics(document, tasks, ref), *more]
     undeclared = any(task.metrics is None and gate.metric.startswith(f"{task.name}.") for task in tasks)
     # A group takes its filters from its members.
     grouped = any(task.kind == "GROUP" and gate.metric.startswith(f"{task.name}.") for task in tasks)
@@ -86,10 +87,10 @@ def _check_metric(gate: Gate, document: Document, tasks: list[TaskEntry], ref: M
             f'metric: the suite does not measure "{gate.metric}" for "{ref.name}".{hint} '
             f"{remedy} A gate's `models` can leave it out."
         )
-    remedy = _NEEDS_SECTION.get(name, remedy)
+    if section := _NEEDS_SECTION.get(measurement_of(name) or ""):
+        remedy, hint = _NEEDS_COMPILE if name == metrics.COMPILE_METRIC else section, ""
     if document.speed is not None and batch == str(document.speed.batch[0]) and name in measured:
         remedy = f'The first batch size has no suffix: write "{name}".'
-    hint = "" if name in _NEEDS_SECTION else hint
     raise QbenchError(f'metric: the suite does not measure "{gate.metric}".{hint} {remedy}')
 
 

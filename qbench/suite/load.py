@@ -163,6 +163,7 @@ def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code:
                 cell.host,
                 cell.model if cell.model.workload else None,
                 in_memory=cell.scheme is not None and not (cell.host or cell.scheme.file or cell.checkpoint),
+                runtime_check=cell.host not in (None, ONNX_RUNTIME),
             )
             for cell in cells
         ]

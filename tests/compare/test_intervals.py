@@ -139,8 +139,8 @@ def test_the_change_in_kl_between_runs_covers(factor, relative):
     for _ in range(2000):
         before = random.lognormal(0, 0.6, DEFAULT_WINDOWS)
         after = factor * before * random.lognormal(-(0.05**2) / 2, 0.05, DEFAULT_WINDOWS)
-        now, earlier = (Series("", "windows", kls - kls.mean()) for kls in (after, before))
-        change = runs.change("kl", after.mean(), now, before.mean(), earlier, relative=relative)
+        now, earlier = (Series("", "windows", kls - kls.mean(), form="divergence") for kls in (after, before))
+        change = runs.change(after.mean(), now, before.mean(), earlier, relative=relative)
         hits.append(change.low <= (factor - 1) * (before.mean() if relative else np.exp(0.18)) <= change.high)
     assert np.mean(hits) >= 0.93
 

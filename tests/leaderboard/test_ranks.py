@@ -11,6 +11,7 @@ from scipy import stats
 from leaderboard_files import build, minimal_cell, minimal_results
 from qbench.leaderboard import ranks
 from qbench.report.fronts import KL, task_measure
+from qbench.report.tasks import find_tasks
 from qbench.stats import metrics
 from qbench.stats.pairs import difference
 from qbench.store.results import Cell
@@ -149,7 +150,7 @@ def test_right_or_wrong_scores_tie_exactly_when_the_reports_say_so(outcomes):
     cells = [with_answers("a", first), with_answers("b", second)]
     change = difference(*cells, "t.acc")
     tied = change.low <= 0 <= change.high
-    assert [place for _, place in ranks.rank(cells, task_measure(cells, "t", "acc"))] == [1, 1 if tied else 2]
+    assert [place for _, place in ranks.rank(cells, task_measure(*find_tasks(cells), "acc"))] == [1, 1 if tied else 2]
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
