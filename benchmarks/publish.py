@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 
 from qbench.leaderboard.site import write_leaderboard
-from qbench.report import page, text
-from qbench.report.fronts import KL, SIZE, find_front
+from qbench.report import text
+from qbench.report.content.fronts import KL, SIZE, find_front
 from qbench.report.local_paths import without_local_paths
 from qbench.report.plots import front_plot
+from qbench.report.views import page
 from qbench.store.results import BASELINE, Cell, Results, load_results, save_results
 
 ROOT = Path(__file__).parents[1]

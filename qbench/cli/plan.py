@@ -10,8 +10,8 @@ from qbench.cli.workloads import as_listed, find_model, folder_of, setup_for, wi
 from qbench.data.hub import is_offline
 from qbench.data.sources import DataRoots
 from qbench.execute.workloads import INSPECTOR
-from qbench.report.terminal import print_plan
 from qbench.report.text import visible
+from qbench.report.views.terminal import print_plan
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
 from qbench.suite.load import at

@@ -12,8 +12,8 @@ from qbench.execute.forecast import Forecast
 from qbench.execute.jobs import WEIGHTS, Job
 from qbench.execute.listener import Listener
 from qbench.report import text
+from qbench.report.content.runtimes import large_gap
 from qbench.report.gates import STATUS_STYLES
-from qbench.report.runtimes import large_gap
 from qbench.store.results import Cell
 
 

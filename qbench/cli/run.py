@@ -11,8 +11,8 @@ from qbench.cli.progress import Progress, duration, make_console
 from qbench.execute.engine import Options, Run
 from qbench.report.files import PAGE
 from qbench.report.gates import print_gates, remove_junit, unconfirmed, write_junit
-from qbench.report.terminal import print_comparison
 from qbench.report.text import counted, visible
+from qbench.report.views.terminal import print_comparison
 from qbench.store.files import check_writable
 from qbench.store.results import Cell
 from qbench.suite.messages import at

@@ -8,8 +8,8 @@ from qbench.cli.run import print_tally
 from qbench.gates.stored import judge_stored
 from qbench.report.files import check_replaceable, write_reports
 from qbench.report.gates import print_gates
-from qbench.report.terminal import print_comparison
 from qbench.report.text import visible
+from qbench.report.views.terminal import print_comparison
 from qbench.store.results import UnfinishedError, check_file, load_results, results_file
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from qbench.data.task_index import TaskEntry
 from qbench.execute import workloads
 from qbench.execute.jobs import AGREEMENT, FIDELITY, MEMORY, SPEED, WEIGHTS, task_step
-from qbench.report.runtimes import runtime_notices
+from qbench.report.content.runtimes import runtime_notices
 from qbench.stats import metrics
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import Cell, Metric

@@ -8,7 +8,7 @@ from qbench.explain import tables
 from qbench.explain.findings import Explanation
 from qbench.report import text
 from qbench.report.heat import Spot, heat_map
-from qbench.report.page import render
+from qbench.report.views.page import render
 from qbench_quantizers.common.atomic import write_text
 
 PAGE, DATA = "explain.html", "explain.json"

@@ -11,9 +11,9 @@ from qbench.leaderboard.ranks import rank, too_uncertain
 from qbench.leaderboard.reading import Source, read_sources
 from qbench.leaderboard.rows import UNTRAINED, Row, Standing, merge
 from qbench.report import text
-from qbench.report.fronts import KL, SIZE, SPEED_KEYS, WEIGHT_ERROR, Measure, built_in, task_measure
-from qbench.report.runtimes import LARGE_GAP
-from qbench.report.tasks import find_tasks
+from qbench.report.content.fronts import KL, SIZE, SPEED_KEYS, WEIGHT_ERROR, Measure, built_in, task_measure
+from qbench.report.content.runtimes import LARGE_GAP
+from qbench.report.content.tasks import find_tasks
 from qbench.store.results import Cell
 from qbench_kernels.errors import QbenchError
 

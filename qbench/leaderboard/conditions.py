@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 
 from qbench.leaderboard.rows import Row
-from qbench.report.fronts import Measure
+from qbench.report.content.fronts import Measure
 from qbench.stats.table import is_speedup
 from qbench.store.results import RANDOM
 

@@ -12,9 +12,10 @@ from qbench.leaderboard.ranks import is_exact
 from qbench.leaderboard.reading import KIND
 from qbench.leaderboard.reproduce import Recipes
 from qbench.leaderboard.rows import Row, Standing
-from qbench.report import markdown, text
-from qbench.report.fronts import Measure
-from qbench.report.spreadsheet import inert
+from qbench.report import text
+from qbench.report.content.fronts import Measure
+from qbench.report.views import markdown
+from qbench.report.views.spreadsheet import inert
 from qbench.stats.metrics import FILE_METRIC, MODEL_MEMORY_METRIC
 from qbench.stats.table import is_speedup
 from qbench.store.results import RANDOM, Metric

@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from qbench.report.fronts import Measure
+from qbench.report.content.fronts import Measure
 from qbench.stats import intervals
 from qbench.stats.pairs import difference
 from qbench.stats.scores import NOT_A_MEAN

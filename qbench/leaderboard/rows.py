@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from qbench.leaderboard.reading import Source
 from qbench.report import text
-from qbench.report.runtimes import large_gap, ran_decoded, ran_on_reference
+from qbench.report.content.runtimes import large_gap, ran_decoded, ran_on_reference
 from qbench.store.results import Cell, Results
 
 SECTIONS = ("fidelity", "tasks", "speed")

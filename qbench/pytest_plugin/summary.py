@@ -9,8 +9,8 @@ from qbench.pytest_plugin.driver import Driver
 from qbench.pytest_plugin.options import with_pytest_flags
 from qbench.report.files import PAGE
 from qbench.report.gates import explain_cell
-from qbench.report.terminal import print_comparison
 from qbench.report.text import listed, visible
+from qbench.report.views.terminal import print_comparison
 
 
 def write_summary(terminal: pytest.TerminalReporter, driver: Driver) -> None:

@@ -6,8 +6,8 @@ from typing import NoReturn
 import pytest
 
 from qbench.pytest_plugin.options import with_pytest_flags
+from qbench.report.content.runtimes import runtime_notices
 from qbench.report.gates import explain_cell, unconfirmed
-from qbench.report.runtimes import runtime_notices
 from qbench.report.text import visible
 from qbench.store.results import Cell
 

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from pathlib import Path
 
-from qbench.report.document import build_report
+from qbench.report.content.document import build_report
 from qbench.report.local_paths import without_local_paths
-from qbench.report.markdown import render_markdown
-from qbench.report.page import render_html
-from qbench.report.spreadsheet import render_csv
+from qbench.report.views.markdown import render_markdown
+from qbench.report.views.page import render_html
+from qbench.report.views.spreadsheet import render_csv
 from qbench.store.outputs import previous
 from qbench.store.results import FILE_NAME, Results
 from qbench_kernels.errors import QbenchError

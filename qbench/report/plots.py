@@ -9,9 +9,10 @@ from itertools import pairwise
 
 from rich.cells import cell_len
 
-from qbench.report import labels, plans, text
+from qbench.report import labels, text
 from qbench.report.axes import linear_axis, log_axis
-from qbench.report.fronts import Front, Measure
+from qbench.report.content import plans
+from qbench.report.content.fronts import Front, Measure
 from qbench.report.labels import LINE_HEIGHT, Box, Label, Point
 from qbench.store.results import Cell
 

@@ -5,12 +5,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from qbench.report import plans, text
-from qbench.report.fronts import KL, SIZE, find_front
+from qbench.report import text
+from qbench.report.content import plans
+from qbench.report.content.fronts import KL, SIZE, find_front
 from qbench.report.heat import Spot, heat_map
 from qbench.report.listing import Listing
-from qbench.report.page import render
 from qbench.report.plots import Plot, front_plot
+from qbench.report.views.page import render
 from qbench.search.choosing import Outcome
 from qbench.search.recipe import SEARCHED
 from qbench.search.survey import Lengths

@@ -10,8 +10,8 @@ from scipy import stats
 
 from leaderboard_files import build, minimal_cell, minimal_results
 from qbench.leaderboard import ranks
-from qbench.report.fronts import KL, task_measure
-from qbench.report.tasks import find_tasks
+from qbench.report.content.fronts import KL, task_measure
+from qbench.report.content.tasks import find_tasks
 from qbench.stats import metrics
 from qbench.stats.pairs import difference
 from qbench.store.results import Cell

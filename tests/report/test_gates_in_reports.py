@@ -1,6 +1,6 @@
 from qbench.gates.judge import judge_cell
-from qbench.report.document import build_report
-from qbench.report.markdown import render_markdown
+from qbench.report.content.document import build_report
+from qbench.report.views.markdown import render_markdown
 from qbench.store.suite_schema import Gate
 from sample_results import RECIPES, Recipe, results_of, sample_cells
 

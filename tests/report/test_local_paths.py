@@ -8,7 +8,7 @@ import pytest
 
 from leaderboard_files import build, minimal_cell, minimal_results
 from qbench.report.local_paths import shorten_paths
-from qbench.report.page import render
+from qbench.report.views.page import render
 from qbench.store.results import load_results
 from qbench_quantizers.gguf.conversion.convert import convert
 from suite_files import FIDELITY, SPEED, stored_cells, write_suite

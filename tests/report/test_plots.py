@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qbench.report.document import build_report
-from qbench.report.fronts import find_fronts
-from qbench.report.page import render_html
-from qbench.report.plans import error_by_layer
+from qbench.report.content.document import build_report
+from qbench.report.content.fronts import find_fronts
+from qbench.report.content.plans import error_by_layer
 from qbench.report.plots import front_plot, layer_plot
+from qbench.report.views.page import render_html
 from qbench.store.results import Cell, Metric
 from qbench.store.samples import PlanRow
 from sample_results import RECIPES, Shape, awkward_results, crowded_results, sample_cells, troubled_results

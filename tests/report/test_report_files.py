@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from qbench.report import text
-from qbench.report.document import build_report
+from qbench.report.content.document import build_report
 from qbench.report.files import write_reports
-from qbench.report.markdown import escape, render_markdown
-from qbench.report.page import render_html
-from qbench.report.spreadsheet import render_csv
+from qbench.report.views.markdown import escape, render_markdown
+from qbench.report.views.page import render_html
+from qbench.report.views.spreadsheet import render_csv
 from qbench.store.results import Cell, Metric, Results, load_results, save_results
 from sample_results import AWKWARD_NAMES, RECIPES, REMEDY, awkward_results, results_of, sample_cells, troubled_results
 
@@ -83,7 +83,7 @@ def test_reports_from_the_stored_file_are_the_same_and_need_no_torch(tmp_path):
     results = troubled_results()
     save_results(results, tmp_path)
     script = (
-        "import sys, pathlib, qbench.report.terminal, qbench.report.files as f, qbench.store.results as r;"
+        "import sys, pathlib, qbench.report.views.terminal, qbench.report.files as f, qbench.store.results as r;"
         "folder = pathlib.Path(sys.argv[1]); f.write_reports(r.load_results(folder), folder);"
         "assert not {'torch', 'transformers', 'pandas', 'matplotlib'} & set(sys.modules)"
     )

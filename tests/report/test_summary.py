@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qbench.report import fronts
-from qbench.report.document import build_report
+from qbench.report.content import fronts
+from qbench.report.content.document import build_report
 from qbench.store.results import Cell, Metric
 from qbench.store.samples import Samples
 from sample_results import RECIPES, SMOL, Recipe, results_of, sample_cells, troubled_results

@@ -5,7 +5,7 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from qbench.report.terminal import print_comparison, print_plan
+from qbench.report.views.terminal import print_comparison, print_plan
 from qbench.store.results import Cell, Results
 from qbench.store.samples import PlanRow
 from sample_results import (

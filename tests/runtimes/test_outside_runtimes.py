@@ -9,8 +9,8 @@ import pytest
 import qbench
 from leaderboard_files import build
 from qbench.gates.judge import judge_cell
-from qbench.report.document import build_report
-from qbench.report.tables import Comparison
+from qbench.report.content.document import build_report
+from qbench.report.content.tables import Comparison
 from qbench.stats.pairs import difference
 from qbench.store.cache import Cache
 from qbench.store.results import load_results

@@ -8,7 +8,7 @@ import pytest
 import qbench
 from leaderboard_files import build
 from qbench.gates.judge import judge_cell
-from qbench.report.document import build_report
+from qbench.report.content.document import build_report
 from qbench.store.results import RULES, load_results
 from qbench.store.suite_schema import Gate
 from sample_results import results_of, sample_results

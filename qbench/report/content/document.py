@@ -3,10 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from qbench.report import notes
-from qbench.report.fronts import Front, find_fronts
-from qbench.report.notes import Note
-from qbench.report.summary import Finding, summarize
+from qbench.report.content import notes
+from qbench.report.content.fronts import Front, find_fronts
+from qbench.report.content.notes import Note
+from qbench.report.content.summary import Finding, summarize
 from qbench.store.results import BASELINE, Cell, Results
 
 GLOSSARY = (

@@ -3,8 +3,8 @@
 import re
 
 from qbench.report import text
-from qbench.report.document import GLOSSARY, ModelReport, Report
-from qbench.report.tables import Comparison, Entry, Table, row_label
+from qbench.report.content.document import GLOSSARY, ModelReport, Report
+from qbench.report.content.tables import Comparison, Entry, Table, row_label
 from qbench.stats.spec import Detail
 from qbench.store.results import Cell
 

@@ -11,9 +11,10 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from qbench.report import plans, text
-from qbench.report.document import ModelReport, build_report
-from qbench.report.tables import Comparison, FilledColumn, Table, row_label
+from qbench.report import text
+from qbench.report.content import plans
+from qbench.report.content.document import ModelReport, build_report
+from qbench.report.content.tables import Comparison, FilledColumn, Table, row_label
 from qbench.stats.spec import Detail
 from qbench.store.results import Results
 from qbench.store.samples import PlanRow

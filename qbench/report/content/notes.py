@@ -7,10 +7,10 @@ from datetime import datetime
 from typing import Any
 
 from qbench.report import text
-from qbench.report.columns import kernel_paths
+from qbench.report.content.columns import kernel_paths
+from qbench.report.content.runtimes import outside_runtimes, ran_decoded, ran_on_reference, runtime_cautions
+from qbench.report.content.tasks import find_tasks
 from qbench.report.gates import unconfirmed
-from qbench.report.runtimes import outside_runtimes, ran_decoded, ran_on_reference, runtime_cautions
-from qbench.report.tasks import find_tasks
 from qbench.store.results import Cell, Results
 
 _MOST_NAMED = 8

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from qbench.report import text
-from qbench.report.columns import Column, column_groups
-from qbench.report.tasks import find_tasks
+from qbench.report.content.columns import Column, column_groups
+from qbench.report.content.tasks import find_tasks
 from qbench.stats.spec import Detail
 from qbench.store.results import Cell
 

@@ -7,10 +7,10 @@ import jinja2
 from markupsafe import Markup
 
 from qbench.report import text
-from qbench.report.document import GLOSSARY, Report
+from qbench.report.content.document import GLOSSARY, Report
+from qbench.report.content.tables import Comparison
 from qbench.report.local_paths import shorten_paths
 from qbench.report.plots import front_plot, layer_plot
-from qbench.report.tables import Comparison
 from qbench.stats.spec import Detail
 
 _SENTENCES = ("summary", "notices", "commands")  # they may quote paths
@@ -18,7 +18,7 @@ _SENTENCES = ("summary", "notices", "commands")  # they may quote paths
 
 def templates() -> jinja2.Environment:
     return jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        loader=jinja2.FileSystemLoader(Path(__file__).parents[1] / "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

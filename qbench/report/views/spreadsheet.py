@@ -3,8 +3,9 @@
 import csv
 import io
 
-from qbench.report import plans, text
-from qbench.report.columns import share_of_checkpoint
+from qbench.report import text
+from qbench.report.content import plans
+from qbench.report.content.columns import share_of_checkpoint
 from qbench.store.results import Cell, Results
 
 _FORMULA_STARTS = ("=", "+", "-", "@")

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Literal
 
 from qbench.report import text
-from qbench.report.tasks import Task, find_tasks
+from qbench.report.content.tasks import Task, find_tasks
 from qbench.stats.intervals import transform
 from qbench.stats.pairs import difference
 from qbench.stats.table import SPECS, is_speedup

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
-from qbench.report import plans, text
-from qbench.report.runtimes import large_gap, outside_runtimes
-from qbench.report.tasks import Task, find_tasks
+from qbench.report import text
+from qbench.report.content import plans
+from qbench.report.content.runtimes import large_gap, outside_runtimes
+from qbench.report.content.tasks import Task, find_tasks
 from qbench.stats.metrics import FILE_METRIC, MEMORY_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC, RUNTIME_METRIC
 from qbench.stats.spec import Detail, MetricSpec
 from qbench.stats.table import SPECS, names_of, percentile

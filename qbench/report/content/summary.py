@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Literal
 
-from qbench.report import plans, text
-from qbench.report.fronts import (
+from qbench.report import text
+from qbench.report.content import plans
+from qbench.report.content.fronts import (
     Front,
     Measure,
     Verdict,
@@ -16,7 +17,7 @@ from qbench.report.fronts import (
     task_measure,
     verdict_on,
 )
-from qbench.report.tasks import find_tasks
+from qbench.report.content.tasks import find_tasks
 from qbench.stats.table import is_speedup
 from qbench.store.results import BASELINE, Cell
 

@@ -1,0 +1,1 @@
+"""What a report says: its tables, Pareto fronts, summary and notes, in no particular layout."""

@@ -1,0 +1,1 @@
+"""Lays a report out for a terminal, or as Markdown, HTML or CSV."""
