@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import qbench
+from qbench_quantizers.formats.registry import export_format
 
 FOLDER = Path(__file__).with_name("released")
 IDS = torch.arange(12).view(2, 6)
@@ -53,6 +54,15 @@ def test_a_pickled_simulated_model_freezes_to_its_outputs():
     model, inputs, outputs = other_model("simulated")
     qbench.freeze(model)
     torch.testing.assert_close(model(inputs), outputs)
+
+
+def test_a_pickled_format_has_todays_grid_and_exports():
+    model, outputs = pickled("int4")
+    layer = next(one for one in model.modules() if hasattr(one, "weight_packed"))
+    assert export_format(layer.weight_packed.format, "gguf").name == "int4"
+    qbench.simulate(model)
+    assert layer.weight_packed.log_scale is not None
+    torch.testing.assert_close(model(IDS), outputs)
 
 
 def test_a_pickled_transformers_model_still_refuses_save_pretrained(tmp_path):

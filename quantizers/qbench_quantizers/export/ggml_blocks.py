@@ -8,9 +8,10 @@ from qbench_kernels.reference.encode_elements import element_codes
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.bits import exponent_bytes, pack_bits
 from qbench_quantizers.formats import Format
-from qbench_quantizers.formats.ggml import Refitted
+from qbench_quantizers.formats.base import GGUF
+from qbench_quantizers.formats.registry import export_format
 from qbench_quantizers.gguf.container.tensors import TENSOR_TYPES, ggml_name
-from qbench_quantizers.grids import Grid, grid_of
+from qbench_quantizers.grids import Grid, for_export, grid_of
 from qbench_quantizers.packed import PackedTensor
 
 NVFP4, _MXFP4 = "nvfp4", "ggml_mxfp4"
@@ -22,24 +23,19 @@ _OTHERS = 'Use a GGML type or mix such as "q4_k_m", integers in groups such as "
 
 def ggml_type(format: Format, cols: int) -> str:
     """The smallest type that holds rows of `cols` weights in `format`. If there is none, the error says why."""
-    grid = grid_of(format)
-    if _storage(format) in TENSOR_TYPES:
-        type = _storage(format)
-    elif grid is None:
-        raise QbenchError(f"GGUF has no type for it. {_OTHERS}")
-    else:
+    stored = export_format(format, GGUF)
+    if stored is not None and stored.name in TENSOR_TYPES:
+        type = stored.name
+    elif stored is not None and (grid := grid_of(stored)) is not None:
         type = _type_of(grid)
+    else:
+        raise QbenchError(f"GGUF has no type for it. {_OTHERS}")
     if cols % TENSOR_TYPES[type].block:
         raise QbenchError(
             f"{ggml_name(type)} needs rows of whole blocks of {TENSOR_TYPES[type].block}, and these hold {cols} "
             'weights. Give it a rule with weights = "keep".'
         )
     return type
-
-
-def _storage(format: Format) -> str:
-    """A file does not record with what effort its blocks were made."""
-    return format.layout.kind if isinstance(format, Refitted) else format.name
 
 
 def _type_of(grid: Grid) -> str:
@@ -66,9 +62,11 @@ def _type_of(grid: Grid) -> str:
 
 def ggml_rows(packed: PackedTensor, type: str) -> Tensor:
     """Uint8 [rows, bytes] on the CPU. NVFP4's rows are without its `tensor_scale`."""
-    if _storage(packed.format) == type != NVFP4:
+    packed, stored = for_export(packed, GGUF), export_format(packed.format, GGUF)
+    assert stored is not None
+    if stored.name == type != NVFP4:
         return packed.planes["data"].cpu()
-    grid = grid_of(packed.format)
+    grid = grid_of(stored)
     assert grid is not None
     codes, scales = grid.unpack(packed.to("cpu"))
     rows, cols = codes.shape
@@ -96,7 +94,7 @@ def ggml_rows(packed: PackedTensor, type: str) -> Tensor:
 
 def tensor_scale(packed: PackedTensor) -> Tensor:
     """The factor over the whole of an NVFP4 matrix, which a file keeps in a tensor of its own."""
-    return packed.planes["tensor_scale"].cpu().flatten().clone().view(torch.float32)
+    return for_export(packed, GGUF).planes["tensor_scale"].cpu().flatten().clone().view(torch.float32)
 
 
 def _nibbles(blocks: Tensor) -> Tensor:

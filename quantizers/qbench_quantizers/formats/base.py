@@ -1,15 +1,19 @@
 """What a format is, and the implementation that the built-in ones share."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Protocol
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeGuard
 
 from qbench_kernels import decoding, encoding
-from qbench_kernels.encoding import Floats, Peak, Planes
+from qbench_kernels.encoding import Floats as Floats
+from qbench_kernels.encoding import Peak
+from qbench_kernels.encoding import Planes as Planes
 from qbench_kernels.layouts import Layout
 from qbench_kernels.rounding import Rounding, resolve
 
-__all__ = ["Floats", "Format", "KernelFormat", "Planes", "needs_importance"]
+GGUF, COMPRESSED_TENSORS, ONNX = EXPORT_TARGETS = ("gguf", "compressed-tensors", "onnx")
 
 _DEFAULT_ROUNDING = Rounding()
 
@@ -54,6 +58,18 @@ class Format(Protocol):
         """The float32 weight [rows, cols] that the planes stand for."""
 
 
+class FormatDescriptor(Format, Protocol):
+    """A format with its optional members. Read them with `has_grid`, `grids.grid_of` and `export_format`."""
+
+    @property
+    def grid(self) -> Callable[[], Any] | None:
+        """Makes the format's `grids.Grid`, which GPTQ and training need. Only calling it may import torch."""
+
+    @property
+    def exports(self) -> Mapping[str, str]:
+        """For each of EXPORT_TARGETS that can hold its weights, the built-in format with the same codes and scales."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class KernelFormat:
     """A format that `qbench_kernels` encodes, decodes and multiplies by. Its rows may share a plane."""
@@ -67,6 +83,14 @@ class KernelFormat:
     needs_importance: bool = False
     rounding: Rounding = _DEFAULT_ROUNDING
     least_peak: float = 0.0  # NVFP4's scale for a matrix also fits a weight of this magnitude
+    grid_class: str | None = None  # "module:name", within `grids`
+    exports: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def grid(self) -> Callable[[], Any] | None:
+        if self.grid_class is None or not has_plain_encoder(self):
+            return None
+        return lambda: pkgutil.resolve_name(f"qbench_quantizers.grids.{self.grid_class}")(self)
 
     @property
     def block(self) -> int:
@@ -91,3 +115,12 @@ class KernelFormat:
 def needs_importance(format: Format) -> bool:
     """Whether the format cannot encode without an importance. One that says nothing can."""
     return bool(getattr(format, "needs_importance", False))
+
+
+def has_grid(format: Format) -> bool:
+    return callable(getattr(format, "grid", None))
+
+
+def has_plain_encoder(format: Format) -> TypeGuard[KernelFormat]:
+    """Whether the kernels' own encoder makes the format's bytes, so that a grid or a GPU gives the same ones."""
+    return isinstance(format, KernelFormat) and type(format).encode is KernelFormat.encode

@@ -2,7 +2,7 @@
 
 from qbench_kernels.layouts import TILE, layout
 from qbench_quantizers.common.options import canonical_name, require_choice
-from qbench_quantizers.formats.base import Format, KernelFormat
+from qbench_quantizers.formats.base import EXPORT_TARGETS, GGUF, Format, KernelFormat
 
 # scale: (the layout's suffix, what shares a scale, the same in short)
 _FP8_SCALES = {
@@ -18,11 +18,14 @@ def fp8(element: str = "e4m3", scale: str = "channel") -> Format:
     scale = "block" if scale == f"{TILE}x{TILE}" else scale
     require_choice("fp8", "scale", scale, _FP8_SCALES)
     suffix, sharing, granularity = _FP8_SCALES[scale]
+    name = canonical_name("fp8", element=(element, "e4m3"), scale=(scale, "channel"))
     return KernelFormat(
-        name=canonical_name("fp8", element=(element, "e4m3"), scale=(scale, "channel")),
+        name=name,
         summary=f"{element.upper()} floats, saturating, with an fp32 scale for each {sharing}",
         granularity=granularity,
         layout=layout(kinds[element] + suffix),
+        grid_class="floating:Fp8Grid",
+        exports=dict.fromkeys(EXPORT_TARGETS, name),
     )
 
 
@@ -31,6 +34,7 @@ F16 = KernelFormat(
     summary="IEEE half precision, the last fallback of the GGML types",
     granularity="unscaled",
     layout=layout("f16"),
+    exports={GGUF: "f16"},
 )
 
 BF16 = KernelFormat(
@@ -38,4 +42,5 @@ BF16 = KernelFormat(
     summary="bfloat16: float32's range, with 8 bits of precision",
     granularity="unscaled",
     layout=layout("bf16"),
+    exports={GGUF: "bf16"},
 )

@@ -9,7 +9,7 @@ from qbench_kernels.encoding import NEED_IMPORTANCE
 from qbench_kernels.layouts import layout
 from qbench_kernels.refitting import REACHES, refit
 from qbench_quantizers.common.options import require_choice
-from qbench_quantizers.formats.base import Floats, Format, KernelFormat, Planes
+from qbench_quantizers.formats.base import GGUF, Floats, Format, KernelFormat, Planes
 
 NORMAL, HIGH = EFFORTS = ("normal", "high")
 _IGNORE_IMPORTANCE = ("q8_0", "tq1_0", "tq2_0", "ggml_mxfp4")
@@ -47,6 +47,7 @@ def _ggml(name: str, summary: str, fallback: str) -> Format | Callable[..., Form
             fallback=with_effort(fallback, effort),
             uses_importance=name not in _IGNORE_IMPORTANCE or effort == HIGH,
             needs_importance=name in NEED_IMPORTANCE,
+            exports={GGUF: name},  # A file does not record the effort.
         )
 
     formats = {NORMAL: at_effort(KernelFormat, NORMAL), HIGH: at_effort(Refitted, HIGH)}

@@ -8,7 +8,7 @@ from qbench_kernels.integers import Integers
 from qbench_kernels.layouts import layout
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.options import canonical_name
-from qbench_quantizers.formats.base import Format, KernelFormat
+from qbench_quantizers.formats.base import EXPORT_TARGETS, Format, KernelFormat
 from qbench_quantizers.granularity import ROW, Tile, parse_tile
 
 
@@ -27,12 +27,15 @@ def integers(bits: int) -> Callable[..., Format]:
             stored += (
                 f" and {'an' if bits == 8 else 'a'} {bits}-bit zero point" if spec.grouped else " and a zero point"
             )
+        name = canonical_name(family, symmetric=(symmetric, bits == 8), **sharing).lower()
         return KernelFormat(
-            name=canonical_name(family, symmetric=(symmetric, bits == 8), **sharing).lower(),
+            name=name,
             summary=f"{'symmetric ' * symmetric}{bits}-bit integers, with {stored} for each {shared_by}",
             granularity=granularity,
             layout=layout(spec.kind, tile.cols if spec.grouped else None),
             fallback="int8" if spec.grouped else None,
+            grid_class="integer:IntegerGrid",
+            exports=dict.fromkeys(EXPORT_TARGETS, name),
         )
 
     return make

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from qbench_kernels.layouts import layout
 from qbench_kernels.rounding import MX4_RULES, OCP_RULES, Rounding
 from qbench_quantizers.common.options import canonical_name, require_choice
-from qbench_quantizers.formats.base import Format, KernelFormat
+from qbench_quantizers.formats.base import COMPRESSED_TENSORS, GGUF, Format, KernelFormat
+
+_TARGETS = (GGUF, COMPRESSED_TENSORS)
 
 NVFP4 = KernelFormat(
     name="nvfp4",
@@ -13,6 +15,8 @@ NVFP4 = KernelFormat(
     granularity="blocks of 16",
     layout=layout("nvfp4"),
     fallback="int8",
+    grid_class="floating:Nvfp4Grid",
+    exports=dict.fromkeys(_TARGETS, "nvfp4"),
 )
 
 
@@ -32,13 +36,16 @@ def _ocp(family: str, kinds: dict[str, str], element: str, scale: str) -> Format
     """`kinds` has a layout for each element, the default first."""
     require_choice(family, "element", element, kinds)
     require_choice(family, "scale", scale, OCP_RULES)
+    name = canonical_name(family, element=(element, next(iter(kinds))), scale=(scale, "floor"))
     return KernelFormat(
-        name=canonical_name(family, element=(element, next(iter(kinds))), scale=(scale, "floor")),
+        name=name,
         summary=f"OCP MX: {element.upper()} floats with a power-of-two scale for each block of 32, as torchao",
         granularity="blocks of 32",
         layout=layout(kinds[element]),
         fallback="int8",
         rounding=Rounding(scale),
+        grid_class="floating:OcpGrid",
+        exports=dict.fromkeys(_TARGETS, name),
     )
 
 
@@ -65,19 +72,22 @@ def mx4(
     require_choice("mx4", "fallback", fallback, ("int8", "pad"))
     if rounding != "stochastic" and not stochastic_casting:
         seed = 0  # The same bytes get the same name.
+    name = canonical_name(
+        "mx4",
+        group=(group, 32),
+        rounding=(rounding, "even"),
+        element=(element, "e2m1"),
+        stochastic_casting=(stochastic_casting, False),
+        seed=(seed, 0),
+        fallback=(fallback, "int8"),
+    ).lower()
     return Mx4(
-        name=canonical_name(
-            "mx4",
-            group=(group, 32),
-            rounding=(rounding, "even"),
-            element=(element, "e2m1"),
-            stochastic_casting=(stochastic_casting, False),
-            seed=(seed, 0),
-            fallback=(fallback, "int8"),
-        ).lower(),
+        name=name,
         summary=f"FBGEMM's MX4: {element.upper()} floats with a power-of-two scale for each group of {group}",
         granularity=f"groups of {group}",
         layout=layout(kinds[element], group),
         fallback=None if fallback == "pad" else fallback,
         rounding=Rounding(rounding, stochastic_casting, seed),
+        grid_class="floating:Mx4Grid",
+        exports=dict.fromkeys(_TARGETS, name),
     )

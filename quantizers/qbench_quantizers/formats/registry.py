@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.plug_ins import Registry
-from qbench_quantizers.formats.base import Format
+from qbench_quantizers.formats.base import Format, KernelFormat
 from qbench_quantizers.formats.floating import BF16, F16, fp8
 from qbench_quantizers.formats.ggml import GGML_FORMATS
 from qbench_quantizers.formats.integer import integers
@@ -43,7 +43,14 @@ def get_format(spec: str | Format) -> Format:
         return _FORMATS.get(spec)
     if not all(hasattr(spec, member) for member in _MEMBERS):
         raise QbenchError(f'{spec!r} is not a format. Give a name such as "int8".')
-    return spec
+    is_old_pickle = isinstance(spec, KernelFormat) and "exports" not in vars(spec)
+    return _FORMATS.get(spec.name) if is_old_pickle else spec
+
+
+def export_format(format: str | Format, target: str) -> Format | None:
+    """The built-in format that stands for this one in an export. None if the format declares none for the target."""
+    name = getattr(get_format(format), "exports", {}).get(target)
+    return None if name is None else get_format(name)
 
 
 def fitting_format(format: Format, cols: int) -> Format | None:

@@ -15,8 +15,8 @@ from qbench_kernels.elements import Element
 from qbench_kernels.reference import tiles
 from qbench_kernels.rounding import resolve
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.formats.base import KernelFormat
-from qbench_quantizers.granularity import Tile
+from qbench_quantizers.formats.base import Format, KernelFormat
+from qbench_quantizers.granularity import ROW, Tile
 from qbench_quantizers.packed import PackedTensor
 
 
@@ -45,33 +45,35 @@ class Scales:
 
 
 class Grid(ABC):
+    """A subclass sets the attributes below and writes the four abstract methods. The rest assume whole codes."""
+
     bits: int
     lowest: float
     highest: float
     scale_dtype: torch.dtype
     element: Element | None = None
     symmetric = True
+    has_matrix_scale = False  # one more scale, above those of the tiles
 
-    def __init__(self, format: KernelFormat) -> None:
-        self.format, self.layout = format, format.layout
-        self.rounding = resolve(format.layout, format.rounding)
-        self._sides = format.layout.tile
-        self.tile = Tile(*self._sides)
+    def __init__(self, format: Format, tile: Tile = ROW) -> None:
+        """`tile` is what shares a scale."""
+        self.format, self.tile, self._sides = format, tile, (tile.rows, tile.cols)
 
     def __repr__(self) -> str:
         return f"Grid({self.format.name})"
 
     def fit(self, weight: Tensor, *, within: Scales | None = None) -> Scales:
         """The scales that `encode` would store. For a slice of whole groups, `within` has those of its matrix."""
-        return self._fit(weight.detach().float(), within)
+        return self.fit_scales(weight.detach().float(), within)
 
-    @abstractmethod
     def storable(self, step: Tensor, zero: Tensor | None = None, matrix: Tensor | None = None) -> Scales:
         """The nearest scales that the format can hold, for steps and zero points of any value."""
+        scale = step.detach().clamp(min=0).to(self.scale_dtype).float()
+        return Scales(scale, None if zero is None else zero.detach().float().round().clamp(0, self.highest).abs())
 
     def round(self, weight: Tensor, scales: Scales, *, first_column: int = 0) -> Tensor:
         """The codes of a weight, saturating. Only stochastic casting needs to know a slice's `first_column`."""
-        return self._round(weight.detach().float(), scales, first_column)
+        return self.round_codes(weight.detach().float(), scales, first_column)
 
     def values(self, codes: Tensor, scales: Scales) -> Tensor:
         rows, cols = codes.shape[-2:]
@@ -94,29 +96,30 @@ class Grid(ABC):
         """Refuses what it would not give back exactly."""
         codes, scales = codes.detach().float(), scales.map(lambda part: part.detach().float())
         *stack, rows, cols = codes.shape
-        shapes = self.layout.plane_shapes(rows, cols, math.prod(stack))
         self._check(codes, scales)
-        if codes.numel() == 0:
+        layout = self.format.layout
+        shapes = layout.plane_shapes(rows, cols, math.prod(stack)) if layout else {}
+        if layout and codes.numel() == 0:
             planes = {name: codes.new_zeros(shape, dtype=torch.uint8) for name, shape in shapes.items()}
         else:
-            flat = self._planes(codes.flatten(0, -2), scales.map(lambda part: part.flatten(0, -2)))
-            planes = {name: flat[name].contiguous().view(shape) for name, shape in shapes.items()}
+            flat = self.to_planes(codes.flatten(0, -2), scales.map(lambda part: part.flatten(0, -2)))
+            planes = {name: flat[name].contiguous().view(shapes.get(name, flat[name].shape)) for name in shapes or flat}
         return PackedTensor(self.format, codes.shape, planes)
 
     def unpack(self, packed: PackedTensor) -> tuple[Tensor, Scales]:
-        if packed.format.layout != self.layout:
+        if (packed.format.layout or packed.format.name) != (self.format.layout or self.format.name):
             raise QbenchError(f"{self.format.name} cannot read a weight in {packed.format.name}. Use that one's grid.")
         if 0 in packed.shape:
             codes = torch.zeros(packed.shape, device=packed.device)
             return codes, self.fit(codes)
         planes = {name: plane.flatten(0, -2) for name, plane in packed.planes.items()}
-        codes, scales = self._read(planes, packed.shape[-1])
+        codes, scales = self.from_planes(planes, packed.shape[-1])
         return codes.reshape(packed.shape), scales.map(lambda part: part.reshape(*packed.shape[:-2], -1, part.shape[1]))
 
     def _check(self, codes: Tensor, scales: Scales) -> None:
         name, stack = self.format.name, codes.shape[:-2]
         counts = (*stack, *tiles.tile_counts(self._sides, *codes.shape[-2:]))
-        wanted = [counts, None if self.symmetric else counts, (*stack, 1, 1) if self.layout.kind == "nvfp4" else None]
+        wanted = [counts, None if self.symmetric else counts, (*stack, 1, 1) if self.has_matrix_scale else None]
         parts = scales.scale, scales.zero, scales.matrix
         found = [None if part is None else tuple(part.shape) for part in parts]
         if found != wanted:
@@ -128,25 +131,37 @@ class Grid(ABC):
             raise QbenchError(
                 f"a weight is NaN, or too large for {name}. Use a format with more range, or keep this tensor float."
             )
-        if not (self._holds_scales(scales) and self._holds(codes)):
+        if not (self._holds_scales(scales) and self.holds(codes)):
             raise QbenchError(f"{name} cannot store these codes or scales exactly. Round them to its grid first.")
 
     def _holds_scales(self, scales: Scales) -> bool:
         exact = torch.equal(self.storable(scales.scale, scales.zero).scale, scales.scale)
-        return exact and (scales.zero is None or self._holds(scales.zero))
+        return exact and (scales.zero is None or self.holds(scales.zero))
+
+    def holds(self, codes: Tensor) -> bool:
+        """Whether every code is on the grid."""
+        return torch.equal(codes.round().clamp(self.lowest, self.highest), codes)
 
     @abstractmethod
-    def _holds(self, codes: Tensor) -> bool: ...
+    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
+        """`fit`, for a float32 weight."""
 
     @abstractmethod
-    def _fit(self, weight: Tensor, within: Scales | None) -> Scales: ...
+    def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
+        """`round`, for a float32 weight."""
 
     @abstractmethod
-    def _round(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor: ...
+    def to_planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
+        """The format's uint8 planes. Every tensor here is a matrix: a stack's matrices lie under each other."""
 
     @abstractmethod
-    def _planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
-        """Here and in `_read`, every tensor is a matrix: a stack's matrices lie under each other."""
+    def from_planes(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]:
+        """The inverse of `to_planes`."""
 
-    @abstractmethod
-    def _read(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]: ...
+
+class LayoutGrid(Grid):
+    """The grid of a format that the kernels encode."""
+
+    def __init__(self, format: KernelFormat) -> None:
+        super().__init__(format, Tile(*format.layout.tile))
+        self.layout, self.rounding = format.layout, resolve(format.layout, format.rounding)

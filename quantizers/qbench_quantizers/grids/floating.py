@@ -15,10 +15,10 @@ from qbench_kernels.reference.encode_search import divide
 from qbench_kernels.reference.integers import as_bytes
 from qbench_kernels.reference.tiles import tile_peaks
 from qbench_quantizers.formats.base import KernelFormat
-from qbench_quantizers.grids.base import Grid, Scales
+from qbench_quantizers.grids.base import LayoutGrid, Scales
 
 
-class _FloatGrid(Grid):
+class _FloatGrid(LayoutGrid):
     element: Element
 
     def __init__(self, format: KernelFormat) -> None:
@@ -33,7 +33,7 @@ class _FloatGrid(Grid):
         gaps = (powers - self.element.mantissa_bits << 23).view(torch.float32)
         return (scaled / gaps).round() * gaps
 
-    def _holds(self, codes: Tensor) -> bool:
+    def holds(self, codes: Tensor) -> bool:
         return torch.equal(self._nearest(codes), codes)
 
     def _code_planes(self, codes: Tensor) -> dict[str, Tensor]:
@@ -49,16 +49,16 @@ class Fp8Grid(_FloatGrid):
     def storable(self, step: Tensor, zero: Tensor | None = None, matrix: Tensor | None = None) -> Scales:
         return Scales(step.detach().float().clamp(min=0))
 
-    def _fit(self, weight: Tensor, within: Scales | None) -> Scales:
+    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
         return Scales(divide(tile_peaks(weight, self._sides), self.highest))
 
-    def _round(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
+    def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
         return self._nearest(in_units(weight, self.spread(scales.scale, *weight.shape[-2:])))
 
-    def _planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
+    def to_planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
         return self._code_planes(codes) | {"scales": as_bytes(scales.scale)}
 
-    def _read(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]:
+    def from_planes(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]:
         return self._codes(planes), Scales(reinterpret(planes["scales"], torch.float32))
 
 
@@ -73,44 +73,45 @@ class OcpGrid(_FloatGrid):
     def _holds_scales(self, scales: Scales) -> bool:
         return torch.equal(e8m0_values(_exponents(scales.scale)), scales.scale)
 
-    def _fit(self, weight: Tensor, within: Scales | None) -> Scales:
+    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
         peaks = tile_peaks(weight, self._sides)
         return _powers(encode_mx.ocp_exponents(self.element, peaks, self.rounding.scale), peaks)
 
-    def _round(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
+    def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
         gains = encode_mx.ocp_gains(_exponents(scales.scale), self.rounding.scale)
         return self._nearest(weight * self.spread(gains, *weight.shape[-2:]))
 
-    def _planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
+    def to_planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
         return self._code_planes(codes) | {"scales": _exponents(scales.scale).byte()}
 
-    def _read(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]:
+    def from_planes(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]:
         return self._codes(planes), Scales(e8m0_values(planes["scales"]))
 
 
 class Mx4Grid(OcpGrid):
-    def _fit(self, weight: Tensor, within: Scales | None) -> Scales:
+    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
         peaks = tile_peaks(weight, self._sides)
         exponents = encode_mx.mx4_exponents(self.element, peaks.flatten(0, -2)[..., None], self.rounding)
         return _powers(exponents.view(peaks.shape), peaks)
 
-    def _round(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
+    def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
         scaled = weight * self.spread(power_of_two(127 - _exponents(scales.scale)), *weight.shape[-2:])
         codes = encode_mx.mx4_codes(self.element, scaled.nan_to_num().flatten(0, -2), self.rounding, first_column)
         return torch.where(scaled.isnan(), scaled, element_values(self.element, codes).view(scaled.shape))
 
-    def _planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
+    def to_planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
         group = self.layout.block
         groups = pad(element_codes(self.element, codes), (0, -codes.shape[1] % group)).reshape(len(codes), -1, group)
         return {"data": torch.cat([pack_fields(groups, 4), _exponents(scales.scale).byte()[..., None]], 2)}
 
-    def _read(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]:
+    def from_planes(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]:
         groups = planes["data"].reshape(len(planes["data"]), -1, self.layout.block // 2 + 1)
         return self._codes({"data": groups[..., :-1].flatten(1)})[:, :cols], Scales(e8m0_values(groups[..., -1]))
 
 
 class Nvfp4Grid(_FloatGrid):
     scale_dtype = torch.float8_e4m3fn
+    has_matrix_scale = True
 
     def storable(self, step: Tensor, zero: Tensor | None = None, matrix: Tensor | None = None) -> Scales:
         """Without a `matrix` scale, it takes the one under which the largest step just fits."""
@@ -122,23 +123,23 @@ class Nvfp4Grid(_FloatGrid):
     def _holds_scales(self, scales: Scales) -> bool:
         return torch.equal(element_values(E4M3, element_codes(E4M3, scales.scale.abs())), scales.scale)
 
-    def _fit(self, weight: Tensor, within: Scales | None) -> Scales:
+    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
         peaks = tile_peaks(weight, self._sides)
-        largest = tile_peaks(peaks, (None, None)).clamp(min=self.format.least_peak)
+        largest = tile_peaks(peaks, (None, None)).clamp(min=getattr(self.format, "least_peak", 0.0))
         matrix = within.matrix if within else encode_mx.nvfp4_tensor_scale(largest)
         return self.storable(divide(peaks, self.highest), matrix=matrix)
 
-    def _round(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
+    def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
         assert scales.matrix is not None
         gains = encode_mx.nvfp4_gains(scales.scale, scales.matrix)
         return self._nearest(weight * self.spread(gains, *weight.shape[-2:]))
 
-    def _planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
+    def to_planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
         assert scales.matrix is not None
         stored = {"scales": element_codes(E4M3, scales.scale), "tensor_scale": as_bytes(scales.matrix)}
         return self._code_planes(codes) | stored
 
-    def _read(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]:
+    def from_planes(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]:
         matrix = reinterpret(planes["tensor_scale"], torch.float32)
         return self._codes(planes), Scales(element_values(E4M3, planes["scales"]), matrix=matrix)
 

@@ -8,34 +8,27 @@ from torch import Tensor
 from qbench_kernels.reference import integers
 from qbench_kernels.reference.tiles import tile_ranges
 from qbench_quantizers.formats.base import KernelFormat
-from qbench_quantizers.grids.base import Grid, Scales
+from qbench_quantizers.grids.base import LayoutGrid, Scales
 
 
-class IntegerGrid(Grid):
+class IntegerGrid(LayoutGrid):
     def __init__(self, format: KernelFormat) -> None:
         super().__init__(format)
         spec = self._spec = format.layout.integers
         self.bits, self.symmetric, self.lowest, self.highest = spec.bits, spec.symmetric, spec.lowest, spec.highest
         self.scale_dtype = torch.float16 if spec.grouped else torch.float32
 
-    def storable(self, step: Tensor, zero: Tensor | None = None, matrix: Tensor | None = None) -> Scales:
-        scale = step.detach().clamp(min=0).to(self.scale_dtype).float()
-        return Scales(scale, None if zero is None else zero.detach().float().round().clamp(0, self.highest).abs())
-
-    def _holds(self, codes: Tensor) -> bool:
-        return torch.equal(codes.round().clamp(self.lowest, self.highest), codes)
-
-    def _fit(self, weight: Tensor, within: Scales | None) -> Scales:
+    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
         return Scales(*integers.fit(self._spec, *tile_ranges(weight, self._sides)))
 
-    def _round(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
+    def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
         rows, cols = weight.shape[-2:]
         zero = None if scales.zero is None else self.spread(scales.zero, rows, cols)
         return integers.nearest_codes(self._spec, weight, self.spread(scales.scale, rows, cols), zero)
 
-    def _planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
+    def to_planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
         return integers.pack(self._spec, codes, scales.scale, scales.zero)
 
-    def _read(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]:
+    def from_planes(self, planes: Mapping[str, Tensor], cols: int) -> tuple[Tensor, Scales]:
         codes, scale, zero = integers.unpack(self._spec, planes, cols)
         return codes, Scales(scale, zero)

@@ -14,7 +14,7 @@ from qbench_kernels import gpu
 from qbench_kernels.encoding import peak_of, require_finite, require_valid_importance
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Floats, Format, Planes, fitting_format
-from qbench_quantizers.formats.base import KernelFormat
+from qbench_quantizers.formats.base import KernelFormat, has_plain_encoder
 
 Array = Tensor | NDArray[Any]
 
@@ -101,7 +101,7 @@ def _encode_on_gpu(weight: Array, format: Format, importances: Floats | None) ->
     """None leaves the weight to the CPU's encoders, which also put into words what is wrong with a faulty one."""
     if not (isinstance(weight, Tensor) and weight.numel() and gpu.serves(weight.device)):
         return None
-    if not isinstance(format, KernelFormat) or type(format).encode is not KernelFormat.encode:
+    if not has_plain_encoder(format):
         return None
     from qbench_kernels.gpu.encode import encode as encode_there
 

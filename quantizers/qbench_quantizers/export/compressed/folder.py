@@ -18,7 +18,8 @@ from qbench_quantizers.export.compressed.config import CompressedConfig, Layer
 from qbench_quantizers.export.contents import Contents, Outline
 from qbench_quantizers.export.destinations import export_folder
 from qbench_quantizers.export.shards import write_json, write_shards
-from qbench_quantizers.grids import Scales
+from qbench_quantizers.formats.base import COMPRESSED_TENSORS
+from qbench_quantizers.grids import Scales, for_export
 from qbench_quantizers.saving.architecture import config_json, generation_json, meta_model
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -110,12 +111,12 @@ class CompressedWriter:
             return
         weight = contents.packed[layer.parameter]
         if not layer.pieces:
-            codes, scales = grid.unpack(weight.tensor().to("cpu"))
+            codes, scales = grid.unpack(for_export(weight.tensor().to("cpu"), COMPRESSED_TENSORS))
             yield from self._under(
                 names.module(layer.parameter), formats.weight_tensors(grid, layer.storage, codes, scales)
             )
         for piece in layer.pieces:
-            codes, scales = grid.unpack(weight.tensor(piece.expert).to("cpu"))
+            codes, scales = grid.unpack(for_export(weight.tensor(piece.expert).to("cpu"), COMPRESSED_TENSORS))
             part = Scales(scales.scale[piece.rows]) if grid.tile.rows else scales
             tensors = formats.weight_tensors(grid, layer.storage, codes[piece.rows], part)
             if grid.scale_dtype == torch.float16 and self.dtype == torch.float32:

@@ -11,6 +11,8 @@ from qbench_quantizers.activations.formats import ActivationFormat
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.bits import exponent_bytes, pack_bits
 from qbench_quantizers.formats import Format
+from qbench_quantizers.formats.base import COMPRESSED_TENSORS
+from qbench_quantizers.formats.registry import export_format
 from qbench_quantizers.granularity import ROW, TENSOR
 from qbench_quantizers.grids import Grid, Scales, grid_of
 
@@ -27,7 +29,8 @@ _NEAREST = {"q4_0": "int4:symmetric=true", "q5_0": "int5:symmetric=true", "q8_0"
 
 def exportable_grid(format: Format, cols: int) -> Grid:
     """The format's grid, if the library has its like. Otherwise the error says why."""
-    grid = grid_of(format)
+    stored = export_format(format, COMPRESSED_TENSORS)
+    grid = grid_of(stored) if stored else None
     if grid is None:
         instead = f'"{_NEAREST[format.name]}"' if format.name in _NEAREST else "an integer, FP8, MX or NVFP4 format"
         raise QbenchError(f"it has no such format. Use {instead}; GGML's types go to GGUF.")

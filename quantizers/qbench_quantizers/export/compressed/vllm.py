@@ -13,8 +13,9 @@ from qbench_quantizers.activations.formats import ActivationFormat
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.compressed import formats
 from qbench_quantizers.export.contents import Contents
+from qbench_quantizers.formats.base import COMPRESSED_TENSORS
 from qbench_quantizers.granularity import ROW, TENSOR, Tile
-from qbench_quantizers.grids import Grid
+from qbench_quantizers.grids import Grid, for_export
 from qbench_quantizers.methods.joined import joined_sets
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning.roles import Role
@@ -67,7 +68,9 @@ def check_scales(contents: Contents, layers: Mapping[str, "Layer"]) -> None:
     for members in joined_sets(one for one in contents.entries if one.name in layers):
         layer, names = layers[members[0].name], [one.name for one in members]
         if layer.storage == formats.NVFP4:
-            planes = (contents.packed[name].tensor().planes["tensor_scale"] for name in names)
+            planes = (
+                for_export(contents.packed[name].tensor(), COMPRESSED_TENSORS).planes["tensor_scale"] for name in names
+            )
             if not _all_equal(planes):
                 raise vllm_refusal(
                     names[0],

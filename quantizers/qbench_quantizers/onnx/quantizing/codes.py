@@ -10,6 +10,8 @@ from onnx import TensorProto
 from qbench_kernels.layouts import Layout
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Floats, Planes, get_format
+from qbench_quantizers.formats.base import ONNX
+from qbench_quantizers.formats.registry import export_format
 
 _PER_AXIS, _FLOAT8, _BLOCKS_AND_NIBBLES = 13, 19, 21
 
@@ -88,7 +90,10 @@ def codes_of(format_name: str, planes: Planes, cols: int) -> Codes:
 
 
 def _layout(format_name: str) -> Layout:
-    layout = get_format(format_name).layout
+    """ONNX export reads planes without torch, so a format needs the layout of the one that it names, or names none."""
+    format = get_format(format_name)
+    stored = export_format(format, ONNX) if hasattr(format, "exports") else format
+    layout = format.layout if stored and stored.layout == format.layout else None
     if layout and layout.kind in ("fp8", "fp8_tensor"):
         return layout
     if layout and layout.family in ("int8", "int4", "intn") and layout.band is None:

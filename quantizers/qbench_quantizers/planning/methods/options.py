@@ -1,15 +1,15 @@
 """The built-in methods and their options. Schemes are read without torch, so each loads its arithmetic when it runs."""
 
-import importlib
 import math
+import pkgutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.options import require_choice
 from qbench_quantizers.formats import Format
-from qbench_quantizers.formats.base import KernelFormat
+from qbench_quantizers.formats.base import has_grid
 from qbench_quantizers.formats.ggml import block_type_of
 
 if TYPE_CHECKING:
@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 LARGEST_BLOCK = 4096
 FOLDS = ("auto", "only", "never")
-
-_GRID_FAMILIES = ("int8", "int4", "intn", "fp8", "fp8_tensor", "fp8_block", "ocp", "mx4", "nvfp4")
 
 
 @dataclass(frozen=True)
@@ -38,10 +36,11 @@ class Gptq:
         _require("gptq", "damp", self.damp, 0 <= self.damp <= 100, "a number from 0 to 100")
 
     def serves(self, format: Format) -> bool:
-        return _has_grid(format) or block_type_of(format) is not None
+        return has_grid(format) or block_type_of(format) is not None
 
     def encode(self, weight: "Tensor", format: Format, hessian: "Tensor | None") -> "PackedTensor":
-        packed: PackedTensor = _module("gptq").encode_gptq(weight, format, hessian, self.damp, self.actorder)
+        encode = pkgutil.resolve_name("qbench_quantizers.methods.gptq:encode_gptq")
+        packed: PackedTensor = encode(weight, format, hessian, self.damp, self.actorder)
         return packed
 
 
@@ -99,17 +98,7 @@ class Finetune:
         _require("finetune", "scale_lr", self.scale_lr, 0 <= self.scale_lr < math.inf, "0 or a number above it")
 
     def serves(self, format: Format) -> bool:
-        return _has_grid(format)
-
-
-def _has_grid(format: Format) -> bool:
-    """As `grid_of`, which needs torch."""
-    plain = isinstance(format, KernelFormat) and type(format).encode is KernelFormat.encode
-    return plain and format.layout is not None and format.layout.family in _GRID_FAMILIES
-
-
-def _module(name: str) -> Any:
-    return importlib.import_module(f"qbench_quantizers.methods.{name}")
+        return has_grid(format)
 
 
 def _require(method: str, option: str, value: object, holds: bool, expected: str) -> None:
