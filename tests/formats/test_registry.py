@@ -18,7 +18,7 @@ from qbench_quantizers.packed import encode
 from qbench_quantizers.planning.mixes import ModelFacts
 from synthetic_gguf import llama_quantize_types, write_gguf
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
 # The manual's example, so that it is known to work.
 PLUG_IN = MANUAL.split("```python\n")[1].split("```")[0]
 FAULTY_PLUG_INS = """

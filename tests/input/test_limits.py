@@ -1,4 +1,4 @@
-"""Input past the limits in docs/limits.md is refused at once, by the real command, under caps on memory and time."""
+"""Input past the limits in docs/running.md is refused at once, by the real command, under caps on memory and time."""
 
 import json
 import resource

@@ -28,8 +28,10 @@ from suite_files import FIDELITY, language_model, save_checkpoint, write_suite
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-HUB_IDS = re.compile(r"openai-community/gpt2|HuggingFaceTB/SmolLM2-135M")
-HERE_DOCUMENT = re.compile(r"cat > (\S+) <<'SUITE'\n(.*?)^SUITE\n", re.DOTALL | re.MULTILINE)
+HUB_IDS = re.compile(r"openai-community/gpt2|HuggingFaceTB/SmolLM2-135M(-Instruct)?")
+HERE_DOCUMENT = re.compile(r"cat (>>?) (\S+) <<'SUITE'\n(.*?)^SUITE$", re.DOTALL | re.MULTILINE)
+COMMAND = re.compile(rf"{HERE_DOCUMENT.pattern}|[^\n]+", HERE_DOCUMENT.flags)
+EXIT_CODE = re.compile(r"# exits with (\d)")
 NEEDS_MORE = re.compile(r"--executor ray|--device cuda")  # tests/scale and tests/gpu run these
 # `text` is for what a command prints, and for a synopsis.
 LANGUAGES = "python", "sh", "toml", "json", "text"
@@ -114,15 +116,21 @@ def test_shell(project, cli, request, monkeypatch, samples):
     if "other-machine" in script:
         assert cli("run", "llm.toml").code == 0
         shutil.copytree("results/llm", "other-machine")
-    for name, text in HERE_DOCUMENT.findall(script):
-        Path(name).write_text(re.sub(r', revision = "\w+"', "", text), encoding="utf-8")
-    for line in HERE_DOCUMENT.sub("", script).splitlines():
+    for command in COMMAND.finditer(script):
+        line, redirection, name, text = command.group(0, 1, 2, 3)
+        if redirection:
+            with Path(name).open("a" if redirection == ">>" else "w", encoding="utf-8") as file:
+                file.write(re.sub(r', revision = "\w+"', "", text))
+            continue
         words = shlex.split(line, comments=True)
         settings = list(itertools.takewhile(re.compile(r"[A-Z_]+=").match, words))
         program, *arguments = words[len(settings) :] or [None]
         if program == "qbench" and not NEEDS_MORE.search(line):
             done = cli(*(f"{word}.toml" if word in ("llm", "gpu") else word for word in arguments))
-            assert done.code == 0, f"{line}\n{done.output}"
+            expected = int(stated[1]) if (stated := EXIT_CODE.search(line)) else 0
+            assert done.code == expected, f"{line}\n{done.output}"
+        elif program == "sed":
+            subprocess.run(words, check=True)
         elif program:
             rehearse(program, arguments)
 

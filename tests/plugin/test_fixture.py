@@ -16,7 +16,7 @@ from qbench.data.python_docs import evaluation_text
 from suite_files import CLOZE, FIDELITY, VOCABULARY, language_model, tiny_tokenizer, write_suite
 from tiny_models import meta_model
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "pytest.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs" / "ci.md").read_text(encoding="utf-8")
 SHORT = {"tokens": 512, "context": 64}
 LOOSE = [{"metric": "kl", "max": 10}]
 

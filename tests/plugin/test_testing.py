@@ -8,7 +8,7 @@ import pytest
 from qbench import QbenchError
 from qbench.testing import format_conformance
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[2] / "docs" / "extending.md").read_text(encoding="utf-8")
 COARSE = next(block.split("```")[0] for block in MANUAL.split("```python\n") if "class Coarse" in block)
 
 # Each fault, and a check that must find it.

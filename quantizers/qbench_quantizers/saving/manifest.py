@@ -1,4 +1,4 @@
-"""qbench.json, which says what a saved folder holds. It imports no torch. docs/saving.md defines the format."""
+"""qbench.json, which says what a saved folder holds. It imports no torch. docs/files.md defines the format."""
 
 import hashlib
 import json
