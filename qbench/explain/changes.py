@@ -16,7 +16,7 @@ from qbench_quantizers.methods.packing import whole_transform
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.third_party.running import quantize_outside
+from qbench_quantizers.third_party.running import quantize_third_party
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def quantize_copy(model: Any, scheme: Scheme, calibration: Iterable[Any] | None)
         seen[entry.name] = stored
 
     if scheme.outside:
-        plan = quantize_outside(quantized, scheme.outside, observe=observe)
+        plan = quantize_third_party(quantized, scheme.outside, observe=observe)
     else:
         plan = quantize(quantized, scheme, calibration=calibration, observe=observe)
     _untie_as_planned(model, plan)

@@ -24,7 +24,7 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.third_party.running import check_outside
+from qbench_quantizers.third_party.running import check_third_party
 
 
 class Explainer:
@@ -34,7 +34,7 @@ class Explainer:
         self._scheme, self._settings = scheme, (dtype, resolve_device(device), trust_remote_code)
         self._skeleton = loading.load_skeleton(folder, dtype, trust_remote_code)
         if scheme.outside:
-            check_outside(self._skeleton, scheme.outside)
+            check_third_party(self._skeleton, scheme.outside)
         else:
             plan_model(self._skeleton, scheme)
         self._tokenizer = loading.load_tokenizer(folder, trust_remote_code, "this model from the command")

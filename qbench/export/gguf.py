@@ -16,8 +16,7 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.gguf.container.importance import write_imatrix
 from qbench_quantizers.gguf.conversion.architectures import HEAD, tensor_mappings
-from qbench_quantizers.gguf.conversion.checkpoint import check_apart, load_skeleton
-from qbench_quantizers.gguf.conversion.convert import check_convertible, convert
+from qbench_quantizers.gguf.conversion.convert import check_apart, check_convertible, convert, load_skeleton
 from qbench_quantizers.gguf.tokenizer.metadata import load_tokenizer
 from qbench_quantizers.methods.imatrix import collect_squares
 

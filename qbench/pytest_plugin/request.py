@@ -22,7 +22,7 @@ from qbench.suite.messages import at, explain
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
-from qbench_quantizers.third_party.running import check_outside
+from qbench_quantizers.third_party.running import check_third_party
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def make_request(model: Any, scheme: Any, sections: dict[str, Any], folder: Path
     plan_model(model, scheme if isinstance(scheme, Scheme) and not scheme.outside else None)
     if isinstance(scheme, Scheme) and scheme.outside:
         with at("scheme"):
-            check_outside(model, scheme.outside)
+            check_third_party(model, scheme.outside)
     scheme_name = scheme.name if isinstance(scheme, Scheme) else "quantized"
     document = _document({"models": [model_name], "schemes": [scheme_name], **_plain(sections)})
     check_lengths(document, max_positions(model.config))

@@ -18,7 +18,7 @@ from qbench_quantizers.planning.methods.choice import IMATRIX
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
 from qbench_quantizers.quantize import check_float, check_values_exist, for_model, pack_model, packing, plan_packing
 from qbench_quantizers.saving.origin import remember
-from qbench_quantizers.third_party.running import plan_outside, quantize_outside
+from qbench_quantizers.third_party.running import plan_third_party, quantize_third_party
 
 if TYPE_CHECKING:
     from qbench_quantizers.gguf.conversion.attach import Attachment
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 def plan_model(model: nn.Module, scheme: Scheme | None) -> Plan:
     """The plan that `quantize` would carry out, or with no scheme the float baseline's. No weight's values are read."""
     if scheme and scheme.outside:
-        return plan_outside(model, scheme.outside)
+        return plan_third_party(model, scheme.outside)
     check_float(model)
     return _attachment(model, scheme.path).plan if scheme and scheme.path else plan_packing(model, scheme)
 
@@ -52,7 +52,7 @@ def quantize(
     _check_calibration(scheme, calibration)
     note_sources(model)
     if scheme.outside:
-        plan = quantize_outside(model, scheme.outside, keep_float=keep_float)
+        plan = quantize_third_party(model, scheme.outside, keep_float=keep_float)
         for name in (name for entry in plan.entries if entry.format for name in (entry.name, *entry.aliases)):
             mark_quantized(model.get_submodule(name.rpartition(".")[0]))
         return plan

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from exported import distance, loaded, logits, quantized
 from gguf_models import uneven_model
 from qbench import QbenchError
-from qbench_quantizers.export import shards
 from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.bits import pack_bits
 from qbench_quantizers.planning.scheme import parse_scheme
@@ -179,7 +178,7 @@ def test_experts_take_their_checkpoints_names(tmp_path):
 
 
 def test_a_large_model_is_cut_into_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_SHARD_BYTES", 30_000)
+    monkeypatch.setattr("qbench_quantizers.checkpoint.weights.SHARD_BYTES", 30_000)
     model = quantized("int4")
     export(model, tmp_path)
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2

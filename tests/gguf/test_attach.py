@@ -13,7 +13,7 @@ from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.tensors import TensorInfo
 from qbench_quantizers.gguf.container.writer import write_file
-from qbench_quantizers.gguf.conversion.checkpoint import load_skeleton
+from qbench_quantizers.gguf.conversion.convert import load_skeleton
 from qbench_quantizers.planning.scheme import parse_scheme
 from tiny_models import token_ids
 

@@ -15,7 +15,6 @@ from transformers.pytorch_utils import Conv1D
 
 import qbench
 from qbench import QbenchError
-from qbench_quantizers.saving import folder as shards
 from saved_models import NET_IDS, files_in, meta_net, net, rewrite_manifest
 from tiny_models import tiny_llama, token_ids
 
@@ -146,12 +145,12 @@ def test_a_file_that_is_not_ours_is_never_replaced(tmp_path, name):
 
 
 def test_a_full_disk_leaves_the_old_folder_and_no_new_one(folder, monkeypatch):
-    def fill(tensors, path):
+    def fill(tensors, path, metadata):
         Path(path).write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     before = files_in(folder.parent)
-    monkeypatch.setattr(shards, "save_file", fill)
+    monkeypatch.setattr("qbench_quantizers.checkpoint.weights.save_file", fill)
     for target in (folder, folder.parent / "new"):
         with pytest.raises(QbenchError, match="No space left"):
             qbench.save(quantized(tiny_llama(1)), target)

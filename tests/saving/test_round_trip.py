@@ -19,7 +19,6 @@ import qbench
 from qbench import QbenchError
 from qbench_quantizers.formats import format_names, get_format, needs_importance, registry
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.saving import folder as shards
 from qbench_quantizers.saving.manifest import saved_plan, saved_scheme
 from saved_models import NET_IDS, assert_same_state, files_in, meta_net, net, watching_floats
 from suite_files import tiny_tokenizer
@@ -236,7 +235,7 @@ def test_a_part_that_was_quantized_alone_and_a_compiled_wrapper(tmp_path):
 
 
 def test_a_large_model_is_split_over_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 30_000)
+    monkeypatch.setattr("qbench_quantizers.checkpoint.weights.SHARD_BYTES", 30_000)
     model = tiny_llama()
     qbench.quantize(model, "int8")
     assert_same_logits(model, through_a_folder(model, tmp_path))

@@ -1,18 +1,15 @@
 """The check of a GGUF file's tokenizer, stop tokens and chat template, which no figure of its weights would show."""
 
-import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from tokenizers import Tokenizer
 
 from qbench.backends.torch.loading import checkpoints as loading
 from qbench.protocols.inputs import MetadataReport
 from qbench.runtimes.llama import tokenize
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.checkpoint.files import reading
 from qbench_quantizers.checkpoint.sources import source_folders
+from qbench_quantizers.checkpoint.tokenizer import as_defined
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.tokenizer.metadata_check import check_metadata
 from qbench_quantizers.gguf.tokenizer.stop_tokens import generation_stops
@@ -31,24 +28,9 @@ def compare_with_checkpoint(file: Path, folder: Path, trust_remote_code: bool) -
 
 
 def compare_with_model(file: Path, model: Any, tokenizer: Any) -> MetadataReport:
-    return _compare(file, _as_defined(tokenizer, model), model.config, model.generation_config.eos_token_id)
-
-
-def _as_defined(tokenizer: Any, model: Any) -> Any:
-    """The caller's tokenizer, splitting as its tokenizer.json does. transformers drops steps that a good file has."""
     name = getattr(tokenizer, "name_or_path", "")
     folders = [Path(name), *(source_folders(model) if name == model.config.name_or_path else ())] if name else []
-    path = next((folder / "tokenizer.json" for folder in folders if (folder / "tokenizer.json").is_file()), None)
-    if path is None or not hasattr(tokenizer, "backend_tokenizer"):
-        return tokenizer
-    with reading(path):
-        own = Tokenizer.from_file(str(path))
-    tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.backend_tokenizer.normalizer, tokenizer.backend_tokenizer.pre_tokenizer = (
-        own.normalizer,
-        own.pre_tokenizer,
-    )
-    return tokenizer
+    return _compare(file, as_defined(tokenizer, folders), model.config, model.generation_config.eos_token_id)
 
 
 def _compare(file: Path, tokenizer: Any, config: Any, generation: object) -> MetadataReport:

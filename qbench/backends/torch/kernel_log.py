@@ -9,9 +9,9 @@ from qbench.protocols.inputs import Round
 from qbench.store.measurement_result import MeasurementResult
 from qbench_kernels.gpu.trust import KernelWarning
 from qbench_quantizers.activations.state import is_quantizer, quantizer_paths
+from qbench_quantizers.compat import tensor_subclasses
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.quantize import kernel_paths
-from qbench_quantizers.third_party import storage
 
 _FOREIGN = "_qbench_foreign"
 
@@ -37,8 +37,11 @@ def note_subclasses(model: Any, plan: Plan) -> None:
     weights = dict(model.named_parameters(remove_duplicate=False))
     for entry in (one for one in plan.entries if one.format):
         for weight in (weights[name] for name in (entry.name, *entry.aliases) if name in weights):
-            if storage.is_wrapper(weight) and (kind := (entry.format, storage.activations_of(weight))) not in seen:
-                path = f"{type(weight).__module__.partition('.')[0]}: {storage.matmul_of(weight)}"
+            if (
+                tensor_subclasses.is_wrapper(weight)
+                and (kind := (entry.format, tensor_subclasses.activations_of(weight))) not in seen
+            ):
+                path = f"{type(weight).__module__.partition('.')[0]}: {tensor_subclasses.matmul_of(weight)}"
                 again = any(format == entry.format for format, _ in seen)
                 paths[str(entry.format)] = f"{paths[str(entry.format)]} and {path}" if again else path
                 seen.add(kind)
@@ -67,7 +70,7 @@ def rounds_activations(model: Any) -> bool:
 
 def scales_across_tokens(model: Any) -> bool:
     """Whether a sequence's logits depend on what it is batched with. qbench's own quantizers never do."""
-    return any(storage.ACROSS_TOKENS in name for name in _foreign(model).activations)
+    return any(tensor_subclasses.ACROSS_TOKENS in name for name in _foreign(model).activations)
 
 
 class KernelLog:

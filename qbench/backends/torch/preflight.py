@@ -40,7 +40,7 @@ from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.streaming import can_stream
 from qbench_quantizers.third_party.checkpoints import tied_as
-from qbench_quantizers.third_party.running import check_outside, plan_outside
+from qbench_quantizers.third_party.running import check_third_party, plan_third_party
 
 
 def describe_runtime(device: str) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class Inspector:
         else:
             plan = plan_model(skeleton, None)
             if checkpoint is None:
-                check_outside(skeleton, scheme.outside)
+                check_third_party(skeleton, scheme.outside)
             else:
                 with at("checkpoint"):
                     outside.check_checkpoint(skeleton, checkpoint, self.trust_remote_code)
@@ -116,7 +116,7 @@ class Inspector:
                 plan = outside.plan_of(checkpoint, self.dtype, self.trust_remote_code)
                 return tied_as(plan, plan_model(self._skeleton(), None))[0]
         if scheme is not None and scheme.outside is not None:
-            return plan_outside(self._skeleton(), scheme.outside)
+            return plan_third_party(self._skeleton(), scheme.outside)
         if scheme is not None and scheme.runtime is not None:
             from qbench_quantizers.gguf.conversion.convert import check_convertible  # it imports gguf, which is slow
 

@@ -20,14 +20,14 @@ from qbench_quantizers.activations.places import KV_CACHE
 from qbench_quantizers.checkpoint.models import checkpoint_notices
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, first_line
+from qbench_quantizers.compat.tensor_subclasses import allow_views
 from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import warm_up_encoders
-from qbench_quantizers.third_party.running import check_outside, quantize_outside
-from qbench_quantizers.third_party.storage import allow_views
+from qbench_quantizers.third_party.running import check_third_party, quantize_third_party
 
 _CHUNK_ELEMENTS, _GPU_CHUNK_ELEMENTS = 1 << 20, 1 << 23
 
@@ -93,11 +93,11 @@ def quantize_and_weigh(
     if device.type == "cuda" and not scheme.outside:
         warm_up_encoders(model, scheme)
     if scheme.outside:
-        check_outside(model, scheme.outside)  # imports the library before the clock starts
+        check_third_party(model, scheme.outside)  # imports the library before the clock starts
     wait_for(device)
     start = time.perf_counter()
     if scheme.outside:
-        plan = quantize_outside(model, scheme.outside, observe=errors.add_decoded)
+        plan = quantize_third_party(model, scheme.outside, observe=errors.add_decoded)
     else:
         plan = quantize(model, scheme, calibration=calibration, observe=errors.add_packed)
     wait_for(device)

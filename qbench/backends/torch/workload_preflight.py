@@ -30,7 +30,7 @@ from qbench_quantizers.onnx.quantizing import packing
 from qbench_quantizers.onnx.running.signature import port
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.third_party.running import check_outside, plan_outside
+from qbench_quantizers.third_party.running import check_third_party, plan_third_party
 
 
 class Inspector:
@@ -40,12 +40,14 @@ class Inspector:
     def check_scheme(self, scheme: Scheme | None, _checkpoint: None) -> dict[str, Any]:
         """Some fields of the cell's job."""
         if scheme is not None and scheme.outside is not None:
-            check_outside(self._skeleton.module, scheme.outside)
+            check_third_party(self._skeleton.module, scheme.outside)
             scheme = None
         return {"parameters": self._plan(scheme).numel}
 
     def explain(self, scheme: Scheme | None, _checkpoint: None) -> tuple[list[PlanRow], list[str], list[str]]:
-        plan = plan_outside(self._skeleton.module, scheme.outside) if scheme and scheme.outside else self._plan(scheme)
+        plan = (
+            plan_third_party(self._skeleton.module, scheme.outside) if scheme and scheme.outside else self._plan(scheme)
+        )
         return plan_rows(plan), [], list(plan.notices)
 
     def check_items(self) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 
 from qbench_quantizers.checkpoint.files import (
@@ -19,10 +18,11 @@ from qbench_quantizers.checkpoint.files import (
     read_table,
     weight_files,
 )
-from qbench_quantizers.checkpoint.models import left_out, read_config, read_model, refusal, saved_class
+from qbench_quantizers.checkpoint.models import left_out, read_config, read_model, refusing, saved_class
 from qbench_quantizers.checkpoint.tensors import Stored, depth_in, float_tensors, read_header, side_module, stored_dtype
+from qbench_quantizers.checkpoint.weights import read_tensors
 from qbench_quantizers.common.errors import QbenchError, at
-from qbench_quantizers.saving.architecture import meta_model
+from qbench_quantizers.compat.model_building import meta_model
 
 _PREFIX = "base_model.model."  # peft's, before the base model's own names
 _TASK_CLASSES = {
@@ -87,11 +87,8 @@ def _settings(adapter: Path) -> Any:
             f"{ADAPTER_CONFIG}: layer_replication shares weights between layers, so none can be merged into. "
             "Save the larger model as a plain checkpoint, and name that."
         )
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            settings = kind.from_pretrained(str(adapter))
-    except (TypeError, ValueError) as error:
-        raise refusal(error, f"{ADAPTER_CONFIG} cannot be read") from None
+    with refusing(f"{ADAPTER_CONFIG} cannot be read"), warnings.catch_warnings(action="ignore"):
+        settings = kind.from_pretrained(str(adapter))
     if settings.is_prompt_learning or settings.is_adaption_prompt or table.get("alora_invocation_tokens"):
         raise QbenchError(
             f"the adapter ({table['peft_type']}) acts on prompts, so no weights can stand for it. Name its base model."
@@ -130,10 +127,8 @@ def _trained_class(base: Path, config: Any, settings: Any, names: Collection[str
     """Of the classes that can hold the base, the one in which the adapter's tensors find their modules."""
     import transformers
 
-    try:
+    with refusing(f"no model can be built from its {CONFIG}"):
         kinds = [saved_class(base, config, trust)]
-    except ValueError as error:
-        raise refusal(error, f"no model can be built from its {CONFIG}") from None
     for name in filter(None, (_TASK_CLASSES.get(settings.task_type), "MODEL_MAPPING")):
         if type(config) in (mapping := getattr(transformers, name)) and isinstance(mapping[type(config)], type):
             kinds.append(mapping[type(config)])
@@ -160,14 +155,7 @@ def _tie_if_equal(model: Any) -> None:
 
 def _carry(names: Collection[str], base: Path, out: Path) -> None:
     """Adds a shard of the base's tensors that transformers does not load, such as those of an extra predictor."""
-    tensors: dict[str, torch.Tensor] = {}
-    for path in weight_files(base) if names else ():
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                tensors |= {name: file.get_tensor(name) for name in set(file.keys()).intersection(names)}
-        else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-            tensors |= {name: state[name].clone() for name in state.keys() & names}
+    tensors = {name: one.clone() for name, one in read_tensors(base, names)} if names else {}
     if not tensors:
         return
     shards = weight_files(out)

@@ -10,7 +10,7 @@ from typing import Any
 from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.common.files import LFS_POINTER, starts_with
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = "config.json", "generation_config.json", "adapter_config.json"
 # Each in the order of preference of the library that reads it.
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -1,18 +1,17 @@
 """Loads a float checkpoint through transformers, and refuses one that would not be the model that was saved."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
+
+import torch
 
 from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, read_table
-from qbench_quantizers.checkpoint.tensors import UNLOADABLE, check_left_out, float_tensors, is_declared_extra
+from qbench_quantizers.checkpoint.tensors import UNLOADABLE, check_left_out, float_tensors
 from qbench_quantizers.common.errors import QbenchError, first_line
-
-# transformers' loader is patched for the whole process while a checkpoint is read.
-PATCHING = threading.RLock()
+from qbench_quantizers.compat.checkpoint_loading import on_load_report
+from qbench_quantizers.compat.model_building import is_declared_extra
 
 _LEFT_OUT = "_qbench_left_out"
 _SWITCH = "--trust-remote-code"
@@ -30,17 +29,31 @@ def refusal(error: Exception, what: str, switch: str = _SWITCH) -> QbenchError:
     return QbenchError(f"{what}: {first_line(error)}.")
 
 
-def read_config(folder: Path, trust_remote_code: bool, switch: str = _SWITCH) -> Any:
-    """The config of a float checkpoint. Its weights need not be there yet."""
+@contextmanager
+def refusing(what: str, switch: str = _SWITCH) -> Iterator[None]:
+    """Turn any failure but a lack of memory into a `refusal`. Configs and checkpoints' own code can raise anything."""
+    try:
+        yield
+    except (QbenchError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise refusal(error, what, switch) from error
+
+
+def auto_config(folder: Path, trust_remote_code: bool) -> Any:
+    """Return the config of any checkpoint, float or quantized, with transformers' own errors."""
     from transformers import AutoConfig
 
+    return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def read_config(folder: Path, trust_remote_code: bool, switch: str = _SWITCH) -> Any:
+    """Return the config of a float checkpoint. Its weights need not be there yet."""
     if has_adapter(folder):
         raise QbenchError(f"{folder} holds an adapter that is not merged. Load it with qbench.load, or in a suite.")
     read_table(folder / CONFIG)
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # each config class checks its fields in its own way
-        raise refusal(error, f"{CONFIG} cannot be read", switch) from None
+    with refusing(f"{CONFIG} cannot be read", switch):
+        config = auto_config(folder, trust_remote_code)
     if any(getattr(part, "quantization_config", None) for part in (config, getattr(config, "text_config", None))):
         raise QbenchError("the checkpoint is already quantized. Name its float original.")
     return config
@@ -102,8 +115,18 @@ def left_out_notices(modules: Mapping[str, str]) -> list[str]:
 def from_pretrained(
     kind: Any, folder: Path, optional: str | tuple[str, ...] = (), **options: Any
 ) -> tuple[Any, Mapping[str, Any]]:
-    """The model and transformers' loading report. A tensor that does not fit is named, unless it is `optional`."""
-    with _naming_misfits(optional):
+    """Return the model and transformers' loading report. A tensor that does not fit is named, unless `optional`."""
+
+    def check(mismatched: Any, unjoined: Any) -> None:
+        if misfits := [one for one in mismatched if not one[0].startswith(optional)]:
+            raise QbenchError(f"{UNLOADABLE}: {wrong_shape(*min(misfits))}")
+        if unjoined:
+            raise QbenchError(
+                f"the checkpoint's tensors cannot be joined into {min(unjoined)}: some are missing, or differ in "
+                "shape. Download or save the checkpoint again."
+            )
+
+    with on_load_report(check):
         model, report = kind.from_pretrained(
             folder, output_loading_info=True, ignore_mismatched_sizes=bool(optional), **options
         )
@@ -120,25 +143,3 @@ def check_complete(missing: list[str]) -> None:
 
 def wrong_shape(name: str, found: Any, expected: Any) -> QbenchError:
     return QbenchError(f"{name} has the shape {list(found)}, but {CONFIG} calls for {list(expected)}. {_OWN_CONFIG}")
-
-
-@contextmanager
-def _naming_misfits(optional: str | tuple[str, ...]) -> Iterator[None]:
-    """transformers logs the cause as a table, and raises an error that only points at the log."""
-    from transformers import modeling_utils
-
-    def report(*args: Any, **kwargs: Any) -> None:
-        if threading.get_ident() == thread and (found := kwargs.get("loading_info")):
-            if misfits := [one for one in found.mismatched_keys if not one[0].startswith(optional)]:
-                raise QbenchError(f"{UNLOADABLE}: {wrong_shape(*min(misfits))}")
-            if found.conversion_errors:
-                raise QbenchError(
-                    f"the checkpoint's tensors cannot be joined into {min(found.conversion_errors)}: some are "
-                    "missing, or differ in shape. Download or save the checkpoint again."
-                )
-        log(*args, **kwargs)
-
-    with PATCHING:
-        thread, log = threading.get_ident(), modeling_utils.log_state_dict_report
-        with mock.patch.object(modeling_utils, "log_state_dict_report", report):
-            yield

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from qbench_quantizers.checkpoint.files import CONFIG, is_hub_id, read_table, weight_files
+from qbench_quantizers.checkpoint.files import CONFIG, GENERATION_CONFIG, is_hub_id, read_table, weight_files
 from qbench_quantizers.checkpoint.tensors import read_header
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.model_building import loaded_commit
 
 _NOTED, _TENSORS = "_qbench_sources", "_qbench_source_tensors"
 _MAPS = Path("/proc/self/maps")
@@ -41,7 +42,7 @@ def source_folders(model: Any) -> tuple[Path, ...]:
         found = [Path(name).absolute()]
     else:
         found = _snapshots(model, name) if name and is_hub_id(name) else []
-    return tuple(_narrowed(found, lambda folder: folder.name == getattr(model.config, "_commit_hash", None)))
+    return tuple(_narrowed(found, lambda folder: folder.name == loaded_commit(model.config)))
 
 
 def _name_of(model: Any) -> str:
@@ -59,7 +60,7 @@ def _snapshots(model: Any, repository: str) -> list[Path]:
         (one for file in mapped for one in file.parents if one.name == home), Path(constants.HF_HUB_CACHE, home)
     )
     found = sorted(config.parent for config in root.glob(f"snapshots/*/{CONFIG}"))
-    if commit := [one for one in found if one.name == getattr(model.config, "_commit_hash", None)]:
+    if commit := [one for one in found if one.name == loaded_commit(model.config)]:
         return commit
     found = _narrowed(found, lambda folder: bool(weight_files(folder)))
     found = _narrowed(found, lambda folder: any(file.resolve() in mapped for file in weight_files(folder)))
@@ -104,6 +105,6 @@ def _has_values(model: Any, folder: Path) -> bool:
 
 
 def _has_stop_tokens(model: Any, folder: Path) -> bool:
-    path = folder / "generation_config.json"
+    path = folder / GENERATION_CONFIG
     ours = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     return bool(read_table(path if path.is_file() else folder / CONFIG).get("eos_token_id") == ours)

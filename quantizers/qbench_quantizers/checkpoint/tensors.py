@@ -14,6 +14,7 @@ from safetensors import safe_open
 from qbench_quantizers.checkpoint.files import reading, weight_files
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, at
+from qbench_quantizers.compat.model_building import is_declared_extra
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 UNLOADABLE = "the weights cannot be loaded"
@@ -106,22 +107,6 @@ def is_buffer(name: str) -> bool:
     return _BUFFER.search(name) is not None
 
 
-def loaded_names(model: Any, names: Iterable[str], state: dict[str, Any]) -> dict[str, str]:
-    """For each stored tensor that transformers puts into `state`, its name there, after all renaming and merging."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
-
-    changes = get_model_conversion_mapping(model)
-    renamings = [one for one in changes if isinstance(one, WeightRenaming)]
-    converters = [one for one in changes if isinstance(one, WeightConverter)]
-    found = {}
-    for name in names:
-        renamed, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
-        if (place := renamed if renamed in state else name) in state:
-            found[name] = place
-    return found
-
-
 def check_left_out(model: Any, names: Iterable[str]) -> dict[str, str]:
     """For each of these tensors, which `model` has no place for, the side module that holds it, as a vision tower.
 
@@ -134,11 +119,6 @@ def check_left_out(model: Any, names: Iterable[str]) -> dict[str, str]:
             f"such as {strays[0]}; the model would run without them. Use the config that was saved with these weights."
         )
     return {name: str(part) for name, part in parts.items()}
-
-
-def is_declared_extra(model: Any, name: str) -> bool:
-    """Whether the model's class lists the tensor among those that its checkpoints hold and it does not use."""
-    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_unexpected or ())
 
 
 def side_module(model: Any, name: str) -> str | None:

@@ -1,11 +1,14 @@
 """Loads a checkpoint's tokenizer as its tokenizer.json defines it."""
 
+import copy
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from qbench_quantizers.checkpoint.files import check_fetched, reading
 from qbench_quantizers.checkpoint.models import refusal
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.model_building import is_own_code
 
 _PROBE = "It's  12345,\n\n    6 x\N{SUPERSCRIPT TWO}!\nHelloWorld"
 
@@ -16,13 +19,9 @@ def read_tokenizer(folder: Path, trust_remote_code: bool, remedy: str) -> tuple[
     transformers rebuilds a tokenizer from its class, and so drops steps that the model was trained with, such as
     SmolLM's splitting of digits. `remedy` tells the user what to do about a tokenizer that is missing or unreadable.
     """
-    from tokenizers import Tokenizer
     from transformers import AutoTokenizer
 
-    own = None
-    if (path := folder / "tokenizer.json").is_file():
-        with reading(path):
-            own = Tokenizer.from_file(str(path))
+    own = _definition(folder)
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # the tokenizers library raises a bare Exception
@@ -32,8 +31,7 @@ def read_tokenizer(folder: Path, trust_remote_code: bool, remedy: str) -> tuple[
     # With no files to read, transformers makes up a tokenizer that holds only special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise QbenchError(f"it has no tokenizer. {remedy}.")
-    is_own_code = type(tokenizer).__module__.startswith("transformers_modules.")
-    if own is None or is_own_code or not hasattr(tokenizer, "backend_tokenizer"):
+    if own is None or is_own_code(type(tokenizer)) or not hasattr(tokenizer, "backend_tokenizer"):
         return tokenizer, []
 
     backend, probes = tokenizer.backend_tokenizer, [_PROBE, " " + _PROBE]
@@ -45,3 +43,22 @@ def read_tokenizer(folder: Path, trust_remote_code: bool, remedy: str) -> tuple[
         backend.post_processor = own.post_processor
     notice = f"tokenizer.json is followed, and transformers' {type(tokenizer).__name__} splits some text differently"
     return tokenizer, [] if tokenizer(probes, verbose=False)["input_ids"] == before else [notice]
+
+
+def as_defined(tokenizer: Any, folders: Iterable[Path]) -> Any:
+    """Return a copy of a loaded tokenizer that splits words as the first tokenizer.json in these folders does."""
+    own = next(filter(None, map(_definition, folders)), None) if hasattr(tokenizer, "backend_tokenizer") else None
+    if own is None:
+        return tokenizer
+    backend = (tokenizer := copy.deepcopy(tokenizer)).backend_tokenizer
+    backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
+    return tokenizer
+
+
+def _definition(folder: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    if not (path := folder / "tokenizer.json").is_file():
+        return None
+    with reading(path):
+        return Tokenizer.from_file(str(path))

@@ -10,7 +10,7 @@ from torch import nn
 from qbench_quantizers.checkpoint.companions import tokenizer_folder
 from qbench_quantizers.checkpoint.sources import source_folders
 from qbench_quantizers.common.devices import dtype_name
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.export.contents import Outline, outline_of, read_contents
 from qbench_quantizers.export.destinations import COMPRESSED, GGUF, check_destination, parse_target
@@ -69,10 +69,8 @@ def export_model(
 
     `partial` leaves out the checkpoint's tensors that the model does not hold.
     """
-    try:
+    with at("to"):
         target = parse_target(to)
-    except QbenchError as error:
-        raise QbenchError(f"to: {error}") from None
     if not isinstance(path, str | os.PathLike) or not str(path).strip():
         raise QbenchError(f"expected the path to write, not {path!r}. Name a file or a folder.")
     out = user_path(path)

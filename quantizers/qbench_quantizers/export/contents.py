@@ -13,10 +13,12 @@ from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KV_CACHE, p
 from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.activations.rounding import Scales
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.model_building import is_transformers
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.export.bits import narrowest
+from qbench_quantizers.layers.parameters import packed_names
 from qbench_quantizers.layers.stored_dtypes import usual_dtype
-from qbench_quantizers.modules import float_class, packed_weights
+from qbench_quantizers.modules import float_class
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry, PlannedQuantizer
 from qbench_quantizers.planning.methods.registry import steps_of
@@ -112,9 +114,7 @@ def read_contents(model: Any) -> Contents:
     """Everything that the model holds is accounted for, since a loader builds the architecture from the config."""
     skeleton = _skeleton_of(model)
     check_at_rest(model)
-    packed: dict[str, PackedWeight] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        packed |= {f"{path}.{name}".lstrip("."): weight for name, weight in packed_weights(module).items()}
+    packed = {name: weight for weight, names in packed_names(model).items() for name in names}
     for name, weight in packed.items():
         _check_weight(name, weight)
     quantizers, ranges = list(quantizers_of(model)), ranges_of(model)
@@ -162,7 +162,7 @@ def _edit_notices(model: nn.Module, skeleton: nn.Module) -> tuple[str, ...]:
 
 
 def _skeleton_of(model: Any) -> Any:
-    if not (isinstance(model, nn.Module) and hasattr(model, "config") and hasattr(model, "_from_config")):
+    if not is_transformers(model):
         raise QbenchError(
             f"model: an export is of a transformers model, and this is a {type(model).__name__}. "
             "Leave `to` out to save any module."

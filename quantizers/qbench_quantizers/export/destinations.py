@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qbench_quantizers.checkpoint.companions import model_files, tokenizer_files
-from qbench_quantizers.checkpoint.files import CONFIG, read_table, weight_names
+from qbench_quantizers.checkpoint.files import CONFIG, GENERATION_CONFIG, read_table, weight_names
 from qbench_quantizers.common.atomic import atomic_folder
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.common.files import check_not_input, check_output, real_path, writing
@@ -69,7 +69,7 @@ def _check_folder(path: Path) -> bool:
     own: set[Path] = set()
     with suppress(QbenchError):
         if COMPRESSED in str(read_table(path / CONFIG).get("quantization_config")):
-            named = (CONFIG, "generation_config.json", *weight_names(path))
+            named = (CONFIG, GENERATION_CONFIG, *weight_names(path))
             own = {*(path / name for name in named), *tokenizer_files(path), *model_files(path)}
     if foreign := next((file for file in files if file not in own), None):
         raise QbenchError(

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
 from qbench_quantizers.checkpoint.tensors import check_left_out
 from qbench_quantizers.common.errors import QbenchError, first_line
+from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.export.contents import Contents, Outline
-from qbench_quantizers.saving.architecture import meta_model
 from qbench_quantizers.saving.rest import Rest
 
 _Outline = TypeVar("_Outline", bound=Outline)

@@ -11,6 +11,7 @@ from qbench_quantizers.checkpoint.companions import UnknownRevisionError, copy_c
 from qbench_quantizers.checkpoint.sources import source_folders
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.files import folder_argument
+from qbench_quantizers.compat.model_building import is_transformers
 from qbench_quantizers.export.api import as_arguments, export_model
 from qbench_quantizers.saving import architecture, edits, restoring
 from qbench_quantizers.saving.contents import (
@@ -18,7 +19,7 @@ from qbench_quantizers.saving.contents import (
     check_at_rest,
     model_contents,
 )
-from qbench_quantizers.saving.folder import saving_into, write_shards
+from qbench_quantizers.saving.folder import saving_into, write_weights
 from qbench_quantizers.saving.loading import checked_model
 from qbench_quantizers.saving.manifest import MANIFEST, Architecture, Manifest, is_saved
 from qbench_quantizers.saving.rest import find_rest, lost_rest
@@ -75,11 +76,11 @@ def _save_folder(
     with saving_into(path, manifest.content, overwrite) as scratch:
         if tokenizer not in (None, False):
             tokenizer.save_pretrained(scratch)
-        if not only_ranges and architecture.is_transformers(model):
+        if not only_ranges and is_transformers(model):
             manifest = _with_architecture(manifest, model, architecture.write_architecture(model, scratch))
             notices = _carry_checkpoint(model, scratch, tokenizer is None, partial)
         others = sorted(file.relative_to(scratch).as_posix() for file in scratch.rglob("*") if file.is_file())
-        changes = {"other_files": others, "weights": write_shards(scratch, tensors)}
+        changes = {"other_files": others, "weights": write_weights(scratch, tensors)}
         (scratch / MANIFEST).write_bytes(manifest.model_copy(update=changes).text().encode())
     if manifest.transformers and manifest.transformers.edited:
         notices += (f"{path}: {architecture.needs_skeleton(manifest.transformers.edited)}",)

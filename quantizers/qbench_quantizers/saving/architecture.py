@@ -7,40 +7,31 @@ import shutil
 import sys
 import tempfile
 import warnings
-from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
+from qbench_quantizers.checkpoint.files import CONFIG, GENERATION_CONFIG
 from qbench_quantizers.common.errors import QbenchError, first_line
-from qbench_quantizers.modules import float_class
-from qbench_quantizers.saving.manifest import (
-    MANIFEST,
-    Architecture,
-    checksum,
-    read_json,
+from qbench_quantizers.compat.model_building import (
+    implementations,
+    is_own_code,
+    meta_model,
+    set_implementations,
+    without_code,
 )
+from qbench_quantizers.modules import float_class
+from qbench_quantizers.saving.manifest import MANIFEST, Architecture, checksum, read_json
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-
-_OWN_CODE = "transformers_modules."
 _DOTTED_NAME = re.compile(r"\w+\.\w+")
 # transformers takes other names for kernels to fetch from the hub and run.
 _BUILT_IN_IMPLEMENTATION = re.compile(r"\w+")
-_CHOICES = {"attention": "_attn_implementation_internal", "experts": "_experts_implementation_internal"}
 
 
 class UntrustedCodeError(QbenchError):
     """The saved model has code of its own, which the user has not agreed to run."""
-
-
-def is_transformers(model: nn.Module) -> bool:
-    """A model that is one has imported it, and other models need not wait for that."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    return base is not None and isinstance(model, base)
 
 
 def write_architecture(model: Any, folder: Path) -> Architecture:
@@ -55,19 +46,15 @@ def write_architecture(model: Any, folder: Path) -> Architecture:
     generation = getattr(model, "generation_config", None)
     if generation is not None:
         (folder / GENERATION_CONFIG).write_text(generation_json(generation), encoding="utf-8")
-    has_own_code = kind.__module__.startswith(_OWN_CODE)
+    has_own_code = is_own_code(kind)
     is_built_in = not has_own_code and getattr(transformers, kind.__name__, None) is kind
-    choices = {
-        name: {path: chosen for path, part in _configs(model.config) if (chosen := getattr(part, attribute, None))}
-        for name, attribute in _CHOICES.items()
-    }
     return Architecture(
         model_class=_copy_code(kind, folder) if has_own_code else kind.__name__ if is_built_in else None,
-        config_class=_copy_code(type(config), folder) if type(config).__module__.startswith(_OWN_CODE) else None,
+        config_class=_copy_code(type(config), folder) if is_own_code(type(config)) else None,
         config=read_json(folder / CONFIG),
         generation_config=None if generation is None else read_json(folder / GENERATION_CONFIG),
-        attention=choices["attention"],
-        experts=choices["experts"],
+        attention=implementations(model.config, "attention"),
+        experts=implementations(model.config, "experts"),
         use_kernels=bool(getattr(model, "use_kernels", False)),
     )
 
@@ -113,7 +100,7 @@ def build_skeleton(folder: Path, saved: Architecture, dtype: torch.dtype | None,
     config_kind = kind.config_class
     if saved.config_class is not None:
         config_kind = _find_class(folder, saved.config_class, transformers.PreTrainedConfig, trust_remote_code)
-    table = saved.config if trust_remote_code else _without_code(saved.config)
+    table = saved.config if trust_remote_code else without_code(saved.config)
     try:
         with tempfile.TemporaryDirectory() as scratch:  # Only its own reader knows how it wrote an infinity.
             Path(scratch, CONFIG).write_text(json.dumps(table), encoding="utf-8")
@@ -132,27 +119,6 @@ def needs_skeleton(edit: str) -> str:
         f"its config does not build this model, as {edit}. To load it, build one with the same changes, on the meta "
         "device if you like, and pass it as model=."
     )
-
-
-def compute_buffers(model: Any, saved: Collection[str]) -> None:
-    """Fills the tables that this version of transformers keeps and the saving one did not, as `from_pretrained` does.
-
-    One that its initializer does not write stays on the meta device.
-    """
-    owners = {path: module for path, module in model.named_modules() if is_transformers(module)}
-    for path, module in model.named_modules():
-        for name in module._non_persistent_buffers_set:
-            empty = module._buffers.get(name)
-            if empty is None or not empty.is_meta or f"{path}.{name}".removeprefix(".") in saved:
-                continue
-            owner = owners[max((one for one in owners if f".{path}.".startswith(f".{one}." * bool(one))), key=len)]
-            tries = [torch.full_like(empty, fill, device="cpu") for fill in (0, 1)]
-            try:
-                for one in tries:
-                    module._buffers[name] = one
-                    owner._init_weights(module)
-            finally:
-                module._buffers[name] = tries[0] if torch.equal(*tries) else empty
 
 
 def version_note(saved: Architecture) -> str | None:
@@ -187,25 +153,15 @@ def generation_config(folder: Path, saved: Architecture) -> Any:
         raise QbenchError(f"{path}: {str(error).strip().rstrip('.')}. Correct or remove the file.") from None
 
 
-def meta_model(kind: Any, config: Any, dtype: torch.dtype) -> Any:
-    from transformers import initialization
-
-    with torch.device("meta"), initialization.meta_device_safe_creation_ops():
-        return kind._from_config(config, dtype=dtype)
-
-
 def _built(kind: Any, config: Any, dtype: torch.dtype, saved: Architecture, trust_remote_code: bool) -> Any:
     """Each attention and each way of running experts rounds differently, so the saved ones are asked for."""
     chosen = copy.deepcopy(config)
     wanted = {*saved.attention.values(), *saved.experts.values()}
     if trust_remote_code or all(_BUILT_IN_IMPLEMENTATION.fullmatch(name) for name in wanted):
-        for name, attribute in _CHOICES.items():
-            for path, part in _configs(chosen):
-                setattr(part, attribute, getattr(saved, name).get(path))
-        try:
+        set_implementations(chosen, "attention", saved.attention)
+        set_implementations(chosen, "experts", saved.experts)
+        with suppress(ImportError, ValueError):
             return meta_model(kind, chosen, dtype)
-        except (ImportError, ValueError):
-            pass
     model = meta_model(kind, config, dtype)
     warnings.warn(
         f"the model was saved with {' and '.join(sorted(wanted))}, which cannot be used here. "
@@ -213,23 +169,6 @@ def _built(kind: Any, config: Any, dtype: torch.dtype, saved: Architecture, trus
         stacklevel=2,
     )
     return model
-
-
-def _configs(config: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    yield path, config
-    for name in config.sub_configs:
-        if hasattr(part := getattr(config, name, None), "sub_configs"):
-            yield from _configs(part, f"{path}.{name}".removeprefix("."))
-
-
-def _without_code(value: Any) -> Any:
-    """Without the keys by which a config, at any depth, can name code to be fetched or imported."""
-    if isinstance(value, list):
-        return [_without_code(one) for one in value]
-    if not isinstance(value, dict):
-        return value
-    named = re.compile(r"auto_map|trust_remote_code|_?(attn|experts)_implementation(_internal)?")
-    return {key: _without_code(one) for key, one in value.items() if not named.fullmatch(key)}
 
 
 def _find_class(folder: Path, name: str, base: type, trust_remote_code: bool) -> Any:

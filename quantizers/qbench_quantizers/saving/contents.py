@@ -14,6 +14,7 @@ from qbench_quantizers.activations.quantizer import Quantizing
 from qbench_quantizers.activations.state import describe_activations, is_quantizer
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.module_state import is_persistent
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.parameters import packed_names, use_at
 from qbench_quantizers.packed_weight import PackedWeight
@@ -51,8 +52,7 @@ def slots(model: nn.Module) -> Iterator[tuple[str, Slot, Tensor]]:
                 yield dotted(path, name), "parameter", parameter
         for name, buffer in module._buffers.items():
             if buffer is not None:
-                passing = name in module._non_persistent_buffers_set
-                yield dotted(path, name), "non-persistent buffer" if passing else "buffer", buffer
+                yield dotted(path, name), "buffer" if is_persistent(module, name) else "non-persistent buffer", buffer
         # A mask or a table that was never registered is lost on the meta device like any other tensor.
         for name, value in vars(module).items():
             if type(value) is Tensor and value.layout == torch.strided and value.grad_fn is None:

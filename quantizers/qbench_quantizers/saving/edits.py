@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qbench_quantizers.compat.model_building import compute_buffers
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.saving import architecture
 from qbench_quantizers.saving.contents import dotted, own_modules, slots
@@ -45,7 +46,7 @@ def edited_table(model: nn.Module) -> str | None:
     """The first buffer that no checkpoint holds, such as rotary frequencies, and that the config computes otherwise."""
     built = architecture.rebuilt(model)
     with suppress(RuntimeError):  # A model's own initializer may need its weights, which are on the meta device.
-        architecture.compute_buffers(built, ())
+        compute_buffers(built, ())
     theirs = {name: table for name, slot, table in slots(built) if slot == "non-persistent buffer"}
     for name, _, ours in slots(model):
         # One of another shape is a cache that has grown. The tolerance is for a cast of the model to half precision.

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor
 
 from qbench_quantizers.checkpoint.files import ADAPTER_WEIGHTS
+from qbench_quantizers.checkpoint.weights import write_shards
 from qbench_quantizers.common.atomic import atomic_folder, scratch_folder, sync
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.files import LFS_POINTER, starts_with, writing
+from qbench_quantizers.compat.checkpoint_loading import open_unmapped
 from qbench_quantizers.saving.manifest import (
     AGAIN,
     MANIFEST,
@@ -28,9 +29,6 @@ from qbench_quantizers.saving.manifest import (
 
 # transformers would load these, beside our config.json, as if they were the saved model.
 _CHECKPOINT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.index.json", *ADAPTER_WEIGHTS)
-
-# The most that is copied from a GPU at a time, unless one tensor is larger.
-SHARD_BYTES = 1 << 31
 
 
 def _earlier_manifest(folder: Path, content: str, overwrite: bool) -> Manifest | None:
@@ -91,21 +89,13 @@ def _move_in(scratch: Path, folder: Path, old: Manifest | None, new: Manifest) -
         (folder / name).unlink(missing_ok=True)
 
 
-def write_shards(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, FileRecord]:
+def write_weights(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, FileRecord]:
+    """Write the weights files, each named by its content."""
+    real = ((key, torch.view_as_real(one.resolve_conj()) if one.is_complex() else one) for key, one in tensors.items())
     files = {}
-    for keys in _shards(tensors):
-        path = folder / "shard"
-        path.touch()
-        mode = path.stat().st_mode
-        try:
-            save_file(_apart({key: tensors[key] for key in keys}), path)
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        path.chmod(mode)  # safetensors makes its files private, whatever the umask
+    for path in write_shards(folder, real):
         record = FileRecord(bytes=path.stat().st_size, sha256=_sha256(path))
-        name = f"weights-{record.sha256[:16]}.safetensors"
-        path.rename(folder / name)
-        files[name] = record
+        files[path.rename(folder / f"weights-{record.sha256[:16]}.safetensors").name] = record
     return files
 
 
@@ -143,14 +133,6 @@ def reading_shards(folder: Path, records: Mapping[str, FileRecord]) -> Iterator[
         yield Shards(folder, files)
 
 
-def open_unmapped(*args: Any, **options: Any) -> Any:
-    """A mapped file stays resident beside the tensors that are copied from it."""
-    try:
-        return safe_open(*args, **options | {"backend": "pread"})
-    except TypeError:  # an older safetensors can only map
-        return safe_open(*args, **options)
-
-
 def _check(path: Path, record: FileRecord) -> None:
     size = path.stat().st_size
     if size != record.bytes:
@@ -163,27 +145,3 @@ def _check(path: Path, record: FileRecord) -> None:
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _shards(tensors: Mapping[str, Tensor]) -> list[list[str]]:
-    shards: list[list[str]] = []
-    size = 0
-    for key, tensor in tensors.items():
-        if not shards or size + tensor.nbytes > SHARD_BYTES:
-            shards.append([])
-            size = 0
-        shards[-1].append(key)
-        size += tensor.nbytes
-    return shards
-
-
-def _apart(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """safetensors takes only contiguous tensors that share no memory."""
-    apart, storages = {}, set()
-    for key, given in tensors.items():
-        tensor = given.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        if (storage := tensor.untyped_storage().data_ptr()) in storages:
-            tensor = tensor.clone()
-        storages.add(storage)
-        apart[key] = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return apart

@@ -1,7 +1,5 @@
 """Loads the folder that `qbench.load` was given: a saved model, or a float checkpoint to quantize as it is read."""
 
-import copy
-import functools
 import os
 import warnings
 from collections.abc import Mapping
@@ -13,13 +11,14 @@ from torch import nn
 
 from qbench_quantizers.activations.state import load_ranges
 from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, is_hub_id
-from qbench_quantizers.checkpoint.models import read_config, read_model, refusal, saved_class
+from qbench_quantizers.checkpoint.models import read_config, read_model, refusing, saved_class
 from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.common.files import folder_argument
+from qbench_quantizers.compat.model_building import compute_buffers, meta_model
+from qbench_quantizers.compat.module_state import uncompiled
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving import architecture, restoring, streaming
-from qbench_quantizers.saving.architecture import meta_model
 from qbench_quantizers.saving.contents import QUANTIZERS, weights_digest
 from qbench_quantizers.saving.folder import reading_shards
 from qbench_quantizers.saving.manifest import MANIFEST, Manifest, is_saved, read_json, read_manifest
@@ -35,21 +34,21 @@ def load_saved(folder: Path, model: nn.Module | None, dtype: object, trust_remot
     """The model, or the calibration, that `save` wrote."""
     chosen = _parse_dtype(dtype)
     given = None if model is None else checked_model(model)
-    path = saved_folder(folder)
-    manifest = read_manifest(path)
+    _check_saved(folder)
+    manifest = read_manifest(folder)
     if manifest.content == "calibration":
         if any(option is not None for option in (chosen, *placing.values())):
-            raise QbenchError(f"{path}: it holds calibration alone, which follows the model. Pass only model=.")
-        _load_calibration(path, manifest, given)
+            raise QbenchError(f"{folder}: it holds calibration alone, which follows the model. Pass only model=.")
+        _load_calibration(folder, manifest, given)
         return model
     if given is not None:
         restoring.check_fit(given, manifest)
-    filled = _skeleton(path, manifest, chosen, trust_remote_code) if given is None else given
+    filled = _skeleton(folder, manifest, chosen, trust_remote_code) if given is None else given
     saved = manifest.transformers
-    generation = saved and hasattr(filled, "generation_config") and architecture.generation_config(path, saved)
+    generation = saved and hasattr(filled, "generation_config") and architecture.generation_config(folder, saved)
     placement = Placement(filled, restoring.packed_bytes(manifest), **placing)
-    with reading_shards(path, manifest.weights) as shards:
-        restoring.restore(filled, path, manifest, shards, placement, chosen)
+    with reading_shards(folder, manifest.weights) as shards:
+        restoring.restore(filled, folder, manifest, shards, placement, chosen)
     if generation:
         filled.generation_config = generation
     if model is None and saved is not None:
@@ -61,10 +60,24 @@ def load_quantizing(
     folder: Path, scheme: Scheme, dtype: object, trust_remote_code: bool, **placing: Any
 ) -> streaming.Streamed:
     """A float checkpoint, packed as it is read."""
-    checkpoint = Checkpoint(folder, trust_remote_code=trust_remote_code)
-    skeleton = checkpoint.skeleton(chosen := _parse_dtype(dtype))
+    if is_saved(folder):
+        raise QbenchError(f"scheme: {folder} is already quantized. Leave scheme out to load it as it was saved.")
+    if not (folder / CONFIG).is_file():
+        raise QbenchError(f"{folder}: it has no {CONFIG}. Name a folder written by `save_pretrained`.")
+    chosen = _parse_dtype(dtype)
+    with at(folder):
+        config = read_config(folder, trust_remote_code, _CONSENT)
+        with refusing(f"its {CONFIG} cannot be read", _CONSENT):
+            kind = saved_class(folder, config, trust_remote_code)
+        with refusing(f"no {kind.__name__} can be built from its {CONFIG}", _CONSENT):
+            skeleton = meta_model(kind, config, chosen or config.dtype or torch.float32)
+
+    def read() -> Any:
+        with at(folder), refusing("its weights cannot be loaded", _CONSENT):
+            return read_model(kind, folder, dtype=chosen or "auto", trust_remote_code=trust_remote_code)
+
     placement = Placement(skeleton, streaming.packed_bytes(plan_model(skeleton, scheme)), **placing)
-    return streaming.stream(functools.partial(checkpoint.read, chosen), skeleton, scheme, placement)
+    return streaming.stream(read, skeleton, scheme, placement)
 
 
 def checked_model(model: object) -> nn.Module:
@@ -73,8 +86,7 @@ def checked_model(model: object) -> nn.Module:
         raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}.{order}")
     if isinstance(model, torch.jit.ScriptModule):
         raise QbenchError("model: a TorchScript module's layers are fixed. Pass the eager model.")
-    inner: nn.Module = model._modules.get("_orig_mod") or model  # torch.compile's wrapper
-    return inner
+    return uncompiled(model)
 
 
 def _parse_dtype(dtype: object) -> torch.dtype | None:
@@ -86,42 +98,41 @@ def _parse_dtype(dtype: object) -> torch.dtype | None:
     return _DTYPES[name]
 
 
-def _skeleton(path: Path, manifest: Manifest, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
+def _skeleton(folder: Path, manifest: Manifest, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
     if manifest.transformers is None:
         raise QbenchError(
-            f"{path}: the saved model is not from transformers, so only you can build it. "
+            f"{folder}: the saved model is not from transformers, so only you can build it. "
             "Pass one as model=, on the meta device if you like."
         )
-    architecture.check_config(path, manifest.transformers)
-    skeleton = architecture.build_skeleton(path, manifest.transformers, dtype, trust_remote_code)
-    architecture.compute_buffers(skeleton, {name for one in manifest.tensors for name in one.names})
+    architecture.check_config(folder, manifest.transformers)
+    skeleton = architecture.build_skeleton(folder, manifest.transformers, dtype, trust_remote_code)
+    compute_buffers(skeleton, {name for one in manifest.tensors for name in one.names})
     try:
         restoring.check_fit(skeleton, manifest)
     except restoring.MisfitError as error:
         remedy = architecture.version_note(manifest.transformers) or "Build it yourself, and pass it as model=."
-        raise QbenchError(f"{path}: the model that its config builds does not fit: {error.cause}. {remedy}") from None
+        raise QbenchError(f"{folder}: the model that its config builds does not fit: {error.cause}. {remedy}") from None
     return skeleton
 
 
-def _load_calibration(path: Path, manifest: Manifest, model: nn.Module | None) -> None:
+def _load_calibration(folder: Path, manifest: Manifest, model: nn.Module | None) -> None:
     if model is None:
-        raise QbenchError(f"{path}: it holds calibration alone. Quantize the model as before, and pass it as model=.")
+        raise QbenchError(f"{folder}: it holds calibration alone. Quantize the model as before, and pass it as model=.")
     origin = origin_of(model)
     if origin and origin.scheme and manifest.scheme and _packing(origin.scheme) != _packing(manifest.scheme):
         raise QbenchError(
-            f"{path}: it was calibrated under the scheme {manifest.scheme}, and the model has {origin.scheme}. "
+            f"{folder}: it was calibrated under the scheme {manifest.scheme}, and the model has {origin.scheme}. "
             "Quantize the model with the first."
         )
-    with reading_shards(path, manifest.weights) as shards:
+    with reading_shards(folder, manifest.weights) as shards:
         ranges = shards.under(QUANTIZERS)
-    try:
+    with at(folder):
         load_ranges(model, manifest.quantizers, ranges)
-    except QbenchError as error:
-        raise QbenchError(f"{path}: {error}") from None
     if manifest.ranges_of and manifest.ranges_of != weights_digest(model):
         warnings.warn(
-            f"{path}: the ranges were estimated on other packed weights. The method's scales change what reaches each "
-            "quantizer, so they fit only if it had the same calibration data. Otherwise run estimate_ranges again.",
+            f"{folder}: the ranges were estimated on other packed weights. The method's scales change what reaches "
+            "each quantizer, so they fit only if it had the same calibration data. Otherwise run estimate_ranges "
+            "again.",
             stacklevel=4,
         )
 
@@ -146,53 +157,18 @@ def local_folder(source: object, revision: str | None) -> Path | None:
     raise QbenchError(f"{folder}: no such folder.{folder_hint(folder)} Name a folder, or a model on the hub.")
 
 
-def saved_folder(source: object) -> Path:
-    folder = folder_argument(source, "folder")
+def _check_saved(folder: Path) -> None:
     if has_adapter(folder):
         remedy = 'To merge and quantize an adapter of a float model, pass scheme="int8", say.'
         raise QbenchError(f"{folder}: it holds an adapter, which cannot be merged into packed weights. {remedy}")
     if is_saved(folder):
-        return folder
+        return
     if (folder / CONFIG).is_file() and not any(folder.glob("weights-*.safetensors")):
         remedy = 'To quantize it, pass scheme="int8", say.'
         if isinstance(config := read_json(folder / CONFIG), dict) and config.get("quantization_config"):
             remedy = "It is quantized for transformers, so load it with from_pretrained."
         raise QbenchError(f"{folder}: qbench.save did not write it, as it has no {MANIFEST}. {remedy}")
     raise QbenchError(f"{folder}: it has no {MANIFEST}. Name a folder that qbench.save wrote, with all of its files.")
-
-
-class Checkpoint:
-    """A float checkpoint, as the class that its config names."""
-
-    def __init__(self, source: object, *, trust_remote_code: bool) -> None:
-        self._folder, self._trust_remote_code = (folder := folder_argument(source, "folder")), trust_remote_code
-        if is_saved(folder):
-            raise QbenchError(f"scheme: {folder} is already quantized. Leave scheme out to load it as it was saved.")
-        if not (folder / CONFIG).is_file():
-            raise QbenchError(f"{folder}: it has no {CONFIG}. Name a folder written by `save_pretrained`.")
-        with at(folder):
-            self._config = read_config(folder, trust_remote_code, _CONSENT)
-            try:
-                self._kind = saved_class(folder, self._config, trust_remote_code)
-            except Exception as error:  # a checkpoint's own code can fail in any way
-                raise refusal(error, f"its {CONFIG} cannot be read", _CONSENT) from None
-
-    def skeleton(self, dtype: torch.dtype | None) -> Any:
-        try:
-            return meta_model(self._kind, copy.deepcopy(self._config), dtype or self._config.dtype or torch.float32)
-        except Exception as error:  # a size that makes no sense can fail in any way
-            what = f"{self._folder}: no {self._kind.__name__} can be built from its {CONFIG}"
-            raise refusal(error, what, _CONSENT) from error
-
-    def read(self, dtype: torch.dtype | None) -> Any:
-        options: dict[str, Any] = {"dtype": dtype or "auto", "trust_remote_code": self._trust_remote_code}
-        with at(self._folder):
-            try:
-                return read_model(self._kind, self._folder, **options)
-            except (QbenchError, MemoryError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:  # safetensors, pickle and transformers each have their own
-                raise refusal(error, "its weights cannot be loaded", _CONSENT) from error
 
 
 def folder_hint(folder: Path) -> str:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.common.files import folder_argument
+from qbench_quantizers.compat.model_building import device_map_hints
+from qbench_quantizers.compat.module_state import map_tensors
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -73,12 +75,12 @@ class Placement:
         named = {name.rpartition(".")[0] for name in self._places.keys() & dict(_tensors(model)).keys()}
         for name, module in model.named_modules():
             if name not in named and self._place(name) not in (None, _CPU):
-                module._apply(partial(self.put, name), recurse=False)
+                map_tensors(module, partial(self.put, name), recurse=False)
         if not self._is_given:
             return
         vars(model)["hf_device_map"] = {name: _spelling(place) for name, place in self._places.items()}
         if self.is_split:
-            kept = getattr(model, "_skip_keys_device_placement", None)
+            _, kept = device_map_hints(model)
             for module, device in _parts(model):
                 module.register_forward_pre_hook(partial(_send_inputs, device, kept), with_kwargs=True, prepend=True)
             model.register_forward_hook(partial(_send_back, kept), with_kwargs=True)
@@ -161,8 +163,7 @@ def _infer(
     from accelerate import infer_auto_device_map
     from accelerate.utils import get_balanced_memory
 
-    whole = sorted(getattr(model, "_no_split_modules", None) or ())
-    options: dict[str, Any] = {"no_split_module_classes": whole}
+    options: dict[str, Any] = {"no_split_module_classes": device_map_hints(model)[0]}
     try:
         memory = None if max_memory is None else dict(max_memory)
         with _sized_as_packed(model, packed_bytes):

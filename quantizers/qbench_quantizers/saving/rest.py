@@ -1,24 +1,23 @@
 """The tensors of a checkpoint that the loaded model has no place for, such as a vision tower or a further predictor."""
 
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from qbench_quantizers.checkpoint.files import CONFIG, reading, weight_files, weight_names
+from qbench_quantizers.checkpoint.files import CONFIG, weight_names
 from qbench_quantizers.checkpoint.sources import noted_tensors
-from qbench_quantizers.checkpoint.tensors import Stored, is_buffer, loaded_names, read_header
+from qbench_quantizers.checkpoint.tensors import Stored, is_buffer, stored_tensors
+from qbench_quantizers.checkpoint.weights import read_tensors, write_weights
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.export.shards import write_shards
+from qbench_quantizers.compat.checkpoint_loading import loaded_names
+from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.layers.parameters import packed_names
 from qbench_quantizers.modules import float_class
-from qbench_quantizers.saving.architecture import meta_model
-from qbench_quantizers.saving.folder import open_unmapped
 from qbench_quantizers.saving.manifest import is_saved, read_manifest
 
 # Where a folder that `qbench.save` wrote keeps them, with their checkpoint's config.
@@ -30,22 +29,9 @@ class Rest:
     folder: Path
     tensors: Mapping[str, Stored]  # by their names in the checkpoint
 
-    def read(self) -> Iterator[tuple[str, Tensor]]:
-        """One at a time, as they are stored."""
-        for path in weight_files(self.folder):
-            if not (names := [name for name in read_header(path) if name in self.tensors]):
-                continue
-            with reading(path):
-                if path.suffix == ".safetensors":
-                    with open_unmapped(path, "pt") as file:
-                        yield from ((name, file.get_tensor(name)) for name in names)
-                else:
-                    state = torch.load(path, map_location="cpu", weights_only=True)
-                    yield from ((name, state[name]) for name in names)
-
     def save(self, folder: Path) -> None:
         (folder / REST).mkdir()
-        write_shards(folder / REST, self.read())
+        write_weights(folder / REST, read_tensors(self.folder, self.tensors))
         shutil.copyfile(self.folder / CONFIG, folder / REST / CONFIG)
 
     def refusal(self, target: str) -> QbenchError:
@@ -63,8 +49,8 @@ def find_rest(model: Any, source: Path | None) -> Rest | None:
         if is_saved(source):
             has_rest = f"{REST}/{CONFIG}" in read_manifest(source).other_files
             source /= REST
-            return Rest(source, _stored(source)) if has_rest else None
-        stored = _stored(source) if weight_names(source) and (source / CONFIG).is_file() else {}
+            return Rest(source, stored_tensors(source)) if has_rest else None
+        stored = stored_tensors(source) if weight_names(source) and (source / CONFIG).is_file() else {}
     except QbenchError as error:
         raise QbenchError(f"{source}: {error} Or pass --partial, to write only what was loaded.") from None
     if names := _unloaded(model, [name for name in stored if not is_buffer(name)]):
@@ -81,10 +67,6 @@ def lost_rest(model: Any) -> str | None:
     if lost := names and _unloaded(model, names):
         return f"{model.config.name_or_path} is no longer there, and only it held tensors such as {min(lost)}"
     return None
-
-
-def _stored(folder: Path) -> dict[str, Stored]:
-    return {name: one for path in weight_files(folder) for name, one in read_header(path).items()}
 
 
 def _unloaded(model: Any, names: Collection[str]) -> list[str]:

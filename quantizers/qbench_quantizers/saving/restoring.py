@@ -7,12 +7,12 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from qbench_quantizers.activations.state import is_quantizer, restore_activations
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.plug_ins import UnknownNameError
+from qbench_quantizers.compat.module_state import collected_tensors
 from qbench_quantizers.compat.save_pretrained import guard_saving
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.forms import Form, Kind
@@ -74,14 +74,11 @@ def check_fit(model: nn.Module, manifest: Manifest) -> None:
 
 def _check_collections(path: str, module: nn.Module) -> None:
     """torch multiplies a real tensor by one on the meta device without complaint, and gives whatever was in memory."""
-    for name, value in vars(module).items():
-        # An RNN renews its list whenever a weight is set.
-        if name in ("_parameters", "_buffers", "_flat_weights") or not isinstance(value, list | tuple | dict):
-            continue
-        if any(isinstance(one, Tensor) and one.is_meta for one in tree_leaves(value)):
+    for name, tensor in collected_tensors(module):
+        if tensor.is_meta:
             raise QbenchError(
-                f"model: the tensors in its {type(value).__name__} {dotted(path, name)} are not saved, and have no "
-                "values on the meta device. Register them as buffers, or build the skeleton on a real device."
+                f"model: the tensors in its {type(getattr(module, name)).__name__} {dotted(path, name)} are not saved, "
+                "and have no values on the meta device. Register them as buffers, or build it on a real device."
             )
 
 

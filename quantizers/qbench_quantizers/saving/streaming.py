@@ -4,21 +4,20 @@ transformers does the reading, and with it the renaming, merging and casting. Ea
 to its module, and so has the bytes that it would have after an ordinary load.
 """
 
-import os
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
 
-from qbench_quantizers.checkpoint.models import PATCHING
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.checkpoint_loading import on_each_tensor
+from qbench_quantizers.compat.model_building import rescales_weights
+from qbench_quantizers.compat.module_state import map_tensors
 from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.layers.stored_dtypes import HALF_FORMATS, holds_exactly
@@ -29,7 +28,6 @@ from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import pack_weight
-from qbench_quantizers.saving.folder import open_unmapped
 from qbench_quantizers.saving.heap import return_freed_pages, weights_outside_heap
 from qbench_quantizers.saving.placement import Placement
 
@@ -61,8 +59,7 @@ def stream(
     if calibration is not None and placement.is_split:
         raise QbenchError("device_map: static ranges are estimated on one device. Name one, or use dynamic ones.")
     packer = _Packer(skeleton, scheme, placement, observe)
-    with _each_tensor(packer.take) as postponed:
-        model = read()
+    model, postponed = _read(read, packer.take)
     final = {entry.name: entry.format for entry in plan_model(model, scheme).entries}
     if changed := next((name for name, weight in packer.ready.items() if final.get(name) != weight.format.name), None):
         raise QbenchError(
@@ -70,7 +67,9 @@ def stream(
             "Correct tie_word_embeddings in config.json."
         )
     if not placement.is_split:
-        _move_the_rest(model, placement.device(next(iter(final))))
+        # Buffers that transformers computes, such as rotary frequencies, start on the CPU.
+        device = placement.device(next(iter(final)))
+        map_tensors(model, lambda tensor: tensor if tensor.is_meta else tensor.to(device))
     with packer.timing():
         plan = quantize(model, scheme, calibration=calibration, observe=packer.observer, ready=packer.ready)
     placement.finish(model)
@@ -81,8 +80,7 @@ def stream(
 
 def read_placed(read: Callable[[], Any], placement: Placement) -> Any:
     """The float model, with each tensor sent to its device as it is read."""
-    with _each_tensor(partial(_move, placement)) as postponed:
-        model = read()
+    model, postponed = _read(read, partial(_move, placement))
     placement.finish(model)
     postponed.close()
     return model
@@ -99,30 +97,9 @@ def read_narrow(read: Callable[[], Any], dtypes: Mapping[str, torch.dtype]) -> A
             _replace(model, name, partial(narrowed, dtypes[name]))
             return_freed_pages()
 
-    with _each_tensor(take) as postponed:
-        model = read()
+    model, postponed = _read(read, take)
     postponed.close()
     return model
-
-
-@contextmanager
-def reading_unmapped(*, threads: bool) -> Iterator[None]:
-    """A mapped checkpoint stays resident beside the weights copied from it, and transformers offers no other way.
-
-    `threads` lets it read ahead. glibc cannot trim the end of another thread's heap, so a float weight that was read
-    there may stay resident after it is packed.
-    """
-    with (
-        PATCHING,
-        mock.patch.dict(os.environ, {} if threads else {"HF_DEACTIVATE_ASYNC_LOAD": "1"}),
-        mock.patch("transformers.modeling_utils.safe_open", open_unmapped, create=True),
-        mock.patch("transformers.modeling_utils.caching_allocator_warmup", _reserve_nothing, create=True),
-    ):
-        yield
-
-
-def _reserve_nothing(*_: Any, **__: Any) -> None:
-    """transformers would put all the weights in one block of GPU memory, which stays while any of them lives."""
 
 
 class _Packer:
@@ -131,7 +108,7 @@ class _Packer:
         self.ready: dict[str, PackedWeight] = {}
         self.seconds, self.observer = 0.0, None if observe is None else self._observe_untimed
         # Two kinds wait for the end. transformers compares tied weights before it ties them, and RWKV rescales its own.
-        rescales = any(hasattr(module, "_rescale_layers") for module in skeleton.modules())
+        rescales = any(map(rescales_weights, skeleton.modules()))
         entries = plan_model(skeleton, scheme).entries
         self._entries = {entry.name: entry for entry in entries if entry.format and not entry.aliases and not rescales}
         self._peaks = SharedPeaks(entries)
@@ -152,7 +129,7 @@ class _Packer:
         return_freed_pages()
         with self.timing():
             weight = pack_weight(entry, floats, self._scheme, self.observer, peak=peak)
-        self.ready[name] = weight._apply(partial(self._placement.put, name))
+        self.ready[name] = map_tensors(weight, partial(self._placement.put, name))
 
     @contextmanager
     def timing(self, sign: int = 1) -> Iterator[None]:
@@ -186,37 +163,7 @@ def _replace(model: nn.Module, name: str, change: Callable[[torch.Tensor], torch
     return True
 
 
-def _move_the_rest(model: nn.Module, device: torch.device) -> None:
-    """Buffers that transformers computes, such as rotary frequencies, start on the CPU."""
-    model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
-
-
-@contextmanager
-def _each_tensor(take: Callable[[nn.Module, str], object]) -> Iterator[ExitStack]:
-    """Calls `take(model, name)` whenever transformers has put a tensor in the model.
-
-    transformers chooses its own kernels by the model's device. That waits until the caller closes what is yielded.
-    """
-    from transformers import PreTrainedModel, core_model_loading
-
-    thread, postponed = threading.get_ident(), ExitStack()
-
-    def set_and_take(model: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
-        set_tensor(model, name, *args, **kwargs)
-        if threading.get_ident() == thread:
-            take(model, name)
-
-    def set_kernels_later(*args: Any, **kwargs: Any) -> None:
-        if threading.get_ident() == thread:
-            postponed.callback(set_kernels, *args, **kwargs)
-        else:
-            set_kernels(*args, **kwargs)
-
-    # Its threads would read the whole checkpoint ahead of the packing.
-    with reading_unmapped(threads=False), weights_outside_heap():
-        set_tensor, set_kernels = core_model_loading.set_param_for_module, PreTrainedModel.set_use_kernels
-        with (
-            mock.patch.object(core_model_loading, "set_param_for_module", set_and_take),
-            mock.patch.object(PreTrainedModel, "set_use_kernels", set_kernels_later),
-        ):
-            yield postponed
+def _read(read: Callable[[], Any], take: Callable[[nn.Module, str], object]) -> tuple[Any, ExitStack]:
+    """Return the model, and transformers' choice of kernels, which the caller closes once the model is in place."""
+    with on_each_tensor(take) as postponed, weights_outside_heap():
+        return read(), postponed

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from qbench_quantizers.compat.tensor_subclasses import stored_bytes
 from qbench_quantizers.layers.weight_view import WeightView
 from qbench_quantizers.modules import PackedEmbedding, PackedLayer, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
-from qbench_quantizers.third_party.storage import stored_bytes
 
 Weight = Tensor | PackedWeight
 

@@ -25,6 +25,8 @@ from qbench_quantizers.checkpoint.models import read_config, read_model, untrust
 from qbench_quantizers.checkpoint.models import refusal as refusal
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
 from qbench_quantizers.common.devices import dtype_name
+from qbench_quantizers.compat.checkpoint_loading import reading_unmapped
+from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.methods.packing import Observer
@@ -75,10 +77,7 @@ def load_skeleton(folder: Path, dtype: str | None, trust_remote_code: bool) -> A
     """The model's structure with no weights behind it. With no dtype, plans count its floats as they are stored."""
     config = load_config(folder, trust_remote_code)
     try:
-        with torch.device("meta"):
-            model = auto_class(config).from_config(
-                config, dtype=getattr(torch, dtype or "float32"), trust_remote_code=trust_remote_code
-            )
+        model = meta_model(auto_class(config), config, getattr(torch, dtype or "float32"), trust_remote_code)
     except ValueError as error:
         what = f'transformers cannot build a causal language model from "{config.model_type}". {_NAME_ITS_WORKLOAD}'
         raise refusal(error, f"{what} The cause") from None
@@ -101,7 +100,7 @@ def load_model(
         with _needing_room():
             placement = Placement(load_skeleton(folder, dtype_name(chosen), trust_remote_code), {}, device_map)
         return streaming.read_placed(read, placement).eval().requires_grad_(False), stored
-    with streaming.reading_unmapped(threads=device.type != "cpu"):
+    with reading_unmapped(threads=device.type != "cpu"):
         model = read({"": device} if device.type == "cuda" else None)
     return _settled(model, device), stored
 
@@ -120,7 +119,7 @@ def load_as(
     kind: Any, folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, unused: str | None
 ) -> tuple[Any, torch.dtype]:
     """As `load_model`, in any of transformers' classes. The checkpoint may lack the weights under `unused`."""
-    with _reading(), streaming.reading_unmapped(threads=device.type != "cpu"):
+    with _reading(), reading_unmapped(threads=device.type != "cpu"):
         load_any_config(folder, trust_remote_code)
         stored = checkpoint_dtype(folder)
         options = {"dtype": choose_dtype(dtype, stored, device), "trust_remote_code": trust_remote_code}

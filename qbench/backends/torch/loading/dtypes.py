@@ -8,16 +8,10 @@ from typing import Any
 import torch
 
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
-from qbench_quantizers.checkpoint.tensors import (
-    FLOATS,
-    Stored,
-    check_floats,
-    loaded_names,
-    stored_dtype,
-    stored_tensors,
-)
+from qbench_quantizers.checkpoint.tensors import FLOATS, Stored, check_floats, stored_dtype, stored_tensors
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.checkpoint_loading import loaded_names
 from qbench_quantizers.layers.stored_dtypes import holds_exactly, note_dtypes, note_usual_dtype, usual_dtype
 from qbench_quantizers.plan import Plan
 

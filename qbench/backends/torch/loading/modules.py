@@ -28,6 +28,7 @@ from qbench.workloads.items.sentence_modules import (
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import resolve_device
+from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.layers.stored_dtypes import note_dtypes
 from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
 from qbench_quantizers.onnx.running.signature import Port
@@ -86,10 +87,7 @@ class TorchModel:
         if self._output == "last_hidden_state" and hasattr(config, "num_decoder_layers"):  # T5 embeds with its encoder
             kind = transformers.AutoModelForTextEncoding
         try:
-            with torch.device("meta"):
-                model = kind.from_config(
-                    config, dtype=getattr(torch, setup.ref.dtype or "float32"), trust_remote_code=trust
-                )
+            model = meta_model(kind, config, getattr(torch, setup.ref.dtype or "float32"), trust)
         except ValueError as error:
             what = f'transformers has no {model_class} for "{config.model_type}". Check `workload`. The cause'
             raise loading.refusal(error, what) from None

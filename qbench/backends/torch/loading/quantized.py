@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 from transformers.quantizers import AutoHfQuantizer
 
 from qbench.backends.torch.kernel_log import Foreign, note_foreign, note_subclasses
@@ -22,10 +21,12 @@ from qbench.system import memory
 from qbench.system.errors import ran_out
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import CONFIG, read_table, weight_files
-from qbench_quantizers.checkpoint.models import from_pretrained
+from qbench_quantizers.checkpoint.models import auto_config, from_pretrained
 from qbench_quantizers.checkpoint.tensors import check_left_out
 from qbench_quantizers.common.devices import dtype_name, resolve_device
 from qbench_quantizers.common.errors import at, first_line
+from qbench_quantizers.compat import tensor_subclasses
+from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.layers.parameters import parameter_ref
@@ -34,7 +35,6 @@ from qbench_quantizers.planning.expressions import Expression
 from qbench_quantizers.planning.methods.choice import transforms
 from qbench_quantizers.planning.methods.registry import steps_of
 from qbench_quantizers.saving import manifest
-from qbench_quantizers.third_party import storage
 from qbench_quantizers.third_party.checkpoints import OTHER_TENSORS, library_of, plan_checkpoint, read_headers, tied_as
 
 _CPU = torch.device("cpu")
@@ -109,7 +109,7 @@ def load_checkpoint(
         raise QbenchError(f"checkpoint: transformers cannot run weights that {library} quantized. Upgrade it.")
     as_stored, dtype = dtype is None, dtype or "float32"
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = auto_config(folder, trust_remote_code)
         model, report = from_pretrained(
             auto_class(config),
             folder,
@@ -171,7 +171,9 @@ def _cast_decoded(plan: Plan, dtype: str, model: Any, _: object) -> None:
     """compressed-tensors decodes MX and NVFP4 weights to bfloat16, whatever the model's dtype."""
     for entry in (one for one in plan.entries if one.format):
         tensor = _held(model, entry)
-        is_decoded = tensor is not None and storage.is_plain_float(tensor) and tuple(tensor.shape) == entry.shape
+        is_decoded = (
+            tensor is not None and tensor_subclasses.is_plain_float(tensor) and tuple(tensor.shape) == entry.shape
+        )
         if tensor is not None and is_decoded and tensor.dtype == torch.bfloat16:
             tensor.data = tensor.data.to(getattr(torch, dtype))
 
@@ -239,7 +241,7 @@ def _held(model: Any, entry: PlanEntry) -> torch.Tensor | None:
 
 def _values(model: Any, entry: PlanEntry) -> torch.Tensor | None:
     tensor = _held(model, entry)
-    return None if tensor is None else storage.dequantized(tensor, entry.shape)
+    return None if tensor is None else tensor_subclasses.dequantized(tensor, entry.shape)
 
 
 def _as_it_runs(model: Any, plan: Plan) -> Plan:
@@ -247,7 +249,7 @@ def _as_it_runs(model: Any, plan: Plan) -> Plan:
 
     def is_lost(entry: PlanEntry) -> bool:
         tensor = _held(model, entry)
-        if not entry.activations or tensor is None or not storage.is_plain_float(tensor):
+        if not entry.activations or tensor is None or not tensor_subclasses.is_plain_float(tensor):
             return False
         layer = model.get_submodule((entry.name, *entry.aliases)[-1].rpartition(".")[0])
         return not hasattr(layer, "quantization_scheme")  # compressed-tensors' mark on a layer whose input it rounds
@@ -267,7 +269,7 @@ def _what_runs(model: Any, plan: Plan, library: str) -> Foreign:
     decoded = []
     for entry in (one for one in plan.entries if one.format):
         tensor = _held(model, entry)
-        if tensor is not None and storage.is_plain_float(tensor):
+        if tensor is not None and tensor_subclasses.is_plain_float(tensor):
             decoded.append(entry)
             path = f"{dtype_name(tensor.dtype)}, {DECODED}"
         else:
@@ -299,11 +301,9 @@ def _skeleton(folder: Path, dtype: str, trust_remote_code: bool) -> Any:
     if not manifest.is_saved(folder):
         _settings(folder)
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = auto_config(folder, trust_remote_code)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
-        with torch.device("meta"):
-            options = {"dtype": getattr(torch, dtype), "trust_remote_code": trust_remote_code}
-            return auto_class(config).from_config(config, **options)
+        return meta_model(auto_class(config), config, getattr(torch, dtype), trust_remote_code)
     except (OSError, ValueError) as error:
         raise loading.refusal(error, "no causal language model can be built from it") from None

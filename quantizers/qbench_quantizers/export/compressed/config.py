@@ -10,7 +10,8 @@ from torch import nn
 
 from qbench_kernels.elements import E4M3
 from qbench_quantizers.activations.formats import UPSTREAM, ActivationFormat, activation_format
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, at
+from qbench_quantizers.compat.model_building import is_rebuilt_by, rescales_weights
 from qbench_quantizers.export.compressed import formats, vllm
 from qbench_quantizers.export.compressed.names import CheckpointNames, Piece
 from qbench_quantizers.export.contents import Outline, refusal
@@ -162,16 +163,13 @@ class CompressedConfig:
         return Layer(name, grid, storage, inputs, group, pieces)
 
     def _check_architecture(self) -> None:
-        from transformers.quantizers import base
-
         for name, module in self._skeleton.named_modules():
-            if hasattr(module, "_rescale_layers"):
+            if rescales_weights(module):
                 raise QbenchError(
                     f"{name}: a {type(module).__name__} rescales its weights as it runs, which codes would not "
                     "survive. Use qbench.save for this architecture."
                 )
-            patch = getattr(base, "MODULES_TO_PATCH_FOR_QUANTIZATION", {}).get(type(module).__name__)
-            if patch and TARGET in patch["quantization_methods"]:
+            if is_rebuilt_by(TARGET, module):
                 raise QbenchError(
                     f"{name}: transformers rebuilds a {type(module).__name__} in another layout when it loads "
                     f"{TARGET}, and qbench does not write that one. Use qbench.save for this architecture."
@@ -203,7 +201,7 @@ class CompressedConfig:
             return None
         attentions = {name for name, module in self._skeleton.named_modules() if _has_cache(module)}
         format = activation_format(next(iter(given.values())))
-        try:
+        with at("kv_cache", f"{TARGET} cannot express {format.name}"):
             if odd := sorted(given.keys() - attentions):
                 raise QbenchError(f"it does not find the cache of {odd[0]}. Remove kv_cache.")
             if not hasattr(self._skeleton.config.get_text_config(), "num_key_value_heads"):
@@ -211,8 +209,6 @@ class CompressedConfig:
             if given.keys() != attentions or len(set(given.values())) > 1:
                 raise QbenchError("it has one format for the cache of every layer. Set kv_cache without rules.")
             formats.activation_arguments(format, self._head_size())
-        except QbenchError as error:
-            raise QbenchError(f"kv_cache: {TARGET} cannot express {format.name}: {error}") from None
         return format
 
     def _head_size(self) -> int:

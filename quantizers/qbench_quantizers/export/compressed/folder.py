@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from qbench_quantizers.checkpoint.companions import copy_companions
+from qbench_quantizers.checkpoint.files import CONFIG, GENERATION_CONFIG
+from qbench_quantizers.checkpoint.weights import read_tensors, write_json, write_weights
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.export.compressed import formats, vllm
 from qbench_quantizers.export.compressed.config import CompressedConfig, Layer
 from qbench_quantizers.export.contents import Contents, Outline
 from qbench_quantizers.export.destinations import export_folder
-from qbench_quantizers.export.shards import write_json, write_shards
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS
 from qbench_quantizers.grids import Scales, for_export
-from qbench_quantizers.saving.architecture import config_json, generation_json, meta_model
+from qbench_quantizers.saving.architecture import config_json, generation_json
 
 _HALVES = (torch.bfloat16, torch.float16)
 
@@ -55,7 +57,7 @@ class CompressedWriter:
         ties, held = self._outline.skeleton.all_tied_weights_keys, contents.packed.keys() | contents.floats.keys()
         tied = not self._splits_tie and all(contents.shared(*pair) for pair in ties.items() if held >= set(pair))
         with export_folder(path) as folder:
-            write_shards(folder, self._tensors(contents, set(ties) if tied else set()))
+            write_weights(folder, self._tensors(contents, set(ties) if tied else set()))
             self._write_configs(contents, folder, tied)
             copy_companions(self._tokenizer, contents.source, folder)
             nbytes = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
@@ -84,7 +86,7 @@ class CompressedWriter:
                 rearranged[name] = values
         yield from self._rearranged(rearranged)
         if contents.rest is not None:
-            yield from contents.rest.read()
+            yield from read_tensors(contents.rest.folder, contents.rest.tensors)
         for (module, side), (scale, zero) in contents.ranges.items():
             if side != "input" and (format := self._config.kv_cache):
                 weight = next(name for name in names.whole if name.startswith(f"{module}."))
@@ -137,12 +139,9 @@ class CompressedWriter:
         config.architectures = [type(contents.skeleton).__name__]
         for part in _parts(config):
             part.dtype = self.dtype
-        write_json(
-            folder / "config.json",
-            json.loads(config_json(config)) | {"quantization_config": self._config.to_dict()},
-        )
+        write_json(folder / CONFIG, json.loads(config_json(config)) | {"quantization_config": self._config.to_dict()})
         if contents.generation_config is not None:
-            write_json(folder / "generation_config.json", json.loads(generation_json(contents.generation_config)))
+            write_json(folder / GENERATION_CONFIG, json.loads(generation_json(contents.generation_config)))
 
 
 def _parts(config: Any) -> list[Any]:

@@ -1,12 +1,13 @@
 """Checkpoints name some weights otherwise than transformers' modules do, and keep each expert's matrices apart."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+
+from qbench_quantizers.compat.checkpoint_loading import as_stored
+from qbench_quantizers.compat.model_building import initialize_again
 
 _NUMBERS = re.compile(r"\.\d+(?=\.)")
 
@@ -27,34 +28,24 @@ class CheckpointNames:
         self._skeleton = skeleton
         self._needs_plain: dict[str, bool] = {}
         state = skeleton.state_dict()
-        stored = {id(tensor): name for name, tensor in self.converted(state).items()}
+        stored = {id(tensor): name for name, tensor in as_stored(self._skeleton, state).items()}
         # The tensors that are stored whole, if under another name.
         self.whole: dict[str, str] = {name: stored[id(one)] for name, one in state.items() if id(one) in stored}
-
-    def converted(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        from transformers.core_model_loading import revert_weight_conversion
-
-        return dict(revert_weight_conversion(self._skeleton, dict(tensors)))
 
     def module(self, weight: str) -> str:
         return self.whole[weight].removesuffix(".weight")
 
     def needs_plain_weight(self, weight: str) -> bool:
         """Whether loading fails when this layer has no `weight`, as some architectures' initializers read it."""
-        from transformers.initialization import meta_device_safe_creation_ops
-
         kind = _NUMBERS.sub("", weight)
         if kind not in self._needs_plain:
             alike = (name for name in self.whole if _NUMBERS.sub("", name) == kind)
             owners = {self._skeleton.get_submodule(name.removesuffix(".weight")) for name in alike}
             held = {owner: dict(owner._parameters) for owner in owners}
             try:
-                for module in self._skeleton.modules():
-                    vars(module).pop("_is_hf_initialized", None)
                 for owner in owners:
                     del owner._parameters["weight"]
-                with torch.device("meta"), meta_device_safe_creation_ops():
-                    self._skeleton.initialize_weights()
+                initialize_again(self._skeleton)
                 self._needs_plain[kind] = False
             except AttributeError:
                 self._needs_plain[kind] = True
@@ -69,11 +60,12 @@ class CheckpointNames:
             return None
         parameter = self._skeleton.get_parameter(stack)
         experts, rows, cols = parameter.shape
-        shapes = self.converted({stack: parameter.detach()})
+        shapes = as_stored(self._skeleton, {stack: parameter.detach()})
         if not all(name.endswith(".weight") and one.shape[1:] == (cols,) for name, one in shapes.items()):
             return None
         found = []
-        for name, numbers in self.converted({stack: torch.arange(experts * rows).view(experts, rows, 1)}).items():
+        numbered = torch.arange(experts * rows).view(experts, rows, 1)
+        for name, numbers in as_stored(self._skeleton, {stack: numbered}).items():
             expert, start = divmod(first := int(numbers[0]), rows)
             if not torch.equal(numbers.flatten(), torch.arange(first, first + len(numbers))):
                 return None

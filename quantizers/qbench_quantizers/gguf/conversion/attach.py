@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.gguf.container.header import StoredTensor, open_model
@@ -50,7 +50,7 @@ class Attachment:
 
     def __init__(self, model: Any, path: Path) -> None:
         self._model, self._file = model, open_model(path)
-        try:
+        with at(path):
             self._mappings = {mapping.parameter: mapping for mapping in architectures.tensor_mappings(model)}
             parameters, facts = describe_model(model)
             self._tied = any(len(one.locations) > 1 for one in parameters if one.role == Role.HEAD)
@@ -61,8 +61,6 @@ class Attachment:
                 if (len(one.shape) == 2 and obstacle) or (entry.aliases and one.role != Role.HEAD):
                     cause = obstacle or f"tied to {entry.aliases[0]}"
                     raise QbenchError(f"{one.name} cannot take the file's tensor ({cause}). Use the unmodified model.")
-        except QbenchError as error:
-            raise QbenchError(f"{path}: {error}") from None
         self._unties = self._tied and HEAD in self._file.tensors
         notices = ["the file stores the tied head apart from the embedding, so both are counted"] * self._unties
         self.plan = Plan(tuple(self._filled(part) for entry in entries for part in self._parts(entry)), tuple(notices))

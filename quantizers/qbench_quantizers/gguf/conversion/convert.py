@@ -10,15 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qbench_quantizers.checkpoint.models import left_out_notices, wrong_shape
+from qbench_quantizers.checkpoint.files import CONFIG, read_table, reading
+from qbench_quantizers.checkpoint.models import left_out_notices, read_config, wrong_shape
 from qbench_quantizers.checkpoint.tensors import check_left_out
+from qbench_quantizers.checkpoint.weights import RowReader
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.files import check_output
+from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.gguf.container.file_types import FILE_TYPES, QUANTIZATION_VERSION
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, TensorInfo, ggml_name
 from qbench_quantizers.gguf.container.writer import write_file
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.architectures import EMBEDDING, HEAD, ROPE_FACTORS, TensorMapping
-from qbench_quantizers.gguf.conversion.checkpoint import Checkpoint, check_apart, load_skeleton
 from qbench_quantizers.gguf.tokenizer.metadata import NO_TOKENIZER, describe_tokenizer
 from qbench_quantizers.planning.mixes import is_quantizable
 
@@ -34,6 +37,22 @@ class Converted:
     nbytes: int  # of the whole file
     context: int  # the most tokens for which the file is the model
     notices: tuple[str, ...]
+
+
+def load_skeleton(folder: Path) -> Any:
+    """Build the model on the meta device, if it has a GGUF form. None of the checkpoint's own code runs."""
+    from transformers import AutoModelForCausalLM
+
+    # transformers would ask for the code of an architecture that it does not know.
+    architectures.architecture_of(read_table(folder / CONFIG).get("model_type"))
+    config = read_config(folder, False)
+    with reading(folder / CONFIG):
+        return meta_model(AutoModelForCausalLM, config, config.dtype)
+
+
+def check_apart(out: Path, folder: Path) -> None:
+    """Refuses an output that is one of the checkpoint's files. An earlier output may lie among them."""
+    check_output(out, [path for path in folder.iterdir() if path.suffix != ".gguf"])
 
 
 def check_convertible(folder: Path, *, tokenizer: bool = True) -> None:
@@ -58,7 +77,7 @@ def convert(
     model = load_skeleton(folder)
     check_apart(out, folder)
     file = ModelFile(model.config, folder if tokenizer else None, name or folder.resolve().name)
-    checkpoint = Checkpoint(folder)
+    checkpoint = RowReader(folder)
     sources, unused = _find_sources(model, checkpoint)
     if (rest := check_left_out(model, unused)) and not partial:
         raise QbenchError(
@@ -125,7 +144,7 @@ class ModelFile:
         return write_file(path, self._metadata | {"general.file_type": file_type}, tensors, content)
 
 
-def _find_sources(model: Any, checkpoint: Checkpoint) -> tuple[dict[TensorMapping, str], list[str]]:
+def _find_sources(model: Any, checkpoint: RowReader) -> tuple[dict[TensorMapping, str], list[str]]:
     """Return the checkpoint's name for each tensor of the file, and the names that are not needed."""
     mappings = {mapping.tensor: mapping for mapping in architectures.tensor_mappings(model)}
     stored = {}
@@ -151,7 +170,7 @@ def _find_sources(model: Any, checkpoint: Checkpoint) -> tuple[dict[TensorMappin
     return {mapping: stored[tensor] for tensor, mapping in mappings.items()}, unused
 
 
-def _same_values(checkpoint: Checkpoint, first: str, second: str) -> bool:
+def _same_values(checkpoint: RowReader, first: str, second: str) -> bool:
     return first == second or all(map(torch.equal, checkpoint.chunks(first), checkpoint.chunks(second)))
 
 

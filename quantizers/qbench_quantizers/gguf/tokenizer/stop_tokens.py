@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qbench_quantizers.checkpoint.files import read_table
+from qbench_quantizers.checkpoint.files import GENERATION_CONFIG, read_table
 from qbench_quantizers.common.errors import QbenchError
 
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")  # a file has room for these three
@@ -29,7 +29,7 @@ def token_ids(size: int, *candidates: object) -> list[int]:
 
 def generation_stops(folder: Path) -> object:
     """The `eos_token_id` of a checkpoint's generation_config.json, if it has one."""
-    path = folder / "generation_config.json"
+    path = folder / GENERATION_CONFIG
     return read_table(path).get("eos_token_id") if path.is_file() else None
 
 

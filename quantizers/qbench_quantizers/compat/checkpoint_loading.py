@@ -1,0 +1,108 @@
+"""Patches and internals of transformers' `from_pretrained`, which has no hooks for what happens while it reads."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+from safetensors import safe_open
+from torch import Tensor, nn
+
+# A patch holds for the whole process, so one thread patches at a time, and its hooks ignore other threads' loads.
+_PATCHING = threading.RLock()
+
+
+def open_unmapped(*args: Any, **options: Any) -> Any:
+    """`safe_open` without a memory mapping, whose pages would stay resident beside the tensors copied from them."""
+    return safe_open(*args, **options | {"backend": "pread"})
+
+
+@contextmanager
+def reading_unmapped(*, threads: bool) -> Iterator[None]:
+    """A context in which transformers maps no file, and gives each weight memory of its own.
+
+    `threads` lets it read ahead. glibc cannot trim the end of another thread's heap, so a float weight that was read
+    there may stay resident after it is packed.
+    """
+    with (
+        _PATCHING,
+        mock.patch.dict(os.environ, {} if threads else {"HF_DEACTIVATE_ASYNC_LOAD": "1"}),
+        mock.patch("transformers.modeling_utils.safe_open", open_unmapped),
+        mock.patch("transformers.modeling_utils.caching_allocator_warmup", _reserve_nothing),
+    ):
+        yield
+
+
+def _reserve_nothing(*_: Any, **__: Any) -> None:
+    """transformers would put all the weights in one block of GPU memory, which stays while any of them lives."""
+
+
+@contextmanager
+def on_each_tensor(take: Callable[[nn.Module, str], object]) -> Iterator[ExitStack]:
+    """Call `take(model, name)` whenever transformers has put a tensor in the model, and before it reads the next.
+
+    transformers chooses its own kernels by the model's device. That waits until the caller closes what is yielded.
+    """
+    from transformers import PreTrainedModel, core_model_loading
+
+    thread, postponed = threading.get_ident(), ExitStack()
+
+    def set_and_take(model: nn.Module, name: str, *args: Any, **kwargs: Any) -> None:
+        set_tensor(model, name, *args, **kwargs)
+        if threading.get_ident() == thread:
+            take(model, name)
+
+    def set_kernels_later(*args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() == thread:
+            postponed.callback(set_kernels, *args, **kwargs)
+        else:
+            set_kernels(*args, **kwargs)
+
+    with reading_unmapped(threads=False):
+        set_tensor, set_kernels = core_model_loading.set_param_for_module, PreTrainedModel.set_use_kernels
+        with (
+            mock.patch.object(core_model_loading, "set_param_for_module", set_and_take),
+            mock.patch.object(PreTrainedModel, "set_use_kernels", set_kernels_later),
+        ):
+            yield postponed
+
+
+@contextmanager
+def on_load_report(check: Callable[[Any, Any], None]) -> Iterator[None]:
+    """Call `check(mismatched_keys, conversion_errors)` before transformers logs them and raises a vague error."""
+    from transformers import modeling_utils
+
+    def report(*args: Any, **kwargs: Any) -> None:
+        if threading.get_ident() == thread and (found := kwargs.get("loading_info")):
+            check(found.mismatched_keys, found.conversion_errors)
+        log(*args, **kwargs)
+
+    with _PATCHING:
+        thread, log = threading.get_ident(), modeling_utils.log_state_dict_report
+        with mock.patch.object(modeling_utils, "log_state_dict_report", report):
+            yield
+
+
+def as_stored(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the model's tensors under the names, and in the pieces, that `save_pretrained` would store."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return dict(revert_weight_conversion(model, dict(tensors)))
+
+
+def loaded_names(model: Any, names: Iterable[str], state: dict[str, Any]) -> dict[str, str]:
+    """Map each stored tensor that transformers puts into `state` to its name there, after renaming and merging."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    changes = get_model_conversion_mapping(model)
+    renamings = [one for one in changes if isinstance(one, WeightRenaming)]
+    converters = [one for one in changes if isinstance(one, WeightConverter)]
+    found = {}
+    for name in names:
+        renamed, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if (place := renamed if renamed in state else name) in state:
+            found[name] = place
+    return found
