@@ -14,7 +14,7 @@ import torch
 
 from qbench_kernels import core
 from qbench_kernels.encoding import NEED_IMPORTANCE
-from qbench_kernels.gpu import ggml
+from qbench_kernels.gpu.encoding import ggml
 from qbench_kernels.layouts import GGML_BLOCKS
 
 SHAPE = (4096, 14336)  # the down projection of an 8B Llama, which is larger than any GPU's cache

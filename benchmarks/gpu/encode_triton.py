@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from timing import copy_bandwidth, seconds
 
-from qbench_kernels.gpu import encode
-from qbench_kernels.gpu.encode_bytes import encode_tokens
+from qbench_kernels.gpu.encoding import encode
+from qbench_kernels.gpu.encoding.encode_bytes import encode_tokens
 from qbench_kernels.layouts import layout
 from qbench_kernels.rounding import resolve
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from timing import seconds
 
-from qbench_kernels.gpu import w8a8
+from qbench_kernels.gpu.products import w8a8
 from qbench_kernels.gpu.tuning import OutOfResources
 from qbench_quantizers.packed import encode, linear
 

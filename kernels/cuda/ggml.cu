@@ -1,4 +1,4 @@
-// The kernels of the GGML type QBENCH_KIND. qbench_kernels/gpu/nvcc.py compiles this file once for each type in use.
+// The kernels of the GGML type QBENCH_KIND. gpu/cuda/nvcc.py compiles this file once for each type in use.
 #include "ggml_threads.h"
 
 using qbench::cuda::Job;

@@ -18,10 +18,10 @@ namespace qbench::cuda {
 
 using namespace encoding;
 
-// In the order of DTYPES in qbench_kernels/gpu/ggml.py.
+// In the order of DTYPES in gpu/encoding/ggml.py.
 enum class Dtype : int64_t { float32, bfloat16, float16 };
 
-// Field for field, `Job` in qbench_kernels/gpu/ggml.py. The weight and the data start at multiples of 16 bytes.
+// Field for field, `Job` in gpu/encoding/ggml.py. The weight and the data start at multiples of 16 bytes.
 struct Job {
   const void* weight;       // [rows, cols]
   const float* importance;  // [cols], or null

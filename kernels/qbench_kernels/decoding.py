@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from qbench_kernels import codebooks, core
+from qbench_kernels import core
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.ggml import codebooks
 from qbench_kernels.layouts import Layout
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qbench_kernels import core, grid_encoding
-from qbench_kernels.codebooks import GRID_SHAPES, IQ4_KINDS, iq4_values
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.ggml.codebooks import GRID_SHAPES, IQ4_KINDS, iq4_values
 from qbench_kernels.layouts import Layout
 from qbench_kernels.rounding import SCALE_RULES, Rounding, resolve
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qbench_kernels import core
-from qbench_kernels.grid_lattice import lattice
+from qbench_kernels.ggml.grid_lattice import lattice
 from qbench_kernels.layouts import Layout
 
 Floats = NDArray[np.float32]

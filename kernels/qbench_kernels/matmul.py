@@ -20,7 +20,7 @@ from qbench_kernels.reference import decode as reference
 
 if TYPE_CHECKING:
     from qbench_kernels._core import Weight
-    from qbench_kernels.gpu.weight import GpuWeight
+    from qbench_kernels.gpu.products.weight import GpuWeight
 
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -169,7 +169,7 @@ class BoundWeight:
             return None
         addresses = list(map(Tensor.data_ptr, planes))
         if addresses != self._gpu_addresses:
-            from qbench_kernels.gpu.weight import GpuWeight
+            from qbench_kernels.gpu.products.weight import GpuWeight
 
             self._gpu_weight, self._gpu_addresses = GpuWeight(self.layout, self.planes, self.cols), addresses
         return self._gpu_weight

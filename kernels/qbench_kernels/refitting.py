@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qbench_kernels import core, decoding
-from qbench_kernels.blocks import BLOCK_TYPES, Bytes, Floats
+from qbench_kernels.ggml.blocks import BLOCK_TYPES, Bytes, Floats
 from qbench_kernels.layouts import layout
 
 

@@ -45,7 +45,7 @@ def path(weight: BoundWeight, dtype: torch.dtype = torch.float32) -> str:
     """What `linear` runs for activations of `dtype`."""
     device = weight.planes["data"].device
     if dtype in _KERNEL_DTYPES and gpu.serves(device):
-        from qbench_kernels.gpu import w8a8
+        from qbench_kernels.gpu.products import w8a8
 
         if name := w8a8.path(weight.layout.kind, dtype, weight.cols, device):
             return name
@@ -126,7 +126,7 @@ def _multiply(
         handle.linear_w8a8(sums, float32_array(x), None if bias is None else float32_array(bias), step)
         return torch.from_numpy(sums) if x.dtype is torch.float32 else torch.from_numpy(sums).to(x.dtype)
     if x.dtype in _KERNEL_DTYPES and gpu.serves(x.device):
-        from qbench_kernels.gpu import w8a8
+        from qbench_kernels.gpu.products import w8a8
 
         if product := w8a8.bind(x, kind, data, scales, bias, scale):
             with torch.cuda.device_of(x):

@@ -11,10 +11,11 @@ import pytest
 import torch
 
 from packed_planes import CPU_LAYOUTS, assert_same_bits, bound, expected_weights, layout_id, random_bytes, random_planes
-from qbench_kernels import codebooks, core
+from qbench_kernels import core
 from qbench_kernels.decoding import bind, decode
 from qbench_kernels.encoding import encode
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.ggml import codebooks
 from qbench_kernels.layouts import layout
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

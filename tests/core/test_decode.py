@@ -12,9 +12,9 @@ from packed_planes import (
     random_bytes,
     random_planes,
 )
-from qbench_kernels.codebooks import GRID_SHAPES
 from qbench_kernels.decoding import decode
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.ggml.codebooks import GRID_SHAPES
 from qbench_kernels.layouts import KINDS, layout
 
 pytestmark = pytest.mark.usefixtures("backend")

@@ -13,7 +13,7 @@ from llama_cpp_reference import GGML_TYPES, ggml_quantize
 from packed_planes import ggml_type
 from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import core
-from qbench_kernels.codebooks import GRID_SHAPES, iq4_values
+from qbench_kernels.ggml.codebooks import GRID_SHAPES, iq4_values
 from qbench_kernels.layouts import GGML_BLOCKS
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.packed import encode

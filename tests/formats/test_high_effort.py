@@ -11,7 +11,7 @@ from packed_planes import ggml_type
 from qbench.testing._checks import BACK_ENDS, threads
 from qbench.testing._samples import IMPORTANCES, every_weight, sample_importance, sample_weight
 from qbench_kernels import core
-from qbench_kernels.blocks import BLOCK_TYPES
+from qbench_kernels.ggml.blocks import BLOCK_TYPES
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.planning.scheme import parse_scheme
 from tiny_models import tiny_llama

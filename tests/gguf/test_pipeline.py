@@ -14,7 +14,7 @@ import torch
 from gguf_on_device import FAULTS, MODEL, SHAPES, quantized, spoilt_model
 from gguf_process import write_large_gguf
 from one_lane import host_encoder
-from qbench_kernels.gpu import ggml
+from qbench_kernels.gpu.encoding import ggml
 from qbench_kernels.gpu.trust import KernelWarning
 from qbench_quantizers.common.atomic import PartialFile
 from qbench_quantizers.common.errors import QbenchError

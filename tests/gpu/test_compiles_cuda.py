@@ -8,8 +8,9 @@ import torch
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
-from qbench_kernels.gpu import few_tokens, few_tokens_plan, nvrtc
+from qbench_kernels.gpu.cuda import nvrtc
 from qbench_kernels.gpu.launch import Hardware
+from qbench_kernels.gpu.products import few_tokens, few_tokens_plan
 
 GPUS = {"sm_80": Hardware(8, 108, 163 * 1024), "sm_90": Hardware(9, 132, 227 * 1024)}
 

@@ -12,7 +12,7 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 def launch_encoders():
     """Every kernel, and each branch that is taken when it is compiled."""
-    from qbench_kernels.gpu import encode
+    from qbench_kernels.gpu.encoding import encode
     from qbench_kernels.layouts import layout
     from qbench_kernels.rounding import Rounding, resolve
 
@@ -36,7 +36,7 @@ def launch_encoders():
 
 
 def launch_w8a8(fp8=torch.uint8):
-    from qbench_kernels.gpu import w8a8
+    from qbench_kernels.gpu.products import w8a8
 
     def operands(read_as, cols=512, dtype=torch.bfloat16):
         codes, scales = torch.zeros(32, cols, dtype=read_as), torch.zeros(32)

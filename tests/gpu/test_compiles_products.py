@@ -19,7 +19,7 @@ TENSOR_CORES = {80: r"mma\.sync\.aligned", 90: r"wgmma\.mma_async"}
 
 
 def operands(spec, cols=2048):
-    from qbench_kernels.gpu.operands import Operands
+    from qbench_kernels.gpu.decoding.operands import Operands
 
     planes = random_planes(spec, 16, cols)
     return Operands(spec, {name: torch.from_numpy(plane).clone() for name, plane in planes.items()}, cols)
@@ -29,8 +29,8 @@ def products(weight, tokens, dtype):
     """What the GPU that is compiled for would be offered, as calls."""
     import triton
 
-    from qbench_kernels.gpu import variants
     from qbench_kernels.gpu.launch import Hardware
+    from qbench_kernels.gpu.products import variants
 
     major = triton.runtime.driver.active.get_current_target().arch // 10
     with mock.patch.object(variants, "hardware", return_value=Hardware(major, 100, 0)):
@@ -40,7 +40,7 @@ def products(weight, tokens, dtype):
 
 
 def launch_layouts():
-    from qbench_kernels.gpu.decode import decode
+    from qbench_kernels.gpu.products.decode import decode
 
     for spec in LAYOUTS:
         weight = operands(spec, math.lcm(spec.block, 2048))
@@ -51,7 +51,7 @@ def launch_layouts():
 
 
 def launch_variants():
-    from qbench_kernels.gpu.decode import decode
+    from qbench_kernels.gpu.products.decode import decode
 
     int8, ragged = operands(layout("int8")), operands(layout("mx4", 6), 33)
     decode(int8, torch.float16, torch.arange(3))
@@ -69,7 +69,7 @@ def launch_variants():
 
 
 def launch_decode_step():
-    from qbench_kernels.gpu import attention, layer_steps
+    from qbench_kernels.gpu.fused_step import attention, layer_steps
 
     for dtype, length in ((torch.bfloat16, 288), (torch.float16, 4096), (torch.float32, 20)):
         x, cache = torch.zeros(1, 1024, dtype=dtype), torch.zeros(2, 1, 2, length, 128, dtype=dtype)

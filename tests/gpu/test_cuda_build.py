@@ -15,7 +15,9 @@ from gpu_device import ON_GPU
 from one_lane import HostProgram, host_encoder
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.folders import cache_folder
-from qbench_kernels.gpu import cubins, ggml, nvcc, trust
+from qbench_kernels.gpu import trust
+from qbench_kernels.gpu.cuda import cubins, nvcc
+from qbench_kernels.gpu.encoding import ggml
 from qbench_kernels.layouts import GGML_BLOCKS, layout
 
 ROOT = Path(__file__).parents[2]
@@ -147,7 +149,7 @@ def test_a_wheel_holds_the_sources_where_they_are_looked_for(tmp_path, monkeypat
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["scikit-build"]
     for source, target in settings["wheel"]["force-include"].items():
         shutil.copytree(ROOT / source, tmp_path / target)
-    monkeypatch.setattr(cubins, "__file__", str(tmp_path / "qbench_kernels" / "gpu" / "cubins.py"))
+    monkeypatch.setattr(cubins, "__file__", str(tmp_path / "qbench_kernels" / "gpu" / "cuda" / "cubins.py"))
     assert all((cubins.sources() / name).is_file() for name in ("cuda/ggml.cu", "cpu/simd.h", "cpu/encode/search.h"))
 
 

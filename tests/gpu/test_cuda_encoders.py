@@ -16,8 +16,9 @@ from one_lane import (
 from qbench.testing._checks import threads
 from qbench.testing._samples import sample_importance, sample_weight
 from qbench_kernels import encoding
-from qbench_kernels.codebooks import GRID_SHAPES, IQ4_KINDS
-from qbench_kernels.gpu import ggml, nvcc
+from qbench_kernels.ggml.codebooks import GRID_SHAPES, IQ4_KINDS
+from qbench_kernels.gpu.cuda import nvcc
+from qbench_kernels.gpu.encoding import ggml
 from qbench_kernels.layouts import GGML_BLOCKS, layout
 
 pytestmark = [needs_gpu, pytest.mark.skipif(nvcc.find() is None, reason="needs nvcc")]

@@ -11,7 +11,8 @@ from gguf_on_device import FAULTS, MODEL, SHAPES, quantized, spoilt_model
 from gpu_device import needs_gpu
 from qbench.cli.gguf_quantize import run_quantize
 from qbench.testing._checks import threads
-from qbench_kernels.gpu import ggml, nvcc
+from qbench_kernels.gpu.cuda import nvcc
+from qbench_kernels.gpu.encoding import ggml
 from qbench_kernels.layouts import layout
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import open_model

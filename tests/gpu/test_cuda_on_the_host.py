@@ -13,7 +13,7 @@ from one_lane import (
     wrong_rows,
 )
 from qbench_kernels.errors import QbenchError
-from qbench_kernels.gpu import ggml
+from qbench_kernels.gpu.encoding import ggml
 from qbench_kernels.layouts import GGML_BLOCKS
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="test_cuda_encoders.py runs these cases on the GPU")

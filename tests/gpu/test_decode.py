@@ -7,8 +7,8 @@ import torch
 from gpu_weights import EVERY_LAYOUT, expected, on_device, same_bits, width
 from packed_planes import layout_id, random_bytes, random_planes
 from qbench_kernels.errors import QbenchError
-from qbench_kernels.gpu.decode import decode
-from qbench_kernels.gpu.operands import READERS, Operands
+from qbench_kernels.gpu.decoding.operands import READERS, Operands
+from qbench_kernels.gpu.products.decode import decode
 from qbench_kernels.layouts import KINDS, layout
 
 

@@ -12,7 +12,7 @@ from qbench_quantizers import packed
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.formats.base import KernelFormat
 
-encoder = pytest.importorskip("qbench_kernels.gpu.encode", reason="Triton is built for Linux only")
+encoder = pytest.importorskip("qbench_kernels.gpu.encoding.encode", reason="Triton is built for Linux only")
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),  # The interpreter's numpy, on NaN and Inf.

@@ -17,9 +17,10 @@ from qbench_kernels.layouts import layout
 
 pytest.importorskip("triton", reason="Triton is built for Linux only")
 
-from qbench_kernels.gpu import few_tokens, few_tokens_plan, trust
+from qbench_kernels.gpu import trust
+from qbench_kernels.gpu.decoding.operands import Operands
 from qbench_kernels.gpu.launch import Hardware, hardware
-from qbench_kernels.gpu.operands import Operands
+from qbench_kernels.gpu.products import few_tokens, few_tokens_plan
 
 BF16, F16 = torch.bfloat16, torch.float16
 # With few multiprocessors, a small weight gives each program several tiles.

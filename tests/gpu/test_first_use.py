@@ -8,7 +8,8 @@ import torch
 
 from gpu_weights import on_device
 from packed_planes import expected_weights, random_planes
-from qbench_kernels.gpu import checks, trust, tuning, weight
+from qbench_kernels.gpu import trust, tuning
+from qbench_kernels.gpu.products import checks, weight
 from qbench_kernels.gpu.trust import KernelWarning
 from qbench_kernels.layouts import layout
 from qbench_quantizers.packed import encode, linear

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from graph_loops import record
 from qbench.backends.torch.decode import loops
 from qbench.backends.torch.decode.graph_loop import CannotCaptureError, FusedLoop
-from qbench_kernels.gpu import attention, layer_steps
+from qbench_kernels.gpu.fused_step import attention, layer_steps
 from qbench_quantizers.dispatch import quantize
 from tiny_models import tiny_config, tiny_model, token_ids
 

@@ -11,10 +11,10 @@ from gpu_weights import EVERY_LAYOUT, expected, on_device, width
 from packed_planes import layout_id, random_planes, worst_row_error
 from qbench_kernels import gpu
 from qbench_kernels.errors import QbenchError
-from qbench_kernels.gpu.decode import through_cublas
-from qbench_kernels.gpu.matmul import matmul
-from qbench_kernels.gpu.operands import Operands
-from qbench_kernels.gpu.variants import variants
+from qbench_kernels.gpu.decoding.operands import Operands
+from qbench_kernels.gpu.products.decode import through_cublas
+from qbench_kernels.gpu.products.matmul import matmul
+from qbench_kernels.gpu.products.variants import variants
 from qbench_kernels.layouts import layout
 from qbench_kernels.matmul import BoundWeight
 

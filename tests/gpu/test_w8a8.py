@@ -10,7 +10,7 @@ from gpu_device import ON_GPU, needs_gpu
 from qbench_kernels.gpu import trust
 from qbench_quantizers.packed import PackedTensor, encode, linear
 
-w8a8 = pytest.importorskip("qbench_kernels.gpu.w8a8", reason="Triton is built for Linux only")
+w8a8 = pytest.importorskip("qbench_kernels.gpu.products.w8a8", reason="Triton is built for Linux only")
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),  # The interpreter's numpy, on masked values.

@@ -8,7 +8,7 @@ from torch import nn
 
 import qbench
 from llm_compressor_peer import peer_gptq
-from qbench_kernels.blocks import BLOCK_TYPES
+from qbench_kernels.ggml.blocks import BLOCK_TYPES
 from qbench_quantizers.formats import all_formats, get_format
 from qbench_quantizers.grids import grid_of
 from qbench_quantizers.planning.methods.options import Finetune, Gptq

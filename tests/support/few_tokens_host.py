@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from qbench_kernels.gpu import cubins
+from qbench_kernels.gpu.cuda import cubins
 
 
 @functools.cache

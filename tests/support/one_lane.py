@@ -13,7 +13,8 @@ import torch
 
 from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import encoding
-from qbench_kernels.gpu import cubins, ggml
+from qbench_kernels.gpu.cuda import cubins
+from qbench_kernels.gpu.encoding import ggml
 from qbench_kernels.layouts import GGML_BLOCKS
 
 

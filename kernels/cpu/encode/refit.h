@@ -1,4 +1,4 @@
-// What the bindings hand to the search of effort=high. The terms are those of blocks.py.
+// What the bindings hand to the search of effort=high. The terms are those of ggml/blocks.py.
 #pragma once
 
 #include "encode.h"

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qbench_kernels import codebooks
+from qbench_kernels.ggml import codebooks
 from qbench_kernels.reference.decode_ggml import fields, half_at, scaled
 
 # Twice the E2M1 values, under half the E8M0 scales: so GGML has no -0, and its top scale is a number.

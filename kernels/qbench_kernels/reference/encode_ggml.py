@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from qbench_kernels.codebooks import iq4_values
+from qbench_kernels.ggml.codebooks import iq4_values
 from qbench_kernels.reference.encode_search import (
     NEGLIGIBLE,
     Fit,

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from qbench_kernels.grid_lattice import lattice
+from qbench_kernels.ggml.grid_lattice import lattice
 from qbench_kernels.reference.encode_ggml import WEIGHT_LIMIT, _bit_field, _blocks, _emphasis, _sub_blocks
 from qbench_kernels.reference.encode_grid_search import Points, Search, fit_sub_blocks, odd_level
 from qbench_kernels.reference.encode_search import NEGLIGIBLE, divide, positive_peak, total

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from qbench_kernels.grid_lattice import INDEX_SHIFT, SHELL_SHIFT, Lattice
+from qbench_kernels.ggml.grid_lattice import INDEX_SHIFT, SHELL_SHIFT, Lattice
 from qbench_kernels.reference.encode_search import divide, fit_unsigned, nearest, positive_peak, root, total
 
 FLOAT_MAX = torch.finfo(torch.float32).max

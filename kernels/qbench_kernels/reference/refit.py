@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench_kernels.blocks import BlockType, Bytes, Floats
+from qbench_kernels.ggml.blocks import BlockType, Bytes, Floats
 
 if TYPE_CHECKING:
     from qbench_kernels.refitting import Reach

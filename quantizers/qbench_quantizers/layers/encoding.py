@@ -103,7 +103,7 @@ def _encode_on_gpu(weight: Array, format: Format, importances: Floats | None) ->
         return None
     if not has_plain_encoder(format):
         return None
-    from qbench_kernels.gpu.encode import encode as encode_there
+    from qbench_kernels.gpu.encoding.encode import encode as encode_there
 
     rows = weight.shape[-2]
     if format.least_peak:  # The kernel finds a matrix's peak by itself, so it gets a row more.

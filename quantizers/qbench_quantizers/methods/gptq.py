@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qbench_kernels.blocks import BlockType
+from qbench_kernels.ggml.blocks import BlockType
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.ggml import block_type_of

@@ -10,9 +10,9 @@ from torch import Tensor
 from qbench.backends.torch.decode import static_cache
 from qbench.backends.torch.decode.blocks import CannotFuseError, check_structure
 from qbench.backends.torch.kernel_log import rounds_activations
-from qbench_kernels.gpu import attention
-from qbench_kernels.gpu.few_tokens import RepeatedProducts
-from qbench_kernels.gpu.layer_steps import add_and_normalize, advance, swiglu
+from qbench_kernels.gpu.fused_step import attention
+from qbench_kernels.gpu.fused_step.layer_steps import add_and_normalize, advance, swiglu
+from qbench_kernels.gpu.products.few_tokens import RepeatedProducts
 from qbench_quantizers.inference.merging import MergedLinear
 
 # Of what one block adds. Other rounding stays below these, and another formula far above.

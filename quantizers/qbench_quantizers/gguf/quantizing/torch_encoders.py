@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qbench_kernels.codebooks import GRID_SHAPES
 from qbench_kernels.encoding import Floats, require_finite
-from qbench_kernels.gpu import ggml
+from qbench_kernels.ggml.codebooks import GRID_SHAPES
+from qbench_kernels.gpu.encoding import ggml
 from qbench_kernels.layouts import layout
 from qbench_kernels.reference.encode import encode
 from qbench_kernels.reference.encode_grid import encode_grid

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from qbench_kernels.gpu.checks import Product
-from qbench_kernels.gpu.decode import through_cublas
-from qbench_kernels.gpu.few_tokens import few_tokens
-from qbench_kernels.gpu.few_tokens_plan import plan
+from qbench_kernels.gpu.decoding.operands import Operands
 from qbench_kernels.gpu.launch import hardware
-from qbench_kernels.gpu.matmul import matmul
-from qbench_kernels.gpu.matvec import matvec
-from qbench_kernels.gpu.operands import Operands
+from qbench_kernels.gpu.products.checks import Product
+from qbench_kernels.gpu.products.decode import through_cublas
+from qbench_kernels.gpu.products.few_tokens import few_tokens
+from qbench_kernels.gpu.products.few_tokens_plan import plan
+from qbench_kernels.gpu.products.matmul import matmul
+from qbench_kernels.gpu.products.matvec import matvec
 
 # From here cuBLAS wins. This is a rule, and not timed, so that peak memory repeats from run to run.
 _FEWEST_FOR_CUBLAS = 512

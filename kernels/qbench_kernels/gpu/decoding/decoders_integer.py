@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from qbench_kernels.gpu.loads import line_of, load_half, load_scalar, load_words
+from qbench_kernels.gpu.decoding.loads import line_of, load_half, load_scalar, load_words
+from qbench_kernels.gpu.decoding.tiles import floats, integers, twice
 from qbench_kernels.gpu.registers import as_float, shifted, split4, word
-from qbench_kernels.gpu.tiles import floats, integers, twice
 
 
 @triton.jit

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from qbench_kernels.gpu.decode import decode
+from qbench_kernels.gpu.decoding.operands import Operands
 from qbench_kernels.gpu.launch import Bound
-from qbench_kernels.gpu.operands import Operands
+from qbench_kernels.gpu.products.decode import decode
 from qbench_kernels.layouts import Layout
 from qbench_kernels.reference import decode as reference
 

@@ -11,7 +11,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 def sources() -> Path:
     """The folder that holds cuda/ and cpu/: in the package where a wheel put them, and beside it in a checkout."""
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     return package / "sources" if (package / "sources").is_dir() else package.parent
 
 

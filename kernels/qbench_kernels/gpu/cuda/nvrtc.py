@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from qbench_kernels.gpu import cubins
+from qbench_kernels.gpu.cuda import cubins
 
 
 @functools.cache

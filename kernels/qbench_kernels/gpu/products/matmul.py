@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from qbench_kernels.gpu.decoding.operands import Operands
+from qbench_kernels.gpu.decoding.tiles import quick_weights
 from qbench_kernels.gpu.launch import Bound, Launch
-from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.registers import INTERPRETED, narrow, widen
-from qbench_kernels.gpu.tiles import quick_weights
 
 
 @triton.jit(do_not_specialize=["tokens"])

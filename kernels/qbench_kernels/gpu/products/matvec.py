@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qbench_kernels.gpu.decoding.loads import line_of, load_words
+from qbench_kernels.gpu.decoding.operands import Operands
+from qbench_kernels.gpu.decoding.tiles import first_column
 from qbench_kernels.gpu.launch import Bound, Launch
-from qbench_kernels.gpu.loads import line_of, load_words
-from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.registers import concatenate, narrow, unpack_floats, widen
-from qbench_kernels.gpu.tiles import first_column
 
 
 @triton.jit

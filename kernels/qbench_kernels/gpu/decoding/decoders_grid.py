@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from qbench_kernels.gpu.decoders_ggml import block_of, byte_pair
-from qbench_kernels.gpu.elements import signed_bytes
-from qbench_kernels.gpu.loads import load_half, load_scalar
+from qbench_kernels.gpu.decoding.decoders_ggml import block_of, byte_pair
+from qbench_kernels.gpu.decoding.elements import signed_bytes
+from qbench_kernels.gpu.decoding.loads import load_half, load_scalar
+from qbench_kernels.gpu.decoding.tiles import floats
 from qbench_kernels.gpu.registers import concatenate, join4
-from qbench_kernels.gpu.tiles import floats
 
 
 @triton.jit

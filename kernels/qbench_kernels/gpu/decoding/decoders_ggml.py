@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from qbench_kernels.gpu.elements import gain, looked_up, raised, signed_bytes, small_floats
-from qbench_kernels.gpu.loads import line_of, load_half, load_scalar, load_words
+from qbench_kernels.gpu.decoding.elements import gain, looked_up, raised, signed_bytes, small_floats
+from qbench_kernels.gpu.decoding.loads import line_of, load_half, load_scalar, load_words
+from qbench_kernels.gpu.decoding.tiles import floats, integers, twice
 from qbench_kernels.gpu.registers import (
     as_float,
     byte_fields,
@@ -17,7 +18,6 @@ from qbench_kernels.gpu.registers import (
     unpack_floats,
     word,
 )
-from qbench_kernels.gpu.tiles import floats, integers, twice
 
 
 @triton.jit

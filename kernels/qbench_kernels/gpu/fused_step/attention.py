@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qbench_kernels.gpu.fused_step.layer_steps import normalized, rounded
 from qbench_kernels.gpu.launch import Launch, follow, hardware
-from qbench_kernels.gpu.layer_steps import normalized, rounded
 from qbench_kernels.gpu.registers import INTERPRETED, narrow, widen
 
 _MOST_SPANS = 16

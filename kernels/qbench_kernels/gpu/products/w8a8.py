@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qbench_kernels.gpu import tuning, w8a8_kernels
-from qbench_kernels.gpu.encode_bytes import encode_tokens, row_tile
-from qbench_kernels.gpu.encode_sample import sample
+from qbench_kernels.gpu import tuning
+from qbench_kernels.gpu.encoding.encode_bytes import encode_tokens, row_tile
+from qbench_kernels.gpu.encoding.encode_sample import sample
 from qbench_kernels.gpu.launch import Bound, Launch, forms
+from qbench_kernels.gpu.products import w8a8_kernels
 from qbench_kernels.gpu.trust import trusted
 from qbench_kernels.reference import w8a8 as reference
 

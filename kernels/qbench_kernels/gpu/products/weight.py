@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from qbench_kernels.gpu import checks, trust, tuning
-from qbench_kernels.gpu.checks import Product, Sample
-from qbench_kernels.gpu.decode import decode
+from qbench_kernels.gpu import trust, tuning
+from qbench_kernels.gpu.decoding.operands import Operands
 from qbench_kernels.gpu.launch import BoundProducts, aligned
-from qbench_kernels.gpu.operands import Operands
-from qbench_kernels.gpu.variants import special, variants
+from qbench_kernels.gpu.products import checks
+from qbench_kernels.gpu.products.checks import Product, Sample
+from qbench_kernels.gpu.products.decode import decode
+from qbench_kernels.gpu.products.variants import special, variants
 from qbench_kernels.layouts import Layout
 
 # Larger batches fill the GPU with any tile, and share one choice.

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from qbench_kernels import encoding
-from qbench_kernels.codebooks import GRID_SHAPES, IQ4_KINDS, iq4_values
 from qbench_kernels.errors import QbenchError
-from qbench_kernels.gpu import nvcc
-from qbench_kernels.gpu.cuda_program import Program, architecture
+from qbench_kernels.ggml.codebooks import GRID_SHAPES, IQ4_KINDS, iq4_values
+from qbench_kernels.ggml.grid_lattice import lattice
+from qbench_kernels.gpu.cuda import nvcc
+from qbench_kernels.gpu.cuda.cuda_program import Program, architecture
 from qbench_kernels.gpu.trust import KernelWarning, trusted
-from qbench_kernels.grid_lattice import lattice
 from qbench_kernels.layouts import GGML_BLOCKS, Layout
 
 # These three are also in kernels/cuda/ggml_threads.h.

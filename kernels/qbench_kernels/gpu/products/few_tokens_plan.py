@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from qbench_kernels.gpu.cuda_program import Sizes
+from qbench_kernels.gpu.cuda.cuda_program import Sizes
+from qbench_kernels.gpu.decoding.operands import Operands
 from qbench_kernels.gpu.launch import Hardware
-from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.layouts import Layout, layout
 
 LAYOUTS = tuple(map(layout, ("q4_k", "q6_k", "int4", "int8", "fp8", "mxfp4", "mx4", "nvfp4")))

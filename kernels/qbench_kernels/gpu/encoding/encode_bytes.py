@@ -9,8 +9,15 @@ import triton.language as tl
 from torch import Tensor
 
 from qbench_kernels.elements import E4M3
+from qbench_kernels.gpu.encoding.minifloat import (
+    in_units,
+    minifloat_codes,
+    nearest_integer,
+    scale_of,
+    size_bits,
+    widened,
+)
 from qbench_kernels.gpu.launch import Launch, follow, forms
-from qbench_kernels.gpu.minifloat import in_units, minifloat_codes, nearest_integer, scale_of, size_bits, widened
 from qbench_kernels.layouts import TILE, Layout
 
 # (exponent bits, mantissa bits, largest value)

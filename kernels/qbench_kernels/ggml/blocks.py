@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench_kernels.codebooks import IQ4_KINDS, iq4_values
+from qbench_kernels.ggml.codebooks import IQ4_KINDS, iq4_values
 from qbench_kernels.layouts import GGML_BLOCKS
 
 Bytes = NDArray[np.uint8]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qbench_kernels.errors import QbenchError
-from qbench_kernels.gpu import cubins
+from qbench_kernels.gpu.cuda import cubins
 
 # The encoders must round as the CPU's do: no fused multiply-add, exact division and roots, and subnormals kept.
 _FLAGS = ("-cubin", "-std=c++17", "-fmad=false", "-prec-div=true", "-prec-sqrt=true", "-ftz=false")

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qbench_kernels.gpu.elements import (
+from qbench_kernels.gpu.decoding.elements import (
     e4m3,
     e4m3_pair,
     e8m0,
@@ -15,9 +15,9 @@ from qbench_kernels.gpu.elements import (
     small_floats,
     upper_halves,
 )
-from qbench_kernels.gpu.loads import line_of, load_half, load_scalar, load_words
+from qbench_kernels.gpu.decoding.loads import line_of, load_half, load_scalar, load_words
+from qbench_kernels.gpu.decoding.tiles import first_column, floats, integers, twice
 from qbench_kernels.gpu.registers import as_float, byte_fields, concatenate, interleave, join4, pick_bytes, word
-from qbench_kernels.gpu.tiles import first_column, floats, integers, twice
 
 
 @triton.jit

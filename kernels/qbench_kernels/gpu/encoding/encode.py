@@ -10,8 +10,8 @@ from torch import Tensor
 
 from qbench_kernels.elements import E2M1, E4M3
 from qbench_kernels.encoding import Floats
-from qbench_kernels.gpu import encode_bytes, encode_groups, ggml
-from qbench_kernels.gpu.encode_sample import sample
+from qbench_kernels.gpu.encoding import encode_bytes, encode_groups, ggml
+from qbench_kernels.gpu.encoding.encode_sample import sample
 from qbench_kernels.gpu.trust import trusted
 from qbench_kernels.layouts import GGML_BLOCKS, TILE, Layout
 from qbench_kernels.reference.encode import encode as encode_reference

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qbench_kernels.gpu.minifloat import as_bits, as_float, divided
+from qbench_kernels.gpu.encoding.minifloat import as_bits, as_float, divided
 
 # FBGEMM stores no exponent byte above this.
 MX4_TOP = tl.constexpr(252)

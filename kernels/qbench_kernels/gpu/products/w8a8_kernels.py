@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qbench_kernels.gpu.minifloat import e4m3_as_half, narrowed, widened
+from qbench_kernels.gpu.encoding.minifloat import e4m3_as_half, narrowed, widened
 
 # A weight reaches -128 and an activation 127, so an int32 holds the sum of this many products.
 INT32_SPAN = 1 << 17

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qbench_kernels.gpu.decoding.operands import Operands
+from qbench_kernels.gpu.decoding.tiles import exact_weights, in_column_order
 from qbench_kernels.gpu.launch import Bound, Launch
-from qbench_kernels.gpu.operands import Operands
 from qbench_kernels.gpu.registers import narrow
-from qbench_kernels.gpu.tiles import exact_weights, in_column_order
 
 # A warp for each row, and a thread for each unit.
 _ROWS, _UNITS = 4, 32

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qbench_kernels.gpu.encode_bytes import bits_and_top
-from qbench_kernels.gpu.encode_exponents import MX4_TOP, gain_of, mx4_exponent, noise, ocp_exponent
-from qbench_kernels.gpu.minifloat import (
+from qbench_kernels.gpu.encoding.encode_bytes import bits_and_top
+from qbench_kernels.gpu.encoding.encode_exponents import MX4_TOP, gain_of, mx4_exponent, noise, ocp_exponent
+from qbench_kernels.gpu.encoding.minifloat import (
     INFINITY_BITS,
     as_bits,
     as_float,

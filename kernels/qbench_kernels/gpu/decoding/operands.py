@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qbench_kernels import codebooks
-from qbench_kernels.gpu import decoders, decoders_ggml, decoders_grid, decoders_integer
+from qbench_kernels.ggml import codebooks
+from qbench_kernels.gpu.decoding import decoders, decoders_ggml, decoders_grid, decoders_integer
 from qbench_kernels.layouts import GGML_BLOCKS, Layout
 
 

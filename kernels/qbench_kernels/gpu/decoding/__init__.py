@@ -1,0 +1,1 @@
+"""How a Triton kernel reads a packed weight: a tile decoder for each layout, and the table of them."""

@@ -1,0 +1,1 @@
+"""The kernels that pack weights and activations, to the same bytes as the CPU."""
