@@ -6,9 +6,10 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench_kernels import core, grid_encoding
+from qbench_kernels import core
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.ggml.codebooks import GRID_SHAPES, IQ4_KINDS, iq4_values
+from qbench_kernels.ggml.grid_lattice import lattice
 from qbench_kernels.layouts import Layout
 from qbench_kernels.rounding import SCALE_RULES, Rounding, resolve
 
@@ -16,9 +17,6 @@ Floats = NDArray[np.float32]
 Planes = dict[str, NDArray[np.uint8]]
 # A matrix's largest magnitude, or for the family intn its least and its largest value.
 Peak = float | tuple[float, float]
-
-# The rules by which mx4 gives FBGEMM's bytes: all but the stochastic one.
-ROUNDINGS = ("nearest", "floor", "even", "ceil")
 
 # ggml has no search for these without an importance.
 NEED_IMPORTANCE = ("iq2_xxs", "iq2_xs")
@@ -71,7 +69,7 @@ def encode(
 ) -> Planes:
     """The uint8 planes of a matrix [rows, cols].
 
-    `importance` [cols] steers the GGML types that search for their scales. `rounding` and `peak` are as in
+    `importance` [cols] weights the errors where a GGML type searches for its scales. `rounding` and `peak` are as in
     `reference.encode.encode`. The core works without the GIL, on as many threads as `core.set_threads` allows.
     """
     weight = np.require(weight, np.float32, ["C", "A"])
@@ -91,9 +89,7 @@ def encode(
             f"{layout.kind} needs an importance. Give each input column's mean square, or use iq2_s, which needs none."
         )
 
-    if layout.kind in GRID_SHAPES:
-        planes, finite = grid_encoding.encode_grid(layout, weight, importance)
-    elif module := core.compiled():
+    if module := core.compiled():
         planes = {name: np.empty(shape, np.uint8) for name, shape in shapes.items()}
         if peak is None and layout.has_matrix_scale:
             peak = peak_of(layout, [weight])
@@ -120,7 +116,10 @@ def _encode_with_core(
     peak: Peak | None,
     planes: Planes,
 ) -> bool:
-    """Fills the planes."""
+    """Fills the planes, and returns whether the weight and every stored number are finite."""
+    if layout.kind in GRID_SHAPES:
+        tables, data = lattice(layout.kind), planes["data"]
+        return bool(module.encode_grid(layout.kind, tables.lists, tables.candidates, weight, importance, data))
     outputs = dict(planes)
     if layout.family == "intn":
         if layout.shared_plane:

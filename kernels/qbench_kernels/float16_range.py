@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qbench_kernels.elements import E4M3
 from qbench_kernels.errors import QbenchError
+from qbench_kernels.ggml.blocks import BLOCK_TYPES
 from qbench_kernels.integers import Integers
 from qbench_kernels.layouts import GGML_BLOCKS, Layout
 from qbench_kernels.reference.decode import decode_chunks
@@ -15,18 +16,8 @@ from qbench_kernels.reference.decode_ggml import reinterpret
 # Halfway between float16's largest value and 2^16: from here up, a cast gives Inf.
 OVERFLOW = 65520.0
 
-# Where a GGML block holds its float16 scale and minimum, if not at its start alone.
-_HALVES_AT = {
-    "q2_k": (80, 82),
-    "q3_k": (108,),
-    "q4_k": (0, 2),
-    "q5_k": (0, 2),
-    "q6_k": (208,),
-    "q4_1": (0, 2),
-    "q5_1": (0, 2),
-    "tq1_0": (52,),
-    "tq2_0": (64,),
-}
+# Where a GGML block holds its float16 scale and minimum. The types not listed have a scale at their start.
+_HALVES_AT = {kind: one.halves_at for kind, one in BLOCK_TYPES.items()} | {"tq1_0": (52,), "tq2_0": (64,)}
 # No GGML type multiplies those by more than q6_k's scale of 128 times its code of 32.
 _GGML_REACH = 4096
 

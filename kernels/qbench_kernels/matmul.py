@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _is_tracing
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from qbench_kernels import core, decoding, float16_range, gpu, ops
+from qbench_kernels.compat import in_forward_mode, is_tracing
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.gpu.trust import capturing
 from qbench_kernels.layouts import Layout
@@ -22,7 +21,8 @@ if TYPE_CHECKING:
     from qbench_kernels._core import Weight
     from qbench_kernels.gpu.products.weight import GpuWeight
 
-_FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+TRACING_REFUSED = "torch.jit.trace would record a packed weight's results as constants. Run it eagerly."
 
 
 class BoundWeight:
@@ -64,29 +64,24 @@ class BoundWeight:
 
     def path(self, dtype: torch.dtype = torch.float32) -> str:
         """What `linear` runs for activations of `dtype`: "fused avx512", say, "triton" or "torch reference"."""
-        if dtype in _FUSED_DTYPES and (on_gpu := self.on_gpu()):
+        if dtype in KERNEL_DTYPES and (on_gpu := self.on_gpu()):
             return on_gpu.path()
         return "torch reference" if self.fused(dtype) is None else f"fused {core.isa()}"
 
     def fused(self, dtype: torch.dtype) -> "Weight | None":
         """The core's handle on the planes as they are now, if it serves activations of `dtype`."""
-        return self._bound() if dtype in _FUSED_DTYPES else None
+        return self._bound() if dtype in KERNEL_DTYPES else None
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """`x @ weights.T + bias` for x [..., cols], in x's dtype. Differentiable in x and bias."""
         if is_dynamo_compiling():
             return ops.linear(x, bias, *self.operands)
         shape = x.shape
-        if not shape or shape[-1] != self.cols:
-            raise QbenchError(
-                f"linear: the input's shape is {list(shape)}, but the weight takes {self.cols} features. "
-                f"Pass [..., {self.cols}]."
-            )
-        if bias is not None and bias.shape != (self.rows,):
-            raise QbenchError(f"linear: the bias's shape is {list(bias.shape)}. Pass [{self.rows}], one for each row.")
-        if forward_ad._current_level >= 0:
+        if not shape or shape[-1] != self.cols or (bias is not None and bias.shape != (self.rows,)):
+            self.check_operands(x, bias)  # It raises. A valid call on the CPU does without its other checks.
+        if in_forward_mode():
             # Forward-mode tangents ride on the tensors, and only torch's own operators carry them on.
-            self._check_operands(x, bias)
+            self.check_operands(x, bias)
             return reference.linear(x, self.layout, self.planes, bias)
         if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
             tracked: Tensor = _Linear.apply(x, bias, self)  # type: ignore[no-untyped-call]
@@ -96,8 +91,8 @@ class BoundWeight:
         if (on_gpu := self._gpu_weight) and (product := on_gpu.bound.find(x, bias)) and self._unmoved():
             return product(x, bias)
         handle, dtype = self._bound(), x.dtype
-        if handle is None or dtype not in _FUSED_DTYPES or not x.is_cpu or not (bias is None or bias.is_cpu):
-            self._check_operands(x, bias)
+        if handle is None or dtype not in KERNEL_DTYPES or not x.is_cpu or not (bias is None or bias.is_cpu):
+            self.check_operands(x, bias)
             result = self._gpu_linear(x, bias)
             return reference.linear(x, self.layout, self.planes, bias) if result is None else result
         out = np.empty((*shape[:-1], self.rows), np.float32)
@@ -146,8 +141,8 @@ class BoundWeight:
 
     def _bound(self) -> "Weight | None":
         """The core's handle on the planes, or None where it does not serve them."""
-        if _is_tracing():
-            raise QbenchError("torch.jit.trace would record a packed weight's results as constants. Run it eagerly.")
+        if is_tracing():
+            raise QbenchError(TRACING_REFUSED)
         if core.compiled() is None or gpu.serves(self._device):
             return None
         planes = self.planes.values()
@@ -163,7 +158,7 @@ class BoundWeight:
         return self._handle
 
     def on_gpu(self) -> "GpuWeight | None":
-        """The GPU kernels' hold on the planes, or None where they do not serve them."""
+        """The planes as the GPU kernels take them, or None where they do not serve them."""
         planes = self.planes.values()
         if not (gpu.serves(self._device) and self.rows and self.cols and all(map(Tensor.is_contiguous, planes))):
             return None
@@ -175,30 +170,38 @@ class BoundWeight:
         return self._gpu_weight
 
     def _unmoved(self) -> bool:
-        """Whether the GPU kernels' hold on the planes is still good for a call."""
+        """Whether the planes still lie where `on_gpu` last found them, and the GPU kernels may be called."""
         served = self._on_cuda or gpu.serves(self._device)
-        return served and list(map(Tensor.data_ptr, self.planes.values())) == self._gpu_addresses and not _is_tracing()
+        return served and list(map(Tensor.data_ptr, self.planes.values())) == self._gpu_addresses and not is_tracing()
 
     def _gpu_decode(self, dtype: torch.dtype, indices: Tensor | None) -> Tensor | None:
-        on_gpu = self.on_gpu() if dtype in _FUSED_DTYPES else None
+        on_gpu = self.on_gpu() if dtype in KERNEL_DTYPES else None
         return on_gpu.decode(dtype, indices) if on_gpu else None
 
     def _gpu_linear(self, x: Tensor, bias: Tensor | None) -> Tensor | None:
-        on_gpu = self.on_gpu() if x.dtype in _FUSED_DTYPES and x.numel() else None
+        on_gpu = self.on_gpu() if x.dtype in KERNEL_DTYPES and x.numel() else None
         if on_gpu is None:
             return None
         # The tensor cores take the weights in the input's dtype.
         tokens = x.float() if x.dtype is torch.float16 and not self.fits_float16 else x
-        if bias is not None and bias.dtype not in _FUSED_DTYPES:
+        if bias is not None and bias.dtype not in KERNEL_DTYPES:
             bias = bias.float()
         out = on_gpu.linear(tokens, bias)
         return None if out is None else out.to(x.dtype)
 
-    def _check_operands(self, x: Tensor, bias: Tensor | None) -> None:
-        if x.dtype not in (*_FUSED_DTYPES, torch.float64):
+    def check_operands(self, x: Tensor, bias: Tensor | None, scale: Tensor | None = None) -> None:
+        """Raises unless the operands of a matmul have shapes, a dtype and a device that go with this weight."""
+        if x.shape[-1:] != (self.cols,):
+            raise QbenchError(
+                f"linear: the input's shape is {list(x.shape)}, but the weight takes {self.cols} features. "
+                f"Pass [..., {self.cols}]."
+            )
+        if bias is not None and bias.shape != (self.rows,):
+            raise QbenchError(f"linear: the bias's shape is {list(bias.shape)}. Pass [{self.rows}], one for each row.")
+        if x.dtype not in (*KERNEL_DTYPES, torch.float64):
             raise QbenchError(f"linear: the input is {x.dtype}. Pass float32, bfloat16, float16 or float64.")
         device = self.planes["data"].device
-        for name, tensor in (("input", x), ("bias", bias)):
+        for name, tensor in (("input", x), ("bias", bias), ("scale", scale)):
             if tensor is not None and tensor.device != device:
                 raise QbenchError(f"linear: the {name} is on {tensor.device}, the weight on {device}. Move one.")
 
@@ -226,11 +229,6 @@ class _Linear(torch.autograd.Function):
             grad.sum_to_size(weight.rows) if for_bias else None,
             None,
         )
-
-
-def linear(x: Tensor, layout: Layout, planes: Mapping[str, Tensor], cols: int, bias: Tensor | None = None) -> Tensor:
-    """One call of `BoundWeight.linear`. Keep a `BoundWeight` for repeated calls."""
-    return BoundWeight(layout, planes, cols).linear(x, bias)
 
 
 # By the id of the first plane. Each holds aliases of the planes, so that it goes when that plane does.

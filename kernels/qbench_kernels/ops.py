@@ -13,17 +13,15 @@ from torch import Tensor
 _WEIGHT = "Tensor[] planes, str kind, int block, int cols"
 
 library = torch.library.Library("qbench", "DEF")
-for _schema in (
-    f"linear(Tensor x, Tensor? bias, {_WEIGHT}) -> Tensor",
-    f"input_gradient(Tensor grad, {_WEIGHT}) -> Tensor",
-    f"decode(Tensor? indices, ScalarType dtype, {_WEIGHT}) -> Tensor",
-):
-    # Without the tag, the compiler would copy a strided input that the kernels take as it is.
-    library.define(_schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
 
-linear: Callable[..., Tensor] = torch.ops.qbench.linear.default
-input_gradient: Callable[..., Tensor] = torch.ops.qbench.input_gradient.default
-decode: Callable[..., Tensor] = torch.ops.qbench.decode.default
+
+def define(signature: str, result: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A new operator that returns one tensor. `result` makes an empty one of the right shape, for the compiler."""
+    # Without the second tag, the compiler would copy a strided input that the kernels take as it is.
+    name = library.define(f"{signature} -> Tensor", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    torch.library.register_fake(f"qbench::{name}", result, lib=library)
+    operator: Callable[..., Tensor] = getattr(torch.ops.qbench, name).default
+    return operator
 
 
 def _linear_result(
@@ -59,7 +57,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     )
 
 
-torch.library.register_fake("qbench::linear", _linear_result, lib=library)
-torch.library.register_fake("qbench::input_gradient", _input_gradient_result, lib=library)
-torch.library.register_fake("qbench::decode", _decode_result, lib=library)
+linear = define(f"linear(Tensor x, Tensor? bias, {_WEIGHT})", _linear_result)
+input_gradient = define(f"input_gradient(Tensor grad, {_WEIGHT})", _input_gradient_result)
+decode = define(f"decode(Tensor? indices, ScalarType dtype, {_WEIGHT})", _decode_result)
 torch.library.register_autograd("qbench::linear", _linear_backward, setup_context=_remember_weight, lib=library)

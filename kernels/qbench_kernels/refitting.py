@@ -1,21 +1,10 @@
 """effort=high: better scales and codes for GGML blocks that the reference encoder has already made."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from qbench_kernels import core, decoding
-from qbench_kernels.ggml.blocks import BLOCK_TYPES, Bytes, Floats
+from qbench_kernels.ggml.blocks import BLOCK_TYPES, Bytes, Floats, Reach
 from qbench_kernels.layouts import layout
-
-
-class Reach(NamedTuple):
-    """How many steps each way the search goes from the reference's scale and depth."""
-
-    scale: int
-    depth: int = 0
-    fineness: float = 0  # where a block is one sub-block, the share of its unit that is a step
-
 
 REACHES = {
     "q2_k": Reach(3, 3),

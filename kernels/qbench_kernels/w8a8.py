@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from qbench_kernels import core, gpu
+from qbench_kernels import core, gpu, ops
+from qbench_kernels.compat import in_forward_mode, is_tracing
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import layout
-from qbench_kernels.matmul import BoundWeight, float32_array, from_operands
+from qbench_kernels.matmul import KERNEL_DTYPES, TRACING_REFUSED, BoundWeight, float32_array, from_operands
 from qbench_kernels.reference import w8a8 as reference
 from qbench_kernels.reference.decode import input_gradient
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 KINDS = ("int8", "fp8")
 
 _LAYOUTS = {kind: layout(kind) for kind in KINDS}
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # The core sums in int32, which holds this many products of a weight of -128 and an activation of 127.
 _WIDEST_ON_CPU = 1 << 17
 
@@ -44,7 +43,7 @@ def checked(weight: object, format_name: str, activations: object) -> BoundWeigh
 def path(weight: BoundWeight, dtype: torch.dtype = torch.float32) -> str:
     """What `linear` runs for activations of `dtype`."""
     device = weight.planes["data"].device
-    if dtype in _KERNEL_DTYPES and gpu.serves(device):
+    if dtype in KERNEL_DTYPES and gpu.serves(device):
         from qbench_kernels.gpu.products import w8a8
 
         if name := w8a8.path(weight.layout.kind, dtype, weight.cols, device):
@@ -62,38 +61,26 @@ def linear(x: Tensor, weight: BoundWeight, bias: Tensor | None = None, scale: Te
     Each token gets the scale that its largest magnitude asks for, unless one `scale` is given for all.
     """
     data, scales = weight.planes["data"], weight.planes["scales"]
-    if x.shape[-1:] != (weight.cols,):
-        raise QbenchError(
-            f"linear: the input's shape is {list(x.shape)}, but the weight takes {weight.cols} features. "
-            f"Pass [..., {weight.cols}]."
-        )
-    if bias is not None and bias.shape != (weight.rows,):
-        raise QbenchError(f"linear: the bias's shape is {list(bias.shape)}. Pass [{weight.rows}], one for each row.")
-    if x.dtype not in (*_KERNEL_DTYPES, torch.float64):
-        raise QbenchError(f"linear: the input is {x.dtype}. Pass float32, bfloat16, float16 or float64.")
     if scale is not None:
         if not (isinstance(scale, Tensor) and scale.is_floating_point() and scale.numel() == 1):
             raise QbenchError("linear: the activations' scale is not a float tensor of one element. Pass one, or None.")
         scale = scale.detach().float()
-    for name, tensor in (("input", x), ("bias", bias), ("scale", scale)):
-        if tensor is not None and tensor.device != data.device:
-            raise QbenchError(f"linear: the {name} is on {tensor.device}, the weight on {data.device}. Move one.")
-    if bias is not None and bias.dtype not in _KERNEL_DTYPES:
+    weight.check_operands(x, bias, scale)
+    if bias is not None and bias.dtype not in KERNEL_DTYPES:
         bias = bias.float()
 
     tracked = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     if not is_dynamo_compiling():
-        if torch._C._is_tracing():
-            raise QbenchError("torch.jit.trace would record a packed weight's results as constants. Run it eagerly.")
-        if forward_ad._current_level >= 0:
+        if is_tracing():
+            raise QbenchError(TRACING_REFUSED)
+        if in_forward_mode():
             raise QbenchError("linear: rounded activations have no forward-mode derivative. Leave `activations` out.")
         if not tracked:
             kept = on_gpu.bound_w8a8 if scale is None and (on_gpu := weight.on_gpu()) else None
             if kept and (product := kept.find(x, bias)):
                 return product(x, bias)
             return _multiply(x, bias, data, scales, weight.layout.kind, scale, _on_cpu(weight, x.dtype), kept)
-    result: Tensor = _operator(x, bias, data, scales, weight.layout.kind, scale)
-    return result
+    return _operator(x, bias, data, scales, weight.layout.kind, scale)
 
 
 def _run(
@@ -125,7 +112,7 @@ def _multiply(
         sums = np.empty(shape, np.float32)
         handle.linear_w8a8(sums, float32_array(x), None if bias is None else float32_array(bias), step)
         return torch.from_numpy(sums) if x.dtype is torch.float32 else torch.from_numpy(sums).to(x.dtype)
-    if x.dtype in _KERNEL_DTYPES and gpu.serves(x.device):
+    if x.dtype in KERNEL_DTYPES and gpu.serves(x.device):
         from qbench_kernels.gpu.products import w8a8
 
         if product := w8a8.bind(x, kind, data, scales, bias, scale):
@@ -157,12 +144,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 # How `torch.compile` and autograd see the kernels. Other calls go around the dispatcher.
-_library = torch.library.Library("qbench", "FRAGMENT")
-_library.define(
-    "w8a8(Tensor x, Tensor? bias, Tensor data, Tensor scales, str kind, Tensor? scale=None) -> Tensor",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
+_operator = ops.define(
+    "w8a8(Tensor x, Tensor? bias, Tensor data, Tensor scales, str kind, Tensor? scale=None)", _result
 )
-_library.impl("w8a8", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("qbench::w8a8", _result, lib=_library)
-torch.library.register_autograd("qbench::w8a8", _backward, setup_context=_remember_weight, lib=_library)
-_operator = torch.ops.qbench.w8a8.default
+ops.library.impl("w8a8", _run, "CompositeExplicitAutograd")
+torch.library.register_autograd("qbench::w8a8", _backward, setup_context=_remember_weight, lib=ops.library)

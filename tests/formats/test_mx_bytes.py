@@ -12,9 +12,11 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_am
 from torchao.quantization import Float8Tensor, PerBlock, PerRow, PerTensor
 
 from qbench.testing._samples import every_weight, sample_weight
-from qbench_kernels.encoding import ROUNDINGS
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.packed import encode
+
+# The rules by which mx4 gives FBGEMM's bytes: all but the stochastic one.
+ROUNDINGS = ("nearest", "floor", "even", "ceil")
 
 pytestmark = pytest.mark.usefixtures("back_end")
 

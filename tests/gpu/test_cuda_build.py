@@ -122,7 +122,7 @@ def test_a_damaged_entry_is_built_again(toolkit):
 
 def test_processes_that_race_each_get_a_whole_build_and_leave_one_entry(toolkit):
     toolkit()
-    program = f"import sys; sys.path.insert(0, {str(ROOT / 'kernels')!r}); from qbench_kernels.gpu import nvcc; "
+    program = f"import sys; sys.path.insert(0, {str(ROOT / 'kernels')!r}); from qbench_kernels.gpu.cuda import nvcc; "
     program += "sys.stdout.buffer.write(nvcc.build('ggml.cu', 'q4_k', 'sm_90'))"
     with ThreadPoolExecutor(4) as pool:
         outputs = list(pool.map(subprocess.check_output, 4 * [[sys.executable, "-c", program]]))

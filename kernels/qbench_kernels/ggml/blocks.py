@@ -18,6 +18,14 @@ Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 
+class Reach(NamedTuple):
+    """How many steps each way the search of effort=high goes from the reference's scale and depth."""
+
+    scale: int
+    depth: int = 0
+    fineness: float = 0  # where a block is one sub-block, the share of its unit that is a step
+
+
 class _Bits(NamedTuple):
     """Some bits of each of a run of values. Values that share a byte lie `stride` apart."""
 
@@ -47,6 +55,11 @@ class BlockType:
         return self.depth_unit_at is not None
 
     @property
+    def halves_at(self) -> tuple[int, ...]:
+        """The first byte of each float16 unit."""
+        return (self.unit_at,) if self.depth_unit_at is None else (self.unit_at, self.depth_unit_at)
+
+    @property
     def table(self) -> NDArray[np.int8] | None:
         """The levels, where they are not evenly spaced."""
         return iq4_values() if self.kind in IQ4_KINDS else None
@@ -72,9 +85,8 @@ class BlockType:
     def write(self, fields: Floats, codes: Bytes) -> Bytes:
         """Blocks [blocks, bytes], from `read_scales`' fields and a code for each weight."""
         blocks = np.zeros((len(fields), GGML_BLOCKS[self.kind][1]), np.uint8)
-        for at, values in ((self.unit_at, fields[:, 0]), (self.depth_unit_at, self._depth_sign * fields[:, 1])):
-            if at is not None:
-                blocks[:, at : at + 2] = values.astype("<f2")[:, None].view(np.uint8)
+        for at, values in zip(self.halves_at, (fields[:, 0], self._depth_sign * fields[:, 1]), strict=False):
+            blocks[:, at : at + 2] = values.astype("<f2")[:, None].view(np.uint8)
         whole = fields[:, 2 : 2 + self._stored_scales].astype(np.int16)
         stored = (whole if self.kind == "q6_k" else whole - self.scales[0]).astype(np.uint8)
         if self.kind in ("q4_k", "q5_k"):

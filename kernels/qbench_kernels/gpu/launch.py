@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
+from qbench_kernels.compat import launcher, stream_of
 from qbench_kernels.gpu.registers import INTERPRETED
 
 # A product of (x, bias). Every call has the first one's shapes and dtypes, contiguous and aligned to 16 bytes.
@@ -34,11 +35,6 @@ def hardware(device: torch.device) -> Hardware:
         return _H100
     found: Any = torch.cuda.get_device_properties(device)
     return Hardware(found.major, found.multi_processor_count, found.shared_memory_per_block_optin)
-
-
-def stream_of(device: torch.device) -> Callable[[], int]:
-    """A function that gives the handle of torch's current stream on a GPU."""
-    return functools.partial(triton.runtime.driver.active.get_current_stream, device.index)
 
 
 @triton.jit
@@ -78,9 +74,7 @@ class Launch:
                 self._kernel[self._grid](*first, *self._fixed, **self._options)
                 return
             compiled = self._kernel.warmup(*first, *self._fixed, grid=self._grid, **self._options)
-            self._run = functools.partial(compiled.run, *(*self._grid, 1, 1)[:3])
-            # The last three would be a profiler's hooks and what they are told.
-            self._handles = compiled.function, compiled.packed_metadata, None, None, None
+            self._run, self._handles = launcher(compiled, self._grid)
             self._addresses, self._stream = _addresses(self._fixed), stream_of(self._device)
         self._run(self._stream(), *self._handles, *_addresses(first), *self._addresses)
 

@@ -1,4 +1,4 @@
-"""No kernel serves a device before it has matched its reference there, on a small input."""
+"""Checks each kernel against its reference on a small input, before its first use on a device."""
 
 import warnings
 from collections.abc import Callable

@@ -13,6 +13,7 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+from qbench_kernels.compat import stall_gpu
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.folders import cache_folder, keep_in_cache
 from qbench_kernels.gpu.trust import capturing
@@ -76,7 +77,7 @@ def _seconds(call: Call, device: torch.device) -> float:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             evictor.sum()
             # The device waits while the host queues the launches, so that no gap between them is timed.
-            torch.cuda._sleep(int(min(2 * launch + 1e-4, 2e-3) * _CYCLES_PER_SECOND))
+            stall_gpu(int(min(2 * launch + 1e-4, 2e-3) * _CYCLES_PER_SECOND))
             start.record()
             call()
             end.record()

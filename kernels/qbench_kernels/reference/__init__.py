@@ -1,1 +1,1 @@
-"""Plain-torch twins of the compiled kernels. They run on any device, and wherever the core was not built."""
+"""The compiled kernels written again in plain torch. They run on any device, and wherever the core was not built."""

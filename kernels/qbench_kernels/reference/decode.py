@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from qbench_kernels.elements import E4M3, Element
-from qbench_kernels.layouts import GGML_BLOCKS, TILE, Layout
+from qbench_kernels.layouts import GGML_BLOCKS, Layout
 from qbench_kernels.reference import decode_ggml, decode_iq, integers
 from qbench_kernels.reference.decode_ggml import fields, reinterpret
 from qbench_kernels.reference.decode_iq import look_up
+from qbench_kernels.reference.tiles import spread
 
 _BLOCK_DECODERS = decode_ggml.DECODERS | decode_iq.DECODERS
 
@@ -61,11 +62,9 @@ def _decode(layout: Layout, planes: Mapping[str, Tensor], cols: int) -> Tensor:
     match layout.family:
         case "int8":
             return data.view(torch.int8).float() * reinterpret(planes["scales"], torch.float32)
-        case "fp8" | "fp8_tensor":
-            return element_values(layout.element, data) * reinterpret(planes["scales"], torch.float32)
-        case "fp8_block":
-            scales = reinterpret(planes["scales"], torch.float32).repeat_interleave(TILE, dim=1)
-            return element_values(layout.element, data) * scales[:, :cols]
+        case "fp8" | "fp8_tensor" | "fp8_block":
+            scales = spread(reinterpret(planes["scales"], torch.float32), (1, layout.tile[1]), *data.shape)
+            return element_values(layout.element, data) * scales
         case "int4":
             scales = reinterpret(planes["scales"], torch.float16)
             zeros = fields(planes["zeros"], 4, 1)[:, : scales.shape[1]]

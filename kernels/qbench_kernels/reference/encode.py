@@ -4,12 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qbench_kernels.layouts import TILE, Layout
+from qbench_kernels.ggml.codebooks import GRID_SHAPES
+from qbench_kernels.layouts import Layout
 from qbench_kernels.reference import integers
 from qbench_kernels.reference.encode_elements import Encoded, element_codes, in_units, pack_fields
 from qbench_kernels.reference.encode_ggml import encode_ggml
+from qbench_kernels.reference.encode_grid import encode_grid
 from qbench_kernels.reference.encode_mx import encode_mx4, encode_nvfp4, encode_ocp
 from qbench_kernels.reference.encode_search import divide
+from qbench_kernels.reference.tiles import spread, tile_peaks
 from qbench_kernels.rounding import Rounding, resolve
 
 
@@ -38,8 +41,7 @@ def encode(
         case "fp8_tensor":
             return _scaled_bytes(layout, weight, _peak(weight, peak).reshape(1, 1))
         case "fp8_block":
-            tiles = pad(weight.abs(), (0, -weight.shape[1] % TILE, 0, -len(weight) % TILE))
-            return _scaled_bytes(layout, weight, tiles.unflatten(1, (-1, TILE)).unflatten(0, (-1, TILE)).amax((1, 3)))
+            return _scaled_bytes(layout, weight, tile_peaks(weight, layout.tile))
         case "int4":
             return _int4(_groups(layout, weight))
         case "ocp":
@@ -50,7 +52,7 @@ def encode(
             return encode_mx4(
                 layout.element, _groups(layout, pad(weight, (0, -weight.shape[1] % layout.block))), rounding
             )
-    blocks, finite = encode_ggml(layout.kind, weight, importance)
+    blocks, finite = (encode_grid if layout.kind in GRID_SHAPES else encode_ggml)(layout.kind, weight, importance)
     return {"data": blocks}, finite
 
 
@@ -62,24 +64,24 @@ def _peak(weight: Tensor, given: float | None) -> Tensor:
     return weight.abs().amax() if given is None else weight.new_tensor(given)
 
 
+def byte_codes(layout: Layout, weight: Tensor, scales: Tensor) -> Tensor:
+    """The saturating uint8 codes of an int8 or FP8 layout, under scales that broadcast against the weight."""
+    if layout.kind == "int8":
+        return in_units(weight, scales).clamp(-127, 127).round().to(torch.int8).view(torch.uint8)
+    return element_codes(layout.element, in_units(weight, scales))
+
+
 def _scaled_bytes(layout: Layout, weight: Tensor, peaks: Tensor) -> Encoded:
     """`peaks` is [rows, 1], [1, 1], or one for each tile."""
     top = 127 if layout.kind == "int8" else layout.element.largest
-    spread = scales = divide(peaks, top)
-    if layout.family == "fp8_block":
-        spread = scales.repeat_interleave(TILE, 0)[: len(weight)].repeat_interleave(TILE, 1)[:, : weight.shape[1]]
-    scaled = in_units(weight, spread).clamp(-top, top)
-    if layout.kind == "int8":
-        codes = scaled.round().to(torch.int8).view(torch.uint8)
-    else:
-        codes = element_codes(layout.element, scaled)
-    stored = scales.flatten().view(torch.uint8).view(len(scales), -1)
-    return {"data": codes, "scales": stored[None] if layout.shared_plane else stored}, bool(
-        (scales * top).isfinite().all()
-    )
+    scales = divide(peaks, top)
+    codes, stored = byte_codes(layout, weight, spread(scales, layout.tile, *weight.shape)), integers.as_bytes(scales)
+    planes = {"data": codes, "scales": stored[None] if layout.shared_plane else stored}
+    return planes, bool((scales * top).isfinite().all())
 
 
 def _int4(groups: Tensor) -> Encoded:
+    """The bytes of `integers.encode`, in little more than half its time."""
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     stored = divide(high - low, 15).abs().half()  # abs: a group of -0 has scale +0
     zeros = in_units(-low, stored.float()).round().clamp(0, 15)

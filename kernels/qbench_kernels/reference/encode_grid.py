@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from qbench_kernels.ggml.grid_lattice import lattice
@@ -111,15 +109,6 @@ def encode_grid(kind: str, weight: Tensor, importance: Tensor | None) -> tuple[T
         parts.append(part)
         finite &= part_finite
     return torch.cat(parts).view(len(weight), -1), finite
-
-
-def encode_arrays(
-    kind: str, weight: NDArray[np.float32], importance: NDArray[np.float32] | None
-) -> tuple[NDArray[np.uint8], bool]:
-    # Copies, because torch cannot share a read-only array.
-    weights = None if importance is None else torch.tensor(importance, device="cpu")
-    blocks, finite = encode_grid(kind, torch.tensor(weight, device="cpu"), weights)
-    return blocks.numpy(), finite
 
 
 def _encode_blocks(type: GridType, points: Points, x: Tensor, importance: Tensor | None) -> tuple[Tensor, bool]:

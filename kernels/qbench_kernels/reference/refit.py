@@ -1,14 +1,9 @@
 """The search of effort=high in plain numpy, with the bytes of encode/refit.cpp. The last axis is the blocks'."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench_kernels.ggml.blocks import BlockType, Bytes, Floats
-
-if TYPE_CHECKING:
-    from qbench_kernels.refitting import Reach
+from qbench_kernels.ggml.blocks import BlockType, Bytes, Floats, Reach
 
 _ROUNDS = 3
 _DEPTHS_IN_STEP = np.float32(6)
@@ -17,7 +12,7 @@ _CHUNK_WEIGHTS = 1 << 17  # small enough to stay in the cache
 
 
 def refit_blocks(
-    type: BlockType, reach: "Reach", weight: Floats, importance: Floats | None, earlier: Floats, fields: Floats
+    type: BlockType, reach: Reach, weight: Floats, importance: Floats | None, earlier: Floats, fields: Floats
 ) -> tuple[Floats, Bytes, Bytes]:
     """The new fields, the codes, and whether each block is better than `earlier`."""
     width = type.size * type.count
@@ -42,7 +37,7 @@ def refit_blocks(
 class _Search:
     """Sub-blocks are independent but for the units, so they are swept together."""
 
-    def __init__(self, type: BlockType, reach: "Reach", x: Floats, shares: Floats, fields: Floats) -> None:
+    def __init__(self, type: BlockType, reach: Reach, x: Floats, shares: Floats, fields: Floats) -> None:
         self._type, self._reach, self._x, self._shares, self._fields = type, reach, x, shares, fields
         self._weights = shares * np.sqrt(2 * _total(x * x) / (type.count * type.size) + x * x)
         self._unit, self._depth_unit = fields[:1], fields[1:2]

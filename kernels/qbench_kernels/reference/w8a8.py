@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from qbench_kernels.elements import E4M3
 from qbench_kernels.layouts import layout
 from qbench_kernels.reference.decode_ggml import reinterpret
-from qbench_kernels.reference.encode import encode
-from qbench_kernels.reference.encode_elements import element_codes, in_units
+from qbench_kernels.reference.encode import byte_codes, encode
 
 CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
@@ -30,10 +28,8 @@ def encode_tokens(x: Tensor, kind: str, scale: Tensor | None = None) -> tuple[Te
         codes, scales = planes["data"], reinterpret(planes["scales"], torch.float32)
     else:
         scales = scale.reshape(1, 1)
-        scaled = in_units(x, scales)
-        integers = kind == "int8"
-        codes = scaled.clamp(-127, 127).round().to(torch.int8) if integers else element_codes(E4M3, scaled)
-    return codes.view(torch.uint8), torch.where(finite, scales, torch.nan).flatten()
+        codes = byte_codes(layout(kind), x, scales)
+    return codes, torch.where(finite, scales, torch.nan).flatten()
 
 
 def linear(

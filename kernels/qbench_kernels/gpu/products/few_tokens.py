@@ -9,10 +9,11 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from qbench_kernels.compat import stream_of
 from qbench_kernels.gpu.cuda import nvrtc
 from qbench_kernels.gpu.cuda.cuda_program import Program, architecture
 from qbench_kernels.gpu.decoding.operands import Operands
-from qbench_kernels.gpu.launch import Bound, hardware, stream_of
+from qbench_kernels.gpu.launch import Bound, hardware
 from qbench_kernels.gpu.products.few_tokens_plan import Plan, launch_sizes
 from qbench_kernels.gpu.products.matmul import adding_parts
 

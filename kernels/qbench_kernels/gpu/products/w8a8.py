@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qbench_kernels.compat import fp8_matmul, int8_matmul
 from qbench_kernels.gpu import tuning
 from qbench_kernels.gpu.encoding.encode_bytes import encode_tokens, row_tile
 from qbench_kernels.gpu.encoding.encode_sample import sample
@@ -87,13 +88,11 @@ def _rescaled(sums: Tensor, operands: Operands) -> Tensor:
 
 
 def int_mm(operands: Operands) -> Tensor:
-    return _rescaled(torch._int_mm(operands.codes, operands.data.T), operands)
+    return _rescaled(int8_matmul(operands.codes, operands.data.T), operands)
 
 
 def scaled_mm(operands: Operands) -> Tensor:
-    one = operands.scales.new_ones(())
-    sums = torch._scaled_mm(operands.codes, operands.data.T, one, one, out_dtype=torch.float32, use_fast_accum=False)
-    return _rescaled(sums, operands)
+    return _rescaled(fp8_matmul(operands.codes, operands.data.T, operands.scales.new_ones(())), operands)
 
 
 @functools.cache

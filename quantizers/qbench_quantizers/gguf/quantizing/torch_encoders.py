@@ -9,11 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from qbench_kernels.encoding import Floats, require_finite
-from qbench_kernels.ggml.codebooks import GRID_SHAPES
 from qbench_kernels.gpu.encoding import ggml
 from qbench_kernels.layouts import layout
 from qbench_kernels.reference.encode import encode
-from qbench_kernels.reference.encode_grid import encode_grid
 from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, ggml_name
@@ -42,17 +40,13 @@ class TorchEncoder:
         with within_memory(self._device):
             weighting = None if importance is None else torch.tensor(importance, device=self._device)
             rows = torch.tensor(weight, device=self._device)
-            if type in GRID_SHAPES:
-                blocks, finite = encode_grid(type, rows, weighting)
-            else:
-                planes, finite = encode(layout(type), rows, weighting)
-                blocks = planes["data"]
+            planes, finite = encode(layout(type), rows, weighting)
         if not finite:
             raise QbenchError(
                 f"values are too large for {ggml_name(type)} (the largest weight is {np.abs(weight).max():.3g}): "
                 "a stored number would not be finite. Use a type with more range."
             )
-        return blocks.contiguous().cpu().numpy()
+        return planes["data"].contiguous().cpu().numpy()
 
 
 @contextmanager
