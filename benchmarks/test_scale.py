@@ -105,7 +105,7 @@ def test_task_memory_does_not_grow_with_the_items(server, one_layer, tmp_path, c
     for items in (ITEMS, 10 * ITEMS):
         request = TaskRequest(index.closure(index.find(CLOZE)), items, None, trust_remote_code=False)
         worker = cell(server, one_layer, cache, SCHEME)
-        fingerprint = worker.request("qbench.backends.torch.preflight:prepare_data", request, access, cache)["content"]
+        fingerprint = worker.request("qbench.execute.prepare_data:prepare_data", request, access, cache)["content"]
         result, figures[items] = observed(worker, "task", request, access, fingerprint, None, progress=lambda _: None)
         worker.close()
         assert result.protocol["items"] == {CLOZE: items}

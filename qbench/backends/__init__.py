@@ -1,1 +1,22 @@
-"""Backends."""
+"""What a plug-in needs to add a backend: something other than torch's eager modules that runs a cell's model."""
+
+from qbench.protocols.backend import Backend, Build
+from qbench.protocols.inputs import LoadOptions, Round
+from qbench.protocols.jobs import CellSpec, Job
+from qbench.protocols.models import LoadedModel, Logits, Memory, Timing
+from qbench.protocols.pool import Artifact, WorkerPool
+
+__all__ = [
+    "Artifact",
+    "Backend",
+    "Build",
+    "CellSpec",
+    "Job",
+    "LoadOptions",
+    "LoadedModel",
+    "Logits",
+    "Memory",
+    "Round",
+    "Timing",
+    "WorkerPool",
+]

@@ -7,12 +7,12 @@ from qbench.artifacts.models import ModelRef, fetcher
 from qbench.cli import checkpoints
 from qbench.cli.workloads import setup_for, with_workload
 from qbench.data.sources import data_roots
-from qbench.execute.workloads import INSPECTOR
-from qbench.protocols.inputs import ItemsRequest, Setup
+from qbench.protocols.backend import inspect_cell
+from qbench.protocols.inputs import ItemsRequest, LoadOptions
 from qbench.report.text import size
 from qbench.store.results import SEQ2SEQ
 from qbench.suite.load import Suite
-from qbench.suite.workloads import fit_scheme
+from qbench.suite.workloads import cell_of
 from qbench.workers.calls import Worker
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
@@ -34,7 +34,7 @@ def export_onnx(
     partial: bool,
     trust_remote_code: bool,
 ) -> None:
-    path, scheme = user_path(out), fit_scheme(scheme, ref) if ref.file else for_onnx(scheme)
+    path, scheme = user_path(out), scheme if ref.file else for_onnx(scheme)
     originals = read_model(ref.folder / ref.file).files if ref.folder and ref.file else []
     check_destination(path, [*originals, *([suite.path] if suite else [])])
     if path.exists() and path.suffix.lower() != ".onnx":
@@ -47,11 +47,11 @@ def export_onnx(
         is_named = bool(workload or ref.workload or ref.file or ref.function)
         head = None if is_named else worker.request(_WORK + "head_class", fetcher(ref, trust_remote_code)(False))
         ref = _checked(ref if head else with_workload(ref, workload, worker, trust_remote_code), scheme)
-        scheme = scheme if ref.file or ref.generates else fit_scheme(scheme, ref)  # as a suite runs it
         setup = setup_for(ref, roots, trust_remote_code, weights=False)
         if ref.workload is not None:  # before the weights are downloaded
-            worker.request(INSPECTOR, setup)
-            worker.request("check_scheme", scheme, None)
+            cell = cell_of(ref, scheme.name, scheme)
+            scheme = cell.scheme or scheme  # as a suite runs it
+            worker.create(inspect_cell, cell, setup).check_scheme(scheme, None)
         items = _items(worker, setup) if scheme.takes_calibration else None
         setup = setup_for(ref, roots, trust_remote_code, weights=True)._replace(items=items)
         with checkpoints.status("exporting"):
@@ -80,10 +80,10 @@ def _checked(ref: ModelRef, scheme: Scheme) -> ModelRef:
     return replace(ref, workload=ref.workload or "embeddings") if ref.file else ref
 
 
-def _items(worker: Worker, setup: Setup) -> list[str]:
+def _items(worker: Worker, setup: LoadOptions) -> list[str]:
     assert setup.ref.data is not None
     request = ItemsRequest(setup.ref.data, get_workload(str(setup.ref.workload)).column)
-    prepared = worker.request("qbench.backends.torch.preflight:prepare_data", request, setup.access, setup.cache)
+    prepared = worker.request("qbench.execute.prepare_data:prepare_data", request, setup.access, setup.cache)
     if prepared["unavailable"] is not None:
         raise QbenchError(prepared["unavailable"])
     return list(prepared["content"])

@@ -9,13 +9,13 @@ from qbench.cli.schemes import find_scheme
 from qbench.cli.workloads import as_listed, find_model, folder_of, setup_for, with_workload
 from qbench.data.hub import is_offline
 from qbench.data.sources import DataRoots
-from qbench.execute.workloads import INSPECTOR
-from qbench.report.text import visible
+from qbench.protocols.backend import inspect_cell
+from qbench.report.text import listed, visible
 from qbench.report.views.terminal import print_plan
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
 from qbench.suite.load import at
-from qbench.suite.workloads import fit_scheme
+from qbench.suite.workloads import cell_of
 from qbench.workers.client import ForkServer, WorkerError
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.planning.third_party import Checkpoint
@@ -44,17 +44,16 @@ def show_plan(model: str, scheme_name: str, trust_remote_code: bool) -> None:
             ref = with_workload(ref, None, worker, trust_remote_code)
             if ref.workload or ref.file or ref.function:
                 ref = replace(ref, workload=ref.workload or "embeddings")  # theirs does not change a plan
-                worker.request(INSPECTOR, setup_for(ref, DataRoots(()), trust_remote_code, weights=False))
-            else:
-                worker.request("qbench.backends.torch.preflight:Inspector", folder, dtype, trust_remote_code)
-            rows, quantizers, notices = worker.request("explain", scheme and fit_scheme(scheme, ref), checkpoint)
+            cell = cell_of(ref, scheme_name, scheme)
+            options = setup_for(ref, DataRoots(()), trust_remote_code, weights=False)
+            rows, quantizers, notices = worker.create(inspect_cell, cell, options).explain(cell.scheme, checkpoint)
         except WorkerError as error:
             raise QbenchError(f"the model cannot be built: {error}") from None
     console = make_console()
     console.print(visible(f"{ref.name}::{scheme.name if scheme else BASELINE}"))
     print_plan(rows, console)
-    for line in quantizers:
-        console.print(visible(line))
+    for kind, modules in quantizers.items():
+        console.print(visible(f"{kind}: {listed(modules, 3)}."))
     for notice in notices:
         console.print(visible(f"Notice: {notice}."), style="yellow")
 

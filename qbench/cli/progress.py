@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from qbench.execute.forecast import Forecast
-from qbench.execute.jobs import WEIGHTS, Job
 from qbench.execute.listener import Listener
+from qbench.protocols.jobs import WEIGHTS, Job
 from qbench.report import text
 from qbench.report.content.runtimes import large_gap
 from qbench.report.gates import STATUS_STYLES

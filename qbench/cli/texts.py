@@ -18,7 +18,7 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.planning.scheme import Scheme
 
-PREPARE_DATA = "qbench.backends.torch.preflight:prepare_data"
+PREPARE_DATA = "qbench.execute.prepare_data:prepare_data"
 
 
 @dataclass(frozen=True)

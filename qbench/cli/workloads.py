@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qbench.artifacts.models import ModelRef, fetcher, model_ref
 from qbench.data.sources import DataRoots
-from qbench.protocols.inputs import DataAccess, Setup
+from qbench.protocols.inputs import DataAccess, LoadOptions
 from qbench.store.cache import Cache
 from qbench.suite.load import Suite
 from qbench.suite.messages import at
@@ -42,11 +42,11 @@ def with_workload(ref: ModelRef, named: str | None, worker: Worker, trust_remote
     )
 
 
-def setup_for(ref: ModelRef, roots: DataRoots, trust_remote_code: bool, *, weights: bool) -> Setup:
+def setup_for(ref: ModelRef, roots: DataRoots, trust_remote_code: bool, *, weights: bool) -> LoadOptions:
     cache, processor = Cache(), folder_of(ref.processor, weights=False) if ref.processor else None
     access = DataAccess(roots, cache.datasets, {})
     folder = folder_of(ref, weights=weights, trust_remote_code=trust_remote_code)
-    return Setup(ref, folder, processor, "cpu", trust_remote_code, cache, access)
+    return LoadOptions(ref, folder, processor, "cpu", trust_remote_code, cache, access)
 
 
 def folder_of(ref: ModelRef, *, weights: bool, trust_remote_code: bool = False) -> Path:

@@ -11,44 +11,40 @@ from pathlib import Path
 from typing import Self
 
 from qbench.execute import identity
-from qbench.execute.assemble import assemble
+from qbench.execute.assemble import assemble, blank_cell
 from qbench.execute.cluster.executor import RayExecutor
 from qbench.execute.cluster.shipping import FileSender
 from qbench.execute.folder import ResultsFolder
 from qbench.execute.inputs import Inputs
-from qbench.execute.jobs import FIDELITY, SPEED, WEIGHTS, Executor, Job, task_step
+from qbench.execute.jobs import Executor
 from qbench.execute.listener import Listener
 from qbench.execute.local import LocalExecutor
 from qbench.execute.preflight import plan_jobs
 from qbench.gates.judge import judge_cell
 from qbench.gates.speed import SpeedJudge, enough_rounds
 from qbench.gates.targets import applies
+from qbench.measurements.registry import measurements_of
+from qbench.protocols.jobs import SPEED, WEIGHTS, CellSpec, Job
 from qbench.report.local_paths import with_paths_from
 from qbench.store.cache import Cache, digest
 from qbench.store.housekeeping import in_use
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import (
-    BASELINE,
     FUNCTION,
-    ONNX_FILE,
     RANDOM,
-    RULES,
     Cell,
     Results,
     load_results,
 )
 from qbench.suite.keyword import compile_keyword
-from qbench.suite.load import CellSpec, load_suite
+from qbench.suite.load import load_suite
 from qbench.suite.messages import at
-from qbench.suite.workloads import quality_metrics, sections_for
 from qbench.workers.calls import Worker
-from qbench.workers.client import ForkServer, WorkerError
+from qbench.workers.client import ForkServer, Server, ThisProcess, WorkerError
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.layers.user_kernels import warn_if_left_behind
-
-_UNTRAINED = "the weights are random, so it would mean nothing"
 
 
 @dataclass(frozen=True)
@@ -70,7 +66,7 @@ class Options:
 class _CellState:
     """Collects one cell's measurements; it is the sink of the cell's job."""
 
-    spec: CellSpec
+    job: Job
     keys: dict[str, str]
     cache: Cache
     listener: Listener
@@ -84,7 +80,7 @@ class _CellState:
         return tuple(step for step in self.keys if step not in self.measurements)
 
     def progress(self, step: str, done: float) -> None:
-        self.listener.progress(self.spec.id, step, done)
+        self.listener.progress(self.job.cell_id, step, done)
 
     def measured(self, step: str, measurement: MeasurementResult) -> None:
         self.measurements[step] = measurement
@@ -112,7 +108,10 @@ class Run:
         self._device, self._data_dir = parse_device(options.device), checked_data_dir(options.data_dir)
         self._earlier = self._load_earlier()
         self.selected = self._select()
-        self._server, self._holding = ForkServer(), ExitStack()
+        self._backends = {cell.backend.name: cell.backend for cell in self.selected}
+        in_process = all(backend.in_process for backend in self._backends.values())
+        self._server: Server = ThisProcess() if in_process else ForkServer()
+        self._holding = ExitStack()
         self._helper: Worker | None = None
         self._executor: Executor | None = None
         self._states: dict[CellSpec, _CellState] = {}
@@ -121,7 +120,7 @@ class Run:
 
     def with_baselines(self, cells: list[CellSpec]) -> list[CellSpec]:
         """The cells in the suite's order, with the baselines that they are compared with."""
-        wanted = {*cells, *map(_baseline_of, cells)}
+        wanted = {*cells, *(cell.baseline for cell in cells)}
         return [cell for cell in self.suite.cells if cell in wanted]
 
     def start(self) -> None:
@@ -138,28 +137,21 @@ class Run:
         try:
             self._runtime = self._executor.describe()
             code, builds = self._runtime.pop("code", code), self._runtime.pop("runtimes", {})
-            trust = self.options.trust_remote_code
-            self._inputs = Inputs(
-                self.suite, self._cache, self._help, code, self._runtime, self._data_dir, trust, builds
-            )
+            self._inputs = Inputs(self.suite, self._cache, self._help, code, self._runtime, self._data_dir, builds)
             for cell in self.selected:  # a missing runtime or a misspelt model is reported before any data is fetched
                 self._inputs.build(cell)
                 self._inputs.source(cell.model)
                 self._inputs.checkpoint(cell)
             self._states = {cell: self._recall(cell) for cell in self.selected}
-            missing = {cell: state.missing for cell, state in self._states.items() if state.missing}
-            jobs = plan_jobs(self.suite, self._inputs, self._help, missing)
+            missing = [replace(state.job, steps=state.missing) for state in self._states.values() if state.missing]
+            jobs = plan_jobs(self._inputs, self._help, missing)
         except WorkerError as error:
             raise QbenchError(f"the run cannot start: {error}\n{error.detail}".strip()) from None
         finally:
             if self._helper is not None:
                 self._helper.close()
-        for task in self._inputs.tasks.values():
-            if task.unavailable is not None:
-                self._listener.notice(f"task {task.request.name} is skipped: {task.unavailable}")
-        for model in dict.fromkeys(cell.model for cell in self.selected):
-            if (unavailable := self._inputs.items(model).unavailable) is not None:
-                self._listener.notice(f"{model.name} is not scored: {unavailable}")
+        for notice in self._inputs.skipped():
+            self._listener.notice(notice)
         self._listener.planned([job for job in jobs.values() if isinstance(job, Job)])
         for cell, job in jobs.items():
             state = self._states[cell]
@@ -172,11 +164,11 @@ class Run:
         """Runs a selected cell, after its baseline, unless it has already run."""
         if spec not in self._finished:
             if spec.scheme is not None:
-                self.result(_baseline_of(spec))
+                self.result(spec.baseline)
             state = self._states[spec]
             if state.wait is not None:
                 state.wait()
-            self._finished[spec] = cell = self._judge(self._assemble(state), self._finished.get(_baseline_of(spec)))
+            self._finished[spec] = cell = self._judge(self._assemble(state), self._finished.get(spec.baseline))
             self._unsaved = True
             if state.wait is not None:
                 self.save()
@@ -223,7 +215,7 @@ class Run:
         if self.options.last_failed and (stored := self.folder.read()):
             failed = {*stored.pending, *(cell.id for cell in stored.cells if not cell.accepted)}
             # As in pytest, everything runs when nothing failed.
-            cells = [cell for cell in cells if failed & {cell.id, _baseline_of(cell).id}] or cells
+            cells = [cell for cell in cells if failed & {cell.id, cell.baseline.id}] or cells
         return self.with_baselines(cells)
 
     def _load_earlier(self) -> Results | None:
@@ -256,7 +248,7 @@ class Run:
             return here
         index = self.suite.task_index
         sender = FileSender(self._cache, index.include if index else None, self.folder.path)
-        runtimes = tuple(sorted({cell.host for cell in self.selected if cell.host}))
+        runtimes = tuple(sorted(self._backends))
         return RayExecutor(here, self._cache, self._device, code, sender, self._listener.notice, runtimes)
 
     def _help(self) -> Worker:
@@ -266,7 +258,7 @@ class Run:
         return self._helper
 
     def _recall(self, spec: CellSpec) -> _CellState:
-        state = _CellState(spec, self._inputs.keys(spec), self._cache, self._listener)
+        state = _CellState(self._inputs.job(spec), self._inputs.keys(spec), self._cache, self._listener)
         for step, key in state.keys.items():
             if (stored := self._cache.get(key)) is not None:
                 state.measurements[step] = MeasurementResult.model_validate(stored)
@@ -274,51 +266,43 @@ class Run:
         # Timings that leave a gate undecided are taken again, unless more rounds were tried for as long as allowed.
         if timed and enough and timed.gave_up_at < enough.speed.max_seconds and not enough(timed.samples.speed):
             del state.measurements[SPEED]
-        for step, task in self._inputs.tasks.items():
-            if task.unavailable is not None:
-                state.measurements[step] = MeasurementResult(unavailable=task.unavailable)
-        if (unavailable := self._inputs.items(spec.model).unavailable) is not None:
-            state.measurements[FIDELITY] = MeasurementResult(unavailable=unavailable)
-        if spec.model.random:
-            for step in (FIDELITY, *(task_step(task.name) for task in self.suite.tasks)):
-                state.measurements[step] = MeasurementResult(unavailable=_UNTRAINED)
+        for one in measurements_of(state.job):
+            if (reason := one.unavailable()) is not None:
+                state.measurements[one.name] = MeasurementResult(unavailable=reason)
         return state
 
     def _enough_rounds(self, spec: CellSpec) -> SpeedJudge | None:
-        return enough_rounds(self._blank(spec), self.suite.document, self._earlier)
-
-    def _blank(self, spec: CellSpec) -> Cell:
-        return Cell(id=spec.id, model=spec.model.name, scheme=spec.scheme_name, status="passed", rules=RULES)
+        return enough_rounds(blank_cell(spec), self.suite.document, self._earlier)
 
     def _assemble(self, state: _CellState) -> Cell:
-        spec, source = state.spec, self._inputs.source(state.spec.model)
-        cell = self._blank(spec)
+        spec, source = state.job.cell, state.job.source
+        cell = blank_cell(spec)
         cell.key = digest(state.keys)
         model = {"path": spec.model.path or None, "revision": source.commit, "fingerprint": source.fingerprint}
         model["weights"] = RANDOM if spec.model.random else None
         model["device_map"] = json.loads(spec.model.device_map or "null")
         model["workload"] = spec.model.workload
-        model["form"] = ONNX_FILE if spec.model.file else FUNCTION if spec.model.function else None
-        if (processor := self._inputs.processor(spec.model)) is not None:
+        model["form"] = (
+            Path(spec.model.file).suffix[1:].lower() if spec.model.file else spec.model.function and FUNCTION
+        )
+        if (processor := state.job.processor) is not None:
             model |= {"processor": processor.ref.path, "processor_fingerprint": processor.fingerprint}
         cell.protocol = {"model": {name: part for name, part in model.items() if part is not None}}
         if spec.scheme is not None:
             cell.protocol["scheme"] = spec.scheme.to_dict()
-        if (file := self._inputs.file(spec)) is not None:
+        if (file := state.job.file) is not None:
             cell.protocol["file"] = {"shards": len(file.shards), "fingerprint": file.fingerprint}
-        if (checkpoint := self._inputs.checkpoint(spec)) is not None:
+        if (checkpoint := state.job.checkpoint) is not None:
             pins = {"revision": checkpoint.commit, "fingerprint": checkpoint.fingerprint}
             cell.protocol["checkpoint"] = {name: part for name, part in pins.items() if part is not None}
         cell.notices = [notice for one in self._inputs.sources(spec) for notice in one.notices]
         cell.unconfirmed = self._inputs.unconfirmed(spec)
-        if libraries := self._inputs.libraries(spec):
+        if libraries := state.job.libraries:
             cell.protocol["libraries"] = dict(libraries)
-        if (build := self._inputs.build(spec)) is not None:
-            cell.protocol["runtime"] = {"name": spec.host, **build}
-        baseline = self._states[_baseline_of(spec)].measurements
-        document = sections_for(self.suite.document, spec.model) if spec.model.workload else self.suite.document
-        tasks = self.suite.tasks if document.tasks else ()
-        cell = assemble(cell, document, tasks, state.measurements, baseline, state.crashes, quality_metrics(spec.model))
+        if (build := state.job.build) is not None:
+            cell.protocol["runtime"] = {"name": spec.backend.name, **build}
+        baseline = self._states[spec.baseline].measurements
+        cell = assemble(cell, state.job, state.measurements, baseline, state.crashes)
         return with_paths_from(self.suite.folder, cell)
 
     def _judge(self, cell: Cell, baseline: Cell | None) -> Cell:
@@ -333,7 +317,7 @@ class Run:
             elif spec.id in kept:
                 with suppress(QbenchError):  # a model that is not selected need not be within reach
                     if kept[spec.id].key == digest(self._inputs.keys(spec)):
-                        cells[spec] = self._judge(kept[spec.id], cells.get(_baseline_of(spec)))
+                        cells[spec] = self._judge(kept[spec.id], cells.get(spec.baseline))
         unreached = {spec.id for spec in self.selected if spec not in self._finished}
         unreached |= {*stored.pending} - {cell.id for cell in cells.values()} if stored else set()
         return Results(
@@ -351,10 +335,6 @@ def results_folder(suite: str | os.PathLike[str], options: Options, warn: Callab
     if options.baseline is not None and folder.holds(options.baseline):
         raise QbenchError(f"--baseline {options.baseline} is in this run's own folder. Give --out another.")
     return folder
-
-
-def _baseline_of(cell: CellSpec) -> CellSpec:
-    return CellSpec(cell.model, BASELINE, None)
 
 
 def checked_data_dir(given: Path | None) -> Path | None:

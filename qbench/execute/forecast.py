@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from statistics import fmean
 
-from qbench.execute.jobs import SPEED, WEIGHTS, Job
+from qbench.protocols.jobs import SPEED, WEIGHTS, Job
 
 
 class Forecast:

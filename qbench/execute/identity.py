@@ -1,64 +1,54 @@
-"""What figures depend on besides the model and the data: the code that runs, and the machine."""
+"""Identifies the code that measures, so that a change to it makes the cache miss."""
 
 import importlib.metadata
-import os
 import platform
-import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 import qbench
 import qbench_kernels
 import qbench_quantizers
 from qbench.artifacts.code import code_digest
-from qbench.runtimes import Build
-from qbench.runtimes.registry import ENTRY_POINT_GROUP as RUNTIME_GROUP
-from qbench.runtimes.registry import get_runtime, plug_ins
+from qbench.backends.registry import get_backend
+from qbench.protocols.backend import Build
 from qbench.store.cache import Cache, digest
-from qbench.system.driver import driver_version
+from qbench.system.machine import LIBRARIES, library_versions, machine_fingerprint
 from qbench_kernels import core
-from qbench_quantizers.planning.scheme import ONNX_RUNTIME
+from qbench_quantizers.common.plug_ins import GROUPS, entry_points
 
-_LIBRARIES = ("torch", "transformers", "tokenizers", "safetensors", "numpy", "gguf", "lm_eval", "datasets")
 # Those that load, tokenize, render or score for some cells only.
 _OTHER_LIBRARIES = (
     *("accelerate", "ml_dtypes", "sentencepiece", "tiktoken", "jinja2", "regex", "pandas", "pyarrow", "pyyaml"),
     *("scipy", "scikit-learn", "sacrebleu", "rouge_score", "nltk", "evaluate", "timm", "torchvision", "kernels"),
 )
-# These only read samples, so a change to them repeats no measurement. `search` keys its own.
-_NOT_MEASURING = ("cli", "explain", "gates", "leaderboard", "pytest_plugin", "report", "search", "stats")
-_SETTINGS = re.compile(r"(OMP|GOMP|KMP|MKL|ONEDNN|DNNL)_|ATEN_CPU_CAPABILITY$")
-_GPU_SETTINGS = re.compile(
-    r"PYTORCH_(CUDA_)?ALLOC_CONF$|PYTORCH_NO_CUDA_MEMORY_CACHING$|CUDA_LAUNCH_BLOCKING$|CUBLAS|TRITON_INTERPRET$"
-    r"|NVIDIA_TF32_OVERRIDE$|TORCH_ALLOW_TF32_CUBLAS_OVERRIDE$|TRITON_F32_DEFAULT$"
+# Code that only shows, judges or distributes results. A change to it repeats no measurement. `search` keys its own.
+_NOT_MEASURING = (
+    *("cli", "execute/cluster", "explain", "export", "gates", "leaderboard", "onnx", "pytest_plugin", "report"),
+    *("search", "stats", "testing"),
 )
+# A plug-in of these kinds is in the keys of its own cells or measurements only.
+_KEYED_APART = ("backend", "runtime", "measurement")
 _COMPILED_ON_USE = (".cu", ".cuh", ".h", ".hpp", ".cpp", ".inc")
 
 
-def library_versions(names: tuple[str, ...] = _LIBRARIES) -> dict[str, str]:
-    versions = {}
-    for name in names:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
-
-
 def code_fingerprint(cache: Cache) -> str:
-    packages = sorted(file.parent for file in Path(qbench.__file__).parent.glob("*/__init__.py"))
-    folders = [folder for folder in packages if folder.name not in _NOT_MEASURING]
-    folders += [Path(str(package.__file__)).parent for package in (qbench_quantizers, qbench_kernels)]
-    parts: list[Any] = [cache.files_digest(folder, folder.rglob("*.py")) for folder in folders]
-    parts.append(_native_sources_digest(Path(qbench_kernels.__file__).parent, cache))
+    """A digest of the code and the libraries that every measurement depends on."""
+    own, *others = (Path(str(package.__file__)).parent for package in (qbench, qbench_quantizers, qbench_kernels))
+    left_out = tuple(f"{own / name}/" for name in _NOT_MEASURING)
+    measuring = (file for file in own.glob("*/**/*.py") if not str(file).startswith(left_out))
+    parts: list[Any] = [cache.files_digest(own, measuring), _native_sources_digest(others[1], cache)]
+    parts += [cache.files_digest(folder, folder.rglob("*.py")) for folder in others]
     if compiled := core.compiled():
         binary = Path(str(compiled.__file__))
         parts.append(cache.files_digest(binary.parent, [binary]))
-    points = importlib.metadata.entry_points()
-    groups = [group for group in points.groups if group.startswith("qbench.") and group != RUNTIME_GROUP]
-    parts.append(sorted(_plug_in_digest(point, cache) for group in groups for point in points.select(group=group)))
-    return digest(parts, core.describe(), library_versions(_LIBRARIES + _OTHER_LIBRARIES), platform.python_version())
+    points = (point for kind in GROUPS if kind not in _KEYED_APART for point in entry_points(kind))
+    parts.append(sorted(_plug_in_digest(point, cache) for point in points))
+    return digest(parts, core.describe(), library_versions(LIBRARIES + _OTHER_LIBRARIES), platform.python_version())
+
+
+def plug_in_fingerprints(kind: str, name: str, cache: Cache) -> list[str]:
+    """A digest of the plug-in of that name. The list is empty for one of qbench's own."""
+    return [_plug_in_digest(point, cache) for point in entry_points(kind) if point.name.lower() == name]
 
 
 def _plug_in_digest(point: importlib.metadata.EntryPoint, cache: Cache) -> str:
@@ -73,51 +63,15 @@ def _native_sources_digest(package: Path, cache: Cache) -> str:
     return cache.files_digest(package, files)
 
 
-def runtime_build(name: str, cache: Cache) -> dict[str, str]:
-    """An outside runtime as it is installed here. It enters the keys of its own cells only."""
-    if name == ONNX_RUNTIME:
-        versions = library_versions(("onnx", ONNX_RUNTIME, "onnxruntime-gpu"))
-        version = versions.get(ONNX_RUNTIME) or versions.get("onnxruntime-gpu", "of an unknown version")
-        return {"version": f"ONNX Runtime {version}", "fingerprint": digest(versions)}
-    version, files, settings = Build(*get_runtime(name).build())
-    point = plug_ins().get(name)
+def backend_build(name: str, cache: Cache) -> dict[str, str] | None:
+    """The version and fingerprint of a backend as it is installed here. None if it adds nothing to qbench."""
+    found = get_backend(name).build()
+    source = [one for kind in ("backend", "runtime") for one in plug_in_fingerprints(kind, name, cache)]
+    if found is None and not source:
+        return None
+    version, files, settings = Build(*found or (name,))
     parts = sorted(cache.file_digest(file) for file in {Path(file).resolve() for file in files})
-    source = point and _plug_in_digest(point, cache)
     return {"version": str(version), "fingerprint": digest(str(version), parts, sorted(settings), source)}
-
-
-def hardware() -> dict[str, Any]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return {"cpu": _cpu_name(), "cores": cores, "memory_bytes": psutil.virtual_memory().total}
-
-
-def runtime_settings() -> list[Any]:
-    """All that decides which device and how many threads torch will pick, read without importing it."""
-    gpus = []
-    for card in sorted(Path("/proc/driver/nvidia/gpus").glob("*/information")):
-        with suppress(OSError):
-            gpus.append(card.read_text())
-    devices = sorted(node.name for node in Path("/dev").glob("nvidia*"))
-    chosen = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")]
-    return [hardware(), gpus, devices, tuning(), chosen, driver_version(), library_versions(("triton",))]
-
-
-def device_identity(runtime: dict[str, Any]) -> list[Any]:
-    """What decides a device's arithmetic. On a GPU, `kernels` holds Triton's version."""
-    parts = [runtime.get(key) for key in ("device", "device_name", "kernels", "driver", "cuda")]
-    if runtime["device"] == "cuda":
-        parts.append(sorted(item for item in os.environ.items() if _GPU_SETTINGS.match(item[0])))
-    return parts
-
-
-def tuning() -> list[tuple[str, str]]:
-    """The environment variables that change how fast the same code runs on the same machine."""
-    return sorted(item for item in os.environ.items() if _SETTINGS.match(item[0]))
-
-
-def machine_fingerprint(runtime: dict[str, Any]) -> str:
-    """Equal for the same kind of hardware at the same thread count, which is where absolute speeds compare."""
-    return digest([runtime[key] for key in ("cpu", "cores", "threads", "device", "device_name")])
 
 
 def environment(runtime: dict[str, Any]) -> dict[str, Any]:
@@ -129,15 +83,3 @@ def environment(runtime: dict[str, Any]) -> dict[str, Any]:
         "machine": machine_fingerprint(runtime),
         "packages": library_versions(),
     }
-
-
-def _cpu_name() -> str:
-    with suppress(OSError):
-        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-        fields = dict(re.findall(r"^(.+?)\s*: (.*)$", first, re.MULTILINE))
-        # Cloud hosts give several generations one name, so the family and model numbers are kept.
-        if {"model name", "cpu family", "model"} <= fields.keys():
-            return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
-        if "CPU part" in fields:
-            return f"{platform.machine()} (implementer {fields.get('CPU implementer')}, part {fields['CPU part']})"
-    return platform.processor() or platform.machine()

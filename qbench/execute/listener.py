@@ -1,6 +1,6 @@
 """What a run tells whoever shows its progress."""
 
-from qbench.execute.jobs import Job
+from qbench.protocols.jobs import Job
 from qbench.store.results import Cell
 
 

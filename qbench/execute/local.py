@@ -6,36 +6,43 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from qbench.execute import identity
-from qbench.execute.jobs import Job, Sink, wait_for
+from qbench.execute.jobs import Sink, wait_for
 from qbench.execute.runner import Runner
+from qbench.protocols.jobs import Job
 from qbench.store.cache import Cache, digest
-from qbench.workers.client import ForkServer
+from qbench.system import machine
+from qbench.workers.calls import LazyModule
+from qbench.workers.client import Server
+
+if TYPE_CHECKING:
+    from qbench.system import devices
+else:
+    devices = LazyModule("qbench.system.devices")
 
 _PARTING_SECONDS = 1  # a thread that is downloading a model cannot be stopped, so it is left behind
 
 
-def describe_here(server: ForkServer, cache: Cache, device: str, code: str) -> dict[str, Any]:
-    runtime = _ask_torch(server, cache, code, "qbench.backends.torch.preflight:describe_runtime", device)
-    return identity.hardware() | dict(runtime)
+def describe_here(server: Server, cache: Cache, device: str, code: str) -> dict[str, Any]:
+    runtime = _ask_torch(server, cache, code, devices.describe_runtime, device)
+    return machine.hardware() | dict(runtime)
 
 
-def _ask_torch(server: ForkServer, cache: Cache, code: str, question: str, *arguments: str) -> Any:
+def _ask_torch(server: Server, cache: Cache, code: str, question: Callable[..., Any], *arguments: str) -> Any:
     """Asking takes seconds, so the answer is kept for as long as nothing that bears on it changes."""
 
     def ask() -> Any:
         with server.fork() as worker:
-            return worker.request(question, *arguments)
+            return worker.call(question, *arguments)
 
-    return cache.remember(digest(question, arguments, code, identity.runtime_settings()), ask)
+    return cache.remember(digest(str(question), arguments, code, machine.runtime_settings()), ask)
 
 
 class LocalExecutor:
     def __init__(
         self,
-        server: ForkServer,
+        server: Server,
         cache: Cache,
         device: str,
         code: str,
@@ -90,7 +97,7 @@ class LocalExecutor:
             return [self._whole["device"] if self._device == "auto" else self._device]
         # A run's figures are stored under one kind of GPU.
         kind = self._whole["device_name"]
-        names = _ask_torch(self._server, self._cache, self._code, "qbench.system.devices:gpu_names")
+        names = _ask_torch(self._server, self._cache, self._code, devices.gpu_names)
         if others := [f"cuda:{index} ({name})" for index, name in enumerate(names) if name != kind]:
             self._notice(f"Cells run on {kind} only, which leaves out {', '.join(others)}. Choose with --device.")
         return [f"cuda:{index}" for index, name in enumerate(names) if name == kind]

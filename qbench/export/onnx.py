@@ -9,8 +9,8 @@ import numpy as np
 from qbench.artifacts.timm_resnets import timm_config
 from qbench.backends.onnxruntime.files import write_file
 from qbench.backends.torch.loading import checkpoints as loading
-from qbench.backends.torch.loading.modules import TorchModel
-from qbench.protocols.inputs import Setup
+from qbench.backends.torch.loading.modules import WorkloadModule
+from qbench.protocols.inputs import LoadOptions
 from qbench.store.results import SEQ2SEQ
 from qbench.workloads import Workload
 from qbench.workloads.classifiers import TextClassification
@@ -55,7 +55,7 @@ def guess_workload(folder: Path, trust_remote_code: bool) -> str | None:
     return "embeddings" if loading.has_encoder(config) else None
 
 
-def write(setup: Setup, scheme: Scheme, out: Path, head: str | None, partial: bool) -> dict[str, Any]:
+def write(setup: LoadOptions, scheme: Scheme, out: Path, head: str | None, partial: bool) -> dict[str, Any]:
     """The file takes its name once it has run, with ONNX Runtime's optimizer off and on.
 
     `head` is what `head_class` found. `partial` allows a graph that has only some of the checkpoint's tensors.
@@ -78,11 +78,11 @@ def write(setup: Setup, scheme: Scheme, out: Path, head: str | None, partial: bo
         return {"nbytes": written.file_bytes, "notices": [notice.rstrip(".") for notice in notices]}
 
 
-def _check_whole(setup: Setup, workload: Workload) -> None:
+def _check_whole(setup: LoadOptions, workload: Workload) -> None:
     """A pooler does not count: many checkpoints keep the one from pretraining, and only a classifier runs it."""
     if timm_config(setup.folder) is not None:
         return
-    model = TorchModel(setup, workload.model_class, workload.output, weights=False).module
+    model = WorkloadModule(setup, workload, weights=False).module
     rest = find_rest(model, setup.folder)
     if rest and (tensors := {name: one for name, one in rest.tensors.items() if "pooler" not in name.split(".")}):
         raise replace(rest, tensors=tensors).refusal(f"the ONNX graph of a {type(model).__name__}")

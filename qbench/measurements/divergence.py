@@ -1,6 +1,7 @@
 """How far a model's next-token distribution is from the baseline's."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -8,34 +9,86 @@ import torch
 
 from qbench.backends.torch.scoring import reference
 from qbench.protocols.inputs import Windows
+from qbench.protocols.models import TorchModule, checked_logits
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.samples import KL_PERCENTILES, LossSamples, Samples, WindowSamples
 from qbench.store.suite_schema import LLAMA_PERPLEXITY
 from qbench.system.errors import NotFiniteError
 from qbench.workers.calls import Progress
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import atomic_file
 
 _CHUNK_ELEMENTS = 1 << 19  # logits that are compared at once; small enough to stay in the cache
 _GPU_CHUNK_ELEMENTS = 1 << 23  # each chunk waits for the device
 
-# The baseline's logits and the cell's, [1, positions, vocabulary], for each window or each slice of one, from
-# its first scored position to its end.
+# The baseline's logits and the cell's, [positions, vocabulary], for each window or each slice of one, from its first
+# scored position to its end.
 LogitPairs = Iterable[tuple[torch.Tensor, torch.Tensor]]
 
 
-def record_baseline(model: Any, windows: Windows, file: IO[bytes]) -> LogitPairs:
-    for ids in _batches(model, windows):
-        for part in reference.window_slices(model, ids, windows.first):
-            reference.write_frame(file, reference.record(model, part, ids))
-            yield part.logits, part.logits
-            del part  # or its logits would outlive the next slice's
+def record_reference(model: Any, windows: Windows, path: Path, progress: Progress) -> MeasurementResult:
+    """Stores the baseline's logits, and measures it against itself."""
+
+    def recorded(file: IO[bytes]) -> Iterator[torch.Tensor]:
+        if isinstance(model, TorchModule):
+            frames = reference.recorded_slices(model.torch_module(), windows.ids, windows.first)
+        else:
+            frames = map(lambda logits: ({"logits": logits[None]}, logits), _slices(model, windows))  # noqa: C417
+        for frame, logits in frames:
+            reference.write_frame(file, frame)
+            yield logits
+            del frame, logits  # or they would outlive the making of the next slice
+
+    with atomic_file(path) as partial, partial.open("wb") as file:
+        return measure_fidelity(map(_twice, recorded(file)), windows, progress)
 
 
-def against_reference(model: Any, head: reference.Frame | None, windows: Windows, file: IO[bytes]) -> LogitPairs:
-    frames = reference.read_frames(file)
-    for ids in _batches(model, windows):
-        for part in reference.window_slices(model, ids, windows.first):
-            yield reference.replay(model, head, next(frames), ids), part.logits
-            del part
+def compare_with_reference(
+    model: Any, windows: Windows, path: Path, head: Path | None, progress: Progress
+) -> MeasurementResult:
+    """`head` holds the baseline's output head. Without it, a torch model's own must be the same."""
+    with path.open("rb") as file:
+        module = model.torch_module() if isinstance(model, TorchModule) else None
+        expected = reference.replayed(file, module, head, model.options, windows.ids[0][0])
+        return measure_fidelity(_paired(expected, _slices(model, windows)), windows, progress)
+
+
+def compare_with(model: Any, windows: Windows, baseline: Any, progress: Progress) -> MeasurementResult:
+    """Compares two models that are in one process."""
+    own = _slices(model, windows)
+    pairs = map(_twice, own) if model is baseline else _paired(_slices(baseline, windows), own)
+    return measure_fidelity(pairs, windows, progress)
+
+
+def compare_with_exact(model: Any, windows: Windows, progress: Progress) -> MeasurementResult:
+    pairs = _paired(_slices(model, windows, model.exact_logits), _slices(model, windows))
+    return MeasurementResult(samples=Samples(runtime=measure_fidelity(pairs, windows, progress).samples.fidelity))
+
+
+def _slices(model: Any, windows: Windows, logits: Any = None) -> Iterator[torch.Tensor]:
+    for ids in windows.ids:
+        model.reset()  # each window runs whole, as in llama-perplexity, whatever it shares with the last
+        yield from map(torch.as_tensor, checked_logits(logits or model.logits, ids, windows.first))
+
+
+def _twice(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return logits, logits
+
+
+def _paired(expected: Iterator[torch.Tensor], actual: Iterator[torch.Tensor]) -> LogitPairs:
+    """Cuts two streams of slices to the same lengths. No more than one slice of each is alive at a time."""
+    rest = None
+    for part in actual:
+        while len(part):
+            rest = next(expected) if rest is None else rest
+            if rest.shape[1] != part.shape[1]:
+                raise QbenchError(
+                    f"the backend gave logits of {part.shape[1]} tokens, and the model has {rest.shape[1]}."
+                )
+            count = min(len(rest), len(part))
+            yield rest[:count], part[:count].to(rest.device)
+            rest, part = rest[count:] if count < len(rest) else None, part[count:]
+        del part
 
 
 @torch.inference_mode()
@@ -52,6 +105,7 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
         each_kl[filled : filled + figures.shape[1]] = figures[0].numpy()
         filled += figures.shape[1]
         progress(number / len(windows.ids))
+    next(slices, None)  # lets the check of the last window's logits finish
     kl, nll, top1 = (list(column) for column in zip(*means, strict=True))
     samples = WindowSamples(
         fingerprint=windows.fingerprint,
@@ -76,8 +130,7 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
 
 def measure_losses(model: Any, windows: Windows, progress: Progress) -> MeasurementResult:
     """What can be had of one model's predictions without a baseline."""
-    slices = (part for ids in _batches(model, windows) for part in reference.window_slices(model, ids, windows.first))
-    measurement = measure_fidelity(((part.logits, part.logits) for part in slices), windows, progress)
+    measurement = compare_with(model, windows, model, progress)
     found = measurement.samples.fidelity
     assert found is not None
     losses = LossSamples(fingerprint=found.fingerprint, positions=found.positions, nll=found.nll)
@@ -89,10 +142,10 @@ def _compare_window(slices: Iterator[tuple[torch.Tensor, torch.Tensor]], ids: Se
     figures, start = [], 0
     while start < len(ids):
         expected, actual = next(slices)
-        targets = torch.tensor(ids[start + 1 : start + 1 + actual.shape[1]], dtype=torch.long, device=actual.device)
+        targets = torch.tensor(ids[start + 1 : start + 1 + len(actual)], dtype=torch.long, device=actual.device)
         if len(targets):  # the window's last position predicts nothing
-            figures.append(compare_logits(expected[0, : len(targets)], actual[0, : len(targets)], targets))
-        start += actual.shape[1]
+            figures.append(compare_logits(expected[: len(targets)], actual[: len(targets)], targets))
+        start += len(actual)
         del expected, actual
     return torch.cat(figures, dim=1)
 
@@ -116,7 +169,3 @@ def compare_logits(expected: torch.Tensor, actual: torch.Tensor, targets: torch.
         agree = left.argmax(dim=1) == right.argmax(dim=1)
         chunks.append(torch.stack([part.cpu().double() for part in (kl, nll, agree)]))
     return torch.cat(chunks, dim=1)
-
-
-def _batches(model: Any, windows: Windows) -> Iterator[torch.Tensor]:
-    return (torch.tensor([ids], device=model.device) for ids in windows.ids)

@@ -78,7 +78,7 @@ class Rounds:
         )
         return self._measurement(self._speed.max_seconds, notice)
 
-    def without_baseline(self) -> MeasurementResult:
+    def of_cell_alone(self) -> MeasurementResult:
         """The cell's rounds, once `in_turn` has failed on the baseline."""
         for samples in self._samples:
             samples.baseline = None

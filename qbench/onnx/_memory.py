@@ -3,7 +3,7 @@
 import pickle
 import sys
 
-from qbench.system.resident import peak_bytes, resident_bytes
+from qbench.system.memory import peak_bytes, resident_bytes
 from qbench_quantizers.onnx.running.sessions import Session
 
 if __name__ == "__main__":

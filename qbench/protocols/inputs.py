@@ -1,4 +1,4 @@
-"""What the parent hands to a worker. Importing this needs no torch."""
+"""The data that pass between the parent and a worker."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -73,6 +73,22 @@ class TaskRequest:
         return self.entries[0].name
 
 
+class PreparedTask(NamedTuple):
+    """A task whose prompts have been built once, to identify them."""
+
+    request: TaskRequest
+    fingerprint: str | None
+    unavailable: str | None  # why there is no fingerprint
+    scoring: str  # a digest of its definition, and of the code that this runs
+
+
+class PreparedItems(NamedTuple):
+    """A workload's items, read once to identify them."""
+
+    fingerprints: tuple[str, ...] | None = None  # of those that are scored, and of those that calibrate, if any do
+    unavailable: str | None = None
+
+
 class ItemsRequest(NamedTuple):
     data: Data
     column: str  # where the workload's items usually are
@@ -87,40 +103,33 @@ class CalibrationBatches(NamedTuple):
     notices: list[str]
 
 
-class Setup(NamedTuple):
-    """How a worker comes by a model that has a workload, and by its data."""
+class LoadOptions(NamedTuple):
+    """Where a worker finds a cell's float model and its data, and what it runs them on."""
 
     ref: ModelRef
-    folder: Path
+    folder: Path  # of the float checkpoint, which also has the tokenizer
     processor: Path | None
     device: str
     trust_remote_code: bool
     cache: Cache
     access: DataAccess
-    # The fingerprints of those that are scored, and of those that calibrate, if any do.
-    items: Sequence[str] | None = None
-    state: str | None = None  # the fingerprint of what a function must return
+    items: Sequence[str] | None = None  # as `PreparedItems.fingerprints`
+    fingerprint: str | None = None  # of the model. A function must return the same one in every process
+    threads: int = 1
+    parameters: int = 0  # of the float model
 
     @property
-    def onnx_file(self) -> Path:
+    def file(self) -> Path:
+        """The model, where it is one file."""
         return self.folder / str(self.ref.file)
-
-
-class Loading(NamedTuple):
-    """How a worker comes by its model."""
-
-    random: bool = False  # it is built from its config
-    device_map: str | dict[str, str | int] | None = None
-    room: int = 0  # how many parameters must fit in memory as floats
-    quantized: Path | None = None  # the checkpoint that stands in for it
 
 
 class TimingSetup(NamedTuple):
     """How one side's rounds run, at one batch size. See `SpeedSamples`."""
 
     loop: str
-    step_bytes: int | None
-    compile_seconds: float | None
+    step_bytes: int | None = None
+    compile_seconds: float | None = None
     clock: str = HOST
     uncaptured: str | None = None  # why the step is in no CUDA graph, though one was wanted
     kernels: Mapping[str, str] | None = None  # as in `MeasurementResult`
@@ -131,12 +140,12 @@ class TimingSetup(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Seconds."""
+    """The seconds that one timing round took."""
 
     first_token: float  # from the request to its first token
     prefill: float  # from the start of the prompt's forward pass to that token
     decode: float  # from that token to the last
-    setup: TimingSetup = TimingSetup("generate", None, None)
+    setup: TimingSetup = TimingSetup("generate")
 
 
 class DataUnavailableError(Exception):

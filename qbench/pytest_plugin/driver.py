@@ -5,8 +5,8 @@ from pathlib import Path
 
 from qbench.execute.engine import Options, Run
 from qbench.execute.listener import Listener
+from qbench.protocols.jobs import CellSpec
 from qbench.store.results import Cell, Results
-from qbench.suite.load import CellSpec
 from qbench_kernels.errors import QbenchError
 
 

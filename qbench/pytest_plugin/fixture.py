@@ -7,14 +7,16 @@ import pytest
 
 import qbench
 from qbench.pytest_plugin import verdict
-from qbench.pytest_plugin.in_memory import Check
+from qbench.pytest_plugin.in_memory import run_check
 from qbench.pytest_plugin.options import is_xdist_worker, path_option
-from qbench.pytest_plugin.request import make_request
+from qbench.pytest_plugin.request import make_suite
 from qbench.pytest_plugin.timings import record_timings
 from qbench.store.results import Cell
 from qbench_kernels.errors import QbenchError
 
 Table = Mapping[str, Any]
+
+_UNCHANGED = "the quantized model predicts exactly what the float one does. Check that your tool changed it."
 
 
 class Checker:
@@ -45,11 +47,10 @@ class Checker:
         sections = {"gates": gates, "fidelity": fidelity, "calibration": calibration, "tasks": tasks, "speed": speed}
         trust_remote_code = config.getoption("qbench_trust_remote_code")
         try:
-            request = make_request(model, scheme, sections, item.path.parent, trust_remote_code)
-            if request.document.speed is not None and is_xdist_worker(config):
+            suite = make_suite(model, tokenizer, scheme, sections, item.path, trust_remote_code)
+            if suite.document.speed is not None and is_xdist_worker(config):
                 raise QbenchError("speed: timing needs the machine to itself, which pytest-xdist shares. Use -n 0.")
-            check = Check(request, model, tokenizer, path_option(config, "qbench_data_dir"))
-            baseline, cell = check.run()
+            baseline, cell, notices = run_check(suite, model.device, path_option(config, "qbench_data_dir"))
         except QbenchError as error:
             raise QbenchError(verdict.printable(f"qbench.check: {error}")) from None
         verdict.record_metrics(item, cell)
@@ -58,7 +59,9 @@ class Checker:
             repeat = f"{self._timed}-" if self._timed > 1 else ""
             record_timings(item, one, cached=False, label=f"{repeat}{one.scheme}-")
         verdict.conclude(item, [cell, baseline])
-        for notice in dict.fromkeys([*check.notices, *cell.notices]):
+        if not cell.plan and cell.value("kl") == 0:
+            notices.append(_UNCHANGED)
+        for notice in dict.fromkeys([*notices, *cell.notices]):
             verdict.warn(item, notice)
         return cell
 

@@ -8,13 +8,13 @@ from typing import Any
 import pytest
 
 from qbench.execute.engine import results_folder
+from qbench.protocols.jobs import CellSpec
 from qbench.pytest_plugin import verdict
 from qbench.pytest_plugin.driver import Driver
 from qbench.pytest_plugin.options import engine_options, is_xdist_worker
 from qbench.pytest_plugin.summary import write_summary
 from qbench.pytest_plugin.timings import record_timings
 from qbench.report.text import visible
-from qbench.suite.load import CellSpec
 from qbench_kernels.errors import QbenchError
 
 _PLUGIN_NAME = "qbench-suites"

@@ -2,68 +2,46 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from torch import nn
 
-from qbench.backends.torch.loading.checkpoints import has_encoder, max_positions
-from qbench.execute.preflight import check_lengths
-from qbench.protocols.inputs import TaskRequest
+from qbench.artifacts.models import ModelRef
+from qbench.backends.in_memory import InMemoryBackend
+from qbench.backends.torch.loading.checkpoints import has_encoder
+from qbench.protocols.jobs import CellSpec
 from qbench.stats import metrics
 from qbench.store.cache import Cache
-from qbench.store.results import BASELINE
+from qbench.store.results import BASELINE, TORCH
 from qbench.store.suite_schema import Document, Gate
-from qbench.suite.gates import Target, check_gate
-from qbench.suite.load import find_tasks, task_requests
+from qbench.suite.load import Suite, complete_suite
 from qbench.suite.messages import at, explain
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
-from qbench_quantizers.third_party.running import check_third_party
 
 
-@dataclass(frozen=True)
-class Request:
-    document: Document
-    model_name: str
-    scheme_name: str
-    scheme: Scheme | nn.Module  # a module is the model, already quantized
-    folder: Path  # that paths are relative to
-    tasks: list[TaskRequest]
-
-
-def make_request(model: Any, scheme: Any, sections: dict[str, Any], folder: Path, trust_remote_code: bool) -> Request:
+def make_suite(
+    model: Any, tokenizer: Any, scheme: Any, sections: dict[str, Any], path: Path, trust_remote_code: bool
+) -> Suite:
+    """Paths are relative to the folder of `path`, which is the test's file."""
     _check_models(model, scheme)
-    model_name = Path(model.config.name_or_path).name or model.config.model_type or "model"
-    if not isinstance(scheme, nn.Module):
-        with at("scheme"):
-            scheme = parse_scheme(_plain(scheme), folder=folder)
-            if scheme.runtime is not None:
-                raise QbenchError(f"runtime: {scheme.runtime} needs processes of its own. Put the scheme in a suite.")
-    if isinstance(scheme, Scheme) and scheme.takes_calibration:
-        sections = sections | {"calibration": sections["calibration"] or {}}
-    elif sections["calibration"] is not None:
+    name = Path(model.config.name_or_path).name or model.config.model_type or "model"
+    backend = InMemoryBackend(TORCH, model, tokenizer, scheme if isinstance(scheme, nn.Module) else None)
+    baseline = CellSpec(ModelRef(name, "", None), BASELINE, None, backend, None, backend.capabilities)
+    with at("scheme"):
+        is_quantized = backend.quantized is not None
+        parsed = Scheme("quantized") if is_quantized else parse_scheme(_plain(scheme), folder=path.parent)
+        backend.check(cell := replace(baseline, scheme_name=parsed.name, scheme=parsed, compared_with=baseline))
+    if not cell.calibrated and sections["calibration"] is not None:
         raise QbenchError("calibration: the scheme has no method that needs data, so it would go unused. Remove it.")
-    plan_model(model, scheme if isinstance(scheme, Scheme) and not scheme.outside else None)
-    if isinstance(scheme, Scheme) and scheme.outside:
-        with at("scheme"):
-            check_third_party(model, scheme.outside)
-    scheme_name = scheme.name if isinstance(scheme, Scheme) else "quantized"
-    document = _document({"models": [model_name], "schemes": [scheme_name], **_plain(sections)})
-    check_lengths(document, max_positions(model.config))
-    index, entries = find_tasks(document.tasks, folder, Cache(), trust_remote_code)
-    tasks = task_requests(document.tasks, index, entries, trust_remote_code)
-    members = [member for task in tasks for member in task.entries]
-    gates, targets = [], [Target(model_name, BASELINE), Target(model_name, scheme_name)]
+    document = _document({"models": [name], "schemes": [parsed.name], **_plain(sections)})
     for position, gate in enumerate(document.gates):
         with at(f"gates[{position}]"):
-            _check_measurable(gate, scheme)
-            gates.append(check_gate(gate, document, targets, members))
-    document = document.model_copy(update={"gates": gates})
-    return Request(document, model_name, scheme_name, scheme, folder, tasks)
+            _check_measurable(gate, is_quantized)
+    return complete_suite(path, (), document, [baseline, cell], [], Cache(), trust_remote_code)
 
 
 def _check_models(model: Any, scheme: Any) -> None:
@@ -114,14 +92,14 @@ def _document(table: dict[str, Any]) -> Document:
         raise QbenchError(explain(error)) from None
 
 
-def _check_measurable(gate: Gate, scheme: Scheme | nn.Module) -> None:
+def _check_measurable(gate: Gate, is_quantized: bool) -> None:
     if gate.max_regression is not None:
         raise QbenchError("max_regression needs stored results, and a check stores none. Use max or min, or a suite.")
     if gate.metric.lower().partition("@")[0] in metrics.MEMORY_METRICS:
         raise QbenchError(f"{gate.metric} needs a process that holds one model alone. Gate it in a suite.")
     if gate.metric.lower() == metrics.FILE_METRIC:
         raise QbenchError(f"{gate.metric} is of a file, and a check measures a model in memory. Gate weight_bytes.")
-    if gate.metric.lower() in metrics.WEIGHT_METRICS and not isinstance(scheme, Scheme):
+    if gate.metric.lower() in metrics.WEIGHT_METRICS and is_quantized:
         raise QbenchError(f"{gate.metric} is measured while quantizing. Pass a scheme, not a quantized model.")
 
 

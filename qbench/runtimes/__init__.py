@@ -3,20 +3,15 @@
 Token ids go in and logits come out. qbench does the tokenizing, scoring, sampling and timing, as it does for torch.
 """
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from qbench.protocols.backend import Build
+
 __all__ = ["Build", "Model", "Runtime", "Session"]
-
-
-class Build(NamedTuple):
-    version: str  # shown in reports
-    files: Sequence[Path] = ()  # its binaries; their content is part of each measurement's cache key
-    settings: Sequence[str] = ()  # likewise: whatever else changes its figures, such as environment variables
 
 
 class Session(Protocol):

@@ -15,6 +15,7 @@ from qbench.search.space import Candidate, Settings, Space
 from qbench.search.texts import Texts
 from qbench.store.cache import Cache, digest
 from qbench.store.suite_schema import Calibration
+from qbench.system.machine import runtime_settings
 from qbench.workers.calls import Progress, Worker
 
 
@@ -47,7 +48,7 @@ class Survey:
     ) -> None:
         self._source, self._device, self._trust, self._cache = source, device, trust_remote_code, cache
         self._worker, self._has_surveyor = worker, False
-        code, machine = identity.code_fingerprint(cache), identity.runtime_settings()
+        code, machine = identity.code_fingerprint(cache), runtime_settings()
         # A run's cells do not depend on the search's own code, so the fingerprint leaves it out.
         own = cache.files_digest(here := Path(__file__).parent, here.glob("*.py"))
         borrowed = [one.commit for one in borrowed_code(source, cache, Hub())] if trust_remote_code else []

@@ -55,13 +55,18 @@ class Cache:
         return value
 
     def keep_file(self, folder: str, name: str, make: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
-        """A file, and what `make` said of it. One that is missing or damaged is made again."""
+        """A file or folder, and what `make` said of it. One that is missing or damaged is made again."""
         path, key = self.folder / folder / name, digest(folder, name)
         record = self.get(key)
-        if record is None or not path.is_file() or self.file_digest(path) != record["content"]:
+        if record is None or not path.exists() or self._content(path) != record["content"]:
             record = make(path)
-            self.put(key, record := record | {"content": self.file_digest(path)})
+            self.put(key, record := record | {"content": self._content(path)})
         return path, record
+
+    def _content(self, path: Path) -> str:
+        return (
+            self.files_digest(path, filter(Path.is_file, path.iterdir())) if path.is_dir() else self.file_digest(path)
+        )
 
     def files_digest(self, folder: Path, files: Iterable[Path]) -> str:
         """A digest of the files' contents, and of their names within the folder."""

@@ -1,7 +1,9 @@
 """What one measurement of one cell leaves in the cache. A cell is assembled from these."""
 
+from collections.abc import Iterable
 from typing import Any
 
+from qbench.store.results import Metric
 from qbench.store.samples import PlanRow, Record, Samples
 
 
@@ -31,3 +33,11 @@ class MeasurementResult(Record):
     failure: str | None = None  # figures that are not finite, or a file's wrong metadata: it fails the cell
     unavailable: str | None = None  # it cannot be measured here, which fails nothing
     unpaired: str | None = None  # why it was taken without the baseline. It is then not cached
+
+    def missing(self, names: Iterable[str]) -> dict[str, Metric]:
+        """Null metrics, with the reason why this result does not give them."""
+        return dict.fromkeys(names, Metric(value=None, reason=self.failure or self.unavailable or self.unpaired))
+
+    def without_baseline(self) -> "MeasurementResult":
+        reason = "the float baseline does not fit in memory, so there is nothing to compare with"
+        return self.model_copy(update={"unpaired": reason})

@@ -132,8 +132,16 @@ class DatasetText(Section):
     column: Text = "text"
 
 
-class Fidelity(Section):
+class _OfText(Section):
     text: Text | DatasetText = BUILTIN_TEXT
+
+    @property
+    def text_name(self) -> str:
+        text = self.text
+        return text if isinstance(text, str) else " ".join(filter(None, (text.dataset, text.config, text.split)))
+
+
+class Fidelity(_OfText):
     tokens: Annotated[int, Field(ge=2)] = 4096
     context: Annotated[int, Field(ge=2)] = USUAL_CONTEXT
     protocol: Annotated[
@@ -153,7 +161,7 @@ class CalibrationDataset(DatasetText):
     split: Text = "train"
 
 
-class Calibration(Section):
+class Calibration(_OfText):
     text: Text | CalibrationDataset = BUILTIN_TEXT
     tokens: Annotated[int, Field(ge=2)] = 8192
     context: Annotated[int, Field(ge=2)] | None = None  # 512, or all that the model holds if that is less
@@ -229,6 +237,7 @@ class Document(Section):
     calibration: Calibration | None = None
     tasks: Tasks | None = None
     speed: Speed | None = None
+    measurements: Annotated[list[Annotated[Text, BeforeValidator(_lower)]], BeforeValidator(_listed)] | None = None
     gates: list[Gate] = []
 
     @field_validator("models", mode="before")

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from qbench.artifacts.models import ModelRef
 from qbench.data.task_index import TaskEntry
 from qbench.gates.targets import applies, matches
+from qbench.measurements.items import item_metrics
+from qbench.protocols.jobs import CellSpec
+from qbench.protocols.models import ExactLogits, Memory, Timing, TorchModule
 from qbench.stats import metrics
 from qbench.stats.table import measurement_of
-from qbench.store.results import BASELINE
 from qbench.store.suite_schema import LLAMA_PERPLEXITY, Document, Gate
-from qbench.suite.workloads import quality_metrics, sections_for
+from qbench.suite.workloads import sections_for
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 
 _NEVER_RIGHT_OR_WRONG = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "bleu", "chrf", "ter"}
@@ -21,50 +22,49 @@ _NEEDS_SECTION = {
     "percentiles": f'Add a [fidelity] section with protocol = "{LLAMA_PERPLEXITY}".',
     **dict.fromkeys(("speed", "warm-up", "memory"), "Add a [speed] section with that batch size."),
 }
+_NEEDS_CAPABILITY: dict[str, type] = {"speed": Timing, "forward": Timing, "memory": Memory}
 _NEEDS_COMPILE = "Add a [speed] section with that batch size and `compile = true`."
 
 
-class Target(NamedTuple):
-    """A cell that a gate may apply to."""
-
-    model: str
-    scheme: str
-    runtime: str | None = None
-    ref: ModelRef | None = None  # where the model has a workload
-    in_memory: bool = False  # it is quantized as it loads, and has no file
-    runtime_check: bool = False  # its runtime is compared with the exact decode of its file
-    plug_in_metrics: tuple[str, ...] = ()  # the full names of those that its plug-in measurements give
-
-
-def check_gate(gate: Gate, document: Document, cells: list[Target], tasks: list[TaskEntry]) -> Gate:
-    """Returns the gate with its metric in the letter case that results use."""
-    check_globs("models", gate.models, list(dict.fromkeys(cell.model for cell in cells)))
-    check_globs("schemes", gate.schemes, list(dict.fromkeys(cell.scheme for cell in cells)))
-    if gate.schemes is None and all(cell.scheme == BASELINE for cell in cells):
+def check_gate(
+    gate: Gate, document: Document, cells: list[CellSpec], tasks: list[TaskEntry], more: Iterable[str] = ()
+) -> Gate:
+    """Returns the gate with its metric in the letter case that results use. `more` are plug-ins' metrics."""
+    check_globs("models", gate.models, list(dict.fromkeys(cell.model.name for cell in cells)))
+    check_globs("schemes", gate.schemes, list(dict.fromkeys(cell.scheme_name for cell in cells)))
+    if gate.schemes is None and all(cell.scheme is None for cell in cells):
         raise QbenchError("the suite has no quantized cell for this gate. List a scheme.")
-    gated = [cell for cell in cells if applies(gate, cell.model, cell.scheme)]
+    gated = [cell for cell in cells if applies(gate, cell.model.name, cell.scheme_name)]
     if not gated:
         raise QbenchError("none of its schemes is for any of its models. Change `models` or `schemes`.")
-    if gate.metric.lower() == metrics.RUNTIME_METRIC:
-        if unchecked := next((cell.runtime for cell in gated if cell.runtime and not cell.runtime_check), None):
-            raise QbenchError(
-                f"metric: {unchecked} has no {metrics.RUNTIME_METRIC}. Gate kl, which includes its error."
-            )
-        if inside := next((cell for cell in gated if cell.runtime is None), None):
-            raise QbenchError(
-                f'metric: only a scheme with a `runtime` has {metrics.RUNTIME_METRIC}, and "{inside.scheme}" has none. '
-                "Name those that do in `schemes`."
-            )
-        return gate.model_copy(update={"metric": metrics.RUNTIME_METRIC})
-    if gate.metric.lower() == metrics.FILE_METRIC and (fileless := [cell for cell in gated if cell.in_memory]):
-        raise QbenchError(
-            f'metric: "{fileless[0].scheme}" is quantized in memory, so it has no {metrics.FILE_METRIC}. Gate '
-            "weight_bytes, or name in `schemes` those with a `file`, a `checkpoint` or a `runtime`."
-        )
-    for ref, more in dict.fromkeys((cell.ref, cell.plug_in_metrics) for cell in gated):
+    name = gate.metric.lower()
+    for cell in gated:
+        _check_backend(name, cell)
+    if name == metrics.RUNTIME_METRIC:
+        return gate.model_copy(update={"metric": name})
+    for ref in dict.fromkeys(cell.model if cell.model.workload else None for cell in gated):
         own = document if ref is None else sections_for(document, ref)
         gate = _check_metric(gate, own, tasks if own.tasks else [], ref, more)
     return gate
+
+
+def _check_backend(metric: str, cell: CellSpec) -> None:
+    """Refuses a metric that the cell's backend cannot give."""
+    is_in_torch, backend = TorchModule in cell.capabilities, cell.backend.name
+    if metric == metrics.RUNTIME_METRIC and ExactLogits not in cell.capabilities:
+        if not is_in_torch:
+            raise QbenchError(f"metric: {backend} has no {metric}. Gate kl, which includes its error.")
+        raise QbenchError(
+            f'metric: only a scheme with a `runtime` has {metric}, and "{cell.scheme_name}" has none. '
+            "Name those that do in `schemes`."
+        )
+    if metric == metrics.FILE_METRIC and is_in_torch and cell.scheme and not (cell.scheme.file or cell.checkpoint):
+        raise QbenchError(
+            f'metric: "{cell.scheme_name}" is quantized in memory, so it has no {metric}. Gate weight_bytes, or name '
+            "in `schemes` those with a `file`, a `checkpoint` or a `runtime`."
+        )
+    if (needed := _NEEDS_CAPABILITY.get(measurement_of(metric) or "")) and needed not in cell.capabilities:
+        raise QbenchError(f'metric: {backend} cannot measure {metric}. Leave "{cell.scheme_name}" out of `schemes`.')
 
 
 def _check_metric(
@@ -107,7 +107,7 @@ def _measured_metrics(document: Document, tasks: list[TaskEntry], ref: ModelRef 
         *metrics.WEIGHT_METRICS,
         metrics.FILE_METRIC,
         *(metrics.fidelity_metric_names(document.fidelity.protocol) if document.fidelity else ()),
-        *(quality_metrics(ref) if ref else ()),
+        *(item_metrics(ref) if ref else ()),
     ]
     generates = ref is None or ref.generates
     timed = (*metrics.SPEED_METRICS, metrics.ENERGY_METRIC) if generates else metrics.FORWARD_METRICS

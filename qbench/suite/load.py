@@ -16,20 +16,21 @@ from qbench.data.held_out import calibration_reach
 from qbench.data.task_files import definition_files
 from qbench.data.task_index import TaskEntry, TaskIndex, is_stock
 from qbench.data.text import read_source
+from qbench.measurements.registry import plug_in
 from qbench.protocols.inputs import TaskRequest
+from qbench.protocols.jobs import CellSpec
+from qbench.stats.plug_ins import metric_names
 from qbench.store import suite_schema as schema
 from qbench.store.cache import Cache
 from qbench.store.files import read_text
 from qbench.store.results import BASELINE, RANDOM
-from qbench.suite.gates import Target, check_gate
+from qbench.suite.gates import check_gate
 from qbench.suite.messages import at as at
 from qbench.suite.messages import explain
 from qbench.suite.schemes import check_label, read_schemes
-from qbench.suite.workloads import fit_scheme, read_model, sections_for
+from qbench.suite.workloads import cell_of, read_model, sections_for
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.common.files import user_path
-from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
-from qbench_quantizers.planning.third_party import Checkpoint
 
 _MAX_BYTES = 4 << 20
 # tomllib takes memory by the square of a dotted key's length.
@@ -47,37 +48,9 @@ _SYNTAX_HINTS = {
 
 
 @dataclass(frozen=True)
-class CellSpec:
-    model: ModelRef
-    scheme_name: str
-    scheme: Scheme | None  # None is the float baseline
-
-    @property
-    def id(self) -> str:
-        return f"{self.model.name}::{self.scheme_name}"
-
-    @property
-    def runtime(self) -> str | None:
-        """None is torch."""
-        return self.scheme.runtime if self.scheme else None
-
-    @property
-    def host(self) -> str | None:
-        """The runtime of its scheme, or else that of its model."""
-        return ONNX_RUNTIME if self.model.file else self.runtime
-
-    @property
-    def checkpoint(self) -> Checkpoint | None:
-        return self.scheme.outside if self.scheme and isinstance(self.scheme.outside, Checkpoint) else None
-
-    @property
-    def calibrated(self) -> bool:
-        return self.scheme is not None and self.scheme.takes_calibration
-
-
-@dataclass(frozen=True)
 class Suite:
     path: Path
+    place: tuple[str, ...]  # what its errors start with
     document: schema.Document
     cells: tuple[CellSpec, ...]  # each model's baseline comes before its other cells
     text: str | None  # the fidelity text, unless it comes from a data set
@@ -133,45 +106,64 @@ def find_suite(name: str | os.PathLike[str]) -> Path:
 
 def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code: bool = False) -> Suite:
     path = find_suite(name)
-    document = _parse(path)
-    folder = path.absolute().parent
+    document, folder = _parse(path), path.absolute().parent
     with at(path):
         models = _models(document, folder, trust_remote_code)
         schemes, notices = read_schemes(document, [model.name for model in models], folder)
-        cells = tuple(_cell(model, label, scheme) for model in models for label, scheme in schemes[model.name].items())
+        cells = []
+        for position, model in enumerate(models):
+            with at(f"models[{position}]"):
+                cells.append(baseline := cell_of(model, BASELINE, None))
+            for label, scheme in schemes[model.name].items():
+                with at(f"scheme.{label}"):
+                    cells.append(cell_of(model, label, scheme, baseline))
         notices += _idle_sections(document, models)
-        _check_random_cells(cells)
-        text = calibration_text = None
-        if any(cell.calibrated and cell.model.generates for cell in cells):
-            calibration = document.calibration or schema.Calibration()
-            document = document.model_copy(update={"calibration": calibration})
-            if isinstance(calibration.text, str):
-                with at("calibration.text"):
-                    tokens = calibration_reach(calibration, document.fidelity)
-                    calibration_text = read_source(calibration.text, folder, tokens=tokens, calibration=True)
-        elif document.calibration is not None and any(model.generates for model in models):
-            notices.append("[calibration] is not used: no listed scheme has a method or static ranges that need data.")
-        if document.fidelity is not None and isinstance(document.fidelity.text, str):
-            with at("fidelity.text"):
-                text = read_source(document.fidelity.text, folder, tokens=document.fidelity.tokens)
-        index, tasks = find_tasks(document.tasks, folder, cache, trust_remote_code)
-        members = [member for task in tasks for member in (index.closure(task) if index else ())]
-        targets = [
-            Target(
-                cell.model.name,
-                cell.scheme_name,
-                cell.host,
-                cell.model if cell.model.workload else None,
-                in_memory=cell.scheme is not None and not (cell.host or cell.scheme.file or cell.checkpoint),
-                runtime_check=cell.host not in (None, ONNX_RUNTIME),
-            )
-            for cell in cells
-        ]
-        for position, gate in enumerate(document.gates):
-            with at(f"gates[{position}]"):
-                document.gates[position] = check_gate(gate, document, targets, members)
+        return complete_suite(path, (str(path),), document, cells, notices, cache, trust_remote_code)
+
+
+def complete_suite(
+    path: Path,
+    place: tuple[str, ...],
+    document: schema.Document,
+    cells: list[CellSpec],
+    notices: list[str],
+    cache: Cache,
+    trust_remote_code: bool,
+) -> Suite:
+    """Reads the texts and finds the tasks of a suite whose cells are known, and checks its gates."""
+    folder, text, calibration_text = path.absolute().parent, None, None
+    if any(cell.calibrated and cell.model.generates for cell in cells):
+        calibration = document.calibration or schema.Calibration()
+        document = document.model_copy(update={"calibration": calibration})
+        if isinstance(calibration.text, str):
+            with at("calibration.text"):
+                tokens = calibration_reach(calibration, document.fidelity)
+                calibration_text = read_source(calibration.text, folder, tokens=tokens, calibration=True)
+    elif document.calibration is not None and any(cell.model.generates for cell in cells):
+        notices.append("[calibration] is not used: no listed scheme has a method or static ranges that need data.")
+    if document.fidelity is not None and isinstance(document.fidelity.text, str):
+        with at("fidelity.text"):
+            text = read_source(document.fidelity.text, folder, tokens=document.fidelity.tokens)
+    index, tasks = find_tasks(document.tasks, folder, cache, trust_remote_code)
+    members = [member for task in tasks for member in (index.closure(task) if index else ())]
+    taken = [*(task.name for task in members), *(cell.model.data.task for cell in cells if cell.model.data)]
+    more = _plug_in_metrics(document.measurements or [], taken)
+    for position, gate in enumerate(document.gates):
+        with at(f"gates[{position}]"):
+            document.gates[position] = check_gate(gate, document, cells, members, more)
     placed = tuple(f"{path}: {notice}" for notice in notices)
-    return Suite(path, document, cells, text, calibration_text, index, tasks, placed, trust_remote_code)
+    return Suite(path, place, document, tuple(cells), text, calibration_text, index, tasks, placed, trust_remote_code)
+
+
+def _plug_in_metrics(names: list[str], tasks: list[str]) -> list[str]:
+    """The metrics of the suite's `measurements`."""
+    found = []
+    for position, name in enumerate(names):
+        with at(f"measurements[{position}]"):
+            if name in (*names[:position], *tasks) or "@" in name:
+                raise QbenchError(f'"{name}" is listed twice, names a task too, or holds "@". Remove it.')
+            found += metric_names(name, plug_in(name).metrics)
+    return found
 
 
 def _parse(path: Path) -> schema.Document:
@@ -217,29 +209,13 @@ def _models(document: schema.Document, folder: Path, trust_remote_code: bool) ->
     return list(models.values())
 
 
-def _cell(model: ModelRef, label: str, scheme: Scheme | None) -> CellSpec:
-    with at(f"scheme {label}"):
-        return CellSpec(model, label, scheme and fit_scheme(scheme, model))
-
-
 def _idle_sections(document: schema.Document, models: list[ModelRef]) -> list[str]:
-    own = [sections_for(document, model) if model.workload else document for model in models]
+    own = [sections_for(document, model) for model in models]
     return [
         f"[{name}] is not used: it is for {kind}, and the suite has none. Other models take their items from `data`."
         for name, kind in _SECTION_USERS.items()
         if getattr(document, name) is not None and all(getattr(one, name) is None for one in own)
     ]
-
-
-def _check_random_cells(cells: tuple[CellSpec, ...]) -> None:
-    for cell in cells:
-        if cell.model.random and cell.scheme is not None and (cell.scheme.file or cell.runtime or cell.checkpoint):
-            key = "file" if cell.scheme.file else "runtime" if cell.runtime else "checkpoint"
-            needed = "its float original" if cell.checkpoint else "a checkpoint"
-            raise QbenchError(
-                f"scheme.{cell.scheme_name}: `{key}` needs {needed}, and "
-                f'"{cell.model.name}" has random weights. Name the scheme\'s other models in its `models`.'
-            )
 
 
 def find_tasks(

@@ -1,19 +1,18 @@
 """A suite's schemes, and which of its models each one is for."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qbench.artifacts.gguf_files import find_shards
 from qbench.artifacts.models import checkpoint_ref
+from qbench.backends.registry import get_backend
 from qbench.gates.targets import is_for
-from qbench.runtimes.registry import plug_ins
-from qbench.store.results import BASELINE
+from qbench.store.results import BASELINE, TORCH
 from qbench.store.suite_schema import Document
 from qbench.suite.gates import check_globs
 from qbench.suite.messages import at
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
-from qbench_quantizers.planning.scheme import LLAMA_CPP, Scheme, parse_scheme, scheme_names
+from qbench_quantizers.planning.scheme import Scheme, parse_scheme, scheme_names
 from qbench_quantizers.planning.third_party import Checkpoint
 
 
@@ -22,10 +21,8 @@ def check_label(label: str) -> None:
         raise QbenchError(f'"{label}" cannot be a name: a cell\'s id is model::scheme. Choose another.')
 
 
-def read_schemes(
-    document: Document, models: list[str], folder: Path
-) -> tuple[dict[str, dict[str, Scheme | None]], list[str]]:
-    """For each model its schemes by name, the baseline first; and any notices."""
+def read_schemes(document: Document, models: list[str], folder: Path) -> tuple[dict[str, dict[str, Scheme]], list[str]]:
+    """For each model its schemes by name, and any notices."""
     declared: dict[str, Scheme] = {}
     owners: dict[str, list[str]] = {}
     for label, table in document.scheme.items():
@@ -54,19 +51,17 @@ def read_schemes(
         elif lowered in scheme_names() and scheme != parse_scheme(lowered, scheme.name):
             notices.append(f"scheme.{scheme.name} replaces the built-in scheme of that name.")
     return {
-        model: {BASELINE: None, **{name: one for name, one in schemes.items() if model in owners.get(name, models)}}
-        for model in models
+        model: {name: one for name, one in schemes.items() if model in owners.get(name, models)} for model in models
     }, notices
 
 
 def _parse_table(table: dict[str, Any], label: str, folder: Path) -> Scheme:
     if "model" in table:
         raise QbenchError('model: unknown key. Did you mean "models"?')
-    keys = {key: value for key, value in table.items() if key != "models"}
-    runtime = str(keys.get("runtime", LLAMA_CPP)).strip().lower()
-    if runtime != LLAMA_CPP and runtime in plug_ins():  # it takes the schemes that llama.cpp takes
-        return replace(parse_scheme(keys | {"runtime": LLAMA_CPP}, label, folder), runtime=runtime)
-    return parse_scheme(keys, label, folder)
+    scheme = parse_scheme({key: value for key, value in table.items() if key != "models"}, label, folder)
+    with at("runtime"):
+        get_backend(scheme.runtime or TORCH)
+    return scheme
 
 
 def _owners(table: dict[str, Any], models: list[str]) -> list[str]:

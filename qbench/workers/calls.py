@@ -54,7 +54,12 @@ class Worker(ABC):
 
     @property
     @abstractmethod
-    def alive(self) -> bool: ...
+    def closed(self) -> bool:
+        """Also true once a call has found the worker dead."""
+
+    @property
+    def alive(self) -> bool:
+        return not self.closed
 
     @abstractmethod
     def close(self) -> object: ...
@@ -92,3 +97,22 @@ class Receiver:
         if hold or isinstance(function, type):
             self.held, result = result, None
         return result
+
+
+class InProcessWorker(Worker):
+    """Runs each call directly, so exceptions and objects reach the caller as they are."""
+
+    _closed = False
+
+    def create(self, factory: Callable[_P, _T], /, *arguments: _P.args, **options: _P.kwargs) -> _T:
+        return factory(*arguments, **options)
+
+    def request(self, target: str, /, *arguments: Any, **options: Any) -> Any:
+        return Receiver().answer(target, *arguments, **options)
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def close(self) -> None:
+        self._closed = True

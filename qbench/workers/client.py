@@ -10,9 +10,9 @@ import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Protocol, Self
 
-from qbench.workers.calls import Worker
+from qbench.workers.calls import InProcessWorker, Worker
 
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # some tasks order their choices by a set
@@ -38,8 +38,26 @@ class WorkerDiedError(WorkerError):
     """The process is gone."""
 
 
+class Server(Protocol):
+    """Where workers come from."""
+
+    def fork(self) -> Worker: ...
+
+    def close(self) -> None: ...
+
+
+class ThisProcess:
+    """Gives workers that run in the caller's own process."""
+
+    def fork(self) -> Worker:
+        return InProcessWorker()
+
+    def close(self) -> None:
+        pass
+
+
 class ForkServer:
-    """Starts on first use, and again if it has been killed."""
+    """The process that forks workers. It starts on first use, and again if it has been killed."""
 
     def __init__(self, environment: dict[str, str] | None = None) -> None:
         self._environment = environment or {}
@@ -123,7 +141,6 @@ class ProcessWorker(Worker):
 
     @property
     def closed(self) -> bool:
-        """Also true once a call has found the worker dead."""
         return self._connection.closed
 
     @property

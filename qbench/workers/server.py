@@ -24,7 +24,8 @@ from qbench_kernels.errors import QbenchError
 
 _PRELOAD = (
     "qbench.backends.torch.preflight",
-    "qbench.backends.torch.causal_lm",
+    "qbench.backends.torch.models.causal_lm",
+    "qbench.measurements.divergence",
     "transformers.models.llama.modeling_llama",  # brings in what all model classes share
     "transformers.tokenization_utils_tokenizers",
 )

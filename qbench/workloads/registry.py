@@ -1,15 +1,12 @@
 """Finds a workload by name, among the built-in ones and those that installed packages register."""
 
-from qbench.store.results import SEQ2SEQ
 from qbench.workloads import Workload
 from qbench.workloads.classifiers import ImageClassification, TextClassification
 from qbench.workloads.embeddings import Embeddings
+from qbench.workloads.generation import CAUSAL_LM, GENERATION
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.common.options import family_of, given_options
 from qbench_quantizers.common.plug_ins import Registry
-
-# This and SEQ2SEQ generate text, and are scored by lm-eval.
-CAUSAL_LM = "causal-lm"
 
 WORKLOADS = Registry[Workload](
     "workload",
@@ -24,10 +21,10 @@ WORKLOADS = Registry[Workload](
 
 def workload_name(text: str) -> str | None:
     """The canonical spelling of a text such as "embeddings:pooling=cls". None is a causal language model."""
-    if (family := family_of(text)) in (CAUSAL_LM, SEQ2SEQ):
+    if (family := family_of(text)) in GENERATION:
         given_options(text, {})
-        return SEQ2SEQ if family == SEQ2SEQ else None
-    if family not in (names := [CAUSAL_LM, SEQ2SEQ, *WORKLOADS.names()]):
+        return None if family == CAUSAL_LM else family
+    if family not in (names := [*GENERATION, *WORKLOADS.names()]):
         raise QbenchError(f'unknown workload "{family}".{did_you_mean(family, names)} Use one of: {", ".join(names)}.')
     return WORKLOADS.parse(text)[0]
 

@@ -7,7 +7,7 @@ import pytest
 
 import qbench
 from qbench.artifacts.code import code_digest
-from qbench.execute.identity import code_fingerprint, runtime_build
+from qbench.execute.identity import backend_build, code_fingerprint
 from qbench.store.cache import Cache
 from qbench.workers.client import ForkServer
 from runtime_suites import install_runtime
@@ -59,9 +59,9 @@ def test_a_runtime_counts_for_its_own_cells_only(tmp_path, monkeypatch):
     cache = Cache(tmp_path / "cache")
     before = code_fingerprint(cache)
     install_runtime(tmp_path / "site", monkeypatch)
-    build, source = runtime_build("uniform", cache), tmp_path / "site/uniform_runtime.py"
+    build, source = backend_build("uniform", cache), tmp_path / "site/uniform_runtime.py"
     source.write_text(source.read_text() + "# edited\n")
-    assert (code_fingerprint(cache) == before, runtime_build("uniform", cache) == build) == (True, False)
+    assert (code_fingerprint(cache) == before, backend_build("uniform", cache) == build) == (True, False)
 
 
 @pytest.mark.parametrize("function", ["utils.score", "scoring.score"])

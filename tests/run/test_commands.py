@@ -6,7 +6,7 @@ from rich.console import Console
 import qbench
 from qbench.cli.progress import Progress
 from qbench.execute.forecast import Forecast
-from qbench.execute.jobs import Job
+from qbench.protocols.jobs import Job
 from qbench_quantizers.formats import format_names
 from suite_files import language_model, write_suite
 

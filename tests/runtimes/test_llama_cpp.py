@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from qbench.measurements.harness.logits_model import HostedModel
 
 import qbench
 from gguf_models import converted
 from qbench.backends.torch.scoring import logits
-from qbench.execute.identity import runtime_build
+from qbench.execute.identity import backend_build
 from qbench.measurements.harness.lm import ScoredModel
-from qbench.measurements.harness.logits_model import HostedModel
 from qbench.runtimes.llama import LlamaCpp
 from qbench.store.cache import Cache
 from qbench.workers.client import ProcessWorker
@@ -113,11 +113,11 @@ def test_a_mix_has_the_blocks_of_its_torch_cell_and_is_converted_once(project, m
 
 def test_llama_cpps_switches_are_in_its_keys(tmp_path, monkeypatch):
     require_llama_cpp_python()
-    plain = runtime_build("llama.cpp", cache := Cache(tmp_path))
+    plain = backend_build("llama.cpp", cache := Cache(tmp_path))
     monkeypatch.setenv("LLAMA_ARG_THREADS", "3")
-    assert runtime_build("llama.cpp", cache) == plain
+    assert backend_build("llama.cpp", cache) == plain
     monkeypatch.setenv("GGML_CPU_DISABLE_FUSION", "1")
-    assert runtime_build("llama.cpp", cache)["fingerprint"] != plain["fingerprint"]
+    assert backend_build("llama.cpp", cache)["fingerprint"] != plain["fingerprint"]
 
 
 def test_a_file_that_llama_cpp_refuses_is_that_cells_error_with_its_reason(project):

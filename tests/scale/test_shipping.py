@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from qbench.artifacts.models import ModelRef, ModelSource
 from qbench.data.sources import DataRoots
 from qbench.execute.cluster import shipping
-from qbench.execute.jobs import Job
 from qbench.protocols.inputs import DataAccess, TaskRequest
+from qbench.protocols.jobs import Job
 from qbench.store.cache import Cache
 from qbench_kernels.errors import QbenchError
 

@@ -16,8 +16,8 @@ from sentence_transformers.sentence_transformer import modules
 import qbench
 from qbench.artifacts.models import ModelRef
 from qbench.backends.onnxruntime.files import describe_file, write_file
-from qbench.backends.torch.loading.modules import OnnxModel, TorchModel
-from qbench.protocols.inputs import Setup
+from qbench.backends.torch.loading.modules import OnnxModel, WorkloadModule
+from qbench.protocols.inputs import LoadOptions
 from qbench.workloads.embeddings import Embeddings
 from qbench.workloads.items import passes
 from qbench_kernels.errors import QbenchError
@@ -44,7 +44,9 @@ def dense_layers():
 
 def embeddings(workload="embeddings"):
     ref = ModelRef("sentences", "./sentences", Path("sentences"), workload=workload)
-    model = TorchModel(Setup(ref, ref.folder, None, "cpu", False, None, None), "AutoModel", "last_hidden_state")
+    model = WorkloadModule(
+        LoadOptions(ref, ref.folder, None, "cpu", False, None, None), "AutoModel", "last_hidden_state"
+    )
     feeds = map(model.processor.tokens, TEXTS)
     return passes.vectors_of(model, Embeddings(), feeds, len(TEXTS), None, lambda _: None)
 
@@ -126,7 +128,7 @@ def test_the_dense_layers_are_counted_packed_calibrated_and_exported(project, cl
 def test_an_onnx_files_token_states_go_through_its_processors_modules(project):
     save_sentence_model("cls", dense_layers())
     ref = ModelRef("bert", "./bert", Path("bert"), workload="embeddings")
-    setup = Setup(ref, ref.folder, None, "cpu", False, None, None)
+    setup = LoadOptions(ref, ref.folder, None, "cpu", False, None, None)
     write_file(setup, Embeddings(), None, Path("states.onnx"))
     setup = setup._replace(ref=replace(ref, onnx="states.onnx"), folder=Path(), processor=Path("sentences"))
     ports, processor, _ = describe_file(setup, Embeddings(), setup.onnx_file)

@@ -1,1 +1,1 @@
-"""GGUF runtimes."""
+"""The backend for runtimes of GGUF files, such as llama.cpp."""

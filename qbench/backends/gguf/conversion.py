@@ -1,4 +1,4 @@
-"""Makes the GGUF files that an outside runtime runs, in a worker. Each returns what the cache keeps beside its file."""
+"""Makes and weighs the GGUF files that a runtime runs, in a worker."""
 
 import tempfile
 import time
@@ -11,26 +11,41 @@ import torch
 from qbench.backends.torch import importance
 from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading import dtypes
+from qbench.backends.torch.preflight import TorchInspector
+from qbench.backends.torch.weights import quantize_and_weigh
+from qbench.protocols.inputs import LoadOptions
+from qbench.store.measurement_result import MeasurementResult
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import atomic_file
 from qbench_quantizers.dispatch import plan_model
+from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.gguf.container.importance import write_imatrix
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.convert import check_convertible, convert
 from qbench_quantizers.gguf.quantizing.quantize import quantize_file
+from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.methods.choice import method_applies
 from qbench_quantizers.planning.scheme import Scheme
 
+_CPU = torch.device("cpu")
 _NO_TOKENIZER = "The tokenizer has no GGUF form, so the file and its size leave it out."
 
 
+class GgufInspector(TorchInspector):
+    def plan(self, scheme: Scheme | None) -> Plan:
+        if scheme is not None:
+            check_convertible(self.options.folder, tokenizer=False)
+        return super().plan(scheme)
+
+
 def lossless_type(folder: Path) -> str:
+    """The GGUF type that holds the checkpoint's weights exactly."""
     dtype = dtypes.checkpoint_dtype(folder)
     return {torch.float16: "f16", torch.bfloat16: "bf16"}.get(dtype, "f32")
 
 
 def convert_checkpoint(folder: Path, out: Path, type: str) -> dict[str, Any]:
-    """With its tokenizer where that has a GGUF form, since the file's size is reported. The runtime needs none."""
+    """Converts with the tokenizer if that has a GGUF form, since the file's size is reported. Returns any notices."""
     with atomic_file(out) as scratch:
         write = partial(convert, folder, scratch, type, partial=True, name="model")
         try:
@@ -40,17 +55,45 @@ def convert_checkpoint(folder: Path, out: Path, type: str) -> dict[str, Any]:
         return {"notices": list(write().notices)}
 
 
-def quantize_mix(folder: Path, source: Path, out: Path, scheme: Scheme, calibrated: Path | None) -> dict[str, Any]:
+def quantize_mix(folder: Path, source: Path, out: Path, scheme: Scheme, calibrated: Path | None) -> float:
+    """Writes the mix, and returns the seconds that quantizing took."""
     assert scheme.mix is not None
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         imatrix = None if calibrated is None else _as_imatrix(folder, scheme, calibrated, Path(scratch, "imatrix.gguf"))
         start = time.perf_counter()
         quantize_file(source, out, scheme.mix, imatrix=imatrix, threads=torch.get_num_threads(), effort=scheme.effort)
-        return {"seconds": time.perf_counter() - start}
+        return time.perf_counter() - start
+
+
+def weigh_file(file: Path, scheme: Scheme, options: LoadOptions) -> MeasurementResult:
+    """The size and error of the file that a scheme names, or that was made for its mix."""
+    assert scheme.runtime is not None
+    dtype = options.ref.dtype
+    # Whatever the baseline's dtype, the runtime keeps the file's floats as they are.
+    model, stored_dtype = loading.load_model(options.folder, dtype and "float32", _CPU, options.trust_remote_code)
+    chosen = {entry.name: entry for entry in plan_model(model, scheme).entries} if scheme.mix else {}
+    measurement = quantize_and_weigh(model, Scheme(scheme.name, file=str(file)), stored_dtype)
+    weights = measurement.weights
+    assert weights is not None
+    for row in weights.plan:  # a file does not say why a tensor has its type, nor that it fell back
+        stored = row.format and with_effort(row.format, scheme.effort)
+        if (entry := chosen.get(row.name)) is not None and entry.format == stored:
+            row.format, row.requested, row.reason = entry.format, entry.requested, entry.reason
+    weights.dtype, weights.kernels = dtype or weights.dtype, dict.fromkeys(weights.kernels, scheme.runtime)
+    if (
+        scheme.file
+        and (window := architectures.sliding_window(model.config))
+        and window < model.config.max_position_embeddings
+    ):
+        measurement.notices.append(
+            f"the model's sliding window is {window:,} tokens, and a GGUF file has none: on longer inputs "
+            f"{scheme.runtime} differs from the baseline whatever the weights"
+        )
+    return measurement
 
 
 def _as_imatrix(folder: Path, scheme: Scheme, calibrated: Path, path: Path) -> Path:
-    """For the weights that the method steers in torch, so that the blocks are the same in both."""
+    """Writes an imatrix for the weights that would use one in torch, so that the blocks are the same in both."""
     model, squares = loading.load_skeleton(folder, None, False), importance.read(calibrated)
     tensors = {mapping.parameter: mapping.tensor for mapping in architectures.tensor_mappings(model)}
     steered = (

@@ -1,128 +1,100 @@
-"""A GGUF file in an outside runtime, loaded in a worker process. It answers the calls that a `Subject` does."""
+"""A GGUF file that a runtime has loaded, in a worker."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 import torch
 
 from qbench.backends.torch.decode.speed import prompt_ids
 from qbench.backends.torch.loading import checkpoints as loading
-from qbench.backends.torch.model import Occupant, score_task
 from qbench.backends.torch.scoring import reference
-from qbench.backends.torch.weights import quantize_and_weigh
-from qbench.measurements.divergence import LogitPairs, measure_fidelity
-from qbench.measurements.harness.logits_model import HostedModel
-from qbench.protocols.inputs import Round, TimingSetup, Windows
-from qbench.runtimes import Session
-from qbench.runtimes.registry import get_runtime
-from qbench.store.cache import Cache
+from qbench.backends.torch.scoring.logits import slice_length
+from qbench.backends.torch.scoring.prefixes import common_length
+from qbench.protocols.inputs import LoadOptions, Round, TimingSetup
+from qbench.protocols.models import LoadedModel
+from qbench.runtimes import Runtime, Session
 from qbench.store.measurement_result import MeasurementResult
-from qbench.store.samples import Samples
 from qbench.store.suite_schema import Speed
-from qbench.system import memory
-from qbench.workers.calls import Progress
-from qbench_quantizers.dispatch import plan_model, quantize
-from qbench_quantizers.formats.ggml import with_effort
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.gguf.container.header import open_model
-from qbench_quantizers.gguf.conversion.architectures import sliding_window
 from qbench_quantizers.planning.scheme import Scheme
 
-_CPU = torch.device("cpu")
+_P = ParamSpec("_P")
+_LEAST_ROOM = 512  # positions
 
 
-def weigh_file(
-    folder: Path, dtype: str | None, trust_remote_code: bool, scheme: Scheme, file: Path
-) -> MeasurementResult:
-    """The size and error of the file that a scheme names, or that was made for its mix."""
-    assert scheme.runtime is not None
-    # Whatever the baseline's dtype, the runtime keeps the file's floats as they are.
-    model, stored_dtype = loading.load_model(folder, dtype and "float32", _CPU, trust_remote_code)
-    chosen = {entry.name: entry for entry in plan_model(model, scheme).entries} if scheme.mix else {}
-    measurement = quantize_and_weigh(model, Scheme(scheme.name, file=str(file)), stored_dtype)
-    weights = measurement.weights
-    assert weights is not None
-    for row in weights.plan:  # a file does not say why a tensor has its type, nor that it fell back
-        stored = row.format and with_effort(row.format, scheme.effort)
-        if (entry := chosen.get(row.name)) is not None and entry.format == stored:
-            row.format, row.requested, row.reason = entry.format, entry.requested, entry.reason
-    weights.dtype, weights.kernels = dtype or weights.dtype, dict.fromkeys(weights.kernels, scheme.runtime)
-    if scheme.file and (window := sliding_window(model.config)) and window < model.config.max_position_embeddings:
-        measurement.notices.append(
-            f"the model's sliding window is {window:,} tokens, and a GGUF file has none: on longer inputs "
-            f"{scheme.runtime} differs from the baseline whatever the weights"
-        )
-    return measurement
+class RuntimeModel(LoadedModel):
+    """Runs one sequence at a time, and only from where it parts from the one before."""
 
-
-class HostedSubject(Occupant):
-    """The checkpoint gives the tokenizer. Its weights are loaded only for a comparison, after memory is measured."""
-
-    def __init__(
-        self, folder: Path, dtype: str | None, trust_remote_code: bool, cache: Cache, runtime: str, file: Path
-    ) -> None:
-        self._folder, self._dtype, self._trust_remote_code, self._cache = folder, dtype, trust_remote_code, cache
-        self._runtime, self._file = runtime, file
-        self._config = loading.load_config(folder, trust_remote_code)
-        super().__init__(_CPU)
-        self._model = get_runtime(runtime).load(file, torch.get_num_threads())
+    def __init__(self, name: str, runtime: Runtime, file: Path, options: LoadOptions) -> None:
+        self._name, self._file = name, file
+        self._config = loading.load_config(options.folder, options.trust_remote_code)
+        super().__init__(options)
+        self._model = runtime.load(file, options.threads)
+        self._session: Session | None = None
+        self._room, self._cached_ids = 0, list[int]()
         self._timed: dict[int, tuple[Session, TimingSetup]] = {}  # by batch size
 
-    def memory(self, speed: Speed, machine: str) -> MeasurementResult:
-        def generate(batch: int) -> None:
-            with closing(self._model.session(batch, speed.prompt + speed.generate)) as session:
-                self._generate(session, speed, batch, speed.generate)
+    def logits(self, ids: Sequence[int], first: int) -> Iterator[Any]:
+        ids, step = list(ids), slice_length(self._config)
+        if self._session is None or len(ids) > self._room:
+            self._close_session()
+            self._room = max(_LEAST_ROOM, 1 << (len(ids) - 1).bit_length())
+            self._session = self._model.session(1, self._room)
+        start = min(common_length(ids, self._cached_ids), first)
+        for low in range(first, len(ids), step):
+            high = min(low + step, len(ids))
+            logits = self._session.run(np.array([ids[start:high]], np.int32), start, high - low)
+            if logits.shape != (expected := (1, high - low, self._config.get_text_config().vocab_size)):
+                raise QbenchError(f"the runtime gave logits of shape {logits.shape}, and the model's are {expected}.")
+            self._cached_ids, start = ids[:high], high
+            yield logits[0]
 
-        return memory.measure_peaks([_CPU], generate, speed.batch, machine, self._idle_bytes)
+    def exact_logits(self, ids: Sequence[int], first: int) -> Iterator[torch.Tensor]:
+        return reference.sequence_logits(self._exact, ids, first)
+
+    def reset(self) -> None:
+        self._cached_ids = []
+
+    def measure(
+        self, function: Callable[Concatenate[Any, _P], MeasurementResult], /, *arguments: _P.args, **options: _P.kwargs
+    ) -> MeasurementResult:
+        try:
+            return function(self, *arguments, **options)
+        finally:
+            self._close_session()
+            vars(self).pop("_exact", None)
+
+    def run_once(self, speed: Speed, batch: int) -> None:
+        with closing(self._model.session(batch, speed.prompt + speed.generate)) as session:
+            self._generate(session, speed, batch, speed.generate)
 
     def time_round(self, speed: Speed, batch: int, steps: int) -> Round:
         if batch not in self._timed:
-            setup = TimingSetup(self._runtime, _step_bytes(self._file, batch), None)
+            setup = TimingSetup(self._name, _step_bytes(self._file, batch))
             self._timed[batch] = self._model.session(batch, speed.prompt + speed.generate), setup
         session, setup = self._timed[batch]
         return self._generate(session, speed, batch, steps)._replace(setup=setup)
 
-    def fidelity(self, windows: Windows, path: Path, progress: Progress) -> MeasurementResult:
-        original = self._load(self._dtype)
-        head, token = reference.float_head(original), torch.tensor([windows.ids[0][:1]])
-        with path.open("rb") as file:
-            # The baseline may have run on a GPU, in a narrower dtype than this copy has on the CPU.
-            dtype = loading.dtype_of(original)
-            frames = (
-                {name: part.to(dtype) if name == "hidden" else part for name, part in frame.items()}
-                for frame in reference.read_frames(file)
-            )
-            expected = (reference.replay(original, head, frame, token) for frame in frames)
-            return self._compare(expected, windows, progress)
+    @cached_property
+    def _exact(self) -> Any:
+        """The same file in qbench's kernels, which decode each weight exactly and work in float32."""
+        model, _ = loading.load_model(
+            self.options.folder, "float32", torch.device("cpu"), self.options.trust_remote_code
+        )
+        quantize(model, Scheme("exact", file=str(self._file)))
+        return model
 
-    def agreement(self, windows: Windows, progress: Progress) -> MeasurementResult:
-        """The runtime against the same file in our kernels, which decode each weight exactly and work in float32."""
-        decoded = self._load("float32")
-        quantize(decoded, Scheme("exact", file=str(self._file)))
-        slices = (reference.window_slices(decoded, torch.tensor([ids]), windows.first) for ids in windows.ids)
-        compared = self._compare((part.logits for window in slices for part in window), windows, progress)
-        return MeasurementResult(samples=Samples(runtime=compared.samples.fidelity))
-
-    def task(self, *asked: Any, progress: Progress) -> MeasurementResult:
-        tokenizer = loading.load_tokenizer(self._folder, self._trust_remote_code)
-        with closing(HostedModel(self._model, self._config, self._folder)) as model:
-            return score_task(model, tokenizer, self._cache, *(*asked, progress))
-
-    def _load(self, dtype: str | None) -> Any:
-        return loading.load_model(self._folder, dtype, _CPU, self._trust_remote_code)[0]
-
-    def _compare(self, expected: Iterator[torch.Tensor], windows: Windows, progress: Progress) -> MeasurementResult:
-        def pairs(model: HostedModel) -> LogitPairs:
-            for ids in windows.ids:
-                model.forget()  # each window runs whole, as in llama-perplexity, whatever it shares with the last
-                for actual in model.tail_logits(ids, len(ids) - windows.first):
-                    yield next(expected), actual[None]
-
-        with closing(HostedModel(self._model, self._config, self._folder)) as model:
-            return measure_fidelity(pairs(model), windows, progress)
+    def _close_session(self) -> None:
+        if self._session is not None:
+            self._session.close()
+        self._session, self._cached_ids = None, []
 
     def _generate(self, session: Session, speed: Speed, batch: int, steps: int) -> Round:
         def greedy(ids: Any, position: int) -> Any:
@@ -138,7 +110,7 @@ class HostedSubject(Occupant):
 
 
 def _step_bytes(file: Path, batch: int) -> int | None:
-    """As `weight_bytes_per_step` counts them. None with experts, since a runtime does not show which it chose."""
+    """The bytes of weights that a decode step reads. None with experts: a runtime hides which ones ran."""
     tensors = open_model(file).tensors
     if any(tensor.matrices > 1 for tensor in tensors.values()):
         return None

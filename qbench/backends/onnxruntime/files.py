@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 from qbench.backends.onnxruntime.errors import differences
 from qbench.backends.onnxruntime.tracing import traced
 from qbench.backends.torch.loading import dtypes
-from qbench.backends.torch.loading.modules import TorchModel, for_ports, processor_for
+from qbench.backends.torch.loading.modules import WorkloadModule, processor_for
 from qbench.backends.torch.weights import Errors, plan_rows
-from qbench.protocols.inputs import Setup
+from qbench.protocols.inputs import LoadOptions
 from qbench.store.measurement_result import MeasurementResult, Weights
+from qbench.store.results import ONNX_RUNTIME
 from qbench.workloads import Feed, Workload
 from qbench.workloads.items.classes import Classes, classes_in
 from qbench.workloads.items.feeds import CalibrationFeeds
-from qbench.workloads.items.passes import made_up
+from qbench.workloads.items.passes import dummy_inputs
 from qbench.workloads.items.processors import ModelProcessor
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
@@ -39,7 +40,7 @@ from qbench_quantizers.onnx.quantizing import packing
 from qbench_quantizers.onnx.quantizing.codes import opset_for
 from qbench_quantizers.onnx.running.signature import Port, inputs_of, table_rows
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.planning.scheme import ONNX_RUNTIME, Scheme
+from qbench_quantizers.planning.scheme import Scheme
 
 _UNSIGNED = (
     "In ONNX Runtime, static activations have a zero point, convolutions' results are rounded too, and weights are "
@@ -54,24 +55,39 @@ class Unfolded(NamedTuple):
     factors: Mapping[str, NDArray[np.float64]]
 
 
-def describe_file(setup: Setup, workload: Workload, file: Path) -> tuple[list[Port], ModelProcessor, Classes]:
+def describe_file(options: LoadOptions, workload: Workload, file: Path) -> tuple[list[Port], ModelProcessor, Classes]:
     """Its inputs, and the processor and classes of the model that it is or was made from."""
     graph = read_model(file).proto.graph
     if not (ports := inputs_of(graph)):
         raise QbenchError("its graph has no input.")
-    if setup.ref.file is None:
-        model = TorchModel(setup, workload.model_class, workload.output, weights=False)
+    if options.ref.file is None:
+        model = WorkloadModule(options, workload, weights=False)
         return ports, model.processor, model.classes
-    card = (setup.processor or setup.folder) / "config.json"
+    card = (options.processor or options.folder) / "config.json"
     classes = classes_in(read_table(card) if card.is_file() and workload.output == "logits" else {}, are_logits=False)
     if any(operator(node) == "Sigmoid" and graph.output[0].name in node.output for node in graph.node):
         classes = classes._replace(multi_label=True)
-    return ports, processor_for(setup, ports=ports, vocabulary=table_rows(graph, ports[0].name)), classes
+    return ports, processor_for(options, ports=ports, vocabulary=table_rows(graph, ports[0].name)), classes
 
 
-def weigh_original(setup: Setup) -> MeasurementResult:
-    plan = packing.plan_model(read_model(setup.onnx_file), None)
-    return _weighed(plan, {}, 0.0, plan)
+def for_ports(feed: Feed, ports: list[Port]) -> Feed:
+    """As an ONNX graph names and types its inputs."""
+    first, found = next(iter(feed.values())), {}
+    for index, port in enumerate(ports):
+        values = feed.get(port.name)
+        if values is None and port.name == "token_type_ids":
+            values = np.zeros_like(first)
+        elif values is None and port.name == "position_ids":
+            values = np.broadcast_to(np.arange(first.shape[1]), first.shape)
+        elif values is None and index:
+            raise QbenchError(f'its input "{port.name}" is none of {", ".join(feed)}. Rename it, or check `workload`.')
+        found[port.name] = np.ascontiguousarray(first if values is None else values, port.dtype)
+    return found
+
+
+def weigh_original(file: Path) -> MeasurementResult:
+    plan = packing.plan_model(model := read_model(file), None)
+    return _weighed(plan, {}, 0.0, plan, model.file_bytes)
 
 
 def plan_in_torch(module: torch.nn.Module, scheme: Scheme) -> Plan:
@@ -83,23 +99,23 @@ def plan_in_torch(module: torch.nn.Module, scheme: Scheme) -> Plan:
     return plan
 
 
-def write_cell(setup: Setup, scheme: Scheme | None, path: Path) -> MeasurementResult:
+def write_cell(options: LoadOptions, scheme: Scheme | None, path: Path) -> MeasurementResult:
     """With no scheme, the float export."""
-    workload = get_workload(str(setup.ref.workload))
+    workload = get_workload(str(options.ref.workload))
     path.parent.mkdir(parents=True, exist_ok=True)
-    return write_file(setup, workload, scheme, path)
+    return write_file(options, workload, scheme, path)
 
 
-def write_file(setup: Setup, workload: Workload, scheme: Scheme | None, path: Path) -> MeasurementResult:
-    if setup.ref.file is not None:
+def write_file(options: LoadOptions, workload: Workload, scheme: Scheme | None, path: Path) -> MeasurementResult:
+    if options.ref.file is not None:
         assert scheme is not None
-        original = read_model(setup.onnx_file)
-        ports, processor, _ = describe_file(setup, workload, setup.onnx_file)
+        original = read_model(options.file)
+        ports, processor, _ = describe_file(options, workload, options.file)
         fixed = next((port.shape[0] for port in ports if port.shape and isinstance(port.shape[0], int)), None)
-        feeds = CalibrationFeeds(setup, workload, processor, fixed) if scheme.takes_calibration else None
+        feeds = CalibrationFeeds(options, workload, processor, fixed) if scheme.takes_calibration else None
         return _write(original, packing.plan_model(original, scheme), scheme, feeds, path, lambda feed: feed)
-    model = TorchModel(setup._replace(device="cpu"), workload.model_class, workload.output)
-    feeds = CalibrationFeeds(setup, workload, model.processor) if scheme and scheme.takes_calibration else None
+    model = WorkloadModule(options._replace(device="cpu"), workload)
+    feeds = CalibrationFeeds(options, workload, model.processor) if scheme and scheme.takes_calibration else None
     planned = plan_in_torch(model.module, scheme) if scheme else Plan(())
     module, given, errors, started = model.module, dict[str, Planes](), Errors(), time.perf_counter()
     if scheme and scheme.method:
@@ -143,6 +159,7 @@ def _write(
     with atomic_output(path) as draft:
         packed.save(draft)
         normalize((written := read_model(draft)).proto)
+        file_bytes = written.file_bytes
         source, factors = unfolded or (original, {})
         errors = {
             weight.label: {"squared_error": difference.noise, "squared_weight": difference.signal}
@@ -154,7 +171,7 @@ def _write(
                 f"{off}: ONNX would hold other values than the method chose. Remove `method` or `activations`."
             )
     measurement = _weighed(
-        plan, {name: (known_errors or {}).get(name, one) for name, one in errors.items()}, seconds, floats
+        plan, {name: (known_errors or {}).get(name, one) for name, one in errors.items()}, seconds, floats, file_bytes
     )
     if feeds is not None:
         measurement.protocol = feeds.protocol
@@ -162,11 +179,14 @@ def _write(
     return measurement
 
 
-def _weighed(plan: Plan, errors: Mapping[str, dict[str, float]], seconds: float, floats: Plan) -> MeasurementResult:
+def _weighed(
+    plan: Plan, errors: Mapping[str, dict[str, float]], seconds: float, floats: Plan, file_bytes: int
+) -> MeasurementResult:
     dtype = max(floats.entries, key=lambda entry: entry.numel).dtype
     weights = Weights(
         plan=plan_rows(plan, errors),
         quantize_seconds=seconds,
+        file_bytes=file_bytes,
         dtype=dtype,
         checkpoint_dtype=dtype,
         checkpoint_bytes=floats.nbytes,
@@ -182,7 +202,7 @@ def _weights_of(scheme: Scheme) -> Scheme:
 
 
 def _with_method(
-    model: TorchModel, scheme: Scheme, feeds: CalibrationFeeds | None, errors: Errors
+    model: WorkloadModule, scheme: Scheme, feeds: CalibrationFeeds | None, errors: Errors
 ) -> tuple[torch.nn.Module, dict[str, Planes]]:
     """A float module with the values that the method chose, and their codes by every name that they have."""
     twin, given = copy.deepcopy(model.module), dict[str, Planes]()
@@ -205,8 +225,10 @@ def _with_method(
     return twin, given
 
 
-def _examples(workload: Workload, model: TorchModel) -> list[Feed]:
-    feeds = [made_up(workload, model.processor, batch, tokens, batch) for batch, tokens in ((2, 9), (3, 14), (1, 5))]
+def _examples(workload: Workload, model: WorkloadModule) -> list[Feed]:
+    feeds = [
+        dummy_inputs(workload, model.processor, batch, tokens, batch) for batch, tokens in ((2, 9), (3, 14), (1, 5))
+    ]
     for feed in feeds[:2]:
         if "attention_mask" in feed:
             feed["attention_mask"][-1, -3:] = 0

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from qbench.backends.torch.loading.modules import TorchModel
+from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.system.errors import ran_out
 from qbench.workloads import Feed
 from qbench_kernels.errors import QbenchError
@@ -25,7 +25,7 @@ _REMEDY = "Export it yourself, and name the .onnx file"
 
 
 class _Wrapper(torch.nn.Module):
-    def __init__(self, model: TorchModel, module: torch.nn.Module, names: Sequence[str]) -> None:
+    def __init__(self, model: WorkloadModule, module: torch.nn.Module, names: Sequence[str]) -> None:
         super().__init__()
         self.inner, self._call, self._names = module, model.call, names
 
@@ -34,7 +34,7 @@ class _Wrapper(torch.nn.Module):
 
 
 @contextmanager
-def traced(model: TorchModel, module: torch.nn.Module, feeds: Sequence[Feed]) -> Iterator[Model]:
+def traced(model: WorkloadModule, module: torch.nn.Module, feeds: Sequence[Feed]) -> Iterator[Model]:
     """`module` stands in for the model's own. It is traced on the first feed, and the graph must agree on all.
 
     A trace takes every branch and size that Python decided as fixed, so the feeds should differ in shape and padding.

@@ -1,1 +1,1 @@
-"""The torch backend."""
+"""The torch backend: eager modules on qbench's own kernels."""

@@ -1,40 +1,30 @@
-"""What a worker checks and prepares before any weights are loaded."""
+"""Checks a model and its schemes from its config and tokenizer, before any weights are loaded."""
 
-import importlib
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import deque
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
-from qbench.backends.torch.loading import checkpoints as loading
-from qbench.backends.torch.loading import quantized as outside
-from qbench.backends.torch.loading import random_models
+from qbench.backends.torch.loading import checkpoints, quantized, random_models
 from qbench.backends.torch.loading.model_classes import check_causal_config
+from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.backends.torch.weights import plan_rows
 from qbench.data.held_out import CalibrationText
-from qbench.data.text import TextRequest
-from qbench.protocols.inputs import (
-    CalibrationWindows,
-    DataAccess,
-    DataUnavailableError,
-    ItemsRequest,
-    TaskRequest,
-    Windows,
-)
-from qbench.report.text import listed
-from qbench.store.cache import Cache
+from qbench.protocols.inputs import CalibrationWindows, LoadOptions, Windows
 from qbench.store.samples import PlanRow
-from qbench.store.suite_schema import PREFIXED, Calibration
-from qbench.suite.messages import at
-from qbench.system.driver import driver_version
-from qbench.workloads.text.tokens import render_chat
+from qbench.store.suite_schema import Calibration, Fidelity
+from qbench.workloads import Feed
+from qbench.workloads.classifiers import Classification, Texts
+from qbench.workloads.items.classes import Classes, agree_on_classes
+from qbench.workloads.items.feeds import load_items
+from qbench.workloads.items.processors import ModelProcessor
+from qbench.workloads.registry import get_workload
+from qbench.workloads.text.tokens import max_positions, render_chat
 from qbench.workloads.text.windows import calibration_windows, random_calibration_windows, text_windows
-from qbench_kernels import core, gpu
-from qbench_kernels.errors import QbenchError
-from qbench_quantizers.common.devices import resolve_device
+from qbench_quantizers.common.errors import at
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
@@ -43,144 +33,114 @@ from qbench_quantizers.third_party.checkpoints import tied_as
 from qbench_quantizers.third_party.running import check_third_party, plan_third_party
 
 
-def describe_runtime(device: str) -> dict[str, Any]:
-    resolved = resolve_device(device)
-    return {
-        "device": resolved.type,
-        "device_name": None,
-        "devices": torch.cuda.device_count() if resolved == torch.device("cuda") else 1,
-        "threads": torch.get_num_threads(),
-        "kernels": core.describe(),
-    } | (_describe_gpu(resolved) if resolved.type == "cuda" else {})
+def inspector_for(options: LoadOptions) -> "TorchInspector":
+    return (TorchInspector if options.ref.workload is None else WorkloadInspector)(options)
 
 
-def _describe_gpu(device: torch.device) -> dict[str, Any]:
-    found = torch.cuda.get_device_properties(device)
-    kernels = "torch reference (the GPU kernels need Triton, and compute capability 8.0 or later)"
-    if gpu.serves(device):
-        kernels = f"triton {importlib.import_module('triton').__version__}"
-    return {
-        "device_name": found.name,
-        "device_memory_bytes": found.total_memory,
-        "capability": f"{found.major}.{found.minor}",
-        "driver": driver_version(),
-        "cuda": torch.version.cuda,
-        "kernels": kernels,
-    }
+class TorchInspector:
+    """The inspector of a causal language model."""
 
+    def __init__(self, options: LoadOptions) -> None:
+        self.options, self._tokenizer = options, None
+        # With a dtype, no file of weights is opened. A damaged one then fails its own model's cells, and others run.
+        self._dtype: str | None = options.ref.dtype or "float32"
 
-@dataclass(frozen=True)
-class Inspector:
-    """Questions about a model that its config and tokenizer can answer."""
-
-    folder: Path
-    dtype: str | None
-    trust_remote_code: bool
-
-    def check_causal(self) -> None:
-        check_causal_config(loading.load_config(self.folder, self.trust_remote_code))
-
-    def check_scheme(self, scheme: Scheme | None, checkpoint: Path | None) -> dict[str, Any]:
-        """Some fields of the cell's job. Of a scheme's `checkpoint`, only the config need be there."""
-        skeleton = self._skeleton()
-        if scheme is None or scheme.outside is None:
-            plan = self._plan(scheme, None)
-        else:
-            plan = plan_model(skeleton, None)
-            if checkpoint is None:
-                check_third_party(skeleton, scheme.outside)
-            else:
-                with at("checkpoint"):
-                    outside.check_checkpoint(skeleton, checkpoint, self.trust_remote_code)
-        if scheme is None:
-            return {"parameters": plan.numel}
-        # A method may fold scales or a rotation into a head that it leaves float.
-        own_head = plan.head_format or scheme.method or scheme.file or scheme.outside or scheme.activation_formats
-        return {"parameters": plan.numel, "own_head": bool(own_head), "streams": can_stream(scheme)}
-
-    def plan(self, scheme: Scheme | None) -> list[PlanRow]:
-        return plan_rows(self._plan(scheme, None))
-
-    def explain(self, scheme: Scheme | None, checkpoint: Path | None) -> tuple[list[PlanRow], list[str], list[str]]:
-        """The plan's rows, a line for each kind of quantizer that belongs to no weight, and its notices."""
-        plan = self._plan(scheme, checkpoint)
-        modules = defaultdict(list)
-        for one in plan.quantizers:
-            modules[f"{one.kind} = {one.format}"].append(one.module or "the model")
-        return plan_rows(plan), [f"{kind}: {listed(own, 3)}." for kind, own in modules.items()], list(plan.notices)
-
-    def _plan(self, scheme: Scheme | None, checkpoint: Path | None) -> Plan:
-        if checkpoint is not None:
-            with at("checkpoint"):
-                outside.check_checkpoint(self._skeleton(), checkpoint, self.trust_remote_code)
-                plan = outside.plan_of(checkpoint, self.dtype, self.trust_remote_code)
-                return tied_as(plan, plan_model(self._skeleton(), None))[0]
-        if scheme is not None and scheme.outside is not None:
-            return plan_third_party(self._skeleton(), scheme.outside)
-        if scheme is not None and scheme.runtime is not None:
-            from qbench_quantizers.gguf.conversion.convert import check_convertible  # it imports gguf, which is slow
-
-            check_convertible(self.folder, tokenizer=False)
-        return plan_model(self._skeleton(), scheme)
-
-    def max_positions(self) -> int | None:
-        return loading.max_positions(loading.load_config(self.folder, self.trust_remote_code))
+    def check_model(self, items: bool) -> int | None:
+        if self.options.ref.config is not None:
+            random_models.check_inline_config(self.options.folder, self._dtype)
+        check_causal_config(config := checkpoints.load_config(self.options.folder, self.options.trust_remote_code))
+        return max_positions(config)
 
     def check_tokenizer(self, chat_template: bool) -> None:
-        tokenizer = self._tokenizer
+        tokenizer = self.tokenizer("[fidelity] and [tasks]")
         if chat_template:
             render_chat(tokenizer, [{"role": "user", "content": "Hello"}])
 
-    def windows(self, text: str, tokens: int, context: int, protocol: str) -> Windows:
-        return text_windows(self._tokenizer, text, tokens, context, protocol, self._skeleton())
+    def windows(self, text: str, section: Fidelity, needed_by: str) -> Windows:
+        tokenizer = self.tokenizer(needed_by)
+        return text_windows(tokenizer, text, section.tokens, section.context, section.protocol, self.skeleton())
 
-    def probe_windows(self, text: str, tokens: int, context: int) -> Windows:
-        tokenizer = loading.load_tokenizer(self.folder, self.trust_remote_code, "`runtime`, which is checked on text")
-        return text_windows(tokenizer, text, tokens, context, PREFIXED, self._skeleton())
+    def calibration(self, text: CalibrationText | None, section: Calibration) -> CalibrationWindows:
+        if text is None:
+            return random_calibration_windows(section, self.skeleton())
+        return calibration_windows(self.tokenizer("the schemes that calibrate on text"), text, section, self.skeleton())
 
-    def calibration(self, text: CalibrationText, section: Calibration) -> CalibrationWindows:
-        tokenizer = loading.load_tokenizer(self.folder, self.trust_remote_code, "the schemes that calibrate on text")
-        return calibration_windows(tokenizer, text, section, self._skeleton())
+    def check_scheme(self, scheme: Scheme | None, checkpoint: Path | None) -> dict[str, Any]:
+        if checkpoint is not None:  # only its config need be there
+            with at("checkpoint"):
+                quantized.check_checkpoint(self.skeleton(), checkpoint, self.options.trust_remote_code)
+        elif scheme is not None and scheme.outside is not None:
+            check_third_party(self.skeleton(), scheme.outside)
+        plan = self.plan(None if scheme is None or scheme.outside else scheme)
+        if scheme is None or self.options.ref.workload is not None:
+            return {"parameters": plan.numel}
+        # A method may fold scales or a rotation into a head that it leaves float.
+        own_head = plan.head_format or scheme.method or scheme.file or scheme.outside or scheme.activation_formats
+        return {"parameters": plan.numel, "own_head": bool(own_head), "can_stream": can_stream(scheme)}
 
-    def random_calibration(self, section: Calibration) -> CalibrationWindows:
-        return random_calibration_windows(section, self._skeleton())
+    def explain(
+        self, scheme: Scheme | None, checkpoint: Path | None
+    ) -> tuple[list[PlanRow], dict[str, Any], list[str]]:
+        self._dtype, trust = self.options.ref.dtype, self.options.trust_remote_code
+        if checkpoint is not None:
+            with at("checkpoint"):
+                quantized.check_checkpoint(self.skeleton(), checkpoint, trust)
+                plan = tied_as(quantized.plan_of(checkpoint, self._dtype, trust), self.plan(None))[0]
+        else:
+            plan = plan_third_party(self.skeleton(), scheme.outside) if scheme and scheme.outside else self.plan(scheme)
+        modules: dict[str, list[str]] = {}
+        for one in plan.quantizers:
+            modules.setdefault(f"{one.kind} = {one.format}", []).append(one.module or "the model")
+        return plan_rows(plan), modules, list(plan.notices)
 
-    def check_inline_config(self) -> None:
-        random_models.check_inline_config(self.folder, self.dtype)
+    def plan(self, scheme: Scheme | None) -> Plan:
+        return plan_model(self.skeleton(), scheme)
+
+    def skeleton(self) -> Any:
+        """The model's structure, with no weights."""
+        return checkpoints.load_skeleton(self.options.folder, self._dtype, self.options.trust_remote_code)
+
+    def tokenizer(self, needed_by: str) -> Any:
+        if self._tokenizer is None:
+            self._tokenizer = checkpoints.load_tokenizer(self.options.folder, self.options.trust_remote_code, needed_by)
+        return self._tokenizer
+
+
+class WorkloadInspector(TorchInspector):
+    """The inspector of a model that has a `workload`."""
+
+    def check_model(self, items: bool) -> int | None:
+        if items:
+            self._check_items()
+        return max_positions(self.skeleton().config) if self.options.ref.generates else None
+
+    def skeleton(self) -> Any:
+        return self.loaded.module
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        return loading.load_tokenizer(self.folder, self.trust_remote_code)
+    def loaded(self) -> WorkloadModule:
+        return WorkloadModule(self.options, weights=False)
 
-    def _skeleton(self) -> Any:
-        return loading.load_skeleton(self.folder, self.dtype, self.trust_remote_code)
+    def processor_and_classes(self) -> tuple[ModelProcessor, Classes]:
+        return self.loaded.processor, self.loaded.classes
 
+    def class_count(self, feed: Feed) -> int | None:
+        """None where only the cell can find it out."""
+        if not self.options.ref.function:
+            return int(self.skeleton().config.num_labels)
+        with suppress(Exception):  # a function's model has its weights, but may run only on the cell's device
+            return int(self.loaded.run(feed)[0].size)
+        return None
 
-def prepare_data(source: TaskRequest | TextRequest | ItemsRequest, access: DataAccess, cache: Cache) -> dict[str, Any]:
-    """Fingerprints or a data set's text, or else why it is unavailable; and the stamps of what was read."""
-    # Imported here, so that a suite with no tasks needs neither lm-eval nor datasets.
-    from qbench.workloads.datasets.loader import DataLoader, dataset_text
-
-    loader = DataLoader(access, cache)
-    content: str | list[str] | None = None
-    unavailable = None
-    try:
-        if isinstance(source, TextRequest):
-            content = dataset_text(loader, source)
-        elif isinstance(source, ItemsRequest):
-            from qbench.workloads.items.division import fingerprints
-
-            content = fingerprints(loader, source)
-        else:
-            from qbench.measurements.harness.tasks import fingerprint_task
-
-            content = fingerprint_task(source, loader)
-    except DataUnavailableError as error:
-        unavailable = str(error)
-    except ImportError as error:
-        unavailable, loader.volatile = f"it needs a package that is not installed: {error}", True
-    except QbenchError:
-        raise
-    except Exception as error:  # a task file can fail in any way
-        raise QbenchError(f"it cannot be loaded: {type(error).__name__}: {error}") from error
-    return {"content": content, "unavailable": unavailable, "stamps": loader.used, "volatile": loader.volatile}
+    def _check_items(self) -> None:
+        """Checks that the items can be prepared, and that their labels are the model's classes."""
+        workload, (processor, classes) = get_workload(str(self.options.ref.workload)), self.processor_and_classes()
+        items = load_items(self.options, workload)
+        feeds = items.scored.feeds(workload, processor)
+        first = next(feeds)
+        if isinstance(workload, Texts):  # to decode every image once more would take long
+            deque(feeds, maxlen=0)
+        if isinstance(workload, Classification):
+            classes = agree_on_classes(workload, classes)
+            if (count := self.class_count(first)) is not None:
+                items.labels.numbered(workload.vectors(np.zeros((1, count), np.float32), first).shape[1], classes)

@@ -17,6 +17,7 @@ from qbench.store.measurement_result import MeasurementResult, Weights
 from qbench.store.samples import PlanRow
 from qbench.system.errors import ran_out
 from qbench_quantizers.activations.places import KV_CACHE
+from qbench_quantizers.checkpoint.files import weight_files, weight_names
 from qbench_quantizers.checkpoint.models import checkpoint_notices
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, first_line
@@ -67,6 +68,12 @@ class Errors:
         else:
             self.unknown = f"{entry.name} is not finite"
         self.seconds += time.perf_counter() - start
+
+
+def checkpoint_size(folder: Path) -> int | None:
+    """The bytes of the files of weights that transformers reads, or else of those that `qbench.save` wrote."""
+    files = weight_files(folder) if weight_names(folder) else folder.rglob("*.safetensors")
+    return sum(file.stat().st_size for file in files) or None
 
 
 def plan_rows(plan: Plan, errors: Mapping[str, dict[str, Any]] | None = None) -> list[PlanRow]:

@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 from qbench.execute.cluster.node import ENDED, DeviceActor, Event, NodeRequest
 from qbench.execute.cluster.node_discovery import Node, cause, live_nodes
 from qbench.execute.cluster.shipping import JobFiles
-from qbench.execute.jobs import WEIGHTS, Job
+from qbench.protocols.jobs import WEIGHTS, Job
 from qbench_kernels.errors import QbenchError
 
 ATTEMPTS = 3

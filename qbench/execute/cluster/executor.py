@@ -15,9 +15,10 @@ from urllib.parse import urlsplit
 from qbench.execute.cluster.gateway_client import GatewayClient, Settings
 from qbench.execute.cluster.node import ENDED, Event, NodeRequest, installation
 from qbench.execute.cluster.shipping import FileSender
-from qbench.execute.identity import runtime_build
-from qbench.execute.jobs import WEIGHTS, Job, Sink, wait_for
+from qbench.execute.identity import backend_build
+from qbench.execute.jobs import Sink, wait_for
 from qbench.execute.local import LocalExecutor
+from qbench.protocols.jobs import WEIGHTS, Job
 from qbench.store.cache import Cache
 from qbench_kernels.errors import QbenchError
 
@@ -79,7 +80,7 @@ class RayExecutor:
     @cached_property
     def _runtime(self) -> dict[str, Any]:
         if self._settings.address is None:  # so a run that finds everything in the cache starts no Ray
-            builds = {name: runtime_build(name, self._cache) for name in self._settings.request.runtimes}
+            builds = {name: backend_build(name, self._cache) for name in self._settings.request.runtimes}
             return self._here.describe() | {"code": self._code, "runtimes": builds}
         _check_reachable(self._settings.address)
         return self._connect(self._settings)

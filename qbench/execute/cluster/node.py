@@ -18,11 +18,12 @@ import qbench_kernels
 import qbench_quantizers
 from qbench.execute import identity
 from qbench.execute.cluster.shipping import FileSet, JobFiles, NodeFileCache
-from qbench.execute.jobs import WEIGHTS, Job
 from qbench.execute.local import describe_here
 from qbench.execute.runner import Runner
+from qbench.protocols.jobs import WEIGHTS, Job
 from qbench.store.cache import Cache, digest
 from qbench.store.measurement_result import MeasurementResult
+from qbench.system.machine import library_versions
 from qbench.workers.client import ForkServer
 from qbench_kernels.errors import QbenchError
 
@@ -47,7 +48,7 @@ def installation(cache: Cache) -> dict[str, str]:
     folders = [Path(str(package.__file__)).parent for package in (qbench, qbench_quantizers, qbench_kernels)]
     source = digest([cache.files_digest(folder, folder.rglob("*.py")) for folder in folders])[:8]
     versions = {"qbench": f"{qbench.__version__} (source {source})", "Python": platform.python_version()}
-    return versions | identity.library_versions()
+    return versions | library_versions()
 
 
 def hardware_key(runtime: dict[str, Any]) -> str:
@@ -59,7 +60,9 @@ def describe_hardware(runtime: dict[str, Any]) -> str:
     gpu = f"{runtime['device_name']}, " if runtime["device_name"] else ""
     gpu += f"driver {runtime['driver']}, " if runtime.get("driver") else ""
     threads = f"{runtime['threads']} of {runtime['cores']} cores"
-    runtimes = "".join(f", {one['version']} build {one['fingerprint'][:6]}" for one in runtime["runtimes"].values())
+    runtimes = "".join(
+        f", {one['version']} build {one['fingerprint'][:6]}" for one in runtime["runtimes"].values() if one
+    )
     return f"{gpu}{runtime['cpu']}, {threads}, {runtime['kernels']} kernels, build {runtime['code'][:6]}{runtimes}"
 
 
@@ -152,7 +155,7 @@ def _describe(request: NodeRequest, server: ForkServer, cache: Cache) -> dict[st
         raise QbenchError(f"it has {', and '.join(differences)}. Install the same on both")
     code = identity.code_fingerprint(cache)
     system = f"{platform.system()} {platform.machine()}"
-    builds = {name: identity.runtime_build(name, cache) for name in request.runtimes}
+    builds = {name: identity.backend_build(name, cache) for name in request.runtimes}
     return describe_here(server, cache, request.device, code) | {"code": code, "platform": system, "runtimes": builds}
 
 

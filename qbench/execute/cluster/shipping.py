@@ -11,8 +11,8 @@ from pathlib import Path
 from qbench.artifacts.models import ModelSource
 from qbench.data.hub import Hub
 from qbench.data.sources import UNREACHABLE, DataRoots, Stamper, files_under
-from qbench.execute.jobs import Job
 from qbench.protocols.inputs import DataAccess
+from qbench.protocols.jobs import Job
 from qbench.store.cache import Cache, digest
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import partial_path
@@ -71,7 +71,7 @@ class FileSender:
 
     def files_of(self, job: Job) -> JobFiles:
         job_files, models = JobFiles(), {}
-        if job.tasks.keys() & job.steps or job.items:
+        if job.tasks.keys() & job.steps or job.items.fingerprints:
             job_files = self._for_tasks = self._for_tasks or self._task_files(job.access)
         for name in ("source", "checkpoint", "processor"):
             source: ModelSource | None = getattr(job, name)
@@ -193,9 +193,9 @@ class NodeFileCache:
         stamps = {name: stamp for name, stamp in job.access.stamps.items() if not stamp.startswith(UNREACHABLE)}
         move, tasks = self._task_mover(job_files), {}
         for step in job.tasks.keys() & job.steps:
-            request, fingerprint = job.tasks[step]
+            request = job.tasks[step].request
             entries = [replace(entry, file=entry.file and move(Path(entry.file))) for entry in request.entries]
-            tasks[step] = replace(request, entries=entries), fingerprint
+            tasks[step] = job.tasks[step]._replace(request=replace(request, entries=entries))
         return replace(job, access=DataAccess(roots, self._cache.datasets, stamps), tasks=tasks)
 
     def _task_mover(self, job_files: JobFiles) -> Callable[[Path], str]:

@@ -13,12 +13,14 @@ from lm_eval import evaluator
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._index import Entry, Kind
 
+from qbench.backends.torch.scoring.logits_model import LogitsModel
 from qbench.data import python_docs
 from qbench.data.held_out import shared_passages
 from qbench.data.task_index import CLOZE, metric_name
 from qbench.measurements.harness.lm import ScoredModel
 from qbench.measurements.harness.lm_seq2seq import ScoredSeq2seq
-from qbench.protocols.inputs import DataAccess, TaskRequest
+from qbench.protocols.inputs import DataAccess, PreparedTask, TaskRequest
+from qbench.protocols.models import TorchModule
 from qbench.store.cache import Cache, digest
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.samples import Samples, TaskSamples, TaskScore
@@ -86,6 +88,13 @@ def _chat_options(request: TaskRequest) -> dict[str, bool]:
 def _as_json(messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
     """Stands in for a chat template, which is part of the model as its tokenizer is, and not of the data."""
     return json.dumps([messages, add_generation_prompt])
+
+
+def score_task(model: Any, task: PreparedTask, progress: Progress) -> MeasurementResult:
+    """`model` is a `LoadedModel`. One in torch is scored directly, which lets requests share their prefixes."""
+    module = model.torch_module() if isinstance(model, TorchModule) else LogitsModel(model)
+    loader, cache = DataLoader(model.options.access, model.options.cache), model.options.cache
+    return measure_task(module, model.tokenizer(), task.request, loader, str(task.fingerprint), progress, cache)
 
 
 def measure_task(

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from qbench.protocols.inputs import ItemsRequest, Setup
+from qbench.protocols.inputs import ItemsRequest, LoadOptions
 from qbench.workloads import Feed, Processor, Workload
-from qbench.workloads.items.passes import batches, made_up
+from qbench.workloads.items.passes import batches, dummy_inputs
 from qbench_kernels.errors import QbenchError
 
 if TYPE_CHECKING:
@@ -15,16 +15,16 @@ _MADE_UP_ITEMS, _MADE_UP_TOKENS = 8, 64
 _MADE_UP = "It was calibrated on made-up inputs, for want of data. Read only its size, speed and memory."
 
 
-def load_items(setup: Setup, workload: Workload) -> "Division":
+def load_items(options: LoadOptions, workload: Workload) -> "Division":
     # Imported here, so that a model with no data needs no `datasets`.
     from qbench.workloads.datasets.loader import DataLoader
     from qbench.workloads.items.division import divide
 
-    assert setup.ref.data is not None
-    assert setup.items is not None
-    request = ItemsRequest(setup.ref.data, workload.column, calibrates=len(setup.items) > 1)
-    found = divide(DataLoader(setup.access, setup.cache), request)
-    if found.fingerprints() != list(setup.items):
+    assert options.ref.data is not None
+    assert options.items is not None
+    request = ItemsRequest(options.ref.data, workload.column, calibrates=len(options.items) > 1)
+    found = divide(DataLoader(options.access, options.cache), request)
+    if found.fingerprints() != list(options.items):
         raise QbenchError("its data changed during the run, so cells would not be scored on the same items.")
     return found
 
@@ -32,20 +32,22 @@ def load_items(setup: Setup, workload: Workload) -> "Division":
 class CalibrationFeeds:
     """They are prepared anew each time that they are gone through."""
 
-    def __init__(self, setup: Setup, workload: Workload, processor: Processor, fixed: int | None = None) -> None:
+    def __init__(
+        self, options: LoadOptions, workload: Workload, processor: Processor, fixed: int | None = None
+    ) -> None:
         self._workload, self._processor, self._fixed = workload, processor, fixed
-        self._items = items = load_items(setup, workload).calibrating if setup.items else None
+        self._items = items = load_items(options, workload).calibrating if options.items else None
         self.protocol: dict[str, Any] = {"text": "made-up inputs"}
         self.notices = [_MADE_UP]
-        if items is not None and setup.items and (data := setup.ref.data):
-            self.protocol = {"text": data.source(items.split), "items": len(items), "fingerprint": setup.items[1]}
+        if items is not None and options.items and (data := options.ref.data):
+            self.protocol = {"text": data.source(items.split), "items": len(items), "fingerprint": options.items[1]}
             self.notices = []
 
     def __iter__(self) -> Iterator[Feed]:
         workload, processor = self._workload, self._processor
         if self._items is None:
             feeds: Iterator[Feed] = (
-                made_up(workload, processor, 1, _MADE_UP_TOKENS, seed) for seed in range(_MADE_UP_ITEMS)
+                dummy_inputs(workload, processor, 1, _MADE_UP_TOKENS, seed) for seed in range(_MADE_UP_ITEMS)
             )
         else:
             feeds = self._items.feeds(workload, processor)

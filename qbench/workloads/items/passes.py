@@ -2,8 +2,8 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,18 +22,11 @@ _HELD_BYTES, _HELD_ITEMS = 1 << 25, 1024
 _BATCH_ITEMS, _BATCH_TOKENS = 8, 512
 
 
-class Runs(Protocol):
-    @property
-    def batch(self) -> int | None: ...
-
-    def run(self, feed: Feed) -> NDArray[np.float32]: ...
-
-
 def stacked(feeds: Sequence[Feed]) -> Feed:
     return {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
 
 
-def made_up(workload: Workload, processor: Processor, batch: int, tokens: int, seed: int = 0) -> Feed:
+def dummy_inputs(workload: Workload, processor: Processor, batch: int, tokens: int, seed: int = 0) -> Feed:
     rng = np.random.default_rng(seed)
     return stacked([workload.made_up(processor, tokens, rng) for _ in range(batch)])
 
@@ -57,11 +50,16 @@ def batches(feeds: Iterable[Feed], fixed: int | None) -> Iterator[tuple[list[int
 
 
 def vectors_of(
-    model: Runs, workload: Workload, feeds: Iterable[Feed], count: int, fixed: int | None, progress: Progress
+    forward: Callable[[Feed], Vectors],
+    workload: Workload,
+    feeds: Iterable[Feed],
+    count: int,
+    fixed: int | None,
+    progress: Progress,
 ) -> Vectors:
     found: dict[int, Any] = {}
     for numbers, feed in batches(feeds, fixed):
-        vectors = np.array(workload.vectors(model.run(feed), feed), np.float32)
+        vectors = np.array(workload.vectors(forward(feed), feed), np.float32)
         if vectors.ndim != 2 or len(vectors) != len(next(iter(feed.values()))):
             raise QbenchError(
                 f"a batch of {len(numbers)} gave results of shape {list(vectors.shape)}. Check `workload`."

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qbench.artifacts.timm_resnets import timm_config
-from qbench.backends.torch.loading import checkpoints as loading
 from qbench.workloads import Feed
 from qbench.workloads.items.sentence_modules import SentenceSettings
+from qbench.workloads.text.tokens import max_positions
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.models import refusal
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
 from qbench_quantizers.onnx.running.images import Normalization, Pixels
 from qbench_quantizers.onnx.running.signature import Port
@@ -80,7 +81,7 @@ class ModelProcessor:
 
     @cached_property
     def _positions(self) -> int | None:
-        limit = loading.max_positions(self._config) if hasattr(self._config, "get_text_config") else None
+        limit = max_positions(self._config) if hasattr(self._config, "get_text_config") else None
         # RoBERTa and its kin count positions from after their padding token.
         return limit - 2 if limit in (514, 1026, 4098, 8194) else limit
 
@@ -126,4 +127,4 @@ class ModelProcessor:
                 self.folder, backend="pil", trust_remote_code=self._trust_remote_code
             )
         except (OSError, ValueError, ImportError) as error:
-            raise loading.refusal(error, "its image processor cannot be loaded") from None
+            raise refusal(error, "its image processor cannot be loaded") from None

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from qbench.protocols.inputs import Setup
+from qbench.protocols.inputs import LoadOptions
 from qbench.store.files import read_text
 from qbench.workloads.embeddings import SIMILARITIES, Embeddings
 from qbench.workloads.registry import get_workload
@@ -44,18 +44,20 @@ class SentenceSettings:
     similarity: str = "cosine"
 
 
-def sentence_folder(setup: Setup) -> Path | None:
+def sentence_folder(options: LoadOptions) -> Path | None:
     """Where the model is scored for its embeddings and is of sentence-transformers, the folder that says so."""
-    folder = setup.processor or setup.folder if setup.ref.file else setup.folder
-    if setup.ref.function or setup.ref.generates or not (folder / "modules.json").is_file():
+    folder = options.processor or options.folder if options.ref.file else options.folder
+    if options.ref.function or options.ref.generates or not (folder / "modules.json").is_file():
         return None
-    return folder if isinstance(get_workload(str(setup.ref.workload)), Embeddings) else None
+    return folder if isinstance(get_workload(str(options.ref.workload)), Embeddings) else None
 
 
-def read_modules(setup: Setup, prompt_tokens: Callable[[], int], *, weights: bool = True) -> "SentenceModules | None":
-    if (folder := sentence_folder(setup)) is None:
+def read_modules(
+    options: LoadOptions, prompt_tokens: Callable[[], int], *, weights: bool = True
+) -> "SentenceModules | None":
+    if (folder := sentence_folder(options)) is None:
         return None
-    pooling = cast(Embeddings, get_workload(str(setup.ref.workload))).pooling
+    pooling = cast(Embeddings, get_workload(str(options.ref.workload))).pooling
     return SentenceModules(folder, pooling, prompt_tokens, weights=weights).eval().requires_grad_(False)
 
 

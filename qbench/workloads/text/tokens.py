@@ -95,3 +95,10 @@ def render_chat(tokenizer: Any, messages: list[dict[str, str]], add_generation_p
 
 def _fixed_date(call: re.Match[str]) -> str:
     return f"{call[1]}{_TEMPLATE_DATE.strftime(call[2])}{call[1]}"
+
+
+def max_positions(config: Any) -> int | None:
+    """The most tokens that a model holds, if its config says."""
+    text = config.get_text_config()
+    names = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len")
+    return next((limit for name in names if isinstance(limit := getattr(text, name, None), int) and limit > 0), None)

@@ -11,12 +11,11 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from qbench.backends.torch.loading.checkpoints import max_positions
 from qbench.data.held_out import CalibrationText, without_passages
 from qbench.data.text import check_read_whole
 from qbench.protocols.inputs import CalibrationWindows, Windows
 from qbench.store.suite_schema import CONSECUTIVE, LLAMA_PERPLEXITY, USUAL_CONTEXT, Calibration
-from qbench.workloads.text.tokens import name_tokens, without_prefix
+from qbench.workloads.text.tokens import max_positions, name_tokens, without_prefix
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.special_tokens import added_tokens
 

@@ -20,10 +20,7 @@ from qbench_quantizers.planning.third_party import OUTSIDE_KEYS, Outside, parse_
 from qbench_quantizers.ranges.estimators import MINMAX, estimator_name
 
 KEEP = "keep"
-LLAMA_CPP, ONNX_RUNTIME = "llama.cpp", "onnxruntime"
 
-# The first is the default, which a scheme holds as None.
-_RUNTIMES = ("torch", LLAMA_CPP, ONNX_RUNTIME)
 # Each names an activation format: for what flows through the model, as against what it stores.
 _FLOW_KEYS = ("activations", "kv_cache", "matmuls")
 _RULE_FLOW_KEYS = (*_FLOW_KEYS, "input", "output")
@@ -148,10 +145,8 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
     _check_keys(spec, _SCHEME_KEYS, "")
     with at("method"):
         method = choice.parse_method(spec["method"]) if "method" in spec else None
-    runtime = _parse_choice(spec, "runtime", _RUNTIMES)
+    runtime = _parse_runtime(spec.get("runtime", "torch"))
     if "file" in spec:
-        if runtime == ONNX_RUNTIME:
-            raise QbenchError(f"file: {runtime} runs no GGUF file. An ONNX file is one of the suite's `models`.")
         if extra := next((key for key in spec if key not in ("file", "runtime")), None):
             raise QbenchError(f"{extra}: a file's weights are already quantized. Remove {extra} or file.")
         return _file_scheme(spec["file"], name, folder, runtime)
@@ -182,16 +177,7 @@ def _checked(scheme: Scheme) -> Scheme:
         raise QbenchError(
             'method: the scheme packs no weights. Name a format, as in weights = "int8", or remove method.'
         )
-    if scheme.runtime == ONNX_RUNTIME:
-        return for_onnx(_checked(replace(scheme, runtime=None)))
-    choice.check_formats(named, scheme.method, scheme.mix, scheme.effort, scheme.runtime)
-    if scheme.runtime and (flow := next(iter(scheme.activation_formats), None)):
-        raise QbenchError(f"{flow}: {scheme.runtime} chooses how it rounds activations. Remove this key, or runtime.")
-    if scheme.runtime and (given := [key.partition("[")[0] for key, name in formats.items() if name is not None]):
-        raise QbenchError(
-            f'runtime: {scheme.runtime} runs a file or a whole mix, not {given[0]}. Write mix = "q4_k_m", '
-            "say, or make a file with `qbench gguf quantize` and name it."
-        )
+    choice.check_formats(named, scheme.method, scheme.mix, scheme.effort)
     return scheme
 
 
@@ -209,7 +195,7 @@ def for_onnx(scheme: Scheme) -> Scheme:
         raise QbenchError('activations: in ONNX they have 8 bits and static ranges. Write "int8:static".')
     if not scheme.packs_weights:
         raise QbenchError('weights: in ONNX only a packed weight gets quantized inputs. Add weights = "int8".')
-    return replace(scheme, runtime=ONNX_RUNTIME)
+    return replace(scheme, runtime="onnxruntime")
 
 
 def _file_scheme(file: object, name: str | None, folder: Path | None, runtime: str | None) -> Scheme:
@@ -217,6 +203,13 @@ def _file_scheme(file: object, name: str | None, folder: Path | None, runtime: s
     if not isinstance(text, str) or not text.strip() or "\0" in text:
         raise QbenchError(f'file: expected the path of a GGUF file, such as "model.gguf", not {_describe(file)}.')
     return Scheme(name or Path(text).name, file=text, runtime=runtime, folder=(folder or Path()).absolute())
+
+
+def _parse_runtime(value: object) -> str | None:
+    """The name of a backend, or None for torch. The backend itself checks the scheme."""
+    if not isinstance(value, str) or not value.strip():
+        raise QbenchError(f'runtime: expected a name such as "torch" or "llama.cpp", not {_describe(value)}.')
+    return None if (name := value.strip().lower()) == "torch" else name
 
 
 def _parse_choice(spec: Mapping[str, Any], key: str, choices: tuple[str, ...]) -> str | None:

@@ -227,9 +227,3 @@ def _needing_room() -> Iterator[None]:
 
 def load_tokenizer(folder: Path, trust_remote_code: bool, needed_by: str = "[fidelity] and [tasks]") -> Any:
     return read_tokenizer(folder, trust_remote_code, f"Save the tokenizer beside the model, or remove {needed_by}")[0]
-
-
-def max_positions(config: Any) -> int | None:
-    text = config.get_text_config()
-    names = ("n_positions", "max_position_embeddings", "n_ctx", "max_seq_len")
-    return next((limit for name in names if isinstance(limit := getattr(text, name, None), int) and limit > 0), None)

@@ -1,8 +1,7 @@
-"""A workload's model, in torch or in ONNX Runtime, behind one call: a feed goes in and an array comes out."""
+"""Builds the torch module of a model that has a workload, with its processor and its classes."""
 
 import inspect
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,9 @@ from numpy.typing import NDArray
 from qbench.artifacts import functions, timm_resnets
 from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading import dtypes
-from qbench.protocols.inputs import Setup
-from qbench.workloads import Feed
-from qbench.workloads.embeddings import Embeddings
+from qbench.protocols.inputs import LoadOptions
+from qbench.workloads import Feed, Workload
+from qbench.workloads.generation import GENERATION
 from qbench.workloads.items.classes import classes_in
 from qbench.workloads.items.processors import ModelProcessor
 from qbench.workloads.items.sentence_modules import (
@@ -30,40 +29,39 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.layers.stored_dtypes import note_dtypes
-from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
-from qbench_quantizers.onnx.running.signature import Port
 
 
-def processor_for(setup: Setup, **known: Any) -> ModelProcessor:
-    sentence = sentence_settings(sentence_folder(setup))
-    return ModelProcessor(setup.processor or setup.folder, setup.trust_remote_code, sentence=sentence, **known)
+def processor_for(options: LoadOptions, **known: Any) -> ModelProcessor:
+    sentence = sentence_settings(sentence_folder(options))
+    return ModelProcessor(options.processor or options.folder, options.trust_remote_code, sentence=sentence, **known)
 
 
-class TorchModel:
-    batch = None  # it takes any
-
-    def __init__(self, setup: Setup, model_class: str, output: str, *, weights: bool = True) -> None:
-        """Without `weights`, a checkpoint's model is on the meta device."""
-        ref, given, self._output = setup.ref, None, output
-        device = resolve_device(setup.device) if weights else torch.device("cpu")
+class WorkloadModule:
+    def __init__(self, options: LoadOptions, workload: Workload | None = None, *, weights: bool = True) -> None:
+        """By default the workload is the model's own. Without `weights`, a checkpoint's model is on the meta device."""
+        named = str(options.ref.workload)
+        kind = workload or GENERATION.get(named) or get_workload(named)
+        model_class, output = kind.model_class, kind.output
+        ref, given, self._output = options.ref, None, output
+        device = resolve_device(options.device) if weights else torch.device("cpu")
         self.stored_dtype: torch.dtype | None = None
         self.module: Any
         if ref.function is not None:
-            self.module, given, state = functions.call(ref.function, setup.folder, setup.trust_remote_code)
-            if setup.state not in (None, state):
+            self.module, given, state = functions.call(ref.function, options.folder, options.trust_remote_code)
+            if options.fingerprint not in (None, state):
                 raise QbenchError(f"{ref.function} gave another model than when the run began. Make it repeatable.")
         else:
-            self.module = self._checkpoint(setup, model_class, device, weights)
-        if ref.dtype and (ref.function or timm_resnets.timm_config(setup.folder)):
+            self.module = self._checkpoint(options, model_class, device, weights)
+        if ref.dtype and (ref.function or timm_resnets.timm_config(options.folder)):
             self.module.to(getattr(torch, ref.dtype))
         config = getattr(self.module, "config", None)
-        self.processor = processor_for(setup, given=None if setup.processor else given, config=config)
+        self.processor = processor_for(options, given=None if options.processor else given, config=config)
         if ref.function is None and model_class == "AutoModelForSequenceClassification":
             text_config = self.module.config.get_text_config()
             # A decoder takes no batch without one, and many training scripts set it only as they run.
             if getattr(text_config, "pad_token_id", None) is None:
                 text_config.pad_token_id = self.processor.pad_id()
-        if (modules := read_modules(setup, self.processor.prompt_tokens, weights=weights)) is not None:
+        if (modules := read_modules(options, self.processor.prompt_tokens, weights=weights)) is not None:
             if dtypes.keeps_stored_dtypes(ref.dtype, device):
                 note_dtypes(modules, modules.stored_dtypes)
             attach(self.module, modules.to(loading.dtype_of(self.module)))
@@ -77,8 +75,8 @@ class TorchModel:
         parameters = inspect.signature(self.module.forward).parameters.values()
         self._names = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
 
-    def _checkpoint(self, setup: Setup, model_class: str, device: torch.device, weights: bool) -> Any:
-        folder, trust = setup.folder, setup.trust_remote_code
+    def _checkpoint(self, options: LoadOptions, model_class: str, device: torch.device, weights: bool) -> Any:
+        folder, trust = options.folder, options.trust_remote_code
         if (timm := timm_resnets.timm_config(folder)) is not None:
             self.stored_dtype = torch.float32
             with torch.device("cpu" if weights else "meta"):
@@ -87,15 +85,15 @@ class TorchModel:
         if self._output == "last_hidden_state" and hasattr(config, "num_decoder_layers"):  # T5 embeds with its encoder
             kind = transformers.AutoModelForTextEncoding
         try:
-            model = meta_model(kind, config, getattr(torch, setup.ref.dtype or "float32"), trust)
+            model = meta_model(kind, config, getattr(torch, options.ref.dtype or "float32"), trust)
         except ValueError as error:
             what = f'transformers has no {model_class} for "{config.model_type}". Check `workload`. The cause'
             raise loading.refusal(error, what) from None
-        if not weights and setup.ref.dtype is None:
+        if not weights and options.ref.dtype is None:
             dtypes.note_checkpoint(model, folder)
         unused = "pooler." if self._output == "last_hidden_state" else None
         if weights:
-            model, self.stored_dtype = loading.load_as(kind, folder, setup.ref.dtype, device, trust, unused)
+            model, self.stored_dtype = loading.load_as(kind, folder, options.ref.dtype, device, trust, unused)
         if unused and getattr(model, "pooler", None) is not None:
             model.pooler = None  # no embedding passes through it, and many checkpoints have none
         return model
@@ -131,48 +129,3 @@ class TorchModel:
     @torch.inference_mode()
     def run(self, feed: Feed) -> NDArray[np.float32]:
         return self.call(self.tensors(feed))[-1].float().cpu().numpy()
-
-
-class OnnxModel:
-    def __init__(self, setup: Setup, file: Path, ports: list[Port], output: str, processor: ModelProcessor) -> None:
-        self._ports = ports
-        try:
-            self._session = Session(file, threads=torch.get_num_threads())
-        except RuntimeRefusal as error:
-            raise QbenchError(f"ONNX Runtime cannot load it: {error}.") from None
-        workload, wanted = get_workload(str(setup.ref.workload)), [output, self._session.outputs[0]]
-        # qbench's own export has pooled as the workload says. Another file's pooling gives way to one that is named.
-        if isinstance(workload, Embeddings) and not (setup.ref.file and workload.pooling):
-            wanted.insert(0, SENTENCE_EMBEDDING)
-        self._output = next(name for name in wanted if name in self._session.outputs)
-        is_pooled = self._output == SENTENCE_EMBEDDING
-        self._modules = None if is_pooled else read_modules(setup, processor.prompt_tokens)
-        sizes = (port.shape[0] for port in ports if port.shape)
-        self.batch = next((size for size in sizes if isinstance(size, int)), None)
-
-    def run(self, feed: Feed) -> NDArray[np.float32]:
-        try:
-            found = np.asarray(
-                self._session.run(for_ports(feed, self._ports), [self._output])[self._output], np.float32
-            )
-        except RuntimeRefusal as error:
-            raise QbenchError(f"ONNX Runtime cannot run it: {error}.") from None
-        if self._modules is None or found.ndim != 3:
-            return found
-        mask = torch.tensor(feed["attention_mask"]) if "attention_mask" in feed else None
-        return np.asarray(self._modules(torch.from_numpy(found), mask))
-
-
-def for_ports(feed: Feed, ports: list[Port]) -> Feed:
-    """As an ONNX graph names and types its inputs."""
-    first, found = next(iter(feed.values())), {}
-    for index, port in enumerate(ports):
-        values = feed.get(port.name)
-        if values is None and port.name == "token_type_ids":
-            values = np.zeros_like(first)
-        elif values is None and port.name == "position_ids":
-            values = np.broadcast_to(np.arange(first.shape[1]), first.shape)
-        elif values is None and index:
-            raise QbenchError(f'its input "{port.name}" is none of {", ".join(feed)}. Rename it, or check `workload`.')
-        found[port.name] = np.ascontiguousarray(first if values is None else values, port.dtype)
-    return found

@@ -1,13 +1,15 @@
 """Where a `device_map` puts a model."""
 
+import json
 from itertools import chain
 from typing import Any
 
 import torch
 
 
-def device_map_on(device: torch.device, device_map: Any) -> Any:
-    """A strategy such as "auto" would take any GPU that it finds, though the run's figures are stored under the CPU."""
+def device_map_on(device: torch.device, given: str | None) -> Any:
+    """A model's `device_map`, from JSON. On the CPU, none: a strategy such as "auto" would take any GPU it finds."""
+    device_map = json.loads(given or "null")
     return None if device.type == "cpu" and isinstance(device_map, str) else device_map
 
 

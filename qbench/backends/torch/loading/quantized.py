@@ -14,7 +14,8 @@ from qbench.backends.torch.kernel_log import Foreign, note_foreign, note_subclas
 from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading import dtypes, placement
 from qbench.backends.torch.loading.model_classes import auto_class
-from qbench.backends.torch.weights import Errors, check_inference, describe_weights
+from qbench.backends.torch.weights import Errors, check_inference, checkpoint_size, describe_weights
+from qbench.protocols.inputs import LoadOptions
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import DECODED
 from qbench.system import memory
@@ -141,11 +142,10 @@ def load_checkpoint(
     return model, plan
 
 
-def weigh_checkpoint(
-    original: Path, folder: Path, dtype: str | None, device: str, trust_remote_code: bool, device_map: Any
-) -> MeasurementResult:
-    place = resolve_device(device)
-    dtype = run_dtype(original, dtype, place, trust_remote_code)
+def weigh_checkpoint(folder: Path, options: LoadOptions) -> MeasurementResult:
+    """The size of the checkpoint in `folder`, and its error beside the float model."""
+    original, place, trust_remote_code = options.folder, resolve_device(options.device), options.trust_remote_code
+    dtype, device_map = run_dtype(original, options.ref.dtype, place, trust_remote_code), options.ref.device_map
     model, plan = load_checkpoint(folder, dtype, place, trust_remote_code, placement.device_map_on(place, device_map))
     skeleton, errors = loading.load_skeleton(original, dtype, trust_remote_code), Errors()
     stored = dtypes.checkpoint_dtype(original)
@@ -161,6 +161,7 @@ def weigh_checkpoint(
     errors.sums |= {name: errors.sums[copy] for name, copy in shown.items() if copy in errors.sums}
     measurement = describe_weights(model, joined, errors, None, stored, floats.numel)
     assert measurement.weights is not None
+    measurement.weights.file_bytes = checkpoint_size(folder)
     measurement.weights.head = plan.head_format or plan.head_dtype
     measurement.weights.checkpoint_bytes = dtypes.checkpoint_bytes(skeleton, floats.numel, stored)
     measurement.weights.float_dtype = dtypes.kept_dtype(skeleton)

@@ -11,9 +11,9 @@ import torch
 from qbench.backends.torch.kernel_log import scales_across_tokens
 from qbench.backends.torch.scoring import prefixes
 from qbench.backends.torch.scoring.logits import logit_slices, uniform_length
+from qbench.backends.torch.scoring.logits_model import LogitsModel
 from qbench.backends.torch.scoring.prefixes import Ids, Nodes
 from qbench.backends.torch.scoring.sharing import CannotShareError, SharedRun
-from qbench.measurements.harness.logits_model import HostedModel
 from qbench.system.errors import NotFiniteError
 from qbench.workers.calls import Progress
 
@@ -38,7 +38,7 @@ def score_continuations(
         # The last token is never an input, so choices of one token share a row.
         row = tuple((context + continuation)[-(max_length + 1) : -1])
         (short if len(row) <= limit else long)[row][number] = continuation
-    if isinstance(model, HostedModel):
+    if isinstance(model, LogitsModel):
         return [score for _, score in sorted(_score_apart(model, short | long, progress).items())]
     short_share = sum(map(len, short)) / max(1, sum(map(len, (*short, *long))))
 
@@ -66,12 +66,12 @@ def _score_shared(model: Any, rows: Rows, max_length: int, progress: Progress) -
 def _score_apart(model: Any, rows: Rows, progress: Progress) -> dict[int, Score]:
     if not rows:
         return {}
-    hosted = isinstance(model, HostedModel)
-    order, tails, total = sorted(rows) if hosted else sorted(rows, key=len, reverse=True), {}, 0
+    one_by_one = isinstance(model, LogitsModel)
+    order, tails, total = sorted(rows) if one_by_one else sorted(rows, key=len, reverse=True), {}, 0
     for row in order:
         total += len(row)
         tails[row] = list(range(total - _tail(rows, row), total))
-    passes = (_single_passes if hosted else _padded_passes)(model, order, tails)
+    passes = (_single_passes if one_by_one else _padded_passes)(model, order, tails)
     return _tally(rows, tails, passes, lambda node: progress((node + 1) / total))
 
 

@@ -5,7 +5,7 @@ replaying the head gives the very same logits. That is checked for every frame, 
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from io import BufferedIOBase
 from pathlib import Path
@@ -13,7 +13,9 @@ from typing import IO, Any, cast
 
 import torch
 
+from qbench.backends.torch.loading.checkpoints import dtype_of, load_model
 from qbench.backends.torch.scoring.logits import Slice, logit_slices
+from qbench.protocols.inputs import LoadOptions
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.inference.narrowing import as_packed, narrow_weight
@@ -69,6 +71,35 @@ def window_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
 def window_slices(model: Any, ids: torch.Tensor, first: int) -> Iterator[Slice]:
     """The logits from position `first` on."""
     return logit_slices(model, ids, torch.arange(ids.shape[1], device=ids.device)[None] >= first)
+
+
+def sequence_logits(model: Any, ids: Sequence[int], first: int) -> Iterator[torch.Tensor]:
+    """The same for one sequence, as [positions, vocabulary] slices."""
+    for part in window_slices(model, torch.tensor([ids], device=model.device), first):
+        yield part.logits[0]
+        del part  # or its logits would outlive the next slice's
+
+
+def recorded_slices(model: Any, windows: Iterable[Sequence[int]], first: int) -> Iterator[tuple[Frame, torch.Tensor]]:
+    """For each slice of the float model's logits: what to store, and the logits."""
+    for window in windows:
+        for part in window_slices(model, ids := torch.tensor([window], device=model.device), first):
+            yield record(model, part, ids), part.logits[0]
+            del part
+
+
+def replayed(file: IO[bytes], model: Any, head_path: Path | None, options: LoadOptions, token: int) -> Iterator[Any]:
+    """The baseline's slices of logits. With no `model`, its hidden states go through a float copy on the CPU."""
+    head = dtype = None
+    for frame in read_frames(file):
+        if "hidden" in frame and model is None:
+            model = load_model(options.folder, options.ref.dtype, torch.device("cpu"), options.trust_remote_code)[0]
+            dtype = dtype_of(model)  # the baseline may have run on a GPU, in a narrower one
+        if "hidden" in frame:
+            head = head or (float_head(model) if head_path is None else read_head(head_path, model.device))
+            frame["hidden"] = frame["hidden"].to(dtype or frame["hidden"].dtype)
+        yield replay(model, head, frame, torch.tensor([[token]], device=model.device if model else None))[0]
+        del frame
 
 
 def record(model: Any, part: Slice, ids: torch.Tensor) -> Frame:

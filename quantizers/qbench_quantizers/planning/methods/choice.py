@@ -37,9 +37,7 @@ def gives_importance(method: str | None) -> bool:
     return method == IMATRIX
 
 
-def check_formats(
-    named: Mapping[str, str], method: str | None, mix: str | None, effort: str | None, runtime: str | None
-) -> None:
+def check_formats(named: Mapping[str, str], method: str | None, mix: str | None, effort: str | None) -> None:
     """Refuses a method that suits none of a scheme's formats. `named` holds those formats, by key."""
     formats = {key: get_format(with_effort(name, effort)) for key, name in named.items()}
     listed = " and ".join(sorted(set(named.values())))
@@ -58,11 +56,6 @@ def check_formats(
             raise QbenchError(f'{key}: the format "{named[key]}" {remedy}')
     if method is None:
         return
-    if runtime:
-        raise QbenchError(
-            f'method: {runtime} runs a mix as its own tools make it, so the only method is "{IMATRIX}". '
-            "Remove method or runtime."
-        )
     offered = [*formats.values(), *([get_format(MIXES[mix].base)] if mix else [])]
     if not offered:
         raise QbenchError(f'method: "{method}" acts on packed weights, and the scheme has none. Set weights.')

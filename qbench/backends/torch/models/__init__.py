@@ -1,0 +1,1 @@
+"""A loaded torch model for each kind of workload."""

@@ -1,0 +1,110 @@
+"""KL, top-1 agreement and perplexity on a text, and the stored baseline that every cell is compared with."""
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from qbench.protocols.jobs import Job
+from qbench.protocols.measurement import Measurement
+from qbench.protocols.models import Logits, TorchModule
+from qbench.protocols.pool import BaselineTooLargeError, Running, WorkerPool
+from qbench.stats import metrics
+from qbench.store.cache import digest, hash_file
+from qbench.store.measurement_result import MeasurementResult
+from qbench.store.results import Cell
+from qbench.workers.calls import LazyModule, Progress
+
+if TYPE_CHECKING:
+    from qbench.measurements import divergence
+else:
+    divergence = LazyModule("qbench.measurements.divergence")
+
+
+class AgainstReference(Measurement):
+    """Compares a cell's outputs with the baseline's, which are recorded once in the cache."""
+
+    def record(self, baseline: Running, path: Path, progress: Progress) -> MeasurementResult:
+        """Writes the baseline's outputs to `path`, and returns its own result."""
+        raise NotImplementedError
+
+    def compare(self, cell: Running, path: Path, progress: Progress) -> MeasurementResult:
+        raise NotImplementedError
+
+    def key(self) -> Any:
+        return self.job.data_key
+
+    def prepare(self, pool: WorkerPool) -> None:
+        """Records a missing reference before the cell loads, so that the two need not fit in memory together."""
+        path = self._reference(pool)
+        if self.job.scheme is not None and not (path.is_file() and hash_file(path) == pool.cache.get(path.name)):
+            with pool.baseline(self.job) as baseline:
+                self._record(baseline, pool, lambda _: None)
+
+    def run(self, cell: Running, pool: WorkerPool, progress: Progress) -> MeasurementResult:
+        if self.job.scheme is None:
+            return self._record(cell, pool, progress)
+        result = self.compare(cell, self._reference(pool), progress)
+        if self.job.cell.has_own_backend or self.job.items.fingerprints:  # some of its files were read only now
+            self.job.check_unchanged(pool.cache)
+        return result
+
+    def _reference(self, pool: WorkerPool) -> Path:
+        return pool.cache.folder / "references" / digest("reference", self.job.model_key, self.job.data_key)
+
+    def _record(self, baseline: Running, pool: WorkerPool, progress: Progress) -> MeasurementResult:
+        result = self.record(baseline, path := self._reference(pool), progress)
+        pool.cache.put(path.name, hash_file(path))
+        return result
+
+
+class Fidelity(AgainstReference):
+    needs = (Logits,)
+    _head: Path | None = None  # the baseline's output head, where the cell's own may differ
+    _is_unpaired = False
+
+    @classmethod
+    def for_job(cls, name: str, job: Job) -> list[Self]:
+        return [cls(name, job)] if job.suite.fidelity else []
+
+    def prepare(self, pool: WorkerPool) -> None:
+        job = self.job
+        try:
+            super().prepare(pool)
+            if job.own_head and TorchModule in job.cell.capabilities:
+                self._head = pool.cache.keep_file("heads", job.model_key, partial(self._record_head, pool))[0]
+        except BaselineTooLargeError:
+            if TorchModule not in job.cell.capabilities:  # no figure of such a cell does without the float model
+                raise
+            self._is_unpaired = True
+
+    def run(self, cell: Running, pool: WorkerPool, progress: Progress) -> MeasurementResult:
+        if self.job.model_key:
+            return super().run(cell, pool, progress)
+        with pool.baseline(self.job) as baseline:  # both are in this process, and nothing of theirs is cached
+            return cell.measure(divergence.compare_with, self.windows, baseline.model, progress=progress)
+
+    def record(self, baseline: Running, path: Path, progress: Progress) -> MeasurementResult:
+        return baseline.measure(divergence.record_reference, self.windows, path, progress=progress)
+
+    def compare(self, cell: Running, path: Path, progress: Progress) -> MeasurementResult:
+        if self._is_unpaired:
+            return cell.measure(divergence.measure_losses, self.windows, progress=progress).without_baseline()
+        return cell.measure(divergence.compare_with_reference, self.windows, path, self._head, progress=progress)
+
+    def add_to(self, cell: Cell, own: MeasurementResult, baseline: MeasurementResult) -> None:
+        section = self.job.suite.fidelity
+        assert section is not None
+        cell.samples.fidelity, cell.samples.losses = own.samples.fidelity, own.samples.losses
+        if own.samples.fidelity is not None:
+            cell.metrics |= metrics.fidelity_metrics(own.samples.fidelity, baseline.samples.fidelity)
+        else:
+            cell.metrics |= own.missing(metrics.fidelity_metric_names(section.protocol))
+        if own.samples.losses is not None:
+            cell.metrics["perplexity"] = metrics.perplexity(own.samples.losses)
+        if not own.unavailable:
+            cell.protocol["fidelity"] = {"text": section.text_name, **own.protocol}
+
+    def _record_head(self, pool: WorkerPool, path: Path) -> dict[str, Any]:
+        with pool.baseline(self.job) as baseline:
+            baseline.model.record_head(path)
+        return {}

@@ -1,0 +1,41 @@
+"""The built-in measurements in the order that they run, and those that installed packages register."""
+
+from qbench.measurements.fidelity import Fidelity
+from qbench.measurements.items import Items
+from qbench.measurements.runtime_check import RuntimeCheck
+from qbench.measurements.speed import PeakMemory, Speed
+from qbench.measurements.tasks import Task
+from qbench.measurements.weights import Weights
+from qbench.protocols.jobs import FIDELITY, ITEMS, MEMORY, RUNTIME_CHECK, SPEED, WEIGHTS, Job
+from qbench.protocols.measurement import Measurement
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.plug_ins import Registry
+
+# Memory comes before anything else has grown the process. Speed is last, since it may unload the cell.
+_BUILT_IN: dict[str, type[Measurement]] = {
+    WEIGHTS: Weights,
+    MEMORY: PeakMemory,
+    FIDELITY: Fidelity,
+    ITEMS: Items,
+    RUNTIME_CHECK: RuntimeCheck,
+    "tasks": Task,
+    SPEED: Speed,
+}
+MEASUREMENTS = Registry[Measurement]("measurement", _BUILT_IN, hint="Install the package that provides it.")
+
+
+def plug_in(name: str) -> type[Measurement]:
+    """The class that a suite's `measurements` names."""
+    if name in _BUILT_IN:
+        raise QbenchError(f'"{name}" is built in, and the suite\'s sections ask for it. List only plug-ins here.')
+    kind = MEASUREMENTS.entry(name)
+    if not (isinstance(kind, type) and issubclass(kind, Measurement) and kind.metrics):
+        raise MEASUREMENTS.broken(name, "is no subclass of qbench.measurements.Measurement with `metrics`")
+    return kind
+
+
+def measurements_of(job: Job) -> list[Measurement]:
+    """Every step that the suite asks of the job's cell, in order."""
+    *first, last = _BUILT_IN.items()
+    kinds = [*first, *((name, plug_in(name)) for name in job.suite.measurements or ()), last]
+    return [step for name, kind in kinds for step in kind.for_job(name, job)]

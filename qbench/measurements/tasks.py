@@ -1,0 +1,60 @@
+"""The scores of one of lm-eval's tasks."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+from qbench.data.task_index import TaskEntry
+from qbench.protocols.jobs import Job, task_step
+from qbench.protocols.measurement import UNTRAINED, Measurement
+from qbench.protocols.models import Logits, TorchModule
+from qbench.protocols.pool import Running, WorkerPool
+from qbench.stats import metrics
+from qbench.store.measurement_result import MeasurementResult
+from qbench.store.results import Cell
+from qbench.workers.calls import LazyModule, Progress
+
+if TYPE_CHECKING:
+    from qbench.measurements.harness import tasks
+else:
+    tasks = LazyModule("qbench.measurements.harness.tasks")
+
+
+class Task(Measurement):
+    needs, uses_text = (TorchModule, Logits), False
+
+    def __init__(self, entry: TaskEntry, job: Job) -> None:
+        super().__init__(task_step(entry.name), job)
+        self._entry = entry
+
+    @classmethod
+    def for_job(cls, name: str, job: Job) -> list[Self]:
+        return [cls(entry, job) for entry in job.task_entries]
+
+    def unavailable(self) -> str | None:
+        if self.job.cell.model.random:
+            return UNTRAINED
+        return self.job.tasks[self.name].unavailable or super().unavailable()
+
+    def key(self) -> Any:
+        task = self.job.tasks[self.name]
+        return [task.fingerprint, task.scoring]
+
+    def run(self, cell: Running, pool: WorkerPool, progress: Progress) -> MeasurementResult:
+        result = cell.measure(tasks.score_task, self.job.tasks[self.name], progress=progress)
+        self.job.check_unchanged(pool.cache)  # the tokenizer was read only now
+        return result
+
+    def add_to(self, cell: Cell, own: MeasurementResult, baseline: MeasurementResult) -> None:
+        cell.samples.tasks |= own.samples.tasks
+        for name, task in own.samples.tasks.items():
+            cell.metrics |= metrics.task_metrics(name, task, baseline.samples.tasks.get(name))
+        if not own.samples.tasks:
+            cell.metrics |= own.missing(metrics.task_metric_names(self._entry.name, self._entry.metrics or []))
+        if (section := self.job.suite.tasks) is None or self.job.cell.model.random:
+            return
+        settings = section.model_dump(include={"limit", "fewshot"}, exclude_none=True)
+        protocol = cell.protocol.setdefault("tasks", {"names": [], **settings, "items": {}})
+        protocol["names"].append(self._entry.name)
+        if own.protocol:
+            protocol |= {"chat_template": True} if own.protocol["chat_template"] else {}
+            protocol.setdefault("bos", own.protocol["bos"])
+            protocol["items"] |= own.protocol["items"]

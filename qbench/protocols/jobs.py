@@ -1,0 +1,109 @@
+"""A cell as the suite declares it, and the job that measures it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from qbench.artifacts.gguf_files import FileSource
+from qbench.artifacts.models import ModelRef, ModelSource, check_unchanged
+from qbench.data.task_index import TaskEntry
+from qbench.protocols.inputs import CalibrationWindows, DataAccess, PreparedItems, PreparedTask, Windows
+from qbench.store.cache import Cache
+from qbench.store.samples import SpeedSamples
+from qbench.store.suite_schema import Document
+from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.planning.third_party import Checkpoint
+
+if TYPE_CHECKING:
+    from qbench.protocols.backend import Backend
+
+# The names of the built-in measurements. Each is one step of a job.
+WEIGHTS, MEMORY, FIDELITY, ITEMS, SPEED = "weights", "memory", "fidelity", "items", "speed"
+RUNTIME_CHECK = "runtime check"
+
+
+def task_step(name: str) -> str:
+    return f"task {name}"
+
+
+@dataclass(frozen=True)
+class CellSpec:
+    """One model under one scheme, and the backend that runs it."""
+
+    model: ModelRef
+    scheme_name: str
+    scheme: Scheme | None  # None is the float baseline
+    backend: "Backend" = field(compare=False)
+    compared_with: "CellSpec | None" = field(default=None, compare=False)  # None for the baseline
+    capabilities: frozenset[type] = field(default=frozenset(), compare=False)  # as `Backend.check` gave them
+
+    @property
+    def id(self) -> str:
+        return f"{self.model.name}::{self.scheme_name}"
+
+    @property
+    def baseline(self) -> "CellSpec":
+        """The cell of the float model."""
+        return self.compared_with or self
+
+    @property
+    def has_own_backend(self) -> bool:
+        """Whether it runs in another backend than its baseline."""
+        return self.backend.name != self.baseline.backend.name
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self.scheme.outside if self.scheme and isinstance(self.scheme.outside, Checkpoint) else None
+
+    @property
+    def calibrated(self) -> bool:
+        return self.scheme is not None and self.scheme.takes_calibration
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that measuring one cell needs, with each input pinned to its content."""
+
+    cell: CellSpec
+    suite: Document  # only the sections that apply to the cell's model
+    source: ModelSource  # the float model
+    access: DataAccess
+    machine: str  # a fingerprint of the hardware
+    threads: int
+    trust_remote_code: bool = False
+    file: FileSource | None = None  # the scheme's GGUF file
+    checkpoint: ModelSource | None = None  # the scheme's quantized checkpoint
+    processor: ModelSource | None = None
+    items: PreparedItems = field(default_factory=PreparedItems)
+    task_entries: tuple[TaskEntry, ...] = ()
+    tasks: dict[str, PreparedTask] = field(default_factory=dict)  # by step
+    build: dict[str, str] | None = None  # the version and fingerprint of the backend
+    libraries: dict[str, str] | None = None  # the versions of a third-party quantizer
+    model_key: str = ""  # names the float model in the cache. Empty for a model in memory, of which nothing is cached
+    data_key: str = ""  # names the text or the items that are scored
+
+    # These are filled in once the cache has shown which steps must run.
+    steps: tuple[str, ...] = ()
+    windows: Windows | None = None
+    probe: Windows | None = None  # on which the runtime is checked
+    calibration: CalibrationWindows | None = None
+    parameters: int = 0
+    own_head: bool = False  # whether its output head may differ from the baseline's
+    can_stream: bool = False  # whether it can be quantized while it loads
+    stream: bool = False  # whether it must be, to fit in memory
+    enough_rounds: Callable[[list[SpeedSamples]], bool] | None = None  # given when a gate waits on the timings
+
+    @property
+    def cell_id(self) -> str:
+        return self.cell.id
+
+    @property
+    def scheme(self) -> Scheme | None:
+        return self.cell.scheme
+
+    def check_unchanged(self, cache: Cache) -> None:
+        """Call it after reading the job's files: figures are stored under the content that the run began with."""
+        for source in filter(None, (self.source, self.checkpoint, self.processor)):
+            check_unchanged(source, cache)
+        if self.file is not None:
+            self.file.check_unchanged(cache)
