@@ -69,7 +69,6 @@ def project(tmp_path, monkeypatch, _tiny_checkpoint, _shared_server):
     monkeypatch.setenv("HF_DATASETS_CACHE", _shared_server._environment["HF_DATASETS_CACHE"])
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("qbench.execute.engine.ForkServer", lambda: _shared_server)
-    monkeypatch.setattr("qbench.cli.plan.ForkServer", lambda: _shared_server)
     monkeypatch.setattr("qbench.workers.client.ForkServer", lambda: _shared_server)
     return folder
 

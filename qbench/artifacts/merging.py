@@ -4,18 +4,26 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
 from qbench.artifacts.model_files import listing, matching, model_files, processor_files
 from qbench.store.cache import Cache, digest
+from qbench.workers import client
+from qbench.workers.calls import LazyModule
 from qbench_quantizers import checkpoint
 from qbench_quantizers.checkpoint.companions import VOCABULARIES
 from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
 from qbench_quantizers.common.atomic import atomic_folder
 from qbench_quantizers.common.errors import QbenchError
 
-_OF_A_TOKENIZER = (*VOCABULARIES, "merges.txt", "*.codes", "tokenizer*.json", "*tokens*.json")
+if TYPE_CHECKING:
+    from qbench_quantizers.checkpoint import adapters
+else:
+    adapters = LazyModule("qbench_quantizers.checkpoint.adapters")
+
+_TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "*.codes", "tokenizer*.json", "*tokens*.json")
 
 
 def keep_merged(name: str, fingerprint: str, cache: Cache, write: Callable[[Path], None]) -> Path:
@@ -42,21 +50,18 @@ def keep_merged(name: str, fingerprint: str, cache: Cache, write: Callable[[Path
 
 def write_merged(adapter: Path, base: Path, out: Path, trust_remote_code: bool) -> None:
     """A worker merges the weights. The adapter's tokenizer, templates and stop tokens take the place of the base's."""
-    from qbench.workers.client import ForkServer, WorkerError
-
-    with tempfile.TemporaryDirectory() as scratch, ForkServer() as server:
+    with tempfile.TemporaryDirectory() as scratch, client.ForkServer() as server:
         # transformers would itself apply an adapter that lies beside the weights.
         for name in set(model_files(base)) - {ADAPTER_CONFIG, *ADAPTER_WEIGHTS}:
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, name).symlink_to((base / name).absolute())
         try:
-            merge = "qbench_quantizers.checkpoint.adapters:merge_adapter"
-            server.fork().request(merge, adapter.absolute(), Path(scratch), out, trust_remote_code)
-        except WorkerError as error:
+            server.fork().call(adapters.merge_adapter, adapter.absolute(), Path(scratch), out, trust_remote_code)
+        except client.WorkerError as error:
             raise QbenchError(f"the adapter cannot be merged into its base model: {error}") from None
     own, inherited = _beside_the_weights(adapter), _beside_the_weights(base)
     if matching(own, VOCABULARIES):
-        inherited -= set(matching(inherited, _OF_A_TOKENIZER))
+        inherited -= set(matching(inherited, _TOKENIZER_FILES))
     if "tokenizer_config.json" in own and b'"chat_template"' in (adapter / "tokenizer_config.json").read_bytes():
         inherited = {name for name in inherited if "chat_template" not in name}  # a file would outrank that setting
     _copy(inherited - own, base, out)

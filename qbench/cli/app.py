@@ -1,20 +1,23 @@
-"""The commands and their options. Each imports its work only when it runs, so that `--help` is quick."""
+"""The list of commands, and how their errors are reported. A command imports its work only when it runs."""
 
 import errno
 import os
 import signal
 import sys
 import traceback
-from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 import qbench
-from qbench.cli import cache, explain, export, gguf, onnx, search
+from qbench.cli import cache
 from qbench.cli.exits import Exit
-from qbench.cli.options import DataDir, Device, Model, Scheme, TrustRemoteCode
+from qbench.cli.gguf import commands as gguf
+from qbench.cli.models import explain, export, plan, search
+from qbench.cli.onnx import commands as onnx
+from qbench.cli.suites import commands as suites
+from qbench.compat.typer import usage_error
 from qbench_kernels.errors import QbenchError
 
 app = typer.Typer(
@@ -28,10 +31,6 @@ app.add_typer(onnx.commands, name="onnx")
 app.add_typer(cache.commands, name="cache")
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M"
-
-ResultsPath = Annotated[Path, Argument(help="A results.json, or its folder.")]
-Baseline = Annotated[Path | None, Option(metavar="RESULTS", help="The earlier run that max_regression gates use.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -47,93 +46,23 @@ def _options(
     pass
 
 
-@app.command()
-def init(
-    file: Annotated[str, Argument(help="The suite to write.")] = "suite.toml",
-    model: Annotated[str, Option("--model", metavar="MODEL", help="A hub id or a folder.")] = _STARTER_MODEL,
-) -> None:
-    """Write a commented suite to start from."""
-    from qbench.cli.starter import write_starter
-
-    write_starter(file, model)
-
-
-@app.command()
-def run(
-    suite: Annotated[str, Argument(help="A suite file, or the name of a shipped suite such as llm.")],
-    keyword: Annotated[str, Option("-k", metavar="EXPR", help='Select cells by id: -k "gpt2 and not fp8".')] = "",
-    exit_first: Annotated[bool, Option("-x", help="Stop at the first cell that does not pass.")] = False,
-    last_failed: Annotated[bool, Option("--lf", help="Run the cells that did not pass last time.")] = False,
-    collect_only: Annotated[bool, Option("--collect-only", help="Check the suite, and list its cells.")] = False,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Where results go. Default: results/<suite>.")] = None,
-    data_dir: DataDir = None,
-    device: Device = "auto",
-    no_cache: Annotated[bool, Option("--no-cache", help="Measure everything again.")] = False,
-    baseline: Baseline = None,
-    first_baseline: Annotated[
-        bool, Option("--first-baseline", help="This run makes the first baseline: skip max_regression, even in CI.")
-    ] = False,
-    junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Also write the cells as JUnit XML.")] = None,
-    executor: Annotated[str, Option(metavar="NAME", help="local or ray.")] = "local",
-    trust_remote_code: TrustRemoteCode = False,
-) -> None:
-    """Measure every model under every scheme of a suite."""
-    from qbench.cli.run import run_suite
-    from qbench.execute.engine import Options
-
-    settings = (keyword, last_failed, out, data_dir, device, not no_cache, baseline, executor, trust_remote_code)
-    options = Options(*settings, first_baseline=first_baseline, collect_only=collect_only)
-    raise typer.Exit(run_suite(suite, options, exit_first=exit_first, junit_xml=junit_xml))
-
-
-@app.command()
-def plan(model: Model, scheme: Scheme, trust_remote_code: TrustRemoteCode = False) -> None:
-    """Print each parameter's format, bytes and reason. Loads no weights."""
-    from qbench.cli.plan import show_plan
-
-    show_plan(model, scheme, trust_remote_code)
-
-
-app.command("explain", short_help="Rank a scheme's parameters by the damage that each does.")(explain.explain)
-app.command("search", short_help="Choose a format for each tensor, within a size or a KL.")(search.search)
-app.command("export", short_help="Write a quantized model as compressed-tensors, GGUF or ONNX.")(export.export)
-
-
-@app.command()
-def formats() -> None:
+def _formats() -> None:
     """List the formats and the mixes."""
     from qbench.cli.formats import show_formats
 
     show_formats()
 
 
-@app.command(short_help="Print stored results, and write their reports again.")
-def report(results: ResultsPath) -> None:
-    """Print stored results, and write their CSV, Markdown and HTML again."""
-    from qbench.cli.stored import rewrite_reports
-
-    rewrite_reports(results)
-
-
-@app.command()
-def gate(results: ResultsPath, baseline: Baseline = None) -> None:
-    """Judge stored results by their suite's gates. Loads no model."""
-    from qbench.cli.stored import judge
-
-    raise typer.Exit(judge(results, baseline))
-
-
-@app.command(short_help="Merge results into a ranked static site.")
-def leaderboard(
-    results: Annotated[list[Path], Argument(help="Any number of results.json files, or their folders.")],
-    out: Annotated[Path, Option(metavar="DIR", help="Where the site goes.")],
-) -> None:
-    """Merge results into a ranked static site, with Markdown, CSV and JSON."""
-    from qbench.leaderboard.site import PAGE, write_leaderboard
-    from qbench.report.text import visible
-
-    board = write_leaderboard(results, out)
-    print(visible(f"{board.byline} Wrote {out / PAGE}, and leaderboard.md, .csv and .json beside it."))
+app.command()(suites.init)
+app.command()(suites.run)
+app.command()(plan.plan)
+app.command(short_help="Rank a scheme's parameters by the damage that each does.")(explain.explain)
+app.command(short_help="Choose a format for each tensor, within a size or a KL.")(search.search)
+app.command(short_help="Write a quantized model as compressed-tensors, GGUF or ONNX.")(export.export)
+app.command("formats")(_formats)
+app.command(short_help="Print stored results, and write their reports again.")(suites.report)
+app.command()(suites.gate)
+app.command(short_help="Merge results into a ranked static site.")(suites.leaderboard)
 
 
 def main() -> NoReturn:
@@ -180,13 +109,8 @@ def _dispatch(arguments: list[str]) -> None:
 def _report(error: Exception) -> Exit:
     from qbench.report.text import visible
 
-    # typer has taken its usage errors from click in some releases and from a private copy in others.
-    if callable(describe := getattr(error, "format_message", None)):
-        context = getattr(error, "ctx", None)
-        print(
-            f"error: {visible(describe())} See `{context.command_path if context else 'qbench'} --help`.",
-            file=sys.stderr,
-        )
+    if usage := usage_error(error):
+        print(f"error: {visible(usage[0])} See `{usage[1]} --help`.", file=sys.stderr)
     elif isinstance(error, QbenchError):
         print("error: " + "\n".join(map(visible, str(error).splitlines())), file=sys.stderr)
     elif isinstance(error, OSError) and error.errno in _NO_ROOM:

@@ -5,10 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from qbench_kernels.errors import QbenchError
-
-_DTYPES = ("float32", "bfloat16", "float16")
-
 Model = Annotated[str, Argument(help="A hub id or a folder.")]
 Scheme = Annotated[
     str,
@@ -23,9 +19,4 @@ Dtype = Annotated[str | None, Option(metavar="TYPE", help="Default: the checkpoi
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run code from a hub, or from outside the suite's folder.")
 ]
-
-
-def parse_dtype(dtype: str | None) -> str | None:
-    if dtype is not None and dtype.lower() not in _DTYPES:
-        raise QbenchError(f'--dtype: "{dtype}" is not one of {", ".join(_DTYPES)}.')
-    return dtype and dtype.lower()
+NoCache = Annotated[bool, Option("--no-cache", help="Measure everything again.")]

@@ -3,6 +3,8 @@
 import sys
 import threading
 import time
+from collections.abc import Iterable
+from typing import Self
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
@@ -23,6 +25,17 @@ def make_console() -> Console:
     return Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
+def print_notices(notices: Iterable[str]) -> None:
+    for notice in notices:
+        make_console().print(text.visible(f"Notice: {text.sentence(notice)}"), style="yellow")
+
+
+def finish(summary: str, notices: Iterable[str]) -> None:
+    """Prints a command's notices, and then its last line."""
+    print_notices(notices)
+    make_console().print(text.visible(summary))
+
+
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:
@@ -31,17 +44,23 @@ def duration(seconds: float) -> str:
 
 
 class Progress(Listener):
-    """Draws only when told something. A thread that animated would take a core from the timed worker."""
+    """Shows a run on the console. It redraws only on an event: an animation would take a core from the timed worker."""
 
-    def __init__(self, console: Console) -> None:
-        self._console, self._lock = console, threading.RLock()
+    def __init__(self, console: Console | None = None) -> None:
+        self._console, self._lock = console or make_console(), threading.RLock()
         self._forecast = Forecast([])
         self._total = self._done = self._width = 0
         self.started = time.monotonic()
         self.details: dict[str, str] = {}
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
     def expect(self, cell_ids: list[str]) -> None:
-        self._total = len(cell_ids)
+        self._total, self._done = len(cell_ids), 0
         self._width = max((cell_len(text.visible(cell_id)) for cell_id in cell_ids), default=0)
 
     def activity(self, words: str) -> None:
@@ -49,6 +68,9 @@ class Progress(Listener):
 
     def notice(self, words: str) -> None:
         self._line(Text(text.visible(words), "yellow"))
+
+    def announce(self, words: str) -> None:
+        self._line(Text(text.visible(words)))
 
     def planned(self, jobs: list[Job]) -> None:
         self._forecast = Forecast(jobs)

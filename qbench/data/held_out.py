@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class ScoredText(NamedTuple):
 
 
 class CalibrationText(NamedTuple):
-    """A calibration text, with what is scored as far as the text repeats it. All of this decides the windows."""
+    """A calibration text, and the scored texts that overlap it. Together they decide the calibration windows."""
 
     content: str
     fidelity: ScoredText | None
@@ -30,12 +30,26 @@ class CalibrationText(NamedTuple):
 
 
 def calibration_reach(calibration: Calibration, fidelity: Fidelity | None) -> int:
-    """How many tokens of a calibration text to read, given that those which are scored are passed over."""
+    """Returns how many tokens of a calibration text to read, allowing for scored ones being left out."""
     return calibration.tokens + (fidelity.tokens if fidelity else 0)
 
 
+def read_calibration(
+    calibration: Calibration,
+    fidelity: Fidelity | None,
+    read: Callable[[Calibration | Fidelity], str],
+    task_passages: Callable[[str], Mapping[str, list[str]]],
+) -> CalibrationText:
+    """Returns a calibration text, with the fidelity text and the task items that must be held out of it.
+
+    `read` gives enough of a section's text for its tokens. `task_passages` finds each task's items in a text.
+    """
+    content = read(calibration.model_copy(update={"tokens": calibration_reach(calibration, fidelity)}))
+    return hold_out(content, ScoredText(read(fidelity), fidelity.tokens) if fidelity else None, task_passages(content))
+
+
 def hold_out(content: str, fidelity: ScoredText | None, task_passages: Mapping[str, list[str]]) -> CalibrationText:
-    """Names only what overlaps, so that a change to anything else repeats no calibrated measurement."""
+    """Records only what overlaps `content`, so that a change to anything else keeps calibrated results cached."""
     repeated = fidelity if fidelity is not None and _overlap(content, fidelity.content) else None
     return CalibrationText(content, repeated, {task: found for task, found in task_passages.items() if found})
 

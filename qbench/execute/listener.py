@@ -13,6 +13,12 @@ class Listener:
     def notice(self, text: str) -> None:
         pass
 
+    def announce(self, text: str) -> None:
+        """A line of ordinary output."""
+
+    def expect(self, cell_ids: list[str]) -> None:
+        """The cells of a run that is about to start."""
+
     def planned(self, jobs: list[Job]) -> None:
         pass
 

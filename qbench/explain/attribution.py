@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from qbench.backends.torch.scoring.reference import window_logits
 from qbench.explain.changes import Change
-from qbench.explain.sensitivity import backpropagate, by_rows, scored_positions
 from qbench.measurements.divergence import compare_logits
+from qbench.standalone.sensitivity import backpropagate, by_rows, scored_positions
 from qbench.workers.calls import Progress
 from qbench_quantizers.methods.calibration import watch_rows
 

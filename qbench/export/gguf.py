@@ -1,14 +1,14 @@
-"""What a worker does for `qbench gguf convert` and `imatrix`. Answers are plain data, which load without torch."""
+"""What a worker does for `qbench gguf convert` and `imatrix`."""
 
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from qbench.backends.torch.loading import checkpoints as loading
+from qbench.export.output import Written
+from qbench.report.text import counted, size
 from qbench.store.suite_schema import Calibration
 from qbench.workers.calls import Progress
 from qbench.workloads.text.windows import calibration_windows, usual_context, worded_as_flags
@@ -16,23 +16,22 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.gguf.container.importance import write_imatrix
 from qbench_quantizers.gguf.conversion.architectures import HEAD, tensor_mappings
-from qbench_quantizers.gguf.conversion.convert import check_apart, check_convertible, convert, load_skeleton
+from qbench_quantizers.gguf.conversion.convert import check_apart, convert, load_skeleton
+from qbench_quantizers.gguf.conversion.convert import check_convertible as check_convertible
 from qbench_quantizers.gguf.tokenizer.metadata import load_tokenizer
 from qbench_quantizers.methods.imatrix import collect_squares
 
 
-def check_model(folder: Path, tokenizer: bool) -> None:
-    check_convertible(folder, tokenizer=tokenizer)
-
-
 def write_model(
     folder: Path, out: Path, type: str, tokenizer: bool, partial: bool, name: str, progress: Progress
-) -> dict[str, Any]:
-    return asdict(convert(folder, out, type, tokenizer=tokenizer, partial=partial, name=name, progress=progress))
+) -> Written:
+    done = convert(folder, out, type, tokenizer=tokenizer, partial=partial, name=name, progress=progress)
+    contents = f"{done.architecture}, {done.parameters:,} parameters in {done.tensors} tensors"
+    return Written(f"{contents}, {type.upper()}, {size(done.nbytes)}", done.notices)
 
 
 class Calibrator:
-    """Cuts the windows when it is made, which needs no weights."""
+    """Measures an importance matrix. Building one cuts the windows, which needs no weights."""
 
     def __init__(self, folder: Path, text: str, context: int | None, chunks: int | None, device: str) -> None:
         self._device = resolve_device(device)
@@ -47,7 +46,7 @@ class Calibrator:
         short = chunks is not None and len(self._windows) < chunks
         self._notices = [f"the text fills only {len(self._windows)} of the {chunks} windows asked for"] * short
 
-    def write(self, folder: Path, out: Path, dataset: str, process_output: bool, progress: Progress) -> dict[str, Any]:
+    def write(self, folder: Path, out: Path, dataset: str, process_output: bool, progress: Progress) -> Written:
         check_apart(out, folder)
         model, _ = loading.load_model(folder, None, self._device, False)
         tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
@@ -67,4 +66,5 @@ class Calibrator:
 
         squares, count = collect_squares(model, layers, inputs()), len(self._windows)
         write_imatrix(out, squares, datasets=[dataset], chunk_count=count, chunk_size=self._context)
-        return {"entries": len(squares), "windows": count, "context": self._context, "notices": self._notices}
+        windows = f"{counted(count, 'window')} of {self._context} tokens"
+        return Written(f"the importance of {len(squares)} weights, from {windows}", self._notices)

@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from qbench.artifacts.models import ModelRef
 from qbench.artifacts.timm_resnets import timm_config
 from qbench.backends.onnxruntime.files import write_file
-from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading.modules import WorkloadModule
-from qbench.protocols.inputs import LoadOptions
-from qbench.store.results import SEQ2SEQ
+from qbench.export.output import Written
+from qbench.protocols.inputs import DataAccess, ItemsRequest, LoadOptions
+from qbench.report.text import size
+from qbench.standalone.worker import required_data
 from qbench.workloads import Workload
 from qbench.workloads.classifiers import TextClassification
 from qbench.workloads.registry import get_workload
@@ -24,7 +25,6 @@ from qbench_quantizers.onnx.running.signature import random_feeds
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.rest import find_rest
 
-_BY_CLASS_NAME = {"ForImageClassification": "image-classification", "ForSequenceClassification": "text-classification"}
 _TOKEN_HEADS = ("ForTokenClassification", "ForMaskedLM")
 _NO_CACHE = "the export gives logits for whole sequences and has no KV cache, so it generates slowly"
 
@@ -37,26 +37,18 @@ class _EachToken(TextClassification):
 
 
 def head_class(folder: Path) -> str | None:
-    """The auto class of an encoder that was saved with a head for each token, and is no embedder."""
+    """Returns the auto class of an encoder that was saved with a head for each token, and is no embedder."""
     names = () if (folder / "modules.json").exists() else read_table(folder / CONFIG).get("architectures") or ()
     return next((f"AutoModel{head}" for name in names for head in _TOKEN_HEADS if name.endswith(head)), None)
 
 
-def guess_workload(folder: Path, trust_remote_code: bool) -> str | None:
-    """From the checkpoint's class. None is a causal language model."""
-    if timm_config(folder) is not None:
-        return "image-classification"
-    config = loading.load_any_config(folder, trust_remote_code)
-    for name in getattr(config, "architectures", None) or ():
-        if found := next((workload for part, workload in _BY_CLASS_NAME.items() if part in name), None):
-            return found
-    if getattr(config, "is_encoder_decoder", False):
-        return SEQ2SEQ
-    return "embeddings" if loading.has_encoder(config) else None
+def item_fingerprints(model: ModelRef, access: DataAccess) -> list[str]:
+    assert model.data is not None
+    return list(required_data(ItemsRequest(model.data, get_workload(str(model.workload)).column), access))
 
 
-def write(setup: LoadOptions, scheme: Scheme, out: Path, head: str | None, partial: bool) -> dict[str, Any]:
-    """The file takes its name once it has run, with ONNX Runtime's optimizer off and on.
+def write(setup: LoadOptions, scheme: Scheme, out: Path, head: str | None, partial: bool) -> Written:
+    """Writes the file, provided that it runs with ONNX Runtime's optimizer off and on.
 
     `head` is what `head_class` found. `partial` allows a graph that has only some of the checkpoint's tensors.
     """
@@ -75,11 +67,11 @@ def write(setup: LoadOptions, scheme: Scheme, out: Path, head: str | None, parti
                 raise QbenchError(f"ONNX Runtime cannot run the export, so it was not written: {error}.") from None
             if not all(np.isfinite(one).all() for one in results):
                 raise QbenchError("the export returns NaN or Inf, so it was not written. Try another scheme.")
-        return {"nbytes": written.file_bytes, "notices": [notice.rstrip(".") for notice in notices]}
+        return Written(f"{setup.ref.name}::{scheme.name}, {size(written.file_bytes)} of ONNX", notices)
 
 
 def _check_whole(setup: LoadOptions, workload: Workload) -> None:
-    """A pooler does not count: many checkpoints keep the one from pretraining, and only a classifier runs it."""
+    """Refuses a graph that would drop some of the checkpoint's tensors, other than a pooler left from pretraining."""
     if timm_config(setup.folder) is not None:
         return
     model = WorkloadModule(setup, workload, weights=False).module

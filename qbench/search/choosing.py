@@ -1,4 +1,4 @@
-"""Finds the allocation for a budget, and measures it beside the fixed mixes."""
+"""Finds the allocation for a budget, and measures it beside the reference schemes."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ from qbench.store.results import BASELINE, Cell
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import KEEP
 
-_MOVED_ON = "The first choice missed the limit on the held-out text, so a tighter one was scored on a later part of it"
+_RESCORED = "The first choice missed the limit on the held-out text, so a tighter one was scored on a later part of it"
 _MATCHED_MIXES = ("q3_k_m", "q4_k_m", "q5_k_m", "q6_k")
 _TUNING_ROUNDS = 3
 _AIM, _NEAR_ENOUGH = 0.92, 0.8  # shares of a KL limit
@@ -22,7 +22,7 @@ _AIM, _NEAR_ENOUGH = 0.92, 0.8  # shares of a KL limit
 
 @dataclass(frozen=True)
 class Outcome:
-    chosen: Allocation
+    formats: dict[str, str]  # by tensor
     scheme: dict[str, Any]
     cells: dict[str, Cell]  # by scheme, on the held-out text
     estimates: dict[str, float]  # of the searched ones' KL
@@ -46,16 +46,16 @@ class Chooser:
             chosen = allocation.least_kl(self.options, nbytes - space.other_bytes)
             # Some formats may have turned out unable to hold a weight's values.
             budget.check_reachable(self._size(chosen), space.parameters)
-        rivals = space.rivals if compare else {}
+        references = space.references if compare else {}
         searched, matches = {SEARCHED: chosen}, {}
-        for mix in filter(rivals.__contains__, _MATCHED_MIXES):
-            match = allocation.least_kl(self.options, rivals[mix][1] - space.other_bytes)
-            if self._size(match) <= rivals[mix][1] and _packs(match) and match not in searched.values():
+        for mix in filter(references.__contains__, _MATCHED_MIXES):
+            match = allocation.least_kl(self.options, references[mix][1] - space.other_bytes)
+            if self._size(match) <= references[mix][1] and _packs(match) and match not in searched.values():
                 searched[f"searched@{mix}"], matches[f"searched@{mix}"] = match, mix
-        if rivals:
-            matches[SEARCHED] = min(rivals, key=lambda name: abs(rivals[name][1] - self._size(chosen)))
+        if references:
+            matches[SEARCHED] = min(references, key=lambda name: abs(references[name][1] - self._size(chosen)))
         schemes = {name: self._scheme(one) for name, one in searched.items()}
-        cells = self.trials.measure(schemes | {name: table for name, (table, _) in rivals.items()})
+        cells = self.trials.measure(schemes | {name: table for name, (table, _) in references.items()})
         kl_bound(cells[SEARCHED])
         if (cells[SEARCHED].value("weight_bytes") or 0) > self._size(chosen):
             raise RuntimeError(f"the recipe stores {cells[SEARCHED].value('weight_bytes')} bytes, more than planned")
@@ -64,7 +64,7 @@ class Chooser:
         measured = {name: cell for name, cell in cells.items() if name not in (BASELINE, *failed)}
         estimates = {name: allocation.totals(one)[1] for name, one in searched.items()}
         matches = {name: mix for name, mix in matches.items() if mix in measured}
-        return Outcome(chosen, schemes[SEARCHED], measured, estimates, matches, self.notices)
+        return Outcome(_formats(chosen), schemes[SEARCHED], measured, estimates, matches, self.notices)
 
     def _size(self, chosen: Allocation) -> int:
         return self.space.other_bytes + allocation.totals(chosen)[0]
@@ -72,15 +72,18 @@ class Chooser:
     def _scheme(self, chosen: Allocation) -> dict[str, Any]:
         if not _packs(chosen):
             raise QbenchError(f'the best choice for this budget is the float model. Change it, or leave out "{KEEP}".')
-        return self.space.scheme({name: option.format for name, option in chosen.items()}, self.settings)
+        return self.space.scheme(_formats(chosen), self.settings)
 
     def _try(self, estimate: float, *, held_out: bool) -> tuple[Allocation, float]:
-        """The smallest allocation within an estimated KL, and the bound on its measured KL."""
+        """Returns the smallest allocation within an estimated KL, and the bound on its measured KL."""
         chosen = allocation.least_size(self.options, estimate)
         return chosen, kl_bound(self.trials.measure({SEARCHED: self._scheme(chosen)}, held_out=held_out)[SEARCHED])
 
     def _within_kl(self, budget: Budget) -> Allocation:
-        """The estimate is corrected on the searched text. A held-out text that then disagrees is scored no more."""
+        """Returns the smallest allocation that is measured to meet the KL limit.
+
+        The estimate is first corrected on the searched text. Each miss on held-out text then costs a fresh part of it.
+        """
         limit = budget.max_kl
         assert limit is not None
         target, passing = _NEAR_ENOUGH * limit, list[float]()
@@ -95,13 +98,13 @@ class Chooser:
         while True:
             chosen, bound = self._try(target, held_out=True)
             if bound <= limit:
-                self.notices.extend([_MOVED_ON] * bool(missed))
+                self.notices.extend([_RESCORED] * bool(missed))
                 return chosen
             missed.append(self.trials.texts)
             if allocation.totals(chosen)[1] <= allocation.totals(best)[1]:
                 break
             target = allocation.totals(chosen)[1] * _AIM ** len(missed) * limit / bound
-            if not self.trials.move_on():
+            if not self.trials.next_held_out():
                 raise QbenchError(
                     f"{budget}: the recipe missed the limit on the held-out text, where its KL's interval reached "
                     f"{rounded_up(bound)}, and no unseen part of that text is left to score a tighter one on. Give a "
@@ -115,6 +118,10 @@ class Chooser:
             f"{budget} cannot be met by these formats. The nearest budget that can is --max-kl {rounded_up(bound)}, "
             "or add wider --formats."
         )
+
+
+def _formats(chosen: Allocation) -> dict[str, str]:
+    return {name: option.format for name, option in chosen.items()}
 
 
 def _packs(chosen: Allocation) -> bool:

@@ -8,13 +8,14 @@ from typing import Any
 
 from qbench.artifacts.models import ModelRef
 from qbench.report.text import visible
-from qbench.search.survey import Lengths
+from qbench.search.texts import Lengths, Texts
 from qbench.store.files import check_writable, relative_to
 from qbench.store.outputs import discard_previous, set_aside
+from qbench.store.suite_schema import BUILTIN_TEXT
 from qbench.suite.writing import toml_key, toml_table, toml_value
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import write_files
-from qbench_quantizers.common.files import same_file
+from qbench_quantizers.common.files import same_file, user_path
 
 SEARCHED = "searched"
 _MARK = "# Written by qbench search:"
@@ -26,13 +27,20 @@ _SUFFIXES = (PAGE, DATA, HELD_OUT, SCRIPT, TYPES, IMATRIX_FILE)
 
 @dataclass(frozen=True)
 class Destination:
+    """Where the recipe goes. An earlier search's files are replaced, and any others only with `overwrite`."""
+
     path: Path
+    inputs: Sequence[Path] = ()
+    overwrite: bool = False
+
+    def is_input(self, path: Path) -> bool:
+        return same_file(path, self.inputs) is not None
 
     def beside(self, suffix: str) -> Path:
         return self.path.with_suffix(suffix)
 
     def earlier_files(self) -> list[Path]:
-        """The files that the recipe here lists, as far as they are still what a search wrote."""
+        """Returns the files that an earlier search wrote here, and that nobody has changed since."""
         if not self.path.is_file():
             return []
         first, _, rest = self.path.read_bytes().partition(b"\n")
@@ -41,25 +49,19 @@ class Destination:
         found = [self.path] * (_stamp(_OWN, rest) in listed)
         return found + [path for suffix, path in beside.items() if _stamp(suffix, path.read_bytes()) in listed]
 
-    def withdraw(self, inputs: Sequence[Path], overwrite: bool) -> None:
-        """Sets an earlier search's files aside, so that they cannot pass for those of one that fails or is killed."""
-        earlier, kept = self.earlier_files(), {path.resolve() for path in inputs}
-        if self.path in earlier or overwrite:
-            set_aside(path for path in dict.fromkeys([self.path, *earlier]) if path.resolve() not in kept)
-
-    def check(self, suffixes: Sequence[str], inputs: Sequence[Path], overwrite: bool) -> None:
-        """An earlier search's files are replaced. Any others are the user's."""
+    def check(self, suffixes: Sequence[str]) -> None:
+        """Refuses to go on unless the recipe, and the files with these suffixes, may be written."""
         earlier = self.earlier_files()
         for path in (self.path, *map(self.beside, suffixes)):
             check_writable(path)
-            if same_file(path, inputs):
+            if self.is_input(path):
                 raise QbenchError(f"{path} is one of the inputs, and would be replaced. Give -o another name.")
-            if path.exists() and path.stat().st_size and not (overwrite or path in earlier):
+            if path.exists() and path.stat().st_size and not (self.overwrite or path in earlier):
                 raise QbenchError(
                     f"{path} exists, and is not as a search wrote it. Give -o another name, or add --overwrite."
                 )
 
-    def write(self, suite: str, contents: Mapping[str, bytes], inputs: Sequence[Path]) -> None:
+    def write(self, suite: str, contents: Mapping[str, bytes]) -> None:
         """All are on disk before any takes its name, so a full disk leaves an earlier recipe whole."""
         stamps = [_stamp(*pair) for pair in ((_OWN, suite.encode()), *contents.items())]
         written = {self.path: f"{_MARK} {' '.join(stamps)}\n{suite}".encode()}
@@ -67,30 +69,46 @@ class Destination:
         stale = [path for path in self.earlier_files() if path not in written]
         write_files(written)
         for path in stale:
-            if not same_file(path, inputs):
+            if not self.is_input(path):
                 path.unlink()
         discard_previous([self.path, *map(self.beside, _SUFFIXES)])
 
-    def relative(self, path: Path) -> str:
-        return relative_to(self.path.parent, path)
+    def text_paths(self, texts: Texts) -> dict[str, str]:
+        """Returns the `text` of each of the recipe's sections."""
+        files = {
+            "fidelity": self.beside(HELD_OUT) if texts.is_split else texts.held_out_file,
+            "calibration": texts.file,
+        }
+        return {name: relative_to(self.path.parent, file) if file else BUILTIN_TEXT for name, file in files.items()}
+
+
+def claim_destination(out: str, inputs: Sequence[str], overwrite: bool) -> Destination:
+    """Sets an earlier search's files aside, so that they cannot pass for those of one that fails or is killed."""
+    to = Destination(user_path(out), list(map(user_path, inputs)), overwrite)
+    if to.path.suffix.lower() != ".toml":
+        raise QbenchError(f'--out: "{out}" is not the name of a suite. End it in .toml.')
+    if to.path in (earlier := to.earlier_files()) or overwrite:
+        set_aside(path for path in dict.fromkeys([to.path, *earlier]) if not to.is_input(path))
+    return to
 
 
 def _stamp(suffix: str, content: bytes) -> str:
     return f"{suffix}:{zlib.crc32(content):08x}"
 
 
-def model_entry(model: ModelRef, destination: Destination | None) -> dict[str, Any]:
-    """With no destination, it holds from any folder."""
+def suite_lines(
+    model: ModelRef,
+    to: Destination | None,
+    schemes: Mapping[str, dict[str, Any]],
+    texts: Mapping[str, str],
+    lengths: Lengths,
+) -> list[str]:
+    """Returns a suite that measures the schemes. Without a destination, the model's path is absolute."""
     path = model.path
     if model.folder is not None:
-        path = destination.relative(model.folder) if destination else str(model.folder.absolute())
-    return {"path": path, "name": None if Path(path).name == model.name else model.name, "revision": model.revision}
-
-
-def suite_lines(
-    model: dict[str, Any], schemes: Mapping[str, dict[str, Any]], texts: Mapping[str, str], lengths: Lengths
-) -> list[str]:
-    entry = model if model["name"] or model["revision"] else model["path"]
+        path = relative_to(to.path.parent, model.folder) if to else str(model.folder.absolute())
+    name = None if Path(path).name == model.name else model.name
+    entry = {"path": path, "name": name, "revision": model.revision} if name or model.revision else path
     lines = [f"models = {toml_value([entry])}", f"schemes = {toml_value(list(schemes))}"]
     for name, table in schemes.items():
         lines += toml_table(f"scheme.{toml_key(name)}", table | {"rules": None})
@@ -100,12 +118,8 @@ def suite_lines(
     calibration = toml_table("calibration", {"text": texts["calibration"], **sizes})
     if any("method" in table for table in schemes.values()):
         return lines + calibration
-    return [
-        *lines,
-        "",
-        "# For a method such as gptq, which goes beside the rules:",
-        *(f"# {one}" for one in calibration[1:]),
-    ]
+    commented = (f"# {line}" for line in calibration[1:])
+    return [*lines, "", "# For a method such as gptq, which goes beside the rules:", *commented]
 
 
 def recipe_text(remarks: Sequence[str], lines: Sequence[str], max_kl: float | None) -> str:

@@ -14,7 +14,7 @@ from qbench.report.plots import Plot, front_plot
 from qbench.report.views.page import render
 from qbench.search.choosing import Outcome
 from qbench.search.recipe import SEARCHED
-from qbench.search.survey import Lengths
+from qbench.search.texts import Lengths
 from qbench.stats.pairs import difference
 from qbench.store.results import Cell
 
@@ -39,10 +39,10 @@ class SearchReport:
             f"{SIZE.of(cell)} ({int(SIZE.cost(cell)):,} bytes, {_bits(cell)} bits per weight), and a KL of "
             f"{KL.of(cell)}{_interval(cell, ' ({})')} on {lengths.held_out:,} held-out tokens.",
         ]
-        if (rival := self.outcome.matches.get(SEARCHED)) is not None:
-            other = self.outcome.cells[rival]
+        if (reference := self.outcome.matches.get(SEARCHED)) is not None:
+            other = self.outcome.cells[reference]
             lines.append(
-                f"The fixed scheme nearest in size is {rival}, with {SIZE.of(other)} and a KL of {KL.of(other)}. "
+                f"The fixed scheme nearest in size is {reference}, with {SIZE.of(other)} and a KL of {KL.of(other)}. "
                 f"The change from that is {self._gain(SEARCHED)}."
             )
         shares = [f"{name} {len(rows)}" for name, rows in plans.by_format([r for r in cell.plan if r.format]).items()]
@@ -64,7 +64,7 @@ class SearchReport:
         spots = (
             Spot(row.layer, row.role, 8 * row.nbytes / row.numel, plans.stored_as(row).partition(":")[0], row.name)
             for row in self._cell.plan
-            if row.name in self.outcome.chosen
+            if row.name in self.outcome.formats
         )
         return render(
             "search.html",
@@ -84,8 +84,7 @@ class SearchReport:
             | ({"estimated_kl": outcome.estimates[name]} if name in outcome.estimates else {})
             for name, cell in outcome.cells.items()
         }
-        formats = {name: option.format for name, option in outcome.chosen.items()}
-        document = {"format_version": 1, "measured": measured, "formats": formats, "front": self.front, **more}
+        document = {"format_version": 1, "measured": measured, "formats": outcome.formats, "front": self.front, **more}
         return json.dumps(document | {"notices": self.notices}, indent=1, allow_nan=False) + "\n"
 
     def _plot(self, *, wide: bool) -> Plot:

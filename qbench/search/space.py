@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from qbench.search.allocation import Option
 from qbench.suite.messages import at
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import format_names, get_format, needs_importance
@@ -31,7 +32,7 @@ class Candidate(NamedTuple):
     name: str
     role: str
     numel: int
-    steered: bool  # whether calibration gives it an importance
+    has_importance: bool  # whether calibration measures one for it
     file_name: str | None  # in a GGUF file
     sizes: dict[str, int]  # by format
 
@@ -55,7 +56,7 @@ class Space:
     other_bytes: int  # of all that stays float
     parameters: int
     is_gguf: bool
-    rivals: dict[str, tuple[dict[str, Any], int]]  # the fixed schemes by name, each with its size
+    references: dict[str, tuple[dict[str, Any], int]]  # the fixed schemes to compare with, each with its size
     notices: list[str]
 
     @property
@@ -63,27 +64,33 @@ class Space:
         return self.other_bytes + sum(min(tensor.sizes.values()) for tensor in self.tensors)
 
     def nearest_mix(self, formats: Mapping[str, str]) -> str:
-        """It only names a file's type, since the recipe sets every tensor's."""
+        """Returns the llama.cpp mix closest in size. It only labels the GGUF file: the recipe sets each format."""
         nbytes = self.other_bytes + sum(tensor.sizes[formats[tensor.name]] for tensor in self.tensors)
-        sizes = {name: size for name, (_, size) in self.rivals.items() if name in FIXED_MIXES}
+        sizes = {name: size for name, (_, size) in self.references.items() if name in FIXED_MIXES}
         return min(sizes, key=lambda name: abs(sizes[name] - nbytes), default="q8_0")
 
     def scheme(self, formats: Mapping[str, str], settings: Settings) -> dict[str, Any]:
-        """A suite's table for it. A method or an effort with nothing to act on would be refused, so it is left out."""
+        """Returns the scheme's table. A method or an effort with nothing to act on would be refused, so is left out."""
         chosen = [(one, name) for one in self.tensors if (name := formats[one.name]) != KEEP]
         raised = [(one, with_effort(name, settings.effort)) for one, name in chosen]
-        steers = any(one.steered and get_format(name).uses_importance for one, name in raised)
+        uses_importance = any(one.has_importance and get_format(name).uses_importance for one, name in raised)
         keys = {
             "mix": self.nearest_mix(formats) if self.is_gguf else None,
-            "method": settings.method if steers else None,
+            "method": settings.method if uses_importance else None,
             "effort": settings.effort if raised != chosen else None,
             "rules": [{"match": match, "weights": name} for match, name in _patterns(formats)],
         }
         return {key: value for key, value in keys.items() if value}
 
 
+class Costs(NamedTuple):
+    options: dict[str, list[Option]]  # by tensor, each format's size and the KL that it alone would cause
+    source_type: str  # the GGUF type that holds the checkpoint exactly
+    notices: list[str]
+
+
 def _patterns(formats: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """One for each kind of weight and format, with its layers in braces."""
+    """Yields a pattern and a format for each kind of weight and format, with its layers in braces."""
     layers: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for name, format in formats.items():
         split = split_at_layer(name)
@@ -120,10 +127,9 @@ def parse_settings(formats: str | None, method: str | None, effort: str | None) 
 def _format_name(word: str, method: str | None) -> str:
     if is_mix(word) and word.partition(":")[0] not in format_names():
         raise QbenchError(f'"{word}" is a mix. Name its formats, or "{GGUF}" for all.')
-    return word if word == KEEP else _checked(get_format(word).name, method)
-
-
-def _checked(name: str, method: str | None) -> str:
+    if word == KEEP:
+        return word
+    name = get_format(word).name
     if f"effort={HIGH}" in name:
         raise QbenchError(f"write {name.partition(':')[0]}, and add --effort {HIGH}.")
     if method is None and (needs_importance(get_format(name)) or name in POOR_WITHOUT_IMPORTANCE):

@@ -1,7 +1,7 @@
 """Measures schemes by running them as a suite, so that each figure is `qbench run`'s own, and is cached for it."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,8 @@ from typing import Any
 from qbench.artifacts.models import ModelRef
 from qbench.execute.engine import Options, Run
 from qbench.execute.listener import Listener
-from qbench.search.recipe import model_entry, suite_lines
-from qbench.search.survey import Lengths
-from qbench.search.texts import Texts
+from qbench.search.recipe import suite_lines
+from qbench.search.texts import Lengths, Texts
 from qbench.store.results import Cell
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import write_text
@@ -23,19 +22,19 @@ class Trials:
     texts: Texts
     lengths: Lengths
     options: Options
-    listen: Callable[[list[str]], Listener]  # given the ids of a run's cells
+    listener: Listener
     tuning: str  # the searched text, without what the held-out one repeats
     spares: list[str]  # further parts of the held-out text, which nothing has been measured on
 
-    def move_on(self) -> bool:
-        """Takes a fresh held-out text, since the recipe will now depend on this one. False if none is left."""
+    def next_held_out(self) -> bool:
+        """Switches to an unseen held-out text, since the recipe now depends on this one. False if none is left."""
         if not self.spares:
             return False
         self.texts = replace(self.texts, held_out=self.spares.pop(0), held_out_file=None, is_split=True)
         return True
 
     def measure(self, schemes: Mapping[str, dict[str, Any]], *, held_out: bool = True) -> dict[str, Cell]:
-        """By scheme. A cell that could not be measured has no KL."""
+        """Returns the cells, by scheme. One that could not be measured has no KL."""
         with tempfile.TemporaryDirectory(prefix="qbench-search-") as scratch:
             suite, texts = Path(scratch, "search.toml"), {"fidelity": "scored.txt", "calibration": "calibration.txt"}
             write_text(suite.with_name(texts["fidelity"]), self.texts.held_out if held_out else self.tuning)
@@ -43,20 +42,20 @@ class Trials:
             lengths = self.lengths
             if not held_out and any("method" in table for table in schemes.values()):
                 # Calibration leaves out what is scored, so some of the searched text must remain for it.
-                lengths = replace(lengths, held_out=min(lengths.held_out, lengths.searched // 2))
-            lines = suite_lines(model_entry(self.model, None), schemes, texts, lengths)
+                lengths = lengths._replace(held_out=min(lengths.held_out, lengths.searched // 2))
+            lines = suite_lines(self.model, None, schemes, texts, lengths)
             write_text(suite, "\n".join(lines))
             options = replace(self.options, out=Path(scratch, "results"))
-            ids = [f"{self.model.name}::{name}" for name in ("baseline", *schemes)]
+            self.listener.expect([f"{self.model.name}::{name}" for name in ("baseline", *schemes)])
             try:
-                with Run(suite, options, self.listen(ids)) as run:
+                with Run(suite, options, self.listener) as run:
                     return {cell.scheme: cell for cell in run.execute().cells}
             except QbenchError as error:
                 raise QbenchError(str(error).removeprefix(f"{suite}: ")) from None
 
 
 def kl_bound(cell: Cell) -> float:
-    """The upper end of its KL's interval, which is what a gate judges. Raises if it was not measured."""
+    """Returns the upper end of the cell's KL's interval, which is what a gate judges. Raises if it was not measured."""
     kl = cell.metrics.get("kl")
     if kl is None or kl.value is None:
         raise QbenchError(f"{cell.id} could not be measured: {cell.reason or (kl and kl.reason)}")

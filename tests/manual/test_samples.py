@@ -109,7 +109,7 @@ def test_shell(project, cli, request, monkeypatch, samples):
     script = HUB_IDS.sub("./tiny", "".join(samples)).replace("\\\n", " ")
     if "pip install ./examples/nf4" in script:
         request.getfixturevalue("site")
-        monkeypatch.setattr("qbench.cli.plan.ForkServer", ForkServer)  # The shared one was started without it.
+        monkeypatch.setattr("qbench.workers.client.ForkServer", ForkServer)  # The shared one was started without it.
     if "qbench onnx" in script:
         cnn("model.onnx")
         np.save("samples.npy", normal(8, 3, 16, 16))

@@ -81,7 +81,7 @@ def test_what_starts_no_run_leaves_them(passed, cli):
 
 
 def test_explain_and_search_withdraw_theirs(project, cli):
-    Destination(Path("found.toml")).write("models = []", {".html": b"page", ".json": b"{}"}, [])
+    Destination(Path("found.toml")).write("models = []", {".html": b"page", ".json": b"{}"})
     Path("why").mkdir()
     for name in ("why/explain.html", "why/explain.json"):
         Path(name).write_text("earlier")

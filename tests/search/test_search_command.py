@@ -75,7 +75,7 @@ def test_the_recipe_runs_from_anywhere_with_the_figures_that_the_search_gave(
     model = (project / "tiny").rename(project / 'a "b" $ce\u0301')
     found, _ = searched(cli, model.name, "--bits", 5, "--text", "my téxt.txt", *QUICK, out="sub/dir/r.toml")
     suite = tomllib.loads(Path("sub/dir/r.toml").read_text())
-    held_out, seen = Path("sub/dir", suite["fidelity"]["text"]).read_text(), calls["costs"][0][3]
+    held_out, seen = Path("sub/dir", suite["fidelity"]["text"]).read_text(), calls["costs"][0][2]
     assert seen + held_out == text
     measured.clear()
     monkeypatch.chdir(project.parent)

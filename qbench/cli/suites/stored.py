@@ -4,7 +4,7 @@ from pathlib import Path
 
 from qbench.cli.exits import Exit
 from qbench.cli.progress import make_console
-from qbench.cli.run import print_tally
+from qbench.cli.suites.run import print_tally
 from qbench.gates.stored import judge_stored
 from qbench.report.files import check_replaceable, write_reports
 from qbench.report.gates import print_gates

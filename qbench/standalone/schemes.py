@@ -1,4 +1,4 @@
-"""A scheme as the command line names it."""
+"""The scheme that a command line names."""
 
 import os
 import tomllib
@@ -16,8 +16,8 @@ from qbench_quantizers.planning.scheme import Scheme, is_mix, parse_scheme, sche
 from qbench_quantizers.planning.third_party import CHECKPOINT, TORCHAO
 
 
-def find_scheme(spec: str, cache: Cache, trust_remote_code: bool) -> tuple[Scheme | None, Suite | None]:
-    """The scheme, which is None for the baseline, and the suite that declares it."""
+def find_scheme(spec: str, trust_remote_code: bool) -> tuple[Scheme | None, Suite | None]:
+    """Returns the scheme, which is None for the baseline, and the suite that declares it."""
     if _is_table(spec):
         return parse_scheme(_table(spec)), None
     suite, _, name = spec.rpartition("::")
@@ -29,7 +29,7 @@ def find_scheme(spec: str, cache: Cache, trust_remote_code: bool) -> tuple[Schem
         return parse_scheme({TORCHAO: spec.partition(":")[2]}, TORCHAO), None
     if not suite:
         return None if name.lower() == BASELINE else parse_scheme(name), None
-    loaded = load_suite(suite, cache, trust_remote_code=trust_remote_code)
+    loaded = load_suite(suite, Cache(), trust_remote_code=trust_remote_code)
     schemes = {cell.scheme_name.lower(): cell.scheme for cell in loaded.cells}
     if name.lower() not in schemes:
         raise QbenchError(f'{suite}: no scheme "{name}".{did_you_mean(name, schemes)} It has {", ".join(schemes)}.')
@@ -37,10 +37,10 @@ def find_scheme(spec: str, cache: Cache, trust_remote_code: bool) -> tuple[Schem
 
 
 def find_quantizing(spec: str, method: str | None, trust_remote_code: bool) -> tuple[Scheme, Suite | None]:
-    """For a command that takes --method and packs in torch, whatever the scheme's runtime."""
+    """As `find_scheme`, with --method applied. The baseline is refused, and a runtime dropped, since torch packs."""
     name = spec.strip().lower()
     if method is not None and "::" not in spec and not name.endswith(".gguf"):
-        # As a table at once, since some names are no scheme without a method.
+        # Some names, such as iq2_xs, are a valid scheme only together with the method.
         if _is_table(spec):
             name, keys = "custom", _table(spec)
         elif is_mix(name) or name.partition(":")[0] in format_names():
@@ -49,7 +49,7 @@ def find_quantizing(spec: str, method: str | None, trust_remote_code: bool) -> t
             keys = parse_scheme(spec).to_dict()
         return parse_scheme(keys | {"method": method}, f"{name}+{method.strip().lower()}"), None
     try:
-        scheme, suite = find_scheme(spec, Cache(), trust_remote_code)
+        scheme, suite = find_scheme(spec, trust_remote_code)
     except QbenchError as error:
         remedy = "Pass --method imatrix." if "::" not in spec else None
         table = 'Write the scheme as a table, with method = "imatrix".'

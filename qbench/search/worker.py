@@ -1,4 +1,4 @@
-"""What a worker does for `qbench search`. Answers are plain data, which load without torch."""
+"""What a worker does for `qbench search`."""
 
 import math
 from collections.abc import Iterator
@@ -15,9 +15,11 @@ from qbench.backends.torch import importance
 from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading.model_classes import check_causal
 from qbench.data.held_out import CalibrationText, ScoredText, without_passages
-from qbench.explain.sensitivity import backpropagate, scored_positions
 from qbench.protocols.inputs import Windows
-from qbench.search.space import FIXED_MIXES, Candidate, Settings, Space
+from qbench.search.allocation import Option
+from qbench.search.space import FIXED_MIXES, Candidate, Costs, Settings, Space
+from qbench.search.texts import Lengths
+from qbench.standalone.sensitivity import backpropagate, scored_positions
 from qbench.stats.intervals import MIN_UNITS
 from qbench.store.suite_schema import PREFIXED, Calibration
 from qbench.workers.calls import Progress
@@ -53,8 +55,8 @@ _SPARE_TEXTS, _LEAST_PARTS = 8, 3  # parts of a held-out text, for a search that
 _RETOKENIZED = 8  # tokens to spare in a part of a text, whose ends may split differently on their own
 
 
-class Surveyor:
-    """`space` and `lengths` load no weights."""
+class SensitivityWorker:
+    """Estimates the KL that each tensor would cause in each format. `space` and `lengths` load no weights."""
 
     def __init__(self, folder: Path, device: str, trust_remote_code: bool) -> None:
         self._folder, self._device, self._trust = folder, resolve_device(device), trust_remote_code
@@ -71,9 +73,9 @@ class Surveyor:
             raise QbenchError("--formats: none of them can hold a weight of this model. Add others.")
         others = sum(one.nbytes for one in plan.entries if not one.format)
         notices = self._tokenizer_notices() if file_names else []
-        if any(tensor.steered and tensor.role == Role.HEAD for tensor in tensors):
+        if any(tensor.has_importance and tensor.role == Role.HEAD for tensor in tensors):
             notices.append("The recipe's head is calibrated, and as in llama.cpp the fixed mixes' heads are not")
-        return Space(tensors, others, plan.numel, bool(file_names), dict(self._rivals(settings)), notices)
+        return Space(tensors, others, plan.numel, bool(file_names), dict(self._references(settings)), notices)
 
     def _tokenizer_notices(self) -> list[str]:
         try:
@@ -83,7 +85,7 @@ class Surveyor:
         return []
 
     def _file_names(self, settings: Settings) -> dict[str, str]:
-        """None unless the result can be a GGUF file."""
+        """Returns each parameter's name in a GGUF file, or nothing if the result cannot be one."""
         if not settings.fits_gguf:
             return {}
         try:
@@ -99,21 +101,21 @@ class Surveyor:
     def _tensor(self, entry: PlanEntry, settings: Settings, template: Scheme, names: dict[str, str]) -> Candidate:
         weight = parameter_ref(self._skeleton, entry).weight()
         *stack, rows, cols = weight.shape
-        steered, sizes = method_applies(replace(entry, format="q4_0"), template.method, template.mix), {}
+        has_importance, sizes = method_applies(replace(entry, format="q4_0"), template.method, template.mix), {}
         for name in (fit_to_width(one, cols) for one in settings.formats if one != KEEP):
             if name is None:
                 continue
             format = get_format(name)
-            if steered or not (needs_importance(format) or (name in POOR_WITHOUT_IMPORTANCE and template.mix)):
+            if has_importance or not (needs_importance(format) or (name in POOR_WITHOUT_IMPORTANCE and template.mix)):
                 sizes[name] = math.prod(stack) * format.nbytes(rows, cols)
         if not sizes and names:
             sizes["f16"] = 2 * entry.numel
         elif not sizes or KEEP in settings.formats:
             sizes[KEEP] = entry.numel * getattr(torch, entry.dtype).itemsize
-        return Candidate(entry.name, entry.role, entry.numel, steered, names.get(entry.name), sizes)
+        return Candidate(entry.name, entry.role, entry.numel, has_importance, names.get(entry.name), sizes)
 
-    def _rivals(self, settings: Settings) -> Iterator[tuple[str, tuple[dict[str, Any], int]]]:
-        """Each takes the search's method and effort, as far as they have something to act on in it."""
+    def _references(self, settings: Settings) -> Iterator[tuple[str, tuple[dict[str, Any], int]]]:
+        """Yields the reference schemes, each with the search's method and effort wherever it accepts them."""
         tables: dict[str, dict[str, Any]] = {mix: {"mix": mix} for mix in FIXED_MIXES}
         tables |= {f"all {name}": {"weights": name, "head": name} for name in settings.listed if name != KEEP}
         method, effort = ({key: value} if (value := getattr(settings, key)) else {} for key in ("method", "effort"))
@@ -123,8 +125,8 @@ class Surveyor:
                     yield name, (keys, plan_model(self._skeleton, parse_scheme(keys)).nbytes)
                     break
 
-    def lengths(self, texts: tuple[str, str], wanted: tuple[int, int], context: int | None, retries: bool) -> list[int]:
-        """The tokens to search on, those to hold out, and the context, as far as the texts reach.
+    def lengths(self, texts: tuple[str, str], wanted: tuple[int, int], context: int | None, retries: bool) -> Lengths:
+        """Returns the wanted lengths, cut down to what the texts hold.
 
         With `retries`, a short held-out text is divided, so that a second and a third recipe have parts of their own.
         """
@@ -143,71 +145,65 @@ class Surveyor:
                 f"--text: it gives {counts[0]} tokens to search on{beside} and {counts[1]} to hold out, and each "
                 f"needs a window of {context}. Use a longer text, or lower --context."
             )
-        return [*(count // context * context for count in counts), context]
+        return Lengths(counts[0] // context * context, counts[1] // context * context, context)
 
-    def tuning_texts(self, searched: str, held_out: str, tokens: tuple[int, int]) -> list[str]:
-        """The text that tunes a recipe, and then further parts of the held-out text, each as long as the first.
+    def tuning_texts(self, searched: str, held_out: str, lengths: Lengths) -> list[str]:
+        """Returns the text that tunes a recipe, and then further parts of the held-out text, each as long as the first.
 
         None of them repeats a passage of another, or of the first part.
         """
-        step = tokens[1] + _RETOKENIZED
-        unscored = self._unscored(searched, ScoredText(held_out, tokens[1]))
-        found = [text_start(self._tokenizer, unscored, sum(tokens) + _RETOKENIZED)]
+        step = lengths.held_out + _RETOKENIZED
+        unscored = self._unscored(searched, ScoredText(held_out, lengths.held_out))
+        found = [text_start(self._tokenizer, unscored, lengths.searched + lengths.held_out + _RETOKENIZED)]
         rest = text_start(self._tokenizer, held_out, 2 * _SPARE_TEXTS * step)
-        rest = without_passages(rest, [text_start(self._tokenizer, held_out, tokens[1]), found[0]])
-        while len(found) <= _SPARE_TEXTS and len(first_tokens(self._tokenizer, rest, step)) >= tokens[1]:
+        rest = without_passages(rest, [text_start(self._tokenizer, held_out, lengths.held_out), found[0]])
+        while len(found) <= _SPARE_TEXTS and len(first_tokens(self._tokenizer, rest, step)) >= lengths.held_out:
             found.append(text_start(self._tokenizer, rest, step))
             rest = without_passages(rest, found[-1:])
         return found
 
     def costs(
         self,
-        folder: Path,
         tensors: list[Candidate],
-        settings: Settings,
+        effort: str | None,
         searched: str,
         calibration: CalibrationText,
-        section: Calibration,
+        lengths: Lengths,
         progress: Progress,
-    ) -> dict[str, Any]:
-        """For each tensor and format, the KL that it alone would cause; and the GGUF type that holds the checkpoint."""
-        model, sites = self._load(folder, tensors)
-        steering: dict[str, Floats] = {}
+    ) -> Costs:
+        model, sites = self._load(tensors)
+        weighting: dict[str, Floats] = {}
         notices: list[str] = []
-        if steered := {tensor.name: sites[tensor.name] for tensor in tensors if tensor.steered}:
-            steering, notices = importances(self._squares(model, steered, calibration, section), steered)
-        assert section.context is not None
+        if calibrated := {tensor.name: sites[tensor.name] for tensor in tensors if tensor.has_importance}:
+            weighting, notices = importances(self._squares(model, calibrated, calibration, lengths), calibrated)
         windows, whole = (
-            text_windows(self._tokenizer, text, section.tokens, section.context, PREFIXED, model)
+            text_windows(self._tokenizer, text, lengths.searched, lengths.context, PREFIXED, model)
             for text in (self._unscored(searched, calibration.fidelity), searched)
         )
         if windows.fingerprint != whole.fingerprint:
             notices.append("the held-out text repeats passages of the searched one, and the search left those out")
         fisher, factor = _diagonal_fisher(model, sites, windows, lambda done: progress(done / 2))
-        kl, total, done = {}, sum(tensor.numel for tensor in tensors), 0
+        options, idle, total, done = {}, [], sum(tensor.numel for tensor in tensors), 0
         for tensor in tensors:
-            name, squares = tensor.name, fisher.pop(tensor.name)
-            found = _costs(sites[name], tensor, settings.effort, steering.get(name), squares)
-            kl[name] = {format: factor * cost for format, cost in found.items()}
+            name = tensor.name
+            found = _costs(sites[name], tensor, effort, weighting.get(name), fisher.pop(name))
+            options[name] = [Option(tensor.sizes[format], factor * cost, format) for format, cost in found.items()]
+            idle += [name] * (not any(found.values()) and found.keys() != {KEEP})
             progress((1 + (done := done + tensor.numel) / total) / 2)
-        if idle := [name for name, own in kl.items() if not any(own.values()) and own.keys() != {KEEP}]:
+        if idle:
             notices.append(f"the text cannot tell the formats of {len(idle)} weights apart, such as {idle[0]}")
-        return {"kl": kl, "notices": notices, "source_type": lossless_type(folder)}
+        return Costs(options, lossless_type(self._folder), notices)
 
-    def write_imatrix(
-        self, folder: Path, tensors: list[Candidate], text: CalibrationText, section: Calibration, path: Path
-    ) -> None:
-        """From the tokens that a suite calibrates on. `qbench gguf imatrix` tokenizes as llama.cpp does."""
-        steered = [tensor for tensor in tensors if tensor.steered]
-        squares = self._squares(*self._load(folder, steered), text, section)
-        entries, context = {str(tensor.file_name): squares[tensor.name] for tensor in steered}, section.context or 1
+    def write_imatrix(self, tensors: list[Candidate], text: CalibrationText, lengths: Lengths, path: Path) -> None:
+        """Measures it on the tokens that a suite calibrates on, where `qbench gguf imatrix` follows llama.cpp."""
+        tensors = [tensor for tensor in tensors if tensor.has_importance]
+        squares = self._squares(*self._load(tensors), text, lengths)
+        entries, count = {str(one.file_name): squares[one.name] for one in tensors}, lengths.searched // lengths.context
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_imatrix(
-            path, entries, datasets=["qbench search"], chunk_count=section.tokens // context, chunk_size=context
-        )
+        write_imatrix(path, entries, datasets=["qbench search"], chunk_count=count, chunk_size=lengths.context)
 
-    def _load(self, folder: Path, tensors: list[Candidate]) -> tuple[Any, dict[str, ParameterRef]]:
-        model, _ = loading.load_model(folder, None, self._device, self._trust)
+    def _load(self, tensors: list[Candidate]) -> tuple[Any, dict[str, ParameterRef]]:
+        model, _ = loading.load_model(self._folder, None, self._device, self._trust)
         check_causal(model)
         entries, planned = (
             {one.name: one for one in plan_model(each, None).entries} for each in (model, self._skeleton)
@@ -220,8 +216,9 @@ class Surveyor:
         return text if scored is None else without_passages(text, [text_start(self._tokenizer, *scored)])
 
     def _squares(
-        self, model: Any, sites: dict[str, ParameterRef], text: CalibrationText, section: Calibration
+        self, model: Any, sites: dict[str, ParameterRef], text: CalibrationText, lengths: Lengths
     ) -> dict[str, Squares]:
+        section = Calibration(tokens=lengths.searched, context=lengths.context)
         windows = calibration_windows(self._tokenizer, text, section, model)
         return collect_squares(model, sites, importance.model_inputs(windows))
 
@@ -229,7 +226,10 @@ class Surveyor:
 def _diagonal_fisher(
     model: Any, sites: dict[str, ParameterRef], windows: Windows, progress: Progress
 ) -> tuple[dict[str, Tensor], float]:
-    """Rounding errors are independent from weight to weight as well, so these squares serve every format."""
+    """Returns each weight's squared gradients, and the factor that turns their product with squared errors into KL.
+
+    Rounding errors are independent from weight to weight, so the same squares serve every format.
+    """
     squares = {name: torch.zeros_like(site.weight(), dtype=torch.float32) for name, site in sites.items()}
 
     def see(name: str, gradient: Tensor) -> None:
@@ -240,15 +240,15 @@ def _diagonal_fisher(
 
 
 def _costs(
-    site: ParameterRef, tensor: Candidate, effort: str | None, steering: Floats | None, squares: Tensor
+    site: ParameterRef, tensor: Candidate, effort: str | None, weighting: Floats | None, squares: Tensor
 ) -> dict[str, float]:
-    """A format that cannot hold the weight's values is left out."""
+    """Returns each format's squared error, weighted by `squares`. One that cannot hold the values is left out."""
     weight, squares, found, fault = site.weight().contiguous(), squares.contiguous(), {}, None
     if not squares.sum().isfinite():
         raise QbenchError(f"{tensor.name}: its gradient is not finite. Check the weights, or use --device cpu.")
     for name in tensor.sizes:
         try:
-            packed = None if name == KEEP else encode(weight, with_effort(name, effort), steering, name=tensor.name)
+            packed = None if name == KEEP else encode(weight, with_effort(name, effort), weighting, name=tensor.name)
         except QbenchError as error:
             fault = error
             continue

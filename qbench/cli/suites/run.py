@@ -20,8 +20,7 @@ from qbench_kernels.errors import QbenchError
 
 
 def run_suite(suite: str, options: Options, *, exit_first: bool, junit_xml: Path | None) -> Exit:
-    console = make_console()
-    progress = Progress(console)
+    console, progress = make_console(), Progress()
     if junit_xml is not None and not options.collect_only:
         remove_junit(junit_xml)
     with Run(suite, options, progress) as run:

@@ -1,6 +1,5 @@
-"""The options of `qbench explain`."""
+"""`qbench explain`."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -8,25 +7,7 @@ from typer import Option
 
 from qbench.cli import options
 
-
-@dataclass(frozen=True)
-class Request:
-    model: str
-    scheme: str
-    method: str | None
-    text: str | None
-    tokens: int | None
-    context: int | None
-    tasks: str | None
-    limit: int | None
-    top: int
-    ablate: bool
-    out: Path | None
-    data_dir: Path | None
-    dtype: str | None
-    device: str
-    revision: str | None
-    trust_remote_code: bool
+_PRINTED_EXAMPLES, _PRINTED_WIDTH = 5, 40
 
 
 def explain(
@@ -54,7 +35,23 @@ def explain(
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Rank a scheme's parameters by the KL that each causes, and show the tokens and task items that changed most."""
-    request = Request(**locals())
-    from qbench.cli.explain_run import run_explain
+    from qbench.cli.lines import listing_lines, print_lines
+    from qbench.cli.progress import Progress, finish
+    from qbench.explain import files, run, tables
+    from qbench.standalone.models import find_model
+    from qbench.standalone.request import make_request
+    from qbench.standalone.schemes import find_quantizing
 
-    run_explain(request)
+    folder = out and files.claim_folder(out)
+    chosen, suite = find_quantizing(scheme, method, trust_remote_code)
+    ref = find_model(model, suite, revision, dtype)
+    folder = folder or files.claim_folder(files.default_folder(ref.name, chosen, scheme))
+    request = make_request(ref, chosen, suite, device, data_dir, trust_remote_code)
+    request = run.with_tasks(request, suite.document.tasks if suite else None, tasks, limit)
+    with Progress() as progress:
+        found = run.explain_scheme(request, text, tokens, context, ablate, progress.activity)
+    files.write_explanation(found, folder)
+    examples = (table(found, _PRINTED_EXAMPLES, _PRINTED_WIDTH) for table in (tables.tokens, tables.items))
+    listings = (line for listing in (tables.parameters(found, top), *examples) for line in listing_lines(listing))
+    print_lines([f"{found.model}::{found.scheme}", *tables.summary(found), *listings, ""])
+    finish(f"Wrote {folder / files.PAGE}, with the heat map, and {files.DATA} beside it.", found.notices)

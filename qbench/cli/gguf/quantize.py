@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import TextIO
 
-from qbench.cli.gguf_arguments import parse_arguments
-from qbench.cli.gguf_info import shape_text, size_text, type_totals
+from qbench.cli.gguf.arguments import parse_arguments
+from qbench.cli.gguf.info import shape_text, size_text, type_totals
 from qbench.cli.lines import aligned, print_lines
 from qbench.report import text
 from qbench_quantizers.gguf.container.header import open_model

@@ -59,7 +59,7 @@ def quantize(
 ) -> None:
     """Pack a model's weights behind DequantizeLinear, then run it beside the original in ONNX Runtime."""
     import qbench.onnx
-    from qbench.cli.onnx_text import quantize_lines
+    from qbench.cli.onnx.text import quantize_lines
     from qbench.report.text import visible
 
     options: dict[str, Any] = {"bits": bits, "per_channel": per_channel, "symmetric": symmetric}
@@ -98,7 +98,7 @@ def benchmark(
 ) -> None:
     """Compare two files' size, weights, outputs, latency and memory."""
     import qbench.onnx
-    from qbench.cli.onnx_text import benchmark_lines
+    from qbench.cli.onnx.text import benchmark_lines
 
     options = {"inputs": inputs, "rounds": rounds, "threads": threads, **_moments(image_mean, image_std)}
     _show(qbench.onnx.benchmark(original, quantized, **options), style, benchmark_lines)
@@ -108,7 +108,7 @@ def benchmark(
 def info(model: Annotated[Path, Argument(help="An .onnx file.")], style: Format = Style.HUMAN) -> None:
     """List a file's opset, inputs, outputs, operators and parameters."""
     import qbench.onnx
-    from qbench.cli.onnx_text import info_lines
+    from qbench.cli.onnx.text import info_lines
 
     _show(qbench.onnx.info(model), style, info_lines)
 

@@ -1,34 +1,10 @@
-"""The options of `qbench search`."""
+"""`qbench search`."""
 
-from dataclasses import dataclass
 from typing import Annotated
 
 from typer import Option
 
 from qbench.cli import options
-
-
-@dataclass(frozen=True)
-class Request:
-    model: str
-    out: str
-    bits: float | None
-    size: str | None
-    max_kl: float | None
-    formats: str | None
-    text: str | None
-    held_out: str | None
-    tokens: int
-    held_out_tokens: int
-    context: int | None
-    method: str | None
-    effort: str | None
-    no_compare: bool
-    no_cache: bool
-    overwrite: bool
-    device: str
-    revision: str | None
-    trust_remote_code: bool
 
 
 def search(
@@ -50,14 +26,28 @@ def search(
     method: Annotated[str | None, Option(metavar="NAME", help="imatrix calibrates on the searched text.")] = None,
     effort: Annotated[str | None, Option(metavar="E", help="high searches further for GGML's codes.")] = None,
     no_compare: Annotated[bool, Option("--no-compare", help="Measure only the recipe, not the fixed mixes.")] = False,
-    no_cache: Annotated[bool, Option("--no-cache", help="Measure everything again.")] = False,
+    no_cache: options.NoCache = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that no search wrote.")] = False,
     device: options.Device = "auto",
     revision: options.Revision = None,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Choose a format for each tensor within one budget, measure the result on unseen text, and write it as a suite."""
-    request = Request(**locals())
-    from qbench.cli.search_run import run_search
+    from qbench.cli.lines import listing_lines, print_lines
+    from qbench.cli.progress import Progress, finish
+    from qbench.execute.engine import Options
+    from qbench.search import budget, recipe, space, texts
+    from qbench.search.run import Search
+    from qbench.standalone.models import find_model
+    from qbench_quantizers.common.devices import parse_device
 
-    run_search(request)
+    to = recipe.claim_destination(out, [one for one in (text, held_out) if one], overwrite)
+    limit, settings = budget.parse_budget(bits, size, max_kl), space.parse_settings(formats, method, effort)
+    sources = texts.read_texts(text, held_out, tokens, held_out_tokens)
+    run_options = Options(device=parse_device(device), use_cache=not no_cache, trust_remote_code=trust_remote_code)
+    with Progress() as progress:
+        job = Search(find_model(model, revision=revision), to, limit, settings, run_options, progress)
+        report = job.run(sources, (tokens, held_out_tokens), context, compare=not no_compare)
+    commands = (f"  {command}" for command in report.commands)
+    print_lines([*listing_lines(report.listing()), "", *report.summary(), "", *commands, ""])
+    finish(f"Wrote {to.path}, and the front of size against KL in {to.beside(recipe.PAGE)}.", report.notices)

@@ -1,0 +1,1 @@
+"""`qbench gguf`: the commands that make, quantize and inspect GGUF files."""

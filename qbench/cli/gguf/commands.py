@@ -1,0 +1,76 @@
+"""The `qbench gguf` commands and their options."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from qbench.cli.options import Context, Device, Model, Revision
+
+commands = typer.Typer(help="Make, quantize and inspect GGUF files.", rich_markup_mode=None)
+
+Out = Annotated[str, Option("-o", "--out", metavar="FILE", help="The file to write.")]
+
+
+@commands.command(short_help="Write a Hugging Face checkpoint as a GGUF file.")
+def convert(
+    model: Model,
+    out: Out,
+    outtype: Annotated[str, Option(metavar="TYPE", help="The matrices' type: f16, bf16 or f32.")] = "f16",
+    no_tokenizer: Annotated[bool, Option("--no-tokenizer", help="Write a file that takes only token ids.")] = False,
+    partial: Annotated[
+        bool, Option("--partial", help="Leave out what the model does not run, such as a head.")
+    ] = False,
+    revision: Revision = None,
+) -> None:
+    """Write a GPT-2, Llama, Mistral, Qwen2 or Qwen3 checkpoint as a GGUF file."""
+    from qbench.cli.progress import Progress, finish
+    from qbench.export.run import convert_to_gguf
+    from qbench.standalone.models import find_model
+
+    ref = find_model(model, revision=revision)
+    with Progress() as progress:
+        written = convert_to_gguf(ref, out, outtype, not no_tokenizer, partial, progress.activity)
+    finish(f"Wrote {out}: {written.description}.", written.notices)
+
+
+@commands.command(short_help="Measure an importance matrix on a text.")
+def imatrix(
+    model: Model,
+    text: Annotated[str, Option(metavar="FILE", help="The calibration text, or builtin:python-docs.")],
+    out: Out = "imatrix.gguf",
+    context: Context = None,
+    chunks: Annotated[int | None, Option(metavar="N", min=1, help="Use only the first N windows.")] = None,
+    process_output: Annotated[bool, Option("--process-output", help="Measure output.weight too.")] = False,
+    device: Device = "auto",
+    revision: Revision = None,
+) -> None:
+    """Measure an importance matrix on a text, for `qbench gguf quantize` or llama-quantize."""
+    from qbench.cli.progress import Progress, finish
+    from qbench.export.run import measure_imatrix
+    from qbench.standalone.models import find_model
+
+    ref = find_model(model, revision=revision)
+    with Progress() as progress:
+        written = measure_imatrix(ref, out, text, context, chunks, process_output, device, progress.activity)
+    finish(f"Wrote {out}: {written.description}.", written.notices)
+
+
+@commands.command(add_help_option=False, context_settings={"ignore_unknown_options": True})
+def quantize(words: Annotated[list[str] | None, Argument()] = None) -> None:
+    """Quantize a file, with llama-quantize's arguments and its bytes."""
+    from qbench.cli.gguf.quantize import run_quantize
+
+    run_quantize(words or [])
+
+
+@commands.command()
+def info(
+    file: Annotated[Path, Argument(help="A GGUF file, or a model's first shard.")],
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with every value in full.")] = False,
+) -> None:
+    """List a file's metadata and tensors. Reads only its header."""
+    from qbench.cli.gguf.info import show_info
+
+    show_info(file, as_json=as_json)

@@ -1,0 +1,1 @@
+"""The commands that work on one model: plan, explain, search and export."""

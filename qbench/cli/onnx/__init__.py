@@ -1,0 +1,1 @@
+"""`qbench onnx`: the commands that quantize, compare and inspect ONNX files."""

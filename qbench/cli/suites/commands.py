@@ -1,0 +1,77 @@
+"""The options of the commands that take a suite or its results."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from qbench.cli.options import DataDir, Device, NoCache, TrustRemoteCode
+
+_STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+ResultsPath = Annotated[Path, Argument(help="A results.json, or its folder.")]
+Baseline = Annotated[Path | None, Option(metavar="RESULTS", help="The earlier run that max_regression gates use.")]
+
+
+def init(
+    file: Annotated[str, Argument(help="The suite to write.")] = "suite.toml",
+    model: Annotated[str, Option("--model", metavar="MODEL", help="A hub id or a folder.")] = _STARTER_MODEL,
+) -> None:
+    """Write a commented suite to start from."""
+    from qbench.cli.suites.starter import write_starter
+
+    write_starter(file, model)
+
+
+def run(
+    suite: Annotated[str, Argument(help="A suite file, or the name of a shipped suite such as llm.")],
+    keyword: Annotated[str, Option("-k", metavar="EXPR", help='Select cells by id: -k "gpt2 and not fp8".')] = "",
+    exit_first: Annotated[bool, Option("-x", help="Stop at the first cell that does not pass.")] = False,
+    last_failed: Annotated[bool, Option("--lf", help="Run the cells that did not pass last time.")] = False,
+    collect_only: Annotated[bool, Option("--collect-only", help="Check the suite, and list its cells.")] = False,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where results go. Default: results/<suite>.")] = None,
+    data_dir: DataDir = None,
+    device: Device = "auto",
+    no_cache: NoCache = False,
+    baseline: Baseline = None,
+    first_baseline: Annotated[
+        bool, Option("--first-baseline", help="This run makes the first baseline: skip max_regression, even in CI.")
+    ] = False,
+    junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Also write the cells as JUnit XML.")] = None,
+    executor: Annotated[str, Option(metavar="NAME", help="local or ray.")] = "local",
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Measure every model under every scheme of a suite."""
+    from qbench.cli.suites.run import run_suite
+    from qbench.execute.engine import Options
+
+    settings = (keyword, last_failed, out, data_dir, device, not no_cache, baseline, executor, trust_remote_code)
+    options = Options(*settings, first_baseline=first_baseline, collect_only=collect_only)
+    raise typer.Exit(run_suite(suite, options, exit_first=exit_first, junit_xml=junit_xml))
+
+
+def report(results: ResultsPath) -> None:
+    """Print stored results, and write their CSV, Markdown and HTML again."""
+    from qbench.cli.suites.stored import rewrite_reports
+
+    rewrite_reports(results)
+
+
+def gate(results: ResultsPath, baseline: Baseline = None) -> None:
+    """Judge stored results by their suite's gates. Loads no model."""
+    from qbench.cli.suites.stored import judge
+
+    raise typer.Exit(judge(results, baseline))
+
+
+def leaderboard(
+    results: Annotated[list[Path], Argument(help="Any number of results.json files, or their folders.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the site goes.")],
+) -> None:
+    """Merge results into a ranked static site, with Markdown, CSV and JSON."""
+    from qbench.leaderboard.site import PAGE, write_leaderboard
+    from qbench.report.text import visible
+
+    board = write_leaderboard(results, out)
+    print(visible(f"{board.byline} Wrote {out / PAGE}, and leaderboard.md, .csv and .json beside it."))

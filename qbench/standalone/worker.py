@@ -1,0 +1,74 @@
+"""The worker's side of a `Request`: loading its model and reading its data."""
+
+from pathlib import Path
+from typing import Any
+
+from qbench.artifacts.timm_resnets import timm_config
+from qbench.backends.torch.loading import checkpoints as loading
+from qbench.data.held_out import read_calibration
+from qbench.data.text import TextRequest, read_source, text_request
+from qbench.execute.prepare_data import prepare_data
+from qbench.protocols.inputs import CalibrationWindows, DataAccess, ItemsRequest
+from qbench.standalone.request import Request
+from qbench.store.cache import Cache
+from qbench.store.results import SEQ2SEQ
+from qbench.store.suite_schema import Calibration, Fidelity
+from qbench.workloads.text.windows import calibration_windows, worded_as_flags
+from qbench_quantizers.common.devices import resolve_device
+from qbench_quantizers.common.errors import QbenchError, at
+
+_BY_CLASS_NAME = {"ForImageClassification": "image-classification", "ForSequenceClassification": "text-classification"}
+
+
+class RequestWorker:
+    """The base of a command's worker. Building one needs no weights, so bad input is refused before a download."""
+
+    def __init__(self, folder: Path, request: Request) -> None:
+        self._request, self._device = request, resolve_device(request.device)
+        self._skeleton = loading.load_skeleton(folder, request.model.dtype, request.trust_remote_code)
+
+    def _load_model(self, folder: Path) -> Any:
+        return loading.load_model(folder, self._request.model.dtype, self._device, self._request.trust_remote_code)[0]
+
+    def _read_text(self, section: Calibration | Fidelity) -> str:
+        request, is_calibration = self._request, isinstance(section, Calibration)
+        with at(*filter(None, [request.suite]), "calibration.text" if is_calibration else "fidelity.text"):
+            if isinstance(section.text, str):
+                return read_source(section.text, request.folder, tokens=section.tokens, calibration=is_calibration)
+            return str(required_data(text_request(section), request.access))
+
+    def _calibration_windows(self, tokenizer: Any, section: Calibration, *, from_flags: bool) -> CalibrationWindows:
+        """Cuts them as a run does, so that the model gets the codes that its suite scored."""
+        text = read_calibration(section, self._request.fidelity, self._read_text, self._task_passages)
+        with worded_as_flags("calibration", self._skeleton, section.context, from_flags):
+            return calibration_windows(tokenizer, text, section, self._skeleton)
+
+    def _task_passages(self, text: str) -> dict[str, list[str]]:
+        passages, access = {}, self._request.access
+        for task in self._request.tasks:
+            from qbench.measurements.harness.tasks import scored_passages  # only tasks need lm-eval
+
+            if prepare_data(task, access, Cache())["unavailable"] is None:
+                passages[task.name] = scored_passages(task, access, Cache(), text)
+        return passages
+
+
+def required_data(request: TextRequest | ItemsRequest, access: DataAccess) -> Any:
+    """Returns a data set's text, or its items' fingerprints. It is an error if they cannot be reached."""
+    prepared = prepare_data(request, access, Cache())
+    if prepared["unavailable"] is not None:
+        raise QbenchError(prepared["unavailable"])
+    return prepared["content"]
+
+
+def guess_workload(folder: Path, trust_remote_code: bool) -> str | None:
+    """Returns the workload that the checkpoint's class suggests. None is a causal language model."""
+    if timm_config(folder) is not None:
+        return "image-classification"
+    config = loading.load_any_config(folder, trust_remote_code)
+    for name in getattr(config, "architectures", None) or ():
+        if found := next((workload for part, workload in _BY_CLASS_NAME.items() if part in name), None):
+            return found
+    if getattr(config, "is_encoder_decoder", False):
+        return SEQ2SEQ
+    return "embeddings" if loading.has_encoder(config) else None
