@@ -13,8 +13,8 @@ from qbench.store.cache import Cache, digest
 from qbench.workers import client
 from qbench.workers.calls import LazyModule
 from qbench_quantizers import checkpoint
-from qbench_quantizers.checkpoint.companions import VOCABULARIES
-from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG
+from qbench_quantizers.checkpoint.companions import VOCABULARIES, VOCABULARY_FILES
+from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG
 from qbench_quantizers.common.atomic import atomic_folder
 from qbench_quantizers.common.errors import QbenchError
 
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from qbench_quantizers.checkpoint import adapters
 else:
     adapters = LazyModule("qbench_quantizers.checkpoint.adapters")
-
-_TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", "*.codes", "tokenizer*.json", "*tokens*.json")
 
 
 def keep_merged(name: str, fingerprint: str, cache: Cache, write: Callable[[Path], None]) -> Path:
@@ -61,7 +59,7 @@ def write_merged(adapter: Path, base: Path, out: Path, trust_remote_code: bool) 
             raise QbenchError(f"the adapter cannot be merged into its base model: {error}") from None
     own, inherited = _beside_the_weights(adapter), _beside_the_weights(base)
     if matching(own, VOCABULARIES):
-        inherited -= set(matching(inherited, _TOKENIZER_FILES))
+        inherited -= set(matching(inherited, VOCABULARY_FILES))
     if "tokenizer_config.json" in own and b'"chat_template"' in (adapter / "tokenizer_config.json").read_bytes():
         inherited = {name for name in inherited if "chat_template" not in name}  # a file would outrank that setting
     _copy(inherited - own, base, out)
@@ -70,7 +68,7 @@ def write_merged(adapter: Path, base: Path, out: Path, trust_remote_code: bool) 
 
 def _beside_the_weights(folder: Path) -> set[str]:
     present = listing(folder)
-    names = {*processor_files(folder), *matching(present, ["generation_config.json"])}
+    names = {*processor_files(folder), *matching(present, [GENERATION_CONFIG])}
     return names.difference(matching(present, [CONFIG, ADAPTER_CONFIG, "*.safetensors", "*.bin", "*.index.json"]))
 
 

@@ -6,16 +6,21 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from qbench_quantizers.checkpoint.companions import COMPANIONS, EMBEDDER
-from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, weight_names
+from qbench_quantizers.checkpoint.companions import COMPANIONS, EMBEDDER, RARE_VOCABULARIES, TEMPLATES
+from qbench_quantizers.checkpoint.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION_CONFIG,
+    WEIGHTS,
+    weight_names,
+)
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.saving.manifest import MANIFEST, read_manifest
 
 # sentence-transformers keeps its pooling and dense layers in folders such as 1_Pooling.
 _SENTENCE_MODULE = re.compile(r"\d+_\w+")
-_RARE_VOCABULARIES = ("*vocab*.json", "*vocab*.txt", "*.model", "dict.txt", "emoji.json", "word_*.json")
-_MODEL_SETTINGS = ("generation_config.json", "quant*_config.json", ADAPTER_CONFIG, MANIFEST)
-_TEMPLATES = "additional_chat_templates"
+_MODEL_SETTINGS = (GENERATION_CONFIG, "quant*_config.json", ADAPTER_CONFIG, MANIFEST)
 
 
 def listing(folder: Path) -> list[str]:
@@ -27,7 +32,7 @@ def listing(folder: Path) -> list[str]:
 
 def nested_files(names: Collection[str]) -> list[str]:
     """Of a model's files, those below its top folder: further chat templates, and an embedder's last layers."""
-    found = [name for name in names if fnmatch(name, f"{_TEMPLATES}/*.jinja")]
+    found = [name for name in names if fnmatch(name, f"{TEMPLATES}/*.jinja")]
     modules = {name.partition("/")[0] for name in names if "/" in name and "modules.json" in names}
     for module in sorted(filter(_SENTENCE_MODULE.fullmatch, modules)):
         found += first_of([f"{module}/{CONFIG}"], names) + first_of([f"{module}/{one}" for one in WEIGHTS], names)
@@ -37,7 +42,7 @@ def nested_files(names: Collection[str]) -> list[str]:
 def processor_files(folder: Path) -> list[str]:
     """Those that a tokenizer, an image processor or an embedder's last layers are read from."""
     present = listing(folder)
-    names = matching(present, (CONFIG, *COMPANIONS, *_RARE_VOCABULARIES, *EMBEDDER))
+    names = matching(present, (CONFIG, *COMPANIONS, *RARE_VOCABULARIES, *EMBEDDER))
     settings = [(folder / name).read_bytes() for name in names if name.endswith(CONFIG)]
     if any(b'"auto_map"' in text for text in settings):
         code = matching(present, ["*.py"])
@@ -76,4 +81,4 @@ def first_of(choices: Iterable[str], present: Collection[str]) -> list[str]:
 
 
 def _holds_parts(name: str) -> bool:
-    return name == _TEMPLATES or _SENTENCE_MODULE.fullmatch(name) is not None
+    return name == TEMPLATES or _SENTENCE_MODULE.fullmatch(name) is not None

@@ -13,7 +13,8 @@ from qbench.workers.calls import LazyModule
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.files import check_output, user_path
-from qbench_quantizers.export.destinations import GGUF, check_destination, export_folder
+from qbench_quantizers.export.destinations import check_destination, export_folder
+from qbench_quantizers.formats.base import GGUF
 
 if TYPE_CHECKING:
     from qbench.export import gguf

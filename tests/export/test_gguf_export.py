@@ -11,7 +11,7 @@ from gguf_models import WIDE, converted, llama_quantized, uneven_model
 from llama_cpp_runner import llama_logits, llama_token_ids
 from qbench import QbenchError
 from qbench_quantizers.export.api import check_export, export_model
-from qbench_quantizers.export.ggml_blocks import ggml_rows, ggml_type
+from qbench_quantizers.export.gguf_file import ggml_rows, ggml_type
 from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.planning.scheme import parse_scheme
 from suite_files import tiny_tokenizer

@@ -12,7 +12,7 @@ from onnx_graphs import cnn, node, normal, run, save
 from qbench import QbenchError
 from qbench.onnx import info, quantize
 from qbench_quantizers.onnx.graph import files
-from qbench_quantizers.onnx.quantizing import storing
+from qbench_quantizers.onnx.quantizing import packing
 
 EXTERNAL = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
 
@@ -117,7 +117,7 @@ def test_no_input_is_overwritten(external):
 
 @pytest.mark.parametrize("fault", ["does not run", "returns NaN", "fills the disk"])
 def test_an_output_that_fails_leaves_the_older_one(monkeypatch, fault):
-    real = storing._replacement
+    real = packing._replacement
 
     def faulty(model, names, weight, form, codes):
         tensors, nodes = real(model, names, weight, form, codes)
@@ -131,7 +131,7 @@ def test_an_output_that_fails_leaves_the_older_one(monkeypatch, fault):
         raise OSError(28, os.strerror(28))
 
     Path("out.onnx").write_text("older")
-    monkeypatch.setattr(storing, "_replacement", faulty)
+    monkeypatch.setattr(packing, "_replacement", faulty)
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(QbenchError, match="Free some space" if "disk" in fault else "so it was not written"):
         quantize(cnn("m.onnx"), "out.onnx")

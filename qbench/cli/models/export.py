@@ -44,7 +44,8 @@ def export(
     from qbench.standalone.schemes import find_quantizing
     from qbench_quantizers.common.errors import QbenchError, at
     from qbench_quantizers.common.files import user_path
-    from qbench_quantizers.export.destinations import ONNX, parse_target
+    from qbench_quantizers.export.destinations import parse_target
+    from qbench_quantizers.formats.base import ONNX
 
     with at("--to"):
         target = parse_target(to, ONNX)

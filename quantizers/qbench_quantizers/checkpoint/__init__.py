@@ -1,1 +1,1 @@
-"""Reads a transformers checkpoint whole and as it is meant, or refuses it by name."""
+"""Reads and writes transformers checkpoints: configs, weights, adapters and tokenizers."""

@@ -38,7 +38,7 @@ _MERGE_IT = "Merge it yourself with peft, and name the merged model."
 
 
 def merge_adapter(adapter: Path, base: Path, out: Path, trust_remote_code: bool) -> None:
-    """Writes the config and the weights, in the base's dtype. `base` is a checkpoint with no adapter in its folder."""
+    """Write the merged config and weights to `out`, in the base's dtype. `base` has no adapter in its folder."""
     from peft import PeftModel
 
     settings = _settings(adapter)
@@ -66,11 +66,11 @@ def merge_adapter(adapter: Path, base: Path, out: Path, trust_remote_code: bool)
         _tie_if_equal(model)
     model.save_pretrained(out)
     if not tensors.keys() & _CLASSIFIERS:  # which takes the place of the base's head
-        _carry([name for name in side if side_module(model, name)], base, out)
+        _copy_side_tensors([name for name in side if side_module(model, name)], base, out)
 
 
 def _settings(adapter: Path) -> Any:
-    """peft's config of the adapter, if merging can stand for it."""
+    """Return peft's config of the adapter. Refuse an adapter that cannot be merged into weights."""
     from peft import PEFT_TYPE_TO_CONFIG_MAPPING
 
     table = read_table(adapter / ADAPTER_CONFIG)
@@ -97,7 +97,7 @@ def _settings(adapter: Path) -> Any:
 
 
 def _base_model(adapter: Path, base: Path, settings: Any, tensors: Mapping[str, Stored], trust: bool) -> Any:
-    """As the adapter was trained on it: in that class, with that many labels and tokens."""
+    """Load the base model as the adapter was trained on it: in that class, with that many labels and tokens."""
     config, stored = read_config(base, trust), float_tensors(base)
     dtype = stored_dtype(stored) or torch.float32
     if classifier := next((tensors[name] for name in _CLASSIFIERS if name in tensors), None):
@@ -124,7 +124,7 @@ def _base_model(adapter: Path, base: Path, settings: Any, tensors: Mapping[str, 
 
 
 def _trained_class(base: Path, config: Any, settings: Any, names: Collection[str], trust: bool) -> Any:
-    """Of the classes that can hold the base, the one in which the adapter's tensors find their modules."""
+    """Return the model class in which the most of the adapter's tensors find their modules."""
     import transformers
 
     with refusing(f"no model can be built from its {CONFIG}"):
@@ -153,7 +153,7 @@ def _tie_if_equal(model: Any) -> None:
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
 
 
-def _carry(names: Collection[str], base: Path, out: Path) -> None:
+def _copy_side_tensors(names: Collection[str], base: Path, out: Path) -> None:
     """Adds a shard of the base's tensors that transformers does not load, such as those of an extra predictor."""
     tensors = {name: one.clone() for name, one in read_tensors(base, names)} if names else {}
     if not tensors:

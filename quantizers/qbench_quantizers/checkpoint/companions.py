@@ -18,10 +18,14 @@ VOCABULARIES = (
     *("tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer.model", "tokenizer.model.v[0-9]*", "tekken.json"),
     *("vocab.json", "vocab.txt", "*piece*.model", "tiktoken.model", "*.tiktoken", "*.spm"),
 )
+RARE_VOCABULARIES = ("*vocab*.json", "*vocab*.txt", "*.model", "dict.txt", "emoji.json", "word_*.json")
+# A vocabulary, and the files that are right only for that vocabulary.
+VOCABULARY_FILES = (*VOCABULARIES, "merges.txt", "*.codes", "tokenizer*.json", "*tokens*.json")
+TEMPLATES = "additional_chat_templates"
 _TOKENIZER = (
     *VOCABULARIES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "*.codes"),
-    *("normalizer.json", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("normalizer.json", "chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja"),
 )
 _PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 EMBEDDER = ("modules.json", "sentence_*_config.json", "config_sentence_transformers.json")
@@ -34,7 +38,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
 
 
 def model_files(folder: Path) -> list[Path]:
-    """The processors of images and sound, the code that the configs name, and sentence-transformers' modules."""
+    """List the processors' configs, the code that the configs name, and sentence-transformers' modules."""
     processors, modules = _matches(folder, _PROCESSORS), _json(folder / "modules.json")
     paths = [one.get("path") for one in modules if isinstance(one, dict)] if isinstance(modules, list) else []
     parts = [one for one in folder.iterdir() if one.name in paths]
@@ -47,7 +51,7 @@ def model_files(folder: Path) -> list[Path]:
 
 
 def copy_companions(tokenizer: Path | None, source: Path | None, folder: Path) -> None:
-    """As they are: transformers would save a tokenizer as it has rebuilt it, which may split text differently."""
+    """Copy the files unchanged, since transformers would save a rebuilt tokenizer, which may split text differently."""
     found: dict[Path, Path] = {}
     if source is not None:
         found |= {file.relative_to(source): file for file in model_files(source)}
@@ -62,7 +66,7 @@ def copy_companions(tokenizer: Path | None, source: Path | None, folder: Path) -
 
 @contextmanager
 def tokenizer_folder(tokenizer: object, name: str, sources: Sequence[Path]) -> Iterator[Path | None]:
-    """`tokenizer` is one of transformers', a folder, False for none, or None for that of the model's checkpoint.
+    """Yield the folder of a tokenizer: one of transformers', a folder, False for none, or None for the model's own.
 
     `name` is what the model was loaded by, and `sources` are the folders that this may have meant.
     """
@@ -108,7 +112,7 @@ def _tokenizer_bytes(folder: Path) -> frozenset[tuple[str, bytes]]:
 
 
 def _download_companions(repository: str, snapshot: Path) -> None:
-    """Loading a model fetches only its config and weights."""
+    """Download a snapshot's tokenizer and processors. Loading a model fetches only its config and weights."""
     from huggingface_hub import snapshot_download
 
     # The client raises its HTTP library's errors too. Without a tokenizer, the caller says what is missing.

@@ -43,7 +43,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_table(path: Path) -> dict[str, Any]:
-    """The object in a JSON file."""
+    """Return the object in a JSON file."""
     with reading(path):
         if not isinstance(table := json.loads(path.read_bytes()), dict):
             raise ValueError("it holds no JSON object")

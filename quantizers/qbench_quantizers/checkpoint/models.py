@@ -23,7 +23,7 @@ def untrusted(switch: str = _SWITCH) -> QbenchError:
 
 
 def refusal(error: Exception, what: str, switch: str = _SWITCH) -> QbenchError:
-    """One of transformers' errors as ours. `switch` is how the user consents to a checkpoint's own code."""
+    """Reword one of transformers' errors. `switch` is the option by which a user trusts a checkpoint's own code."""
     if "trust_remote_code" in str(error):
         return untrusted(switch)
     return QbenchError(f"{what}: {first_line(error)}.")
@@ -60,7 +60,7 @@ def read_config(folder: Path, trust_remote_code: bool, switch: str = _SWITCH) ->
 
 
 def saved_class(folder: Path, config: Any, trust_remote_code: bool) -> Any:
-    """The class that the config names."""
+    """Return the model class that the config names."""
     import transformers
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -79,13 +79,17 @@ def saved_class(folder: Path, config: Any, trust_remote_code: bool) -> Any:
 
 
 def read_model(kind: Any, folder: Path, *, optional: str | tuple[str, ...] = (), **options: Any) -> Any:
-    """`kind.from_pretrained`, for a checkpoint that holds every weight of the model, as floats, and no others.
+    """Load a model. Refuse a checkpoint that lacks a weight, holds one that has no place, or is quantized.
 
     The weights whose names start with `optional` may be absent, or of another shape.
     """
     stored = float_tensors(folder)
     model, report = from_pretrained(kind, folder, optional, **options)
-    check_complete([name for name in report["missing_keys"] if not name.startswith(optional)])
+    if missing := [name for name in report["missing_keys"] if not name.startswith(optional)]:
+        raise QbenchError(
+            f"the checkpoint lacks {len(missing)} of the model's weights, such as {min(missing)}; they would be "
+            f"random. {_OWN_CONFIG}"
+        )
     held = {name.removeprefix(f"{model.base_model_prefix}.") for name in model.state_dict()}
     # transformers does not report the tensors that a class is known to skip.
     skipped = [
@@ -98,7 +102,7 @@ def read_model(kind: Any, folder: Path, *, optional: str | tuple[str, ...] = (),
 
 
 def left_out(model: object) -> dict[str, str]:
-    """The checkpoint's tensors that a model from `read_model` does not hold, each with the module that it is of."""
+    """Map each checkpoint tensor that `read_model` did not load to the module that it belongs to."""
     return dict(vars(model).get(_LEFT_OUT, {}))
 
 
@@ -131,14 +135,6 @@ def from_pretrained(
             folder, output_loading_info=True, ignore_mismatched_sizes=bool(optional), **options
         )
     return model, report
-
-
-def check_complete(missing: list[str]) -> None:
-    if missing:
-        raise QbenchError(
-            f"the checkpoint lacks {len(missing)} of the model's weights, such as {min(missing)}; they would be "
-            f"random. {_OWN_CONFIG}"
-        )
 
 
 def wrong_shape(name: str, found: Any, expected: Any) -> QbenchError:

@@ -19,7 +19,7 @@ _COMPARED_TENSORS = 16
 
 
 def note_sources(model: Any) -> None:
-    """Call it before packing: the float weights are what tells one revision from another."""
+    """Record the model's checkpoint on it. Call it before packing: the float weights tell revisions apart."""
     if name := _name_of(model):
         vars(model)[_NOTED] = name, (folders := source_folders(model))
         with suppress(QbenchError):
@@ -28,12 +28,12 @@ def note_sources(model: Any) -> None:
 
 
 def noted_tensors(model: Any) -> tuple[str, ...]:
-    """The names in the model's checkpoint when it was quantized. The checkpoint may have been removed since."""
+    """Return the names of the checkpoint's tensors as `note_sources` saw them. It may have been removed since."""
     return tuple(vars(model).get(_TENSORS, ()))
 
 
 def source_folders(model: Any) -> tuple[Path, ...]:
-    """The model's folder, or its snapshot in the hub's cache. There are several where revisions have its weights."""
+    """Return the model's folder, or its snapshots in the hub's cache: several if revisions share its weights."""
     name = _name_of(model)
     noted_name, noted = vars(model).get(_NOTED, ("", ()))
     if name == noted_name and noted and all(folder.is_dir() for folder in noted):
@@ -50,7 +50,7 @@ def _name_of(model: Any) -> str:
 
 
 def _snapshots(model: Any, repository: str) -> list[Path]:
-    """transformers no longer records which commit it loaded, so the model itself has to tell."""
+    """Return the cached snapshots that match the model. transformers no longer records which commit it loaded."""
     from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 
@@ -69,7 +69,7 @@ def _snapshots(model: Any, repository: str) -> list[Path]:
 
 
 def _narrowed(folders: list[Path], fits: Callable[[Path], bool]) -> list[Path]:
-    """A test that no folder passes tells nothing: the model may have been changed since it was loaded."""
+    """Return the folders that fit, or all of them if none does: the model may have changed since it was loaded."""
 
     def passes(folder: Path) -> bool:
         with suppress(QbenchError, SafetensorError):  # a damaged revision is not the one that was loaded
@@ -80,7 +80,7 @@ def _narrowed(folders: list[Path], fits: Callable[[Path], bool]) -> list[Path]:
 
 
 def _mapped_files(model: Any) -> set[Path]:
-    """The files in which the model's weights lie, as transformers leaves those that it need not cast or move."""
+    """Return the files that the model's weights are mapped from. transformers maps those it need not cast or move."""
     places = [one.data_ptr() for one in model.parameters() if type(one) is torch.nn.Parameter and one.is_cpu]
     found = set()
     for line in _MAPS.read_text(errors="surrogateescape").splitlines() if _MAPS.exists() else ():

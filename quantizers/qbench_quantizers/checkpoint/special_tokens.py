@@ -9,7 +9,7 @@ class Added(NamedTuple):
 
 
 def added_tokens(tokenizer: Any) -> Added:
-    """Read from an encoding, since a tokenizer's `add_bos_token` and `bos_token` often say otherwise."""
+    """Return the ids that the tokenizer puts around a text, found by encoding one. Its flags may disagree."""
     whole, plain = list(tokenizer.encode("a")), list(tokenizer.encode("a", add_special_tokens=False))
     for start in range(len(whole)):
         if whole[start : start + len(plain)] == plain:

@@ -37,6 +37,8 @@ _PREDICTOR_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_m
 
 
 class Stored(NamedTuple):
+    """A tensor as its file's header describes it."""
+
     dtype: str  # as safetensors spells it
     numel: int
     nbytes: int
@@ -54,7 +56,7 @@ def describe(tensor: torch.Tensor) -> Stored:
 
 
 def read_header(path: Path) -> dict[str, Stored]:
-    """The tensors in one file of weights."""
+    """Describe the tensors in one weights file, without reading their values."""
     with reading(path):
         if path.suffix != ".safetensors":
             state = torch.load(path, map_location="meta", weights_only=True)
@@ -76,13 +78,13 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
 
 
 def float_tensors(folder: Path) -> dict[str, Stored]:
-    """All of a float checkpoint's tensors. One that holds integer or FP8 codes for weights is refused."""
+    """Describe all of a float checkpoint's tensors. Refuse one that holds integer or FP8 codes for weights."""
     check_floats(tensors := stored_tensors(folder))
     return tensors
 
 
 def check_floats(tensors: Mapping[str, Stored]) -> None:
-    """transformers would cast integer or FP8 codes to floats, without their scales."""
+    """Refuse integer or FP8 weights, which transformers would cast to floats without their scales."""
     for name, one in tensors.items():
         # Wide integers and booleans also make tables of indices, and masks.
         is_weight = (one.is_codes and one.nbytes <= one.numel) or _WEIGHT.search(name.rpartition(".")[2])
@@ -108,7 +110,7 @@ def is_buffer(name: str) -> bool:
 
 
 def check_left_out(model: Any, names: Iterable[str]) -> dict[str, str]:
-    """For each of these tensors, which `model` has no place for, the side module that holds it, as a vision tower.
+    """Map each tensor that `model` has no place for to the side module that holds it, such as a vision tower.
 
     Buffers are passed over. Any other tensor is of a network that the config does not describe, and is refused.
     """

@@ -31,12 +31,12 @@ def inner_tensors(tensor: Any) -> Iterator[Tensor]:
 
 
 def stored_bytes(tensors: Iterable[Tensor]) -> int:
-    """A tensor that is given twice counts once."""
+    """Return the bytes that the tensors really hold. A tensor that is given twice counts once."""
     return sum({id(inner): inner.nbytes for tensor in tensors for inner in inner_tensors(tensor)}.values())
 
 
 def dequantized(tensor: Any, shape: tuple[int, ...]) -> Tensor | None:
-    """None where the library gives no way to the values."""
+    """Return the float values, or None if the library has no way to decode them."""
     if is_wrapper(tensor):
         with suppress(Exception):  # some layouts have no decoder, and say so in any way
             tensor = tensor.dequantize()
@@ -44,7 +44,7 @@ def dequantized(tensor: Any, shape: tuple[int, ...]) -> Tensor | None:
 
 
 def allow_views(model: nn.Module) -> None:
-    """In inference mode, torch can take a view of a subclass, such as one expert, only if it was made in that mode."""
+    """Rebuild each subclass in inference mode. Only then can that mode take a view of it, such as one expert."""
     made: dict[int, tuple[Tensor, Any]] = {}
     with torch.inference_mode():
         for module in model.modules():

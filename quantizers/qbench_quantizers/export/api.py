@@ -13,11 +13,12 @@ from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.export.contents import Outline, outline_of, read_contents
-from qbench_quantizers.export.destinations import COMPRESSED, GGUF, check_destination, parse_target
-from qbench_quantizers.export.whole import made_whole
+from qbench_quantizers.export.destinations import check_destination, parse_target
+from qbench_quantizers.export.whole import with_rest
+from qbench_quantizers.formats.base import COMPRESSED_TENSORS, GGUF
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.origin import origin_of
-from qbench_quantizers.saving.rest import Rest, find_rest, lost_rest
+from qbench_quantizers.saving.rest import lost_rest
 
 if TYPE_CHECKING:
     from qbench_quantizers.export.compressed.folder import CompressedWriter
@@ -43,13 +44,13 @@ class Exported:
 def check_export(
     skeleton: Any, scheme: Scheme, to: str, tokenizer: object = None, *, partial: bool = False, replaces: bool = False
 ) -> None:
-    """Raises what `export_model` would under this scheme, as far as the float model on the meta device can tell.
+    """Raise what `export_model` would under this scheme, as far as a float model on the meta device shows.
 
     `replaces` says that there is an earlier export at the destination.
     """
     outline, target, sources = outline_of(skeleton, scheme), parse_target(to), source_folders(skeleton)
-    if not partial and (rest := find_rest(skeleton, next(iter(sources), None))):
-        outline = made_whole(outline, _held_by(target, rest))
+    if not partial:
+        outline = with_rest(outline, target, next(iter(sources), None))
     with tokenizer_folder(tokenizer, skeleton.config.name_or_path, sources) as folder:
         _tokenizer_notices(tokenizer, folder, replaces)
         _writer(target, outline, folder)
@@ -65,7 +66,7 @@ def export_model(
     partial: bool = False,
     name: str | None = None,
 ) -> Exported:
-    """`name` labels a GGUF file. By default it is the last part of the model's path.
+    """Write a quantized model for the runtime `to`. `name` labels a GGUF file, in place of the model's own name.
 
     `partial` leaves out the checkpoint's tensors that the model does not hold.
     """
@@ -82,8 +83,8 @@ def export_model(
     with tokenizer_folder(tokenizer, contents.skeleton.config.name_or_path, sources) as folder:
         inputs = [Path(one) for one in (*sources, folder, file) if one]
         notices = _tokenizer_notices(tokenizer, folder, check_destination(out, target, inputs, bool(overwrite)))
-        if not partial and (rest := find_rest(contents.skeleton, contents.source)):
-            contents = made_whole(contents, _held_by(target, rest))
+        if not partial:
+            contents = with_rest(contents, target, contents.source)
         writer = _writer(target, contents, folder)
         nbytes = writer.write(contents, out)
     dtype = getattr(writer, "dtype", None)
@@ -91,7 +92,7 @@ def export_model(
 
 
 def as_arguments(message: str) -> str:
-    """A refusal or a notice, for a caller of `qbench.save`."""
+    """Reword a message for a caller of `qbench.save`, with its arguments in place of the command's flags."""
     for flag, argument in _ARGUMENTS.items():
         message = message.replace(flag, argument)
     return message
@@ -105,12 +106,6 @@ def _tokenizer_notices(tokenizer: object, found: Path | None, replaces: bool) ->
     return [_NO_TOKENIZER]
 
 
-def _held_by(target: str, rest: Rest) -> Rest:
-    if target == GGUF:
-        raise rest.refusal("a GGUF file")
-    return rest
-
-
 def _writer(target: str, outline: Outline, tokenizer: Path | None) -> "GgufWriter | CompressedWriter":
     if target == GGUF:
         from qbench_quantizers.export.gguf_file import GgufWriter  # the gguf package is slow to import
@@ -120,5 +115,5 @@ def _writer(target: str, outline: Outline, tokenizer: Path | None) -> "GgufWrite
     from qbench_quantizers.export.compressed.folder import CompressedWriter
 
     return CompressedWriter(
-        outline, tokenizer, for_vllm=target == COMPRESSED and vllm.may_serve(outline.skeleton.config)
+        outline, tokenizer, for_vllm=target == COMPRESSED_TENSORS and vllm.may_serve(outline.skeleton.config)
     )

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def pack_bits(codes: Tensor, bits: int, multiple: int = 1) -> Tensor:
-    """Each row of uint8 `codes` as one stream of bits, the lowest first, filled up to a `multiple` of bytes."""
+    """Pack each row of uint8 `codes` into a stream of bits, the lowest first, padded to a `multiple` of bytes."""
     rows, cols = codes.shape
     eights = torch.nn.functional.pad(codes, (0, -cols % (8 * multiple))).reshape(rows, -1, 8)
     words = torch.zeros(eights.shape[:2], dtype=torch.int64)
@@ -16,12 +16,12 @@ def pack_bits(codes: Tensor, bits: int, multiple: int = 1) -> Tensor:
 
 
 def exponent_bytes(scales: Tensor) -> Tensor:
-    """E8M0, for float32 powers of two. It is float32's own exponent field, down to the subnormal 2^-127."""
+    """Encode float32 powers of two as E8M0, which is float32's own exponent field, down to the subnormal 2^-127."""
     return (scales.contiguous().view(torch.int32) >> 23).to(torch.uint8)
 
 
 def narrowest(values: Tensor, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-    """In the first of `dtypes` that changes no value, or else as they are."""
+    """Cast to the first of `dtypes` that changes no value, if there is one."""
     for dtype in dtypes:
         if dtype == values.dtype or torch.equal(values.to(dtype).to(values.dtype), values):
             return values.to(dtype)

@@ -46,6 +46,8 @@ _SIDES = {"": "input", "keys": "k", "values": "v"}
 
 @dataclass(frozen=True)
 class Outline:
+    """What an export would hold, without any values."""
+
     skeleton: Any  # the float model, on the meta device
     name: str
     dtype: torch.dtype  # of what stays float
@@ -57,7 +59,7 @@ class Outline:
 
 @dataclass(frozen=True)
 class Contents(Outline):
-    """Each of the skeleton's tensors is in `packed` or in `floats` under every name that it has, or else in `rest`."""
+    """An outline with values. Each tensor is in `packed` or `floats` under all of its names, or else in `rest`."""
 
     packed: Mapping[str, PackedWeight]
     floats: Mapping[str, Tensor]
@@ -111,7 +113,7 @@ def _check_weight(name: str, weight: PackedWeight) -> None:
 
 
 def read_contents(model: Any) -> Contents:
-    """Everything that the model holds is accounted for, since a loader builds the architecture from the config."""
+    """Collect a model's tensors. Refuse any that a loader, which builds the model from its config, would lose."""
     skeleton = _skeleton_of(model)
     check_at_rest(model)
     packed = {name: weight for weight, names in packed_names(model).items() for name in names}
@@ -173,7 +175,7 @@ def _skeleton_of(model: Any) -> Any:
 
 
 def _is_kind_of(module: nn.Module, other: nn.Module) -> bool:
-    """By name, since torch makes a class for each module that it parametrizes."""
+    """Whether `module` is an instance of `other`'s class. It compares names, as parametrizing makes new classes."""
     return any(base.__name__ == type(other).__name__ for base in float_class(module).__mro__)
 
 
@@ -209,7 +211,7 @@ def _float_tensors(model: nn.Module, skeleton: nn.Module, packed: Mapping[str, P
 def sort_quantizers(
     skeleton: nn.Module, entries: Iterable[PlanEntry], quantizers: Iterable[PlannedQuantizer]
 ) -> tuple[tuple[PlanEntry, ...], dict[str, str]]:
-    """An entry for each name of each parameter, with the format of its input; and that of each layer's KV cache."""
+    """Return an entry for each name of each parameter, with its input's format; and each KV cache's format."""
     by_name = {name: replace(one, name=name, aliases=()) for one in entries for name in (one.name, *one.aliases)}
     modules, caches = dict(skeleton.named_modules()), {}
     for module, kind, format in quantizers:
@@ -231,7 +233,7 @@ def _has_own_axis(format: str) -> bool:
 
 
 def quantizers_of(model: nn.Module) -> Iterator[PlannedQuantizer]:
-    """Apart from those that packed weights hold."""
+    """Yield the model's activation quantizers, except those that packed weights hold."""
     for place, quantizing in placed(model):
         if not quantizing.calibrated:
             raise QbenchError(f"{place}: its static quantizer has no range. Run the model under estimate_ranges first.")

@@ -9,18 +9,16 @@ from qbench_quantizers.checkpoint.companions import model_files, tokenizer_files
 from qbench_quantizers.checkpoint.files import CONFIG, GENERATION_CONFIG, read_table, weight_names
 from qbench_quantizers.common.atomic import atomic_folder
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
-from qbench_quantizers.common.files import check_not_input, check_output, real_path, writing
+from qbench_quantizers.common.files import check_not_input, check_output, real_path, starts_with, writing
+from qbench_quantizers.formats.base import COMPRESSED_TENSORS, GGUF
 
-GGUF, COMPRESSED, ONNX = "gguf", "compressed-tensors", "onnx"
 # A compressed-tensors folder that need not load in vLLM.
 TRANSFORMERS = "transformers"
 
 
 def parse_target(value: object, *more: str) -> str:
-    text, targets = (
-        value.strip().lower().replace("_", "-") if isinstance(value, str) else "",
-        (COMPRESSED, TRANSFORMERS, GGUF, *more),
-    )
+    text = value.strip().lower().replace("_", "-") if isinstance(value, str) else ""
+    targets = (COMPRESSED_TENSORS, TRANSFORMERS, GGUF, *more)
     if text not in targets:
         listed = " or ".join(f'"{target}"' for target in targets)
         raise QbenchError(f'unknown target "{value}".{did_you_mean(text, targets)} Use {listed}.')
@@ -28,13 +26,17 @@ def parse_target(value: object, *more: str) -> str:
 
 
 def check_destination(path: Path, target: str, inputs: Sequence[Path], overwrite: bool) -> bool:
-    """Whether an earlier export would be replaced. `inputs` are the files and folders that the new one is made from."""
+    """Refuse an unsafe path, and return whether it holds an earlier export. `inputs` must not be overwritten."""
     with writing(path):
         check_not_input(path, inputs)
         if target == GGUF:
             folders = (one for one in inputs if one.is_dir())
             check_output(path, [file for one in folders for file in one.iterdir() if file.suffix != ".gguf"])
-            taken = _check_gguf(path)
+            # A file of another kind may be a checkpoint's.
+            if (taken := path.exists()) and path.stat().st_size and not starts_with(path, b"GGUF"):
+                raise QbenchError(
+                    f"{path}: this is not a GGUF file, so an export does not replace it. Choose another name."
+                )
         else:
             taken = _check_folder(path)
     if taken and not overwrite:
@@ -42,38 +44,26 @@ def check_destination(path: Path, target: str, inputs: Sequence[Path], overwrite
     return taken
 
 
-def _check_gguf(path: Path) -> bool:
-    """Whether there is a file. One of another kind, which may be a checkpoint's, is never replaced."""
-    if not path.exists():
-        return False
-    with path.open("rb") as file:
-        if file.read(4) not in (b"GGUF", b""):
-            raise QbenchError(
-                f"{path}: this is not a GGUF file, so an export does not replace it. Choose another name."
-            )
-    return True
-
-
 def _check_folder(path: Path) -> bool:
-    """Whether it holds an earlier export. One that holds anything else is never replaced."""
+    """Return whether the folder holds an earlier export. Refuse one that holds anything else."""
     if not path.exists():
         if not (parent := real_path(path).parent).is_dir():
             raise QbenchError(f"{path}: the folder {parent} does not exist. Make it, or choose another.")
         return False
     if not path.is_dir():
-        raise QbenchError(f"{path}: this is a file, and {COMPRESSED} is a folder. Choose another name.")
+        raise QbenchError(f"{path}: this is a file, and {COMPRESSED_TENSORS} is a folder. Choose another name.")
     if path.samefile(Path()) or os.path.ismount(real_path(path)):
         raise QbenchError(f"{path}: the working folder or a mount point cannot be replaced. Name a folder inside it.")
     if not (files := sorted(one for one in path.rglob("*") if not one.is_dir() or one.is_symlink())):
         return False
     own: set[Path] = set()
     with suppress(QbenchError):
-        if COMPRESSED in str(read_table(path / CONFIG).get("quantization_config")):
+        if COMPRESSED_TENSORS in str(read_table(path / CONFIG).get("quantization_config")):
             named = (CONFIG, GENERATION_CONFIG, *weight_names(path))
             own = {*(path / name for name in named), *tokenizer_files(path), *model_files(path)}
-    if foreign := next((file for file in files if file not in own), None):
+    if other := next((file for file in files if file not in own), None):
         raise QbenchError(
-            f"{path}: the folder holds files that are not an earlier export's, such as {foreign.relative_to(path)}. "
+            f"{path}: the folder holds files that are not an earlier export's, such as {other.relative_to(path)}. "
             "Name a new or an empty folder."
         )
     return True

@@ -1,7 +1,8 @@
-"""Puts a model that is a part of its checkpoint, as the text model of a vision-language one is, back into the whole."""
+"""Exports the whole checkpoint when only a part of it was loaded, such as a vision-language model's text model."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
@@ -9,16 +10,21 @@ from qbench_quantizers.checkpoint.tensors import check_left_out
 from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.export.contents import Contents, Outline
-from qbench_quantizers.saving.rest import Rest
+from qbench_quantizers.formats.base import GGUF
+from qbench_quantizers.saving.rest import Rest, find_rest
 
 _Outline = TypeVar("_Outline", bound=Outline)
 
 
-def made_whole(outline: _Outline, rest: Rest) -> _Outline:
-    """The outline in the checkpoint's architecture and under that one's names, with the rest of its tensors.
+def with_rest(outline: _Outline, target: str, source: Path | None) -> _Outline:
+    """Return the outline in the architecture of its `source` checkpoint, with the tensors that it did not load.
 
     A model that has a head of its own keeps its class.
     """
+    if (rest := find_rest(outline.skeleton, source)) is None:
+        return outline
+    if target == GGUF:
+        raise rest.refusal("a GGUF file")
     own, saved = outline.skeleton, read_table(rest.folder / CONFIG)
     whole = _whole_skeleton(own, rest, saved)
     renamed = None if whole is None else _renaming(own, whole)
@@ -44,7 +50,7 @@ def made_whole(outline: _Outline, rest: Rest) -> _Outline:
 
 
 def _whole_skeleton(own: Any, rest: Rest, saved: dict[str, Any]) -> Any:
-    """Of the class that saved the checkpoint, if that is another of transformers' own, around the model's config."""
+    """Build the class that saved the checkpoint around the model's config, if it is another built-in class."""
     import transformers
 
     kind: Any = getattr(transformers, (saved.get("architectures") or ["-"])[0], None)
@@ -64,7 +70,7 @@ def _whole_skeleton(own: Any, rest: Rest, saved: dict[str, Any]) -> Any:
 
 
 def _renaming(own: Any, whole: Any) -> Callable[[str], str] | None:
-    """From the model's names to the whole's. None unless the whole has a place for each of the model's tensors."""
+    """Return a function from the model's names to the whole model's, or None if some tensor has no place there."""
     places = (
         (f"{prefix}." * bool(prefix), f"{path}." * bool(path))
         for prefix, part in own.named_modules()

@@ -63,7 +63,7 @@ def save(
 def _save_folder(
     model: nn.Module, folder: object, only_ranges: bool, tokenizer: Any, overwrite: bool, partial: bool
 ) -> tuple[str, ...]:
-    """Returns the notices."""
+    """Write qbench's own format, and return the notices."""
     if tokenizer not in (None, False) and not hasattr(tokenizer, "save_pretrained"):
         raise QbenchError(f"tokenizer: expected a transformers tokenizer, not a {type(tokenizer).__name__}.")
     path = folder_argument(folder, "folder")
@@ -78,7 +78,7 @@ def _save_folder(
             tokenizer.save_pretrained(scratch)
         if not only_ranges and is_transformers(model):
             manifest = _with_architecture(manifest, model, architecture.write_architecture(model, scratch))
-            notices = _carry_checkpoint(model, scratch, tokenizer is None, partial)
+            notices = _copy_from_checkpoint(model, scratch, tokenizer is None, partial)
         others = sorted(file.relative_to(scratch).as_posix() for file in scratch.rglob("*") if file.is_file())
         changes = {"other_files": others, "weights": write_weights(scratch, tensors)}
         (scratch / MANIFEST).write_bytes(manifest.model_copy(update=changes).text().encode())
@@ -87,7 +87,7 @@ def _save_folder(
     return notices
 
 
-def _carry_checkpoint(model: Any, folder: Path, with_tokenizer: bool, partial: bool) -> tuple[str, ...]:
+def _copy_from_checkpoint(model: Any, folder: Path, with_tokenizer: bool, partial: bool) -> tuple[str, ...]:
     """Copies what an export of the saved model will need of its checkpoint. Returns the notices."""
     if not (sources := source_folders(model)):
         return (f"{lost}, so the model is saved without them",) if not partial and (lost := lost_rest(model)) else ()
@@ -102,7 +102,7 @@ def _carry_checkpoint(model: Any, folder: Path, with_tokenizer: bool, partial: b
 
 
 def _with_architecture(manifest: Manifest, model: nn.Module, built: Architecture) -> Manifest:
-    """`load` builds the model from its config, which would lose whatever was changed in either one since."""
+    """Record the architecture, and what was edited since loading, which a model built from the config would lack."""
     if built.model_class is None:
         return manifest.model_copy(update={"transformers": built})
     settings = {}

@@ -35,7 +35,7 @@ class UntrustedCodeError(QbenchError):
 
 
 def write_architecture(model: Any, folder: Path) -> Architecture:
-    """Also writes the files that transformers and its tokenizers look for."""
+    """Write the config files and any code of the model's own, and return the manifest's record of them."""
     import transformers
 
     kind = float_class(model)
@@ -67,17 +67,17 @@ def config_json(config: Any, name: str = "config", **options: Any) -> str:
 
 
 def generation_json(generation: Any) -> str:
-    """As `save_pretrained` writes it, which would refuse settings that the original checkpoint may well have."""
+    """Return the JSON that `save_pretrained` writes, without its refusal of settings that real checkpoints have."""
     return config_json(generation, "generation_config", keys_to_pop=["compile_config"])
 
 
 def rebuilt(model: Any) -> Any:
-    """What the model's config builds, on the meta device."""
+    """Build the model again from its config, on the meta device."""
     return meta_model(float_class(model), copy.deepcopy(model.config), model.dtype)
 
 
 def check_config(folder: Path, saved: Architecture) -> None:
-    """The manifest's copy is the one that is used, so an edit of config.json would be lost without a word."""
+    """Refuse an edited config.json. The manifest's copy is used, so the edit would silently have no effect."""
     path = folder / CONFIG
     if path.is_file() and checksum(read_json(path)) != checksum(saved.config):
         raise QbenchError(
@@ -130,14 +130,14 @@ def version_note(saved: Architecture) -> str | None:
 
 
 def choose_kernels(model: Any, saved: Architecture) -> None:
-    """`from_pretrained` may swap norms and the like for kernels on transformers' own list, which round differently."""
+    """Switch on transformers' hub kernels if the saved model used them, since they round differently."""
     if saved.use_kernels:
         with suppress(ImportError, ValueError):  # They are not installed here, or are switched off.
             model.set_use_kernels(True)
 
 
 def generation_config(folder: Path, saved: Architecture) -> Any:
-    """generation_config.json is the user's to edit."""
+    """Return the generation config, from the folder's file if there is one, since the user may edit that."""
     from transformers import GenerationConfig
 
     path = folder / GENERATION_CONFIG
@@ -154,7 +154,7 @@ def generation_config(folder: Path, saved: Architecture) -> Any:
 
 
 def _built(kind: Any, config: Any, dtype: torch.dtype, saved: Architecture, trust_remote_code: bool) -> Any:
-    """Each attention and each way of running experts rounds differently, so the saved ones are asked for."""
+    """Build the model with the saved attention and experts implementations, since each rounds differently."""
     chosen = copy.deepcopy(config)
     wanted = {*saved.attention.values(), *saved.experts.values()}
     if trust_remote_code or all(_BUILT_IN_IMPLEMENTATION.fullmatch(name) for name in wanted):

@@ -21,7 +21,7 @@ from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
 from qbench_quantizers.planning.methods.registry import steps_of
 from qbench_quantizers.planning.roles import Role
-from qbench_quantizers.saving.manifest import Manifest, PackedRecord, Slot, TensorRecord, plan_from, plan_record
+from qbench_quantizers.saving.manifest import Manifest, PackedRecord, Slot, TensorRecord, plan_record
 from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.simulated_weight import SimulatedWeight
 
@@ -87,9 +87,7 @@ def model_contents(model: nn.Module) -> Contents:
 
 def current_plan(model: nn.Module) -> Plan:
     """The plan of a model that is packed already."""
-    plan = model_contents(model)[0].plan
-    assert plan is not None
-    return plan_from(plan)
+    return model_contents(model)[0].model_plan()
 
 
 def calibration_contents(model: nn.Module) -> Contents:
@@ -116,7 +114,7 @@ def weights_digest(model: nn.Module) -> str:
 
 
 def check_at_rest(model: nn.Module) -> None:
-    """Inside these blocks a model does not compute what would be saved."""
+    """Refuse a model inside `disable_quantization` or `estimate_ranges`, where it differs from what is saved."""
     for name, module in model.named_modules():
         if isinstance(module, PackedWeight | Quantizing) and not module.enabled:
             raise QbenchError(f"{name}: its quantization is switched off. Save outside disable_quantization.")
@@ -182,7 +180,7 @@ def _tensor_records(model: nn.Module, tensors: dict[str, Tensor]) -> list[Tensor
 
 
 def _axes(tensor: Tensor) -> list[int] | None:
-    """A channels-last or transposed weight takes another kernel, which rounds differently."""
+    """Return the axes' order in memory, if unusual. A channels-last weight takes a kernel that rounds differently."""
     axes = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
     return axes if not tensor.is_contiguous() and tensor.permute(axes).is_contiguous() else None
 
@@ -247,7 +245,7 @@ def _account(
 
 
 def _with_quantizers(plan: Plan, records: list[dict[str, Any]]) -> Plan:
-    """Adds those that the plan does not tell of, such as the ones that `attach` put in."""
+    """Add the quantizers that the plan does not list, such as those that `attach` put in."""
     inputs = {one["at"]: one["format"] for one in records if one["kind"] == "activations"}
     entries = tuple(replace(one, activations=inputs.get(one.name, one.activations)) for one in plan.entries)
     floats = [one for one in entries if one.activations and not one.format]

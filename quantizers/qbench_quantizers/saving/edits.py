@@ -20,7 +20,7 @@ def is_setting(value: object) -> bool:
 
 
 def edited_structure(model: nn.Module, rebuilt: nn.Module) -> str | None:
-    """The first module that was added, removed or replaced."""
+    """Describe the first module that was added, removed or replaced, if any."""
     ours, theirs = (
         {path: float_class(module).__name__ for path, module in own_modules(one)} for one in (model, rebuilt)
     )
@@ -31,7 +31,7 @@ def edited_structure(model: nn.Module, rebuilt: nn.Module) -> str | None:
 
 
 def edited_settings(model: nn.Module, rebuilt: nn.Module) -> dict[str, tuple[Any, Any]]:
-    """Plain attributes such as a norm's epsilon, with the model's value and the config's. Either may be the edit."""
+    """Map each plain attribute that differs, such as a norm's epsilon, to the model's value and the config's."""
     theirs, found = dict(own_modules(rebuilt)), {}
     for path, module in own_modules(model):
         for name, built in vars(theirs[path]).items() if path in theirs else ():
@@ -43,7 +43,7 @@ def edited_settings(model: nn.Module, rebuilt: nn.Module) -> dict[str, tuple[Any
 
 
 def edited_table(model: nn.Module) -> str | None:
-    """The first buffer that no checkpoint holds, such as rotary frequencies, and that the config computes otherwise."""
+    """Name the first non-persistent buffer, such as rotary frequencies, that the config computes differently."""
     built = architecture.rebuilt(model)
     with suppress(RuntimeError):  # A model's own initializer may need its weights, which are on the meta device.
         compute_buffers(built, ())

@@ -67,7 +67,7 @@ def saving_into(folder: Path, content: str, overwrite: bool) -> Iterator[Path]:
 
 
 def _move_in(scratch: Path, folder: Path, old: Manifest | None, new: Manifest) -> None:
-    """Weights are named by their content, so the manifest's rename alone switches from one model to the other.
+    """Replace a saved model by renames. Weights are named by their content, so the manifest's alone makes the switch.
 
     The other files have fixed names. They are away during the switch, and never stand beside the wrong manifest.
     """
@@ -100,13 +100,13 @@ def write_weights(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, File
 
 
 class Shards:
-    """Reads one tensor at a time."""
+    """A saved folder's open weights files."""
 
     def __init__(self, folder: Path, files: Mapping[str, Any]) -> None:
         self._folder, self._files = folder, files
 
     def read(self, key: str) -> Tensor:
-        """In torch's own memory, which is aligned as it was before saving and keeps no file open."""
+        """Copy a tensor into torch's own memory, which is aligned as it was before saving and keeps no file open."""
         if key not in self._files:
             raise QbenchError(f'{self._folder / MANIFEST}: no weights file has the tensor "{key}". {AGAIN}')
         tensor: Tensor = self._files[key].get_tensor(key).clone()
@@ -118,7 +118,7 @@ class Shards:
 
 @contextmanager
 def reading_shards(folder: Path, records: Mapping[str, FileRecord]) -> Iterator[Shards]:
-    """Every file is checked before any tensor is read."""
+    """Open the weights files, after checking every one's size and checksum."""
     with ExitStack() as stack:
         files: dict[str, Any] = {}
         for name, record in records.items():

@@ -11,7 +11,7 @@ _LARGEST_IN_HEAP = 32 << 20  # as far as glibc itself would raise the threshold,
 
 
 def return_freed_pages() -> None:
-    """glibc keeps them for reuse, and seldom finds one: they lie between live blocks, or in another thread's arena."""
+    """Give freed pages back to the system. glibc keeps them, and seldom reuses those between live blocks."""
     _call("malloc_trim", 0)
 
 

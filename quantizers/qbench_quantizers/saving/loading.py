@@ -31,7 +31,7 @@ _CONSENT = "trust_remote_code=True"
 
 
 def load_saved(folder: Path, model: nn.Module | None, dtype: object, trust_remote_code: bool, **placing: Any) -> Any:
-    """The model, or the calibration, that `save` wrote."""
+    """Load the model, or the calibration, that `save` wrote. `placing` has the options of `Placement`."""
     chosen = _parse_dtype(dtype)
     given = None if model is None else checked_model(model)
     _check_saved(folder)
@@ -59,7 +59,7 @@ def load_saved(folder: Path, model: nn.Module | None, dtype: object, trust_remot
 def load_quantizing(
     folder: Path, scheme: Scheme, dtype: object, trust_remote_code: bool, **placing: Any
 ) -> streaming.Streamed:
-    """A float checkpoint, packed as it is read."""
+    """Load a float checkpoint, and pack each weight as it is read."""
     if is_saved(folder):
         raise QbenchError(f"scheme: {folder} is already quantized. Leave scheme out to load it as it was saved.")
     if not (folder / CONFIG).is_file():
@@ -138,12 +138,12 @@ def _load_calibration(folder: Path, manifest: Manifest, model: nn.Module | None)
 
 
 def _packing(scheme: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the keys that do not change what reaches a quantizer."""
+    """Return the scheme without the keys that do not change what reaches a quantizer."""
     return {key: value for key, value in scheme.items() if key not in ("ranges", "strict")}
 
 
 def local_folder(source: object, revision: str | None) -> Path | None:
-    """None for a hub id."""
+    """Return the folder that `source` names, or None if it is a hub id."""
     folder = folder_argument(source, "folder")
     if folder.is_dir():
         if revision is not None:

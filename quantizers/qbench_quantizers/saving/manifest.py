@@ -95,7 +95,7 @@ class Manifest(_Record):
             return self
         stored = [one.names for one in self.packed] + [one.names for one in self.tensors if one.slot == "parameter"]
         try:
-            entries = () if self.plan is None else plan_from(self.plan).entries
+            entries = () if self.plan is None else self.model_plan().entries
             fits = sorted(map(sorted, stored)) == sorted(sorted((one.name, *one.aliases)) for one in entries)
         except TypeError:
             fits = False
@@ -103,13 +103,24 @@ class Manifest(_Record):
             raise ValueError("the plan does not list the stored parameters")
         return self
 
+    def model_plan(self) -> Plan:
+        """Return a saved model's plan, less the columns that a later qbench adds, which no layer depends on."""
+        assert self.plan is not None
+        known = {field.name for field in fields(PlanEntry)}
+        rows: list[dict[str, Any]] = [
+            {key: tuple(value) if isinstance(value, list) else value for key, value in row.items() if key in known}
+            for row in self.plan.entries
+        ]
+        quantizers = tuple(PlannedQuantizer(*one) for one in self.plan.quantizers)
+        return Plan(tuple(PlanEntry(**row) for row in rows), tuple(self.plan.notices), quantizers)
+
     def text(self) -> str:
         body = {"format": _FORMAT, "format_version": FORMAT_VERSION, **self.model_dump(exclude_defaults=True)}
         return json.dumps({**body, "checksum": checksum(body)}, indent=1) + "\n"
 
 
 def checksum(body: object) -> str:
-    """Of the content, so that line ends, indentation and the order of keys may change."""
+    """Hash JSON by its content, so that line ends, indentation and the order of keys may change."""
     return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
@@ -152,30 +163,19 @@ def plan_record(plan: Plan) -> PlanRecord:
     return PlanRecord(entries=json.loads(json.dumps(rows)), notices=list(plan.notices), quantizers=quantizers)
 
 
-def plan_from(record: PlanRecord) -> Plan:
-    """Columns that a later qbench adds to plans are left out: nothing that runs depends on them."""
-    known = {field.name for field in fields(PlanEntry)}
-    rows: list[dict[str, Any]] = [
-        {key: tuple(value) if isinstance(value, list) else value for key, value in row.items() if key in known}
-        for row in record.entries
-    ]
-    entries = tuple(PlanEntry(**row) for row in rows)
-    return Plan(entries, tuple(record.notices), tuple(PlannedQuantizer(*one) for one in record.quantizers))
-
-
 def saved_plan(folder: Path) -> Plan:
     manifest = read_manifest(folder)
     if manifest.plan is None:
         raise QbenchError(f"{folder}: it holds calibration alone, and no weights. Save the whole model.")
-    return plan_from(manifest.plan)
+    return manifest.model_plan()
 
 
 def saved_scheme(folder: Path) -> dict[str, Any] | None:
-    """As `Scheme.to_dict` gave it. None if the model was not quantized as a whole by one scheme."""
+    """Return the scheme as `Scheme.to_dict` gave it, or None if no one scheme quantized the whole model."""
     return read_manifest(folder).scheme
 
 
 def present_files(folder: Path, manifest: Manifest) -> list[str]:
-    """Of `other_files`. What lies beyond a link to another folder is not ours."""
+    """Return those of `other_files` that are there, except any behind a link to another folder."""
     paths = {name: folder / name for name in manifest.other_files}
     return [name for name, path in paths.items() if path.is_file() and not ("/" in name and path.parent.is_symlink())]

@@ -29,6 +29,8 @@ class NoRoomError(QbenchError):
 
 
 class Placement:
+    """The device of each of a model's tensors."""
+
     def __init__(
         self,
         skeleton: nn.Module,
@@ -65,7 +67,7 @@ class Placement:
         return self._spill(tensor) if place == _DISK else tensor.to(_runs_on(place))
 
     def wait(self) -> None:
-        """Until the GPUs have done what they were given."""
+        """Wait until the GPUs have finished their work."""
         for device in {_runs_on(place) for place in self._places.values()}:
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
@@ -106,7 +108,7 @@ class Placement:
                 raise QbenchError(f'device_map: "{name}" and "{other}" are tied. Put both on one device.')
 
     def _spill(self, tensor: Tensor) -> Tensor:
-        """Onto a mapped file, which the system pages in and out. The file has no name, and goes with the tensor."""
+        """Move a tensor to a mapped file, which the system pages in and out. The file is freed with the tensor."""
         if not tensor.numel() or not tensor.is_contiguous() or tensor.data_ptr() in self._on_disk:
             return tensor.cpu()
         assert self._offload is not None
@@ -128,7 +130,7 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _own_devices(model: nn.Module) -> dict[str, torch.device]:
-    """A skeleton that has real tensors stays where it is."""
+    """Return a device map that keeps a skeleton's real tensors where they are."""
     devices = {name: tensor.device for name, tensor in _tensors(model) if not tensor.is_meta}
     return {"": next(iter(devices.values()), _CPU)} | (devices if len(set(devices.values())) > 1 else {})
 
@@ -138,7 +140,7 @@ def _runs_on(place: torch.device | str | None) -> torch.device:
 
 
 def _spelling(place: torch.device | str) -> str | int:
-    """As transformers writes it."""
+    """Spell a device as transformers does in `hf_device_map`."""
     return place.index if isinstance(place, torch.device) and place.type == "cuda" else str(place)
 
 

@@ -42,7 +42,7 @@ class Rest:
 
 
 def find_rest(model: Any, source: Path | None) -> Rest | None:
-    """None if the model holds all of its checkpoint, or has none."""
+    """Return the checkpoint's tensors that the model does not hold, or None if there are none."""
     if source is None:
         return None
     try:
@@ -62,7 +62,7 @@ def find_rest(model: Any, source: Path | None) -> Rest | None:
 
 
 def lost_rest(model: Any) -> str | None:
-    """For a model whose checkpoint is gone: a sentence on the tensors that only the checkpoint held, if any."""
+    """If the model's checkpoint is gone, return a sentence on the tensors that only it held."""
     names = [name for name in noted_tensors(model) if not is_buffer(name)]
     if lost := names and _unloaded(model, names):
         return f"{model.config.name_or_path} is no longer there, and only it held tensors such as {min(lost)}"
@@ -70,7 +70,7 @@ def lost_rest(model: Any) -> str | None:
 
 
 def _unloaded(model: Any, names: Collection[str]) -> list[str]:
-    """Those that transformers would put nowhere."""
+    """Return the names that transformers would load into no tensor of the model."""
     state = model.state_dict() | {name: weight for weight, own in packed_names(model).items() for name in own}
     loaded = loaded_names(model, names, state)
     return [name for name in names if name not in loaded]

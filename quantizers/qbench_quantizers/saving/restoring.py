@@ -25,7 +25,7 @@ from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.saving.contents import EXTRA_STATE, QUANTIZERS, STATE_ATTRIBUTES, dotted, own_modules, slots
 from qbench_quantizers.saving.edits import is_setting
 from qbench_quantizers.saving.folder import Shards
-from qbench_quantizers.saving.manifest import AGAIN, MANIFEST, Manifest, PackedRecord, TensorRecord, plan_from
+from qbench_quantizers.saving.manifest import AGAIN, MANIFEST, Manifest, PackedRecord, TensorRecord
 from qbench_quantizers.saving.origin import remember
 from qbench_quantizers.saving.placement import Placement
 
@@ -73,7 +73,7 @@ def check_fit(model: nn.Module, manifest: Manifest) -> None:
 
 
 def _check_collections(path: str, module: nn.Module) -> None:
-    """torch multiplies a real tensor by one on the meta device without complaint, and gives whatever was in memory."""
+    """Refuse meta tensors in lists and dicts: torch would multiply by them, and return whatever was in memory."""
     for name, tensor in collected_tensors(module):
         if tensor.is_meta:
             raise QbenchError(
@@ -83,14 +83,14 @@ def _check_collections(path: str, module: nn.Module) -> None:
 
 
 def packed_bytes(manifest: Manifest) -> dict[tuple[str, ...], int]:
-    sizes = {name: entry.nbytes for entry in _plan(manifest).entries for name in (entry.name, *entry.aliases)}
+    sizes = {name: entry.nbytes for entry in manifest.model_plan().entries for name in (entry.name, *entry.aliases)}
     return {tuple(one.names): sizes[one.names[0]] for one in manifest.packed}
 
 
 def restore(
     model: nn.Module, folder: Path, manifest: Manifest, shards: Shards, placement: Placement, dtype: torch.dtype | None
 ) -> None:
-    """Everything is read before the skeleton changes."""
+    """Fill the skeleton. Everything is read first, so a damaged folder leaves it unchanged."""
     for path, module in own_modules(model):
         _check_collections(path, module)
     casts = {} if dtype is None else {_main_dtype(manifest): dtype}
@@ -99,7 +99,7 @@ def restore(
         weights = [_read_packed(record, shards, placement, casts) for record in manifest.packed]
         tensors = [_read_tensor(record, shards, placement, casts, own) for record in manifest.tensors]
         ranges, state = shards.under(QUANTIZERS), manifest.state | shards.under("/state/")
-        plan = _recast(_plan(manifest), manifest, weights, tensors)
+        plan = _recast(manifest.model_plan(), manifest, weights, tensors)
         modules = dict(own_modules(model))
         for path, module in modules.items():
             module.training = path in manifest.training
@@ -129,7 +129,7 @@ def _is_settable(module: nn.Module, attribute: str, value: object) -> bool:
 
 
 def _use(model: nn.Module, record: PackedRecord) -> Use:
-    """A bare parameter is read in whatever way it was packed. A layer has its own."""
+    """Return how a packed weight is read: a bare parameter as it was packed, and a layer's as the layer reads it."""
     swap = None if record.swap is None else (record.swap[0], record.swap[1])
     own, form = use_at(model, record.names[0]), Form(tuple(record.float_shape), tuple(record.shape), swap)
     if own.kind != Kind.BARE and own.form != form:
@@ -138,21 +138,16 @@ def _use(model: nn.Module, record: PackedRecord) -> Use:
 
 
 def _can_take(module: nn.Module, attribute: str, slot: str) -> bool:
-    """A module may declare a tensor as None, or make a cache on its first forward."""
+    """Whether a module can take a tensor that it lacks: it declared it as None, or makes it on its first forward."""
     if attribute in (module._parameters if slot == "parameter" else module._buffers):
         return True
     own = getattr(module, attribute, None)
     return slot in ("attribute", "non-persistent buffer") and (own is None or isinstance(own, int | float))
 
 
-def _plan(manifest: Manifest) -> Plan:
-    assert manifest.plan is not None
-    return plan_from(manifest.plan)
-
-
 def _main_dtype(manifest: Manifest) -> str:
     counts: Counter[str] = Counter()
-    for entry in _plan(manifest).entries:
+    for entry in manifest.model_plan().entries:
         counts[entry.dtype] += entry.numel * _dtype(entry.dtype).is_floating_point
     return counts.most_common(1)[0][0] if counts else "float32"
 

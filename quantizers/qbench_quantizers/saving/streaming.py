@@ -55,7 +55,7 @@ def stream(
     observe: Observer | None = None,
     calibration: Iterable[Any] | None = None,
 ) -> Streamed:
-    """`read` loads onto the CPU with `from_pretrained`, and `skeleton` is the same model on the meta device."""
+    """Quantize while `read` loads onto the CPU with `from_pretrained`. `skeleton` is that model on the meta device."""
     if calibration is not None and placement.is_split:
         raise QbenchError("device_map: static ranges are estimated on one device. Name one, or use dynamic ones.")
     packer = _Packer(skeleton, scheme, placement, observe)
@@ -79,7 +79,7 @@ def stream(
 
 
 def read_placed(read: Callable[[], Any], placement: Placement) -> Any:
-    """The float model, with each tensor sent to its device as it is read."""
+    """Load a float model, and send each tensor to its device as it is read."""
     model, postponed = _read(read, partial(_move, placement))
     placement.finish(model)
     postponed.close()
@@ -87,7 +87,7 @@ def read_placed(read: Callable[[], Any], placement: Placement) -> Any:
 
 
 def read_narrow(read: Callable[[], Any], dtypes: Mapping[str, torch.dtype]) -> Any:
-    """A float32 model for `narrowing.narrow`. Each tensor goes back to its 16 bits in `dtypes` as it is read."""
+    """Load a float32 model for `narrowing.narrow`, putting each tensor back in its 16-bit dtype as it is read."""
 
     def narrowed(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(dtype) if holds_exactly(dtype, tensor) else tensor
@@ -146,7 +146,7 @@ class _Packer:
 
 
 def _move(placement: Placement, model: nn.Module, name: str, copy: bool = True) -> bool:
-    """A copy is in torch's own memory, which is aligned for its matmuls and holds no file open."""
+    """Move a tensor to its device. A copy is in torch's own memory, which is aligned and holds no file open."""
     return _replace(model, name, lambda tensor: tensor.to(placement.device(name), copy=copy))
 
 

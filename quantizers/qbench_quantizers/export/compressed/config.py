@@ -3,7 +3,6 @@
 import inspect
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -13,14 +12,14 @@ from qbench_quantizers.activations.formats import UPSTREAM, ActivationFormat, ac
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.compat.model_building import is_rebuilt_by, rescales_weights
 from qbench_quantizers.export.compressed import formats, vllm
-from qbench_quantizers.export.compressed.names import CheckpointNames, Piece
+from qbench_quantizers.export.compressed.formats import Layer
+from qbench_quantizers.export.compressed.names import CheckpointNames
 from qbench_quantizers.export.contents import Outline, refusal
 from qbench_quantizers.formats import get_format
+from qbench_quantizers.formats.base import COMPRESSED_TENSORS as TARGET
 from qbench_quantizers.grids import Grid
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning.roles import Role
-
-TARGET = "compressed-tensors"
 
 _KEEP = 'Give it a rule with weights = "keep"'
 _KEEP_EXPERTS = 'or give the experts a rule with weights = "keep"'
@@ -28,20 +27,8 @@ _KEEP_EXPERTS = 'or give the experts a rule with weights = "keep"'
 _EXPERTS = r"re:.*\.experts(\.\d+\.\w+)?$"
 
 
-@dataclass(frozen=True)
-class Layer:
-    """A module's weight, or a stack of experts, that is quantized or multiplies quantized inputs."""
-
-    parameter: str
-    grid: Grid | None  # None: the weight stays float
-    storage: str
-    inputs: ActivationFormat | None
-    group: dict[str, Any]  # its entry in config_groups, less the targets
-    pieces: list[Piece] = field(default_factory=list)  # of a stack
-
-
 class CompressedConfig:
-    """`for_vllm` makes it one that vLLM reads as transformers does, or refuses it."""
+    """The quantization_config of an export. With `for_vllm`, it refuses what vLLM would read differently."""
 
     def __init__(self, outline: Outline, for_vllm: bool) -> None:
         self._outline, self._skeleton, self._for_vllm = outline, outline.skeleton, for_vllm
@@ -176,7 +163,7 @@ class CompressedConfig:
                 )
 
     def _check_floats(self) -> None:
-        """Of the float tensors that transformers joins or splits as it loads, which it does only to quantized ones."""
+        """Check the float tensors that transformers joins or splits, which it does here only to quantized ones."""
         own = {entry.name for entry in self._outline.entries}
         for name, parameter in self._skeleton.named_parameters():
             if name in self.names.whole or name in self.layers:
@@ -225,7 +212,7 @@ class CompressedConfig:
         return [*self._both_names(whole), *[_EXPERTS] * (len(whole) < len(layers))]
 
     def _ignored(self) -> list[str]:
-        """Routers too, which vLLM holds in Linear layers."""
+        """List the layers that stay float. Routers count, since vLLM holds them in Linear layers."""
         floats = {
             name: parameter.ndim
             for name, parameter in self._skeleton.named_parameters(remove_duplicate=False)
@@ -240,7 +227,7 @@ class CompressedConfig:
         return [*self._both_names(matrices), *(rf"re:{re.escape(parent)}\..*" for parent in dict.fromkeys(parents))]
 
     def _both_names(self, weights: list[str]) -> list[str]:
-        """transformers matches its own modules' names, and vLLM the checkpoint's."""
+        """Name each layer as transformers' module, which transformers matches, and as stored, which vLLM matches."""
         names = (one for name in weights for one in (name, self.names.whole.get(name, name)))
         return list(dict.fromkeys(name.removesuffix(".weight") for name in names))
 
@@ -250,7 +237,7 @@ class CompressedConfig:
 
 
 def _check_experts(grid: Grid | None, storage: str, inputs: ActivationFormat | None) -> None:
-    """transformers decodes experts while it loads them, with only their codes and `weight_scale` at hand."""
+    """Refuse experts that transformers cannot decode from their codes and `weight_scale` alone, as it must."""
     if grid is None:
         raise QbenchError("experts that stay float take float inputs. Give them a format, or no activations.")
     if not grid.symmetric:

@@ -17,7 +17,8 @@ from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.export.compressed import formats, vllm
-from qbench_quantizers.export.compressed.config import CompressedConfig, Layer
+from qbench_quantizers.export.compressed.config import CompressedConfig
+from qbench_quantizers.export.compressed.formats import Layer
 from qbench_quantizers.export.contents import Contents, Outline
 from qbench_quantizers.export.destinations import export_folder
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS
@@ -28,7 +29,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 
 class CompressedWriter:
-    """Making one checks all that an outline can tell."""
+    """Writes a compressed-tensors folder. Its constructor makes every check that needs no weights."""
 
     def __init__(self, outline: Outline, tokenizer: Path | None, *, for_vllm: bool) -> None:
         self._outline, self._tokenizer, self._for_vllm = outline, tokenizer, for_vllm
@@ -84,7 +85,13 @@ class CompressedWriter:
                 yield names.whole[name], values
             else:
                 rearranged[name] = values
-        yield from self._rearranged(rearranged)
+        # transformers takes whatever it must join or split to be quantized, and drops it if it is not.
+        yield from rearranged.items()
+        if rearranged and not self._for_vllm:
+            self.notices.append(
+                f"{len(rearranged)} float tensors, such as {next(iter(rearranged))}, keep the names and shapes of "
+                "transformers' modules, as it would not load them otherwise; other loaders may not know these"
+            )
         if contents.rest is not None:
             yield from read_tensors(contents.rest.folder, contents.rest.tensors)
         for (module, side), (scale, zero) in contents.ranges.items():
@@ -92,15 +99,6 @@ class CompressedWriter:
                 weight = next(name for name in names.whole if name.startswith(f"{module}."))
                 stored = names.whole[weight].removesuffix(weight.removeprefix(module))
                 yield from self._under(stored, formats.range_tensors(format, side, scale, zero))
-
-    def _rearranged(self, floats: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """transformers takes whatever it must join or split to be quantized, and drops it if it is not."""
-        if floats and not self._for_vllm:
-            self.notices.append(
-                f"{len(floats)} float tensors, such as {next(iter(floats))}, keep the names and shapes of "
-                "transformers' modules, as it would not load them otherwise; other loaders may not know these"
-            )
-        return iter(floats.items())
 
     def _quantized(self, contents: Contents, layer: Layer) -> Iterator[tuple[str, Tensor]]:
         grid, names = layer.grid, self._config.names
@@ -158,7 +156,7 @@ def _untied(config: Any) -> Any:
 
 
 def _check_untying(skeleton: Any, quantized: Collection[str]) -> None:
-    """Some configs, such as T5's, tie again when they are read."""
+    """Refuse a quantized head that is tied again when its config is read, as T5's is."""
     config = type(skeleton.config).from_dict(_untied(skeleton.config).to_dict())
     ties = meta_model(type(skeleton), config, skeleton.dtype).all_tied_weights_keys
     if name := next((name for pair in ties.items() for name in pair if name in quantized), None):

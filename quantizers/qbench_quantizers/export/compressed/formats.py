@@ -1,5 +1,6 @@
 """Our formats in compressed-tensors' terms: the arguments in config.json, and the tensors of one matrix."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from qbench_kernels.reference.encode_elements import element_codes
 from qbench_quantizers.activations.formats import ActivationFormat
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.bits import exponent_bytes, pack_bits
+from qbench_quantizers.export.compressed.names import Piece
 from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS
 from qbench_quantizers.formats.registry import export_format
@@ -27,8 +29,20 @@ _MX_ARGUMENTS = {"strategy": "group", "group_size": _MX_BLOCK, "scale_dtype": "t
 _NEAREST = {"q4_0": "int4:symmetric=true", "q5_0": "int5:symmetric=true", "q8_0": "int8:group=32"}
 
 
+@dataclass(frozen=True)
+class Layer:
+    """A module's weight, or a stack of experts, that is quantized or multiplies quantized inputs."""
+
+    parameter: str
+    grid: Grid | None  # None: the weight stays float
+    storage: str
+    inputs: ActivationFormat | None
+    group: dict[str, Any]  # its entry in config_groups, less the targets
+    pieces: list[Piece] = field(default_factory=list)  # of a stack
+
+
 def exportable_grid(format: Format, cols: int) -> Grid:
-    """The format's grid, if the library has its like. Otherwise the error says why."""
+    """Return the format's grid, or raise if compressed-tensors has no equivalent."""
     stored = export_format(format, COMPRESSED_TENSORS)
     grid = grid_of(stored) if stored else None
     if grid is None:
@@ -95,7 +109,7 @@ def _arguments(bits: int, element: Element | None, symmetric: bool, dynamic: boo
 
 
 def weight_tensors(grid: Grid, storage: str, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
-    """What stands in the place of one matrix's `weight`, by the last part of each name."""
+    """Return the tensors that replace one matrix's `weight`, by the last part of each name."""
     scale = scales.scale.reshape(1) if grid.tile == TENSOR else scales.scale
     if grid.element is None:
         return _integer_tensors(grid, storage, codes, scales.zero) | {"weight_scale": scale.to(grid.scale_dtype)}
@@ -114,7 +128,7 @@ def weight_tensors(grid: Grid, storage: str, codes: Tensor, scales: Scales) -> d
 
 
 def _integer_tensors(grid: Grid, storage: str, codes: Tensor, zero: Tensor | None) -> dict[str, Tensor]:
-    """The library's codes and zero points are signed, and it packs each plus half the range."""
+    """Store codes and zero points as the library does: signed, or if packed, plus half the range."""
     half = 1 << grid.bits - 1
     unsigned = codes + half if zero is None else codes
     if storage == PACKED:
@@ -133,7 +147,7 @@ def _words(unsigned: Tensor, bits: int) -> Tensor:
 
 
 def range_tensors(format: ActivationFormat, side: str, scale: Tensor, zero: Tensor | None) -> dict[str, Tensor]:
-    """A static range, for the `side` "input", "output", "k" or "v"."""
+    """Return the tensors of a static range. `side` is "input", "output", "k" or "v"."""
     # The library would divide zeros by zero. This is the least that float16 holds.
     scale = scale.detach().to("cpu", torch.float32).reshape(1)
     tensors = {f"{side}_scale": torch.where(scale > 0, scale, 2.0**-24)}

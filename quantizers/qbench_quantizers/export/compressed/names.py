@@ -22,7 +22,7 @@ class Piece:
 
 
 class CheckpointNames:
-    """By transformers' own rules, which `save_pretrained` follows too."""
+    """The names under which `save_pretrained` would store a model's tensors."""
 
     def __init__(self, skeleton: Any) -> None:
         self._skeleton = skeleton
@@ -55,7 +55,7 @@ class CheckpointNames:
         return self._needs_plain[kind]
 
     def pieces(self, stack: str) -> list[Piece] | None:
-        """None unless a checkpoint holds the stack [experts, out, in] as runs of rows, each a layer's weight."""
+        """Return the layers as which a stack [experts, out, in] is stored, or None if they are not runs of its rows."""
         if stack in self.whole:
             return None
         parameter = self._skeleton.get_parameter(stack)

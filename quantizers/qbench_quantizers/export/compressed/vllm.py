@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,6 +12,7 @@ from qbench_kernels.elements import E2M1, E2M3, E4M3
 from qbench_quantizers.activations.formats import ActivationFormat
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.compressed import formats
+from qbench_quantizers.export.compressed.formats import Layer
 from qbench_quantizers.export.contents import Contents
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS
 from qbench_quantizers.granularity import ROW, TENSOR, Tile
@@ -20,9 +21,6 @@ from qbench_quantizers.methods.joined import joined_sets
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning.roles import Role
 
-if TYPE_CHECKING:
-    from qbench_quantizers.export.compressed.config import Layer
-
 _EXPERT = re.compile(r"(.*\.experts)\.")
 _FP8_BLOCK = 128
 # A cache with a scale for each token has nothing to store in a checkpoint. vLLM rounds it so under a flag.
@@ -30,7 +28,7 @@ CACHE_FLAGS = {name: f"--kv-cache-dtype {name}_per_token_head" for name in ("fp8
 
 
 def may_serve(config: Any) -> bool:
-    """Of encoder-decoder models it runs only those for speech, so its rules would refuse T5 to no purpose."""
+    """Whether vLLM's rules apply. The only encoder-decoder models that it runs are those for speech."""
     return not getattr(config, "is_encoder_decoder", False) or hasattr(config, "num_mel_bins")
 
 
@@ -38,8 +36,8 @@ def vllm_refusal(name: str, cause: str) -> QbenchError:
     return QbenchError(f"{name}: vLLM {cause}, or export to transformers alone with --to transformers.")
 
 
-def check_layers(entries: Sequence[PlanEntry], layers: Mapping[str, "Layer"]) -> None:
-    """`layers` has those of the entries that are quantized."""
+def check_layers(entries: Sequence[PlanEntry], layers: Mapping[str, Layer]) -> None:
+    """Refuse layers that vLLM cannot load. `layers` has those of the entries that are quantized."""
     for entry in (one for one in entries if one.name in layers):
         if cause := _layer_fault(entry, layers[entry.name]):
             raise vllm_refusal(entry.name, cause)
@@ -63,8 +61,8 @@ def check_cache(format: ActivationFormat) -> None:
         raise vllm_refusal("kv_cache", f'keeps no cache in {format.name}. Use "fp8:static"')
 
 
-def check_scales(contents: Contents, layers: Mapping[str, "Layer"]) -> None:
-    """vLLM keeps one NVFP4 global scale, and one static range of inputs, for each joined matrix."""
+def check_scales(contents: Contents, layers: Mapping[str, Layer]) -> None:
+    """Refuse layers that vLLM joins into one matrix, unless they share their NVFP4 scale and static input range."""
     for members in joined_sets(one for one in contents.entries if one.name in layers):
         layer, names = layers[members[0].name], [one.name for one in members]
         if layer.storage == formats.NVFP4:
@@ -88,8 +86,8 @@ def check_scales(contents: Contents, layers: Mapping[str, "Layer"]) -> None:
                 )
 
 
-def notices(layers: Iterable["Layer"]) -> list[str]:
-    """What depends on the GPU, and so cannot be refused."""
+def notices(layers: Iterable[Layer]) -> list[str]:
+    """Return the differences that depend on the GPU, and so cannot be refused."""
     storages = {layer.storage for layer in layers if layer.inputs is None}
     found = [kind for kind in ("mxfp4", "mxfp8") if any(storage.startswith(kind) for storage in storages)]
     return [f"on a Blackwell GPU, vLLM rounds the inputs of {kind} layers to {kind} too" for kind in found]
@@ -99,7 +97,7 @@ def _all_equal(tensors: Iterable[torch.Tensor]) -> bool:
     return all(torch.equal(one.cpu(), other.cpu()) for one, other in pairwise(tensors))
 
 
-def _layer_fault(entry: PlanEntry, layer: "Layer") -> str | None:
+def _layer_fault(entry: PlanEntry, layer: Layer) -> str | None:
     grid, inputs, is_expert = layer.grid, layer.inputs, bool(_EXPERT.match(entry.name))
     if grid is None:
         return "quantizes the inputs only of quantized weights. Give it a format"
@@ -139,7 +137,7 @@ def _takes(grid: Grid, storage: str, inputs: ActivationFormat, is_expert: bool) 
     return grid.element in (E2M3, E4M3) and inputs.family == "mxfp8"
 
 
-def _joined_fault(members: Sequence[PlanEntry], layer: "Layer") -> str | None:
+def _joined_fault(members: Sequence[PlanEntry], layer: Layer) -> str | None:
     grid, rows = layer.grid, [one.shape[0] for one in members]
     assert grid is not None
     if grid.element == E4M3 and grid.tile == TENSOR and layer.inputs is not None:

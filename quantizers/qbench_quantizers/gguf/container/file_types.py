@@ -35,14 +35,8 @@ def find_file_type(text: str) -> str | None:
 
 
 def parse_file_type(text: str) -> str:
-    name = find_file_type(text)
-    supported = [known.upper() for known in (*FILE_TYPES, COPY)]
-    if name in _UNSUPPORTED:
-        raise QbenchError(f"the type {str(name).upper()} is not supported. Use one of: {', '.join(supported)}.")
-    if name is None:
-        raise QbenchError(
-            f'unknown type "{text}".{did_you_mean(text, supported)} The types are: {", ".join(supported)}.'
-        )
+    if (name := find_file_type(text)) is None or name in _UNSUPPORTED:
+        raise _refusal(text, name and name.upper(), [known.upper() for known in (*FILE_TYPES, COPY)])
     return name
 
 
@@ -58,15 +52,19 @@ def parse_tensor_type(text: str) -> str:
     name = text.strip().upper()
     if name in supported:
         return types[name]
-    if name in types:
-        raise QbenchError(f"the type {name} is not supported. Use one of: {', '.join(supported)}.")
-    if mix := MIXES.get(name.lower()):
+    if name not in types and (mix := MIXES.get(name.lower())):
         raise QbenchError(f'"{text}" is a mix, not a tensor\'s type. Write {ggml_name(mix.stacked or mix.base)}.')
-    raise QbenchError(f'unknown type "{text}".{did_you_mean(text, supported)} The types are: {", ".join(supported)}.')
+    raise _refusal(text, name if name in types else None, supported)
+
+
+def _refusal(text: str, known: str | None, supported: list[str]) -> QbenchError:
+    if known:
+        return QbenchError(f"the type {known} is not supported. Use one of: {', '.join(supported)}.")
+    return QbenchError(f'unknown type "{text}".{did_you_mean(text, supported)} The types are: {", ".join(supported)}.')
 
 
 def guess_file_type(tensors: Iterable[TensorInfo]) -> int:
-    """What COPY writes for a file that states no type: that of most tensors, and in a tie the first to get there."""
+    """Return the type that COPY writes if a file states none: that of most tensors, and in a tie the first to lead."""
     counts: Counter[str] = Counter()
     leader = F32
     for tensor in tensors:

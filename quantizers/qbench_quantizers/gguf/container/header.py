@@ -38,6 +38,8 @@ _REMEDY = "Download or convert it again."
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor(TensorInfo):
+    """A tensor, and where its bytes are."""
+
     path: Path
     shard: int
     offset: int  # from the start of its file

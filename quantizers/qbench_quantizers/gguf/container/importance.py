@@ -69,7 +69,7 @@ class Imatrix:
 
 
 def read_imatrix(path: str | os.PathLike[str]) -> Imatrix:
-    """Either kind of file, once every value in it is seen to be a valid importance."""
+    """Index a GGUF or legacy imatrix file, and check that every value in it is a valid importance."""
     path = Path(path)
     with reading(path) as file:
         imatrix = _index_gguf(path) if file.read(len(MAGIC)) == MAGIC else _index_legacy(path, file)

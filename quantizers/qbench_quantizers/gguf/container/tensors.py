@@ -68,12 +68,12 @@ class TensorInfo:
 
     @property
     def rows(self) -> int:
-        """Of all its matrices together."""
+        """The number of rows in all its matrices together."""
         return math.prod(self.shape[:-1])
 
     @property
     def matrices(self) -> int:
-        """One for each expert, or else one."""
+        """The number of matrices: one for each expert, or else one."""
         return math.prod(self.shape[:-2])
 
     @property

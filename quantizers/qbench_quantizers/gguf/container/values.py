@@ -23,18 +23,20 @@ def pack_string(text: str | bytes) -> bytes:
 
 
 def unpack_text(raw: bytes | bytearray | memoryview) -> str:
-    """Bytes that are not UTF-8, which vocabularies do hold, come back unchanged from `pack_string`."""
+    """Decode UTF-8. Invalid bytes, which vocabularies do hold, come back unchanged from `pack_string`."""
     return str(raw, "utf-8", "surrogateescape")
 
 
 @dataclass(frozen=True, slots=True)
 class Value:
+    """One metadata value, still encoded."""
+
     type: str  # one of VALUE_TYPES
     raw: bytes | memoryview  # all that follows the type's number
 
     @classmethod
     def of(cls, value: Any, type: str | None = None) -> "Value":
-        """A number, a text, or a list of either. `type` is that of a list's items.
+        """Encode a number, a text, or a list of either. `type` is that of the value, or of a list's items.
 
         Without it an int is uint32, but int32 in a list, and a float is float32: what llama.cpp expects of most keys.
         """
@@ -55,7 +57,7 @@ class Value:
         return int(ARRAY_HEAD.unpack_from(self.raw)[1]) if self.type == "array" else 1
 
     def decode(self, limit: int | None = None) -> Any:
-        """A Python number, text or list. Of a list, no more than the first `limit` items."""
+        """Return a Python number, text or list. A list is cut to its first `limit` items."""
         if self.type != "array":
             return _unpack_items(self.raw, 0, self.type, 1)[0]
         count = self.count if limit is None else min(self.count, limit)
@@ -63,7 +65,7 @@ class Value:
 
 
 class Metadata(Mapping[str, Any]):
-    """Keys in the file's order. Each look-up decodes its value; `raw` has them as stored."""
+    """A file's metadata, in its order. Each look-up decodes its value; `raw` has them as stored."""
 
     def __init__(self, raw: Mapping[str, Value]) -> None:
         self.raw = raw

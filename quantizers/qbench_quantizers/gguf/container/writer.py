@@ -35,7 +35,7 @@ class Destination(NamedTuple):
 
 
 def lay_out(metadata: Mapping[str, Any], tensors: Sequence[TensorInfo]) -> FileLayout:
-    """Where everything goes, in the order given. A metadata value is a `Value`, or what `Value.of` takes."""
+    """Encode the header, and give each tensor its offset. A metadata value is a `Value`, or what `Value.of` takes."""
     values = {key: Value.of(value) for key, value in metadata.items()}
     alignment = values.get("general.alignment", Value.of(ALIGNMENT)).decode()
     header: list[bytes | memoryview] = [MAGIC + struct.pack("<IQQ", _VERSION, len(tensors), len(values))]

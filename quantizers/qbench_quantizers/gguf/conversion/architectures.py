@@ -1,4 +1,4 @@
-"""How a transformers model lies in a GGUF file: its hyperparameters, and the tensor of each parameter."""
+"""How a transformers model maps to a GGUF file: its hyperparameters, and the tensor of each parameter."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh")
 
 @dataclass(frozen=True)
 class TensorMapping:
-    """Where a file keeps one parameter. A tied head has a place of its own, which a file may leave empty."""
+    """A model's parameter and its tensor in a GGUF file. A tied head has one too, which a file may leave out."""
 
     parameter: str
     tensor: str
@@ -31,11 +31,11 @@ class TensorMapping:
     head_size: int | None
 
     def to_file(self, rows: Tensor) -> Tensor:
-        """Whole heads' rows, from the model's order to the file's."""
+        """Reorder the rows of whole heads from the model's order to the file's."""
         return rows if self.head_size is None else _regroup(rows, 2, self.head_size // 2)
 
     def to_model(self, rows: Tensor) -> Tensor:
-        """The reverse. Each row is packed alone, so the rows may be bytes."""
+        """Reverse `to_file`. Each row is packed alone, so the rows may be bytes."""
         return rows if self.head_size is None else _regroup(rows, self.head_size // 2, 2)
 
 
@@ -56,7 +56,7 @@ def architecture_of(model_type: object) -> str:
 
 
 def tensor_mappings(model: Any) -> list[TensorMapping]:
-    """One for each name of each parameter, in the model's order. The model may be on the meta device."""
+    """Return a mapping for each name of each parameter, in the model's order. It may be on the meta device."""
     config = getattr(model, "config", None)
     if config is None or not hasattr(model, "lm_head"):
         raise QbenchError(
@@ -78,7 +78,7 @@ def tensor_mappings(model: Any) -> list[TensorMapping]:
 
 
 def hyperparameters(config: Any) -> Hyperparameters:
-    """Refuses a config under which llama.cpp would compute something other than transformers does."""
+    """Translate a config to GGUF's keys. Refuse one under which llama.cpp would compute something else."""
     architecture = architecture_of(config.model_type)
     _require(config, "is_causal", True, None)
     values = {

@@ -1,21 +1,24 @@
-"""Puts a GGUF file's weights in the transformers model that it was made from, with its blocks still packed."""
+"""Loads a GGUF file's weights, still packed, into the transformers model that it was made from, if it fits that."""
 
+import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import get_format, needs_importance
+from qbench_quantizers.formats.registry import BUILT_IN
 from qbench_quantizers.forms import Kind
-from qbench_quantizers.gguf.container.header import StoredTensor, open_model
+from qbench_quantizers.gguf.container.header import GgufFile, StoredTensor, open_model
+from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.gguf.conversion import architectures
-from qbench_quantizers.gguf.conversion.architectures import HEAD, TensorMapping
-from qbench_quantizers.gguf.conversion.fit import check_fit
+from qbench_quantizers.gguf.conversion.architectures import HEAD, ROPE_FACTORS, TensorMapping
 from qbench_quantizers.layers.encoding import CHUNK_WEIGHTS
 from qbench_quantizers.layers.inventory import describe_model
 from qbench_quantizers.modules import pack_layer
@@ -33,6 +36,11 @@ _SAME_FLOATS = 0.01
 _SAME_BLOCKS = 2.0
 _SAMPLE_ROWS = 16
 
+# The first changes no logit, and the tensors' shapes settle the second.
+_NOT_COMPARED = ("context_length", "vocab_size")
+_SCALING = "rope.scaling."
+_REMEDY = "Name the model that the file was made from."
+
 
 def _beyond_rounding(stored: Tensor, own: Tensor, entry: PlanEntry) -> bool:
     """Whether the file's rows are much further from the model's than their type would put them, as after LoRA."""
@@ -46,7 +54,7 @@ def _beyond_rounding(stored: Tensor, own: Tensor, entry: PlanEntry) -> bool:
 
 
 class Attachment:
-    """A file that is seen to fit a model. Making one reads only the header, so the model may be on the meta device."""
+    """A GGUF file and a model that it fits. The constructor reads only the header, so a meta model will do."""
 
     def __init__(self, model: Any, path: Path) -> None:
         self._model, self._file = model, open_model(path)
@@ -66,7 +74,7 @@ class Attachment:
         self.plan = Plan(tuple(self._filled(part) for entry in entries for part in self._parts(entry)), tuple(notices))
 
     def check_values(self) -> list[str]:
-        """Refuses a file that is not finite, or holds other weights. Notices one that holds a variant of these."""
+        """Refuse a file with NaN, Inf or another model's weights. Return a notice if it holds another fine-tune."""
         likeness, changed = {}, []
         for entry in self.plan.entries:
             mapping, own = self._mappings[entry.name], self._own(entry)
@@ -163,3 +171,84 @@ class Attachment:
         # Or `tie_weights` would try to join them again.
         model.config.tie_word_embeddings = False
         model.all_tied_weights_keys = {}
+
+
+def check_fit(file: GgufFile, config: Any, mappings: Sequence[TensorMapping], tied: bool) -> None:
+    architecture = architectures.architecture_of(config.model_type)
+    if "general.architecture" not in file.metadata:
+        raise QbenchError("it names no architecture, so it is not a model. Name a model's file.")
+    if (found := file.metadata["general.architecture"]) != architecture:
+        raise QbenchError(f'its architecture is "{found}", but the model\'s is "{architecture}". {_REMEDY}')
+    expected = architectures.hyperparameters(config)
+    _check_hyperparameters(file, architecture, expected.values)
+
+    shapes = {mapping.tensor: mapping.shape for mapping in mappings}
+    if tied and HEAD not in file.tensors:
+        del shapes[HEAD]
+    if expected.rope_factors is not None:
+        shapes[ROPE_FACTORS] = tuple(expected.rope_factors.shape)
+    _check_tensors(file, shapes)
+    if expected.rope_factors is not None:
+        stored = file.tensors[ROPE_FACTORS]
+        if stored.type != "f32" or not np.allclose(stored.read().view(np.float32), expected.rope_factors.numpy(), 1e-4):
+            raise QbenchError(f"its {ROPE_FACTORS} is not the model's rope scaling. {_REMEDY}")
+
+
+def _check_hyperparameters(file: GgufFile, architecture: str, expected: Mapping[str, Any]) -> None:
+    prefix = f"{architecture}."
+    stated = {key.removeprefix(prefix): file.metadata[key] for key in file.metadata if key.startswith(prefix)}
+    ours, theirs = _with_defaults(expected, expected), _with_defaults(stated, expected)
+    for key in (key for key in ours if key not in _NOT_COMPARED):
+        own, other = ours[key], theirs.get(key)
+        close = isinstance(own, float) and isinstance(other, float) and math.isclose(own, other, rel_tol=1e-6)
+        if own != other and not close:
+            own, other = (f"{value:.7g}" if isinstance(value, float) else value for value in (own, other))
+            raise QbenchError(f"its {prefix}{key} is {other or 'not set'}, but the model's is {own}. {_REMEDY}")
+
+
+def _with_defaults(values: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, Any]:
+    """Add llama.cpp's defaults for the keys that are left out. `model` has the model's own hyperparameters."""
+    if "rope.freq_base" not in model:
+        return dict(values)
+    head_size = model["embedding_length"] // model["attention.head_count"]
+    defaults = {
+        "attention.head_count_kv": model["attention.head_count"],
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "rope.dimension_count": values.get("attention.key_length", head_size),
+        "rope.freq_base": 10000.0,
+        f"{_SCALING}attn_factor": 1.0,
+    }
+    kind = values.get(f"{_SCALING}type", "linear")
+    factor = values.get(f"{_SCALING}factor", values.get("rope.scale_linear")) or 1.0
+    scaled = kind != "none" and factor != 1
+    original = values.get(f"{_SCALING}original_context_length", values.get("context_length"))
+    return {
+        **values,
+        **{key: value for key, value in defaults.items() if key not in values},
+        f"{_SCALING}type": kind if scaled else "none",
+        f"{_SCALING}factor": factor if scaled else 1.0,
+        f"{_SCALING}original_context_length": original if scaled and kind == "yarn" else None,
+    }
+
+
+def _check_tensors(file: GgufFile, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    if missing := [name for name in shapes if name not in file.tensors]:
+        raise QbenchError(f"it lacks {_some(missing)}, which the model has. {_REMEDY}")
+    if extra := [name for name in file.tensors if name not in shapes]:
+        raise QbenchError(f"it holds {_some(extra)}, which the model does not have. {_REMEDY}")
+    for name, stored in file.tensors.items():
+        if stored.shape != shapes[name]:
+            raise QbenchError(
+                f"{name} has the shape {list(stored.shape)}, but the model's is {list(shapes[name])}. {_REMEDY}"
+            )
+    if unsupported := [one for one in file.tensors.values() if one.type != "f32" and one.type not in BUILT_IN]:
+        types = " and ".join(sorted({ggml_name(one.type) for one in unsupported}))
+        raise QbenchError(
+            f"qbench cannot run {types}, the type of {_some([one.name for one in unsupported])}. "
+            "Use a file whose types `qbench formats` lists."
+        )
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")

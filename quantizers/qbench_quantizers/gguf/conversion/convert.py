@@ -70,7 +70,7 @@ def convert(
     name: str | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Converted:
-    """Matrices take `type`: f16, bf16 or f32. A file with no `tokenizer` runs on token ids alone.
+    """Write a checkpoint as a GGUF file with matrices of `type`: f16, bf16 or f32. Without `tokenizer` it takes ids.
 
     `partial` leaves out the parts of the checkpoint that the model does not run, such as another head.
     """

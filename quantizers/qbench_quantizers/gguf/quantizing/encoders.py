@@ -18,6 +18,8 @@ from qbench_quantizers.formats.ggml import HIGH
 
 
 class Encoder(Protocol):
+    """Encodes float32 rows as the blocks of a GGML type."""
+
     name: str
     parallel: bool  # whether each thread is to run it on a chunk of its own
     chunk_weights: int  # the size that suits it
@@ -45,7 +47,7 @@ class CoreEncoder:
 
 
 class RefittingEncoder:
-    """effort=high: another encoder's blocks, improved."""
+    """The encoder for effort=high, which improves another encoder's blocks."""
 
     def __init__(self, first: Encoder) -> None:
         self._first, self.name = first, f"{first.name}, at high effort"

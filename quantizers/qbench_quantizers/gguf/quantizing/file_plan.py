@@ -29,7 +29,7 @@ POOR_WITHOUT_IMPORTANCE = ("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One tensor's way from the input to the output."""
+    """What happens to one tensor: its source, its type in the output, and why."""
 
     source: StoredTensor
     target: TensorInfo
@@ -89,7 +89,7 @@ def plan_file(model: GgufFile, request: Request) -> FilePlan:
             "--prune-layers drops the layers that it names. llama-quantize b9222 drops the last ones, whichever are "
             "named, so its file differs from this one."
         )
-    notices += _idle_options(model, request, steps)
+    notices += _ineffective_options(model, request, steps)
     notices += _losses(steps, request, imatrix)
     metadata = rewriting.output_metadata(model, request, facts, imatrix, shapes)
     return FilePlan(model, request, steps, metadata, notices, list(_obstacles(model, steps, request)))
@@ -166,10 +166,10 @@ def _lacks_importance(step: Step, request: Request) -> bool:
 
 def _obstacles(model: GgufFile, steps: Sequence[Step], request: Request) -> Iterator[str]:
     converted = [step.source for step in steps if step.converts]
-    if foreign := [source for source in converted if not is_supported(source.type)]:
+    if unsupported := [source for source in converted if not is_supported(source.type)]:
         yield (
-            f"{model.path}: tensors of type {_types(foreign)} can be copied but not converted: "
-            f"{_some(source.name for source in foreign)}. Start from an F32, F16 or BF16 file."
+            f"{model.path}: tensors of type {_types(unsupported)} can be copied but not converted: "
+            f"{_some(source.name for source in unsupported)}. Start from an F32, F16 or BF16 file."
         )
     elif not request.allow_requantize and (packed := [one for one in converted if one.type not in FLOAT_TYPES]):
         yield (
@@ -216,8 +216,8 @@ def _losses(steps: Sequence[Step], request: Request, imatrix: Imatrix | None) ->
         yield f"The imatrix has no entry for these tensors, which are quantized without one:{_lines(plain)}"
 
 
-def _idle_options(model: GgufFile, request: Request, steps: Sequence[Step]) -> Iterator[str]:
-    """llama-quantize accepts these in silence, so scripts that hold them must still run."""
+def _ineffective_options(model: GgufFile, request: Request, steps: Sequence[Step]) -> Iterator[str]:
+    """Yield a notice for each option that has no effect. llama-quantize accepts these, so they are no errors."""
     overrides = request.overrides
     if absent := request.prune_layers - rewriting.layers_in(model.tensors):
         yield f"--prune-layers: the model has no layer {_some(map(str, sorted(absent)))}."
@@ -232,7 +232,7 @@ def _idle_options(model: GgufFile, request: Request, steps: Sequence[Step]) -> I
         return
     choices = {step.target.name: step.choice for step in steps}
     if takes_patterns(request.mix, overrides):
-        yield from _idle_patterns(overrides, choices)
+        yield from _ineffective_patterns(overrides, choices)
     elif overrides.patterns:
         yield f"--tensor-type has no effect with {'--pure' if overrides.pure else request.mix.upper()}."
     reasons = {choice.reason for choice in choices.values()}
@@ -243,7 +243,7 @@ def _idle_options(model: GgufFile, request: Request, steps: Sequence[Step]) -> I
         yield "--output-tensor-type has no effect with --leave-output-tensor."
 
 
-def _idle_patterns(overrides: Overrides, choices: Mapping[str, Choice]) -> Iterator[str]:
+def _ineffective_patterns(overrides: Overrides, choices: Mapping[str, Choice]) -> Iterator[str]:
     unclaimed = {choice.reason for choice in choices.values()}
     for pattern, _ in overrides.patterns:
         option = f"--tensor-type {pattern.pattern}"

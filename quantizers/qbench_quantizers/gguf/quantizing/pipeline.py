@@ -78,7 +78,7 @@ class Batch:
 
 
 def buffer_size(steps: Sequence[Step], memory: int) -> int:
-    """All buffers together take up to half of `memory`, or more if one row of these steps needs it.
+    """Return one buffer's size. All together take up to half of `memory`, or more if one row needs it.
 
     It is a power of two, since torch rounds pinned memory up to one.
     """
@@ -164,7 +164,7 @@ def run_pipeline(
     memory: int,
     advance: Callable[[Step, int], None],
 ) -> None:
-    """As `streaming.stream`. The steps that the device does not take go through its worker, on `schedule`."""
+    """Do what `streaming.stream` does, on a device. The steps that it does not take run on the host, on `schedule`."""
     worker = Worker(accelerator, schedule)
     worker.prepare([step for step in steps if not on_device(accelerator, step)])
     size = buffer_size([step for step in steps if on_device(accelerator, step)], memory)
@@ -234,7 +234,7 @@ def _write(piece: Piece, host: NDArray[np.uint8], launched: Future[Wait]) -> Non
 
 
 def _refuse(piece: Piece, row: NDArray[np.uint8]) -> NoReturn:
-    """The device says only which row it could not store. The CPU's encoder says why, as it would have without one."""
+    """Raise the CPU encoder's error for a row that the device could not store. The device tells only which row."""
     chunk, source = piece.chunk, piece.chunk.step.source
     if piece.uploaded == F32:
         weight = row.view(np.float32)

@@ -30,7 +30,7 @@ def quantize_file(
     threads: int | None = None,
     effort: str | None = None,
 ) -> FilePlan:
-    """As `qbench gguf quantize [--imatrix IMATRIX] SOURCE OUTPUT MIX [THREADS]`, and prints nothing."""
+    """Do what `qbench gguf quantize [--imatrix IMATRIX] SOURCE OUTPUT MIX [THREADS]` does, and print nothing."""
     request = Request(parse_file_type(mix), imatrix=None if imatrix is None else str(imatrix), effort=effort)
     plan = plan_file(open_model(source), request)
     threads = thread_count(threads)
@@ -39,7 +39,7 @@ def quantize_file(
 
 
 def thread_count(asked: int | None) -> int:
-    """With no positive number, OMP_NUM_THREADS or else every core that the process may use. Never more than those."""
+    """Return `asked` if it is positive, else OMP_NUM_THREADS, else all usable cores. Never more than those cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     default = int(setting) if setting.isdecimal() else 0
@@ -47,7 +47,7 @@ def thread_count(asked: int | None) -> int:
 
 
 def lay_out_files(plan: FilePlan, output: Path) -> dict[Path, FileLayout]:
-    """The one output, or with --keep-split a shard for each of the input's, named after `output`."""
+    """Lay out the one output, or with --keep-split a shard for each of the input's, named after `output`."""
     if not plan.request.keep_split:
         return {output: lay_out(plan.metadata, [step.target for step in plan.steps])}
     count = plan.steps[-1].source.shard + 1 if plan.steps else 1
@@ -69,7 +69,7 @@ def check_plan(plan: FilePlan, files: dict[Path, FileLayout]) -> None:
 
 
 def prepare_encoder(encoder: Encoder, plan: FilePlan) -> list[str]:
-    """Readies it for the plan's types. Returns why any of them takes a slower path."""
+    """Prepare the encoder for the plan's types, and return why any of them takes a slower path."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
         encoder.prepare({step.target.type for step in plan.steps if step.converts} - {F32})

@@ -20,6 +20,8 @@ _MIN_MEMORY = 10**6
 
 @dataclass(frozen=True)
 class Request:
+    """The options of one quantization."""
+
     mix: str  # a key of FILE_TYPES, or COPY
     overrides: Overrides = field(default_factory=Overrides)
     imatrix: str | None = None  # the path as it was typed, which is how the output records it
@@ -33,7 +35,7 @@ class Request:
 
 
 def parse_pattern(text: str) -> tuple[Expression, str]:
-    """`--tensor-type`'s REGEX=TYPE. The whole pattern is put in lower case, as llama-quantize does."""
+    """Parse `--tensor-type`'s REGEX=TYPE. The whole pattern is put in lower case, as llama-quantize does."""
     pattern, _, type = text.rpartition("=")
     if not pattern or not type:
         raise QbenchError(f'"{text}" is not a pattern and a type. Write it as in attn_v=q8_0.')
@@ -52,7 +54,7 @@ def parse_pattern(text: str) -> tuple[Expression, str]:
 
 
 def parse_metadata(text: str) -> tuple[str, bool | int | float | str]:
-    """`--override-kv`'s KEY=TYPE:VALUE."""
+    """Parse `--override-kv`'s KEY=TYPE:VALUE."""
     key, _, rest = text.partition("=")
     type, colon, written = rest.partition(":")
     if not key or not colon or type not in ("int", "float", "bool", "str"):
@@ -74,7 +76,7 @@ def parse_metadata(text: str) -> tuple[str, bool | int | float | str]:
 
 
 def stored_value(value: bool | int | float | str) -> Value:
-    """llama-quantize stores every integer as a uint32, and so drops its sign."""
+    """Encode an override as llama-quantize does, which stores every integer as a uint32 and so drops its sign."""
     return Value.of(abs(value) if type(value) is int else value)
 
 
@@ -92,7 +94,7 @@ def parse_effort(text: str) -> str:
 
 
 def parse_size(text: str, least: int = _MIN_MEMORY) -> int:
-    """Bytes. As for `dd`, 4G and 4GiB are powers of 1024, and 4GB is a power of 1000."""
+    """Parse a number of bytes. As for `dd`, 4G and 4GiB are powers of 1024, and 4GB is a power of 1000."""
     found = _SIZE.fullmatch(text.strip().lower())
     if not found:
         raise QbenchError(f'"{text}" is not a size. Write it as in 4G, 4GB or 512MiB.')

@@ -24,7 +24,7 @@ _PER_LAYER_KEYS = (
 
 
 def model_facts(model: GgufFile, request: Request, *, has_importance: bool) -> ModelFacts:
-    """--override-kv counts here too, where its type is the key's. Of two for one key, this takes the first."""
+    """Read what the mixes depend on. The first --override-kv of a key wins over the file, if its type is right."""
     given = dict(reversed(request.metadata))
 
     def lacks(key: str, type: str) -> QbenchError:
@@ -82,7 +82,7 @@ def names_after_pruning(names: Collection[str], pruned: Collection[int]) -> dict
 def output_metadata(
     model: GgufFile, request: Request, facts: ModelFacts, imatrix: Imatrix | None, names: Iterable[str]
 ) -> dict[str, Value]:
-    """The source's, with the keys that llama-quantize sets. It moves each of those to the end."""
+    """Return the source's metadata with the keys that llama-quantize sets, which it moves to the end."""
     metadata = {key: value for key, value in model.metadata.raw.items() if key not in _SPLIT_KEYS}
     changes = [
         ("general.quantization_version", Value.of(QUANTIZATION_VERSION)),
@@ -105,7 +105,7 @@ def output_metadata(
 
 
 def shard_metadata(whole: Mapping[str, Value], index: int, count: int, tensors: int) -> dict[str, Value]:
-    """The first shard has all the keys. The others have only their place."""
+    """Return one shard's metadata. The first has all the keys, and the others only their number."""
     if count == 1:
         return dict(whole)
     place = {

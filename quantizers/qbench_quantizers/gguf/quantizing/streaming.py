@@ -1,4 +1,4 @@
-"""Carries tensors from one file to another in chunks of rows, within a budget of memory.
+"""Converts tensors from one file into another in chunks of rows, within a budget of memory.
 
 A thread takes a chunk all the way: it reads, widens, encodes and writes it. The chunk stays in that core's cache, and
 no core waits for another at a tensor's end. There are more threads than may encode at once, so that some read and
@@ -42,6 +42,8 @@ class Schedule:
 
 
 class Chunk(NamedTuple):
+    """Some rows of one tensor: the unit of work."""
+
     step: Step
     destination: Destination
     start: int  # in weights, from the start of the tensor
@@ -58,7 +60,7 @@ class Chunk(NamedTuple):
 
 
 def choose_schedule(steps: Sequence[Step], encoder: Encoder, threads: int, memory: int, share: int = 1) -> Schedule:
-    """As many threads as were asked for, and chunks of the encoder's best size, as far as `memory / share` allows."""
+    """Use the threads that were asked for, and the encoder's best chunk size, as far as `memory / share` allows."""
     # Only an importance ties a block to its row. Without one a tensor is a plain run of blocks.
     widest = max((step.source for step in steps if step.importance), key=lambda tensor: tensor.cols, default=None)
     row = max(widest.cols if widest else 0, 256)
@@ -80,7 +82,7 @@ def stream(
     schedule: Schedule,
     advance: Callable[[Step, int], None],
 ) -> None:
-    """`advance` hears, in order and in the calling thread, how many more weights of a tensor are written."""
+    """Read, convert and write every step. `advance` is told of each written chunk, in order and in this thread."""
     worker = Worker(encoder, schedule)
     worker.prepare(steps)
     pending: deque[tuple[Chunk, Future[None]]] = deque()
@@ -134,13 +136,15 @@ def bytes_of(weights: int, type: str) -> int:
 
 
 class Worker:
+    """Reads, converts and writes chunks, in any number of threads."""
+
     def __init__(self, encoder: Encoder, schedule: Schedule) -> None:
         self._encoder = encoder
         self._computing = threading.Semaphore(schedule.encoding)
         self._buffers = threading.local()
 
     def prepare(self, steps: Sequence[Step]) -> None:
-        """Some types build tables on first use. Here that happens once, and not in every thread at the same time."""
+        """Build the tables that some types need on first use, so that the threads do not all build them at once."""
         for type in {step.source.type for step in steps if is_supported(step.source.type)}:
             self._widen(type, np.zeros((1, bytes_of(256, type)), np.uint8), 256)
         for type in {step.target.type for step in steps if step.converts} - {F32}:
@@ -175,7 +179,7 @@ class Worker:
         return decode_into(self._buffer("widened", (len(data), cols), np.float32), type, data)
 
     def _buffer(self, name: str, shape: tuple[int, int], dtype: type[np.generic]) -> NDArray[Any]:
-        """This thread's own. A fresh one for each chunk would cost a page fault for each 4 kB."""
+        """Return this thread's reusable buffer. A fresh one for each chunk would cost a page fault for each 4 kB."""
         size = shape[0] * shape[1]
         kept: NDArray[Any] | None = getattr(self._buffers, name, None)
         if kept is None or kept.size < size:
@@ -194,7 +198,7 @@ def decode_into(weight: Floats, type: str, data: NDArray[np.uint8]) -> Floats:
 
 
 def _all_finite(data: NDArray[Any], type: str) -> bool:
-    """Read as integers, Inf and NaN are the largest values of each sign. Two maxima are far quicker than a test."""
+    """Check by two integer maxima, far quicker than `isfinite`: Inf and NaN are the largest values of each sign."""
     size, infinity = TENSOR_TYPES[type].block_bytes, _INFINITY_BITS[type]
     sign = 1 << (8 * size - 1)
     return bool(data.view(f"i{size}").max() < infinity and data.view(f"u{size}").max() < sign | infinity)

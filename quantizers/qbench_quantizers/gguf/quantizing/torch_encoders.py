@@ -58,7 +58,7 @@ def within_memory(device: torch.device) -> Iterator[None]:
 
 
 def encoder_on(device: str, threads: int) -> TorchEncoder:
-    """For any of `--device`'s values. Only CUDA has more to offer than the references."""
+    """Return the encoder for a value of `--device`. Only CUDA has kernels beyond the torch references."""
     name = str(resolve_device(device, auto=("cuda", "mps")))
     return (CudaEncoder if name.startswith("cuda") else TorchEncoder)(name, threads)
 

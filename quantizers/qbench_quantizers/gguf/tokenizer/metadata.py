@@ -19,7 +19,7 @@ _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
 
 def load_tokenizer(folder: Path) -> tuple[Any, list[str]]:
-    """With its notices. A model's own code never runs for a GGUF file."""
+    """Return the tokenizer and its notices. A model's own code never runs for a GGUF file."""
     return read_tokenizer(folder, False, "Save a tokenizer.json beside the model")
 
 
@@ -126,7 +126,7 @@ def _pattern(step: dict[str, Any]) -> str:
 def _sentencepiece(
     definition: dict[str, Any], bpe: Any, tokens: list[str], types: list[TokenType], notices: list[str]
 ) -> dict[str, Any]:
-    """llama.cpp joins any two neighbours that spell a token, best score first. Marks the byte tokens in `types`."""
+    """Return the keys of a SentencePiece vocabulary, with scores that follow its merges. Mark its byte tokens."""
     model = definition["model"]
     if not (model["byte_fallback"] and model["vocab"].keys() >= _BYTE_TOKENS):
         _refuse("it is not byte-level, and does not fall back to bytes")

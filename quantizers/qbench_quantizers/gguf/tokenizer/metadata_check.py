@@ -155,7 +155,7 @@ class _Check:
             self._token_ids(llama, f"its tokenizer ({_PREFIX}model is {_quoted(kind)})")
 
     def added_tokens(self) -> None:
-        """Those that go around a text."""
+        """Compare the tokens that go before and after a text."""
         by_default = self._is_sentencepiece or USUAL_NAMES.get(self._get("pre")) in ("llama-bpe", "tekken")
         ours, theirs = [self._bos] * self._get("add_bos_token", by_default), self._added.before
         if ours != theirs:
@@ -191,7 +191,7 @@ class _Check:
             self.found.notices.append(f"the file's {', '.join(differing)} is missing, or differs from the model's")
 
     def _pre_tokenizer(self, llama: Tokenize) -> None:
-        """By what the two do to a text, since one pattern has many names and spellings."""
+        """Compare the pre-tokenizers by how they split text, since one pattern has many names and spellings."""
         stated = self._get("pre") or "default"
         words = [_words(self._backend.pre_tokenizer, probe) for probe in _PROBES]
         splits = {name: [_words(_by_patterns(name), probe) for probe in _PROBES] for name in PRE_TOKENIZERS}
@@ -261,7 +261,7 @@ class _Check:
                 return
 
     def _is_respelled(self, id: int, text: str) -> bool:
-        """llama.cpp's converter writes an added token as it decodes, with plain spaces."""
+        """Whether an added token differs only as llama.cpp's converter writes it: decoded, with plain spaces."""
         if id not in self._tokenizer.added_tokens_decoder:
             return False
         spellings = (text, self._tokenizer.decode([id]))
@@ -329,7 +329,7 @@ def _parting(ours: str, theirs: str) -> tuple[str, str]:
 
 
 def _quoted(text: str) -> str:
-    """A vocabulary may hold bytes that are not UTF-8, which no report could."""
+    """Quote the start of a text. Bytes that are not UTF-8, which no report could hold, are replaced."""
     shown = text[:_SHOWN].encode(errors="replace").decode()
     return json.dumps(shown + "..." * (len(text) > _SHOWN), ensure_ascii=False)
 

@@ -34,7 +34,7 @@ def generation_stops(folder: Path) -> object:
 
 
 def stop_ids(tokenizer: Any, config: Any, generation: object) -> list[int]:
-    """All of a model's, the tokenizer's EOS first. `generation` is its generation config's `eos_token_id`."""
+    """Return a model's stop tokens, the tokenizer's EOS first. `generation` is its generation `eos_token_id`."""
     own = config.eos_token_id if generation is None else generation
     return token_ids(config.vocab_size, tokenizer.eos_token_id, own)
 

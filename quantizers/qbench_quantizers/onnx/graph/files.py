@@ -28,7 +28,7 @@ _VALUE_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_d
 
 
 class Model:
-    """In `proto`, a large tensor is a stub: external data whose offset is its index among those held."""
+    """An ONNX model. In `proto` a large tensor is a stub: external data whose offset is its index among those held."""
 
     def __init__(self, proto: ModelProto) -> None:
         self.proto = proto
@@ -62,7 +62,7 @@ class Model:
         return twin
 
     def save(self, path: Path) -> None:
-        """With a side file only if one file cannot hold it."""
+        """Write the model, with a side file only if one file cannot hold it."""
         proto = self.copy().proto
         stubs = [tensor for tensor in all_tensors(proto) if tensor.data_location == TensorProto.EXTERNAL]
         if proto.ByteSize() + sum(map(nbytes, stubs)) < ONE_FILE_BYTES:
@@ -92,7 +92,7 @@ class Model:
 
 
 def read_model(path: Path) -> Model:
-    """Side files are checked here, and read when a tensor is asked for."""
+    """Read a model. Side files are checked here, and read when a tensor is asked for."""
     with reading(path) as file, at(path):
         limits.check_size(size := os.fstat(file.fileno()).st_size)
         limits.check_fields(data := file.read(size))
@@ -166,7 +166,7 @@ def _external(model: Model, tensor: TensorProto) -> Callable[[], bytes]:
 
 
 def _locate(path: Path, location: str) -> Path:
-    """In a hub's cache the model and its side file are both links into one other folder, which is allowed."""
+    """Find a side file in the model's folder. In a hub's cache both are links into another folder, which is fine."""
     parts = PurePosixPath(location.replace("\\", "/"))
     if location and "\0" not in location and not parts.is_absolute() and ".." not in parts.parts:
         folders = real_path(path.parent), real_path(path).parent

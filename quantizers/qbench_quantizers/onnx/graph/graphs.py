@@ -9,7 +9,7 @@ _STANDARD_DOMAINS = ("", "ai.onnx")
 
 
 def operator(node: NodeProto) -> str:
-    """Its type, after its domain if that is not the standard one."""
+    """Return a node's type, after its domain if that is not the standard one."""
     return str(node.op_type) if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
@@ -45,7 +45,7 @@ def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
 
 
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    """Wherever one can be stored."""
+    """Yield every stored tensor: initializers and attributes, in subgraphs, functions and training graphs too."""
     yield from _tensors_of_graph(model.graph)
     for function in model.functions:
         yield from _tensors_of_nodes(function.node)

@@ -47,7 +47,7 @@ def check_fields(data: bytes) -> None:
 
 
 def _check_text(raw: bytes, field: str) -> None:
-    """protobuf would hand such a name over as bytes."""
+    """Refuse a name that is not UTF-8, which protobuf would hand over as bytes."""
     try:
         raw.decode()
     except UnicodeDecodeError:

@@ -20,7 +20,7 @@ _PLAIN_INITIALIZERS = 4
 
 
 def normalize(model: ModelProto) -> None:
-    """Afterwards every stored tensor is an initializer, and the operators that read it are in sight."""
+    """Inline local functions and turn constants into initializers, so that all weights and their readers show."""
     if model.functions:
         try:
             model.CopyFrom(inliner.inline_local_functions(model, convert_version=True))
@@ -40,7 +40,7 @@ def drop_inputs(graph: GraphProto, names: set[str]) -> None:
 
 
 def raise_opset(model: ModelProto, least: int) -> None:
-    """Operators change meaning between opsets, as Softmax does at 13, so the number alone cannot be changed."""
+    """Convert to opset `least` or later. Operators change meaning, as Softmax does at 13, so relabelling is wrong."""
     current = opset_of(model)
     if current is None:
         model.opset_import.add(domain="", version=least)
@@ -73,7 +73,7 @@ def _hoist_constants(graph: GraphProto) -> None:
 
 
 def rename(model: Model, names: Mapping[str, str]) -> None:
-    """Of initializers. A name that is taken is left as it is."""
+    """Rename initializers. One whose new name is taken keeps its old one."""
     graph = model.proto.graph
     taken = {name for node in all_nodes(graph) for name in node.output} | {value.name for value in graph.input}
     names = {old: new for old, new in names.items() if new not in taken}
@@ -94,7 +94,7 @@ def fold_transposes(model: Model) -> None:
 
 
 def fold_norms(model: Model, keep: Collection[str] = ()) -> dict[str, NDArray[np.float64]]:
-    """Each BatchNormalization into the Conv before it, unless its weight is in `keep`.
+    """Fold each BatchNormalization into the Conv before it, unless that one's weight is in `keep`.
 
     Returns the changed weights, with what each output channel was multiplied by.
     """

@@ -42,7 +42,7 @@ class Placement:
 
 
 def place(model: Model, packed: Iterable[Weight]) -> Placement:
-    """Only in the main graph, since a runtime does not show what flows inside a branch or a loop."""
+    """Choose the tensors to quantize. Only the main graph counts: a runtime does not show values in subgraphs."""
     graph, placement = model.proto.graph, Placement()
     nodes, stored = list(graph.node), {tensor.name for tensor in graph.initializer}
     weight_of = {
@@ -110,7 +110,7 @@ def calibrate(
 
 
 def least_scales(model: Model, placement: Placement, roundings: dict[str, Rounding]) -> dict[str, Floats]:
-    """By label, the weight scales under which a bias would overflow. Channels that training left dead have such."""
+    """Return each weight's least scales at which its bias fits an int32. Dead channels would have smaller ones."""
     stored = {tensor.name: tensor for tensor in model.proto.graph.initializer}
     for node in model.proto.graph.node:
         if operator(node) == "Identity" and node.input[0] in stored:
@@ -142,7 +142,7 @@ def unsaturated_scales(matrix: Floats, weight: Weight) -> Floats:
 
 
 def insert(model: Model, placement: Placement, roundings: dict[str, Rounding]) -> None:
-    """Each pair goes just before the first node that reads it."""
+    """Insert each QuantizeLinear and DequantizeLinear pair just before the first node that reads it."""
     graph, names = model.proto.graph, Names(model.proto.graph)
     layers, rounded, ordered = {node.output[0] for node, _ in placement.layers}, {}, []
     for node in graph.node:
@@ -166,7 +166,7 @@ def _takes_codes(node: NodeProto, weight: Weight) -> bool:
 
 
 def _real_values(name: str, values: NDArray[Any], mask: NDArray[Any] | None) -> Floats:
-    """[1, n], without the positions that are padding."""
+    """Return the values as [1, n], without the positions that are padding."""
     if values.dtype != np.float32:
         raise QbenchError(f'"{name}" is {values.dtype}, and only float32 activations are quantized. Export in float32.')
     if mask is not None and mask.ndim == 2 and not mask.all():

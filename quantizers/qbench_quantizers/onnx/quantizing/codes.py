@@ -25,11 +25,11 @@ class Codes:
 
     @property
     def block(self) -> int:
-        """0 unless a row has several scales."""
+        """The number of weights that share a scale, or 0 if a row has only one."""
         return int(self.values.shape[1] // self.scales.shape[1]) if self.scales.ndim == 2 else 0
 
     def raw(self, values: NDArray[Any]) -> bytes:
-        """Two 4-bit codes share a byte, the first in its low half, with no padding between rows."""
+        """Return the bytes to store. Two 4-bit codes share a byte, the first in its low half, with no row padding."""
         if self.data_type not in (TensorProto.INT4, TensorProto.UINT4):
             return values.tobytes()
         flat = values.reshape(-1).view(np.uint8) & 15
@@ -53,7 +53,7 @@ class Codes:
 
 
 def _adding_up_to(totals: Floats, exact: Floats) -> Floats:
-    """Integers with those sums along the last axis: the nearest, but for the closest calls."""
+    """Round to integers with those sums along the last axis. The closest calls are the ones rounded the other way."""
     codes = np.rint(exact)
     excess = (codes.sum(-1) - totals)[..., None]
     places = np.argsort(np.argsort(np.sign(excess) * (exact - codes)))
@@ -61,7 +61,7 @@ def _adding_up_to(totals: Floats, exact: Floats) -> Floats:
 
 
 def opset_for(format_name: str) -> int:
-    """The least that can hold the format. Raises if none can."""
+    """Return the least opset that can hold the format, or raise if none can."""
     layout = _layout(format_name)
     if layout.family.startswith("fp8"):
         return _FLOAT8
@@ -69,7 +69,7 @@ def opset_for(format_name: str) -> int:
 
 
 def codes_of(format_name: str, planes: Planes, cols: int) -> Codes:
-    """Integers of other widths are held in the next of 4 and 8 bits."""
+    """Unpack a format's planes. Integers of other widths are held in the next of 4 and 8 bits."""
     layout = _layout(format_name)
     shape = () if layout.has_matrix_scale else (-1,)
     if layout.family.startswith("fp8"):

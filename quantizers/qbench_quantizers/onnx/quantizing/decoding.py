@@ -27,7 +27,7 @@ class Decoder:
                 self._places[name if seen[name] == 1 else f"{name}#{seen[name]}"] = sources, name
 
     def weight(self, label: str, shape: tuple[int, ...]) -> tuple[NDArray[Any], int] | None:
-        """Its values and the type that they are stored in, or None if the file has nothing that stands for it."""
+        """Return a weight's values and the type that they are stored in, or None if the file has no such weight."""
         if label in self._places:
             found = self._value(*self._places[label])
         elif f"{label}_quantized" in self._places:

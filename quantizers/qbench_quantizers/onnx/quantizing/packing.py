@@ -1,21 +1,25 @@
-"""Applies a scheme to an ONNX model, with the planner and the formats that torch models get."""
+"""Applies a scheme to an ONNX model, with the planner and the formats that torch models get.
+
+Each float initializer becomes its codes and a DequantizeLinear, whose result keeps the initializer's name.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from onnx import TensorProto
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto, helper
 
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import Floats, Planes, get_format
-from qbench_quantizers.forms import Form
+from qbench_quantizers.forms import Form, swapped
 from qbench_quantizers.onnx.graph.files import Model, nbytes
-from qbench_quantizers.onnx.graph.graphs import all_graphs
-from qbench_quantizers.onnx.graph.rewriting import normalize, raise_opset
+from qbench_quantizers.onnx.graph.graphs import Names, all_graphs
+from qbench_quantizers.onnx.graph.rewriting import drop_inputs, normalize, raise_opset
 from qbench_quantizers.onnx.quantizing import activations
 from qbench_quantizers.onnx.quantizing.codes import Codes, codes_of, opset_for
-from qbench_quantizers.onnx.quantizing.storing import matrix_of, store
 from qbench_quantizers.onnx.quantizing.weights import Weight, describe, find_weights
 from qbench_quantizers.onnx.running.sessions import Feed
 from qbench_quantizers.plan import Plan
@@ -29,7 +33,7 @@ _CARRIED_OVER = ("role", "layer", "format", "requested", "reason")
 
 
 def plan_model(model: Model, scheme: Scheme | None, min_elements: int = 0) -> Plan:
-    """Of the weights alone. It normalizes the model, and its sizes are the formats' own until `pack` has run."""
+    """Normalize the model, and plan its weights. The sizes are the formats' own until `pack` has run."""
     normalize(model.proto)
     weights = find_weights(model.proto.graph)
     parameters = describe(weights, min_elements)
@@ -84,7 +88,7 @@ def pack(
     ranges: str | None = None,
     given: Mapping[str, Planes] | None = None,
 ) -> Plan:
-    """In place. Returns the plan with the sizes as stored.
+    """Quantize the model in place, and return the plan with the sizes as stored.
 
     With `feeds`, activations get static ranges too. The `given` weights are already encoded.
     """
@@ -143,3 +147,63 @@ def _encoded(
             if weight.label not in given or (not codes.block and (scales > codes.scales).any()):
                 codes = codes.for_integer_kernels(scales, matrix, math.prod(weight.shape[2:]))
         yield weight, form, codes
+
+
+def matrix_of(values: NDArray[Any], form: Form) -> NDArray[np.float32]:
+    turned = values.swapaxes(*form.swap) if form.swap else values
+    return np.ascontiguousarray(turned, np.float32).reshape(form.packed_shape)
+
+
+def store(model: Model, packed: Iterable[tuple[Weight, Form, Codes]]) -> dict[str, int]:
+    """Replace the weights in the graph, and return the bytes that each now takes, by its label."""
+    names, sizes = Names(model.proto.graph), {}
+    for weight, form, codes in packed:
+        name, graph = weight.tensor.name, weight.graph
+        tensors, nodes = _replacement(model, names, weight, form, codes)
+        sizes[weight.label] = sum(nbytes(tensor) for tensor in tensors if tensor.data_type != TensorProto.INT64)
+        weight.tensor.CopyFrom(tensors[0])
+        graph.initializer.extend(tensors[1:])
+        drop_inputs(graph, {name})
+        for index, node in enumerate(nodes):
+            graph.node.insert(index, node)
+    return sizes
+
+
+def _replacement(
+    model: Model, names: Names, weight: Weight, form: Form, codes: Codes
+) -> tuple[list[TensorProto], list[NodeProto]]:
+    name, swap = weight.tensor.name, form.swap or (0, 0)
+    axis, rank = max(one % len(form.shape) for one in swap), len(form.shape)
+    values, scales, zeros = codes.values, codes.scales, codes.zeros
+    after: list[tuple[str, list[TensorProto], dict[str, Any]]] = []
+    if codes.block and rank > 2:
+        # A block runs across the other axes, which DequantizeLinear can follow only in a matrix.
+        attributes = {"axis": 1, "block_size": codes.block}
+        shape = np.array(swapped(form.shape, swap), np.int64)
+        after.append(("Reshape", [model.tensor_of(names.new(f"{name}_shape"), shape)], {}))
+        after += [("Transpose", [], {"perm": swapped(tuple(range(rank)), swap)})] * (axis > 0)
+    else:
+        values = values.reshape(swapped(form.shape, swap)).swapaxes(*swap)
+        attributes = {"axis": axis} if scales.ndim else {}
+        if codes.block:
+            scales, zeros = scales.swapaxes(*swap), zeros.swapaxes(*swap)
+            attributes = {"axis": 1 - axis, "block_size": codes.block}
+    if weight.tensor.data_type != TensorProto.FLOAT:
+        after.append(("Cast", [], {"to": weight.tensor.data_type}))  # the scales stay float32, and so exact
+
+    operands = [
+        model.tensor(names.new(f"{name}_quantized"), codes.data_type, values.shape, codes.raw(values)),
+        model.tensor_of(names.new(f"{name}_scale"), scales),
+    ]
+    # ONNX Runtime's integer kernels want a zero point even where it is 0. They take no blocks.
+    if zeros.any() or not (codes.block or codes.data_type == TensorProto.FLOAT8E4M3FN):
+        operands.append(model.tensor(names.new(f"{name}_zero_point"), codes.data_type, zeros.shape, codes.raw(zeros)))
+
+    tensors: list[TensorProto] = []
+    nodes: list[NodeProto] = []
+    for kind, constants, options in [("DequantizeLinear", operands, attributes), *after]:
+        inputs = [*(nodes[-1].output if nodes else ()), *(tensor.name for tensor in constants)]
+        output = name if len(nodes) == len(after) else names.new(f"{name}_{kind}_output")
+        nodes.append(helper.make_node(kind, inputs, [output], names.new(f"{name}_{kind}"), **options))
+        tensors += constants
+    return tensors, nodes

@@ -25,6 +25,8 @@ _TOKENS = re.compile(r"word_emb|embed_tokens|tok(en)?_emb|wte|shared", re.IGNORE
 
 
 class Use(NamedTuple):
+    """One node's reading of a weight."""
+
     node: NodeProto | None  # None: a graph returns it
     operand: int
     axis: int | None  # of the stored tensor's output channels. None: the node does not take it as a weight
@@ -49,13 +51,13 @@ class Weight:
 
     @property
     def axis(self) -> int:
-        """A product decides before a lookup does."""
+        """The axis of the output channels. If a product and a lookup disagree, the product's."""
         uses = sorted(self.uses, key=lambda use: use.node is None or use.node.op_type == "Gather")
         return next((use.axis for use in uses if use.axis is not None), 0)
 
     @property
     def form(self) -> Form:
-        """A row for each output channel."""
+        """Its shape as a matrix with a row for each output channel."""
         if len(self.shape) < 2:
             return Form(self.shape, (1, math.prod(self.shape)))
         others = math.prod(size for axis, size in enumerate(self.shape) if axis != self.axis)
@@ -74,7 +76,7 @@ def find_weights(graph: GraphProto) -> list[Weight]:
 
 
 def describe(weights: list[Weight], min_elements: int = 0) -> list[ParameterInfo]:
-    """For the planner. A rule can match a weight's name, that of a node which reads it, or `class:` its operator."""
+    """Describe the weights to the planner. A rule can match a weight's name, a reading node's, or `class:` its type."""
     tables = [one for one in weights if one.operators == ["Gather"] and not _POSITIONS.search(one.label)]
     largest_table = max(tables, key=lambda one: math.prod(one.shape), default=None)
     return [

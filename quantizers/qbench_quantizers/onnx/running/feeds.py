@@ -20,7 +20,7 @@ Source = Path | NDArray[Any] | Mapping[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class Feeds:
-    """Each feed is read when it is reached. It holds one sample, or as many as the model's fixed batch."""
+    """The inputs of successive runs, read when reached. Each holds one sample, or the model's fixed batch."""
 
     columns: Mapping[Port, Any]  # each has a length and gives slices
     steps: Mapping[Port, int]  # a feed's rows in each column. 0: a row is a whole input

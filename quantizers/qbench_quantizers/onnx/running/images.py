@@ -18,7 +18,7 @@ _CROP_SHARE = 0.875
 
 @dataclass(frozen=True)
 class Normalization:
-    """Of pixels from 0 to 1: one number, or one for each channel."""
+    """The mean and deviation of pixels from 0 to 1: one number, or one for each channel."""
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
@@ -77,7 +77,7 @@ class Pixels:
 
 
 class Images:
-    """Slices like an array of samples. The folders inside it count, and hidden files do not."""
+    """A folder of images that slices like an array of samples. Subfolders count, and hidden files do not."""
 
     def __init__(self, folder: Path, port: Port, normalization: Normalization) -> None:
         self._pixels, self._files = Pixels(port, normalization), picture_files(folder)

@@ -18,7 +18,7 @@ class RuntimeRefusal(QbenchError):
 
 
 class Session:
-    """Its options are ONNX Runtime's defaults, unless the arguments say otherwise."""
+    """An ONNX Runtime session, with its default options unless the arguments say otherwise."""
 
     def __init__(self, path: Path, *, optimize: bool = True, threads: int = 0) -> None:
         options = onnxruntime.SessionOptions()

@@ -1,4 +1,4 @@
-"""What a graph takes and returns, and made-up inputs that fit."""
+"""What a graph takes and returns, and random inputs that fit."""
 
 import math
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _KEEPS_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze
 
 @dataclass(frozen=True)
 class Port:
+    """An input or output of a graph."""
+
     name: str
     type: str
     shape: tuple[int | str | None, ...] | None  # a free size is its name or None. None: not even the rank is known
@@ -44,7 +46,7 @@ class Port:
 
 
 def inputs_of(graph: GraphProto) -> list[Port]:
-    """Those that must be fed."""
+    """Return the inputs that must be fed, which are those without an initializer."""
     stored = {tensor.name for tensor in graph.initializer}
     return [port(value) for value in graph.input if value.name not in stored]
 
@@ -61,7 +63,7 @@ def port(value: ValueInfoProto) -> Port:
 
 
 def random_feeds(graph: GraphProto, count: int, batch: int = 1, tokens: int = _TOKENS) -> list[Feed]:
-    """Seeded. Floats are standard normal, masks are ones, and ids lie within the table that they index."""
+    """Return seeded inputs. Floats are standard normal, masks are ones, and ids lie within the table they index."""
     rng, ports = np.random.default_rng(0), inputs_of(graph)
     tops = {one.name: table_rows(graph, one.name) for one in ports}
     return [
