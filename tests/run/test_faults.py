@@ -15,7 +15,7 @@ from transformers import BertConfig, BertForMaskedLM
 
 import qbench
 from qbench.store.results import load_results
-from qbench.workers.client import ForkServer, ProcessWorker, WorkerDiedError
+from qbench.workers.client import ForkServer, WorkerDiedError
 from suite_files import (
     FIDELITY,
     SPEED,
@@ -27,6 +27,7 @@ from suite_files import (
     wait_until,
     write_suite,
 )
+from worker_requests import before_request
 
 
 def statuses():
@@ -35,15 +36,14 @@ def statuses():
 
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "memory ran out"), (signal.SIGSEGV, "Segmentation")])
 def test_a_killed_cell_is_an_error_and_the_others_go_on(project, cli, measured, monkeypatch, number, cause):
-    call, victims = ProcessWorker.request, []
+    victims = []
 
-    def kill_at_the_first_comparison(worker, target, *arguments, **options):
-        if target == "fidelity" and not victims:
-            victims.append(worker.pid)
-            os.kill(worker.pid, number)
-        return call(worker, target, *arguments, **options)
+    def kill_at_the_first_comparison(request):
+        if request.name == "compare_with_reference" and not victims:
+            victims.append(request.worker.pid)
+            os.kill(request.worker.pid, number)
 
-    monkeypatch.setattr(ProcessWorker, "request", kill_at_the_first_comparison)
+    before_request(monkeypatch, kill_at_the_first_comparison)
     suite = write_suite(project, FIDELITY, schemes=["int8", "fp8"])
     result = cli("run", suite)
     assert (result.code, statuses()) == (1, ["passed", "error", "passed"])
@@ -55,16 +55,16 @@ def test_a_killed_cell_is_an_error_and_the_others_go_on(project, cli, measured, 
 
 
 def test_a_baseline_that_dies_between_cells_is_loaded_again(project, monkeypatch):
-    call = ProcessWorker.request
+    victims = []
 
-    def kill_the_baseline(worker, target, *arguments, **options):
-        if target == "free_bytes" and not hasattr(kill_the_baseline, "done"):
-            kill_the_baseline.done = os.kill(worker.pid, signal.SIGKILL)
-        return call(worker, target, *arguments, **options)
+    def kill_the_baseline(request):
+        if request.name == "has_room" and not victims:
+            victims.append(request.worker.pid)
+            os.kill(request.worker.pid, signal.SIGKILL)
 
-    monkeypatch.setattr(ProcessWorker, "request", kill_the_baseline)
+    before_request(monkeypatch, kill_the_baseline)
     results = qbench.run(write_suite(project, SPEED))
-    assert results.passed
+    assert (results.passed, len(victims)) == (True, 1)
     assert results.cells[1].value("decode_speedup") > 0
 
 
@@ -92,7 +92,7 @@ def test_broken_checkpoints_fail_their_own_cells_only(project, cli):
 
 
 def test_weights_that_change_during_a_run_are_not_stored_under_the_old_content(project, monkeypatch):
-    retrain_before("quantize", project / "tiny", monkeypatch)
+    retrain_before("load", project / "tiny", monkeypatch)
     assert "changed during the run" in qbench.run(write_suite(project)).cells[1].reason
 
 

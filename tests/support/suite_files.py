@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from qbench.data.python_docs import evaluation_text
-from qbench.workers.client import ProcessWorker
 from tiny_models import tiny_model
+from worker_requests import before_request
 
 VOCABULARY = 384
 
@@ -57,16 +57,14 @@ def save_checkpoint(folder, model=None, bos="unused") -> Path:
     return Path(folder)
 
 
-def retrain_before(step, checkpoint, monkeypatch):
-    """Other weights are saved in the checkpoint whenever a worker is about to take that step."""
-    call = ProcessWorker.request
+def retrain_before(name, checkpoint, monkeypatch):
+    """Other weights are saved in the checkpoint before each request of that name. See `Request.name`."""
 
-    def retrain(worker, target, *arguments, **options):
-        if target == step:
+    def retrain(request):
+        if request.name == name:
             language_model(seed=1).save_pretrained(checkpoint)
-        return call(worker, target, *arguments, **options)
 
-    monkeypatch.setattr(ProcessWorker, "request", retrain)
+    before_request(monkeypatch, retrain)
 
 
 def write_suite(folder, *sections, models=("./tiny",), schemes=("int8",), name="suite") -> Path:
