@@ -8,8 +8,8 @@ from qbench.leaderboard.site import write_leaderboard
 from qbench.report import text
 from qbench.report.content.fronts import KL, SIZE, find_front
 from qbench.report.local_paths import without_local_paths
-from qbench.report.plots import front_plot
-from qbench.report.views import page
+from qbench.report.plots.data import front_plot
+from qbench.report.plots.drawing import render
 from qbench.store.results import BASELINE, Cell, Results, load_results, save_results
 
 ROOT = Path(__file__).parents[1]
@@ -41,12 +41,7 @@ def table(cells: list[Cell]) -> str:
 def plot(cells: list[Cell]) -> str:
     """The report's plot as a file of its own. The baseline is left out, since it would press the others together."""
     front = find_front([cell for cell in cells if cell.scheme != BASELINE], KL, SIZE)
-    templates = page.templates()
-    figure = templates.from_string('{% from "plots.html" import figure %}{{ figure(plot) }}')
-    drawn = figure.render(plot=front_plot(front, wide=True))
-    opening, _, content = drawn[drawn.index("<svg") : drawn.index("</svg>")].partition(">")
-    style = templates.get_template("report.css").render() + "svg { background: #fff; font-family: sans-serif; }"
-    return f'{opening} xmlns="http://www.w3.org/2000/svg">\n<style><![CDATA[\n{style}\n]]></style>{content}</svg>\n'
+    return render(front_plot(front, width=7), "svg").decode()
 
 
 def publish(results: Results, folder: Path) -> None:

@@ -60,6 +60,8 @@ def _shared_server(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path, monkeypatch, _tiny_checkpoint, _shared_server):
     """The working folder of a user with a checkpoint in ./tiny, an empty cache, and no hub."""
+    from qbench.report.plots.data import model_plots
+
     folder = tmp_path / "project"
     shutil.copytree(_tiny_checkpoint, folder / "tiny")
     monkeypatch.chdir(folder)
@@ -70,6 +72,8 @@ def project(tmp_path, monkeypatch, _tiny_checkpoint, _shared_server):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("qbench.execute.engine.ForkServer", lambda: _shared_server)
     monkeypatch.setattr("qbench.workers.client.ForkServer", lambda: _shared_server)
+    # Drawing a run's plots takes a fifth of a second. They are still worked out, and tests/report draws them.
+    monkeypatch.setattr("qbench.report.views.page.model_plots", lambda *model: model_plots(*model)[:0])
     return folder
 
 

@@ -171,7 +171,7 @@ class Run:
             self._finished[spec] = cell = self._judge(self._assemble(state), self._finished.get(spec.baseline))
             self._unsaved = True
             if state.wait is not None:
-                self.save()
+                self.save(plots=False)
             self._listener.finished(cell, cached=state.wait is None, detail=state.detail)
         return self._finished[spec]
 
@@ -192,9 +192,10 @@ class Run:
     def finished(self) -> list[Cell]:
         return list(self._finished.values())
 
-    def save(self) -> Results:
+    def save(self, *, plots: bool = True) -> Results:
+        """Stores the results and their reports. Plots are slow to draw, so only the run's last save has them."""
         if self._unsaved:
-            self._saved, self._unsaved = self.folder.update(self._merge), False
+            self._saved, self._unsaved = self.folder.update(self._merge, plots=plots), not plots
         return self._saved
 
     def close(self) -> None:

@@ -58,7 +58,7 @@ class ResultsFolder:
         if (stored := self.read()) is not None and stored.suite != self._suite.stem:
             self._warn(f'{self.path} holds results of the suite "{stored.suite}". This run replaces them.')
 
-    def update(self, merge: Callable[[Results | None], Results]) -> Results:
+    def update(self, merge: Callable[[Results | None], Results], *, plots: bool = True) -> Results:
         """Stores what `merge` makes of the stored results, and rewrites the reports to match."""
         with self._locked():
             self._claim()
@@ -70,7 +70,7 @@ class ResultsFolder:
             results = merge(stored or _readable(previous(file)))
             save_results(results, self.path)
             discard_previous([file])
-            write_reports(results, self.path)
+            write_reports(results, self.path, plots=plots)
         return results
 
     def _claim(self) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from qbench.explain import tables
 from qbench.explain.findings import Explanation
 from qbench.report import text
-from qbench.report.heat import Spot, heat_map
+from qbench.report.plots.data import HeatMap, Square
 from qbench.report.views.page import render
 from qbench.store.cache import digest
 from qbench.store.files import check_writable
@@ -37,12 +37,12 @@ def claim_folder(given: Path) -> Path:
 
 
 def write_explanation(found: Explanation, folder: Path) -> None:
-    spots = (
-        Spot(one.layer, one.role, one.kl, text.significant(one.kl, 2), f"{tables.label(one)}, {one.format}")
+    squares = [
+        Square(one.layer, one.role, one.kl, text.significant(one.kl, 2), f"{tables.label(one)}, {one.format}")
         for one in found.parameters
-    )
+    ]
     caption = "Each square is one parameter, and names it when pointed at. What stays float has none."
-    heat = heat_map("KL by layer and role", caption, spots, lambda kl: text.significant(kl, 2), _SPAN)
+    heat = HeatMap("KL by layer and role", caption, squares, "KL, nats", _SPAN)
     everything = tables.parameters(found) if len(found.parameters) > _ON_TOP else None
     page = render(
         "explain.html",

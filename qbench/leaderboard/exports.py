@@ -1,8 +1,6 @@
 """The leaderboard as JSON, CSV and Markdown."""
 
-import csv
-import io
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic_core import to_json
@@ -14,39 +12,31 @@ from qbench.leaderboard.reproduce import Recipes
 from qbench.leaderboard.rows import Row, Standing
 from qbench.report import text
 from qbench.report.content.fronts import Measure
-from qbench.report.views import markdown
-from qbench.report.views.spreadsheet import inert
+from qbench.report.views.markdown import escape, table_text
+from qbench.report.views.spreadsheet import MetricColumns, csv_text
 from qbench.stats.metrics import FILE_METRIC, MODEL_MEMORY_METRIC
 from qbench.stats.table import is_speedup
-from qbench.store.results import RANDOM, Metric
+from qbench.store.results import RANDOM
 
 FORMAT_VERSION = 1
 
 _IDENTITY = ("id", "model", "scheme", "status", "reason", "dtype", "head", "rules")
 _FLOWS = ("activations", "kv_cache", "float_dtype")  # each is None where it is the dtype
 _FOOTPRINT = {"file": FILE_METRIC, "model memory": MODEL_MEMORY_METRIC}
-_escape = lru_cache(maxsize=1 << 16)(markdown.escape)
-_csv_text = lru_cache(maxsize=1 << 16)(inert)
-_ABSENT = Metric(value=None)
 
 
 def figure(row: Row, measure: Measure) -> tuple[str, str]:
     """The value and its interval, as text. A speed-up in an outside runtime says what it is over."""
-    value, interval = _figure(row, measure)
-    if value and is_speedup(measure.key) and row.cell.hosted:
-        interval = f"{interval} over {row.cell.timed_against}".lstrip()
-    return value, interval
-
-
-def _figure(row: Row, measure: Measure) -> tuple[str, str]:
-    metric = row.cell.metrics.get(measure.key, _ABSENT)
-    if metric.value is None:
+    metric = row.cell.metrics.get(measure.key)
+    if metric is None or metric.value is None:
         return "", ""
     if metric.low is None or metric.high is None:
-        return measure.show(metric.value), "" if is_exact(row.cell, measure) else "no interval"
-    if metric.low == metric.high:
-        return measure.show(metric.value), ""
-    return measure.show(metric.value), f"{measure.show(metric.low)} to {measure.show(metric.high)}"
+        interval = "" if is_exact(row.cell, measure) else "no interval"
+    else:
+        interval = "" if metric.low == metric.high else f"{measure.show(metric.low)} to {measure.show(metric.high)}"
+    if is_speedup(measure.key) and row.cell.hosted:
+        interval = f"{interval} over {row.cell.timed_against}".lstrip()
+    return measure.show(metric.value), interval
 
 
 def size_and_bits(row: Row) -> tuple[str, str]:
@@ -118,19 +108,13 @@ def render_json(board: Board, records: list[bytes]) -> bytes:
 
 
 def render_csv(board: Board) -> str:
-    bounded: dict[str, bool] = {}
-    for row in board.rows:
-        for key, metric in row.cell.metrics.items():
-            bounded[key] = bounded.get(key, False) or metric.low is not None
+    metrics = MetricColumns(row.cell for row in board.rows)
     header = ["rank", "group", *_IDENTITY, "runtime", "hardware", "run", "suite", "created", "unranked"]
     labelled = any(row.cell.random_weights for row in board.rows)
     flows = [name for name in _FLOWS if any(getattr(row.cell, name) for row in board.rows)]
     header += [*(["weights"] if labelled else []), *flows]
     header += [f"{measure.key}.{part}" for measure in board.measures for part in ("rank", "group")]
-    header += [key + part for key in bounded for part in (("", ".low", ".high") if bounded[key] else ("",))]
-    output = io.StringIO()
-    writer = csv.writer(output, lineterminator="\n")
-    writer.writerow(map(inert, header))
+    lines: list[Sequence[object]] = [header + metrics.titles]
     for row in board.rows:
         cell, results = row.cell, row.source.results
         places: list[int | None] = []
@@ -142,47 +126,43 @@ def render_csv(board: Board) -> str:
         words += [row.runtime, row.hardware, row.run + 1, results.suite, results.created, unranked]
         words += [RANDOM if cell.random_weights else "checkpoint"] if labelled else []
         words += [getattr(cell, name) for name in flows]
-        figures: list[float | None] = []
-        for key, has_interval in bounded.items():
-            metric = cell.metrics.get(key, _ABSENT)
-            figures += (metric.value, metric.low, metric.high) if has_interval else (metric.value,)
-        writer.writerow([*places[:2], *map(_csv_text, words), *places, *figures])
-    return output.getvalue()
+        lines.append([*places[:2], *words, *places, *metrics.of(cell)])
+    return csv_text(lines)
 
 
 def render_markdown(board: Board) -> str:
-    blocks = ["# Quantization leaderboard", _escape(board.byline)]
+    blocks = ["# Quantization leaderboard", escape(board.byline)]
     footprints = {row: footprint(row) for row in board.rows}
     more = [title for title in _FOOTPRINT if any(title in own for own in footprints.values())]
     sizes = {row: [*size_and_bits(row), *(own.get(title, "") for title in more)] for row, own in footprints.items()}
-    sides = f"rlllrr{'r' * len(more)}rll"
+    rule = ["--:", "---", "---", "---", *["--:"] * (3 + len(more)), "---", "---"]
     for measure in board.headlines:
-        name = _escape(measure.name)
+        name = escape(measure.name)
         blocks += [f"## Ranked by {name}", f"{'Higher' if measure.higher_is_better else 'Lower'} is better."]
         titles = ["rank", "model", "scheme", "head", "size", "bits per weight", *more, name, "runtime", "hardware"]
         for number, group in enumerate(board.groups, 1):
             if group.measure is measure:
-                blocks.append(f"### Group {number}: {_escape(group.model)}")
-                blocks += [f"Conditions: {_escape(group.conditions)}."] if group.conditions else []
-                blocks.append(_table(titles, sides, [_line(row, measure, sizes[row]) for row in group.rows]))
+                blocks.append(f"### Group {number}: {escape(group.model)}")
+                blocks += [f"Conditions: {escape(group.conditions)}."] if group.conditions else []
+                blocks.append(table_text([titles, rule, *(_line(row, measure, sizes[row]) for row in group.rows)]))
         # Every row is listed under the first measure. Under the others, those that never measured it are left out.
         listed = (row for row in board.rows if measure is board.measures[0] or measure.key in row.standings)
         unranked = [row for row in listed if row.standings.get(measure.key, Standing()).rank is None]
         if unranked:
-            lines = [[*_names(row), _escape(row.why_unranked(measure.key))] for row in unranked]
-            blocks += ["### Not ranked", _table(["model", "scheme", "reason"], "lll", lines)]
+            lines = [[*_names(row), escape(row.why_unranked(measure.key))] for row in unranked]
+            blocks += ["### Not ranked", table_text([["model", "scheme", "reason"], ["---"] * 3, *lines])]
     runs = [
-        [str(number), *map(_escape, (source.results.suite, source.results.created or "", source.name))]
+        [str(number), *map(escape, (source.results.suite, source.results.created or "", source.name))]
         for number, source in enumerate(board.sources, 1)
     ]
-    blocks += ["## Runs", _table(["run", "suite", "created", "file"], "rlll", runs)]
+    blocks += ["## Runs", table_text([["run", "suite", "created", "file"], ["--:", *["---"] * 3], *runs])]
     blocks += ["## How to read it", "\n".join(f"- **{term}:** {words}" for term, words in RULES)]
     return "\n\n".join(blocks) + "\n"
 
 
 def _names(row: Row) -> list[str]:
     remarks = ", ".join(filter(None, (row.tag, row.cell.status if row.cell.status != "passed" else None)))
-    return [_escape(row.cell.model), _escape(row.cell.scheme) + (f" ({_escape(remarks)})" if remarks else "")]
+    return [escape(row.cell.model), escape(row.cell.scheme) + (f" ({escape(remarks)})" if remarks else "")]
 
 
 def _line(row: Row, measure: Measure, size: list[str]) -> list[str]:
@@ -190,14 +170,9 @@ def _line(row: Row, measure: Measure, size: list[str]) -> list[str]:
     return [
         f"{standing.rank}{' (tie)' if standing.tied else ''}",
         *_names(row),
-        _escape(row.cell.head or ""),
+        escape(row.cell.head or ""),
         *size,
-        f"{value} ({_escape(interval)})" if interval else value,
-        _escape(row.runtime),
-        _escape(row.hardware),
+        f"{value} ({escape(interval)})" if interval else value,
+        escape(row.runtime),
+        escape(row.hardware),
     ]
-
-
-def _table(titles: list[str], sides: str, lines: list[list[str]]) -> str:
-    rule = ["--:" if side == "r" else "---" for side in sides]
-    return "\n".join(f"| {' | '.join(line)} |" for line in (titles, rule, *lines))

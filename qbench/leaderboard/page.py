@@ -6,20 +6,17 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from markupsafe import Markup
 from pydantic_core import to_json
 
-import qbench.report
 from qbench.leaderboard.board import RULES, Board
 from qbench.leaderboard.exports import figure, footprint, run_records, size_and_bits
 from qbench.leaderboard.rows import Row
-from qbench.report import text
+from qbench.report.views.page import TEMPLATES, fill
 
 GENERATOR = "qbench leaderboard"
 
 _TEMPLATES = Path(__file__).with_name("templates")
-_REPORT_STYLE = Path(qbench.report.__file__).with_name("templates") / "report.css"
 # Details and plans follow the script in blocks, and a block is parsed only when one of its rows is opened.
 _BLOCK = 100
 # Beyond this many, blocks are compressed. Below it, the page stays text that can be searched and diffed.
@@ -27,14 +24,12 @@ _PLAIN_ENTRIES = 1000
 
 
 def render_html(board: Board, records: list[bytes]) -> bytes:
-    style = "".join(file.read_text(encoding="utf-8") for file in (_REPORT_STYLE, _TEMPLATES / "board.css"))
+    style = "".join(file.read_text(encoding="utf-8") for file in (TEMPLATES / "report.css", _TEMPLATES / "board.css"))
     script = "".join((_TEMPLATES / name).read_text(encoding="utf-8") for name in ("details.js", "board.js"))
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-    )
-    page = environment.get_template("index.html").render(
+    page = fill(
+        _TEMPLATES / "index.html",
         generator=GENERATOR,
-        byline=text.visible(board.byline),
+        byline=board.byline,
         rules=RULES,
         policy=f"default-src 'none'; img-src data:; style-src {_allowed(style)}; script-src {_allowed(script)}",
         style=Markup(style),

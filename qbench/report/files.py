@@ -5,6 +5,8 @@ from pathlib import Path
 
 from qbench.report.content.document import build_report
 from qbench.report.local_paths import without_local_paths
+from qbench.report.plots.data import model_plots
+from qbench.report.plots.output import write_figures
 from qbench.report.views.markdown import render_markdown
 from qbench.report.views.page import render_html
 from qbench.report.views.spreadsheet import render_csv
@@ -17,14 +19,19 @@ CSV, MARKDOWN, PAGE = "results.csv", "report.md", "report.html"
 _MARKS = {CSV: b"id,model,scheme,status,", MARKDOWN: b"# qbench report: ", PAGE: b"<title>qbench report: "}
 
 
-def write_reports(results: Results, folder: Path) -> list[Path]:
+def write_reports(results: Results, folder: Path, *, plots: bool = True, figures: str | None = None) -> list[Path]:
+    """Without `plots` the page has none, which is far quicker. With `figures`, each is also a file of that type."""
     results = without_local_paths(results)
     report = build_report(results)
     # All are rendered before any is written, so that a failure leaves no mix of old and new reports.
-    contents = {CSV: render_csv(results), MARKDOWN: render_markdown(report), PAGE: render_html(report)}
+    contents = {CSV: render_csv(results), MARKDOWN: render_markdown(report), PAGE: render_html(report, plots=plots)}
     for name, content in contents.items():
         write_text(folder / name, content)
-    return [folder / name for name in contents]
+    written = [folder / name for name in contents]
+    if figures:
+        named = [(model.name, plot) for model in report.models for plot in model_plots(model.cells, model.fronts)]
+        written += write_figures(named, folder / "figures", figures)
+    return written
 
 
 def remove_reports(folder: Path) -> None:

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 from rich.console import Console
 from rich.text import Text
 
-from qbench.report.text import listed, visible
+from qbench.report.text import listed, visible, xml_safe
 from qbench.store.results import RANDOM, Cell
 from qbench_quantizers.common.atomic import write_text
 
@@ -40,24 +40,24 @@ def print_gates(cells: list[Cell], console: Console) -> None:
 
 def write_junit(path: Path, suite: str, cells: list[Cell], unreached: list[str]) -> None:
     root = ElementTree.Element("testsuites")
-    group = ElementTree.SubElement(root, "testsuite", name=_xml(suite), tests=str(len(cells) + len(unreached)))
+    group = ElementTree.SubElement(root, "testsuite", name=xml_safe(suite), tests=str(len(cells) + len(unreached)))
     for cell in cells:
-        case = ElementTree.SubElement(group, "testcase", classname=_xml(suite), name=_xml(cell.id))
+        case = ElementTree.SubElement(group, "testcase", classname=xml_safe(suite), name=xml_safe(cell.id))
         properties = ElementTree.SubElement(case, "properties")
         if cell.random_weights:
             ElementTree.SubElement(properties, "property", name="weights", value=RANDOM)
         for name, metric in cell.metrics.items():
             if metric.value is not None:
-                ElementTree.SubElement(properties, "property", name=_xml(name), value=repr(metric.value))
+                ElementTree.SubElement(properties, "property", name=xml_safe(name), value=repr(metric.value))
         if not cell.accepted:
-            causes = [_xml(line) for line in explain_cell(cell)] or [cell.status]
+            causes = [xml_safe(line) for line in explain_cell(cell)] or [cell.status]
             tag = "error" if cell.status == "error" else "failure"
             ElementTree.SubElement(case, tag, message=causes[0], type=cell.status).text = "\n".join(causes)
         verdicts = (f"{gate.status}: {gate.message}" for gate in cell.gates)
         if output := [*verdicts, *filter(None, [unconfirmed([cell])])]:
-            ElementTree.SubElement(case, "system-out").text = "\n".join(map(_xml, output))
+            ElementTree.SubElement(case, "system-out").text = "\n".join(map(xml_safe, output))
     for cell_id in unreached:
-        case = ElementTree.SubElement(group, "testcase", classname=_xml(suite), name=_xml(cell_id))
+        case = ElementTree.SubElement(group, "testcase", classname=xml_safe(suite), name=xml_safe(cell_id))
         ElementTree.SubElement(case, "skipped", message="the run ended before this cell")
     for count, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         group.set(count, str(len(group.findall(f"testcase/{tag}"))))
@@ -72,8 +72,3 @@ def remove_junit(path: Path) -> None:
             with path.open("rb") as file:
                 if b"<testsuite" in file.read(1024):
                     path.unlink()
-
-
-def _xml(text: str) -> str:
-    """XML 1.0 has no way to write control characters, or these two."""
-    return visible(text).replace("\ufffe", r"\ufffe").replace("\uffff", r"\uffff")

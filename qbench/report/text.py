@@ -17,6 +17,11 @@ def visible(text: str) -> str:
     return "".join(ascii(char)[1:-1] if unicodedata.category(char) in _UNPRINTABLE else char for char in text)
 
 
+def xml_safe(text: str) -> str:
+    """As `visible`, and without the two other characters that XML 1.0 has no way to write."""
+    return visible(text).replace("\ufffe", r"\ufffe").replace("\uffff", r"\uffff")
+
+
 def sentence(text: str) -> str:
     """A stored reason as one line that ends like a sentence."""
     text = " ".join(text.split())

@@ -8,9 +8,8 @@ from typing import Any
 from qbench.report import text
 from qbench.report.content import plans
 from qbench.report.content.fronts import KL, SIZE, find_front
-from qbench.report.heat import Spot, heat_map
 from qbench.report.listing import Listing
-from qbench.report.plots import Plot, front_plot
+from qbench.report.plots.data import HeatMap, Plot, Square, front_plot
 from qbench.report.views.page import render
 from qbench.search.choosing import Outcome
 from qbench.search.recipe import SEARCHED
@@ -61,19 +60,19 @@ class SearchReport:
         return Listing("Measured on the held-out text", head, rows, (1, 2, 3, 4, 5))
 
     def page(self, model: str) -> str:
-        spots = (
-            Spot(row.layer, row.role, 8 * row.nbytes / row.numel, plans.stored_as(row).partition(":")[0], row.name)
+        squares = [
+            Square(row.layer, row.role, 8 * row.nbytes / row.numel, plans.stored_as(row).partition(":")[0], row.name)
             for row in self._cell.plan
             if row.name in self.outcome.formats
-        )
+        ]
         return render(
             "search.html",
             model,
             summary=self.summary(),
             notices=self.notices,
-            plots={"wide": self._plot(wide=True), "narrow": self._plot(wide=False)},
+            plot=self._plot(),
             table=self.listing(),
-            heat=heat_map("Formats by layer and role", "Darker is more bits.", spots, "{:.1f} bits".format),
+            heat=HeatMap("Formats by layer and role", "Darker is more bits.", squares, "bits per weight"),
             commands=self.commands,
         )
 
@@ -87,15 +86,12 @@ class SearchReport:
         document = {"format_version": 1, "measured": measured, "formats": outcome.formats, "front": self.front, **more}
         return json.dumps(document | {"notices": self.notices}, indent=1, allow_nan=False) + "\n"
 
-    def _plot(self, *, wide: bool) -> Plot:
+    def _plot(self) -> Plot:
         cells = list(self.outcome.cells.values())
         # Far beyond the largest scheme the front runs on to float16, whose KL would flatten all the rest.
         largest = max(map(SIZE.cost, cells)) * _MARGIN if len(cells) > 1 else math.inf
         curve = [(size, kl) for size, kl in self.front if kl > 0 and size <= largest]
-        plot = front_plot(find_front(cells, KL, SIZE), curve, wide=wide)
-        if curve:
-            plot.caption += " The points are measured. The line is the estimated best KL at each size."
-        return plot
+        return front_plot(find_front(cells, KL, SIZE), curve, width=6.5)
 
     def _gain(self, name: str) -> str:
         cell, other = self.outcome.cells[name], self.outcome.cells[self.outcome.matches[name]]

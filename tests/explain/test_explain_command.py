@@ -42,7 +42,7 @@ def test_a_planted_badly_scaled_layer_comes_first(cli, project):
     assert found["ablation"]["rank_correlation"] >= 0.9
     assert f"The worst is {worst['name']}" in output
     assert output.count("model.layers.") == 1 + 3
-    assert Path("out/explain.html").read_text().count('title="model.layers.') == 14
+    assert Path("out/explain.html").read_text().count("<title>model.layers.") == 14
 
 
 @pytest.mark.hub

@@ -1,20 +1,28 @@
 import itertools
 import math
 import re
+import subprocess
+import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
+import matplotlib
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from qbench.report.content.document import build_report
 from qbench.report.content.fronts import find_fronts
 from qbench.report.content.plans import error_by_layer
-from qbench.report.plots import front_plot, layer_plot
+from qbench.report.plots import drawing
+from qbench.report.plots.data import HeatMap, Square, front_plot, layer_plot, model_plots
 from qbench.report.views.page import render_html
-from qbench.store.results import Cell, Metric
+from qbench.store.results import Cell, Metric, save_results
 from qbench.store.samples import PlanRow
-from sample_results import RECIPES, Shape, awkward_results, crowded_results, sample_cells, troubled_results
+from sample_results import RECIPES, Shape, awkward_results, crowded_results, results_of, sample_cells, troubled_results
+from suite_files import FIDELITY, write_suite
 
 
 def size_plot(points):
@@ -32,78 +40,106 @@ def size_plot(points):
     return front_plot(find_fronts(cells)[0])
 
 
-def assert_apart(boxes, plot):
-    for left, top, right, bottom in boxes:
-        assert 0 <= left < right <= plot.width
-        assert 0 <= top < bottom <= plot.height
-    for one, other in itertools.combinations(boxes, 2):
-        across = min(one.right, other.right) - max(one.left, other.left)
-        down = min(one.bottom, other.bottom) - max(one.top, other.top)
-        assert min(across, down) < 1e-6
+def drawn(plot):
+    """The axes, and the artists that have a tooltip, by its first word."""
+    axes = drawing.draw(plot).axes[0]
+    return axes, {one.get_label().split()[0]: one for one in axes.get_children() if one.get_gid()}
+
+
+def pixel(axes, dot):
+    return tuple(axes.transData.transform(dot.get_xydata()[0]))
+
+
+def assert_names_are_apart(plot, names):
+    axes, _ = drawn(plot)
+    texts = axes.figure.legends[0].get_texts()
+    assert sorted(text.get_text().replace("\n", "") for text in texts) == sorted(names)
+    axes.figure.draw_without_rendering()
+    boxes = [axes.get_tightbbox(), *(text.get_window_extent() for text in texts)]
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+    looks = {(one.get_color(), one.get_marker()) for one in axes.figure.legends[0].legend_handles}
+    assert len(looks) == len(names)
 
 
 def test_points_and_intervals_sit_where_the_ticks_say():
-    plot = size_plot([("baseline", 400e6, 0), ("a", 200e6, 0.01), ("b", 100e6, 0.1), ("c", 300e6, 1.0)])
-    xs, ys = ({words: pixel for pixel, words in ticks} for ticks in (plot.x_ticks, plot.y_ticks))
-    assert plot.x_title == "size, MB"
-    expected = [("400", "0"), ("200", "0.01"), ("100", "0.1"), ("300", "1")]
-    for marker, (x, y) in zip(plot.markers, expected, strict=True):
-        assert marker.at == pytest.approx((xs[x], ys[y]))
-    decade = ys["0.01"] - ys["0.1"]
-    assert ys["0.1"] - ys["1"] == pytest.approx(decade)
-    (((_, low), (_, high)),) = plot.markers[1].bars
-    assert low - high == pytest.approx(decade * math.log10(4))
-    assert [marker.kind for marker in plot.markers] == ["front", "front", "front", "beaten"]
-    assert plot.front[::2] == [plot.markers[index].at for index in (2, 1, 0)]
+    axes, dots = drawn(size_plot([("baseline", 400e6, 0), ("a", 200e6, 0.01), ("b", 100e6, 0.1), ("c", 300e6, 1.0)]))
+    assert axes.get_xlabel() == "size, MB"
+    xs = {tick.get_text(): axes.transData.transform(tick.get_position())[0] for tick in axes.get_xticklabels()}
+    ys = {tick.get_text(): axes.transData.transform(tick.get_position())[1] for tick in axes.get_yticklabels()}
+    expected = {"baseline": ("400", "0"), "a": ("200", "0.01"), "b": ("100", "0.1"), "c": ("300", "1")}
+    for name, (x, y) in expected.items():
+        assert pixel(axes, dots[name]) == pytest.approx((xs[x], ys[y]))
+    assert ys["1"] - ys["0.1"] == pytest.approx(ys["0.1"] - ys["0.01"])
+    lines = [line.get_xydata().tolist() for line in axes.lines]
+    assert [[200, 0.005], [200, 0.02]] in lines
+    assert [[100, 0.1], [200, 0.1], [200, 0.01], [400, 0.01], [400, 0]] in lines
+    assert [name for name, dot in dots.items() if dot.get_markerfacecolor() == "white"] == ["c"]
 
 
 def test_zero_lies_beyond_a_break_in_the_log_axis():
     plot = size_plot([("baseline", 4, 0), ("a", 2, 1e-9), ("b", 1, 0.1)])
-    heights = [marker.at[1] for marker in plot.markers]
-    assert plot.frame.bottom > heights[0] > plot.axis_break > heights[1] > heights[2]
-    assert size_plot([("a", 2, 0.01), ("b", 1, 0.1)]).axis_break is None
+    axes, dots = drawn(plot)
+    zero, small, large = (pixel(axes, dots[name])[1] for name in ("baseline", "a", "b"))
+    axis_break = axes.transData.transform((0, axes.lines[-1].get_ydata()[0]))[1]
+    assert 0 < zero < axis_break - 10 < axis_break < small < large < axes.bbox.height
+    assert "a strip of its own" in plot.caption
+    assert drawn(size_plot([("a", 2, 0.01), ("b", 1, 0.1)]))[0].get_yscale() == "log"
+
+
+@pytest.mark.parametrize("largest", [0.01, 0.02, 0.09, 3, 1e9])
+def test_a_log_axis_has_a_few_ticks_whatever_it_spans(largest):
+    assert 2 <= len(drawn(size_plot([("a", 2, 0.01), ("b", 1, largest)]))[0].get_yticks()) <= 9
 
 
 def test_speeds_far_apart_get_a_log_axis():
     cells = sample_cells(RECIPES[:1])
-    assert "log" not in front_plot(find_fronts(cells)[1]).x_title
+    assert "log" not in drawn(front_plot(find_fronts(cells)[1]))[0].get_xlabel()
     cells[1].metrics["decode_speedup"] = Metric(value=4, low=1, high=16)
-    plot = front_plot(find_fronts(cells)[1])
-    (left, _), (right, _) = plot.markers[1].bars[0]
-    assert "log scale" in plot.x_title
-    assert plot.markers[1].at[0] == pytest.approx((left + right) / 2)
+    axes, dots = drawn(front_plot(find_fronts(cells)[1]))
+    assert "log scale" in axes.get_xlabel()
+    assert pixel(axes, dots["int8"])[0] == pytest.approx(axes.transData.transform([(1, 1), (16, 1)])[:, 0].mean())
 
 
 def test_a_failed_cell_is_drawn_off_the_front():
     plot = front_plot(find_fronts(troubled_results().cells)[0])
-    (failed,) = (marker for marker in plot.markers if marker.kind == "unranked")
-    assert failed.label.text == "q4_k_m"
-    assert failed.at not in plot.front
+    ((name, failed),) = ((name, dot) for name, dot in drawn(plot)[1].items() if dot.get_marker() == "x")
+    assert name == "q4_k_m"
+    assert tuple(failed.get_xydata()[0]) not in plot.line
 
 
-@settings(derandomize=True, deadline=None, max_examples=25)
+def test_a_scheme_looks_the_same_in_each_plot():
+    cells = troubled_results().cells
+    looks = {drawn(plot)[1]["mxfp4"].get_color() for plot in model_plots(cells, find_fronts(cells))}
+    assert len(looks) == 1
+
+
+@pytest.mark.parametrize("lengths", [[1], [3] * 24, [1, 40, 200, 7]])
+def test_names_never_collide(lengths):
+    names = [f"{index}{'w' * length}" for index, length in enumerate(lengths)]
+    assert_names_are_apart(size_plot([(name, 100, 0.01) for name in names]), names)
+
+
+def test_names_of_identical_curves_do_not_collide():
+    cells = crowded_results(schemes=30, shape=Shape()).cells
+    assert_names_are_apart(layer_plot(cells), [cell.scheme for cell in cells[1:]])
+
+
+_NUMBERS = st.sampled_from([0, 1, 5e-324, 1e308]) | st.floats(-1e300, 1e300) | st.floats(0, 2)
+_METRICS = st.builds(Metric, value=_NUMBERS, low=st.none() | _NUMBERS, high=st.none() | _NUMBERS)
+
+
+@settings(derandomize=True, deadline=None, max_examples=20)
 @given(
     st.lists(
-        st.tuples(st.integers(1, 40), st.sampled_from([100, 101, 400]), st.sampled_from([0, 0.01, 0.0101, 0.5])),
-        min_size=1,
-        max_size=24,
+        st.fixed_dictionaries(dict.fromkeys(["kl", "weight_bytes", "decode_tps"], _METRICS)), min_size=1, max_size=3
     )
 )
-def test_labels_never_collide(drawn):
-    names = [f"{index}{'w' * length}" for index, (length, _, _) in enumerate(drawn)]
-    plot = size_plot([(name, size, kl) for name, (_, size, kl) in zip(names, drawn, strict=True)])
-    assert [dict(plot.key).get(marker.label.text, marker.label.text) for marker in plot.markers] == names
-    boxes = [marker.label.box for marker in plot.markers]
-    assert_apart(boxes, plot)
-    for box, marker in itertools.product(boxes, plot.markers):
-        assert not (box.left - 4 < marker.at[0] < box.right + 4 and box.top - 4 < marker.at[1] < box.bottom + 4)
-
-
-@pytest.mark.parametrize("wide", [False, True])
-def test_labels_of_identical_curves_do_not_collide(wide):
-    plot = layer_plot(crowded_results(schemes=30, shape=Shape()).cells, wide=wide)
-    assert len(plot.series) == 30
-    assert_apart([series.label.box for series in plot.series], plot)
+def test_any_figures_can_be_drawn(found):
+    cells = [Cell(id=str(n), model="m", scheme=str(n), status="passed", metrics=own) for n, own in enumerate(found)]
+    for front in find_fronts(cells):
+        source = drawing.render(front_plot(front), "svg").decode()
+        assert source.count("<title>") == len(cells)
+        assert not re.search(r"\b(nan|inf)\b", source)
 
 
 def test_a_layer_pools_its_packed_tensors():
@@ -125,16 +161,81 @@ def test_a_layer_pools_its_packed_tensors():
 
 def test_a_layer_kept_float_is_a_gap_in_the_curve():
     cells = sample_cells(RECIPES[:1], Shape(layers=5))
-    assert layer_plot(cells[:1], wide=True) is None
+    assert layer_plot(cells[:1]) is None
     cells[1].plan = [row for row in cells[1].plan if row.layer != 2]
-    assert [len(run) for run in layer_plot(cells, wide=True).series[0].runs] == [2, 2]
+    points = drawn(layer_plot(cells))[1]["int8"].get_xydata()
+    runs = [list(run) for gap, run in itertools.groupby(points, lambda point: math.isnan(point[1])) if not gap]
+    assert [[x for x, _ in run] for run in runs] == [[0, 1], [3, 4]]
+
+
+def test_a_heat_map_has_a_square_for_each_parameter_and_is_darker_where_it_is_larger():
+    places = [(1, "ffn_up", 1e-9), (0, "ffn_up", 0.01), (0, "ffn_up", 0), (0, "attn_q", 0.1), (None, "head", 1)]
+    squares = [Square(*place, "words", f"p{n}") for n, place in enumerate(places)]
+    axes, boxes = drawn(HeatMap("title", "", squares, "nats", span=1000))
+    columns = {tick.get_position()[0]: tick.get_text() for tick in axes.get_xticklabels()}
+    rows = {tick.get_position()[1]: tick.get_text() for tick in axes.get_yticklabels()}
+    found = [(rows.get(y), columns[x]) for x, y in (boxes[one.tip].get_center().round() for one in squares)]
+    assert found == [("1", "ffn_up"), ("0", "ffn_up"), (None, "ffn_up"), ("0", "attn_q"), ("other", "head")]
+    light = [sum(boxes[one.tip].get_facecolor()) for one in squares]
+    assert light[0] == light[2] > light[1] > light[3] > light[4]
+
+
+@pytest.mark.parametrize("values", [[], [0], [2, 2]])
+def test_a_heat_map_of_nothing_or_of_equal_values_is_drawn(values):
+    squares = [Square(0, "ffn_up", value, "$\\x$", "<b>") for value in values]
+    assert drawing.render(HeatMap("title", "", squares, "nats"), "svg").count(b"<title>&lt;b&gt;") == len(values)
 
 
 def test_the_svg_is_well_formed_and_names_stay_text():
-    sources = re.findall(r'<svg class="plot".*?</svg>', render_html(build_report(awkward_results())), re.DOTALL)
-    assert len(sources) == 4
+    page = render_html(build_report(awkward_results()))
+    sources = re.findall(r"<svg .*?</svg>", page, re.DOTALL)
+    assert len(sources) == 3
     for source in sources:
-        nodes = list(ElementTree.fromstring(source).iter())
-        assert {node.tag for node in nodes} <= {"svg", "g", "title", "text", "path", "polyline", "circle"}
-        titles = " ".join(node.text for node in nodes if node.tag == "title")
-        assert all(name in titles for name in ("$x$", "<script>alert(1)</script>", "two\\nlines"))
+        root = ElementTree.fromstring(source)
+        tags = {node.tag.partition("}")[2] for node in root.iter()}
+        assert tags <= {"svg", "defs", "style", "clipPath", "rect", "g", "use", "path", "text", "title"}
+        titles, texts = ([node.text for node in root.iterfind(f".//{{*}}{tag}")] for tag in ("title", "text"))
+        for name in ("$x$", "<script>alert(1)</script>", "two\\nlines", "_x_ `y` &amp; ~~z~~ \\", "量子化"):
+            assert name in texts
+            assert name in " ".join(titles)
+    ids = re.findall(r' id="(.*?)"', page)
+    assert len(ids) == len(set(ids))
+
+
+@pytest.mark.parametrize("kind", ["png", "pdf", "svg"])
+def test_the_same_plot_gives_the_same_bytes_whatever_the_users_settings(kind):
+    plot = size_plot([("a", 2, 0.01)])
+    first = drawing.render(plot, kind)
+    with matplotlib.rc_context({"text.usetex": True, "lines.linewidth": 9}):
+        assert drawing.render(plot, kind) == first
+        assert matplotlib.rcParams["text.usetex"]
+
+
+def test_figures_are_written_on_request_and_no_two_share_a_name(tmp_path, cli):
+    shapes = [Shape(name) for name in ("../a b", "A/B")]
+    cells = [cell for shape in shapes for cell in sample_cells(RECIPES[:1], shape, batches=())]
+    save_results(results_of(cells), tmp_path)
+    assert cli("report", tmp_path, "--figures", "png").code == 0
+    names = {f"a-b-{title}{n}.png" for title in ("kl-against-size", "weight-error-by-layer") for n in ("", "-2")}
+    assert {path.name for path in (tmp_path / "figures").iterdir()} == names
+    assert np.asarray(Image.open(tmp_path / "figures/a-b-kl-against-size.png")).std() > 10
+    assert cli("report", tmp_path, "--figures", "gif").code == 4
+
+
+def test_a_cache_that_cannot_be_written_stops_no_plot(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("QBENCH_CACHE", str(tmp_path / "file/cache"))
+    assert "<svg" in render_html(build_report(results_of(sample_cells(RECIPES[:1], batches=(), windows=0))))
+
+
+def test_a_run_draws_each_plot_once_and_a_cached_run_does_not_import_matplotlib(project, cli, monkeypatch):
+    titles, draw = [], drawing.draw
+    monkeypatch.setattr("qbench.report.views.page.model_plots", model_plots)  # which `project` leaves out
+    monkeypatch.setattr(drawing, "draw", lambda plot: titles.append(plot.title) or draw(plot))
+    assert cli("run", write_suite(project, FIDELITY, schemes=["int8", "fp8"])).code == 0
+    assert titles == ["KL against size", "Weight error by layer"]
+    plots = re.findall(r"<svg .*?</svg>", Path("results/suite/report.html").read_text(), re.DOTALL)
+    assert len(plots) == 2
+    script = "import sys, qbench; qbench.run('suite.toml', out='again'); assert 'matplotlib' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert all(plot in Path("again/report.html").read_text() for plot in plots)

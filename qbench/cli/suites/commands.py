@@ -1,5 +1,6 @@
 """The options of the commands that take a suite or its results."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -51,11 +52,20 @@ def run(
     raise typer.Exit(run_suite(suite, options, exit_first=exit_first, junit_xml=junit_xml))
 
 
-def report(results: ResultsPath) -> None:
+class FigureType(StrEnum):
+    png = "png"
+    pdf = "pdf"
+    svg = "svg"
+
+
+def report(
+    results: ResultsPath,
+    figures: Annotated[FigureType | None, Option(help="Also write each plot to figures/, in this format.")] = None,
+) -> None:
     """Print stored results, and write their CSV, Markdown and HTML again."""
     from qbench.cli.suites.stored import rewrite_reports
 
-    rewrite_reports(results)
+    rewrite_reports(results, figures)
 
 
 def gate(results: ResultsPath, baseline: Baseline = None) -> None:

@@ -13,10 +13,10 @@ from qbench.report.views.terminal import print_comparison
 from qbench.store.results import UnfinishedError, check_file, load_results, results_file
 
 
-def rewrite_reports(path: Path) -> None:
+def rewrite_reports(path: Path, figures: str | None) -> None:
     results, console = load_results(path), make_console()
     check_replaceable(results_file(path).parent)
-    written = write_reports(results, results_file(path).parent)
+    written = write_reports(results, results_file(path).parent, figures=figures)
     print_comparison(results, console)
     console.print(visible(f"Wrote {', '.join(map(str, written))}"))
 

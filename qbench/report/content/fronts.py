@@ -145,6 +145,7 @@ class Front:
 
     quality: Measure
     against: Measure
+    cells: list[Cell]  # all of the model's
     measured: list[Cell]  # sound or not
     members: list[Cell]  # the best by `against` first
     beaten: list[tuple[Cell, Cell]]  # each other sound cell, with the member that beats it most surely
@@ -170,7 +171,7 @@ def find_front(cells: list[Cell], quality: Measure, against: Measure) -> Front:
     for cell in ranked:
         if rivals := [(doubt(member, cell), member) for member in members if beats(member, cell)]:
             beaten.append((cell, min(rivals, key=lambda rival: rival[0])[1]))
-    return Front(quality, against, measured, members, beaten)
+    return Front(quality, against, cells, measured, members, beaten)
 
 
 def find_fronts(cells: list[Cell]) -> list[Front]:

@@ -59,7 +59,7 @@ class Comparison:
         ]
         return Table("Overview", columns)
 
-    def tables(self, detail: Detail) -> list[Table]:
+    def tables(self, detail: Detail = Detail.FULL) -> list[Table]:
         """A table for each subject. Below `Detail.FULL`, only the decisive columns keep their intervals."""
         tables = [
             Table(

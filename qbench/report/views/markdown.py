@@ -1,11 +1,12 @@
 """report.md, in GitHub's dialect."""
 
 import re
+from collections.abc import Iterable
+from functools import lru_cache
 
 from qbench.report import text
 from qbench.report.content.document import GLOSSARY, ModelReport, Report
 from qbench.report.content.tables import Comparison, Entry, Table, row_label
-from qbench.stats.spec import Detail
 from qbench.store.results import Cell
 
 # An underscore between letters or digits is never emphasis, so q4_k_m stays readable in the source.
@@ -15,6 +16,7 @@ _LIST_MARKER = re.compile(r"^(\d+(?=[.)](?: |$))|(?=[-+=]))")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
+@lru_cache(maxsize=1 << 16)
 def escape(words: str) -> str:
     return _INLINE.sub(r"\\\g<0>", text.visible(words)).translate(_ENTITIES)
 
@@ -41,7 +43,7 @@ def render_markdown(report: Report) -> str:
 def _model(model: ModelReport) -> list[str]:
     comparison = Comparison(model.cells)
     blocks = [f"## {escape(model.name)}", _block(model.conditions), _table(comparison.overview(), model.cells)]
-    for table in comparison.tables(Detail.FULL):
+    for table in comparison.tables():
         blocks += [f"### {escape(table.title)}", _table(table, model.cells)]
     blocks += [f"({number}) {escape(note)}" for number, note in enumerate(comparison.footnotes, 1)]
     return [*blocks, "### Protocol", _terms(model.protocol)] if model.protocol else blocks
@@ -64,7 +66,12 @@ def _table(table: Table, cells: list[Cell]) -> str:
         width = max(3, *map(len, fields))
         title, *body = (field.rjust(width) if numeric else field.ljust(width) for field in fields)
         padded.append([title, "-" * (width - 1) + (":" if numeric else "-"), *body])
-    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*padded, strict=True))
+    return table_text(zip(*padded, strict=True))
+
+
+def table_text(rows: Iterable[Iterable[str]]) -> str:
+    """The second row is the rule under the titles."""
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _entry(entry: Entry) -> str:

@@ -15,6 +15,7 @@ from qbench.report import text
 from qbench.report.content import plans
 from qbench.report.content.document import ModelReport, build_report
 from qbench.report.content.tables import Comparison, FilledColumn, Table, row_label
+from qbench.report.gates import STATUS_STYLES
 from qbench.stats.spec import Detail
 from qbench.store.results import Results
 from qbench.store.samples import PlanRow
@@ -22,7 +23,7 @@ from qbench.store.samples import PlanRow
 _GAP = "  "
 _GROUP_GAP = "    "
 _PROSE_WIDTH = 120
-_STATUS_STYLES = {"failed": "red", "error": "red", "inconclusive": "yellow", "skipped": "yellow"}
+_STATUS_STYLES = STATUS_STYLES | {"passed": ""}
 
 
 @dataclass(frozen=True)

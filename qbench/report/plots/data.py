@@ -1,0 +1,134 @@
+"""What each plot shows, as plain data. A plot whose data are unchanged need not be drawn again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from qbench.report import text
+from qbench.report.content import plans
+from qbench.report.content.fronts import Front, Measure
+from qbench.stats.table import SPECS, is_speedup
+from qbench.store.results import Cell
+
+_LINEAR_SPEED_RANGE = 6  # beyond this factor, one noisy timing would press every point into a corner
+
+
+class Axis(NamedTuple):
+    title: str
+    log: bool = False
+    ticks: str = "{x:g}"
+    from_zero: bool = False
+
+
+class Point(NamedTuple):
+    """One cell. `x` and `y` hold the value, then the two ends of its interval if it has one."""
+
+    name: str
+    style: int  # a scheme has the same colour and marker in each of its model's plots
+    kind: Literal["front", "beaten", "unranked"]
+    tip: str
+    x: list[float]
+    y: list[float]
+
+
+class Square(NamedTuple):
+    """One parameter in a heat map."""
+
+    layer: int | None
+    role: str
+    value: float
+    words: str
+    tip: str
+
+
+@dataclass
+class Plot:
+    title: str
+    caption: str
+
+
+@dataclass
+class FrontPlot(Plot):
+    x: Axis
+    y: Axis
+    points: list[Point]
+    line: list[tuple[float, float]]
+    width: float  # of the axes, in inches
+
+
+@dataclass
+class LayerPlot(Plot):
+    curves: list[tuple[str, int, dict[int | None, float]]]  # a name, a style, and the error by layer
+
+
+@dataclass
+class HeatMap(Plot):
+    """Colour follows the logarithm of the value, over at most a factor of `span` below the largest."""
+
+    squares: list[Square]
+    unit: str
+    span: float | None = None
+
+
+def front_plot(front: Front, estimates: Sequence[tuple[float, float]] = (), width: float = 4.2) -> FrontPlot:
+    """Quality against size or speed, with intervals and the Pareto front. `estimates` replace the front's line."""
+    quality, against, members = front.quality, front.against, {cell.id for cell in front.members}
+    styles = {cell.id: style for style, cell in enumerate(front.cells)}
+    xs = [x for cell in front.measured for x in _extent(cell, against)] + [x for x, _ in estimates]
+    ys = [y for cell in front.measured for y in _extent(cell, quality)] + [y for _, y in estimates]
+    unit, scale = text.byte_unit(max(xs)) if against.kind == "size" else ("", 1)
+    points = [
+        Point(
+            cell.scheme,
+            styles[cell.id],
+            "front" if cell.id in members else "beaten" if cell.sound else "unranked",
+            f"{cell.scheme} ({cell.status}): {against.name} {against.of(cell)}, {quality.name} {quality.of(cell)}",
+            [x / scale for x in _extent(cell, against)],
+            _extent(cell, quality),
+        )
+        for cell in sorted(front.measured, key=quality.cost, reverse=not quality.higher_is_better)
+    ]
+    # Steps, as nothing lies between two schemes: quality stays as it is until the next one is reached.
+    corners = [(_extent(cell, against)[0], _extent(cell, quality)[0]) for cell in front.members]
+    steps = [(x, y) for at, (x, _) in enumerate(corners) for _, y in corners[max(at - 1, 0) : at + 1]]
+    x = Axis(f"size, {unit}", from_zero=not estimates) if unit else _speed_axis(against, front.measured[0], xs)
+    y_unit = SPECS[quality.key].unit if quality.key in SPECS else ""
+    y = Axis(quality.name + (y_unit and f", {y_unit}"), log=quality.kind != "task" and min(ys) >= 0 and max(ys) > 0)
+    caption = f"Better is {'up' if quality.higher_is_better else 'down'} and to the "
+    caption += "right." if against.higher_is_better else "left."
+    caption += " A log scale has no zero, so 0 has a strip of its own below the break." * (y.log and 0 in ys)
+    caption += " The points are measured. The line is the estimated best KL at each size." * bool(estimates)
+    return FrontPlot(front.title, caption, x, y, points, [(x / scale, y) for x, y in estimates or steps], width)
+
+
+def _extent(cell: Cell, measure: Measure) -> list[float]:
+    metric = cell.metrics[measure.key]
+    values = [value for value in (metric.value, metric.low, metric.high) if value is not None]
+    values = values if len(values) == 3 and metric.low != metric.high else values[:1]
+    # An axis' margins would overflow near a float's limits. The tooltip still has the figure.
+    return [max(min(value, 1e100), -1e100) if abs(value) > 1e-100 else 0.0 for value in values]
+
+
+def _speed_axis(measure: Measure, cell: Cell, values: list[float]) -> Axis:
+    log = 0 < _LINEAR_SPEED_RANGE * min(values) < max(values)
+    if is_speedup(measure.key):
+        return Axis(f"{'decode ' * measure.decodes}speed-up over {cell.timed_against}", log, "{x:g}x")
+    return Axis("decode speed, tokens a second" if measure.decodes else "items a second", log)
+
+
+def layer_plot(cells: list[Cell]) -> LayerPlot | None:
+    """Each scheme's weight error, layer by layer. None where no error was stored."""
+    curves = [
+        (cell.scheme, style, errors)
+        for style, cell in enumerate(cells)
+        if (errors := {layer: error for layer, error in plans.error_by_layer(cell.plan).items() if error > 0})
+    ]
+    caption = "The norm of the error over the norm of the weights, for each layer's packed tensors. "
+    if any(None in errors for _, _, errors in curves):
+        caption += '"other" is what is packed outside the layers, such as the head. '
+    caption += "A layer with nothing packed, or with no error, has no point."
+    return LayerPlot("Weight error by layer", caption, curves) if curves else None
+
+
+def model_plots(cells: list[Cell], fronts: list[Front]) -> list[Plot]:
+    return [*map(front_plot, fronts), *filter(None, [layer_plot(cells)])]
