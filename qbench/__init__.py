@@ -34,7 +34,8 @@ if TYPE_CHECKING:
     from qbench_quantizers.activations.attaching import attach
     from qbench_quantizers.activations.estimating import estimate_ranges
     from qbench_quantizers.activations.selection import find
-    from qbench_quantizers.activations.switches import disable_quantization, strict
+    from qbench_quantizers.activations.strictness import strict
+    from qbench_quantizers.activations.switches import disable_quantization
     from qbench_quantizers.layers.user_kernels import register_kernel
     from qbench_quantizers.packed import encode, linear
     from qbench_quantizers.saving.api import save
@@ -56,7 +57,7 @@ _HOMES = {
     "run": "qbench.execute.api",
     "save": "qbench_quantizers.saving.api",
     "simulate": "qbench_quantizers.simulation",
-    "strict": "qbench_quantizers.activations.switches",
+    "strict": "qbench_quantizers.activations.strictness",
 }
 
 

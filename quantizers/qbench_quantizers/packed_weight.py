@@ -12,6 +12,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from qbench_kernels import matmul, ops
+from qbench_quantizers.compat.torch_private import keeping_dtype
 from qbench_quantizers.forms import Form
 from qbench_quantizers.layers.convolutions import grouped_product
 from qbench_quantizers.layers.user_kernels import KERNELS
@@ -167,11 +168,7 @@ class PackedWeight(nn.Module):
             self.tensor()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        def keep_bytes(tensor: torch.Tensor) -> torch.Tensor:
-            # `Module.type` casts integer buffers too.
-            result = fn(tensor)
-            return tensor.to(result.device) if tensor.dtype == torch.uint8 != result.dtype else result
-
+        keep_bytes = keeping_dtype(fn, lambda one: one.dtype == torch.uint8)  # `Module.type` casts integers too.
         self._forget()
         super()._apply(keep_bytes, recurse)  # type: ignore[no-untyped-call]
         if self.floats is not None:

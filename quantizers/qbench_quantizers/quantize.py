@@ -60,7 +60,7 @@ def pack_weight(
     keep_float: bool = False,
     peak: float | None = None,
 ) -> PackedWeight:
-    """One weight [..., out, in] by itself, for a scheme that needs no calibration."""
+    """Packs one weight [..., out, in] by itself, for a scheme that needs no calibration."""
     return pack(entry, weight, steps_of(scheme.method), CalibrationResult(peak=peak), observe, keep_float)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.torch_private import keeping_dtype
 from qbench_quantizers.grids import Grid, Scales, grid_of
 from qbench_quantizers.layers.convolutions import grouped_product
 from qbench_quantizers.packed import PackedTensor, encode
@@ -145,13 +146,7 @@ class SimulatedWeight(PackedWeight):
         """What is trained stays float32 under `.half()`, where a small update would be rounded away."""
         own = (self.latent, self.log_scale, self.zero_point, self.first_step, self.matrix_scale)
         wide = [part for one in own if one is not None for part in (one, one.grad)]
-
-        def keep_wide(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            is_cast = result.dtype != tensor.dtype and any(tensor is one for one in wide)
-            return tensor.to(result.device) if is_cast else result
-
-        return super()._apply(keep_wide, recurse)
+        return super()._apply(keeping_dtype(fn, lambda tensor: any(tensor is one for one in wide)), recurse)
 
 
 class _StraightThrough(torch.autograd.Function):

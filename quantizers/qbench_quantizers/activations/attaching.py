@@ -6,7 +6,7 @@ from qbench_quantizers.activations.formats import UPSTREAM, activation_format
 from qbench_quantizers.activations.places import INPUT, OUTPUT, QuantizerLocation, existing, is_called, put
 from qbench_quantizers.activations.quantizer import Quantizer
 from qbench_quantizers.activations.selection import Selection, Target, select
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.layers.discovery import is_bypassed
 from qbench_quantizers.layers.parameters import check_model
 
@@ -55,7 +55,5 @@ def module_names(model: nn.Module, selection: Selection, place: str) -> list[str
 def _parsed(kind: str, text: object) -> str:
     if kind == INPUT and isinstance(text, str) and text.strip().lower() == UPSTREAM:
         return UPSTREAM
-    try:
+    with at(kind):
         return activation_format(text).name
-    except QbenchError as error:
-        raise QbenchError(f"{kind}: {error}") from None

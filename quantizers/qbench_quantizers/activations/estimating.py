@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from qbench_quantizers.activations.matmuls import PROBABILITIES
 from qbench_quantizers.activations.padding import Padding
 from qbench_quantizers.activations.places import MATMULS, placed
-from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
+from qbench_quantizers.activations.quantizer import BaseQuantizer, Quantizer
 from qbench_quantizers.activations.rounding import group_count, in_groups
 from qbench_quantizers.activations.selection import Target, select
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.compat.torch_private import disable_dynamo
 from qbench_quantizers.layers.parameters import check_model
 from qbench_quantizers.modules import packed_weights
@@ -42,10 +42,8 @@ def estimate_ranges(
 def estimating(model: nn.Module, estimator: object, layers: Target | None = None) -> Iterator[list[str]]:
     """It gives a list, which holds the notices once the block has ended."""
     check_model(model, "Pass the model first.")
-    try:
+    with at("estimator"):
         session = _Session(estimator_maker(estimator))
-    except QbenchError as error:
-        raise QbenchError(f"estimator: {error}") from None
     found = placed(model) if layers is None else placed(model, select(model, layers).covers)
     static = {one: place for place, one in found if one.static}
     if not static:
@@ -79,7 +77,7 @@ def estimating(model: nn.Module, estimator: object, layers: Target | None = None
         )
 
 
-def _show_to(quantizing: Quantizing, session: "_Session | None") -> None:
+def _show_to(quantizing: BaseQuantizer, session: "_Session | None") -> None:
     for one in (quantizing, *quantizing.parts().values()):
         one.observer = session
 
@@ -140,10 +138,8 @@ class _Session:
         ranges = {}
         for quantizer, (estimator, groups, device) in self.seen.items():
             assert quantizer.format is not None
-            try:
+            with at(quantizer.place):
                 ends = estimated_range(estimator, quantizer.format, groups)
-            except QbenchError as error:
-                raise QbenchError(f"{quantizer.place}: {error}") from None
             ranges[quantizer] = [torch.from_numpy(end).to(device) for end in ends]
         for quantizer, (low, high) in ranges.items():
             quantizer.set_range(low, high)

@@ -1,11 +1,10 @@
 """The formats that activations are rounded to. It imports no torch."""
 
-import reprlib
 from dataclasses import dataclass
 
 from qbench_kernels.elements import E2M1, E2M3, E3M2, E4M3, E5M2, Element
 from qbench_kernels.rounding import OCP_RULES
-from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, described, did_you_mean
 from qbench_quantizers.common.options import canonical_name, family_of, given_options, require_choice
 from qbench_quantizers.granularity import ROW, TENSOR, Tile, parse_tile
 
@@ -68,7 +67,7 @@ def activation_names() -> list[str]:
 def activation_format(text: object) -> ActivationFormat:
     """The format that a text such as "fp8", "int8:static" or "int4:scale=32" names."""
     if not isinstance(text, str):
-        raise QbenchError(f'expected a format such as "int8", not the {type(text).__name__} {reprlib.repr(text)}.')
+        raise QbenchError(f'expected a format such as "int8", not {described(text)}.')
     family = family_of(text)
     if family not in activation_names():
         hint = did_you_mean(family, activation_names())

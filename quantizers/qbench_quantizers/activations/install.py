@@ -20,7 +20,7 @@ from qbench_quantizers.activations.places import (
     existing,
     put,
 )
-from qbench_quantizers.activations.quantizer import Quantizing
+from qbench_quantizers.activations.quantizer import BaseQuantizer
 from qbench_quantizers.activations.rounding import group_count
 from qbench_quantizers.activations.selection import Selection, select
 from qbench_quantizers.common.errors import QbenchError
@@ -148,7 +148,7 @@ def _decoded_notice(entries: list[PlanEntry]) -> str:
 
 
 def _own_modules(model: nn.Module) -> dict[str, nn.Module]:
-    return {name: module for name, module in model.named_modules() if not isinstance(module, Quantizing)}
+    return {name: module for name, module in model.named_modules() if not isinstance(module, BaseQuantizer)}
 
 
 def _rules(model: nn.Module, scheme: Scheme, key: str) -> Iterator[tuple[str, Rule, Selection]]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.activations import rounding
-from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
+from qbench_quantizers.activations.quantizer import BaseQuantizer, Quantizer
 from qbench_quantizers.activations.strictness import complain
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.layers.discovery import mentions
@@ -35,7 +35,7 @@ def _layer_index(module: nn.Module) -> int | None:
     return getattr(module, "layer_idx", getattr(module, "layer_id", None))
 
 
-class CacheQuantizer(Quantizing):
+class CacheQuantizer(BaseQuantizer):
     def __init__(self, format: str, place: str, *, lenient: bool = False) -> None:
         super().__init__(format, place, lenient=lenient)
         self.keys, self.values = (Quantizer(format, place, lenient=lenient, token_axis=2) for _ in range(2))

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from qbench_quantizers.activations.edges import input_quantizer
 from qbench_quantizers.activations.operands import Operand, attend, operands_of
-from qbench_quantizers.activations.quantizer import Quantizer, Quantizing
+from qbench_quantizers.activations.quantizer import BaseQuantizer, Quantizer
 from qbench_quantizers.activations.strictness import complain
 from qbench_quantizers.compat.torch_private import MODULE_CALL, disable_dynamo, view_base
 from qbench_quantizers.granularity import Tile
@@ -31,7 +31,7 @@ _NOT_THE_FORWARD = ("qbench_quantizers.", "qbench_kernels.", "pydevd", "_pydev")
 _Calls = list[tuple[CodeType, int]]  # each function, and the offset of its instruction
 
 
-class MatmulQuantizer(Quantizing):
+class MatmulQuantizer(BaseQuantizer):
     """A static one has a range for each operand of each matmul."""
 
     def hook_into(self, module: nn.Module) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.experts import routed_tokens
+from qbench_quantizers.methods.calibration import real_tokens
 
 _ENCODERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
 _MASKED = -1000.0  # An additive mask hides a key with -10000 or less.
@@ -40,7 +41,7 @@ class Padding:
         named = dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs
         masks = []
         given = next((named[key] for key in ("input_ids", "inputs_embeds") if named.get(key) is not None), None)
-        mask = _real_tokens(named.get("attention_mask"))
+        mask = real_tokens(named.get("attention_mask"))
         if mask is None and given is not None and given.ndim > 1 and hasattr(module, "main_input_name"):
             cache = next((one for one in named.values() if hasattr(one, "get_seq_length")), None)
             mask = _seeing_themselves(named.get("attention_mask"), given.shape[:2], cache)
@@ -53,17 +54,11 @@ class Padding:
             masks = [ignored.T == 0 if tokens_first else ignored == 0]
         elif self._stack and named.get("encoder_hidden_states") is None:
             masks = self._stack[-1]
-        others = (_real_tokens(named.get(key)) for key in ("encoder_attention_mask", "decoder_attention_mask"))
+        others = (real_tokens(named.get(key)) for key in ("encoder_attention_mask", "decoder_attention_mask"))
         self._stack.append([*masks, *(mask for mask in others if mask is not None)])
 
     def _leave(self, *_: Any) -> None:
         del self._stack[-1:]
-
-
-def _real_tokens(mask: Any) -> Tensor | None:
-    """An additive mask, or one for each pair of tokens, says nothing here."""
-    is_plain = torch.is_tensor(mask) and mask.ndim == 2 and mask.numel() and ((mask == 0) | (mask == 1)).all()
-    return mask != 0 if is_plain else None
 
 
 def _seeing_themselves(mask: Any, shape: torch.Size, cache: Any) -> Tensor | None:

@@ -9,7 +9,7 @@ from torch.jit import ScriptModule
 from qbench_quantizers.activations.edges import EdgeQuantizer
 from qbench_quantizers.activations.kv_cache import CacheQuantizer, cache_argument
 from qbench_quantizers.activations.matmuls import MatmulQuantizer
-from qbench_quantizers.activations.quantizer import ATTRIBUTE, Quantizer, Quantizing
+from qbench_quantizers.activations.quantizer import ATTRIBUTE, BaseQuantizer, Quantizer
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.save_pretrained import mark_quantized
 from qbench_quantizers.layers.discovery import mentions
@@ -34,7 +34,7 @@ class QuantizerLocation(NamedTuple):
 
 def placed(
     model: nn.Module, covers: Callable[[str], bool] = lambda _: True
-) -> Iterator[tuple[QuantizerLocation, Quantizing]]:
+) -> Iterator[tuple[QuantizerLocation, BaseQuantizer]]:
     """Each quantizer once, in the model's order. A shared one has the first of its names that `covers` accepts."""
     seen = set()
     for path, module in model.named_modules(remove_duplicate=False):
@@ -47,16 +47,16 @@ def placed(
                 yield QuantizerLocation(name, kind, one.format_name, one.lenient), one
 
 
-def existing(model: nn.Module, place: QuantizerLocation) -> Quantizing | None:
+def existing(model: nn.Module, place: QuantizerLocation) -> BaseQuantizer | None:
     """The quantizer that is already there. Raises if there can be none."""
     host = _host(model, place)
     found = host.activations if place.kind == ACTIVATIONS else host.__dict__.get(ATTRIBUTE, {}).get(place.kind)
-    return cast("Quantizing | None", found)
+    return cast("BaseQuantizer | None", found)
 
 
-def make(place: QuantizerLocation) -> Quantizing:
+def make(place: QuantizerLocation) -> BaseQuantizer:
     kinds = {ACTIVATIONS: Quantizer, KV_CACHE: CacheQuantizer, MATMULS: MatmulQuantizer}
-    made: Quantizing = kinds.get(place.kind, EdgeQuantizer)(place.format, str(place), lenient=place.lenient)
+    made: BaseQuantizer = kinds.get(place.kind, EdgeQuantizer)(place.format, str(place), lenient=place.lenient)
     return made
 
 
@@ -87,7 +87,7 @@ def is_called(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward or "forward" in module.__dict__
 
 
-def _adopt(host: nn.Module, kind: str, quantizer: Quantizing) -> None:
+def _adopt(host: nn.Module, kind: str, quantizer: BaseQuantizer) -> None:
     home = _home(host, kind)
     name = {KV_CACHE: "kv_quantizer", MATMULS: "matmul_quantizer"}.get(kind, f"{kind}_quantizer")
     name = name if home is host else f"outer_{name}"
@@ -130,7 +130,7 @@ def _host(model: nn.Module, place: QuantizerLocation) -> Any:
 def _home(module: nn.Module, kind: str, place: str = "") -> nn.Module:
     """The module that holds the quantizer as a child. A Sequential would run it as a layer, so an end layer does."""
     while isinstance(module, (nn.Sequential, *_LISTS)) or mentions(module, "children") or mentions(module, "_modules"):
-        if not (children := [child for child in module.children() if not isinstance(child, Quantizing)]):
+        if not (children := [child for child in module.children() if not isinstance(child, BaseQuantizer)]):
             raise QbenchError(f"{place}: this {type(module).__name__} is empty. Attach the quantizer elsewhere.")
         module = children[-1 if kind == OUTPUT else 0]
     return module

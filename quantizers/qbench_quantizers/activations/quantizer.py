@@ -24,7 +24,7 @@ class Observer(Protocol):
     def see(self, quantizer: "Quantizer", x: Tensor) -> None: ...
 
 
-class Quantizing(nn.Module):
+class BaseQuantizer(nn.Module):
     """Any module that qbench adds to a model for its activations."""
 
     def __init__(self, format: ActivationFormat | str, place: str, *, lenient: bool = False) -> None:
@@ -66,7 +66,7 @@ class Quantizing(nn.Module):
         return {**super().__getstate__(), "observer": None, "enabled": True}  # type: ignore[no-untyped-call]
 
 
-class Quantizer(Quantizing):
+class Quantizer(BaseQuantizer):
     """Called on [..., channels], it gives the values that the codes stand for, in the same dtype."""
 
     # A static range, [groups]. Empty until it is calibrated.

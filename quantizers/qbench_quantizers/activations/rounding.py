@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qbench_kernels.elements import Element
 from qbench_kernels.reference.decode import element_values
 from qbench_kernels.reference.encode_elements import element_codes, in_units, pack_fields, power_of_two
 from qbench_kernels.reference.encode_search import divide
 from qbench_quantizers.activations.formats import ActivationFormat
+from qbench_quantizers.grids.floating import nearest_float
 
 _MANTISSA = 23  # float32's bits
 
@@ -62,7 +62,7 @@ def codes_of(groups: Tensor, scales: Scales, format: ActivationFormat) -> Tensor
     """Float32 numbers on the format's grid. They saturate, and ties go to even."""
     units = in_units(groups, scales.scale[..., None])
     if format.element:
-        return _nearest_float(units.clamp(*format.code_range), format.element)
+        return nearest_float(units, format.element)
     codes = units.round()
     return (codes if scales.zero is None else codes + scales.zero[..., None]).clamp(*format.code_range)
 
@@ -139,12 +139,6 @@ def _shared_power(peaks: Tensor, format: ActivationFormat) -> Tensor:
         carry = {"ceil": up, "even": 1 << (_MANTISSA - 1 - element.mantissa_bits)}.get(str(format.rule), 0)
         exponents = ((peaks.view(torch.int32) + carry) >> _MANTISSA) - element.top_power
     return power_of_two(exponents.clamp(1, 254) - 127)
-
-
-def _nearest_float(values: Tensor, element: Element) -> Tensor:
-    powers = ((values.abs().view(torch.int32) >> _MANTISSA) - 127).clamp(min=1 - element.bias)
-    steps = power_of_two(powers - element.mantissa_bits)
-    return (values / steps).round() * steps
 
 
 def _planes(format: ActivationFormat) -> list[tuple[int, int]]:

@@ -20,8 +20,8 @@ from qbench_quantizers.activations.places import (
     placed,
     put,
 )
-from qbench_quantizers.activations.quantizer import ENDS, Quantizer, Quantizing
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.activations.quantizer import ENDS, BaseQuantizer, Quantizer
+from qbench_quantizers.common.errors import QbenchError, at
 
 Described = Sequence[Mapping[str, Any]]
 _Ranges = dict[str, tuple[Tensor, Tensor]]  # by the name of a part
@@ -31,17 +31,17 @@ _DAMAGED = "The saved state is damaged: save it again."
 
 
 def is_quantizer(module: nn.Module) -> bool:
-    return isinstance(module, Quantizing)
+    return isinstance(module, BaseQuantizer)
 
 
 def describe_activations(model: nn.Module) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
     """A record for each quantizer, and the calibrated ranges, under keys such as "attn:kv_cache:keys.low"."""
     records = []
     tensors: dict[str, Tensor] = {}
-    for place, quantizing in placed(model):
+    for place, quantizer in placed(model):
         record = {"at": place.name, "kind": place.kind, "format": place.format}
         records.append(record | ({"strict": False} if place.lenient else {}))
-        for name, part in quantizing.parts().items():
+        for name, part in quantizer.parts().items():
             if part.static and part.calibrated:
                 ends = zip(ENDS, part.range(), strict=True)
                 tensors |= {f"{_prefix(place)}{name}.{end}": value.detach().clone() for end, value in ends}
@@ -52,23 +52,23 @@ def restore_activations(model: nn.Module, described: Described, tensors: Mapping
     """Puts in the quantizers that the model lacks, and sets the ranges. Its weights must be in place."""
     saved = _read(described, tensors)
     there = {place: existing(model, place) for place in saved}
-    for place, quantizing in there.items():
-        if quantizing is not None and quantizing.format_name != place.format:
-            raise QbenchError(f"{place}: the model has {quantizing.format_name} here, not {place.format}.")
-    for place, quantizing in there.items():
-        _set(put(model, place) if quantizing is None else quantizing, saved[place])
+    for place, quantizer in there.items():
+        if quantizer is not None and quantizer.format_name != place.format:
+            raise QbenchError(f"{place}: the model has {quantizer.format_name} here, not {place.format}.")
+    for place, quantizer in there.items():
+        _set(put(model, place) if quantizer is None else quantizer, saved[place])
 
 
 def load_ranges(model: nn.Module, described: Described, tensors: Mapping[str, Tensor]) -> None:
     """Sets the ranges of a model that has the same quantizers. If anything does not fit, nothing changes."""
     saved = {place[:3]: (place, ranges) for place, ranges in _read(described, tensors).items()}
-    there = {place[:3]: (place, quantizing) for place, quantizing in placed(model)}
+    there = {place[:3]: (place, quantizer) for place, quantizer in placed(model)}
     remedy = "Give the model the same scheme and attached quantizers as the one that was calibrated."
     for key, (place, _) in saved.items():
         if key not in there:
             raise QbenchError(f"{place}: the model has no {place.format} quantizer here. {remedy}")
-    for key, (place, quantizing) in there.items():
-        if key not in saved and quantizing.static:
+    for key, (place, quantizer) in there.items():
+        if key not in saved and quantizer.static:
             raise QbenchError(f"{place}: no range was saved for this quantizer. {remedy}")
     for key, (_, ranges) in saved.items():
         _set(there[key][1], ranges)
@@ -111,16 +111,14 @@ def _place(index: int, record: Mapping[str, Any]) -> QuantizerLocation:
     known = record.keys() <= {"at", "kind", "format", "strict"}
     if not (known and isinstance(name, str) and kind in KINDS and isinstance(strict, bool)):
         raise QbenchError(f"quantizers[{index}]: this is not a quantizer that this qbench knows. {_DAMAGED}")
-    try:
+    with at(f"quantizers[{index}].format"):
         format = format if format == UPSTREAM and kind in (ACTIVATIONS, INPUT) else activation_format(format).name
-    except QbenchError as error:
-        raise QbenchError(f"quantizers[{index}].format: {error}") from None
     return QuantizerLocation(name, str(kind), str(format), not strict)
 
 
-def _has_part(quantizing: Quantizing, name: str) -> bool:
-    known = _OPERAND.fullmatch(name) if isinstance(quantizing, MatmulQuantizer) else name in quantizing.parts()
-    return quantizing.static and bool(known)
+def _has_part(quantizer: BaseQuantizer, name: str) -> bool:
+    known = _OPERAND.fullmatch(name) if isinstance(quantizer, MatmulQuantizer) else name in quantizer.parts()
+    return quantizer.static and bool(known)
 
 
 def _is_range(low: Tensor, high: Tensor, place: QuantizerLocation) -> bool:
@@ -130,8 +128,8 @@ def _is_range(low: Tensor, high: Tensor, place: QuantizerLocation) -> bool:
     return fits and bool((low.isfinite() & high.isfinite() & (low <= high)).all())
 
 
-def _set(quantizing: Quantizing, ranges: _Ranges) -> None:
+def _set(quantizer: BaseQuantizer, ranges: _Ranges) -> None:
     for name, (low, high) in ranges.items():
         part: Quantizer
-        part = quantizing.operand(name) if isinstance(quantizing, MatmulQuantizer) else quantizing.parts()[name]
+        part = quantizer.operand(name) if isinstance(quantizer, MatmulQuantizer) else quantizer.parts()[name]
         part.set_range(low, high)

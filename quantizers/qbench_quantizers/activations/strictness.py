@@ -3,7 +3,6 @@
 import warnings
 from contextlib import suppress
 from contextvars import ContextVar
-from types import TracebackType
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -32,9 +31,7 @@ class strict:
     def __enter__(self) -> None:
         _is_strict.set(self._enabled)
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         _is_strict.set(self._before)
 
 

@@ -1,4 +1,4 @@
-"""Switches for debugging a quantized model."""
+"""`qbench.disable_quantization`, for debugging a quantized model."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,11 +8,8 @@ from torch import nn
 
 from qbench_quantizers.activations.places import placed
 from qbench_quantizers.activations.selection import Selection, Target, select
-from qbench_quantizers.activations.strictness import strict
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.layers.parameters import check_model
-
-__all__ = ["disable_quantization", "strict"]
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The private names of torch that packed layers and activation quantizers need."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,16 @@ disable_dynamo = _disable_dynamo  # Unlike `torch.compiler.disable`, it imports 
 disable_torch_function = torch._C.DisableTorchFunctionSubclass
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 tree_map_only = _pytree.tree_map_only
+
+
+def keeping_dtype(fn: Callable[[Tensor], Tensor], keeps: Callable[[Tensor], bool]) -> Callable[[Tensor], Tensor]:
+    """Wraps the function that `.to()` passes to `Module._apply`, so that it moves some tensors but never casts them."""
+
+    def moved(tensor: Tensor) -> Tensor:
+        result = fn(tensor)
+        return tensor.to(result.device) if result.dtype != tensor.dtype and keeps(tensor) else result
+
+    return moved
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

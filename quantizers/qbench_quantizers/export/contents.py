@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qbench_quantizers.activations.formats import activation_format
 from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KV_CACHE, placed
-from qbench_quantizers.activations.quantizer import Quantizing
+from qbench_quantizers.activations.quantizer import BaseQuantizer
 from qbench_quantizers.activations.rounding import Scales
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.model_building import is_transformers
@@ -187,7 +187,7 @@ def _float_tensors(model: nn.Module, skeleton: nn.Module, packed: Mapping[str, P
     for path, module in model.named_modules(remove_duplicate=False):
         if ours and path.startswith(ours[-1]):
             continue
-        if isinstance(module, PackedWeight | Quantizing):
+        if isinstance(module, PackedWeight | BaseQuantizer):
             ours.append(f"{path}.")
         elif path not in modules or not _is_kind_of(module, modules[path]):
             raise QbenchError(f"{path}: the architecture has no {type(module).__name__} here. {remedy}")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from qbench_kernels.integers import Integers
 from qbench_kernels.layouts import layout
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.options import canonical_name
 from qbench_quantizers.formats.base import EXPORT_TARGETS, Format, KernelFormat
 from qbench_quantizers.granularity import ROW, Tile, parse_tile
@@ -49,10 +49,8 @@ def _tile(family: str, scale: str | None, group: str | None) -> Tile | None:
         if not re.fullmatch(r"\+?0*[1-9][0-9]{0,8}", group):
             raise QbenchError(f'{family}: group is "{group}". Give a whole number above 0, as in "{family}:group=32".')
         return Tile(1, int(group))
-    try:
+    with at(family):
         return None if scale is None else parse_tile(scale)
-    except QbenchError as error:
-        raise QbenchError(f"{family}: {error}") from None
 
 
 def _sharing(tile: Tile) -> tuple[str, str]:

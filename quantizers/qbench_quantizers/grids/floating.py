@@ -18,6 +18,14 @@ from qbench_quantizers.formats.base import KernelFormat
 from qbench_quantizers.grids.base import LayoutGrid, Scales
 
 
+def nearest_float(values: Tensor, element: Element) -> Tensor:
+    """Rounds float32 values to a small float, saturating. Ties go to even, and the sign of a zero is kept."""
+    values = values.clamp(-element.largest, element.largest)
+    powers = (values.view(torch.int32) >> 23 & 255).clamp(min=128 - element.bias)
+    gaps = (powers - element.mantissa_bits << 23).view(torch.float32)
+    return (values / gaps).round() * gaps
+
+
 class _FloatGrid(LayoutGrid):
     element: Element
 
@@ -26,15 +34,8 @@ class _FloatGrid(LayoutGrid):
         self.element = format.layout.element
         self.bits, self.lowest, self.highest = self.element.bits, -self.element.largest, self.element.largest
 
-    def _nearest(self, scaled: Tensor) -> Tensor:
-        """Ties go to even, and the sign of a zero is kept."""
-        scaled = scaled.clamp(self.lowest, self.highest)
-        powers = (scaled.view(torch.int32) >> 23 & 255).clamp(min=128 - self.element.bias)
-        gaps = (powers - self.element.mantissa_bits << 23).view(torch.float32)
-        return (scaled / gaps).round() * gaps
-
     def holds(self, codes: Tensor) -> bool:
-        return torch.equal(self._nearest(codes), codes)
+        return torch.equal(nearest_float(codes, self.element), codes)
 
     def _code_planes(self, codes: Tensor) -> dict[str, Tensor]:
         return encode_mx.code_planes(self.element, element_codes(self.element, codes))
@@ -53,7 +54,7 @@ class Fp8Grid(_FloatGrid):
         return Scales(divide(tile_peaks(weight, self._sides), self.highest))
 
     def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
-        return self._nearest(in_units(weight, self.spread(scales.scale, *weight.shape[-2:])))
+        return nearest_float(in_units(weight, self.spread(scales.scale, *weight.shape[-2:])), self.element)
 
     def to_planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
         return self._code_planes(codes) | {"scales": as_bytes(scales.scale)}
@@ -79,7 +80,7 @@ class OcpGrid(_FloatGrid):
 
     def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
         gains = encode_mx.ocp_gains(_exponents(scales.scale), self.rounding.scale)
-        return self._nearest(weight * self.spread(gains, *weight.shape[-2:]))
+        return nearest_float(weight * self.spread(gains, *weight.shape[-2:]), self.element)
 
     def to_planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
         return self._code_planes(codes) | {"scales": _exponents(scales.scale).byte()}
@@ -132,7 +133,7 @@ class Nvfp4Grid(_FloatGrid):
     def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
         assert scales.matrix is not None
         gains = encode_mx.nvfp4_gains(scales.scale, scales.matrix)
-        return self._nearest(weight * self.spread(gains, *weight.shape[-2:]))
+        return nearest_float(weight * self.spread(gains, *weight.shape[-2:]), self.element)
 
     def to_planes(self, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
         assert scales.matrix is not None

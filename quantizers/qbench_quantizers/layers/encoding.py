@@ -122,16 +122,13 @@ def _encode_planes(weight: Array, format: Format, importances: Floats | None) ->
     if total_rows == 0:
         return format.encode(np.zeros((0, cols), np.float32), None)
     planes: Planes = {}
-    done = 0
-    for index in np.ndindex(*stack):
-        for chunk_rows in row_chunks(rows, cols):
-            chunk = _float32(weight[index][chunk_rows])
-            importance = None if importances is None else importances[index]
-            for key, part in _encode_chunk(chunk, format, importance).items():
+    for number, index in enumerate(np.ndindex(*stack)):
+        importance = None if importances is None else importances[index]
+        for chunk in row_chunks(rows, cols):
+            for key, part in _encode_chunk(_float32(weight[index][chunk]), format, importance).items():
                 if key not in planes:
                     planes[key] = np.empty((total_rows, part.shape[1]), np.uint8)
-                planes[key][done : done + len(chunk)] = part
-            done += len(chunk)
+                planes[key][number * rows + chunk.start :][: len(part)] = part
     return planes
 
 

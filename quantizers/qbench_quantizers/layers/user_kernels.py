@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, overload
 
-from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.common.plug_ins import GROUPS, entry_points
 from qbench_quantizers.formats import Format, get_format
 
@@ -123,10 +123,8 @@ def register_kernel(
 
 def _format_names(op: str, format: Formats) -> tuple[str, ...]:
     given = format if isinstance(format, Sequence) and not isinstance(format, str) else [format]
-    try:
+    with at("register_kernel"):
         names = tuple(dict.fromkeys(get_format(one).name for one in given))
-    except QbenchError as error:
-        raise QbenchError(f"register_kernel: {error}") from None
     if not names:
         raise QbenchError('register_kernel: the list of formats is empty. Name one, such as "int8".')
     if op == "w8a8" and (others := [name for name in names if name not in ("int8", "fp8")]):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from qbench_quantizers.common.errors import QbenchError, first_line
-from qbench_quantizers.layers.float_weight import See
 from qbench_quantizers.layers.parameters import ParameterRef
 
 # By a weight's name, its parameter or the linear layers that multiply by it.
@@ -115,7 +115,7 @@ def watching(layers: Layers, batch: Batch, see: SeeRows) -> Iterator[None]:
     """A context for one run of `batch`, through the model or a part of it."""
     mask = batch.mask
 
-    def rows_of(name: str, x: Tensor, matrix: int | None) -> None:
+    def rows_of(name: str, x: Tensor, matrix: int | None = None) -> None:
         rows = x.reshape(-1, x.shape[-1])
         if mask is not None and matrix is None and (kept := _kept_rows(mask, x)) is not None:
             rows = rows[kept]
@@ -127,7 +127,7 @@ def watching(layers: Layers, batch: Batch, see: SeeRows) -> Iterator[None]:
         for name, place in layers.items():
             if isinstance(place, Sequence):
                 for layer in place:
-                    stack.enter_context(_watching_layer(layer, partial(rows_of, name)))
+                    stack.enter_context(changing_input(layer, partial(rows_of, name)))
                 continue
             stack.enter_context(place.watching(partial(rows_of, name)))
             if mask is not None and place.weight().ndim == 3:
@@ -147,6 +147,23 @@ def watch_rows(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: See
                 run_batch(model, batch, whole_head=whole_head)
 
 
+def changing_input(layer: nn.Module, change: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+    """Hooks `change` onto a layer's first argument. If it returns None, the argument stays."""
+
+    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (new := change((*args, *kwargs.values())[0])) is None:
+            return None
+        return ((new, *args[1:]), kwargs) if args else (args, kwargs | {next(iter(kwargs)): new})
+
+    return layer.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def real_tokens(mask: Any) -> Tensor | None:
+    """A [batch, tokens] mask of zeros and ones, as booleans. None for an additive mask or any other value."""
+    is_plain = torch.is_tensor(mask) and mask.ndim == 2 and mask.numel() and ((mask == 0) | (mask == 1)).all()
+    return mask != 0 if is_plain else None
+
+
 def overflow_error(name: str) -> QbenchError:
     return QbenchError(
         f"calibration: the input of {name} is NaN or overflows. Check the inputs, or run the model in float32."
@@ -162,13 +179,6 @@ def _passes_use_cache(model: Any, accepted: Mapping[str, inspect.Parameter]) -> 
     """A vision-language model hands it on to its language model among **kwargs."""
     takes_any = any(one.kind is one.VAR_KEYWORD for one in accepted.values())
     return takes_any and hasattr(getattr(getattr(model, "config", None), "text_config", None), "use_cache")
-
-
-def _watching_layer(layer: nn.Module, see: See) -> Any:
-    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        see((*args, *kwargs.values())[0], None)
-
-    return layer.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _kept_rows(mask: Tensor, x: Tensor) -> Tensor | None:
@@ -217,10 +227,8 @@ def _blaming(number: int) -> Iterator[None]:
 
 
 def _padding_mask(mask: Any) -> Tensor | None:
-    """An additive mask, or one for each pair of tokens, is not one."""
-    if not (torch.is_tensor(mask) and mask.ndim == 2 and ((mask == 0) | (mask == 1)).all()) or mask.all():
-        return None
-    return mask != 0
+    """`real_tokens`, but None also where nothing is padding."""
+    return None if (real := real_tokens(mask)) is None or real.all() else real
 
 
 def _unpadded_rows(model: Any, named: dict[str, Any]) -> list[dict[str, Any]] | None:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from qbench_quantizers.kinds import is_transposed, packable_base
 from qbench_quantizers.layers.parameters import ParameterRef
+from qbench_quantizers.methods.calibration import changing_input
 from qbench_quantizers.methods.replay import agree, tensors_in
 from qbench_quantizers.methods.stages import Group, Stage
 
@@ -113,10 +114,9 @@ class _Prober:
                 ran.append(module)
                 peaks[module] = max(peaks.get(module, 0), float(output.abs().max()))
 
-        def read(module: nn.Module, x: Tensor) -> Tensor:
+        def read(module: nn.Module, x: Tensor) -> None:
             before.setdefault(module, list(dict.fromkeys(reversed(ran))))
             peaks[module] = max(peaks.get(module, 0), float(x.abs().max()) if x.numel() else 0)
-            return x
 
         idle = {one for one in self._stage.scope.modules() if any(True for _ in one.parameters(recurse=False))}
         with ExitStack() as hooks:
@@ -125,7 +125,7 @@ class _Prober:
             for producer in self._producers:
                 hooks.enter_context(producer.register_forward_hook(produced))
             for readers in groups.values():
-                hooks.enter_context(_changing_input(readers[0], partial(read, readers[0])))
+                hooks.enter_context(changing_input(readers[0], partial(read, readers[0])))
             self._expected = tensors_in(self._stage.outputs(self._batch))
         if idle:  # A layer that did not run, such as an expert that had no token, might read any of these values.
             return {}
@@ -169,7 +169,7 @@ class _Prober:
             for reader in fold.readers:
                 weight = reader.get_parameter("weight")
                 stack.enter_context(_multiplied(weight, columns[:, None] if is_transposed(reader) else columns))
-                stack.enter_context(_changing_input(reader, partial(_times, 1 / (fold.probe[fold.sources] * columns))))
+                stack.enter_context(changing_input(reader, partial(_times, 1 / (fold.probe[fold.sources] * columns))))
             return _gives(self._stage, self._batch, self._expected, [fold])
 
 
@@ -190,7 +190,7 @@ def _hold_together(whole: Stage, batch: int, folds: Sequence[Fold]) -> bool:
         for fold in folds:
             hooks.enter_context(fold.producer.register_forward_hook(partial(_output_times, fold.probe)))
             for reader in fold.readers:
-                hooks.enter_context(_changing_input(reader, partial(_times, 1 / fold.probe[fold.sources])))
+                hooks.enter_context(changing_input(reader, partial(_times, 1 / fold.probe[fold.sources])))
         return _gives(whole, batch, expected, folds)
 
 
@@ -254,16 +254,6 @@ def _multiplied(parameter: nn.Parameter, factors: Tensor) -> Iterator[None]:
         yield
     finally:
         parameter.data = original
-
-
-def _changing_input(layer: nn.Module, change: Callable[[Tensor], Tensor]) -> Any:
-    def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if args:
-            return (change(args[0]), *args[1:]), kwargs
-        key = next(iter(kwargs))
-        return args, kwargs | {key: change(kwargs[key])}
-
-    return layer.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def _times(factors: Tensor, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.parameters import ParameterRef, parameter_ref
 from qbench_quantizers.methods.calibration import calibrating, overflow_error, read_batches, watching
@@ -186,8 +186,5 @@ class Layerwise:
         formats = [get_format(str(ref.entry.format)) for ref in refs]
         block = block_of(self._steps, refs[0].entry, weights[0].shape[-1])
         assert self._steps.scaler is not None
-        try:
-            with torch.autocast(weights[0].device.type, enabled=False):
-                return choose_scales(self._steps.scaler, weights, formats, inputs, sources, block)
-        except QbenchError as error:
-            raise QbenchError(f"{refs[0].entry.name}: {error}") from None
+        with at(refs[0].entry.name), torch.autocast(weights[0].device.type, enabled=False):
+            return choose_scales(self._steps.scaler, weights, formats, inputs, sources, block)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import Format, get_format
 from qbench_quantizers.methods.joined import at_peak
 from qbench_quantizers.methods.scaling import balancing_scales
@@ -98,11 +98,8 @@ def _encode_matrix(
     if steps.rounder is None or is_blind or not choice.rounds(entry, steps.name):
         return encode(weight, format, name=entry.name)
     hessian = whole(whole(inputs.hessian, index).T, index) if inputs and steps.rounds_with_data else None
-    try:
-        with torch.autocast(weight.device.type, enabled=False):
-            packed = steps.rounder.encode(weight, format, hessian)
-    except QbenchError as error:
-        raise QbenchError(f"{entry.name}: {error}") from None
+    with at(entry.name), torch.autocast(weight.device.type, enabled=False):
+        packed = steps.rounder.encode(weight, format, hessian)
     if not isinstance(packed, PackedTensor) or (packed.format.name, packed.shape) != (format.name, weight.shape):
         raise QbenchError(
             f'{entry.name}: the method "{steps.name}" must return this weight packed as {format.name}. Repair it.'

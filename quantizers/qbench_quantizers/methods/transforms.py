@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.torch_private import keeping_dtype
 from qbench_quantizers.planning.methods.options import LARGEST_BLOCK
 
 # Below this, blocks that divide the width mix too little, and the last block overlaps its neighbour instead.
@@ -87,9 +88,7 @@ class Transform(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows the model to a device, but not to a dtype: the packed codes were made for these very scales."""
-        if self.scales is not None:
-            moved = fn(self.scales)
-            self.scales = moved if moved.dtype == torch.float32 else self.scales.to(moved.device)
+        super()._apply(keeping_dtype(fn, lambda _: True), recurse)  # type: ignore[no-untyped-call]
         if self._rotation is not None:
             self._rotation = _hadamard(len(self._rotation), fn(self._rotation[:0]).device)
         return self

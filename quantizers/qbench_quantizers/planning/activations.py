@@ -1,12 +1,12 @@
 """Says in a plan which weights multiply quantized inputs. It imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.planning.matching import explain_no_match, quote
+from qbench_quantizers.planning.matching import quote
 from qbench_quantizers.planning.roles import ParameterInfo, Role
 from qbench_quantizers.planning.scheme import KEEP, Rule, Scheme
 
@@ -24,12 +24,12 @@ def plan_activations(plan: Plan, parameters: Sequence[ParameterInfo], scheme: Sc
     aimed: dict[str, str] = {}  # as `chosen`, with the parameters that cannot take a format
     for index, rule in enumerate(scheme.rules):
         if rule.activations is not None:
-            names = _covered(rule, f"rules[{index}]", pairs)
+            matched = rule.matched(parameters, place := f"rules[{index}]")
+            names = _covered(rule, place, matched, {entry.name: entry for entry in plan.entries})
             if names and not names - chosen.keys():
-                notices.append(f"rules[{index}].activations has no effect: earlier rules take every layer it matches")
+                notices.append(f"{place}.activations has no effect: earlier rules take every layer it matches")
             chosen = dict.fromkeys(names, rule.activations) | chosen
-            matched = (one.name for one in parameters if all(pattern.holds(one.locations) for pattern in rule.match))
-            aimed = dict.fromkeys(matched, rule.activations) | aimed
+            aimed = dict.fromkeys((one.name for one in matched), rule.activations) | aimed
     if scheme.activations:
         for parameter, entry in pairs:
             is_meant = entry.format if scheme.packs_weights else parameter.role not in _SPARED
@@ -63,15 +63,13 @@ def _needs_packing(parameter: ParameterInfo, entry: PlanEntry) -> bool:
     return in_layer or parameter.role in (Role.EXPERTS, Role.MATMUL)
 
 
-def _covered(rule: Rule, place: str, pairs: Sequence[tuple[ParameterInfo, PlanEntry]]) -> set[str]:
-    matched = [(one, entry) for one, entry in pairs if all(pattern.holds(one.locations) for pattern in rule.match)]
-    if not matched:
-        raise QbenchError(f"{place}.match: {explain_no_match(rule.match, [one.locations for one, _ in pairs])}")
-    able = [(one, entry) for one, entry in matched if _has_inputs(one, entry)]
+def _covered(rule: Rule, place: str, matched: Sequence[ParameterInfo], entries: Mapping[str, PlanEntry]) -> set[str]:
+    """The names of the weights, among a rule's matches, whose inputs take its format."""
+    able = [(one, entries[one.name]) for one in matched if _has_inputs(one, entries[one.name])]
     if not able and rule.activations != KEEP:
         raise QbenchError(
             f"{place}.activations: {quote(rule.match)} matches no layer that multiplies its input, only the likes of "
-            f'"{matched[0][0].name}". Give its weights a format too, or use the key input or matmuls.'
+            f'"{matched[0].name}". Give its weights a format too, or use the key input or matmuls.'
         )
     meant = [entry for one, entry in able if entry.format or one.role not in _SPARED]
     return {entry.name for entry in meant or [entry for _, entry in able]}

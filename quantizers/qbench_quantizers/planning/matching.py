@@ -5,11 +5,10 @@ import fnmatch
 import functools
 import itertools
 import re
-import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, at, described, did_you_mean
 from qbench_quantizers.planning.expressions import Expression
 
 MAX_LENGTH, MAX_ALTERNATIVES = 4096, 4096
@@ -84,12 +83,9 @@ def parse_match(value: object, place: str) -> tuple[Pattern, ...]:
     patterns = []
     for where, text in texts.items():
         if not isinstance(text, str):
-            found = f"the {type(text).__name__} {reprlib.repr(text)}"
-            raise QbenchError(f'{where}: expected a pattern such as "*.mlp.*", not {found}.')
-        try:
+            raise QbenchError(f'{where}: expected a pattern such as "*.mlp.*", not {described(text)}.')
+        with at(where):
             patterns.append(parse_pattern(text))
-        except QbenchError as error:
-            raise QbenchError(f"{where}: {error}") from None
     return tuple(patterns)
 
 

@@ -7,32 +7,16 @@ from dataclasses import dataclass
 
 from qbench_quantizers.formats import fitting_format, get_format
 from qbench_quantizers.planning.expressions import Expression
+from qbench_quantizers.planning.mix_table import ALIASES as ALIASES
 from qbench_quantizers.planning.mix_table import (
-    ALIASES,
     EIGHT_EXPERTS,
     FALCON,
-    MIXES,
     LayerPosition,
     Mix,
-    ModelFacts,
     Steps,
 )
-
-__all__ = [
-    "ALIASES",
-    "EMBEDDINGS",
-    "F32",
-    "HEAD",
-    "MIXES",
-    "Choice",
-    "ModelFacts",
-    "Overrides",
-    "choose_types",
-    "fit_to_width",
-    "is_quantizable",
-    "takes_patterns",
-    "tensor_order",
-]
+from qbench_quantizers.planning.mix_table import MIXES as MIXES
+from qbench_quantizers.planning.mix_table import ModelFacts as ModelFacts
 
 F32 = "f32"  # a type and a mix in files, but no format: it packs nothing
 HEAD = "output.weight"

@@ -10,7 +10,7 @@ from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.activations import plan_activations
-from qbench_quantizers.planning.matching import explain_no_match, quote
+from qbench_quantizers.planning.matching import quote
 from qbench_quantizers.planning.methods import choice
 from qbench_quantizers.planning.mixes import MIXES, ModelFacts, choose_types, fit_to_width, is_quantizable
 from qbench_quantizers.planning.roles import ParameterInfo, Role, gguf_name
@@ -164,9 +164,7 @@ def _apply_rules(rules: Sequence[Rule], parameters: Sequence[ParameterInfo]) -> 
         if rule.weights is None:
             continue
         place = f"rules[{index}]"
-        matched = [one for one in parameters if all(pattern.holds(one.locations) for pattern in rule.match)]
-        if not matched:
-            raise QbenchError(f"{place}.match: {explain_no_match(rule.match, [one.locations for one in parameters])}")
+        matched = rule.matched(parameters, place)
         covered = _covered(rule, matched)
         if not covered and rule.weights != KEEP:
             first = matched[0]

@@ -1,22 +1,22 @@
 """Schemes: what a user asks for, checked and put in canonical form before any model is loaded."""
 
 import os
-import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from qbench_kernels.encoding import NEED_IMPORTANCE
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
-from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
-from qbench_quantizers.common.options import family_of, given_options
+from qbench_quantizers.common.errors import QbenchError, at, described, did_you_mean
+from qbench_quantizers.common.options import family_of, given_options, require_choice
 from qbench_quantizers.formats import format_names, get_format
 from qbench_quantizers.formats.ggml import EFFORTS, NORMAL
-from qbench_quantizers.planning.matching import Pattern, parse_match
+from qbench_quantizers.planning.matching import Pattern, explain_no_match, parse_match
 from qbench_quantizers.planning.methods import choice
 from qbench_quantizers.planning.mixes import ALIASES, MIXES
-from qbench_quantizers.planning.third_party import OUTSIDE_KEYS, Outside, parse_outside
+from qbench_quantizers.planning.roles import ParameterInfo
+from qbench_quantizers.planning.third_party import THIRD_PARTY_KEYS, ThirdParty, parse_text, parse_third_party
 from qbench_quantizers.ranges.estimators import MINMAX, estimator_name
 
 KEEP = "keep"
@@ -26,7 +26,7 @@ _FLOW_KEYS = ("activations", "kv_cache", "matmuls")
 _RULE_FLOW_KEYS = (*_FLOW_KEYS, "input", "output")
 _SCHEME_KEYS = (
     *("weights", "head", "mix", "rules", "method", "effort", *_FLOW_KEYS, "ranges", "strict", "file", "runtime"),
-    *OUTSIDE_KEYS,
+    *THIRD_PARTY_KEYS,
 )
 _MAX_RULES = 10_000
 _TABLE_FORMAT = "int8"
@@ -48,6 +48,12 @@ class Rule:
     input: str | None = None  # of the modules that it matches themselves
     output: str | None = None
 
+    def matched(self, parameters: Sequence[ParameterInfo], place: str) -> list[ParameterInfo]:
+        """The parameters that the rule matches. Raises if there are none."""
+        if found := [one for one in parameters if all(pattern.holds(one.locations) for pattern in self.match)]:
+            return found
+        raise QbenchError(f"{place}.match: {explain_no_match(self.match, [one.locations for one in parameters])}")
+
     def to_dict(self) -> dict[str, Any]:
         keys = {key: getattr(self, key) for key in _RULE_KEYS} | {"match": [pattern.text for pattern in self.match]}
         return {key: value for key, value in keys.items() if value}
@@ -66,7 +72,7 @@ class Scheme:
     file: str | None = None  # a GGUF file, as the user wrote it
     runtime: str | None = None  # None: torch
     folder: Path = field(default=Path(), compare=False)  # what `file` is relative to
-    outside: Outside | None = None  # another library quantizes, in place of every other key
+    outside: ThirdParty | None = None  # another library quantizes, in place of every other key
     activations: str | None = None  # the inputs that the weights multiply
     kv_cache: str | None = None
     matmuls: str | None = None  # functional ones. None: as `activations`, in the user's own modules; KEEP: none
@@ -139,8 +145,8 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
     if isinstance(spec, str):
         return _checked(_parse_name(spec, name))
     if not isinstance(spec, Mapping):
-        raise QbenchError(f'a scheme is a name such as "int8" or a table of keys, not {_describe(spec)}.')
-    if outside := parse_outside(spec, folder):
+        raise QbenchError(f'a scheme is a name such as "int8" or a table of keys, not {described(spec)}.')
+    if outside := parse_third_party(spec, folder):
         return Scheme(name or "custom", outside=outside)
     _check_keys(spec, _SCHEME_KEYS, "")
     with at("method"):
@@ -199,9 +205,7 @@ def for_onnx(scheme: Scheme) -> Scheme:
 
 
 def _file_scheme(file: object, name: str | None, folder: Path | None, runtime: str | None) -> Scheme:
-    text = os.fspath(file) if isinstance(file, os.PathLike) else file
-    if not isinstance(text, str) or not text.strip() or "\0" in text:
-        raise QbenchError(f'file: expected the path of a GGUF file, such as "model.gguf", not {_describe(file)}.')
+    text = parse_text(file, "file", 'the path of a GGUF file, such as "model.gguf"')
     return Scheme(name or Path(text).name, file=text, runtime=runtime, folder=(folder or Path()).absolute())
 
 
@@ -214,12 +218,9 @@ def _parse_runtime(value: object) -> str | None:
 
 def _parse_choice(spec: Mapping[str, Any], key: str, choices: tuple[str, ...]) -> str | None:
     value = spec.get(key, choices[0])
-    listed = " or ".join(f'"{choice}"' for choice in choices)
     if not isinstance(value, str):
-        raise QbenchError(f"{key}: expected {listed}, not {_describe(value)}.")
-    text = value.strip().lower()
-    if text not in choices:
-        raise QbenchError(f'{key}: unknown {key} "{value}".{did_you_mean(text, choices)} Use {listed}.')
+        raise QbenchError(f"{key}: expected one of {', '.join(choices)}, not {described(value)}.")
+    require_choice(key, key, text := value.strip().lower(), choices)
     return None if text == choices[0] else text
 
 
@@ -260,7 +261,7 @@ def _read_mix(text: str) -> tuple[str, str | None]:
 def _parse_mix(value: object) -> tuple[str, str | None]:
     with at("mix"):
         if not isinstance(value, str):
-            raise QbenchError(f'expected the name of a mix, such as "q4_k_m", not {_describe(value)}.')
+            raise QbenchError(f'expected the name of a mix, such as "q4_k_m", not {described(value)}.')
         text = value.strip().lower()
         if is_mix(text):
             return _read_mix(text)
@@ -272,7 +273,7 @@ def _parse_mix(value: object) -> tuple[str, str | None]:
 def _parse_format(value: object, path: str) -> str:
     with at(path):
         if not isinstance(value, str):
-            raise QbenchError(f'expected a format such as "int8", or "{KEEP}", not {_describe(value)}.')
+            raise QbenchError(f'expected a format such as "int8", or "{KEEP}", not {described(value)}.')
         text = value.strip().lower()
         if text == KEEP:
             return KEEP
@@ -312,21 +313,21 @@ def _parse_ranges(spec: Mapping[str, Any]) -> str | None:
 
 def _parse_strict(value: object) -> bool:
     if not isinstance(value, bool):
-        raise QbenchError(f"strict: expected true or false, not {_describe(value)}.")
+        raise QbenchError(f"strict: expected true or false, not {described(value)}.")
     return value
 
 
 def _parse_rules(value: object) -> tuple[Rule, ...]:
     example = '{ match = "*.mlp.*", weights = "int8" }'
     if not isinstance(value, list | tuple):
-        raise QbenchError(f"rules: expected a list such as [{example}], not {_describe(value)}.")
+        raise QbenchError(f"rules: expected a list such as [{example}], not {described(value)}.")
     if len(value) > _MAX_RULES:
         raise QbenchError(f"rules: there are over {_MAX_RULES:,}. Let each match several weights, with * or {{a,b}}.")
     rules = []
     for index, rule in enumerate(value):
         path = f"rules[{index}]"
         if not isinstance(rule, Mapping):
-            raise QbenchError(f"{path}: expected a table such as {example}, not {_describe(rule)}.")
+            raise QbenchError(f"{path}: expected a table such as {example}, not {described(rule)}.")
         _check_keys(rule, _RULE_KEYS, f"{path}.")
         for key in ("match",) if rule.keys() & set(_RULE_FLOW_KEYS) else ("match", "weights"):
             if key not in rule:
@@ -343,7 +344,3 @@ def _check_keys(table: Mapping[Any, Any], allowed: tuple[str, ...], prefix: str)
         if key not in allowed:
             hint = did_you_mean(str(key), allowed)
             raise QbenchError(f"{prefix}{key}: unknown key.{hint} The keys here are {', '.join(allowed)}.")
-
-
-def _describe(value: object) -> str:
-    return f"the {type(value).__name__} {reprlib.repr(value)}" if value is not None else "None"

@@ -1,18 +1,17 @@
 """Schemes that another library carries out, or has carried out. Reading one imports no torch."""
 
 import os
-import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, at, described, did_you_mean
 from qbench_quantizers.planning import torchao_calls as calls
-from qbench_quantizers.planning.matching import Pattern, parse_pattern
+from qbench_quantizers.planning.matching import Pattern, parse_match
 
 TORCHAO, CHECKPOINT = "torchao", "checkpoint"
-OUTSIDE_KEYS: tuple[str, ...] = (TORCHAO, CHECKPOINT)
+THIRD_PARTY_KEYS: tuple[str, ...] = (TORCHAO, CHECKPOINT)
 
 _COMPANIONS = {TORCHAO: "match", CHECKPOINT: "revision"}
 # Those that transformers may call on to load or run a quantized checkpoint.
@@ -48,15 +47,15 @@ class Checkpoint:
         return {CHECKPOINT: self.path} | ({"revision": self.revision} if self.revision else {})
 
 
-Outside = Torchao | Checkpoint
+ThirdParty = Torchao | Checkpoint
 
 
-def parse_outside(spec: Mapping[str, Any], folder: Path | None) -> Outside | None:
-    """None unless the table has one of OUTSIDE_KEYS, or only a `file` that is a checkpoint's folder."""
+def parse_third_party(spec: Mapping[str, Any], folder: Path | None) -> ThirdParty | None:
+    """None unless the table has one of THIRD_PARTY_KEYS, or only a `file` that is a checkpoint's folder."""
     folder = (folder or Path()).absolute()
     if list(spec) == ["file"] and _is_checkpoint(spec["file"], folder):
         spec = {CHECKPOINT: spec["file"]}
-    kind = next((key for key in spec if key in OUTSIDE_KEYS), None)
+    kind = next((key for key in spec if key in THIRD_PARTY_KEYS), None)
     if kind is None:
         return None
     allowed = (kind, _COMPANIONS[kind])
@@ -67,14 +66,16 @@ def parse_outside(spec: Mapping[str, Any], folder: Path | None) -> Outside | Non
                 f"{did_you_mean(str(key), allowed)} Remove {key} or {kind}."
             )
     if kind == CHECKPOINT:
-        revision = _text(spec["revision"], "revision", '"main"') if "revision" in spec else None
-        return Checkpoint(_text(spec[kind], kind, 'a folder or a hub id, such as "./model-w4a16"'), revision, folder)
-    try:
+        revision = parse_text(spec["revision"], "revision", '"main"') if "revision" in spec else None
+        return Checkpoint(
+            parse_text(spec[kind], kind, 'a folder or a hub id, such as "./model-w4a16"'), revision, folder
+        )
+    with at(kind):
         is_data = isinstance(spec[kind], str | Mapping)
         config = calls.canonical(spec[kind]) if is_data else calls.describe(spec[kind])
-    except QbenchError as error:
-        raise QbenchError(f"{kind}: {error}") from None
-    return Torchao(config, _match(spec["match"]) if "match" in spec else (), None if is_data else spec[kind])
+    return Torchao(
+        config, parse_match(spec["match"], "match") if "match" in spec else (), None if is_data else spec[kind]
+    )
 
 
 def _is_checkpoint(path: object, folder: Path) -> bool:
@@ -83,17 +84,9 @@ def _is_checkpoint(path: object, folder: Path) -> bool:
     return bool(named) and os.path.isfile(folder / os.path.expanduser(str(named)) / "config.json")  # noqa: PTH111, PTH113
 
 
-def _text(value: object, place: str, expected: str) -> str:
+def parse_text(value: object, place: str, expected: str) -> str:
+    """A path or other text that is not blank."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text.strip() or "\0" in text:
-        raise QbenchError(f"{place}: expected {expected}, not {reprlib.repr(value)}.")
+        raise QbenchError(f"{place}: expected {expected}, not {described(value)}.")
     return text
-
-
-def _match(value: object) -> tuple[Pattern, ...]:
-    texts = value if isinstance(value, list | tuple) and value else [value]
-    checked = [_text(text, "match", 'a pattern such as "*.mlp.*", or a list of them') for text in texts]
-    try:
-        return tuple(map(parse_pattern, checked))
-    except QbenchError as error:
-        raise QbenchError(f"match: {error}") from None

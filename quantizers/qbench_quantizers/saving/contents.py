@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.activations.quantizer import Quantizing
+from qbench_quantizers.activations.quantizer import BaseQuantizer
 from qbench_quantizers.activations.state import describe_activations, is_quantizer
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
@@ -116,9 +116,9 @@ def weights_digest(model: nn.Module) -> str:
 def check_at_rest(model: nn.Module) -> None:
     """Refuse a model inside `disable_quantization` or `estimate_ranges`, where it differs from what is saved."""
     for name, module in model.named_modules():
-        if isinstance(module, PackedWeight | Quantizing) and not module.enabled:
+        if isinstance(module, PackedWeight | BaseQuantizer) and not module.enabled:
             raise QbenchError(f"{name}: its quantization is switched off. Save outside disable_quantization.")
-        if isinstance(module, Quantizing) and module.observer is not None:
+        if isinstance(module, BaseQuantizer) and module.observer is not None:
             raise QbenchError(f"{module.place}: it gets its range when estimate_ranges ends. Save after that block.")
 
 

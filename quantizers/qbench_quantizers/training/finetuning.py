@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qbench_quantizers.activations.switches import disable_quantization
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.methods.calibration import Batch, calibrating, read_batches, run_batch
+from qbench_quantizers.methods.replay import tensors_in
 from qbench_quantizers.simulated_weight import SimulatedWeight
 from qbench_quantizers.training.freezing import freeze, thaw
 
@@ -91,10 +92,5 @@ def _unpadded(output: Tensor, batch: Batch) -> Tensor:
     return output[batch.mask.to(output.device)]
 
 
-def _floats(output: Any) -> Iterator[Tensor]:
-    if torch.is_tensor(output):
-        if output.is_floating_point() and output.numel():
-            yield output.float()
-    elif isinstance(output, Mapping | list | tuple):
-        for part in output.values() if isinstance(output, Mapping) else output:
-            yield from _floats(part)
+def _floats(output: Any) -> list[Tensor]:
+    return [one.float() for one in tensors_in(output) if one.is_floating_point() and one.numel()]

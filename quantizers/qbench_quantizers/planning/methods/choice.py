@@ -1,9 +1,8 @@
 """What schemes and plans need to know of methods. It imports no torch."""
 
-import reprlib
 from collections.abc import Mapping, Sequence
 
-from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, described
 from qbench_quantizers.formats import Format, get_format
 from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.formats.ggml import with_effort
@@ -21,10 +20,7 @@ def parse_method(value: object) -> str | None:
     """The canonical spelling, which this reads back. None is rounding to nearest."""
     parts = value if isinstance(value, list | tuple) and value else [value]
     if not all(isinstance(part, str) for part in parts):
-        raise QbenchError(
-            f'expected a name such as "gptq" or "smoothquant+gptq", not the {type(value).__name__} '
-            f"{reprlib.repr(value)}."
-        )
+        raise QbenchError(f'expected a name such as "gptq" or "smoothquant+gptq", not {described(value)}.')
     return steps_of("+".join(map(str, parts))).name
 
 
