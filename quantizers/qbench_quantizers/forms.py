@@ -11,7 +11,7 @@ _LAST_TWO = (-2, -1)
 
 
 class Kind(StrEnum):
-    """What is known of the way that a module uses a parameter."""
+    """The way in which a module uses a parameter."""
 
     LAYER = "layer"  # the weight of a Linear, Conv1D or Embedding
     CONVOLUTION = "convolution"
@@ -21,7 +21,7 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Form:
-    """The stored tensor, with the axes in `swap` exchanged, is reshaped to `packed_shape`."""
+    """How a stored tensor maps to packed matrices: exchange the axes in `swap`, then reshape to `packed_shape`."""
 
     shape: tuple[int, ...]
     packed_shape: tuple[int, ...]  # [out, in] or [matrices, out, in]

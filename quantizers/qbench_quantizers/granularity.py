@@ -8,13 +8,13 @@ from qbench_quantizers.common.errors import QbenchError
 
 @dataclass(frozen=True)
 class Tile:
-    """None stands for the whole axis. A row is a weight's output channel, or an activation's token."""
+    """The rows and columns that share a scale. None is the whole axis. A row is an output channel or a token."""
 
     rows: int | None
     cols: int | None
 
     def spelling(self, row: str = "channel") -> str:
-        """What `parse_tile` reads back."""
+        """The text that `parse_tile` reads back."""
         if self.cols is None:
             return "tensor" if self.rows is None else row
         return str(self.cols) if self.rows == 1 else f"{self.rows}x{self.cols}"

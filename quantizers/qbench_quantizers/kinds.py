@@ -30,7 +30,7 @@ class Use(NamedTuple):
 
 
 def use_of(module: nn.Module, attribute: str, shape: tuple[int, ...]) -> Use:
-    """For a float parameter of that shape, or one that has been packed."""
+    """How a module uses a parameter of that shape, which may be float or packed."""
     if known := module.__dict__.get("_packed_uses", {}).get(attribute):
         return Use(*known)
     if attribute == "weight":
@@ -57,7 +57,7 @@ def is_transposed(module: nn.Module) -> bool:
 
 
 def conv1d_class() -> type[nn.Module] | None:
-    """GPT-2's. A model that has one has imported it, and other models need not wait for transformers."""
+    """GPT-2's Conv1D class, or None if it is not imported. Other models need not wait for transformers."""
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
@@ -70,7 +70,7 @@ def registry_projections(module: nn.Module) -> tuple[str, ...]:
 
 
 def _experts_are_transposed(module: nn.Module, attribute: str) -> bool | None:
-    """None if the parameter is not a stack of experts whose layout is known."""
+    """Whether a stack of experts is stored [experts, in, out]. None if it is not a stack of known layout."""
     if attribute in registry_projections(module):
         return bool(module.is_transposed)
     names = (base.__name__ for base in type(module).__mro__)

@@ -21,7 +21,7 @@ _view_outside_graph = disable_dynamo(PackedWeight.view)
 
 
 class PackedModule(nn.Module):
-    """A float module becomes one of these in place (see `pack_parameter`), so it has no constructor of its own.
+    """A module with packed parameters. `pack_parameter` turns a float module into one, so it has no constructor.
 
     The parameter `p` gives way to the child `p_packed`, and to a property `p` that reads as the parameter did.
     """
@@ -166,7 +166,7 @@ def float_class(module: nn.Module) -> type[nn.Module]:
 
 
 def pack_layer(layer: nn.Module, weight: PackedWeight) -> None:
-    """For a Linear, Conv1D or Embedding."""
+    """Installs the packed `weight` of a Linear, Conv1D or Embedding."""
     form = Form.of_matrices(tuple(weight.shape), transposed=is_transposed(layer))
     pack_parameter(layer, "weight", weight, use_of(layer, "weight", form.shape))
 
@@ -210,7 +210,7 @@ def _packed_classes() -> dict[type[nn.Module], type[PackedLayer]]:
 
 @functools.cache
 def _packed_class(original: type[nn.Module], is_layer: bool, bare: tuple[str, ...]) -> type[PackedModule]:
-    """Unless it is a plain layer, the original's own forward goes on running, over a `WeightView`."""
+    """The class for a packed module. Unless it is a plain layer, its own forward still runs, on a `WeightView`."""
     if is_layer and not bare and (plain := _packed_classes().get(original)):
         return plain
 
@@ -235,5 +235,5 @@ def _reading(name: str) -> property:
 
 
 def _new_packed(original: type[nn.Module], is_layer: bool, bare: tuple[str, ...]) -> PackedModule:
-    """Pickle cannot find a generated class by name."""
+    """Makes an empty packed module for pickle, which cannot find a generated class by name."""
     return object.__new__(_packed_class(original, is_layer, bare))  # type: ignore[arg-type]

@@ -60,7 +60,7 @@ class PackedTensor:
 
     @property
     def planes(self) -> Mapping[str, Tensor]:
-        """Read-only, because the kernel is bound to these tensors. Writes into their bytes are seen."""
+        """The planes, in a read-only mapping because the kernel is bound to them. Writes into their bytes are seen."""
         return MappingProxyType(self._planes)
 
     @property
@@ -138,7 +138,7 @@ def linear(
 
 
 def _by_user_kernel(op: str, x: Tensor, packed: PackedTensor, bias: Tensor | None, *more: Any) -> Tensor | None:
-    """Operands that do not fit are left to the built-in kernel, which says what is wrong with them."""
+    """The result of a user's kernel, or None. Faulty operands are left for the built-in kernel to explain."""
     if packed.format.name not in KERNELS or x.shape[-1:] != packed.shape[1:] or not x.is_floating_point():
         return None
     if x.device != packed.device or (bias is not None and (bias.shape, bias.device) != (packed.shape[:1], x.device)):

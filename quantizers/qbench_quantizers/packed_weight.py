@@ -66,12 +66,12 @@ class PackedWeight(nn.Module):
 
     @property
     def nbytes(self) -> int:
-        """All that it stores, with its children. Kept floats are for debugging, and are never saved."""
+        """The bytes that it and its children store. Kept floats are for debugging, and are never saved."""
         return sum(one.nbytes for one in self.state_dict().values() if isinstance(one, torch.Tensor))
 
     @property
     def has_operators(self) -> bool:
-        """A format with no kernel, or with a user's, has no torch operator and breaks a compiled graph."""
+        """Whether torch operators serve it. A format with no kernel, or with a user's, breaks a compiled graph."""
         return bool(self._operand_keys) and self.format.name not in KERNELS
 
     @property
@@ -93,7 +93,7 @@ class PackedWeight(nn.Module):
         return self._matrices[matrix]
 
     def operands(self) -> tuple[Any, ...]:
-        """What stands for this weight in a call of one of the kernels' torch operators."""
+        """The arguments that stand for this weight in a call of one of the kernels' torch operators."""
         return [getattr(self, key) for key in self._operand_keys], *self._operand_layout
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None = None, matrix: int | None = None) -> torch.Tensor:
@@ -162,7 +162,7 @@ class PackedWeight(nn.Module):
         self.__dict__.update(_packed=None, _bound=(), _matrices={}, _view=None)
 
     def _bind_on_device(self) -> None:
-        """Binding waits for the device, which a forward pass must not. Offloading may leave the planes apart."""
+        """Binds the kernel early, since a forward must not wait for the GPU. Not if offloading has split the planes."""
         devices = {buffer.device for buffer in self.buffers()}
         if len(devices) == 1 and devices.pop().type not in ("cpu", "meta"):
             self.tensor()
@@ -216,7 +216,7 @@ def _outside_inference_mode(packed: PackedTensor) -> PackedTensor:
 
 
 def _one_matrix(stack: PackedTensor, index: int) -> PackedTensor:
-    """It shares the stack's bytes. Every plane gives each matrix an equal run of its first axis."""
+    """One matrix of a stack, sharing its bytes. Every plane gives each matrix an equal run of its first axis."""
     count = math.prod(stack.shape[:-2])
     planes = {
         name: plane.narrow(0, index * (len(plane) // count), len(plane) // count)

@@ -46,7 +46,7 @@ class PlannedQuantizer(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Bytes, bits and shares count every unique parameter, packed or not."""
+    """The format of each of a model's parameters. Its totals count every unique parameter, packed or not."""
 
     entries: tuple[PlanEntry, ...]
     notices: tuple[str, ...] = ()  # what a reader of the figures should know

@@ -222,7 +222,7 @@ def check_values_exist(model: nn.Module, entries: Sequence[PlanEntry]) -> None:
 
 
 def _check_encodable(model: nn.Module, entry: PlanEntry, format: Format) -> None:
-    """Undoing a half-done job would need every float weight kept, so failures are looked for beforehand."""
+    """Raises now if a weight cannot be encoded. Undoing a half-done job would need every float weight kept."""
     weight = parameter_ref(model, entry).weight()
     low, high = torch.aminmax(model.get_parameter(entry.name).detach())
     if not (low > -_SURELY_ENCODABLE and high < _SURELY_ENCODABLE):  # true of NaN as well
@@ -230,7 +230,7 @@ def _check_encodable(model: nn.Module, entry: PlanEntry, format: Format) -> None
 
 
 def _release_shared_memory(model: nn.Module, packed_storages: set[int]) -> None:
-    """Tensors may be windows on one mapped file or flat buffer, where a single norm would keep every weight alive."""
+    """Copies tensors out of a mapped file or flat buffer, where a single norm would keep every weight alive."""
     windows = [
         (tensor, (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()))
         for tensor in (*model.parameters(), *model.buffers())

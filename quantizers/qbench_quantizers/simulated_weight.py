@@ -18,7 +18,7 @@ _EMPTY_RANGE = 0.1
 
 
 class SimulatedWeight(PackedWeight):
-    """Holds floats in place of bytes. Its values are always ones that the format can store.
+    """A trainable, fake-quantized weight. It holds floats, but its values are always ones that the format can store.
 
     `latent` is the weight before rounding. Each scale is its starting value times exp(`log_scale`), so it stays
     positive and one learning rate suits all. `zero_point` is there if the format has one. A format with no grid
@@ -74,7 +74,7 @@ class SimulatedWeight(PackedWeight):
         return weight
 
     def tensor(self, matrix: int | None = None) -> PackedTensor:
-        """Packed afresh on each call."""
+        """Packs the current values, afresh on each call."""
         if not all(parameter.isfinite().all() for parameter in self.parameters(recurse=False)):
             raise QbenchError("training has made a weight or a scale NaN or Inf. Lower the learning rate.")
         if self._grid is None:
@@ -130,7 +130,7 @@ class SimulatedWeight(PackedWeight):
         return self._grid.round(_part(self.latent, matrix), scales), scales
 
     def _starting_scales(self, scales: Scales) -> Scales:
-        """A tile of zeros has no scale, and nothing in it could learn. It gets the mean of the others."""
+        """Gives each tile of zeros the mean of the other scales. With no scale, nothing in it could learn."""
         assert self._grid is not None
         grid, step = self._grid, scales.step
         if not (empty := step < torch.finfo(torch.float32).tiny * 4).any():
@@ -143,7 +143,7 @@ class SimulatedWeight(PackedWeight):
     def _bind_on_device(self) -> None: ...
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What is trained stays float32 under `.half()`, where a small update would be rounded away."""
+        """Keeps what is trained float32 under `.half()`, where a small update would be rounded away."""
         own = (self.latent, self.log_scale, self.zero_point, self.first_step, self.matrix_scale)
         wide = [part for one in own if one is not None for part in (one, one.grad)]
         return super()._apply(keeping_dtype(fn, lambda tensor: any(tensor is one for one in wide)), recurse)

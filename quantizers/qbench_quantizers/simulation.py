@@ -53,7 +53,7 @@ def simulate(
 
 
 def _check_formats(plan: Plan, *, is_packed: bool) -> None:
-    """A format with no grid is encoded again from the floats, which would lose what calibration or a file chose."""
+    """Refuses a format with no grid if encoding it again would lose what calibration or a file chose."""
     for entry in plan.entries:
         if entry.format and grid_of(entry.format) is None and (is_packed or needs_importance(get_format(entry.format))):
             raise QbenchError(

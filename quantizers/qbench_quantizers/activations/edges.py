@@ -57,7 +57,7 @@ class EdgeQuantizer(Quantizer):
         return _with(tree, first, mark_rounded(result.movedim(-1, self.axis).contiguous().view(first.shape)))
 
     def _nested(self, x: Tensor) -> Tensor:
-        """nn.TransformerEncoder drops a batch's padding by passing nested tensors."""
+        """Rounds a nested tensor, which nn.TransformerEncoder passes in order to drop a batch's padding."""
         if self.format is None:
             self.admits(x)
             return x
@@ -99,7 +99,7 @@ def _first_float(tree: Any) -> Tensor | None:
 
 
 def _with(tree: Any, old: Tensor, new: Tensor) -> Any:
-    """`tree` with `new` wherever it holds `old`, as self-attention's query, key and value do."""
+    """Returns `tree` with `new` wherever it holds `old`. Self-attention passes one tensor as query, key and value."""
     if tree is old:
         return new
     if isinstance(tree, dict):

@@ -40,7 +40,7 @@ def estimate_ranges(
 
 @contextmanager
 def estimating(model: nn.Module, estimator: object, layers: Target | None = None) -> Iterator[list[str]]:
-    """It gives a list, which holds the notices once the block has ended."""
+    """`estimate_ranges`, but it yields a list that holds the notices once the block has ended."""
     check_model(model, "Pass the model first.")
     with at("estimator"):
         session = _Session(estimator_maker(estimator))
@@ -90,7 +90,7 @@ class _Session:
         self.padding = Padding()
 
     def hold(self, *_: object) -> None:
-        """Each expert takes a part of a batch. An estimator that averages over batches must get them as one."""
+        """Starts buffering values, so that the experts' shares of a batch reach the estimator as one batch."""
         self._held = self._held or {}
 
     def release(self, *_: object) -> None:

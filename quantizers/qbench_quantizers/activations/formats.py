@@ -19,7 +19,7 @@ _MX_BLOCK = 32
 
 @dataclass(frozen=True)
 class ActivationFormat:
-    """An activation is a [tokens, channels] matrix. A dynamic tile holds one token, and a static tile all of them."""
+    """How a [tokens, channels] activation is rounded. A dynamic scale covers one token, and a static one all."""
 
     name: str  # canonical: `activation_format(name)` gives this format
     family: str
@@ -76,7 +76,7 @@ def activation_format(text: object) -> ActivationFormat:
 
 
 def is_static(name: str | None) -> bool:
-    """Of a canonical name, or of a word that stands in the place of one."""
+    """Whether a canonical format name has a static range. False for None, "keep" and "upstream"."""
     return name is not None and family_of(name) in activation_names() and activation_format(name).static
 
 

@@ -103,13 +103,13 @@ def _places(model: nn.Module, plan: Plan, scheme: Scheme) -> Iterator[QuantizerL
 
 
 def _multiplies_copies(model: nn.Module, entry: PlanEntry) -> bool:
-    """Patches and an expert's tokens are copies, so only the module's own input shows whether it was quantized."""
+    """Whether the weight multiplies copies of its module's input, as convolutions and experts do."""
     ref = parameter_ref(model, entry)
     return ref.kind == Kind.CONVOLUTION or entry.name.rpartition(".")[2] in registry_projections(ref.layers[0])[:1]
 
 
 def _with_range(model: nn.Module, entry: PlanEntry) -> PlanEntry:
-    """A packed weight's bytes include its static range: two float32 ends for each group."""
+    """Adds a packed weight's static range to its bytes: two float32 ends for each group."""
     if not (entry.format and is_static(entry.activations)):
         return entry
     groups = group_count(parameter_ref(model, entry).form.packed_shape[-1], activation_format(entry.activations))
@@ -128,7 +128,7 @@ def _is_out_of_reach(model: nn.Module, entry: PlanEntry, covered: set[str]) -> b
 
 
 def _check_kept_inputs(model: nn.Module, plan: Plan, scheme: Scheme, covered: set[str]) -> None:
-    """A module's matmul quantizer rounds the input of each of its float parameters, and cannot spare one."""
+    """Refuses a rule that keeps one parameter's input float, where a matmul quantizer rounds them all."""
     floats = {entry.name for entry in plan.entries if not entry.format}
     for place, rule, selection in _rules(model, scheme, ACTIVATIONS) if covered else ():
         for name in selection.names if rule.activations == KEEP else ():
@@ -215,7 +215,7 @@ def _matmuls(model: nn.Module, scheme: Scheme) -> list[PlannedQuantizer]:
 
 
 def _is_attention(module: nn.Module) -> bool:
-    """Elsewhere transformers multiplies positions and routes tokens, which no one means to round."""
+    """Whether it is an attention layer. transformers' other matmuls, for positions and routing, stay float."""
     return type(module).__name__.endswith("Attention") and has_matmuls(module)
 
 

@@ -20,7 +20,7 @@ _ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
 
 
 def cache_argument(module: nn.Module) -> str | None:
-    """If the module puts keys and values into one of transformers' caches, the argument that brings that cache."""
+    """The name of the argument that brings the module's transformers KV cache. None if it fills no cache."""
     if getattr(module, "is_kv_shared_layer", False) or _layer_index(module) is None:
         return None
     accepted = inspect.signature(module.forward).parameters
@@ -106,7 +106,7 @@ class CacheQuantizer(BaseQuantizer):
 
 
 def _showing_nan(static: rounding.Scales | None, x: Tensor) -> rounding.Scales | None:
-    """Under a static scale no byte of a row stands for NaN, so the head that got one is decoded as NaN."""
+    """Sets a static scale to NaN for each head that got a NaN, since the stored bytes cannot hold one."""
     if static is None:
         return None
     faulty = x.isnan().flatten(-2).any(-1)[..., None, None]
@@ -119,7 +119,7 @@ def _encoded(quantizer: Quantizer, x: Tensor) -> Tensor:
 
 
 class _Packing:
-    """Stands for the cache, or for the lack of one, during one call of one layer."""
+    """A proxy for the cache, or for None, that packs keys and values during one call of one layer."""
 
     def __init__(self, quantizer: CacheQuantizer, cache: Any) -> None:
         self.quantizer, self.cache, self.used = quantizer, cache, False

@@ -32,14 +32,14 @@ _Calls = list[tuple[CodeType, int]]  # each function, and the offset of its inst
 
 
 class MatmulQuantizer(BaseQuantizer):
-    """A static one has a range for each operand of each matmul."""
+    """Rounds the operands of a module's functional matmuls. If static, it has a range for each operand."""
 
     def hook_into(self, module: nn.Module) -> None:
         # A pair of hooks would leave the mode switched on after a KeyboardInterrupt.
         module.__dict__["forward"] = _CoveredForward(module, self)
 
     def operand(self, name: str) -> Quantizer:
-        """`name` is such as "0_left". The quantizer is made on first use."""
+        """The quantizer of an operand such as "0_left", which is made on first use."""
         if not self.static:
             name = PROBABILITIES if name.endswith(PROBABILITIES) else "operands"
         if name not in self._modules:
@@ -66,7 +66,7 @@ class _CoveredForward:
 
     @property
     def __wrapped__(self) -> Any:
-        """Also where `inspect.signature` looks."""
+        """The original forward. `inspect.signature` looks for it under this name."""
         return self.earlier or type(self.module).forward.__get__(self.module)
 
     @disable_dynamo
@@ -112,7 +112,7 @@ def _position(code: CodeType, offset: int) -> str:
 
 
 class _Mode(TorchFunctionMode):
-    """Serves one call of a covered forward."""
+    """Intercepts the matmuls of one call of a module's forward."""
 
     def __init__(self, forward: _CoveredForward) -> None:
         super().__init__()
@@ -149,7 +149,7 @@ class _Mode(TorchFunctionMode):
         return func(*positional, **{key: values[key] for key in kwargs})
 
     def _quantizers(self, sides: Iterable[str]) -> list[Quantizer]:
-        """A user's matmul is known by its place in the source, as a branch or a loop would shift a count.
+        """The current matmul's quantizers. A user's is keyed by its place in the source, as branches shift a count.
 
         Attention's two come in a fixed order, in every implementation and version of transformers.
         """
@@ -230,5 +230,5 @@ def _address(x: Tensor) -> int | None:
 
 
 def _flat(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """einsum also takes its operands as one list."""
+    """Returns the arguments, with einsum's list of operands unpacked."""
     return (args[0], *args[1]) if name == "einsum" and len(args) == 2 and isinstance(args[1], list | tuple) else args

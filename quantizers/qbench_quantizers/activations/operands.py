@@ -28,7 +28,7 @@ class Operand(NamedTuple):
 
 
 def operands_of(name: str, values: Mapping[int | str, Any]) -> list[Operand]:
-    """Empty unless the call sums products of dense float tensors. A faulty call is left for torch to refuse."""
+    """The operands of a call that multiplies dense float tensors. Empty for other calls, and for faulty ones."""
     found: list[tuple[int | str, int]]
     if name == "einsum":
         axes = summed_axes(values[0]) if isinstance(values.get(0), str) else []

@@ -22,7 +22,7 @@ class Padding:
 
     @contextmanager
     def following(self, model: nn.Module) -> Iterator[None]:
-        """An encoder and a decoder each have their own mask, and a wrapper may give its own another name."""
+        """A context that tracks the mask of each running module. An encoder and a decoder each have their own."""
         with ExitStack() as stack:
             for module in model.modules():
                 if module is model or hasattr(module, "main_input_name") or isinstance(module, _ENCODERS):
@@ -62,7 +62,7 @@ class Padding:
 
 
 def _seeing_themselves(mask: Any, shape: torch.Size, cache: Any) -> Tensor | None:
-    """From a transformers mask of [batch, heads, queries, keys], such as `generate` passes with a static cache."""
+    """The real tokens, from the diagonal of a [batch, heads, queries, keys] mask such as a static cache has."""
     if isinstance(mask, dict):  # one for each kind of layer
         mask = next((one for one in mask.values() if torch.is_tensor(one) and one.ndim == 4), None)
     batch, tokens = shape

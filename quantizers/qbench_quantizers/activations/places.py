@@ -75,7 +75,7 @@ def put(model: nn.Module, place: QuantizerLocation, quantizer: Any = None) -> An
 
 
 def adopt_orphans(model: nn.Module) -> None:
-    """A container's quantizers are children of its end layers, which may have been replaced."""
+    """Gives a container's quantizers a new parent, after the end layers that held them were replaced."""
     inside = set(model.modules())
     for place, quantizer in list(placed(model)):
         if quantizer not in inside:
@@ -83,7 +83,7 @@ def adopt_orphans(model: nn.Module) -> None:
 
 
 def is_called(module: nn.Module) -> bool:
-    """False of a list of modules, which has no forward to put a quantizer on."""
+    """Whether the module has a forward to put a quantizer on. A list of modules has none."""
     return type(module).forward is not nn.Module.forward or "forward" in module.__dict__
 
 
@@ -97,7 +97,7 @@ def _adopt(host: nn.Module, kind: str, quantizer: BaseQuantizer) -> None:
 
 
 def _as_known(model: nn.Module, place: QuantizerLocation) -> QuantizerLocation:
-    """For messages. A tied weight is listed under its embedding, but the input is the head's."""
+    """The location to name in messages: for a tied weight, the head that has the input and not the embedding."""
 
     def is_embedding(module: nn.Module) -> bool:
         return issubclass(float_class(module), nn.Embedding)

@@ -25,7 +25,7 @@ class Observer(Protocol):
 
 
 class BaseQuantizer(nn.Module):
-    """Any module that qbench adds to a model for its activations."""
+    """The base class of every module that qbench adds to a model for its activations."""
 
     def __init__(self, format: ActivationFormat | str, place: str, *, lenient: bool = False) -> None:
         """`place` names it in errors. A `lenient` one is never in strict mode."""
@@ -46,7 +46,7 @@ class BaseQuantizer(nn.Module):
 
     @property
     def calibrated(self) -> bool:
-        """True too of one that needs no range."""
+        """Whether it has its static ranges, or needs none."""
         parts = self.parts().values()
         return not self.static or (bool(parts) and all(part.calibrated for part in parts))
 
@@ -62,12 +62,12 @@ class BaseQuantizer(nn.Module):
         return self.extra_repr()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy is outside the blocks that the model is in, and their ends would never reach it."""
+        """Resets what context managers have set, since they would never restore a copy."""
         return {**super().__getstate__(), "observer": None, "enabled": True}  # type: ignore[no-untyped-call]
 
 
 class Quantizer(BaseQuantizer):
-    """Called on [..., channels], it gives the values that the codes stand for, in the same dtype."""
+    """Fake-quantizes activations [..., channels]: it returns the values that their codes stand for."""
 
     # A static range, [groups]. Empty until it is calibrated.
     low: Tensor
@@ -160,7 +160,7 @@ class Quantizer(BaseQuantizer):
         return self.scales()
 
     def forward(self, x: Tensor, matrix: int | None = None) -> Tensor:
-        """One range serves every `matrix` of a stack."""
+        """Rounds x. One range serves every `matrix` of a stack."""
         if not self.admits(x):
             return x
         assert self.format is not None
@@ -187,7 +187,7 @@ class Quantizer(BaseQuantizer):
         return packed.format.name == self._kernel and self.log_gain is None and not has_forward_hooks(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A range moves with the model, but stays float32."""
+        """Moves a range with the model, but keeps it float32."""
         super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)  # type: ignore[no-untyped-call]
         return self
 

@@ -16,7 +16,7 @@ _MANTISSA = 23  # float32's bits
 
 
 class Scales(NamedTuple):
-    """Float32, [..., groups]. A value is (code - zero) * scale."""
+    """Scales and zero points, each float32 [..., groups]. A value is (code - zero) * scale."""
 
     scale: Tensor
     zero: Tensor | None
@@ -27,7 +27,7 @@ def group_count(width: int, format: ActivationFormat) -> int:
 
 
 def in_groups(x: Tensor, format: ActivationFormat) -> Tensor:
-    """Float32 [..., groups, size]. Zeros fill a short last group, and change no scale."""
+    """Splits x into float32 [..., groups, size]. Zeros fill a short last group, and change no scale."""
     width = x.shape[-1]
     size = min(format.tile.cols or width, width)
     wide = x.float()
@@ -49,7 +49,7 @@ def range_scales(low: Tensor, high: Tensor, format: ActivationFormat) -> Scales:
 
 
 def own_scales(groups: Tensor, format: ActivationFormat) -> Scales:
-    """A group that holds NaN or Inf gets a scale that turns all of it into NaN."""
+    """Each group's dynamic scale. A group that holds NaN or Inf gets one that turns all of it into NaN."""
     if not format.symmetric:
         return range_scales(groups.amin(-1), groups.amax(-1), format)
     peaks = groups.abs().amax(-1)
@@ -130,7 +130,7 @@ def from_bytes(
 
 
 def _shared_power(peaks: Tensor, format: ActivationFormat) -> Tensor:
-    """What is added to a peak's mantissa carries into its exponent exactly when the rule rounds up."""
+    """The MX scale of each peak. A number is added to its mantissa that carries exactly when the rule rounds up."""
     element, up = format.element, (1 << _MANTISSA) - 1
     assert element is not None
     if format.rule == "rceil":

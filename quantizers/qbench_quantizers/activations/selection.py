@@ -44,7 +44,7 @@ class Selection:
 
     @property
     def parameter_names(self) -> list[str]:
-        """Those of the parameters that were found or lie under what was. A packed one has its float name."""
+        """The names of the parameters in the selection or under it. A packed one has its float name."""
         return [node.name for node in _nodes(self.model) if not node.is_module and self.covers(node.name)]
 
     @property
@@ -178,7 +178,7 @@ def find(model: nn.Module, pattern: str | Sequence[str]) -> Selection:
 
 
 def select(model: nn.Module, target: Target, place: str = "layers") -> Selection:
-    """For an argument that says which layers to act on, where finding none is a mistake. Errors start with `place`."""
+    """Resolves an argument that says which layers to act on, and raises if it finds none. Errors start with `place`."""
     if found := _resolve(model, target, place):
         return found
     if isinstance(target, Selection | nn.Module):
@@ -196,7 +196,7 @@ class _Node(NamedTuple):
         return self.location.name
 
     def is_matched_by(self, pattern: Pattern) -> bool:
-        """By its own name or class, and not through a module above it."""
+        """Whether the pattern matches the node's own name or class, and not only a module above it."""
         if pattern.on_class:
             return self.is_module and pattern.points_at([self.location])
         return bool(self.name and pattern.regex.fullmatch(self.name))
@@ -249,7 +249,7 @@ def _largest_parts(
     is_inside: Callable[[str], bool],
     is_excluded: Callable[[str], bool],
 ) -> Selection:
-    """Of the nodes that are inside and hold nothing excluded: those `matched`, and those under no other."""
+    """Selects the nodes that are inside and hold nothing excluded, if they are `matched` or under no other."""
     spoilt = {above for node in nodes if is_excluded(node.name) for above in _lineage(node.name)}
     whole = dict.fromkeys(node.name for node in nodes if is_inside(node.name) and node.name not in spoilt)
     listed = {"", *matched}

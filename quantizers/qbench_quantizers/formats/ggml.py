@@ -30,7 +30,7 @@ def with_effort(name: str, effort: str | None) -> str:
 
 
 def block_type_of(format: Format) -> BlockType | None:
-    """For the GGML types in which each weight's code can be chosen on its own."""
+    """The block type of a GGML format in which each weight's code can be chosen on its own, or None."""
     is_built_in = type(format) in (KernelFormat, Refitted)
     return BLOCK_TYPES.get(format.layout.kind) if is_built_in and format.layout else None
 

@@ -13,7 +13,7 @@ from qbench_quantizers.granularity import ROW, Tile, parse_tile
 
 
 def integers(bits: int) -> Callable[..., Format]:
-    """What makes int<bits> from its options."""
+    """Returns the function that makes int<bits> from its options."""
     family, usual = f"int{bits}", ROW if bits == 8 else Tile(1, 32)
 
     @functools.cache
@@ -42,7 +42,7 @@ def integers(bits: int) -> Callable[..., Format]:
 
 
 def _tile(family: str, scale: str | None, group: str | None) -> Tile | None:
-    """`group=64` is another way to write `scale=64`."""
+    """Reads what shares a scale. `group=64` is another way to write `scale=64`."""
     if group is not None:
         if scale is not None:
             raise QbenchError(f"{family}: group and scale both say what shares a scale. Keep one.")
@@ -54,7 +54,7 @@ def _tile(family: str, scale: str | None, group: str | None) -> Tile | None:
 
 
 def _sharing(tile: Tile) -> tuple[str, str]:
-    """What shares a scale, and the same in short."""
+    """What shares a scale, in long words and in short ones."""
     if tile.cols is None:
         return ("output channel", "per-channel") if tile == ROW else ("matrix", "per-tensor")
     if tile.rows == 1:

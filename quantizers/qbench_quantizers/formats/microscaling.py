@@ -33,7 +33,7 @@ def mxfp8(element: str = "e4m3", scale: str = "floor") -> Format:
 
 
 def _ocp(family: str, kinds: dict[str, str], element: str, scale: str) -> Format:
-    """`kinds` has a layout for each element, the default first."""
+    """Makes an OCP MX format. `kinds` has a layout for each element, the default first."""
     require_choice(family, "element", element, kinds)
     require_choice(family, "scale", scale, OCP_RULES)
     name = canonical_name(family, element=(element, next(iter(kinds))), scale=(scale, "floor"))
@@ -51,7 +51,7 @@ def _ocp(family: str, kinds: dict[str, str], element: str, scale: str) -> Format
 
 @dataclass(frozen=True, kw_only=True)
 class Mx4(KernelFormat):
-    """It encodes rows of any width, but a plan pads them only where it has no fallback to take."""
+    """FBGEMM's MX4. It encodes rows of any width, but a plan pads them only where the format has no fallback."""
 
     @property
     def block(self) -> int:

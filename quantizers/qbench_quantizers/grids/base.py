@@ -45,7 +45,7 @@ class Scales:
 
 
 class Grid(ABC):
-    """A subclass sets the attributes below and writes the four abstract methods. The rest assume whole codes."""
+    """The values that a format can store. A subclass sets the attributes below and writes the abstract methods."""
 
     bits: int
     lowest: float

@@ -151,6 +151,6 @@ def _exponents(scales: Tensor) -> Tensor:
 
 
 def _powers(exponents: Tensor, sources: Tensor) -> Scales:
-    """A scale that comes from NaN or Inf is NaN, so that it cannot be packed."""
+    """Scales from E8M0 exponents. One whose source is NaN or Inf is NaN, so that it cannot be packed."""
     scales = (exponents << 23).clamp(min=1 << 22).view(torch.float32)
     return Scales(torch.where(sources.isfinite(), scales, torch.nan))

@@ -36,7 +36,7 @@ class MergedLinear:
 
 
 def _storage(layer: Any) -> Hashable:
-    """Equal for layers that can be merged."""
+    """A key that is equal for layers that can be merged."""
     if not runs_plainly(layer):
         return object()
     if type(layer) is nn.Linear and type(layer.weight) is nn.Parameter:
@@ -52,7 +52,7 @@ def _storage(layer: Any) -> Hashable:
 
 
 def _rounding(quantizer: Any) -> Hashable:
-    """Equal for input quantizers that give the same values."""
+    """A key that is equal for input quantizers that give the same values."""
     if quantizer is None:
         return None
     if type(quantizer) is not Quantizer or not (runs_plainly(quantizer) and quantizer.calibrated):

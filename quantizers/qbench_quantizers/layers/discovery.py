@@ -103,7 +103,7 @@ def _function(value: Any) -> FunctionType | None:
 
 
 def _members(module: nn.Module, name: str) -> Iterator[Any]:
-    """Of the module and of each of its classes, since `super()` reaches those."""
+    """The attributes of that name on the module and on each of its classes, which `super()` can reach."""
     return (vars(owner)[name] for owner in (module, *type(module).__mro__) if name in vars(owner))
 
 
@@ -177,7 +177,7 @@ def _aliases(tree: ast.AST, this: str) -> dict[str, tuple[str, bool]]:
 
 
 def _operands(node: ast.AST) -> list[tuple[ast.expr, bool]]:
-    """Those of a matmul, each with whether the sum runs over its first axis if it is a matrix."""
+    """A matmul's operands, each with whether the sum runs over its first axis if it is a matrix."""
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
         return [(node.left, False), (node.right, True)]
     if not isinstance(node, ast.Call):

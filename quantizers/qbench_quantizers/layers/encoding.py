@@ -36,7 +36,7 @@ def encode_weight(weight: Array, format: Format, importance: Array | None, name:
 
 
 def _without_gaps(importances: Floats | None, name: str, format: Format) -> Floats | None:
-    """An expert that calibration never reached has no importance at all, and ggml's search then stores zeros."""
+    """Gives a uniform importance to experts that calibration never reached. ggml would store zeros for them."""
     if importances is None or not importances.size or (reached := importances.any(-1, keepdims=True)).all():
         return importances
     if importances.ndim == 1:
@@ -98,7 +98,7 @@ def row_chunks(rows: int, cols: int, multiple: int = CHUNK_ROW_MULTIPLE) -> Iter
 
 
 def _encode_on_gpu(weight: Array, format: Format, importances: Floats | None) -> dict[str, Tensor] | None:
-    """None leaves the weight to the CPU's encoders, which also put into words what is wrong with a faulty one."""
+    """The planes, encoded on the GPU. None leaves the weight to the CPU, whose errors say what is wrong."""
     if not (isinstance(weight, Tensor) and weight.numel() and gpu.serves(weight.device)):
         return None
     if not has_plain_encoder(format):

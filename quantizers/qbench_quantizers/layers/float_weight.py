@@ -62,7 +62,7 @@ def watched(module: nn.Module, attribute: str, form: Form, see: See) -> Iterator
 
 @contextmanager
 def watched_layer(layer: nn.Module, form: Form, see: See) -> Iterator[None]:
-    """A linear layer's own calls run as ever. The view serves code that multiplies by its weight from outside."""
+    """As `watched`, for a linear layer. A hook sees its own calls, and the view sees outside uses of its weight."""
     state, aside = layer.__dict__, []
 
     def enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

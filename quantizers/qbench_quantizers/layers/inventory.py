@@ -167,14 +167,14 @@ def _group_tied(model: nn.Module) -> list[list[_Holder]]:
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
-    """`head.weight.data = embedding.weight.data` ties two Parameter objects through their memory."""
+    """A key that tied parameters share, even two Parameter objects that only share their memory."""
     if type(tensor) is nn.Parameter and tensor.layout == torch.strided and not tensor.is_meta and tensor.numel():
         return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
     return id(tensor)
 
 
 def class_names(module: nn.Module) -> tuple[str, ...]:
-    """Those that `class:` can match, its own first. A packed layer still answers to its float class."""
+    """The class names that `class:` can match, the module's own first. A packed layer keeps its float class's."""
     bases = (*type(module).__mro__[:-1], *float_class(module).__mro__[:-1])
     return tuple(dict.fromkeys(base.__name__ for base in bases))
 
@@ -211,7 +211,7 @@ def _ask(model: nn.Module, method: str) -> object:
 
 
 def _guess_head(model: nn.Module) -> nn.Module | None:
-    """Outside transformers: a top-level Linear with a head's name and an output for each row of an embedding."""
+    """Finds a head outside transformers: a top-level Linear with a head's name and a vocabulary's outputs."""
     vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
     for name, child in model.named_children():
         if name in _LIKELY_HEAD_NAMES and isinstance(child, nn.Linear) and child.out_features in vocabularies:

@@ -215,7 +215,7 @@ def load_plug_ins() -> None:
 
 
 def warn_if_left_behind() -> None:
-    """For a run in worker processes, which have only the kernels that installed packages register."""
+    """Warns of kernels that worker processes will lack: they have only those of installed packages."""
     if not KERNELS:
         return
     group, packages = GROUPS["kernel"], {point.module.partition(".")[0] for point in entry_points("kernel")}

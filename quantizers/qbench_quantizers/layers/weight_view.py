@@ -163,7 +163,7 @@ def _mm(input: Any, mat2: Any, *options: Any, **named_options: Any) -> Any:
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    """Conv1D's own forward, which a subclass or a wrapper may still call."""
+    """Serves the call in Conv1D's own forward, which a subclass or a wrapper may still make."""
     product = _matmul(mat1, mat2)
     if product is NotImplemented:
         return product
@@ -172,7 +172,7 @@ def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -
 
 
 def _einsum(equation: Any, *operands: Any) -> Any:
-    """Two operands, of which one is a matrix that is summed over its input axis alone."""
+    """Serves an einsum of two operands, of which one is a weight matrix that is summed over its input axis alone."""
     operands = tuple(operands[0]) if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
     given, arrow, result = str(equation).replace(" ", "").partition("->")
     if not (arrow and len(operands) == 2 and given.count(",") == 1):
@@ -190,7 +190,7 @@ def _einsum(equation: Any, *operands: Any) -> Any:
 
 
 def _convolution(input: Any, weight: Any, bias: Any = None, *options: Any, **named_options: Any) -> Any:
-    """Only inputs that are read are cut into patches. Decoding a kernel costs less than that."""
+    """Convolves by patches if the input is quantized or watched. Otherwise decoding the kernel costs less."""
     if not (_reads_inputs(weight) and _are_plain(input, bias)):
         return NotImplemented
     if len(weight.form.packed_shape) != 2 or weight.form.swap:
@@ -199,7 +199,7 @@ def _convolution(input: Any, weight: Any, bias: Any = None, *options: Any, **nam
 
 
 def _attention(*args: Any, **kwargs: Any) -> Any:
-    """nn.MultiheadAttention projects inside one call. Giving it identities lets the projections run outside."""
+    """Runs nn.MultiheadAttention's projections outside its one fused call, which gets identities in their place."""
     if not any(map(_reads_inputs, (*args, *kwargs.values()))):
         return NotImplemented
     given = _ATTENTION.bind(*args, **kwargs).arguments
@@ -223,7 +223,7 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
 
 
 def _embedding(input: Any, weight: Any, *options: Any, **named_options: Any) -> Any:
-    """Of the options, only max_norm acts outside training, and it does so by rewriting rows."""
+    """Looks up packed rows. Of the options, only max_norm acts outside training, and it would rewrite rows."""
     max_norm = options[1] if len(options) > 1 else named_options.get("max_norm")
     if max_norm:
         raise _read_only("max_norm")
@@ -287,12 +287,12 @@ def _transpose(input: WeightView, dim0: Any, dim1: Any) -> Any:
 
 
 def _same(input: WeightView, *_: Any, **__: Any) -> WeightView:
-    """An alias must stay a view, or a write through it would be lost without a word."""
+    """Returns the view itself as its alias, so that a write through the alias is refused and not lost."""
     return input
 
 
 def _cast(func: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> WeightView | None:
-    """`linear(x, weight.to(x.dtype))` must still quantize x, so the result stays a view where inputs are read."""
+    """Keeps a cast weight a view if its inputs are read: `linear(x, weight.to(x.dtype))` must still quantize x."""
     if not (_reads_inputs(input) and _are_plain(*args)):
         return None
     if kwargs.get("copy") or "memory_format" in kwargs:

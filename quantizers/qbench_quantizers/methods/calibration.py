@@ -40,7 +40,7 @@ def read_batches(model: nn.Module, inputs: Iterable[Any]) -> list[Batch]:
 
 
 def kept_inputs(inputs: Iterable[Any]) -> list[Any]:
-    """Copies, since a generator or a loader may fill one buffer again for each item."""
+    """Copies the inputs into a list, since a generator or a loader may fill one buffer again for each item."""
 
     def copied(value: Any) -> Any:
         if torch.is_tensor(value):
@@ -73,7 +73,7 @@ def each_batch(model: nn.Module, inputs: Iterable[Any]) -> Iterator[Batch]:
 
 @contextmanager
 def calibrating(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients. Each module gets its own mode back."""
+    """A context with eval mode and no gradients. Each module gets its own mode back."""
     with ExitStack() as stack, torch.no_grad():
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
@@ -86,7 +86,7 @@ def calibrating(model: nn.Module) -> Iterator[None]:
 
 
 def run_batch(model: nn.Module, batch: Batch, *, whole_head: bool = True) -> Any:
-    """Without `whole_head`, a language model computes the logits of its last position only."""
+    """Runs the model on a batch. Without `whole_head`, a language model gives only its last position's logits."""
     device, accepted = next(model.parameters()).device, inspect.signature(model.forward).parameters
 
     def placed(value: Any) -> Any:
@@ -176,13 +176,13 @@ def _check_iterable(inputs: object) -> None:
 
 
 def _passes_use_cache(model: Any, accepted: Mapping[str, inspect.Parameter]) -> bool:
-    """A vision-language model hands it on to its language model among **kwargs."""
+    """Whether the model hands `use_cache` on among **kwargs, as a vision-language model does."""
     takes_any = any(one.kind is one.VAR_KEYWORD for one in accepted.values())
     return takes_any and hasattr(getattr(getattr(model, "config", None), "text_config", None), "use_cache")
 
 
 def _kept_rows(mask: Tensor, x: Tensor) -> Tensor | None:
-    """Some models flatten the batch before a layer, and some put the tokens' axis first."""
+    """The mask of x's rows that are not padding. Some models flatten the batch, and some put the tokens first."""
     if x.shape[:-1] in (mask.shape, (mask.numel(),)):
         return mask.flatten().to(x.device)
     return mask.T.flatten().to(x.device) if x.shape[:-1] == mask.T.shape else None
@@ -190,7 +190,7 @@ def _kept_rows(mask: Tensor, x: Tensor) -> Tensor | None:
 
 @contextmanager
 def _skipping_padding(experts: nn.Module, kept: Tensor) -> Iterator[None]:
-    """Once tokens are routed nothing says which were padding, so those never enter the experts, and get zeros."""
+    """A context in which padding skips the experts and gets zeros. After routing it could not be told apart."""
 
     def has_tokens(value: Any) -> bool:
         return torch.is_tensor(value) and value.ndim == 2 and len(value) == len(kept)
@@ -266,7 +266,7 @@ def _arguments(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str,
         return torch.as_tensor(value) if isinstance(value, np.ndarray) else value
 
     def batched(value: Any) -> Any:
-        """A tokenizer gives lists, and iterating over a batch gives rows. transformers takes neither."""
+        """Makes a batch of a tokenizer's list or of a single row, since transformers takes neither."""
         if not hasattr(model, "main_input_name"):
             return tensor(value)
         value = torch.tensor(value) if _is_ids(value) else tensor(value)

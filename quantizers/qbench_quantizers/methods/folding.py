@@ -37,7 +37,7 @@ class Fold:
     probe: Tensor  # a power of two for each of the producer's channels
 
     def divisors(self, scales: Tensor) -> Tensor:
-        """For each of the producer's channels. A norm's are moved to the nearest that its own dtype can carry out."""
+        """The divisor of each of the producer's channels. A norm's is the nearest that its dtype can carry out."""
         weight = self.producer.get_parameter("weight").detach()
         divisors = torch.ones(len(self.probe), dtype=torch.float32, device=weight.device)
         divisors[self.sources] = scales.to(divisors)
@@ -55,7 +55,7 @@ class Fold:
 def find_folds(
     stages: Sequence[Stage], refs: Mapping[str, ParameterRef], scaled: Callable[[Group], bool], packed: set[nn.Module]
 ) -> dict[Group, Fold]:
-    """For those groups that are `scaled`. `packed` holds every layer that is to be packed. The model stays as it is."""
+    """Finds a fold for each group that is `scaled`, without changing the model. `packed` has the layers to pack."""
     model = stages[0].model
     folds: dict[Group, Fold] = {}
     names = {module: name for name, module in model.named_modules()}
@@ -144,7 +144,7 @@ class _Prober:
         return folds
 
     def _ways(self, producer: nn.Module, reader: nn.Module) -> Iterator[Tensor]:
-        """The input may be all of the producer's channels, or the last part of a fused layer's, with heads repeated."""
+        """Possible `sources`: all the producer's channels, or the end of a fused layer's, with heads repeated."""
         channels, width = _width(producer, out=True), _width(reader, out=False)
         if channels == width:
             yield torch.arange(width)
@@ -160,7 +160,7 @@ class _Prober:
             yield torch.arange(channels - width, channels)
 
     def _is_exact(self, fold: Fold) -> bool:
-        """The readers' weights take a part of the factor too, in case something else uses them."""
+        """Whether the fold leaves the outputs unchanged. The readers' weights change too, as others may use them."""
         fold.probe[~torch.isin(torch.arange(len(fold.probe)), fold.sources)] = 1
         columns = 1.0 + torch.arange(len(fold.sources)) % 2
         with ExitStack() as stack:
@@ -234,14 +234,14 @@ def _width(module: nn.Module, *, out: bool) -> int:
 
 
 def _channels(producer: nn.Module) -> Iterator[tuple[nn.Parameter, tuple[int, ...]]]:
-    """Its weight and bias, each with the shape in which one factor for each channel multiplies it."""
+    """The producer's weight and bias, each with the shape in which a factor for each channel multiplies it."""
     for name in ("weight", "bias"):
         if (parameter := producer._parameters.get(name)) is not None:
             yield parameter, (-1, 1) if parameter.ndim == 2 and not is_transposed(producer) else (-1,)
 
 
 def _assign(parameter: nn.Parameter, values: Tensor) -> None:
-    """New memory, since the old may be a mapped file, or shared with another model."""
+    """Gives a parameter its values in new memory, since the old may be a mapped file, or another model's too."""
     with torch.inference_mode(parameter.is_inference()):
         parameter.data = torch.empty_like(parameter, requires_grad=False).copy_(values.detach())
 

@@ -25,7 +25,7 @@ class _Rounding(NamedTuple):
 
 
 def encode_gptq(weight: Tensor, format: Format, hessian: Tensor, damp: float, actorder: bool) -> PackedTensor:
-    """The scales are fitted once, to the weight as it is given. So the order of columns leaves no trace in storage."""
+    """Packs a weight by GPTQ. Its scales are fitted once, beforehand, so the order of columns need not be stored."""
     width = weight.shape[1]
     order = hessian.diagonal().argsort(descending=True, stable=True) if actorder else torch.arange(width)
     order = order.to(weight.device)
@@ -62,7 +62,7 @@ def _on_grid(weight: Tensor, format: Format) -> _Rounding:
 
 
 def _in_blocks(weight: Tensor, format: Format, type: BlockType, hessian: Tensor, damp: float) -> _Rounding:
-    """The scales are those of the format's own search, with each column's mean square as its importance."""
+    """Rounding for a GGML type. Its own search finds the scales, with each column's mean square as importance."""
     rows, squares = len(weight), hessian.diagonal() / hessian.diagonal().mean()
     plain = encode(weight, format, squares + max(damp, _RESCUES[0]))
     fields = type.read_scales(plain.planes["data"].cpu().numpy())

@@ -17,7 +17,7 @@ from qbench_quantizers.planning.planner import make_plan
 
 
 class Squares(NamedTuple):
-    """As a file holds them, so that a model packed from these and a file quantized from that get the same bytes."""
+    """A weight's summed squared inputs, as an imatrix file holds them, so that both give the same packed bytes."""
 
     sums: Floats  # [in], or [matrices, in] with each matrix's sums scaled as if it had seen every token
     tokens: int
@@ -27,11 +27,11 @@ class Squares(NamedTuple):
 
 
 class Recorded(dict[str, Squares]):
-    """What `collect_squares` found earlier. As a calibration it stands for the inputs, and no model runs."""
+    """An earlier result of `collect_squares`. It can be passed as the calibration, and then no model runs."""
 
 
 def collect_squares(model: nn.Module, layers: Layers, inputs: Iterable[Any]) -> dict[str, Squares]:
-    """For each weight that some token reached."""
+    """Sums the squares of the inputs of each weight that some token reaches."""
     sums: dict[str, dict[int | None, Tensor]] = defaultdict(dict)
     tokens: dict[str, Counter[int | None]] = defaultdict(Counter)
 

@@ -57,7 +57,7 @@ class SharedPeaks:
         return self._sets.get(entry.name, (entry,))
 
     def peak(self, model: nn.Module, name: str, results: Mapping[str, CalibrationResult] | None = None) -> float | None:
-        """None for a weight that shares no scale. The first call for a set needs the floats of all its members.
+        """The peak of a weight's set, or None if it is in none. The first call needs the floats of the whole set.
 
         `results` has the scales by which a method multiplies the weights before they are packed.
         """

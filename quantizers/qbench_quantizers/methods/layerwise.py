@@ -31,7 +31,7 @@ _Seen = dict[Group, dict[int | None, Inputs]]
 
 
 class Layerwise:
-    """Making one checks the calibration against the float model, and changes nothing."""
+    """Calibrates and packs stage by stage. Its constructor checks the calibration data, and changes nothing."""
 
     def __init__(self, model: nn.Module, entries: Sequence[PlanEntry], steps: Steps, inputs: Iterable[Any]) -> None:
         self._model, self._steps = model, steps
@@ -87,7 +87,7 @@ class Layerwise:
         return self._steps.rounds_with_data and choice.rounds(entry, self._steps.name)
 
     def _pack_stage(self, stage: Stage, pack: Pack, peaks: SharedPeaks) -> None:
-        """Nothing is installed until all is known, so every pass over the stage sees the same inputs."""
+        """Packs a stage's weights. They are installed last, so every pass over the stage sees the same inputs."""
         steps, results = self._steps, {name: CalibrationResult() for name in stage.names}
         keeps_hessian = steps.rounds_with_data or bool(getattr(steps.scaler, "needs_hessian", True))
         parts = list(self._parts(stage.groups, keeps_hessian))
@@ -159,7 +159,7 @@ class Layerwise:
     def _scale(
         self, group: Group, inputs: Mapping[int | None, Inputs], results: Mapping[str, CalibrationResult]
     ) -> list[tuple[Fold, Tensor]]:
-        """Weights that hold their own scales need not agree on them."""
+        """Chooses a group's scales, and returns any fold. Without one, each weight gets scales of its own."""
         refs = [self._refs[name] for name in group if self._scales(self._refs[name].entry)]
         if not inputs or not refs:
             return []

@@ -38,7 +38,7 @@ def pack(
     observe: Observer | None,
     keep_float: bool,
 ) -> PackedWeight:
-    """`weight` is the original, [..., out, in], and is not written to."""
+    """Packs the original `weight`, [..., out, in], which is not written to."""
     plain, block = get_format(str(entry.format)), block_of(steps, entry, weight.shape[-1])
     format = plain if block else at_peak(plain, calibration.peak)  # no runtime joins rotated weights
     scales, rows = calibration.scales, calibration.row_divisors
@@ -72,7 +72,7 @@ def pack(
 
 
 def as_original(weight: PackedWeight, calibration: CalibrationResult) -> PackedTensor:
-    """What an observer is shown of a weight that `pack` made, or that was trained from one."""
+    """A packed weight as an observer gets it: it decodes with the method's scales and rotation undone."""
     packed, held = weight.tensor(), weight.transform or Transform()
     whole = Transform(calibration.scales if calibration.folded else held.scales, held.block, packed.device)
     is_moved = weight.transform is not None or calibration.folded or calibration.row_divisors is not None
@@ -80,7 +80,7 @@ def as_original(weight: PackedWeight, calibration: CalibrationResult) -> PackedT
 
 
 def whole_transform(observed: PackedTensor) -> Transform:
-    """Of what an observer was shown: all that is done to the original input, whether it is folded or held."""
+    """All that is done to the input of a weight from `as_original`, whether it is folded or held."""
     return observed._transform if isinstance(observed, _AsOriginal) else Transform()
 
 

@@ -119,7 +119,7 @@ class Recording:
         return not self._broken
 
     def run(self, block: nn.Module, batch: int) -> Any:
-        """None for a batch that never enters the stack."""
+        """Runs one block on its recorded inputs. Returns None for a batch that never enters the stack."""
         if batch not in self._calls:
             return None
         args, kwargs = self._calls[batch][self.blocks.index(block)]

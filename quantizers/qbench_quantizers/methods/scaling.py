@@ -24,7 +24,7 @@ def choose_scales(
     sources: Tensor | None,
     block: int | None,
 ) -> Tensor:
-    """Columns with equal `sources` get one scale. `block` is that of the rotation which follows, if one does."""
+    """Picks the candidate with the least error. Equal `sources` share a scale, and `block` is any later rotation's."""
     weights = [weight.float() for weight in weights]
     candidates = []
     for raw in scaler.scales(weights, inputs):
@@ -46,13 +46,13 @@ def choose_scales(
 
 
 def balancing_scales(weight: Tensor, strength: float) -> Tensor:
-    """For [..., out, in], without data. A rotation spreads a large column's error over all the others in its block."""
+    """Scales that even out the columns of [..., out, in], since a rotation spreads a large column's error."""
     sizes = torch.linalg.vector_norm(weight, dim=-2, dtype=torch.promote_types(weight.dtype, torch.float32)).float()
     return torch.stack([tidy_scales(one**-strength) for one in sizes.view(-1, sizes.shape[-1])]).view(sizes.shape)
 
 
 def tidy_scales(raw: Tensor, sources: Tensor | None = None) -> Tensor:
-    """Centred on 1 and bounded. A column whose scale is 0, Inf or NaN, as an idle one's is, is left alone."""
+    """Centres scales on 1 and bounds them. A scale of 0, Inf or NaN, as an idle column has, becomes 1."""
     logs = raw.log()
     known = logs.isfinite()
     if not known.any():

@@ -49,13 +49,13 @@ class Stage:
         return [name for group in self.groups for name in group]
 
     def outputs(self, index: int) -> Any:
-        """Everything that this stage's work on one batch can affect."""
+        """Runs one batch, and returns all that this stage's weights can affect."""
         if self.recording is not None:
             return self.recording.run(self.scope, index)
         return run_batch(self.model, self.batches[index], whole_head=self.whole_head)
 
     def run(self, index: int) -> None:
-        """No more of the model than it takes for this stage's layers to see one batch."""
+        """Runs just enough of the model for this stage's layers to see one batch."""
         if self.calls is None:
             self.outputs(index)
             return
@@ -114,7 +114,7 @@ def plan_stages(model: nn.Module, refs: Mapping[str, ParameterRef], batches: Seq
 
 
 def _in_order(stages: Sequence[Stage], used: Sequence[Stage]) -> Iterator[Stage]:
-    """By first use, but a recorded stack stays whole and in its own order, and what is in no block comes last."""
+    """Orders stages by first use. A recorded stack stays whole and in order, and what is in no block comes last."""
     done = {stages[-1]}
     for first in used:
         for stage in (one for one in stages if one is first or (first.recording and one.recording is first.recording)):

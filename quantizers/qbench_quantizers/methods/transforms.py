@@ -19,7 +19,7 @@ _SMALLEST_DIVISOR = 32
 
 
 class Transform(nn.Module):
-    """The weight is packed as (W * scales) @ R and its input becomes (x / scales) @ R, so the product is unchanged.
+    """Scales and rotates a layer's input: (x / scales) @ R, for a weight that is packed as (W * scales) @ R.
 
     R is orthogonal: a Hadamard matrix with fixed signs on each `block` columns. Either part may be absent.
     """
@@ -104,7 +104,7 @@ def rotation_block(width: int, largest: int) -> int | None:
 def restore_transform(
     description: Mapping[str, Any], tensors: Mapping[str, Tensor], shape: tuple[int, ...], device: Any = "cpu"
 ) -> Transform:
-    """From `describe()` and `state_dict()`, for a packed weight of `shape`."""
+    """Rebuilds a transform from its `describe()` and `state_dict()`, for a packed weight of `shape`."""
     if not isinstance(description, Mapping) or set(description) != {"scales", "hadamard"}:
         raise QbenchError(f"the transform {description!r} is not one that this version knows. Upgrade qbench.")
     block, scales = description["hadamard"], tensors.get("scales") if description["scales"] else None
@@ -123,7 +123,7 @@ def restore_transform(
 
 @functools.cache
 def _hadamard(block: int, device: torch.device) -> Tensor:
-    """Sylvester's matrix alone would gather a constant input into one column, so its rows get signs.
+    """Sylvester's matrix with signed rows. Without signs it would gather a constant input into one column.
 
     Saved models depend on these values, so the signs come from a hash and not from a library's generator.
     """

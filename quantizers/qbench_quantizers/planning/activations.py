@@ -46,7 +46,7 @@ def plan_activations(plan: Plan, parameters: Sequence[ParameterInfo], scheme: Sc
 
 
 def _has_inputs(parameter: ParameterInfo, entry: PlanEntry) -> bool:
-    """A bare parameter that is packed may have inputs too, which only its module's code can tell."""
+    """Whether the parameter may multiply inputs. For a packed bare one, only its module's code can tell."""
     if parameter.role in _NO_INPUTS or len(parameter.shape) < 2:
         return False
     if entry.format is None:
@@ -55,7 +55,7 @@ def _has_inputs(parameter: ParameterInfo, entry: PlanEntry) -> bool:
 
 
 def _needs_packing(parameter: ParameterInfo, entry: PlanEntry) -> bool:
-    """A float matmul weight that is no layer's, so that there is no input to put a hook on."""
+    """Whether it is a float matmul weight outside any layer, which leaves no input to put a hook on."""
     if entry.format or parameter.functional or parameter.kind in _HOOKED_KINDS or len(parameter.shape) < 2:
         return False
     # Pruning and parametrizations keep a layer's weight under another name.

@@ -37,7 +37,7 @@ def _is_sensitive(layer: LayerPosition) -> bool:
 
 
 def _is_70b(layer: LayerPosition) -> bool:
-    """llama.cpp infers the size class from the architecture and the depth, not from the parameter count."""
+    """Whether llama.cpp calls the model 70B. It goes by the architecture and the depth, not the parameter count."""
     model = layer.model
     if model.architecture in ("llama", "llama-embed") and model.heads == model.kv_heads:
         return False

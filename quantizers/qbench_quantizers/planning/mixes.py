@@ -107,7 +107,7 @@ def choose_types(
 
 
 def takes_patterns(mix: str, overrides: Overrides) -> bool:
-    """False where all tensors get one type: with --pure, and in a file of floats. --tensor-type is then ignored."""
+    """Whether --tensor-type applies. It is ignored with --pure and in a file of floats, where there is one type."""
     return not overrides.pure and _policy(mix).base not in (F32, "f16", "bf16")
 
 
@@ -117,7 +117,7 @@ def tensor_order(name: str) -> tuple[int, str]:
 
 
 def is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
-    """False for what every mix leaves float: vectors, norms, routers, positions and a few small matrices."""
+    """Whether a mix may pack the tensor. Vectors, norms, routers, positions and a few small matrices stay float."""
     return any(size > 1 for size in shape[:-1]) and name.endswith("weight") and not _NEVER_QUANTIZED.search(name)
 
 

@@ -31,7 +31,7 @@ _FLOAT_BY_DEFAULT = {
 
 
 def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Scheme | None) -> Plan:
-    """With no scheme, the plan of the float baseline."""
+    """Chooses each parameter's format under a scheme. With no scheme, it gives the float baseline's plan."""
     if not any(parameter.numel for parameter in parameters):
         raise QbenchError("the model has no parameters, so there is nothing to plan. Pass a model with weights.")
     if scheme is None:
@@ -103,7 +103,7 @@ def _bare_reason(parameter: ParameterInfo) -> str:
 
 
 def _is_too_small(parameter: ParameterInfo, wanted: str | None) -> bool:
-    """A kernel may have so few weights that its scale costs what the codes save."""
+    """Whether a convolution has so few weights that its scales would cost what its codes save."""
     if parameter.kind != Kind.CONVOLUTION or wanted is None or wanted == KEEP:
         return False
     return _entry(parameter, wanted, "").nbytes >= parameter.numel * parameter.itemsize
@@ -196,7 +196,7 @@ def _idle_parts(rule: Rule, parameters: Sequence[ParameterInfo], covered: Sequen
 
 
 def _covered(rule: Rule, matched: Sequence[ParameterInfo]) -> list[ParameterInfo]:
-    """Those of a rule's matches that take its format."""
+    """The parameters, among a rule's matches, that take its format."""
 
     def is_named(parameter: ParameterInfo) -> bool:
         return any(pattern.names(parameter.locations) for pattern in rule.match)
@@ -220,7 +220,7 @@ def _covered(rule: Rule, matched: Sequence[ParameterInfo]) -> list[ParameterInfo
 
 
 def _unsupported_notice(parameters: Sequence[ParameterInfo], entries: Sequence[PlanEntry]) -> list[str]:
-    """For matrices that the scheme would be expected to cover, and does not."""
+    """A notice of the matrices that the scheme would be expected to cover, and does not."""
     left = [
         entry
         for one, entry in zip(parameters, entries, strict=True)

@@ -38,7 +38,7 @@ W8A8 = {"int8-w8a8": "int8", "fp8-w8a8": "fp8"}
 
 @dataclass(frozen=True)
 class Rule:
-    """Each format is a canonical name, or KEEP. With None, the rule leaves that key to later rules and the scheme."""
+    """Formats for the parameters that match. Each is a canonical name, KEEP, or None to leave it to later rules."""
 
     match: tuple[Pattern, ...]  # all of them must hold
     weights: str | None
@@ -95,7 +95,7 @@ class Scheme:
 
     @property
     def packs_weights(self) -> bool:
-        """False for a scheme that asks only for activations or the KV cache."""
+        """Whether it packs any weight, and does not ask only for activations or the KV cache."""
         formats = {self.weights, self.head, *(rule.weights for rule in self.rules)}
         return bool(self.mix or self.file or self.outside or formats - {KEEP, None})
 

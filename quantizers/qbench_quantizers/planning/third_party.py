@@ -35,7 +35,7 @@ class Torchao:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The model, already quantized."""
+    """A checkpoint that another library has already quantized."""
 
     path: str  # a folder or a hub id, as the user wrote it
     revision: str | None = None
@@ -51,7 +51,7 @@ ThirdParty = Torchao | Checkpoint
 
 
 def parse_third_party(spec: Mapping[str, Any], folder: Path | None) -> ThirdParty | None:
-    """None unless the table has one of THIRD_PARTY_KEYS, or only a `file` that is a checkpoint's folder."""
+    """Reads a table with one of THIRD_PARTY_KEYS, or with only a `file` that is a checkpoint. Otherwise None."""
     folder = (folder or Path()).absolute()
     if list(spec) == ["file"] and _is_checkpoint(spec["file"], folder):
         spec = {CHECKPOINT: spec["file"]}

@@ -99,7 +99,7 @@ def _from_table(table: Mapping[str, Any]) -> Call:
 
 
 def _from_entry(value: Any) -> Any:
-    """TOML has no calls, so a table holds them as strings, or as tables that have a name of their own."""
+    """Reads a table's value. TOML has no calls, so they are strings, or tables that have a name of their own."""
     if isinstance(value, Mapping):
         return _from_table(value) if _NAME_KEY in value else {str(key): _from_entry(one) for key, one in value.items()}
     if isinstance(value, list | tuple):

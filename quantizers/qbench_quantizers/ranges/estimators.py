@@ -24,7 +24,7 @@ _MOST_BINS, _LEAST_BINS, _ALL_BINS = 1 << 16, 1 << 9, 1 << 17
 
 
 class Estimator(Protocol):
-    """Serves one quantizer."""
+    """Observes the values that reach one static quantizer, and chooses its range."""
 
     def observe(self, values: Values) -> None:
         """Takes one batch: finite float32 [groups, n], with a row for each scale and no padding."""
@@ -140,7 +140,7 @@ def estimator_maker(estimator: object) -> Callable[[], Estimator]:
 
 
 def estimated_range(estimator: Estimator, format: ActivationFormat | str, groups: int) -> tuple[Values, Values]:
-    """Float32 [groups] each, checked, since a user's own estimator may return anything."""
+    """An estimator's low and high ends as float32 [groups]. They are checked, as a user's may return anything."""
     found = estimator.range(activation_format(format) if isinstance(format, str) else format)
     try:
         with np.errstate(over="ignore"):

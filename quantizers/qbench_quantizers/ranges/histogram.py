@@ -21,7 +21,7 @@ class Histogram:
         self.low, self.high = np.full(groups, np.inf), np.full(groups, -np.inf)
 
     def add(self, values: Values) -> None:
-        """`values` is finite, [groups, n]."""
+        """Counts finite values [groups, n]."""
         groups, bins = self.counts.shape
         self.low, self.high = np.minimum(self.low, values.min(1)), np.maximum(self.high, values.max(1))
         peaks = np.maximum(-self.low, self.high)
@@ -37,7 +37,7 @@ class Histogram:
             self.counts += np.bincount(places.ravel(), minlength=self.counts.size).reshape(groups, bins)
 
     def edges(self, group: int) -> Values:
-        """Of the bins, drawn in to the least and the greatest value."""
+        """The edges of the bins, drawn in to the least and the greatest value."""
         reach = np.ldexp(1.0, self.powers[group])
         edges: Values = np.linspace(-reach, reach, self.counts.shape[1] + 1).clip(self.low[group], self.high[group])
         return edges

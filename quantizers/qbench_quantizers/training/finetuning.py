@@ -52,7 +52,7 @@ def distil(model: nn.Module, inputs: Iterable[Any], *, steps: int, lr: float, sc
 
 @contextmanager
 def _training(model: nn.Module) -> Iterator[None]:
-    """With gradients, but in eval mode: dropout would be noise between the two models."""
+    """A context with gradients but in eval mode: dropout would be noise between the two models."""
     with calibrating(model), torch.inference_mode(False), torch.enable_grad():
         yield
 

@@ -38,7 +38,7 @@ _PLUS = re.compile(r"\+(?![0-9])")  # not the one in 1e+2
 
 @dataclass(frozen=True)
 class Steps:
-    """What a scheme's method does. With none of them, weights are rounded to nearest."""
+    """The steps of a scheme's method. With none, weights are rounded to nearest."""
 
     name: str | None = None
     scaler: Scaler | None = None
