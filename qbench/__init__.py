@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from qbench_quantizers.activations.switches import disable_quantization
     from qbench_quantizers.layers.user_kernels import register_kernel
     from qbench_quantizers.packed import encode, linear
-    from qbench_quantizers.saving.api import save
+    from qbench_quantizers.save import save
     from qbench_quantizers.simulation import simulate
     from qbench_quantizers.training.freezing import freeze
 
@@ -55,7 +55,7 @@ _HOMES = {
     "quantize": "qbench._api",
     "register_kernel": "qbench_quantizers.layers.user_kernels",
     "run": "qbench.execute.api",
-    "save": "qbench_quantizers.saving.api",
+    "save": "qbench_quantizers.save",
     "simulate": "qbench_quantizers.simulation",
     "strict": "qbench_quantizers.activations.strictness",
 }

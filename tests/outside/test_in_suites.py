@@ -21,7 +21,7 @@ from qbench.execute.runner import Runner
 from qbench.store.cache import Cache
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.saving.api import save
+from qbench_quantizers.save import save
 from qbench_quantizers.third_party.checkpoints import Stored, plan_checkpoint
 from quantized_checkpoints import save_compressed
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, write_suite

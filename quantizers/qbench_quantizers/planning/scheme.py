@@ -212,7 +212,7 @@ def _file_scheme(file: object, name: str | None, folder: Path | None, runtime: s
 def _parse_runtime(value: object) -> str | None:
     """The name of a backend, or None for torch. The backend itself checks the scheme."""
     if not isinstance(value, str) or not value.strip():
-        raise QbenchError(f'runtime: expected a name such as "torch" or "llama.cpp", not {_describe(value)}.')
+        raise QbenchError(f'runtime: expected a name such as "torch" or "llama.cpp", not {described(value)}.')
     return None if (name := value.strip().lower()) == "torch" else name
 
 

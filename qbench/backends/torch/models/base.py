@@ -19,7 +19,7 @@ from qbench.store.measurement_result import MeasurementResult
 from qbench.store.samples import MemorySamples, Samples
 from qbench.store.suite_schema import Speed
 from qbench_quantizers.common.devices import resolve_device
-from qbench_quantizers.saving.api import save
+from qbench_quantizers.save import save
 
 _P = ParamSpec("_P")
 
