@@ -283,10 +283,11 @@ def _base_ref(adapter: ModelRef, settings: dict[str, Any]) -> ModelRef:
 def _own_files(ref: ModelRef, folder: Path) -> tuple[str, ...]:
     names = processor_files(folder)
     if ref.file is not None:
+        names.append(ref.file)
+    if ref.file is not None and ref.file.lower().endswith(".onnx"):  # a graph may keep its weights in other files
         from qbench_quantizers.onnx.graph.files import read_model
 
-        side_files = read_model(folder / ref.file).files[1:]
-        names += [ref.file, *(os.path.relpath(file, folder) for file in side_files)]
+        names += [os.path.relpath(file, folder) for file in read_model(folder / ref.file).files[1:]]
     return tuple(sorted(names))
 
 

@@ -13,7 +13,6 @@ from typing import IO, Any, cast
 
 import torch
 
-from qbench.backends.torch.loading.checkpoints import dtype_of, load_model
 from qbench.backends.torch.scoring.logits import Slice, logit_slices
 from qbench.protocols.inputs import LoadOptions
 from qbench_kernels.errors import QbenchError
@@ -93,6 +92,8 @@ def replayed(file: IO[bytes], model: Any, head_path: Path | None, options: LoadO
     head = dtype = None
     for frame in read_frames(file):
         if "hidden" in frame and model is None:
+            from qbench.backends.torch.loading.checkpoints import dtype_of, load_model  # it imports transformers
+
             model = load_model(options.folder, options.ref.dtype, torch.device("cpu"), options.trust_remote_code)[0]
             dtype = dtype_of(model)  # the baseline may have run on a GPU, in a narrower one
         if "hidden" in frame:
