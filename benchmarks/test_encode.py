@@ -5,7 +5,7 @@ import pytest
 
 from llama_cpp_reference import GGML_TYPES, ggml_quantize, libggml
 from packed_planes import ggml_type
-from qbench.testing._checks import threads
+from qbench.testing._format_checks import threads
 from qbench.testing._samples import sample_importance, sample_weight
 from qbench_kernels import core
 from qbench_kernels.ggml.codebooks import GRID_SHAPES

@@ -16,7 +16,7 @@ from qbench.data.hub import Hub
 from qbench.data.sources import Stamper, data_roots, unconfirmed_datasets
 from qbench.data.task_index import CLOZE
 from qbench.data.text import TextRequest, text_request
-from qbench.execute.identity import backend_build, code_fingerprint, plug_in_fingerprints
+from qbench.execute.identity import backend_build, plug_in_fingerprints
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.inputs import DataAccess, ItemsRequest, PreparedItems, PreparedTask, TaskRequest
 from qbench.protocols.jobs import CellSpec, Job, task_step
@@ -48,15 +48,15 @@ class Inputs:
         suite: Suite,
         cache: Cache,
         helper: Callable[[], Worker],
-        code: str | None,
+        code: str,
         runtime: dict[str, Any],
         data_dir: Path | None,
         builds: dict[str, dict[str, str] | None] | None = None,
         sources: Mapping[ModelRef, ModelSource] | None = None,
     ) -> None:
-        """`builds` are those of a cluster's backends. `sources` are of models in memory, which have no `code` key."""
+        """`builds` are those of a cluster's backends. `sources` are of models in memory, of which no result is cached."""
         self._suite, self.cache, self._helper, self._runtime = suite, cache, helper, runtime
-        self._code, self._is_cached = code or code_fingerprint(cache), code is not None
+        self._code, self._is_cached = code, not sources
         self.trust_remote_code, self.machine = suite.trust_remote_code, machine_fingerprint(runtime)
         roots = data_roots(data_dir, suite.folder)
         self.access = DataAccess(roots, cache.datasets, {})

@@ -105,8 +105,12 @@ def find_suite(name: str | os.PathLike[str]) -> Path:
 
 
 def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code: bool = False) -> Suite:
-    path = find_suite(name)
-    document, folder = _parse(path), path.absolute().parent
+    return read_suite(path := find_suite(name), _parse(path), cache, trust_remote_code)
+
+
+def read_suite(path: Path, document: schema.Document, cache: Cache, trust_remote_code: bool = False) -> Suite:
+    """Lists and checks the cells of a suite whose file has been parsed."""
+    folder = path.absolute().parent
     with at(path):
         models = _models(document, folder, trust_remote_code)
         schemes, notices = read_schemes(document, [model.name for model in models], folder)

@@ -1,6 +1,6 @@
 import pytest
 
-from qbench.testing._checks import BACK_ENDS, threads
+from qbench.testing._format_checks import BACK_ENDS, threads
 from qbench_kernels import core
 
 

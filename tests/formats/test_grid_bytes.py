@@ -14,7 +14,7 @@ from safetensors import safe_open
 from llama_cpp_reference import GGML_TYPES, ggml_quantize
 from packed_planes import ggml_type
 from qbench import QbenchError
-from qbench.testing._checks import BACK_ENDS, threads
+from qbench.testing._format_checks import BACK_ENDS, threads
 from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import core, encoding
 from qbench_kernels.ggml.codebooks import GRID_SHAPES, grid

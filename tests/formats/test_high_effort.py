@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import qbench
 from packed_planes import ggml_type
-from qbench.testing._checks import BACK_ENDS, threads
+from qbench.testing._format_checks import BACK_ENDS, threads
 from qbench.testing._samples import IMPORTANCES, every_weight, sample_importance, sample_weight
 from qbench_kernels import core
 from qbench_kernels.ggml.blocks import BLOCK_TYPES

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qbench
-from qbench.testing._checks import CHECKS
+from qbench.testing._format_checks import CHECKS
 from qbench.workers.client import ForkServer
 from qbench_quantizers.formats import get_format
 from suite_files import FIDELITY, SPEED, stored_cells, write_suite

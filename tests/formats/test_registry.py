@@ -9,7 +9,7 @@ import torch
 
 from llama_cpp_reference import libggml
 from packed_planes import ggml_type
-from qbench.testing._checks import CHECKS
+from qbench.testing._format_checks import CHECKS
 from qbench_kernels import core
 from qbench_kernels.layouts import GGML_BLOCKS
 from qbench_quantizers.common.errors import QbenchError

@@ -13,7 +13,7 @@ from one_lane import (
     peaks_around_powers_of_two,
     wrong_rows,
 )
-from qbench.testing._checks import threads
+from qbench.testing._format_checks import threads
 from qbench.testing._samples import sample_importance, sample_weight
 from qbench_kernels import encoding
 from qbench_kernels.ggml.codebooks import GRID_SHAPES, IQ4_KINDS

@@ -10,7 +10,7 @@ pytest.importorskip("pydantic")
 from gguf_on_device import FAULTS, MODEL, SHAPES, quantized, spoilt_model
 from gpu_device import needs_gpu
 from qbench.cli.gguf.quantize import run_quantize
-from qbench.testing._checks import threads
+from qbench.testing._format_checks import threads
 from qbench_kernels.gpu.cuda import nvcc
 from qbench_kernels.gpu.encoding import ggml
 from qbench_kernels.layouts import layout

@@ -1,5 +1,4 @@
 import copy
-import io
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from scipy import special
 from tokenizers import normalizers
 
 import qbench
+from loaded_models import against_stored_baseline as measure
 from qbench.backends.torch.scoring import reference
 from qbench.data import python_docs
 from qbench.measurements import divergence as fidelity
@@ -19,13 +19,6 @@ from suite_files import VOCABULARY, language_model, tiny_tokenizer
 from tiny_models import ARCHITECTURES
 
 IDS = torch.randint(3, 300, (70,), generator=torch.Generator().manual_seed(0)).tolist()
-
-
-def measure(baseline, model, windows):
-    file = io.BytesIO()
-    fidelity.measure_fidelity(fidelity.record_baseline(baseline, windows, file), windows, lambda _: None)
-    pairs = fidelity.against_reference(model, reference.float_head(baseline), windows, file)
-    return fidelity.measure_fidelity(pairs, windows, lambda _: None).samples.fidelity, file
 
 
 def log_probabilities(model, ids):

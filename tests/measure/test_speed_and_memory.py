@@ -39,8 +39,8 @@ def test_decode_is_timed_directly_over_a_fixed_count_whatever_eos_does(architect
 def test_the_peak_counts_only_what_the_work_touches():
     cpu = torch.device("cpu")
     np.ones(400 << 20, dtype=np.uint8)  # an earlier, higher peak
-    idle = memory.resident_bytes(cpu)
-    peak = memory.peak_bytes(cpu, lambda: np.ones(100 << 20, dtype=np.uint8))
+    idle = memory.resident_bytes()
+    peak = memory.peak_bytes(lambda: np.ones(100 << 20, dtype=np.uint8))
     assert (peak - idle) / 2**20 == pytest.approx(100, abs=15)
 
 

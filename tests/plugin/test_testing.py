@@ -38,8 +38,8 @@ def outcomes(tmp_path, monkeypatch, run_pytest):
 
 def test_a_sound_format_passes_before_it_is_registered_and_without_hypothesis(outcomes, monkeypatch):
     monkeypatch.setitem(sys.modules, "hypothesis", None)
-    monkeypatch.delitem(sys.modules, "qbench.testing._checks", raising=False)
-    monkeypatch.delattr("qbench.testing._checks", raising=False)
+    monkeypatch.delitem(sys.modules, "qbench.testing._format_checks", raising=False)
+    monkeypatch.delattr("qbench.testing._format_checks", raising=False)
     found = outcomes("test_coarse = format_conformance(Coarse(), Coarse(levels=15))")
     assert set(found.values()) == {"passed"}
     assert "test_own.py::test_coarse[coarse:levels=15-zeros_stay_zeros]" in found

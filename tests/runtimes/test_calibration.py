@@ -22,7 +22,7 @@ def test_a_cell_holds_the_bytes_of_the_library_call_and_calibrates_once_for_all(
     )
     tables = [STEERED, scheme_table("mix", mix="q5_0", method="imatrix"), scheme_table("plain", weights="q4_0")]
     _, steered, mix, plain = qbench.run(write_suite(project, *tables, SMALL, schemes=["steered", "mix", "plain"])).cells
-    assert calls.count("calibrate") == 1
+    assert calls.count("record_importance") == 1
 
     model, tokenizer = language_model(), tiny_tokenizer()
     ids = tokenizer(python_docs.calibration_text(), return_tensors="pt").input_ids[:, :512]

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from qbench.measurements.harness.logits_model import HostedModel
 
 import qbench
 from gguf_models import converted
+from qbench.backends.gguf.model import RuntimeModel
 from qbench.backends.torch.scoring import logits
+from qbench.backends.torch.scoring.logits_model import LogitsModel
 from qbench.execute.identity import backend_build
 from qbench.measurements.harness.lm import ScoredModel
 from qbench.runtimes.llama import LlamaCpp
@@ -51,10 +52,11 @@ def test_scores_are_torchs_across_slices_and_shared_prefixes(pair, monkeypatch):
     monkeypatch.setattr(logits, "_SLICE_ELEMENTS", 3 * VOCABULARY)
     texts = [("The name", " is bound"), ("The name", " is"), ("The name is", " bound to an object"), ("", "A list")]
     requests, long = [SimpleNamespace(args=one) for one in texts], [SimpleNamespace(args=("a b c d " * 50,))]
-    with closing(HostedModel(pair.llama, pair.torch.config, pair.folder)) as hosted:
-        ours, theirs = (ScoredModel(model, tiny_tokenizer("added"), lambda _: None) for model in (hosted, pair.torch))
-        np.testing.assert_allclose(ours.loglikelihood(requests), theirs.loglikelihood(requests), atol=CLOSE)
-        assert ours.loglikelihood_rolling(long) == pytest.approx(theirs.loglikelihood_rolling(long), rel=1e-4)
+    options = SimpleNamespace(folder=pair.folder, trust_remote_code=False, threads=1)
+    loaded = LogitsModel(RuntimeModel("llama.cpp", SimpleNamespace(load=lambda *_: pair.llama), None, options))
+    ours, theirs = (ScoredModel(model, tiny_tokenizer("added"), lambda _: None) for model in (loaded, pair.torch))
+    np.testing.assert_allclose(ours.loglikelihood(requests), theirs.loglikelihood(requests), atol=CLOSE)
+    assert ours.loglikelihood_rolling(long) == pytest.approx(theirs.loglikelihood_rolling(long), rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,10 @@ def test_a_mix_has_the_blocks_of_its_torch_cell_and_is_converted_once(project, m
         assert 0 < outside.value("runtime_kl") < 0.01
         assert outside.value("quantize_seconds") > 0
         assert set(outside.kernels.values()) == {"llama.cpp"}
-    assert [sum(target.endswith(name) for target in calls) for name in ("convert_checkpoint", "calibrate")] == [1, 1]
+    assert [sum(target.endswith(name) for target in calls) for name in ("convert_checkpoint", "record_importance")] == [
+        1,
+        1,
+    ]
 
 
 def test_llama_cpps_switches_are_in_its_keys(tmp_path, monkeypatch):

@@ -62,7 +62,7 @@ def test_batching_loses_pads_and_reorders_nothing(lengths, fixed):
         return feed["input_ids"].sum(1, keepdims=True).astype(np.float32)
 
     feeds = [{"input_ids": np.full((1, length), index + 1)} for index, length in enumerate(lengths)]
-    found = passes.vectors_of(SimpleNamespace(run=run), Embeddings(), feeds, len(feeds), fixed, lambda _: None)
+    found = passes.vectors_of(run, Embeddings(), feeds, len(feeds), fixed, lambda _: None)
     assert found[:, 0].tolist() == [length * (index + 1) for index, length in enumerate(lengths)]
 
 
