@@ -13,12 +13,19 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from qbench.artifacts.models import locate, model_ref
+from qbench.artifacts.models import ModelRef, locate, model_ref
+from qbench.backends.torch.backend import FLOAT
+from qbench.backends.torch.models.causal_lm import CausalLM
+from qbench.backends.torch.preflight import TorchInspector
 from qbench.data.hub import Hub
 from qbench.data.python_docs import evaluation_text
 from qbench.data.sources import DataRoots
 from qbench.data.task_index import CLOZE, TaskIndex
-from qbench.protocols.inputs import DataAccess, TaskRequest
+from qbench.execute.prepare_data import prepare_data
+from qbench.measurements import divergence
+from qbench.measurements.harness.tasks import score_task
+from qbench.protocols.inputs import DataAccess, LoadOptions, PreparedTask, TaskRequest
+from qbench.protocols.pool import Artifact
 from qbench.store.cache import Cache
 from qbench.store.suite_schema import Fidelity
 from qbench.workers.client import ForkServer
@@ -55,20 +62,27 @@ def resident(worker, field):
     return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
 
 
-def observed(worker, *call, **options):
+def observed(worker, function, *arguments, **options):
     """The call's result, then its seconds and the process's peak bytes."""
     Path(f"/proc/{worker.pid}/clear_refs").write_text("5")
     start = time.perf_counter()
-    result = worker.request(*call, **options)
+    result = function(*arguments, **options)
     return result, (time.perf_counter() - start, resident(worker, "VmHWM"))
 
 
+def options_for(folder, cache):
+    access = DataAccess(DataRoots(()), cache.datasets, {})
+    return LoadOptions(ModelRef("model", str(folder), folder), folder, None, "cpu", False, cache, access)
+
+
+def load(worker, folder, cache, scheme):
+    return worker.create(CausalLM, Artifact(FLOAT, folder, scheme=scheme), options_for(folder, cache))
+
+
 def cell(server, folder, cache, scheme):
-    worker = server.fork()
-    worker.request("qbench.backends.torch.causal_lm:Subject", folder, None, "cpu", False, cache)
-    worker.request("quantize", scheme)
-    worker.request("free_bytes")  # returns freed memory to the system
-    return worker
+    model = load(worker := server.fork(), folder, cache, scheme)
+    model.release()
+    return worker, model
 
 
 def assert_flat(figures, unit, capsys):
@@ -87,14 +101,16 @@ def test_fidelity_memory_does_not_grow_with_the_tokens(server, one_layer, tmp_pa
     figures = {"tokenizing": {}, "reference": {}, "int8 cell": {}}
     for tokens in (default.tokens, 10 * default.tokens):
         worker = server.fork()
-        worker.request("qbench.backends.torch.preflight:Inspector", one_layer, None, False)
-        cut = (tokens, default.context, default.protocol)
-        windows, figures["tokenizing"][tokens] = observed(worker, "windows", evaluation_text(), *cut)
+        cut = worker.create(TorchInspector, options_for(one_layer, cache)).windows
+        windows, figures["tokenizing"][tokens] = observed(worker, cut, evaluation_text(), Fidelity(tokens=tokens), "")
         worker.close()
         assert sum(map(len, windows.ids)) == tokens
-        for step, scheme, method in (("reference", None, "record_reference"), ("int8 cell", SCHEME, "fidelity")):
-            worker = cell(server, one_layer, cache, scheme)
-            _, figures[step][tokens] = observed(worker, method, windows, path, progress=lambda _: None)
+        for step, scheme, *call in (
+            ("reference", None, divergence.record_reference, windows, path),
+            ("int8 cell", SCHEME, divergence.compare_with_reference, windows, path, None),
+        ):
+            worker, model = cell(server, one_layer, cache, scheme)
+            _, figures[step][tokens] = observed(worker, model.measure, *call, progress=lambda _: None)
             worker.close()
     assert_flat(figures, "tokens", capsys)
 
@@ -104,9 +120,9 @@ def test_task_memory_does_not_grow_with_the_items(server, one_layer, tmp_path, c
     index = TaskIndex(cache, None)
     for items in (ITEMS, 10 * ITEMS):
         request = TaskRequest(index.closure(index.find(CLOZE)), items, None, trust_remote_code=False)
-        worker = cell(server, one_layer, cache, SCHEME)
-        fingerprint = worker.request("qbench.execute.prepare_data:prepare_data", request, access, cache)["content"]
-        result, figures[items] = observed(worker, "task", request, access, fingerprint, None, progress=lambda _: None)
+        worker, model = cell(server, one_layer, cache, SCHEME)
+        task = PreparedTask(request, worker.call(prepare_data, request, access, cache)["content"], None, "")
+        result, figures[items] = observed(worker, model.measure, score_task, task, progress=lambda _: None)
         worker.close()
         assert result.protocol["items"] == {CLOZE: items}
     assert_flat({CLOZE: figures}, "items", capsys)
@@ -118,15 +134,13 @@ def test_loading_and_quantizing_need_the_float_model_plus_one_layer(server, tmp_
     """GPT-2 is stored in float32, and SmolLM2 in bfloat16."""
     cache, worker = Cache(tmp_path), server.fork()
     folder = locate(model_ref(name, tmp_path), cache, Hub()).fetch()
-    worker.request("qbench.backends.torch.preflight:Inspector", folder, None, False)
-    sizes = [row.numel * torch.float32.itemsize for row in worker.request("plan", None)]
-    idle = resident(worker, "VmRSS")
-    _, (_, loading) = observed(worker, "qbench.backends.torch.causal_lm:Subject", folder, None, "cpu", False, cache)
-    _, (_, quantizing) = observed(worker, "quantize", scheme)
+    rows, *_ = worker.create(TorchInspector, options_for(folder, cache)).explain(None, None)
+    sizes, idle = [row.numel * torch.float32.itemsize for row in rows], resident(worker, "VmRSS")
+    _, (_, peak) = observed(worker, load, worker, folder, cache, scheme)
     worker.close()
     with capsys.disabled():
         print(
             f"\n{name}: float model {sum(sizes) / MB:.0f} MB, largest layer {max(sizes) / MB:.0f} MB; "
-            f"peak while loading {(loading - idle) / MB:.0f} MB, while quantizing {(quantizing - idle) / MB:.0f} MB"
+            f"peak while loading and quantizing {(peak - idle) / MB:.0f} MB"
         )
-    assert max(loading, quantizing) - idle < sum(sizes) + max(sizes) + ALLOWANCE
+    assert peak - idle < sum(sizes) + max(sizes) + ALLOWANCE

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -79,14 +78,9 @@ def project(tmp_path, monkeypatch, _tiny_checkpoint, _shared_server):
 
 @pytest.fixture(scope="session")
 def _nf4_installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nf4")
-    # Building leaves files beside the source.
-    source, site = shutil.copytree(Path(__file__).parents[1] / "examples/nf4", folder / "source"), folder / "site"
-    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check", "--no-cache-dir"]
-    command = [sys.executable, "-m", "pip", "install", *offline, "--target", site, source]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return site
+    from installed_plugin import install_example
+
+    return install_example("nf4", tmp_path_factory.mktemp("nf4"))
 
 
 @pytest.fixture

@@ -54,7 +54,7 @@ class Inputs:
         builds: dict[str, dict[str, str] | None] | None = None,
         sources: Mapping[ModelRef, ModelSource] | None = None,
     ) -> None:
-        """`builds` are those of a cluster's backends. `sources` are of models in memory, of which no result is cached."""
+        """`builds` are those of a cluster's backends. `sources` are of models in memory, which are never cached."""
         self._suite, self.cache, self._helper, self._runtime = suite, cache, helper, runtime
         self._code, self._is_cached = code, not sources
         self.trust_remote_code, self.machine = suite.trust_remote_code, machine_fingerprint(runtime)

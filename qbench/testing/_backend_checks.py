@@ -63,7 +63,8 @@ def _distance(actual: Any, expected: Any) -> float:
 
 def check_its_build_is_stable(case: Case) -> None:
     backend = case.job.cell.backend
-    assert (build := backend.build()) == backend.build()
+    build = backend.build()
+    assert build == backend.build()
     if build is not None:
         assert Build(*build).version
         assert all(Path(file).is_file() for file in Build(*build).files)

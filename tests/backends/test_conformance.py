@@ -7,7 +7,8 @@ import transformers
 from qbench import QbenchError
 from qbench.backends.fake import FakeModel
 from qbench.pytest_plugin.request import make_suite
-from qbench.testing import _backend_checks, _conformance_of, backend_conformance
+from qbench.testing import _conformance_of, backend_conformance
+from qbench.testing._backend_checks import CHECKS, write_tiny_llama
 from runtime_suites import require_llama_cpp_python
 
 
@@ -25,11 +26,11 @@ def embedder(folder):
 
 def for_llama_cpp(folder):
     require_llama_cpp_python()
-    return _backend_checks.write_tiny_llama(folder)
+    return write_tiny_llama(folder)
 
 
 def in_memory(folder, _cache):
-    _backend_checks.write_tiny_llama(folder)
+    write_tiny_llama(folder)
     model, tokenizer = (
         kind.from_pretrained(folder) for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
     )
@@ -53,23 +54,20 @@ def stale(self, ids, first):
     return RIGHT(self, [one + self.calls for one in ids], first)
 
 
-@pytest.mark.parametrize(
-    ("logits", "check"),
-    [
-        (lambda self, ids, first: RIGHT(self, ids, 0), "check_logits_start_at_the_position_asked_for"),
-        (
-            lambda self, ids, first: RIGHT(self, ids[: len(ids) - first], 0),
-            "check_logits_start_at_the_position_asked_for",
-        ),
-        (lambda self, ids, first: RIGHT(self, [*ids[1:], 3], first), "check_logits_do_not_see_later_tokens"),
-        (stale, "check_logits_do_not_depend_on_earlier_calls"),
-        (
-            lambda self, ids, first: RIGHT(FakeModel(None, self.options), ids, first),
-            "check_logits_are_close_to_the_baselines_and_not_the_same",
-        ),
-    ],
-)
-def test_wrong_logits_fail_their_check(logits, check, monkeypatch, tmp_path_factory):
+FAULTS = {
+    "ignores first": (lambda self, ids, first: RIGHT(self, ids, 0), "start_at"),
+    "gives the first positions": (lambda self, ids, first: RIGHT(self, ids[: len(ids) - first], 0), "start_at"),
+    "sees ahead": (lambda self, ids, first: RIGHT(self, [*ids[1:], 3], first), "later_tokens"),
+    "keeps state": (stale, "earlier_calls"),
+    "is float": (lambda self, ids, first: RIGHT(FakeModel(None, self.options), ids, first), "not_the_same"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_wrong_logits_fail_their_check(fault, monkeypatch, tmp_path_factory):
+    logits, name = FAULTS[fault]
+    test, check = backend_conformance("fake", model=fake), next(one for one in CHECKS if name in one.__name__)
+    test(check, tmp_path_factory)
     monkeypatch.setattr(FakeModel, "logits", logits)
-    with pytest.raises((AssertionError, QbenchError)):
-        backend_conformance("fake", model=fake)(getattr(_backend_checks, check), tmp_path_factory)
+    with pytest.raises((AssertionError, QbenchError), match=r"assert|the backend gave"):
+        test(check, tmp_path_factory)

@@ -3,7 +3,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 from qbench.backends.torch import clocks
 from qbench.backends.torch.decode import speed
@@ -37,7 +36,6 @@ def test_decode_is_timed_directly_over_a_fixed_count_whatever_eos_does(architect
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_peak_counts_only_what_the_work_touches():
-    cpu = torch.device("cpu")
     np.ones(400 << 20, dtype=np.uint8)  # an earlier, higher peak
     idle = memory.resident_bytes()
     peak = memory.peak_bytes(lambda: np.ones(100 << 20, dtype=np.uint8))

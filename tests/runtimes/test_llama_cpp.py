@@ -32,7 +32,12 @@ CLOSE = 0.02  # of logits: llama.cpp's cache is float16
 def pair(tmp_path_factory):
     require_llama_cpp_python()
     folder, model = tmp_path_factory.mktemp("pair"), language_model().requires_grad_(False)
-    return SimpleNamespace(torch=model, llama=LlamaCpp().load(converted(folder, model), 1), folder=folder / "model")
+    file, options = (
+        converted(folder, model),
+        SimpleNamespace(folder=folder / "model", trust_remote_code=False, threads=1),
+    )
+    loaded = LogitsModel(RuntimeModel("llama.cpp", LlamaCpp(), file, options))
+    return SimpleNamespace(torch=model, llama=LlamaCpp().load(file, 1), loaded=loaded, folder=options.folder)
 
 
 @pytest.mark.parametrize("sequences", [1, 3])
@@ -52,9 +57,7 @@ def test_scores_are_torchs_across_slices_and_shared_prefixes(pair, monkeypatch):
     monkeypatch.setattr(logits, "_SLICE_ELEMENTS", 3 * VOCABULARY)
     texts = [("The name", " is bound"), ("The name", " is"), ("The name is", " bound to an object"), ("", "A list")]
     requests, long = [SimpleNamespace(args=one) for one in texts], [SimpleNamespace(args=("a b c d " * 50,))]
-    options = SimpleNamespace(folder=pair.folder, trust_remote_code=False, threads=1)
-    loaded = LogitsModel(RuntimeModel("llama.cpp", SimpleNamespace(load=lambda *_: pair.llama), None, options))
-    ours, theirs = (ScoredModel(model, tiny_tokenizer("added"), lambda _: None) for model in (loaded, pair.torch))
+    ours, theirs = (ScoredModel(model, tiny_tokenizer("added"), lambda _: None) for model in (pair.loaded, pair.torch))
     np.testing.assert_allclose(ours.loglikelihood(requests), theirs.loglikelihood(requests), atol=CLOSE)
     assert ours.loglikelihood_rolling(long) == pytest.approx(theirs.loglikelihood_rolling(long), rel=1e-4)
 
@@ -66,9 +69,8 @@ def test_generation_follows_the_tasks_settings_as_in_torch(pair, settings):
     requests = [
         SimpleNamespace(args=(text, {"until": ["."], "max_gen_toks": 8, **settings})) for text in ("If a", "If")
     ]
-    with closing(HostedModel(pair.llama, pair.torch.config, pair.folder)) as hosted:
-        ours, theirs = (ScoredModel(model, tiny_tokenizer(), lambda _: None) for model in (hosted, pair.torch))
-        assert ours.generate_until(requests) == theirs.generate_until(requests) != ["", ""]
+    ours, theirs = (ScoredModel(model, tiny_tokenizer(), lambda _: None) for model in (pair.loaded, pair.torch))
+    assert ours.generate_until(requests) == theirs.generate_until(requests) != ["", ""]
 
 
 def test_a_float_file_has_every_measurement_and_the_baselines_figures(project, cli):

@@ -86,7 +86,7 @@ def test_a_mix_keeps_its_fallbacks_and_its_files_size_whatever_the_baselines_dty
 
 
 def test_a_checkpoint_that_changes_before_its_late_reading_is_not_stored(project, uniform, monkeypatch):
-    retrain_before("fidelity", project / "tiny", monkeypatch)
+    retrain_before("compare_with_reference", project / "tiny", monkeypatch)
     cell = qbench.run(write_suite(project, TABLE, FIDELITY, schemes=["outside"])).cells[1]
     assert (cell.status, cell.value("kl"), "changed during the run" in cell.reason) == ("error", None, True)
 

@@ -1,6 +1,7 @@
 """pytest in a process of its own, finding qbench through its entry point whether or not the project is installed."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -21,6 +22,17 @@ def install_metadata(site: Path) -> Path:
     (info / "RECORD").write_text("".join(f"{file},,\n" for file in files))
     for package in (package for root in SOURCE_ROOTS for package in root.glob("qbench*/")):
         (site / package.name).symlink_to(package)
+    return site
+
+
+def install_example(name: str, folder: Path) -> Path:
+    """Installs one of examples/ with pip, and returns the folder to put on the path."""
+    # Building leaves files beside the source.
+    source, site = shutil.copytree(ROOT / "examples" / name, folder / "source"), folder / "site"
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check", "--no-cache-dir"]
+    command = [sys.executable, "-m", "pip", "install", *offline, "--target", site, source]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
     return site
 
 

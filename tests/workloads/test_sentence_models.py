@@ -15,8 +15,9 @@ from sentence_transformers.sentence_transformer import modules
 
 import qbench
 from qbench.artifacts.models import ModelRef
-from qbench.backends.onnxruntime.files import describe_file, write_file
-from qbench.backends.torch.loading.modules import OnnxModel, WorkloadModule
+from qbench.backends.onnxruntime.files import write_file
+from qbench.backends.onnxruntime.model import OnnxModel
+from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.protocols.inputs import LoadOptions
 from qbench.workloads.embeddings import Embeddings
 from qbench.workloads.items import passes
@@ -44,11 +45,9 @@ def dense_layers():
 
 def embeddings(workload="embeddings"):
     ref = ModelRef("sentences", "./sentences", Path("sentences"), workload=workload)
-    model = WorkloadModule(
-        LoadOptions(ref, ref.folder, None, "cpu", False, None, None), "AutoModel", "last_hidden_state"
-    )
+    model = WorkloadModule(LoadOptions(ref, ref.folder, None, "cpu", False, None, None))
     feeds = map(model.processor.tokens, TEXTS)
-    return passes.vectors_of(model, Embeddings(), feeds, len(TEXTS), None, lambda _: None)
+    return passes.vectors_of(model.run, Embeddings(), feeds, len(TEXTS), None, lambda _: None)
 
 
 def theirs(items=TEXTS):
@@ -130,7 +129,6 @@ def test_an_onnx_files_token_states_go_through_its_processors_modules(project):
     ref = ModelRef("bert", "./bert", Path("bert"), workload="embeddings")
     setup = LoadOptions(ref, ref.folder, None, "cpu", False, None, None)
     write_file(setup, Embeddings(), None, Path("states.onnx"))
-    setup = setup._replace(ref=replace(ref, onnx="states.onnx"), folder=Path(), processor=Path("sentences"))
-    ports, processor, _ = describe_file(setup, Embeddings(), setup.onnx_file)
-    model = OnnxModel(setup, setup.onnx_file, ports, "last_hidden_state", processor)
-    np.testing.assert_allclose(model.run(processor.tokens(TEXTS[0])), theirs(TEXTS[:1]), atol=1e-5)
+    setup = setup._replace(ref=replace(ref, file="states.onnx"), folder=Path(), processor=Path("sentences"))
+    model = OnnxModel(setup.file, setup)
+    np.testing.assert_allclose(model.forward(model.processor.tokens(TEXTS[0])), theirs(TEXTS[:1]), atol=1e-5)
