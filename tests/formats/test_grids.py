@@ -85,11 +85,14 @@ def test_one_column_at_a_time_gives_the_same_codes(name):
         assert torch.equal(grid.values(column, grid.at(scales, j)), grid.values(codes, scales)[:, j : j + 1])
 
 
-@pytest.mark.parametrize("name", [name for name in FORMATS if grid_of(name).tile.cols and "seed" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in FORMATS if grid_of(name).tile.cols and not ("seed" in name or name == "nvfp4")]
+)
 def test_slices_of_groups_fit_as_the_whole_does(name):
     grid, weight = grid_of(name), sample(130, 192)
     whole = grid.fit(weight)
-    assert same_scales(Scales.cat([grid.fit(part, within=whole) for part in weight.split(grid.tile.cols, 1)]), whole)
+    for index, part in enumerate(weight.split(grid.tile.cols, 1)):
+        assert same_scales(grid.fit(part), grid.at(whole, index * grid.tile.cols))
 
 
 @pytest.mark.parametrize("name", FORMATS)

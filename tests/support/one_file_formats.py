@@ -37,7 +37,7 @@ class Bytewise:
         class BytewiseGrid(Grid):
             bits, lowest, highest, scale_dtype = 4, -7, 7, torch.float16
 
-            def fit_scales(self, weight, within):
+            def fit_scales(self, weight):
                 return self.storable(weight.abs().unflatten(-1, (-1, GROUP)).amax(-1) / 7)
 
             def round_codes(self, weight, scales, first_column):

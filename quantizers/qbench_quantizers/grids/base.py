@@ -5,7 +5,7 @@ Codes are float32 tensors of the numbers on the grid: whole numbers, or the valu
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -36,13 +36,6 @@ class Scales:
         zero, matrix = (None if part is None else change(part) for part in (self.zero, self.matrix))
         return Scales(change(self.scale), zero, matrix)
 
-    @staticmethod
-    def cat(parts: Sequence["Scales"]) -> "Scales":
-        """Joins the scales of consecutive slices of columns."""
-        zeros = [part.zero for part in parts if part.zero is not None]
-        scale = torch.cat([part.scale for part in parts], -1)
-        return Scales(scale, torch.cat(zeros, -1) if zeros else None, parts[0].matrix)
-
 
 class Grid(ABC):
     """The values that a format can store. A subclass sets the attributes below and writes the abstract methods."""
@@ -62,9 +55,9 @@ class Grid(ABC):
     def __repr__(self) -> str:
         return f"Grid({self.format.name})"
 
-    def fit(self, weight: Tensor, *, within: Scales | None = None) -> Scales:
-        """The scales that `encode` would store. For a slice of whole groups, `within` has those of its matrix."""
-        return self.fit_scales(weight.detach().float(), within)
+    def fit(self, weight: Tensor) -> Scales:
+        """The scales that `encode` would store."""
+        return self.fit_scales(weight.detach().float())
 
     def storable(self, step: Tensor, zero: Tensor | None = None, matrix: Tensor | None = None) -> Scales:
         """The nearest scales that the format can hold, for steps and zero points of any value."""
@@ -143,7 +136,7 @@ class Grid(ABC):
         return torch.equal(codes.round().clamp(self.lowest, self.highest), codes)
 
     @abstractmethod
-    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
+    def fit_scales(self, weight: Tensor) -> Scales:
         """`fit`, for a float32 weight."""
 
     @abstractmethod

@@ -50,7 +50,7 @@ class Fp8Grid(_FloatGrid):
     def storable(self, step: Tensor, zero: Tensor | None = None, matrix: Tensor | None = None) -> Scales:
         return Scales(step.detach().float().clamp(min=0))
 
-    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
+    def fit_scales(self, weight: Tensor) -> Scales:
         return Scales(divide(tile_peaks(weight, self._sides), self.highest))
 
     def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
@@ -74,7 +74,7 @@ class OcpGrid(_FloatGrid):
     def _holds_scales(self, scales: Scales) -> bool:
         return torch.equal(e8m0_values(_exponents(scales.scale)), scales.scale)
 
-    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
+    def fit_scales(self, weight: Tensor) -> Scales:
         peaks = tile_peaks(weight, self._sides)
         return _powers(encode_mx.ocp_exponents(self.element, peaks, self.rounding.scale), peaks)
 
@@ -90,7 +90,7 @@ class OcpGrid(_FloatGrid):
 
 
 class Mx4Grid(OcpGrid):
-    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
+    def fit_scales(self, weight: Tensor) -> Scales:
         peaks = tile_peaks(weight, self._sides)
         exponents = encode_mx.mx4_exponents(self.element, peaks.flatten(0, -2)[..., None], self.rounding)
         return _powers(exponents.view(peaks.shape), peaks)
@@ -124,11 +124,10 @@ class Nvfp4Grid(_FloatGrid):
     def _holds_scales(self, scales: Scales) -> bool:
         return torch.equal(element_values(E4M3, element_codes(E4M3, scales.scale.abs())), scales.scale)
 
-    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
+    def fit_scales(self, weight: Tensor) -> Scales:
         peaks = tile_peaks(weight, self._sides)
         largest = tile_peaks(peaks, (None, None)).clamp(min=getattr(self.format, "least_peak", 0.0))
-        matrix = within.matrix if within else encode_mx.nvfp4_tensor_scale(largest)
-        return self.storable(divide(peaks, self.highest), matrix=matrix)
+        return self.storable(divide(peaks, self.highest), matrix=encode_mx.nvfp4_tensor_scale(largest))
 
     def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
         assert scales.matrix is not None

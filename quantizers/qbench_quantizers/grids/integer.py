@@ -18,7 +18,7 @@ class IntegerGrid(LayoutGrid):
         self.bits, self.symmetric, self.lowest, self.highest = spec.bits, spec.symmetric, spec.lowest, spec.highest
         self.scale_dtype = torch.float16 if spec.grouped else torch.float32
 
-    def fit_scales(self, weight: Tensor, within: Scales | None) -> Scales:
+    def fit_scales(self, weight: Tensor) -> Scales:
         return Scales(*integers.fit(self._spec, *tile_ranges(weight, self._sides)))
 
     def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:

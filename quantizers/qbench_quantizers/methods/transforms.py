@@ -52,10 +52,6 @@ class Transform(nn.Module):
         wide = values.to(torch.promote_types(values.dtype, torch.float32))
         return (self._rotate(wide, back=True) / self._columns(matrix, values)).to(values.dtype)
 
-    @property
-    def nbytes(self) -> int:
-        return 0 if self.scales is None else self.scales.nbytes
-
     def describe(self) -> dict[str, Any]:
         """JSON, which `restore_transform` takes with `state_dict()`."""
         return {"scales": self.scales is not None, "hadamard": self.block}
