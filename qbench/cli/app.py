@@ -11,13 +11,13 @@ import typer
 from typer import Option
 
 import qbench
-from qbench.cli import cache
-from qbench.cli.exits import Exit
+from qbench.cli import cache, models
 from qbench.cli.gguf import commands as gguf
-from qbench.cli.models import explain, export, plan, search
 from qbench.cli.onnx import commands as onnx
+from qbench.cli.output import Exit
 from qbench.cli.suites import commands as suites
 from qbench.compat.typer import usage_error
+from qbench.report.text import visible
 from qbench_kernels.errors import QbenchError
 
 app = typer.Typer(
@@ -55,10 +55,10 @@ def _formats() -> None:
 
 app.command()(suites.init)
 app.command()(suites.run)
-app.command()(plan.plan)
-app.command(short_help="Rank a scheme's parameters by the damage that each does.")(explain.explain)
-app.command(short_help="Choose a format for each tensor, within a size or a KL.")(search.search)
-app.command(short_help="Write a quantized model as compressed-tensors, GGUF or ONNX.")(export.export)
+app.command()(models.plan)
+app.command(short_help="Rank a scheme's parameters by the damage that each does.")(models.explain)
+app.command(short_help="Choose a format for each tensor, within a size or a KL.")(models.search)
+app.command(short_help="Write a quantized model as compressed-tensors, GGUF or ONNX.")(models.export)
 app.command("formats")(_formats)
 app.command(short_help="Print stored results, and write their reports again.")(suites.report)
 app.command()(suites.gate)
@@ -107,8 +107,6 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _report(error: Exception) -> Exit:
-    from qbench.report.text import visible
-
     if usage := usage_error(error):
         print(f"error: {visible(usage[0])} See `{usage[1]} --help`.", file=sys.stderr)
     elif isinstance(error, QbenchError):

@@ -5,6 +5,13 @@ from typing import Annotated
 import typer
 from typer import Argument
 
+from qbench.cli.output import aligned, print_lines
+from qbench.report.text import size
+from qbench.store import housekeeping
+from qbench.store.housekeeping import KINDS, entries, size_of
+from qbench_kernels.folders import cache_folder
+from qbench_quantizers.common.errors import QbenchError, did_you_mean
+
 commands = typer.Typer(help="Show the cache, or clear it.", rich_markup_mode=None)
 
 
@@ -17,10 +24,6 @@ def _show_by_default(context: typer.Context) -> None:
 @commands.command()
 def show() -> None:
     """List what the cache holds, by kind."""
-    from qbench.cli.lines import aligned, print_lines
-    from qbench.report.text import size
-    from qbench.store.housekeeping import KINDS, entries, size_of
-    from qbench_kernels.folders import cache_folder
 
     folder = cache_folder()
     sizes = {kind: found for kind in KINDS if (found := [size_of(entry) for entry in entries(folder, kind)])}
@@ -33,17 +36,11 @@ def show() -> None:
 @commands.command()
 def clear(kinds: Annotated[list[str] | None, Argument(help="Only these kinds. Default: all.")] = None) -> None:
     """Remove it. Downloaded models are in Hugging Face's own cache, and stay."""
-    from qbench.cli.lines import print_lines
-    from qbench.report.text import size
-    from qbench.store import housekeeping
-    from qbench_kernels.folders import cache_folder
-    from qbench_quantizers.common.errors import QbenchError, did_you_mean
 
-    known, folder = housekeeping.KINDS, cache_folder()
-    chosen = {kind.lower() for kind in kinds or known}
-    if unknown := sorted(chosen - known.keys()):
-        hint = did_you_mean(unknown[0], known)
-        raise QbenchError(f'unknown kind "{unknown[0]}".{hint} The kinds are {", ".join(known)}.')
-    freed = sum(housekeeping.size_of(entry) for kind in chosen for entry in housekeeping.entries(folder, kind))
+    chosen, folder = {kind.lower() for kind in kinds or KINDS}, cache_folder()
+    if unknown := sorted(chosen - KINDS.keys()):
+        hint = did_you_mean(unknown[0], KINDS)
+        raise QbenchError(f'unknown kind "{unknown[0]}".{hint} The kinds are {", ".join(KINDS)}.')
+    freed = sum(size_of(entry) for kind in chosen for entry in entries(folder, kind))
     housekeeping.clear(folder, chosen)
     print_lines([f"Removed {size(freed)} from {folder}."])

@@ -12,8 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from qbench.data.sources import files_under
-from qbench.data.task_code import functions_of, loads_hub_metric, named_functions
-from qbench.data.task_files import definition_files, side_files, syntax_error
+from qbench.data.task_files import (
+    definition_files,
+    functions_of,
+    loads_hub_metric,
+    named_functions,
+    side_files,
+    syntax_error,
+)
 from qbench.store.cache import Cache, digest, hash_file
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 
@@ -37,7 +43,6 @@ class TaskIndex:
     def __init__(self, cache: Cache, include: Path | None) -> None:
         self._cache, self.include, self._stock = cache, include, _stock_folder()
         self._definitions = definition_files(include) if include else []
-        self._scoring: dict[str, str] = {}
         self._version = importlib.metadata.version("lm_eval")
         self._included = cache.files_digest(include, self._definitions) if include else None
 
@@ -47,12 +52,7 @@ class TaskIndex:
         return digest(self._version, self._included)
 
     def definition(self, name: str) -> str:
-        """What decides how a task is scored. Adding a task to the included folder leaves the others' unchanged."""
-        if name not in self._scoring:
-            self._scoring[name] = self._digest_definition(name)
-        return self._scoring[name]
-
-    def _digest_definition(self, name: str) -> str:
+        """Returns a digest of what decides how a task is scored. Adding another task to the folder leaves it alone."""
         files = [Path(entry.file) for entry in self.closure(self.find(name)) if entry.file]
         if self.include is None or not any(file.is_relative_to(self.include) for file in files):
             return self._version
@@ -152,7 +152,7 @@ class TaskIndex:
                     return [f"downloads a metric's code from the hub and runs it, in {module.name}"]
             return []
 
-        key = digest("task code", self._version, entry.file, hash_file(Path(__file__).with_name("task_code.py")))
+        key = digest("task code", self._version, entry.file, hash_file(Path(__file__).with_name("task_files.py")))
         return next(iter(self._cache.remember(key, find) if is_stock(file.resolve()) else find()), None)
 
     @functools.cached_property

@@ -8,8 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from qbench.report.files import check_replaceable, remove_reports, write_reports
+from qbench.store.files import discard_previous, previous, set_aside
 from qbench.store.housekeeping import remove_abandoned
-from qbench.store.outputs import discard_previous, previous, set_aside
 from qbench.store.results import FILE_NAME, NewerFormatError, Results, load_results, results_file, save_results
 from qbench.suite.load import find_suite
 from qbench_kernels.errors import QbenchError

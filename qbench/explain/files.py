@@ -11,8 +11,7 @@ from qbench.report import text
 from qbench.report.plots.data import HeatMap, Square
 from qbench.report.views.page import render
 from qbench.store.cache import digest
-from qbench.store.files import check_writable
-from qbench.store.outputs import discard_previous, set_aside
+from qbench.store.files import check_writable, discard_previous, set_aside
 from qbench_quantizers.common.atomic import write_text
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.planning.scheme import Scheme

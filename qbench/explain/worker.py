@@ -11,14 +11,13 @@ from qbench.backends.torch import importance
 from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading.model_classes import check_causal
 from qbench.backends.torch.weights import check_inference
-from qbench.execute.prepare_data import prepare_data
 from qbench.explain import attribution, examples
-from qbench.explain.changes import quantize_copy
+from qbench.explain.attribution import quantize_copy
 from qbench.explain.findings import Ablation, Estimate, Explanation, Item, Offender
 from qbench.protocols.inputs import CalibrationWindows, TaskRequest
 from qbench.report.text import sentence
 from qbench.standalone.request import Request
-from qbench.standalone.worker import RequestWorker
+from qbench.standalone.worker import RequestWorker, why_unavailable
 from qbench.stats.intervals import positive_mean
 from qbench.store.cache import Cache
 from qbench.system.errors import NotFiniteError
@@ -67,7 +66,7 @@ class Explainer(RequestWorker):
         )
         items: list[Item] = []
         for task in self._request.tasks:
-            if (unavailable := prepare_data(task, self._request.access, Cache())["unavailable"]) is None:
+            if (unavailable := why_unavailable(task, self._request.access)) is None:
                 items += self._items(task, stage(task.name))
             else:
                 notices.append(f"The task {task.name} is skipped: {unavailable}")

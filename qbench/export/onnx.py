@@ -9,7 +9,7 @@ from qbench.artifacts.models import ModelRef
 from qbench.artifacts.timm_resnets import timm_config
 from qbench.backends.onnxruntime.files import write_file
 from qbench.backends.torch.loading.modules import WorkloadModule
-from qbench.export.output import Written
+from qbench.export import Written
 from qbench.protocols.inputs import DataAccess, ItemsRequest, LoadOptions
 from qbench.report.text import size
 from qbench.standalone.worker import required_data

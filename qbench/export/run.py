@@ -2,25 +2,30 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from qbench.artifacts.models import ModelRef, fetcher
-from qbench.export.output import Output, Written
-from qbench.standalone.models import start_worker
+from qbench.export import Output, Written
+from qbench.protocols.backend import inspect_cell
+from qbench.standalone.models import load_options, start_worker, with_workload
 from qbench.standalone.request import Request, read_option, text_file
 from qbench.store.suite_schema import USUAL_CONTEXT
+from qbench.suite.workloads import cell_of
 from qbench.workers.calls import LazyModule
-from qbench_kernels.errors import QbenchError
+from qbench.workloads.registry import workload_name
 from qbench_quantizers.common.devices import parse_device
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import check_output, user_path
 from qbench_quantizers.export.destinations import check_destination, export_folder
 from qbench_quantizers.formats.base import GGUF
+from qbench_quantizers.planning.scheme import Scheme, for_onnx
 
 if TYPE_CHECKING:
-    from qbench.export import gguf
+    from qbench.export import onnx
     from qbench.export import worker as in_worker
 else:
-    gguf, in_worker = LazyModule("qbench.export.gguf"), LazyModule("qbench.export.worker")
+    onnx, in_worker = LazyModule("qbench.export.onnx"), LazyModule("qbench.export.worker")
 
 _TYPES = ("f16", "bf16", "f32")
 
@@ -55,10 +60,10 @@ def convert_to_gguf(
     fetch = fetcher(model)
     with start_worker(model) as worker:
         if model.folder is None:  # before gigabytes are downloaded
-            worker.call(gguf.check_convertible, fetch(False), tokenizer=tokenizer)
+            worker.call(in_worker.check_convertible, fetch(False), tokenizer=tokenizer)
         show("loading")
         arguments = (fetch(True), user_path(out).absolute(), outtype.lower(), tokenizer, partial, model.name)
-        return worker.call(gguf.write_model, *arguments, progress=lambda done: show(f"converting {done:.0%}"))
+        return worker.call(in_worker.write_gguf, *arguments, progress=lambda done: show(f"converting {done:.0%}"))
 
 
 def measure_imatrix(
@@ -76,7 +81,58 @@ def measure_imatrix(
     device, fetch = parse_device(device), fetcher(model)
     content = read_option("--text", text, chunks and chunks * (context or USUAL_CONTEXT), calibration=True)
     with start_worker(model) as worker:
-        calibrator = worker.create(gguf.Calibrator, fetch(False), content, context, chunks, device)
+        calibrator = worker.create(in_worker.Calibrator, fetch(False), content, context, chunks, device)
         show("loading")
         arguments = (fetch(True), user_path(out).absolute(), text, process_output)
         return calibrator.write(*arguments, progress=lambda done: show(f"calibrating {done:.0%}"))
+
+
+def export_onnx(request: Request, workload: str | None, output: Output, show: Callable[[str], None]) -> Written:
+    from qbench_quantizers.onnx.graph import files  # onnx is slow to import
+
+    ref, trust, path = request.model, request.trust_remote_code, output.path
+    scheme = request.scheme if ref.file else for_onnx(request.scheme)
+    originals = files.read_model(ref.folder / ref.file).files if ref.folder and ref.file else []
+    files.check_destination(path, [*originals, *filter(None, [request.suite])])
+    if path.exists() and path.suffix.lower() != ".onnx":
+        raise QbenchError(f"{path}: this is not an ONNX file, so an export does not replace it. Choose another name.")
+    if not output.overwrite and (taken := next((one for one in (path, files.side_file(path)) if one.exists()), None)):
+        raise QbenchError(f"{taken}: it already exists. Choose another name, or pass --overwrite to replace it.")
+    with at("--workload"):
+        ref = ref if workload is None else replace(ref, workload=workload_name(workload))
+    # To name a workload is to ask for that part of the checkpoint alone.
+    is_named = bool(ref.workload or ref.file or ref.function)
+    with start_worker(ref) as worker:
+        head = None if is_named else worker.call(onnx.head_class, fetcher(ref, trust)(False))
+        ref = _checked_for_onnx(ref if head else with_workload(ref, worker, trust), scheme)
+        if ref.workload is not None:  # before the weights are downloaded
+            cell = cell_of(ref, scheme.name, scheme)
+            scheme = cell.scheme or scheme  # as a suite runs it
+            worker.create(inspect_cell, cell, load_options(ref, request.access, trust, False)).check_scheme(
+                scheme, None
+            )
+        items = worker.call(onnx.item_fingerprints, ref, request.access) if scheme.takes_calibration else None
+        setup = load_options(ref, request.access, trust, weights=True)._replace(items=items)
+        show("exporting")
+        return worker.call(onnx.write, setup, scheme, path.absolute(), head, output.partial or is_named)
+
+
+def _checked_for_onnx(ref: ModelRef, scheme: Scheme) -> ModelRef:
+    if ref.workload and ref.generates:
+        raise QbenchError(
+            "an encoder-decoder model is several graphs in ONNX. Export them yourself, then use `qbench onnx quantize`."
+        )
+    if scheme.takes_calibration and ref.workload is None and not (ref.file or ref.function):
+        raise QbenchError(
+            f'"{scheme.name}" calibrates, and a model that scores each token is exported to ONNX without calibration. '
+            "Use a scheme that needs none, or another target."
+        )
+    if scheme.takes_calibration and ref.data is None:
+        raise QbenchError(
+            f'"{scheme.name}" calibrates on the model\'s `data`. Declare both in a suite, and name the scheme as '
+            "SUITE::NAME. Or use `qbench onnx quantize --calibrate`."
+        )
+    if ref.workload is None and ref.function:
+        raise QbenchError("a function does not say what its model takes. Name that with --workload.")
+    # Without calibration, nothing of a file's workload is used.
+    return replace(ref, workload=ref.workload or "embeddings") if ref.file else ref

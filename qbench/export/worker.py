@@ -1,19 +1,33 @@
-"""What a worker does for `qbench export`."""
+"""What a worker does for `qbench export`, `qbench gguf convert` and `qbench gguf imatrix`."""
 
+import sys
+from collections.abc import Iterator
 from pathlib import Path
+
+import torch
 
 from qbench.backends.torch import importance
 from qbench.backends.torch.loading import checkpoints as loading
-from qbench.export.output import Output, Written
+from qbench.export import Output, Written
 from qbench.protocols.inputs import CalibrationWindows
-from qbench.report.text import size
+from qbench.report.text import counted, size
 from qbench.standalone.request import Request
 from qbench.standalone.worker import RequestWorker
+from qbench.store.suite_schema import Calibration
 from qbench.workers.calls import Progress
+from qbench.workloads.text.windows import calibration_windows, usual_context, worded_as_flags
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.contents import check_transform
+from qbench_quantizers.gguf.container.importance import write_imatrix
+from qbench_quantizers.gguf.conversion.architectures import HEAD, tensor_mappings
+from qbench_quantizers.gguf.conversion.convert import check_apart, convert, load_skeleton
+from qbench_quantizers.gguf.conversion.convert import check_convertible as check_convertible
+from qbench_quantizers.gguf.tokenizer.metadata import load_tokenizer
 from qbench_quantizers.layers.parameters import parameter_ref
+from qbench_quantizers.methods.imatrix import collect_squares
 from qbench_quantizers.plan import PlanEntry
 
 
@@ -60,3 +74,51 @@ class Exporter(RequestWorker):
         calibrated = f", calibrated on {sum(map(len, windows.ids)):,} tokens" if windows else ""
         loads = f", to load in {written.dtype}" if written.dtype else ""
         return Written(f"{name}::{scheme.name}{calibrated}, {size(written.nbytes)} of {output.target}{loads}", notices)
+
+
+def write_gguf(
+    folder: Path, out: Path, type: str, tokenizer: bool, partial: bool, name: str, progress: Progress
+) -> Written:
+    done = convert(folder, out, type, tokenizer=tokenizer, partial=partial, name=name, progress=progress)
+    contents = f"{done.architecture}, {done.parameters:,} parameters in {done.tensors} tensors"
+    return Written(f"{contents}, {type.upper()}, {size(done.nbytes)}", done.notices)
+
+
+class Calibrator:
+    """Measures an importance matrix. Building one cuts the windows, which needs no weights."""
+
+    def __init__(self, folder: Path, text: str, context: int | None, chunks: int | None, device: str) -> None:
+        self._device = resolve_device(device)
+        skeleton = load_skeleton(folder)
+        limit = skeleton.config.max_position_embeddings
+        self._context = context = usual_context(context, skeleton)
+        if context > limit:
+            raise QbenchError(f"--context is {context}, but the model holds {limit} tokens. Lower it.")
+        section = Calibration.model_construct(tokens=chunks * context if chunks else sys.maxsize, context=context)
+        with worded_as_flags("calibration", skeleton, context):
+            self._windows = calibration_windows(load_tokenizer(folder)[0], text, section, skeleton).ids
+        short = chunks is not None and len(self._windows) < chunks
+        self._notices = [f"the text fills only {len(self._windows)} of the {chunks} windows asked for"] * short
+
+    def write(self, folder: Path, out: Path, dataset: str, process_output: bool, progress: Progress) -> Written:
+        check_apart(out, folder)
+        model, _ = loading.load_model(folder, None, self._device, False)
+        tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        if process_output and tied:
+            self._notices.append("--process-output has no effect: the head is tied, so a file has no output.weight")
+        layers = {
+            mapping.tensor: [model.get_submodule(mapping.parameter.removesuffix(".weight"))]
+            for mapping in tensor_mappings(model)
+            if (mapping.tensor.startswith("blk.") and len(mapping.shape) == 2)
+            or (mapping.tensor == HEAD and process_output and not tied)
+        }
+
+        def inputs() -> Iterator[torch.Tensor]:
+            for done, window in enumerate(self._windows):
+                progress(done / len(self._windows))
+                yield torch.tensor([window])
+
+        squares, count = collect_squares(model, layers, inputs()), len(self._windows)
+        write_imatrix(out, squares, datasets=[dataset], chunk_count=count, chunk_size=self._context)
+        windows = f"{counted(count, 'window')} of {self._context} tokens"
+        return Written(f"the importance of {len(squares)} weights, from {windows}", self._notices)

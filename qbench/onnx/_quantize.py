@@ -1,19 +1,23 @@
-"""`qbench.onnx.quantize`."""
+"""`qbench.onnx.quantize`: packs a model, checks it beside the original, and chooses where it goes."""
 
+import filecmp
+import hashlib
 import re
 import tempfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qbench.backends.onnxruntime.errors import agreements, weight_errors
 from qbench.onnx._arguments import Moments, PathLike, Samples, as_path, feeds_of, whole_number
-from qbench.onnx._held_out import hold_out
-from qbench.onnx._outputs import check_own_output, output_path, remember_output
+from qbench.store.cache import Cache, digest
+from qbench.store.files import as_argument
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import atomic_output
 from qbench_quantizers.common.errors import at
+from qbench_quantizers.common.files import writing
 from qbench_quantizers.onnx.graph.files import Model, check_destination, read_model
 from qbench_quantizers.onnx.graph.graphs import all_nodes, opset_of
 from qbench_quantizers.onnx.graph.rewriting import normalize
@@ -28,6 +32,7 @@ from qbench_quantizers.ranges.estimators import estimator_name
 
 _RANDOM_FEEDS, _CALIBRATION_FEEDS = 2, 16
 _SYMMETRIC = "weights are symmetric, since ONNX Runtime's integer convolution takes no zero point for each channel"
+_HELD_OUT_ONE_IN, _MOST_HELD_OUT = 4, 16
 
 
 def quantize(
@@ -53,7 +58,7 @@ def quantize(
     `output` is a file or a folder. Unless it names the file, another model's output is never replaced.
     """
     path, named = as_path(model, "model"), None if output is None else as_path(output, "output")
-    out = output_path(path, named)
+    out = _output_path(path, named)
     if block_size is not None and per_channel:
         raise QbenchError("a scale is for a channel or for a block. Keep one of --per-channel and --block-size.")
     if method is not None and calibrate is None:
@@ -87,11 +92,11 @@ def quantize(
             tried = calibration and replace(calibration, indices=calibration.indices[:_CALIBRATION_FEEDS])
             check = _check(original, draft, given or tried)
             if calibration and not given and "reason" not in check:
-                parts = hold_out(calibration)
+                parts = _hold_out(calibration)
                 check = _held_out_check(original, planned, *parts, ranges) if parts else _check(original, draft, None)
         if out != named:
-            check_own_output(out, path, draft)
-    remember_output(out, path)
+            _check_own_output(out, path, draft)
+    _remember_output(out, path)
     notices += [*plan.notices, *(line for feeds in (calibration, given) if feeds for line in feeds.notices)]
     return {
         "input": {"path": str(path), "bytes": original.file_bytes, "opset": opset_of(original.proto)},
@@ -188,3 +193,65 @@ def _check(original: Model, draft: Path, given: Feeds | None) -> dict[str, Any]:
             raise QbenchError(f'{where} returns NaN or Inf in "{broken}", so it was not written. Try more bits.')
         check[key] = {name: one.figures() for name, one in found.items()}
     return {"reason": unknown} if unknown else check
+
+
+def _hold_out(feeds: Feeds) -> tuple[Feeds, Feeds] | None:
+    """Splits feeds into those that calibrate and an evenly spread few to compare on. None: too few differ."""
+    digests = [hashlib.sha256(b"".join(values.tobytes() for values in feed.values())).digest() for feed in feeds]
+    count = min(-(-len(feeds) // _HELD_OUT_ONE_IN), _MOST_HELD_OUT)
+    held = [(2 * number + 1) * len(feeds) // (2 * count) for number in range(count)]
+    scored = {digests[index] for index in held}
+    kept = [index for index, digest in enumerate(digests) if digest not in scored]
+    if not kept:
+        return None
+    return replace(feeds, indices=kept), replace(feeds, indices=held, origin="held-out calibration data")
+
+
+def _output_path(model: Path, named: Path | None) -> Path:
+    if named is None:
+        return Path("model_quantized.onnx")
+    return named / f"{model.stem}_quantized.onnx" if named.is_dir() else named
+
+
+def _check_own_output(out: Path, model: Path, draft: Path) -> None:
+    """A name that the user did not choose may hold only an earlier result for this model, or this very result."""
+    if not out.exists() or Cache().get(_key(out)) == _origin(out, model):
+        return
+    written = [file.name for file in draft.parent.iterdir()]
+    if filecmp.cmpfiles(draft.parent, out.resolve().parent, written, shallow=False)[0] != written:
+        raise QbenchError(
+            f"{out} is there already, and is not known to come from {model}. Name another file with -o, "
+            f"or replace it with -o {as_argument(out)}."
+        )
+
+
+def _remember_output(out: Path, model: Path) -> None:
+    """Notes the output's origin in the cache, so that the file's bytes do not depend on where its model was."""
+    with suppress(QbenchError):
+        Cache().put(_key(out), _origin(out, model))
+
+
+def _key(out: Path) -> str:
+    return digest("onnx output", str(out.resolve()))
+
+
+def _origin(out: Path, model: Path) -> list[object]:
+    return [str(model.resolve()), (stat := out.stat()).st_size, stat.st_mtime_ns]
+
+
+def output_folder(models: list[Path], output: Path | None) -> Path:
+    """Returns the folder for several models' outputs, after making it and checking that none would clash."""
+    folder = output or Path()
+    if folder.suffix.lower() == ".onnx" and not folder.is_dir():
+        raise QbenchError(f"{folder}: several models cannot go to one file. Name a folder.")
+    stems = [model.stem.casefold() for model in models]
+    if twice := next((model for model in models if stems.count(model.stem.casefold()) > 1), None):
+        raise QbenchError(
+            f"{folder / twice.stem}_quantized.onnx: two of the models would be written here. "
+            "Quantize them one at a time, with -o."
+        )
+    with writing(folder):
+        folder.mkdir(exist_ok=True)
+    for model in models:
+        check_destination(_output_path(model, folder), models)
+    return folder

@@ -10,7 +10,7 @@ from qbench.report.plots.output import write_figures
 from qbench.report.views.markdown import render_markdown
 from qbench.report.views.page import render_html
 from qbench.report.views.spreadsheet import render_csv
-from qbench.store.outputs import previous
+from qbench.store.files import previous
 from qbench.store.results import FILE_NAME, Results
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import write_text

@@ -1,23 +1,76 @@
 """Finds the allocation for a budget, and measures it beside the reference schemes."""
 
-from dataclasses import dataclass, field
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
+from qbench.artifacts.models import ModelRef
+from qbench.execute import engine
+from qbench.execute.listener import Listener
 from qbench.search import allocation
 from qbench.search.allocation import Allocation, Options
-from qbench.search.budget import Budget, rounded_up
-from qbench.search.recipe import SEARCHED
-from qbench.search.space import Settings, Space
-from qbench.search.texts import Texts
-from qbench.search.trials import Trials, kl_bound
+from qbench.search.recipe import SEARCHED, suite_lines
+from qbench.search.space import Budget, Settings, Space, rounded_up
+from qbench.search.texts import Lengths, Texts
 from qbench.store.results import BASELINE, Cell
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import write_text
 from qbench_quantizers.planning.scheme import KEEP
 
 _RESCORED = "The first choice missed the limit on the held-out text, so a tighter one was scored on a later part of it"
 _MATCHED_MIXES = ("q3_k_m", "q4_k_m", "q5_k_m", "q6_k")
 _TUNING_ROUNDS = 3
 _AIM, _NEAR_ENOUGH = 0.92, 0.8  # shares of a KL limit
+
+
+@dataclass
+class Trials:
+    """Measures schemes by running them as a suite, so that each figure is `qbench run`'s own, and is cached for it."""
+
+    model: ModelRef
+    texts: Texts
+    lengths: Lengths
+    options: engine.Options
+    listener: Listener
+    tuning: str  # the searched text, without what the held-out one repeats
+    spares: list[str]  # further parts of the held-out text, which nothing has been measured on
+
+    def next_held_out(self) -> bool:
+        """Switches to an unseen held-out text, since the recipe now depends on this one. False if none is left."""
+        if not self.spares:
+            return False
+        self.texts = replace(self.texts, held_out=self.spares.pop(0), held_out_file=None, is_split=True)
+        return True
+
+    def measure(self, schemes: Mapping[str, dict[str, Any]], *, held_out: bool = True) -> dict[str, Cell]:
+        """Returns the cells, by scheme. One that could not be measured has no KL."""
+        with tempfile.TemporaryDirectory(prefix="qbench-search-") as scratch:
+            suite, texts = Path(scratch, "search.toml"), {"fidelity": "scored.txt", "calibration": "calibration.txt"}
+            write_text(suite.with_name(texts["fidelity"]), self.texts.held_out if held_out else self.tuning)
+            write_text(suite.with_name(texts["calibration"]), self.texts.whole if held_out else self.tuning)
+            lengths = self.lengths
+            if not held_out and any("method" in table for table in schemes.values()):
+                # Calibration leaves out what is scored, so some of the searched text must remain for it.
+                lengths = lengths._replace(held_out=min(lengths.held_out, lengths.searched // 2))
+            lines = suite_lines(self.model, None, schemes, texts, lengths)
+            write_text(suite, "\n".join(lines))
+            options = replace(self.options, out=Path(scratch, "results"))
+            self.listener.expect([f"{self.model.name}::{name}" for name in ("baseline", *schemes)])
+            try:
+                with engine.Run(suite, options, self.listener) as run:
+                    return {cell.scheme: cell for cell in run.execute().cells}
+            except QbenchError as error:
+                raise QbenchError(str(error).removeprefix(f"{suite}: ")) from None
+
+
+def kl_bound(cell: Cell) -> float:
+    """Returns the upper end of the cell's KL's interval, which is what a gate judges. Raises if it was not measured."""
+    kl = cell.metrics.get("kl")
+    if kl is None or kl.value is None:
+        raise QbenchError(f"{cell.id} could not be measured: {cell.reason or (kl and kl.reason)}")
+    return kl.value if kl.high is None else kl.high
 
 
 @dataclass(frozen=True)

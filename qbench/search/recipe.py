@@ -1,5 +1,7 @@
-"""The suite that a search writes, and the names of the files beside it."""
+"""What a search writes: the recipe, which is a suite, and its form as llama-quantize's arguments."""
 
+import re
+import shlex
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,14 +10,16 @@ from typing import Any
 
 from qbench.artifacts.models import ModelRef
 from qbench.report.text import visible
+from qbench.search.space import Space
 from qbench.search.texts import Lengths, Texts
-from qbench.store.files import check_writable, relative_to
-from qbench.store.outputs import discard_previous, set_aside
+from qbench.store.files import as_argument, check_writable, discard_previous, relative_to, set_aside
 from qbench.store.suite_schema import BUILTIN_TEXT
 from qbench.suite.writing import toml_key, toml_table, toml_value
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import write_files
 from qbench_quantizers.common.files import same_file, user_path
+from qbench_quantizers.gguf.container.tensors import ggml_name
+from qbench_quantizers.planning.mixes import EMBEDDINGS, HEAD
 
 SEARCHED = "searched"
 _MARK = "# Written by qbench search:"
@@ -23,6 +27,7 @@ _OWN = ".toml"
 PAGE, DATA, HELD_OUT = ".html", ".json", ".held-out.txt"
 SCRIPT, TYPES, IMATRIX_FILE = ".sh", ".tensor-types.txt", ".imatrix.gguf"
 _SUFFIXES = (PAGE, DATA, HELD_OUT, SCRIPT, TYPES, IMATRIX_FILE)
+_OWN_OPTIONS = {EMBEDDINGS[0]: "--token-embedding-type", HEAD: "--output-tensor-type"}
 
 
 @dataclass(frozen=True)
@@ -125,3 +130,54 @@ def suite_lines(
 def recipe_text(remarks: Sequence[str], lines: Sequence[str], max_kl: float | None) -> str:
     gate = [] if max_kl is None else toml_table("[gates]", {"metric": "kl", "max": max_kl})
     return "\n".join([*(f"# {visible(remark)}".rstrip() for remark in remarks), "", *lines, *gate, ""])
+
+
+class Conversion:
+    """A recipe as llama-quantize's arguments."""
+
+    def __init__(self, space: Space, formats: Mapping[str, str], scheme: dict[str, Any], to: Destination) -> None:
+        self._types = {str(one.file_name): ggml_name(formats[one.name]).lower() for one in space.tensors}
+        self._scheme, self._to = scheme, to
+
+    def type_file(self) -> str:
+        own = (f"^{re.escape(name)}$={type}\n" for name, type in self._types.items() if name not in _OWN_OPTIONS)
+        return "".join(own)
+
+    def arguments(self, folder: Path = Path()) -> list[str]:
+        """Returns the options, for files that lie in `folder`."""
+        words = [
+            word for name, flag in _OWN_OPTIONS.items() if name in self._types for word in (flag, self._types[name])
+        ]
+        if "method" in self._scheme:
+            words += ["--imatrix", as_argument(folder / self._to.beside(IMATRIX_FILE).name)]
+        words += ["--tensor-type-file", as_argument(folder / self._to.beside(TYPES).name)]
+        return ["--effort", self._scheme["effort"], *words] if "effort" in self._scheme else words
+
+    @property
+    def program(self) -> str:
+        return "qbench gguf quantize" if "effort" in self._scheme else "llama-quantize"
+
+    @property
+    def mix(self) -> str:
+        return str(self._scheme["mix"]).upper()
+
+    def commands(self, model: ModelRef, source_type: str) -> list[str]:
+        """Returns the commands that make the GGUF file, from the folder that the search was run in."""
+        source, revision = f"model-{source_type}.gguf", ["--revision", model.revision] if model.revision else []
+        path = as_argument(model.folder) if model.folder else model.path
+        convert = ["qbench", "gguf", "convert", path, *revision, "--outtype", source_type, "-o", source]
+        quantize = [*self.arguments(self._to.path.parent), source, "model-searched.gguf", self.mix]
+        return [shlex.join(convert), f"{self.program} {shlex.join(quantize)}"]
+
+    def script(self, source_type: str) -> str:
+        words = self.arguments()
+        files = {index + 1 for index, word in enumerate(words) if word in ("--imatrix", "--tensor-type-file")}
+        quoted = [('"$here"/' if index in files else "") + shlex.quote(word) for index, word in enumerate(words)]
+        return (
+            "#!/bin/sh\n"
+            f"# Quantizes IN to the recipe beside it. From {source_type.upper()}, it gives the measured bytes.\n"
+            "# QUANTIZE names another program with llama-quantize's arguments.\n"
+            '[ $# -eq 2 ] || { echo "usage: sh $0 IN.gguf OUT.gguf" >&2; exit 4; }\n'
+            'here=$(dirname -- "$0")\n'
+            f'exec ${{QUANTIZE:-{self.program}}} {" ".join(quoted)} "$1" "$2" {self.mix}\n'
+        )

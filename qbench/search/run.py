@@ -9,14 +9,12 @@ from qbench.execute.engine import Options
 from qbench.execute.listener import Listener
 from qbench.report.text import sentence
 from qbench.search import allocation, recipe
-from qbench.search.budget import Budget
-from qbench.search.choosing import Chooser
-from qbench.search.llama_quantize import Conversion
+from qbench.search.choosing import Chooser, Trials
+from qbench.search.recipe import Conversion
 from qbench.search.report import SearchReport
 from qbench.search.sensitivity_cache import SensitivityCache
-from qbench.search.space import Settings
+from qbench.search.space import Budget, Settings
 from qbench.search.texts import Texts
-from qbench.search.trials import Trials
 from qbench.store.cache import Cache
 from qbench.store.files import as_argument
 from qbench.store.housekeeping import in_use

@@ -1,18 +1,21 @@
-"""What a search chooses among: the formats, the tensors, and the scheme that stands for a choice."""
+"""What a search chooses among and within: the formats, the tensors and the budget."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context, Decimal
 from typing import Any, NamedTuple
 
+from qbench.report import text
 from qbench.search.allocation import Option
-from qbench.suite.messages import at
-from qbench_quantizers.common.errors import QbenchError
+from qbench.stats.intervals import MIN_UNITS
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import format_names, get_format, needs_importance
 from qbench_quantizers.formats.ggml import GGML_FORMATS, HIGH, with_effort
 from qbench_quantizers.gguf.quantizing.file_plan import POOR_WITHOUT_IMPORTANCE
-from qbench_quantizers.gguf.quantizing.request import parse_effort
+from qbench_quantizers.gguf.quantizing.request import parse_effort, parse_size
 from qbench_quantizers.planning.methods.choice import IMATRIX, parse_method
 from qbench_quantizers.planning.roles import split_at_layer
 from qbench_quantizers.planning.scheme import KEEP, is_mix
@@ -135,3 +138,51 @@ def _format_name(word: str, method: str | None) -> str:
     if method is None and (needs_importance(get_format(name)) or name in POOR_WITHOUT_IMPORTANCE):
         raise QbenchError(f"{name} needs an importance matrix. Add --method {IMATRIX}.")
     return name
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The limit that a search must stay within: exactly one of these three."""
+
+    bits: float | None = None
+    size: int | None = None
+    max_kl: float | None = None
+
+    def __str__(self) -> str:
+        if self.size is not None:
+            return f"--size {self.size}"
+        return f"--max-kl {self.max_kl}" if self.bits is None else f"--bits {self.bits}"
+
+    def nbytes(self, parameters: int) -> int | None:
+        return self.size if self.bits is None else int(Decimal(str(self.bits)) * parameters / 8)
+
+    def check_windows(self, count: int) -> None:
+        if self.max_kl is not None and count < MIN_UNITS:
+            raise QbenchError(
+                f"--max-kl is held to an interval, which takes {MIN_UNITS} windows of each text, not {count}. "
+                "Give more tokens, or lower --context."
+            )
+
+    def check_reachable(self, smallest: int, parameters: int) -> None:
+        if (nbytes := self.nbytes(parameters)) is None or smallest <= nbytes:
+            return
+        bits = rounded_up(Decimal(8 * smallest) / parameters)
+        nearest = f"--size {rounded_up(Decimal(smallest) / (1 << 20))}MiB" if self.bits is None else f"--bits {bits}"
+        raise QbenchError(
+            f"{self} cannot be met: the smallest mix of these formats takes {smallest:,} bytes ({text.size(smallest)}, "
+            f"{bits} bits per weight). The nearest budget that can is {nearest}, or add smaller --formats."
+        )
+
+
+def rounded_up(value: Decimal | float) -> str:
+    return f"{Context(prec=4, rounding=ROUND_CEILING).plus(Decimal(value)).normalize():f}"
+
+
+def parse_budget(bits: float | None, size: str | None, max_kl: float | None) -> Budget:
+    if sum(one is not None for one in (bits, size, max_kl)) != 1:
+        raise QbenchError("give exactly one budget: --bits 4.5, --size 80MiB or --max-kl 0.02.")
+    for option, value, example in (("--bits", bits, 4.5), ("--max-kl", max_kl, 0.02)):
+        if value is not None and not 0 < value < math.inf:
+            raise QbenchError(f"{option} is {value}. Give a number above 0, such as {example}.")
+    with at("--size"):
+        return Budget(bits, None if size is None else parse_size(size, least=1000), max_kl)

@@ -1,17 +1,25 @@
-"""The model that a command line names, and the worker that loads it."""
+"""The model that a command line names, its workload, and the worker that loads it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from qbench.artifacts.models import ModelRef, model_ref
+from qbench.artifacts.models import ModelRef, fetcher, model_ref
+from qbench.protocols.inputs import DataAccess, LoadOptions
+from qbench.store.cache import Cache
 from qbench.suite.load import Suite
 from qbench.suite.workloads import own_form
 from qbench.workers import client
-from qbench.workers.calls import Worker
+from qbench.workers.calls import LazyModule, Worker
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import same_file, user_path
+
+if TYPE_CHECKING:
+    from qbench.standalone import worker as in_worker
+else:
+    in_worker = LazyModule("qbench.standalone.worker")
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -59,3 +67,17 @@ def start_worker(model: ModelRef) -> Iterator[Worker]:
         except client.WorkerError as error:
             error.add_note(error.detail)
             raise
+
+
+def with_workload(model: ModelRef, worker: Worker, trust_remote_code: bool) -> ModelRef:
+    """Gives a checkpoint that has no workload the one that its class suggests."""
+    if model.workload or model.file or model.function:
+        return model
+    folder = fetcher(model, trust_remote_code)(False)
+    return replace(model, workload=worker.call(in_worker.guess_workload, folder, trust_remote_code))
+
+
+def load_options(model: ModelRef, access: DataAccess, trust_remote_code: bool, weights: bool) -> LoadOptions:
+    processor = fetcher(model.processor)(False) if model.processor else None
+    folder = fetcher(model, trust_remote_code)(weights)
+    return LoadOptions(model, folder, processor, "cpu", trust_remote_code, Cache(), access)

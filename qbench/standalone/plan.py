@@ -8,8 +8,7 @@ from qbench.data.hub import is_offline
 from qbench.data.sources import DataRoots
 from qbench.protocols.backend import inspect_cell
 from qbench.protocols.inputs import DataAccess
-from qbench.standalone.models import start_worker
-from qbench.standalone.workloads import load_options, with_workload
+from qbench.standalone.models import load_options, start_worker, with_workload
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
 from qbench.store.samples import PlanRow

@@ -1,14 +1,13 @@
 """The worker's side of a `Request`: loading its model and reading its data."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from qbench.artifacts.timm_resnets import timm_config
 from qbench.backends.torch.loading import checkpoints as loading
 from qbench.data.held_out import read_calibration
 from qbench.data.text import TextRequest, read_source, text_request
-from qbench.execute.prepare_data import prepare_data
-from qbench.protocols.inputs import CalibrationWindows, DataAccess, ItemsRequest
+from qbench.protocols.inputs import CalibrationWindows, DataAccess, ItemsRequest, TaskRequest
 from qbench.standalone.request import Request
 from qbench.store.cache import Cache
 from qbench.store.results import SEQ2SEQ
@@ -48,13 +47,22 @@ class RequestWorker:
         for task in self._request.tasks:
             from qbench.measurements.harness.tasks import scored_passages  # only tasks need lm-eval
 
-            if prepare_data(task, access, Cache())["unavailable"] is None:
+            if why_unavailable(task, access) is None:
                 passages[task.name] = scored_passages(task, access, Cache(), text)
         return passages
 
 
+def why_unavailable(task: TaskRequest, access: DataAccess) -> str | None:
+    """Returns why a task's data cannot be read, or None if it can."""
+    from qbench.execute.prepare_data import prepare_data  # datasets is slow to import
+
+    return cast(str | None, prepare_data(task, access, Cache())["unavailable"])
+
+
 def required_data(request: TextRequest | ItemsRequest, access: DataAccess) -> Any:
     """Returns a data set's text, or its items' fingerprints. It is an error if they cannot be reached."""
+    from qbench.execute.prepare_data import prepare_data
+
     prepared = prepare_data(request, access, Cache())
     if prepared["unavailable"] is not None:
         raise QbenchError(prepared["unavailable"])

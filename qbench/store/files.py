@@ -1,11 +1,11 @@
-"""Reading the text files that people save, and naming paths."""
+"""Reading the text files that people save, naming paths, and setting earlier outputs aside."""
 
 import codecs
 import io
 import json
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO, cast
@@ -18,13 +18,13 @@ codecs.register_error(_MARK_UNDECODED, lambda error: (_UNDECODED, cast(UnicodeDe
 
 
 def relative_to(folder: Path, path: Path) -> str:
-    """As a suite in `folder` names `path`. The dot keeps it from being read as a hub id or a built-in text."""
+    """Returns `path` as a suite in `folder` names it. A dot tells it from a hub id or a built-in text."""
     found = Path(os.path.relpath(path.absolute().parent.resolve() / path.absolute().name, folder.resolve()))
     return str(found) if found.parts[:1] in ((), ("..",)) else f"./{found}"
 
 
 def as_argument(path: Path) -> str:
-    """For a command that we print, in which it must not be read as an option or a home folder."""
+    """Returns a path for a printed command, where it must not be read as an option or a home folder."""
     return f"./{path}" if str(path).startswith(("-", "~")) else str(path)
 
 
@@ -66,9 +66,33 @@ def _checked(text: str, path: Path, encoding: str, first_line: int) -> str:
 
 
 def check_writable(path: Path) -> None:
-    """For a file that is written only after long work. Its folder need not exist yet."""
+    """Refuses early a file that could not be written after long work. Its folder need not exist yet."""
     nearest = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if path.is_dir():
         raise QbenchError(f"{path} is a folder. Name a file.")
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise QbenchError(f"{path}: cannot write under {nearest}. Choose another place.")
+
+
+def previous(path: Path) -> Path:
+    """Returns where the file is kept while it is set aside."""
+    return path.with_name(f"{path.name}.previous")
+
+
+def set_aside(paths: Iterable[Path]) -> None:
+    """Renames an earlier run's outputs, so that they cannot pass for those of one that then fails.
+
+    Call it before anything can go wrong, and `discard_previous` once the new ones are written. It works on a full disk.
+    """
+    for path in filter(Path.is_file, paths):
+        try:
+            path.replace(previous(path))
+        except OSError as error:
+            raise QbenchError(
+                f"{path}: cannot move this earlier output away: {error.strerror}. Write to another folder."
+            ) from None
+
+
+def discard_previous(paths: Iterable[Path]) -> None:
+    for path in paths:
+        previous(path).unlink(missing_ok=True)

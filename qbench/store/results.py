@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ValidationError, model_validator
 
-from qbench.store.files import read_text
-from qbench.store.outputs import previous
+from qbench.store.files import previous, read_text
 from qbench.store.samples import PlanRow, Record, Samples
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import write_text

@@ -74,7 +74,7 @@ class ForkServer:
             pid = self._ask(b"fork", [theirs.fileno(), log.fileno()])
             if pid is None:
                 log.close()
-                raise WorkerDiedError("the process that starts workers died", _tail(self._log))
+                raise WorkerDiedError("the process that starts workers died", log_tail(self._log))
             return ProcessWorker(self, self._process, pid, Connection(ours.detach()), log)
 
     def end(self, owner: object, pid: int) -> int | None:
@@ -96,19 +96,9 @@ class ForkServer:
         if self._closed:
             raise WorkerDiedError("the run has ended")
         self._stop()
-        self._control, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - `_stop` closes it
-        paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "qbench.workers.server", str(theirs.fileno())],
-                env={**os.environ, **_ENVIRONMENT, **self._environment, "PYTHONPATH": paths},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                start_new_session=True,  # Ctrl-C reaches the parent alone, which then ends the rest in order
-            )
+        self._process, self._control, self._log = start_module(
+            "qbench.workers.server", _ENVIRONMENT | self._environment
+        )
         if self._closed:  # by another thread, which saw no process to end
             self._stop()
 
@@ -157,7 +147,7 @@ class ProcessWorker(Worker):
             try:
                 kind, payload = self._connection.recv()
             except (EOFError, OSError):
-                detail = "" if self._log.closed else _tail(self._log)
+                detail = "" if self._log.closed else log_tail(self._log)
                 raise WorkerDiedError(_cause_of_death(self.close()), detail) from None
             if kind == "result":
                 return payload
@@ -177,7 +167,27 @@ class ProcessWorker(Worker):
         return code
 
 
-def _tail(log: IO[bytes]) -> str:
+def start_module(
+    module: str, environment: dict[str, str], *arguments: str
+) -> tuple[subprocess.Popen[bytes], socket.socket, IO[bytes]]:
+    """Runs a module as a process, whose first argument is a socket. Returns it, the other socket, and its output."""
+    ours, theirs = socket.socketpair()
+    log = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
+    paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(theirs.fileno()), *arguments],
+            env={**os.environ, **environment, "PYTHONPATH": paths},
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C reaches the parent alone, which then ends the rest in order
+        )
+    return process, ours, log
+
+
+def log_tail(log: IO[bytes]) -> str:
     log.seek(max(0, log.seek(0, os.SEEK_END) - 4000))
     return log.read().decode(errors="replace")
 

@@ -8,7 +8,7 @@ from scipy.stats import spearmanr
 
 import qbench
 from qbench.explain import attribution
-from qbench.explain.changes import quantize_copy
+from qbench.explain.attribution import quantize_copy
 from qbench_quantizers.planning.scheme import parse_scheme
 from tiny_models import tiny_model, token_ids
 

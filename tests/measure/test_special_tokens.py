@@ -10,7 +10,7 @@ from tokenizers import processors
 import qbench
 from qbench.data.python_docs import evaluation_text
 from qbench.explain import attribution
-from qbench.explain.changes import quantize_copy
+from qbench.explain.attribution import quantize_copy
 from qbench.measurements.harness.lm import ScoredModel
 from qbench.store.suite_schema import Calibration
 from qbench.workloads.text.windows import calibration_windows, text_windows

@@ -130,7 +130,7 @@ def test_benchmark_sees_a_slower_and_larger_model(cli):
 
 @pytest.mark.parametrize("maker", ["qbench", "dynamic"])
 def test_benchmark_finds_each_tensors_error(cli, maker, monkeypatch):
-    monkeypatch.setattr("qbench.onnx._benchmark._PROCESSES", 1)
+    monkeypatch.setattr("qbench.onnx._figures._PROCESSES", 1)
     weight = normal(32, 48)
     save(
         "m.onnx",

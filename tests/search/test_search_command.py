@@ -12,7 +12,7 @@ import qbench
 from gguf_models import WIDE, run_llama, uneven_model
 from llama_cpp_reference import llama_quantize_path
 from qbench.data.python_docs import calibration_text, evaluation_text
-from qbench.search.trials import Trials
+from qbench.search.choosing import Trials
 from qbench.workers.client import ProcessWorker
 from suite_files import language_model, save_checkpoint, stored_cells, tiny_tokenizer
 from synthetic_gguf import assert_same_file, read_tensors

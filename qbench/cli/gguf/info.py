@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from qbench.cli.lines import aligned, print_lines
+from qbench.cli.output import aligned, print_lines
 from qbench.report import text
 from qbench_quantizers.gguf.container.header import GgufFile, open_file, open_model
 from qbench_quantizers.gguf.container.tensors import TensorInfo, ggml_name

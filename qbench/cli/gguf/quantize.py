@@ -10,7 +10,7 @@ from typing import TextIO
 
 from qbench.cli.gguf.arguments import parse_arguments
 from qbench.cli.gguf.info import shape_text, size_text, type_totals
-from qbench.cli.lines import aligned, print_lines
+from qbench.cli.output import aligned, print_lines
 from qbench.report import text
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.tensors import ggml_name

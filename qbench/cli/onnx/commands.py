@@ -10,7 +10,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from qbench.cli.exits import Exit
+from qbench.cli.onnx.text import benchmark_lines, info_lines, quantize_lines
+from qbench.cli.output import Exit, print_lines
+from qbench.report.text import visible
 from qbench_kernels.errors import QbenchError
 
 commands = typer.Typer(help="Quantize, compare and inspect ONNX files.", rich_markup_mode=None)
@@ -59,14 +61,13 @@ def quantize(
 ) -> None:
     """Pack a model's weights behind DequantizeLinear, then run it beside the original in ONNX Runtime."""
     import qbench.onnx
-    from qbench.cli.onnx.text import quantize_lines
-    from qbench.report.text import visible
+    from qbench.onnx._quantize import output_folder
 
     options: dict[str, Any] = {"bits": bits, "per_channel": per_channel, "symmetric": symmetric}
     options |= {"block_size": block_size, "exclude": exclude or (), "min_elements": min_elements}
     options |= {"layer_bits": _layer_bits(layer_bits or ()), "calibrate": calibrate, "method": method}
     options |= {"inputs": inputs, **_moments(image_mean, image_std)}
-    results, code, out = [], Exit.PASSED, _destination(models, output)
+    results, code, out = [], Exit.PASSED, output if len(models) == 1 else output_folder(models, output)
     for model in models:
         try:
             results.append(qbench.onnx.quantize(model, out, **options))
@@ -98,7 +99,6 @@ def benchmark(
 ) -> None:
     """Compare two files' size, weights, outputs, latency and memory."""
     import qbench.onnx
-    from qbench.cli.onnx.text import benchmark_lines
 
     options = {"inputs": inputs, "rounds": rounds, "threads": threads, **_moments(image_mean, image_std)}
     _show(qbench.onnx.benchmark(original, quantized, **options), style, benchmark_lines)
@@ -108,42 +108,16 @@ def benchmark(
 def info(model: Annotated[Path, Argument(help="An .onnx file.")], style: Format = Style.HUMAN) -> None:
     """List a file's opset, inputs, outputs, operators and parameters."""
     import qbench.onnx
-    from qbench.cli.onnx.text import info_lines
 
     _show(qbench.onnx.info(model), style, info_lines)
 
 
 def _show(result: Any, style: Style, lines: Callable[[Any], Iterable[str]]) -> None:
-    from qbench.cli.lines import print_lines
 
     if style == Style.JSON:
         print(json.dumps(result, indent=2, allow_nan=False))
     else:
         print_lines(lines(result))
-
-
-def _destination(models: list[Path], output: Path | None) -> Path | None:
-    """For several models a folder, which is made if need be."""
-    from qbench.onnx._outputs import output_path
-    from qbench_quantizers.common.files import writing
-    from qbench_quantizers.onnx.graph.files import check_destination
-
-    if len(models) == 1:
-        return output
-    folder = output or Path()
-    if folder.suffix.lower() == ".onnx" and not folder.is_dir():
-        raise QbenchError(f"{folder}: several models cannot go to one file. Name a folder.")
-    stems = [model.stem.casefold() for model in models]
-    if twice := next((model for model in models if stems.count(model.stem.casefold()) > 1), None):
-        raise QbenchError(
-            f"{folder / twice.stem}_quantized.onnx: two of the models would be written here. "
-            "Quantize them one at a time, with -o."
-        )
-    with writing(folder):
-        folder.mkdir(exist_ok=True)
-    for model in models:
-        check_destination(output_path(model, folder), models)
-    return folder
 
 
 def _layer_bits(pairs: Iterable[str]) -> dict[str, int]:

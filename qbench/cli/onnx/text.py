@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from qbench.cli.lines import aligned
+from qbench.cli.output import aligned
 from qbench.report import text
 
 _Result = dict[str, Any]

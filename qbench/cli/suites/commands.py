@@ -1,5 +1,7 @@
 """The options of the commands that take a suite or its results."""
 
+import os
+import shlex
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +10,12 @@ import typer
 from typer import Argument, Option
 
 from qbench.cli.options import DataDir, Device, NoCache, TrustRemoteCode
+from qbench.cli.output import print_lines
+from qbench.report.text import visible
+from qbench.store.files import as_argument, relative_to
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.atomic import write_text
+from qbench_quantizers.common.files import user_path
 
 _STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -20,9 +28,18 @@ def init(
     model: Annotated[str, Option("--model", metavar="MODEL", help="A hub id or a folder.")] = _STARTER_MODEL,
 ) -> None:
     """Write a commented suite to start from."""
-    from qbench.cli.suites.starter import write_starter
+    from qbench.artifacts.models import model_ref
+    from qbench.suite.writing import toml_value
 
-    write_starter(file, model)
+    path, ref = user_path(file), model_ref(model, Path())
+    if path.suffix.lower() != ".toml":
+        raise QbenchError(f'"{file}" is not the name of a suite. End it in .toml, and name a model with --model.')
+    if os.path.lexists(path):
+        raise QbenchError(f"{path} exists, and is left as it is. Name another file.")
+    entry = model if ref.folder is None else relative_to(path.parent, ref.folder)
+    template = Path(__file__).with_name("starter.toml").read_text(encoding="utf-8")
+    write_text(path, template.replace("@MODEL@", toml_value(entry)))
+    print_lines([f"Wrote {path}. Run it with: qbench run {shlex.quote(as_argument(path))}"])
 
 
 def run(
@@ -63,14 +80,14 @@ def report(
     figures: Annotated[FigureType | None, Option(help="Also write each plot to figures/, in this format.")] = None,
 ) -> None:
     """Print stored results, and write their CSV, Markdown and HTML again."""
-    from qbench.cli.suites.stored import rewrite_reports
+    from qbench.cli.suites.run import rewrite_reports
 
     rewrite_reports(results, figures)
 
 
 def gate(results: ResultsPath, baseline: Baseline = None) -> None:
     """Judge stored results by their suite's gates. Loads no model."""
-    from qbench.cli.suites.stored import judge
+    from qbench.cli.suites.run import judge
 
     raise typer.Exit(judge(results, baseline))
 
@@ -81,7 +98,6 @@ def leaderboard(
 ) -> None:
     """Merge results into a ranked static site, with Markdown, CSV and JSON."""
     from qbench.leaderboard.site import PAGE, write_leaderboard
-    from qbench.report.text import visible
 
     board = write_leaderboard(results, out)
     print(visible(f"{board.byline} Wrote {out / PAGE}, and leaderboard.md, .csv and .json beside it."))

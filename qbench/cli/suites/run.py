@@ -1,4 +1,4 @@
-"""`qbench run`."""
+"""What `qbench run`, `report` and `gate` print."""
 
 import time
 from collections import Counter
@@ -6,15 +6,16 @@ from pathlib import Path
 
 from rich.console import Console
 
-from qbench.cli.exits import Exit
+from qbench.cli.output import Exit
 from qbench.cli.progress import Progress, duration, make_console
 from qbench.execute.engine import Options, Run
-from qbench.report.files import PAGE
+from qbench.gates.stored import judge_stored
+from qbench.report.files import PAGE, check_replaceable, write_reports
 from qbench.report.gates import print_gates, remove_junit, unconfirmed, write_junit
 from qbench.report.text import counted, visible
 from qbench.report.views.terminal import print_comparison
 from qbench.store.files import check_writable
-from qbench.store.results import Cell
+from qbench.store.results import Cell, UnfinishedError, check_file, load_results, results_file
 from qbench.suite.messages import at
 from qbench_kernels.errors import QbenchError
 
@@ -56,10 +57,10 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, junit_xml: Path
         console.print("\nGates and failures", style="bold underline")
         print_gates(cells, console)
     console.print(f"\nReport: {visible(str(run.folder.path / PAGE))}")
-    return print_tally(cells, len(unreached), console, f" in {duration(time.monotonic() - progress.started)}")
+    return _print_tally(cells, len(unreached), console, f" in {duration(time.monotonic() - progress.started)}")
 
 
-def print_tally(cells: list[Cell], unreached: int, console: Console, ending: str = "") -> Exit:
+def _print_tally(cells: list[Cell], unreached: int, console: Console, ending: str = "") -> Exit:
     counts = Counter[str](cell.status for cell in cells)
     counts["not run"] = unreached
     passed = bool(cells) and not unreached and all(cell.accepted for cell in cells)
@@ -77,3 +78,30 @@ def _check_junit_path(path: Path | None) -> None:
         raise QbenchError(f"--junit-xml {path}: that could replace a folder, a suite or results. Name an .xml file.")
     with at("--junit-xml"):
         check_writable(path)
+
+
+def rewrite_reports(path: Path, figures: str | None) -> None:
+    results, console = load_results(path), make_console()
+    check_replaceable(results_file(path).parent)
+    written = write_reports(results, results_file(path).parent, figures=figures)
+    print_comparison(results, console)
+    console.print(visible(f"Wrote {', '.join(map(str, written))}"))
+
+
+def judge(path: Path, baseline: Path | None) -> Exit:
+    console = make_console()
+    try:
+        check_file(results_file(path))
+    except UnfinishedError as error:
+        console.print(visible(str(error)), style="bold red", soft_wrap=True)
+        return Exit.FAILED
+    results = judge_stored(path, baseline)
+    # A cell that the run did not reach may be there with an earlier run's figures.
+    reached = [cell for cell in results.cells if cell.id not in results.pending]
+    print_gates(reached, console)
+    if baseline is not None:
+        if all(gate.kind != "max_regression" for cell in results.cells for gate in cell.gates):
+            console.print("--baseline is not used: the suite has no max_regression gate.", style="yellow")
+        elif results_file(baseline).samefile(results_file(path)):
+            console.print("--baseline is these same results, so no regression can show.", style="yellow")
+    return _print_tally(reached, len(results.pending), console)

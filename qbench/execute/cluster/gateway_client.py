@@ -4,19 +4,18 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from qbench.compat.ray import private_environment
 from qbench.execute.cluster.node import NodeRequest
+from qbench.workers.client import log_tail, start_module
 
 _EXIT_SECONDS = 5
 _SHORT_PATH = 20  # Ray's sockets lie deep in its folder, and a socket's path holds about 100 bytes
@@ -35,21 +34,10 @@ class GatewayClient:
     def __init__(self, settings: Settings) -> None:
         parent = None if len(tempfile.gettempdir()) <= _SHORT_PATH else "/tmp"
         self._folder = tempfile.mkdtemp(prefix="qbench-", dir=parent)
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
-        paths = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        environment = os.environ | {"PYTHONPATH": paths, "RAY_ENABLE_AUTO_CONNECT": "0"}
-        environment |= private_environment() if settings.address is None else {}
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "qbench.execute.cluster.gateway", str(theirs.fileno()), self._folder],
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                start_new_session=True,  # Ctrl-C reaches the parent alone, which then ends the rest in order
-            )
+        environment = {"RAY_ENABLE_AUTO_CONNECT": "0"} | (private_environment() if settings.address is None else {})
+        self._process, self._socket, self._log = start_module(
+            "qbench.execute.cluster.gateway", environment, self._folder
+        )
         self._connection = Connection(os.dup(self._socket.fileno()))
         self.send(settings)
 
@@ -85,8 +73,7 @@ class GatewayClient:
 
     def _last_output(self) -> str:
         with suppress(OSError, ValueError, IndexError):
-            self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 1000))
-            return ": " + self._log.read().decode(errors="replace").strip().splitlines()[-1].rstrip(".")
+            return ": " + log_tail(self._log).strip().splitlines()[-1].rstrip(".")
         return ""
 
 

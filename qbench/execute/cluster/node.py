@@ -22,7 +22,6 @@ from qbench.execute.local import describe_here
 from qbench.execute.runner import Runner
 from qbench.protocols.jobs import WEIGHTS, Job
 from qbench.store.cache import Cache, digest
-from qbench.store.measurement_result import MeasurementResult
 from qbench.system.machine import library_versions
 from qbench.workers.client import ForkServer
 from qbench_kernels.errors import QbenchError
@@ -131,17 +130,8 @@ class _QueueSink:
             events.append(self._events.get())
         return events
 
-    def progress(self, step: str, done: float) -> None:
-        self._events.put(("progress", (step, done)))
-
-    def measured(self, step: str, measurement: MeasurementResult) -> None:
-        self._events.put(("measured", (step, measurement)))
-
-    def crashed(self, step: str, message: str, detail: str) -> None:
-        self._events.put(("crashed", (step, message, detail)))
-
-    def lost(self, step: str, message: str, detail: str) -> None:
-        self._events.put(("lost", (step, message, detail)))
+    def __getattr__(self, method: str) -> Callable[..., None]:
+        return lambda *arguments: self._events.put((method, arguments))
 
 
 def _describe(request: NodeRequest, server: ForkServer, cache: Cache) -> dict[str, Any]:

@@ -1,12 +1,24 @@
-"""Plain lines and columns, for commands that list a file."""
+"""What every command puts out: its exit code, and plain lines and columns. It is quick to import."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
 
 from qbench.report import text
 from qbench.report.listing import Listing
 
 _WIDEST_COLUMN = 64
+
+
+class Exit(IntEnum):
+    """The same as pytest's."""
+
+    PASSED = 0
+    FAILED = 1
+    INTERRUPTED = 2
+    INTERNAL_ERROR = 3
+    USAGE = 4
+    NOTHING_SELECTED = 5
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -18,12 +30,12 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def listing_lines(listing: Listing) -> list[str]:
-    """After an empty line and its title. Nothing if it has no rows."""
+    """Returns an empty line, the title and the table, or nothing if it has no rows."""
     return ["", listing.title, *aligned([listing.head, *listing.rows], listing.numeric)] if listing.rows else []
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> Iterator[str]:
-    """The rows as lines of columns. Those whose indices are in `right` are flush right."""
+    """Yields the rows as lines of columns. Those whose indices are in `right` are flush right."""
     shown = [[text.visible(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*shown, strict=True)]
     for row in shown:

@@ -1,1 +1,0 @@
-"""The commands that work on one model: plan, explain, search and export."""
