@@ -25,7 +25,7 @@ else:
 
 
 def keep_merged(name: str, fingerprint: str, cache: Cache, write: Callable[[Path], None]) -> Path:
-    """The folder that `write` fills. One that is missing or damaged is written again."""
+    """Returns the merged model's folder in the cache. If it is missing or damaged, `write` fills it again."""
     code = Path(checkpoint.__file__).parent
     key = digest("merged", name, fingerprint, cache.files_digest(code, [Path(__file__), *code.glob("*.py")]))
     entry = cache.folder / "merged" / key
@@ -47,7 +47,7 @@ def keep_merged(name: str, fingerprint: str, cache: Cache, write: Callable[[Path
 
 
 def write_merged(adapter: Path, base: Path, out: Path, trust_remote_code: bool) -> None:
-    """A worker merges the weights. The adapter's tokenizer, templates and stop tokens take the place of the base's."""
+    """Has a worker merge the weights. The adapter's tokenizer, templates and stop tokens replace the base's."""
     with tempfile.TemporaryDirectory() as scratch, client.ForkServer() as server:
         # transformers would itself apply an adapter that lies beside the weights.
         for name in set(model_files(base)) - {ADAPTER_CONFIG, *ADAPTER_WEIGHTS}:

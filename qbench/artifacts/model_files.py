@@ -31,7 +31,7 @@ def listing(folder: Path) -> list[str]:
 
 
 def nested_files(names: Collection[str]) -> list[str]:
-    """Of a model's files, those below its top folder: further chat templates, and an embedder's last layers."""
+    """Returns a model's files below its top folder: further chat templates, and an embedder's last layers."""
     found = [name for name in names if fnmatch(name, f"{TEMPLATES}/*.jinja")]
     modules = {name.partition("/")[0] for name in names if "/" in name and "modules.json" in names}
     for module in sorted(filter(_SENTENCE_MODULE.fullmatch, modules)):
@@ -40,7 +40,7 @@ def nested_files(names: Collection[str]) -> list[str]:
 
 
 def processor_files(folder: Path) -> list[str]:
-    """Those that a tokenizer, an image processor or an embedder's last layers are read from."""
+    """Returns the files that a tokenizer, an image processor or an embedder's last layers are read from."""
     present = listing(folder)
     names = matching(present, (CONFIG, *COMPANIONS, *RARE_VOCABULARIES, *EMBEDDER))
     settings = [(folder / name).read_bytes() for name in names if name.endswith(CONFIG)]
@@ -53,14 +53,14 @@ def processor_files(folder: Path) -> list[str]:
 
 
 def model_files(folder: Path) -> tuple[str, ...]:
-    """Those that loading the model reads."""
+    """Returns the files that loading the model reads."""
     present = listing(folder)
     names = {*processor_files(folder), *matching(present, _MODEL_SETTINGS), *weights_named(folder, present)}
     return tuple(sorted(name for name in names if (folder / name).is_file()))
 
 
 def weights_named(folder: Path, present: Collection[str]) -> list[str]:
-    """The files of weights that the folder's small files call for, given the names that are `present` in the model."""
+    """Returns the weight files that the folder's index or manifest calls for. `present` lists the model's files."""
     names = first_of(ADAPTER_WEIGHTS, present)
     with suppress(QbenchError):  # loading the model reports a damaged index or manifest
         if MANIFEST in present:
@@ -71,7 +71,7 @@ def weights_named(folder: Path, present: Collection[str]) -> list[str]:
 
 
 def matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
-    """Those in the top folder that match any of the patterns."""
+    """Returns the names in the top folder that match any of the patterns."""
     top = (name for name in names if "/" not in name and not name.startswith("."))
     return [name for name in top if any(fnmatch(name, pattern) for pattern in patterns)]
 

@@ -106,7 +106,7 @@ class ModelSource:
         return keep_merged(self.ref.name, self.fingerprint, cache := Cache(), write)
 
     def plain(self, cache: Cache, trust_remote_code: bool) -> "ModelSource":
-        """With any adapter merged, so that a worker or a node needs neither it nor its base."""
+        """Returns the model with any adapter merged in, so that a worker or a node needs neither it nor its base."""
         if not self.has_adapter:
             return self
         return _locate(replace(self.ref, folder=self.fetch(trust_remote_code=trust_remote_code)), cache, Hub())
@@ -158,7 +158,7 @@ def _bars_only_on_a_terminal() -> Iterator[None]:
 def model_ref(
     path: str, base: Path, *, name: str | None = None, revision: str | None = None, dtype: str | None = None
 ) -> ModelRef:
-    """`path` is a folder, relative to `base`, or else a hub id."""
+    """Returns the model at `path`, which is a folder relative to `base`, or else a hub id."""
     folder = base / user_path(path)
     if folder.is_dir():
         if not ((folder / CONFIG).is_file() or has_adapter(folder)):
@@ -188,7 +188,7 @@ def inline_ref(config: dict[str, Any], *, name: str | None, dtype: str | None) -
 
 
 def fetcher(ref: ModelRef, trust_remote_code: bool = False) -> Callable[[bool], Path]:
-    """A function that gives the model's folder, with its weights or perhaps without. The hub is asked once."""
+    """Returns a function that gives the model's folder, with the weights if it is passed True. It asks the hub once."""
     source = once(lambda: locate(ref, Cache(), Hub()))
 
     def fetch(weights: bool) -> Path:
@@ -252,7 +252,7 @@ def _on_the_hub(ref: ModelRef, hub: Hub) -> ModelSource:
 
 
 def _with_base(adapter: ModelSource, cache: Cache, hub: Hub) -> ModelSource:
-    """The base is the weights beside the adapter, as in transformers, or else the model that the adapter names."""
+    """Adds an adapter's base: the weights beside it, as in transformers, or else the model that it names."""
     folder, base, into = adapter._own_folder(False), None, "the weights beside it"
     if adapter.ref.folder is not None:
         adapter_weights(folder)
@@ -319,7 +319,7 @@ def _is_weights(name: str) -> bool:
 
 
 def _model_files(names: Collection[str]) -> tuple[str, ...]:
-    """Of a repository's files, those that are known to be needed before its index is read.
+    """Returns those of a repository's files that are known to be needed before its index is read.
 
     It often holds the same weights in several other forms too.
     """

@@ -55,12 +55,12 @@ def hold_out(content: str, fidelity: ScoredText | None, task_passages: Mapping[s
 
 
 def shared_passages(text: str, others: Iterable[str]) -> list[str]:
-    """The passages of `text` that one of the others holds too, whatever their case, spacing and punctuation."""
+    """Returns the passages of `text` that one of the others holds too, whatever their case, spacing and punctuation."""
     return [text[start:stop] for start, stop in _shared_spans(text, others)]
 
 
 def without_passages(text: str, scored: Iterable[str]) -> str:
-    """`text` with a blank line in place of each passage that is scored."""
+    """Returns `text` with a blank line in place of each passage that is scored."""
     scored, kept, taken = list(scored), [], 0
     # One file that serves twice starts with what is scored, though that be too short to hold a run of words.
     for passage in scored:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from qbench.store.files import read_lines
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 
+BOOLEANS = {"false": False, "true": True}  # as files spell them, in lower case
 _DELIMITERS = ",\t;|"
 _UNDELIMITED = "\x1f"  # no text holds it, so each row is one cell
 _TITLE_LINES, _SAMPLE_ROWS = 10, 1000
@@ -41,7 +42,7 @@ def matching_name(wanted: str, names: Iterable[str]) -> str | None:
 
 
 def require_column(wanted: str, names: list[str], key: str, place: str) -> str:
-    """As `names` spell it. `key` is the suite's key that chooses the column."""
+    """Returns the column's name as `names` spell it. `key` is the suite's key that chooses the column."""
     if (name := matching_name(wanted, names)) is None:
         hint, listed = did_you_mean(wanted, names), ", ".join(names)[:300]
         raise QbenchError(f'no column "{wanted}" in {place}.{hint} The columns are {listed}. Name one with `{key}`.')
@@ -53,7 +54,7 @@ def is_readable(path: Path) -> bool:
 
 
 def read_records(path: Path, column: str | None = None) -> Iterator[Record]:
-    """`column` is one that the file should have, which tells a header from the title above it."""
+    """Yields a file's rows. `column` is one that it should have, which tells a header from a title above it."""
     is_empty = True
     for record in _READERS[path.suffix.lower()](path, column):
         is_empty = False
@@ -77,7 +78,7 @@ def _text_records(path: Path, _column: str | None) -> Iterator[Record]:
 
 
 def _json_records(path: Path, _column: str | None) -> Iterator[Record]:
-    """Whatever its suffix, a file holds a value on each line, or one list of them."""
+    """Yields the rows of a file that holds a value on each line, or one list of them, whatever its suffix."""
     lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
     if (first := next(lines, None)) is None:
         return
@@ -141,7 +142,7 @@ def _table_records(path: Path, column: str | None) -> Iterator[Record]:
 
 
 def _rows(path: Path, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank, each with the line on which it starts."""
+    """Yields the rows that are not blank, each with the line on which it starts."""
     reader = csv.reader(
         itertools.islice(read_lines(path), layout.skipped, None),
         delimiter=layout.delimiter,
@@ -162,7 +163,7 @@ def _rows(path: Path, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
 
 
 def _layout(path: Path, column: str | None) -> _Layout:
-    """The header decides the delimiter. Rows of prose, which are full of commas, mislead `csv.Sniffer`."""
+    """Finds the header, and from it the delimiter. Rows of prose, which are full of commas, mislead `csv.Sniffer`."""
     headers = []
     for number, line in enumerate(itertools.islice(read_lines(path), _TITLE_LINES)):
         if line.strip(f' \n"{_DELIMITERS}') and not line.lower().startswith("sep="):  # Excel's hint

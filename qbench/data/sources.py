@@ -90,5 +90,5 @@ def _downloaded_copies(name: str) -> list[str]:
 
 
 def data_roots(data_dir: Path | None, suite_folder: Path | None) -> DataRoots:
-    """In the order in which they are looked in."""
+    """Returns the folders in which data is looked for, in order."""
     return DataRoots(tuple(dict.fromkeys(root for root in (data_dir, suite_folder, Path.cwd()) if root)))

@@ -19,7 +19,7 @@ def definition_files(folder: Path) -> list[Path]:
 
 
 def included_files(*files: Path) -> list[Path]:
-    """The files, then all that they `include` at any depth."""
+    """Returns the files, and then all that they `include` at any depth."""
     found, waiting = dict.fromkeys(files), list(files)
     while waiting:
         new = [included for included in _includes(waiting.pop()) if included not in found]
@@ -40,7 +40,7 @@ def side_files(folder: Path) -> list[Path]:
 
 
 def syntax_error(folder: Path) -> str | None:
-    """lm-eval passes over a file that it cannot parse, so its task would just be unknown."""
+    """Describes the first task file that is not valid YAML. lm-eval would skip it, and leave its task unknown."""
     import yaml
 
     for file in definition_files(folder):

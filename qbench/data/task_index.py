@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from qbench.compat.lm_eval_files import read_task_file
 from qbench.data.sources import files_under
 from qbench.data.task_files import (
     definition_files,
@@ -69,7 +70,7 @@ class TaskIndex:
         return [file for file in self._definitions if modules and file.suffix == ".py"], modules
 
     def side_files_fingerprint(self) -> str | None:
-        """A task's own Python code may read any file beside it."""
+        """Returns a digest of the whole included folder if it has Python code, which may read any file there."""
         files = files_under(self.include) if self.include else []
         if self.include is None or not any(file.suffix == ".py" for file in files):
             return None
@@ -197,12 +198,10 @@ def _read_index(folder: Path) -> dict[str, list[Any]]:
 
 def _twins(folder: Path, index: dict[str, Any]) -> dict[str, str]:
     """For each name that several files define differently, one of those that the index left out."""
-    from lm_eval.tasks._yaml_loader import load_yaml
-
     twins, indexed = {}, {entry.yaml_path for entry in index.values()}
     for file in (file for file in files_under(folder) if file.suffix == ".yaml" and file not in indexed):
         with suppress(Exception):  # lm-eval passes over a file that fails in any way
-            config = load_yaml(file, resolve_func=False)
+            config = read_task_file(file)
             if config != index[name := config.get("group") or config["task"]].cfg:
                 twins[name] = str(file)
     return twins

@@ -29,7 +29,7 @@ def characters_for(tokens: int) -> int:
 
 
 def check_read_whole(text: str, tokens: int, section: str) -> None:
-    """For a text that gave fewer than `tokens`, which is allowed only if there was no more of it."""
+    """Refuses a text that gave fewer than `tokens` although more of it was left unread."""
     if len(text) >= characters_for(tokens):
         raise QbenchError(
             f"{section}.text: its first {len(text):,} characters give fewer than {tokens} tokens that can be used. "
@@ -38,7 +38,7 @@ def check_read_whole(text: str, tokens: int, section: str) -> None:
 
 
 def read_source(source: str, base: Path, *, tokens: int | None = None, calibration: bool = False) -> str:
-    """Enough of the text for `tokens`, or else all of it."""
+    """Returns enough of a text file, or of the built-in text, for `tokens`, or else all of it."""
     if source.lower() == BUILTIN_TEXT:
         return python_docs.calibration_text() if calibration else python_docs.evaluation_text()
     if source.lower().startswith("builtin:"):

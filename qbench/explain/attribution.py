@@ -89,7 +89,7 @@ def _input_rounding(site: ParameterRef, stored: PackedTensor) -> Callable[[Tenso
 
 
 def _untie_as_planned(model: nn.Module, plan: Plan) -> None:
-    """A file may store a tied embedding and head apart, and each then has its own share."""
+    """Unties the parameters that the plan lists apart, as a file may store a tied embedding and head."""
     owners: set[int] = set()
     for entry in plan.entries:
         if id(parameter := model.get_parameter(entry.name)) in owners:
@@ -156,7 +156,7 @@ def _ablate(
 
 @contextmanager
 def _watching_inputs(changes: Mapping[str, Change], sums: dict[str, float]) -> Iterator[None]:
-    """An input's rounding errors are independent from token to token, so there each token is a sample."""
+    """Adds the damage of rounding each layer's input to `sums`. Tokens round independently, so each is a sample."""
 
     def watch(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         change, x = changes[name], inputs[0].detach()
@@ -177,7 +177,7 @@ def _watching_inputs(changes: Mapping[str, Change], sums: dict[str, float]) -> I
 
 
 def profile(model: Any, changes: Mapping[str, Change], windows: Windows) -> dict[str, dict[str, float | None]]:
-    """For each change its relative errors, and how far the largest weight and input stand above their RMS."""
+    """Returns each change's relative errors, and how far its largest weight and input stand above their RMS."""
     sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(4, dtype=torch.float64))
     peaks: dict[str, float] = defaultdict(float)
 

@@ -22,7 +22,7 @@ _VERDICTS = ("acc", "exact_match")
 def compare_tokens(
     models: tuple[Any, Any], tokenizer: Any, windows: Windows, count: int, progress: Progress
 ) -> tuple[list[float], list[Token]]:
-    """Each window's mean KL, and the positions with the most."""
+    """Returns each window's mean KL, and the `count` positions with the most."""
     means, found, first = [], [], windows.first
     for number, ids in enumerate(windows.ids):
         batch = torch.tensor([ids], device=models[0].device)
@@ -43,7 +43,7 @@ def compare_tokens(
 
 
 def compare_items(before: dict[str, list[Any]], after: dict[str, list[Any]]) -> Iterator[Item]:
-    """From lm-eval's logged samples of the two models, by task. An item is given once, whatever its filters."""
+    """Yields each task item once, from lm-eval's logged samples of the two models."""
     for task, samples in before.items():
         seen = set()
         for old, new in zip(samples, after[task], strict=True):

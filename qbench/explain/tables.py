@@ -16,7 +16,7 @@ TERMS = (
 
 
 def label(one: Offender) -> str:
-    """A tied head goes by the embedding's name, which would hide it."""
+    """Returns a parameter's name with its aliases, since a tied head is named after the embedding."""
     return f"{one.name} (tied to {', '.join(one.aliases)})" if one.aliases else one.name
 
 

@@ -33,7 +33,7 @@ def whole_number(value: object, what: str, least: int) -> int:
 
 
 def feeds_of(model: Model, mean: Moments, std: Moments, *sources: Samples | None) -> list[Feeds | None]:
-    """One for each source."""
+    """Reads each source of samples as feeds for the model. A source that is None gives None."""
     try:
         given = {"mean": mean, "std": std}
         moments = {key: tuple(map(float, np.atleast_1d(one))) for key, one in given.items() if one is not None}

@@ -32,7 +32,7 @@ def latency(sessions: list[Session], feed: Feed, rounds: int) -> tuple[list[dict
 
 
 def _timer(session: Session, feed: Feed) -> Timer:
-    """Each round repeats the run for about `_ROUND_SECONDS`, and gives the mean."""
+    """Returns a timer. Each of its rounds repeats the run for about `_ROUND_SECONDS`, and gives the mean."""
     runs = 2
 
     def time_round(*_: object) -> Round:

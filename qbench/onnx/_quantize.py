@@ -119,7 +119,7 @@ def _format(bits: object, options: str) -> str:
 
 
 def _plan(model: Model, format: str, choices: list[tuple[str, str, str]], min_elements: int) -> Plan:
-    """Each choice is a flag as typed, a name or pattern, and a format. They become a scheme's rules."""
+    """Plans the model. Each choice, which becomes a rule, is a flag as typed, a name or pattern, and a format."""
     normalize(model.proto)
     graph = model.proto.graph
     names = {weight.label for weight in find_weights(graph)} | {node.name for node in all_nodes(graph) if node.name}
@@ -155,7 +155,7 @@ def _tensors(plan: Plan, errors: Mapping[str, Mapping[str, Any]]) -> list[dict[s
 
 
 def _held_out_check(original: Model, plan: Plan, rest: Feeds, held: Feeds, ranges: str | None) -> dict[str, Any]:
-    """The figures of a copy that is calibrated without the samples that it is compared on. The file gets them all."""
+    """Checks a copy that is calibrated without the samples it is compared on. The written file gets them all."""
     with tempfile.TemporaryDirectory() as folder:
         copy = original.copy()
         pack(copy, plan, rest, ranges)
@@ -214,7 +214,7 @@ def _output_path(model: Path, named: Path | None) -> Path:
 
 
 def _check_own_output(out: Path, model: Path, draft: Path) -> None:
-    """A name that the user did not choose may hold only an earlier result for this model, or this very result."""
+    """Refuses to replace a file under a default name, unless it came from this model or equals the new one."""
     if not out.exists() or Cache().get(_key(out)) == _origin(out, model):
         return
     written = [file.name for file in draft.parent.iterdir()]

@@ -34,17 +34,17 @@ def totals(allocation: Allocation) -> tuple[int, float]:
 
 
 def least_kl(options: Options, nbytes: int) -> Allocation:
-    """The smallest allocation if none fits."""
+    """Returns the allocation with the least KL within a size, or the smallest one if none fits."""
     return _solve(options, _SIZE, nbytes)
 
 
 def least_size(options: Options, kl: float) -> Allocation:
-    """The most faithful allocation if none fits."""
+    """Returns the smallest allocation within a KL, or the one with the least KL if none fits."""
     return _solve(options, _KL, kl)
 
 
 def front(options: Options) -> list[tuple[int, float]]:
-    """The size and KL of allocations that are the best, or very nearly, at their size; from the smallest.
+    """Returns the Pareto front, or very nearly: sizes from the smallest, each with the least KL that it allows.
 
     Between two corners lies one large upgrade, such as the head's, and sizes that only other allocations fill. Those
     come from adding tensors one by one to a bounded list of the best sums so far.
@@ -57,7 +57,7 @@ def front(options: Options) -> list[tuple[int, float]]:
 
 
 def _thinned(points: NDArray[np.float64], count: int) -> NDArray[np.float64]:
-    """Those that no other beats: the smallest, and the best in each of `count` equal stretches of size."""
+    """Returns the undominated points, cut down to the smallest and the best in each of `count` ranges of size."""
     points = points[np.lexsort(points.T[::-1])]
     points = points[np.r_[True, points[1:, _KL] < np.minimum.accumulate(points[:, _KL])[:-1]]]
     stretches = np.ceil((points[:, _SIZE] - points[0, _SIZE]) * (count / max(np.ptp(points[:, _SIZE]), 1)))
@@ -65,7 +65,7 @@ def _thinned(points: NDArray[np.float64], count: int) -> NDArray[np.float64]:
 
 
 def _walk(options: Options) -> Iterator[Allocation]:
-    """The front's corners: each upgrade in order of the KL that it saves for a byte. It is one dict, changed."""
+    """Yields the corners of the front's convex hull, upgrading by KL saved per byte. It reuses one dict."""
     hulls = {name: _hull(_useful(own)) for name, own in options.items()}
     upgrades = [(_slope(*pair), name, pair[1]) for name, hull in hulls.items() for pair in pairwise(hull)]
     allocation = {name: hull[0] for name, hull in hulls.items()}
@@ -76,7 +76,7 @@ def _walk(options: Options) -> Iterator[Allocation]:
 
 
 def _useful(options: Sequence[Option]) -> list[Option]:
-    """By rising size, each with less KL than the one before."""
+    """Returns the undominated options: by rising size, each with less KL than the one before."""
     kept: list[Option] = []
     for option in sorted(options):
         if not kept or option.kl < kept[-1].kl:
@@ -111,7 +111,7 @@ def _corner(options: Options, bounded: int, limit: float) -> Allocation:
 
 
 def _solve(options: Options, bounded: int, limit: float) -> Allocation:
-    """A corner bounds the answer, which lets hopeless options go and gives the solver well-scaled numbers."""
+    """Solves it as an integer program. The best corner bounds the answer, which prunes options and sets the scale."""
     best, aim = _corner(options, bounded, limit), 1 - bounded
     useful = [_useful(own) for own in options.values()]
     owners = np.array([index for index, own in enumerate(useful) for _ in own])
@@ -145,7 +145,7 @@ def _solve(options: Options, bounded: int, limit: float) -> Allocation:
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """HiGHS prints some of its debugging whatever it is told."""
+    """Discards standard output, where HiGHS prints some of its debugging whatever it is told."""
     sys.stdout.flush()
     saved = os.dup(1)
     try:

@@ -67,7 +67,7 @@ class Destination:
                 )
 
     def write(self, suite: str, contents: Mapping[str, bytes]) -> None:
-        """All are on disk before any takes its name, so a full disk leaves an earlier recipe whole."""
+        """Writes the recipe and the files beside it, all or none, and removes those left from an earlier search."""
         stamps = [_stamp(*pair) for pair in ((_OWN, suite.encode()), *contents.items())]
         written = {self.path: f"{_MARK} {' '.join(stamps)}\n{suite}".encode()}
         written |= {self.beside(suffix): content for suffix, content in contents.items()}

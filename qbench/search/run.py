@@ -32,7 +32,7 @@ class Search:
     listener: Listener
 
     def run(self, texts: Texts, tokens: tuple[int, int], context: int | None, *, compare: bool) -> SearchReport:
-        """`tokens` are how many to search on, and how many to hold out. `compare` adds the reference schemes."""
+        """Searches, and writes the recipe. `tokens` are how many to search on, and how many to hold out."""
         to, budget, settings, options = self.to, self.budget, self.settings, self.options
         # A recipe that misses its KL limit is tightened and scored on fresh text, which is then saved beside it.
         retries = budget.max_kl is not None and not to.is_input(to.beside(recipe.HELD_OUT))

@@ -51,7 +51,7 @@ def read_texts(text: str | None, held_out: str | None, tokens: int, held_out_tok
 
 
 def _split(text: str, file: Path, held_out_tokens: int) -> Texts:
-    """The last third is held out, from the next start of a line, or else of a word."""
+    """Holds out the last third of a text, from the next start of a line, or else of a word."""
     start = int(len(text) * _SEARCHED_SHARE)
     near = text[start : start + len(text) // 20]
     found = re.search(r"\n+", near) or re.search(r"\s+", near)

@@ -56,7 +56,7 @@ def by_rows(gradient: Tensor, error: Tensor) -> float:
 
 
 def _fisher_sample(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """Random signs give the covariance that sampling a token would, with far lighter tails."""
+    """Returns a random vector of covariance F. Random signs have far lighter tails than sampling a token would."""
     p = logits.float().softmax(-1)
     signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8, device=p.device).mul_(2).sub_(1)
     sample = p.sqrt().mul_(signs)
@@ -67,7 +67,7 @@ def _fisher_sample(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 @contextmanager
 def _tracking(model: nn.Module, sites: Mapping[str, ParameterRef], see: SeeGradient) -> Iterator[None]:
-    """Each gradient is dropped as soon as it is seen, so memory never holds a second model."""
+    """Passes each weight's gradient to `see` and then drops it, so that memory never holds a second model."""
 
     def take(name: str, parameter: Tensor) -> None:
         assert parameter.grad is not None

@@ -47,7 +47,7 @@ class Cache:
         self._written.add(key)
 
     def remember(self, key: str, compute: Callable[[], Any]) -> Any:
-        """For facts that are no measurement, and so are reused even when `reuse` is off."""
+        """Returns a cached fact, or computes it. It is no measurement, so it is reused even when `reuse` is off."""
         value = self._read(key)
         if value is None:
             value = compute()
@@ -55,7 +55,7 @@ class Cache:
         return value
 
     def keep_file(self, folder: str, name: str, make: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
-        """A file or folder, and what `make` said of it. One that is missing or damaged is made again."""
+        """Returns a cached file or folder, and the record from `make`. A missing or damaged one is made again."""
         path, key = self.folder / folder / name, digest(folder, name)
         record = self.get(key)
         if record is None or not path.exists() or self._content(path) != record["content"]:

@@ -72,7 +72,7 @@ def remove_abandoned(folder: Path) -> None:
 
 @contextmanager
 def _locked(folder: Path, how: int) -> Iterator[None]:
-    """The lock is on the folder itself, and ends with the process however that ends."""
+    """Holds a lock on the folder itself, which ends with the process however that ends."""
     descriptor = None
     try:
         try:
@@ -95,7 +95,7 @@ def _named(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
 
 
 def _stats(entry: Path) -> Iterator[os.stat_result]:
-    """Of its files. A run may be replacing them meanwhile."""
+    """Yields the status of each of an entry's files. A run may be replacing them meanwhile."""
     inside = (Path(root, name) for root, _, names in os.walk(entry) for name in names)
     for file in inside if _is_folder(entry) else [entry]:
         with suppress(OSError):

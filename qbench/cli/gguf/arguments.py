@@ -116,7 +116,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(words: Sequence[str]) -> Arguments | None:
-    """None after printing the help."""
+    """Returns the parsed arguments, or None after printing the help."""
     parser = _Parser()
     given, unknown = parser.parse_known_intermixed_args(words)
     if given.help:

@@ -28,7 +28,7 @@ def show_info(path: Path, *, as_json: bool) -> None:
 
 
 def shape_text(tensor: TensorInfo) -> str:
-    """In GGML's order, as llama.cpp prints it: a row's width comes first."""
+    """Returns the shape in GGML's order, as llama.cpp prints it: a row's width comes first."""
     return " x ".join(map(str, reversed(tensor.shape)))
 
 
@@ -111,7 +111,7 @@ def _as_json(model: GgufFile) -> dict[str, Any]:
 
 
 def _json_value(value: Any) -> Any:
-    """JSON has no NaN, and strict parsers refuse the lone surrogates that stand for bytes outside UTF-8."""
+    """Returns the value without NaN, and without the lone surrogates that stand for bytes outside UTF-8."""
     if isinstance(value, list):
         return [_json_value(item) for item in value]
     if isinstance(value, str):

@@ -78,7 +78,7 @@ def _tell(lines: Sequence[str]) -> None:
 
 @contextmanager
 def _while_read(stream: TextIO) -> Iterator[None]:
-    """A reader that has gone, such as `head`, or a log on a full disk, is no reason to lose the file."""
+    """Discards the stream's output once writing to it fails. A closed pipe or a full log must not cost the file."""
     try:
         yield
     except OSError:

@@ -171,6 +171,6 @@ def _shape(shape: list[Any] | None) -> str:
 
 
 def _size(nbytes: float) -> str:
-    """In the binary units of `ls -h`."""
+    """Returns a size in the binary units of `ls -h`."""
     unit, scale = next((one for one in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)) if nbytes >= one[1]), ("B", 1))
     return f"{nbytes / scale:.{2 if scale > 1 else 0}f} {unit}"

@@ -14,7 +14,7 @@ import pandas as pd
 from datasets.data_files import SPLIT_KEYWORDS
 from PIL import Image
 
-from qbench.data.records import Record, is_readable, read_records
+from qbench.data.records import BOOLEANS, Record, is_readable, read_records
 from qbench.data.sources import files_under
 from qbench.store.cache import digest
 from qbench_quantizers.common.atomic import atomic_file
@@ -23,7 +23,6 @@ _SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(chain(*SPLIT_KEYWORDS.values())
 # A reader's other settings, such as `column_names` or `field`, say how its files are laid out.
 _NOT_LAYOUT = {"name", "version", "description", "data_dir", "data_files"}
 _NO_NUMBER = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None")
-_TRUTH = {"true": True, "false": False}
 
 
 def in_lower_case(folder: Path, links: Path) -> Path:
@@ -132,8 +131,8 @@ def _with_lower_names(record: Record) -> dict[str, Any]:
 def _typed(cells: Any) -> Any:
     """Numbers or truth values where every cell is one, and else text. Only an empty cell is missing."""
     filled = cells.dropna().astype(str).str.strip().str.lower()
-    if len(filled) and filled.isin(_TRUTH).all():
-        return filled.map(_TRUTH).astype("boolean").reindex(cells.index)
+    if len(filled) and filled.isin(BOOLEANS).all():
+        return filled.map(BOOLEANS).astype("boolean").reindex(cells.index)
     with suppress(ValueError):
         if len(filled) and filled.str.contains(r"\d").all():
             return pd.to_numeric(filled, dtype_backend="numpy_nullable").reindex(cells.index)

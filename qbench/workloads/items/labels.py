@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench.data.records import Record
+from qbench.data.records import BOOLEANS, Record
 from qbench.workloads.items.classes import UnknownClassError, numbers_for
 from qbench_kernels.errors import QbenchError
-
-_TRUTH = {"false": 0, "true": 1}
 
 
 class Label(NamedTuple):
@@ -55,9 +53,9 @@ def label_numbers(
             raise QbenchError(f"{place} has {shown}. Mend the row, or name a `split` that is labelled.")
     given = [label.value for label in labels]
     words = {str(one).casefold() for one in given}
-    if words <= _TRUTH.keys() and not words <= {name.casefold() for name in known.values()}:
-        given = [_TRUTH[str(one).casefold()] for one in given]
-    elif any(isinstance(one, str) for one in given) or words <= _TRUTH.keys():
+    if words <= BOOLEANS.keys() and not words <= {name.casefold() for name in known.values()}:
+        given = [int(BOOLEANS[str(one).casefold()]) for one in given]
+    elif any(isinstance(one, str) for one in given) or words <= BOOLEANS.keys():
         names = sorted({str(one) for one in given})
         try:
             numbers = dict(zip(names, numbers_for(names, False, classes, known), strict=True))
