@@ -14,7 +14,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from qbench.artifacts.models import ModelRef, locate, model_ref
-from qbench.backends.torch.backend import FLOAT
 from qbench.backends.torch.models.causal_lm import CausalLM
 from qbench.backends.torch.preflight import TorchInspector
 from qbench.data.hub import Hub
@@ -24,8 +23,7 @@ from qbench.data.task_index import CLOZE, TaskIndex
 from qbench.execute.prepare_data import prepare_data
 from qbench.measurements import divergence
 from qbench.measurements.harness.tasks import score_task
-from qbench.protocols.inputs import DataAccess, LoadOptions, PreparedTask, TaskRequest
-from qbench.protocols.pool import Artifact
+from qbench.protocols.inputs import FLOAT, Artifact, DataAccess, LoadOptions, PreparedTask, TaskRequest
 from qbench.store.cache import Cache
 from qbench.store.suite_schema import Fidelity
 from qbench.workers.client import ForkServer

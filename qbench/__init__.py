@@ -8,7 +8,8 @@ PYTEST_DONT_REWRITE: the package holds no tests, and may be imported before pyte
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+from qbench._version import __version__ as __version__
+
 __all__ = [
     "QbenchError",
     "attach",

@@ -14,10 +14,10 @@ from pydantic import BaseModel, ValidationError
 
 from qbench.data.held_out import CalibrationText
 from qbench.protocols.backend import Backend, Build, Inspector, cannot_run
-from qbench.protocols.inputs import CalibrationWindows, LoadOptions, Round, TimingSetup, Windows
+from qbench.protocols.inputs import Artifact, CalibrationWindows, LoadOptions, Round, TimingSetup, Windows
 from qbench.protocols.jobs import CellSpec, Job
 from qbench.protocols.models import LoadedModel, Logits, Memory, Timing
-from qbench.protocols.pool import Artifact, WorkerPool
+from qbench.protocols.pool import WorkerPool
 from qbench.store.cache import digest
 from qbench.store.measurement_result import MeasurementResult, Weights
 from qbench.store.samples import MemorySamples, PlanRow, Samples

@@ -15,10 +15,10 @@ from qbench.backends.torch.models.causal_lm import CausalLM
 from qbench.backends.torch.preflight import TorchInspector
 from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.protocols.backend import Backend, Inspector
-from qbench.protocols.inputs import LoadOptions, Round
+from qbench.protocols.inputs import Artifact, LoadOptions, Round
 from qbench.protocols.jobs import CellSpec, Job
 from qbench.protocols.models import LoadedModel, Logits, Timing, TorchModule
-from qbench.protocols.pool import Artifact, WorkerPool
+from qbench.protocols.pool import WorkerPool
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Speed
 from qbench.workloads.text.tokens import max_positions

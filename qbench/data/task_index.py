@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from qbench.compat.lm_eval_files import read_task_file
+from qbench.compat.lm_eval import read_task_file
 from qbench.data.sources import files_under
 from qbench.data.task_files import (
     definition_files,

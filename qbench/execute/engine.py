@@ -38,11 +38,11 @@ from qbench.store.results import (
 )
 from qbench.suite.keyword import compile_keyword
 from qbench.suite.load import load_suite
-from qbench.suite.messages import at
 from qbench.workers.calls import Worker
 from qbench.workers.client import ForkServer, Server, ThisProcess, WorkerError
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import parse_device
+from qbench_quantizers.common.errors import at
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.layers.user_kernels import warn_if_left_behind
 

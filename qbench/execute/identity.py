@@ -5,9 +5,9 @@ import platform
 from pathlib import Path
 from typing import Any
 
-import qbench
 import qbench_kernels
 import qbench_quantizers
+from qbench import _version
 from qbench.artifacts.code import code_digest
 from qbench.backends.registry import get_backend
 from qbench.protocols.backend import Build
@@ -33,7 +33,7 @@ _COMPILED_ON_USE = (".cu", ".cuh", ".h", ".hpp", ".cpp", ".inc")
 
 def code_fingerprint(cache: Cache) -> str:
     """A digest of the code and the libraries that every measurement depends on."""
-    own, *others = (Path(str(package.__file__)).parent for package in (qbench, qbench_quantizers, qbench_kernels))
+    own, *others = (Path(str(package.__file__)).parent for package in (_version, qbench_quantizers, qbench_kernels))
     left_out = tuple(f"{own / name}/" for name in _NOT_MEASURING)
     measuring = (file for file in own.glob("*/**/*.py") if not str(file).startswith(left_out))
     parts: list[Any] = [cache.files_digest(own, measuring), _native_sources_digest(others[1], cache)]
@@ -76,7 +76,7 @@ def backend_build(name: str, cache: Cache) -> dict[str, str] | None:
 
 def environment(runtime: dict[str, Any]) -> dict[str, Any]:
     return {
-        "qbench": qbench.__version__,
+        "qbench": _version.__version__,
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",
         **{key: value for key, value in runtime.items() if value is not None and key != "devices"},

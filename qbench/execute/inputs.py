@@ -23,12 +23,12 @@ from qbench.protocols.jobs import CellSpec, Job, task_step
 from qbench.store.cache import Cache, digest
 from qbench.store.suite_schema import Calibration, DatasetText, Fidelity
 from qbench.suite.load import Suite
-from qbench.suite.messages import at
 from qbench.suite.workloads import scored_sections, sections_for
 from qbench.system.machine import device_identity, library_versions, machine_fingerprint
 from qbench.workers.calls import LazyModule, Worker
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.errors import at
 
 if TYPE_CHECKING:
     from qbench.artifacts import functions

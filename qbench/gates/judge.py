@@ -71,7 +71,7 @@ class _JudgedCell:
 
     def _own_speed_baseline(self, metric: str) -> str | None:
         """What a speed-up is over, where that is not the float cell."""
-        return self.cell.timed_against if is_speedup(metric) and self.cell.hosted else None
+        return self.cell.timed_against if is_speedup(metric) and self.cell.has_own_backend else None
 
     def _bound(self, gate: Gate, kind: Literal["max", "min"], limit: float) -> GateOutcome:
         observed, level = self.metric(gate.metric), self.baseline.value(gate.metric) if self.baseline else None
@@ -80,7 +80,7 @@ class _JudgedCell:
         if against := self._own_speed_baseline(gate.metric):
             outcome.baseline, rule = None, f"{rule}, against {against}"
         elif level is not None:
-            rule += f", the float baseline {'in torch ' if self.cell.hosted else ''}{number(level)}"
+            rule += f", the float baseline {'in torch ' if self.cell.has_own_backend else ''}{number(level)}"
         if observed.value is None:
             outcome.message = f"{gate.metric} has no value, so it cannot pass {kind} {number(limit)}: {why(observed)}"
             return outcome

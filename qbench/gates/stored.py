@@ -7,8 +7,8 @@ from pydantic import ValidationError
 from qbench.gates.judge import judge_cell
 from qbench.gates.targets import applies, is_for
 from qbench.store.results import BASELINE, Cell, Results, load_results, results_file
+from qbench.store.suite_errors import explain
 from qbench.store.suite_schema import Document
-from qbench.suite.messages import explain
 from qbench_kernels.errors import QbenchError
 
 

@@ -34,7 +34,7 @@ def figure(row: Row, measure: Measure) -> tuple[str, str]:
         interval = "" if is_exact(row.cell, measure) else "no interval"
     else:
         interval = "" if metric.low == metric.high else f"{measure.show(metric.low)} to {measure.show(metric.high)}"
-    if is_speedup(measure.key) and row.cell.hosted:
+    if is_speedup(measure.key) and row.cell.has_own_backend:
         interval = f"{interval} over {row.cell.timed_against}".lstrip()
     return measure.show(metric.value), interval
 

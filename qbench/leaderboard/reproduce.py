@@ -32,6 +32,7 @@ class Recipes:
             return _by_name(row)
         model, file = _pinned(suite.models[cell.model], cell), f"reproduce-{row.digest[:8]}.toml"
         lines = [f"models = [{toml_value(model)}]", f"schemes = [{toml_value(cell.scheme)}]"]
+        lines += [f"measurements = {toml_value(suite.measurements)}"] if suite.measurements else []
         commit = cell.protocol.get("checkpoint", {}).get("revision")
         if table := suite.schemes.get(cell.scheme.lower(), {}):
             pin = {"revision": commit} if commit else {}
@@ -69,7 +70,7 @@ class _Suite:
         self.sections = [line for name, table in sections.items() for line in toml_table(name, table)]
         paths = sections.get("fidelity", {}).get("text"), sections.get("tasks", {}).get("include_path")
         self.files = _local_paths(*paths)
-        self.calibration = _tables(stored).get("calibration", {})
+        self.calibration, self.measurements = _tables(stored).get("calibration", {}), stored.get("measurements")
 
 
 def _local_paths(*paths: Any) -> list[str]:

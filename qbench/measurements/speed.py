@@ -127,5 +127,5 @@ class Speed(_OfSpeedSection):
         cell.protocol["speed"] = protocol = section.model_dump(include=kept)
         if timed:
             protocol |= {"rounds": len(timed[0].cell.decode), "loop": timed[0].loop, **own.protocol}
-        if timed and spec.has_own_backend:
-            protocol["against"] = f"{spec.backend.name}'s {spec.backend.float_type or 'float model'}"
+        if timed and spec.has_own_backend and spec.backend.float_type:
+            protocol["against"] = f"{spec.backend.name}'s {spec.backend.float_type}"

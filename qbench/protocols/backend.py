@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from qbench.data.held_out import CalibrationText
-from qbench.protocols.inputs import CalibrationWindows, LoadOptions, Windows
+from qbench.protocols.inputs import Artifact, CalibrationWindows, LoadOptions, Windows
 from qbench.protocols.jobs import WEIGHTS, CellSpec, Job
 from qbench.protocols.models import LoadedModel, Logits
-from qbench.protocols.pool import Artifact, Running, WorkerPool
+from qbench.protocols.pool import Running, WorkerPool
 from qbench.store.samples import PlanRow
 from qbench.store.suite_schema import Calibration, Fidelity
 from qbench_kernels.errors import QbenchError
@@ -102,7 +102,7 @@ class Backend(ABC):
 
 def inspect_cell(cell: CellSpec, options: LoadOptions) -> Inspector:
     """The inspector of the cell's backend, or else that of its baseline's."""
-    inspector = cell.backend.inspect(options) or cell.baseline.backend.inspect(options)
+    inspector: Inspector | None = cell.backend.inspect(options) or cell.baseline.backend.inspect(options)
     assert inspector is not None
     return inspector
 

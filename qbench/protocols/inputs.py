@@ -11,8 +11,14 @@ from qbench.data.task_index import TaskEntry
 from qbench.store.cache import Cache
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Data
+from qbench_quantizers.planning.scheme import Scheme
 
 HOST, EVENTS = "host", "CUDA events"  # the clocks
+# The kinds of artifact that torch loads.
+FLOAT = "transformers"  # a float model, which is quantized once it is loaded
+STREAMED = "streamed"  # the same, quantized as it is read, so that it is never whole in memory
+QUANTIZED = "quantized"  # a checkpoint that the user names
+SAVED = "qbench"  # a folder that `qbench.save` wrote
 
 
 @dataclass(frozen=True)
@@ -122,6 +128,16 @@ class LoadOptions(NamedTuple):
     def file(self) -> Path:
         """The model, where it is one file."""
         return self.folder / str(self.ref.file)
+
+
+class Artifact(NamedTuple):
+    """What a backend loads."""
+
+    kind: str  # such as "transformers", "qbench", "gguf" or "onnx"
+    path: Path
+    weights: MeasurementResult | None = None  # its size and error, if they were measured while it was made
+    scheme: Scheme | None = None  # which is still to be applied, while it loads
+    calibration: Any = None  # for that scheme
 
 
 class TimingSetup(NamedTuple):

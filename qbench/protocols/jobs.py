@@ -2,20 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from qbench.artifacts.gguf_files import FileSource
 from qbench.artifacts.models import ModelRef, ModelSource, check_unchanged
 from qbench.data.task_index import TaskEntry
-from qbench.protocols.inputs import CalibrationWindows, DataAccess, PreparedItems, PreparedTask, Windows
+from qbench.protocols.inputs import (
+    Artifact,
+    CalibrationWindows,
+    DataAccess,
+    LoadOptions,
+    PreparedItems,
+    PreparedTask,
+    Windows,
+)
+from qbench.protocols.models import LoadedModel
 from qbench.store.cache import Cache
 from qbench.store.samples import SpeedSamples
 from qbench.store.suite_schema import Document
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.planning.third_party import Checkpoint
-
-if TYPE_CHECKING:
-    from qbench.protocols.backend import Backend
 
 # The names of the built-in measurements. Each is one step of a job.
 WEIGHTS, MEMORY, FIDELITY, ITEMS, SPEED = "weights", "memory", "fidelity", "items", "speed"
@@ -26,6 +32,20 @@ def task_step(name: str) -> str:
     return f"task {name}"
 
 
+class CellBackend(Protocol):
+    """The members of a `Backend` that are reached through a cell. `Backend` itself takes cells, so it comes later."""
+
+    name: str
+    float_type: str
+    in_process: bool
+
+    def build(self) -> Any: ...
+    def inspect(self, options: LoadOptions) -> Any: ...
+    def prepare(self, job: "Job", pool: Any) -> Any: ...
+    def speed_baseline(self, job: "Job", pool: Any) -> Artifact: ...
+    def load(self, artifact: Artifact, options: LoadOptions) -> LoadedModel: ...
+
+
 @dataclass(frozen=True)
 class CellSpec:
     """One model under one scheme, and the backend that runs it."""
@@ -33,7 +53,7 @@ class CellSpec:
     model: ModelRef
     scheme_name: str
     scheme: Scheme | None  # None is the float baseline
-    backend: "Backend" = field(compare=False)
+    backend: CellBackend = field(compare=False)
     compared_with: "CellSpec | None" = field(default=None, compare=False)  # None for the baseline
     capabilities: frozenset[type] = field(default=frozenset(), compare=False)  # as `Backend.check` gave them
 

@@ -5,11 +5,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from qbench.artifacts.models import ModelSource
-from qbench.protocols.inputs import LoadOptions
-from qbench.protocols.jobs import Job
+from qbench.protocols.inputs import SAVED, Artifact, LoadOptions
+from qbench.protocols.jobs import CellBackend, Job
 from qbench.protocols.models import LoadedModel
 from qbench.store.cache import Cache, digest
 from qbench.store.measurement_result import MeasurementResult
@@ -18,27 +18,14 @@ from qbench.workers.calls import LazyModule, Worker
 from qbench.workers.client import Server, WorkerError
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import atomic_folder
-from qbench_quantizers.planning.scheme import Scheme
 
 if TYPE_CHECKING:
-    from qbench.protocols.backend import Backend
     from qbench.system import devices
 else:
     devices = LazyModule("qbench.system.devices")
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-SAVED = "qbench"  # the kind of a folder that `qbench.save` wrote
-
-
-class Artifact(NamedTuple):
-    """What a backend loads."""
-
-    kind: str  # such as "transformers", "qbench", "gguf" or "onnx"
-    path: Path
-    weights: MeasurementResult | None = None  # its size and error, if they were measured while it was made
-    scheme: Scheme | None = None  # which is still to be applied, while it loads
-    calibration: Any = None  # for that scheme
 
 
 @dataclass
@@ -182,7 +169,7 @@ def load_options(job: Job, device: str, cache: Cache, *, weights: bool) -> LoadO
     return LoadOptions(job.source.ref, folder, processor, *settings, job.threads, job.parameters)
 
 
-def _load(backend: "Backend", artifact: Artifact, options: LoadOptions) -> LoadedModel:
+def _load(backend: CellBackend, artifact: Artifact, options: LoadOptions) -> LoadedModel:
     return backend.load(artifact, options)
 
 

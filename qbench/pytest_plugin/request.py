@@ -16,10 +16,11 @@ from qbench.protocols.jobs import CellSpec
 from qbench.stats import metrics
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE, TORCH
+from qbench.store.suite_errors import explain
 from qbench.store.suite_schema import Document, Gate
 from qbench.suite.load import Suite, complete_suite
-from qbench.suite.messages import at, explain
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.errors import at
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
 
 

@@ -9,8 +9,7 @@ from typing import Any
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE
 from qbench.suite.load import Suite, load_suite
-from qbench.suite.messages import at
-from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.formats import format_names
 from qbench_quantizers.planning.scheme import Scheme, is_mix, parse_scheme, scheme_names
 from qbench_quantizers.planning.third_party import CHECKPOINT, TORCHAO

@@ -127,8 +127,11 @@ class Cell(Record):
 
     @property
     def runtime(self) -> str:
+        """The name of the backend that ran it."""
         own = ONNX_RUNTIME if self.protocol.get("model", {}).get("form") == ONNX_FILE else TORCH
-        return str(self.protocol.get("scheme", {}).get("runtime") or own)
+        return str(
+            self.protocol.get("runtime", {}).get("name") or self.protocol.get("scheme", {}).get("runtime") or own
+        )
 
     @property
     def other_runtime(self) -> str | None:
@@ -136,14 +139,9 @@ class Cell(Record):
         return None if self.runtime == TORCH else self.runtime
 
     @property
-    def hosted(self) -> bool:
+    def has_own_backend(self) -> bool:
         """Whether it ran in another runtime than its baseline."""
         return self.protocol.get("scheme", {}).get("runtime") not in (None, "", TORCH)
-
-    @property
-    def runs_gguf(self) -> bool:
-        """Whether an outside runtime ran a GGUF file, and so is checked against that file's exact decode."""
-        return self.runtime not in (TORCH, ONNX_RUNTIME)
 
     @property
     def generates(self) -> bool:
@@ -158,7 +156,8 @@ class Cell(Record):
     @property
     def timed_against(self) -> str:
         """What its speed-ups are multiples of."""
-        return f"{self.runtime}'s {'F16' if self.runs_gguf else 'float32'}" if self.hosted else "the baseline"
+        own = self.protocol.get("speed", {}).get("against") or f"{self.runtime}'s float model"
+        return own if self.has_own_backend else "the baseline"
 
     def value(self, metric: str) -> float | None:
         found = self.metrics.get(metric)

@@ -24,12 +24,11 @@ from qbench.store import suite_schema as schema
 from qbench.store.cache import Cache
 from qbench.store.files import read_text
 from qbench.store.results import BASELINE, RANDOM
+from qbench.store.suite_errors import explain
 from qbench.suite.gates import check_gate
-from qbench.suite.messages import at as at
-from qbench.suite.messages import explain
 from qbench.suite.schemes import check_label, read_schemes
 from qbench.suite.workloads import cell_of, read_model, sections_for
-from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.common.files import user_path
 
 _MAX_BYTES = 4 << 20

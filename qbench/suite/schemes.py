@@ -10,8 +10,7 @@ from qbench.gates.targets import is_for
 from qbench.store.results import BASELINE, TORCH
 from qbench.store.suite_schema import Document
 from qbench.suite.gates import check_globs
-from qbench.suite.messages import at
-from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme, scheme_names
 from qbench_quantizers.planning.third_party import Checkpoint
 

@@ -180,7 +180,6 @@ def test_a_scheme_reads_its_own_dict_back():
         ({"activations": "int8", "strict": "no"}, "^strict: expected true or false"),
         ({"activations": "int8", "method": "gptq"}, "^method: the scheme packs no weights"),
         ({"weights": "int8-w8a8"}, "is a scheme, not a format"),
-        ({"mix": "q8_0", "runtime": "llama.cpp", "kv_cache": "int8"}, "^kv_cache: llama.cpp chooses"),
         ({"rules": [{"match": "*", "output": "q4_k"}]}, r"^rules\[0\].output: unknown"),
         ({"activations": "keep"}, "packs nothing"),
     ],

@@ -8,7 +8,7 @@ import pytest
 
 @pytest.mark.parametrize(
     "package",
-    [pytest.param("qbench", marks=pytest.mark.xfail(strict=False)), "qbench_quantizers", "qbench_kernels"],
+    ["qbench", "qbench_quantizers", "qbench_kernels"],
 )
 def test_no_import_cycle(package):
     graph = grimp.build_graph(package, cache_dir=None)

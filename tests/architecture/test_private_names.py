@@ -66,7 +66,7 @@ def findings(sources):
     ]
 
 
-@pytest.mark.parametrize("package", [pytest.param("qbench", marks=pytest.mark.xfail(strict=False)), *PACKAGES[1:]])
+@pytest.mark.parametrize("package", PACKAGES)
 def test_only_compat_patches_other_libraries_or_uses_their_private_names(package):
     folder = Path(importlib.util.find_spec(package).origin).parent
     assert not findings({str(file.relative_to(folder)): file.read_text() for file in folder.rglob("*.py")})

@@ -102,6 +102,8 @@ def test_the_measurement_is_paired_gated_reported_and_keyed_apart(project, cli, 
 
     shutil.rmtree(examples)
     assert cli("report", "results/suite").code == 0
+    assert cli("leaderboard", "results/suite", "--out", "board").code == 0
+    assert 'measurements = [\\"confidence\\"]' in Path("board/leaderboard.json").read_text()
     assert "entropy" in Path("results/suite/report.html").read_text()
     assert "confidence.entropy" in next(csv.reader(Path("results/suite/results.csv").read_text().splitlines()))
 

@@ -92,11 +92,6 @@ def test_a_faulty_method_is_explained(keys, words):
         parse_scheme({"weights": "int4"} | keys)
 
 
-def test_llama_cpp_takes_no_method_but_its_own():
-    with pytest.raises(QbenchError, match='the only method is "imatrix"'):
-        parse_scheme({"mix": "q4_0", "method": "awq", "runtime": "llama.cpp"})
-
-
 def test_hadamard_takes_no_data_and_the_others_need_it():
     with pytest.raises(QbenchError, match='"hadamard" needs none'):
         qbench.quantize(nn.Linear(32, 8), {"weights": "int4", "method": "hadamard"}, calibration=[torch.ones(32)])

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from qbench.backends.torch.backend import importance
 from qbench.protocols.backend import Backend, Build, Inspector
-from qbench.protocols.inputs import LoadOptions
+from qbench.protocols.inputs import Artifact, LoadOptions
 from qbench.protocols.jobs import WEIGHTS, CellSpec, Job
 from qbench.protocols.models import ExactLogits, LoadedModel, Logits, Memory, Timing
-from qbench.protocols.pool import Artifact, WorkerPool
+from qbench.protocols.pool import WorkerPool
 from qbench.runtimes import Runtime
 from qbench.runtimes.llama import LlamaCpp
 from qbench.store.cache import digest

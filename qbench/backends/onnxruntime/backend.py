@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qbench.protocols.backend import Backend, Build, Inspector, cannot_run
-from qbench.protocols.inputs import LoadOptions
+from qbench.protocols.inputs import Artifact, LoadOptions
 from qbench.protocols.jobs import CellSpec, Job
 from qbench.protocols.models import Forward, LoadedModel, Memory, Timing
-from qbench.protocols.pool import Artifact, WorkerPool
+from qbench.protocols.pool import WorkerPool
 from qbench.store.cache import digest
 from qbench.store.measurement_result import MeasurementResult
 from qbench.system.machine import library_versions

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qbench.protocols.backend import Backend, Inspector, cannot_run
-from qbench.protocols.inputs import LoadOptions
+from qbench.protocols.inputs import FLOAT, QUANTIZED, STREAMED, Artifact, LoadOptions
 from qbench.protocols.jobs import WEIGHTS, CellSpec, Job
 from qbench.protocols.models import Forward, LoadedModel, Logits, Memory, Timing, TorchModule
-from qbench.protocols.pool import Artifact, Running, WorkerPool
+from qbench.protocols.pool import Running, WorkerPool
 from qbench.store.cache import digest
 from qbench.store.results import SEQ2SEQ
 from qbench.system.machine import library_versions
@@ -27,11 +27,6 @@ else:
     causal_lm = LazyModule("qbench.backends.torch.models.causal_lm")
     seq2seq = LazyModule("qbench.backends.torch.models.seq2seq")
     single_pass = LazyModule("qbench.backends.torch.models.single_pass")
-
-# The kinds of artifact, besides a folder that `qbench.save` wrote.
-FLOAT = "transformers"  # a float model, which is quantized once it is loaded
-STREAMED = "streamed"  # the same, quantized as it is read, so that it is never whole in memory
-QUANTIZED = "quantized"  # a checkpoint that the user names
 
 # For each workload that generates text, the class of its models and their own capabilities.
 _GENERATING: dict[str | None, tuple[Any, set[type]]] = {

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 
+from qbench.compat.torch import clone_tensors, free_cublas_workspaces
 from qbench.system.memory import release_free_memory
 
 
@@ -32,12 +33,11 @@ def compact(model: torch.nn.Module, device: torch.device) -> None:
     no block between streams, so copies that are made on another stream get blocks of their own.
     """
     torch.cuda.synchronize(device)
-    if clear_workspaces := getattr(torch._C, "_cuda_clearCublasWorkspaces", None):
-        clear_workspaces()
+    free_cublas_workspaces()
     release_free_memory()
     torch.cuda.empty_cache()
     try:
         with torch.cuda.stream(torch.cuda.Stream(device)):
-            model._apply(torch.clone)
+            clone_tensors(model)
     finally:
         torch.cuda.synchronize(device)

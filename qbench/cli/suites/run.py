@@ -16,8 +16,8 @@ from qbench.report.text import counted, visible
 from qbench.report.views.terminal import print_comparison
 from qbench.store.files import check_writable
 from qbench.store.results import Cell, UnfinishedError, check_file, load_results, results_file
-from qbench.suite.messages import at
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.errors import at
 
 
 def run_suite(suite: str, options: Options, *, exit_first: bool, junit_xml: Path | None) -> Exit:

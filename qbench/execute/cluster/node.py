@@ -13,9 +13,9 @@ from typing import Any
 
 import psutil
 
-import qbench
 import qbench_kernels
 import qbench_quantizers
+from qbench import _version
 from qbench.execute import identity
 from qbench.execute.cluster.shipping import FileSet, JobFiles, NodeFileCache
 from qbench.execute.local import describe_here
@@ -44,9 +44,9 @@ class NodeRequest:
 
 def installation(cache: Cache) -> dict[str, str]:
     """Returns the versions that a node must share with the driver. The compiled core may differ."""
-    folders = [Path(str(package.__file__)).parent for package in (qbench, qbench_quantizers, qbench_kernels)]
+    folders = [Path(str(package.__file__)).parent for package in (_version, qbench_quantizers, qbench_kernels)]
     source = digest([cache.files_digest(folder, folder.rglob("*.py")) for folder in folders])[:8]
-    versions = {"qbench": f"{qbench.__version__} (source {source})", "Python": platform.python_version()}
+    versions = {"qbench": f"{_version.__version__} (source {source})", "Python": platform.python_version()}
     return versions | library_versions()
 
 

@@ -11,9 +11,10 @@ import datasets
 import numpy as np
 from lm_eval import evaluator
 from lm_eval.tasks import TaskManager
-from lm_eval.tasks._index import Entry, Kind
 
 from qbench.backends.torch.scoring.logits_model import LogitsModel
+from qbench.compat.datasets import loading_through
+from qbench.compat.lm_eval import index_entry
 from qbench.data import python_docs
 from qbench.data.held_out import shared_passages
 from qbench.data.task_index import CLOZE, metric_name
@@ -144,8 +145,8 @@ def _load(request: TaskRequest, loader: DataLoader) -> Any:
     manager = TaskManager(include_defaults=False)
     for entry in request.entries:
         file = Path(entry.file) if entry.file else None
-        manager.task_index[entry.name] = Entry(entry.name, Kind[entry.kind], file, tags=set(entry.members))
-    with loader.in_place_of_load_dataset():
+        manager.task_index[entry.name] = index_entry(entry.name, entry.kind, file, entry.members)
+    with loading_through(loader.load):
         loaded = manager.load(dict(_CLOZE_CONFIG) if request.name == CLOZE else request.name)
     if not loaded["tasks"]:
         raise QbenchError("it has no tasks in it.")

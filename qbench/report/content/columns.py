@@ -172,7 +172,7 @@ def _speed_columns(suffix: str, cells: list[Cell]) -> list[Column]:
     after = {
         name: [Column("against", attrgetter("timed_against"), detail=column.detail, attached=True)]
         for name, column in figures.items()
-        if SPECS[name].is_speedup and any(cell.hosted and column.key in cell.metrics for cell in cells)
+        if SPECS[name].is_speedup and any(cell.has_own_backend and column.key in cell.metrics for cell in cells)
     }
     loops = {_loop(cell) for cell in cells if not cell.other_runtime and cell.samples.speed}
     if f"decode_tps{suffix}" in stored and len(loops) > 1:

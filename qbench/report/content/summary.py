@@ -83,7 +83,7 @@ def _front(front: Front) -> Finding:
     quality, against = front.quality, front.against
     order = "smallest" if against.kind == "size" else "fastest"
     label = quality.name if quality.kind == "kl" else quality.name.rpartition(" ")[2]
-    if is_speedup(against.key) and front.measured[0].hosted:
+    if is_speedup(against.key) and front.measured[0].has_own_backend:
         order = f"speed-ups over {front.measured[0].timed_against}, {order}"
     marks = {"failed": ", failed a gate", "inconclusive": ", a gate is undecided"}
     picks = [
@@ -205,7 +205,7 @@ def _schemes(cells: list[Cell]) -> str:
 def _speed(cells: list[Cell], measure: Measure) -> list[str]:
     cells = list(filter(measure.covers, cells))
     sides = _against_baseline(cells, measure)
-    against = cells[0].timed_against if cells[0].hosted else "the baseline's"
+    against = cells[0].timed_against if cells[0].has_own_backend else "the baseline's"
     doing, speed = ("Decoding", "decode speed") if measure.decodes else ("A forward pass", "speed")
     wordings = (
         ("{2} is faster than {1} with {0}.", sides.better),

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import datasets
 from datasets.exceptions import DatasetGenerationError
@@ -14,6 +13,7 @@ from filelock import FileLock
 from pyarrow import ArrowException
 from pyarrow.parquet import read_schema
 
+from qbench.compat.datasets import not_counting_downloads, offline_if
 from qbench.data.hub import Hub
 from qbench.data.records import require_column
 from qbench.data.sources import UNREACHABLE, Stamper
@@ -50,12 +50,6 @@ class DataLoader:
         self._stamper.stamps.update(access.stamps)
         self.volatile = False  # whether data came from somewhere that has no stamp
         self.used: dict[str, str] = {}
-
-    @contextmanager
-    def in_place_of_load_dataset(self) -> Iterator[None]:
-        """lm-eval's tasks call `datasets.load_dataset` themselves, and offer no other way to say where data is."""
-        with mock.patch.object(datasets, "load_dataset", self.load):
-            yield
 
     def load(self, path: str, *args: Any, **options: Any) -> Any:
         """As `datasets.load_dataset` does."""
@@ -100,8 +94,7 @@ class DataLoader:
         source = f"dataset:{path}"
         offline = self._stamp(source).startswith(UNREACHABLE)
         try:
-            # Offline, the library goes straight to its own cache instead of retrying. A user's setting is never lifted.
-            with mock.patch.object(datasets.config, "HF_HUB_OFFLINE", offline or datasets.config.HF_HUB_OFFLINE):
+            with offline_if(offline):
                 if (table := self._hub_table(path, args, options, offline)) is None:
                     return _load_dataset(path, *args, **options)
         except Exception as error:  # the library raises its HTTP client's errors as well as its own
@@ -141,8 +134,7 @@ class DataLoader:
 
     @contextmanager
     def _local(self, path: str, args: tuple[Any, ...], options: dict[str, Any], stamps: list[str]) -> Iterator[_Local]:
-        # The library would report each use of a reader to the hub.
-        with self._scratch(stamps) as scratch, mock.patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
+        with self._scratch(stamps) as scratch, not_counting_downloads():
             links = self._access.scratch / digest("links", stamps, str(folder := self._access.roots.dataset(path)))
             if path not in _FILE_READERS and folder is not None:
                 path = str(

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qbench.compat.torch import stop_allocating_to
+
 Step = Callable[[], Tensor]
 
 
@@ -67,7 +69,7 @@ def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
             return
         # CUDA has voided the capture, and torch's allocator and generator still take it to be under way.
         with suppress(RuntimeError, AttributeError):
-            torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+            stop_allocating_to(pool)
         with suppress(RuntimeError):  # the next launch reports the capture's error once more
             torch.zeros(1, device="cuda")
         empty = torch.cuda.CUDAGraph()

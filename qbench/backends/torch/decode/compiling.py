@@ -1,6 +1,5 @@
 """Compiles a decode step into one graph, which is then called directly."""
 
-import importlib
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn.functional import scaled_dot_product_attention
 
+from qbench.compat.torch import compile_graph, forget_compilations
 from qbench_kernels import graphs, ops
 from qbench_kernels.errors import QbenchError
 
@@ -34,7 +34,7 @@ class CompiledStep:
             self._place = next(place for place, one in enumerate(self._outputs) if one is self.first_result)
         finally:
             # Dynamo allows one function only a few compilations, and every model and batch size shares this one.
-            torch._dynamo.eval_frame.remove_from_cache(step.__code__)
+            forget_compilations(step)
 
     def __call__(self) -> Tensor:
         logits: Tensor = self._graph(*self._inputs)[self._place]
@@ -44,11 +44,7 @@ class CompiledStep:
         _refuse_whole_decoding(module)
         _open_up_attention(module)
         self._weights = graphs.bind_weights(module, examples)
-        if self._backend == "inductor":
-            compile_fx = importlib.import_module("torch._inductor.compile_fx").compile_fx
-            self._graph = compile_fx(module, examples, config_patches=_INDUCTOR_OPTIONS)
-        else:
-            self._graph = torch._dynamo.lookup_backend(self._backend)(module, examples)
+        self._graph = compile_graph(module, examples, self._backend, _INDUCTOR_OPTIONS)
         me = weakref.proxy(self)
         return lambda *inputs: me._first_call(*inputs)
 

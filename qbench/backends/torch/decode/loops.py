@@ -14,6 +14,7 @@ from qbench.backends.torch.decode import static_cache
 from qbench.backends.torch.decode.compiling import CompiledStep
 from qbench.backends.torch.decode.eager_layers import eager_layers
 from qbench.backends.torch.kernel_log import rounds_activations
+from qbench.compat.transformers import compiles_whole, has_plain_cache
 from qbench.protocols.inputs import Round
 from qbench.system.errors import ran_out
 from qbench_kernels.errors import QbenchError
@@ -46,9 +47,8 @@ def takes_static_cache(model: Any) -> bool:
     plain_inputs = type(model).prepare_inputs_for_generation is GenerationMixin.prepare_inputs_for_generation
     return bool(
         model.__module__.startswith("transformers.models.")
-        and (plain_inputs or getattr(model, "_can_compile_fullgraph", False))
-        and not getattr(model, "_is_stateful", False)
-        and getattr(model, "_supports_default_dynamic_cache", lambda: True)()
+        and (plain_inputs or compiles_whole(model))
+        and has_plain_cache(model)
         and {"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys()
         and static_cache.holds_only_keys_and_values(model.config)
     )

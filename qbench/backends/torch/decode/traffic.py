@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from qbench.compat.torch import tree_leaves
 from qbench_quantizers.compat.tensor_subclasses import stored_bytes
 from qbench_quantizers.layers.weight_view import WeightView
 from qbench_quantizers.modules import PackedEmbedding, PackedLayer, packed_weights
@@ -23,7 +23,7 @@ def weight_bytes_per_step(model: nn.Module, generate: Callable[[], object]) -> i
     A tied weight counts once, a table for the rows looked up, and a stack of experts for those chosen. None when the
     chosen experts cannot be seen, or another library's layers read their codes out of sight.
     """
-    if any(map(_holds_foreign_codes, model.modules())):
+    if any(map(_holds_third_party_codes, model.modules())):
         return None
     watcher = _Watcher(model)
     with ExitStack() as hooks:
@@ -49,7 +49,7 @@ def _is_experts(module: nn.Module) -> bool:
     return any(len(weight.shape) == 3 and weight.shape[0] == count for weight in _own_weights(module))
 
 
-def _holds_foreign_codes(module: nn.Module) -> bool:
+def _holds_third_party_codes(module: nn.Module) -> bool:
     """A linear layer with no float weight, such as bitsandbytes' and GPTQ's."""
     if isinstance(module, PackedLayer) or "Linear" not in type(module).__name__ or any(module.children()):
         return False

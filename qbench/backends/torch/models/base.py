@@ -12,9 +12,8 @@ from qbench.backends.torch.kernel_log import KernelLog
 from qbench.backends.torch.loading import placement
 from qbench.backends.torch.loading.checkpoints import dtype_of
 from qbench.backends.torch.weights import checkpoint_size
-from qbench.protocols.inputs import LoadOptions, Round
+from qbench.protocols.inputs import Artifact, LoadOptions, Round
 from qbench.protocols.models import LoadedModel
-from qbench.protocols.pool import Artifact
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.samples import MemorySamples, Samples
 from qbench.store.suite_schema import Speed

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from qbench.backends.torch import gpu_memory, importance
-from qbench.backends.torch.backend import QUANTIZED, STREAMED
 from qbench.backends.torch.decode.speed import forget_loops, generate_eagerly, time_generation
 from qbench.backends.torch.kernel_log import paths_of
 from qbench.backends.torch.loading import checkpoints, dtypes, placement, quantized, random_models
@@ -15,8 +14,7 @@ from qbench.backends.torch.loading.model_classes import check_causal
 from qbench.backends.torch.models.base import TorchModel
 from qbench.backends.torch.scoring import reference
 from qbench.backends.torch.weights import Errors, describe_weights, load_and_weigh, quantize_and_weigh
-from qbench.protocols.inputs import CalibrationWindows, Round
-from qbench.protocols.pool import SAVED, Artifact
+from qbench.protocols.inputs import QUANTIZED, SAVED, STREAMED, Artifact, CalibrationWindows, Round
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Speed
 from qbench.system import memory

@@ -7,8 +7,7 @@ from qbench.backends.torch.decode.speed import prompt_ids
 from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.backends.torch.models.base import TorchModel
 from qbench.backends.torch.weights import quantize_and_weigh
-from qbench.protocols.inputs import Round, TimingSetup
-from qbench.protocols.pool import Artifact
+from qbench.protocols.inputs import Artifact, Round, TimingSetup
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Speed
 

@@ -7,8 +7,7 @@ from qbench.backends.torch.kernel_log import scales_across_tokens
 from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.backends.torch.models.base import TorchModel
 from qbench.backends.torch.weights import quantize_and_weigh
-from qbench.protocols.inputs import CalibrationBatches, LoadOptions
-from qbench.protocols.pool import Artifact
+from qbench.protocols.inputs import Artifact, CalibrationBatches, LoadOptions
 from qbench.store.measurement_result import MeasurementResult
 from qbench.workloads import Feed
 from qbench.workloads.items.feeds import CalibrationFeeds

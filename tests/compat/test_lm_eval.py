@@ -2,7 +2,7 @@
 
 from lm_eval.tasks import TaskManager
 
-from qbench.compat.lm_eval_files import read_task_file
+from qbench.compat.lm_eval import read_task_file
 
 
 def test_a_task_file_is_read_as_the_index_holds_it_and_imports_nothing(tmp_path):

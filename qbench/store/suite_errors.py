@@ -6,7 +6,6 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from qbench.store.suite_schema import SECTIONS
-from qbench_quantizers.common.errors import at as at
 from qbench_quantizers.common.errors import did_you_mean
 
 _UNION_TAGS = ("constrained-str", "str", "float", "int", "DatasetText", "CalibrationDataset")

@@ -1,0 +1,3 @@
+"""The version of qbench, in a module that imports nothing."""
+
+__version__ = "0.2.0"

@@ -1,0 +1,13 @@
+"""What transformers' models say about their caches only in private attributes."""
+
+from typing import Any
+
+
+def compiles_whole(model: Any) -> bool:
+    return bool(model._can_compile_fullgraph)
+
+
+def has_plain_cache(model: Any) -> bool:
+    """Whether it keeps no state besides keys and values, and takes the default cache."""
+    is_stateful = getattr(model, "_is_stateful", False)  # only older releases set it
+    return not is_stateful and bool(model._supports_default_dynamic_cache())
