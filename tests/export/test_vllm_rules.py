@@ -12,9 +12,9 @@ import vllm_rules
 from exported import distance, loaded, logits, quantized
 from gguf_models import uneven_model
 from qbench import QbenchError
+from qbench_quantizers.compat.checkpoint_loading import as_stored
 from qbench_quantizers.export.api import export_model
 from qbench_quantizers.export.compressed.config import CompressedConfig
-from qbench_quantizers.export.compressed.names import CheckpointNames
 from qbench_quantizers.export.contents import outline_of
 from qbench_quantizers.formats.registry import BUILT_IN
 from qbench_quantizers.planning.scheme import parse_scheme
@@ -39,7 +39,7 @@ MODELS = {
 
 
 def shapes_of(model):
-    stored = CheckpointNames(model).converted(model.state_dict())
+    stored = as_stored(model, model.state_dict())
     return {name.removesuffix(".weight"): one.shape for name, one in stored.items() if one.ndim == 2}
 
 
