@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 
 from qbench.report import text
-from qbench.report.listing import Listing
+from qbench.report.text import Listing
 
 _WIDEST_COLUMN = 64
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from qbench.explain.findings import Explanation, Item, Move, Offender
 from qbench.report import text
-from qbench.report.listing import Listing
+from qbench.report.text import Listing
 
 TERMS = (
     ("KL", "The mean KL from the float model, in nats, if this parameter alone were quantized. It is estimated."),

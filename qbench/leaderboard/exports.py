@@ -8,7 +8,7 @@ from pydantic_core import to_json
 from qbench.leaderboard.board import RULES, Board
 from qbench.leaderboard.ranks import is_exact
 from qbench.leaderboard.reading import KIND
-from qbench.leaderboard.reproduce import Recipes
+from qbench.leaderboard.reproduce import Commands
 from qbench.leaderboard.rows import Row, Standing
 from qbench.report import text
 from qbench.report.content.fronts import Measure
@@ -52,9 +52,9 @@ def footprint(row: Row) -> dict[str, str]:
 
 def row_records(board: Board) -> list[bytes]:
     """Each row as JSON, for leaderboard.json and for the page's details."""
-    recipes, records = Recipes(), []
+    commands, records = Commands(), []
     for row in board.rows:
-        cell, recipe = row.cell, recipes(row)
+        cell, command = row.cell, commands(row)
         record = {
             **{name: getattr(cell, name) for name in _IDENTITY},
             **{name: getattr(cell, name) for name in _FLOWS if getattr(cell, name)},
@@ -68,8 +68,8 @@ def row_records(board: Board) -> list[bytes]:
             "notices": cell.notices,
             "protocol": cell.protocol,
             "plan": row.plan,
-            "command": recipe.command,
-            "command_note": recipe.note,
+            "command": command.text,
+            "command_note": command.note,
         }
         records.append(to_json(record, inf_nan_mode="null"))
     return records

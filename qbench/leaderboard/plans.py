@@ -1,10 +1,9 @@
-"""Plans, folded over their layers. They are nine tenths of a results file and mostly repeat."""
+"""Plans, with the rows of alike layers merged. They are nine tenths of a results file and mostly repeat."""
 
 import hashlib
 import re
 from collections import defaultdict
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
@@ -14,7 +13,7 @@ from qbench.report import text
 from qbench.store.samples import PlanRow
 
 _PLAN = TypeAdapter(list[PlanRow])
-_SHOWN = itemgetter("name", "format", "requested", "dtype", "nbytes", "reason", "shape", "aliases")
+_ERRORS = re.compile(rb'"squared_(?:error|weight)":\s*[-+.\deE]+')  # which a leaderboard does not show
 _LAYER = re.compile(r"(?<=\.)(?:0|[1-9][0-9]{0,8})(?=\.)")
 
 
@@ -30,38 +29,22 @@ class PlanLine(NamedTuple):
     reason: str
 
 
-class PlanShelf:
-    """Numbers the distinct plans. One that comes again, even with other errors, is not validated or folded again."""
+class DistinctPlans:
+    """Numbers the distinct plans. One that comes again, even with other errors, is not parsed or folded again."""
 
     def __init__(self) -> None:
         self.plans: dict[tuple[PlanLine, ...], int] = {}
-        self._seen: dict[tuple[Any, ...], tuple[Any, int]] = {}
-        self._texts: dict[bytes, int | None] = {}
+        self._by_digest: dict[bytes, int | None] = {}
 
     def add_json(self, encoded: bytes) -> int | None:
         digest = hashlib.sha256(encoded).digest()
-        if digest not in self._texts:
-            self._texts[digest] = self.add(from_json(encoded))
-        return self._texts[digest]
+        if digest not in self._by_digest:
+            shown, errors = _ERRORS.subn(b'"unread": 0', encoded)
+            self._by_digest[digest] = self.add_json(shown) if errors else self.add(from_json(encoded))
+        return self._by_digest[digest]
 
     def add(self, stored: Any) -> int | None:
-        if stored == []:
-            return None
-        try:
-            columns = tuple(zip(*map(_SHOWN, stored), strict=True))
-        except KeyError:  # optional keys were left out
-            return self._shelve(stored)
-        # Shapes and aliases are lists, which cannot be part of a key.
-        key, lists = (*columns[:-2], tuple([row.get("activations") for row in stored])), columns[-2:]
-        seen = self._seen.get(key)
-        if seen is None or seen[0] != lists:
-            if len(self._seen) > 1000:
-                self._seen.clear()
-            seen = self._seen[key] = lists, self._shelve(stored)
-        return seen[1]
-
-    def _shelve(self, stored: Any) -> int:
-        return self.plans.setdefault(_fold(_PLAN.validate_python(stored)), len(self.plans))
+        return None if stored == [] else self.plans.setdefault(_fold(_PLAN.validate_python(stored)), len(self.plans))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -97,10 +80,5 @@ def _ranges(layers: list[int | None]) -> str:
     numbers = sorted({layer for layer in layers if layer is not None})
     if len(numbers) < 2:
         return "".join(map(str, numbers))
-    spans: list[list[int]] = []
-    for number in numbers:
-        if spans and spans[-1][1] == number - 1:
-            spans[-1][1] = number
-        else:
-            spans.append([number, number])
+    spans = zip((n for n in numbers if n - 1 not in numbers), (n for n in numbers if n + 1 not in numbers), strict=True)
     return "{" + ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans) + "}"

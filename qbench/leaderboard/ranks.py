@@ -36,7 +36,7 @@ def too_uncertain(cell: Cell, measure: Measure) -> str | None:
     return metric.reason if lacking else None
 
 
-class _Entrant:
+class _Score:
     """A cell's figure and stored interval, signed so that lower is better."""
 
     def __init__(self, cell: Cell, measure: Measure) -> None:
@@ -59,42 +59,42 @@ class _Entrant:
 
 def rank(cells: Sequence[Cell], measure: Measure) -> list[tuple[int, int]]:
     """(index into `cells`, rank), best first. Ranks count the rows above, as in 1, 1, 3."""
-    entrants = [_Entrant(cell, measure) for cell in cells]
-    order = sorted(range(len(cells)), key=lambda index: entrants[index].cost)
+    scores = [_Score(cell, measure) for cell in cells]
+    order = sorted(range(len(cells)), key=lambda index: scores[index].cost)
     ranks, current = [], 1
-    surest, tier = entrants[order[0]], [entrants[order[0]]]
+    surest, tier = scores[order[0]], [scores[order[0]]]
     for position, index in enumerate(order, 1):
-        entrant = entrants[index]
-        rivals = dict.fromkeys(tier if len(cells) <= _SMALL_GROUP else (tier[0], surest))
-        if any(_clearly_worse(entrant, rival) for rival in rivals):
-            surest, tier, current = entrant, [], position
-        elif entrant.worst < surest.worst:
-            surest = entrant
-        tier.append(entrant)
+        score = scores[index]
+        above = dict.fromkeys(tier if len(cells) <= _SMALL_GROUP else (tier[0], surest))
+        if any(_clearly_worse(score, one) for one in above):
+            surest, tier, current = score, [], position
+        elif score.worst < surest.worst:
+            surest = score
+        tier.append(score)
         ranks.append((index, current))
     return ranks
 
 
-def _clearly_worse(entrant: _Entrant, other: _Entrant) -> bool:
-    if entrant.cost == other.cost:
+def _clearly_worse(score: _Score, other: _Score) -> bool:
+    if score.cost == other.cost:
         return False
-    change = _on_samples(entrant, other)
+    change = _on_samples(score, other)
     if change is None or change.low is None or change.high is None:
-        return entrant.best > other.worst
-    return change.high < 0 if entrant.measure.higher_is_better else change.low > 0
+        return score.best > other.worst
+    return change.high < 0 if score.measure.higher_is_better else change.low > 0
 
 
-def _on_samples(entrant: _Entrant, other: _Entrant) -> Metric | None:
-    """entrant - other; None where the two have no samples to compare."""
-    measure = entrant.measure
+def _on_samples(score: _Score, other: _Score) -> Metric | None:
+    """score - other; None where the two have no samples to compare."""
+    measure = score.measure
     if measure.kind in ("size", "weights"):
         return None
-    if measure.task is not None and entrant.answers and other.answers and entrant.answers[1] == other.answers[1]:
+    if measure.task is not None and score.answers and other.answers and score.answers[1] == other.answers[1]:
         # What `difference` would give. The interval depends only on three counts, which repeat.
-        (own, count), (others, _) = entrant.answers, other.answers
+        (own, count), (others, _) = score.answers, other.answers
         return _share_difference((own & ~others).bit_count(), (others & ~own).bit_count(), count)
     try:
-        change = difference(entrant.cell, other.cell, measure.key)
+        change = difference(score.cell, other.cell, measure.key)
     except (ArithmeticError, LookupError, TypeError, ValueError):
         return None  # the samples do not line up, whatever their fingerprint says
     return None if change.value is None else change

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
-from qbench.leaderboard.plans import PlanLine, PlanShelf
+from qbench.leaderboard.plans import DistinctPlans, PlanLine
 from qbench.report import text
 from qbench.report.local_paths import without_local_paths
 from qbench.store.results import FORMAT_VERSION, Results, check_file, load_results, results_file
@@ -25,7 +25,7 @@ _PLAN_END = re.compile(rb"\}\s*\]")
 
 @dataclass(frozen=True)
 class Source:
-    """One results file. Its cells hold no plans: `plans` has each cell's index into the `PlanShelf`."""
+    """One results file. Its cells hold no plans: `plans` has each cell's index into the list of distinct ones."""
 
     path: Path
     results: Results
@@ -41,20 +41,20 @@ class Source:
 
 def read_sources(paths: Sequence[Path]) -> tuple[list[Source], list[tuple[PlanLine, ...]]]:
     """The files, oldest run first, and the plans that they refer to. The order of `paths` does not matter."""
-    shelf, files = PlanShelf(), {file.absolute(): file for file in map(results_file, paths)}
-    sources = [Source(path, *_read(files[path], shelf)) for path in sorted(files)]
-    return sorted(sources, key=lambda source: source.results.created or ""), list(shelf.plans)
+    distinct, files = DistinctPlans(), {file.absolute(): file for file in map(results_file, paths)}
+    sources = [Source(path, *_read(files[path], distinct)) for path in sorted(files)]
+    return sorted(sources, key=lambda source: source.results.created or ""), list(distinct.plans)
 
 
-def _read(path: Path, shelf: PlanShelf) -> tuple[Results, list[int | None]]:
+def _read(path: Path, distinct: DistinctPlans) -> tuple[Results, list[int | None]]:
     check_file(path)
     try:
-        results, plans = _read_quickly(path, shelf)
+        results, plans = _read_quickly(path, distinct)
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
         # The ordinary reader accepts more, and says what is wrong with the rest.
         document = load_results(path).model_dump()
         document = json.loads(json.dumps(document, ensure_ascii=False).encode(errors="replace"))  # lone surrogates
-        plans = [shelf.add(cell.pop("plan")) for cell in document["cells"]]
+        plans = [distinct.add(cell.pop("plan")) for cell in document["cells"]]
         results = Results.model_validate(document)
     for position, cell in enumerate(results.cells):
         for name, metric in cell.metrics.items():
@@ -63,7 +63,7 @@ def _read(path: Path, shelf: PlanShelf) -> tuple[Results, list[int | None]]:
     return without_local_paths(results), plans
 
 
-def _read_quickly(path: Path, shelf: PlanShelf) -> tuple[Results, list[int | None]]:
+def _read_quickly(path: Path, distinct: DistinctPlans) -> tuple[Results, list[int | None]]:
     """Cuts the plans out of the text, so that one that repeats is not parsed again. Raises on anything unexpected."""
     raw, pieces, position = path.read_bytes(), [], 0
     if f'"kind": "{KIND}"'.encode() in raw[:100]:
@@ -71,7 +71,7 @@ def _read_quickly(path: Path, shelf: PlanShelf) -> tuple[Results, list[int | Non
     cut: list[int | None] = []
     while (start := _PLAN_START.search(raw, position)) and (end := _PLAN_END.search(raw, start.end())):
         # A cut in the wrong place is not valid JSON.
-        cut.append(shelf.add_json(raw[start.end() : end.end()]))
+        cut.append(distinct.add_json(raw[start.end() : end.end()]))
         pieces += [raw[position : start.end()], b"null"]
         position = end.end()
     rest = b"".join([*pieces, raw[position:]]).decode()
@@ -82,4 +82,4 @@ def _read_quickly(path: Path, shelf: PlanShelf) -> tuple[Results, list[int | Non
     if stubs.count(None) != len(cut):
         raise ValueError("something other than a cell has a plan")
     in_order = iter(cut)
-    return Results.model_validate(document), [next(in_order) if stub is None else shelf.add(stub) for stub in stubs]
+    return Results.model_validate(document), [next(in_order) if stub is None else distinct.add(stub) for stub in stubs]

@@ -13,18 +13,18 @@ _DEVICE = re.compile(r"cpu|mps|cuda")
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
-class Recipe(NamedTuple):
-    command: str | None
+class Command(NamedTuple):
+    text: str | None
     note: str
 
 
-class Recipes:
+class Commands:
     """Each command writes a suite of one cell and runs it. Names are TOML strings in it, which no shell reads."""
 
     def __init__(self) -> None:
         self._runs: dict[int, _Suite] = {}
 
-    def __call__(self, row: Row) -> Recipe:
+    def __call__(self, row: Row) -> Command:
         if row.run not in self._runs:
             self._runs[row.run] = _Suite(row.source.results.resolved_suite)
         suite, cell, environment = self._runs[row.run], row.cell, row.source.results.environment
@@ -55,7 +55,7 @@ class Recipes:
             needs += f" It was measured with {', '.join(libraries)}."
         if row.rules:
             needs += f" It was measured under {row.rules}, so this qbench may give other figures."
-        return Recipe(command, (note if local else "Paste it into a shell, in any folder.") + needs)
+        return Command(command, (note if local else "Paste it into a shell, in any folder.") + needs)
 
 
 class _Suite:
@@ -92,17 +92,17 @@ def _pinned(entry: dict[str, Any], cell: Cell) -> dict[str, Any]:
     return entry | {key: value for key, value in pins.items() if value}
 
 
-def _by_name(row: Row) -> Recipe:
+def _by_name(row: Row) -> Command:
     suite, cell_id = row.source.results.suite, row.cell.id
     note = "The results do not hold their suite"
     if not suite.isprintable():
-        return Recipe(None, f"{note}.")
+        return Command(None, f"{note}.")
     # A word of -k ends at a space or a parenthesis, so the id's other parts are all required.
     words = [word for word in re.split(r"[\s()]+", cell_id) if word not in ("", "and", "or", "not")]
     selection = " and ".join(word for word in words if word.isprintable())
     file = suite if suite in _shipped() else f"./{suite}.toml"
     command = shlex.join(["qbench", "run", file, *(["-k", selection] if selection else []), "--no-cache"])
-    return Recipe(command, f"{note}, so this needs the original one, and pins no revision.")
+    return Command(command, f"{note}, so this needs the original one, and pins no revision.")
 
 
 @cache

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from qbench.report.content.document import build_report
+from qbench.report.content.document import Report
 from qbench.report.local_paths import without_local_paths
 from qbench.report.plots.data import model_plots
 from qbench.report.plots.output import write_figures
@@ -22,7 +22,7 @@ _MARKS = {CSV: b"id,model,scheme,status,", MARKDOWN: b"# qbench report: ", PAGE:
 def write_reports(results: Results, folder: Path, *, plots: bool = True, figures: str | None = None) -> list[Path]:
     """Without `plots` the page has none, which is far quicker. With `figures`, each is also a file of that type."""
     results = without_local_paths(results)
-    report = build_report(results)
+    report = Report(results)
     # All are rendered before any is written, so that a failure leaves no mix of old and new reports.
     contents = {CSV: render_csv(results), MARKDOWN: render_markdown(report), PAGE: render_html(report, plots=plots)}
     for name, content in contents.items():

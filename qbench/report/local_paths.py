@@ -1,7 +1,7 @@
 """Keeps this machine's paths, which name users and projects, out of what may be published."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any
@@ -36,40 +36,30 @@ def with_paths_from(folder: Path, cell: Cell) -> Cell:
 
 def without_local_paths(results: Results) -> Results:
     """A copy for publishing. A file outside the suite's folder is named as if it were inside."""
-    stated = [results.resolved_suite, *(cell.protocol for cell in results.cells)]
-    moved = {path: f"./{PurePath(path).name}" for path in sorted({*_outside(stated)}, key=len, reverse=True)}
-
-    @lru_cache(maxsize=1 << 12)
-    def rewrite(text: str) -> str:
-        for path, name in moved.items():
-            text = text.replace(path, name) if path.count("/") > 1 else text
-        return shorten_paths(text)
+    moved: dict[str, str] = {}
 
     def settings(node: Any, key: str = "") -> Any:
-        """Only the keys that hold paths: a rule's pattern for ONNX nodes looks like one."""
+        """Rewrites only the keys that hold paths: a rule's pattern for ONNX nodes looks like one."""
         if isinstance(node, dict):
             return {name: settings(part, name) for name, part in node.items()}
         if isinstance(node, list):
             return [settings(part, key) for part in node]
-        return moved.get(node, node) if isinstance(node, str) and key in _PATH_KEYS else node
+        outside = key in _PATH_KEYS and isinstance(node, str) and _OUTSIDE.match(node)
+        return moved.setdefault(node, f"./{PurePath(node).name}") if outside else node
+
+    suite, protocols = settings(results.resolved_suite), [settings(cell.protocol) for cell in results.cells]
+
+    @lru_cache(maxsize=1 << 12)
+    def rewrite(text: str) -> str:
+        for path in sorted(moved, key=len, reverse=True):
+            text = text.replace(path, moved[path]) if path.count("/") > 1 else text
+        return shorten_paths(text)
 
     cells = [_reworded(cell, rewrite) for cell in results.cells]
-    for cell in cells if moved else ():
-        cell.protocol = settings(cell.protocol)
+    for cell, protocol in zip(cells, protocols, strict=True):
+        cell.protocol = protocol
     environment = {key: rewrite(part) if isinstance(part, str) else part for key, part in results.environment.items()}
-    changes = {"cells": cells, "environment": environment, "resolved_suite": settings(results.resolved_suite)}
-    return results.model_copy(update=changes)
-
-
-def _outside(node: Any, key: str = "") -> Iterator[str]:
-    if isinstance(node, dict):
-        for name, part in node.items():
-            yield from _outside(part, name)
-    elif isinstance(node, list):
-        for part in node:
-            yield from _outside(part, key)
-    elif isinstance(node, str) and key in _PATH_KEYS and _OUTSIDE.match(node):
-        yield node
+    return results.model_copy(update={"cells": cells, "environment": environment, "resolved_suite": suite})
 
 
 def _reworded(cell: Cell, rewrite: Rewrite) -> Cell:

@@ -1,13 +1,23 @@
-"""Figures and names as text. Rounding never turns a figure into 0, or a share into 100%."""
+"""Figures, names and tables as text. Rounding never turns a figure into 0, or a share into 100%."""
 
 import math
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 # Controls, direction overrides, surrogates and line separators: each can hide or rearrange the text around it.
 _UNPRINTABLE = {"Cc", "Cf", "Cs", "Zl", "Zp"}
 _BYTE_UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+
+
+class Listing(NamedTuple):
+    """A table of text that a terminal and a page both show."""
+
+    title: str
+    head: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    numeric: Sequence[int] = ()  # the columns that are flush right
 
 
 def visible(text: str) -> str:

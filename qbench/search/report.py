@@ -8,8 +8,8 @@ from typing import Any
 from qbench.report import text
 from qbench.report.content import plans
 from qbench.report.content.fronts import KL, SIZE, find_front
-from qbench.report.listing import Listing
 from qbench.report.plots.data import HeatMap, Plot, Square, front_plot
+from qbench.report.text import Listing
 from qbench.report.views.page import render
 from qbench.search.choosing import Outcome
 from qbench.search.recipe import SEARCHED

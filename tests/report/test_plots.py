@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from qbench.report.content.document import build_report
+from qbench.report.content.document import Report
 from qbench.report.content.fronts import find_fronts
 from qbench.report.content.plans import error_by_layer
 from qbench.report.plots import drawing
@@ -187,7 +187,7 @@ def test_a_heat_map_of_nothing_or_of_equal_values_is_drawn(values):
 
 
 def test_the_svg_is_well_formed_and_names_stay_text():
-    page = render_html(build_report(awkward_results()))
+    page = render_html(Report(awkward_results()))
     sources = re.findall(r"<svg .*?</svg>", page, re.DOTALL)
     assert len(sources) == 3
     for source in sources:
@@ -225,7 +225,7 @@ def test_figures_are_written_on_request_and_no_two_share_a_name(tmp_path, cli):
 def test_a_cache_that_cannot_be_written_stops_no_plot(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("QBENCH_CACHE", str(tmp_path / "file/cache"))
-    assert "<svg" in render_html(build_report(results_of(sample_cells(RECIPES[:1], batches=(), windows=0))))
+    assert "<svg" in render_html(Report(results_of(sample_cells(RECIPES[:1], batches=(), windows=0))))
 
 
 def test_a_run_draws_each_plot_once_and_a_cached_run_does_not_import_matplotlib(project, cli, monkeypatch):

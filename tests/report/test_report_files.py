@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from qbench.report import text
-from qbench.report.content.document import build_report
+from qbench.report.content.document import Report
 from qbench.report.files import write_reports
 from qbench.report.plots.data import model_plots
 from qbench.report.views.markdown import escape, render_markdown
@@ -59,7 +59,7 @@ class Page(HTMLParser):
 @pytest.fixture(params=["md", "html"])
 def read(request):
     def read(results):
-        report = build_report(results)
+        report = Report(results)
         return Page(
             MARKDOWN.render(render_markdown(report)) if request.param == "md" else render_html(report, plots=False)
         )
@@ -179,7 +179,7 @@ def test_markdown_keeps_plain_names_readable_and_blocks_mathematics():
 
 
 def test_the_page_asks_for_nothing_outside_itself():
-    source = render_html(build_report(awkward_results()))
+    source = render_html(Report(awkward_results()))
     addresses = [value for key, value in Page(source).attributes if key in ("src", "href", "xlink:href", "srcset")]
     assert addresses
     assert all(address.startswith(("#", "data:")) for address in addresses)
@@ -245,7 +245,7 @@ _CELLS = st.tuples(
 @given(st.lists(_CELLS, min_size=1, max_size=4))
 def test_any_valid_results_render(drawn):
     cells = [Cell(id=name, model="m", scheme=name, status=status, metrics=found) for name, status, found in drawn]
-    report = build_report(Results(suite="s", cells=cells))
+    report = Report(Results(suite="s", cells=cells))
     html = Page(render_html(report, plots=False))
     assert all(plot.title for model in report.models for plot in model_plots(model.cells, model.fronts))
     assert all(
@@ -256,9 +256,9 @@ def test_any_valid_results_render(drawn):
 def test_a_cell_that_is_kept_and_still_to_run_counts_once():
     cells = sample_cells(RECIPES[:1])
     results = results_of(cells, pending=[cells[1].id])
-    assert build_report(results).outcome == "Of 2 cells, 1 passed and 1 not yet run."
+    assert Report(results).outcome == "Of 2 cells, 1 passed and 1 not yet run."
     assert [row["id"] for row in csv_rows(results)] == [cell.id for cell in cells]
 
 
 def test_passing_with_no_gate_says_that_nothing_was_checked():
-    assert "no limit was checked" in build_report(results_of(sample_cells(RECIPES[:1]))).outcome
+    assert "no limit was checked" in Report(results_of(sample_cells(RECIPES[:1]))).outcome

@@ -7,14 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qbench.report.content import fronts
-from qbench.report.content.document import build_report
+from qbench.report.content.document import Report
 from qbench.store.results import Cell, Metric
 from qbench.store.samples import Samples
 from sample_results import RECIPES, SMOL, Recipe, results_of, sample_cells, troubled_results
 
 
 def findings(cells):
-    return {finding.topic: finding for finding in build_report(results_of(cells)).models[0].findings}
+    return {finding.topic: finding for finding in Report(results_of(cells)).models[0].findings}
 
 
 def says(cells, topic):

@@ -9,7 +9,7 @@ import pytest
 import qbench
 from leaderboard_files import build
 from qbench.gates.judge import judge_cell
-from qbench.report.content.document import build_report
+from qbench.report.content.document import Report
 from qbench.report.content.tables import Comparison
 from qbench.stats.pairs import difference
 from qbench.store.cache import Cache
@@ -152,7 +152,7 @@ def mixed_cells():
 def test_speed_ups_of_two_runtimes_share_no_front_sentence_or_rank(tmp_path):
     cells = mixed_cells()
     inside, outside = {cell.scheme for cell in cells[:-2]}, {cell.scheme for cell in cells[-2:]}
-    report = build_report(results_of(cells))
+    report = Report(results_of(cells))
     [model] = report.models
     assert [{cell.scheme for cell in front.measured} for front in model.fronts] == [inside | outside, inside, outside]
     assert "against llama.cpp's own F16" in report.cautions[0]

@@ -8,7 +8,7 @@ import pytest
 import qbench
 from leaderboard_files import build
 from qbench.gates.judge import judge_cell
-from qbench.report.content.document import build_report
+from qbench.report.content.document import Report
 from qbench.store.results import RULES, load_results
 from qbench.store.suite_schema import Gate
 from sample_results import results_of, sample_results
@@ -22,7 +22,7 @@ def changed(results, **fields):
 def test_a_file_from_before_the_field_opens_and_says_so():
     results = load_results(Path(__file__).parents[2] / "tests/store/results-v1.json")
     assert {cell.rules for cell in results.cells} == {1}
-    assert any("earlier rules" in line for line in build_report(results).cautions)
+    assert any("earlier rules" in line for line in Report(results).cautions)
 
 
 @pytest.mark.parametrize("metric", ["weight_bytes", "kl", "decode_speedup", "peak_memory_bytes"])
@@ -50,7 +50,7 @@ def test_a_leaderboard_ranks_them_apart(tmp_path, other):
 def test_a_report_of_mixed_cells_has_tables_for_each():
     cells = [cell for cell in changed(sample_results(), rules=RULES).cells if cell.model == "gpt2"]
     cells[1].rules = 1
-    models = build_report(results_of(cells)).models
+    models = Report(results_of(cells)).models
     assert [{cell.rules for cell in model.cells} for model in models] == [{RULES}, {1}]
 
 

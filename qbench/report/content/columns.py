@@ -61,9 +61,9 @@ def kernel_paths(cells: list[Cell]) -> list[str]:
     return list(dict.fromkeys(path for cell in cells for path in cell.kernels.values()))
 
 
-def share_of_checkpoint(cell: Cell) -> float | None:
+def share_of_checkpoint(cell: Cell) -> Metric | None:
     nbytes = cell.value("weight_bytes")
-    return nbytes / cell.checkpoint_bytes if nbytes is not None and cell.checkpoint_bytes else None
+    return Metric(value=nbytes / cell.checkpoint_bytes) if nbytes is not None and cell.checkpoint_bytes else None
 
 
 def _stored(group: Group, cells: list[Cell]) -> Group:
@@ -98,10 +98,6 @@ def _or_blank(column: Column) -> Column:
 
 
 def _size_columns(cells: list[Cell]) -> list[Column]:
-    def of_checkpoint(cell: Cell) -> Metric | None:
-        share = share_of_checkpoint(cell)
-        return None if share is None else Metric(value=share)
-
     figures = _built_in("size")
     if files := [cell.scheme for cell in cells if FILE_METRIC in cell.metrics]:
         figures[FILE_METRIC] = replace(
@@ -120,7 +116,7 @@ def _size_columns(cells: list[Cell]) -> list[Column]:
         words.insert(0, Column("runtime", attrgetter("runtime"), detail=_OVERVIEW))
     fell_back = any(row.fell_back for cell in cells for row in cell.plan)
     after = {
-        FILE_METRIC: [Column("of checkpoint", of_checkpoint, text.percent, _BRIEF)],
+        FILE_METRIC: [Column("of checkpoint", share_of_checkpoint, text.percent, _BRIEF)],
         "coverage": [
             *([Column("fallbacks", _fallbacks, detail=_BRIEF)] * fell_back),
             Column("packed tensors", _formats),
@@ -143,7 +139,7 @@ def _percentile_columns(cells: list[Cell]) -> list[Column]:
 
 def _task_group(task: Task) -> Group:
     columns = []
-    for score in sorted(task.scores, key=lambda score: score != task.headline):
+    for score in task.headline_first:
         key, heading, (show, show_change) = f"{task.name}.{score}", task.heading(score), task.formats(score)
         unit = f" ({unit})" if score in task.declared and (unit := task.declared[score].unit) else ""
         value = _metric(key, heading + unit, show, _OVERVIEW if score == task.headline else _BRIEF)
@@ -198,7 +194,7 @@ def _loop(cell: Cell) -> str | None:
 def _fallbacks(cell: Cell) -> str | None:
     if not cell.plan:
         return None
-    fell = [row for row in cell.plan if row.fell_back]
+    fell = plans.fell_back(cell.plan)
     return f"{len(fell)} ({text.percent(plans.share_of_parameters(fell, cell.plan))})" if fell else "none"
 
 

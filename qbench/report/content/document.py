@@ -1,12 +1,10 @@
 """The content of a report, worked out once. The terminal, Markdown and HTML only lay it out."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 
 from qbench.report.content import notes
-from qbench.report.content.fronts import Front, find_fronts
-from qbench.report.content.notes import Note
-from qbench.report.content.summary import Finding, summarize
+from qbench.report.content.fronts import find_fronts
+from qbench.report.content.summary import summarize
 from qbench.store.results import BASELINE, Cell, Results
 
 GLOSSARY = (
@@ -40,48 +38,33 @@ GLOSSARY = (
 )
 
 
-@dataclass(frozen=True)
 class ModelReport:
-    name: str
-    cells: list[Cell]  # the baseline first
-    conditions: str
-    fronts: list[Front]
-    findings: list[Finding]
-    protocol: list[tuple[str, str]]
+    """What a report says about one model's cells."""
+
+    def __init__(self, name: str, cells: list[Cell]) -> None:
+        self.name, self.cells = name, sorted(cells, key=lambda cell: cell.scheme != BASELINE)
+        self.conditions, self.protocol = notes.conditions(self.cells), notes.protocol(self.cells)
+        self.fronts = find_fronts(self.cells)
+        self.findings = summarize(self.cells, self.fronts)
 
 
-@dataclass(frozen=True)
 class Report:
-    suite: str
-    byline: str
-    passed: bool
-    outcome: str
-    cautions: list[str]
-    models: list[ModelReport]
-    notes: list[Note]
-    gates: list[Note]
-    environment: list[tuple[str, str]]
+    """What a report says about a whole run. Cells under different measuring rules count as different models."""
 
-
-def build_report(results: Results) -> Report:
-    by_model, rules = defaultdict(list), {cell.rules for cell in results.cells}
-    for cell in results.cells:
-        label = cell.other_rules if len(rules) > 1 else None
-        by_model[f"{cell.model}, under {label}" if label else cell.model].append(cell)
-    return Report(
-        suite=results.suite,
-        byline=notes.byline(results),
-        passed=results.passed,
-        outcome=notes.outcome(results),
-        cautions=notes.cautions(results),
-        models=[_model_report(name, cells) for name, cells in by_model.items()],
-        notes=notes.notes(results),
-        gates=notes.gates(results),
-        environment=notes.environment(results),
-    )
-
-
-def _model_report(name: str, cells: list[Cell]) -> ModelReport:
-    cells = sorted(cells, key=lambda cell: cell.scheme != BASELINE)
-    fronts = find_fronts(cells)
-    return ModelReport(name, cells, notes.conditions(cells), fronts, summarize(cells, fronts), notes.protocol(cells))
+    def __init__(self, results: Results) -> None:
+        by_model, rules = defaultdict(list), {cell.rules for cell in results.cells}
+        for cell in results.cells:
+            label = cell.other_rules if len(rules) > 1 else None
+            by_model[f"{cell.model}, under {label}" if label else cell.model].append(cell)
+        self.models = [ModelReport(name, cells) for name, cells in by_model.items()]
+        self.suite, self.passed = results.suite, results.passed
+        self.byline, self.outcome, self.cautions = (
+            notes.byline(results),
+            notes.outcome(results),
+            notes.cautions(results),
+        )
+        self.notes, self.gates, self.environment = (
+            notes.notes(results),
+            notes.gates(results),
+            notes.environment(results),
+        )

@@ -48,9 +48,8 @@ class Measure:
         return -value if self.higher_is_better else value
 
     def of(self, cell: Cell) -> str:
-        value = cell.value(self.key)
-        assert value is not None
-        return self.show(value)
+        """The figure as text."""
+        return self.show(-self.cost(cell) if self.higher_is_better else self.cost(cell))
 
     def conditions(self, cell: Cell) -> str | None:
         """The fingerprint of the data, or the machine and loop, behind the figure, where it has one."""
@@ -169,8 +168,8 @@ def find_front(cells: list[Cell], quality: Measure, against: Measure) -> Front:
     members = [cell for cell in ranked if not any(beats(other, cell) for other in ranked)]
     beaten = []
     for cell in ranked:
-        if rivals := [(doubt(member, cell), member) for member in members if beats(member, cell)]:
-            beaten.append((cell, min(rivals, key=lambda rival: rival[0])[1]))
+        if winners := [(doubt(member, cell), member) for member in members if beats(member, cell)]:
+            beaten.append((cell, min(winners, key=lambda winner: winner[0])[1]))
     return Front(quality, against, cells, measured, members, beaten)
 
 

@@ -2,9 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from qbench.report import text
 from qbench.report.content.columns import kernel_paths
@@ -18,14 +17,13 @@ _DIGEST_CHARACTERS = 12
 _OF_SOME_CELLS = ("scheme", "file", "checkpoint", "libraries", "runtime", "calibration")  # sections of the protocol
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(NamedTuple):
     kind: str  # a status, "pending", "skipped task", "notice" or "kernels"
     text: str
 
 
 def byline(results: Results) -> str:
-    """When, and on what."""
+    """When the suite ran, and on what hardware."""
     found = results.environment
     parts = [results.created and _moment(results.created), found.get("device_name") or found.get("cpu")]
     parts += [f"{key}: {found[key]}" for key in ("threads", "kernels") if found.get(key)]
@@ -88,7 +86,7 @@ def cautions(results: Results) -> list[str]:
 
 
 def notes(results: Results) -> list[Note]:
-    """Each thing once, with the cells that it holds for."""
+    """Failures, pending cells, skipped tasks and notices: each once, with the cells that it is about."""
     cells = results.cells
     found: dict[tuple[str, str], list[Cell]] = defaultdict(list)
     for cell in cells:

@@ -23,10 +23,13 @@ def share_of_parameters(part: list[PlanRow], rows: list[PlanRow]) -> float:
     return sum(row.numel for row in part) / max(sum(row.numel for row in rows), 1)
 
 
+def fell_back(rows: list[PlanRow]) -> list[PlanRow]:
+    return [row for row in rows if row.fell_back]
+
+
 def fallbacks(rows: list[PlanRow]) -> str | None:
     """For example "180 tensors (59.2% of the parameters) fell back: 166 from q4_k to q5_0 and ..."."""
-    fell = [row for row in rows if row.fell_back]
-    if not fell:
+    if not (fell := fell_back(rows)):
         return None
     moves = Counter(f"from {row.requested} to {stored_as(row)}" for row in fell)
     return (

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, starmap
 from typing import Literal
 
 from qbench.report import text
@@ -98,21 +98,23 @@ def _front(front: Front) -> Finding:
         verb = "beats" if "open" not in standings else "may beat" if "ahead" in standings else "is not clearly ahead of"
         losers[winner.scheme, verb, ", and ".join(words for words, _ in claims)].append(loser)
     lines = [f"{name} {verb} {_schemes(own)}: {claim}." for (name, verb, claim), own in losers.items()]
-    return Finding(front.title, lines + _narrow_places(front), lead, picks)
+    return Finding(front.title, lines + _doubtful_members(front), lead, picks)
 
 
-def _narrow_places(front: Front) -> list[str]:
-    """Members whose one advantage over another member is within noise."""
+def _doubtful_members(front: Front) -> list[str]:
+    """Sentences on the front's members whose one advantage over another member is within noise."""
     lines = []
     for cell in front.members:
         for lead, lag in ((front.quality, front.against), (front.against, front.quality)):
-            rivals = [other for other in front.members if lag.cost(other) < lag.cost(cell)]
-            rival = min(rivals, key=lead.cost, default=None)
-            if rival is None or lag.verdict(rival, cell) is not Verdict.CLEAR:
+            ahead = [other for other in front.members if lag.cost(other) < lag.cost(cell)]
+            nearest = min(ahead, key=lead.cost, default=None)
+            if nearest is None or lag.verdict(nearest, cell) is not Verdict.CLEAR:
                 continue
-            if lead.verdict(cell, rival) is Verdict.NOISE:
-                edge, gap = _claim(lag, rival, cell)[0], _claim(lead, cell, rival)[0]
-                lines.append(f"{rival.scheme} may beat {cell.scheme}, though both are on the front: {edge}, and {gap}.")
+            if lead.verdict(cell, nearest) is Verdict.NOISE:
+                edge, gap = _claim(lag, nearest, cell)[0], _claim(lead, cell, nearest)[0]
+                lines.append(
+                    f"{nearest.scheme} may beat {cell.scheme}, though both are on the front: {edge}, and {gap}."
+                )
     return lines
 
 
@@ -172,29 +174,14 @@ def _groups(pairs: set[tuple[int, int]], count: int) -> list[tuple[int, ...]]:
     return groups
 
 
-@dataclass(frozen=True)
-class _Sides:
-    """Where the quantized cells stand against the baseline on one measure."""
-
-    measure: Measure
-    better: list[Cell]
-    worse: list[Cell]
-    close: list[Cell]
-    unknown: list[Cell]
-
-
-def _against_baseline(cells: list[Cell], measure: Measure) -> _Sides:
-    sides = _Sides(measure, [], [], [], [])
+def _against_baseline(cells: list[Cell], measure: Measure) -> dict[str, list[Cell]]:
+    """The quantized cells that are "better" or "worse" than the baseline, "close" to it, or of "unknown" noise."""
+    sides: dict[str, list[Cell]] = defaultdict(list)
     for cell in cells:
-        if cell.scheme == BASELINE or cell.value(measure.key) is None:
-            continue
-        change = measure.change(cell)
-        found = verdict_on(change)
-        if found is Verdict.CLEAR:
-            assert change.value is not None
-            (sides.better if (change.value > 0) == measure.higher_is_better else sides.worse).append(cell)
-        else:
-            (sides.close if found is Verdict.NOISE else sides.unknown).append(cell)
+        if cell.scheme != BASELINE and cell.value(measure.key) is not None:
+            change = measure.change(cell)
+            clear = "better" if ((change.value or 0) > 0) == measure.higher_is_better else "worse"
+            sides[{Verdict.NOISE: "close", Verdict.UNKNOWN: "unknown"}.get(verdict_on(change), clear)].append(cell)
     return sides
 
 
@@ -207,50 +194,48 @@ def _speed(cells: list[Cell], measure: Measure) -> list[str]:
     sides = _against_baseline(cells, measure)
     against = cells[0].timed_against if cells[0].has_own_backend else "the baseline's"
     doing, speed = ("Decoding", "decode speed") if measure.decodes else ("A forward pass", "speed")
-    wordings = (
-        ("{2} is faster than {1} with {0}.", sides.better),
-        ("{2} is slower than {1} with {0}.", sides.worse),
-        ("{2} is within noise of {1} with {0}.", sides.close),
-        ("No interval sets the {3} of {0} against {1}.", sides.unknown),
-    )
-    lines = [words.format(_schemes(own), against, doing, speed) for words, own in wordings if own]
+    wordings = {
+        "better": "{2} is faster than {1} with {0}.",
+        "worse": "{2} is slower than {1} with {0}.",
+        "close": "{2} is within noise of {1} with {0}.",
+        "unknown": "No interval sets the {3} of {0} against {1}.",
+    }
+    lines = [words.format(_schemes(sides[key]), against, doing, speed) for key, words in wordings.items() if sides[key]]
     return lines + _between_schemes(cells, measure)
 
 
 def _tasks(cells: list[Cell]) -> list[str]:
     """Each task's headline score, any other that shows a further loss, and all of a plug-in's."""
-    found: list[_Sides] = []
+    shown: dict[Measure, dict[str, list[Cell]]] = {}
     for task in find_tasks(cells):
-        by_score = {score: _against_baseline(cells, task_measure(task, score)) for score in task.scores}
-        if task.declared:
-            found += by_score.values()
-        elif task.headline is not None:
-            found.append(by_score.pop(task.headline))
-            known = {cell.id for cell in found[-1].worse}
-            found += [sides for sides in by_score.values() if any(cell.id not in known for cell in sides.worse)]
-    if len(found) <= _MOST_NAMED:
-        return list(filter(None, map(_task, found)))
-    found.sort(key=lambda sides: -len(sides.worse))
-    rest = f"The tables hold {text.counted(len(found) - _MOST_NAMED, 'more score')}; those above show the most losses."
-    return [*filter(None, map(_task, found[:_MOST_NAMED])), rest]
+        known: set[str] = set()
+        for score in task.headline_first:
+            sides = _against_baseline(cells, measure := task_measure(task, score))
+            worse = {cell.id for cell in sides["worse"]}
+            if score == task.headline or task.declared or worse - known:
+                shown[measure] = sides
+            known = worse if score == task.headline else known
+    if len(shown) <= _MOST_NAMED:
+        return list(filter(None, starmap(_task, shown.items())))
+    worst = sorted(shown.items(), key=lambda pair: -len(pair[1]["worse"]))[:_MOST_NAMED]
+    rest = f"The tables hold {text.counted(len(shown) - _MOST_NAMED, 'more score')}; those above show the most losses."
+    return [*filter(None, starmap(_task, worst)), rest]
 
 
-def _task(sides: _Sides) -> str:
-    measure = sides.measure
-
+def _task(measure: Measure, sides: dict[str, list[Cell]]) -> str:
     def with_changes(cells: list[Cell]) -> str:
         return text.listed(f"{cell.scheme} ({measure.show_change(measure.change(cell).value or 0)})" for cell in cells)
 
-    changes = [measure.change(cell) for cell in sides.close]
+    changes = [measure.change(cell) for cell in sides["close"]]
     loss = max((abs((c.low if measure.higher_is_better else c.high) or 0) for c in changes), default=0)
     hidden = f", which could hide a loss of up to {measure.show(loss)}" if loss else ""
-    wordings = (
-        (sides.worse, f"Worse than the baseline with {with_changes(sides.worse)}."),
-        (sides.better, f"Better than the baseline with {with_changes(sides.better)}."),
-        (sides.close, f"Within noise of the baseline with {_schemes(sides.close)}{hidden}."),
-        (sides.unknown, f"No interval for the change with {_schemes(sides.unknown)}."),
-    )
-    parts = " ".join(words for own, words in wordings if own)
+    wordings = {
+        "worse": f"Worse than the baseline with {with_changes(sides['worse'])}.",
+        "better": f"Better than the baseline with {with_changes(sides['better'])}.",
+        "close": f"Within noise of the baseline with {_schemes(sides['close'])}{hidden}.",
+        "unknown": f"No interval for the change with {_schemes(sides['unknown'])}.",
+    }
+    parts = " ".join(words for key, words in wordings.items() if sides[key])
     return f"{measure.name}: {parts}" if parts else ""
 
 

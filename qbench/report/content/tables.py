@@ -1,6 +1,6 @@
 """One model's cells under the columns, as text that any view can lay out."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from qbench.report import text
 from qbench.report.content.columns import Column, column_groups
@@ -37,16 +37,12 @@ class Table:
     columns: list[FilledColumn]
 
 
-@dataclass
 class Comparison:
     """The tables of one model. They share their rows and their footnotes."""
 
-    cells: list[Cell]
-    footnotes: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self._groups = column_groups(self.cells)
-        self._tasks = find_tasks(self.cells)
+    def __init__(self, cells: list[Cell]) -> None:
+        self.cells, self._groups, self._tasks = cells, column_groups(cells), find_tasks(cells)
+        self.footnotes: list[str] = []
 
     def overview(self) -> Table:
         """The main columns side by side."""

@@ -24,6 +24,10 @@ class Task:
         """The score that stands for the task where there is room for only one."""
         return "acc" if "acc" in self.scores else next(iter(self.scores), None)
 
+    @property
+    def headline_first(self) -> list[str]:
+        return sorted(self.scores, key=lambda score: score != self.headline)
+
     def heading(self, score: str) -> str:
         return (score in self.declared and self.declared[score].heading) or score
 

@@ -2,8 +2,9 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 
 from qbench.report import text
 from qbench.report.content import plans
@@ -12,18 +13,18 @@ from qbench.store.results import Cell, Metric, Results
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _IDENTITY = ("id", "model", "scheme", "status", "reason", "dtype", "head", "checkpoint_dtype", "checkpoint_bytes")
-_DERIVED = (
-    "share_of_checkpoint",
-    "fallback_tensors",
-    "fallback_share",
-    "kernels",
-    "runtime",
-    "activations",
-    "kv_cache",
-    "float_dtype",
-    "rules",
-)
 _ABSENT = Metric(value=None)
+_DERIVED: dict[str, Callable[[Cell], object]] = {
+    "share_of_checkpoint": lambda cell: (share_of_checkpoint(cell) or _ABSENT).value,
+    "fallback_tensors": lambda cell: len(plans.fell_back(cell.plan)) if cell.plan else None,
+    "fallback_share": lambda cell: (
+        plans.share_of_parameters(plans.fell_back(cell.plan), cell.plan) if cell.plan else None
+    ),
+    "kernels": lambda cell: "; ".join(f"{name}: {path}" for name, path in cell.kernels.items()),
+    **{name: attrgetter(name) for name in ("runtime", "activations", "kv_cache")},
+    "float_dtype": lambda cell: cell.float_dtype or cell.dtype,
+    "rules": attrgetter("rules"),
+}
 
 
 class MetricColumns:
@@ -51,8 +52,8 @@ def render_csv(results: Results) -> str:
     rows: list[Sequence[object]] = [header := [*_IDENTITY, *_DERIVED, *metrics.titles, "missing", "notices"]]
     for cell in results.cells:
         missing = "; ".join(f"{key}: {m.reason}" for key, m in cell.metrics.items() if m.value is None and m.reason)
-        identity = [getattr(cell, name) for name in _IDENTITY]
-        rows.append([*identity, *_derived(cell), *metrics.of(cell), missing, "; ".join(cell.notices)])
+        words = [*(getattr(cell, name) for name in _IDENTITY), *(read(cell) for read in _DERIVED.values())]
+        rows.append([*words, *metrics.of(cell), missing, "; ".join(cell.notices)])
     written = {cell.id for cell in results.cells}
     for cell_id in (cell_id for cell_id in results.pending if cell_id not in written):
         model, _, scheme = cell_id.partition("::")
@@ -65,22 +66,6 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
     safe = ([_no_formula(field) if isinstance(field, str) else field for field in row] for row in rows)
     csv.writer(output, lineterminator="\n").writerows(safe)
     return output.getvalue()
-
-
-def _derived(cell: Cell) -> list[object]:
-    fell = [row for row in cell.plan if row.fell_back]
-    kernels = "; ".join(f"{name}: {path}" for name, path in cell.kernels.items())
-    return [
-        share_of_checkpoint(cell),
-        len(fell) if cell.plan else None,
-        plans.share_of_parameters(fell, cell.plan) if cell.plan else None,
-        kernels,
-        cell.runtime,
-        cell.activations,
-        cell.kv_cache,
-        cell.float_dtype or cell.dtype,
-        cell.rules,
-    ]
 
 
 @lru_cache(maxsize=1 << 16)

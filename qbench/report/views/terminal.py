@@ -4,8 +4,8 @@ Lines are padded here and printed whole. rich's own tables shrink to fit by wrap
 name or figure must survive any width: what does not fit goes into a further table.
 """
 
-import textwrap
 from dataclasses import dataclass
+from textwrap import TextWrapper
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -13,7 +13,7 @@ from rich.text import Text
 
 from qbench.report import text
 from qbench.report.content import plans
-from qbench.report.content.document import ModelReport, build_report
+from qbench.report.content.document import ModelReport, Report
 from qbench.report.content.tables import Comparison, FilledColumn, Table, row_label
 from qbench.report.gates import STATUS_STYLES
 from qbench.stats.spec import Detail
@@ -51,17 +51,9 @@ class _Printer:
 
     def prose(self, words: str, first: str = "", style: str = "") -> None:
         """Wrapped between words for a terminal. A pipe gets one line, which grep can find."""
-        if not self.console.is_terminal:
-            self.line(first + words, style)
-            return
-        for line in textwrap.wrap(
-            self.safe(words),
-            min(self.console.width, _PROSE_WIDTH),
-            initial_indent=first,
-            subsequent_indent=" " * len(first),
-            break_long_words=False,
-            break_on_hyphens=False,
-        ):
+        wrapper = TextWrapper(min(self.console.width, _PROSE_WIDTH), first, " " * len(first))
+        wrapper.break_long_words = wrapper.break_on_hyphens = False
+        for line in wrapper.wrap(self.safe(words)) if self.console.is_terminal else [first + words]:
             self.line(line, style)
 
     def pad(self, fields: list[str], right: bool = False) -> list[str]:
@@ -73,7 +65,7 @@ class _Printer:
 
 def print_comparison(results: Results, console: Console) -> None:
     """Each model's tables, then the notes and the summary."""
-    report, out = build_report(results), _Printer(console)
+    report, out = Report(results), _Printer(console)
     for model in report.models:
         _print_model(model, out)
     if report.notes:
