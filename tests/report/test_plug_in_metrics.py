@@ -12,11 +12,14 @@ from scipy import stats
 
 from qbench.stats import metrics, plug_ins, table
 from qbench.stats.spec import Detail, MetricSpec, Place, WindowMean
+from qbench.store.cache import Cache
 from qbench.store.results import save_results
-from qbench.store.suite_schema import Document, Gate
-from qbench.suite.gates import Target, check_gate
+from qbench.store.suite_schema import Gate
+from qbench.suite.gates import check_gate
+from qbench.suite.load import load_suite
 from qbench_kernels.errors import QbenchError
 from sample_results import RECIPES, results_of, sample_cells
+from suite_files import write_suite
 
 SPECS = [
     MetricSpec("entropy", "lower", "window", "mean entropy", ".4f", "nats"),
@@ -99,13 +102,12 @@ def test_a_value_that_is_not_finite_passes_no_gate(tmp_path, cli):
     assert (judged.code, "not finite" in judged.output) == (1, True)
 
 
-def test_a_suites_gate_may_name_them_only_where_every_gated_cell_has_them():
-    document = Document.model_validate({"models": ["./tiny"], "schemes": ["int8"]})
-    measured = Target("tiny", "int8", plug_in_metrics=tuple(plug_ins.metric_names("probe", SPECS)))
-    gate = Gate(metric="probe.Entropy.delta", max=1)
-    assert check_gate(gate, document, [measured], []).metric == "probe.entropy.delta"
+def test_a_suites_gate_may_name_them_only_if_they_are_measured(project):
+    suite, gate = load_suite(write_suite(project), Cache()), Gate(metric="probe.Entropy.delta", max=1)
+    checked = check_gate(gate, suite.document, suite.cells, [], plug_ins.metric_names("probe", SPECS))
+    assert checked.metric == "probe.entropy.delta"
     with pytest.raises(QbenchError, match="does not measure"):
-        check_gate(gate, document, [measured, Target("tiny", "fp8")], [])
+        check_gate(gate, suite.document, suite.cells, [])
 
 
 @pytest.mark.parametrize(
