@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from exported import IDS, distance, loaded, logits
 from llama_cpp_runner import llama_logits, llama_token_ids
 from qbench.data.python_docs import calibration_text
 from qbench.workers.client import ProcessWorker
+from qbench_kernels.errors import QbenchError
 from suite_files import language_model, save_checkpoint, write_suite
 
 TEXT = calibration_text()[:4000]
@@ -157,3 +159,17 @@ def test_the_config_names_the_dtype_that_floats_are_measured_in(cli, project, ar
     assert distance(logits(theirs), logits(measured)) < 0.05
     limit = 1e-5 if architecture == "llama" else 1e-3  # transformers decodes experts in their scales' float16
     assert distance(logits(loaded("out", dtype=torch.float32)), logits(measured)) < limit
+
+
+def test_every_target_takes_the_revision_that_the_suite_lists(cli, project, monkeypatch):
+    Path("pinned.toml").write_text('models = [{ path = "org/model", revision = "v1" }]\nschemes = ["int8"]\n')
+    asked = []
+
+    def locate(ref, *_):
+        asked.append(ref.revision)
+        raise QbenchError("no further")
+
+    monkeypatch.setattr("qbench.artifacts.models.locate", locate)
+    for target, out in (("compressed-tensors", "out"), ("gguf", "out.gguf"), ("onnx", "out.onnx")):
+        assert "no further" in cli("export", "org/model", "pinned.toml::int8", "--to", target, "-o", out).output
+    assert asked == ["v1"] * 3
