@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qbench.backends.torch import importance
-from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading import checkpoints
 from qbench.backends.torch.loading.model_classes import check_causal
 from qbench.backends.torch.weights import check_inference
 from qbench.explain import attribution, examples
@@ -39,7 +39,7 @@ class Explainer(RequestWorker):
             check_third_party(self._skeleton, self._scheme.outside)
         else:
             plan_model(self._skeleton, self._scheme)
-        self._tokenizer = loading.load_tokenizer(folder, request.trust_remote_code, "this model from the command")
+        self._tokenizer = checkpoints.load_tokenizer(folder, request.trust_remote_code, "this model from the command")
         self._text_name = section.text if isinstance(section.text, str) else section.text.dataset
         text = self._read_text(section)
         with worded_as_flags("fidelity", self._skeleton, context):

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from qbench.backends.torch import importance
-from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading import checkpoints
 from qbench.export import Output, Written
 from qbench.protocols.inputs import CalibrationWindows
 from qbench.report.text import counted, size
@@ -40,7 +40,7 @@ class Exporter(RequestWorker):
         self._packs = sum(entry.numel for entry in plan_model(self._skeleton, request.scheme).entries if entry.format)
         self._windows: CalibrationWindows | None = None
         if request.calibration is not None:
-            tokenizer = loading.load_tokenizer(folder, request.trust_remote_code, "what needs calibration")
+            tokenizer = checkpoints.load_tokenizer(folder, request.trust_remote_code, "what needs calibration")
             self._windows = self._calibration_windows(tokenizer, request.calibration, from_flags=request.suite is None)
 
     def write(self, folder: Path, out: Path, progress: Progress) -> Written:
@@ -102,7 +102,7 @@ class Calibrator:
 
     def write(self, folder: Path, out: Path, dataset: str, process_output: bool, progress: Progress) -> Written:
         check_apart(out, folder)
-        model, _ = loading.load_model(folder, None, self._device, False)
+        model, _ = checkpoints.load_model(folder, None, self._device, False)
         tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
         if process_output and tied:
             self._notices.append("--process-output has no effect: the head is tied, so a file has no output.weight")

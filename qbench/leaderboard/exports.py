@@ -26,7 +26,7 @@ _FOOTPRINT = {"file": FILE_METRIC, "model memory": MODEL_MEMORY_METRIC}
 
 
 def figure(row: Row, measure: Measure) -> tuple[str, str]:
-    """The value and its interval, as text. A speed-up in an outside runtime says what it is over."""
+    """The value and its interval, as text. A speed-up in another backend says what it is over."""
     metric = row.cell.metrics.get(measure.key)
     if metric is None or metric.value is None:
         return "", ""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qbench.backends.gguf.conversion import lossless_type
 from qbench.backends.torch import importance
-from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading import checkpoints
 from qbench.backends.torch.loading.model_classes import check_causal
 from qbench.data.held_out import CalibrationText, ScoredText, without_passages
 from qbench.protocols.inputs import Windows
@@ -60,8 +60,8 @@ class SensitivityWorker:
 
     def __init__(self, folder: Path, device: str, trust_remote_code: bool) -> None:
         self._folder, self._device, self._trust = folder, resolve_device(device), trust_remote_code
-        self._skeleton = loading.load_skeleton(folder, None, trust_remote_code)
-        self._tokenizer = loading.load_tokenizer(folder, trust_remote_code, "this model from the command")
+        self._skeleton = checkpoints.load_skeleton(folder, None, trust_remote_code)
+        self._tokenizer = checkpoints.load_tokenizer(folder, trust_remote_code, "this model from the command")
 
     def space(self, settings: Settings) -> Space:
         if file_names := self._file_names(settings):
@@ -203,7 +203,7 @@ class SensitivityWorker:
         write_imatrix(path, entries, datasets=["qbench search"], chunk_count=count, chunk_size=lengths.context)
 
     def _load(self, tensors: list[Candidate]) -> tuple[Any, dict[str, ParameterRef]]:
-        model, _ = loading.load_model(self._folder, None, self._device, self._trust)
+        model, _ = checkpoints.load_model(self._folder, None, self._device, self._trust)
         check_causal(model)
         entries, planned = (
             {one.name: one for one in plan_model(each, None).entries} for each in (model, self._skeleton)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from qbench.artifacts.timm_resnets import timm_config
-from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading import checkpoints
 from qbench.data.held_out import read_calibration
 from qbench.data.text import TextRequest, read_source, text_request
 from qbench.protocols.inputs import CalibrationWindows, DataAccess, ItemsRequest, TaskRequest
@@ -24,10 +24,12 @@ class RequestWorker:
 
     def __init__(self, folder: Path, request: Request) -> None:
         self._request, self._device = request, resolve_device(request.device)
-        self._skeleton = loading.load_skeleton(folder, request.model.dtype, request.trust_remote_code)
+        self._skeleton = checkpoints.load_skeleton(folder, request.model.dtype, request.trust_remote_code)
 
     def _load_model(self, folder: Path) -> Any:
-        return loading.load_model(folder, self._request.model.dtype, self._device, self._request.trust_remote_code)[0]
+        return checkpoints.load_model(folder, self._request.model.dtype, self._device, self._request.trust_remote_code)[
+            0
+        ]
 
     def _read_text(self, section: Calibration | Fidelity) -> str:
         request, is_calibration = self._request, isinstance(section, Calibration)
@@ -73,10 +75,10 @@ def guess_workload(folder: Path, trust_remote_code: bool) -> str | None:
     """Returns the workload that the checkpoint's class suggests. None is a causal language model."""
     if timm_config(folder) is not None:
         return "image-classification"
-    config = loading.load_any_config(folder, trust_remote_code)
+    config = checkpoints.load_any_config(folder, trust_remote_code)
     for name in getattr(config, "architectures", None) or ():
         if found := next((workload for part, workload in _BY_CLASS_NAME.items() if part in name), None):
             return found
     if getattr(config, "is_encoder_decoder", False):
         return SEQ2SEQ
-    return "embeddings" if loading.has_encoder(config) else None
+    return "embeddings" if checkpoints.has_encoder(config) else None

@@ -151,7 +151,7 @@ class SpeedSamples(Record):
     baseline: Timings | None = None
     alternated: bool = True
     looks: PositiveInt = 1  # how many times the rounds might have been judged and stopped
-    loop: str = "generate"  # on both sides: "static", "compiled", "cuda-graph", an outside runtime's name...
+    loop: str = "generate"  # on both sides: "static", "compiled", "cuda-graph", a backend's name...
     step_bytes: PositiveInt | None = None  # of the cell's weights, read in one decode step
     compile_seconds: float | None = None  # the cell's
     joules_per_token: float | None = None  # the GPU's energy over whole requests, for each token generated
@@ -172,7 +172,7 @@ class MemorySamples(Record):
 class Samples(Record):
     fidelity: WindowSamples | None = None
     losses: LossSamples | None = None  # in place of `fidelity`
-    runtime: WindowSamples | None = None  # an outside runtime, with the exact decode of its file as the baseline
+    runtime: WindowSamples | None = None  # the backend, with the exact decode of its file as the baseline
     tasks: dict[str, TaskSamples] = {}
     speed: list[SpeedSamples] = []
     memory: MemorySamples | None = None

@@ -280,11 +280,11 @@ def check_a_stack_is_its_matrices(format: Format) -> None:
 def check_importance_is_used_as_declared(format: Format) -> None:
     weight = normal(format, rows=32)
     importance = torch.tensor(sample_importance("spread", weight.shape[1]))
-    plain, steered = (encode(weight, format, given).decode() for given in (None, importance))
+    plain, weighted = (encode(weight, format, given).decode() for given in (None, importance))
     if format.uses_importance:
-        assert ((steered - weight).square() * importance).sum() < 0.9 * ((plain - weight).square() * importance).sum()
+        assert ((weighted - weight).square() * importance).sum() < 0.9 * ((plain - weight).square() * importance).sum()
     else:
-        assert torch.equal(plain, steered)
+        assert torch.equal(plain, weighted)
 
 
 def check_a_missing_importance_is_refused_only_as_declared(format: Format) -> None:

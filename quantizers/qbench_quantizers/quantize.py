@@ -71,13 +71,13 @@ def warm_up_encoders(model: nn.Module, scheme: Scheme) -> None:
     done = set()
     for entry in (one for one in plan_packing(model, scheme).entries if one.format):
         rows, format = parameter_ref(model, entry).weight()[..., :_WARM_UP_ROWS, :], get_format(str(entry.format))
-        steered = needs_importance(format) or (
+        has_importance = needs_importance(format) or (
             gives_importance(scheme.method) and method_applies(entry, scheme.method, scheme.mix)
         )
-        if (kind := (entry.format, rows.shape[-1], rows.dtype, steered)) not in done:
+        if (kind := (entry.format, rows.shape[-1], rows.dtype, has_importance)) not in done:
             done.add(kind)
             with suppress(QbenchError):  # `quantize` reports it
-                encode(rows, format, torch.ones(rows.shape[-1]) if steered else None)
+                encode(rows, format, torch.ones(rows.shape[-1]) if has_importance else None)
 
 
 def kernel_paths(model: nn.Module) -> dict[str, str]:

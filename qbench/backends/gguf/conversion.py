@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from qbench.backends.torch import importance
-from qbench.backends.torch.loading import checkpoints as loading
-from qbench.backends.torch.loading import dtypes
+from qbench.backends.torch.loading import checkpoints, dtypes
 from qbench.backends.torch.preflight import TorchInspector
 from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.protocols.inputs import LoadOptions
@@ -70,7 +69,7 @@ def weigh_file(file: Path, scheme: Scheme, options: LoadOptions) -> MeasurementR
     assert scheme.runtime is not None
     dtype = options.ref.dtype
     # Whatever the baseline's dtype, the runtime keeps the file's floats as they are.
-    model, stored_dtype = loading.load_model(options.folder, dtype and "float32", _CPU, options.trust_remote_code)
+    model, stored_dtype = checkpoints.load_model(options.folder, dtype and "float32", _CPU, options.trust_remote_code)
     chosen = {entry.name: entry for entry in plan_model(model, scheme).entries} if scheme.mix else {}
     measurement = quantize_and_weigh(model, Scheme(scheme.name, file=str(file)), stored_dtype)
     weights = measurement.weights
@@ -94,10 +93,10 @@ def weigh_file(file: Path, scheme: Scheme, options: LoadOptions) -> MeasurementR
 
 def _as_imatrix(folder: Path, scheme: Scheme, calibrated: Path, path: Path) -> Path:
     """Writes an imatrix for the weights that would use one in torch, so that the blocks are the same in both."""
-    model, squares = loading.load_skeleton(folder, None, False), importance.read(calibrated)
+    model, squares = checkpoints.load_skeleton(folder, None, False), importance.read(calibrated)
     tensors = {mapping.parameter: mapping.tensor for mapping in architectures.tensor_mappings(model)}
-    steered = (
+    weighted = (
         entry.name for entry in plan_model(model, scheme).entries if method_applies(entry, scheme.method, scheme.mix)
     )
-    write_imatrix(path, {tensors[name]: squares[name] for name in steered}, datasets=[], chunk_count=0, chunk_size=0)
+    write_imatrix(path, {tensors[name]: squares[name] for name in weighted}, datasets=[], chunk_count=0, chunk_size=0)
     return path

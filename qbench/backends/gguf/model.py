@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from qbench.backends.torch.decode.speed import prompt_ids
-from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading import checkpoints
 from qbench.backends.torch.scoring import reference
 from qbench.backends.torch.scoring.logits import slice_length
 from qbench.backends.torch.scoring.prefixes import common_length
@@ -34,7 +34,7 @@ class RuntimeModel(LoadedModel):
 
     def __init__(self, name: str, runtime: Runtime, file: Path, options: LoadOptions) -> None:
         self._name, self._file = name, file
-        self._config = loading.load_config(options.folder, options.trust_remote_code)
+        self._config = checkpoints.load_config(options.folder, options.trust_remote_code)
         super().__init__(options)
         self._model = runtime.load(file, options.threads)
         self._session: Session | None = None
@@ -85,7 +85,7 @@ class RuntimeModel(LoadedModel):
     @cached_property
     def _exact(self) -> Any:
         """The same file in qbench's kernels, which decode each weight exactly and work in float32."""
-        model, _ = loading.load_model(
+        model, _ = checkpoints.load_model(
             self.options.folder, "float32", torch.device("cpu"), self.options.trust_remote_code
         )
         quantize(model, Scheme("exact", file=str(self._file)))

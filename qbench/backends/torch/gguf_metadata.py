@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading import checkpoints
 from qbench.protocols.inputs import MetadataReport
 from qbench.runtimes.llama import tokenize
 from qbench_kernels.errors import QbenchError
@@ -21,10 +21,10 @@ _REMEDY = (
 
 def compare_with_checkpoint(file: Path, folder: Path, trust_remote_code: bool) -> MetadataReport:
     try:
-        tokenizer = loading.load_tokenizer(folder, trust_remote_code, "the file")
+        tokenizer = checkpoints.load_tokenizer(folder, trust_remote_code, "the file")
     except QbenchError:  # a suite that measures only size and speed needs none
         tokenizer = None
-    return _compare(file, tokenizer, loading.load_config(folder, trust_remote_code), generation_stops(folder))
+    return _compare(file, tokenizer, checkpoints.load_config(folder, trust_remote_code), generation_stops(folder))
 
 
 def compare_with_model(file: Path, model: Any, tokenizer: Any) -> MetadataReport:

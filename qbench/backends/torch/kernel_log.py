@@ -13,10 +13,10 @@ from qbench_quantizers.compat import tensor_subclasses
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.quantize import kernel_paths
 
-_FOREIGN = "_qbench_foreign"
+_THIRD_PARTY = "_qbench_third_party"
 
 
-class Foreign(NamedTuple):
+class ThirdPartyLayers(NamedTuple):
     """How the layers run that another library has quantized."""
 
     paths: dict[str, str]
@@ -24,13 +24,13 @@ class Foreign(NamedTuple):
     activations: frozenset[str] = frozenset()
 
 
-def note_foreign(model: Any, found: Foreign) -> None:
-    vars(model)[_FOREIGN] = found
+def note_third_party(model: Any, found: ThirdPartyLayers) -> None:
+    vars(model)[_THIRD_PARTY] = found
 
 
 def note_subclasses(model: Any, plan: Plan) -> None:
     """Adds what multiplies by each kind of tensor subclass, and how the model's inputs are quantized."""
-    found = _foreign(model)
+    found = _third_party(model)
     seen: set[tuple[str | None, str | None]] = set()
     paths, activations = dict(found.paths), {entry.activations for entry in plan.entries}
     activations |= {one.format for one in plan.quantizers}
@@ -46,31 +46,31 @@ def note_subclasses(model: Any, plan: Plan) -> None:
                 paths[str(entry.format)] = f"{paths[str(entry.format)]} and {path}" if again else path
                 seen.add(kind)
                 activations.add(kind[1])
-    note_foreign(model, Foreign(paths, found.notices, frozenset(filter(None, activations))))
+    note_third_party(model, ThirdPartyLayers(paths, found.notices, frozenset(filter(None, activations))))
 
 
-def _foreign(model: Any) -> Foreign:
-    found: Foreign = vars(model).get(_FOREIGN, Foreign({}, []))
+def _third_party(model: Any) -> ThirdPartyLayers:
+    found: ThirdPartyLayers = vars(model).get(_THIRD_PARTY, ThirdPartyLayers({}, []))
     return found
 
 
-def foreign_notices(model: Any) -> list[str]:
-    return _foreign(model).notices
+def third_party_notices(model: Any) -> list[str]:
+    return _third_party(model).notices
 
 
 def paths_of(model: Any) -> dict[str, str]:
     """For each format and quantizer in the model, the code that it runs on."""
-    return kernel_paths(model) | quantizer_paths(model) | _foreign(model).paths
+    return kernel_paths(model) | quantizer_paths(model) | _third_party(model).paths
 
 
 def rounds_activations(model: Any) -> bool:
     """Rounding turns a difference in the last bit of a sum into a whole step."""
-    return bool(_foreign(model).activations) or any(map(is_quantizer, model.modules()))
+    return bool(_third_party(model).activations) or any(map(is_quantizer, model.modules()))
 
 
 def scales_across_tokens(model: Any) -> bool:
     """Whether a sequence's logits depend on what it is batched with. qbench's own quantizers never do."""
-    return any(tensor_subclasses.ACROSS_TOKENS in name for name in _foreign(model).activations)
+    return any(tensor_subclasses.ACROSS_TOKENS in name for name in _third_party(model).activations)
 
 
 class KernelLog:

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from qbench.backends.torch.clocks import wait_for
-from qbench.backends.torch.kernel_log import foreign_notices, note_subclasses, paths_of
-from qbench.backends.torch.loading import checkpoints as loading
-from qbench.backends.torch.loading import dtypes
+from qbench.backends.torch.kernel_log import note_subclasses, paths_of, third_party_notices
+from qbench.backends.torch.loading import checkpoints, dtypes
 from qbench.store.measurement_result import MeasurementResult, Weights
 from qbench.store.samples import PlanRow
 from qbench.system.errors import ran_out
@@ -138,7 +137,7 @@ def _check_runs(model: Any, device: torch.device, probe: Callable[[], object] | 
         if ran_out(error):
             raise
         raise QbenchError(
-            f"torchao: it packed this model, and cannot run it in {dtype_name(loading.dtype_of(model))} on "
+            f"torchao: it packed this model, and cannot run it in {dtype_name(checkpoints.dtype_of(model))} on "
             f"{device.type}: {first_line(error)}. Choose another config, or leave out what it fails on."
         ) from None
 
@@ -153,7 +152,7 @@ def load_and_weigh(
     calibration: Iterable[Any] | None,
 ) -> tuple[Any, MeasurementResult]:
     errors = Errors()
-    model, stored_dtype, plan, seconds = loading.load_packed(
+    model, stored_dtype, plan, seconds = checkpoints.load_packed(
         folder, dtype, device, trust_remote_code, scheme, device_map, errors.add_packed, calibration=calibration
     )
     narrow(model)
@@ -164,7 +163,7 @@ def describe_weights(
     model: Any, plan: Plan, errors: Errors, seconds: float | None, stored_dtype: torch.dtype | None, parameters: int
 ) -> MeasurementResult:
     """`stored_dtype` and `parameters` are the float checkpoint's."""
-    dtype = dtype_name(loading.dtype_of(model))
+    dtype = dtype_name(checkpoints.dtype_of(model))
     elsewhere = [f"{one.kind} {one.format}" for one in plan.quantizers if one.kind != KV_CACHE]
     weights = Weights(
         plan=plan_rows(plan, errors.sums),
@@ -180,7 +179,7 @@ def describe_weights(
         kernels=paths_of(model),
     )
     return MeasurementResult(
-        weights=weights, notices=[*plan.notices, *foreign_notices(model), *checkpoint_notices(model)]
+        weights=weights, notices=[*plan.notices, *third_party_notices(model), *checkpoint_notices(model)]
     )
 
 

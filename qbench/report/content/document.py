@@ -29,11 +29,11 @@ GLOSSARY = (
     (
         "Speed-up",
         "The rate over the baseline's in the rounds timed beside it, which can differ from the baseline's own row. "
-        "Below 1x is slower. In an outside runtime it is over that runtime's own float model, not over the baseline.",
+        "Below 1x is slower. In another backend it is over that backend's own float model, not over the baseline.",
     ),
     (
         "KL from exact decode",
-        "How far an outside runtime's predictions are from those of the same file with every weight decoded exactly.",
+        "How far a backend's predictions are from those of the same file with every weight decoded exactly.",
     ),
 )
 

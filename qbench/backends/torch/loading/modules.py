@@ -10,8 +10,7 @@ import transformers
 from numpy.typing import NDArray
 
 from qbench.artifacts import functions, timm_resnets
-from qbench.backends.torch.loading import checkpoints as loading
-from qbench.backends.torch.loading import dtypes
+from qbench.backends.torch.loading import checkpoints, dtypes
 from qbench.protocols.inputs import LoadOptions
 from qbench.workloads import Feed, Workload
 from qbench.workloads.generation import GENERATION
@@ -64,12 +63,12 @@ class WorkloadModule:
         if (modules := read_modules(options, self.processor.prompt_tokens, weights=weights)) is not None:
             if dtypes.keeps_stored_dtypes(ref.dtype, device):
                 note_dtypes(modules, modules.stored_dtypes)
-            attach(self.module, modules.to(loading.dtype_of(self.module)))
+            attach(self.module, modules.to(checkpoints.dtype_of(self.module)))
         self.outputs = [output, SENTENCE_EMBEDDING] if modules is not None else [output]  # the last is scored
         self.module.eval().requires_grad_(False)
         if weights:
             self.module.to(device)
-        self.device, self.dtype = device, loading.dtype_of(self.module)
+        self.device, self.dtype = device, checkpoints.dtype_of(self.module)
         described = {key: getattr(config, key, None) for key in ("id2label", "label2id", "problem_type")}
         self.classes = classes_in(described if output == "logits" else {}, are_logits=ref.function is None)
         parameters = inspect.signature(self.module.forward).parameters.values()
@@ -81,19 +80,19 @@ class WorkloadModule:
             self.stored_dtype = torch.float32
             with torch.device("cpu" if weights else "meta"):
                 return timm_resnets.load(folder, timm) if weights else timm_resnets.build(timm)
-        config, kind = loading.load_any_config(folder, trust), getattr(transformers, model_class)
+        config, kind = checkpoints.load_any_config(folder, trust), getattr(transformers, model_class)
         if self._output == "last_hidden_state" and hasattr(config, "num_decoder_layers"):  # T5 embeds with its encoder
             kind = transformers.AutoModelForTextEncoding
         try:
             model = meta_model(kind, config, getattr(torch, options.ref.dtype or "float32"), trust)
         except ValueError as error:
             what = f'transformers has no {model_class} for "{config.model_type}". Check `workload`. The cause'
-            raise loading.refusal(error, what) from None
+            raise checkpoints.refusal(error, what) from None
         if not weights and options.ref.dtype is None:
             dtypes.note_checkpoint(model, folder)
         unused = "pooler." if self._output == "last_hidden_state" else None
         if weights:
-            model, self.stored_dtype = loading.load_as(kind, folder, options.ref.dtype, device, trust, unused)
+            model, self.stored_dtype = checkpoints.load_as(kind, folder, options.ref.dtype, device, trust, unused)
         if unused and getattr(model, "pooler", None) is not None:
             model.pooler = None  # no embedding passes through it, and many checkpoints have none
         return model

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from transformers.quantizers import AutoHfQuantizer
 
-from qbench.backends.torch.kernel_log import Foreign, note_foreign, note_subclasses
-from qbench.backends.torch.loading import checkpoints as loading
-from qbench.backends.torch.loading import dtypes, placement
+from qbench.backends.torch.kernel_log import ThirdPartyLayers, note_subclasses, note_third_party
+from qbench.backends.torch.loading import checkpoints, dtypes, placement
 from qbench.backends.torch.loading.model_classes import auto_class
 from qbench.backends.torch.weights import Errors, check_inference, checkpoint_size, describe_weights
 from qbench.protocols.inputs import LoadOptions
@@ -54,7 +53,7 @@ _ROTATED = "the checkpoint's weights are rotated, and do not compare with the mo
 
 def run_dtype(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool) -> str | None:
     """The baseline's, which is the float model in `folder`. None: float32, with each float weight as it is stored."""
-    chosen = loading.dtypes_of(folder, dtype, device, trust_remote_code)[1]
+    chosen = checkpoints.dtypes_of(folder, dtype, device, trust_remote_code)[1]
     return None if dtypes.keeps_stored_dtypes(dtype, device) else dtype_name(chosen)
 
 
@@ -103,7 +102,7 @@ def load_checkpoint(
 ) -> tuple[Any, Plan]:
     """The model has run once, since that is when some libraries decode their weights."""
     if manifest.is_saved(folder):
-        return loading.load_saved_beside(folder, dtype, device, trust_remote_code, device_map)
+        return checkpoints.load_saved_beside(folder, dtype, device, trust_remote_code, device_map)
     plan, library = plan_of(folder, dtype, trust_remote_code), library_of(_settings(folder))
     # transformers passes over a method that it does not know, and then casts its codes to floats.
     if not AutoHfQuantizer.supports_quant_method(_settings(folder) | {"quant_method": library}):
@@ -137,7 +136,7 @@ def load_checkpoint(
     if as_stored:
         dtypes.note_quantized(model, read_headers(weight_files(folder)))
         narrow(model)
-    note_foreign(model, _what_runs(model, plan, library))
+    note_third_party(model, _what_runs(model, plan, library))
     note_subclasses(model, plan)
     return model, plan
 
@@ -147,11 +146,11 @@ def weigh_checkpoint(folder: Path, options: LoadOptions) -> MeasurementResult:
     original, place, trust_remote_code = options.folder, resolve_device(options.device), options.trust_remote_code
     dtype, device_map = run_dtype(original, options.ref.dtype, place, trust_remote_code), options.ref.device_map
     model, plan = load_checkpoint(folder, dtype, place, trust_remote_code, placement.device_map_on(place, device_map))
-    skeleton, errors = loading.load_skeleton(original, dtype, trust_remote_code), Errors()
+    skeleton, errors = checkpoints.load_skeleton(original, dtype, trust_remote_code), Errors()
     stored = dtypes.checkpoint_dtype(original)
     try:
         memory.check_room(sum(parameter.nbytes for parameter in skeleton.parameters()))
-        _compare(loading.load_model(original, dtype, _CPU, trust_remote_code)[0], model, plan, folder, errors)
+        _compare(checkpoints.load_model(original, dtype, _CPU, trust_remote_code)[0], model, plan, folder, errors)
     except Exception as error:
         if not ran_out(error):
             raise
@@ -265,7 +264,7 @@ def _as_it_runs(model: Any, plan: Plan) -> Plan:
     return replace(plan, entries=entries, notices=(*plan.notices, notice))
 
 
-def _what_runs(model: Any, plan: Plan, library: str) -> Foreign:
+def _what_runs(model: Any, plan: Plan, library: str) -> ThirdPartyLayers:
     paths: dict[str, set[str]] = {}
     decoded = []
     for entry in (one for one in plan.entries if one.format):
@@ -281,7 +280,9 @@ def _what_runs(model: Any, plan: Plan, library: str) -> Foreign:
         f"{library} decodes {'all' if share == 1 else f'{share:.0%}'} of the checkpoint's packed weights to floats "
         "before they run. Size is that of the packed tensors in its files; speed and memory are those of the floats."
     )
-    return Foreign({name: " and ".join(sorted(found)) for name, found in paths.items()}, [notice] if decoded else [])
+    return ThirdPartyLayers(
+        {name: " and ".join(sorted(found)) for name, found in paths.items()}, [notice] if decoded else []
+    )
 
 
 def _settings(folder: Path) -> dict[str, Any]:
@@ -307,4 +308,4 @@ def _skeleton(folder: Path, dtype: str, trust_remote_code: bool) -> Any:
             vars(part).pop("quantization_config", None)
         return meta_model(auto_class(config), config, getattr(torch, dtype), trust_remote_code)
     except (OSError, ValueError) as error:
-        raise loading.refusal(error, "no causal language model can be built from it") from None
+        raise checkpoints.refusal(error, "no causal language model can be built from it") from None

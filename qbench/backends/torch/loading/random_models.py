@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING
 
-from qbench.backends.torch.loading import checkpoints as loading
-from qbench.backends.torch.loading import dtypes
+from qbench.backends.torch.loading import checkpoints, dtypes
 from qbench.backends.torch.loading.model_classes import auto_class
 from qbench.system import memory
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
@@ -22,11 +21,11 @@ _OLDER_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dty
 
 def build_model(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool) -> Any:
     """With the architecture's own initialization. The default dtype is the config's, as if a checkpoint held it."""
-    config = loading.load_config(folder, trust_remote_code)
+    config = checkpoints.load_config(folder, trust_remote_code)
     declared = dtypes.declared_dtype(folder)
     chosen = dtypes.choose_dtype(dtype, declared, device)
     if device.type == "cpu":
-        skeleton = loading.load_skeleton(folder, dtype_name(chosen), trust_remote_code)
+        skeleton = checkpoints.load_skeleton(folder, dtype_name(chosen), trust_remote_code)
         memory.check_room(sum(parameter.nbytes for parameter in skeleton.parameters()))
     torch.manual_seed(_SEED)
     with device:
@@ -43,7 +42,7 @@ def check_inline_config(folder: Path, dtype: str | None) -> None:
     table = read_table(folder / CONFIG)
     _check_keys(table, _config_class(table["model_type"], "config"), "config")
     try:
-        loading.load_skeleton(folder, dtype, False)
+        checkpoints.load_skeleton(folder, dtype, False)
     except Exception as error:  # a size that makes no sense can fail in any way
         cause = " ".join(str(error).split()).replace("config.json cannot be read: ", "").rstrip(".")
         raise QbenchError(f"config: no model can be built from it: {cause}. Correct the value.") from None
