@@ -98,7 +98,7 @@ def test_a_killed_workers_cell_repeats_only_its_missing_steps(cluster, project):
         return {file: file.stat().st_ino for file in cluster.cache("worker").glob("shipped/*/model.safetensors")}
 
     def kill():
-        (slot,) = cluster.processes("ray::Slot")
+        (slot,) = cluster.processes("ray::DeviceActor")
         killed.extend([slot, *slot.children(recursive=True)])
         copies.update(weights())
         slot.kill()

@@ -12,7 +12,7 @@ from qbench.artifacts.models import ModelRef, ModelSource
 from qbench.data.sources import DataRoots
 from qbench.execute.cluster import shipping
 from qbench.protocols.inputs import DataAccess, TaskRequest
-from qbench.protocols.jobs import Job
+from qbench.protocols.jobs import Job, PreparedTask
 from qbench.store.cache import Cache
 from qbench_kernels.errors import QbenchError
 
@@ -20,7 +20,7 @@ from qbench_kernels.errors import QbenchError
 def _job(folder, names, **fields):
     source = ModelSource(ModelRef("model", "org/model", folder), "", None, tuple(names))
     access = DataAccess(DataRoots(()), Path(), {})
-    return Job("model::baseline", source, None, ("weights", *fields.get("tasks", ())), False, "", access, **fields)
+    return Job(None, None, source, access, "", 1, steps=("weights", *fields.get("tasks", ())), **fields)
 
 
 def _pack(root, files):
@@ -84,6 +84,6 @@ def test_results_inside_the_include_path_stay_behind(tmp_path):
     for name in ("task.py", "results/results.json"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    job = _job(None, [], tasks={"task own": (TaskRequest([], None, None, False), "")})
+    job = _job(None, [], tasks={"task own": PreparedTask(TaskRequest([], None, None, False), "", None, "")})
     job_files = shipping.FileSender(Cache(tmp_path / "cache"), tmp_path, tmp_path / "results").files_of(job)
     assert list(job_files.include.files) == ["task.py"]
