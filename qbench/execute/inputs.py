@@ -11,7 +11,7 @@ from qbench.artifacts.code import Borrowed, borrowed_code, imports_digest
 from qbench.artifacts.gguf_files import FileSource, pin_file
 from qbench.artifacts.models import ModelRef, ModelSource, checkpoint_ref, locate
 from qbench.data import python_docs
-from qbench.data.held_out import CalibrationText, ScoredText, calibration_reach, hold_out
+from qbench.data.held_out import CalibrationText, read_calibration
 from qbench.data.hub import Hub
 from qbench.data.sources import Stamper, data_roots, unconfirmed_datasets
 from qbench.data.task_index import CLOZE
@@ -159,16 +159,20 @@ class Inputs:
 
     @cached_property
     def calibration_text(self) -> CalibrationText | None:
-        """With what is scored, as far as the text repeats it."""
-        section, fidelity = self._suite.document.calibration, self._suite.document.fidelity
-        if section is None:
-            return None
-        longer = section.model_copy(update={"tokens": calibration_reach(section, fidelity)})
-        if (text := self._suite.calibration_text or self._dataset_text("calibration", longer)) is None:
-            return None
-        scored = ScoredText(self.text, fidelity.tokens) if fidelity and self.text else None
-        found = (task for task in self.tasks.values() if task.fingerprint)
-        return hold_out(text, scored, {task.request.name: self._scored_passages(task, text) for task in found})
+        """The calibration text, with the scored passages that it repeats."""
+
+        def read(section: Calibration | Fidelity) -> str:
+            if isinstance(section, Fidelity):
+                return str(self.text)
+            return str(self._suite.calibration_text or self._dataset_text("calibration", section))
+
+        def passages(text: str) -> dict[str, list[str]]:
+            return {
+                one.request.name: self._scored_passages(one, text) for one in self.tasks.values() if one.fingerprint
+            }
+
+        document = self._suite.document
+        return document.calibration and read_calibration(document.calibration, document.fidelity, read, passages)
 
     def _scored_passages(self, task: PreparedTask, text: str) -> list[str]:
         def find() -> Any:

@@ -32,7 +32,8 @@ class Runner:
             return
         try:
             for step in ready:
-                sink.progress(step.name, 0)
+                if step.name != WEIGHTS:  # which began with the loading
+                    sink.progress(step.name, 0)
                 with _reporting(step.name, sink):
                     run = partial(step.run, cell, pool, partial(sink.progress, step.name))
                     sink.measured(step.name, run() if step.loads_baseline else pool.alone_if_need_be(job, cell, run))
