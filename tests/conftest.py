@@ -1,5 +1,8 @@
 """Fixtures for running suites on tiny checkpoints."""
 
+import atexit
+import functools
+import gc
 import os
 import shutil
 import signal
@@ -13,6 +16,19 @@ import cores  # noqa: F401
 import gpu_device  # noqa: F401  (before anything imports Triton)
 
 SLOW_FOLDERS = ("gpu", "scale")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports torch and transformers. Every full garbage collection would walk their millions of objects."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
+        gc.set_threshold(20_000)
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
@@ -30,6 +46,16 @@ def _ctrl_c_is_heard():
     signal.signal(signal.SIGINT, previous)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _stock_tasks_are_read_once():
+    """Reading lm-eval's task files takes five seconds, and each test starts with an empty cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        if index := sys.modules.get("qbench.data.task_index"):  # tests/gpu must run without the harness's libraries
+            read, read_once = index._read_index, functools.cache(index._read_index)
+            patch.setattr(index, "_read_index", lambda at: (read_once if index.is_stock(at.resolve()) else read)(at))
+        yield
+
+
 @pytest.fixture(scope="session")
 def _tiny_checkpoint(tmp_path_factory):
     from suite_files import save_checkpoint
@@ -43,6 +69,8 @@ def _shared_server(tmp_path_factory):
     from qbench.workers.client import ForkServer
 
     class SharedServer(ForkServer):
+        _MODULE = "shared_server"
+
         def fork(self, *arguments, **options):
             worker = super().fork(*arguments, **options)
             worker.request("os:chdir", Path.cwd())  # as a server of this run's own would have started there

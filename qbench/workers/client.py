@@ -59,6 +59,8 @@ class ThisProcess:
 class ForkServer:
     """The process that forks workers. It starts on first use, and again if it has been killed."""
 
+    _MODULE = "qbench.workers.server"
+
     def __init__(self, environment: dict[str, str] | None = None) -> None:
         self._environment = environment or {}
         self._lock = threading.Lock()
@@ -96,9 +98,7 @@ class ForkServer:
         if self._closed:
             raise WorkerDiedError("the run has ended")
         self._stop()
-        self._process, self._control, self._log = start_module(
-            "qbench.workers.server", _ENVIRONMENT | self._environment
-        )
+        self._process, self._control, self._log = start_module(self._MODULE, _ENVIRONMENT | self._environment)
         if self._closed:  # by another thread, which saw no process to end
             self._stop()
 
