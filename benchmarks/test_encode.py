@@ -8,8 +8,7 @@ from packed_planes import ggml_type
 from qbench.testing._format_checks import threads
 from qbench.testing._samples import sample_importance, sample_weight
 from qbench_kernels import core
-from qbench_kernels.ggml.codebooks import GRID_SHAPES
-from qbench_kernels.ggml.grid_lattice import lattice
+from qbench_kernels.ggml.codebooks import GRID_SHAPES, lattice
 from qbench_kernels.layouts import GGML_BLOCKS
 from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.packed import encode

@@ -32,25 +32,24 @@ if TYPE_CHECKING:
     from qbench._api import load, quantize
     from qbench.execute.api import run
     from qbench_kernels.errors import QbenchError
-    from qbench_quantizers.activations.attaching import attach
+    from qbench_quantizers.activations.attaching import attach, disable_quantization
     from qbench_quantizers.activations.estimating import estimate_ranges
+    from qbench_quantizers.activations.quantizer import strict
     from qbench_quantizers.activations.selection import find
-    from qbench_quantizers.activations.strictness import strict
-    from qbench_quantizers.activations.switches import disable_quantization
     from qbench_quantizers.layers.user_kernels import register_kernel
     from qbench_quantizers.packed import encode, linear
     from qbench_quantizers.save import save
     from qbench_quantizers.simulation import simulate
-    from qbench_quantizers.training.freezing import freeze
+    from qbench_quantizers.training import freeze
 
 _HOMES = {
     "QbenchError": "qbench_kernels.errors",
     "attach": "qbench_quantizers.activations.attaching",
-    "disable_quantization": "qbench_quantizers.activations.switches",
+    "disable_quantization": "qbench_quantizers.activations.attaching",
     "encode": "qbench_quantizers.packed",
     "estimate_ranges": "qbench_quantizers.activations.estimating",
     "find": "qbench_quantizers.activations.selection",
-    "freeze": "qbench_quantizers.training.freezing",
+    "freeze": "qbench_quantizers.training",
     "linear": "qbench_quantizers.packed",
     "load": "qbench._api",
     "quantize": "qbench._api",
@@ -58,7 +57,7 @@ _HOMES = {
     "run": "qbench.execute.api",
     "save": "qbench_quantizers.save",
     "simulate": "qbench_quantizers.simulation",
-    "strict": "qbench_quantizers.activations.strictness",
+    "strict": "qbench_quantizers.activations.quantizer",
 }
 
 

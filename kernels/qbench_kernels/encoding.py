@@ -6,11 +6,11 @@ from types import ModuleType
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench_kernels import core
+from qbench_kernels import core, decoding
 from qbench_kernels.errors import QbenchError
-from qbench_kernels.ggml.codebooks import GRID_SHAPES, IQ4_KINDS, iq4_values
-from qbench_kernels.ggml.grid_lattice import lattice
-from qbench_kernels.layouts import Layout
+from qbench_kernels.ggml.blocks import BLOCK_TYPES, Bytes, Reach
+from qbench_kernels.ggml.codebooks import GRID_SHAPES, IQ4_KINDS, iq4_values, lattice
+from qbench_kernels.layouts import Layout, layout
 from qbench_kernels.rounding import SCALE_RULES, Rounding, resolve
 
 Floats = NDArray[np.float32]
@@ -23,6 +23,20 @@ NEED_IMPORTANCE = ("iq2_xxs", "iq2_xs")
 
 # Larger importances overflow the searches' float32 sums, which can turn a block into zeros.
 IMPORTANCE_LIMIT = 2.0**64
+REACHES = {
+    "q2_k": Reach(3, 3),
+    "q3_k": Reach(8),
+    "q4_k": Reach(6, 3),
+    "q5_k": Reach(5, 3),
+    "q6_k": Reach(20),
+    "q4_0": Reach(20, 0, 1 / 80),
+    "q4_1": Reach(8, 3, 1 / 48),
+    "q5_0": Reach(24, 0, 1 / 160),
+    "q5_1": Reach(8, 3, 1 / 80),
+    "q8_0": Reach(24, 0, 1 / 512),
+    "iq4_nl": Reach(20, 0, 1 / 80),
+    "iq4_xs": Reach(8),
+}
 
 
 def require_finite(weight: Floats) -> None:
@@ -156,3 +170,24 @@ def _encode_with_torch(
     weights = None if importance is None else torch.tensor(importance, device="cpu")
     planes, finite = encode_reference(layout, torch.tensor(weight, device="cpu"), weights, rounding, peak)
     return {name: plane.numpy() for name, plane in planes.items()}, finite
+
+
+def refit(kind: str, weight: Floats, importance: Floats | None, data: Bytes) -> Bytes:
+    """For effort=high, a better `data` for `weight`. A block changes only if its sum of importance x error² falls."""
+    if not weight.size:
+        return data
+    type, reach = BLOCK_TYPES[kind], REACHES[kind]
+    weight = np.require(weight, np.float32, ["C", "A"])
+    importance = None if importance is None else np.require(importance, np.float32, ["C", "A"])
+    rows, cols = weight.shape
+    earlier, fields = decoding.decode(layout(kind), {"data": data}, cols), type.read_scales(data)
+    if module := core.compiled():
+        codes, better = np.empty(weight.shape, np.uint8), np.empty((rows, len(fields) // rows), np.uint8)
+        arguments = (type.size, type.count, *type.levels, *type.scales, type.is_affine, *reach)
+        module.refit(arguments, type.table, weight, importance, earlier, fields.reshape(rows, -1), codes, better)
+    else:
+        from qbench_kernels.reference.refit import refit_blocks
+
+        fields, codes, better = refit_blocks(type, reach, weight, importance, earlier, fields)
+    blocks = type.write(fields, codes)
+    return np.where(better.reshape(-1, 1), blocks, data.reshape(blocks.shape)).reshape(data.shape)

@@ -4,7 +4,7 @@ from qbench.cli.progress import make_console
 from qbench.report.text import visible
 from qbench_quantizers.activations.formats import activation_names
 from qbench_quantizers.formats import all_formats, needs_importance
-from qbench_quantizers.planning.methods.registry import METHODS
+from qbench_quantizers.planning.methods import METHODS
 from qbench_quantizers.planning.mixes import ALIASES, MIXES
 from qbench_quantizers.planning.scheme import W8A8
 

@@ -28,7 +28,7 @@ from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
 from qbench_quantizers.onnx.running.signature import random_feeds
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import KEEP, parse_scheme
-from qbench_quantizers.ranges.estimators import estimator_name
+from qbench_quantizers.ranges import estimator_name
 
 _RANDOM_FEEDS, _CALIBRATION_FEEDS = 2, 16
 _SYMMETRIC = "weights are symmetric, since ONNX Runtime's integer convolution takes no zero point for each channel"

@@ -16,7 +16,7 @@ from qbench_quantizers.formats import format_names, get_format, needs_importance
 from qbench_quantizers.formats.ggml import GGML_FORMATS, HIGH, with_effort
 from qbench_quantizers.gguf.quantizing.file_plan import POOR_WITHOUT_IMPORTANCE
 from qbench_quantizers.gguf.quantizing.request import parse_effort, parse_size
-from qbench_quantizers.planning.methods.choice import IMATRIX, parse_method
+from qbench_quantizers.planning.methods import IMATRIX, parse_method
 from qbench_quantizers.planning.roles import split_at_layer
 from qbench_quantizers.planning.scheme import KEEP, is_mix
 

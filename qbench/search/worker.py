@@ -45,7 +45,7 @@ from qbench_quantizers.layers.stored_dtypes import note_dtypes
 from qbench_quantizers.methods.imatrix import Squares, collect_squares, importances
 from qbench_quantizers.packed import encode
 from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.planning.methods.choice import method_applies
+from qbench_quantizers.planning.methods import method_applies
 from qbench_quantizers.planning.mixes import fit_to_width
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import KEEP, Scheme, parse_scheme

@@ -14,7 +14,7 @@ from qbench_quantizers.layers.stored_dtypes import note_dtypes, unlabelled
 from qbench_quantizers.methods.packing import Observer
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.planning.methods.choice import IMATRIX
+from qbench_quantizers.planning.methods import IMATRIX
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
 from qbench_quantizers.quantize import check_float, check_values_exist, for_model, pack_model, packing, plan_packing
 from qbench_quantizers.saving.origin import remember

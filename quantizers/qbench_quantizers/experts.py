@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.compat.transformers_models import experts_activation, experts_implementation, post_expert_norm
+from qbench_quantizers.compat.model_building import experts_activation, experts_implementation, post_expert_norm
 from qbench_quantizers.kinds import registry_projections, use_of
-from qbench_quantizers.layers.float_weight import FloatWeight
-from qbench_quantizers.layers.weight_source import Source
+from qbench_quantizers.layers.weight_source import FloatWeight, Source
 from qbench_quantizers.layers.weight_view import WeightView
 
 IMPLEMENTATION = "qbench"

@@ -14,8 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from qbench_kernels import matmul, ops
 from qbench_quantizers.compat.torch_private import keeping_dtype
 from qbench_quantizers.forms import Form
-from qbench_quantizers.layers.convolutions import grouped_product
 from qbench_quantizers.layers.user_kernels import KERNELS
+from qbench_quantizers.layers.weight_source import grouped_product
 from qbench_quantizers.layers.weight_view import WeightView
 from qbench_quantizers.packed import PackedTensor, linear
 

@@ -11,28 +11,26 @@ from torch import nn
 from qbench_quantizers.activations.install import check_activations, install_activations
 from qbench_quantizers.activations.places import placed
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.model_building import settle_weights
 from qbench_quantizers.compat.save_pretrained import guard_saving
-from qbench_quantizers.compat.transformers_models import settle_weights
 from qbench_quantizers.formats import Floats, Format, get_format
 from qbench_quantizers.formats.base import needs_importance
 from qbench_quantizers.layers.inventory import describe_model, is_encoder
 from qbench_quantizers.layers.parameters import ParameterRef, check_model, parameter_ref, recount
 from qbench_quantizers.layers.stored_dtypes import round_to_labels
-from qbench_quantizers.methods.calibration import kept_inputs, watch_rows
+from qbench_quantizers.methods.calibration import CalibrationResult, kept_inputs, watch_rows
 from qbench_quantizers.methods.imatrix import Recorded, collect_squares, importances
 from qbench_quantizers.methods.joined import SharedPeaks
 from qbench_quantizers.methods.layerwise import Layerwise
 from qbench_quantizers.methods.packing import Observer, as_original, balances, pack
-from qbench_quantizers.methods.statistics import CalibrationResult
 from qbench_quantizers.packed import encode
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.planning.methods.choice import gives_importance, method_applies, unserved_notices
-from qbench_quantizers.planning.methods.registry import Steps, steps_of
+from qbench_quantizers.planning.methods import Steps, gives_importance, method_applies, steps_of, unserved_notices
 from qbench_quantizers.planning.planner import make_plan
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.origin import origin_of
-from qbench_quantizers.training.finetuning import distil
+from qbench_quantizers.training import distil
 
 # Far below 65504, where a float16 value or scale overflows, and far above a trained weight.
 _SURELY_ENCODABLE = 1024.0

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.torch_private import keeping_dtype
 from qbench_quantizers.grids import Grid, Scales, grid_of
-from qbench_quantizers.layers.convolutions import grouped_product
+from qbench_quantizers.layers.weight_source import grouped_product
 from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.packed_weight import PackedWeight
 

@@ -15,7 +15,7 @@ from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import parse_scheme
 from qbench_quantizers.saving.contents import current_plan
 from qbench_quantizers.simulated_weight import SimulatedWeight
-from qbench_quantizers.training.freezing import check_enabled, static_quantizers, thaw
+from qbench_quantizers.training import check_enabled, static_quantizers, thaw
 
 
 def simulate(

@@ -13,7 +13,7 @@ from torch.ao.quantization import HistogramObserver, MinMaxObserver, MovingAvera
 
 from qbench import QbenchError
 from qbench_quantizers.activations.quantizer import Quantizer
-from qbench_quantizers.ranges.estimators import estimated_range, estimator_maker, estimator_name
+from qbench_quantizers.ranges import estimated_range, estimator_maker, estimator_name
 
 NAMES = ["minmax", "smoothed", "percentile", "mse", "entropy"]
 
@@ -157,7 +157,7 @@ def test_an_installed_estimator_is_found_by_name_with_its_options(tmp_path, monk
 
 def test_estimators_need_no_torch():
     code = (
-        "import sys, numpy, qbench_quantizers.ranges.estimators as e\n"
+        "import sys, numpy, qbench_quantizers.ranges as e\n"
         f"for name in {NAMES}:\n"
         "    one = e.estimator_maker(name)(); one.observe(numpy.ones((1, 4))); e.estimated_range(one, 'int8', 1)\n"
         "sys.exit('torch' in sys.modules)"

@@ -10,8 +10,7 @@ from torch.nn.utils import prune
 
 import qbench
 from qbench import QbenchError
-from qbench_quantizers.activations.places import placed
-from qbench_quantizers.activations.state import describe_activations, load_ranges, restore_activations
+from qbench_quantizers.activations.places import describe_activations, load_ranges, placed, restore_activations
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import parse_scheme
 from qbench_quantizers.quantize import kernel_paths

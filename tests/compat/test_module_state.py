@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from qbench_quantizers.compat import module_state as compat
+from qbench_quantizers.compat import torch_private as compat
 
 
 def test_tensors_are_mapped_in_one_module_or_in_all():

@@ -8,16 +8,16 @@ import torch
 import transformers
 from torch import nn
 
-from qbench_quantizers.compat import save_pretrained, transformers_models
-from qbench_quantizers.compat.compressed_offload import end_offloading
+from qbench_quantizers.compat import model_building, save_pretrained
 from qbench_quantizers.compat.re_parser import expanded_size
+from qbench_quantizers.compat.tensor_subclasses import end_offloading
 from tiny_models import tiny_model, token_ids
 
 
 def test_a_settled_rwkv_changes_no_weight_on_its_first_forward():
     config = transformers.RwkvConfig(vocab_size=96, hidden_size=8, num_hidden_layers=2, rescale_every=1)
     model = transformers.RwkvModel(config).eval()
-    transformers_models.settle_weights(model)
+    model_building.settle_weights(model)
     assert model.layers_are_rescaled
     before = [one.clone() for one in model.parameters()]
     model(token_ids())
@@ -27,10 +27,10 @@ def test_a_settled_rwkv_changes_no_weight_on_its_first_forward():
 def test_experts_name_their_implementation_and_apply_their_gate():
     model = tiny_model("qwen3_moe", experts_implementation="eager")
     experts, x = model.model.layers[0].mlp.experts, torch.randn(3, 8)
-    assert transformers_models.experts_implementation(experts.config) == "eager"
-    gated = transformers_models.experts_activation(experts, x, gated=True)
+    assert model_building.experts_implementation(experts.config) == "eager"
+    gated = model_building.experts_activation(experts, x, gated=True)
     torch.testing.assert_close(gated, nn.functional.silu(x[:, :4]) * x[:, 4:])
-    assert transformers_models.post_expert_norm(experts, x, torch.zeros(3)) is x
+    assert model_building.post_expert_norm(experts, x, torch.zeros(3)) is x
 
 
 def test_the_experts_registry_still_has_a_norm_after_the_experts():

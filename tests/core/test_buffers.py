@@ -8,9 +8,9 @@ import pytest
 
 from packed_planes import CPU_LAYOUTS, layout_id, random_bytes
 from qbench_kernels import core, decoding, encoding
+from qbench_kernels.encoding import REACHES, refit
 from qbench_kernels.errors import QbenchError
 from qbench_kernels.layouts import layout
-from qbench_kernels.refitting import REACHES, refit
 
 REFUSALS = (ValueError, TypeError, IndexError)
 each_layout = pytest.mark.parametrize("spec", CPU_LAYOUTS, ids=layout_id)

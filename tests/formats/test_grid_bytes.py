@@ -17,8 +17,7 @@ from qbench import QbenchError
 from qbench.testing._format_checks import BACK_ENDS, threads
 from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import core, encoding
-from qbench_kernels.ggml.codebooks import GRID_SHAPES, grid
-from qbench_kernels.ggml.grid_lattice import INDEX_SHIFT, SHELLS, lattice
+from qbench_kernels.ggml.codebooks import GRID_SHAPES, INDEX_SHIFT, SHELLS, grid, lattice
 from qbench_kernels.layouts import layout
 from qbench_kernels.reference import encode_grid
 

@@ -11,7 +11,7 @@ from llm_compressor_peer import peer_gptq
 from qbench_kernels.ggml.blocks import BLOCK_TYPES
 from qbench_quantizers.formats import all_formats, get_format
 from qbench_quantizers.grids import grid_of
-from qbench_quantizers.planning.methods.options import Finetune, Gptq
+from qbench_quantizers.planning.methods import Finetune, Gptq
 from tiny_models import tiny_llama, token_ids
 
 FORMATS = ["int4", "int8", "int3:symmetric=true", "int4:scale=tensor", "fp8", "fp8:scale=block", "mxfp4", "mxfp6"]

@@ -6,7 +6,7 @@ from torch import nn
 
 import qbench
 from qbench import QbenchError
-from qbench_quantizers.planning.methods import registry
+from qbench_quantizers.planning import methods
 from qbench_quantizers.planning.scheme import parse_scheme
 
 PLUG_IN = """
@@ -46,7 +46,7 @@ def _installed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     yield
     sys.modules.pop("outside_methods", None)
-    registry.steps_of.cache_clear()
+    methods.steps_of.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from qbench import QbenchError
 from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.methods import layerwise
-from qbench_quantizers.planning.methods.options import Gptq
+from qbench_quantizers.planning.methods import Gptq
 from qbench_quantizers.quantize import kernel_paths
 from tiny_models import tiny_llama, tiny_model, token_ids
 

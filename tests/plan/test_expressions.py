@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.quantizing.request import parse_pattern as parse_tensor_type
-from qbench_quantizers.planning import expressions
+from qbench_quantizers.planning import matching
 from qbench_quantizers.planning.matching import Location, parse_pattern
 
 NAME = "model.layers.0.self_attn.q_proj.weight.and.more.than.that"
@@ -18,7 +18,7 @@ ENDLESS = r"(.|.|..)*\d\d\d\d\d"
 
 @pytest.fixture
 def _impatient(monkeypatch):
-    monkeypatch.setattr(expressions, "_SECONDS", 0.1)
+    monkeypatch.setattr(matching, "_SECONDS", 0.1)
 
 
 @pytest.mark.usefixtures("_impatient")
@@ -31,7 +31,7 @@ def test_endless_backtracking_is_refused_by_name():
 
 @pytest.mark.usefixtures("_impatient")
 def test_many_slow_matches_share_one_limit():
-    expression = expressions.Expression(ENDLESS)
+    expression = matching.Expression(ENDLESS)
     with pytest.raises(QbenchError, match="takes too long"):
         list(map(expression.fullmatch, [NAME[:13]] * 200))
 
@@ -48,6 +48,6 @@ def test_what_would_not_finish_compiling_is_refused(body):
     st.text("ab.1", max_size=6),
 )
 def test_matches_are_pythons(parts, name):
-    expression = pickle.loads(pickle.dumps(expressions.Expression(pattern := "".join(parts))))
+    expression = pickle.loads(pickle.dumps(matching.Expression(pattern := "".join(parts))))
     assert expression.fullmatch(name) == bool(re.fullmatch(pattern, name))
     assert expression.search(name) == bool(re.search(pattern, name))

@@ -9,12 +9,9 @@ from torch import Tensor
 
 from qbench_kernels.elements import E4M3, Element
 from qbench_kernels.layouts import GGML_BLOCKS, Layout
-from qbench_kernels.reference import decode_ggml, decode_iq, integers
-from qbench_kernels.reference.decode_ggml import fields, reinterpret
-from qbench_kernels.reference.decode_iq import look_up
+from qbench_kernels.reference import integers
+from qbench_kernels.reference.decode_ggml import DECODERS, fields, look_up, reinterpret
 from qbench_kernels.reference.tiles import spread
-
-_BLOCK_DECODERS = decode_ggml.DECODERS | decode_iq.DECODERS
 
 # Weights decoded at a time, so that no float copy of a whole weight exists.
 _CHUNK = 1 << 21
@@ -83,7 +80,7 @@ def _decode(layout: Layout, planes: Mapping[str, Tensor], cols: int) -> Tensor:
             values = element_values(layout.element, fields(groups[:, :-1], 4, 1)) * e8m0_values(groups[:, -1:])
             return values.reshape(len(data), -1)[:, :cols]
         case kind:
-            return _BLOCK_DECODERS[kind](data.reshape(-1, GGML_BLOCKS[kind][1]))
+            return DECODERS[kind](data.reshape(-1, GGML_BLOCKS[kind][1]))
 
 
 def decode_chunks(

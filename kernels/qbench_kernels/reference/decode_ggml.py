@@ -1,9 +1,17 @@
 """GGML's block types in plain torch. Each decoder takes uint8 [blocks, bytes] and returns float32 weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from qbench_kernels.ggml import codebooks
+
+# Twice the E2M1 values, under half the E8M0 scales: so GGML has no -0, and its top scale is a number.
+_DOUBLED_E2M1 = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
+_HALVED_E8M0 = [2.0 ** (byte - 128) for byte in range(256)]
 
 
 def reinterpret(raw: Tensor, dtype: torch.dtype) -> Tensor:
@@ -66,6 +74,72 @@ def _q6_k(blocks: Tensor) -> Tensor:
     return scaled(codes.float() - 32, half_at(blocks, 208) * blocks[:, 192:208].view(torch.int8))
 
 
+def look_up(table: Sequence[float] | NDArray[Any], codes: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.tensor(table, dtype=dtype, device=codes.device)[codes.int()]
+
+
+def _on_grid(kind: str, blocks: Tensor, points: Tensor, signs: Tensor, scales: Tensor, unit: float) -> Tensor:
+    """`signs` has a bit for each weight, and a sub-block's four-bit scale s stands for (2s + 1) * unit."""
+    sizes = look_up(codebooks.grid(kind), points).flatten(1)
+    return scaled(torch.where(fields(signs, 1, 1) == 1, -sizes, sizes), half_at(blocks, 0) * (2 * scales + 1) * unit)
+
+
+def _all_signs(stored: Tensor) -> Tensor:
+    return look_up(codebooks.signs(), stored & 127, torch.uint8)
+
+
+def _signs_and_scales(words: Tensor) -> tuple[Tensor, Tensor]:
+    """From bytes [blocks, 8, 4] that hold four fields of seven sign bits and then a scale."""
+    a, b, c, d = words.unbind(2)
+    stored = torch.stack([a, a >> 7 | b << 1, b >> 6 | c << 2, c >> 5 | d << 3], dim=2)
+    return _all_signs(stored.flatten(1)), d >> 4
+
+
+def _iq2_xxs(blocks: Tensor) -> Tensor:
+    subs = blocks[:, 2:].reshape(-1, 8, 8)
+    return _on_grid("iq2_xxs", blocks, subs[..., :4], *_signs_and_scales(subs[..., 4:]), 1 / 8)
+
+
+def _iq2_xs(blocks: Tensor) -> Tensor:
+    low, high = blocks[:, 2:66:2], blocks[:, 3:66:2]
+    points = low | (high & 1).int() << 8
+    return _on_grid("iq2_xs", blocks, points, _all_signs(high >> 1), fields(blocks[:, 66:], 4, 1), 1 / 8)
+
+
+def _iq2_s(blocks: Tensor) -> Tensor:
+    points = blocks[:, 2:34] | fields(blocks[:, 66:74], 2, 1).int() << 8
+    return _on_grid("iq2_s", blocks, points, blocks[:, 34:66], fields(blocks[:, 74:], 4, 1), 1 / 8)
+
+
+def _iq3_xxs(blocks: Tensor) -> Tensor:
+    return _on_grid("iq3_xxs", blocks, blocks[:, 2:66], *_signs_and_scales(blocks[:, 66:].reshape(-1, 8, 4)), 1 / 4)
+
+
+def _iq3_s(blocks: Tensor) -> Tensor:
+    points = blocks[:, 2:66] | fields(blocks[:, 66:74], 1, 1).int() << 8
+    return _on_grid("iq3_s", blocks, points, blocks[:, 74:106], fields(blocks[:, 106:], 4, 1), 1)
+
+
+def _iq4_levels(nibbles: Tensor) -> Tensor:
+    return look_up(codebooks.iq4_values(), fields(nibbles, 4, 16))
+
+
+def _iq4_xs(blocks: Tensor) -> Tensor:
+    scales = fields(blocks[:, 4:8], 4, 1) | fields(blocks[:, 2:4], 2, 1) << 4
+    return scaled(_iq4_levels(blocks[:, 8:]), half_at(blocks, 0) * (scales.float() - 32))
+
+
+def _tq1_0(blocks: Tensor) -> Tensor:
+    # A byte is a base-3 fraction in 256ths. Times a power of 3, it loses the digits before the one wanted.
+    runs = [(blocks[:, :32], 5), (blocks[:, 32:48], 5), (blocks[:, 48:52], 4)]
+    rests = torch.cat([run.int() * 3**digit & 255 for run, digits in runs for digit in range(digits)], dim=1)
+    return ((3 * rests >> 8) - 1) * half_at(blocks, 52)
+
+
+def _mxfp4(blocks: Tensor) -> Tensor:
+    return look_up(_DOUBLED_E2M1, fields(blocks[:, 1:], 4, 16)) * look_up(_HALVED_E8M0, blocks[:, :1])
+
+
 DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
     "q2_k": _q2_k,
     "q3_k": _q3_k,
@@ -79,4 +153,14 @@ DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
     "q8_0": lambda blocks: blocks[:, 2:].view(torch.int8) * half_at(blocks, 0),
     "f16": lambda blocks: half_at(blocks, 0),
     "bf16": lambda blocks: reinterpret(blocks, torch.bfloat16),
+    "iq2_xxs": _iq2_xxs,
+    "iq2_xs": _iq2_xs,
+    "iq2_s": _iq2_s,
+    "iq3_xxs": _iq3_xxs,
+    "iq3_s": _iq3_s,
+    "iq4_xs": _iq4_xs,
+    "iq4_nl": lambda blocks: _iq4_levels(blocks[:, 2:]) * half_at(blocks, 0),
+    "tq1_0": _tq1_0,
+    "tq2_0": lambda blocks: (fields(blocks[:, :64], 2, 32).float() - 1) * half_at(blocks, 64),
+    "ggml_mxfp4": _mxfp4,
 }

@@ -15,7 +15,7 @@ from qbench.store.cache import digest
 from qbench.workers.calls import LazyModule
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.plug_ins import Registry
-from qbench_quantizers.planning.methods.choice import IMATRIX
+from qbench_quantizers.planning.methods import IMATRIX
 
 if TYPE_CHECKING:
     from qbench.backends.gguf import conversion, model

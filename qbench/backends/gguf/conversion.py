@@ -23,7 +23,7 @@ from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.convert import check_convertible, convert
 from qbench_quantizers.gguf.quantizing.quantize import quantize_file
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.planning.methods.choice import method_applies
+from qbench_quantizers.planning.methods import method_applies
 from qbench_quantizers.planning.scheme import Scheme
 
 _CPU = torch.device("cpu")

@@ -14,7 +14,7 @@ from qbench.store.results import SEQ2SEQ
 from qbench.system.machine import library_versions
 from qbench.workers.calls import LazyModule
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.planning.methods.choice import IMATRIX
+from qbench_quantizers.planning.methods import IMATRIX
 from qbench_quantizers.planning.scheme import Scheme
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from qbench.protocols.inputs import Round
 from qbench.store.measurement_result import MeasurementResult
 from qbench_kernels.gpu.trust import KernelWarning
-from qbench_quantizers.activations.state import is_quantizer, quantizer_paths
+from qbench_quantizers.activations.places import is_quantizer, quantizer_paths
 from qbench_quantizers.compat import tensor_subclasses
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.quantize import kernel_paths

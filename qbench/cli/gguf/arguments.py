@@ -33,7 +33,7 @@ from qbench_quantizers.gguf.quantizing.request import (
     parse_pattern,
     parse_size,
 )
-from qbench_quantizers.planning.expressions import Expression
+from qbench_quantizers.planning.matching import Expression
 from qbench_quantizers.planning.mixes import Overrides
 
 _Parsed = TypeVar("_Parsed")

@@ -1,9 +1,13 @@
-"""`qbench.attach`: quantizers on the inputs and outputs of any modules."""
+"""`qbench.attach` and `qbench.disable_quantization`: add quantizers to some modules, or switch theirs off."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from torch import nn
 
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format
-from qbench_quantizers.activations.places import INPUT, OUTPUT, QuantizerLocation, existing, is_called, put
+from qbench_quantizers.activations.places import INPUT, OUTPUT, QuantizerLocation, existing, is_called, placed, put
 from qbench_quantizers.activations.quantizer import Quantizer
 from qbench_quantizers.activations.selection import Selection, Target, select
 from qbench_quantizers.common.errors import QbenchError, at
@@ -57,3 +61,32 @@ def _parsed(kind: str, text: object) -> str:
         return UPSTREAM
     with at(kind):
         return activation_format(text).name
+
+
+@contextmanager
+def disable_quantization(model: nn.Module, layers: Target | None = None, *, weights: bool = True) -> Iterator[None]:
+    """Inside the block the model, or some of its `layers`, runs in floats: weights, activations and the KV cache.
+
+    `layers` is a pattern, a list of patterns that must all hold, a module, or what `qbench.find` returned.
+    Packed weights need `quantize(..., keep_float=True)`. With weights=False they stay packed, and need no floats.
+    """
+    check_model(model, "Pass the model first.")
+    selection = Selection(model, [""]) if layers is None else select(model, layers)
+    packed = selection.packed_weights
+    switched: list[Any] = [one for _, one in placed(model, selection.covers)]
+    if weights:
+        if name := next((name for name, weight in packed.items() if weight.floats is None), None):
+            raise QbenchError(
+                f"{name}: its float weight was not kept, so it cannot be switched off. Quantize with keep_float=True, "
+                "or pass weights=False to switch off only the activations' quantizers."
+            )
+        switched += packed.values()
+    if not switched:
+        where = "the model" if layers is None else "these layers"
+        what = "nothing is quantized" if weights else "no activation is quantized"
+        raise QbenchError(f"disable_quantization: {what} in {where}. print(model) shows what is.")
+    with ExitStack() as stack:
+        for one in dict.fromkeys(switched):
+            stack.callback(setattr, one, "enabled", one.enabled)
+            one.enabled = False
+        yield

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.activations.quantizer import ATTRIBUTE, Quantizer
-from qbench_quantizers.activations.strictness import mark_rounded
+from qbench_quantizers.activations.quantizer import ATTRIBUTE, Quantizer, mark_rounded
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.torch_private import BatchNorm
 

@@ -33,7 +33,7 @@ from qbench_quantizers.methods.calibration import calibrating, each_batch, run_b
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import KEEP, Rule, Scheme
-from qbench_quantizers.ranges.estimators import MINMAX
+from qbench_quantizers.ranges import MINMAX
 
 _FUSED = (nn.RNNBase, nn.RNNCellBase, TransposedConvolution)
 

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.activations import rounding
-from qbench_quantizers.activations.quantizer import BaseQuantizer, Quantizer
-from qbench_quantizers.activations.strictness import complain
+from qbench_quantizers.activations.quantizer import BaseQuantizer, Quantizer, complain
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.layers.discovery import mentions
 

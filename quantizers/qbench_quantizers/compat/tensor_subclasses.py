@@ -1,4 +1,7 @@
-"""What another library's tensor really holds. A subclass reports the shape and dtype of the floats it stands for."""
+"""The internals of layers that torchao or compressed-tensors has quantized.
+
+A tensor subclass reports the shape and dtype of the floats that it stands for, and not what it holds.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -85,3 +88,12 @@ def matmul_of(weight: Tensor) -> str:
     with suppress(Exception), torch.no_grad(), Watching():  # it may be no matrix, or serve only lookups  # type: ignore[no-untyped-call]
         nn.functional.linear(torch.ones(1, weight.shape[-1], dtype=weight.dtype, device=weight.device), weight)
     return ", ".join(found) or type(weight).__name__
+
+
+def end_offloading(module: nn.Module) -> None:
+    """Removes the wrapper that moves a layer's weights on each forward, even from the CPU to the CPU."""
+    if getattr(module, "_original_forward_func", None) is type(module).forward:
+        from compressed_tensors.offload.module import remove_module_offload
+
+        remove_module_offload(module)
+        del module.forward

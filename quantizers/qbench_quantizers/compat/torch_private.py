@@ -1,12 +1,13 @@
-"""The private names of torch that packed layers and activation quantizers need."""
+"""The private names of torch that packed layers, activation quantizers and saving need."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.utils import _pytree
+from torch.utils._pytree import tree_leaves
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Convolution = nn.modules.conv._ConvNd
@@ -17,6 +18,7 @@ disable_dynamo = _disable_dynamo  # Unlike `torch.compiler.disable`, it imports 
 disable_torch_function = torch._C.DisableTorchFunctionSubclass
 make_wrapper_subclass = Tensor._make_wrapper_subclass
 tree_map_only = _pytree.tree_map_only
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def keeping_dtype(fn: Callable[[Tensor], Tensor], keeps: Callable[[Tensor], bool]) -> Callable[[Tensor], Tensor]:
@@ -67,3 +69,26 @@ class WithoutFlatWeights(nn.Module):
     def drop_flat_weights(self) -> None:
         vars(self).pop("_flat_weights", None)
         vars(self)["_flat_weight_refs"] = []
+
+
+def map_tensors(module: _Module, change: Callable[[Tensor], Tensor], *, recurse: bool = True) -> _Module:
+    """Replace each parameter and buffer by `change` of it, as `Module.to` does."""
+    module._apply(change, recurse=recurse)  # type: ignore[no-untyped-call]
+    return module
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """Return the model inside `torch.compile`'s wrapper, or else the model itself."""
+    return model._modules.get("_orig_mod") or model
+
+
+def collected_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors that a module keeps in plain lists, tuples and dicts, each with that attribute's name."""
+    for name, value in vars(module).items():
+        # An RNN renews its list whenever a weight is set.
+        if name not in ("_parameters", "_buffers", "_flat_weights") and isinstance(value, list | tuple | dict):
+            yield from ((name, one) for one in tree_leaves(value) if isinstance(one, Tensor))

@@ -21,7 +21,7 @@ from qbench_quantizers.layers.stored_dtypes import usual_dtype
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry, PlannedQuantizer
-from qbench_quantizers.planning.methods.registry import steps_of
+from qbench_quantizers.planning.methods import steps_of
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.architecture import rebuilt

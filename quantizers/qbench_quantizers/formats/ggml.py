@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from qbench_kernels.encoding import NEED_IMPORTANCE
+from qbench_kernels.encoding import NEED_IMPORTANCE, REACHES, refit
 from qbench_kernels.ggml.blocks import BLOCK_TYPES, BlockType
 from qbench_kernels.layouts import layout
-from qbench_kernels.refitting import REACHES, refit
 from qbench_quantizers.common.options import require_choice
 from qbench_quantizers.formats.base import GGUF, Floats, Format, KernelFormat, Planes
 

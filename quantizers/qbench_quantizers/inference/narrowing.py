@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.activations.quantizer import ATTRIBUTE as QUANTIZERS
-from qbench_quantizers.compat.compressed_offload import end_offloading
-from qbench_quantizers.compat.transformers_models import settle_weights
+from qbench_quantizers.compat.model_building import settle_weights
+from qbench_quantizers.compat.tensor_subclasses import end_offloading
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.kinds import Use
 from qbench_quantizers.layers.discovery import is_bypassed

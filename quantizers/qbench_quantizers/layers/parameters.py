@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.experts import choose_implementation
-from qbench_quantizers.forms import Kind
+from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.kinds import Use, use_of
-from qbench_quantizers.layers.float_weight import See, watched, watched_layer
+from qbench_quantizers.layers.weight_source import FloatWeight, See
+from qbench_quantizers.layers.weight_view import WeightView
 from qbench_quantizers.modules import pack_parameter, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
@@ -39,10 +41,10 @@ class ParameterRef:
             for module, attribute in self._holders:
                 if self.kind != Kind.LAYER:
                     stack.callback(choose_implementation, module)
-                    stack.enter_context(watched(module, attribute, self.form, see))
+                    stack.enter_context(_watched(module, attribute, self.form, see))
                     choose_implementation(module)
                 elif not isinstance(module, nn.Embedding):
-                    stack.enter_context(watched_layer(module, self.form, see))
+                    stack.enter_context(_watched_layer(module, self.form, see))
             yield
 
     def install(self, weight: PackedWeight) -> None:
@@ -94,3 +96,41 @@ def install(model: nn.Module, names: list[str], weight: PackedWeight, use: Use) 
 def check_model(model: object, remedy: str = "Load the model first.") -> None:
     if not isinstance(model, nn.Module):
         raise QbenchError(f"model: expected a torch.nn.Module, not a {type(model).__name__}. {remedy}")
+
+
+@contextmanager
+def _watched(module: nn.Module, attribute: str, form: Form, see: See) -> Iterator[None]:
+    """Hides the parameter behind a view, which attribute access finds first. It stays among the parameters."""
+    state = module.__dict__
+    if attribute not in state:
+        parameter = module.get_parameter(attribute)
+        state[attribute] = WeightView(FloatWeight(module, attribute, form), form, parameter.dtype, parameter.device)
+    watchers = state[attribute].source.watchers
+    watchers.append(see)
+    try:
+        yield
+    finally:
+        watchers.remove(see)
+        if not watchers:
+            state.pop(attribute, None)
+
+
+@contextmanager
+def _watched_layer(layer: nn.Module, form: Form, see: See) -> Iterator[None]:
+    """As `_watched`, for a linear layer. A hook sees its own calls, and the view sees outside uses of its weight."""
+    state, aside = layer.__dict__, []
+
+    def enter(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        aside.append(state.pop("weight", None))
+        see((*args, *kwargs.values())[0], None)
+
+    def leave(*_: object) -> None:
+        if aside and (view := aside.pop()) is not None:
+            state["weight"] = view
+
+    with (
+        _watched(layer, "weight", form, see),
+        layer.register_forward_pre_hook(enter, with_kwargs=True),
+        layer.register_forward_hook(leave, always_call=True),
+    ):
+        yield

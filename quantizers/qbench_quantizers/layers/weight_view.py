@@ -22,8 +22,7 @@ from qbench_quantizers.compat.torch_private import (
     tree_map_only,
 )
 from qbench_quantizers.forms import Form
-from qbench_quantizers.layers.convolutions import convolve
-from qbench_quantizers.layers.weight_source import RowSlice, Source
+from qbench_quantizers.layers.weight_source import RowSlice, Source, convolve
 from qbench_quantizers.packed import PackedTensor
 
 _METADATA = frozenset({"size", "dim", "ndimension", "numel", "nelement", "is_floating_point", "is_complex", "__len__"})

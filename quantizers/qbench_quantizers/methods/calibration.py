@@ -1,8 +1,9 @@
-"""Runs a float model on calibration inputs, and shows a method what enters each layer."""
+"""Runs a float model on calibration inputs, and collects statistics of what enters each layer."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from qbench_quantizers.common.errors import QbenchError, first_line
+from qbench_quantizers.formats import Floats
 from qbench_quantizers.layers.parameters import ParameterRef
 
 # By a weight's name, its parameter or the linear layers that multiply by it.
@@ -284,3 +286,59 @@ def _arguments(model: nn.Module, given: Any) -> tuple[tuple[Any, ...], dict[str,
 
 def _is_ids(value: object) -> bool:
     return isinstance(value, list) and bool(value) and (isinstance(value[0], int) or _is_ids(value[0]))
+
+
+class Inputs:
+    """Running statistics of rows [tokens, in], all in float32. They never take more room than two [in, in] matrices."""
+
+    def __init__(self, like: Tensor, keeps_hessian: bool) -> None:
+        self.tokens = 0
+        self.peaks = like.new_zeros(like.shape[-1], dtype=torch.float32)  # the largest magnitude in each column
+        self._sums = torch.zeros_like(self.peaks)
+        self._keeps_hessian = keeps_hessian
+        # An expert may see far fewer tokens than it has columns, and then its rows are the smaller thing to keep.
+        self._rows: list[Tensor] = []
+        self._products: Tensor | None = None
+
+    def add(self, rows: Tensor) -> None:
+        rows = rows.detach().float()
+        sizes = rows.abs()
+        self.tokens += len(rows)
+        self.peaks = torch.maximum(self.peaks, sizes.amax(0))
+        self._sums += sizes.sum(0)
+        if not self._keeps_hessian:
+            return
+        if self._products is None and self.tokens < rows.shape[1]:
+            self._rows.append(rows.clone())  # the model may go on to overwrite its own
+        else:
+            self._products = self._summed([*self._rows, rows], self._products)
+            self._rows = []
+
+    @property
+    def means(self) -> Tensor:
+        """The mean magnitude in each column."""
+        return self._sums / self.tokens
+
+    @property
+    def hessian(self) -> Tensor:
+        """The mean of x xᵀ, [in, in]. It is made anew on each use."""
+        assert self._keeps_hessian, "the method said that it needs no Hessian"
+        return (self._summed(self._rows, None) if self._products is None else self._products) / self.tokens
+
+    def _summed(self, parts: list[Tensor], total: Tensor | None) -> Tensor:
+        total = self.peaks.new_zeros(len(self.peaks), len(self.peaks)) if total is None else total
+        for rows in parts:
+            total.addmm_(rows.T, rows)
+        return total
+
+
+@dataclass
+class CalibrationResult:
+    """What calibration found for one weight."""
+
+    scales: Tensor | None = None  # its columns are multiplied by these: [in], or [matrices, in]
+    folded: bool = False  # whether the layer before it divides the input by them
+    row_divisors: Tensor | None = None  # where it is that layer for other weights
+    inputs: Mapping[int | None, Inputs] = field(default_factory=dict)  # of the unscaled weight, by matrix
+    importance: Floats | None = None
+    peak: float | None = None  # the largest magnitude of the weights that share its NVFP4 global scale

@@ -21,8 +21,7 @@ from torch import Tensor, nn
 from qbench_quantizers.kinds import is_transposed, packable_base
 from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.methods.calibration import changing_input
-from qbench_quantizers.methods.replay import agree, tensors_in
-from qbench_quantizers.methods.stages import Group, Stage
+from qbench_quantizers.methods.stages import Group, Stage, agree, tensors_in
 
 _CANDIDATES = 4  # of the layers that ran last before a group
 _LARGEST_EXPONENT = 20  # far enough to run into any clamp

@@ -11,7 +11,7 @@ from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.base import KernelFormat
 from qbench_quantizers.formats.microscaling import NVFP4
 from qbench_quantizers.layers.parameters import parameter_ref
-from qbench_quantizers.methods.statistics import CalibrationResult
+from qbench_quantizers.methods.calibration import CalibrationResult
 from qbench_quantizers.methods.transforms import Transform
 from qbench_quantizers.plan import PlanEntry
 

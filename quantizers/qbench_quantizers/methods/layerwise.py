@@ -11,17 +11,22 @@ from torch import Tensor, nn
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.parameters import ParameterRef, parameter_ref
-from qbench_quantizers.methods.calibration import calibrating, overflow_error, read_batches, watching
+from qbench_quantizers.methods.calibration import (
+    CalibrationResult,
+    Inputs,
+    calibrating,
+    overflow_error,
+    read_batches,
+    watching,
+)
 from qbench_quantizers.methods.folding import Fold, find_folds
 from qbench_quantizers.methods.joined import SharedPeaks
-from qbench_quantizers.methods.packing import block_of
-from qbench_quantizers.methods.scaling import choose_scales
+from qbench_quantizers.methods.packing import block_of, choose_scales
 from qbench_quantizers.methods.stages import Group, Stage, plan_stages
-from qbench_quantizers.methods.statistics import CalibrationResult, Inputs
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.planning.methods import choice
-from qbench_quantizers.planning.methods.registry import Steps
+from qbench_quantizers.planning import methods
+from qbench_quantizers.planning.methods import Steps
 
 # A stage whose Hessians would take more than this is run again for each part of them that fits.
 HESSIAN_BYTES = 1 << 30
@@ -78,13 +83,13 @@ class Layerwise:
         return [words[kind].format(len(names), names[0]) for kind, names in found.items() if names]
 
     def _scales(self, entry: PlanEntry) -> bool:
-        return self._steps.scaler is not None and choice.transforms(entry)
+        return self._steps.scaler is not None and methods.transforms(entry)
 
     def _scales_all(self, group: Group) -> bool:
         return all(self._scales(self._refs[name].entry) for name in group)
 
     def _rounds(self, entry: PlanEntry) -> bool:
-        return self._steps.rounds_with_data and choice.rounds(entry, self._steps.name)
+        return self._steps.rounds_with_data and methods.rounds(entry, self._steps.name)
 
     def _pack_stage(self, stage: Stage, pack: Pack, peaks: SharedPeaks) -> None:
         """Packs a stage's weights. They are installed last, so every pass over the stage sees the same inputs."""

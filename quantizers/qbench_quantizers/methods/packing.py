@@ -1,28 +1,29 @@
-"""Packs one weight as a method has decided, and shows an observer the result in the original weight's terms."""
+"""Chooses a weight's scales and packs it as a method says, and shows an observer the result in the original's terms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import Format, get_format
+from qbench_quantizers.methods.calibration import CalibrationResult, Inputs
 from qbench_quantizers.methods.joined import at_peak
-from qbench_quantizers.methods.scaling import balancing_scales
-from qbench_quantizers.methods.statistics import CalibrationResult
 from qbench_quantizers.methods.transforms import Transform, rotation_block
 from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.planning.methods import choice
-from qbench_quantizers.planning.methods.registry import Steps
+from qbench_quantizers.planning import methods
+from qbench_quantizers.planning.methods import Scaler, Steps
 
 # (the entry, its original float weight, what that weight now is: `decode` and `decode_rows` compare with it)
 Observer = Callable[[PlanEntry, Tensor, PackedTensor], None]
+# Either way from a typical column. It keeps a scaled input, norm or weight within float16.
+_LIMIT = 256.0
 
 
 def block_of(steps: Steps, entry: PlanEntry, width: int) -> int | None:
-    return rotation_block(width, steps.rotation.block) if steps.rotation and choice.transforms(entry) else None
+    return rotation_block(width, steps.rotation.block) if steps.rotation and methods.transforms(entry) else None
 
 
 def balances(steps: Steps, entry: PlanEntry, width: int) -> bool:
@@ -48,7 +49,7 @@ def pack(
     is_moved = scales is not None or block is not None or rows is not None
     divided = weight if rows is None else weight.float() / rows[:, None]
 
-    if choice.rounds(entry, steps.name) or (is_moved and weight.ndim == 3):
+    if methods.rounds(entry, steps.name) or (is_moved and weight.ndim == 3):
         # One matrix at a time, so that a stack of experts never exists in float32.
         indices = range(len(weight)) if weight.ndim == 3 else [None]
         parts = [_encode_matrix(entry, divided, index, format, steps, whole, calibration) for index in indices]
@@ -95,7 +96,7 @@ def _encode_matrix(
 ) -> PackedTensor:
     weight, inputs = whole.weight(stack if index is None else stack[index], index), calibration.inputs.get(index)
     is_blind = steps.rounds_with_data and (inputs is None or not inputs.peaks.any())
-    if steps.rounder is None or is_blind or not choice.rounds(entry, steps.name):
+    if steps.rounder is None or is_blind or not methods.rounds(entry, steps.name):
         return encode(weight, format, name=entry.name)
     hessian = whole(whole(inputs.hessian, index).T, index) if inputs and steps.rounds_with_data else None
     with at(entry.name), torch.autocast(weight.device.type, enabled=False):
@@ -125,3 +126,53 @@ class _AsOriginal(PackedTensor):
             return (unrotated / scales[indices // self.shape[-2]]).to(dtype)
         values = self._transform.restore(values)
         return (values if self._row_divisors is None else values * self._row_divisors[indices, None]).to(dtype)
+
+
+def choose_scales(
+    scaler: Scaler,
+    weights: Sequence[Tensor],
+    formats: Sequence[Format],
+    inputs: Inputs,
+    sources: Tensor | None,
+    block: int | None,
+) -> Tensor:
+    """Picks the candidate with the least error. Equal `sources` share a scale, and `block` is any later rotation's."""
+    weights = [weight.float() for weight in weights]
+    candidates = []
+    for raw in scaler.scales(weights, inputs):
+        if not torch.is_tensor(raw) or raw.shape != inputs.peaks.shape:
+            raise QbenchError(f"`scales` must give tensors of shape {list(inputs.peaks.shape)}. Repair the method.")
+        candidates.append(tidy_scales(torch.where(inputs.peaks > 0, raw.to(inputs.peaks), 0), sources))
+    if len(candidates) < 2:
+        return candidates[0] if candidates else torch.ones_like(inputs.peaks)
+    hessian = inputs.hessian
+
+    def output_error(scales: Tensor) -> float:
+        transform, total = Transform(scales, block, scales.device), 0.0
+        for weight, format in zip(weights, formats, strict=True):
+            error = transform.restore(encode(transform.weight(weight), format).decode()) - weight
+            total += float(((error @ hessian) * error).sum())
+        return total
+
+    return min(candidates, key=output_error)
+
+
+def balancing_scales(weight: Tensor, strength: float) -> Tensor:
+    """Scales that even out the columns of [..., out, in], since a rotation spreads a large column's error."""
+    sizes = torch.linalg.vector_norm(weight, dim=-2, dtype=torch.promote_types(weight.dtype, torch.float32)).float()
+    return torch.stack([tidy_scales(one**-strength) for one in sizes.view(-1, sizes.shape[-1])]).view(sizes.shape)
+
+
+def tidy_scales(raw: Tensor, sources: Tensor | None = None) -> Tensor:
+    """Centres scales on 1 and bounds them. A scale of 0, Inf or NaN, as an idle column has, becomes 1."""
+    logs = raw.log()
+    known = logs.isfinite()
+    if not known.any():
+        return torch.ones_like(raw)
+    logs = torch.where(known, logs - logs[known].median(), 0)
+    if sources is not None:
+        # Each source feeds equally many columns. Sorting, unlike a scatter, adds in a fixed order on a GPU too.
+        order = sources.argsort(stable=True).to(raw.device)
+        shared = logs[order].view(len(sources.unique()), -1)
+        logs[order] = shared.mean(1, keepdim=True).expand_as(shared).flatten()
+    return logs.exp().clamp(1 / _LIMIT, _LIMIT)

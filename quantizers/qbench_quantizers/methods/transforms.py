@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.torch_private import keeping_dtype
-from qbench_quantizers.planning.methods.options import LARGEST_BLOCK
+from qbench_quantizers.planning.methods import LARGEST_BLOCK
 
 # Below this, blocks that divide the width mix too little, and the last block overlaps its neighbour instead.
 _SMALLEST_DIVISOR = 32

@@ -1,7 +1,7 @@
 """Resolves a scheme against a model's parameters, from their names, shapes and roles alone."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from qbench_quantizers.common.errors import QbenchError
@@ -9,9 +9,8 @@ from qbench_quantizers.formats import get_format
 from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.planning.activations import plan_activations
+from qbench_quantizers.planning import methods
 from qbench_quantizers.planning.matching import quote
-from qbench_quantizers.planning.methods import choice
 from qbench_quantizers.planning.mixes import MIXES, ModelFacts, choose_types, fit_to_width, is_quantizable
 from qbench_quantizers.planning.roles import ParameterInfo, Role, gguf_name
 from qbench_quantizers.planning.scheme import KEEP, Rule, Scheme
@@ -28,6 +27,11 @@ _FLOAT_BY_DEFAULT = {
     Role.SHORT_CONVOLUTION: "short convolution",
     Role.BIAS: "bias",
 }
+_NO_INPUTS = (Role.EMBEDDING, Role.POSITION_EMBEDDING, Role.LOOKUP, Role.NORM, Role.BIAS)
+# In floats, these take a format only from a rule that points at them.
+_SPARED = (Role.HEAD, Role.ROUTER, Role.TOWER)
+_HOOKED_KINDS = (Kind.LAYER, Kind.CONVOLUTION)
+_LAYERS = frozenset({"Linear", "_ConvNd"})
 
 
 def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Scheme | None) -> Plan:
@@ -38,7 +42,7 @@ def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Sc
         return Plan(tuple(_entry(parameter, KEEP, "baseline") for parameter in parameters))
 
     by_rule, notices = _apply_rules(scheme.rules, parameters)
-    model = replace(model, has_importance=choice.gives_importance(scheme.method))
+    model = replace(model, has_importance=methods.gives_importance(scheme.method))
     by_mix = _apply_mix(scheme.mix, parameters, model) if scheme.mix else {}
     entries = tuple(
         _entry(parameter, *(by_rule.get(parameter.name) or _default_request(parameter, scheme, by_mix)))
@@ -52,13 +56,13 @@ def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Sc
             + ". Give a format to the weight of at least one layer, or name a parameter in a rule."
         )
     entries = _at_effort(entries, scheme.effort) if scheme.effort else entries
-    choice.check_plan(entries, scheme.method, scheme.mix)
+    methods.check_plan(entries, scheme.method, scheme.mix)
     names_a_head = scheme.head not in (None, KEEP) and not scheme.is_plain
     if names_a_head and not any(parameter.role in _HEAD_ROLES for parameter in parameters):
         notices.append("head has no effect: the model has no output head or token embedding that qbench recognises")
     if scheme.packs_weights:
         notices += _unsupported_notice(parameters, entries)
-    return plan_activations(Plan(entries, tuple(notices)), parameters, scheme)
+    return _with_activations(Plan(entries, tuple(notices)), parameters, scheme)
 
 
 def _at_effort(entries: tuple[PlanEntry, ...], effort: str) -> tuple[PlanEntry, ...]:
@@ -231,3 +235,64 @@ def _unsupported_notice(parameters: Sequence[ParameterInfo], entries: Sequence[P
         return []
     largest = max(left, key=lambda one: one.numel)
     return [f"{share:.1%} of parameters are not covered and stay float, such as {largest.name} ({largest.reason})"]
+
+
+def _with_activations(plan: Plan, parameters: Sequence[ParameterInfo], scheme: Scheme) -> Plan:
+    """The plan, with the format of the inputs that each weight multiplies."""
+    pairs = list(zip(parameters, plan.entries, strict=True))
+    chosen: dict[str, str] = {}
+    notices = []
+    aimed: dict[str, str] = {}  # as `chosen`, with the parameters that cannot take a format
+    for index, rule in enumerate(scheme.rules):
+        if rule.activations is not None:
+            matched = rule.matched(parameters, place := f"rules[{index}]")
+            names = _covered_inputs(rule, place, matched, {entry.name: entry for entry in plan.entries})
+            if names and not names - chosen.keys():
+                notices.append(f"{place}.activations has no effect: earlier rules take every layer it matches")
+            chosen = dict.fromkeys(names, rule.activations) | chosen
+            aimed = dict.fromkeys((one.name for one in matched), rule.activations) | aimed
+    if scheme.activations:
+        for parameter, entry in pairs:
+            is_meant = entry.format if scheme.packs_weights else parameter.role not in _SPARED
+            if is_meant and _has_inputs(parameter, entry):
+                chosen.setdefault(entry.name, scheme.activations)
+    default = scheme.activations if scheme.activations and not scheme.packs_weights else KEEP
+    missed = [one for one, entry in pairs if _needs_packing(one, entry) and aimed.get(one.name, default) != KEEP]
+    if missed:
+        kind = "experts" if missed[0].role == Role.EXPERTS else "bare parameters"
+        notices.append(f"{kind} take quantized inputs only when they are packed, so {missed[0].name} gets floats")
+    formats = {name: format for name, format in chosen.items() if format != KEEP}
+    entries = tuple(replace(entry, activations=formats.get(entry.name)) for entry in plan.entries)
+    return Plan(entries, (*plan.notices, *notices))
+
+
+def _has_inputs(parameter: ParameterInfo, entry: PlanEntry) -> bool:
+    """Whether the parameter may multiply inputs. For a packed bare one, only its module's code can tell."""
+    if parameter.role in _NO_INPUTS or len(parameter.shape) < 2:
+        return False
+    if entry.format is None:
+        return parameter.kind in _HOOKED_KINDS and parameter.role != Role.SHORT_CONVOLUTION
+    return parameter.has_inputs or parameter.kind == Kind.BARE
+
+
+def _needs_packing(parameter: ParameterInfo, entry: PlanEntry) -> bool:
+    """Whether it is a float matmul weight outside any layer, which leaves no input to put a hook on."""
+    if entry.format or parameter.functional or parameter.kind in _HOOKED_KINDS or len(parameter.shape) < 2:
+        return False
+    # Pruning and parametrizations keep a layer's weight under another name.
+    in_layer = any(_LAYERS.intersection(classes) for classes in parameter.locations[0].classes)
+    return in_layer or parameter.role in (Role.EXPERTS, Role.MATMUL)
+
+
+def _covered_inputs(
+    rule: Rule, place: str, matched: Sequence[ParameterInfo], entries: Mapping[str, PlanEntry]
+) -> set[str]:
+    """The names of the weights, among a rule's matches, whose inputs take its format."""
+    able = [(one, entries[one.name]) for one in matched if _has_inputs(one, entries[one.name])]
+    if not able and rule.activations != KEEP:
+        raise QbenchError(
+            f"{place}.activations: {quote(rule.match)} matches no layer that multiplies its input, only the likes of "
+            f'"{matched[0].name}". Give its weights a format too, or use the key input or matmuls.'
+        )
+    meant = [entry for one, entry in able if entry.format or one.role not in _SPARED]
+    return {entry.name for entry in meant or [entry for _, entry in able]}

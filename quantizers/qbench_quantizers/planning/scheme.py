@@ -12,12 +12,12 @@ from qbench_quantizers.common.errors import QbenchError, at, described, did_you_
 from qbench_quantizers.common.options import family_of, given_options, require_choice
 from qbench_quantizers.formats import format_names, get_format
 from qbench_quantizers.formats.ggml import EFFORTS, NORMAL
+from qbench_quantizers.planning import methods
 from qbench_quantizers.planning.matching import Pattern, explain_no_match, parse_match
-from qbench_quantizers.planning.methods import choice
 from qbench_quantizers.planning.mixes import ALIASES, MIXES
 from qbench_quantizers.planning.roles import ParameterInfo
 from qbench_quantizers.planning.third_party import THIRD_PARTY_KEYS, ThirdParty, parse_text, parse_third_party
-from qbench_quantizers.ranges.estimators import MINMAX, estimator_name
+from qbench_quantizers.ranges import MINMAX, estimator_name
 
 KEEP = "keep"
 
@@ -102,7 +102,7 @@ class Scheme:
     @property
     def needs_calibration(self) -> bool:
         """Whether its weights cannot be packed without data."""
-        return choice.needs_data(self.method)
+        return methods.needs_data(self.method)
 
     @property
     def takes_calibration(self) -> bool:
@@ -150,7 +150,7 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
         return Scheme(name or "custom", outside=outside)
     _check_keys(spec, _SCHEME_KEYS, "")
     with at("method"):
-        method = choice.parse_method(spec["method"]) if "method" in spec else None
+        method = methods.parse_method(spec["method"]) if "method" in spec else None
     runtime = _parse_runtime(spec.get("runtime", "torch"))
     if "file" in spec:
         if extra := next((key for key in spec if key not in ("file", "runtime")), None):
@@ -183,7 +183,7 @@ def _checked(scheme: Scheme) -> Scheme:
         raise QbenchError(
             'method: the scheme packs no weights. Name a format, as in weights = "int8", or remove method.'
         )
-    choice.check_formats(named, scheme.method, scheme.mix, scheme.effort)
+    methods.check_formats(named, scheme.method, scheme.mix, scheme.effort)
     return scheme
 
 

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.activations.places import describe_activations, is_quantizer
 from qbench_quantizers.activations.quantizer import BaseQuantizer
-from qbench_quantizers.activations.state import describe_activations, is_quantizer
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.compat.module_state import is_persistent
+from qbench_quantizers.compat.torch_private import is_persistent
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.parameters import packed_names, use_at
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
-from qbench_quantizers.planning.methods.registry import steps_of
+from qbench_quantizers.planning.methods import steps_of
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.saving.manifest import Manifest, PackedRecord, Slot, TensorRecord, plan_record
 from qbench_quantizers.saving.origin import origin_of

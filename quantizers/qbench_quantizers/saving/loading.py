@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from qbench_quantizers.activations.state import load_ranges
+from qbench_quantizers.activations.places import load_ranges
 from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, is_hub_id
 from qbench_quantizers.checkpoint.models import read_config, read_model, refusing, saved_class
 from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.common.files import folder_argument
 from qbench_quantizers.compat.model_building import compute_buffers, meta_model
-from qbench_quantizers.compat.module_state import uncompiled
+from qbench_quantizers.compat.torch_private import uncompiled
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving import architecture, restoring, streaming

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.common.files import folder_argument
 from qbench_quantizers.compat.model_building import device_map_hints
-from qbench_quantizers.compat.module_state import map_tensors
+from qbench_quantizers.compat.torch_private import map_tensors
 
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 

@@ -8,12 +8,12 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from qbench_quantizers.activations.state import is_quantizer, restore_activations
+from qbench_quantizers.activations.places import is_quantizer, restore_activations
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.plug_ins import UnknownNameError
-from qbench_quantizers.compat.module_state import collected_tensors
 from qbench_quantizers.compat.save_pretrained import guard_saving
+from qbench_quantizers.compat.torch_private import collected_tensors
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.kinds import Use

@@ -17,7 +17,7 @@ from torch import nn
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.checkpoint_loading import on_each_tensor
 from qbench_quantizers.compat.model_building import rescales_weights
-from qbench_quantizers.compat.module_state import map_tensors
+from qbench_quantizers.compat.torch_private import map_tensors
 from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.layers.stored_dtypes import HALF_FORMATS, holds_exactly

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from qbench_kernels import encoding
 from qbench_kernels.errors import QbenchError
-from qbench_kernels.ggml.codebooks import GRID_SHAPES, IQ4_KINDS, iq4_values
-from qbench_kernels.ggml.grid_lattice import lattice
+from qbench_kernels.ggml.codebooks import GRID_SHAPES, IQ4_KINDS, iq4_values, lattice
 from qbench_kernels.gpu.cuda import nvcc
 from qbench_kernels.gpu.cuda.cuda_program import Program, architecture
 from qbench_kernels.gpu.trust import KernelWarning, trusted

@@ -31,9 +31,8 @@ from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.planning.expressions import Expression
-from qbench_quantizers.planning.methods.choice import transforms
-from qbench_quantizers.planning.methods.registry import steps_of
+from qbench_quantizers.planning.matching import Expression
+from qbench_quantizers.planning.methods import steps_of, transforms
 from qbench_quantizers.saving import manifest
 from qbench_quantizers.third_party.checkpoints import OTHER_TENSORS, library_of, plan_checkpoint, read_headers, tied_as
 

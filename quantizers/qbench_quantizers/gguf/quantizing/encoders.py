@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qbench_kernels import core, encoding
-from qbench_kernels.encoding import Floats
+from qbench_kernels.encoding import REACHES, Floats, refit
 from qbench_kernels.layouts import layout
-from qbench_kernels.refitting import REACHES, refit
 from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats.ggml import HIGH

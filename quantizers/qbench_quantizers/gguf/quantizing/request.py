@@ -9,7 +9,7 @@ from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats.ggml import EFFORTS
 from qbench_quantizers.gguf.container.file_types import parse_tensor_type
 from qbench_quantizers.gguf.container.values import Value
-from qbench_quantizers.planning.expressions import Expression
+from qbench_quantizers.planning.matching import Expression
 from qbench_quantizers.planning.mixes import Overrides
 
 # llama-quantize's patterns are C++'s, which differ from Python's in little but these.

@@ -18,7 +18,7 @@ from qbench_quantizers.onnx.graph.files import Model
 from qbench_quantizers.onnx.graph.graphs import Names, integer, operator
 from qbench_quantizers.onnx.quantizing.weights import CONVOLUTIONS, Weight
 from qbench_quantizers.onnx.running.sessions import Feed, RuntimeRefusal, Session
-from qbench_quantizers.ranges.estimators import Estimator, estimated_range
+from qbench_quantizers.ranges import Estimator, estimated_range
 
 FORMAT = "int8:symmetric=false,static=true"
 

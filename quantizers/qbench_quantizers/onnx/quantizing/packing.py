@@ -23,11 +23,11 @@ from qbench_quantizers.onnx.quantizing.codes import Codes, codes_of, opset_for
 from qbench_quantizers.onnx.quantizing.weights import Weight, describe, find_weights
 from qbench_quantizers.onnx.running.sessions import Feed
 from qbench_quantizers.plan import Plan
-from qbench_quantizers.planning.mix_table import ModelFacts
+from qbench_quantizers.planning.mixes import ModelFacts
 from qbench_quantizers.planning.planner import make_plan
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.ranges.estimators import MINMAX, estimator_maker
+from qbench_quantizers.ranges import MINMAX, estimator_maker
 
 _CARRIED_OVER = ("role", "layer", "format", "requested", "reason")
 

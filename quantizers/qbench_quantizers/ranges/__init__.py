@@ -1,1 +1,0 @@
-"""Range estimation for static activation quantizers. Nothing here imports torch."""
