@@ -30,11 +30,11 @@ def products(weight, tokens, dtype):
     import triton
 
     from qbench_kernels.gpu.launch import Hardware
-    from qbench_kernels.gpu.products import variants
+    from qbench_kernels.gpu.products import weight as dispatch
 
     major = triton.runtime.driver.active.get_current_target().arch // 10
-    with mock.patch.object(variants, "hardware", return_value=Hardware(major, 100, 0)):
-        offered = variants.variants(weight, tokens, dtype).values()
+    with mock.patch.object(dispatch, "hardware", return_value=Hardware(major, 100, 0)):
+        offered = dispatch.variants(weight, tokens, dtype).values()
     x, bias = torch.zeros(tokens, weight.cols, dtype=dtype), torch.zeros(weight.rows, dtype=dtype)
     return [lambda product=product: product(weight, x.shape)(x, bias) for product in offered]
 
@@ -69,14 +69,14 @@ def launch_variants():
 
 
 def launch_decode_step():
-    from qbench_kernels.gpu.fused_step import attention, layer_steps
+    from qbench_kernels.gpu import fused_step
 
     for dtype, length in ((torch.bfloat16, 288), (torch.float16, 4096), (torch.float32, 20)):
         x, cache = torch.zeros(1, 1024, dtype=dtype), torch.zeros(2, 1, 2, length, 128, dtype=dtype)
-        layer_steps.swiglu(x, layer_steps.add_and_normalize(x, x, x[0], 1e-5))
-        layer_steps.advance(torch.tensor([0]), torch.tensor(3), x)
-        norms, rotation = attention.HeadNorms(x[0], x[0], 1e-6), tuple(cache[0, 0])
-        attention.Attention(tuple(cache), torch.tensor(3), rotation, norms, 0.1, None)(x, x[:, :256], x[:, :256])
+        fused_step.swiglu(x, fused_step.add_and_normalize(x, x, x[0], 1e-5))
+        fused_step.advance(torch.tensor([0]), torch.tensor(3), x)
+        norms, rotation = fused_step.HeadNorms(x[0], x[0], 1e-6), tuple(cache[0, 0])
+        fused_step.Attention(tuple(cache), torch.tensor(3), rotation, norms, 0.1, None)(x, x[:, :256], x[:, :256])
 
 
 def products_in_flight_at_a_loops_end(ptx):

@@ -18,7 +18,7 @@ from qbench_kernels.rounding import MX4_RULES, OCP_RULES, Rounding, resolve
 triton = pytest.importorskip("triton", reason="Triton is built for Linux only")
 tl = pytest.importorskip("triton.language")
 encoder = pytest.importorskip("qbench_kernels.gpu.encoding.encode")
-whole_log2 = pytest.importorskip("qbench_kernels.gpu.encoding.encode_exponents").whole_log2
+whole_log2 = pytest.importorskip("qbench_kernels.gpu.encoding.encode_groups").whole_log2
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),  # The interpreter's numpy, on NaN and Inf.

@@ -20,12 +20,12 @@ pytest.importorskip("triton", reason="Triton is built for Linux only")
 from qbench_kernels.gpu import trust
 from qbench_kernels.gpu.decoding.operands import Operands
 from qbench_kernels.gpu.launch import Hardware, hardware
-from qbench_kernels.gpu.products import few_tokens, few_tokens_plan
+from qbench_kernels.gpu.products import few_tokens
 
 BF16, F16 = torch.bfloat16, torch.float16
 # With few multiprocessors, a small weight gives each program several tiles.
 HOPPER, AMPERE = Hardware(9, 4, 227 * 1024), Hardware(8, 3, 99 * 1024)
-each_layout = pytest.mark.parametrize("spec", few_tokens_plan.LAYOUTS, ids=layout_id)
+each_layout = pytest.mark.parametrize("spec", few_tokens.LAYOUTS, ids=layout_id)
 
 
 def tokens(count, cols, dtype):
@@ -40,7 +40,7 @@ def multiply(device, monkeypatch):
         if ON_GPU and gpu.major > hardware(device).major:
             pytest.skip("needs Hopper")
         weight = Operands(spec, on_device(spec, planes, x.shape[1], device).planes, x.shape[1])
-        found = few_tokens_plan.plan(weight, len(x), x.dtype, gpu)
+        found = few_tokens.plan(weight, len(x), x.dtype, gpu)
         monkeypatch.setattr(few_tokens, "hardware", lambda device: gpu)
         if not ON_GPU:
             monkeypatch.setattr(few_tokens, "_program", lambda *_: HostProgram(found.macros(x.dtype), weight.planes))
@@ -118,18 +118,18 @@ def test_every_fp8_code_is_exact(multiply, gpu):
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(
-    st.sampled_from(few_tokens_plan.LAYOUTS),
+    st.sampled_from(few_tokens.LAYOUTS),
     st.integers(1, 128),
     st.sampled_from([1, 8, 16, 32]),
     st.integers(1, 20000),
     st.sampled_from([Hardware(9, 132, 227 * 1024), Hardware(8, 108, 163 * 1024), Hardware(12, 36, 99 * 1024)]),
 )
 def test_any_launch_covers_the_weight_and_fits_the_gpu(spec, blocks, count, tiles, gpu):
-    found = few_tokens_plan._plan(spec, blocks, count, gpu)
+    found = few_tokens._plan(spec, blocks, count, gpu)
     if found is None:
         assert blocks > 32
         return
-    sizes = few_tokens_plan.launch_sizes(found, 16 * tiles, gpu, lambda sizes: gpu.processors // 9)
+    sizes = few_tokens.launch_sizes(found, 16 * tiles, gpu, lambda sizes: gpu.processors // 9)
     assert (found.parts - 1) * found.warps * found.each < blocks <= found.parts * found.warps * found.each
     assert sizes.programs % found.parts == 0
     assert 0 < sizes.programs // found.parts <= tiles
@@ -150,7 +150,7 @@ def test_any_launch_covers_the_weight_and_fits_the_gpu(spec, blocks, count, tile
 )
 def test_what_it_would_misread_is_left_to_triton(device, spec, rows, cols, count, dtype, offset):
     weight = on_device(spec, random_planes(spec, rows, cols), cols, device, offset)
-    assert few_tokens_plan.plan(Operands(spec, weight.planes, cols), count, dtype, HOPPER) is None
+    assert few_tokens.plan(Operands(spec, weight.planes, cols), count, dtype, HOPPER) is None
 
 
 @needs_gpu

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from graph_loops import record
 from qbench.backends.torch.decode import loops
 from qbench.backends.torch.decode.graph_loop import CannotCaptureError, FusedLoop
-from qbench_kernels.gpu.fused_step import attention, layer_steps
+from qbench_kernels.gpu import fused_step
 from qbench_quantizers.dispatch import quantize
 from tiny_models import tiny_config, tiny_model, token_ids
 
@@ -121,8 +121,8 @@ def test_attention_against_float64(device, dtype, group, dim, length, now, windo
     cos, sin, exact = angles.cos().to(dtype), angles.sin().to(dtype), cache.to(torch.float64, copy=True)
     cache[..., now:, :] = torch.nan
     parts = qkv.split([heads * group * dim, heads * dim, heads * dim], 1)
-    attend = attention.Attention(
-        tuple(cache), torch.tensor(now, device=device), (cos, sin), attention.HeadNorms(), 0.1, window
+    attend = fused_step.Attention(
+        tuple(cache), torch.tensor(now, device=device), (cos, sin), fused_step.HeadNorms(), 0.1, window
     )
     found = attend(*parts)
 
@@ -141,16 +141,16 @@ def test_attention_against_float64(device, dtype, group, dim, length, now, windo
 def test_the_norm_and_swiglu_against_torch(device, dtype):
     (hidden, update), gain = draw(device, dtype, 2, 3, 1100), draw(device, dtype, 1100)
     total, bound = hidden + update, max(1e-6, torch.finfo(dtype).eps)
-    found = layer_steps.add_and_normalize(hidden, update, gain, 0.5)
+    found = fused_step.add_and_normalize(hidden, update, gain, 0.5)
     assert torch.equal(hidden, total)
     assert error(found, torch.rms_norm(total.double(), [1100], gain.double(), 0.5)) < bound
     gate, up = draw(device, dtype, 3, 2200).chunk(2, 1)
-    assert error(layer_steps.swiglu(gate, up), torch.nn.functional.silu(gate.double()) * up) < bound
+    assert error(fused_step.swiglu(gate, up), torch.nn.functional.silu(gate.double()) * up) < bound
 
 
 def test_the_next_token_is_the_first_largest_logit(device):
     logits = -draw(device, torch.bfloat16, 4, 20001).abs() - 1
     logits[0, [20000, 8192, 9000]], logits[1, 20000], logits[2] = -0.5, -0.5, -torch.inf
     tokens, position = torch.full((4, 1), -1, device=device), torch.tensor(7, device=device)
-    layer_steps.advance(tokens, position, logits)
+    fused_step.advance(tokens, position, logits)
     assert (tokens[:, 0].tolist(), position.item()) == (logits.argmax(1).tolist(), 8)

@@ -14,7 +14,7 @@ from qbench_kernels.errors import QbenchError
 from qbench_kernels.gpu.decoding.operands import Operands
 from qbench_kernels.gpu.products.decode import through_cublas
 from qbench_kernels.gpu.products.matmul import matmul
-from qbench_kernels.gpu.products.variants import variants
+from qbench_kernels.gpu.products.weight import variants
 from qbench_kernels.layouts import layout
 from qbench_kernels.matmul import BoundWeight
 

@@ -1,5 +1,5 @@
 // The search that the IQ2 and IQ3 types share. Each lane holds one block; a `Type` of grid_blocks.h describes it.
-// Every float32 operation, and the order of every sum, decides bytes. The twin is reference/encode_grid_search.py.
+// Every float32 operation, and the order of every sum, decides bytes. The twin is reference/encode_grid.py.
 #pragma once
 
 #include "block.h"

@@ -5,7 +5,7 @@
 
 namespace qbench {
 
-// For each point of the whole lattice, the codebook's points that may stand in for it. ggml/grid_lattice.py builds it.
+// For each point of the whole lattice, the codebook's points that may stand in for it. ggml/codebooks.py builds it.
 struct Lattice {
   // A list is padded to a multiple of this, with copies of its last candidate.
   static constexpr int kPadding = 16;

@@ -1,5 +1,5 @@
 // The product of 1 to 32 tokens and a packed weight, on tensor cores, from the planes as they are stored.
-// gpu/products/few_tokens_plan.py defines the macros in capitals, and this file is built for each set of them.
+// gpu/products/few_tokens.py defines the macros in capitals, and this file is built for each set of them.
 //
 // A program keeps x in registers, EACH blocks of 256 columns to a warp, while tiles of 16 rows stream past. Wider rows
 // are split among PARTS programs. On Hopper those form a cluster and add their sums; elsewhere a second kernel does.

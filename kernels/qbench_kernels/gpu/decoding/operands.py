@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qbench_kernels.ggml import codebooks
-from qbench_kernels.gpu.decoding import decoders, decoders_ggml, decoders_grid, decoders_integer
+from qbench_kernels.gpu.decoding import decoders, decoders_ggml
 from qbench_kernels.layouts import GGML_BLOCKS, Layout
 
 
@@ -47,11 +47,11 @@ READERS = {
     "q5_0": Reader(decoders_ggml.q5_0),
     "q5_1": Reader(decoders_ggml.q5_1),
     "q8_0": Reader(decoders_ggml.q8_0),
-    "iq2_xxs": Reader(decoders_grid.iq2_xxs),
-    "iq2_xs": Reader(decoders_grid.iq2_xs),
-    "iq2_s": Reader(decoders_grid.iq2_s),
-    "iq3_xxs": Reader(decoders_grid.iq3_xxs),
-    "iq3_s": Reader(decoders_grid.iq3_s),
+    "iq2_xxs": Reader(decoders_ggml.iq2_xxs),
+    "iq2_xs": Reader(decoders_ggml.iq2_xs),
+    "iq2_s": Reader(decoders_ggml.iq2_s),
+    "iq3_xxs": Reader(decoders_ggml.iq3_xxs),
+    "iq3_s": Reader(decoders_ggml.iq3_s),
     "iq4_xs": Reader(decoders_ggml.iq4_xs),
     "iq4_nl": Reader(decoders_ggml.iq4_nl),
     "tq1_0": Reader(decoders_ggml.tq1_0),
@@ -86,7 +86,7 @@ def _reader(layout: Layout, cols: int) -> Reader:
         return READERS[layout.kind]._replace(decoder=decoders.per_channel_apart, gap=64)
     if layout.kind in READERS or layout.integers is None:
         return READERS[layout.kind]
-    return Reader(decoders_integer.intn, tuple(map(int, layout.integers.arguments)))
+    return Reader(decoders.intn, tuple(map(int, layout.integers.arguments)))
 
 
 def _alignment(layout: Layout) -> int:

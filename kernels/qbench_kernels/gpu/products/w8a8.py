@@ -5,19 +5,133 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from qbench_kernels.compat import fp8_matmul, int8_matmul
 from qbench_kernels.gpu import tuning
 from qbench_kernels.gpu.encoding.encode_bytes import encode_tokens, row_tile
 from qbench_kernels.gpu.encoding.encode_sample import sample
+from qbench_kernels.gpu.encoding.minifloat import e4m3_as_half, narrowed, widened
 from qbench_kernels.gpu.launch import Bound, Launch, forms
-from qbench_kernels.gpu.products import w8a8_kernels
 from qbench_kernels.gpu.trust import trusted
 from qbench_kernels.reference import w8a8 as reference
 
+# A weight reaches -128 and an activation 127, so an int32 holds the sum of this many products.
+INT32_SPAN = 1 << 17
+_INT32_SPAN = tl.constexpr(INT32_SPAN)
 _FIRST_WITH_FP8 = (8, 9)
 _RESCALED_ROWS = 2048
+
+
+@triton.jit
+def _finish(
+    out: tl.tensor,
+    scaled: tl.tensor,
+    token_scales: tl.tensor,
+    bias: tl.tensor | None,
+    token: tl.tensor,
+    row: tl.tensor,
+    tokens: int,
+    rows: int,
+) -> None:
+    """Stores a tile of sums that already carry the weight's scales. `token` and `row` broadcast to its shape."""
+    result = scaled * tl.load(token_scales + token, token < tokens, other=0.0)
+    if bias is not None:
+        result += widened(tl.load(bias + row, row < rows, other=0.0))
+    tl.store(out + token * rows + row, narrowed(result, out.dtype.element_ty), (token < tokens) & (row < rows))
+
+
+@triton.jit
+def _integer_sums(weight_rows: tl.tensor, token_rows: tl.tensor, count: int, COLS: tl.constexpr) -> tl.tensor:
+    """The int32 products of the first `count` columns behind pointers [ROWS, 1] and [1, TOKENS]."""
+    col = tl.arange(0, COLS)
+    sums = tl.zeros((weight_rows.shape[0], token_rows.shape[1]), tl.int32)
+    for start in range(0, count, COLS):
+        left = tl.load(weight_rows + start + col[None, :], col[None, :] < count - start, other=0)
+        right = tl.load(token_rows + start + col[:, None], col[:, None] < count - start, other=0)
+        sums = tl.dot(left, right, sums, out_dtype=tl.int32)
+    return sums
+
+
+@triton.jit
+def _scaled_float_sums(
+    weight_rows: tl.tensor, token_rows: tl.tensor, scales: tl.tensor, count: int, COLS: tl.constexpr
+) -> tl.tensor:
+    """As `_integer_sums`, for E4M3, and times `scales`. Pointers to uint8 ask for float16 tensor cores."""
+    col = tl.arange(0, COLS)
+    total = tl.zeros((weight_rows.shape[0], token_rows.shape[1]), tl.float32)
+    for start in range(0, count, COLS):
+        left = tl.load(weight_rows + start + col[None, :], col[None, :] < count - start, other=0.0)
+        right = tl.load(token_rows + start + col[:, None], col[:, None] < count - start, other=0.0)
+        if left.dtype == tl.uint8:
+            sums = tl.dot(e4m3_as_half(left), e4m3_as_half(right))
+        elif COLS > 128:
+            sums = tl.dot(left, right, max_num_imprecise_acc=128)
+        else:
+            sums = tl.dot(left, right)
+        # FP8 tensor cores keep about 14 bits of a running sum, so theirs starts afresh at each step. A plain
+        # addition here would be folded back into the dot by the compiler.
+        total = tl.fma(sums, tl.broadcast_to(scales, sums.shape), total)
+    return total
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def multiply(
+    out: tl.tensor,
+    codes: tl.tensor,
+    token_scales: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor | None,
+    tokens: int,
+    rows: int,
+    cols: int,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """One tile of the result. The weight is the left operand, as Hopper's instructions take 64 rows on that side."""
+    # Neighbouring programs share weights, so that those are read from memory once.
+    token_tiles = tl.cdiv(tokens, TOKENS)
+    token = (tl.program_id(0) % token_tiles).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[None, :]
+    row = (tl.program_id(0) // token_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    # Past the edge the last row is read again, which spares the loop a mask.
+    weight_rows = data + tl.minimum(row, rows - 1) * cols
+    token_rows = codes + tl.minimum(token, tokens - 1) * cols
+    row_scales = tl.load(scales + row, row < rows, other=0.0)
+    if data.dtype.element_ty != tl.int8:
+        scaled = _scaled_float_sums(weight_rows, token_rows, row_scales, cols, COLS)
+    elif WIDE:
+        total = tl.zeros((ROWS, TOKENS), tl.int64)
+        for start in range(0, cols, _INT32_SPAN):
+            count = tl.minimum(cols - start, _INT32_SPAN)
+            total += _integer_sums(weight_rows + start, token_rows + start, count, COLS).to(tl.int64)
+        scaled = total.to(tl.float32) * row_scales
+    else:
+        scaled = _integer_sums(weight_rows, token_rows, cols, COLS).to(tl.float32) * row_scales
+    _finish(out, scaled, token_scales, bias, token, row, tokens, rows)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def rescale(
+    out: tl.tensor,
+    sums: tl.tensor,
+    token_scales: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor | None,
+    tokens: int,
+    rows: int,
+    ROWS: tl.constexpr,
+) -> None:
+    """The end of `multiply`, for sums [tokens, rows] that another matmul made."""
+    row_tiles = tl.cdiv(rows, ROWS)
+    token = (tl.program_id(0) // row_tiles).to(tl.int64) + tl.arange(0, 1)
+    row = (tl.program_id(0) % row_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    tile = tl.load(sums + token * rows + row, row < rows, other=0).to(tl.float32)
+    _finish(out, tile * tl.load(scales + row, row < rows, other=0.0), token_scales, bias, token, row, tokens, rows)
 
 
 class Operands(NamedTuple):
@@ -55,9 +169,9 @@ def _bound(
     tile: Tile, device: torch.device, tokens: int, rows: int, cols: int, codes: torch.dtype, _: object
 ) -> Launch:
     grid = (-(-rows // tile.rows) * -(-tokens // tile.tokens),)
-    fixed = tokens, rows, cols, *tile[:3], codes == torch.int8 and cols > w8a8_kernels.INT32_SPAN
+    fixed = tokens, rows, cols, *tile[:3], codes == torch.int8 and cols > INT32_SPAN
     options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": False}
-    return Launch(w8a8_kernels.multiply, device, grid, *fixed, **options)
+    return Launch(multiply, device, grid, *fixed, **options)
 
 
 Variant = Tile | Callable[[Operands], Tensor]
@@ -73,7 +187,7 @@ TILES = {
 def _rescaled(sums: Tensor, operands: Operands) -> Tensor:
     out = operands.result()
     tokens, rows = out.shape
-    w8a8_kernels.rescale[(tokens * -(-rows // _RESCALED_ROWS),)](
+    rescale[(tokens * -(-rows // _RESCALED_ROWS),)](
         out,
         sums.contiguous(),
         operands.token_scales,
@@ -155,7 +269,7 @@ def variants(operands: Operands) -> dict[str, Variant]:
     if data.is_cuda and rows % 16 == cols % 16 == data.data_ptr() % 16 == 0:
         if data.dtype == torch.float8_e4m3fn:
             offered.append(scaled_mm)
-        elif data.dtype == torch.int8 and tokens > 16 and cols <= w8a8_kernels.INT32_SPAN:
+        elif data.dtype == torch.int8 and tokens > 16 and cols <= INT32_SPAN:
             offered.append(int_mm)
     return {_name(variant): variant for variant in offered}
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from qbench.backends.torch.decode import static_cache
 from qbench.backends.torch.decode.blocks import CannotFuseError, check_structure
 from qbench.backends.torch.kernel_log import rounds_activations
-from qbench_kernels.gpu.fused_step import attention
-from qbench_kernels.gpu.fused_step.layer_steps import add_and_normalize, advance, swiglu
+from qbench_kernels.gpu.fused_step import Attention, HeadNorms, add_and_normalize, advance, serves_head_dim, swiglu
 from qbench_kernels.gpu.products.few_tokens import RepeatedProducts
 from qbench_quantizers.inference.merging import MergedLinear
 
@@ -20,7 +19,7 @@ _TOLERANCE, _HALF_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.04, 0.12
 
 
 class _Block:
-    def __init__(self, block: Any, attend: attention.Attention) -> None:
+    def __init__(self, block: Any, attend: Attention) -> None:
         heads, network = block.self_attn, block.mlp
         self._block, self._attend = block, attend
         self._qkv = MergedLinear([heads.q_proj, heads.k_proj, heads.v_proj])
@@ -39,10 +38,10 @@ def _norm(norm: Any, hidden: Tensor, update: Tensor | None) -> Tensor:
     return add_and_normalize(hidden, update, norm.weight, norm.variance_epsilon)
 
 
-def _head_norms(heads: Any) -> attention.HeadNorms:
+def _head_norms(heads: Any) -> HeadNorms:
     if not hasattr(heads, "q_norm"):
-        return attention.HeadNorms()
-    return attention.HeadNorms(heads.q_norm.weight, heads.k_norm.weight, heads.q_norm.variance_epsilon)
+        return HeadNorms()
+    return HeadNorms(heads.q_norm.weight, heads.k_norm.weight, heads.q_norm.variance_epsilon)
 
 
 class FusedStep:
@@ -58,14 +57,14 @@ class FusedStep:
         self._stores = [(layer.stores[0], layer.stores[1]) for layer in cache.layers]
         length, dim = self._stores[0][0].shape[2:]
         cos, sin = self._body.rotary_emb(self._body.norm.weight, torch.arange(length, device=position.device)[None])
-        if not attention.serves(dim) or {one.shape[-1] for one in (cos, *sum(self._stores, ()))} != {dim}:
+        if not serves_head_dim(dim) or {one.shape[-1] for one in (cos, *sum(self._stores, ()))} != {dim}:
             raise CannotFuseError("its heads are not all rotated whole, at one width that is a power of two from 16")
         rotation, self._blocks = (cos[0].contiguous(), sin[0].contiguous()), []
         for block, stores, window in zip(
             self._body.layers, self._stores, static_cache.windows(model.config), strict=True
         ):
             heads = block.self_attn
-            attend = attention.Attention(stores, position, rotation, _head_norms(heads), heads.scaling, window)
+            attend = Attention(stores, position, rotation, _head_norms(heads), heads.scaling, window)
             self._blocks.append(_Block(block, attend))
 
     def __call__(self, tokens: Tensor) -> Tensor:

@@ -1,1 +1,0 @@
-"""The small kernels that run between the matmuls of a fused decode step."""
