@@ -15,12 +15,19 @@ from qbench.store.cache import Cache
 from qbench.suite.load import Suite
 from qbench.system.devices import describe_runtime
 from qbench.system.machine import hardware
+from qbench.workers.calls import Worker
 from qbench.workers.client import ThisProcess
 
 
 class _InMemory(ModelSource):
     def fetch(self, **_: object) -> Path:
         return Path()
+
+
+class _CallersPool(WorkerPool):
+    def fork(self) -> Worker:
+        """A worker that leaves torch's default GPU and its choice of attention kernels as the caller set them."""
+        return self._server.fork()
 
 
 def open_in_process(
@@ -32,6 +39,6 @@ def open_in_process(
     runtime = hardware() | describe_runtime(device)
     inputs = Inputs(suite, cache, server.fork, code_fingerprint(cache), runtime, data_dir, sources=sources)
     jobs = [replace(job, steps=tuple(one.name for one in measurements_of(job))) for job in map(inputs.job, suite.cells)]
-    pool, jobs = WorkerPool(server, cache, device), plan_model(inputs, server.fork(), jobs)
+    pool, jobs = _CallersPool(server, cache, device), plan_model(inputs, server.fork(), jobs)
     # The baseline is loaded last, so that a float copy is not held while another is being quantized.
     return inputs, pool, [(job, pool.open(job)) for job in reversed(jobs)][::-1]

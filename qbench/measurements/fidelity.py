@@ -53,6 +53,8 @@ class AgainstReference(Measurement):
 
     def _record(self, baseline: Running, pool: WorkerPool, progress: Progress) -> MeasurementResult:
         result = self.record(baseline, path := self._reference(pool), progress)
+        if self.job.items.fingerprints:  # its processor was read only now
+            self.job.check_unchanged(pool.cache)
         pool.cache.put(path.name, hash_file(path))
         return result
 
@@ -81,7 +83,9 @@ class Fidelity(AgainstReference):
         if self.job.model_key:
             return super().run(cell, pool, progress)
         with pool.baseline(self.job) as baseline:  # both are in this process, and nothing of theirs is cached
-            return cell.measure(divergence.compare_with, self.windows, baseline.model, progress=progress)
+            floats = baseline.model
+        # Outside that block, which would put the cell's own failure down to the baseline.
+        return cell.measure(divergence.compare_with, self.windows, floats, progress=progress)
 
     def record(self, baseline: Running, path: Path, progress: Progress) -> MeasurementResult:
         return baseline.measure(divergence.record_reference, self.windows, path, progress=progress)

@@ -94,6 +94,20 @@ def test_nan_fails_whatever_the_gates_say(checker):
         checker.check(model, tiny_tokenizer(), "int8", gates=[{"metric": "coverage", "min": 0}], fidelity=SHORT)
 
 
+def test_a_quantized_model_that_gives_nan_is_not_put_down_to_the_baseline(checker):
+    broken = language_model()
+    broken.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(pytest.fail.Exception, match="fidelity: the logits in window 1 are not finite"):
+        checker.check(language_model(), tiny_tokenizer(), broken, gates=LOOSE, fidelity=SHORT)
+
+
+def test_a_check_leaves_the_default_device_and_attention_kernels_alone(checker, monkeypatch):
+    calls = []
+    monkeypatch.setattr("qbench.system.devices.occupy", lambda *arguments: calls.append(arguments))
+    checker.check(language_model(), tiny_tokenizer(), "int8", gates=LOOSE, fidelity=SHORT)
+    assert calls == []
+
+
 def test_inconclusive_fails_or_warns(checker, project):
     (project / "text.txt").write_text(evaluation_text()[:2000])
     arguments = language_model(), tiny_tokenizer(), "int8"
