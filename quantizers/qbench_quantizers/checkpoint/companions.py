@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,13 +19,31 @@ VOCABULARIES = (
     *("tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer.model", "tokenizer.model.v[0-9]*", "tekken.json"),
     *("vocab.json", "vocab.txt", "*piece*.model", "tiktoken.model", "*.tiktoken", "*.spm"),
 )
-RARE_VOCABULARIES = ("*vocab*.json", "*vocab*.txt", "*.model", "dict.txt", "emoji.json", "word_*.json")
+# What else transformers' tokenizers have in `vocab_files_names`, by family. A user's own files could have these names,
+# so they count only beside that tokenizer. Asking its class would take seconds, to import transformers.
+_FAMILY_FILES = {
+    "bartpho": ("dict.txt",),
+    "debertav2": ("spm.model",),
+    "fsmt": ("vocab-src.json", "vocab-tgt.json"),
+    "gptneoxjapanese": ("emoji.json",),
+    "luke": ("entity_vocab.json",),
+    "marian": ("target_vocab.json",),
+    "myt5": ("byte_maps.json",),
+    "prophetnet": ("prophetnet.tokenizer",),
+    "rocbert": ("word_pronunciation.json", "word_shape.json"),
+    "speecht5": ("spm_char.model",),
+}
+_ALL_FAMILY_FILES = tuple(name for names in _FAMILY_FILES.values() for name in names)
+RARE_VOCABULARIES = ("*vocab*.json", "*vocab*.txt", "*.model", "word_*.json", *_ALL_FAMILY_FILES)
 # A vocabulary, and the files that are right only for that vocabulary.
 VOCABULARY_FILES = (*VOCABULARIES, "merges.txt", "*.codes", "tokenizer*.json", "*tokens*.json")
-TEMPLATES = "additional_chat_templates"
+TEMPLATES, _TOKENIZER_CONFIG = "additional_chat_templates", "tokenizer_config.json"
+# `vocab_files_names` in a checkpoint's own code, which is not run, and each value in it that is a plain file's name.
+_FILES_TABLE = re.compile(r"vocab_files_names[^=\n]*=\s*\{(.*?)\}", re.IGNORECASE | re.DOTALL)
+_FILE_NAME = re.compile(r""":\s*["'](\w[\w.+-]*)["']""")
 _TOKENIZER = (
     *VOCABULARIES,
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt", "*.codes"),
+    *(_TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json", "merges.txt", "*.codes"),
     *("normalizer.json", "chat_template.jinja", "chat_template.json", f"{TEMPLATES}/*.jinja"),
 )
 _PROCESSORS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -34,7 +53,19 @@ COMPANIONS = (*_TOKENIZER, *_PROCESSORS)
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    return [*_matches(folder, _TOKENIZER), *_code(folder, _matches(folder, ["tokenizer_config.json"]))]
+    return [*_matches(folder, _TOKENIZER), *_vocabularies(folder), *_code(folder, [folder / _TOKENIZER_CONFIG])]
+
+
+def _vocabularies(folder: Path) -> list[Path]:
+    """Return the files that have a usual vocabulary's name, and those that the tokenizer's class names."""
+    configs = [table for name in (_TOKENIZER_CONFIG, CONFIG) if isinstance(table := _json(folder / name), dict)]
+    kinds = " ".join(str(table.get(key)) for table in configs for key in ("tokenizer_class", "model_type"))
+    kinds = re.sub("[-_]", "", kinds.lower())
+    names = [name for family, files in _FAMILY_FILES.items() if family in kinds for name in files]
+    for code in _code(folder, [folder / _TOKENIZER_CONFIG]):
+        for table in _FILES_TABLE.findall(code.read_text("utf-8", "replace")):
+            names += _FILE_NAME.findall(table)
+    return _matches(folder, (*VOCABULARIES, *names))
 
 
 def model_files(folder: Path) -> list[Path]:
@@ -79,7 +110,7 @@ def tokenizer_folder(tokenizer: object, name: str, sources: Sequence[Path]) -> I
         yield _own_tokenizer(name, sources)
     elif isinstance(tokenizer, str | os.PathLike):
         folder = user_path(tokenizer)
-        if not _matches(folder, VOCABULARIES):
+        if not _vocabularies(folder):
             raise QbenchError(f"tokenizer: {folder} is not a folder with a tokenizer. Pass one, or a loaded tokenizer.")
         yield folder
     elif callable(save := getattr(tokenizer, "save_pretrained", None)):
@@ -97,7 +128,7 @@ class UnknownRevisionError(QbenchError):
 
 
 def _own_tokenizer(name: str, sources: Sequence[Path]) -> Path | None:
-    found = [folder for folder in sources if _matches(folder, VOCABULARIES)]
+    found = [folder for folder in sources if _vocabularies(folder)]
     if len(sources) > 1 and len(set(map(_tokenizer_bytes, sources))) > 1:
         raise UnknownRevisionError(
             f"tokenizer: the cached revisions {' and '.join(one.name[:8] for one in sources)} of {name} have other "
@@ -117,7 +148,7 @@ def _download_companions(repository: str, snapshot: Path) -> None:
 
     # The client raises its HTTP library's errors too. Without a tokenizer, the caller says what is missing.
     with suppress(Exception):
-        patterns = [*COMPANIONS, *EMBEDDER, "[0-9]_*/*"]
+        patterns = [*COMPANIONS, *_ALL_FAMILY_FILES, *EMBEDDER, "[0-9]_*/*"]
         snapshot_download(repository, revision=snapshot.name, cache_dir=snapshot.parents[2], allow_patterns=patterns)
 
 
