@@ -10,37 +10,22 @@ from typing import TYPE_CHECKING, Any
 
 from qbench._version import __version__ as __version__
 
-__all__ = [
-    "QbenchError",
-    "attach",
-    "disable_quantization",
-    "encode",
-    "estimate_ranges",
-    "find",
-    "freeze",
-    "linear",
-    "load",
-    "quantize",
-    "register_kernel",
-    "run",
-    "save",
-    "simulate",
-    "strict",
-]
-
 if TYPE_CHECKING:
-    from qbench._api import load, quantize
-    from qbench.execute.api import run
-    from qbench_kernels.errors import QbenchError
-    from qbench_quantizers.activations.attaching import attach, disable_quantization
-    from qbench_quantizers.activations.estimating import estimate_ranges
-    from qbench_quantizers.activations.quantizer import strict
-    from qbench_quantizers.activations.selection import find
-    from qbench_quantizers.layers.user_kernels import register_kernel
-    from qbench_quantizers.packed import encode, linear
-    from qbench_quantizers.save import save
-    from qbench_quantizers.simulation import simulate
-    from qbench_quantizers.training import freeze
+    from qbench._api import load as load
+    from qbench._api import quantize as quantize
+    from qbench.execute.api import run as run
+    from qbench_kernels.errors import QbenchError as QbenchError
+    from qbench_quantizers.activations.attaching import attach as attach
+    from qbench_quantizers.activations.attaching import disable_quantization as disable_quantization
+    from qbench_quantizers.activations.estimating import estimate_ranges as estimate_ranges
+    from qbench_quantizers.activations.quantizer import strict as strict
+    from qbench_quantizers.activations.selection import find as find
+    from qbench_quantizers.layers.user_kernels import register_kernel as register_kernel
+    from qbench_quantizers.packed import encode as encode
+    from qbench_quantizers.packed import linear as linear
+    from qbench_quantizers.save import save as save
+    from qbench_quantizers.simulation import simulate as simulate
+    from qbench_quantizers.training import freeze as freeze
 
 _HOMES = {
     "QbenchError": "qbench_kernels.errors",
@@ -59,6 +44,7 @@ _HOMES = {
     "simulate": "qbench_quantizers.simulation",
     "strict": "qbench_quantizers.activations.quantizer",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

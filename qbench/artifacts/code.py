@@ -49,9 +49,8 @@ def _borrowed(repo: str, module: str, cache: Cache, hub: Hub) -> Borrowed:
         from huggingface_hub import try_to_load_from_cache
 
         copy = try_to_load_from_cache(repo, f"{module}.py")
-        return (
-            Borrowed(repo, Path(copy).parent.name, not is_offline()) if isinstance(copy, str) else Borrowed(repo, None)
-        )
+        commit = Path(copy).parent.name if isinstance(copy, str) else None
+        return Borrowed(repo, commit, commit is not None and not is_offline())
 
 
 def code_digest(module: str, cache: Cache, *, with_data: bool = False) -> str:
@@ -66,11 +65,8 @@ def code_digest(module: str, cache: Cache, *, with_data: bool = False) -> str:
 
 def imports_digest(files: list[Path], modules: list[str], cache: Cache) -> str:
     """Likewise for the modules, and for all that the files import."""
-    names = [
-        *(module.partition(".")[0] for module in modules),
-        *(one for file in files for one in _imports(file, cache)),
-    ]
-    return _digest_of(names, None, cache, False)
+    imported = [name for file in files for name in _imports(file, cache)]
+    return _digest_of([module.partition(".")[0] for module in modules] + imported, None, cache, False)
 
 
 def _digest_of(waiting: list[str], root: str | None, cache: Cache, with_data: bool) -> str:

@@ -20,6 +20,7 @@ from qbench_quantizers.saving.manifest import MANIFEST, read_manifest
 
 # sentence-transformers keeps its pooling and dense layers in folders such as 1_Pooling.
 _SENTENCE_MODULE = re.compile(r"\d+_\w+")
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.codes", "*.jinja", "*.py")
 _MODEL_SETTINGS = (GENERATION_CONFIG, "quant*_config.json", ADAPTER_CONFIG, MANIFEST)
 
 
@@ -57,6 +58,15 @@ def model_files(folder: Path) -> tuple[str, ...]:
     present = listing(folder)
     names = {*processor_files(folder), *matching(present, _MODEL_SETTINGS), *weights_named(folder, present)}
     return tuple(sorted(name for name in names if (folder / name).is_file()))
+
+
+def hub_files(names: Collection[str]) -> tuple[str, ...]:
+    """Returns those of a repository's files that are known to be needed before its index is read.
+
+    It often holds the same weights in several other forms too.
+    """
+    weights = first_of(WEIGHTS, names) + first_of(ADAPTER_WEIGHTS, names)
+    return tuple(sorted({*weights, *matching(names, _SMALL_FILES), *nested_files(names)}))
 
 
 def weights_named(folder: Path, present: Collection[str]) -> list[str]:

@@ -6,7 +6,7 @@ import importlib.metadata
 import json
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache as once
@@ -14,15 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from qbench.artifacts.merging import keep_merged, write_merged
-from qbench.artifacts.model_files import (
-    first_of,
-    listing,
-    matching,
-    model_files,
-    nested_files,
-    processor_files,
-    weights_named,
-)
+from qbench.artifacts.model_files import first_of, hub_files, listing, model_files, processor_files, weights_named
 from qbench.data.hub import Hub, HubError, describe_failure, is_offline
 from qbench.store.cache import Cache, digest
 from qbench.store.results import SEQ2SEQ, TORCH
@@ -31,7 +23,6 @@ from qbench_quantizers.checkpoint.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
-    WEIGHTS,
     adapter_weights,
     has_adapter,
     is_hub_id,
@@ -44,7 +35,6 @@ from qbench_quantizers.common.files import user_path
 from qbench_quantizers.planning.third_party import Checkpoint
 from qbench_quantizers.saving.manifest import MANIFEST
 
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.codes", "*.jinja", "*.py")
 # A model has at least one of these.
 _DESCRIPTIONS = (CONFIG, ADAPTER_CONFIG, MANIFEST)
 
@@ -246,7 +236,7 @@ def _on_the_hub(ref: ModelRef, hub: Hub) -> ModelSource:
             print(f"warning: {notices[0]}", file=sys.stderr)
     if not first_of(_DESCRIPTIONS, names):
         raise QbenchError(f'"{ref.path}" has no {CONFIG}, so it is not a transformers checkpoint.')
-    files = _needed(ref, _model_files(names))
+    files = _needed(ref, hub_files(names))
     source = ModelSource(ref, digest("commit", commit), commit, files, on_hub=names)
     return replace(source, notices=tuple(notices), is_unconfirmed=bool(notices))
 
@@ -316,12 +306,3 @@ def _snapshot(repo: str, revision: str | None) -> Path | None:
 
 def _is_weights(name: str) -> bool:
     return name.endswith((".safetensors", ".bin"))
-
-
-def _model_files(names: Collection[str]) -> tuple[str, ...]:
-    """Returns those of a repository's files that are known to be needed before its index is read.
-
-    It often holds the same weights in several other forms too.
-    """
-    weights = first_of(WEIGHTS, names) + first_of(ADAPTER_WEIGHTS, names)
-    return tuple(sorted({*weights, *matching(names, _SMALL_FILES), *nested_files(names)}))

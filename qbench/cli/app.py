@@ -11,9 +11,8 @@ import typer
 from typer import Option
 
 import qbench
-from qbench.cli import cache, models
+from qbench.cli import cache, models, onnx
 from qbench.cli.gguf import commands as gguf
-from qbench.cli.onnx import commands as onnx
 from qbench.cli.output import Exit
 from qbench.cli.suites import commands as suites
 from qbench.compat.typer import usage_error

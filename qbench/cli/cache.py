@@ -24,7 +24,6 @@ def _show_by_default(context: typer.Context) -> None:
 @commands.command()
 def show() -> None:
     """List what the cache holds, by kind."""
-
     folder = cache_folder()
     sizes = {kind: found for kind in KINDS if (found := [size_of(entry) for entry in entries(folder, kind)])}
     rows = [(kind, f"{len(own):,}", size(sum(own)), KINDS[kind]) for kind, own in sizes.items()]
@@ -36,7 +35,6 @@ def show() -> None:
 @commands.command()
 def clear(kinds: Annotated[list[str] | None, Argument(help="Only these kinds. Default: all.")] = None) -> None:
     """Remove it. Downloaded models are in Hugging Face's own cache, and stay."""
-
     chosen, folder = {kind.lower() for kind in kinds or KINDS}, cache_folder()
     if unknown := sorted(chosen - KINDS.keys()):
         hint = did_you_mean(unknown[0], KINDS)

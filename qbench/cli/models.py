@@ -19,9 +19,8 @@ def plan(model: options.Model, scheme: options.Scheme, trust_remote_code: option
     """Print each parameter's format, bytes and reason. Loads no weights."""
     from qbench.cli.progress import make_console, print_notices
     from qbench.report.views.terminal import print_plan
-    from qbench.standalone.models import find_model
+    from qbench.standalone.models import find_model, find_scheme
     from qbench.standalone.plan import plan_scheme
-    from qbench.standalone.schemes import find_scheme
     from qbench.store.results import BASELINE
 
     chosen, suite = find_scheme(scheme, trust_remote_code)
@@ -59,24 +58,23 @@ def explain(
 ) -> None:
     """Rank a scheme's parameters by the KL that each causes, and show the tokens and task items that changed most."""
     from qbench.cli.progress import Progress, finish
-    from qbench.explain import files, run, tables
-    from qbench.standalone.models import find_model
+    from qbench.explain import report, run
+    from qbench.standalone.models import find_model, find_quantizing
     from qbench.standalone.request import make_request
-    from qbench.standalone.schemes import find_quantizing
 
-    folder = out and files.claim_folder(out)
+    folder = out and report.claim_folder(out)
     chosen, suite = find_quantizing(scheme, method, trust_remote_code)
     ref = find_model(model, suite, revision, dtype)
-    folder = folder or files.claim_folder(files.default_folder(ref.name, chosen, scheme))
+    folder = folder or report.claim_folder(report.default_folder(ref.name, chosen, scheme))
     request = make_request(ref, chosen, suite, device, data_dir, trust_remote_code)
     request = run.with_tasks(request, suite.document.tasks if suite else None, tasks, limit)
     with Progress() as progress:
         found = run.explain_scheme(request, text, tokens, context, ablate, progress.activity)
-    files.write_explanation(found, folder)
-    examples = (table(found, _PRINTED_EXAMPLES, _PRINTED_WIDTH) for table in (tables.tokens, tables.items))
-    listings = (line for listing in (tables.parameters(found, top), *examples) for line in listing_lines(listing))
-    print_lines([f"{found.model}::{found.scheme}", *tables.summary(found), *listings, ""])
-    finish(f"Wrote {folder / files.PAGE}, with the heat map, and {files.DATA} beside it.", found.notices)
+    report.write_explanation(found, folder)
+    examples = (table(found, _PRINTED_EXAMPLES, _PRINTED_WIDTH) for table in (report.tokens, report.items))
+    listings = (line for listing in (report.parameters(found, top), *examples) for line in listing_lines(listing))
+    print_lines([f"{found.model}::{found.scheme}", *report.summary(found), *listings, ""])
+    finish(f"Wrote {folder / report.PAGE}, with the heat map, and {report.DATA} beside it.", found.notices)
 
 
 def search(
@@ -107,14 +105,14 @@ def search(
     """Choose a format for each tensor within one budget, measure the result on unseen text, and write it as a suite."""
     from qbench.cli.progress import Progress, finish
     from qbench.execute.engine import Options
-    from qbench.search import recipe, space, texts
+    from qbench.search import recipe, space
     from qbench.search.run import Search
     from qbench.standalone.models import find_model
     from qbench_quantizers.common.devices import parse_device
 
     to = recipe.claim_destination(out, [one for one in (text, held_out) if one], overwrite)
     budget, settings = space.parse_budget(bits, size, max_kl), space.parse_settings(formats, method, effort)
-    sources = texts.read_texts(text, held_out, tokens, held_out_tokens)
+    sources = space.read_texts(text, held_out, tokens, held_out_tokens)
     run_options = Options(device=parse_device(device), use_cache=not no_cache, trust_remote_code=trust_remote_code)
     with Progress() as progress:
         job = Search(find_model(model, revision=revision), to, budget, settings, run_options, progress)
@@ -155,9 +153,8 @@ def export(
     from qbench.cli.progress import Progress, finish
     from qbench.export import Output
     from qbench.export.run import export_checkpoint, export_onnx
-    from qbench.standalone.models import find_model
+    from qbench.standalone.models import find_model, find_quantizing
     from qbench.standalone.request import make_request, with_options
-    from qbench.standalone.schemes import find_quantizing
     from qbench_quantizers.export.destinations import parse_target
     from qbench_quantizers.formats.base import ONNX
 
@@ -170,10 +167,8 @@ def export(
     output = Output(out, user_path(out), target, not no_tokenizer, partial, overwrite)
     chosen, suite = find_quantizing(scheme, method, trust_remote_code)
     ref = find_model(model, suite, revision, dtype, any_workload=target == ONNX, trust_remote_code=trust_remote_code)
-    if target == ONNX and not (
-        dtype or ref.workload
-    ):  # a language model's graph is float32, whatever its suite's dtype
-        ref = replace(ref, dtype=None)
+    if target == ONNX and not (dtype or ref.workload):
+        ref = replace(ref, dtype=None)  # a language model's graph is float32, whatever its suite's dtype
     request = make_request(ref, chosen, suite, device, data_dir, trust_remote_code)
     flags = {"--text": text, "--tokens": tokens, "--context": context}
     if given := next((flag for flag, value in flags.items() if value is not None), None):

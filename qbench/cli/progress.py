@@ -120,7 +120,6 @@ def _headline(cell: Cell) -> str:
         parts.append(f"KL {text.significant(kl):<7}")
     for stage in ("decode", "forward"):
         if (speedup := cell.value(f"{stage}_speedup")) is not None:
-            parts.append(
-                f"{stage} {text.times(speedup)}" + (f" of {cell.timed_against}" if cell.has_own_backend else "")
-            )
+            against = f" of {cell.timed_against}" if cell.has_own_backend else ""
+            parts.append(f"{stage} {text.times(speedup)}{against}")
     return "  ".join(parts)

@@ -20,8 +20,7 @@ from qbench.execute.jobs import Executor
 from qbench.execute.listener import Listener
 from qbench.execute.local import LocalExecutor
 from qbench.execute.preflight import plan_jobs
-from qbench.gates.judge import judge_cell
-from qbench.gates.speed import SpeedJudge, enough_rounds
+from qbench.gates.judge import SpeedJudge, enough_rounds, judge_cell
 from qbench.gates.targets import applies
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.jobs import SPEED, WEIGHTS, CellSpec, Job

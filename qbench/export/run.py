@@ -108,9 +108,8 @@ def export_onnx(request: Request, workload: str | None, output: Output, show: Ca
         if ref.workload is not None:  # before the weights are downloaded
             cell = cell_of(ref, scheme.name, scheme)
             scheme = cell.scheme or scheme  # as a suite runs it
-            worker.create(inspect_cell, cell, load_options(ref, request.access, trust, False)).check_scheme(
-                scheme, None
-            )
+            skeleton = worker.create(inspect_cell, cell, load_options(ref, request.access, trust, False))
+            skeleton.check_scheme(scheme, None)
         items = worker.call(onnx.item_fingerprints, ref, request.access) if scheme.takes_calibration else None
         setup = load_options(ref, request.access, trust, weights=True)._replace(items=items)
         show("exporting")

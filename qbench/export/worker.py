@@ -59,15 +59,8 @@ class Exporter(RequestWorker):
 
         inputs = None if windows is None else list(importance.model_inputs(windows))
         plan = quantize(model, scheme, calibration=inputs, observe=observe)
-        written = export_model(
-            model,
-            out,
-            output.target,
-            tokenizer=self._tokenizer,
-            overwrite=output.overwrite,
-            partial=output.partial,
-            name=name,
-        )
+        allowed = {"overwrite": output.overwrite, "partial": output.partial}
+        written = export_model(model, out, output.target, tokenizer=self._tokenizer, name=name, **allowed)
         notices = [*(windows.notices if windows else ()), *plan.notices, *written.notices]
         if plan.fallbacks:
             notices.insert(0, plan.summary().splitlines()[1])

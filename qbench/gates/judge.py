@@ -1,23 +1,30 @@
-"""Applies gates to a cell. What is missing, not finite or incomparable never passes."""
+"""Applies gates to cells, stored results and timings. What is missing, not finite or incomparable never passes."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
-from qbench.gates.targets import applies
+from pydantic import ValidationError
+
+from qbench.gates.targets import applies, is_for
 from qbench.gates.wording import add_advice, figure, number, why
-from qbench.stats import metrics, runs, scores
+from qbench.stats import metrics, scores
 from qbench.stats.intervals import transform
-from qbench.stats.series import Series, higher_is_better, series
+from qbench.stats.series import Series, change_between, higher_is_better, series
 from qbench.stats.table import is_speedup, measurement_of
-from qbench.store.results import BASELINE, Cell, GateOutcome, Metric, Results
-from qbench.store.suite_schema import Gate
+from qbench.store.results import BASELINE, Cell, GateOutcome, Metric, Results, load_results, results_file
+from qbench.store.samples import Samples, SpeedSamples
+from qbench.store.suite_schema import Document, Gate, Speed, explain
+from qbench_kernels.errors import QbenchError
 
 _OF_THE_RUNTIME = ("speed", "forward", "warm-up", "memory")  # measurements whose figures depend on it
 _ON_CUDA = (metrics.RESERVED_METRIC, metrics.ENERGY_METRIC)
 
 Verdict = Literal["passed", "failed", "inconclusive"]
+# A later run cannot add rounds to its baseline, so a run that may become one takes this many times `rounds`.
+_BASELINE_FACTOR = 4
 
 
 def judge_cell(
@@ -153,7 +160,7 @@ class _JudgedCell:
         higher = higher_is_better(self.cell, name)
         if higher is None:
             raise _NoComparisonError("its task does not say which direction is better. Use max or min")
-        change = runs.change(value, now, level, then, relative=relative)
+        change = change_between(value, now, level, then, relative=relative)
         if change.value is None:
             raise _NoComparisonError(change.reason or "the runs are not comparable")
         return transform(change, lambda amount: 0.0 - amount if higher else amount)
@@ -214,3 +221,69 @@ def _verdict(observed: Metric, limit: float, sign: int) -> Verdict:
     # A value on the limit is inside it, though in binary 0.6 - 0.59 is above 0.01.
     inside = [sign * point <= sign * limit or math.isclose(point, limit, rel_tol=1e-13) for point in points]
     return "passed" if all(inside) else "inconclusive" if any(inside) else "failed"
+
+
+def judge_stored(path: Path, baseline: Path | None) -> Results:
+    """Judges results by the gates stored with them. A cell that a gate needs and the file lacks is a failure."""
+    results, path = load_results(path), results_file(path)
+    if not results.resolved_suite.get("gates"):
+        raise QbenchError(f"{path}: its suite declares no gates. Add [[gates]] to the suite, and run it again.")
+    try:
+        stored = {key: results.resolved_suite.get(key) for key in ("models", "schemes", "gates")}
+        document = Document.model_validate(stored | {"scheme": results.resolved_suite.get("scheme", {})})
+    except ValidationError as error:
+        raise QbenchError(f"{path}: resolved_suite: {explain(error)}") from None
+    for position, gate in enumerate(document.gates):
+        if gate.max_regression is not None and baseline is None:
+            raise QbenchError(f"{path}: gates[{position}] has max_regression, so it needs --baseline RESULTS.")
+    earlier = None if baseline is None else load_results(baseline)
+    cells = {(cell.model, cell.scheme): cell for cell in results.cells}
+    if len(cells) < len(results.cells):
+        twice = next(cell for cell in results.cells if cells[cell.model, cell.scheme] is not cell)
+        raise QbenchError(f"{path}: it holds the cell {twice.id} twice. Judge each run's own results.")
+    tables, pending = {name.casefold(): table for name, table in document.scheme.items()}, results.pending
+    for model in (entry.name or entry.path or "" for entry in document.models):
+        own = (name for name in document.schemes if is_for(tables.get(name.casefold(), {}), model))
+        for scheme in (BASELINE, *own):
+            if (model, scheme) not in cells and any(applies(gate, model, scheme) for gate in document.gates):
+                cell_id, missing = f"{model}::{scheme}", "the cell is missing from the results"
+                cells[model, scheme] = Cell(id=cell_id, model=model, scheme=scheme, status="failed", failure=missing)
+                pending = [other for other in pending if other != cell_id]
+    for position, gate in enumerate(document.gates):
+        if not any(applies(gate, model, scheme) for model, scheme in cells):
+            raise QbenchError(f"{path}: gates[{position}] matches no cell, so it checks nothing. Run the suite again.")
+    gates, machine = document.gates, results.environment.get("machine")
+    judged = [judge_cell(cell, cells.get((cell.model, BASELINE)), gates, earlier, machine) for cell in cells.values()]
+    return results.model_copy(update={"cells": judged, "pending": pending})
+
+
+@dataclass(frozen=True)
+class SpeedJudge:
+    """Tells the timing loop whether the gates on speed have enough rounds."""
+
+    cell: Cell
+    gates: tuple[Gate, ...]
+    earlier: Results | None
+    speed: Speed
+
+    def __call__(self, speed: list[SpeedSamples]) -> bool:
+        figures = metrics.speed_metrics(speed, self.cell.scheme == BASELINE)
+        cell = self.cell.model_copy(update={"metrics": figures, "samples": Samples(speed=speed)})
+        statuses = {outcome.status for outcome in judge_cell(cell, None, self.gates, self.earlier, None).gates}
+        if "skipped" in statuses and len(speed[0].cell.decode) < _BASELINE_FACTOR * self.speed.rounds:
+            return False
+        return "inconclusive" not in statuses
+
+
+def enough_rounds(cell: Cell, document: Document, earlier: Results | None) -> SpeedJudge | None:
+    """None when no gate waits on this cell's timings."""
+    timed = [gate for gate in document.gates if measurement_of(gate.metric) in ("speed", "forward")]
+    gates = tuple(gate for gate in timed if applies(gate, cell.model, cell.scheme))
+    if not gates or document.speed is None:
+        return None
+    if earlier is not None:
+        twins = [other for other in earlier.cells if other.id == cell.id]
+        earlier = earlier.model_copy(update={"cells": twins})
+        # The cell has no protocol yet, so it would pass for torch's. The timings' own loop still tells runtimes apart.
+        cell = cell.model_copy(update={"protocol": twins[0].protocol if twins else {}})
+    return SpeedJudge(cell, gates, earlier, document.speed)

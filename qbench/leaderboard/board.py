@@ -5,10 +5,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qbench.leaderboard import conditions
-from qbench.leaderboard.plans import PlanLine
-from qbench.leaderboard.ranks import rank, too_uncertain
-from qbench.leaderboard.reading import Source, read_sources
+from qbench.leaderboard.ranks import Conditions, measure_conditions, model_conditions, rank, too_uncertain
+from qbench.leaderboard.reading import PlanLine, Source, read_sources
 from qbench.leaderboard.rows import UNTRAINED, Row, Standing, merge
 from qbench.report import text
 from qbench.report.content.fronts import KL, SIZE, SPEED_KEYS, WEIGHT_ERROR, Measure, built_in, task_measure
@@ -41,10 +39,7 @@ RULES = (
         "rows' own intervals do not overlap. A figure with too few samples for an interval takes no rank, and one "
         "that never has an interval goes by its value.",
     ),
-    (
-        "Weight MSE",
-        "A mean over the packed tensors alone, so packing more can lower it. It is only a rough guide.",
-    ),
+    ("Weight MSE", "A mean over the packed tensors alone, so packing more can lower it. It is only a rough guide."),
     ("KL", "Mean divergence from the float model's token or class distribution, in nats. Lower is better."),
     (
         "Speed-up",
@@ -109,7 +104,7 @@ def build_board(paths: Sequence[Path]) -> Board:
         names = text.listed(map(str, paths), limit=3)
         raise QbenchError(f"{names}: there are no cells to list. Name the results of a run that measured some.")
     rows.sort(key=lambda row: (row.cell.model.casefold(), row.cell.scheme, row.run))
-    measures, models = _measures(rows), {row: conditions.of_model(row) for row in rows}
+    measures, models = _measures(rows), {row: model_conditions(row) for row in rows}
     groups: list[Group] = []
     for measure in measures:
         for words, members in _comparable(rows, models, measure):
@@ -143,25 +138,19 @@ def _measures(rows: list[Row]) -> list[Measure]:
     return [measure for measure in (fidelity, *tasks, *_SPEEDS, WEIGHT_ERROR, SIZE) if measure.key in stored] or [KL]
 
 
-def _comparable(
-    rows: list[Row], models: dict[Row, conditions.Conditions], measure: Measure
-) -> list[tuple[str, list[Row]]]:
+def _comparable(rows: list[Row], models: dict[Row, Conditions], measure: Measure) -> list[tuple[str, list[Row]]]:
     """The groups and their conditions in words. A row that stores the measure but cannot be ranked is told why."""
     members: dict[Hashable, list[Row]] = defaultdict(list)
     words: dict[Hashable, str] = {}
     for row in rows:
         if (metric := row.cell.metrics.get(measure.key)) is None:
             continue
-        if row.problem or metric.value is None:
-            row.standings[measure.key] = Standing(reason=row.problem or metric.reason or "the figure is missing")
-            continue
-        if row.cell.random_weights and measure.kind not in ("speed", "size"):
-            row.standings[measure.key] = Standing(reason=UNTRAINED)
-            continue
-        if reason := too_uncertain(row.cell, measure):
+        missing = (metric.reason or "the figure is missing") if metric.value is None else None
+        untrained = UNTRAINED if row.cell.random_weights and measure.kind not in ("speed", "size") else None
+        if reason := row.problem or missing or untrained or too_uncertain(row.cell, measure):
             row.standings[measure.key] = Standing(reason=reason)
             continue
-        model, measured = models[row], conditions.of_measure(row, measure)
+        model, measured = models[row], measure_conditions(row, measure)
         members[model.key, measured.key].append(row)
         words.setdefault((model.key, measured.key), "; ".join(filter(None, (model.words, measured.words))))
     return [(words[key], group) for key, group in members.items()]

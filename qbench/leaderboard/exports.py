@@ -58,7 +58,7 @@ def row_records(board: Board) -> list[bytes]:
         record = {
             **{name: getattr(cell, name) for name in _IDENTITY},
             **{name: getattr(cell, name) for name in _FLOWS if getattr(cell, name)},
-            "runtime": row.runtime,
+            "runtime": row.cell.runtime,
             "hardware": row.hardware,
             "run": row.run + 1,
             "rank": row.standings.get(board.measures[0].key, Standing()).rank,
@@ -123,7 +123,7 @@ def render_csv(board: Board) -> str:
             places += [None, None] if not standing or standing.group is None else [standing.rank, standing.group + 1]
         unranked = None if places[0] else row.why_unranked(board.measures[0].key)
         words = [getattr(cell, name) for name in _IDENTITY]
-        words += [row.runtime, row.hardware, row.run + 1, results.suite, results.created, unranked]
+        words += [row.cell.runtime, row.hardware, row.run + 1, results.suite, results.created, unranked]
         words += [RANDOM if cell.random_weights else "checkpoint"] if labelled else []
         words += [getattr(cell, name) for name in flows]
         lines.append([*places[:2], *words, *places, *metrics.of(cell)])
@@ -173,6 +173,6 @@ def _line(row: Row, measure: Measure, size: list[str]) -> list[str]:
         escape(row.cell.head or ""),
         *size,
         f"{value} ({escape(interval)})" if interval else value,
-        escape(row.runtime),
+        escape(row.cell.runtime),
         escape(row.hardware),
     ]

@@ -83,12 +83,10 @@ def _tables(node: Any) -> dict[str, dict[str, Any]]:
 
 def _pinned(entry: dict[str, Any], cell: Cell) -> dict[str, Any]:
     """A branch moves, and the default dtype depends on the device."""
+    model = cell.protocol.get("model", {})
     # No `dtype` gives float32 sums on narrower weights: leaving it out does.
-    settable = cell.dtypes in _DTYPES and "form" not in cell.protocol.get("model", {})
-    pins = {
-        "revision": cell.protocol.get("model", {}).get("revision"),
-        "dtype": cell.dtype if settable else None,
-    }
+    settable = cell.dtypes in _DTYPES and "form" not in model
+    pins = {"revision": model.get("revision"), "dtype": cell.dtype if settable else None}
     return entry | {key: value for key, value in pins.items() if value}
 
 

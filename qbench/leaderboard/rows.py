@@ -44,10 +44,6 @@ class Row:
     standings: dict[str, Standing] = field(default_factory=dict)  # for each measure that the cell stores
 
     @property
-    def runtime(self) -> str:
-        return self.cell.runtime
-
-    @property
     def kernels(self) -> str:
         return str(self.source.results.environment.get("kernels") or "")
 

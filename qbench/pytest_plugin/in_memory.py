@@ -13,8 +13,7 @@ import torch
 from qbench.execute.assemble import assemble, blank_cell
 from qbench.execute.engine import checked_data_dir
 from qbench.execute.in_process import open_in_process
-from qbench.gates.judge import judge_cell
-from qbench.gates.speed import enough_rounds
+from qbench.gates.judge import enough_rounds, judge_cell
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.jobs import MEMORY
 from qbench.store.cache import Cache

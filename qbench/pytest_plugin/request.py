@@ -16,8 +16,7 @@ from qbench.protocols.jobs import CellSpec
 from qbench.stats import metrics
 from qbench.store.cache import Cache
 from qbench.store.results import BASELINE, TORCH
-from qbench.store.suite_errors import explain
-from qbench.store.suite_schema import Document, Gate
+from qbench.store.suite_schema import Document, Gate, explain
 from qbench.suite.load import Suite, complete_suite
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.errors import at

@@ -6,9 +6,8 @@ from pathlib import Path
 from qbench.report.content.document import Report
 from qbench.report.local_paths import without_local_paths
 from qbench.report.plots.data import model_plots
-from qbench.report.plots.output import write_figures
 from qbench.report.views.markdown import render_markdown
-from qbench.report.views.page import render_html
+from qbench.report.views.page import render_html, write_figures
 from qbench.report.views.spreadsheet import render_csv
 from qbench.store.files import previous
 from qbench.store.results import FILE_NAME, Results

@@ -12,8 +12,7 @@ from qbench.execute.listener import Listener
 from qbench.search import allocation
 from qbench.search.allocation import Allocation, Options
 from qbench.search.recipe import SEARCHED, suite_lines
-from qbench.search.space import Budget, Settings, Space, rounded_up
-from qbench.search.texts import Lengths, Texts
+from qbench.search.space import Budget, Lengths, Settings, Space, Texts, rounded_up
 from qbench.store.results import BASELINE, Cell
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import write_text

@@ -10,8 +10,7 @@ from typing import Any
 
 from qbench.artifacts.models import ModelRef
 from qbench.report.text import visible
-from qbench.search.space import Space
-from qbench.search.texts import Lengths, Texts
+from qbench.search.space import Lengths, Space, Texts
 from qbench.store.files import as_argument, check_writable, discard_previous, relative_to, set_aside
 from qbench.store.suite_schema import BUILTIN_TEXT
 from qbench.suite.writing import toml_key, toml_table, toml_value
@@ -80,10 +79,8 @@ class Destination:
 
     def text_paths(self, texts: Texts) -> dict[str, str]:
         """Returns the `text` of each of the recipe's sections."""
-        files = {
-            "fidelity": self.beside(HELD_OUT) if texts.is_split else texts.held_out_file,
-            "calibration": texts.file,
-        }
+        held_out = self.beside(HELD_OUT) if texts.is_split else texts.held_out_file
+        files = {"fidelity": held_out, "calibration": texts.file}
         return {name: relative_to(self.path.parent, file) if file else BUILTIN_TEXT for name, file in files.items()}
 
 
@@ -137,7 +134,8 @@ class Conversion:
 
     def __init__(self, space: Space, formats: Mapping[str, str], scheme: dict[str, Any], to: Destination) -> None:
         self._types = {str(one.file_name): ggml_name(formats[one.name]).lower() for one in space.tensors}
-        self._scheme, self._to = scheme, to
+        self._scheme, self._to, self.mix = scheme, to, str(scheme["mix"]).upper()
+        self.program = "qbench gguf quantize" if "effort" in scheme else "llama-quantize"
 
     def type_file(self) -> str:
         own = (f"^{re.escape(name)}$={type}\n" for name, type in self._types.items() if name not in _OWN_OPTIONS)
@@ -152,14 +150,6 @@ class Conversion:
             words += ["--imatrix", as_argument(folder / self._to.beside(IMATRIX_FILE).name)]
         words += ["--tensor-type-file", as_argument(folder / self._to.beside(TYPES).name)]
         return ["--effort", self._scheme["effort"], *words] if "effort" in self._scheme else words
-
-    @property
-    def program(self) -> str:
-        return "qbench gguf quantize" if "effort" in self._scheme else "llama-quantize"
-
-    @property
-    def mix(self) -> str:
-        return str(self._scheme["mix"]).upper()
 
     def commands(self, model: ModelRef, source_type: str) -> list[str]:
         """Returns the commands that make the GGUF file, from the folder that the search was run in."""

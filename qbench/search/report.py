@@ -13,7 +13,7 @@ from qbench.report.text import Listing
 from qbench.report.views.page import render
 from qbench.search.choosing import Outcome
 from qbench.search.recipe import SEARCHED
-from qbench.search.texts import Lengths
+from qbench.search.space import Lengths
 from qbench.stats.pairs import difference
 from qbench.store.results import Cell
 
@@ -28,15 +28,11 @@ class SearchReport:
     commands: list[str]
     notices: list[str]
 
-    @property
-    def _cell(self) -> Cell:
-        return self.outcome.cells[SEARCHED]
-
     def summary(self) -> list[str]:
-        cell, lengths = self._cell, self.lengths
+        cell, lengths = self.outcome.cells[SEARCHED], self.lengths
         lines = [
             f"{SIZE.of(cell)} ({int(SIZE.cost(cell)):,} bytes, {_bits(cell)} bits per weight), and a KL of "
-            f"{KL.of(cell)}{_interval(cell, ' ({})')} on {lengths.held_out:,} held-out tokens.",
+            f"{KL.of(cell)}{_interval(cell, ' ({})')} on {lengths.held_out:,} held-out tokens."
         ]
         if (reference := self.outcome.matches.get(SEARCHED)) is not None:
             other = self.outcome.cells[reference]
@@ -62,7 +58,7 @@ class SearchReport:
     def page(self, model: str) -> str:
         squares = [
             Square(row.layer, row.role, 8 * row.nbytes / row.numel, plans.stored_as(row).partition(":")[0], row.name)
-            for row in self._cell.plan
+            for row in self.outcome.cells[SEARCHED].plan
             if row.name in self.outcome.formats
         ]
         return render(
@@ -98,12 +94,9 @@ class SearchReport:
         change, level = difference(cell, other, "kl"), KL.cost(other)
         if change.value is None or not level:
             return "unknown"
-        ends = (
-            ""
-            if change.low is None or change.high is None
-            else f" ({change.low / level:+.0%} to {change.high / level:+.0%})"
-        )
-        return f"{change.value / level:+.0%}{ends}"
+        if change.low is None or change.high is None:
+            return f"{change.value / level:+.0%}"
+        return f"{change.value / level:+.0%} ({change.low / level:+.0%} to {change.high / level:+.0%})"
 
 
 def _bits(cell: Cell) -> str:

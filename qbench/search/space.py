@@ -1,4 +1,4 @@
-"""What a search chooses among and within: the formats, the tensors and the budget."""
+"""What a search works with: the formats, the tensors, the budget, and the texts to learn from and to be judged on."""
 
 import math
 import re
@@ -6,11 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context, Decimal
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from qbench.report import text
+from qbench.data.held_out import CalibrationText, ScoredText, hold_out
+from qbench.report.text import size as size_text
 from qbench.search.allocation import Option
+from qbench.standalone.request import read_option, text_file
 from qbench.stats.intervals import MIN_UNITS
+from qbench.store.suite_schema import BUILTIN_TEXT
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import format_names, get_format, needs_importance
 from qbench_quantizers.formats.ggml import GGML_FORMATS, HIGH, with_effort
@@ -27,6 +31,8 @@ FIXED_MIXES = ("q2_k", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m", "q6_k", "q8_0")
 _GGUF_TYPES = (*(name for name in GGML_FORMATS if not name.startswith("tq")), "f16")
 # GGML has nothing at these sizes for a row that is not whole blocks of 256.
 _INTEGERS = ("int2", "int3", "int6", "int7", "int8")
+_SEARCHED_SHARE = 2 / 3
+_CHARACTERS_IN_A_TOKEN = 16  # far more than any tokenizer's mean
 
 
 class Candidate(NamedTuple):
@@ -169,7 +175,7 @@ class Budget:
         bits = rounded_up(Decimal(8 * smallest) / parameters)
         nearest = f"--size {rounded_up(Decimal(smallest) / (1 << 20))}MiB" if self.bits is None else f"--bits {bits}"
         raise QbenchError(
-            f"{self} cannot be met: the smallest mix of these formats takes {smallest:,} bytes ({text.size(smallest)}, "
+            f"{self} cannot be met: the smallest mix of these formats takes {smallest:,} bytes ({size_text(smallest)}, "
             f"{bits} bits per weight). The nearest budget that can is {nearest}, or add smaller --formats."
         )
 
@@ -186,3 +192,50 @@ def parse_budget(bits: float | None, size: str | None, max_kl: float | None) -> 
             raise QbenchError(f"{option} is {value}. Give a number above 0, such as {example}.")
     with at("--size"):
         return Budget(bits, None if size is None else parse_size(size, least=1000), max_kl)
+
+
+class Lengths(NamedTuple):
+    """In tokens."""
+
+    searched: int
+    held_out: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Texts:
+    whole: str  # the text that the search reads from its start
+    searched: str  # the part of it that is not held out
+    held_out: str
+    file: Path | None  # that holds `whole`. None: it is built in
+    held_out_file: Path | None = None
+    is_split: bool = False  # whether the held-out text is only a part of a text, and so needs a file of its own
+
+    def calibration(self, lengths: Lengths) -> CalibrationText:
+        """Returns the calibration text as a run of the recipe will have it."""
+        return hold_out(self.whole, ScoredText(self.held_out, lengths.held_out), {})
+
+
+def read_texts(text: str | None, held_out: str | None, tokens: int, held_out_tokens: int) -> Texts:
+    """Reads --text and --held-out. Each is by default a part of the built-in text."""
+    file = text_file(text) if text is not None else None
+    reach = 3 * max(tokens, held_out_tokens)
+    whole = read_option("--text", BUILTIN_TEXT if text is None else text, reach, calibration=True)
+    if file is not None and held_out is None:
+        return _split(whole, file, held_out_tokens)
+    held_out = BUILTIN_TEXT if held_out is None else held_out
+    texts = Texts(whole, whole, read_option("--held-out", held_out, held_out_tokens), file, text_file(held_out))
+    if texts.held_out_file is not None and texts.held_out == whole:
+        raise QbenchError("--held-out: it is the searched text. Name another, or leave it out to split --text.")
+    return texts
+
+
+def _split(text: str, file: Path, held_out_tokens: int) -> Texts:
+    """Holds out the last third of a text, from the next start of a line, or else of a word."""
+    start = int(len(text) * _SEARCHED_SHARE)
+    near = text[start : start + len(text) // 20]
+    found = re.search(r"\n+", near) or re.search(r"\s+", near)
+    cut = start + (found.end() if found else 0)
+    if not text[:cut].strip() or not text[cut:].strip():
+        raise QbenchError(f"--text: {file} is too short to hold a part out. Use a longer text.")
+    return Texts(text, text[:cut], text[cut : cut + _CHARACTERS_IN_A_TOKEN * held_out_tokens], file, None, True)

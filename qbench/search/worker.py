@@ -17,8 +17,7 @@ from qbench.backends.torch.loading.model_classes import check_causal
 from qbench.data.held_out import CalibrationText, ScoredText, without_passages
 from qbench.protocols.inputs import Windows
 from qbench.search.allocation import Option
-from qbench.search.space import FIXED_MIXES, Candidate, Costs, Settings, Space
-from qbench.search.texts import Lengths
+from qbench.search.space import FIXED_MIXES, Candidate, Costs, Lengths, Settings, Space
 from qbench.standalone.sensitivity import backpropagate, scored_positions
 from qbench.stats.intervals import MIN_UNITS
 from qbench.store.suite_schema import PREFIXED, Calibration
@@ -205,10 +204,8 @@ class SensitivityWorker:
     def _load(self, tensors: list[Candidate]) -> tuple[Any, dict[str, ParameterRef]]:
         model, _ = checkpoints.load_model(self._folder, None, self._device, self._trust)
         check_causal(model)
-        entries, planned = (
-            {one.name: one for one in plan_model(each, None).entries} for each in (model, self._skeleton)
-        )
-        if name := min(entries.keys() ^ planned.keys(), default=None):
+        entries = {one.name: one for one in plan_model(model, None).entries}
+        if name := min(entries.keys() ^ {one.name for one in plan_model(self._skeleton, None).entries}, default=None):
             raise QbenchError(f"its config and its weights differ on whether {name} is tied. Correct config.json.")
         return model, {tensor.name: parameter_ref(model, entries[tensor.name]) for tensor in tensors}
 

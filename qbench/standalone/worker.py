@@ -27,9 +27,8 @@ class RequestWorker:
         self._skeleton = checkpoints.load_skeleton(folder, request.model.dtype, request.trust_remote_code)
 
     def _load_model(self, folder: Path) -> Any:
-        return checkpoints.load_model(folder, self._request.model.dtype, self._device, self._request.trust_remote_code)[
-            0
-        ]
+        request = self._request
+        return checkpoints.load_model(folder, request.model.dtype, self._device, request.trust_remote_code)[0]
 
     def _read_text(self, section: Calibration | Fidelity) -> str:
         request, is_calibration = self._request, isinstance(section, Calibration)

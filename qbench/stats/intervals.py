@@ -95,9 +95,7 @@ def classifier_kl(kl: ArrayLike, nll: ArrayLike) -> Metric:
     def end(extra: float, level: float) -> float:
         values = np.append(kl, extra)
         centre, variance = values.mean(), values.var() / (len(values) + 1)  # of a mean with Dirichlet weights
-        return (
-            float(special.gammaincinv(centre**2 / variance, level) * variance / centre) if variance else float(centre)
-        )
+        return float(special.gammaincinv(centre**2 / variance, level) * variance / centre if variance else centre)
 
     return _bounded(float(kl.mean()), end(0, (1 - CONFIDENCE) / 2), end(unseen, (1 + CONFIDENCE) / 2))
 

@@ -39,9 +39,8 @@ def _above_idle(peak: int, idle: int) -> int | str:
 def percentile(name: str, at: float) -> MetricSpec:
     heading = {100.0: "maximum", 50.0: "median", 0.0: "minimum"}.get(at, f"{at:g}%")
     read = Exact(lambda windows: windows.kl_p99 if at == 99 else windows.kl_percentiles.get(name))
-    return MetricSpec(
-        name, "lower", read, heading, unit="nats", place=Place("percentiles", -at, _BRIEF if at >= 50 else _FULL)
-    )
+    place = Place("percentiles", -at, _BRIEF if at >= 50 else _FULL)
+    return MetricSpec(name, "lower", read, heading, unit="nats", place=place)
 
 
 # By the measurement that takes the samples, in the order of results.json. A comment says what `Exact.read` is given.

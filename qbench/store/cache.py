@@ -64,9 +64,9 @@ class Cache:
         return path, record
 
     def _content(self, path: Path) -> str:
-        return (
-            self.files_digest(path, filter(Path.is_file, path.iterdir())) if path.is_dir() else self.file_digest(path)
-        )
+        if path.is_dir():
+            return self.files_digest(path, filter(Path.is_file, path.iterdir()))
+        return self.file_digest(path)
 
     def files_digest(self, folder: Path, files: Iterable[Path]) -> str:
         """A digest of the files' contents, and of their names within the folder."""

@@ -44,11 +44,10 @@ def read_lines(path: Path) -> Iterator[str]:
 @contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
     try:
-        with (
-            path.open("rb") as raw,
-            io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), _MARK_UNDECODED) as file,
-        ):
-            yield file
+        with path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            with io.TextIOWrapper(raw, encoding, _MARK_UNDECODED) as file:
+                yield file
     except OSError as error:
         raise QbenchError(f"{path}: cannot read the file: {error.strerror}.") from None
 

@@ -95,9 +95,7 @@ class Cell(Record):
     activations: str | None = None  # the formats of what flows between the layers; None where it stays float
     kv_cache: str | None = None  # likewise
     kernels: dict[str, str] = {}  # format -> the path that ran
-    protocol: dict[
-        str, dict[str, Any]
-    ] = {}  # "model", "scheme", each section of the suite, and others where they apply
+    protocol: dict[str, dict[str, Any]] = {}  # "model", "scheme", the suite's sections, and others where they apply
     key: str | None = None  # digest of everything that the figures depend on
     plan: list[PlanRow] = []
     samples: Samples = Samples()
@@ -129,9 +127,8 @@ class Cell(Record):
     def runtime(self) -> str:
         """The name of the backend that ran it."""
         own = ONNX_RUNTIME if self.protocol.get("model", {}).get("form") == ONNX_FILE else TORCH
-        return str(
-            self.protocol.get("runtime", {}).get("name") or self.protocol.get("scheme", {}).get("runtime") or own
-        )
+        named = self.protocol.get("runtime", {}).get("name") or self.protocol.get("scheme", {}).get("runtime")
+        return str(named or own)
 
     @property
     def other_runtime(self) -> str | None:
@@ -227,14 +224,11 @@ def _lay_out(node: Any, depth: int, indent: str = "") -> str:
     """JSON with one line for each metric and each parameter: readable, and a third the size of full indentation."""
     if depth == 0 or not node or not isinstance(node, dict | list):
         return json.dumps(node, ensure_ascii=False, allow_nan=False)
-    inner = indent + " "
+    inner, brackets = indent + " ", "[]" if isinstance(node, list) else "{}"
     if isinstance(node, list):
-        lines, brackets = [_lay_out(item, depth - 1, inner) for item in node], "[]"
+        lines = [_lay_out(item, depth - 1, inner) for item in node]
     else:
-        lines, brackets = (
-            [f"{_lay_out(key, 0)}: {_lay_out(item, depth - 1, inner)}" for key, item in node.items()],
-            "{}",
-        )
+        lines = [f"{_lay_out(key, 0)}: {_lay_out(item, depth - 1, inner)}" for key, item in node.items()]
     return f"{brackets[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{brackets[1]}"
 
 

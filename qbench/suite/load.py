@@ -13,8 +13,7 @@ from pydantic import ValidationError
 
 from qbench.artifacts.models import ModelRef, inline_ref, model_ref
 from qbench.data.held_out import calibration_reach
-from qbench.data.task_files import definition_files
-from qbench.data.task_index import TaskEntry, TaskIndex, is_stock
+from qbench.data.task_index import TaskEntry, TaskIndex, definition_files, is_stock
 from qbench.data.text import read_source
 from qbench.measurements.registry import plug_in
 from qbench.protocols.inputs import TaskRequest
@@ -24,7 +23,7 @@ from qbench.store import suite_schema as schema
 from qbench.store.cache import Cache
 from qbench.store.files import read_text
 from qbench.store.results import BASELINE, RANDOM
-from qbench.store.suite_errors import explain
+from qbench.store.suite_schema import explain
 from qbench.suite.gates import check_gate
 from qbench.suite.schemes import check_label, read_schemes
 from qbench.suite.workloads import cell_of, read_model, sections_for

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from qbench.stats import intervals, metrics, runs, scores
-from qbench.stats.series import Series
+from qbench.stats import intervals, metrics, scores
+from qbench.stats.series import Series, change_between
 from qbench.store.samples import SpeedSamples, TaskScore, Timings, WindowSamples
 from qbench.store.suite_schema import Fidelity
 
@@ -140,7 +140,7 @@ def test_the_change_in_kl_between_runs_covers(factor, relative):
         before = random.lognormal(0, 0.6, DEFAULT_WINDOWS)
         after = factor * before * random.lognormal(-(0.05**2) / 2, 0.05, DEFAULT_WINDOWS)
         now, earlier = (Series("", "windows", kls - kls.mean(), form="divergence") for kls in (after, before))
-        change = runs.change(after.mean(), now, before.mean(), earlier, relative=relative)
+        change = change_between(after.mean(), now, before.mean(), earlier, relative=relative)
         hits.append(change.low <= (factor - 1) * (before.mean() if relative else np.exp(0.18)) <= change.high)
     assert np.mean(hits) >= 0.93
 

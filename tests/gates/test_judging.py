@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qbench.gates.judge import judge_cell
-from qbench.gates.speed import enough_rounds
+from qbench.gates.judge import enough_rounds, judge_cell
 from qbench.stats import metrics
 from qbench.store.results import Cell, Metric, Results
 from qbench.store.samples import MemorySamples, Samples, SpeedSamples, TaskSamples, TaskScore, Timings, WindowSamples

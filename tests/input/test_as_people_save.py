@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from qbench.cli.gguf.arguments import parse_arguments
+from qbench.cli.gguf.quantize import parse_arguments
 from qbench_quantizers.gguf.quantizing.request import parse_size
 from suite_files import start_cli
 

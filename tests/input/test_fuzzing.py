@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import qbench
 from onnx_graphs import cnn
-from qbench.cli.gguf.arguments import parse_arguments
+from qbench.cli.gguf.quantize import parse_arguments
 from qbench.search.space import parse_settings
 from qbench.store.cache import Cache
 from qbench.store.results import load_results

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from qbench.compat.ray import private_environment, without_api_server
-from qbench.execute.cluster.gateway_client import end_processes
+from qbench.execute.cluster.executor import end_processes
 
 # Every Python process of a node starts with this. A checkpoint that holds doomed-vocab.txt kills whichever worker loads
 # it. Only files that loading may read go to a node, hence the name.

@@ -9,15 +9,14 @@ from rich.console import Console
 from qbench.cli.output import Exit
 from qbench.cli.progress import Progress, duration, make_console
 from qbench.execute.engine import Options, Run
-from qbench.gates.stored import judge_stored
+from qbench.gates.judge import judge_stored
 from qbench.report.files import PAGE, check_replaceable, write_reports
 from qbench.report.gates import print_gates, remove_junit, unconfirmed, write_junit
 from qbench.report.text import counted, visible
 from qbench.report.views.terminal import print_comparison
 from qbench.store.files import check_writable
 from qbench.store.results import Cell, UnfinishedError, check_file, load_results, results_file
-from qbench_kernels.errors import QbenchError
-from qbench_quantizers.common.errors import at
+from qbench_quantizers.common.errors import QbenchError, at
 
 
 def run_suite(suite: str, options: Options, *, exit_first: bool, junit_xml: Path | None) -> Exit:

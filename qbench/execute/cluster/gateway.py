@@ -20,9 +20,8 @@ import psutil
 import ray
 
 from qbench.compat.ray import start_private
-from qbench.execute.cluster.dispatch import Dispatcher, QueuedJob
-from qbench.execute.cluster.gateway_client import Settings, end_processes
-from qbench.execute.cluster.node_discovery import cause, choose_device, choose_nodes, live_nodes
+from qbench.execute.cluster.dispatch import Dispatcher, QueuedJob, cause, choose_device, choose_nodes, live_nodes
+from qbench.execute.cluster.executor import Settings, end_processes
 
 _SHUTDOWN_SECONDS = 3
 

@@ -1,10 +1,17 @@
 """The content of a report, worked out once. The terminal, Markdown and HTML only lay it out."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
 
-from qbench.report.content import notes
+from qbench.report import text
 from qbench.report.content.fronts import find_fronts
+from qbench.report.content.runtimes import outside_runtimes, ran_decoded, ran_on_reference, runtime_cautions
 from qbench.report.content.summary import summarize
+from qbench.report.content.tables import kernel_paths
+from qbench.report.content.tasks import find_tasks
+from qbench.report.gates import unconfirmed
 from qbench.store.results import BASELINE, Cell, Results
 
 GLOSSARY = (
@@ -15,10 +22,7 @@ GLOSSARY = (
         "rounds would tell. Each pair is judged alone, so about one in twenty equal pairs will look different.",
     ),
     ("[low, high]", "A 95% interval. Two can overlap while the paired difference is clear, as both share their data."),
-    (
-        "KL",
-        "The mean divergence of the token or class distribution from the baseline's, in nats. 0 is no change.",
-    ),
+    ("KL", "The mean divergence of the token or class distribution from the baseline's, in nats. 0 is no change."),
     ("Top-1 agreement", "The share of positions or items at which the likeliest token or class is the baseline's."),
     ("Size", "The stored bytes of all unique parameters, packed or not. 1 MB is 1,000,000 bytes."),
     ("File", "The size on disk of the cell's weight files, where it has any."),
@@ -36,6 +40,9 @@ GLOSSARY = (
         "How far a backend's predictions are from those of the same file with every weight decoded exactly.",
     ),
 )
+_MOST_NAMED = 8
+_DIGEST_CHARACTERS = 12
+_OF_SOME_CELLS = ("scheme", "file", "checkpoint", "libraries", "runtime", "calibration")  # sections of the protocol
 
 
 class ModelReport:
@@ -43,7 +50,7 @@ class ModelReport:
 
     def __init__(self, name: str, cells: list[Cell]) -> None:
         self.name, self.cells = name, sorted(cells, key=lambda cell: cell.scheme != BASELINE)
-        self.conditions, self.protocol = notes.conditions(self.cells), notes.protocol(self.cells)
+        self.conditions, self.protocol = conditions(self.cells), protocol(self.cells)
         self.fronts = find_fronts(self.cells)
         self.findings = summarize(self.cells, self.fronts)
 
@@ -58,13 +65,182 @@ class Report:
             by_model[f"{cell.model}, under {label}" if label else cell.model].append(cell)
         self.models = [ModelReport(name, cells) for name, cells in by_model.items()]
         self.suite, self.passed = results.suite, results.passed
-        self.byline, self.outcome, self.cautions = (
-            notes.byline(results),
-            notes.outcome(results),
-            notes.cautions(results),
+        self.byline, self.outcome, self.cautions = byline(results), outcome(results), cautions(results)
+        self.notes, self.gates, self.environment = notes(results), gates(results), environment(results)
+
+
+class Note(NamedTuple):
+    kind: str  # a status, "pending", "skipped task", "notice" or "kernels"
+    text: str
+
+
+def byline(results: Results) -> str:
+    """When the suite ran, and on what hardware."""
+    found = results.environment
+    parts = [results.created and _moment(results.created), found.get("device_name") or found.get("cpu")]
+    parts += [f"{key}: {found[key]}" for key in ("threads", "kernels") if found.get(key)]
+    return "; ".join(str(part) for part in parts if part)
+
+
+def _moment(stored: str) -> str:
+    try:
+        return datetime.fromisoformat(stored).strftime("%Y-%m-%d %H:%M %Z").rstrip()
+    except ValueError:
+        return stored
+
+
+def outcome(results: Results) -> str:
+    pending = set(results.pending)  # one may also be among the cells, with an earlier run's figures
+    counts = Counter(str(cell.status) for cell in results.cells if cell.id not in pending)
+    counts += Counter({"not yet run": len(pending)})
+    total = counts.total()
+    if not total:
+        return "The results hold no cells."
+    if counts["passed"] == total:
+        ungated = "" if any(cell.gates for cell in results.cells) else " No gate was applied, so no limit was checked."
+        return ("The one cell passed." if total == 1 else f"All {total} cells passed.") + ungated
+    words = {"error": "ended in an error", "skipped": "skipped"}
+    parts = (f"{count} {words.get(status, status)}" for status, count in counts.most_common())
+    return f"Of {text.counted(total, 'cell')}, {text.listed(parts)}."
+
+
+def cautions(results: Results) -> list[str]:
+    """What limits the whole run. These open each report."""
+    lines = runtime_cautions(results.cells)
+    # A file that another program wrote has no keys, and nothing is known of its rules.
+    if other := dict.fromkeys(cell.other_rules for cell in results.cells if cell.key and cell.other_rules):
+        lines.append(
+            f"Measured under {text.listed(other)} than this qbench's, so the figures do not compare with those of a "
+            "new run. Run the suite again to replace them."
         )
-        self.notes, self.gates, self.environment = (
-            notes.notes(results),
-            notes.gates(results),
-            notes.environment(results),
+    if copies := unconfirmed(results.cells):
+        lines.append(text.sentence(copies))
+    if results.environment.get("device_name") and (runtimes := outside_runtimes(results.cells)):
+        lines.append(f"{text.listed(runtimes)} ran on the CPU, and torch on the GPU. Speed and memory do not compare.")
+    if untrained := dict.fromkeys(cell.model for cell in results.cells if cell.random_weights):
+        lines.append(f"Random weights: {text.listed(untrained, _MOST_NAMED)}. Read only their size, speed and memory.")
+    if decoded := [cell.id for cell in results.cells if ran_decoded(cell)]:
+        lines.append(
+            f"Decoded to floats on loading: {text.listed(decoded, _MOST_NAMED)}. Speed and memory are a float model's."
         )
+    kernels = str(results.environment.get("kernels", ""))
+    if "reference" in kernels:
+        lines.append(f"Kernels: {kernels}. Speed and memory are those of the plain torch code, not of fused kernels.")
+    elif slow := [cell.id for cell in results.cells if ran_on_reference(cell)]:
+        lines.append(f"Plain torch code ran in place of a fused kernel in {text.listed(slow, _MOST_NAMED)}.")
+    if skipped_gates := sum(gate.status == "skipped" for cell in results.cells for gate in cell.gates):
+        lines.append(f"No baseline run was given, so {text.counted(skipped_gates, 'regression check')} did not run.")
+    if results.pending:
+        lines.append("The run is not complete, so the fronts may change.")
+    if skipped := [task.name for task in find_tasks(results.cells) if any(map(task.skip_reason, results.cells))]:
+        lines.append(f"Results are missing for {text.listed(skipped, _MOST_NAMED)}. The notes say why.")
+    return lines
+
+
+def notes(results: Results) -> list[Note]:
+    """Failures, pending cells, skipped tasks and notices: each once, with the cells that it is about."""
+    cells = results.cells
+    found: dict[tuple[str, str], list[Cell]] = defaultdict(list)
+    for cell in cells:
+        if cell.status != "passed":
+            found[cell.status, cell.reason or "no reason was stored"].append(cell)
+    lines = [Note(kind, f"{_ids(own)}: {text.sentence(reason)}") for (kind, reason), own in found.items()]
+    if results.pending:
+        pending = text.listed(results.pending, _MOST_NAMED)
+        kept = " Figures shown for them are an earlier run's." if {c.id for c in cells} & {*results.pending} else ""
+        lines.append(Note("pending", f"{pending}: not run yet.{kept} Run the suite again to finish."))
+
+    found.clear()
+    skips = set()
+    for task in find_tasks(cells):
+        for cell in cells:
+            if reason := task.skip_reason(cell):
+                skips.add(reason)
+                found["skipped task", f"{task.name}: {reason}"].append(cell)
+    for cell in cells:
+        for notice in dict.fromkeys(cell.notices):
+            if not any(reason in notice for reason in skips):
+                found["notice", notice].append(cell)
+        if len(set(cell.kernels.values())) > 1:
+            found["kernels", "; ".join(f"{name} ran on {path}" for name, path in cell.kernels.items())].append(cell)
+    return lines + [Note(kind, text.sentence(words) + _scope(own, cells)) for (kind, words), own in found.items()]
+
+
+def gates(results: Results) -> list[Note]:
+    """Every limit that was applied, those that did not pass first."""
+    lines = [Note(gate.status, f"{cell.id}: {gate.message}") for cell in results.cells for gate in cell.gates]
+    return sorted(lines, key=lambda note: ("failed", "inconclusive", "skipped", "passed").index(note.kind))
+
+
+def _ids(cells: list[Cell]) -> str:
+    return text.listed(cell.id for cell in cells)
+
+
+def _scope(own: list[Cell], cells: list[Cell]) -> str:
+    """Which cells a note is about; nothing when it is about all that have figures."""
+    ids = {cell.id for cell in own}
+    others = {cell.model for cell in cells if cell.metrics and cell.id not in ids}
+    if not others and len(own) > 1:
+        return ""
+    names = dict.fromkeys(cell.id if cell.model in others or len(own) == 1 else cell.model for cell in own)
+    return f" ({text.listed(names, _MOST_NAMED)})"
+
+
+def conditions(cells: list[Cell]) -> str:
+    """One model's dtype, its checkpoint's, and the kernel path if all its cells took the same."""
+    parts = ["Random weights."] if any(cell.random_weights for cell in cells) else []
+    if used := dict.fromkeys(cell.dtype for cell in cells if cell.dtype):
+        parts.append(f"Runs in {text.listed(used)}.")
+    if kept := dict.fromkeys(cell.float_dtype for cell in cells if cell.float_dtype and cell.float_dtype != cell.dtype):
+        parts.append(f"Unquantized weights stay in {text.listed(kept)}.")
+    for cell in cells:
+        if cell.checkpoint_bytes is not None:
+            stored = f" in {cell.checkpoint_dtype}" if cell.checkpoint_dtype else ""
+            parts.append(f"The checkpoint takes {text.size(cell.checkpoint_bytes)}{stored}.")
+            break
+    for runtime in outside_runtimes(cells):
+        builds = (cell.protocol.get("runtime", {}).get("version") for cell in cells if cell.runtime == runtime)
+        if version := next(filter(None, builds), None):
+            parts.append(f"The runtime {runtime} is {version}.")
+    if len(paths := kernel_paths(cells)) == 1:
+        parts.append(f"Kernel path of every packed layer: {paths[0]}.")
+    return " ".join(parts)
+
+
+def protocol(cells: list[Cell]) -> list[tuple[str, str]]:
+    """One model's protocol. A section that differs between its cells gets a line for each variant."""
+    variants: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for cell in cells:
+        for section, settings in cell.protocol.items():
+            if words := _settings(settings):
+                variants[section][words].append(cell.scheme)
+    return [
+        (section if len(found) == 1 and section not in _OF_SOME_CELLS else f"{section} {text.listed(schemes)}", words)
+        for section, found in sorted(variants.items(), key=lambda item: item[0] in _OF_SOME_CELLS)
+        for words, schemes in found.items()
+    ]
+
+
+def environment(results: Results) -> list[tuple[str, str]]:
+    return [_setting(key, value) for key, value in results.environment.items() if value is not None]
+
+
+def _settings(settings: Mapping[str, Any]) -> str:
+    kept = (_setting(key, value) for key, value in settings.items() if value not in (None, [], {}))
+    return "; ".join(f"{key}: {value}" for key, value in kept)
+
+
+def _setting(key: str, value: Any) -> tuple[str, str]:
+    if key.endswith("_bytes") and isinstance(value, int):
+        return key.removesuffix("_bytes").replace("_", " "), text.size(value)
+    if key == "fingerprint":
+        return key, str(value)[:_DIGEST_CHARACTERS]
+    return key, _settings(value) if key == "packages" and isinstance(value, Mapping) else _value(value)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"({_settings(value)})"
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return f"[{', '.join(map(_value, value))}]"
+    return str(value)

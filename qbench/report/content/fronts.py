@@ -114,9 +114,8 @@ def speed_measures(cells: list[Cell]) -> list[Measure]:
     measures, named = [], any(cell.other_runtime for cell in cells)
     for runtime in dict.fromkeys(cell.runtime for cell in sorted(cells, key=lambda cell: bool(cell.other_runtime))):
         if measure := _first_measured(_SPEEDS, [cell for cell in cells if cell.runtime == runtime]):
-            measures.append(
-                replace(measure, name=f"{measure.name} in {runtime}" if named else measure.name, runtime=runtime)
-            )
+            name = f"{measure.name} in {runtime}" if named else measure.name
+            measures.append(replace(measure, name=name, runtime=runtime))
     return measures
 
 

@@ -43,9 +43,7 @@ def runtime_cautions(cells: list[Cell]) -> list[str]:
         own = [cell for cell in cells if cell.runtime == runtime]
         if gaps := [f"{cell.id} (KL {text.significant(gap)})" for cell in own if (gap := large_gap(cell))]:
             lines.append(f"Large gap between {runtime} and the exact decode of the same file: {text.listed(gaps, 8)}.")
-        if timed := [
-            cell for cell in own if cell.has_own_backend and (cell.samples.speed or cell.value("decode_speedup"))
-        ]:
+        if timed := [one for one in own if one.has_own_backend and (one.samples.speed or one.value("decode_speedup"))]:
             floats = timed[0].timed_against.rpartition(" ")[2]
             lines.append(
                 f"Speed-ups in {runtime} are against {runtime}'s own {floats} at the same threads, "

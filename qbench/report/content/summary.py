@@ -46,10 +46,8 @@ def summarize(cells: list[Cell], fronts: list[Front]) -> list[Finding]:
         findings += map(_front, fronts)
         quality = quality_measure(cells)
         noise = _between_schemes(sound, quality) if quality and quality.kind != "weights" else []
-        findings.append(
-            Finding("Noise", noise + [line for measure in speed_measures(sound) for line in _speed(sound, measure)])
-        )
-        findings.append(Finding("Tasks", _tasks(sound)))
+        noise += [line for measure in speed_measures(sound) for line in _speed(sound, measure)]
+        findings += [Finding("Noise", noise), Finding("Tasks", _tasks(sound))]
     findings.append(Finding("Fallbacks", [line for cell in cells if (line := _fallbacks(cell))]))
     if fronts and fronts[0].quality.kind == "weights":
         advice = "Weight error covers only the packed tensors and is a rough guide."

@@ -1,15 +1,209 @@
-"""One model's cells under the columns, as text that any view can lay out."""
+"""The columns of the comparison, declared once for every view, and one model's cells under them as text."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from qbench.report import text
-from qbench.report.content.columns import Column, column_groups
-from qbench.report.content.tasks import find_tasks
-from qbench.stats.spec import Detail
-from qbench.store.results import Cell
+from qbench.report.content import plans
+from qbench.report.content.runtimes import large_gap, outside_runtimes
+from qbench.report.content.tasks import Task, find_tasks
+from qbench.stats.metrics import FILE_METRIC, MEMORY_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC, RUNTIME_METRIC
+from qbench.stats.spec import Detail, MetricSpec
+from qbench.stats.table import SPECS, names_of, percentile
+from qbench.store.results import BASELINE, Cell, Metric
 
+_OVERVIEW, _BRIEF, _FULL = Detail
 MISSING = "n/a"
 _OVERVIEW_TASKS = 3
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    read: Callable[[Cell], Metric | str | None]
+    show: Callable[[float], str] | None = None  # None: the column holds words
+    detail: Detail = _FULL
+    decisive: bool = False  # its interval is shown even where room is short
+    overview_title: str | None = None
+    key: str | None = None
+    attached: bool = False  # a table is not split between this column and the one before, if that can be helped
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    columns: list[Column]
+
+
+def column_groups(cells: list[Cell]) -> list[Group]:
+    """The columns that one model's cells fill, by subject. One that no cell stores is left out."""
+    tasks = find_tasks(cells)
+    speed = [group for group in _speed_groups(cells) if _stored(group, cells).columns]
+    groups = [
+        Group("Size", _size_columns(cells)),
+        Group("Fidelity", list(_built_in("fidelity").values())),
+        Group("Runtime check", _runtime_columns(cells)),
+        Group("KL percentiles", _percentile_columns(cells)),
+        *(_task_group(task) for task in tasks if task.scores),
+        *speed,
+    ]
+    if paths := kernel_paths(cells):
+        # A path that all share is named above the tables.
+        (speed or groups)[0].columns.append(Column("kernel", _kernel, detail=_BRIEF if paths[1:] else _FULL))
+    claimed = {column.key for group in groups for column in group.columns}.union(*(task.keys for task in tasks))
+    others = dict.fromkeys(key for cell in cells for key in cell.metrics if key not in claimed)
+    groups.append(Group("Other figures", [_metric(key, key, text.significant, _BRIEF) for key in others]))
+    return [kept for group in groups if (kept := _stored(group, cells)).columns]
+
+
+def kernel_paths(cells: list[Cell]) -> list[str]:
+    return list(dict.fromkeys(path for cell in cells for path in cell.kernels.values()))
+
+
+def share_of_checkpoint(cell: Cell) -> Metric | None:
+    nbytes = cell.value("weight_bytes")
+    return Metric(value=nbytes / cell.checkpoint_bytes) if nbytes is not None and cell.checkpoint_bytes else None
+
+
+def _stored(group: Group, cells: list[Cell]) -> Group:
+    return replace(group, columns=[c for c in group.columns if any(c.read(cell) is not None for cell in cells)])
+
+
+def _metric(key: str, title: str, show: Callable[[float], str], detail: Detail = _FULL) -> Column:
+    return Column(title, lambda cell: cell.metrics.get(key), show, detail, key=key)
+
+
+def _built_in(table: str, suffix: str = "", more: Iterable[MetricSpec] = ()) -> dict[str, Column]:
+    """The columns of the metrics that are placed in a table, by name and in order. `suffix` names a batch size."""
+    placed = [(spec.place, spec) for spec in (*SPECS.values(), *more) if spec.place and spec.place.table == table]
+    columns = {}
+    for place, spec in sorted(placed, key=lambda pair: pair[0].position):
+        detail = max(place.detail, _BRIEF) if suffix else place.detail
+        column = _metric(spec.name + suffix, spec.heading or spec.name, text.number_format(spec.number_format), detail)
+        decisive = spec.name == "kl" or (spec.is_speedup and place.detail is _OVERVIEW)
+        columns[spec.name] = replace(column, decisive=decisive)
+    return columns
+
+
+def _with_others(columns: dict[str, Column], after: dict[str, list[Column]]) -> list[Column]:
+    """The metrics' columns, each followed by those that `after` lists under its name."""
+    return [one for name, column in columns.items() for one in (column, *after.get(name, ()))]
+
+
+def _or_blank(column: Column) -> Column:
+    """A column that is blank, not "n/a", in the cells to which its metric does not apply."""
+    return replace(column, read=lambda cell: column.read(cell) or "")
+
+
+def _size_columns(cells: list[Cell]) -> list[Column]:
+    figures = _built_in("size")
+    if files := [cell.scheme for cell in cells if FILE_METRIC in cell.metrics]:
+        detail = _BRIEF if files == [BASELINE] else _OVERVIEW
+        figures[FILE_METRIC] = replace(_or_blank(figures[FILE_METRIC]), detail=detail)
+    heads = any(cell.head not in (None, cell.dtype, cell.float_dtype) for cell in cells)
+    words = [Column("method", _method, detail=_BRIEF)] if any(map(_method, cells)) else []
+    words.append(Column("head", lambda cell: cell.head if cell.generates or heads else None, detail=_OVERVIEW))
+    if any(cell.activations for cell in cells):
+        words.append(Column("activations", lambda cell: cell.activations or cell.dtype, detail=_OVERVIEW))
+    if any(cell.kv_cache for cell in cells):
+        words.append(Column("KV cache", lambda cell: cell.kv_cache or cell.dtype, detail=_OVERVIEW))
+    if len({cell.dtype for cell in cells if cell.dtype}) > 1:
+        words.insert(1, Column("dtype", attrgetter("dtype"), detail=_OVERVIEW))
+    if outside_runtimes(cells):
+        words.insert(0, Column("runtime", attrgetter("runtime"), detail=_OVERVIEW))
+    fell_back = any(row.fell_back for cell in cells for row in cell.plan)
+    after = {
+        FILE_METRIC: [Column("of checkpoint", share_of_checkpoint, text.percent, _BRIEF)],
+        "coverage": [Column("fallbacks", _fallbacks, detail=_BRIEF)] * fell_back + [Column("packed tensors", _formats)],
+    }
+    return words + _with_others(figures, after)
+
+
+def _runtime_columns(cells: list[Cell]) -> list[Column]:
+    if not any(RUNTIME_METRIC in cell.metrics for cell in cells):
+        return []
+    gap = Column("gap", lambda cell: "LARGE" if large_gap(cell) else "", detail=_OVERVIEW, attached=True)
+    return [*map(_or_blank, _built_in("runtime").values()), *([gap] if any(map(large_gap, cells)) else [])]
+
+
+def _percentile_columns(cells: list[Cell]) -> list[Column]:
+    stored = any(name in cell.metrics for name in names_of("percentiles") for cell in cells)
+    return list(_built_in("percentiles", more=[percentile("kl_p99", 99)]).values()) if stored else []
+
+
+def _task_group(task: Task) -> Group:
+    columns = []
+    for score in task.headline_first:
+        key, heading, (show, show_change) = f"{task.name}.{score}", task.heading(score), task.formats(score)
+        unit = f" ({unit})" if score in task.declared and (unit := task.declared[score].unit) else ""
+        value = _metric(key, heading + unit, show, _OVERVIEW if score == task.headline else _BRIEF)
+        columns += [
+            replace(value, overview_title=f"{task.name} {value.title}"),
+            replace(_metric(f"{key}.delta", f"{heading} change", show_change, _BRIEF), decisive=True, attached=True),
+            _metric(f"{key}.recovery", f"{heading} kept", text.percent),
+        ]
+        if score == task.headline:
+            columns.append(_metric(f"{task.name}.flips", "flips", text.percent, _BRIEF))
+    return Group(f"{'Measurement' if task.declared else 'Task'} {task.name}", columns)
+
+
+def _speed_groups(cells: list[Cell]) -> list[Group]:
+    first = next((cell.samples.speed[0].batch for cell in cells if cell.samples.speed), None)
+    suffixes = {key.rpartition("@")[2] for cell in cells for key in cell.metrics if "@" in key and "." not in key}
+    groups = [Group("Speed and memory" + ("" if first is None else f", batch {first}"), _speed_columns("", cells))]
+    for batch in sorted(filter(str.isdecimal, suffixes), key=int):
+        groups.append(Group(f"Speed and memory, batch {batch}", _speed_columns(f"@{batch}", cells)))
+    return groups
+
+
+def _speed_columns(suffix: str, cells: list[Cell]) -> list[Column]:
+    figures, stored = _built_in("speed", suffix), {key for cell in cells for key in cell.metrics}
+    # Beside each speed-up, so that no table shows two runtimes' as if they were alike.
+    after = {
+        name: [Column("against", attrgetter("timed_against"), detail=column.detail, attached=True)]
+        for name, column in figures.items()
+        if SPECS[name].is_speedup and any(cell.has_own_backend and column.key in cell.metrics for cell in cells)
+    }
+    loops = {_loop(cell) for cell in cells if not cell.other_runtime and cell.samples.speed}
+    if f"decode_tps{suffix}" in stored and len(loops) > 1:
+        loop = Column("loop", _loop, detail=figures["decode_speedup"].detail, attached=True)
+        after.setdefault("decode_speedup", []).append(loop)
+    if unit := next((speed.unit for cell in cells for speed in cell.samples.speed if speed.unit), None):
+        figures["items_per_second"] = replace(figures["items_per_second"], title=f"{unit} a second")
+    if RESERVED_METRIC + suffix in stored:
+        figures[MEMORY_METRIC] = replace(figures[MEMORY_METRIC], title="peak allocated")
+    if MODEL_MEMORY_METRIC + suffix not in stored:  # older results have only the peak
+        figures[MEMORY_METRIC] = replace(figures[MEMORY_METRIC], detail=figures[MODEL_MEMORY_METRIC].detail)
+    return _with_others(figures, after)
+
+
+def _method(cell: Cell) -> str:
+    return str(cell.protocol.get("scheme", {}).get("method") or "")
+
+
+def _loop(cell: Cell) -> str | None:
+    return cell.samples.speed[0].loop if cell.samples.speed else None
+
+
+def _fallbacks(cell: Cell) -> str | None:
+    if not cell.plan:
+        return None
+    fell = plans.fell_back(cell.plan)
+    return f"{len(fell)} ({text.percent(plans.share_of_parameters(fell, cell.plan))})" if fell else "none"
+
+
+def _formats(cell: Cell) -> str | None:
+    if not cell.plan:
+        return None
+    packed = plans.by_format([row for row in cell.plan if row.format is not None])
+    return ", ".join(f"{len(rows)} {name}" for name, rows in packed.items()) or "none"
+
+
+def _kernel(cell: Cell) -> str | None:
+    if not cell.kernels:
+        return "float" if cell.scheme == BASELINE and cell.metrics else None
+    return " + ".join(dict.fromkeys(cell.kernels.values()))
 
 
 @dataclass(frozen=True)
@@ -57,14 +251,8 @@ class Comparison:
 
     def tables(self, detail: Detail = Detail.FULL) -> list[Table]:
         """A table for each subject. Below `Detail.FULL`, only the decisive columns keep their intervals."""
-        tables = [
-            Table(
-                group.title,
-                [self._fill(c, c.decisive or detail is Detail.FULL) for c in group.columns if c.detail <= detail],
-            )
-            for group in self._groups
-        ]
-        return [table for table in tables if table.columns]
+        shown = ((group.title, [one for one in group.columns if one.detail <= detail]) for group in self._groups)
+        return [Table(name, [self._fill(c, c.decisive or detail is _FULL) for c in own]) for name, own in shown if own]
 
     def _fill(self, column: Column, with_interval: bool) -> FilledColumn:
         entries = [self._entry(column, cell, with_interval) for cell in self.cells]

@@ -1,1 +1,1 @@
-"""Plots: what each shows, how matplotlib draws it, and its SVG for a page."""
+"""Plots: what each shows, and how matplotlib draws it."""

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from qbench.report import text
 from qbench.report.content import plans
-from qbench.report.content.columns import share_of_checkpoint
+from qbench.report.content.tables import share_of_checkpoint
 from qbench.store.results import Cell, Metric, Results
 
 _FORMULA_STARTS = ("=", "+", "-", "@")

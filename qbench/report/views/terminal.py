@@ -122,10 +122,8 @@ def _split(table: Table, room: int, out: _Printer) -> list[_Block]:
         if column.attached and blocks and blocks[-1].width + len(_GAP) + block.width <= room:
             block = _join([blocks.pop(), block])
         blocks.append(block)
-    title = out.safe(table.title)
-    return [
-        _join(band, title + (", continued" if index else "")) for index, band in enumerate(_fit(blocks, room, _GAP))
-    ]
+    title, bands = out.safe(table.title), _fit(blocks, room, _GAP)
+    return [_join(band, title + (", continued" if index else "")) for index, band in enumerate(bands)]
 
 
 def _join(blocks: list[_Block], title: str = "") -> _Block:

@@ -1,10 +1,21 @@
-"""An explanation in words and rows, for the terminal and the page alike."""
+"""An explanation in words and rows for the terminal, and as explain.html and explain.json."""
 
-from collections.abc import Callable, Sequence
+import json
+import re
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
 
 from qbench.explain.findings import Explanation, Item, Move, Offender
 from qbench.report import text
+from qbench.report.plots.data import HeatMap, Square
 from qbench.report.text import Listing
+from qbench.report.views.page import render
+from qbench.store.cache import digest
+from qbench.store.files import check_writable, discard_previous, set_aside
+from qbench_quantizers.common.atomic import write_text
+from qbench_quantizers.common.files import user_path
+from qbench_quantizers.planning.scheme import Scheme
 
 TERMS = (
     ("KL", "The mean KL from the float model, in nats, if this parameter alone were quantized. It is estimated."),
@@ -13,6 +24,9 @@ TERMS = (
     ("output error", "The same for the layer's output, on the float model's activations."),
     ("outliers", "The largest weight, and the largest input, as multiples of their root mean square."),
 )
+PAGE, DATA = "explain.html", "explain.json"
+_ON_TOP = 15
+_SPAN = 1000  # a parameter with a thousandth of the worst one's KL is as harmless as any
 
 
 def label(one: Offender) -> str:
@@ -22,9 +36,8 @@ def label(one: Offender) -> str:
 
 def summary(found: Explanation) -> list[str]:
     kl, total, worst = found.kl, sum(one.kl for one in found.parameters), found.parameters[0]
-    interval = (
-        "" if kl.low is None or kl.high is None else f" ({text.significant(kl.low)} to {text.significant(kl.high)})"
-    )
+    ends = [text.significant(end) for end in (kl.low, kl.high) if end is not None]
+    interval = f" ({ends[0]} to {ends[1]})" if len(ends) == 2 else ""
     lines = [
         f"KL is {text.significant(kl.value)}{interval} on {found.text_tokens:,} tokens of {found.text}, in windows of "
         f"{found.context}. The estimates for {text.counted(len(found.parameters), 'parameter')} sum to "
@@ -55,7 +68,7 @@ def parameters(found: Explanation, count: int | None = None) -> Listing:
             text.significant(one.kl),
             *[_shown(one.ablated_kl, text.significant)] * ablated,
             text.percent(one.kl / total) if total else "-",
-            *(_shown(error, lambda share: f"{text.significant(100 * share)}%") for error in _errors(one)),
+            *(_shown(error, _percent) for error in (one.weight_error, one.output_error)),
             *(_shown(peak, lambda times: f"{times:.1f}x") for peak in (one.weight_outlier, one.input_outlier)),
             text.size(one.nbytes),
         ]
@@ -91,8 +104,8 @@ def items(found: Explanation, count: int | None = None, width: int | None = None
     return Listing("Task items that changed most", head, rows, [2])
 
 
-def _errors(one: Offender) -> Sequence[float | None]:
-    return one.weight_error, one.output_error
+def _percent(share: float) -> str:
+    return f"{text.significant(100 * share)}%"
 
 
 def _shown(value: float | None, show: Callable[[float], str]) -> str:
@@ -117,3 +130,42 @@ def _verdict(item: Item) -> str:
         return "-"
     before, after = ("right" if one else "wrong" for one in item.right)
     return f"{before} to {after}" if item.flipped else f"still {before}"
+
+
+def default_folder(model: str, scheme: Scheme, spelling: str) -> Path:
+    """Returns where an explanation goes without --out. A hash tells apart tables and suites' schemes of one name."""
+    ending = f"-{digest(scheme.to_dict())[:6]}" if re.search("[{]|::", spelling) else ""
+    return Path("results", "explain", re.sub(r"[^\w.+]+", "-", f"{model}-{scheme.name}") + ending)
+
+
+def claim_folder(given: Path) -> Path:
+    """Returns the folder, after setting an earlier explanation aside so that it cannot pass for this one."""
+    folder = user_path(given)
+    set_aside([folder / PAGE, folder / DATA])
+    check_writable(folder / PAGE)
+    return folder
+
+
+def write_explanation(found: Explanation, folder: Path) -> None:
+    squares = [
+        Square(one.layer, one.role, one.kl, text.significant(one.kl, 2), f"{label(one)}, {one.format}")
+        for one in found.parameters
+    ]
+    caption = "Each square is one parameter, and names it when pointed at. What stays float has none."
+    heat = HeatMap("KL by layer and role", caption, squares, "KL, nats", _SPAN)
+    everything = parameters(found) if len(found.parameters) > _ON_TOP else None
+    page = render(
+        "explain.html",
+        subject=f"{found.model}::{found.scheme}",
+        summary=summary(found),
+        notices=found.notices,
+        worst=parameters(found, _ON_TOP),
+        heat=heat,
+        examples=[tokens(found), items(found)],
+        everything=everything,
+        glossary=TERMS,
+    )
+    document = asdict(found) | {"kl": found.kl._asdict()}
+    write_text(folder / DATA, json.dumps(document, indent=1, allow_nan=False) + "\n")
+    write_text(folder / PAGE, page)
+    discard_previous([folder / PAGE, folder / DATA])

@@ -1,1 +1,0 @@
-"""`qbench onnx`: the commands that quantize, compare and inspect ONNX files."""
