@@ -172,7 +172,9 @@ class Inputs:
             }
 
         document = self._suite.document
-        return document.calibration and read_calibration(document.calibration, document.fidelity, read, passages)
+        if document.calibration is None:
+            return None
+        return read_calibration(document.calibration, document.fidelity, read, passages)
 
     def _scored_passages(self, task: PreparedTask, text: str) -> list[str]:
         def find() -> Any:
