@@ -47,6 +47,14 @@ def _ctrl_c_is_heard():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _the_disk_is_not_waited_for():
+    """A run syncs dozens of files, for milliseconds each. Workers still do, and so do the commands that tests start."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _stock_tasks_are_read_once():
     """Reading lm-eval's task files takes five seconds, and each test starts with an empty cache."""
     with pytest.MonkeyPatch.context() as patch:
@@ -121,8 +129,18 @@ def site(_nf4_installed, tmp_path, monkeypatch):
     sys.modules.pop("qbench_nf4", None)
 
 
+@pytest.fixture(scope="session")
+def _commands_are_built_once():
+    """typer works every command's options out anew for each call, which takes longer than most commands here."""
+    import typer.main
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
+        yield
+
+
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, _commands_are_built_once):
     """Runs a command in this process. Returns its exit code and all that it printed."""
     from qbench.cli.app import invoke
 

@@ -9,6 +9,7 @@ CPU = Path(__file__).parents[2] / "kernels" / "cpu"
 COMPILER = "aarch64-linux-gnu-g++"
 
 
+@pytest.mark.slow
 def test_the_baseline_kernels_compile_for_aarch64(tmp_path):
     if not shutil.which(COMPILER):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no {COMPILER}: install g++-aarch64-linux-gnu")

@@ -135,6 +135,7 @@ def test_iq4_under_importances_that_underflow_or_overflow_equals_llama_cpp(kind)
         assert_equals_llama_cpp(kind, weight, sample_importance("some-zeros", 256) * np.float32(size))
 
 
+@pytest.mark.slow
 def test_offsets_beyond_32_bits():
     if core.compiled() is None or psutil.virtual_memory().available < 3 << 30:
         pytest.skip("needs the compiled core and 3 GB of free memory")

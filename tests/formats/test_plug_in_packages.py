@@ -49,6 +49,7 @@ def test_nf4_has_torchaos_levels_and_codes(site, block):
     assert 8 * packed.nbytes == weight.numel() * (4 + 32 / block)
 
 
+@pytest.mark.slow
 def test_a_suite_runs_nf4_and_measures_each_change_of_a_kernel(site, project, measured, monkeypatch):
     # The shared server was started without the plug-ins on its path.
     server = ForkServer()

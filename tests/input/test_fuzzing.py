@@ -179,6 +179,6 @@ def test_an_onnx_file(tmp_path, cli, onnx_bytes, changes):
     for at, byte in changes:
         content[at] = byte
     (tmp_path / "model.onnx").write_bytes(content)
-    for flags in ([], ["--json"]):
+    for flags in ([], ["--format", "json"]):
         done = cli("onnx", "info", tmp_path / "model.onnx", *flags)
         assert done.code in (0, 4), done.output

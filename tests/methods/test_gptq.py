@@ -114,6 +114,7 @@ def test_a_scheme_knows_without_torch_which_formats_have_a_grid():
         assert Gptq().serves(format) == (grid_of(format) is not None or format.name in BLOCK_TYPES), format.name
 
 
+@pytest.mark.slow
 def test_it_agrees_with_llm_compressor(tmp_path):
     model, windows, unseen = tiny_llama(), token_ids(8, 64, 1), token_ids(8, 64, 2)
     # Random embeddings are uncorrelated, which would leave GPTQ little to gain and the comparison little to show.

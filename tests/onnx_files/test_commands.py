@@ -153,7 +153,9 @@ def test_no_command_imports_torch():
     np.save("x.npy", normal(2, 3, 16, 16))
     script = f"""
 import sys, qbench
+import qbench.onnx._figures
 from qbench.cli.app import invoke
+qbench.onnx._figures._PROCESSES = 1
 assert invoke(["onnx", "quantize", "{cnn("m.onnx")}", "--calibrate", "x.npy", "--method", "mse"]) == 0
 assert invoke(["onnx", "benchmark", "m.onnx", "model_quantized.onnx", "--rounds", "4"]) == 0
 assert qbench.onnx.info("m.onnx")["nodes"] == 9

@@ -1,5 +1,6 @@
 """Pages, each one file with its style and plots inline and no script, and plots as files of their own."""
 
+import functools
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -24,8 +25,13 @@ _SENTENCES = ("summary", "notices", "commands")  # they may quote paths
 
 def fill(template: Path, **values: Any) -> str:
     """Fills a template in. Every value is escaped, and its control characters are made visible."""
+    return _environment(template.parent).get_template(template.name).render(values)
+
+
+@functools.cache  # It keeps the compiled templates, and compiling takes longer than rendering.
+def _environment(folder: Path) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(template.parent),
+        loader=jinja2.FileSystemLoader(folder),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -34,7 +40,7 @@ def fill(template: Path, **values: Any) -> str:
         finalize=lambda one: text.visible(one) if isinstance(one, str) and not isinstance(one, Markup) else one,
     )
     environment.filters["svg"] = inline_svg
-    return environment.get_template(template.name).render(values)
+    return environment
 
 
 def render(template: str, subject: str, **values: Any) -> str:
