@@ -1,5 +1,6 @@
 """Every scheme is either refused, or exported as vLLM reads it. `vllm_rules` stands in for its loader."""
 
+import functools
 import json
 from contextlib import suppress
 
@@ -15,6 +16,7 @@ from qbench import QbenchError
 from qbench_quantizers.compat.checkpoint_loading import as_stored
 from qbench_quantizers.export.api import export_model
 from qbench_quantizers.export.compressed.config import CompressedConfig
+from qbench_quantizers.export.compressed.names import CheckpointNames
 from qbench_quantizers.export.contents import outline_of
 from qbench_quantizers.formats.registry import BUILT_IN
 from qbench_quantizers.planning.scheme import parse_scheme
@@ -71,7 +73,9 @@ def assert_refused_only_if_wrong(skeleton, tables):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_weights_and_activations_are_refused_just_where_vllm_gets_them_wrong(name):
+def test_weights_and_activations_are_refused_just_where_vllm_gets_them_wrong(name, monkeypatch):
+    # The names depend on the model alone, and finding them runs its initializers.
+    monkeypatch.setattr("qbench_quantizers.export.compressed.config.CheckpointNames", functools.cache(CheckpointNames))
     architecture, sizes = MODELS[name]
     skeleton = uneven_model(architecture, num_hidden_layers=1, **sizes).to("meta")
     known = [weights for weights in WEIGHTS if weights is None or configs(skeleton, {"weights": weights})[1]]

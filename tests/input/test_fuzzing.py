@@ -7,6 +7,7 @@ import shlex
 import tomllib
 from pathlib import Path
 
+import onnx
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -169,6 +170,14 @@ def test_an_onnx_name_that_is_not_utf_8_is_refused(tmp_path, cli, onnx_bytes):
     (tmp_path / "model.onnx").write_bytes(onnx_bytes.replace(b"Relu", b"Rel\xff"))
     done = cli("onnx", "info", tmp_path / "model.onnx")
     assert (done.code, "op_type is not UTF-8" in done.output) == (4, True)
+
+
+def test_an_onnx_input_of_an_unknown_type_is_refused(tmp_path, cli, onnx_bytes):
+    model = onnx.load_from_string(onnx_bytes)
+    model.graph.input[0].type.tensor_type.elem_type = 99
+    onnx.save(model, tmp_path / "model.onnx")
+    done = cli("onnx", "info", tmp_path / "model.onnx")
+    assert (done.code, "unknown data type 99" in done.output) == (4, True)
 
 
 @fuzzing(400)

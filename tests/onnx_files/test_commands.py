@@ -131,6 +131,7 @@ def test_benchmark_sees_a_slower_and_larger_model(cli):
 @pytest.mark.parametrize("maker", ["qbench", "dynamic"])
 def test_benchmark_finds_each_tensors_error(cli, maker, monkeypatch):
     monkeypatch.setattr("qbench.onnx._figures._PROCESSES", 1)
+    monkeypatch.setattr("qbench.onnx._figures._ROUND_SECONDS", 0.001)
     weight = normal(32, 48)
     save(
         "m.onnx",
@@ -155,7 +156,7 @@ def test_no_command_imports_torch():
 import sys, qbench
 import qbench.onnx._figures
 from qbench.cli.app import invoke
-qbench.onnx._figures._PROCESSES = 1
+qbench.onnx._figures._PROCESSES, qbench.onnx._figures._ROUND_SECONDS = 1, 0.001
 assert invoke(["onnx", "quantize", "{cnn("m.onnx")}", "--calibrate", "x.npy", "--method", "mse"]) == 0
 assert invoke(["onnx", "benchmark", "m.onnx", "model_quantized.onnx", "--rounds", "4"]) == 0
 assert qbench.onnx.info("m.onnx")["nodes"] == 9

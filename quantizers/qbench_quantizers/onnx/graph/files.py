@@ -130,6 +130,8 @@ def nbytes(tensor: TensorProto) -> int:
 
 
 def type_name(data_type: int) -> str:
+    if data_type not in TensorProto.DataType.values():
+        raise QbenchError(f"the model has the unknown data type {data_type}. Upgrade the onnx package.")
     name = str(TensorProto.DataType.Name(data_type)).lower()
     return {"float": "float32", "double": "float64"}.get(name, name)
 
