@@ -60,9 +60,9 @@ def _file_rows(device: torch.device) -> Iterator[dict[str, Any]]:
     """`gguf quantize` from planning to the synced output, with the input in the page cache and torch imported."""
     from qbench_quantizers.gguf.container.header import open_model
     from qbench_quantizers.gguf.quantizing import quantize
-    from qbench_quantizers.gguf.quantizing.encoders import choose_encoder
     from qbench_quantizers.gguf.quantizing.file_plan import plan_file
     from qbench_quantizers.gguf.quantizing.request import Request
+    from qbench_quantizers.gguf.quantizing.streaming import choose_encoder
 
     threads = quantize.thread_count(os.cpu_count())
     with tempfile.TemporaryDirectory() as name:

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.onnx.graph.files import Model
-from qbench_quantizers.onnx.running.feeds import Feeds, read_feeds
-from qbench_quantizers.onnx.running.images import Normalization
+from qbench_quantizers.onnx.running.feeds import Feeds, Normalization, read_feeds
 from qbench_quantizers.onnx.running.signature import inputs_of
 
 PathLike = str | os.PathLike[str]

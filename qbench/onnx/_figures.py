@@ -49,7 +49,6 @@ def _timer(session: Session, feed: Feed) -> Timer:
 
 
 def peak_memory(path: Path, threads: int, feed: Feed) -> dict[str, Any]:
-
     command, peaks = [sys.executable, "-P", "-m", "qbench.onnx._memory"], []
     for _ in range(_PROCESSES):
         done = subprocess.run(command, input=pickle.dumps((path, threads, feed)), capture_output=True, check=False)
@@ -61,7 +60,6 @@ def peak_memory(path: Path, threads: int, feed: Feed) -> dict[str, Any]:
 
 
 def agreement(found: Agreement) -> dict[str, Any]:
-
     figures = found.figures()
     if "cosine" in figures:
         distance = intervals.positive_mean(1 - np.array(found.cosines))

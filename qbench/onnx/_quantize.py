@@ -14,9 +14,8 @@ from qbench.backends.onnxruntime.errors import agreements, weight_errors
 from qbench.onnx._arguments import Moments, PathLike, Samples, as_path, feeds_of, whole_number
 from qbench.store.cache import Cache, digest
 from qbench.store.files import as_argument
-from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import atomic_output
-from qbench_quantizers.common.errors import at
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import writing
 from qbench_quantizers.onnx.graph.files import Model, check_destination, read_model
 from qbench_quantizers.onnx.graph.graphs import all_nodes, opset_of
@@ -65,9 +64,8 @@ def quantize(
         raise QbenchError("--method chooses the ranges of activations. Give --calibrate too, or leave it out.")
     ranges = None if method is None else estimator_name(method)
     notices = [_SYMMETRIC] * (calibrate is not None and per_channel and not symmetric)
-    scale = (
-        "channel" if per_channel else "tensor" if block_size is None else whole_number(block_size, "--block-size", 2)
-    )
+    block = None if block_size is None else whole_number(block_size, "--block-size", 2)
+    scale = "channel" if per_channel else block or "tensor"
     options = f"symmetric={bool(symmetric or notices)},scale={scale}".lower()
     choices = [(f"--exclude {name}", name, KEEP) for name in ([exclude] if isinstance(exclude, str) else exclude)]
     choices += [(f"--layer-bits {name}", name, _format(one, options)) for name, one in (layer_bits or {}).items()]
@@ -96,7 +94,8 @@ def quantize(
                 check = _held_out_check(original, planned, *parts, ranges) if parts else _check(original, draft, None)
         if out != named:
             _check_own_output(out, path, draft)
-    _remember_output(out, path)
+    with suppress(QbenchError):  # The origin is in the cache, so that the file's bytes do not depend on a path.
+        Cache().put(_key(out), _origin(out, path))
     notices += [*plan.notices, *(line for feeds in (calibration, given) if feeds for line in feeds.notices)]
     return {
         "input": {"path": str(path), "bytes": original.file_bytes, "opset": opset_of(original.proto)},
@@ -223,12 +222,6 @@ def _check_own_output(out: Path, model: Path, draft: Path) -> None:
             f"{out} is there already, and is not known to come from {model}. Name another file with -o, "
             f"or replace it with -o {as_argument(out)}."
         )
-
-
-def _remember_output(out: Path, model: Path) -> None:
-    """Notes the output's origin in the cache, so that the file's bytes do not depend on where its model was."""
-    with suppress(QbenchError):
-        Cache().put(_key(out), _origin(out, model))
 
 
 def _key(out: Path) -> str:

@@ -13,12 +13,8 @@ from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.files import folder_argument
 from qbench_quantizers.compat.model_building import is_transformers
 from qbench_quantizers.export.api import as_arguments, export_model
-from qbench_quantizers.saving import architecture, edits, restoring
-from qbench_quantizers.saving.contents import (
-    calibration_contents,
-    check_at_rest,
-    model_contents,
-)
+from qbench_quantizers.saving import architecture, loading
+from qbench_quantizers.saving.contents import calibration_contents, check_at_rest, model_contents
 from qbench_quantizers.saving.folder import saving_into, write_weights
 from qbench_quantizers.saving.loading import checked_model
 from qbench_quantizers.saving.manifest import MANIFEST, Architecture, Manifest, is_saved
@@ -111,11 +107,11 @@ def _with_architecture(manifest: Manifest, model: nn.Module, built: Architecture
     except Exception as error:  # an edited config can fail in any way
         edit: str | None = f"it fails with {error!r}"
     else:
-        settings = {name: value for name, (value, _) in edits.edited_settings(model, rebuilt).items()}
+        settings = {name: value for name, (value, _) in architecture.edited_settings(model, rebuilt).items()}
         try:
-            if (edit := edits.edited_structure(model, rebuilt)) is None:
-                restoring.check_fit(rebuilt, manifest)
-        except restoring.MisfitError as error:
+            if (edit := architecture.edited_structure(model, rebuilt)) is None:
+                loading.check_fit(rebuilt, manifest)
+        except loading.MisfitError as error:
             edit = f"what it builds does not fit: {error.cause}"
     built = built.model_copy(update={"edited": edit})
     return manifest.model_copy(update={"transformers": built, "state": settings | manifest.state})

@@ -178,7 +178,7 @@ def test_experts_take_their_checkpoints_names(tmp_path):
 
 
 def test_a_large_model_is_cut_into_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr("qbench_quantizers.checkpoint.weights.SHARD_BYTES", 30_000)
+    monkeypatch.setattr("qbench_quantizers.checkpoint.tensors.SHARD_BYTES", 30_000)
     model = quantized("int4")
     export(model, tmp_path)
     assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2

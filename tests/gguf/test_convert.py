@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from gguf_models import converted, uneven_model
 from llama_cpp_runner import llama_logits, llama_token_ids
-from qbench_quantizers.checkpoint import weights
+from qbench_quantizers.checkpoint import tensors
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.conversion.convert import convert
 from suite_files import save_checkpoint, tiny_tokenizer
@@ -114,7 +114,7 @@ def test_every_way_of_storing_and_reading_gives_one_file(tmp_path, monkeypatch, 
     model = uneven_model(architecture, tie_word_embeddings=True)
     expected, folder = converted(tmp_path, model).read_bytes(), tmp_path / "model"
     if form == "small chunks":
-        monkeypatch.setattr(weights, "_CHUNK_WEIGHTS", 1100)
+        monkeypatch.setattr(tensors, "_CHUNK_WEIGHTS", 1100)
     else:
         (folder / "model.safetensors").unlink()
     if form == "shards":
@@ -125,7 +125,7 @@ def test_every_way_of_storing_and_reading_gives_one_file(tmp_path, monkeypatch, 
     done = convert(folder, tmp_path / "again.gguf", "f32", progress=shares.append)
     assert not done.notices
     assert (
-        round(torch.tensor(shares, dtype=torch.float64).diff().max().item() * done.parameters) <= weights._CHUNK_WEIGHTS
+        round(torch.tensor(shares, dtype=torch.float64).diff().max().item() * done.parameters) <= tensors._CHUNK_WEIGHTS
     )
     assert (tmp_path / "again.gguf").read_bytes() == expected
 

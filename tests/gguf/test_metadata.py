@@ -20,8 +20,7 @@ from qbench_quantizers.gguf.container.values import Metadata, Value
 from qbench_quantizers.gguf.container.writer import write_file
 from qbench_quantizers.gguf.conversion.convert import convert
 from qbench_quantizers.gguf.tokenizer.metadata_check import check_metadata
-from qbench_quantizers.gguf.tokenizer.splitting import PRE_TOKENIZERS
-from qbench_quantizers.gguf.tokenizer.stop_tokens import STOP_TEXTS
+from qbench_quantizers.gguf.tokenizer.rules import PRE_TOKENIZERS, STOP_TEXTS
 from runtime_suites import install_runtime, scheme_table
 from suite_files import VOCABULARY, language_model, save_checkpoint, tiny_tokenizer, write_suite
 

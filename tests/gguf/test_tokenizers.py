@@ -18,7 +18,7 @@ from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.writer import write_file
 from qbench_quantizers.gguf.conversion.convert import convert
-from qbench_quantizers.gguf.tokenizer.splitting import sentencepiece_ids
+from qbench_quantizers.gguf.tokenizer.rules import sentencepiece_ids
 from runtime_suites import require_llama_cpp_python
 from tiny_models import tiny_llama
 

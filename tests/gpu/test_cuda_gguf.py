@@ -17,8 +17,8 @@ from qbench_kernels.layouts import layout
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.quantizing import torch_encoders
-from qbench_quantizers.gguf.quantizing.encoders import choose_encoder
 from qbench_quantizers.gguf.quantizing.request import Request
+from qbench_quantizers.gguf.quantizing.streaming import choose_encoder
 from synthetic_gguf import assert_same_file, write_gguf, write_imatrix
 
 pytestmark = [needs_gpu, pytest.mark.skipif(nvcc.find() is None, reason="needs nvcc")]

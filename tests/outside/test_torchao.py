@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import qbench
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.third_party.configs import build_config
+from qbench_quantizers.third_party.running import build_config
 from tiny_models import tiny_gpt2, tiny_llama, tiny_model, token_ids
 
 ao = pytest.importorskip("torchao.quantization")

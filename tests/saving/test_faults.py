@@ -150,7 +150,7 @@ def test_a_full_disk_leaves_the_old_folder_and_no_new_one(folder, monkeypatch):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     before = files_in(folder.parent)
-    monkeypatch.setattr("qbench_quantizers.checkpoint.weights.save_file", fill)
+    monkeypatch.setattr("qbench_quantizers.checkpoint.tensors.save_file", fill)
     for target in (folder, folder.parent / "new"):
         with pytest.raises(QbenchError, match="No space left"):
             qbench.save(quantized(tiny_llama(1)), target)

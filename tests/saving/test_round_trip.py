@@ -19,7 +19,7 @@ import qbench
 from qbench import QbenchError
 from qbench_quantizers.formats import format_names, get_format, needs_importance, registry
 from qbench_quantizers.planning.scheme import parse_scheme
-from qbench_quantizers.saving.manifest import saved_plan, saved_scheme
+from qbench_quantizers.saving.manifest import read_manifest, saved_plan
 from saved_models import NET_IDS, assert_same_state, files_in, meta_net, net, watching_floats
 from suite_files import tiny_tokenizer
 from tiny_models import images, picture_and_text, tiny_cnn, tiny_llama, tiny_model, tiny_qwen3_vl_moe, token_ids
@@ -48,7 +48,7 @@ def test_a_transformers_model_needs_no_skeleton(tmp_path, architecture, dtype):
     assert_same_state(model, loaded)
     assert_same_logits(model, loaded)
     assert saved_plan(tmp_path / "saved") == plan
-    assert saved_scheme(tmp_path / "saved") == parse_scheme({"weights": "int4", "head": "int8"}).to_dict()
+    assert read_manifest(tmp_path / "saved").scheme == parse_scheme({"weights": "int4", "head": "int8"}).to_dict()
 
 
 def test_a_model_with_sub_configs_and_a_vision_tower(tmp_path):
@@ -230,12 +230,12 @@ def test_a_part_that_was_quantized_alone_and_a_compiled_wrapper(tmp_path):
     model = tiny_llama()
     qbench.quantize(model.model.layers[1], "int4")
     assert_same_logits(model, through_a_folder(torch.compile(model, backend="eager"), tmp_path))
-    assert saved_scheme(tmp_path / "saved") is None
+    assert read_manifest(tmp_path / "saved").scheme is None
     assert sum(entry.format == "int4" for entry in saved_plan(tmp_path / "saved").entries) == 7
 
 
 def test_a_large_model_is_split_over_files(tmp_path, monkeypatch):
-    monkeypatch.setattr("qbench_quantizers.checkpoint.weights.SHARD_BYTES", 30_000)
+    monkeypatch.setattr("qbench_quantizers.checkpoint.tensors.SHARD_BYTES", 30_000)
     model = tiny_llama()
     qbench.quantize(model, "int8")
     assert_same_logits(model, through_a_folder(model, tmp_path))

@@ -4,8 +4,8 @@ import numpy as np
 
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.quantizing import quantize
-from qbench_quantizers.gguf.quantizing.encoders import CoreEncoder
 from qbench_quantizers.gguf.quantizing.file_plan import plan_file
+from qbench_quantizers.gguf.quantizing.streaming import CoreEncoder
 from qbench_quantizers.planning.mixes import ModelFacts
 from synthetic_gguf import random_weight, transformer_shapes, write_gguf
 

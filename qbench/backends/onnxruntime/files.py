@@ -37,7 +37,7 @@ from qbench_quantizers.onnx.graph.files import Model, read_model
 from qbench_quantizers.onnx.graph.graphs import operator
 from qbench_quantizers.onnx.graph.rewriting import fold_norms, normalize
 from qbench_quantizers.onnx.quantizing import packing
-from qbench_quantizers.onnx.quantizing.codes import opset_for
+from qbench_quantizers.onnx.quantizing.packing import opset_for
 from qbench_quantizers.onnx.running.signature import Port, inputs_of, table_rows
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme

@@ -12,7 +12,7 @@ from qbench_quantizers.checkpoint.sources import source_folders
 from qbench_quantizers.checkpoint.tokenizer import as_defined
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.tokenizer.metadata_check import check_metadata
-from qbench_quantizers.gguf.tokenizer.stop_tokens import generation_stops
+from qbench_quantizers.gguf.tokenizer.rules import generation_stops
 
 _REMEDY = (
     "Convert the model again, or set the keys with `qbench gguf quantize --override-kv KEY=TYPE:VALUE IN OUT COPY`."

@@ -28,10 +28,10 @@ from qbench_quantizers.gguf.container import file_types
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.gguf.quantizing import quantize, request
-from qbench_quantizers.gguf.quantizing.encoders import choose_encoder
 from qbench_quantizers.gguf.quantizing.file_plan import FilePlan, Step, plan_file
 from qbench_quantizers.gguf.quantizing.quantize import DEFAULT_MEMORY
 from qbench_quantizers.gguf.quantizing.request import Request
+from qbench_quantizers.gguf.quantizing.streaming import choose_encoder
 from qbench_quantizers.planning.matching import Expression
 from qbench_quantizers.planning.mixes import Overrides
 

@@ -24,7 +24,7 @@ from qbench.workloads.datasets.rows import Rows
 from qbench.workloads.items.classes import Classes
 from qbench.workloads.items.labels import Label, label_numbers, label_sets, read_label
 from qbench_quantizers.common.errors import QbenchError, at
-from qbench_quantizers.onnx.running.images import open_picture
+from qbench_quantizers.onnx.running.feeds import open_picture
 
 _LABEL_COLUMNS = ("label", "labels")
 _TRAIN = "train"

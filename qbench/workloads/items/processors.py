@@ -16,7 +16,7 @@ from qbench.workloads.text.tokens import max_positions
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.models import refusal
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
-from qbench_quantizers.onnx.running.images import Normalization, Pixels
+from qbench_quantizers.onnx.running.feeds import Normalization, Pixels
 from qbench_quantizers.onnx.running.signature import Port
 
 _NO_LIMIT = 1 << 20  # a tokenizer that knows none gives 1e30

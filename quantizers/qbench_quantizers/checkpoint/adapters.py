@@ -10,17 +10,9 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from qbench_quantizers.checkpoint.files import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    WEIGHTS,
-    adapter_weights,
-    read_table,
-    weight_files,
-)
-from qbench_quantizers.checkpoint.models import left_out, read_config, read_model, refusing, saved_class
-from qbench_quantizers.checkpoint.tensors import Stored, depth_in, float_tensors, read_header, side_module, stored_dtype
-from qbench_quantizers.checkpoint.weights import read_tensors
+from qbench_quantizers.checkpoint import files, models
+from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, CONFIG, WEIGHTS, read_table
+from qbench_quantizers.checkpoint.tensors import Stored, float_tensors, read_header, read_tensors, stored_dtype
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.compat.model_building import meta_model
 
@@ -42,10 +34,10 @@ def merge_adapter(adapter: Path, base: Path, out: Path, trust_remote_code: bool)
     from peft import PeftModel
 
     settings = _settings(adapter)
-    tensors = {name.removeprefix(_PREFIX): one for name, one in read_header(adapter_weights(adapter)).items()}
+    tensors = {name.removeprefix(_PREFIX): one for name, one in read_header(files.adapter_weights(adapter)).items()}
     with at("the adapter's base model"):
         model = _base_model(adapter, base, settings, tensors, trust_remote_code)
-    side, head = left_out(model), model.get_output_embeddings()
+    side, head = models.left_out(model), model.get_output_embeddings()
     is_tied = head is not None and head.weight is model.get_input_embeddings().weight
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -66,7 +58,7 @@ def merge_adapter(adapter: Path, base: Path, out: Path, trust_remote_code: bool)
         _tie_if_equal(model)
     model.save_pretrained(out)
     if not tensors.keys() & _CLASSIFIERS:  # which takes the place of the base's head
-        _copy_side_tensors([name for name in side if side_module(model, name)], base, out)
+        _copy_side_tensors([name for name in side if models.side_module(model, name)], base, out)
 
 
 def _settings(adapter: Path) -> Any:
@@ -87,7 +79,7 @@ def _settings(adapter: Path) -> Any:
             f"{ADAPTER_CONFIG}: layer_replication shares weights between layers, so none can be merged into. "
             "Save the larger model as a plain checkpoint, and name that."
         )
-    with refusing(f"{ADAPTER_CONFIG} cannot be read"), warnings.catch_warnings(action="ignore"):
+    with models.refusing(f"{ADAPTER_CONFIG} cannot be read"), warnings.catch_warnings(action="ignore"):
         settings = kind.from_pretrained(str(adapter))
     if settings.is_prompt_learning or settings.is_adaption_prompt or table.get("alora_invocation_tokens"):
         raise QbenchError(
@@ -98,7 +90,7 @@ def _settings(adapter: Path) -> Any:
 
 def _base_model(adapter: Path, base: Path, settings: Any, tensors: Mapping[str, Stored], trust: bool) -> Any:
     """Load the base model as the adapter was trained on it: in that class, with that many labels and tokens."""
-    config, stored = read_config(base, trust), float_tensors(base)
+    config, stored = models.read_config(base, trust), float_tensors(base)
     dtype = stored_dtype(stored) or torch.float32
     if classifier := next((tensors[name] for name in _CLASSIFIERS if name in tensors), None):
         config.num_labels = classifier.shape[0]
@@ -111,7 +103,7 @@ def _base_model(adapter: Path, base: Path, settings: Any, tensors: Mapping[str, 
     # A new head comes from the adapter. No figure passes through a bare encoder's pooler.
     has_no_pooler = not any("pooler." in name for name in stored) and classifier is None
     optional = (*tensors, *["pooler."] * has_no_pooler)
-    model = read_model(kind, base, optional=optional, config=config, dtype=dtype, trust_remote_code=trust)
+    model = models.read_model(kind, base, optional=optional, config=config, dtype=dtype, trust_remote_code=trust)
     if has_no_pooler and getattr(model, "pooler", None) is not None:
         model.pooler = None
     for path, module in model.named_modules():
@@ -127,8 +119,8 @@ def _trained_class(base: Path, config: Any, settings: Any, names: Collection[str
     """Return the model class in which the most of the adapter's tensors find their modules."""
     import transformers
 
-    with refusing(f"no model can be built from its {CONFIG}"):
-        kinds = [saved_class(base, config, trust)]
+    with models.refusing(f"no model can be built from its {CONFIG}"):
+        kinds = [models.saved_class(base, config, trust)]
     for name in filter(None, (_TASK_CLASSES.get(settings.task_type), "MODEL_MAPPING")):
         if type(config) in (mapping := getattr(transformers, name)) and isinstance(mapping[type(config)], type):
             kinds.append(mapping[type(config)])
@@ -139,7 +131,7 @@ def _trained_class(base: Path, config: Any, settings: Any, names: Collection[str
     def fit(kind: Any) -> int:
         is_text_only = kind.config_class is not type(config) and kind.config_class is type(config.get_text_config())
         skeleton = meta_model(kind, config.get_text_config() if is_text_only else config, torch.float32)
-        return sum(depth_in(skeleton, name.split(".")) for name in names)
+        return sum(models.depth_in(skeleton, name.split(".")) for name in names)
 
     return max(dict.fromkeys(kinds), key=fit)
 
@@ -158,7 +150,7 @@ def _copy_side_tensors(names: Collection[str], base: Path, out: Path) -> None:
     tensors = {name: one.clone() for name, one in read_tensors(base, names)} if names else {}
     if not tensors:
         return
-    shards = weight_files(out)
+    shards = files.weight_files(out)
     if shards == [out / WEIGHTS[0]]:  # transformers would read it alone
         shards = [shards[0].rename(out / "model-main.safetensors")]
     save_file(tensors, out / _SIDE_SHARD, {"format": "pt"})

@@ -72,13 +72,8 @@ def model_files(folder: Path) -> list[Path]:
     """List the processors' configs, the code that the configs name, and sentence-transformers' modules."""
     processors, modules = _matches(folder, _PROCESSORS), _json(folder / "modules.json")
     paths = [one.get("path") for one in modules if isinstance(one, dict)] if isinstance(modules, list) else []
-    parts = [one for one in folder.iterdir() if one.name in paths]
-    return [
-        *processors,
-        *_code(folder, [folder / CONFIG, *processors]),
-        *_matches(folder, EMBEDDER),
-        *(file for part in parts for file in _matches(part, (CONFIG, *WEIGHTS))),
-    ]
+    layers = [file for part in folder.iterdir() if part.name in paths for file in _matches(part, (CONFIG, *WEIGHTS))]
+    return [*processors, *_code(folder, [folder / CONFIG, *processors]), *_matches(folder, EMBEDDER), *layers]
 
 
 def copy_companions(tokenizer: Path | None, source: Path | None, folder: Path) -> None:

@@ -81,8 +81,7 @@ def has_adapter(folder: Path) -> bool:
 
 
 def adapter_weights(folder: Path) -> Path:
-    path = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
-    if path is None:
+    if (path := next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)) is None:
         raise QbenchError(f"it holds {ADAPTER_CONFIG}, and no {ADAPTER_WEIGHTS[0]}. Save the adapter again.")
     return path
 

@@ -1,6 +1,7 @@
 """Loads a float checkpoint through transformers, and refuses one that would not be the model that was saved."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, read_table
-from qbench_quantizers.checkpoint.tensors import UNLOADABLE, check_left_out, float_tensors
+from qbench_quantizers.checkpoint.tensors import UNLOADABLE, float_tensors, is_buffer
 from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.compat.checkpoint_loading import on_load_report
 from qbench_quantizers.compat.model_building import is_declared_extra
@@ -16,6 +17,13 @@ from qbench_quantizers.compat.model_building import is_declared_extra
 _LEFT_OUT = "_qbench_left_out"
 _SWITCH = "--trust-remote-code"
 _OWN_CONFIG = "Use the config that was saved with these weights."
+# Modules beside the network that is run: encoders of images and sound, further predictors, and other tasks' heads.
+_SIDE_MODULE = re.compile(
+    r"\w*(vision|visual|image|audio|speech|multi_?modal|mtp|nextn|medusa)\w*|mm_projector|talker|token2wav|pooler|cls"
+    r"|(lm|v|value)_head|score|classifier|summary|multiple_choice_head|masked_spec_embed|mask_token"
+)
+_LAYER = re.compile(r"(.*?\blayers\.(\d+))\.")
+_PREDICTOR_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 
 
 def untrusted(switch: str = _SWITCH) -> QbenchError:
@@ -90,13 +98,10 @@ def read_model(kind: Any, folder: Path, *, optional: str | tuple[str, ...] = (),
             f"the checkpoint lacks {len(missing)} of the model's weights, such as {min(missing)}; they would be "
             f"random. {_OWN_CONFIG}"
         )
-    held = {name.removeprefix(f"{model.base_model_prefix}.") for name in model.state_dict()}
+    prefix = f"{model.base_model_prefix}."
+    held = {name.removeprefix(prefix) for name in model.state_dict()}
     # transformers does not report the tensors that a class is known to skip.
-    skipped = [
-        name
-        for name in stored
-        if is_declared_extra(model, name) and name.removeprefix(f"{model.base_model_prefix}.") not in held
-    ]
+    skipped = [name for name in stored if is_declared_extra(model, name) and name.removeprefix(prefix) not in held]
     vars(model)[_LEFT_OUT] = check_left_out(model, {*report["unexpected_keys"], *skipped})
     return model
 
@@ -130,12 +135,58 @@ def from_pretrained(
                 "shape. Download or save the checkpoint again."
             )
 
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": bool(optional)}
     with on_load_report(check):
-        model, report = kind.from_pretrained(
-            folder, output_loading_info=True, ignore_mismatched_sizes=bool(optional), **options
-        )
+        model, report = kind.from_pretrained(folder, **options)
     return model, report
 
 
 def wrong_shape(name: str, found: Any, expected: Any) -> QbenchError:
     return QbenchError(f"{name} has the shape {list(found)}, but {CONFIG} calls for {list(expected)}. {_OWN_CONFIG}")
+
+
+def check_left_out(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """Map each tensor that `model` has no place for to the side module that holds it, such as a vision tower.
+
+    Buffers are passed over. Any other tensor is of a network that the config does not describe, and is refused.
+    """
+    parts = {name: side_module(model, name) for name in sorted(names) if not is_buffer(name)}
+    if strays := [name for name, part in parts.items() if part is None]:
+        raise QbenchError(
+            f"the checkpoint holds {len(strays)} tensor{'s' * (len(strays) > 1)} that config.json has no place for, "
+            f"such as {strays[0]}; the model would run without them. {_OWN_CONFIG}"
+        )
+    return {name: str(part) for name, part in parts.items()}
+
+
+def side_module(model: Any, name: str) -> str | None:
+    """The outermost module on the tensor's path that the model lacks, if the model is whole without it."""
+    steps, config = name.split("."), model.config
+    depth = max(depth_in(root, steps) for root in (model, model.base_model))
+    if name.startswith(f"{model.base_model_prefix}."):
+        depth = max(depth, 1 + depth_in(model.base_model, steps[1:]))
+    part, in_a_layer = ".".join(steps[: depth + 1]), any(step.isdigit() for step in steps[: depth + 1])
+    if is_declared_extra(model, name) or (not in_a_layer and _SIDE_MODULE.fullmatch(steps[depth])):
+        return part
+    if depth == 0 and _is_of_another_class(model):
+        return part
+    text, layer = config.get_text_config(), _LAYER.match(name)
+    predictors = max(getattr(text, key, None) or 0 for key in _PREDICTOR_COUNTS)
+    return layer[1] if predictors and layer and 0 <= int(layer[2]) - text.num_hidden_layers < predictors else None
+
+
+def _is_of_another_class(model: Any) -> bool:
+    """Whether a class that transformers or the checkpoint's code has saved it, with a head or a decoder of its own."""
+    import transformers
+
+    saved_by, own = (model.config.architectures or [""])[0], getattr(model.config, "auto_map", None) or {}
+    is_known = hasattr(transformers, saved_by) or any(str(one).endswith(f".{saved_by}") for one in own.values())
+    return is_known and saved_by != type(model).__name__
+
+
+def depth_in(module: Any, steps: list[str]) -> int:
+    """How many of the path's first steps lead through modules that exist."""
+    for depth, step in enumerate(steps[:-1]):
+        if (module := module._modules.get(step)) is None:
+            return depth
+    return len(steps) - 1

@@ -56,9 +56,8 @@ def _snapshots(model: Any, repository: str) -> list[Path]:
 
     home, mapped = repo_folder_name(repo_id=repository, repo_type="model"), _mapped_files(model)
     # A mapped file also shows a `cache_dir` of the user's own.
-    root = next(
-        (one for file in mapped for one in file.parents if one.name == home), Path(constants.HF_HUB_CACHE, home)
-    )
+    roots = [one for file in mapped for one in file.parents if one.name == home]
+    root = roots[0] if roots else Path(constants.HF_HUB_CACHE, home)
     found = sorted(config.parent for config in root.glob(f"snapshots/*/{CONFIG}"))
     if commit := [one for one in found if one.name == loaded_commit(model.config)]:
         return commit

@@ -1,20 +1,24 @@
-"""The tensors that a checkpoint stores, from its files' headers, and which of them a model may go without."""
+"""Describes, reads and writes a checkpoint's tensors, without holding all of them in memory."""
 
 import json
 import math
+import os
 import re
+import zipfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
 
-from qbench_quantizers.checkpoint.files import reading, weight_files
+from qbench_quantizers.checkpoint.files import WEIGHTS, reading, weight_files
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, at
-from qbench_quantizers.compat.model_building import is_declared_extra
+from qbench_quantizers.compat.checkpoint_loading import open_unmapped
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 UNLOADABLE = "the weights cannot be loaded"
@@ -25,15 +29,12 @@ _BUFFER = re.compile(
     r"|rope\.freqs|position_ids|token_type_ids|relative_position_index|num_batches_tracked|_float_tensor|version"
     r"|embed_positions(\.weights)?|_extra_state|EncDecAttention\.relative_attention_bias\.weight)$"
 )
-# Modules beside the network that is run: encoders of images and sound, further predictors, and other tasks' heads.
-_SIDE_MODULE = re.compile(
-    r"\w*(vision|visual|image|audio|speech|multi_?modal|mtp|nextn|medusa)\w*|mm_projector|talker|token2wav|pooler|cls"
-    r"|(lm|v|value)_head|score|classifier|summary|multiple_choice_head|masked_spec_embed|mask_token"
-)
 _WEIGHT = re.compile(r"weight|proj|packed|blocks")
-_LAYER = re.compile(r"(.*?\blayers\.(\d+))\.")
 _SPELLED = {"I": "int", "U": "uint", "F": "float"}
-_PREDICTOR_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+
+SHARD_BYTES = 1 << 31  # the most that is held, or copied from a GPU, at a time, unless one tensor is larger
+
+_CHUNK_WEIGHTS = 1 << 22
 
 
 class Stored(NamedTuple):
@@ -109,48 +110,107 @@ def is_buffer(name: str) -> bool:
     return _BUFFER.search(name) is not None
 
 
-def check_left_out(model: Any, names: Iterable[str]) -> dict[str, str]:
-    """Map each tensor that `model` has no place for to the side module that holds it, such as a vision tower.
-
-    Buffers are passed over. Any other tensor is of a network that the config does not describe, and is refused.
-    """
-    parts = {name: side_module(model, name) for name in sorted(names) if not is_buffer(name)}
-    if strays := [name for name, part in parts.items() if part is None]:
-        raise QbenchError(
-            f"the checkpoint holds {len(strays)} tensor{'s' * (len(strays) > 1)} that config.json has no place for, "
-            f"such as {strays[0]}; the model would run without them. Use the config that was saved with these weights."
-        )
-    return {name: str(part) for name, part in parts.items()}
-
-
-def side_module(model: Any, name: str) -> str | None:
-    """The outermost module on the tensor's path that the model lacks, if the model is whole without it."""
-    steps, config = name.split("."), model.config
-    depth = max(depth_in(root, steps) for root in (model, model.base_model))
-    if name.startswith(f"{model.base_model_prefix}."):
-        depth = max(depth, 1 + depth_in(model.base_model, steps[1:]))
-    part, in_a_layer = ".".join(steps[: depth + 1]), any(step.isdigit() for step in steps[: depth + 1])
-    if is_declared_extra(model, name) or (not in_a_layer and _SIDE_MODULE.fullmatch(steps[depth])):
-        return part
-    if depth == 0 and _is_of_another_class(model):
-        return part
-    text, layer = config.get_text_config(), _LAYER.match(name)
-    predictors = max(getattr(text, key, None) or 0 for key in _PREDICTOR_COUNTS)
-    return layer[1] if predictors and layer and 0 <= int(layer[2]) - text.num_hidden_layers < predictors else None
+def read_tensors(folder: Path, wanted: Container[str]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the wanted tensors one at a time, as they are stored."""
+    for path in weight_files(folder):
+        if not (names := [name for name in read_header(path) if name in wanted]):
+            continue
+        with reading(path):
+            if path.suffix == ".safetensors":
+                with open_unmapped(path, "pt") as file:
+                    yield from ((name, file.get_tensor(name)) for name in names)
+            else:
+                state = torch.load(path, map_location="cpu", weights_only=True)
+                yield from ((name, state[name]) for name in names)
 
 
-def _is_of_another_class(model: Any) -> bool:
-    """Whether a class that transformers or the checkpoint's code has saved it, with a head or a decoder of its own."""
-    import transformers
+class RowReader:
+    """Reads a float checkpoint a few rows at a time. It keeps no file open, since mapped pages count as resident."""
 
-    saved_by, own = (model.config.architectures or [""])[0], getattr(model.config, "auto_map", None) or {}
-    is_known = hasattr(transformers, saved_by) or any(str(one).endswith(f".{saved_by}") for one in own.values())
-    return is_known and saved_by != type(model).__name__
+    def __init__(self, folder: Path) -> None:
+        self._unmappable: tuple[Path, dict[str, Tensor]] | None = None
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._homes: dict[str, Path] = {}
+        for path in weight_files(folder):
+            check_floats(tensors := read_header(path))
+            self.shapes |= {name: one.shape for name, one in tensors.items()}
+            self._homes |= dict.fromkeys(tensors, path)
+
+    def chunks(self, name: str, multiple: int = 1, *, transposed: bool = False) -> Iterator[Tensor]:
+        """Yield a tensor's rows, a `multiple` at a time or more. With `transposed`, its columns as rows."""
+        rows, *rest = self.shapes[name][:: -1 if transposed else 1]
+        step = max(1, _CHUNK_WEIGHTS // (math.prod(rest) * multiple)) * multiple
+        for start in range(0, rows, step):
+            part = slice(start, min(start + step, rows))
+            with reading(self._homes[name]):
+                chunk = self._read(name, (slice(None), part) if transposed else (part,))
+            yield chunk.T if transposed else chunk
+
+    def _read(self, name: str, index: tuple[slice, ...]) -> Tensor:
+        if (path := self._homes[name]).suffix != ".safetensors":
+            return self._unpickle(path)[name].detach()[index].clone()
+        with safe_open(path, "pt") as file:
+            chunk: Tensor = file.get_slice(name)[index].clone()
+            return chunk
+
+    def _unpickle(self, path: Path) -> dict[str, Tensor]:
+        """Files from before torch 1.6 cannot be mapped, so the last one read is kept whole."""
+        if self._unmappable and self._unmappable[0] == path:
+            return self._unmappable[1]
+        self._unmappable, mappable = None, zipfile.is_zipfile(path)
+        tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
+        if not mappable:
+            self._unmappable = path, tensors
+        return tensors
 
 
-def depth_in(module: Any, steps: list[str]) -> int:
-    """How many of the path's first steps lead through modules that exist."""
-    for depth, step in enumerate(steps[:-1]):
-        if (module := module._modules.get(step)) is None:
-            return depth
-    return len(steps) - 1
+def write_shards(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], metadata: dict[str, str] | None = None
+) -> dict[Path, dict[str, int]]:
+    """Write safetensors files for the caller to rename. Return each one's path, and the bytes of its tensors."""
+    shards: dict[Path, dict[str, int]] = {}
+    for batch in _batches(tensors):
+        (path := folder / f"shard-{len(shards)}").touch()
+        mode = path.stat().st_mode
+        try:
+            save_file(batch, path, metadata)
+        except SafetensorError as error:  # which is what it makes of a full disk
+            number = re.search(r"os error (\d+)", str(error))
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) if number else OSError(str(error)) from None
+        path.chmod(mode)  # safetensors makes its files private, whatever the umask
+        shards[path] = {name: tensor.nbytes for name, tensor in batch.items()}
+        batch.clear()  # before the next one is gathered
+    return shards
+
+
+def _batches(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """Yield each shard's tensors as safetensors takes them: contiguous, on the CPU, and sharing no memory."""
+    batch: dict[str, Tensor] = {}
+    storages, size = set[int](), 0
+    for name, given in tensors:
+        if batch and size + given.nbytes > SHARD_BYTES:
+            yield batch
+            batch, storages, size = {}, set(), 0
+        batch[name] = given.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        if batch[name].untyped_storage().data_ptr() in storages:
+            batch[name] = batch[name].clone()
+        storages.add(batch[name].untyped_storage().data_ptr())
+        size += given.nbytes
+    if batch:
+        yield batch
+
+
+def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Write the weights of a transformers checkpoint: one file, or shards and their index."""
+    shards, homes = write_shards(folder, tensors, {"format": "pt"}), dict[str, str]()
+    for number, (path, sizes) in enumerate(shards.items(), 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS[0]
+        path.rename(folder / name)
+        homes |= dict.fromkeys(sizes, name)
+    if len(shards) > 1:
+        total = sum(sum(sizes.values()) for sizes in shards.values())
+        write_json(folder / WEIGHTS[1], {"metadata": {"total_size": total}, "weight_map": homes})
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,24 +1,30 @@
-"""Exports a quantized model, and tells beforehand whether a scheme can be."""
+"""Exports a quantized model, and tells beforehand whether a scheme can be.
+
+The whole checkpoint is exported even if only a part was loaded, such as a vision-language model's text model.
+"""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
 from qbench_quantizers.checkpoint.companions import tokenizer_folder
+from qbench_quantizers.checkpoint.files import CONFIG, read_table
+from qbench_quantizers.checkpoint.models import check_left_out
 from qbench_quantizers.checkpoint.sources import source_folders
 from qbench_quantizers.common.devices import dtype_name
-from qbench_quantizers.common.errors import QbenchError, at
+from qbench_quantizers.common.errors import QbenchError, at, first_line
 from qbench_quantizers.common.files import user_path
-from qbench_quantizers.export.contents import Outline, outline_of, read_contents
+from qbench_quantizers.compat.model_building import meta_model
+from qbench_quantizers.export.contents import Contents, Outline, outline_of, read_contents
 from qbench_quantizers.export.destinations import check_destination, parse_target
-from qbench_quantizers.export.whole import with_rest
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS, GGUF
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.origin import origin_of
-from qbench_quantizers.saving.rest import lost_rest
+from qbench_quantizers.saving.rest import Rest, find_rest, lost_rest
 
 if TYPE_CHECKING:
     from qbench_quantizers.export.compressed.folder import CompressedWriter
@@ -32,6 +38,8 @@ _ARGUMENTS = {
     "--partial": "partial=True",
     "--to transformers": 'to="transformers"',
 }
+
+_Outline = TypeVar("_Outline", bound=Outline)
 
 
 @dataclass(frozen=True)
@@ -114,6 +122,78 @@ def _writer(target: str, outline: Outline, tokenizer: Path | None) -> "GgufWrite
     from qbench_quantizers.export.compressed import vllm
     from qbench_quantizers.export.compressed.folder import CompressedWriter
 
-    return CompressedWriter(
-        outline, tokenizer, for_vllm=target == COMPRESSED_TENSORS and vllm.may_serve(outline.skeleton.config)
+    for_vllm = target == COMPRESSED_TENSORS and vllm.may_serve(outline.skeleton.config)
+    return CompressedWriter(outline, tokenizer, for_vllm=for_vllm)
+
+
+def with_rest(outline: _Outline, target: str, source: Path | None) -> _Outline:
+    """Return the outline in the architecture of its `source` checkpoint, with the tensors that it did not load.
+
+    A model that has a head of its own keeps its class.
+    """
+    if (rest := find_rest(outline.skeleton, source)) is None:
+        return outline
+    if target == GGUF:
+        raise rest.refusal("a GGUF file")
+    own, saved = outline.skeleton, read_table(rest.folder / CONFIG)
+    whole = _whole_skeleton(own, rest, saved)
+    renamed = None if whole is None else _renaming(own, whole)
+    if renamed is None:
+        if saved.get("model_type") != own.config.model_type:
+            raise rest.refusal(f"a {type(own).__name__}")
+        try:
+            check_left_out(own, rest.tensors)
+        except QbenchError:  # they are of the network itself, and a loader may fail on them
+            raise rest.refusal("its config") from None
+        return replace(outline, rest=rest)
+    changes: dict[str, Any] = {
+        "entries": tuple(replace(entry, name=renamed(entry.name)) for entry in outline.entries),
+        "caches": {renamed(module): format for module, format in outline.caches.items()},
+    }
+    if isinstance(outline, Contents):
+        changes |= {
+            "packed": {renamed(name): weight for name, weight in outline.packed.items()},
+            "floats": {renamed(name): values for name, values in outline.floats.items()},
+            "ranges": {(renamed(module), side): one for (module, side), one in outline.ranges.items()},
+        }
+    return replace(outline, skeleton=whole, rest=rest, **changes)
+
+
+def _whole_skeleton(own: Any, rest: Rest, saved: dict[str, Any]) -> Any:
+    """Build the class that saved the checkpoint around the model's config, if it is another built-in class."""
+    import transformers
+
+    kind: Any = getattr(transformers, (saved.get("architectures") or ["-"])[0], None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)) or isinstance(own, kind):
+        return None
+    config = own.config
+    if not isinstance(config, kind.config_class):  # type: ignore[attr-defined]
+        config = kind.config_class.from_pretrained(rest.folder)  # type: ignore[attr-defined]
+        key = next((key for key in config.sub_configs if type(getattr(config, key, None)) is type(own.config)), None)
+        if key is None:
+            return None
+        setattr(config, key, own.config)
+    try:
+        return meta_model(kind, config, own.dtype)
+    except ImportError as error:  # a tower may need a library of its own
+        raise QbenchError(f"{kind.__name__} cannot be built: {first_line(error)}.") from None
+
+
+def _renaming(own: Any, whole: Any) -> Callable[[str], str] | None:
+    """Return a function from the model's names to the whole model's, or None if some tensor has no place there."""
+    places = (
+        (f"{prefix}." * bool(prefix), f"{path}." * bool(path))
+        for prefix, part in own.named_modules()
+        if part in (own, own.base_model)
+        for path, module in whole.named_modules()
+        if type(module) is type(part)
     )
+    if (place := next(places, None)) is None:
+        return None
+    ours, theirs = place
+
+    def renamed(name: str) -> str:
+        return theirs + name.removeprefix(ours) if name.startswith(ours) else name
+
+    shapes = {name: one.shape for name, one in whole.state_dict().items()}
+    return renamed if all(shapes.get(renamed(name)) == one.shape for name, one in own.state_dict().items()) else None

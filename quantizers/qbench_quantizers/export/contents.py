@@ -1,6 +1,6 @@
 """What there is to export: an outline, which a plan gives before any work, and a quantized model's contents."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,8 @@ from qbench_quantizers.plan import PlanEntry, PlannedQuantizer
 from qbench_quantizers.planning.methods import steps_of
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.saving.architecture import rebuilt
+from qbench_quantizers.saving.architecture import edited_settings, edited_table, rebuilt
 from qbench_quantizers.saving.contents import check_at_rest
-from qbench_quantizers.saving.edits import edited_settings, edited_table
 from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.saving.rest import Rest
 
@@ -84,15 +83,14 @@ def outline_of(skeleton: Any, scheme: Scheme) -> Outline:
     if scheme.outside:
         raise QbenchError("the scheme is another library's, and so are its tensors. Export one of qbench's schemes.")
     plan, steps = plan_model(skeleton, scheme), steps_of(scheme.method)
-    entries, caches = sort_quantizers(skeleton, plan.entries, plan.quantizers)
+    entries, caches = _sort_quantizers(skeleton, plan.entries, plan.quantizers)
     if steps.rotation:
         raise QbenchError(f"method: {_ROTATES}")
     fold = getattr(steps.scaler, "fold", "auto") if steps.scaler else "only"
     if fold == "never" or (fold == "auto" and any(one.format and one.role == Role.EXPERTS for one in entries)):
         raise QbenchError(f"method: {_SCALES}")
-    return Outline(
-        skeleton, _name_of(skeleton.config), usual_dtype(skeleton) or skeleton.dtype, entries, caches, scheme.mix
-    )
+    dtype = usual_dtype(skeleton) or skeleton.dtype
+    return Outline(skeleton, _name_of(skeleton.config), dtype, entries, caches, scheme.mix)
 
 
 def _name_of(config: Any) -> str:
@@ -106,20 +104,23 @@ def check_transform(name: str, weight: PackedWeight) -> None:
         raise QbenchError(f"{name}: {_ROTATES if weight.transform.block else _SCALES}")
 
 
-def _check_weight(name: str, weight: PackedWeight) -> None:
-    check_transform(name, weight)
-    if type(weight) is not PackedWeight:
-        raise QbenchError(f"{name}: it is simulated, and has no fixed codes yet. Call qbench.freeze first.")
-
-
 def read_contents(model: Any) -> Contents:
     """Collect a model's tensors. Refuse any that a loader, which builds the model from its config, would lose."""
-    skeleton = _skeleton_of(model)
+    if not is_transformers(model):
+        raise QbenchError(
+            f"model: an export is of a transformers model, and this is a {type(model).__name__}. "
+            "Leave `to` out to save any module."
+        )
+    if getattr(model.config, "quantization_config", None):
+        raise QbenchError("model: another library quantized it. Quantize the float original with qbench.")
+    skeleton = rebuilt(model)
     check_at_rest(model)
     packed = {name: weight for weight, names in packed_names(model).items() for name in names}
     for name, weight in packed.items():
-        _check_weight(name, weight)
-    quantizers, ranges = list(quantizers_of(model)), ranges_of(model)
+        check_transform(name, weight)
+        if type(weight) is not PackedWeight:
+            raise QbenchError(f"{name}: it is simulated, and has no fixed codes yet. Call qbench.freeze first.")
+    quantizers, ranges = _quantizers(model)
     if not (packed or quantizers):
         raise QbenchError("model: nothing in it is quantized. Call qbench.quantize first.")
     floats = _float_tensors(model, skeleton, packed)
@@ -129,7 +130,7 @@ def read_contents(model: Any) -> Contents:
     for name in (name for name, values in floats.items() if values.ndim == 1 and name in planned):
         floats[name] = narrowest(floats[name], (getattr(torch, planned[name].dtype),))  # as the plan counts it
     entries = []
-    for entry in sort_quantizers(skeleton, plan_model(skeleton, None).entries, ())[0]:
+    for entry in _sort_quantizers(skeleton, plan_model(skeleton, None).entries, ())[0]:
         if (held := packed.get(entry.name)) is not None:
             format, earlier, inputs = held.format.name, planned.get(entry.name), held.activations
             requested = earlier.requested if earlier and earlier.format == format else format
@@ -137,7 +138,7 @@ def read_contents(model: Any) -> Contents:
             if inputs is not None and inputs.static:
                 ranges[entry.name.rpartition(".")[0], "input"] = inputs.scales()
         entries.append(entry)
-    sorted_entries, caches = sort_quantizers(skeleton, entries, quantizers)
+    sorted_entries, caches = _sort_quantizers(skeleton, entries, quantizers)
     return Contents(
         skeleton=skeleton,
         name=_name_of(model.config),
@@ -161,17 +162,6 @@ def _edit_notices(model: nn.Module, skeleton: nn.Module) -> tuple[str, ...]:
     if name := edited_table(model):
         return (f"{name} has other values in the model than a loader will compute from the config",)
     return ()
-
-
-def _skeleton_of(model: Any) -> Any:
-    if not is_transformers(model):
-        raise QbenchError(
-            f"model: an export is of a transformers model, and this is a {type(model).__name__}. "
-            "Leave `to` out to save any module."
-        )
-    if getattr(model.config, "quantization_config", None):
-        raise QbenchError("model: another library quantized it. Quantize the float original with qbench.")
-    return rebuilt(model)
 
 
 def _is_kind_of(module: nn.Module, other: nn.Module) -> bool:
@@ -208,7 +198,7 @@ def _float_tensors(model: nn.Module, skeleton: nn.Module, packed: Mapping[str, P
     return floats
 
 
-def sort_quantizers(
+def _sort_quantizers(
     skeleton: nn.Module, entries: Iterable[PlanEntry], quantizers: Iterable[PlannedQuantizer]
 ) -> tuple[tuple[PlanEntry, ...], dict[str, str]]:
     """Return an entry for each name of each parameter, with its input's format; and each KV cache's format."""
@@ -232,19 +222,14 @@ def _has_own_axis(format: str) -> bool:
     return "axis=" in format and activation_format(format).axis != -1
 
 
-def quantizers_of(model: nn.Module) -> Iterator[PlannedQuantizer]:
-    """Yield the model's activation quantizers, except those that packed weights hold."""
+def _quantizers(model: nn.Module) -> tuple[list[PlannedQuantizer], Ranges]:
+    """Return the model's activation quantizers, except those that packed weights hold, and their static ranges."""
+    quantizers, ranges = [], Ranges()
     for place, quantizing in placed(model):
         if not quantizing.calibrated:
             raise QbenchError(f"{place}: its static quantizer has no range. Run the model under estimate_ranges first.")
         if place.kind != ACTIVATIONS:
-            yield PlannedQuantizer(place.name, place.kind, place.format)
-
-
-def ranges_of(model: nn.Module) -> Ranges:
-    return {
-        (place.name, _SIDES[name]): part.scales()
-        for place, quantizing in placed(model)
-        for name, part in quantizing.parts().items()
-        if place.kind in (INPUT, KV_CACHE) and part.static
-    }
+            quantizers.append(PlannedQuantizer(place.name, place.kind, place.format))
+        if place.kind in (INPUT, KV_CACHE):
+            ranges |= {(place.name, _SIDES[key]): one.scales() for key, one in quantizing.parts().items() if one.static}
+    return quantizers, ranges

@@ -31,8 +31,6 @@ NVFP4, _MXFP4 = "nvfp4", "ggml_mxfp4"
 _SCALE_MATRICES = ("llama", "qwen3")
 # general.file_type for a file that is mostly one type, where the type has no mix of its own name.
 _MOSTLY = {"ggml_mxfp4": FILE_TYPES["mxfp4_moe"], NVFP4: 39}
-
-
 _BLOCK = 32
 _SIGNED_TYPES = {"q4_0": 4, "q5_0": 5, "q8_0": 8}  # bits
 _OTHERS = 'Use a GGML type or mix such as "q4_k_m", integers in groups such as "int4:symmetric=true", or "mxfp4".'
@@ -47,10 +45,10 @@ class GgufWriter:
         architectures.hyperparameters(skeleton.config)  # No scheme can mend a config that it refuses.
         rounded = next((entry.name for entry in outline.entries if entry.activations), None)
         if rounded or outline.caches:
+            what, key = ("activations", "activations") if rounded else ("its cache", "kv_cache")
             raise QbenchError(
-                f"{rounded or 'kv_cache'}: a GGUF file holds only weights, and llama.cpp chooses how to round "
-                f"{'activations' if rounded else 'its cache'}. Export a scheme without "
-                f"{'activations' if rounded else 'kv_cache'}, or use compressed-tensors."
+                f"{rounded or key}: a GGUF file holds only weights, and llama.cpp chooses how to round {what}. "
+                f"Export a scheme without {key}, or use compressed-tensors."
             )
         entries = {entry.name: entry for entry in outline.entries if entry.format}
         self._types: dict[TensorMapping, str] = {}  # of the packed weights
@@ -83,7 +81,9 @@ class GgufWriter:
             one: self._types.get(one) or _float_type(one, contents.floats[one.parameter]) for one in mappings.values()
         }
         for mapping in (one for one, type in types.items() if type == NVFP4):
-            scale = tensor_scale(contents.packed[mapping.parameter].tensor())
+            # The factor over the whole of an NVFP4 matrix has a tensor of its own.
+            plane = for_export(contents.packed[mapping.parameter].tensor(), GGUF).planes["tensor_scale"].cpu()
+            scale = plane.flatten().clone().view(torch.float32)
             self._file.vectors[mapping.tensor.removesuffix("weight") + "scale"] = scale
 
         def rows(mapping: TensorMapping) -> Iterator[Tensor]:
@@ -192,11 +192,6 @@ def ggml_rows(packed: PackedTensor, type: str) -> Tensor:
         raised = (signed + 16).view(torch.uint8)
         fields = [pack_bits(raised >> 4, 1), _nibbles(raised & 15)]
     return torch.cat([sizes.half().view(torch.uint8), *fields], 1).reshape(rows, -1)
-
-
-def tensor_scale(packed: PackedTensor) -> Tensor:
-    """The factor over the whole of an NVFP4 matrix, which a file keeps in a tensor of its own."""
-    return for_export(packed, GGUF).planes["tensor_scale"].cpu().flatten().clone().view(torch.float32)
 
 
 def _nibbles(blocks: Tensor) -> Tensor:

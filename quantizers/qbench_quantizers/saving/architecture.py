@@ -1,4 +1,4 @@
-"""Records how transformers builds a model, and builds it again with no weights."""
+"""Records how transformers builds a model, builds it again with no weights, and finds where the two differ."""
 
 import copy
 import json
@@ -12,22 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from qbench_quantizers.checkpoint.files import CONFIG, GENERATION_CONFIG
 from qbench_quantizers.common.errors import QbenchError, first_line
-from qbench_quantizers.compat.model_building import (
-    implementations,
-    is_own_code,
-    meta_model,
-    set_implementations,
-    without_code,
-)
+from qbench_quantizers.compat import model_building
+from qbench_quantizers.compat.model_building import implementations, is_own_code, meta_model, set_implementations
 from qbench_quantizers.modules import float_class
+from qbench_quantizers.saving.contents import dotted, own_modules, slots
 from qbench_quantizers.saving.manifest import MANIFEST, Architecture, checksum, read_json
 
 _DOTTED_NAME = re.compile(r"\w+\.\w+")
 # transformers takes other names for kernels to fetch from the hub and run.
 _BUILT_IN_IMPLEMENTATION = re.compile(r"\w+")
+
+# They say how the model was loaded or is trained, and nothing of what it computes.
+_BOOKKEEPING = ("training", "gradient_checkpointing", "name_or_path", "loss_type")
 
 
 class UntrustedCodeError(QbenchError):
@@ -76,19 +76,15 @@ def rebuilt(model: Any) -> Any:
     return meta_model(float_class(model), copy.deepcopy(model.config), model.dtype)
 
 
-def check_config(folder: Path, saved: Architecture) -> None:
-    """Refuse an edited config.json. The manifest's copy is used, so the edit would silently have no effect."""
-    path = folder / CONFIG
-    if path.is_file() and checksum(read_json(path)) != checksum(saved.config):
-        raise QbenchError(
-            f"{path}: it was edited after it was saved. Remove the file to load the model as it was saved, "
-            "or pass a skeleton of your own as model=."
-        )
-
-
 def build_skeleton(folder: Path, saved: Architecture, dtype: torch.dtype | None, trust_remote_code: bool) -> Any:
     import transformers
 
+    # The manifest's copy of the config is the one used, so an edit of the file would silently have no effect.
+    if (folder / CONFIG).is_file() and checksum(read_json(folder / CONFIG)) != checksum(saved.config):
+        raise QbenchError(
+            f"{folder / CONFIG}: it was edited after it was saved. Remove the file to load the model as it was saved, "
+            "or pass a skeleton of your own as model=."
+        )
     if saved.edited is not None:
         raise QbenchError(f"{folder}: {needs_skeleton(saved.edited)}")
     if saved.model_class is None:
@@ -100,7 +96,7 @@ def build_skeleton(folder: Path, saved: Architecture, dtype: torch.dtype | None,
     config_kind = kind.config_class
     if saved.config_class is not None:
         config_kind = _find_class(folder, saved.config_class, transformers.PreTrainedConfig, trust_remote_code)
-    table = saved.config if trust_remote_code else without_code(saved.config)
+    table = saved.config if trust_remote_code else model_building.without_code(saved.config)
     try:
         with tempfile.TemporaryDirectory() as scratch:  # Only its own reader knows how it wrote an infinity.
             Path(scratch, CONFIG).write_text(json.dumps(table), encoding="utf-8")
@@ -127,13 +123,6 @@ def version_note(saved: Architecture) -> str | None:
     if (then := saved.config.get("transformers_version")) == transformers.__version__:
         return None
     return f"transformers {transformers.__version__} builds it otherwise than {then}, which saved it. Install that."
-
-
-def choose_kernels(model: Any, saved: Architecture) -> None:
-    """Switch on transformers' hub kernels if the saved model used them, since they round differently."""
-    if saved.use_kernels:
-        with suppress(ImportError, ValueError):  # They are not installed here, or are switched off.
-            model.set_use_kernels(True)
 
 
 def generation_config(folder: Path, saved: Architecture) -> Any:
@@ -201,3 +190,43 @@ def _copy_code(kind: type, folder: Path) -> str:
     for path in (source, *map(Path, get_relative_import_files(source))):
         shutil.copyfile(path, folder / path.name)
     return f"{source.stem}.{kind.__name__}"
+
+
+def is_setting(value: object) -> bool:
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def edited_structure(model: nn.Module, built: nn.Module) -> str | None:
+    """Describe the first module that was added, removed or replaced, if any."""
+    ours, theirs = ({path: float_class(module).__name__ for path, module in own_modules(one)} for one in (model, built))
+    for path in ours | theirs:
+        if ours.get(path) != theirs.get(path):
+            return f"{path} is {ours.get(path, 'missing')} where the config gives {theirs.get(path, 'nothing')}"
+    return None
+
+
+def edited_settings(model: nn.Module, built: nn.Module) -> dict[str, tuple[Any, Any]]:
+    """Map each plain attribute that differs, such as a norm's epsilon, to the model's value and the config's."""
+    theirs, found = dict(own_modules(built)), {}
+    for path, module in own_modules(model):
+        for name, usual in vars(theirs[path]).items() if path in theirs else ():
+            value = vars(module).get(name, usual)
+            is_public = not name.startswith("_") and name not in _BOOKKEEPING
+            if is_public and is_setting(value) and is_setting(usual) and value != usual:
+                found[dotted(path, name)] = value, usual
+    return found
+
+
+def edited_table(model: nn.Module) -> str | None:
+    """Name the first non-persistent buffer, such as rotary frequencies, that the config computes differently."""
+    built = rebuilt(model)
+    with suppress(RuntimeError):  # A model's own initializer may need its weights, which are on the meta device.
+        model_building.compute_buffers(built, ())
+    theirs = {name: table for name, slot, table in slots(built) if slot == "non-persistent buffer"}
+    for name, _, ours in slots(model):
+        # One of another shape is a cache that has grown. The tolerance is for a cast of the model to half precision.
+        if (table := theirs.get(name)) is None or table.is_meta or ours.is_meta or table.shape != ours.shape:
+            continue
+        if table.is_floating_point() and not torch.allclose(ours.cpu().float(), table.float(), 2**-7, 2**-24):
+            return name
+    return None

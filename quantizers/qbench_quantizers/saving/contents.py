@@ -226,14 +226,9 @@ def _account(
     """The scheme and the plan. Formats and bytes are read from the model, which may have changed since `quantize`."""
     origin = origin_of(model)
     planned = {entry.name: entry for entry in origin.plan.entries} if origin else {}
-    found = [
-        _entry(one.names, one.float_shape, one.dtype, one.format, size) for one, size in zip(packed, sizes, strict=True)
-    ]
-    found += [
-        _entry(one.names, one.shape, one.dtype, None, math.prod(one.shape) * getattr(torch, one.dtype).itemsize)
-        for one in tensors
-        if one.slot == "parameter"
-    ]
+    found = [_entry(one, one.float_shape, one.format, size) for one, size in zip(packed, sizes, strict=True)]
+    for one in (one for one in tensors if one.slot == "parameter"):
+        found.append(_entry(one, one.shape, None, math.prod(one.shape) * getattr(torch, one.dtype).itemsize))
     by_name = {name: entry for entry in found for name in (entry.name, *entry.aliases)}
     unchanged = len(found) == len(planned) and all(
         name in by_name and _essence(by_name[name]) == _essence(entry) for name, entry in planned.items()
@@ -260,8 +255,6 @@ def _essence(entry: PlanEntry) -> object:
     return entry.format, entry.shape, {entry.name, *entry.aliases}
 
 
-def _entry(names: list[str], shape: list[int], dtype: str, format: str | None, nbytes: int) -> PlanEntry:
-    numel, role = math.prod(shape), Role.OTHER.value
-    return PlanEntry(
-        names[0], tuple(names[1:]), tuple(shape), numel, role, None, format, format, dtype, nbytes, "saved"
-    )
+def _entry(record: PackedRecord | TensorRecord, shape: list[int], format: str | None, nbytes: int) -> PlanEntry:
+    (name, *aliases), dtype, numel, role = record.names, record.dtype, math.prod(shape), Role.OTHER.value
+    return PlanEntry(name, tuple(aliases), tuple(shape), numel, role, None, format, format, dtype, nbytes, "saved")

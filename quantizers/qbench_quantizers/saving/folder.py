@@ -5,27 +5,19 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from qbench_quantizers.checkpoint.files import ADAPTER_WEIGHTS
-from qbench_quantizers.checkpoint.weights import write_shards
+from qbench_quantizers.checkpoint.tensors import write_shards
 from qbench_quantizers.common.atomic import atomic_folder, scratch_folder, sync
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.files import LFS_POINTER, starts_with, writing
 from qbench_quantizers.compat.checkpoint_loading import open_unmapped
-from qbench_quantizers.saving.manifest import (
-    AGAIN,
-    MANIFEST,
-    FileRecord,
-    Manifest,
-    is_saved,
-    present_files,
-    read_manifest,
-)
+from qbench_quantizers.saving.manifest import AGAIN, MANIFEST, FileRecord, Manifest, is_saved, read_manifest
 
 # transformers would load these, beside our config.json, as if they were the saved model.
 _CHECKPOINT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.index.json", *ADAPTER_WEIGHTS)
@@ -71,11 +63,13 @@ def _move_in(scratch: Path, folder: Path, old: Manifest | None, new: Manifest) -
 
     The other files have fixed names. They are away during the switch, and never stand beside the wrong manifest.
     """
-    old_files = [] if old is None else present_files(folder, old)
+    there = [name for name in (old.other_files if old else ()) if (folder / name).is_file()]
+    # A file behind a link to another folder is not the save's to remove.
+    old_files = [name for name in there if not ("/" in name and (folder / name).parent.is_symlink())]
     for name in new.other_files:
-        there = folder / name
-        if name not in old_files and os.path.lexists(there) and there.read_bytes() != (scratch / name).read_bytes():
-            raise QbenchError(f"{there}: qbench.save did not write this file, and would replace it. Use a new folder.")
+        path = folder / name
+        if name not in old_files and os.path.lexists(path) and path.read_bytes() != (scratch / name).read_bytes():
+            raise QbenchError(f"{path}: qbench.save did not write this file, and would replace it. Use a new folder.")
     for name in new.weights:
         (scratch / name).replace(folder / name)
     sync(folder)
@@ -99,21 +93,19 @@ def write_weights(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, File
     return files
 
 
-class Shards:
-    """A saved folder's open weights files."""
-
-    def __init__(self, folder: Path, files: Mapping[str, Any]) -> None:
-        self._folder, self._files = folder, files
+class Shards(NamedTuple):
+    folder: Path
+    files: Mapping[str, Any]  # by each tensor's key, the open weights file that holds it
 
     def read(self, key: str) -> Tensor:
         """Copy a tensor into torch's own memory, which is aligned as it was before saving and keeps no file open."""
-        if key not in self._files:
-            raise QbenchError(f'{self._folder / MANIFEST}: no weights file has the tensor "{key}". {AGAIN}')
-        tensor: Tensor = self._files[key].get_tensor(key).clone()
+        if key not in self.files:
+            raise QbenchError(f'{self.folder / MANIFEST}: no weights file has the tensor "{key}". {AGAIN}')
+        tensor: Tensor = self.files[key].get_tensor(key).clone()
         return tensor
 
     def under(self, prefix: str) -> dict[str, Tensor]:
-        return {key.removeprefix(prefix): self.read(key) for key in self._files if key.startswith(prefix)}
+        return {key.removeprefix(prefix): self.read(key) for key in self.files if key.startswith(prefix)}
 
 
 @contextmanager

@@ -168,14 +168,3 @@ def saved_plan(folder: Path) -> Plan:
     if manifest.plan is None:
         raise QbenchError(f"{folder}: it holds calibration alone, and no weights. Save the whole model.")
     return manifest.model_plan()
-
-
-def saved_scheme(folder: Path) -> dict[str, Any] | None:
-    """Return the scheme as `Scheme.to_dict` gave it, or None if no one scheme quantized the whole model."""
-    return read_manifest(folder).scheme
-
-
-def present_files(folder: Path, manifest: Manifest) -> list[str]:
-    """Return those of `other_files` that are there, except any behind a link to another folder."""
-    paths = {name: folder / name for name in manifest.other_files}
-    return [name for name, path in paths.items() if path.is_file() and not ("/" in name and path.parent.is_symlink())]

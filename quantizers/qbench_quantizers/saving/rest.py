@@ -11,8 +11,7 @@ import torch
 
 from qbench_quantizers.checkpoint.files import CONFIG, weight_names
 from qbench_quantizers.checkpoint.sources import noted_tensors
-from qbench_quantizers.checkpoint.tensors import Stored, is_buffer, stored_tensors
-from qbench_quantizers.checkpoint.weights import read_tensors, write_weights
+from qbench_quantizers.checkpoint.tensors import Stored, is_buffer, read_tensors, stored_tensors, write_weights
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.checkpoint_loading import loaded_names
 from qbench_quantizers.compat.model_building import meta_model

@@ -35,10 +35,10 @@ from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving import streaming
 from qbench_quantizers.saving.architecture import UntrustedCodeError
 from qbench_quantizers.saving.contents import current_plan
-from qbench_quantizers.saving.heap import return_freed_pages
 from qbench_quantizers.saving.loading import load_saved as read_saved
 from qbench_quantizers.saving.manifest import is_saved, saved_plan
 from qbench_quantizers.saving.placement import NoRoomError, Placement
+from qbench_quantizers.saving.streaming import return_freed_pages
 
 _CPU = torch.device("cpu")
 _NAME_ITS_WORKLOAD = "In a suite, another kind of model needs a `workload`."

@@ -21,8 +21,7 @@ from qbench.system import memory
 from qbench.system.errors import ran_out
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import CONFIG, read_table, weight_files
-from qbench_quantizers.checkpoint.models import auto_config, from_pretrained
-from qbench_quantizers.checkpoint.tensors import check_left_out
+from qbench_quantizers.checkpoint.models import auto_config, check_left_out, from_pretrained
 from qbench_quantizers.common.devices import dtype_name, resolve_device
 from qbench_quantizers.common.errors import at, first_line
 from qbench_quantizers.compat import tensor_subclasses
@@ -205,7 +204,7 @@ def _compare(original: Any, model: Any, plan: Plan, folder: Path, errors: Errors
 
 def _has_folds(model: Any, plan: Plan, folder: Path) -> bool:
     """Scales that go from one packed layer into the next change no float parameter."""
-    method = (manifest.saved_scheme(folder) or {}).get("method")
+    method = (manifest.read_manifest(folder).scheme or {}).get("method")
     with suppress(QbenchError):  # A plug-in method need not be installed where its result is measured.
         if steps_of(method).scaler is not None:
             held = (parameter_ref(model, one).installed() for one in plan.entries if one.format and transforms(one))

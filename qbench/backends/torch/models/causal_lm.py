@@ -21,8 +21,7 @@ from qbench.system import memory
 from qbench_quantizers.common.atomic import atomic_file
 from qbench_quantizers.inference.narrowing import widened
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.saving.heap import settle_heap
-from qbench_quantizers.saving.streaming import can_stream
+from qbench_quantizers.saving.streaming import can_stream, settle_heap
 
 _STREAMING_MARGIN = 1.25  # times the float weights: with less room than that, a cell that can is packed as it loads
 _SCATTERED = (

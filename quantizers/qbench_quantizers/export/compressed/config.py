@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections import defaultdict
 from typing import Any
 
 from torch import nn
@@ -12,8 +11,7 @@ from qbench_quantizers.activations.formats import UPSTREAM, ActivationFormat, ac
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.compat.model_building import is_rebuilt_by, rescales_weights
 from qbench_quantizers.export.compressed import formats, vllm
-from qbench_quantizers.export.compressed.formats import Layer
-from qbench_quantizers.export.compressed.names import CheckpointNames
+from qbench_quantizers.export.compressed.formats import CheckpointNames, Layer
 from qbench_quantizers.export.contents import Outline, refusal
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS as TARGET
@@ -36,10 +34,7 @@ class CompressedConfig:
         self._check_architecture()
         self.layers: dict[str, Layer] = {}
         # transformers loads no packed embedding, and vLLM no other kind, so these are stored as their values.
-        tables = (
-            one.name for one in outline.entries if one.format and isinstance(self._module(one.name), nn.Embedding)
-        )
-        self.decoded = list(tables) if for_vllm else []
+        self.decoded = [one.name for one in outline.entries if for_vllm and one.format and self._is_table(one.name)]
         for entry in (one for one in outline.entries if one.name not in self.decoded):
             try:
                 if layer := self._layer(entry):
@@ -59,18 +54,18 @@ class CompressedConfig:
         self._check_floats()
         if for_vllm:
             vllm.check_layers(outline.entries, self.layers)
-            if self.kv_cache:
-                vllm.check_cache(self.kv_cache)
-            elif self.decoded and not self.layers:
+            if self.kv_cache and not (self.kv_cache.element == E4M3 and self.kv_cache.static):
+                raise vllm.vllm_refusal("kv_cache", f'keeps no cache in {self.kv_cache.name}. Use "fp8:static"')
+            if self.decoded and not (self.layers or self.kv_cache):
                 raise vllm.vllm_refusal(self.decoded[0], "takes embeddings as floats. Quantize some other layer")
 
     def to_dict(self) -> dict[str, Any]:
+        layers = self.layers.values()
         groups: list[dict[str, Any]] = []
-        members: dict[int, list[Layer]] = defaultdict(list)
-        for layer in self.layers.values():
+        for layer in layers:
             if layer.group not in groups:
                 groups.append(layer.group)
-            members[groups.index(layer.group)].append(layer)
+        members = [[layer for layer in layers if layer.group == group] for group in groups]
         storages = {group["format"] for group in groups} - {"dense"} or {"dense"}
         return {
             "quant_method": TARGET,
@@ -204,7 +199,7 @@ class CompressedConfig:
 
     def _targets(self, layers: list[Layer], alone: bool) -> list[str]:
         whole = [layer.parameter for layer in layers if not layer.pieces]
-        tables = [name for name in whole if isinstance(self._module(name), nn.Embedding)]
+        tables = [name for name in whole if self._is_table(name)]
         if alone and whole != tables:
             # vLLM's head is no Linear.
             heads = [one.name for one in self._outline.entries if one.role == Role.HEAD and one.name in whole]
@@ -213,11 +208,8 @@ class CompressedConfig:
 
     def _ignored(self) -> list[str]:
         """List the layers that stay float. Routers count, since vLLM holds them in Linear layers."""
-        floats = {
-            name: parameter.ndim
-            for name, parameter in self._skeleton.named_parameters(remove_duplicate=False)
-            if name not in self.layers and not isinstance(self._module(name), nn.Embedding)
-        }
+        parameters = self._skeleton.named_parameters(remove_duplicate=False)
+        floats = {name: one.ndim for name, one in parameters if name not in self.layers and not self._is_table(name)}
         matrices = [name for name, ndim in floats.items() if ndim == 2 and name.endswith(".weight")]
         stacks = [self.names.pieces(name) or [] for name, ndim in floats.items() if ndim == 3 and "experts" in name]
         parents = [pieces[0].module.rsplit(".", 2)[0] for pieces in stacks if pieces]
@@ -231,9 +223,8 @@ class CompressedConfig:
         names = (one for name in weights for one in (name, self.names.whole.get(name, name)))
         return list(dict.fromkeys(name.removesuffix(".weight") for name in names))
 
-    def _module(self, parameter: str) -> nn.Module:
-        module: nn.Module = self._skeleton.get_submodule(parameter.rpartition(".")[0])
-        return module
+    def _is_table(self, parameter: str) -> bool:
+        return isinstance(self._skeleton.get_submodule(parameter.rpartition(".")[0]), nn.Embedding)
 
 
 def _check_experts(grid: Grid | None, storage: str, inputs: ActivationFormat | None) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qbench_quantizers.checkpoint.companions import copy_companions
 from qbench_quantizers.checkpoint.files import CONFIG, GENERATION_CONFIG
-from qbench_quantizers.checkpoint.weights import read_tensors, write_json, write_weights
+from qbench_quantizers.checkpoint.tensors import read_tensors, write_json, write_weights
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.model_building import meta_model
@@ -24,8 +24,6 @@ from qbench_quantizers.export.destinations import export_folder
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS
 from qbench_quantizers.grids import Scales, for_export
 from qbench_quantizers.saving.architecture import config_json, generation_json
-
-_HALVES = (torch.bfloat16, torch.float16)
 
 
 class CompressedWriter:
@@ -76,11 +74,10 @@ class CompressedWriter:
                 yield from self._quantized(contents, layer)
             if name in left_out or not (name in contents.floats or name in self._config.decoded):
                 continue
-            values = (
-                contents.floats[name] if name in contents.floats else contents.packed[name].decode(self.dtype)
-            ).cpu()
-            if values.is_floating_point() and values.ndim > 1:
-                values = narrowest(values, _HALVES if values.dtype == torch.float32 else ())
+            held = contents.floats.get(name)
+            values = (contents.packed[name].decode(self.dtype) if held is None else held).cpu()
+            if values.dtype == torch.float32 and values.ndim > 1:
+                values = narrowest(values, (torch.bfloat16, torch.float16))
             if name in names.whole:
                 yield names.whole[name], values
             else:
@@ -103,18 +100,16 @@ class CompressedWriter:
     def _quantized(self, contents: Contents, layer: Layer) -> Iterator[tuple[str, Tensor]]:
         grid, names = layer.grid, self._config.names
         if layer.inputs is not None and layer.inputs.static:
-            ranges = formats.range_tensors(
-                layer.inputs, "input", *contents.ranges[layer.parameter.removesuffix(".weight"), "input"]
-            )
+            scale, zero = contents.ranges[layer.parameter.removesuffix(".weight"), "input"]
+            ranges = formats.range_tensors(layer.inputs, "input", scale, zero)
             yield from self._under(names.module(layer.parameter), ranges)
         if grid is None:
             return
         weight = contents.packed[layer.parameter]
         if not layer.pieces:
             codes, scales = grid.unpack(for_export(weight.tensor().to("cpu"), COMPRESSED_TENSORS))
-            yield from self._under(
-                names.module(layer.parameter), formats.weight_tensors(grid, layer.storage, codes, scales)
-            )
+            tensors = formats.weight_tensors(grid, layer.storage, codes, scales)
+            yield from self._under(names.module(layer.parameter), tensors)
         for piece in layer.pieces:
             codes, scales = grid.unpack(for_export(weight.tensor(piece.expert).to("cpu"), COMPRESSED_TENSORS))
             part = Scales(scales.scale[piece.rows]) if grid.tile.rows else scales

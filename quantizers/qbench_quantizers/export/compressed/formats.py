@@ -1,5 +1,6 @@
-"""Our formats in compressed-tensors' terms: the arguments in config.json, and the tensors of one matrix."""
+"""Our layers in compressed-tensors' terms: their stored names, their arguments in config.json, and their tensors."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +11,16 @@ from qbench_kernels.elements import E2M1, E2M3, E4M3, Element
 from qbench_kernels.reference.encode_elements import element_codes
 from qbench_quantizers.activations.formats import ActivationFormat
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.compat.checkpoint_loading import as_stored
+from qbench_quantizers.compat.model_building import initialize_again
 from qbench_quantizers.export.bits import exponent_bytes, pack_bits
-from qbench_quantizers.export.compressed.names import Piece
 from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS
 from qbench_quantizers.formats.registry import export_format
 from qbench_quantizers.granularity import ROW, TENSOR
 from qbench_quantizers.grids import Grid, Scales, grid_of
+
+_NUMBERS = re.compile(r"\.\d+(?=\.)")
 
 PACKED, PLAIN, INTEGERS, NVFP4 = "pack-quantized", "naive-quantized", "int-quantized", "nvfp4-pack-quantized"
 
@@ -27,6 +31,67 @@ _MX_BLOCK = 32
 _MX_ARGUMENTS = {"strategy": "group", "group_size": _MX_BLOCK, "scale_dtype": "torch.uint8"}
 # The GGML types that are plain symmetric integers, and the format with the same grid.
 _NEAREST = {"q4_0": "int4:symmetric=true", "q5_0": "int5:symmetric=true", "q8_0": "int8:group=32"}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One Linear layer of a checkpoint, as a part of a stack of experts."""
+
+    module: str
+    expert: int
+    rows: slice
+
+
+class CheckpointNames:
+    """The names under which `save_pretrained` would store a model's tensors."""
+
+    def __init__(self, skeleton: Any) -> None:
+        self._skeleton = skeleton
+        self._needs_plain: dict[str, bool] = {}
+        state = skeleton.state_dict()
+        stored = {id(tensor): name for name, tensor in as_stored(self._skeleton, state).items()}
+        # The tensors that are stored whole, if under another name.
+        self.whole: dict[str, str] = {name: stored[id(one)] for name, one in state.items() if id(one) in stored}
+
+    def module(self, weight: str) -> str:
+        return self.whole[weight].removesuffix(".weight")
+
+    def needs_plain_weight(self, weight: str) -> bool:
+        """Whether loading fails when this layer has no `weight`, as some architectures' initializers read it."""
+        kind = _NUMBERS.sub("", weight)
+        if kind not in self._needs_plain:
+            alike = (name for name in self.whole if _NUMBERS.sub("", name) == kind)
+            owners = {self._skeleton.get_submodule(name.removesuffix(".weight")) for name in alike}
+            held = {owner: dict(owner._parameters) for owner in owners}
+            try:
+                for owner in owners:
+                    del owner._parameters["weight"]
+                initialize_again(self._skeleton)
+                self._needs_plain[kind] = False
+            except AttributeError:
+                self._needs_plain[kind] = True
+            finally:
+                for owner, parameters in held.items():
+                    owner._parameters = parameters
+        return self._needs_plain[kind]
+
+    def pieces(self, stack: str) -> list[Piece] | None:
+        """Return the layers as which a stack [experts, out, in] is stored, or None if they are not runs of its rows."""
+        if stack in self.whole:
+            return None
+        parameter = self._skeleton.get_parameter(stack)
+        experts, rows, cols = parameter.shape
+        shapes = as_stored(self._skeleton, {stack: parameter.detach()})
+        if not all(name.endswith(".weight") and one.shape[1:] == (cols,) for name, one in shapes.items()):
+            return None
+        found = []
+        numbered = torch.arange(experts * rows).view(experts, rows, 1)
+        for name, numbers in as_stored(self._skeleton, {stack: numbered}).items():
+            expert, start = divmod(first := int(numbers[0]), rows)
+            if not torch.equal(numbers.flatten(), torch.arange(first, first + len(numbers))):
+                return None
+            found.append(Piece(name.removesuffix(".weight"), expert, slice(start, start + len(numbers))))
+        return found
 
 
 @dataclass(frozen=True)

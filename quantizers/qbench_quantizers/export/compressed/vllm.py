@@ -48,17 +48,11 @@ def check_layers(entries: Sequence[PlanEntry], layers: Mapping[str, Layer]) -> N
     for members in (*joined_sets(entries), *experts.values()):
         groups = [getattr(layers.get(one.name), "group", None) for one in members]
         if odd := next((one for one, group in zip(members, groups, strict=True) if group != groups[0]), None):
-            raise vllm_refusal(
-                odd.name, f"joins it with {members[0].name}, and reads both in one format. Give them one"
-            )
+            cause = f"joins it with {members[0].name}, and reads both in one format. Give them one"
+            raise vllm_refusal(odd.name, cause)
     for members in joined_sets(one for one in entries if one.name in layers):
         if cause := _joined_fault(members, layers[members[0].name]):
             raise vllm_refusal(members[0].name, cause)
-
-
-def check_cache(format: ActivationFormat) -> None:
-    if not (format.element == E4M3 and format.static):
-        raise vllm_refusal("kv_cache", f'keeps no cache in {format.name}. Use "fp8:static"')
 
 
 def check_scales(contents: Contents, layers: Mapping[str, Layer]) -> None:
@@ -66,24 +60,16 @@ def check_scales(contents: Contents, layers: Mapping[str, Layer]) -> None:
     for members in joined_sets(one for one in contents.entries if one.name in layers):
         layer, names = layers[members[0].name], [one.name for one in members]
         if layer.storage == formats.NVFP4:
-            planes = (
-                for_export(contents.packed[name].tensor(), COMPRESSED_TENSORS).planes["tensor_scale"] for name in names
-            )
-            if not _all_equal(planes):
-                raise vllm_refusal(
-                    names[0],
-                    f"reads it and {names[1]} under one NVFP4 scale, and theirs differ. Quantize the float model again",
-                )
+            stored = (for_export(contents.packed[name].tensor(), COMPRESSED_TENSORS) for name in names)
+            if not _all_equal(one.planes["tensor_scale"] for one in stored):
+                cause = f"reads it and {names[1]} under one NVFP4 scale, and theirs differ"
+                raise vllm_refusal(names[0], f"{cause}. Quantize the float model again")
         if layer.inputs is not None and layer.inputs.static:
             ranges = [contents.ranges[name.removesuffix(".weight"), "input"] for name in names]
-            if not (
-                _all_equal(one.scale for one in ranges)
-                and _all_equal(one.zero for one in ranges if one.zero is not None)
-            ):
-                raise vllm_refusal(
-                    names[0],
-                    f"rounds its input and that of {names[1]} in one range, and theirs differ. Calibrate again",
-                )
+            scales, zeros = [one.scale for one in ranges], [one.zero for one in ranges if one.zero is not None]
+            if not (_all_equal(scales) and _all_equal(zeros)):
+                cause = f"rounds its input and that of {names[1]} in one range, and theirs differ"
+                raise vllm_refusal(names[0], f"{cause}. Calibrate again")
 
 
 def notices(layers: Iterable[Layer]) -> list[str]:

@@ -29,9 +29,8 @@ def find_file_type(text: str) -> str | None:
     name = text.strip().lower()
     if name == COPY or name in _NUMBERS:
         return name
-    return next(
-        (known for known, number in _NUMBERS.items() if name and str(number) == (name.lstrip("0") or "0")), None
-    )
+    digits = name and (name.lstrip("0") or "0")
+    return next((known for known, number in _NUMBERS.items() if str(number) == digits), None)
 
 
 def parse_file_type(text: str) -> str:

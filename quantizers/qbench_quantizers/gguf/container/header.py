@@ -228,10 +228,9 @@ class _Parser:
                 raise self._fault("appears twice")
             if offset % alignment:
                 raise self._fault(f"does not start at a multiple of {alignment} bytes")
-            self._require(start + offset + tensor.nbytes)
-            tensors[tensor.name] = StoredTensor(
-                tensor.name, tensor.shape, tensor.type, self._path, shard, start + offset
-            )
+            stored = StoredTensor(tensor.name, tensor.shape, tensor.type, self._path, shard, start + offset)
+            self._require(stored.offset + stored.nbytes)
+            tensors[tensor.name] = stored
         in_file = sorted((tensor for tensor in tensors.values() if tensor.nbytes), key=lambda tensor: tensor.offset)
         for before, after in itertools.pairwise(in_file):
             if before.offset + before.nbytes > after.offset:

@@ -25,6 +25,8 @@ _SUMS, _COUNTS = ".in_sum2", ".counts"
 _MAX_TEXT_BYTES = 4096
 _SLICE = 1 << 20  # values checked at a time
 _REMEDY = "Make it again with `qbench gguf imatrix` or llama-imatrix."
+# A weight's sums of squared inputs, [cols] or [experts, cols], and the tokens that each matrix saw.
+_Sums = tuple[ArrayLike, ArrayLike]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,17 +84,9 @@ def read_imatrix(path: str | os.PathLike[str]) -> Imatrix:
 
 
 def write_imatrix(
-    path: Path,
-    entries: Mapping[str, tuple[ArrayLike, ArrayLike]],
-    *,
-    datasets: Sequence[str],
-    chunk_count: int,
-    chunk_size: int,
+    path: Path, entries: Mapping[str, _Sums], *, datasets: Sequence[str], chunk_count: int, chunk_size: int
 ) -> int:
-    """Writes a GGUF imatrix, and returns its size.
-
-    An entry is a weight's sums of squared inputs, [cols] or [experts, cols], and the tokens that each matrix saw.
-    """
+    """Writes a GGUF imatrix, and returns its size."""
     arrays = {}
     for name, (sums, counts) in sorted(entries.items()):
         arrays[name + _SUMS] = matrices = np.atleast_2d(np.ascontiguousarray(sums, np.float32))
@@ -122,12 +116,7 @@ def _index_gguf(path: Path) -> Imatrix:
         entries[name] = Entry(path, sums.offset, sums.numel, counts)
 
     datasets, chunks = (file.metadata.raw.get(f"imatrix.{key}") for key in ("datasets", "chunk_count"))
-    if (
-        not datasets
-        or (datasets.type, datasets.item_type) != ("array", "string")
-        or not chunks
-        or chunks.type != "uint32"
-    ):
+    if not (datasets and chunks) or (datasets.type, datasets.item_type, chunks.type) != ("array", "string", "uint32"):
         raise QbenchError(f"{path}: imatrix.datasets or imatrix.chunk_count is missing or damaged. {_REMEDY}")
     return Imatrix(path, entries, next(iter(datasets.decode(limit=1)), None), chunks.decode())
 

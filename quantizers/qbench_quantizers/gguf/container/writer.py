@@ -65,10 +65,7 @@ def writing_files(layouts: Mapping[Path, FileLayout]) -> Iterator[dict[str, Dest
 
 
 def write_file(
-    path: Path,
-    metadata: Mapping[str, Any],
-    tensors: Sequence[TensorInfo],
-    content: Callable[[TensorInfo], Iterable[Any]],
+    path: Path, metadata: dict[str, Any], tensors: Sequence[TensorInfo], content: Callable[[TensorInfo], Iterable[Any]]
 ) -> int:
     """Writes a whole file or none, and returns its size.
 

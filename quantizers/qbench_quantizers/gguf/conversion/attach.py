@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import get_format, needs_importance
-from qbench_quantizers.formats.registry import BUILT_IN
 from qbench_quantizers.forms import Kind
-from qbench_quantizers.gguf.container.header import GgufFile, StoredTensor, open_model
+from qbench_quantizers.gguf.container.file_types import is_supported
+from qbench_quantizers.gguf.container.header import GgufFile, open_model
 from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.architectures import HEAD, ROPE_FACTORS, TensorMapping
@@ -90,10 +90,8 @@ class Attachment:
             for _ in chunks:
                 pass
         if likeness and statistics.median(likeness.values()) < _RELATED:
-            raise QbenchError(
-                f"{self._file.path}: its weights have this model's shapes, but are unrelated to its values. "
-                "Name the model that the file was made from."
-            )
+            cause = "its weights have this model's shapes, but are unrelated to its values"
+            raise QbenchError(f"{self._file.path}: {cause}. {_REMEDY}")
         if not changed:
             return []
         return [
@@ -104,13 +102,16 @@ class Attachment:
     def load(self, observe: Callable[[PlanEntry, Tensor, PackedTensor], None] | None) -> list[str]:
         """Replaces every parameter, releasing each float weight before the next is read. Returns any notices."""
         if self._unties:
-            self._untie()
+            weight = self._model.lm_head.weight
+            self._model.lm_head.weight = nn.Parameter(weight.detach(), weight.requires_grad)
+            # Or `tie_weights` would try to join them again.
+            self._model.config.tie_word_embeddings, self._model.all_tied_weights_keys = False, {}
         rounded = []
         for entry in self.plan.entries:
             mapping, own = self._mappings[entry.name], self._own(entry)
             names = (entry.name, *entry.aliases)
             if entry.format:
-                data = mapping.to_model(torch.from_numpy(self._stored(mapping).read())).to(own.device)
+                data = mapping.to_model(torch.from_numpy(self._file.tensors[mapping.tensor].read())).to(own.device)
                 packed = PackedTensor(entry.format, mapping.shape, {"data": data})
                 if observe is not None:
                     observe(entry, own, packed)
@@ -136,14 +137,11 @@ class Attachment:
         return [replace(entry, name=name, aliases=(), role=roles[name].value) for name in (entry.name, *entry.aliases)]
 
     def _filled(self, entry: PlanEntry) -> PlanEntry:
-        stored = self._stored(self._mappings[entry.name])
+        stored = self._file.tensors[self._mappings[entry.name].tensor]
         entry = replace(entry, reason=f"file: {stored.name}")
         if len(entry.shape) < 2 or stored.type == "f32":
             return entry
         return replace(entry, format=stored.type, requested=stored.type, nbytes=stored.nbytes)
-
-    def _stored(self, mapping: TensorMapping) -> StoredTensor:
-        return self._file.tensors[mapping.tensor]
 
     def _own(self, entry: PlanEntry) -> Tensor:
         """The model's floats, as [out, in]."""
@@ -152,7 +150,7 @@ class Attachment:
 
     def _decoded_chunks(self, mapping: TensorMapping) -> Iterator[Tensor]:
         """Float32 rows in the model's order. A vector is one chunk."""
-        stored, multiple = self._stored(mapping), mapping.head_size or 1
+        stored, multiple = self._file.tensors[mapping.tensor], mapping.head_size or 1
         step = max(1, CHUNK_WEIGHTS // (stored.cols * multiple)) * multiple
         for start in range(0, stored.rows, step):
             data = torch.from_numpy(stored.read(start, start + step))
@@ -163,14 +161,6 @@ class Attachment:
             if not torch.stack(torch.aminmax(rows)).isfinite().all():
                 raise QbenchError(f"{stored.path}: {stored.name} holds NaN or Inf. Download or make the file again.")
             yield mapping.to_model(rows if len(mapping.shape) == 2 else rows[0])
-
-    def _untie(self) -> None:
-        model = self._model
-        weight = model.lm_head.weight
-        model.lm_head.weight = nn.Parameter(weight.detach(), weight.requires_grad)
-        # Or `tie_weights` would try to join them again.
-        model.config.tie_word_embeddings = False
-        model.all_tied_weights_keys = {}
 
 
 def check_fit(file: GgufFile, config: Any, mappings: Sequence[TensorMapping], tied: bool) -> None:
@@ -242,7 +232,7 @@ def _check_tensors(file: GgufFile, shapes: Mapping[str, tuple[int, ...]]) -> Non
             raise QbenchError(
                 f"{name} has the shape {list(stored.shape)}, but the model's is {list(shapes[name])}. {_REMEDY}"
             )
-    if unsupported := [one for one in file.tensors.values() if one.type != "f32" and one.type not in BUILT_IN]:
+    if unsupported := [one for one in file.tensors.values() if not is_supported(one.type)]:
         types = " and ".join(sorted({ggml_name(one.type) for one in unsupported}))
         raise QbenchError(
             f"qbench cannot run {types}, the type of {_some([one.name for one in unsupported])}. "

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from qbench_quantizers.checkpoint.files import CONFIG, read_table, reading
-from qbench_quantizers.checkpoint.models import left_out_notices, read_config, wrong_shape
-from qbench_quantizers.checkpoint.tensors import check_left_out
-from qbench_quantizers.checkpoint.weights import RowReader
+from qbench_quantizers.checkpoint.models import check_left_out, left_out_notices, read_config, wrong_shape
+from qbench_quantizers.checkpoint.tensors import RowReader
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.files import check_output
 from qbench_quantizers.compat.model_building import meta_model

@@ -1,30 +1,35 @@
-"""Decides and checks everything about a quantization before the first byte of it is written."""
+"""Decides and checks everything about a quantization before a byte is written: names, types and metadata."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.formats.ggml import with_effort
+from qbench_quantizers.gguf.container import file_types
 from qbench_quantizers.gguf.container.file_types import COPY, is_supported
 from qbench_quantizers.gguf.container.header import GgufFile, StoredTensor
 from qbench_quantizers.gguf.container.importance import Entry, Imatrix, read_imatrix
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, TensorInfo, ggml_name
 from qbench_quantizers.gguf.container.values import Value
-from qbench_quantizers.gguf.quantizing import rewriting
-from qbench_quantizers.gguf.quantizing.request import Request
-from qbench_quantizers.planning.mixes import (
-    EMBEDDINGS,
-    HEAD,
-    Choice,
-    Overrides,
-    choose_types,
-    takes_patterns,
-    tensor_order,
-)
+from qbench_quantizers.gguf.quantizing.request import Request, stored_value
+from qbench_quantizers.planning import mixes
+from qbench_quantizers.planning.mixes import EMBEDDINGS, HEAD, Choice, ModelFacts, Overrides
 
 # Without an importance these come out as noise, so llama-quantize refuses them in a model's layers.
 POOR_WITHOUT_IMPORTANCE = ("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
+
+_SPLIT_KEYS = {"split.no": "uint16", "split.count": "uint16", "split.tensors.count": "int32"}
+_RECORDED_BYTES = 127  # llama-quantize keeps no more of the imatrix's path and data set
+_LAYER = re.compile(r"(?<=blk\.)[0-9]+(?=\.)")
+# Hybrid models give these as a list with one item for each layer.
+_PER_LAYER_KEYS = (
+    "feed_forward_length",
+    "attention.head_count",
+    "attention.head_count_kv",
+    "attention.sliding_window_pattern",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,22 +67,21 @@ def plan_file(model: GgufFile, request: Request) -> FilePlan:
         raise QbenchError(f"{model.path}: this is an imatrix, not a model. Give it after --imatrix.")
     notices: list[str] = []
     imatrix = _selected_imatrix(model, request, notices)
-    facts = rewriting.model_facts(model, request, has_importance=imatrix is not None)
+    facts = model_facts(model, request, has_importance=imatrix is not None)
 
-    names = rewriting.names_after_pruning(model.tensors.keys(), request.prune_layers)
-    if request.prune_layers and not rewriting.layers_in(names):
+    names = names_after_pruning(model.tensors.keys(), request.prune_layers)
+    if request.prune_layers and not layers_in(names):
         raise QbenchError(f"--prune-layers: no layer of {model.path} would be left. Prune fewer.")
     sources = sorted(
         (model.tensors[name] for name in names),
-        key=lambda tensor: (tensor.shard, tensor.offset) if request.keep_split else tensor_order(tensor.name),
+        key=lambda tensor: (tensor.shard, tensor.offset) if request.keep_split else mixes.tensor_order(tensor.name),
     )
     shapes = {names[source.name]: source.shape for source in sources}
     if request.mix == COPY:
         choices = dict.fromkeys(shapes, Choice(None, None, "copied"))
     else:
-        choices = choose_types(
-            request.mix, shapes, facts, replace(request.overrides, in_given_order=request.keep_split)
-        )
+        overrides = replace(request.overrides, in_given_order=request.keep_split)
+        choices = mixes.choose_types(request.mix, shapes, facts, overrides)
     steps = [
         Step(source, TensorInfo(name, source.shape, choice.format or source.type), choice)
         for source, (name, choice) in zip(sources, choices.items(), strict=True)
@@ -91,7 +95,7 @@ def plan_file(model: GgufFile, request: Request) -> FilePlan:
         )
     notices += _ineffective_options(model, request, steps)
     notices += _losses(steps, request, imatrix)
-    metadata = rewriting.output_metadata(model, request, facts, imatrix, shapes)
+    metadata = output_metadata(model, request, facts, imatrix, shapes)
     return FilePlan(model, request, steps, metadata, notices, list(_obstacles(model, steps, request)))
 
 
@@ -112,11 +116,8 @@ def _selected_imatrix(model: GgufFile, request: Request, notices: list[str]) -> 
             f"{model.path}. Use an imatrix that was made for this model."
         )
     parts = included or excluded
-    notices += [
-        f'{option}: no entry of the imatrix has "{part}" in its name.'
-        for part in parts
-        if not any(part in name for name in imatrix.entries)
-    ]
+    unmatched = [part for part in parts if not any(part in name for name in imatrix.entries)]
+    notices += [f'{option}: no entry of the imatrix has "{part}" in its name.' for part in unmatched]
     entries = {
         name: entry for name, entry in imatrix.entries.items() if any(part in name for part in parts) == bool(included)
     }
@@ -194,10 +195,9 @@ def _remedy(lacking: Step, request: Request) -> str:
         return "Calibrate the head with --process-output, or give it another type with --output-tensor-type."
     if not request.imatrix:
         return "Make one with `qbench gguf imatrix`, and give it with --imatrix."
-    retyped = ", or give them another type with --tensor-type" * takes_patterns(request.mix, request.overrides)
-    filtered = ", or change --include-weights or --exclude-weights" * bool(
-        request.include_weights or request.exclude_weights
-    )
+    retyped = ", or give them another type with --tensor-type" * mixes.takes_patterns(request.mix, request.overrides)
+    is_filtered = bool(request.include_weights or request.exclude_weights)
+    filtered = ", or change --include-weights or --exclude-weights" * is_filtered
     return f"Use one that covers the layers{retyped}{filtered}."
 
 
@@ -219,7 +219,7 @@ def _losses(steps: Sequence[Step], request: Request, imatrix: Imatrix | None) ->
 def _ineffective_options(model: GgufFile, request: Request, steps: Sequence[Step]) -> Iterator[str]:
     """Yield a notice for each option that has no effect. llama-quantize accepts these, so they are no errors."""
     overrides = request.overrides
-    if absent := request.prune_layers - rewriting.layers_in(model.tensors):
+    if absent := request.prune_layers - layers_in(model.tensors):
         yield f"--prune-layers: the model has no layer {_some(map(str, sorted(absent)))}."
     for key, value in request.metadata:
         if type(value) is int and value < 0:
@@ -231,7 +231,7 @@ def _ineffective_options(model: GgufFile, request: Request, steps: Sequence[Step
             yield "COPY changes no tensor, so the options that choose types have no effect."
         return
     choices = {step.target.name: step.choice for step in steps}
-    if takes_patterns(request.mix, overrides):
+    if mixes.takes_patterns(request.mix, overrides):
         yield from _ineffective_patterns(overrides, choices)
     elif overrides.patterns:
         yield f"--tensor-type has no effect with {'--pure' if overrides.pure else request.mix.upper()}."
@@ -269,3 +269,116 @@ def _some(items: Iterable[str], limit: int = 5) -> str:
 
 def _lines(items: Iterable[str]) -> str:
     return "".join(f"\n  {item}" for item in items)
+
+
+def model_facts(model: GgufFile, request: Request, *, has_importance: bool) -> ModelFacts:
+    """Read what the mixes depend on. The first --override-kv of a key wins over the file, if its type is right."""
+    given = dict(reversed(request.metadata))
+
+    def lacks(key: str, type: str) -> QbenchError:
+        return QbenchError(
+            f"{model.path}: {key} is missing or damaged, so this is not a model that llama.cpp can load. "
+            f"Convert it again, or add --override-kv {key}={type}:VALUE."
+        )
+
+    stored = model.metadata.raw.get("general.architecture")
+    architecture = given.get("general.architecture")
+    if not isinstance(architecture, str):
+        if stored is None or stored.type != "string":
+            raise lacks("general.architecture", "str")
+        architecture = str(stored.decode())
+
+    def count(name: str, default: int | None = None) -> int:
+        key = f"{architecture}.{name}"
+        value = model.metadata.raw.get(key)
+        if type(given.get(key)) is int:
+            return abs(int(given[key]))
+        if value is None and default is not None:
+            return default
+        if value is None or "int" not in value.item_type or not value.count:
+            raise lacks(key, "int")
+        return int(value.decode(limit=1)[0] if value.type == "array" else value.decode())
+
+    if architecture == "clip":
+        raise QbenchError(
+            f"{model.path}: this is a multimodal projector, for which there are no mixes. Use it as it is."
+        )
+    heads = count("attention.head_count", 0)
+    kv_heads, experts = count("attention.head_count_kv", heads), count("expert_count", 0)
+    return ModelFacts(architecture, count("block_count"), heads, kv_heads, experts, has_importance)
+
+
+def layers_in(names: Iterable[str]) -> set[int]:
+    return {int(found[0]) for name in names if (found := _LAYER.search(name))}
+
+
+def names_after_pruning(names: Collection[str], pruned: Collection[int]) -> dict[str, str]:
+    """Each remaining tensor's new name. From the first pruned layer on, the numbers close up."""
+    if not pruned:
+        return {name: name for name in names}
+    numbers: dict[int, int] = {}
+    last = -1
+    for layer in sorted(layers_in(names).difference(pruned)):
+        numbers[layer] = last = layer if layer < min(pruned) else last + 1
+    return {
+        name: _LAYER.sub(lambda found: str(numbers[int(found[0])]), name, count=1)
+        for name in names
+        if layers_in([name]).isdisjoint(pruned)
+    }
+
+
+def output_metadata(
+    model: GgufFile, request: Request, facts: ModelFacts, imatrix: Imatrix | None, names: Iterable[str]
+) -> dict[str, Value]:
+    """Return the source's metadata with the keys that llama-quantize sets, which it moves to the end."""
+    metadata = {key: value for key, value in model.metadata.raw.items() if key not in _SPLIT_KEYS}
+    changes = [
+        ("general.quantization_version", Value.of(file_types.QUANTIZATION_VERSION)),
+        ("general.file_type", _file_type(model, request)),
+        *((key, stored_value(value)) for key, value in request.metadata),
+        *(_imatrix_keys(imatrix, str(request.imatrix)).items() if imatrix else ()),
+    ]
+    if request.prune_layers:
+        changes.append((f"{facts.architecture}.block_count", Value.of(max(layers_in(names), default=-1) + 1)))
+        for key in (f"{facts.architecture}.{name}" for name in _PER_LAYER_KEYS):
+            if (value := metadata.get(key)) and value.type == "array" and value.count == facts.layers:
+                kept = [item for layer, item in enumerate(value.decode()) if layer not in request.prune_layers]
+                metadata[key] = Value.of(kept, value.item_type)
+    for key, value in changes:
+        metadata.pop(key, None)
+        metadata[key] = value
+    alignment = metadata.get("general.alignment")
+    if alignment and (alignment.type != "uint32" or alignment.decode().bit_count() != 1):
+        raise QbenchError("--override-kv: general.alignment must be a power of two. Give one, as in int:32.")
+    return metadata
+
+
+def shard_metadata(whole: Mapping[str, Value], index: int, count: int, tensors: int) -> dict[str, Value]:
+    """Return one shard's metadata. The first has all the keys, and the others only their number."""
+    if count == 1:
+        return dict(whole)
+    place = dict(zip(_SPLIT_KEYS, map(Value.of, (index, count, tensors), _SPLIT_KEYS.values()), strict=True))
+    return {key: value for key, value in whole.items() if index == 0 and key not in place} | place
+
+
+def _file_type(model: GgufFile, request: Request) -> Value:
+    if request.mix != COPY:
+        return Value.of(file_types.FILE_TYPES[request.mix])
+    stated = model.metadata.raw.get("general.file_type")
+    if stated and stated.type == "uint32":
+        return stated
+    in_order = (model.tensors[name] for name in sorted(model.tensors, key=mixes.tensor_order))
+    return Value.of(file_types.guess_file_type(in_order))
+
+
+def _imatrix_keys(imatrix: Imatrix, typed_path: str) -> dict[str, Value]:
+    def cut(text: str) -> bytes:
+        return text.encode(errors="surrogateescape").partition(b"\0")[0][:_RECORDED_BYTES]
+
+    values = {
+        "file": cut(typed_path),
+        "dataset": None if imatrix.dataset is None else cut(imatrix.dataset),
+        "entries_count": len(imatrix.entries),
+        "chunks_count": imatrix.chunks or None,
+    }
+    return {f"quantize.imatrix.{key}": Value.of(value) for key, value in values.items() if value is not None}

@@ -9,7 +9,7 @@ is done. The calling thread reuses a buffer only after that.
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -22,10 +22,8 @@ from qbench_kernels import core, decoding, encoding
 from qbench_kernels.layouts import layout
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES
-from qbench_quantizers.gguf.container.writer import Destination
-from qbench_quantizers.gguf.quantizing.encoders import Encoder
 from qbench_quantizers.gguf.quantizing.file_plan import Step
-from qbench_quantizers.gguf.quantizing.streaming import Chunk, Schedule, Worker, bytes_of, chunks, decode_into
+from qbench_quantizers.gguf.quantizing.streaming import Chunk, Encoder, Worker, bytes_of, chunks, decode_into
 from qbench_quantizers.planning.mixes import F32
 
 BUFFERS = 4  # one each to read into, to encode and to write from, and one to spare
@@ -87,21 +85,14 @@ def buffer_size(steps: Sequence[Step], memory: int) -> int:
     return 1 << max(share.bit_length() - 1, (row - 1).bit_length())
 
 
-def batches(
-    steps: Sequence[Step],
-    destinations: Mapping[str, Destination],
-    on_device: Callable[[Step], bool],
-    size: int,
-    host_chunk_weights: int,
-) -> Iterator[Batch]:
+def batches(steps: Sequence[Step], worker: Worker, accelerator: "Accelerator", size: int) -> Iterator[Batch]:
     batch = Batch(0, size)
     for step in steps:
-        served = on_device(step)
-        limit = host_chunk_weights
-        if served:
+        limit = worker.schedule.chunk_weights
+        if served := on_device(accelerator, step):
             weight, _, data, _ = _sizes(step, 1, 256)
             limit = size // _PIECES * 256 // (weight + data)
-        for chunk in chunks(step, destinations[step.target.name], limit):
+        for chunk in chunks(step, worker.destinations[step.target.name], limit):
             needed = _room(step, chunk.rows, chunk.cols) if served else 0
             if needed > batch.back - batch.front or len(batch.work) == _MOST_CHUNKS:
                 yield batch
@@ -155,43 +146,28 @@ def on_device(accelerator: Accelerator, step: Step) -> bool:
     return step.converts and step.source.numel > 0 and accelerator.serves(step.target.type)
 
 
-def run_pipeline(
-    steps: Sequence[Step],
-    destinations: Mapping[str, Destination],
-    accelerator: Accelerator,
-    schedule: Schedule,
-    threads: int,
-    memory: int,
-    advance: Callable[[Step, int], None],
-) -> None:
-    """Do what `streaming.stream` does, on a device. The steps that it does not take run on the host, on `schedule`."""
-    worker = Worker(accelerator, schedule)
+def run_pipeline(steps: Sequence[Step], worker: Worker, accelerator: Accelerator, threads: int, memory: int) -> None:
+    """Do what `streaming.stream` does, on a device. The steps that it does not take are left to `worker`."""
     worker.prepare([step for step in steps if not on_device(accelerator, step)])
     size = buffer_size([step for step in steps if on_device(accelerator, step)], memory)
-    work = batches(steps, destinations, lambda step: on_device(accelerator, step), size, schedule.chunk_weights)
     buffers: list[Buffer] = []
     pending: deque[list[tuple[Chunk, Future[None]]]] = deque()
-
-    def finish_oldest() -> None:
-        for chunk, future in pending.popleft():
-            future.result()
-            advance(chunk.step, chunk.rows * chunk.cols)
 
     # On the way out the threads end first, so that nothing gives the device more work while it is waited for.
     with ExitStack() as held, ExitStack() as running:
         writer, launcher, host_workers, readers = (
             ThreadPoolExecutor(count, initializer=core.set_threads, initargs=(1,))
-            for count in (1, 1, schedule.threads, min(threads, _MOST_READERS))
+            for count in (1, 1, worker.schedule.threads, min(threads, _MOST_READERS))
         )
         for pool in (writer, launcher, host_workers, readers):
             running.callback(pool.shutdown, cancel_futures=True)
 
-        for turn, batch in zip(itertools.cycle(range(BUFFERS)), work):
+        for turn, batch in zip(itertools.cycle(range(BUFFERS)), batches(steps, worker, accelerator, size)):
             if len(buffers) < BUFFERS:
                 buffers.append(accelerator.buffer(size))
                 held.callback(buffers[-1].close)
             else:
-                finish_oldest()
+                worker.finish(pending.popleft())
             buffer = buffers[turn]
             reads = [readers.submit(_read, piece, buffer.host) for piece in batch.pieces]
             launched = launcher.submit(_launch, batch, buffer, reads)
@@ -204,7 +180,7 @@ def run_pipeline(
                 ]
             )
         while pending:
-            finish_oldest()
+            worker.finish(pending.popleft())
 
 
 def _read(piece: Piece, host: NDArray[np.uint8]) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 from qbench_quantizers.common.errors import QbenchError
@@ -10,12 +9,11 @@ from qbench_quantizers.common.files import check_output
 from qbench_quantizers.gguf.container.file_types import parse_file_type
 from qbench_quantizers.gguf.container.header import open_model, shard_path
 from qbench_quantizers.gguf.container.writer import FileLayout, lay_out, writing_files
-from qbench_quantizers.gguf.quantizing.encoders import Encoder, choose_encoder
-from qbench_quantizers.gguf.quantizing.file_plan import FilePlan, Step, plan_file
+from qbench_quantizers.gguf.quantizing import streaming
+from qbench_quantizers.gguf.quantizing.file_plan import FilePlan, plan_file, shard_metadata
 from qbench_quantizers.gguf.quantizing.pipeline import HOST_SHARE, Accelerator, on_device, run_pipeline
 from qbench_quantizers.gguf.quantizing.request import Request
-from qbench_quantizers.gguf.quantizing.rewriting import shard_metadata
-from qbench_quantizers.gguf.quantizing.streaming import choose_schedule, stream
+from qbench_quantizers.gguf.quantizing.streaming import Advance, Encoder, Worker, choose_encoder
 from qbench_quantizers.planning.mixes import F32
 
 DEFAULT_MEMORY = 4 << 30
@@ -82,14 +80,15 @@ def write_plan(
     encoder: Encoder,
     threads: int,
     memory: int = DEFAULT_MEMORY,
-    advance: Callable[[Step, int], None] = lambda step, weights: None,
+    advance: Advance = lambda step, weights: None,
 ) -> None:
     """Writes all the files, or leaves the disk as it was. A GPU's own encoders run only after `prepare_encoder`."""
     check_plan(plan, files)
     batched = isinstance(encoder, Accelerator) and any(on_device(encoder, step) for step in plan.steps)
-    schedule = choose_schedule(plan.steps, encoder, threads, memory, HOST_SHARE if batched else 1)
+    schedule = streaming.choose_schedule(plan.steps, encoder, threads, memory, HOST_SHARE if batched else 1)
     with writing_files(files) as destinations:
+        worker = Worker(encoder, schedule, destinations, advance)
         if batched and isinstance(encoder, Accelerator):
-            run_pipeline(plan.steps, destinations, encoder, schedule, threads, memory, advance)
+            run_pipeline(plan.steps, worker, encoder, threads, memory)
         else:
-            stream(plan.steps, destinations, encoder, schedule, advance)
+            streaming.stream(plan.steps, worker)

@@ -4,6 +4,7 @@ import re
 import struct
 import warnings
 from dataclasses import dataclass, field
+from typing import Any
 
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats.ggml import EFFORTS
@@ -16,6 +17,7 @@ from qbench_quantizers.planning.mixes import Overrides
 _POSIX_CLASSES = {"digit": "0-9", "alpha": "a-zA-Z", "alnum": "a-zA-Z0-9", "lower": "a-z", "upper": "A-Z"}
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)\s*(?:([kmgt])(i?b?)|b)?")
 _MIN_MEMORY = 10**6
+_READERS: dict[str, Any] = {"int": int, "float": float, "bool": {"true": True, "false": False}.__getitem__, "str": str}
 
 
 @dataclass(frozen=True)
@@ -57,17 +59,10 @@ def parse_metadata(text: str) -> tuple[str, bool | int | float | str]:
     """Parse `--override-kv`'s KEY=TYPE:VALUE."""
     key, _, rest = text.partition("=")
     type, colon, written = rest.partition(":")
-    if not key or not colon or type not in ("int", "float", "bool", "str"):
+    if not key or not colon or type not in _READERS:
         raise QbenchError(f'"{text}" is not KEY=TYPE:VALUE with a type of int, float, bool or str. Write it so.')
     try:
-        value: bool | int | float | str
-        match type:
-            case "bool":
-                value = {"true": True, "false": False}[written]
-            case "int" | "float":
-                value = int(written) if type == "int" else float(written)
-            case _:
-                value = written
+        value = _READERS[type](written)
         stored_value(value)
     except (KeyError, ValueError, OverflowError, struct.error):
         expected = {"bool": "true or false", "int": "a whole number below 2^32", "float": "a number that fits float32"}

@@ -5,25 +5,28 @@ no core waits for another at a tensor's end. There are more threads than may enc
 write while the others compute.
 """
 
+import importlib
 import threading
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench_kernels import core, decoding
-from qbench_kernels.encoding import Floats
+from qbench_kernels import core, decoding, encoding
+from qbench_kernels.encoding import REACHES, Floats, refit
 from qbench_kernels.layouts import layout
+from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import read_into
+from qbench_quantizers.formats.ggml import HIGH
 from qbench_quantizers.gguf.container.file_types import is_supported
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, TENSOR_TYPES
 from qbench_quantizers.gguf.container.writer import Destination
-from qbench_quantizers.gguf.quantizing.encoders import Encoder
 from qbench_quantizers.gguf.quantizing.file_plan import Step
 from qbench_quantizers.planning.mixes import F32
 
@@ -32,6 +35,66 @@ _TILE_ROWS = 16  # the encoders work on this many rows at once
 # Of the 300 MB that the process may use beyond its budget, this much is free for a row that the budget cannot hold.
 _SPARE_BYTES = 64 << 20
 _INFINITY_BITS = {"f32": 0x7F800000, "f16": 0x7C00, "bf16": 0x7F80}
+
+Advance = Callable[[Step, int], None]  # a step, and how many more of its weights are written
+
+
+class Encoder(Protocol):
+    """Encodes float32 rows as the blocks of a GGML type."""
+
+    name: str
+    parallel: bool  # whether each thread is to run it on a chunk of its own
+    chunk_weights: int  # the size that suits it
+    bytes_per_weight: int  # the most that a chunk takes on its way, with what is read and written
+
+    def prepare(self, types: Collection[str]) -> None:
+        """Builds what these types need, and settles `name`. It warns of each slower path that it falls back to."""
+        return
+
+    def encode(self, type: str, weight: Floats, importance: Floats | None) -> NDArray[np.uint8]: ...
+
+
+class CoreEncoder(Encoder):
+    parallel = True
+    chunk_weights = 1 << 19
+    bytes_per_weight = 24
+
+    def __init__(self) -> None:
+        self.name = f"cpu ({core.describe()})"
+
+    def encode(self, type: str, weight: Floats, importance: Floats | None) -> NDArray[np.uint8]:
+        return encoding.encode(layout(type), weight, importance)["data"]
+
+
+class RefittingEncoder:
+    """The encoder for effort=high, which improves another encoder's blocks."""
+
+    def __init__(self, first: Encoder) -> None:
+        self._first, self.name = first, f"{first.name}, at high effort"
+        self.parallel, self.chunk_weights = first.parallel, first.chunk_weights
+        self.bytes_per_weight = first.bytes_per_weight + 16
+
+    def prepare(self, types: Collection[str]) -> None:
+        if REACHES.keys().isdisjoint(types):
+            message = f"--effort {HIGH} has no effect: no tensor is converted to a k-quant, Q4_0 to Q8_0 or IQ4."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def encode(self, type: str, weight: Floats, importance: Floats | None) -> NDArray[np.uint8]:
+        data = self._first.encode(type, weight, importance)
+        return refit(type, weight, importance, data) if type in REACHES else data
+
+
+def choose_encoder(device: str, threads: int, effort: str | None = None) -> Encoder:
+    name = parse_device(device)
+    if effort == HIGH:
+        if name not in ("auto", "cpu"):
+            raise QbenchError(f"--effort {HIGH} runs on the CPU only. Leave out --device {device}.")
+        return RefittingEncoder(choose_encoder("cpu", threads))
+    if name in ("auto", "cpu") and core.compiled():
+        return CoreEncoder()
+    # By name, since nothing that the command imports may import torch.
+    torch_encoders = importlib.import_module("qbench_quantizers.gguf.quantizing.torch_encoders")
+    return cast("Encoder", torch_encoders.encoder_on(name, threads))
 
 
 @dataclass(frozen=True)
@@ -75,32 +138,18 @@ def choose_schedule(steps: Sequence[Step], encoder: Encoder, threads: int, memor
     return Schedule(count, min(encoding, count), min(max(encoder.chunk_weights, _TILE_ROWS * row), room // count))
 
 
-def stream(
-    steps: Sequence[Step],
-    destinations: Mapping[str, Destination],
-    encoder: Encoder,
-    schedule: Schedule,
-    advance: Callable[[Step, int], None],
-) -> None:
-    """Read, convert and write every step. `advance` is told of each written chunk, in order and in this thread."""
-    worker = Worker(encoder, schedule)
+def stream(steps: Sequence[Step], worker: "Worker") -> None:
+    """Read, convert and write every step."""
     worker.prepare(steps)
     pending: deque[tuple[Chunk, Future[None]]] = deque()
-
-    def finish_oldest() -> None:
-        chunk, future = pending.popleft()
-        future.result()
-        advance(chunk.step, chunk.rows * chunk.cols)
-
-    pool = ThreadPoolExecutor(schedule.threads, initializer=core.set_threads, initargs=(1,))
+    pool = ThreadPoolExecutor(worker.schedule.threads, initializer=core.set_threads, initargs=(1,))
     try:
         for step in steps:
-            for chunk in chunks(step, destinations[step.target.name], schedule.chunk_weights):
+            for chunk in chunks(step, worker.destinations[step.target.name], worker.schedule.chunk_weights):
                 pending.append((chunk, pool.submit(worker.process, chunk)))
-                if len(pending) > 4 * schedule.threads:
-                    finish_oldest()
-        while pending:
-            finish_oldest()
+                if len(pending) > 4 * worker.schedule.threads:
+                    worker.finish([pending.popleft()])
+        worker.finish(pending)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -138,8 +187,10 @@ def bytes_of(weights: int, type: str) -> int:
 class Worker:
     """Reads, converts and writes chunks, in any number of threads."""
 
-    def __init__(self, encoder: Encoder, schedule: Schedule) -> None:
-        self._encoder = encoder
+    def __init__(
+        self, encoder: Encoder, schedule: Schedule, destinations: Mapping[str, Destination], advance: Advance
+    ) -> None:
+        self._encoder, self.schedule, self.destinations, self._advance = encoder, schedule, destinations, advance
         self._computing = threading.Semaphore(schedule.encoding)
         self._buffers = threading.local()
 
@@ -159,6 +210,12 @@ class Worker:
         with at(source.path, source.name), self._computing:
             result = self._convert(chunk, data)
         chunk.write(result)
+
+    def finish(self, pending: Iterable[tuple[Chunk, Future[None]]]) -> None:
+        """Wait until each chunk is written, and tell `advance` of it: in order, and in the calling thread."""
+        for chunk, future in pending:
+            future.result()
+            self._advance(chunk.step, chunk.rows * chunk.cols)
 
     def _convert(self, chunk: Chunk, data: NDArray[np.uint8]) -> NDArray[Any]:
         source, target = chunk.step.source.type, chunk.step.target.type

@@ -16,23 +16,20 @@ from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, ggml_name
 from qbench_quantizers.gguf.quantizing.pipeline import Batch, Piece
+from qbench_quantizers.gguf.quantizing.streaming import Encoder
 
 # One piece has too few blocks to fill a GPU, so a batch's pieces run side by side.
 _STREAMS = 8
 
 
-class TorchEncoder:
+class TorchEncoder(Encoder):
     parallel = False  # torch has threads of its own, and a device has one queue
     chunk_weights = 1 << 23
     bytes_per_weight = 256  # the searches keep dozens of arrays of a chunk's size
 
     def __init__(self, device: str, threads: int) -> None:
-        self._device = resolve_device(device)
-        self._threads = threads
+        self._device, self._threads = resolve_device(device), threads
         self.name = f"{self._device} (torch references)"
-
-    def prepare(self, types: Collection[str]) -> None:
-        pass
 
     def encode(self, type: str, weight: Floats, importance: Floats | None) -> NDArray[np.uint8]:
         require_finite(weight)
@@ -126,8 +123,7 @@ class PinnedBuffer:
 
 
 def launch(encoder: ggml.BlockEncoder, piece: Piece, buffer: torch.Tensor) -> None:
-    weight = (
-        buffer[piece.weight].view(getattr(torch, FLOAT_TYPES[piece.uploaded])).view(piece.chunk.rows, piece.chunk.cols)
-    )
-    importance = None if piece.chunk.importance is None else buffer[piece.importance].view(torch.float32)
+    chunk, dtype = piece.chunk, getattr(torch, FLOAT_TYPES[piece.uploaded])
+    weight = buffer[piece.weight].view(dtype).view(chunk.rows, chunk.cols)
+    importance = None if chunk.importance is None else buffer[piece.importance].view(torch.float32)
     encoder.launch(weight, importance, buffer[piece.data], buffer[piece.fault].view(torch.int64))

@@ -10,8 +10,8 @@ from gguf import TokenType
 from qbench_quantizers.checkpoint.special_tokens import added_tokens
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf.tokenizer.splitting import DIGIT, GPT2, PRE_TOKENIZERS, SPACE
-from qbench_quantizers.gguf.tokenizer.stop_tokens import generation_stops, stop_ids, stop_keys, token_ids
+from qbench_quantizers.gguf.tokenizer import rules
+from qbench_quantizers.gguf.tokenizer.rules import DIGIT, GPT2, PRE_TOKENIZERS, SPACE
 
 NO_TOKENIZER = {"tokenizer.ggml.model": "none"}
 
@@ -30,7 +30,7 @@ def describe_tokenizer(folder: Path, config: Any, generation: Any = None) -> tup
     """
     try:
         tokenizer, notices = load_tokenizer(folder)
-        stops = generation.eos_token_id if generation else generation_stops(folder)
+        stops = generation.eos_token_id if generation else rules.generation_stops(folder)
         return tokenizer_keys(tokenizer, config, stops, notices), notices
     except QbenchError as error:
         raise QbenchError(f"{error} With --no-tokenizer, the file takes only token ids.") from None
@@ -52,7 +52,7 @@ def tokenizer_keys(tokenizer: Any, config: Any, generation: object, notices: lis
     else:
         keys = _sentencepiece(definition, tokenizer.backend_tokenizer.model, tokens, types, notices)
     keys |= {"tokens": tokens, "token_type": [int(type) for type in types]}
-    keys |= _special_ids(tokenizer, config, stop_ids(tokenizer, config, generation), tokens)
+    keys |= _special_ids(tokenizer, config, rules.stop_ids(tokenizer, config, generation), tokens)
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | chat_template_keys(tokenizer)
 
 
@@ -144,12 +144,8 @@ def _sentencepiece(
     for rank, pair in enumerate(model["merges"]):
         scores.setdefault("".join(pair), -1.0 - rank)
     never = -1.0 - len(model["merges"])
-    return {
-        "model": "llama",
-        "pre": "default",
-        "scores": [scores.get(text, never) for text in tokens],
-        "add_space_prefix": prefix,
-    }
+    in_order = [scores.get(text, never) for text in tokens]
+    return {"model": "llama", "pre": "default", "scores": in_order, "add_space_prefix": prefix}
 
 
 def _adds_space(definition: dict[str, Any], tokens: list[str], notices: list[str]) -> bool:
@@ -175,13 +171,13 @@ def _special_ids(tokenizer: Any, config: Any, stops: list[int], tokens: list[str
         raise QbenchError("its tokenizer adds a token that the model has no row for: they do not match.")
 
     def usable(*candidates: object) -> int | None:
-        return next(iter(token_ids(config.vocab_size, *candidates)), None)
+        return next(iter(rules.token_ids(config.vocab_size, *candidates)), None)
 
-    stops = token_ids(config.vocab_size, after, stops)
+    stops = rules.token_ids(config.vocab_size, after, stops)
     found = {
         # Left unnamed, BOS would be token 11 to llama.cpp.
         "bos_token_id": usable(before, tokenizer.bos_token_id, config.bos_token_id, stops),
-        **stop_keys(stops, tokens),
+        **rules.stop_keys(stops, tokens),
         "unknown_token_id": usable(tokenizer.unk_token_id),
         "padding_token_id": usable(tokenizer.pad_token_id),
         "add_bos_token": bool(before),

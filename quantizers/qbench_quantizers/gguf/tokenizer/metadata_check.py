@@ -13,9 +13,9 @@ from tokenizers import Regex, pre_tokenizers
 from qbench_quantizers.checkpoint.special_tokens import added_tokens
 from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.gguf.container.values import Metadata
+from qbench_quantizers.gguf.tokenizer import rules
 from qbench_quantizers.gguf.tokenizer.metadata import chat_template_keys, is_byte_level, tokenizer_keys
-from qbench_quantizers.gguf.tokenizer.splitting import PRE_TOKENIZERS, SPACE, USUAL_NAMES, sentencepiece_ids
-from qbench_quantizers.gguf.tokenizer.stop_tokens import STOP_KEYS, STOP_TEXTS, stop_ids, stops_at, token_ids
+from qbench_quantizers.gguf.tokenizer.rules import PRE_TOKENIZERS, SPACE, STOP_KEYS, STOP_TEXTS, USUAL_NAMES
 
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 # The type that llama.cpp requires of each key that is read here: of its items, and whether it is a list.
@@ -99,20 +99,17 @@ class _Check:
         self._eos = self._get("eos_token_id", 2 if self._is_sentencepiece else 11)
 
     def stop_tokens(self, generation: object) -> None:
-        stops = stop_ids(self._tokenizer, self._config, generation)
+        stops = rules.stop_ids(self._tokenizer, self._config, generation)
         keys = {key: self._get(key) for key in STOP_KEYS if _PREFIX + key in self._metadata}
         keys = {"eos_token_id": self._eos} | keys if stops else keys
         # A converter may take its EOS from config.json or from the end of an encoding, and may name a turn's end.
-        allowed = token_ids(len(self._tokens), stops, self._config.eos_token_id, self._added.after)
-        wrong = {
-            key: id
-            for key, id in keys.items()
-            if id not in allowed and (key == "eos_token_id" or not self._ends_a_turn(id))
-        }
+        allowed = rules.token_ids(len(self._tokens), stops, self._config.eos_token_id, self._added.after)
+        others = {key: id for key, id in keys.items() if id not in allowed}
+        wrong = {key: id for key, id in others.items() if key == "eos_token_id" or not self._ends_a_turn(id)}
         theirs = " and ".join(map(self._model_token, stops)) or "no token"
         for key, id in wrong.items():
             self._fault(f"its stop token ({_PREFIX}{key}) is {self._file_token(id)}, and the model stops at {theirs}")
-        for id in (id for id in stops if not wrong and not stops_at(id, keys, self._tokens)):
+        for id in (id for id in stops if not wrong and not rules.stops_at(id, keys, self._tokens)):
             ours = " and ".join(map(self._file_token, dict.fromkeys(keys.values())))
             words = f"the model's stop token {self._model_token(id)} is not among the file's, {ours}"
             # An ordinary token there is mostly a default that a config has kept from another tokenizer.
@@ -147,7 +144,7 @@ class _Check:
         elif self._is_sentencepiece:
             ours, theirs = self._get("add_space_prefix", True), self._tokenizer.tokenize("a")[0].startswith(SPACE)
             if ours != theirs:
-                self._fault(f"its {_PREFIX}add_space_prefix is {_flag(ours)}, and the model's is {_flag(theirs)}")
+                self._fault(f"its {_PREFIX}add_space_prefix is {ours}, and the model's is {theirs}".lower())
             self._token_ids(self._by_scores, f"its {_PREFIX}scores")
         elif self._definition and kind == "gpt2" and self._get("pre", "default") in (*USUAL_NAMES, "default"):
             self._fault(f'its {_PREFIX}model is "gpt2", which is byte-level BPE, and the model\'s is SentencePiece')
@@ -206,9 +203,8 @@ class _Check:
         example = ""
         if usual is not None:
             cut = next(pair for pair in zip(splits[usual], words, strict=True) if pair[0] != pair[1])
-            example = ": the file cuts words as {}, and the model as {}".format(
-                *(_quoted("|".join(one)) for one in cut)
-            )
+            own, other = (_quoted("|".join(one)) for one in cut)
+            example = f": the file cuts words as {own}, and the model as {other}"
         theirs = _quoted(names[0]) if names else "another"
         self._fault(f"its pre-tokenizer ({_PREFIX}pre) is {ours}, and the model's is {theirs}{example}")
 
@@ -247,7 +243,8 @@ class _Check:
 
     def _by_scores(self, texts: list[str]) -> list[list[int]]:
         ids, scores = {text: id for id, text in enumerate(self._tokens)}, self._get("scores", [0.0] * len(self._tokens))
-        return [sentencepiece_ids(" " * self._get("add_space_prefix", True) + text, ids, scores) for text in texts]
+        prefix = " " * self._get("add_space_prefix", True)
+        return [rules.sentencepiece_ids(prefix + text, ids, scores) for text in texts]
 
     def _merges(self, theirs: list[str]) -> None:
         # The tokenizers library keeps the last of a merge that is listed twice.
@@ -332,7 +329,3 @@ def _quoted(text: str) -> str:
     """Quote the start of a text. Bytes that are not UTF-8, which no report could hold, are replaced."""
     shown = text[:_SHOWN].encode(errors="replace").decode()
     return json.dumps(shown + "..." * (len(text) > _SHOWN), ensure_ascii=False)
-
-
-def _flag(value: bool) -> str:
-    return str(value).lower()

@@ -14,7 +14,6 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import check_output, read_into, reading, real_path
-from qbench_quantizers.onnx.graph import limits
 from qbench_quantizers.onnx.graph.graphs import all_tensors
 
 ONE_FILE_BYTES = 2**31 - 2**20
@@ -25,6 +24,12 @@ _SMALL_BYTES = 1024
 _ALIGNMENT = 4096
 _SUB_BYTE = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2}
 _VALUE_FIELDS = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+
+MAX_MESSAGES = 1 << 20  # nodes, attributes, tensors and the like
+MAX_FIELDS = 1 << 23
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
 
 
 class Model:
@@ -94,8 +99,10 @@ class Model:
 def read_model(path: Path) -> Model:
     """Read a model. Side files are checked here, and read when a tensor is asked for."""
     with reading(path) as file, at(path):
-        limits.check_size(size := os.fstat(file.fileno()).st_size)
-        limits.check_fields(data := file.read(size))
+        if (size := os.fstat(file.fileno()).st_size) >= 2**31:  # protobuf's own limit
+            cause = "it is over 2 GiB, which no ONNX file can be"
+            raise QbenchError(f"{cause}. Export it with its weights as external data.")
+        _check_fields(data := file.read(size))
     try:
         model = Model(ModelProto.FromString(data))
     except DecodeError:
@@ -199,3 +206,52 @@ def _point(tensor: TensorProto, **place: object) -> None:
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in place.items():
         tensor.external_data.add(key=key, value=str(value))
+
+
+def _check_fields(data: bytes) -> None:
+    """Bound a file's fields before protobuf parses it, since two bytes of it can become hundreds in memory.
+
+    It skips what tensors hold. Most damage is left for the parser to report.
+    """
+    messages = fields = at = 0
+    open_messages: list[tuple[int, Any]] = [(len(data), ModelProto.DESCRIPTOR.fields_by_number)]
+    while at < len(data):
+        while at >= open_messages[-1][0]:
+            open_messages.pop()
+        key, at = _varint(data, at)
+        if key & 7 == _DELIMITED:
+            length, at = _varint(data, at)
+            field = open_messages[-1][1].get(key >> 3)
+            if field is not None and field.message_type is not None:
+                open_messages.append((at + length, field.message_type.fields_by_number))
+                messages += 1
+            else:
+                if field is not None and field.type == field.TYPE_STRING and field.name != "doc_string":
+                    _check_text(data[at : at + length], field.name)
+                at += length
+        elif key & 7 == _VARINT:
+            at = _varint(data, at)[1]
+        else:
+            at += _FIXED_BYTES.get(key & 7, 0)
+        if (fields := fields + 1) > MAX_FIELDS or messages > MAX_MESSAGES:
+            count = f"{MAX_FIELDS:,} fields" if fields > MAX_FIELDS else f"{MAX_MESSAGES:,} nodes and other parts"
+            raise QbenchError(f"it has over {count}, which is more than qbench reads. Name a smaller graph.")
+
+
+def _check_text(raw: bytes, field: str) -> None:
+    """Refuse a name that is not UTF-8, which protobuf would hand over as bytes."""
+    try:
+        raw.decode()
+    except UnicodeDecodeError:
+        raise QbenchError(f"it is not an ONNX model, or is damaged: one {field} is not UTF-8. Copy it again.") from None
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    if at < len(data) and data[at] < 0x80:
+        return data[at], at + 1
+    value = 0
+    for place, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return value, at + place + 1
+    return 0, len(data)

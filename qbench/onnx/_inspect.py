@@ -1,21 +1,57 @@
-"""`qbench.onnx.benchmark`."""
+"""`qbench.onnx.info` describes a file, and `qbench.onnx.benchmark` compares two."""
 
+import math
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from qbench.backends.onnxruntime.errors import agreements, weight_errors
 from qbench.onnx._arguments import Moments, PathLike, Samples, as_path, feeds_of, whole_number
-from qbench.onnx._info import describe
-from qbench_kernels.errors import QbenchError
-from qbench_quantizers.common.errors import at
-from qbench_quantizers.onnx.graph.files import read_model
+from qbench_quantizers.common.errors import QbenchError, at
+from qbench_quantizers.onnx.graph.files import Model, nbytes, read_model, type_name
+from qbench_quantizers.onnx.graph.graphs import all_nodes, all_tensors, operator, opset_of
 from qbench_quantizers.onnx.graph.rewriting import normalize
 from qbench_quantizers.onnx.quantizing.weights import find_weights
 from qbench_quantizers.onnx.running.sessions import Feed, RuntimeRefusal, Session
-from qbench_quantizers.onnx.running.signature import random_feeds
+from qbench_quantizers.onnx.running.signature import Port, inputs_of, port, random_feeds
 
 _SIDES = ("original", "quantized")
 _RANDOM_FEEDS = 8
+
+
+def info(model: PathLike) -> dict[str, Any]:
+    """A file's opset, inputs, outputs, operators, and stored values by type. Side files are not read."""
+    path = as_path(model, "model")
+    read = read_model(path)
+    with at(path):
+        return _describe(read)
+
+
+def _describe(model: Model) -> dict[str, Any]:
+    proto = model.proto
+    nodes = [*all_nodes(proto.graph), *(node for function in proto.functions for node in function.node)]
+    types: dict[str, Counter[str]] = {}
+    for tensor in all_tensors(proto):
+        counts = types.setdefault(type_name(tensor.data_type), Counter())
+        counts.update(tensors=1, elements=math.prod(tensor.dims), bytes=nbytes(tensor))
+    return {
+        "path": str(model.files[0]),
+        "side_files": [str(file) for file in model.files[1:]],
+        "bytes": model.file_bytes,
+        "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
+        "ir_version": proto.ir_version,
+        "opset": opset_of(proto),
+        "opsets": {one.domain or "ai.onnx": one.version for one in proto.opset_import},
+        "inputs": [_port(one) for one in inputs_of(proto.graph)],
+        "outputs": [_port(port(one)) for one in proto.graph.output],
+        "nodes": len(nodes),
+        "operators": dict(Counter(map(operator, nodes)).most_common()),
+        "parameters": {name: dict(one) for name, one in sorted(types.items(), key=lambda item: -item[1]["bytes"])},
+    }
+
+
+def _port(one: Port) -> dict[str, Any]:
+    return {"name": one.name, "type": one.type, "shape": None if one.shape is None else list(one.shape)}
 
 
 def benchmark(
@@ -35,7 +71,7 @@ def benchmark(
     rounds = whole_number(rounds, "--rounds", _figures.MIN_ROUNDS)
     threads = 0 if threads is None else whole_number(threads, "--threads", 1)
     models = [read_model(path) for path in paths]
-    sides = dict(zip(_SIDES, map(describe, models), strict=True))
+    sides = dict(zip(_SIDES, map(_describe, models), strict=True))
     _check_ports(*sides.values())
     (given,) = feeds_of(models[0], image_mean, image_std, inputs)
     for path, model in zip(paths, models, strict=True):
