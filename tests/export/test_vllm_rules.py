@@ -16,7 +16,7 @@ from qbench import QbenchError
 from qbench_quantizers.compat.checkpoint_loading import as_stored
 from qbench_quantizers.export.api import export_model
 from qbench_quantizers.export.compressed.config import CompressedConfig
-from qbench_quantizers.export.compressed.names import CheckpointNames
+from qbench_quantizers.export.compressed.formats import CheckpointNames
 from qbench_quantizers.export.contents import outline_of
 from qbench_quantizers.formats.registry import BUILT_IN
 from qbench_quantizers.planning.scheme import parse_scheme
