@@ -6,17 +6,5 @@ from qbench.protocols.jobs import CellSpec, Job
 from qbench.protocols.models import LoadedModel, Logits, Memory, Timing
 from qbench.protocols.pool import WorkerPool
 
-__all__ = [
-    "Artifact",
-    "Backend",
-    "Build",
-    "CellSpec",
-    "Job",
-    "LoadOptions",
-    "LoadedModel",
-    "Logits",
-    "Memory",
-    "Round",
-    "Timing",
-    "WorkerPool",
-]
+__all__ = ["Artifact", "Backend", "Build", "CellSpec", "Job", "LoadOptions", "WorkerPool"]  # to make and load a model
+__all__ += ["LoadedModel", "Logits", "Memory", "Round", "Timing"]  # to run it

@@ -70,7 +70,7 @@ class _Inspector(TorchInspector):
 
 
 class _Copy(TorchModel):
-    """Even a forward pass can change a model: observers, rotary caches and RWKV's weights all move."""
+    """A copy of the caller's model, since even a forward pass can change observers, rotary caches or weights."""
 
     logits = CausalLM.logits
 

@@ -1,4 +1,4 @@
-"""`qbench.run`."""
+"""Runs a suite from Python, as `qbench.run`."""
 
 import os
 import warnings

@@ -3,12 +3,11 @@
 import json
 import os
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 from qbench.execute import identity
 from qbench.execute.assemble import assemble, blank_cell
@@ -94,8 +93,8 @@ class _CellState:
     lost = crashed
 
 
-class Run:
-    """Building one withdraws earlier results, and checks the suite and the options. All else waits for `start`."""
+class Run(AbstractContextManager["Run"]):
+    """One run of a suite. The constructor withdraws earlier results and checks the suite; `start` does the rest."""
 
     def __init__(self, suite: str | os.PathLike[str], options: Options, listener: Listener | None = None) -> None:
         self.options, self._listener = options, listener or Listener()
@@ -203,9 +202,6 @@ class Run:
         self._server.close()
         self._holding.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -227,7 +223,7 @@ class Run:
             return load_results(self.options.baseline)
 
     def _require_baseline(self) -> None:
-        """In CI nobody reads that a gate was skipped, so a lost baseline would let every change through."""
+        """Refuses to skip a `max_regression` gate in CI, where a lost baseline would let every change through."""
         if not os.environ.get("CI") or self._earlier is not None or self.options.first_baseline:
             return
         for position, gate in enumerate(self.suite.document.gates):
@@ -275,16 +271,14 @@ class Run:
         return enough_rounds(blank_cell(spec), self.suite.document, self._earlier)
 
     def _assemble(self, state: _CellState) -> Cell:
-        spec, source = state.job.cell, state.job.source
+        spec, source, ref = state.job.cell, state.job.source, state.job.cell.model
         cell = blank_cell(spec)
         cell.key = digest(state.keys)
-        model = {"path": spec.model.path or None, "revision": source.commit, "fingerprint": source.fingerprint}
-        model["weights"] = RANDOM if spec.model.random else None
-        model["device_map"] = json.loads(spec.model.device_map or "null")
-        model["workload"] = spec.model.workload
-        model["form"] = (
-            Path(spec.model.file).suffix[1:].lower() if spec.model.file else spec.model.function and FUNCTION
-        )
+        model = {"path": ref.path or None, "revision": source.commit, "fingerprint": source.fingerprint}
+        model["weights"] = RANDOM if ref.random else None
+        model["device_map"] = json.loads(ref.device_map or "null")
+        model["workload"] = ref.workload
+        model["form"] = Path(ref.file).suffix[1:].lower() if ref.file else ref.function and FUNCTION
         if (processor := state.job.processor) is not None:
             model |= {"processor": processor.ref.path, "processor_fingerprint": processor.fingerprint}
         cell.protocol = {"model": {name: part for name, part in model.items() if part is not None}}

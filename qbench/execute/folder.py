@@ -34,7 +34,7 @@ class ResultsFolder:
         return self._file.resolve() == file.resolve() or self.path.resolve() == file.parent.resolve()
 
     def read(self) -> Results | None:
-        """What is there now, or else what `withdraw` set aside. None when there is nothing that can be read."""
+        """The stored results, or else those that `withdraw` set aside. None when there are none that can be read."""
         return _readable(self._file) or _readable(previous(self._file))
 
     def withdraw(self) -> None:

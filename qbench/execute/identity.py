@@ -58,7 +58,7 @@ def _plug_in_digest(point: importlib.metadata.EntryPoint, cache: Cache) -> str:
 
 
 def _native_sources_digest(package: Path, cache: Cache) -> str:
-    """CUDA sources are compiled on first use. A wheel has them in the package, and a checkout beside it."""
+    """A digest of the sources that are compiled on use. A wheel has them in the package, and a checkout beside it."""
     folders = [package, *(package.parent / name for name in ("cuda", "cpu") if package.parent.name == "kernels")]
     files = [file for folder in folders for file in folder.rglob("*") if file.suffix in _COMPILED_ON_USE]
     return cache.files_digest(package, files)

@@ -33,7 +33,7 @@ class _CallersPool(WorkerPool):
 def open_in_process(
     suite: Suite, cache: Cache, device: str, data_dir: Path | None = None
 ) -> tuple[Inputs, WorkerPool, list[tuple[Job, Running]]]:
-    """The suite has one model, whose baseline comes first. One with no path is in memory, and is never cached."""
+    """Loads each cell of a suite of one model. A model with no path is in memory, and is never cached."""
     server, model = ThisProcess(), suite.cells[0].model
     sources: Mapping[ModelRef, ModelSource] = {} if model.path else {model: _InMemory(model, "")}
     runtime = hardware() | describe_runtime(device)

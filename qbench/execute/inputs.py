@@ -41,7 +41,7 @@ else:
 
 
 class Inputs:
-    """With a warm cache, none of this starts a worker or imports a heavy library, unless a function is a model."""
+    """Finds and fingerprints a suite's models and data. With a warm cache, only a function's model needs a worker."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class Inputs:
         return self._checkpoints.get(cell.scheme_name)
 
     def sources(self, cell: CellSpec) -> list[ModelSource]:
-        """All that the cell loads: its model, and any processor or quantized checkpoint."""
+        """The sources that the cell loads: its model, and any processor or quantized checkpoint."""
         return [one for one in (self.source(cell.model), self.processor(cell.model), self.checkpoint(cell)) if one]
 
     def unconfirmed(self, cell: CellSpec) -> list[str]:
@@ -146,12 +146,9 @@ class Inputs:
 
     def skipped(self) -> list[str]:
         """A notice for each task, and each model's data, that is out of reach."""
-        found = [
-            f"task {one.request.name} is skipped: {one.unavailable}" for one in self.tasks.values() if one.unavailable
-        ]
-        return found + [
-            f"{ref.name} is not scored: {one.unavailable}" for ref, one in self._items.items() if one.unavailable
-        ]
+        reasons = [(f"task {one.request.name} is skipped", one.unavailable) for one in self.tasks.values()]
+        reasons += [(f"{ref.name} is not scored", one.unavailable) for ref, one in self._items.items()]
+        return [f"{what}: {reason}" for what, reason in reasons if reason]
 
     @cached_property
     def text(self) -> str | None:
@@ -198,10 +195,8 @@ class Inputs:
         scored = any(scored_sections(self._suite.document, cell.model).tasks for cell in self._suite.cells)
         for position, request in enumerate(self._suite.task_requests() if scored else ()):
             assert index is not None
-            entry, options = (
-                request.entries[0],
-                (request.limit, request.fewshot, request.trust_remote_code, request.chat_template),
-            )
+            entry = request.entries[0]
+            options = request.limit, request.fewshot, request.trust_remote_code, request.chat_template
             own = python_docs.cloze_items() if entry.name == CLOZE else index.side_files_fingerprint()
             imported = imports_digest(*index.code(entry.name), self.cache)
             definition = [entry.name, index.fingerprint, options, own, imported]
@@ -298,7 +293,7 @@ class Inputs:
 
 
 def _check_device_map(model: ModelRef, device: str) -> None:
-    """Figures are stored under the run's device."""
+    """Refuses a map that names another kind of device than the run's, under which figures are stored."""
     table = json.loads(model.device_map or "null")
     for name, place in table.items() if isinstance(table, dict) else ():
         kind = "cuda" if isinstance(place, int) else place.partition(":")[0]

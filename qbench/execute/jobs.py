@@ -9,7 +9,7 @@ from qbench.store.measurement_result import MeasurementResult
 
 
 class Sink(Protocol):
-    """Its methods may be called from any thread."""
+    """Receives a job's progress and results. Its methods may be called from any thread."""
 
     def progress(self, step: str, done: float) -> None: ...
 
@@ -18,7 +18,7 @@ class Sink(Protocol):
     def crashed(self, step: str, message: str, detail: str) -> None: ...
 
     def lost(self, step: str, message: str, detail: str) -> None:
-        """A crash in which the process died, so that another attempt may succeed."""
+        """Reports a crash in which the process died, so that another attempt may succeed."""
 
 
 class Executor(Protocol):

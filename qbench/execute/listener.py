@@ -5,7 +5,7 @@ from qbench.store.results import Cell
 
 
 class Listener:
-    """This one shows nothing."""
+    """The base class, which shows nothing."""
 
     def activity(self, text: str) -> None:
         pass
@@ -23,7 +23,7 @@ class Listener:
         pass
 
     def progress(self, cell_id: str, step: str, done: float) -> None:
-        """May be called from any thread."""
+        """Reports the share of a step that is done. It may be called from any thread."""
 
     def finished(self, cell: Cell, *, cached: bool, detail: str) -> None:
         """`detail` is the traceback or the last output of a crash."""

@@ -30,7 +30,7 @@ def describe_here(server: Server, cache: Cache, device: str, code: str) -> dict[
 
 
 def _ask_torch(server: Server, cache: Cache, code: str, question: Callable[..., Any], *arguments: str) -> Any:
-    """Asking takes seconds, so the answer is kept for as long as nothing that bears on it changes."""
+    """Calls `question` in a worker. That takes seconds, so its answer is cached until the machine changes."""
 
     def ask() -> Any:
         with server.fork() as worker:
@@ -59,7 +59,7 @@ class LocalExecutor:
         self._closed = False
 
     def describe(self) -> dict[str, Any]:
-        """`threads` is one worker's share."""
+        """The hardware and the device, with one worker's share of the threads."""
         return self._whole | {"threads": max(self._whole["threads"] // len(self._devices), 1)}
 
     def submit(self, job: Job, sink: Sink) -> Callable[[], None]:

@@ -21,7 +21,7 @@ _PROBE_WINDOWS, _PROBE_CONTEXT = 8, 128
 
 
 def plan_jobs(inputs: Inputs, helper: Callable[[], Worker], jobs: list[Job]) -> dict[CellSpec, Job | WorkerError]:
-    """A model whose own code crashes is no usage error: its cells get the crash, and the other models run."""
+    """Each cell's completed job. If a model's own code crashes, its cells get the crash, and the other models run."""
     planned: dict[CellSpec, Job | WorkerError] = {}
     for model in dict.fromkeys(job.cell.model for job in jobs):
         own = [job for job in jobs if job.cell.model == model]
@@ -75,14 +75,11 @@ def _probe(inspector: Inspector, windows: Windows | None, limit: int | None) -> 
 
 
 def check_lengths(document: Document, limit: int | None) -> None:
-    fidelity, speed = document.fidelity, document.speed
-    if limit is not None and fidelity is not None and min(fidelity.context, fidelity.tokens) > limit:
+    """Refuses a section that needs more positions than the `limit` that the model holds."""
+    fidelity, calibration, speed = document.fidelity, document.calibration, document.speed
+    if limit and fidelity and min(fidelity.context, fidelity.tokens) > limit:
         raise QbenchError(f"fidelity.context is {fidelity.context}, but the model holds {limit} tokens. Lower it.")
-    context = document.calibration.context if document.calibration else None
-    if limit is not None and context is not None and context > limit:
+    if limit and calibration and (context := calibration.context or 0) > limit:
         raise QbenchError(f"calibration.context is {context}, but the model holds {limit} tokens. Lower it.")
-    if limit is not None and speed is not None and speed.prompt + speed.generate > limit:
-        raise QbenchError(
-            f"speed.prompt + speed.generate is {speed.prompt + speed.generate}, "
-            f"but the model holds {limit} tokens. Lower them."
-        )
+    if limit and speed and (total := speed.prompt + speed.generate) > limit:
+        raise QbenchError(f"speed.prompt + speed.generate is {total}, but the model holds {limit} tokens. Lower them.")

@@ -6,7 +6,7 @@ from qbench.data.text import TextRequest
 from qbench.protocols.inputs import DataAccess, DataUnavailableError, ItemsRequest, TaskRequest
 from qbench.store.cache import Cache
 from qbench.workloads.datasets.loader import DataLoader, dataset_text
-from qbench.workloads.items.division import fingerprints
+from qbench.workloads.items.division import divide
 from qbench_kernels.errors import QbenchError
 
 
@@ -19,7 +19,7 @@ def prepare_data(source: TaskRequest | TextRequest | ItemsRequest, access: DataA
         if isinstance(source, TextRequest):
             content = dataset_text(loader, source)
         elif isinstance(source, ItemsRequest):
-            content = fingerprints(loader, source)
+            content = divide(loader, source).fingerprints()
         else:
             from qbench.measurements.harness.tasks import fingerprint_task  # lm-eval is slow to import
 

@@ -46,7 +46,7 @@ def record_reference(model: Any, windows: Windows, path: Path, progress: Progres
 def compare_with_reference(
     model: Any, windows: Windows, path: Path, head: Path | None, progress: Progress
 ) -> MeasurementResult:
-    """`head` holds the baseline's output head. Without it, a torch model's own must be the same."""
+    """Compares the model with the stored logits. `head` holds the baseline's output head, if the model's differs."""
     with path.open("rb") as file:
         module = model.torch_module() if isinstance(model, TorchModule) else None
         expected = reference.replayed(file, module, head, model.options, windows.ids[0][0])
@@ -129,7 +129,7 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
 
 
 def measure_losses(model: Any, windows: Windows, progress: Progress) -> MeasurementResult:
-    """What can be had of one model's predictions without a baseline."""
+    """The model's loss in each window, which needs no baseline."""
     measurement = compare_with(model, windows, model, progress)
     found = measurement.samples.fidelity
     assert found is not None

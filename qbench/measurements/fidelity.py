@@ -1,4 +1,4 @@
-"""KL, top-1 agreement and perplexity on a text, and the stored baseline that every cell is compared with."""
+"""The measurements that compare a cell's outputs with a reference: the baseline's, or exact arithmetic's."""
 
 from functools import partial
 from pathlib import Path
@@ -60,6 +60,8 @@ class AgainstReference(Measurement):
 
 
 class Fidelity(AgainstReference):
+    """KL, top-1 agreement and perplexity on a text."""
+
     needs = (Logits,)
     _head: Path | None = None  # the baseline's output head, where the cell's own may differ
     _is_unpaired = False

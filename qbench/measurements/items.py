@@ -23,6 +23,8 @@ _NOT_GIVEN = Metric(value=None, reason="the data has no labels, or too few items
 
 
 class Items(AgainstReference):
+    """KL and the workload's own scores, on the items of a classifier or an embedder."""
+
     needs, uses_text = (Forward,), False
 
     @classmethod

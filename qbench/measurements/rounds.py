@@ -15,7 +15,13 @@ from qbench_kernels.errors import QbenchError
 LOOKS = (1, 2, 4, 8)
 _WARM_UP_TOKENS = 4
 _SETTLE_SECONDS = 0.02  # the OpenMP threads of the process that just ran spin for a moment before they sleep
-
+_UNFUSED = (
+    "Decoding was timed by the model's own step, for the baseline too, because the fused step cannot serve the {}: {}."
+)
+_UNCAPTURED = (
+    "Decoding was timed without a CUDA graph, for the baseline too, because the {} cannot be captured: {}. "
+    "The time to launch each kernel then hides much of a format's gain."
+)
 
 Timer = Callable[[Speed, int, int], Round]  # (settings, batch, decode steps)
 
@@ -32,12 +38,11 @@ class Rounds:
         enough: Callable[[list[SpeedSamples]], bool] | None,
         progress: Progress = lambda _: None,
     ) -> None:
-        self._speed, self._enough, self._progress = speed, enough, progress
-        self._machine = machine
+        self._speed, self._machine, self._enough, self._progress = speed, machine, enough, progress
         self._notices: list[str] = []
 
     def alternate(self, cell: Timer, baseline: Timer | None) -> MeasurementResult:
-        """The two take turns, so that a change in the machine's load falls on both and leaves their ratio alone."""
+        """Times the two in alternate rounds, so that a change in the machine's load leaves their ratio alone."""
         sides = {"cell": cell} if baseline is None else {"cell": cell, "baseline": baseline}
         looks = LOOKS if self._enough else LOOKS[:1]
         self._start()
@@ -60,6 +65,7 @@ class Rounds:
         return self._measurement(self._speed.max_seconds if self._enough else 0.0)
 
     def in_turn(self, cell: Timer, unload_cell: Callable[[], object], baseline: Timer) -> MeasurementResult:
+        """Times the cell, unloads it, and then times the baseline."""
         self._start()
         for samples in self._samples:
             samples.baseline, samples.alternated = Timings(), False
@@ -101,17 +107,18 @@ class Rounds:
         )
 
     def _warm_up(self, side: str, timer: Timer) -> bool:
-        """The cell goes first. Any compiling happens here, before the time cap starts to run.
+        """Runs one side untimed, the cell first. Any compiling happens here, before the time cap starts to run.
 
         False when a step cannot be fused or captured: that is then off for both sides, which must warm up again.
         """
         for samples in self._samples:
             setup = timer(self._speed, samples.batch, min(samples.generate, _WARM_UP_TOKENS)).setup
+            whose = "model" if side == "cell" else "baseline"
             if setup.unfused is not None and self._speed.fused_step:
-                self._give_up_fusing(side, setup.unfused)
+                self._give_up("fused_step", _UNFUSED.format(whose, setup.unfused))
                 return False
             if setup.uncaptured is not None and self._speed.cuda_graph:
-                self._give_up_graphs(side, setup.uncaptured)
+                self._give_up("cuda_graph", _UNCAPTURED.format(whose, setup.uncaptured))
                 return False
             if side == "cell":
                 self._setup: TimingSetup = setup
@@ -127,20 +134,9 @@ class Rounds:
             timer(self._speed, samples.batch, samples.generate)
         return True
 
-    def _give_up_fusing(self, side: str, cause: str) -> None:
-        self._speed = self._speed.model_copy(update={"fused_step": False})
-        self._notices.append(
-            f"Decoding was timed by the model's own step, for the baseline too, because the fused step cannot serve "
-            f"the {'model' if side == 'cell' else 'baseline'}: {cause}."
-        )
-
-    def _give_up_graphs(self, side: str, cause: str) -> None:
-        self._speed = self._speed.model_copy(update={"cuda_graph": False})
-        self._notices.append(
-            f"Decoding was timed without a CUDA graph, for the baseline too, because the "
-            f"{'model' if side == 'cell' else 'baseline'} cannot be captured: {cause}. "
-            "The time to launch each kernel then hides much of a format's gain."
-        )
+    def _give_up(self, setting: str, notice: str) -> None:
+        self._speed = self._speed.model_copy(update={setting: False})
+        self._notices.append(notice)
 
     def _take(self, timer: Timer, samples: SpeedSamples, timings: Timings) -> None:
         time.sleep(_SETTLE_SECONDS)

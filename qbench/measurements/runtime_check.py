@@ -20,7 +20,7 @@ else:
 
 
 class RuntimeCheck(Measurement):
-    """It is taken even with no [fidelity], on some of the built-in text, since tasks rest on the backend as well."""
+    """The KL between a backend and the same weights in exact arithmetic. With no [fidelity], on built-in text."""
 
     uses_text = False
 

@@ -1,11 +1,11 @@
 """Loads cells into workers within one device's memory, and keeps the files that are made for them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from qbench.artifacts.models import ModelSource
 from qbench.protocols.inputs import SAVED, Artifact, LoadOptions
@@ -29,7 +29,7 @@ _T = TypeVar("_T")
 
 
 @dataclass
-class Running:
+class Running(AbstractContextManager["Running"]):
     """A model in its worker. The methods of `model` run there."""
 
     worker: Worker
@@ -45,9 +45,6 @@ class Running:
         """Runs a module's function in the worker, with the model as its first argument."""
         result: MeasurementResult = self.model.measure(function, *arguments, **options)
         return result
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.worker.close()
@@ -130,7 +127,7 @@ class WorkerPool:
         self.close()
 
     def alone_if_need_be(self, job: Job, cell: Running | None, work: Callable[[], _T]) -> _T:
-        """Tries the work again without the baseline if memory ran out: that is only kept for later."""
+        """Does the work. If memory runs out, it unloads the baseline, which is only kept for later, and retries."""
         try:
             return work()
         except OutOfMemoryError:
@@ -157,7 +154,7 @@ class WorkerPool:
 
 
 def baseline_job(job: Job) -> Job:
-    """The job with the float model in the place of its cell."""
+    """The same job for the float model."""
     unset: dict[str, Any] = dict.fromkeys(("file", "checkpoint", "calibration", "libraries"))
     return replace(job, cell=job.cell.baseline, can_stream=False, stream=False, **unset)
 
@@ -184,7 +181,7 @@ def _closed_on_error(worker: Worker) -> Iterator[Worker]:
 
 @contextmanager
 def blaming(other: str) -> Iterator[None]:
-    """Words a failure as one of the model that the cell is compared with."""
+    """Reports a failure inside it as that of `other`, the model that the cell is compared with."""
     cause = f"{other}, which this cell is compared with, failed"
     try:
         yield

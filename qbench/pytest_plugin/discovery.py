@@ -16,7 +16,7 @@ def is_asked_for(path: Path, config: pytest.Config) -> bool:
 
 
 def is_suite(path: Path) -> bool:
-    """Generous, so that a suite with a mistake in it is reported and not passed over."""
+    """Whether the file looks like a suite. It is lenient, so that one with a mistake is reported, not passed over."""
     import difflib
     import tomllib
 

@@ -1,4 +1,4 @@
-"""Drives the engine a cell at a time, in whatever order pytest asks."""
+"""Drives the engine a cell at a time, in whatever order pytest asks, and sums up the run."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ class Finished:
 
 
 class Driver(Listener):
-    """Building one checks the suite and the options. Nothing starts before the first cell is asked for."""
+    """Runs one suite's cells. The constructor checks the suite, and nothing starts until a cell is asked for."""
 
     def __init__(self, path: Path, options: Options) -> None:
         self._path, self._options = path, options

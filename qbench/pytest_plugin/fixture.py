@@ -1,4 +1,4 @@
-"""What the `qbench` fixture is."""
+"""The `qbench` fixture, which measures copies of the caller's models in the caller's process."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import pytest
 
 import qbench
 from qbench.pytest_plugin import verdict
-from qbench.pytest_plugin.in_memory import run_check
+from qbench.pytest_plugin.in_memory import _run_check
 from qbench.pytest_plugin.options import is_xdist_worker, path_option
 from qbench.pytest_plugin.request import make_suite
 from qbench.pytest_plugin.timings import record_timings
@@ -50,7 +50,7 @@ class Checker:
             suite = make_suite(model, tokenizer, scheme, sections, item.path, trust_remote_code)
             if suite.document.speed is not None and is_xdist_worker(config):
                 raise QbenchError("speed: timing needs the machine to itself, which pytest-xdist shares. Use -n 0.")
-            baseline, cell, notices = run_check(suite, model.device, path_option(config, "qbench_data_dir"))
+            baseline, cell, notices = _run_check(suite, model.device, path_option(config, "qbench_data_dir"))
         except QbenchError as error:
             raise QbenchError(verdict.printable(f"qbench.check: {error}")) from None
         verdict.record_metrics(item, cell)

@@ -25,7 +25,7 @@ from qbench.system.errors import NotFiniteError
 _NO_MEMORY = "it needs a process that holds one model alone"
 
 
-def run_check(suite: Suite, device: torch.device, data_dir: Path | None) -> tuple[Cell, Cell, list[str]]:
+def _run_check(suite: Suite, device: torch.device, data_dir: Path | None) -> tuple[Cell, Cell, list[str]]:
     """The float baseline's cell and the quantized one, both judged, and any notices."""
     results: list[dict[str, MeasurementResult]] = [{}, {}]
     with _random_state_kept(device):
@@ -35,11 +35,10 @@ def run_check(suite: Suite, device: torch.device, data_dir: Path | None) -> tupl
             for step in measurements_of(replace(job, enough_rounds=enough)):
                 reason = _NO_MEMORY if step.name == MEMORY else step.unavailable()
                 try:
-                    found[step.name] = (
-                        MeasurementResult(unavailable=reason) if reason else step.run(running, pool, _idle)
-                    )
+                    own = MeasurementResult(unavailable=reason) if reason else step.run(running, pool, lambda _: None)
                 except NotFiniteError as error:
-                    found[step.name] = MeasurementResult(failure=f"{step.name}: {error}")
+                    own = MeasurementResult(failure=f"{step.name}: {error}")
+                found[step.name] = own
     baseline, cell = (
         assemble(blank_cell(job.cell), job, own, results[0], {}) for (job, _), own in zip(loaded, results, strict=True)
     )
@@ -47,13 +46,9 @@ def run_check(suite: Suite, device: torch.device, data_dir: Path | None) -> tupl
     return judge(baseline), judge(cell), inputs.skipped()
 
 
-def _idle(_: float) -> None:
-    pass
-
-
 @contextmanager
 def _random_state_kept(device: torch.device) -> Iterator[None]:
-    """Tasks seed the global generators, which belong to the caller's test."""
+    """Restores the global random generators, which tasks seed and which belong to the caller's test."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):

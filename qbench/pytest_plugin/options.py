@@ -11,7 +11,7 @@ _FLAG = re.compile(r"(?<![\w-])--(?=((first-)?baseline|out|data-dir|device|no-ca
 
 
 def engine_options(config: pytest.Config, suite_name: str) -> Options:
-    """Paths are made absolute, because other tests may change the working folder."""
+    """The engine's options. Paths are made absolute, because other tests may change the working folder."""
     return Options(
         out=path_option(config, "qbench_out") or config.invocation_params.dir / "results" / suite_name,
         data_dir=path_option(config, "qbench_data_dir"),
@@ -30,7 +30,7 @@ def path_option(config: pytest.Config, name: str) -> Path | None:
 
 
 def with_pytest_flags(message: str) -> str:
-    """The engine's remedies name the flags of `qbench run`, which pytest would refuse."""
+    """The message with pytest's flags in the place of those of `qbench run`."""
     return _FLAG.sub("--qbench-", message)
 
 

@@ -26,7 +26,7 @@ from qbench_quantizers.planning.scheme import Scheme, parse_scheme
 def make_suite(
     model: Any, tokenizer: Any, scheme: Any, sections: dict[str, Any], path: Path, trust_remote_code: bool
 ) -> Suite:
-    """Paths are relative to the folder of `path`, which is the test's file."""
+    """The check's suite. Paths are relative to the folder of `path`, which is the test's file."""
     _check_models(model, scheme)
     name = Path(model.config.name_or_path).name or model.config.model_type or "model"
     backend = InMemoryBackend(TORCH, model, tokenizer, scheme if isinstance(scheme, nn.Module) else None)
@@ -54,14 +54,10 @@ def _check_models(model: Any, scheme: Any) -> None:
             _check_causal(scheme)
             if scheme is model:
                 raise QbenchError("it is the float model itself. Quantize a copy.deepcopy of it, and pass that.")
-            if _vocabulary(scheme) != _vocabulary(model):
+            if scheme.config.get_text_config().vocab_size != model.config.get_text_config().vocab_size:
                 raise QbenchError("its vocabulary is not the float model's. Pass a quantized copy of that model.")
             if scheme.device != model.device:
                 raise QbenchError(f"it is on {scheme.device} and the float model on {model.device}. Move one.")
-
-
-def _vocabulary(model: Any) -> int:
-    return int(model.config.get_text_config().vocab_size)
 
 
 def _check_causal(model: Any) -> None:
@@ -81,10 +77,8 @@ def _document(table: dict[str, Any]) -> Document:
         table["gates"] = [table["gates"]]
     try:
         gated = {gate.metric.lower().partition("@")[0] for gate in Document.model_validate(table).gates}
-        for section, names in (
-            ("fidelity", metrics.FIDELITY_METRICS),
-            ("speed", (*metrics.SPEED_METRICS, metrics.ENERGY_METRIC)),
-        ):
+        given = {"fidelity": metrics.FIDELITY_METRICS, "speed": (*metrics.SPEED_METRICS, metrics.ENERGY_METRIC)}
+        for section, names in given.items():
             if table[section] is None and gated.intersection(names):
                 table[section] = {}
         return Document.model_validate(table)

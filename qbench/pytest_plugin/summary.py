@@ -14,7 +14,7 @@ from qbench.report.views.terminal import print_comparison
 
 
 def write_summary(terminal: pytest.TerminalReporter, driver: Driver) -> None:
-    """What was skipped is shown at any verbosity, since its cells still count as passed."""
+    """Writes a suite's closing section. Skips are shown at any verbosity, since their cells count as passed."""
     terminal.section(visible(f"qbench: {driver.suite.name}"))
     if driver.results is not None and terminal.config.get_verbosity() >= 0:
         table = io.StringIO()

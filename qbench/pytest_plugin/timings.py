@@ -9,7 +9,7 @@ from qbench.store.results import Cell
 
 
 def record_timings(item: pytest.Item, cell: Cell, *, cached: bool, label: str = "") -> None:
-    """`label` tells apart the cells of one test."""
+    """Hands the cell's timing rounds to pytest-benchmark. `label` tells apart the cells of one test."""
     session = item.config.pluginmanager.get_plugin("pytest-benchmark")
     if session is None or session.disabled or session.skip:
         return

@@ -1,4 +1,4 @@
-"""Turns a judged cell into a test's outcome."""
+"""Turns a judged cell into a test's outcome, its properties and its timings."""
 
 import warnings
 from typing import NoReturn
@@ -26,7 +26,7 @@ def conclude(item: pytest.Item, cells: list[Cell]) -> None:
 
 
 def record_metrics(item: pytest.Item, cell: Cell) -> None:
-    """They become the test's properties in --junitxml."""
+    """Adds the cell's metrics to the test's properties, which --junitxml writes."""
     item.user_properties += [(name, metric.value) for name, metric in cell.metrics.items() if metric.value is not None]
 
 

@@ -28,7 +28,7 @@ class Session(Protocol):
 
 class Model(Protocol):
     def session(self, sequences: int, positions: int) -> Session:
-        """With room for `positions` tokens in each sequence. Several may be open at once."""
+        """A session with room for `positions` tokens in each sequence. Several may be open at once."""
 
 
 class Runtime(Protocol):
@@ -36,4 +36,4 @@ class Runtime(Protocol):
         """Raises QbenchError, with the remedy, if it is not installed. Every run asks, so it imports nothing heavy."""
 
     def load(self, file: Path, threads: int) -> Model:
-        """`file` is the only or the first shard. This is called in a process that holds no other model."""
+        """Loads the only or the first shard, in a process that holds no other model."""

@@ -184,7 +184,7 @@ def _parse(path: Path) -> schema.Document:
 
 
 def _syntax_hint(text: str, message: str) -> str:
-    """What pasting from a page or a word processor leaves behind is hard to see."""
+    """A hint about the failing line, since what pasting from a page or a word processor leaves is hard to see."""
     found = re.search(r"at line (\d+)", message)
     line = text.split("\n")[int(found[1]) - 1] if found else ""
     return next((f" {hint}" for pattern, hint in _SYNTAX_HINTS.items() if re.search(pattern, line)), "")

@@ -49,9 +49,8 @@ def read_schemes(document: Document, models: list[str], folder: Path) -> tuple[d
             notices.append(f"scheme.{scheme.name} is not listed in `schemes`, so it does not run.")
         elif lowered in scheme_names() and scheme != parse_scheme(lowered, scheme.name):
             notices.append(f"scheme.{scheme.name} replaces the built-in scheme of that name.")
-    return {
-        model: {name: one for name, one in schemes.items() if model in owners.get(name, models)} for model in models
-    }, notices
+    own = {model: {name: one for name, one in schemes.items() if model in owners.get(name, models)} for model in models}
+    return own, notices
 
 
 def _parse_table(table: dict[str, Any], label: str, folder: Path) -> Scheme:
@@ -83,9 +82,9 @@ def _check_file(scheme: Scheme, owners: list[str], stated: bool) -> None:
     if isinstance(scheme.outside, Checkpoint):
         with at("checkpoint"):
             checkpoint_ref(scheme.outside)
-        return
-    with at("file"):
-        find_shards(scheme)
+    else:
+        with at("file"):
+            find_shards(scheme)
 
 
 def _builtin_scheme(label: str, declared: dict[str, Scheme]) -> Scheme:

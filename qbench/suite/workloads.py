@@ -22,7 +22,7 @@ _WORKLOADS = '"image-classification", "text-classification" or "embeddings"'
 
 
 def read_model(entry: Model, folder: Path, trust_remote_code: bool) -> ModelRef | None:
-    """None for a causal language model's checkpoint or config."""
+    """The model that an entry names, or None for a causal language model's checkpoint or config."""
     with at("workload"):
         workload = entry.workload and workload_name(entry.workload)
     ref = own_form(entry.path, folder, entry.revision, trust_remote_code) if entry.path else None
@@ -66,7 +66,7 @@ def sections_for(document: Document, model: ModelRef) -> Document:
 
 
 def scored_sections(document: Document, model: ModelRef) -> Document:
-    """The same, and for a model with random weights also without those that show quality."""
+    """The suite as `sections_for` gives it, and for random weights without the sections that show quality."""
     document = sections_for(document, model)
     return document.model_copy(update={"fidelity": None, "tasks": None}) if model.random else document
 

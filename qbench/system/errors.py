@@ -30,9 +30,8 @@ def ran_out(error: BaseException) -> OutOfMemoryError | None:
             return OutOfMemoryError(str(link))
         if isinstance(link, RuntimeError) and _ON_THE_GPU.search(str(link)):
             return shortage("GPU memory", _figures(str(link)))
-        if isinstance(link, MemoryError) or (
-            isinstance(link, RuntimeError | OSError) and _ON_THE_HOST.search(str(link))
-        ):
+        on_the_host = isinstance(link, RuntimeError | OSError) and _ON_THE_HOST.search(str(link))
+        if on_the_host or isinstance(link, MemoryError):
             return shortage("memory", _figures(str(link)))
         seen.add(id(link))
         link = link.__cause__ or link.__context__

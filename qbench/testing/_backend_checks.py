@@ -140,14 +140,11 @@ def check_peak_memory_is_given_for_each_batch_size(case: Case) -> None:
 
 
 def check_every_measurement_gives_figures_or_a_reason(case: Case) -> None:
-    baseline, own = (
-        {
-            step.name: step.run(running, case.pool, lambda _: None)
-            for step in measurements_of(job)
-            if not step.unavailable()
-        }
-        for job, running in ((case.baseline_job, case.baseline), (case.job, case.cell))
-    )
+    def results(job: Job, running: Running) -> dict[str, Any]:
+        steps = (step for step in measurements_of(job) if not step.unavailable())
+        return {step.name: step.run(running, case.pool, lambda _: None) for step in steps}
+
+    baseline, own = results(case.baseline_job, case.baseline), results(case.job, case.cell)
     cell = assemble(blank_cell(case.job.cell), case.job, own, baseline, {})
     assert cell.failure is None
     assert [name for name, metric in cell.metrics.items() if metric.value is None and not metric.reason] == []

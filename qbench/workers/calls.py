@@ -1,11 +1,12 @@
 """Typed calls into a worker, for a parent that cannot import the code which it calls."""
 
 import importlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ParamSpec, Self, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -36,7 +37,7 @@ class LazyModule:
         return LazyFunction(self._name, name)
 
 
-class Worker(ABC):
+class Worker(AbstractContextManager["Worker"]):
     """Runs functions, and holds at most one object. A keyword argument `progress` is called back in the parent."""
 
     def call(self, function: Callable[_P, _T], /, *arguments: _P.args, **options: _P.kwargs) -> _T:
@@ -63,9 +64,6 @@ class Worker(ABC):
 
     @abstractmethod
     def close(self) -> object: ...
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -7,10 +7,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO, Any, Protocol, Self
+from typing import IO, Any, Protocol
 
 from qbench.workers.calls import InProcessWorker, Worker
 
@@ -56,13 +56,13 @@ class ThisProcess:
         pass
 
 
-class ForkServer:
+class ForkServer(AbstractContextManager["ForkServer"]):
     """The process that forks workers. It starts on first use, and again if it has been killed."""
 
     _MODULE = "qbench.workers.server"
 
     def __init__(self, environment: dict[str, str] | None = None) -> None:
-        self._environment = environment or {}
+        self._environment = _ENVIRONMENT | (environment or {})
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
@@ -87,9 +87,6 @@ class ForkServer:
     def close(self) -> None:
         self._closed = True
         self._stop()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -1,4 +1,4 @@
-"""Classifying images and texts."""
+"""The built-in workloads: classifying images and texts, and embedding texts."""
 
 from typing import Any
 

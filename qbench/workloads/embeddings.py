@@ -30,7 +30,7 @@ class Embeddings(Texts):
         self.similarity = "cosine"  # by which neighbours are found
 
     def vectors(self, output: _Floats, feed: Feed) -> _Floats:
-        """A model that returns one vector for each text has pooled by itself."""
+        """Pools each text's token states, unless the model has returned one vector for each text."""
         if output.ndim == 2:
             return output
         mask = feed.get("attention_mask", np.ones(output.shape[:2])) != 0
@@ -61,7 +61,7 @@ def _directions(vectors: _Floats) -> NDArray[np.float64]:
 
 
 def _nearest(vectors: NDArray[np.float64], count: int, metric: str | None) -> NDArray[np.intp]:
-    """Without a `metric`, by the dot product."""
+    """The indices of each vector's `count` nearest others: by scipy's `metric`, or else by the dot product."""
     from scipy.spatial.distance import cdist
 
     found, step = [], max(1, _HELD_AT_A_TIME // len(vectors))

@@ -8,15 +8,13 @@ from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.common.options import family_of, given_options
 from qbench_quantizers.common.plug_ins import Registry
 
-WORKLOADS = Registry[Workload](
-    "workload",
-    {
-        "image-classification": ImageClassification,
-        "text-classification": TextClassification,
-        "embeddings": Embeddings,
-    },
-    ("model_class", "output", "unit", "column", "scores", "inputs", "made_up", "vectors", "score"),
-)
+_BUILT_IN = {
+    "image-classification": ImageClassification,
+    "text-classification": TextClassification,
+    "embeddings": Embeddings,
+}
+_MEMBERS = ("model_class", "output", "unit", "column", "scores", "inputs", "made_up", "vectors", "score")
+WORKLOADS = Registry[Workload]("workload", _BUILT_IN, _MEMBERS)
 
 
 def workload_name(text: str) -> str | None:

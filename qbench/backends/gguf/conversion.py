@@ -79,11 +79,8 @@ def weigh_file(file: Path, scheme: Scheme, options: LoadOptions) -> MeasurementR
         if (entry := chosen.get(row.name)) is not None and entry.format == stored:
             row.format, row.requested, row.reason = entry.format, entry.requested, entry.reason
     weights.dtype, weights.kernels = dtype or weights.dtype, dict.fromkeys(weights.kernels, scheme.runtime)
-    if (
-        scheme.file
-        and (window := architectures.sliding_window(model.config))
-        and window < model.config.max_position_embeddings
-    ):
+    window = scheme.file and architectures.sliding_window(model.config)
+    if window and window < model.config.max_position_embeddings:
         measurement.notices.append(
             f"the model's sliding window is {window:,} tokens, and a GGUF file has none: on longer inputs "
             f"{scheme.runtime} differs from the baseline whatever the weights"

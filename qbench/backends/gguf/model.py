@@ -85,9 +85,8 @@ class RuntimeModel(LoadedModel):
     @cached_property
     def _exact(self) -> Any:
         """The same file in qbench's kernels, which decode each weight exactly and work in float32."""
-        model, _ = checkpoints.load_model(
-            self.options.folder, "float32", torch.device("cpu"), self.options.trust_remote_code
-        )
+        options = self.options
+        model, _ = checkpoints.load_model(options.folder, "float32", torch.device("cpu"), options.trust_remote_code)
         quantize(model, Scheme("exact", file=str(self._file)))
         return model
 

@@ -37,7 +37,7 @@ class Difference:
         self.count += expected.size
 
     def figures(self) -> dict[str, float | None]:
-        """None where there is no finite figure, as for the SQNR of equal arrays."""
+        """The MSE, the largest error and the SQNR. Each is None if it is not finite, as the SQNR of equal arrays."""
         is_ratio = 0 < self.noise < math.inf and 0 < self.signal < math.inf
         return {
             "mse": _finite(self.noise / self.count) if self.count else None,
@@ -67,7 +67,7 @@ def differences(
 
 
 def weight_errors(original: Model, quantized: Model) -> tuple[dict[str, dict[str, Any]], dict[str, float | None]]:
-    """For each float tensor of the original, and over those stored in another type."""
+    """The error of each float tensor of the original, and the total over those stored in another type."""
     rows, total = {}, Difference()
     for weight, stored_as, difference in differences(original, quantized):
         if stored_as not in (None, weight.tensor.data_type):
@@ -79,7 +79,7 @@ def weight_errors(original: Model, quantized: Model) -> tuple[dict[str, dict[str
 
 @dataclass
 class Agreement:
-    """Of one output. The lists have an entry for each feed."""
+    """How well one output agrees with the original's. The lists have an entry for each feed."""
 
     difference: Difference = field(default_factory=Difference)
     cosines: list[float] = field(default_factory=list)
@@ -128,7 +128,7 @@ class Agreement:
 
 
 def agreements(runs: Iterable[tuple[Feed, Mapping[str, Any], Mapping[str, Any]]]) -> dict[str, Agreement]:
-    """Each run is a feed, the original's outputs and the other model's."""
+    """The agreement of each output. A run is a feed, the original's outputs and the other model's."""
     found: dict[str, Agreement] = {}
     for feed, expected, outputs in runs:
         for name in expected:
@@ -137,7 +137,7 @@ def agreements(runs: Iterable[tuple[Feed, Mapping[str, Any], Mapping[str, Any]]]
 
 
 def cosines(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.float64]:
-    """Row by row. Two rows of zeros agree."""
+    """The cosine of each pair of rows. Two rows of zeros agree."""
     norms = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
     unknown = (first == second).all(1).astype(np.float64)
     return np.asarray(np.divide((first * second).sum(1), norms, out=unknown, where=norms > 0).clip(-1, 1))

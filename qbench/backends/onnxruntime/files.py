@@ -56,7 +56,7 @@ class Unfolded(NamedTuple):
 
 
 def describe_file(options: LoadOptions, workload: Workload, file: Path) -> tuple[list[Port], ModelProcessor, Classes]:
-    """Its inputs, and the processor and classes of the model that it is or was made from."""
+    """The file's inputs, and the processor and classes of the model that it is or was made from."""
     graph = read_model(file).proto.graph
     if not (ports := inputs_of(graph)):
         raise QbenchError("its graph has no input.")
@@ -70,8 +70,13 @@ def describe_file(options: LoadOptions, workload: Workload, file: Path) -> tuple
     return ports, processor_for(options, ports=ports, vocabulary=table_rows(graph, ports[0].name)), classes
 
 
+def fixed_batch(ports: list[Port]) -> int | None:
+    """The only batch size that the inputs take, if there is one."""
+    return next((port.shape[0] for port in ports if port.shape and isinstance(port.shape[0], int)), None)
+
+
 def for_ports(feed: Feed, ports: list[Port]) -> Feed:
-    """As an ONNX graph names and types its inputs."""
+    """The feed with the names and types of an ONNX graph's inputs."""
     first, found = next(iter(feed.values())), {}
     for index, port in enumerate(ports):
         values = feed.get(port.name)
@@ -100,10 +105,9 @@ def plan_in_torch(module: torch.nn.Module, scheme: Scheme) -> Plan:
 
 
 def write_cell(options: LoadOptions, scheme: Scheme | None, path: Path) -> MeasurementResult:
-    """With no scheme, the float export."""
-    workload = get_workload(str(options.ref.workload))
+    """Writes the model under a scheme, or with none its float export, and returns its size and error."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return write_file(options, workload, scheme, path)
+    return write_file(options, get_workload(str(options.ref.workload)), scheme, path)
 
 
 def write_file(options: LoadOptions, workload: Workload, scheme: Scheme | None, path: Path) -> MeasurementResult:
@@ -111,8 +115,7 @@ def write_file(options: LoadOptions, workload: Workload, scheme: Scheme | None, 
         assert scheme is not None
         original = read_model(options.file)
         ports, processor, _ = describe_file(options, workload, options.file)
-        fixed = next((port.shape[0] for port in ports if port.shape and isinstance(port.shape[0], int)), None)
-        feeds = CalibrationFeeds(options, workload, processor, fixed) if scheme.takes_calibration else None
+        feeds = CalibrationFeeds(options, workload, processor, fixed_batch(ports)) if scheme.takes_calibration else None
         return _write(original, packing.plan_model(original, scheme), scheme, feeds, path, lambda feed: feed)
     model = WorkloadModule(options._replace(device="cpu"), workload)
     feeds = CalibrationFeeds(options, workload, model.processor) if scheme and scheme.takes_calibration else None
@@ -170,9 +173,8 @@ def _write(
             raise QbenchError(
                 f"{off}: ONNX would hold other values than the method chose. Remove `method` or `activations`."
             )
-    measurement = _weighed(
-        plan, {name: (known_errors or {}).get(name, one) for name, one in errors.items()}, seconds, floats, file_bytes
-    )
+    errors = {name: (known_errors or {}).get(name, one) for name, one in errors.items()}
+    measurement = _weighed(plan, errors, seconds, floats, file_bytes)
     if feeds is not None:
         measurement.protocol = feeds.protocol
         measurement.notices += [*feeds.notices, *[_UNSIGNED] * (inputs is not None)]
@@ -226,9 +228,8 @@ def _with_method(
 
 
 def _examples(workload: Workload, model: WorkloadModule) -> list[Feed]:
-    feeds = [
-        dummy_inputs(workload, model.processor, batch, tokens, batch) for batch, tokens in ((2, 9), (3, 14), (1, 5))
-    ]
+    shapes = (2, 9), (3, 14), (1, 5)
+    feeds = [dummy_inputs(workload, model.processor, batch, tokens, batch) for batch, tokens in shapes]
     for feed in feeds[:2]:
         if "attention_mask" in feed:
             feed["attention_mask"][-1, -3:] = 0

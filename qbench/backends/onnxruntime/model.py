@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qbench.backends.onnxruntime.files import describe_file, for_ports, plan_in_torch, weigh_original
+from qbench.backends.onnxruntime.files import describe_file, fixed_batch, for_ports, plan_in_torch, weigh_original
 from qbench.backends.torch.preflight import WorkloadInspector
 from qbench.protocols.inputs import LoadOptions
 from qbench.store.measurement_result import MeasurementResult
@@ -28,7 +28,7 @@ from qbench_quantizers.planning.scheme import Scheme
 
 
 class OnnxModel(SinglePassModel):
-    """`file` is the user's own model, or one that qbench made from it."""
+    """A session of ONNX Runtime. `file` is the user's own model, or one that qbench made from it."""
 
     loop = ONNX_RUNTIME
 
@@ -48,16 +48,14 @@ class OnnxModel(SinglePassModel):
         self._output = next(name for name in wanted if name in self._session.outputs)
         is_pooled = self._output == SENTENCE_EMBEDDING
         self._modules = None if is_pooled else read_modules(options, processor.prompt_tokens)
-        sizes = (port.shape[0] for port in self._ports if port.shape)
-        self.fixed_batch = next((size for size in sizes if isinstance(size, int)), None)
+        self.fixed_batch = fixed_batch(self._ports)
 
     def forward(self, feed: Feed) -> NDArray[np.float32]:
         try:
-            found = np.asarray(
-                self._session.run(for_ports(feed, self._ports), [self._output])[self._output], np.float32
-            )
+            outputs = self._session.run(for_ports(feed, self._ports), [self._output])
         except RuntimeRefusal as error:
             raise QbenchError(f"ONNX Runtime cannot run it: {error}.") from None
+        found = np.asarray(outputs[self._output], np.float32)
         if self._modules is None or found.ndim != 3:
             return found
         mask = torch.tensor(feed["attention_mask"]) if "attention_mask" in feed else None

@@ -35,7 +35,7 @@ class _Wrapper(torch.nn.Module):
 
 @contextmanager
 def traced(model: WorkloadModule, module: torch.nn.Module, feeds: Sequence[Feed]) -> Iterator[Model]:
-    """`module` stands in for the model's own. It is traced on the first feed, and the graph must agree on all.
+    """The graph of `module`, which stands in for the model's own. It is traced on one feed, and checked on all.
 
     A trace takes every branch and size that Python decided as fixed, so the feeds should differ in shape and padding.
     """

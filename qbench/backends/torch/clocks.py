@@ -1,25 +1,29 @@
 """Marks moments in a device's work, and gives the seconds between them."""
 
 import time
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from qbench.protocols.inputs import EVENTS, HOST
 
 
-class Clock(Protocol):
-    name: str
+class Clock:
+    """The host's clock. It is right only at moments when the device has nothing left to do."""
 
-    def mark(self) -> Any: ...
+    name = HOST
 
-    def between(self, start: Any, end: Any) -> float: ...
+    def mark(self) -> Any:
+        return time.perf_counter()
+
+    def between(self, start: Any, end: Any) -> float:
+        return float(end - start)
 
 
 def idle_clock(device: torch.device) -> Clock:
-    """Waits for the device first, so that no earlier work is counted."""
+    """A clock for the device, once that has finished its earlier work."""
     wait_for(device)
-    return _Events(device) if device.type == "cuda" else _Host()
+    return _Events(device) if device.type == "cuda" else Clock()
 
 
 def wait_for(device: torch.device) -> None:
@@ -29,19 +33,7 @@ def wait_for(device: torch.device) -> None:
         torch.mps.synchronize()
 
 
-class _Host:
-    """Right only at moments when the device has nothing left to do."""
-
-    name = HOST
-
-    def mark(self) -> float:
-        return time.perf_counter()
-
-    def between(self, start: float, end: float) -> float:
-        return end - start
-
-
-class _Events:
+class _Events(Clock):
     """The GPU's own clock. Time that it spends waiting for Python counts too."""
 
     name = EVENTS

@@ -8,13 +8,13 @@ from qbench.compat.torch import clone_tensors, free_cublas_workspaces
 from qbench.system.memory import release_free_memory
 
 
-def free_bytes(device: torch.device) -> int:
+def free_gpu_bytes(device: torch.device) -> int:
     release_free_memory()
     torch.cuda.empty_cache()
     return int(torch.cuda.mem_get_info(device)[0])
 
 
-def peak_bytes(devices: list[torch.device], work: Callable[[], object]) -> tuple[int, int]:
+def peak_gpu_bytes(devices: list[torch.device], work: Callable[[], object]) -> tuple[int, int]:
     """The most memory that was allocated during the work, and the most that was reserved, summed over the GPUs."""
     release_free_memory()
     torch.cuda.empty_cache()

@@ -17,15 +17,11 @@ def model_inputs(calibration: CalibrationWindows) -> Iterator[torch.Tensor]:
 
 
 def record(model: Any, calibration: CalibrationWindows, path: Path) -> None:
-    """Watches every matmul that some scheme could pack."""
+    """Writes the importance matrix of every matmul that some scheme could pack."""
     found = collect_all(model, model_inputs(calibration))
+    sums, tokens = [one.sums for one in found.values()], [one.tokens for one in found.values()]
     with atomic_file(path) as scratch, scratch.open("wb") as file:
-        np.savez(
-            file,
-            *(one.sums for one in found.values()),
-            names=list(found),
-            tokens=[one.tokens for one in found.values()],
-        )
+        np.savez(file, *sums, names=list(found), tokens=tokens)
 
 
 def read(path: Path) -> Recorded:

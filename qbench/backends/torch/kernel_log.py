@@ -36,11 +36,9 @@ def note_subclasses(model: Any, plan: Plan) -> None:
     activations |= {one.format for one in plan.quantizers}
     weights = dict(model.named_parameters(remove_duplicate=False))
     for entry in (one for one in plan.entries if one.format):
-        for weight in (weights[name] for name in (entry.name, *entry.aliases) if name in weights):
-            if (
-                tensor_subclasses.is_wrapper(weight)
-                and (kind := (entry.format, tensor_subclasses.activations_of(weight))) not in seen
-            ):
+        own = (weights[name] for name in (entry.name, *entry.aliases) if name in weights)
+        for weight in filter(tensor_subclasses.is_wrapper, own):
+            if (kind := (entry.format, tensor_subclasses.activations_of(weight))) not in seen:
                 path = f"{type(weight).__module__.partition('.')[0]}: {tensor_subclasses.matmul_of(weight)}"
                 again = any(format == entry.format for format, _ in seen)
                 paths[str(entry.format)] = f"{paths[str(entry.format)]} and {path}" if again else path
@@ -64,7 +62,7 @@ def paths_of(model: Any) -> dict[str, str]:
 
 
 def rounds_activations(model: Any) -> bool:
-    """Rounding turns a difference in the last bit of a sum into a whole step."""
+    """Whether any activations are rounded, which turns a difference in a sum's last bit into a whole step."""
     return bool(_third_party(model).activations) or any(map(is_quantizer, model.modules()))
 
 
@@ -79,7 +77,7 @@ class KernelLog:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Every warning is still shown."""
+        """Records the kernels' warnings. Every warning is still shown."""
         with warnings.catch_warnings(action="always", category=KernelWarning):
             show = warnings.showwarning
 
@@ -92,7 +90,7 @@ class KernelLog:
             yield
 
     def noted(self, measurement: MeasurementResult, model: Any) -> MeasurementResult:
-        """Call it after the work. Every fault so far is included, since each still decides the path."""
+        """Adds the kernels that ran, and every fault so far, since each still decides the path."""
         with self.watching():
             measurement.kernels = paths_of(model)
         measurement.kernel_faults = list(self._faults)

@@ -125,7 +125,7 @@ class WorkloadInspector(TorchInspector):
         return self.loaded.processor, self.loaded.classes
 
     def class_count(self, feed: Feed) -> int | None:
-        """None where only the cell can find it out."""
+        """The number of classes, or None where only running the cell shows it."""
         if not self.options.ref.function:
             return int(self.skeleton().config.num_labels)
         with suppress(Exception):  # a function's model has its weights, but may run only on the cell's device

@@ -51,7 +51,7 @@ class Errors:
         self._add(entry, weight, lambda indices: rows[indices.to(rows.device)])
 
     def _add(self, entry: PlanEntry, weight: Tensor, rows_at: Callable[[Tensor], Tensor]) -> None:
-        """A stack's rows are numbered through all its matrices."""
+        """Sums one weight's squared error. `rows_at` decodes rows, which are numbered through a stack's matrices."""
         wait_for(weight.device)  # or the encoding that is still under way would be taken off too
         start = time.perf_counter()
         *outer, columns = weight.shape
@@ -90,7 +90,7 @@ def quantize_and_weigh(
     calibration: Iterable[Any] | None = None,
     probe: Callable[[], object] | None = None,
 ) -> MeasurementResult:
-    """Leaves the model as it is scored and timed. `probe` runs one that takes something other than token ids alone."""
+    """Quantizes in place, and returns the size and error. `probe` runs a model that takes more than token ids."""
     errors, floats = Errors(), plan_model(model, None)  # a file may store a tied weight twice
     if scheme is None:
         narrow(model)
@@ -110,7 +110,15 @@ def quantize_and_weigh(
     seconds = None if scheme.file else time.perf_counter() - start - errors.seconds
     narrow(model)
     if scheme.outside:
-        _check_runs(model, device, probe)
+        try:
+            check_inference(model, probe)
+        except Exception as error:  # torchao packs weights that it cannot multiply by, and asserts as well as raises
+            if ran_out(error):
+                raise
+            raise QbenchError(
+                f"torchao: it packed this model, and cannot run it in {dtype_name(checkpoints.dtype_of(model))} on "
+                f"{device.type}: {first_line(error)}. Choose another config, or leave out what it fails on."
+            ) from None
         note_subclasses(model, plan)
     return describe_weights(model, plan, errors, seconds, stored_dtype, floats.numel)
 
@@ -127,19 +135,6 @@ def check_inference(model: Any, probe: Callable[[], object] | None = None) -> No
                 raise
             allow_views(model)
             probe()
-
-
-def _check_runs(model: Any, device: torch.device, probe: Callable[[], object] | None) -> None:
-    """torchao packs some weights that it then cannot multiply by, such as GPT-OSS's experts."""
-    try:
-        check_inference(model, probe)
-    except Exception as error:  # torchao asserts as well as raises
-        if ran_out(error):
-            raise
-        raise QbenchError(
-            f"torchao: it packed this model, and cannot run it in {dtype_name(checkpoints.dtype_of(model))} on "
-            f"{device.type}: {first_line(error)}. Choose another config, or leave out what it fails on."
-        ) from None
 
 
 def load_and_weigh(
@@ -162,7 +157,7 @@ def load_and_weigh(
 def describe_weights(
     model: Any, plan: Plan, errors: Errors, seconds: float | None, stored_dtype: torch.dtype | None, parameters: int
 ) -> MeasurementResult:
-    """`stored_dtype` and `parameters` are the float checkpoint's."""
+    """The result of the weights' step. `stored_dtype` and `parameters` are the float checkpoint's."""
     dtype = dtype_name(checkpoints.dtype_of(model))
     elsewhere = [f"{one.kind} {one.format}" for one in plan.quantizers if one.kind != KV_CACHE]
     weights = Weights(
@@ -178,9 +173,8 @@ def describe_weights(
         kv_cache=_listed(one.format for one in plan.quantizers if one.kind == KV_CACHE),
         kernels=paths_of(model),
     )
-    return MeasurementResult(
-        weights=weights, notices=[*plan.notices, *third_party_notices(model), *checkpoint_notices(model)]
-    )
+    notices = [*plan.notices, *third_party_notices(model), *checkpoint_notices(model)]
+    return MeasurementResult(weights=weights, notices=notices)
 
 
 def _listed(names: Iterable[str | None]) -> str | None:

@@ -1,4 +1,4 @@
-"""Our model behind lm-eval's interface.
+"""A causal or an encoder-decoder model behind lm-eval's interface.
 
 lm-eval's own `HFLM` re-ties weights, which would bring back a float head, and its response cache leaves the model
 out of its key. Neither is used.
@@ -131,36 +131,36 @@ class ScoredModel(LM):  # type: ignore[misc]
                 self._progress(len(answers) / len(requests))
         return answers
 
-    def _generation_settings(self, task_settings: dict[str, Any]) -> tuple[dict[str, Any], list[str], int]:
-        """Those for `generate`, the texts that stop it, and the most tokens."""
+    def _prompt(self, context: list[int], room: int) -> list[int]:
+        """The context, cut to leave `room` for the tokens that are generated."""
+        if room >= self._most_scored:
+            raise QbenchError(f"the task generates up to {room} tokens, and the model holds {self.max_length} in all.")
+        return self._encoder.last(context or self._empty_context, self.max_length - room)
+
+    @torch.inference_mode()
+    def _generate(self, context: list[int], task_settings: dict[str, Any]) -> str:
         settings = dict(generation.normalize_gen_kwargs(task_settings))
         stops = generation.handle_stop_sequences(settings.pop("until"), eos=self.tokenizer.eos_token)
         room = settings.pop("max_gen_toks")
         if not settings["do_sample"]:
             settings.pop("temperature", None)
-        return settings, stops, room
-
-    @torch.inference_mode()
-    def _generate(self, context: list[int], task_settings: dict[str, Any]) -> str:
-        settings, stops, room = self._generation_settings(task_settings)
-        if room >= self._most_scored:
-            raise QbenchError(f"the task generates up to {room} tokens, and the model holds {self.max_length} in all.")
-        prompt = self._encoder.last(context or self._empty_context, self.max_length - room)
-        ids = torch.tensor([prompt], device=self.model.device)
-        settings.setdefault("max_length", len(prompt) + room)
-        with self.model.register_forward_hook(refuse_nan):
+        ids = torch.tensor([self._prompt(context, room)], device=self.model.device)
+        # A causal model's output starts with the prompt, and an encoder-decoder's with one token of its own.
+        given, skipped = (1, 0) if self.model.config.is_encoder_decoder else (ids.shape[1], ids.shape[1])
+        settings.setdefault("max_length", given + room)
+        with self.model.register_forward_hook(_refuse_nan):
             output = self.model.generate(
                 input_ids=ids,
                 attention_mask=torch.ones_like(ids),
-                stopping_criteria=stop_sequences_criteria(self.tokenizer, stops, len(prompt), 1),
+                stopping_criteria=stop_sequences_criteria(self.tokenizer, stops, given, 1),
                 max_new_tokens=None,
                 use_cache=True,
                 **settings,
             )
-        text = self.tokenizer.decode(output[0, len(prompt) :], skip_special_tokens=True)
+        text = self.tokenizer.decode(output[0, skipped:], skip_special_tokens=True)
         return str(generation.postprocess_generated_text(text, stops, None))
 
 
-def refuse_nan(_model: Any, _args: Any, output: Any) -> None:
+def _refuse_nan(_model: Any, _args: Any, output: Any) -> None:
     if output.logits[:, -1].isnan().any():
         raise NotFiniteError("the logits are NaN while generating")

@@ -4,16 +4,16 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from lm_eval.models import utils as generation
-from lm_eval.models.utils_hf import stop_sequences_criteria
 
 from qbench.backends.torch.scoring.continuations import Score
-from qbench.measurements.harness.lm import ScoredModel, refuse_nan
+from qbench.measurements.harness.lm import ScoredModel
 from qbench.system.errors import NotFiniteError
 from qbench_kernels.errors import QbenchError
 
 
 class ScoredSeq2seq(ScoredModel):
+    """An encoder-decoder model. The encoder gets the context, and the decoder the answer."""
+
     @property
     def bos_policy(self) -> str:
         return "the tokenizer's special tokens around the context, and none around the answer"
@@ -58,19 +58,5 @@ class ScoredSeq2seq(ScoredModel):
             self._progress(len(answers) / len(requests))
         return answers
 
-    @torch.inference_mode()
-    def _generate(self, context: list[int], task_settings: dict[str, Any]) -> str:
-        settings, stops, room = self._generation_settings(task_settings)
-        ids = torch.tensor([self._encoder.last(context, self.max_length)], device=self.model.device)
-        settings.setdefault("max_length", 1 + room)
-        with self.model.register_forward_hook(refuse_nan):
-            output = self.model.generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                stopping_criteria=stop_sequences_criteria(self.tokenizer, stops, 1, 1),
-                max_new_tokens=None,
-                use_cache=True,
-                **settings,
-            )
-        text = self.tokenizer.decode(output[0], skip_special_tokens=True)
-        return str(generation.postprocess_generated_text(text, stops, None))
+    def _prompt(self, context: list[int], room: int) -> list[int]:
+        return self._encoder.last(context, self.max_length)

@@ -92,7 +92,7 @@ def _as_json(messages: list[dict[str, str]], add_generation_prompt: bool = True)
 
 
 def score_task(model: Any, task: PreparedTask, progress: Progress) -> MeasurementResult:
-    """`model` is a `LoadedModel`. One in torch is scored directly, which lets requests share their prefixes."""
+    """Scores a `LoadedModel` on the task. One in torch is called directly, which lets requests share prefixes."""
     module = model.torch_module() if isinstance(model, TorchModule) else LogitsModel(model)
     loader, cache = DataLoader(model.options.access, model.options.cache), model.options.cache
     return measure_task(module, model.tokenizer(), task.request, loader, str(task.fingerprint), progress, cache)
@@ -107,7 +107,7 @@ def measure_task(
     progress: Progress,
     cache: Cache | None = None,
 ) -> MeasurementResult:
-    """With a `cache`, the prompts' tokens are kept for the model's other cells."""
+    """Scores a transformers model. With a `cache`, the prompts' tokens are kept for the model's other cells."""
     conversations = _fingerprints(request, loader) if request.chat_template else None
     kind = ScoredSeq2seq if model.config.is_encoder_decoder else ScoredModel
     scored = kind(model, tokenizer, progress, cache)

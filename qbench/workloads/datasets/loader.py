@@ -20,14 +20,7 @@ from qbench.data.sources import UNREACHABLE, Stamper
 from qbench.data.text import TextRequest, characters_for
 from qbench.protocols.inputs import DataAccess, DataUnavailableError
 from qbench.store.cache import Cache, digest
-from qbench.workloads.datasets.local_data import (
-    clean_copies,
-    in_lower_case,
-    known_splits,
-    own_settings,
-    plain_files,
-    table_defaults,
-)
+from qbench.workloads.datasets import local_data
 from qbench.workloads.datasets.rows import FileRows, LibraryRows, Rows
 from qbench_quantizers.common.errors import QbenchError
 
@@ -52,7 +45,7 @@ class DataLoader:
         self.used: dict[str, str] = {}
 
     def load(self, path: str, *args: Any, **options: Any) -> Any:
-        """As `datasets.load_dataset` does."""
+        """Loads a data set, given the arguments of `datasets.load_dataset`."""
         options.pop("trust_remote_code", None)
         if path in _FILE_READERS:
             stamps: list[str] = []
@@ -67,8 +60,8 @@ class DataLoader:
             options["cache_dir"] = str(local.scratch)
             if local.splits is None:
                 return _load_dataset(local.path, *args, split=split, **local.defaults | options)
-            wanted = known_splits(local.splits, split if isinstance(split, str) else None)
-            reader, files = clean_copies({name: local.splits[name] for name in wanted}, local.scratch)
+            wanted = local_data.known_splits(local.splits, split if isinstance(split, str) else None)
+            reader, files = local_data.clean_copies({name: local.splits[name] for name in wanted}, local.scratch)
             return _load_dataset(reader, data_files=files, split=split, cache_dir=options["cache_dir"])
 
     def splits(self, dataset: str, config: str | None) -> list[str]:
@@ -76,7 +69,7 @@ class DataLoader:
             return list(self._plain_files(dataset, config) or self.load(dataset, config))
 
     def rows(self, dataset: str, config: str | None, split: str, column: str, *, in_order: bool = False) -> Rows:
-        """`column` is one that they should have. With `in_order` they can only be iterated, which reads no more."""
+        """A split's rows, which should have `column`. With `in_order` they are read lazily, and only iterated."""
         with _naming(dataset):
             if (splits := self._plain_files(dataset, config)) is not None:
                 return FileRows(splits, split, column)
@@ -125,7 +118,7 @@ class DataLoader:
         builder, table = datasets.load_dataset_builder(path, *args, **settings), None
         if builder.name == "csv":
             downloaded = datasets.DownloadManager().download(builder.config.data_files)
-            table = own_settings(builder) | {
+            table = local_data.own_settings(builder) | {
                 "data_files": {str(split): list(map(str, names)) for split, names in downloaded.items()},
                 "features": builder.info.features and builder.info.features.to_dict(),
             }
@@ -137,20 +130,19 @@ class DataLoader:
         with self._scratch(stamps) as scratch, not_counting_downloads():
             links = self._access.scratch / digest("links", stamps, str(folder := self._access.roots.dataset(path)))
             if path not in _FILE_READERS and folder is not None:
-                path = str(
-                    folder if options.get("data_files") or options.get("data_dir") else in_lower_case(folder, links)
-                )
+                names_files = options.get("data_files") or options.get("data_dir")
+                path = str(folder if names_files else local_data.in_lower_case(folder, links))
             settings = {key: value for key, value in options.items() if key not in _LOADING_OPTIONS}
             builder = datasets.load_dataset_builder(path, *args, **settings | {"cache_dir": str(scratch)})
             try:
-                yield _Local(path, scratch, plain_files(builder, links), table_defaults(builder))
+                yield _Local(path, scratch, local_data.plain_files(builder, links), local_data.table_defaults(builder))
             except (DatasetGenerationError, ArrowException, UnicodeDecodeError) as error:
                 files = [name for names in builder.config.data_files.values() for name in names]
                 raise _unreadable(files, error.__cause__ or error) from None
 
     @contextmanager
     def _scratch(self, stamps: list[str]) -> Iterator[Path]:
-        """The library knows local files by their modification times, so each content gets a folder of its own."""
+        """A locked cache folder for this content alone, since the library knows local files only by their times."""
         folder = self._access.scratch / digest(stamps)
         key, records = digest("checksums", str(folder)), Cache(self._cache.folder)  # which --no-cache too may trust
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -192,7 +184,7 @@ def _checksums(folder: Path, cache: Cache) -> dict[str, str]:
 
 
 def _is_intact(found: dict[str, str], known: dict[str, str]) -> bool:
-    """A task adds files of its own processing, named cache-*, after a load. The next load takes their checksums."""
+    """Whether the checksums match, apart from the cache-* files that a task has added since the last load."""
     added = {name for name in found.keys() - known.keys() if Path(name).name.startswith("cache-")}
     return {name: checksum for name, checksum in found.items() if name not in added} == known
 
@@ -206,7 +198,7 @@ def _naming(dataset: str) -> Iterator[None]:
 
 
 def _unreadable(files: list[str], cause: BaseException) -> QbenchError:
-    """The library does not say which file it failed on."""
+    """An error that names the damaged file if it can be found, which the library's does not."""
     for file in (name for name in files if name.endswith(".parquet")):
         try:
             read_schema(file)

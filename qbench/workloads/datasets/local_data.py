@@ -42,7 +42,7 @@ def in_lower_case(folder: Path, links: Path) -> Path:
 
 
 def _lowered(name: Path) -> Path:
-    """A split is named by a file or by the first folder. Deeper folders are classes, and keep their names."""
+    """The path with its suffix and its split's name in lower case. Deeper folders are classes, and keep theirs."""
     first, *rest = name.with_suffix(name.suffix if _is_image(name) else name.suffix.lower()).parts
     first = _SPLIT_WORD.sub(lambda word: word[0].lower(), first)
     if rest and not _is_image(name):
@@ -62,7 +62,7 @@ def own_settings(builder: Any) -> dict[str, Any]:
 
 
 def table_defaults(builder: Any) -> dict[str, Any]:
-    """For CSV files that the library reads.
+    """The reader's settings for CSV files that the library reads.
 
     Left alone, pandas takes the texts "NA" and "null" for missing values, and shifts rows that end in a comma.
     """
@@ -103,10 +103,8 @@ def clean_copies(splits: Mapping[str, list[Path]], folder: Path) -> tuple[str, d
     A column whose name has capitals can also be called by its name in lower case.
     """
     is_typed = all(next(records_in(files)).is_typed for files in splits.values())
-    name, reader = (
-        digest({split: list(map(str, files)) for split, files in splits.items()}),
-        "json" if is_typed else "parquet",
-    )
+    name = digest({split: list(map(str, files)) for split, files in splits.items()})
+    reader = "json" if is_typed else "parquet"
     copies = {split: folder / f"{name}-{index}.{reader}" for index, split in enumerate(splits)}
     if all(copy.is_file() for copy in copies.values()):
         return reader, {split: str(copy) for split, copy in copies.items()}
@@ -123,13 +121,12 @@ def clean_copies(splits: Mapping[str, list[Path]], folder: Path) -> tuple[str, d
 
 
 def _with_lower_names(record: Record) -> dict[str, Any]:
-    return record.values | {
-        name.lower(): one for name, one in record.values.items() if name.lower() not in record.values
-    }
+    values = record.values
+    return values | {name.lower(): one for name, one in values.items() if name.lower() not in values}
 
 
 def _typed(cells: Any) -> Any:
-    """Numbers or truth values where every cell is one, and else text. Only an empty cell is missing."""
+    """The column as numbers or truth values if every cell is one, or else as text. Only an empty cell is missing."""
     filled = cells.dropna().astype(str).str.strip().str.lower()
     if len(filled) and filled.isin(BOOLEANS).all():
         return filled.map(BOOLEANS).astype("boolean").reindex(cells.index)
@@ -140,7 +137,7 @@ def _typed(cells: Any) -> Any:
 
 
 def known_splits(names: Iterable[str], spec: str | None) -> list[str]:
-    """Those that an expression such as "train[:10%]+test" takes from."""
+    """The splits that an expression such as "train[:10%]+test" takes from."""
     names = list(names)
     if spec is None or spec == str(datasets.Split.ALL):
         return names

@@ -13,19 +13,21 @@ from qbench.workloads.datasets.local_data import known_splits, records_in
 
 
 class Rows(Protocol):
+    """One split of a data set, whichever way it is stored."""
+
     def __len__(self) -> int: ...
 
     def __iter__(self) -> Iterator[Record]: ...
 
     def take(self, indices: Sequence[int]) -> Iterator[Record]:
-        """The indices are in rising order."""
+        """The rows at the indices, which are in rising order."""
 
     def class_names(self, column: str) -> list[str] | None:
         """What the numbers in a column stand for, where the data set says."""
 
 
 class FileRows:
-    """In CSV, JSON or text files, which are read only as far as rows are asked for."""
+    """The rows of CSV, JSON or text files, which are read only as far as rows are asked for."""
 
     def __init__(self, splits: Mapping[str, list[Path]], spec: str, column: str) -> None:
         self._splits, self._column = splits, column
@@ -56,7 +58,7 @@ class FileRows:
 
 
 class LibraryRows:
-    """As the `datasets` library loaded them. An image is left as its file."""
+    """Rows that the `datasets` library has loaded. An image is left as its file."""
 
     def __init__(self, rows: Any, name: str) -> None:
         for column, feature in (rows.features or {}).items():

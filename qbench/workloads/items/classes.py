@@ -1,4 +1,4 @@
-"""Matches a data set's classes with a model's."""
+"""Matches a data set's classes with a model's, and reads its labels as the model's class numbers."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +16,7 @@ class UnknownClassError(QbenchError):
 
 
 def names_in(config: Mapping[str, Any]) -> dict[int, str]:
-    """By number. Predictions are named by `id2label`, and `label2id` is often stale or left at its default."""
+    """A config's class names by number. `id2label` is preferred, since `label2id` is often stale or the default."""
     tables = []
     with suppress(KeyError, AttributeError, TypeError, ValueError):
         tables.append({int(number): str(name) for number, name in config["id2label"].items()})

@@ -22,7 +22,7 @@ from qbench.workloads import Feed, Processor, Workload
 from qbench.workloads.datasets.loader import DataLoader
 from qbench.workloads.datasets.rows import Rows
 from qbench.workloads.items.classes import Classes
-from qbench.workloads.items.labels import Label, label_numbers, label_sets, read_label
+from qbench.workloads.items.labels import label_numbers, label_sets, read_label
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.onnx.running.feeds import open_picture
 
@@ -31,11 +31,14 @@ _TRAIN = "train"
 _HELD_OUT = 4  # of a split that must serve for both, at most one item in so many calibrates
 
 
+@dataclass(eq=False)
 class Items:
     """The rows of a split at `indices`."""
 
-    def __init__(self, rows: Rows, split: str, column: str, indices: Sequence[int]) -> None:
-        self.rows, self.split, self.column, self.indices = rows, split, column, indices
+    rows: Rows
+    split: str
+    column: str
+    indices: Sequence[int]
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -47,9 +50,8 @@ class Items:
         for record in self.rows.take(self.indices):
             with at(record.place):
                 item = self._stored(record)
-                feed = workload.inputs(
-                    open_picture(io.BytesIO(item), "the image") if isinstance(item, bytes) else item, processor
-                )
+                item = open_picture(io.BytesIO(item), "the image") if isinstance(item, bytes) else item
+                feed = workload.inputs(item, processor)
             yield feed
 
     @cached_property
@@ -66,12 +68,12 @@ class Items:
         return hashlib.sha256(b"".join(self.contents)).hexdigest()
 
     def unlike(self, other: "Items") -> "Items":
-        """Without those that have the content of one of the other's. Splits overlap, and repeat each other's rows."""
+        """The items whose content is not among the other's. Splits overlap, and repeat each other's rows."""
         seen = set(other.contents)
         return self.at([index for index, one in zip(self.indices, self.contents, strict=True) if one not in seen])
 
     def _stored(self, record: Record) -> Any:
-        """An image as its file's bytes."""
+        """The record's item as it is stored, which for an image is its file's bytes."""
         if (item := record.get(self.column)) is None:
             raise QbenchError(f'it has nothing in "{self.column}". Fill that in, or remove the row.')
         is_file = isinstance(item, dict) and item.keys() == {"bytes", "path"}
@@ -84,9 +86,7 @@ class Labels:
         columns = list(first.values)
         usual = next(filter(None, (matching_name(name, columns) for name in _LABEL_COLUMNS)), None)
         column = require_column(data.label, columns, "label", first.place) if data.label else usual
-        self._labels: list[Label] = (
-            [read_label(one, column) for one in items.rows.take(items.indices)] if column else []
-        )
+        self._labels = [read_label(one, column) for one in items.rows.take(items.indices)] if column else []
         self._names = items.rows.class_names(column) if column else None
         others = ", ".join(name for name in columns if name != items.column)
         self.notices = [f'The data has no column "label", so there is no accuracy. `label` can name one of: {others}.']
@@ -113,12 +113,13 @@ class Division:
         return Labels(self.scored, self.data)
 
     def fingerprints(self) -> list[str]:
+        """The digests of the items that are scored, and of those that calibrate, if any do."""
         scored = digest(self.scored.fingerprint(), self.labels.fingerprint())
         return [scored, digest(self.calibrating.fingerprint())] if self.calibrating else [scored]
 
 
 def divide(loader: DataLoader, request: ItemsRequest) -> Division:
-    """No item that is scored calibrates.
+    """Chooses the items that are scored and those that calibrate, which have none in common.
 
     Unless the suite names a split for it, calibration takes the rows that `limit` leaves over, or else the train split.
     Where neither has enough, some rows are held out of the scoring.
@@ -150,11 +151,6 @@ def divide(loader: DataLoader, request: ItemsRequest) -> Division:
     return Division(data, scored, found, is_held_out=True)
 
 
-def fingerprints(loader: DataLoader, request: ItemsRequest) -> list[str]:
-    """Of the items that are scored, and of those that calibrate, if any do."""
-    return divide(loader, request).fingerprints()
-
-
 def _whole_split(loader: DataLoader, request: ItemsRequest, split: str) -> Items:
     data, column = request.data, request.data.column or request.column
     rows = loader.rows(data.dataset, data.config, split, column)
@@ -164,7 +160,7 @@ def _whole_split(loader: DataLoader, request: ItemsRequest, split: str) -> Items
 
 
 def _evenly(indices: Sequence[int], count: int | None) -> Sequence[int]:
-    """Through all of them, since rows are often sorted by class."""
+    """`count` indices that are spread through all of them, since rows are often sorted by class."""
     if count is None or count >= len(indices):
         return indices
     return [indices[step * len(indices) // count] for step in range(count)]
@@ -175,7 +171,7 @@ def _others(whole: Items, taken: Items) -> Items:
 
 
 def _unseen(pool: Items, scored: Items, count: int) -> Items:
-    """Up to `count` that are not scored. A large pool is not read whole."""
+    """Up to `count` items that are not scored. A large pool is not read whole."""
     tried = count
     while len(found := pool.at(_evenly(pool.indices, tried)).unlike(scored)) < count and tried < len(pool):
         tried *= 4
@@ -183,8 +179,7 @@ def _unseen(pool: Items, scored: Items, count: int) -> Items:
 
 
 def _as_json(item: Any) -> bytes:
-    return json.dumps(item, sort_keys=True, default=_plain).encode()
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
 
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    return json.dumps(item, sort_keys=True, default=plain).encode()

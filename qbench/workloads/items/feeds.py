@@ -30,7 +30,7 @@ def load_items(options: LoadOptions, workload: Workload) -> "Division":
 
 
 class CalibrationFeeds:
-    """They are prepared anew each time that they are gone through."""
+    """The batches that calibrate. Each iteration prepares them anew."""
 
     def __init__(
         self, options: LoadOptions, workload: Workload, processor: Processor, fixed: int | None = None
@@ -45,10 +45,6 @@ class CalibrationFeeds:
 
     def __iter__(self) -> Iterator[Feed]:
         workload, processor = self._workload, self._processor
-        if self._items is None:
-            feeds: Iterator[Feed] = (
-                dummy_inputs(workload, processor, 1, _MADE_UP_TOKENS, seed) for seed in range(_MADE_UP_ITEMS)
-            )
-        else:
-            feeds = self._items.feeds(workload, processor)
+        dummies = (dummy_inputs(workload, processor, 1, _MADE_UP_TOKENS, seed) for seed in range(_MADE_UP_ITEMS))
+        feeds = dummies if self._items is None else self._items.feeds(workload, processor)
         return (feed for _, feed in batches(feeds, self._fixed))

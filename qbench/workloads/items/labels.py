@@ -36,7 +36,7 @@ def _cleaned(value: Any, is_typed: bool) -> Any:
 def label_numbers(
     labels: Sequence[Label], names: Sequence[str] | None, classes: int, known: Mapping[int, str]
 ) -> NDArray[np.int64]:
-    """By name where the data set and the model have the same names, and else by number.
+    """Each label's class in the model: by name where the two have the same names, and else by number.
 
     `names` are the data set's own for its numbers, and `known` the model's.
     """
@@ -94,7 +94,7 @@ def label_sets(
 
 
 def _listed(value: Any, known: Mapping[int, str]) -> list[Any]:
-    """One cell of a table may hold several labels, as in "toxic, insult" or "[0, 2]"."""
+    """The labels in one cell of a table, which may hold several, as in "toxic, insult" or "[0, 2]"."""
     if isinstance(value, str) and value.casefold() not in map(str.casefold, known.values()):
         parts = re.split(r"[,;|]" if re.search("[a-zA-Z]", value) else r"[,;|\s]", value.strip("[]"))
         return [_cleaned(part.strip(" '\""), is_typed=False) for part in parts if part.strip()]

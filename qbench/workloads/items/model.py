@@ -1,4 +1,4 @@
-"""What a classifier or an embedder does alike in every backend."""
+"""What a classifier or an embedder does alike in every backend: being fed, calibrated and timed."""
 
 import time
 from functools import cached_property

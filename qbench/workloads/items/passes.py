@@ -1,4 +1,4 @@
-"""Items through a model, and what their results show beside the baseline's."""
+"""Runs items through a model in batches, and compares the results with the baseline's."""
 
 import itertools
 from collections import defaultdict
@@ -32,7 +32,7 @@ def dummy_inputs(workload: Workload, processor: Processor, batch: int, tokens: i
 
 
 def batches(feeds: Iterable[Feed], fixed: int | None) -> Iterator[tuple[list[int], Feed]]:
-    """Each with its items' numbers. Only inputs of one shape go together, so nothing is padded.
+    """Batches of the feeds, each with its items' numbers. Only inputs of one shape go together, so nothing is padded.
 
     A model whose batch is `fixed` gets its last item again to fill one.
     """
@@ -72,21 +72,20 @@ def vectors_of(
 
 
 def as_logits(vectors: Vectors, baseline: Vectors, classes: Classes) -> tuple[Vectors, Vectors]:
-    """Many ONNX classifiers end in a Softmax or a Sigmoid. A second would flatten them, and hide most of the KL."""
+    """Undoes the Softmax or Sigmoid that many ONNX classifiers end in, since a second would hide most of the KL."""
     if classes.are_logits or baseline.min() < 0 or baseline.max() > 1:
         return vectors, baseline
     limits = np.finfo(np.float32)
     if classes.multi_label:  # 1 - p is known only to float32's step, so p is cut there too
-        return special.logit(vectors.clip(limits.epsneg, 1 - limits.epsneg)), special.logit(
-            baseline.clip(limits.epsneg, 1 - limits.epsneg)
-        )
+        bounds = limits.epsneg, 1 - limits.epsneg
+        return special.logit(vectors.clip(*bounds)), special.logit(baseline.clip(*bounds))
     if np.allclose(baseline.sum(1), 1, atol=1e-2):
         return np.log(vectors.clip(min=limits.tiny)), np.log(baseline.clip(min=limits.tiny))
     return vectors, baseline
 
 
 def fidelity(logits: Vectors, baseline: Vectors, fingerprint: str, multi_label: bool = False) -> WindowSamples:
-    """An item is a window of one position. With `multi_label` it has a choice of no or yes for each class."""
+    """KL and agreement, with each item as a window of one position. With `multi_label` each class is a yes or no."""
 
     def choices(values: Vectors) -> NDArray[np.float64]:  # [items, choices, answers]
         wide = values.astype(np.float64)

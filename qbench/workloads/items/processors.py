@@ -24,7 +24,7 @@ _ANY_IMAGES = Port("pixel_values", "float32", (None,) * 4, 1)
 
 
 class ModelProcessor:
-    """`given` came with a function's model, `config` is a transformers model's, and `ports` an ONNX file's."""
+    """A model's `Processor`. `given` came from a function, `config` from transformers, and `ports` from ONNX."""
 
     def __init__(
         self,

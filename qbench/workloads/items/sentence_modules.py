@@ -35,7 +35,7 @@ _REMEDY = 'Build the model in a function of your own, and name that as "module:f
 
 @dataclass(frozen=True)
 class SentenceSettings:
-    """The defaults are those of a model that is no sentence-transformers checkpoint."""
+    """A sentence-transformers checkpoint's settings. The defaults are those of any other model."""
 
     prompt: str = ""
     lower_case: bool = False
@@ -45,7 +45,7 @@ class SentenceSettings:
 
 
 def sentence_folder(options: LoadOptions) -> Path | None:
-    """Where the model is scored for its embeddings and is of sentence-transformers, the folder that says so."""
+    """The folder of the model's sentence-transformers files, if it has them and is scored for its embeddings."""
     folder = options.processor or options.folder if options.ref.file else options.folder
     if options.ref.function or options.ref.generates or not (folder / "modules.json").is_file():
         return None
@@ -74,7 +74,7 @@ def sentence_settings(folder: Path | None) -> SentenceSettings:
 
 
 class SentenceModules(nn.Module):
-    """From the encoder's token states to one vector for each text."""
+    """Turns the encoder's token states into one vector for each text."""
 
     def __init__(self, folder: Path, pooling: str | None, prompt_tokens: Callable[[], int], *, weights: bool) -> None:
         """`pooling` takes the place of the checkpoint's. Without `weights`, the layers are on the meta device."""
@@ -131,7 +131,7 @@ class SentenceModules(nn.Module):
 
 
 def attach(encoder: nn.Module, modules: SentenceModules) -> None:
-    """The encoder's output gains the embedding. The modules are then planned, timed and exported with it."""
+    """Adds the embedding to the encoder's output. The modules are then planned, timed and exported with it."""
     encoder.add_module("sentence", modules)
     encoder.register_forward_hook(_with_embedding, with_kwargs=True)
 

@@ -1,4 +1,4 @@
-"""Text to token ids, after the special tokens that the model expects, and once for all of a model's cells."""
+"""Tokenizes text with the special tokens that a model expects, once for all of the model's cells."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,7 +34,7 @@ class Encoder:
         self.prefix = added_tokens(tokenizer).before
 
     def plain(self, text: str) -> list[int]:
-        """With no special token added."""
+        """The text's ids, with no special token added."""
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
     def plain_all(self, texts: list[str]) -> dict[str, list[int]]:
@@ -58,7 +58,7 @@ class Encoder:
 
     @cached_property
     def _content(self) -> str | None:
-        """Names all that decides the ids. None for a tokenizer with code or files of its own kind."""
+        """A digest of all that decides the ids. None for a tokenizer with code or files of its own kind."""
         kind, backend = type(self._tokenizer), getattr(self._tokenizer, "backend_tokenizer", None)
         if backend is None or not kind.__module__.startswith("transformers."):
             return None
@@ -67,7 +67,7 @@ class Encoder:
 
 
 def render_chat(tokenizer: Any, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-    """As in lm-eval, a template that refuses the conversation is tried again without its system message."""
+    """The conversation as text. As in lm-eval, one that the template refuses is tried without its system message."""
     if not tokenizer.chat_template:
         raise QbenchError(
             "tasks.chat_template is true, but its tokenizer has no chat template. "

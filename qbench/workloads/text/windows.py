@@ -35,9 +35,8 @@ def first_tokens(tokenizer: Any, text: str, count: int, **options: bool) -> Sequ
         piece = tokenizer(
             text[start:stop], add_special_tokens=False, return_offsets_mapping=True, verbose=False, **options
         )
-        return [
-            (start + span[0], token) for span, token in zip(piece["offset_mapping"], piece["input_ids"], strict=True)
-        ]
+        pairs = zip(piece["offset_mapping"], piece["input_ids"], strict=True)
+        return [(start + span[0], token) for span, token in pairs]
 
     ids, start, stop, taken = array("i"), 0, _PIECE, 0
     tokens = encode(start, stop)
@@ -76,7 +75,7 @@ def text_windows(tokenizer: Any, text: str, tokens: int, context: int, protocol:
 def calibration_windows(
     tokenizer: Any, text: str | CalibrationText, section: Calibration, model: Any
 ) -> CalibrationWindows:
-    """A `CalibrationText` is cut without the passages that are scored."""
+    """The windows that calibrate. A `CalibrationText` first loses the passages that are scored."""
     context = usual_context(section.context, model)
     content, scored = (text, {}) if isinstance(text, str) else (text.content, _scored_passages(tokenizer, text))
     ids, notices = _whole_windows(tokenizer, content, section.tokens, context, model, "calibration")
@@ -110,7 +109,7 @@ def text_start(tokenizer: Any, text: str, tokens: int) -> str:
 
 
 def random_calibration_windows(section: Calibration, model: Any) -> CalibrationWindows:
-    """For random weights, which have no tokenizer. Some formats cannot be encoded without an importance."""
+    """Random ids, for random weights: they have no tokenizer, and some formats need an importance matrix."""
     context, seeded = min(usual_context(section.context, model), section.tokens), random.Random(0)
     vocabulary = range(model.get_input_embeddings().num_embeddings)
     ids = [array("i", seeded.choices(vocabulary, k=context)) for _ in range(section.tokens // context)]
@@ -123,7 +122,7 @@ def usual_context(context: int | None, model: Any) -> int:
 
 @contextmanager
 def worded_as_flags(section: str, model: Any, context: int | None, from_flags: bool = True) -> Iterator[None]:
-    """For cutting a section's windows outside a run. Where the command line gave its keys, errors name the options."""
+    """Checks a section's context outside a run. With `from_flags`, errors name command-line options, not keys."""
     limit = max_positions(model.config)
     try:
         if limit and (context or 0) > limit:

@@ -18,7 +18,7 @@ class CannotFuseError(Exception):
 
 
 def check_structure(model: Any) -> None:
-    """Raises unless the fused step has a counterpart for every module that it would not call.
+    """Raises unless the decoder is made of pre-norm blocks with rotary attention and a SwiGLU network.
 
     Modules of this shape may still compute something else, which only a comparison of their results shows.
     """

@@ -39,13 +39,13 @@ def record(step: Step, device: torch.device) -> Step:
 
 @functools.cache
 def _side_stream(index: int) -> Any:
-    """The default stream cannot be captured. One serves every graph, since each costs a cuBLAS workspace."""
+    """The stream to capture on, as the default one cannot be. Graphs share it: each costs a cuBLAS workspace."""
     return torch.cuda.Stream(index)
 
 
 @contextmanager
 def _capturing() -> Iterator[torch.cuda.CUDAGraph]:
-    """Unlike `torch.cuda.graph`, it leaves the process usable when the capture fails."""
+    """Captures a graph. Unlike `torch.cuda.graph`, it leaves the process usable when the capture fails."""
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     _begin(graph, pool)
     try:
@@ -79,7 +79,7 @@ def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
 
 @contextmanager
 def _refusing_to_wait() -> Iterator[None]:
-    """Reading a value back voids a capture. In this mode torch raises before it tries."""
+    """Makes torch raise before it reads a value back from the GPU, which would void the capture."""
     previous = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that the mode does not know every such call
         torch.cuda.set_sync_debug_mode("error")

@@ -55,18 +55,18 @@ class CompiledStep:
 
 
 def _refuse_whole_decoding(module: GraphModule) -> None:
-    """The timing would be that of decoding a weight to floats at every step, which the eager model avoids."""
+    """Refuses a graph that would decode a whole weight to floats at every step, which the eager model avoids."""
     if any(node.target is ops.decode and node.args[0] is None and _is_read(node) for node in module.graph.nodes):
         raise QbenchError("the model's code computes with a packed weight directly, not through its layer")
 
 
 def _is_read(node: Node) -> bool:
-    """A weight that is only put into shape, so that its dtype or size can be read, is never decoded."""
+    """Whether a node's values are used. A weight that is only reshaped, for its dtype or size, is never decoded."""
     return any(user.op != "call_method" or user.target not in _RESHAPING or _is_read(user) for user in node.users)
 
 
 def _open_up_attention(module: GraphModule) -> None:
-    """On a CPU, inductor leaves attention to a library call, before which it must copy shared key heads apart."""
+    """Replaces attention on a CPU with plain operations. For the library's call, shared key heads are copied."""
     for node in module.graph.nodes:
         if node.target is scaled_dot_product_attention and len(node.args) == 3:
             result, options = node.meta["example_value"], node.kwargs
@@ -80,7 +80,7 @@ def _open_up_attention(module: GraphModule) -> None:
 def _attend_from_one_position(
     query: Tensor, keys: Tensor, values: Tensor, attn_mask: Tensor | None, scale: float | None
 ) -> Tensor:
-    """Products and sums rather than matmuls, so that they fuse with what is around them."""
+    """Attention as products and sums rather than matmuls, so that it fuses with what is around it."""
     scaled = _stored(query.float() * (query.shape[-1] ** -0.5 if scale is None else scale))
     scores = (scaled * keys).sum(-1).unsqueeze(-2)
     if attn_mask is not None:

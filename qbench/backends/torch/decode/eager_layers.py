@@ -33,7 +33,11 @@ def _(inputs: Sequence[Tensor], number: int) -> Tensor:
 
 @contextmanager
 def eager_layers(model: nn.Module) -> Iterator[None]:
-    """A context in which to run a step eagerly, which shows what each layer returns, and then to compile it."""
+    """Makes each layer that computes with packed weights in its own code one operator of a graph, on a CPU.
+
+    The compiler can follow neither the choice of experts nor Falcon's `weight.T`. Inside this context, run a step
+    eagerly, which shows what each layer returns, and then compile it.
+    """
     layers = [one for one in model.modules() if _has_own_code(one) and all(part.is_cpu for part in one.buffers())]
     for layer in layers:
         _layers[id(layer)], vars(layer)["forward"] = layer, _forward_of(layer)

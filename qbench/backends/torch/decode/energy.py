@@ -14,7 +14,7 @@ Counter = Callable[[], float | None]  # joules so far, or None where the GPU doe
 
 
 def joules_per_call(device: torch.device, work: Callable[[], object]) -> float | None:
-    """Of the whole board, while `work` runs again and again. `work` returns once the GPU has finished it."""
+    """The whole board's energy for one call of `work`, which is repeated and must wait for the GPU."""
     with _counter(device) as joules:
         return measure(joules, work)
 

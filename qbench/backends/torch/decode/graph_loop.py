@@ -7,17 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qbench.backends.torch.decode import capture
-from qbench.backends.torch.decode.loops import (
-    CompiledLoop,
-    FixedLoop,
-    StaticLoop,
-    greedy,
-    takes_static_cache,
-    tolerance,
-)
+from qbench.backends.torch.decode import capture, loops
+from qbench.backends.torch.decode.loops import CompiledLoop, FixedLoop, StaticLoop, greedy
 from qbench.backends.torch.kernel_log import rounds_activations
 from qbench.system.errors import ran_out
+from qbench_quantizers.common.errors import first_line
 
 _KEPT_LOGITS = 1024  # of each row, evenly spaced: all of them at every step could outweigh the model
 
@@ -25,7 +19,7 @@ Recorder = Callable[[capture.Step, torch.device], capture.Step]
 
 
 class CannotCaptureError(Exception):
-    """The message says why, as a clause."""
+    """A step cannot be captured in a CUDA graph. The message says why, as a clause."""
 
 
 class _Expected(NamedTuple):
@@ -50,7 +44,7 @@ class GraphLoop(FixedLoop):
         compiled: CompiledLoop | None = None,
         record: Recorder = capture.record,
     ) -> None:
-        if not takes_static_cache(model):
+        if not loops.takes_static_cache(model):
             raise CannotCaptureError(f'"{model.config.model_type}" does not decode over a static cache')
         self.name = self._NAME if compiled is None else "compiled-cuda-graph"
         try:
@@ -64,11 +58,12 @@ class GraphLoop(FixedLoop):
         except Exception as error:  # the model, torch and the driver each have their own
             if ran_out(error):
                 raise
-            raise CannotCaptureError(_cause(error)) from None
+            waits = "synchronizing CUDA operation" in (cause := first_line(error))
+            raise CannotCaptureError("its step waits for a value from the GPU" if waits else cause) from None
         self._check(ids, expected)
 
     def _prepare(self, ids: Tensor) -> None:
-        """Called once the cache exists."""
+        """A hook for subclasses, called once the cache exists."""
 
     def _own_steps(self, ids: Tensor, steps: int) -> list[_Expected]:
         self._rewind_to(ids)
@@ -79,10 +74,10 @@ class GraphLoop(FixedLoop):
         return expected
 
     def _check(self, ids: Tensor, expected: list[_Expected]) -> None:
-        """Each step is given the eager loop's token. Attention under a mask rounds otherwise, so a near tie may fall
-        the other way, and two free runs would then have nothing more in common."""
+        """Compares each replayed step with the eager loop's, starting from that loop's token: attention under a mask
+        rounds differently, so two free runs could part at a near tie."""
         self._rewind_to(ids)
-        share = tolerance(self._model)
+        share = loops.tolerance(self._model)
         for number, (given, wanted) in enumerate(pairwise(expected), 1):
             self._token.copy_(given.token)
             logits = self._replay().float()
@@ -116,8 +111,3 @@ def _eager_steps(model: Any, ids: Tensor, steps: int) -> list[_Expected]:
 
 def _kept(logits: Tensor) -> Tensor:
     return logits[:, :: max(1, logits.shape[1] // _KEPT_LOGITS)].to(torch.float32, copy=True)
-
-
-def _cause(error: Exception) -> str:
-    first = (str(error).strip() or type(error).__name__).partition("\n")[0].rstrip(".")
-    return "its step waits for a value from the GPU" if "synchronizing CUDA operation" in first else first

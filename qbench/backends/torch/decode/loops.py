@@ -22,7 +22,8 @@ from qbench_quantizers.common.errors import first_line
 from qbench_quantizers.layers.stored_dtypes import usual_dtype
 
 _REMEDY = "Remove `compile = true` from [speed]."
-# Of the logits' norm. Reordered sums stay far below these, and a wrong mask or position far above.
+_WIDEN = ' For float layers it may be enough to give the model `dtype = "float32"`.'
+# As shares of the logits' norm. Reordered sums stay far below these, and a wrong mask or position far above.
 _TOLERANCE, _HALF_TOLERANCE = 0.01, 0.15
 
 
@@ -35,11 +36,11 @@ class Loop(Protocol):
     name: str
 
     def run(self, ids: Tensor, steps: int) -> Generated:
-        """The prompt's forward pass gives the first token, and each step one more, whatever the tokens are."""
+        """Generates one token from the prompt and one for each step, and never stops at an end-of-text token."""
 
 
 def eager_loop(model: Any) -> Loop:
-    """Chosen by the architecture alone, so that a cell and its baseline get the same."""
+    """The uncompiled loop. The architecture alone decides it, so a cell and its baseline get the same."""
     return StaticLoop(model) if takes_static_cache(model) else GenerateLoop(model)
 
 
@@ -130,7 +131,7 @@ class StaticLoop:
         return Generated(torch.cat(tokens, 1), _round(clock, start, forward, first, last))
 
     def each_logits(self, ids: Tensor, steps: int) -> Iterator[Tensor]:
-        """[batch, vocabulary] behind each token that the eager loop gives."""
+        """The [batch, vocabulary] logits from which the eager loop chooses each token."""
         cache = self._empty_cache(ids.shape[1] + steps)
         for _ in range(1 + steps):
             yield (logits := self._logits(ids, cache))
@@ -223,9 +224,7 @@ class CompiledLoop(FixedLoop):
             if ran_out(error):
                 raise
             cause = first_line(getattr(error, "inner_exception", error))
-            wide = ' For float layers it may be enough to give the model `dtype = "float32"`.' * bool(
-                usual_dtype(model)
-            )
+            wide = _WIDEN if usual_dtype(model) else ""
             raise QbenchError(f"speed.compile: the decode step cannot be compiled: {cause}. {_REMEDY}{wide}") from None
         self.compile_seconds = time.perf_counter() - start
         difference = self.replay.first_result.float() - expected

@@ -18,7 +18,7 @@ _WATCHED_STEPS = 4
 
 
 def time_generation(model: Any, speed: Speed, batch: int, steps: int) -> Round:
-    """The first call for a shape compiles and captures, before its clock starts. Do not change the model after it."""
+    """Times one round. The first call for a shape compiles and captures, untimed; do not change the model after."""
     # Kept on the model, to go when it does. A baseline that serves several cells compiles only for the first.
     prepared: dict[object, tuple[Loop, TimingSetup]] = vars(model).setdefault("_qbench_loops", {})
     ids = _prompt(model, speed, batch)
@@ -35,7 +35,7 @@ def forget_loops(model: Any) -> None:
 
 
 def generate_eagerly(model: Any, speed: Speed, batch: int, steps: int | None = None) -> None:
-    """The work whose memory is measured. It never compiles: the compiler stays resident, and can outweigh a model."""
+    """Generates once, for peak memory. It never compiles: the compiler stays resident, and can outweigh a model."""
     eager_loop(model).run(_prompt(model, speed, batch), steps or speed.generate)
 
 

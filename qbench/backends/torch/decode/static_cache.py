@@ -58,7 +58,7 @@ def windows(config: Any) -> list[int | None]:
 
 
 def filling_cache(config: Any, length: int, *, whole: bool = False) -> Any:
-    """A layer whose sliding window is shorter than `length` keeps its own cache, which is smaller, unless `whole`."""
+    """A cache of `length` positions. Unless `whole`, a layer with a shorter sliding window keeps its smaller one."""
     cache = DynamicCache(config=config)
     cache.layers = [
         layer if not whole and layer.is_sliding and layer.sliding_window < length else _FillingLayer(length)
@@ -74,5 +74,5 @@ def rewind(cache: Any) -> None:
 
 
 def fixed_cache(filled: Any, position: torch.Tensor) -> Any:
-    """Shares the memory of a whole filling cache. Sliding windows are left to the model's own mask."""
+    """A cache of fixed shape on a whole filling cache's memory. Sliding windows are left to the model's mask."""
     return Cache(layers=[_FixedLayer(layer.stores, position) for layer in filled.layers])

@@ -18,7 +18,7 @@ Weight = Tensor | PackedWeight
 
 
 def weight_bytes_per_step(model: nn.Module, generate: Callable[[], object]) -> int | None:
-    """The mean over the forward passes that `generate` makes after its first, which is the prompt's.
+    """The mean bytes of weights that a forward pass of `generate` reads, leaving out the prompt's.
 
     A tied weight counts once, a table for the rows looked up, and a stack of experts for those chosen. None when the
     chosen experts cannot be seen, or another library's layers read their codes out of sight.
@@ -50,7 +50,7 @@ def _is_experts(module: nn.Module) -> bool:
 
 
 def _holds_third_party_codes(module: nn.Module) -> bool:
-    """A linear layer with no float weight, such as bitsandbytes' and GPTQ's."""
+    """Whether it is a linear layer with no float weight, such as bitsandbytes' and GPTQ's."""
     if isinstance(module, PackedLayer) or "Linear" not in type(module).__name__ or any(module.children()):
         return False
     weight = getattr(module, "weight", None)

@@ -10,14 +10,7 @@ from typing import Any
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from qbench.backends.torch.loading.dtypes import (
-    checkpoint_dtype,
-    checkpoint_dtypes,
-    choose_dtype,
-    keeps_stored_dtypes,
-    note_checkpoint,
-    note_plan,
-)
+from qbench.backends.torch.loading import dtypes
 from qbench.backends.torch.loading.model_classes import auto_class
 from qbench.system.errors import ran_out, shortage
 from qbench_kernels.errors import QbenchError
@@ -36,7 +29,7 @@ from qbench_quantizers.saving import streaming
 from qbench_quantizers.saving.architecture import UntrustedCodeError
 from qbench_quantizers.saving.contents import current_plan
 from qbench_quantizers.saving.loading import load_saved as read_saved
-from qbench_quantizers.saving.manifest import is_saved, saved_plan
+from qbench_quantizers.saving.manifest import is_saved
 from qbench_quantizers.saving.placement import NoRoomError, Placement
 from qbench_quantizers.saving.streaming import return_freed_pages
 
@@ -45,20 +38,20 @@ _NAME_ITS_WORKLOAD = "In a suite, another kind of model needs a `workload`."
 
 
 def has_encoder(config: Any) -> bool:
-    """transformers will build a "causal" model from an encoder, whose positions then see the tokens to be predicted."""
+    """Whether the model has an encoder. transformers would build it as a "causal" model that sees later tokens."""
     masked = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
     return masked or bool(getattr(config, "is_encoder_decoder", False))
 
 
 def dtype_of(model: torch.nn.Module) -> torch.dtype:
-    """Of any module, packed or not."""
+    """The dtype that a module computes in, whether it is packed or not."""
     if isinstance(declared := getattr(model, "dtype", None), torch.dtype):
         return declared
     return next((one.dtype for one in model.parameters() if one.is_floating_point()), torch.float32)
 
 
 def load_config(folder: Path, trust_remote_code: bool) -> Any:
-    """Of a causal language model."""
+    """The config of a causal language model. Any other kind is refused."""
     if has_encoder(config := load_any_config(folder, trust_remote_code)):
         raise QbenchError(f'"{config.model_type}" is not a causal language model. {_NAME_ITS_WORKLOAD}')
     return config
@@ -82,7 +75,7 @@ def load_skeleton(folder: Path, dtype: str | None, trust_remote_code: bool) -> A
         what = f'transformers cannot build a causal language model from "{config.model_type}". {_NAME_ITS_WORKLOAD}'
         raise refusal(error, f"{what} The cause") from None
     if dtype is None:
-        note_checkpoint(model, folder)
+        dtypes.note_checkpoint(model, folder)
     return model
 
 
@@ -94,7 +87,7 @@ def load_model(
     With no dtype it is in the checkpoint's. On a CPU it is in float32, and labelled with the checkpoint's.
     """
     stored, chosen = dtypes_of(folder, dtype, device, trust_remote_code)
-    read = partial(_read, folder, chosen, keeps_stored_dtypes(dtype, device), trust_remote_code)
+    read = partial(_read, folder, chosen, dtypes.keeps_stored_dtypes(dtype, device), trust_remote_code)
     if device_map is not None:
         # As a quantized model is placed, so that the two are timed alike.
         with _needing_room():
@@ -107,9 +100,9 @@ def load_model(
 
 def load_narrow(folder: Path, trust_remote_code: bool) -> tuple[Any, Plan]:
     """The baseline on a CPU, and its plan. It never takes the room of its float32 weights."""
-    dtypes = checkpoint_dtypes(load_skeleton(folder, "float32", trust_remote_code), folder)
+    stored = dtypes.checkpoint_dtypes(load_skeleton(folder, "float32", trust_remote_code), folder)
     read = partial(_read, folder, torch.float32, True, trust_remote_code)
-    model = _settled(streaming.read_narrow(read, dtypes), _CPU)
+    model = _settled(streaming.read_narrow(read, stored), _CPU)
     plan = plan_model(model, None)
     narrow(model)
     return model, plan
@@ -118,13 +111,13 @@ def load_narrow(folder: Path, trust_remote_code: bool) -> tuple[Any, Plan]:
 def load_as(
     kind: Any, folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, unused: str | None
 ) -> tuple[Any, torch.dtype]:
-    """As `load_model`, in any of transformers' classes. The checkpoint may lack the weights under `unused`."""
+    """Loads a model into any of transformers' classes. The checkpoint may lack the weights under `unused`."""
     with _reading(), reading_unmapped(threads=device.type != "cpu"):
         load_any_config(folder, trust_remote_code)
-        stored = checkpoint_dtype(folder)
-        options = {"dtype": choose_dtype(dtype, stored, device), "trust_remote_code": trust_remote_code}
+        stored = dtypes.checkpoint_dtype(folder)
+        options = {"dtype": dtypes.choose_dtype(dtype, stored, device), "trust_remote_code": trust_remote_code}
         model = read_model(kind, folder, optional=unused or (), **options)
-    note_checkpoint(model, folder, label=keeps_stored_dtypes(dtype, device))
+    dtypes.note_checkpoint(model, folder, label=dtypes.keeps_stored_dtypes(dtype, device))
     return _settled(model, device), stored
 
 
@@ -154,7 +147,7 @@ def load_packed(
 ) -> tuple[Any, torch.dtype, Plan, float]:
     """Packs each weight as it is read. Also gives the checkpoint's dtype, the plan, and the seconds of quantizing."""
     stored, chosen = dtypes_of(folder, dtype, device, trust_remote_code)
-    label = keeps_stored_dtypes(dtype, device)
+    label = dtypes.keeps_stored_dtypes(dtype, device)
     skeleton = load_skeleton(folder, None if label else dtype_name(chosen), trust_remote_code)
     with _needing_room():
         sizes = streaming.packed_bytes(plan_model(skeleton, scheme))
@@ -167,7 +160,7 @@ def load_packed(
 def load_saved(
     folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, device_map: Any = None
 ) -> tuple[Any, Plan]:
-    """A folder that `qbench.save` wrote. With no dtype, it runs in the one that it was saved in."""
+    """Loads a folder that `qbench.save` wrote. With no dtype, it runs in the one that it was saved in."""
     try:
         with _needing_room():
             where = device if device_map is None else device_map
@@ -177,32 +170,20 @@ def load_saved(
     return model.requires_grad_(False), current_plan(model)
 
 
-def load_saved_beside(
-    folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, device_map: Any = None
-) -> tuple[Any, Plan]:
-    """As `load_saved`, in the baseline's `dtype`. None is float32, with each float weight as it was saved."""
-    model, plan = load_saved(folder, dtype or "float32", device, trust_remote_code, device_map)
-    if dtype is not None:
-        return model, plan
-    note_plan(model, plan := saved_plan(folder))
-    narrow(model)
-    return model, plan
-
-
 def dtypes_of(
     folder: Path, requested: str | None, device: torch.device, trust_remote_code: bool
 ) -> tuple[torch.dtype, torch.dtype]:
     """The checkpoint's dtype, and the one to compute in."""
     load_config(folder, trust_remote_code)
-    stored = checkpoint_dtype(folder)
-    return stored, choose_dtype(requested, stored, device)
+    stored = dtypes.checkpoint_dtype(folder)
+    return stored, dtypes.choose_dtype(requested, stored, device)
 
 
 def _read(folder: Path, dtype: torch.dtype, label: bool, trust_remote_code: bool, device_map: Any = None) -> Any:
     kind = auto_class(load_config(folder, trust_remote_code))
     with _reading():
         model = read_model(kind, folder, dtype=dtype, device_map=device_map, trust_remote_code=trust_remote_code)
-    note_checkpoint(model, folder, label=label)
+    dtypes.note_checkpoint(model, folder, label=label)
     return model
 
 
@@ -218,7 +199,7 @@ def _reading() -> Iterator[None]:
 
 @contextmanager
 def _needing_room() -> Iterator[None]:
-    """Weights that are paged from a disk would time the disk."""
+    """Reports weights that would be offloaded as a lack of memory, since timing them would time the disk."""
     try:
         yield
     except NoRoomError:

@@ -13,7 +13,6 @@ from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.checkpoint_loading import loaded_names
 from qbench_quantizers.layers.stored_dtypes import holds_exactly, note_dtypes, note_usual_dtype, usual_dtype
-from qbench_quantizers.plan import Plan
 
 _UNUSUAL_BYTES = "_qbench_unusual_bytes"
 
@@ -93,14 +92,8 @@ def note_quantized(model: Any, tensors: Mapping[str, Stored]) -> None:
     note_dtypes(model, parameter_dtypes(model, tensors))
 
 
-def note_plan(model: Any, plan: Plan) -> None:
-    """Labels what stays float in a model that was loaded from a folder with this plan."""
-    floats = (entry for entry in plan.entries if not entry.format)
-    note_dtypes(model, {entry.name: getattr(torch, entry.dtype) for entry in floats})
-
-
 def checkpoint_bytes(model: Any, parameters: int, usual: torch.dtype) -> int:
-    """What a float model with so many parameters takes in its checkpoint, most of which is in the `usual` dtype."""
+    """The checkpoint's bytes for a float model of so many parameters, most of them in the `usual` dtype."""
     return parameters * usual.itemsize + int(vars(model).get(_UNUSUAL_BYTES, 0))
 
 

@@ -19,7 +19,7 @@ _OTHER_HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuest
 
 
 def auto_class(config: Any) -> Any:
-    """A vision-language model that has no class for text alone is loaded whole."""
+    """The class that loads the checkpoint. A vision-language model with no class for text alone is loaded whole."""
     return AutoModelForImageTextToText if _takes_images(config) else AutoModelForCausalLM
 
 

@@ -14,15 +14,9 @@ from qbench.backends.torch.loading import checkpoints, dtypes
 from qbench.protocols.inputs import LoadOptions
 from qbench.workloads import Feed, Workload
 from qbench.workloads.generation import GENERATION
+from qbench.workloads.items import sentence_modules
 from qbench.workloads.items.classes import classes_in
 from qbench.workloads.items.processors import ModelProcessor
-from qbench.workloads.items.sentence_modules import (
-    SENTENCE_EMBEDDING,
-    attach,
-    read_modules,
-    sentence_folder,
-    sentence_settings,
-)
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import resolve_device
@@ -31,7 +25,7 @@ from qbench_quantizers.layers.stored_dtypes import note_dtypes
 
 
 def processor_for(options: LoadOptions, **known: Any) -> ModelProcessor:
-    sentence = sentence_settings(sentence_folder(options))
+    sentence = sentence_modules.sentence_settings(sentence_modules.sentence_folder(options))
     return ModelProcessor(options.processor or options.folder, options.trust_remote_code, sentence=sentence, **known)
 
 
@@ -60,11 +54,13 @@ class WorkloadModule:
             # A decoder takes no batch without one, and many training scripts set it only as they run.
             if getattr(text_config, "pad_token_id", None) is None:
                 text_config.pad_token_id = self.processor.pad_id()
-        if (modules := read_modules(options, self.processor.prompt_tokens, weights=weights)) is not None:
+        self.outputs = [output]  # the last is scored
+        modules = sentence_modules.read_modules(options, self.processor.prompt_tokens, weights=weights)
+        if modules is not None:
             if dtypes.keeps_stored_dtypes(ref.dtype, device):
                 note_dtypes(modules, modules.stored_dtypes)
-            attach(self.module, modules.to(checkpoints.dtype_of(self.module)))
-        self.outputs = [output, SENTENCE_EMBEDDING] if modules is not None else [output]  # the last is scored
+            sentence_modules.attach(self.module, modules.to(checkpoints.dtype_of(self.module)))
+            self.outputs.append(sentence_modules.SENTENCE_EMBEDDING)
         self.module.eval().requires_grad_(False)
         if weights:
             self.module.to(device)
@@ -108,12 +104,12 @@ class WorkloadModule:
         return {name: one.to(self.dtype) if one.is_floating_point() else one for name, one in found.items()}
 
     def arguments(self, feed: Feed) -> Any:
-        """One calibration input."""
+        """The feed as one input for calibration."""
         tensors = self.tensors(feed)
         return tensors.get("", tensors)
 
     def call(self, tensors: Mapping[str, torch.Tensor], module: Any = None) -> tuple[torch.Tensor, ...]:
-        """A tensor for each of `outputs`."""
+        """Runs the module, and returns a tensor for each of `outputs`."""
         named = {name: one for name, one in tensors.items() if name}
         result = (module or self.module)(*([tensors[""]] if "" in tensors else []), **named)
         if isinstance(result, Mapping):

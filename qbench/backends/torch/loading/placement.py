@@ -1,4 +1,4 @@
-"""Where a `device_map` puts a model."""
+"""Where a model's tensors are, and the memory of the GPUs that hold them."""
 
 import json
 from itertools import chain
@@ -26,7 +26,7 @@ def is_spread(model: Any) -> bool:
 
 
 def notices(model: Any, device: torch.device) -> list[str]:
-    """`device` is the run's."""
+    """Notices of how the placement bears on speed and memory. `device` is the run's."""
     lines = []
     if device.type != "cpu" and any(one.type == "cpu" for one in devices_of(model)):
         lines.append("device_map runs some of the model on the CPU. Its speed includes that part, and its memory not.")

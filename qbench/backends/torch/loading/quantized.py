@@ -29,6 +29,7 @@ from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.layers.parameters import parameter_ref
+from qbench_quantizers.layers.stored_dtypes import note_dtypes
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.matching import Expression
 from qbench_quantizers.planning.methods import steps_of, transforms
@@ -50,13 +51,13 @@ _ROTATED = "the checkpoint's weights are rotated, and do not compare with the mo
 
 
 def run_dtype(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool) -> str | None:
-    """The baseline's, which is the float model in `folder`. None: float32, with each float weight as it is stored."""
+    """The dtype that the float model in `folder` runs in. None is float32, with each weight kept as it is stored."""
     chosen = checkpoints.dtypes_of(folder, dtype, device, trust_remote_code)[1]
     return None if dtypes.keeps_stored_dtypes(dtype, device) else dtype_name(chosen)
 
 
 def check_checkpoint(original: Any, folder: Path, trust_remote_code: bool) -> None:
-    """From configs alone. `original` is the float model's skeleton."""
+    """Refuses, from its config alone, a checkpoint that is no copy of `original`, the float model's skeleton."""
     shapes = [
         {name: tuple(parameter.shape) for name, parameter in model.named_parameters(remove_duplicate=False)}
         for model in (original, _skeleton(folder, "float32", trust_remote_code))
@@ -72,7 +73,7 @@ def check_checkpoint(original: Any, folder: Path, trust_remote_code: bool) -> No
 
 
 def _check_patterns(settings: object, modules: list[str]) -> None:
-    """compressed-tensors matches its `re:` patterns with no time limit, so each is first tried under one."""
+    """Tries each `re:` pattern under a time limit, since compressed-tensors matches them with none."""
     if isinstance(settings, dict | list):
         for part in settings.values() if isinstance(settings, dict) else settings:
             _check_patterns(part, modules)
@@ -86,7 +87,7 @@ def _check_patterns(settings: object, modules: list[str]) -> None:
 
 
 def plan_of(folder: Path, dtype: str | None, trust_remote_code: bool) -> Plan:
-    """Reads the files' headers, and no weights."""
+    """The checkpoint's plan, from its files' headers alone."""
     if manifest.is_saved(folder):
         return manifest.saved_plan(folder)
     skeleton, tensors = _skeleton(folder, dtype or "float32", trust_remote_code), read_headers(weight_files(folder))
@@ -98,9 +99,14 @@ def plan_of(folder: Path, dtype: str | None, trust_remote_code: bool) -> Plan:
 def load_checkpoint(
     folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, device_map: Any = None
 ) -> tuple[Any, Plan]:
-    """The model has run once, since that is when some libraries decode their weights."""
+    """Loads a quantized checkpoint and runs it once, since that is when some libraries decode their weights."""
     if manifest.is_saved(folder):
-        return checkpoints.load_saved_beside(folder, dtype, device, trust_remote_code, device_map)
+        model, plan = checkpoints.load_saved(folder, dtype or "float32", device, trust_remote_code, device_map)
+        if dtype is None:  # each float weight stays as it was saved
+            plan = manifest.saved_plan(folder)
+            note_dtypes(model, {one.name: getattr(torch, one.dtype) for one in plan.entries if not one.format})
+            narrow(model)
+        return model, plan
     plan, library = plan_of(folder, dtype, trust_remote_code), library_of(_settings(folder))
     # transformers passes over a method that it does not know, and then casts its codes to floats.
     if not AutoHfQuantizer.supports_quant_method(_settings(folder) | {"quant_method": library}):
@@ -166,13 +172,10 @@ def weigh_checkpoint(folder: Path, options: LoadOptions) -> MeasurementResult:
 
 
 def _cast_decoded(plan: Plan, dtype: str, model: Any, _: object) -> None:
-    """compressed-tensors decodes MX and NVFP4 weights to bfloat16, whatever the model's dtype."""
+    """Casts decoded weights to `dtype`. compressed-tensors always decodes MX and NVFP4 to bfloat16."""
     for entry in (one for one in plan.entries if one.format):
-        tensor = _held(model, entry)
-        is_decoded = (
-            tensor is not None and tensor_subclasses.is_plain_float(tensor) and tuple(tensor.shape) == entry.shape
-        )
-        if tensor is not None and is_decoded and tensor.dtype == torch.bfloat16:
+        tensor = _decoded(model, entry)
+        if tensor is not None and tuple(tensor.shape) == entry.shape and tensor.dtype == torch.bfloat16:
             tensor.data = tensor.data.to(getattr(torch, dtype))
 
 
@@ -194,7 +197,8 @@ def _compare(original: Any, model: Any, plan: Plan, folder: Path, errors: Errors
             packed, weight = parameter_ref(model, entry).installed(), parameter_ref(original, entry).weight()
             values = None if packed is None else packed.decode(torch.float32)
         else:
-            weight, values = original.get_parameter(entry.name), _values(model, entry)
+            weight, held = original.get_parameter(entry.name), _held(model, entry)
+            values = None if held is None else tensor_subclasses.dequantized(held, entry.shape)
         if values is not None and transforms(entry) and _has_grown(weight, values):
             errors.sums.clear()
             errors.unknown = _RESCALED.format(entry.name)
@@ -203,7 +207,7 @@ def _compare(original: Any, model: Any, plan: Plan, folder: Path, errors: Errors
 
 
 def _has_folds(model: Any, plan: Plan, folder: Path) -> bool:
-    """Scales that go from one packed layer into the next change no float parameter."""
+    """Whether a method folded scales from one packed layer into the next, which no float parameter shows."""
     method = (manifest.read_manifest(folder).scheme or {}).get("method")
     with suppress(QbenchError):  # A plug-in method need not be installed where its result is measured.
         if steps_of(method).scaler is not None:
@@ -228,7 +232,7 @@ def _has_grown(weight: torch.Tensor, values: torch.Tensor) -> bool:
 
 
 def _held(model: Any, entry: PlanEntry) -> torch.Tensor | None:
-    """Under the last of a tied parameter's names, which is the head's. None where it is gone or offloaded."""
+    """The entry's tensor, under its last name, which for a tied one is the head's. None if gone or offloaded."""
     path, _, attribute = (entry.name, *entry.aliases)[-1].rpartition(".")
     try:
         tensor = getattr(model.get_submodule(path), attribute)
@@ -237,17 +241,17 @@ def _held(model: Any, entry: PlanEntry) -> torch.Tensor | None:
     return tensor if isinstance(tensor, torch.Tensor) and not tensor.is_meta else None
 
 
-def _values(model: Any, entry: PlanEntry) -> torch.Tensor | None:
+def _decoded(model: Any, entry: PlanEntry) -> torch.Tensor | None:
+    """The entry's tensor, if the library has decoded it to plain floats."""
     tensor = _held(model, entry)
-    return None if tensor is None else tensor_subclasses.dequantized(tensor, entry.shape)
+    return tensor if tensor is not None and tensor_subclasses.is_plain_float(tensor) else None
 
 
 def _as_it_runs(model: Any, plan: Plan) -> Plan:
-    """A weight that is decoded into a plain layer or a stack of experts loses the quantizer of its input."""
+    """The plan without the input quantizers that were lost by decoding a weight into a plain layer or experts."""
 
     def is_lost(entry: PlanEntry) -> bool:
-        tensor = _held(model, entry)
-        if not entry.activations or tensor is None or not tensor_subclasses.is_plain_float(tensor):
+        if not entry.activations or _decoded(model, entry) is None:
             return False
         layer = model.get_submodule((entry.name, *entry.aliases)[-1].rpartition(".")[0])
         return not hasattr(layer, "quantization_scheme")  # compressed-tensors' mark on a layer whose input it rounds
@@ -266,25 +270,21 @@ def _what_runs(model: Any, plan: Plan, library: str) -> ThirdPartyLayers:
     paths: dict[str, set[str]] = {}
     decoded = []
     for entry in (one for one in plan.entries if one.format):
-        tensor = _held(model, entry)
-        if tensor is not None and tensor_subclasses.is_plain_float(tensor):
+        if (tensor := _decoded(model, entry)) is not None:
             decoded.append(entry)
-            path = f"{dtype_name(tensor.dtype)}, {DECODED}"
-        else:
-            path = library
+        path = library if tensor is None else f"{dtype_name(tensor.dtype)}, {DECODED}"
         paths.setdefault(str(entry.format), set()).add(path)
     share = sum(entry.numel for entry in decoded) / (sum(one.numel for one in plan.entries if one.format) or 1)
     notice = (
         f"{library} decodes {'all' if share == 1 else f'{share:.0%}'} of the checkpoint's packed weights to floats "
         "before they run. Size is that of the packed tensors in its files; speed and memory are those of the floats."
     )
-    return ThirdPartyLayers(
-        {name: " and ".join(sorted(found)) for name, found in paths.items()}, [notice] if decoded else []
-    )
+    joined = {name: " and ".join(sorted(found)) for name, found in paths.items()}
+    return ThirdPartyLayers(joined, [notice] if decoded else [])
 
 
 def _settings(folder: Path) -> dict[str, Any]:
-    """Its `quantization_config`, wherever transformers would look for it."""
+    """The checkpoint's `quantization_config`, wherever transformers would look for it."""
     config = read_table(folder / CONFIG)
     text = config.get("text_config")
     found = config.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))

@@ -20,7 +20,7 @@ _OLDER_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dty
 
 
 def build_model(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool) -> Any:
-    """With the architecture's own initialization. The default dtype is the config's, as if a checkpoint held it."""
+    """A model with its architecture's own random weights. By default it counts as stored in its config's dtype."""
     config = checkpoints.load_config(folder, trust_remote_code)
     declared = dtypes.declared_dtype(folder)
     chosen = dtypes.choose_dtype(dtype, declared, device)
@@ -38,7 +38,7 @@ def build_model(folder: Path, dtype: str | None, device: torch.device, trust_rem
 
 
 def check_inline_config(folder: Path, dtype: str | None) -> None:
-    """transformers ignores a key that it does not know, so a misspelt size would time another model."""
+    """Refuses an unknown key, which transformers would ignore, and a config from which no model can be built."""
     table = read_table(folder / CONFIG)
     _check_keys(table, _config_class(table["model_type"], "config"), "config")
     try:

@@ -24,7 +24,7 @@ _P = ParamSpec("_P")
 
 
 class TorchModel(LoadedModel):
-    """The model that is scored is the model that is timed. Each result names the kernels that really ran."""
+    """One torch module, which is both scored and timed. Each result names the kernels that really ran."""
 
     module: Any
 
@@ -78,22 +78,17 @@ class TorchModel(LoadedModel):
         for batch in speed.batch:  # a kernel's first call takes scratch memory to check and tune itself
             self.run_once(speed.model_copy(update={"generate": 1}), batch)
         gpus = placement.gpus_of(self.module) or [self.device]
-        peaks = (gpu_memory.peak_bytes(gpus, partial(self.run_once, speed, batch)) for batch in speed.batch)
+        peaks = (gpu_memory.peak_gpu_bytes(gpus, partial(self.run_once, speed, batch)) for batch in speed.batch)
         allocated, reserved = map(list, zip(*peaks, strict=True))
-        samples = MemorySamples(
-            machine=machine,
-            batch=speed.batch,
-            peak_bytes=allocated,
-            reserved_bytes=reserved,
-            idle_bytes=self.idle_bytes,
-        )
+        samples = MemorySamples(machine=machine, batch=speed.batch, peak_bytes=allocated, idle_bytes=self.idle_bytes)
+        samples.reserved_bytes = reserved
         return MeasurementResult(samples=Samples(memory=samples))
 
     def has_room(self, parameters: float) -> bool:
-        """On a CPU a cell is quantized from float32, and on a GPU from the model's own dtype."""
+        """Whether so many more parameters fit: in float32 on a CPU, and in the model's own dtype on a GPU."""
         if self.device.type != "cuda":
             return super().has_room(parameters)
-        return gpu_memory.free_bytes(self.device) > dtype_of(self.module).itemsize * parameters
+        return gpu_memory.free_gpu_bytes(self.device) > dtype_of(self.module).itemsize * parameters
 
     def release(self) -> None:
         super().release()

@@ -13,8 +13,10 @@ from qbench.store.suite_schema import Speed
 
 
 class Seq2seq(TorchModel):
+    """An encoder-decoder model, which lm-eval scores and which is timed as it generates."""
+
     def _load(self, artifact: Artifact) -> MeasurementResult:
-        """A calibration window's first half goes to the encoder, and the decoder is given the second."""
+        """Loads and quantizes. A calibration window's first half goes to the encoder, and the rest to the decoder."""
         loaded, inputs = WorkloadModule(self.options), None
         self.module = loaded.module
         if artifact.calibration is not None:
@@ -31,7 +33,7 @@ class Seq2seq(TorchModel):
 
     @torch.inference_mode()
     def _time_round(self, speed: Speed, batch: int, steps: int) -> Round:
-        """The prefill is the encoder's pass and the decoder's first step."""
+        """Times one generation. The prefill is the encoder's pass and the decoder's first step."""
         ids, token = prompt_ids(self.module.config, speed, batch).to(self.device), self._start(batch)
         clock, cache = idle_clock(self.device), None
         marks = [clock.mark()]

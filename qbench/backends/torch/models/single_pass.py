@@ -1,4 +1,4 @@
-"""A classifier or an embedder in torch."""
+"""The models that have a `workload`, in torch."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,8 @@ _PROBE_TOKENS = 8
 
 
 class TorchSinglePass(TorchModel, SinglePassModel):
+    """A classifier or an embedder."""
+
     loop = "forward"
     run_once, _time_round = SinglePassModel.run_once, SinglePassModel.time_round
 

@@ -52,7 +52,7 @@ def score_continuations(
 
 
 def _score_shared(model: Any, rows: Rows, max_length: int, progress: Progress) -> dict[int, Score] | None:
-    """None where sharing saves too little, or would be wrong."""
+    """Scores rows as a prefix tree. None where sharing saves too little, or would be wrong."""
     if not rows or scales_across_tokens(model):
         return None
     tree = prefixes.merge((row, _tail(rows, row)) for row in rows)
@@ -80,7 +80,7 @@ def _tail(rows: Rows, row: Ids) -> int:
 
 
 def _single_passes(model: Any, rows: list[Ids], tails: dict[Ids, list[int]]) -> Iterator[tuple[Nodes, torch.Tensor]]:
-    """`rows` come sorted, so that each shares as long a prefix as it can with the one before."""
+    """Runs one row at a time. They come sorted, so each shares the longest prefix with the one before."""
     for row in rows:
         nodes = np.array(tails[row])
         for logits in model.tail_logits(row, len(nodes)):
@@ -89,7 +89,7 @@ def _single_passes(model: Any, rows: list[Ids], tails: dict[Ids, list[int]]) -> 
 
 
 def _padded_passes(model: Any, rows: list[Ids], tails: dict[Ids, list[int]]) -> Iterator[tuple[Nodes, torch.Tensor]]:
-    """`rows` come longest first."""
+    """Runs the rows in padded batches. They come longest first."""
     start, tokens = 0, 1 if scales_across_tokens(model) else _BATCH_TOKENS
     while start < len(rows):
         width = len(rows[start])

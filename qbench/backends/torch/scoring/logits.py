@@ -18,7 +18,7 @@ class Slice(NamedTuple):
 
 
 def logits_at(model: Any, ids: torch.Tensor, wanted: torch.Tensor, **inputs: Any) -> torch.Tensor:
-    """`ids` and the boolean `wanted` are [batch, positions]. Returns [wanted positions, vocabulary], row by row."""
+    """The [wanted positions, vocabulary] logits, row by row. `ids` and the mask `wanted` are [batch, positions]."""
     hidden, logits = _narrowed_forward(model, ids, wanted, None, inputs)
     return logits[wanted] if hidden is None else logits[0]
 
@@ -77,7 +77,7 @@ def _from_hidden(model: Any, hidden: torch.Tensor, ids: torch.Tensor) -> torch.T
 
 
 def next_logits(model: Any, ids: list[int]) -> torch.Tensor:
-    """[vocabulary]: what follows one sequence that is run alone, with no mask, padding or cache."""
+    """The [vocabulary] logits after one sequence that is run alone, with no mask, padding or cache."""
     row = torch.tensor([ids], device=model.device)
     return logits_at(model, row, torch.arange(len(ids), device=row.device)[None] == len(ids) - 1)[0]
 

@@ -11,7 +11,7 @@ from qbench.protocols.models import checked_logits
 
 
 class LogitsModel(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
-    """transformers' own `generate` drives it, so a task's settings and the checkpoint's mean what they do in torch."""
+    """Any backend's logits as a transformers model, so that `generate` and its settings work as they do in torch."""
 
     def __init__(self, model: Any) -> None:
         """`model` is a `LoadedModel` that has `Logits`."""

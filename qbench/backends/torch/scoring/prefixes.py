@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Nodes are numbered depth first, so the subtree of node i is the range from i to `ends[i]`."""
+    """Sequences whose shared prefixes appear once. Nodes are depth first: i's subtree runs from i to `ends[i]`."""
 
     tokens: Nodes
     depths: Nodes  # a node's position in its sequences
@@ -28,7 +28,7 @@ class PrefixTree:
     tails: dict[Ids, list[int]]  # sequence -> its last nodes
 
     def path(self, node: int) -> Nodes:
-        """From the root down to the node itself."""
+        """The nodes from the root down to this one."""
         return np.flatnonzero(self.ends[: node + 1] > node)
 
     def sees(self, queries: Nodes, keys: Nodes) -> NDArray[np.bool_]:
@@ -50,7 +50,7 @@ def common_length(one: Sequence[int], other: Sequence[int]) -> int:
 
 
 def merge(sequences: Iterable[tuple[Ids, int]]) -> PrefixTree:
-    """Takes distinct sequences, each with how many of its last nodes to note in `tails`."""
+    """The tree of distinct sequences, each given with how many of its last nodes to note in `tails`."""
     tokens: list[int] = []
     depths: list[int] = []
     ends: list[int] = []

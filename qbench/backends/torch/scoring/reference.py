@@ -25,7 +25,7 @@ Frame = dict[str, torch.Tensor]
 
 
 def write_frame(file: IO[bytes], frame: Frame) -> None:
-    """A line of JSON, then the tensors' own memory: a head is too large to copy."""
+    """Writes a line of JSON, then the tensors' own memory: a head is too large to copy."""
     header = {name: [dtype_name(part.dtype), list(part.shape)] for name, part in frame.items()}
     file.write(json.dumps(header).encode() + b"\n")
     for part in frame.values():
@@ -73,7 +73,7 @@ def window_slices(model: Any, ids: torch.Tensor, first: int) -> Iterator[Slice]:
 
 
 def sequence_logits(model: Any, ids: Sequence[int], first: int) -> Iterator[torch.Tensor]:
-    """The same for one sequence, as [positions, vocabulary] slices."""
+    """One sequence's logits from position `first` on, as [positions, vocabulary] slices."""
     for part in window_slices(model, torch.tensor([ids], device=model.device), first):
         yield part.logits[0]
         del part  # or its logits would outlive the next slice's
@@ -104,7 +104,7 @@ def replayed(file: IO[bytes], model: Any, head_path: Path | None, options: LoadO
 
 
 def record(model: Any, part: Slice, ids: torch.Tensor) -> Frame:
-    """What to store for one slice of the float model's window."""
+    """The frame to store for one slice of the float model's window."""
     head = float_head(model)
     if head is not None and part.hidden is not None:
         frame = {"hidden": part.hidden.contiguous()}
