@@ -15,10 +15,10 @@ from qbench.execute.cluster.executor import RayExecutor
 from qbench.execute.cluster.shipping import FileSender
 from qbench.execute.folder import ResultsFolder
 from qbench.execute.inputs import Inputs
-from qbench.execute.jobs import Executor
 from qbench.execute.listener import Listener
 from qbench.execute.local import LocalExecutor
 from qbench.execute.preflight import plan_jobs
+from qbench.execute.runner import Executor
 from qbench.gates.judge import SpeedJudge, enough_rounds, judge_cell
 from qbench.gates.targets import applies
 from qbench.measurements.registry import measurements_of
@@ -27,20 +27,13 @@ from qbench.report.local_paths import with_paths_from
 from qbench.store.cache import Cache, digest
 from qbench.store.housekeeping import in_use
 from qbench.store.measurement_result import MeasurementResult
-from qbench.store.results import (
-    FUNCTION,
-    RANDOM,
-    Cell,
-    Results,
-    load_results,
-)
+from qbench.store.results import FUNCTION, RANDOM, Cell, Results, load_results
 from qbench.suite.keyword import compile_keyword
 from qbench.suite.load import load_suite
 from qbench.workers.calls import Worker
 from qbench.workers.client import ForkServer, Server, ThisProcess, WorkerError
-from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import parse_device
-from qbench_quantizers.common.errors import at
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.layers.user_kernels import warn_if_left_behind
 

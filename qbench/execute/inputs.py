@@ -27,8 +27,7 @@ from qbench.suite.workloads import scored_sections, sections_for
 from qbench.system.machine import device_identity, library_versions, machine_fingerprint
 from qbench.workers.calls import LazyModule, Worker
 from qbench.workloads.registry import get_workload
-from qbench_kernels.errors import QbenchError
-from qbench_quantizers.common.errors import at
+from qbench_quantizers.common.errors import QbenchError, at
 
 if TYPE_CHECKING:
     from qbench.artifacts import functions
@@ -168,10 +167,8 @@ class Inputs:
                 one.request.name: self._scored_passages(one, text) for one in self.tasks.values() if one.fingerprint
             }
 
-        document = self._suite.document
-        if document.calibration is None:
-            return None
-        return read_calibration(document.calibration, document.fidelity, read, passages)
+        section, fidelity = self._suite.document.calibration, self._suite.document.fidelity
+        return read_calibration(section, fidelity, read, passages) if section else None
 
     def _scored_passages(self, task: PreparedTask, text: str) -> list[str]:
         def find() -> Any:

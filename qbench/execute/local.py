@@ -8,8 +8,7 @@ from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from qbench.execute.jobs import Sink, wait_for
-from qbench.execute.runner import Runner
+from qbench.execute.runner import Runner, Sink, wait_for
 from qbench.protocols.jobs import Job
 from qbench.store.cache import Cache, digest
 from qbench.system import machine

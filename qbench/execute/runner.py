@@ -1,10 +1,11 @@
-"""Takes a job's measurements on one device, each job in a fresh process."""
+"""Takes a job's measurements on one device, each job in a fresh process, and reports them to a sink."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import contextmanager
 from functools import partial
+from typing import Any, Protocol
 
-from qbench.execute.jobs import Sink
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.jobs import WEIGHTS, Job
 from qbench.protocols.pool import WorkerPool
@@ -13,6 +14,38 @@ from qbench.store.measurement_result import MeasurementResult
 from qbench.system.errors import NotFiniteError
 from qbench.workers.client import Server, WorkerDiedError, WorkerError
 from qbench_kernels.errors import QbenchError
+
+
+class Sink(Protocol):
+    """Receives a job's progress and results. Its methods may be called from any thread."""
+
+    def progress(self, step: str, done: float) -> None: ...
+
+    def measured(self, step: str, measurement: MeasurementResult) -> None: ...
+
+    def crashed(self, step: str, message: str, detail: str) -> None: ...
+
+    def lost(self, step: str, message: str, detail: str) -> None:
+        """Reports a crash in which the process died, so that another attempt may succeed."""
+
+
+class Executor(Protocol):
+    def describe(self) -> dict[str, Any]:
+        """The hardware, device, thread count and kernels that jobs will run on; and `code` and `runtimes`, if not
+        this process's."""
+
+    def submit(self, job: Job, sink: Sink) -> Callable[[], None]:
+        """Returns a function that blocks until the job has ended. The job starts no later than that call."""
+
+    def close(self) -> None:
+        """Ends every job and process."""
+
+
+def wait_for(ended: futures.Future[None]) -> None:
+    """Waits in short sleeps. Where a library has set SIGINT to restart system calls, an untimed wait misses Ctrl-C."""
+    while not ended.done():
+        futures.wait([ended], timeout=0.25)
+    ended.result()
 
 
 class Runner:

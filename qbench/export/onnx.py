@@ -14,7 +14,7 @@ from qbench.protocols.inputs import DataAccess, ItemsRequest, LoadOptions
 from qbench.report.text import size
 from qbench.standalone.worker import required_data
 from qbench.workloads import Workload
-from qbench.workloads.classifiers import TextClassification
+from qbench.workloads.built_in import TextClassification
 from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import CONFIG, read_table

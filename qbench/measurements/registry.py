@@ -1,8 +1,6 @@
 """The built-in measurements in the order that they run, and those that installed packages register."""
 
-from qbench.measurements.fidelity import Fidelity
-from qbench.measurements.items import Items
-from qbench.measurements.runtime_check import RuntimeCheck
+from qbench.measurements.fidelity import Fidelity, Items, RuntimeCheck
 from qbench.measurements.speed import PeakMemory, Speed
 from qbench.measurements.tasks import Task
 from qbench.measurements.weights import Weights

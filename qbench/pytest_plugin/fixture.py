@@ -1,22 +1,39 @@
 """The `qbench` fixture, which measures copies of the caller's models in the caller's process."""
 
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytest
+import torch
 
 import qbench
+from qbench.execute.assemble import assemble, blank_cell
+from qbench.execute.engine import checked_data_dir
+from qbench.execute.in_process import open_in_process
+from qbench.gates.judge import enough_rounds, judge_cell
+from qbench.measurements.registry import measurements_of
+from qbench.protocols.jobs import MEMORY
 from qbench.pytest_plugin import verdict
-from qbench.pytest_plugin.in_memory import _run_check
 from qbench.pytest_plugin.options import is_xdist_worker, path_option
 from qbench.pytest_plugin.request import make_suite
-from qbench.pytest_plugin.timings import record_timings
+from qbench.pytest_plugin.verdict import record_timings
+from qbench.store.cache import Cache
+from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import Cell
+from qbench.suite.load import Suite
+from qbench.system.errors import NotFiniteError
 from qbench_kernels.errors import QbenchError
 
 Table = Mapping[str, Any]
 
 _UNCHANGED = "the quantized model predicts exactly what the float one does. Check that your tool changed it."
+_NO_MEMORY = "it needs a process that holds one model alone"
 
 
 class Checker:
@@ -70,3 +87,36 @@ class Checker:
         if name in qbench.__all__:
             return getattr(qbench, name)
         raise AttributeError(f"the qbench fixture has no {name!r}. It has check, {', '.join(qbench.__all__)}.")
+
+
+def _run_check(suite: Suite, device: torch.device, data_dir: Path | None) -> tuple[Cell, Cell, list[str]]:
+    """The float baseline's cell and the quantized one, both judged, and any notices."""
+    results: list[dict[str, MeasurementResult]] = [{}, {}]
+    with _random_state_kept(device):
+        inputs, pool, loaded = open_in_process(suite, Cache(), str(device), checked_data_dir(data_dir))
+        for (job, running), found in zip(loaded, results, strict=True):
+            enough = enough_rounds(blank_cell(job.cell), suite.document, None)
+            for step in measurements_of(replace(job, enough_rounds=enough)):
+                reason = _NO_MEMORY if step.name == MEMORY else step.unavailable()
+                try:
+                    own = MeasurementResult(unavailable=reason) if reason else step.run(running, pool, lambda _: None)
+                except NotFiniteError as error:
+                    own = MeasurementResult(failure=f"{step.name}: {error}")
+                found[step.name] = own
+    baseline, cell = (
+        assemble(blank_cell(job.cell), job, own, results[0], {}) for (job, _), own in zip(loaded, results, strict=True)
+    )
+    judge = partial(judge_cell, baseline=baseline, gates=suite.document.gates, earlier=None, machine=inputs.machine)
+    return judge(baseline), judge(cell), inputs.skipped()
+
+
+@contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    """Restores the global random generators, which tasks seed and which belong to the caller's test."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

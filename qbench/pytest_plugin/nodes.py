@@ -10,10 +10,9 @@ import pytest
 from qbench.execute.engine import results_folder
 from qbench.protocols.jobs import CellSpec
 from qbench.pytest_plugin import verdict
-from qbench.pytest_plugin.driver import Driver
+from qbench.pytest_plugin.driver import Driver, write_summary
 from qbench.pytest_plugin.options import engine_options, is_xdist_worker
-from qbench.pytest_plugin.summary import write_summary
-from qbench.pytest_plugin.timings import record_timings
+from qbench.pytest_plugin.verdict import record_timings
 from qbench.report.text import visible
 from qbench_kernels.errors import QbenchError
 

@@ -18,8 +18,7 @@ from qbench.store.cache import Cache
 from qbench.store.results import BASELINE, TORCH
 from qbench.store.suite_schema import Document, Gate, explain
 from qbench.suite.load import Suite, complete_suite
-from qbench_kernels.errors import QbenchError
-from qbench_quantizers.common.errors import at
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
 
 
@@ -27,37 +26,36 @@ def make_suite(
     model: Any, tokenizer: Any, scheme: Any, sections: dict[str, Any], path: Path, trust_remote_code: bool
 ) -> Suite:
     """The check's suite. Paths are relative to the folder of `path`, which is the test's file."""
-    _check_models(model, scheme)
+    _check_models(model, quantized := scheme if isinstance(scheme, nn.Module) else None)
     name = Path(model.config.name_or_path).name or model.config.model_type or "model"
-    backend = InMemoryBackend(TORCH, model, tokenizer, scheme if isinstance(scheme, nn.Module) else None)
+    backend = InMemoryBackend(TORCH, model, tokenizer, quantized)
     baseline = CellSpec(ModelRef(name, "", None), BASELINE, None, backend, None, backend.capabilities)
     with at("scheme"):
-        is_quantized = backend.quantized is not None
-        parsed = Scheme("quantized") if is_quantized else parse_scheme(_plain(scheme), folder=path.parent)
+        parsed = parse_scheme(_plain(scheme), folder=path.parent) if quantized is None else Scheme("quantized")
         backend.check(cell := replace(baseline, scheme_name=parsed.name, scheme=parsed, compared_with=baseline))
     if not cell.calibrated and sections["calibration"] is not None:
         raise QbenchError("calibration: the scheme has no method that needs data, so it would go unused. Remove it.")
     document = _document({"models": [name], "schemes": [parsed.name], **_plain(sections)})
     for position, gate in enumerate(document.gates):
         with at(f"gates[{position}]"):
-            _check_measurable(gate, is_quantized)
+            _check_measurable(gate, quantized is not None)
     return complete_suite(path, (), document, [baseline, cell], [], Cache(), trust_remote_code)
 
 
-def _check_models(model: Any, scheme: Any) -> None:
+def _check_models(model: Any, quantized: Any) -> None:
     with at("model"):
         _check_causal(model)
         if getattr(model.config, "quantization_config", None):
             raise QbenchError("it is already quantized. Pass its float original here, and this one as the scheme.")
-    if isinstance(scheme, nn.Module):
+    if quantized is not None:
         with at("scheme"):
-            _check_causal(scheme)
-            if scheme is model:
+            _check_causal(quantized)
+            if quantized is model:
                 raise QbenchError("it is the float model itself. Quantize a copy.deepcopy of it, and pass that.")
-            if scheme.config.get_text_config().vocab_size != model.config.get_text_config().vocab_size:
+            if quantized.config.get_text_config().vocab_size != model.config.get_text_config().vocab_size:
                 raise QbenchError("its vocabulary is not the float model's. Pass a quantized copy of that model.")
-            if scheme.device != model.device:
-                raise QbenchError(f"it is on {scheme.device} and the float model on {model.device}. Move one.")
+            if quantized.device != model.device:
+                raise QbenchError(f"it is on {quantized.device} and the float model on {model.device}. Move one.")
 
 
 def _check_causal(model: Any) -> None:

@@ -1,6 +1,7 @@
 """Turns a judged cell into a test's outcome, its properties and its timings."""
 
 import warnings
+from types import SimpleNamespace
 from typing import NoReturn
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from qbench.pytest_plugin.options import with_pytest_flags
 from qbench.report.content.runtimes import runtime_notices
 from qbench.report.gates import explain_cell, unconfirmed
-from qbench.report.text import visible
+from qbench.report.text import counted, visible
 from qbench.store.results import Cell
 
 
@@ -45,3 +46,38 @@ def printable(message: str) -> str:
 
 def _causes(cell: Cell) -> list[str]:
     return [f"{visible(cell.id)}: {cause}" for cause in explain_cell(cell) or [cell.status]]
+
+
+def record_timings(item: pytest.Item, cell: Cell, *, cached: bool, label: str = "") -> None:
+    """Hands the cell's timing rounds to pytest-benchmark. `label` tells apart the cells of one test."""
+    session = item.config.pluginmanager.get_plugin("pytest-benchmark")
+    if session is None or session.disabled or session.skip:
+        return
+    # The `benchmark` fixture can only time a call that it makes itself, and these rounds ran earlier or elsewhere.
+    from pytest_benchmark.stats import Metadata
+
+    for samples in cell.samples.speed:
+        phases = {"prefill": (samples.cell.prefill, samples.prompt), "decode": (samples.cell.decode, samples.generate)}
+        if samples.unit:
+            phases = {"forward": (samples.cell.decode, 1)}
+        for phase, (rounds, tokens) in phases.items():
+            work = phase if samples.unit else f"{phase} of {counted(tokens, 'token')}"
+            case = f"{label}{phase}@{samples.batch}"
+            source = SimpleNamespace(
+                name=visible(f"{item.name if label else cell.id}[{case}]"),
+                fullname=visible(f"{item.nodeid}[{case}]"),
+                group=visible(f"{cell.model}: {work} at batch {samples.batch}"),
+                param=case,
+                params={"model": cell.model, "scheme": cell.scheme, "phase": phase, "batch": samples.batch},
+                extra_info={
+                    samples.unit or "tokens": tokens * samples.batch,
+                    "cached": cached,
+                    "machine": samples.machine,
+                },
+                cprofile_stats=None,
+                has_error=False,
+            )
+            entry = Metadata(source, iterations=1, options={"timer": "perf_counter"})  # type: ignore[no-untyped-call]
+            for seconds in rounds:
+                entry.update(seconds)  # type: ignore[no-untyped-call]
+            session.benchmarks.append(entry)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from qbench.artifacts.models import ModelRef
 from qbench.data.task_index import TaskEntry
 from qbench.gates.targets import applies, matches
-from qbench.measurements.items import item_metrics
+from qbench.measurements.fidelity import item_metrics
 from qbench.protocols.jobs import CellSpec
 from qbench.protocols.models import ExactLogits, Memory, Timing, TorchModule
 from qbench.stats import metrics

@@ -9,10 +9,8 @@ from qbench.backends.registry import backend_of_file, get_backend
 from qbench.protocols.jobs import CellSpec
 from qbench.store.results import BASELINE
 from qbench.store.suite_schema import Document, Model
-from qbench.workloads.generation import CAUSAL_LM, GENERATION
-from qbench.workloads.registry import workload_name
-from qbench_kernels.errors import QbenchError
-from qbench_quantizers.common.errors import at
+from qbench.workloads.registry import CAUSAL_LM, GENERATION, workload_name
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.planning.scheme import Scheme
 

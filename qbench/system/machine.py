@@ -1,4 +1,4 @@
-"""The hardware, driver, libraries and settings that figures depend on, read without torch or starting CUDA."""
+"""The hardware, the installed libraries and the settings that figures depend on, read without importing torch."""
 
 import importlib.metadata
 import os

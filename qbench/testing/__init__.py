@@ -9,6 +9,8 @@ import pytest
 from qbench_kernels.errors import QbenchError
 
 if TYPE_CHECKING:
+    from qbench.store.cache import Cache
+    from qbench.suite.load import Suite
     from qbench_quantizers.formats import Format
 
 __all__ = ["backend_conformance", "format_conformance"]
@@ -52,26 +54,35 @@ def backend_conformance(
     `scheme` has the keys of a `[scheme.*]` table of about 8 bits, by default `weights = "int8"`. `model` writes a
     model into a folder and returns its entry for a suite's `models`. By default it is a tiny Llama.
     """
-    from qbench.execute.in_process import open_in_process
-    from qbench.store.cache import Cache
     from qbench.store.suite_schema import Document
     from qbench.suite.load import read_suite
-    from qbench.testing._backend_checks import CHECKS, Case, write_tiny_llama
+    from qbench.testing._backend_checks import write_tiny_llama
+
+    def make_suite(folder: Path, cache: "Cache") -> "Suite":
+        tables = {
+            "models": [(model or write_tiny_llama)(folder)],
+            "schemes": ["tested"],
+            "scheme": {"tested": {**(scheme or {"weights": "int8"}), "runtime": name}},
+            "fidelity": {"tokens": 64, "context": 32},
+            "speed": {"prompt": 8, "generate": 2, "rounds": 2},
+        }
+        return read_suite(folder / "conformance.toml", Document.model_validate(tables), cache)
+
+    return _conformance_of(make_suite)
+
+
+def _conformance_of(make_suite: "Callable[[Path, Cache], Suite]") -> Callable[..., None]:
+    from qbench.execute.in_process import open_in_process
+    from qbench.store.cache import Cache
+    from qbench.testing._backend_checks import CHECKS, Case
 
     loaded: list[Case] = []
 
     @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__.removeprefix("check_"))
     def test(check: Callable[[Case], None], tmp_path_factory: pytest.TempPathFactory) -> None:
         if not loaded:
-            cache, folder = Cache(tmp_path_factory.mktemp("cache")), tmp_path_factory.mktemp("model")
-            tables = {
-                "models": [(model or write_tiny_llama)(folder)],
-                "schemes": ["tested"],
-                "scheme": {"tested": {**(scheme or {"weights": "int8"}), "runtime": name}},
-                "fidelity": {"tokens": 64, "context": 32},
-                "speed": {"prompt": 8, "generate": 2, "rounds": 2},
-            }
-            suite = read_suite(folder / "conformance.toml", Document.model_validate(tables), cache)
+            cache = Cache(tmp_path_factory.mktemp("cache"))
+            suite = make_suite(tmp_path_factory.mktemp("model"), cache)
             _, pool, (baseline, cell) = open_in_process(suite, cache, "cpu")
             loaded.append(Case(pool, *baseline, *cell))
         check(loaded[0])

@@ -62,7 +62,7 @@ class ForkServer(AbstractContextManager["ForkServer"]):
     _MODULE = "qbench.workers.server"
 
     def __init__(self, environment: dict[str, str] | None = None) -> None:
-        self._environment = _ENVIRONMENT | (environment or {})
+        self._environment = environment or {}
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False

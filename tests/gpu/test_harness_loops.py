@@ -14,10 +14,11 @@ pytest.importorskip("transformers")
 from transformers import AutoModelForCausalLM
 
 from graph_loops import record
-from qbench.backends.torch import clocks, gpu_memory
+from qbench.backends.torch import clocks
 from qbench.backends.torch.decode import capture, loops, speed
 from qbench.backends.torch.decode.graph_loop import CannotCaptureError, GraphLoop
 from qbench.backends.torch.loading import checkpoints as loading
+from qbench.backends.torch.loading import placement
 from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.measurements.rounds import Rounds
 from qbench.store.suite_schema import Speed
@@ -172,7 +173,7 @@ def test_compacting_frees_the_blocks_that_small_tensors_pin():
         layer.register_buffer("kept", torch.full((32 << 20,), 7, dtype=torch.uint8, device=DEVICE))
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() - before >= 256 << 20
-    gpu_memory.compact(layer, DEVICE)
+    placement.compact(layer, DEVICE)
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() - before <= 34 << 20
     assert (layer.kept == 7).all()

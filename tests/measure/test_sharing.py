@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import qbench
 import tiny_models
 from qbench.backends.torch.scoring import continuations as scoring
-from qbench.backends.torch.scoring import prefixes, sharing
+from qbench.backends.torch.scoring import sharing
 from suite_files import language_model
 
 MAX_LENGTH = 128
@@ -113,7 +113,7 @@ def test_any_requests_in_any_chunks_score_as_unshared(name, scheme, chunk, reque
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.sets(st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple), min_size=1), st.integers(1, 9))
 def test_a_tree_holds_each_prefix_once_and_each_node_sees_just_its_own(sequences, size):
-    tree = prefixes.merge((ids, len(ids)) for ids in sequences)
+    tree = sharing.merge((ids, len(ids)) for ids in sequences)
     expected = sorted({ids[:end] for ids in sequences for end in range(1, len(ids) + 1)})
     seen = []
     for earlier, own in tree.chunks(size, max_keys=6):

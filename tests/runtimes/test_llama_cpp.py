@@ -12,7 +12,7 @@ import qbench
 from gguf_models import converted
 from qbench.backends.gguf.model import RuntimeModel
 from qbench.backends.torch.scoring import logits
-from qbench.backends.torch.scoring.logits_model import LogitsModel
+from qbench.backends.torch.scoring.continuations import LogitsModel
 from qbench.execute.identity import backend_build
 from qbench.measurements.harness.lm import ScoredModel
 from qbench.runtimes.llama import LlamaCpp

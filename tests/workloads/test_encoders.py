@@ -13,9 +13,9 @@ from lm_eval.models.huggingface import HFLM
 from scipy.spatial import KDTree
 
 import qbench
-from qbench.measurements.harness.lm_seq2seq import ScoredSeq2seq
+from qbench.measurements.harness.lm import ScoredSeq2seq
 from qbench.report import text
-from qbench.workloads.embeddings import Embeddings
+from qbench.workloads.built_in import Embeddings
 from qbench.workloads.items import passes
 from suite_files import CLOZE, tiny_tokenizer, write_suite
 from tiny_models import decoded_twin

@@ -12,8 +12,8 @@ from qbench.protocols.inputs import DataAccess, ItemsRequest
 from qbench.store.cache import Cache
 from qbench.store.suite_schema import Data
 from qbench.workloads.datasets.loader import DataLoader
+from qbench.workloads.items.classes import Label, label_numbers, label_sets
 from qbench.workloads.items.division import divide
-from qbench.workloads.items.labels import Label, label_numbers, label_sets
 from qbench_kernels.errors import QbenchError
 from workload_files import save_rows
 

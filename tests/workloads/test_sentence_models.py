@@ -19,7 +19,7 @@ from qbench.backends.onnxruntime.files import write_file
 from qbench.backends.onnxruntime.model import OnnxModel
 from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.protocols.inputs import LoadOptions
-from qbench.workloads.embeddings import Embeddings
+from qbench.workloads.built_in import Embeddings
 from qbench.workloads.items import passes
 from qbench_kernels.errors import QbenchError
 from suite_files import tiny_tokenizer, write_suite

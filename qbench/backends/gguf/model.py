@@ -14,7 +14,7 @@ from qbench.backends.torch.decode.speed import prompt_ids
 from qbench.backends.torch.loading import checkpoints
 from qbench.backends.torch.scoring import reference
 from qbench.backends.torch.scoring.logits import slice_length
-from qbench.backends.torch.scoring.prefixes import common_length
+from qbench.backends.torch.scoring.sharing import common_length
 from qbench.protocols.inputs import LoadOptions, Round, TimingSetup
 from qbench.protocols.models import LoadedModel
 from qbench.runtimes import Runtime, Session

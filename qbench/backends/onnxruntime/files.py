@@ -21,15 +21,14 @@ from qbench.store.measurement_result import MeasurementResult, Weights
 from qbench.store.results import ONNX_RUNTIME
 from qbench.workloads import Feed, Workload
 from qbench.workloads.items.classes import Classes, classes_in
-from qbench.workloads.items.feeds import CalibrationFeeds
+from qbench.workloads.items.model import CalibrationFeeds
 from qbench.workloads.items.passes import dummy_inputs
 from qbench.workloads.items.processors import ModelProcessor
 from qbench.workloads.registry import get_workload
-from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import read_table
 from qbench_quantizers.common.atomic import atomic_output
 from qbench_quantizers.common.devices import dtype_name
-from qbench_quantizers.common.errors import at
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.formats import Planes
 from qbench_quantizers.layers.parameters import parameter_ref

@@ -12,7 +12,7 @@ from qbench.protocols.inputs import LoadOptions
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import ONNX_RUNTIME
 from qbench.workloads import Feed
-from qbench.workloads.embeddings import Embeddings
+from qbench.workloads.built_in import Embeddings
 from qbench.workloads.items.classes import Classes
 from qbench.workloads.items.model import SinglePassModel
 from qbench.workloads.items.processors import ModelProcessor

@@ -13,8 +13,7 @@ import torch
 from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.system.errors import ran_out
 from qbench.workloads import Feed
-from qbench_kernels.errors import QbenchError
-from qbench_quantizers.common.errors import first_line
+from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.onnx.graph.files import Model, read_model
 from qbench_quantizers.onnx.graph.rewriting import fold_transposes, normalize, rename
 from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session

@@ -20,20 +20,19 @@ from qbench_quantizers.planning.scheme import Scheme
 if TYPE_CHECKING:
     from qbench.backends.torch import preflight
     from qbench.backends.torch.loading import quantized
-    from qbench.backends.torch.models import causal_lm, seq2seq, single_pass
+    from qbench.backends.torch.models import causal_lm, workloads
 else:
     preflight = LazyModule("qbench.backends.torch.preflight")
     quantized = LazyModule("qbench.backends.torch.loading.quantized")
     causal_lm = LazyModule("qbench.backends.torch.models.causal_lm")
-    seq2seq = LazyModule("qbench.backends.torch.models.seq2seq")
-    single_pass = LazyModule("qbench.backends.torch.models.single_pass")
+    workloads = LazyModule("qbench.backends.torch.models.workloads")
 
 # For each workload that generates text, the class of its models and their own capabilities.
 _GENERATING: dict[str | None, tuple[Any, set[type]]] = {
     None: (causal_lm.CausalLM, {Logits}),
-    SEQ2SEQ: (seq2seq.Seq2seq, set()),
+    SEQ2SEQ: (workloads.Seq2seq, set()),
 }
-_SINGLE_PASS: tuple[Any, set[type]] = single_pass.TorchSinglePass, {Forward}
+_SINGLE_PASS: tuple[Any, set[type]] = workloads.TorchSinglePass, {Forward}
 
 
 class TorchBackend(Backend):
@@ -65,7 +64,7 @@ class TorchBackend(Backend):
         artifact = Artifact(STREAMED if job.stream else FLOAT, options.folder, None, scheme, job.calibration)
         if job.cell.calibrated and Forward in job.cell.capabilities:
             with pool.fork() as worker:  # or the libraries that read data would stay in the cell's peak memory
-                return artifact._replace(calibration=worker.call(single_pass.calibration_batches, options))
+                return artifact._replace(calibration=worker.call(workloads.calibration_batches, options))
         if job.calibration is None or Logits not in job.cell.capabilities:
             return artifact
         if (path := importance(job, pool)) is not None:

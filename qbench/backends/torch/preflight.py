@@ -17,9 +17,9 @@ from qbench.protocols.inputs import CalibrationWindows, LoadOptions, Windows
 from qbench.store.samples import PlanRow
 from qbench.store.suite_schema import Calibration, Fidelity
 from qbench.workloads import Feed
-from qbench.workloads.classifiers import Classification, Texts
+from qbench.workloads.built_in import Classification, Texts
 from qbench.workloads.items.classes import Classes, agree_on_classes
-from qbench.workloads.items.feeds import load_items
+from qbench.workloads.items.model import load_items
 from qbench.workloads.items.processors import ModelProcessor
 from qbench.workloads.registry import get_workload
 from qbench.workloads.text.tokens import max_positions, render_chat

@@ -24,8 +24,8 @@ from qbench.compat.ray import private_environment
 from qbench.execute.cluster.node import ENDED, Event, NodeRequest, installation
 from qbench.execute.cluster.shipping import FileSender
 from qbench.execute.identity import backend_build
-from qbench.execute.jobs import Sink, wait_for
 from qbench.execute.local import LocalExecutor
+from qbench.execute.runner import Sink, wait_for
 from qbench.protocols.jobs import WEIGHTS, Job
 from qbench.store.cache import Cache
 from qbench.workers.client import log_tail, start_module

@@ -12,14 +12,13 @@ import numpy as np
 from lm_eval import evaluator
 from lm_eval.tasks import TaskManager
 
-from qbench.backends.torch.scoring.logits_model import LogitsModel
+from qbench.backends.torch.scoring.continuations import LogitsModel
 from qbench.compat.datasets import loading_through
 from qbench.compat.lm_eval import index_entry
 from qbench.data import python_docs
 from qbench.data.held_out import shared_passages
 from qbench.data.task_index import CLOZE, metric_name
-from qbench.measurements.harness.lm import ScoredModel
-from qbench.measurements.harness.lm_seq2seq import ScoredSeq2seq
+from qbench.measurements.harness.lm import ScoredModel, ScoredSeq2seq
 from qbench.protocols.inputs import DataAccess, PreparedTask, TaskRequest
 from qbench.protocols.models import TorchModule
 from qbench.store.cache import Cache, digest

@@ -21,7 +21,7 @@ from qbench.data.text import TextRequest, characters_for
 from qbench.protocols.inputs import DataAccess, DataUnavailableError
 from qbench.store.cache import Cache, digest
 from qbench.workloads.datasets import local_data
-from qbench.workloads.datasets.rows import FileRows, LibraryRows, Rows
+from qbench.workloads.datasets.local_data import FileRows, LibraryRows, Rows
 from qbench_quantizers.common.errors import QbenchError
 
 _FILE_READERS = ("json", "csv", "parquet", "arrow", "text")

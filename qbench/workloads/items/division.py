@@ -20,9 +20,8 @@ from qbench.store.cache import digest
 from qbench.store.suite_schema import Data
 from qbench.workloads import Feed, Processor, Workload
 from qbench.workloads.datasets.loader import DataLoader
-from qbench.workloads.datasets.rows import Rows
-from qbench.workloads.items.classes import Classes
-from qbench.workloads.items.labels import label_numbers, label_sets, read_label
+from qbench.workloads.datasets.local_data import Rows
+from qbench.workloads.items.classes import Classes, label_numbers, label_sets, read_label
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.onnx.running.feeds import open_picture
 

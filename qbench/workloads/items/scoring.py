@@ -10,8 +10,7 @@ from qbench.store.samples import Samples
 from qbench.workers.calls import Progress
 from qbench.workloads.items import passes
 from qbench.workloads.items.division import Division
-from qbench.workloads.items.feeds import load_items
-from qbench.workloads.items.model import SinglePassModel
+from qbench.workloads.items.model import SinglePassModel, load_items
 from qbench_quantizers.common.atomic import atomic_file
 
 _HELD_OUT = "{} items of the split calibrate, and so are not scored. To score them all, name a `calibration_split`."

@@ -14,7 +14,7 @@ from torch import nn
 
 from qbench.protocols.inputs import LoadOptions
 from qbench.store.files import read_text
-from qbench.workloads.embeddings import SIMILARITIES, Embeddings
+from qbench.workloads.built_in import SIMILARITIES, Embeddings
 from qbench.workloads.registry import get_workload
 from qbench_quantizers.checkpoint.files import reading
 from qbench_quantizers.common.errors import QbenchError, at

@@ -11,14 +11,12 @@ from transformers import GenerationConfig, GenerationMixin
 
 from qbench.backends.torch.clocks import Clock, idle_clock
 from qbench.backends.torch.decode import static_cache
-from qbench.backends.torch.decode.compiling import CompiledStep
-from qbench.backends.torch.decode.eager_layers import eager_layers
+from qbench.backends.torch.decode.compiling import CompiledStep, eager_layers
 from qbench.backends.torch.kernel_log import rounds_activations
 from qbench.compat.transformers import compiles_whole, has_plain_cache
 from qbench.protocols.inputs import Round
 from qbench.system.errors import ran_out
-from qbench_kernels.errors import QbenchError
-from qbench_quantizers.common.errors import first_line
+from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.layers.stored_dtypes import usual_dtype
 
 _REMEDY = "Remove `compile = true` from [speed]."

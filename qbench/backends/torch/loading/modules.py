@@ -13,11 +13,10 @@ from qbench.artifacts import functions, timm_resnets
 from qbench.backends.torch.loading import checkpoints, dtypes
 from qbench.protocols.inputs import LoadOptions
 from qbench.workloads import Feed, Workload
-from qbench.workloads.generation import GENERATION
 from qbench.workloads.items import sentence_modules
 from qbench.workloads.items.classes import classes_in
 from qbench.workloads.items.processors import ModelProcessor
-from qbench.workloads.registry import get_workload
+from qbench.workloads.registry import GENERATION, get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.compat.model_building import meta_model

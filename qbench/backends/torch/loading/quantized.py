@@ -19,11 +19,10 @@ from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import DECODED
 from qbench.system import memory
 from qbench.system.errors import ran_out
-from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import CONFIG, read_table, weight_files
 from qbench_quantizers.checkpoint.models import auto_config, check_left_out, from_pretrained
 from qbench_quantizers.common.devices import dtype_name, resolve_device
-from qbench_quantizers.common.errors import at, first_line
+from qbench_quantizers.common.errors import QbenchError, at, first_line
 from qbench_quantizers.compat import tensor_subclasses
 from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.dispatch import plan_model

@@ -7,7 +7,6 @@ from typing import Any, Concatenate, ParamSpec
 
 import torch
 
-from qbench.backends.torch import gpu_memory
 from qbench.backends.torch.kernel_log import KernelLog
 from qbench.backends.torch.loading import placement
 from qbench.backends.torch.loading.checkpoints import dtype_of
@@ -78,7 +77,7 @@ class TorchModel(LoadedModel):
         for batch in speed.batch:  # a kernel's first call takes scratch memory to check and tune itself
             self.run_once(speed.model_copy(update={"generate": 1}), batch)
         gpus = placement.gpus_of(self.module) or [self.device]
-        peaks = (gpu_memory.peak_gpu_bytes(gpus, partial(self.run_once, speed, batch)) for batch in speed.batch)
+        peaks = (placement.peak_gpu_bytes(gpus, partial(self.run_once, speed, batch)) for batch in speed.batch)
         allocated, reserved = map(list, zip(*peaks, strict=True))
         samples = MemorySamples(machine=machine, batch=speed.batch, peak_bytes=allocated, idle_bytes=self.idle_bytes)
         samples.reserved_bytes = reserved
@@ -88,7 +87,7 @@ class TorchModel(LoadedModel):
         """Whether so many more parameters fit: in float32 on a CPU, and in the model's own dtype on a GPU."""
         if self.device.type != "cuda":
             return super().has_room(parameters)
-        return gpu_memory.free_gpu_bytes(self.device) > dtype_of(self.module).itemsize * parameters
+        return placement.free_gpu_bytes(self.device) > dtype_of(self.module).itemsize * parameters
 
     def release(self) -> None:
         super().release()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from qbench.backends.torch import gpu_memory, importance
+from qbench.backends.torch import importance
 from qbench.backends.torch.decode.speed import forget_loops, generate_eagerly, time_generation
 from qbench.backends.torch.kernel_log import paths_of
 from qbench.backends.torch.loading import checkpoints, dtypes, placement, quantized, random_models
@@ -43,7 +43,7 @@ class CausalLM(TorchModel):
             forget_loops(self.module)
             try:
                 if paths_of(self.module) and not placement.is_spread(self.module):
-                    gpu_memory.compact(self.module, self.device)
+                    placement.compact(self.module, self.device)
             except torch.OutOfMemoryError:
                 notices.append(_SCATTERED)
         peaks = super().peak_memory(speed, machine)

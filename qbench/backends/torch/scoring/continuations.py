@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import GenerationConfig, GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutput
 
 from qbench.backends.torch.kernel_log import scales_across_tokens
-from qbench.backends.torch.scoring import prefixes
+from qbench.backends.torch.scoring import sharing
 from qbench.backends.torch.scoring.logits import logit_slices, uniform_length
-from qbench.backends.torch.scoring.logits_model import LogitsModel
-from qbench.backends.torch.scoring.prefixes import Ids, Nodes
-from qbench.backends.torch.scoring.sharing import CannotShareError, SharedRun
+from qbench.backends.torch.scoring.sharing import CannotShareError, Ids, Nodes, SharedRun
+from qbench.protocols.models import checked_logits
 from qbench.system.errors import NotFiniteError
 from qbench.workers.calls import Progress
 
@@ -24,6 +25,30 @@ _WORTH_SHARING = 0.85  # of the unshared tokens, at most: a masked pass costs mo
 
 Score = tuple[float, bool]
 Rows = dict[Ids, dict[int, list[int]]]  # the model's input -> number of a request that it serves -> its continuation
+
+
+class LogitsModel(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
+    """Any backend's logits as a transformers model, so that `generate` and its settings work as they do in torch."""
+
+    def __init__(self, model: Any) -> None:
+        """`model` is a `LoadedModel` that has `Logits`."""
+        super().__init__(type(config := model.config()).from_dict(config.to_dict(), attn_implementation="eager"))
+        if (model.options.folder / "generation_config.json").is_file():
+            self.generation_config = GenerationConfig.from_pretrained(model.options.folder)
+        self._placed = torch.nn.Parameter(torch.empty(0))  # transformers reads the device off a parameter
+        self._model = model
+
+    def tail_logits(self, ids: Sequence[int], count: int) -> Iterator[torch.Tensor]:
+        """The logits at the last `count` positions, in [positions, vocabulary] slices."""
+        return (torch.as_tensor(part).cpu() for part in checked_logits(self._model.logits, ids, len(ids) - count))
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **_: Any) -> Any:
+        """The last position's logits alone."""
+        return CausalLMOutput(logits=torch.stack([next(self.tail_logits(row, 1)) for row in input_ids.tolist()]))
+
+    def generate(self, **settings: Any) -> Any:
+        # With no cache of its own to fill, transformers hands over the whole sequence each time.
+        return super().generate(**settings | {"use_cache": False})
 
 
 @torch.inference_mode()
@@ -55,7 +80,7 @@ def _score_shared(model: Any, rows: Rows, max_length: int, progress: Progress) -
     """Scores rows as a prefix tree. None where sharing saves too little, or would be wrong."""
     if not rows or scales_across_tokens(model):
         return None
-    tree = prefixes.merge((row, _tail(rows, row)) for row in rows)
+    tree = sharing.merge((row, _tail(rows, row)) for row in rows)
     run = SharedRun(model, tree, max_length)
     if run.cost <= _WORTH_SHARING * sum(map(len, rows)):
         with suppress(CannotShareError):
