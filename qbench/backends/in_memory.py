@@ -9,7 +9,7 @@ import torch
 
 from qbench.backends.torch.decode.speed import time_generation
 from qbench.backends.torch.importance import model_inputs
-from qbench.backends.torch.loading.model_classes import check_causal
+from qbench.backends.torch.loading.checkpoints import check_causal
 from qbench.backends.torch.models.base import TorchModel
 from qbench.backends.torch.models.causal_lm import CausalLM
 from qbench.backends.torch.preflight import TorchInspector

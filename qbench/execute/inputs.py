@@ -249,8 +249,8 @@ class Inputs:
         calibration = None
         if cell.calibrated and not cell.model.generates:
             calibration = digest(self.items(cell.model).fingerprints, self._scored_key(cell.model))
-        elif cell.calibrated:
-            calibration = self._calibration_sizes if cell.model.random else self._calibration_key
+        elif cell.calibrated and (section := self._suite.document.calibration):
+            calibration = digest(None if cell.model.random else self.calibration_text, section.tokens, section.context)
         # One build of a backend may choose its kernels, and so its rounding, by the processor and the threads.
         outside = [build, self.machine] if (build := self.build(cell)) else self.libraries(cell)
         loading: list[Any] = [own_code, cell.model.dtype, cell.model.device_map]
@@ -260,15 +260,6 @@ class Inputs:
             loading += [cell.model.workload, cell.model.file, processor and processor.fingerprint]
             loading.append(self._versions(("pillow",)))
         return digest(self._code, device, source.fingerprint, loading, scheme, calibration, outside)
-
-    @cached_property
-    def _calibration_key(self) -> str:
-        return digest(self.calibration_text, self._calibration_sizes)
-
-    @cached_property
-    def _calibration_sizes(self) -> str:
-        section = self._suite.document.calibration
-        return digest(section and (section.tokens, section.context))
 
     @cached_property
     def _windows_key(self) -> str:

@@ -13,7 +13,7 @@ import torch
 
 from qbench.backends.torch import importance
 from qbench.backends.torch.loading import checkpoints
-from qbench.backends.torch.loading.model_classes import check_causal
+from qbench.backends.torch.loading.checkpoints import check_causal
 from qbench.backends.torch.scoring.reference import window_logits
 from qbench.backends.torch.weights import check_inference
 from qbench.explain import attribution

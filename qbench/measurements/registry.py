@@ -1,7 +1,7 @@
 """The built-in measurements in the order that they run, and those that installed packages register."""
 
 from qbench.measurements.fidelity import Fidelity, Items, RuntimeCheck
-from qbench.measurements.speed import PeakMemory, Speed
+from qbench.measurements.speed import PairedSpeed, PeakMemory
 from qbench.measurements.tasks import Task
 from qbench.measurements.weights import Weights
 from qbench.protocols.jobs import FIDELITY, ITEMS, MEMORY, RUNTIME_CHECK, SPEED, WEIGHTS, Job
@@ -17,7 +17,7 @@ _BUILT_IN: dict[str, type[Measurement]] = {
     ITEMS: Items,
     RUNTIME_CHECK: RuntimeCheck,
     "tasks": Task,
-    SPEED: Speed,
+    SPEED: PairedSpeed,
 }
 MEASUREMENTS = Registry[Measurement]("measurement", _BUILT_IN, hint="Install the package that provides it.")
 

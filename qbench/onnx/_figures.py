@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qbench.backends.onnxruntime.errors import Agreement
-from qbench.measurements.rounds import Rounds, Timer
+from qbench.measurements.speed import Rounds, Timer
 from qbench.protocols.inputs import Round, TimingSetup
 from qbench.stats import intervals
 from qbench.stats.metrics import speed_metrics

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, cast, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
 else:
     models = LazyModule("qbench_quantizers.checkpoint.models")
     tokenizer = LazyModule("qbench_quantizers.checkpoint.tokenizer")
-
-_P = ParamSpec("_P")
 
 
 @runtime_checkable
@@ -98,11 +96,9 @@ class LoadedModel:
         """The float checkpoint's, as transformers reads it."""
         return models.read_config(self.options.folder, self.options.trust_remote_code)
 
-    def measure(
-        self, function: Callable[Concatenate[Any, _P], MeasurementResult], /, *arguments: _P.args, **options: _P.kwargs
-    ) -> MeasurementResult:
+    def measure(self, function: Callable[..., MeasurementResult], /, *args: Any, **options: Any) -> MeasurementResult:
         """Runs a measurement's function on this model. A subclass may add to the result which kernels ran."""
-        return function(self, *arguments, **options)
+        return function(self, *args, **options)
 
     def reset(self) -> None:
         """Forgets what earlier calls left behind, such as cached keys and values."""

@@ -22,7 +22,6 @@ from qbench.protocols.jobs import MEMORY
 from qbench.pytest_plugin import verdict
 from qbench.pytest_plugin.options import is_xdist_worker, path_option
 from qbench.pytest_plugin.request import make_suite
-from qbench.pytest_plugin.verdict import record_timings
 from qbench.store.cache import Cache
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import Cell
@@ -74,7 +73,7 @@ class Checker:
         self._timed += bool(cell.samples.speed)
         for one in (baseline, cell):
             repeat = f"{self._timed}-" if self._timed > 1 else ""
-            record_timings(item, one, cached=False, label=f"{repeat}{one.scheme}-")
+            verdict.record_timings(item, one, cached=False, label=f"{repeat}{one.scheme}-")
         verdict.conclude(item, [cell, baseline])
         if not cell.plan and cell.value("kl") == 0:
             notices.append(_UNCHANGED)

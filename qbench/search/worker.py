@@ -13,7 +13,7 @@ from torch import Tensor
 from qbench.backends.gguf.conversion import lossless_type
 from qbench.backends.torch import importance
 from qbench.backends.torch.loading import checkpoints
-from qbench.backends.torch.loading.model_classes import check_causal
+from qbench.backends.torch.loading.checkpoints import check_causal
 from qbench.data.held_out import CalibrationText, ScoredText, without_passages
 from qbench.protocols.inputs import Windows
 from qbench.search.allocation import Option

@@ -12,7 +12,7 @@ import qbench
 from qbench import QbenchError
 from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading import quantized as outside
-from qbench.backends.torch.loading.model_classes import check_causal
+from qbench.backends.torch.loading.checkpoints import check_causal
 from qbench_quantizers.checkpoint.models import checkpoint_notices, left_out, read_model
 from qbench_quantizers.gguf.conversion.convert import convert
 from qbench_quantizers.planning.scheme import parse_scheme

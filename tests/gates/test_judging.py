@@ -203,7 +203,7 @@ def test_a_looser_limit_never_gives_a_worse_verdict(metric, kl, lost, limit, sla
 
 
 def test_planned_looks_keep_the_error_rate_when_the_truth_is_on_the_limit(monkeypatch):
-    from qbench.measurements import rounds as timing
+    from qbench.measurements import speed as timing
     from qbench.protocols.inputs import Round
 
     monkeypatch.setattr(timing.time, "sleep", lambda _: None)

@@ -20,7 +20,7 @@ from qbench.backends.torch.decode.graph_loop import CannotCaptureError, GraphLoo
 from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading import placement
 from qbench.backends.torch.weights import quantize_and_weigh
-from qbench.measurements.rounds import Rounds
+from qbench.measurements.speed import Rounds
 from qbench.store.suite_schema import Speed
 from qbench.system.errors import ran_out
 from qbench_quantizers.dispatch import quantize

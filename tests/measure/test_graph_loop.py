@@ -11,7 +11,7 @@ from qbench.backends.torch import clocks
 from qbench.backends.torch.decode import loops
 from qbench.backends.torch.decode.graph_loop import CannotCaptureError, GraphLoop
 from qbench.backends.torch.kernel_log import KernelLog
-from qbench.measurements import rounds as timing
+from qbench.measurements import speed as timing
 from qbench.protocols.inputs import EVENTS, Round, TimingSetup
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Speed

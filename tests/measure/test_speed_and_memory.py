@@ -6,7 +6,7 @@ import pytest
 
 from qbench.backends.torch import clocks
 from qbench.backends.torch.decode import speed
-from qbench.measurements import rounds as timing
+from qbench.measurements import speed as timing
 from qbench.protocols.inputs import Round, TimingSetup
 from qbench.stats import metrics, series
 from qbench.store.suite_schema import Speed

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +25,6 @@ from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.planning.scheme import Scheme
 
-_P = ParamSpec("_P")
 _LEAST_ROOM = 512  # positions
 
 
@@ -62,11 +61,9 @@ class RuntimeModel(LoadedModel):
     def reset(self) -> None:
         self._cached_ids = []
 
-    def measure(
-        self, function: Callable[Concatenate[Any, _P], MeasurementResult], /, *arguments: _P.args, **options: _P.kwargs
-    ) -> MeasurementResult:
+    def measure(self, function: Callable[..., MeasurementResult], /, *args: Any, **options: Any) -> MeasurementResult:
         try:
-            return function(self, *arguments, **options)
+            return function(self, *args, **options)
         finally:
             self._close_session()
             vars(self).pop("_exact", None)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from qbench.backends.torch.loading import checkpoints, quantized, random_models
-from qbench.backends.torch.loading.model_classes import check_causal_config
 from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.backends.torch.weights import plan_rows
 from qbench.data.held_out import CalibrationText
@@ -48,7 +47,8 @@ class TorchInspector:
     def check_model(self, items: bool) -> int | None:
         if self.options.ref.config is not None:
             random_models.check_inline_config(self.options.folder, self._dtype)
-        check_causal_config(config := checkpoints.load_config(self.options.folder, self.options.trust_remote_code))
+        config = checkpoints.load_config(self.options.folder, self.options.trust_remote_code)
+        checkpoints.check_causal_config(config)
         return max_positions(config)
 
     def check_tokenizer(self, chat_template: bool) -> None:

@@ -12,7 +12,6 @@ from transformers.quantizers import AutoHfQuantizer
 
 from qbench.backends.torch.kernel_log import ThirdPartyLayers, note_subclasses, note_third_party
 from qbench.backends.torch.loading import checkpoints, dtypes, placement
-from qbench.backends.torch.loading.model_classes import auto_class
 from qbench.backends.torch.weights import Errors, check_inference, checkpoint_size, describe_weights
 from qbench.protocols.inputs import LoadOptions
 from qbench.store.measurement_result import MeasurementResult
@@ -114,7 +113,7 @@ def load_checkpoint(
     try:
         config = auto_config(folder, trust_remote_code)
         model, report = from_pretrained(
-            auto_class(config),
+            checkpoints.auto_class(config),
             folder,
             dtype=getattr(torch, dtype),
             device_map={"": device} if device_map is None else device_map,
@@ -303,6 +302,6 @@ def _skeleton(folder: Path, dtype: str, trust_remote_code: bool) -> Any:
         config = auto_config(folder, trust_remote_code)
         for part in (config, config.get_text_config()):
             vars(part).pop("quantization_config", None)
-        return meta_model(auto_class(config), config, getattr(torch, dtype), trust_remote_code)
+        return meta_model(checkpoints.auto_class(config), config, getattr(torch, dtype), trust_remote_code)
     except (OSError, ValueError) as error:
         raise checkpoints.refusal(error, "no causal language model can be built from it") from None

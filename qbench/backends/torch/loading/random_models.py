@@ -7,7 +7,6 @@ import torch
 from transformers import CONFIG_MAPPING
 
 from qbench.backends.torch.loading import checkpoints, dtypes
-from qbench.backends.torch.loading.model_classes import auto_class
 from qbench.system import memory
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
 from qbench_quantizers.common.devices import dtype_name
@@ -27,9 +26,10 @@ def build_model(folder: Path, dtype: str | None, device: torch.device, trust_rem
     if device.type == "cpu":
         skeleton = checkpoints.load_skeleton(folder, dtype_name(chosen), trust_remote_code)
         memory.check_room(sum(parameter.nbytes for parameter in skeleton.parameters()))
+    kind = checkpoints.auto_class(config)
     torch.manual_seed(_SEED)
     with device:
-        model = auto_class(config).from_config(config, dtype=chosen, trust_remote_code=trust_remote_code)
+        model = kind.from_config(config, dtype=chosen, trust_remote_code=trust_remote_code)
     if dtypes.keeps_stored_dtypes(dtype, device):
         note_dtypes(model, dict.fromkeys(dict(model.named_parameters()), declared))
         round_to_labels(model)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec
+from typing import Any
 
 import torch
 
@@ -18,8 +18,6 @@ from qbench.store.samples import MemorySamples, Samples
 from qbench.store.suite_schema import Speed
 from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.save import save
-
-_P = ParamSpec("_P")
 
 
 class TorchModel(LoadedModel):
@@ -60,11 +58,9 @@ class TorchModel(LoadedModel):
     def weights(self) -> MeasurementResult:
         return self._weights or super().weights()
 
-    def measure(
-        self, function: Callable[Concatenate[Any, _P], MeasurementResult], /, *arguments: _P.args, **options: _P.kwargs
-    ) -> MeasurementResult:
+    def measure(self, function: Callable[..., MeasurementResult], /, *args: Any, **options: Any) -> MeasurementResult:
         with self._kernels.watching():
-            return self._kernels.noted(function(self, *arguments, **options), self.module)
+            return self._kernels.noted(function(self, *args, **options), self.module)
 
     def save(self, folder: Path) -> None:
         save(self.module, folder, tokenizer=False, partial=True)

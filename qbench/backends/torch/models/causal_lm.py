@@ -10,7 +10,6 @@ from qbench.backends.torch import importance
 from qbench.backends.torch.decode.speed import forget_loops, generate_eagerly, time_generation
 from qbench.backends.torch.kernel_log import paths_of
 from qbench.backends.torch.loading import checkpoints, dtypes, placement, quantized, random_models
-from qbench.backends.torch.loading.model_classes import check_causal
 from qbench.backends.torch.models.base import TorchModel
 from qbench.backends.torch.scoring import reference
 from qbench.backends.torch.weights import Errors, describe_weights, load_and_weigh, quantize_and_weigh
@@ -80,7 +79,7 @@ class CausalLM(TorchModel):
         elif artifact.kind == STREAMED:
             assert artifact.scheme is not None
             self.module, weights = load_and_weigh(*settings, artifact.scheme, device_map, _inputs(artifact))
-            check_causal(self.module)
+            checkpoints.check_causal(self.module)
         elif ref.random:
             self.module = random_models.build_model(*settings)
             weights = quantize_and_weigh(self.module, artifact.scheme, None, _inputs(artifact))
@@ -99,10 +98,10 @@ class CausalLM(TorchModel):
             memory.check_room(int(margin * self.options.parameters) * (stored if is_narrow else chosen).itemsize)
         if is_narrow:
             self.module, plan = checkpoints.load_narrow(folder, trust)
-            check_causal(self.module)
+            checkpoints.check_causal(self.module)
             return describe_weights(self.module, plan, Errors(), 0.0, stored, plan.numel)
         self.module, _ = checkpoints.load_model(folder, dtype, self.device, trust, device_map)
-        check_causal(self.module)
+        checkpoints.check_causal(self.module)
         return quantize_and_weigh(self.module, scheme, stored, calibration)
 
 
