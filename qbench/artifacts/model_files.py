@@ -6,15 +6,9 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
+from qbench_quantizers.checkpoint import files as checkpoint_files
 from qbench_quantizers.checkpoint.companions import COMPANIONS, EMBEDDER, RARE_VOCABULARIES, TEMPLATES
-from qbench_quantizers.checkpoint.files import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    CONFIG,
-    GENERATION_CONFIG,
-    WEIGHTS,
-    weight_names,
-)
+from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GENERATION_CONFIG, WEIGHTS
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.saving.manifest import MANIFEST, read_manifest
 
@@ -26,8 +20,8 @@ _MODEL_SETTINGS = (GENERATION_CONFIG, "quant*_config.json", ADAPTER_CONFIG, MANI
 
 def listing(folder: Path) -> list[str]:
     """The folder's files, and those of the folders within it that a model's parts are kept in."""
-    inner = [one for one in folder.iterdir() if one.is_dir() and _holds_parts(one.name)]
-    files = (one for place in (folder, *inner) for one in place.iterdir() if one.is_file())
+    inner = [one for one in folder.iterdir() if one.name == TEMPLATES or _SENTENCE_MODULE.fullmatch(one.name)]
+    files = (one for place in (folder, *filter(Path.is_dir, inner)) for one in place.iterdir() if one.is_file())
     return sorted(file.relative_to(folder).as_posix() for file in files)
 
 
@@ -76,7 +70,7 @@ def weights_named(folder: Path, present: Collection[str]) -> list[str]:
         if MANIFEST in present:
             manifest = read_manifest(folder)
             return [*names, *manifest.weights, *manifest.other_files]
-        return names + weight_names(folder, present)
+        return names + checkpoint_files.weight_names(folder, present)
     return names + first_of(WEIGHTS, present)
 
 
@@ -88,7 +82,3 @@ def matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
 
 def first_of(choices: Iterable[str], present: Collection[str]) -> list[str]:
     return [name for name in choices if name in present][:1]
-
-
-def _holds_parts(name: str) -> bool:
-    return name == TEMPLATES or _SENTENCE_MODULE.fullmatch(name) is not None

@@ -19,16 +19,8 @@ from qbench.data.hub import Hub, HubError, describe_failure, is_offline
 from qbench.store.cache import Cache, digest
 from qbench.store.results import SEQ2SEQ, TORCH
 from qbench.store.suite_schema import Data
-from qbench_quantizers.checkpoint.files import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    CONFIG,
-    adapter_weights,
-    has_adapter,
-    is_hub_id,
-    read_table,
-    weight_names,
-)
+from qbench_quantizers.checkpoint import files as checkpoint_files
+from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, has_adapter, is_hub_id
 from qbench_quantizers.common.atomic import write_text
 from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.common.files import user_path
@@ -104,7 +96,7 @@ class ModelSource:
     def _own_folder(self, weights: bool) -> Path:
         if self.ref.folder is not None:
             return self.ref.folder
-        folder = self._download([name for name in self.files if "/" in name or not _is_weights(name)])
+        folder = self._download([one for one in self.files if "/" in one or not one.endswith((".safetensors", ".bin"))])
         if weights and not (self.ref.random or self.ref.weightless):
             return self._download([name for name in weights_named(folder, self.on_hub) if name in self.on_hub])
         return folder
@@ -133,10 +125,8 @@ class ModelSource:
 @contextmanager
 def _bars_only_on_a_terminal() -> Iterator[None]:
     utils = importlib.import_module("huggingface_hub.utils")
-    hide = not (
-        sys.stderr.isatty() or utils.are_progress_bars_disabled() or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ
-    )
-    if hide:
+    is_chosen = utils.are_progress_bars_disabled() or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ
+    if hide := not (is_chosen or sys.stderr.isatty()):
         utils.disable_progress_bars()
     try:
         yield
@@ -245,10 +235,10 @@ def _with_base(adapter: ModelSource, cache: Cache, hub: Hub) -> ModelSource:
     """Adds an adapter's base: the weights beside it, as in transformers, or else the model that it names."""
     folder, base, into = adapter._own_folder(False), None, "the weights beside it"
     if adapter.ref.folder is not None:
-        adapter_weights(folder)
-    if not (CONFIG in adapter.files and weight_names(folder, adapter.on_hub)):
+        checkpoint_files.adapter_weights(folder)
+    if not (CONFIG in adapter.files and checkpoint_files.weight_names(folder, adapter.on_hub)):
         with at(ADAPTER_CONFIG, "base_model_name_or_path"):
-            base = _locate(_base_ref(adapter.ref, read_table(folder / ADAPTER_CONFIG)), cache, hub)
+            base = _locate(_base_ref(adapter.ref, checkpoint_files.read_table(folder / ADAPTER_CONFIG)), cache, hub)
             if base.has_adapter:
                 raise QbenchError(f'"{base.ref.path}" holds an adapter too. Name a plain checkpoint.')
         into = f"{base.ref.path} at commit {base.commit[:7]}" if base.commit else base.ref.name
@@ -302,7 +292,3 @@ def _snapshot(repo: str, revision: str | None) -> Path | None:
 
     found = (try_to_load_from_cache(repo, name, revision=revision) for name in _DESCRIPTIONS)
     return next((Path(path).parent for path in found if isinstance(path, str)), None)
-
-
-def _is_weights(name: str) -> bool:
-    return name.endswith((".safetensors", ".bin"))

@@ -48,14 +48,9 @@ def build(config: dict[str, Any]) -> Any:
             'Build it in a function of your own, and write path = "module:function".'
         )
     is_basic = name in ("resnet18", "resnet34")
-    return ResNetForImageClassification(
-        ResNetConfig(
-            layer_type="basic" if is_basic else "bottleneck",
-            depths=list(_DEPTHS[name]),
-            hidden_sizes=[width * (1 if is_basic else 4) for width in (64, 128, 256, 512)],
-            num_labels=config.get("num_classes", 1000),
-        )
-    )
+    kind, widths = ("basic", [64, 128, 256, 512]) if is_basic else ("bottleneck", [256, 512, 1024, 2048])
+    sizes = {"depths": list(_DEPTHS[name]), "hidden_sizes": widths, "num_labels": config.get("num_classes", 1000)}
+    return ResNetForImageClassification(ResNetConfig(layer_type=kind, **sizes))
 
 
 def load(folder: Path, config: dict[str, Any]) -> Any:

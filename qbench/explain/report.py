@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
-from qbench.explain.findings import Explanation, Item, Move, Offender
+from qbench.explain.findings import Explanation, Item, Offender, Token
 from qbench.report import text
 from qbench.report.plots.data import HeatMap, Square
 from qbench.report.text import Listing
@@ -79,13 +79,7 @@ def parameters(found: Explanation, count: int | None = None) -> Listing:
 
 def tokens(found: Explanation, count: int | None = None, width: int | None = None) -> Listing:
     rows = [
-        [
-            text.significant(one.kl),
-            _quoted(one.context, width),
-            _quoted(one.following),
-            _move(one.lost),
-            _move(one.gained),
-        ]
+        [text.significant(one.kl), _quoted(one.context, width), _quoted(one.following), *_moves(one)]
         for one in found.tokens[:count]
     ]
     return Listing("Tokens that changed most", ["KL", "after", "the text has", "fell most", "rose most"], rows, [0])
@@ -121,8 +115,9 @@ def _quoted(words: str, width: int | None = None) -> str:
     return f'"{_tail(words, width)}"'
 
 
-def _move(move: Move) -> str:
-    return f"{_quoted(move[0])} {text.percent(move[1])} to {text.percent(move[2])}"
+def _moves(token: Token) -> list[str]:
+    moves = token.lost, token.gained
+    return [f"{_quoted(word)} {text.percent(before)} to {text.percent(after)}" for word, before, after in moves]
 
 
 def _verdict(item: Item) -> str:

@@ -21,6 +21,5 @@ def is_for(table: dict[str, Any], model: str) -> bool:
 
 
 def applies(gate: Gate, model: str, scheme: str) -> bool:
-    return any(matches(glob, model, is_scheme=False) for glob in gate.models or ["*"]) and any(
-        matches(glob, scheme, is_scheme=True) for glob in gate.schemes or ["*"]
-    )
+    has_model = any(matches(glob, model, is_scheme=False) for glob in gate.models or ["*"])
+    return has_model and any(matches(glob, scheme, is_scheme=True) for glob in gate.schemes or ["*"])

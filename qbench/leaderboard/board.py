@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qbench.leaderboard.ranks import Conditions, measure_conditions, model_conditions, rank, too_uncertain
-from qbench.leaderboard.reading import PlanLine, Source, read_sources
-from qbench.leaderboard.rows import UNTRAINED, Row, Standing, merge
+from qbench.leaderboard.rows import UNTRAINED, PlanLine, Row, Source, Standing, merge, read_sources
 from qbench.report import text
 from qbench.report.content.fronts import KL, SIZE, SPEED_KEYS, WEIGHT_ERROR, Measure, built_in, task_measure
 from qbench.report.content.runtimes import LARGE_GAP

@@ -7,9 +7,8 @@ from pydantic_core import to_json
 
 from qbench.leaderboard.board import RULES, Board
 from qbench.leaderboard.ranks import is_exact
-from qbench.leaderboard.reading import KIND
-from qbench.leaderboard.reproduce import Commands
-from qbench.leaderboard.rows import Row, Standing
+from qbench.leaderboard.reproduce import StoredSuite, reproduce
+from qbench.leaderboard.rows import KIND, Row, Standing
 from qbench.report import text
 from qbench.report.content.fronts import Measure
 from qbench.report.views.markdown import escape, table_text
@@ -52,13 +51,13 @@ def footprint(row: Row) -> dict[str, str]:
 
 def row_records(board: Board) -> list[bytes]:
     """Each row as JSON, for leaderboard.json and for the page's details."""
-    commands, records = Commands(), []
+    suites, records = [StoredSuite(source.results.resolved_suite) for source in board.sources], []
     for row in board.rows:
-        cell, command = row.cell, commands(row)
+        cell, command = row.cell, reproduce(row, suites[row.run])
         record = {
             **{name: getattr(cell, name) for name in _IDENTITY},
             **{name: getattr(cell, name) for name in _FLOWS if getattr(cell, name)},
-            "runtime": row.cell.runtime,
+            "runtime": cell.runtime,
             "hardware": row.hardware,
             "run": row.run + 1,
             "rank": row.standings.get(board.measures[0].key, Standing()).rank,
@@ -101,9 +100,8 @@ def render_json(board: Board, records: list[bytes]) -> bytes:
     # One line for each entry, so that a published file changes by lines.
     encoded = {name: [to_json(entry, inf_nan_mode="null") for entry in entries] for name, entries in lists.items()}
     parts = [b'"format_version": %d' % FORMAT_VERSION, b'"kind": "%s"' % KIND.encode()]
-    parts += [
-        b'"%s": [\n%s\n]' % (name.encode(), b",\n".join(lines)) for name, lines in (encoded | {"rows": records}).items()
-    ]
+    for name, lines in (encoded | {"rows": records}).items():
+        parts.append(b'"%s": [\n%s\n]' % (name.encode(), b",\n".join(lines)))
     return b"{\n" + b",\n".join(parts) + b"\n}\n"
 
 
@@ -123,7 +121,7 @@ def render_csv(board: Board) -> str:
             places += [None, None] if not standing or standing.group is None else [standing.rank, standing.group + 1]
         unranked = None if places[0] else row.why_unranked(board.measures[0].key)
         words = [getattr(cell, name) for name in _IDENTITY]
-        words += [row.cell.runtime, row.hardware, row.run + 1, results.suite, results.created, unranked]
+        words += [cell.runtime, row.hardware, row.run + 1, results.suite, results.created, unranked]
         words += [RANDOM if cell.random_weights else "checkpoint"] if labelled else []
         words += [getattr(cell, name) for name in flows]
         lines.append([*places[:2], *words, *places, *metrics.of(cell)])

@@ -18,47 +18,7 @@ class Command(NamedTuple):
     note: str
 
 
-class Commands:
-    """Each command writes a suite of one cell and runs it. Names are TOML strings in it, which no shell reads."""
-
-    def __init__(self) -> None:
-        self._runs: dict[int, _Suite] = {}
-
-    def __call__(self, row: Row) -> Command:
-        if row.run not in self._runs:
-            self._runs[row.run] = _Suite(row.source.results.resolved_suite)
-        suite, cell, environment = self._runs[row.run], row.cell, row.source.results.environment
-        if cell.model not in suite.models:
-            return _by_name(row)
-        model, file = _pinned(suite.models[cell.model], cell), f"reproduce-{row.digest[:8]}.toml"
-        lines = [f"models = [{toml_value(model)}]", f"schemes = [{toml_value(cell.scheme)}]"]
-        lines += [f"measurements = {toml_value(suite.measurements)}"] if suite.measurements else []
-        commit = cell.protocol.get("checkpoint", {}).get("revision")
-        if table := suite.schemes.get(cell.scheme.lower(), {}):
-            pin = {"revision": commit} if commit else {}
-            lines += toml_table(f"scheme.{toml_key(cell.scheme)}", table | {"models": None} | pin)
-        calibrated = "calibration" in cell.protocol or "method" in cell.protocol.get("scheme", {})
-        calibration = suite.calibration if calibrated else {}
-        lines += toml_table("calibration", calibration) if calibration else []
-        threads, device = environment.get("threads"), _DEVICE.match(str(environment.get("device")))
-        run = f"qbench run {file} --no-cache" + (f" --device {device[0]}" if device else "")
-        if type(threads) is int:
-            run = f"OMP_NUM_THREADS={threads} {run}"
-        # No line of the suite can be the closing word: each holds "=" or "[", or is empty.
-        command = "\n".join([f"cat > {file} <<'SUITE'", *lines, *suite.sections, "SUITE", run])
-        local = [*([str(model.get("path"))] if "revision" not in model and "config" not in model else []), *suite.files]
-        local += _local_paths(table.get("file"), None if commit else table.get("checkpoint"), calibration.get("text"))
-        note = f"Run it in the original suite's folder, or wherever these are found: {', '.join(local)}."
-        build = cell.protocol.get("runtime", {}).get("version", cell.runtime)
-        needs = f" It needs {build}." if cell.other_runtime else ""
-        if libraries := [f"{name} {version}" for name, version in cell.protocol.get("libraries", {}).items()]:
-            needs += f" It was measured with {', '.join(libraries)}."
-        if row.rules:
-            needs += f" It was measured under {row.rules}, so this qbench may give other figures."
-        return Command(command, (note if local else "Paste it into a shell, in any folder.") + needs)
-
-
-class _Suite:
+class StoredSuite:
     """The parts of a stored suite that its rows share."""
 
     def __init__(self, stored: dict[str, Any]) -> None:
@@ -71,6 +31,39 @@ class _Suite:
         paths = sections.get("fidelity", {}).get("text"), sections.get("tasks", {}).get("include_path")
         self.files = _local_paths(*paths)
         self.calibration, self.measurements = _tables(stored).get("calibration", {}), stored.get("measurements")
+
+
+def reproduce(row: Row, suite: StoredSuite) -> Command:
+    """The command writes a suite of one cell and runs it. Names are TOML strings in it, which no shell reads."""
+    cell, environment = row.cell, row.source.results.environment
+    if cell.model not in suite.models:
+        return _by_name(row)
+    model, file = _pinned(suite.models[cell.model], cell), f"reproduce-{row.digest[:8]}.toml"
+    lines = [f"models = [{toml_value(model)}]", f"schemes = [{toml_value(cell.scheme)}]"]
+    lines += [f"measurements = {toml_value(suite.measurements)}"] if suite.measurements else []
+    commit = cell.protocol.get("checkpoint", {}).get("revision")
+    if table := suite.schemes.get(cell.scheme.lower(), {}):
+        pin = {"revision": commit} if commit else {}
+        lines += toml_table(f"scheme.{toml_key(cell.scheme)}", table | {"models": None} | pin)
+    calibrated = "calibration" in cell.protocol or "method" in cell.protocol.get("scheme", {})
+    calibration = suite.calibration if calibrated else {}
+    lines += toml_table("calibration", calibration) if calibration else []
+    threads, device = environment.get("threads"), _DEVICE.match(str(environment.get("device")))
+    run = f"qbench run {file} --no-cache" + (f" --device {device[0]}" if device else "")
+    if type(threads) is int:
+        run = f"OMP_NUM_THREADS={threads} {run}"
+    # No line of the suite can be the closing word: each holds "=" or "[", or is empty.
+    command = "\n".join([f"cat > {file} <<'SUITE'", *lines, *suite.sections, "SUITE", run])
+    local = [*([str(model.get("path"))] if "revision" not in model and "config" not in model else []), *suite.files]
+    local += _local_paths(table.get("file"), None if commit else table.get("checkpoint"), calibration.get("text"))
+    note = f"Run it in the original suite's folder, or wherever these are found: {', '.join(local)}."
+    build = cell.protocol.get("runtime", {}).get("version", cell.runtime)
+    needs = f" It needs {build}." if cell.other_runtime else ""
+    if libraries := [f"{name} {version}" for name, version in cell.protocol.get("libraries", {}).items()]:
+        needs += f" It was measured with {', '.join(libraries)}."
+    if row.rules:
+        needs += f" It was measured under {row.rules}, so this qbench may give other figures."
+    return Command(command, (note if local else "Paste it into a shell, in any folder.") + needs)
 
 
 def _local_paths(*paths: Any) -> list[str]:

@@ -17,8 +17,7 @@ from pydantic_core import to_json
 
 from qbench.leaderboard import exports
 from qbench.leaderboard.board import RULES, Board, build_board
-from qbench.leaderboard.reading import KIND
-from qbench.leaderboard.rows import Row
+from qbench.leaderboard.rows import KIND, Row
 from qbench.report.views.page import TEMPLATES, fill
 from qbench.store.results import results_file
 from qbench_kernels.errors import QbenchError
@@ -141,15 +140,6 @@ def _row(row: Row, board: Board) -> list[Any]:
         else 0
         for measure in board.measures
     ]
-    names = [
-        cell.model,
-        cell.scheme,
-        row.cell.runtime,
-        row.hardware,
-        cell.head or "",
-        row.tag,
-        cell.status,
-        row.problem,
-    ]
+    names = [cell.model, cell.scheme, cell.runtime, row.hardware, cell.head or "", row.tag, cell.status, row.problem]
     more = [f"{title} {size}" for title, size in exports.footprint(row).items()]
     return [*names, cell.value("weight_bytes"), *exports.size_and_bits(row), figures, more]

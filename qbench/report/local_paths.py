@@ -69,13 +69,12 @@ def _reworded(cell: Cell, rewrite: Rewrite) -> Cell:
         for name, metric in cell.metrics.items()
         if metric.reason
     }
-    return cell.model_copy(
-        update={
-            "reason": cell.reason and rewrite(cell.reason),
-            "failure": cell.failure and rewrite(cell.failure),
-            "notices": list(map(rewrite, cell.notices)),
-            "kernels": {name: rewrite(path) for name, path in cell.kernels.items()},
-            "metrics": cell.metrics | metrics,
-            "gates": [gate.model_copy(update={"message": rewrite(gate.message)}) for gate in cell.gates],
-        }
-    )
+    update = {
+        "reason": cell.reason and rewrite(cell.reason),
+        "failure": cell.failure and rewrite(cell.failure),
+        "notices": list(map(rewrite, cell.notices)),
+        "kernels": {name: rewrite(path) for name, path in cell.kernels.items()},
+        "metrics": cell.metrics | metrics,
+        "gates": [gate.model_copy(update={"message": rewrite(gate.message)}) for gate in cell.gates],
+    }
+    return cell.model_copy(update=update)

@@ -143,9 +143,8 @@ class Conversion:
 
     def arguments(self, folder: Path = Path()) -> list[str]:
         """Returns the options, for files that lie in `folder`."""
-        words = [
-            word for name, flag in _OWN_OPTIONS.items() if name in self._types for word in (flag, self._types[name])
-        ]
+        own = ((flag, self._types[name]) for name, flag in _OWN_OPTIONS.items() if name in self._types)
+        words = [word for pair in own for word in pair]
         if "method" in self._scheme:
             words += ["--imatrix", as_argument(folder / self._to.beside(IMATRIX_FILE).name)]
         words += ["--tensor-type-file", as_argument(folder / self._to.beside(TYPES).name)]

@@ -62,11 +62,7 @@ def _speedup_difference(own: SpeedSamples, other: SpeedSamples, stage: str, leve
         return Metric(value=None, reason="the two were timed in different loops")
     if own.machine != other.machine or own.baseline is None or other.baseline is None:
         return _INCOMPARABLE
-    if not (own.alternated and other.alternated):
-        change = intervals.unpaired_difference(log_rates(own, own.cell, stage), log_rates(other, other.cell, stage))
-    else:
-        change = intervals.unpaired_difference(
-            log_rates(own, own.cell, stage) - log_rates(own, own.baseline, stage),
-            log_rates(other, other.cell, stage) - log_rates(other, other.baseline, stage),
-        )
-    return transform(change, lambda log_ratio: level * np.expm1(log_ratio))
+    first, second = log_rates(own, own.cell, stage), log_rates(other, other.cell, stage)
+    if own.alternated and other.alternated:
+        first, second = first - log_rates(own, own.baseline, stage), second - log_rates(other, other.baseline, stage)
+    return transform(intervals.unpaired_difference(first, second), lambda log_ratio: level * np.expm1(log_ratio))

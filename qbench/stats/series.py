@@ -157,11 +157,8 @@ def change_between(value: float, now: Series, earlier_value: float, earlier: Ser
         return Metric(value=step, low=step, high=step)
     if now.unit == "rounds":
         # Rounds of different runs have no partners, and their noise is multiplicative.
-        log_ratio = intervals.unpaired_difference(
-            np.log(value) + now.residuals / value,
-            np.log(earlier_value) + earlier.residuals / earlier_value,
-            confidence=now.confidence,
-        )
+        logs = np.log(value) + now.residuals / value, np.log(earlier_value) + earlier.residuals / earlier_value
+        log_ratio = intervals.unpaired_difference(*logs, confidence=now.confidence)
         return transform(log_ratio, lambda log: earlier_value * np.expm1(log))
     if len(now.residuals) != len(earlier.residuals):
         return Metric(value=None, reason="the two runs have different numbers of samples")

@@ -29,7 +29,6 @@ from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.gguf.quantizing import quantize, request
 from qbench_quantizers.gguf.quantizing.file_plan import FilePlan, Step, plan_file
-from qbench_quantizers.gguf.quantizing.quantize import DEFAULT_MEMORY
 from qbench_quantizers.gguf.quantizing.request import Request
 from qbench_quantizers.gguf.quantizing.streaming import choose_encoder
 from qbench_quantizers.planning.matching import Expression
@@ -86,12 +85,11 @@ class _Parser(argparse.ArgumentParser):
         self._flag("--allow-requantize", "accept a quantized input")
         self._value("--effort E", "high searches further than llama-quantize does", request.parse_effort)
         self._flag("--dry-run", "print the types and sizes, and write nothing")
-        self._value(
-            "--mem SIZE", f"the most memory for tensors; {DEFAULT_MEMORY >> 30}G by default", request.parse_size
-        )
+        memory = f"the most memory for tensors; {quantize.DEFAULT_MEMORY >> 30}G by default"
+        self._value("--mem SIZE", memory, request.parse_size)
         self._value("--device D", "auto (the default), cpu, cuda, cuda:N or mps")
         self.add_argument("-h", "--help", action="store_true", help="show this message")
-        self.set_defaults(mem=DEFAULT_MEMORY, device="auto")
+        self.set_defaults(mem=quantize.DEFAULT_MEMORY, device="auto")
 
     def error(self, message: str) -> NoReturn:
         raise QbenchError(f"{message.removeprefix('argument ')}. See `qbench gguf quantize --help`.")

@@ -50,17 +50,12 @@ class Node:
 
 def live_nodes() -> list[Node]:
     """Returns the nodes that take work; a head node often offers no CPUs."""
-    nodes = [
-        Node(
-            node["NodeID"],
-            f"node {node['NodeManagerAddress']} ({node['NodeID'][:6]})",
-            node["Resources"].get("CPU", 0),
-            int(node["Resources"].get("GPU", 0)),
-        )
-        for node in ray.nodes()
-        if node["Alive"]
-    ]
-    return [node for node in nodes if node.cpus >= 1]
+    nodes = []
+    for node in ray.nodes():
+        if node["Alive"] and (offered := node["Resources"]).get("CPU", 0) >= 1:
+            name = f"node {node['NodeManagerAddress']} ({node['NodeID'][:6]})"
+            nodes.append(Node(node["NodeID"], name, offered["CPU"], int(offered.get("GPU", 0))))
+    return nodes
 
 
 def cause(error: BaseException) -> str:
@@ -87,9 +82,8 @@ def choose_nodes(
 ) -> tuple[dict[str, Any], set[str]]:
     """Returns the hardware that can run the most cells at once, and the ids of the nodes that are left out."""
     task = ray.remote(num_cpus=0, max_calls=1, max_retries=1)(probe)
-    asked = {
-        node: task.options(scheduling_strategy=node.pin).remote(request) for node in nodes if node.slots(request.device)
-    }
+    able = [node for node in nodes if node.slots(request.device)]
+    asked = {node: task.options(scheduling_strategy=node.pin).remote(request) for node in able}
     answered, _ = ray.wait(list(asked.values()), num_returns=len(asked), timeout=_PROBE_SECONDS)
     found, refused = {}, {}
     for node, answer in asked.items():

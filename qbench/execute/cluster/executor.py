@@ -55,9 +55,8 @@ class GatewayClient:
         parent = None if len(tempfile.gettempdir()) <= _SHORT_PATH else "/tmp"
         self._folder = tempfile.mkdtemp(prefix="qbench-", dir=parent)
         environment = {"RAY_ENABLE_AUTO_CONNECT": "0"} | (private_environment() if settings.address is None else {})
-        self._process, self._socket, self._log = start_module(
-            "qbench.execute.cluster.gateway", environment, self._folder
-        )
+        started = start_module("qbench.execute.cluster.gateway", environment, self._folder)
+        self._process, self._socket, self._log = started
         self._connection = Connection(os.dup(self._socket.fileno()))
         self.send(settings)
 

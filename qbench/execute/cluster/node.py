@@ -59,9 +59,8 @@ def describe_hardware(runtime: dict[str, Any]) -> str:
     gpu = f"{runtime['device_name']}, " if runtime["device_name"] else ""
     gpu += f"driver {runtime['driver']}, " if runtime.get("driver") else ""
     threads = f"{runtime['threads']} of {runtime['cores']} cores"
-    runtimes = "".join(
-        f", {one['version']} build {one['fingerprint'][:6]}" for one in runtime["runtimes"].values() if one
-    )
+    builds = filter(None, runtime["runtimes"].values())
+    runtimes = "".join(f", {one['version']} build {one['fingerprint'][:6]}" for one in builds)
     return f"{gpu}{runtime['cpu']}, {threads}, {runtime['kernels']} kernels, build {runtime['code'][:6]}{runtimes}"
 
 

@@ -137,12 +137,9 @@ class NodeFileCache:
 
     def missing(self, file_set: FileSet) -> list[str]:
         """Returns the names of the files that the node needs. A damaged copy counts as missing."""
-        folder = self._place(file_set)
-        return [
-            name
-            for name, content in file_set.files.items()
-            if not (folder / name).is_file() or _content(folder / name, self._cache) != content
-        ]
+        copies = {name: self._place(file_set) / name for name in file_set.files}
+        found = {name: _content(copy, self._cache) for name, copy in copies.items() if copy.is_file()}
+        return [name for name, content in file_set.files.items() if found.get(name) != content]
 
     def receive(self, key: str, name: str, content: str, chunk: bytes) -> None:
         """Adds to a file. At the empty chunk it takes its name, if it has the content that the run began with."""
@@ -181,14 +178,12 @@ class NodeFileCache:
         if job.file is not None and job_files.gguf is not None:
             shards = tuple(self._place(job_files.gguf) / name for name in job_files.gguf.files)
             job = replace(job, file=replace(job.file, shards=shards))
-        roots = _ShippedRoots(
-            (self._folder,),
-            {name: self._place(file_set) for name, file_set in job_files.datasets.items()},
-            {
-                pattern: [self._place(file_set) / name for file_set in matches for name in file_set.files]
-                for pattern, matches in job_files.patterns.items()
-            },
-        )
+        datasets = {name: self._place(file_set) for name, file_set in job_files.datasets.items()}
+        patterns = {
+            pattern: [self._place(file_set) / name for file_set in matches for name in file_set.files]
+            for pattern, matches in job_files.patterns.items()
+        }
+        roots = _ShippedRoots((self._folder,), datasets, patterns)
         # The node may reach a hub that the driver cannot. A task's fingerprint shows whether the items are the same.
         stamps = {name: stamp for name, stamp in job.access.stamps.items() if not stamp.startswith(UNREACHABLE)}
         move, tasks = self._task_mover(job_files), {}

@@ -144,7 +144,8 @@ def notes(results: Results) -> list[Note]:
     for cell in cells:
         if cell.status != "passed":
             found[cell.status, cell.reason or "no reason was stored"].append(cell)
-    lines = [Note(kind, f"{_ids(own)}: {text.sentence(reason)}") for (kind, reason), own in found.items()]
+    named = {cause: text.listed(cell.id for cell in own) for cause, own in found.items()}
+    lines = [Note(kind, f"{ids}: {text.sentence(reason)}") for (kind, reason), ids in named.items()]
     if results.pending:
         pending = text.listed(results.pending, _MOST_NAMED)
         kept = " Figures shown for them are an earlier run's." if {c.id for c in cells} & {*results.pending} else ""
@@ -170,10 +171,6 @@ def gates(results: Results) -> list[Note]:
     """Every limit that was applied, those that did not pass first."""
     lines = [Note(gate.status, f"{cell.id}: {gate.message}") for cell in results.cells for gate in cell.gates]
     return sorted(lines, key=lambda note: ("failed", "inconclusive", "skipped", "passed").index(note.kind))
-
-
-def _ids(cells: list[Cell]) -> str:
-    return text.listed(cell.id for cell in cells)
 
 
 def _scope(own: list[Cell], cells: list[Cell]) -> str:

@@ -35,9 +35,8 @@ class MetricColumns:
         for cell in cells:
             for key, metric in cell.metrics.items():
                 self._bounded[key] = self._bounded.get(key, False) or metric.low is not None
-        self.titles = [
-            key + end for key, ends in self._bounded.items() for end in ("", ".low", ".high")[: 1 + 2 * ends]
-        ]
+        endings = {True: ("", ".low", ".high"), False: ("",)}
+        self.titles = [key + end for key, bounded in self._bounded.items() for end in endings[bounded]]
 
     def of(self, cell: Cell) -> list[float | None]:
         figures: list[float | None] = []

@@ -100,10 +100,8 @@ def _print_model(model: ModelReport, out: _Printer) -> None:
     for band in _fit(blocks, room, _GROUP_GAP) or [[]]:
         out.line()
         stacks = [out.pad([block.title, *block.lines]) for block in band]
-        lines = [
-            name + _GAP + _GROUP_GAP.join(parts)
-            for name, *parts in zip([" " * cell_len(names[0]), *names], *stacks, strict=True)
-        ]
+        rows = zip([" " * cell_len(names[0]), *names], *stacks, strict=True)
+        lines = [name + _GAP + _GROUP_GAP.join(parts) for name, *parts in rows]
         styles = ["cyan", "bold", "bold", *(_STATUS_STYLES.get(cell.status, "") for cell in model.cells)]
         for line, style in zip(lines, styles, strict=True):
             if line.strip():
