@@ -14,7 +14,7 @@ from qbench.protocols.backend import Build
 from qbench.store.cache import Cache, digest
 from qbench.system.machine import LIBRARIES, library_versions, machine_fingerprint
 from qbench_kernels import core
-from qbench_quantizers.common.plug_ins import GROUPS, entry_points
+from qbench_quantizers.common.plug_ins import GROUPS, entry_points, forget_entry_points
 
 # Those that load, tokenize, render or score for some cells only.
 _OTHER_LIBRARIES = (
@@ -42,6 +42,7 @@ def code_fingerprint(cache: Cache) -> str:
     if compiled := core.compiled():
         binary = Path(str(compiled.__file__))
         parts.append(cache.files_digest(binary.parent, [binary]))
+    forget_entry_points()  # a worker finds what is installed now, however old this process is
     points = (point for kind in GROUPS if kind not in _KEYED_APART for point in entry_points(kind))
     parts.append(sorted(_plug_in_digest(point, cache) for point in points))
     return digest(parts, core.describe(), library_versions(LIBRARIES + _OTHER_LIBRARIES), platform.python_version())

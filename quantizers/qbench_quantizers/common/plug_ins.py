@@ -75,7 +75,7 @@ class Registry(Generic[T]):
             return pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
         if (point := self.plug_ins().get(name)) is None:
             names = self.names()
-            _entry_points.cache_clear()  # The user may install it and try again.
+            forget_entry_points()  # The user may install it and try again.
             hint = self._hint or f"Use one of: {', '.join(names)}."
             raise UnknownNameError(f'unknown {self.kind} "{name}".{did_you_mean(name, names)} {hint}')
         try:
@@ -90,12 +90,18 @@ class Registry(Generic[T]):
 
 def entry_points(kind: str) -> Sequence["EntryPoint"]:
     """The entry points of one kind of plug-in, sorted by name. None is imported."""
-    return _entry_points(GROUPS[kind], tuple(sys.path))
+    return _entry_points(tuple(sys.path))[kind]
+
+
+def forget_entry_points() -> None:
+    """Makes the next look-up search again, for packages that were installed or removed since the last."""
+    _entry_points.cache_clear()
 
 
 @functools.cache
-def _entry_points(group: str, path: tuple[str, ...]) -> Sequence["EntryPoint"]:
-    """Cached for each value of `sys.path`, since a search reads every installed package's metadata."""
+def _entry_points(path: tuple[str, ...]) -> dict[str, list["EntryPoint"]]:
+    """By kind. Cached for each value of `sys.path`, since a search reads every installed package's metadata."""
     from importlib import metadata  # Slower to import than all the formats together.
 
-    return sorted(metadata.entry_points(group=group), key=lambda point: point.name.lower())
+    found = metadata.entry_points()
+    return {kind: sorted(found.select(group=group), key=lambda one: one.name.lower()) for kind, group in GROUPS.items()}
