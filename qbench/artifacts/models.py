@@ -261,13 +261,14 @@ def _base_ref(adapter: ModelRef, settings: dict[str, Any]) -> ModelRef:
 
 
 def _own_files(ref: ModelRef, folder: Path) -> tuple[str, ...]:
+    if ref.file is not None and not ref.file.lower().endswith(".onnx"):  # only a graph has files beside it
+        return (ref.file,)
     names = processor_files(folder)
     if ref.file is not None:
-        names.append(ref.file)
-    if ref.file is not None and ref.file.lower().endswith(".onnx"):  # a graph may keep its weights in other files
         from qbench_quantizers.onnx.graph.files import read_model
 
-        names += [os.path.relpath(file, folder) for file in read_model(folder / ref.file).files[1:]]
+        side_files = read_model(folder / ref.file).files[1:]
+        names += [ref.file, *(os.path.relpath(file, folder) for file in side_files)]
     return tuple(sorted(names))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from qbench.data.held_out import CalibrationText
 from qbench.protocols.backend import Backend, Build, Inspector, cannot_run
@@ -37,7 +37,7 @@ _NOTICE = "The backend is fake: no model ran, and every figure is scripted."
 class Script(BaseModel, extra="forbid"):
     """What a fake model does. Each table is by the name of a scheme, or "baseline"."""
 
-    seed: int = 0
+    seed: NonNegativeInt = 0
     noise: dict[str, float] = {}  # the spread of the error in its logits. By default it halves with each bit
     seconds: dict[str, float] = {}  # of a decode step. By default they are in proportion to the bits
     crashes: list[str] = []  # the schemes that crash as they load
@@ -78,7 +78,8 @@ class FakeModel(LoadedModel):
         try:
             self.script = Script.model_validate_json(options.file.read_bytes())
         except ValidationError as error:
-            raise QbenchError(f"it is no fake model: {error.errors()[0]['msg']}. An empty one is {{}}.") from None
+            fault = ": ".join([*map(str, (first := error.errors()[0])["loc"]), first["msg"]])
+            raise QbenchError(f"it is no fake model: {fault}. An empty one is {{}}.") from None
         self._format = scheme and (scheme.weights or scheme.mix)
         self._bits = int(found[0]) if (found := re.search(r"\d+", self._format or "")) else 32
         noise = self.script.noise.get(self.name, 2.0 ** (2 - self._bits) if scheme else 0)

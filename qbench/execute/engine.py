@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,8 @@ from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.layers.user_kernels import warn_if_left_behind
+
+_FEW_CELLS = 20
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Run(AbstractContextManager["Run"]):
         self._executor: Executor | None = None
         self._states: dict[CellSpec, _CellState] = {}
         self._finished: dict[CellSpec, Cell] = {}
-        self._unsaved = True
+        self._unsaved, self._next_save = True, 0.0
 
     def with_baselines(self, cells: list[CellSpec]) -> list[CellSpec]:
         """The cells in the suite's order, with the baselines that they are compared with."""
@@ -128,6 +131,7 @@ class Run(AbstractContextManager["Run"]):
         try:
             self._runtime = self._executor.describe()
             code, builds = self._runtime.pop("code", code), self._runtime.pop("runtimes", {})
+            self._environment = identity.environment(self._runtime)
             self._inputs = Inputs(self.suite, self._cache, self._help, code, self._runtime, self._data_dir, builds)
             for cell in self.selected:  # a missing runtime or a misspelt model is reported before any data is fetched
                 self._inputs.build(cell)
@@ -162,7 +166,7 @@ class Run(AbstractContextManager["Run"]):
             self._finished[spec] = cell = self._judge(self._assemble(state), self._finished.get(spec.baseline))
             self._unsaved = True
             if state.wait is not None:
-                self.save(plots=False)
+                self._save_progress()
             self._listener.finished(cell, cached=state.wait is None, detail=state.detail)
         return self._finished[spec]
 
@@ -197,6 +201,11 @@ class Run(AbstractContextManager["Run"]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _save_progress(self) -> None:
+        """A save rewrites every cell, so with many cells it waits until it takes only a tenth of the run's time."""
+        if (start := time.monotonic()) >= self._next_save and len(self.save(plots=False).cells) > _FEW_CELLS:
+            self._next_save = start + 10 * (time.monotonic() - start)
 
     def _select(self) -> list[CellSpec]:
         matches = compile_keyword(self.options.keyword)
@@ -310,7 +319,7 @@ class Run(AbstractContextManager["Run"]):
         return Results(
             suite=self.suite.name,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
-            environment=identity.environment(self._runtime),
+            environment=self._environment,
             resolved_suite=self.suite.resolved(),
             pending=[spec.id for spec in self.suite.cells if spec.id in unreached],
             cells=list(cells.values()),

@@ -1,6 +1,7 @@
 """Estimates the time that a run has left, from the steps that it has timed so far."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from statistics import fmean
 
@@ -16,6 +17,9 @@ class Forecast:
             for job in jobs
             for step in (WEIGHTS, *job.steps)
         }
+        self._left = Counter[str]()  # the sum of that work, by step
+        for (_, step), work in self._work.items():
+            self._left[step] += work
         self._rates: dict[str, list[float]] = {}  # step -> seconds for each unit of work
         self._running: dict[str, tuple[str, float, float]] = {}  # cell -> step, start, share done
 
@@ -29,18 +33,20 @@ class Forecast:
         if completed and cell_id in self._running:
             self._end_step(cell_id)
         self._running.pop(cell_id, None)
-        self._work = {key: work for key, work in self._work.items() if key[0] != cell_id}
+        for step in self._left:
+            self._left[step] -= self._work.pop((cell_id, step), 0)
 
     def seconds_left(self) -> float | None:
         if not self._rates:
             return None
         rates = {step: fmean(seen[-4:]) for step, seen in self._rates.items()}
-        done = {(cell_id, step): share for cell_id, (step, _, share) in self._running.items()}
+        done = [(step, self._work.get((cell, step), 0) * share) for cell, (step, _, share) in self._running.items()]
         typical = fmean(rates.values())
-        total = sum(work * (1 - done.get(key, 0)) * rates.get(key[1], typical) for key, work in self._work.items())
-        return total / max(len(self._running), 1)
+        left, past = (sum(work * rates.get(step, typical) for step, work in one) for one in (self._left.items(), done))
+        return (left - past) / max(len(self._running), 1)
 
     def _end_step(self, cell_id: str) -> None:
         step, start, _ = self._running.pop(cell_id)
         if work := self._work.pop((cell_id, step), None):
+            self._left[step] -= work
             self._rates.setdefault(step, []).append((self._clock() - start) / work)

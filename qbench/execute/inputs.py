@@ -69,12 +69,12 @@ class Inputs:
         self._unconfirmed_data: dict[str, None] = {}
         self._cell_keys = lru_cache(None)(self._cell_key)
         self._plug_ins = lru_cache(lambda name: plug_in_fingerprints("measurement", name, cache))
+        self._positions = {model: n for n, model in enumerate(dict.fromkeys(cell.model for cell in suite.cells))}
         self._versions = lru_cache(library_versions)
 
     def place(self, model: ModelRef) -> tuple[str, ...]:
         """Where the model stands in the suite, for an error's message."""
-        position = list(dict.fromkeys(cell.model for cell in self._suite.cells)).index(model)
-        return *self._suite.place, f"models[{position}]"
+        return *self._suite.place, f"models[{self._positions[model]}]"
 
     def source(self, model: ModelRef) -> ModelSource:
         if model not in self._sources:

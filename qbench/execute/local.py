@@ -13,7 +13,7 @@ from qbench.protocols.jobs import Job
 from qbench.store.cache import Cache, digest
 from qbench.system import machine
 from qbench.workers.calls import LazyModule
-from qbench.workers.client import Server
+from qbench.workers.client import Server, ThisProcess
 
 if TYPE_CHECKING:
     from qbench.system import devices
@@ -35,7 +35,9 @@ def _ask_torch(server: Server, cache: Cache, code: str, question: Callable[..., 
         with server.fork() as worker:
             return worker.call(question, *arguments)
 
-    return cache.remember(digest(str(question), arguments, code, machine.runtime_settings()), ask)
+    # This process may have set torch's threads, so its answer must never stand for a worker's.
+    asked = str(question), arguments, isinstance(server, ThisProcess)
+    return cache.remember(digest(asked, code, machine.runtime_settings()), ask)
 
 
 class LocalExecutor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import groupby
 
 from qbench.data import python_docs
 from qbench.execute.inputs import Inputs
@@ -23,8 +24,8 @@ _PROBE_WINDOWS, _PROBE_CONTEXT = 8, 128
 def plan_jobs(inputs: Inputs, helper: Callable[[], Worker], jobs: list[Job]) -> dict[CellSpec, Job | WorkerError]:
     """Each cell's completed job. If a model's own code crashes, its cells get the crash, and the other models run."""
     planned: dict[CellSpec, Job | WorkerError] = {}
-    for model in dict.fromkeys(job.cell.model for job in jobs):
-        own = [job for job in jobs if job.cell.model == model]
+    for model, together in groupby(jobs, lambda job: job.cell.model):  # a suite lists each model's cells in a row
+        own = list(together)
         try:
             with at(*inputs.place(model), model.name):
                 planned |= {job.cell: job for job in plan_model(inputs, helper(), own)}
