@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from suite_files import write_suite
+from suite_files import write_fake_suite
 
 WORKFLOW = Path(__file__).parents[2] / "examples" / "github-actions" / "qbench.yml"
 STEPS = {step.get("id"): step for step in yaml.safe_load(WORKFLOW.read_text())["jobs"]["gates"]["steps"]}
@@ -56,7 +56,7 @@ def job(project, tmp_path):
 
 def test_the_first_run_warns_and_a_later_regression_fails_with_a_summary(project, job, cli):
     def run_with(weights, ref="refs/heads/main"):
-        write_suite(project, f'[scheme.ours]\nweights = "{weights}"', GATE, schemes=["ours"])
+        write_fake_suite(project, f'[scheme.ours]\nweights = "{weights}"', GATE, schemes=["ours"])
         cli("run", "suite.toml", "--first-baseline")  # fills the cache, so that the job need not import torch
         return job("suite", "summary", ref=ref)
 

@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from installed_plugin import start_pytest
-from qbench.workers.client import ProcessWorker
-from suite_files import FIDELITY, SPEED, write_suite
+from qbench.backends.fake import FakeBackend
+from suite_files import FIDELITY, SPEED, write_fake_suite, write_suite
+from worker_requests import before_request
 
 pytestmark = pytest.mark.slow
 
@@ -27,15 +28,14 @@ def stored(project, folder="results/suite"):
 
 @pytest.fixture
 def loads(monkeypatch):
-    """The scheme of each model that a worker loads."""
-    seen, call = [], ProcessWorker.request
+    """The scheme of each fake model that is loaded."""
+    seen, load = [], FakeBackend.load
 
-    def watched(self, target, *arguments, **options):
-        if target == "quantize":
-            seen.append(arguments[0].name if arguments[0] else "baseline")
-        return call(self, target, *arguments, **options)
+    def watched(backend, artifact, options):
+        seen.append(artifact.scheme.name if artifact.scheme else "baseline")
+        return load(backend, artifact, options)
 
-    monkeypatch.setattr(ProcessWorker, "request", watched)
+    monkeypatch.setattr(FakeBackend, "load", watched)
     return seen
 
 
@@ -59,7 +59,7 @@ def test_a_failure_shows_value_interval_limit_and_baseline(project, run_pytest):
 
 
 def test_only_the_cells_that_run_are_measured(project, run_pytest, loads):
-    write_suite(project, schemes=SCHEMES)
+    write_fake_suite(project, schemes=SCHEMES)
     (project / "conftest.py").write_text(
         "def pytest_itemcollected(item):\n    if item.name == 'mxfp4': item.add_marker('skip')"
     )
@@ -71,17 +71,17 @@ def test_only_the_cells_that_run_are_measured(project, run_pytest, loads):
 
 
 def test_exit_first_and_last_failed(project, run_pytest, loads):
-    write_suite(project, SIZE_GATE, schemes=SCHEMES)
+    write_fake_suite(project, SIZE_GATE, schemes=SCHEMES)
     assert run_pytest("suite.toml", "-x").outcomes == {BASELINE: "passed", INT8: "passed", MXFP4: "failed"}
     assert "fp8" not in loads
     assert stored(project)[1] == ["tiny::fp8"]
     assert run_pytest("suite.toml", "--lf").outcomes == {MXFP4: "failed"}
-    write_suite(project, schemes=SCHEMES)
+    write_fake_suite(project, schemes=SCHEMES)
     assert run_pytest("suite.toml", "--lf").outcomes == {MXFP4: "passed"}
 
 
 def test_the_cache_and_the_folder_are_those_of_qbench_run(project, run_pytest, cli, loads):
-    write_suite(project, FIDELITY, schemes=["int8", "fp8"])
+    write_fake_suite(project, FIDELITY, schemes=["int8", "fp8"])
     assert cli("run", "suite.toml", "-k", "int8").code == 0
     from_cli = stored(project)[0]["int8"]
     assert run_pytest(FP8).outcomes == {FP8: "passed"}
@@ -95,21 +95,21 @@ def test_the_cache_and_the_folder_are_those_of_qbench_run(project, run_pytest, c
 
 
 def test_inconclusive_fails_unless_the_gate_asks_for_a_warning(project, run_pytest):
-    write_suite(project, FIDELITY)
+    write_fake_suite(project, FIDELITY)
     run_pytest("suite.toml")
     gate = f'[[gates]]\nmetric = "kl"\nmax = {stored(project)[0]["int8"]["metrics"]["kl"]["value"]}\n'
-    write_suite(project, FIDELITY, gate)
+    write_fake_suite(project, FIDELITY, gate)
     strict = run_pytest(INT8)
     assert strict.outcomes == {INT8: "failed"}
     assert "inconclusive on 8 windows" in strict.messages[INT8]
-    write_suite(project, FIDELITY, gate + 'inconclusive = "warn"')
+    write_fake_suite(project, FIDELITY, gate + 'inconclusive = "warn"')
     lenient = run_pytest(INT8)
     assert (lenient.code, lenient.warnings) == (0, [strict.messages[INT8]])
 
 
 def test_a_regression_gate_is_skipped_visibly_and_judged_with_a_baseline(project, run_pytest, monkeypatch):
     gate = '[[gates]]\nmetric = "weight_mse"\nmax_regression = "5%"\n'
-    write_suite(project, '[scheme.ours]\nweights = "int8"', gate, schemes=["ours"])
+    write_fake_suite(project, '[scheme.ours]\nweights = "int8"', gate, schemes=["ours"])
     monkeypatch.setenv("CI", "true")
     refused = run_pytest("suite.toml")
     assert (refused.code, "--qbench-first-baseline" in refused.output) == (1, True)
@@ -118,13 +118,13 @@ def test_a_regression_gate_is_skipped_visibly_and_judged_with_a_baseline(project
     assert "tiny::ours: weight_mse max_regression 5% is skipped: there is no --qbench-baseline" in first.output
     same = run_pytest("suite.toml", "--qbench-baseline=main")
     assert (same.code, "is skipped" in same.output) == (0, False)
-    write_suite(project, '[scheme.ours]\nweights = "mxfp4"', gate, schemes=["ours"])
+    write_fake_suite(project, '[scheme.ours]\nweights = "mxfp4"', gate, schemes=["ours"])
     worse = run_pytest("suite.toml", "--qbench-baseline=main")
     assert "against the baseline run's" in worse.messages["suite.toml::tiny::ours"]
 
 
 def test_earlier_results_go_once_a_suite_is_selected_or_cannot_be_collected(project, run_pytest):
-    suite, results = write_suite(project), project / "results/suite/results.json"
+    suite, results = write_fake_suite(project), project / "results/suite/results.json"
     (project / "test_first.py").write_text("def test_fails(): assert False")
     assert run_pytest(suite).code == 0
     for dry_run in ("--collect-only", "--setup-plan", "--fixtures-per-test"):
@@ -134,12 +134,12 @@ def test_earlier_results_go_once_a_suite_is_selected_or_cannot_be_collected(proj
     run_pytest("test_first.py", suite, "-x")
     assert not results.exists()
     assert (run_pytest(suite).code, results.exists()) == (0, True)
-    write_suite(project, schemes=["int9000"])
+    write_fake_suite(project, schemes=["int9000"])
     assert (run_pytest(suite).code != 0, results.exists()) == (True, False)
 
 
 def test_a_skipped_task_is_shown_with_its_remedy(project, run_pytest):
-    write_suite(project, '[tasks]\nnames = ["arc_easy"]\nlimit = 4')
+    write_fake_suite(project, '[tasks]\nnames = ["arc_easy"]\nlimit = 4')
     run = run_pytest(INT8, "-qq")
     assert run.code == 0
     assert "task arc_easy is skipped" in run.output
@@ -147,28 +147,25 @@ def test_a_skipped_task_is_shown_with_its_remedy(project, run_pytest):
 
 
 def test_an_unselected_baseline_that_fails_is_shown(project, run_pytest):
-    write_suite(project, '[[gates]]\nschemes = "baseline"\nmetric = "bits_per_weight"\nmax = 16')
+    write_fake_suite(project, '[[gates]]\nschemes = "baseline"\nmetric = "bits_per_weight"\nmax = 16')
     assert "tiny::baseline: this baseline was not selected, and did not pass" in run_pytest(INT8, "-q").output
 
 
 def test_a_suite_that_cannot_start_says_so_once_and_spares_other_tests(project, run_pytest):
-    write_suite(project, "[fidelity]\ncontext = 4096", schemes=SCHEMES)
+    write_fake_suite(project, "[fidelity]\ncontext = 4096", schemes=SCHEMES)
     alone = run_pytest("suite.toml", "-rN")
-    assert (alone.code, alone.output.count("the model holds 128 tokens"), ".py" in alone.output) == (1, 1, False)
+    assert (alone.code, alone.output.count("the model holds 2048 tokens"), ".py" in alone.output) == (1, 1, False)
     (project / "test_own.py").write_text("def test_own(): pass")
     mixed = run_pytest(INT8, FP8, "test_own.py")
     assert mixed.outcomes == {INT8: "failed", FP8: "failed", "test_own.py::test_own": "passed"}
 
 
 def test_a_crashed_cell_fails_alone(project, run_pytest, monkeypatch):
-    call = ProcessWorker.request
+    def crashing(request):
+        if request.artifact and request.artifact.scheme and request.artifact.scheme.name == "int8":
+            psutil.Process(request.worker.pid).kill()
 
-    def crashing(self, target, *arguments, **options):
-        if target == "quantize" and arguments[0] and arguments[0].name == "int8":
-            psutil.Process(self.pid).kill()
-        return call(self, target, *arguments, **options)
-
-    monkeypatch.setattr(ProcessWorker, "request", crashing)
+    before_request(monkeypatch, crashing)
     write_suite(project, schemes=["int8", "fp8"])
     run = run_pytest("suite.toml")
     assert run.outcomes == {BASELINE: "passed", INT8: "failed", FP8: "passed"}
@@ -176,31 +173,30 @@ def test_a_crashed_cell_fails_alone(project, run_pytest, monkeypatch):
 
 
 def test_a_time_out_in_mid_call_does_not_spoil_the_next_cell(project, run_pytest, monkeypatch):
-    call, interrupted = ProcessWorker.request, []
+    interrupted = []
 
-    def timing_out(self, target, *arguments, **options):
-        if target == "free_bytes" and not interrupted:  # asked of the baseline's worker, which outlives the cell
-            interrupted.append(self)
-            self._connection.send((target, arguments, {}, False))
+    def timing_out(request):
+        if request.name == "has_room" and not interrupted:  # asked of the baseline's worker, which outlives the cell
+            interrupted.append(request.worker)
+            request.worker._connection.send((request.target, request.arguments, {}, False))
             pytest.fail("Timeout")
-        assert self not in interrupted
-        return call(self, target, *arguments, **options)
+        assert request.worker not in interrupted
 
-    monkeypatch.setattr(ProcessWorker, "request", timing_out)
+    before_request(monkeypatch, timing_out)
     write_suite(project, SPEED, schemes=["int8", "fp8"])
     assert run_pytest("suite.toml").outcomes == {BASELINE: "passed", INT8: "failed", FP8: "passed"}
     assert stored(project)[1] == ["tiny::int8"]
 
 
 def test_a_test_that_changes_folder_does_not_move_the_results(project, run_pytest):
-    write_suite(project)
+    write_fake_suite(project)
     (project / "test_own.py").write_text("import os\ndef test_own(): os.chdir('tiny')")
     assert run_pytest("test_own.py", "suite.toml").code == 0
     assert list(stored(project)[0]) == ["baseline", "int8"]
 
 
 def test_stored_rounds_reach_pytest_benchmark_also_from_the_cache(project, run_pytest):
-    write_suite(project, SPEED + "batch = [1, 2]")
+    write_fake_suite(project, SPEED + "batch = [1, 2]")
     for cached in (False, True):
         run = run_pytest("suite.toml", "--benchmark-json=benchmark.json", *["--benchmark-only"] * cached)
         assert run.outcomes == {BASELINE: "passed", INT8: "passed"}

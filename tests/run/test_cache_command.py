@@ -3,13 +3,13 @@ import time
 
 import qbench
 from qbench.execute.engine import Options, Run
-from suite_files import FIDELITY, write_suite
+from suite_files import FIDELITY, write_fake_suite
 
 
 def test_it_shows_what_a_run_kept_and_clears_it_by_kind(project, cli, tmp_path, measured):
     cache = tmp_path / "cache"
     assert cli("cache").output == f"{cache}: empty\n"
-    qbench.run(suite := write_suite(project, FIDELITY))
+    qbench.run(suite := write_fake_suite(project, FIDELITY))
     [reference] = (cache / "references").iterdir()
     rows = {line.split()[0]: line.split()[1:4] for line in cli("cache").output.splitlines()[2:]}
     assert rows["references"] == ["1", f"{reference.stat().st_size / 1000:.1f}", "kB"]
@@ -36,7 +36,7 @@ def test_files_that_are_not_ours_are_left(project, cli, tmp_path):
 
 
 def test_it_is_not_cleared_under_a_run(project, cli):
-    with Run(write_suite(project), Options()) as run:
+    with Run(write_fake_suite(project), Options()) as run:
         run.start()
         refused = cli("cache", "clear")
     assert (refused.code, "a run is using the cache" in refused.output) == (4, True)
@@ -44,7 +44,7 @@ def test_it_is_not_cleared_under_a_run(project, cli):
 
 
 def test_a_misspelt_kind_removes_nothing(project, cli):
-    qbench.run(write_suite(project))
+    qbench.run(write_fake_suite(project))
     done = cli("cache", "clear", "records", "refrences")
     assert (done.code, 'Did you mean "references"' in done.output) == (4, True)
     assert "records" in cli("cache").output
@@ -58,5 +58,5 @@ def test_a_run_removes_the_drafts_that_killed_runs_left_long_ago(project, tmp_pa
         draft.write_text("half")
     for draft in old:
         os.utime(draft, (time.time() - 7200,) * 2)
-    qbench.run(write_suite(project))
+    qbench.run(write_fake_suite(project))
     assert [draft.exists() for draft in (*old, *young)] == [False, False, True, True]

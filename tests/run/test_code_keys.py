@@ -1,17 +1,17 @@
-"""Cache keys change with any plug-in's code, and with what that imports."""
+"""Cache keys change with the code that measures, with any plug-in's code, and with what that imports."""
 
 import importlib
-import os
+from pathlib import Path
 
 import pytest
 
 import qbench
 from qbench.artifacts.code import code_digest
 from qbench.execute.identity import backend_build, code_fingerprint
-from qbench.store.cache import Cache
-from qbench.workers.client import ForkServer
+from qbench.store.cache import Cache, hash_file
 from runtime_suites import install_runtime
-from suite_files import write_suite
+from suite_files import FIDELITY, write_fake_suite, write_suite
+from worker_requests import before_request
 
 FILES = {
     "mine/__init__.py": "from . import inner\nimport json, numpy\n",
@@ -46,6 +46,24 @@ def test_every_group_counts(code, tmp_path, group):
     assert len({*seen, code_fingerprint(cache)}) == 4
 
 
+@pytest.mark.parametrize(
+    ("file", "counts"),
+    [
+        *((file, False) for file in ("explain/*.py", "execute/cluster/*.py", "report/files.py")),
+        *((file, True) for file in ("measurements/divergence.py", "measurements/harness/lm.py", "execute/runner.py")),
+    ],
+)
+def test_only_an_edit_to_code_that_measures_discards_results(project, monkeypatch, measured, file, counts):
+    before = qbench.run(suite := write_fake_suite(project, FIDELITY)).cells
+    edited, everything = set(Path(qbench.__file__).parent.glob(file)), list(measured)
+    assert edited
+    monkeypatch.setattr("qbench.store.cache.hash_file", lambda path: hash_file(path) + "edited" * (path in edited))
+    measured.clear()
+    after = qbench.run(suite).cells
+    assert [old.key != new.key for old, new in zip(before, after, strict=True)] == [counts, counts]
+    assert measured == (everything if counts else [])
+
+
 def test_a_digest_follows_imports_and_nothing_else(code, tmp_path):
     cache, changed = Cache(tmp_path / "cache"), []
     for name, text in FILES.items():
@@ -78,14 +96,10 @@ def test_a_task_is_scored_again_when_code_outside_its_folder_changes(project, mo
         (project / name).write_text(text)
     (code := project / "code").mkdir()
     monkeypatch.syspath_prepend(code)
-    monkeypatch.setenv("PYTHONPATH", str(code), prepend=os.pathsep)
     suite = write_suite(project, '[tasks]\nnames = ["mine"]\ninclude_path = "tasks"', schemes=["baseline"])
-    server = ForkServer()
-    monkeypatch.setattr(server, "close", lambda: None)
-    monkeypatch.setattr("qbench.execute.engine.ForkServer", lambda: server)
-    try:
-        for mark in (0.5, 0.25):
-            (code / "scoring.py").write_text(f"def score(doc, results): return {{'mark': {mark}}}\n")
-            assert qbench.run(suite).cells[0].value("mine.mark") == mark
-    finally:
-        ForkServer.close(server)
+    before_request(
+        monkeypatch, lambda request: request.ask("builtins:exec", f"import sys; sys.path += [{str(code)!r}]")
+    )
+    for mark in (0.5, 0.25):
+        (code / "scoring.py").write_text(f"def score(doc, results): return {{'mark': {mark}}}\n")
+        assert qbench.run(suite).cells[0].value("mine.mark") == mark

@@ -1,4 +1,5 @@
 import io
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -6,7 +7,6 @@ from rich.console import Console
 import qbench
 from qbench.cli.progress import Progress
 from qbench.execute.forecast import Forecast
-from qbench.protocols.jobs import Job
 from qbench_quantizers.formats import format_names
 from suite_files import language_model, write_suite
 
@@ -49,7 +49,7 @@ def test_a_fault_of_ours_is_an_internal_error(cli, monkeypatch):
 
 
 def job(cell_id, parameters):
-    return Job(cell_id, None, None, ("fidelity",), False, "", None, parameters)
+    return SimpleNamespace(cell_id=cell_id, scheme=None, steps=("fidelity",), parameters=parameters)
 
 
 def test_time_left_scales_with_the_size_of_the_models_to_come():

@@ -9,26 +9,13 @@ from qbench.execute import identity
 from qbench.stats.metrics import memory_metrics
 from qbench.store.cache import Cache
 from qbench.store.samples import MemorySamples
+from qbench.system import machine
 from qbench.system.errors import shortage
-from qbench.workers.client import ForkServer, ProcessWorker
-from suite_files import FIDELITY, SPEED, start_cli, stored_cells, write_suite
+from qbench.workers.client import ForkServer
+from suite_files import FIDELITY, SPEED, start_cli, stored_cells, write_fake_suite, write_suite
+from worker_requests import before_request
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def before_call(monkeypatch):
-    """Gives `hook(worker, target, arguments, call)` each call first. Any answer but None replaces the real one."""
-    call = ProcessWorker.request
-
-    def install(hook):
-        def hooked(worker, target, *arguments, **options):
-            answer = hook(worker, target, arguments, call)
-            return call(worker, target, *arguments, **options) if answer is None else answer
-
-        monkeypatch.setattr(ProcessWorker, "request", hooked)
-
-    return install
 
 
 def test_cuda_without_a_gpu_is_a_usage_error(project):
@@ -53,40 +40,40 @@ def test_a_model_or_a_batch_that_does_not_fit_fails_its_own_cells(project, cli):
     assert "Traceback" not in result.output
 
 
-@pytest.mark.parametrize("step", ["quantize", "memory", "fidelity", "time_round"])
-def test_a_cell_that_fits_only_without_its_baseline_is_measured_alone(project, before_call, step):
+@pytest.mark.parametrize("step", ["load", "peak_memory", "compare_with_reference", "time_round"])
+def test_a_cell_that_fits_only_without_its_baseline_is_measured_alone(project, monkeypatch, step):
     models, refused = [], []
 
-    def one_at_a_time(worker, target, *_):
-        if target.endswith(":Subject"):
-            models.append(worker)
-        if target == step and sum(not model.closed for model in models) > 1:
-            refused.append(target)
+    def one_at_a_time(request):
+        if request.name == "load":
+            models.append(request.worker)
+        if request.name == step and sum(not model.closed for model in models) > 1:
+            refused.append(step)
             raise shortage("GPU memory", "")
 
-    before_call(one_at_a_time)
+    before_request(monkeypatch, one_at_a_time)
     results = qbench.run(write_suite(project, FIDELITY, SPEED))
     cell = results.cells[1]
     assert (results.passed, set(refused)) == (True, {step})
     assert min(cell.value(name) for name in ("kl", "peak_memory_bytes", "decode_speedup")) > 0
-    in_turn = step in ("quantize", "time_round")  # timing needs both of these from both models
+    in_turn = step in ("load", "time_round")  # timing needs both of these from both models
     assert (len(cell.samples.speed[0].cell.decode), cell.samples.speed[0].alternated) == (4, not in_turn)
     assert any("timed in turn" in notice for notice in cell.notices) == in_turn
 
 
-def test_a_cell_is_loaded_again_when_only_its_absent_baseline_cannot_be_captured(project, before_call):
+def test_a_cell_is_loaded_again_when_only_its_absent_baseline_cannot_be_captured(project, monkeypatch):
     packed = {}
 
-    def crowded(worker, target, arguments, call):
-        if target == "quantize":
-            packed[worker] = arguments[0] is not None
-        if target == "time_round" and arguments[0].cuda_graph:
-            timed = call(worker, target, *arguments)
-            change = {"loop": "cuda-graph"} if packed[worker] else {"uncaptured": "it waits"}
+    def crowded(request):
+        if request.name == "load":
+            packed[request.worker] = request.artifact.scheme is not None
+        if request.name == "time_round" and request.arguments[0].cuda_graph:
+            timed = request.send()
+            change = {"loop": "cuda-graph"} if packed[request.worker] else {"uncaptured": "it waits"}
             return timed._replace(setup=timed.setup._replace(**change))
-        return 0 if target == "free_bytes" else None
+        return False if request.name == "has_room" else None
 
-    before_call(crowded)
+    before_request(monkeypatch, crowded)
     cell = qbench.run(write_suite(project, SPEED)).cells[1]
     assert (cell.status, cell.protocol["speed"]["loop"], sum(packed.values())) == ("passed", "static", 2)
     assert "because the baseline cannot be captured: it waits" in Path("results/suite/report.md").read_text()
@@ -107,13 +94,13 @@ BoundWeight.linear = linear
 
 @pytest.mark.parametrize("section", [FIDELITY, SPEED])
 def test_a_kernel_that_fails_on_first_use_is_named_and_nothing_of_it_is_cached(
-    project, cli, before_call, measured, section
+    project, cli, monkeypatch, measured, section
 ):
-    def break_the_kernel(worker, target, _, call):
-        if target == "quantize":
-            call(worker, "builtins:exec", FAILING_KERNEL, {})
+    def break_the_kernel(request):
+        if request.name == "load":
+            request.ask("builtins:exec", FAILING_KERNEL, {})
 
-    before_call(break_the_kernel)
+    before_request(monkeypatch, break_the_kernel)
     result = cli("run", write_suite(project, section))
     cell = stored_cells()["tiny::int8"]
     assert cell["kernels"] == {"int8": "torch reference"}
@@ -123,7 +110,7 @@ def test_a_kernel_that_fails_on_first_use_is_named_and_nothing_of_it_is_cached(
     cli("leaderboard", "results/suite", "--out", "board")
     assert "int8 (reference kernel)" in Path("board/leaderboard.md").read_text()
 
-    before_call(lambda *_: None)
+    before_request(monkeypatch, lambda _: None)
     measured.clear()
     cell = qbench.run("suite.toml").cells[1]
     assert (cell.notices, cell.kernels["int8"].startswith("fused")) == ([], True)
@@ -140,21 +127,23 @@ def test_reserved_memory_is_a_metric_beside_allocated_and_passes_no_gate_on_a_cp
         "peak_reserved_bytes": 7,
         "peak_reserved_bytes@4": 8,
     }
-    cell = qbench.run(write_suite(project, SPEED, '[[gates]]\nmetric = "peak_reserved_bytes"\nmax = 1e15')).cells[1]
+    cell = qbench.run(write_fake_suite(project, SPEED, '[[gates]]\nmetric = "peak_reserved_bytes"\nmax = 1e15')).cells[
+        1
+    ]
     assert (cell.status, "only a run on CUDA measures it" in cell.reason) == ("failed", True)
 
 
 def test_another_gpu_driver_triton_or_precision_setting_is_another_device(monkeypatch):
     gpu = {"device": "cuda", "device_name": "A", "driver": "1.1", "cuda": "13.0", "kernels": "triton 3.6.0"}
-    found = [identity.device_identity(gpu | change) for change in ({}, *({key: "other"} for key in list(gpu)[1:]))]
+    found = [machine.device_identity(gpu | change) for change in ({}, *({key: "other"} for key in list(gpu)[1:]))]
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
-    assert len({str(one) for one in (*found, identity.device_identity(gpu))}) == 6
+    assert len({str(one) for one in (*found, machine.device_identity(gpu))}) == 6
 
 
 def test_the_device_is_described_again_under_a_new_driver(monkeypatch):
-    before = identity.runtime_settings()
-    monkeypatch.setattr(identity, "driver_version", lambda: "999.1")
-    assert identity.runtime_settings() != before
+    before = machine.runtime_settings()
+    monkeypatch.setattr(machine, "driver_version", lambda: "999.1")
+    assert machine.runtime_settings() != before
 
 
 @pytest.mark.parametrize("source", ["qbench_kernels/gpu/matmul.py", "qbench_kernels/cuda/a.cu", "cuda/a.cu", "cpu/a.h"])

@@ -12,7 +12,7 @@ import pytest
 import qbench
 from qbench.execute.engine import Options, Run
 from qbench.search.recipe import Destination
-from suite_files import language_model, start_cli, stored_cells, wait_until, write_suite
+from suite_files import start_cli, stored_cells, wait_until, write_fake_suite, write_suite
 
 GATE = '[[gates]]\nmetric = "weight_mse"\nmax = 1\n'
 REGRESSION = '[[gates]]\nmetric = "weight_mse"\nmax_regression = "5%"\n'
@@ -22,7 +22,7 @@ RUN = ("run", "suite.toml", "--junit-xml", "junit.xml")
 
 @pytest.fixture
 def passed(project, cli):
-    suite = write_suite(project, GATE, schemes=["int8", "fp8"])
+    suite = write_fake_suite(project, GATE, schemes=["int8", "fp8"])
     assert cli(*RUN).code == cli("gate", "results/suite").code == 0
     return suite
 
@@ -38,7 +38,7 @@ def test_a_run_that_cannot_start_leaves_no_passing_output_and_loses_nothing(pass
     good, before = passed.read_text(), stored_cells()
     mistakes = [
         (good + "[[", ()),
-        (good.replace("./tiny", "./moved"), ()),
+        (good.replace("./tiny.fake", "./moved"), ()),
         (good.replace("fp8", "fp9"), ()),
         (good, ("--device", "tpu")),
         (good, ("--baseline", "nowhere")),
@@ -64,7 +64,7 @@ def test_python_withdraws_them_too(passed):
 
 
 def test_a_run_killed_before_its_first_cell(passed, cli):
-    language_model(seed=1).save_pretrained("tiny")
+    write_suite(passed.parent, GATE, schemes=["int8", "fp8"])  # a model that needs a fork server
     run = start_cli(*RUN)
     wait_until(lambda: run.poll() is not None or psutil.Process(run.pid).children())
     run.kill()
@@ -93,7 +93,7 @@ def test_explain_and_search_withdraw_theirs(project, cli):
 def test_two_suites_of_one_name_do_not_overwrite_each_other(project, cli):
     for folder, scheme in (("a", "int8"), ("b", "fp8")):
         Path(folder).mkdir()
-        write_suite(folder, models=["../tiny"], schemes=[scheme])
+        write_fake_suite(folder, schemes=[scheme])
     with Run("b/suite.toml", Options()) as early:
         early.start()
         assert cli("run", "a/suite.toml").code == 0
@@ -112,7 +112,7 @@ def test_two_suites_of_one_name_do_not_overwrite_each_other(project, cli):
 
 
 def test_in_ci_a_regression_gate_needs_a_baseline_or_to_make_the_first(project, cli, monkeypatch, measured):
-    suite = write_suite(project, REGRESSION)
+    suite = write_fake_suite(project, REGRESSION)
     monkeypatch.setenv("CI", "true")
     refused = cli("run", suite)
     assert (refused.code, "--first-baseline" in refused.output, measured) == (4, True, [])
@@ -133,7 +133,7 @@ def test_a_draft_of_a_killed_save_leaves_the_cache(project, cli):
     for draft in drafts:
         draft.mkdir(parents=True)
     os.utime(drafts[0], (0, 0))
-    assert cli("run", write_suite(project), "-k", "baseline").code == 0
+    assert cli("run", write_fake_suite(project), "-k", "baseline").code == 0
     assert [draft.exists() for draft in drafts] == [False, True]
     assert cli("cache", "clear").code == 0
     assert not drafts[1].exists()

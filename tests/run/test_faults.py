@@ -168,7 +168,10 @@ def test_an_interrupted_run_leaves_no_process_and_a_rerun_does_only_the_rest(pro
     assert {cell for cell, _ in measured} <= set(partial.pending)
 
 
-def test_a_killed_fork_server_is_started_again():
+def test_a_killed_fork_server_is_started_again(tmp_path, monkeypatch):
+    for library in ("torch", "transformers"):  # a server that cannot import them starts seconds sooner
+        (tmp_path / f"{library}.py").write_text("raise ImportError")
+    monkeypatch.syspath_prepend(tmp_path)
     with ForkServer() as server:
         worker = server.fork()
         psutil.Process(worker.request("os:getppid")).kill()
@@ -202,5 +205,5 @@ assert not {"torch", "transformers", "datasets", "lm_eval", "pandas"} & set(sys.
 def test_a_parent_sleeps_while_its_worker_runs(_shared_server):  # noqa: PT019 - its value is used
     with _shared_server.fork() as worker:
         before = time.thread_time()
-        worker.request("time:sleep", 1)
-        assert time.thread_time() - before < 0.2
+        worker.request("time:sleep", 0.25)
+        assert time.thread_time() - before < 0.05

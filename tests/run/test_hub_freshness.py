@@ -51,8 +51,8 @@ def test_code_from_another_repository_is_in_the_key(project, hub, file, model):
         return hub.push("org/code", code)
 
     def state(trusted=True):
-        with Run(write_suite(project, models=[model]), Options()) as run:
-            inputs = Inputs(run.suite, Cache(), None, "", RUNTIME, None, trusted, {})
+        with Run(write_suite(project, models=[model]), Options(trust_remote_code=trusted)) as run:
+            inputs = Inputs(run.suite, Cache(), None, "code", RUNTIME, None)
             return inputs.keys(run.selected[0]), inputs.unconfirmed(run.selected[0])
 
     first = push("LIMIT = 1")
@@ -70,5 +70,5 @@ def test_a_data_set_from_the_librarys_cache_is_named_too(project, hub, stamp, na
     prepared = {"content": "Some text.", "unavailable": None, "volatile": False, "stamps": {"dataset:org/data": stamp}}
     worker = SimpleNamespace(call=lambda *_: prepared)
     with Run(write_suite(project, '[fidelity]\ntext = { dataset = "org/data" }'), Options()) as run:
-        inputs = Inputs(run.suite, Cache(), lambda: worker, "", RUNTIME, None, False, {})
+        inputs = Inputs(run.suite, Cache(), lambda: worker, "code", RUNTIME, None)
         assert (inputs.text, inputs.unconfirmed(run.selected[0])) == ("Some text.", named)

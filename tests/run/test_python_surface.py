@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import qbench
-from suite_files import write_suite
+from suite_files import write_fake_suite
 from tiny_models import tiny_gpt2, tiny_llama
 
 
@@ -47,13 +47,13 @@ def test_arguments_of_the_wrong_type_raise_qbench_errors(call):
 def test_a_run_leaves_a_report_that_is_not_its_own(project):
     (project / "report.md").write_text("# My thesis")
     with pytest.raises(qbench.QbenchError, match=r"report\.md: qbench did not write"):
-        qbench.run(write_suite(project), out=project)
+        qbench.run(write_fake_suite(project), out=project)
     assert (project / "report.md").read_text() == "# My thesis"
 
 
 def test_replacing_the_results_of_another_suite_is_announced(project, cli):
     announced = [
-        'holds results of the suite "one"' in cli("run", write_suite(project, name=name), "--out", "both").output
+        'holds results of the suite "one"' in cli("run", write_fake_suite(project, name=name), "--out", "both").output
         for name in ("one", "one", "two")
     ]
     assert announced == [False, False, True]

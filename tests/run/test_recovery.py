@@ -20,10 +20,10 @@ from qbench.data.sources import DataRoots
 from qbench.protocols.inputs import DataAccess
 from qbench.store.cache import Cache
 from qbench.store.results import load_results
-from qbench.workers.client import ProcessWorker
 from qbench.workloads.datasets.loader import DataLoader
-from suite_files import FIDELITY, running, start_cli, wait_until, write_suite
+from suite_files import FIDELITY, running, start_cli, wait_until, write_fake_suite, write_suite
 from task_kinds import tasks_section, write_data, write_tasks
+from worker_requests import before_request
 
 pytestmark = pytest.mark.slow
 
@@ -81,7 +81,7 @@ def test_a_damaged_file_of_a_tasks_own_processing_is_made_again(tmp_path):
 
 
 def test_a_disk_that_fills_at_any_write_is_named_and_costs_only_the_rest(project, cli, tmp_path, monkeypatch, measured):
-    suite, sync = write_suite(project, FIDELITY), os.fsync
+    suite, sync = write_fake_suite(project, FIDELITY), os.fsync
     expected = figures(qbench.run(suite, out="clean"))
     # Each run gets one write further than the last, since that one is kept.
     shutil.rmtree(tmp_path / "cache")
@@ -107,15 +107,14 @@ def test_a_disk_that_fills_at_any_write_is_named_and_costs_only_the_rest(project
 
 
 def test_a_worker_that_cannot_write_fails_its_cell_and_leaves_no_draft(project, cli, tmp_path, monkeypatch):
-    call, suite = ProcessWorker.request, write_suite(project, FIDELITY)
+    suite = write_suite(project, FIDELITY)
 
-    def without_room(worker, target, *arguments, **options):
-        if target == "record_reference":
-            resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
-        return call(worker, target, *arguments, **options)
+    def without_room(request):
+        if request.name == "record_reference":
+            resource.prlimit(request.worker.pid, resource.RLIMIT_FSIZE, (20_000, 20_000))
 
     with monkeypatch.context() as patch:
-        patch.setattr(ProcessWorker, "request", without_room)
+        before_request(patch, without_room)
         done = cli("run", suite)
     assert (done.code, "cannot write the file" in done.output, "Traceback" in done.output) == (1, True, False)
     assert not files_in(tmp_path / "cache/references")

@@ -11,8 +11,17 @@ import transformers
 
 import qbench
 from qbench.backends.torch.loading import checkpoints as loading
-from qbench.execute import runner, subjects
-from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, stored_cells, write_suite
+from suite_files import (
+    CLOZE,
+    FIDELITY,
+    SPEED,
+    language_model,
+    save_checkpoint,
+    stored_cells,
+    write_fake_suite,
+    write_suite,
+)
+from worker_requests import before_request
 
 METRICS = [
     "weight_bytes",
@@ -113,8 +122,7 @@ def test_no_other_thread_reads_weights_for_a_cpu_since_its_heap_would_keep_them(
 
 
 def test_a_cell_too_large_to_sit_beside_its_baseline_is_timed_in_turn(project, monkeypatch):
-    for module in (runner, subjects):
-        monkeypatch.setattr(module, "fits", lambda *_, **__: False)
+    before_request(monkeypatch, lambda request: False if request.name == "has_room" else None)
     cell = qbench.run(write_suite(project, FIDELITY, SPEED)).cells[1]
     assert (cell.status, cell.samples.speed[0].alternated) == ("passed", False)
     assert "timed in turn" in cell.notices[0]
@@ -130,7 +138,7 @@ def test_without_a_tokenizer_only_size_and_speed_can_be_measured(project, cli):
 
 
 def test_an_unreadable_results_file_is_kept_and_a_newer_one_is_left_alone(project, cli):
-    suite, file = write_suite(project), project / "results/suite/results.json"
+    suite, file = write_fake_suite(project), project / "results/suite/results.json"
     file.parent.mkdir(parents=True)
     file.write_text('{"format_version": 2}')
     refused = cli("run", suite)

@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 import qbench
 from qbench.data.python_docs import evaluation_text
 from qbench.execute import identity
-from suite_files import CLOZE, FIDELITY, SPEED, language_model, stored_cells, write_suite
+from qbench.system import machine
+from suite_files import CLOZE, FIDELITY, SPEED, language_model, stored_cells, write_fake_suite, write_suite
 
 OWN_TEXT = FIDELITY + 'text = "text.txt"\n'
 
@@ -21,7 +22,9 @@ def steps(measured):
 
 
 def test_collect_only_lists_cells_and_touches_nothing(project, cli, measured):
-    suite = write_suite(project, FIDELITY, models=["./tiny", "no-such-org/no-such-model"], schemes=["int8", "fp8"])
+    suite = write_fake_suite(
+        project, FIDELITY, models=["./tiny.fake", "no-such-org/no-such-model"], schemes=["int8", "fp8"]
+    )
     result = cli("run", suite, "--collect-only", "-k", "tiny and not fp8")
     assert (result.code, result.output.splitlines()[1:]) == (0, ["tiny::baseline", "tiny::int8"])
     assert "4 deselected" in result.output
@@ -64,7 +67,7 @@ def test_other_code_repeats_everything_and_another_machine_only_what_depends_on_
     suite = write_suite(project, FIDELITY, SPEED)
     qbench.run(suite)
     measured.clear()
-    monkeypatch.setattr(identity, "_cpu_name", lambda: "another processor")
+    monkeypatch.setattr(machine, "_cpu_name", lambda: "another processor")
     qbench.run(suite)
     assert steps(measured) == {"weights", "memory", "speed"}
     monkeypatch.setattr(identity, "library_versions", lambda *_: {"torch": "99"})
@@ -73,22 +76,22 @@ def test_other_code_repeats_everything_and_another_machine_only_what_depends_on_
 
 
 def test_a_damaged_reference_is_computed_again(project, tmp_path):
-    expected = qbench.run(write_suite(project, FIDELITY, schemes=["fp8"]), cache=False).cells[1].metrics["kl"]
+    expected = qbench.run(write_fake_suite(project, FIDELITY, schemes=["fp8"]), cache=False).cells[1].metrics["kl"]
     shutil.rmtree(tmp_path / "cache")
-    qbench.run(write_suite(project, FIDELITY))
+    qbench.run(write_fake_suite(project, FIDELITY))
     [reference] = (tmp_path / "cache/references").iterdir()
     reference.write_bytes(reference.read_bytes()[:-400] + bytes(400))
-    assert qbench.run(write_suite(project, FIDELITY, schemes=["fp8"])).cells[1].metrics["kl"] == expected
+    assert qbench.run(write_fake_suite(project, FIDELITY, schemes=["fp8"])).cells[1].metrics["kl"] == expected
 
 
 def test_a_selection_keeps_the_other_cells_while_they_are_valid(project, cli, tmp_path):
     schemes = ["int8", "fp8", "mine"]
-    suite = write_suite(project, '[scheme.mine]\nweights = "int4"', schemes=schemes)
+    suite = write_fake_suite(project, '[scheme.mine]\nweights = "int4"', schemes=schemes)
     assert cli("run", suite, "-k", "fp8 or mine").code == 0
     before = stored_cells()
     assert list(before) == ["tiny::baseline", "tiny::fp8", "tiny::mine"]
     shutil.rmtree(tmp_path / "cache")
-    write_suite(project, '[scheme.mine]\nweights = "mx4"', schemes=schemes)
+    write_fake_suite(project, '[scheme.mine]\nweights = "mx4"', schemes=schemes)
     assert cli("run", suite, "-k", "int8").code == 0
     assert list(stored_cells()) == ["tiny::baseline", "tiny::int8", "tiny::fp8"]
     assert stored_cells()["tiny::fp8"] == before["tiny::fp8"]
@@ -96,7 +99,7 @@ def test_a_selection_keeps_the_other_cells_while_they_are_valid(project, cli, tm
 
 def test_exit_first_stops_and_last_failed_resumes(project, cli, measured):
     gate = '[[gates]]\nmetric = "weight_sqnr_db"\nmin = 35'
-    suite = write_suite(project, gate, schemes=["int8", "int4", "q8_0"])
+    suite = write_fake_suite(project, gate, schemes=["int8", "int4", "q8_0"])
     stopped = cli("run", suite, "-x")
     assert (stopped.code, list(stored_cells())) == (1, ["tiny::baseline", "tiny::int8", "tiny::int4"])
     assert "2 passed, 1 failed, 1 not run" in stopped.output
@@ -110,7 +113,7 @@ def test_exit_first_stops_and_last_failed_resumes(project, cli, measured):
 
 def test_a_keyword_that_selects_nothing_raises_in_python(project):
     with pytest.raises(qbench.QbenchError, match="selects none"):
-        qbench.run(write_suite(project), keyword="nothing")
+        qbench.run(write_fake_suite(project), keyword="nothing")
 
 
 def test_pickled_weights_count_when_a_stray_safetensors_file_lies_beside_them(project):
@@ -125,7 +128,7 @@ def test_pickled_weights_count_when_a_stray_safetensors_file_lies_beside_them(pr
 
 
 def test_settings_that_change_speed_repeat_the_timings(project, measured, monkeypatch):
-    qbench.run(write_suite(project, SPEED))
+    qbench.run(write_fake_suite(project, SPEED))
     measured.clear()
     monkeypatch.setenv("MKL_ENABLE_INSTRUCTIONS", "SSE4_2")
     qbench.run("suite.toml")
@@ -133,7 +136,7 @@ def test_settings_that_change_speed_repeat_the_timings(project, measured, monkey
 
 
 def test_last_failed_includes_the_cells_of_a_baseline_that_failed(project, cli):
-    cli("run", write_suite(project, '[[gates]]\nschemes = "baseline"\nmetric = "coverage"\nmin = 1'))
+    cli("run", write_fake_suite(project, '[[gates]]\nschemes = "baseline"\nmetric = "coverage"\nmin = 1'))
     assert cli("run", "suite.toml", "--lf", "--collect-only").output.splitlines()[1:] == [
         "tiny::baseline",
         "tiny::int8",
@@ -141,7 +144,7 @@ def test_last_failed_includes_the_cells_of_a_baseline_that_failed(project, cli):
 
 
 def test_another_pythons_built_in_text_is_other_data(project, measured, monkeypatch):
-    suite = write_suite(project, FIDELITY)
+    suite = write_fake_suite(project, FIDELITY)
     before = qbench.run(suite).cells[1].samples.fidelity.fingerprint
     measured.clear()
     monkeypatch.setattr("qbench.data.python_docs.evaluation_text", lambda: "A new topic.\n\n" + evaluation_text())

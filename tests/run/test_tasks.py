@@ -14,7 +14,7 @@ from qbench.data.python_docs import evaluation_text
 from qbench.measurements.harness.tasks import _pool
 from qbench.stats import scores
 from qbench.store.samples import TaskSamples, TaskScore
-from suite_files import FIDELITY, language_model, tiny_tokenizer, write_suite
+from suite_files import FIDELITY, language_model, tiny_tokenizer, write_fake_suite, write_suite
 from task_kinds import CHAT_TEMPLATE, CHOICE, WORDS, tasks_section, write_data, write_tasks
 
 
@@ -91,12 +91,12 @@ def test_a_missing_or_broken_chat_template_is_refused_before_any_work(project, m
 
 def test_a_task_out_of_reach_is_skipped_visibly_until_its_data_arrives(project, cli, measured, monkeypatch):
     write_tasks(project / "tasks", "org/set")
-    suite = write_suite(project, FIDELITY, tasks_section("pick"))
+    suite = write_fake_suite(project, FIDELITY, tasks_section("pick"))
     result = cli("run", suite)
     assert result.code == 0
     assert "task pick is skipped" in result.output
     assert "Put it in DIR/org/set/ and pass --data-dir DIR" in (project / "results/suite/report.html").read_text()
-    gated = write_suite(project, tasks_section("pick"), '[[gates]]\nmetric = "pick.acc"\nmin = 0', name="gated")
+    gated = write_fake_suite(project, tasks_section("pick"), '[[gates]]\nmetric = "pick.acc"\nmin = 0', name="gated")
     with pytest.warns(UserWarning, match="skipped"):
         cell = qbench.run(gated).cells[1]
     assert (cell.status, cell.value("pick.acc")) == ("failed", None)
@@ -113,7 +113,7 @@ def test_a_task_out_of_reach_is_skipped_visibly_until_its_data_arrives(project, 
 def test_data_files_are_relative_to_the_suite_and_followed_by_content(project, measured, monkeypatch, tmp_path):
     write_data(project / "data")
     write_tasks(project / "tasks", "json\ndataset_kwargs: {data_files: {test: data/test.jsonl, train: data/tr*}}")
-    suite = write_suite(project, tasks_section("pick"))
+    suite = write_fake_suite(project, tasks_section("pick"))
     monkeypatch.chdir(tmp_path)
     first = qbench.run(suite).cells[0].samples.tasks["pick"]
     measured.clear()
@@ -129,13 +129,13 @@ def test_fidelity_text_from_a_data_set_is_its_rows_joined_by_a_blank_line(projec
     (project / "data/org/set").mkdir(parents=True)
     (project / "data/org/set/test.jsonl").write_text("\n".join(json.dumps({"body": row}) for row in rows))
     (project / "text.txt").write_text("\n\n".join(rows))
-    qbench.run(write_suite(project, FIDELITY + 'text = "text.txt"'))
+    qbench.run(write_fake_suite(project, FIDELITY + 'text = "text.txt"'))
     measured.clear()
-    suite = write_suite(project, FIDELITY + 'text = { dataset = "org/set", column = "body" }')
+    suite = write_fake_suite(project, FIDELITY + 'text = { dataset = "org/set", column = "body" }')
     assert qbench.run(suite, data_dir="data").cells[1].protocol["fidelity"]["text"] == "org/set test"
     assert measured == []
     with pytest.raises(qbench.QbenchError, match=r'fidelity\.text: .*no column "text".* body'):
-        qbench.run(write_suite(project, FIDELITY + 'text = { dataset = "org/set" }'), data_dir="data")
+        qbench.run(write_fake_suite(project, FIDELITY + 'text = { dataset = "org/set" }'), data_dir="data")
 
 
 def test_a_hub_that_never_answers_is_given_up_on_and_not_asked_again(monkeypatch):
@@ -159,7 +159,7 @@ def test_scores_follow_labels_included_files_and_side_files(project):
     common += CHOICE.replace("doc_to_target: label", "doc_to_text: label\ndoc_to_target: ending")
     (project / "common.yaml").write_text(common)
     (tasks / "own.yaml").write_text("include: ../common.yaml\ntask: own")
-    suite = write_suite(project, tasks_section("own"))
+    suite = write_fake_suite(project, tasks_section("own"))
 
     def accuracy(label):
         rows = [{"choices": WORDS[n : n + 2], "ending": "it", "label": label, "other": 1 - label} for n in range(5)]

@@ -22,11 +22,11 @@ from qbench.execute.inputs import Inputs
 from qbench.store.cache import Cache
 from qbench.store.suite_schema import Calibration
 from qbench.suite.load import load_suite
-from qbench.workers.client import ProcessWorker
 from qbench.workloads.text.windows import calibration_windows
 from qbench_quantizers.planning.scheme import parse_scheme
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, tiny_tokenizer, write_suite
 from tiny_models import tiny_config, tiny_qwen3_vl_moe, token_ids
+from worker_requests import before_request, record_requests
 
 pytestmark = pytest.mark.slow
 
@@ -50,15 +50,12 @@ kv_cache = "int4"
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The (worker, target, arguments) of every call."""
-    seen, call = [], ProcessWorker.request
+    return record_requests(monkeypatch)
 
-    def watched(worker, target, *arguments, **options):
-        seen.append((worker, target, arguments))
-        return call(worker, target, *arguments, **options)
 
-    monkeypatch.setattr(ProcessWorker, "request", watched)
-    return seen
+def quantizing(calls):
+    """The requests that load a float model and apply a scheme to it."""
+    return [one for one in calls if one.artifact and one.artifact.scheme]
 
 
 def kl_by_definition(floats, model):
@@ -80,10 +77,11 @@ def test_a_suite_of_everything_scores_the_models_that_python_makes(project, cli,
     assert result.code == 0, result.output[-2000:]
 
     def calibrations():
-        return [worker for worker, target, arguments in calls if target == "quantize" and arguments[1] is not None]
+        return [one.worker for one in quantizing(calls) if one.artifact.calibration is not None]
 
     assert len(calibrations()) == 4
-    assert not {*calibrations()} & {worker for worker, target, _ in calls if target == "memory"}
+    weighed = {one.worker for one in calls if one.name == "peak_memory"}
+    assert (len(weighed), weighed & {*calibrations()}) == (10, set())
     calls.clear()
     results = qbench.run(
         write_suite(project, *sections, CLOZE, models=["./tiny", "./moe"], schemes=names), keyword="tiny"
@@ -131,7 +129,7 @@ def test_calibration_is_repeated_when_its_text_changes_or_its_cached_model_is_da
     def calibrates(*sections):
         calls.clear()
         assert qbench.run(write_suite(project, SCHEMES, CALIBRATION, *sections, schemes=["gptq", "kv"])).passed
-        return [arguments[0].name for _, target, arguments in calls if target == "quantize" and arguments[0]]
+        return [one.artifact.scheme.name for one in quantizing(calls)]
 
     Path("text.txt").write_text(TEXT)
     assert calibrates() == ["gptq", "kv"]
@@ -143,22 +141,20 @@ def test_calibration_is_repeated_when_its_text_changes_or_its_cached_model_is_da
 
 
 # In a worker: there is room for nothing in floats.
-NO_ROOM = "from qbench.system import memory\nmemory.free_bytes = lambda _: 1000"
+NO_ROOM = "from qbench.system import memory\nmemory.free_bytes = lambda: 1000"
 
 
 def test_a_model_too_large_for_float_has_every_figure_that_needs_no_baseline(project, cli, monkeypatch, measured):
     gate = '[[gates]]\nschemes = "fp8"\nmetric = "decode_speedup"\nmin = 0'
     table = '[scheme.own]\nweights = "int4"\nhead = "int8"\n[scheme.gptq]\nweights = "int4"\nmethod = "gptq"'
     suite = write_suite(project, table, FIDELITY, CLOZE, SPEED, gate, schemes=["own", "fp8", "gptq"])
-    call = ProcessWorker.request
 
-    def cramped(worker, target, *arguments, **options):
-        if target.endswith(":occupy"):
-            call(worker, "builtins:exec", NO_ROOM, {})
-        return call(worker, target, *arguments, **options)
+    def cramped(request):
+        if request.name == "occupy":
+            request.ask("builtins:exec", NO_ROOM, {})
 
     with monkeypatch.context() as patch:
-        patch.setattr(ProcessWorker, "request", cramped)
+        before_request(patch, cramped)
         results = qbench.run(suite)
     baseline, alone, *_ = results.cells
     assert [cell.status for cell in results.cells] == ["error", "passed", "failed", "error"]
@@ -191,7 +187,7 @@ def test_with_a_device_map_cells_are_packed_as_they_load_to_the_same_figures(pro
     for name in ("kl", "weight_bytes", "weight_mse"):
         assert auto.value(name) == placed.value(name) == plain.value(name)
     assert auto.protocol["model"]["device_map"] == "auto"
-    assert sum(target.endswith(":StreamedSubject") for _, target, _ in calls) == 2
+    assert [one.artifact.kind for one in quantizing(calls)] == ["transformers", "streamed", "streamed"]
 
 
 @pytest.mark.parametrize(
@@ -320,7 +316,7 @@ def test_every_key_of_a_scheme_and_of_calibration_changes_every_cache_key(projec
         sections = [f"[scheme.{name}]\n{keys}" for name, keys in tables.items()]
         suite = load_suite(write_suite(project, *sections, calibration, FIDELITY, SPEED, schemes=tables), Cache())
         runtime = {"device": "cpu"} | dict.fromkeys(("cpu", "cores", "threads", "device_name"))
-        inputs = Inputs(suite, Cache(), pytest.fail, "code", runtime, None, False, {})
+        inputs = Inputs(suite, Cache(), pytest.fail, "code", runtime, None)
         return [set(inputs.keys(cell).values()) for cell in suite.cells[1:]]
 
     first = keys()

@@ -12,9 +12,10 @@ import torch
 
 from qbench.execute import engine, local, runner
 from qbench.system import devices
-from qbench.workers.client import ForkServer, ProcessWorker
+from qbench.workers.client import ForkServer
 from scale_runs import Watcher, quality, run, still_running
 from suite_files import FIDELITY, SPEED, write_suite
+from worker_requests import before_request
 
 SCHEMES = ["int8", "fp8", "q8_0"]
 
@@ -22,22 +23,23 @@ SCHEMES = ["int8", "fp8", "q8_0"]
 @pytest.fixture
 def seats(project, monkeypatch):
     """Lends the machine three GPUs, one unlike the others. Holds each worker's device and real thread count."""
-    real_call, seats = ProcessWorker.request, []
+    seats = []
 
-    def call(worker, target, *arguments, **options):
-        answer = {
+    def on_the_cpu(request):
+        if request.name == "occupy":
+            device, threads = request.arguments
+            request.ask(request.target, "cpu", threads)
+            seats.append((device, request.ask("torch:get_num_threads")))
+            return True
+        if request.name == "load":
+            backend, artifact, options = request.arguments
+            request.arguments = backend, artifact, options._replace(device="cpu")
+        return {
             "describe_runtime": {"device": "cuda", "device_name": "A", "devices": 3, "threads": 2, "kernels": "k"},
             "gpu_names": ["A", "B", "A"],
-        }.get(target.partition(":")[2])
-        if answer is not None:
-            return answer
-        on_cpu = ["cpu" if isinstance(part, str) and part.startswith("cuda:") else part for part in arguments]
-        answer = real_call(worker, target, *on_cpu, **options)
-        if target.endswith(":occupy"):
-            seats.append((arguments[0], real_call(worker, "torch:get_num_threads")))
-        return answer
+        }.get(request.name)
 
-    monkeypatch.setattr(ProcessWorker, "request", call)
+    before_request(monkeypatch, on_the_cpu)
     return seats
 
 
@@ -45,11 +47,11 @@ def test_each_gpu_of_one_kind_runs_one_cell_at_a_time(project, seats, monkeypatc
     real_run, busy, crowding, both = runner.Runner.run, Counter(), [], threading.Barrier(2, timeout=60)
 
     def counted_run(self, job, sink):
-        busy[self._subjects._device] += 1
-        crowding.append(busy[self._subjects._device])
+        busy[self._pool._device] += 1
+        crowding.append(busy[self._pool._device])
         both.wait()  # passes only if two cells are under way together
         real_run(self, job, sink)
-        busy[self._subjects._device] -= 1
+        busy[self._pool._device] -= 1
 
     suite, watcher = write_suite(project, FIDELITY, SPEED, schemes=SCHEMES), Watcher()
     with monkeypatch.context() as patch:
@@ -70,6 +72,7 @@ def test_each_gpu_of_one_kind_runs_one_cell_at_a_time(project, seats, monkeypatc
 
 def test_ctrl_c_ends_every_gpus_worker_promptly(project, seats, monkeypatch):
     monkeypatch.setattr(engine, "ForkServer", ForkServer)  # one that the run really closes
+    monkeypatch.setattr("qbench.measurements.rounds._SETTLE_SECONDS", 0.02)
     before, started, interrupted = set(psutil.Process().children(recursive=True)), [], []
 
     def interrupt():

@@ -12,7 +12,7 @@ from qbench.report.content.document import Report
 from qbench.store.results import RULES, load_results
 from qbench.store.suite_schema import Gate
 from sample_results import results_of, sample_results
-from suite_files import write_suite
+from suite_files import write_fake_suite
 
 
 def changed(results, **fields):
@@ -55,7 +55,7 @@ def test_a_report_of_mixed_cells_has_tables_for_each():
 
 
 def test_a_run_records_them_and_refuses_an_older_baseline(project):
-    suite = write_suite(project, '[[gates]]\nmetric = "weight_bytes"\nmax_regression = "1%"\n')
+    suite = write_fake_suite(project, '[[gates]]\nmetric = "weight_bytes"\nmax_regression = "1%"\n')
     assert {cell.rules for cell in qbench.run(suite, out="main", first_baseline=True).cells} == {RULES}
     stored = json.loads(Path("main/results.json").read_text())
     for cell in stored["cells"]:

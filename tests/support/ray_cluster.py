@@ -34,6 +34,7 @@ sys.addaudithook(guard)
 _PRETEND_GPUS = """
 if any(part.endswith("default_worker.py") for part in sys.orig_argv):
     from qbench.execute.cluster import node
+    from qbench.system import machine
 
     class Runner(node.Runner):
         def __init__(self, server, cache, device, threads):
@@ -45,7 +46,7 @@ if any(part.endswith("default_worker.py") for part in sys.orig_argv):
             super().run(job, sink)
 
     card = dict(device="cuda", device_name={name!r}, devices=1, threads=2, kernels="pretend")
-    node.Runner, node.describe_here = Runner, lambda *_: node.identity.hardware() | card
+    node.Runner, node.describe_here = Runner, lambda *_: machine.hardware() | card
 """
 
 

@@ -75,6 +75,13 @@ def write_suite(folder, *sections, models=("./tiny",), schemes=("int8",), name="
     return path
 
 
+def write_fake_suite(folder, *sections, models=("./tiny.fake",), **options) -> Path:
+    """As `write_suite`, over a model with scripted figures that runs in this process. Its cells have the same ids."""
+    if not (model := Path(folder, "tiny.fake")).exists():
+        model.write_text("{}")
+    return write_suite(folder, *sections, models=models, **options)
+
+
 def start_cli(*arguments, **environment):
     """The real command, in a process of its own."""
     return subprocess.Popen(
