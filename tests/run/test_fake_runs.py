@@ -80,7 +80,8 @@ def test_a_cached_runs_work_is_in_proportion_to_its_cells(project, cli):
     """Calls are counted, since a clock would follow the machine's load."""
     calls = []
     for count in (30, 20, 10):
-        assert cli("run", suite := many_models(project, count)).code == 0
+        suite = many_models(project, count)
+        assert cli("run", suite).code == 0
         with cProfile.Profile() as profile:
             cli("run", suite)
         calls.append(pstats.Stats(profile).total_calls)

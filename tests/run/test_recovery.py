@@ -171,7 +171,9 @@ def test_kill_9_at_random_points(project, tmp_path, monkeypatch, measured):
             children = psutil.Process(process.pid).children(recursive=True)
             process.kill()
         wait_until(lambda children=children: not running(children))
-        stored = figures(load_results(results)) if (results / "results.json").exists() else {}
+        # Until its first new cell ends, a run keeps the earlier results aside.
+        files = [file for name in ("results.json", "results.json.previous") if (file := results / name).exists()]
+        stored = figures(load_results(files[0])) if files else {}
         assert finished.items() <= stored.items() <= expected.items()
         finished = stored
     measured.clear()
