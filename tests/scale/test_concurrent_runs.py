@@ -13,7 +13,7 @@ from qbench.store.cache import Cache
 from qbench.store.results import load_results
 from qbench_quantizers.common.atomic import write_text
 from scale_runs import Watcher, quality, run
-from suite_files import FIDELITY, SPEED, write_suite
+from suite_files import FIDELITY, SPEED, write_fake_suite, write_suite
 
 SCHEMES = ["int8", "fp8", "q8_0", "q4_0"]
 
@@ -92,7 +92,7 @@ def test_two_runs_of_the_same_cells_over_a_local_data_set(project):
 
 
 def test_two_runs_of_different_cells_both_end_up_in_the_results(project):
-    write_suite(project, FIDELITY, SPEED, schemes=SCHEMES)
+    write_fake_suite(project, FIDELITY, SPEED, schemes=SCHEMES)
     _check_nothing_is_damaged(project, _race(project, ["-k", "int8 or q8_0"], ["-k", "fp8 or q4_0"]))
 
 
