@@ -64,6 +64,7 @@ _SHARED_PLANES = {"fp8_tensor": "scales", "fp8_block": "scales", "nvfp4": "tenso
 KINDS = tuple(_DEFAULT_BLOCKS)
 # The side of the square that shares a scale in the family fp8_block.
 TILE = 128
+_FP8_TILES = {"fp8": (1, None), "fp8_tensor": (None, None), "fp8_block": (TILE, TILE)}
 # A mistyped group would otherwise fill the memory with zeros.
 _MOST_PADDING = 1 << 16
 
@@ -117,17 +118,9 @@ class Layout:
     @property
     def tile(self) -> tuple[int | None, int | None]:
         """The rows and columns that share a scale. None stands for the whole axis."""
-        match self.family:
-            case "int8" | "int4" | "intn":
-                return self.integers.rows, self.integers.cols
-            case "fp8":
-                return 1, None
-            case "fp8_tensor":
-                return None, None
-            case "fp8_block":
-                return TILE, TILE
-            case _:
-                return 1, self.block
+        if self.family in ("int8", "int4", "intn"):
+            return self.integers.rows, self.integers.cols
+        return _FP8_TILES.get(self.family, (1, self.block))
 
     @property
     def band(self) -> int | None:

@@ -207,9 +207,7 @@ class BoundWeight:
 
 
 def float32_array(tensor: Tensor) -> np.ndarray[Any, Any]:
-    if tensor.dtype is not torch.float32:
-        tensor = tensor.float()
-    return tensor.contiguous().numpy()
+    return (tensor if tensor.dtype is torch.float32 else tensor.float()).contiguous().numpy()
 
 
 class _Linear(torch.autograd.Function):

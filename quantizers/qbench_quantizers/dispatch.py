@@ -78,9 +78,7 @@ def _check_calibration(scheme: Scheme, calibration: Iterable[Any] | None) -> Non
 
 
 def _attachment(model: nn.Module, path: Path) -> "Attachment":
-    from qbench_quantizers.gguf.conversion.attach import (
-        Attachment,  # Only files need the gguf package, which is slow to import.
-    )
+    from qbench_quantizers.gguf.conversion.attach import Attachment  # The gguf package is slow to import.
 
     with unlabelled(model):  # a file's floats are float32, whatever the checkpoint's
         return Attachment(model, path)

@@ -58,10 +58,8 @@ class PackedModule(nn.Module):
 
     def __repr__(self) -> str:
         # A copy in which the packed weights are plain attributes, so that torch does not list them as children.
-        shown, hidden = (
-            object.__new__(type(self)),
-            {f"{name}_packed": one for name, one in packed_weights(self).items()},
-        )
+        shown = object.__new__(type(self))
+        hidden = {f"{name}_packed": one for name, one in packed_weights(self).items()}
         children = {name: child for name, child in self._modules.items() if name not in hidden}
         shown.__dict__.update(self.__dict__ | hidden, _modules=children)
         text: str = super(PackedModule, shown).__repr__()

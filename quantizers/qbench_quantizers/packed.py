@@ -33,14 +33,13 @@ class PackedTensor:
         self._planes = dict(planes)
         if len(self.shape) < 2:
             raise QbenchError(f"a packed weight has the shape [..., out, in], not {list(self.shape)}.")
-        self._rows, self._cols = math.prod(self.shape[:-1]), self.shape[-1]
+        self._rows = math.prod(self.shape[:-1])
+        self._cols = cols = self.shape[-1]
         layout, matrices = self.format.layout, math.prod(self.shape[:-2])
         shared = layout and layout.shared_plane
         leading = {name: (3, matrices) if name == shared else (2, self._rows) for name in planes}
         fits = all(p.dtype == torch.uint8 and (p.ndim, *p.shape[:1]) == leading[name] for name, p in planes.items())
-        nbytes = (
-            matrices * self.format.nbytes(*self.shape[-2:]) if shared else self.format.nbytes(self._rows, self._cols)
-        )
+        nbytes = matrices * self.format.nbytes(*self.shape[-2:]) if shared else self.format.nbytes(self._rows, cols)
         if not (planes and fits and self.nbytes == nbytes):
             found = {name: (plane.dtype, *plane.shape) for name, plane in planes.items()}
             raise QbenchError(
@@ -48,9 +47,7 @@ class PackedTensor:
                 f"uint8 planes of {self._rows} rows, with {nbytes} bytes in all."
             )
         user_kernels.load_plug_ins()
-        self._kernel = (
-            _Decoder(self.format, planes, self._cols) if layout is None else BoundWeight(layout, planes, self._cols)
-        )
+        self._kernel = _Decoder(self.format, planes, cols) if layout is None else BoundWeight(layout, planes, cols)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedTensor, (self.format, tuple(self.shape), self._planes)
@@ -188,9 +185,8 @@ class _Decoder:
 
     def decode_rows(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         check_indices(indices.cpu().numpy(), self.rows)
-        return self._decode(indices.flatten().to(self.first_plane.device, torch.int64), dtype).view(
-            *indices.shape, self.cols
-        )
+        rows = indices.flatten().to(self.first_plane.device, torch.int64)
+        return self._decode(rows, dtype).view(*indices.shape, self.cols)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if x.shape[-1:] != (self.cols,) or not x.is_floating_point():

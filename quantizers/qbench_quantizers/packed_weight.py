@@ -218,8 +218,5 @@ def _outside_inference_mode(packed: PackedTensor) -> PackedTensor:
 def _one_matrix(stack: PackedTensor, index: int) -> PackedTensor:
     """One matrix of a stack, sharing its bytes. Every plane gives each matrix an equal run of its first axis."""
     count = math.prod(stack.shape[:-2])
-    planes = {
-        name: plane.narrow(0, index * (len(plane) // count), len(plane) // count)
-        for name, plane in stack.planes.items()
-    }
+    planes = {name: torch.unflatten(plane, 0, (count, -1))[index] for name, plane in stack.planes.items()}
     return PackedTensor(stack.format, stack.shape[-2:], planes)

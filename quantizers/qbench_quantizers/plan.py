@@ -117,19 +117,11 @@ class Plan:
 
     def __str__(self) -> str:
         rows = [("parameter", "shape", "format", "bytes", "bpw", "reason")]
-        rows += [
-            (
-                entry.name,
-                " x ".join(map(str, entry.shape)) or "scalar",
-                entry.format or entry.dtype,
-                f"{entry.nbytes:,}",
-                f"{entry.bits_per_weight:.2f}",
-                entry.reason
-                + (f"; tied to {', '.join(entry.aliases)}" if entry.aliases else "")
-                + (f"; activations in {entry.activations}" if entry.activations else ""),
-            )
-            for entry in self.entries
-        ]
+        for entry in self.entries:
+            shape, stored = " x ".join(map(str, entry.shape)) or "scalar", entry.format or entry.dtype
+            reason = entry.reason + (f"; tied to {', '.join(entry.aliases)}" if entry.aliases else "")
+            reason += f"; activations in {entry.activations}" if entry.activations else ""
+            rows.append((entry.name, shape, stored, f"{entry.nbytes:,}", f"{entry.bits_per_weight:.2f}", reason))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
             "  ".join(f"{cell:{align}{width}}" for cell, align, width in zip(row, "<<<>><", widths, strict=True))

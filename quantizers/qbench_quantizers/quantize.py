@@ -13,8 +13,7 @@ from qbench_quantizers.activations.places import placed
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.model_building import settle_weights
 from qbench_quantizers.compat.save_pretrained import guard_saving
-from qbench_quantizers.formats import Floats, Format, get_format
-from qbench_quantizers.formats.base import needs_importance
+from qbench_quantizers.formats import Floats, Format, get_format, needs_importance
 from qbench_quantizers.layers.inventory import describe_model, is_encoder
 from qbench_quantizers.layers.parameters import ParameterRef, check_model, parameter_ref, recount
 from qbench_quantizers.layers.stored_dtypes import round_to_labels
@@ -69,9 +68,8 @@ def warm_up_encoders(model: nn.Module, scheme: Scheme) -> None:
     done = set()
     for entry in (one for one in plan_packing(model, scheme).entries if one.format):
         rows, format = parameter_ref(model, entry).weight()[..., :_WARM_UP_ROWS, :], get_format(str(entry.format))
-        has_importance = needs_importance(format) or (
-            gives_importance(scheme.method) and method_applies(entry, scheme.method, scheme.mix)
-        )
+        is_steered = gives_importance(scheme.method) and method_applies(entry, scheme.method, scheme.mix)
+        has_importance = is_steered or needs_importance(format)
         if (kind := (entry.format, rows.shape[-1], rows.dtype, has_importance)) not in done:
             done.add(kind)
             with suppress(QbenchError):  # `quantize` reports it
@@ -164,9 +162,7 @@ def _importances(
 ) -> tuple[dict[str, Floats], list[str]]:
     if not gives_importance(scheme.method) or inputs is None:
         return {}, []
-    refs = {
-        entry.name: parameter_ref(model, entry) for entry in entries if method_applies(entry, scheme.method, scheme.mix)
-    }
+    refs = {one.name: parameter_ref(model, one) for one in entries if method_applies(one, scheme.method, scheme.mix)}
     return importances(inputs if isinstance(inputs, Recorded) else collect_squares(model, refs, inputs), refs)
 
 

@@ -3,7 +3,6 @@
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -86,7 +85,8 @@ def distil(model: nn.Module, inputs: Iterable[Any], *, steps: int, lr: float, sc
     latents = [module.latent for module in model.modules() if isinstance(module, SimulatedWeight)]
     known.update(latents)
     scales = [parameter for parameter in model.parameters() if parameter not in known and parameter.requires_grad]
-    with _training(model):
+    # In eval mode, since dropout would be noise between the two models.
+    with calibrating(model), torch.inference_mode(False), torch.enable_grad():
         before = _probe(model, batches)
         optimizer = torch.optim.Adam([{"params": latents, "lr": lr}, {"params": scales, "lr": scale_lr}])
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * step / steps)) / 2)
@@ -104,13 +104,6 @@ def distil(model: nn.Module, inputs: Iterable[Any], *, steps: int, lr: float, sc
     if after < before or not before:
         return []
     return [f"finetune did not lower its loss ({before:.3g} before, {after:.3g} after). Try another lr, or more steps"]
-
-
-@contextmanager
-def _training(model: nn.Module) -> Iterator[None]:
-    """A context with gradients but in eval mode: dropout would be noise between the two models."""
-    with calibrating(model), torch.inference_mode(False), torch.enable_grad():
-        yield
 
 
 def _shuffled(batches: list[Batch]) -> Iterator[Batch]:
@@ -137,9 +130,8 @@ def _loss(model: nn.Module, batch: Batch) -> Tensor:
     pairs = list(zip(_floats(got), _floats(wanted), strict=True))
     if not pairs:
         raise QbenchError("method: finetune needs a model that returns float tensors. Remove it, or use simulate.")
-    return torch.stack(
-        [(_unpadded(own, batch) - _unpadded(target, batch)).square().mean() for own, target in pairs]
-    ).sum()
+    errors = [(_unpadded(own, batch) - _unpadded(target, batch)).square().mean() for own, target in pairs]
+    return torch.stack(errors).sum()
 
 
 def _unpadded(output: Tensor, batch: Batch) -> Tensor:

@@ -71,10 +71,8 @@ class BlockType:
         fields[:, 0] = _half(blocks, self.unit_at)
         fields[:, 1] = 0 if self.depth_unit_at is None else self._depth_sign * _half(blocks, self.depth_unit_at)
         if self.kind in ("q4_k", "q5_k"):
-            heads, tails = (
-                blocks[:, 4:12].reshape(-1, 2, 4),
-                blocks[:, None, 12:16] >> np.array([[0], [4]], np.uint8) & 15,
-            )
+            heads = blocks[:, 4:12].reshape(-1, 2, 4)
+            tails = blocks[:, None, 12:16] >> np.array([[0], [4]], np.uint8) & 15
             fields[:, 2:] = np.concatenate([heads & 63, tails | heads >> 6 << 4], 2).reshape(-1, 16)
         elif self.count > 1:
             stored = sum(_read_bits(blocks, part, self._stored_scales) for part in self.scale_bits)
@@ -130,32 +128,23 @@ def _write_bits(blocks: Bytes, part: _Bits, values: Bytes) -> None:
         blocks[:, part.at : part.at + size] |= (runs[:, :, place] << place * part.bits).reshape(len(blocks), size)
 
 
+_Q3_K_SCALES = [_Bits(96, 0, 4, 8), _Bits(104, 4, 2, 4)]
+_Q6_K_CODES = [_Bits(0, 0, 4, 64), _Bits(128, 4, 2, 32)]
+_IQ4_XS_SCALES = [_Bits(2, 4, 2, 1), _Bits(4, 0, 4, 1)]
 BLOCK_TYPES = {
     one.kind: one
     for one in (
         BlockType("q2_k", 16, (0, 3), [_Bits(16, 0, 2, 32)], 80, 82, (0, 15), [_Bits(0, 0, 4, 16)]),
-        BlockType(
-            *("q3_k", 16, (-4, 3), [_Bits(0, 2, 1, 32), _Bits(32, 0, 2, 32)], 108),
-            scales=(-32, 31),
-            scale_bits=[_Bits(96, 0, 4, 8), _Bits(104, 4, 2, 4)],
-        ),
+        BlockType("q3_k", 16, (-4, 3), [_Bits(0, 2, 1, 32), _Bits(32, 0, 2, 32)], 108, None, (-32, 31), _Q3_K_SCALES),
         BlockType("q4_k", 32, (0, 15), [_Bits(16, 0, 4, 32)], 0, 2, (0, 63)),
         BlockType("q5_k", 32, (0, 31), [_Bits(16, 4, 1, 32), _Bits(48, 0, 4, 32)], 0, 2, (0, 63)),
-        BlockType(
-            *("q6_k", 16, (-32, 31), [_Bits(0, 0, 4, 64), _Bits(128, 4, 2, 32)], 208),
-            scales=(-128, 127),
-            scale_bits=[_Bits(192, 0, 8, 1)],
-        ),
+        BlockType("q6_k", 16, (-32, 31), _Q6_K_CODES, 208, None, (-128, 127), [_Bits(192, 0, 8, 1)]),
         BlockType("q4_0", 32, (-8, 7), [_Bits(2, 0, 4, 16)], 0),
         BlockType("q4_1", 32, (0, 15), [_Bits(4, 0, 4, 16)], 0, 2),
         BlockType("q5_0", 32, (-16, 15), [_Bits(2, 4, 1, 1), _Bits(6, 0, 4, 16)], 0),
         BlockType("q5_1", 32, (0, 31), [_Bits(4, 4, 1, 1), _Bits(8, 0, 4, 16)], 0, 2),
         BlockType("q8_0", 32, (-128, 127), [_Bits(2, 0, 8, 1)], 0),
         BlockType("iq4_nl", 32, (-127, 113), [_Bits(2, 0, 4, 16)], 0),
-        BlockType(
-            *("iq4_xs", 32, (-127, 113), [_Bits(8, 0, 4, 16)], 0),
-            scales=(-32, 31),
-            scale_bits=[_Bits(2, 4, 2, 1), _Bits(4, 0, 4, 1)],
-        ),
+        BlockType("iq4_xs", 32, (-127, 113), [_Bits(8, 0, 4, 16)], 0, None, (-32, 31), _IQ4_XS_SCALES),
     )
 }

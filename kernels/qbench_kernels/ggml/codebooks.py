@@ -63,11 +63,9 @@ def _gguf_type(kind: str) -> Any:
 class Lattice(NamedTuple):
     """Point n of the lattice has the digits of n, lowest first, as its levels. Level k is the magnitude 2k + 1."""
 
-    size: int
-    """The coordinates of a point."""
+    size: int  # the coordinates of a point
     levels: int
-    bits: int
-    """The bits that a level takes in a candidate."""
+    bits: int  # that a level takes in a candidate
     lists: NDArray[np.int32]
     """[point, 2]: where its candidates start, and their count. A point that the codebook holds is its only one."""
     candidates: NDArray[np.int32]

@@ -49,9 +49,8 @@ def encode(
         case "nvfp4":
             return encode_nvfp4(_groups(layout, weight), _peak(weight, peak))
         case "mx4":
-            return encode_mx4(
-                layout.element, _groups(layout, pad(weight, (0, -weight.shape[1] % layout.block))), rounding
-            )
+            padded = pad(weight, (0, -weight.shape[1] % layout.block))
+            return encode_mx4(layout.element, _groups(layout, padded), rounding)
     blocks, finite = (encode_grid if layout.kind in GRID_SHAPES else encode_ggml)(layout.kind, weight, importance)
     return {"data": blocks}, finite
 

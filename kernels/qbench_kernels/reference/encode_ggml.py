@@ -7,26 +7,8 @@ import torch
 from torch import Tensor
 
 from qbench_kernels.ggml.codebooks import iq4_values
-from qbench_kernels.reference.encode_search import (
-    NEGLIGIBLE,
-    Fit,
-    Sweep,
-    divide,
-    extent,
-    fit_affine,
-    fit_by_descent,
-    fit_levels,
-    fit_symmetric,
-    fit_unsigned,
-    low_byte,
-    nearest,
-    nearest_level,
-    positive_peak,
-    root,
-    rounded_once,
-    signed_peak,
-    total,
-)
+from qbench_kernels.reference import encode_search as search
+from qbench_kernels.reference.encode_search import Fit, Sweep, divide, low_byte, nearest, root, signed_peak, total
 
 # The fields of a block in order: whole numbers [byte, block], or a float16 [block].
 Fields = list[Tensor]
@@ -85,11 +67,10 @@ def _small_block(weight: Tensor, importance: Tensor | None, *, bits: int, affine
     if importance is not None:
         variance = divide(total((weight * weight).T), weight.shape[1])
         weights = _blocks(_emphasis(weight, importance, variance[:, None]), 32)
-        scale, offset, codes = (
-            fit_affine(x, weights, top, IMPORTANCE_SWEEP) if affine else fit_symmetric(x, weights, half)
-        )
+        fit = search.fit_affine(x, weights, top, IMPORTANCE_SWEEP) if affine else search.fit_symmetric(x, weights, half)
+        scale, offset, codes = fit
     elif affine:
-        offset, high = extent(x)
+        offset, high = search.extent(x)
         scale = divide(high - offset, top)
         codes = _truncate((x - offset) * _reciprocal(scale) + 0.5).clamp(max=top)
     else:
@@ -107,7 +88,7 @@ def _recode(x: Tensor, found: Tensor, step: Tensor, depth: Tensor | float, low: 
 
 
 def _scale_to_peak(values: Tensor, top: int) -> Fit:
-    peak = positive_peak(values)
+    peak = search.positive_peak(values)
     codes = torch.where(peak > 0, low_byte(nearest(divide(top, peak) * values)), 0.0)
     return Fit(divide(peak, top), torch.zeros_like(peak), codes)
 
@@ -119,12 +100,17 @@ def _affine_k(weight: Tensor, importance: Tensor | None, bits: int) -> tuple[Ten
     x = _sub_blocks(block, size)
     if importance is None:
         weights = x.abs() if bits == 2 else root(divide(total(x * x), size)) + x.abs()
-        fit = fit_affine(x, weights, top, PLAIN_SWEEPS[bits])
+        fit = search.fit_affine(x, weights, top, PLAIN_SWEEPS[bits])
         return x, fit.codes, _scale_to_peak(fit.scale, scale_top), _scale_to_peak(-fit.offset, scale_top)
     variance = divide((1 if bits == 2 else 2) * total(block * block), 256)
     weights = _sub_blocks(_emphasis(block, _blocks(importance, 256), variance), size)
-    fit, mass = fit_affine(x, weights, top, IMPORTANCE_SWEEP), total(weights)
-    return x, fit.codes, fit_unsigned(fit.scale, mass, scale_top), fit_unsigned(-fit.offset, mass, scale_top)
+    fit, mass = search.fit_affine(x, weights, top, IMPORTANCE_SWEEP), total(weights)
+    return (
+        x,
+        fit.codes,
+        search.fit_unsigned(fit.scale, mass, scale_top),
+        search.fit_unsigned(-fit.offset, mass, scale_top),
+    )
 
 
 def _q2_k(weight: Tensor, importance: Tensor | None) -> Fields:
@@ -145,21 +131,15 @@ def _q4_k_or_q5_k(weight: Tensor, importance: Tensor | None, *, bits: int) -> Fi
     unit, depth_unit = scales.scale.half(), depths.scale.half()
     codes = _recode(x, found, unit.float() * stored[0], depth_unit.float() * stored[1], 0, 2**bits - 1)
     fifth_bits = [_bit_field(codes, shift=4, bits=1, stride=32)] if bits == 5 else []
-    return [
-        unit,
-        depth_unit,
-        heads.flatten(0, 1),
-        tails[0] | tails[1] << 4,
-        *fifth_bits,
-        _bit_field(codes, bits=4, stride=32),
-    ]
+    header = [unit, depth_unit, heads.flatten(0, 1), tails[0] | tails[1] << 4]
+    return [*header, *fifth_bits, _bit_field(codes, bits=4, stride=32)]
 
 
 def _q3_k(weight: Tensor, importance: Tensor | None) -> Fields:
     block = _blocks(weight, 256)
     x = _sub_blocks(block, 16)
     if importance is None:
-        fit = fit_by_descent(x, 4)
+        fit = search.fit_by_descent(x, 4)
         peak = signed_peak(fit.scale)
         gain = divide(-32, peak)
         signed_bytes = low_byte(nearest(gain * fit.scale) + 128) - 128
@@ -168,8 +148,8 @@ def _q3_k(weight: Tensor, importance: Tensor | None) -> Fields:
     else:
         variance = divide(2 * total(block * block), 256)
         weights = _sub_blocks(_emphasis(block, _blocks(importance, 256), variance), 16)
-        fit = fit_symmetric(x, weights, 4)
-        scales = fit_symmetric(fit.scale, total(weights), 32)
+        fit = search.fit_symmetric(x, weights, 4)
+        scales = search.fit_symmetric(fit.scale, total(weights), 32)
         sixes, unit = scales.codes, scales.scale.half()
     codes = _recode(x, fit.codes, unit.float() * (sixes - 32), 0.0, -4, 3)
     return [
@@ -183,14 +163,14 @@ def _q3_k(weight: Tensor, importance: Tensor | None) -> Fields:
 
 def _q6_k(weight: Tensor, importance: Tensor | None) -> Fields:
     x = _sub_blocks(_blocks(weight, 256), 16)
-    fit = fit_symmetric(x, x * x if importance is None else _sub_blocks(_blocks(importance, 256), 16), 32)
+    fit = search.fit_symmetric(x, x * x if importance is None else _sub_blocks(_blocks(importance, 256), 16), 32)
     peak = signed_peak(fit.scale)
     gain = divide(-128, peak)
     unit = divide(1, gain).half()
     scales = low_byte(nearest(gain * fit.scale).clamp(max=127) + 128) - 128
     codes = _recode(x, fit.codes, unit.float() * scales, 0.0, -32, 31)
     fields = [_bit_field(codes, bits=4, stride=64), _bit_field(codes, shift=4, bits=2, stride=32), scales, unit]
-    return [field.masked_fill(peak.abs() < NEGLIGIBLE, 0) for field in fields]
+    return [field.masked_fill(peak.abs() < search.NEGLIGIBLE, 0) for field in fields]
 
 
 def _iq4(weight: Tensor, importance: Tensor | None, *, size: int) -> Fields:
@@ -199,7 +179,7 @@ def _iq4(weight: Tensor, importance: Tensor | None, *, size: int) -> Fields:
     variance = total(block * block) * (2 / size)
     weights = block * block if importance is None else _emphasis(block, _blocks(importance, size), variance)
     x = _sub_blocks(block, 32)
-    steps = fit_levels(x, _sub_blocks(weights, 32), levels)
+    steps = search.fit_levels(x, _sub_blocks(weights, 32), levels)
     if size == 32:
         header = [steps[0].half()]
     else:
@@ -208,7 +188,7 @@ def _iq4(weight: Tensor, importance: Tensor | None, *, size: int) -> Fields:
         scales = nearest(_reciprocal(unit) * steps).clamp(-32, 31)
         steps, sixes = unit * scales, scales + 32
         header = [unit.half(), _bit_field(sixes, shift=4, bits=2, stride=1), _bit_field(sixes, bits=4, stride=1)]
-    codes = nearest_level(_reciprocal(steps) * x, levels).transpose(0, 1).flatten(0, 1)
+    codes = search.nearest_level(_reciprocal(steps) * x, levels).transpose(0, 1).flatten(0, 1)
     return [*header, _bit_field(codes, bits=4, stride=16)]
 
 
@@ -237,7 +217,7 @@ def _mxfp4(weight: Tensor, importance: Tensor | None) -> Fields:
     x = _blocks(weight, 32)
     peak = x.abs().amax(0, keepdim=True)
     # ggml rounds the logarithm to float32 first, so a peak just under a power of two counts as that power.
-    exponent = torch.where(peak > 0, rounded_once(torch.log2, peak).floor() + 125, 0.0).int()
+    exponent = torch.where(peak > 0, search.rounded_once(torch.log2, peak).floor() + 125, 0.0).int()
     # A negative exponent wraps around in its byte, to a scale under which every code is 0.
     gain = torch.where(exponent < 0, 0, (254 - exponent.clamp(min=0)) << 23).view(torch.float32)
     codes = torch.bucketize(x.abs() * gain, x.new_tensor(E2M1_MIDPOINTS))  # ties toward zero

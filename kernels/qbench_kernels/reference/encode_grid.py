@@ -32,10 +32,8 @@ class Search(NamedTuple):
 class SubBlocks(NamedTuple):
     scale: Tensor
     blank: Tensor
-    indices: Tensor
-    """[point, lane...]"""
-    minus: Tensor
-    """[element, lane...]"""
+    indices: Tensor  # [point, lane...]
+    minus: Tensor  # [element, lane...]
 
 
 def odd_level(x: Tensor, levels: int) -> Tensor:
@@ -139,8 +137,7 @@ class Codes(NamedTuple):
     """Each is [field, block], in the order of the weights."""
 
     indices: Tensor
-    signs: Tensor
-    """A byte for each eight weights."""
+    signs: Tensor  # a byte for each eight weights
     scales: Tensor
     blanks: Tensor
 
@@ -148,8 +145,7 @@ class Codes(NamedTuple):
 class GridType(NamedTuple):
     sub_block: int
     search: Search
-    pack: Callable[[Codes], list[Tensor]]
-    """The bytes after the unit, as whole numbers [byte, block]."""
+    pack: Callable[[Codes], list[Tensor]]  # the bytes after the unit, as whole numbers [byte, block]
     variance_factor: float = 2.0
     plain_floor: float = 0.0
     unit_factor: float = 1.0

@@ -30,10 +30,8 @@ def nearest_codes(spec: Integers, weight: Tensor, scales: Tensor, zeros: Tensor 
 def encode(spec: Integers, weight: Tensor, extremes: tuple[float, float] | None = None) -> Encoded:
     """For some rows of a matrix that has one scale, `extremes` are the whole matrix's least and largest value."""
     tile = spec.rows, spec.cols
-    if extremes is not None and spec.rows is None:
-        scales, zeros = fit(spec, *tile_ranges(weight.new_tensor([extremes]), tile))
-    else:
-        scales, zeros = fit(spec, *tile_ranges(weight, tile))
+    spanned = weight.new_tensor([extremes]) if extremes is not None and spec.rows is None else weight
+    scales, zeros = fit(spec, *tile_ranges(spanned, tile))
     wide_zeros = None if zeros is None else spread(zeros, tile, *weight.shape)
     codes = nearest_codes(spec, weight, spread(scales, tile, *weight.shape), wide_zeros)
     planes = pack(spec, codes, scales, zeros)
@@ -49,11 +47,8 @@ def pack(spec: Integers, codes: Tensor, scales: Tensor, zeros: Tensor | None) ->
     else:
         planes = {"data": to_stream(codes + _offset(spec), spec.bits)}
     if spec.grouped:
-        return (
-            planes
-            | {"scales": as_bytes(scales.half())}
-            | ({} if zeros is None else {"zeros": to_stream(zeros, spec.bits)})
-        )
+        planes["scales"] = as_bytes(scales.half())
+        return planes if zeros is None else planes | {"zeros": to_stream(zeros, spec.bits)}
     return planes | {"scales": as_bytes(scales if zeros is None else torch.stack([scales, zeros], -1).flatten(1))}
 
 

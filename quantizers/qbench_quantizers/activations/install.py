@@ -6,20 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from qbench_quantizers.activations import places
 from qbench_quantizers.activations.attaching import module_names
 from qbench_quantizers.activations.estimating import estimating
 from qbench_quantizers.activations.formats import UPSTREAM, activation_format, is_static
 from qbench_quantizers.activations.kv_cache import cache_argument
-from qbench_quantizers.activations.places import (
-    ACTIVATIONS,
-    INPUT,
-    KV_CACHE,
-    MATMULS,
-    OUTPUT,
-    QuantizerLocation,
-    existing,
-    put,
-)
+from qbench_quantizers.activations.places import ACTIVATIONS, INPUT, KV_CACHE, MATMULS, OUTPUT, QuantizerLocation
 from qbench_quantizers.activations.quantizer import BaseQuantizer
 from qbench_quantizers.activations.rounding import group_count
 from qbench_quantizers.activations.selection import Selection, select
@@ -49,7 +41,8 @@ def check_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration:
     entries = tuple(
         replace(entry, activations=None) if entry in decoded else _with_range(model, entry) for entry in plan.entries
     )
-    notices = [_decoded_notice(decoded)] if decoded else []
+    notice = "{} weights, such as {}, are in no matmul that qbench can reach, so their inputs stay float"
+    notices = [notice.format(len(decoded), decoded[0].name)] if decoded else []
     notices += [] if scheme.strict else ["strict = false: a quantizer that cannot act lets floats through"]
     plan = Plan(entries, (*plan.notices, *notices), quantizers)
 
@@ -59,7 +52,8 @@ def check_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration:
     taken: set[tuple[nn.Module, str]] = set()
     for place in _places(model, plan, scheme):
         if place.kind != ACTIVATIONS:
-            if existing(model, place) is not None or (spot := (model.get_submodule(place.name), place.kind)) in taken:
+            there, spot = places.existing(model, place), (model.get_submodule(place.name), place.kind)
+            if there is not None or spot in taken:
                 raise QbenchError(f"{place}: it already has a quantizer. Remove one, or start from the float model.")
             taken.add(spot)
     # A method runs the inputs before it packs anything, and a model that is still loading cannot run.
@@ -71,10 +65,10 @@ def check_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration:
 
 def install_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration: Iterable[Any] | None) -> Plan:
     """Runs once the weights are in place, on the plan of `check_activations`. `calibration` sets the static ranges."""
-    places = list(_places(model, plan, scheme))
-    for place in places:
-        put(model, place)
-    if calibration is None or not any(is_static(place.format) for place in places):
+    wanted = list(_places(model, plan, scheme))
+    for place in wanted:
+        places.put(model, place)
+    if calibration is None or not any(is_static(place.format) for place in wanted):
         return plan
     heads = [entry for entry in plan.entries if entry.role == Role.HEAD and entry.activations]
     with estimating(model, scheme.ranges or MINMAX) as notices:
@@ -138,13 +132,6 @@ def _check_kept_inputs(model: nn.Module, plan: Plan, scheme: Scheme, covered: se
                     f"{place}.activations: {name} is a float operand of a functional matmul, whose input follows its "
                     'module. Give that module matmuls = "keep" instead.'
                 )
-
-
-def _decoded_notice(entries: list[PlanEntry]) -> str:
-    return (
-        f"{len(entries)} weights, such as {entries[0].name}, are in no matmul that qbench can reach, so their "
-        "inputs stay float"
-    )
 
 
 def _own_modules(model: nn.Module) -> dict[str, nn.Module]:

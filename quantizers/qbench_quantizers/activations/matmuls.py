@@ -74,10 +74,8 @@ def _last_contracted(dims: Any) -> list[int]:
 
 
 def _is_dense_float(operand: Operand) -> bool:
-    x = operand.tensor
-    return (
-        torch.is_tensor(x) and x.is_floating_point() and x.layout == torch.strided and -x.ndim <= operand.axis < x.ndim
-    )
+    _, x, axis = operand
+    return torch.is_tensor(x) and x.is_floating_point() and x.layout == torch.strided and -x.ndim <= axis < x.ndim
 
 
 def attend(

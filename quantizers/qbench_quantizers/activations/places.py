@@ -244,6 +244,5 @@ def _is_range(low: Tensor, high: Tensor, place: QuantizerLocation) -> bool:
 
 def _set(quantizer: BaseQuantizer, ranges: _Ranges) -> None:
     for name, (low, high) in ranges.items():
-        part: Quantizer
         part = quantizer.operand(name) if isinstance(quantizer, MatmulQuantizer) else quantizer.parts()[name]
         part.set_range(low, high)

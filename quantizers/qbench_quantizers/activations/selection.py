@@ -16,6 +16,7 @@ from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.planning.matching import Location, Pattern, explain_no_match, parse_match
 
 _MOST_SHOWN = 12
+_OURS = "qbench_quantizers."
 
 
 class Found(NamedTuple):
@@ -111,16 +112,16 @@ class Selection:
         Selection(self.model, [self._name_at(key)]).replace(lambda _: new)
 
     def __or__(self, other: "Target") -> "Selection":
-        names = self._names | self._operand(other)._names
+        names = self._names | _resolve(self.model, other, "selection")._names
         return Selection(self.model, (node.name for node in _nodes(self.model) if node.name in names))
 
     def __and__(self, other: "Target") -> "Selection":
-        that = self._operand(other)
+        that = _resolve(self.model, other, "selection")
         names = (self | that).names
         return Selection(self.model, (name for name in names if self.covers(name) and that.covers(name)))
 
     def __sub__(self, other: "Target") -> "Selection":
-        that = self._operand(other)
+        that = _resolve(self.model, other, "selection")
         return _largest_parts(self.model, _nodes(self.model), self._names, self.covers, that.covers)
 
     def __eq__(self, other: object) -> bool:
@@ -153,9 +154,6 @@ class Selection:
         if key not in self._names:
             raise QbenchError(f'"{key}" is not in the selection.{did_you_mean(key, self.names)} `.names` lists it.')
         return key
-
-    def _operand(self, other: "Target") -> "Selection":
-        return _resolve(self.model, other, "selection")
 
     def _check_replaceable(self, name: str) -> None:
         if not name:
@@ -212,16 +210,11 @@ def _nodes(model: nn.Module) -> list[_Node]:
         floats = [key for key, parameter in module._parameters.items() if parameter is not None]
         nodes.extend(_Node(Location(prefix + key, classes), False) for key in (*packed_weights(module), *floats))
         for key, child in module._modules.items():
-            if child is not None and not _is_ours(child):
+            if child is not None and (packed_weights(child) or not float_class(child).__module__.startswith(_OURS)):
                 visit(prefix + key, child, classes)
 
     visit("", model, ())
     return nodes
-
-
-def _is_ours(module: nn.Module) -> bool:
-    is_users = packed_weights(module) or not float_class(module).__module__.startswith("qbench_quantizers.")
-    return not is_users
 
 
 def _find(model: nn.Module, patterns: Sequence[Pattern]) -> Selection:
@@ -233,10 +226,8 @@ def _find(model: nn.Module, patterns: Sequence[Pattern]) -> Selection:
         unnamed = all(one.on_class or one.negated for one in some)
         return {one.name for one in nodes if (one.name or unnamed) and all(each.holds([one.location]) for each in some)}
 
-    inside, allowed = (
-        holding(wanted),
-        holding(unwanted) | ({""} if not any(one.on_class for one in unwanted) else set()),
-    )
+    inside = holding(wanted)
+    allowed = holding(unwanted) | (set() if any(one.on_class for one in unwanted) else {""})
     # A parameter is listed apart from its module only when the module does not stand for it.
     matched = {node.name for node in nodes if node.is_module and any(map(node.is_matched_by, wanted))}
     return _largest_parts(model, nodes, matched, inside.__contains__, lambda name: name not in allowed)

@@ -25,10 +25,8 @@ def given_options(text: str, examples: Mapping[str, object]) -> dict[str, Any]:
     for option in options.split(",") if colon else ():
         key, equals, value = (part.strip() for part in option.partition("="))
         if key not in examples:
-            listed = ", ".join(examples)
-            raise QbenchError(
-                f'{family}: unknown option "{key}".{did_you_mean(key, examples)} Its options are: {listed}.'
-            )
+            hint = did_you_mean(key, examples)
+            raise QbenchError(f'{family}: unknown option "{key}".{hint} Its options are: {", ".join(examples)}.')
         if key in values:
             raise QbenchError(f'{family}: the option "{key}" is given twice. Keep one.')
         read, expected = _READERS.get(type(examples[key]), (str, "text"))
@@ -42,9 +40,8 @@ def given_options(text: str, examples: Mapping[str, object]) -> dict[str, Any]:
 
 def require_choice(family: str, option: str, value: str, choices: Collection[str]) -> None:
     if value not in choices:
-        raise QbenchError(
-            f'{family}: unknown {option} "{value}".{did_you_mean(value, choices)} Use one of: {", ".join(choices)}.'
-        )
+        hint = did_you_mean(value, choices)
+        raise QbenchError(f'{family}: unknown {option} "{value}".{hint} Use one of: {", ".join(choices)}.')
 
 
 def canonical_name(family: str, **options: tuple[object, object]) -> str:

@@ -29,18 +29,9 @@ def fp8(element: str = "e4m3", scale: str = "channel") -> Format:
     )
 
 
-F16 = KernelFormat(
-    name="f16",
-    summary="IEEE half precision, the last fallback of the GGML types",
-    granularity="unscaled",
-    layout=layout("f16"),
-    exports={GGUF: "f16"},
-)
+def _unscaled(name: str, summary: str) -> Format:
+    return KernelFormat(name=name, summary=summary, granularity="unscaled", layout=layout(name), exports={GGUF: name})
 
-BF16 = KernelFormat(
-    name="bf16",
-    summary="bfloat16: float32's range, with 8 bits of precision",
-    granularity="unscaled",
-    layout=layout("bf16"),
-    exports={GGUF: "bf16"},
-)
+
+F16 = _unscaled("f16", "IEEE half precision, the last fallback of the GGML types")
+BF16 = _unscaled("bf16", "bfloat16: float32's range, with 8 bits of precision")

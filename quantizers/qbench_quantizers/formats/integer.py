@@ -24,9 +24,8 @@ def integers(bits: int) -> Callable[..., Format]:
         shared_by, granularity = _sharing(tile)
         stored = f"an {'fp16' if spec.grouped else 'fp32'} scale"
         if not symmetric:
-            stored += (
-                f" and {'an' if bits == 8 else 'a'} {bits}-bit zero point" if spec.grouped else " and a zero point"
-            )
+            size = f"{'an' if bits == 8 else 'a'} {bits}-bit" if spec.grouped else "a"
+            stored += f" and {size} zero point"
         name = canonical_name(family, symmetric=(symmetric, bits == 8), **sharing).lower()
         return KernelFormat(
             name=name,

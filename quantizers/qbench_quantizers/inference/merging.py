@@ -28,7 +28,7 @@ class MergedLinear:
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         runs = [list(run) for _, run in itertools.groupby(layers, _storage)]
-        self.products = [_merged(run) if len(run) > 1 else _alone(run[0]) for run in runs]
+        self.products = [_merged(run) for run in runs]
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Each layer's output, perhaps as a slice of a wider tensor's last axis."""
@@ -61,12 +61,10 @@ def _rounding(quantizer: Any) -> Hashable:
     return quantizer.format_name, quantizer.enabled, ends
 
 
-def _alone(layer: nn.Module) -> Callable[[Tensor], Sequence[Tensor]]:
-    return lambda x: [layer(x)]
-
-
 def _merged(layers: Sequence[Any]) -> Callable[[Tensor], Sequence[Tensor]]:
     first = layers[0]
+    if len(layers) == 1:
+        return lambda x: [first(x)]
     bias = None if first.bias is None else _side_by_side([layer.bias for layer in layers])
     if isinstance(first, nn.Linear):
         dense, widths = _side_by_side([layer.weight for layer in layers]), [len(layer.weight) for layer in layers]
@@ -81,10 +79,8 @@ def _merged(layers: Sequence[Any]) -> Callable[[Tensor], Sequence[Tensor]]:
             planes[name] = _side_by_side(every)
         else:
             planes[name] = plane if layout.has_matrix_scale else torch.cat(every, 1)
-    packed, quantizer = (
-        PackedTensor(parts[0].format, (sum(widths), parts[0].shape[1]), planes),
-        first.weight_packed.activations,
-    )
+    packed = PackedTensor(parts[0].format, (sum(widths), parts[0].shape[1]), planes)
+    quantizer = first.weight_packed.activations
     multiply = linear if quantizer is None else quantizer.multiply
     return lambda x: torch.split(multiply(x, packed, bias), widths, -1)
 

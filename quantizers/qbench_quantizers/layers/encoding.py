@@ -85,9 +85,7 @@ def _importances(importance: Array, shape: tuple[int, ...]) -> Floats:
 
 def _float32(values: Array) -> Floats:
     if isinstance(values, Tensor):
-        return np.ascontiguousarray(
-            values.detach().cpu().to(torch.float32, memory_format=torch.contiguous_format).numpy()
-        )
+        values = values.detach().cpu().to(torch.float32, memory_format=torch.contiguous_format).numpy()
     with np.errstate(over="ignore"):  # The Inf that this leaves is refused later, in better words.
         return np.ascontiguousarray(values, np.float32)
 
@@ -99,9 +97,7 @@ def row_chunks(rows: int, cols: int, multiple: int = CHUNK_ROW_MULTIPLE) -> Iter
 
 def _encode_on_gpu(weight: Array, format: Format, importances: Floats | None) -> dict[str, Tensor] | None:
     """The planes, encoded on the GPU. None leaves the weight to the CPU, whose errors say what is wrong."""
-    if not (isinstance(weight, Tensor) and weight.numel() and gpu.serves(weight.device)):
-        return None
-    if not has_plain_encoder(format):
+    if not (isinstance(weight, Tensor) and weight.numel() and gpu.serves(weight.device) and has_plain_encoder(format)):
         return None
     from qbench_kernels.gpu.encoding.encode import encode as encode_there
 

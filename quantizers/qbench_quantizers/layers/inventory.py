@@ -65,18 +65,13 @@ class _Holder:
         return f"{self.path}.{self.attribute}".removeprefix(".")
 
     @property
-    def own_name(self) -> str:
-        return self.path.rpartition(".")[2]
-
-    @property
     def tensor(self) -> torch.Tensor:
         return self.module.get_parameter(self.attribute)
 
     @cached_property
     def is_functional(self) -> bool:
-        return (
-            self.use.kind == Kind.BARE and self.tensor.dim() == 2 and self.attribute in matmul_parameters(self.module)
-        )
+        is_bare_matrix = self.use.kind == Kind.BARE and self.tensor.dim() == 2
+        return is_bare_matrix and self.attribute in matmul_parameters(self.module)
 
     @cached_property
     def use(self) -> Use:
@@ -118,7 +113,7 @@ def describe_model(model: nn.Module) -> tuple[list[ParameterInfo], ModelFacts]:
         dtype = stored_dtype(first.module, first.attribute)
         parameters.append(
             ParameterInfo(
-                locations=tuple(_location(holder) for holder in holders),
+                locations=tuple(Location(one.name, tuple(map(class_names, one.chain))) for one in holders),
                 shape=tuple(first.tensor.shape),
                 dtype=dtype_name(dtype),
                 itemsize=dtype.itemsize,
@@ -179,10 +174,6 @@ def class_names(module: nn.Module) -> tuple[str, ...]:
     return tuple(dict.fromkeys(base.__name__ for base in bases))
 
 
-def _location(holder: _Holder) -> Location:
-    return Location(holder.name, tuple(map(class_names, holder.chain)))
-
-
 def _main_stack(groups: list[list[_Holder]], depth: int | None) -> str | None:
     """The name of the list of decoder layers, as against a vision tower's or an encoder's."""
     sizes: Counter[str] = Counter()
@@ -225,7 +216,8 @@ def _vocabulary_role(holders: list[_Holder], head: object, embedding: object) ->
     if (lookups and matmuls) or any(one.module is head or _HEAD_NAMES.fullmatch(one.path) for one in matmuls):
         return Role.HEAD
     for lookup in lookups:
-        if lookup.module is embedding or (_TOKEN_NAMES.fullmatch(lookup.own_name) and not _is_position(lookup)):
+        own_name = lookup.path.rpartition(".")[2]
+        if lookup.module is embedding or (_TOKEN_NAMES.fullmatch(own_name) and not _is_position(lookup)):
             return Role.EMBEDDING
     return None
 

@@ -59,9 +59,8 @@ class ParameterRef:
 
 def parameter_ref(model: nn.Module, entry: PlanEntry) -> ParameterRef:
     places = (name.rpartition(".") for name in (entry.name, *entry.aliases))
-    return ParameterRef(
-        entry, list(dict.fromkeys((model.get_submodule(path), attribute) for path, _, attribute in places))
-    )
+    holders = dict.fromkeys((model.get_submodule(path), attribute) for path, _, attribute in places)
+    return ParameterRef(entry, list(holders))
 
 
 def recount(model: nn.Module, plan: Plan) -> Plan:

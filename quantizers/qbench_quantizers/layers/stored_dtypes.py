@@ -17,7 +17,8 @@ _LABELS, _USUAL = "_qbench_stored_dtypes", "_qbench_usual_dtype"
 
 def note_dtypes(model: nn.Module, dtypes: Mapping[str, torch.dtype]) -> None:
     """Labels the parameters that `dtypes` gives 16 bits, in place of any earlier labels. Ties need only one name."""
-    by_identity = {id(one): dtypes[name] for name, one in _parameters(model) if name in dtypes}
+    parameters = model.named_parameters(remove_duplicate=False)
+    by_identity = {id(one): dtypes[name] for name, one in parameters if name in dtypes}
     for module in model.modules():
         labels = {name: by_identity.get(id(one)) for name, one in module._parameters.items()}
         vars(module).pop(_LABELS, None)
@@ -76,7 +77,3 @@ def round_to_labels(model: nn.Module) -> set[str]:
             del vars(module)[_LABELS][name]
             widened.add(f"{paths[module]}.{name}".removeprefix("."))
     return widened
-
-
-def _parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    return model.named_parameters(remove_duplicate=False)

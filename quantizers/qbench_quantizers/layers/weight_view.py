@@ -14,13 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.compat.torch_private import (
-    disable_dynamo,
-    disable_torch_function,
-    is_mutating,
-    make_wrapper_subclass,
-    tree_map_only,
-)
+from qbench_quantizers.compat import torch_private
 from qbench_quantizers.forms import Form
 from qbench_quantizers.layers.weight_source import RowSlice, Source, convolve
 from qbench_quantizers.packed import PackedTensor
@@ -49,7 +43,7 @@ class WeightView(Tensor):
         device: torch.device,
         matrix: int | None = None,
     ) -> "WeightView":
-        view: WeightView = make_wrapper_subclass(cls, form.shape, dtype=dtype, device=device)
+        view: WeightView = torch_private.make_wrapper_subclass(cls, form.shape, dtype=dtype, device=device)
         view.source, view.form, view.matrix = source, form, matrix
         return view
 
@@ -72,7 +66,7 @@ class WeightView(Tensor):
         is_attribute = name == "__get__"
         if is_attribute:
             name = func.__self__.__name__  # type: ignore[attr-defined]
-        with disable_torch_function():
+        with torch_private.disable_torch_function():
             if name in _SHORTCUTS and "out" not in kwargs:
                 result = _SHORTCUTS[name](*args, **kwargs)
                 if result is not NotImplemented:
@@ -90,7 +84,7 @@ class WeightView(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:  # type: ignore[override]
         """Reached only by callers that bypass `__torch_function__`."""
-        if is_mutating(func) and isinstance(args[0], cls):
+        if torch_private.is_mutating(func) and isinstance(args[0], cls):
             raise _read_only(func.__name__)
         args, kwargs = _decoded((args, kwargs or {}))
         return func(*args, **kwargs)
@@ -100,7 +94,7 @@ class WeightView(Tensor):
         return f"WeightView({format.name if format else 'float'}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
-@disable_dynamo
+@torch_private.disable_dynamo
 def _outside_graph(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
@@ -109,12 +103,12 @@ def packed_product(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     """The result, if a packed weight among the operands multiplies by itself. NotImplemented if it would be decoded."""
     if name not in _SHORTCUTS or "out" in kwargs:
         return NotImplemented
-    with disable_torch_function():
+    with torch_private.disable_torch_function():
         return _SHORTCUTS[name](*args, **kwargs)
 
 
 def _decoded(tree: Any) -> Any:
-    return tree_map_only(WeightView, WeightView.decode, tree)
+    return torch_private.tree_map_only(WeightView, WeightView.decode, tree)
 
 
 def _read_only(operation: str) -> QbenchError:
@@ -190,9 +184,7 @@ def _einsum(equation: Any, *operands: Any) -> Any:
 
 def _convolution(input: Any, weight: Any, bias: Any = None, *options: Any, **named_options: Any) -> Any:
     """Convolves by patches if the input is quantized or watched. Otherwise decoding the kernel costs less."""
-    if not (_reads_inputs(weight) and _are_plain(input, bias)):
-        return NotImplemented
-    if len(weight.form.packed_shape) != 2 or weight.form.swap:
+    if not (_reads_inputs(weight) and _are_plain(input, bias)) or weight.form.swap or len(weight.form.packed_shape) > 2:
         return NotImplemented
     return convolve(input, weight.source, weight.form.shape[2:], bias, *options, **named_options)
 
@@ -292,9 +284,7 @@ def _same(input: WeightView, *_: Any, **__: Any) -> WeightView:
 
 def _cast(func: Callable[..., Any], input: Any, *args: Any, **kwargs: Any) -> WeightView | None:
     """Keeps a cast weight a view if its inputs are read: `linear(x, weight.to(x.dtype))` must still quantize x."""
-    if not (_reads_inputs(input) and _are_plain(*args)):
-        return None
-    if kwargs.get("copy") or "memory_format" in kwargs:
+    if not (_reads_inputs(input) and _are_plain(*args)) or kwargs.get("copy") or "memory_format" in kwargs:
         return None
     probe = func(torch.empty(0, dtype=input.dtype, device=input.device), *args, **kwargs)
     if not probe.is_floating_point() or probe.device != input.device:
@@ -314,9 +304,7 @@ _SHORTCUTS: dict[str, Callable[..., Any]] = {
     "einsum": _einsum,
     "chunk": _cutting(torch.chunk),
     "split": _cutting(torch.split),
-    "conv1d": _convolution,
-    "conv2d": _convolution,
-    "conv3d": _convolution,
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), _convolution),
     "multi_head_attention_forward": _attention,
     "__getitem__": _item,
     "T": _reverse_axes,

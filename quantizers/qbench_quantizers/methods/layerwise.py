@@ -11,14 +11,8 @@ from torch import Tensor, nn
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.parameters import ParameterRef, parameter_ref
-from qbench_quantizers.methods.calibration import (
-    CalibrationResult,
-    Inputs,
-    calibrating,
-    overflow_error,
-    read_batches,
-    watching,
-)
+from qbench_quantizers.methods import calibration
+from qbench_quantizers.methods.calibration import CalibrationResult, Inputs, calibrating
 from qbench_quantizers.methods.folding import Fold, find_folds
 from qbench_quantizers.methods.joined import SharedPeaks
 from qbench_quantizers.methods.packing import block_of, choose_scales
@@ -45,7 +39,7 @@ class Layerwise:
         self._refs = {name: one for name, one in packed.items() if self._scales(one.entry) or self._rounds(one.entry)}
         self._idle: dict[str, list[str]] = defaultdict(list)
         self._folds: dict[Group, Fold] = {}
-        batches = read_batches(model, inputs)
+        batches = calibration.read_batches(model, inputs)
         with calibrating(model):
             self._stages = plan_stages(model, self._refs, batches)
             if steps.scaler is not None and self._fold != "never":
@@ -143,7 +137,7 @@ class Layerwise:
             seen[name][matrix].add(rows)
 
         for index, batch in enumerate(stage.batches):
-            with watching({name: self._refs[name] for name in seen}, batch, see):
+            with calibration.watching({name: self._refs[name] for name in seen}, batch, see):
                 stage.run(index)
         for group in groups:
             self._note_gaps(group, seen[group[0]])
@@ -151,7 +145,7 @@ class Layerwise:
 
     def _note_gaps(self, group: Group, inputs: Mapping[int | None, Inputs]) -> None:
         if not all(one.peaks.isfinite().all() for one in inputs.values()):
-            raise overflow_error(group[0])
+            raise calibration.overflow_error(group[0])
         reached = {matrix: one for matrix, one in inputs.items() if one.peaks.any()}
         weight = self._refs[group[0]].weight()
         if not reached:

@@ -16,14 +16,8 @@ from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.layers.parameters import ParameterRef
-from qbench_quantizers.methods.calibration import (
-    NOTHING_REACHED,
-    Batch,
-    overflow_error,
-    run_batch,
-    watches_head,
-    watching,
-)
+from qbench_quantizers.methods import calibration
+from qbench_quantizers.methods.calibration import Batch, run_batch
 
 Group = tuple[str, ...]  # weights that always multiply the same input
 
@@ -218,7 +212,7 @@ def plan_stages(model: nn.Module, refs: Mapping[str, ParameterRef], batches: Seq
     """
     stacks = list(find_stacks(model, {layer for ref in refs.values() for layer in ref.layers}))
     recordings = [Recording(blocks) for blocks in stacks]
-    survey, whole_head = _Survey(), watches_head(model, refs)
+    survey, whole_head = _Survey(), calibration.watches_head(model, refs)
     with ExitStack() as hooks:
         for recording in recordings:
             for block in recording.blocks:
@@ -229,10 +223,10 @@ def plan_stages(model: nn.Module, refs: Mapping[str, ParameterRef], batches: Seq
             with ExitStack() as stack:
                 for recording in recordings:
                     stack.enter_context(recording.recording(index))
-                stack.enter_context(watching(refs, batch, survey.see))
+                stack.enter_context(calibration.watching(refs, batch, survey.see))
                 run_batch(model, batch, whole_head=whole_head)
     if not survey.histories:
-        raise QbenchError(NOTHING_REACHED)
+        raise QbenchError(calibration.NOTHING_REACHED)
 
     new = partial(Stage, model, batches, whole_head=whole_head)
     stages: dict[nn.Module | None, Stage] = {}
@@ -286,7 +280,7 @@ class _Survey:
         last = self._last
         if matrix is not None or (last.device, last.dtype) != (rows.device, rows.dtype) or not torch.equal(last, rows):
             if not rows.float().square().sum().isfinite():
-                raise overflow_error(name)
+                raise calibration.overflow_error(name)
             self._last, self._serial = rows.clone() if matrix is None else rows[:0], self._serial + 1
         self.histories[name] = hash((self.histories.get(name, 0), self._serial))
         self.blocks[name].add(self._open[0] if self._open else None)

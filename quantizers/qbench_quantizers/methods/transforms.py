@@ -77,9 +77,8 @@ class Transform(nn.Module):
                 return (x.reshape(-1, block) @ rotation).view(x.shape)
             for start, stop in ((0, whole), (width - block, width))[:: -1 if back else 1]:
                 part = x[..., start:stop]
-                x = torch.cat(
-                    [x[..., :start], (part.reshape(-1, block) @ rotation).view(part.shape), x[..., stop:]], -1
-                )
+                rotated = (part.reshape(-1, block) @ rotation).view(part.shape)
+                x = torch.cat([x[..., :start], rotated, x[..., stop:]], -1)
         return x
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -104,9 +103,8 @@ def restore_transform(
     if not isinstance(description, Mapping) or set(description) != {"scales", "hadamard"}:
         raise QbenchError(f"the transform {description!r} is not one that this version knows. Upgrade qbench.")
     block, scales = description["hadamard"], tensors.get("scales") if description["scales"] else None
-    if block is not None and not (
-        type(block) is int and 1 < block <= min(shape[-1], LARGEST_BLOCK) and block.bit_count() == 1
-    ):
+    is_valid = type(block) is int and 1 < block <= min(shape[-1], LARGEST_BLOCK) and block.bit_count() == 1
+    if block is not None and not is_valid:
         raise QbenchError(f"a Hadamard block of {block!r} does not fit the width {shape[-1]}. Save the model again.")
     if description["scales"]:
         wanted = (*shape[:-2], shape[-1])

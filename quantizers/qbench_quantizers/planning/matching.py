@@ -20,8 +20,11 @@ _MAX_BRACES = 64
 _NO_ONES_NAME = "qzqzq"
 
 
+@dataclass(init=False, unsafe_hash=True)
 class Expression:
     """A user's regular expression, with bounded time and memory. Building one raises what `re.compile` raises."""
+
+    pattern: str
 
     def __init__(self, pattern: str) -> None:
         import regex  # Few commands need it.
@@ -40,12 +43,6 @@ class Expression:
 
     def search(self, name: str) -> bool:
         return self._timed(self._compiled.search, name)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expression) and other.pattern == self.pattern
-
-    def __hash__(self) -> int:
-        return hash(self.pattern)
 
     def _timed(self, match: Callable[..., object], name: str) -> bool:
         started = time.thread_time()

@@ -139,27 +139,11 @@ def _require(method: str, option: str, value: object, holds: bool, expected: str
 
 
 NEAREST = "rtn"
-METHODS = Registry[Any](
-    "method",
-    {
-        NEAREST: None,
-        "imatrix": Imatrix,
-        "gptq": Gptq,
-        "awq": Awq,
-        "smoothquant": SmoothQuant,
-        "hadamard": Hadamard,
-        "finetune": Finetune,
-    },
-)
+_BUILT_IN = (Imatrix, Gptq, Awq, SmoothQuant, Hadamard, Finetune)
+METHODS = Registry[Any]("method", {NEAREST: None} | {method.__name__.lower(): method for method in _BUILT_IN})
 
 # In the order in which they act.
-_KINDS: dict[str, type] = {
-    "scaler": Scaler,
-    "rotation": Hadamard,
-    "rounder": Rounder,
-    "finetune": Finetune,
-    "imatrix": Imatrix,
-}
+_KINDS = {"scaler": Scaler, "rotation": Hadamard, "rounder": Rounder, "finetune": Finetune, "imatrix": Imatrix}
 _PLUS = re.compile(r"\+(?![0-9])")  # not the one in 1e+2
 
 

@@ -132,12 +132,7 @@ MIXES: Mapping[str, Mix] = {
         attention_output=_output_steps("q2_k", "q3_k"),
         down=[(_ALWAYS, "q3_k")],
     ),
-    "q2_k_s": Mix(
-        "q2_k",
-        value=_GROUPED_VALUE,
-        down=[(_FIRST_EIGHTH, "q4_k")],
-        needs_importance=True,
-    ),
+    "q2_k_s": Mix("q2_k", value=_GROUPED_VALUE, down=[(_FIRST_EIGHTH, "q4_k")], needs_importance=True),
     "q3_k_s": Mix("q3_k", value=[(_70B, "q5_k")], attention_output=_output_steps("q3_k")),
     "q3_k_m": Mix(
         "q3_k",

@@ -28,6 +28,7 @@ _SCHEME_KEYS = (
     *("weights", "head", "mix", "rules", "method", "effort", *_FLOW_KEYS, "ranges", "strict", "file", "runtime"),
     *THIRD_PARTY_KEYS,
 )
+_MIX_NAMES = sorted([*MIXES, *ALIASES])
 _MAX_RULES = 10_000
 _TABLE_FORMAT = "int8"
 _RULE_KEYS = ("match", "weights", *_RULE_FLOW_KEYS)
@@ -125,17 +126,14 @@ class Scheme:
         """The scheme's meaning, which `parse_scheme` reads back. Spellings of one scheme give equal dicts."""
         if self.outside:
             return self.outside.to_dict()
-        rules = [rule.to_dict() for rule in self.rules]
-        keys = {"weights": self.weights, "mix": self.mix, "head": self.head, "rules": rules}
-        keys |= {"method": self.method, "effort": self.effort, "file": self.file, "runtime": self.runtime}
-        keys |= {key: getattr(self, key) for key in (*_FLOW_KEYS, "ranges")}
+        order = ("weights", "mix", "head", "rules", "method", "effort", "file", "runtime", *_FLOW_KEYS, "ranges")
+        keys = {key: getattr(self, key) for key in order} | {"rules": [rule.to_dict() for rule in self.rules]}
         return {key: value for key, value in keys.items() if value} | ({} if self.strict else {"strict": False})
 
 
 def scheme_names() -> list[str]:
     """Every name that is a scheme by itself: the formats, W8A8, then llama-quantize's mixes and their aliases."""
-    mixes = _mix_names()
-    names = [name for name in format_names() if name not in mixes] + [*W8A8, *mixes]
+    names = [name for name in format_names() if name not in _MIX_NAMES] + [*W8A8, *_MIX_NAMES]
     calibrated = {*NEED_IMPORTANCE, *(name for name, mix in MIXES.items() if mix.needs_importance)}
     return [name for name in names if name not in calibrated]
 
@@ -155,7 +153,8 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
     if "file" in spec:
         if extra := next((key for key in spec if key not in ("file", "runtime")), None):
             raise QbenchError(f"{extra}: a file's weights are already quantized. Remove {extra} or file.")
-        return _file_scheme(spec["file"], name, folder, runtime)
+        file = parse_text(spec["file"], "file", 'the path of a GGUF file, such as "model.gguf"')
+        return Scheme(name or Path(file).name, file=file, runtime=runtime, folder=(folder or Path()).absolute())
     if "mix" in spec and "weights" in spec:
         raise QbenchError("weights: a mix already chooses every weight's format. Remove weights or mix, or use rules.")
     mix, effort = _parse_mix(spec["mix"]) if "mix" in spec else (None, None)
@@ -165,7 +164,11 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
     rules = _parse_rules(spec.get("rules", []))
     flows: dict[str, Any] = {key: _parse_flow(spec[key], key) for key in _FLOW_KEYS if key in spec}
     flows = {key: value for key, value in flows.items() if value != KEEP or key == "matmuls"}
-    flows |= {"ranges": _parse_ranges(spec), "strict": _parse_strict(spec.get("strict", True))}
+    with at("ranges"):
+        ranges = estimator_name(spec["ranges"]) if "ranges" in spec else MINMAX
+    if not isinstance(strict := spec.get("strict", True), bool):
+        raise QbenchError(f"strict: expected true or false, not {described(strict)}.")
+    flows |= {"ranges": None if ranges == MINMAX else ranges, "strict": strict}
     scheme = Scheme(name or "custom", weights, head, mix, rules, method, None, runtime, effort=effort, **flows)
     if not scheme.packs_weights and not scheme.activation_formats:
         raise QbenchError('weights: the scheme packs nothing. Name a format, as in weights = "int8", or a mix.')
@@ -204,11 +207,6 @@ def for_onnx(scheme: Scheme) -> Scheme:
     return replace(scheme, runtime="onnxruntime")
 
 
-def _file_scheme(file: object, name: str | None, folder: Path | None, runtime: str | None) -> Scheme:
-    text = parse_text(file, "file", 'the path of a GGUF file, such as "model.gguf"')
-    return Scheme(name or Path(text).name, file=text, runtime=runtime, folder=(folder or Path()).absolute())
-
-
 def _parse_runtime(value: object) -> str | None:
     """The name of a backend, or None for torch. The backend itself checks the scheme."""
     if not isinstance(value, str) or not value.strip():
@@ -224,13 +222,9 @@ def _parse_choice(spec: Mapping[str, Any], key: str, choices: tuple[str, ...]) -
     return None if text == choices[0] else text
 
 
-def _mix_names() -> list[str]:
-    return sorted([*MIXES, *ALIASES])
-
-
 def is_mix(text: str) -> bool:
     """Whether, as a scheme, this lower-case name means a mix."""
-    return family_of(text) in (*MIXES, *ALIASES)
+    return family_of(text) in _MIX_NAMES
 
 
 def _is_format(text: str) -> bool:
@@ -267,7 +261,7 @@ def _parse_mix(value: object) -> tuple[str, str | None]:
             return _read_mix(text)
         if _is_format(text):
             raise QbenchError(f'"{value}" is a format, not a mix. Write weights = "{value}".')
-        raise QbenchError(f'unknown mix "{value}".{did_you_mean(text, _mix_names())} `qbench formats` lists them all.')
+        raise QbenchError(f'unknown mix "{value}".{did_you_mean(text, _MIX_NAMES)} `qbench formats` lists them all.')
 
 
 def _parse_format(value: object, path: str) -> str:
@@ -301,20 +295,6 @@ def _parse_flow(value: object, path: str) -> str:
         if format.axis is not None and not path.endswith(("input", "output")):
             raise QbenchError("a matmul or a cache decides its own axis. Remove axis: it is for input and output.")
     return format.name
-
-
-def _parse_ranges(spec: Mapping[str, Any]) -> str | None:
-    if "ranges" not in spec:
-        return None
-    with at("ranges"):
-        name = estimator_name(spec["ranges"])
-    return None if name == MINMAX else name
-
-
-def _parse_strict(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise QbenchError(f"strict: expected true or false, not {described(value)}.")
-    return value
 
 
 def _parse_rules(value: object) -> tuple[Rule, ...]:

@@ -67,15 +67,13 @@ def parse_third_party(spec: Mapping[str, Any], folder: Path | None) -> ThirdPart
             )
     if kind == CHECKPOINT:
         revision = parse_text(spec["revision"], "revision", '"main"') if "revision" in spec else None
-        return Checkpoint(
-            parse_text(spec[kind], kind, 'a folder or a hub id, such as "./model-w4a16"'), revision, folder
-        )
+        path = parse_text(spec[kind], kind, 'a folder or a hub id, such as "./model-w4a16"')
+        return Checkpoint(path, revision, folder)
     with at(kind):
         is_data = isinstance(spec[kind], str | Mapping)
         config = calls.canonical(spec[kind]) if is_data else calls.describe(spec[kind])
-    return Torchao(
-        config, parse_match(spec["match"], "match") if "match" in spec else (), None if is_data else spec[kind]
-    )
+    match = parse_match(spec["match"], "match") if "match" in spec else ()
+    return Torchao(config, match, None if is_data else spec[kind])
 
 
 def _is_checkpoint(path: object, folder: Path) -> bool:
