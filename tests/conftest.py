@@ -107,7 +107,7 @@ def project(tmp_path, monkeypatch, _tiny_checkpoint, _shared_server):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("qbench.execute.engine.ForkServer", lambda: _shared_server)
     monkeypatch.setattr("qbench.workers.client.ForkServer", lambda: _shared_server)
-    monkeypatch.setattr("qbench.measurements.rounds._SETTLE_SECONDS", 0)  # it only steadies timings
+    monkeypatch.setattr("qbench.measurements.speed._SETTLE_SECONDS", 0)  # it only steadies timings
     # Drawing a run's plots takes a fifth of a second. They are still worked out, and tests/report draws them.
     monkeypatch.setattr("qbench.report.views.page.model_plots", lambda *model: model_plots(*model)[:0])
     return folder

@@ -72,7 +72,7 @@ def test_each_gpu_of_one_kind_runs_one_cell_at_a_time(project, seats, monkeypatc
 
 def test_ctrl_c_ends_every_gpus_worker_promptly(project, seats, monkeypatch):
     monkeypatch.setattr(engine, "ForkServer", ForkServer)  # one that the run really closes
-    monkeypatch.setattr("qbench.measurements.rounds._SETTLE_SECONDS", 0.02)
+    monkeypatch.setattr("qbench.measurements.speed._SETTLE_SECONDS", 0.02)
     before, started, interrupted = set(psutil.Process().children(recursive=True)), [], []
 
     def interrupt():
