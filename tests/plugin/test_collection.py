@@ -141,4 +141,4 @@ def test_an_unrelated_run_imports_only_the_hooks(tmp_path, site):
         output, _ = start_pytest(tmp_path, site, ".", "-W", "error", "-o", f"cache_dir={name}", *options).communicate()
         assert "1 passed in" in output
     present, absent = ({*json.loads((tmp_path / f"{name}.json").read_text())} for name in ("with", "without"))
-    assert present - absent == {"qbench", "qbench.pytest_plugin", "qbench.pytest_plugin.discovery"}
+    assert present - absent == {"qbench", "qbench._version", "qbench.pytest_plugin", "qbench.pytest_plugin.discovery"}
