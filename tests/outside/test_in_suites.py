@@ -12,12 +12,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import qbench
+from qbench.artifacts.models import ModelRef
 from qbench.backends.torch.loading.quantized import weigh_checkpoint
 from qbench.backends.torch.scoring.continuations import score_continuations
 from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.execute import inputs
 from qbench.execute.cluster.shipping import FileSender, NodeFileCache
 from qbench.execute.runner import Runner
+from qbench.protocols.inputs import LoadOptions
 from qbench.store.cache import Cache
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.planning.scheme import parse_scheme
@@ -243,6 +245,11 @@ def test_codes_are_known_by_their_size_and_not_only_by_their_dtype():
     ]
 
 
+def weigh_packed(floats):
+    options = LoadOptions(ModelRef("", "", floats), floats, None, "cpu", False, None, None)
+    return weigh_checkpoint(Path("packed"), options)
+
+
 def test_activations_that_transformers_leaves_float_are_not_reported_as_quantized(project):
     shutil.copytree("tiny", "packed")
     tensors = load_file("tiny/model.safetensors")
@@ -253,7 +260,7 @@ def test_activations_that_transformers_leaves_float_are_not_reported_as_quantize
     settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
     config = json.loads(Path("tiny/config.json").read_text())
     Path("packed/config.json").write_text(json.dumps(config | {"quantization_config": settings}))
-    found = weigh_checkpoint(Path("tiny"), Path("packed"), None, "cpu", False, None)
+    found = weigh_packed(Path("tiny"))
     assert sum(row.nbytes for row in found.weights.plan) == stored_bytes("packed")
     assert (found.weights.activations, found.weights.kernels) == (
         None,
@@ -274,7 +281,7 @@ def weighed(floats, scheme, to="compressed-tensors", calibration=None):
     floats.save_pretrained("floats")
     qbench.quantize(model := copy.deepcopy(floats), scheme, calibration=calibration)
     save(model, "packed", to=to, tokenizer=False)
-    return weigh_checkpoint(Path("floats"), Path("packed"), None, "cpu", False, None).weights
+    return weigh_packed(Path("floats")).weights
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
