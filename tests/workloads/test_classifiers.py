@@ -14,6 +14,7 @@ import transformers as hf
 import qbench
 from suite_files import FIDELITY, tiny_tokenizer, write_suite
 from tiny_models import decoded_twin
+from worker_requests import record_requests
 from workload_files import ITEMS, RESNET, TIMED, entry, pictures, pixels, save_bert, save_pictures, save_rows, texts
 
 pytestmark = pytest.mark.slow
@@ -149,10 +150,15 @@ def test_a_multi_label_classifier_is_read_by_sigmoids(project):
     assert cells["baseline"].value("posts.acc") == 1
 
 
-def test_reading_calibration_data_is_in_no_peak(resnet):
+def test_reading_calibration_data_is_in_no_peak(resnet, monkeypatch):
+    requests = record_requests(monkeypatch)
     static = "[scheme.static]\nweights = 'int8'\nactivations = 'int8:static'\n"
     cells = cells_of(TIMED, static, models=[RESNET], schemes=["int8-w8a8", "static"])
     assert cells["static"].value("peak_memory_bytes") < cells["int8-w8a8"].value("peak_memory_bytes") + 30e6
+    readers, measured = (
+        {one.worker for one in requests if one.name == name} for name in ("calibration_batches", "peak_memory")
+    )
+    assert (len(readers), len(measured), readers & measured) == (1, 3, set())
 
 
 def test_rows_with_different_processors_are_not_ranked_together(resnet, cli):
