@@ -15,6 +15,7 @@ import qbench
 from qbench.artifacts.models import ModelRef
 from qbench.backends.torch.loading.quantized import weigh_checkpoint
 from qbench.backends.torch.scoring.continuations import score_continuations
+from qbench.backends.torch.scoring.generation import generate
 from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.execute import inputs
 from qbench.execute.cluster.shipping import FileSender, NodeFileCache
@@ -214,6 +215,8 @@ def test_scores_do_not_depend_on_their_batch_where_tokens_share_a_scale():
     requests = [([5] * 20 + row[: 2 + number], row[-2:]) for number, row in enumerate(rows)]
     alone = [score_continuations(model, [request], 128, lambda _: None)[0] for request in requests]
     assert score_continuations(model, requests, 128, lambda _: None) == alone
+    prompts = [context for context, _ in requests]
+    assert generate(model, prompts, 8) == [generate(model, [prompt], 8)[0] for prompt in prompts]
 
 
 def test_a_checkpoint_of_torchao_tensors_is_the_cell_that_its_config_gives(project):

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from lm_eval.api.model import LM
 from lm_eval.models import utils as generation
-from lm_eval.models.utils_hf import stop_sequences_criteria
 
 from qbench.backends.torch.scoring.continuations import Score, score_continuations
+from qbench.backends.torch.scoring.generation import generate
 from qbench.store.cache import Cache
 from qbench.system.errors import NotFiniteError
 from qbench.workers.calls import Progress
@@ -25,7 +25,7 @@ from qbench_kernels.errors import QbenchError
 
 # What is held as tokens at a time.
 _PART_CHARACTERS = 1 << 21
-_PART_PROMPTS = 256
+_PART_PROMPTS = 2048
 
 
 class ScoredModel(LM):  # type: ignore[misc]
@@ -122,49 +122,45 @@ class ScoredModel(LM):  # type: ignore[misc]
         self._progress(start + done * (stop - start))
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        answers: list[str] = []
-        for start in range(0, len(requests), _PART_PROMPTS):
-            part = [request.args for request in requests[start : start + _PART_PROMPTS]]
-            ids = self._encoder.plain_all([context for context, _ in part])
-            for context, settings in part:
-                torch.manual_seed(len(answers))  # a task that samples draws the same numbers in every cell
-                answers.append(self._generate(self._encoder.with_prefix(ids[context]), settings))
-                self._progress(len(answers) / len(requests))
-        return answers
+        alike: dict[str, list[int]] = defaultdict(list)
+        for number, request in enumerate(requests):
+            alike[repr(request.args[1])].append(number)
+        answers: dict[int, str] = {}
+        for numbers in alike.values():
+            for start in range(0, len(numbers), _PART_PROMPTS):
+                part = numbers[start : start + _PART_PROMPTS]
+                shares = len(answers) / len(requests), (len(answers) + len(part)) / len(requests)
+                contexts, settings = [requests[number].args[0] for number in part], requests[part[0]].args[1]
+                # Seeded by their numbers, so that a task that samples draws the same in every cell.
+                replies = self._generate(contexts, settings, part, partial(self._report, *shares))
+                answers.update(zip(part, replies, strict=True))
+        return [answers[number] for number in range(len(requests))]
 
-    def _prompt(self, context: list[int], room: int) -> list[int]:
-        """The context, cut to leave `room` for the tokens that are generated."""
-        if room >= self._most_scored:
-            raise QbenchError(f"the task generates up to {room} tokens, and the model holds {self.max_length} in all.")
-        return self._encoder.last(context or self._empty_context, self.max_length - room)
-
-    @torch.inference_mode()
-    def _generate(self, context: list[int], task_settings: dict[str, Any]) -> str:
-        settings = dict(generation.normalize_gen_kwargs(task_settings))
+    def _generate(self, contexts: list[str], asked: dict[str, Any], seeds: list[int], progress: Progress) -> list[str]:
+        settings = dict(generation.normalize_gen_kwargs(asked))
         stops = generation.handle_stop_sequences(settings.pop("until"), eos=self.tokenizer.eos_token)
         room = settings.pop("max_gen_toks")
         if not settings["do_sample"]:
             settings.pop("temperature", None)
-        ids = torch.tensor([self._prompt(context, room)], device=self.model.device)
-        # A causal model's output starts with the prompt, and an encoder-decoder's with one token of its own.
-        given, skipped = (1, 0) if self.model.config.is_encoder_decoder else (ids.shape[1], ids.shape[1])
-        settings.setdefault("max_length", given + room)
-        with self.model.register_forward_hook(_refuse_nan):
-            output = self.model.generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                stopping_criteria=stop_sequences_criteria(self.tokenizer, stops, given, 1),
-                max_new_tokens=None,
-                use_cache=True,
-                **settings,
-            )
-        text = self.tokenizer.decode(output[0, skipped:], skip_special_tokens=True)
-        return str(generation.postprocess_generated_text(text, stops, None))
+        # As in lm-eval, two tokens more are searched, since a model may spell a stop in other tokens.
+        tail = 2 + max((len(self.tokenizer.encode(stop, add_special_tokens=False)) for stop in stops), default=0)
 
+        def stopped(reply: list[int]) -> bool:
+            text = self.tokenizer.decode(reply[-tail:])
+            return any(stop in text for stop in stops)
 
-def _refuse_nan(_model: Any, _args: Any, output: Any) -> None:
-    if output.logits[:, -1].isnan().any():
-        raise NotFiniteError("the logits are NaN while generating")
+        prompts = self._prompts(contexts, room)
+        replies = generate(self.model, prompts, room, settings=settings, seeds=seeds, until=stopped, progress=progress)
+        texts = (self.tokenizer.decode(reply, skip_special_tokens=True) for reply in replies)
+        return [str(generation.postprocess_generated_text(text, stops, None)) for text in texts]
+
+    def _prompts(self, contexts: list[str], room: int) -> list[list[int]]:
+        """The contexts' tokens, cut to leave `room` for those that are generated."""
+        if room >= self._most_scored:
+            raise QbenchError(f"the task generates up to {room} tokens, and the model holds {self.max_length} in all.")
+        ids = self._encoder.plain_all(contexts)
+        whole = (self._encoder.with_prefix(ids[context]) or self._empty_context for context in contexts)
+        return [self._encoder.last(one, self.max_length - room) for one in whole]
 
 
 class ScoredSeq2seq(ScoredModel):
@@ -206,13 +202,5 @@ class ScoredSeq2seq(ScoredModel):
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         raise QbenchError("it is a perplexity over running text, which an encoder-decoder model has not. Remove it.")
 
-    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        answers: list[str] = []
-        for context, settings in (request.args for request in requests):
-            torch.manual_seed(len(answers))  # a task that samples draws the same numbers in every cell
-            answers.append(self._generate(self.tok_encode(context), settings))
-            self._progress(len(answers) / len(requests))
-        return answers
-
-    def _prompt(self, context: list[int], room: int) -> list[int]:
-        return self._encoder.last(context, self.max_length)
+    def _prompts(self, contexts: list[str], room: int) -> list[list[int]]:
+        return [self._encoder.last(self.tok_encode(context), self.max_length) for context in contexts]

@@ -95,10 +95,20 @@ def uniform_length(config: Any) -> float:
     """The length up to which, by its config, a model attends to every token and rotates every position one way."""
     text = config.get_text_config()
     limits = [getattr(text, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
+    return min(_least(limits), uniform_rope_length(config))
+
+
+def uniform_rope_length(config: Any) -> float:
+    """The length up to which a position's rotation does not depend on the length of the input."""
+    text, limits = config.get_text_config(), []
     rope = getattr(text, "rope_parameters", None) or {}
     for settings in (rope, *(part for part in rope.values() if isinstance(part, dict))):
         if settings.get("rope_type") == "longrope":
             limits.append(settings.get("original_max_position_embeddings"))
         elif settings.get("rope_type") == "dynamic":
             limits.append(getattr(text, "max_position_embeddings", None))
+    return _least(limits)
+
+
+def _least(limits: list[Any]) -> float:
     return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=float("inf"))
