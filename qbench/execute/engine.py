@@ -20,12 +20,15 @@ from qbench.execute.listener import Listener
 from qbench.execute.local import LocalExecutor
 from qbench.execute.preflight import plan_jobs
 from qbench.execute.runner import Executor
+from qbench.gates.changes import with_changes
 from qbench.gates.judge import SpeedJudge, enough_rounds, judge_cell
 from qbench.gates.targets import applies
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.jobs import SPEED, WEIGHTS, CellSpec, Job
 from qbench.report.local_paths import with_paths_from
+from qbench.report.next_steps import NextSteps
 from qbench.store.cache import Cache, digest
+from qbench.store.files import from_here
 from qbench.store.housekeeping import in_use
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import FUNCTION, RANDOM, Cell, Results, load_results
@@ -123,7 +126,7 @@ class Run(AbstractContextManager["Run"]):
         self.folder.create()
         self._holding.enter_context(in_use(self._cache.folder))
         if self._earlier is not None and all(gate.max_regression is None for gate in self.suite.document.gates):
-            self._listener.notice("--baseline is not used: the suite has no max_regression gate.")
+            self._listener.notice("--baseline is not used by any gate: the suite has no max_regression gate.")
         warn_if_left_behind()
         self._listener.activity("checking the models and the data")
         code = identity.code_fingerprint(self._cache)
@@ -182,6 +185,11 @@ class Run(AbstractContextManager["Run"]):
             raise
         self.close()
         return self.save()
+
+    def next_steps(self) -> NextSteps:
+        """Writes the advice for this run's cells."""
+        baseline = self.options.baseline and from_here(self.options.baseline)
+        return NextSteps(self.suite.name, self.suite.resolved()["models"], from_here(self.suite.path), baseline)
 
     @property
     def finished(self) -> list[Cell]:
@@ -302,7 +310,8 @@ class Run(AbstractContextManager["Run"]):
         return with_paths_from(self.suite.folder, cell)
 
     def _judge(self, cell: Cell, baseline: Cell | None) -> Cell:
-        return judge_cell(cell, baseline, self.suite.document.gates, self._earlier, self._inputs.machine)
+        judged = judge_cell(cell, baseline, self.suite.document.gates, self._earlier, self._inputs.machine)
+        return with_changes(judged, self._environment, self._earlier)
 
     def _merge(self, stored: Results | None) -> Results:
         """This run's cells, and those stored cells whose inputs have not changed."""

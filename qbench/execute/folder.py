@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from qbench.report.files import check_replaceable, remove_reports, write_reports
-from qbench.store.files import discard_previous, previous, set_aside
+from qbench.store.files import discard_previous, from_here, previous, set_aside
 from qbench.store.housekeeping import remove_abandoned
 from qbench.store.results import FILE_NAME, NewerFormatError, Results, load_results, results_file, save_results
 from qbench.suite.load import find_suite
@@ -74,7 +74,7 @@ class ResultsFolder:
         return results
 
     def _claim(self) -> None:
-        if self._owner() != self._suite.resolve():
+        if _owner(self.path) != self._suite.resolve():
             self._refuse_namesake()  # it may have finished since this run began
             with atomic_file(self.path / _OWNER) as draft:
                 draft.write_bytes(os.fsencode(os.path.relpath(self._suite.resolve(), self.path.resolve())))
@@ -86,14 +86,9 @@ class ResultsFolder:
                 "Rename one of the two, give --out another folder, or delete this folder."
             )
 
-    def _owner(self) -> Path | None:
-        with suppress(OSError, ValueError):
-            return (self.path.resolve() / os.fsdecode((self.path / _OWNER).read_bytes())).resolve()
-        return None
-
     def _namesake(self) -> Path | None:
         """The other suite of this name whose results are here. One that was moved or deleted has no claim."""
-        owner = self._owner()
+        owner = _owner(self.path)
         if owner is None or owner == self._suite.resolve() or owner.stem != self._suite.resolve().stem:
             return None
         return owner if owner.is_file() and (self._file.exists() or previous(self._file).exists()) else None
@@ -105,6 +100,18 @@ class ResultsFolder:
                 yield
         except OSError as error:
             raise QbenchError(f"{self.path}: cannot write the results: {error.strerror}.") from None
+
+
+def suite_of(path: Path, name: str) -> Path | None:
+    """The file of the suite `name` that wrote the results at `path`, if it is still where it was."""
+    owner = _owner(results_file(path).parent)
+    return from_here(owner) if owner and owner.stem == name and os.path.isfile(owner) else None  # noqa: PTH113
+
+
+def _owner(folder: Path) -> Path | None:
+    with suppress(OSError, ValueError):
+        return (folder.resolve() / os.fsdecode((folder / _OWNER).read_bytes())).resolve()
+    return None
 
 
 def _readable(file: Path) -> Results | None:

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 from pydantic import ValidationError
 
+from qbench.gates.changes import with_changes
 from qbench.gates.targets import applies, is_for
 from qbench.stats import intervals, metrics, scores
 from qbench.stats.intervals import transform
@@ -261,6 +262,7 @@ def judge_stored(path: Path, baseline: Path | None) -> Results:
             raise QbenchError(f"{path}: gates[{position}] matches no cell, so it checks nothing. Run the suite again.")
     gates, machine = document.gates, results.environment.get("machine")
     judged = [judge_cell(cell, cells.get((cell.model, BASELINE)), gates, earlier, machine) for cell in cells.values()]
+    judged = [with_changes(cell, results.environment, earlier) for cell in judged]
     return results.model_copy(update={"cells": judged, "pending": pending})
 
 

@@ -1,7 +1,8 @@
-"""Which cells a gate applies to, and which models a scheme."""
+"""Which cells a gate applies to and what it limits, and which models a scheme is for."""
 
-from typing import Any
+from typing import Any, Literal
 
+from qbench.stats.table import measurement_of, spec_of
 from qbench.store.results import BASELINE
 from qbench.store.suite_schema import Gate
 from qbench_quantizers.planning.matching import glob_regex
@@ -23,3 +24,13 @@ def is_for(table: dict[str, Any], model: str) -> bool:
 def applies(gate: Gate, model: str, scheme: str) -> bool:
     has_model = any(matches(glob, model, is_scheme=False) for glob in gate.models or ["*"])
     return has_model and any(matches(glob, scheme, is_scheme=True) for glob in gate.schemes or ["*"])
+
+
+def subject_of(metric: str) -> Literal["quality", "size", "speed", "other"]:
+    """What a gate on the metric limits. A task's scores, and a plug-in's, count as quality."""
+    spec, measurement = spec_of(metric), measurement_of(metric)
+    if spec is None or measurement in ("fidelity", "percentiles") or metric in ("weight_mse", "weight_sqnr_db"):
+        return "quality"
+    if spec.unit in ("bytes", "bits"):
+        return "size"
+    return "speed" if measurement in ("speed", "forward", "warm-up") or spec.unit == "s" else "other"

@@ -15,6 +15,7 @@ from qbench.execute.listener import Listener
 from qbench.protocols.jobs import CellSpec
 from qbench.pytest_plugin import verdict
 from qbench.pytest_plugin.options import engine_options, is_xdist_worker, with_pytest_flags
+from qbench.report.content.document import Report
 from qbench.report.files import PAGE
 from qbench.report.gates import explain_cell
 from qbench.report.text import listed, visible
@@ -41,6 +42,7 @@ class Driver(Listener):
         self._unused: Run | None = Run(path, options, self)
         self._run: Run | None = None
         self.suite, self.folder = self._unused.suite, self._unused.folder.path
+        self.next_steps = self._unused.next_steps()
         self.wanted: list[CellSpec] = []
         self.done: dict[str, Finished] = {}  # by id, with the baselines that no test asked for
         self.notices = list(self.suite.notices)
@@ -94,10 +96,17 @@ class Driver(Listener):
 def write_summary(terminal: pytest.TerminalReporter, driver: Driver) -> None:
     """Writes a suite's closing section. Skips are shown at any verbosity, since their cells count as passed."""
     terminal.section(visible(f"qbench: {driver.suite.name}"))
-    if driver.results is not None and terminal.config.get_verbosity() >= 0:
-        table = io.StringIO()
-        print_comparison(driver.results, Console(file=table, force_terminal=False, highlight=False, markup=False))
+    verbosity = terminal.config.get_verbosity()
+    if driver.results is not None and verbosity >= 0:
+        console = Console(file=(table := io.StringIO()), force_terminal=False, highlight=False, markup=False)
+        print_comparison(driver.results, console, driver.next_steps, verbose=verbosity > 0)
         terminal.line(with_pytest_flags(table.getvalue().strip("\n")) + "\n")
+    elif driver.results is not None:
+        report = Report(driver.results)
+        for model in report.models:
+            terminal.line(visible(f"{model.name}: {model.answer.headline}"), bold=True)
+        for caution in report.cautions:
+            terminal.line(visible(caution), yellow=True)
     for caveat in _caveats(driver):
         terminal.line(visible(with_pytest_flags(caveat)), yellow=True)
     if driver.results is not None:
@@ -164,7 +173,7 @@ class CellTest(pytest.Item):
         self.add_report_section("call", "qbench worker", verdict.printable(finished.detail))
         verdict.record_metrics(self, finished.cell)
         verdict.record_timings(self, finished.cell, cached=finished.cached)
-        verdict.conclude(self, [finished.cell])
+        verdict.conclude(self, [finished.cell], self.driver.next_steps.lines(finished.cell))
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, visible(self.spec.id)

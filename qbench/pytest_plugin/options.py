@@ -8,6 +8,7 @@ import pytest
 from qbench.execute.engine import Options
 
 _FLAG = re.compile(r"(?<![\w-])--(?=((first-)?baseline|out|data-dir|device|no-cache|trust-remote-code)(?![\w-]))")
+_COMMAND = re.compile(r" +qbench ")
 
 
 def engine_options(config: pytest.Config, suite_name: str) -> Options:
@@ -30,8 +31,8 @@ def path_option(config: pytest.Config, name: str) -> Path | None:
 
 
 def with_pytest_flags(message: str) -> str:
-    """The message with pytest's flags in the place of those of `qbench run`."""
-    return _FLAG.sub("--qbench-", message)
+    """The message with pytest's flags in the place of those of `qbench run`. A line that is a command keeps its own."""
+    return "\n".join(line if _COMMAND.match(line) else _FLAG.sub("--qbench-", line) for line in message.split("\n"))
 
 
 def is_xdist_worker(config: pytest.Config) -> bool:

@@ -1,6 +1,7 @@
 """Turns a judged cell into a test's outcome, its properties and its timings."""
 
 import warnings
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NoReturn
 
@@ -13,12 +14,12 @@ from qbench.report.text import counted, visible
 from qbench.store.results import Cell
 
 
-def conclude(item: pytest.Item, cells: list[Cell]) -> None:
+def conclude(item: pytest.Item, cells: list[Cell], advice: Sequence[str] = ()) -> None:
     """Fails unless every cell is accepted. A gate that is inconclusive, and asks for a warning, gives one."""
     lines = [f"{gate.status}: {gate.message}" for cell in cells for gate in cell.gates]
     item.add_report_section("call", "qbench gates", printable("\n".join(lines)))
     if failures := [line for cell in cells if not cell.accepted for line in _causes(cell)]:
-        fail("\n".join(failures))
+        fail("\n".join([*failures, *map(visible, advice)]))
     for cell in cells:
         if cell.status == "inconclusive":
             warn(item, "\n".join(_causes(cell)))

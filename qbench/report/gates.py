@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 from rich.console import Console
 from rich.text import Text
 
+from qbench.report.next_steps import INDENT, NextSteps
 from qbench.report.text import listed, visible, xml_safe
 from qbench.store.results import RANDOM, Cell
 from qbench_quantizers.common.atomic import write_text
@@ -28,17 +29,22 @@ def unconfirmed(cells: list[Cell]) -> str | None:
     return visible(f"{words}: {listed(copies)}.") if copies else None
 
 
-def print_gates(cells: list[Cell], console: Console) -> None:
+def print_gates(cells: list[Cell], console: Console, steps: NextSteps, *, passed: bool = True) -> None:
+    """Each verdict, and after a cell's what to do about them. Without `passed`, only those that went against it."""
     for cell in cells:
-        lines: list[tuple[str, str]] = [(gate.status, gate.message) for gate in cell.gates]
-        if cause := cell.reason if cell.status in ("error", "skipped") else cell.failure:
+        gates = [gate for gate in cell.gates if passed or gate.status in ("failed", "inconclusive")]
+        lines: list[tuple[str, str]] = [(gate.status, gate.message) for gate in gates]
+        if cause := cell.reason if cell.status in ("error", "skipped") or not cell.gates else cell.failure:
             lines.insert(0, (cell.status, cause))
         for status, message in lines:
             label = (f"{status.upper():<12} ", STATUS_STYLES[status])
             console.print(Text.assemble(label, visible(f"{cell.id}: {message}")), soft_wrap=True)
+        for line in steps.lines(cell):
+            console.print(Text(INDENT + visible(line)), soft_wrap=True)
 
 
-def write_junit(path: Path, suite: str, cells: list[Cell], unreached: list[str]) -> None:
+def write_junit(path: Path, cells: list[Cell], unreached: list[str], steps: NextSteps) -> None:
+    suite = steps.name
     root = ElementTree.Element("testsuites")
     group = ElementTree.SubElement(root, "testsuite", name=xml_safe(suite), tests=str(len(cells) + len(unreached)))
     for cell in cells:
@@ -51,6 +57,7 @@ def write_junit(path: Path, suite: str, cells: list[Cell], unreached: list[str])
                 ElementTree.SubElement(properties, "property", name=xml_safe(name), value=repr(metric.value))
         if not cell.accepted:
             causes = [xml_safe(line) for line in explain_cell(cell)] or [cell.status]
+            causes += map(xml_safe, steps.lines(cell))
             tag = "error" if cell.status == "error" else "failure"
             ElementTree.SubElement(case, tag, message=causes[0], type=cell.status).text = "\n".join(causes)
         verdicts = (f"{gate.status}: {gate.message}" for gate in cell.gates)

@@ -73,6 +73,7 @@ def _reworded(cell: Cell, rewrite: Rewrite) -> Cell:
         "reason": cell.reason and rewrite(cell.reason),
         "failure": cell.failure and rewrite(cell.failure),
         "notices": list(map(rewrite, cell.notices)),
+        "changes": cell.changes and list(map(rewrite, cell.changes)),
         "kernels": {name: rewrite(path) for name, path in cell.kernels.items()},
         "metrics": cell.metrics | metrics,
         "gates": [gate.model_copy(update={"message": rewrite(gate.message)}) for gate in cell.gates],

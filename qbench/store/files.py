@@ -23,6 +23,12 @@ def relative_to(folder: Path, path: Path) -> str:
     return str(found) if found.parts[:1] in ((), ("..",)) else f"./{found}"
 
 
+def from_here(path: Path) -> Path:
+    """Returns the path from the working folder if it lies under that, and else in full."""
+    full, here = path.absolute().parent.resolve() / path.name, Path.cwd().resolve()
+    return full.relative_to(here) if full.is_relative_to(here) else full
+
+
 def as_argument(path: Path) -> str:
     """Returns a path for a printed command, where it must not be read as an option or a home folder."""
     return f"./{path}" if str(path).startswith(("-", "~")) else str(path)

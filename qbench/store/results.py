@@ -69,6 +69,8 @@ class GateOutcome(Record):
     observed: Metric  # the metric, or for `max_regression` how much worse it became
     baseline: float | None = None  # the float model's value, or for `max_regression` the earlier run's
     needed: int | None = None  # about how many samples would decide an inconclusive gate
+    unit: str | None = None  # what those samples are: "windows", "records", "items" or "rounds"
+    needed_tokens: int | None = None  # the `fidelity.tokens` that would give that many windows or records
     warn_only: bool = False
     message: str
 
@@ -85,6 +87,7 @@ class Cell(Record):
     rules: int = 1  # the version of the measuring rules. Figures under different ones are never compared
     metrics: dict[str, Metric] = {}
     gates: list[GateOutcome] = []
+    changes: list[str] | None = None  # since the baseline run, where there is one and a gate did not pass
     notices: list[str] = []
     unconfirmed: list[str] = []  # inputs from an earlier download, since the hub did not say which commit is the latest
     dtype: str | None = None  # of activations

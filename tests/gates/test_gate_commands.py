@@ -16,7 +16,9 @@ def shipping(project, weights, *sections, write=write_fake_suite):
 
 
 def test_a_planted_regression_fails_and_an_unchanged_run_passes(project, cli):
-    first = cli("run", shipping(project, "int8", REGRESSION, write=write_suite), "--out", "main", "--first-baseline")
+    first = cli(
+        "run", shipping(project, "int8", REGRESSION, write=write_suite), "--out", "main", "--first-baseline", "-v"
+    )
     assert (first.code, "SKIPPED" in first.output) == (0, True)
     assert "skipped" in (project / "main/report.md").read_text()
     assert cli("run", "suite.toml", "--baseline", "main", "--no-cache").code == 0

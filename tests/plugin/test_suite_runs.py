@@ -47,7 +47,8 @@ def test_a_failure_shows_value_interval_limit_and_baseline(project, run_pytest):
     own, float_model = (cells[scheme]["metrics"]["perplexity"] for scheme in ("int8", "baseline"))
     expected = (
         f"tiny::int8: perplexity is {own['value']:.4g} (95% interval {own['low']:.4g} to {own['high']:.4g}); "
-        f"the limit is max 2, the float baseline {float_model['value']:.4g}."
+        f"the limit is max 2, the float baseline {float_model['value']:.4g}.\n"
+        "Next, see which tensors cause the loss:\n  qbench explain ./tiny suite.toml::int8"
     )
     assert run.messages[INT8] == expected
     assert ".py" not in run.output

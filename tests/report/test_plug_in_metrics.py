@@ -55,7 +55,7 @@ def test_the_change_has_a_paired_interval_and_windows_count_by_their_length(tmp_
 def test_every_report_shows_them_as_they_were_declared(tmp_path, cli):
     cell = store(tmp_path)
     level, change = (f"{np.average(values, weights=POSITIONS):.4f}" for values in (FLOATS + SHIFT, SHIFT))
-    printed = cli("report", tmp_path).output
+    printed = cli("report", tmp_path, "-v").output
     for text in (printed, *((tmp_path / name).read_text() for name in ("report.md", "report.html"))):
         for words in ("Measurement probe", "(nats)", level, f"+{change}", "50.0%", "500.0 kB", "-1.50 MB"):
             assert words in text
@@ -139,7 +139,7 @@ def test_one_entry_in_the_table_adds_a_built_in_metric(monkeypatch, tmp_path, cl
     monkeypatch.setitem(table.SPECS, "loss", spec)
     monkeypatch.setitem(table._MEASUREMENTS, "loss", "fidelity")
     cell = store(tmp_path, [{"metric": "loss", "max_regression": 0.1}])
-    assert f"{np.mean(cell.samples.fidelity.nll):.4f}" in cli("report", tmp_path).output
+    assert f"{np.mean(cell.samples.fidelity.nll):.4f}" in cli("report", tmp_path, "-v").output
     assert "loss a token" in (tmp_path / "report.md").read_text()
     assert cli("gate", tmp_path, "--baseline", tmp_path).code == 0
 

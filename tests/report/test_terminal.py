@@ -1,5 +1,6 @@
 import io
 import re
+from functools import partial
 
 import pytest
 from rich.cells import cell_len
@@ -21,6 +22,8 @@ from sample_results import (
     troubled_results,
 )
 
+print_everything = partial(print_comparison, verbose=True)
+
 
 def printed(printer, subject, width=100, terminal=True):
     output = io.StringIO()
@@ -37,7 +40,7 @@ def figures(output, scheme):
 @pytest.mark.parametrize("width", [60, 80, 100, 160])
 def test_every_width_fits_and_loses_no_figure(width):
     results = results_of(sample_cells(RECIPES, SMOL, batches=(1, 8)))
-    output, unbounded = printed(print_comparison, results, width), printed(print_comparison, results, 1000)
+    output, unbounded = printed(print_everything, results, width), printed(print_everything, results, 1000)
     assert max(map(cell_len, output.splitlines())) <= width
     for recipe in RECIPES:
         assert figures(output, recipe.name) == figures(unbounded, recipe.name)
@@ -46,20 +49,20 @@ def test_every_width_fits_and_loses_no_figure(width):
 
 
 def test_a_split_keeps_a_score_beside_its_change():
-    output = printed(print_comparison, results_of(sample_cells(RECIPES)), 80)
+    output = printed(print_everything, results_of(sample_cells(RECIPES)), 80)
     assert "Task arc_easy, continued" in output
     assert re.search(r"\nscheme +acc_norm +change 95% interval\n", output)
 
 
 def test_a_name_wider_than_the_terminal_stays_whole():
     name = "very-long-" * 12
-    output = printed(print_comparison, results_of(sample_cells([Recipe(name)])), 80)
+    output = printed(print_everything, results_of(sample_cells([Recipe(name)])), 80)
     assert "float32" in figures(output, name)
     assert "…" not in output
 
 
 def test_a_pipe_gets_plain_whole_sentences_in_order():
-    output = printed(print_comparison, troubled_results(), 80, terminal=False)
+    output = printed(print_everything, troubled_results(), 80, terminal=False)
     assert output.isascii()
     assert "\x1b" not in output
     assert output.count(REMEDY) == 1
@@ -70,14 +73,14 @@ def test_a_pipe_gets_plain_whole_sentences_in_order():
 def test_cells_on_different_kernel_paths_name_them():
     cells = sample_cells(RECIPES[:2], SMOL)
     cells[2].kernels["q5_0"] = "torch reference"
-    output = printed(print_comparison, results_of(cells), terminal=False)
+    output = printed(print_everything, results_of(cells), terminal=False)
     assert "reference" in figures(output, "q4_k_m")
     assert "reference" not in figures(output, "int8")
     assert "q5_0 ran on torch reference" in output
 
 
 def test_names_are_neither_markup_nor_escapes():
-    output = printed(print_comparison, awkward_results())
+    output = printed(print_everything, awkward_results())
     assert "\x1b" not in output
     for name in AWKWARD_NAMES:
         assert "\n" + name.replace("\n", "\\n").replace("\x1b", "\\x1b") + " " in output
@@ -93,7 +96,7 @@ def test_an_ascii_stream_gets_escapes():
 
 def test_a_cell_with_no_figures_is_still_listed():
     cell = Cell(id="m::q", model="m", scheme="q", status="error", reason="killed")
-    assert "\nq (ERROR)\n" in printed(print_comparison, Results(suite="s", cells=[cell]))
+    assert "\nq (ERROR)\n" in printed(print_everything, Results(suite="s", cells=[cell]))
 
 
 def test_the_plan_has_a_line_for_each_parameter_and_totals():

@@ -21,6 +21,7 @@ _STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 ResultsPath = Annotated[Path, Argument(help="A results.json, or its folder.")]
 Baseline = Annotated[Path | None, Option(metavar="RESULTS", help="The earlier run that max_regression gates use.")]
+Verbose = Annotated[bool, Option("-v", "--verbose", help="Print every table and gate, and the Pareto fronts.")]
 
 
 def init(
@@ -59,6 +60,7 @@ def run(
     junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Also write the cells as JUnit XML.")] = None,
     executor: Annotated[str, Option(metavar="NAME", help="local or ray.")] = "local",
     trust_remote_code: TrustRemoteCode = False,
+    verbose: Verbose = False,
 ) -> None:
     """Measure every model under every scheme of a suite."""
     from qbench.cli.suites.run import run_suite
@@ -66,7 +68,7 @@ def run(
 
     settings = (keyword, last_failed, out, data_dir, device, not no_cache, baseline, executor, trust_remote_code)
     options = Options(*settings, first_baseline=first_baseline, collect_only=collect_only)
-    raise typer.Exit(run_suite(suite, options, exit_first=exit_first, junit_xml=junit_xml))
+    raise typer.Exit(run_suite(suite, options, exit_first=exit_first, junit_xml=junit_xml, verbose=verbose))
 
 
 class FigureType(StrEnum):
@@ -78,11 +80,12 @@ class FigureType(StrEnum):
 def report(
     results: ResultsPath,
     figures: Annotated[FigureType | None, Option(help="Also write each plot to figures/, in this format.")] = None,
+    verbose: Verbose = False,
 ) -> None:
     """Print stored results, and write their CSV, Markdown and HTML again."""
     from qbench.cli.suites.run import rewrite_reports
 
-    rewrite_reports(results, figures)
+    rewrite_reports(results, figures, verbose=verbose)
 
 
 def gate(results: ResultsPath, baseline: Baseline = None) -> None:

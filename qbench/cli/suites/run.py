@@ -9,17 +9,21 @@ from rich.console import Console
 from qbench.cli.output import Exit
 from qbench.cli.progress import Progress, duration, make_console
 from qbench.execute.engine import Options, Run
+from qbench.execute.folder import suite_of
 from qbench.gates.judge import judge_stored
 from qbench.report.files import PAGE, check_replaceable, write_reports
 from qbench.report.gates import print_gates, remove_junit, unconfirmed, write_junit
+from qbench.report.next_steps import NextSteps
 from qbench.report.text import counted, visible
 from qbench.report.views.terminal import print_comparison
-from qbench.store.files import check_writable
+from qbench.store.files import check_writable, from_here
 from qbench.store.results import Cell, UnfinishedError, check_file, load_results, results_file
 from qbench_quantizers.common.errors import QbenchError, at
 
+_MORE = "  (-v prints every table)"
 
-def run_suite(suite: str, options: Options, *, exit_first: bool, junit_xml: Path | None) -> Exit:
+
+def run_suite(suite: str, options: Options, *, exit_first: bool, junit_xml: Path | None, verbose: bool) -> Exit:
     console, progress = make_console(), Progress()
     if junit_xml is not None and not options.collect_only:
         remove_junit(junit_xml)
@@ -47,15 +51,12 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, junit_xml: Path
             cells, reached = run.finished, {cell.id for cell in run.finished}
             unreached = [cell_id for cell_id in selected if cell_id not in reached]
             if junit_xml is not None:
-                write_junit(junit_xml, run.suite.name, cells, unreached)
+                write_junit(junit_xml, cells, unreached, run.next_steps())
     for cell_id, detail in progress.details.items():
         console.print(f"\nError in {visible(cell_id)}", style="bold red")
         console.print("\n".join(map(visible, detail.splitlines()[-30:])))
-    print_comparison(results, console)
-    if any(cell.gates or not cell.accepted for cell in cells):
-        console.print("\nGates and failures", style="bold underline")
-        print_gates(cells, console)
-    console.print(f"\nReport: {visible(str(run.folder.path / PAGE))}")
+    print_comparison(results, console, run.next_steps(), verbose=verbose)
+    console.print(f"\nReport: {visible(str(run.folder.path / PAGE))}{'' if verbose else _MORE}")
     return _print_tally(cells, len(unreached), console, f" in {duration(time.monotonic() - progress.started)}")
 
 
@@ -79,12 +80,12 @@ def _check_junit_path(path: Path | None) -> None:
         check_writable(path)
 
 
-def rewrite_reports(path: Path, figures: str | None) -> None:
+def rewrite_reports(path: Path, figures: str | None, *, verbose: bool) -> None:
     results, console = load_results(path), make_console()
     check_replaceable(results_file(path).parent)
     written = write_reports(results, results_file(path).parent, figures=figures)
-    print_comparison(results, console)
-    console.print(visible(f"Wrote {', '.join(map(str, written))}"))
+    print_comparison(results, console, NextSteps.of(results, suite_of(path, results.suite)), verbose=verbose)
+    console.print("\n" + visible(f"Wrote {', '.join(map(str, written))}{'' if verbose else _MORE}"))
 
 
 def judge(path: Path, baseline: Path | None) -> Exit:
@@ -97,10 +98,11 @@ def judge(path: Path, baseline: Path | None) -> Exit:
     results = judge_stored(path, baseline)
     # A cell that the run did not reach may be there with an earlier run's figures.
     reached = [cell for cell in results.cells if cell.id not in results.pending]
-    print_gates(reached, console)
+    steps = NextSteps.of(results, suite_of(path, results.suite), baseline and from_here(baseline))
+    print_gates(reached, console, steps)
     if baseline is not None:
         if all(gate.kind != "max_regression" for cell in results.cells for gate in cell.gates):
-            console.print("--baseline is not used: the suite has no max_regression gate.", style="yellow")
+            console.print("--baseline is not used by any gate: the suite has no max_regression gate.", style="yellow")
         elif results_file(baseline).samefile(results_file(path)):
             console.print("--baseline is these same results, so no regression can show.", style="yellow")
     return _print_tally(reached, len(results.pending), console)

@@ -1,17 +1,21 @@
 """The content of a report, worked out once. The terminal, Markdown and HTML only lay it out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from qbench.gates.targets import is_for
 from qbench.report import text
+from qbench.report.content.answer import find_answer
 from qbench.report.content.fronts import find_fronts
 from qbench.report.content.runtimes import outside_runtimes, ran_decoded, ran_on_reference, runtime_cautions
-from qbench.report.content.summary import summarize
+from qbench.report.content.summary import Finding, summarize
 from qbench.report.content.tables import kernel_paths
 from qbench.report.content.tasks import find_tasks
 from qbench.report.gates import unconfirmed
+from qbench.report.next_steps import NextSteps
 from qbench.store.results import BASELINE, Cell, Results
 
 GLOSSARY = (
@@ -48,11 +52,14 @@ _OF_SOME_CELLS = ("scheme", "file", "checkpoint", "libraries", "runtime", "calib
 class ModelReport:
     """What a report says about one model's cells."""
 
-    def __init__(self, name: str, cells: list[Cell]) -> None:
+    def __init__(self, name: str, cells: list[Cell], not_run: Sequence[str] = ()) -> None:
         self.name, self.cells = name, sorted(cells, key=lambda cell: cell.scheme != BASELINE)
         self.conditions, self.protocol = conditions(self.cells), protocol(self.cells)
-        self.fronts = find_fronts(self.cells)
-        self.findings = summarize(self.cells, self.fronts)
+        self.answer, self.fronts = find_answer(self.cells, not_run), find_fronts(self.cells)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        return summarize(self.cells, self.fronts)
 
 
 class Report:
@@ -63,14 +70,25 @@ class Report:
         for cell in results.cells:
             label = cell.other_rules if len(rules) > 1 else None
             by_model[f"{cell.model}, under {label}" if label else cell.model].append(cell)
-        self.models = [ModelReport(name, cells) for name, cells in by_model.items()]
+        self.models = [ModelReport(name, cells, _not_run(results, cells)) for name, cells in by_model.items()]
         self.suite, self.passed = results.suite, results.passed
         self.byline, self.outcome, self.cautions = byline(results), outcome(results), cautions(results)
         self.notes, self.gates, self.environment = notes(results), gates(results), environment(results)
 
 
+def _not_run(results: Results, cells: list[Cell]) -> list[str]:
+    """The suite's schemes for the model of these cells that have no cell."""
+    names, tables = results.resolved_suite.get("schemes"), results.resolved_suite.get("scheme")
+    if not isinstance(names, list) or not isinstance(tables, dict):
+        return []
+    own = {name.casefold(): table for name, table in tables.items() if isinstance(table, dict)}
+    known = {BASELINE, *(cell.scheme for cell in cells)}
+    missing = (name for name in map(str, names) if name not in known)
+    return [name for name in missing if is_for(own.get(name.casefold(), {}), cells[0].model)]
+
+
 class Note(NamedTuple):
-    kind: str  # a status, "pending", "skipped task", "notice" or "kernels"
+    kind: str  # a status, "pending", "skipped task", "notice", "kernels", "changed" or "next"
     text: str
 
 
@@ -131,7 +149,7 @@ def cautions(results: Results) -> list[str]:
     if skipped_gates := sum(gate.status == "skipped" for cell in results.cells for gate in cell.gates):
         lines.append(f"No baseline run was given, so {text.counted(skipped_gates, 'regression check')} did not run.")
     if results.pending:
-        lines.append("The run is not complete, so the fronts may change.")
+        lines.append("The run is not complete, so the answer may change.")
     if skipped := [task.name for task in find_tasks(results.cells) if any(map(task.skip_reason, results.cells))]:
         lines.append(f"Results are missing for {text.listed(skipped, _MOST_NAMED)}. The notes say why.")
     return lines
@@ -146,6 +164,12 @@ def notes(results: Results) -> list[Note]:
             found[cell.status, cell.reason or "no reason was stored"].append(cell)
     named = {cause: text.listed(cell.id for cell in own) for cause, own in found.items()}
     lines = [Note(kind, f"{ids}: {text.sentence(reason)}") for (kind, reason), ids in named.items()]
+    steps = NextSteps.of(results)
+    for cell in cells:
+        if cell.changes is not None:
+            changes = "; ".join(cell.changes) or "nothing that the results record"
+            lines.append(Note("changed", f"{cell.id}, since the baseline run: {changes}."))
+        lines += [Note("next", f"{cell.id}: {why}: {command}") for why, command in steps.commands(cell).items()]
     if results.pending:
         pending = text.listed(results.pending, _MOST_NAMED)
         kept = " Figures shown for them are an earlier run's." if {c.id for c in cells} & {*results.pending} else ""

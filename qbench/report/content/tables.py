@@ -238,14 +238,15 @@ class Comparison:
         self.cells, self._groups, self._tasks = cells, column_groups(cells), find_tasks(cells)
         self.footnotes: list[str] = []
 
-    def overview(self) -> Table:
-        """The main columns side by side."""
+    def overview(self, without: Iterable[str] = ()) -> Table:
+        """The main columns side by side. `without` names some to leave out, by their metric or else their title."""
         crowded_out = {key for task in [t for t in self._tasks if t.scores][_OVERVIEW_TASKS:] for key in task.keys}
+        crowded_out.update(without)
         columns = [
             replace(self._fill(column, column.decisive), title=column.overview_title or column.title)
             for group in self._groups
             for column in group.columns
-            if column.detail is Detail.OVERVIEW and column.key not in crowded_out
+            if column.detail is Detail.OVERVIEW and (column.key or column.title) not in crowded_out
         ]
         return Table("Overview", columns)
 

@@ -22,7 +22,11 @@ def escape(words: str) -> str:
 
 
 def render_markdown(report: Report) -> str:
-    blocks = [f"# qbench report: {escape(report.suite)}", _block(report.byline), "## Summary", report.outcome]
+    blocks = [f"# qbench report: {escape(report.suite)}", _block(report.byline)]
+    for model in report.models:
+        blocks += [f"## What to ship: {escape(model.name)}", f"**{escape(model.answer.headline)}**"]
+        blocks.append("\n".join(f"- {_block(line)}" for line in model.answer.details))
+    blocks += ["## Summary", report.outcome]
     blocks += [f"> {_block(caution)}" for caution in report.cautions]
     for model in report.models:
         blocks.append(f"### {escape(model.name)}")

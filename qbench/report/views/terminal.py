@@ -15,7 +15,9 @@ from qbench.report import text
 from qbench.report.content import plans
 from qbench.report.content.document import ModelReport, Report
 from qbench.report.content.tables import Comparison, FilledColumn, Table, row_label
-from qbench.report.gates import STATUS_STYLES
+from qbench.report.content.tasks import find_tasks
+from qbench.report.gates import STATUS_STYLES, print_gates
+from qbench.report.next_steps import NextSteps
 from qbench.stats.spec import Detail
 from qbench.store.results import Results
 from qbench.store.samples import PlanRow
@@ -24,6 +26,11 @@ _GAP = "  "
 _GROUP_GAP = "    "
 _PROSE_WIDTH = 120
 _STATUS_STYLES = STATUS_STYLES | {"passed": ""}
+# In the order in which the one table gives them up. It never has the first.
+_MINOR_COLUMNS = (
+    *("head", "perplexity", "file_bytes", "activations", "KV cache", "runtime_kl", "bits_per_weight"),
+    *("model_memory_bytes", "peak_memory_bytes", "items_per_second"),
+)
 
 
 @dataclass(frozen=True)
@@ -63,16 +70,43 @@ class _Printer:
         return [gap + field if right else field + gap for field, gap in zip(fields, spaces, strict=True)]
 
 
-def print_comparison(results: Results, console: Console) -> None:
-    """Each model's tables, then the notes and the summary."""
-    report, out = Report(results), _Printer(console)
+def print_comparison(
+    results: Results, console: Console, steps: NextSteps | None = None, *, verbose: bool = False
+) -> None:
+    """Each model's answer and one table, then warnings and failures. `verbose` has every table, and the summary."""
+    report, out, steps = Report(results), _Printer(console), steps or NextSteps.of(results)
     for model in report.models:
-        _print_model(model, out)
-    if report.notes:
+        out.line()
+        out.line(model.name, "bold underline")
+        out.prose(model.answer.headline, style="bold green" if model.answer.scheme else "bold yellow")
+        for line in model.answer.details:
+            out.prose(line)
+        if verbose and model.conditions:
+            out.line()
+            out.prose(model.conditions)
+        _print_tables(model, out, verbose)
+    # The verdicts at the end say what the notes of these kinds do.
+    left_out = ("changed", "next") if verbose else ("changed", "next", "failed", "inconclusive", "kernels")
+    notes = [note for note in report.notes if note.kind not in left_out]
+    if notes or (report.cautions and not verbose):
         out.line()
         out.line("Notes", "bold underline")
-    for note in report.notes:
+    for caution in () if verbose else report.cautions:
+        out.prose(caution, "- ", "yellow")
+    for note in notes:
         out.prose(f"{note.kind}: {note.text}", "- ", _STATUS_STYLES.get(note.kind, ""))
+    if verbose:
+        _print_summary(report, out)
+        judged = [cell for cell in results.cells if cell.gates or not cell.accepted]
+    else:
+        judged = [cell for cell in results.cells if cell.status in ("failed", "inconclusive")]
+    if judged:
+        out.line()
+        out.line("Gates and failures", "bold underline")
+        print_gates(judged, console, steps, passed=verbose)
+
+
+def _print_summary(report: Report, out: _Printer) -> None:
     out.line()
     out.line("Summary", "bold underline")
     out.prose(report.outcome, style="green" if report.passed else "red")
@@ -88,15 +122,14 @@ def print_comparison(results: Results, console: Console) -> None:
                 out.prose(sentence, "- ")
 
 
-def _print_model(model: ModelReport, out: _Printer) -> None:
-    out.line()
-    out.line(model.name, "bold underline")
-    if model.conditions:
-        out.prose(model.conditions)
-    comparison = Comparison(model.cells)
+def _print_tables(model: ModelReport, out: _Printer, verbose: bool) -> None:
     names = out.pad(["", "scheme", *map(row_label, model.cells)])
-    room = out.console.width - cell_len(names[0] + _GAP)
-    blocks = [block for table in comparison.tables(Detail.BRIEF) for block in _split(table, room, out)]
+    width = out.console.width if verbose or out.console.is_terminal else _PROSE_WIDTH
+    room, comparison = width - cell_len(names[0] + _GAP), Comparison(model.cells)
+    if verbose:
+        blocks = [block for table in comparison.tables(Detail.BRIEF) for block in _split(table, room, out)]
+    else:
+        blocks = _one_table(comparison, room, out)
     for band in _fit(blocks, room, _GROUP_GAP) or [[]]:
         out.line()
         stacks = [out.pad([block.title, *block.lines]) for block in band]
@@ -110,6 +143,18 @@ def _print_model(model: ModelReport, out: _Printer) -> None:
         out.line()
     for number, note in enumerate(comparison.footnotes, 1):
         out.prose(note, f"({number}) ", "dim")
+
+
+def _one_table(comparison: Comparison, room: int, out: _Printer) -> list[_Block]:
+    """The overview, less as many of its minor columns as it takes to fit."""
+    scores = [f"{task.name}.{task.headline}" for task in find_tasks(comparison.cells) if task.headline]
+    has_kl = any(cell.value("kl") is not None for cell in comparison.cells)
+    minor = [*_MINOR_COLUMNS, *reversed(scores if has_kl else scores[1:]), "top1_agreement"]
+    for count in range(1, len(minor) + 1):
+        comparison.footnotes.clear()
+        if len(blocks := _split(comparison.overview(minor[:count]), room, out)) <= 1:
+            break
+    return [_Block(block.lines) for block in blocks]
 
 
 def _split(table: Table, room: int, out: _Printer) -> list[_Block]:
