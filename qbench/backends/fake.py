@@ -6,12 +6,15 @@ Its model is a JSON file whose name ends in `.fake`, with any of the keys of `Sc
 import json
 import re
 import zlib
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
+from qbench.data.conversations import Corpus, TextRecord
 from qbench.data.held_out import CalibrationText
 from qbench.protocols.backend import Backend, Build, Inspector, cannot_run
 from qbench.protocols.inputs import Artifact, CalibrationWindows, LoadOptions, Round, TimingSetup, Windows
@@ -21,7 +24,7 @@ from qbench.protocols.pool import WorkerPool
 from qbench.store.cache import digest
 from qbench.store.measurement_result import MeasurementResult, Weights
 from qbench.store.samples import MemorySamples, PlanRow, Samples
-from qbench.store.suite_schema import Calibration, Fidelity, Speed
+from qbench.store.suite_schema import RECORDS, Calibration, Fidelity, Speed
 from qbench.workers.calls import LazyModule
 from qbench.workers.client import WorkerError
 from qbench_kernels.errors import QbenchError
@@ -132,7 +135,9 @@ class FakeModel(LoadedModel):
     def explain(self, scheme: Scheme | None, checkpoint: object) -> NoReturn:
         raise QbenchError("a fake model has no parameters to plan.")
 
-    def windows(self, text: str, section: Fidelity, needed_by: str) -> Windows:
+    def windows(self, text: Corpus, section: Fidelity, needed_by: str) -> Windows:
+        if not isinstance(text, str):
+            return _record_windows(text, section)
         ids = [byte + _FIRST_BYTE for byte in text.encode()[: section.tokens]]
         cut = [ids[start : start + section.context] for start in range(0, len(ids) - 1, section.context)]
         return Windows(cut, digest(cut), [], section.protocol, 0)
@@ -143,3 +148,11 @@ class FakeModel(LoadedModel):
     @property
     def _nbytes(self) -> int:
         return _SHAPE[0] * _SHAPE[1] * self._bits // 8
+
+
+def _record_windows(records: list[TextRecord], section: Fidelity) -> Windows:
+    """Each record's scored text is one window."""
+    cut = [[byte + _FIRST_BYTE for byte in f" {one.scored_text}".encode()[: section.context]] for one in records]
+    count = 1 + bisect_left(list(accumulate(len(ids) - 1 for ids in cut)), section.tokens)
+    masks = [range(len(ids) - 1) for ids in cut]
+    return Windows(cut, digest(cut[:count]), [], RECORDS, 0, records=records, masks=masks).head(count)

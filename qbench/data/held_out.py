@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
-from typing import NamedTuple
+from itertools import islice, takewhile
+from typing import Any, NamedTuple
 
+from qbench.data.conversations import Corpus, TextRecord
 from qbench.store.suite_schema import Calibration, Fidelity
 
 _RUN = 13  # words; two texts seldom share so long a run unless one was copied
@@ -17,14 +18,16 @@ _WORD = re.compile(r"\w{1,20}")  # bounded, since some scripts put no spaces bet
 class ScoredText(NamedTuple):
     """A fidelity text and how many of its tokens are taken. Only a tokenizer can tell how far those reach."""
 
-    content: str
+    content: Corpus
     tokens: int
+    context: int | None = None  # this and the template's arguments decide how far records reach
+    arguments: Mapping[str, Any] | None = None
 
 
 class CalibrationText(NamedTuple):
     """A calibration text, and the scored texts that overlap it. Together they decide the calibration windows."""
 
-    content: str
+    content: Corpus
     fidelity: ScoredText | None
     task_passages: Mapping[str, list[str]]  # by task
 
@@ -37,7 +40,7 @@ def calibration_reach(calibration: Calibration, fidelity: Fidelity | None) -> in
 def read_calibration(
     calibration: Calibration,
     fidelity: Fidelity | None,
-    read: Callable[[Calibration | Fidelity], str],
+    read: Callable[[Calibration | Fidelity], Corpus],
     task_passages: Callable[[str], Mapping[str, list[str]]],
 ) -> CalibrationText:
     """Returns a calibration text, with the fidelity text and the task items that must be held out of it.
@@ -45,10 +48,15 @@ def read_calibration(
     `read` gives enough of a section's text for its tokens. `task_passages` finds each task's items in a text.
     """
     content = read(calibration.model_copy(update={"tokens": calibration_reach(calibration, fidelity)}))
-    return hold_out(content, ScoredText(read(fidelity), fidelity.tokens) if fidelity else None, task_passages(content))
+    scored = None
+    if fidelity is not None:
+        text = read(fidelity)
+        how = () if isinstance(text, str) else (fidelity.given_context, fidelity.template_arguments)
+        scored = ScoredText(text, fidelity.tokens, *how)
+    return hold_out(content, scored, task_passages(_whole_text(content)))
 
 
-def hold_out(content: str, fidelity: ScoredText | None, task_passages: Mapping[str, list[str]]) -> CalibrationText:
+def hold_out(content: Corpus, fidelity: ScoredText | None, task_passages: Mapping[str, list[str]]) -> CalibrationText:
     """Records only what overlaps `content`, so that a change to anything else keeps calibrated results cached."""
     repeated = fidelity if fidelity is not None and _overlap(content, fidelity.content) else None
     return CalibrationText(content, repeated, {task: found for task, found in task_passages.items() if found})
@@ -72,15 +80,62 @@ def without_passages(text: str, scored: Iterable[str]) -> str:
     return "\n\n".join(filter(_WORD.search, [*kept, text[taken:]])) if kept else text
 
 
-def _overlap(text: str, scored: str) -> bool:
-    return text.startswith(scored[:_SAME_START]) or bool(_shared_spans(text, [scored]))
+def without_scored(corpus: Corpus, scored: Corpus) -> Corpus:
+    """Returns the corpus less what is scored: a text loses those passages, and a list the records that repeat them.
+
+    Only a record's own words count, and most of them must be repeated: many share a system turn or a stock phrase.
+    """
+    passages = [scored] if isinstance(scored, str) else [one.scored_text for one in scored]
+    if isinstance(corpus, str):
+        return without_passages(corpus, passages)
+    known = _known_runs(passages)
+    taken = set() if isinstance(scored, str) else {_opening(one) for one in scored}
+
+    def is_repeated(text: str) -> bool:
+        return 2 * sum(stop - start for start, stop in _spans_of(text, known)) > len(text)
+
+    return [one for one in corpus if _opening(one) not in taken and not is_repeated(one.scored_text)]
+
+
+def without_items(corpus: Corpus, passages: list[str]) -> Corpus:
+    """Returns the corpus less the passages that a task's items share with it, or less the records that hold one."""
+    if isinstance(corpus, str):
+        return without_passages(corpus, passages)
+    known = _known_runs(passages)
+    return [one for one in corpus if not _spans_of(_whole_text([one]), known)]
+
+
+def _opening(record: TextRecord) -> str:
+    """A record up to its first reply. A prompt that the model answers itself is the same record with any answer."""
+    return record._replace(messages=list(takewhile(lambda turn: turn["role"] != "assistant", record.messages))).key
+
+
+def _whole_text(corpus: Corpus) -> str:
+    if isinstance(corpus, str):
+        return corpus
+    return "\n\n".join(part for one in corpus for part in (one.text, *(turn["content"] for turn in one.messages)))
+
+
+def _overlap(text: Corpus, scored: Corpus) -> bool:
+    if isinstance(text, str) and isinstance(scored, str):
+        return text.startswith(scored[:_SAME_START]) or bool(_shared_spans(text, [scored]))
+    return without_scored(text, scored) != text
 
 
 def _shared_spans(text: str, others: Iterable[str]) -> list[tuple[int, int]]:
-    known: dict[int, set[int]] = defaultdict(set)  # by the length of the run
+    return _spans_of(text, _known_runs(others))
+
+
+def _known_runs(others: Iterable[str]) -> dict[int, set[int]]:
+    """The hashes of the texts' runs of words, by the length of the run."""
+    known: dict[int, set[int]] = defaultdict(set)
     for other in others:
         if (length := len(list(islice(_WORD.finditer(other), _RUN)))) >= _SHORTEST_RUN:
             known[length].update(run for run, _, _ in _runs(other, length))
+    return known
+
+
+def _spans_of(text: str, known: dict[int, set[int]]) -> list[tuple[int, int]]:
     found = [(start, stop) for length in known for run, start, stop in _runs(text, length) if run in known[length]]
     spans: list[tuple[int, int]] = []
     for start, stop in sorted(found):

@@ -36,7 +36,7 @@ def code_fingerprint(cache: Cache) -> str:
     own, *others = (Path(str(package.__file__)).parent for package in (_version, qbench_quantizers, qbench_kernels))
     left_out = tuple(f"{own / name}/" for name in _NOT_MEASURING)
     measuring = [file for file in own.glob("*/**/*.py") if not str(file).startswith(left_out)]
-    measuring += own.glob("stats/plug_ins.py")  # it makes a plug-in's samples, which are cached
+    measuring += [own / "stats" / name for name in ("plug_ins.py", "parts.py")]  # they shape samples, which are cached
     parts: list[Any] = [cache.files_digest(own, measuring), _native_sources_digest(others[1], cache)]
     parts += [cache.files_digest(folder, folder.rglob("*.py")) for folder in others]
     if compiled := core.compiled():

@@ -11,11 +11,12 @@ from qbench.artifacts.code import Borrowed, borrowed_code, imports_digest
 from qbench.artifacts.gguf_files import FileSource, pin_file
 from qbench.artifacts.models import ModelRef, ModelSource, checkpoint_ref, locate
 from qbench.data import python_docs
+from qbench.data.conversations import Corpus
 from qbench.data.held_out import CalibrationText, read_calibration
 from qbench.data.hub import Hub
 from qbench.data.sources import Stamper, data_roots, unconfirmed_datasets
 from qbench.data.task_index import CLOZE
-from qbench.data.text import TextRequest, text_request
+from qbench.data.text import TextRequest, as_corpus, text_request
 from qbench.execute.identity import backend_build, plug_in_fingerprints
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.inputs import DataAccess, ItemsRequest, PreparedItems, PreparedTask, TaskRequest
@@ -150,17 +151,17 @@ class Inputs:
         return [f"{what}: {reason}" for what, reason in reasons if reason]
 
     @cached_property
-    def text(self) -> str | None:
+    def text(self) -> Corpus | None:
         return self._suite.text or self._dataset_text("fidelity", self._suite.document.fidelity)
 
     @cached_property
     def calibration_text(self) -> CalibrationText | None:
         """The calibration text, with the scored passages that it repeats."""
 
-        def read(section: Calibration | Fidelity) -> str:
+        def read(section: Calibration | Fidelity) -> Corpus:
             if isinstance(section, Fidelity):
-                return str(self.text)
-            return str(self._suite.calibration_text or self._dataset_text("calibration", section))
+                return self.text or ""
+            return self._suite.calibration_text or self._dataset_text("calibration", section) or ""
 
         def passages(text: str) -> dict[str, list[str]]:
             return {
@@ -176,14 +177,14 @@ class Inputs:
 
         return list(self.cache.remember(digest("scored passages", self._code, task.fingerprint, text), find))
 
-    def _dataset_text(self, name: str, section: Fidelity | Calibration | None) -> str | None:
+    def _dataset_text(self, name: str, section: Fidelity | Calibration | None) -> Corpus | None:
         if section is None or not isinstance(section.text, DatasetText):
             return None
         with at(*self._suite.place, f"{name}.text"):
             text, unavailable = self._prepare(request := text_request(section), request.model_dump())
             if unavailable is not None:
                 raise QbenchError(unavailable)
-        return str(text)
+        return as_corpus(text)
 
     @cached_property
     def tasks(self) -> dict[str, PreparedTask]:
@@ -250,7 +251,9 @@ class Inputs:
         if cell.calibrated and not cell.model.generates:
             calibration = digest(self.items(cell.model).fingerprints, self._scored_key(cell.model))
         elif cell.calibrated and (section := self._suite.document.calibration):
-            calibration = digest(None if cell.model.random else self.calibration_text, section.tokens, section.context)
+            calibration = digest(
+                None if cell.model.random else self.calibration_text, section.model_dump(exclude={"text"})
+            )
         # One build of a backend may choose its kernels, and so its rounding, by the processor and the threads.
         outside = [build, self.machine] if (build := self.build(cell)) else self.libraries(cell)
         loading: list[Any] = [own_code, cell.model.dtype, cell.model.device_map]
@@ -264,7 +267,8 @@ class Inputs:
     @cached_property
     def _windows_key(self) -> str:
         fidelity = self._suite.document.fidelity
-        return digest(self.text, fidelity and (fidelity.tokens, fidelity.context, fidelity.protocol))
+        is_whole = fidelity is not None and not isinstance(self.text, str) and fidelity.given_context is None
+        return digest(self.text, fidelity and fidelity.model_dump(exclude={"text"}), is_whole)
 
     def _prepare(self, source: TaskRequest | TextRequest | ItemsRequest, definition: Any) -> tuple[Any, str | None]:
         """The content, or why it is unavailable. A stored answer holds while all that it read has the same stamps."""

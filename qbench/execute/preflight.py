@@ -40,12 +40,16 @@ def plan_model(inputs: Inputs, worker: Worker, jobs: list[Job]) -> list[Job]:
     source, suite = first.source.plain(inputs.cache, first.trust_remote_code), scored_sections(first.suite, model)
     options = load_options(replace(first, source=source), "cpu", inputs.cache, weights=False)
     inspector, inspecting = worker.create(inspect_cell, first.cell.baseline, options), first.cell.baseline.backend
-    check_lengths(suite, limit := inspector.check_model(first.items.fingerprints is not None))
+    is_plain = isinstance(inputs.text, str) or (suite.fidelity is not None and bool(suite.fidelity.given_context))
+    check_lengths(
+        suite if is_plain else suite.model_copy(update={"fidelity": None}),
+        limit := inspector.check_model(first.items.fingerprints is not None),
+    )
     wanted = [step for job in jobs for step in measurements_of(job) if step.name in job.steps]
     is_checked = any(step.name == RUNTIME_CHECK for step in wanted)
     windows = calibration = None
     if suite.fidelity is not None and (is_checked or any(step.uses_text for step in wanted)):
-        windows = inspector.windows(str(inputs.text), suite.fidelity, "[fidelity] and [tasks]")
+        windows = inspector.windows(inputs.text or "", suite.fidelity, "[fidelity] and [tasks]")
     if suite.tasks is not None:
         inspector.check_tokenizer(suite.tasks.chat_template)
     if suite.calibration is not None and any(job.cell.calibrated for job in jobs):
@@ -72,7 +76,7 @@ def _probe(inspector: Inspector, windows: Windows | None, limit: int | None) -> 
         context = min(_PROBE_CONTEXT, limit or _PROBE_CONTEXT)
         section = Fidelity(tokens=_PROBE_WINDOWS * context, context=context)
         windows = inspector.windows(python_docs.evaluation_text(), section, "`runtime`, which is checked on text")
-    return replace(windows, ids=windows.ids[:_PROBE_WINDOWS], notices=[])
+    return replace(windows.head(_PROBE_WINDOWS), notices=[])
 
 
 def check_lengths(document: Document, limit: int | None) -> None:

@@ -13,7 +13,7 @@ from qbench_kernels.errors import QbenchError
 def prepare_data(source: TaskRequest | TextRequest | ItemsRequest, access: DataAccess, cache: Cache) -> dict[str, Any]:
     """Fingerprints or a data set's text, or else why it is unavailable; and the stamps of what was read."""
     loader = DataLoader(access, cache)
-    content: str | list[str] | None = None
+    content: Any = None
     unavailable = None
     try:
         if isinstance(source, TextRequest):

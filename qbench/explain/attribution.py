@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from qbench.backends.torch.scoring.reference import window_logits
 from qbench.measurements.divergence import compare_logits
-from qbench.standalone.sensitivity import backpropagate, by_rows, scored_positions
+from qbench.standalone.sensitivity import backpropagate, by_rows
 from qbench.workers.calls import Progress
 from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.forms import Kind
@@ -99,38 +99,39 @@ def _untie_as_planned(model: nn.Module, plan: Plan) -> None:
 
 
 def estimate(
-    model: Any, changes: Mapping[str, Change], windows: Windows, progress: Progress, first: int = 0
+    model: Any, changes: Mapping[str, Change], windows: Windows, progress: Progress, scored: Windows | None = None
 ) -> dict[str, float]:
-    """Returns the mean KL that each change would cause alone, over each window's positions from `first` on.
+    """Returns the mean KL that each change would cause alone, over each window's `scored` positions, or all.
 
     A window's position 0 is measured, not estimated. Many models hold huge values there, which later layers cancel,
     and the damage then lies far beyond the reach of a second-order estimate. It depends on one token, so it is cheap.
     """
-    sums = dict.fromkeys(changes, 0.0)
+    sums, scored = dict.fromkeys(changes, 0.0), scored or [range(len(ids) - 1) for ids in windows]
 
     def see(name: str, gradient: Tensor) -> None:
         sums[name] += by_rows(gradient, changes[name].error())
 
     sites = {name: change.site for name, change in changes.items()}
     with _watching_inputs(changes, sums):
-        backpropagate(model, sites, windows, see, lambda done: progress(0.8 * done), skip=max(first, 1))
+        later = [[position for position in one if position] for one in scored]
+        backpropagate(model, sites, windows, see, lambda done: progress(0.8 * done), later)
     measured = dict.fromkeys(changes, 0.0)
-    if first == 0:
-        starts = torch.tensor([ids[:1] for ids in windows], device=model.device)
-        measured = _ablate(model, changes, starts, slice(1), lambda done: progress(0.8 + 0.2 * done))
-    return {name: (sums[name] / 2 + measured[name]) / scored_positions(windows, first) for name in changes}
+    if firsts := [ids[:1] for ids, one in zip(windows, scored, strict=True) if one[0] == 0]:
+        starts = torch.tensor(firsts, device=model.device)
+        measured = _ablate(model, changes, starts, [0], lambda done: progress(0.8 + 0.2 * done))
+    return {name: (sums[name] / 2 + measured[name]) / sum(map(len, scored)) for name in changes}
 
 
 def ablate(
-    model: Any, changes: Mapping[str, Change], windows: Windows, progress: Progress, first: int = 0
+    model: Any, changes: Mapping[str, Change], windows: Windows, progress: Progress, scored: Windows | None = None
 ) -> dict[str, float]:
     """Measures what `estimate` estimates, with one pass over the windows for each change."""
-    sums = dict.fromkeys(changes, 0.0)
+    sums, scored = dict.fromkeys(changes, 0.0), scored or [range(len(ids) - 1) for ids in windows]
     for number, ids in enumerate(windows):
         batch, within = torch.tensor([ids], device=model.device), partial(_within, progress, number, len(windows))
-        for name, total in _ablate(model, changes, batch, slice(first, -1), within).items():
+        for name, total in _ablate(model, changes, batch, list(scored[number]), within).items():
             sums[name] += total
-    return {name: total / scored_positions(windows, first) for name, total in sums.items()}
+    return {name: total / sum(map(len, scored)) for name, total in sums.items()}
 
 
 def _within(progress: Progress, part: int, parts: int, done: float) -> None:
@@ -139,7 +140,7 @@ def _within(progress: Progress, part: int, parts: int, done: float) -> None:
 
 @torch.no_grad()
 def _ablate(
-    model: Any, changes: Mapping[str, Change], ids: Tensor, scored: slice, progress: Progress
+    model: Any, changes: Mapping[str, Change], ids: Tensor, scored: list[int], progress: Progress
 ) -> dict[str, float]:
     """The KL summed over the `scored` positions of each row."""
 

@@ -55,7 +55,7 @@ def explain_scheme(
         )
     if not request.scheme.packs_weights:
         raise QbenchError(f'"{request.scheme.name}" packs no weights, so there are none to rank. Add weights to it.')
-    context = context or (request.fidelity.context if request.fidelity else None)
+    context = context or (request.fidelity.given_context if request.fidelity else None)
     request = replace(request, fidelity=with_options(request.fidelity or Fidelity(tokens=_TOKENS), text, tokens=tokens))
     fetch = fetcher(request.model, request.trust_remote_code)
     with start_worker(request.model) as worker:

@@ -28,7 +28,7 @@ from qbench.stats.intervals import positive_mean
 from qbench.store.cache import Cache
 from qbench.system.errors import NotFiniteError
 from qbench.workers.calls import Progress
-from qbench.workloads.text.windows import text_windows, usual_context, worded_as_flags
+from qbench.workloads.text.windows import fidelity_windows, usual_context, worded_as_flags
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.third_party.running import check_third_party
@@ -51,9 +51,12 @@ class Explainer(RequestWorker):
         self._text_name = section.text if isinstance(section.text, str) else section.text.dataset
         text = self._read_text(section)
         with worded_as_flags("fidelity", self._skeleton, context):
-            sizes = section.tokens, usual_context(context, self._skeleton)
-            self._windows = text_windows(self._tokenizer, text, *sizes, section.protocol, self._skeleton)
-        if min(map(len, self._windows.ids)) <= self._windows.first + 1:
+            if isinstance(text, str):
+                section = section.model_copy(update={"context": usual_context(context, self._skeleton)})
+            elif context is not None:
+                section = section.model_copy(update={"context": context})
+            self._windows = fidelity_windows(self._tokenizer, text, section, self._skeleton)
+        if not all(self._windows.scored):
             raise QbenchError(f"{section.protocol} scores nothing in such short windows. Raise --context and --tokens.")
         self._calibration: CalibrationWindows | None = None
         if request.calibration is not None:
@@ -77,15 +80,15 @@ class Explainer(RequestWorker):
             else:
                 notices.append(f"The task {task.name} is skipped: {unavailable}")
         ranked, ablation = self._ablate(ranked, stage("ablating")) if ablate else (ranked, None)
-        kl = positive_mean(means, [len(ids) - 1 - windows.first for ids in windows.ids])
+        kl = positive_mean(means, list(map(len, windows.scored)))
         changed = sorted((one for one in items if one.changed), key=lambda one: (not one.flipped, -abs(one.shift or 0)))
         return Explanation(
             model=self._request.model.name,
             scheme=self._scheme.name,
             definition=self._scheme.to_dict(),
             text=self._text_name,
-            text_tokens=sum(map(len, windows.ids)),
-            context=len(windows.ids[0]),
+            text_tokens=sum(map(len, windows.masks or windows.ids)),
+            context=max(map(len, windows.ids)),
             kl=Estimate(kl.value or 0.0, kl.low, kl.high),
             estimate_seconds=seconds,
             parameters=ranked,
@@ -129,7 +132,9 @@ class Explainer(RequestWorker):
     def _rank(self, progress: Progress) -> tuple[list[Offender], float]:
         """Returns every packed weight, the worst first, and the seconds that the estimate took."""
         started = time.perf_counter()
-        kl = _finite(attribution.estimate(self._model, self._changes, self._windows.ids, progress, self._windows.first))
+        kl = _finite(
+            attribution.estimate(self._model, self._changes, self._windows.ids, progress, self._windows.scored)
+        )
         seconds = time.perf_counter() - started
         figures = attribution.profile(self._model, self._changes, self._windows.ids)
         ranked = [
@@ -154,7 +159,7 @@ class Explainer(RequestWorker):
         from scipy.stats import spearmanr
 
         started = time.perf_counter()
-        kl = _finite(attribution.ablate(self._model, self._changes, self._windows.ids, progress, self._windows.first))
+        kl = _finite(attribution.ablate(self._model, self._changes, self._windows.ids, progress, self._windows.scored))
         seconds, columns = time.perf_counter() - started, ([one.kl for one in ranked], [kl[one.name] for one in ranked])
         correlation = float(spearmanr(*columns)[0]) if all(len(set(column)) > 1 for column in columns) else None
         return [replace(one, ablated_kl=kl[one.name]) for one in ranked], Ablation(correlation, seconds)
@@ -186,21 +191,21 @@ def compare_tokens(
     models: tuple[Any, Any], tokenizer: Any, windows: Windows, count: int, progress: Progress
 ) -> tuple[list[float], list[Token]]:
     """Returns each window's mean KL, and the `count` positions with the most."""
-    means, found, first = [], [], windows.first
-    for number, ids in enumerate(windows.ids):
+    means, found = [], []
+    for number, (ids, scored) in enumerate(zip(windows.ids, map(list, windows.scored), strict=True)):
         batch = torch.tensor([ids], device=models[0].device)
-        logits = [window_logits(model, batch)[0, first:-1] for model in models]
-        kl = compare_logits(logits[0], logits[1], batch[0, first + 1 :])[0]
+        logits = [window_logits(model, batch)[0, scored] for model in models]
+        kl = compare_logits(logits[0], logits[1], batch[0, 1:][scored])[0]
         if not kl.isfinite().all():
             raise QbenchError(f"the logits in window {number + 1} are not finite. Try a scheme with more range.")
         means.append(float(kl.mean()))
-        for at in (kl.topk(min(count, len(kl))).indices + first).tolist():
-            before, after = (one[at - first].float().softmax(0) for one in logits)
+        for row in kl.topk(min(count, len(kl))).indices.tolist():
+            at, (before, after) = scored[row], (one[row].float().softmax(0) for one in logits)
             # The token that lost the most probability, and the one that gained it.
             lost, gained = int((before - after).argmax()), int((after - before).argmax())
             moves = [(tokenizer.decode([one]), float(before[one]), float(after[one])) for one in (lost, gained)]
             context = tokenizer.decode(list(ids[max(0, at + 1 - _CONTEXT_TOKENS) : at + 1]))
-            found.append(Token(number, at, float(kl[at - first]), context, tokenizer.decode([ids[at + 1]]), *moves))
+            found.append(Token(number, at, float(kl[row]), context, tokenizer.decode([ids[at + 1]]), *moves))
         progress((number + 1) / len(windows.ids))
     return means, heapq.nlargest(count, (one for one in found if one.kl > 0), key=lambda token: token.kl)
 

@@ -73,6 +73,7 @@ def measure_imatrix(
     context: int | None,
     chunks: int | None,
     process_output: bool,
+    parse_special: bool,
     device: str,
     show: Callable[[str], None],
 ) -> Written:
@@ -81,7 +82,7 @@ def measure_imatrix(
     device, fetch = parse_device(device), fetcher(model)
     content = read_option("--text", text, chunks and chunks * (context or USUAL_CONTEXT), calibration=True)
     with start_worker(model) as worker:
-        calibrator = worker.create(in_worker.Calibrator, fetch(False), content, context, chunks, device)
+        calibrator = worker.create(in_worker.Calibrator, fetch(False), content, context, chunks, parse_special, device)
         show("loading")
         arguments = (fetch(True), user_path(out).absolute(), text, process_output)
         return calibrator.write(*arguments, progress=lambda done: show(f"calibrating {done:.0%}"))

@@ -8,6 +8,7 @@ import torch
 
 from qbench.backends.torch import importance
 from qbench.backends.torch.loading import checkpoints
+from qbench.data.conversations import Corpus
 from qbench.export import Output, Written
 from qbench.protocols.inputs import CalibrationWindows
 from qbench.report.text import counted, size
@@ -80,18 +81,23 @@ def write_gguf(
 class Calibrator:
     """Measures an importance matrix. Building one cuts the windows, which needs no weights."""
 
-    def __init__(self, folder: Path, text: str, context: int | None, chunks: int | None, device: str) -> None:
+    def __init__(
+        self, folder: Path, text: Corpus, context: int | None, chunks: int | None, parse_special: bool, device: str
+    ) -> None:
         self._device = resolve_device(device)
         skeleton = load_skeleton(folder)
         limit = skeleton.config.max_position_embeddings
-        self._context = context = usual_context(context, skeleton)
-        if context > limit:
+        self._context = usual_context(context, skeleton)
+        if self._context > limit:
             raise QbenchError(f"--context is {context}, but the model holds {limit} tokens. Lower it.")
-        section = Calibration.model_construct(tokens=chunks * context if chunks else sys.maxsize, context=context)
+        tokens = chunks * self._context if chunks else sys.maxsize
+        section = Calibration.model_construct(tokens=tokens, context=context, parse_special=parse_special or None)
         with worded_as_flags("calibration", skeleton, context):
-            self._windows = calibration_windows(load_tokenizer(folder)[0], text, section, skeleton).ids
-        short = chunks is not None and len(self._windows) < chunks
+            cut = calibration_windows(load_tokenizer(folder)[0], text, section, skeleton)
+        self._windows = cut.ids
+        short = chunks is not None and sum(map(len, cut.ids)) < tokens
         self._notices = [f"the text fills only {len(self._windows)} of the {chunks} windows asked for"] * short
+        self._notices += [one.rstrip(".") for one in cut.notices if not one.endswith("tokens asked for.")]
 
     def write(self, folder: Path, out: Path, dataset: str, process_output: bool, progress: Progress) -> Written:
         check_apart(out, folder)

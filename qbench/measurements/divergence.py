@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from qbench.backends.torch.scoring import reference
+from qbench.measurements import parts
 from qbench.protocols.inputs import Windows
 from qbench.protocols.models import TorchModule, checked_logits
 from qbench.store.measurement_result import MeasurementResult
@@ -31,7 +32,7 @@ def record_reference(model: Any, windows: Windows, path: Path, progress: Progres
 
     def recorded(file: IO[bytes]) -> Iterator[torch.Tensor]:
         if isinstance(model, TorchModule):
-            frames = reference.recorded_slices(model.torch_module(), windows.ids, windows.first)
+            frames = reference.recorded_slices(model.torch_module(), windows.ids, [one[0] for one in windows.scored])
         else:
             frames = map(lambda logits: ({"logits": logits[None]}, logits), _slices(model, windows))  # noqa: C417
         for frame, logits in frames:
@@ -66,9 +67,9 @@ def compare_with_exact(model: Any, windows: Windows, progress: Progress) -> Meas
 
 
 def _slices(model: Any, windows: Windows, logits: Any = None) -> Iterator[torch.Tensor]:
-    for ids in windows.ids:
+    for ids, scored in zip(windows.ids, windows.scored, strict=True):
         model.reset()  # each window runs whole, as in llama-perplexity, whatever it shares with the last
-        yield from map(torch.as_tensor, checked_logits(logits or model.logits, ids, windows.first))
+        yield from map(torch.as_tensor, checked_logits(logits or model.logits, ids, scored[0]))
 
 
 def _twice(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -93,12 +94,14 @@ def _paired(expected: Iterator[torch.Tensor], actual: Iterator[torch.Tensor]) ->
 
 @torch.inference_mode()
 def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) -> MeasurementResult:
-    positions = [len(ids) - 1 - windows.first for ids in windows.ids]
+    positions = list(map(len, windows.scored))
     # In one block: a small array kept from each window would pin the heap between its freed logits.
     each_kl, filled = np.empty(sum(positions)), 0
     means, slices = [], iter(pairs)
-    for number, ids in enumerate(windows.ids, start=1):
-        figures = _compare_window(slices, ids[windows.first :])
+    for number, (ids, scored) in enumerate(zip(windows.ids, windows.scored, strict=True), start=1):
+        figures = _compare_window(slices, ids[scored[0] :])
+        if len(scored) < figures.shape[1]:
+            figures = figures[:, torch.tensor(scored) - scored[0]]
         if not figures.isfinite().all():
             raise NotFiniteError(f"the logits in window {number} are not finite")
         means.append(figures.mean(dim=1).tolist())
@@ -107,6 +110,7 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
         progress(number / len(windows.ids))
     next(slices, None)  # lets the check of the last window's logits finish
     kl, nll, top1 = (list(column) for column in zip(*means, strict=True))
+    categories = [one.category for one in windows.records or ()]
     samples = WindowSamples(
         fingerprint=windows.fingerprint,
         positions=positions,
@@ -114,18 +118,23 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
         nll=nll,
         top1=top1,
         kl_p99=float(np.percentile(each_kl, 99)),
+        by_position=parts.by_position(each_kl, windows.scored),
+        by_category=parts.by_category(kl, positions, categories),
     )
     if windows.protocol == LLAMA_PERPLEXITY:
         samples.kl_percentiles = {name: float(np.percentile(each_kl, at)) for name, at in KL_PERCENTILES.items()}
     protocol = {
         "name": windows.protocol,
         "tokens": sum(map(len, windows.ids)),
-        "context": len(windows.ids[0]),
+        "context": max(map(len, windows.ids)),
         "windows": len(windows.ids),
         "special_tokens": windows.special_tokens,
         "fingerprint": windows.fingerprint,
     }
-    return MeasurementResult(samples=Samples(fidelity=samples), protocol=protocol, notices=windows.notices)
+    if windows.records is not None:
+        protocol |= {"tokens": sum(positions), "records": len(positions), **windows.settings}
+    notices = [*windows.notices, *parts.category_notices(categories)]
+    return MeasurementResult(samples=Samples(fidelity=samples), protocol=protocol, notices=notices)
 
 
 def measure_losses(model: Any, windows: Windows, progress: Progress) -> MeasurementResult:

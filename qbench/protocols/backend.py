@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from qbench.data.conversations import Corpus
 from qbench.data.held_out import CalibrationText
 from qbench.protocols.inputs import Artifact, CalibrationWindows, LoadOptions, Windows
 from qbench.protocols.jobs import WEIGHTS, CellSpec, Job
@@ -34,7 +35,7 @@ class Inspector(Protocol):
 
     def check_tokenizer(self, chat_template: bool) -> None: ...
 
-    def windows(self, text: str, section: Fidelity, needed_by: str) -> Windows:
+    def windows(self, text: Corpus, section: Fidelity, needed_by: str) -> Windows:
         """The text as token ids. `needed_by` names what to remove from the suite if the model has no tokenizer."""
 
     def calibration(self, text: CalibrationText | None, section: Calibration) -> CalibrationWindows:

@@ -1,11 +1,12 @@
 """The data that pass between the parent and a worker."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from qbench.artifacts.models import ModelRef
+from qbench.data.conversations import TextRecord
 from qbench.data.sources import DataRoots
 from qbench.data.task_index import TaskEntry
 from qbench.store.cache import Cache
@@ -31,6 +32,20 @@ class Windows:
     protocol: str
     first: int  # of each window's positions, the first whose prediction is scored
     special_tokens: str = "none added"  # the policy, in words
+    # Where each window is a conversation or a document: those records, and their scored positions in rising order.
+    records: Sequence[TextRecord] | None = None
+    masks: Sequence[Sequence[int]] | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # more of the protocol, such as template arguments
+
+    @property
+    def scored(self) -> Sequence[Sequence[int]]:
+        """For each window, the positions whose prediction of the next token is scored."""
+        return self.masks or [range(self.first, len(ids) - 1) for ids in self.ids]
+
+    def head(self, count: int) -> "Windows":
+        """The first windows."""
+        masks, records = self.masks and self.masks[:count], self.records and self.records[:count]
+        return replace(self, ids=self.ids[:count], masks=masks, records=records)
 
 
 @dataclass(frozen=True)
@@ -41,7 +56,7 @@ class CalibrationWindows:
     is_random: bool = False
 
     def note_in(self, weights: MeasurementResult) -> None:
-        sizes = {"tokens": sum(map(len, self.ids)), "context": len(self.ids[0]), "windows": len(self.ids)}
+        sizes = {"tokens": sum(map(len, self.ids)), "context": max(map(len, self.ids)), "windows": len(self.ids)}
         weights.protocol = {**sizes, "fingerprint": self.fingerprint} | (
             {"text": "random ids"} if self.is_random else {}
         )

@@ -80,7 +80,7 @@ class Measurement:
 
 def _measure(model: Any, measurement: Measurement) -> MeasurementResult:
     windows = measurement.windows if measurement.uses_text else None
-    positions = [len(ids) - 1 - windows.first for ids in windows.ids] if windows else []
+    positions = list(map(len, windows.scored)) if windows else []
     values = measurement.measure(model)
     with at(f'the plug-in measurement "{measurement.name}"'):
         samples = plug_ins.as_samples(measurement.metrics, values, windows.fingerprint if windows else "", positions)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qbench.artifacts.models import ModelRef
+from qbench.data.conversations import Corpus, as_file
 from qbench.execute import engine
 from qbench.execute.listener import Listener
 from qbench.search import allocation
@@ -33,8 +34,8 @@ class Trials:
     lengths: Lengths
     options: engine.Options
     listener: Listener
-    tuning: str  # the searched text, without what the held-out one repeats
-    spares: list[str]  # further parts of the held-out text, which nothing has been measured on
+    tuning: Corpus  # the searched text, without what the held-out one repeats
+    spares: list[Corpus]  # further parts of the held-out text, which nothing has been measured on
 
     def next_held_out(self) -> bool:
         """Switches to an unseen held-out text, since the recipe now depends on this one. False if none is left."""
@@ -46,9 +47,11 @@ class Trials:
     def measure(self, schemes: Mapping[str, dict[str, Any]], *, held_out: bool = True) -> dict[str, Cell]:
         """Returns the cells, by scheme. One that could not be measured has no KL."""
         with tempfile.TemporaryDirectory(prefix="qbench-search-") as scratch:
-            suite, texts = Path(scratch, "search.toml"), {"fidelity": "scored.txt", "calibration": "calibration.txt"}
-            write_text(suite.with_name(texts["fidelity"]), self.texts.held_out if held_out else self.tuning)
-            write_text(suite.with_name(texts["calibration"]), self.texts.whole if held_out else self.tuning)
+            suite, texts = Path(scratch, "search.toml"), {}
+            for name, text in (("fidelity", self.texts.held_out), ("calibration", self.texts.whole)):
+                suffix, content = as_file(text if held_out else self.tuning)
+                texts[name] = f"{'scored' if name == 'fidelity' else name}{suffix}"
+                write_text(suite.with_name(texts[name]), content)
             lengths = self.lengths
             if not held_out and any("method" in table for table in schemes.values()):
                 # Calibration leaves out what is scored, so some of the searched text must remain for it.

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qbench.artifacts.models import ModelRef
+from qbench.data.conversations import as_file
 from qbench.report.text import visible
 from qbench.search.space import Lengths, Space, Texts
 from qbench.store.files import as_argument, check_writable, discard_previous, relative_to, set_aside
@@ -23,9 +24,9 @@ from qbench_quantizers.planning.mixes import EMBEDDINGS, HEAD
 SEARCHED = "searched"
 _MARK = "# Written by qbench search:"
 _OWN = ".toml"
-PAGE, DATA, HELD_OUT = ".html", ".json", ".held-out.txt"
+PAGE, DATA, HELD_OUT = ".html", ".json", ".held-out"
 SCRIPT, TYPES, IMATRIX_FILE = ".sh", ".tensor-types.txt", ".imatrix.gguf"
-_SUFFIXES = (PAGE, DATA, HELD_OUT, SCRIPT, TYPES, IMATRIX_FILE)
+_SUFFIXES = (PAGE, DATA, f"{HELD_OUT}.txt", f"{HELD_OUT}.jsonl", SCRIPT, TYPES, IMATRIX_FILE)
 _OWN_OPTIONS = {EMBEDDINGS[0]: "--token-embedding-type", HEAD: "--output-tensor-type"}
 
 
@@ -79,7 +80,7 @@ class Destination:
 
     def text_paths(self, texts: Texts) -> dict[str, str]:
         """Returns the `text` of each of the recipe's sections."""
-        held_out = self.beside(HELD_OUT) if texts.is_split else texts.held_out_file
+        held_out = self.beside(HELD_OUT + as_file(texts.held_out)[0]) if texts.is_split else texts.held_out_file
         files = {"fidelity": held_out, "calibration": texts.file}
         return {name: relative_to(self.path.parent, file) if file else BUILTIN_TEXT for name, file in files.items()}
 

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from qbench.artifacts.code import borrowed_code
 from qbench.artifacts.models import ModelRef, ModelSource, check_unchanged, locate
+from qbench.data.conversations import Corpus, as_file
 from qbench.data.hub import Hub
 from qbench.execute import identity
 from qbench.execute.engine import Options
@@ -52,7 +53,9 @@ class Search:
         announce, show = self.listener.announce, self.listener.activity
         # A recipe that misses its KL limit is tightened and scored on fresh text, which is then saved beside it.
         retries = budget.max_kl is not None and not to.is_input(to.beside(recipe.HELD_OUT))
-        optional = [recipe.HELD_OUT] * (texts.is_split or retries) + _FOR_GGUF * settings.fits_gguf
+        optional = [recipe.HELD_OUT + as_file(texts.held_out)[0]] * (
+            texts.is_split or retries
+        ) + _FOR_GGUF * settings.fits_gguf
         to.check([recipe.PAGE, recipe.DATA, *optional])
         cache = Cache(reuse=options.use_cache)
         source = locate(self.model, cache, Hub())
@@ -61,17 +64,19 @@ class Search:
             space = sensitivities.space(settings)
             budget.check_reachable(space.smallest, space.parameters)
             lengths = sensitivities.lengths(texts, tokens, context, retries)
-            budget.check_windows(min(lengths.searched, lengths.held_out) // lengths.context)
+            budget.check_windows(lengths.windows)
             announce(f"{self.model.name}: weighing {len(space.tensors)} tensors on {lengths.searched:,} tokens.")
             show("loading")
             costs = sensitivities.costs(space, settings, texts, lengths, lambda done: show(f"weighing {done:.0%}"))
-            tuning, *spares = [""] if budget.max_kl is None else sensitivities.tuning_texts(texts, lengths)
+            no_texts: list[Corpus] = [""]
+            tuning, *spares = no_texts if budget.max_kl is None else sensitivities.tuning_texts(texts, lengths)
 
         trials = Trials(self.model, texts, lengths, options, self.listener, tuning, spares if retries else [])
         outcome = Chooser(space, settings, costs.options, trials).run(budget, compare)
         texts = trials.texts
 
-        files = {recipe.HELD_OUT: texts.held_out} if texts.is_split else {}
+        suffix, held_out = as_file(texts.held_out)
+        files = {recipe.HELD_OUT + suffix: held_out} if texts.is_split else {}
         commands, more = [self._run_command()], {}
         if space.is_gguf:
             conversion = Conversion(space, outcome.formats, outcome.scheme, to)
@@ -121,9 +126,9 @@ class SensitivityCache(ExitStack):
         arguments = ((texts.searched, texts.held_out), wanted, context, retries)
         return self._cached(Lengths, ["lengths", arguments], lambda: self._worker().lengths(*arguments))
 
-    def tuning_texts(self, texts: Texts, lengths: Lengths) -> list[str]:
+    def tuning_texts(self, texts: Texts, lengths: Lengths) -> list[Corpus]:
         arguments = (texts.searched, texts.held_out, lengths)
-        return self._cached(list[str], ["tuning texts", arguments], lambda: self._worker().tuning_texts(*arguments))
+        return self._cached(list[Corpus], ["tuning texts", arguments], lambda: self._worker().tuning_texts(*arguments))
 
     def costs(self, space: Space, settings: Settings, texts: Texts, lengths: Lengths, progress: Progress) -> Costs:
         arguments = (space.tensors, settings.effort, texts.searched, texts.calibration(lengths))

@@ -9,6 +9,7 @@ from decimal import ROUND_CEILING, Context, Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qbench.data.conversations import Corpus
 from qbench.data.held_out import CalibrationText, ScoredText, hold_out
 from qbench.report.text import size as size_text
 from qbench.search.allocation import Option
@@ -200,20 +201,21 @@ class Lengths(NamedTuple):
     searched: int
     held_out: int
     context: int
+    windows: int  # of the text that has fewer
 
 
 @dataclass(frozen=True)
 class Texts:
-    whole: str  # the text that the search reads from its start
-    searched: str  # the part of it that is not held out
-    held_out: str
+    whole: Corpus  # the text that the search reads from its start
+    searched: Corpus  # the part of it that is not held out
+    held_out: Corpus
     file: Path | None  # that holds `whole`. None: it is built in
     held_out_file: Path | None = None
     is_split: bool = False  # whether the held-out text is only a part of a text, and so needs a file of its own
 
     def calibration(self, lengths: Lengths) -> CalibrationText:
         """Returns the calibration text as a run of the recipe will have it."""
-        return hold_out(self.whole, ScoredText(self.held_out, lengths.held_out), {})
+        return hold_out(self.whole, ScoredText(self.held_out, lengths.held_out, lengths.context), {})
 
 
 def read_texts(text: str | None, held_out: str | None, tokens: int, held_out_tokens: int) -> Texts:
@@ -230,9 +232,13 @@ def read_texts(text: str | None, held_out: str | None, tokens: int, held_out_tok
     return texts
 
 
-def _split(text: str, file: Path, held_out_tokens: int) -> Texts:
+def _split(text: Corpus, file: Path, held_out_tokens: int) -> Texts:
     """Holds out the last third of a text, from the next start of a line, or else of a word."""
     start = int(len(text) * _SEARCHED_SHARE)
+    if not isinstance(text, str):
+        if not start:
+            raise QbenchError(f"--text: {file} is too short to hold a part out. Use a longer text.")
+        return Texts(text, text[:start], text[: start - 1 : -1], file, None, True)  # in the order that fidelity reads
     near = text[start : start + len(text) // 20]
     found = re.search(r"\n+", near) or re.search(r"\s+", near)
     cut = start + (found.end() if found else 0)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,21 @@ from qbench.backends.gguf.conversion import lossless_type
 from qbench.backends.torch import importance
 from qbench.backends.torch.loading import checkpoints
 from qbench.backends.torch.loading.checkpoints import check_causal
-from qbench.data.held_out import CalibrationText, ScoredText, without_passages
+from qbench.data.conversations import Corpus
+from qbench.data.held_out import CalibrationText, ScoredText, without_scored
 from qbench.protocols.inputs import Windows
 from qbench.search.allocation import Option
 from qbench.search.space import FIXED_MIXES, Candidate, Costs, Lengths, Settings, Space
-from qbench.standalone.sensitivity import backpropagate, scored_positions
+from qbench.standalone.sensitivity import backpropagate
 from qbench.stats.intervals import MIN_UNITS
-from qbench.store.suite_schema import PREFIXED, Calibration
+from qbench.store.suite_schema import Calibration, Fidelity
 from qbench.workers.calls import Progress
+from qbench.workloads.text.sequences import take_sequences
+from qbench.workloads.text.tokens import first_tokens, max_positions
 from qbench.workloads.text.windows import (
     calibration_windows,
-    first_tokens,
-    text_start,
-    text_windows,
+    fidelity_windows,
+    scored_part,
     usual_context,
     worded_as_flags,
 )
@@ -49,7 +52,7 @@ from qbench_quantizers.planning.mixes import fit_to_width
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import KEEP, Scheme, parse_scheme
 
-_LEAST_CONTEXT = 32
+_LEAST_CONTEXT, _LONGEST_RECORD = 32, 2048
 _SPARE_TEXTS, _LEAST_PARTS = 8, 3  # parts of a held-out text, for a search that may score several recipes
 _RETOKENIZED = 8  # tokens to spare in a part of a text, whose ends may split differently on their own
 
@@ -124,18 +127,27 @@ class SensitivityWorker:
                     yield name, (keys, plan_model(self._skeleton, parse_scheme(keys)).nbytes)
                     break
 
-    def lengths(self, texts: tuple[str, str], wanted: tuple[int, int], context: int | None, retries: bool) -> Lengths:
+    def lengths(
+        self, texts: tuple[Corpus, Corpus], wanted: tuple[int, int], context: int | None, retries: bool
+    ) -> Lengths:
         """Returns the wanted lengths, cut down to what the texts hold.
 
         With `retries`, a short held-out text is divided, so that a second and a third recipe have parts of their own.
         """
-        searched = self._unscored(texts[0], ScoredText(texts[1], wanted[1]))
-        counts = [len(first_tokens(self._tokenizer, *pair)) for pair in zip((searched, texts[1]), wanted, strict=True)]
-        if retries:
-            whole = len(first_tokens(self._tokenizer, texts[1], _LEAST_PARTS * (wanted[1] + _RETOKENIZED)))
-            least = MIN_UNITS * (context or _LEAST_CONTEXT)
-            counts[1] = min(counts[1], max(whole // _LEAST_PARTS - _RETOKENIZED, least))
+        are_records = not any(isinstance(text, str) for text in texts)
         with worded_as_flags("fidelity", self._skeleton, context):
+            if are_records:
+                context = context or min(max_positions(self._skeleton.config) or _LONGEST_RECORD, _LONGEST_RECORD)
+            count = partial(self._count, context=context or usual_context(None, self._skeleton))
+            searched = self._unscored(texts[0], ScoredText(texts[1], wanted[1], context))
+            counts = [count(*pair) for pair in zip((searched, texts[1]), wanted, strict=True)]
+            if retries:
+                whole = count(texts[1], _LEAST_PARTS * (wanted[1] + _RETOKENIZED))
+                least = MIN_UNITS * (_LEAST_CONTEXT if are_records else context or _LEAST_CONTEXT)
+                counts[1] = min(counts[1], max(whole // _LEAST_PARTS - _RETOKENIZED, least))
+            if are_records and context and searched:
+                taken = (self._start(*pair, context) for pair in zip((searched, texts[1]), counts, strict=True))
+                return Lengths(counts[0], counts[1], context, min(map(len, taken)))
             roomy = max(min(counts) // MIN_UNITS, min(_LEAST_CONTEXT, *wanted))
             context = min(context or min(usual_context(None, self._skeleton), roomy), *wanted)
         if min(counts) < context:
@@ -144,28 +156,28 @@ class SensitivityWorker:
                 f"--text: it gives {counts[0]} tokens to search on{beside} and {counts[1]} to hold out, and each "
                 f"needs a window of {context}. Use a longer text, or lower --context."
             )
-        return Lengths(counts[0] // context * context, counts[1] // context * context, context)
+        return Lengths(counts[0] // context * context, counts[1] // context * context, context, min(counts) // context)
 
-    def tuning_texts(self, searched: str, held_out: str, lengths: Lengths) -> list[str]:
+    def tuning_texts(self, searched: Corpus, held_out: Corpus, lengths: Lengths) -> list[Corpus]:
         """Returns the text that tunes a recipe, and then further parts of the held-out text, each as long as the first.
 
         None of them repeats a passage of another, or of the first part.
         """
-        step = lengths.held_out + _RETOKENIZED
-        unscored = self._unscored(searched, ScoredText(held_out, lengths.held_out))
-        found = [text_start(self._tokenizer, unscored, lengths.searched + lengths.held_out + _RETOKENIZED)]
-        rest = text_start(self._tokenizer, held_out, 2 * _SPARE_TEXTS * step)
-        rest = without_passages(rest, [text_start(self._tokenizer, held_out, lengths.held_out), found[0]])
-        while len(found) <= _SPARE_TEXTS and len(first_tokens(self._tokenizer, rest, step)) >= lengths.held_out:
-            found.append(text_start(self._tokenizer, rest, step))
-            rest = without_passages(rest, found[-1:])
+        step, start = lengths.held_out + _RETOKENIZED, partial(self._start, context=lengths.context)
+        unscored = self._unscored(searched, ScoredText(held_out, lengths.held_out, lengths.context))
+        found = [start(unscored, lengths.searched + lengths.held_out + _RETOKENIZED)]
+        rest = start(held_out, 2 * _SPARE_TEXTS * step)
+        rest = without_scored(without_scored(rest, start(held_out, lengths.held_out)), found[0])
+        while len(found) <= _SPARE_TEXTS and self._count(rest, step, lengths.context) >= lengths.held_out:
+            found.append(start(rest, step))
+            rest = without_scored(rest, found[-1])
         return found
 
     def costs(
         self,
         tensors: list[Candidate],
         effort: str | None,
-        searched: str,
+        searched: Corpus,
         calibration: CalibrationText,
         lengths: Lengths,
         progress: Progress,
@@ -176,7 +188,7 @@ class SensitivityWorker:
         if calibrated := {tensor.name: sites[tensor.name] for tensor in tensors if tensor.has_importance}:
             weighting, notices = importances(self._squares(model, calibrated, calibration, lengths), calibrated)
         windows, whole = (
-            text_windows(self._tokenizer, text, lengths.searched, lengths.context, PREFIXED, model)
+            fidelity_windows(self._tokenizer, text, Fidelity(tokens=lengths.searched, context=lengths.context), model)
             for text in (self._unscored(searched, calibration.fidelity), searched)
         )
         if windows.fingerprint != whole.fingerprint:
@@ -197,7 +209,10 @@ class SensitivityWorker:
         """Measures it on the tokens that a suite calibrates on, where `qbench gguf imatrix` follows llama.cpp."""
         tensors = [tensor for tensor in tensors if tensor.has_importance]
         squares = self._squares(*self._load(tensors), text, lengths)
-        entries, count = {str(one.file_name): squares[one.name] for one in tensors}, lengths.searched // lengths.context
+        entries, count = (
+            {str(one.file_name): squares[one.name] for one in tensors},
+            max(lengths.searched // lengths.context, 1),
+        )
         path.parent.mkdir(parents=True, exist_ok=True)
         write_imatrix(path, entries, datasets=["qbench search"], chunk_count=count, chunk_size=lengths.context)
 
@@ -209,8 +224,17 @@ class SensitivityWorker:
             raise QbenchError(f"its config and its weights differ on whether {name} is tied. Correct config.json.")
         return model, {tensor.name: parameter_ref(model, entries[tensor.name]) for tensor in tensors}
 
-    def _unscored(self, text: str, scored: ScoredText | None) -> str:
-        return text if scored is None else without_passages(text, [text_start(self._tokenizer, *scored)])
+    def _unscored(self, text: Corpus, scored: ScoredText | None) -> Corpus:
+        return text if scored is None else without_scored(text, scored_part(self._tokenizer, scored, self._skeleton))
+
+    def _start(self, text: Corpus, tokens: int, context: int) -> Corpus:
+        return scored_part(self._tokenizer, ScoredText(text, tokens, context), self._skeleton)
+
+    def _count(self, text: Corpus, most: int, context: int) -> int:
+        """Returns how many tokens the text gives, up to `most`."""
+        if isinstance(text, str):
+            return len(first_tokens(self._tokenizer, text, most))
+        return take_sequences(self._tokenizer, text, most, context, context, (), None, "fidelity").tokens if text else 0
 
     def _squares(
         self, model: Any, sites: dict[str, ParameterRef], text: CalibrationText, lengths: Lengths
@@ -232,8 +256,8 @@ def _diagonal_fisher(
     def see(name: str, gradient: Tensor) -> None:
         squares[name].addcmul_(wide := gradient.float(), wide)
 
-    backpropagate(model, sites, windows.ids, see, progress, skip=windows.first)
-    return squares, 0.5 / scored_positions(windows.ids, windows.first)
+    backpropagate(model, sites, windows.ids, see, progress, windows.scored)
+    return squares, 0.5 / sum(map(len, windows.scored))
 
 
 def _costs(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from qbench.artifacts.models import ModelRef
+from qbench.data.conversations import Corpus
 from qbench.data.sources import data_roots
 from qbench.data.text import read_source
 from qbench.execute.engine import checked_data_dir
@@ -65,7 +66,7 @@ def text_file(text: str) -> Path | None:
     return None if text.lower().startswith("builtin:") else user_path(text)
 
 
-def read_option(option: str, text: str, tokens: int | None, *, calibration: bool = False) -> str:
+def read_option(option: str, text: str, tokens: int | None, *, calibration: bool = False) -> Corpus:
     """Returns the text that an option names: enough of it for `tokens`, or else all of it."""
     with at(option):
         if (file := text_file(text)) and not file.is_file():

@@ -27,27 +27,23 @@ def backpropagate(
     windows: Sequence[Sequence[int]],
     see: SeeGradient,
     progress: Progress,
-    skip: int = 0,
+    scored: Sequence[Sequence[int]],
 ) -> None:
     """Shows each window's gradients to `see`. Half of their squared products with an error is the KL, summed.
 
-    What each window's first `skip` positions predict counts as unchanged.
+    Only what each window's `scored` positions predict counts.
     """
     generator = torch.Generator(model.device).manual_seed(0)
     with _tracking(model, sites, see), torch.enable_grad():
-        for number, ids in enumerate(windows, start=1):
+        for number, (ids, positions) in enumerate(zip(windows, scored, strict=True), start=1):
             logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
             direction = _fisher_sample(logits.detach(), generator)
             if not direction.sum().isfinite():
                 raise QbenchError(f"the float model's logits in window {number} are not finite. Check its weights.")
-            direction[:, :skip] = 0
+            direction[:, sorted(set(range(len(ids))) - set(positions))] = 0
             logits.backward(direction.to(logits.dtype))
             del logits, direction
             progress(number / len(windows))
-
-
-def scored_positions(windows: Sequence[Sequence[int]], first: int) -> int:
-    return sum(len(ids) - 1 - first for ids in windows)
 
 
 def by_rows(gradient: Tensor, error: Tensor) -> float:
@@ -61,7 +57,6 @@ def _fisher_sample(logits: Tensor, generator: torch.Generator) -> Tensor:
     signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8, device=p.device).mul_(2).sub_(1)
     sample = p.sqrt().mul_(signs)
     sample.addcmul_(p, sample.sum(-1, keepdim=True), value=-1)
-    sample[:, -1] = 0  # the last position predicts nothing
     return sample
 
 

@@ -5,8 +5,9 @@ from typing import Any, cast
 
 from qbench.artifacts.timm_resnets import timm_config
 from qbench.backends.torch.loading import checkpoints
+from qbench.data.conversations import Corpus
 from qbench.data.held_out import read_calibration
-from qbench.data.text import TextRequest, read_source, text_request
+from qbench.data.text import TextRequest, as_corpus, read_source, text_request
 from qbench.protocols.inputs import CalibrationWindows, DataAccess, ItemsRequest, TaskRequest
 from qbench.standalone.request import Request
 from qbench.store.cache import Cache
@@ -30,12 +31,12 @@ class RequestWorker:
         request = self._request
         return checkpoints.load_model(folder, request.model.dtype, self._device, request.trust_remote_code)[0]
 
-    def _read_text(self, section: Calibration | Fidelity) -> str:
+    def _read_text(self, section: Calibration | Fidelity) -> Corpus:
         request, is_calibration = self._request, isinstance(section, Calibration)
         with at(*filter(None, [request.suite]), "calibration.text" if is_calibration else "fidelity.text"):
             if isinstance(section.text, str):
                 return read_source(section.text, request.folder, tokens=section.tokens, calibration=is_calibration)
-            return str(required_data(text_request(section), request.access))
+            return as_corpus(required_data(text_request(section), request.access))
 
     def _calibration_windows(self, tokenizer: Any, section: Calibration, *, from_flags: bool) -> CalibrationWindows:
         """Cuts them as a run does, so that the model gets the codes that its suite scored."""

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from qbench.stats import intervals, scores
 from qbench.stats.intervals import exact, transform
+from qbench.stats.parts import part_metric
 from qbench.stats.spec import Exact, MetricSpec, Timed, WindowMean
 from qbench.stats.table import TABLE, WeightTotals, names_of
 from qbench.store.results import Metric
@@ -66,6 +67,8 @@ def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> 
     for spec in (*TABLE["fidelity"], *TABLE["percentiles"]):
         how = spec.samples
         metrics |= {spec.name: _mean(how, windows, baseline)} if isinstance(how, WindowMean) else _read([spec], windows)
+    for name, part in (windows.by_category | windows.by_position).items():
+        metrics[part_metric(name)] = intervals.positive_mean(part.kl, part.positions)
     return metrics
 
 

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from qbench.stats import intervals, metrics, scores
 from qbench.stats.intervals import transform
+from qbench.stats.parts import part_of
 from qbench.stats.spec import MetricSpec, Timed, WindowMean
 from qbench.stats.table import measurement_of, spec_of
 from qbench.store.results import Cell, Metric
@@ -59,6 +60,12 @@ def _series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None)
             return None
         task, score, form = found
         return _as_declared(_task(own.tasks[task], floats.tasks.get(task), score, form, value), own.tasks[task], score)
+    if (name := part_of(metric)) is not None:
+        part = own.fidelity and (own.fidelity.by_category | own.fidelity.by_position).get(name)
+        if own.fidelity is None or part is None:
+            return None
+        residuals = _residuals(part.kl, part.positions)
+        return Series(own.fidelity.fingerprint, "windows", residuals, weights=part.positions, form="divergence")
     match measurement_of(metric):
         case "weights" | "file":
             return Series() if spec.unit != "s" else Series(machine) if machine else None

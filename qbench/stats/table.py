@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from qbench.stats.parts import part_of
 from qbench.stats.spec import Detail, Exact, MetricSpec, Place, Timed, WindowMean
 from qbench.store.samples import KL_PERCENTILES
 
@@ -130,14 +131,18 @@ def names_of(*measurements: str) -> tuple[str, ...]:
     return tuple(spec.name for measurement in measurements for spec in TABLE[measurement])
 
 
+def _stem(metric: str) -> str:
+    return "kl" if part_of(metric) is not None else metric.partition("@")[0]
+
+
 def spec_of(metric: str) -> MetricSpec | None:
     """The entry of a built-in metric, which may end in a batch size as "decode_tps@8" does."""
-    return SPECS.get(metric.partition("@")[0])
+    return SPECS.get(_stem(metric))
 
 
 def measurement_of(metric: str) -> str | None:
     """A built-in metric's key in `TABLE`."""
-    return _MEASUREMENTS.get(metric.partition("@")[0])
+    return _MEASUREMENTS.get(_stem(metric))
 
 
 def is_speedup(metric: str) -> bool:

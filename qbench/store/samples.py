@@ -53,6 +53,18 @@ class PlanRow(Record):
         return self.requested is not None and self.requested != self.format
 
 
+class KlSamples(Record):
+    """The KL in one part of the data, for each window that has scored positions there."""
+
+    positions: list[PositiveInt]
+    kl: list[float]
+
+    @model_validator(mode="after")
+    def _aligned(self) -> Self:
+        _require_same_length(self.positions, self.kl)
+        return self
+
+
 class WindowSamples(Record):
     """Fidelity: each list has one entry for each window, a mean over its scored positions."""
 
@@ -63,6 +75,8 @@ class WindowSamples(Record):
     top1: list[float]
     kl_p99: float
     kl_percentiles: dict[str, float] = {}  # over positions, like `kl_p99`; by metric, where the protocol has them
+    by_category: dict[str, KlSamples] = {}
+    by_position: dict[str, KlSamples] = {}  # by a range of token positions, such as "0:128"
 
     @model_validator(mode="after")
     def _aligned(self) -> Self:

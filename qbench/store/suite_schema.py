@@ -5,7 +5,16 @@ import re
 from pathlib import PurePath
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from qbench_quantizers.common.errors import did_you_mean
@@ -15,6 +24,12 @@ USUAL_CONTEXT = 512
 PREFIXED: Final = "prefixed-windows"
 CONSECUTIVE: Final = "consecutive-windows"
 LLAMA_PERPLEXITY: Final = "llama-perplexity"
+RECORDS: Final = "records"  # the protocol that results name where each record is one sequence
+# The parameters of transformers' `apply_chat_template`, which no variable of a template can share a name with.
+_TEMPLATE_OPTIONS = (
+    *("conversation", "messages", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"),
+)
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 _UNION_TAGS = ("constrained-str", "str", "float", "int", "DatasetText", "CalibrationDataset")
 _EXPECTED = {
@@ -143,9 +158,33 @@ class DatasetText(Section):
     config: Text | None = None
     split: Text = "test"
     column: Text = "text"
+    records: bool | None = None  # whether each row is a sequence of its own. By default, conversations are
 
 
-class _OfText(Section):
+def _free_names(arguments: dict[str, Any]) -> dict[str, Any]:
+    if taken := next((name for name in arguments if name in _TEMPLATE_OPTIONS or name.startswith("return_")), None):
+        raise ValueError(f"qbench sets `{taken}` itself. Remove it")
+    try:
+        json.dumps(arguments, allow_nan=False)
+    except (TypeError, ValueError):
+        raise ValueError("it holds a date, nan or inf. Write that as text") from None
+    return arguments
+
+
+class Templated(Section):
+    """A section that renders conversations."""
+
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_free_names)] | None = None
+    enable_thinking: bool | None = None  # the most usual of them
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        """The variables that the chat template is given."""
+        thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        return (self.chat_template_kwargs or {}) | thinking
+
+
+class _OfText(Templated):
     text: Text | DatasetText = BUILTIN_TEXT
 
     @property
@@ -160,6 +199,11 @@ class Fidelity(_OfText):
     protocol: Annotated[
         Literal["prefixed-windows", "consecutive-windows", "llama-perplexity"], BeforeValidator(_lower)
     ] = PREFIXED
+
+    @property
+    def given_context(self) -> int | None:
+        """The context, if the user set it. Otherwise a conversation is scored whole."""
+        return self.context if "context" in self.model_fields_set else None
 
     @model_validator(mode="after")
     def _scores_something(self) -> Self:
@@ -178,6 +222,7 @@ class Calibration(_OfText):
     text: Text | CalibrationDataset = BUILTIN_TEXT
     tokens: Annotated[int, Field(ge=2)] = 8192
     context: Annotated[int, Field(ge=2)] | None = None  # 512, or all that the model holds if that is less
+    parse_special: bool | None = None  # whether chat markers in plain text are read as tokens
 
 
 class Tasks(Section):

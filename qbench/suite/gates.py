@@ -10,6 +10,7 @@ from qbench.measurements.fidelity import item_metrics
 from qbench.protocols.jobs import CellSpec
 from qbench.protocols.models import ExactLogits, Memory, Timing, TorchModule
 from qbench.stats import metrics
+from qbench.stats.parts import part_of
 from qbench.stats.table import measurement_of
 from qbench.store.suite_schema import LLAMA_PERPLEXITY, Document, Gate
 from qbench.suite.workloads import sections_for
@@ -87,7 +88,9 @@ def _check_metric(
             f'metric: the suite does not measure "{gate.metric}" for "{ref.name}".{hint} '
             f"{remedy} A gate's `models` can leave it out."
         )
-    if section := _NEEDS_SECTION.get(measurement_of(name) or ""):
+    if part_of(gate.metric) is not None and document.fidelity is not None:
+        remedy = "Name a `category` of the records, or a range of positions such as kl[0:128]."
+    elif section := _NEEDS_SECTION.get(measurement_of(name) or ""):
         remedy, hint = _NEEDS_COMPILE if name == metrics.COMPILE_METRIC else section, ""
     if document.speed is not None and batch == str(document.speed.batch[0]) and name in measured:
         remedy = f'The first batch size has no suffix: write "{name}".'

@@ -12,12 +12,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from qbench.artifacts.models import ModelRef, inline_ref, model_ref
+from qbench.data.conversations import Corpus
 from qbench.data.held_out import calibration_reach
 from qbench.data.task_index import TaskEntry, TaskIndex, definition_files, is_stock
 from qbench.data.text import read_source
 from qbench.measurements.registry import plug_in
 from qbench.protocols.inputs import TaskRequest
 from qbench.protocols.jobs import CellSpec
+from qbench.stats.parts import POSITION_RANGES, part_metric
 from qbench.stats.plug_ins import metric_names
 from qbench.store import suite_schema as schema
 from qbench.store.cache import Cache
@@ -51,8 +53,8 @@ class Suite:
     place: tuple[str, ...]  # what its errors start with
     document: schema.Document
     cells: tuple[CellSpec, ...]  # each model's baseline comes before its other cells
-    text: str | None  # the fidelity text, unless it comes from a data set
-    calibration_text: str | None  # likewise, where a scheme calibrates
+    text: Corpus | None  # the fidelity text, unless it comes from a data set
+    calibration_text: Corpus | None  # likewise, where a scheme calibrates
     task_index: TaskIndex | None
     tasks: tuple[TaskEntry, ...]
     notices: tuple[str, ...]
@@ -77,6 +79,8 @@ class Suite:
             entry["name"] = model.name
         stored["schemes"] = list(dict.fromkeys(cell.scheme_name for cell in self.cells if cell.scheme is not None))
         stored["schemes"] = stored["schemes"] or [BASELINE]
+        if self.document.fidelity and not (isinstance(self.text, str) or self.document.fidelity.given_context):
+            del stored["fidelity"]["context"]  # written out, it would cut conversations
         if self.tasks:
             stored["tasks"]["names"] = [task.name for task in self.tasks]
         return stored
@@ -150,6 +154,11 @@ def complete_suite(
     members = [member for task in tasks for member in (index.closure(task) if index else ())]
     taken = [*(task.name for task in members), *(cell.model.data.task for cell in cells if cell.model.data)]
     more = _plug_in_metrics(document.measurements or [], taken)
+    if document.fidelity is not None:
+        categories = [one.category for one in text if one.category] if isinstance(text, list) else []
+        more += map(part_metric, dict.fromkeys([*categories, *POSITION_RANGES]))
+        # A data set's categories are not known yet. A gate on one that it lacks fails.
+        more += [gate.metric for gate in document.gates if text is None and gate.metric.startswith("kl[")]
     for position, gate in enumerate(document.gates):
         with at(f"gates[{position}]"):
             document.gates[position] = check_gate(gate, document, cells, members, more)

@@ -14,7 +14,8 @@ from qbench.backends.torch.scoring import reference
 from qbench.data import python_docs
 from qbench.measurements import divergence as fidelity
 from qbench.system.errors import NotFiniteError
-from qbench.workloads.text.windows import cut_windows, first_tokens
+from qbench.workloads.text.tokens import first_tokens
+from qbench.workloads.text.windows import cut_windows
 from suite_files import VOCABULARY, language_model, tiny_tokenizer
 from tiny_models import ARCHITECTURES
 
@@ -119,8 +120,8 @@ def test_text_tokenized_in_pieces_gives_the_ids_of_the_whole(runs, count, prefix
     if prefixed:  # as SentencePiece does, at the start of whatever it is given
         tokenizer.backend_tokenizer.normalizer = normalizers.Prepend(" ")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("qbench.workloads.text.windows._PIECE", 130)
-        patch.setattr("qbench.workloads.text.windows._MARGIN", 25)
+        patch.setattr("qbench.workloads.text.tokens._PIECE", 130)
+        patch.setattr("qbench.workloads.text.tokens._MARGIN", 25)
         assert list(first_tokens(tokenizer, text, count)) == tokenizer.encode(text, add_special_tokens=False)[:count]
 
 

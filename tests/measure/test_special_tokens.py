@@ -117,7 +117,7 @@ def test_explain_ablates_only_the_positions_that_are_scored():
     scheme = parse_scheme({"rules": [{"match": name.removesuffix(".weight"), "weights": "int4"}]})
     quantized, _, changes = quantize_copy(model, scheme, None)
     p, q = (one(torch.tensor([ids])).logits[0, 1:-1].log_softmax(1) for one in (model, quantized))
-    found = attribution.ablate(model, changes, [ids], lambda _: None, first=1)
+    found = attribution.ablate(model, changes, [ids], lambda _: None, [range(1, len(ids) - 1)])
     assert found[name] == pytest.approx(float((p.exp() * (p - q)).sum(1).mean()), rel=1e-2)
 
 

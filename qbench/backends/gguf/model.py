@@ -14,12 +14,12 @@ from qbench.backends.torch.decode.speed import prompt_ids
 from qbench.backends.torch.loading import checkpoints
 from qbench.backends.torch.scoring import reference
 from qbench.backends.torch.scoring.logits import slice_length
-from qbench.backends.torch.scoring.sharing import common_length
 from qbench.protocols.inputs import LoadOptions, Round, TimingSetup
 from qbench.protocols.models import LoadedModel
 from qbench.runtimes import Runtime, Session
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Speed
+from qbench.workloads.text.tokens import common_length
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.gguf.container.header import open_model

@@ -11,6 +11,7 @@ import numpy as np
 from qbench.backends.torch.loading import checkpoints, quantized, random_models
 from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.backends.torch.weights import plan_rows
+from qbench.data.conversations import Corpus
 from qbench.data.held_out import CalibrationText
 from qbench.protocols.inputs import CalibrationWindows, LoadOptions, Windows
 from qbench.store.samples import PlanRow
@@ -22,7 +23,7 @@ from qbench.workloads.items.model import load_items
 from qbench.workloads.items.processors import ModelProcessor
 from qbench.workloads.registry import get_workload
 from qbench.workloads.text.tokens import max_positions, render_chat
-from qbench.workloads.text.windows import calibration_windows, random_calibration_windows, text_windows
+from qbench.workloads.text.windows import calibration_windows, fidelity_windows, random_calibration_windows
 from qbench_quantizers.common.errors import at
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.plan import Plan
@@ -56,9 +57,9 @@ class TorchInspector:
         if chat_template:
             render_chat(tokenizer, [{"role": "user", "content": "Hello"}])
 
-    def windows(self, text: str, section: Fidelity, needed_by: str) -> Windows:
+    def windows(self, text: Corpus, section: Fidelity, needed_by: str) -> Windows:
         tokenizer = self.tokenizer(needed_by)
-        return text_windows(tokenizer, text, section.tokens, section.context, section.protocol, self.skeleton())
+        return fidelity_windows(tokenizer, text, section, self.skeleton())
 
     def calibration(self, text: CalibrationText | None, section: Calibration) -> CalibrationWindows:
         if text is None:

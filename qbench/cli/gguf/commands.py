@@ -38,11 +38,12 @@ def convert(
 @commands.command(short_help="Measure an importance matrix on a text.")
 def imatrix(
     model: Model,
-    text: Annotated[str, Option(metavar="FILE", help="The calibration text, or builtin:python-docs.")],
+    text: Annotated[str, Option(metavar="FILE", help="The calibration text or conversations, or builtin:python-docs.")],
     out: Out = "imatrix.gguf",
     context: Context = None,
     chunks: Annotated[int | None, Option(metavar="N", min=1, help="Use only the first N windows.")] = None,
     process_output: Annotated[bool, Option("--process-output", help="Measure output.weight too.")] = False,
+    parse_special: Annotated[bool, Option("--parse-special", help="Read chat markers in the text as tokens.")] = False,
     device: Device = "auto",
     revision: Revision = None,
 ) -> None:
@@ -53,7 +54,9 @@ def imatrix(
 
     ref = find_model(model, revision=revision)
     with Progress() as progress:
-        written = measure_imatrix(ref, out, text, context, chunks, process_output, device, progress.activity)
+        written = measure_imatrix(
+            ref, out, text, context, chunks, process_output, parse_special, device, progress.activity
+        )
     finish(f"Wrote {out}: {written.description}.", written.notices)
 
 

@@ -9,6 +9,7 @@ from qbench.report.content import plans
 from qbench.report.content.runtimes import large_gap, outside_runtimes
 from qbench.report.content.tasks import Task, find_tasks
 from qbench.stats.metrics import FILE_METRIC, MEMORY_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC, RUNTIME_METRIC
+from qbench.stats.parts import POSITION_RANGES, part_of
 from qbench.stats.spec import Detail, MetricSpec
 from qbench.stats.table import SPECS, names_of, percentile
 from qbench.store.results import BASELINE, Cell, Metric
@@ -43,6 +44,7 @@ def column_groups(cells: list[Cell]) -> list[Group]:
     groups = [
         Group("Size", _size_columns(cells)),
         Group("Fidelity", list(_built_in("fidelity").values())),
+        *_part_groups(cells),
         Group("Runtime check", _runtime_columns(cells)),
         Group("KL percentiles", _percentile_columns(cells)),
         *(_task_group(task) for task in tasks if task.scores),
@@ -118,6 +120,13 @@ def _size_columns(cells: list[Cell]) -> list[Column]:
         "coverage": [Column("fallbacks", _fallbacks, detail=_BRIEF)] * fell_back + [Column("packed tensors", _formats)],
     }
     return words + _with_others(figures, after)
+
+
+def _part_groups(cells: list[Cell]) -> list[Group]:
+    keys = {key: part for cell in cells for key in cell.metrics if (part := part_of(key)) is not None}
+    columns = [(part in POSITION_RANGES, _metric(key, part, text.significant, _BRIEF)) for key, part in keys.items()]
+    titles = {False: "KL by category", True: "KL by position in the context"}
+    return [Group(title, [one for kind, one in columns if kind == is_range]) for is_range, title in titles.items()]
 
 
 def _runtime_columns(cells: list[Cell]) -> list[Column]:

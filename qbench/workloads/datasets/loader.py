@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from pyarrow import ArrowException
 from pyarrow.parquet import read_schema
 
 from qbench.compat.datasets import not_counting_downloads, offline_if
+from qbench.data.conversations import Corpus, holds_records, sample
 from qbench.data.hub import Hub
 from qbench.data.records import require_column
 from qbench.data.sources import UNREACHABLE, Stamper
@@ -211,11 +212,17 @@ def _unreadable(files: list[str], cause: BaseException) -> QbenchError:
     )
 
 
-def dataset_text(loader: DataLoader, source: TextRequest) -> str:
-    """The first rows of one column, joined by a blank line: enough of them for the tokens that are asked for."""
+def dataset_text(loader: DataLoader, source: TextRequest) -> Corpus:
+    """Enough of a data set for the tokens that are asked for: a sample of its records, or its first rows joined."""
     texts, room = list[str](), characters_for(source.tokens)
     with _naming(source.dataset):
-        for record in loader.rows(source.dataset, source.config, source.split, source.column, in_order=True):
+        rows = iter(loader.rows(source.dataset, source.config, source.split, source.column, in_order=True))
+        first, column = list(islice(rows, 1)), source.column if source.has_column else None
+        if first and (holds_records(first[0], column) if source.records is None else source.records):
+            if column is not None:
+                require_column(column, list(first[0].values), "column", first[0].place)
+            return sample(chain(first, rows), room, column, calibration=source.calibration)
+        for record in chain(first, rows):
             text = record.values[require_column(source.column, list(record.values), "column", record.place)]
             if text is not None and not isinstance(text, str):
                 raise QbenchError(

@@ -1,7 +1,9 @@
 """Tokenizes text with the special tokens that a model expects, once for all of the model's cells."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from importlib.metadata import version
@@ -14,9 +16,51 @@ from qbench.store.cache import Cache, digest
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.special_tokens import added_tokens
 
+_PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
 # Some chat templates print today's date, and a cell may be scored days after its baseline.
 _TEMPLATE_DATE = datetime(2024, 7, 26)
 _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
+def first_tokens(tokenizer: Any, text: str, count: int, **options: bool) -> Sequence[int]:
+    """The first `count` ids of the whole text's tokenization, without special tokens.
+
+    A tokenizer takes some hundred times its input in memory, so the text goes through it in overlapping pieces.
+    Two pieces are joined only where, well away from either's cut, they give the same tokens at the same offsets.
+    """
+    if not getattr(tokenizer, "is_fast", False):  # it gives no offsets
+        return array("i", tokenizer.encode(text, add_special_tokens=False, **options)[:count])
+
+    def encode(start: int, stop: int) -> list[tuple[int, int]]:
+        piece = tokenizer(
+            text[start:stop], add_special_tokens=False, return_offsets_mapping=True, verbose=False, **options
+        )
+        pairs = zip(piece["offset_mapping"], piece["input_ids"], strict=True)
+        return [(start + span[0], token) for span, token in pairs]
+
+    ids, start, stop, taken = array("i"), 0, _PIECE, 0
+    tokens = encode(start, stop)
+    while stop < len(text) and len(ids) < count:
+        next_start = stop - 3 * _MARGIN
+        following = encode(next_start, next_start + _PIECE)
+        ours, theirs = (
+            slice(bisect_left(piece, (stop - 2 * _MARGIN,)), bisect_left(piece, (stop - _MARGIN,)))
+            for piece in (tokens, following)
+        )
+        if tokens[ours] and tokens[ours] == following[theirs]:
+            ids.extend(token for _, token in tokens[taken : ours.start])
+            tokens, start, stop, taken = following, next_start, next_start + _PIECE, theirs.start
+        else:
+            stop += stop - start
+            tokens = encode(start, stop)
+    ids.extend(token for _, token in tokens[taken:])
+    return ids[:count]
+
+
+def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """The length of the start that two sequences share."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((depth for depth, (old, new) in pairs if old != new), min(len(one), len(other)))
 
 
 def without_prefix(ids: Iterable[int], prefix: Sequence[int]) -> Iterator[int]:
@@ -66,29 +110,31 @@ class Encoder:
         return digest(kind.__name__, backend.to_str(), self._tokenizer.split_special_tokens, versions)
 
 
-def render_chat(tokenizer: Any, messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-    """The conversation as text. As in lm-eval, one that the template refuses is tried without its system message."""
+def apply_template(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> str:
+    """The conversation as the chat template writes it, on a fixed date."""
+    template = _ASKS_THE_DATE.sub(_fixed_date, tokenizer.get_chat_template(tools=options.get("tools")))
+    return str(tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template, **options))
+
+
+def render_chat(
+    tokenizer: Any,
+    messages: list[dict[str, str]],
+    add_generation_prompt: bool = True,
+    arguments: Mapping[str, Any] | None = None,
+) -> str:
+    """A task's prompt as text. As in lm-eval, one that the template refuses is tried without its system message."""
     if not tokenizer.chat_template:
         raise QbenchError(
             "tasks.chat_template is true, but its tokenizer has no chat template. "
             "Remove `chat_template`, or name an instruction-tuned model."
         )
-
-    def render(turns: list[dict[str, str]]) -> str:
-        text: str = tokenizer.apply_chat_template(
-            turns,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-            chat_template=_ASKS_THE_DATE.sub(_fixed_date, tokenizer.get_chat_template()),
-        )
-        return text
-
+    options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+    options |= arguments or {}
     try:
         try:
-            return render(messages)
+            return apply_template(tokenizer, messages, **options)
         except TemplateError:
-            return render([turn for turn in messages if turn["role"] != "system"])
+            return apply_template(tokenizer, [turn for turn in messages if turn["role"] != "system"], **options)
     except (TemplateError, ValueError) as error:
         raise QbenchError(f"its chat template fails: {error}. Mend it, or remove tasks.chat_template.") from None
 

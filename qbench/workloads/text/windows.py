@@ -4,57 +4,25 @@ import hashlib
 import json
 import random
 from array import array
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from qbench.data.held_out import CalibrationText, without_passages
+from qbench.data.conversations import Corpus
+from qbench.data.held_out import CalibrationText, ScoredText, without_items, without_scored
 from qbench.data.text import check_read_whole
 from qbench.protocols.inputs import CalibrationWindows, Windows
-from qbench.store.suite_schema import CONSECUTIVE, LLAMA_PERPLEXITY, USUAL_CONTEXT, Calibration
-from qbench.workloads.text.tokens import max_positions, name_tokens, without_prefix
+from qbench.store.suite_schema import CONSECUTIVE, LLAMA_PERPLEXITY, RECORDS, USUAL_CONTEXT, Calibration, Fidelity
+from qbench.workloads.text.sequences import take_sequences
+from qbench.workloads.text.tokens import first_tokens, max_positions, name_tokens, without_prefix
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.special_tokens import added_tokens
 
-_PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
-
-
-def first_tokens(tokenizer: Any, text: str, count: int, **options: bool) -> Sequence[int]:
-    """The first `count` ids of the whole text's tokenization, without special tokens.
-
-    A tokenizer takes some hundred times its input in memory, so the text goes through it in overlapping pieces.
-    Two pieces are joined only where, well away from either's cut, they give the same tokens at the same offsets.
-    """
-    if not getattr(tokenizer, "is_fast", False):  # it gives no offsets
-        return array("i", tokenizer.encode(text, add_special_tokens=False, **options)[:count])
-
-    def encode(start: int, stop: int) -> list[tuple[int, int]]:
-        piece = tokenizer(
-            text[start:stop], add_special_tokens=False, return_offsets_mapping=True, verbose=False, **options
-        )
-        pairs = zip(piece["offset_mapping"], piece["input_ids"], strict=True)
-        return [(start + span[0], token) for span, token in pairs]
-
-    ids, start, stop, taken = array("i"), 0, _PIECE, 0
-    tokens = encode(start, stop)
-    while stop < len(text) and len(ids) < count:
-        next_start = stop - 3 * _MARGIN
-        following = encode(next_start, next_start + _PIECE)
-        ours, theirs = (
-            slice(bisect_left(piece, (stop - 2 * _MARGIN,)), bisect_left(piece, (stop - _MARGIN,)))
-            for piece in (tokens, following)
-        )
-        if tokens[ours] and tokens[ours] == following[theirs]:
-            ids.extend(token for _, token in tokens[taken : ours.start])
-            tokens, start, stop, taken = following, next_start, next_start + _PIECE, theirs.start
-        else:
-            stop += stop - start
-            tokens = encode(start, stop)
-    ids.extend(token for _, token in tokens[taken:])
-    return ids[:count]
+_LONGEST = 1 << 15  # tokens of a conversation, unless `context` says otherwise
+_LONGEST_TO_CALIBRATE = 2048
 
 
 def text_windows(tokenizer: Any, text: str, tokens: int, context: int, protocol: str, model: Any) -> Windows:
@@ -72,34 +40,86 @@ def text_windows(tokenizer: Any, text: str, tokens: int, context: int, protocol:
     return replace(windows, special_tokens=f"{added} first in each window")
 
 
+def fidelity_windows(tokenizer: Any, text: Corpus, section: Fidelity, model: Any) -> Windows:
+    """The windows that a [fidelity] section scores: cut from plain text, or one for each record."""
+    if isinstance(text, str):
+        return text_windows(tokenizer, text, section.tokens, section.context, section.protocol, model)
+    if section.protocol == LLAMA_PERPLEXITY:
+        raise QbenchError(f"fidelity.protocol: {section.protocol} cuts plain text, and these are records. Remove it.")
+    prefix = [] if section.protocol == CONSECUTIVE else added_tokens(tokenizer).before
+    arguments, sizes = section.template_arguments, (section.tokens, section.given_context, _longest(model))
+    found = take_sequences(tokenizer, text, *sizes, prefix, arguments, "fidelity")
+    _check_ids(chain.from_iterable(found.ids), model)
+    has_chats = any(one.messages for one in found.records)
+    policy = "as the chat template writes them" if has_chats else "first in each document" if prefix else "none added"
+    fingerprint = _fingerprint(RECORDS, [*found.ids, *found.scored])
+    settings = {"chat_template_kwargs": arguments} if arguments and has_chats else {}
+    return Windows(found.ids, fingerprint, found.notices, RECORDS, 0, policy, found.records, found.scored, settings)
+
+
 def calibration_windows(
-    tokenizer: Any, text: str | CalibrationText, section: Calibration, model: Any
+    tokenizer: Any, text: Corpus | CalibrationText, section: Calibration, model: Any
 ) -> CalibrationWindows:
-    """The windows that calibrate. A `CalibrationText` first loses the passages that are scored."""
-    context = usual_context(section.context, model)
-    content, scored = (text, {}) if isinstance(text, str) else (text.content, _scored_passages(tokenizer, text))
-    ids, notices = _whole_windows(tokenizer, content, section.tokens, context, model, "calibration")
-    left_out = []
-    for what, passages in scored.items():
-        content, before = without_passages(content, passages), ids
+    """The windows that calibrate. A `CalibrationText` first loses what is scored."""
+    text = text if isinstance(text, CalibrationText) else CalibrationText(text, None, {})
+    context, content, left_out = usual_context(section.context, model), text.content, []
+
+    def cut(content: Corpus) -> tuple[list[Sequence[int]], list[str]]:
+        if isinstance(content, str):
+            return _whole_windows(
+                tokenizer, content, section.tokens, context, model, "calibration", section.parse_special
+            )
+        sizes = section.tokens, section.context, min(_longest(model), _LONGEST_TO_CALIBRATE)
+        prefix = added_tokens(tokenizer).before
+        found = take_sequences(tokenizer, content, *sizes, prefix, section.template_arguments, "calibration")
+        _check_ids(chain.from_iterable(found.ids), model)
+        return found.ids, found.notices
+
+    removals: dict[str, Callable[[Corpus], Corpus]] = {}
+    if text.fidelity is not None:
+        removals["the fidelity text"] = partial(without_scored, scored=scored_part(tokenizer, text.fidelity, model))
+    removals |= {f"the task {name}": partial(without_items, passages=one) for name, one in text.task_passages.items()}
+    ids, notices = cut(content)
+    for what, remove in removals.items():
+        content, before = remove(content), ids
         try:
-            ids, notices = _whole_windows(tokenizer, content, section.tokens, context, model, "calibration")
+            ids, notices = cut(content)
         except QbenchError:
+            left = f"it does not fill one window of {min(section.tokens, context)} tokens"
             raise QbenchError(
-                f"calibration.text: it overlaps {what}, and without the passages that are scored it does not fill "
-                f"one window of {min(section.tokens, context)} tokens. Give [calibration] another text, or another "
-                "split."
+                f"calibration.text: it overlaps {what}, and without the passages that are scored "
+                f"{left if isinstance(content, str) else 'no record is left'}. Give [calibration] another text, or "
+                "another split."
             ) from None
         if ids != before:
             left_out.append(f"The calibration text overlaps {what}. Calibration left out the passages that are scored.")
-    if notices:
-        check_read_whole(text if isinstance(text, str) else text.content, section.tokens, "calibration")
+    if isinstance(text.content, str):
+        if notices:
+            check_read_whole(text.content, section.tokens, "calibration")
+        notices += _split_markers(tokenizer, text.content) if section.parse_special is None else []
     return CalibrationWindows(ids, _fingerprint("calibration", ids), left_out + notices)
 
 
-def _scored_passages(tokenizer: Any, text: CalibrationText) -> dict[str, list[str]]:
-    scored = {} if text.fidelity is None else {"the fidelity text": [text_start(tokenizer, *text.fidelity)]}
-    return scored | {f"the task {name}": passages for name, passages in text.task_passages.items()}
+def _split_markers(tokenizer: Any, text: str) -> list[str]:
+    """A notice if a text that is cut into letters looks like rendered conversations."""
+    template = str(getattr(tokenizer, "chat_template", None) or "")
+    markers = (one.content for one in getattr(tokenizer, "added_tokens_decoder", {}).values() if one.special)
+    found = next((one for one in markers if one in template and one in text), None)
+    remedy = "Set `parse_special = true` in [calibration], or pass --parse-special to `qbench gguf imatrix`."
+    return [f"The calibration text holds the chat marker {found}, which was read as letters. {remedy}"] if found else []
+
+
+def scored_part(tokenizer: Any, text: ScoredText, model: Any) -> Corpus:
+    """The start of a text, or the first records, that so many scored tokens reach."""
+    if isinstance(text.content, str):
+        return text_start(tokenizer, text.content, text.tokens)
+    # With no prefix each document scores one token fewer, so this reaches as far as any protocol.
+    sizes = text.tokens, text.context, _longest(model)
+    return take_sequences(tokenizer, text.content, *sizes, (), text.arguments, "fidelity").records
+
+
+def _longest(model: Any) -> int:
+    return min(max_positions(model.config) or _LONGEST, _LONGEST)
 
 
 def text_start(tokenizer: Any, text: str, tokens: int) -> str:
@@ -155,7 +175,7 @@ def cut_windows(
 
 
 def _whole_windows(
-    tokenizer: Any, text: str, tokens: int, context: int, model: Any, section: str
+    tokenizer: Any, text: str, tokens: int, context: int, model: Any, section: str, parse_special: bool | None = None
 ) -> tuple[list[Sequence[int]], list[str]]:
     """The windows that llama.cpp's tools cut, and any notices.
 
@@ -163,7 +183,9 @@ def _whole_windows(
     """
     prefix, context = added_tokens(tokenizer).before, min(context, tokens)
     _check_room(prefix, context, section)
-    ids = array("i", chain(prefix, first_tokens(tokenizer, text, tokens - len(prefix), split_special_tokens=True)))
+    ids = array(
+        "i", chain(prefix, first_tokens(tokenizer, text, tokens - len(prefix), split_special_tokens=not parse_special))
+    )
     notices = _check_length(len(ids), tokens, context, section)
     _check_ids(ids, model)
     starts = range(0, len(ids) - context + 1, context)

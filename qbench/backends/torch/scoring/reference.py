@@ -79,9 +79,11 @@ def sequence_logits(model: Any, ids: Sequence[int], first: int) -> Iterator[torc
         del part  # or its logits would outlive the next slice's
 
 
-def recorded_slices(model: Any, windows: Iterable[Sequence[int]], first: int) -> Iterator[tuple[Frame, torch.Tensor]]:
+def recorded_slices(
+    model: Any, windows: Iterable[Sequence[int]], starts: Iterable[int]
+) -> Iterator[tuple[Frame, torch.Tensor]]:
     """For each slice of the float model's logits: what to store, and the logits."""
-    for window in windows:
+    for window, first in zip(windows, starts, strict=True):
         for part in window_slices(model, ids := torch.tensor([window], device=model.device), first):
             yield record(model, part, ids), part.logits[0]
             del part

@@ -6,7 +6,7 @@ state from token to token. So the sequences most likely to show that are also ru
 """
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from transformers import DynamicCache
 
 from qbench.backends.torch.scoring.logits import differ_only_by_rounding, logits_at, next_logits
 from qbench.system.errors import ran_out
+from qbench.workloads.text.tokens import common_length
 
 Ids = tuple[int, ...]
 Nodes = NDArray[np.int64]
@@ -55,11 +56,6 @@ class PrefixTree:
             own = np.arange(start, min(start + min(size, max_keys - len(earlier)), len(self.tokens)))
             yield Chunk(earlier, own)
             start, keys = start + len(own), np.concatenate([earlier, own])
-
-
-def common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((depth for depth, (old, new) in pairs if old != new), min(len(one), len(other)))
 
 
 def merge(sequences: Iterable[tuple[Ids, int]]) -> PrefixTree:

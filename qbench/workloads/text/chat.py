@@ -1,0 +1,116 @@
+"""Renders a conversation with a model's chat template, and finds the tokens that the assistant wrote."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jinja2 import TemplateError
+
+from qbench.data.conversations import Message, TextRecord
+from qbench.workloads.text.tokens import apply_template, common_length
+from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.special_tokens import added_tokens
+
+_STAND_IN = "\u2603reply\u2603"  # takes a reply's place, to show where the template puts it
+_TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError)
+
+Span = tuple[int, int]  # in characters
+
+
+class Chat:
+    """One tokenizer's template. `arguments` are its variables, such as `enable_thinking`."""
+
+    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any] | None = None) -> None:
+        self._tokenizer, self._arguments = tokenizer, dict(arguments or {})
+        self._markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        self.joined_system = False  # whether a system turn had to be joined to the user's
+
+    def encode(self, record: TextRecord) -> tuple[list[int], list[int]]:
+        """The conversation's ids, and the indices of those in assistant turns, each turn's closing token included."""
+        prefix: list[int] = []
+        if record.is_pair and not self._tokenizer.chat_template:
+            text, prefix = "".join(turn["content"] for turn in record.messages), added_tokens(self._tokenizer).before
+            spans = [(len(record.messages[0]["content"]), len(text))]
+        else:
+            turns, text = self._accepted(record)
+            replies = (index for index, turn in enumerate(turns) if turn["role"] == "assistant")
+            spans = [self._span(turns, index, text, record.tools) for index in replies]
+        if not getattr(self._tokenizer, "is_fast", False):
+            raise QbenchError(
+                "its tokenizer gives no offsets, so replies cannot be found. Save a tokenizer.json for it."
+            )
+        found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        # A tokenizer may trim a space's offsets to nothing, so each token is taken to start where the last ended.
+        ends = [end for _, end in found["offset_mapping"]]
+        starts = (min(start, last) for (start, _), last in zip(found["offset_mapping"], [0, *ends], strict=False))
+        tokens = enumerate(zip(starts, ends, strict=True), len(prefix))
+        written = [index for index, (start, end) in tokens if any(low < end and start < high for low, high in spans)]
+        return [*prefix, *found["input_ids"]], written
+
+    def prompt(self, record: TextRecord) -> list[int]:
+        """The ids from which the model would write the next assistant turn."""
+        text = self._render(self._accepted(record)[0], record.tools, ask=True)
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _render(self, turns: list[Message], tools: list[Any] | None, *, ask: bool = False) -> str:
+        # Templates differ in what they call the reasoning.
+        turns = [one | {"thinking": one["reasoning_content"]} if "reasoning_content" in one else one for one in turns]
+        return apply_template(self._tokenizer, turns, tools=tools, add_generation_prompt=ask, **self._arguments)
+
+    def _accepted(self, record: TextRecord) -> tuple[list[Message], str]:
+        """The turns and their text. A system turn that the template refuses goes before the user's first words."""
+        if not self._tokenizer.chat_template:
+            raise QbenchError(
+                "it is a conversation, and the model has no chat template. Name an instruction-tuned model, or give "
+                "documents or plain text."
+            )
+        first, *rest = record.messages
+        try:
+            try:
+                return record.messages, self._render(record.messages, record.tools)
+            except TemplateError:
+                if first["role"] != "system" or not rest or rest[0]["role"] != "user":
+                    raise
+                turns = [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+                text, self.joined_system = self._render(turns, record.tools), True
+                return turns, text
+        except _TEMPLATE_ERRORS as error:
+            raise QbenchError(f"the model's chat template refuses it: {error}. Mend it, or remove it.") from None
+
+    def _span(self, turns: list[Message], index: int, text: str, tools: list[Any] | None) -> Span:
+        """Where one assistant turn is in the conversation's text.
+
+        Many templates rewrite earlier turns when later ones follow, so a shorter conversation is not always a prefix.
+        The whole is rendered again with a stand-in for this turn, and what differs is the turn.
+        """
+        stand_in, ending = {"role": "assistant", "content": _STAND_IN}, None
+        alone = self._try([*turns[:index], stand_in], tools)
+        if alone is not None and _STAND_IN in alone:
+            ending = alone.partition(_STAND_IN)[2].strip()
+        asked = self._try(turns[:index], tools, ask=True)
+        is_asked = asked is not None and text.startswith(asked)
+        whole = self._try([*turns[:index], stand_in, *turns[index + 1 :]], tools)
+        if whole is None or _STAND_IN not in whole:  # a template may insist on the call before a tool's result
+            so_far = (self._try(turns[: index + 1], tools) or _STAND_IN).rstrip()
+            if not (is_asked and text.startswith(so_far)):
+                raise QbenchError(f"turn {index + 1} cannot be found in what the chat template makes of it. Remove it.")
+            return len(str(asked)), len(so_far)
+        before, _, after = whole.partition(_STAND_IN)
+        start = common_length(text, before)
+        # What the model is asked with is not its own, and all that follows is: an opening <think>, say.
+        start = len(str(asked)) if is_asked else start
+        end = max(len(text) - common_length(text[::-1], after[::-1]), start)
+        closing = self._closing(after, ending)
+        return start, end + len(closing) * text.startswith(closing, end)
+
+    def _closing(self, after: str, ending: str | None) -> str:
+        """The start of the text after a reply, up to its closing token. `ending` is what follows a last reply."""
+        rest = after.lstrip()
+        marker = max((one for one in self._markers if rest.startswith(one)), key=len, default=None)
+        closing = marker or (ending if ending and rest.startswith(ending) else "")
+        return after[: len(after) - len(rest) + len(closing)] if closing and ending != "" else ""
+
+    def _try(self, turns: list[Message], tools: list[Any] | None, *, ask: bool = False) -> str | None:
+        try:
+            return self._render(turns, tools, ask=ask)
+        except _TEMPLATE_ERRORS:
+            return None
