@@ -29,6 +29,10 @@ def plug_in(name: str) -> type[Measurement]:
     kind = MEASUREMENTS.entry(name)
     if not (isinstance(kind, type) and issubclass(kind, Measurement) and kind.metrics):
         raise MEASUREMENTS.broken(name, "is no subclass of qbench.measurements.Measurement with `metrics`")
+    if not all(isinstance(one, tuple | list) for one in (kind.metrics, kind.needs)):
+        raise MEASUREMENTS.broken(name, "must give `metrics` and `needs` as tuples, as in needs = (Logits,)")
+    if kind.measure is Measurement.measure and kind.run is Measurement.run:
+        raise MEASUREMENTS.broken(name, "has no `measure` method")
     return kind
 
 

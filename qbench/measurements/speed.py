@@ -12,6 +12,7 @@ from qbench.protocols.measurement import Measurement
 from qbench.protocols.models import Memory, Timing
 from qbench.protocols.pool import BaselineTooLargeError, Running, WorkerPool, blaming
 from qbench.stats import metrics
+from qbench.stats.table import is_speedup
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import Cell, Metric
 from qbench.store.samples import Samples, SpeedSamples, Timings
@@ -127,7 +128,10 @@ class Rounds:
         False when a step cannot be fused or captured: that is then off for both sides, which must warm up again.
         """
         for samples in self._samples:
-            setup = timer(self._speed, samples.batch, min(samples.generate, _WARM_UP_TOKENS)).setup
+            first = timer(self._speed, samples.batch, min(samples.generate, _WARM_UP_TOKENS))
+            if not isinstance(first, Round):
+                raise QbenchError("the backend's `time_round` must return a qbench.backends.Round.")
+            setup = first.setup
             whose = "model" if side == "cell" else "baseline"
             if setup.unfused is not None and self._speed.fused_step:
                 self._give_up("fused_step", _UNFUSED.format(whose, setup.unfused))
@@ -158,6 +162,10 @@ class Rounds:
         seconds = timer(self._speed, samples.batch, samples.generate)
         for name in Timings.model_fields:
             getattr(timings, name).append(getattr(seconds, name))
+
+
+def no_speed_baseline(backend: str) -> str:
+    return f"{backend} has no float model to be timed against, as it defines no `float_type` and `speed_baseline`"
 
 
 class _OfSpeedSection(Measurement):
@@ -260,6 +268,9 @@ class PairedSpeed(_OfSpeedSection):
         cell.metrics |= metrics.speed_metrics(timed, own is baseline)
         if own.unpaired:
             cell.metrics |= own.missing(self.at_each_batch([name for name in names if name.endswith("_speedup")]))
+        elif timed and spec.has_own_backend and not spec.backend.float_type:
+            alone = Metric(value=None, reason=no_speed_baseline(spec.backend.name))
+            cell.metrics |= dict.fromkeys(self.at_each_batch(filter(is_speedup, names)), alone)
         kept = {"batch", "prompt", "rounds"} | ({"generate"} if spec.model.generates else set())
         cell.protocol["speed"] = protocol = section.model_dump(include=kept)
         if timed:

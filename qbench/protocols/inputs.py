@@ -161,7 +161,7 @@ class Round(NamedTuple):
     first_token: float  # from the request to its first token
     prefill: float  # from the start of the prompt's forward pass to that token
     decode: float  # from that token to the last
-    setup: TimingSetup = TimingSetup("generate")
+    setup: TimingSetup = TimingSetup("own")
 
 
 class DataUnavailableError(Exception):

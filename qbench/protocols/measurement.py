@@ -1,5 +1,6 @@
 """What a measurement is: one step of a cell's job, whose result is cached under a key of its own."""
 
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -12,8 +13,10 @@ from qbench.stats.spec import MetricSpec
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import Cell
 from qbench.store.samples import Samples
+from qbench.system.errors import ran_out
 from qbench.workers.calls import Progress
-from qbench_quantizers.common.errors import at
+from qbench.workers.client import WorkerError
+from qbench_quantizers.common.errors import QbenchError, at
 
 UNTRAINED = "the weights are random, so it would mean nothing"
 
@@ -81,7 +84,12 @@ class Measurement:
 def _measure(model: Any, measurement: Measurement) -> MeasurementResult:
     windows = measurement.windows if measurement.uses_text else None
     positions = [len(ids) - 1 - windows.first for ids in windows.ids] if windows else []
-    values = measurement.measure(model)
     with at(f'the plug-in measurement "{measurement.name}"'):
+        try:
+            values = measurement.measure(model)
+        except Exception as error:  # a plug-in can fail in any way, also where it runs in the parent's process
+            if isinstance(error, QbenchError) or ran_out(error):
+                raise
+            raise WorkerError(f"{type(error).__name__}: {error}", traceback.format_exc()) from None
         samples = plug_ins.as_samples(measurement.metrics, values, windows.fingerprint if windows else "", positions)
     return MeasurementResult(samples=Samples(tasks={measurement.name: samples}))

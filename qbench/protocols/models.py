@@ -68,7 +68,11 @@ class TorchModule(Protocol):
     def torch_module(self) -> Any: ...
 
 
-CAPABILITIES: tuple[type, ...] = (Logits, ExactLogits, Forward, Timing, Memory, TorchModule)
+# Each with the name of its method.
+CAPABILITIES: dict[type, str] = {
+    one: next(name for name in vars(one) if not name.startswith("_"))
+    for one in (Logits, ExactLogits, Forward, Timing, Memory, TorchModule)
+}
 
 
 class LoadedModel:
@@ -132,7 +136,10 @@ def checked_logits(
     left = len(ids) - first
     for part in logits(ids, first):
         if part.ndim != 2 or not 0 < len(part) <= left:
-            raise QbenchError(f"the backend gave logits of shape {list(part.shape)}, with {left} positions to go.")
+            raise QbenchError(
+                f"the backend gave logits of shape {list(part.shape)}, with {left} positions to go. `logits` must "
+                "yield arrays of [positions, vocabulary], from position `first` on, with no batch axis."
+            )
         left -= len(part)
         yield part
         del part  # or it would outlive the making of the next one

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 from qbench.artifacts.models import ModelSource
 from qbench.protocols.inputs import SAVED, Artifact, LoadOptions
 from qbench.protocols.jobs import CellBackend, Job
-from qbench.protocols.models import LoadedModel
+from qbench.protocols.models import CAPABILITIES, LoadedModel
 from qbench.store.cache import Cache, digest
 from qbench.store.measurement_result import MeasurementResult
 from qbench.system.errors import NotFiniteError, OutOfMemoryError
@@ -86,7 +86,9 @@ class WorkerPool:
         """Loads an artifact in the job's backend, in a new worker."""
         options = self.options(job)
         with _closed_on_error(self.fork()) as worker:
-            model = worker.create(_load, job.cell.backend, artifact._replace(weights=None), options)
+            model = worker.create(
+                _load, job.cell.backend, artifact._replace(weights=None), options, job.cell.capabilities
+            )
             job.check_unchanged(self.cache)
         return Running(worker, model, artifact.weights)
 
@@ -166,8 +168,20 @@ def load_options(job: Job, device: str, cache: Cache, *, weights: bool) -> LoadO
     return LoadOptions(job.source.ref, folder, processor, *settings, job.threads, job.parameters)
 
 
-def _load(backend: CellBackend, artifact: Artifact, options: LoadOptions) -> LoadedModel:
-    return backend.load(artifact, options)
+def _load(backend: CellBackend, artifact: Artifact, options: LoadOptions, capabilities: frozenset[type]) -> LoadedModel:
+    """Loads a model, and checks that it keeps its backend's promises."""
+    model, blame = backend.load(artifact, options), f'the backend "{backend.name}"'
+    if not isinstance(model, LoadedModel):
+        raise QbenchError(f"{blame}: `load` returned a {type(model).__name__}. Return a LoadedModel.")
+    if not hasattr(model, "options"):
+        raise QbenchError(f"{blame}: its model's __init__ must first call super().__init__(options).")
+    if lacking := [
+        f"`{method}`, for {one.__name__}"
+        for one, method in CAPABILITIES.items()
+        if one in capabilities and not hasattr(model, method)
+    ]:
+        raise QbenchError(f"{blame}: its model lacks {'; '.join(lacking)}. Write it, or change `capabilities`.")
+    return model
 
 
 @contextmanager

@@ -7,10 +7,11 @@ from qbench.artifacts.models import ModelRef
 from qbench.data.task_index import TaskEntry
 from qbench.gates.targets import applies, matches
 from qbench.measurements.fidelity import item_metrics
+from qbench.measurements.speed import no_speed_baseline
 from qbench.protocols.jobs import CellSpec
 from qbench.protocols.models import ExactLogits, Memory, Timing, TorchModule
 from qbench.stats import metrics
-from qbench.stats.table import measurement_of
+from qbench.stats.table import is_speedup, measurement_of
 from qbench.store.suite_schema import LLAMA_PERPLEXITY, Document, Gate
 from qbench.suite.workloads import sections_for
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
@@ -65,6 +66,8 @@ def _check_backend(metric: str, cell: CellSpec) -> None:
         )
     if (needed := _NEEDS_CAPABILITY.get(measurement_of(metric) or "")) and needed not in cell.capabilities:
         raise QbenchError(f'metric: {backend} cannot measure {metric}. Leave "{cell.scheme_name}" out of `schemes`.')
+    if is_speedup(metric) and cell.has_own_backend and not cell.backend.float_type:
+        raise QbenchError(f"metric: {no_speed_baseline(backend)}. Gate decode_tps.")
 
 
 def _check_metric(

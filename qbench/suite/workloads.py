@@ -1,12 +1,15 @@
 """A suite's models that are no causal language models: what they are, and which schemes and sections apply to them."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from qbench.artifacts.models import ModelRef, model_ref
-from qbench.backends.registry import backend_of_file, get_backend
+from qbench.backends.registry import BACKENDS, backend_of_file, get_backend
 from qbench.protocols.jobs import CellSpec
+from qbench.protocols.models import CAPABILITIES
 from qbench.store.results import BASELINE
 from qbench.store.suite_schema import Document, Model
 from qbench.workloads.registry import CAUSAL_LM, GENERATION, workload_name
@@ -50,7 +53,10 @@ def cell_of(model: ModelRef, label: str, scheme: Scheme | None, baseline: CellSp
         baseline = baseline or cell_of(model, BASELINE, None)
     backend = get_backend((scheme and scheme.runtime) or model.backend)
     cell = CellSpec(model, label, scheme, backend, baseline)
-    return replace(cell, capabilities=frozenset(backend.check(cell)))
+    capabilities: Any = backend.check(cell)
+    if not isinstance(capabilities, Collection) or not set(capabilities) <= CAPABILITIES.keys():
+        raise BACKENDS.broken(backend.name, "gives capabilities that are not a set of classes such as {Logits, Timing}")
+    return replace(cell, capabilities=frozenset(capabilities))
 
 
 def sections_for(document: Document, model: ModelRef) -> Document:

@@ -20,6 +20,7 @@ from typing import NoReturn
 from qbench.system.driver import cuda_has_started
 from qbench.system.errors import NotFiniteError, ran_out
 from qbench.workers.calls import Receiver
+from qbench.workers.client import WorkerError
 from qbench_kernels.errors import QbenchError
 
 _PRELOAD = (
@@ -97,7 +98,9 @@ def _answer_calls(connection: Connection) -> None:
         try:
             connection.send(("result", receiver.answer(target, *arguments, **options)))
         except Exception as error:
-            if (refusal := ran_out(error)) or isinstance(error, QbenchError | NotFiniteError):
+            if isinstance(error, WorkerError):
+                connection.send(("crash", (str(error), error.detail)))
+            elif (refusal := ran_out(error)) or isinstance(error, QbenchError | NotFiniteError):
                 connection.send(("raise", refusal or error))
             else:
                 connection.send(("crash", (f"{type(error).__name__}: {error}".strip(), traceback.format_exc())))

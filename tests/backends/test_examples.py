@@ -11,6 +11,7 @@ import transformers
 
 import qbench
 from installed_plugin import install_example
+from qbench.backends import Logits, Timing
 from qbench.data.python_docs import evaluation_text
 from qbench.testing import backend_conformance
 from qbench.workers.client import ForkServer
@@ -82,6 +83,21 @@ def test_what_the_backend_cannot_serve_is_refused_before_any_work(project, cli, 
     monkeypatch.delattr(ForkServer, "fork")
     result = cli("run", write_suite(project, BFLOAT16, *sections, models=[model], schemes=["narrow"]))
     assert (result.code, expected in " ".join(result.output.split())) == (4, True), result.output
+
+
+def test_a_backend_with_no_float_model_has_rates_and_no_speed_up(project, cli, examples):
+    with (examples / "bfloat16_backend.py").open("a") as source:
+        source.write("from qbench.backends import Round\nBfloat16Model.time_round = lambda *_: Round(1, 1, 1)\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bfloat16_backend.Bfloat16Backend.capabilities", {Logits, Timing})
+        cell = qbench.run(write_suite(project, BFLOAT16, SPEED, schemes=["narrow"])).cells[1]
+        gated = write_suite(
+            project, BFLOAT16, SPEED, '[[gates]]\nmetric = "decode_speedup"\nmin = 1', schemes=["narrow"]
+        )
+        assert cli("run", gated, "--out", "gated").code == 4
+    assert cell.value("decode_tps") == pytest.approx(3)
+    assert "bfloat16 has no float model" in cell.metrics["decode_speedup"].reason
+    assert "bfloat16's" not in Path("results/suite/report.md").read_text()
 
 
 def test_the_measurement_is_paired_gated_reported_and_keyed_apart(project, cli, examples, measured, monkeypatch):

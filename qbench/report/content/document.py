@@ -197,7 +197,7 @@ def conditions(cells: list[Cell]) -> str:
             break
     for runtime in outside_runtimes(cells):
         builds = (cell.protocol.get("runtime", {}).get("version") for cell in cells if cell.runtime == runtime)
-        if version := next(filter(None, builds), None):
+        if (version := next(filter(None, builds), runtime)) != runtime:
             parts.append(f"The runtime {runtime} is {version}.")
     if len(paths := kernel_paths(cells)) == 1:
         parts.append(f"Kernel path of every packed layer: {paths[0]}.")

@@ -2,6 +2,7 @@
 
 from qbench.report import text
 from qbench.stats.metrics import RUNTIME_METRIC
+from qbench.stats.table import is_speedup
 from qbench.store.results import DECODED, Cell
 
 # In nats. From here on the runtime adds about as much error as a 4-bit mix has of its own.
@@ -43,7 +44,9 @@ def runtime_cautions(cells: list[Cell]) -> list[str]:
         own = [cell for cell in cells if cell.runtime == runtime]
         if gaps := [f"{cell.id} (KL {text.significant(gap)})" for cell in own if (gap := large_gap(cell))]:
             lines.append(f"Large gap between {runtime} and the exact decode of the same file: {text.listed(gaps, 8)}.")
-        if timed := [one for one in own if one.has_own_backend and (one.samples.speed or one.value("decode_speedup"))]:
+        if timed := [
+            one for one in own if one.has_own_backend and any(map(one.value, filter(is_speedup, one.metrics)))
+        ]:
             floats = timed[0].timed_against.rpartition(" ")[2]
             lines.append(
                 f"Speed-ups in {runtime} are against {runtime}'s own {floats} at the same threads, "

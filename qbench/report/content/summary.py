@@ -189,6 +189,8 @@ def _schemes(cells: list[Cell]) -> str:
 
 def _speed(cells: list[Cell], measure: Measure) -> list[str]:
     cells = list(filter(measure.covers, cells))
+    if cells[0].has_own_backend and not any(one.value(key) for one in cells for key in one.metrics if is_speedup(key)):
+        return []
     sides = _against_baseline(cells, measure)
     against = cells[0].timed_against if cells[0].has_own_backend else "the baseline's"
     doing, speed = ("Decoding", "decode speed") if measure.decodes else ("A forward pass", "speed")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 
 from qbench.report import text
@@ -157,11 +158,15 @@ def _speed_groups(cells: list[Cell]) -> list[Group]:
     return groups
 
 
+def _against(speedup: str | None, cell: Cell) -> str:
+    return "" if cell.value(speedup or "") is None else cell.timed_against
+
+
 def _speed_columns(suffix: str, cells: list[Cell]) -> list[Column]:
     figures, stored = _built_in("speed", suffix), {key for cell in cells for key in cell.metrics}
     # Beside each speed-up, so that no table shows two runtimes' as if they were alike.
     after = {
-        name: [Column("against", attrgetter("timed_against"), detail=column.detail, attached=True)]
+        name: [Column("against", partial(_against, column.key), detail=column.detail, attached=True)]
         for name, column in figures.items()
         if SPECS[name].is_speedup and any(cell.has_own_backend and column.key in cell.metrics for cell in cells)
     }
