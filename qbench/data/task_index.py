@@ -36,6 +36,7 @@ class TaskEntry:
     settings: list[dict[str, str]] = field(default_factory=list)  # the keys that a group sets, for each member
     hazard: str | None = None  # what its file says that it runs, which needs the user's consent
     twin: str | None = None  # another file that defines the same name, which lm-eval would pass over
+    lacks_choices: bool = False  # its file says that it is not multiple choice
 
 
 class TaskIndex:
@@ -76,7 +77,7 @@ class TaskIndex:
 
     def find(self, name: str) -> TaskEntry:
         if name.lower() == CLOZE:
-            return TaskEntry(CLOZE, "TASK", metrics=["acc", "perplexity"])
+            return TaskEntry(CLOZE, "TASK", metrics=["acc", "perplexity"], lacks_choices=True)
         row = self._own.get(name) or self._rows.get(name)
         row = row or next((row for known, row in self._rows.items() if known.lower() == name.lower()), None)
         if row is None:
@@ -191,6 +192,7 @@ def _read_index(folder: Path) -> dict[str, list[Any]]:
         members += [(member, {}) for member in sorted(entry.tags)] if kind == "TAG" else []
         rows[name] = [name, kind, entry.yaml_path and str(entry.yaml_path), _declared_metrics(kind, config)]
         rows[name] += [[one for one, _ in members], [keys for _, keys in members], _hazard(config), twins.get(name)]
+        rows[name].append(kind == "TASK" and config.get("output_type", "multiple_choice") != "multiple_choice")
     return rows
 
 

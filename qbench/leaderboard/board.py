@@ -11,6 +11,7 @@ from qbench.report import text
 from qbench.report.content.fronts import KL, SIZE, SPEED_KEYS, WEIGHT_ERROR, Measure, built_in, task_measure
 from qbench.report.content.runtimes import LARGE_GAP
 from qbench.report.content.tasks import find_tasks
+from qbench.stats.choices import ANSWER_KL
 from qbench.store.results import Cell
 from qbench_kernels.errors import QbenchError
 
@@ -127,7 +128,7 @@ def _measures(rows: list[Row]) -> list[Measure]:
     tasks = [
         task_measure(task, score)
         for task in find_tasks(cells)
-        for score in (task.scores if task.declared else dict.fromkeys([task.headline, "acc_norm"]))
+        for score in (task.scores if task.declared else dict.fromkeys([task.headline, "acc_norm", ANSWER_KL]))
         if score is not None
     ]
     stored = {key for keys in kinds for key in keys}

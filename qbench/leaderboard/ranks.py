@@ -28,7 +28,7 @@ def is_exact(cell: Cell, measure: Measure) -> bool:
     """Whether the figure has no sampling error. That includes the float model's comparisons with itself."""
     if measure.kind in ("size", "weights"):
         return True
-    level = 0 if measure.key == "kl" else 1 if is_speedup(measure.key) else None
+    level = 0 if measure.is_divergence else 1 if is_speedup(measure.key) else None
     return cell.scheme == BASELINE and level is not None and cell.value(measure.key) == level
 
 

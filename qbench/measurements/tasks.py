@@ -8,6 +8,7 @@ from qbench.protocols.measurement import UNTRAINED, Measurement
 from qbench.protocols.models import Logits, TorchModule
 from qbench.protocols.pool import Running, WorkerPool
 from qbench.stats import metrics
+from qbench.stats.choices import ANSWER_KL
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import Cell
 from qbench.workers.calls import LazyModule, Progress
@@ -44,11 +45,15 @@ class Task(Measurement):
         return result
 
     def add_to(self, cell: Cell, own: MeasurementResult, baseline: MeasurementResult) -> None:
-        cell.samples.tasks |= own.samples.tasks
         for name, task in own.samples.tasks.items():
-            cell.metrics |= metrics.task_metrics(name, task, baseline.samples.tasks.get(name))
+            floats = baseline.samples.tasks.get(name)
+            paired = baseline.choices.get(name) if floats and floats.fingerprint == task.fingerprint else None
+            answer_kl, items = metrics.answer_kl(task.fingerprint, own.choices.get(name), paired)
+            cell.samples.tasks[name] = task.model_copy(update={"choices": items})
+            cell.metrics |= metrics.task_metrics(name, task, floats) | {f"{name}.{ANSWER_KL}": answer_kl}
         if not own.samples.tasks:
-            cell.metrics |= own.missing(metrics.task_metric_names(self._entry.name, self._entry.metrics or []))
+            names = metrics.task_metric_names(self._entry.name, self._entry.metrics or [])
+            cell.metrics |= own.missing([*names, f"{self._entry.name}.{ANSWER_KL}"])
         if (section := self.job.suite.tasks) is None or self.job.cell.model.random:
             return
         settings = section.model_dump(include={"limit", "fewshot"}, exclude_none=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench.stats import intervals, scores
+from qbench.stats import choices, intervals, scores
 from qbench.stats.intervals import exact, transform
 from qbench.stats.parts import part_metric
 from qbench.stats.spec import Exact, MetricSpec, Timed, WindowMean
@@ -131,6 +131,19 @@ def task_metrics(name: str, task: TaskSamples, baseline: TaskSamples | None) -> 
     else:
         flips = _ZERO if task is baseline else scores.flips(task.scores[right], others[right])
     return metrics | {f"{name}.flips": flips}
+
+
+def answer_kl(
+    fingerprint: str, own: choices.LogLikelihoods | None, baseline: choices.LogLikelihoods | None
+) -> tuple[Metric, WindowSamples | None]:
+    """The metric and its samples. `baseline` is of the same items, if the baseline has them."""
+    if own is None:
+        return Metric(value=None, reason=choices.NO_CHOICES), None
+    if baseline is None:
+        return _NO_BASELINE, None
+    if (items := choices.compare_choices(fingerprint, own, baseline)) is None:
+        return Metric(value=None, reason="it is not finite: some choice has no probability at all"), None
+    return _ZERO if own is baseline else intervals.mean_kl(items), items
 
 
 def log_rates(speed: SpeedSamples, timings: Timings, stage: str) -> NDArray[np.float64]:

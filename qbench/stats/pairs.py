@@ -5,6 +5,7 @@ import numpy as np
 from qbench.stats import intervals, scores
 from qbench.stats.intervals import transform
 from qbench.stats.metrics import log_rates
+from qbench.stats.series import choice_samples
 from qbench.stats.spec import Timed
 from qbench.stats.table import SPECS
 from qbench.store.results import Cell, Metric
@@ -26,6 +27,8 @@ def difference(cell: Cell, other: Cell, metric: str) -> Metric:
         return Metric(value=None, reason="the two were measured under different versions of qbench's rules")
     if metric == "kl":
         return _kl_difference(cell.samples.fidelity, other.samples.fidelity, level)
+    if items := choice_samples(cell, metric):
+        return _kl_difference(items, choice_samples(other, metric), level)
     how = SPECS[metric].samples if metric in SPECS else None
     if isinstance(how, Timed) and how.form == "speedup" and cell.samples.speed and other.samples.speed:
         if cell.runtime != other.runtime:

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from qbench.stats import intervals, metrics, scores
+from qbench.stats.choices import ANSWER_KL
 from qbench.stats.intervals import transform
 from qbench.stats.parts import part_of
 from qbench.stats.spec import MetricSpec, Timed, WindowMean
-from qbench.stats.table import measurement_of, spec_of
+from qbench.stats.table import SPECS, measurement_of, spec_of
 from qbench.store.results import Cell, Metric
 from qbench.store.samples import Samples, SpeedSamples, TaskSamples, WindowSamples
 
@@ -35,11 +36,19 @@ class Series:
 def higher_is_better(cell: Cell, metric: str) -> bool | None:
     if spec := spec_of(metric):
         return spec.better == "higher"
+    if choice_samples(cell, metric):
+        return False
     found = _split_task_metric(cell, metric)
     if found is None:
         return None
     task, score, form = found
     return {"flips": False, "recovery": True}.get(form, cell.samples.tasks[task].scores[score].higher_is_better)
+
+
+def choice_samples(cell: Cell, metric: str) -> WindowSamples | None:
+    """The items behind `<task>.answer_kl`. None for any other metric."""
+    name, _, last = metric.rpartition(".")
+    return cell.samples.tasks[name].choices if last == ANSWER_KL and name in cell.samples.tasks else None
 
 
 def series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None) -> Series | None:
@@ -55,6 +64,8 @@ def _series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None)
     if value is None:
         return None
     floats = Samples() if baseline is None else baseline.samples
+    if items := _windows(SPECS["kl"], choice_samples(cell, metric), None, value, of_items=True):
+        return replace(items, unit="items")
     if (spec := spec_of(metric)) is None:
         if (found := _split_task_metric(cell, metric)) is None:
             return None

@@ -25,6 +25,8 @@ class Weights(Record):
 class MeasurementResult(Record):
     weights: Weights | None = None
     samples: Samples = Samples()
+    # By multiple-choice task, each item's log-likelihood of each choice. None stands for minus infinity.
+    choices: dict[str, list[list[float | None]]] = {}
     protocol: dict[str, Any] = {}
     notices: list[str] = []
     kernels: dict[str, str] = {}  # format -> the path, asked once the work was done

@@ -135,6 +135,9 @@ class TaskSamples(Record):
 
     fingerprint: str
     scores: dict[str, TaskScore]
+    # A multiple-choice task beside the baseline. As for a classifier, an item is a window of one position, and `nll` is
+    # the loss on the baseline's choice.
+    choices: WindowSamples | None = None
 
     @property
     def is_plug_in(self) -> bool:

@@ -11,6 +11,7 @@ from qbench.measurements.speed import no_speed_baseline
 from qbench.protocols.jobs import CellSpec
 from qbench.protocols.models import ExactLogits, Memory, Timing, TorchModule
 from qbench.stats import metrics
+from qbench.stats.choices import ANSWER_KL
 from qbench.stats.parts import part_of
 from qbench.stats.table import is_speedup, measurement_of
 from qbench.store.suite_schema import LLAMA_PERPLEXITY, Document, Gate
@@ -75,6 +76,12 @@ def _check_metric(
     gate: Gate, document: Document, tasks: list[TaskEntry], ref: ModelRef | None, more: Iterable[str]
 ) -> Gate:
     measured = [*_measured_metrics(document, tasks, ref), *more]
+    for task in tasks:
+        if task.lacks_choices and gate.metric.lower() == f"{task.name}.{ANSWER_KL}".lower():
+            raise QbenchError(
+                f"metric: {task.name} is not a multiple-choice task, so it has no {ANSWER_KL}. "
+                "Gate one of its own scores, or kl."
+            )
     undeclared = any(task.metrics is None and gate.metric.startswith(f"{task.name}.") for task in tasks)
     # A group takes its filters from its members.
     grouped = any(task.kind == "GROUP" and gate.metric.startswith(f"{task.name}.") for task in tasks)
@@ -125,6 +132,7 @@ def _measured_metrics(document: Document, tasks: list[TaskEntry], ref: ModelRef 
     for task in tasks:
         if task.kind != "TAG":
             names += metrics.task_metric_names(task.name, task.metrics or [])
+            names += [] if task.lacks_choices else [f"{task.name}.{ANSWER_KL}"]
         if task.metrics and set(task.metrics) <= _NEVER_RIGHT_OR_WRONG:
             names.remove(f"{task.name}.flips")
     return names

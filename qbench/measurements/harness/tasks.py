@@ -122,13 +122,21 @@ def measure_task(
         name: _pool([tasks[task.task_name] for task in group.get_all_tasks()], output["results"][name])
         for name, group in loaded["groups"].items()
     }
+    choices = {
+        name: _choices(task, output["samples"][name])
+        for name, task in loaded["tasks"].items()
+        if task.OUTPUT_TYPE == "multiple_choice"
+    }
+    for name, group in loaded["groups"].items():
+        if (members := [task.task_name for task in group.get_all_tasks()]) and set(members) <= set(choices):
+            choices[name] = [item for member in members for item in choices[member]]
     protocol = {
         "bos": scored.bos_policy,
         "chat_template": request.chat_template,
         "items": {name: len({one.doc_id for one in task.instances}) for name, task in loaded["tasks"].items()},
     }
-    scored_groups = {name: group for name, group in groups.items() if group.scores}
-    return MeasurementResult(samples=Samples(tasks=scored_groups | tasks), protocol=protocol)
+    scored_groups = {name: group for name, group in groups.items() if group.scores or name in choices}
+    return MeasurementResult(samples=Samples(tasks=scored_groups | tasks), choices=choices, protocol=protocol)
 
 
 def evaluate(scored: ScoredModel, request: TaskRequest, loader: DataLoader) -> tuple[Any, dict[str, Any]]:
@@ -180,6 +188,14 @@ def _scores(task: Any, logged: list[dict[str, Any]], output: dict[str, Any]) -> 
         score.higher_is_better = task.higher_is_better().get(metric)
         scores[metric_name(metric, filter_name)] = score
     return scores
+
+
+def _choices(task: Any, logged: list[dict[str, Any]]) -> list[list[float | None]]:
+    """For each item, the log-likelihood of each choice."""
+    items = {sample["doc_id"]: sample["resps"] for sample in logged}.values()  # an item is logged once for each filter
+    # For this metric, each choice is asked a second time with no question before it.
+    asked = 2 if "acc_mutual_info" in task.aggregation() else 1
+    return [[_finite(replies[0][0]) for replies in item[: len(item) // asked]] for item in items]
 
 
 def _as_mean(value: float | None, column: list[Any], aggregation: str) -> TaskScore:

@@ -34,6 +34,7 @@ GLOSSARY = (
     ("Coverage", "The share of the parameters that are packed."),
     ("Fallbacks", "Tensors whose shape does not fit the format asked for, with their share of the parameters."),
     ("Change, kept, flips", "Against the baseline on the same items. A flip is an answer that went right or wrong."),
+    ("Answer KL", "The mean divergence, in nats, of the distribution over an item's choices from the baseline's."),
     (
         "Speed-up",
         "The rate over the baseline's in the rounds timed beside it, which can differ from the baseline's own row. "

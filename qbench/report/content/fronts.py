@@ -7,6 +7,7 @@ from typing import Literal
 
 from qbench.report import text
 from qbench.report.content.tasks import Task, find_tasks
+from qbench.stats.choices import ANSWER_KL, is_answer_kl
 from qbench.stats.intervals import transform
 from qbench.stats.pairs import difference
 from qbench.stats.table import SPECS, is_speedup
@@ -38,6 +39,11 @@ class Measure:
     def decodes(self) -> bool:
         return self.key.startswith("decode_")
 
+    @property
+    def is_divergence(self) -> bool:
+        """Whether it is a KL from the baseline, whose own is 0."""
+        return self.key == "kl" or is_answer_kl(self.key)
+
     def covers(self, cell: Cell) -> bool:
         return self.runtime in (None, cell.runtime)
 
@@ -66,13 +72,15 @@ class Measure:
         """The cell less the baseline, from the stored figures that are already paired with it."""
         if is_speedup(self.key):
             return transform(cell.metrics[self.key], lambda speedup: speedup - 1)
-        return cell.metrics.get(self.key if self.kind == "kl" else f"{self.key}.delta", Metric(value=None))
+        return cell.metrics.get(
+            self.key if self.kind == "kl" or self.is_divergence else f"{self.key}.delta", Metric(value=None)
+        )
 
     def verdict(self, cell: Cell, other: Cell) -> Verdict:
         if self.kind in ("size", "weights"):
             return Verdict.CLEAR
         if BASELINE in (cell.scheme, other.scheme):
-            if self.key == "kl" and self.cost(cell) != self.cost(other):
+            if self.is_divergence and self.cost(cell) != self.cost(other):
                 return Verdict.CLEAR  # the baseline's is 0 by definition, and no sample of another's is negative
             return verdict_on(self.change(other if cell.scheme == BASELINE else cell))
         return verdict_on(difference(cell, other, self.key))
@@ -105,8 +113,10 @@ def task_measure(task: Task, score: str) -> Measure:
 def quality_measure(cells: list[Cell]) -> Measure | None:
     """The best measure of quality that the cells have. A plug-in's metric may be of anything, so it is never that."""
     cells = [cell for cell in cells if not cell.random_weights]
-    tasks = [task_measure(task, task.headline) for task in find_tasks(cells) if task.headline and not task.declared]
-    return _first_measured([KL, *tasks, WEIGHT_ERROR], cells)
+    tasks = [task for task in find_tasks(cells) if not task.declared]
+    answers = [task_measure(task, ANSWER_KL) for task in tasks if ANSWER_KL in task.scores]
+    scores = [task_measure(task, task.headline) for task in tasks if task.headline]
+    return _first_measured([KL, *answers, *scores, WEIGHT_ERROR], cells)
 
 
 def speed_measures(cells: list[Cell]) -> list[Measure]:

@@ -9,6 +9,7 @@ from qbench.report import text
 from qbench.report.content import plans
 from qbench.report.content.runtimes import large_gap, outside_runtimes
 from qbench.report.content.tasks import Task, find_tasks
+from qbench.stats.choices import ANSWER_KL
 from qbench.stats.metrics import FILE_METRIC, MEMORY_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC, RUNTIME_METRIC
 from qbench.stats.parts import POSITION_RANGES, part_of
 from qbench.stats.spec import Detail, MetricSpec
@@ -155,6 +156,10 @@ def _task_group(task: Task) -> Group:
         ]
         if score == task.headline:
             columns.append(_metric(f"{task.name}.flips", "flips", text.percent, _BRIEF))
+    if ANSWER_KL in task.scores:
+        columns.append(
+            replace(_metric(f"{task.name}.{ANSWER_KL}", "answer KL", text.significant, _BRIEF), decisive=True)
+        )
     return Group(f"{'Measurement' if task.declared else 'Task'} {task.name}", columns)
 
 

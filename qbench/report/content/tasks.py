@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from qbench.report import text
+from qbench.stats.choices import ANSWER_KL
 from qbench.store.results import Cell
 from qbench.store.samples import Declaration
 
 _DERIVED = (".delta", ".recovery")
-_LOWER_IS_BETTER = ("perplexity", "bits_per_byte", "brier", "loss")
+_LOWER_IS_BETTER = ("perplexity", "bits_per_byte", "brier", "loss", ANSWER_KL)
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,12 @@ class Task:
     @property
     def headline(self) -> str | None:
         """The score that stands for the task where there is room for only one."""
-        return "acc" if "acc" in self.scores else next(iter(self.scores), None)
+        return "acc" if "acc" in self.scores else next((one for one in self.scores if one != ANSWER_KL), None)
 
     @property
     def headline_first(self) -> list[str]:
-        return sorted(self.scores, key=lambda score: score != self.headline)
+        """The task's own scores. `answer_kl` is none: it is already a comparison with the baseline."""
+        return sorted((one for one in self.scores if one != ANSWER_KL), key=lambda score: score != self.headline)
 
     def heading(self, score: str) -> str:
         return (score in self.declared and self.declared[score].heading) or score
@@ -34,7 +36,7 @@ class Task:
     def formats(self, score: str) -> tuple[Callable[[float], str], Callable[[float], str]]:
         """How to write the score, and a change in it."""
         if score not in self.declared:
-            return text.score, text.change
+            return text.significant if score == ANSWER_KL else text.score, text.change
         show = text.number_format(self.declared[score].number_format)
         return show, lambda change: f"{'+' if change > 0 else '-'}{show(abs(change))}" if change else "0"
 

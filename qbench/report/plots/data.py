@@ -93,7 +93,8 @@ def front_plot(front: Front, estimates: Sequence[tuple[float, float]] = (), widt
     steps = [(x, y) for at, (x, _) in enumerate(corners) for _, y in corners[max(at - 1, 0) : at + 1]]
     x = Axis(f"size, {unit}", from_zero=not estimates) if unit else _speed_axis(against, front.measured[0], xs)
     y_unit = SPECS[quality.key].unit if quality.key in SPECS else ""
-    y = Axis(quality.name + (y_unit and f", {y_unit}"), log=quality.kind != "task" and min(ys) >= 0 and max(ys) > 0)
+    is_error = quality.kind != "task" or quality.is_divergence
+    y = Axis(quality.name + (y_unit and f", {y_unit}"), log=is_error and min(ys) >= 0 and max(ys) > 0)
     caption = f"Better is {'up' if quality.higher_is_better else 'down'} and to the "
     caption += "right." if against.higher_is_better else "left."
     caption += " A log scale has no zero, so 0 has a strip of its own below the break." * (y.log and 0 in ys)
