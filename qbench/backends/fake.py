@@ -24,7 +24,7 @@ from qbench.protocols.pool import WorkerPool
 from qbench.store.cache import digest
 from qbench.store.measurement_result import MeasurementResult, Weights
 from qbench.store.samples import MemorySamples, PlanRow, Samples
-from qbench.store.suite_schema import RECORDS, Calibration, Fidelity, Speed
+from qbench.store.suite_schema import RECORDS, Calibration, Fidelity, Speed, Tasks
 from qbench.workers.calls import LazyModule
 from qbench.workers.client import WorkerError
 from qbench_kernels.errors import QbenchError
@@ -125,8 +125,8 @@ class FakeModel(LoadedModel):
     def check_model(self, items: bool) -> int:
         return _POSITIONS
 
-    def check_tokenizer(self, chat_template: bool) -> None:
-        if chat_template:
+    def check_tokenizer(self, section: Tasks) -> None:
+        if section.chat_template:
             raise QbenchError("a fake model has no chat template. Remove tasks.chat_template.")
 
     def check_scheme(self, scheme: Scheme | None, checkpoint: object) -> dict[str, Any]:

@@ -197,7 +197,7 @@ class Inputs:
             options = request.limit, request.fewshot, request.trust_remote_code, request.chat_template
             own = python_docs.cloze_items() if entry.name == CLOZE else index.side_files_fingerprint()
             imported = imports_digest(*index.code(entry.name), self.cache)
-            definition = [entry.name, index.fingerprint, options, own, imported]
+            definition = [entry.name, index.fingerprint, options, request.template_arguments, own, imported]
             scoring = digest(index.definition(entry.name), imported)
             with at(*self._suite.place, f"tasks.names[{position}]", entry.name):
                 prepared[task_step(entry.name)] = PreparedTask(request, *self._prepare(request, definition), scoring)

@@ -51,7 +51,7 @@ def plan_model(inputs: Inputs, worker: Worker, jobs: list[Job]) -> list[Job]:
     if suite.fidelity is not None and (is_checked or any(step.uses_text for step in wanted)):
         windows = inspector.windows(inputs.text or "", suite.fidelity, "[fidelity] and [tasks]")
     if suite.tasks is not None:
-        inspector.check_tokenizer(suite.tasks.chat_template)
+        inspector.check_tokenizer(suite.tasks)
     if suite.calibration is not None and any(job.cell.calibrated for job in jobs):
         calibration = inspector.calibration(None if model.random else inputs.calibration_text, suite.calibration)
     probe, planned = _probe(inspector, windows, limit) if is_checked else None, []

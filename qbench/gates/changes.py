@@ -58,7 +58,8 @@ def _inputs(cell: Cell, before: Cell) -> Iterator[str]:
         twin = before.samples.tasks.get(name)
         if twin and twin.fingerprint != task.fingerprint and cell.generates:  # otherwise "the data" has said so
             yield f"the task {name}: its items or prompts"
-    for section, keys in (("tasks", ("limit", "fewshot", "chat_template")), ("speed", ("batch", "prompt", "generate"))):
+    of_tasks = "limit", "fewshot", "chat_template", "chat_template_kwargs"
+    for section, keys in (("tasks", of_tasks), ("speed", ("batch", "prompt", "generate"))):
         own, old = now.get(section, {}), then.get(section, {})
         if own and old and (settings := _differences(own, old, [*keys, "loop"])):
             yield f"[{section}]: {settings}"

@@ -57,6 +57,7 @@ class Task(Measurement):
         if (section := self.job.suite.tasks) is None or self.job.cell.model.random:
             return
         settings = section.model_dump(include={"limit", "fewshot"}, exclude_none=True)
+        settings |= {"chat_template_kwargs": section.template_arguments} if section.template_arguments else {}
         protocol = cell.protocol.setdefault("tasks", {"names": [], **settings, "items": {}})
         protocol["names"].append(self._entry.name)
         if own.protocol:

@@ -14,7 +14,7 @@ from qbench.protocols.jobs import WEIGHTS, CellSpec, Job
 from qbench.protocols.models import LoadedModel, Logits
 from qbench.protocols.pool import Running, WorkerPool
 from qbench.store.samples import PlanRow
-from qbench.store.suite_schema import Calibration, Fidelity
+from qbench.store.suite_schema import Calibration, Fidelity, Tasks
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import Scheme
 
@@ -33,7 +33,7 @@ class Inspector(Protocol):
     def check_model(self, items: bool) -> int | None:
         """Refuses a model that cannot be measured, and with `items` its data. Returns the most tokens that it holds."""
 
-    def check_tokenizer(self, chat_template: bool) -> None: ...
+    def check_tokenizer(self, section: Tasks) -> None: ...
 
     def windows(self, text: Corpus, section: Fidelity, needed_by: str) -> Windows:
         """The text as token ids. `needed_by` names what to remove from the suite if the model has no tokenizer."""

@@ -88,6 +88,7 @@ class TaskRequest:
     fewshot: int | None
     trust_remote_code: bool
     chat_template: bool = False
+    template_arguments: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:

@@ -225,12 +225,19 @@ class Calibration(_OfText):
     parse_special: bool | None = None  # whether chat markers in plain text are read as tokens
 
 
-class Tasks(Section):
+class Tasks(Templated):
     names: Names = ["builtin_cloze"]
     limit: Count | None = None
     fewshot: Annotated[int, Field(ge=0)] | None = None
     chat_template: bool = False
     include_path: Text | None = None
+
+    @model_validator(mode="after")
+    def _arguments_are_used(self) -> Self:
+        if self.template_arguments and not self.chat_template:
+            names = ", ".join(self.template_arguments)
+            raise ValueError(f"only a chat template reads {names}. Add `chat_template = true`")
+        return self
 
 
 class Speed(Section):

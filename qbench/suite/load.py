@@ -265,7 +265,8 @@ def task_requests(
     if section is None or index is None:
         return []
     # By name, so that a key which `[tasks]` gains cannot be accepted and then ignored.
-    options = section.model_dump(exclude={"names", "include_path"})
+    options = section.model_dump(exclude={"names", "include_path", *schema.Templated.model_fields})
+    options["template_arguments"] = section.template_arguments
     return [TaskRequest(index.closure(task), trust_remote_code=trust_remote_code, **options) for task in tasks]
 
 

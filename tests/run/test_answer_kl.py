@@ -61,9 +61,9 @@ def test_it_is_the_mean_kl_over_choices_and_is_gated_reported_and_ranked(tasks):
         '[[gates]]\nmetric = "both.answer_kl"\nmax = 0.005\n[[gates]]\nmetric = "pick.answer_kl"\nmax_regression = "5%"'
     )
     section = tasks_section("both", "mixed", "bare", extra=f"limit = {ITEMS}")
-    suite = write_suite(tasks, section, gates, schemes=["int8", "mx4"])
+    suite = write_suite(tasks, section, gates, schemes=["int8", "int2"])
     baseline, fine, coarse = qbench.run(suite, data_dir="data", out="first", first_baseline=True).cells
-    plain, again = plain_kl(tasks, "mx4"), plain_kl(tasks, "mx4", "Choose. ")
+    plain, again = plain_kl(tasks, "int2"), plain_kl(tasks, "int2", "Choose. ")
     assert coarse.samples.tasks["pick"].choices.kl == pytest.approx(plain, rel=1e-3, abs=1e-7)
     for name, expected in {"pick": plain, "informed": plain, "bare": plain, "both": plain + again}.items():
         found, own = coarse.metrics[f"{name}.answer_kl"], baseline.metrics[f"{name}.answer_kl"]
@@ -80,13 +80,13 @@ def test_it_is_the_mean_kl_over_choices_and_is_gated_reported_and_ranked(tasks):
     assert float(rows[2]["pick.answer_kl"]) == pytest.approx(coarse.value("pick.answer_kl"))
     [group] = (one for one in build_board([tasks / "first"]).groups if one.measure.key == "pick.answer_kl")
     ranks = [(row.cell.scheme, row.standings["pick.answer_kl"].rank) for row in group.rows]
-    assert ranks == [("baseline", 1), ("int8", 2), ("mx4", 3)]
+    assert ranks == [("baseline", 1), ("int8", 2), ("int2", 3)]
 
     # The two schemes trade names, so one gets far worse and the other far better.
-    swapped = '[scheme.a]\nweights = "mx4"\n[scheme.b]\nweights = "int8"'
+    swapped = '[scheme.a]\nweights = "int2"\n[scheme.b]\nweights = "int8"'
     earlier = tasks / "first/results.json"
     earlier.write_text(
-        earlier.read_text().replace('"scheme": "int8"', '"scheme": "a"').replace('"scheme": "mx4"', '"scheme": "b"')
+        earlier.read_text().replace('"scheme": "int8"', '"scheme": "a"').replace('"scheme": "int2"', '"scheme": "b"')
     )
     suite = write_suite(tasks, tasks_section("both", extra=f"limit = {ITEMS}"), gates, swapped, schemes=["a", "b"])
     _, worse, better = qbench.run(suite, data_dir="data", baseline=earlier).cells

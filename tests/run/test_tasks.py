@@ -79,6 +79,32 @@ def test_chat_templates_score_as_in_stock_lm_eval(project, bos):
     assert (plain.protocol["tasks"].get("chat_template"), chat.protocol["tasks"]["chat_template"]) == (None, True)
 
 
+def test_template_arguments_reach_the_prompts_and_make_runs_incomparable(project):
+    write_data(project / "data/org/set")
+    write_tasks(project / "tasks", "org/set")
+
+    def scored(template, arguments):
+        tokenizer = tiny_tokenizer()
+        tokenizer.chat_template = CHAT_TEMPLATE + template
+        tokenizer.save_pretrained(project / "tiny")
+        suite = write_suite(project, tasks_section("guess", extra=f"limit = 4\nchat_template = true\n{arguments}"))
+        [cell] = qbench.run(suite, keyword="baseline", data_dir="data").cells
+        return cell.value("guess.perplexity"), cell.samples.tasks["guess"].fingerprint, cell.protocol["tasks"]
+
+    # It fails without the argument, so the check before the run must pass that too.
+    template = "{{ raise_exception('say') if enable_thinking is undefined }}{{ ' think' if enable_thinking }}"
+    on = scored(template, "enable_thinking = true")
+    off = scored(template, "chat_template_kwargs = { enable_thinking = false }")
+    assert off[0] == scored("", "")[0] != on[0]
+    assert off[1] != on[1]
+    assert [one[2]["chat_template_kwargs"] for one in (on, off)] == [{"enable_thinking": one} for one in (True, False)]
+
+
+def test_template_arguments_without_a_template_are_refused(project):
+    with pytest.raises(qbench.QbenchError, match="tasks: only a chat template reads enable_thinking"):
+        qbench.run(write_suite(project, "[tasks]\nenable_thinking = false"))
+
+
 @pytest.mark.parametrize(("template", "message"), [(None, "has no chat template"), ("{% if %}", "template fails")])
 def test_a_missing_or_broken_chat_template_is_refused_before_any_work(project, measured, template, message):
     tokenizer = tiny_tokenizer()

@@ -15,7 +15,7 @@ from qbench.data.conversations import Corpus
 from qbench.data.held_out import CalibrationText
 from qbench.protocols.inputs import CalibrationWindows, LoadOptions, Windows
 from qbench.store.samples import PlanRow
-from qbench.store.suite_schema import Calibration, Fidelity
+from qbench.store.suite_schema import Calibration, Fidelity, Tasks
 from qbench.workloads import Feed
 from qbench.workloads.built_in import Classification, Texts
 from qbench.workloads.items.classes import Classes, agree_on_classes
@@ -52,10 +52,10 @@ class TorchInspector:
         checkpoints.check_causal_config(config)
         return max_positions(config)
 
-    def check_tokenizer(self, chat_template: bool) -> None:
+    def check_tokenizer(self, section: Tasks) -> None:
         tokenizer = self.tokenizer("[fidelity] and [tasks]")
-        if chat_template:
-            render_chat(tokenizer, [{"role": "user", "content": "Hello"}])
+        if section.chat_template:
+            render_chat(tokenizer, [{"role": "user", "content": "Hello"}], arguments=section.template_arguments)
 
     def windows(self, text: Corpus, section: Fidelity, needed_by: str) -> Windows:
         tokenizer = self.tokenizer(needed_by)

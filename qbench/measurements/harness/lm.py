@@ -35,6 +35,7 @@ class ScoredModel(LM):  # type: ignore[misc]
         super().__init__()
         self.model, self.tokenizer, self._progress = model, tokenizer, progress
         self.max_length: int = generation.resolve_max_length(model.config, tokenizer)
+        self.template_arguments: dict[str, Any] = {}
         self._encoder = Encoder(tokenizer, cache)
         # A window holds its prefix, and the last token that is scored is no input.
         self._most_scored = self.max_length + 1 - max(1, len(self._encoder.prefix))
@@ -60,7 +61,7 @@ class ScoredModel(LM):  # type: ignore[misc]
         return self._encoder.with_prefix(self._encoder.plain(string))
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return render_chat(self.tokenizer, chat_history, add_generation_prompt)
+        return render_chat(self.tokenizer, chat_history, add_generation_prompt, self.template_arguments)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[Score]:
         scores: dict[tuple[str, ...], Score] = {}

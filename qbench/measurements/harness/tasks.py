@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
@@ -75,8 +76,9 @@ def _fingerprints(request: TaskRequest, loader: DataLoader) -> dict[str, str]:
 
 def _with_prompts(request: TaskRequest, loader: DataLoader) -> dict[str, Any]:
     tasks: dict[str, Any] = _load(request, loader)["tasks"]
+    template = partial(_as_json, request.template_arguments)
     for task in tasks.values():
-        task.build_all_requests(limit=request.limit, chat_template=_as_json, **_chat_options(request))
+        task.build_all_requests(limit=request.limit, chat_template=template, **_chat_options(request))
     return tasks
 
 
@@ -85,9 +87,10 @@ def _chat_options(request: TaskRequest) -> dict[str, bool]:
     return {"apply_chat_template": request.chat_template, "fewshot_as_multiturn": request.chat_template}
 
 
-def _as_json(messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+def _as_json(arguments: dict[str, Any], messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
     """Stands in for a chat template, which is part of the model as its tokenizer is, and not of the data."""
-    return json.dumps([messages, add_generation_prompt])
+    given = [json.dumps(arguments, sort_keys=True)] if arguments else []
+    return json.dumps([messages, add_generation_prompt, *given])
 
 
 def score_task(model: Any, task: PreparedTask, progress: Progress) -> MeasurementResult:
@@ -141,7 +144,7 @@ def measure_task(
 
 def evaluate(scored: ScoredModel, request: TaskRequest, loader: DataLoader) -> tuple[Any, dict[str, Any]]:
     """The tasks as lm-eval loaded them, and its output with every item's answers."""
-    loaded = _load(request, loader)
+    loaded, scored.template_arguments = _load(request, loader), request.template_arguments
     options = {"limit": request.limit, "bootstrap_iters": 0, "confirm_run_unsafe_code": request.trust_remote_code}
     return loaded, evaluator.evaluate(scored, loaded, **options, **_chat_options(request))
 
