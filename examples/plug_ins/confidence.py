@@ -14,8 +14,8 @@ class Confidence(Measurement):
         import torch  # here, since the parent process imports this file too
 
         entropies = []
-        for ids in self.windows.ids:
-            slices = (torch.as_tensor(part).float() for part in model.logits(ids, self.windows.first))
+        for ids, scored in zip(self.windows.ids, self.windows.scored, strict=True):
+            slices = (torch.as_tensor(part).float() for part in model.logits(ids, 0))
             each = torch.cat([torch.special.entr(part.softmax(1)).sum(1) for part in slices])
-            entropies.append(float(each[:-1].mean()))  # a window's last position predicts nothing in it
+            entropies.append(float(each[list(scored)].mean()))
         return {"entropy": entropies}

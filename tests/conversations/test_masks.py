@@ -89,6 +89,23 @@ def test_a_tool_call_is_scored_and_its_result_is_not(template, closing):
     assert written(chat_tokenizer(template), WITH_TOOLS) == [f'add({{"a": 1}}){closing}', "It is 2.<|stop|>"]
 
 
+def test_a_result_that_is_written_by_its_call_is_not_scored():
+    template = CHATML.replace(
+        "{{ m.content }}", "{{ m.content }}{{ ' to a call' if m.role == 'tool' and loop.previtem.tool_calls }}"
+    )
+    assert written(chat_tokenizer(template), WITH_TOOLS) == ['add({"a": 1})<|stop|>', "It is 2.<|stop|>"]
+
+
+def test_a_template_that_drops_tool_calls_is_noticed():
+    chat = Chat(chat_tokenizer(CHATML.replace("m.tool_calls", "[]")))
+    chat.encode(TextRecord(WITH_TOOLS))
+    assert chat.dropped_calls
+
+
+def test_an_end_of_text_that_closes_every_turn_is_scored():
+    assert written(chat_tokenizer(CHATML.replace("<|stop|>", "<|stop|></s>")), turns("a", "b")) == ["b<|stop|></s>"]
+
+
 def test_what_the_template_asks_with_is_not_scored():
     template = TEMPLATES["reasoning in the last turn alone"].replace(G, "").replace(END, "")
     tokenizer = chat_tokenizer(

@@ -1,5 +1,6 @@
 """Renders a conversation with a model's chat template, and finds the tokens that the assistant wrote."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ class Chat:
         self._tokenizer, self._arguments = tokenizer, dict(arguments or {})
         self._markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
         self.joined_system = False  # whether a system turn had to be joined to the user's
+        self.dropped_calls = False  # whether the template left out a tool call
 
     def encode(self, record: TextRecord) -> tuple[list[int], list[int]]:
         """The conversation's ids, and the indices of those in assistant turns, each turn's closing token included."""
@@ -82,32 +84,44 @@ class Chat:
         Many templates rewrite earlier turns when later ones follow, so a shorter conversation is not always a prefix.
         The whole is rendered again with a stand-in for this turn, and what differs is the turn.
         """
-        stand_in, ending = {"role": "assistant", "content": _STAND_IN}, None
-        alone = self._try([*turns[:index], stand_in], tools)
-        if alone is not None and _STAND_IN in alone:
-            ending = alone.partition(_STAND_IN)[2].strip()
-        asked = self._try(turns[:index], tools, ask=True)
-        is_asked = asked is not None and text.startswith(asked)
-        whole = self._try([*turns[:index], stand_in, *turns[index + 1 :]], tools)
-        if whole is None or _STAND_IN not in whole:  # a template may insist on the call before a tool's result
-            so_far = (self._try(turns[: index + 1], tools) or _STAND_IN).rstrip()
-            if not (is_asked and text.startswith(so_far)):
-                raise QbenchError(f"turn {index + 1} cannot be found in what the chat template makes of it. Remove it.")
-            return len(str(asked)), len(so_far)
-        before, _, after = whole.partition(_STAND_IN)
-        start = common_length(text, before)
+        earlier, stand_in = turns[:index], {"role": "assistant", "content": _STAND_IN}
+        alone, whole = (self._try([*earlier, stand_in, *later], tools) or "" for later in ([], turns[index + 1 :]))
+        before, is_found, after = (whole if _STAND_IN in whole else alone).partition(_STAND_IN)
         # What the model is asked with is not its own, and all that follows is: an opening <think>, say.
-        start = len(str(asked)) if is_asked else start
+        asked = self._try(earlier, tools, ask=True)
+        start = len(asked) if asked is not None and text.startswith(asked) else common_length(text, before)
+        if is_found and (end := self._end_of_calls(turns[: index + 1], text, start, tools)):
+            return start, end
+        if _STAND_IN not in whole:
+            raise QbenchError(f"turn {index + 1} cannot be found in what the chat template makes of it. Remove it.")
         end = max(len(text) - common_length(text[::-1], after[::-1]), start)
-        closing = self._closing(after, ending)
+        closing = self._closing(after, alone.partition(_STAND_IN)[2].strip())
+        if (eos := self._tokenizer.eos_token) and closing and after.startswith(eos, len(closing)):
+            # It belongs to the turn if it is there whatever follows, and otherwise ends the whole text.
+            followed = self._try([*earlier, stand_in, {"role": "user", "content": "?"}], tools) or ""
+            closing += eos * (_STAND_IN + closing + eos in followed)
         return start, end + len(closing) * text.startswith(closing, end)
 
-    def _closing(self, after: str, ending: str | None) -> str:
+    def _end_of_calls(self, turns: list[Message], text: str, start: int, tools: list[Any] | None) -> int | None:
+        """Where the last of the turns ends in `text`, if it calls tools. A stand-in would change the results after it.
+
+        That is the end of the longest ending of the conversation so far which the whole text holds too.
+        """
+        if not (calls := turns[-1].get("tool_calls")):
+            return None
+        so_far, name = (self._try(turns, tools) or "").rstrip(), calls[-1]["function"]["name"]
+        missing = bisect_left(range(len(so_far)), True, key=lambda at: text.find(so_far[at:], start) >= 0)
+        if name not in so_far[missing:]:
+            self.dropped_calls |= name not in so_far[common_length(text[:start], so_far) :]
+            return None
+        return text.find(so_far[missing:], start) + len(so_far) - missing
+
+    def _closing(self, after: str, ending: str) -> str:
         """The start of the text after a reply, up to its closing token. `ending` is what follows a last reply."""
         rest = after.lstrip()
         marker = max((one for one in self._markers if rest.startswith(one)), key=len, default=None)
-        closing = marker or (ending if ending and rest.startswith(ending) else "")
-        return after[: len(after) - len(rest) + len(closing)] if closing and ending != "" else ""
+        closing = marker or (ending if rest.startswith(ending) else "")
+        return after[: len(after) - len(rest) + len(closing)] if closing and ending else ""
 
     def _try(self, turns: list[Message], tools: list[Any] | None, *, ask: bool = False) -> str | None:
         try:

@@ -61,7 +61,7 @@ def take_sequences(
         raise QbenchError(
             f"{section}.text: no record has a token to score within its context. Raise `context`, or add replies."
         )
-    found.notices = list(_notices(section, cut, empty, chat.joined_system))
+    found.notices = list(_notices(section, cut, empty, chat))
     if found.tokens < tokens:
         found.notices.append(f"The {section} text gives only {found.tokens} of the {tokens} tokens asked for.")
     return found
@@ -72,10 +72,12 @@ def _document(tokenizer: Any, text: str, room: int, prefix: Sequence[int]) -> tu
     return ids, range(len(prefix), len(ids))
 
 
-def _notices(section: str, cut: int, empty: int, joined_system: bool) -> Iterator[str]:
+def _notices(section: str, cut: int, empty: int, chat: Chat) -> Iterator[str]:
     if cut:
         yield f"{cut} of the {section} records are longer than the context, and lost their ends. `context` sets it."
     if empty:
         yield f"{empty} of the {section} records have no token to score within the context, and were left out."
-    if joined_system:
+    if chat.dropped_calls:
+        yield "The chat template does not write tool calls, so the model saw none of those in the records."
+    if chat.joined_system:
         yield "The chat template takes no system turn, so each was put before the user's first message."
