@@ -39,8 +39,8 @@ def table(cells: list[Cell]) -> str:
 
 
 def plot(cells: list[Cell]) -> str:
-    """The report's plot as a file of its own. The baseline is left out, since it would press the others together."""
-    front = find_front([cell for cell in cells if cell.scheme != BASELINE], KL, SIZE)
+    """The report's plot as a file of its own."""
+    front = find_front(cells, KL, SIZE)
     return render(front_plot(front, width=7), "svg").decode()
 
 

@@ -19,7 +19,7 @@ from qbench.report.content.plans import error_by_layer
 from qbench.report.plots import drawing
 from qbench.report.plots.data import HeatMap, Square, front_plot, layer_plot, model_plots
 from qbench.report.views.page import render_html
-from qbench.store.results import Cell, Metric, save_results
+from qbench.store.results import Cell, Metric, load_results, save_results
 from qbench.store.samples import PlanRow
 from sample_results import RECIPES, Shape, awkward_results, crowded_results, results_of, sample_cells, troubled_results
 from suite_files import FIDELITY, write_suite
@@ -50,20 +50,38 @@ def pixel(axes, dot):
     return tuple(axes.transData.transform(dot.get_xydata()[0]))
 
 
-def assert_names_are_apart(plot, names):
-    axes, _ = drawn(plot)
-    texts = axes.figure.legends[0].get_texts()
-    assert sorted(text.get_text().replace("\n", "") for text in texts) == sorted(names)
+def written_names(axes):
+    """Each name that stands beside its dot, with its box."""
     axes.figure.draw_without_rendering()
-    boxes = [axes.get_tightbbox(), *(text.get_window_extent() for text in texts)]
-    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
-    looks = {(one.get_color(), one.get_marker()) for one in axes.figure.legends[0].legend_handles}
-    assert len(looks) == len(names)
+    return {text.get_text(): text.get_window_extent() for text in axes.texts}
+
+
+def distance(box, point):
+    return math.dist(point, np.clip(point, box.min, box.max))
+
+
+def assert_each_name_tells_its_dot(plot):
+    """A name is nearest its own dot, has a pointer from it, or is in the legend. Returns those beside their dots."""
+    axes, dots = drawn(plot)
+    boxes, places = written_names(axes), {name: pixel(axes, dot) for name, dot in dots.items()}
+    legend = [text for one in axes.figure.legends for text in one.get_texts()]
+    assert sorted([*boxes, *(text.get_text().replace("\n", "") for text in legend)]) == sorted(dots)
+    every = [*(box.padded(-0.5) for box in boxes.values()), *(text.get_window_extent() for text in legend)]
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(every, 2))
+    dotted = [line for line in axes.lines if not line.get_clip_on()]
+    pointers = [line.get_transform().transform(line.get_xydata()) for line in dotted]
+    for name, box in boxes.items():
+        others = [distance(box, place) for other, place in places.items() if other != name]
+        assert min(others, default=9) > 3
+        pointed = any(math.dist(start, places[name]) < 0.01 and distance(box, end) < 2 for start, end in pointers)
+        assert pointed or distance(box, places[name]) + 2 < min(others, default=math.inf)
+    assert len({(dot.get_color(), dot.get_marker()) for dot in dots.values()}) == len(dots)
+    return set(boxes)
 
 
 def test_points_and_intervals_sit_where_the_ticks_say():
     axes, dots = drawn(size_plot([("baseline", 400e6, 0), ("a", 200e6, 0.01), ("b", 100e6, 0.1), ("c", 300e6, 1.0)]))
-    assert axes.get_xlabel() == "size, MB"
+    assert axes.get_xlabel() == "size, MB (log scale)"
     xs = {tick.get_text(): axes.transData.transform(tick.get_position())[0] for tick in axes.get_xticklabels()}
     ys = {tick.get_text(): axes.transData.transform(tick.get_position())[1] for tick in axes.get_yticklabels()}
     expected = {"baseline": ("400", "0"), "a": ("200", "0.01"), "b": ("100", "0.1"), "c": ("300", "1")}
@@ -73,7 +91,7 @@ def test_points_and_intervals_sit_where_the_ticks_say():
     lines = [line.get_xydata().tolist() for line in axes.lines]
     assert [[200, 0.005], [200, 0.02]] in lines
     assert [[100, 0.1], [200, 0.1], [200, 0.01], [400, 0.01], [400, 0]] in lines
-    assert [name for name, dot in dots.items() if dot.get_markerfacecolor() == "white"] == ["c"]
+    assert [name for name, dot in dots.items() if dot.get_markerfacecolor() == "#ffffff"] == ["c"]
 
 
 def test_zero_lies_beyond_a_break_in_the_log_axis():
@@ -109,19 +127,54 @@ def test_a_failed_cell_is_drawn_off_the_front():
 
 def test_a_scheme_looks_the_same_in_each_plot():
     cells = troubled_results().cells
-    looks = {drawn(plot)[1]["mxfp4"].get_color() for plot in model_plots(cells, find_fronts(cells))}
+    looks = {drawn(front_plot(front))[1]["mxfp4"].get_color() for front in find_fronts(cells)}
     assert len(looks) == 1
 
 
 @pytest.mark.parametrize("lengths", [[1], [3] * 24, [1, 40, 200, 7]])
 def test_names_never_collide(lengths):
     names = [f"{index}{'w' * length}" for index, length in enumerate(lengths)]
-    assert_names_are_apart(size_plot([(name, 100, 0.01) for name in names]), names)
+    assert_each_name_tells_its_dot(size_plot([(name, 100, 0.01) for name in names]))
 
 
-def test_names_of_identical_curves_do_not_collide():
+@pytest.mark.parametrize("seed", range(4))
+def test_among_many_close_schemes_the_leaders_are_named_at_their_dots(seed):
+    random = np.random.default_rng(seed)
+    points = [
+        (f"Q{n}_K_M", size, 5e7 / size**4 * random.lognormal(0, 0.4))
+        for n, size in enumerate(random.uniform(88, 145, 22))
+    ]
+    plot = size_plot([("baseline", 538, 0), *points])
+    assert {point.name for point in plot.points if point.kind == "front"} <= assert_each_name_tells_its_dot(plot)
+
+
+def test_the_published_leaders_are_apart_and_every_scheme_is_named():
+    for model in Report(load_results(Path(__file__).parents[2] / "results/published")).models:
+        plot = front_plot(model.fronts[0])
+        assert len(assert_each_name_tells_its_dot(plot)) == 14
+        assert re.search(r"The baseline, at [\d.]+ [MG]B and KL 0, is left out", plot.caption)
+        axes, dots = drawn(plot)
+        leaders = [pixel(axes, dots[point.name]) for point in plot.points if point.kind == "front"]
+        assert min(itertools.starmap(math.dist, itertools.combinations(leaders, 2))) > 8
+
+
+def test_the_start_that_files_share_is_said_once():
+    plot = size_plot([("baseline", 9, 0), ("Llama-3.2-1B-Q4_0", 2, 0.1), ("Llama-3.2-1B-Q4_K_M", 3, 0.05)])
+    assert [point.name for point in plot.points] == ["Q4_0", "Q4_K_M", "baseline"]
+    assert 'without "Llama-3.2-1B-"' in plot.caption
+    assert [point.name for point in size_plot([("int8-a", 2, 0.1), ("int8-b", 3, 0.05)]).points] == ["int8-a", "int8-b"]
+
+
+def test_identical_errors_by_layer_have_a_row_each():
     cells = crowded_results(schemes=30, shape=Shape()).cells
-    assert_names_are_apart(layer_plot(cells), [cell.scheme for cell in cells[1:]])
+    axes, rows = drawn(layer_plot(cells))
+    assert len(rows) == 30
+    axes.figure.draw_without_rendering()
+    for tick in axes.get_yticklabels():
+        (row,) = (row for name, row in rows.items() if name.endswith(tick.get_text()))
+        assert row.get_data().baseline < tick.get_position()[1] < row.get_data().values.max()
+    boxes = [one.get_window_extent() for one in (*rows.values(), *axes.get_yticklabels(), *axes.texts)]
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
 
 
 _NUMBERS = st.sampled_from([0, 1, 5e-324, 1e308]) | st.floats(-1e300, 1e300) | st.floats(0, 2)
@@ -159,13 +212,16 @@ def test_a_layer_pools_its_packed_tensors():
     assert error_by_layer(rows) == pytest.approx({0: 0.1, None: 0.5})
 
 
-def test_a_layer_kept_float_is_a_gap_in_the_curve():
+def test_a_layer_kept_float_has_no_bar_and_the_others_are_in_proportion():
     cells = sample_cells(RECIPES[:1], Shape(layers=5))
     assert layer_plot(cells[:1]) is None
     cells[1].plan = [row for row in cells[1].plan if row.layer != 2]
-    points = drawn(layer_plot(cells))[1]["int8"].get_xydata()
-    runs = [list(run) for gap, run in itertools.groupby(points, lambda point: math.isnan(point[1])) if not gap]
-    assert [[x for x, _ in run] for run in runs] == [[0, 1], [3, 4]]
+    axes, rows = drawn(layer_plot(cells))
+    tops, edges, floor = rows["int8"].get_data()
+    errors = np.array([error_by_layer(cells[1].plan).get(layer, 0) for layer in range(5)])
+    assert (list(edges + 0.5), errors[2]) == ([0, 1, 2, 3, 4, 5], 0)
+    assert (tops - floor) / (tops - floor).max() == pytest.approx(errors / errors.max())
+    assert float(axes.texts[1].get_text().rstrip("%")) == pytest.approx(100 * errors.max(), rel=0.05)
 
 
 def test_a_heat_map_has_a_square_for_each_parameter_and_is_darker_where_it_is_larger():

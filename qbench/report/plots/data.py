@@ -1,5 +1,8 @@
 """What each plot shows, as plain data. A plot whose data are unchanged need not be drawn again."""
 
+import os
+import re
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -8,16 +11,18 @@ from qbench.report import text
 from qbench.report.content import plans
 from qbench.report.content.fronts import Front, Measure
 from qbench.stats.table import SPECS, is_speedup
-from qbench.store.results import Cell
+from qbench.store.results import BASELINE, Cell
 
 _LINEAR_SPEED_RANGE = 6  # beyond this factor, one noisy timing would press every point into a corner
+_LINEAR_SIZE_RANGE = 2
+_CROWD, _FAR = 6, 1.3  # this many schemes need the room of a baseline that is this factor beyond them all
 
 
 class Axis(NamedTuple):
     title: str
     log: bool = False
     ticks: str = "{x:g}"
-    from_zero: bool = False
+    margin: float = 1.4  # on a log axis, the least factor between the outermost value and the end
 
 
 class Point(NamedTuple):
@@ -54,11 +59,12 @@ class FrontPlot(Plot):
     points: list[Point]
     line: list[tuple[float, float]]
     width: float  # of the axes, in inches
+    front_on_left: bool = False
 
 
 @dataclass
 class LayerPlot(Plot):
-    curves: list[tuple[str, int, dict[int | None, float]]]  # a name, a style, and the error by layer
+    curves: list[tuple[str, dict[int | None, float]]]  # a name, and the error by layer
 
 
 @dataclass
@@ -73,33 +79,58 @@ class HeatMap(Plot):
 def front_plot(front: Front, estimates: Sequence[tuple[float, float]] = (), width: float = 4.2) -> FrontPlot:
     """Quality against size or speed, with intervals and the Pareto front. `estimates` replace the front's line."""
     quality, against, members = front.quality, front.against, {cell.id for cell in front.members}
+    far, (prefix, remark) = _far_baseline(front), _shared_start(front.cells)
+    shown = [cell for cell in front.measured if cell is not far]
     styles = {cell.id: style for style, cell in enumerate(front.cells)}
-    xs = [x for cell in front.measured for x in _extent(cell, against)] + [x for x, _ in estimates]
-    ys = [y for cell in front.measured for y in _extent(cell, quality)] + [y for _, y in estimates]
+    xs = [x for cell in shown for x in _extent(cell, against)] + [x for x, _ in estimates]
+    ys = [y for cell in shown for y in _extent(cell, quality)] + [y for _, y in estimates]
     unit, scale = text.byte_unit(max(xs)) if against.kind == "size" else ("", 1)
     points = [
         Point(
-            cell.scheme,
+            cell.scheme.removeprefix(prefix),
             styles[cell.id],
             "front" if cell.id in members else "beaten" if cell.sound else "unranked",
             f"{cell.scheme} ({cell.status}): {against.name} {against.of(cell)}, {quality.name} {quality.of(cell)}",
             [x / scale for x in _extent(cell, against)],
             _extent(cell, quality),
         )
-        for cell in sorted(front.measured, key=quality.cost, reverse=not quality.higher_is_better)
+        for cell in sorted(shown, key=quality.cost, reverse=not quality.higher_is_better)
     ]
     # Steps, as nothing lies between two schemes: quality stays as it is until the next one is reached.
-    corners = [(_extent(cell, against)[0], _extent(cell, quality)[0]) for cell in front.members]
+    corners = [(_extent(cell, against)[0], _extent(cell, quality)[0]) for cell in front.members if cell is not far]
     steps = [(x, y) for at, (x, _) in enumerate(corners) for _, y in corners[max(at - 1, 0) : at + 1]]
-    x = Axis(f"size, {unit}", from_zero=not estimates) if unit else _speed_axis(against, front.measured[0], xs)
+    size = Axis(f"size, {unit}", log=0 < _LINEAR_SIZE_RANGE * min(xs) < max(xs), margin=1.15)
+    x = size if unit else _speed_axis(against, front.measured[0], xs)
     y_unit = SPECS[quality.key].unit if quality.key in SPECS else ""
     is_error = quality.kind != "task" or quality.is_divergence
     y = Axis(quality.name + (y_unit and f", {y_unit}"), log=is_error and min(ys) >= 0 and max(ys) > 0)
     caption = f"Better is {'up' if quality.higher_is_better else 'down'} and to the "
     caption += "right." if against.higher_is_better else "left."
+    caption += f" The baseline, at {against.of(far)} and {quality.name} 0, is left out." if far else ""
     caption += " A log scale has no zero, so 0 has a strip of its own below the break." * (y.log and 0 in ys)
     caption += " The points are measured. The line is the estimated best KL at each size." * bool(estimates)
-    return FrontPlot(front.title, caption, x, y, points, [(x / scale, y) for x, y in estimates or steps], width)
+    line = [(x / scale, y) for x, y in estimates or steps]
+    return FrontPlot(front.title, caption + remark, x, y, points, line, width, front_on_left=bool(unit))
+
+
+def _shared_start(cells: list[Cell]) -> tuple[str, str]:
+    """A long start that all schemes' names share, as a model's files do, and a sentence that says it is left out."""
+    names = [cell.scheme for cell in cells if cell.scheme != BASELINE]
+    shared = os.path.commonprefix([name[:-1] for name in names])  # noqa: RUF071 (they are not paths)
+    found = re.match(r".{7,}[-.]", shared)
+    return (found[0], f' Names are shown without "{found[0]}".') if found and names[1:] else ("", "")
+
+
+def _far_baseline(front: Front) -> Cell | None:
+    """The baseline, where it has no error by definition, and is so large or slow as to press the schemes together."""
+    others = [abs(front.against.cost(cell)) for cell in front.measured if cell.scheme != BASELINE]
+    baseline = next((cell for cell in front.measured if cell.scheme == BASELINE), None)
+    if baseline is None or front.quality.kind == "task" or front.quality.cost(baseline) or len(others) < _CROWD:
+        return None
+    own = abs(front.against.cost(baseline))
+    return (
+        baseline if (_FAR * own < min(others) if front.against.higher_is_better else own > _FAR * max(others)) else None
+    )
 
 
 def _extent(cell: Cell, measure: Measure) -> list[float]:
@@ -119,16 +150,18 @@ def _speed_axis(measure: Measure, cell: Cell, values: list[float]) -> Axis:
 
 def layer_plot(cells: list[Cell]) -> LayerPlot | None:
     """Each scheme's weight error, layer by layer. None where no error was stored."""
+    prefix, remark = _shared_start(cells)
     curves = [
-        (cell.scheme, style, errors)
-        for style, cell in enumerate(cells)
+        (cell.scheme.removeprefix(prefix), errors)
+        for cell in cells
         if (errors := {layer: error for layer, error in plans.error_by_layer(cell.plan).items() if error > 0})
     ]
     caption = "The norm of the error over the norm of the weights, for each layer's packed tensors. "
-    if any(None in errors for _, _, errors in curves):
+    if any(None in errors for _, errors in curves):
         caption += '"other" is what is packed outside the layers, such as the head. '
-    caption += "A layer with nothing packed, or with no error, has no point."
-    return LayerPlot("Weight error by layer", caption, curves) if curves else None
+    caption += "Each row's bars start at 0 and have a scale of their own. A layer with nothing packed has no bar."
+    curves.sort(key=lambda curve: -statistics.median(curve[1].values()))
+    return LayerPlot("Weight error by layer", caption + remark, curves) if curves else None
 
 
 def model_plots(cells: list[Cell], fronts: list[Front]) -> list[Plot]:

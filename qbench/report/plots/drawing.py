@@ -8,33 +8,42 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from html import escape
+from itertools import pairwise, zip_longest
 from typing import Any
 
+import numpy as np
 from matplotlib import style
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
+from matplotlib.textpath import text_to_path
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from rich.cells import cell_len
 
 from qbench.report.plots.data import Axis, FrontPlot, HeatMap, LayerPlot, Plot
-from qbench.report.text import xml_safe
+from qbench.report.plots.labels import Array, place_names
+from qbench.report.text import significant, xml_safe
 from qbench_quantizers.planning.roles import Role
 
-_INK, _QUIET, _FRONT = "#1b2330", "#5c6675", "#a9c7ee"
+_INK, _QUIET, _FRONT, _GRID, _PAPER = "#1b2330", "#5c6675", "#a9c7ee", "#edf0f4", "#ffffff"
+# report.css has a light and a dark colour of each of these names.
+_THEMED = {_INK: "ink", _QUIET: "quiet", _FRONT: "front", _GRID: "grid", _PAPER: "paper", "#0072b2": "blue"}
 # Okabe and Ito's colours, which colour-blind readers can tell apart, less their yellow. With the markers, 77 pairs.
-_COLOURS = ("#333333", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_COLOURS = (_INK, "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_BARS = "#5b8fd0"
 _MARKERS = "os^DvP<d>*p"
-_DASHES = ("-", "--", ":", "-.")
+_NAME_SIZE, _NAME_HEIGHT = 8, 10  # points
+_LONGEST_NAME, _MOST_NAMES = 32, 40  # others go in a legend
 _KINDS = {"front": "on the Pareto front", "beaten": "off the front", "unranked": "did not pass"}
 _STYLE = {
     **{"text.parse_math": False, "svg.fonttype": "none", "pdf.fonttype": 42},  # names stay text, as they are written
     **{"font.size": 9, "legend.fontsize": 8, "legend.frameon": False, "lines.markersize": 5.5},
-    **{"axes.spines.top": False, "axes.spines.right": False, "axes.axisbelow": True, "grid.color": "#edf0f4"},
+    **{"axes.spines.top": False, "axes.spines.right": False, "axes.axisbelow": True, "grid.color": _GRID},
     **{"axes.titlelocation": "left", "axes.titleweight": "bold", "axes.titlesize": 11, "text.color": _INK},
     **dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _QUIET),
 }
@@ -64,9 +73,19 @@ def render(plot: Plot, kind: str, salt: str = "qbench") -> bytes:
     return source[source.index("<svg") :].encode()
 
 
+def themed(plot: Plot, salt: str) -> str:
+    """An SVG element that takes its background, text and rules from the page's light or dark colours."""
+    source = render(plot, "svg", salt).decode()
+
+    def recolour(attribute: re.Match[str]) -> str:
+        return re.sub("|".join(_THEMED), lambda colour: f"var(--{_THEMED[colour[0]]})", attribute[0])
+
+    return re.sub(r'<\w+ [^<>]*?style="[^"]*"', recolour, source)
+
+
 def draw(plot: Plot) -> Figure:
     """The figure is as large as its axes, and saving adds what lies around them. An artist with a gid has a tooltip."""
-    figure = Figure(figsize=(4.2, 3))
+    figure = Figure(figsize=(4.2, 3.5), dpi=72)
     axes = figure.add_axes((0, 0, 1, 1))
     axes.set_title(xml_safe(plot.title), pad=24)
     match plot:
@@ -82,50 +101,119 @@ def draw(plot: Plot) -> Figure:
 
 def _marker(style: int, kind: str = "front") -> dict[str, Any]:
     colour, marker = _COLOURS[style % len(_COLOURS)], "x" if kind == "unranked" else _MARKERS[style % len(_MARKERS)]
-    return {"color": colour, "marker": marker, "markerfacecolor": "white" if kind == "beaten" else colour}
+    return {"color": colour, "marker": marker, "markerfacecolor": _PAPER if kind == "beaten" else colour}
 
 
 def _draw_front(figure: Figure, axes: Axes, plot: FrontPlot) -> None:
     axes.plot(*zip(*plot.line, strict=True), color=_FRONT, linewidth=2)
-    names = []
+    dots, segments = [], list(pairwise(plot.line))
     for at, point in enumerate(plot.points):
         (x, *x_ends), (y, *y_ends) = point.x, point.y
         marker = _marker(point.style, point.kind)
         for xs, ys in ((x_ends, [y, y]), ([x, x], y_ends)):
             if xs and ys:
-                axes.plot(xs, ys, color=marker["color"], linewidth=1, zorder=5)
+                axes.plot(xs, ys, color=marker["color"], linewidth=1, zorder=2.5)
+                segments.append(((xs[0], ys[0]), (xs[1], ys[1])))
         order = 4 if point.kind == "front" else 3
         (dot,) = axes.plot(x, y, linestyle="", zorder=order, gid=f"point-{at}", label=point.tip, **marker)
-        names.append((dot, point.name))
+        dots.append(dot)
     _set_axis(axes, "x", plot.x, [x for point in plot.points for x in point.x] + [x for x, _ in plot.line])
     _set_axis(axes, "y", plot.y, [y for point in plot.points for y in point.y] + [y for _, y in plot.line])
+    if plot.front_on_left:  # room for the leaders' names
+        axes.set_xlim(left=axes.transData.inverted().transform((-0.12 * axes.bbox.width, 0))[0])
     kinds = {point.kind for point in plot.points}
     key = [Line2D([], [], linestyle="", label=_KINDS[kind], **_marker(0, kind)) for kind in _KINDS if kind in kinds]
     if any(point.x[1:] or point.y[1:] for point in plot.points):
         key.append(Line2D([], [], color=_INK, linewidth=1, label="95% interval"))
     axes.legend(handles=key, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0, handlelength=0.8)
-    _name_in_legend(figure, names)
+    unnamed = _name_dots(
+        axes, plot, np.sort(axes.transData.transform(np.reshape(segments, (-1, 2))).reshape(-1, 2, 2), 1)
+    )
+    if unnamed:
+        _name_in_legend(figure, [(dots[at], plot.points[at].name) for at in unnamed])
+
+
+def _name_dots(axes: Axes, plot: FrontPlot, segments: Array) -> list[int]:
+    """Writes names beside their dots, the front's first and in bold. Returns the points for which there is no room."""
+    order = sorted(range(len(plot.points)), key=lambda at: (plot.points[at].kind != "front", -at))
+    points = [plot.points[at] for at in order]
+    fonts = [FontProperties(size=_NAME_SIZE, weight="bold" if one.kind == "front" else "normal") for one in points]
+    names = [xml_safe(point.name) for point in points]
+    widths = [_width(name, font) for name, font in zip(names[:_MOST_NAMES], fonts, strict=False)]
+    sizes = [
+        (width if cell_len(name) <= _LONGEST_NAME else 1e4, _NAME_HEIGHT)
+        for name, width in zip(names, widths, strict=False)
+    ]
+    dots = axes.transData.transform([(point.x[0], point.y[0]) for point in points])
+    # Names may stand out a little on the right, where nothing else is.
+    places = place_names(dots, sizes, np.add(axes.bbox.size, (30, 0)), segments.reshape(-1, 4))
+    for point, name, font, place in zip(points, names, fonts, places, strict=False):
+        if place is not None:
+            (x, y), colour = np.divide(place.at, axes.bbox.size), _marker(point.style)["color"]
+            ink = _INK if point.kind == "front" else _QUIET
+            ha, va = ("center", "left", "right")[place.side[0]], ("center", "bottom", "top")[place.side[1]]
+            axes.text(x, y, name, transform=axes.transAxes, fontproperties=font, color=ink, ha=ha, va=va, zorder=6)
+            if place.pointer:
+                _point(axes, (point.x[0], point.y[0]), place.at, colour)
+    return sorted(at for at, place in zip_longest(order, places) if place is None)
+
+
+def _width(name: str, font: FontProperties) -> float:
+    """In points. The reader's fonts draw what matplotlib's lacks, such as Chinese."""
+    known = "".join(char if char.isascii() else "n" * cell_len(char) for char in name)
+    return float(text_to_path.get_text_width_height_descent(known, font, ismath=False)[0])
+
+
+def _point(axes: Axes, dot: tuple[float, float], name: tuple[float, float], colour: str) -> None:
+    """A dotted line from a dot, in the data's units, to its name, in points. Solid lines are intervals."""
+    ends = np.array([axes.transData.transform(dot), name]) / axes.bbox.size
+    line = Line2D(
+        *ends.T, transform=axes.transAxes, color=colour, linewidth=0.8, linestyle=(0, (1, 1.2)), clip_on=False
+    )
+    axes.add_artist(line)
 
 
 def _draw_layers(figure: Figure, axes: Axes, plot: LayerPlot) -> None:
-    layers = sorted({layer for _, _, errors in plot.curves for layer in errors if layer is not None}) or [0]
-    # A break after each layer that the next does not follow. Tensors outside the layers get a place on the left.
-    xs = sorted({*layers, *(layer + 1 for layer in layers[:-1])})
-    outside, names = layers[0] - max((layers[-1] - layers[0]) / 7, 1), []
-    for at, (name, look, errors) in enumerate(plot.curves):
-        ys = [100 * errors.get(layer, math.nan) for layer in (None, -1, *xs)]
-        # Schemes with one format have one curve. Dashes let each be seen.
-        repeats = sum(earlier.get(xs[-1]) == errors.get(xs[-1]) for _, _, earlier in plot.curves[:at])
-        (curve,) = axes.plot([outside, outside, *xs], ys, gid=f"curve-{at}", label=name, **_marker(look))
-        curve.set(markersize=3, linewidth=1.2, linestyle=_DASHES[repeats % len(_DASHES)])
-        names.append((curve, name))
-    ticks = {x: f"{x:g}" for x in MaxNLocator(6, integer=True).tick_values(xs[0], xs[-1] + 1) if x in xs}
-    ticks |= {outside: "other"} if any(None in errors for _, _, errors in plot.curves) else {}
-    axes.set_xticks(list(ticks), list(ticks.values()))
-    axes.set_xlabel("layer")
-    percents = [100 * error for _, _, errors in plot.curves for error in errors.values()]
-    _set_axis(axes, "y", Axis("relative error", log=True, ticks="{x:g}%"), percents)
-    _name_in_legend(figure, names)
+    """A row of bars for each scheme, since lines of like errors would hide each other."""
+    layers = [layer for _, errors in plot.curves for layer in errors if layer is not None] or [0]
+    xs, rows = range(min(layers), max(layers) + 1), len(plot.curves)
+    figure.set_size_inches(2.7, max(0.27, 0.9 / rows) * rows)
+
+    def write(inches: float, y: float, words: str, colour: str = _INK) -> None:
+        place = axes.get_yaxis_transform()
+        axes.text(1 + inches / 2.7, y, words, transform=place, size=_NAME_SIZE, color=colour, ha="right", va="center")
+
+    for at, (name, errors) in enumerate(plot.curves):
+        floor, own = rows - 1 - at, {layer: error for layer, error in errors.items() if layer is not None}
+        if own:
+            low, high = min(own.values()), max(own.values())
+            tops = [floor + 0.8 * own.get(layer, 0) / high for layer in xs]
+            tip = f"{name} errs most in layer {max(own, key=own.__getitem__)}: {_percent(high)}"
+            edges = np.arange(xs.start, xs.stop + 1) - 0.5
+            axes.stairs(tops, edges, baseline=floor, fill=True, color=_BARS, gid=f"row-{at}", label=tip)
+            write(0.55, floor + 0.4, _percent(low))
+            write(1.1, floor + 0.4, _percent(high))
+        if None in errors:
+            write(1.65, floor + 0.4, _percent(errors[None]))
+    titles = ["least", "most", *["other"] * any(None in errors for _, errors in plot.curves)]
+    for column, title in enumerate(titles, 1):
+        write(0.55 * column, rows + 0.1 * rows / figure.get_figheight(), title, _QUIET)
+    axes.set(xlim=(xs.start - 0.5, xs.stop - 0.5), ylim=(0, rows), xlabel="layer")
+    axes.set_xticks([x for x in MaxNLocator(6, integer=True).tick_values(xs.start, xs.stop) if x in xs])
+    names = [_shortened(name) for name, _ in reversed(plot.curves)]
+    axes.set_yticks(np.arange(rows) + 0.4, names, color=_INK, size=_NAME_SIZE)
+    axes.tick_params(axis="y", length=0)
+    axes.spines.left.set_visible(False)
+
+
+def _percent(share: float) -> str:
+    return f"{significant(100 * share, 2 if share < 0.1 else 3)}%"
+
+
+def _shortened(name: str) -> str:
+    """Without its middle if it is long: files' names differ at their ends."""
+    name, half = xml_safe(name), _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
 
 
 def _set_axis(axes: Axes, name: str, wanted: Axis, values: Sequence[float]) -> None:
@@ -133,10 +221,10 @@ def _set_axis(axes: Axes, name: str, wanted: Axis, values: Sequence[float]) -> N
     axis.set_label_text(xml_safe(wanted.title) + " (log scale)" * wanted.log)
     if wanted.log:
         low, high = min(value for value in values if value > 0), max(values)
-        margin = max((high / low) ** 0.06, 1.4)  # at least a factor of two in all, so a small gap is not drawn wide
+        margin = max((high / low) ** 0.06, wanted.margin)  # so that a small gap is not drawn wide
         low, high, decades = low / margin, high * margin, math.log10(high / low * margin**2)
         locator = LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1, 3) if decades < 4 else (1,), numticks=8)
-        spaced = (locator if decades > 1 else MaxNLocator(5)).tick_values(low, high)
+        spaced = (locator if decades > 1 else MaxNLocator(7, steps=(1, 2, 5, 10))).tick_values(low, high)
         ticks = [tick for tick in spaced if low <= tick <= high]
         if 0 in values:  # the scale is linear below `low`, which gives 0 a strip of its own
             axes.set_yscale("symlog", linthresh=low, linscale=decades / 12)
@@ -146,14 +234,15 @@ def _set_axis(axes: Axes, name: str, wanted: Axis, values: Sequence[float]) -> N
             axes.set(**{f"{name}scale": "log"})
         axes.set(**{f"{name}ticks": ticks, f"{name}lim": (low, high)})
         axis.set_minor_locator(NullLocator())
-    elif wanted.from_zero and min(values) >= 0:
-        axes.set_xlim(0, 1.06 * max(values) or 1)
+    else:
+        axes.set(**{f"{name}margin": 0.12})
+        axes.autoscale_view()
     axis.set_major_formatter(wanted.ticks)
     axis.grid(name == "y")
 
 
 def _name_in_legend(figure: Figure, names: Sequence[tuple[Artist, str]]) -> None:
-    """Names go in a legend under the axes, where any number of them stay apart."""
+    """A legend under the axes, where any number of names stay apart."""
     labels = [textwrap.fill(xml_safe(name), 60) for _, name in names]
     columns = max(int(17 * figure.get_figwidth() / (max(map(cell_len, labels)) + 6)), 1)  # 17 characters an inch
     figure.legend(
@@ -175,9 +264,9 @@ def _draw_heat(figure: Figure, axes: Axes, plot: HeatMap) -> None:
         x, y = roles.index(one.role), tops.setdefault(one.layer, rows) + depths[one.layer, one.role]
         depths[one.layer, one.role] += 1
         rows, heat = max(rows, y + 1), float(norm(max(one.value, ends[0])))
-        box = Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=scale.cmap(heat), edgecolor="white", in_layout=False)
+        box = Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor=scale.cmap(heat), edgecolor=_PAPER, in_layout=False)
         axes.add_artist(box).set(gid=f"square-{at}", label=one.tip)
-        ink = "white" if heat > 0.66 else _INK
+        ink = "#fefefe" if heat > 0.66 else "#111111"  # the squares are the same in a dark page
         axes.text(x, y, xml_safe(one.words), color=ink, ha="center", va="center", in_layout=False)
     widest = max((cell_len(words) for one in plot.squares for words in (one.role, one.words)), default=0)
     figure.set_size_inches(max(0.075 * widest, 0.9) * max(len(roles), 1), 0.22 * max(rows, 1))

@@ -14,12 +14,13 @@ from qbench.report.content.document import GLOSSARY, Report
 from qbench.report.content.tables import Comparison
 from qbench.report.local_paths import shorten_paths
 from qbench.report.plots.data import Plot, model_plots
+from qbench.report.views.layout import contents, table_parts
 from qbench.store.cache import Cache, digest, hash_file
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import write_files
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
-_DRAWING = Path(__file__).parents[1] / "plots" / "drawing.py"
+_DRAWING = [Path(__file__).parents[1] / "plots" / name for name in ("drawing.py", "labels.py")]
 _SENTENCES = ("summary", "notices", "commands")  # they may quote paths
 
 
@@ -39,7 +40,7 @@ def _environment(folder: Path) -> jinja2.Environment:
         keep_trailing_newline=True,
         finalize=lambda one: text.visible(one) if isinstance(one, str) and not isinstance(one, Markup) else one,
     )
-    environment.filters["svg"] = inline_svg
+    environment.filters |= {"svg": inline_svg, "contents": contents, "parts": table_parts}
     return environment
 
 
@@ -59,11 +60,11 @@ def render_html(report: Report, *, plots: bool = True) -> str:
 
 def inline_svg(plot: Plot) -> Markup:
     """The plot's SVG element. It is kept in the cache, so that a run with nothing new never imports matplotlib."""
-    cache, key = Cache(), digest("plot", repr(plot), hash_file(_DRAWING))
+    cache, key = Cache(), digest("plot", repr(plot), *map(hash_file, _DRAWING))
     if (source := cache.get(key)) is None:
         from qbench.report.plots import drawing
 
-        source = drawing.render(plot, "svg", salt=key).decode()
+        source = drawing.themed(plot, salt=key)
         with suppress(QbenchError):  # a report needs no cache
             cache.put(key, source)
     return Markup(source)
