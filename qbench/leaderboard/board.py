@@ -19,6 +19,11 @@ _SPEEDS = [built_in(key, "speed", "forward speed-up" if key == "forward_speedup"
 _PERPLEXITY = replace(built_in("perplexity", "kl"), show=text.score)
 _TASK_COLUMNS = 2
 
+# Between backticks is code. Nothing in results says where the repository is.
+INSTALL = (
+    "To measure rows yourself, run `pip install .` in a clone of qbench, or `pip install git+URL` with its address. "
+    "The distribution is `qbench-harness`; `qbench` on PyPI is another project."
+)
 RULES = (
     (
         "Groups",
@@ -30,8 +35,8 @@ RULES = (
     (
         "Ties",
         "Going down from the best estimate, a row shares the rank above unless it is clearly worse than a row of that "
-        "rank; in a group of over 32, than its first row or its row with the best worst case. Rows on either side of a "
-        "boundary may still be close.",
+        "rank; in a group of over 32, than its first row or its row with the best worst case. Rows with equal figures "
+        "always share a rank. Rows on either side of a boundary may still be close.",
     ),
     (
         "Clearly worse",

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from qbench.leaderboard.board import RULES, Board
+from qbench.leaderboard.board import INSTALL, RULES, Board
 from qbench.leaderboard.ranks import is_exact
 from qbench.leaderboard.reproduce import StoredSuite, reproduce
 from qbench.leaderboard.rows import KIND, Row, Standing
@@ -154,7 +154,7 @@ def render_markdown(board: Board) -> str:
         for number, source in enumerate(board.sources, 1)
     ]
     blocks += ["## Runs", table_text([["run", "suite", "created", "file"], ["--:", *["---"] * 3], *runs])]
-    blocks += ["## How to read it", "\n".join(f"- **{term}:** {words}" for term, words in RULES)]
+    blocks += ["## How to read it", "\n".join(f"- **{term}:** {words}" for term, words in RULES), INSTALL]
     return "\n\n".join(blocks) + "\n"
 
 

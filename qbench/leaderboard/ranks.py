@@ -3,10 +3,12 @@
 Ties are not transitive, so ranks are tiers. Going down from the best estimate, a cell joins the current tier unless it
 is clearly worse than the tier's first cell, or than the one whose interval ends soonest. The second keeps a vague
 leader from tying everything below it. In a group small enough to afford it, the cell is held against the whole tier.
+Cells with equal figures join a tier, or start the next, together.
 """
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property, lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,7 +45,8 @@ class _Score:
     """A cell's figure and stored interval, signed so that lower is better."""
 
     def __init__(self, cell: Cell, measure: Measure) -> None:
-        self.cell, self.measure, self.cost = cell, measure, measure.cost(cell)
+        # Two means of the same scores can differ in their last bits, by the order of the sum.
+        self.cell, self.measure, self.cost = cell, measure, float(f"{measure.cost(cell):.13g}")
         low, high = cell.metrics[measure.key].low, cell.metrics[measure.key].high
         if is_exact(cell, measure) or low is None or high is None or low > high:
             self.best, self.worst = self.cost, self.cost
@@ -64,23 +67,21 @@ def rank(cells: Sequence[Cell], measure: Measure) -> list[tuple[int, int]]:
     """(index into `cells`, rank), best first. Ranks count the rows above, as in 1, 1, 3."""
     scores = [_Score(cell, measure) for cell in cells]
     order = sorted(range(len(cells)), key=lambda index: scores[index].cost)
-    ranks, current = [], 1
-    surest, tier = scores[order[0]], [scores[order[0]]]
-    for position, index in enumerate(order, 1):
-        score = scores[index]
-        above = dict.fromkeys(tier if len(cells) <= _SMALL_GROUP else (tier[0], surest))
-        if any(_clearly_worse(score, one) for one in above):
-            surest, tier, current = score, [], position
-        elif score.worst < surest.worst:
-            surest = score
-        tier.append(score)
-        ranks.append((index, current))
+    ranks: list[tuple[int, int]] = []
+    tier: list[_Score] = []
+    current, surest = 1, scores[order[0]]
+    for _, run in groupby(order, key=lambda index: scores[index].cost):
+        equal = list(run)
+        above = dict.fromkeys(tier if len(cells) <= _SMALL_GROUP or not tier else (tier[0], surest))
+        if any(_clearly_worse(scores[index], one) for index in equal for one in above):
+            surest, tier, current = scores[equal[0]], [], len(ranks) + 1
+        tier += (scores[index] for index in equal)
+        surest = min(surest, *(scores[index] for index in equal), key=lambda score: score.worst)
+        ranks += ((index, current) for index in equal)
     return ranks
 
 
 def _clearly_worse(score: _Score, other: _Score) -> bool:
-    if score.cost == other.cost:
-        return False
     change = _on_samples(score, other)
     if change is None or change.low is None or change.high is None:
         return score.best > other.worst

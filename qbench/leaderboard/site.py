@@ -16,7 +16,7 @@ from markupsafe import Markup
 from pydantic_core import to_json
 
 from qbench.leaderboard import exports
-from qbench.leaderboard.board import RULES, Board, build_board
+from qbench.leaderboard.board import INSTALL, RULES, Board, build_board
 from qbench.leaderboard.rows import KIND, Row
 from qbench.report.views.page import TEMPLATES, fill
 from qbench.store.results import results_file
@@ -29,6 +29,7 @@ _FILES = (PAGE, "leaderboard.json", "leaderboard.csv", "leaderboard.md", ".nojek
 # A file of one of these names could be somebody's own page or results. Ours say so near their start.
 _MARKS = {PAGE: f'content="{GENERATOR}"', "leaderboard.json": f'"{KIND}"'}
 _TEMPLATES = Path(__file__).with_name("templates")
+_SCRIPTS = ("details.js", "plot.js", "download.js", "board.js")
 # Details and plans follow the script in blocks, and a block is parsed only when one of its rows is opened.
 _BLOCK = 100
 # Beyond this many, blocks are compressed. Below it, the page stays text that can be searched and diffed.
@@ -42,11 +43,11 @@ def write_leaderboard(paths: Sequence[Path], folder: Path) -> Board:
         raise QbenchError(f"{error.filename}: {error.strerror}. Check the path and its permissions.") from None
     with _collector_paused():
         board = build_board(paths)
-        records = exports.row_records(board)
+        records, spreadsheet = exports.row_records(board), exports.render_csv(board)
         contents = (
-            render_html(board, records),
+            render_html(board, records, spreadsheet),
             exports.render_json(board, records),
-            exports.render_csv(board).encode(),
+            spreadsheet.encode(),
             exports.render_markdown(board).encode(),
             b"",
         )
@@ -84,20 +85,24 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def render_html(board: Board, records: list[bytes]) -> bytes:
+def render_html(board: Board, records: list[bytes], spreadsheet: str) -> bytes:
+    """The page also holds the CSV file's lines, one for each row, so that it can save those that a filter leaves."""
+    titles, *lines = spreadsheet.removesuffix("\n").split("\n")
     style = "".join(file.read_text(encoding="utf-8") for file in (TEMPLATES / "report.css", _TEMPLATES / "board.css"))
-    script = "".join((_TEMPLATES / name).read_text(encoding="utf-8") for name in ("details.js", "board.js"))
+    script = "".join((_TEMPLATES / name).read_text(encoding="utf-8") for name in _SCRIPTS)
     page = fill(
         _TEMPLATES / "index.html",
         generator=GENERATOR,
         byline=board.byline,
         rules=RULES,
+        install=INSTALL.split("`"),
         policy=f"default-src 'none'; img-src data:; style-src {_allowed(style)}; script-src {_allowed(script)}",
         style=Markup(style),
     )
-    parts = [page.encode(), _data("board", to_json(_overview(board), inf_nan_mode="null"))]
+    parts = [page.encode(), _data("board", to_json(_overview(board) | {"csv": titles}, inf_nan_mode="null"))]
     parts.append(f"<script>{script}</script>\n".encode())
-    for name, entries in {"rows": records, "plans": [to_json(plan) for plan in board.plans]}.items():
+    stored = {"rows": records, "plans": list(map(to_json, board.plans)), "lines": list(map(to_json, lines))}
+    for name, entries in stored.items():
         for start in range(0, len(entries), _BLOCK):
             block = b"[%s]" % b",\n".join(entries[start : start + _BLOCK])
             if len(entries) > _PLAIN_ENTRIES:
@@ -121,7 +126,11 @@ def _overview(board: Board) -> dict[str, Any]:
     indices = {row: index for index, row in enumerate(board.rows)}
     return {
         "block": _BLOCK,
-        "measures": [{"key": m.key, "name": m.name, "higher": m.higher_is_better} for m in board.measures],
+        "format": {"format_version": exports.FORMAT_VERSION, "kind": KIND},
+        "measures": [
+            {"key": m.key, "name": m.name, "higher": m.higher_is_better, "log": m.kind in ("kl", "weights")}
+            for m in board.measures
+        ],
         "columns": [measure.key for measure in board.columns],
         "groups": [
             [group.measure.key, group.model, group.conditions, [indices[row] for row in group.rows]]
@@ -135,11 +144,22 @@ def _overview(board: Board) -> dict[str, Any]:
 def _row(row: Row, board: Board) -> list[Any]:
     cell = row.cell
     figures = [
-        (*exports.figure(row, measure), standing.rank or standing.reason, int(standing.tied))
+        (
+            *exports.figure(row, measure),
+            standing.rank or standing.reason,
+            int(standing.tied),
+            *_extent(row, measure.key),
+        )
         if (standing := row.standings.get(measure.key))
         else 0
         for measure in board.measures
     ]
     names = [cell.model, cell.scheme, cell.runtime, row.hardware, cell.head or "", row.tag, cell.status, row.problem]
     more = [f"{title} {size}" for title, size in exports.footprint(row).items()]
-    return [*names, cell.value("weight_bytes"), *exports.size_and_bits(row), figures, more]
+    return [*names, cell.value("weight_bytes"), *exports.size_and_bits(row), figures, more, row.digest[:8]]
+
+
+def _extent(row: Row, key: str) -> list[float | None]:
+    """The figure and its interval, as exactly as a plot needs them."""
+    metric = row.cell.metrics[key]
+    return [None if one is None else float(f"{one:.8g}") for one in (metric.value, metric.low, metric.high)]

@@ -1,14 +1,22 @@
 """The page, in Chromium."""
 
+import csv
 import functools
 import http.server
+import itertools
+import json
+import math
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
 
-from leaderboard_files import build, chromium, minimal_cell, minimal_results
+from leaderboard_files import build, chromium, follow, minimal_cell, minimal_results
+from qbench.store.results import load_results
 from sample_results import awkward_results, sample_results, troubled_results
+from suite_files import FIDELITY, write_suite
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +56,7 @@ def visit(browser, tmp_path):
     """Builds a site and opens it. Any script error, and any request but for the page itself, fails the test."""
     context, faults, pages = browser.new_context(viewport={"width": 1280, "height": 900}), [], set()
     context.set_default_timeout(15_000)
-    context.on("request", lambda request: request.url in pages or faults.append(request.url))
+    context.on("request", lambda request: request.url.partition("#")[0] in pages or faults.append(request.url))
 
     def open_site(*results, viewport=None, address=None):
         build(tmp_path, *results)
@@ -261,7 +269,7 @@ def test_the_site_works_below_a_path_as_on_github_pages(visit, tmp_path):
         open_row(page, 0).get_by_role("button", name="Copy").click()
         page.get_by_role("button", name="Copied").wait_for()
         assert page.evaluate("navigator.clipboard.readText()") == "qbench run llm -k m::q10 --no-cache\n"
-        links = page.locator("header a").evaluate_all("links => links.map((link) => link.href)")
+        links = page.locator("#downloads a").evaluate_all("links => links.map((link) => link.href)")
         assert [(tmp_path / link.removeprefix(f"{origin}/")).is_file() for link in links] == [True] * 3
 
 
@@ -274,3 +282,124 @@ def test_a_column_that_mixes_groups_names_them(visit):
     assert marks["q10"] == marks["q2"] != marks["gguf"] != []
     page.select_option("#runtime", "torch")
     assert page.locator(".among").count() == 0
+
+
+@pytest.mark.parametrize(("nbytes", "shown"), [(143_025_408, "143"), (142_960_000, "143"), (1_104_000_000, "1100")])
+def test_a_size_limit_goes_by_the_size_shown(visit, nbytes, shown):
+    page = visit(minimal_results([minimal_cell("a", 1, metrics={"weight_bytes": nbytes})]))
+    page.fill("#min", shown)
+    page.fill("#max", shown)
+    assert schemes(page) == ["a"]
+    page.fill("#min", "")
+    page.fill("#max", str(float(shown) - 0.1))
+    assert schemes(page) == []
+
+
+def test_downloads_hold_the_rows_that_the_filter_leaves(visit, tmp_path):
+    odd = [minimal_cell(name, 1, metrics={"weight_bytes": 5}) for name in (*NAMES, "_x_ *y* `z` www.a.b")]
+    page = visit(sample_results(), minimal_results(odd))
+    page.fill("#max", "200")
+    shown = schemes(page)
+
+    def saved(name):
+        with page.expect_download() as started:
+            page.get_by_role("link", name=name).click()
+        return Path(started.value.path()).read_text("utf-8")
+
+    whole, part = json.loads((tmp_path / "site/leaderboard.json").read_bytes()), json.loads(saved("JSON"))
+    assert [row["scheme"] for row in part["rows"]] == shown
+    assert len(odd) < len(shown) < len(whole["rows"])
+    for site in (whole, part):
+        plans = site.pop("plans")
+        site["rows"] = {
+            row["id"]: row | {"plan": row["plan"] is not None and plans[row["plan"]]} for row in site["rows"]
+        }
+    assert part == whole | {"rows": {name: whole["rows"][name] for name in part["rows"]}}
+    lines = {line["id"]: line for line in csv.DictReader((tmp_path / "site/leaderboard.csv").read_text().splitlines())}
+    assert list(csv.DictReader(saved("CSV").splitlines())) == [lines[name] for name in part["rows"]]
+    spans = [token.children for token in MarkdownIt().enable("table").parse(saved("Markdown")) if token.children]
+    assert {piece.type for span in spans for piece in span} == {"text"}
+    assert [span[0].content for span in spans if span[0].content in shown] == shown
+
+
+def test_the_address_holds_the_open_row(visit):
+    cells = [sized(f"s{n}", 1 + n, 1 + n, 5) for n in range(150)]
+    page = visit(machine("Zen", cells), machine("Arm", cells[140:141]))
+    page.click("#next")
+    for position, machine_name in ((20, "Zen"), (40, "Zen"), (41, "Arm")):  # the last two are runs of one cell
+        name = schemes(page)[position]
+        open_row(page, position)
+        other = page.context.new_page()
+        other.goto(page.url.replace("page=2&", ""))
+        other.locator(".panel").wait_for()
+        assert other.locator(".opened .open").all_text_contents() == [name]
+        assert machine_name in other.inner_text(".opened .hardware")
+        assert 0 < other.locator(".opened").bounding_box()["y"] < 900
+        page.click(".opened .open")
+        assert "open" not in page.url.partition("#")[2]
+
+
+@pytest.mark.parametrize("cpu", ["Zen", "a wide table"])
+def test_the_titles_stay_in_view(visit, cpu):
+    wide = {f"{letter * 90}.acc": 0.5 for letter in "ab"} if cpu != "Zen" else {}
+    page = visit(machine(cpu, [minimal_cell(f"s{n}", 1 + n, metrics=wide) for n in range(90)]))
+    page.locator(".row").nth(60).evaluate("row => row.scrollIntoView()")
+    assert 0 <= page.locator("#sort-scheme").bounding_box()["y"] < 100
+    assert page.evaluate("document.documentElement.scrollWidth") == 1280
+
+
+def test_the_plot_shows_one_group_follows_the_filter_and_opens_rows(visit):
+    def dots():
+        found = {}
+        for point in page.locator(".point").all():
+            circle = point.locator("circle")
+            found[point.locator("text").text_content()] = [float(circle.get_attribute(key)) for key in ("cx", "cy")]
+        return found
+
+    figures = [("baseline", 0, 900), ("a", 1, 50), ("b", 0.1, 100), ("c", 0.01, 200), ("d", 1, 200)]
+    cells = [minimal_cell(name, kl, metrics={"weight_bytes": size * 10**6}) for name, kl, size in figures]
+    page = visit(minimal_results([*cells, sized("other", 0.1, 10, 5, model="n")]))
+    a, b, c, d = map(dots().get, "abcd")
+    assert b == pytest.approx([(a[0] + c[0]) / 2, (a[1] + c[1]) / 2])  # both axes are logarithmic
+    assert (d, a[0] < c[0], a[1] < c[1]) == ([c[0], a[1]], True, True)
+    assert float(page.locator("#drawing text", has_text="100").get_attribute("x")) == pytest.approx(b[0])
+    assert sorted(page.locator(".leader text").all_text_contents()) == ["a", "b", "c"]
+    assert "baseline (900.0 MB)" in page.inner_text("#plot-caption")
+    page.fill("#max", "100")
+    assert set(dots()) == {"a", "b"}
+    page.select_option("#plot", "2")
+    page.reload()
+    assert set(dots()) == {"other"}
+    page.click(".point circle")
+    assert page.inner_text(".opened .open") == "other"
+
+
+@pytest.mark.parametrize("width", [1280, 375])
+def test_the_published_leaders_are_named_and_no_names_overlap(visit, width):
+    page = visit(
+        load_results(Path(__file__).parents[2] / "results/published"), viewport={"width": width, "height": 800}
+    )
+    for group in "123":
+        page.select_option("#plot", group)
+        assert page.locator(".leader text").count() == page.locator(".leader").count() > 2
+        boxes = page.locator(".point text").evaluate_all("all => all.map((one) => one.getBoundingClientRect())")
+        for a, b in itertools.combinations(boxes, 2):
+            assert (
+                max(a["left"] - b["right"], b["left"] - a["right"], a["top"] - b["bottom"], b["top"] - a["bottom"]) > -1
+            )
+    assert "pip install ." in page.inner_text("header")
+
+
+def test_the_copied_command_gives_the_rows_kl(visit, project, cli, tmp_path):
+    assert cli("run", write_suite(project, FIDELITY, schemes=["int8", "mxfp4"]), "--out", "first").code == 0
+    with serving(tmp_path) as origin:
+        page = visit(load_results(Path("first")), address=f"{origin}/site/")
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        open_row(page, schemes(page).index("mxfp4")).get_by_role("button", name="Copy").click()
+        page.get_by_role("button", name="Copied").wait_for()
+        command = page.evaluate("navigator.clipboard.readText()")
+    (project / "suite.toml").unlink()
+    assert cli(*follow(command, project)[1], "--out", "again").code == 0
+    kl = load_results(Path("again")).cells[1].value("kl")
+    assert kl == load_results(Path("first")).cells[2].value("kl") > 0
+    assert math.isclose(float(page.inner_text(".opened .ranked").split()[0]), kl, rel_tol=0.005)

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -47,6 +48,14 @@ def test_the_leaderboard_has_the_results_figures(results):
     with (PUBLISHED / "leaderboard.csv").open(encoding="utf-8-sig", newline="") as file:
         listed = {row["id"]: float(row["kl"]) for row in csv.DictReader(file)}
     assert listed == {cell.id: cell.value("kl") for cell in results.cells}
+
+
+def test_equal_figures_have_equal_ranks():
+    ranks = defaultdict(set)
+    for row in json.loads((PUBLISHED / "leaderboard.json").read_bytes())["rows"]:
+        for key, standing in row["ranks"].items():
+            ranks[standing["group"], row["metrics"][key]["value"]].add(standing["rank"])
+    assert {len(found) for found in ranks.values()} == {1}
 
 
 def test_the_readmes_table_is_the_results_rounded(shown):

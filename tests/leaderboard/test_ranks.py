@@ -99,6 +99,17 @@ def test_task_items_are_paired(tmp_path):
     assert places(build(tmp_path, results_of(cells)), "t.acc") == {"a": 1, "b": 1, "c": 3}
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations("bc")))
+def test_equal_scores_share_a_rank_though_only_one_is_clearly_behind(order):
+    right = [1.0] * 100 + [0.0] * 100
+    answers = {"b": [0.0] * 8 + right[8:], "c": [0.0] * 48 + [1.0] * 92 + [0.0] * 60}  # 8 flips against 88
+    cells = [with_answers("a", right), *(with_answers(name, answers[name]) for name in order)]
+    measure = task_measure(*find_tasks(cells), "acc")
+    alone = {cell.scheme: ranks.rank([cells[0], cell], measure)[1][1] for cell in cells[1:]}
+    assert alone == {"b": 2, "c": 1}
+    assert [place for _, place in ranks.rank(cells, measure)] == [1, 2, 2]
+
+
 def test_too_few_windows_decide_nothing_and_the_table_says_so(tmp_path):
     site = build(tmp_path, results_of([with_windows("a", [1, 1.1]), with_windows("b", [50, 51])]))
     assert places(site) == {"a": None, "b": None}
@@ -171,7 +182,8 @@ def test_a_rank_holds_no_clear_difference_and_ends_only_at_one(figures):
     assert not any(apart(*pair) for _, tier in tiers for pair in itertools.permutations(tier, 2))
     for (place, tier), (next_place, next_tier) in itertools.pairwise(tiers):
         assert next_place == place + len(tier)
-        assert any(apart(kl, next_tier[0]) for kl in tier)
+        assert tier[-1].value != next_tier[0].value
+        assert any(apart(kl, first) for kl in tier for first in next_tier if first.value == next_tier[0].value)
 
 
 def test_compiled_and_eager_speeds_are_ranked_apart(tmp_path):

@@ -1,15 +1,13 @@
 """Following a row's command, in a real shell."""
 
 import json
-import os
 import shutil
-import subprocess
 import tomllib
 from pathlib import Path
 
 import pytest
 
-from leaderboard_files import build, minimal_cell, minimal_results
+from leaderboard_files import build, follow, minimal_cell, minimal_results
 from qbench.data.python_docs import evaluation_text
 from qbench.store.results import load_results
 from qbench.suite.keyword import compile_keyword
@@ -17,15 +15,6 @@ from sample_results import AWKWARD_NAMES
 from suite_files import CLOZE, SPEED, language_model, save_checkpoint, write_suite
 
 NAMES = [*AWKWARD_NAMES, "$(touch made)", "`touch made`", "a\nSUITE\ntouch made", "it's", "a (b) or c", "\U000e0001"]
-
-
-def follow(command, folder):
-    """Runs the command with `qbench` as a shell function. Returns its OMP_NUM_THREADS and its arguments."""
-    script = f'qbench() {{ printf \'%s\\0\' "$OMP_NUM_THREADS" "$@"; }}\n{command}\n'
-    environment = {"PATH": os.environ["PATH"]}
-    done = subprocess.run(["sh"], input=script.encode(), cwd=folder, env=environment, capture_output=True, check=True)
-    threads, *arguments = done.stdout.decode().split("\0")[:-1]
-    return threads, arguments
 
 
 def test_following_the_command_reproduces_the_cell(project, cli, tmp_path):

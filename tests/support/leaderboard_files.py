@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -42,6 +43,15 @@ def build(folder, *results):
     """Builds folder/site from the results, and returns its leaderboard.json."""
     write_leaderboard([store(one, folder / f"run-{index:04}") for index, one in enumerate(results)], folder / "site")
     return json.loads((folder / "site" / "leaderboard.json").read_text(encoding="utf-8"))
+
+
+def follow(command, folder):
+    """Runs the command with `qbench` as a shell function. Returns its OMP_NUM_THREADS and its arguments."""
+    script = f'qbench() {{ printf \'%s\\0\' "$OMP_NUM_THREADS" "$@"; }}\n{command}\n'
+    environment = {"PATH": os.environ["PATH"]}
+    done = subprocess.run(["sh"], input=script.encode(), cwd=folder, env=environment, capture_output=True, check=True)
+    threads, *arguments = done.stdout.decode().split("\0")[:-1]
+    return threads, arguments
 
 
 @contextmanager

@@ -4,15 +4,28 @@
 const PAGE_SIZE = 100;
 const FACETS = ["model", "scheme", "runtime", "hardware"];
 const FILTERS = [...FACETS, "search", "min", "max"];
-const DEFAULTS = { by: board.measures[0].key, sort: "rank", reverse: "", page: "1" };
+const DEFAULTS = { by: board.measures[0].key, sort: "rank", reverse: "", page: "1", plot: "" };
 for (const name of FILTERS) DEFAULTS[name] = "";
 
-const rows = board.rows.map(([model, scheme, runtime, hardware, head, tag, status, problem, bytes, size, bits, figures, footprint], index) => ({
-  index, model, scheme, runtime, hardware, head, tag, status, problem, bytes, size, bits, figures, footprint,
+// The size as the table shows it, so that a limit of 143 keeps a row of "143.0 MB".
+function shownMegabytes(size) {
+  const [digits, unit] = size.split(" ");
+  return size ? Number(`${digits}e${{ B: -6, kB: -3, MB: 0, GB: 3, TB: 6 }[unit]}`) : NaN;
+}
+
+const rows = board.rows.map(([model, scheme, runtime, hardware, head, tag, status, problem, bytes, size, bits, figures, footprint, digest], index) => ({
+  index, model, scheme, runtime, hardware, head, tag, status, problem, bytes, size, bits, figures, footprint, digest,
+  id: `${model}::${scheme}`, megabytes: shownMegabytes(size),
   words: [`${model}::${scheme}`, runtime, hardware, head, tag, status].join(" ").toLowerCase(),
 }));
+// In the address a row goes by its id, which outlasts a new build of the site. Rows that share one add their digest.
+const rowsById = new Map();
+for (const row of rows) rowsById.set(row.id, rowsById.has(row.id) ? null : row);
+const addressOf = (row) => (rowsById.get(row.id) ? row.id : `${row.id}@${row.digest}`);
+
 const turns = document.querySelectorAll(".turn");
 const opened = new Set();
+let revealed = null; // the row to scroll to once it has opened
 let state = { ...DEFAULTS };
 
 // For each facet, each value's place in the alphabet: comparing those is far quicker than comparing text.
@@ -41,7 +54,7 @@ function matcher() {
   return (row) =>
     facets.every((facet) => row[facet] === state[facet]) &&
     words.every((word) => row.words.includes(word)) &&
-    (!sized || (row.bytes !== null && !(row.bytes / 1e6 < min) && !(row.bytes / 1e6 > max)));
+    (!sized || (row.bytes !== null && !(row.megabytes < min) && !(row.megabytes > max)));
 }
 
 // Each entry is a row with its group's index, or with -1 where it is not ranked.
@@ -134,7 +147,7 @@ function rowLine({ row, group }, measures, mixed) {
     element("td", { class: classes({ name: true, [facet]: true, implied, short: row[facet].length < 20 }) }, row[facet]);
   const line = element(
     "tr",
-    { class: "row" },
+    { class: "row", id: `row-${row.index}` },
     element("td", { class: "rank" }, rank),
     name("model", grouped && board.groups[group]?.[1] === row.model),
     element(
@@ -158,6 +171,7 @@ function rowLine({ row, group }, measures, mixed) {
     // Dragging over a figure to copy it is not a request to open the row.
     if (event.target === button || !line.contains(getSelection().anchorNode) || getSelection().isCollapsed) {
       setOpen(line, row.index, !opened.has(row.index));
+      remember();
     }
   });
   return line;
@@ -171,6 +185,10 @@ async function setOpen(line, index, open) {
   const cell = element("td", { colspan: line.children.length }, "Loading…");
   line.after(element("tr", { class: "more" }, cell));
   cell.replaceChildren(await details(index));
+  // Until its details are there, the page may be too short to scroll so far.
+  if (index !== revealed) return;
+  revealed = null;
+  line.scrollIntoView();
 }
 
 function draw() {
@@ -205,6 +223,8 @@ function draw() {
     `Ranked by ${name} within each group; ${higher ? "higher" : "lower"} is better. Ranges are 95% intervals.`,
   );
   byId("active").textContent = folded ? ` (${folded} set)` : "";
+  byId("saved").textContent = filters.length ? `Download ${entries.length === 1 ? "this row" : "these rows"}` : "Download all";
+  byId("downloads").hidden = !entries.length;
   byId("clear").hidden = !filters.length;
   byId("pages").hidden = byId("turns").hidden = last === 1;
   byId("last").textContent = whole(last);
@@ -212,13 +232,52 @@ function draw() {
   for (const button of turns) button.setAttribute("aria-disabled", page === (button.value > 0 ? last : 1));
   byId("reverse").setAttribute("aria-pressed", Boolean(state.reverse));
   for (const id of ["by", "sort", "page", ...FILTERS]) if (byId(id).value !== state[id]) byId(id).value = state[id];
+  drawToWidth(entries);
 }
 
-// The view is kept in the address, so that it can be bookmarked and sent.
+function drawToWidth(entries) {
+  byId("frame").classList.toggle("wide", byId("table").offsetWidth > byId("frame").offsetWidth + 1);
+  // Size against size says nothing, so a board that is ranked by size plots its first measure.
+  const key = state.by === "weight_bytes" ? board.measures[0].key : state.by;
+  const groups = new Map();
+  for (const { row } of key === "weight_bytes" ? [] : entries) {
+    const group = groupsBy.get(key).get(row.index);
+    if (group === undefined || !(row.bytes > 0)) continue;
+    if (!groups.has(group)) groups.set(group, []);
+    groups.get(group).push(row);
+  }
+  byId("chart").hidden = !groups.size;
+  if (!groups.size) return;
+  const numbers = [...groups.keys()].sort((a, b) => a - b);
+  const chosen = groups.has(state.plot - 1) ? state.plot - 1 : numbers[0];
+  const option = (group) => element("option", { value: group + 1 }, `${board.groups[group][1]}, group ${group + 1}`);
+  byId("plot").replaceChildren(...numbers.map(option));
+  byId("plot").value = chosen + 1;
+  drawPlot(groups.get(chosen), measureIndex(key), (row) => {
+    opened.add(row.index);
+    reveal(row);
+    remember();
+  });
+}
+
+// Turns to the page that lists the row, and scrolls to it.
+function reveal(row) {
+  const position = listing().findIndex((entry) => entry.row === row);
+  if (position >= 0) state.page = String(Math.floor(position / PAGE_SIZE) + 1);
+  revealed = position >= 0 ? row.index : null;
+  draw();
+}
+
 function update(change) {
   state = { ...state, page: "1", ...change };
   draw();
+  remember();
+}
+
+// The view is kept in the address, so that it can be bookmarked and sent. That includes the open rows that it shows.
+function remember() {
   const changed = Object.entries(state).filter(([name, value]) => value !== DEFAULTS[name]);
+  for (const index of opened) if (byId(`row-${index}`)) changed.push(["open", addressOf(rows[index])]);
   history.replaceState(null, "", changed.length ? `#${new URLSearchParams(changed)}` : location.href.split("#")[0]);
 }
 
@@ -227,10 +286,15 @@ function restore() {
   for (const name of Object.keys(DEFAULTS)) {
     const value = asked.get(name) ?? DEFAULTS[name];
     const { options, type } = byId(name);
-    const offered = options ? [...options].some((option) => option.value === value) : true;
+    const offered = options && name !== "plot" ? [...options].some((option) => option.value === value) : true;
     state[name] = offered && (type !== "number" || Number.isFinite(Number(value))) ? value : DEFAULTS[name];
   }
-  draw();
+  const find = (address) => rows.find((row) => address === row.id || address === `${row.id}@${row.digest}`);
+  const open = asked.getAll("open").map(find).filter(Boolean);
+  opened.clear();
+  for (const row of open) opened.add(row.index);
+  if (open.length) reveal(open.at(-1));
+  else draw();
 }
 
 function turnTo(page) {
@@ -265,6 +329,14 @@ byId("rows").addEventListener("keydown", (event) => {
   button?.focus();
   button?.click();
 });
+byId("plot").addEventListener("input", ({ target }) => update({ plot: target.value, page: state.page }));
+byId("chart").addEventListener("toggle", () => drawToWidth(listing()));
+byId("downloads").addEventListener("click", (event) => {
+  if (!event.target.matches("a") || !FILTERS.some((name) => state[name])) return; // the site's files hold all rows
+  event.preventDefault();
+  download(event.target.id, listing(), measureIndex(state.by));
+});
+addEventListener("resize", () => drawToWidth(listing()));
 addEventListener("hashchange", restore);
 byId("filters").open = matchMedia("(min-width: 861px)").matches;
 restore();

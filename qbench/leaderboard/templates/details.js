@@ -8,8 +8,9 @@ const board = JSON.parse(byId("board").textContent);
 const visible = (text) =>
   String(text).replace(/[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (char) => `\\u{${char.codePointAt(0).toString(16)}}`);
 
-function element(tag, attributes, ...children) {
-  const node = document.createElement(tag);
+const element = (tag, ...rest) => filled(document.createElement(tag), ...rest);
+
+function filled(node, attributes, ...children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   for (const child of children.flat()) if (child) node.append(child instanceof Node ? child : visible(child));
   return node;
