@@ -17,7 +17,7 @@ from qbench.report.content.document import Report
 from qbench.report.content.fronts import find_fronts
 from qbench.report.content.plans import error_by_layer
 from qbench.report.plots import drawing
-from qbench.report.plots.data import HeatMap, Square, front_plot, layer_plot, model_plots
+from qbench.report.plots.data import HeatMap, Square, front_plot, layer_plot, model_plots, part_plots
 from qbench.report.views.page import render_html
 from qbench.store.results import Cell, Metric, load_results, save_results
 from qbench.store.samples import PlanRow
@@ -175,6 +175,45 @@ def test_identical_errors_by_layer_have_a_row_each():
         assert row.get_data().baseline < tick.get_position()[1] < row.get_data().values.max()
     boxes = [one.get_window_extent() for one in (*rows.values(), *axes.get_yticklabels(), *axes.texts)]
     assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+
+
+def with_parts(name, size, parts):
+    figures = {f"kl[{part}]": Metric(value=kl, low=kl / 2, high=kl * 2) for part, kl in parts.items()}
+    figures |= {"kl": Metric(value=max(parts.values())), "weight_bytes": Metric(value=size)}
+    return Cell(id=name, model="m", scheme=name, status="passed", metrics=figures)
+
+
+def test_categories_go_from_the_worst_and_positions_in_order():
+    cells = [
+        with_parts("baseline", 9, {"$x$": 0, "<b>": 0, "128:512": 0, "0:128": 0}),
+        with_parts("a", 2, {"$x$": 0.1, "<b>": 0.4, "128:512": 0.3, "2048:8192": 0.2, "0:128": 0.1}),
+        with_parts("b", 3, {"$x$": 0.1, "<b>": 0.2, "128:512": 0.2, "0:128": 0.05}),
+    ]
+    categories, positions = part_plots(cells, find_fronts(cells))
+    for plot, expected in (
+        (categories, {"a": {"<b>": 0.4, "$x$": 0.1}, "b": {"<b>": 0.2, "$x$": 0.1}}),
+        (positions, {"a": {"0:128": 0.1, "128:512": 0.3, "2048:8192": 0.2}, "b": {"0:128": 0.05, "128:512": 0.2}}),
+    ):
+        axes, curves = drawn(plot)
+        ticks = [tick.get_text() for tick in axes.get_xticklabels()]
+        assert ticks == list(expected["a"])
+        found = {name: {ticks[round(x)]: y for x, y in one.get_xydata() if y > 0} for name, one in curves.items()}
+        assert found == expected
+        first, second = written_names(axes).values()
+        assert not first.overlaps(second)
+    assert b">&lt;b&gt;</text>" in drawing.render(categories, "svg")
+    assert part_plots(cells[:1], []) == []
+
+
+def test_a_plot_of_many_schemes_and_categories_keeps_both_ends_of_the_front_and_says_what_it_omits():
+    cells = [with_parts(f"s{n}", n, {f"c{at}": at / n for at in range(1, 16)}) for n in range(1, 21)]
+    (plot,) = part_plots(cells, find_fronts(cells))
+    assert ([name for name, _, _ in plot.curves][::7], plot.parts) == (
+        ["s1", "s20"],
+        [f"c{n}" for n in range(15, 3, -1)],
+    )
+    assert "3 more" in plot.caption
+    assert "8 of 20 schemes" in plot.caption
 
 
 _NUMBERS = st.sampled_from([0, 1, 5e-324, 1e308]) | st.floats(-1e300, 1e300) | st.floats(0, 2)

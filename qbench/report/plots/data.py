@@ -9,13 +9,15 @@ from typing import Literal, NamedTuple
 
 from qbench.report import text
 from qbench.report.content import plans
-from qbench.report.content.fronts import Front, Measure
+from qbench.report.content.fronts import KL, SIZE, Front, Measure, comparable
+from qbench.stats.parts import POSITION_RANGES, part_of
 from qbench.stats.table import SPECS, is_speedup
 from qbench.store.results import BASELINE, Cell
 
 _LINEAR_SPEED_RANGE = 6  # beyond this factor, one noisy timing would press every point into a corner
 _LINEAR_SIZE_RANGE = 2
 _CROWD, _FAR = 6, 1.3  # this many schemes need the room of a baseline that is this factor beyond them all
+_MOST_CURVES, _MOST_PARTS = 8, 12
 
 
 class Axis(NamedTuple):
@@ -68,6 +70,15 @@ class LayerPlot(Plot):
 
 
 @dataclass
+class PartPlot(Plot):
+    """KL in each part of the data. A figure is its value, then any interval's ends; one that is missing is empty."""
+
+    x_title: str
+    parts: list[str]
+    curves: list[tuple[str, int, list[list[float]]]]  # a name, a style, and a figure for each part
+
+
+@dataclass
 class HeatMap(Plot):
     """Colour follows the logarithm of the value, over at most a factor of `span` below the largest."""
 
@@ -82,8 +93,8 @@ def front_plot(front: Front, estimates: Sequence[tuple[float, float]] = (), widt
     far, (prefix, remark) = _far_baseline(front), _shared_start(front.cells)
     shown = [cell for cell in front.measured if cell is not far]
     styles = {cell.id: style for style, cell in enumerate(front.cells)}
-    xs = [x for cell in shown for x in _extent(cell, against)] + [x for x, _ in estimates]
-    ys = [y for cell in shown for y in _extent(cell, quality)] + [y for _, y in estimates]
+    xs = [x for cell in shown for x in _extent(cell, against.key)] + [x for x, _ in estimates]
+    ys = [y for cell in shown for y in _extent(cell, quality.key)] + [y for _, y in estimates]
     unit, scale = text.byte_unit(max(xs)) if against.kind == "size" else ("", 1)
     points = [
         Point(
@@ -91,13 +102,15 @@ def front_plot(front: Front, estimates: Sequence[tuple[float, float]] = (), widt
             styles[cell.id],
             "front" if cell.id in members else "beaten" if cell.sound else "unranked",
             f"{cell.scheme} ({cell.status}): {against.name} {against.of(cell)}, {quality.name} {quality.of(cell)}",
-            [x / scale for x in _extent(cell, against)],
-            _extent(cell, quality),
+            [x / scale for x in _extent(cell, against.key)],
+            _extent(cell, quality.key),
         )
         for cell in sorted(shown, key=quality.cost, reverse=not quality.higher_is_better)
     ]
     # Steps, as nothing lies between two schemes: quality stays as it is until the next one is reached.
-    corners = [(_extent(cell, against)[0], _extent(cell, quality)[0]) for cell in front.members if cell is not far]
+    corners = [
+        (_extent(cell, against.key)[0], _extent(cell, quality.key)[0]) for cell in front.members if cell is not far
+    ]
     steps = [(x, y) for at, (x, _) in enumerate(corners) for _, y in corners[max(at - 1, 0) : at + 1]]
     size = Axis(f"size, {unit}", log=0 < _LINEAR_SIZE_RANGE * min(xs) < max(xs), margin=1.15)
     x = size if unit else _speed_axis(against, front.measured[0], xs)
@@ -133,8 +146,8 @@ def _far_baseline(front: Front) -> Cell | None:
     )
 
 
-def _extent(cell: Cell, measure: Measure) -> list[float]:
-    metric = cell.metrics[measure.key]
+def _extent(cell: Cell, key: str) -> list[float]:
+    metric = cell.metrics[key]
     values = [value for value in (metric.value, metric.low, metric.high) if value is not None]
     values = values if len(values) == 3 and metric.low != metric.high else values[:1]
     # An axis' margins would overflow near a float's limits. The tooltip still has the figure.
@@ -164,5 +177,56 @@ def layer_plot(cells: list[Cell]) -> LayerPlot | None:
     return LayerPlot("Weight error by layer", caption + remark, curves) if curves else None
 
 
+def part_plots(cells: list[Cell], fronts: list[Front]) -> list[PartPlot]:
+    """KL by category and by position in the context, where there are two or more to compare."""
+    figures = {
+        cell.id: {part: _extent(cell, key) for key in cell.metrics if (part := part_of(key)) and _positive(cell, key)}
+        for cell in comparable(cells, KL)
+        if cell.sound
+    }
+    measured = [cell for cell in cells if figures.get(cell.id)]
+    shown, (prefix, remark) = _few(measured, fronts), _shared_start(cells)
+    remark += f" These are {len(shown)} of {len(measured)} schemes; the table has all." * (len(shown) < len(measured))
+
+    def plot(title: str, x_title: str, parts: list[str], caption: str) -> PartPlot:
+        curves = [
+            (cell.scheme.removeprefix(prefix), style, [figures[cell.id].get(part, []) for part in parts])
+            for style, cell in enumerate(cells)
+            if any(cell is one for one in shown) and figures[cell.id].keys() & parts
+        ]
+        return PartPlot(title, f"{caption} Bars are 95% intervals.{remark}", x_title, parts, curves)
+
+    def level(part: str) -> float:
+        return statistics.geometric_mean(figures[cell.id][part][0] for cell in shown if part in figures[cell.id])
+
+    found = dict.fromkeys(part for cell in shown for part in figures[cell.id])
+    categories = sorted((part for part in found if part not in POSITION_RANGES), key=level, reverse=True)
+    ranges = [part for part in POSITION_RANGES if part in found]
+    order = "The category that suffers most comes first."
+    order += f" The table has {len(categories) - _MOST_PARTS} more." * (len(categories) > _MOST_PARTS)
+    plots = [
+        plot("KL by category", "", categories[:_MOST_PARTS], order),
+        plot(
+            "KL by position", "position in the context, tokens", ranges, "A line that rises does worse in long texts."
+        ),
+    ]
+    return [one for one in plots if len(one.parts) > 1]
+
+
+def _positive(cell: Cell, key: str) -> bool:
+    """Whether a log axis has a place for the figure."""
+    return cell.value(key) is not None and _extent(cell, key)[0] > 0
+
+
+def _few(cells: list[Cell], fronts: list[Front]) -> list[Cell]:
+    """As many as can be told apart: evenly along the front against size, and then those with the least KL."""
+    ids = {cell.id for cell in cells}
+    leaders = [cell.id for front in fronts if front.against is SIZE for cell in front.members if cell.id in ids]
+    if len(leaders) > _MOST_CURVES:
+        leaders = [leaders[round(at * (len(leaders) - 1) / (_MOST_CURVES - 1))] for at in range(_MOST_CURVES)]
+    chosen = list(dict.fromkeys([*leaders, *(cell.id for cell in sorted(cells, key=KL.cost))]))[:_MOST_CURVES]
+    return [cell for cell in cells if cell.id in chosen]
+
+
 def model_plots(cells: list[Cell], fronts: list[Front]) -> list[Plot]:
-    return [*map(front_plot, fronts), *filter(None, [layer_plot(cells)])]
+    return [*map(front_plot, fronts), *part_plots(cells, fronts), *filter(None, [layer_plot(cells)])]

@@ -25,8 +25,8 @@ from matplotlib.textpath import text_to_path
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 from rich.cells import cell_len
 
-from qbench.report.plots.data import Axis, FrontPlot, HeatMap, LayerPlot, Plot
-from qbench.report.plots.labels import Array, place_names
+from qbench.report.plots.data import Axis, FrontPlot, HeatMap, LayerPlot, PartPlot, Plot
+from qbench.report.plots.labels import Array, place_names, spread
 from qbench.report.text import significant, xml_safe
 from qbench_quantizers.planning.roles import Role
 
@@ -94,6 +94,8 @@ def draw(plot: Plot) -> Figure:
             _draw_front(figure, axes, plot)
         case LayerPlot():
             _draw_layers(figure, axes, plot)
+        case PartPlot():
+            _draw_parts(figure, axes, plot)
         case HeatMap():
             _draw_heat(figure, axes, plot)
     return figure
@@ -171,6 +173,33 @@ def _point(axes: Axes, dot: tuple[float, float], name: tuple[float, float], colo
         *ends.T, transform=axes.transAxes, color=colour, linewidth=0.8, linestyle=(0, (1, 1.2)), clip_on=False
     )
     axes.add_artist(line)
+
+
+def _draw_parts(figure: Figure, axes: Axes, plot: PartPlot) -> None:
+    """A line for each scheme, with its name at its end."""
+    figure.set_size_inches(3.5, 3)
+    ends = []
+    for at, (name, look, figures) in enumerate(plot.curves):
+        marker = _marker(look)
+        xs = np.arange(len(figures)) + 0.025 * (at - (len(plot.curves) - 1) / 2)  # so that bars do not coincide
+        ys = [found[0] if found else math.nan for found in figures]
+        axes.plot(xs, ys, gid=f"curve-{at}", label=name, markersize=4, linewidth=1.2, **marker)
+        for x, (_, *interval) in ((x, found) for x, found in zip(xs, figures, strict=True) if found[1:]):
+            axes.plot([x, x], interval, color=marker["color"], linewidth=0.8, alpha=0.6)
+        ends.append(next((x, y) for x, y in zip(xs[::-1], ys[::-1], strict=True) if y > 0))
+    values = [value for _, _, figures in plot.curves for found in figures for value in found if value > 0]
+    _set_axis(axes, "y", Axis("KL, nats", log=True), values)
+    axes.set(xlim=(-0.3, len(plot.parts) - 0.7), xlabel=plot.x_title)
+    parts = list(map(_shortened, plot.parts))
+    room = axes.bbox.width / (len(parts) - 0.4)
+    slanted = max(_width(part, FontProperties(size=9)) for part in parts) > room - 4
+    slant: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
+    axes.set_xticks(range(len(parts)), parts, **slant)
+    heights, left = spread(axes.transData.transform(ends)[:, 1], _NAME_HEIGHT + 1), axes.bbox.width + 10
+    for (name, look, _), end, height in zip(plot.curves, ends, heights, strict=True):
+        _point(axes, end, (left - 2, height), _marker(look)["color"])
+        x, y = np.divide((left, height), axes.bbox.size)
+        axes.text(x, y, _shortened(name), transform=axes.transAxes, size=_NAME_SIZE, va="center")
 
 
 def _draw_layers(figure: Figure, axes: Axes, plot: LayerPlot) -> None:

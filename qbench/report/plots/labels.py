@@ -73,10 +73,10 @@ def _overlaps(boxes: Array, others: Array) -> NDArray[np.int64]:
     return np.asarray(hits.sum(axis=-1))
 
 
-def spread(heights: Sequence[float], gap: float) -> list[float]:
+def spread(heights: Array, gap: float) -> list[float]:
     """Heights that are `gap` apart or more, in the order of these, and as near to them as can be."""
     order = np.argsort(heights, kind="stable")
-    runs: list[list[float]] = []  # of names that touch. Each name's wish for the height of the lowest of all
+    runs: list[list[float]] = []  # of names that touch, each as where the lowest name would be if all did
     for rank, index in enumerate(order):
         runs.append([heights[index] - rank * gap])
         while len(runs) > 1 and np.mean(runs[-2]) > np.mean(runs[-1]):
