@@ -5,7 +5,7 @@ import shlex
 from functools import cache
 from typing import Any, NamedTuple
 
-from qbench.leaderboard.rows import SECTIONS, Row
+from qbench.leaderboard.rows import SECTIONS, Row, is_built_in
 from qbench.store.results import Cell
 from qbench.suite.writing import toml_key, toml_table, toml_value
 
@@ -67,7 +67,7 @@ def reproduce(row: Row, suite: StoredSuite) -> Command:
 
 
 def _local_paths(*paths: Any) -> list[str]:
-    return [path for path in paths if isinstance(path, str) and not path.startswith("builtin:")]
+    return [path for path in paths if isinstance(path, str) and not is_built_in(path)]
 
 
 def _tables(node: Any) -> dict[str, dict[str, Any]]:

@@ -21,6 +21,7 @@ from pydantic_core import from_json, to_json
 from qbench.report import text
 from qbench.report.content.runtimes import large_gap, ran_decoded, ran_on_reference
 from qbench.report.local_paths import without_local_paths
+from qbench.stats.parts import POSITION_RANGES, part_of
 from qbench.store.results import FORMAT_VERSION, Cell, Results, check_file, load_results, results_file
 from qbench.store.samples import PlanRow
 from qbench_kernels.errors import QbenchError
@@ -144,7 +145,25 @@ def _read(path: Path, distinct: DistinctPlans) -> tuple[Results, list[int | None
         for name, metric in cell.metrics.items():
             if type(metric.value) is int and abs(metric.value) > sys.float_info.max:
                 raise QbenchError(f"{path}: cells.{position}.metrics.{name}: too large a number. Run the suite again.")
+        _hide_categories(cell)
     return without_local_paths(results), plans
+
+
+def _hide_categories(cell: Cell) -> None:
+    """Drops KL by category where the categories are the user's own words, and takes them out of gates' messages."""
+    if is_built_in(cell.protocol.get("fidelity", {}).get("text")):
+        return
+    named = (*cell.metrics, *(gate.metric for gate in cell.gates))
+    for name in sorted(
+        {name for name in named if part_of(name) not in (None, *POSITION_RANGES)}, key=len, reverse=True
+    ):
+        cell.metrics.pop(name, None)
+        cell.reason = cell.reason and cell.reason.replace(name, "the KL of one category")
+
+
+def is_built_in(source: object) -> bool:
+    """Whether a suite's `text` names data that come with qbench."""
+    return isinstance(source, str) and (source.startswith("builtin:") or source == "self:chat")
 
 
 def _read_quickly(path: Path, distinct: DistinctPlans) -> tuple[Results, list[int | None]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from chat_models import conversations, save_chat_model, write_records
 from leaderboard_files import build, follow, minimal_cell, minimal_results
 from qbench.data.python_docs import evaluation_text
 from qbench.store.results import load_results
@@ -49,6 +50,19 @@ def test_following_the_command_reproduces_the_cell(project, cli, tmp_path):
     assert again.metrics.keys() == original.metrics.keys()
     assert again.metrics["kl"] == original.metrics["kl"]
     assert {entry.format for entry in again.plan} == {None, "mxfp4", "int8", "fp8"}
+
+
+def test_a_row_of_conversations_is_reproduced_and_names_no_category(project, cli):
+    write_records("chats.jsonl", [row | {"category": f"secret {n % 2}"} for n, row in enumerate(conversations())])
+    fidelity = '[fidelity]\ntext = "chats.jsonl"\ntokens = 600'
+    gate = '[[gates]]\nmetric = "kl[secret 1]"\nmax = 1e-12'
+    suite = write_suite(project, fidelity, gate, models=[save_chat_model()], schemes=["int4"])
+    assert cli("run", suite, "--out", "first").code == 1
+    first = load_results(Path("first"))
+    row = build(project, first)["rows"][1]
+    assert [file.name for file in Path("site").iterdir() if b"secret" in file.read_bytes()] == []
+    assert cli(*follow(row["command"], project)[1], "--out", "again").code == 0
+    assert load_results(Path("again")).cells[1].value("kl") == row["metrics"]["kl"]["value"] > 0
 
 
 def test_the_command_still_reproduces_after_the_hubs_branch_has_moved(project, cli, tmp_path, monkeypatch):

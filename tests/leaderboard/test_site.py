@@ -81,6 +81,19 @@ def test_names_stay_text_in_csv_and_markdown(tmp_path):
     assert set(map(visible, AWKWARD_NAMES)) <= {"".join(part.content for part in span) for span in spans}
 
 
+@pytest.mark.parametrize("text", ["chats.jsonl", None, "self:chat"])
+def test_categories_are_published_only_where_the_text_is_built_in(tmp_path, text):
+    figures = dict.fromkeys(["kl[secret]", "kl[secret] plans]", "kl[0:128]"], 1)
+    gate = {"metric": "kl[secret, unmeasured]", "kind": "max", "limit": 1, "status": "failed", "message": ""}
+    failed = {"status": "failed", "reason": "kl[secret] plans] is 1. kl[secret, unmeasured] has no value."}
+    gates = [gate | {"observed": {"value": None}}]
+    cell = minimal_cell("a", 1, metrics=figures, protocol={"fidelity": {"text": text}}, gates=gates, **failed)
+    (row,) = build(tmp_path, minimal_results([cell]))["rows"]
+    assert "kl[0:128]" in row["metrics"]
+    published = b"".join(contents(tmp_path / "site").values())
+    assert [b"secret" in published, b"plans]" in published] == [text == "self:chat"] * 2
+
+
 def _markdown(folder):
     return (folder / "site" / "leaderboard.md").read_text(encoding="utf-8")
 
