@@ -152,6 +152,6 @@ def test_without_the_package_the_remedy_comes_before_any_work(project, cli, meas
     suite = write_suite(project, HOSTED, schemes=["int8", "hosted"])
     refused = cli("run", suite)
     assert (refused.code, measured) == (4, [])
-    assert "scheme.has_own_backend: runtime: llama.cpp runs through llama-cpp-python" in refused.output
+    assert "scheme.hosted: runtime: llama.cpp runs through llama-cpp-python" in refused.output
     assert "pip install 'llama-cpp-python" in refused.output
     assert cli("run", suite, "-k", "int8").code == 0

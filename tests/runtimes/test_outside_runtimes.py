@@ -146,6 +146,7 @@ def mixed_cells():
     cells = sample_cells(RECIPES)
     for cell in cells[-2:]:
         cell.protocol["scheme"] = {"runtime": "llama.cpp"}
+        cell.protocol["speed"] = cell.protocol.get("speed", {}) | {"against": "llama.cpp's F16"}
     return cells
 
 
