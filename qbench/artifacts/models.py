@@ -180,6 +180,18 @@ def fetcher(ref: ModelRef, trust_remote_code: bool = False) -> Callable[[bool], 
     return fetch
 
 
+def has_chat_template(ref: ModelRef) -> bool:
+    """Whether the model's tokenizer has one, or else that of an adapter's base. No weights are downloaded."""
+    if ref.folder is not None and not has_adapter(ref.folder):  # locating it would hash every weight
+        folders = [ref.folder]
+    else:
+        source = locate(ref, Cache(), Hub())
+        folders = [one._own_folder(False) for one in (source, source.base) if one]
+    configs = filter(Path.is_file, (folder / "tokenizer_config.json" for folder in folders))
+    has_file = any((folder / "chat_template.jinja").is_file() for folder in folders)
+    return has_file or any(checkpoint_files.read_table(one).get("chat_template") for one in configs)
+
+
 def locate(ref: ModelRef, cache: Cache, hub: Hub) -> ModelSource:
     """Downloads no weights. A hub's commit stands for its content; a folder's files are hashed."""
     if ref.config is not None and ref.folder is None:

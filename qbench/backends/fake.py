@@ -4,10 +4,12 @@ Its model is a JSON file whose name ends in `.fake`, with any of the keys of `Sc
 """
 
 import json
+import random
 import re
 import zlib
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -16,6 +18,7 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from qbench.data.conversations import Corpus, TextRecord
 from qbench.data.held_out import CalibrationText
+from qbench.data.prompts import replies_protocol, reply_limit, reply_seed, with_reply
 from qbench.protocols.backend import Backend, Build, Inspector, cannot_run
 from qbench.protocols.inputs import Artifact, CalibrationWindows, LoadOptions, Round, TimingSetup, Windows
 from qbench.protocols.jobs import CellSpec, Job
@@ -25,7 +28,7 @@ from qbench.store.cache import digest
 from qbench.store.measurement_result import MeasurementResult, Weights
 from qbench.store.samples import MemorySamples, PlanRow, Samples
 from qbench.store.suite_schema import RECORDS, Calibration, Fidelity, Speed, Tasks
-from qbench.workers.calls import LazyModule
+from qbench.workers.calls import LazyModule, Progress
 from qbench.workers.client import WorkerError
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import Scheme
@@ -145,6 +148,23 @@ class FakeModel(LoadedModel):
     def calibration(self, text: CalibrationText | None, section: Calibration) -> CalibrationWindows:
         return CalibrationWindows([[_FIRST_BYTE] * section.tokens], digest(text, section.tokens), [])
 
+    def check_prompts(self, records: list[TextRecord], section: Fidelity | Calibration) -> None:
+        pass
+
+    def answer(
+        self, records: list[TextRecord], section: Fidelity | Calibration, progress: Progress
+    ) -> list[TextRecord]:
+        """Each reply is random letters, which follow from the prompt and the script's seed."""
+        taken, left = [], section.tokens
+        for record in records:
+            if not record.is_answered and left > 0:
+                seeded = random.Random(reply_seed(record) + self.script.seed)
+                letters = seeded.choices(b"abcdefghijklmnopqrstuvwxyz    ", k=reply_limit(section.tokens))
+                record = with_reply(record, bytes(letters).decode(), [byte + _FIRST_BYTE for byte in letters])
+            taken += [record] * record.is_answered
+            left -= len(record.scored_text.encode())
+        return taken
+
     @property
     def _nbytes(self) -> int:
         return _SHAPE[0] * _SHAPE[1] * self._bits // 8
@@ -155,4 +175,5 @@ def _record_windows(records: list[TextRecord], section: Fidelity) -> Windows:
     cut = [[byte + _FIRST_BYTE for byte in f" {one.scored_text}".encode()[: section.context]] for one in records]
     count = 1 + bisect_left(list(accumulate(len(ids) - 1 for ids in cut)), section.tokens)
     masks = [range(len(ids) - 1) for ids in cut]
-    return Windows(cut, digest(cut[:count]), [], RECORDS, 0, records=records, masks=masks).head(count)
+    windows = Windows(cut, digest(cut[:count]), [], RECORDS, 0, records=records, masks=masks).head(count)
+    return replace(windows, settings=replies_protocol(records[:count]))

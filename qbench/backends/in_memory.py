@@ -59,6 +59,9 @@ class _Inspector(TorchInspector):
     def skeleton(self) -> Any:
         return self._backend.model
 
+    def float_model(self) -> Any:
+        return _Copy(self._backend, Artifact("module", Path()), self.options).module
+
     def tokenizer(self, needed_by: str) -> Any:
         if not hasattr(tokenizer := self._backend.tokenizer, "convert_ids_to_tokens"):
             raise QbenchError(f"tokenizer: expected a Hugging Face tokenizer, not a {type(tokenizer).__name__}.")

@@ -11,6 +11,7 @@ from qbench.data.records import Record, matching_name, read_records
 from qbench_quantizers.common.errors import QbenchError, at
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+GENERATED = "generated_ids"  # the key of a reply's token ids, where the model itself wrote it
 _TURN_COLUMNS = ("messages", "conversations", "conversation")
 _PAIR_COLUMNS = {"prompt": ("completion", "response"), "instruction": ("output", "response"), "question": ("answer",)}
 _ROLES = {
@@ -37,8 +38,14 @@ class TextRecord(NamedTuple):
 
     @property
     def key(self) -> str:
-        """A digest of its content, by which records are ordered."""
-        return hashlib.sha256(json.dumps(self[:3], sort_keys=True).encode()).hexdigest()
+        """A digest of its content, by which records are ordered. A generated reply leaves it as it was."""
+        given = self.messages[:-1] if self.generated_ids else self.messages
+        return hashlib.sha256(json.dumps([given, self.text, self.tools], sort_keys=True).encode()).hexdigest()
+
+    @property
+    def generated_ids(self) -> list[int]:
+        """The tokens of its last turn, if the model itself wrote that."""
+        return self.messages[-1].get(GENERATED, []) if self.messages else []
 
     @property
     def scored_text(self) -> str:
@@ -107,7 +114,8 @@ def as_file(corpus: Corpus) -> tuple[str, str]:
 
     def row(record: TextRecord) -> dict[str, Any]:
         if record.is_pair:
-            return dict(zip(("prompt", "completion"), (turn["content"] for turn in record.messages), strict=False))
+            pair = dict(zip(("prompt", "completion"), (turn["content"] for turn in record.messages), strict=False))
+            return pair | ({GENERATED: record.generated_ids} if record.generated_ids else {})
         return {"messages": record.messages, "tools": record.tools} if record.messages else {"text": record.text}
 
     if isinstance(corpus, str):
@@ -153,6 +161,8 @@ def _pair(row: Record, name: str) -> list[Any]:
     prompt, answer = row.get(name), next(filter(None, map(row.get, _PAIR_COLUMNS[name])), None)
     if name == "instruction" and isinstance(prompt, str) and isinstance(more := row.get("input"), str) and more:
         prompt += f"\n\n{more}"  # as in Alpaca
+    if row.get(GENERATED) and not isinstance(answer, list):
+        answer = [{"role": "assistant", "content": answer, GENERATED: row.get(GENERATED)}]
     parts = [("user", prompt), *([("assistant", answer)] if answer else [])]
     listed = (part if isinstance(part, list) else [{"role": role, "content": str(part)}] for role, part in parts)
     return [turn for turns in listed for turn in turns]
@@ -176,6 +186,10 @@ def _message(number: int, given: Any) -> Message:
             message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
         if reasoning := next(filter(None, (*map(turn.get, _REASONING), thought)), None):
             message["reasoning_content"] = _content(reasoning)[0]
+        if (ids := _decoded(turn.get(GENERATED))) and message["role"] == "assistant":
+            if not (isinstance(ids, list) and all(type(one) is int and 0 <= one < 1 << 31 for one in ids)):
+                raise QbenchError(f"`{GENERATED}` is no list of token ids. Remove it.")
+            message[GENERATED] = ids
         return message | {key: str(turn[key]) for key in ("name", "tool_call_id") if key in turn}
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from qbench.data.conversations import Corpus, TextRecord
 from qbench.store.suite_schema import Calibration, Fidelity
+from qbench_kernels.errors import QbenchError
 
 _RUN = 13  # words; two texts seldom share so long a run unless one was copied
 _SHORTEST_RUN = 8  # words; an item that is shorter than a run, such as a question, is looked for whole
@@ -42,18 +43,35 @@ def read_calibration(
     fidelity: Fidelity | None,
     read: Callable[[Calibration | Fidelity], Corpus],
     task_passages: Callable[[str], Mapping[str, list[str]]],
+    answer: Callable[[Corpus, Calibration | Fidelity], Corpus] = lambda corpus, _: corpus,
 ) -> CalibrationText:
     """Returns a calibration text, with the fidelity text and the task items that must be held out of it.
 
     `read` gives enough of a section's text for its tokens. `task_passages` finds each task's items in a text.
+    `answer` adds the model's replies to a text's prompts.
     """
     content = read(calibration.model_copy(update={"tokens": calibration_reach(calibration, fidelity)}))
     scored = None
     if fidelity is not None:
-        text = read(fidelity)
+        text = answer(read(fidelity), fidelity)
+        content = _without_prompts_of(content, text)
         how = () if isinstance(text, str) else (fidelity.given_context, fidelity.template_arguments)
         scored = ScoredText(text, fidelity.tokens, *how)
+    content = answer(content, calibration)
     return hold_out(content, scored, task_passages(_whole_text(content)))
+
+
+def _without_prompts_of(corpus: Corpus, scored: Corpus) -> Corpus:
+    """Returns the corpus less the prompts whose generated replies are scored, so that others are answered instead."""
+    if isinstance(corpus, str) or isinstance(scored, str):
+        return corpus
+    taken = {one.key for one in scored if one.generated_ids}
+    if left := [one for one in corpus if one.is_answered or one.key not in taken]:
+        return left
+    raise QbenchError(
+        "calibration.text: [fidelity] scores the replies to all of its prompts. Add prompts, lower fidelity.tokens, or "
+        "give [calibration] another text."
+    )
 
 
 def hold_out(content: Corpus, fidelity: ScoredText | None, task_passages: Mapping[str, list[str]]) -> CalibrationText:

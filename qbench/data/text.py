@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from qbench.data import conversations, python_docs, records
+from qbench.data import conversations, prompts, python_docs, records
 from qbench.data.conversations import RECORD_SUFFIXES, Corpus, TextRecord
 from qbench.store.cache import Cache, digest, hash_file
 from qbench.store.files import read_text
-from qbench.store.suite_schema import BUILTIN_TEXT, Calibration, DatasetText, Fidelity
+from qbench.store.suite_schema import BUILTIN_TEXT, NAMED_TEXTS, SELF_CHAT, Calibration, DatasetText, Fidelity
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.files import user_path
 
@@ -55,8 +55,10 @@ def read_source(source: str, base: Path, *, tokens: int | None = None, calibrati
     """Returns enough of a file, or of the built-in text, for `tokens`, or else all of it."""
     if source.lower() == BUILTIN_TEXT:
         return python_docs.calibration_text() if calibration else python_docs.evaluation_text()
-    if source.lower().startswith("builtin:"):
-        raise QbenchError(f'unknown built-in text "{source}". The only one is "{BUILTIN_TEXT}".')
+    if source.lower() == SELF_CHAT:
+        return prompts.built_in_prompts(calibration=calibration)
+    if source.lower().startswith(NAMED_TEXTS):
+        raise QbenchError(f'unknown built-in text "{source}". Use "{BUILTIN_TEXT}" or "{SELF_CHAT}".')
     path = base / user_path(source)
     if not path.is_file():
         raise QbenchError(

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+from qbench.data.conversations import as_file
 from qbench.execute import identity
 from qbench.execute.assemble import assemble, blank_cell
 from qbench.execute.cluster.executor import RayExecutor
@@ -19,6 +20,7 @@ from qbench.execute.inputs import Inputs
 from qbench.execute.listener import Listener
 from qbench.execute.local import LocalExecutor
 from qbench.execute.preflight import plan_jobs
+from qbench.execute.replies import Replier
 from qbench.execute.runner import Executor
 from qbench.gates.changes import with_changes
 from qbench.gates.judge import SpeedJudge, enough_rounds, judge_cell
@@ -131,11 +133,16 @@ class Run(AbstractContextManager["Run"]):
         self._listener.activity("checking the models and the data")
         code = identity.code_fingerprint(self._cache)
         self._executor = self._make_executor(code)
+        replier = Replier(self._cache, "auto", self.suite.trust_remote_code, self._server.fork, self._listener.activity)
         try:
             self._runtime = self._executor.describe()
             code, builds = self._runtime.pop("code", code), self._runtime.pop("runtimes", {})
             self._environment = identity.environment(self._runtime)
-            self._inputs = Inputs(self.suite, self._cache, self._help, code, self._runtime, self._data_dir, builds)
+            # A cluster's driver answers prompts itself, and need not have the nodes' kind of device.
+            if self.options.executor == "local":
+                replier.device = self._runtime["device"] if self._device == "auto" else self._device
+            settings = code, self._runtime, self._data_dir, builds
+            self._inputs = Inputs(self.suite, self._cache, self._help, *settings, replier=replier)
             for cell in self.selected:  # a missing runtime or a misspelt model is reported before any data is fetched
                 self._inputs.build(cell)
                 self._inputs.source(cell.model)
@@ -146,8 +153,11 @@ class Run(AbstractContextManager["Run"]):
         except WorkerError as error:
             raise QbenchError(f"the run cannot start: {error}\n{error.detail}".strip()) from None
         finally:
+            replier.worker = None  # a model that is not selected is not loaded, though its stored cells are looked at
             if self._helper is not None:
                 self._helper.close()
+        for model, text in self._inputs.replies().items():
+            self.folder.keep_replies(model.name, as_file(text)[1])
         for notice in self._inputs.skipped():
             self._listener.notice(notice)
         self._listener.planned([job for job in jobs.values() if isinstance(job, Job)])

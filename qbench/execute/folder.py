@@ -1,6 +1,7 @@
 """The results folder, which earlier runs and concurrent ones may also have written to."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +14,7 @@ from qbench.store.housekeeping import remove_abandoned
 from qbench.store.results import FILE_NAME, NewerFormatError, Results, load_results, results_file, save_results
 from qbench.suite.load import find_suite
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.common.atomic import atomic_file
+from qbench_quantizers.common.atomic import atomic_file, write_text
 from qbench_quantizers.common.files import user_path
 
 _OWNER = ".suite"  # holds the suite's path from the folder. results.json may be published, and so does not
@@ -57,6 +58,10 @@ class ResultsFolder:
         remove_abandoned(self.path)
         if (stored := self.read()) is not None and stored.suite != self._suite.stem:
             self._warn(f'{self.path} holds results of the suite "{stored.suite}". This run replaces them.')
+
+    def keep_replies(self, model: str, records: str) -> None:
+        """Writes the conversations in which a model answered prompts, as a file that a suite can name."""
+        write_text(self.path / "replies" / (re.sub(r"[^\w.-]", "_", model) + ".jsonl"), records)
 
     def update(self, merge: Callable[[Results | None], Results], *, plots: bool = True) -> Results:
         """Stores what `merge` makes of the stored results, and rewrites the reports to match."""

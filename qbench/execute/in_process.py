@@ -8,6 +8,7 @@ from qbench.artifacts.models import ModelRef, ModelSource
 from qbench.execute.identity import code_fingerprint
 from qbench.execute.inputs import Inputs
 from qbench.execute.preflight import plan_model
+from qbench.execute.replies import Replier
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.jobs import Job
 from qbench.protocols.pool import Running, WorkerPool
@@ -37,7 +38,8 @@ def open_in_process(
     server, model = ThisProcess(), suite.cells[0].model
     sources: Mapping[ModelRef, ModelSource] = {} if model.path else {model: _InMemory(model, "")}
     runtime = hardware() | describe_runtime(device)
-    inputs = Inputs(suite, cache, server.fork, code_fingerprint(cache), runtime, data_dir, sources=sources)
+    replier = Replier(cache, device, suite.trust_remote_code)
+    inputs = Inputs(suite, cache, server.fork, code_fingerprint(cache), runtime, data_dir, None, sources, replier)
     jobs = [replace(job, steps=tuple(one.name for one in measurements_of(job))) for job in map(inputs.job, suite.cells)]
     pool, jobs = _CallersPool(server, cache, device), plan_model(inputs, server.fork(), jobs)
     # The baseline is loaded last, so that a float copy is not held while another is being quantized.

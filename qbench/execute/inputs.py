@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +12,14 @@ from qbench.artifacts.gguf_files import FileSource, pin_file
 from qbench.artifacts.models import ModelRef, ModelSource, checkpoint_ref, locate
 from qbench.data import python_docs
 from qbench.data.conversations import Corpus
-from qbench.data.held_out import CalibrationText, read_calibration
+from qbench.data.held_out import CalibrationText, calibration_reach, read_calibration
 from qbench.data.hub import Hub
+from qbench.data.prompts import has_prompts
 from qbench.data.sources import Stamper, data_roots, unconfirmed_datasets
 from qbench.data.task_index import CLOZE
 from qbench.data.text import TextRequest, as_corpus, text_request
 from qbench.execute.identity import backend_build, plug_in_fingerprints
+from qbench.execute.replies import Replier
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.inputs import DataAccess, ItemsRequest, PreparedItems, PreparedTask, TaskRequest
 from qbench.protocols.jobs import CellSpec, Job, task_step
@@ -53,6 +55,7 @@ class Inputs:
         data_dir: Path | None,
         builds: dict[str, dict[str, str] | None] | None = None,
         sources: Mapping[ModelRef, ModelSource] | None = None,
+        replier: Replier | None = None,
     ) -> None:
         """`builds` are those of a cluster's backends. `sources` are of models in memory, which are never cached."""
         self._suite, self.cache, self._helper, self._runtime = suite, cache, helper, runtime
@@ -71,6 +74,10 @@ class Inputs:
         self._cell_keys = lru_cache(None)(self._cell_key)
         self._plug_ins = lru_cache(lambda name: plug_in_fingerprints("measurement", name, cache))
         self._positions = {model: n for n, model in enumerate(dict.fromkeys(cell.model for cell in suite.cells))}
+        self._replier = replier or Replier(cache, runtime["device"], self.trust_remote_code, helper)
+        self._replies: dict[ModelRef, Corpus] = {}
+        self._calibration_texts = lru_cache(None)(self._calibration_text)
+        self._windows_keys = lru_cache(None)(self._windows_key)
         self._versions = lru_cache(library_versions)
 
     def place(self, model: ModelRef) -> tuple[str, ...]:
@@ -154,14 +161,41 @@ class Inputs:
     def text(self) -> Corpus | None:
         return self._suite.text or self._dataset_text("fidelity", self._suite.document.fidelity)
 
-    @cached_property
-    def calibration_text(self) -> CalibrationText | None:
-        """The calibration text, with the scored passages that it repeats."""
+    def scored_text(self, model: ModelRef) -> Corpus | None:
+        """The fidelity text, with the model's replies to its prompts."""
+        section = self._suite.document.fidelity
+        return self._answered(model, self.text, section) if self.text and section else None
 
+    def replies(self) -> Mapping[ModelRef, Corpus]:
+        """The fidelity text of each model that has answered prompts in it."""
+        return self._replies
+
+    def calibration_text(self, model: ModelRef) -> CalibrationText | None:
+        """The calibration text, with the model's replies to its prompts, and the scored passages that it repeats."""
+        is_own = has_prompts(self.text) or has_prompts(self._read_calibration_text)
+        return self._calibration_texts(model if is_own else None)
+
+    def _answered(self, model: ModelRef | None, text: Corpus, section: Calibration | Fidelity) -> Corpus:
+        if model is None or model.workload is not None or model.random or not has_prompts(text):
+            return text
+        if (
+            isinstance(section, Fidelity) and model in self._replies
+        ):  # every cell gets the same, whatever the cache does
+            return self._replies[model]
+        source, backend = self.source(model), next(one for one in self._suite.cells if one.model == model).backend
+        with at(*self.place(model), model.name):
+            answered = self._replier.answered(source, text, section, backend)
+        return self._replies.setdefault(model, answered) if isinstance(section, Fidelity) else answered
+
+    @cached_property
+    def _read_calibration_text(self) -> Corpus | None:
+        section, fidelity = self._suite.document.calibration, self._suite.document.fidelity
+        section = section and section.model_copy(update={"tokens": calibration_reach(section, fidelity)})
+        return self._suite.calibration_text or self._dataset_text("calibration", section)
+
+    def _calibration_text(self, model: ModelRef | None) -> CalibrationText | None:
         def read(section: Calibration | Fidelity) -> Corpus:
-            if isinstance(section, Fidelity):
-                return self.text or ""
-            return self._suite.calibration_text or self._dataset_text("calibration", section) or ""
+            return (self.text if isinstance(section, Fidelity) else self._read_calibration_text) or ""
 
         def passages(text: str) -> dict[str, list[str]]:
             return {
@@ -169,7 +203,7 @@ class Inputs:
             }
 
         section, fidelity = self._suite.document.calibration, self._suite.document.fidelity
-        return read_calibration(section, fidelity, read, passages) if section else None
+        return read_calibration(section, fidelity, read, passages, partial(self._answered, model)) if section else None
 
     def _scored_passages(self, task: PreparedTask, text: str) -> list[str]:
         def find() -> Any:
@@ -232,7 +266,7 @@ class Inputs:
 
     def _scored_key(self, model: ModelRef) -> str:
         if model.workload is None:
-            return self._windows_key
+            return self._windows_keys(model if has_prompts(self.text) else None)
         return digest((self.items(model).fingerprints or ())[:1], model.data and model.data.model_dump())
 
     def _cell_key(self, cell: CellSpec) -> str:
@@ -252,7 +286,7 @@ class Inputs:
             calibration = digest(self.items(cell.model).fingerprints, self._scored_key(cell.model))
         elif cell.calibrated and (section := self._suite.document.calibration):
             calibration = digest(
-                None if cell.model.random else self.calibration_text, section.model_dump(exclude={"text"})
+                None if cell.model.random else self.calibration_text(cell.model), section.model_dump(exclude={"text"})
             )
         # One build of a backend may choose its kernels, and so its rounding, by the processor and the threads.
         outside = [build, self.machine] if (build := self.build(cell)) else self.libraries(cell)
@@ -264,11 +298,12 @@ class Inputs:
             loading.append(self._versions(("pillow",)))
         return digest(self._code, device, source.fingerprint, loading, scheme, calibration, outside)
 
-    @cached_property
-    def _windows_key(self) -> str:
+    def _windows_key(self, model: ModelRef | None) -> str:
+        """With no model, that of a text which is the same for all."""
         fidelity = self._suite.document.fidelity
         is_whole = fidelity is not None and not isinstance(self.text, str) and fidelity.given_context is None
-        return digest(self.text, fidelity and fidelity.model_dump(exclude={"text"}), is_whole)
+        text = self.scored_text(model) if model else self.text
+        return digest(text, fidelity and fidelity.model_dump(exclude={"text"}), is_whole)
 
     def _prepare(self, source: TaskRequest | TextRequest | ItemsRequest, definition: Any) -> tuple[Any, str | None]:
         """The content, or why it is unavailable. A stored answer holds while all that it read has the same stamps."""

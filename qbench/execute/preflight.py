@@ -49,11 +49,11 @@ def plan_model(inputs: Inputs, worker: Worker, jobs: list[Job]) -> list[Job]:
     is_checked = any(step.name == RUNTIME_CHECK for step in wanted)
     windows = calibration = None
     if suite.fidelity is not None and (is_checked or any(step.uses_text for step in wanted)):
-        windows = inspector.windows(inputs.text or "", suite.fidelity, "[fidelity] and [tasks]")
+        windows = inspector.windows(inputs.scored_text(model) or "", suite.fidelity, "[fidelity] and [tasks]")
     if suite.tasks is not None:
         inspector.check_tokenizer(suite.tasks)
     if suite.calibration is not None and any(job.cell.calibrated for job in jobs):
-        calibration = inspector.calibration(None if model.random else inputs.calibration_text, suite.calibration)
+        calibration = inspector.calibration(None if model.random else inputs.calibration_text(model), suite.calibration)
     probe, planned = _probe(inspector, windows, limit) if is_checked else None, []
     for job in jobs:
         if job.cell.backend != inspecting:

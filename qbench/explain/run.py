@@ -59,6 +59,6 @@ def explain_scheme(
     request = replace(request, fidelity=with_options(request.fidelity or Fidelity(tokens=_TOKENS), text, tokens=tokens))
     fetch = fetcher(request.model, request.trust_remote_code)
     with start_worker(request.model) as worker:
-        explainer = worker.create(in_worker.Explainer, fetch(False), request, context)
+        explainer = worker.create(in_worker.Explainer, fetch(False), request, context, progress=show)
         found = explainer.explain(fetch(True), ablate, progress=show)
     return replace(found, text=text or found.text)

@@ -39,8 +39,8 @@ _VERDICTS = ("acc", "exact_match")
 
 
 class Explainer(RequestWorker):
-    def __init__(self, folder: Path, request: Request, context: int | None) -> None:
-        super().__init__(folder, request)
+    def __init__(self, folder: Path, request: Request, context: int | None, progress: Callable[[str], None]) -> None:
+        super().__init__(folder, request, progress)
         self._scheme, section = request.scheme, request.fidelity
         assert section is not None
         if self._scheme.outside:
@@ -55,7 +55,7 @@ class Explainer(RequestWorker):
                 section = section.model_copy(update={"context": usual_context(context, self._skeleton)})
             elif context is not None:
                 section = section.model_copy(update={"context": context})
-            self._windows = fidelity_windows(self._tokenizer, text, section, self._skeleton)
+            self._windows = fidelity_windows(self._tokenizer, self._answered(text, section), section, self._skeleton)
         if not all(self._windows.scored):
             raise QbenchError(f"{section.protocol} scores nothing in such short windows. Raise --context and --tokens.")
         self._calibration: CalibrationWindows | None = None

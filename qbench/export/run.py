@@ -1,16 +1,21 @@
 """Runs `qbench export`, `qbench gguf convert` and `qbench gguf imatrix`. A worker does the writing."""
 
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from qbench.artifacts.models import ModelRef, fetcher
+from qbench.artifacts.models import ModelRef, fetcher, locate
+from qbench.data.hub import Hub
+from qbench.data.prompts import has_prompts
+from qbench.execute.replies import Replier
 from qbench.export import Output, Written
 from qbench.protocols.backend import inspect_cell
 from qbench.standalone.models import load_options, start_worker, with_workload
-from qbench.standalone.request import Request, read_option, text_file
-from qbench.store.suite_schema import USUAL_CONTEXT
+from qbench.standalone.request import Request, as_flags, read_option, text_file
+from qbench.store.cache import Cache
+from qbench.store.suite_schema import USUAL_CONTEXT, Calibration
 from qbench.suite.workloads import cell_of
 from qbench.workers.calls import LazyModule
 from qbench.workloads.registry import workload_name
@@ -40,7 +45,7 @@ def export_checkpoint(request: Request, output: Output, show: Callable[[str], No
     # A worker that is killed cannot clean up, so this process owns the partly written folder.
     destination = nullcontext(output.path.absolute()) if output.target == GGUF else export_folder(output.path)
     with destination as partial, start_worker(request.model) as worker:
-        exporter = worker.create(in_worker.Exporter, fetch(False), request, output, replaces)
+        exporter = worker.create(in_worker.Exporter, fetch(False), request, output, replaces, progress=show)
         show("loading")
         try:
             return exporter.write(fetch(True), partial, progress=lambda done: show(f"quantizing {done:.0%}"))
@@ -80,8 +85,13 @@ def measure_imatrix(
     """Writes an importance matrix, measured on the first `chunks` windows of a text."""
     check_output(user_path(out), [user_path(text)])
     device, fetch = parse_device(device), fetcher(model)
-    content = read_option("--text", text, chunks and chunks * (context or USUAL_CONTEXT), calibration=True)
+    content = read_option("--text", text, tokens := chunks and chunks * (context or USUAL_CONTEXT), calibration=True)
     with start_worker(model) as worker:
+        if has_prompts(content):
+            section = Calibration.model_construct(tokens=tokens or sys.maxsize, context=context)
+            replier = Replier(Cache(), device, False, lambda: nullcontext(worker), show)
+            with as_flags("calibration"):
+                content = replier.answered(locate(model, Cache(), Hub()), content, section)
         calibrator = worker.create(in_worker.Calibrator, fetch(False), content, context, chunks, parse_special, device)
         show("loading")
         arguments = (fetch(True), user_path(out).absolute(), text, process_output)

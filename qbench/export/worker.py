@@ -1,7 +1,7 @@
 """What a worker does for `qbench export`, `qbench gguf convert` and `qbench gguf imatrix`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -33,8 +33,10 @@ from qbench_quantizers.plan import PlanEntry
 
 
 class Exporter(RequestWorker):
-    def __init__(self, folder: Path, request: Request, output: Output, replaces: bool) -> None:
-        super().__init__(folder, request)
+    def __init__(
+        self, folder: Path, request: Request, output: Output, replaces: bool, progress: Callable[[str], None]
+    ) -> None:
+        super().__init__(folder, request, progress)
         self._output, self._tokenizer = output, None if output.tokenizer else False
         self._skeleton.config.name_or_path = str(folder)
         check_export(self._skeleton, request.scheme, output.target, self._tokenizer, partial=True, replaces=replaces)

@@ -39,6 +39,13 @@ def with_changes(cell: Cell, environment: Mapping[str, Any], earlier: Results | 
     return cell.model_copy(update={"changes": changes})
 
 
+def has_other_replies(cell: Cell, before: Cell) -> bool:
+    """Whether both runs had the float model answer the same text's prompts, and it gave different replies."""
+    now, then = (one.protocol.get("fidelity", {}) for one in (cell, before))
+    replies = {one.get("replies_fingerprint") for one in (now, then)}
+    return len(replies - {None}) == 2 and now.get("text") == then.get("text")
+
+
 def _inputs(cell: Cell, before: Cell) -> Iterator[str]:
     now, then = cell.protocol, before.protocol
     for section, (name, content) in _SOURCES.items():
@@ -47,7 +54,9 @@ def _inputs(cell: Cell, before: Cell) -> Iterator[str]:
             continue
         settings = _differences(own, old, [key for key in own if key in old and not key.endswith("fingerprint")])
         pins = [key for key in own if key in old and key.endswith("fingerprint")]
-        if any(own[key] != old[key] for key in pins):
+        if section == "fidelity" and has_other_replies(cell, before):
+            yield f"{name}: the float model's replies{settings and ', '}{settings}"
+        elif any(own[key] != old[key] for key in pins):
             yield f"{name}: {settings or content}"
         elif settings and not pins:  # with the same content, another name or path is no change
             yield f"{name}: {settings}"

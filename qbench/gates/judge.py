@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from pydantic import ValidationError
 
-from qbench.gates.changes import with_changes
+from qbench.gates.changes import has_other_replies, with_changes
 from qbench.gates.targets import applies, is_for
 from qbench.stats import intervals, metrics, scores
 from qbench.stats.intervals import transform
@@ -124,6 +124,8 @@ class _JudgedCell:
             _check_alike(name, self.cell, before.cell)
             (value, now), (level, then) = self._evidence(name, "this run"), before._evidence(name, "the baseline run")
             outcome.baseline = level
+            if now.basis != then.basis and measurement_of(name) == "fidelity":
+                _check_same_replies(self.cell, before.cell)
             worse = self._worsening(name, value, now, level, then, relative)
             scale = abs(level) if relative else 1.0
             if scale == 0 and (worse.value or 0) > 0:
@@ -194,6 +196,16 @@ def _check_alike(metric: str, cell: Cell, earlier: Cell) -> None:
     for here, there in pairs:
         if here and there and here != there:
             raise _NoComparisonError(f"it ran in {here} here, and in {there} in the baseline run. Rerun the baseline")
+
+
+def _check_same_replies(cell: Cell, earlier: Cell) -> None:
+    """Says so where the two runs scored a model's own replies, and it wrote different ones."""
+    if has_other_replies(cell, earlier):
+        raise _NoComparisonError(
+            "the runs are not comparable: the float model wrote other replies than in the baseline run, as it may with "
+            "another checkpoint, machine or [fidelity] section. To score the same ones in every run, copy the baseline "
+            "run's file in replies/, and name the copy as fidelity.text. Or rerun the baseline"
+        )
 
 
 def _earlier_cell(earlier: Results, cell: Cell) -> _JudgedCell:

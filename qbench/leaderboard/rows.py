@@ -24,6 +24,7 @@ from qbench.report.local_paths import without_local_paths
 from qbench.stats.parts import POSITION_RANGES, part_of
 from qbench.store.results import FORMAT_VERSION, Cell, Results, check_file, load_results, results_file
 from qbench.store.samples import PlanRow
+from qbench.store.suite_schema import NAMED_TEXTS
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.files import user_path
 
@@ -163,7 +164,7 @@ def _hide_categories(cell: Cell) -> None:
 
 def is_built_in(source: object) -> bool:
     """Whether a suite's `text` names data that come with qbench."""
-    return isinstance(source, str) and (source.startswith("builtin:") or source == "self:chat")
+    return isinstance(source, str) and source.lower().startswith(NAMED_TEXTS)
 
 
 def _read_quickly(path: Path, distinct: DistinctPlans) -> tuple[Results, list[int | None]]:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from qbench.data.conversations import Corpus
+from qbench.data.conversations import Corpus, TextRecord
 from qbench.data.held_out import CalibrationText
 from qbench.protocols.inputs import Artifact, CalibrationWindows, LoadOptions, Windows
 from qbench.protocols.jobs import WEIGHTS, CellSpec, Job
@@ -15,6 +15,7 @@ from qbench.protocols.models import LoadedModel, Logits
 from qbench.protocols.pool import Running, WorkerPool
 from qbench.store.samples import PlanRow
 from qbench.store.suite_schema import Calibration, Fidelity, Tasks
+from qbench.workers.calls import Progress
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import Scheme
 
@@ -48,6 +49,19 @@ class Inspector(Protocol):
         self, scheme: Scheme | None, checkpoint: Path | None
     ) -> tuple[list[PlanRow], dict[str, Any], list[str]]:
         """The plan's rows, the modules that have each kind of quantizer which belongs to no weight, and its notices."""
+
+
+@runtime_checkable
+class Answering(Protocol):
+    """An inspector whose float model can answer the records that have no reply."""
+
+    def check_prompts(self, records: list[TextRecord], section: Fidelity | Calibration) -> None:
+        """Refuses a model that cannot answer them. The weights need not be there."""
+
+    def answer(
+        self, records: list[TextRecord], section: Fidelity | Calibration, progress: Progress
+    ) -> list[TextRecord]:
+        """The records, with replies to as many prompts as give the section its tokens, and without the others."""
 
 
 @dataclass

@@ -24,9 +24,9 @@ from qbench_quantizers.planning.mixes import EMBEDDINGS, HEAD
 SEARCHED = "searched"
 _MARK = "# Written by qbench search:"
 _OWN = ".toml"
-PAGE, DATA, HELD_OUT = ".html", ".json", ".held-out"
+PAGE, DATA, HELD_OUT, REPLIES = ".html", ".json", ".held-out", ".searched.jsonl"
 SCRIPT, TYPES, IMATRIX_FILE = ".sh", ".tensor-types.txt", ".imatrix.gguf"
-_SUFFIXES = (PAGE, DATA, f"{HELD_OUT}.txt", f"{HELD_OUT}.jsonl", SCRIPT, TYPES, IMATRIX_FILE)
+_SUFFIXES = (PAGE, DATA, f"{HELD_OUT}.txt", f"{HELD_OUT}.jsonl", REPLIES, SCRIPT, TYPES, IMATRIX_FILE)
 _OWN_OPTIONS = {EMBEDDINGS[0]: "--token-embedding-type", HEAD: "--output-tensor-type"}
 
 
@@ -81,7 +81,7 @@ class Destination:
     def text_paths(self, texts: Texts) -> dict[str, str]:
         """Returns the `text` of each of the recipe's sections."""
         held_out = self.beside(HELD_OUT + as_file(texts.held_out)[0]) if texts.is_split else texts.held_out_file
-        files = {"fidelity": held_out, "calibration": texts.file}
+        files = {"fidelity": held_out, "calibration": self.beside(REPLIES) if texts.has_replies else texts.file}
         return {name: relative_to(self.path.parent, file) if file else BUILTIN_TEXT for name, file in files.items()}
 
 

@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,9 +14,11 @@ from qbench.artifacts.code import borrowed_code
 from qbench.artifacts.models import ModelRef, ModelSource, check_unchanged, locate
 from qbench.data.conversations import Corpus, as_file
 from qbench.data.hub import Hub
+from qbench.data.prompts import has_prompts
 from qbench.execute import identity
 from qbench.execute.engine import Options
 from qbench.execute.listener import Listener
+from qbench.execute.replies import Replier
 from qbench.report.text import sentence
 from qbench.search import allocation, recipe
 from qbench.search.choosing import Chooser, Trials
@@ -23,9 +26,11 @@ from qbench.search.recipe import Conversion
 from qbench.search.report import SearchReport
 from qbench.search.space import Budget, Costs, Lengths, Settings, Space, Texts
 from qbench.standalone.models import start_worker
+from qbench.standalone.request import as_flags
 from qbench.store.cache import Cache, digest
 from qbench.store.files import as_argument
 from qbench.store.housekeeping import in_use
+from qbench.store.suite_schema import Fidelity
 from qbench.system.machine import runtime_settings
 from qbench.workers.calls import LazyModule, Progress
 
@@ -54,8 +59,9 @@ class Search:
         # A recipe that misses its KL limit is tightened and scored on fresh text, which is then saved beside it.
         retries = budget.max_kl is not None and not to.is_input(to.beside(recipe.HELD_OUT))
         optional = [recipe.HELD_OUT + as_file(texts.held_out)[0]] * (
-            texts.is_split or retries
-        ) + _FOR_GGUF * settings.fits_gguf
+            texts.is_split or retries or has_prompts(texts.held_out)
+        )
+        optional += [recipe.REPLIES] * has_prompts(texts.searched) + _FOR_GGUF * settings.fits_gguf
         to.check([recipe.PAGE, recipe.DATA, *optional])
         cache = Cache(reuse=options.use_cache)
         source = locate(self.model, cache, Hub())
@@ -63,6 +69,7 @@ class Search:
         with in_use(cache.folder), sensitivities:
             space = sensitivities.space(settings)
             budget.check_reachable(space.smallest, space.parameters)
+            texts = self._answered(source, cache, texts, tokens, context)
             lengths = sensitivities.lengths(texts, tokens, context, retries)
             budget.check_windows(lengths.windows)
             announce(f"{self.model.name}: weighing {len(space.tensors)} tensors on {lengths.searched:,} tokens.")
@@ -77,6 +84,7 @@ class Search:
 
         suffix, held_out = as_file(texts.held_out)
         files = {recipe.HELD_OUT + suffix: held_out} if texts.is_split else {}
+        files |= {recipe.REPLIES: as_file(texts.whole)[1]} if texts.has_replies else {}
         commands, more = [self._run_command()], {}
         if space.is_gguf:
             conversion = Conversion(space, outcome.formats, outcome.scheme, to)
@@ -95,6 +103,28 @@ class Search:
         remarks = [f"The budget was {budget}.", report.summary()[0], *notices]
         to.write(recipe.recipe_text(remarks, lines, budget.max_kl), contents)
         return report
+
+    def _answered(
+        self, source: ModelSource, cache: Cache, texts: Texts, tokens: tuple[int, int], context: int | None
+    ) -> Texts:
+        """The texts with the model's replies to their prompts. The recipe names files of these, which never change."""
+        options, worker = self.options, partial(start_worker, self.model)
+        replier = Replier(cache, options.device, options.trust_remote_code, worker, self.listener.activity)
+
+        def answered(text: Corpus, count: int) -> Corpus:
+            with as_flags("fidelity"):
+                sizes = {"tokens": count} | ({"context": context} if context else {})
+                return replier.answered(source, text, Fidelity.model_validate(sizes))
+
+        # Under a limit on KL, recipes are tuned on more of the searched text, and tried on up to three held-out parts.
+        more = 0 if self.budget.max_kl is None else tokens[1]
+        if has_prompts(texts.held_out):
+            held_out = answered(texts.held_out, tokens[1] + 2 * more)
+            texts = replace(texts, held_out=held_out, held_out_file=None, is_split=True)
+        if has_prompts(texts.searched):
+            searched = answered(texts.searched, tokens[0] + more)[::-1]  # in the order that calibration reads
+            texts = replace(texts, whole=searched, searched=searched, has_replies=True)
+        return texts
 
     def _run_command(self) -> str:
         device, trust = self.options.device, self.options.trust_remote_code

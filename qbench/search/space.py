@@ -212,6 +212,7 @@ class Texts:
     file: Path | None  # that holds `whole`. None: it is built in
     held_out_file: Path | None = None
     is_split: bool = False  # whether the held-out text is only a part of a text, and so needs a file of its own
+    has_replies: bool = False  # whether the model answered prompts in `whole`, which then needs a file of its own too
 
     def calibration(self, lengths: Lengths) -> CalibrationText:
         """Returns the calibration text as a run of the recipe will have it."""
@@ -219,13 +220,13 @@ class Texts:
 
 
 def read_texts(text: str | None, held_out: str | None, tokens: int, held_out_tokens: int) -> Texts:
-    """Reads --text and --held-out. Each is by default a part of the built-in text."""
+    """Reads --text and --held-out. By default they are the two parts of one built-in text."""
     file = text_file(text) if text is not None else None
     reach = 3 * max(tokens, held_out_tokens)
     whole = read_option("--text", BUILTIN_TEXT if text is None else text, reach, calibration=True)
     if file is not None and held_out is None:
         return _split(whole, file, held_out_tokens)
-    held_out = BUILTIN_TEXT if held_out is None else held_out
+    held_out = (text or BUILTIN_TEXT) if held_out is None else held_out
     texts = Texts(whole, whole, read_option("--held-out", held_out, held_out_tokens), file, text_file(held_out))
     if texts.held_out_file is not None and texts.held_out == whole:
         raise QbenchError("--held-out: it is the searched text. Name another, or leave it out to split --text.")

@@ -1,6 +1,7 @@
 """What a command asks of its worker: a model, a scheme, and the texts and tasks that go with them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -12,7 +13,7 @@ from qbench.data.text import read_source
 from qbench.execute.engine import checked_data_dir
 from qbench.protocols.inputs import DataAccess, TaskRequest
 from qbench.store.cache import Cache
-from qbench.store.suite_schema import BUILTIN_TEXT, Calibration, Fidelity
+from qbench.store.suite_schema import BUILTIN_TEXT, NAMED_TEXTS, Calibration, Fidelity
 from qbench.suite.load import Suite
 from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.errors import QbenchError, at
@@ -61,9 +62,18 @@ def with_options(section: _Section, text: str | None, **options: int | None) -> 
     return section.model_copy(update={"text": str(file.absolute()) if (file := text_file(text)) else text})
 
 
+@contextmanager
+def as_flags(section: str) -> Iterator[None]:
+    """Errors inside it name a command's options in place of the section's keys."""
+    try:
+        yield
+    except QbenchError as error:
+        raise QbenchError(str(error).replace(f"{section}.", "--")) from None
+
+
 def text_file(text: str) -> Path | None:
     """Returns the path of a text, or None for a built-in one."""
-    return None if text.lower().startswith("builtin:") else user_path(text)
+    return None if text.lower().startswith(NAMED_TEXTS) else user_path(text)
 
 
 def read_option(option: str, text: str, tokens: int | None, *, calibration: bool = False) -> Corpus:

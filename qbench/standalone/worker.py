@@ -1,13 +1,18 @@
 """The worker's side of a `Request`: loading its model and reading its data."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
+from qbench.artifacts.models import locate
 from qbench.artifacts.timm_resnets import timm_config
 from qbench.backends.torch.loading import checkpoints
 from qbench.data.conversations import Corpus
 from qbench.data.held_out import read_calibration
+from qbench.data.hub import Hub
+from qbench.data.prompts import has_prompts
 from qbench.data.text import TextRequest, as_corpus, read_source, text_request
+from qbench.execute.replies import Replier
 from qbench.protocols.inputs import CalibrationWindows, DataAccess, ItemsRequest, TaskRequest
 from qbench.standalone.request import Request
 from qbench.store.cache import Cache
@@ -21,9 +26,13 @@ _BY_CLASS_NAME = {"ForImageClassification": "image-classification", "ForSequence
 
 
 class RequestWorker:
-    """The base of a command's worker. Building one needs no weights, so bad input is refused before a download."""
+    """The base of a command's worker. Building one needs no weights, so bad input is refused before a download.
 
-    def __init__(self, folder: Path, request: Request) -> None:
+    The exception is a text with prompts whose replies are not cached. `progress` is told while they are written.
+    """
+
+    def __init__(self, folder: Path, request: Request, progress: Callable[[str], None]) -> None:
+        self._replier = Replier(Cache(), request.device, request.trust_remote_code, show=progress)
         self._request, self._device = request, resolve_device(request.device)
         self._skeleton = checkpoints.load_skeleton(folder, request.model.dtype, request.trust_remote_code)
 
@@ -38,9 +47,14 @@ class RequestWorker:
                 return read_source(section.text, request.folder, tokens=section.tokens, calibration=is_calibration)
             return as_corpus(required_data(text_request(section), request.access))
 
+    def _answered(self, text: Corpus, section: Calibration | Fidelity) -> Corpus:
+        if not has_prompts(text):  # locating a folder would hash its weights
+            return text
+        return self._replier.answered(locate(self._request.model, Cache(), Hub()), text, section)
+
     def _calibration_windows(self, tokenizer: Any, section: Calibration, *, from_flags: bool) -> CalibrationWindows:
         """Cuts them as a run does, so that the model gets the codes that its suite scored."""
-        text = read_calibration(section, self._request.fidelity, self._read_text, self._task_passages)
+        text = read_calibration(section, self._request.fidelity, self._read_text, self._task_passages, self._answered)
         with worded_as_flags("calibration", self._skeleton, section.context, from_flags):
             return calibration_windows(tokenizer, text, section, self._skeleton)
 

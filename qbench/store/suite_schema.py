@@ -20,6 +20,8 @@ from pydantic_core import ErrorDetails
 from qbench_quantizers.common.errors import did_you_mean
 
 BUILTIN_TEXT = "builtin:python-docs"
+SELF_CHAT = "self:chat"  # the float model's own replies to built-in prompts
+NAMED_TEXTS = ("builtin:", "self:")  # a text that starts so is no file
 USUAL_CONTEXT = 512
 PREFIXED: Final = "prefixed-windows"
 CONSECUTIVE: Final = "consecutive-windows"

@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from chat_models import chat_model, chat_tokenizer, save_chat_model
 from qbench import QbenchError, run
 from qbench.data.python_docs import evaluation_text
 from suite_files import CLOZE, FIDELITY, VOCABULARY, language_model, tiny_tokenizer, write_suite
@@ -196,3 +197,12 @@ def test_a_copy_that_no_tool_changed_gives_a_warning_and_a_metric_may_be_in_capi
     model = language_model()
     with pytest.warns(UserWarning, match="predicts exactly what the float one does"):
         checker.check(model, tiny_tokenizer(), copy.deepcopy(model), gates={"metric": "KL", "max": 1}, fidelity=SHORT)
+
+
+def test_a_model_in_memory_answers_the_built_in_prompts_as_in_a_suite(checker, project):
+    suite = write_suite(project, '[fidelity]\ntext = "self:chat"\ntokens = 64', models=[save_chat_model()])
+    fidelity, expected = {"text": "self:chat", "tokens": 64}, run(suite).cells[1]
+    cell = checker.check(
+        chat_model(), chat_tokenizer(), "int8", gates=[{"metric": "coverage", "min": 0}], fidelity=fidelity
+    )
+    assert cell.protocol["fidelity"] == expected.protocol["fidelity"]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +10,26 @@ import numpy as np
 
 from qbench.backends.torch.loading import checkpoints, quantized, random_models
 from qbench.backends.torch.loading.modules import WorkloadModule
+from qbench.backends.torch.models.causal_lm import CausalLM
+from qbench.backends.torch.scoring.generation import generate
 from qbench.backends.torch.weights import plan_rows
-from qbench.data.conversations import Corpus
+from qbench.data.conversations import Corpus, TextRecord
 from qbench.data.held_out import CalibrationText
-from qbench.protocols.inputs import CalibrationWindows, LoadOptions, Windows
+from qbench.protocols.inputs import FLOAT, Artifact, CalibrationWindows, LoadOptions, Windows
 from qbench.store.samples import PlanRow
 from qbench.store.suite_schema import Calibration, Fidelity, Tasks
+from qbench.system.errors import NotFiniteError
+from qbench.workers.calls import Progress
 from qbench.workloads import Feed
 from qbench.workloads.built_in import Classification, Texts
 from qbench.workloads.items.classes import Classes, agree_on_classes
 from qbench.workloads.items.model import load_items
 from qbench.workloads.items.processors import ModelProcessor
 from qbench.workloads.registry import get_workload
+from qbench.workloads.text.replies import Prompts
 from qbench.workloads.text.tokens import max_positions, render_chat
 from qbench.workloads.text.windows import calibration_windows, fidelity_windows, random_calibration_windows
-from qbench_quantizers.common.errors import at
+from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
@@ -65,6 +70,27 @@ class TorchInspector:
         if text is None:
             return random_calibration_windows(section, self.skeleton())
         return calibration_windows(self.tokenizer("the schemes that calibrate on text"), text, section, self.skeleton())
+
+    def check_prompts(self, records: list[TextRecord], section: Fidelity | Calibration) -> None:
+        self.check_model(False)
+        self._prompts(records, section)
+
+    def answer(
+        self, records: list[TextRecord], section: Fidelity | Calibration, progress: Progress
+    ) -> list[TextRecord]:
+        prompts, model = self._prompts(records, section), self.float_model()
+        try:
+            return prompts.answered(partial(generate, model), model.generation_config.eos_token_id, progress)
+        except NotFiniteError as error:
+            raise QbenchError(f"the float model cannot answer prompts: {error}. Check its weights and dtype.") from None
+
+    def _prompts(self, records: list[TextRecord], section: Fidelity | Calibration) -> Prompts:
+        return Prompts(self.tokenizer("the text that has prompts"), records, section, self.skeleton())
+
+    def float_model(self) -> Any:
+        """The model with its weights, as the baseline's cell loads it."""
+        options = self.options._replace(parameters=self.plan(None).numel)
+        return CausalLM(Artifact(FLOAT, options.folder), options).module
 
     def check_scheme(self, scheme: Scheme | None, checkpoint: Path | None) -> dict[str, Any]:
         if checkpoint is not None:  # only its config need be there

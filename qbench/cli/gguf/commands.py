@@ -38,7 +38,7 @@ def convert(
 @commands.command(short_help="Measure an importance matrix on a text.")
 def imatrix(
     model: Model,
-    text: Annotated[str, Option(metavar="FILE", help="The calibration text or conversations, or builtin:python-docs.")],
+    text: Annotated[str, Option(metavar="FILE", help="Text or conversations, self:chat or builtin:python-docs.")],
     out: Out = "imatrix.gguf",
     context: Context = None,
     chunks: Annotated[int | None, Option(metavar="N", min=1, help="Use only the first N windows.")] = None,

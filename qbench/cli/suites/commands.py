@@ -17,7 +17,9 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import write_text
 from qbench_quantizers.common.files import user_path
 
-_STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M"  # it has no chat template
+_ON_TEXT = 'text = "builtin:python-docs"\ntokens = 1024\ncontext = 128'
+_ON_REPLIES = 'text = "self:chat"   # the float model\'s own replies to built-in prompts\ntokens = 1024'
 
 ResultsPath = Annotated[Path, Argument(help="A results.json, or its folder.")]
 Baseline = Annotated[Path | None, Option(metavar="RESULTS", help="The earlier run that max_regression gates use.")]
@@ -29,7 +31,7 @@ def init(
     model: Annotated[str, Option("--model", metavar="MODEL", help="A hub id or a folder.")] = _STARTER_MODEL,
 ) -> None:
     """Write a commented suite to start from."""
-    from qbench.artifacts.models import model_ref
+    from qbench.artifacts.models import has_chat_template, model_ref
     from qbench.suite.writing import toml_value
 
     path, ref = user_path(file), model_ref(model, Path())
@@ -39,8 +41,13 @@ def init(
         raise QbenchError(f"{path} exists, and is left as it is. Name another file.")
     entry = model if ref.folder is None else relative_to(path.parent, ref.folder)
     template = Path(__file__).with_name("starter.toml").read_text(encoding="utf-8")
+    try:
+        is_chat, notes = (model != _STARTER_MODEL or ref.folder is not None) and has_chat_template(ref), []
+    except QbenchError as error:
+        is_chat, notes = False, [f'{error} If it is a chat model, set text = "self:chat" and remove `context`.']
+    template = template.replace("@TEXT@", _ON_REPLIES if is_chat else _ON_TEXT)
     write_text(path, template.replace("@MODEL@", toml_value(entry)))
-    print_lines([f"Wrote {path}. Run it with: qbench run {shlex.quote(as_argument(path))}"])
+    print_lines([*map(visible, notes), f"Wrote {path}. Run it with: qbench run {shlex.quote(as_argument(path))}"])
 
 
 def run(

@@ -1,5 +1,6 @@
 """Renders a conversation with a model's chat template, and finds the tokens that the assistant wrote."""
 
+import json
 from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 from jinja2 import TemplateError
 
 from qbench.data.conversations import Message, TextRecord
+from qbench.store.suite_schema import BUILTIN_TEXT
 from qbench.workloads.text.tokens import apply_template, common_length
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.special_tokens import added_tokens
 
 _STAND_IN = "\u2603reply\u2603"  # takes a reply's place, to show where the template puts it
+_TOOLS = 'You can call these tools. To call one, reply with {"name": ..., "arguments": {...}}.'
 _TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError, LookupError)
 
 Span = tuple[int, int]  # in characters
@@ -28,6 +31,10 @@ class Chat:
 
     def encode(self, record: TextRecord) -> tuple[list[int], list[int]]:
         """The conversation's ids, and the indices of those in assistant turns, each turn's closing token included."""
+        # Another tokenizer's ids, or a reply that was edited since, do not decode to the turn's text.
+        if (reply := record.generated_ids) and self.reply_text(reply) == record.messages[-1]["content"]:
+            asked = self.prompt(record._replace(messages=record.messages[:-1]))
+            return asked + reply, list(range(len(asked), len(asked) + len(reply)))
         prefix: list[int] = []
         if record.is_pair and not self._tokenizer.chat_template:
             text, prefix = "".join(turn["content"] for turn in record.messages), added_tokens(self._tokenizer).before
@@ -50,8 +57,27 @@ class Chat:
 
     def prompt(self, record: TextRecord) -> list[int]:
         """The ids from which the model would write the next assistant turn."""
-        text = self._render(self._accepted(record)[0], record.tools, ask=True)
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+        if record.is_pair and not self._tokenizer.chat_template:
+            prefix, text = added_tokens(self._tokenizer).before, record.messages[0]["content"]
+        else:
+            record = self._with_tools_shown(record)
+            prefix, text = [], self._render(self._accepted(record)[0], record.tools, ask=True)
+        return [*prefix, *self._tokenizer.encode(text, add_special_tokens=False)]
+
+    def reply_text(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    def _with_tools_shown(self, record: TextRecord) -> TextRecord:
+        """Moves the tools into the system turn, if the template ignores or refuses them."""
+        if not (record.tools and self._tokenizer.chat_template):
+            return record
+        has_system = record.messages[0]["role"] == "system"
+        system, turns = record.messages[:has_system], record.messages[has_system:]
+        if self._try(turns, record.tools) not in (None, self._try(turns, None)):
+            return record
+        tools = (json.dumps(one.get("function", one), ensure_ascii=False) for one in record.tools)
+        content = "\n".join([*(f"{one['content']}\n" for one in system), _TOOLS, *tools])
+        return record._replace(messages=[{"role": "system", "content": content}, *turns], tools=None)
 
     def _render(self, turns: list[Message], tools: list[Any] | None, *, ask: bool = False) -> str:
         # Templates differ in what they call the reasoning.
@@ -63,7 +89,7 @@ class Chat:
         if not self._tokenizer.chat_template:
             raise QbenchError(
                 "it is a conversation, and the model has no chat template. Name an instruction-tuned model, or give "
-                "documents or plain text."
+                f'documents or plain text, such as "{BUILTIN_TEXT}".'
             )
         first, *rest = record.messages
         try:

@@ -41,11 +41,10 @@ def take_sequences(
     for record in records:
         if found.tokens >= tokens:
             break
-        room = context or (longest if record.messages else min(longest, USUAL_CONTEXT))
         with at(f"{section}.text", record.place):
-            ids, written = chat.encode(record) if record.messages else _document(tokenizer, record.text, room, prefix)
-        cut, ids, left = cut + (len(ids) > room), ids[:room], tokens - found.tokens
-        scored = [index - 1 for index in written if 0 < index < len(ids)][:left]
+            ids, scored, is_cut = encode_record(tokenizer, chat, record, context, longest, prefix)
+        left = tokens - found.tokens
+        cut, scored = cut + is_cut, scored[:left]
         if section == "calibration":
             ids = ids[:left]
         elif scored:
@@ -58,13 +57,20 @@ def take_sequences(
         found.ids.append(array("i", ids))
         found.scored.append(array("i", scored))
     if not found.ids:
-        raise QbenchError(
-            f"{section}.text: no record has a token to score within its context. Raise `context`, or add replies."
-        )
+        raise QbenchError(f"{section}.text: no record has a token to score within its context. Raise `context`.")
     found.notices = list(_notices(section, cut, empty, chat))
     if found.tokens < tokens:
         found.notices.append(f"The {section} text gives only {found.tokens} of the {tokens} tokens asked for.")
     return found
+
+
+def encode_record(
+    tokenizer: Any, chat: Chat, record: TextRecord, context: int | None, longest: int, prefix: Sequence[int]
+) -> tuple[list[int], list[int], bool]:
+    """A record's ids within the context, the positions whose predictions are scored, and whether it lost its end."""
+    room = context or (longest if record.messages else min(longest, USUAL_CONTEXT))
+    ids, written = chat.encode(record) if record.messages else _document(tokenizer, record.text, room, prefix)
+    return ids[:room], [index - 1 for index in written if 0 < index < room], len(ids) > room
 
 
 def _document(tokenizer: Any, text: str, room: int, prefix: Sequence[int]) -> tuple[list[int], Sequence[int]]:

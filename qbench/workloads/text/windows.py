@@ -13,6 +13,7 @@ from typing import Any
 
 from qbench.data.conversations import Corpus
 from qbench.data.held_out import CalibrationText, ScoredText, without_items, without_scored
+from qbench.data.prompts import replies_protocol
 from qbench.data.text import check_read_whole
 from qbench.protocols.inputs import CalibrationWindows, Windows
 from qbench.store.suite_schema import CONSECUTIVE, LLAMA_PERPLEXITY, RECORDS, USUAL_CONTEXT, Calibration, Fidelity
@@ -47,13 +48,14 @@ def fidelity_windows(tokenizer: Any, text: Corpus, section: Fidelity, model: Any
     if section.protocol == LLAMA_PERPLEXITY:
         raise QbenchError(f"fidelity.protocol: {section.protocol} cuts plain text, and these are records. Remove it.")
     prefix = [] if section.protocol == CONSECUTIVE else added_tokens(tokenizer).before
-    arguments, sizes = section.template_arguments, (section.tokens, section.given_context, _longest(model))
+    arguments, sizes = section.template_arguments, (section.tokens, section.given_context, longest_record(model))
     found = take_sequences(tokenizer, text, *sizes, prefix, arguments, "fidelity")
     _check_ids(chain.from_iterable(found.ids), model)
     has_chats = any(one.messages for one in found.records)
     policy = "as the chat template writes them" if has_chats else "first in each document" if prefix else "none added"
     fingerprint = _fingerprint(RECORDS, [*found.ids, *found.scored])
     settings = {"chat_template_kwargs": arguments} if arguments and has_chats else {}
+    settings |= replies_protocol(found.records)
     return Windows(found.ids, fingerprint, found.notices, RECORDS, 0, policy, found.records, found.scored, settings)
 
 
@@ -69,7 +71,7 @@ def calibration_windows(
             return _whole_windows(
                 tokenizer, content, section.tokens, context, model, "calibration", section.parse_special
             )
-        sizes = section.tokens, section.context, min(_longest(model), _LONGEST_TO_CALIBRATE)
+        sizes = section.tokens, section.context, longest_record(model, calibration=True)
         prefix = added_tokens(tokenizer).before
         found = take_sequences(tokenizer, content, *sizes, prefix, section.template_arguments, "calibration")
         _check_ids(chain.from_iterable(found.ids), model)
@@ -114,12 +116,13 @@ def scored_part(tokenizer: Any, text: ScoredText, model: Any) -> Corpus:
     if isinstance(text.content, str):
         return text_start(tokenizer, text.content, text.tokens)
     # With no prefix each document scores one token fewer, so this reaches as far as any protocol.
-    sizes = text.tokens, text.context, _longest(model)
+    sizes = text.tokens, text.context, longest_record(model)
     return take_sequences(tokenizer, text.content, *sizes, (), text.arguments, "fidelity").records
 
 
-def _longest(model: Any) -> int:
-    return min(max_positions(model.config) or _LONGEST, _LONGEST)
+def longest_record(model: Any, *, calibration: bool = False) -> int:
+    """The most tokens of a conversation, unless `context` says otherwise."""
+    return min(max_positions(model.config) or _LONGEST, _LONGEST_TO_CALIBRATE if calibration else _LONGEST)
 
 
 def text_start(tokenizer: Any, text: str, tokens: int) -> str:
