@@ -243,6 +243,7 @@ def test_a_large_board_draws_one_page_and_opens_its_last_row(visit):
 
     page = visit(machine("Zen", [cell(n) for n in range(1234)]))
     assert (page.inner_text("#count"), len(schemes(page))) == ("1,234 rows, showing 1 to 100", 100)
+    assert (page.locator(".point").count(), "734 more rows" in page.inner_text("#plot-caption")) == (500, True)
     page.fill("#page", "99")
     page.press("#page", "Enter")
     assert page.inner_text("#count") == "1,234 rows, showing 1,201 to 1,234"

@@ -64,7 +64,7 @@ def test_bits_go_to_the_sensitive_layer_and_beat_the_uniform_scheme_of_that_size
     assert "nearest in size is all int4" in output
     page = Path("recipe.html").read_text()
     assert all(f"<title>{name} (passed)" in page for name in ("searched", "q4_k_m", "q3_k_m", "all int8"))
-    assert re.search(r'<path d="([^"]*)"[^>]*stroke: #a9c7ee', page)[1].count("L") >= 20  # the estimated front
+    assert re.search(r'<path d="([^"]*)"[^>]*stroke: var\(--front\)', page)[1].count("L") >= 20  # the estimated front
 
 
 def test_the_recipe_runs_from_anywhere_with_the_figures_that_the_search_gave(

@@ -2,7 +2,7 @@
 // The plot of one group's rows against their sizes. It is drawn here because it follows the filters.
 
 const PLOT = { height: 320, left: 58, right: 8, top: 8, bottom: 40 };
-const MOST_NAMES = 40;
+const [MOST_NAMES, MOST_DOTS] = [40, 500];
 const shape = (tag, ...rest) => filled(document.createElementNS("http://www.w3.org/2000/svg", tag), ...rest);
 const segment = (x1, y1, x2, y2, kind = "") => shape("line", { x1, y1, x2, y2, class: kind });
 
@@ -85,7 +85,8 @@ function drawPlot(rows, measure, open) {
     Object.assign(point, { leads, x: x.at(point.row.bytes / 1e6), y: y.at(point.value) });
   }
   const steps = points.filter(({ leads }) => leads).map((point, at) => (at ? `H${point.x}V${point.y}` : `M${point.x},${point.y}`));
-  placeNames(points.sort((a, b) => b.leads - a.leads || cost(a) - cost(b)), width, higher);
+  const omitted = points.sort((a, b) => b.leads - a.leads || cost(a) - cost(b)).splice(MOST_DOTS).length;
+  placeNames(points, width, higher);
 
   const mark = (point) => {
     const { row, box, ends, pointer } = point;
@@ -120,6 +121,7 @@ function drawPlot(rows, measure, open) {
   byId("plot-caption").textContent = visible(
     `Better is ${higher ? "up" : "down"} and to the left. Filled dots are the Pareto front of the rows drawn, by the measured ` +
       `values; bars are 95% intervals. A dot opens its row.${log ? ` ${name} is on a log scale` : ""}` +
-      `${zeros.length ? `, which has no place for the 0 of ${listed}` : ""}${log ? "." : ""}`,
+      `${zeros.length ? `, which has no place for the 0 of ${listed}` : ""}${log ? "." : ""}` +
+      (omitted ? ` ${whole(omitted)} more rows have no dot: narrow the filters to see them.` : ""),
   );
 }
