@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 from pydantic import ValidationError
 
 from qbench.gates.changes import has_other_replies, with_changes
+from qbench.gates.needed import add_advice
 from qbench.gates.targets import applies, is_for
-from qbench.stats import intervals, metrics, scores
+from qbench.gates.wording import figure, number, why
+from qbench.stats import metrics, scores
 from qbench.stats.intervals import transform
 from qbench.stats.series import Series, change_between, higher_is_better, series
 from qbench.stats.table import is_speedup, measurement_of
@@ -26,13 +27,6 @@ _ON_CUDA = (metrics.RESERVED_METRIC, metrics.ENERGY_METRIC)
 Verdict = Literal["passed", "failed", "inconclusive"]
 # A later run cannot add rounds to its baseline, so a run that may become one takes this many times `rounds`.
 _BASELINE_FACTOR = 4
-_POWER = 0.84  # standard errors beyond the interval's own, for four chances in five that it then clears the limit
-_FLIPLESS_WIDTH = 3.84  # with no flips in n items, an interval still reaches about this over n
-_REMEDIES = {
-    "windows": "raise fidelity.tokens",
-    "items": "raise tasks.limit",
-    "rounds": "raise speed.rounds or speed.max_seconds, or use a quieter machine",
-}
 
 
 def judge_cell(
@@ -103,7 +97,7 @@ class _JudgedCell:
         outcome.message = f"{gate.metric} is {figure(observed, limit=limit)}; {rule}."
         if outcome.status == "inconclusive":
             is_ratio = is_speedup(gate.metric) or gate.metric.endswith((".recovery", "_ratio"))
-            add_advice(outcome, self.series(gate.metric) or Series(), abs(limit - is_ratio))
+            add_advice(outcome, self.cell, self.series(gate.metric) or Series(), abs(limit - is_ratio))
         return outcome
 
     def _regression(self, gate: Gate, earlier: Results | None) -> GateOutcome:
@@ -144,7 +138,7 @@ class _JudgedCell:
             f"a regression of {figure(outcome.observed, relative and scale > 0, limit=limit)}; the limit is {shown}."
         )
         if outcome.status == "inconclusive":
-            add_advice(outcome, now, limit, then, scale or 1.0)
+            add_advice(outcome, self.cell, now, limit, then, scale or 1.0)
         return outcome
 
     def _evidence(self, name: str, run: str) -> tuple[float, Series]:
@@ -308,64 +302,3 @@ def enough_rounds(cell: Cell, document: Document, earlier: Results | None) -> Sp
         # The cell has no protocol yet, so it would pass for torch's. The timings' own loop still tells runtimes apart.
         cell = cell.model_copy(update={"protocol": twins[0].protocol if twins else {}})
     return SpeedJudge(cell, gates, earlier, document.speed)
-
-
-def add_advice(
-    outcome: GateOutcome, own: Series, tolerance: float, earlier: Series | None = None, scale: float = 1.0
-) -> None:
-    """Says how many samples would decide an inconclusive gate.
-
-    `tolerance` is how far the limit is from "no change", and `scale` what the outcome's figures were divided by.
-    """
-    assert outcome.observed.value is not None
-    count, gap = len(own.residuals), abs(outcome.observed.value - outcome.limit)
-    outcome.message += " This is inconclusive"
-    if not own.unit:
-        outcome.message += ": more samples would decide it."
-        return
-    variance = _variance(own, earlier) / scale**2
-    # No count decides a value that sits on its limit, so the count is then the one that resolves the tolerance.
-    on_limit = gap <= 1e-9 + 0.02 * math.sqrt(variance / count)
-    gap = (tolerance or math.sqrt(variance / count) or 1.0) if on_limit else gap
-    needed = (intervals.normal_quantile(own.confidence) + _POWER) ** 2 * variance / gap**2
-    if own.outcomes is not None:
-        needed = max(needed, _FLIPLESS_WIDTH * own.step / scale / gap)
-    outcome.needed = math.ceil(float(f"{max(needed, 1.5 * count, intervals.MIN_UNITS):.2g}"))
-    effect = f"would resolve a difference of {number(gap, outcome.relative)}" if on_limit else "would decide it"
-    remedy = f"raise {own.setting}" if own.setting else _REMEDIES[own.unit]
-    remedy += "" if earlier is None else ", in both runs"
-    outcome.message += f" on {count:,} {own.unit}; about {outcome.needed:,} {own.unit} {effect} ({remedy})."
-
-
-def _variance(own: Series, earlier: Series | None) -> float:
-    samples = [one.residuals for one in (own, earlier) if one is not None]
-    if earlier is not None and own.unit != "rounds" and len(own.residuals) == len(earlier.residuals):
-        samples = [own.residuals - earlier.residuals]
-    return sum(float(np.var(one, ddof=1)) for one in samples if len(one) > 1)
-
-
-def number(value: float, relative: bool = False, *, unlike: float | None = None) -> str:
-    """With `unlike`, it has the digits that tell it from that: "6.5 is above the limit of 6.5" explains nothing."""
-    more = 0
-    while unlike is not None and more < 9 and _rounded(value, relative, more) == _rounded(unlike, relative, more):
-        more += 1
-    return _rounded(value, relative, more % 9)
-
-
-def _rounded(value: float, relative: bool, more: int) -> str:
-    if relative:
-        return f"{100 * value:.{3 + more}g}%" if abs(value) < 10 else f"{100 * value:,.{more}f}%"
-    return f"{value:,.{more}f}" if abs(value) >= 10_000 else f"{value:.{4 + more}g}"
-
-
-def figure(metric: Metric, relative: bool = False, *, limit: float | None = None) -> str:
-    assert metric.value is not None
-    value = number(metric.value, relative, unlike=limit)
-    if metric.low is None or metric.high is None:
-        return value + (f" ({metric.reason})" if metric.reason else "")
-    low, high = (number(end, relative, unlike=limit) for end in (metric.low, metric.high))
-    return f"{value} (95% interval {low} to {high})"
-
-
-def why(metric: Metric) -> str:
-    return (metric.reason or "no reason is stored").rstrip(".") + "."

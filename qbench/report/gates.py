@@ -34,7 +34,8 @@ def print_gates(cells: list[Cell], console: Console, steps: NextSteps, *, passed
     for cell in cells:
         gates = [gate for gate in cell.gates if passed or gate.status in ("failed", "inconclusive")]
         lines: list[tuple[str, str]] = [(gate.status, gate.message) for gate in gates]
-        if cause := cell.reason if cell.status in ("error", "skipped") or not cell.gates else cell.failure:
+        has_own_reason = cell.status in ("error", "skipped") or not (cell.gates or cell.failure)
+        if cause := cell.reason if has_own_reason else cell.failure:
             lines.insert(0, (cell.status, cause))
         for status, message in lines:
             label = (f"{status.upper():<12} ", STATUS_STYLES[status])

@@ -104,17 +104,15 @@ class _Choice:
         return f"{cell.scheme} ({SIZE.of(cell)}{quality})"
 
     def _lead(self, pick: Cell) -> str:
-        """The lead over the best of the schemes that are no larger and no better."""
+        """The lead over the best of the schemes that are no larger."""
         others = [cell for cell in self.ranked if cell is not pick and SIZE.cost(cell) <= SIZE.cost(pick)]
         if not others:
             return "Its lead is in size, which has no noise." if self.ranked[1:] else "It has no rival to lead."
-        behind = [cell for cell in others if self._loss(cell) >= self._loss(pick)]
         if self.quality is None:
             return "Nothing shows whether it leads in quality."
-        if not behind:
-            best = min(others, key=self._loss)
-            return f"It has no lead over {self._figures(best)}, {self.rule.objection(best)}."
-        rival = min(behind, key=self._loss)
+        rival = min(others, key=self._loss)
+        if self._loss(rival) < self._loss(pick):
+            return f"It has no lead over {self._figures(rival)}, {self.rule.objection(rival)}."
         if self._loss(rival) == self._loss(pick):
             return f"It is level with {self._figures(rival)}."
         return f"Its lead over {self._figures(rival)} {_NOISE[self.quality.verdict(pick, rival)]}."
@@ -154,11 +152,9 @@ class _Choice:
             return []
         cell = min(doubtful, key=self.order)
         gate = max(self.rule.doubts(cell), key=lambda gate: gate.needed_tokens or gate.needed or 0)
-        if gate.needed_tokens:
-            count = f"about {gate.needed_tokens:,} tokens"
-        else:
-            count = f"about {gate.needed:,} {gate.unit}" if gate.needed and gate.unit else "more samples"
-        return [f"{self._figures(cell)} may qualify: {count} in all would decide it."]
+        needed, unit = (gate.needed_tokens, "tokens") if gate.needed_tokens else (gate.needed, gate.unit or "samples")
+        count = f"about {needed:,} {unit} in all" if needed else f"more {'tokens' if unit == 'windows' else unit}"
+        return [f"{self._figures(cell)} may qualify: {count} would decide it."]
 
     def _unjudged(self) -> str:
         names = text.listed((cell.scheme for cell in self.ranked if not self.rule.covers(cell)), _MOST_NAMED)
