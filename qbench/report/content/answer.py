@@ -1,6 +1,5 @@
 """The answer for one model: what to ship, under which rule, and how sure that is."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,11 +8,11 @@ from qbench.report.content.fronts import KL, SIZE, Measure, Verdict, comparable,
 from qbench.report.content.shipping_rule import DEFAULT_KL, Rule, find_rule
 from qbench.report.content.tables import share_of_checkpoint
 from qbench.report.content.tasks import find_tasks
+from qbench.stats.parts import POSITION_RANGES, part_of
 from qbench.stats.table import is_speedup
 from qbench.store.results import BASELINE, Cell
 
 _MOST_NAMED = 4
-_CATEGORY = re.compile(r"kl\[(?!\d+:\d*\]$)(.+)\]", re.DOTALL)  # and not a range of positions
 _NOISE = {Verdict.CLEAR: "is beyond noise", Verdict.NOISE: "is within noise", Verdict.UNKNOWN: "has no interval"}
 
 
@@ -129,9 +128,9 @@ class _Choice:
         if losses := _clear_losses(pick):
             lines.append(f"It is clearly worse than the baseline on {text.listed(losses, _MOST_NAMED)}.")
         by_category = {
-            found[1]: metric.value
+            part: metric.value
             for name, metric in pick.metrics.items()
-            if (found := _CATEGORY.fullmatch(name)) and metric.value
+            if (part := part_of(name)) and part not in POSITION_RANGES and metric.value
         }
         if len(by_category) > 1:
             worst = max(by_category, key=by_category.__getitem__)
