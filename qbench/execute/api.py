@@ -30,8 +30,11 @@ def run(
     first_baseline: bool = False,
     executor: str = "local",
     trust_remote_code: bool = False,
+    show: int | None = None,
 ) -> Results:
     """Runs a suite as `qbench run` does, and writes the same files. A cell or gate that fails does not raise."""
+    if show is not None and (type(show) is not int or show < 0):
+        raise QbenchError(f"show: {show!r} is no number of examples. Give a whole number, or 0 for none.")
     options = Options(
         keyword=keyword,
         out=_path(out),
@@ -42,6 +45,7 @@ def run(
         first_baseline=first_baseline,
         executor=executor,
         trust_remote_code=trust_remote_code,
+        show=show,
     )
     try:
         with Run(suite, options, _Warner()) as session:

@@ -25,11 +25,13 @@ from qbench.execute.runner import Executor
 from qbench.gates.changes import with_changes
 from qbench.gates.judge import SpeedJudge, enough_rounds, judge_cell
 from qbench.gates.targets import applies
+from qbench.measurements.examples import find_examples
 from qbench.measurements.registry import measurements_of
-from qbench.protocols.jobs import SPEED, WEIGHTS, CellSpec, Job
+from qbench.protocols.jobs import EXAMPLES, FIDELITY, SPEED, WEIGHTS, CellSpec, Job
 from qbench.report.local_paths import with_paths_from
 from qbench.report.next_steps import NextSteps
 from qbench.store.cache import Cache, digest
+from qbench.store.examples import CellExamples
 from qbench.store.files import from_here
 from qbench.store.housekeeping import in_use
 from qbench.store.measurement_result import MeasurementResult
@@ -59,6 +61,7 @@ class Options:
     trust_remote_code: bool = False
     first_baseline: bool = False  # in CI, `max_regression` gates may then do without `baseline`
     collect_only: bool = False  # building a `Run` then leaves earlier results in place
+    show: int | None = None  # takes the place of the suite's `examples`
 
 
 @dataclass
@@ -77,6 +80,12 @@ class _CellState:
     @property
     def missing(self) -> tuple[str, ...]:
         return tuple(step for step in self.keys if step not in self.measurements)
+
+    @property
+    def job_left(self) -> Job:
+        """The job of the missing steps."""
+        earlier = {step: result for step, result in self.measurements.items() if step == FIDELITY}
+        return replace(self.job, steps=self.missing, earlier=earlier)
 
     def progress(self, step: str, done: float) -> None:
         self.listener.progress(self.job.cell_id, step, done)
@@ -104,6 +113,8 @@ class Run(AbstractContextManager["Run"]):
             self.folder.withdraw()
         self._cache = Cache(reuse=options.use_cache)
         self.suite = load_suite(suite, self._cache, trust_remote_code=options.trust_remote_code)
+        if options.show is not None:
+            self.suite = replace(self.suite, document=self.suite.document.model_copy(update={"examples": options.show}))
         self._device, self._data_dir = parse_device(options.device), checked_data_dir(options.data_dir)
         self._earlier = self._load_earlier()
         self.selected = self._select()
@@ -115,6 +126,7 @@ class Run(AbstractContextManager["Run"]):
         self._executor: Executor | None = None
         self._states: dict[CellSpec, _CellState] = {}
         self._finished: dict[CellSpec, Cell] = {}
+        self._examples: dict[str, CellExamples | None] = {}
         self._unsaved, self._next_save = True, 0.0
 
     def with_baselines(self, cells: list[CellSpec]) -> list[CellSpec]:
@@ -148,7 +160,7 @@ class Run(AbstractContextManager["Run"]):
                 self._inputs.source(cell.model)
                 self._inputs.checkpoint(cell)
             self._states = {cell: self._recall(cell) for cell in self.selected}
-            missing = [replace(state.job, steps=state.missing) for state in self._states.values() if state.missing]
+            missing = [state.job_left for state in self._states.values() if state.missing]
             jobs = plan_jobs(self._inputs, self._help, missing)
         except WorkerError as error:
             raise QbenchError(f"the run cannot start: {error}\n{error.detail}".strip()) from None
@@ -177,6 +189,8 @@ class Run(AbstractContextManager["Run"]):
             if state.wait is not None:
                 state.wait()
             self._finished[spec] = cell = self._judge(self._assemble(state), self._finished.get(spec.baseline))
+            baseline = self._states[spec.baseline].measurements
+            self._examples[cell.id] = find_examples(state.job, cell, state.measurements, baseline)
             self._unsaved = True
             if state.wait is not None:
                 self._save_progress()
@@ -208,7 +222,8 @@ class Run(AbstractContextManager["Run"]):
     def save(self, *, plots: bool = True) -> Results:
         """Stores the results and their reports. Plots are slow to draw, so only the run's last save has them."""
         if self._unsaved:
-            self._saved, self._unsaved = self.folder.update(self._merge, plots=plots), not plots
+            examples = None if self.suite.document.examples == 0 else self._examples
+            self._saved, self._unsaved = self.folder.update(self._merge, examples=examples, plots=plots), not plots
         return self._saved
 
     def close(self) -> None:
@@ -293,7 +308,7 @@ class Run(AbstractContextManager["Run"]):
     def _assemble(self, state: _CellState) -> Cell:
         spec, source, ref = state.job.cell, state.job.source, state.job.cell.model
         cell = blank_cell(spec)
-        cell.key = digest(state.keys)
+        cell.key = _figures_key(state.keys)
         model = {"path": ref.path or None, "revision": source.commit, "fingerprint": source.fingerprint}
         model["weights"] = RANDOM if ref.random else None
         model["device_map"] = json.loads(ref.device_map or "null")
@@ -331,7 +346,7 @@ class Run(AbstractContextManager["Run"]):
                 cells[spec] = self._finished[spec]
             elif spec.id in kept:
                 with suppress(QbenchError):  # a model that is not selected need not be within reach
-                    if kept[spec.id].key == digest(self._inputs.keys(spec)):
+                    if kept[spec.id].key == _figures_key(self._inputs.keys(spec)):
                         cells[spec] = self._judge(kept[spec.id], cells.get(spec.baseline))
         unreached = {spec.id for spec in self.selected if spec not in self._finished}
         unreached |= {*stored.pending} - {cell.id for cell in cells.values()} if stored else set()
@@ -343,6 +358,11 @@ class Run(AbstractContextManager["Run"]):
             pending=[spec.id for spec in self.suite.cells if spec.id in unreached],
             cells=list(cells.values()),
         )
+
+
+def _figures_key(keys: dict[str, str]) -> str:
+    """A digest of the keys of a cell's steps, but for the one that gives no figure."""
+    return digest({step: key for step, key in keys.items() if step != EXAMPLES})
 
 
 def results_folder(suite: str | os.PathLike[str], options: Options, warn: Callable[[str], None]) -> ResultsFolder:

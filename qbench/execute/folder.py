@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from qbench.report.files import check_replaceable, remove_reports, write_reports
+from qbench.store.examples import CellExamples, Examples, load_examples, save_examples
 from qbench.store.files import discard_previous, from_here, previous, set_aside
 from qbench.store.housekeeping import remove_abandoned
 from qbench.store.results import FILE_NAME, NewerFormatError, Results, load_results, results_file, save_results
@@ -63,8 +64,17 @@ class ResultsFolder:
         """Writes the conversations in which a model answered prompts, as a file that a suite can name."""
         write_text(self.path / "replies" / (re.sub(r"[^\w.-]", "_", model) + ".jsonl"), records)
 
-    def update(self, merge: Callable[[Results | None], Results], *, plots: bool = True) -> Results:
-        """Stores what `merge` makes of the stored results, and rewrites the reports to match."""
+    def update(
+        self,
+        merge: Callable[[Results | None], Results],
+        examples: Mapping[str, CellExamples | None] | None = None,
+        *,
+        plots: bool = True,
+    ) -> Results:
+        """Stores what `merge` makes of the stored results, and rewrites the reports to match.
+
+        `examples` replace the stored ones of those cells. None removes every cell's.
+        """
         with self._locked():
             self._claim()
             stored, file = _readable(self._file), self._file
@@ -73,10 +83,19 @@ class ResultsFolder:
                 file.rename(aside)
                 self._warn(f"{file} was not a readable results file. It is kept as {aside.name}.")
             results = merge(stored or _readable(previous(file)))
+            merged = {} if examples is None else {**self._stored_examples(results), **examples}
+            kept = {cell.id: own for cell in results.cells if (own := merged.get(cell.id))}
+            save_examples(kept, self.path)
             save_results(results, self.path)
             discard_previous([file])
-            write_reports(results, self.path, plots=plots)
+            write_reports(results, self.path, kept, plots=plots)
         return results
+
+    def _stored_examples(self, results: Results) -> Examples:
+        try:
+            return load_examples(self.path, results)
+        except QbenchError:
+            return {}
 
     def _claim(self) -> None:
         if _owner(self.path) != self._suite.resolve():

@@ -20,6 +20,7 @@ from qbench.data.task_index import CLOZE
 from qbench.data.text import TextRequest, as_corpus, text_request
 from qbench.execute.identity import backend_build, plug_in_fingerprints
 from qbench.execute.replies import Replier
+from qbench.measurements.examples import USUAL_REPLIES
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.inputs import DataAccess, ItemsRequest, PreparedItems, PreparedTask, TaskRequest
 from qbench.protocols.jobs import CellSpec, Job, task_step
@@ -257,6 +258,7 @@ class Inputs:
             libraries=self.libraries(cell),
             model_key=self._cell_keys(cell.baseline),
             data_key="" if model.random else self._scored_key(model),
+            replies=self._examples if suite.fidelity and not model.random else 0,
         )
 
     def keys(self, cell: CellSpec) -> dict[str, str]:
@@ -297,6 +299,13 @@ class Inputs:
             loading += [cell.model.workload, cell.model.file, processor and processor.fingerprint]
             loading.append(self._versions(("pillow",)))
         return digest(self._code, device, source.fingerprint, loading, scheme, calibration, outside)
+
+    @cached_property
+    def _examples(self) -> int:
+        """Plain text and documents are continued only on request."""
+        if (asked := self._suite.document.examples) is not None:
+            return asked
+        return USUAL_REPLIES if isinstance(self.text, list) and any(one.messages for one in self.text) else 0
 
     def _windows_key(self, model: ModelRef | None) -> str:
         """With no model, that of a text which is the same for all."""

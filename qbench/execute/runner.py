@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -54,6 +55,7 @@ class Runner:
 
     def run(self, job: Job, sink: Sink) -> None:
         pool, ready, cell = self._pool, [], None
+        job = replace(job, earlier=dict(job.earlier))
         sink.progress(WEIGHTS, 0)
         for step in (one for one in measurements_of(job) if one.name in job.steps):
             with _reporting(step.name, sink):
@@ -69,7 +71,8 @@ class Runner:
                     sink.progress(step.name, 0)
                 with _reporting(step.name, sink):
                     run = partial(step.run, cell, pool, partial(sink.progress, step.name))
-                    sink.measured(step.name, run() if step.loads_baseline else pool.alone_if_need_be(job, cell, run))
+                    job.earlier[step.name] = run() if step.loads_baseline else pool.alone_if_need_be(job, cell, run)
+                    sink.measured(step.name, job.earlier[step.name])
                 if cell.worker.closed:
                     break
         finally:

@@ -42,7 +42,7 @@ class Item:
 
     task: str
     number: int
-    prompt: str
+    prompt: str  # the item's own question, without few-shot examples or a chat template
     answers: tuple[str, str]
     right: tuple[bool, bool] | None  # None where the task has no right and wrong
     shift: float | None  # the largest change in a choice's log-likelihood; None for generated text

@@ -12,6 +12,7 @@ from qbench.report.plots.data import HeatMap, Square
 from qbench.report.text import Listing
 from qbench.report.views.page import render
 from qbench.store.cache import digest
+from qbench.store.examples import shortened
 from qbench.store.files import check_writable, discard_previous, set_aside
 from qbench_quantizers.common.atomic import write_text
 from qbench_quantizers.common.files import user_path
@@ -89,12 +90,12 @@ def items(found: Explanation, count: int | None = None, width: int | None = None
     rows = [
         [
             *(f"{one.task} #{one.number}", _verdict(one), _shown(one.shift, "{:+.2f}".format)),
-            _quoted(one.prompt, width),
-            *(_tail(answer, width) for answer in one.answers),
+            f'"{_ends(one.prompt, width)}"',
+            *(_ends(answer, width) for answer in one.answers),
         ]
         for one in found.items[:count]
     ]
-    head = ["item", "change", "log-likelihood", "prompt", "float", "quantized"]
+    head = ["item", "change", "log-likelihood", "question", "float", "quantized"]
     return Listing("Task items that changed most", head, rows, [2])
 
 
@@ -109,6 +110,10 @@ def _shown(value: float | None, show: Callable[[float], str]) -> str:
 def _tail(words: str, width: int | None) -> str:
     words = text.visible(words)
     return words if width is None or len(words) <= width else "..." + words[3 - width :]
+
+
+def _ends(words: str, width: int | None) -> str:
+    return words if width is None else shortened(text.visible(words), width)
 
 
 def _quoted(words: str, width: int | None = None) -> str:

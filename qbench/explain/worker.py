@@ -3,9 +3,8 @@
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +33,7 @@ from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.third_party.running import check_third_party
 
 _KEPT_EXAMPLES = 20
-_CONTEXT_TOKENS, _PROMPT_CHARACTERS, _ANSWER_CHARACTERS = 16, 300, 200
-_VERDICTS = ("acc", "exact_match")
+_CONTEXT_TOKENS = 16
 
 
 class Explainer(RequestWorker):
@@ -166,16 +164,18 @@ class Explainer(RequestWorker):
 
     def _items(self, request: TaskRequest, progress: Progress) -> list[Item]:
         # Imported here, so that with no tasks neither lm-eval nor datasets is needed.
+        from qbench.explain.items import compare_items
         from qbench.measurements.harness.lm import ScoredModel
         from qbench.measurements.harness.tasks import evaluate
         from qbench.workloads.datasets.loader import DataLoader
 
         def answers(model: Any, start: float) -> Any:
             scored = ScoredModel(model, self._tokenizer, lambda done: progress(start + done / 2), Cache())
-            return evaluate(scored, request, DataLoader(self._request.access, Cache()))[1]["samples"]
+            return evaluate(scored, request, DataLoader(self._request.access, Cache()))
 
         try:
-            return list(compare_items(answers(self._model, 0), answers(self._quantized, 0.5)))
+            (loaded, before), (_, after) = answers(self._model, 0), answers(self._quantized, 0.5)
+            return list(compare_items(loaded["tasks"], before["samples"], after["samples"]))
         except NotFiniteError as error:
             raise QbenchError(f"{request.name}: {error}. Try a scheme with more range.") from None
 
@@ -208,36 +208,3 @@ def compare_tokens(
             found.append(Token(number, at, float(kl[row]), context, tokenizer.decode([ids[at + 1]]), *moves))
         progress((number + 1) / len(windows.ids))
     return means, heapq.nlargest(count, (one for one in found if one.kl > 0), key=lambda token: token.kl)
-
-
-def compare_items(before: dict[str, list[Any]], after: dict[str, list[Any]]) -> Iterator[Item]:
-    """Yields each task item once, from lm-eval's logged samples of the two models."""
-    for task, samples in before.items():
-        seen = set()
-        for old, new in zip(samples, after[task], strict=True):
-            if old["doc_id"] not in seen:
-                seen.add(old["doc_id"])
-                yield _item(task, old, new)
-
-
-def _item(task: str, old: dict[str, Any], new: dict[str, Any]) -> Item:
-    requests = old["arguments"]
-    verdict = next((name for name in _VERDICTS if isinstance(old.get(name), Real)), None)
-    right = None if verdict is None else (bool(old[verdict]), bool(new[verdict]))
-    answers = [[response[0] for response in sample["resps"]] for sample in (old, new)]
-    prompt, shift = str(requests[0][0]), None
-    if isinstance(answers[0][0], str):
-        shown = [one[0][:_ANSWER_CHARACTERS] for one in answers]
-        changed = answers[0] != answers[1]
-    else:
-        scores = [[float(one if isinstance(one, Real) else one[0]) for one in each] for each in answers]
-        shift = max((b - a for a, b in zip(*scores, strict=True)), key=abs)
-        # Choices differ in their continuation, or as in Winogrande in their context.
-        by_context = len({one[0] for one in requests}) > 1
-        texts = [str(one[0 if by_context else -1])[-_ANSWER_CHARACTERS:].strip() for one in requests]
-        best = [max(range(len(one)), key=one.__getitem__) for one in scores]
-        names = texts if len(requests[0]) > 1 else ["the text"] * len(texts)
-        shown = [f"{names[index]} ({one[index]:.2f})" for index, one in zip(best, scores, strict=True)]
-        changed = shift != 0
-    cut = prompt if len(prompt) <= _PROMPT_CHARACTERS else "..." + prompt[-_PROMPT_CHARACTERS:]
-    return Item(task, int(old["doc_id"]), cut, (shown[0], shown[1]), right, shift, changed)

@@ -1,10 +1,11 @@
 """The built-in measurements in the order that they run, and those that installed packages register."""
 
+from qbench.measurements.examples import Replies
 from qbench.measurements.fidelity import Fidelity, Items, RuntimeCheck
 from qbench.measurements.speed import PairedSpeed, PeakMemory
 from qbench.measurements.tasks import Task
 from qbench.measurements.weights import Weights
-from qbench.protocols.jobs import FIDELITY, ITEMS, MEMORY, RUNTIME_CHECK, SPEED, WEIGHTS, Job
+from qbench.protocols.jobs import EXAMPLES, FIDELITY, ITEMS, MEMORY, RUNTIME_CHECK, SPEED, WEIGHTS, Job
 from qbench.protocols.measurement import Measurement
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.plug_ins import Registry
@@ -17,6 +18,7 @@ _BUILT_IN: dict[str, type[Measurement]] = {
     ITEMS: Items,
     RUNTIME_CHECK: RuntimeCheck,
     "tasks": Task,
+    EXAMPLES: Replies,
     SPEED: PairedSpeed,
 }
 MEASUREMENTS = Registry[Measurement]("measurement", _BUILT_IN, hint="Install the package that provides it.")

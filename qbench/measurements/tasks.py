@@ -1,5 +1,6 @@
 """The scores of one of lm-eval's tasks."""
 
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 from qbench.data.task_index import TaskEntry
@@ -42,6 +43,9 @@ class Task(Measurement):
     def run(self, cell: Running, pool: WorkerPool, progress: Progress) -> MeasurementResult:
         result = cell.measure(tasks.score_task, self.job.tasks[self.name], progress=progress)
         self.job.check_unchanged(pool.cache)  # the tokenizer was read only now
+        if self.job.scheme is not None:  # the questions are kept once, with the baseline
+            for answer in chain.from_iterable(result.answers.values()):
+                answer.question = answer.expected = ""
         return result
 
     def add_to(self, cell: Cell, own: MeasurementResult, baseline: MeasurementResult) -> None:

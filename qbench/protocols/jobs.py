@@ -18,6 +18,7 @@ from qbench.protocols.inputs import (
 )
 from qbench.protocols.models import LoadedModel
 from qbench.store.cache import Cache
+from qbench.store.measurement_result import MeasurementResult
 from qbench.store.samples import SpeedSamples
 from qbench.store.suite_schema import Document
 from qbench_quantizers.planning.scheme import Scheme
@@ -25,7 +26,7 @@ from qbench_quantizers.planning.third_party import Checkpoint
 
 # The names of the built-in measurements. Each is one step of a job.
 WEIGHTS, MEMORY, FIDELITY, ITEMS, SPEED = "weights", "memory", "fidelity", "items", "speed"
-RUNTIME_CHECK = "runtime check"
+RUNTIME_CHECK, EXAMPLES = "runtime check", "examples"
 
 
 def task_step(name: str) -> str:
@@ -101,9 +102,11 @@ class Job:
     libraries: dict[str, str] | None = None  # the versions of a third-party quantizer
     model_key: str = ""  # names the float model in the cache. Empty for a model in memory, of which nothing is cached
     data_key: str = ""  # names the text or the items that are scored
+    replies: int = 0  # how many are compared with the baseline's
 
     # These are filled in once the cache has shown which steps must run.
     steps: tuple[str, ...] = ()
+    earlier: dict[str, MeasurementResult] = field(default_factory=dict)  # by step: results that a later step may read
     windows: Windows | None = None
     probe: Windows | None = None  # on which the runtime is checked
     calibration: CalibrationWindows | None = None

@@ -9,6 +9,7 @@ from qbench.report.plots.data import model_plots
 from qbench.report.views.markdown import render_markdown
 from qbench.report.views.page import render_html, write_figures
 from qbench.report.views.spreadsheet import render_csv
+from qbench.store.examples import Examples
 from qbench.store.files import previous
 from qbench.store.results import FILE_NAME, Results
 from qbench_kernels.errors import QbenchError
@@ -18,10 +19,12 @@ CSV, MARKDOWN, PAGE = "results.csv", "report.md", "report.html"
 _MARKS = {CSV: b"id,model,scheme,status,", MARKDOWN: b"# qbench report: ", PAGE: b"<title>qbench report: "}
 
 
-def write_reports(results: Results, folder: Path, *, plots: bool = True, figures: str | None = None) -> list[Path]:
+def write_reports(
+    results: Results, folder: Path, examples: Examples | None = None, *, plots: bool = True, figures: str | None = None
+) -> list[Path]:
     """Without `plots` the page has none, which is far quicker. With `figures`, each is also a file of that type."""
     results = without_local_paths(results)
-    report = Report(results)
+    report = Report(results, examples)
     # All are rendered before any is written, so that a failure leaves no mix of old and new reports.
     contents = {CSV: render_csv(results), MARKDOWN: render_markdown(report), PAGE: render_html(report, plots=plots)}
     for name, content in contents.items():

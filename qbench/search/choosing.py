@@ -58,7 +58,7 @@ class Trials:
                 lengths = lengths._replace(held_out=min(lengths.held_out, lengths.searched // 2))
             lines = suite_lines(self.model, None, schemes, texts, lengths)
             write_text(suite, "\n".join(lines))
-            options = replace(self.options, out=Path(scratch, "results"))
+            options = replace(self.options, out=Path(scratch, "results"), show=0)
             self.listener.expect([f"{self.model.name}::{name}" for name in ("baseline", *schemes)])
             try:
                 with engine.Run(suite, options, self.listener) as run:

@@ -22,6 +22,27 @@ class Weights(Record):
     kernels: dict[str, str] = {}
 
 
+class GreedyReply(Record):
+    """What a model writes when it is asked one window's question."""
+
+    window: int
+    place: str
+    question: str
+    is_conversation: bool
+    ids: list[int]
+    pieces: list[str]  # the text that each token adds
+    has_ended: bool  # or else it was cut off
+
+
+class TaskAnswer(Record):
+    """What a model answered to one item of a task. Only the baseline's keeps the question and what was expected."""
+
+    number: int
+    answer: str
+    question: str = ""
+    expected: str = ""
+
+
 class MeasurementResult(Record):
     weights: Weights | None = None
     samples: Samples = Samples()
@@ -29,6 +50,10 @@ class MeasurementResult(Record):
     choices: dict[str, list[list[float | None]]] = {}
     protocol: dict[str, Any] = {}
     notices: list[str] = []
+    # These three quote the user's data, and never enter a cell.
+    replies: list[GreedyReply] = []
+    baseline_replies: list[GreedyReply] = []  # to the same questions
+    answers: dict[str, list[TaskAnswer]] = {}  # by task
     kernels: dict[str, str] = {}  # format -> the path, asked once the work was done
     kernel_faults: list[str] = []  # warnings of kernels that failed their check. With any, this is not cached
     gave_up_at: float = 0.0  # the `max_seconds` under which timing ran out of rounds with a gate undecided

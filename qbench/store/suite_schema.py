@@ -305,6 +305,7 @@ class Document(Section):
     tasks: Tasks | None = None
     speed: Speed | None = None
     measurements: Annotated[list[Annotated[Text, BeforeValidator(_lower)]], BeforeValidator(_listed)] | None = None
+    examples: Annotated[int, Field(ge=0)] | None = None  # how many replies are compared. 0 stores no example at all
     gates: list[Gate] = []
 
     @field_validator("models", mode="before")

@@ -68,7 +68,7 @@ COMMANDS = {
     "": "--version",
     "init": "--model",
     "run": "-k -x --lf --collect-only --out --data-dir --device --no-cache --baseline --first-baseline --junit-xml "
-    "--executor --trust-remote-code",
+    "--executor --trust-remote-code --show",
     "plan": "--trust-remote-code",
     "explain": f"--method --text --tokens -c --context --tasks --limit --top --ablate -o --out --data-dir --dtype "
     f"{LOADING}",
@@ -77,7 +77,7 @@ COMMANDS = {
     "export": "--to -o --out --method --text --tokens -c --context --data-dir --dtype --workload --no-tokenizer "
     f"--partial --overwrite {LOADING}",
     "formats": "",
-    "report": "",
+    "report": "--show",
     "gate": "--baseline",
     "leaderboard": "--out",
     "gguf convert": "-o --out --outtype --no-tokenizer --partial --revision",

@@ -23,6 +23,10 @@ _ON_REPLIES = 'text = "self:chat"   # the float model\'s own replies to built-in
 
 ResultsPath = Annotated[Path, Argument(help="A results.json, or its folder.")]
 Baseline = Annotated[Path | None, Option(metavar="RESULTS", help="The earlier run that max_regression gates use.")]
+Show = Annotated[
+    int | None,
+    Option(metavar="N", min=0, help="Print each cell's N most changed replies and flipped items. 0 reports none."),
+]
 Verbose = Annotated[bool, Option("-v", "--verbose", help="Print every table and gate, and the Pareto fronts.")]
 
 
@@ -67,6 +71,7 @@ def run(
     junit_xml: Annotated[Path | None, Option(metavar="FILE", help="Also write the cells as JUnit XML.")] = None,
     executor: Annotated[str, Option(metavar="NAME", help="local or ray.")] = "local",
     trust_remote_code: TrustRemoteCode = False,
+    show: Show = None,
     verbose: Verbose = False,
 ) -> None:
     """Measure every model under every scheme of a suite."""
@@ -74,7 +79,7 @@ def run(
     from qbench.execute.engine import Options
 
     settings = (keyword, last_failed, out, data_dir, device, not no_cache, baseline, executor, trust_remote_code)
-    options = Options(*settings, first_baseline=first_baseline, collect_only=collect_only)
+    options = Options(*settings, first_baseline=first_baseline, collect_only=collect_only, show=show)
     raise typer.Exit(run_suite(suite, options, exit_first=exit_first, junit_xml=junit_xml, verbose=verbose))
 
 
@@ -87,12 +92,13 @@ class FigureType(StrEnum):
 def report(
     results: ResultsPath,
     figures: Annotated[FigureType | None, Option(help="Also write each plot to figures/, in this format.")] = None,
+    show: Show = None,
     verbose: Verbose = False,
 ) -> None:
     """Print stored results, and write their CSV, Markdown and HTML again."""
     from qbench.cli.suites.run import rewrite_reports
 
-    rewrite_reports(results, figures, verbose=verbose)
+    rewrite_reports(results, figures, show, verbose=verbose)
 
 
 def gate(results: ResultsPath, baseline: Baseline = None) -> None:

@@ -15,9 +15,10 @@ from qbench.report.files import PAGE, check_replaceable, write_reports
 from qbench.report.gates import print_gates, remove_junit, unconfirmed, write_junit
 from qbench.report.next_steps import NextSteps
 from qbench.report.text import counted, visible
-from qbench.report.views.terminal import print_comparison
+from qbench.report.views.terminal import print_comparison, print_examples
+from qbench.store.examples import Examples, load_examples
 from qbench.store.files import check_writable, from_here
-from qbench.store.results import Cell, UnfinishedError, check_file, load_results, results_file
+from qbench.store.results import Cell, Results, UnfinishedError, check_file, load_results, results_file
 from qbench_quantizers.common.errors import QbenchError, at
 
 _MORE = "  (-v prints every table)"
@@ -56,6 +57,13 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, junit_xml: Path
         console.print(f"\nError in {visible(cell_id)}", style="bold red")
         console.print("\n".join(map(visible, detail.splitlines()[-30:])))
     print_comparison(results, console, run.next_steps(), verbose=verbose)
+    if options.show:
+        stored = _first_examples(run.folder.path, results, options.show)
+        print_examples(results, {name: own for name, own in stored.items() if name in selected}, console)
+        if not stored.keys() & set(selected):
+            console.print(
+                "\nNo example to show: no cell has a KL above 0 on [fidelity], or an item of [tasks] that flipped."
+            )
     console.print(f"\nReport: {visible(str(run.folder.path / PAGE))}{'' if verbose else _MORE}")
     return _print_tally(cells, len(unreached), console, f" in {duration(time.monotonic() - progress.started)}")
 
@@ -80,12 +88,25 @@ def _check_junit_path(path: Path | None) -> None:
         check_writable(path)
 
 
-def rewrite_reports(path: Path, figures: str | None, *, verbose: bool) -> None:
+def rewrite_reports(path: Path, figures: str | None, show: int | None, *, verbose: bool) -> None:
     results, console = load_results(path), make_console()
     check_replaceable(results_file(path).parent)
-    written = write_reports(results, results_file(path).parent, figures=figures)
+    examples = {} if show == 0 else _first_examples(results_file(path).parent, results, show)
+    written = write_reports(results, results_file(path).parent, examples, figures=figures)
     print_comparison(results, console, NextSteps.of(results, suite_of(path, results.suite)), verbose=verbose)
+    if show:
+        print_examples(results, examples, console)
+        most = max((len(one.replies) for one in examples.values()), default=0)
+        if most < show and any(cell.generates and cell.value("kl") for cell in results.cells):
+            stored = f"at most {most} of each cell's replies" if most else "no replies"
+            console.print(f"\nThe run stored {stored}. To generate {show}, give `qbench run` the option --show {show}.")
+        elif not examples:
+            console.print("\nNo example is stored beside these results.")
     console.print("\n" + visible(f"Wrote {', '.join(map(str, written))}{'' if verbose else _MORE}"))
+
+
+def _first_examples(folder: Path, results: Results, count: int | None) -> Examples:
+    return {name: own.head(count) for name, own in load_examples(folder, results).items()}
 
 
 def judge(path: Path, baseline: Path | None) -> Exit:

@@ -19,6 +19,7 @@ from qbench.compat.lm_eval import index_entry
 from qbench.data import python_docs
 from qbench.data.held_out import shared_passages
 from qbench.data.task_index import CLOZE, metric_name
+from qbench.measurements.harness.answers import each_item, read_answer
 from qbench.measurements.harness.lm import ScoredModel, ScoredSeq2seq
 from qbench.protocols.inputs import DataAccess, PreparedTask, TaskRequest
 from qbench.protocols.models import TorchModule
@@ -133,13 +134,19 @@ def measure_task(
     for name, group in loaded["groups"].items():
         if (members := [task.task_name for task in group.get_all_tasks()]) and set(members) <= set(choices):
             choices[name] = [item for member in members for item in choices[member]]
+    answers = {
+        name: [read_answer(task, sample) for sample in each_item(output["samples"][name])]
+        for name, task in loaded["tasks"].items()
+        if any(score.is_binary for score in tasks[name].scores.values())  # no other task's items can flip
+    }
     protocol = {
         "bos": scored.bos_policy,
         "chat_template": request.chat_template,
         "items": {name: len({one.doc_id for one in task.instances}) for name, task in loaded["tasks"].items()},
     }
     scored_groups = {name: group for name, group in groups.items() if group.scores or name in choices}
-    return MeasurementResult(samples=Samples(tasks=scored_groups | tasks), choices=choices, protocol=protocol)
+    samples = Samples(tasks=scored_groups | tasks)
+    return MeasurementResult(samples=samples, choices=choices, answers=answers, protocol=protocol)
 
 
 def evaluate(scored: ScoredModel, request: TaskRequest, loader: DataLoader) -> tuple[Any, dict[str, Any]]:
@@ -195,7 +202,7 @@ def _scores(task: Any, logged: list[dict[str, Any]], output: dict[str, Any]) -> 
 
 def _choices(task: Any, logged: list[dict[str, Any]]) -> list[list[float | None]]:
     """For each item, the log-likelihood of each choice."""
-    items = {sample["doc_id"]: sample["resps"] for sample in logged}.values()  # an item is logged once for each filter
+    items = [sample["resps"] for sample in each_item(logged)]
     # For this metric, each choice is asked a second time with no question before it.
     asked = 2 if "acc_mutual_info" in task.aggregation() else 1
     return [[_finite(replies[0][0]) for replies in item[: len(item) // asked]] for item in items]

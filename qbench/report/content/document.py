@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from qbench.gates.targets import is_for
 from qbench.report import text
 from qbench.report.content.answer import find_answer
+from qbench.report.content.examples import changes
 from qbench.report.content.fronts import find_fronts
 from qbench.report.content.runtimes import outside_runtimes, ran_decoded, ran_on_reference, runtime_cautions
 from qbench.report.content.summary import Finding, summarize
@@ -16,6 +17,7 @@ from qbench.report.content.tables import kernel_paths
 from qbench.report.content.tasks import find_tasks
 from qbench.report.gates import unconfirmed
 from qbench.report.next_steps import NextSteps
+from qbench.store.examples import Examples
 from qbench.store.results import BASELINE, Cell, Results
 
 GLOSSARY = (
@@ -53,10 +55,14 @@ _OF_SOME_CELLS = ("scheme", "file", "checkpoint", "libraries", "runtime", "calib
 class ModelReport:
     """What a report says about one model's cells."""
 
-    def __init__(self, name: str, cells: list[Cell], not_run: Sequence[str] = ()) -> None:
+    def __init__(
+        self, name: str, cells: list[Cell], not_run: Sequence[str] = (), examples: Examples | None = None
+    ) -> None:
         self.name, self.cells = name, sorted(cells, key=lambda cell: cell.scheme != BASELINE)
         self.conditions, self.protocol = conditions(self.cells), protocol(self.cells)
         self.answer, self.fronts = find_answer(self.cells, not_run), find_fronts(self.cells)
+        stored = ((cell.scheme, (examples or {}).get(cell.id)) for cell in self.cells)
+        self.changes = {scheme: changes(scheme, own) for scheme, own in stored if own is not None}
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -66,12 +72,12 @@ class ModelReport:
 class Report:
     """What a report says about a whole run. Cells under different measuring rules count as different models."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Results, examples: Examples | None = None) -> None:
         by_model, rules = defaultdict(list), {cell.rules for cell in results.cells}
         for cell in results.cells:
             label = cell.other_rules if len(rules) > 1 else None
             by_model[f"{cell.model}, under {label}" if label else cell.model].append(cell)
-        self.models = [ModelReport(name, cells, _not_run(results, cells)) for name, cells in by_model.items()]
+        self.models = [ModelReport(name, cells, _not_run(results, cells), examples) for name, cells in by_model.items()]
         self.suite, self.passed = results.suite, results.passed
         self.byline, self.outcome, self.cautions = byline(results), outcome(results), cautions(results)
         self.notes, self.gates, self.environment = notes(results), gates(results), environment(results)

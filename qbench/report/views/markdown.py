@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from qbench.report import text
 from qbench.report.content.document import GLOSSARY, ModelReport, Report
+from qbench.report.content.examples import TITLE, Passage
 from qbench.report.content.tables import Comparison, Entry, Table, row_label
 from qbench.store.results import Cell
 
@@ -50,7 +51,17 @@ def _model(model: ModelReport) -> list[str]:
     for table in comparison.tables():
         blocks += [f"### {escape(table.title)}", _table(table, model.cells)]
     blocks += [f"({number}) {escape(note)}" for number, note in enumerate(comparison.footnotes, 1)]
+    for scheme, changes in model.changes.items():
+        blocks += [f"### {TITLE}: {escape(scheme)}", _block(changes.summary)]
+        for example in changes.examples:
+            blocks += [_block(example.heading), "\n".join(map(_passage, [*example.asked, *example.answers]))]
     return [*blocks, "### Protocol", _terms(model.protocol)] if model.protocol else blocks
+
+
+def _passage(one: Passage) -> str:
+    """Asterisks cannot mark a token that starts with a space or inside a word, and an element can."""
+    marked = one.marked and f"<b>{escape(f'[[{one.marked}]]')}</b>"
+    return f"- **{escape(one.label.strip())}:** {escape(one.before)}{marked}{escape(one.after)}"
 
 
 def _block(words: str) -> str:

@@ -14,17 +14,19 @@ from rich.text import Text
 from qbench.report import text
 from qbench.report.content import plans
 from qbench.report.content.document import ModelReport, Report
+from qbench.report.content.examples import TITLE, changes
 from qbench.report.content.tables import Comparison, FilledColumn, Table, row_label
 from qbench.report.content.tasks import find_tasks
 from qbench.report.gates import STATUS_STYLES, print_gates
 from qbench.report.next_steps import NextSteps
 from qbench.stats.spec import Detail
+from qbench.store.examples import Examples
 from qbench.store.results import Results
 from qbench.store.samples import PlanRow
 
 _GAP = "  "
 _GROUP_GAP = "    "
-_PROSE_WIDTH = 120
+_PROSE_WIDTH, _LEAST_ROOM = 120, 20
 _STATUS_STYLES = STATUS_STYLES | {"passed": ""}
 # In the order in which the one table gives them up. It never has the first.
 _MINOR_COLUMNS = (
@@ -104,6 +106,27 @@ def print_comparison(
         out.line()
         out.line("Gates and failures", "bold underline")
         print_gates(judged, console, steps, passed=verbose)
+
+
+def print_examples(results: Results, examples: Examples, console: Console) -> None:
+    """Each cell's replies and flipped items. Brackets mark the token at which two replies part, also in a pipe."""
+    out = _Printer(console)
+    for cell in (one for one in results.cells if one.id in examples):
+        found = changes(cell.scheme, examples[cell.id])
+        out.line()
+        out.line(f"{TITLE}: {cell.id}", "bold underline")
+        out.prose(found.summary)
+        for example in found.examples:
+            out.line()
+            out.prose(example.heading, style="bold")
+            passages = [*example.asked, *example.answers]
+            for label, one in zip(out.pad([f"  {one.label}{_GAP}" for one in passages]), passages, strict=True):
+                marked = one.marked and f"[[{one.marked}]]"
+                words = Text.assemble(out.safe(one.before), (out.safe(marked), "bold reverse"), out.safe(one.after))
+                room = max(min(console.width, _PROSE_WIDTH) - cell_len(label), _LEAST_ROOM)
+                for number, line in enumerate(words.wrap(console, room) if console.is_terminal else [words]):
+                    start = " " * cell_len(label) if number else label
+                    console.print(Text.assemble((start, "cyan"), line), soft_wrap=True)
 
 
 def _print_summary(report: Report, out: _Printer) -> None:
