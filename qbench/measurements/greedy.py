@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from qbench.backends.torch.scoring.continuations import LogitsModel
 from qbench.backends.torch.scoring.generation import generate
-from qbench.data.conversations import TextRecord
 from qbench.protocols.inputs import Windows
 from qbench.protocols.models import TorchModule
 from qbench.store.examples import shortened
@@ -36,8 +35,8 @@ def greedy_replies(model: Any, windows: Windows, numbers: Sequence[int], progres
     module = model.torch_module() if isinstance(model, TorchModule) else LogitsModel(model)
     tokenizer, arguments = model.tokenizer(), windows.settings.get("chat_template_kwargs")
     prompts = [_prompt(tokenizer, windows, number, arguments) for number in numbers]
-    endings = _endings(module, tokenizer, arguments)
-    settings = _GREEDY | {"eos_token_id": sorted(endings) or None}
+    endings = Chat(tokenizer, arguments).endings(module.generation_config.eos_token_id)
+    settings = _GREEDY | {"eos_token_id": endings or None}
     limit = max_positions(module.config)
     rooms = [min(_REPLY_TOKENS, limit - len(one.ids)) if limit else _REPLY_TOKENS for one in prompts]
     model.reset()
@@ -78,17 +77,6 @@ def _prompt(tokenizer: Any, windows: Windows, number: int, arguments: Mapping[st
                 return _Prompt(asked, place if is_only else f"{place}, turn {index + 1}", question["content"], True)
     start = ids[: min(_START_TOKENS, len(ids) // 2)]
     return _Prompt(start, place, tokenizer.decode(start, skip_special_tokens=True).rstrip(_INCOMPLETE), False)
-
-
-def _endings(module: Any, tokenizer: Any, arguments: Mapping[str, Any] | None) -> set[int]:
-    """The tokens that end a reply. A checkpoint's config often leaves out the one that closes a turn."""
-    given = module.generation_config.eos_token_id
-    endings = {*(given if isinstance(given, list) else [given]), tokenizer.eos_token_id}
-    with suppress(QbenchError):
-        exchange = TextRecord([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}])
-        ids, written = Chat(tokenizer, arguments).encode(exchange)
-        endings |= {ids[index] for index in written[-1:]} & tokenizer.added_tokens_decoder.keys()
-    return endings - {None}
 
 
 def token_texts(tokenizer: Any, prompt: Sequence[int], reply: Sequence[int]) -> list[str]:

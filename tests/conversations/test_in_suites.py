@@ -84,6 +84,8 @@ def test_llama_cpp_scores_the_same_tokens(chat):
     assert theirs.samples.fidelity.positions == ours.samples.fidelity.positions
     assert theirs.value("perplexity") == pytest.approx(ours.value("perplexity"), rel=0.01)
     assert theirs.value("runtime_kl") < 0.01
+    replies = json.loads(Path("results/suite/results.examples.json").read_text())["cells"][theirs.id]["replies"]
+    assert (len(replies), any(one["shared_tokens"] for one in replies)) == (3, True)
 
 
 def windows_of(rows, **keys):

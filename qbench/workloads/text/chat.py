@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateError
@@ -63,6 +64,15 @@ class Chat:
             record = self._with_tools_shown(record)
             prefix, text = [], self._render(self._accepted(record)[0], record.tools, ask=True)
         return [*prefix, *self._tokenizer.encode(text, add_special_tokens=False)]
+
+    def endings(self, configured: Any) -> list[int]:
+        """The tokens that end a reply. A generation config often lacks the one with which the template closes it."""
+        ends = {*(configured if isinstance(configured, list | tuple) else [configured]), self._tokenizer.eos_token_id}
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
+        with suppress(QbenchError, IndexError):
+            ids, written = self.encode(TextRecord(turns))
+            ends |= {ids[written[-1]]} & self._tokenizer.added_tokens_decoder.keys()
+        return sorted(ends - {None})
 
     def reply_text(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))

@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
@@ -48,7 +47,7 @@ class Prompts:
 
         `end_ids` are the tokens that end a reply in the model's generation config.
         """
-        ends, limit = self._ends(end_ids), reply_limit(self._tokens)
+        ends, limit = self._chat.endings(end_ids), reply_limit(self._tokens)
         settings = _SAMPLING | ({"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {})
         waiting, taken, lengths, total = deque(self._records), [], list[int](), 0
 
@@ -96,12 +95,3 @@ class Prompts:
         with at(self._name, record.place):
             ids, scored, _ = encode_record(self._tokenizer, self._chat, record, self._context, self._longest, ())
         return len(ids if self._is_calibration else scored)
-
-    def _ends(self, configured: Any) -> list[int]:
-        """The tokens that end a reply. A generation config often lacks the one with which the template closes it."""
-        ends = {*(configured if isinstance(configured, list | tuple) else [configured]), self._tokenizer.eos_token_id}
-        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
-        with suppress(QbenchError, IndexError):
-            ids, written = self._chat.encode(TextRecord(turns))
-            ends |= {ids[written[-1]]} & self._tokenizer.added_tokens_decoder.keys()
-        return sorted(ends - {None})
