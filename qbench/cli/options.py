@@ -19,4 +19,7 @@ Dtype = Annotated[str | None, Option(metavar="TYPE", help="Default: the checkpoi
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run code from a hub, or from outside the suite's folder.")
 ]
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="Go block by block to stay within this, as in 4GB. Default: what is free.")
+]
 NoCache = Annotated[bool, Option("--no-cache", help="Measure everything again.")]

@@ -43,6 +43,7 @@ from qbench.workers.client import ForkServer, Server, ThisProcess, WorkerError
 from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import user_path
+from qbench_quantizers.gguf.quantizing.request import parse_size
 from qbench_quantizers.layers.user_kernels import warn_if_left_behind
 
 _FEW_CELLS = 20
@@ -62,6 +63,7 @@ class Options:
     first_baseline: bool = False  # in CI, `max_regression` gates may then do without `baseline`
     collect_only: bool = False  # building a `Run` then leaves earlier results in place
     show: int | None = None  # takes the place of the suite's `examples`
+    memory: str | int | None = None  # the most that the run's processes may take, as "4GB" or in bytes
 
 
 @dataclass
@@ -116,6 +118,7 @@ class Run(AbstractContextManager["Run"]):
         if options.show is not None:
             self.suite = replace(self.suite, document=self.suite.document.model_copy(update={"examples": options.show}))
         self._device, self._data_dir = parse_device(options.device), checked_data_dir(options.data_dir)
+        self._memory = checked_memory(options.memory)
         self._earlier = self._load_earlier()
         self.selected = self._select()
         self._backends = {cell.backend.name: cell.backend for cell in self.selected}
@@ -146,6 +149,7 @@ class Run(AbstractContextManager["Run"]):
         code = identity.code_fingerprint(self._cache)
         self._executor = self._make_executor(code)
         replier = Replier(self._cache, "auto", self.suite.trust_remote_code, self._server.fork, self._listener.activity)
+        replier.memory = self._memory
         try:
             self._runtime = self._executor.describe()
             code, builds = self._runtime.pop("code", code), self._runtime.pop("runtimes", {})
@@ -178,7 +182,8 @@ class Run(AbstractContextManager["Run"]):
             if isinstance(job, WorkerError):
                 state.wait = partial(state.crashed, WEIGHTS, str(job), job.detail)
             else:
-                state.wait = self._executor.submit(replace(job, enough_rounds=self._enough_rounds(cell)), state)
+                job = replace(job, enough_rounds=self._enough_rounds(cell), memory=self._memory)
+                state.wait = self._executor.submit(job, state)
 
     def result(self, spec: CellSpec) -> Cell:
         """Runs a selected cell, after its baseline, unless it has already run."""
@@ -370,6 +375,11 @@ def results_folder(suite: str | os.PathLike[str], options: Options, warn: Callab
     if options.baseline is not None and folder.holds(options.baseline):
         raise QbenchError(f"--baseline {options.baseline} is in this run's own folder. Give --out another.")
     return folder
+
+
+def checked_memory(given: str | int | None) -> int | None:
+    with at("--memory"):
+        return None if given is None else parse_size(str(given))
 
 
 def checked_data_dir(given: Path | None) -> Path | None:

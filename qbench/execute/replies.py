@@ -47,6 +47,7 @@ class Replier:
     # Gives a worker, which is closed after use. None serves only what is cached.
     worker: Callable[[], AbstractContextManager[Worker]] | None = lambda: nullcontext(InProcessWorker())
     show: Callable[[str], None] = lambda _: None
+    memory: int | None = None  # as in `LoadOptions`
 
     def answered(
         self, source: ModelSource, corpus: Corpus, section: Fidelity | Calibration, backend: CellBackend | None = None
@@ -82,7 +83,7 @@ class Replier:
 
         def options(weights: bool) -> LoadOptions:
             folder = source.fetch(weights=weights, trust_remote_code=trust).absolute()
-            return LoadOptions(source.ref, folder, None, self.device, trust, self.cache, access)
+            return LoadOptions(source.ref, folder, None, self.device, trust, self.cache, access, memory=self.memory)
 
         def progress(done: float) -> None:
             self.show(f"{source.ref.name} is answering prompts {done:.0%}")

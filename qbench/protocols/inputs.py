@@ -139,6 +139,8 @@ class LoadOptions(NamedTuple):
     fingerprint: str | None = None  # of the model. A function must return the same one in every process
     threads: int = 1
     parameters: int = 0  # of the float model
+    memory: int | None = None  # the bytes that the run's processes may take together. None: what is free
+    longest: int = 0  # the tokens of the longest sequence that is scored or calibrated on
 
     @property
     def file(self) -> Path:

@@ -114,6 +114,7 @@ class Job:
     own_head: bool = False  # whether its output head may differ from the baseline's
     can_stream: bool = False  # whether it can be quantized while it loads
     stream: bool = False  # whether it must be, to fit in memory
+    memory: int | None = None  # the bytes that the run may take. None: what is free
     enough_rounds: Callable[[list[SpeedSamples]], bool] | None = None  # given when a gate waits on the timings
 
     @property

@@ -16,6 +16,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--qbench-out", metavar="DIR", help="Where results go. Default: results/<suite>.")
     add("--qbench-data-dir", metavar="DIR", help="Data sets, laid out as <org>/<name>/.")
     add("--qbench-device", metavar="D", default="auto", help="auto, cpu, cuda, cuda:N or mps.")
+    add("--qbench-memory", metavar="SIZE", help="Go block by block to stay within this. Default: what is free.")
     add("--qbench-no-cache", action="store_true", help="Measure everything again.")
     add("--qbench-trust-remote-code", action="store_true", help="Run code from a hub, or outside the suite's folder.")
     parser.addini("qbench_suites", "Globs of qbench suites to collect from the folders that pytest searches.", "args")

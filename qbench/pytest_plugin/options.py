@@ -7,7 +7,8 @@ import pytest
 
 from qbench.execute.engine import Options
 
-_FLAG = re.compile(r"(?<![\w-])--(?=((first-)?baseline|out|data-dir|device|no-cache|trust-remote-code)(?![\w-]))")
+_NAMES = "(first-)?baseline|out|data-dir|device|memory|no-cache|trust-remote-code"
+_FLAG = re.compile(rf"(?<![\w-])--(?=({_NAMES})(?![\w-]))")
 _COMMAND = re.compile(r" +qbench ")
 
 
@@ -17,6 +18,7 @@ def engine_options(config: pytest.Config, suite_name: str) -> Options:
         out=path_option(config, "qbench_out") or config.invocation_params.dir / "results" / suite_name,
         data_dir=path_option(config, "qbench_data_dir"),
         device=config.getoption("qbench_device"),
+        memory=config.getoption("qbench_memory"),
         use_cache=not config.getoption("qbench_no_cache"),
         baseline=path_option(config, "qbench_baseline"),
         first_baseline=config.getoption("qbench_first_baseline"),

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from qbench.cli.options import DataDir, Device, NoCache, TrustRemoteCode
+from qbench.cli.options import DataDir, Device, Memory, NoCache, TrustRemoteCode
 from qbench.cli.output import print_lines
 from qbench.report.text import visible
 from qbench.store.files import as_argument, relative_to
@@ -63,6 +63,7 @@ def run(
     out: Annotated[Path | None, Option(metavar="DIR", help="Where results go. Default: results/<suite>.")] = None,
     data_dir: DataDir = None,
     device: Device = "auto",
+    memory: Memory = None,
     no_cache: NoCache = False,
     baseline: Baseline = None,
     first_baseline: Annotated[
@@ -79,7 +80,7 @@ def run(
     from qbench.execute.engine import Options
 
     settings = (keyword, last_failed, out, data_dir, device, not no_cache, baseline, executor, trust_remote_code)
-    options = Options(*settings, first_baseline=first_baseline, collect_only=collect_only, show=show)
+    options = Options(*settings, first_baseline=first_baseline, collect_only=collect_only, show=show, memory=memory)
     raise typer.Exit(run_suite(suite, options, exit_first=exit_first, junit_xml=junit_xml, verbose=verbose))
 
 
