@@ -80,9 +80,7 @@ class ScoredModel(LM):  # type: ignore[misc]
         else:
             given, scored = [], list(without_prefix(whole, self._empty_context))
         if not 0 < len(scored) <= self._most_scored:
-            raise QbenchError(
-                f"the answer {answer[:40]!r} is {len(scored)} tokens; the model scores 1 to {self._most_scored}."
-            )
+            raise QbenchError(f"an answer is {len(scored)} tokens; the model scores 1 to {self._most_scored}.")
         return self._encoder.last(given or self._empty_context, self.max_length + 1 - len(scored)), scored
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
@@ -183,9 +181,7 @@ class ScoredSeq2seq(ScoredModel):
             given = self.tok_encode(context.rstrip()) if context else self._empty_context
             scored = self.tokenizer.encode(context[len(context.rstrip()) :] + answer, add_special_tokens=False)
             if not 0 < len(scored) <= self.max_length:
-                raise QbenchError(
-                    f"the answer {answer[:40]!r} is {len(scored)} tokens; the model scores 1 to {self.max_length}."
-                )
+                raise QbenchError(f"an answer is {len(scored)} tokens; the model scores 1 to {self.max_length}.")
             answers[tuple(self._encoder.last(given, self.max_length))][number] = scored
         scores, device = {}, self.model.device
         for context, own in answers.items():
