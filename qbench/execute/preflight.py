@@ -40,7 +40,7 @@ def plan_model(inputs: Inputs, worker: Worker, jobs: list[Job]) -> list[Job]:
     source, suite = first.source.plain(inputs.cache, first.trust_remote_code), scored_sections(first.suite, model)
     options = load_options(replace(first, source=source), "cpu", inputs.cache, weights=False)
     inspector, inspecting = worker.create(inspect_cell, first.cell.baseline, options), first.cell.baseline.backend
-    is_plain = isinstance(inputs.text, str) or (suite.fidelity is not None and bool(suite.fidelity.given_context))
+    is_plain = suite.fidelity is not None and bool(suite.fidelity.given_context or isinstance(inputs.text, str))
     check_lengths(
         suite if is_plain else suite.model_copy(update={"fidelity": None}),
         limit := inspector.check_model(first.items.fingerprints is not None),
