@@ -11,6 +11,7 @@ from qbench.store.results import BASELINE, TORCH
 from qbench.store.suite_schema import Document
 from qbench.suite.gates import check_globs
 from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
+from qbench_quantizers.planning.endpoint import is_url
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme, scheme_names
 from qbench_quantizers.planning.third_party import Checkpoint
 
@@ -91,7 +92,7 @@ def _builtin_scheme(label: str, declared: dict[str, Scheme]) -> Scheme:
     try:
         return parse_scheme(label, label.strip().lower())
     except QbenchError:
-        if hint := did_you_mean(label, [scheme.name for scheme in declared.values()]):
+        if not is_url(label) and did_you_mean(label, [scheme.name for scheme in declared.values()]):
             hint = did_you_mean(label, [*scheme_names(), *(scheme.name for scheme in declared.values())])
             raise QbenchError(f'unknown scheme "{label}".{hint} `qbench formats` lists the built-in ones.') from None
         raise

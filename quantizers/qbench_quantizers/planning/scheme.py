@@ -13,6 +13,7 @@ from qbench_quantizers.common.options import family_of, given_options, require_c
 from qbench_quantizers.formats import format_names, get_format
 from qbench_quantizers.formats.ggml import EFFORTS, NORMAL
 from qbench_quantizers.planning import methods
+from qbench_quantizers.planning.endpoint import ENDPOINT_KEYS, EXAMPLE_URL, SERVER, Endpoint, is_url, parse_endpoint
 from qbench_quantizers.planning.matching import Pattern, explain_no_match, parse_match
 from qbench_quantizers.planning.mixes import ALIASES, MIXES
 from qbench_quantizers.planning.roles import ParameterInfo
@@ -27,6 +28,7 @@ _RULE_FLOW_KEYS = (*_FLOW_KEYS, "input", "output")
 _SCHEME_KEYS = (
     *("weights", "head", "mix", "rules", "method", "effort", *_FLOW_KEYS, "ranges", "strict", "file", "runtime"),
     *THIRD_PARTY_KEYS,
+    *ENDPOINT_KEYS,
 )
 _MIX_NAMES = sorted([*MIXES, *ALIASES])
 _MAX_RULES = 10_000
@@ -81,6 +83,7 @@ class Scheme:
     strict: bool = True
     effort: str | None = None  # of every GGML type that it chooses. None: the reference encoders'
     is_plain: bool = field(default=False, compare=False)  # it was given as a format's name, which leaves `head` open
+    endpoint: Endpoint | None = None  # a server runs the model, in place of every other key
 
     @property
     def activation_formats(self) -> dict[str, str]:
@@ -126,6 +129,8 @@ class Scheme:
         """The scheme's meaning, which `parse_scheme` reads back. Spellings of one scheme give equal dicts."""
         if self.outside:
             return self.outside.to_dict()
+        if self.endpoint:
+            return self.endpoint.to_dict() | {"runtime": SERVER}
         order = ("weights", "mix", "head", "rules", "method", "effort", "file", "runtime", *_FLOW_KEYS, "ranges")
         keys = {key: getattr(self, key) for key in order} | {"rules": [rule.to_dict() for rule in self.rules]}
         return {key: value for key, value in keys.items() if value} | ({} if self.strict else {"strict": False})
@@ -144,6 +149,8 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
         return _checked(_parse_name(spec, name))
     if not isinstance(spec, Mapping):
         raise QbenchError(f'a scheme is a name such as "int8" or a table of keys, not {described(spec)}.')
+    if endpoint := parse_endpoint(spec):
+        return Scheme(name or SERVER, runtime=SERVER, endpoint=endpoint)
     if outside := parse_third_party(spec, folder):
         return Scheme(name or "custom", outside=outside)
     _check_keys(spec, _SCHEME_KEYS, "")
@@ -192,6 +199,7 @@ def _checked(scheme: Scheme) -> Scheme:
 
 def for_onnx(scheme: Scheme) -> Scheme:
     """Refuses the keys that an ONNX graph cannot express. Formats are checked against a model's plan."""
+    refuse_server(scheme)
     if key := "mix" if scheme.mix else "file" if scheme.file else scheme.outside and next(iter(scheme.to_dict())):
         raise QbenchError(f'{key}: ONNX cannot hold it. Use integers or fp8, as in weights = "int8".')
     flows = scheme.activation_formats
@@ -205,6 +213,12 @@ def for_onnx(scheme: Scheme) -> Scheme:
     if not scheme.packs_weights:
         raise QbenchError('weights: in ONNX only a packed weight gets quantized inputs. Add weights = "int8".')
     return replace(scheme, runtime="onnxruntime")
+
+
+def refuse_server(scheme: Scheme | None) -> None:
+    """For all that needs the scheme's weights."""
+    if scheme is not None and scheme.endpoint is not None:
+        raise QbenchError("url: a server does not give out its weights, so it can only be measured. Use `qbench run`.")
 
 
 def _parse_runtime(value: object) -> str | None:
@@ -238,6 +252,8 @@ def _parse_name(spec: str, name: str | None) -> Scheme:
         return Scheme(name or text, mix=mix, effort=effort)
     if text in W8A8:
         return Scheme(name or text, W8A8[text], KEEP, activations=W8A8[text], is_plain=True)
+    if is_url(text):
+        raise QbenchError(f'it is an address. Write the scheme as a table, as in url = "{EXAMPLE_URL}".')
     if text.endswith(".gguf"):
         raise QbenchError(f'"{spec}" is a file. Write the scheme as a table, with file = "{spec}".')
     if _is_format(text):
