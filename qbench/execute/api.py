@@ -31,6 +31,7 @@ def run(
     executor: str = "local",
     trust_remote_code: bool = False,
     show: int | None = None,
+    precision: str | None = None,
 ) -> Results:
     """Runs a suite as `qbench run` does, and writes the same files. A cell or gate that fails does not raise."""
     if show is not None and (type(show) is not int or show < 0):
@@ -46,6 +47,7 @@ def run(
         executor=executor,
         trust_remote_code=trust_remote_code,
         show=show,
+        precision=precision,
     )
     try:
         with Run(suite, options, _Warner()) as session:
@@ -53,7 +55,9 @@ def run(
                 raise QbenchError(f'keyword "{keyword}" selects none of the cells of {session.suite.path}.')
             return session.execute()
     except QbenchError as error:
-        error.args = (str(error).replace("--first-baseline", "first_baseline=True"),)
+        error.args = (
+            str(error).replace("--first-baseline", "first_baseline=True").replace("--precision", "precision"),
+        )
         raise
 
 

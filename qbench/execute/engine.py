@@ -62,6 +62,7 @@ class Options:
     first_baseline: bool = False  # in CI, `max_regression` gates may then do without `baseline`
     collect_only: bool = False  # building a `Run` then leaves earlier results in place
     show: int | None = None  # takes the place of the suite's `examples`
+    precision: str | None = None  # in place of the suite's
 
 
 @dataclass
@@ -112,7 +113,9 @@ class Run(AbstractContextManager["Run"]):
         if not options.collect_only:
             self.folder.withdraw()
         self._cache = Cache(reuse=options.use_cache)
-        self.suite = load_suite(suite, self._cache, trust_remote_code=options.trust_remote_code)
+        self.suite = load_suite(
+            suite, self._cache, trust_remote_code=options.trust_remote_code, precision=options.precision
+        )
         if options.show is not None:
             self.suite = replace(self.suite, document=self.suite.document.model_copy(update={"examples": options.show}))
         self._device, self._data_dir = parse_device(options.device), checked_data_dir(options.data_dir)

@@ -259,6 +259,7 @@ class Inputs:
             model_key=self._cell_keys(cell.baseline),
             data_key="" if model.random else self._scored_key(model),
             replies=self._examples if suite.fidelity and not model.random else 0,
+            has_records=bool(suite.fidelity and not model.random and isinstance(self.text, list)),
         )
 
     def keys(self, cell: CellSpec) -> dict[str, str]:
@@ -311,8 +312,9 @@ class Inputs:
         """With no model, that of a text which is the same for all."""
         fidelity = self._suite.document.fidelity
         is_whole = fidelity is not None and not isinstance(self.text, str) and fidelity.given_context is None
-        text = self.scored_text(model) if model else self.text
-        return digest(text, fidelity and fidelity.model_dump(exclude={"text"}), is_whole)
+        is_shuffled = fidelity is not None and isinstance(self.text, str) and fidelity.precision is not None
+        settings = fidelity and fidelity.model_dump(exclude={"text", "precision", "noise_floor"})
+        return digest(self.scored_text(model) if model else self.text, settings, is_whole, is_shuffled)
 
     def _prepare(self, source: TaskRequest | TextRequest | ItemsRequest, definition: Any) -> tuple[Any, str | None]:
         """The content, or why it is unavailable. A stored answer holds while all that it read has the same stamps."""

@@ -50,6 +50,7 @@ def plan_model(inputs: Inputs, worker: Worker, jobs: list[Job]) -> list[Job]:
     windows = calibration = None
     if suite.fidelity is not None and (is_checked or any(step.uses_text for step in wanted)):
         windows = inspector.windows(inputs.scored_text(model) or "", suite.fidelity, "[fidelity] and [tasks]")
+        windows = windows.shuffled() if suite.fidelity.precision else windows
     if suite.tasks is not None:
         inspector.check_tokenizer(suite.tasks)
     if suite.calibration is not None and any(job.cell.calibrated for job in jobs):

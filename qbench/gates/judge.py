@@ -14,6 +14,7 @@ from qbench.gates.targets import applies, is_for
 from qbench.gates.wording import figure, number, why
 from qbench.stats import metrics, scores
 from qbench.stats.intervals import transform
+from qbench.stats.pairs import on_shared_windows
 from qbench.stats.series import Series, change_between, higher_is_better, series
 from qbench.stats.table import is_speedup, measurement_of
 from qbench.store.results import BASELINE, Cell, GateOutcome, Metric, Results, load_results, results_file
@@ -78,6 +79,10 @@ class _JudgedCell:
             return Metric(value=None, reason=skipped.reason if skipped and unscored else "it was not measured")
         return found
 
+    def beside(self, other: "_JudgedCell") -> "_JudgedCell":
+        """The same, on only the windows that `other` has scored too."""
+        return _JudgedCell(*on_shared_windows(self.cell, other.cell, self.baseline), self.machine)
+
     def _own_speed_baseline(self, metric: str) -> str | None:
         """What a speed-up is over, where that is not the float cell."""
         return self.cell.timed_against if is_speedup(metric) and self.cell.has_own_backend else None
@@ -116,7 +121,8 @@ class _JudgedCell:
         try:
             before = _earlier_cell(earlier, self.cell)
             _check_alike(name, self.cell, before.cell)
-            (value, now), (level, then) = self._evidence(name, "this run"), before._evidence(name, "the baseline run")
+            after, before = self.beside(before), before.beside(self)
+            (value, now), (level, then) = after._evidence(name, "this run"), before._evidence(name, "the baseline run")
             outcome.baseline = level
             if now.basis != then.basis and measurement_of(name) == "fidelity":
                 _check_same_replies(self.cell, before.cell)
@@ -133,12 +139,12 @@ class _JudgedCell:
         elsewhere = is_speedup(name) and self.cell.samples.speed[0].machine != before.cell.samples.speed[0].machine
         over = self._own_speed_baseline(name)
         outcome.message = (
-            f"{name}{f' over {over}' if over else ''} is {figure(self.metric(name))} "
+            f"{name}{f' over {over}' if over else ''} is {figure(after.metric(name))} "
             f"against the baseline run's {number(level)}{', from other hardware' if elsewhere else ''}: "
             f"a regression of {figure(outcome.observed, relative and scale > 0, limit=limit)}; the limit is {shown}."
         )
         if outcome.status == "inconclusive":
-            add_advice(outcome, self.cell, now, limit, then, scale or 1.0)
+            add_advice(outcome, after.cell, now, limit, then, scale or 1.0)
         return outcome
 
     def _evidence(self, name: str, run: str) -> tuple[float, Series]:

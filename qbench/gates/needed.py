@@ -50,6 +50,7 @@ def add_advice(
     outcome.needed = _rounded_up(max(needed, 1.5 * count, intervals.MIN_UNITS))
     if is_text and isinstance(tokens := fidelity.get("tokens"), int):
         outcome.needed_tokens = _rounded_up(tokens * outcome.needed / count)
+        remedy = "remove fidelity.precision, and set fidelity.tokens" if "precision" in fidelity else remedy
         remedy += f" to {outcome.needed_tokens:,}"
     elif _has_no_more(cell, outcome.metric):
         remedy = "the task has no more, so add data to it, loosen the limit, or gate on kl"

@@ -23,6 +23,7 @@ from qbench.stats.table import is_speedup
 from qbench.store.results import BASELINE, RANDOM, Cell, Metric
 
 _SMALL_GROUP = 32
+_OF_THE_STOP = ("tokens", "windows", "records", "precision")
 _share_difference = lru_cache(maxsize=1 << 16)(intervals.share_difference)
 
 
@@ -67,6 +68,8 @@ def rank(cells: Sequence[Cell], measure: Measure) -> list[tuple[int, int]]:
     """(index into `cells`, rank), best first. Ranks count the rows above, as in 1, 1, 3."""
     scores = [_Score(cell, measure) for cell in cells]
     order = sorted(range(len(cells)), key=lambda index: scores[index].cost)
+    if any(cell.samples.fidelity and cell.samples.fidelity.stopped_early for cell in cells):
+        order.sort(key=lambda index: measure.order(cells[index]))
     ranks: list[tuple[int, int]] = []
     tier: list[_Score] = []
     current, surest = 1, scores[order[0]]
@@ -136,9 +139,12 @@ def _fidelity(row: Row) -> Conditions:
     fingerprint = samples.fingerprint if samples else protocol.get("fingerprint")
     if not protocol and not fingerprint:
         return _unrecorded(row, "fidelity")
+    if fingerprint and "max_tokens" in protocol:  # each cell has stopped somewhere in the same windows
+        protocol = {key: one for key, one in protocol.items() if key not in _OF_THE_STOP}
     words = _joined(
         protocol.get("text"),
         _stated("{} tokens", protocol.get("tokens")),
+        _stated("up to {} tokens", protocol.get("max_tokens")),
         _stated("{} items", protocol.get("items")),
         _stated("context {}", protocol.get("context")),
         protocol.get("name"),

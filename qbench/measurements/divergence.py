@@ -9,6 +9,7 @@ import torch
 
 from qbench.backends.torch.scoring import reference
 from qbench.measurements import parts
+from qbench.measurements.precision import checkpoints, is_enough
 from qbench.protocols.inputs import Windows
 from qbench.protocols.models import TorchModule, checked_logits
 from qbench.store.measurement_result import MeasurementResult
@@ -45,20 +46,22 @@ def record_reference(model: Any, windows: Windows, path: Path, progress: Progres
 
 
 def compare_with_reference(
-    model: Any, windows: Windows, path: Path, head: Path | None, progress: Progress
+    model: Any, windows: Windows, path: Path, head: Path | None, progress: Progress, precision: float | None = None
 ) -> MeasurementResult:
     """Compares the model with the stored logits. `head` holds the baseline's output head, if the model's differs."""
     with path.open("rb") as file:
         module = model.torch_module() if isinstance(model, TorchModule) else None
         expected = reference.replayed(file, module, head, model.options, windows.ids[0][0])
-        return measure_fidelity(_paired(expected, _slices(model, windows)), windows, progress)
+        return measure_fidelity(_paired(expected, _slices(model, windows)), windows, progress, precision)
 
 
-def compare_with(model: Any, windows: Windows, baseline: Any, progress: Progress) -> MeasurementResult:
+def compare_with(
+    model: Any, windows: Windows, baseline: Any, progress: Progress, precision: float | None = None
+) -> MeasurementResult:
     """Compares two models that are in one process."""
     own = _slices(model, windows)
     pairs = map(_twice, own) if model is baseline else _paired(_slices(baseline, windows), own)
-    return measure_fidelity(pairs, windows, progress)
+    return measure_fidelity(pairs, windows, progress, precision)
 
 
 def compare_with_exact(model: Any, windows: Windows, progress: Progress) -> MeasurementResult:
@@ -93,11 +96,15 @@ def _paired(expected: Iterator[torch.Tensor], actual: Iterator[torch.Tensor]) ->
 
 
 @torch.inference_mode()
-def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) -> MeasurementResult:
+def measure_fidelity(
+    pairs: LogitPairs, windows: Windows, progress: Progress, precision: float | None = None
+) -> MeasurementResult:
+    """Scores every window, or with a `precision` as many of the first as that takes."""
     positions = list(map(len, windows.scored))
     # In one block: a small array kept from each window would pin the heap between its freed logits.
     each_kl, filled = np.empty(sum(positions)), 0
-    means, slices = [], iter(pairs)
+    means, slices, percentiles_at = [], iter(pairs), {}
+    stops, total, context = checkpoints(len(positions)) if precision else (), len(positions), max(map(len, windows.ids))
     for number, (ids, scored) in enumerate(zip(windows.ids, windows.scored, strict=True), start=1):
         figures = _compare_window(slices, ids[scored[0] :])
         if len(scored) < figures.shape[1]:
@@ -107,8 +114,15 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
         means.append(figures.mean(dim=1).tolist())
         each_kl[filled : filled + figures.shape[1]] = figures[0].numpy()
         filled += figures.shape[1]
-        progress(number / len(windows.ids))
-    next(slices, None)  # lets the check of the last window's logits finish
+        progress(number / total)
+        if precision and number in stops:
+            percentiles_at[number] = _percentiles(each_kl[:filled], windows.protocol)
+            if is_enough([one[0] for one in means], positions[:number], precision):
+                windows, positions, each_kl = windows.head(number), positions[:number], each_kl[:filled]
+                break
+    else:
+        next(slices, None)  # lets the check of the last window's logits finish
+    percentiles = _percentiles(each_kl, windows.protocol)
     kl, nll, top1 = (list(column) for column in zip(*means, strict=True))
     categories = [one.category for one in windows.records or ()]
     samples = WindowSamples(
@@ -117,16 +131,17 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
         kl=kl,
         nll=nll,
         top1=top1,
-        kl_p99=float(np.percentile(each_kl, 99)),
+        kl_p99=percentiles.pop("kl_p99"),
+        kl_percentiles=percentiles,
         by_position=parts.by_position(each_kl, windows.scored),
         by_category=parts.by_category(kl, positions, categories),
+        stopped_early=len(positions) < total,
+        percentiles_at=percentiles_at,
     )
-    if windows.protocol == LLAMA_PERPLEXITY:
-        samples.kl_percentiles = {name: float(np.percentile(each_kl, at)) for name, at in KL_PERCENTILES.items()}
     protocol = {
         "name": windows.protocol,
         "tokens": sum(map(len, windows.ids)),
-        "context": max(map(len, windows.ids)),
+        "context": context,
         "windows": len(windows.ids),
         "special_tokens": windows.special_tokens,
         "fingerprint": windows.fingerprint,
@@ -135,6 +150,11 @@ def measure_fidelity(pairs: LogitPairs, windows: Windows, progress: Progress) ->
         protocol |= {"tokens": sum(positions), "records": len(positions), **windows.settings}
     notices = [*windows.notices, *parts.category_notices(categories)]
     return MeasurementResult(samples=Samples(fidelity=samples), protocol=protocol, notices=notices)
+
+
+def _percentiles(each_kl: Any, protocol: str) -> dict[str, float]:
+    wanted = {"kl_p99": 99.0} | (KL_PERCENTILES if protocol == LLAMA_PERPLEXITY else {})
+    return {name: float(np.percentile(each_kl, at)) for name, at in wanted.items()}
 
 
 def measure_losses(model: Any, windows: Windows, progress: Progress) -> MeasurementResult:

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from qbench.artifacts.models import ModelRef
 from qbench.data import python_docs
+from qbench.measurements.precision import shortfall
 from qbench.protocols.jobs import Job
 from qbench.protocols.measurement import Measurement
 from qbench.protocols.models import ExactLogits, Forward, Logits, TorchModule
 from qbench.protocols.pool import BaselineTooLargeError, Running, WorkerPool
-from qbench.stats import metrics
+from qbench.stats import intervals, metrics
 from qbench.store.cache import digest, hash_file
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import Cell, Metric
@@ -42,8 +43,7 @@ class AgainstReference(Measurement):
 
     def prepare(self, pool: WorkerPool) -> None:
         """Records a missing reference before the cell loads, so that the two need not fit in memory together."""
-        path = self._reference(pool)
-        if self.job.scheme is not None and not (path.is_file() and hash_file(path) == pool.cache.get(path.name)):
+        if self.job.scheme is not None and not self._is_recorded(pool):
             with pool.baseline(self.job) as baseline:
                 self._record(baseline, pool, lambda _: None)
 
@@ -57,6 +57,10 @@ class AgainstReference(Measurement):
 
     def _reference(self, pool: WorkerPool) -> Path:
         return pool.cache.folder / "references" / digest("reference", self.job.model_key, self.job.data_key)
+
+    def _is_recorded(self, pool: WorkerPool) -> bool:
+        path = self._reference(pool)
+        return path.is_file() and hash_file(path) == pool.cache.get(path.name)
 
     def _record(self, baseline: Running, pool: WorkerPool, progress: Progress) -> MeasurementResult:
         result = self.record(baseline, path := self._reference(pool), progress)
@@ -77,12 +81,23 @@ class Fidelity(AgainstReference):
     def for_job(cls, name: str, job: Job) -> list[Self]:
         return [cls(name, job)] if job.suite.fidelity else []
 
+    @property
+    def precision(self) -> float | None:
+        """That at which the cell may stop. The baseline scores every window, since any cell may need them all."""
+        section = self.job.suite.fidelity
+        return section.precision_share if section and self.job.scheme else None
+
+    def key(self) -> Any:
+        if self.precision is None:
+            return super().key()
+        return [super().key(), self.precision, hash_file(Path(intervals.__file__))]  # they decide where it stops
+
     def prepare(self, pool: WorkerPool) -> None:
         job = self.job
         try:
             super().prepare(pool)
             if job.own_head and TorchModule in job.cell.capabilities:
-                self._head = pool.cache.keep_file("heads", job.model_key, partial(self._record_head, pool))[0]
+                self._head = self._baseline_head(pool)
         except BaselineTooLargeError:
             if TorchModule not in job.cell.capabilities:  # no figure of such a cell does without the float model
                 raise
@@ -94,7 +109,7 @@ class Fidelity(AgainstReference):
         with pool.baseline(self.job) as baseline:  # both are in this process, and nothing of theirs is cached
             floats = baseline.model
         # Outside that block, which would put the cell's own failure down to the baseline.
-        return cell.measure(divergence.compare_with, self.windows, floats, progress=progress)
+        return cell.measure(divergence.compare_with, self.windows, floats, progress, self.precision)
 
     def record(self, baseline: Running, path: Path, progress: Progress) -> MeasurementResult:
         return baseline.measure(divergence.record_reference, self.windows, path, progress=progress)
@@ -102,7 +117,14 @@ class Fidelity(AgainstReference):
     def compare(self, cell: Running, path: Path, progress: Progress) -> MeasurementResult:
         if self._is_unpaired:
             return cell.measure(divergence.measure_losses, self.windows, progress=progress).without_baseline()
-        return cell.measure(divergence.compare_with_reference, self.windows, path, self._head, progress=progress)
+        return cell.measure(
+            divergence.compare_with_reference,
+            self.windows,
+            path,
+            self._head,
+            progress=progress,
+            precision=self.precision,
+        )
 
     def add_to(self, cell: Cell, own: MeasurementResult, baseline: MeasurementResult) -> None:
         section = self.job.suite.fidelity
@@ -116,6 +138,15 @@ class Fidelity(AgainstReference):
             cell.metrics["perplexity"] = metrics.perplexity(own.samples.losses)
         if not own.unavailable:
             cell.protocol["fidelity"] = {"text": section.text_name, **own.protocol}
+        if section.precision and own.samples.fidelity is not None:
+            most = baseline.protocol.get("tokens", own.protocol["tokens"])
+            cell.protocol["fidelity"] |= {"precision": section.precision, "max_tokens": most}
+            if self.precision and not own.samples.fidelity.stopped_early:
+                is_whole_text = most + section.context <= section.tokens
+                cell.notices += shortfall(cell.metrics["kl"], self.precision, most, is_whole_text)
+
+    def _baseline_head(self, pool: WorkerPool) -> Path:
+        return pool.cache.keep_file("heads", self.job.model_key, partial(self._record_head, pool))[0]
 
     def _record_head(self, pool: WorkerPool, path: Path) -> dict[str, Any]:
         with pool.baseline(self.job) as baseline:

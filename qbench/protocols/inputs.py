@@ -9,7 +9,7 @@ from qbench.artifacts.models import ModelRef
 from qbench.data.conversations import TextRecord
 from qbench.data.sources import DataRoots
 from qbench.data.task_index import TaskEntry
-from qbench.store.cache import Cache
+from qbench.store.cache import Cache, digest
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Data
 from qbench_quantizers.planning.scheme import Scheme
@@ -46,6 +46,16 @@ class Windows:
         """The first windows."""
         masks, records = self.masks and self.masks[:count], self.records and self.records[:count]
         return replace(self, ids=self.ids[:count], masks=masks, records=records)
+
+    def shuffled(self) -> "Windows":
+        """In a seeded order, so that the first are a fair sample of the whole text. Records are so already."""
+        if self.records is not None:
+            return self
+        order = sorted(range(len(self.ids)), key=lambda at: digest(self.fingerprint, at))
+        masks = self.masks and [self.masks[at] for at in order]
+        return replace(
+            self, ids=[self.ids[at] for at in order], masks=masks, fingerprint=digest(self.fingerprint, order)
+        )
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from qbench_quantizers.planning.third_party import Checkpoint
 
 # The names of the built-in measurements. Each is one step of a job.
 WEIGHTS, MEMORY, FIDELITY, ITEMS, SPEED = "weights", "memory", "fidelity", "items", "speed"
-RUNTIME_CHECK, EXAMPLES = "runtime check", "examples"
+RUNTIME_CHECK, NOISE_FLOOR, EXAMPLES = "runtime check", "noise floor", "examples"
 
 
 def task_step(name: str) -> str:
@@ -103,6 +103,7 @@ class Job:
     model_key: str = ""  # names the float model in the cache. Empty for a model in memory, of which nothing is cached
     data_key: str = ""  # names the text or the items that are scored
     replies: int = 0  # how many are compared with the baseline's
+    has_records: bool = False  # whether that text is conversations or documents
 
     # These are filled in once the cache has shown which steps must run.
     steps: tuple[str, ...] = ()

@@ -14,8 +14,13 @@ from qbench.store.results import Metric
 from qbench.store.samples import WindowSamples
 
 CONFIDENCE = 0.95
+# The level that a KL's interval is worked out at where scoring stopped early, so that it still holds about 95% of the
+# time: stopping favours the samples whose interval is too narrow by chance.
+STOPPED_CONFIDENCE = 0.98
 MIN_UNITS = 4
 _ROUNDING = 1e-12
+
+Floats = NDArray[np.float64]
 
 
 def exact(value: float | None, reason: str = "the value is not finite") -> Metric:
@@ -51,18 +56,26 @@ def mean(values: ArrayLike, weights: ArrayLike | None = None, *, confidence: flo
     return _bounded(centre, centre - (quantile + max(-shift, 0)) * error, centre + (quantile + max(shift, 0)) * error)
 
 
-def positive_mean(values: ArrayLike, weights: ArrayLike | None = None) -> Metric:
+def positive_mean(values: ArrayLike, weights: ArrayLike | None = None, *, confidence: float = CONFIDENCE) -> Metric:
     """A mean of non-negative, right-skewed values such as KL.
 
     The interval is taken on the log scale. A small sample usually misses the tail and so understates both the mean
     and its error; the upper half is stretched by the relative error to make up for that.
     """
-    centre, residuals = linearize(values, weights)
-    if (effective := effective_count(len(residuals), weights)) < MIN_UNITS:
-        return too_few(centre, effective)
-    relative = _standard_error(residuals) / centre if centre > 0 else 0.0
-    half = _t(effective - 1) * relative
-    return _bounded(centre, centre * math.exp(-half), centre * math.exp(half * (1 + relative)))
+    values = np.asarray(values, dtype=float)
+    if (effective := effective_count(len(values), weights)) < MIN_UNITS:
+        return too_few(linearize(values, weights)[0], effective)
+    weights = np.ones_like(values) if weights is None else np.asarray(weights, dtype=float)
+    return _bounded(*map(float, positive_bounds(values, weights, confidence)))
+
+
+def positive_bounds(values: Floats, weights: Floats, confidence: float) -> tuple[Floats, Floats, Floats]:
+    """The mean, low end and high end that `positive_mean` gives, for many samples at once: each is a last axis."""
+    centre = (values * weights).sum(axis=-1) / weights.sum(axis=-1)
+    residuals = (values - centre[..., None]) * weights / weights.mean(axis=-1, keepdims=True)
+    relative = residuals.std(axis=-1, ddof=1) / math.sqrt(values.shape[-1]) / np.where(centre > 0, centre, np.inf)
+    half = special.stdtrit(effective_counts(weights) - 1, (1 + confidence) / 2) * relative
+    return centre, centre * np.exp(-half), centre * np.exp(half * (1 + relative))
 
 
 def are_items(samples: WindowSamples) -> bool:
@@ -73,7 +86,10 @@ def are_items(samples: WindowSamples) -> bool:
 def mean_kl(samples: WindowSamples, values: ArrayLike | None = None) -> Metric:
     """The mean KL, or that of another divergence's `values`. An item's is far more skewed than a window's mean."""
     values = samples.kl if values is None else values
-    return classifier_kl(values, samples.nll) if are_items(samples) else positive_mean(values, samples.positions)
+    if are_items(samples):
+        return classifier_kl(values, samples.nll)
+    confidence = STOPPED_CONFIDENCE if samples.stopped_early else CONFIDENCE
+    return positive_mean(values, samples.positions, confidence=confidence)
 
 
 def classifier_kl(kl: ArrayLike, nll: ArrayLike) -> Metric:
@@ -221,7 +237,12 @@ def linearize(values: ArrayLike, weights: ArrayLike | None) -> tuple[float, NDAr
 
 def effective_count(count: int, weights: ArrayLike | None) -> int:
     """Kish's: a window of a few tokens is not worth a whole one."""
-    return count if weights is None else round(float(np.sum(weights) ** 2 / np.sum(np.square(weights))))
+    return count if weights is None else int(effective_counts(np.asarray(weights, dtype=float)))
+
+
+def effective_counts(weights: Floats) -> Floats:
+    """`effective_count` along the last axis."""
+    return np.asarray(np.round(weights.sum(axis=-1) ** 2 / np.square(weights).sum(axis=-1)))
 
 
 def _standard_error(residuals: NDArray[np.float64]) -> float:

@@ -17,7 +17,7 @@ from qbench.store.suite_schema import LLAMA_PERPLEXITY
 WEIGHT_METRICS, FIDELITY_METRICS, MEMORY_METRICS = names_of("weights"), names_of("fidelity"), names_of("memory")
 SPEED_METRICS, FORWARD_METRICS = names_of("speed"), names_of("forward")
 COMPILE_METRIC, ENERGY_METRIC = "compile_seconds", "joules_per_token"
-FILE_METRIC, RUNTIME_METRIC = "file_bytes", "runtime_kl"
+FILE_METRIC, RUNTIME_METRIC, NOISE_FLOOR_METRIC = "file_bytes", "runtime_kl", "kl_noise_floor"
 MEMORY_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC = "peak_memory_bytes", "model_memory_bytes", "peak_reserved_bytes"
 
 _NO_BASELINE = Metric(value=None, reason="the baseline has no result on the same data to compare with")
@@ -77,7 +77,9 @@ def window_values(how: WindowMean, own: WindowSamples, baseline: WindowSamples |
     values = np.asarray(getattr(own, how.field), dtype=float)
     if how.form != "ratio":
         return values
-    return values - getattr(baseline, how.field) if baseline and baseline.fingerprint == own.fingerprint else None
+    if baseline is None or baseline.fingerprint != own.fingerprint:
+        return None
+    return np.asarray(values - getattr(baseline.shared_with(own), how.field))
 
 
 def _mean(how: WindowMean, own: WindowSamples, baseline: WindowSamples | None) -> Metric:
@@ -87,7 +89,21 @@ def _mean(how: WindowMean, own: WindowSamples, baseline: WindowSamples | None) -
         return intervals.mean_kl(own, values)
     if how.form == "share":
         return _ONE if own is baseline else intervals.clustered_share(values, own.positions)
+    if how.form == "exp" and baseline is not None and baseline.outlasts(own):
+        return transform(intervals.mean(_over_all_windows(own, baseline), baseline.positions), np.exp)
     return transform(intervals.mean(values, own.positions), np.exp)
+
+
+def _over_all_windows(own: WindowSamples, baseline: WindowSamples) -> NDArray[np.float64]:
+    """Values whose mean is the baseline's loss on all windows, plus what the cell adds on those that it scored.
+
+    Windows differ far more than schemes do, so a cell's own loss on fewer of them could not stand beside another's.
+    """
+    changes = np.subtract(own.nll, baseline.shared_with(own).nll)
+    change = np.average(changes, weights=own.positions)
+    values = np.add(baseline.nll, change)
+    values[: len(changes)] += (changes - change) * sum(baseline.positions) / sum(own.positions)
+    return np.asarray(values)
 
 
 def item_agreement(items: WindowSamples) -> Metric:

@@ -4,14 +4,45 @@ import numpy as np
 
 from qbench.stats import intervals, scores
 from qbench.stats.intervals import transform
-from qbench.stats.metrics import log_rates
+from qbench.stats.metrics import fidelity_metrics, log_rates
 from qbench.stats.series import choice_samples
 from qbench.stats.spec import Timed
-from qbench.stats.table import SPECS
+from qbench.stats.table import SPECS, measurement_of
 from qbench.store.results import Cell, Metric
 from qbench.store.samples import SpeedSamples, WindowSamples
 
 _INCOMPARABLE = Metric(value=None, reason="the two were not measured on the same data, or on the same machine")
+
+
+def on_shared_windows(cell: Cell, other: Cell, baseline: Cell | None) -> tuple[Cell, Cell | None]:
+    """`cell` and its float `baseline`, with the fidelity metrics of just the windows that `other` has scored too."""
+    own, others = cell.samples.fidelity, other.samples.fidelity
+    if own is None or others is None or not (own.stopped_early or own.outlasts(others)):
+        return cell, baseline
+    protocol, scored, own = dict(cell.protocol.get("fidelity", {})), sum(own.positions), own.shared_with(others)
+    if isinstance(tokens := protocol.get("tokens"), int):
+        protocol["tokens"] = round(tokens * sum(own.positions) / scored)
+    floats = baseline.samples.fidelity if baseline else None
+    floats = floats and floats.shared_with(others).shared_with(own)
+    unknown = Metric(value=None, reason=f"it is not known for the {len(own.kl):,} windows that both have scored")
+    figures = {name: unknown for name in cell.metrics if measurement_of(name) in ("fidelity", "percentiles")}
+    figures |= {name: one for name, one in fidelity_metrics(own, floats).items() if one.value is not None}
+
+    def having(one: Cell, windows: WindowSamples | None) -> Cell:
+        return one.model_copy(update={"samples": one.samples.model_copy(update={"fidelity": windows})})
+
+    cut = having(cell, own).model_copy(update={"metrics": cell.metrics | figures})
+    cut.protocol = cell.protocol | {"fidelity": protocol}
+    return cut, baseline and having(baseline, floats)
+
+
+def shared_kl_gap(cell: Cell, other: Cell) -> float | None:
+    """cell's KL - other's on the windows that both have scored. None unless one stopped before the other."""
+    own, others = cell.samples.fidelity, other.samples.fidelity
+    if own is None or others is None or not (own.outlasts(others) or others.outlasts(own)):
+        return None
+    count = min(len(own.kl), len(others.kl))
+    return float(np.average(np.subtract(own.kl[:count], others.kl[:count]), weights=own.positions[:count]))
 
 
 def difference(cell: Cell, other: Cell, metric: str) -> Metric:
@@ -48,6 +79,10 @@ def difference(cell: Cell, other: Cell, metric: str) -> Metric:
 def _kl_difference(own: WindowSamples | None, other: WindowSamples | None, level: float) -> Metric:
     if own is None or other is None or own.fingerprint != other.fingerprint:
         return _INCOMPARABLE
+    if other.outlasts(own):
+        other = other.shared_with(own)
+        level = float(np.average(other.kl, weights=other.positions))
+    own = own.shared_with(other)
     if not any(other.kl):
         return intervals.mean_kl(own)
     if not any(own.kl):

@@ -84,6 +84,8 @@ def _series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None)
             return _windows(spec, own.fidelity, floats.fidelity, value, of_items=not cell.generates)
         case "runtime":
             return _windows(spec, own.runtime, None, value, of_items=False)
+        case "noise floor":
+            return _windows(spec, own.noise_floor, None, value, of_items=False)
         case "memory":
             shape = map(cell.protocol.get("speed", {}).get, ("prompt", "generate"))
             return Series((own.memory.machine, batch or str(own.memory.batch[0]), *shape)) if own.memory else None

@@ -79,6 +79,10 @@ TABLE = {
                    "perplexity ratio", ".4f", "", Place("fidelity", 5)),
     ),
     "percentiles": tuple(percentile(name, at) for name, at in KL_PERCENTILES.items()),
+    "noise floor": (
+        MetricSpec("kl_noise_floor", "lower", WindowMean("kl", "divergence"),
+                   "KL of bfloat16 alone", "significant", "nats", Place("fidelity", 1.5, _BRIEF)),
+    ),
     "runtime": (
         MetricSpec("runtime_kl", "lower", WindowMean("kl", "divergence"),
                    "KL from exact decode", "significant", "nats", Place("runtime", 1, _OVERVIEW)),

@@ -1,6 +1,7 @@
 """Raw observations: one for each parameter, window, task item and timing round. Every metric derives from these."""
 
-from typing import Literal, Self
+import math
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
 
@@ -77,11 +78,35 @@ class WindowSamples(Record):
     kl_percentiles: dict[str, float] = {}  # over positions, like `kl_p99`; by metric, where the protocol has them
     by_category: dict[str, KlSamples] = {}
     by_position: dict[str, KlSamples] = {}  # by a range of token positions, such as "0:128"
+    # Whether `precision` ended the scoring. These are then the first of the windows that `fingerprint` names.
+    stopped_early: bool = False
+    # With `precision`: for each count of windows at which it might have stopped, the percentiles up to there.
+    percentiles_at: dict[int, dict[str, float]] = {}
 
     @model_validator(mode="after")
     def _aligned(self) -> Self:
         _require_same_length(self.positions, self.kl, self.nll, self.top1)
         return self
+
+    def outlasts(self, other: "WindowSamples") -> bool:
+        """Whether `other` stopped early on the same windows, and these went on."""
+        return other.stopped_early and other.fingerprint == self.fingerprint and len(other.kl) < len(self.kl)
+
+    def shared_with(self, other: "WindowSamples") -> "WindowSamples":
+        """The windows that `other` has scored too. A percentile that is not known for them is NaN or absent."""
+        if not self.outlasts(other):
+            return self
+        count = len(other.kl)
+        cut: dict[str, Any] = {name: getattr(self, name)[:count] for name in ("positions", "kl", "nll", "top1")}
+        for name in ("by_category", "by_position"):
+            lengths = {part: len(found.kl) for part, found in getattr(other, name).items()}
+            cut[name] = {
+                part: KlSamples(positions=found.positions[: lengths[part]], kl=found.kl[: lengths[part]])
+                for part, found in getattr(self, name).items()
+                if part in lengths
+            }
+        known = dict(self.percentiles_at.get(count, {}))
+        return self.model_copy(update=cut | {"kl_p99": known.pop("kl_p99", math.nan), "kl_percentiles": known})
 
 
 class LossSamples(Record):
@@ -190,6 +215,7 @@ class Samples(Record):
     fidelity: WindowSamples | None = None
     losses: LossSamples | None = None  # in place of `fidelity`
     runtime: WindowSamples | None = None  # the backend, with the exact decode of its file as the baseline
+    noise_floor: WindowSamples | None = None  # the baseline in bfloat16, on the first windows
     tasks: dict[str, TaskSamples] = {}
     speed: list[SpeedSamples] = []
     memory: MemorySamples | None = None

@@ -23,6 +23,8 @@ BUILTIN_TEXT = "builtin:python-docs"
 SELF_CHAT = "self:chat"  # the float model's own replies to built-in prompts
 NAMED_TEXTS = ("builtin:", "self:")  # a text that starts so is no file
 USUAL_CONTEXT = 512
+_TOKENS_WITH_PRECISION = 65536
+_PERCENTAGE = re.compile(r"\s*([0-9]{1,9}(\.[0-9]{1,9})?)\s*%\s*")
 PREFIXED: Final = "prefixed-windows"
 CONSECUTIVE: Final = "consecutive-windows"
 LLAMA_PERPLEXITY: Final = "llama-perplexity"
@@ -201,6 +203,28 @@ class Fidelity(_OfText):
     protocol: Annotated[
         Literal["prefixed-windows", "consecutive-windows", "llama-perplexity"], BeforeValidator(_lower)
     ] = PREFIXED
+    precision: str | None = None  # such as "5%": a cell stops once its KL is known that closely
+    noise_floor: bool | None = None  # by default, where the text is records
+
+    @property
+    def precision_share(self) -> float | None:
+        return float(self.precision.removesuffix("%")) / 100 if self.precision else None
+
+    @field_validator("precision", mode="before")
+    @classmethod
+    def _a_percentage(cls, given: Any) -> str | None:
+        found = _PERCENTAGE.fullmatch(given) if isinstance(given, str) else None
+        if given is not None and not (found and 0 < float(found[1]) < 100):
+            shown = json.dumps(given, default=str, ensure_ascii=False)[:60]
+            raise ValueError(f'write a percentage between 0 and 100, as in "5%"; not {shown}')
+        return f"{found[1]}%" if found else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _room_to_stop_early(cls, table: Any) -> Any:
+        table = lower_keys(table)
+        has_precision = isinstance(table, dict) and table.get("precision")
+        return {"tokens": _TOKENS_WITH_PRECISION} | table if has_precision else table
 
     @property
     def given_context(self) -> int | None:
@@ -279,7 +303,7 @@ class Gate(Section):
     @field_validator("max_regression")
     @classmethod
     def _an_allowance(cls, limit: float | str | None) -> float | str | None:
-        if isinstance(limit, str) and not re.fullmatch(r"\s*[0-9]{1,9}(\.[0-9]{1,9})?\s*%\s*", limit):
+        if isinstance(limit, str) and not _PERCENTAGE.fullmatch(limit):
             raise ValueError(
                 f'write a percentage as "10%", or an absolute amount as 0.01 with no quotes; not "{limit}"'
             )

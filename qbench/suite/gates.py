@@ -41,6 +41,8 @@ def check_gate(
     if not gated:
         raise QbenchError("none of its schemes is for any of its models. Change `models` or `schemes`.")
     name = gate.metric.lower()
+    if name == metrics.NOISE_FLOOR_METRIC:
+        raise QbenchError(f"metric: {name} is a figure of the float model, which no scheme changes. Gate kl.")
     for cell in gated:
         _check_backend(name, cell)
     if name == metrics.RUNTIME_METRIC:

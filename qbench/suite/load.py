@@ -106,8 +106,22 @@ def find_suite(name: str | os.PathLike[str]) -> Path:
     )
 
 
-def load_suite(name: str | os.PathLike[str], cache: Cache, *, trust_remote_code: bool = False) -> Suite:
-    return read_suite(path := find_suite(name), _parse(path), cache, trust_remote_code)
+def load_suite(
+    name: str | os.PathLike[str], cache: Cache, *, trust_remote_code: bool = False, precision: str | None = None
+) -> Suite:
+    """A `precision` takes the place of the suite's own."""
+    document = _parse(path := find_suite(name))
+    if precision is not None:
+        if document.fidelity is None:
+            raise QbenchError(f"--precision: it is for KL on a text, and {path} has no [fidelity] section. Add one.")
+        try:
+            section = schema.Fidelity.model_validate(
+                document.fidelity.model_dump(exclude_unset=True) | {"precision": precision}
+            )
+        except ValidationError as error:
+            raise QbenchError(f"--{schema.explain(error)}") from None
+        document = document.model_copy(update={"fidelity": section})
+    return read_suite(path, document, cache, trust_remote_code)
 
 
 def read_suite(path: Path, document: schema.Document, cache: Cache, trust_remote_code: bool = False) -> Suite:

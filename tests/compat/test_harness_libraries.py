@@ -51,6 +51,7 @@ def test_models_say_what_their_caches_hold():
     llama, rwkv = tiny_model("llama"), RwkvForCausalLM(RwkvConfig(vocab_size=8, hidden_size=8, num_hidden_layers=2))
     assert (transformers.compiles_whole(llama), transformers.has_plain_cache(llama)) == (True, True)
     assert not transformers.has_plain_cache(rwkv)
+    assert [transformers.attention_implementation(one.config) for one in (llama, rwkv)] == ["sdpa", "eager"]
 
 
 def test_the_patched_settings_of_datasets_are_still_read():

@@ -64,6 +64,9 @@ def run(
     data_dir: DataDir = None,
     device: Device = "auto",
     no_cache: NoCache = False,
+    precision: Annotated[
+        str | None, Option(metavar="P%", help="Stop scoring a cell once its KL is known this closely, as in 5%.")
+    ] = None,
     baseline: Baseline = None,
     first_baseline: Annotated[
         bool, Option("--first-baseline", help="This run makes the first baseline: skip max_regression, even in CI.")
@@ -79,7 +82,9 @@ def run(
     from qbench.execute.engine import Options
 
     settings = (keyword, last_failed, out, data_dir, device, not no_cache, baseline, executor, trust_remote_code)
-    options = Options(*settings, first_baseline=first_baseline, collect_only=collect_only, show=show)
+    options = Options(
+        *settings, first_baseline=first_baseline, collect_only=collect_only, show=show, precision=precision
+    )
     raise typer.Exit(run_suite(suite, options, exit_first=exit_first, junit_xml=junit_xml, verbose=verbose))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from qbench.report import text
 from qbench.report.content.fronts import KL, SIZE, Measure, Verdict, comparable, quality_measure, speed_measures
@@ -57,7 +58,7 @@ class _Choice:
     rule: Rule
     quality: Measure | None
 
-    def order(self, cell: Cell) -> tuple[float, float]:
+    def order(self, cell: Cell) -> tuple[Any, Any]:
         size, loss = SIZE.cost(cell), self._loss(cell)
         return (loss, size) if self.rule.prefers_quality else (size, loss)
 
@@ -95,8 +96,9 @@ class _Choice:
             lines.insert(0, f"The smallest is {self._figures(min(judged, key=SIZE.cost))}.")
         return list(filter(None, [*lines, self._within_floor(self.ranked)]))
 
-    def _loss(self, cell: Cell) -> float:
-        return self.quality.cost(cell) if self.quality else 0.0
+    def _loss(self, cell: Cell) -> Any:
+        """Something to compare cells by: the less, the better the quality."""
+        return self.quality.order(cell) if self.quality else 0.0
 
     def _figures(self, cell: Cell) -> str:
         quality = f", {self.quality.name} {self.quality.of(cell)}" if self.quality else ""
@@ -165,7 +167,7 @@ class _Choice:
             return []
 
         def slope(cell: Cell) -> float:
-            return (self._loss(cell) - self._loss(pick)) / (SIZE.cost(cell) - SIZE.cost(pick))
+            return quality.gap(cell, pick) / (SIZE.cost(cell) - SIZE.cost(pick))
 
         def step(name: str, cells: list[Cell], best: Callable[..., Cell], otherwise: str) -> str:
             if not cells:
@@ -221,7 +223,10 @@ def _data(cells: list[Cell]) -> list[str]:
     cell, parts = cells[0], []
     fidelity, windows = cell.protocol.get("fidelity", {}), cell.samples.fidelity
     source, scored = fidelity.get("text") or "a text that was not recorded", windows and sum(windows.positions)
-    if isinstance(items := fidelity.get("items"), int):
+    counted = [n for one in cells if isinstance(n := one.protocol.get("fidelity", {}).get("tokens"), int)]
+    if "precision" in fidelity and len(set(counted)) > 1:
+        parts.append(f"{min(counted):,} to {max(counted):,} tokens of {source}")
+    elif isinstance(items := fidelity.get("items"), int):
         parts.append(f"{text.counted(items, 'item')} of {source}")
     elif isinstance(records := fidelity.get("records"), int) and scored:
         parts.append(f"{text.counted(scored, 'scored token')} in {text.counted(records, 'record')} of {source}")

@@ -29,6 +29,7 @@ GLOSSARY = (
     ),
     ("[low, high]", "A 95% interval. Two can overlap while the paired difference is clear, as both share their data."),
     ("KL", "The mean divergence of the token or class distribution from the baseline's, in nats. 0 is no change."),
+    ("KL of bfloat16 alone", "The noise floor: the KL of the baseline itself when it is run in bfloat16."),
     ("Top-1 agreement", "The share of positions or items at which the likeliest token or class is the baseline's."),
     ("Size", "The stored bytes of all unique parameters, packed or not. 1 MB is 1,000,000 bytes."),
     ("File", "The size on disk of the cell's weight files, where it has any."),

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Literal
+from functools import cmp_to_key
+from typing import Any, Literal
 
 from qbench.report import text
 from qbench.report.content.tasks import Task, find_tasks
 from qbench.stats.choices import ANSWER_KL, is_answer_kl
 from qbench.stats.intervals import transform
-from qbench.stats.pairs import difference
+from qbench.stats.pairs import difference, shared_kl_gap
 from qbench.stats.table import SPECS, is_speedup
 from qbench.store.results import BASELINE, Cell, Metric
 
@@ -52,6 +53,16 @@ class Measure:
         value = cell.value(self.key)
         assert value is not None
         return -value if self.higher_is_better else value
+
+    def gap(self, cell: Cell, other: Cell) -> float:
+        """cell's cost less other's. Where `precision` stopped one sooner, it is on the windows that both scored."""
+        shared = shared_kl_gap(cell, other) if self.key == "kl" else None
+        return self.cost(cell) - self.cost(other) if shared is None else shared
+
+    @property
+    def order(self) -> Callable[[Cell], Any]:
+        """A key that sorts cells by `gap`, the best first."""
+        return cmp_to_key(self.gap)  # type: ignore[arg-type]  # any sign will do, not only an int's
 
     def of(self, cell: Cell) -> str:
         """The figure as text."""
@@ -168,13 +179,16 @@ def find_front(cells: list[Cell], quality: Measure, against: Measure) -> Front:
     ranked = sorted((cell for cell in measured if cell.sound), key=against.cost)
 
     def beats(cell: Cell, other: Cell) -> bool:
-        gaps = [measure.cost(cell) - measure.cost(other) for measure in (quality, against)]
+        gaps = [measure.gap(cell, other) for measure in (quality, against)]
         return max(gaps) <= 0 and min(gaps) < 0
 
     def doubt(winner: Cell, loser: Cell) -> tuple[int, float]:
         return sum(m.verdict(winner, loser) is not Verdict.CLEAR for m in (quality, against)), quality.cost(winner)
 
-    members = [cell for cell in ranked if not any(beats(other, cell) for other in ranked)]
+    # Gaps that are taken on different windows can go round in a circle, so only a member keeps a cell out.
+    members: list[Cell] = []
+    for cell in sorted(ranked, key=lambda cell: (against.cost(cell), quality.order(cell))):
+        members += [] if any(beats(member, cell) for member in members) else [cell]
     beaten = []
     for cell in ranked:
         if winners := [(doubt(member, cell), member) for member in members if beats(member, cell)]:

@@ -10,7 +10,15 @@ from qbench.report.content import plans
 from qbench.report.content.runtimes import large_gap, outside_runtimes
 from qbench.report.content.tasks import Task, find_tasks
 from qbench.stats.choices import ANSWER_KL
-from qbench.stats.metrics import FILE_METRIC, MEMORY_METRIC, MODEL_MEMORY_METRIC, RESERVED_METRIC, RUNTIME_METRIC
+from qbench.stats.intervals import exact
+from qbench.stats.metrics import (
+    FILE_METRIC,
+    MEMORY_METRIC,
+    MODEL_MEMORY_METRIC,
+    NOISE_FLOOR_METRIC,
+    RESERVED_METRIC,
+    RUNTIME_METRIC,
+)
 from qbench.stats.parts import POSITION_RANGES, part_of
 from qbench.stats.spec import Detail, MetricSpec
 from qbench.stats.table import SPECS, names_of, percentile
@@ -45,7 +53,7 @@ def column_groups(cells: list[Cell]) -> list[Group]:
     speed = [group for group in _speed_groups(cells) if _stored(group, cells).columns]
     groups = [
         Group("Size", _size_columns(cells)),
-        Group("Fidelity", list(_built_in("fidelity").values())),
+        Group("Fidelity", _fidelity_columns(cells)),
         *_part_groups(cells),
         Group("Runtime check", _runtime_columns(cells)),
         Group("KL percentiles", _percentile_columns(cells)),
@@ -122,6 +130,17 @@ def _size_columns(cells: list[Cell]) -> list[Column]:
         "coverage": [Column("fallbacks", _fallbacks, detail=_BRIEF)] * fell_back + [Column("packed tensors", _formats)],
     }
     return words + _with_others(figures, after)
+
+
+def _fidelity_columns(cells: list[Cell]) -> list[Column]:
+    figures = _built_in("fidelity")
+    if any(NOISE_FLOOR_METRIC in cell.metrics for cell in cells):
+        figures[NOISE_FLOOR_METRIC] = _or_blank(figures[NOISE_FLOOR_METRIC])
+    stopped = any(cell.samples.fidelity and cell.samples.fidelity.stopped_early for cell in cells)
+    tokens = Column(
+        "tokens", lambda cell: exact(cell.protocol.get("fidelity", {}).get("tokens")), "{:,.0f}".format, _BRIEF
+    )
+    return _with_others(figures, {"kl": [tokens] * stopped})
 
 
 def _part_groups(cells: list[Cell]) -> list[Group]:

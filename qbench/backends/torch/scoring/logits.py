@@ -1,12 +1,20 @@
 """Forward passes that run the output head only where its logits are needed."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 
+from qbench.compat.transformers import attention_implementation, has_plain_cache
+from qbench.system.errors import ran_out
+from qbench.system.memory import release_free_memory
+from qbench_quantizers.activations.matmuls import MatmulQuantizer
+
 _SLICE_ELEMENTS = 1 << 26  # logits
+# Where attention holds a number for each pair of tokens, a longer sequence than the first runs in passes of the second.
+_LONGEST_PASS, _PASS_TOKENS = 4096, 256
 _FLOAT32_TOLERANCE = 3e-4  # nats
 
 
@@ -31,7 +39,7 @@ def logit_slices(model: Any, ids: torch.Tensor, wanted: torch.Tensor) -> Iterato
     """As `logits_at`, in slices of a bounded size. Their lengths depend on the vocabulary alone."""
     step = slice_length(model.config)
     try:
-        hidden, logits = _narrowed_forward(model, ids, wanted, step, {})
+        hidden, logits = _in_passes(model, ids, wanted, step) or _narrowed_forward(model, ids, wanted, step, {})
         parts = [] if hidden is None else list(hidden.split(step, dim=1))
         whole = len(parts) > 1 and not torch.equal(_from_hidden(model, parts[0], ids), logits)
     except torch.OutOfMemoryError:
@@ -67,6 +75,57 @@ def _narrowed_forward(
             hooks.enter_context(head.register_forward_pre_hook(narrow))
         logits = model(input_ids=ids, **{"use_cache": False, **inputs}).logits
     return hidden, logits
+
+
+def _in_passes(
+    model: Any, ids: torch.Tensor, wanted: torch.Tensor, limit: int
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """As `_narrowed_forward`, a few tokens at a time over a KV cache. None where that is needless or cannot be done."""
+    if len(ids) > 1 or ids.shape[1] <= _LONGEST_PASS or not _holds_pairs(model, ids.shape[1]):
+        return None
+    from transformers import DynamicCache  # which a backend other than torch need not wait for
+
+    from qbench.backends.torch.decode.static_cache import holds_only_keys_and_values
+
+    name = next(
+        (one for one in ("cache", "past_key_values") if one in inspect.signature(model.forward).parameters), None
+    )
+    is_plain = model.__module__.startswith("transformers.models.") and has_plain_cache(model)
+    if name is None or not is_plain or not holds_only_keys_and_values(model.config):
+        return None
+    if ids.shape[1] > uniform_rope_length(model.config):  # the first passes would be rotated as a short input is
+        return None
+    inputs, found = {"use_cache": True, name: DynamicCache(config=model.config)}, []
+    try:
+        for part in ids.split(_PASS_TOKENS, dim=1):
+            hidden, logits = _narrowed_forward(model, part, torch.ones_like(part, dtype=torch.bool), 1, inputs)
+            if hidden is None:
+                return None
+            found.append(hidden)
+        if inputs[name].get_seq_length() != ids.shape[1]:
+            return None
+        if not torch.equal(_from_hidden(model, found[-1][:, :1], ids), logits):
+            return None
+    except Exception as error:  # a model that wants another cache can fail in any way
+        if ran_out(error):
+            raise
+        return None
+    hidden = torch.cat(found, dim=1)[wanted.to(found[0].device)][None]
+    del inputs, found
+    release_free_memory()  # each pass freed blocks of another size, which the logits could not reuse
+    return hidden, _from_hidden(model, hidden[:, :limit], ids)
+
+
+def _holds_pairs(model: Any, length: int) -> bool:
+    """Whether one pass would make a [length, length] mask, or such scores. At 32k tokens each takes 4 GB."""
+    config = model.config.get_text_config()
+    return bool(
+        attention_implementation(config) == "eager"
+        or getattr(config, "alibi", False)
+        or length > uniform_length(config)
+        or (model.device.type != "cpu" and model.dtype == torch.float32)  # a GPU's fused kernels may refuse it
+        or any(isinstance(module, MatmulQuantizer) for module in model.modules())
+    )
 
 
 def _from_hidden(model: Any, hidden: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
