@@ -108,7 +108,7 @@ def test_inconclusive_fails_unless_the_gate_asks_for_a_warning(project, run_pyte
     assert (lenient.code, lenient.warnings) == (0, [strict.messages[INT8]])
 
 
-def test_a_regression_gate_is_skipped_visibly_and_judged_with_a_baseline(project, run_pytest, monkeypatch):
+def test_a_regression_gate_is_skipped_visibly_and_judged_with_a_baseline(project, run_pytest, cli, monkeypatch):
     gate = '[[gates]]\nmetric = "weight_mse"\nmax_regression = "5%"\n'
     write_fake_suite(project, '[scheme.ours]\nweights = "int8"', gate, schemes=["ours"])
     monkeypatch.setenv("CI", "true")
@@ -121,7 +121,23 @@ def test_a_regression_gate_is_skipped_visibly_and_judged_with_a_baseline(project
     assert (same.code, "is skipped" in same.output) == (0, False)
     write_fake_suite(project, '[scheme.ours]\nweights = "mxfp4"', gate, schemes=["ours"])
     worse = run_pytest("suite.toml", "--qbench-baseline=main")
-    assert "against the baseline run's" in worse.messages["suite.toml::tiny::ours"]
+    message = worse.messages["suite.toml::tiny::ours"]
+    assert "against the baseline run's" in message
+    judged = cli("gate", "results/suite", "--baseline", "main").output
+    advice = [line.strip() for line in message.splitlines()[1:]]
+    assert advice == [line.strip() for line in judged.splitlines()[1:-1]]
+    assert "- the scheme: weights from int8 to mxfp4" in advice
+
+
+def test_the_summary_has_the_answer_at_any_verbosity_and_a_command_keeps_its_flags(project, run_pytest):
+    gate = '[[gates]]\nmetric = "kl"\nmax_regression = "5%"\n'
+    write_fake_suite(project, FIDELITY, gate)
+    for flags, table, detail in ((["-q"], False, False), ([], True, False), (["-v"], True, True)):
+        output = run_pytest("suite.toml", "--qbench-out=main", "--qbench-first-baseline", *flags).output
+        assert ("Ship int8: " in output, "\nscheme " in output, "Pareto" in output) == (True, table, detail)
+    write_fake_suite(project, FIDELITY.replace("512", "256"), gate)
+    message = run_pytest("suite.toml", "--qbench-baseline=main").messages[INT8]
+    assert message.endswith("qbench run suite.toml --first-baseline --out results/suite-baseline")
 
 
 def test_earlier_results_go_once_a_suite_is_selected_or_cannot_be_collected(project, run_pytest):

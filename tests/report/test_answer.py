@@ -132,7 +132,7 @@ def test_a_clear_loss_on_a_task_is_said_and_without_kl_decides():
     assert "clearly worse than the baseline on arc_easy acc" in said(sample_cells(recipes, tasks=("arc_easy",)))
     words = said(sample_cells(recipes, tasks=("arc_easy",), windows=0))
     assert words.startswith("Nothing to ship yet: the data do not show that any scheme is within 2% of the baseline")
-    assert "items in all would decide it" in words
+    assert "items in all would decide it. Add [fidelity]" in words
 
 
 def test_an_embedder_is_chosen_by_its_cosine():

@@ -94,6 +94,9 @@ class _Choice:
             lines.insert(0, f"The best by {self.quality.name} is {self._figures(min(judged, key=self._loss))}.")
         else:
             lines.insert(0, f"The smallest is {self._figures(min(judged, key=SIZE.cost))}.")
+        takes_text = "workload" not in judged[0].protocol.get("model", {})
+        if takes_text and self.rule.default and self.quality is not KL:
+            lines.append("Add [fidelity] to the suite: KL decides on far less data than a task does.")
         return list(filter(None, [*lines, self._within_floor(self.ranked)]))
 
     def _loss(self, cell: Cell) -> Any:
@@ -108,7 +111,7 @@ class _Choice:
         """The lead over the best of the schemes that are no larger."""
         others = [cell for cell in self.ranked if cell is not pick and SIZE.cost(cell) <= SIZE.cost(pick)]
         if not others:
-            return "Its lead is in size, which has no noise." if self.ranked[1:] else "It has no rival to lead."
+            return "Its lead is in size, which has no noise." if self.ranked[1:] else "No other scheme was compared."
         if self.quality is None:
             return "Nothing shows whether it leads in quality."
         rival = min(others, key=self._loss)
