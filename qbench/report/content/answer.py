@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from qbench.report import text
 from qbench.report.content.fronts import KL, SIZE, Measure, Verdict, comparable, quality_measure, speed_measures
@@ -57,7 +58,7 @@ class _Choice:
     rule: Rule
     quality: Measure | None
 
-    def order(self, cell: Cell) -> tuple[float, float]:
+    def order(self, cell: Cell) -> tuple[Any, Any]:
         size, loss = SIZE.cost(cell), self._loss(cell)
         return (loss, size) if self.rule.prefers_quality else (size, loss)
 
@@ -93,10 +94,14 @@ class _Choice:
             lines.insert(0, f"The best by {self.quality.name} is {self._figures(min(judged, key=self._loss))}.")
         else:
             lines.insert(0, f"The smallest is {self._figures(min(judged, key=SIZE.cost))}.")
+        takes_text = "workload" not in judged[0].protocol.get("model", {})
+        if takes_text and self.rule.default and self.quality is not KL:
+            lines.append("Add [fidelity] to the suite: KL decides on far less data than a task does.")
         return list(filter(None, [*lines, self._within_floor(self.ranked)]))
 
-    def _loss(self, cell: Cell) -> float:
-        return self.quality.cost(cell) if self.quality else 0.0
+    def _loss(self, cell: Cell) -> Any:
+        """Something to compare cells by: the less, the better the quality."""
+        return self.quality.order(cell) if self.quality else 0.0
 
     def _figures(self, cell: Cell) -> str:
         quality = f", {self.quality.name} {self.quality.of(cell)}" if self.quality else ""
@@ -106,7 +111,7 @@ class _Choice:
         """The lead over the best of the schemes that are no larger."""
         others = [cell for cell in self.ranked if cell is not pick and SIZE.cost(cell) <= SIZE.cost(pick)]
         if not others:
-            return "Its lead is in size, which has no noise." if self.ranked[1:] else "It has no rival to lead."
+            return "Its lead is in size, which has no noise." if self.ranked[1:] else "No other scheme was compared."
         if self.quality is None:
             return "Nothing shows whether it leads in quality."
         rival = min(others, key=self._loss)
@@ -165,7 +170,7 @@ class _Choice:
             return []
 
         def slope(cell: Cell) -> float:
-            return (self._loss(cell) - self._loss(pick)) / (SIZE.cost(cell) - SIZE.cost(pick))
+            return quality.gap(cell, pick) / (SIZE.cost(cell) - SIZE.cost(pick))
 
         def step(name: str, cells: list[Cell], best: Callable[..., Cell], otherwise: str) -> str:
             if not cells:
@@ -221,7 +226,10 @@ def _data(cells: list[Cell]) -> list[str]:
     cell, parts = cells[0], []
     fidelity, windows = cell.protocol.get("fidelity", {}), cell.samples.fidelity
     source, scored = fidelity.get("text") or "a text that was not recorded", windows and sum(windows.positions)
-    if isinstance(items := fidelity.get("items"), int):
+    counted = [n for one in cells if isinstance(n := one.protocol.get("fidelity", {}).get("tokens"), int)]
+    if "precision" in fidelity and len(set(counted)) > 1:
+        parts.append(f"{min(counted):,} to {max(counted):,} tokens of {source}")
+    elif isinstance(items := fidelity.get("items"), int):
         parts.append(f"{text.counted(items, 'item')} of {source}")
     elif isinstance(records := fidelity.get("records"), int) and scored:
         parts.append(f"{text.counted(scored, 'scored token')} in {text.counted(records, 'record')} of {source}")
