@@ -6,8 +6,7 @@ import importlib.metadata
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache as once
 from pathlib import Path
@@ -15,7 +14,7 @@ from typing import Any
 
 from qbench.artifacts.merging import keep_merged, write_merged
 from qbench.artifacts.model_files import first_of, hub_files, listing, model_files, processor_files, weights_named
-from qbench.data.hub import Hub, HubError, describe_failure, is_offline
+from qbench.data.hub import Hub, HubError, bars_only_on_a_terminal, describe_failure, is_offline
 from qbench.store.cache import Cache, digest
 from qbench.store.results import SEQ2SEQ, TORCH
 from qbench.store.suite_schema import Data
@@ -110,7 +109,7 @@ class ModelSource:
         patterns = list(map(glob.escape, wanted))
         try:
             # By the user's revision, not the commit, so that the hub's cache can answer for it when offline.
-            with _bars_only_on_a_terminal():
+            with bars_only_on_a_terminal():
                 folder = Path(snapshot_download(self.ref.path, revision=self.ref.revision, allow_patterns=patterns))
         except Exception as error:  # the client raises its HTTP library's errors as well as its own
             raise QbenchError(f'cannot download "{self.ref.path}": {describe_failure(error)}. Try again.') from None
@@ -120,19 +119,6 @@ class ModelSource:
                 "pin a revision."
             )
         return folder
-
-
-@contextmanager
-def _bars_only_on_a_terminal() -> Iterator[None]:
-    utils = importlib.import_module("huggingface_hub.utils")
-    is_chosen = utils.are_progress_bars_disabled() or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ
-    if hide := not (is_chosen or sys.stderr.isatty()):
-        utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if hide:
-            utils.enable_progress_bars()
 
 
 def model_ref(

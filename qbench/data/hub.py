@@ -1,7 +1,12 @@
 """Questions to the Hugging Face hub, each answered within seconds whatever the network does."""
 
+import importlib
+import os
+import sys
 import threading
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 _PATIENT_SECONDS = 10
@@ -12,6 +17,8 @@ _BRIEF_SECONDS = 2
 class Listing:
     commit: str
     files: tuple[str, ...]
+    # On request, each file's size and hash. That is the SHA-256 of a large file, and git's own for a small one.
+    details: dict[str, tuple[int, str]] = field(default_factory=dict, compare=False)
 
 
 class HubError(Exception):
@@ -22,7 +29,9 @@ class Hub:
     def __init__(self) -> None:
         self._silent_for = 0  # the longest wait that has gone unanswered; no later question waits it out again
 
-    def listing(self, repo: str, kind: Literal["model", "dataset"], revision: str | None, *, patient: bool) -> Listing:
+    def listing(
+        self, repo: str, kind: Literal["model", "dataset"], revision: str | None, *, patient: bool, sizes: bool = False
+    ) -> Listing:
         """The repository's commit and files. Be `patient` unless a local copy is known to serve as well."""
         seconds = _PATIENT_SECONDS if patient else _BRIEF_SECONDS
         if seconds > self._silent_for:
@@ -33,7 +42,8 @@ class Hub:
             def ask() -> None:
                 try:
                     info: Any = HfApi().repo_info(repo, repo_type=kind, revision=revision, timeout=seconds + 1)
-                    answers.append(Listing(str(info.sha), tuple(file.rfilename for file in info.siblings or ())))
+                    commit, names = str(info.sha), tuple(file.rfilename for file in info.siblings or ())
+                    answers.append(Listing(commit, names, _details(repo, kind, commit) if sizes else {}))
                 except Exception as error:  # the client raises its HTTP library's errors as well as its own
                     answers.append(error)
 
@@ -47,6 +57,28 @@ class Hub:
                 return answer
             self._silent_for = seconds
         raise HubError("the hub did not answer in time")
+
+
+def _details(repo: str, kind: str, commit: str) -> dict[str, tuple[int, str]]:
+    from huggingface_hub import HfApi, RepoFile
+
+    tree = HfApi().list_repo_tree(repo, recursive=True, revision=commit, repo_type=kind)
+    files = (one for one in tree if isinstance(one, RepoFile))
+    return {one.path: (one.size, one.lfs.sha256 if one.lfs else one.blob_id) for one in files}
+
+
+@contextmanager
+def bars_only_on_a_terminal() -> Iterator[None]:
+    """Hides the progress bars of downloads from a pipe or a log, unless the user has chosen."""
+    utils = importlib.import_module("huggingface_hub.utils")
+    is_chosen = utils.are_progress_bars_disabled() or "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ
+    if hide := not (is_chosen or sys.stderr.isatty()):
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hide:
+            utils.enable_progress_bars()
 
 
 def is_offline() -> bool:

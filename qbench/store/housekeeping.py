@@ -5,8 +5,9 @@ import os
 import re
 import shutil
 import time
+import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from qbench_kernels.errors import QbenchError
@@ -20,6 +21,7 @@ KINDS = {
     "calibrated": "calibrated models",
     "gguf": "GGUF files that were made for a runtime",
     "onnx": "ONNX files that were made for a runtime",
+    "downloads": "GGUF files that were to be dropped once scored, where the run was killed",
     "datasets": "unpacked local data sets",
     "configs": "configs of models with random weights",
     "shipped": "copies that a Ray cluster's driver sent",
@@ -61,6 +63,23 @@ def in_use(folder: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A folder that is removed after use. Those that killed runs left in `parent` are removed first."""
+    parent.mkdir(parents=True, exist_ok=True)
+    folder = parent / uuid.uuid4().hex
+    with ExitStack() as stack:
+        with _locked(parent, fcntl.LOCK_EX):  # or another run could take the new folder for one that was left
+            for other in _named(parent, _ENTRY):
+                with suppress(QbenchError), _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_held:
+                    if is_held:
+                        shutil.rmtree(other, ignore_errors=True)
+            folder.mkdir()
+            stack.enter_context(_locked(folder, fcntl.LOCK_SH))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
+
+
 def remove_abandoned(folder: Path) -> None:
     """Drafts that nothing has written to for long. A younger one may be another run's."""
     for draft in _named(folder, _DRAFT):
@@ -71,17 +90,17 @@ def remove_abandoned(folder: Path) -> None:
 
 
 @contextmanager
-def _locked(folder: Path, how: int) -> Iterator[None]:
-    """Holds a lock on the folder itself, which ends with the process however that ends."""
-    descriptor = None
+def _locked(folder: Path, how: int) -> Iterator[bool]:
+    """Holds a lock on the folder itself, which ends with the process however that ends. Yields whether it has one."""
+    descriptor, is_held = None, True
     try:
         try:
             fcntl.flock(descriptor := os.open(folder, os.O_RDONLY), how)
         except BlockingIOError:
             raise QbenchError(f"{folder}: a run is using the cache. Clear it when that has ended.") from None
         except OSError:  # no such folder, or a file system without these locks
-            pass
-        yield
+            is_held = False
+        yield is_held
     finally:
         if descriptor is not None:
             os.close(descriptor)

@@ -15,6 +15,9 @@ class MockHub(ThreadingHTTPServer):
         self.commits, self.main = {}, {}
         self.delay, self.status = 0, None  # of every answer
         self.requests, self.downloaded = [], []
+        # By a file's name, what each of its next downloads sends in place of its bytes. Fewer make a broken connection.
+        self.faults = {}
+        self.on_download = lambda name: None
 
     def push(self, repo, folder):
         """Makes the folder's files the repository's main branch, and returns the commit."""
@@ -38,25 +41,33 @@ class _Handler(BaseHTTPRequestHandler):
                 body = files.get(file)
                 hub.downloaded += [file] * (self.command == "GET")
             elif verb == "tree":
-                rows = [
-                    {"type": "file", "path": one, "size": len(files[one]), "oid": _oid(files[one])} for one in files
-                ]
-                body = json.dumps(rows).encode()
+                body = json.dumps([_row(one, files[one]) for one in files]).encode()
             else:
                 siblings = [{"rfilename": one} for one in files]
                 body = json.dumps({"id": f"{owner}/{name}", "sha": commit, "siblings": siblings}).encode()
         with suppress(OSError):  # the client gave up
             self.send_response(hub.status or (404 if body is None else 200))
             body = body or b""
-            for key, value in {"Content-Length": len(body), "X-Repo-Commit": commit, "ETag": _oid(body)}.items():
+            etag = _row(file, body).get("lfs", {}).get("oid") or _oid(body)
+            for key, value in {"Content-Length": len(body), "X-Repo-Commit": commit, "ETag": etag}.items():
                 self.send_header(key, str(value))
             self.end_headers()
+            if verb == "resolve" and self.command == "GET":
+                hub.on_download(file)
+                body = (hub.faults.get(file) or [body]).pop(0)
             self.wfile.write(body if self.command == "GET" else b"")
 
     do_HEAD = do_GET
 
     def log_message(self, *_):
         pass
+
+
+def _row(name, content):
+    """A file as the hub lists it. GGUF files are kept in Git LFS, which names them by their SHA-256."""
+    row = {"type": "file", "path": name, "size": len(content), "oid": _oid(content)}
+    large = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 134}
+    return row | {"lfs": large} if name.endswith(".gguf") else row
 
 
 def _oid(content):
