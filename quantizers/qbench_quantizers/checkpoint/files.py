@@ -50,6 +50,13 @@ def read_table(path: Path) -> dict[str, Any]:
         return table
 
 
+def quantization_config(folder: Path) -> dict[str, Any] | None:
+    """Return how a checkpoint was quantized, from wherever transformers would look. None if it does not say."""
+    config = read_table(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    parts = (part.get("quantization_config") for part in (config, config.get("text_config")) if isinstance(part, dict))
+    return next((part for part in parts if part and isinstance(part, dict)), None)
+
+
 def weight_names(folder: Path, to_come: Collection[str] = ()) -> list[str]:
     """The file that transformers opens for the weights, then the shards that it lists if it is an index.
 
