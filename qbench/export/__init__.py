@@ -4,6 +4,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+AUTO = "auto"  # the type that holds a checkpoint's weights exactly
+
+
+class Conversion(NamedTuple):
+    """How to write a checkpoint as a GGUF file of floats."""
+
+    type: str = AUTO
+    tokenizer: bool = True
+    partial: bool = False
+    converter: str | None = None  # a folder with llama.cpp's converter, which then writes any architecture
+    trust_remote_code: bool = False
+
 
 class Output(NamedTuple):
     """What to write."""

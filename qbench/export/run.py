@@ -10,8 +10,9 @@ from qbench.artifacts.models import ModelRef, fetcher, locate
 from qbench.data.hub import Hub
 from qbench.data.prompts import has_prompts
 from qbench.execute.replies import Replier
-from qbench.export import Output, Written
+from qbench.export import AUTO, Conversion, Output, Written
 from qbench.protocols.backend import inspect_cell
+from qbench.runtimes.converter.running import converter_for
 from qbench.standalone.models import load_options, start_worker, with_workload
 from qbench.standalone.request import Request, as_flags, read_option, text_file
 from qbench.store.cache import Cache
@@ -19,6 +20,7 @@ from qbench.store.suite_schema import USUAL_CONTEXT, Calibration
 from qbench.suite.workloads import cell_of
 from qbench.workers.calls import LazyModule
 from qbench.workloads.registry import workload_name
+from qbench_quantizers.common.atomic import atomic_output
 from qbench_quantizers.common.devices import parse_device
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import check_output, user_path
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
 else:
     onnx, in_worker = LazyModule("qbench.export.onnx"), LazyModule("qbench.export.worker")
 
-_TYPES = ("f16", "bf16", "f32")
+_TYPES = ("f16", "bf16", "f32", AUTO)
 
 
 def export_checkpoint(request: Request, output: Output, show: Callable[[str], None]) -> Written:
@@ -53,21 +55,26 @@ def export_checkpoint(request: Request, output: Output, show: Callable[[str], No
             raise QbenchError(str(error).replace(str(partial), output.name)) from None
 
 
-def convert_to_gguf(
-    model: ModelRef, out: str, outtype: str, tokenizer: bool, partial: bool, show: Callable[[str], None]
-) -> Written:
-    """Writes a checkpoint as a GGUF file of floats."""
-    if outtype.lower() not in _TYPES:
+def convert_to_gguf(model: ModelRef, out: str, asked: Conversion, show: Callable[[str], None]) -> Written:
+    """Writes a checkpoint as a GGUF file of floats, by llama.cpp's converter if qbench lacks the architecture."""
+    if asked.type.lower() not in _TYPES:
         raise QbenchError(
-            f'--outtype: "{outtype}" is not one of {", ".join(_TYPES)}. `qbench gguf quantize` makes the others.'
+            f'--outtype: "{asked.type}" is not one of {", ".join(_TYPES)}. `qbench gguf quantize` makes the others.'
         )
-    check_output(user_path(out))
-    fetch = fetcher(model)
-    with start_worker(model) as worker:
-        if model.folder is None:  # before gigabytes are downloaded
-            worker.call(in_worker.check_convertible, fetch(False), tokenizer=tokenizer)
+    check_output(path := user_path(out))
+    asked, fetch = asked._replace(type=asked.type.lower()), fetcher(model, asked.trust_remote_code)
+    config_folder = fetch(False)
+    with at(model.path):
+        converter = converter_for(config_folder, Cache(), asked.converter)
+        if converter and not asked.tokenizer:
+            raise QbenchError("--no-tokenizer: llama.cpp's converter always writes one. Remove the option.")
+    # A worker that is killed cannot clean up after the converter, so this process owns the partly written file.
+    with atomic_output(path) if converter else nullcontext(path) as target, start_worker(model) as worker:
+        if model.folder is None and not converter:  # before gigabytes are downloaded
+            worker.call(in_worker.check_convertible, config_folder, tokenizer=asked.tokenizer)
         show("loading")
-        arguments = (fetch(True), user_path(out).absolute(), outtype.lower(), tokenizer, partial, model.name)
+        worker.call(in_worker.check_apart, path.absolute(), folder := fetch(True))
+        arguments = (folder, target.absolute(), asked, model.name, converter)
         return worker.call(in_worker.write_gguf, *arguments, progress=lambda done: show(f"converting {done:.0%}"))
 
 

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import torch
 
+from qbench.backends.gguf.conversion import lossless_type
 from qbench.backends.torch import importance
 from qbench.backends.torch.loading import checkpoints
 from qbench.data.conversations import Corpus
-from qbench.export import Output, Written
+from qbench.export import AUTO, Conversion, Output, Written
 from qbench.protocols.inputs import CalibrationWindows
 from qbench.report.text import counted, size
+from qbench.runtimes.converter.running import BY_CONVERTER, Converter
 from qbench.standalone.request import Request
 from qbench.standalone.worker import RequestWorker
 from qbench.store.suite_schema import Calibration
@@ -24,8 +26,9 @@ from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.contents import check_transform
 from qbench_quantizers.gguf.container.importance import write_imatrix
 from qbench_quantizers.gguf.conversion.architectures import HEAD, tensor_mappings
-from qbench_quantizers.gguf.conversion.convert import check_apart, convert, load_skeleton
+from qbench_quantizers.gguf.conversion.convert import check_apart as check_apart
 from qbench_quantizers.gguf.conversion.convert import check_convertible as check_convertible
+from qbench_quantizers.gguf.conversion.convert import convert, load_skeleton
 from qbench_quantizers.gguf.tokenizer.metadata import load_tokenizer
 from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.methods.imatrix import collect_squares
@@ -73,11 +76,20 @@ class Exporter(RequestWorker):
 
 
 def write_gguf(
-    folder: Path, out: Path, type: str, tokenizer: bool, partial: bool, name: str, progress: Progress
+    folder: Path, out: Path, asked: Conversion, name: str, converter: Converter | None, progress: Progress
 ) -> Written:
-    done = convert(folder, out, type, tokenizer=tokenizer, partial=partial, name=name, progress=progress)
-    contents = f"{done.architecture}, {done.parameters:,} parameters in {done.tensors} tensors"
-    return Written(f"{contents}, {type.upper()}, {size(done.nbytes)}", done.notices)
+    type = lossless_type(folder) if asked.type == AUTO else asked.type
+    if converter is None:
+        done = convert(
+            folder, out, type, tokenizer=asked.tokenizer, partial=asked.partial, name=name, progress=progress
+        )
+        architecture, parameters, tensors, notices = done.architecture, done.parameters, done.tensors, done.notices
+    else:
+        file = converter.convert(folder, out, type, name, asked.trust_remote_code, progress)
+        architecture, notices = file.metadata["general.architecture"], (BY_CONVERTER,)
+        parameters, tensors = sum(tensor.numel for tensor in file.tensors.values()), len(file.tensors)
+    contents = f"{architecture}, {parameters:,} parameters in {tensors} tensors"
+    return Written(f"{contents}, {type.upper()}, {size(out.stat().st_size)}", notices)
 
 
 class Calibrator:

@@ -20,6 +20,7 @@ KINDS = {
     "merged": "checkpoints with an adapter merged in",
     "calibrated": "calibrated models",
     "gguf": "GGUF files that were made for a runtime",
+    "converter": "llama.cpp's converter",
     "onnx": "ONNX files that were made for a runtime",
     "downloads": "GGUF files that were to be dropped once scored, where the run was killed",
     "datasets": "unpacked local data sets",

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from qbench.cli.options import Context, Device, Model, Revision
+from qbench.cli.options import Context, Device, Model, Revision, TrustRemoteCode
 
 commands = typer.Typer(help="Make, quantize and inspect GGUF files.", rich_markup_mode=None)
 
@@ -17,22 +17,48 @@ Out = Annotated[str, Option("-o", "--out", metavar="FILE", help="The file to wri
 def convert(
     model: Model,
     out: Out,
-    outtype: Annotated[str, Option(metavar="TYPE", help="The matrices' type: f16, bf16 or f32.")] = "f16",
+    outtype: Annotated[
+        str, Option(metavar="TYPE", help="The matrices' type: f16, bf16, f32, or auto for the checkpoint's.")
+    ] = "f16",
     no_tokenizer: Annotated[bool, Option("--no-tokenizer", help="Write a file that takes only token ids.")] = False,
     partial: Annotated[
         bool, Option("--partial", help="Leave out what the model does not run, such as a head.")
     ] = False,
+    converter: Annotated[
+        str | None, Option(metavar="DIR", help="Convert with the script in this folder of llama.cpp's source.")
+    ] = None,
     revision: Revision = None,
+    trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Write a GPT-2, Llama, Mistral, Qwen2 or Qwen3 checkpoint as a GGUF file."""
+    """Write a checkpoint as a GGUF file. For an architecture that qbench lacks, llama.cpp's converter does."""
     from qbench.cli.progress import Progress, finish
+    from qbench.export import Conversion
     from qbench.export.run import convert_to_gguf
     from qbench.standalone.models import find_model
 
     ref = find_model(model, revision=revision)
+    asked = Conversion(outtype, not no_tokenizer, partial, converter, trust_remote_code)
     with Progress() as progress:
-        written = convert_to_gguf(ref, out, outtype, not no_tokenizer, partial, progress.activity)
+        written = convert_to_gguf(ref, out, asked, progress.activity)
     finish(f"Wrote {out}: {written.description}.", written.notices)
+
+
+@commands.command(short_help="Download llama.cpp's converter, for further architectures.")
+def setup_converter(
+    to: Annotated[str | None, Option(metavar="DIR", help="A new folder for it, in place of qbench's cache.")] = None,
+) -> None:
+    """Download a pinned copy of llama.cpp's converter with pip. qbench then runs it for architectures that it lacks."""
+    from qbench.cli.progress import Progress, finish
+    from qbench.runtimes.converter.installing import RELEASE, install, pinned_folder
+    from qbench.runtimes.converter.running import VARIABLE
+    from qbench.store.cache import Cache
+    from qbench_quantizers.common.files import user_path
+
+    folder = pinned_folder(Cache()) if to is None else user_path(to)
+    with Progress() as progress:
+        state = "now" if install(folder, progress.activity) else "already"
+    use = "" if to is None else f" To use it, name that folder in {VARIABLE}."
+    finish(f"llama.cpp's converter, from {RELEASE}, is {state} in {folder}.{use}", [])
 
 
 @commands.command(short_help="Measure an importance matrix on a text.")

@@ -13,7 +13,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, TextIO, TypeVar
@@ -22,15 +22,16 @@ from qbench.cli.gguf.info import shape_text, size_text, type_totals
 from qbench.cli.output import aligned, print_lines
 from qbench.report import text
 from qbench.store.files import read_text
+from qbench_quantizers.common.atomic import scratch_folder
 from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
-from qbench_quantizers.common.files import user_path
+from qbench_quantizers.common.files import check_output, user_path
 from qbench_quantizers.gguf.container import file_types
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.gguf.quantizing import quantize, request
 from qbench_quantizers.gguf.quantizing.file_plan import FilePlan, Step, plan_file
 from qbench_quantizers.gguf.quantizing.request import Request
-from qbench_quantizers.gguf.quantizing.streaming import choose_encoder
+from qbench_quantizers.gguf.quantizing.streaming import Encoder, choose_encoder
 from qbench_quantizers.planning.matching import Expression
 from qbench_quantizers.planning.mixes import Overrides
 
@@ -48,6 +49,7 @@ class Arguments:
     device: str
     dry_run: bool
     notices: Sequence[str]
+    converter: str | None = None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -57,6 +59,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(
             usage=_USAGE,
             description="Quantize a file, with llama-quantize's arguments and its bytes.\n"
+            "IN may also be a checkpoint's folder or hub id, which is converted first.\n"
             "OUT is ggml-model-TYPE.gguf beside IN, unless it is given.",
             epilog=textwrap.fill(epilog, 78),
             formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, max_help_position=32),
@@ -88,6 +91,7 @@ class _Parser(argparse.ArgumentParser):
         memory = f"the most memory for tensors; {quantize.DEFAULT_MEMORY >> 30}G by default"
         self._value("--mem SIZE", memory, request.parse_size)
         self._value("--device D", "auto (the default), cpu, cuda, cuda:N or mps")
+        self._value("--converter DIR", "for a checkpoint, as in `qbench gguf convert`")
         self.add_argument("-h", "--help", action="store_true", help="show this message")
         self.set_defaults(mem=quantize.DEFAULT_MEMORY, device="auto")
 
@@ -145,7 +149,10 @@ def parse_arguments(words: Sequence[str]) -> Arguments | None:
         allow_requantize=given.allow_requantize,
         effort=given.effort,
     )
-    return Arguments(source, output, asked, threads, given.mem, given.device, given.dry_run, parser.notices)
+    if given.converter and not _is_checkpoint(source):
+        parser.notices.append("--converter has no effect: the input is a GGUF file already.")
+    options = (threads, given.mem, given.device, given.dry_run, parser.notices, given.converter)
+    return Arguments(source, output, asked, *options)
 
 
 def _positionals(words: Sequence[str]) -> tuple[Path, Path, str, int | None]:
@@ -160,8 +167,19 @@ def _positionals(words: Sequence[str]) -> tuple[Path, Path, str, int | None]:
         raise QbenchError(f'only a number of threads may follow {mix.upper()}, not "{" ".join(rest)}". Write: {_USAGE}')
     if output is not None and (not output or output.endswith("/")):
         raise QbenchError(f'"{output}" is not the name of a file. Name the output file itself.')
-    path = source.parent / f"ggml-model-{mix.upper()}.gguf" if output is None else user_path(output)
+    beside = Path() if _is_hub_id(source) else source.parent
+    path = beside / f"ggml-model-{mix.upper()}.gguf" if output is None else user_path(output)
     return source, path, mix, int(rest[0]) if rest else None
+
+
+def _is_hub_id(source: Path) -> bool:
+    """Whether it reads as org/name, and not as a misspelt file."""
+    is_pair = len(source.parts) == 2 and not source.is_absolute() and source.suffix.lower() not in (".gguf", ".bin")
+    return is_pair and not os.path.lexists(source.parent)
+
+
+def _is_checkpoint(source: Path) -> bool:
+    return any(os.path.lexists(source / name) for name in ("config.json", "adapter_config.json")) or _is_hub_id(source)
 
 
 def _is_number(word: str) -> bool:
@@ -180,7 +198,31 @@ def run_quantize(words: Sequence[str]) -> None:
         return
     threads = quantize.thread_count(given.threads)
     encoder = choose_encoder(given.device, threads, given.request.effort)
-    plan = plan_file(open_model(given.source), given.request)
+    with _converted(given) if _is_checkpoint(given.source) else nullcontext(given.source) as source:
+        _quantize(given, plan_file(open_model(source), given.request), encoder, threads, started)
+
+
+@contextmanager
+def _converted(given: Arguments) -> Iterator[Path]:
+    """Yields the checkpoint as a file that holds its weights exactly. It lies beside the output until that is done."""
+    from qbench.cli.progress import Progress
+    from qbench.export import Conversion
+    from qbench.export.run import convert_to_gguf
+    from qbench.standalone.models import find_model
+
+    model = find_model(str(given.source))
+    own_files = [path for path in model.folder.iterdir() if path.suffix != ".gguf"] if model.folder else []
+    check_output(given.output, own_files)
+    with scratch_folder(given.output.absolute().parent) as scratch:
+        with Progress() as progress:
+            asked, file = Conversion(partial=True, converter=given.converter), scratch / "converted.gguf"
+            written = convert_to_gguf(model, str(file), asked, progress.activity)
+        _tell([f"Converted {given.source}: {written.description}."])
+        _warn(written.notices)
+        yield file
+
+
+def _quantize(given: Arguments, plan: FilePlan, encoder: Encoder, threads: int, started: float) -> None:
     files = quantize.lay_out_files(plan, given.output)
     written = f"{text.listed(map(str, files), limit=2)}, {text.size(sum(layout.size for layout in files.values()))}"
     notices = [*given.notices, *plan.notices]

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.gguf.conversion.families import FAMILIES
 from qbench_quantizers.kinds import is_transposed
 
 EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 
-# transformers' model_type: GGUF's general.architecture
-_ARCHITECTURES = {"gpt2": "gpt2", "llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh")
 
 
@@ -48,11 +47,11 @@ class Hyperparameters(NamedTuple):
 def architecture_of(model_type: object) -> str:
     if model_type is None:
         raise QbenchError("config.json has no model_type. Name a folder written by `save_pretrained`.")
-    if not isinstance(model_type, str) or model_type not in _ARCHITECTURES:
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise QbenchError(
-            f'the architecture "{model_type}" is not supported with GGUF files, only {", ".join(_ARCHITECTURES)}.'
+            f'the architecture "{model_type}" is not supported with GGUF files, only {", ".join(FAMILIES)}.'
         )
-    return _ARCHITECTURES[model_type]
+    return FAMILIES[model_type]
 
 
 def tensor_mappings(model: Any) -> list[TensorMapping]:

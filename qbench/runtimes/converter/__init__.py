@@ -1,0 +1,1 @@
+"""llama.cpp's own converter, which writes the architectures that qbench does not. It runs as a subprocess."""
