@@ -88,6 +88,14 @@ def test_gates_set_the_rule(gates, scheme, words):
     assert (find_answer(cells).scheme, words in said(cells)) == (scheme, True), said(cells)
 
 
+def test_with_no_interval_only_a_scheme_within_the_limit_may_qualify():
+    cells = cells_of()
+    for cell in cells[1:]:
+        cell.metrics["kl"] = Metric(value=cell.value("kl"), reason="too few samples")
+    [line] = [line for line in find_answer(cells).details if "may qualify" in line]
+    assert line.startswith("tuned (40.0 MB")
+
+
 def test_a_scheme_on_the_limit_is_named_and_not_shipped_unless_the_gate_only_warns():
     limit = cells_of()[4].value("kl") * 1.05
     strict, lenient = (

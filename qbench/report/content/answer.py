@@ -11,7 +11,7 @@ from qbench.report.content.tables import share_of_checkpoint
 from qbench.report.content.tasks import find_tasks
 from qbench.stats.parts import POSITION_RANGES, part_of
 from qbench.stats.table import is_speedup
-from qbench.store.results import BASELINE, Cell
+from qbench.store.results import BASELINE, Cell, GateOutcome
 
 _MOST_NAMED = 4
 _NOISE = {Verdict.CLEAR: "is beyond noise", Verdict.NOISE: "is within noise", Verdict.UNKNOWN: "has no interval"}
@@ -152,9 +152,11 @@ class _Choice:
     def _undecided(self, cells: list[Cell]) -> list[str]:
         """The one that would be chosen if more data decided for it."""
         doubtful = [cell for cell in cells if self.rule.doubts(cell)]
-        if not doubtful:
+        # Without an interval every limit is undecided, however far beyond it the figure lies.
+        hopeful = [cell for cell in doubtful if not any(map(_only_unsure, self.rule.doubts(cell)))]
+        if not hopeful:
             return []
-        cell = min(doubtful, key=self.order)
+        cell = min(hopeful, key=self.order)
         gate = max(self.rule.doubts(cell), key=lambda gate: gate.needed_tokens or gate.needed or 0)
         needed, unit = (gate.needed_tokens, "tokens") if gate.needed_tokens else (gate.needed, gate.unit or "samples")
         count = f"about {needed:,} {unit} in all" if needed else f"more {'tokens' if unit == 'windows' else unit}"
@@ -185,6 +187,14 @@ class _Choice:
         if not self.ranked[1:]:
             return []
         return [step("up", larger, min, "no larger scheme does better"), step("down", smaller, max, "none is smaller")]
+
+
+def _only_unsure(gate: GateOutcome) -> bool:
+    """Whether the figure misses its limit, and is undecided only because it has no interval."""
+    value = gate.observed.value
+    if value is None or gate.observed.low is not None:
+        return False
+    return value < gate.limit if gate.kind == "min" else value > gate.limit
 
 
 def _clear_losses(cell: Cell) -> list[str]:
