@@ -70,6 +70,13 @@ def test_a_lack_of_memory_leaves_it_null_until_there_is_room(project, monkeypatc
     assert qbench.run(suite).cells[0].value("kl_noise_floor") > 0
 
 
+def test_a_model_in_memory_is_checked_without_it(request):
+    fidelity = {"tokens": 64, "context": 32, "noise_floor": True}
+    check = request.getfixturevalue("qbench").check
+    cell = check(language_model(), tiny_tokenizer(), "int8", gates={"metric": "coverage", "min": 0}, fidelity=fidelity)
+    assert cell.value("kl") > 0
+
+
 def test_another_backend_says_why_it_has_none_and_no_gate_takes_it(project):
     floor = qbench.run(write_fake_suite(project, FLOOR)).cells[0].metrics["kl_noise_floor"]
     assert (floor.value, floor.reason) == (None, "fake cannot run the model in bfloat16")
