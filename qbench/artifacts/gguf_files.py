@@ -27,7 +27,7 @@ def find_shards(scheme: Scheme) -> tuple[Path, ...]:
     if not path.exists():
         hint = did_you_mean(path.name, [found.name for found in path.parent.glob("*.gguf")])
         raise QbenchError(f"no such file: {path}.{hint} Name a GGUF file, relative to the suite.")
-    return open_model(path).paths
+    return open_model(path, any_type=True).paths
 
 
 def pin_file(scheme: Scheme, cache: Cache) -> FileSource:

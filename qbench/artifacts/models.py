@@ -16,13 +16,14 @@ from qbench.artifacts.merging import keep_merged, write_merged
 from qbench.artifacts.model_files import first_of, hub_files, listing, model_files, processor_files, weights_named
 from qbench.data.hub import Hub, HubError, bars_only_on_a_terminal, describe_failure, is_offline
 from qbench.store.cache import Cache, digest
-from qbench.store.results import SEQ2SEQ, TORCH
+from qbench.store.results import LLAMA_CPP, SEQ2SEQ, TORCH
 from qbench.store.suite_schema import Data
 from qbench_quantizers.checkpoint import files as checkpoint_files
 from qbench_quantizers.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, has_adapter, is_hub_id
 from qbench_quantizers.common.atomic import write_text
 from qbench_quantizers.common.errors import QbenchError, at, did_you_mean
 from qbench_quantizers.common.files import user_path
+from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.planning.third_party import Checkpoint
 from qbench_quantizers.saving.manifest import MANIFEST
 
@@ -54,6 +55,11 @@ class ModelRef:
     @property
     def generates(self) -> bool:
         return self.workload in (None, SEQ2SEQ)
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether it is a GGUF file, with no checkpoint."""
+        return self.backend == LLAMA_CPP
 
 
 @dataclass(frozen=True)
@@ -259,6 +265,8 @@ def _base_ref(adapter: ModelRef, settings: dict[str, Any]) -> ModelRef:
 
 
 def _own_files(ref: ModelRef, folder: Path) -> tuple[str, ...]:
+    if ref.is_gguf:
+        return tuple(shard.name for shard in open_model(folder / str(ref.file), any_type=True).paths)
     if ref.file is not None and not ref.file.lower().endswith(".onnx"):  # only a graph has files beside it
         return (ref.file,)
     names = processor_files(folder)

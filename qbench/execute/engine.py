@@ -160,8 +160,9 @@ class Run(AbstractContextManager["Run"]):
             # A cluster's driver answers prompts itself, and need not have the nodes' kind of device.
             if self.options.executor == "local":
                 replier.device = self._runtime["device"] if self._device == "auto" else self._device
+                replier.own_gpus = self._device != "cpu"
             settings = code, self._runtime, self._data_dir, builds
-            self._inputs = Inputs(self.suite, self._cache, self._help, *settings, replier=replier)
+            self._inputs = Inputs(self.suite, self._cache, self._help, *settings, replier=replier, device=self._device)
             for cell in self.selected:  # a missing runtime or a misspelt model is reported before any data is fetched
                 self._inputs.build(cell)
                 self._inputs.source(cell.model)
@@ -281,7 +282,7 @@ class Run(AbstractContextManager["Run"]):
     def _make_executor(self, code: str) -> Executor:
         if self.options.executor not in ("local", "ray"):
             raise QbenchError(f'--executor: unknown executor "{self.options.executor}". Use local or ray.')
-        spread = any(cell.model.device_map for cell in self.selected)
+        spread = any(cell.model.device_map or cell.model.is_gguf for cell in self.selected)
         here = LocalExecutor(self._server, self._cache, self._device, code, self._listener.notice, spread=spread)
         if self.options.executor == "local":
             return here

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import platform
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -65,15 +66,18 @@ def _native_sources_digest(package: Path, cache: Cache) -> str:
     return cache.files_digest(package, files)
 
 
-def backend_build(name: str, cache: Cache) -> dict[str, str] | None:
-    """The version and fingerprint of a backend as it is installed here. None if it adds nothing to qbench."""
-    found = get_backend(name).build()
+def backend_build(name: str, cache: Cache, device: str = "cpu") -> dict[str, str] | None:
+    """A backend's version, fingerprint and own GPUs, as it is installed here. None if it adds nothing to qbench."""
+    found = (backend := get_backend(name)).build()
     source = [one for kind in ("backend", "runtime") for one in plug_in_fingerprints(kind, name, cache)]
     if found is None and not source:
         return None
     version, files, settings = Build(*found or (name,))
     parts = sorted(cache.file_digest(file) for file in {Path(file).resolve() for file in files})
-    return {"version": str(version), "fingerprint": digest(str(version), parts, sorted(settings), source)}
+    build = {"version": str(version), "fingerprint": digest(str(version), parts, sorted(settings), source)}
+    gpus = Counter([] if device == "cpu" else backend.gpus(device))
+    named = ", ".join(gpu if count == 1 else f"{count} x {gpu}" for gpu, count in gpus.items())
+    return build | ({"device": named} if named else {})
 
 
 def environment(runtime: dict[str, Any]) -> dict[str, Any]:

@@ -57,10 +57,11 @@ class Inputs:
         builds: dict[str, dict[str, str] | None] | None = None,
         sources: Mapping[ModelRef, ModelSource] | None = None,
         replier: Replier | None = None,
+        device: str = "cpu",
     ) -> None:
         """`builds` are those of a cluster's backends. `sources` are of models in memory, which are never cached."""
         self._suite, self.cache, self._helper, self._runtime = suite, cache, helper, runtime
-        self._code, self._is_cached = code, not sources
+        self._code, self._is_cached, self._device = code, not sources, device
         self.trust_remote_code, self.machine = suite.trust_remote_code, machine_fingerprint(runtime)
         roots = data_roots(data_dir, suite.folder)
         self.access = DataAccess(roots, cache.datasets, {})
@@ -149,7 +150,7 @@ class Inputs:
         if (name := cell.backend.name) not in self._builds:
             own = (*self._suite.place, f"scheme.{cell.scheme_name}", "runtime")
             with at(*(own if cell.has_own_backend else self.place(cell.model))):
-                self._builds[name] = backend_build(name, self.cache)
+                self._builds[name] = backend_build(name, self.cache, self._device)
         return self._builds[name]
 
     def skipped(self) -> list[str]:

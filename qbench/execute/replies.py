@@ -48,6 +48,7 @@ class Replier:
     worker: Callable[[], AbstractContextManager[Worker]] | None = lambda: nullcontext(InProcessWorker())
     show: Callable[[str], None] = lambda _: None
     memory: int | None = None  # as in `LoadOptions`
+    own_gpus: bool = False  # whether a backend may use the GPUs that it finds without torch
 
     def answered(
         self, source: ModelSource, corpus: Corpus, section: Fidelity | Calibration, backend: CellBackend | None = None
@@ -80,10 +81,12 @@ class Replier:
         if self.worker is None:
             raise QbenchError("its replies are not in the cache.")
         trust, access = self.trust_remote_code, DataAccess(data_roots(None, None), self.cache.datasets, {})
+        own_gpus = self.own_gpus and bool(backend.gpus(self.device))
 
         def options(weights: bool) -> LoadOptions:
             folder = source.fetch(weights=weights, trust_remote_code=trust).absolute()
-            return LoadOptions(source.ref, folder, None, self.device, trust, self.cache, access, memory=self.memory)
+            options = LoadOptions(source.ref, folder, None, self.device, trust, self.cache, access)
+            return options._replace(memory=self.memory, own_gpus=own_gpus)
 
         def progress(done: float) -> None:
             self.show(f"{source.ref.name} is answering prompts {done:.0%}")

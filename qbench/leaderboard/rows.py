@@ -311,7 +311,7 @@ def _tell_machines_apart(rows: list[Row]) -> None:
 def _hardware(cell: Cell, environment: dict[str, Any]) -> tuple[str, bytes | None]:
     stated = environment.get("machine")
     timed = cell.samples.speed[0].machine if cell.samples.speed else stated
-    on_gpu = not cell.other_runtime and environment.get("device_name")  # other runtimes use the CPU
+    on_gpu = cell.protocol.get("runtime", {}).get("device") if cell.other_runtime else environment.get("device_name")
     name = on_gpu or environment.get("cpu")
     if timed and (not name or stated != timed):
         name, threads = f"machine {str(timed)[:8]}", None  # the environment describes another one, or none
@@ -322,4 +322,4 @@ def _hardware(cell: Cell, environment: dict[str, Any]) -> tuple[str, bytes | Non
     label = f"{name}, {text.counted(threads, 'thread')}" if isinstance(threads, int) else str(name)
     reference = "reference" in str(environment.get("kernels", ""))
     label += ", torch reference kernels" if reference else ""
-    return label, to_json([timed, *map(environment.get, _HARDWARE)])
+    return label, to_json([timed, *map(environment.get, _HARDWARE), on_gpu])

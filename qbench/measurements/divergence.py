@@ -15,7 +15,7 @@ from qbench.protocols.models import TorchModule, checked_logits
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.samples import KL_PERCENTILES, LossSamples, Samples, WindowSamples
 from qbench.store.suite_schema import LLAMA_PERPLEXITY
-from qbench.system.errors import NotFiniteError
+from qbench.system.errors import NotFiniteError, UnavailableError
 from qbench.workers.calls import Progress
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import atomic_file
@@ -52,6 +52,8 @@ def compare_with_reference(
     with path.open("rb") as file:
         module = model.torch_module() if isinstance(model, TorchModule) else None
         expected = reference.replayed(file, module, head, model.options, windows.ids[0][0])
+        if model.kept_tokens is not None:
+            expected = (logits[:, : model.kept_tokens] for logits in expected)
         return measure_fidelity(_paired(expected, _slices(model, windows)), windows, progress, precision)
 
 
@@ -66,7 +68,10 @@ def compare_with(
 
 def compare_with_exact(model: Any, windows: Windows, progress: Progress) -> MeasurementResult:
     pairs = _paired(_slices(model, windows, model.exact_logits), _slices(model, windows))
-    return MeasurementResult(samples=Samples(runtime=measure_fidelity(pairs, windows, progress).samples.fidelity))
+    try:
+        return MeasurementResult(samples=Samples(runtime=measure_fidelity(pairs, windows, progress).samples.fidelity))
+    except UnavailableError as error:
+        return MeasurementResult(unavailable=str(error))
 
 
 def _slices(model: Any, windows: Windows, logits: Any = None) -> Iterator[torch.Tensor]:

@@ -17,7 +17,7 @@ from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import Cell, Metric
 from qbench.store.samples import Samples, SpeedSamples, Timings
 from qbench.store.suite_schema import Speed
-from qbench.system.errors import OutOfMemoryError
+from qbench.system.errors import OutOfMemoryError, UnavailableError
 from qbench.system.machine import tuning
 from qbench.workers.calls import Progress
 from qbench_kernels.errors import QbenchError
@@ -244,8 +244,13 @@ class PairedSpeed(_OfSpeedSection):
 
     def _beside_own_floats(self, cell: Running, pool: WorkerPool, rounds: Rounds) -> MeasurementResult:
         job, backend = self.job, self.job.cell.backend
+        try:
+            with blaming(f"{backend.name}'s {backend.float_type}"):
+                artifact = backend.speed_baseline(job, pool)
+        except UnavailableError as error:
+            return rounds.alternate(cell.model.time_round, None).model_copy(update={"unpaired": str(error)})
         with ExitStack() as stack:
-            floats = cache(lambda: stack.enter_context(pool.load(job, backend.speed_baseline(job, pool))))
+            floats = cache(lambda: stack.enter_context(pool.load(job, artifact)))
 
             def time_floats(*shape: Any) -> Round:
                 with blaming(f"{backend.name}'s {backend.float_type}"):

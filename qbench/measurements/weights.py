@@ -21,9 +21,10 @@ class Weights(Measurement):
     def run(self, cell: Running, pool: WorkerPool, progress: Progress) -> MeasurementResult:
         job, result = self.job, cell.weights()
         if job.file is not None:
-            with pool.fork() as worker:  # a process apart, so that no peak holds the tokenizer
-                arguments = (job.file.shards[0], job.source.fetch(), job.trust_remote_code)
-                worker.call(gguf_metadata.compare_with_checkpoint, *arguments).note_in(result)
+            if not job.cell.model.is_gguf:  # or the two files were compared as they were weighed
+                with pool.fork() as worker:  # a process apart, so that no peak holds the tokenizer
+                    arguments = (job.file.shards[0], job.source.fetch(), job.trust_remote_code)
+                    worker.call(gguf_metadata.compare_with_checkpoint, *arguments).note_in(result)
             job.check_unchanged(pool.cache)
             if result.weights is not None:
                 result.weights.file_bytes = sum(shard.stat().st_size for shard in job.file.shards)

@@ -82,6 +82,10 @@ class Backend(ABC):
         """Its version, or a QbenchError that says how to install it. None if qbench's own libraries are all it uses."""
         return None
 
+    def gpus(self, device: str) -> list[str]:
+        """The GPUs that it finds and uses without torch, under a `--device` other than cpu. They are in its keys."""
+        return []
+
     def check(self, cell: CellSpec) -> frozenset[type]:
         """The capabilities that the cell's model will have. A cell that it cannot serve raises a QbenchError."""
         if cell.model.workload is not None or cell.model.file is not None:

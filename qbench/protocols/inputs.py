@@ -151,6 +151,7 @@ class LoadOptions(NamedTuple):
     parameters: int = 0  # of the float model
     memory: int | None = None  # the bytes that the run's processes may take together. None: what is free
     longest: int = 0  # the tokens of the longest sequence that is scored or calibrated on
+    own_gpus: bool = False  # whether the backend is to use those that `Backend.gpus` found
 
     @property
     def file(self) -> Path:

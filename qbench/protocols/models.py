@@ -79,6 +79,7 @@ class LoadedModel:
     """A model in a worker. A subclass calls this constructor before it reads weights, and adds its capabilities."""
 
     _tokenizer: Any = None
+    kept_tokens: int | None = None  # where it has only the first so many of the float model's tokens
 
     def __init__(self, options: LoadOptions) -> None:
         self.options, self.idle_bytes = options, 0

@@ -166,7 +166,8 @@ def load_options(job: Job, device: str, cache: Cache, *, weights: bool) -> LoadO
     processor = job.processor.fetch(weights=False).absolute() if job.processor else None
     settings = (device, job.trust_remote_code, cache, job.access, job.items.fingerprints, job.source.fingerprint)
     longest = max((len(ids) for one in (job.windows, job.calibration) if one for ids in one.ids), default=0)
-    return LoadOptions(job.source.ref, folder, processor, *settings, job.threads, job.parameters, job.memory, longest)
+    sizes, own_gpus = (job.threads, job.parameters, job.memory, longest), "device" in (job.build or {})
+    return LoadOptions(job.source.ref, folder, processor, *settings, *sizes, own_gpus)
 
 
 def _load(backend: CellBackend, artifact: Artifact, options: LoadOptions, capabilities: frozenset[type]) -> LoadedModel:

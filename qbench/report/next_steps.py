@@ -91,4 +91,5 @@ class NextSteps:
 def _can_be_explained(cell: Cell) -> bool:
     """`qbench explain` takes a causal language model whose weights qbench or a GGUF file packs."""
     model, is_packed = cell.protocol.get("model", {}), any(row.format for row in cell.plan)
-    return is_packed and "workload" not in model and not {"checkpoint", "libraries"} & cell.protocol.keys()
+    is_checkpoint = "workload" not in model and "form" not in model
+    return is_packed and is_checkpoint and not {"checkpoint", "libraries"} & cell.protocol.keys()

@@ -1,4 +1,4 @@
-"""What a runtime is: something other than torch that runs a whole model from a GGUF file, on the CPU.
+"""What a runtime is: something other than torch that runs a whole model from a GGUF file.
 
 Token ids go in and logits come out. qbench does the tokenizing, scoring, sampling and timing, as it does for torch.
 """

@@ -38,7 +38,7 @@ def plan_scheme(
     with start_worker(model) as worker:
         try:
             model = with_workload(model, worker, trust_remote_code)
-            if model.file or model.function:
+            if (model.file or model.function) and not model.is_gguf:
                 model = replace(model, workload=model.workload or "embeddings")  # theirs does not change a plan
             cell = cell_of(model, scheme.name if scheme else BASELINE, scheme)
             options = load_options(model, DataAccess(DataRoots(()), Cache().datasets, {}), trust_remote_code, False)

@@ -22,8 +22,8 @@ FORMAT_VERSION = 1
 RULES = 2
 FILE_NAME = "results.json"
 BASELINE = "baseline"
-TORCH, ONNX_RUNTIME = "torch", "onnxruntime"
-ONNX_FILE, FUNCTION = "onnx", "function"  # a model's `form`, where it is no checkpoint
+TORCH, ONNX_RUNTIME, LLAMA_CPP = "torch", "onnxruntime", "llama.cpp"
+ONNX_FILE, GGUF_FILE, FUNCTION = "onnx", "gguf", "function"  # a model's `form`, where it is no checkpoint
 RANDOM = "random"
 SEQ2SEQ = "seq2seq"
 DECODED = "decoded on loading"  # in the kernel path of a checkpoint whose library keeps no packed weights
@@ -129,9 +129,16 @@ class Cell(Record):
     @property
     def runtime(self) -> str:
         """The name of the backend that ran it."""
-        own = ONNX_RUNTIME if self.protocol.get("model", {}).get("form") == ONNX_FILE else TORCH
+        own = {ONNX_FILE: ONNX_RUNTIME, GGUF_FILE: LLAMA_CPP}.get(
+            str(self.protocol.get("model", {}).get("form")), TORCH
+        )
         named = self.protocol.get("runtime", {}).get("name") or self.protocol.get("scheme", {}).get("runtime")
         return str(named or own)
+
+    @property
+    def cache_format(self) -> str | None:
+        """The format of its KV cache, or else the float type that its runtime keeps that in."""
+        return self.kv_cache or ("float16" if self.runtime == LLAMA_CPP else self.dtype)
 
     @property
     def other_runtime(self) -> str | None:
@@ -192,9 +199,9 @@ class Results(Record):
             row["rules"] = cell.rules
             if any(other.random_weights for other in self.cells):
                 row["random_weights"] = cell.random_weights
-            for name in ("activations", "kv_cache"):
+            for name, shown in {"activations": cell.activations or cell.dtype, "kv_cache": cell.cache_format}.items():
                 if any(getattr(other, name) for other in self.cells):
-                    row[name] = getattr(cell, name) or cell.dtype
+                    row[name] = shown
             for name, metric in cell.metrics.items():
                 row[name] = float("nan") if metric.value is None else metric.value
                 if metric.low is not None:

@@ -136,6 +136,10 @@ def read_suite(path: Path, document: schema.Document, cache: Cache, trust_remote
                 cells.append(baseline := cell_of(model, BASELINE, None))
             for label, scheme in schemes[model.name].items():
                 with at(f"scheme.{label}"):
+                    if model.is_gguf and scheme.runtime is None and "runtime" in document.scheme.get(label, ()):
+                        raise QbenchError(
+                            f'runtime: "{model.name}" is a GGUF file, which runs in llama.cpp. Remove it.'
+                        )
                     cells.append(cell_of(model, label, scheme, baseline))
         notices += _idle_sections(document, models)
         return complete_suite(path, (str(path),), document, cells, notices, cache, trust_remote_code)

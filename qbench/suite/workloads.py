@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qbench.artifacts.gguf_models import gguf_ref
 from qbench.artifacts.models import ModelRef, model_ref
 from qbench.backends.registry import BACKENDS, backend_of_file, get_backend
 from qbench.protocols.jobs import CellSpec
@@ -27,6 +28,13 @@ def read_model(entry: Model, folder: Path, trust_remote_code: bool) -> ModelRef 
     with at("workload"):
         workload = entry.workload and workload_name(entry.workload)
     ref = own_form(entry.path, folder, entry.revision, trust_remote_code) if entry.path else None
+    if ref is not None and ref.is_gguf:
+        given = entry.model_dump(include={"dtype", "device_map", "data", "processor"}, exclude_none=True)
+        if key := "workload" if workload else "weights" if entry.weights == "random" else next(iter(given), None):
+            raise QbenchError(
+                f"{key}: llama.cpp runs a GGUF file as it is, as a causal language model. Remove this key."
+            )
+        return replace(ref, name=entry.name or ref.name)
     if workload in (None, *GENERATION):
         what = "a function" if ref and ref.function else "`data`" if entry.data else entry.processor and "`processor`"
         if what:
@@ -77,6 +85,8 @@ def scored_sections(document: Document, model: ModelRef) -> Document:
 
 def own_form(path: str, folder: Path, revision: str | None, trust_remote_code: bool) -> ModelRef | None:
     """A model that is a function, or one file such as an ONNX graph. None for anything else."""
+    if file := gguf_ref(path, folder, revision):
+        return file
     place = folder / user_path(path)
     function = None if place.exists() else _FUNCTION.fullmatch(path)
     backend = None if function or place.is_dir() else backend_of_file(place)

@@ -17,6 +17,10 @@ class NotFiniteError(Exception):
     """The model produced NaN or an infinity."""
 
 
+class UnavailableError(QbenchError):
+    """A figure cannot be had for this model. It is then null with this reason, and the cell does not fail."""
+
+
 class OutOfMemoryError(QbenchError):
     """It may succeed once another model has made room."""
 

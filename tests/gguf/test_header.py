@@ -48,6 +48,8 @@ def source(tmp_path):
 
 def test_the_table_of_types_is_ggmls():
     for name, (number, block, block_bytes) in TENSOR_TYPES.items():
+        if name in ("q2_0", "f8_e4m3"):  # they are newer than these references. tests/runtimes checks them
+            continue
         assert gguf.GGMLQuantizationType(number).name.lower() == name.removeprefix("ggml_")
         assert (libggml().ggml_blck_size(number), libggml().ggml_row_size(number, block)) == (block, block_bytes)
 

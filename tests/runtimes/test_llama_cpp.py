@@ -10,11 +10,13 @@ import torch
 
 import qbench
 from gguf_models import converted
+from qbench.artifacts.models import model_ref
 from qbench.backends.gguf.model import RuntimeModel
 from qbench.backends.torch.scoring import logits
 from qbench.backends.torch.scoring.continuations import LogitsModel
 from qbench.execute.identity import backend_build
 from qbench.measurements.harness.lm import ScoredModel
+from qbench.protocols.inputs import LoadOptions
 from qbench.runtimes.llama import LlamaCpp
 from qbench.store.cache import Cache
 from qbench.workers.client import ProcessWorker
@@ -34,7 +36,7 @@ def pair(tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("pair"), language_model().requires_grad_(False)
     file, options = (
         converted(folder, model),
-        SimpleNamespace(folder=folder / "model", trust_remote_code=False, threads=1),
+        LoadOptions(model_ref("model", folder), folder / "model", None, "cpu", False, None, None),
     )
     loaded = LogitsModel(RuntimeModel("llama.cpp", LlamaCpp(), file, options))
     return SimpleNamespace(torch=model, llama=LlamaCpp().load(file, 1), loaded=loaded, folder=options.folder)

@@ -2,22 +2,30 @@
 
 import tempfile
 import time
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from qbench.backends.gguf import fit
+from qbench.backends.gguf.weights import describe_file, plan_rows
 from qbench.backends.torch import importance
 from qbench.backends.torch.loading import checkpoints, dtypes
 from qbench.backends.torch.preflight import TorchInspector
 from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.protocols.inputs import LoadOptions
 from qbench.store.measurement_result import MeasurementResult
+from qbench.store.samples import PlanRow
+from qbench.system.errors import UnavailableError
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import atomic_file
+from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.formats.ggml import with_effort
+from qbench_quantizers.gguf.container.header import GgufFile, open_model
 from qbench_quantizers.gguf.container.importance import write_imatrix
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.convert import check_convertible, convert
@@ -32,9 +40,35 @@ _NO_TOKENIZER = "The tokenizer has no GGUF form, so the file and its size leave 
 
 class GgufInspector(TorchInspector):
     def plan(self, scheme: Scheme | None) -> Plan:
-        if scheme is not None:
-            check_convertible(self.options.folder, tokenizer=False)
-        return super().plan(scheme)
+        if scheme is None or scheme.file:  # a file that does not fit is its own cell's error, and the others run
+            return super().plan(None)
+        check_convertible(self.options.folder, tokenizer=False)
+        return super().plan(replace(scheme, kv_cache=None) if scheme.mix else None)
+
+    def explain(
+        self, scheme: Scheme | None, checkpoint: Path | None
+    ) -> tuple[list[PlanRow], dict[str, Any], list[str]]:
+        if scheme is None or scheme.path is None:
+            return super().explain(scheme, checkpoint)
+        if fit.why_unmatched(file := open_model(scheme.path, any_type=True), self.options):
+            return plan_rows(file.tensors.values()), {}, self.check_file(file)
+        return TorchInspector(self.options).explain(replace(scheme, kv_cache=None), checkpoint)
+
+    def check_file(self, file: GgufFile) -> list[str]:
+        tokenizer = None
+        with suppress(QbenchError):  # a suite that measures only size and speed needs none
+            tokenizer = self.tokenizer("the file")
+        return fit.check_against_checkpoint(file, self.skeleton().config, self.plan(None), tokenizer)
+
+
+def require_float_file(folder: Path) -> None:
+    """Raises UnavailableError unless the checkpoint can be converted."""
+    try:
+        check_convertible(folder, tokenizer=False)
+    except QbenchError:
+        raise UnavailableError(
+            "qbench cannot convert this model. Name its F16 or BF16 GGUF file as the model"
+        ) from None
 
 
 def lossless_type(folder: Path) -> str:
@@ -67,7 +101,9 @@ def quantize_mix(folder: Path, source: Path, out: Path, scheme: Scheme, calibrat
 def weigh_file(file: Path, scheme: Scheme, options: LoadOptions) -> MeasurementResult:
     """The size and error of the file that a scheme names, or that was made for its mix."""
     assert scheme.runtime is not None
-    dtype = options.ref.dtype
+    dtype, header = options.ref.dtype, open_model(file, any_type=True)
+    if why := fit.why_unmatched(header, options):
+        return _weigh_header(header, why, scheme.runtime, options)
     # Whatever the baseline's dtype, the runtime keeps the file's floats as they are.
     model, stored_dtype = checkpoints.load_model(options.folder, dtype and "float32", _CPU, options.trust_remote_code)
     chosen = {entry.name: entry for entry in plan_model(model, scheme).entries} if scheme.mix else {}
@@ -86,6 +122,18 @@ def weigh_file(file: Path, scheme: Scheme, options: LoadOptions) -> MeasurementR
             f"{scheme.runtime} differs from the baseline whatever the weights"
         )
     return measurement
+
+
+def _weigh_header(file: GgufFile, why: str, runtime: str, options: LoadOptions) -> MeasurementResult:
+    """The size of a file whose error is unknown. It loads no weights."""
+    inspector, stored = GgufInspector(options), dtypes.checkpoint_dtype(options.folder)
+    notices, result = inspector.check_file(file), describe_file(file, None, runtime)
+    assert result.weights is not None
+    result.notices, weights = notices, result.weights
+    weights.unknown_error, weights.dtype = why, options.ref.dtype or weights.dtype
+    weights.checkpoint_dtype = dtype_name(stored)
+    weights.checkpoint_bytes = dtypes.checkpoint_bytes(inspector.skeleton(), inspector.plan(None).numel, stored)
+    return result
 
 
 def _as_imatrix(folder: Path, scheme: Scheme, calibrated: Path, path: Path) -> Path:

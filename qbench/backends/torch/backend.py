@@ -39,6 +39,11 @@ class TorchBackend(Backend):
     capabilities = frozenset({TorchModule, Timing, Memory})
 
     def check(self, cell: CellSpec) -> frozenset[type]:
+        if cell.scheme is not None and cell.scheme.cache_types:
+            raise QbenchError(
+                f'kv_cache: "{cell.scheme.kv_cache}" is a type of llama.cpp\'s cache. Add runtime = "llama.cpp", or '
+                'name a format that torch rounds to, such as "int8".'
+            )
         if cell.scheme is not None and (cell.scheme.file or cell.checkpoint):
             key, needed = ("file", "a checkpoint") if cell.scheme.file else ("checkpoint", "its float original")
             if cell.model.workload is not None:

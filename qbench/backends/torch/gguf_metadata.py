@@ -1,22 +1,19 @@
 """The check of a GGUF file's tokenizer, stop tokens and chat template, which no figure of its weights would show."""
 
+import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from qbench.backends.torch.loading import checkpoints
 from qbench.protocols.inputs import MetadataReport
-from qbench.runtimes.llama import tokenize
+from qbench.runtimes.llama_tokenizer import tokenize
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.sources import source_folders
 from qbench_quantizers.checkpoint.tokenizer import as_defined
 from qbench_quantizers.gguf.container.header import open_model
-from qbench_quantizers.gguf.tokenizer.metadata_check import check_metadata
+from qbench_quantizers.gguf.tokenizer.metadata_check import METADATA_REMEDY, check_metadata
 from qbench_quantizers.gguf.tokenizer.rules import generation_stops
-
-_REMEDY = (
-    "Convert the model again, or set the keys with `qbench gguf quantize --override-kv KEY=TYPE:VALUE IN OUT COPY`."
-)
 
 
 def compare_with_checkpoint(file: Path, folder: Path, trust_remote_code: bool) -> MetadataReport:
@@ -36,6 +33,10 @@ def compare_with_model(file: Path, model: Any, tokenizer: Any) -> MetadataReport
 def _compare(file: Path, tokenizer: Any, config: Any, generation: object) -> MetadataReport:
     if not hasattr(tokenizer, "get_vocab"):
         return MetadataReport(None, ["the model has no tokenizer that loads, so the file's metadata is not checked"])
-    faults, notices = check_metadata(open_model(file).metadata, tokenizer, config, generation, partial(tokenize, file))
-    failure = f"the GGUF file's metadata disagrees with the model: {'; '.join(faults)}. {_REMEDY}" if faults else None
-    return MetadataReport(failure, notices)
+    stored, text = open_model(file, any_type=True), copy.copy(config.get_text_config())
+    text.eos_token_id = getattr(config, "eos_token_id", None) or getattr(text, "eos_token_id", None)
+    if embedding := stored.tensors.get("token_embd.weight"):  # a converter may drop rows that no text is cut into
+        text.vocab_size = min(text.vocab_size, embedding.rows)
+    faults, notices = check_metadata(stored.metadata, tokenizer, text, generation, partial(tokenize, file))
+    failure = f"the GGUF file's metadata disagrees with the model: {'; '.join(faults)}. {METADATA_REMEDY}"
+    return MetadataReport(failure if faults else None, notices)

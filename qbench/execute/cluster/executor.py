@@ -160,7 +160,8 @@ class RayExecutor:
     @cached_property
     def _runtime(self) -> dict[str, Any]:
         if self._settings.address is None:  # so a run that finds everything in the cache starts no Ray
-            builds = {name: backend_build(name, self._cache) for name in self._settings.request.runtimes}
+            request = self._settings.request
+            builds = {name: backend_build(name, self._cache, request.device) for name in request.runtimes}
             return self._here.describe() | {"code": self._code, "runtimes": builds}
         _check_reachable(self._settings.address)
         return self._connect(self._settings)

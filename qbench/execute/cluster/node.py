@@ -144,7 +144,7 @@ def _describe(request: NodeRequest, server: ForkServer, cache: Cache) -> dict[st
         raise QbenchError(f"it has {', and '.join(differences)}. Install the same on both")
     code = identity.code_fingerprint(cache)
     system = f"{platform.system()} {platform.machine()}"
-    builds = {name: identity.backend_build(name, cache) for name in request.runtimes}
+    builds = {name: identity.backend_build(name, cache, request.device) for name in request.runtimes}
     return describe_here(server, cache, request.device, code) | {"code": code, "platform": system, "runtimes": builds}
 
 

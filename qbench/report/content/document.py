@@ -228,9 +228,10 @@ def conditions(cells: list[Cell]) -> str:
             parts.append(f"The checkpoint takes {text.size(cell.checkpoint_bytes)}{stored}.")
             break
     for runtime in outside_runtimes(cells):
-        builds = (cell.protocol.get("runtime", {}).get("version") for cell in cells if cell.runtime == runtime)
-        if (version := next(filter(None, builds), runtime)) != runtime:
-            parts.append(f"The runtime {runtime} is {version}.")
+        builds = [cell.protocol.get("runtime", {}) for cell in cells if cell.runtime == runtime]
+        if (version := next(filter(None, (one.get("version") for one in builds)), runtime)) != runtime:
+            gpus = next((f", on {one['device']}" for one in builds if one.get("device")), "")
+            parts.append(f"The runtime {runtime} is {version}{gpus}.")
     if len(paths := kernel_paths(cells)) == 1:
         parts.append(f"Kernel path of every packed layer: {paths[0]}.")
     return " ".join(parts)

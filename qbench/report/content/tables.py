@@ -119,7 +119,7 @@ def _size_columns(cells: list[Cell]) -> list[Column]:
     if any(cell.activations for cell in cells):
         words.append(Column("activations", lambda cell: cell.activations or cell.dtype, detail=_OVERVIEW))
     if any(cell.kv_cache for cell in cells):
-        words.append(Column("KV cache", lambda cell: cell.kv_cache or cell.dtype, detail=_OVERVIEW))
+        words.append(Column("KV cache", attrgetter("cache_format"), detail=_OVERVIEW))
     if len({cell.dtype for cell in cells if cell.dtype}) > 1:
         words.insert(1, Column("dtype", attrgetter("dtype"), detail=_OVERVIEW))
     if outside_runtimes(cells):

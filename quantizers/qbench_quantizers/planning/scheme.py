@@ -31,6 +31,8 @@ _SCHEME_KEYS = (
     *ENDPOINT_KEYS,
 )
 _MIX_NAMES = sorted([*MIXES, *ALIASES])
+# The types in which llama.cpp can keep keys and values.
+CACHE_TYPES = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 _MAX_RULES = 10_000
 _TABLE_FORMAT = "int8"
 _RULE_KEYS = ("match", "weights", *_RULE_FLOW_KEYS)
@@ -92,6 +94,12 @@ class Scheme:
         for index, rule in enumerate(self.rules):
             found |= {f"rules[{index}].{key}": getattr(rule, key) for key in _RULE_FLOW_KEYS}
         return {key: name for key, name in found.items() if name not in (None, KEEP)}
+
+    @property
+    def cache_types(self) -> tuple[str, str] | None:
+        """The GGML types of the cache's keys and of its values, where `kv_cache` names such."""
+        names = (self.kv_cache or "").split("/")
+        return (names[0], names[-1]) if names[0] in CACHE_TYPES else None
 
     @property
     def has_static_ranges(self) -> bool:
@@ -157,11 +165,14 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
     with at("method"):
         method = methods.parse_method(spec["method"]) if "method" in spec else None
     runtime = _parse_runtime(spec.get("runtime", "torch"))
+    with at("kv_cache"):
+        cache = _parse_cache_types(spec.get("kv_cache"), is_required="file" in spec and runtime is not None)
     if "file" in spec:
-        if extra := next((key for key in spec if key not in ("file", "runtime")), None):
+        if extra := next((key for key in spec if key not in ("file", "runtime", cache and "kv_cache")), None):
             raise QbenchError(f"{extra}: a file's weights are already quantized. Remove {extra} or file.")
         file = parse_text(spec["file"], "file", 'the path of a GGUF file, such as "model.gguf"')
-        return Scheme(name or Path(file).name, file=file, runtime=runtime, folder=(folder or Path()).absolute())
+        folder = (folder or Path()).absolute()
+        return Scheme(name or Path(file).name, file=file, runtime=runtime, folder=folder, kv_cache=cache)
     if "mix" in spec and "weights" in spec:
         raise QbenchError("weights: a mix already chooses every weight's format. Remove weights or mix, or use rules.")
     mix, effort = _parse_mix(spec["mix"]) if "mix" in spec else (None, None)
@@ -169,7 +180,8 @@ def parse_scheme(spec: str | Mapping[str, Any], name: str | None = None, folder:
     weights = None if mix else _parse_format(spec.get("weights", KEEP), "weights")
     head = None if mix and "head" not in spec else _parse_format(spec.get("head", KEEP), "head")
     rules = _parse_rules(spec.get("rules", []))
-    flows: dict[str, Any] = {key: _parse_flow(spec[key], key) for key in _FLOW_KEYS if key in spec}
+    flows: dict[str, Any] = {"kv_cache": cache} if cache else {}
+    flows |= {key: _parse_flow(spec[key], key) for key in _FLOW_KEYS if key in spec and key not in flows}
     flows = {key: value for key, value in flows.items() if value != KEEP or key == "matmuls"}
     with at("ranges"):
         ranges = estimator_name(spec["ranges"]) if "ranges" in spec else MINMAX
@@ -300,6 +312,21 @@ def _parse_format(value: object, path: str) -> str:
             )
         hint = did_you_mean(text, [KEEP, *format_names()])
         raise QbenchError(f'unknown format "{value}".{hint} `qbench formats` lists them all; "{KEEP}" means float.')
+
+
+def _parse_cache_types(value: object, *, is_required: bool) -> str | None:
+    """One of GGML's types, or two for keys and values as in "q8_0/q4_0". None if the value is of another kind."""
+    if not isinstance(value, str):
+        return None
+    names = [name.strip() for name in value.lower().split("/")]
+    if len(names) <= 2 and set(names) <= set(CACHE_TYPES):
+        return "/".join(dict.fromkeys(names))
+    if is_required or len(names) > 1 or names[0].startswith(("q", "iq")):
+        raise QbenchError(
+            f'llama.cpp has no cache of type "{value}". Use one of {", ".join(CACHE_TYPES)}, or one for keys and one '
+            'for values, as in "q8_0/q4_0".'
+        )
+    return None
 
 
 def _parse_flow(value: object, path: str) -> str:

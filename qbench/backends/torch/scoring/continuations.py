@@ -33,7 +33,7 @@ class LogitsModel(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
     def __init__(self, model: Any) -> None:
         """`model` is a `LoadedModel` that has `Logits`."""
         super().__init__(type(config := model.config()).from_dict(config.to_dict(), attn_implementation="eager"))
-        if (model.options.folder / "generation_config.json").is_file():
+        if model.options.ref.file is None and (model.options.folder / "generation_config.json").is_file():
             self.generation_config = GenerationConfig.from_pretrained(model.options.folder)
         self._placed = torch.nn.Parameter(torch.empty(0))  # transformers reads the device off a parameter
         self._model = model

@@ -6,7 +6,7 @@ import os
 import re
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -43,6 +43,11 @@ class StoredTensor(TensorInfo):
     path: Path
     shard: int
     offset: int  # from the start of its file
+    span: int = 0  # where its type is not known: the bytes up to the next tensor, padding included
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes if self.type in TENSOR_TYPES else self.span
 
     def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
         """The stored bytes of all rows, or of those from `start` up to `stop`, as [rows, row bytes]."""
@@ -70,10 +75,18 @@ def shard_path(prefix: str, index: int, count: int) -> Path:
     return Path(f"{prefix}-{index + 1:05}-of-{count:05}.gguf")
 
 
-def open_model(path: str | os.PathLike[str]) -> GgufFile:
-    """A model's metadata and tensors, from its only file or its first shard. Reads no tensor data."""
+def model_stem(name: str) -> str:
+    """A file's name without its suffix and any shard's number."""
+    return named[1] if (named := _SHARD_NAME.fullmatch(name)) else Path(name).stem
+
+
+def open_model(path: str | os.PathLike[str], *, any_type: bool = False) -> GgufFile:
+    """A model's metadata and tensors, from its only file or its first shard. Reads no tensor data.
+
+    With `any_type`, a tensor may have a type that is not known here. It then has a size, and cannot be read.
+    """
     path = Path(path)
-    first = open_file(path)
+    first = open_file(path, any_type=any_type)
     index, count = _place_among_shards(first)
     if count <= 1:
         return first
@@ -91,7 +104,7 @@ def open_model(path: str | os.PathLike[str]) -> GgufFile:
         paths.append(shard_path(named[1], index, count))
         if not os.path.lexists(paths[-1]):
             raise QbenchError(f"{paths[-1]}: shard {index + 1} of {count} is missing. Put it beside the first.")
-        shard = open_file(paths[-1], index)
+        shard = open_file(paths[-1], index, any_type=any_type)
         if _place_among_shards(shard) != (index, count) or not tensors.keys().isdisjoint(shard.tensors):
             raise QbenchError(f"{shard.path}: this is not shard {index + 1} of the model in {path.name}. {_REMEDY}")
         tensors.update(shard.tensors)
@@ -102,10 +115,10 @@ def open_model(path: str | os.PathLike[str]) -> GgufFile:
     return GgufFile(tuple(paths), first.version, first.metadata, tensors)
 
 
-def open_file(path: Path, shard: int = 0) -> GgufFile:
+def open_file(path: Path, shard: int = 0, *, any_type: bool = False) -> GgufFile:
     """One file alone, even if it is a shard."""
     with reading(path) as file:
-        return _Parser(path, file).parse(shard)
+        return _Parser(path, file, any_type).parse(shard)
 
 
 def _place_among_shards(file: GgufFile) -> tuple[int, int]:
@@ -122,8 +135,8 @@ def _whole_number(file: GgufFile, key: str, default: int) -> int:
 
 
 class _Parser:
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file = path, file
+    def __init__(self, path: Path, file: BinaryIO, any_type: bool) -> None:
+        self._path, self._file, self._any_type = path, file, any_type
         self._size = os.fstat(file.fileno()).st_size
         self._data = bytearray()
         self._position = self._strings = 0
@@ -203,12 +216,12 @@ class _Parser:
         (rank,) = self._unpack("I")
         self._limit(rank, MAX_DIMENSIONS, "dimensions")
         *sizes, number, offset = self._unpack(f"{rank}QIQ")
-        if number not in _TYPE_NAMES:
+        if number not in _TYPE_NAMES and not self._any_type:
             raise self._fault(f"has the type number {number}, which is damaged or newer than llama.cpp b9222")
-        tensor = TensorInfo(name, tuple(reversed(sizes)) or (1,), _TYPE_NAMES[number])
+        tensor = TensorInfo(name, tuple(reversed(sizes)) or (1,), _TYPE_NAMES.get(number, f"type_{number}"))
         # An empty tensor fits any file, whatever its other sizes.
         self._limit(math.prod(filter(None, sizes)), 1 << 48, "weights")
-        if tensor.cols % TENSOR_TYPES[tensor.type].block:
+        if number in _TYPE_NAMES and tensor.cols % TENSOR_TYPES[tensor.type].block:
             raise self._fault(f"has rows of {tensor.cols} weights, which are not whole {ggml_name(tensor.type)} blocks")
         return tensor, offset
 
@@ -222,6 +235,7 @@ class _Parser:
     def _locate(self, listed: list[tuple[TensorInfo, int]], alignment: int, shard: int) -> dict[str, StoredTensor]:
         start = self._position + -self._position % alignment
         tensors: dict[str, StoredTensor] = {}
+        ends = dict(itertools.pairwise(sorted({self._size - start, *(offset for _, offset in listed)})))
         for tensor, offset in listed:
             self._place = f'the tensor "{tensor.name}"'
             if tensor.name in tensors:
@@ -229,6 +243,8 @@ class _Parser:
             if offset % alignment:
                 raise self._fault(f"does not start at a multiple of {alignment} bytes")
             stored = StoredTensor(tensor.name, tensor.shape, tensor.type, self._path, shard, start + offset)
+            if tensor.type not in TENSOR_TYPES and tensor.numel:
+                stored = replace(stored, span=ends.get(offset, offset + 1) - offset)
             self._require(stored.offset + stored.nbytes)
             tensors[tensor.name] = stored
         in_file = sorted((tensor for tensor in tensors.values() if tensor.nbytes), key=lambda tensor: tensor.offset)

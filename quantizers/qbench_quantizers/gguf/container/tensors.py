@@ -47,8 +47,11 @@ TENSOR_TYPES = {
     "ggml_mxfp4": TensorType(39, 32, 17),
     "nvfp4": TensorType(40, 64, 36),
     "q1_0": TensorType(41, 128, 18),
+    "q2_0": TensorType(42, 64, 18),
+    "f8_e4m3": TensorType(43, 1, 1),
 }
 FLOAT_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}  # with their dtypes' names in torch
+PLAIN_TYPES = ("f32", "f64", "i8", "i16", "i32", "i64")  # which are no quantization of anything
 
 
 def ggml_name(type: str) -> str:
@@ -60,7 +63,7 @@ def ggml_name(type: str) -> str:
 class TensorInfo:
     name: str
     shape: tuple[int, ...]  # in numpy's order, the reverse of the file's: a row's width comes last
-    type: str  # a key of TENSOR_TYPES
+    type: str  # a key of TENSOR_TYPES, or a name such as "type_99" for a type that is not known here
 
     @property
     def cols(self) -> int:

@@ -67,7 +67,7 @@ def plan_file(model: GgufFile, request: Request) -> FilePlan:
         raise QbenchError(f"{model.path}: this is an imatrix, not a model. Give it after --imatrix.")
     notices: list[str] = []
     imatrix = _selected_imatrix(model, request, notices)
-    facts = model_facts(model, request, has_importance=imatrix is not None)
+    facts = model_facts(model, request, has_importance=imatrix is not None or request.expects_imatrix)
 
     names = names_after_pruning(model.tensors.keys(), request.prune_layers)
     if request.prune_layers and not layers_in(names):

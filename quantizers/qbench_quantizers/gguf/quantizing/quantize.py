@@ -27,9 +27,11 @@ def quantize_file(
     imatrix: Path | None = None,
     threads: int | None = None,
     effort: str | None = None,
+    allow_requantize: bool = False,
 ) -> FilePlan:
     """Do what `qbench gguf quantize [--imatrix IMATRIX] SOURCE OUTPUT MIX [THREADS]` does, and print nothing."""
-    request = Request(parse_file_type(mix), imatrix=None if imatrix is None else str(imatrix), effort=effort)
+    named = None if imatrix is None else str(imatrix)
+    request = Request(parse_file_type(mix), imatrix=named, allow_requantize=allow_requantize, effort=effort)
     plan = plan_file(open_model(source), request)
     threads = thread_count(threads)
     write_plan(plan, lay_out_files(plan, output), choose_encoder("cpu", threads, effort), threads)

@@ -34,6 +34,7 @@ class Request:
     keep_split: bool = False
     allow_requantize: bool = False
     effort: str | None = None
+    expects_imatrix: bool = False  # for a plan alone: it chooses the types that it would with one
 
 
 def parse_pattern(text: str) -> tuple[Expression, str]:

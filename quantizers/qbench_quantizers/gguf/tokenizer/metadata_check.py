@@ -29,11 +29,14 @@ _TYPES = {
     _TEMPLATE: ("string", False),
 }
 # Between them these tell apart every pair of the patterns that have a name.
-_PROBES = (
+PROBES = (
     "In 2024 it cost 1234567.",
     "It's (HelloWorld), I'LL see.",
     "a:\n\n    b  6\t/\r\n/c!\n/",
     "naïve 世界 x\N{SUPERSCRIPT TWO}",
+)
+METADATA_REMEDY = (
+    "Convert the model again, or set the keys with `qbench gguf quantize --override-kv KEY=TYPE:VALUE IN OUT COPY`."
 )
 _QUESTION, _ANSWER, _NEXT = "What is two and two?", "It is four.", "And twice that?"
 _SHOWN = 40  # characters of a value
@@ -71,7 +74,7 @@ def _without_tokenizer(tokenizer: Any, config: Any, generation: object) -> Findi
         kind = tokenizer_keys(tokenizer, config, generation, [])[_PREFIX + "model"]
     except QbenchError:
         return Findings([], ["the file has no tokenizer, since it cannot hold this model's: it takes token ids only"])
-    return Findings([f'it has no tokenizer ({_PREFIX}model is "none"), and the model\'s is {_quoted(kind)}'], [])
+    return Findings([f'it has no tokenizer ({_PREFIX}model is "none"), and the model\'s is {quoted(kind)}'], [])
 
 
 def _malformed(metadata: Metadata, size: int) -> Iterator[str]:
@@ -122,7 +125,7 @@ class _Check:
         if wrong:
             self._fault(
                 f"its vocabulary differs from the model's in {len(wrong):,} of {len(own):,} tokens: {wrong[0]} is "
-                f"{_quoted(self._tokens[wrong[0]])}, and the model's is {_quoted(own[wrong[0]])}"
+                f"{quoted(self._tokens[wrong[0]])}, and the model's is {quoted(own[wrong[0]])}"
             )
         types, chat = self._get("token_type", [TokenType.NORMAL] * len(self._tokens)), self._model_chat
         for id, token in self._tokenizer.added_tokens_decoder.items():
@@ -140,7 +143,7 @@ class _Check:
             self._merges([" ".join(pair) for pair in self._definition["model"].get("merges", ())])
             self._pre_tokenizer(llama)
         elif byte_level:
-            self._fault(f'its {_PREFIX}model is {_quoted(kind)}, and the model\'s is byte-level BPE, "gpt2"')
+            self._fault(f'its {_PREFIX}model is {quoted(kind)}, and the model\'s is byte-level BPE, "gpt2"')
         elif self._is_sentencepiece:
             ours, theirs = self._get("add_space_prefix", True), self._tokenizer.tokenize("a")[0].startswith(SPACE)
             if ours != theirs:
@@ -149,7 +152,7 @@ class _Check:
         elif self._definition and kind == "gpt2" and self._get("pre", "default") in (*USUAL_NAMES, "default"):
             self._fault(f'its {_PREFIX}model is "gpt2", which is byte-level BPE, and the model\'s is SentencePiece')
         else:
-            self._token_ids(llama, f"its tokenizer ({_PREFIX}model is {_quoted(kind)})")
+            self._token_ids(llama, f"its tokenizer ({_PREFIX}model is {quoted(kind)})")
 
     def added_tokens(self) -> None:
         """Compare the tokens that go before and after a text."""
@@ -169,7 +172,7 @@ class _Check:
         theirs = chat_template_keys(self._tokenizer)
         if _TEMPLATE not in self._metadata:
             if _TEMPLATE in theirs:
-                self._fault(f"it has no chat template, and the model's begins {_quoted(theirs[_TEMPLATE])}")
+                self._fault(f"it has no chat template, and the model's begins {quoted(theirs[_TEMPLATE])}")
             return
         ours = self._metadata[_TEMPLATE]
         special = {"bos_token": self._text(self._bos), "eos_token": self._text(self._eos)}
@@ -177,10 +180,10 @@ class _Check:
         if why is not None:
             self._fault(f"its chat template cannot render a chat: {why}")
         elif _TEMPLATE not in theirs:
-            self.found.notices.append(f"the file has a chat template, which gives {_quoted(chat)}; the model has none")
+            self.found.notices.append(f"the file has a chat template, which gives {quoted(chat)}; the model has none")
         elif ours != theirs[_TEMPLATE]:
             same = chat == self._model_chat
-            own, other = _parting(ours, theirs[_TEMPLATE]) if same else _parting(chat, self._model_chat)
+            own, other = parting(ours, theirs[_TEMPLATE]) if same else parting(chat, self._model_chat)
             how = f"it has {own} where the model's has {other}{'; a plain chat is the same' * same}"
             self.found.notices.append(f"the file's chat template differs from the model's: {how}")
         named = (key for key in theirs if key.startswith(f"{_TEMPLATE}."))
@@ -190,12 +193,12 @@ class _Check:
     def _pre_tokenizer(self, llama: Tokenize) -> None:
         """Compare the pre-tokenizers by how they split text, since one pattern has many names and spellings."""
         stated = self._get("pre") or "default"
-        words = [_words(self._backend.pre_tokenizer, probe) for probe in _PROBES]
-        splits = {name: [_words(_by_patterns(name), probe) for probe in _PROBES] for name in PRE_TOKENIZERS}
+        words = [_words(self._backend.pre_tokenizer, probe) for probe in PROBES]
+        splits = {name: [_words(_by_patterns(name), probe) for probe in PROBES] for name in PRE_TOKENIZERS}
         names = [name for name in splits if splits[name] == words]
         if (usual := USUAL_NAMES.get(stated)) in names:
             return
-        ours = _quoted(stated) if _PREFIX + "pre" in self._metadata else "not set"
+        ours = quoted(stated) if _PREFIX + "pre" in self._metadata else "not set"
         if not names and stated != "default":
             # llama.cpp's converter gives such a tokenizer its model's name, though the patterns may only be close.
             self._token_ids(llama, f"its pre-tokenizer ({_PREFIX}pre is {ours})")
@@ -203,9 +206,9 @@ class _Check:
         example = ""
         if usual is not None:
             cut = next(pair for pair in zip(splits[usual], words, strict=True) if pair[0] != pair[1])
-            own, other = (_quoted("|".join(one)) for one in cut)
+            own, other = (quoted("|".join(one)) for one in cut)
             example = f": the file cuts words as {own}, and the model as {other}"
-        theirs = _quoted(names[0]) if names else "another"
+        theirs = quoted(names[0]) if names else "another"
         self._fault(f"its pre-tokenizer ({_PREFIX}pre) is {ours}, and the model's is {theirs}{example}")
 
     def _token_ids(self, tokenize: Tokenize, subject: str) -> None:
@@ -221,7 +224,7 @@ class _Check:
         expected = self._tokenizer(texts, add_special_tokens=False)["input_ids"]
         for ours, theirs in zip(found, expected, strict=True):
             if ours != theirs:
-                own, other = _parting("|".join(map(self._text, ours)), "|".join(map(self._text, theirs)))
+                own, other = parting("|".join(map(self._text, ours)), "|".join(map(self._text, theirs)))
                 self._fault(f"with {subject} the file cuts text as {own}, and the model as {other}")
                 return
 
@@ -235,7 +238,7 @@ class _Check:
         ids = [[id] for id in range(0, size, 1 + size // _SAMPLED) if id not in added]
         spelt = self._tokenizer.batch_decode(ids, clean_up_tokenization_spaces=False)
         words = [word for word in map(str.strip, spelt) if word.isalnum() and unicodedata.is_normalized("NFKC", word)]
-        texts = [*_PROBES, *(f"{one}{other} {one}" for one, other in pairwise(words))]
+        texts = [*PROBES, *(f"{one}{other} {one}" for one, other in pairwise(words))]
         if self._is_sentencepiece:
             texts = [" ".join(unicodedata.normalize("NFKC", text).split()) for text in texts]
         markers = [token.content for token in added.values()]
@@ -253,7 +256,7 @@ class _Check:
             if own != other:
                 self._fault(
                     f"its vocabulary has {len(ours):,} merges and the model's {len(theirs):,}: number {number:,} is "
-                    f"{_quoted(own)}, and the model's is {_quoted(other)}"
+                    f"{quoted(own)}, and the model's is {quoted(other)}"
                 )
                 return
 
@@ -281,10 +284,10 @@ class _Check:
         return self._tokens[id] if id < len(self._tokens) else ""
 
     def _file_token(self, id: int) -> str:
-        return f"{id} {_quoted(self._text(id))}"
+        return f"{id} {quoted(self._text(id))}"
 
     def _model_token(self, id: int) -> str:
-        return f"{id} {_quoted(self._tokenizer.convert_ids_to_tokens(id) or '')}"
+        return f"{id} {quoted(self._tokenizer.convert_ids_to_tokens(id) or '')}"
 
     def _fault(self, words: str) -> None:
         self.found.faults.append(words)
@@ -306,7 +309,7 @@ def _render(tokenizer: Any, template: str, special: dict[str, str]) -> tuple[str
             continue
         if _NEXT in text:
             return text, None
-        causes.append(f"it gives {_quoted(text)}, without the user's message")
+        causes.append(f"it gives {quoted(text)}, without the user's message")
     return "", causes[0]
 
 
@@ -318,14 +321,14 @@ def _words(pre_tokenizer: Any, text: str) -> list[str]:
     return [text[start:stop] for _, (start, stop) in pre_tokenizer.pre_tokenize_str(text)]
 
 
-def _parting(ours: str, theirs: str) -> tuple[str, str]:
+def parting(ours: str, theirs: str) -> tuple[str, str]:
     """The two texts, quoted from a little before their first difference."""
     same = next((at for at, (one, other) in enumerate(zip_longest(ours, theirs)) if one != other), 0)
     start = max(0, same - _SHOWN // 4)
-    return _quoted(ours[start:]), _quoted(theirs[start:])
+    return quoted(ours[start:]), quoted(theirs[start:])
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     """Quote the start of a text. Bytes that are not UTF-8, which no report could hold, are replaced."""
     shown = text[:_SHOWN].encode(errors="replace").decode()
     return json.dumps(shown + "..." * (len(text) > _SHOWN), ensure_ascii=False)
