@@ -102,6 +102,7 @@ class RuntimeModel(LoadedModel):
         """Writes an imatrix file."""
         assert isinstance(self._model, LlamaModel)
         sums = measure_importance(self._model, open_model(self._file), calibration.ids)
+        path.parent.mkdir(exist_ok=True)
         write_imatrix(path, sums, datasets=[], chunk_count=len(calibration.ids), chunk_size=len(calibration.ids[0]))
 
     def has_room(self, parameters: float) -> bool:

@@ -87,6 +87,7 @@ class FileInspector(TorchInspector):
 
 def quantize_mix(source: Path, out: Path, scheme: Scheme, imatrix: Path | None, threads: int) -> dict[str, Any]:
     """Writes the mix. Returns the seconds that it took, its notices, and why each tensor has its type."""
+    out.parent.mkdir(exist_ok=True)
     start, mix = time.perf_counter(), str(scheme.mix)
     plan = quantize_file(
         source, out, mix, imatrix=imatrix, threads=threads, effort=scheme.effort, allow_requantize=True
