@@ -189,7 +189,7 @@ def _missing(shards: Sequence[_Name], exists: Callable[[_Name], bool]) -> str | 
 def _examine(shards: Sequence[Path]) -> tuple[str | None, str | None]:
     """What the file is if it is no model, and why it cannot be read. Its header decides, where that is sound."""
     try:
-        file = open_model(path := shards[0])
+        file = open_model(path := shards[0], any_type=True)
     except QbenchError as error:
         with suppress(OSError):
             if not _is_gguf(path.name) and not (path.is_file() and starts_with(path, MAGIC)):

@@ -74,6 +74,11 @@ def weights_named(folder: Path, present: Collection[str]) -> list[str]:
     return names + first_of(WEIGHTS, present)
 
 
+def has_checkpoint(names: Collection[str]) -> bool:
+    """Whether these files hold weights that transformers or qbench loads. Many GGUF files come with a config alone."""
+    return bool(first_of((*WEIGHTS, *ADAPTER_WEIGHTS, MANIFEST), names))
+
+
 def matching(names: Iterable[str], patterns: Collection[str]) -> list[str]:
     """Returns the names in the top folder that match any of the patterns."""
     top = (name for name in names if "/" not in name and not name.startswith("."))

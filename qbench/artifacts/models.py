@@ -12,8 +12,17 @@ from functools import cache as once
 from pathlib import Path
 from typing import Any
 
+from qbench.artifacts.gguf_listing import ListedFile
 from qbench.artifacts.merging import keep_merged, write_merged
-from qbench.artifacts.model_files import first_of, hub_files, listing, model_files, processor_files, weights_named
+from qbench.artifacts.model_files import (
+    first_of,
+    has_checkpoint,
+    hub_files,
+    listing,
+    model_files,
+    processor_files,
+    weights_named,
+)
 from qbench.data.hub import Hub, HubError, bars_only_on_a_terminal, describe_failure, is_offline
 from qbench.store.cache import Cache, digest
 from qbench.store.results import LLAMA_CPP, SEQ2SEQ, TORCH
@@ -51,6 +60,7 @@ class ModelRef:
     function: str | None = None  # "module:function", which is run in `folder`
     weightless: bool = False  # only its tokenizer or image processor is wanted
     origin: Path | None = field(default=None, compare=False)  # the folder that `path` is relative to
+    listed: ListedFile | None = None  # where it is a GGUF file on the hub
 
     @property
     def generates(self) -> bool:
@@ -101,6 +111,9 @@ class ModelSource:
     def _own_folder(self, weights: bool) -> Path:
         if self.ref.folder is not None:
             return self.ref.folder
+        if self.ref.listed is not None:  # the one file holds the tokenizer too
+            with self.ref.listed.on_disk(Cache()) as paths:
+                return paths[0].parents[self.files[0].count("/")]
         folder = self._download([one for one in self.files if "/" in one or not one.endswith((".safetensors", ".bin"))])
         if weights and not (self.ref.random or self.ref.weightless):
             return self._download([name for name in weights_named(folder, self.on_hub) if name in self.on_hub])
@@ -173,7 +186,10 @@ def fetcher(ref: ModelRef, trust_remote_code: bool = False) -> Callable[[bool], 
 
 
 def has_chat_template(ref: ModelRef) -> bool:
-    """Whether the model's tokenizer has one, or else that of an adapter's base. No weights are downloaded."""
+    """Whether the model's tokenizer has one, or else that of an adapter's base. Of weights, it downloads only GGUF."""
+    if ref.is_gguf:
+        folder = ref.folder or locate(ref, Cache(), Hub()).fetch()
+        return "tokenizer.chat_template" in open_model(folder / str(ref.file), any_type=True).metadata
     if ref.folder is not None and not has_adapter(ref.folder):  # locating it would hash every weight
         folders = [ref.folder]
     else:
@@ -203,11 +219,16 @@ def locate(ref: ModelRef, cache: Cache, hub: Hub) -> ModelSource:
 
 
 def _locate(ref: ModelRef, cache: Cache, hub: Hub) -> ModelSource:
+    if ref.listed is not None and (repository := ref.listed.repository):
+        notices = tuple(filter(None, [repository.notice]))
+        source = ModelSource(ref, ref.listed.fingerprint(cache), repository.commit, ref.listed.shards)
+        return replace(source, notices=notices, is_unconfirmed=bool(notices))
     if ref.folder is None:
         return _on_the_hub(ref, hub)
     files = _own_files(ref, ref.folder) if ref.file or ref.weightless else _needed(ref, model_files(ref.folder))
     digests = tuple(cache.file_digest(ref.folder / name) for name in files)
-    return ModelSource(ref, digest(sorted(zip(files, digests, strict=True))), None, files, digests)
+    content = list(digests) if ref.is_gguf else sorted(zip(files, digests, strict=True))  # as on the hub, by no name
+    return ModelSource(ref, digest(content), None, files, digests)
 
 
 def _on_the_hub(ref: ModelRef, hub: Hub) -> ModelSource:
@@ -228,6 +249,8 @@ def _on_the_hub(ref: ModelRef, hub: Hub) -> ModelSource:
                 f"date: {error}. Pin a revision, or set HF_HUB_OFFLINE=1, to use a copy on purpose."
             )
             print(f"warning: {notices[0]}", file=sys.stderr)
+    if not (ref.random or ref.weightless or has_checkpoint(names)) and any(name.endswith(".gguf") for name in names):
+        raise QbenchError(f'"{ref.path}" holds GGUF files, and no checkpoint. Write "{ref.path}:*.gguf".')
     if not first_of(_DESCRIPTIONS, names):
         raise QbenchError(f'"{ref.path}" has no {CONFIG}, so it is not a transformers checkpoint.')
     files = _needed(ref, hub_files(names))

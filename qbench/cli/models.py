@@ -24,7 +24,7 @@ def plan(model: options.Model, scheme: options.Scheme, trust_remote_code: option
     from qbench.store.results import BASELINE
 
     chosen, suite = find_scheme(scheme, trust_remote_code)
-    ref = find_model(model, suite, any_workload=True, trust_remote_code=trust_remote_code)
+    ref = find_model(model, suite, any_workload=True, or_gguf=True, trust_remote_code=trust_remote_code)
     rows, quantizers, notices = plan_scheme(ref, chosen, trust_remote_code)
     print_lines([f"{ref.name}::{chosen.name if chosen else BASELINE}"])
     print_plan(rows, make_console())

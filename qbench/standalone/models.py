@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from qbench.artifacts.gguf_models import gguf_ref
 from qbench.artifacts.models import ModelRef, fetcher, model_ref
 from qbench.protocols.inputs import DataAccess, LoadOptions
 from qbench.store.cache import Cache
@@ -37,11 +38,13 @@ def find_model(
     dtype: str | None = None,
     *,
     any_workload: bool = False,
+    or_gguf: bool = False,
     trust_remote_code: bool = False,
 ) -> ModelRef:
     """Returns the model, by default with the revision and the dtype under which the suite lists it.
 
-    With `any_workload` it may also be an ONNX file, a function, or a suite's classifier or embedder.
+    With `any_workload` it may also be an ONNX file, a function, or a suite's classifier or embedder. With
+    `or_gguf` it may be a GGUF file.
     """
     if dtype is not None and dtype.lower() not in _DTYPES:
         raise QbenchError(f'--dtype: "{dtype}" is not one of {", ".join(_DTYPES)}.')
@@ -51,6 +54,8 @@ def find_model(
             return replace(one, revision=revision or one.revision, dtype=dtype or one.dtype)
     if same := next((one for one in listed if _is_at(one, name)), None):
         revision, dtype = revision or same.revision, dtype or same.dtype
+    if or_gguf and (file := gguf_ref(name, Path.cwd(), revision)):
+        return file
     other = own_form(name, Path.cwd(), revision, trust_remote_code) if any_workload else None
     return replace(other or model_ref(name, Path(), revision=revision), dtype=dtype)
 

@@ -31,7 +31,7 @@ def plan_scheme(
     if scheme is not None and isinstance(scheme.outside, Checkpoint):
         with at("checkpoint"):
             checkpoint = fetcher(checkpoint_ref(scheme.outside))(True)
-    elif not (scheme and scheme.file):
+    elif not (model.is_gguf or (scheme and scheme.file)):
         dtype = dtype or _hub_dtype(model, folder)
     model = replace(model, folder=folder, dtype=dtype)  # so that the hub is not asked again
     # In a worker, as in a run, so that what the libraries print on import stays out of the table.

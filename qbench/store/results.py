@@ -136,6 +136,12 @@ class Cell(Record):
         return str(named or own)
 
     @property
+    def reference_type(self) -> str | None:
+        """Where the model is a GGUF file, the type of its weights, such as "BF16" or "Q8_0"."""
+        type, is_file = self.checkpoint_dtype, self.protocol.get("model", {}).get("form") == GGUF_FILE
+        return type.replace("float", "f").upper() if type and is_file else None
+
+    @property
     def cache_format(self) -> str | None:
         """The format of its KV cache, or else the float type that its runtime keeps that in."""
         return self.kv_cache or ("float16" if self.runtime == LLAMA_CPP else self.dtype)

@@ -27,7 +27,10 @@ def read_model(entry: Model, folder: Path, trust_remote_code: bool) -> ModelRef 
     """The model that an entry names, or None for a causal language model's checkpoint or config."""
     with at("workload"):
         workload = entry.workload and workload_name(entry.workload)
-    ref = own_form(entry.path, folder, entry.revision, trust_remote_code) if entry.path else None
+    ref = None
+    if entry.path and (entry.weights != "random" or entry.path.lower().endswith(".gguf")):
+        ref = gguf_ref(entry.path, folder, entry.revision)
+    ref = ref or (own_form(entry.path, folder, entry.revision, trust_remote_code) if entry.path else None)
     if ref is not None and ref.is_gguf:
         given = entry.model_dump(include={"dtype", "device_map", "data", "processor"}, exclude_none=True)
         if key := "workload" if workload else "weights" if entry.weights == "random" else next(iter(given), None):
@@ -85,8 +88,6 @@ def scored_sections(document: Document, model: ModelRef) -> Document:
 
 def own_form(path: str, folder: Path, revision: str | None, trust_remote_code: bool) -> ModelRef | None:
     """A model that is a function, or one file such as an ONNX graph. None for anything else."""
-    if file := gguf_ref(path, folder, revision):
-        return file
     place = folder / user_path(path)
     function = None if place.exists() else _FUNCTION.fullmatch(path)
     backend = None if function or place.is_dir() else backend_of_file(place)

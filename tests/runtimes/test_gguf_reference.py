@@ -140,7 +140,7 @@ def test_a_sharded_q8_0_reference_is_labelled_wherever_its_figures_are(project, 
     done = cli("run", write_suite(project, FIDELITY, models=["big-00001-of-00003.gguf"], schemes=["q4_0"]))
     assert done.code == 0, done.output
     for shown in (done.output, *((project / f"results/suite/report.{end}").read_text() for end in ("md", "html"))):
-        assert "reference is a Q8_0 file" in " ".join(shown.split())
+        assert "against a Q8_0 file and not the float model" in " ".join(shown.split())
     cells = json.loads((project / "results/suite/results.json").read_text())["cells"]
     assert [(cell["id"], cell["checkpoint_dtype"]) for cell in cells] == [
         ("big::baseline", "q8_0"),

@@ -103,7 +103,8 @@ class RuntimeModel(LoadedModel):
         assert isinstance(self._model, LlamaModel)
         sums = measure_importance(self._model, open_model(self._file), calibration.ids)
         path.parent.mkdir(exist_ok=True)
-        write_imatrix(path, sums, datasets=[], chunk_count=len(calibration.ids), chunk_size=len(calibration.ids[0]))
+        sizes = {"chunk_count": len(calibration.ids), "chunk_size": len(calibration.ids[0])}
+        write_imatrix(path, sums, datasets=["calibration"], **sizes)
 
     def has_room(self, parameters: float) -> bool:
         if self._gpus:

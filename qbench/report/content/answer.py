@@ -248,4 +248,5 @@ def _data(cells: list[Cell]) -> list[str]:
     counts = cell.protocol.get("tasks", {}).get("items")
     if isinstance(counts, dict):
         parts += [f"{text.counted(n, 'item')} of {name}" for name, n in counts.items() if isinstance(n, int)]
-    return [f"Measured on {text.listed(parts, _MOST_NAMED)}."] if parts else []
+    against = ", against a Q8_0 file and not the float model" * any(one.reference_type == "Q8_0" for one in cells)
+    return [f"Measured on {text.listed(parts, _MOST_NAMED)}{against}."] if parts else []

@@ -225,7 +225,10 @@ def conditions(cells: list[Cell]) -> str:
     for cell in cells:
         if cell.checkpoint_bytes is not None:
             stored = f" in {cell.checkpoint_dtype}" if cell.checkpoint_dtype else ""
-            parts.append(f"The checkpoint takes {text.size(cell.checkpoint_bytes)}{stored}.")
+            subject = "The checkpoint takes"
+            if cell.reference_type:
+                subject, stored = f"The reference is a GGUF file in {cell.reference_type}, whose weights take", ""
+            parts.append(f"{subject} {text.size(cell.checkpoint_bytes)}{stored}.")
             break
     for runtime in outside_runtimes(cells):
         builds = [cell.protocol.get("runtime", {}) for cell in cells if cell.runtime == runtime]

@@ -75,11 +75,6 @@ def shard_path(prefix: str, index: int, count: int) -> Path:
     return Path(f"{prefix}-{index + 1:05}-of-{count:05}.gguf")
 
 
-def model_stem(name: str) -> str:
-    """A file's name without its suffix and any shard's number."""
-    return named[1] if (named := _SHARD_NAME.fullmatch(name)) else Path(name).stem
-
-
 def open_model(path: str | os.PathLike[str], *, any_type: bool = False) -> GgufFile:
     """A model's metadata and tensors, from its only file or its first shard. Reads no tensor data.
 
