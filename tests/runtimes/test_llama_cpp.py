@@ -1,7 +1,9 @@
 """`runtime = "llama.cpp"`, against torch on the same weights."""
 
+import ctypes
 import importlib.util
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,10 +19,12 @@ from qbench.backends.torch.scoring.continuations import LogitsModel
 from qbench.execute.identity import backend_build
 from qbench.measurements.harness.lm import ScoredModel
 from qbench.protocols.inputs import LoadOptions
+from qbench.runtimes import llama_library
 from qbench.runtimes.llama import LlamaCpp
 from qbench.store.cache import Cache
 from qbench.workers.client import ProcessWorker
 from qbench_quantizers.gguf.container.header import open_model
+from qbench_quantizers.gguf.container.tensors import TENSOR_TYPES
 from qbench_quantizers.gguf.container.writer import write_file
 from runtime_suites import gguf_of, require_llama_cpp_python, scheme_table
 from suite_files import FIDELITY, VOCABULARY, language_model, save_checkpoint, tiny_tokenizer, write_suite
@@ -157,3 +161,30 @@ def test_without_the_package_the_remedy_comes_before_any_work(project, cli, meas
     assert "scheme.hosted: runtime: llama.cpp runs through llama-cpp-python" in refused.output
     assert "pip install 'llama-cpp-python" in refused.output
     assert cli("run", suite, "-k", "int8").code == 0
+
+
+def test_a_build_with_a_gpu_names_it_in_its_keys_unless_the_cpu_is_asked_for(tmp_path, monkeypatch):
+    require_llama_cpp_python()
+    found = [llama_library.Gpu(f"CUDA{number}", name) for number, name in enumerate(["Big", "Big", "Small"])]
+    monkeypatch.setattr(llama_library, "gpus_from_outside", lambda: found)
+    builds = [backend_build("llama.cpp", Cache(tmp_path), device) for device in ("auto", "cuda:2", "cpu")]
+    assert [build.get("device") for build in builds] == ["2 x Big, Small", "Small", None]
+
+
+def test_a_process_apart_lists_the_gpus_where_the_build_has_a_library_for_one(monkeypatch):
+    require_llama_cpp_python()
+    version, libraries = llama_library.installed()
+    expected = [gpu.name for gpu in llama_library.gpus()]
+    assert bool(expected) == llama_library.api().llama_supports_gpu_offload()
+    monkeypatch.setattr(llama_library, "installed", lambda: (version, [*libraries, Path("libggml-cuda.so")]))
+    assert [gpu.name for gpu in llama_library.gpus_from_outside()] == expected
+    monkeypatch.setenv("LLAMA_CPP_LIB_PATH", "nowhere")
+    with pytest.raises(qbench.QbenchError, match=r"cannot list its GPUs: .*--device cpu"):
+        llama_library.gpus_from_outside()
+
+
+def test_the_newest_tensor_types_have_the_librarys_sizes():
+    require_llama_cpp_python()
+    ggml = ctypes.CDLL(str(next(path for path in llama_library.installed()[1] if "ggml-base" in path.name)))
+    for number, block, block_bytes in TENSOR_TYPES.values():
+        assert (ggml.ggml_blck_size(number), ggml.ggml_type_size(number)) == (block, block_bytes)

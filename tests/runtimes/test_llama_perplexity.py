@@ -1,6 +1,5 @@
 """The `llama-perplexity` protocol, against the program itself."""
 
-import re
 import subprocess
 
 import pytest
@@ -12,7 +11,7 @@ from leaderboard_files import build
 from llama_cpp_reference import llama_program
 from qbench.data.python_docs import evaluation_text
 from qbench.workloads.text.windows import text_windows
-from runtime_suites import gguf_of, scheme_table
+from runtime_suites import gguf_of, llama_perplexity, scheme_table
 from suite_files import FIDELITY, language_model, save_checkpoint, tiny_tokenizer, write_suite
 
 PRINTED = {
@@ -30,18 +29,6 @@ PRINTED = {
     "kl_min": "Minimum KLD",
 }
 PROTOCOL = 'protocol = "llama-perplexity"\n'
-
-
-def llama_perplexity(*arguments):
-    """Its cache is float32 here, so that it computes what torch does."""
-    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "--no-warmup"]
-    for _ in range(10):  # on a busy machine it can exit before its logging thread has printed the last lines
-        done = subprocess.run([llama_program("llama-perplexity"), *exact, *map(str, arguments)], capture_output=True)
-        printed = (done.stdout + done.stderr).decode(errors="replace")
-        assert done.returncode == 0, printed[-1500:]
-        if re.search("Final estimate:|Same top p:", printed):
-            break
-    return lambda label: float(re.search(rf"{re.escape(label)}\s*[:=]\s*(\S+)", printed)[1])
 
 
 @pytest.mark.parametrize(("bos", "context"), [("added", 64), ("unused", 63)])

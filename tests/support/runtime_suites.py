@@ -2,11 +2,14 @@
 
 import importlib.util
 import os
+import re
+import subprocess
 import sys
 
 import pytest
 
 from gguf_models import llama_quantized
+from llama_cpp_reference import llama_program
 from qbench.workers.client import ForkServer
 from qbench_quantizers.gguf.conversion.convert import convert
 
@@ -24,6 +27,18 @@ def gguf_of(checkpoint, mix):
     """llama-quantize's file for a checkpoint folder, beside it and named after the mix."""
     convert(checkpoint, source := checkpoint.with_name("f32.gguf"), "f32")
     return source if mix == "f32" else llama_quantized(source, mix)
+
+
+def llama_perplexity(*arguments):
+    """Its cache is float32 here, so that it computes what torch does."""
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", "1", "--no-warmup"]
+    for _ in range(10):  # on a busy machine it can exit before its logging thread has printed the last lines
+        done = subprocess.run([llama_program("llama-perplexity"), *exact, *map(str, arguments)], capture_output=True)
+        printed = (done.stdout + done.stderr).decode(errors="replace")
+        assert done.returncode == 0, printed[-1500:]
+        if re.search("Final estimate:|Same top p:", printed):
+            break
+    return lambda label: float(re.search(rf"{re.escape(label)}\s*[:=]\s*(\S+)", printed)[1])
 
 
 _PLUG_IN = """
