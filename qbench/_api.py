@@ -72,7 +72,7 @@ def load(
         place = _fetch(ref, parsed is None, trust_remote_code)
     placing = {"device_map": device_map, "max_memory": max_memory, "offload_folder": offload_folder}
     if parsed is None:
-        return load_saved(place, model, dtype, trust_remote_code, **placing)
+        return load_saved(place, model, dtype, trust_remote_code, mapped=False, **placing)
     done = load_quantizing(place, parsed, dtype, trust_remote_code, **placing)
     for notice in (*done.plan.notices, *checkpoint_notices(done.model)):
         warnings.warn(notice, stacklevel=2)

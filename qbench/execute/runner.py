@@ -12,7 +12,7 @@ from qbench.protocols.jobs import WEIGHTS, Job
 from qbench.protocols.pool import WorkerPool
 from qbench.store.cache import Cache
 from qbench.store.measurement_result import MeasurementResult
-from qbench.system.errors import NotFiniteError
+from qbench.system.errors import NotFiniteError, TooLargeError
 from qbench.workers.client import Server, WorkerDiedError, WorkerError
 from qbench_kernels.errors import QbenchError
 
@@ -90,6 +90,8 @@ def _reporting(step: str, sink: Sink) -> Iterator[None]:
         yield
     except NotFiniteError as error:
         sink.measured(step, MeasurementResult(failure=f"{step}: {error}"))
+    except TooLargeError as error:
+        sink.measured(step, MeasurementResult(unavailable=str(error), is_provisional=True))
     except WorkerDiedError as error:
         sink.lost(step, str(error), error.detail)
     except WorkerError as error:

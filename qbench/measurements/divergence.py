@@ -19,6 +19,7 @@ from qbench.system.errors import NotFiniteError, UnavailableError
 from qbench.workers.calls import Progress
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import atomic_file
+from qbench_quantizers.layers.blocks import blocks_of
 
 _CHUNK_ELEMENTS = 1 << 19  # logits that are compared at once; small enough to stay in the cache
 _GPU_CHUNK_ELEMENTS = 1 << 23  # each chunk waits for the device
@@ -75,6 +76,10 @@ def compare_with_exact(model: Any, windows: Windows, progress: Progress) -> Meas
 
 
 def _slices(model: Any, windows: Windows, logits: Any = None) -> Iterator[torch.Tensor]:
+    if logits is None and isinstance(model, TorchModule) and blocks_of(module := model.torch_module()):
+        starts = [one[0] for one in windows.scored]
+        yield from map(lambda one: one[1].logits[0], reference.all_slices(module, windows.ids, starts))  # noqa: C417
+        return
     for ids, scored in zip(windows.ids, windows.scored, strict=True):
         model.reset()  # each window runs whole, as in llama-perplexity, whatever it shares with the last
         yield from map(torch.as_tensor, checked_logits(logits or model.logits, ids, scored[0]))

@@ -17,7 +17,7 @@ from qbench_quantizers.planning.scheme import Scheme
 HOST, EVENTS = "host", "CUDA events"  # the clocks
 # The kinds of artifact that torch loads.
 FLOAT = "transformers"  # a float model, which is quantized once it is loaded
-STREAMED = "streamed"  # the same, quantized as it is read, so that it is never whole in memory
+STREAMED = "streamed"  # the same, read block by block, so that its floats are never all in memory
 QUANTIZED = "quantized"  # a checkpoint that the user names
 SAVED = "qbench"  # a folder that `qbench.save` wrote
 

@@ -114,8 +114,8 @@ class Job:
     calibration: CalibrationWindows | None = None
     parameters: int = 0
     own_head: bool = False  # whether its output head may differ from the baseline's
-    can_stream: bool = False  # whether it can be quantized while it loads
-    stream: bool = False  # whether it must be, to fit in memory
+    can_stream: bool = False  # whether it can go through the model block by block
+    stream: bool = False  # whether it must, since loading it whole has run out of memory
     memory: int | None = None  # the bytes that the run may take. None: what is free
     enough_rounds: Callable[[list[SpeedSamples]], bool] | None = None  # given when a gate waits on the timings
 

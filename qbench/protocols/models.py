@@ -123,7 +123,7 @@ class LoadedModel:
 
     def has_room(self, parameters: float) -> bool:
         """Whether the model's device could load so many more float parameters."""
-        return memory.free_bytes() > 4 * parameters
+        return memory.free_bytes(self.options.memory) > 4 * parameters
 
     def release(self) -> None:
         """Gives back all the memory that the model itself does not need."""

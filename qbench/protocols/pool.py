@@ -13,7 +13,7 @@ from qbench.protocols.jobs import CellBackend, Job
 from qbench.protocols.models import CAPABILITIES, LoadedModel
 from qbench.store.cache import Cache, digest
 from qbench.store.measurement_result import MeasurementResult
-from qbench.system.errors import NotFiniteError, OutOfMemoryError
+from qbench.system.errors import NotFiniteError, OutOfMemoryError, TooLargeError
 from qbench.workers.calls import LazyModule, Worker
 from qbench.workers.client import Server, WorkerError
 from qbench_kernels.errors import QbenchError
@@ -72,13 +72,14 @@ class WorkerPool:
         return load_options(job, self._device, self.cache, weights=True)
 
     def open(self, job: Job) -> Running:
-        """Prepares and loads a cell: beside the baseline, or else alone, or else quantizing it as it is read."""
-        if job.can_stream and job.source.ref.device_map is not None:
-            job = replace(job, stream=True)
+        """Prepares and loads a cell: beside the baseline, or else alone, or else block by block.
+
+        A backend that foresees a lack of memory goes block by block at once.
+        """
         try:
             return self.alone_if_need_be(job, None, partial(self._open, job))
         except OutOfMemoryError:
-            if job.stream or not job.can_stream or job.source.ref.random:
+            if job.stream or not job.can_stream:
                 raise
         return self._open(replace(job, stream=True))
 
@@ -203,7 +204,7 @@ def blaming(other: str) -> Iterator[None]:
         yield
     except WorkerError as error:
         raise type(error)(f"{cause}: {error}", error.detail) from None
-    except OutOfMemoryError as error:
+    except (OutOfMemoryError, TooLargeError) as error:
         raise BaselineTooLargeError(f"{cause}: {error}") from None
     except (QbenchError, NotFiniteError) as error:
         raise type(error)(f"{cause}: {error}") from None

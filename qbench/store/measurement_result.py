@@ -60,6 +60,7 @@ class MeasurementResult(Record):
     failure: str | None = None  # figures that are not finite, or a file's wrong metadata: it fails the cell
     unavailable: str | None = None  # it cannot be measured here, which fails nothing
     unpaired: str | None = None  # why it was taken without the baseline. It is then not cached
+    is_provisional: bool = False  # whether more memory would give another result. It is then not cached
 
     def missing(self, names: Iterable[str]) -> dict[str, Metric]:
         """Null metrics, with the reason why this result does not give them."""

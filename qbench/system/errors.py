@@ -25,6 +25,10 @@ class OutOfMemoryError(QbenchError):
     """It may succeed once another model has made room."""
 
 
+class TooLargeError(QbenchError):
+    """A figure would take more memory than there is. It is null with this reason, and a later run tries again."""
+
+
 def ran_out(error: BaseException) -> OutOfMemoryError | None:
     """The error in plain words, if it or any that led to it is a failed allocation."""
     link: BaseException | None = error

@@ -17,6 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from qbench.system import memory
 from qbench.system.driver import cuda_has_started
 from qbench.system.errors import NotFiniteError, ran_out
 from qbench.workers.calls import Receiver
@@ -78,6 +79,7 @@ def _work(channel: int, log: int) -> NoReturn:
     try:
         os.dup2(log, 1)
         os.dup2(log, 2)
+        memory.is_worker = True
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             with suppress(OSError):  # when memory runs out, the kernel should take a worker and spare the run

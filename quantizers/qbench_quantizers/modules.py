@@ -13,6 +13,7 @@ from qbench_quantizers.compat.torch_private import WithoutFlatWeights, disable_d
 from qbench_quantizers.experts import choose_implementation
 from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.kinds import Use, conv1d_class, is_transposed, use_of
+from qbench_quantizers.layers.blocks import home_of
 from qbench_quantizers.layers.weight_view import WeightView
 from qbench_quantizers.packed_weight import PackedWeight
 
@@ -176,13 +177,15 @@ def pack_parameter(module: nn.Module, name: str, weight: PackedWeight, use: Use)
     bare = tuple(key for key, one in uses.items() if one.kind not in _LAYER_KINDS)
     module.__class__ = _packed_class(float_class(module), len(bare) < len(uses), bare)  # type: ignore[arg-type]
     state["_packed_uses"] = uses
-    module._parameters.pop(name, None)
+    home = home_of(module._parameters.pop(name, None))
     state.pop(name, None)
     if isinstance(module, WithoutFlatWeights):
         module.drop_flat_weights()
     module._modules[f"{name}_packed"] = weight.train(module.training)
     choose_implementation(module)
     mark_quantized(module)
+    if home is not None:
+        home.blocks.replace(home, weight)
 
 
 def unpack_parameters(model: nn.Module) -> None:

@@ -34,6 +34,7 @@ class PackedWeight(nn.Module):
     """
 
     floats: torch.Tensor | None
+    home: Any = None  # in a model that is split into blocks, the `blocks.Home` that loads the planes
 
     def __init__(self, packed: PackedTensor, like: torch.Tensor, *, keep_float: bool = False) -> None:
         """`like` is the float weight, [..., out, in], before any transform."""
@@ -82,8 +83,10 @@ class PackedWeight(nn.Module):
         """The packed tensor over the current buffers, which loading and offloading may replace at any time."""
         packed = self._packed
         if packed is None or not all(map(operator.is_, self._bound, self._buffers.values())):
+            if self.home is not None:
+                self.home.fetch()
             self._forget()
-            planes = {plane: self.get_buffer(key) for plane, key in self._keys.items()}
+            planes = self.planes()
             self._bound = tuple(planes.values())
             packed = self._packed = PackedTensor(self.format, self.shape, planes)
         if matrix is None:
@@ -91,6 +94,13 @@ class PackedWeight(nn.Module):
         if matrix not in self._matrices:
             self._matrices[matrix] = _one_matrix(packed, matrix)
         return self._matrices[matrix]
+
+    def planes(self) -> dict[str, torch.Tensor]:
+        return {plane: self.get_buffer(key) for plane, key in self._keys.items()}
+
+    def replace_planes(self, planes: dict[str, torch.Tensor]) -> None:
+        self._forget()
+        self._buffers.update({self._keys[plane]: data for plane, data in planes.items()})
 
     def operands(self) -> tuple[Any, ...]:
         """The arguments that stand for this weight in a call of one of the kernels' torch operators."""
@@ -164,7 +174,7 @@ class PackedWeight(nn.Module):
     def _bind_on_device(self) -> None:
         """Binds the kernel early, since a forward must not wait for the GPU. Not if offloading has split the planes."""
         devices = {buffer.device for buffer in self.buffers()}
-        if len(devices) == 1 and devices.pop().type not in ("cpu", "meta"):
+        if self.home is None and len(devices) == 1 and devices.pop().type not in ("cpu", "meta"):
             self.tensor()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:

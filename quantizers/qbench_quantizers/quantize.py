@@ -14,6 +14,7 @@ from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.model_building import settle_weights
 from qbench_quantizers.compat.save_pretrained import guard_saving
 from qbench_quantizers.formats import Floats, Format, get_format, needs_importance
+from qbench_quantizers.layers.blocks import blocks_of, is_loaded
 from qbench_quantizers.layers.inventory import describe_model, is_encoder
 from qbench_quantizers.layers.parameters import ParameterRef, check_model, parameter_ref, recount
 from qbench_quantizers.layers.stored_dtypes import round_to_labels
@@ -67,11 +68,12 @@ def warm_up_encoders(model: nn.Module, scheme: Scheme) -> None:
         return
     done = set()
     for entry in (one for one in plan_packing(model, scheme).entries if one.format):
-        rows, format = parameter_ref(model, entry).weight()[..., :_WARM_UP_ROWS, :], get_format(str(entry.format))
+        ref, format = parameter_ref(model, entry), get_format(str(entry.format))
         is_steered = gives_importance(scheme.method) and method_applies(entry, scheme.method, scheme.mix)
         has_importance = is_steered or needs_importance(format)
-        if (kind := (entry.format, rows.shape[-1], rows.dtype, has_importance)) not in done:
+        if (kind := (entry.format, ref.shape[-1], entry.dtype, has_importance)) not in done:
             done.add(kind)
+            rows = ref.weight()[..., :_WARM_UP_ROWS, :]
             with suppress(QbenchError):  # `quantize` reports it
                 encode(rows, format, torch.ones(rows.shape[-1]) if has_importance else None)
 
@@ -79,8 +81,13 @@ def warm_up_encoders(model: nn.Module, scheme: Scheme) -> None:
 def kernel_paths(model: nn.Module) -> dict[str, str]:
     """For each format in the model, the code that its matmuls run on."""
     paths: dict[str, set[str]] = {}
+    seen = set()
     for module in model.modules():
         if isinstance(module, PackedWeight):
+            kind = module.format.name, module.shape, module.reads_inputs and module.activations.format_name
+            if kind in seen and not is_loaded(module):  # asking would load all of a split model
+                continue
+            seen.add(kind)
             packed = module.tensor()
             path = module.activations.kernel_path(packed) if module.reads_inputs else packed.kernel_path()
             paths.setdefault(module.format.name, set()).update(path.split(" and "))
@@ -108,7 +115,7 @@ def pack_model(
     steps, entries = steps_of(scheme.method), [entry for entry in plan.entries if entry.format]
     unpacked = [entry for entry in entries if entry.name not in ready]
     check_values_exist(model, unpacked)
-    for entry in unpacked:
+    for entry in unpacked if blocks_of(model) is None else ():  # a split model would be read twice for it
         _check_encodable(model, entry, get_format(str(entry.format)))
     importance, notices = _importances(model, scheme, entries, inputs)
     notices += unserved_notices(entries, scheme.method)
@@ -122,7 +129,7 @@ def pack_model(
         if steps.finetune:  # it needs the floats, and the codes are not yet final
             untrained.append((ref, ref.weight() if observe else None, replace(result, inputs={})))
             return pack(ref.entry, ref.weight(), steps, result, None, True)
-        return pack(ref.entry, ref.weight(), steps, result, observe, keep_float)
+        return pack(ref.entry, ref.weight() if layerwise else ref.stored_weight(), steps, result, observe, keep_float)
 
     peaks = SharedPeaks(unpacked)
     settle_weights(model)
@@ -170,7 +177,7 @@ def _with_balance(model: nn.Module, entry: PlanEntry, steps: Steps) -> PlanEntry
     """Counts the float32 scales that a rotation holds."""
     if entry.format is None or steps.rotation is None:
         return entry
-    shape = parameter_ref(model, entry).weight().shape
+    shape = parameter_ref(model, entry).shape
     return replace(entry, nbytes=entry.nbytes + 4 * shape[:-2].numel() * shape[-1] * balances(steps, entry, shape[-1]))
 
 

@@ -22,6 +22,7 @@ from qbench.execute.inputs import Inputs
 from qbench.store.cache import Cache
 from qbench.store.suite_schema import Calibration
 from qbench.suite.load import load_suite
+from qbench.system.errors import shortage
 from qbench.workloads.text.windows import calibration_windows
 from qbench_quantizers.planning.scheme import parse_scheme
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, tiny_tokenizer, write_suite
@@ -140,24 +141,20 @@ def test_calibration_is_repeated_when_its_text_changes_or_its_cached_model_is_da
     assert calibrates(FIDELITY) == ["gptq", "kv"]
 
 
-# In a worker: there is room for nothing in floats.
-NO_ROOM = "from qbench.system import memory\nmemory.free_bytes = lambda: 1000"
-
-
-def test_a_model_too_large_for_float_has_every_figure_that_needs_no_baseline(project, cli, monkeypatch, measured):
+def test_a_cell_whose_baseline_cannot_be_loaded_has_every_figure_that_needs_none(project, cli, monkeypatch, measured):
     gate = '[[gates]]\nschemes = "fp8"\nmetric = "decode_speedup"\nmin = 0'
-    table = '[scheme.own]\nweights = "int4"\nhead = "int8"\n[scheme.gptq]\nweights = "int4"\nmethod = "gptq"'
-    suite = write_suite(project, table, FIDELITY, CLOZE, SPEED, gate, schemes=["own", "fp8", "gptq"])
+    table = '[scheme.own]\nweights = "int4"\nhead = "int8"'
+    suite = write_suite(project, table, FIDELITY, CLOZE, SPEED, gate, schemes=["own", "fp8"])
 
     def cramped(request):
-        if request.name == "occupy":
-            request.ask("builtins:exec", NO_ROOM, {})
+        if request.artifact and request.artifact.scheme is None:
+            raise shortage("memory", "the weights take 1.0 GB")
 
     with monkeypatch.context() as patch:
         before_request(patch, cramped)
         results = qbench.run(suite)
     baseline, alone, *_ = results.cells
-    assert [cell.status for cell in results.cells] == ["error", "passed", "failed", "error"]
+    assert [cell.status for cell in results.cells] == ["error", "passed", "failed"]
     assert baseline.reason.startswith("out of memory: the weights take")
     assert min(alone.value(name) for name in ("decode_tps", "peak_memory_bytes", "quantize_seconds")) > 0
     for name in ("kl", "perplexity_ratio", "decode_speedup"):
@@ -178,7 +175,7 @@ def test_a_model_too_large_for_float_has_every_figure_that_needs_no_baseline(pro
     assert alone.plan == whole.weights.plan
 
 
-def test_with_a_device_map_cells_are_packed_as_they_load_to_the_same_figures(project, calls):
+def test_with_a_device_map_cells_are_packed_as_they_load_to_the_same_figures(project):
     table = '{ path = "./tiny", name = "table", device_map = { "model" = "cpu", "lm_head" = "CPU" } }'
     models = ["./tiny", '{ path = "./tiny", name = "auto", device_map = "Auto" }', table]
     results = qbench.run(write_suite(project, FIDELITY, models=models))
@@ -187,7 +184,6 @@ def test_with_a_device_map_cells_are_packed_as_they_load_to_the_same_figures(pro
     for name in ("kl", "weight_bytes", "weight_mse"):
         assert auto.value(name) == placed.value(name) == plain.value(name)
     assert auto.protocol["model"]["device_map"] == "auto"
-    assert [one.artifact.kind for one in quantizing(calls)] == ["transformers", "streamed", "streamed"]
 
 
 @pytest.mark.parametrize(

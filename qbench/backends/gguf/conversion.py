@@ -13,7 +13,7 @@ import torch
 from qbench.backends.gguf import fit
 from qbench.backends.gguf.weights import describe_file, plan_rows
 from qbench.backends.torch import importance
-from qbench.backends.torch.loading import checkpoints, dtypes
+from qbench.backends.torch.loading import causal, checkpoints, dtypes
 from qbench.backends.torch.preflight import TorchInspector
 from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.protocols.inputs import LoadOptions
@@ -105,7 +105,10 @@ def weigh_file(file: Path, scheme: Scheme, options: LoadOptions) -> MeasurementR
     if why := fit.why_unmatched(header, options):
         return _weigh_header(header, why, scheme.runtime, options)
     # Whatever the baseline's dtype, the runtime keeps the file's floats as they are.
-    model, stored_dtype = checkpoints.load_model(options.folder, dtype and "float32", _CPU, options.trust_remote_code)
+    model, stored_dtype = (
+        causal.load_floats(options, dtype and "float32", _CPU),
+        dtypes.checkpoint_dtype(options.folder),
+    )
     chosen = {entry.name: entry for entry in plan_model(model, scheme).entries} if scheme.mix else {}
     measurement = quantize_and_weigh(model, Scheme(scheme.name, file=str(file)), stored_dtype)
     weights = measurement.weights

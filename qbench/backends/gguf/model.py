@@ -14,7 +14,7 @@ from transformers import PretrainedConfig
 
 from qbench.backends.gguf import fit
 from qbench.backends.torch.decode.speed import prompt_ids
-from qbench.backends.torch.loading import checkpoints
+from qbench.backends.torch.loading import causal, checkpoints
 from qbench.backends.torch.scoring import reference
 from qbench.backends.torch.scoring.logits import slice_length
 from qbench.protocols.inputs import CalibrationWindows, LoadOptions, Round, TimingSetup
@@ -26,7 +26,7 @@ from qbench.runtimes.llama_tokenizer import FileTokenizer
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Speed
 from qbench.system import memory
-from qbench.system.errors import UnavailableError
+from qbench.system.errors import OutOfMemoryError, TooLargeError, UnavailableError
 from qbench.workloads.text.tokens import common_length
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.dispatch import quantize
@@ -136,7 +136,7 @@ class RuntimeModel(LoadedModel):
             self._gpus = llama_library.chosen(llama_library.gpus(), self.options.device)
             if not self._gpus:
                 raise QbenchError("llama.cpp no longer finds the GPU that it found when the run began. Run again.")
-        self._is_mapped = size > _MOST_READ * memory.free_bytes()
+        self._is_mapped = size > _MOST_READ * memory.free_bytes(self.options.memory)
         threads, types = self.options.threads, self._cache_types
         return LlamaModel(self._file, threads, gpus=self._gpus, cache_types=types, mapped=self._is_mapped)
 
@@ -152,7 +152,10 @@ class RuntimeModel(LoadedModel):
             raise UnavailableError("it would be mostly the error of the KV cache's type")
         if why := fit.why_unmatched(open_model(self._file, any_type=True), options):
             raise UnavailableError(why)
-        model, _ = checkpoints.load_model(options.folder, "float32", torch.device("cpu"), options.trust_remote_code)
+        try:
+            model = causal.load_floats(options, "float32", torch.device("cpu"))
+        except OutOfMemoryError:
+            raise TooLargeError("a second copy of the model does not fit in memory beside the runtime's") from None
         quantize(model, Scheme("exact", file=str(self._file)))
         return model
 

@@ -33,7 +33,6 @@ from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
-from qbench_quantizers.saving.streaming import can_stream
 from qbench_quantizers.third_party.checkpoints import tied_as
 from qbench_quantizers.third_party.running import check_third_party, plan_third_party
 
@@ -103,7 +102,8 @@ class TorchInspector:
             return {"parameters": plan.numel}
         # A method may fold scales or a rotation into a head that it leaves float.
         own_head = plan.head_format or scheme.method or scheme.file or scheme.outside or scheme.activation_formats
-        return {"parameters": plan.numel, "own_head": bool(own_head), "can_stream": can_stream(scheme)}
+        can_stream = not (scheme.outside or scheme.runtime or self.options.ref.device_map)
+        return {"parameters": plan.numel, "own_head": bool(own_head), "can_stream": can_stream}
 
     def explain(
         self, scheme: Scheme | None, checkpoint: Path | None

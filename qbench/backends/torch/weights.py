@@ -23,6 +23,7 @@ from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.compat.tensor_subclasses import allow_views
 from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.inference.narrowing import narrow
+from qbench_quantizers.layers.blocks import blocks_of
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
@@ -101,13 +102,13 @@ def quantize_and_weigh(
     if scheme.outside:
         check_third_party(model, scheme.outside)  # imports the library before the clock starts
     wait_for(device)
-    start = time.perf_counter()
+    start = _clock(model)
     if scheme.outside:
         plan = quantize_third_party(model, scheme.outside, observe=errors.add_decoded)
     else:
         plan = quantize(model, scheme, calibration=calibration, observe=errors.add_packed)
     wait_for(device)
-    seconds = None if scheme.file else time.perf_counter() - start - errors.seconds
+    seconds = None if scheme.file else _clock(model) - start - errors.seconds
     narrow(model)
     if scheme.outside:
         try:
@@ -121,6 +122,11 @@ def quantize_and_weigh(
             ) from None
         note_subclasses(model, plan)
     return describe_weights(model, plan, errors, seconds, stored_dtype, floats.numel)
+
+
+def _clock(model: Any) -> float:
+    """Seconds, on a clock that stands still while a split model's blocks are loaded."""
+    return time.perf_counter() - (blocks.seconds if (blocks := blocks_of(model)) else 0)
 
 
 def check_inference(model: Any, probe: Callable[[], object] | None = None) -> None:
@@ -146,6 +152,7 @@ def load_and_weigh(
     device_map: Any,
     calibration: Iterable[Any] | None,
 ) -> tuple[Any, MeasurementResult]:
+    """Loads a model over the devices of a `device_map`, packing each weight as it is read."""
     errors = Errors()
     model, stored_dtype, plan, seconds = checkpoints.load_packed(
         folder, dtype, device, trust_remote_code, scheme, device_map, errors.add_packed, calibration=calibration

@@ -19,9 +19,10 @@ from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.torch_private import TransposedConvolution
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.kinds import registry_projections
+from qbench_quantizers.layers.blocks import blocks_of
 from qbench_quantizers.layers.discovery import has_matmuls, is_bypassed, is_users, matmul_parameters
 from qbench_quantizers.layers.parameters import parameter_ref
-from qbench_quantizers.methods.calibration import calibrating, each_batch, run_batch
+from qbench_quantizers.methods.calibration import calibrating, each_batch, run_batch, run_watched
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import KEEP, Rule, Scheme
@@ -56,8 +57,8 @@ def check_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibration:
             if there is not None or spot in taken:
                 raise QbenchError(f"{place}: it already has a quantizer. Remove one, or start from the float model.")
             taken.add(spot)
-    # A method runs the inputs before it packs anything, and a model that is still loading cannot run.
-    tried = scheme.needs_calibration or any(one.is_meta for one in model.parameters())
+    # A method runs the inputs before it packs anything. A model that is loading cannot run, and a split one is slow.
+    tried = scheme.needs_calibration or blocks_of(model) or any(one.is_meta for one in model.parameters())
     if calibration is not None and scheme.has_static_ranges and not tried:
         _run(model, calibration, whole_head=False)
     return plan
@@ -78,8 +79,8 @@ def install_activations(model: nn.Module, plan: Plan, scheme: Scheme, calibratio
 
 def _run(model: nn.Module, calibration: Iterable[Any], *, whole_head: bool) -> None:
     with calibrating(model):
-        for batch in each_batch(model, calibration):
-            run_batch(model, batch, whole_head=whole_head)
+        batches = each_batch(model, calibration)
+        run_watched(model, {}, batches, lambda *_: None, lambda _, one: run_batch(model, one, whole_head=whole_head))
 
 
 def _places(model: nn.Module, plan: Plan, scheme: Scheme) -> Iterator[QuantizerLocation]:

@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +20,10 @@ from qbench_quantizers.checkpoint.files import WEIGHTS, reading, weight_files
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.compat.checkpoint_loading import open_unmapped
+from qbench_quantizers.layers.mapped import MappedFile, Read
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = FLOATS | {"U8": torch.uint8}  # those of weights, float or packed
 UNLOADABLE = "the weights cannot be loaded"
 
 # Masks, position tables and counters that older code saved. They follow from the config.
@@ -62,14 +65,40 @@ def read_header(path: Path) -> dict[str, Stored]:
         if path.suffix != ".safetensors":
             state = torch.load(path, map_location="meta", weights_only=True)
             return {name: describe(one) for name, one in state.items() if torch.is_tensor(one)}
-        with safe_open(path, "pt"), path.open("rb") as file:  # the first checks the header against the file
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    header.pop("__metadata__", None)
+        header, _ = _safetensors_header(path)
     found = {}
     for name, one in header.items():
         start, end = one["data_offsets"]
         found[name] = Stored(one["dtype"], math.prod(one["shape"]), end - start, tuple(one["shape"]))
     return found
+
+
+def _safetensors_header(path: Path) -> tuple[dict[str, Any], int]:
+    """Each tensor's entry, and the offset in the file from which the entries count."""
+    with open_unmapped(path, "pt"), path.open("rb") as file:  # the first checks the header against the file
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return header, file.tell()
+
+
+def mapped_tensors(paths: Iterable[Path]) -> dict[str, Read]:
+    """For each tensor in the safetensors files among `paths`, a function that gives it without copying it."""
+    found: dict[str, Read] = {}
+    for path in (one for one in paths if one.suffix == ".safetensors"):
+        with reading(path):
+            (header, start), file = _safetensors_header(path), MappedFile(path)
+        for name, one in header.items():
+            if (dtype := _DTYPES.get(one["dtype"])) is not None:
+                found[name] = partial(file.tensor, start + one["data_offsets"][0], dtype, one["shape"])
+            else:
+                found[name] = partial(_read_one, path, name)
+    return found
+
+
+def _read_one(path: Path, name: str) -> Tensor:
+    with reading(path), open_unmapped(path, "pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+        return tensor
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:

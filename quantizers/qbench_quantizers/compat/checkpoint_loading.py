@@ -4,9 +4,11 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
+import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
@@ -83,6 +85,75 @@ def on_load_report(check: Callable[[Any, Any], None]) -> Iterator[None]:
         thread, log = threading.get_ident(), modeling_utils.log_state_dict_report
         with mock.patch.object(modeling_utils, "log_state_dict_report", report):
             yield
+
+
+@contextmanager
+def reading_later(stored: Mapping[str, Callable[[], Tensor]]) -> Iterator[dict[str, Callable[[], Tensor]]]:
+    """A context in which transformers loads a model's vectors, and leaves its float matrices on the meta device.
+
+    `stored` reads each tensor of the safetensors files. What is yielded gets a function for each of the model's
+    tensors, which repeats transformers' renaming and merging, and keeps the stored dtype.
+    """
+    from transformers import modeling_utils
+    from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+    reads: dict[str, Callable[[], Tensor]] = {}
+
+    def noting(convert: Any) -> Any:
+        def again(step: Any, sources: Any, name: str, /, *args: Any, **kwargs: Any) -> Tensor:
+            step.collected_tensors.update({pattern: list(parts) for pattern, parts in sources.items()})
+            made = convert(step, *args, **kwargs)[name]
+            tensor: Tensor = made[0] if isinstance(made, list) else made
+            return tensor
+
+        def noted(step: Any, *args: Any, **kwargs: Any) -> Any:
+            sources = {pattern: list(parts) for pattern, parts in step.collected_tensors.items()}
+            made = convert(step, *args, **kwargs)
+            reads.update({name: partial(again, step, sources, name, *args, **kwargs) for name in made})
+            return made
+
+        return noted
+
+    def load_vectors(model: Any, state_dict: Mapping[str, Any], **options: Any) -> Any:
+        late = {name: _Late(stored.get(name) or one.detach) for name, one in state_dict.items()}
+        with (
+            mock.patch.object(WeightConverter, "convert", noting(WeightConverter.convert)),
+            mock.patch.object(WeightRenaming, "convert", noting(WeightRenaming.convert)),
+        ):
+            report, index = load(model=model, state_dict=late, **options)
+        for one in late.values():
+            one.is_due = True
+        # transformers ties two stored tensors if they are equal, and passes over those on the meta device.
+        for target, source in list(model.all_tied_weights_keys.items()):
+            if target in reads and source in reads:
+                if torch.equal(reads[target](), reads[source]()):
+                    report.missing_keys.add(target)
+                else:
+                    del model.all_tied_weights_keys[target]
+        return report, index
+
+    with reading_unmapped(threads=False):
+        load = modeling_utils.convert_and_load_state_dict_in_model
+        with mock.patch.object(modeling_utils, "convert_and_load_state_dict_in_model", load_vectors):
+            yield reads
+
+
+class _Late:
+    """Stands for a stored tensor, which transformers reads as `tensor[...].to(device, dtype)`."""
+
+    def __init__(self, read: Callable[[], Tensor]) -> None:
+        self._read, self.is_due = read, False
+
+    def __getitem__(self, _: object) -> "_Late":
+        return self
+
+    def to(self, device: object, dtype: torch.dtype | None) -> Tensor:
+        tensor = self._read()
+        if self.is_due:
+            return tensor
+        if tensor.ndim > 1 and tensor.is_floating_point():
+            return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta")
+        return tensor.to(dtype or tensor.dtype, copy=True)
 
 
 def as_stored(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

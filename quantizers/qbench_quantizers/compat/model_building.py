@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import torch
@@ -35,6 +35,21 @@ def initialize_again(skeleton: Any) -> None:
         vars(module).pop("_is_hf_initialized", None)
     with torch.device("meta"), initialization.meta_device_safe_creation_ops():
         skeleton.initialize_weights()
+
+
+def initialize_all_but(skeleton: Any, left: Iterable[Tensor]) -> None:
+    """Give a model on the meta device its initial values on the CPU, apart from the parameters that are `left`."""
+    made = {one: one for one in left}
+    for module in skeleton.modules():
+        vars(module).pop("_is_hf_initialized", None)
+        for holder in (module._parameters, module._buffers):
+            for name, one in holder.items():
+                if one is not None and one.is_meta:
+                    if one not in made:
+                        zeros = torch.zeros_like(one, device="cpu")
+                        made[one] = nn.Parameter(zeros, False) if isinstance(one, nn.Parameter) else zeros
+                    holder[name] = made[one]
+    skeleton.initialize_weights()
 
 
 def is_transformers(model: nn.Module) -> bool:

@@ -1,13 +1,13 @@
 """The private names of torch that packed layers, activation quantizers and saving need."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.utils import _pytree
-from torch.utils._pytree import tree_leaves
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Convolution = nn.modules.conv._ConvNd
@@ -17,6 +17,7 @@ MODULE_CALL = nn.Module._call_impl.__code__  # the code that runs a module's hoo
 disable_dynamo = _disable_dynamo  # Unlike `torch.compiler.disable`, it imports the compiler only when it is called.
 disable_torch_function = torch._C.DisableTorchFunctionSubclass
 make_wrapper_subclass = Tensor._make_wrapper_subclass
+tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -75,6 +76,16 @@ def map_tensors(module: _Module, change: Callable[[Tensor], Tensor], *, recurse:
     """Replace each parameter and buffer by `change` of it, as `Module.to` does."""
     module._apply(change, recurse=recurse)  # type: ignore[no-untyped-call]
     return module
+
+
+@contextmanager
+def without_children(container: nn.Module) -> Iterator[None]:
+    """A context in which a list of modules is empty."""
+    children, container._modules = container._modules, {}
+    try:
+        yield
+    finally:
+        container._modules = children
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

@@ -6,6 +6,7 @@ that many bytes for each token, and gives the float32 model's outputs, but for t
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,12 @@ from torch import Tensor, nn
 from qbench_quantizers.activations.quantizer import ATTRIBUTE as QUANTIZERS
 from qbench_quantizers.compat.model_building import settle_weights
 from qbench_quantizers.compat.tensor_subclasses import end_offloading
-from qbench_quantizers.forms import Kind
+from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.kinds import Use
+from qbench_quantizers.layers.blocks import home_of, read_again, reader
 from qbench_quantizers.layers.discovery import is_bypassed
 from qbench_quantizers.layers.inventory import describe_model
+from qbench_quantizers.layers.mapped import Read
 from qbench_quantizers.layers.parameters import install
 from qbench_quantizers.layers.stored_dtypes import HALF_FORMATS, labelled
 from qbench_quantizers.modules import packed_weights, unpack_parameters
@@ -45,8 +48,16 @@ def narrow(model: nn.Module) -> None:
         if one.obstacle or not _has_kernel(one) or any(_is_needed_plain(model, name, one.kind) for name in names):
             parameter.data = parameter.data.float()
             continue
-        weight = PackedWeight(as_packed(one.form.arrange(parameter.detach()).to(dtype)), torch.empty(0).float())
+        read = reader(parameter) if home_of(parameter) else None
+        values = torch.empty(one.form.packed_shape, dtype=dtype) if read else one.form.arrange(parameter.detach())
+        weight = PackedWeight(as_packed(values.to(dtype)), torch.empty(0).float())
         install(model, names, weight, Use(one.kind, one.form))
+        if read:  # a split model's bytes stay in its checkpoint
+            read_again(weight, partial(_narrow_bytes, read, one.form, dtype))
+
+
+def _narrow_bytes(read: Read, form: Form, dtype: torch.dtype) -> Tensor:
+    return as_packed(form.arrange(read()).to(dtype)).planes["data"]
 
 
 @contextmanager

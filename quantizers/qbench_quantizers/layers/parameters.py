@@ -5,12 +5,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.experts import choose_implementation
 from qbench_quantizers.forms import Form, Kind
 from qbench_quantizers.kinds import Use, use_of
+from qbench_quantizers.layers.blocks import loaded, stored_values
 from qbench_quantizers.layers.weight_source import FloatWeight, See
 from qbench_quantizers.layers.weight_view import WeightView
 from qbench_quantizers.modules import pack_parameter, packed_weights
@@ -30,9 +32,21 @@ class ParameterRef:
 
     def weight(self) -> Tensor:
         """The floats as they are packed, [out, in] or [matrices, out, in]. It may be on the meta device."""
+        return self.form.arrange(loaded(self._parameter()).detach())
+
+    def stored_weight(self) -> Tensor:
+        """The same values, only to be read. In a split model they may be in 16 bits, and in the checkpoint's file."""
+        return self.form.arrange(stored_values(self._parameter()))
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of `weight()`."""
+        return torch.Size(self.form.packed_shape)
+
+    def _parameter(self) -> nn.Parameter:
         module, attribute = self._holders[0]
         parameter = module._parameters.get(attribute)
-        return self.form.arrange((module.get_parameter(attribute) if parameter is None else parameter).detach())
+        return module.get_parameter(attribute) if parameter is None else parameter
 
     @contextmanager
     def watching(self, see: See) -> Iterator[None]:

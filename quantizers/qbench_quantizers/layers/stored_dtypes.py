@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.layers.blocks import loaded, stored_values
+
 HALF_FORMATS = {torch.bfloat16: "bf16", torch.float16: "f16"}  # the format that has each dtype's bytes
 
 _LABELS, _USUAL = "_qbench_stored_dtypes", "_qbench_usual_dtype"
@@ -63,7 +65,7 @@ def labelled(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.dtype]]:
 
 
 def holds_exactly(dtype: torch.dtype, values: Tensor) -> bool:
-    return torch.equal(values.to(dtype).to(values.dtype), values)
+    return values.dtype == dtype or torch.equal(values.to(dtype).to(values.dtype), values)
 
 
 def round_to_labels(model: nn.Module) -> set[str]:
@@ -71,7 +73,9 @@ def round_to_labels(model: nn.Module) -> set[str]:
     paths, widened = {module: path for path, module in model.named_modules()}, set()
     for module, name, dtype in list(labelled(model)):
         parameter = module.get_parameter(name)
-        if torch.equal((rounded := parameter.detach().to(dtype)).isfinite(), parameter.isfinite()):
+        if parameter.is_meta or holds_exactly(dtype, stored_values(parameter)):
+            continue
+        if torch.equal((rounded := loaded(parameter).detach().to(dtype)).isfinite(), parameter.isfinite()):
             parameter.data = rounded.to(parameter.dtype)
         else:
             del vars(module)[_LABELS][name]

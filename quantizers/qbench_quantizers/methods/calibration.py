@@ -1,6 +1,7 @@
 """Runs a float model on calibration inputs, and collects statistics of what enters each layer."""
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,7 +15,9 @@ from torch.utils.hooks import RemovableHandle
 
 from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.formats import Floats
+from qbench_quantizers.layers.blocks import blocks_of
 from qbench_quantizers.layers.parameters import ParameterRef
+from qbench_quantizers.layers.passes import together
 
 # By a weight's name, its parameter or the linear layers that multiply by it.
 Layers = Mapping[str, ParameterRef | Sequence[nn.Module]]
@@ -132,7 +135,7 @@ def watching(layers: Layers, batch: Batch, see: SeeRows) -> Iterator[None]:
                     stack.enter_context(changing_input(layer, partial(rows_of, name)))
                 continue
             stack.enter_context(place.watching(partial(rows_of, name)))
-            if mask is not None and place.weight().ndim == 3:
+            if mask is not None and len(place.shape) == 3:
                 routed.update(place.layers)
         for experts in routed:
             assert mask is not None
@@ -144,9 +147,22 @@ def watch_rows(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: See
     """Runs the model once over the inputs."""
     whole_head = watches_head(model, layers)
     with calibrating(model):
-        for batch in each_batch(model, inputs):
-            with watching(layers, batch, see):
-                run_batch(model, batch, whole_head=whole_head)
+        run_watched(
+            model, layers, each_batch(model, inputs), see, lambda _, one: run_batch(model, one, whole_head=whole_head)
+        )
+
+
+def run_watched(
+    model: nn.Module, layers: Layers, batches: Iterable[Batch], see: SeeRows, run: Callable[[int, Batch], object]
+) -> None:
+    """Calls `run` with each batch and its index. Batches with no padding pass a split model's blocks together."""
+    if blocks_of(model) and (batches := list(batches)) and all(batch.mask is None for batch in batches):
+        with watching(layers, batches[0], see):
+            deque(together(model, (partial(run, *one) for one in enumerate(batches))), maxlen=0)
+        return
+    for index, batch in enumerate(batches):
+        with watching(layers, batch, see):
+            run(index, batch)
 
 
 def changing_input(layer: nn.Module, change: Callable[[Tensor], Tensor | None]) -> RemovableHandle:

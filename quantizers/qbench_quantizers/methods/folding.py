@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.kinds import is_transposed, packable_base
+from qbench_quantizers.layers.blocks import loaded
 from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.methods.calibration import changing_input
 from qbench_quantizers.methods.stages import Group, Stage, agree, tensors_in
@@ -48,7 +49,7 @@ class Fold:
     def apply(self, divisors: Tensor, *, weight_too: bool) -> None:
         for parameter, shape in _channels(self.producer):
             if weight_too or parameter is not self.producer.weight:
-                _assign(parameter, parameter.detach() / divisors.view(shape))
+                _assign(parameter, loaded(parameter).detach() / divisors.view(shape))
 
 
 def find_folds(
@@ -208,7 +209,7 @@ def _gives(stage: Stage, batch: int, expected: Sequence[Tensor], folds: Sequence
 def _probe(producer: nn.Module, peak: float) -> Tensor:
     weight, largest = producer.get_parameter("weight"), _LARGEST_EXPONENT
     if weight.dtype == torch.float16:
-        largest = min(max(1, int(math.log2(_FLOAT16_ROOM / max(peak, float(weight.abs().max()), 1e-3)))), 13)
+        largest = min(max(1, int(math.log2(_FLOAT16_ROOM / max(peak, float(loaded(weight).abs().max()), 1e-3)))), 13)
     exponents = torch.randint(largest + 1, (_width(producer, out=True),), generator=torch.Generator().manual_seed(0))
     exponents[-1] = largest
     return (1 << exponents).float()
@@ -247,7 +248,7 @@ def _assign(parameter: nn.Parameter, values: Tensor) -> None:
 
 @contextmanager
 def _multiplied(parameter: nn.Parameter, factors: Tensor) -> Iterator[None]:
-    original = parameter.data
+    original = loaded(parameter).data
     try:
         _assign(parameter, _times(factors, original))
         yield

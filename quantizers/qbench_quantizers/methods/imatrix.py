@@ -63,7 +63,7 @@ def _squares(sums: Mapping[int | None, Tensor], tokens: Counter[int | None], pla
     count = tokens.total()
     if None in sums:
         return Squares(sums[None].float().cpu().numpy(), count)
-    stacked = np.zeros(place.weight().shape[::2], np.float32)
+    stacked = np.zeros(place.shape[::2], np.float32)
     for matrix, total in sums.items():
         stacked[matrix] = (total * (count / tokens[matrix])).cpu().numpy()
     return Squares(stacked, count)
@@ -75,7 +75,7 @@ def importances(
     """The importance of each weight, and any notices. It is uniform where calibration gave no input."""
     found, idle, idle_matrices = {}, [], []
     for name, ref in refs.items():
-        mean = squares[name].mean() if name in squares else np.zeros(ref.weight().shape[-1], np.float32)
+        mean = squares[name].mean() if name in squares else np.zeros(ref.shape[-1], np.float32)
         reached = mean.any(-1, keepdims=True)
         found[name] = np.where(reached, mean, np.float32(1))
         if not reached.any():

@@ -74,7 +74,7 @@ def at_peak(format: Format, peak: float | None) -> Format:
 
 
 def _peak_of(model: nn.Module, entry: PlanEntry, result: CalibrationResult | None) -> float:
-    weight = parameter_ref(model, entry).weight()
+    weight = parameter_ref(model, entry).stored_weight()
     if result is not None and result.row_divisors is not None:
         weight = weight.float() / result.row_divisors[:, None]
     if result is not None and result.scales is not None:

@@ -119,7 +119,7 @@ class Layerwise:
     def _parts(self, groups: Sequence[Group], keeps_hessian: bool) -> Iterator[list[Group]]:
         part, total = list[Group](), 0
         for group in groups:
-            shape = self._refs[group[0]].weight().shape
+            shape = self._refs[group[0]].shape
             size = 4 * shape[:-2].numel() * shape[-1] ** 2 * keeps_hessian
             if part and total + size > HESSIAN_BYTES:
                 yield part
@@ -147,11 +147,11 @@ class Layerwise:
         if not all(one.peaks.isfinite().all() for one in inputs.values()):
             raise calibration.overflow_error(group[0])
         reached = {matrix: one for matrix, one in inputs.items() if one.peaks.any()}
-        weight = self._refs[group[0]].weight()
+        shape = self._refs[group[0]].shape
         if not reached:
             self._idle["weights"] += group
-        elif weight.ndim == 3:
-            self._idle["matrices"] += [f"{group[0]}[{index}]" for index in range(len(weight)) if index not in reached]
+        elif len(shape) == 3:
+            self._idle["matrices"] += [f"{group[0]}[{index}]" for index in range(shape[0]) if index not in reached]
         if not all(one.peaks.all() for one in reached.values()):
             self._idle["columns"] += group
 

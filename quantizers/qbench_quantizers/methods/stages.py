@@ -5,8 +5,9 @@ before it. Everything else is reached by running the whole model.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field, is_dataclass
 from functools import partial
 from typing import Any
@@ -15,11 +16,16 @@ import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.layers.blocks import blocks_of, find_stacks
+from qbench_quantizers.layers.mapped import Read, Scratch
 from qbench_quantizers.layers.parameters import ParameterRef
+from qbench_quantizers.layers.passes import for_this_pass
 from qbench_quantizers.methods import calibration
 from qbench_quantizers.methods.calibration import Batch, run_batch
 
 Group = tuple[str, ...]  # weights that always multiply the same input
+
+_BATCH = ContextVar[int]("batch")  # the one that is being surveyed. In a split model, several are under way at once
 
 
 @dataclass(frozen=True)
@@ -29,19 +35,15 @@ class _Link:
     index: int
 
 
+@dataclass(frozen=True)
+class _OnDisk:
+    """Stands for a tensor that was moved to a scratch file."""
+
+    read: Read
+    device: torch.device
+
+
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-def find_stacks(module: nn.Module, layers: set[nn.Module]) -> Iterator[list[nn.Module]]:
-    """The outermost containers in which two or more children have some of `layers` inside them."""
-    children = list(module.children())
-    if isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
-        holders = [child for child in children if child not in layers and not layers.isdisjoint(child.modules())]
-        if len(holders) > 1:
-            yield children[children.index(holders[0]) : children.index(holders[-1]) + 1]
-            return
-    for child in children:
-        yield from find_stacks(child, layers)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -66,8 +68,9 @@ def agree(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float)
 class Recording:
     """Holds one block's inputs for every batch. The other arguments, such as masks, are the model's own objects."""
 
-    def __init__(self, blocks: Sequence[nn.Module]) -> None:
-        self.blocks = list(blocks)
+    def __init__(self, blocks: Sequence[nn.Module], scratch: Scratch | None = None) -> None:
+        """With `scratch`, the hidden states wait there, and not in memory."""
+        self.blocks, self._scratch = list(blocks), scratch
         self._calls: dict[int, list[_Call]] = {}  # by batch, then by block
         self._carried: dict[int, list[Any]] = {}  # by batch: the outputs of the last block that was passed
         self._sample: tuple[int, list[Tensor]] | None = None  # a batch, and the last block's outputs for it
@@ -87,7 +90,7 @@ class Recording:
             for index, (output, copy) in enumerate(outputs):
                 if value is output and torch.equal(value, copy):
                     return _Link(index)
-            return value if calls else value.clone()
+            return value if calls else self._kept(value.clone(), None)
 
         def before(position: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if not self._broken:
@@ -101,9 +104,9 @@ class Recording:
 
         with ExitStack() as hooks:
             for position, block in enumerate(self.blocks):
-                hook = partial(before, position)
+                hook = for_this_pass(partial(before, position))
                 hooks.enter_context(block.register_forward_pre_hook(hook, with_kwargs=True, prepend=True))
-                hooks.enter_context(block.register_forward_hook(after))
+                hooks.enter_context(block.register_forward_hook(for_this_pass(after)))
             yield
         self._broken |= len(calls) not in (0, len(self.blocks))
         if self._broken:
@@ -148,9 +151,15 @@ class Recording:
             if block is self.blocks[-1]:
                 self._carried.pop(batch, None)
             else:
-                self._carried[batch] = _parts(self.run(block, batch))
+                parts = enumerate(_parts(self.run(block, batch)))
+                self._carried[batch] = [self._kept(part, (id(self), batch, index)) for index, part in parts]
             if batches is None:
                 self._calls[batch][self.blocks.index(block)] = (), {}
+
+    def _kept(self, value: Any, slot: Hashable) -> Any:
+        if self._scratch is None or not (torch.is_tensor(value) and value.is_contiguous() and value.numel()):
+            return value
+        return _OnDisk(self._scratch.put(value, slot), value.device)
 
 
 def _parts(output: Any) -> list[Any]:
@@ -160,6 +169,8 @@ def _parts(output: Any) -> list[Any]:
 
 
 def _copy(value: Any) -> Any:
+    if isinstance(value, _OnDisk):
+        return value.read().to(value.device, copy=True)
     return value.clone() if torch.is_tensor(value) else value
 
 
@@ -211,20 +222,22 @@ def plan_stages(model: nn.Module, refs: Mapping[str, ParameterRef], batches: Seq
     A weight that no token reaches is in no stage.
     """
     stacks = list(find_stacks(model, {layer for ref in refs.values() for layer in ref.layers}))
-    recordings = [Recording(blocks) for blocks in stacks]
+    recordings = [Recording(blocks, split.scratch if (split := blocks_of(model)) else None) for blocks in stacks]
     survey, whole_head = _Survey(), calibration.watches_head(model, refs)
+
+    def run(index: int, batch: Batch) -> None:
+        _BATCH.set(index)
+        with ExitStack() as stack:
+            for recording in recordings:
+                stack.enter_context(recording.recording(index))
+            run_batch(model, batch, whole_head=whole_head)
+
     with ExitStack() as hooks:
         for recording in recordings:
             for block in recording.blocks:
                 hooks.enter_context(block.register_forward_pre_hook(survey.enter))
                 hooks.enter_context(block.register_forward_hook(survey.leave))
-        for index, batch in enumerate(batches):
-            survey.batch = index
-            with ExitStack() as stack:
-                for recording in recordings:
-                    stack.enter_context(recording.recording(index))
-                stack.enter_context(calibration.watching(refs, batch, survey.see))
-                run_batch(model, batch, whole_head=whole_head)
+        calibration.run_watched(model, refs, batches, survey.see, run)
     if not survey.histories:
         raise QbenchError(calibration.NOTHING_REACHED)
 
@@ -261,7 +274,6 @@ def _in_order(stages: Sequence[Stage], used: Sequence[Stage]) -> Iterator[Stage]
 
 class _Survey:
     def __init__(self) -> None:
-        self.batch = 0
         self.histories: dict[str, int] = {}  # by first use: a hash of the serial numbers of a weight's inputs
         self.blocks: dict[str, set[nn.Module | None]] = defaultdict(set)  # those in which it ran
         self.first_batches: dict[str, int] = {}
@@ -271,7 +283,7 @@ class _Survey:
 
     def enter(self, block: nn.Module, *_: Any) -> None:
         self._open.append(block)
-        self.calls[block][self.batch] += 1
+        self.calls[block][_BATCH.get()] += 1
 
     def leave(self, *_: Any) -> None:
         self._open.pop()
@@ -284,4 +296,4 @@ class _Survey:
             self._last, self._serial = rows.clone() if matrix is None else rows[:0], self._serial + 1
         self.histories[name] = hash((self.histories.get(name, 0), self._serial))
         self.blocks[name].add(self._open[0] if self._open else None)
-        self.first_batches.setdefault(name, self.batch)
+        self.first_batches.setdefault(name, _BATCH.get())

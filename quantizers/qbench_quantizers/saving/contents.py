@@ -16,6 +16,7 @@ from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.torch_private import is_persistent
 from qbench_quantizers.formats import get_format
+from qbench_quantizers.layers.blocks import host_tensors
 from qbench_quantizers.layers.parameters import packed_names, use_at
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry, PlannedQuantizer
@@ -140,7 +141,7 @@ def _packed_record(
             f'{name}: its format "{weight.format.name}" is not registered, so it could not be loaded again. '
             "Install it as a plug-in."
         ) from None
-    planes, transform = weight.tensor().planes, weight.transform
+    planes, transform = host_tensors(weight), weight.transform
     tensors |= {f"{name}/{plane}": data for plane, data in planes.items()}
     if transform is not None:
         tensors |= {f"{name}/transform/{key}": tensor for key, tensor in transform.state_dict().items()}
@@ -167,7 +168,7 @@ def _tensor_records(model: nn.Module, tensors: dict[str, Tensor]) -> list[Tensor
         if (identity := (slot, place if tensor.numel() else id(tensor))) in records:
             records[identity].names.append(name)
             continue
-        tensors[name] = tensor
+        tensors[name] = tensor = host_tensors(tensor)[""]
         records[identity] = TensorRecord(
             names=[name],
             slot=slot,

@@ -12,11 +12,12 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from qbench_quantizers.checkpoint.files import ADAPTER_WEIGHTS
-from qbench_quantizers.checkpoint.tensors import write_shards
+from qbench_quantizers.checkpoint.tensors import mapped_tensors, write_shards
 from qbench_quantizers.common.atomic import atomic_folder, scratch_folder, sync
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.files import LFS_POINTER, starts_with, writing
 from qbench_quantizers.compat.checkpoint_loading import open_unmapped
+from qbench_quantizers.layers.mapped import Read
 from qbench_quantizers.saving.manifest import AGAIN, MANIFEST, FileRecord, Manifest, is_saved, read_manifest
 
 # transformers would load these, beside our config.json, as if they were the saved model.
@@ -96,6 +97,11 @@ def write_weights(folder: Path, tensors: Mapping[str, Tensor]) -> dict[str, File
 class Shards(NamedTuple):
     folder: Path
     files: Mapping[str, Any]  # by each tensor's key, the open weights file that holds it
+    mapped: Mapping[str, Read]
+
+    def read_matrix(self, key: str) -> Tensor:
+        """Read a weight or one of its planes. If the files are mapped, it stays there."""
+        return self.mapped[key]() if key in self.mapped else self.read(key)
 
     def read(self, key: str) -> Tensor:
         """Copy a tensor into torch's own memory, which is aligned as it was before saving and keeps no file open."""
@@ -109,7 +115,7 @@ class Shards(NamedTuple):
 
 
 @contextmanager
-def reading_shards(folder: Path, records: Mapping[str, FileRecord]) -> Iterator[Shards]:
+def reading_shards(folder: Path, records: Mapping[str, FileRecord], *, mapped: bool = False) -> Iterator[Shards]:
     """Open the weights files, after checking every one's size and checksum."""
     with ExitStack() as stack:
         files: dict[str, Any] = {}
@@ -122,7 +128,7 @@ def reading_shards(folder: Path, records: Mapping[str, FileRecord]) -> Iterator[
                 cause = getattr(error, "strerror", None) or error
                 raise QbenchError(f"{path}: cannot read the file: {cause}. {AGAIN}") from None
             files |= dict.fromkeys(file.keys(), file)
-        yield Shards(folder, files)
+        yield Shards(folder, files, mapped_tensors(folder / name for name in records) if mapped else {})
 
 
 def _check(path: Path, record: FileRecord) -> None:

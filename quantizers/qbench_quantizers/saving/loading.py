@@ -58,8 +58,19 @@ _CONSENT = "trust_remote_code=True"
 _ByName = dict[str, torch.dtype]
 
 
-def load_saved(folder: Path, model: nn.Module | None, dtype: object, trust_remote_code: bool, **placing: Any) -> Any:
-    """Load the model, or the calibration, that `save` wrote. `placing` has the options of `Placement`."""
+def load_saved(
+    folder: Path,
+    model: nn.Module | None,
+    dtype: object,
+    trust_remote_code: bool,
+    *,
+    mapped: bool = False,
+    **placing: Any,
+) -> Any:
+    """Load the model, or the calibration, that `save` wrote. `placing` has the options of `Placement`.
+
+    With `mapped`, the matrices stay in their files, and must not be written to.
+    """
     chosen = _parse_dtype(dtype)
     given = None if model is None else checked_model(model)
     _check_saved(folder)
@@ -75,7 +86,7 @@ def load_saved(folder: Path, model: nn.Module | None, dtype: object, trust_remot
     saved = manifest.transformers
     generation = saved and hasattr(filled, "generation_config") and architecture.generation_config(folder, saved)
     placement = Placement(filled, packed_bytes(manifest), **placing)
-    with reading_shards(folder, manifest.weights) as shards:
+    with reading_shards(folder, manifest.weights, mapped=mapped) as shards:
         restore(filled, folder, manifest, shards, placement, chosen)
     if generation:
         filled.generation_config = generation
@@ -332,7 +343,7 @@ def _dtype(name: str) -> torch.dtype:
 def _read_packed(record: PackedRecord, shards: Shards, placement: Placement, casts: _ByName) -> PackedWeight:
     name = record.names[0]
     device = placement.device(name)
-    planes = {plane: placement.put(name, shards.read(f"{name}/{plane}")) for plane in record.planes}
+    planes = {plane: placement.put(name, shards.read_matrix(f"{name}/{plane}")) for plane in record.planes}
     try:
         packed = PackedTensor(get_format(record.format), record.shape, planes)
         like = torch.empty(0, dtype=casts.get(record.dtype) or _dtype(record.dtype), device=device)
@@ -348,7 +359,8 @@ def _read_packed(record: PackedRecord, shards: Shards, placement: Placement, cas
 
 def _read_tensor(record: TensorRecord, shards: Shards, placement: Placement, casts: _ByName, own: _ByName) -> Tensor:
     name, dtype = record.names[0], _dtype(record.dtype)
-    tensor = shards.read(name)
+    is_matrix = record.slot == "parameter" and len(record.shape) > 1
+    tensor = shards.read_matrix(name) if is_matrix else shards.read(name)
     if dtype.is_complex and tensor.is_floating_point() and tensor.shape[-1:] == (2,):
         tensor = torch.view_as_complex(tensor)
     if (tensor.dtype, list(tensor.shape)) != (dtype, record.shape):

@@ -4,8 +4,6 @@ transformers does the reading, and with it the renaming, merging and casting. Ea
 to its module, and so has the bytes that it would have after an ordinary load.
 """
 
-import ctypes
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -17,6 +15,7 @@ import torch
 from torch import nn
 
 from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.common.heap import return_freed_pages, weights_outside_heap
 from qbench_quantizers.compat.checkpoint_loading import on_each_tensor
 from qbench_quantizers.compat.model_building import rescales_weights
 from qbench_quantizers.compat.torch_private import map_tensors
@@ -31,10 +30,6 @@ from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import pack_weight
 from qbench_quantizers.saving.placement import Placement
-
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
-_SMALL_WEIGHT = 1 << 18
-_LARGEST_IN_HEAP = 32 << 20  # as far as glibc itself would raise the threshold, as large blocks are freed
 
 
 @dataclass(frozen=True)
@@ -172,33 +167,3 @@ def _read(read: Callable[[], Any], take: Callable[[nn.Module, str], object]) -> 
     """Return the model, and transformers' choice of kernels, which the caller closes once the model is in place."""
     with on_each_tensor(take) as postponed, weights_outside_heap():
         return read(), postponed
-
-
-def return_freed_pages() -> None:
-    """Give freed pages back to the system. glibc keeps them, and seldom reuses those between live blocks."""
-    _call("malloc_trim", 0)
-
-
-@contextmanager
-def weights_outside_heap() -> Iterator[None]:
-    """A context in which each large block is mapped by itself, and so is unmapped when it is freed.
-
-    In the heap, each float weight would leave a hole that is just too small for the next. The holes take no memory,
-    but add up to the float model's size, which counts against `ulimit -d` and `ulimit -v`.
-    """
-    _call("mallopt", _MMAP_THRESHOLD, _SMALL_WEIGHT)
-    try:
-        yield
-    finally:
-        settle_heap()
-
-
-def settle_heap() -> None:
-    """Sets the thresholds that glibc would end at. Once one has been set, it no longer adapts them."""
-    _call("mallopt", _MMAP_THRESHOLD, _LARGEST_IN_HEAP)
-    _call("mallopt", _TRIM_THRESHOLD, 2 * _LARGEST_IN_HEAP)
-
-
-def _call(name: str, *arguments: int) -> None:
-    if os.name == "posix" and (function := getattr(ctypes.CDLL(None), name, None)):
-        function(*arguments)

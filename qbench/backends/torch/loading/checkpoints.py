@@ -1,7 +1,7 @@
 """Loads checkpoints through transformers, refusing those that would give figures with no meaning."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from qbench_quantizers.checkpoint.models import read_config, read_model, untrust
 from qbench_quantizers.checkpoint.models import refusal as refusal
 from qbench_quantizers.checkpoint.tokenizer import read_tokenizer
 from qbench_quantizers.common.devices import dtype_name
+from qbench_quantizers.common.heap import return_freed_pages
 from qbench_quantizers.compat.checkpoint_loading import reading_unmapped
 from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.dispatch import plan_model
@@ -36,7 +37,6 @@ from qbench_quantizers.saving.loading import load_saved as read_saved
 from qbench_quantizers.saving.manifest import is_saved
 from qbench_quantizers.saving.origin import origin_of
 from qbench_quantizers.saving.placement import NoRoomError, Placement
-from qbench_quantizers.saving.streaming import return_freed_pages
 
 # Of the change at the later position. Experts that are batched otherwise round otherwise, so it is not quite zero.
 _MOST_LEAK = 0.05
@@ -75,10 +75,22 @@ def check_causal(model: Any) -> None:
     origin = origin_of(model)
     if origin and (origin.plan.quantizers or any(entry.activations for entry in origin.plan.entries)):
         return  # rounded activations magnify the least difference in arithmetic, and the float model is checked
-    middle = model.config.get_text_config().vocab_size // 2
-    ids = torch.tensor([[middle, middle + 1], [middle, middle - 1]], device=model.device)
     with torch.no_grad():
-        one, other = (model(input_ids=row[None], use_cache=False).logits[0].float() for row in ids)
+        check_trials(model, *(trial() for trial in causal_trials(model)))
+
+
+def causal_trials(model: Any) -> list[Callable[[], torch.Tensor]]:
+    """Two passes that differ in their second token. Each gives [2, vocabulary] logits."""
+
+    def trial(*ids: int) -> torch.Tensor:
+        logits: torch.Tensor = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
+        return logits[0].float()
+
+    middle = model.config.get_text_config().vocab_size // 2
+    return [partial(trial, middle, middle + 1), partial(trial, middle, middle - 1)]
+
+
+def check_trials(model: Any, one: torch.Tensor, other: torch.Tensor) -> None:
     earlier, later = (one - other).nan_to_num().norm(dim=-1)
     if earlier > _MOST_LEAK * later:
         raise _not_causal(f'"{model.config.model_type}"')
@@ -148,7 +160,7 @@ def load_model(
     With no dtype it is in the checkpoint's. On a CPU it is in float32, and labelled with the checkpoint's.
     """
     stored, chosen = dtypes_of(folder, dtype, device, trust_remote_code)
-    read = partial(_read, folder, chosen, dtypes.keeps_stored_dtypes(dtype, device), trust_remote_code)
+    read = partial(read_float, folder, chosen, dtypes.keeps_stored_dtypes(dtype, device), trust_remote_code)
     if device_map is not None:
         # As a quantized model is placed, so that the two are timed alike.
         with _needing_room():
@@ -162,7 +174,7 @@ def load_model(
 def load_narrow(folder: Path, trust_remote_code: bool) -> tuple[Any, Plan]:
     """The baseline on a CPU, and its plan. It never takes the room of its float32 weights."""
     stored = dtypes.checkpoint_dtypes(load_skeleton(folder, "float32", trust_remote_code), folder)
-    read = partial(_read, folder, torch.float32, True, trust_remote_code)
+    read = partial(read_float, folder, torch.float32, True, trust_remote_code)
     model = _settled(streaming.read_narrow(read, stored), _CPU)
     plan = plan_model(model, None)
     narrow(model)
@@ -213,7 +225,7 @@ def load_packed(
     with _needing_room():
         sizes = streaming.packed_bytes(plan_model(skeleton, scheme))
         placement = Placement(skeleton, sizes, device if device_map is None else device_map)
-    read = partial(_read, folder, chosen, label, trust_remote_code)
+    read = partial(read_float, folder, chosen, label, trust_remote_code)
     done = streaming.stream(read, skeleton, scheme, placement, observe, calibration)
     return done.model.eval().requires_grad_(False), stored, done.plan, done.seconds
 
@@ -240,7 +252,8 @@ def dtypes_of(
     return stored, dtypes.choose_dtype(requested, stored, device)
 
 
-def _read(folder: Path, dtype: torch.dtype, label: bool, trust_remote_code: bool, device_map: Any = None) -> Any:
+def read_float(folder: Path, dtype: torch.dtype, label: bool, trust_remote_code: bool, device_map: Any = None) -> Any:
+    """The model as transformers reads it. With `label`, plans count its floats as the checkpoint stores them."""
     kind = auto_class(load_config(folder, trust_remote_code))
     with _reading():
         model = read_model(kind, folder, dtype=dtype, device_map=device_map, trust_remote_code=trust_remote_code)

@@ -1,5 +1,6 @@
 """Models that are built from a config alone. Their speed and memory are a trained model's, and nothing else is."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +8,14 @@ import torch
 from transformers import CONFIG_MAPPING
 
 from qbench.backends.torch.loading import checkpoints, dtypes
-from qbench.system import memory
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
+from qbench_quantizers.compat.model_building import initialize_all_but
+from qbench_quantizers.layers.mapped import Read
 from qbench_quantizers.layers.stored_dtypes import note_dtypes, note_usual_dtype, round_to_labels
 
-_SEED = 0
+_SEED, _USUAL_SPREAD = 0, 0.02
 # transformers reads these from any config, though no config class declares them.
 _OLDER_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "torch_dtype", "head_dim")
 
@@ -23,9 +25,6 @@ def build_model(folder: Path, dtype: str | None, device: torch.device, trust_rem
     config = checkpoints.load_config(folder, trust_remote_code)
     declared = dtypes.declared_dtype(folder)
     chosen = dtypes.choose_dtype(dtype, declared, device)
-    if device.type == "cpu":
-        skeleton = checkpoints.load_skeleton(folder, dtype_name(chosen), trust_remote_code)
-        memory.check_room(sum(parameter.nbytes for parameter in skeleton.parameters()))
     kind = checkpoints.auto_class(config)
     torch.manual_seed(_SEED)
     with device:
@@ -35,6 +34,29 @@ def build_model(folder: Path, dtype: str | None, device: torch.device, trust_rem
         round_to_labels(model)
         note_usual_dtype(model, declared)
     return model.to(device).eval().requires_grad_(False)
+
+
+def build_later(
+    folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool
+) -> tuple[Any, dict[str, Read]]:
+    """The same model with its matrices on the meta device, and for each a function that draws it from its own seed."""
+    declared = dtypes.declared_dtype(folder)
+    chosen, keeps = dtypes.choose_dtype(dtype, declared, device), dtypes.keeps_stored_dtypes(dtype, device)
+    model = checkpoints.load_skeleton(folder, dtype_name(chosen), trust_remote_code)
+    later = {name: one for name, one in model.named_parameters() if one.ndim > 1 and one.is_floating_point()}
+    torch.manual_seed(_SEED)
+    initialize_all_but(model, later.values())
+    if keeps:
+        note_dtypes(model, dict.fromkeys(dict(model.named_parameters()), declared))
+        round_to_labels(model)
+        note_usual_dtype(model, declared)
+    spread = getattr(model.config.get_text_config(), "initializer_range", None) or _USUAL_SPREAD
+
+    def draw(seed: int, like: torch.Tensor) -> torch.Tensor:
+        values = torch.empty(like.shape, dtype=declared if keeps else like.dtype)
+        return values.normal_(0, spread, generator=torch.Generator().manual_seed(seed))
+
+    return model, {name: partial(draw, seed, one) for seed, (name, one) in enumerate(later.items())}
 
 
 def check_inline_config(folder: Path, dtype: str | None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from qbench.backends.torch.kernel_log import KernelLog
-from qbench.backends.torch.loading import placement
+from qbench.backends.torch.loading import placement, room
 from qbench.backends.torch.loading.checkpoints import dtype_of
 from qbench.backends.torch.weights import checkpoint_size
 from qbench.protocols.inputs import Artifact, LoadOptions, Round
@@ -83,7 +83,7 @@ class TorchModel(LoadedModel):
         """Whether so many more parameters fit: in float32 on a CPU, and in the model's own dtype on a GPU."""
         if self.device.type != "cuda":
             return super().has_room(parameters)
-        return placement.free_gpu_bytes(self.device) > dtype_of(self.module).itemsize * parameters
+        return room.free_bytes(self.device, self.options.memory) > dtype_of(self.module).itemsize * parameters
 
     def release(self) -> None:
         super().release()

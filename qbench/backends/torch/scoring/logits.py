@@ -11,6 +11,7 @@ from qbench.compat.transformers import attention_implementation, has_plain_cache
 from qbench.system.errors import ran_out
 from qbench.system.memory import release_free_memory
 from qbench_quantizers.activations.matmuls import MatmulQuantizer
+from qbench_quantizers.layers.passes import for_this_pass, without_blocks
 
 _SLICE_ELEMENTS = 1 << 26  # logits
 # Where attention holds a number for each pair of tokens, a longer sequence than the first runs in passes of the second.
@@ -72,7 +73,7 @@ def _narrowed_forward(
     with ExitStack() as hooks:
         # The head is up to a third of a small model's work, and most positions need none of it.
         if (head := model.get_output_embeddings()) is not None:
-            hooks.enter_context(head.register_forward_pre_hook(narrow))
+            hooks.enter_context(head.register_forward_pre_hook(for_this_pass(narrow)))
         logits = model(input_ids=ids, **{"use_cache": False, **inputs}).logits
     return hidden, logits
 
@@ -131,7 +132,12 @@ def _holds_pairs(model: Any, length: int) -> bool:
 def _from_hidden(model: Any, hidden: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     """Runs one token with the head's input swapped, so that the model applies whatever it does after its head."""
     with model.get_output_embeddings().register_forward_pre_hook(lambda *_: hidden):
-        logits: torch.Tensor = model(input_ids=ids[:1, :1], use_cache=False).logits
+        return head_logits(model, ids)
+
+
+def head_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
+    """The logits of a pass over one token, for a caller whose hook on the head replaces all that comes before it."""
+    logits: torch.Tensor = without_blocks(model, lambda: model(input_ids=ids[:1, :1], use_cache=False).logits)
     return logits
 
 

@@ -7,17 +7,21 @@ replaying the head gives the very same logits. That is checked for every frame, 
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
 from typing import IO, Any, cast
 
 import torch
 
-from qbench.backends.torch.scoring.logits import Slice, logit_slices
+from qbench.backends.torch.scoring.logits import Slice, head_logits, logit_slices
 from qbench.protocols.inputs import LoadOptions
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.inference.narrowing import as_packed, narrow_weight
+from qbench_quantizers.layers.blocks import loaded
+from qbench_quantizers.layers.mapped import ALIGNMENT, MappedFile
+from qbench_quantizers.layers.passes import together
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.packed import linear
 
@@ -27,7 +31,8 @@ Frame = dict[str, torch.Tensor]
 def write_frame(file: IO[bytes], frame: Frame) -> None:
     """Writes a line of JSON, then the tensors' own memory: a head is too large to copy."""
     header = {name: [dtype_name(part.dtype), list(part.shape)] for name, part in frame.items()}
-    file.write(json.dumps(header).encode() + b"\n")
+    line = json.dumps(header).encode()
+    file.write(line + b" " * (-(len(line) + 1) % ALIGNMENT) + b"\n")  # so that a head can be used where it lies
     for part in frame.values():
         file.write(_memory(part.detach().cpu().contiguous()))
 
@@ -52,13 +57,19 @@ def float_head(model: Any) -> Frame | None:
     head = model.get_output_embeddings()
     if head is None or not issubclass(float_class(head), torch.nn.Linear):
         return None
-    frame = {name: parameter.detach() for name, parameter in head.named_parameters(recurse=False)}
+    frame = {name: loaded(parameter).detach() for name, parameter in head.named_parameters(recurse=False)}
     return frame if (weight := narrow_weight(head)) is None else frame | {"weight": weight}
 
 
 def read_head(path: Path, device: torch.device) -> Frame | None:
+    """A head that `write_frame` stored. On a CPU it stays in its file."""
     with path.open("rb") as file:
-        return {name: part.to(device) for name, part in next(read_frames(file)).items()} or None
+        layouts, offset = json.loads(file.readline()), file.tell()
+    head, mapped = {}, MappedFile(path)
+    for name, (dtype, shape) in layouts.items():
+        head[name] = mapped.tensor(offset, getattr(torch, dtype), shape).to(device, copy=offset % ALIGNMENT > 0)
+        offset += head[name].nbytes
+    return head or None
 
 
 def window_logits(model: Any, ids: torch.Tensor) -> torch.Tensor:
@@ -79,25 +90,40 @@ def sequence_logits(model: Any, ids: Sequence[int], first: int) -> Iterator[torc
         del part  # or its logits would outlive the next slice's
 
 
+def all_slices(
+    model: Any, windows: Iterable[Sequence[int]], starts: Iterable[int]
+) -> Iterator[tuple[torch.Tensor, Slice]]:
+    """The slices of every window, each with its ids. In a split model, many windows pass each block together."""
+
+    def begin(window: Sequence[int], first: int) -> tuple[torch.Tensor, list[Slice], Iterator[Slice]]:
+        slices = window_slices(model, ids := torch.tensor([window], device=model.device), first)
+        return ids, [next(slices)], slices
+
+    for ids, begun, rest in together(model, (partial(begin, *one) for one in zip(windows, starts, strict=True))):
+        yield ids, begun.pop()
+        for part in rest:
+            yield ids, part
+            del part
+
+
 def recorded_slices(
     model: Any, windows: Iterable[Sequence[int]], starts: Iterable[int]
 ) -> Iterator[tuple[Frame, torch.Tensor]]:
     """For each slice of the float model's logits: what to store, and the logits."""
-    for window, first in zip(windows, starts, strict=True):
-        for part in window_slices(model, ids := torch.tensor([window], device=model.device), first):
-            yield record(model, part, ids), part.logits[0]
-            del part
+    for ids, part in all_slices(model, windows, starts):
+        yield record(model, part, ids), part.logits[0]
+        del part
 
 
 def replayed(file: IO[bytes], model: Any, head_path: Path | None, options: LoadOptions, token: int) -> Iterator[Any]:
-    """The baseline's slices of logits. With no `model`, its hidden states go through a float copy on the CPU."""
+    """The baseline's slices of logits. With no `model`, its hidden states go through the checkpoint's head."""
     head = dtype = None
     for frame in read_frames(file):
         if "hidden" in frame and model is None:
-            from qbench.backends.torch.loading.checkpoints import dtype_of, load_model  # it imports transformers
+            from qbench.backends.torch.loading.splitting import load_for_head  # it imports transformers
 
-            model = load_model(options.folder, options.ref.dtype, torch.device("cpu"), options.trust_remote_code)[0]
-            dtype = dtype_of(model)  # the baseline may have run on a GPU, in a narrower one
+            model = load_for_head(options)
+            dtype = model.dtype  # the baseline may have run on a GPU, in a narrower one
         if "hidden" in frame:
             head = head or (float_head(model) if head_path is None else read_head(head_path, model.device))
             frame["hidden"] = frame["hidden"].to(dtype or frame["hidden"].dtype)
@@ -129,4 +155,4 @@ def replay(model: Any, head: Frame | None, frame: Frame, ids: torch.Tensor) -> t
     # Gemma 2, Cohere and Granite transform the head's output. Running one token with that output swapped for the
     # baseline's makes the model apply its own transform.
     with model.get_output_embeddings().register_forward_hook(lambda *_: raw.to(ids.device)):
-        return window_logits(model, ids[:, :1])
+        return head_logits(model, ids)

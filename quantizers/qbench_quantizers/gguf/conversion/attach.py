@@ -4,12 +4,13 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import get_format, needs_importance
@@ -19,6 +20,7 @@ from qbench_quantizers.gguf.container.header import GgufFile, open_model
 from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.architectures import HEAD, ROPE_FACTORS, TensorMapping
+from qbench_quantizers.layers.blocks import loaded, read_again, stored_values, untie
 from qbench_quantizers.layers.encoding import CHUNK_WEIGHTS
 from qbench_quantizers.layers.inventory import describe_model
 from qbench_quantizers.modules import pack_layer
@@ -102,8 +104,7 @@ class Attachment:
     def load(self, observe: Callable[[PlanEntry, Tensor, PackedTensor], None] | None) -> list[str]:
         """Replaces every parameter, releasing each float weight before the next is read. Returns any notices."""
         if self._unties:
-            weight = self._model.lm_head.weight
-            self._model.lm_head.weight = nn.Parameter(weight.detach(), weight.requires_grad)
+            untie(self._model.lm_head, "weight")
             # Or `tie_weights` would try to join them again.
             self._model.config.tie_word_embeddings, self._model.all_tied_weights_keys = False, {}
         rounded = []
@@ -111,14 +112,15 @@ class Attachment:
             mapping, own = self._mappings[entry.name], self._own(entry)
             names = (entry.name, *entry.aliases)
             if entry.format:
-                data = mapping.to_model(torch.from_numpy(self._file.tensors[mapping.tensor].read())).to(own.device)
-                packed = PackedTensor(entry.format, mapping.shape, {"data": data})
+                packed = PackedTensor(entry.format, mapping.shape, {"data": self._bytes(mapping).to(own.device)})
                 if observe is not None:
                     observe(entry, own, packed)
                 shared = PackedWeight(packed, like=own)
                 for name in names:
                     pack_layer(self._model.get_submodule(name.rpartition(".")[0]), shared)
+                read_again(shared, partial(self._bytes, mapping))
                 continue
+            own = loaded(self._model.get_parameter(entry.name)).detach()
             exact = torch.cat(list(self._decoded_chunks(mapping)))
             if not torch.equal(exact.to(own.dtype).float(), exact):
                 rounded.append(entry)
@@ -145,8 +147,11 @@ class Attachment:
 
     def _own(self, entry: PlanEntry) -> Tensor:
         """The model's floats, as [out, in]."""
-        own: Tensor = self._model.get_parameter(entry.name).detach()
+        own = stored_values(self._model.get_parameter(entry.name))
         return own.T if self._mappings[entry.name].transposed else own
+
+    def _bytes(self, mapping: TensorMapping) -> Tensor:
+        return mapping.to_model(torch.from_numpy(self._file.tensors[mapping.tensor].read()))
 
     def _decoded_chunks(self, mapping: TensorMapping) -> Iterator[Tensor]:
         """Float32 rows in the model's order. A vector is one chunk."""

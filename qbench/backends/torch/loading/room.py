@@ -1,0 +1,80 @@
+"""Estimates the memory that a model's cell needs, whole and block by block, and compares it with what is left."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from qbench.backends.torch.loading import placement
+from qbench.backends.torch.scoring.logits import slice_length
+from qbench.protocols.inputs import LoadOptions
+from qbench.system import memory
+from qbench.system.errors import OutOfMemoryError
+from qbench_quantizers.layers.blocks import find_blocks, matrices
+from qbench_quantizers.methods.layerwise import HESSIAN_BYTES
+from qbench_quantizers.planning.methods import steps_of
+from qbench_quantizers.planning.scheme import Scheme
+
+_USUAL_TOKENS = 512
+_LOGIT_SLICES = 3  # the reference's, the cell's, and a copy that either is made from
+_ACTIVATIONS = 32  # hidden states that are alive inside a block, most of them in its MLP
+_HESSIAN_COPIES = 4  # of the one that is being factorized
+
+
+def free_bytes(device: torch.device, limit: int | None) -> int:
+    """What is left on the device. `limit` bounds a GPU's own memory as it does the host's."""
+    if device.type != "cuda":
+        return memory.free_bytes(limit)
+    free = placement.free_gpu_bytes(device)
+    return free if limit is None else min(free, limit - torch.cuda.memory_reserved(device))
+
+
+class Room:
+    """The memory that is free as a model is about to be loaded, and what its parts would take of it, in bytes."""
+
+    def __init__(self, skeleton: Any, options: LoadOptions, device: torch.device) -> None:
+        self.free, self._limit, self._device = free_bytes(device, options.memory), options.memory, device
+        self.parameters = sum(one.numel() for one in skeleton.parameters())
+        self._stacked, others = find_blocks(skeleton)
+        sizes = {block: sum(one.shape.numel() for one in matrices(block)) for block in (*self._stacked, *others)}
+        self.largest_block = max(sizes.values(), default=self.parameters)  # in parameters
+        self._width: int = skeleton.get_input_embeddings().weight.shape[-1]
+        tokens, vocabulary = options.longest or _USUAL_TOKENS, skeleton.config.get_text_config().vocab_size
+        logits = _LOGIT_SLICES * min(tokens, slice_length(skeleton.config)) * vocabulary
+        self.scoring: int = 4 * (logits + _ACTIVATIONS * tokens * self._width)
+
+    def statistics(self, scheme: Scheme | None) -> int:
+        """What a method that works layer by layer, such as GPTQ, keeps about one block's inputs."""
+        if scheme is None or not steps_of(scheme.method).works_by_layer:
+            return 0
+        most = 0
+        for block in self._stacked:
+            by_width: dict[int, int] = defaultdict(int)
+            for shape in (one.shape for one in matrices(block)):
+                by_width[shape[-1]] += 4 * shape[:-2].numel() * shape[-1] ** 2
+            largest = _HESSIAN_COPIES * 4 * max(by_width, default=0) ** 2
+            most = max(most, min(sum(by_width.values()), HESSIAN_BYTES) + largest)
+        return most
+
+    def hidden_states(self, tokens: int) -> int:
+        """What a whole model keeps while such a method runs: the first block's inputs, and the present one's."""
+        return 2 * 4 * tokens * self._width
+
+    def fits(self, nbytes: float) -> bool:
+        """Whether a model of this size can be scored whole."""
+        return nbytes + self.scoring <= self.free
+
+    def spare_beside(self, nbytes: int) -> int:
+        """What is left beside one block of this size and the work on it. Raises if that is nothing."""
+        if (spare := self.free - nbytes - self.scoring) >= 0:
+            return spare
+        kind = "GPU memory" if self._device.type == "cuda" else "memory"
+        remedy = "Free some" if self._limit is None else f"Raise --memory by {_size(-spare)}"
+        raise OutOfMemoryError(
+            f"out of {kind}: one block and the work on it take {_size(nbytes + self.scoring)}, and "
+            f"{_size(max(self.free, 0))} are left beside the run's processes. {remedy}, or lower a `context`."
+        )
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{-(-nbytes // 10**6)} MB"
