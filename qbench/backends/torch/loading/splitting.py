@@ -46,6 +46,7 @@ def refusal(cause: str) -> OutOfMemoryError:
     )
 
 
+@torch.inference_mode(False)  # a caller may be scoring, and such tensors could not be given their values later
 def load_split(options: LoadOptions, dtype: str | None, device: torch.device) -> Any:
     """The float model as `checkpoints.load_model` gives it, with no matrix loaded."""
     folder, trust = options.folder, options.trust_remote_code
@@ -61,6 +62,7 @@ def load_split(options: LoadOptions, dtype: str | None, device: torch.device) ->
     return model.eval().requires_grad_(False)
 
 
+@torch.inference_mode(False)
 def load_for_head(options: LoadOptions) -> Any:
     """The float model on the CPU, for a caller that runs only its head. No block is read, where that can be helped."""
     folder, dtype, cpu = options.folder, options.ref.dtype, torch.device("cpu")
