@@ -13,7 +13,7 @@ from qbench.measurements import divergence
 
 def loaded(module):
     model = SimpleNamespace(module=module, torch_module=lambda: module, reset=lambda: None, options=None)
-    model.logits = partial(reference.sequence_logits, module)
+    model.logits, model.kept_tokens = partial(reference.sequence_logits, module), None
     return model
 
 
