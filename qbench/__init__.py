@@ -13,6 +13,7 @@ from qbench._version import __version__ as __version__
 if TYPE_CHECKING:
     from qbench._api import load as load
     from qbench._api import quantize as quantize
+    from qbench.comparison.api import compare as compare
     from qbench.execute.api import run as run
     from qbench_kernels.errors import QbenchError as QbenchError
     from qbench_quantizers.activations.attaching import attach as attach
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "QbenchError": "qbench_kernels.errors",
     "attach": "qbench_quantizers.activations.attaching",
+    "compare": "qbench.comparison.api",
     "disable_quantization": "qbench_quantizers.activations.attaching",
     "encode": "qbench_quantizers.packed",
     "estimate_ranges": "qbench_quantizers.activations.estimating",

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from qbench.artifacts.repositories import Repository, open_repository
 from qbench.data.hub import Hub
@@ -39,6 +40,7 @@ class ListedFile:
     other_kind: str | None = None  # what it is, if it is no model: "a projector"
     problem: str | None = None  # why it cannot be read. Of a file on the hub, little is known before its download
     is_named: bool = False  # it was asked for by its own name, and not as one of many
+    types: frozenset[str] = frozenset()  # of its tensors, where its header was read
 
     @property
     def stem(self) -> str:
@@ -49,6 +51,10 @@ class ListedFile:
     @property
     def repository(self) -> Repository | None:
         return self.home if isinstance(self.home, Repository) else None
+
+    @property
+    def is_on_disk(self) -> bool:
+        return isinstance(self.home, Path) or all(map(self.home.is_downloaded, self.shards))
 
     @property
     def place(self) -> tuple[str, ...]:
@@ -78,7 +84,7 @@ class ListedFile:
 
     def _checked(self, paths: tuple[Path, ...], cache: Cache) -> tuple[Path, ...]:
         """Refuses a download that is no model, and remembers that, so that it is not downloaded again."""
-        kind, problem = _examine(paths)
+        kind, problem, _ = _examine(paths)
         if kind or problem:
             cache.put(_verdict_key(self, cache), [kind, problem])
             raise QbenchError(problem or f"{paths[0].name} is {kind}, not a model. Later runs leave it out.")
@@ -154,8 +160,8 @@ def _in_folder(folder: Path, given: Path, names: Iterable[str]) -> list[ListedFi
     for shards in _joined(names):
         paths = [folder / shard for shard in shards]
         nbytes, missing = sum(one.stat().st_size for one in paths if one.is_file()), _missing(paths, os.path.lexists)
-        kind, problem = (_kind_by_name(shards[0]), missing) if missing else _examine(paths)
-        listed.append(ListedFile(shards, folder, str(given / shards[0]), nbytes, kind, problem))
+        kind, problem, types = _Found(_kind_by_name(shards[0]), missing) if missing else _examine(paths)
+        listed.append(ListedFile(shards, folder, str(given / shards[0]), nbytes, kind, problem, types=types))
     return listed
 
 
@@ -186,18 +192,30 @@ def _missing(shards: Sequence[_Name], exists: Callable[[_Name], bool]) -> str | 
     return None
 
 
-def _examine(shards: Sequence[Path]) -> tuple[str | None, str | None]:
-    """What the file is if it is no model, and why it cannot be read. Its header decides, where that is sound."""
+class _Found(NamedTuple):
+    other_kind: str | None
+    problem: str | None = None
+    types: frozenset[str] = frozenset()
+
+
+def _examine(shards: Sequence[Path]) -> _Found:
+    """The file's header decides what it is, or its name where the header cannot be read."""
+    stats = (one.stat() for one in shards if one.exists())
+    return _examine_once(tuple(shards), tuple((one.st_ino, one.st_size, one.st_ctime_ns) for one in stats))
+
+
+@lru_cache(1024)  # a large vocabulary is slow to pass over, and a comparison lists its files more than once
+def _examine_once(shards: tuple[Path, ...], _state: object) -> _Found:
     try:
         file = open_model(path := shards[0], any_type=True)
     except QbenchError as error:
         with suppress(OSError):
             if not _is_gguf(path.name) and not (path.is_file() and starts_with(path, MAGIC)):
-                return "no GGUF file", None
-        return _kind_by_name(path.name), str(error).replace(f"{path.parent}/", "")
+                return _Found("no GGUF file")
+        return _Found(_kind_by_name(path.name), str(error).replace(f"{path.parent}/", ""))
     if len(shards) != len(file.paths):
-        return None, f"{path.name}: its name says that it has {len(shards)} shards, and its header {len(file.paths)}."
-    return _kind_by_header(file), None
+        return _Found(None, f"{path.name}: its name gives it {len(shards)} shards, and its header {len(file.paths)}.")
+    return _Found(_kind_by_header(file), None, frozenset(one.type for one in file.tensors.values()))
 
 
 def _kind_by_header(file: GgufFile) -> str | None:

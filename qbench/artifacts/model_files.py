@@ -54,6 +54,15 @@ def model_files(folder: Path) -> tuple[str, ...]:
     return tuple(sorted(name for name in names if (folder / name).is_file()))
 
 
+def is_quantized_checkpoint(folder: Path) -> bool:
+    """Whether the folder holds weights that qbench or another library has packed."""
+    if (folder / MANIFEST).is_file():
+        return True
+    with suppress(QbenchError):
+        return bool(first_of(WEIGHTS, listing(folder))) and checkpoint_files.quantization_config(folder) is not None
+    return False
+
+
 def hub_files(names: Collection[str]) -> tuple[str, ...]:
     """Returns those of a repository's files that are known to be needed before its index is read.
 

@@ -10,6 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
+from qbench.cli.output import aligned
 from qbench.execute.forecast import Forecast
 from qbench.execute.listener import Listener
 from qbench.protocols.jobs import WEIGHTS, Job
@@ -71,6 +72,10 @@ class Progress(Listener):
 
     def announce(self, words: str) -> None:
         self._line(Text(text.visible(words)))
+
+    def files(self, rows: list[tuple[str, str, str]]) -> None:
+        for line in aligned(rows, right=[1]):
+            self.announce(f"  {line}")
 
     def planned(self, jobs: list[Job]) -> None:
         self._forecast = Forecast(jobs)

@@ -13,7 +13,9 @@ from qbench_quantizers.common.files import user_path
 StrPath = str | os.PathLike[str]
 
 
-class _Warner(Listener):
+class Warner(Listener):
+    """Shows a run's notices as warnings."""
+
     def notice(self, text: str) -> None:
         warnings.warn(text, stacklevel=2)
 
@@ -35,8 +37,6 @@ def run(
     precision: str | None = None,
 ) -> Results:
     """Runs a suite as `qbench run` does, and writes the same files. A cell or gate that fails does not raise."""
-    if show is not None and (type(show) is not int or show < 0):
-        raise QbenchError(f"show: {show!r} is no number of examples. Give a whole number, or 0 for none.")
     options = Options(
         keyword=keyword,
         out=_path(out),
@@ -48,11 +48,11 @@ def run(
         first_baseline=first_baseline,
         executor=executor,
         trust_remote_code=trust_remote_code,
-        show=show,
+        show=checked_show(show),
         precision=precision,
     )
     try:
-        with Run(suite, options, _Warner()) as session:
+        with Run(suite, options, Warner()) as session:
             if not session.selected:
                 raise QbenchError(f'keyword "{keyword}" selects none of the cells of {session.suite.path}.')
             return session.execute()
@@ -61,6 +61,12 @@ def run(
             str(error).replace("--first-baseline", "first_baseline=True").replace("--precision", "precision"),
         )
         raise
+
+
+def checked_show(show: int | None) -> int | None:
+    if show is not None and (type(show) is not int or show < 0):
+        raise QbenchError(f"show: {show!r} is no number of examples. Give a whole number, or 0 for none.")
+    return show
 
 
 def _path(given: StrPath | None) -> Path | None:

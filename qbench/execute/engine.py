@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -15,6 +16,7 @@ from qbench.execute import identity
 from qbench.execute.assemble import assemble, blank_cell
 from qbench.execute.cluster.executor import RayExecutor
 from qbench.execute.cluster.shipping import FileSender
+from qbench.execute.downloads import check_downloads
 from qbench.execute.folder import ResultsFolder
 from qbench.execute.inputs import Inputs
 from qbench.execute.listener import Listener
@@ -180,7 +182,11 @@ class Run(AbstractContextManager["Run"]):
             self.folder.keep_replies(model.name, as_file(text)[1])
         for notice in self._inputs.skipped():
             self._listener.notice(notice)
-        self._listener.planned([job for job in jobs.values() if isinstance(job, Job)])
+        planned = [job for job in jobs.values() if isinstance(job, Job)]
+        files = [job.file for job in planned if job.file and self.options.executor == "local"]  # or a node downloads
+        if downloads := check_downloads(files, self._cache):
+            self._listener.announce(downloads)
+        self._listener.planned(planned)
         for cell, job in jobs.items():
             state = self._states[cell]
             if isinstance(job, WorkerError):
@@ -329,11 +335,13 @@ class Run(AbstractContextManager["Run"]):
         if spec.scheme is not None:
             cell.protocol["scheme"] = spec.scheme.to_dict()
         if (file := state.job.file) is not None:
-            cell.protocol["file"] = {"shards": len(file.shards), "fingerprint": file.fingerprint}
+            cell.protocol["file"] = file.protocol
         if (checkpoint := state.job.checkpoint) is not None:
             pins = {"revision": checkpoint.commit, "fingerprint": checkpoint.fingerprint}
             cell.protocol["checkpoint"] = {name: part for name, part in pins.items() if part is not None}
         cell.notices = [notice for one in self._inputs.sources(spec) for notice in one.notices]
+        cell.notices += [file.repository.notice] if file and file.repository and file.repository.notice else []
+        cell.notices += self.suite.files.notices.get(ref.name, []) if spec.scheme is None else []
         cell.unconfirmed = self._inputs.unconfirmed(spec)
         if libraries := state.job.libraries:
             cell.protocol["libraries"] = dict(libraries)
@@ -341,6 +349,8 @@ class Run(AbstractContextManager["Run"]):
             cell.protocol["runtime"] = {"name": spec.backend.name, **build}
         baseline = self._states[spec.baseline].measurements
         cell = assemble(cell, state.job, state.measurements, baseline, state.crashes)
+        if cell.reason and file and file.listed:  # the row names it already, and a download's folder is of no use
+            cell.reason = re.sub(rf"/[^:\n]*/(?={re.escape(file.listed.stem)}[^/:]*:)", "", cell.reason)
         return with_paths_from(self.suite.folder, cell)
 
     def _judge(self, cell: Cell, baseline: Cell | None) -> Cell:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qbench.artifacts.code import Borrowed, borrowed_code, imports_digest
-from qbench.artifacts.gguf_files import FileSource, pin_file
+from qbench.artifacts.gguf_files import FileSource, pin_file, pin_listed
 from qbench.artifacts.models import ModelRef, ModelSource, checkpoint_ref, locate
 from qbench.data import python_docs
 from qbench.data.conversations import Corpus
@@ -118,7 +118,9 @@ class Inputs:
     def file(self, cell: CellSpec) -> FileSource | None:
         if cell.scheme is not None and cell.scheme.file is not None and cell.scheme_name not in self._files:
             with at(*self._suite.place, f"scheme.{cell.scheme_name}", "file"):
-                self._files[cell.scheme_name] = pin_file(cell.scheme, self.cache)
+                one = self._suite.files.scored.get(cell.scheme_name)
+                source = pin_listed(one.file, self.cache, drop=one.drop) if one else pin_file(cell.scheme, self.cache)
+                self._files[cell.scheme_name] = source
         return self._files.get(cell.scheme_name)
 
     def checkpoint(self, cell: CellSpec) -> ModelSource | None:
@@ -136,6 +138,8 @@ class Inputs:
         sources = [one for source in self.sources(cell) for one in (source, source.base) if one and one.is_unconfirmed]
         pins = [(one.ref.path, one.commit) for one in sources]
         pins += [(one.repo, one.commit) for one in self._borrowed(cell) if one.is_unconfirmed]
+        if (file := self.file(cell)) is not None and file.repository and file.repository.notice:
+            pins.append((file.repository.name, file.repository.commit))
         return [*(f"{name} at commit {str(commit)[:7]}" for name, commit in pins), *self._unconfirmed_data]
 
     def _borrowed(self, cell: CellSpec) -> list[Borrowed]:

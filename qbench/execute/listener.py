@@ -16,6 +16,9 @@ class Listener:
     def announce(self, text: str) -> None:
         """A line of ordinary output."""
 
+    def files(self, rows: list[tuple[str, str, str]]) -> None:
+        """The name and size of each file that the suite lists, and why any is left out. None is downloaded yet."""
+
     def expect(self, cell_ids: list[str]) -> None:
         """The cells of a run that is about to start."""
 

@@ -3,19 +3,26 @@
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
 from qbench.data import python_docs
 from qbench.execute.inputs import Inputs
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.backend import Inspector, inspect_cell
-from qbench.protocols.inputs import Windows
+from qbench.protocols.inputs import LoadOptions, Windows
 from qbench.protocols.jobs import RUNTIME_CHECK, CellSpec, Job
 from qbench.protocols.pool import load_options
+from qbench.store.results import TORCH
 from qbench.store.suite_schema import Document, Fidelity
 from qbench.suite.workloads import scored_sections
-from qbench.workers.calls import Worker
+from qbench.workers.calls import LazyModule, Worker
 from qbench.workers.client import WorkerError
 from qbench_quantizers.common.errors import QbenchError, at
+
+if TYPE_CHECKING:
+    from qbench.backends.torch import preflight
+else:
+    preflight = LazyModule("qbench.backends.torch.preflight")
 
 # Enough for an interval. A runtime that computes something else shows it at once.
 _PROBE_WINDOWS, _PROBE_CONTEXT = 8, 128
@@ -23,14 +30,18 @@ _PROBE_WINDOWS, _PROBE_CONTEXT = 8, 128
 
 def plan_jobs(inputs: Inputs, helper: Callable[[], Worker], jobs: list[Job]) -> dict[CellSpec, Job | WorkerError]:
     """Each cell's completed job. If a model's own code crashes, its cells get the crash, and the other models run."""
-    planned: dict[CellSpec, Job | WorkerError] = {}
-    for model, together in groupby(jobs, lambda job: job.cell.model):  # a suite lists each model's cells in a row
+    planned: dict[CellSpec, Job | WorkerError] = {job.cell: job for job in jobs}
+    readable = (job for job in jobs if not (job.file and job.file.problem))
+    for model, together in groupby(readable, lambda job: job.cell.model):  # a suite lists each model's cells in a row
         own = list(together)
         try:
             with at(*inputs.place(model), model.name):
                 planned |= {job.cell: job for job in plan_model(inputs, helper(), own)}
         except WorkerError as error:
             planned |= {job.cell: error for job in own}
+    for cell, job in planned.items():
+        if isinstance(job, Job) and job.file and job.file.problem:
+            planned[cell] = WorkerError(job.file.problem)
     return planned
 
 
@@ -65,10 +76,29 @@ def plan_model(inputs: Inputs, worker: Worker, jobs: list[Job]) -> list[Job]:
                     "checkpoint: it holds an adapter, which cannot be merged into packed weights. Name the adapter in "
                     "`models`, and quantize it with a scheme."
                 )
-            facts = inspector.check_scheme(job.scheme, job.checkpoint.fetch(weights=False) if job.checkpoint else None)
+            if job.file is not None and job.file.listed is not None:
+                facts = _check_listed(job, inspector, worker, options)
+            else:
+                checkpoint = job.checkpoint.fetch(weights=False) if job.checkpoint else None
+                facts = inspector.check_scheme(job.scheme, checkpoint)
         own = calibration if job.cell.calibrated else None
         planned.append(replace(job, source=source, windows=windows, probe=probe, calibration=own, **facts))
     return planned
+
+
+def _check_listed(job: Job, inspector: Inspector, worker: Worker, options: LoadOptions) -> dict[str, Any]:
+    """The job's fields for one of many files. One that does not fit gets a `problem`, and the others run."""
+    assert job.file is not None
+    if job.file.repository is not None:  # it is checked as it loads
+        if job.cell.backend.name == TORCH and (why := worker.call(preflight.why_no_gguf, options)):
+            raise QbenchError(f'{why} Add runtime = "llama.cpp".')
+        return inspector.check_scheme(None, None) | {"own_head": True}
+    try:
+        return inspector.check_scheme(job.scheme, None)
+    except (QbenchError, WorkerError) as error:
+        if not worker.alive:
+            raise
+        return {"file": replace(job.file, problem=str(error))}
 
 
 def _probe(inspector: Inspector, windows: Windows | None, limit: int | None) -> Windows:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -52,11 +52,21 @@ def wait_for(ended: futures.Future[None]) -> None:
 class Runner:
     def __init__(self, server: Server, cache: Cache, device: str, threads: int | None = None) -> None:
         self._pool = WorkerPool(server, cache, device, threads)
+        self._unloadable: set[str] = set()  # the keys of the float models that failed to load
 
     def run(self, job: Job, sink: Sink) -> None:
-        pool, ready, cell = self._pool, [], None
-        job = replace(job, earlier=dict(job.earlier))
         sink.progress(WEIGHTS, 0)
+        with ExitStack() as stack:
+            file = None
+            with _reporting(WEIGHTS, sink):
+                if job.file is not None and job.file.needs_download and job.model_key in self._unloadable:
+                    raise QbenchError("it was not downloaded, because the baseline did not load.")
+                file = job.file and stack.enter_context(job.file.on_disk(self._pool.cache))
+            if job.file is None or file is not None:
+                self._measure(replace(job, file=file, earlier=dict(job.earlier)), sink)
+
+    def _measure(self, job: Job, sink: Sink) -> None:
+        pool, ready, cell = self._pool, [], None
         for step in (one for one in measurements_of(job) if one.name in job.steps):
             with _reporting(step.name, sink):
                 step.prepare(pool)
@@ -64,6 +74,7 @@ class Runner:
         with _reporting(WEIGHTS, sink):
             cell = pool.open(job)
         if cell is None:
+            self._unloadable.update([job.model_key] if job.scheme is None else [])
             return
         try:
             for step in ready:

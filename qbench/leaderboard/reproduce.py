@@ -44,6 +44,8 @@ def reproduce(row: Row, suite: StoredSuite) -> Command:
     commit = cell.protocol.get("checkpoint", {}).get("revision")
     if table := suite.schemes.get(cell.scheme.lower(), {}):
         pin = {"revision": commit} if commit else {}
+        if (gguf := cell.protocol.get("file", {})).get("repository"):
+            pin["file"] = f"{gguf['repository']}@{gguf.get('revision')}:{str(table.get('file')).partition(':')[2]}"
         lines += toml_table(f"scheme.{toml_key(cell.scheme)}", table | {"models": None} | pin)
     calibrated = "calibration" in cell.protocol or "method" in cell.protocol.get("scheme", {})
     calibration = suite.calibration if calibrated else {}
@@ -55,7 +57,8 @@ def reproduce(row: Row, suite: StoredSuite) -> Command:
     # No line of the suite can be the closing word: each holds "=" or "[", or is empty.
     command = "\n".join([f"cat > {file} <<'SUITE'", *lines, *suite.sections, "SUITE", run])
     local = [*([str(model.get("path"))] if "revision" not in model and "config" not in model else []), *suite.files]
-    local += _local_paths(table.get("file"), None if commit else table.get("checkpoint"), calibration.get("text"))
+    own_file = None if cell.protocol.get("file", {}).get("repository") else table.get("file")
+    local += _local_paths(own_file, None if commit else table.get("checkpoint"), calibration.get("text"))
     note = f"Run it in the original suite's folder, or wherever these are found: {', '.join(local)}."
     build = cell.protocol.get("runtime", {}).get("version", cell.runtime)
     needs = f" It needs {build}." if cell.other_runtime else ""

@@ -96,8 +96,8 @@ def load_options(model: ModelRef, access: DataAccess, trust_remote_code: bool, w
 
 def find_scheme(spec: str, trust_remote_code: bool) -> tuple[Scheme | None, Suite | None]:
     """Returns the scheme, which is None for the baseline, and the suite that declares it."""
-    if _is_table(spec):
-        return parse_scheme(_table(spec)), None
+    if is_inline_table(spec):
+        return parse_scheme(inline_table(spec)), None
     suite, _, name = spec.rpartition("::")
     if spec.lower().endswith(".gguf") and not Path(suite).is_file():
         return parse_scheme({"file": spec}), None
@@ -111,7 +111,10 @@ def find_scheme(spec: str, trust_remote_code: bool) -> tuple[Scheme | None, Suit
     schemes = {cell.scheme_name.lower(): cell.scheme for cell in loaded.cells}
     if name.lower() not in schemes:
         raise QbenchError(f'{suite}: no scheme "{name}".{did_you_mean(name, schemes)} It has {", ".join(schemes)}.')
-    return schemes[name.lower()], loaded
+    if (scheme := schemes[name.lower()]) and (one := loaded.files.scored.get(scheme.name)) and one.file.repository:
+        with one.file.on_disk(Cache()) as shards:
+            scheme = replace(scheme, file=str(shards[0]))
+    return scheme, loaded
 
 
 def find_quantizing(spec: str, method: str | None, trust_remote_code: bool) -> tuple[Scheme, Suite | None]:
@@ -119,8 +122,8 @@ def find_quantizing(spec: str, method: str | None, trust_remote_code: bool) -> t
     name = spec.strip().lower()
     if method is not None and "::" not in spec and not name.endswith(".gguf"):
         # Some names, such as iq2_xs, are a valid scheme only together with the method.
-        if _is_table(spec):
-            name, keys = "custom", _table(spec)
+        if is_inline_table(spec):
+            name, keys = "custom", inline_table(spec)
         elif is_mix(name) or name.partition(":")[0] in format_names():
             keys = {"mix" if is_mix(name) else "weights": name}
         else:
@@ -139,11 +142,11 @@ def find_quantizing(spec: str, method: str | None, trust_remote_code: bool) -> t
     return replace(scheme, runtime=None), suite
 
 
-def _is_table(spec: str) -> bool:
+def is_inline_table(spec: str) -> bool:
     return spec.strip().startswith("{") and spec.strip().endswith("}")
 
 
-def _table(spec: str) -> dict[str, Any]:
+def inline_table(spec: str) -> dict[str, Any]:
     try:
         table: dict[str, Any] = tomllib.loads(f"scheme = {spec.strip()}")["scheme"]
     except (tomllib.TOMLDecodeError, RecursionError):

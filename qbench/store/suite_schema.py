@@ -330,6 +330,8 @@ class Document(Section):
     speed: Speed | None = None
     measurements: Annotated[list[Annotated[Text, BeforeValidator(_lower)]], BeforeValidator(_listed)] | None = None
     examples: Annotated[int, Field(ge=0)] | None = None  # how many replies are compared. 0 stores no example at all
+    # With it, reports list the schemes by that size, and mark the front and the ties.
+    rank_by: Annotated[Literal["file_bytes", "weight_bytes"] | None, BeforeValidator(_lower)] = None
     gates: list[Gate] = []
 
     @field_validator("models", mode="before")

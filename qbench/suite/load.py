@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from qbench.store.cache import Cache
 from qbench.store.files import read_text
 from qbench.store.results import BASELINE, RANDOM
 from qbench.store.suite_schema import explain
+from qbench.suite.file_sets import FileSets, expand_files
 from qbench.suite.gates import check_gate
 from qbench.suite.schemes import check_label, read_schemes
 from qbench.suite.workloads import cell_of, read_model, sections_for
@@ -59,6 +60,7 @@ class Suite:
     tasks: tuple[TaskEntry, ...]
     notices: tuple[str, ...]
     trust_remote_code: bool
+    files: FileSets = field(default_factory=FileSets)  # of the schemes that list several
 
     @property
     def name(self) -> str:
@@ -129,7 +131,8 @@ def read_suite(path: Path, document: schema.Document, cache: Cache, trust_remote
     folder = path.absolute().parent
     with at(path):
         models = _models(document, folder, trust_remote_code)
-        schemes, notices = read_schemes(document, [model.name for model in models], folder)
+        document, files = expand_files(document, models, folder, cache)
+        schemes, notices = read_schemes(document, [model.name for model in models], folder, files.scored)
         cells = []
         for position, model in enumerate(models):
             with at(f"models[{position}]"):
@@ -142,7 +145,9 @@ def read_suite(path: Path, document: schema.Document, cache: Cache, trust_remote
                         )
                     cells.append(cell_of(model, label, scheme, baseline))
         notices += _idle_sections(document, models)
-        return complete_suite(path, (str(path),), document, cells, notices, cache, trust_remote_code)
+        return replace(
+            complete_suite(path, (str(path),), document, cells, notices, cache, trust_remote_code), files=files
+        )
 
 
 def complete_suite(

@@ -1,5 +1,6 @@
 """A suite's schemes, and which of its models each one is for."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,10 @@ def check_label(label: str) -> None:
         raise QbenchError(f'"{label}" cannot be a name: a cell\'s id is model::scheme. Choose another.')
 
 
-def read_schemes(document: Document, models: list[str], folder: Path) -> tuple[dict[str, dict[str, Scheme]], list[str]]:
-    """For each model its schemes by name, and any notices."""
+def read_schemes(
+    document: Document, models: list[str], folder: Path, listed: Collection[str] = ()
+) -> tuple[dict[str, dict[str, Scheme]], list[str]]:
+    """For each model its schemes by name, and any notices. The files of the `listed` ones are not checked."""
     declared: dict[str, Scheme] = {}
     owners: dict[str, list[str]] = {}
     for label, table in document.scheme.items():
@@ -30,7 +33,7 @@ def read_schemes(document: Document, models: list[str], folder: Path) -> tuple[d
             check_label(label)
             if label.lower() in (BASELINE, *declared):
                 raise QbenchError(f'the name "{label}" is taken. Choose another.')
-            declared[label.lower()] = _parse_table(table, label, folder)
+            declared[label.lower()] = parse_table(table, label, folder)
             owners[label] = _owners(table, models)
     schemes: dict[str, Scheme] = {}
     for position, label in enumerate(document.schemes):
@@ -41,20 +44,21 @@ def read_schemes(document: Document, models: list[str], folder: Path) -> tuple[d
             if scheme.name in schemes:
                 raise QbenchError(f'"{label}" is listed twice. Remove one.')
             schemes[scheme.name] = scheme
-        if scheme.file is not None or isinstance(scheme.outside, Checkpoint):
+        if (scheme.file is not None and scheme.name not in listed) or isinstance(scheme.outside, Checkpoint):
             with at(f"scheme.{scheme.name}"):
-                _check_file(scheme, owners[scheme.name], "models" in document.scheme[scheme.name])
+                check_owners(document.scheme[scheme.name], models, "file" if scheme.file else "checkpoint")
+                _check_file(scheme)
     notices = []
     for lowered, scheme in declared.items():
         if scheme.name not in schemes:
             notices.append(f"scheme.{scheme.name} is not listed in `schemes`, so it does not run.")
-        elif lowered in scheme_names() and scheme != parse_scheme(lowered, scheme.name):
+        elif scheme.name not in listed and lowered in scheme_names() and scheme != parse_scheme(lowered, scheme.name):
             notices.append(f"scheme.{scheme.name} replaces the built-in scheme of that name.")
     own = {model: {name: one for name, one in schemes.items() if model in owners.get(name, models)} for model in models}
     return own, notices
 
 
-def _parse_table(table: dict[str, Any], label: str, folder: Path) -> Scheme:
+def parse_table(table: dict[str, Any], label: str, folder: Path) -> Scheme:
     if "model" in table:
         raise QbenchError('model: unknown key. Did you mean "models"?')
     scheme = parse_scheme({key: value for key, value in table.items() if key != "models"}, label, folder)
@@ -72,14 +76,16 @@ def _owners(table: dict[str, Any], models: list[str]) -> list[str]:
     return [model for model in models if is_for(table, model)]
 
 
-def _check_file(scheme: Scheme, owners: list[str], stated: bool) -> None:
-    # Two models of one shape would both load it, and one of them would be scored on the other's weights.
-    if len(owners) > 1 and not stated:
-        kind = "file" if scheme.file else "checkpoint"
+def check_owners(table: dict[str, Any], models: list[str], kind: str) -> None:
+    """Refuses stored weights that are not said to be one model's: another of its shape would be scored on them."""
+    if len(owners := _owners(table, models)) > 1 and "models" not in table:
         raise QbenchError(
             f"a {kind} holds one model's weights, and the suite has {len(owners)} models. "
             f'Say which it was made from, as in models = "{owners[0]}".'
         )
+
+
+def _check_file(scheme: Scheme) -> None:
     if isinstance(scheme.outside, Checkpoint):
         with at("checkpoint"):
             checkpoint_ref(scheme.outside)

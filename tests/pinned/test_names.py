@@ -21,6 +21,10 @@ from suite_files import write_suite
 
 SIGNATURES = {
     "qbench:attach": "model, layers=None, *, input=None, output=None",
+    "qbench:compare": "reference, *candidates, data=None, tokens=None, context=None, precision=None, tasks=(), "
+    "speed=False, runtime=None, kv_cache=None, max_size=None, drop_downloads=False, served_model=None, "
+    "api_key_env=None, show=None, memory=None, out=None, revision=None, data_dir=None, device='auto', cache=True, "
+    "trust_remote_code=False",
     "qbench:disable_quantization": "model, layers=None, *, weights=True",
     "qbench:encode": "weight, format, importance=None, *, name=None",
     "qbench:estimate_ranges": "model, estimator='minmax', *, layers=None",
@@ -70,6 +74,8 @@ COMMANDS = {
     "run": "-k -x --lf --collect-only --out --data-dir --device --no-cache --baseline --first-baseline --junit-xml "
     "--executor --trust-remote-code --show",
     "plan": "--trust-remote-code",
+    "compare": "--data --tokens -c --context --precision --tasks --speed --runtime --kv-cache --max-size --show "
+    "--memory --out -v --drop-downloads --served-model --api-key-env --collect-only --revision --data-dir --device",
     "explain": f"--method --text --tokens -c --context --tasks --limit --top --ablate -o --out --data-dir --dtype "
     f"{LOADING}",
     "search": "-o --out --bits --size --max-kl --formats --text --held-out --tokens --held-out-tokens -c --context "

@@ -193,3 +193,29 @@ def test_every_view_of_a_run_opens_with_the_same_answer(project, cli):
     for name in ("report.md", "report.html"):
         page = (project / "results/suite" / name).read_text()
         assert all(0 < page.index(line) < page.index("Pareto front") for line in answer.splitlines())
+
+
+def test_a_ranking_goes_by_the_size_on_disk_and_marks_the_front_and_ties():
+    # "padded" has the smallest weights, and the largest file.
+    schemes = {"padded": (30, 0.02), "lean": (40, 0.01), "twin": (41, 0.01), "poor": (42, 0.3), "packed": (60, 0.001)}
+    cells = cells_of(schemes)
+    lean, twin = cells[2:4]
+    noise = np.resize([1.3, 0.701], len(lean.samples.fidelity.kl))
+    twin.samples.fidelity = lean.samples.fidelity.model_copy(update={"kl": list(noise * lean.samples.fidelity.kl)})
+    twin.metrics["kl"] = lean.metrics["kl"].model_copy(update={"value": lean.value("kl") * 1.0005})
+    for cell, megabytes in zip(cells[1:], (70, 45, 46, 47), strict=False):
+        cell.metrics["file_bytes"] = Metric(value=megabytes * 10**6)
+    console = Console(file=(printed := io.StringIO()), width=200)
+    print_comparison(results_of(cells, resolved_suite={"rank_by": "file_bytes"}), console)
+    rows = [line.split() for line in printed.getvalue().splitlines() if line.partition(" ")[0] in schemes]
+    marks = [(row[0], row[1], *(word for word in row if word in ("yes", "tied", "no"))) for row in rows]
+    assert marks == [
+        ("lean", "45.0", "yes"),
+        ("twin", "46.0", "tied"),
+        ("poor", "47.0", "no"),
+        ("packed", "60.0", "yes"),
+        ("padded", "70.0", "no"),
+    ]
+    for words in ("Ship lean: 45.0 MB", "within noise between lean and twin", "(1) It has no file"):
+        assert words in printed.getvalue()
+    assert find_answer(cells).scheme == "padded"

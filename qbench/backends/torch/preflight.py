@@ -31,6 +31,7 @@ from qbench.workloads.text.tokens import max_positions, render_chat
 from qbench.workloads.text.windows import calibration_windows, fidelity_windows, random_calibration_windows
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.dispatch import plan_model
+from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.third_party.checkpoints import tied_as
@@ -39,6 +40,17 @@ from qbench_quantizers.third_party.running import check_third_party, plan_third_
 
 def inspector_for(options: LoadOptions) -> "TorchInspector":
     return (TorchInspector if options.ref.workload is None else WorkloadInspector)(options)
+
+
+def why_no_gguf(options: LoadOptions) -> str | None:
+    """Why torch can load no GGUF file into the model, whichever it is. None if it can."""
+    model = TorchInspector(options).skeleton()
+    try:
+        architectures.tensor_mappings(model)
+        architectures.hyperparameters(model.config)
+    except QbenchError as error:
+        return str(error)
+    return None
 
 
 class TorchInspector:

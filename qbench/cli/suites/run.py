@@ -24,7 +24,10 @@ from qbench_quantizers.common.errors import QbenchError, at
 _MORE = "  (-v prints every table)"
 
 
-def run_suite(suite: str, options: Options, *, exit_first: bool, junit_xml: Path | None, verbose: bool) -> Exit:
+def run_suite(
+    suite: str, options: Options, *, exit_first: bool, junit_xml: Path | None, verbose: bool, is_listed: bool = False
+) -> Exit:
+    """`is_listed` says that the sizes of the suite's files have been shown."""
     console, progress = make_console(), Progress()
     if junit_xml is not None and not options.collect_only:
         remove_junit(junit_xml)
@@ -35,6 +38,8 @@ def run_suite(suite: str, options: Options, *, exit_first: bool, junit_xml: Path
         console.print(visible(f"{run.suite.path}: collected {counted(total, 'cell')}{deselected}"), style="bold")
         for notice in run.suite.notices:
             progress.notice(notice)
+        if run.suite.files.on_the_hub and not is_listed:
+            progress.files(run.suite.files.rows())
         if not selected:
             return Exit.NOTHING_SELECTED
         if options.collect_only:

@@ -78,7 +78,8 @@ class FileSender:
             # A function may read any file, so a node needs the suite's folder in the same place.
             if source is not None and source.ref.folder is not None and not source.ref.function:
                 models[name] = self._model_files(source.ref.folder, source.files)
-        gguf = self._file_set(job.file.shards[0].parent, [one.name for one in job.file.shards]) if job.file else None
+        shards = job.file.shards if job.file else ()  # a node downloads a file on the hub itself
+        gguf = self._file_set(shards[0].parent, [one.name for one in shards]) if shards else None
         return replace(job_files, gguf=gguf, models=models)
 
     def _task_files(self, access: DataAccess) -> JobFiles:

@@ -6,6 +6,7 @@ from typing import Any
 
 from qbench.report import text
 from qbench.report.content.fronts import KL, SIZE, Measure, Verdict, comparable, quality_measure, speed_measures
+from qbench.report.content.runtimes import runtimes_of
 from qbench.report.content.shipping_rule import DEFAULT_KL, Rule, find_rule
 from qbench.report.content.tables import share_of_checkpoint
 from qbench.report.content.tasks import find_tasks
@@ -24,25 +25,27 @@ class Answer:
     scheme: str | None = None  # the one to ship
 
 
-def find_answer(cells: list[Cell], not_run: Sequence[str] = ()) -> Answer:
-    """`cells` are one model's, and `not_run` the names of its schemes that have no cell."""
+def find_answer(cells: list[Cell], not_run: Sequence[str] = (), rank_by: Measure | None = None) -> Answer:
+    """`cells` are one model's, `not_run` the names of its schemes that have no cell, and `rank_by` the suite's size."""
+    size = rank_by or SIZE
     quantized = [cell for cell in cells if cell.scheme != BASELINE]
     sound, quality = [cell for cell in quantized if cell.sound], quality_measure(cells)
     if any(cell.random_weights for cell in cells):
         return Answer("No answer: the weights are random, so no figure shows quality.")
     if not sound:
         return Answer("No answer: no quantized scheme has figures that can be ranked.", _left_out(quantized, not_run))
-    measures = (quality, SIZE) if quality and quality.kind != "weights" else (SIZE,)
+    measures = (quality, size) if quality and quality.kind != "weights" else (size,)
     ranked = [cell for cell in comparable([cell for cell in cells if cell.sound], *measures) if cell.scheme != BASELINE]
     ids = {cell.id for cell in ranked}
     closing = [*_left_out([cell for cell in quantized if cell.id not in ids], not_run), *_data(ranked)]
+    closing += runtimes_of(ranked, always=rank_by is not None)
     if not ranked:
         return Answer("No answer: no quantized scheme has both a size and a comparable figure for quality.", closing)
     if quality and any(cell.value(quality.key) is None for cell in ranked):
         quality = None
     if (rule := find_rule(cells, ranked, quality)) is None:
         return Answer(_why_no_rule(cells, quality), closing)
-    choice = _Choice(cells, ranked, rule, quality)
+    choice = _Choice(cells, ranked, rule, quality, size)
     pick = min(filter(rule.admits, ranked), key=choice.order, default=None)
     if pick is None:
         return Answer(choice.refusal(), [*choice.without_a_pick(), *closing])
@@ -57,14 +60,17 @@ class _Choice:
     ranked: list[Cell]  # the quantized ones with sound and comparable figures
     rule: Rule
     quality: Measure | None
+    size: Measure
 
     def order(self, cell: Cell) -> tuple[Any, Any]:
-        size, loss = SIZE.cost(cell), self._loss(cell)
+        size, loss = self.size.cost(cell), self._loss(cell)
         return (loss, size) if self.rule.prefers_quality else (size, loss)
 
     def headline(self, pick: Cell) -> str:
         share = share_of_checkpoint(pick)
-        parts = [SIZE.of(pick) + (f" ({text.percent(share.value)} of the checkpoint)" if share and share.value else "")]
+        parts = [
+            self.size.of(pick) + (f" ({text.percent(share.value)} of the checkpoint)" if share and share.value else "")
+        ]
         parts += [f"{self.quality.name} {self.quality.of(pick)}"] if self.quality else []
         if (agreement := pick.value("top1_agreement")) is not None:
             parts.append(
@@ -93,7 +99,7 @@ class _Choice:
         if self.quality and not self.rule.prefers_quality:
             lines.insert(0, f"The best by {self.quality.name} is {self._figures(min(judged, key=self._loss))}.")
         else:
-            lines.insert(0, f"The smallest is {self._figures(min(judged, key=SIZE.cost))}.")
+            lines.insert(0, f"The smallest is {self._figures(min(judged, key=self.size.cost))}.")
         takes_text = "workload" not in judged[0].protocol.get("model", {})
         if takes_text and self.rule.default and self.quality is not KL:
             lines.append("Add [fidelity] to the suite: KL decides on far less data than a task does.")
@@ -105,11 +111,11 @@ class _Choice:
 
     def _figures(self, cell: Cell) -> str:
         quality = f", {self.quality.name} {self.quality.of(cell)}" if self.quality else ""
-        return f"{cell.scheme} ({SIZE.of(cell)}{quality})"
+        return f"{cell.scheme} ({self.size.of(cell)}{quality})"
 
     def _lead(self, pick: Cell) -> str:
         """The lead over the best of the schemes that are no larger."""
-        others = [cell for cell in self.ranked if cell is not pick and SIZE.cost(cell) <= SIZE.cost(pick)]
+        others = [cell for cell in self.ranked if cell is not pick and self.size.cost(cell) <= self.size.cost(pick)]
         if not others:
             return "Its lead is in size, which has no noise." if self.ranked[1:] else "No other scheme was compared."
         if self.quality is None:
@@ -172,7 +178,7 @@ class _Choice:
             return []
 
         def slope(cell: Cell) -> float:
-            return quality.gap(cell, pick) / (SIZE.cost(cell) - SIZE.cost(pick))
+            return quality.gap(cell, pick) / (self.size.cost(cell) - self.size.cost(pick))
 
         def step(name: str, cells: list[Cell], best: Callable[..., Cell], otherwise: str) -> str:
             if not cells:
@@ -182,8 +188,8 @@ class _Choice:
             gap = _NOISE[quality.verdict(cell, pick)]
             return f"Step {name}: {self._figures(cell)}{objection}. The gap in {quality.name} {gap}."
 
-        larger = [cell for cell in self.ranked if SIZE.cost(cell) > SIZE.cost(pick) and slope(cell) < 0]
-        smaller = [cell for cell in self.ranked if SIZE.cost(cell) < SIZE.cost(pick)]
+        larger = [cell for cell in self.ranked if self.size.cost(cell) > self.size.cost(pick) and slope(cell) < 0]
+        smaller = [cell for cell in self.ranked if self.size.cost(cell) < self.size.cost(pick)]
         if not self.ranked[1:]:
             return []
         return [step("up", larger, min, "no larger scheme does better"), step("down", smaller, max, "none is smaller")]

@@ -1,5 +1,6 @@
 """The content of a report, worked out once. The terminal, Markdown and HTML only lay it out."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
@@ -10,7 +11,7 @@ from qbench.gates.targets import is_for
 from qbench.report import text
 from qbench.report.content.answer import find_answer
 from qbench.report.content.examples import changes
-from qbench.report.content.fronts import find_fronts
+from qbench.report.content.fronts import FILE_SIZE, SIZE, Measure, find_fronts
 from qbench.report.content.runtimes import outside_runtimes, ran_decoded, ran_on_reference, runtime_cautions
 from qbench.report.content.summary import Finding, summarize
 from qbench.report.content.tables import kernel_paths
@@ -22,6 +23,7 @@ from qbench.store.results import BASELINE, Cell, Results
 
 GLOSSARY = (
     ("Pareto front", "The schemes that no other matches on both axes and beats on one, going by the measured values."),
+    ("Tied", "Off the front, but each scheme on it that beats this one does so within noise."),
     (
         "Within noise",
         "The 95% interval of the paired difference holds zero. The two may still differ: more tokens, items or "
@@ -57,11 +59,20 @@ class ModelReport:
     """What a report says about one model's cells."""
 
     def __init__(
-        self, name: str, cells: list[Cell], not_run: Sequence[str] = (), examples: Examples | None = None
+        self,
+        name: str,
+        cells: list[Cell],
+        not_run: Sequence[str] = (),
+        examples: Examples | None = None,
+        rank_by: Measure | None = None,
     ) -> None:
+        """With `rank_by`, the cells are in order of that size, and those that cannot be ranked come last."""
+        if (size := rank_by) is not None:
+            cells = sorted(cells, key=lambda cell: (not cell.sound, cell.value(size.key_in(cell)) or math.inf))
         self.name, self.cells = name, sorted(cells, key=lambda cell: cell.scheme != BASELINE)
         self.conditions, self.protocol = conditions(self.cells), protocol(self.cells)
-        self.answer, self.fronts = find_answer(self.cells, not_run), find_fronts(self.cells)
+        self.answer, self.fronts = find_answer(self.cells, not_run, rank_by), find_fronts(self.cells, rank_by or SIZE)
+        self.ranking = next((front for front in self.fronts if front.against is rank_by), None)
         stored = ((cell.scheme, (examples or {}).get(cell.id)) for cell in self.cells)
         self.changes = {scheme: changes(scheme, own) for scheme, own in stored if own is not None}
 
@@ -78,7 +89,10 @@ class Report:
         for cell in results.cells:
             label = cell.other_rules if len(rules) > 1 else None
             by_model[f"{cell.model}, under {label}" if label else cell.model].append(cell)
-        self.models = [ModelReport(name, cells, _not_run(results, cells), examples) for name, cells in by_model.items()]
+        rank_by = {size.key: size for size in (SIZE, FILE_SIZE)}.get(str(results.resolved_suite.get("rank_by")))
+        self.models = [
+            ModelReport(name, cells, _not_run(results, cells), examples, rank_by) for name, cells in by_model.items()
+        ]
         self.suite, self.passed = results.suite, results.passed
         self.byline, self.outcome, self.cautions = byline(results), outcome(results), cautions(results)
         self.notes, self.gates, self.environment = notes(results), gates(results), environment(results)

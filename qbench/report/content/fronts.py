@@ -35,6 +35,7 @@ class Measure:
     task: str | None = None
     runtime: str | None = None  # where set, the measure is of that runtime's cells alone
     show_change: Callable[[float], str] = text.change
+    fallback: str | None = None  # the metric that stands in for a cell that lacks this one
 
     @property
     def decodes(self) -> bool:
@@ -48,9 +49,12 @@ class Measure:
     def covers(self, cell: Cell) -> bool:
         return self.runtime in (None, cell.runtime)
 
+    def key_in(self, cell: Cell) -> str:
+        return self.fallback if self.fallback and cell.value(self.key) is None else self.key
+
     def cost(self, cell: Cell) -> float:
         """The figure, signed so that lower is better."""
-        value = cell.value(self.key)
+        value = cell.value(self.key_in(cell))
         assert value is not None
         return -value if self.higher_is_better else value
 
@@ -105,6 +109,7 @@ def built_in(key: str, kind: Kind, name: str | None = None, *, with_unit: bool =
 
 
 SIZE, KL, WEIGHT_ERROR = built_in("weight_bytes", "size"), built_in("kl", "kl"), built_in("weight_mse", "weights")
+FILE_SIZE = replace(built_in("file_bytes", "size", "file size"), fallback=SIZE.key)
 # The speed-up is preferred: it was timed beside the baseline, so the machine's drift between cells cancels.
 SPEED_KEYS = ("decode_speedup", "decode_tps", "forward_speedup", "items_per_second")
 _SPEEDS = [built_in(key, "speed", "decode speed" if "decode" in key else "speed", with_unit=True) for key in SPEED_KEYS]
@@ -152,7 +157,7 @@ def _first_measured(measures: list[Measure], cells: list[Cell]) -> Measure | Non
 def comparable(cells: list[Cell], *measures: Measure) -> list[Cell]:
     """The cells that have every measure, taken under the same conditions as the first that has it."""
     for measure in measures:
-        cells = [cell for cell in cells if measure.covers(cell) and cell.value(measure.key) is not None]
+        cells = [cell for cell in cells if measure.covers(cell) and cell.value(measure.key_in(cell)) is not None]
         first = next(filter(None, map(measure.conditions, cells)), None)
         cells = [cell for cell in cells if measure.conditions(cell) in (first, None)]
     return cells
@@ -196,10 +201,10 @@ def find_front(cells: list[Cell], quality: Measure, against: Measure) -> Front:
     return Front(quality, against, cells, measured, members, beaten)
 
 
-def find_fronts(cells: list[Cell]) -> list[Front]:
+def find_fronts(cells: list[Cell], size: Measure = SIZE) -> list[Front]:
     """Quality against size, and against decode speed, as far as they were measured."""
     quality = quality_measure(cells)
     if quality is None:
         return []
-    fronts = [find_front(cells, quality, against) for against in (SIZE, *speed_measures(cells))]
+    fronts = [find_front(cells, quality, against) for against in (size, *speed_measures(cells))]
     return [front for front in fronts if front.measured]

@@ -13,6 +13,19 @@ def outside_runtimes(cells: list[Cell]) -> list[str]:
     return list(dict.fromkeys(cell.runtime for cell in cells if cell.other_runtime))
 
 
+def runtimes_of(cells: list[Cell], *, always: bool) -> list[str]:
+    """A line on which runtimes the ranked cells ran in. Unless `always`, there is one only where they differ."""
+    groups = {one.runtime: [cell.scheme for cell in cells if cell.runtime == one.runtime] for one in cells}
+    if len(groups) < 2:
+        return [f"Scored in {runtime}." for runtime in groups if always]
+    most = max(groups, key=lambda runtime: len(groups[runtime]))
+    others = ", ".join(f"{text.listed(names, 4)} in {runtime}" for runtime, names in groups.items() if runtime != most)
+    return [
+        f"The runtimes differ: {others}, and the rest in {most}. Each runtime adds rounding of its own, so a small gap "
+        "across them need not come from the weights."
+    ]
+
+
 def ran_on_reference(cell: Cell) -> bool:
     return any("reference" in path for path in cell.kernels.values())
 

@@ -59,6 +59,23 @@ def summarize(cells: list[Cell], fronts: list[Front]) -> list[Finding]:
     return [finding for finding in findings if finding.sentences]
 
 
+def standings(front: Front) -> dict[str, str]:
+    """By id, whether each ranked cell is on the front: "yes", "no", or "tied" where it is beaten only within noise."""
+    tied = {loser.id for loser, winner in front.beaten if front.quality.verdict(winner, loser) is Verdict.NOISE}
+    beaten = {loser.id: "tied" if loser.id in tied else "no" for loser, _ in front.beaten}
+    return {cell.id: "yes" for cell in front.members if cell.scheme != BASELINE} | beaten
+
+
+def ranking_lines(front: Front) -> list[str]:
+    """What a ranked table's marks mean, and which schemes tie."""
+    quality, size = front.quality.name, front.against.name
+    lines = [f"On the front: no other scheme matches it in both {size} and {quality}, and beats it in one."]
+    if "tied" in standings(front).values():
+        lines[0] += f" Tied: one that is no larger beats it in {quality}, but within noise."
+    ties = _between_schemes([cell for cell in front.measured if cell.sound], front.quality)
+    return lines + (ties if front.quality.kind != "weights" else [])
+
+
 def _not_ranked(cells: list[Cell], fronts: list[Front]) -> list[str]:
     lines = []
     if stopped := [f"{cell.scheme} ({cell.status})" for cell in cells if not cell.sound]:

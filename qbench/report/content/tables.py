@@ -7,7 +7,9 @@ from operator import attrgetter
 
 from qbench.report import text
 from qbench.report.content import plans
+from qbench.report.content.fronts import SIZE, Front
 from qbench.report.content.runtimes import large_gap, outside_runtimes
+from qbench.report.content.summary import standings
 from qbench.report.content.tasks import Task, find_tasks
 from qbench.stats.choices import ANSWER_KL
 from qbench.stats.intervals import exact
@@ -27,6 +29,7 @@ from qbench.store.results import BASELINE, Cell, Metric
 _OVERVIEW, _BRIEF, _FULL = Detail
 MISSING = "n/a"
 _OVERVIEW_TASKS = 3
+_NO_FILE = "It has no file, so this is the size of its weights alone"
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,20 @@ def _fidelity_columns(cells: list[Cell]) -> list[Column]:
         "tokens", lambda cell: exact(cell.protocol.get("fidelity", {}).get("tokens")), "{:,.0f}".format, _BRIEF
     )
     return _with_others(figures, {"kl": [tokens] * stopped})
+
+
+def _ranked(columns: list[Column], front: Front) -> list[Column]:
+    """The overview's columns, led by the size that is ranked, and with the front's marks after the quality."""
+    size, marks = front.against, standings(front)
+
+    def nbytes(cell: Cell) -> Metric:
+        value = cell.value(key := size.key_in(cell))
+        return Metric(value=value, reason=None if value is None or key == size.key else _NO_FILE)
+
+    kept = [one for one in columns if one.key not in (SIZE.key, FILE_METRIC)]
+    after = next((place + 1 for place, one in enumerate(kept) if one.key == front.quality.key), len(kept))
+    mark = Column("on the front", lambda cell: marks.get(cell.id, ""), attached=True)
+    return [Column(size.name, nbytes, text.size, decisive=True), *kept[:after], mark, *kept[after:]]
 
 
 def _part_groups(cells: list[Cell]) -> list[Group]:
@@ -272,8 +289,11 @@ class Table:
 class Comparison:
     """The tables of one model. They share their rows and their footnotes."""
 
-    def __init__(self, cells: list[Cell]) -> None:
+    def __init__(self, cells: list[Cell], ranking: Front | None = None) -> None:
+        """With a `ranking`, the overview has its one size, and marks its front."""
         self.cells, self._groups, self._tasks = cells, column_groups(cells), find_tasks(cells)
+        self._main = [one for group in self._groups for one in group.columns if one.detail is _OVERVIEW]
+        self._main = _ranked(self._main, ranking) if ranking else self._main
         self.footnotes: list[str] = []
 
     def overview(self, without: Iterable[str] = ()) -> Table:
@@ -282,9 +302,8 @@ class Comparison:
         crowded_out.update(without)
         columns = [
             replace(self._fill(column, column.decisive), title=column.overview_title or column.title)
-            for group in self._groups
-            for column in group.columns
-            if column.detail is Detail.OVERVIEW and (column.key or column.title) not in crowded_out
+            for column in self._main
+            if (column.key or column.title) not in crowded_out
         ]
         return Table("Overview", columns)
 

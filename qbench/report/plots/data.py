@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from qbench.report import text
 from qbench.report.content import plans
-from qbench.report.content.fronts import KL, SIZE, Front, Measure, comparable
+from qbench.report.content.fronts import KL, Front, Measure, comparable
 from qbench.stats.parts import POSITION_RANGES, part_of
 from qbench.stats.table import SPECS, is_speedup
 from qbench.store.results import BASELINE, Cell
@@ -93,7 +93,7 @@ def front_plot(front: Front, estimates: Sequence[tuple[float, float]] = (), widt
     far, (prefix, remark) = _far_baseline(front), _shared_start(front.cells)
     shown = [cell for cell in front.measured if cell is not far]
     styles = {cell.id: style for style, cell in enumerate(front.cells)}
-    xs = [x for cell in shown for x in _extent(cell, against.key)] + [x for x, _ in estimates]
+    xs = [x for cell in shown for x in _extent(cell, against.key_in(cell))] + [x for x, _ in estimates]
     ys = [y for cell in shown for y in _extent(cell, quality.key)] + [y for _, y in estimates]
     unit, scale = text.byte_unit(max(xs)) if against.kind == "size" else ("", 1)
     points = [
@@ -102,17 +102,19 @@ def front_plot(front: Front, estimates: Sequence[tuple[float, float]] = (), widt
             styles[cell.id],
             "front" if cell.id in members else "beaten" if cell.sound else "unranked",
             f"{cell.scheme} ({cell.status}): {against.name} {against.of(cell)}, {quality.name} {quality.of(cell)}",
-            [x / scale for x in _extent(cell, against.key)],
+            [x / scale for x in _extent(cell, against.key_in(cell))],
             _extent(cell, quality.key),
         )
         for cell in sorted(shown, key=quality.cost, reverse=not quality.higher_is_better)
     ]
     # Steps, as nothing lies between two schemes: quality stays as it is until the next one is reached.
     corners = [
-        (_extent(cell, against.key)[0], _extent(cell, quality.key)[0]) for cell in front.members if cell is not far
+        (_extent(cell, against.key_in(cell))[0], _extent(cell, quality.key)[0])
+        for cell in front.members
+        if cell is not far
     ]
     steps = [(x, y) for at, (x, _) in enumerate(corners) for _, y in corners[max(at - 1, 0) : at + 1]]
-    size = Axis(f"size, {unit}", log=0 < _LINEAR_SIZE_RANGE * min(xs) < max(xs), margin=1.15)
+    size = Axis(f"{against.name}, {unit}", log=0 < _LINEAR_SIZE_RANGE * min(xs) < max(xs), margin=1.15)
     x = size if unit else _speed_axis(against, front.measured[0], xs)
     y_unit = SPECS[quality.key].unit if quality.key in SPECS else ""
     is_error = quality.kind != "task" or quality.is_divergence
@@ -221,7 +223,7 @@ def _positive(cell: Cell, key: str) -> bool:
 def _few(cells: list[Cell], fronts: list[Front]) -> list[Cell]:
     """As many as can be told apart: evenly along the front against size, and then those with the least KL."""
     ids = {cell.id for cell in cells}
-    leaders = [cell.id for front in fronts if front.against is SIZE for cell in front.members if cell.id in ids]
+    leaders = [cell.id for front in fronts if front.against.kind == "size" for cell in front.members if cell.id in ids]
     if len(leaders) > _MOST_CURVES:
         leaders = [leaders[round(at * (len(leaders) - 1) / (_MOST_CURVES - 1))] for at in range(_MOST_CURVES)]
     chosen = list(dict.fromkeys([*leaders, *(cell.id for cell in sorted(cells, key=KL.cost))]))[:_MOST_CURVES]

@@ -46,7 +46,7 @@ def render_markdown(report: Report) -> str:
 
 
 def _model(model: ModelReport) -> list[str]:
-    comparison = Comparison(model.cells)
+    comparison = Comparison(model.cells, model.ranking)
     blocks = [f"## {escape(model.name)}", _block(model.conditions), _table(comparison.overview(), model.cells)]
     for table in comparison.tables():
         blocks += [f"### {escape(table.title)}", _table(table, model.cells)]

@@ -52,7 +52,7 @@ def render(template: str, subject: str, **values: Any) -> str:
 
 def render_html(report: Report, *, plots: bool = True) -> str:
     sections = [
-        (model, Comparison(model.cells), model_plots(model.cells, model.fronts) if plots else None)
+        (model, Comparison(model.cells, model.ranking), model_plots(model.cells, model.fronts) if plots else None)
         for model in report.models
     ]
     return render("report.html", report.suite, report=report, sections=sections, glossary=GLOSSARY)

@@ -15,6 +15,7 @@ from qbench.report import text
 from qbench.report.content import plans
 from qbench.report.content.document import ModelReport, Report
 from qbench.report.content.examples import TITLE, changes
+from qbench.report.content.summary import ranking_lines
 from qbench.report.content.tables import Comparison, FilledColumn, Table, row_label
 from qbench.report.content.tasks import find_tasks
 from qbench.report.gates import STATUS_STYLES, print_gates
@@ -87,6 +88,10 @@ def print_comparison(
             out.line()
             out.prose(model.conditions)
         _print_tables(model, out, verbose)
+        if model.ranking and not verbose:  # the summary says more
+            out.line()
+            for line in ranking_lines(model.ranking):
+                out.prose(line)
     # The verdicts at the end say what the notes of these kinds do.
     left_out = ("changed", "next") if verbose else ("changed", "next", "failed", "inconclusive", "kernels")
     notes = [note for note in report.notes if note.kind not in left_out]
@@ -148,7 +153,7 @@ def _print_summary(report: Report, out: _Printer) -> None:
 def _print_tables(model: ModelReport, out: _Printer, verbose: bool) -> None:
     names = out.pad(["", "scheme", *map(row_label, model.cells)])
     width = out.console.width if verbose or out.console.is_terminal else _PROSE_WIDTH
-    room, comparison = width - cell_len(names[0] + _GAP), Comparison(model.cells)
+    room, comparison = width - cell_len(names[0] + _GAP), Comparison(model.cells, model.ranking)
     if verbose:
         blocks = [block for table in comparison.tables(Detail.BRIEF) for block in _split(table, room, out)]
     else:
