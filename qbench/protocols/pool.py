@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 else:
     devices = LazyModule("qbench.system.devices")
 
+_TASK_TOKENS = 1024  # about as many as pass through a model at once when it is scored on a task
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -168,6 +169,7 @@ def load_options(job: Job, device: str, cache: Cache, *, weights: bool) -> LoadO
     settings = (device, job.trust_remote_code, cache, job.access, job.items.fingerprints, job.source.fingerprint)
     longest = max((len(ids) for one in (job.windows, job.calibration) if one for ids in one.ids), default=0)
     sizes, own_gpus = (job.threads, job.parameters, job.memory, longest), "device" in (job.build or {})
+    longest = max(longest, _TASK_TOKENS * bool(job.tasks))
     return LoadOptions(job.source.ref, folder, processor, *settings, *sizes, own_gpus)
 
 

@@ -4,13 +4,14 @@ import errno
 from collections import Counter
 from functools import partial
 from itertools import groupby
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaModel
 
 from qbench.backends.torch.scoring import reference
-from qbench.backends.torch.scoring.generation import generate
+from qbench.backends.torch.scoring.generation import generate, limit_cache
 from qbench.measurements import divergence
 from qbench.store.suite_schema import Speed
 from qbench.system.errors import OutOfMemoryError, TooLargeError
@@ -84,7 +85,12 @@ def test_long_windows_are_scored_in_slices(folder, tmp_path, monkeypatch):
 
 def test_a_split_model_writes_the_whole_ones_replies(folder):
     whole, split = (load(folder, "int8", split=split).module for split in (False, True))
-    assert generate(split, sequences(5, 9), 4) == generate(whole, sequences(5, 9), 4)
+    assert generate(split, sequences(5, 9), 4) == (expected := generate(whole, sequences(5, 9), 4))
+    limit_cache(split, 0)
+    rows = []
+    with split.register_forward_hook(lambda _, args, output: rows.append(len(output.logits))):
+        assert generate(split, sequences(5, 9), 4) == expected
+    assert rows[-6:] == [1] * 6
 
 
 def test_a_packed_model_that_fits_ends_whole_and_can_be_timed(folder, tmp_path, monkeypatch):
@@ -177,6 +183,9 @@ def test_a_full_disk_is_named_with_its_remedy(folder, monkeypatch):
 
     monkeypatch.setattr("qbench_quantizers.layers.mapped.tempfile.TemporaryFile", full)
     with pytest.raises(QbenchError, match=r"No space left on device\. Free some space, or set QBENCH_CACHE"):
+        load(folder, "int8", split=True)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(QbenchError, match=r"GB are free\. Free some space"):
         load(folder, "int8", split=True)
 
 

@@ -5,6 +5,7 @@ import sys
 
 import psutil
 import pytest
+from transformers import AutoConfig, AutoModel
 
 import qbench
 from qbench.protocols.inputs import FLOAT
@@ -91,3 +92,11 @@ def test_a_cell_that_runs_out_of_memory_is_packed_block_by_block_and_timed_witho
     assert (baseline.value("decode_tps"), cell.value("decode_speedup")) == (None, None)
     assert "baseline does not fit" in cell.metrics["decode_speedup"].reason
     assert min(cell.value(name) for name in ("kl", "decode_tps", "peak_memory_bytes")) > 0
+
+
+def test_an_encoder_over_the_bound_is_refused_since_it_cannot_be_split(project):
+    config = AutoConfig.for_model("bert", vocab_size=96, hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+    save_checkpoint("encoder", AutoModel.from_config(config))
+    suite = write_suite(project, models=['{ path = "./encoder", workload = "embeddings" }'])
+    for cell in qbench.run(suite, memory=50_000_000).cells:
+        assert (cell.status, "Only a causal language model can go block by block" in cell.reason) == ("error", True)

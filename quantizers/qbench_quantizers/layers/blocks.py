@@ -7,7 +7,7 @@ a result. Vectors, such as norms and biases, are small and always loaded.
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -46,7 +46,9 @@ def find_blocks(model: Any) -> tuple[list[nn.Module], list[nn.Module]]:
     sizes = {one: sum(map(_numel, _own_matrices(one))) for one in model.modules()}
     stacked = [block for stack in find_stacks(model, {one for one in sizes if sizes[one]}) for block in stack]
     inside = {module for block in stacked for module in block.modules()}
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = [model.get_output_embeddings()]
+    with suppress(NotImplementedError):  # a checkpoint's own code need not say
+        ends.append(model.get_input_embeddings())
     leaves = (one for one in sizes if all(isinstance(child, PackedWeight) for child in one.children()))
     return stacked, [one for one in leaves if one not in inside and (one in ends or sizes[one] >= _LARGE)]
 

@@ -3,9 +3,11 @@
 import math
 import mmap
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -72,11 +74,20 @@ class Scratch:
             self._file.write(data.data)
             self._file.flush()
         except OSError as error:
-            raise QbenchError(
-                f"{self._folder}: cannot write there what does not fit in memory: {error.strerror}. Free some space, "
-                "or set QBENCH_CACHE to a folder on another disk."
-            ) from None
+            raise self._refusal(str(error.strerror)) from None
         return partial(self._read, offset, tensor.dtype, tensor.shape)
+
+    def check_space(self, nbytes: int) -> None:
+        """Refuses at the start what would fill the disk hours later."""
+        with suppress(OSError):  # the first write reports it
+            if nbytes > (free := shutil.disk_usage(self._folder).free):
+                raise self._refusal(f"it takes {nbytes / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
+
+    def _refusal(self, cause: str) -> QbenchError:
+        return QbenchError(
+            f"{self._folder}: cannot write there what does not fit in memory: {cause}. Free some space, or set "
+            "QBENCH_CACHE to a folder on another disk."
+        )
 
     def _read(self, offset: int, dtype: torch.dtype, shape: torch.Size) -> Tensor:
         assert self._file is not None

@@ -113,10 +113,12 @@ class _FloatCell:
     def load_split(self) -> tuple[Any, MeasurementResult]:
         """Quantizes block by block. If the result fits in memory, it ends as an ordinary model."""
         (model, blocks), is_random = self.split(), self._options.ref.random
-        planned = plan_model(self._skeleton, self._scheme).nbytes
+        planned = (plan := plan_model(self._skeleton, self._scheme)).nbytes
         blocks.keeps_packed = self._room.fits(planned + self._block_bytes())
         if blocks.keeps_packed:
             blocks.spare_bytes = max(0, blocks.spare_bytes - planned // 2)
+        elif self._scheme is not None and not self._scheme.file:
+            blocks.scratch.check_space(sum(entry.nbytes for entry in plan.entries if entry.format))
         stored, inputs = None if is_random else self._stored, _inputs(self._artifact)
         if self._scheme is not None:
             splitting.check_split(model, self._options)

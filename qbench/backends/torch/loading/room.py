@@ -1,5 +1,6 @@
 """Estimates the memory that a model's cell needs, whole and block by block, and compares it with what is left."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -16,6 +17,7 @@ from qbench_quantizers.planning.methods import steps_of
 from qbench_quantizers.planning.scheme import Scheme
 
 _USUAL_TOKENS = 512
+_BLOCK_SQUARES = 12  # a usual block's parameters, over the square of the model's width
 _LOGIT_SLICES = 3  # the reference's, the cell's, and a copy that either is made from
 _ACTIVATIONS = 32  # hidden states that are alive inside a block, most of them in its MLP
 _HESSIAN_COPIES = 4  # of the one that is being factorized
@@ -29,6 +31,16 @@ def free_bytes(device: torch.device, limit: int | None) -> int:
     return free if limit is None else min(free, limit - torch.cuda.memory_reserved(device))
 
 
+def check_whole(options: LoadOptions, device: torch.device) -> None:
+    """Refuses a model that cannot be split, unless its float weights are within the bound."""
+    is_half = options.ref.dtype in ("float16", "bfloat16") or (options.ref.dtype is None and device.type != "cpu")
+    if (nbytes := options.parameters * (2 if is_half else 4)) > (free := free_bytes(device, options.memory)):
+        raise OutOfMemoryError(
+            f"out of memory: the weights take {_size(nbytes)}, and {_size(max(free, 0))} are left beside the run's "
+            "processes. Only a causal language model can go block by block. Raise --memory, or free some."
+        )
+
+
 class Room:
     """The memory that is free as a model is about to be loaded, and what its parts would take of it, in bytes."""
 
@@ -38,9 +50,9 @@ class Room:
         self._stacked, others = find_blocks(skeleton)
         sizes = {block: sum(one.shape.numel() for one in matrices(block)) for block in (*self._stacked, *others)}
         self.largest_block = max(sizes.values(), default=self.parameters)  # in parameters
-        self._width: int = skeleton.get_input_embeddings().weight.shape[-1]
-        tokens, vocabulary = options.longest or _USUAL_TOKENS, skeleton.config.get_text_config().vocab_size
-        logits = _LOGIT_SLICES * min(tokens, slice_length(skeleton.config)) * vocabulary
+        tokens, text = options.longest or _USUAL_TOKENS, skeleton.config.get_text_config()
+        self._width: int = getattr(text, "hidden_size", None) or math.isqrt(self.largest_block // _BLOCK_SQUARES)
+        logits = _LOGIT_SLICES * min(tokens, slice_length(skeleton.config)) * text.vocab_size
         self.scoring: int = 4 * (logits + _ACTIVATIONS * tokens * self._width)
 
     def statistics(self, scheme: Scheme | None) -> int:
@@ -69,7 +81,8 @@ class Room:
         if (spare := self.free - nbytes - self.scoring) >= 0:
             return spare
         kind = "GPU memory" if self._device.type == "cuda" else "memory"
-        remedy = "Free some" if self._limit is None else f"Raise --memory by {_size(-spare)}"
+        is_bound = self._limit is not None and free_bytes(self._device, None) - self.free > -spare
+        remedy = f"Raise --memory by at least {_size(-spare)}" if is_bound else "Free some"
         raise OutOfMemoryError(
             f"out of {kind}: one block and the work on it take {_size(nbytes + self.scoring)}, and "
             f"{_size(max(self.free, 0))} are left beside the run's processes. {remedy}, or lower a `context`."

@@ -30,6 +30,8 @@ class TorchModel(LoadedModel):
         super().__init__(options)
         if self.device.type == "cuda":
             self.idle_bytes = torch.cuda.memory_allocated(self.device)
+        if options.memory is not None and options.ref.workload is not None:
+            room.check_whole(options, self.device)
         with self._kernels.watching():
             found = self._load(artifact)
         self._weights = found and self._kernels.noted(found, self.module)

@@ -8,9 +8,10 @@ import torch
 from qbench.backends.torch import importance
 from qbench.backends.torch.decode.speed import forget_loops, generate_eagerly, time_generation
 from qbench.backends.torch.kernel_log import paths_of
-from qbench.backends.torch.loading import causal, placement
+from qbench.backends.torch.loading import causal, placement, room
 from qbench.backends.torch.models.base import TorchModel
 from qbench.backends.torch.scoring import reference
+from qbench.backends.torch.scoring.generation import limit_cache
 from qbench.protocols.inputs import Artifact, CalibrationWindows, Round
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.suite_schema import Speed
@@ -75,6 +76,10 @@ class CausalLM(TorchModel):
     def _load(self, artifact: Artifact) -> MeasurementResult | None:
         self._artifact = artifact
         self.module, weights = causal.load(artifact, self.options, self.device)
+        if blocks := blocks_of(self.module):
+            limit_cache(self.module, blocks.spare_bytes)
+        elif self.options.memory is not None:  # two caches exist while a batch's rows change, beside other work
+            limit_cache(self.module, room.free_bytes(self.device, self.options.memory) // 3)
         return weights
 
     def _check_whole(self) -> None:

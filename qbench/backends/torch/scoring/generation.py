@@ -23,10 +23,11 @@ from qbench.workers.calls import Progress
 from qbench_quantizers.activations.attaching import disable_quantization
 from qbench_quantizers.activations.places import is_quantizer
 
-# No limit follows the memory that happens to be free: a batch's size moves the last bits of its logits.
+# Only `limit_cache` follows the memory that happens to be free: a batch's size moves the last bits of its logits.
 _CPU_ROWS, _GPU_ROWS = 32, 128
 _CPU_CACHE_BYTES = 1 << 30
 _GPU_CACHE_SHARE = 0.2  # of what the weights leave. Two caches exist while rows change
+_LIMIT = "_qbench_cache_bytes"
 _TRIAL_LENGTHS = (24, 3)
 
 Until = Callable[[list[int]], bool]  # whether a reply that holds these tokens is complete
@@ -164,6 +165,11 @@ def _decode_together(model: Any, waiting: deque[_Row]) -> Iterator[_Row]:
         yield from (one.row for one in choosers if one not in live)
 
 
+def limit_cache(model: Any, nbytes: int) -> None:
+    """Has the model answer fewer prompts at once, where their keys and values would take more than this."""
+    vars(model)[_LIMIT] = nbytes
+
+
 def _has_room(model: Any, live: dict[_Chooser, _States]) -> bool:
     """Whether one more row fits, if each grows as long as the longest may."""
     if not live:
@@ -172,6 +178,7 @@ def _has_room(model: Any, live: dict[_Chooser, _States]) -> bool:
     if model.device.type == "cuda":
         left = torch.cuda.get_device_properties(model.device).total_memory - model.get_memory_footprint()
         rows, budget = _GPU_ROWS, max(budget, _GPU_CACHE_SHARE * left)
+    budget = min(budget, vars(model).get(_LIMIT, budget))
     token_bytes = sum(part[:, 0].nbytes for layer in next(iter(live.values())) for part in layer)
     tokens = max(len(one.row.prompt) + len(one.row.reply) + one.row.room for one in live)
     return len(live) < rows and (len(live) + 1) * tokens * token_bytes <= budget
