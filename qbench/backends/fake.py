@@ -116,7 +116,7 @@ class FakeModel(LoadedModel):
         weights = Weights(plan=plan, quantize_seconds=0.0, dtype="float32", head="float32")
         return MeasurementResult(weights=weights, notices=[_NOTICE])
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self, needed_by: str = "") -> Any:
         return transformers.ByT5Tokenizer()
 
     def config(self) -> Any:

@@ -123,6 +123,8 @@ def _headline(cell: Cell) -> str:
         parts.append(f"{bits:5.2f} bits")
     if (kl := cell.value("kl")) is not None:
         parts.append(f"KL {text.significant(kl):<7}")
+    if (bound := cell.value("kl_topk")) is not None:
+        parts.append(f"KL at least {text.significant(bound)}")
     for stage in ("decode", "forward"):
         if (speedup := cell.value(f"{stage}_speedup")) is not None:
             against = f" of {cell.timed_against}" if cell.has_own_backend else ""

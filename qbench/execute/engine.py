@@ -98,7 +98,8 @@ class _CellState:
     def measured(self, step: str, measurement: MeasurementResult) -> None:
         self.measurements[step] = measurement
         # The cause, such as a missing compiler or a lack of memory, may be gone by the next run.
-        if not (measurement.kernel_faults or measurement.unpaired or measurement.is_provisional):
+        is_passing = measurement.kernel_faults or measurement.unpaired or measurement.is_provisional
+        if self.job.cell.backend.is_cached and not is_passing:
             self.cache.put(self.keys[step], measurement.model_dump(mode="json"))
 
     def crashed(self, step: str, message: str, detail: str) -> None:

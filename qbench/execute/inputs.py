@@ -1,6 +1,7 @@
 """Pins down what a suite reads, and from that the cache key of every measurement."""
 
 import json
+import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -298,6 +299,8 @@ class Inputs:
             )
         # One build of a backend may choose its kernels, and so its rounding, by the processor and the threads.
         outside = [build, self.machine] if (build := self.build(cell)) else self.libraries(cell)
+        if not cell.backend.is_cached:
+            outside = [uuid.uuid4().hex]  # so no stored figure or cell is ever taken for this run's
         loading: list[Any] = [own_code, cell.model.dtype, cell.model.device_map]
         loading += [one.commit for one in self._borrowed(cell)]
         if cell.model.workload is not None:

@@ -79,8 +79,9 @@ def plan_model(inputs: Inputs, worker: Worker, jobs: list[Job]) -> list[Job]:
             if job.file is not None and job.file.listed is not None:
                 facts = _check_listed(job, inspector, worker, options)
             else:
+                scheme = None if job.scheme and job.scheme.endpoint else job.scheme  # a server's has nothing to plan
                 checkpoint = job.checkpoint.fetch(weights=False) if job.checkpoint else None
-                facts = inspector.check_scheme(job.scheme, checkpoint)
+                facts = inspector.check_scheme(scheme, checkpoint)
         own = calibration if job.cell.calibrated else None
         planned.append(replace(job, source=source, windows=windows, probe=probe, calibration=own, **facts))
     return planned

@@ -19,6 +19,7 @@ _SOURCES = {
     "fidelity": ("the data", "its content, or how it is tokenized"),
     "calibration": ("the calibration data", "its content, or how it is tokenized"),
     "runtime": ("the runtime", "its build"),
+    "server": ("the server", ""),
 }
 _MACHINE = ("cpu", "device", "device_name", "threads", "kernels")
 
@@ -34,6 +35,8 @@ def with_changes(cell: Cell, environment: Mapping[str, Any], earlier: Results | 
         return cell.model_copy(update={"changes": ["the suite: this cell is new"]})
     changes = [*_inputs(cell, before), *_tensors(cell.plan, before.plan)]
     changes += _surroundings(cell, before, environment, earlier.environment)
+    if not changes and cell.is_served:
+        changes = ["perhaps the server's weights or settings, which it does not show"]
     if not changes and cell.key and before.key and cell.key != before.key:
         changes = ["something that results do not name: qbench's own code, a plug-in, or an unlisted library"]
     return cell.model_copy(update={"changes": changes})

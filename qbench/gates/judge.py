@@ -124,7 +124,7 @@ class _JudgedCell:
             after, before = self.beside(before), before.beside(self)
             (value, now), (level, then) = after._evidence(name, "this run"), before._evidence(name, "the baseline run")
             outcome.baseline = level
-            if now.basis != then.basis and measurement_of(name) == "fidelity":
+            if now.basis != then.basis and measurement_of(name) in ("fidelity", "top tokens", "replies"):
                 _check_same_replies(self.cell, before.cell)
             worse = self._worsening(name, value, now, level, then, relative)
             scale = abs(level) if relative else 1.0

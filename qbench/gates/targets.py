@@ -7,6 +7,8 @@ from qbench.store.results import BASELINE
 from qbench.store.suite_schema import Gate
 from qbench_quantizers.planning.matching import glob_regex
 
+_OF_QUALITY = ("fidelity", "percentiles", "top tokens", "replies")  # measurements
+
 
 def matches(glob: str, name: str, *, is_scheme: bool) -> bool:
     if glob.casefold() == name.casefold():
@@ -29,7 +31,7 @@ def applies(gate: Gate, model: str, scheme: str) -> bool:
 def subject_of(metric: str) -> Literal["quality", "size", "speed", "other"]:
     """What a gate on the metric limits. A task's scores, and a plug-in's, count as quality."""
     spec, measurement = spec_of(metric), measurement_of(metric)
-    if spec is None or measurement in ("fidelity", "percentiles") or metric in ("weight_mse", "weight_sqnr_db"):
+    if spec is None or measurement in _OF_QUALITY or metric in ("weight_mse", "weight_sqnr_db"):
         return "quality"
     if spec.unit in ("bytes", "bits"):
         return "size"

@@ -17,6 +17,7 @@ from qbench_kernels.errors import QbenchError
 
 _SPEEDS = [built_in(key, "speed", "forward speed-up" if key == "forward_speedup" else None) for key in SPEED_KEYS]
 _PERPLEXITY = replace(built_in("perplexity", "kl"), show=text.score)
+_OF_SERVERS = [built_in("kl_topk", "server"), built_in("reply_agreement", "server")]
 _TASK_COLUMNS = 2
 
 # Between backticks is code. Nothing in results says where the repository is.
@@ -46,6 +47,7 @@ RULES = (
     ),
     ("Weight MSE", "A mean over the packed tensors alone, so packing more can lower it. It is only a rough guide."),
     ("KL", "Mean divergence from the float model's token or class distribution, in nats. Lower is better."),
+    ("KL at least", "A lower bound on a server's KL, from its top tokens. It is ranked only against other servers'."),
     (
         "Speed-up",
         "Tokens or items a second, as a multiple of the float model's in the same run and runtime. For llama.cpp "
@@ -79,7 +81,7 @@ class Board:
         """The first measure, and one for each task and for speed."""
         chosen: dict[tuple[str, str | None], Measure] = {}
         for measure in self.measures:
-            if not chosen or measure.kind in ("task", "speed"):
+            if not chosen or measure.kind in ("server", "task", "speed"):
                 chosen.setdefault((measure.kind, measure.task), measure)
         return list(chosen.values())
 
@@ -140,7 +142,8 @@ def _measures(rows: list[Row]) -> list[Measure]:
     if all(row.cell.random_weights for row in rows):
         stored.discard(WEIGHT_ERROR.key)
     fidelity = KL if KL.key in stored else _PERPLEXITY
-    return [measure for measure in (fidelity, *tasks, *_SPEEDS, WEIGHT_ERROR, SIZE) if measure.key in stored] or [KL]
+    known = (fidelity, *_OF_SERVERS, *tasks, *_SPEEDS, WEIGHT_ERROR, SIZE)
+    return [measure for measure in known if measure.key in stored] or [KL]
 
 
 def _comparable(rows: list[Row], models: dict[Row, Conditions], measure: Measure) -> list[tuple[str, list[Row]]]:

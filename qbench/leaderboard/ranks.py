@@ -129,6 +129,8 @@ def model_conditions(row: Row) -> Conditions:
 def measure_conditions(row: Row, measure: Measure) -> Conditions:
     if measure.kind == "kl":
         return _fidelity(row)
+    if measure.kind == "server":
+        return _served(row, measure)
     if measure.kind == "speed":
         return _in_runtime(row, measure, _speed(row))
     return Conditions(None, "") if measure.task is None else _task(row, measure.task)
@@ -153,6 +155,15 @@ def _fidelity(row: Row) -> Conditions:
     if fingerprint:
         protocol.pop("text", None)  # the same tokens may come from a file of another name
     return Conditions(to_json([fingerprint, sorted(protocol.items())]), words)
+
+
+def _served(row: Row, measure: Measure) -> Conditions:
+    samples = row.cell.samples
+    if measure.key == "kl_topk" and (top := samples.top_tokens):
+        return Conditions((top.fingerprint, top.top_k), _joined(f"top {top.top_k} tokens", _fidelity(row).words))
+    if measure.key != "kl_topk" and (replies := samples.replies):
+        return Conditions(replies.fingerprint, f"{len(replies.agrees)} prompts, data {replies.fingerprint[:8]}")
+    return _unrecorded(row, "fidelity")
 
 
 def _task(row: Row, task: str) -> Conditions:

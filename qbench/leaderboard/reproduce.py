@@ -62,6 +62,8 @@ def reproduce(row: Row, suite: StoredSuite) -> Command:
     note = f"Run it in the original suite's folder, or wherever these are found: {', '.join(local)}."
     build = cell.protocol.get("runtime", {}).get("version", cell.runtime)
     needs = f" It needs {build}." if cell.other_runtime else ""
+    if cell.is_served:
+        needs = " Set `url` to a server that runs this quantization: the original's address is not published."
     if libraries := [f"{name} {version}" for name, version in cell.protocol.get("libraries", {}).items()]:
         needs += f" It was measured with {', '.join(libraries)}."
     if row.rules:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 from pydantic_core import from_json, to_json
 
+from qbench.leaderboard.servers import without_addresses
 from qbench.report import text
 from qbench.report.content.runtimes import large_gap, ran_decoded, ran_on_reference
 from qbench.report.local_paths import without_local_paths
@@ -147,7 +148,7 @@ def _read(path: Path, distinct: DistinctPlans) -> tuple[Results, list[int | None
             if type(metric.value) is int and abs(metric.value) > sys.float_info.max:
                 raise QbenchError(f"{path}: cells.{position}.metrics.{name}: too large a number. Run the suite again.")
         _hide_categories(cell)
-    return without_local_paths(results), plans
+    return without_local_paths(without_addresses(results)), plans
 
 
 def _hide_categories(cell: Cell) -> None:
@@ -309,6 +310,8 @@ def _tell_machines_apart(rows: list[Row]) -> None:
 
 
 def _hardware(cell: Cell, environment: dict[str, Any]) -> tuple[str, bytes | None]:
+    if cell.is_served:  # the environment is that of the machine which asked
+        return "a server's, not recorded", None
     stated = environment.get("machine")
     timed = cell.samples.speed[0].machine if cell.samples.speed else stated
     on_gpu = cell.protocol.get("runtime", {}).get("device") if cell.other_runtime else environment.get("device_name")

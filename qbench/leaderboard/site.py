@@ -128,7 +128,12 @@ def _overview(board: Board) -> dict[str, Any]:
         "block": _BLOCK,
         "format": {"format_version": exports.FORMAT_VERSION, "kind": KIND},
         "measures": [
-            {"key": m.key, "name": m.name, "higher": m.higher_is_better, "log": m.kind in ("kl", "weights")}
+            {
+                "key": m.key,
+                "name": m.name,
+                "higher": m.higher_is_better,
+                "log": m.kind in ("kl", "weights") or m.key == "kl_topk",
+            }
             for m in board.measures
         ],
         "columns": [measure.key for measure in board.columns],

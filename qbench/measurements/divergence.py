@@ -148,16 +148,7 @@ def measure_fidelity(
         stopped_early=len(positions) < total,
         percentiles_at=percentiles_at,
     )
-    protocol = {
-        "name": windows.protocol,
-        "tokens": sum(map(len, windows.ids)),
-        "context": context,
-        "windows": len(windows.ids),
-        "special_tokens": windows.special_tokens,
-        "fingerprint": windows.fingerprint,
-    }
-    if windows.records is not None:
-        protocol |= {"tokens": sum(positions), "records": len(positions), **windows.settings}
+    protocol = windows.described() | {"context": context}
     notices = [*windows.notices, *parts.category_notices(categories)]
     return MeasurementResult(samples=Samples(fidelity=samples), protocol=protocol, notices=notices)
 

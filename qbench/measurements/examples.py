@@ -8,7 +8,7 @@ from itertools import chain, zip_longest
 from typing import TYPE_CHECKING, Any, Self
 
 from qbench.measurements.fidelity import Fidelity
-from qbench.protocols.jobs import EXAMPLES, FIDELITY, Job
+from qbench.protocols.jobs import EXAMPLES, FIDELITY, SERVED_REPLIES, Job
 from qbench.protocols.measurement import Measurement
 from qbench.protocols.models import Logits
 from qbench.protocols.pool import Running, WorkerPool
@@ -109,6 +109,9 @@ def find_examples(
         pairs = list(zip(result.baseline_replies, result.replies, strict=True))[: job.replies]
         found.replies = [changed_reply(old, new, cell.samples.fidelity.kl[new.window]) for old, new in pairs]
         found.no_replies = result.unpaired
+    if served := own.get(SERVED_REPLIES):
+        changed = map(changed_reply, served.baseline_replies, served.replies)
+        found.replies = list(changed)[: job.suite.examples or USUAL_REPLIES]
     by_task = {
         name: list(_flips(name, result, baseline[step]))
         for step, result in own.items()
@@ -121,7 +124,7 @@ def find_examples(
     return found if found.replies or found.no_replies or found.flips else None
 
 
-def changed_reply(old: GreedyReply, new: GreedyReply, kl: float) -> ChangedReply:
+def changed_reply(old: GreedyReply, new: GreedyReply, kl: float | None = None) -> ChangedReply:
     """The baseline's reply and the cell's, split at the first token that differs."""
     pairs = enumerate(zip(old.ids, new.ids, strict=False))
     parting = next((index for index, (one, other) in pairs if one != other), None)

@@ -1,15 +1,16 @@
 """The measurements that compare a cell's outputs with a reference: the baseline's, or exact arithmetic's."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from qbench.artifacts.models import ModelRef
 from qbench.data import python_docs
 from qbench.measurements.precision import shortfall
 from qbench.protocols.jobs import Job
 from qbench.protocols.measurement import Measurement
-from qbench.protocols.models import ExactLogits, Forward, Logits, TorchModule
+from qbench.protocols.models import ExactLogits, Forward, Logits, TopTokens, TorchModule
 from qbench.protocols.pool import BaselineTooLargeError, Running, WorkerPool
 from qbench.stats import intervals, metrics
 from qbench.store.cache import digest, hash_file
@@ -73,13 +74,13 @@ class AgainstReference(Measurement):
 class Fidelity(AgainstReference):
     """KL, top-1 agreement and perplexity on a text."""
 
-    needs = (Logits,)
+    needs: ClassVar[Sequence[type]] = (Logits,)
     _head: Path | None = None  # the baseline's output head, where the cell's own may differ
     _is_unpaired = False
 
     @classmethod
     def for_job(cls, name: str, job: Job) -> list[Self]:
-        return [cls(name, job)] if job.suite.fidelity else []
+        return [cls(name, job)] if job.suite.fidelity and TopTokens not in job.cell.capabilities else []
 
     @property
     def precision(self) -> float | None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from qbench.backends.torch.scoring.continuations import LogitsModel
 from qbench.backends.torch.scoring.generation import generate
+from qbench.data.conversations import TextRecord
 from qbench.protocols.inputs import Windows
 from qbench.protocols.models import TorchModule
 from qbench.store.examples import shortened
@@ -23,22 +24,31 @@ _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_re
 _INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to
 
 
-class _Prompt(NamedTuple):
+class Prompt(NamedTuple):
     ids: list[int]
     place: str
     question: str
     is_conversation: bool
+    record: TextRecord | None = None  # the turns that the chat template made `ids` of
 
 
 def greedy_replies(model: Any, windows: Windows, numbers: Sequence[int], progress: Progress) -> MeasurementResult:
     """A reply of a `LoadedModel` for each of the windows of these numbers."""
+    arguments = windows.settings.get("chat_template_kwargs")
+    prompts = {number: prompt_of(model.tokenizer(), windows, number, arguments) for number in numbers}
+    return answer(model, prompts, _REPLY_TOKENS, arguments, progress)
+
+
+def answer(
+    model: Any, numbered: Mapping[int, Prompt], most: int, arguments: Mapping[str, Any] | None, progress: Progress
+) -> MeasurementResult:
+    """Replies of at most `most` tokens. `arguments` are the chat template's."""
     module = model.torch_module() if isinstance(model, TorchModule) else LogitsModel(model)
-    tokenizer, arguments = model.tokenizer(), windows.settings.get("chat_template_kwargs")
-    prompts = [_prompt(tokenizer, windows, number, arguments) for number in numbers]
+    tokenizer, prompts = model.tokenizer(), list(numbered.values())
     endings = Chat(tokenizer, arguments).endings(module.generation_config.eos_token_id)
     settings = _GREEDY | {"eos_token_id": endings or None}
     limit = max_positions(module.config)
-    rooms = [min(_REPLY_TOKENS, limit - len(one.ids)) if limit else _REPLY_TOKENS for one in prompts]
+    rooms = [min(most, limit - len(one.ids)) if limit else most for one in prompts]
     model.reset()
     written: dict[int, list[int]] = {}
     for room in set(rooms):
@@ -55,12 +65,12 @@ def greedy_replies(model: Any, windows: Windows, numbers: Sequence[int], progres
             pieces=token_texts(tokenizer, prompt.ids, written[index]),
             has_ended=written[index][-1] in endings,
         )
-        for index, (number, prompt) in enumerate(zip(numbers, prompts, strict=True))
+        for index, (number, prompt) in enumerate(numbered.items())
     ]
     return MeasurementResult(replies=replies)
 
 
-def _prompt(tokenizer: Any, windows: Windows, number: int, arguments: Mapping[str, Any] | None) -> _Prompt:
+def prompt_of(tokenizer: Any, windows: Windows, number: int, arguments: Mapping[str, Any] | None) -> Prompt:
     """A conversation up to its last scored reply, or else the start of the window."""
     ids, record = list(windows.ids[number]), windows.records[number] if windows.records else None
     place = record.place if record and record.place else f"{'record' if record else 'window'} {number + 1}"
@@ -69,14 +79,15 @@ def _prompt(tokenizer: Any, windows: Windows, number: int, arguments: Mapping[st
         assert record is not None
         question = next((turn for turn in turns[index - 1 :: -1] if turn["role"] == "user"), turns[index - 1])
         if not tokenizer.chat_template:  # a prompt and its completion, which are read as one text
-            return _Prompt(ids[: windows.scored[number][0] + 1], place, question["content"], True)
+            return Prompt(ids[: windows.scored[number][0] + 1], place, question["content"], True)
         with suppress(QbenchError):  # a template may refuse a conversation that stops here
-            asked = Chat(tokenizer, arguments).prompt(record._replace(messages=turns[:index]))
+            asked = Chat(tokenizer, arguments).prompt(so_far := record._replace(messages=turns[:index]))
             if len(asked) < len(ids):  # the window may end before this turn
                 is_only = sum(turn["role"] == "assistant" for turn in turns) == 1
-                return _Prompt(asked, place if is_only else f"{place}, turn {index + 1}", question["content"], True)
+                place += "" if is_only else f", turn {index + 1}"
+                return Prompt(asked, place, question["content"], True, so_far)
     start = ids[: min(_START_TOKENS, len(ids) // 2)]
-    return _Prompt(start, place, tokenizer.decode(start, skip_special_tokens=True).rstrip(_INCOMPLETE), False)
+    return Prompt(start, place, tokenizer.decode(start, skip_special_tokens=True).rstrip(_INCOMPLETE), False)
 
 
 def token_texts(tokenizer: Any, prompt: Sequence[int], reply: Sequence[int]) -> list[str]:

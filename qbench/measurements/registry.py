@@ -3,10 +3,22 @@
 from qbench.measurements.examples import Replies
 from qbench.measurements.fidelity import Fidelity, Items, RuntimeCheck
 from qbench.measurements.noise_floor import NoiseFloor
+from qbench.measurements.served.steps import ReplyAgreement, TopTokenFidelity
 from qbench.measurements.speed import PairedSpeed, PeakMemory
 from qbench.measurements.tasks import Task
 from qbench.measurements.weights import Weights
-from qbench.protocols.jobs import EXAMPLES, FIDELITY, ITEMS, MEMORY, NOISE_FLOOR, RUNTIME_CHECK, SPEED, WEIGHTS, Job
+from qbench.protocols.jobs import (
+    EXAMPLES,
+    FIDELITY,
+    ITEMS,
+    MEMORY,
+    NOISE_FLOOR,
+    RUNTIME_CHECK,
+    SERVED_REPLIES,
+    SPEED,
+    WEIGHTS,
+    Job,
+)
 from qbench.protocols.measurement import Measurement
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.plug_ins import Registry
@@ -17,6 +29,8 @@ _BUILT_IN: dict[str, type[Measurement]] = {
     MEMORY: PeakMemory,
     FIDELITY: Fidelity,
     NOISE_FLOOR: NoiseFloor,
+    "top tokens": TopTokenFidelity,
+    SERVED_REPLIES: ReplyAgreement,
     ITEMS: Items,
     RUNTIME_CHECK: RuntimeCheck,
     "tasks": Task,

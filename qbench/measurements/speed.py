@@ -21,6 +21,7 @@ from qbench.system.errors import OutOfMemoryError, UnavailableError
 from qbench.system.machine import tuning
 from qbench.workers.calls import Progress
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.planning.endpoint import SERVER
 
 # A gate is judged after `rounds` times each of these. Every look is a chance to be fooled by noise, so the number of
 # looks is fixed beforehand and the intervals are widened for it.
@@ -165,6 +166,8 @@ class Rounds:
 
 
 def no_speed_baseline(backend: str) -> str:
+    if backend == SERVER:
+        return "a server runs on its own hardware, with no float model beside it to be timed against"
     return f"{backend} has no float model to be timed against, as it defines no `float_type` and `speed_baseline`"
 
 
@@ -216,7 +219,10 @@ class PairedSpeed(_OfSpeedSection):
         job = self.job
         rounds = Rounds(self.section, job.machine, job.enough_rounds, progress)
         if job.scheme is None or (job.cell.has_own_backend and not job.cell.backend.float_type):
-            return rounds.alternate(cell.model.time_round, None)
+            try:
+                return rounds.alternate(cell.model.time_round, None)
+            except UnavailableError as error:
+                return MeasurementResult(unavailable=str(error))
         return (self._beside_own_floats if job.cell.has_own_backend else self._beside_baseline)(cell, pool, rounds)
 
     def _beside_baseline(self, cell: Running, pool: WorkerPool, rounds: Rounds) -> MeasurementResult:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 from qbench.data.task_index import TaskEntry
 from qbench.protocols.jobs import Job, task_step
 from qbench.protocols.measurement import UNTRAINED, Measurement
-from qbench.protocols.models import Logits, TorchModule
+from qbench.protocols.models import Logits, TopTokens, TorchModule
 from qbench.protocols.pool import Running, WorkerPool
 from qbench.stats import metrics
 from qbench.stats.choices import ANSWER_KL
@@ -21,7 +21,7 @@ else:
 
 
 class Task(Measurement):
-    needs, uses_text = (TorchModule, Logits), False
+    needs, uses_text = (TorchModule, Logits, TopTokens), False
 
     def __init__(self, entry: TaskEntry, job: Job) -> None:
         super().__init__(task_step(entry.name), job)

@@ -38,6 +38,9 @@ class Weights(Measurement):
                 setattr(cell, name, getattr(weights, name))
             found = (weights.plan, weights.quantize_seconds, weights.unknown_error, weights.file_bytes)
             cell.metrics |= metrics.weight_metrics(*found)
-        if own.protocol:
+        if cell.is_served:
+            cell.metrics |= own.missing(["weight_bytes", "bits_per_weight"])
+            cell.protocol |= {"server": own.protocol} if own.protocol else {}
+        elif own.protocol:
             section = self.job.suite.calibration
             cell.protocol["calibration"] = ({"text": section.text_name} if section else {}) | own.protocol

@@ -34,6 +34,12 @@ class Inspector(Protocol):
     def check_model(self, items: bool) -> int | None:
         """Refuses a model that cannot be measured, and with `items` its data. Returns the most tokens that it holds."""
 
+    def tokenizer(self, needed_by: str) -> Any:
+        """`needed_by` names what to remove from the suite if the model has none."""
+
+    def config(self) -> Any:
+        """As transformers has it."""
+
     def check_tokenizer(self, section: Tasks) -> None: ...
 
     def windows(self, text: Corpus, section: Fidelity, needed_by: str) -> Windows:
@@ -77,6 +83,7 @@ class Backend(ABC):
     suffix = ""  # of the model files whose baselines it runs too, such as ".onnx"
     float_type = ""  # of its own float model, if `speed_baseline` makes one
     in_process = False  # whether a run on this backend alone can do without worker processes
+    is_cached = True  # False where a cell can change though no key does, as a server can behind its address
 
     def build(self) -> Build | None:
         """Its version, or a QbenchError that says how to install it. None if qbench's own libraries are all it uses."""

@@ -47,6 +47,14 @@ class Windows:
         masks, records = self.masks and self.masks[:count], self.records and self.records[:count]
         return replace(self, ids=self.ids[:count], masks=masks, records=records)
 
+    def described(self) -> dict[str, Any]:
+        """The protocol, as results store it."""
+        found = {"name": self.protocol, "tokens": sum(map(len, self.ids)), "context": max(map(len, self.ids))}
+        found |= {"windows": len(self.ids), "special_tokens": self.special_tokens, "fingerprint": self.fingerprint}
+        if self.records is not None:
+            found |= {"tokens": sum(map(len, self.scored)), "records": len(self.ids), **self.settings}
+        return found
+
     def shuffled(self) -> "Windows":
         """In a seeded order, so that the first are a fair sample of the whole text. Records are so already."""
         if self.records is not None:
@@ -167,6 +175,7 @@ class Artifact(NamedTuple):
     weights: MeasurementResult | None = None  # its size and error, if they were measured while it was made
     scheme: Scheme | None = None  # which is still to be applied, while it loads
     calibration: Any = None  # for that scheme
+    reference: Any = None  # the baseline's backend, for a model that has no tokenizer of its own
 
 
 class TimingSetup(NamedTuple):
@@ -191,6 +200,31 @@ class Round(NamedTuple):
     prefill: float  # from the start of the prompt's forward pass to that token
     decode: float  # from that token to the last
     setup: TimingSetup = TimingSetup("own")
+
+
+class Prediction(NamedTuple):
+    """What a server shows of its distribution over one token."""
+
+    top: dict[int, float]  # the log-probabilities of the likeliest, by id
+    best: int | None  # None where the server's text for it is no single token's
+    logprob: float | None  # of the token that stands there, where the server scores prompts
+
+
+class Conversation(NamedTuple):
+    """The turns before a reply, as a chat template takes them."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+    arguments: Mapping[str, Any] = {}  # the template's variables
+
+
+class ServedReply(NamedTuple):
+    text: str
+    has_ended: bool  # or else it was cut off
+    prompt_ids: list[int] | None  # what the server's template made of the conversation, where it shows that
+    prompt_tokens: int | None  # as the server counted them
+    is_parsed: bool = False  # whether the text is put together from parts, such as reasoning and content
+    refusal: str | None = None  # why there is no reply
 
 
 class DataUnavailableError(Exception):

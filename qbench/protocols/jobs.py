@@ -27,6 +27,7 @@ from qbench_quantizers.planning.third_party import Checkpoint
 # The names of the built-in measurements. Each is one step of a job.
 WEIGHTS, MEMORY, FIDELITY, ITEMS, SPEED = "weights", "memory", "fidelity", "items", "speed"
 RUNTIME_CHECK, NOISE_FLOOR, EXAMPLES = "runtime check", "noise floor", "examples"
+SERVED_REPLIES = "greedy replies"
 
 
 def task_step(name: str) -> str:
@@ -39,6 +40,7 @@ class CellBackend(Protocol):
     name: str
     float_type: str
     in_process: bool
+    is_cached: bool
 
     def build(self) -> Any: ...
     def gpus(self, device: str) -> list[str]: ...

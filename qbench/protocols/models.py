@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from qbench.protocols.inputs import LoadOptions, Round
+from qbench.protocols.inputs import Conversation, LoadOptions, Prediction, Round, ServedReply
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.samples import MemorySamples, Samples
 from qbench.store.suite_schema import Speed
@@ -43,6 +43,30 @@ class ExactLogits(Protocol):
 
 
 @runtime_checkable
+class TopTokens(Protocol):
+    """The likeliest tokens alone, as a server gives them. They bound the KL from below."""
+
+    def top_tokens(self, ids: Sequence[int], positions: Sequence[int]) -> Iterable[Prediction | None]:
+        """For each position, in rising order, the prediction of the next token. None where it gives none."""
+
+    def can_be_asked(self, ids: Sequence[int]) -> bool:
+        """Whether it can be given exactly these tokens."""
+
+    top_k: int
+    scores_prompts: bool  # whether each prediction has a `logprob`
+
+
+@runtime_checkable
+class Replying(Protocol):
+    """A model that renders a conversation and generates by itself, as a server does."""
+
+    def reply(
+        self, ids: Sequence[int], conversation: Conversation | None, limit: int, stops: Sequence[str] = ()
+    ) -> ServedReply:
+        """The greedy reply to the conversation, which the reference renders as `ids`. With none, it continues those."""
+
+
+@runtime_checkable
 class Forward(Protocol):
     """A classifier's or an embedder's one pass over a batch of items."""
 
@@ -71,7 +95,7 @@ class TorchModule(Protocol):
 # Each with the name of its method.
 CAPABILITIES: dict[type, str] = {
     one: next(name for name in vars(one) if not name.startswith("_"))
-    for one in (Logits, ExactLogits, Forward, Timing, Memory, TorchModule)
+    for one in (Logits, ExactLogits, TopTokens, Replying, Forward, Timing, Memory, TorchModule)
 }
 
 

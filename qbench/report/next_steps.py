@@ -62,7 +62,7 @@ class NextSteps:
         if subject == "speed":
             return "time it again on an idle machine", [*self._run(cell), "--no-cache"]
         entry = next((entry for entry in self.models if entry.get("name") == cell.model), {})
-        if not isinstance(path := entry.get("path"), str) or cell.scheme == BASELINE:
+        if not isinstance(path := entry.get("path"), str) or cell.scheme == BASELINE or cell.is_served:
             return None
         target = [self._model(path), f"{self._file}::{cell.scheme}"]
         if subject != "quality" or not _can_be_explained(cell):

@@ -5,7 +5,7 @@ import numpy as np
 from qbench.stats import intervals, scores
 from qbench.stats.intervals import transform
 from qbench.stats.metrics import fidelity_metrics, log_rates
-from qbench.stats.series import choice_samples
+from qbench.stats.series import change_between, choice_samples, series
 from qbench.stats.spec import Timed
 from qbench.stats.table import SPECS, measurement_of
 from qbench.store.results import Cell, Metric
@@ -58,6 +58,11 @@ def difference(cell: Cell, other: Cell, metric: str) -> Metric:
         return Metric(value=None, reason="the two were measured under different versions of qbench's rules")
     if metric == "kl":
         return _kl_difference(cell.samples.fidelity, other.samples.fidelity, level)
+    if measurement_of(metric) in ("top tokens", "replies"):
+        own, others = (series(one, None, metric, None) for one in (cell, other))
+        if own is None or others is None or own.basis != others.basis:
+            return _INCOMPARABLE
+        return change_between(cell.value(metric) or 0.0, own, level, others, relative=True)
     if items := choice_samples(cell, metric):
         return _kl_difference(items, choice_samples(other, metric), level)
     how = SPECS[metric].samples if metric in SPECS else None

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from qbench.stats import intervals, metrics, scores
+from qbench.stats import intervals, metrics, scores, served
 from qbench.stats.choices import ANSWER_KL
 from qbench.stats.intervals import transform
 from qbench.stats.parts import part_of
 from qbench.stats.spec import MetricSpec, Timed, WindowMean
 from qbench.stats.table import SPECS, measurement_of, spec_of
 from qbench.store.results import Cell, Metric
-from qbench.store.samples import Samples, SpeedSamples, TaskSamples, WindowSamples
+from qbench.store.samples import Samples, SpeedSamples, TaskSamples, TopTokenSamples, WindowSamples
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,13 @@ def _series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None)
             return None
         task, score, form = found
         return _as_declared(_task(own.tasks[task], floats.tasks.get(task), score, form, value), own.tasks[task], score)
+    if own.top_tokens is not None and metric in served.TOP_TOKEN_METRICS:
+        return _top_tokens(spec, own.top_tokens, floats.fidelity, value)
+    if own.replies is not None and metric in served.REPLY_METRICS:
+        outcomes = served.outcomes(metric, own.replies)
+        if metric == served.TEMPLATE_AGREEMENT:
+            return Series(own.replies.fingerprint)
+        return Series(own.replies.fingerprint, "items", _residuals(outcomes), outcomes, setting="fidelity.tokens")
     if (name := part_of(metric)) is not None:
         part = own.fidelity and (own.fidelity.by_category | own.fidelity.by_position).get(name)
         if own.fidelity is None or part is None:
@@ -89,6 +96,8 @@ def _series(cell: Cell, baseline: Cell | None, metric: str, machine: str | None)
         case "memory":
             shape = map(cell.protocol.get("speed", {}).get, ("prompt", "generate"))
             return Series((own.memory.machine, batch or str(own.memory.batch[0]), *shape)) if own.memory else None
+        case "top tokens" | "replies":
+            return None
     speed = next((one for one in own.speed if not batch or str(one.batch) == batch), None)
     return _rounds(spec, speed, value) if speed else None
 
@@ -121,6 +130,14 @@ def _windows(
     residuals = _residuals(values, own.positions) * (value if how.form in ("exp", "ratio") else 1.0)
     outcomes = values.tolist() if of_items and how.form == "share" else None
     return Series(own.fingerprint, "windows", residuals, outcomes, weights=own.positions, form=how.form)
+
+
+def _top_tokens(spec: MetricSpec, own: TopTokenSamples, baseline: WindowSamples | None, value: float) -> Series | None:
+    if (values := served.window_values(spec.name, own, baseline)) is None or not isinstance(spec.samples, WindowMean):
+        return None
+    residuals = _residuals(values, own.positions) * (value if spec.samples.form in ("exp", "ratio") else 1.0)
+    basis = (own.fingerprint, own.top_k) if spec.name == served.KL_TOPK else own.fingerprint
+    return Series(basis, "windows", residuals, weights=own.positions, form=spec.samples.form)
 
 
 def _rounds(spec: MetricSpec, speed: SpeedSamples, value: float) -> Series:

@@ -24,6 +24,12 @@ class WindowMean(NamedTuple):
     form: Literal["divergence", "share", "exp", "ratio"]
 
 
+class Share(NamedTuple):
+    """The share of a server's replies for which a field of `ReplySamples` holds."""
+
+    field: Literal["agrees", "unfinished", "same_template"]
+
+
 class Timed(NamedTuple):
     """A geometric mean over the timing rounds. The "rate" of the first token is its latency."""
 
@@ -42,7 +48,7 @@ class Detail(IntEnum):
 class Place(NamedTuple):
     """Where a built-in metric's column stands in reports."""
 
-    table: Literal["size", "fidelity", "runtime", "percentiles", "speed"]
+    table: Literal["size", "fidelity", "server", "runtime", "percentiles", "speed"]
     position: float
     detail: Detail = Detail.FULL
 
@@ -56,7 +62,7 @@ class MetricSpec:
 
     name: str
     better: Literal["lower", "higher"]
-    samples: Literal["window", "item", "single"] | Exact | WindowMean | Timed
+    samples: Literal["window", "item", "single"] | Exact | WindowMean | Share | Timed
     heading: str = ""  # of its column; by default its name
     number_format: NumberFormat = "significant"
     unit: str = ""
@@ -68,7 +74,7 @@ class MetricSpec:
                 f'"{self.name}" cannot name a metric. Use a-z, 0-9 and "_", and not delta, recovery or flips.'
             )
         choices = {"better": ("lower", "higher"), "number_format": get_args(NumberFormat)}
-        if not isinstance(self.samples, Exact | WindowMean | Timed):
+        if not isinstance(self.samples, Exact | WindowMean | Share | Timed):
             choices["samples"] = ("window", "item", "single")
         for field, allowed in choices.items():
             if getattr(self, field) not in allowed:

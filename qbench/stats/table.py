@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from qbench.stats.parts import part_of
-from qbench.stats.spec import Detail, Exact, MetricSpec, Place, Timed, WindowMean
+from qbench.stats.spec import Detail, Exact, MetricSpec, Place, Share, Timed, WindowMean
 from qbench.store.samples import KL_PERCENTILES
 
 _OVERVIEW, _BRIEF, _FULL = Detail
@@ -82,6 +82,18 @@ TABLE = {
     "noise floor": (
         MetricSpec("kl_noise_floor", "lower", WindowMean("kl", "divergence"),
                    "KL of bfloat16 alone", "significant", "nats", Place("fidelity", 1.5, _BRIEF)),
+    ),
+    "top tokens": (  # TopTokenSamples
+        MetricSpec("kl_topk", "lower", WindowMean("kl", "divergence"),
+                   "KL at least", "significant", "nats", Place("server", 1, _OVERVIEW)),
+    ),
+    "replies": (  # ReplySamples
+        MetricSpec("reply_agreement", "higher", Share("agrees"),
+                   "same reply", "percent", "", Place("server", 2, _OVERVIEW)),
+        MetricSpec("unfinished_replies", "lower", Share("unfinished"),
+                   "fails to stop", "percent", "", Place("server", 3, _BRIEF)),
+        MetricSpec("template_agreement", "higher", Share("same_template"),
+                   "same template", "percent", "", Place("server", 4, _BRIEF)),
     ),
     "runtime": (
         MetricSpec("runtime_kl", "lower", WindowMean("kl", "divergence"),

@@ -28,7 +28,7 @@ class ChangedReply(Record):
     """The two models' greedy replies to one question, or their continuations of one text."""
 
     place: str  # in the data, such as "line 3"
-    kl: float  # of that record or window
+    kl: float | None  # of that record or window. None for a server, whose replies are chosen by how soon they part
     is_conversation: bool
     question: str
     shared: str  # what both replies start with

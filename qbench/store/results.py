@@ -13,6 +13,7 @@ from qbench.store.files import previous, read_text
 from qbench.store.samples import PlanRow, Record, Samples
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.atomic import write_text
+from qbench_quantizers.planning.endpoint import SERVER
 
 if TYPE_CHECKING:
     import pandas
@@ -155,6 +156,11 @@ class Cell(Record):
     def has_own_backend(self) -> bool:
         """Whether it ran in another runtime than its baseline."""
         return self.protocol.get("scheme", {}).get("runtime") not in (None, "", TORCH)
+
+    @property
+    def is_served(self) -> bool:
+        """Whether a server ran it."""
+        return self.protocol.get("scheme", {}).get("runtime") == SERVER
 
     @property
     def generates(self) -> bool:

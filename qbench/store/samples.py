@@ -122,6 +122,31 @@ class LossSamples(Record):
         return self
 
 
+class TopTokenSamples(Record):
+    """A server's fidelity. As in `WindowSamples`, each list has a mean for each window."""
+
+    fingerprint: str
+    top_k: PositiveInt
+    positions: list[PositiveInt]
+    kl: list[float]  # over the server's `top_k` likeliest tokens and one bucket for the rest
+    top1: list[float]
+    nll: list[float] | None = None  # where the server scores prompts
+
+    @model_validator(mode="after")
+    def _aligned(self) -> Self:
+        _require_same_length(self.positions, self.kl, self.top1, self.nll)
+        return self
+
+
+class ReplySamples(Record):
+    """A server's greedy replies. The fingerprint covers the prompts and the reference's replies."""
+
+    fingerprint: str
+    agrees: list[bool]  # for each prompt
+    unfinished: list[bool]  # for each prompt whose reply the reference ended
+    same_template: list[bool]  # for each conversation
+
+
 class Declaration(Record):
     """How a plug-in measurement declared a metric, so that it can be shown where the plug-in is not installed."""
 
@@ -216,6 +241,8 @@ class Samples(Record):
     losses: LossSamples | None = None  # in place of `fidelity`
     runtime: WindowSamples | None = None  # the backend, with the exact decode of its file as the baseline
     noise_floor: WindowSamples | None = None  # the baseline in bfloat16, on the first windows
+    top_tokens: TopTokenSamples | None = None  # a server has these two in place of `fidelity`
+    replies: ReplySamples | None = None
     tasks: dict[str, TaskSamples] = {}
     speed: list[SpeedSamples] = []
     memory: MemorySamples | None = None

@@ -9,8 +9,8 @@ from qbench.gates.targets import applies, matches
 from qbench.measurements.fidelity import item_metrics
 from qbench.measurements.speed import no_speed_baseline
 from qbench.protocols.jobs import CellSpec
-from qbench.protocols.models import ExactLogits, Memory, Timing, TorchModule
-from qbench.stats import metrics
+from qbench.protocols.models import ExactLogits, Memory, Timing, TopTokens, TorchModule
+from qbench.stats import metrics, served
 from qbench.stats.choices import ANSWER_KL
 from qbench.stats.parts import part_of
 from qbench.stats.table import is_speedup, measurement_of
@@ -21,10 +21,11 @@ from qbench_quantizers.common.errors import QbenchError, did_you_mean
 _NEVER_RIGHT_OR_WRONG = {"perplexity", "word_perplexity", "byte_perplexity", "bits_per_byte", "bleu", "chrf", "ter"}
 # What a suite lacks that does not measure a built-in metric, by the metric's measurement.
 _NEEDS_SECTION = {
-    "fidelity": "Add a [fidelity] section.",
+    **dict.fromkeys(("fidelity", "top tokens", "replies"), "Add a [fidelity] section."),
     "percentiles": f'Add a [fidelity] section with protocol = "{LLAMA_PERPLEXITY}".',
     **dict.fromkeys(("speed", "warm-up", "memory"), "Add a [speed] section with that batch size."),
 }
+_OF_SERVERS = ("top tokens", "replies")
 _NEEDS_CAPABILITY: dict[str, type] = {"speed": Timing, "forward": Timing, "memory": Memory}
 _NEEDS_COMPILE = "Add a [speed] section with that batch size and `compile = true`."
 
@@ -47,6 +48,8 @@ def check_gate(
         _check_backend(name, cell)
     if name == metrics.RUNTIME_METRIC:
         return gate.model_copy(update={"metric": name})
+    if measurement_of(name) in _OF_SERVERS and document.fidelity is not None:
+        more = [*more, name]
     for ref in dict.fromkeys(cell.model if cell.model.workload else None for cell in gated):
         own = document if ref is None else sections_for(document, ref)
         gate = _check_metric(gate, own, tasks if own.tasks else [], ref, more)
@@ -56,6 +59,7 @@ def check_gate(
 def _check_backend(metric: str, cell: CellSpec) -> None:
     """Refuses a metric that the cell's backend cannot give."""
     is_in_torch, backend = TorchModule in cell.capabilities, cell.backend.name
+    _check_server(metric, cell)
     if metric == metrics.RUNTIME_METRIC and ExactLogits not in cell.capabilities:
         if not is_in_torch:
             raise QbenchError(f"metric: {backend} has no {metric}. Gate kl, which includes its error.")
@@ -72,6 +76,20 @@ def _check_backend(metric: str, cell: CellSpec) -> None:
         raise QbenchError(f'metric: {backend} cannot measure {metric}. Leave "{cell.scheme_name}" out of `schemes`.')
     if is_speedup(metric) and cell.has_own_backend and not cell.backend.float_type:
         raise QbenchError(f"metric: {no_speed_baseline(backend)}. Gate decode_tps.")
+
+
+def _check_server(metric: str, cell: CellSpec) -> None:
+    """A server has metrics that no other cell has, and lacks those that need its logits or its weights."""
+    measurement, name = measurement_of(metric), cell.scheme_name
+    if TopTokens not in cell.capabilities:
+        if measurement in _OF_SERVERS:
+            raise QbenchError(
+                f'metric: only a scheme with a `url` has {metric}, and "{name}" has none. '
+                "Name those that do in `schemes`."
+            )
+    elif measurement not in (None, "speed", *_OF_SERVERS) and metric not in served.TOP_TOKEN_METRICS:
+        instead = " Gate kl_topk, which bounds its KL from below." * metric.startswith(("kl", "runtime_kl"))
+        raise QbenchError(f'metric: a server cannot give {metric}. Leave "{name}" out of `schemes`.{instead}')
 
 
 def _check_metric(

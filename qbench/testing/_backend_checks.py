@@ -12,7 +12,16 @@ from qbench.execute.assemble import assemble, blank_cell
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.backend import Build
 from qbench.protocols.jobs import Job
-from qbench.protocols.models import CAPABILITIES, Forward, LoadedModel, Logits, Memory, Timing, checked_logits
+from qbench.protocols.models import (
+    CAPABILITIES,
+    Forward,
+    LoadedModel,
+    Logits,
+    Memory,
+    Timing,
+    TopTokens,
+    checked_logits,
+)
 from qbench.protocols.pool import Running, WorkerPool
 from qbench.store.suite_schema import Speed
 
@@ -83,6 +92,8 @@ def check_the_model_has_the_capabilities_that_check_promised(case: Case) -> None
 
 
 def check_the_weights_are_smaller_than_the_baselines(case: Case) -> None:
+    if TopTokens in case.job.cell.capabilities:
+        pytest.skip("a server does not give out its weights")
     own, floats = case.cell.weights().weights, case.baseline.weights().weights
     assert own is not None
     assert floats is not None
@@ -116,6 +127,14 @@ def check_logits_do_not_depend_on_earlier_calls(case: Case) -> None:
     assert _distance(_logits(model, _IDS, 12), fresh) < _ROUNDING
     model.reset()
     assert torch.equal(_logits(model, _IDS, 12), fresh)
+
+
+def check_top_tokens_are_close_to_the_baselines_at_the_positions_asked_for(case: Case) -> None:
+    positions, floats = [3, 11, len(_IDS) - 2], _logits(case.baseline.model, _IDS).log_softmax(dim=1)
+    for at, found in zip(positions, case.model(TopTokens).top_tokens(_IDS, positions), strict=True):
+        if found is not None:
+            assert np.allclose(list(found.top.values()), floats[at, list(found.top)], atol=_ROUNDING)
+            assert found.logprob is None or abs(found.logprob - floats[at, _IDS[at + 1]]) < _ROUNDING
 
 
 def check_a_forward_pass_is_close_to_the_baselines_at_any_batch_size(case: Case) -> None:

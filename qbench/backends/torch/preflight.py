@@ -139,6 +139,9 @@ class TorchInspector:
         """The model's structure, with no weights."""
         return checkpoints.load_skeleton(self.options.folder, self._dtype, self.options.trust_remote_code)
 
+    def config(self) -> Any:
+        return self.skeleton().config
+
     def tokenizer(self, needed_by: str) -> Any:
         if self._tokenizer is None:
             self._tokenizer = checkpoints.load_tokenizer(self.options.folder, self.options.trust_remote_code, needed_by)

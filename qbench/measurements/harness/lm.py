@@ -6,7 +6,7 @@ out of its key. Neither is used.
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -69,8 +69,11 @@ class ScoredModel(LM):  # type: ignore[misc]
             # Spaces at the end of a context are tokenized with the answer.
             ids = self._encoder.plain_all([text for one in part for text in (one[0].rstrip(), "".join(one))])
             pairs = [self._split(context, answer, ids) for context, answer in part]
-            scores.update(zip(part, score_continuations(self.model, pairs, self.max_length, progress), strict=True))
+            scores.update(zip(part, self._score(pairs, progress), strict=True))
         return [scores[tuple(request.args)] for request in requests]
+
+    def _score(self, requests: Sequence[tuple[list[int], list[int]]], progress: Progress) -> list[Score]:
+        return score_continuations(self.model, requests, self.max_length, progress)
 
     def _split(self, context: str, answer: str, ids: dict[str, list[int]]) -> tuple[list[int], list[int]]:
         whole = ids[context + answer]
@@ -91,7 +94,7 @@ class ScoredModel(LM):  # type: ignore[misc]
                 for window in self._rolling_windows(ids):
                     owners.append(text)
                     windows.append(window)
-            scores = score_continuations(self.model, windows, self.max_length, progress)
+            scores = self._score(windows, progress)
             for text, (score, _) in zip(owners, scores, strict=True):
                 totals[text] += score
         return [totals[request.args[0]] for request in requests]
@@ -141,6 +144,18 @@ class ScoredModel(LM):  # type: ignore[misc]
         room = settings.pop("max_gen_toks")
         if not settings["do_sample"]:
             settings.pop("temperature", None)
+        texts = self._write(self._prompts(contexts, room), room, settings, stops, seeds, progress)
+        return [str(generation.postprocess_generated_text(text, stops, None)) for text in texts]
+
+    def _write(
+        self,
+        prompts: list[list[int]],
+        room: int,
+        settings: dict[str, Any],
+        stops: list[str],
+        seeds: list[int],
+        progress: Progress,
+    ) -> list[str]:
         # As in lm-eval, two tokens more are searched, since a model may spell a stop in other tokens.
         tail = 2 + max((len(self.tokenizer.encode(stop, add_special_tokens=False)) for stop in stops), default=0)
 
@@ -148,10 +163,8 @@ class ScoredModel(LM):  # type: ignore[misc]
             text = self.tokenizer.decode(reply[-tail:])
             return any(stop in text for stop in stops)
 
-        prompts = self._prompts(contexts, room)
         replies = generate(self.model, prompts, room, settings=settings, seeds=seeds, until=stopped, progress=progress)
-        texts = (self.tokenizer.decode(reply, skip_special_tokens=True) for reply in replies)
-        return [str(generation.postprocess_generated_text(text, stops, None)) for text in texts]
+        return [self.tokenizer.decode(reply, skip_special_tokens=True) for reply in replies]
 
     def _prompts(self, contexts: list[str], room: int) -> list[list[int]]:
         """The contexts' tokens, cut to leave `room` for those that are generated."""

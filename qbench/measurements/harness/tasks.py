@@ -6,7 +6,7 @@ import random
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import datasets
 import numpy as np
@@ -21,8 +21,9 @@ from qbench.data.held_out import shared_passages
 from qbench.data.task_index import CLOZE, metric_name
 from qbench.measurements.harness.answers import each_item, read_answer
 from qbench.measurements.harness.lm import ScoredModel, ScoredSeq2seq
+from qbench.measurements.harness.served import ScoredServer, Served
 from qbench.protocols.inputs import DataAccess, PreparedTask, TaskRequest
-from qbench.protocols.models import TorchModule
+from qbench.protocols.models import TopTokens, TorchModule
 from qbench.store.cache import Cache, digest
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.samples import Samples, TaskSamples, TaskScore
@@ -96,7 +97,10 @@ def _as_json(arguments: dict[str, Any], messages: list[dict[str, str]], add_gene
 
 def score_task(model: Any, task: PreparedTask, progress: Progress) -> MeasurementResult:
     """Scores a `LoadedModel` on the task. One in torch is called directly, which lets requests share prefixes."""
-    module = model.torch_module() if isinstance(model, TorchModule) else LogitsModel(model)
+    if isinstance(model, TopTokens):
+        module: Any = Served(model=model, config=cast(Any, model).config())
+    else:
+        module = model.torch_module() if isinstance(model, TorchModule) else LogitsModel(model)
     loader, cache = DataLoader(model.options.access, model.options.cache), model.options.cache
     return measure_task(module, model.tokenizer(), task.request, loader, str(task.fingerprint), progress, cache)
 
@@ -112,7 +116,9 @@ def measure_task(
 ) -> MeasurementResult:
     """Scores a transformers model. With a `cache`, the prompts' tokens are kept for the model's other cells."""
     conversations = _fingerprints(request, loader) if request.chat_template else None
-    kind = ScoredSeq2seq if model.config.is_encoder_decoder else ScoredModel
+    kind = (
+        ScoredServer if isinstance(model, Served) else ScoredSeq2seq if model.config.is_encoder_decoder else ScoredModel
+    )
     scored = kind(model, tokenizer, progress, cache)
     loaded, output = evaluate(scored, request, loader)
     fingerprints = conversations or {name: _fingerprint(task) for name, task in loaded["tasks"].items()}

@@ -1,12 +1,13 @@
 """The answer for one model: what to ship, under which rule, and how sure that is."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qbench.report import text
 from qbench.report.content.fronts import KL, SIZE, Measure, Verdict, comparable, quality_measure, speed_measures
 from qbench.report.content.runtimes import runtimes_of
+from qbench.report.content.servers import server_lines
 from qbench.report.content.shipping_rule import DEFAULT_KL, Rule, find_rule
 from qbench.report.content.tables import share_of_checkpoint
 from qbench.report.content.tasks import find_tasks
@@ -27,7 +28,17 @@ class Answer:
 
 def find_answer(cells: list[Cell], not_run: Sequence[str] = (), rank_by: Measure | None = None) -> Answer:
     """`cells` are one model's, `not_run` the names of its schemes that have no cell, and `rank_by` the suite's size."""
-    size = rank_by or SIZE
+    servers = [cell for cell in cells if cell.is_served and cell.sound]
+    lines = [line for cell in servers for line in server_lines(cell)]
+    others = [cell for cell in cells if not (cell.is_served and cell.sound)]
+    if servers and not any(cell.sound and cell.scheme != BASELINE for cell in others):
+        left_out = _left_out([cell for cell in others if cell.scheme != BASELINE], not_run)
+        return Answer(lines[0], [*lines[1:], *left_out, *_data(servers)])
+    answer = _choose(others, not_run, rank_by or SIZE)
+    return replace(answer, details=[*answer.details, *lines])
+
+
+def _choose(cells: list[Cell], not_run: Sequence[str], size: Measure) -> Answer:
     quantized = [cell for cell in cells if cell.scheme != BASELINE]
     sound, quality = [cell for cell in quantized if cell.sound], quality_measure(cells)
     if any(cell.random_weights for cell in cells):

@@ -32,6 +32,7 @@ GLOSSARY = (
     ("[low, high]", "A 95% interval. Two can overlap while the paired difference is clear, as both share their data."),
     ("KL", "The mean divergence of the token or class distribution from the baseline's, in nats. 0 is no change."),
     ("KL of bfloat16 alone", "The noise floor: the KL of the baseline itself when it is run in bfloat16."),
+    ("KL at least", "A server's KL over its top tokens and one bucket for the rest. Its true KL is no lower."),
     ("Top-1 agreement", "The share of positions or items at which the likeliest token or class is the baseline's."),
     ("Size", "The stored bytes of all unique parameters, packed or not. 1 MB is 1,000,000 bytes."),
     ("File", "The size on disk of the cell's weight files, where it has any."),
@@ -52,7 +53,16 @@ GLOSSARY = (
 )
 _MOST_NAMED = 8
 _DIGEST_CHARACTERS = 12
-_OF_SOME_CELLS = ("scheme", "file", "checkpoint", "libraries", "runtime", "calibration")  # sections of the protocol
+_OF_SOME_CELLS = (
+    "scheme",
+    "file",
+    "checkpoint",
+    "libraries",
+    "runtime",
+    "calibration",
+    "server",
+    "replies",
+)  # sections of the protocol
 
 
 class ModelReport:
@@ -155,7 +165,8 @@ def cautions(results: Results) -> list[str]:
         )
     if copies := unconfirmed(results.cells):
         lines.append(text.sentence(copies))
-    if results.environment.get("device_name") and (runtimes := outside_runtimes(results.cells)):
+    local = [cell for cell in results.cells if not cell.is_served]
+    if results.environment.get("device_name") and (runtimes := outside_runtimes(local)):
         lines.append(f"{text.listed(runtimes)} ran on the CPU, and torch on the GPU. Speed and memory do not compare.")
     if untrained := dict.fromkeys(cell.model for cell in results.cells if cell.random_weights):
         lines.append(f"Random weights: {text.listed(untrained, _MOST_NAMED)}. Read only their size, speed and memory.")

@@ -33,7 +33,9 @@ class Changes(NamedTuple):
 
 def changes(scheme: str, stored: CellExamples) -> Changes:
     said = []
-    if stored.replies:
+    if stored.replies and stored.replies[0].kl is None:
+        said.append("The greedy replies that part soonest from the baseline's.")
+    elif stored.replies:
         noun = "conversation" if all(one.is_conversation for one in stored.replies) else "text"
         said.append(f"Greedy replies in the {text.counted(len(stored.replies), noun)} with the highest KL.")
     if stored.no_replies:
@@ -56,7 +58,8 @@ def _reply(scheme: str, reply: ChangedReply) -> Example:
         outcome = f"the first {reply.shared_tokens} tokens are the same" if reply.baseline.is_cut else "the same reply"
         answers = [side("both", reply.baseline)]
     asked = Passage("question" if reply.is_conversation else "text", reply.question)
-    return Example(f"{reply.place}, KL {text.significant(reply.kl)}: {outcome}", [asked], answers)
+    kl = "" if reply.kl is None else f", KL {text.significant(reply.kl)}"
+    return Example(f"{reply.place}{kl}: {outcome}", [asked], answers)
 
 
 def _flip(scheme: str, item: FlippedItem) -> Example:

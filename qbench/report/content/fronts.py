@@ -14,7 +14,7 @@ from qbench.stats.pairs import difference, shared_kl_gap
 from qbench.stats.table import SPECS, is_speedup
 from qbench.store.results import BASELINE, Cell, Metric
 
-Kind = Literal["size", "weights", "kl", "task", "speed"]
+Kind = Literal["size", "weights", "kl", "server", "task", "speed"]
 
 
 class Verdict(Enum):

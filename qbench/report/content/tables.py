@@ -58,6 +58,7 @@ def column_groups(cells: list[Cell]) -> list[Group]:
         Group("Size", _size_columns(cells)),
         Group("Fidelity", _fidelity_columns(cells)),
         *_part_groups(cells),
+        Group("Server", _server_columns(cells)),
         Group("Runtime check", _runtime_columns(cells)),
         Group("KL percentiles", _percentile_columns(cells)),
         *(_task_group(task) for task in tasks if task.scores),
@@ -96,7 +97,7 @@ def _built_in(table: str, suffix: str = "", more: Iterable[MetricSpec] = ()) -> 
     for place, spec in sorted(placed, key=lambda pair: pair[0].position):
         detail = max(place.detail, _BRIEF) if suffix else place.detail
         column = _metric(spec.name + suffix, spec.heading or spec.name, text.number_format(spec.number_format), detail)
-        decisive = spec.name == "kl" or (spec.is_speedup and place.detail is _OVERVIEW)
+        decisive = spec.name in ("kl", "kl_topk") or (spec.is_speedup and place.detail is _OVERVIEW)
         columns[spec.name] = replace(column, decisive=decisive)
     return columns
 
@@ -165,6 +166,10 @@ def _part_groups(cells: list[Cell]) -> list[Group]:
     columns = [(part in POSITION_RANGES, _metric(key, part, text.significant, _BRIEF)) for key, part in keys.items()]
     titles = {False: "KL by category", True: "KL by position in the context"}
     return [Group(title, [one for kind, one in columns if kind == is_range]) for is_range, title in titles.items()]
+
+
+def _server_columns(cells: list[Cell]) -> list[Column]:
+    return [_or_blank(one) for one in _built_in("server").values() if any(one.key in cell.metrics for cell in cells)]
 
 
 def _runtime_columns(cells: list[Cell]) -> list[Column]:

@@ -65,6 +65,11 @@ class Chat:
             prefix, text = [], self._render(self._accepted(record)[0], record.tools, ask=True)
         return [*prefix, *self._tokenizer.encode(text, add_special_tokens=False)]
 
+    def as_rendered(self, record: TextRecord) -> TextRecord:
+        """The record as `prompt` hands it to the template."""
+        record = self._with_tools_shown(record)
+        return record._replace(messages=self._accepted(record)[0])
+
     def endings(self, configured: Any) -> list[int]:
         """The tokens that end a reply. A generation config often lacks the one with which the template closes it."""
         ends = {*(configured if isinstance(configured, list | tuple) else [configured]), self._tokenizer.eos_token_id}

@@ -18,7 +18,7 @@ from qbench_quantizers.checkpoint.special_tokens import added_tokens
 
 _PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
 # Some chat templates print today's date, and a cell may be scored days after its baseline.
-_TEMPLATE_DATE = datetime(2024, 7, 26)
+TEMPLATE_DATE = datetime(2024, 7, 26)
 _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
@@ -140,7 +140,7 @@ def render_chat(
 
 
 def _fixed_date(call: re.Match[str]) -> str:
-    return f"{call[1]}{_TEMPLATE_DATE.strftime(call[2])}{call[1]}"
+    return f"{call[1]}{TEMPLATE_DATE.strftime(call[2])}{call[1]}"
 
 
 def max_positions(config: Any) -> int | None:

@@ -1,0 +1,1 @@
+"""Measures a model that an OpenAI-compatible server runs."""
