@@ -34,6 +34,6 @@ class ServerBackend(Backend):
         return Artifact(self.name, pool.options(job).folder, scheme=job.scheme, reference=job.cell.baseline.backend)
 
     def load(self, artifact: Artifact, options: LoadOptions) -> LoadedModel:
-        endpoint = artifact.scheme and artifact.scheme.endpoint
+        endpoint = artifact.scheme.endpoint if artifact.scheme else None
         assert endpoint is not None
         return model.ServedModel(endpoint, artifact.reference.inspect(options), options)

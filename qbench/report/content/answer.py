@@ -34,11 +34,12 @@ def find_answer(cells: list[Cell], not_run: Sequence[str] = (), rank_by: Measure
     if servers and not any(cell.sound and cell.scheme != BASELINE for cell in others):
         left_out = _left_out([cell for cell in others if cell.scheme != BASELINE], not_run)
         return Answer(lines[0], [*lines[1:], *left_out, *_data(servers)])
-    answer = _choose(others, not_run, rank_by or SIZE)
+    answer = _choose(others, not_run, rank_by)
     return replace(answer, details=[*answer.details, *lines])
 
 
-def _choose(cells: list[Cell], not_run: Sequence[str], size: Measure) -> Answer:
+def _choose(cells: list[Cell], not_run: Sequence[str], rank_by: Measure | None) -> Answer:
+    size = rank_by or SIZE
     quantized = [cell for cell in cells if cell.scheme != BASELINE]
     sound, quality = [cell for cell in quantized if cell.sound], quality_measure(cells)
     if any(cell.random_weights for cell in cells):
