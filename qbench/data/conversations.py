@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 GENERATED = "generated_ids"  # the key of a reply's token ids, where the model itself wrote it
 _TURN_COLUMNS = ("messages", "conversations", "conversation")
 _PAIR_COLUMNS = {"prompt": ("completion", "response"), "instruction": ("output", "response"), "question": ("answer",)}
+_ANSWER_COLUMNS = tuple(name for names in _PAIR_COLUMNS.values() for name in names)
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -65,7 +67,7 @@ Corpus = str | list[TextRecord]  # plain text, which is cut into windows; or rec
 def file_rows(path: Path) -> Iterator[Record]:
     """The rows of a file that has one of `RECORD_SUFFIXES`."""
     if path.suffix.lower() != ".parquet":
-        yield from read_records(path)
+        yield from read_records(path, "text", *_TURN_COLUMNS, *_PAIR_COLUMNS, *_ANSWER_COLUMNS)
         return
     import pyarrow.parquet  # slow to import
 
@@ -106,7 +108,11 @@ def sample(
                 rank, size, _ = heapq.heappop(kept)
                 seen.remove(rank)
                 total -= size
-    return [record for *_, record in sorted(kept, reverse=True)]
+    records = [record for *_, record in sorted(kept, reverse=True)]
+    # Categories that differ only in letter case are one, under the commonest spelling.
+    counted = Counter(record.category for record in records if record.category)
+    spelling = {name.casefold(): name for name in sorted(counted, key=lambda name: (counted[name], name))}
+    return [record._replace(category=record.category and spelling[record.category.casefold()]) for record in records]
 
 
 def as_file(corpus: Corpus) -> tuple[str, str]:
@@ -136,6 +142,8 @@ def parse_record(row: Record, column: str | None = None) -> TextRecord | None:
         if turns is None and (prompt is None or (row.get("text") and not any(map(row.get, _PAIR_COLUMNS[prompt])))):
             if not any(matching_name(name, row.values) for name in ("text", *_TURN_COLUMNS, *_PAIR_COLUMNS)):
                 raise QbenchError(f"it has only {', '.join(row.values)[:200] or 'no keys'}. {_FORMS}")
+            if not row.get("text") and (answer := next(filter(row.get, _ANSWER_COLUMNS), None)):
+                raise QbenchError(f"its `{answer}` has no prompt. Fill that in, or remove the record.")
             return _document(record, row.get("text"))
         is_pair = turns is None and isinstance(row.get(str(prompt)), str)
         turns = _pair(row, str(prompt)) if turns is None else turns

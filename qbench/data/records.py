@@ -5,7 +5,7 @@ import itertools
 import json
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,10 +53,10 @@ def is_readable(path: Path) -> bool:
     return path.suffix.lower() in _READERS
 
 
-def read_records(path: Path, column: str | None = None) -> Iterator[Record]:
-    """Yields a file's rows. `column` is one that it should have, which tells a header from a title above it."""
+def read_records(path: Path, *columns: str) -> Iterator[Record]:
+    """Yields a file's rows. It should have one of `columns`, which tells a header from a title above it."""
     is_empty = True
-    for record in _READERS[path.suffix.lower()](path, column):
+    for record in _READERS[path.suffix.lower()](path, columns):
         is_empty = False
         yield record._replace(values=_composed(record.values))
     if is_empty:
@@ -71,13 +71,13 @@ def _composed(value: Any) -> Any:
     return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
 
 
-def _text_records(path: Path, _column: str | None) -> Iterator[Record]:
+def _text_records(path: Path, _columns: Sequence[str]) -> Iterator[Record]:
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             yield Record(f"{path}: line {number}", {"text": line.removesuffix("\n")})
 
 
-def _json_records(path: Path, _column: str | None) -> Iterator[Record]:
+def _json_records(path: Path, _columns: Sequence[str]) -> Iterator[Record]:
     """Yields the rows of a file that holds a value on each line, or one list of them, whatever its suffix."""
     lines = ((number, line) for number, line in enumerate(read_lines(path), 1) if line.strip())
     if (first := next(lines, None)) is None:
@@ -119,8 +119,8 @@ class _Layout(NamedTuple):
     is_quoted: bool = True
 
 
-def _table_records(path: Path, column: str | None) -> Iterator[Record]:
-    rows = _rows(path, _layout(path, column))
+def _table_records(path: Path, columns: Sequence[str]) -> Iterator[Record]:
+    rows = _rows(path, _layout(path, columns))
     if (first := next(rows, None)) is None:
         return
     header = [name.strip() for name in first[1]]
@@ -130,7 +130,8 @@ def _table_records(path: Path, column: str | None) -> Iterator[Record]:
         raise QbenchError(f'{path}: line {first[0]} names the column "{twice}" twice. Rename one.')
     names = [name or f"Unnamed: {index}" for index, name in enumerate(header)]  # as pandas names them
     # Some programs leave out a row's last cells where they are empty. A lone cell is more likely a stray line.
-    fewest = max(header.index(name) + 1, 2) if column and (name := matching_name(column, header)) else len(header)
+    needed = [header.index(name) + 1 for column in columns if (name := matching_name(column, header))]
+    fewest = max(*needed, 2) if needed else len(header)
     for number, cells in rows:
         place = f"{path}: line {number}"
         if len(cells) < min(fewest, len(header)) or any(cell.strip() for cell in cells[len(header) :]):
@@ -162,7 +163,7 @@ def _rows(path: Path, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
         ) from None
 
 
-def _layout(path: Path, column: str | None) -> _Layout:
+def _layout(path: Path, columns: Sequence[str]) -> _Layout:
     """Finds the header, and from it the delimiter. Rows of prose, which are full of commas, mislead `csv.Sniffer`."""
     headers = []
     for number, line in enumerate(itertools.islice(read_lines(path), _TITLE_LINES)):
@@ -172,7 +173,8 @@ def _layout(path: Path, column: str | None) -> _Layout:
                 headers.append((_Layout(number, delimiter, f"{delimiter} " in line), cells[delimiter]))
     if not headers:
         return _Layout(0, ",")
-    layout, names = next((one for one in headers if column and matching_name(column, one[1])), headers[0])
+    likely = (one for one in headers if any(matching_name(column, one[1]) for column in columns))
+    layout, names = next(likely, headers[0])
     if len(names) == 1:
         lines = itertools.islice(read_lines(path), layout.skipped + 1, _SAMPLE_ROWS)
         ends = {line.rstrip("\n")[-1] for line in lines if line.strip()}
@@ -186,7 +188,7 @@ def _layout(path: Path, column: str | None) -> _Layout:
     return layout
 
 
-_READERS: dict[str, Callable[[Path, str | None], Iterator[Record]]] = {
+_READERS: dict[str, Callable[[Path, Sequence[str]], Iterator[Record]]] = {
     **dict.fromkeys((".csv", ".tsv"), _table_records),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), _json_records),
     ".txt": _text_records,

@@ -97,6 +97,7 @@ def test_every_kind_of_file_gives_the_same_records():
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 'a part of type "image_url"'),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "a tool call has no name"),
         ({"text": 3}, "its text is no string"),
+        ({"prompt": "", "completion": "x"}, "line 2: its `completion` has no prompt"),
     ],
 )
 def test_a_bad_record_is_named(row, expected):
@@ -116,3 +117,13 @@ def test_a_sample_is_spread_over_the_file_whatever_its_order_and_repeats():
     assert 850 < sum(scored) / 200 < 1150
     assert taken(random.Random(0).sample(rows * 2, 4000), calibration=False) == scored
     assert not set(scored) & set(taken(rows, calibration=True))
+
+
+def test_a_title_above_a_tables_header_is_passed_over():
+    Path("rows.csv").write_text("Exported chats\n\nprompt;completion\nOù?;Ici.\n", encoding="utf-8")
+    assert [one.messages for one in read_source("rows.csv", Path())] == [turns("Où?", "Ici.")]
+
+
+def test_categories_that_differ_in_letter_case_are_one():
+    rows = [{"text": f"document {number}", "category": name} for number, name in enumerate(["SQL", "sql", "SQL"])]
+    assert {one.category for one in read(*rows)} == {"SQL"}

@@ -96,7 +96,7 @@ def plain_files(builder: Any, links: Path) -> dict[str, list[Path]] | None:
 
 def records_in(files: Iterable[Path], column: str | None = None) -> Iterator[Record]:
     for file in files:
-        yield from read_records(file, column)
+        yield from read_records(file, *filter(None, [column]))
 
 
 def clean_copies(splits: Mapping[str, list[Path]], folder: Path) -> tuple[str, dict[str, str]]:
