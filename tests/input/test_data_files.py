@@ -162,11 +162,23 @@ def test_a_few_tokens_take_only_the_start_of_a_large_text(saved, tmp_path, name)
     line = "Some words of a large corpus. " * 30
     loader = saved(name, ((json.dumps({"text": line}) if "json" in name else line) + "\n").encode() * 30_000 + b"\xff")
     tracemalloc.start()
-    texts = text_of(loader, 128), read_source(f"d/{name}", tmp_path, tokens=128)
+    texts = [text_of(loader, 128)] + ([] if "json" in name else [read_source(f"d/{name}", tmp_path, tokens=128)])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert all(line in text for text in texts)
     assert peak < Path(tmp_path, "d", name).stat().st_size / 2
+
+
+def test_a_sample_of_records_goes_through_a_large_file_without_holding_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("QBENCH_CACHE", str(tmp_path / "cache"))
+    lines = (json.dumps({"text": f"{number} " + "Some words of a corpus. " * 400}) + "\n" for number in range(3000))
+    (path := tmp_path / "large.jsonl").write_text("".join(lines))
+    tracemalloc.start()
+    records = read_source(path.name, tmp_path, tokens=128)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert max(int(record.text.split()[0]) for record in records) > 2000
+    assert peak < path.stat().st_size / 2
 
 
 @pytest.mark.parametrize("padding", [" ", "e\u0301"], ids=["dropped", "decomposed"])
