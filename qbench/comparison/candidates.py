@@ -68,9 +68,7 @@ class Candidates:
         scheme = parse_scheme(table)
         if scheme.file or scheme.endpoint or "checkpoint" in table:
             raise QbenchError("a file, a checkpoint or a server is named by itself, not in a table. Give it plainly.")
-        self._keep(
-            self.schemes, "+".join(filter(None, (scheme.mix or scheme.weights, scheme.method))) or "custom", table
-        )
+        self._keep(self.schemes, "custom", table)
 
     def _add_repository(self, name: str, revision: str | None, cache: Cache, hub: Hub) -> None:
         files = open_repository(name, revision, cache, hub).files

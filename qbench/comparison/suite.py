@@ -19,6 +19,7 @@ from qbench.comparison.runtime import choose_runtime
 from qbench.data.conversations import RECORD_SUFFIXES
 from qbench.execute.engine import Options, checked_memory, results_folder
 from qbench.execute.listener import Listener
+from qbench.gates.targets import literal
 from qbench.report import text
 from qbench.standalone.request import read_option
 from qbench.stats.metrics import FILE_METRIC
@@ -250,7 +251,8 @@ def _size_gates(found: Candidates, tables: dict[str, Table], limit: int) -> list
     stored = [label for label, table in tables.items() if table.keys() & {"file", "checkpoint", "runtime"}]
     packed = [label for label in tables if label not in stored and label not in found.servers]
     gates = (
-        {"metric": key, "schemes": own, "max": limit} for key, own in ((FILE_METRIC, stored), ("weight_bytes", packed))
+        {"metric": key, "schemes": list(map(literal, own)), "max": limit}
+        for key, own in ((FILE_METRIC, stored), ("weight_bytes", packed))
     )
     return [line for gate in gates if gate["schemes"] for line in toml_table("[gates]", gate)]
 

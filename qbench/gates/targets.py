@@ -1,5 +1,6 @@
 """Which cells a gate applies to and what it limits, and which models a scheme is for."""
 
+import re
 from typing import Any, Literal
 
 from qbench.stats.table import measurement_of, spec_of
@@ -15,6 +16,11 @@ def matches(glob: str, name: str, *, is_scheme: bool) -> bool:
         return True
     # The float baseline is gated only by its own name: "*" means every quantized scheme.
     return not (is_scheme and name == BASELINE) and glob_regex(glob.casefold()).fullmatch(name.casefold()) is not None
+
+
+def literal(name: str) -> str:
+    """The glob that matches only this name."""
+    return re.sub(r"[*?\[{}]", r"[\g<0>]", name)
 
 
 def is_for(table: dict[str, Any], model: str) -> bool:

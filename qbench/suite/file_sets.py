@@ -12,7 +12,7 @@ from qbench.artifacts.gguf_listing import ListedFile, has_wildcard, list_gguf, s
 from qbench.artifacts.model_files import is_quantized_checkpoint
 from qbench.artifacts.models import ModelRef
 from qbench.data.hub import Hub
-from qbench.gates.targets import is_for
+from qbench.gates.targets import is_for, literal
 from qbench.report import text
 from qbench.stats.metrics import FILE_METRIC
 from qbench.store.cache import Cache
@@ -200,4 +200,5 @@ def _replaced(names: list[str], by_label: dict[str, list[str]]) -> list[str]:
 
 
 def _for_each_file(gate: Gate, by_label: dict[str, list[str]]) -> Gate:
-    return gate.model_copy(update={"schemes": _replaced(gate.schemes, by_label)}) if gate.schemes else gate
+    globs = {label: list(map(literal, names)) for label, names in by_label.items()}
+    return gate.model_copy(update={"schemes": _replaced(gate.schemes, globs)}) if gate.schemes else gate

@@ -1,6 +1,7 @@
 """A suite's schemes, and which of its models each one is for."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,10 +53,15 @@ def read_schemes(
     for lowered, scheme in declared.items():
         if scheme.name not in schemes:
             notices.append(f"scheme.{scheme.name} is not listed in `schemes`, so it does not run.")
-        elif scheme.name not in listed and lowered in scheme_names() and scheme != parse_scheme(lowered, scheme.name):
+        elif scheme.name not in listed and lowered in scheme_names() and _differs_from_built_in(scheme):
             notices.append(f"scheme.{scheme.name} replaces the built-in scheme of that name.")
     own = {model: {name: one for name, one in schemes.items() if model in owners.get(name, models)} for model in models}
     return own, notices
+
+
+def _differs_from_built_in(scheme: Scheme) -> bool:
+    """Reports show a runtime and a KV cache beside the name, so those mislead no one."""
+    return replace(scheme, runtime=None, kv_cache=None) != parse_scheme(scheme.name.lower(), scheme.name)
 
 
 def parse_table(table: dict[str, Any], label: str, folder: Path) -> Scheme:

@@ -5,12 +5,15 @@ import shutil
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
-from transformers import OlmoConfig, OlmoForCausalLM
+from transformers import ByT5Tokenizer, OlmoConfig, OlmoForCausalLM
 
 import qbench
 from chat_models import conversations, save_chat_model, write_records
 from gguf_references import chat_file, edited
+from mock_server import MockServer, serving
+from qbench.gates.targets import applies
 from qbench.store.cache import Cache
 from qbench.store.results import load_results
 from qbench.suite.load import load_suite
@@ -91,11 +94,11 @@ def test_every_flag_reaches_the_figures_and_the_suite(project, cli):
     flags = ["--data", data, "--tokens", 900, "--precision", "40%", "--speed", "--show", 0, "--memory", "4GB"]
     done = cli("compare", "m.fake", "int8", "INT4", "int4", '{weights="q5_0"}', *flags, "--out", "there", "-v")
     found = cells(Path("there"))
-    assert (done.code, list(found)) == (0, ["baseline", "int8", "int4", "q5_0"]), done.output
+    assert (done.code, list(found)) == (0, ["baseline", "int8", "int4", "custom"]), done.output
     protocol = found["int4"].protocol["fidelity"]
     assert (protocol["text"], protocol["precision"]) == ("../chat.jsonl", "40%")
     assert min(found["int4"].value("kl[code]"), found["int4"].value("decode_speedup")) > 0
-    assert ("Summary" in done.output, "Ship q5_0" in done.output) == (True, True)
+    assert ("Summary" in done.output, "Ship custom" in done.output) == (True, True)
     assert "qbench run suite.toml --out . --memory 4GB" in Path("there/suite.toml").read_text()
 
 
@@ -103,6 +106,7 @@ def test_a_size_limit_makes_the_answer_the_best_that_fits(project, cli):
     Path("m.fake").write_text("{}")
     done = cli("compare", "m.fake", "int8", "q5_0", "int4", "q3_k", "--max-size", "600kB")
     assert "Ship int4: 524.3 kB" in done.output
+    assert "It is the best by KL within 600.0 kB." in done.output
     assert [name for name, cell in cells().items() if cell.status == "failed"] == ["int8", "q5_0"]
 
 
@@ -158,10 +162,11 @@ def test_equal_stems_are_kept_apart(published, planned):
 def test_a_suite_lists_a_folder_and_its_gates_name_the_table(published):
     tables = scheme_table("plain", file="pub/*Q[48]*"), scheme_table("again", file=["pub/m-Q4_0.gguf"], max_size="1GB")
     gate = '[[gates]]\nmetric = "file_bytes"\nschemes = "Plain"\nmax = 1e9'
+    shutil.copy(published / "m-Q8_0.gguf", published / "odd{*[Q8.gguf")
     path = write_suite(published.parent, *tables, gate, schemes=["int8", "plain", "again"])
     suite = load_suite(path, Cache())
-    assert names(suite) == ["int8", "plain/m-Q4_0", "m-Q8_0", "again/m-Q4_0"]
-    assert suite.document.gates[0].schemes == ["plain/m-Q4_0", "m-Q8_0"]
+    assert names(suite) == ["int8", "plain/m-Q4_0", "m-Q8_0", "odd{*[Q8", "again/m-Q4_0"]
+    assert [name for name in names(suite) if applies(suite.document.gates[0], "tiny", name)] == names(suite)[1:-1]
     assert suite.resolved()["scheme"]["m-Q8_0"] == {"file": "pub/m-Q8_0.gguf"}
 
 
@@ -177,6 +182,7 @@ def test_the_runtime_is_one_for_all_files_and_is_said(published, planned):
     assert found == dict.fromkeys(["m-Q4_0", "q4_0", "iq2_xs"], "llama.cpp") | {"int8": "torch"}
     assert [table["kv_cache"] for table in written()["scheme"].values()] == ["q8_0"] * 3
     assert "Scored without llama.cpp and --kv-cache, which only GGUF files and mixes take: int8." in said
+    assert load_suite(OUT / "suite.toml", Cache()).notices == ()
     found, said = runtimes("pub", "pub")
     assert (found, "The reference is pub/m-F32.gguf" in said) == (
         dict.fromkeys(["m-Q4_0", "m-Q8_0"], "llama.cpp"),
@@ -189,6 +195,32 @@ def test_the_runtime_is_one_for_all_files_and_is_said(published, planned):
     )
     found, said = runtimes("tiny", "pub")
     assert (set(found.values()), "torch cannot read the IQ1_S of tiny-IQ1" in said) == ({"llama.cpp"}, True)
+
+
+def test_checkpoints_and_servers_become_tables_that_hold_no_secret(planned, cli):
+    save_compressed(language_model(), "w8")
+    planned("tiny", "w8", "http://127.0.0.1:1", "http://127.0.0.1:2/v1", "--served-model", "m", "--api-key-env", "KEY")
+    assert written()["scheme"] == {
+        "w8": {"checkpoint": "../../w8"},
+        "server": {"url": "http://127.0.0.1:1/v1", "served_model": "m", "api_key_env": "KEY"},
+        "server-2": {"url": "http://127.0.0.1:2/v1", "served_model": "m", "api_key_env": "KEY"},
+    }
+    for arguments in (["http://me:sk-secret@127.0.0.1:1"], ["http://127.0.0.1:1", "--api-key-env", "sk-secret"]):
+        refused = cli("compare", "tiny", *arguments)
+        assert (refused.code, "sk-secret" in refused.output + (OUT / "suite.toml").read_text()) == (4, False)
+
+
+def test_a_server_is_measured_beside_the_ranking(project, cli, monkeypatch):
+    Path("m.fake").write_text("{}")
+    monkeypatch.setenv("KEY", "sk-secret")
+    table = np.random.default_rng(0).standard_normal((384, 384), np.float32)  # the fake baseline's own
+    with serving(MockServer(lambda ids: table[ids], ByT5Tokenizer(), (1,))) as server:
+        done = cli("compare", "m.fake", "int8", server.url, "--api-key-env", "KEY", "--max-size", "2MB", *FEW)
+    assert (done.code, "Ship int8" in done.output, "The server: KL at least" in done.output) == (0, True, True), (
+        done.output
+    )
+    assert cells()["server"].value("kl_topk") == pytest.approx(0, abs=1e-6)
+    assert not any("sk-secret" in one.read_text() for one in OUT.iterdir() if one.is_file())
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,16 @@ import shutil
 from collections import namedtuple
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
 
 import qbench
+from chat_models import write_records
 from qbench.execute.runner import Runner
 from qbench.leaderboard.site import write_leaderboard
 from qbench.store.results import load_results
+from qbench_quantizers.gguf.container.header import open_model
 from quantized_checkpoints import save_compressed
 from runtime_suites import require_llama_cpp_python
 from suite_files import language_model
@@ -137,3 +140,22 @@ def test_a_repository_gives_its_own_reference(served, cli):
     shutil.rmtree("../hub")
     served.downloaded.clear()
     assert (cli("compare", "org/m", "org/m", "--drop-downloads").code, served.downloaded) == (0, [])
+
+
+@pytest.mark.slow
+def test_checkpoints_are_ranked_with_files_on_a_data_set(served, published, cli):
+    save_compressed(language_model(), "w8")
+    served.push("org/w8", Path("w8"))
+    qbench.quantize(model := language_model(), "int4")
+    qbench.save(model, "saved")
+    file = open_model(published / "m-Q8_0.gguf")
+    with file.path.open("r+b") as damaged:  # its header is sound
+        damaged.seek(file.tensors["blk.0.ffn_down.weight"].offset)
+        damaged.write(np.float16("nan").tobytes())
+    Path("set").mkdir()
+    write_records("set/test.jsonl", [{"text": f"Some words, and the number {number}. " * 9} for number in range(30)])
+    done = cli("compare", "tiny", "pub/*Q[48]*", "saved", "org/w8", "--data", "set", "--max-size", "1GB", *FEW)
+    found = cells()
+    assert {name for name, cell in found.items() if cell.value("kl")} == {"m-Q4_0", "saved", "w8"}, done.output
+    assert ("holds NaN or Inf" in found["m-Q8_0"].reason, "Ship w8" in done.output) == (True, True), done.output
+    assert found["w8"].value("file_bytes") == Path("w8/model.safetensors").stat().st_size

@@ -79,7 +79,7 @@ class _Choice:
         return (loss, size) if self.rule.prefers_quality else (size, loss)
 
     def headline(self, pick: Cell) -> str:
-        share = share_of_checkpoint(pick)
+        share = share_of_checkpoint(pick, self.size.key_in(pick))
         parts = [
             self.size.of(pick) + (f" ({text.percent(share.value)} of the checkpoint)" if share and share.value else "")
         ]

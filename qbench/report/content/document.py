@@ -13,7 +13,7 @@ from qbench.report.content.answer import find_answer
 from qbench.report.content.examples import changes
 from qbench.report.content.fronts import FILE_SIZE, SIZE, Measure, find_fronts
 from qbench.report.content.runtimes import outside_runtimes, ran_decoded, ran_on_reference, runtime_cautions
-from qbench.report.content.summary import Finding, summarize
+from qbench.report.content.summary import Finding, standings, summarize
 from qbench.report.content.tables import kernel_paths
 from qbench.report.content.tasks import find_tasks
 from qbench.report.gates import unconfirmed
@@ -82,7 +82,7 @@ class ModelReport:
         self.name, self.cells = name, sorted(cells, key=lambda cell: cell.scheme != BASELINE)
         self.conditions, self.protocol = conditions(self.cells), protocol(self.cells)
         self.answer, self.fronts = find_answer(self.cells, not_run, rank_by), find_fronts(self.cells, rank_by or SIZE)
-        self.ranking = next((front for front in self.fronts if front.against is rank_by), None)
+        self.ranking = next((front for front in self.fronts if front.against is rank_by and standings(front)), None)
         stored = ((cell.scheme, (examples or {}).get(cell.id)) for cell in self.cells)
         self.changes = {scheme: changes(scheme, own) for scheme, own in stored if own is not None}
 

@@ -20,7 +20,8 @@ def server_lines(cell: Cell) -> list[str]:
     is_gated = any(gate.status != "skipped" for gate in cell.gates)
     verdict = f" {_GATES.get(cell.status, cell.status)}" * is_gated
     figures = ", ".join(parts) or "its figures are in the tables"
-    return [f"The server {cell.scheme}{verdict}: {figures}.", *filter(None, [" ".join(_faults(cell))])]
+    name = cell.scheme if cell.scheme.partition("-")[0] == "server" else f"server {cell.scheme}"
+    return [f"The {name}{verdict}: {figures}.", *filter(None, [" ".join(_faults(cell))])]
 
 
 def _faults(cell: Cell) -> list[str]:

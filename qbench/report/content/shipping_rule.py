@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from qbench.gates.judge import judge_cell
 from qbench.gates.targets import subject_of
-from qbench.report.content.fronts import Measure
+from qbench.report import text
+from qbench.report.content.fronts import FILE_SIZE, SIZE, Measure
 from qbench.report.content.tasks import find_tasks
 from qbench.store.results import BASELINE, Cell, GateOutcome
 from qbench.store.suite_schema import Gate
@@ -64,6 +65,8 @@ def find_rule(cells: list[Cell], ranked: list[Cell], quality: Measure | None) ->
         return None
     if any(_has_fixed_limit(cell, "size") for cell in cells):
         chosen = f"It is the best by {quality.name} that {gates}, which limit size and not quality."
+        if (limit := _only_size_limit(ranked)) is not None:
+            chosen = f"It is the best by {quality.name} within {text.size(limit)}. Nothing limits its quality."
         return Rule(gates, chosen, _outcomes(ranked, "size"), "size")
     limits, words = _default_limits(ranked, quality)
     if not limits:
@@ -79,6 +82,13 @@ def find_rule(cells: list[Cell], ranked: list[Cell], quality: Measure | None) ->
 def _has_fixed_limit(cell: Cell, subject: str) -> bool:
     fixed = (gate for gate in cell.gates if gate.kind != "max_regression")
     return cell.scheme != BASELINE and any(subject_of(gate.metric) == subject for gate in fixed)
+
+
+def _only_size_limit(cells: list[Cell]) -> float | None:
+    """The most bytes, where the same limit on them is all that the gates hold, as with `compare --max-size`."""
+    gates = [gate for cell in cells for gate in cell.gates]
+    is_plain = all(gate.kind == "max" and gate.metric in (SIZE.key, FILE_SIZE.key) for gate in gates)
+    return gates[0].limit if is_plain and len({gate.limit for gate in gates}) == 1 else None
 
 
 def _outcomes(cells: list[Cell], subject: str) -> dict[str, list[GateOutcome]]:

@@ -77,8 +77,8 @@ def kernel_paths(cells: list[Cell]) -> list[str]:
     return list(dict.fromkeys(path for cell in cells for path in cell.kernels.values()))
 
 
-def share_of_checkpoint(cell: Cell) -> Metric | None:
-    nbytes = cell.value("weight_bytes")
+def share_of_checkpoint(cell: Cell, size: str = SIZE.key) -> Metric | None:
+    nbytes = cell.value(size)
     return Metric(value=nbytes / cell.checkpoint_bytes) if nbytes is not None and cell.checkpoint_bytes else None
 
 
@@ -151,9 +151,9 @@ def _ranked(columns: list[Column], front: Front) -> list[Column]:
     """The overview's columns, led by the size that is ranked, and with the front's marks after the quality."""
     size, marks = front.against, standings(front)
 
-    def nbytes(cell: Cell) -> Metric:
+    def nbytes(cell: Cell) -> Metric | None:
         value = cell.value(key := size.key_in(cell))
-        return Metric(value=value, reason=None if value is None or key == size.key else _NO_FILE)
+        return cell.metrics.get(key) if value is None or key == size.key else Metric(value=value, reason=_NO_FILE)
 
     kept = [one for one in columns if one.key not in (SIZE.key, FILE_METRIC)]
     after = next((place + 1 for place, one in enumerate(kept) if one.key == front.quality.key), len(kept))

@@ -129,11 +129,14 @@ def front_plot(front: Front, estimates: Sequence[tuple[float, float]] = (), widt
 
 
 def _shared_start(cells: list[Cell]) -> tuple[str, str]:
-    """A long start that all schemes' names share, as a model's files do, and a sentence that says it is left out."""
-    names = [cell.scheme for cell in cells if cell.scheme != BASELINE]
+    """A long start that the names of the files share, or else of all schemes, and a sentence that it is left out."""
+    every = [cell.scheme for cell in cells if cell.scheme != BASELINE]
+    names = [cell.scheme for cell in cells if "file" in cell.protocol] or every
     shared = os.path.commonprefix([name[:-1] for name in names])  # noqa: RUF071 (they are not paths)
     found = re.match(r".{7,}[-.]", shared)
-    return (found[0], f' Names are shown without "{found[0]}".') if found and names[1:] else ("", "")
+    if not (found and names[1:]) or len({name.removeprefix(found[0]) for name in every}) < len(every):
+        return "", ""
+    return found[0], f' Names are shown without "{found[0]}".'
 
 
 def _far_baseline(front: Front) -> Cell | None:
