@@ -33,7 +33,7 @@ def ran_out(error: BaseException) -> OutOfMemoryError | None:
     """The error in plain words, if it or any that led to it is a failed allocation."""
     link: BaseException | None = error
     seen = set()
-    while link is not None and id(link) not in seen:
+    while link is not None and id(link) not in seen and not isinstance(link, TooLargeError):
         if isinstance(link, OutOfMemoryError):
             return OutOfMemoryError(str(link))
         if isinstance(link, RuntimeError) and _ON_THE_GPU.search(str(link)):

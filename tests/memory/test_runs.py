@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModel
 import qbench
 from qbench.protocols.inputs import FLOAT
 from qbench.system import memory
-from qbench.system.errors import shortage
+from qbench.system.errors import TooLargeError, ran_out, shortage
+from qbench_kernels.errors import QbenchError
 from split_models import NOTHING_FITS
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, stored_cells, write_suite
 from worker_requests import before_request
@@ -92,6 +93,12 @@ def test_a_cell_that_runs_out_of_memory_is_packed_block_by_block_and_timed_witho
     assert (baseline.value("decode_tps"), cell.value("decode_speedup")) == (None, None)
     assert "baseline does not fit" in cell.metrics["decode_speedup"].reason
     assert min(cell.value(name) for name in ("kl", "decode_tps", "peak_memory_bytes")) > 0
+
+
+def test_a_figure_that_is_given_up_for_lack_of_memory_is_no_error():
+    given_up, other = TooLargeError("a second copy does not fit"), QbenchError("it failed")
+    given_up.__context__ = other.__context__ = shortage("memory", "")
+    assert (ran_out(given_up), str(ran_out(other))) == (None, str(other.__context__))
 
 
 def test_an_encoder_over_the_bound_is_refused_since_it_cannot_be_split(project):

@@ -82,11 +82,10 @@ def assert_same(folder, schemes, **model):
         ("gpt2", ["int8"]),
         ("sliding", ["nvfp4"]),
         ("experts", ["int4"]),
-        ("shared keys", ["int4"]),
         pytest.param("llama", [AWQ, {"weights": "int4", "method": "hadamard+gptq"}], marks=slow),
         pytest.param("gpt2", [AWQ, {"mix": "q4_k_m", "method": "imatrix"}], marks=slow),
         pytest.param("experts", [GPTQ, STATIC], marks=slow),
-        pytest.param("shared keys", [GPTQ], marks=slow),
+        pytest.param("shared keys", ["int4", GPTQ], marks=slow),
         pytest.param("hybrid", ["q4_k_m", GPTQ], marks=slow),
         *(pytest.param(name, ["int4"], marks=slow) for name in ("gpt_oss", "mamba", "vision")),
     ],
@@ -137,7 +136,8 @@ def test_the_importance_matrix_is_the_whole_models(tmp_path):
     assert "lm_head.weight" in found[0]
 
 
-@pytest.mark.parametrize("dtype", [None, pytest.param("bfloat16", marks=slow)])
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+@slow
 def test_a_calibrated_model_is_saved_and_loaded_again_without_being_whole(tmp_path, dtype):
     folder, scheme = saved(tmp_path, "llama"), {"weights": "int4", "method": "gptq", "activations": "int8:static"}
     reference, head, _ = record(load(folder, split=False, dtype=dtype), tmp_path)

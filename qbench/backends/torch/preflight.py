@@ -37,6 +37,8 @@ from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.third_party.checkpoints import tied_as
 from qbench_quantizers.third_party.running import check_third_party, plan_third_party
 
+_PROMPT_TOKENS = 128  # for the estimate of memory: a longer prompt, too, has logits at its last position only
+
 
 def inspector_for(options: LoadOptions) -> "TorchInspector":
     return (TorchInspector if options.ref.workload is None else WorkloadInspector)(options)
@@ -100,7 +102,7 @@ class TorchInspector:
 
     def float_model(self) -> Any:
         """The model with its weights, as the baseline's cell loads it."""
-        options = self.options._replace(parameters=self.plan(None).numel)
+        options = self.options._replace(parameters=self.plan(None).numel, longest=_PROMPT_TOKENS)
         return CausalLM(Artifact(FLOAT, options.folder), options).module
 
     def check_scheme(self, scheme: Scheme | None, checkpoint: Path | None) -> dict[str, Any]:

@@ -166,6 +166,12 @@ class Blocks:
         self._loaded.pop(home, None)
         with self._moving():
             home.unload()
+            return_freed_pages()
+
+    def unload(self) -> None:
+        """Unloads whichever block is loaded."""
+        with self._moving():
+            self._unload_all_but(nn.Module())
 
     def join(self) -> None:
         """Loads every matrix for good, which leaves an ordinary model."""

@@ -125,6 +125,7 @@ def check_split(model: Any, options: LoadOptions) -> None:
             passes: list[Callable[[], Tensor]] = checkpoints.causal_trials(model)
             found, alone = list(together(model, passes)), passes[0]()
         blocks.spare_bytes = spare
+        blocks.unload()
         if alone.isnan().any():
             raise refusal(f'"{model.config.model_type}" reads a block\'s weights from outside it, or a weight is NaN')
         if not differ_only_by_rounding(alone[-1], found[0][-1], checkpoints.dtype_of(model)):
