@@ -4,7 +4,7 @@ import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from qbench.artifacts.gguf_listing import ListedFile
-from qbench.artifacts.models import ModelRef
+from qbench.artifacts.models import ModelRef, fetcher
 from qbench.backends.registry import get_backend
 from qbench.data.sources import data_roots
 from qbench.execute.identity import code_fingerprint
@@ -13,10 +13,11 @@ from qbench.standalone.models import load_options, start_worker
 from qbench.store.cache import Cache, digest
 from qbench.store.results import LLAMA_CPP, TORCH
 from qbench.workers.calls import LazyModule
-from qbench_quantizers.checkpoint.files import CONFIG
+from qbench_quantizers.checkpoint.files import CONFIG, read_table
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.gguf.container.file_types import is_supported
 from qbench_quantizers.gguf.container.tensors import ggml_name
+from qbench_quantizers.gguf.conversion.families import family_of
 
 if TYPE_CHECKING:
     from qbench.backends.torch import preflight
@@ -49,14 +50,24 @@ def choose_runtime(
         return Choice(LLAMA_CPP, "for its KV cache")
     if files and not _torch_takes_files(model, trust_remote_code):
         return Choice(LLAMA_CPP, "because torch cannot load GGUF files into this model")
-    if found := next(((type, file) for file in files for type in _types(file) if not is_supported(type)), None):
-        lack = f"torch cannot read the {ggml_name(found[0])} of {found[1].stem}"
+    if lack := files and _what_torch_lacks(model, files, trust_remote_code):
         try:
             get_backend(LLAMA_CPP).build()
         except QbenchError as error:
             return Choice(TORCH, f"though {lack}. {str(error).rstrip('.')}")
         return Choice(LLAMA_CPP, f"because {lack}")
     return Choice(TORCH, f"which decodes them exactly. --runtime {LLAMA_CPP} adds that runtime's own rounding")
+
+
+def _what_torch_lacks(model: ModelRef, files: list[ListedFile], trust_remote_code: bool) -> str | None:
+    if found := next(((type, file) for file in files for type in _types(file) if not is_supported(type)), None):
+        return f"torch cannot read the {ggml_name(found[0])} of {found[1].stem}"
+    family = family_of(read_table(fetcher(model, trust_remote_code)(False) / CONFIG).get("model_type"))
+    return (
+        "torch cannot load files that lack the last tokens, as many of this model do"
+        if family.may_lose_tokens
+        else None
+    )
 
 
 def _types(file: ListedFile) -> list[str]:

@@ -25,6 +25,7 @@ from qbench.measurements.examples import USUAL_REPLIES
 from qbench.measurements.registry import measurements_of
 from qbench.protocols.inputs import DataAccess, ItemsRequest, PreparedItems, PreparedTask, TaskRequest
 from qbench.protocols.jobs import CellSpec, Job, task_step
+from qbench.runtimes.converter.running import converter_fingerprint
 from qbench.store.cache import Cache, digest
 from qbench.store.suite_schema import Calibration, DatasetText, Fidelity
 from qbench.suite.load import Suite
@@ -288,6 +289,8 @@ class Inputs:
         scheme = cell.scheme.to_dict() if cell.scheme else {}
         if (file := self.file(cell)) is not None:
             scheme["file"] = [file.fingerprint, self._versions(("llama-cpp-python",))]  # it checks rare tokenizers
+        elif cell.scheme and cell.scheme.runtime and not cell.model.is_gguf:
+            scheme["converter"] = converter_fingerprint(source.fetch(weights=False), self.cache)
         if (checkpoint := self.checkpoint(cell)) is not None:
             scheme = {"checkpoint": checkpoint.fingerprint}
         calibration = None

@@ -25,7 +25,7 @@ from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.contents import check_transform
 from qbench_quantizers.gguf.container.importance import write_imatrix
-from qbench_quantizers.gguf.conversion.architectures import HEAD, tensor_mappings
+from qbench_quantizers.gguf.conversion.architectures import HEAD, by_tensor, tensor_mappings
 from qbench_quantizers.gguf.conversion.convert import check_apart as check_apart
 from qbench_quantizers.gguf.conversion.convert import check_convertible as check_convertible
 from qbench_quantizers.gguf.conversion.convert import convert, load_skeleton
@@ -33,6 +33,7 @@ from qbench_quantizers.gguf.tokenizer.metadata import load_tokenizer
 from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.methods.imatrix import collect_squares
 from qbench_quantizers.plan import PlanEntry
+from qbench_quantizers.planning.mixes import is_quantizable
 
 
 class Exporter(RequestWorker):
@@ -100,7 +101,7 @@ class Calibrator:
     ) -> None:
         self._device = resolve_device(device)
         skeleton = load_skeleton(folder)
-        limit = skeleton.config.max_position_embeddings
+        limit = skeleton.config.get_text_config().max_position_embeddings
         self._context = usual_context(context, skeleton)
         if self._context > limit:
             raise QbenchError(f"--context is {context}, but the model holds {limit} tokens. Lower it.")
@@ -119,19 +120,20 @@ class Calibrator:
         tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
         if process_output and tied:
             self._notices.append("--process-output has no effect: the head is tied, so a file has no output.weight")
-        layers = {
-            mapping.tensor: [model.get_submodule(mapping.parameter.removesuffix(".weight"))]
+        wanted = {
+            mapping.parameter
             for mapping in tensor_mappings(model)
-            if (mapping.tensor.startswith("blk.") and len(mapping.shape) == 2)
+            if (mapping.tensor.startswith("blk.") and is_quantizable(mapping.tensor, mapping.shape))
             or (mapping.tensor == HEAD and process_output and not tied)
         }
+        layers = {one.name: parameter_ref(model, one) for one in plan_model(model, None).entries if one.name in wanted}
 
         def inputs() -> Iterator[torch.Tensor]:
             for done, window in enumerate(self._windows):
                 progress(done / len(self._windows))
                 yield torch.tensor([window])
 
-        squares, count = collect_squares(model, layers, inputs()), len(self._windows)
+        squares, count = by_tensor(model, collect_squares(model, layers, inputs())), len(self._windows)
         write_imatrix(out, squares, datasets=[dataset], chunk_count=count, chunk_size=self._context)
         windows = f"{counted(count, 'window')} of {self._context} tokens"
         return Written(f"the importance of {len(squares)} weights, from {windows}", self._notices)

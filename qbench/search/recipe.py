@@ -134,7 +134,7 @@ class Conversion:
     """A recipe as llama-quantize's arguments."""
 
     def __init__(self, space: Space, formats: Mapping[str, str], scheme: dict[str, Any], to: Destination) -> None:
-        self._types = {str(one.file_name): ggml_name(formats[one.name]).lower() for one in space.tensors}
+        self._types = {name: ggml_name(formats[one.name]).lower() for one in space.tensors for name in one.file_names}
         self._scheme, self._to, self.mix = scheme, to, str(scheme["mix"]).upper()
         self.program = "qbench gguf quantize" if "effort" in scheme else "llama-quantize"
 

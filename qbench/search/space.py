@@ -43,7 +43,7 @@ class Candidate(NamedTuple):
     role: str
     numel: int
     has_importance: bool  # whether calibration measures one for it
-    file_name: str | None  # in a GGUF file
+    file_names: list[str]  # in a GGUF file, which has the experts' gate and up projection apart
     sizes: dict[str, int]  # by format
 
 

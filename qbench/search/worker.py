@@ -67,7 +67,7 @@ class SensitivityWorker:
 
     def space(self, settings: Settings) -> Space:
         if file_names := self._file_names(settings):
-            note_dtypes(self._skeleton, {})  # a GGUF file's floats are float32
+            note_dtypes(self._skeleton, architectures.tower_dtypes(self._skeleton))  # a GGUF file's floats are float32
         template = Scheme("", mix="q8_0" if file_names else None, method=settings.method)
         plan = plan_model(self._skeleton, parse_scheme("q8_0" if file_names else {"weights": "int8", "head": "int8"}))
         tensors = [self._tensor(one, settings, template, file_names) for one in plan.entries if one.format]
@@ -86,8 +86,8 @@ class SensitivityWorker:
             return [f"`qbench gguf convert` will refuse this model's tokenizer: {error}"]
         return []
 
-    def _file_names(self, settings: Settings) -> dict[str, str]:
-        """Returns each parameter's name in a GGUF file, or nothing if the result cannot be one."""
+    def _file_names(self, settings: Settings) -> dict[str, list[str]]:
+        """Returns each parameter's names in a GGUF file, or nothing if the result cannot be one."""
         if not settings.fits_gguf:
             return {}
         try:
@@ -98,9 +98,9 @@ class SensitivityWorker:
                     f"--formats gguf: {error} Without --formats, any language model is searched."
                 ) from None
             return {}
-        return {mapping.parameter: mapping.tensor for mapping in architectures.tensor_mappings(self._skeleton)}
+        return {name: [one.tensor for one in own] for name, own in architectures.by_parameter(self._skeleton).items()}
 
-    def _tensor(self, entry: PlanEntry, settings: Settings, template: Scheme, names: dict[str, str]) -> Candidate:
+    def _tensor(self, entry: PlanEntry, settings: Settings, template: Scheme, names: dict[str, list[str]]) -> Candidate:
         weight = parameter_ref(self._skeleton, entry).weight()
         *stack, rows, cols = weight.shape
         has_importance, sizes = method_applies(replace(entry, format="q4_0"), template.method, template.mix), {}
@@ -114,7 +114,7 @@ class SensitivityWorker:
             sizes["f16"] = 2 * entry.numel
         elif not sizes or KEEP in settings.formats:
             sizes[KEEP] = entry.numel * getattr(torch, entry.dtype).itemsize
-        return Candidate(entry.name, entry.role, entry.numel, has_importance, names.get(entry.name), sizes)
+        return Candidate(entry.name, entry.role, entry.numel, has_importance, names.get(entry.name, []), sizes)
 
     def _references(self, settings: Settings) -> Iterator[tuple[str, tuple[dict[str, Any], int]]]:
         """Yields the reference schemes, each with the search's method and effort wherever it accepts them."""
@@ -210,7 +210,7 @@ class SensitivityWorker:
         tensors = [tensor for tensor in tensors if tensor.has_importance]
         squares = self._squares(*self._load(tensors), text, lengths)
         entries, count = (
-            {str(one.file_name): squares[one.name] for one in tensors},
+            {name: squares[one.name] for one in tensors for name in one.file_names},
             max(lengths.searched // lengths.context, 1),
         )
         path.parent.mkdir(parents=True, exist_ok=True)

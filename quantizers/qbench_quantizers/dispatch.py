@@ -10,7 +10,6 @@ from torch import nn
 from qbench_quantizers.checkpoint.sources import note_sources
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.save_pretrained import mark_quantized
-from qbench_quantizers.layers.stored_dtypes import note_dtypes, unlabelled
 from qbench_quantizers.methods.packing import Observer
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan
@@ -82,8 +81,7 @@ def _check_calibration(scheme: Scheme, calibration: Iterable[Any] | None) -> Non
 def _attachment(model: nn.Module, path: Path) -> "Attachment":
     from qbench_quantizers.gguf.conversion.attach import Attachment  # The gguf package is slow to import.
 
-    with unlabelled(model):  # a file's floats are float32, whatever the checkpoint's
-        return Attachment(model, path)
+    return Attachment(model, path)
 
 
 def _load_file(model: nn.Module, path: Path, observe: Observer | None) -> Plan:
@@ -92,6 +90,5 @@ def _load_file(model: nn.Module, path: Path, observe: Observer | None) -> Plan:
     check_values_exist(model, plan.entries)
     notices = attachment.check_values()
     with packing(model, plan.entries):
-        note_dtypes(model, {})
         notices += attachment.load(observe)
     return replace(plan, notices=(*plan.notices, *notices))

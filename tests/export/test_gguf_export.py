@@ -117,7 +117,7 @@ def test_a_loaded_tokenizer_goes_into_the_file(tmp_path):
         ({"weights": "q4_0", "kv_cache": "int8"}, "llama", "kv_cache: a GGUF file holds only weights"),
         ({"weights": "int4", "method": "hadamard"}, "llama", "hadamard rotates"),
         ({"weights": "int4", "method": "awq:fold=never"}, "llama", "fold=only"),
-        ("q4_0", "gemma2", 'architecture "gemma2" is not supported'),
+        ("q4_0", "olmo", 'architecture "olmo" is not supported'),
     ],
 )
 def test_what_gguf_cannot_hold_is_refused_with_no_weights_loaded(scheme, architecture, cause):

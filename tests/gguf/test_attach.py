@@ -137,7 +137,7 @@ def assert_refused(model, file, message):
     ("architecture", "config", "message"),
     [
         ("qwen2", {}, 'its architecture is "llama", but the model\'s is "qwen2"'),
-        ("phi3", {}, 'the architecture "phi3" is not supported'),
+        ("olmo", {}, 'the architecture "olmo" is not supported'),
         ("llama", {"seed": 1}, "are unrelated to its values"),
         ("llama", {"num_hidden_layers": 3}, "its llama.block_count is 2, but the model's is 3"),
         ("llama", {"num_attention_heads": 8, "num_key_value_heads": 4}, "head_count is 4, but the model's is 8"),

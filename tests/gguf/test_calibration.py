@@ -8,8 +8,11 @@ import torch
 from torch import nn
 
 import qbench
+from converter_models import family_checkpoint
 from gguf_models import WIDE, converted, llama_quantized, run_llama, uneven_model
 from qbench.data.python_docs import evaluation_text
+from qbench_quantizers.gguf.container.importance import read_imatrix
+from qbench_quantizers.gguf.conversion.convert import convert
 from qbench_quantizers.methods.imatrix import collect_squares
 from suite_files import tiny_tokenizer
 from tiny_models import token_ids
@@ -49,9 +52,26 @@ def test_the_values_are_llama_imatrixs(project, commands, architecture, bos, opt
         assert len({str(gguf.GGUFReader(one).fields[key].contents()) for one in ("imatrix.gguf", "theirs.gguf")}) == 1
 
 
+@pytest.mark.parametrize("kind", ["granitemoe", "gemma3"])
+def test_each_experts_means_and_those_beside_a_tower_are_llama_imatrixs(project, commands, kind):
+    convert(family_checkpoint("model", kind), Path("f32.gguf"), "f32")
+    assert commands("gguf", "imatrix", "model", "--text", "text.txt", "-c", 64, "--chunks", 2).code == 0
+    exact = ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "-t", 1, "--no-ppl", "--chunks", 2]
+    run_llama("llama-imatrix", "-m", "f32.gguf", "-f", "text.txt", "-c", 64, "-b", 64, "-o", "theirs.gguf", *exact)
+    ours, theirs = read_imatrix("imatrix.gguf").entries, read_imatrix("theirs.gguf").entries
+    assert ours.keys() == {name for name in theirs if "ffn_gate_inp" not in name}  # no mix packs a router
+    for name, entry in ours.items():
+        np.testing.assert_allclose(entry.read(), theirs[name].read(), rtol=5e-3, err_msg=name)
+
+
 @pytest.mark.parametrize(
     ("architecture", "config", "mix"),
-    [("llama", {}, "iq2_xs"), ("gpt2", {}, "q4_k_m"), ("qwen2", {"num_hidden_layers": 8}, "q4_0")],
+    [
+        ("llama", {}, "iq2_xs"),
+        ("gpt2", {}, "q4_k_m"),
+        ("qwen2", {"num_hidden_layers": 8}, "q4_0"),
+        ("mixtral", {}, "q3_k_m"),
+    ],
 )
 def test_a_calibrated_mix_holds_the_bytes_of_llama_quantizes_file(project, commands, architecture, config, mix):
     model = uneven_model(architecture, **WIDE, **{"num_hidden_layers": 1} | config)

@@ -151,7 +151,7 @@ def test_a_head_stored_under_a_tied_config_is_read_as_transformers_reads_it(tmp_
 @pytest.mark.parametrize(
     ("architecture", "config", "message"),
     [
-        ("llama", {"model_type": "gemma2"}, 'the architecture "gemma2" is not supported'),
+        ("llama", {"model_type": "olmo"}, 'the architecture "olmo" is not supported'),
         ("llama", {"model_type": "homemade"}, 'the architecture "homemade" is not supported'),
         ("llama", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ("llama", {"is_causal": False}, "is_causal is False"),

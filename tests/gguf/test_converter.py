@@ -6,12 +6,16 @@ from pathlib import Path
 
 import pytest
 
+import qbench
+from converter_models import family_checkpoint, set_up_converter
 from qbench.runtimes.converter import installing
 from qbench.runtimes.converter.running import Converter, find_converter
 from qbench.store.cache import Cache, hash_file
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.conversion.convert import convert
+from runtime_suites import require_llama_cpp_python, scheme_table
+from suite_files import FIDELITY, language_model, save_checkpoint, write_suite
 
 _START = """
 import json, os, pathlib, shutil, signal, sys
@@ -135,3 +139,35 @@ def test_setting_up_takes_only_the_pinned_archive_and_only_what_is_needed(projec
     assert "0.3.38: No matching distribution. Check" in said(cli("gguf", "setup-converter", "--to", "new"))
     assert "holds other files" in said(cli("gguf", "setup-converter", "--to", "tiny"))
     assert sorted(path.name for path in project.iterdir()) == ["source", "source.tar.gz", "tiny"]
+
+
+def mix_suite(project, model, *others, **keys):
+    table = scheme_table("mix", mix="q8_0", runtime="llama.cpp", **keys)
+    return write_suite(project, table, FIDELITY, models=[model], schemes=["mix", *others])
+
+
+def test_a_suites_mix_without_a_converter_names_the_command(project, cli):
+    require_llama_cpp_python()
+    done = cli("run", mix_suite(project, save_checkpoint("olmo", language_model("olmo"))))
+    assert (done.code, "Run `qbench gguf setup-converter`" in said(done)) == (4, True), done.output
+
+
+@pytest.mark.slow
+def test_a_suites_mix_of_qwen3_5_runs_in_llama_cpp(project, cli):
+    require_llama_cpp_python()
+    set_up_converter()
+    folder = family_checkpoint("qwen", "qwen3_5_text")
+    done = cli("run", mix_suite(project, folder, method="imatrix"))
+    assert (done.code, "name it as the model" in said(done)) == (4, True), done.output
+
+    _, cell, in_torch = qbench.run(mix_suite(project, folder, "q8_0")).cells
+    assert cell.status == "passed", cell.reason
+    assert 0.5 < cell.value("kl") / in_torch.value("kl") < 4  # llama.cpp rounds the activations to 8 bits too
+    assert 8.5 < cell.value("bits_per_weight") < 8.7
+    assert any("converter wrote" in notice for notice in cell.notices)
+
+    # Another converter may write another file, so the figures are not taken from the cache.
+    (pinned := installing.pinned_folder(Cache())).unlink()
+    scripted("sys.exit('Qwen3_5ForCausalLM is beyond me')\n" + '"Qwen3_5ForCausalLM"', pinned)
+    _, cell = qbench.run(mix_suite(project, folder)).cells
+    assert (cell.status, "is beyond me" in cell.reason) == ("error", True), cell.reason

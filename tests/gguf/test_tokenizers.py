@@ -7,7 +7,7 @@ import gguf
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Split
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN
 from transformers.tokenization_utils_base import generate_merges
@@ -27,6 +27,11 @@ TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+GPT4O = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 PIECES = [
     *("the", "Hello", "WORLD", "camelCase", "it's", "WE'LL", "1", "2024", "3.14159", "x²", "naïve", "привет", "日本語"),
@@ -89,6 +94,17 @@ def sentencepiece(normalizer=None, pre_tokenizer=None, *, every_merge=True, extr
     return tokenizer
 
 
+def gemma():
+    """As Gemma 2's: transformers' own steps, no byte for the tab, and runs of spaces and newlines as added tokens."""
+    model = json.loads(sentencepiece().to_str())["model"]
+    vocabulary = {"<unused>" if text == "<0x09>" else text: id for text, id in model["vocab"].items()}
+    merges, steps = list(map(tuple, model["merges"])), GemmaTokenizer().backend_tokenizer
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = steps.normalizer, steps.pre_tokenizer
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("▁▁", "\n", "\n\n")])
+    return tokenizer
+
+
 def words(pattern):
     return Split(Regex(pattern), "isolated")
 
@@ -127,6 +143,8 @@ def field(file, key):
         (lambda: byte_level(words(LLAMA3), ignore_merges=True), "$A", "llama-bpe"),
         (lambda: byte_level(Split(Regex(LLAMA3), "removed", invert=True)), "</s> $A", "smaug-bpe"),
         (lambda: byte_level(words(TEKKEN), ignore_merges=True), "<s> $A", "tekken"),
+        (lambda: byte_level(Split(Regex(GPT4O), "removed", invert=True)), "$A", "gpt-4o"),
+        (gemma, "<s> $A", "default"),
         (lambda: sentencepiece(legacy()), "<s> $A", "default"),
         (lambda: sentencepiece(legacy(), every_merge=False), "<s> $A </s>", "default"),
         (lambda: sentencepiece(normalizers.Replace(" ", "▁")), "$A", "default"),
@@ -135,7 +153,7 @@ def field(file, key):
 )
 def test_llama_cpp_gives_the_tokenizers_ids(tmp_path, make, template, name):
     file, notices, tokenizer = written(tmp_path, make(), template)
-    assert (field(file, "ggml.pre"), len(notices)) == (name, name == "tekken")
+    assert (field(file, "ggml.pre"), len(notices)) == (name, name in ("tekken", "gpt-4o"))
     assert llama_token_ids(file, TEXTS) == tokenizer(TEXTS)["input_ids"]
     assert llama_token_ids(file, TEXTS, special=False) == tokenizer(TEXTS, split_special_tokens=True)["input_ids"]
     assert compare_with_checkpoint(file, tmp_path, False).failure is None
@@ -160,6 +178,27 @@ def test_an_added_token_that_takes_a_space_is_noticed(tmp_path, flags):
     file, (notice,), tokenizer = written(tmp_path, tokenizer)
     assert '"<mask>"' in notice
     assert llama_token_ids(file, ["the <mask>"]) != [tokenizer.encode("the <mask>")]
+
+
+def test_gemmas_runs_of_spaces_are_printed_as_spaces(tmp_path):
+    require_llama_cpp_python()
+    from llama_cpp import Llama
+
+    file, _, tokenizer = written(tmp_path, gemma())
+    assert Llama(str(file), vocab_only=True, verbose=False).detokenize([tokenizer.vocab["▁▁"]]) == b"  "
+
+
+@pytest.mark.parametrize("name", ["Phi-3-mini", "tuned"])
+def test_phi_3s_markers_swallow_the_spaces_after_them(tmp_path, name):
+    tokenizer = sentencepiece(legacy())
+    strips = {"<unk>": False, "<s>": False, "</s>": True, "<|endoftext|>": False, "<|user|>": True, "<|end|>": True}
+    tokenizer.add_special_tokens([AddedToken(text, rstrip=own, normalized=False) for text, own in strips.items()])
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder := tmp_path / name)
+    tiny_llama(vocab_size=800, num_hidden_layers=1).save_pretrained(folder)
+    assert convert(folder, tmp_path / "a.gguf").notices == ()
+    texts = ["<|user|>\nthe<|end|>\n <|endoftext|>\nthe", *awkward_texts(3, 100, list(strips))]
+    texts = [text.replace("\xa0", " ") for text in texts]  # llama.cpp swallows only ASCII's spaces
+    assert llama_token_ids(tmp_path / "a.gguf", texts) == [tokenizer.encode(text).ids for text in texts]
 
 
 def test_tokenizer_json_wins_over_the_class_that_transformers_rebuilds(tmp_path):

@@ -152,3 +152,10 @@ def test_random_models_with_shuffled_tensors_agree(
     shapes = dict(random.Random(layers).sample(list(ordered.items()), len(ordered)))
     path = write_gguf(tmp_path_factory.mktemp("mix") / "model.gguf", shapes, model)
     assert our_types(mix, shapes, model) == llama_quantize_types(path, mix)
+
+
+def test_what_later_builds_keep_float_stays_float_in_its_own_architecture():
+    shapes = dict.fromkeys(("blk.0.attn_gate.weight", "blk.0.engram_gate.weight", "blk.0.ffn_up.weight"), (4, 256))
+    for architecture, gate in {"limite": None, "qwen35": "q8_0"}.items():
+        choices = choose_types("q8_0", shapes, ModelFacts(architecture, 1))
+        assert [choice.format for choice in choices.values()] == [gate, None, "q8_0"]

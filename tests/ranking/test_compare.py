@@ -11,6 +11,7 @@ from transformers import ByT5Tokenizer, OlmoConfig, OlmoForCausalLM
 
 import qbench
 from chat_models import conversations, save_chat_model, write_records
+from converter_models import family_model
 from gguf_references import chat_file, edited
 from mock_server import MockServer, serving
 from qbench.gates.targets import applies
@@ -290,3 +291,5 @@ def test_an_architecture_that_torch_cannot_load_files_into_goes_to_llama_cpp(pub
     ).save_pretrained("olmo")
     assert "scored in llama.cpp, because torch cannot load" in cli("compare", "olmo", "pub").output
     assert written()["scheme"]["files"]["runtime"] == "llama.cpp"
+    family_model("gemma3").save_pretrained("gemma")
+    assert "llama.cpp, because torch cannot load files that lack" in cli("compare", "gemma", "pub").output

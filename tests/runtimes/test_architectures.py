@@ -136,4 +136,5 @@ def test_a_checkpoint_that_qbench_cannot_match_with_a_file_is_scored(family, pro
     assert cell.value("weight_bytes") == 4 * sum(tensor.numel for tensor in open_model(made.file).tensors.values())
     assert cell.metrics["runtime_kl"].reason is not None
     assert any("leaves out the last 2 of" in notice for notice in cell.notices) == (kind == "gemma3_text")
-    assert (stranger.status, "number of tokens is" in stranger.reason) == ("error", True), stranger.reason
+    misfit = 'its architecture is "qwen35"' if kind == "gemma3_text" else "number of tokens is"
+    assert (stranger.status, misfit in stranger.reason) == ("error", True), stranger.reason

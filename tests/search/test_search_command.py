@@ -123,7 +123,12 @@ def test_a_kl_limit_is_met_without_much_waste_and_becomes_a_gate(cli, project):
 
 @pytest.mark.parametrize(
     ("architecture", "bos", "options"),
-    [("llama", "added", ("--method", "imatrix")), ("gpt2", "unused", ()), ("qwen3", "unused", ("--effort", "high"))],
+    [
+        ("llama", "added", ("--method", "imatrix")),
+        ("gpt2", "unused", ()),
+        ("qwen3", "unused", ("--effort", "high")),
+        ("mixtral", "unused", ("--method", "imatrix")),
+    ],
 )
 def test_llama_quantize_makes_the_tensors_that_were_measured(cli, project, monkeypatch, architecture, bos, options):
     sizes = WIDE | {"intermediate_size": 96}  # so that some rows are not whole blocks of 256
@@ -148,7 +153,7 @@ def test_llama_quantize_makes_the_tensors_that_were_measured(cli, project, monke
         assert read_tensors(Path("script.gguf")) == read_tensors(ours)
 
 
-def test_experts_are_searched_but_make_no_gguf_file(cli, project):
+def test_experts_that_llama_cpp_would_weigh_otherwise_are_searched_but_make_no_gguf_file(cli, project):
     save_checkpoint(project / "moe", language_model("qwen3_moe"))
     done = cli("search", "moe", "--bits", 6, "--formats", "gguf", *QUICK)
     assert (done.code, "--formats gguf" in done.output) == (4, True)

@@ -1,7 +1,7 @@
 """Tiny checkpoints that llama.cpp's converter takes, and the converter itself.
 
 It knows a byte-level tokenizer only by a hash of the real one's ids, so these have SentencePiece tokenizers.
-For Qwen3.5 it insists on byte-level BPE, and gets GPT-NeoX's, which comes with the converter.
+For Qwen's it insists on byte-level BPE. A model with `GPT_NEOX_ROWS` tokens gets GPT-NeoX's, which comes with it.
 $QBENCH_TEST_CONVERTER names the folder that `qbench gguf setup-converter --to` wrote.
 """
 
@@ -23,7 +23,7 @@ from qbench.runtimes.converter.running import Converter
 from qbench.store.cache import Cache
 from qbench_quantizers.gguf.container.header import open_file
 
-VOCABULARY = 512
+VOCABULARY, GPT_NEOX_ROWS = 512, 50432
 
 _SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>"]  # llama.cpp looks the last up in Phi-3
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -51,7 +51,12 @@ CONFIGS = {
     # Only llama.cpp's converter writes this one. Its fourth layer is the first with ordinary attention.
     "qwen3_5_text": {
         **{"num_hidden_layers": 4, "head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16},
-        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "vocab_size": 50432, "tie_word_embeddings": True},
+        **{
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "vocab_size": GPT_NEOX_ROWS,
+            "tie_word_embeddings": True,
+        },
         **{"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 1},
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
     },
@@ -122,7 +127,7 @@ def family_checkpoint(folder, model, **tokenizer_options) -> Path:
     """Saves a model, or the `family_model` of a model_type, with its tokenizer."""
     model = family_model(model) if isinstance(model, str) else model
     model.save_pretrained(folder)
-    if model.config.model_type == "qwen3_5_text":
+    if model.config.get_text_config().vocab_size == GPT_NEOX_ROWS:
         save_gpt_neox(folder, **tokenizer_options)
     else:
         save_sentencepiece(folder, space_first="gemma" not in model.config.model_type, **tokenizer_options)

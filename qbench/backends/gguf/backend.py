@@ -12,6 +12,7 @@ from qbench.protocols.jobs import WEIGHTS, CellSpec, Job
 from qbench.protocols.models import ExactLogits, LoadedModel, Logits, Memory, Timing
 from qbench.protocols.pool import WorkerPool
 from qbench.runtimes import Runtime, llama_library
+from qbench.runtimes.converter.running import converter_fingerprint, converter_for
 from qbench.runtimes.llama import LlamaCpp
 from qbench.store.cache import digest
 from qbench.store.results import LLAMA_CPP
@@ -100,7 +101,7 @@ class GgufBackend(Backend):
 
     def speed_baseline(self, job: Job, pool: WorkerPool) -> Artifact:
         with pool.fork() as worker:
-            worker.call(conversion.require_float_file, job.source.fetch())
+            worker.call(conversion.require_float_file, job.source.fetch(), pool.cache)
         return Artifact(GGUF, _float_file(job, pool, "f16")[0])
 
     def load(self, artifact: Artifact, options: LoadOptions) -> LoadedModel:
@@ -123,14 +124,17 @@ def _cell_file(job: Job, pool: WorkerPool) -> tuple[Path, dict[str, Any]]:
 
 def _float_file(job: Job, pool: WorkerPool, type: str) -> tuple[Path, dict[str, Any]]:
     """The checkpoint as a GGUF file, converted once, and the conversion's notices."""
+    folder = job.source.fetch()
+    converter = converter_for(folder, pool.cache)
 
     def make(path: Path) -> dict[str, Any]:
         with pool.fork() as worker:
-            record = worker.call(conversion.convert_checkpoint, job.source.fetch(), path, type)
+            record = worker.call(conversion.convert_checkpoint, folder, path, type, converter, job.trust_remote_code)
         job.check_unchanged(pool.cache)
         return record
 
-    return pool.cache.keep_file(GGUF, f"{digest(job.model_key, type)}.gguf", make)
+    key = digest(job.model_key, type, converter and converter.fingerprint(pool.cache))
+    return pool.cache.keep_file(GGUF, f"{key}.gguf", make)
 
 
 def _mix_file(job: Job, pool: WorkerPool) -> tuple[Path, dict[str, Any]]:
@@ -168,5 +172,6 @@ def _keep_mix(job: Job, pool: WorkerPool, make: Callable[[Path], dict[str, Any]]
     assert job.scheme is not None
     calibration = job.calibration and job.calibration.fingerprint
     # The machine, for the time that is kept with it.
-    key = digest(job.model_key, job.scheme.mix, job.scheme.effort, calibration, job.machine)
+    converter = None if job.cell.model.is_gguf else converter_fingerprint(job.source.fetch(), pool.cache)
+    key = digest(job.model_key, job.scheme.mix, job.scheme.effort, calibration, job.machine, converter)
     return pool.cache.keep_file(GGUF, f"{key}.gguf", make)

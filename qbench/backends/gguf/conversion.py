@@ -17,6 +17,9 @@ from qbench.backends.torch.loading import causal, checkpoints, dtypes
 from qbench.backends.torch.preflight import TorchInspector
 from qbench.backends.torch.weights import quantize_and_weigh
 from qbench.protocols.inputs import LoadOptions
+from qbench.runtimes.converter.installing import SETUP
+from qbench.runtimes.converter.running import BY_CONVERTER, Converter, converter_for, find_converter, is_own
+from qbench.store.cache import Cache
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.samples import PlanRow
 from qbench.system.errors import UnavailableError
@@ -29,6 +32,7 @@ from qbench_quantizers.gguf.container.header import GgufFile, open_model
 from qbench_quantizers.gguf.container.importance import write_imatrix
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.convert import check_convertible, convert
+from qbench_quantizers.gguf.conversion.hyperparameters import sliding_window
 from qbench_quantizers.gguf.quantizing.quantize import quantize_file
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.methods import method_applies
@@ -42,7 +46,13 @@ class GgufInspector(TorchInspector):
     def plan(self, scheme: Scheme | None) -> Plan:
         if scheme is None or scheme.file:  # a file that does not fit is its own cell's error, and the others run
             return super().plan(None)
-        check_convertible(self.options.folder, tokenizer=False)
+        if converter_for(self.options.folder, self.options.cache) is None:
+            check_convertible(self.options.folder, tokenizer=False)
+        elif scheme.method:
+            raise QbenchError(
+                "method: qbench cannot match this model's weights with a file's, so llama.cpp must measure their "
+                "importance. Write a file with `qbench gguf convert --outtype auto`, and name it as the model."
+            )
         return super().plan(replace(scheme, kv_cache=None) if scheme.mix else None)
 
     def explain(
@@ -61,13 +71,15 @@ class GgufInspector(TorchInspector):
         return fit.check_against_checkpoint(file, self.skeleton().config, self.plan(None), tokenizer)
 
 
-def require_float_file(folder: Path) -> None:
+def require_float_file(folder: Path, cache: Cache) -> None:
     """Raises UnavailableError unless the checkpoint can be converted."""
     try:
-        check_convertible(folder, tokenizer=False)
+        if converter_for(folder, cache) is None:
+            check_convertible(folder, tokenizer=False)
     except QbenchError:
+        setup = "" if is_own(folder) or find_converter(cache) else f", or run `{SETUP}`"
         raise UnavailableError(
-            "qbench cannot convert this model. Name its F16 or BF16 GGUF file as the model"
+            f"qbench cannot convert this model. Name its F16 or BF16 GGUF file as the model{setup}"
         ) from None
 
 
@@ -77,9 +89,14 @@ def lossless_type(folder: Path) -> str:
     return {torch.float16: "f16", torch.bfloat16: "bf16"}.get(dtype, "f32")
 
 
-def convert_checkpoint(folder: Path, out: Path, type: str) -> dict[str, Any]:
+def convert_checkpoint(
+    folder: Path, out: Path, type: str, converter: Converter | None, trust_remote_code: bool
+) -> dict[str, Any]:
     """Converts with the tokenizer if that has a GGUF form, since the file's size is reported. Returns any notices."""
     with atomic_file(out) as scratch:
+        if converter is not None:
+            converter.convert(folder, scratch, type, "model", trust_remote_code)
+            return {"notices": [BY_CONVERTER]}
         write = partial(convert, folder, scratch, type, partial=True, name="model")
         try:
             check_convertible(folder)
@@ -118,7 +135,7 @@ def weigh_file(file: Path, scheme: Scheme, options: LoadOptions) -> MeasurementR
         if (entry := chosen.get(row.name)) is not None and entry.format == stored:
             row.format, row.requested, row.reason = entry.format, entry.requested, entry.reason
     weights.dtype, weights.kernels = dtype or weights.dtype, dict.fromkeys(weights.kernels, scheme.runtime)
-    window = scheme.file and architectures.sliding_window(model.config)
+    window = scheme.file and sliding_window(model.config)
     if window and window < model.config.max_position_embeddings:
         measurement.notices.append(
             f"the model's sliding window is {window:,} tokens, and a GGUF file has none: on longer inputs "
@@ -142,9 +159,9 @@ def _weigh_header(file: GgufFile, why: str, runtime: str, options: LoadOptions) 
 def _as_imatrix(folder: Path, scheme: Scheme, calibrated: Path, path: Path) -> Path:
     """Writes an imatrix for the weights that would use one in torch, so that the blocks are the same in both."""
     model, squares = checkpoints.load_skeleton(folder, None, False), importance.read(calibrated)
-    tensors = {mapping.parameter: mapping.tensor for mapping in architectures.tensor_mappings(model)}
     weighted = (
         entry.name for entry in plan_model(model, scheme).entries if method_applies(entry, scheme.method, scheme.mix)
     )
-    write_imatrix(path, {tensors[name]: squares[name] for name in weighted}, datasets=[], chunk_count=0, chunk_size=0)
+    entries = architectures.by_tensor(model, {name: squares[name] for name in weighted})
+    write_imatrix(path, entries, datasets=[], chunk_count=0, chunk_size=0)
     return path

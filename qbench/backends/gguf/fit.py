@@ -13,11 +13,13 @@ from qbench_quantizers.gguf.container.file_types import is_supported
 from qbench_quantizers.gguf.container.header import GgufFile
 from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.gguf.conversion import architectures
+from qbench_quantizers.gguf.conversion.hyperparameters import hyperparameters
 from qbench_quantizers.gguf.tokenizer.metadata_check import METADATA_REMEDY, PROBES, parting, quoted
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.roles import Role, split_at_layer
 
 _TOKENS, _EMBEDDING = "tokenizer.ggml.tokens", "token_embd.weight"
+_MERGED = (".attn_qkv.weight", ".ffn_gate_up_exps.weight")  # as options of llama.cpp's converter write them
 _REMEDY = "Name the model that the file was made from."
 _SAME_LAYERS = 0.05  # of their parameters. A converter may drop a few, or store some twice
 
@@ -78,12 +80,18 @@ def why_unmatched(file: GgufFile, options: LoadOptions) -> str | None:
     """Why qbench cannot put the file's tensors in the place of the checkpoint's. None if it can, should they fit."""
     model = checkpoints.load_skeleton(options.folder, "float32", options.trust_remote_code)
     try:
-        architectures.tensor_mappings(model)
-        architectures.hyperparameters(model.config)
+        mappings = architectures.by_parameter(model)
+        hyperparameters(model.config)
     except QbenchError:
         return f'qbench cannot match a GGUF file\'s tensors with those of this "{model.config.model_type}" checkpoint'
     if other := next((one for one in file.tensors.values() if not is_supported(one.type)), None):
         return f"qbench's kernels cannot decode {ggml_name(other.type)}, the type of {other.name}"
+    own = {one.tensor for parts in mappings.values() for one in parts}
+    if merged := next((name for name in file.tensors if name.endswith(_MERGED) and name not in own), None):
+        return f"{merged} merges matrices that the checkpoint has apart"
+    for parts in mappings.values():
+        if len({file.tensors[one.tensor].type for one in parts if one.tensor in file.tensors}) > 1:
+            return f"{parts[0].tensor} and {parts[1].tensor} differ in type, and the checkpoint has them as one"
     is_cut = _EMBEDDING in file.tensors and file.tensors[_EMBEDDING].rows < model.config.get_text_config().vocab_size
     return "the file has fewer tokens than the checkpoint" if is_cut else None
 

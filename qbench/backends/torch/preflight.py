@@ -32,6 +32,7 @@ from qbench.workloads.text.windows import calibration_windows, fidelity_windows,
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.gguf.conversion import architectures
+from qbench_quantizers.gguf.conversion.hyperparameters import hyperparameters
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.third_party.checkpoints import tied_as
@@ -49,7 +50,7 @@ def why_no_gguf(options: LoadOptions) -> str | None:
     model = TorchInspector(options).skeleton()
     try:
         architectures.tensor_mappings(model)
-        architectures.hyperparameters(model.config)
+        hyperparameters(model.config)
     except QbenchError as error:
         return str(error)
     return None

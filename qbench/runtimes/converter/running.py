@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,7 +86,7 @@ class Converter:
             if has_code and not trust_remote_code:
                 remedy += " It ran without the checkpoint's own code: pass --trust-remote-code if you trust that."
             raise QbenchError(f"llama.cpp's converter failed: {cause.rstrip('.')}. {remedy.strip()}".strip())
-        _check_finite(file := open_model(out))
+        _check_finite(file := open_model(out, any_type=True))
         return file
 
     def _model_code(self) -> list[Path]:
@@ -137,12 +138,25 @@ def find_converter(cache: Cache, named: str | None = None) -> Converter | None:
     return Converter(folder)
 
 
+def is_own(checkpoint: Path) -> bool:
+    """Whether it is left to qbench, which has the architecture or can say what is wrong with the config."""
+    kind = read_table(checkpoint / CONFIG).get("model_type")
+    return not isinstance(kind, str) or kind in FAMILIES
+
+
+def converter_fingerprint(checkpoint: Path, cache: Cache) -> str | None:
+    """For cache keys: the content of the converter that would write this checkpoint, if any would."""
+    with suppress(QbenchError):  # converting reports it
+        return None if (converter := converter_for(checkpoint, cache)) is None else converter.fingerprint(cache)
+    return None
+
+
 def converter_for(checkpoint: Path, cache: Cache, named: str | None = None) -> Converter | None:
     """The converter that must write this checkpoint, or None where qbench does. One that is `named` always does."""
-    kind = read_table(checkpoint / CONFIG).get("model_type")
-    if not named and (not isinstance(kind, str) or kind in FAMILIES):
+    if not named and is_own(checkpoint):
         return None
     if (converter := find_converter(cache, named)) is None:
+        kind = read_table(checkpoint / CONFIG)["model_type"]
         raise QbenchError(
             f'the architecture "{kind}" needs llama.cpp\'s converter. Run `{SETUP}` once, which downloads it, or name '
             f"a folder of llama.cpp's source in {VARIABLE}."

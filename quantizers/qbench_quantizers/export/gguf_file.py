@@ -1,5 +1,6 @@
 """Exports to GGUF, with each weight in the GGML type that holds its codes and scales exactly."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,14 +22,14 @@ from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, TENSOR_TYPES, 
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.architectures import EMBEDDING, HEAD, TensorMapping
 from qbench_quantizers.gguf.conversion.convert import ModelFile
+from qbench_quantizers.gguf.conversion.families import family_of
+from qbench_quantizers.gguf.conversion.hyperparameters import hyperparameters
 from qbench_quantizers.grids import Grid, for_export, grid_of
 from qbench_quantizers.layers.stored_dtypes import HALF_FORMATS
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.planning.mixes import is_quantizable
 
 NVFP4, _MXFP4 = "nvfp4", "ggml_mxfp4"
-# The architectures in which llama.cpp multiplies every layer's product by its tensor `scale`.
-_SCALE_MATRICES = ("llama", "qwen3")
 # general.file_type for a file that is mostly one type, where the type has no mix of its own name.
 _MOSTLY = {"ggml_mxfp4": FILE_TYPES["mxfp4_moe"], NVFP4: 39}
 _BLOCK = 32
@@ -42,7 +43,7 @@ class GgufWriter:
     def __init__(self, outline: Outline, tokenizer: Path | None) -> None:
         skeleton = outline.skeleton
         self._mappings = architectures.tensor_mappings(skeleton)
-        architectures.hyperparameters(skeleton.config)  # No scheme can mend a config that it refuses.
+        hyperparameters(skeleton.config)  # No scheme can mend a config that it refuses.
         rounded = next((entry.name for entry in outline.entries if entry.activations), None)
         if rounded or outline.caches:
             what, key = ("activations", "activations") if rounded else ("its cache", "kv_cache")
@@ -61,9 +62,10 @@ class GgufWriter:
                 type = self._types[mapping] = _type_at(mapping, format, skeleton.config)
             except QbenchError as error:
                 raise refusal(entry, "GGUF", str(error)) from None
-            ours, theirs = format.nbytes(*mapping.shape), TensorInfo(mapping.tensor, mapping.shape, type).nbytes
+            tensor = TensorInfo(mapping.tensor, mapping.shape, type)
+            ours, theirs = tensor.matrices * format.nbytes(*mapping.shape[-2:]), tensor.nbytes
             if theirs > ours:
-                bits = (f"{8 * nbytes / entry.numel:.4g}" for nbytes in (theirs, ours))
+                bits = (f"{8 * nbytes / tensor.numel:.4g}" for nbytes in (theirs, ours))
                 moves.setdefault((format.name, type), "{} bits per weight, against {}".format(*bits))
         generation = outline.generation_config if isinstance(outline, Contents) else None
         self._file = ModelFile(skeleton.config, tokenizer, outline.name, generation)
@@ -88,9 +90,13 @@ class GgufWriter:
 
         def rows(mapping: TensorMapping) -> Iterator[Tensor]:
             if mapping in self._types:
-                yield ggml_rows(contents.packed[mapping.parameter].tensor(), types[mapping])
+                weight = contents.packed[mapping.parameter]
+                for expert in range(mapping.shape[0]) if len(mapping.shape) == 3 else [None]:
+                    yield mapping.part(ggml_rows(weight.tensor(expert), types[mapping]))
             else:
-                values = contents.floats[mapping.parameter].to("cpu", getattr(torch, FLOAT_TYPES[types[mapping]]))
+                values = mapping.part(contents.floats[mapping.parameter]).to(
+                    "cpu", getattr(torch, FLOAT_TYPES[types[mapping]])
+                )
                 yield values.T if mapping.transposed else values
 
         return self._file.write(path, self._file_type(contents.mix), types, rows)
@@ -100,16 +106,16 @@ class GgufWriter:
             return FILE_TYPES[str(mix)]
         weights: Counter[str] = Counter()
         for mapping, type in self._types.items():
-            weights[type] += mapping.shape[0] * mapping.shape[1]
-        return (FILE_TYPES | _MOSTLY)[weights.most_common(1)[0][0]]
+            weights[type] += math.prod(mapping.shape)
+        return (FILE_TYPES | _MOSTLY)[max(weights, key=weights.__getitem__, default="f32")]
 
 
 def _type_at(mapping: TensorMapping, format: Format, config: Any) -> str:
-    if len(mapping.shape) != 2:
+    if len(mapping.shape) < 2:
         raise QbenchError("llama.cpp takes vectors only as floats. Remove the rule that packs it.")
-    type = ggml_type(format, mapping.shape[1])
-    if type == NVFP4 and (architecture := architectures.architecture_of(config.model_type)) not in _SCALE_MATRICES:
-        raise QbenchError(f'llama.cpp\'s {architecture} ignores the scale of some matrices. Use "mxfp4".')
+    type = ggml_type(format, mapping.shape[-1])
+    if type == NVFP4 and not family_of(config.model_type).scales_matrices:
+        raise QbenchError(f'llama.cpp\'s {config.model_type} ignores the scale of some matrices. Use "mxfp4".')
     if type == NVFP4 and (any(getattr(config, key, False) for key in ("attention_bias", "mlp_bias"))):
         raise QbenchError('llama.cpp would scale this model\'s biases with their matrices. Use "mxfp4".')
     if type == NVFP4 and not mapping.tensor.startswith("blk."):

@@ -41,11 +41,12 @@ def usual_dtype(model: nn.Module) -> torch.dtype | None:
 
 @contextmanager
 def unlabelled(model: nn.Module) -> Iterator[None]:
-    """A context in which plans count every parameter in its own dtype."""
+    """A context in which plans count every parameter in its own dtype. Labels that are given within it end with it."""
     labels = {module: vars(module).pop(_LABELS) for module in model.modules() if _LABELS in vars(module)}
     try:
         yield
     finally:
+        note_dtypes(model, {})
         for module, own in labels.items():
             vars(module)[_LABELS] = own
 

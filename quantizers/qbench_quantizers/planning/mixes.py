@@ -247,6 +247,20 @@ _NEVER_QUANTIZED = re.compile(
     | \.(position_embd|rel_pos|patch_embd|patch_merger) | sam\.(pos_embd|neck\.|net_)""",
     re.VERBOSE,
 )
+# The same for architectures that came after b9222, as of llama-cpp-python 0.3.38. Some of these must be floats to run.
+_LATER_NAMES = re.compile(r"(ffn_gate_tid2eid|engram_gate|conv2d_spatial|indexer\.[kq]_proj)\.weight")
+_INDEXER, _INKLING = r"indexer\.(attn_q_b|attn_k|proj)", r"_(conv|clip|res_query)\.weight|attn_rel_bias\.weight|\.loop_"
+_LATER_ARCHITECTURES = {
+    "glm5-next": rf"hc_|{_INDEXER}|indexer_compressor_|(ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b))\.weight",
+    "inkling2": _INKLING,
+    "inkling2_loop": _INKLING,
+    "kimi-k31": _INDEXER,
+    "limite": r"attn_(ve_)?gate\.weight|mudd_",
+    "metis16": r"^(depth_mem|cont)_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
+    "vllm-decision2": r"^decision\.",
+    "xing4_0": "hc_",
+    "zaya1": "ffn_router_|cca_conv_grp",
+}
 
 
 def choose_types(
@@ -264,7 +278,7 @@ def choose_types(
     choices = {}
     for name in shapes if overrides.in_given_order else sorted(shapes, key=tensor_order):
         shape, kind = shapes[name], _kind(name)
-        if not is_quantizable(name, shape):
+        if not is_quantizable(name, shape) or _stays_in_later_builds(name, model.architecture):
             choices[name] = Choice(None, None, "llama-quantize leaves it float")
             continue
         if name == HEAD and overrides.leave_head:
@@ -312,6 +326,11 @@ def fit_to_width(format_name: str, width: int) -> str | None:
         return F32
     fitting = fitting_format(get_format(format_name), width)
     return fitting.name if fitting else None
+
+
+def _stays_in_later_builds(name: str, architecture: str) -> bool:
+    own = _LATER_ARCHITECTURES.get(architecture)
+    return bool(_LATER_NAMES.search(name) or (own and re.search(own, name)))
 
 
 def _policy(mix: str) -> Mix:

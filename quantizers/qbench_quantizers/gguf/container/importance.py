@@ -90,6 +90,8 @@ def write_imatrix(
     arrays = {}
     for name, (sums, counts) in sorted(entries.items()):
         arrays[name + _SUMS] = matrices = np.atleast_2d(np.ascontiguousarray(sums, np.float32))
+        if np.ndim(counts) == 0 and len(matrices) > 1:  # one count for all the experts that some token reached
+            counts = np.where(matrices.any(1), counts, 0)
         arrays[name + _COUNTS] = np.array(counts, np.float32).reshape(len(matrices), 1)
     metadata = {
         "general.type": "imatrix",

@@ -1,182 +1,129 @@
-"""How a transformers model maps to a GGUF file: its hyperparameters, and the tensor of each parameter."""
+"""Where each parameter of a transformers model lies in a GGUF file."""
 
-import math
-from collections.abc import Sequence
+import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, TypeVar
 
 import gguf
 import torch
 from torch import Tensor
 
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.gguf.conversion.families import FAMILIES
+from qbench_quantizers.gguf.conversion.families import family_of
+from qbench_quantizers.gguf.conversion.hyperparameters import head_size
 from qbench_quantizers.kinds import is_transposed
+from qbench_quantizers.layers.stored_dtypes import stored_dtype
 
-EMBEDDING, HEAD, ROPE_FACTORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
-_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu_python_tanh")
+_Value = TypeVar("_Value")
+# A mixture of experts. The model holds each expert's gate and up projection as one matrix, and a file apart.
+_EXPERT_TENSORS = {
+    r"gate\.weight|router(\.layer)?\.weight": ("ffn_gate_inp",),
+    r"experts\.gate_up_proj|input_linear\.weight": ("ffn_gate_exps", "ffn_up_exps"),
+    r"experts\.down_proj|output_linear\.weight": ("ffn_down_exps",),
+}
 
 
 @dataclass(frozen=True)
 class TensorMapping:
-    """A model's parameter and its tensor in a GGUF file. A tied head has one too, which a file may leave out."""
+    """A tensor of a GGUF file, and the parameter that it comes from. A tied head has one, which a file may lack."""
 
     parameter: str
     tensor: str
-    shape: tuple[int, ...]  # in the file, so [out, in]
-    transposed: bool  # the model holds it [in, out]
+    shape: tuple[int, ...]  # in the file, so [out, in] or [experts, out, in]
+    transposed: bool = False  # the model holds it [in, out]
     # llama.cpp's Llama rotates neighbouring rows of a head together, and transformers' rows half a head apart.
-    head_size: int | None
+    head_size: int | None = None
+    offset: float = 0.0  # what the file's floats have more than the model's
+    half: int | None = None  # which half of each expert's rows it is, if not all
+
+    @property
+    def model_shape(self) -> tuple[int, ...]:
+        if self.half is not None:
+            return self.shape[0], 2 * self.shape[1], self.shape[2]
+        return self.shape[:: -1 if self.transposed else 1]
+
+    def part(self, stack: Tensor) -> Tensor:
+        """This tensor's rows of the parameter's matrices. Each row is packed alone, so the rows may be bytes."""
+        return stack if self.half is None else stack.chunk(2, -2)[self.half]
 
     def to_file(self, rows: Tensor) -> Tensor:
-        """Reorder the rows of whole heads from the model's order to the file's."""
+        """Change the rows of whole heads from the model's order and values to the file's."""
+        rows = rows + self.offset if self.offset else rows
         return rows if self.head_size is None else _regroup(rows, 2, self.head_size // 2)
 
     def to_model(self, rows: Tensor) -> Tensor:
-        """Reverse `to_file`. Each row is packed alone, so the rows may be bytes."""
+        """Reverse `to_file`."""
+        rows = rows - self.offset if self.offset else rows
         return rows if self.head_size is None else _regroup(rows, self.head_size // 2, 2)
 
 
-class Hyperparameters(NamedTuple):
-    values: dict[str, Any]  # by GGUF's key, less the architecture's name in front
-    rope_factors: Tensor | None = None  # what each rotary frequency is divided by
-    notices: Sequence[str] = ()
-
-
-def architecture_of(model_type: object) -> str:
-    if model_type is None:
-        raise QbenchError("config.json has no model_type. Name a folder written by `save_pretrained`.")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise QbenchError(
-            f'the architecture "{model_type}" is not supported with GGUF files, only {", ".join(FAMILIES)}.'
-        )
-    return FAMILIES[model_type]
-
-
 def tensor_mappings(model: Any) -> list[TensorMapping]:
-    """Return a mapping for each name of each parameter, in the model's order. It may be on the meta device."""
+    """Return the mappings of each name of each parameter, in the model's order. It may be on the meta device.
+
+    A vision tower's parameters have none: llama.cpp keeps those in another file.
+    """
     config = getattr(model, "config", None)
     if config is None or not hasattr(model, "lm_head"):
         raise QbenchError(
             f"a GGUF file holds a causal language model, and this is a {type(model).__name__}. "
             "Pass what AutoModelForCausalLM loads."
         )
-    architecture = architecture_of(config.model_type)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    family, config = family_of(config.model_type), config.get_text_config()
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     found = []
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        tensor = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        if tensor is None:
-            raise QbenchError(f"{name}: llama.cpp's {architecture} has no such tensor. Use the unmodified model.")
+        plain, shape = name.replace(family.language_model or "model", "model", 1), tuple(parameter.shape)
+        if family.language_model and plain == name and not name.startswith("lm_head."):
+            continue
+        if family.has_experts and (experts := _expert_mappings(name, shape)):
+            found += experts
+            continue
+        tensor = HEAD if name == "lm_head.weight" else names.get_name(plain, try_suffixes=(".weight", ".bias"))
+        if tensor is None or parameter.ndim > 2:
+            raise QbenchError(
+                f"{name}: llama.cpp's {family.architecture} has no such tensor. Use the unmodified model."
+            )
         transposed = parameter.ndim == 2 and is_transposed(model.get_submodule(name.rpartition(".")[0]))
-        rotated = architecture == "llama" and tensor.split(".")[-2] in ("attn_q", "attn_k")
-        shape = tuple(parameter.shape)[:: -1 if transposed else 1]
-        found.append(TensorMapping(name, tensor, shape, transposed, _head_size(config) if rotated else None))
+        rotated = family.pairs_rows and tensor.split(".")[-2] in ("attn_q", "attn_k")
+        offset = family.norm_offset if tensor.endswith("norm.weight") else 0.0
+        shape = shape[:: -1 if transposed else 1]
+        found.append(TensorMapping(name, tensor, shape, transposed, head_size(config) if rotated else None, offset))
     return found
 
 
-def hyperparameters(config: Any) -> Hyperparameters:
-    """Translate a config to GGUF's keys. Refuse one under which llama.cpp would compute something else."""
-    architecture = architecture_of(config.model_type)
-    _require(config, "is_causal", True, None)
-    values = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "vocab_size": config.vocab_size,
-        "attention.head_count": config.num_attention_heads,
-    }
-    if architecture == "gpt2":
-        _require(config, "activation_function", *_TANH_GELUS)
-        _require(config, "scale_attn_weights", True)
-        _require(config, "scale_attn_by_inverse_layer_idx", False)
-        _require(config, "add_cross_attention", False)
-        values["feed_forward_length"] = config.n_inner or 4 * config.hidden_size
-        return Hyperparameters(values | {"attention.layer_norm_epsilon": float(config.layer_norm_epsilon)})
-
-    _require(config, "hidden_act", "silu", "swish")
-    head_size = _head_size(config)
-    if architecture == "qwen2" and head_size * config.num_attention_heads != config.hidden_size:
-        _refuse("head_dim", head_size, "llama.cpp's qwen2 has heads that fill the hidden size exactly")
-    if architecture == "qwen3":
-        _require(config, "attention_bias", False)
-    scaling, factors = _rope_scaling(config, architecture)
-    values |= {
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": head_size,
-        "attention.value_length": head_size,
-        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
-        "rope.dimension_count": head_size,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
-        **scaling,
-    }
-    notices = []
-    if (window := sliding_window(config)) and window < values["context_length"]:
-        values["context_length"] = window
-        notices.append(
-            f"the file's context is {window:,} tokens, the model's sliding window: llama.cpp's {architecture} has "
-            "no such window, and beyond it would differ from transformers"
-        )
-    return Hyperparameters(values, factors, notices)
+def by_parameter(model: Any) -> dict[str, list[TensorMapping]]:
+    """The one or two mappings of each name of each parameter."""
+    found: dict[str, list[TensorMapping]] = {}
+    for mapping in tensor_mappings(model):
+        found.setdefault(mapping.parameter, []).append(mapping)
+    return found
 
 
-def sliding_window(config: Any) -> int | None:
-    """The fewest tokens that any layer attends to, if that is not all of them."""
-    slides = config.model_type == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
-    return config.sliding_window if slides else None
+def by_tensor(model: Any, values: dict[str, _Value]) -> dict[str, _Value]:
+    """Give the values that are named after parameters the names of those parameters' tensors."""
+    return {one.tensor: values[one.parameter] for one in tensor_mappings(model) if one.parameter in values}
 
 
-def _rope_scaling(config: Any, architecture: str) -> tuple[dict[str, Any], Tensor | None]:
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    rope = config.rope_parameters
-    kind = rope.get("rope_type", "default")
-    if rope.get("partial_rotary_factor", 1) != 1:
-        _refuse("partial_rotary_factor", rope["partial_rotary_factor"], "llama.cpp rotates the whole of each head")
-    if kind == "default":
-        return {}, None
-    if kind not in ("linear", "yarn", "llama3") or (kind == "llama3" and architecture != "llama"):
-        _refuse("rope_type", kind, f"llama.cpp's {architecture} has no such scaling")
-    if rope["factor"] is not None and rope["factor"] <= 0:
-        _refuse("factor", rope["factor"], "rope is scaled by a positive number")
-    if kind == "linear":
-        return {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}, None
-
-    frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config, "cpu")
-    if kind == "llama3":
-        size = _head_size(config)
-        unscaled = rope["rope_theta"] ** -(torch.arange(0, size, 2, dtype=torch.float64, device="cpu") / size)
-        return {}, (unscaled / frequencies).float()
-
-    for key, fixed in {"beta_fast": 32, "beta_slow": 1, "truncate": True}.items():
-        if rope.get(key) not in (None, fixed):
-            _refuse(key, rope[key], f"a file cannot change llama.cpp's {fixed!r}")
-    original = rope["original_max_position_embeddings"]
-    factor = float(rope["factor"] or config.max_position_embeddings / original)
-    if factor < 1:
-        _refuse("factor", factor, "llama.cpp's YaRN only lengthens a context")
-    scaling = {"rope.scaling.type": kind, "rope.scaling.factor": factor}
-    scaling["rope.scaling.original_context_length"] = int(original)
-    # llama.cpp applies the magnitude of the YaRN paper by itself, and a file holds what remains.
-    if not math.isclose(remainder := magnitude / (1 + 0.1 * math.log(factor)), 1):
-        scaling["rope.scaling.attn_factor"] = remainder
-    return scaling, None
+def tower_dtypes(model: Any) -> dict[str, torch.dtype]:
+    """The stored dtype of each parameter that a file does not hold."""
+    mapped = by_parameter(model)
+    places = (name.rpartition(".") for name, _ in model.named_parameters() if name not in mapped)
+    return {f"{path}.{own}": stored_dtype(model.get_submodule(path), own) for path, _, own in places}
 
 
-def _head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+def _expert_mappings(name: str, shape: tuple[int, ...]) -> list[TensorMapping]:
+    for pattern, kinds in _EXPERT_TENSORS.items():
+        if found := re.fullmatch(rf"model\.layers\.(\d+)\.(mlp|block_sparse_moe)\.({pattern})", name):
+            tensors = [f"blk.{found[1]}.{kind}.weight" for kind in kinds]
+            if len(tensors) == 1:
+                return [TensorMapping(name, tensors[0], shape)]
+            halved = (shape[0], shape[1] // 2, shape[2])
+            return [TensorMapping(name, tensor, halved, half=half) for half, tensor in enumerate(tensors)]
+    return []
 
 
 def _regroup(rows: Tensor, outer: int, inner: int) -> Tensor:
     return torch.unflatten(rows, 0, (-1, outer, inner)).transpose(1, 2).flatten(0, 2)
-
-
-def _require(config: Any, key: str, *allowed: object) -> None:
-    if (value := getattr(config, key, allowed[0])) not in allowed:
-        _refuse(key, value, f"llama.cpp computes only {allowed[0]!r}")
-
-
-def _refuse(key: str, value: object, cause: str) -> NoReturn:
-    raise QbenchError(f"config.json: {key} is {value!r}, and {cause}. No GGUF file can stand for this model.")

@@ -1,7 +1,7 @@
 """Writes a transformers checkpoint as a float GGUF file."""
 
+import copy
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qbench_quantizers.checkpoint.files import CONFIG, read_table, reading
-from qbench_quantizers.checkpoint.models import check_left_out, left_out_notices, read_config, wrong_shape
+from qbench_quantizers.checkpoint.models import check_left_out, left_out_notices, read_config
 from qbench_quantizers.checkpoint.tensors import RowReader
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.common.files import check_output
@@ -19,13 +19,12 @@ from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.gguf.container.file_types import FILE_TYPES, QUANTIZATION_VERSION
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, TensorInfo, ggml_name
 from qbench_quantizers.gguf.container.writer import write_file
-from qbench_quantizers.gguf.conversion import architectures
-from qbench_quantizers.gguf.conversion.architectures import EMBEDDING, HEAD, ROPE_FACTORS, TensorMapping
-from qbench_quantizers.gguf.tokenizer.metadata import NO_TOKENIZER, describe_tokenizer
+from qbench_quantizers.gguf.conversion.architectures import HEAD, TensorMapping
+from qbench_quantizers.gguf.conversion.families import family_of
+from qbench_quantizers.gguf.conversion.hyperparameters import hyperparameters
+from qbench_quantizers.gguf.conversion.sources import find_sources, source_rows
+from qbench_quantizers.gguf.tokenizer.metadata import NO_TOKENIZER, describe_tokenizer, plain_name
 from qbench_quantizers.planning.mixes import is_quantizable
-
-# llama.cpp takes a model with Phi-3 or Modern-BERT in its name to have that one's special tokens, or fails to load it.
-_NAMES_WITH_MEANING = re.compile(r"(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def load_skeleton(folder: Path) -> Any:
     from transformers import AutoModelForCausalLM
 
     # transformers would ask for the code of an architecture that it does not know.
-    architectures.architecture_of(read_table(folder / CONFIG).get("model_type"))
+    family_of(read_table(folder / CONFIG).get("model_type"))
     config = read_config(folder, False)
     with reading(folder / CONFIG):
         return meta_model(AutoModelForCausalLM, config, config.dtype)
@@ -77,7 +76,7 @@ def convert(
     check_apart(out, folder)
     file = ModelFile(model.config, folder if tokenizer else None, name or folder.resolve().name)
     checkpoint = RowReader(folder)
-    sources, unused = _find_sources(model, checkpoint)
+    sources, unused = find_sources(model, checkpoint)
     if (rest := check_left_out(model, unused)) and not partial:
         raise QbenchError(
             f"the checkpoint holds more tensors, such as {next(iter(rest))}, for which a GGUF file has "
@@ -89,8 +88,8 @@ def convert(
 
     def rows(mapping: TensorMapping) -> Iterator[Tensor]:
         nonlocal done
-        for chunk in checkpoint.chunks(sources[mapping], mapping.head_size or 1, transposed=mapping.transposed):
-            yield _cast(chunk, types[mapping], sources[mapping])
+        for name, chunk in source_rows(checkpoint, mapping, sources[mapping]):
+            yield _cast(chunk, types[mapping], name)
             done += chunk.numel()
             if progress:
                 progress(done / parameters)
@@ -105,20 +104,25 @@ class ModelFile:
 
     def __init__(self, config: Any, tokenizer: Path | None, name: str, generation: Any = None) -> None:
         """`tokenizer` is a folder. The stop tokens are those of `generation`, a GenerationConfig, or the folder's."""
-        self.architecture = architectures.architecture_of(config.model_type)
-        values, factors, notices = architectures.hyperparameters(config)
-        vocabulary, more = describe_tokenizer(tokenizer, config, generation) if tokenizer else (NO_TOKENIZER, [])
-        self.context, self.notices = values["context_length"], [*notices, *more]
-        self.vectors = {} if factors is None else {ROPE_FACTORS: factors}  # float32 tensors that are no parameters
+        self._family, found = family_of(config.model_type), hyperparameters(config)
+        self.architecture, values, text = self._family.architecture, found.values, config.get_text_config()
+        if text is not config and (stops := getattr(config, "eos_token_id", None)) is not None:
+            text = copy.copy(text)
+            text.eos_token_id = stops
+        vocabulary, more = describe_tokenizer(tokenizer, text, name, generation) if tokenizer else (NO_TOKENIZER, [])
+        self.context, self.notices = values["context_length"], [*found.notices, *more]
+        self.vectors = found.rope_factors  # float32 tensors that are no parameters
         self._metadata = {
             "general.architecture": self.architecture,
             "general.type": "model",
             "general.quantization_version": QUANTIZATION_VERSION,
-            "general.name": _NAMES_WITH_MEANING.sub(" ", name),
+            "general.name": plain_name(name),
             "general.file_type": None,
             **{f"{self.architecture}.{key}": value for key, value in values.items()},
             **vocabulary,
         }
+        if self._family.language_model:
+            self.notices.append("the file holds the language model alone: llama.cpp keeps a vision tower in another")
         if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ()):
             self.notices.append(
                 f"the checkpoint's own model code is ignored: the file is transformers' {config.model_type}"
@@ -132,6 +136,11 @@ class ModelFile:
         rows: Callable[[TensorMapping], Iterable[Tensor]],
     ) -> int:
         """Return the file's size. `rows` gives a tensor in its type, whole heads at a time, in the model's order."""
+        if not self._family.own_head and any(mapping.tensor == HEAD for mapping in types):
+            raise QbenchError(
+                f"the head differs from the embedding, and llama.cpp's {self.architecture} has one tensor for both. "
+                "Tie them."
+            )
         tensors = [TensorInfo(name, tuple(values.shape), "f32") for name, values in self.vectors.items()]
         tensors += [TensorInfo(mapping.tensor, mapping.shape, type) for mapping, type in types.items()]
         parts: dict[str, Iterable[Tensor]] = {name: [values] for name, values in self.vectors.items()}
@@ -141,36 +150,6 @@ class ModelFile:
             return (part.contiguous().view(torch.uint8).numpy() for part in parts[tensor.name])
 
         return write_file(path, self._metadata | {"general.file_type": file_type}, tensors, content)
-
-
-def _find_sources(model: Any, checkpoint: RowReader) -> tuple[dict[TensorMapping, str], list[str]]:
-    """Return the checkpoint's name for each tensor of the file, and the names that are not needed."""
-    mappings = {mapping.tensor: mapping for mapping in architectures.tensor_mappings(model)}
-    stored = {}
-    for tensor, mapping in mappings.items():
-        # GPT-2's checkpoints were saved from the model without its head.
-        names = (mapping.parameter, mapping.parameter.removeprefix(f"{model.base_model_prefix}."))
-        if name := next((name for name in names if name in checkpoint.shapes), None):
-            stored[tensor] = name
-            if (found := checkpoint.shapes[name]) != (expected := mapping.shape[:: -1 if mapping.transposed else 1]):
-                raise wrong_shape(name, found, expected)
-    unused = sorted(checkpoint.shapes.keys() - stored.values())
-
-    # Like transformers, take a tied pair from either name, and keep the two apart if both are stored and differ.
-    if model.get_input_embeddings().weight is model.get_output_embeddings().weight:
-        head = stored.get(HEAD)
-        if head is None or _same_values(checkpoint, stored.setdefault(EMBEDDING, head), head):
-            del mappings[HEAD]
-    if missing := [mapping.parameter for tensor, mapping in mappings.items() if tensor not in stored]:
-        raise QbenchError(
-            f"the checkpoint lacks {len(missing)} of the model's weights, such as {missing[0]}. "
-            "Name a whole causal language model."
-        )
-    return {mapping: stored[tensor] for tensor, mapping in mappings.items()}, unused
-
-
-def _same_values(checkpoint: RowReader, first: str, second: str) -> bool:
-    return first == second or all(map(torch.equal, checkpoint.chunks(first), checkpoint.chunks(second)))
 
 
 def _cast(rows: torch.Tensor, type: str, name: str) -> torch.Tensor:

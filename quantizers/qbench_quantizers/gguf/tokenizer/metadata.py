@@ -1,6 +1,7 @@
 """A Hugging Face tokenizer as GGUF metadata. What llama.cpp would split differently is refused, or else noticed."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,6 +17,10 @@ from qbench_quantizers.gguf.tokenizer.rules import DIGIT, GPT2, PRE_TOKENIZERS, 
 NO_TOKENIZER = {"tokenizer.ggml.model": "none"}
 
 _BYTE_TOKENS = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+# llama.cpp takes a model with Phi-3 or Modern-BERT in its name to have that one's special tokens, or fails to load it.
+_NAMES_WITH_MEANING = re.compile(r"(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", re.IGNORECASE)
+_PHI3 = re.compile(r"phi-?3", re.IGNORECASE)
+_PHI3_UNSTRIPPED = frozenset({"<unk>", "<s>", "<|endoftext|>"})  # all other added tokens swallow the spaces after them
 
 
 def load_tokenizer(folder: Path) -> tuple[Any, list[str]]:
@@ -23,15 +28,26 @@ def load_tokenizer(folder: Path) -> tuple[Any, list[str]]:
     return read_tokenizer(folder, False, "Save a tokenizer.json beside the model")
 
 
-def describe_tokenizer(folder: Path, config: Any, generation: Any = None) -> tuple[dict[str, Any], list[str]]:
+def plain_name(name: str) -> str:
+    """A model's name, spelt so that it does not change how llama.cpp tokenizes."""
+    return _NAMES_WITH_MEANING.sub(" ", name)
+
+
+def describe_tokenizer(
+    folder: Path, config: Any, name: str, generation: Any = None
+) -> tuple[dict[str, Any], list[str]]:
     """The metadata, and notices of the text on which llama.cpp's ids will differ.
 
-    `generation` is the model's GenerationConfig, which takes the place of the folder's.
+    `generation` is the model's GenerationConfig, which takes the place of the folder's. Only by the model's `name`
+    does llama.cpp know Phi-3's tokenizer, so for that one the metadata holds a name.
     """
     try:
         tokenizer, notices = load_tokenizer(folder)
         stops = generation.eos_token_id if generation else rules.generation_stops(folder)
-        return tokenizer_keys(tokenizer, config, stops, notices), notices
+        keys = tokenizer_keys(tokenizer, config, stops, notices)
+        if _strips_as_phi3(json.loads(tokenizer.backend_tokenizer.to_str())["added_tokens"]):
+            keys["general.name"] = name if _PHI3.search(name) else f"{name} (Phi-3)"
+        return keys, notices
     except QbenchError as error:
         raise QbenchError(f"{error} With --no-tokenizer, the file takes only token ids.") from None
 
@@ -72,6 +88,12 @@ def _steps(stage: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         yield stage
 
 
+def _strips_as_phi3(added: list[dict[str, Any]]) -> bool:
+    strips = {token["content"]: token["rstrip"] for token in added}
+    has_its_tokens = strips.keys() >= {"</s>", *_PHI3_UNSTRIPPED}
+    return has_its_tokens and all(own != (text in _PHI3_UNSTRIPPED) for text, own in strips.items())
+
+
 def _vocabulary(definition: dict[str, Any], size: int, notices: list[str]) -> tuple[list[str], list[TokenType]]:
     """A text and a type for each row of the embedding, which often has more rows than there are tokens."""
     model, added = definition["model"], definition["added_tokens"]
@@ -84,7 +106,7 @@ def _vocabulary(definition: dict[str, Any], size: int, notices: list[str]) -> tu
         notices.append(f'{len(beyond)} added tokens have no row in the model and are left out, such as "{beyond[0]}"')
     # A normalizer that puts a space before the text puts one before such a token's pattern too.
     prepends = any(step["type"] == "Prepend" for step in _steps(definition["normalizer"]))
-    flags = ("lstrip", "rstrip", "single_word", *["normalized"] * prepends)
+    flags = ("lstrip", "single_word", *["rstrip"] * (not _strips_as_phi3(added)), *["normalized"] * prepends)
     if odd := [token["content"] for token in added if any(map(token.get, flags))]:
         notices.append(f'llama.cpp matches "{odd[0]}" wherever it stands, and keeps the spaces around it')
     rows = [found.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(size)]
@@ -107,8 +129,8 @@ def _byte_level(definition: dict[str, Any], notices: list[str]) -> dict[str, Any
     whole_words = bool(definition["model"].get("ignore_merges"))
     if (name := next((name for name, own in PRE_TOKENIZERS.items() if own == (patterns, whole_words)), None)) is None:
         _refuse(f"it cuts words by {' and then '.join(patterns) or 'nothing'}, with ignore_merges = {whole_words}")
-    if name == "tekken":
-        notices.append("llama.cpp's tekken may cut words elsewhere at combining marks and at capitals beyond ASCII")
+    if name in ("tekken", "gpt-4o"):
+        notices.append(f"llama.cpp's {name} may cut words elsewhere at combining marks and at capitals beyond ASCII")
     return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in definition["model"]["merges"]]}
 
 
@@ -128,7 +150,9 @@ def _sentencepiece(
 ) -> dict[str, Any]:
     """Return the keys of a SentencePiece vocabulary, with scores that follow its merges. Mark its byte tokens."""
     model = definition["model"]
-    if not (model["byte_fallback"] and model["vocab"].keys() >= _BYTE_TOKENS):
+    # Gemma 2 has the tab itself in place of its byte.
+    lacking = (chr(int(token[3:5], 16)) for token in _BYTE_TOKENS - model["vocab"].keys())
+    if not (model["byte_fallback"] and all(text.isascii() and text in model["vocab"] for text in lacking)):
         _refuse("it is not byte-level, and does not fall back to bytes")
     if model.get("ignore_merges"):
         _refuse("it sets ignore_merges")
@@ -143,6 +167,10 @@ def _sentencepiece(
     scores: dict[str, float] = {}
     for rank, pair in enumerate(model["merges"]):
         scores.setdefault("".join(pair), -1.0 - rank)
+    for id, text in enumerate(tokens):
+        # Gemma's runs of spaces are added tokens, which llama.cpp would print as they are spelt. Merges make them too.
+        if types[id] == TokenType.USER_DEFINED and SPACE in text and text in scores:
+            types[id] = TokenType.NORMAL
     never = -1.0 - len(model["merges"])
     in_order = [scores.get(text, never) for text in tokens]
     return {"model": "llama", "pre": "default", "scores": in_order, "add_space_prefix": prefix}
@@ -151,6 +179,8 @@ def _sentencepiece(
 def _adds_space(definition: dict[str, Any], tokens: list[str], notices: list[str]) -> bool:
     steps = [*_steps(definition["normalizer"]), *_steps(definition["pre_tokenizer"])]
     replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+    if steps[:-1] == [replace] and (steps[-1]["type"], steps[-1].get("pattern")) == ("Split", replace["pattern"]):
+        steps = [replace] if not steps[-1]["invert"] else steps  # Gemma's cuts at spaces, of which none is left
     if steps in ([replace], [{"type": "Prepend", "prepend": SPACE}, replace]):
         return len(steps) == 2
     if [(step["type"], step.get("replacement")) for step in steps] != [("Metaspace", SPACE)]:

@@ -14,10 +14,11 @@ GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
-    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_CASED_WORDS = (rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+", rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*")
+_CASED_REST = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_TEKKEN = "|".join([*_CASED_WORDS, DIGIT, _CASED_REST])
+_GPT4O = "|".join([*(words + _CONTRACTION for words in _CASED_WORDS), r"\p{N}{1,3}", _CASED_REST])
 
 # llama.cpp's name: the patterns in turn, and whether a word that is in the vocabulary skips the merges
 PRE_TOKENIZERS = {
@@ -27,6 +28,7 @@ PRE_TOKENIZERS = {
     "llama-bpe": ((_WORDS + r"\p{N}{1,3}" + _REST,), True),
     "smaug-bpe": ((_WORDS + r"\p{N}{1,3}" + _REST,), False),
     "tekken": ((_TEKKEN,), True),
+    "gpt-4o": ((_GPT4O,), False),
 }
 
 # Its converter names a pre-tokenizer after a model, so each of those above goes by these names too.
@@ -38,6 +40,7 @@ _OTHER_NAMES = {
     "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
     "smaug-bpe": "dbrx chatglm-bpe glm4",
     "tekken": "pixtral",
+    "gpt-4o": "llama4 kanana2 minimax-m2",
 }
 USUAL_NAMES = {other: name for name, others in _OTHER_NAMES.items() for other in (name, *others.split())}
 
