@@ -262,6 +262,7 @@ class Inputs:
             processor=self.processor(model),
             items=self.items(model),
             build=self.build(cell),
+            baseline_build=self.build(cell.baseline),
             libraries=self.libraries(cell),
             model_key=self._cell_keys(cell.baseline),
             data_key="" if model.random else self._scored_key(model),

@@ -102,6 +102,7 @@ class Job:
     task_entries: tuple[TaskEntry, ...] = ()
     tasks: dict[str, PreparedTask] = field(default_factory=dict)  # by step
     build: dict[str, str] | None = None  # the version and fingerprint of the backend
+    baseline_build: dict[str, str] | None = None  # and of the baseline's
     libraries: dict[str, str] | None = None  # the versions of a third-party quantizer
     model_key: str = ""  # names the float model in the cache. Empty for a model in memory, of which nothing is cached
     data_key: str = ""  # names the text or the items that are scored

@@ -160,7 +160,7 @@ class WorkerPool:
 def baseline_job(job: Job) -> Job:
     """The same job for the float model."""
     unset: dict[str, Any] = dict.fromkeys(("file", "checkpoint", "calibration", "libraries"))
-    return replace(job, cell=job.cell.baseline, can_stream=False, stream=False, **unset)
+    return replace(job, cell=job.cell.baseline, build=job.baseline_build, can_stream=False, stream=False, **unset)
 
 
 def load_options(job: Job, device: str, cache: Cache, *, weights: bool) -> LoadOptions:

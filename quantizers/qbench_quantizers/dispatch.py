@@ -14,7 +14,7 @@ from qbench_quantizers.methods.packing import Observer
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.methods import IMATRIX
-from qbench_quantizers.planning.scheme import Scheme, parse_scheme, refuse_server
+from qbench_quantizers.planning.scheme import Scheme, parse_scheme, refuse_cache_types, refuse_server
 from qbench_quantizers.quantize import check_float, check_values_exist, for_model, pack_model, packing, plan_packing
 from qbench_quantizers.saving.origin import remember
 from qbench_quantizers.third_party.running import plan_third_party, quantize_third_party
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 def plan_model(model: nn.Module, scheme: Scheme | None) -> Plan:
     """The plan that `quantize` would carry out, or with no scheme the float baseline's. No weight's values are read."""
     refuse_server(scheme)
+    refuse_cache_types(scheme)
     if scheme and scheme.outside:
         return plan_third_party(model, scheme.outside)
     check_float(model)
@@ -50,6 +51,7 @@ def quantize(
     """
     scheme = scheme if isinstance(scheme, Scheme) else parse_scheme(scheme)
     refuse_server(scheme)
+    refuse_cache_types(scheme)
     _check_calibration(scheme, calibration)
     note_sources(model)
     if scheme.outside:

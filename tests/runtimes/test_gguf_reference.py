@@ -18,7 +18,7 @@ from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.importance import read_imatrix
 from qbench_quantizers.gguf.container.tensors import TensorInfo
 from runtime_suites import scheme_table
-from suite_files import CLOZE, FIDELITY, SPEED, write_suite
+from suite_files import CLOZE, FIDELITY, SPEED, language_model, write_suite
 from worker_requests import record_requests
 
 MODEL = ["ref.gguf"]
@@ -220,3 +220,8 @@ def test_plan_lists_a_mix_of_a_file(project, cli):
     chat_file(project)
     done = cli("plan", "ref.gguf", "q4_0")
     assert (done.code, "ffn_down" in done.output, "q4_0" in done.output) == (0, True, True), done.output
+
+
+def test_quantizing_in_torch_never_ignores_a_type_of_llama_cpps_cache():
+    with pytest.raises(qbench.QbenchError, match="is a type of llama"):
+        qbench.quantize(language_model(), {"file": "any.gguf", "kv_cache": "q8_0"})

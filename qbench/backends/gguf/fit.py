@@ -1,6 +1,7 @@
 """Whether a GGUF file holds the same model as the reference, so that the two can be compared."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,6 +22,7 @@ from qbench_quantizers.planning.roles import Role, split_at_layer
 _TOKENS, _EMBEDDING = "tokenizer.ggml.tokens", "token_embd.weight"
 _MERGED = (".attn_qkv.weight", ".ffn_gate_up_exps.weight")  # as options of llama.cpp's converter write them
 _REMEDY = "Name the model that the file was made from."
+_SPACE_OR_BYTE = re.compile(r"\s*|<0x[0-9A-F]{2}>")
 _SAME_LAYERS = 0.05  # of their parameters. A converter may drop a few, or store some twice
 
 
@@ -63,11 +65,7 @@ def check_against_file(file: GgufFile, reference: GgufFile) -> list[str]:
     if _TOKENS in file.metadata and _TOKENS in reference.metadata and _differing(file, reference, [_TOKENS]):
         pairs = enumerate(zip(file.metadata[_TOKENS], reference.metadata[_TOKENS], strict=True))
         for id, (token, expected) in pairs:
-            if token != expected:
-                raise QbenchError(
-                    f"the file's vocabulary is not the reference's: token {id} is {quoted(str(token))}, and the "
-                    f"reference's is {quoted(str(expected))}. {_REMEDY}"
-                )
+            _require_same_token(id, token, expected)
     keys = (key for key in reference.metadata if key.startswith(f"{architecture(file)}.") and key in file.metadata)
     changed = [key for key in _differing(file, reference, keys) if not key.endswith(("block_count", "predict_layers"))]
     changes = ", ".join(f"{key} is {file.metadata[key]}, not {reference.metadata[key]}"[:120] for key in changed[:3])
@@ -104,7 +102,7 @@ def check_against_checkpoint(file: GgufFile, config: Any, plan: Plan, tokenizer:
     text, size = config.get_text_config(), vocabulary_size(file)
     is_cut = size < text.vocab_size and (tokenizer is None or tokenizer.vocab_size <= size)
     _require_same("number of tokens", size, size if is_cut else text.vocab_size)
-    if tokenizer is not None and _TOKENS in file.metadata:
+    if getattr(tokenizer, "is_fast", False) and _TOKENS in file.metadata:  # others spell tokens in ways of their own
         _check_tokens(file.metadata[_TOKENS], tokenizer)
     if (width := setting(file, "embedding_length")) and hasattr(text, "hidden_size"):
         _require_same("width", width, text.hidden_size)
@@ -122,14 +120,19 @@ def check_against_checkpoint(file: GgufFile, config: Any, plan: Plan, tokenizer:
 
 
 def _check_tokens(tokens: list[str], tokenizer: Any) -> None:
-    """Converters respell added tokens, which the check of the metadata looks into. The others must be the same."""
+    """Converters respell added tokens, spaces and bytes, which the check of the metadata looks into."""
     added = tokenizer.added_tokens_decoder
     for token, id in sorted(tokenizer.get_vocab().items(), key=lambda pair: pair[1]):
-        if id < len(tokens) and id not in added and tokens[id] != token and tokens[id].strip():
-            raise QbenchError(
-                f"the file's vocabulary is not the reference's: token {id} is {quoted(tokens[id])}, and the "
-                f"reference's is {quoted(token)}. {_REMEDY}"
-            )
+        if id < len(tokens) and id not in added and not _SPACE_OR_BYTE.fullmatch(tokens[id]):
+            _require_same_token(id, tokens[id], token)
+
+
+def _require_same_token(id: int, own: str, theirs: str) -> None:
+    if own != theirs:
+        raise QbenchError(
+            f"the file's vocabulary is not the reference's: token {id} is {quoted(str(own))}, and the reference's is "
+            f"{quoted(str(theirs))}. {_REMEDY}"
+        )
 
 
 def compare_tokenizers(file: GgufFile, reference: GgufFile) -> MetadataReport:

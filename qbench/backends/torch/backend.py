@@ -15,7 +15,7 @@ from qbench.system.machine import library_versions
 from qbench.workers.calls import LazyModule
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.methods import IMATRIX
-from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.planning.scheme import Scheme, refuse_cache_types
 
 if TYPE_CHECKING:
     from qbench.backends.torch import preflight
@@ -39,11 +39,7 @@ class TorchBackend(Backend):
     capabilities = frozenset({TorchModule, Timing, Memory})
 
     def check(self, cell: CellSpec) -> frozenset[type]:
-        if cell.scheme is not None and cell.scheme.cache_types:
-            raise QbenchError(
-                f'kv_cache: "{cell.scheme.kv_cache}" is a type of llama.cpp\'s cache. Add runtime = "llama.cpp", or '
-                'name a format that torch rounds to, such as "int8".'
-            )
+        refuse_cache_types(cell.scheme)
         if cell.scheme is not None and (cell.scheme.file or cell.checkpoint):
             key, needed = ("file", "a checkpoint") if cell.scheme.file else ("checkpoint", "its float original")
             if cell.model.workload is not None:

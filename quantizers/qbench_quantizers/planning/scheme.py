@@ -233,6 +233,15 @@ def refuse_server(scheme: Scheme | None) -> None:
         raise QbenchError("url: a server does not give out its weights, so it can only be measured. Use `qbench run`.")
 
 
+def refuse_cache_types(scheme: Scheme | None) -> None:
+    """For all that runs the scheme in torch."""
+    if scheme is not None and scheme.cache_types:
+        raise QbenchError(
+            f'kv_cache: "{scheme.kv_cache}" is a type of llama.cpp\'s cache. Add runtime = "llama.cpp" in a suite, or '
+            'name a format that torch rounds to, such as "int8".'
+        )
+
+
 def _parse_runtime(value: object) -> str | None:
     """The name of a backend, or None for torch. The backend itself checks the scheme."""
     if not isinstance(value, str) or not value.strip():
