@@ -64,7 +64,6 @@ def installed() -> tuple[str, list[Path]]:
     return version, [path for stem in ("*llama*", "*ggml*") for path in sorted(folder.glob(stem)) if path.is_file()]
 
 
-@cache
 def api() -> Any:
     """llama.cpp's C interface, started, with its log kept off the terminal."""
     installed()
@@ -73,7 +72,8 @@ def api() -> Any:
         import llama_cpp
     except (ImportError, OSError, RuntimeError, AttributeError) as error:  # the last three, from its libraries
         raise QbenchError(f"{PACKAGE} cannot be loaded: {error}. Install it again.") from None
-    _loggers.append(llama_cpp.llama_log_callback(_log))
+    if not _loggers:
+        _loggers.append(llama_cpp.llama_log_callback(_log))
     llama_cpp.llama_log_set(_loggers[0], ctypes.c_void_p())
     llama_cpp.llama_backend_init()
     return llama_cpp

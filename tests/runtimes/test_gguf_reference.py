@@ -59,7 +59,7 @@ def test_every_measurement_is_taken_with_no_checkpoint(project, cli, monkeypatch
     assert (theirs.value("file_bytes"), theirs.checkpoint_dtype) == (packed.stat().st_size, "float32")
     assert min(theirs.value(name) for name in ("decode_speedup", "peak_memory_bytes", "decode_bandwidth")) > 0
     assert (theirs.timed_against, "runtime_kl" in theirs.metrics) == ("the baseline", False)
-    assert "packed" in (project / "results/suite/examples.md").read_text()
+    assert "What changed: ref::packed" in done.output
 
 
 def test_conversations_are_scored_on_the_checkpoints_tokens(project):
@@ -150,8 +150,9 @@ def test_a_sharded_q8_0_reference_is_labelled_wherever_its_figures_are(project, 
 
 
 @pytest.mark.slow
-def test_a_mix_has_llama_imatrixs_importance_and_llama_quantizes_blocks(project):
-    source = chat_file(project)
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+def test_a_mix_has_llama_imatrixs_importance_and_llama_quantizes_blocks(project, architecture):
+    source = chat_file(project, architecture=architecture)
     (project / "text.txt").write_text(evaluation_text()[:3000])
     calibration = '[calibration]\ntext = "text.txt"\ntokens = 256\ncontext = 64\n'
     table = scheme_table("steered", mix="q4_0", method="imatrix")
