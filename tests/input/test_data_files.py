@@ -160,6 +160,7 @@ def test_part_of_a_split_is_the_part_that_the_library_takes(saved):
 @pytest.mark.parametrize("name", ["test.txt", "test.jsonl"])
 def test_a_few_tokens_take_only_the_start_of_a_large_text(saved, tmp_path, name):
     line = "Some words of a large corpus. " * 30
+    text_of(saved(name, LINES), 128)  # what a first read imports is not counted
     loader = saved(name, ((json.dumps({"text": line}) if "json" in name else line) + "\n").encode() * 30_000 + b"\xff")
     tracemalloc.start()
     texts = [text_of(loader, 128)] + ([] if "json" in name else [read_source(f"d/{name}", tmp_path, tokens=128)])
