@@ -34,7 +34,7 @@ def inline(config=CONFIG, more=""):
 def test_random_weights_are_labelled_everywhere_and_never_show_quality(project, cli):
     gate = '[[gates]]\nmetric = "kl"\nmax = 100\n[[gates]]\nmetric = "builtin_cloze.acc"\nmin = -1'
     suite = write_suite(project, FIDELITY, CLOZE, SPEED, gate, models=[inline(), "./tiny"])
-    result = cli("run", suite, "--junit-xml", "cells.xml")
+    result = cli("run", suite, "--junit-xml", "cells.xml", "-v")
     cells = stored_cells()
     assert (result.code, [cell["status"] for cell in cells.values()]) == (1, ["passed", "failed", "passed", "passed"])
     assert [gate["status"] for gate in cells["shape::int8"]["gates"]] == ["failed", "failed"]
@@ -51,6 +51,7 @@ def test_random_weights_are_labelled_everywhere_and_never_show_quality(project, 
     for words in (result.output, *(Path("results/suite", name).read_text() for name in ("report.md", "report.html"))):
         assert "Random weights: shape." in words
         assert "no Pareto front: the weights are random" in words
+    assert "No answer: the weights are random" in cli("report", "results/suite").output
     assert "The weights are random" in Path("results/suite/results.csv").read_text()
     labelled = ElementTree.parse("cells.xml").iterfind(".//property[@name='weights'][@value='random']/../..")
     assert [case.get("name") for case in labelled] == ["shape::baseline", "shape::int8"]
