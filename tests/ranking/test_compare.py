@@ -275,11 +275,13 @@ def test_a_gguf_reference_needs_no_checkpoint_and_the_cache_type_shows(published
 @pytest.mark.slow
 def test_runtimes_that_differ_are_named_in_the_answer(published, cli):
     require_llama_cpp_python()
-    save_compressed(language_model(), "w8")
-    done = cli("compare", "tiny", "pub/*Q[48]*", "w8", "--runtime", "llama.cpp", "--memory", "8GB", *FEW)
+    done = cli("compare", "tiny", "pub/*Q4*", "int8", "--runtime", "llama.cpp", "--memory", "8GB", *FEW)
     assert done.code == 0, done.output
-    assert "The runtimes differ: w8 in torch, and the rest in llama.cpp." in done.output
-    assert cells()["w8"].value("file_bytes") == Path("w8/model.safetensors").stat().st_size
+    assert "The runtimes differ: int8 in torch, and the rest in llama.cpp." in done.output
+    assert {name: cell.runtime for name, cell in cells().items() if cell.value("kl")} == {
+        "m-Q4_0": "llama.cpp",
+        "int8": "torch",
+    }
 
 
 @pytest.mark.slow

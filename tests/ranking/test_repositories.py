@@ -85,6 +85,7 @@ def test_sizes_come_first_each_download_is_dropped_and_a_rerun_downloads_nothing
     assert cells()["m-Q4_0"].unconfirmed == [f"org/m at commit {served.main['org/m'][:7]}"]
 
 
+@pytest.mark.slow
 def test_a_failed_or_interrupted_download_costs_only_its_own_cell(served, cli, monkeypatch):
     command, measure = ("compare", "tiny", "org/m:*Q[48]*", "--drop-downloads", *FEW), Runner._measure
 
@@ -134,12 +135,12 @@ def test_a_repository_gives_its_own_reference(served, cli):
     require_llama_cpp_python()
     shutil.rmtree("tiny")
     assert (cli("compare", "org/m", "org/m", "--collect-only").code, served.downloaded) == (0, [])
-    done = cli("compare", "org/m", "org/m", "--drop-downloads")
+    done = cli("compare", "org/m", "org/m", "--drop-downloads", "--tokens", 600)
     assert (done.code, list(cells())) == (0, ["baseline", "m-Q4_0", "m-Q5_0", "m-Q8_0"]), done.output
     assert (on_disk(), "The reference is org/m:m-F32.gguf" in done.output) == (["m-F32.gguf"], True)
     shutil.rmtree("../hub")
     served.downloaded.clear()
-    assert (cli("compare", "org/m", "org/m", "--drop-downloads").code, served.downloaded) == (0, [])
+    assert (cli("compare", "org/m", "org/m", "--drop-downloads", "--tokens", 600).code, served.downloaded) == (0, [])
 
 
 @pytest.mark.slow

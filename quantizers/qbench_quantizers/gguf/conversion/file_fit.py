@@ -108,7 +108,7 @@ def _check_tensors(file: GgufFile, shapes: Mapping[str, tuple[int, ...]]) -> Non
         types = " and ".join(sorted({ggml_name(one.type) for one in unsupported}))
         raise QbenchError(
             f"qbench cannot run {types}, the type of {_some([one.name for one in unsupported])}. "
-            "Use a file whose types `qbench formats` lists."
+            "Use a file whose types `qbench formats` lists, or score this one with llama.cpp as the runtime."
         )
 
 
