@@ -56,7 +56,7 @@ def row_records(board: Board) -> list[bytes]:
         cell, command = row.cell, reproduce(row, suites[row.run])
         record = {
             **{name: getattr(cell, name) for name in _IDENTITY},
-            **{name: getattr(cell, name) for name in _FLOWS if getattr(cell, name)},
+            **{name: getattr(cell, name) for name in (*_FLOWS, "checkpoint_format") if getattr(cell, name)},
             "runtime": cell.runtime,
             "hardware": row.hardware,
             "run": row.run + 1,
@@ -109,8 +109,9 @@ def render_csv(board: Board) -> str:
     metrics = MetricColumns(row.cell for row in board.rows)
     header = ["rank", "group", *_IDENTITY, "runtime", "hardware", "run", "suite", "created", "unranked"]
     labelled = any(row.cell.random_weights for row in board.rows)
+    released = any(row.cell.checkpoint_format for row in board.rows)
     flows = [name for name in _FLOWS if any(getattr(row.cell, name) for row in board.rows)]
-    header += [*(["weights"] if labelled else []), *flows]
+    header += [*(["weights"] if labelled else []), *flows, *["checkpoint_format"] * released]
     header += [f"{measure.key}.{part}" for measure in board.measures for part in ("rank", "group")]
     lines: list[Sequence[object]] = [header + metrics.titles]
     for row in board.rows:
@@ -124,6 +125,7 @@ def render_csv(board: Board) -> str:
         words += [cell.runtime, row.hardware, row.run + 1, results.suite, results.created, unranked]
         words += [RANDOM if cell.random_weights else "checkpoint"] if labelled else []
         words += [getattr(cell, name) for name in flows]
+        words += [cell.checkpoint_format] * released
         lines.append([*places[:2], *words, *places, *metrics.of(cell)])
     return csv_text(lines)
 

@@ -118,6 +118,7 @@ def model_conditions(row: Row) -> Conditions:
     content, revision = model.get("fingerprint"), model.get("revision")
     key = to_json([content or [model.get("path") or cell.model], revision, cell.dtypes, cell.rules])
     dtype = _joined(row.rules, f"against its {cell.reference_type} file" if cell.reference_type else cell.dtypes)
+    dtype = _joined(dtype, cell.release and f"against its {cell.release}")
     version = f"revision {str(revision)[:8]}" if revision else f"weights {str(content)[:8]}" if content else None
     if cell.random_weights:
         return Conditions((key, RANDOM), _joined(dtype, "random weights", content and f"config {content!s:.8}"))

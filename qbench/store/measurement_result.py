@@ -16,6 +16,7 @@ class Weights(Record):
     float_dtype: str | None = None
     checkpoint_dtype: str | None = None
     checkpoint_bytes: int | None = None
+    checkpoint_format: str | None = None
     head: str | None = None
     activations: str | None = None
     kv_cache: str | None = None

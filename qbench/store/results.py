@@ -94,7 +94,8 @@ class Cell(Record):
     dtype: str | None = None  # of activations
     float_dtype: str | None = None  # of the parameters that stay unquantized; None where it is `dtype`
     checkpoint_dtype: str | None = None
-    checkpoint_bytes: int | None = None  # the same parameters, all in the checkpoint's dtype
+    checkpoint_bytes: int | None = None  # the same parameters, as the checkpoint stores them
+    checkpoint_format: str | None = None  # such as "fp8", where the model was released quantized and has no floats
     head: str | None = None  # the output head's format, or its dtype where it stays float
     activations: str | None = None  # the formats of what flows between the layers; None where it stays float
     kv_cache: str | None = None  # likewise
@@ -141,6 +142,12 @@ class Cell(Record):
         """Where the model is a GGUF file, the type of its weights, such as "BF16" or "Q8_0"."""
         type, is_file = self.checkpoint_dtype, self.protocol.get("model", {}).get("form") == GGUF_FILE
         return type.replace("float", "f").upper() if type and is_file else None
+
+    @property
+    def release(self) -> str | None:
+        """Where the model was released quantized, that release in words, such as "FP8 release"."""
+        names = (name.upper() for name in (self.checkpoint_format or "").split(" and "))
+        return f"{' and '.join(names)} release" if self.checkpoint_format else None
 
     @property
     def cache_format(self) -> str | None:
@@ -208,6 +215,8 @@ class Results(Record):
             row = cell.model_dump(include={"id", "model", "scheme", "status", "dtype", "head"})
             if any(other.float_dtype for other in self.cells):
                 row["float_dtype"] = cell.float_dtype or cell.dtype
+            if any(other.checkpoint_format for other in self.cells):
+                row["checkpoint_format"] = cell.checkpoint_format
             row["rules"] = cell.rules
             if any(other.random_weights for other in self.cells):
                 row["random_weights"] = cell.random_weights

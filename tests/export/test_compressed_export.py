@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from exported import distance, loaded, logits, quantized
 from gguf_models import uneven_model
 from qbench import QbenchError
+from qbench_quantizers.checkpoint.quantized.matrices import pack_bits
 from qbench_quantizers.export.api import check_export, export_model
-from qbench_quantizers.export.bits import pack_bits
 from qbench_quantizers.planning.scheme import parse_scheme
 from tiny_models import meta_model
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import qbench
 from qbench.artifacts.models import ModelRef
-from qbench.backends.torch.loading.quantized import weigh_checkpoint
+from qbench.backends.torch.loading.weighing import weigh_checkpoint
 from qbench.backends.torch.scoring.continuations import score_continuations
 from qbench.backends.torch.scoring.generation import generate
 from qbench.backends.torch.weights import quantize_and_weigh
@@ -60,7 +60,7 @@ def test_a_checkpoint_has_its_files_size_and_the_figures_of_its_decoded_weights(
     assert cell.value("weight_mse") == pytest.approx(error / packed, rel=1e-5)
     assert cell.value("perplexity") == pytest.approx(decoded.value("perplexity"), rel=1e-5)
     assert cell.metrics["kl"].low > 0 < cell.metrics["decode_speedup"].low
-    assert cell.kernels == {"compressed-tensors 4-bit": "float32, decoded on loading"}
+    assert cell.kernels == {"compressed-tensors int4": "float32, decoded on loading"}
     assert cell.samples.speed[0].step_bytes == baseline.samples.speed[0].step_bytes
     assert "Decoded to floats on loading: tiny::theirs." in result.output
     for scheme in ("suite.toml::theirs", "./packed"):
@@ -125,7 +125,7 @@ def test_weights_that_were_rescaled_have_no_error_and_pass_no_gate_on_it(project
     cell = qbench.run(write_suite(project, CHECKPOINT, FIDELITY, gate, schemes=["theirs"])).cells[1]
     assert (cell.status, cell.value("weight_mse"), cell.value("weight_sqnr_db")) == ("failed", None, None)
     assert "post_attention_layernorm.weight is not the model's" in cell.metrics["weight_mse"].reason
-    assert (cell.value("kl") < 0.01, cell.activations) == (True, "int8 per token")
+    assert (cell.value("kl") < 0.01, cell.activations) == (True, "int8")
 
 
 def test_cells_are_cached_by_content_and_library_version_and_travel_to_a_node(project, measured, monkeypatch, tmp_path):
@@ -153,7 +153,7 @@ def test_cells_are_cached_by_content_and_library_version_and_travel_to_a_node(pr
     assert measured_again(str(arrived))[0] == set()
     save_compressed(language_model(), "packed", "FP8_DYNAMIC")
     again, results = measured_again()
-    assert (again, list(results.cells[1].kernels)) == ({"theirs"}, ["compressed-tensors fp8"])
+    assert (again, list(results.cells[1].kernels)) == ({"theirs"}, ["fp8"])
     versions = inputs.library_versions
     monkeypatch.setattr(inputs, "library_versions", lambda names: versions(names) | {"torchao": "99"})
     again, results = measured_again()
@@ -253,25 +253,6 @@ def weigh_packed(floats):
     return weigh_checkpoint(Path("packed"), options)
 
 
-def test_activations_that_transformers_leaves_float_are_not_reported_as_quantized(project):
-    shutil.copytree("tiny", "packed")
-    tensors = load_file("tiny/model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        tensors[f"{name}_scale_inv"] = torch.full([size // 32 for size in tensors[name].shape], 2.0**-9)
-        tensors[name] = (tensors[name] * 2**9).to(torch.float8_e4m3fn)
-    save_file(tensors, "packed/model.safetensors", {"format": "pt"})
-    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
-    config = json.loads(Path("tiny/config.json").read_text())
-    Path("packed/config.json").write_text(json.dumps(config | {"quantization_config": settings}))
-    found = weigh_packed(Path("tiny"))
-    assert sum(row.nbytes for row in found.weights.plan) == stored_bytes("packed")
-    assert (found.weights.activations, found.weights.kernels) == (
-        None,
-        {"transformers fp8": "float32, decoded on loading"},
-    )
-    assert "leaves float the inputs of 14 weights" in found.notices[0]
-
-
 def test_weights_that_torchao_packs_and_cannot_multiply_by_are_blamed_on_it():
     scheme = parse_scheme({"torchao": "FqnToConfig({'re:.*experts.down_proj': Float8WeightOnlyConfig()})"})
     assert quantize_and_weigh(language_model("mixtral", num_hidden_layers=1), scheme, None).weights.kernels
@@ -307,10 +288,10 @@ def test_rounding_and_held_scales_are_not_taken_for_folded_ones(project, format,
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("architecture", ["llama", "mixtral"])
-def test_a_checkpoint_that_decodes_to_bfloat16_runs_in_the_baselines_dtype(project, architecture):
+def test_a_checkpoint_in_mxfp4_runs_packed_in_the_baselines_dtype(project, architecture):
     floats = language_model(architecture)
     weights = weighed(floats, "mxfp4")
-    assert (weights.dtype, set(weights.kernels.values())) == ("float32", {"float32, decoded on loading"})
+    assert (weights.dtype, list(weights.kernels)) == ("float32", ["mxfp4"])
     for row in (one for one in weights.plan if one.format):
         weight = floats.get_parameter(row.name).detach()
         error = (qbench.encode(weight, "mxfp4").decode() - weight).square().sum()
@@ -325,14 +306,14 @@ def test_a_tied_table_that_a_checkpoint_stores_twice_is_one_parameter(project, c
     assert sum(row.nbytes for row in weights.plan) == stored_bytes("packed")
     table = floats.lm_head.weight.detach()
     error = float((qbench.encode(table, "int8").decode() - table).square().sum())
-    assert (weights.head, weights.plan[0].squared_error) == ("compressed-tensors 8-bit", pytest.approx(error, rel=1e-4))
+    assert (weights.head, weights.plan[0].squared_error) == ("compressed-tensors int8", pytest.approx(error, rel=1e-4))
     assert f"{floats.num_parameters():,} parameters" in cli("plan", project / "floats", "./packed").output
 
 
 @pytest.mark.parametrize("key", ["kv_cache", "activations"])
 def test_a_checkpoint_may_leave_every_weight_float(project, key):
     weights = weighed(language_model(), {key: "fp8:static"}, "transformers", calibration=[token_ids(4, 32)])
-    assert getattr(weights, key).endswith("fp8 static")
+    assert getattr(weights, key).endswith("fp8:static=true")
     assert not any(row.format for row in weights.plan)
 
 

@@ -18,6 +18,7 @@ from qbench.backends.torch.decode.loops import CompiledLoop, eager_loop
 from qbench.backends.torch.loading import checkpoints as loading
 from qbench.backends.torch.loading import quantized as outside
 from qbench.backends.torch.loading import random_models
+from qbench.backends.torch.loading.weighing import weigh_checkpoint
 from qbench.backends.torch.weights import load_and_weigh, quantize_and_weigh
 from qbench.protocols.inputs import LoadOptions
 from qbench_quantizers.dispatch import plan_model
@@ -170,9 +171,7 @@ def test_a_quantized_checkpoint_counts_and_holds_its_floats_as_its_own_files_do(
     else:
         save_compressed(model, folder, "W8A8")
         wanted = stored_bytes(folder)
-    measurement = outside.weigh_checkpoint(
-        folder, LoadOptions(ModelRef("", "", half), half, None, "cpu", False, None, None)
-    )
+    measurement = weigh_checkpoint(folder, LoadOptions(ModelRef("", "", half), half, None, "cpu", False, None, None))
     assert (size(measurement), measurement.weights.checkpoint_bytes) == (wanted, stored_bytes(half))
     assert (measurement.weights.head, measurement.weights.float_dtype) == (loading.dtype_name(dtype), "bfloat16")
     narrow, wide = (outside.load_checkpoint(folder, one, CPU, False)[0] for one in (None, "float32"))

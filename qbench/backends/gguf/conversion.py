@@ -85,7 +85,7 @@ def require_float_file(folder: Path, cache: Cache) -> None:
 
 def lossless_type(folder: Path) -> str:
     """The GGUF type that holds the checkpoint's weights exactly."""
-    dtype = dtypes.checkpoint_dtype(folder)
+    dtype = dtypes.exact_dtype(folder)
     return {torch.float16: "f16", torch.bfloat16: "bf16"}.get(dtype, "f32")
 
 

@@ -19,11 +19,11 @@ from qbench_quantizers.planning.scheme import Scheme, refuse_cache_types
 
 if TYPE_CHECKING:
     from qbench.backends.torch import preflight
-    from qbench.backends.torch.loading import quantized
+    from qbench.backends.torch.loading import weighing
     from qbench.backends.torch.models import causal_lm, workloads
 else:
     preflight = LazyModule("qbench.backends.torch.preflight")
-    quantized = LazyModule("qbench.backends.torch.loading.quantized")
+    weighing = LazyModule("qbench.backends.torch.loading.weighing")
     causal_lm = LazyModule("qbench.backends.torch.models.causal_lm")
     workloads = LazyModule("qbench.backends.torch.models.workloads")
 
@@ -58,7 +58,7 @@ class TorchBackend(Backend):
             folder, weights = job.checkpoint.fetch(), None
             if WEIGHTS in job.steps:  # in a process apart, since it needs the float weights too
                 with pool.fork() as worker:
-                    weights = worker.call(quantized.weigh_checkpoint, folder, options)
+                    weights = worker.call(weighing.weigh_checkpoint, folder, options)
             return Artifact(QUANTIZED, folder, weights)
         if scheme is not None and job.file is not None:
             scheme = Scheme(scheme.name, file=str(job.file.shards[0]))

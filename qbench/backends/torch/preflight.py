@@ -128,6 +128,10 @@ class TorchInspector:
             with at("checkpoint"):
                 quantized.check_checkpoint(self.skeleton(), checkpoint, trust)
                 plan = tied_as(quantized.plan_of(checkpoint, self._dtype, trust), self.plan(None))[0]
+        elif scheme is None and self.options.ref.workload is None and quantized.is_release(self.options):
+            plan = tied_as(
+                quantized.plan_of(self.options.folder, self._dtype, trust, is_reference=True), self.plan(None)
+            )[0]
         else:
             plan = plan_third_party(self.skeleton(), scheme.outside) if scheme and scheme.outside else self.plan(scheme)
         modules: dict[str, list[str]] = {}

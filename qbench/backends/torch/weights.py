@@ -175,6 +175,7 @@ def describe_weights(
         float_dtype=dtypes.kept_dtype(model),
         checkpoint_dtype=None if stored_dtype is None else dtype_name(stored_dtype),
         checkpoint_bytes=None if stored_dtype is None else dtypes.checkpoint_bytes(model, parameters, stored_dtype),
+        checkpoint_format=dtypes.checkpoint_format(model),
         head=plan.head_format or plan.head_dtype,
         activations=_listed([*(entry.activations for entry in plan.entries), *elsewhere]),
         kv_cache=_listed(one.format for one in plan.quantizers if one.kind == KV_CACHE),

@@ -79,9 +79,9 @@ class _Choice:
         return (loss, size) if self.rule.prefers_quality else (size, loss)
 
     def headline(self, pick: Cell) -> str:
-        share = share_of_checkpoint(pick, self.size.key_in(pick))
+        share, whole = share_of_checkpoint(pick, self.size.key_in(pick)), pick.release or "checkpoint"
         parts = [
-            self.size.of(pick) + (f" ({text.percent(share.value)} of the checkpoint)" if share and share.value else "")
+            self.size.of(pick) + (f" ({text.percent(share.value)} of the {whole})" if share and share.value else "")
         ]
         parts += [f"{self.quality.name} {self.quality.of(pick)}"] if self.quality else []
         if (agreement := pick.value("top1_agreement")) is not None:
@@ -141,7 +141,9 @@ class _Choice:
 
     def _remarks(self, pick: Cell) -> list[str]:
         """What else one should know before shipping it."""
-        lines = []
+        lines, share = [], share_of_checkpoint(pick, self.size.key_in(pick))
+        if pick.release and share and (share.value or 0) >= 1:
+            lines.append(f"The {pick.release} itself is no larger, and loses nothing: prefer it wherever it runs.")
         if doubted := dict.fromkeys(gate.metric for gate in pick.gates if gate.status == "inconclusive"):
             lines.append(f"Its gate on {text.listed(doubted)} is inconclusive, which the suite lets pass.")
         if self.rule.prefers_quality and (pick.value("kl") or 0) > DEFAULT_KL:
@@ -267,4 +269,5 @@ def _data(cells: list[Cell]) -> list[str]:
     if isinstance(counts, dict):
         parts += [f"{text.counted(n, 'item')} of {name}" for name, n in counts.items() if isinstance(n, int)]
     against = ", against a Q8_0 file and not the float model" * any(one.reference_type == "Q8_0" for one in cells)
+    against += next((f", against the {one.release} and not a float model" for one in cells if one.release), "")
     return [f"Measured on {text.listed(parts, _MOST_NAMED)}{against}."] if parts else []

@@ -170,6 +170,11 @@ def cautions(results: Results) -> list[str]:
         lines.append(f"{text.listed(runtimes)} ran on the CPU, and torch on the GPU. Speed and memory do not compare.")
     if untrained := dict.fromkeys(cell.model for cell in results.cells if cell.random_weights):
         lines.append(f"Random weights: {text.listed(untrained, _MOST_NAMED)}. Read only their size, speed and memory.")
+    if released := dict.fromkeys(f"{cell.model} ({cell.release})" for cell in results.cells if cell.release):
+        lines.append(
+            f"The baseline is itself quantized: {text.listed(released, _MOST_NAMED)}. Quality, size and speed are "
+            "relative to it, and leave out what it lost to its float original."
+        )
     if decoded := [cell.id for cell in results.cells if ran_decoded(cell)]:
         lines.append(
             f"Decoded to floats on loading: {text.listed(decoded, _MOST_NAMED)}. Speed and memory are a float model's."
@@ -253,6 +258,8 @@ def conditions(cells: list[Cell]) -> str:
             subject = "The checkpoint takes"
             if cell.reference_type:
                 subject, stored = f"The reference is a GGUF file in {cell.reference_type}, whose weights take", ""
+            elif cell.release:
+                subject, stored = f"The reference is the {cell.release}, whose weights take", ""
             parts.append(f"{subject} {text.size(cell.checkpoint_bytes)}{stored}.")
             break
     for runtime in outside_runtimes(cells):

@@ -24,6 +24,7 @@ _DERIVED: dict[str, Callable[[Cell], object]] = {
     **{name: attrgetter(name) for name in ("runtime", "activations", "kv_cache")},
     "float_dtype": lambda cell: cell.float_dtype or cell.dtype,
     "rules": attrgetter("rules"),
+    "checkpoint_format": attrgetter("checkpoint_format"),
 }
 
 

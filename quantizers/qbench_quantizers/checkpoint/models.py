@@ -3,15 +3,17 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, read_table
-from qbench_quantizers.checkpoint.tensors import UNLOADABLE, float_tensors, is_buffer
+from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, quantization_config, read_table
+from qbench_quantizers.checkpoint.quantized.folder import drop_quantization, layout_of
+from qbench_quantizers.checkpoint.tensors import UNLOADABLE, float_tensors, is_buffer, quantized_folder
 from qbench_quantizers.common.errors import QbenchError, first_line
-from qbench_quantizers.compat.checkpoint_loading import on_load_report
+from qbench_quantizers.compat.checkpoint_loading import on_load_report, replacing_tensors
 from qbench_quantizers.compat.model_building import is_declared_extra
 
 _LEFT_OUT = "_qbench_left_out"
@@ -56,15 +58,22 @@ def auto_config(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def read_config(folder: Path, trust_remote_code: bool, switch: str = _SWITCH) -> Any:
-    """Return the config of a float checkpoint. Its weights need not be there yet."""
+    """Return the config of a float checkpoint, or of one released in small floats such as FP8. Its weights need not
+    be there yet.
+    """
     if has_adapter(folder):
         raise QbenchError(f"{folder} holds an adapter that is not merged. Load it with qbench.load, or in a suite.")
     read_table(folder / CONFIG)
     with refusing(f"{CONFIG} cannot be read", switch):
         config = auto_config(folder, trust_remote_code)
-    if any(getattr(part, "quantization_config", None) for part in (config, getattr(config, "text_config", None))):
-        raise QbenchError("the checkpoint is already quantized. Name its float original.")
-    return config
+    if quantization_config(folder) is None:
+        return config
+    if (layout := layout_of(folder)) is None or layout.has_integers:
+        raise QbenchError(
+            "the checkpoint is already quantized, and not to FP8 or 4-bit floats as a release may be. Name its float "
+            "original, and give this one to a scheme as its `checkpoint`."
+        )
+    return drop_quantization(config)
 
 
 def saved_class(folder: Path, config: Any, trust_remote_code: bool) -> Any:
@@ -87,12 +96,18 @@ def saved_class(folder: Path, config: Any, trust_remote_code: bool) -> Any:
 
 
 def read_model(kind: Any, folder: Path, *, optional: str | tuple[str, ...] = (), **options: Any) -> Any:
-    """Load a model. Refuse a checkpoint that lacks a weight, holds one that has no place, or is quantized.
+    """Load a model. Refuse a checkpoint that lacks a weight, holds one that has no place, or cannot be decoded.
 
     The weights whose names start with `optional` may be absent, or of another shape.
     """
     stored = float_tensors(folder)
-    model, report = from_pretrained(kind, folder, optional, **options)
+    if coded := quantized_folder(folder):
+        if "config" not in options:
+            options["config"] = drop_quantization(auto_config(folder, options.get("trust_remote_code", False)))
+        with replacing_tensors(coded.hidden, {name: partial(coded.decode, name) for name in coded.weights}):
+            model, report = from_pretrained(kind, folder, optional, **options)
+    else:
+        model, report = from_pretrained(kind, folder, optional, **options)
     if missing := [name for name in report["missing_keys"] if not name.startswith(optional)]:
         raise QbenchError(
             f"the checkpoint lacks {len(missing)} of the model's weights, such as {min(missing)}; they would be "
@@ -102,7 +117,8 @@ def read_model(kind: Any, folder: Path, *, optional: str | tuple[str, ...] = (),
     held = {name.removeprefix(prefix) for name in model.state_dict()}
     # transformers does not report the tensors that a class is known to skip.
     skipped = [name for name in stored if is_declared_extra(model, name) and name.removeprefix(prefix) not in held]
-    vars(model)[_LEFT_OUT] = check_left_out(model, {*report["unexpected_keys"], *skipped})
+    unexpected = [name for name in report["unexpected_keys"] if not (coded and coded.is_idle(name))]
+    vars(model)[_LEFT_OUT] = check_left_out(model, {*unexpected, *skipped})
     return model
 
 

@@ -7,7 +7,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from qbench_quantizers.checkpoint.files import WEIGHTS, reading, weight_files
+from qbench_quantizers.checkpoint.quantized.folder import QuantizedFolder, layout_of
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.compat.checkpoint_loading import open_unmapped
@@ -33,6 +34,7 @@ _BUFFER = re.compile(
     r"|embed_positions(\.weights)?|_extra_state|EncDecAttention\.relative_attention_bias\.weight)$"
 )
 _WEIGHT = re.compile(r"weight|proj|packed|blocks")
+_CODES = {"INT8": "I8", "UINT8": "U8", "INT32": "I32", "INT64": "I64", "FLOAT8_E4M3FN": "F8_E4M3"}  # as safetensors
 _SPELLED = {"I": "int", "U": "uint", "F": "float"}
 
 SHARD_BYTES = 1 << 31  # the most that is held, or copied from a GPU, at a time, unless one tensor is larger
@@ -47,6 +49,7 @@ class Stored(NamedTuple):
     numel: int
     nbytes: int
     shape: tuple[int, ...] = ()
+    format: str | None = None  # of the codes that it is decoded from, whose bytes `nbytes` then counts
 
     @property
     def is_codes(self) -> bool:
@@ -102,9 +105,49 @@ def _read_one(path: Path, name: str) -> Tensor:
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:
+    """Describe a checkpoint's tensors. Codes that qbench can decode appear as the floats that they stand for."""
     files = weight_files(folder)
     with at(UNLOADABLE):
+        if coded := quantized_folder(folder):
+            return as_floats(coded)
         return {name: one for path in files for name, one in read_header(path).items()}
+
+
+def quantized_folder(folder: Path) -> QuantizedFolder | None:
+    """The decoder of a checkpoint's weights. None unless they are quantized in a layout that qbench reads."""
+    if layout_of(folder) is None:
+        return None
+    headers, homes = dict[str, Stored](), dict[str, Path]()
+    for path in weight_files(folder):
+        own = read_header(path)
+        headers |= {name: one._replace(dtype=_CODES.get(one.dtype, one.dtype)) for name, one in own.items()}
+        homes |= dict.fromkeys(own, path)
+    opened = cache(lambda path: open_unmapped(path, "pt"))  # a header may describe thousands of experts
+    unpickled = lru_cache(1)(_unpickle)
+
+    def read(name: str) -> Tensor:
+        with reading(path := homes[name]):
+            tensor: Tensor = opened(path).get_tensor(name) if path.suffix == ".safetensors" else unpickled(path)[name]
+            return tensor
+
+    layout = layout_of(folder, headers, read)
+    return None if layout is None else QuantizedFolder(folder, layout)
+
+
+def as_floats(coded: QuantizedFolder) -> dict[str, Stored]:
+    """Describe the tensors of the float checkpoint that a quantized one stands for."""
+    headers = coded.layout.headers.items()
+    found = {name: one for name, one in headers if name not in coded.hidden and isinstance(one, Stored)}
+    for name in coded.weights:
+        dtype, shape = next(key for key in FLOATS if FLOATS[key] == coded.dtype(name)), coded.shape(name)
+        found[name] = Stored(dtype, math.prod(shape), coded.nbytes(name), shape, coded.format(name))
+    return found
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    """Files from before torch 1.6 cannot be mapped, and are read whole."""
+    tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    return tensors
 
 
 def float_tensors(folder: Path) -> dict[str, Stored]:
@@ -127,10 +170,10 @@ def check_floats(tensors: Mapping[str, Stored]) -> None:
 
 
 def stored_dtype(tensors: Mapping[str, Stored]) -> torch.dtype | None:
-    """The dtype of most of the weights. A config often names none, or a wrong one."""
+    """The dtype of most of the weights that are stored as floats. A config often names none, or a wrong one."""
     elements: Counter[torch.dtype] = Counter()
     for name, one in tensors.items():
-        if one.dtype in FLOATS and not is_buffer(name):
+        if one.dtype in FLOATS and not (one.format or is_buffer(name)):
             elements[FLOATS[one.dtype]] += one.numel
     return elements.most_common(1)[0][0] if elements else None
 
@@ -140,9 +183,13 @@ def is_buffer(name: str) -> bool:
 
 
 def read_tensors(folder: Path, wanted: Container[str]) -> Iterator[tuple[str, Tensor]]:
-    """Yield the wanted tensors one at a time, as they are stored."""
+    """Yield the wanted tensors one at a time, as `stored_tensors` describes them."""
+    if coded := quantized_folder(folder):
+        yield from ((name, coded.decode(name)) for name in coded.weights if name in wanted)
     for path in weight_files(folder):
-        if not (names := [name for name in read_header(path) if name in wanted]):
+        if not (
+            names := [name for name in read_header(path) if name in wanted and not (coded and name in coded.hidden)]
+        ):
             continue
         with reading(path):
             if path.suffix == ".safetensors":
@@ -158,17 +205,17 @@ class RowReader:
 
     def __init__(self, folder: Path) -> None:
         self._unmappable: tuple[Path, dict[str, Tensor]] | None = None
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._homes: dict[str, Path] = {}
-        for path in weight_files(folder):
-            check_floats(tensors := read_header(path))
-            self.shapes |= {name: one.shape for name, one in tensors.items()}
-            self._homes |= dict.fromkeys(tensors, path)
+        self._homes = {name: path for path in weight_files(folder) for name in read_header(path)}
+        self.shapes = {name: one.shape for name, one in float_tensors(folder).items()}
+        self._coded = quantized_folder(folder)
 
     def chunks(self, name: str, multiple: int = 1, *, transposed: bool = False) -> Iterator[Tensor]:
         """Yield a tensor's rows, a `multiple` at a time or more. With `transposed`, its columns as rows."""
         rows, *rest = self.shapes[name][:: -1 if transposed else 1]
         step = max(1, _CHUNK_WEIGHTS // (math.prod(rest) * multiple)) * multiple
+        if self._coded and name in self._coded.weights:
+            yield from (self._coded.decode(name).T if transposed else self._coded.decode(name)).split(step)
+            return
         for start in range(0, rows, step):
             part = slice(start, min(start + step, rows))
             with reading(self._homes[name]):
@@ -183,12 +230,12 @@ class RowReader:
             return chunk
 
     def _unpickle(self, path: Path) -> dict[str, Tensor]:
-        """Files from before torch 1.6 cannot be mapped, so the last one read is kept whole."""
+        """The last file that could not be mapped is kept."""
         if self._unmappable and self._unmappable[0] == path:
             return self._unmappable[1]
-        self._unmappable, mappable = None, zipfile.is_zipfile(path)
-        tensors: dict[str, Tensor] = torch.load(path, map_location="cpu", weights_only=True, mmap=mappable)
-        if not mappable:
+        self._unmappable = None
+        tensors = _unpickle(path)
+        if not zipfile.is_zipfile(path):
             self._unmappable = path, tensors
         return tensors
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -88,11 +88,14 @@ def on_load_report(check: Callable[[Any, Any], None]) -> Iterator[None]:
 
 
 @contextmanager
-def reading_later(stored: Mapping[str, Callable[[], Tensor]]) -> Iterator[dict[str, Callable[[], Tensor]]]:
+def reading_later(
+    stored: Mapping[str, Callable[[], Tensor]], shapes: Mapping[str, tuple[int, ...]]
+) -> Iterator[dict[str, Callable[[], Tensor]]]:
     """A context in which transformers loads a model's vectors, and leaves its float matrices on the meta device.
 
     `stored` reads each tensor of the safetensors files. What is yielded gets a function for each of the model's
-    tensors, which repeats transformers' renaming and merging, and keeps the stored dtype.
+    tensors, which repeats transformers' renaming and merging, and keeps the stored dtype. `shapes` are those of the
+    matrices that are too slow to read only for that.
     """
     from transformers import modeling_utils
     from transformers.core_model_loading import WeightConverter, WeightRenaming
@@ -115,7 +118,7 @@ def reading_later(stored: Mapping[str, Callable[[], Tensor]]) -> Iterator[dict[s
         return noted
 
     def load_vectors(model: Any, state_dict: Mapping[str, Any], **options: Any) -> Any:
-        late = {name: _Late(stored.get(name) or one.detach) for name, one in state_dict.items()}
+        late = {name: _Late(stored.get(name) or one.detach, shapes.get(name)) for name, one in state_dict.items()}
         with (
             mock.patch.object(WeightConverter, "convert", noting(WeightConverter.convert)),
             mock.patch.object(WeightRenaming, "convert", noting(WeightRenaming.convert)),
@@ -141,19 +144,55 @@ def reading_later(stored: Mapping[str, Callable[[], Tensor]]) -> Iterator[dict[s
 class _Late:
     """Stands for a stored tensor, which transformers reads as `tensor[...].to(device, dtype)`."""
 
-    def __init__(self, read: Callable[[], Tensor]) -> None:
-        self._read, self.is_due = read, False
+    def __init__(self, read: Callable[[], Tensor], shape: tuple[int, ...] | None) -> None:
+        self._read, self._shape, self.is_due = read, shape, False
 
     def __getitem__(self, _: object) -> "_Late":
         return self
 
     def to(self, device: object, dtype: torch.dtype | None) -> Tensor:
-        tensor = self._read()
+        tensor = self._read() if self.is_due or self._shape is None else torch.empty(self._shape, device="meta")
         if self.is_due:
             return tensor
         if tensor.ndim > 1 and tensor.is_floating_point():
             return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta")
         return tensor.to(dtype or tensor.dtype, copy=True)
+
+
+@contextmanager
+def replacing_tensors(hidden: Container[str], added: Mapping[str, Callable[[], Tensor]]) -> Iterator[None]:
+    """A context in which transformers misses the `hidden` tensors of the files, and finds the `added` ones instead.
+
+    It calls for each when its turn comes. A failure there is raised as it is, although transformers may catch it.
+    """
+    from transformers import modeling_utils
+
+    failures: list[Exception] = []
+
+    class Made:
+        def __init__(self, make: Callable[[], Tensor]) -> None:
+            self.make = make
+
+        def __getitem__(self, _: object) -> Tensor:
+            try:
+                return self.make()
+            except Exception as error:
+                failures.append(error)
+                raise
+
+    def load_replaced(model: Any, state_dict: Mapping[str, Any], **options: Any) -> Any:
+        if threading.get_ident() == thread:
+            state_dict = {name: one for name, one in state_dict.items() if name not in hidden}
+            state_dict |= {name: Made(make) for name, make in added.items()}
+        done = load(model=model, state_dict=state_dict, **options)
+        if failures:
+            raise failures[0]
+        return done
+
+    with reading_unmapped(threads=False):
+        thread, load = threading.get_ident(), modeling_utils.convert_and_load_state_dict_in_model
+        with mock.patch.object(modeling_utils, "convert_and_load_state_dict_in_model", load_replaced):
+            yield
 
 
 def as_stored(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

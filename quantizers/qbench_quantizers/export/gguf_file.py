@@ -11,8 +11,9 @@ from torch import Tensor
 
 from qbench_kernels.elements import E2M1
 from qbench_kernels.reference.encode_elements import element_codes
+from qbench_quantizers.checkpoint.quantized.matrices import exponent_bytes, pack_bits
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.export.bits import exponent_bytes, narrowest, pack_bits
+from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.export.contents import Contents, Outline, refusal
 from qbench_quantizers.formats import Format, get_format
 from qbench_quantizers.formats.base import GGUF

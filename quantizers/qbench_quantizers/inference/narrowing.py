@@ -20,7 +20,7 @@ from qbench_quantizers.layers.blocks import home_of, read_again, reader
 from qbench_quantizers.layers.discovery import is_bypassed
 from qbench_quantizers.layers.inventory import describe_model
 from qbench_quantizers.layers.mapped import Read
-from qbench_quantizers.layers.parameters import install
+from qbench_quantizers.layers.parameters import install, packed_names, use_at
 from qbench_quantizers.layers.stored_dtypes import HALF_FORMATS, labelled
 from qbench_quantizers.modules import packed_weights, unpack_parameters
 from qbench_quantizers.packed import PackedTensor
@@ -62,11 +62,15 @@ def _narrow_bytes(read: Read, form: Form, dtype: torch.dtype) -> Tensor:
 
 @contextmanager
 def widened(model: nn.Module) -> Iterator[None]:
-    """A context in which a model that was narrowed, and not quantized, has its float32 parameters again."""
+    """A context in which a model that was narrowed, or was released packed, has float32 parameters again."""
+    released = {one: (names, use_at(model, names[0])) for one, names in packed_names(model).items()}
+    released = {one: place for one, place in released.items() if one.format.name not in _DTYPES}
     unpack_parameters(model)
     try:
         yield
     finally:
+        for weight, (names, use) in released.items():
+            install(model, names, weight, use)
         narrow(model)
 
 

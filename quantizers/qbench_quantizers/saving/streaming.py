@@ -86,6 +86,27 @@ def read_placed(read: Callable[[], Any], placement: Placement) -> Any:
     return model
 
 
+@contextmanager
+def packing_each(
+    read: Callable[[], Any], placement: Placement, pack: Callable[[nn.Module, str], PackedWeight | None]
+) -> Iterator[Any]:
+    """Load a model, and release each tensor for which `pack` gives a weight. The caller installs those in the block."""
+
+    def take(model: nn.Module, name: str) -> None:
+        if (weight := pack(model, name)) is None:
+            _move(placement, model, name)
+        else:
+            map_tensors(weight, partial(placement.put, name))
+            _replace(model, name, lambda tensor: tensor.to("meta"))
+            return_freed_pages()
+
+    model, postponed = _read(read, take)
+    yield model
+    placement.finish(model)
+    postponed.close()
+    return_freed_pages()
+
+
 def read_narrow(read: Callable[[], Any], dtypes: Mapping[str, torch.dtype]) -> Any:
     """Load a float32 model for `narrowing.narrow`, putting each tensor back in its 16-bit dtype as it is read."""
 

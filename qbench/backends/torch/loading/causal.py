@@ -21,7 +21,6 @@ from qbench_quantizers.saving.manifest import saved_plan
 from qbench_quantizers.saving.streaming import can_stream
 
 _PACKING_MARGIN = 1.25  # times the float weights: with less room than that, a cell is packed block by block
-_SPLIT = "The model did not fit in memory, so it was measured block by block."
 
 
 def load(artifact: Artifact, options: LoadOptions, device: torch.device) -> tuple[Any, MeasurementResult | None]:
@@ -31,8 +30,9 @@ def load(artifact: Artifact, options: LoadOptions, device: torch.device) -> tupl
     if artifact.kind == SAVED:
         return _load_saved(artifact.path, options, device, device_map), None
     if artifact.kind == QUANTIZED:
-        dtype = quantized.run_dtype(*settings)
-        return quantized.load_checkpoint(artifact.path, dtype, device, options.trust_remote_code, device_map)[0], None
+        return quantized.load_candidate(artifact.path, options, device)[0], None
+    if artifact.scheme is None and quantized.is_release(options):
+        return quantized.load_release(options, device)
     if device_map is not None and artifact.scheme is not None and can_stream(artifact.scheme):
         model, weights = load_and_weigh(*settings, artifact.scheme, device_map, _inputs(artifact))
         checkpoints.check_causal(model)
@@ -128,7 +128,7 @@ class _FloatCell:
         if self._scheme is not None and self._room.fits(planned):
             blocks.join()
         else:
-            result.notices.append(_SPLIT)
+            result.notices.append(splitting.NOTICE)
         result.is_provisional = is_random and self._scheme is not None  # a whole model draws other weights
         return model, result
 

@@ -163,7 +163,7 @@ def load_model(
     read = partial(read_float, folder, chosen, dtypes.keeps_stored_dtypes(dtype, device), trust_remote_code)
     if device_map is not None:
         # As a quantized model is placed, so that the two are timed alike.
-        with _needing_room():
+        with needing_room():
             placement = Placement(load_skeleton(folder, dtype_name(chosen), trust_remote_code), {}, device_map)
         return streaming.read_placed(read, placement).eval().requires_grad_(False), stored
     with reading_unmapped(threads=device.type != "cpu"):
@@ -185,7 +185,7 @@ def load_as(
     kind: Any, folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool, unused: str | None
 ) -> tuple[Any, torch.dtype]:
     """Loads a model into any of transformers' classes. The checkpoint may lack the weights under `unused`."""
-    with _reading(), reading_unmapped(threads=device.type != "cpu"):
+    with reading_weights(), reading_unmapped(threads=device.type != "cpu"):
         load_any_config(folder, trust_remote_code)
         stored = dtypes.checkpoint_dtype(folder)
         options = {"dtype": dtypes.choose_dtype(dtype, stored, device), "trust_remote_code": trust_remote_code}
@@ -222,7 +222,7 @@ def load_packed(
     stored, chosen = dtypes_of(folder, dtype, device, trust_remote_code)
     label = dtypes.keeps_stored_dtypes(dtype, device)
     skeleton = load_skeleton(folder, None if label else dtype_name(chosen), trust_remote_code)
-    with _needing_room():
+    with needing_room():
         sizes = streaming.packed_bytes(plan_model(skeleton, scheme))
         placement = Placement(skeleton, sizes, device if device_map is None else device_map)
     read = partial(read_float, folder, chosen, label, trust_remote_code)
@@ -235,7 +235,7 @@ def load_saved(
 ) -> tuple[Any, Plan]:
     """Loads a folder that `qbench.save` wrote. With no dtype, it runs in the one that it was saved in."""
     try:
-        with _needing_room():
+        with needing_room():
             where = device if device_map is None else device_map
             model = read_saved(folder, None, dtype, trust_remote_code, device_map=where)
     except UntrustedCodeError:
@@ -255,14 +255,15 @@ def dtypes_of(
 def read_float(folder: Path, dtype: torch.dtype, label: bool, trust_remote_code: bool, device_map: Any = None) -> Any:
     """The model as transformers reads it. With `label`, plans count its floats as the checkpoint stores them."""
     kind = auto_class(load_config(folder, trust_remote_code))
-    with _reading():
+    with reading_weights():
         model = read_model(kind, folder, dtype=dtype, device_map=device_map, trust_remote_code=trust_remote_code)
     dtypes.note_checkpoint(model, folder, label=label)
     return model
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def reading_weights() -> Iterator[None]:
+    """Rewords any other library's failure to load weights."""
     try:
         yield
     except Exception as error:  # safetensors, pickle and transformers each have their own
@@ -272,7 +273,7 @@ def _reading() -> Iterator[None]:
 
 
 @contextmanager
-def _needing_room() -> Iterator[None]:
+def needing_room() -> Iterator[None]:
     """Reports weights that would be offloaded as a lack of memory, since timing them would time the disk."""
     try:
         yield

@@ -14,7 +14,7 @@ from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.checkpoint_loading import loaded_names
 from qbench_quantizers.layers.stored_dtypes import holds_exactly, note_dtypes, note_usual_dtype, usual_dtype
 
-_UNUSUAL_BYTES = "_qbench_unusual_bytes"
+_UNUSUAL_BYTES, _FORMAT = "_qbench_unusual_bytes", "_qbench_checkpoint_format"
 
 
 def declared_dtype(folder: Path) -> torch.dtype:
@@ -77,9 +77,26 @@ def note_checkpoint(model: Any, folder: Path, *, label: bool = True) -> None:
     vars(model)[_UNUSUAL_BYTES] = sum(
         one.numel() * (stored[name].itemsize - usual.itemsize) for name, one in model.named_parameters()
     )
+    if coded := {name: one for name, one in tensors.items() if one.format}:
+        held = [coded[name] for name in loaded_names(model, coded, dict(model.named_parameters()))]
+        vars(model)[_UNUSUAL_BYTES] += sum(one.nbytes - one.numel * FLOATS[one.dtype].itemsize for one in held)
+        families = (str(one.format).split()[-1].partition(":")[0] for one in held)
+        vars(model)[_FORMAT] = " and ".join(sorted(set(families))) or None
     if label:
         note_dtypes(model, stored)
         note_usual_dtype(model, usual)
+
+
+def checkpoint_format(model: Any) -> str | None:
+    """The format that the model's weights were decoded from, such as "fp8". None if its checkpoint is float."""
+    format: str | None = vars(model).get(_FORMAT)
+    return format
+
+
+def exact_dtype(folder: Path) -> torch.dtype:
+    """The checkpoint's dtype, unless it has codes whose values need a wider one."""
+    tensors, usual = _read(folder)
+    return reduce(torch.promote_types, {FLOATS[one.dtype] for one in tensors.values() if one.format}, usual)
 
 
 def kept_dtype(model: Any) -> str | None:

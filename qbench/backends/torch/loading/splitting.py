@@ -1,7 +1,7 @@
 """Loads a causal language model that does not fit in memory, split into blocks that are read as they run."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from qbench.store.cache import digest
 from qbench.system.errors import OutOfMemoryError
 from qbench.system.machine import library_versions
 from qbench_quantizers.checkpoint.files import weight_files
-from qbench_quantizers.checkpoint.tensors import mapped_tensors
+from qbench_quantizers.checkpoint.tensors import mapped_tensors, quantized_folder
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.compat.checkpoint_loading import on_each_tensor, reading_later
 from qbench_quantizers.compat.model_building import rescales_weights
@@ -26,6 +26,8 @@ from qbench_quantizers.layers.passes import together
 from qbench_quantizers.planning.methods import steps_of
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.loading import load_saved as read_saved
+
+NOTICE = "The model did not fit in memory, so it was measured block by block."
 
 
 def obstacle(skeleton: Any, scheme: Scheme | None) -> str | None:
@@ -51,12 +53,22 @@ def load_split(options: LoadOptions, dtype: str | None, device: torch.device) ->
     """The float model as `checkpoints.load_model` gives it, with no matrix loaded."""
     folder, trust = options.folder, options.trust_remote_code
     if options.ref.random:
-        postponed = ExitStack()
         model, reads = random_models.build_later(folder, dtype, device, trust)
-    else:
-        chosen = checkpoints.dtypes_of(folder, dtype, device, trust)[1]
-        with reading_later(mapped_tensors(weight_files(folder))) as reads, on_each_tensor(lambda *_: None) as postponed:
-            model = checkpoints.read_float(folder, chosen, dtypes.keeps_stored_dtypes(dtype, device), trust)
+        _split(model, _off_the_meta_device(model, reads), options, device)
+        return model.eval().requires_grad_(False)
+    chosen, label = checkpoints.dtypes_of(folder, dtype, device, trust)[1], dtypes.keeps_stored_dtypes(dtype, device)
+    return read_split(folder, partial(checkpoints.read_float, folder, chosen, label, trust), options, device)
+
+
+@torch.inference_mode(False)
+def read_split(folder: Path, read: Callable[[], Any], options: LoadOptions, device: torch.device) -> Any:
+    """The float model that `read` loads from `folder`, with no matrix loaded. Codes are decoded as they are read."""
+    stored, shapes = mapped_tensors(weight_files(folder)), {}
+    if coded := quantized_folder(folder):
+        stored |= {name: partial(coded.decode, name) for name in coded.weights}
+        shapes = {name: coded.shape(name) for name in coded.weights}
+    with reading_later(stored, shapes) as reads, on_each_tensor(lambda *_: None) as postponed:
+        model = read()
     _split(model, _off_the_meta_device(model, reads), options, device)
     postponed.close()  # transformers chooses its kernels by the model's device
     return model.eval().requires_grad_(False)

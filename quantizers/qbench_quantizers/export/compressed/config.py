@@ -8,6 +8,7 @@ from torch import nn
 
 from qbench_kernels.elements import E4M3
 from qbench_quantizers.activations.formats import UPSTREAM, ActivationFormat, activation_format
+from qbench_quantizers.checkpoint.quantized.compressed_config import INTEGERS, NVFP4, PLAIN
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.compat.model_building import is_rebuilt_by, rescales_weights
 from qbench_quantizers.export.compressed import formats, vllm
@@ -134,7 +135,7 @@ class CompressedConfig:
                     f"transformers fails to load this {type(module).__name__} unless it has a byte for each weight. "
                     'Give it an 8-bit format, or "keep".'
                 )
-            storage = formats.PLAIN
+            storage = PLAIN
         group = {
             "format": storage,
             "weights": grid and formats.weight_arguments(grid),
@@ -234,9 +235,9 @@ def _check_experts(grid: Grid | None, storage: str, inputs: ActivationFormat | N
     if not grid.symmetric:
         instead = f"int{grid.bits}:symmetric=true"
         raise QbenchError(f'transformers reads no zero points for experts. Use "{instead}", {_KEEP_EXPERTS}.')
-    if storage == formats.INTEGERS:
+    if storage == INTEGERS:
         raise QbenchError('transformers reads no W8A8 integer experts. Use "fp8-w8a8", or give them no activations.')
-    if storage == formats.NVFP4 or (grid.tile.rows or 1) > 1 or (grid.element == E4M3 and grid.tile.cols):
+    if storage == NVFP4 or (grid.tile.rows or 1) > 1 or (grid.element == E4M3 and grid.tile.cols):
         raise QbenchError(
             f'transformers misreads these scales in experts. Use "fp8", "mxfp4" or symmetric integers, {_KEEP_EXPERTS}.'
         )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qbench_quantizers.checkpoint.companions import copy_companions
 from qbench_quantizers.checkpoint.files import CONFIG, GENERATION_CONFIG
+from qbench_quantizers.checkpoint.quantized.compressed_tensors import weight_tensors
 from qbench_quantizers.checkpoint.tensors import read_tensors, write_json, write_weights
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError
@@ -108,12 +109,12 @@ class CompressedWriter:
         weight = contents.packed[layer.parameter]
         if not layer.pieces:
             codes, scales = grid.unpack(for_export(weight.tensor().to("cpu"), COMPRESSED_TENSORS))
-            tensors = formats.weight_tensors(grid, layer.storage, codes, scales)
+            tensors = weight_tensors(grid, layer.storage, codes, scales)
             yield from self._under(names.module(layer.parameter), tensors)
         for piece in layer.pieces:
             codes, scales = grid.unpack(for_export(weight.tensor(piece.expert).to("cpu"), COMPRESSED_TENSORS))
             part = Scales(scales.scale[piece.rows]) if grid.tile.rows else scales
-            tensors = formats.weight_tensors(grid, layer.storage, codes[piece.rows], part)
+            tensors = weight_tensors(grid, layer.storage, codes[piece.rows], part)
             if grid.scale_dtype == torch.float16 and self.dtype == torch.float32:
                 # transformers decodes experts in their scales' dtype, and other layers in the model's.
                 tensors["weight_scale"] = part.scale

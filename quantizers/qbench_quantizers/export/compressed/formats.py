@@ -1,4 +1,4 @@
-"""Our layers in compressed-tensors' terms: their stored names, their arguments in config.json, and their tensors."""
+"""Our layers in compressed-tensors' terms: their stored names, their arguments in config.json, and their ranges."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,26 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qbench_kernels.elements import E2M1, E2M3, E4M3, Element
-from qbench_kernels.reference.encode_elements import element_codes
+from qbench_kernels.elements import E2M1, E4M3, Element
 from qbench_quantizers.activations.formats import ActivationFormat
+from qbench_quantizers.checkpoint.quantized.compressed_config import INTEGERS, MX_STORAGE, NVFP4, PACKED, PLAIN
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat.checkpoint_loading import as_stored
 from qbench_quantizers.compat.model_building import initialize_again
-from qbench_quantizers.export.bits import exponent_bytes, pack_bits
 from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS
 from qbench_quantizers.formats.registry import export_format
 from qbench_quantizers.granularity import ROW, TENSOR
-from qbench_quantizers.grids import Grid, Scales, grid_of
+from qbench_quantizers.grids import Grid, grid_of
 
 _NUMBERS = re.compile(r"\.\d+(?=\.)")
 
-PACKED, PLAIN, INTEGERS, NVFP4 = "pack-quantized", "naive-quantized", "int-quantized", "nvfp4-pack-quantized"
-
-_MX_STORAGE = {E2M1: "mxfp4-pack-quantized", E2M3: "mxfp6-pack-quantized", E4M3: "mxfp8-quantized"}
 # The library decodes these to bfloat16, whatever the model's dtype.
-BFLOAT16_ONLY = (NVFP4, *_MX_STORAGE.values())
+BFLOAT16_ONLY = (NVFP4, *MX_STORAGE.values())
 _MX_BLOCK = 32
 _MX_ARGUMENTS = {"strategy": "group", "group_size": _MX_BLOCK, "scale_dtype": "torch.uint8"}
 # The GGML types that are plain symmetric integers, and the format with the same grid.
@@ -120,7 +116,7 @@ def exportable_grid(format: Format, cols: int) -> Grid:
 
 
 def _check_element(element: Element | None) -> None:
-    if element is not None and element not in _MX_STORAGE:
+    if element is not None and element not in MX_STORAGE:
         raise QbenchError(f"it has no {element.name.upper()} floats. Use the format's default element.")
 
 
@@ -134,7 +130,7 @@ def storage_of(grid: Grid, inputs: ActivationFormat | None) -> str:
         is_w8a8 = inputs is not None and (inputs.family, grid.bits, grid.symmetric) == ("int8", 8, True)
         return INTEGERS if inputs and is_w8a8 and {grid.tile, inputs.tile} <= {TENSOR, ROW} else PACKED
     if _is_mx(grid):
-        return _MX_STORAGE[grid.element]
+        return MX_STORAGE[grid.element]
     if grid.element == E2M1:
         return NVFP4
     return "float-quantized" if inputs is not None and inputs.element == E4M3 else PLAIN
@@ -171,44 +167,6 @@ def activation_arguments(format: ActivationFormat, cols: int) -> dict[str, Any]:
 
 def _arguments(bits: int, element: Element | None, symmetric: bool, dynamic: bool) -> dict[str, Any]:
     return {"num_bits": bits, "type": "float" if element else "int", "symmetric": symmetric, "dynamic": dynamic}
-
-
-def weight_tensors(grid: Grid, storage: str, codes: Tensor, scales: Scales) -> dict[str, Tensor]:
-    """Return the tensors that replace one matrix's `weight`, by the last part of each name."""
-    scale = scales.scale.reshape(1) if grid.tile == TENSOR else scales.scale
-    if grid.element is None:
-        return _integer_tensors(grid, storage, codes, scales.zero) | {"weight_scale": scale.to(grid.scale_dtype)}
-    if grid.element == E4M3:
-        tensors = {"weight": codes.to(torch.float8_e4m3fn)}
-    else:
-        tensors = {"weight_packed": pack_bits(element_codes(grid.element, codes), grid.bits)}
-    if _is_mx(grid):
-        repeats = (grid.tile.cols or 0) // _MX_BLOCK
-        return tensors | {"weight_scale": exponent_bytes(scale).repeat_interleave(repeats, 1)}
-    if scales.matrix is not None:
-        # The library divides by it. Under a scale too small to invert, every weight is zero in bfloat16 anyway.
-        inverse = scales.matrix.reshape(1).reciprocal()
-        tensors["weight_global_scale"] = inverse.clamp(max=torch.finfo(torch.float32).max)
-    return tensors | {"weight_scale": scale.to(grid.scale_dtype)}
-
-
-def _integer_tensors(grid: Grid, storage: str, codes: Tensor, zero: Tensor | None) -> dict[str, Tensor]:
-    """Store codes and zero points as the library does: signed, or if packed, plus half the range."""
-    half = 1 << grid.bits - 1
-    unsigned = codes + half if zero is None else codes
-    if storage == PACKED:
-        tensors = {"weight_packed": _words(unsigned, grid.bits), "weight_shape": torch.tensor(codes.shape)}
-    else:
-        tensors = {"weight": (unsigned - half).to(torch.int8)}
-    if zero is not None and storage == PACKED and grid.tile.rows == 1:
-        tensors["weight_zero_point"] = _words(zero.T, grid.bits).T.contiguous()
-    elif zero is not None:
-        tensors["weight_zero_point"] = ((zero.reshape(1) if grid.tile == TENSOR else zero) - half).to(torch.int8)
-    return tensors
-
-
-def _words(unsigned: Tensor, bits: int) -> Tensor:
-    return pack_bits(unsigned.to(torch.uint8), bits, 4).view(torch.int32)
 
 
 def range_tensors(format: ActivationFormat, side: str, scale: Tensor, zero: Tensor | None) -> dict[str, Tensor]:

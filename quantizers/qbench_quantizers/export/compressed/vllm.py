@@ -10,6 +10,7 @@ import torch
 
 from qbench_kernels.elements import E2M1, E2M3, E4M3
 from qbench_quantizers.activations.formats import ActivationFormat
+from qbench_quantizers.checkpoint.quantized.compressed_config import INTEGERS, NVFP4, PACKED, PLAIN
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.export.compressed import formats
 from qbench_quantizers.export.compressed.formats import Layer
@@ -59,7 +60,7 @@ def check_scales(contents: Contents, layers: Mapping[str, Layer]) -> None:
     """Refuse layers that vLLM joins into one matrix, unless they share their NVFP4 scale and static input range."""
     for members in joined_sets(one for one in contents.entries if one.name in layers):
         layer, names = layers[members[0].name], [one.name for one in members]
-        if layer.storage == formats.NVFP4:
+        if layer.storage == NVFP4:
             stored = (for_export(contents.packed[name].tensor(), COMPRESSED_TENSORS) for name in names)
             if not _all_equal(one.planes["tensor_scale"] for one in stored):
                 cause = f"reads it and {names[1]} under one NVFP4 scale, and theirs differ"
@@ -89,9 +90,9 @@ def _layer_fault(entry: PlanEntry, layer: Layer) -> str | None:
         return "quantizes the inputs only of quantized weights. Give it a format"
     if entry.role == Role.ROUTER:
         return 'holds routers as floats. Give it a rule with weights = "keep"'
-    if grid.element is None and layer.storage == formats.PLAIN:
+    if grid.element is None and layer.storage == PLAIN:
         return 'reads integer weights only packed, which transformers cannot load in this layer. Use "fp8"'
-    if grid.element is None and layer.storage == formats.PACKED and grid.tile.rows != 1:
+    if grid.element is None and layer.storage == PACKED and grid.tile.rows != 1:
         return f'has integer scales for each channel or group, not {grid.format.granularity}. Use "int{grid.bits}"'
     if is_expert and grid.element is None and grid.tile == ROW and grid.bits not in (4, 8):
         return f'has scales for each channel only in experts of 4 or 8 bits. Use "int{grid.bits}:symmetric=true"'
@@ -108,13 +109,13 @@ def _layer_fault(entry: PlanEntry, layer: Layer) -> str | None:
 def _takes(grid: Grid, storage: str, inputs: ActivationFormat, is_expert: bool) -> bool:
     """Whether vLLM rounds this layer's inputs as they are described. Elsewhere it fails, or rounds them its own way."""
     is_fp8 = inputs.family == "fp8"
-    if storage == formats.INTEGERS:
+    if storage == INTEGERS:
         return True
-    if storage == formats.PACKED:
+    if storage == PACKED:
         if is_fp8:
             return (grid.bits, grid.symmetric, grid.tile.cols, inputs.tile) == (4, True, 128, ROW)
         return inputs.family in ("int8", "int4") and inputs.symmetric and not inputs.static and not is_expert
-    if storage == formats.NVFP4:
+    if storage == NVFP4:
         return False
     if storage not in formats.BFLOAT16_ONLY:  # FP8
         return is_fp8 and (inputs.tile == Tile(1, _FP8_BLOCK) if grid.tile.cols else inputs.tile in (ROW, TENSOR))
