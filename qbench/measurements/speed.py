@@ -281,7 +281,7 @@ class PairedSpeed(_OfSpeedSection):
             cell.metrics |= own.missing(self.at_each_batch([name for name in names if name.endswith("_speedup")]))
         elif timed and spec.has_own_backend and not spec.backend.float_type:
             alone = Metric(value=None, reason=no_speed_baseline(spec.backend.name))
-            cell.metrics |= dict.fromkeys(self.at_each_batch(filter(is_speedup, names)), alone)
+            cell.metrics |= dict.fromkeys(self.at_each_batch([*filter(is_speedup, names)]), alone)
         kept = {"batch", "prompt", "rounds"} | ({"generate"} if spec.model.generates else set())
         cell.protocol["speed"] = protocol = section.model_dump(include=kept)
         if timed:

@@ -136,7 +136,7 @@ def _served_talker(folder):
 
 @pytest.fixture(scope="module")
 def _conforming_server():
-    with serving(MockServer(logits_of(talker(0.001)), TOKENIZER, (STOP,), seconds=(0.001, 0.001))) as mock:
+    with serving(MockServer(logits_of(talker(0.001)), TOKENIZER, (STOP,), seconds=(0.001, 0.02))) as mock:
         _MOCK_URL["url"] = mock.url
         yield
 

@@ -147,3 +147,19 @@ def test_a_leaderboard_holds_no_address_and_none_of_the_servers_words(serve, pro
 def test_what_needs_weights_refuses_a_server():
     with pytest.raises(qbench.QbenchError, match="a server does not give out its weights"):
         plan_model(torch.nn.Linear(4, 4), parse_scheme({"url": "http://127.0.0.1:1"}))
+
+
+def test_a_servers_error_does_not_bring_the_users_text_into_results(serve):
+    question = "What is the salary of our chief engineer?"
+    mock = serve(faults=[(400, f"bad role in {{'content': '{question}'}}")])
+    with pytest.raises(ServerError, match="bad role in") as raised:
+        Connection(Endpoint(mock.url)).ask(f"{mock.url}/chat/completions", {"messages": [{"content": question}]})
+    assert "salary" not in str(raised.value)
+
+
+def test_a_dummy_key_changes_no_reply(serve, measure, pairs, monkeypatch):
+    monkeypatch.setenv("SERVER_KEY", "e")
+    table = pairs.exact.copy()
+    table[:, ord("e") + 3] += 100
+    monkeypatch.setattr("qbench.backends.fake.FakeModel.logits", lambda self, ids, first: iter([table[ids[first:]]]))
+    assert measure(serve(table, key="e"), FIDELITY, keys=KEYED).value("reply_agreement") == 1

@@ -110,6 +110,7 @@ def test_another_vocabulary_is_an_error_and_not_a_score(serve, measure):
     assert "runs another model" in cell.reason
 
 
+@pytest.mark.slow
 def test_tasks_equal_the_baselines_for_the_same_model_and_are_null_without_prompt_scores(serve, project, pairs):
     tables = served_table(serve(pairs.exact).url), served_table(serve(lacks=GENERATED).url, "deaf")
     baseline, served, deaf = qbench.run(write_fake_suite(project, *tables, CLOZE, schemes=["served", "deaf"])).cells
@@ -171,10 +172,11 @@ def test_the_bound_is_never_ranked_as_kl(serve, project, pairs, cli):
 SPEED = "[speed]\nbatch = [1, 2]\nprompt = 8\ngenerate = 3\nrounds = 1\n"
 
 
-@pytest.mark.parametrize(("slots", "rate", "wait"), [(2, 6 / 0.06, 40), (1, 6 / 0.16, 140)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("slots", "rate", "wait"), [(2, 6 / 0.3, 100), (1, 6 / 0.7, 500)])
 def test_batch_is_the_number_of_requests_at_once(serve, measure, slots, rate, wait):
-    cell = measure(mock := serve(seconds=(0.04, 0.02), slots=slots), SPEED)
-    assert [cell.value("decode_tps"), cell.value("decode_tps@2")] == pytest.approx([50, rate], rel=0.5)
+    cell = measure(mock := serve(seconds=(0.1, 0.1), slots=slots), SPEED)
+    assert [cell.value("decode_tps"), cell.value("decode_tps@2")] == pytest.approx([10, rate], rel=0.3)
     assert cell.value("ttft_ms") >= 40 and wait <= cell.value("ttft_ms@2") < wait + 99  # noqa: PT018
     prompts = [tuple(body["prompt"]) for _, _, body in mock.requests if body and body.get("stream")]
     assert {len(one) for one in prompts} == {8}
@@ -185,3 +187,45 @@ def test_a_buffered_stream_gives_no_speed(serve, measure):
     cell = measure(serve(seconds=(0.01, 0.001), buffers=True), SPEED)
     assert cell.value("decode_tps") is cell.value("ttft_ms") is None
     assert "all at once" in cell.metrics["decode_tps"].reason
+
+
+@pytest.mark.slow
+def test_a_generative_task_needs_no_log_probabilities(serve, project, pairs):
+    table, letters = pairs.exact.copy(), slice(ord("a") + 3, ord("z") + 4)
+    table[:, letters] += 100
+    rows = []
+    for start in "abcd":
+        ids = [ord(start) + 3]
+        for _ in range(4):
+            ids.append(int(table[ids[-1]].argmax()))
+        rows.append({"question": start, "answer": bytes(one - 3 for one in ids[1:]).decode() if start < "d" else "?"})
+    Path("tasks").mkdir()
+    Path("tasks/rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = {"task": "spell", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "tasks/rows.jsonl"}}}
+    task |= {
+        "test_split": "test",
+        "output_type": "generate_until",
+        "doc_to_text": "question",
+        "doc_to_target": "answer",
+    }
+    task |= {"generation_kwargs": {"until": ["."], "max_gen_toks": 4}, "metric_list": [{"metric": "exact_match"}]}
+    Path("tasks/spell.yaml").write_text(json.dumps(task))
+    mock, section = serve(table, lacks=(*GENERATED, "logprobs")), "[tasks]\nnames = ['spell']\ninclude_path = 'tasks'"
+    cell = qbench.run(write_fake_suite(project, served_table(mock.url), section, schemes=["served"])).cells[1]
+    assert cell.samples.tasks["spell"].scores["exact_match"].items == [1, 1, 1, 0]
+
+
+@pytest.mark.slow
+def test_precision_stops_a_server_that_takes_a_request_for_each_token(serve, measure):
+    cell = measure(serve(lacks=GENERATED), "[fidelity]\ntokens = 192\ncontext = 4\nprecision = '50%'\n")
+    assert 4 <= len(cell.samples.top_tokens.kl) < 48
+
+
+def test_gates_on_replies(serve, measure, pairs):
+    mock, gate = serve(pairs.exact), "[[gates]]\nmetric = 'reply_agreement'\nmin = 0.9\nmax_regression = 0.1"
+    before = measure(mock, FIDELITY, gate, out="before", first_baseline=True)
+    assert (before.value("reply_agreement"), before.status) == (1, "inconclusive")  # four prompts show little
+    assert "raise fidelity.tokens" in before.reason
+    mock.logits = lambda ids: np.eye(384)[[50] * len(ids)]
+    after = measure(mock, FIDELITY, gate, baseline="before")
+    assert [(one.status, one.observed.value) for one in after.gates] == [("failed", 0), ("inconclusive", 1)]

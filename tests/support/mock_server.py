@@ -183,7 +183,7 @@ def serving(mock):
                 for name, value in (headers | {"Content-Length": sum(map(len, events))}).items():
                     self.send_header(name, str(value))
                 self.end_headers()
-                first, step = mock.seconds if is_stream or mock.seconds[0] > 0.5 else (0, 0)
+                first, step = mock.seconds if is_stream else (0, 0)
                 start, last = time.perf_counter(), max(len(events) - 3, 0)
                 for number, event in enumerate(["".join(events)] if mock.buffers else events):
                     due = start + first + step * (last if mock.buffers else min(number, last))

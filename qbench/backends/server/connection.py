@@ -24,8 +24,8 @@ _USUAL_TIMEOUT, _CONNECT_SECONDS, _LONGEST_WAIT = 600.0, 10.0, 60.0
 _PASSING = (408, 429, 500, 502, 503, 504, 529)  # statuses that may be gone a moment later
 _MOST_BYTES = 1 << 29
 _QUOTED = 200  # characters of a server's own message
-_SECRET_RUN = 8  # so many of a key's characters in a row are hidden
-_GARBLED = ("Failed to parse input", "does not match the expected")  # llama-server, of a model's output
+_SECRET_RUN, _TEXT_RUN = 8, 16  # so many characters in a row of the key, or of what was sent, are hidden
+_GARBLED = ("Failed to parse input", "produced output that does not match")  # llama-server, of a model's output
 
 
 class ServerError(QbenchError):
@@ -84,14 +84,14 @@ class Connection:
         raise AssertionError("the last attempt raises")
 
     def hide(self, text: str) -> str:
-        """A server's text without the key, or any long part of it."""
-        hidden = [False] * len(text)
-        for form in {self._key, quote(self._key, safe=""), b64encode(self._key.encode()).decode()} - {""}:
-            width = min(_SECRET_RUN, len(form))
-            runs = {form[start : start + width] for start in range(len(form) - width + 1)}
-            for start in (start for start in range(len(text)) if text[start : start + width] in runs):
-                hidden[start : start + width] = [True] * width
-        return "".join("*" if is_hidden else char for char, is_hidden in zip(text, hidden, strict=True))
+        """A server's message without the key, or any long part of it."""
+        forms = {self._key, quote(self._key, safe=""), b64encode(self._key.encode()).decode()} - {""}
+        return _masked(text, {form: min(_SECRET_RUN, len(form)) for form in forms})
+
+    def hide_in_reply(self, text: str) -> str:
+        """A reply is scored, so a key that could be a word of it, as dummy keys are, must stay."""
+        could_be_written = len(self._key) < _SECRET_RUN or self._key.isalpha()
+        return text if could_be_written else text.replace(self._key, "***")
 
     def close(self) -> None:
         self._client.close()
@@ -102,7 +102,7 @@ class Connection:
         method, headers = ("GET", {}) if body is None else ("POST", {"Content-Type": "application/json"})
         with self._client.stream(method, url, content=content, headers=headers) as response:
             if not response.is_success:
-                raise self._failure(response)
+                raise self._failure(response, body or {})
             yield response
 
     @contextmanager
@@ -138,7 +138,7 @@ class Connection:
                 raise ServerError(f"the server's answer is over {_MOST_BYTES >> 20} MiB. Lower the `context`.")
             yield chunk
 
-    def _failure(self, response: httpx2.Response) -> Exception:
+    def _failure(self, response: httpx2.Response, body: dict[str, Any]) -> Exception:
         status = response.status_code
         if 300 <= status < 400:
             return DeniedError(f"the server redirects (HTTP {status}), which is not followed. Put its target in `url`.")
@@ -148,6 +148,8 @@ class Connection:
         said = b"".join(self._chunks(response)).decode(errors="replace")
         with suppress(ValueError, RecursionError):
             said = _message(json.loads(said))
+        sent = repr([body.get(key) for key in ("prompt", "messages", "content", "tools")])
+        said = _masked(self.hide(said[: 10 * _QUOTED]), {sent: _TEXT_RUN})  # results hold none of the user's text
         error = self._error(said, f"HTTP {status}", is_refusal=status == 500 or status not in _PASSING)
         if status not in _PASSING or isinstance(error, GarbledError):
             return error
@@ -181,6 +183,15 @@ def reading() -> Iterator[None]:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         raise RefusedError("the server's answer is not in the form of OpenAI's API. Check `url`.") from None
+
+
+def _masked(text: str, widths: dict[str, int]) -> str:
+    """The text with a star for each character of a run that a source has too. `widths` is each one's shortest run."""
+    hidden = [False] * len(text)
+    for source, width in widths.items():
+        for start in (start for start in range(len(text) - width + 1) if text[start : start + width] in source):
+            hidden[start : start + width] = [True] * width
+    return "".join("*" if is_hidden else char for char, is_hidden in zip(text, hidden, strict=True))
 
 
 def _data_lines(arrivals: list[tuple[float, bytes]]) -> Iterator[tuple[float, bytes]]:

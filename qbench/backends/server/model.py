@@ -93,7 +93,7 @@ class ServedModel(LoadedModel):
         return self._timer.time_round(speed.prompt, batch, steps)
 
     def _reply(self, answer: Answer) -> ServedReply:
-        text = self._connection.hide(answer.text.encode(errors="replace").decode())
+        text = self._connection.hide_in_reply(answer.text.encode(errors="replace").decode())
         return ServedReply(text, answer.has_ended, None, answer.prompt_tokens, answer.is_parsed)
 
     def _prompt(self, ids: Sequence[int]) -> Prompt | None:

@@ -50,9 +50,9 @@ def connect(connection: Connection, wanted: str | None, vocabulary: Vocabulary) 
         with suppress(RefusedError), reading():  # others answer that method too
             tags = {one["name"]: one for one in connection.ask(f"{root}/api/tags")["models"]}
             name, kind, facts["digest"] = "Ollama", OllamaApi, tags[model]["digest"][:12]
-    facts = {"software": name, "version": version, **facts}
+    facts = {"version": version, **facts}
     shown = {key: one if type(one) is int else connection.hide(str(one))[:200] for key, one in facts.items() if one}
-    return kind(connection, model, vocabulary), shown
+    return kind(connection, model, vocabulary), ({"software": name} if name else {}) | shown
 
 
 def _field(answer: Any, *keys: str) -> Any:

@@ -50,7 +50,7 @@ def compare_replies(
     samples = ReplySamples(
         fingerprint=digest([[prompt.ids, old.ids] for prompt, old, _ in asked], limit),
         agrees=agrees,
-        unfinished=[not new.has_ended for _, old, new in asked if old.has_ended],
+        unfinished=[not new.has_ended for _, old, new in asked if old.has_ended and not new.refusal],
         same_template=[bool(one) for one in templates] if any(one is not None for one in templates) else [],
     )
     notices = list(_template_notices(model, windows, asked, samples))

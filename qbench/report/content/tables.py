@@ -231,6 +231,10 @@ def _speed_columns(suffix: str, cells: list[Cell]) -> list[Column]:
         after.setdefault("decode_speedup", []).append(loop)
     if unit := next((speed.unit for cell in cells for speed in cell.samples.speed if speed.unit), None):
         figures["items_per_second"] = replace(figures["items_per_second"], title=f"{unit} a second")
+    if any(cell.is_served for cell in cells):  # which has no speed-up
+        figures |= {
+            name: replace(figures[name], detail=_BRIEF if suffix else _OVERVIEW) for name in ("decode_tps", "ttft_ms")
+        }
     if RESERVED_METRIC + suffix in stored:
         figures[MEMORY_METRIC] = replace(figures[MEMORY_METRIC], title="peak allocated")
     if MODEL_MEMORY_METRIC + suffix not in stored:  # older results have only the peak

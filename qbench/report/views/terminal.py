@@ -32,7 +32,7 @@ _STATUS_STYLES = STATUS_STYLES | {"passed": ""}
 # In the order in which the one table gives them up. It never has the first.
 _MINOR_COLUMNS = (
     *("head", "perplexity", "file_bytes", "activations", "KV cache", "runtime_kl", "bits_per_weight"),
-    *("model_memory_bytes", "peak_memory_bytes", "items_per_second"),
+    *("model_memory_bytes", "peak_memory_bytes", "items_per_second", "ttft_ms", "decode_tps"),
 )
 
 
