@@ -107,7 +107,7 @@ def test_the_question_is_the_users_in_the_last_turn_that_was_scored():
     )
     for tokens, question, turn in ((1000, "weather?", 7), (2, "first", 3)):
         windows = fidelity_windows(tokenizer, [record], Fidelity(tokens=tokens), chat_model())
-        prompt = greedy._prompt(tokenizer, windows, 0, None)
+        prompt = greedy.prompt_of(tokenizer, windows, 0, None)
         assert (prompt.question, prompt.place) == (question, f"record 1, turn {turn}")
         assert tokenizer.decode(prompt.ids).endswith("<|stop|>\n<|start|>assistant\n")
 

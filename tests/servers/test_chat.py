@@ -25,7 +25,7 @@ TOKENIZER = chat_tokenizer()
 STOP = TOKENIZER.convert_tokens_to_ids("<|stop|>")
 ROWS = [{"messages": row["messages"][:2]} for row in conversations(8)]
 FIDELITY = "[fidelity]\ntext = 'chats.jsonl'\nnoise_floor = false\n"
-SPEED = "[speed]\nbatch = [1, 2]\nprompt = 16\ngenerate = 8\nrounds = 2\n"
+SPEED = "[speed]\nbatch = [1, 2]\nprompt = 64\ngenerate = 8\nrounds = 2\n"
 GO_CHATML = "{{ range .Messages }}<|start|>{{ .Role }}\n{{ .Content }}<|stop|>\n{{ end }}<|start|>assistant\n"
 
 
@@ -147,7 +147,8 @@ test_conformance = pytest.mark.usefixtures("_conforming_server")(
 
 
 def assert_timed(cell):
-    assert all(cell.value(name) > 0 for name in ("ttft_ms", "decode_tps", "ttft_ms@2", "decode_tps@2")), cell.metrics
+    for name in ("ttft_ms", "decode_tps", "ttft_ms@2", "decode_tps@2"):
+        assert (cell.value(name) or 0) > 0, cell.metrics[name].reason
 
 
 @pytest.mark.slow
@@ -189,8 +190,11 @@ def test_llama_server_beside_a_gguf_reference_whose_replies_are_not_utf8(project
 def test_ollama(project):
     same, near = as_gguf(talker(), "same"), as_gguf(talker(0.05), "near")
     modelfiles = {"same": f'FROM {same}\nTEMPLATE """{GO_CHATML}"""', "near": f"FROM {near}"}
-    with ollama(project, modelfiles) as url:
-        cells = run(dict.fromkeys(modelfiles, url), FIDELITY, SPEED, served_model={name: name for name in modelfiles})
+    # Ollama cannot be told to go on past a reply's end, and a tiny model's tokens would all come at once.
+    slow = as_gguf(chat_model(hidden_size=512, intermediate_size=2048), "slow")
+    with ollama(project, modelfiles | {"slow": f"FROM {slow}"}) as url:
+        cells = run(dict.fromkeys(modelfiles, url), FIDELITY, served_model={name: name for name in modelfiles})
+        assert_timed(run({"slow": url}, SPEED, served_model={"slow": "slow"})["slow"])
     same, near = cells["same"], cells["near"]
     assert same.protocol["server"].items() >= {"software": "Ollama", "logprobs": "generated tokens"}.items()
     assert same.value("kl_topk") < 1e-4
@@ -200,4 +204,3 @@ def test_ollama(project):
     assert 0.8 * bound < near.value("kl_topk") < 1.05 * bound
     assert near.value("template_agreement") == 0  # it did not recognize the file's template, and said nothing
     assert same.value("perplexity") is None
-    assert_timed(same)

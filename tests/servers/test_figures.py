@@ -217,8 +217,8 @@ def test_a_generative_task_needs_no_log_probabilities(serve, project, pairs):
 
 @pytest.mark.slow
 def test_precision_stops_a_server_that_takes_a_request_for_each_token(serve, measure):
-    cell = measure(serve(lacks=GENERATED), "[fidelity]\ntokens = 192\ncontext = 4\nprecision = '50%'\n")
-    assert 4 <= len(cell.samples.top_tokens.kl) < 48
+    cell = measure(serve(lacks=GENERATED), "[fidelity]\ntokens = 384\ncontext = 4\nprecision = '50%'\n")
+    assert 4 <= len(cell.samples.top_tokens.kl) < 96
 
 
 def test_gates_on_replies(serve, measure, pairs):

@@ -12,7 +12,8 @@ from qbench.protocols.inputs import Conversation, Round, TimingSetup
 from qbench.system.errors import UnavailableError
 from qbench_quantizers.planning.endpoint import SERVER
 
-_ATTEMPTS = 6
+_ATTEMPTS = 12
+_OPENING = ". Here is a long story. It began when the"  # ends each prompt: after mere words, a model often stops
 # A decode step is never this much quicker than one token of a prompt, unless the answer was held back and sent whole.
 _HELD_BACK, _LEAST_PROMPT = 20, 128
 
@@ -43,8 +44,12 @@ class Timer:
 
     def _send(self, length: int, batch: int, tokens: int) -> tuple[float, list[Stream]]:
         vocabulary, starts = self._api.vocabulary, list[float]()
-        count = max(length - len(vocabulary.prefix), 1)
-        prompts = [[*vocabulary.prefix, *self._random.choices(vocabulary.words, k=count)] for _ in range(batch)]
+        ending = vocabulary.encode(f"a{_OPENING}")[1:]
+        ending = ending if 2 * len(ending) <= length else []
+        count = max(length - len(vocabulary.prefix) - len(ending), 1)
+        prompts = [
+            [*vocabulary.prefix, *self._random.choices(vocabulary.words, k=count), *ending] for _ in range(batch)
+        ]
         together = Barrier(batch, lambda: starts.append(time.perf_counter()))
 
         def send(prompt: Prompt | Conversation) -> Stream:
@@ -58,18 +63,18 @@ class Timer:
 
 def _decoded(stream: Stream) -> int:
     """The tokens after the first. Where the server does not count them, each event holds at least one."""
-    return (len(stream.arrivals) - 1 if stream.tokens is None else stream.tokens) - 1
+    return max((len(stream.arrivals) - 1 if stream.tokens is None else stream.tokens) - 1, 0)
 
 
 def _fault(start: float, streams: list[Stream], length: int, steps: int) -> str:
     """Why the round says nothing of the server's speed."""
-    if any(2 * _decoded(one) < steps for one in streams):
-        return "ends its replies too early"
     if any(one.cached_tokens > max(length // 2, 1) for one in streams):
         return "reads new prompts from a cache"
-    if any(len(one.arrivals) < 2 for one in streams):
+    if not all(one.arrivals for one in streams):
         return "does not stream its replies"
+    if 2 * sum(map(_decoded, streams)) < steps * len(streams):
+        return "ends its replies too early"
     wait = min(one.arrivals[0] for one in streams) - start
-    step = min((one.arrivals[-1] - one.arrivals[0]) / _decoded(one) for one in streams)
+    step = sum(one.arrivals[-1] - one.arrivals[0] for one in streams) / sum(map(_decoded, streams))
     is_held_back = _HELD_BACK * step * len(streams) * max(length, _LEAST_PROMPT) <= wait
     return "sends each reply all at once, as a proxy that buffers does" if is_held_back else ""
