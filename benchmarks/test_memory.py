@@ -44,6 +44,15 @@ def anonymous_bytes(pid):
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
 
 
+def family(pid):
+    """The process and its descendants. psutil would read every process of the machine to find them."""
+    found = [pid]
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            found += [one for child in (thread / "children").read_text().split() for one in family(int(child))]
+    return found
+
+
 def run(folder, model, schemes, tokens, context, memory=None):
     """Runs the command with an empty cache."""
     folder.mkdir()
@@ -55,11 +64,10 @@ def run(folder, model, schemes, tokens, context, memory=None):
     process = subprocess.Popen(command, cwd=folder, env=os.environ | {"QBENCH_CACHE": str(folder / "cache")})
     while process.poll() is None:
         total = 0
-        with suppress(psutil.Error):
-            for one in (parent := psutil.Process(process.pid), *parent.children(recursive=True)):
-                with suppress(OSError, psutil.Error):
-                    total += anonymous_bytes(one.pid)
-                    cpu[one.pid] = sum(one.cpu_times()[:2])
+        for pid in family(process.pid):
+            with suppress(OSError, psutil.Error):  # it has ended
+                total += anonymous_bytes(pid)
+                cpu[pid] = sum(psutil.Process(pid).cpu_times()[:2])
         peak = max(peak, total)
         time.sleep(0.05)
     assert process.returncode == 0
