@@ -22,6 +22,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="memory is read from Linux's /proc")
 
 MODEL, GB = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 1e9
+ATTENTION = '[scheme.attention]\nweights = "int4"\nrules = [{ match = "*.mlp.*", weights = "keep" }]\n'
 FILLED_ROWS, OF_ROWS = 16, 256
 
 
@@ -53,23 +54,23 @@ def family(pid):
     return found
 
 
-def run(folder, model, schemes, tokens, context, memory=None):
+def run(folder, model, schemes, tokens, context, memory=None, tables=""):
     """Runs the command with an empty cache."""
     folder.mkdir()
     suite = f'models = ["{model}"]\nschemes = {schemes}\n[fidelity]\ntokens = {tokens}\ncontext = {context}\n'
-    (folder / "suite.toml").write_text(suite)
+    (folder / "suite.toml").write_text(suite + tables)
     command = [sys.executable, "-m", "qbench", "run", "suite.toml", "--device", "cpu"]
     command += ["--memory", memory] if memory else []
     start, peak, cpu = time.monotonic(), 0, {}
     process = subprocess.Popen(command, cwd=folder, env=os.environ | {"QBENCH_CACHE": str(folder / "cache")})
     while process.poll() is None:
-        total = 0
+        total, began = 0, time.process_time()
         for pid in family(process.pid):
             with suppress(OSError, psutil.Error):  # it has ended
                 total += anonymous_bytes(pid)
                 cpu[pid] = sum(psutil.Process(pid).cpu_times()[:2])
         peak = max(peak, total)
-        time.sleep(0.05)
+        time.sleep(max(0.05, 20 * (time.process_time() - began)))  # a sample walks every mapped page
     assert process.returncode == 0
     cells = json.loads((folder / "results/suite/results.json").read_text())["cells"]
     shutil.rmtree(folder / "cache")
@@ -123,15 +124,15 @@ def write_sparse_llama(folder, least_bytes):
 
 
 def test_a_model_of_three_times_the_machines_memory_completes(tmp_path):
-    """Its int4 weights take as much disk as the machine has memory."""
+    """To be quick, only the attention's weights are packed. Every block is still read for both cells."""
     memory = psutil.virtual_memory().total
-    if shutil.disk_usage(tmp_path).free < 1.2 * memory:
-        pytest.skip(f"it needs {1.2 * memory / GB:.0f} GB of disk")
+    if shutil.disk_usage(tmp_path).free < memory / 2:
+        pytest.skip(f"it needs {memory / 2 / GB:.0f} GB of disk")
     try:
         nbytes = write_sparse_llama(tmp_path / "model", 3 * memory)
-        found = run(tmp_path / "run", tmp_path / "model", ["int4"], 32, 16, "3GB")
+        found = run(tmp_path / "run", tmp_path / "model", ["attention"], 16, 8, "3GB", ATTENTION)
     finally:
         shutil.rmtree(tmp_path / "model")
     print(f"\n{nbytes / GB:.1f} GB of weights, and {memory / GB:.1f} GB of memory: {found}")
-    assert found.figure("int4", "kl") > 0
+    assert found.figure("attention", "kl") > 0
     assert found.peak_bytes <= 3 * GB

@@ -55,6 +55,11 @@ def test_all_windows_pass_a_block_before_the_next_is_read(folder, tmp_path, read
     assert (once, visits(cell, reads)) == ([0, 1, 2], [0, 1, 2] * len(WINDOWS.ids))
 
 
+def test_loading_a_baseline_reads_only_its_first_blocks(tmp_path, reads):
+    tiny_model("llama", num_hidden_layers=12).save_pretrained(tmp_path / "model")
+    assert set(visits(load(tmp_path / "model", split=True), reads)) == set(range(8))
+
+
 def test_only_one_block_is_ever_loaded(folder, monkeypatch):
     most, load_one = Counter(), blocks_module.Home.load
 

@@ -79,9 +79,10 @@ def map_tensors(module: _Module, change: Callable[[Tensor], Tensor], *, recurse:
 
 
 @contextmanager
-def without_children(container: nn.Module) -> Iterator[None]:
-    """A context in which a list of modules is empty."""
-    children, container._modules = container._modules, {}
+def first_children(container: nn.Module, count: int) -> Iterator[None]:
+    """A context in which a list of modules ends after so many."""
+    children = container._modules
+    container._modules = dict(list(children.items())[:count])
     try:
         yield
     finally:

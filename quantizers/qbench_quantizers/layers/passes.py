@@ -7,13 +7,13 @@ from block to block, such as masks or shared keys, needs no description here, an
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
 from contextvars import copy_context
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
-from qbench_quantizers.compat.torch_private import tree_leaves, without_children
+from qbench_quantizers.compat.torch_private import first_children, tree_leaves
 from qbench_quantizers.layers.blocks import PAUSE, Blocks, blocks_of
 
 _T = TypeVar("_T")
@@ -106,17 +106,16 @@ def without_blocks(model: nn.Module, function: Callable[[], _T]) -> _T:
     if (blocks := blocks_of(model)) is None:
         return function()
     with blocks.holding():
-        try:
-            with _emptied(model, blocks):
-                return function()
-        except (IndexError, KeyError, StopIteration, UnboundLocalError, TypeError, AttributeError):
-            return function()  # Its forward counts on its blocks.
+        return with_first_blocks(model, 0, function)
 
 
-@contextmanager
-def _emptied(model: nn.Module, blocks: Blocks) -> Iterator[None]:
+def with_first_blocks(model: nn.Module, count: int, function: Callable[[], _T]) -> _T:
+    """Calls a function while a split model's stacks end after so many blocks; or whole, if its forward needs that."""
+    blocks = blocks_of(model)
+    assert blocks is not None
     stacked = set(blocks.stacked)
-    with ExitStack() as stack:
+    with suppress(LookupError, StopIteration, NameError, TypeError, AttributeError, ValueError), ExitStack() as stack:
         for container in [one for one in model.modules() if not stacked.isdisjoint(one.children())]:
-            stack.enter_context(without_children(container))
-        yield
+            stack.enter_context(first_children(container, count))
+        return function()
+    return function()

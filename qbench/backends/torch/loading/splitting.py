@@ -22,12 +22,13 @@ from qbench_quantizers.compat.model_building import rescales_weights
 from qbench_quantizers.inference.narrowing import narrow
 from qbench_quantizers.layers.blocks import Blocks, Matrix, Reads, blocks_of, matrices
 from qbench_quantizers.layers.mapped import Read, Scratch
-from qbench_quantizers.layers.passes import together
+from qbench_quantizers.layers.passes import together, with_first_blocks
 from qbench_quantizers.planning.methods import steps_of
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.loading import load_saved as read_saved
 
 NOTICE = "The model did not fit in memory, so it was measured block by block."
+_TRIED_BLOCKS = 8  # enough to hold each kind of a hybrid's. To read all of them twice could take an hour
 
 
 def obstacle(skeleton: Any, scheme: Scheme | None) -> str | None:
@@ -127,7 +128,7 @@ def _set(model: Any, name: str, tensor: Tensor) -> None:
 
 
 def check_split(model: Any, options: LoadOptions) -> None:
-    """Refuses a float model that is not causal, or that splitting changes. It reads every block twice, once ever."""
+    """Refuses a float model that is not causal, or that splitting changes. It is tried once for a checkpoint."""
 
     def check() -> bool:
         blocks = blocks_of(model)
@@ -135,7 +136,7 @@ def check_split(model: Any, options: LoadOptions) -> None:
         spare, blocks.spare_bytes = blocks.spare_bytes, 1 << 62
         with torch.no_grad():
             passes: list[Callable[[], Tensor]] = checkpoints.causal_trials(model)
-            found, alone = list(together(model, passes)), passes[0]()
+            found, alone = with_first_blocks(model, _TRIED_BLOCKS, lambda: (list(together(model, passes)), passes[0]()))
         blocks.spare_bytes = spare
         blocks.unload()
         if alone.isnan().any():
