@@ -91,3 +91,13 @@ def test_names_convert_both_ways_as_transformers_saves_and_loads_them(experts):
     assert compat.as_stored(model, state).keys() == stored.keys() != state.keys()
     loaded = compat.loaded_names(model, [*stored, "stray.weight"], state)
     assert (loaded.keys(), set(loaded.values())) == (stored.keys(), state.keys())
+
+
+def test_matrices_are_left_for_later_and_then_merged_as_on_loading(experts, tmp_path):
+    original, stored = experts
+    later = compat.reading_later({name: one.detach for name, one in stored.items()}, {})
+    with later as reads, compat.on_each_tensor(lambda *_: None):
+        model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    for name, expected in original.named_parameters():
+        assert model.get_parameter(name).is_meta == (expected.ndim > 1)
+        assert all(torch.equal(reads[name](), expected) for _ in range(2))

@@ -1,12 +1,17 @@
 """A model that is split into blocks gives the very figures of the whole one."""
 
+from unittest import mock
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import qbench
 from qbench.backends.torch import importance
-from qbench.protocols.inputs import SAVED, Artifact
+from qbench.backends.torch.loading.room import Room
+from qbench.backends.torch.loading.weighing import weigh_checkpoint
+from qbench.protocols.inputs import QUANTIZED, SAVED, Artifact
 from qbench_quantizers.gguf.conversion.convert import convert
 from qbench_quantizers.gguf.quantizing.quantize import quantize_file
 from qbench_quantizers.layers.blocks import blocks_of
@@ -146,3 +151,18 @@ def test_a_calibrated_model_is_saved_and_loaded_again_without_being_whole(tmp_pa
     for split in (False, True):
         again = load(folder, split=split, artifact=Artifact(SAVED, tmp_path / "saved"), dtype=dtype)
         assert (fidelity(again, reference, head), blocks_of(again.module) is not None) == (expected, split)
+
+
+@pytest.mark.parametrize("dtype", [None, pytest.param("bfloat16", marks=slow)])
+def test_a_folder_that_qbench_saved_is_a_candidate_without_being_whole(tmp_path, dtype):
+    folder, found = saved(tmp_path, "llama"), []
+    baseline = load(folder, split=False, dtype=dtype)
+    reference, head, _ = record(baseline, tmp_path)
+    qbench.save(qbench.load(folder, scheme="int4"), tmp_path / "saved", tokenizer=False)
+    for split in (False, True):
+        cell = load(folder, split=split, artifact=Artifact(QUANTIZED, tmp_path / "saved"), dtype=dtype)
+        with mock.patch.object(Room, "fits", return_value=not split):
+            size = weigh_checkpoint(tmp_path / "saved", cell.options).weights
+        assert (blocks_of(cell.module) is not None, size.unknown_error) == (split, None)
+        found.append((fidelity(cell, reference, head), size))
+    assert found[0] == found[1]

@@ -17,7 +17,6 @@ from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.layers.blocks import Blocks, blocks_of
 from qbench_quantizers.planning.methods import steps_of
-from qbench_quantizers.saving.manifest import saved_plan
 from qbench_quantizers.saving.streaming import can_stream
 
 _PACKING_MARGIN = 1.25  # times the float weights: with less room than that, a cell is packed block by block
@@ -28,7 +27,7 @@ def load(artifact: Artifact, options: LoadOptions, device: torch.device) -> tupl
     settings = (options.folder, options.ref.dtype, device, options.trust_remote_code)
     device_map = placement.device_map_on(device, options.ref.device_map)
     if artifact.kind == SAVED:
-        return _load_saved(artifact.path, options, device, device_map), None
+        return splitting.load_saved(artifact.path, None, options, device), None
     if artifact.kind == QUANTIZED:
         return quantized.load_candidate(artifact.path, options, device)[0], None
     if artifact.scheme is None and quantized.is_release(options):
@@ -144,19 +143,6 @@ class _FloatCell:
         by_layer = self._scheme is not None and steps_of(self._scheme.method).works_by_layer
         is_wide = not self._narrows or by_layer or (self._scheme is not None and self._scheme.has_static_ranges)
         return self._room.largest_block * (self._chosen if is_wide else self._stored).itemsize + self._statistics
-
-
-def _load_saved(folder: Path, options: LoadOptions, device: torch.device, device_map: Any) -> Any:
-    trust, nbytes = options.trust_remote_code, saved_plan(folder).nbytes
-    skeleton = checkpoints.load_skeleton(options.folder, "float32", trust)
-    room = Room(skeleton, options, device)
-    if device_map is not None or room.fits(nbytes) or splitting.obstacle(skeleton, None):
-        return checkpoints.load_saved(folder, None, device, trust, device_map)[0]
-    spare = room.spare_beside(2 * room.largest_block)
-    blocks = blocks_of(model := splitting.load_saved_split(folder, options, device))
-    assert blocks is not None
-    blocks.spare_bytes = spare // 2
-    return model
 
 
 def _inputs(artifact: Artifact) -> Any:

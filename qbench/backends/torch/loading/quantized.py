@@ -1,5 +1,6 @@
 """Checkpoints that are already quantized, by another library or by `qbench.save`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,9 @@ import torch
 from transformers.quantizers import AutoHfQuantizer
 
 from qbench.backends.torch.kernel_log import ThirdPartyLayers, note_subclasses, note_third_party
-from qbench.backends.torch.loading import checkpoints, dtypes, placement
+from qbench.backends.torch.loading import checkpoints, dtypes, placement, splitting
 from qbench.backends.torch.loading.coded import CodedCheckpoint, float_skeleton
+from qbench.backends.torch.loading.room import free_bytes
 from qbench.backends.torch.weights import Errors, check_inference, checkpoint_size, describe_weights
 from qbench.protocols.inputs import LoadOptions
 from qbench.store.measurement_result import MeasurementResult
@@ -26,6 +28,7 @@ from qbench_quantizers.layers.blocks import blocks_of
 from qbench_quantizers.layers.stored_dtypes import note_dtypes
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.saving import manifest
+from qbench_quantizers.saving.contents import current_plan
 from qbench_quantizers.third_party.checkpoints import library_of, plan_checkpoint, read_headers, tied_as
 
 # A model is not whole without these. It may be without others, such as a KV cache's scales or zero points of 0.
@@ -77,12 +80,8 @@ def load_checkpoint(
 ) -> tuple[Any, Plan]:
     """Loads a quantized checkpoint. One that needs its library is run once, which is when some decode their weights."""
     if manifest.is_saved(folder):
-        model, plan = checkpoints.load_saved(folder, dtype or "float32", device, trust_remote_code, device_map)
-        if dtype is None:  # each float weight stays as it was saved
-            plan = manifest.saved_plan(folder)
-            note_dtypes(model, {one.name: getattr(torch, one.dtype) for one in plan.entries if not one.format})
-            narrow(model)
-        return model, plan
+        model, _ = checkpoints.load_saved(folder, dtype or "float32", device, trust_remote_code, device_map)
+        return model, _as_saved(model, folder, dtype)
     if layout_of(folder):
         return CodedCheckpoint(folder, dtype, trust_remote_code).load(device, device_map)
     plan, library = plan_of(folder, dtype, trust_remote_code), library_of(_settings(folder))
@@ -122,11 +121,27 @@ def load_checkpoint(
     return model, plan
 
 
+def _as_saved(model: Any, folder: Path, dtype: str | None) -> Plan:
+    """The plan of a model that `qbench.save` wrote. With no dtype, each float weight is narrowed to its saved one."""
+    if dtype is not None:
+        return current_plan(model)
+    plan = manifest.saved_plan(folder)
+    note_dtypes(model, {one.name: getattr(torch, one.dtype) for one in plan.entries if not one.format})
+    narrow(model)
+    return plan
+
+
 def load_candidate(folder: Path, options: LoadOptions, device: torch.device) -> tuple[Any, Plan]:
     """A scheme's checkpoint, in the dtype that its model runs in."""
     trust, device_map = options.trust_remote_code, placement.device_map_on(device, options.ref.device_map)
     dtype = run_dtype(options.folder, options.ref.dtype, device, trust)
-    if manifest.is_saved(folder) or layout_of(folder) is None:
+    if manifest.is_saved(folder):
+        model = splitting.load_saved(folder, dtype or "float32", options, device)
+        plan = _as_saved(model, folder, dtype)
+        return model, replace(plan, notices=(*plan.notices, splitting.NOTICE)) if blocks_of(model) else plan
+    if layout_of(folder) is None:
+        if options.memory is not None and (checkpoint_size(folder) or 0) > free_bytes(device, options.memory):
+            raise splitting.refusal("only its own library can read the checkpoint")
         return load_checkpoint(folder, dtype, device, trust, device_map)
     with at("checkpoint"):
         return CodedCheckpoint(folder, dtype, trust).load_within_memory(options, device, device_map)

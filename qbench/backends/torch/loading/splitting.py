@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qbench.backends.torch.loading import checkpoints, dtypes, random_models
+from qbench.backends.torch.loading import checkpoints, dtypes, placement, random_models
+from qbench.backends.torch.loading.room import Room
 from qbench.backends.torch.scoring.logits import differ_only_by_rounding
 from qbench.protocols.inputs import LoadOptions
 from qbench.store.cache import digest
 from qbench.system.errors import OutOfMemoryError
 from qbench.system.machine import library_versions
 from qbench_quantizers.checkpoint.files import weight_files
+from qbench_quantizers.checkpoint.models import untrusted
 from qbench_quantizers.checkpoint.tensors import mapped_tensors, quantized_folder
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.compat.checkpoint_loading import on_each_tensor, reading_later
@@ -25,7 +27,9 @@ from qbench_quantizers.layers.mapped import Read, Scratch
 from qbench_quantizers.layers.passes import together, with_first_blocks
 from qbench_quantizers.planning.methods import steps_of
 from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.saving.architecture import UntrustedCodeError
 from qbench_quantizers.saving.loading import load_saved as read_saved
+from qbench_quantizers.saving.manifest import saved_plan
 
 NOTICE = "The model did not fit in memory, so it was measured block by block."
 _TRIED_BLOCKS = 8  # enough to hold each kind of a hybrid's. To read all of them twice could take an hour
@@ -85,20 +89,31 @@ def load_for_head(options: LoadOptions) -> Any:
     return model
 
 
-def load_saved_split(folder: Path, options: LoadOptions, device: torch.device) -> Any:
-    """A folder that `qbench.save` wrote, with no matrix loaded."""
-    model = read_saved(folder, None, None, options.trust_remote_code, mapped=True, device_map="cpu")
+def load_saved(folder: Path, dtype: str | None, options: LoadOptions, device: torch.device) -> Any:
+    """A folder that `qbench.save` wrote, which is split if it does not fit. With no dtype, it keeps its own."""
+    trust, device_map = options.trust_remote_code, placement.device_map_on(device, options.ref.device_map)
+    skeleton, plan = checkpoints.load_skeleton(options.folder, "float32", trust), saved_plan(folder)
+    room, floats = Room(skeleton, options, device), [one for one in plan.entries if not one.format]
+    cast = sum(getattr(torch, dtype).itemsize * one.numel for one in floats if dtype and one.dtype != dtype)
+    if device_map is not None or room.fits(plan.nbytes + cast) or obstacle(skeleton, None):
+        return checkpoints.load_saved(folder, dtype, device, trust, device_map)[0]
+    spare = room.spare_beside(2 * room.largest_block + cast)
+    try:
+        model = read_saved(folder, None, dtype, trust, mapped=True, device_map="cpu")
+    except UntrustedCodeError:
+        raise untrusted() from None
     vars(model).pop("hf_device_map", None)
     reads: dict[Matrix, Reads] = {}
     for matrix in matrices(model):
         tensors = {"": matrix.detach()} if isinstance(matrix, Tensor) else matrix.planes()
         reads[matrix] = {name: one.detach for name, one in tensors.items()}
-    _split(model, reads, options, device)
+    _split(model, reads, options, device).spare_bytes = spare // 2
     return model.requires_grad_(False)
 
 
-def _split(model: Any, reads: Mapping[Matrix, Reads], options: LoadOptions, device: torch.device) -> None:
-    Blocks(model, reads, device, Scratch(options.cache.folder))  # the system's temporary folder may be in memory
+def _split(model: Any, reads: Mapping[Matrix, Reads], options: LoadOptions, device: torch.device) -> Blocks:
+    # The system's temporary folder may itself be in memory.
+    return Blocks(model, reads, device, Scratch(options.cache.folder))
 
 
 def _off_the_meta_device(model: Any, reads: Mapping[str, Read]) -> dict[Matrix, Reads]:
