@@ -291,7 +291,8 @@ class Inputs:
         if (file := self.file(cell)) is not None:
             scheme["file"] = [file.fingerprint, self._versions(("llama-cpp-python",))]  # it checks rare tokenizers
         elif cell.scheme and cell.scheme.runtime and not cell.model.is_gguf:
-            scheme["converter"] = converter_fingerprint(source.fetch(weights=False), self.cache)
+            folder = (source.base or source).fetch(weights=False, trust_remote_code=self.trust_remote_code)
+            scheme["converter"] = converter_fingerprint(folder, self.cache)
         if (checkpoint := self.checkpoint(cell)) is not None:
             scheme = {"checkpoint": checkpoint.fingerprint}
         calibration = None

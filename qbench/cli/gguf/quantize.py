@@ -50,6 +50,7 @@ class Arguments:
     dry_run: bool
     notices: Sequence[str]
     converter: str | None = None
+    trust_remote_code: bool = False
 
 
 class _Parser(argparse.ArgumentParser):
@@ -92,6 +93,7 @@ class _Parser(argparse.ArgumentParser):
         self._value("--mem SIZE", memory, request.parse_size)
         self._value("--device D", "auto (the default), cpu, cuda, cuda:N or mps")
         self._value("--converter DIR", "for a checkpoint, as in `qbench gguf convert`")
+        self._flag("--trust-remote-code", "let that converter run the checkpoint's own code")
         self.add_argument("-h", "--help", action="store_true", help="show this message")
         self.set_defaults(mem=quantize.DEFAULT_MEMORY, device="auto")
 
@@ -151,7 +153,7 @@ def parse_arguments(words: Sequence[str]) -> Arguments | None:
     )
     if given.converter and not _is_checkpoint(source):
         parser.notices.append("--converter has no effect: the input is a GGUF file already.")
-    options = (threads, given.mem, given.device, given.dry_run, parser.notices, given.converter)
+    options = (threads, given.mem, given.device, given.dry_run, parser.notices, given.converter, given.trust_remote_code)
     return Arguments(source, output, asked, *options)
 
 
@@ -215,7 +217,8 @@ def _converted(given: Arguments) -> Iterator[Path]:
     check_output(given.output, own_files)
     with scratch_folder(given.output.absolute().parent) as scratch:
         with Progress() as progress:
-            asked, file = Conversion(partial=True, converter=given.converter), scratch / "converted.gguf"
+            asked = Conversion(partial=True, converter=given.converter, trust_remote_code=given.trust_remote_code)
+            file = scratch / "converted.gguf"
             written = convert_to_gguf(model, str(file), asked, progress.activity)
         _tell([f"Converted {given.source}: {written.description}."])
         _warn(written.notices)
