@@ -87,7 +87,8 @@ def _shared_server(tmp_path_factory):
         def close(self):
             pass
 
-    server = SharedServer({"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path_factory.mktemp("datasets"))})
+    environment = {"HF_HUB_OFFLINE": "1", "QBENCH_CONVERTER": ""}  # not that of the test that happens to start it
+    server = SharedServer(environment | {"HF_DATASETS_CACHE": str(tmp_path_factory.mktemp("datasets"))})
     yield server
     ForkServer.close(server)
 
@@ -102,6 +103,7 @@ def project(tmp_path, monkeypatch, _tiny_checkpoint, _shared_server):
     monkeypatch.chdir(folder)
     monkeypatch.setenv("QBENCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("QBENCH_DATA_DIR", raising=False)
+    monkeypatch.delenv("QBENCH_CONVERTER", raising=False)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_DATASETS_CACHE", _shared_server._environment["HF_DATASETS_CACHE"])
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

@@ -5,9 +5,11 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import qbench
-from converter_models import family_checkpoint, set_up_converter
+from converter_models import GPT_NEOX_ROWS, by_converter, family_checkpoint, family_model, set_up_converter
+from llama_cpp_runner import llama_logits
 from qbench.runtimes.converter import installing
 from qbench.runtimes.converter.running import Converter, find_converter
 from qbench.store.cache import Cache, hash_file
@@ -15,7 +17,8 @@ from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.conversion.convert import convert
 from runtime_suites import require_llama_cpp_python, scheme_table
-from suite_files import FIDELITY, language_model, save_checkpoint, write_suite
+from suite_files import language_model, save_checkpoint, write_suite
+from tiny_models import token_ids
 
 _START = """
 import json, os, pathlib, shutil, signal, sys
@@ -141,9 +144,23 @@ def test_setting_up_takes_only_the_pinned_archive_and_only_what_is_needed(projec
     assert sorted(path.name for path in project.iterdir()) == ["source", "source.tar.gz", "tiny"]
 
 
+@pytest.mark.slow
+def test_the_converter_gets_the_keys_that_transformers_5_moves(project):
+    """Pythia's config names the rotated part of a head `rotary_pct`."""
+    model = family_model("gpt_neox", vocab_size=GPT_NEOX_ROWS, rotary_pct=0.5, num_key_value_heads=4)
+    config = json.loads((path := family_checkpoint("pythia", model) / "config.json").read_text())
+    del config["rope_parameters"]
+    path.write_text(json.dumps(config | {"rotary_pct": 0.5, "rotary_emb_base": 10000}))
+    ids = token_ids(1, 24)
+    logits = llama_logits(by_converter("pythia", "a.gguf"), ids[0].tolist())
+    torch.testing.assert_close(logits, model(ids).logits[0], rtol=0, atol=0.01)
+
+
 def mix_suite(project, model, *others, **keys):
     table = scheme_table("mix", mix="q8_0", runtime="llama.cpp", **keys)
-    return write_suite(project, table, FIDELITY, models=[model], schemes=["mix", *others])
+    return write_suite(
+        project, table, "[fidelity]\ntokens = 128\ncontext = 16\n", models=[model], schemes=["mix", *others]
+    )
 
 
 def test_a_suites_mix_without_a_converter_names_the_command(project, cli):

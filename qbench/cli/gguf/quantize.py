@@ -153,7 +153,15 @@ def parse_arguments(words: Sequence[str]) -> Arguments | None:
     )
     if given.converter and not _is_checkpoint(source):
         parser.notices.append("--converter has no effect: the input is a GGUF file already.")
-    options = (threads, given.mem, given.device, given.dry_run, parser.notices, given.converter, given.trust_remote_code)
+    options = (
+        threads,
+        given.mem,
+        given.device,
+        given.dry_run,
+        parser.notices,
+        given.converter,
+        given.trust_remote_code,
+    )
     return Arguments(source, output, asked, *options)
 
 

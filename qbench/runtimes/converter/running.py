@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from qbench.compat import converter_launcher
 from qbench.runtimes.converter.installing import PACKAGES, SCRIPT, SETUP, pinned_folder
 from qbench.store.cache import Cache
 from qbench_quantizers.checkpoint.files import CONFIG, read_table, weight_files
@@ -92,9 +93,11 @@ class Converter:
     def _model_code(self) -> list[Path]:
         return [self.folder / SCRIPT, *self.folder.glob("conversion/*.py")]
 
+    def _texts(self) -> list[str]:
+        return [path.read_text("utf-8", "replace") for path in self._model_code()]
+
     def _code_naming(self, classes: Sequence[str]) -> str:
-        texts = (path.read_text("utf-8", "replace") for path in self._model_code())
-        return "".join(text for text in texts if any(f'"{name}"' in text for name in classes))
+        return "".join(text for text in self._texts() if any(f'"{name}"' in text for name in classes))
 
     def _run(
         self, arguments: Sequence[str], scratch: str, progress: Callable[[float], None] | None
@@ -108,9 +111,10 @@ class Converter:
         else:
             python, paths = Path(sys.executable), (self.folder / PACKAGES, os.environ.get("PYTHONPATH"))
             environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+        launcher = [converter_launcher.__file__] * any("AutoConfig" in text for text in self._texts())
         log = deque[str](maxlen=200)
         with subprocess.Popen(
-            [python, self.folder / SCRIPT, *arguments],
+            [python, *launcher, self.folder / SCRIPT, *arguments],
             cwd=scratch,
             env=environment,
             stdin=subprocess.DEVNULL,
