@@ -77,7 +77,7 @@ def test_a_model_with_no_head_of_its_own_replays_the_reference_without_a_block(f
     path = record(baseline, tmp_path)[0]
     with path.open("rb") as file, torch.inference_mode():
         replayed = list(reference.replayed(file, None, None, baseline.options, 3))
-        expected = [next(baseline.logits(ids, WINDOWS.first)) for ids in WINDOWS.ids]
+        expected = [next(baseline.logits(ids, at[0])) for ids, at in zip(WINDOWS.ids, WINDOWS.scored, strict=True)]
     assert list(map(torch.equal, replayed, expected)) == [True] * 3
     assert {type(block).__name__ for block in reads} == {"PackedEmbedding", "PackedLinear"}
 

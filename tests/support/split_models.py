@@ -23,7 +23,8 @@ def sequences(*lengths, seed=0):
     return [torch.randint(3, 96, (length,), generator=generator).tolist() for length in lengths]
 
 
-WINDOWS = Windows(sequences(20, 9, 14), "windows", [], "default", 2)
+# As in conversations, they differ in length and only some of their positions are scored.
+WINDOWS = Windows(sequences(20, 9, 14), "windows", [], "default", 0, masks=[range(2, 19), [4, 5, 7], [0, 1, 9, 10, 12]])
 CALIBRATION = CalibrationWindows(sequences(40, 24, 40, seed=1), "calibration", [])
 
 

@@ -140,8 +140,10 @@ class _FloatCell:
 
     def _block_bytes(self) -> int:
         """The largest block, and a method's statistics. One that is only packed and scored is never widened."""
-        by_layer = self._scheme is not None and steps_of(self._scheme.method).works_by_layer
-        is_wide = not self._narrows or by_layer or (self._scheme is not None and self._scheme.has_static_ranges)
+        is_wide = not self._narrows
+        if self._scheme is not None:
+            steps = steps_of(self._scheme.method)
+            is_wide |= steps.works_by_layer or steps.rotation is not None or self._scheme.has_static_ranges
         return self._room.largest_block * (self._chosen if is_wide else self._stored).itemsize + self._statistics
 
 

@@ -50,6 +50,8 @@ class Room:
         self._stacked, others = find_blocks(skeleton)
         sizes = {block: sum(one.shape.numel() for one in matrices(block)) for block in (*self._stacked, *others)}
         self.largest_block = max(sizes.values(), default=self.parameters)  # in parameters
+        # Experts that are stored apart are stacked as they are read, which takes a second copy in 16 bits.
+        self._stacking: int = 2 * max((one.numel() for one in skeleton.parameters() if one.ndim == 3), default=0)
         tokens, text = options.longest or _USUAL_TOKENS, skeleton.config.get_text_config()
         self._width: int = getattr(text, "hidden_size", None) or math.isqrt(self.largest_block // _BLOCK_SQUARES)
         logits = _LOGIT_SLICES * min(tokens, slice_length(skeleton.config)) * text.vocab_size
@@ -78,6 +80,7 @@ class Room:
 
     def spare_beside(self, nbytes: int) -> int:
         """What is left beside one block of this size and the work on it. Raises if that is nothing."""
+        nbytes += self._stacking
         if (spare := self.free - nbytes - self.scoring) >= 0:
             return spare
         kind = "GPU memory" if self._device.type == "cuda" else "memory"
