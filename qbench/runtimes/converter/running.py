@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from qbench.compat import converter_launcher
 from qbench.runtimes.converter.installing import PACKAGES, SCRIPT, SETUP, pinned_folder
 from qbench.store.cache import Cache
 from qbench_quantizers.checkpoint.files import CONFIG, read_table, weight_files
@@ -28,6 +27,7 @@ BY_CONVERTER = (
     "llama.cpp's converter wrote the file. It keeps only the language model, and qbench does not check its work"
 )
 
+_LAUNCHER = Path(__file__).parents[2] / "compat" / "converter_launcher.py"
 _NAMING_CODE = (CONFIG, "tokenizer_config.json")  # the files in which an `auto_map` names a checkpoint's own code
 _PROGRESS = re.compile(r"Writing:\s+(\d+)%")
 _REMEDIES = {
@@ -111,7 +111,7 @@ class Converter:
         else:
             python, paths = Path(sys.executable), (self.folder / PACKAGES, os.environ.get("PYTHONPATH"))
             environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
-        launcher = [converter_launcher.__file__] * any("AutoConfig" in text for text in self._texts())
+        launcher = [_LAUNCHER] * any("AutoConfig" in text for text in self._texts())
         log = deque[str](maxlen=200)
         with subprocess.Popen(
             [python, *launcher, self.folder / SCRIPT, *arguments],
