@@ -13,6 +13,7 @@ from qbench_kernels.errors import QbenchError
 _RUN = 13  # words; two texts seldom share so long a run unless one was copied
 _SHORTEST_RUN = 8  # words; an item that is shorter than a run, such as a question, is looked for whole
 _SAME_START = 16  # characters
+_READ_START = 2048  # characters; about as much of a long document as is read
 _WORD = re.compile(r"\w{1,20}")  # bounded, since some scripts put no spaces between words
 
 
@@ -112,7 +113,10 @@ def without_scored(corpus: Corpus, scored: Corpus) -> Corpus:
     def is_repeated(text: str) -> bool:
         return 2 * sum(stop - start for start, stop in _spans_of(text, known)) > len(text)
 
-    return [one for one in corpus if _opening(one) not in taken and not is_repeated(one.scored_text)]
+    def is_scored(one: TextRecord) -> bool:
+        return _opening(one) in taken or any(map(is_repeated, {one.scored_text, one.text[:_READ_START]}))
+
+    return [one for one in corpus if not is_scored(one)]
 
 
 def without_items(corpus: Corpus, passages: list[str]) -> Corpus:

@@ -32,10 +32,11 @@ from qbench.report.local_paths import with_paths_from
 from qbench.report.next_steps import NextSteps
 from qbench.store.cache import Cache, digest
 from qbench.store.examples import CellExamples
-from qbench.store.files import from_here
+from qbench.store.files import from_here, relative_to
 from qbench.store.housekeeping import in_use
 from qbench.store.measurement_result import MeasurementResult
 from qbench.store.results import FUNCTION, RANDOM, Cell, Results, load_results
+from qbench.store.suite_schema import SELF_CHAT
 from qbench.suite.keyword import compile_keyword
 from qbench.suite.load import load_suite
 from qbench.workers.calls import Worker
@@ -171,8 +172,10 @@ class Run(AbstractContextManager["Run"]):
             replier.worker = None  # a model that is not selected is not loaded, though its stored cells are looked at
             if self._helper is not None:
                 self._helper.close()
+        section = self.suite.document.fidelity
+        is_private = self.suite.document.examples == 0 and section and section.text_name.lower() != SELF_CHAT
         for model, text in self._inputs.replies().items():
-            self.folder.keep_replies(model.name, as_file(text)[1])
+            self.folder.keep_replies(model.name, None if is_private else as_file(text)[1])
         for notice in self._inputs.skipped():
             self._listener.notice(notice)
         self._listener.planned([job for job in jobs.values() if isinstance(job, Job)])
@@ -216,7 +219,23 @@ class Run(AbstractContextManager["Run"]):
     def next_steps(self) -> NextSteps:
         """Writes the advice for this run's cells."""
         baseline = self.options.baseline and from_here(self.options.baseline)
-        return NextSteps(self.suite.name, self.suite.resolved()["models"], from_here(self.suite.path), baseline)
+        settings = from_here(self.suite.path), baseline, self._repeated_options(), from_here(self.folder.path)
+        return NextSteps(self.suite.name, self.suite.resolved()["models"], *settings)
+
+    def _repeated_options(self, outside: str | None = None) -> dict[str, str | bool]:
+        """Those that a later command needs too. `outside` stands for a data folder that is not under the suite's."""
+        options, data = self.options, None
+        if options.data_dir and self._data_dir:
+            data = relative_to(self.suite.folder, self._data_dir)
+            data = (outside or str(self._data_dir)) if data.startswith("..") else data
+        given: dict[str, str | bool | None] = {
+            "data-dir": data,
+            "device": self._device != "auto" and self._device,
+            "trust-remote-code": options.trust_remote_code,
+            "precision": options.precision,
+            "executor": options.executor != "local" and options.executor,
+        }
+        return {name: value for name, value in given.items() if value}
 
     @property
     def finished(self) -> list[Cell]:
@@ -358,6 +377,7 @@ class Run(AbstractContextManager["Run"]):
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             environment=self._environment,
             resolved_suite=self.suite.resolved(),
+            options=self._repeated_options("DIR"),  # results may be published
             pending=[spec.id for spec in self.suite.cells if spec.id in unreached],
             cells=list(cells.values()),
         )

@@ -60,9 +60,13 @@ class ResultsFolder:
         if (stored := self.read()) is not None and stored.suite != self._suite.stem:
             self._warn(f'{self.path} holds results of the suite "{stored.suite}". This run replaces them.')
 
-    def keep_replies(self, model: str, records: str) -> None:
-        """Writes the conversations in which a model answered prompts, as a file that a suite can name."""
-        write_text(self.path / "replies" / (re.sub(r"[^\w.-]", "_", model) + ".jsonl"), records)
+    def keep_replies(self, model: str, records: str | None) -> None:
+        """Writes the conversations that a model answered, as a file that a suite can name. None removes it."""
+        file = self.path / "replies" / (re.sub(r"[^\w.-]", "_", model) + ".jsonl")
+        if records is None:
+            file.unlink(missing_ok=True)
+        else:
+            write_text(file, records)
 
     def update(
         self,

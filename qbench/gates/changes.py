@@ -20,6 +20,7 @@ _SOURCES = {
     "calibration": ("the calibration data", "its content, or how it is tokenized"),
     "runtime": ("the runtime", "its build"),
 }
+_OPTIONAL = ("precision", "chat_template_kwargs")  # settings that a protocol holds only where they are set
 _MACHINE = ("cpu", "device", "device_name", "threads", "kernels")
 
 
@@ -35,7 +36,7 @@ def with_changes(cell: Cell, environment: Mapping[str, Any], earlier: Results | 
     changes = [*_inputs(cell, before), *_tensors(cell.plan, before.plan)]
     changes += _surroundings(cell, before, environment, earlier.environment)
     if not changes and cell.key and before.key and cell.key != before.key:
-        changes = ["something that results do not name: qbench's own code, a plug-in, or an unlisted library"]
+        changes = ["something that results do not name: a key of the suite, qbench's code, a plug-in or a library"]
     return cell.model_copy(update={"changes": changes})
 
 
@@ -52,7 +53,8 @@ def _inputs(cell: Cell, before: Cell) -> Iterator[str]:
         own, old = now.get(section, {}), then.get(section, {})
         if not (own and old):
             continue
-        settings = _differences(own, old, [key for key in own if key in old and not key.endswith("fingerprint")])
+        shared = [key for key in own if key in old and not key.endswith("fingerprint")]
+        settings = _differences(own, old, [*dict.fromkeys([*shared, *_OPTIONAL])])
         pins = [key for key in own if key in old and key.endswith("fingerprint")]
         if section == "fidelity" and has_other_replies(cell, before):
             yield f"{name}: the float model's replies{settings and ', '}{settings}"
@@ -60,6 +62,8 @@ def _inputs(cell: Cell, before: Cell) -> Iterator[str]:
             yield f"{name}: {settings or content}"
         elif settings and not pins:  # with the same content, another name or path is no change
             yield f"{name}: {settings}"
+        elif stop := _differences(own, old, ["precision"]):
+            yield f"{name}: {stop}"
     own, old = now.get("scheme", {}), then.get("scheme", {})
     if own and old and (settings := _differences(own, old, [*{**old, **own}])):
         yield f"the scheme: {settings}"

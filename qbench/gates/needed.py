@@ -4,10 +4,12 @@ import math
 
 import numpy as np
 
+from qbench.data.prompts import built_in_prompts, reply_limit
 from qbench.gates.wording import number
 from qbench.stats import intervals
 from qbench.stats.series import Series
 from qbench.store.results import Cell, GateOutcome
+from qbench.store.suite_schema import SELF_CHAT
 
 _POWER = 0.84  # standard errors beyond the interval's own, for four chances in five that it then clears the limit
 _REMEDIES = {
@@ -49,14 +51,30 @@ def add_advice(
     needed = _count_for(gap, own, spread, reach, is_paired=earlier is not None)
     outcome.needed = _rounded_up(max(needed, 1.5 * count, intervals.MIN_UNITS))
     if is_text and isinstance(tokens := fidelity.get("tokens"), int):
-        outcome.needed_tokens = _rounded_up(tokens * outcome.needed / count)
+        if cell.samples.fidelity and count > len(cell.samples.fidelity.kl):  # a stopped cell's perplexity is of all
+            tokens = fidelity.get("max_tokens", tokens)
+        outcome.needed_tokens, is_too_short = _tokens_for(cell, tokens * outcome.needed / count)
         remedy = "remove fidelity.precision, and set fidelity.tokens" if "precision" in fidelity else remedy
-        remedy += f" to {outcome.needed_tokens:,}"
+        remedy = "give [fidelity] more text, and " * is_too_short + f"{remedy} to {outcome.needed_tokens:,}"
     elif _has_no_more(cell, outcome.metric):
         remedy = "the task has no more, so add data to it, loosen the limit, or gate on kl"
     effect = f"would resolve a difference of {number(gap, outcome.relative)}" if on_limit else "would decide it"
     more = f"which is {outcome.needed - count:,} more"
     outcome.message += f" on {count:,} {unit}; about {outcome.needed:,} {unit} {effect}, {more} ({remedy}{both})."
+
+
+def _tokens_for(cell: Cell, tokens: float) -> tuple[int, bool]:
+    """The `tokens` that give as many samples as these would at today's lengths, and whether the text has too few."""
+    fidelity, windows = cell.protocol["fidelity"], cell.samples.fidelity
+    most, is_too_short = fidelity.get("max_tokens", fidelity["tokens"]), False
+    if windows is not None and "replies_fingerprint" in fidelity:
+        lengths = np.array(windows.positions)
+        records, is_cut = tokens / float(lengths.mean()), lengths == (limit := reply_limit(most))
+        while (longer := reply_limit(math.ceil(tokens))) > limit:  # more tokens first let the cut replies go on
+            tokens, limit = records * float(np.where(is_cut, longer, lengths).mean()), longer
+        is_too_short = str(fidelity.get("text")).lower() == SELF_CHAT and records > len(built_in_prompts())
+    has_run_out = any(notice.startswith("The fidelity text gives only") for notice in cell.notices)
+    return _rounded_up(tokens), is_too_short or (has_run_out and tokens > most)
 
 
 def _count_for(gap: float, own: Series, spread: float, reach: float, *, is_paired: bool) -> float:

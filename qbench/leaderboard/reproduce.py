@@ -5,7 +5,7 @@ import shlex
 from functools import cache
 from typing import Any, NamedTuple
 
-from qbench.leaderboard.rows import SECTIONS, Row, is_built_in
+from qbench.leaderboard.rows import SECTIONS, WITHHELD, Row, is_built_in
 from qbench.store.results import Cell
 from qbench.suite.writing import toml_key, toml_table, toml_value
 
@@ -61,6 +61,8 @@ def reproduce(row: Row, suite: StoredSuite) -> Command:
     needs = f" It needs {build}." if cell.other_runtime else ""
     if libraries := [f"{name} {version}" for name, version in cell.protocol.get("libraries", {}).items()]:
         needs += f" It was measured with {', '.join(libraries)}."
+    if WITHHELD in command:
+        needs += f' Put the original suite\'s text in place of "{WITHHELD}".'
     if row.rules:
         needs += f" It was measured under {row.rules}, so this qbench may give other figures."
     return Command(command, (note if local else "Paste it into a shell, in any folder.") + needs)

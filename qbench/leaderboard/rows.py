@@ -37,6 +37,8 @@ _PLAN_START = re.compile(rb'"plan":\s*(?=\[\s*\{)')
 _PLAN_END = re.compile(rb"\}\s*\]")
 SECTIONS = ("fidelity", "tasks", "speed")
 UNTRAINED = "the weights are random"
+WITHHELD = "(not published)"  # in place of a template argument that is the user's own text
+_LEVELS = ("none", "minimal", "low", "medium", "high")
 
 _HARDWARE = ("cpu", "cores", "threads", "device", "device_name", "kernels")
 _WITHOUT_FIGURES = ("error", "skipped")
@@ -147,6 +149,8 @@ def _read(path: Path, distinct: DistinctPlans) -> tuple[Results, list[int | None
             if type(metric.value) is int and abs(metric.value) > sys.float_info.max:
                 raise QbenchError(f"{path}: cells.{position}.metrics.{name}: too large a number. Run the suite again.")
         _hide_categories(cell)
+        _hide_template_text(cell.protocol)
+    _hide_template_text(results.resolved_suite)
     return without_local_paths(results), plans
 
 
@@ -160,6 +164,16 @@ def _hide_categories(cell: Cell) -> None:
     ):
         cell.metrics.pop(name, None)
         cell.reason = cell.reason and cell.reason.replace(name, "the KL of one category")
+
+
+def _hide_template_text(sections: dict[str, Any]) -> None:
+    """A template's variable can hold a system prompt, or whole documents. Fingerprints still tell such runs apart."""
+    for section in sections.values():
+        if isinstance(section, dict) and isinstance(arguments := section.get("chat_template_kwargs"), dict):
+            section["chat_template_kwargs"] = {
+                name: value if isinstance(value, bool | int | float) or value in _LEVELS else WITHHELD
+                for name, value in arguments.items()
+            }
 
 
 def is_built_in(source: object) -> bool:

@@ -110,7 +110,8 @@ def measure_fidelity(
         if len(scored) < figures.shape[1]:
             figures = figures[:, torch.tensor(scored) - scored[0]]
         if not figures.isfinite().all():
-            raise NotFiniteError(f"the logits in window {number} are not finite")
+            in_text = windows.order[number - 1] + 1 if windows.order else number
+            raise NotFiniteError(f"the logits in window {in_text} are not finite")
         means.append(figures.mean(dim=1).tolist())
         each_kl[filled : filled + figures.shape[1]] = figures[0].numpy()
         filled += figures.shape[1]

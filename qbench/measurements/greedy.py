@@ -63,7 +63,8 @@ def greedy_replies(model: Any, windows: Windows, numbers: Sequence[int], progres
 def _prompt(tokenizer: Any, windows: Windows, number: int, arguments: Mapping[str, Any] | None) -> _Prompt:
     """A conversation up to its last scored reply, or else the start of the window."""
     ids, record = list(windows.ids[number]), windows.records[number] if windows.records else None
-    place = record.place if record and record.place else f"{'record' if record else 'window'} {number + 1}"
+    in_text = windows.order[number] if windows.order else number
+    place = record.place if record and record.place else f"{'record' if record else 'window'} {in_text + 1}"
     turns = record.messages if record else []
     for index in reversed([index for index, turn in enumerate(turns) if index and turn["role"] == "assistant"]):
         assert record is not None

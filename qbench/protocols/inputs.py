@@ -36,6 +36,7 @@ class Windows:
     records: Sequence[TextRecord] | None = None
     masks: Sequence[Sequence[int]] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)  # more of the protocol, such as template arguments
+    order: Sequence[int] | None = None  # once they are shuffled, where each was in the text
 
     @property
     def scored(self) -> Sequence[Sequence[int]]:
@@ -53,9 +54,8 @@ class Windows:
             return self
         order = sorted(range(len(self.ids)), key=lambda at: digest(self.fingerprint, at))
         masks = self.masks and [self.masks[at] for at in order]
-        return replace(
-            self, ids=[self.ids[at] for at in order], masks=masks, fingerprint=digest(self.fingerprint, order)
-        )
+        ids = [self.ids[at] for at in order]
+        return replace(self, ids=ids, masks=masks, fingerprint=digest(self.fingerprint, order), order=order)
 
 
 @dataclass(frozen=True)

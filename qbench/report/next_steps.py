@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,11 @@ from qbench_quantizers.common.files import user_path
 
 INDENT = "  "
 _PLAIN_ID = re.compile(r"\w[\w:.+-]*")  # which -k reads as one word
+_OF_COMMAND = {
+    "plan": ("trust-remote-code",),
+    "explain": ("data-dir", "device", "trust-remote-code"),
+    "run": ("data-dir", "device", "trust-remote-code", "precision", "executor"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,12 +28,16 @@ class NextSteps:
     models: list[dict[str, Any]]  # its entries, as results store them
     suite: Path | None = None
     baseline: Path | None = None
+    options: dict[str, str | bool] = field(default_factory=dict)  # as results store them
+    out: Path | None = None  # the folder of the results
 
     @classmethod
-    def of(cls, results: Results, suite: Path | None = None, baseline: Path | None = None) -> "NextSteps":
+    def of(
+        cls, results: Results, suite: Path | None = None, baseline: Path | None = None, out: Path | None = None
+    ) -> "NextSteps":
         models = results.resolved_suite.get("models")
         entries = [entry for entry in models if isinstance(entry, dict)] if isinstance(models, list) else []
-        return cls(results.suite, entries, suite, baseline)
+        return cls(results.suite, entries, suite, baseline, results.options, out if suite else None)
 
     def lines(self, cell: Cell) -> list[str]:
         """Each change and each command is an indented line of its own."""
@@ -46,7 +55,16 @@ class NextSteps:
         failed = [gate for gate in cell.gates if gate.status == "failed" and cell.status == "failed"]
         place = "" if self.suite else " (in the suite's folder)"
         steps = filter(None, (self._step(cell, gate) for gate in failed))
-        return {purpose + place: shlex.join(["qbench", *words]) for purpose, words in steps}
+        return {purpose + place: shlex.join(["qbench", *words, *self._flags(words[0])]) for purpose, words in steps}
+
+    def _flags(self, command: str) -> list[str]:
+        """Those of the run's options that the command takes."""
+        words = []
+        for name in filter(self.options.get, _OF_COMMAND[command]):
+            words.append(f"--{name}")
+            if isinstance(value := self.options[name], str):
+                words.append(self._model(value) if name == "data-dir" else value)
+        return words
 
     @property
     def _file(self) -> str:
@@ -75,6 +93,8 @@ class NextSteps:
         words = ["run", self._file, *(["-k", cell.id] if _PLAIN_ID.fullmatch(cell.id) else [])]
         if any(gate.kind == "max_regression" and gate.status != "skipped" for gate in cell.gates):
             words += ["--baseline", as_argument(self.baseline or Path("RESULTS"))]
+        if self.out and self.out != Path("results", self.name):
+            words += ["--out", as_argument(self.out)]
         return words
 
     def _model(self, path: str) -> str:

@@ -116,7 +116,8 @@ def suite_lines(
     for name, table in schemes.items():
         lines += toml_table(f"scheme.{toml_key(name)}", table | {"rules": None})
         lines += ["rules = [", *(f"  {toml_value(one)}," for one in table["rules"]), "]"] if "rules" in table else []
-    lines += toml_table("fidelity", {"text": texts["fidelity"], "tokens": lengths.held_out, "context": lengths.context})
+    scored = {"text": texts["fidelity"], "tokens": lengths.held_out, "context": lengths.context}
+    lines += toml_table("fidelity", scored | ({} if to else {"noise_floor": False}))  # a search never reads it
     sizes = {"tokens": lengths.searched, "context": lengths.context}
     calibration = toml_table("calibration", {"text": texts["calibration"], **sizes})
     if any("method" in table for table in schemes.values()):

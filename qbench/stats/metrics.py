@@ -67,8 +67,9 @@ def fidelity_metrics(windows: WindowSamples, baseline: WindowSamples | None) -> 
     for spec in (*TABLE["fidelity"], *TABLE["percentiles"]):
         how = spec.samples
         metrics |= {spec.name: _mean(how, windows, baseline)} if isinstance(how, WindowMean) else _read([spec], windows)
+    level = intervals.STOPPED_CONFIDENCE if windows.stopped_early else intervals.CONFIDENCE
     for name, part in (windows.by_category | windows.by_position).items():
-        metrics[part_metric(name)] = intervals.positive_mean(part.kl, part.positions)
+        metrics[part_metric(name)] = intervals.positive_mean(part.kl, part.positions, confidence=level)
     return metrics
 
 
@@ -90,11 +91,11 @@ def _mean(how: WindowMean, own: WindowSamples, baseline: WindowSamples | None) -
     if how.form == "share":
         return _ONE if own is baseline else intervals.clustered_share(values, own.positions)
     if how.form == "exp" and baseline is not None and baseline.outlasts(own):
-        return transform(intervals.mean(_over_all_windows(own, baseline), baseline.positions), np.exp)
+        return transform(intervals.mean(over_all_windows(own, baseline), baseline.positions), np.exp)
     return transform(intervals.mean(values, own.positions), np.exp)
 
 
-def _over_all_windows(own: WindowSamples, baseline: WindowSamples) -> NDArray[np.float64]:
+def over_all_windows(own: WindowSamples, baseline: WindowSamples) -> NDArray[np.float64]:
     """Values whose mean is the baseline's loss on all windows, plus what the cell adds on those that it scored.
 
     Windows differ far more than schemes do, so a cell's own loss on fewer of them could not stand beside another's.

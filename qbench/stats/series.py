@@ -118,6 +118,8 @@ def _windows(
         return Series(own.fingerprint)
     if (values := metrics.window_values(how, own, baseline)) is None:
         return None
+    if how.form == "exp" and baseline is not None and baseline.outlasts(own):
+        values, own = metrics.over_all_windows(own, baseline), baseline
     residuals = _residuals(values, own.positions) * (value if how.form in ("exp", "ratio") else 1.0)
     outcomes = values.tolist() if of_items and how.form == "share" else None
     return Series(own.fingerprint, "windows", residuals, outcomes, weights=own.positions, form=how.form)

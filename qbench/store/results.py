@@ -172,6 +172,7 @@ class Results(Record):
     created: str | None = None  # UTC, ISO 8601
     environment: dict[str, Any] = {}
     resolved_suite: dict[str, Any] = {}
+    options: dict[str, str | bool] = {}  # of the command line, where a later command needs them too
     pending: list[str] = []  # ids of selected cells that the run did not reach
     cells: list[Cell]
 

@@ -3,6 +3,8 @@
 import shlex
 import shutil
 import subprocess
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -86,6 +88,7 @@ def set_in(section, **settings):
         (set_in("model", revision="b" * 40, fingerprint="2"), ["the checkpoint: revision from aaaaaaa to bbbbbbb"]),
         (set_in("file", fingerprint="2"), ["the file: its content"]),
         (set_in("calibration", tokens=32, fingerprint="2"), ["the calibration data: tokens from 64 to 32"]),
+        (set_in("fidelity", precision="5%"), ["the data: precision from unset to 5%"]),
         (set_in("scheme", method="gptq"), ["the scheme: method from unset to gptq"]),
         (lambda run: run.environment["packages"].update(torch="3.0"), ["libraries: torch from 2.13.0 to 3.0"]),
         (lambda run: run.environment.update(threads=8), ["the machine: threads from 2 to 8"]),
@@ -140,3 +143,22 @@ def test_a_retrained_tensor_is_named_and_the_command_finds_it(project, cli):
     assert changes == ["- the checkpoint: its content", f"- 1 tensor with other weights in the checkpoint: {DOWN}"]
     done = cli(*shlex.split(command)[1:], "--tasks", "none", "--top", "1", "--out", "why")
     assert (done.code, DOWN in done.output) == (0, True), done.output
+
+
+@pytest.mark.parametrize("data", ["suites/data", "private"])
+def test_the_command_repeats_the_options_that_the_run_needed(project, cli, data):
+    for folder in ("suites", data):
+        (project / folder).mkdir()
+    suite = write_fake_suite(project / "suites", FIDELITY, '[[gates]]\nmetric = "kl"\nmax = 1e-12')
+    flags = f"--data-dir {data} --device cpu --trust-remote-code"
+    ran = advice(cli("run", suite, *flags.split(), "--precision", "5%", "--out", "new").output)[-1]
+    is_inside = data != "private"
+    assert ran.endswith(flags.replace(data, f"./{data}" if is_inside else str(project / data)))
+    assert advice(cli("gate", "new").output)[-1] == (ran if is_inside else ran.replace(str(project / data), "DIR"))
+    assert [file.name for file in (project / "new").iterdir() if "private" in file.read_text()] == []
+
+
+def test_a_run_that_is_repeated_keeps_its_precision_and_its_folder():
+    cell, steps = failing(metric="ttft_ms")
+    steps = replace(steps, options={"precision": "5%", "executor": "ray"}, out=Path("new"))
+    assert steps.lines(cell)[-1].endswith("--out new --no-cache --precision 5% --executor ray")

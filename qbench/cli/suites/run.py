@@ -93,7 +93,7 @@ def rewrite_reports(path: Path, figures: str | None, show: int | None, *, verbos
     check_replaceable(results_file(path).parent)
     examples = {} if show == 0 else _first_examples(results_file(path).parent, results, show)
     written = write_reports(results, results_file(path).parent, examples, figures=figures)
-    print_comparison(results, console, NextSteps.of(results, suite_of(path, results.suite)), verbose=verbose)
+    print_comparison(results, console, _next_steps(results, path), verbose=verbose)
     if show:
         print_examples(results, examples, console)
         most = max((len(one.replies) for one in examples.values()), default=0)
@@ -103,6 +103,11 @@ def rewrite_reports(path: Path, figures: str | None, show: int | None, *, verbos
         elif not examples:
             console.print("\nNo example is stored beside these results.")
     console.print("\n" + visible(f"Wrote {', '.join(map(str, written))}{'' if verbose else _MORE}"))
+
+
+def _next_steps(results: Results, path: Path, baseline: Path | None = None) -> NextSteps:
+    out = from_here(results_file(path).parent)
+    return NextSteps.of(results, suite_of(path, results.suite), baseline and from_here(baseline), out)
 
 
 def _first_examples(folder: Path, results: Results, count: int | None) -> Examples:
@@ -119,8 +124,7 @@ def judge(path: Path, baseline: Path | None) -> Exit:
     results = judge_stored(path, baseline)
     # A cell that the run did not reach may be there with an earlier run's figures.
     reached = [cell for cell in results.cells if cell.id not in results.pending]
-    steps = NextSteps.of(results, suite_of(path, results.suite), baseline and from_here(baseline))
-    print_gates(reached, console, steps)
+    print_gates(reached, console, _next_steps(results, path, baseline))
     if baseline is not None:
         if all(gate.kind != "max_regression" for cell in results.cells for gate in cell.gates):
             console.print("--baseline is not used by any gate: the suite has no max_regression gate.", style="yellow")

@@ -160,6 +160,8 @@ class _Choice:
         gate = max(self.rule.doubts(cell), key=lambda gate: gate.needed_tokens or gate.needed or 0)
         needed, unit = (gate.needed_tokens, "tokens") if gate.needed_tokens else (gate.needed, gate.unit or "samples")
         count = f"about {needed:,} {unit} in all" if needed else f"more {'tokens' if unit == 'windows' else unit}"
+        if gate.needed_tokens and "precision" in cell.protocol.get("fidelity", {}):
+            count += ", without `precision`,"
         return [f"{self._figures(cell)} may qualify: {count} would decide it."]
 
     def _unjudged(self) -> str:

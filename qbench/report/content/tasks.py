@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from qbench.report import text
 from qbench.stats.choices import ANSWER_KL
+from qbench.stats.parts import part_of
 from qbench.store.results import Cell
 from qbench.store.samples import Declaration
 
@@ -52,7 +53,7 @@ class Task:
 
 
 def find_tasks(cells: list[Cell]) -> list[Task]:
-    keys = list(dict.fromkeys(key for cell in cells for key in cell.metrics if "." in key))
+    keys = list(dict.fromkeys(key for cell in cells for key in cell.metrics if "." in key and part_of(key) is None))
     measured = {key for cell in cells for key, metric in cell.metrics.items() if metric.value is not None}
     # A task's name can hold dots, so the longest known name that a key starts with is its task.
     known = {key.removesuffix(".flips") for key in keys if key.endswith(".flips")}
