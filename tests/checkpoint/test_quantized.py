@@ -188,6 +188,17 @@ def test_experts_with_a_scale_for_each_matrix_stay_packed_and_share_the_largest_
     assert "take the largest" in plan.notices[0]
 
 
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])  # the second stores its experts [in, out]
+def test_a_stack_of_experts_in_fp8_stays_packed(tmp_path, architecture):
+    twin, scales = small(architecture).requires_grad_(False), 2.0 ** -torch.arange(8.0, 12.0).view(4, 1, 1)
+    twin.save_pretrained(tmp_path, save_original_format=False)
+    codes = (twin.get_parameter(STACK) / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+    twin.get_parameter(STACK).copy_(codes.float() * scales)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({STACK: codes, f"{STACK}_scale_inv": scales}))
+    edit_settings(tmp_path, quant_method="fp8")
+    assert_is(tmp_path, twin)
+
+
 def test_experts_that_no_format_holds_still_round_their_inputs(tmp_path):
     twin = floats(save_fp8(small("qwen3_moe"), tmp_path / "q"))  # gate and up are each a part of a block
     experts, theirs = (

@@ -50,7 +50,8 @@ def test_a_release_is_the_baseline_at_its_own_size_and_is_called_one_everywhere(
     said = " ".join(result.output.split())
     assert "The baseline is itself quantized: release (MXFP4 release)" in said
     assert "against the MXFP4 release and not a float model" in said
-    assert "% of the MXFP4 release)" in said
+    assert "(100% of the MXFP4 release)" in said
+    assert "The MXFP4 release itself is no larger, and loses nothing" in said
     assert "The reference is the MXFP4 release" in Path("results/suite/report.html").read_text()
     assert cli("leaderboard", "results/suite", "--out", "board").code == 0
     assert "against its MXFP4 release" in Path("board/leaderboard.md").read_text()

@@ -151,8 +151,9 @@ def _weigh_header(file: GgufFile, why: str, runtime: str, options: LoadOptions) 
     assert result.weights is not None
     result.notices, weights = notices, result.weights
     weights.unknown_error, weights.dtype = why, options.ref.dtype or weights.dtype
-    weights.checkpoint_dtype = dtype_name(stored)
-    weights.checkpoint_bytes = dtypes.checkpoint_bytes(inspector.skeleton(), inspector.plan(None).numel, stored)
+    dtypes.note_checkpoint(skeleton := inspector.skeleton(), options.folder, label=False)
+    weights.checkpoint_dtype, weights.checkpoint_format = dtype_name(stored), dtypes.checkpoint_format(skeleton)
+    weights.checkpoint_bytes = dtypes.checkpoint_bytes(skeleton, inspector.plan(None).numel, stored)
     return result
 
 

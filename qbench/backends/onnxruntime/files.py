@@ -134,6 +134,7 @@ def write_file(options: LoadOptions, workload: Workload, scheme: Scheme | None, 
     if model.stored_dtype is not None:
         weights.checkpoint_dtype = dtype_name(model.stored_dtype)
         weights.float_dtype = dtypes.kept_dtype(model.module)
+        weights.checkpoint_format = dtypes.checkpoint_format(model.module)
         count = sum(one.numel() for one in module.parameters())
         weights.checkpoint_bytes = dtypes.checkpoint_bytes(model.module, count, model.stored_dtype)
     return measurement
