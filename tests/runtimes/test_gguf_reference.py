@@ -13,7 +13,12 @@ import qbench
 from chat_models import conversations, write_records
 from gguf_models import llama_quantized, run_llama
 from gguf_references import chat_file, edited
+from qbench.artifacts.gguf_models import gguf_ref
+from qbench.backends.gguf.model import RuntimeModel
+from qbench.backends.gguf.weights import describe_file
 from qbench.data.python_docs import evaluation_text
+from qbench.protocols.inputs import LoadOptions
+from qbench.runtimes.llama import LlamaCpp
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.importance import read_imatrix
 from qbench_quantizers.gguf.container.tensors import TensorInfo
@@ -226,3 +231,23 @@ def test_plan_lists_a_mix_of_a_file(project, cli):
 def test_quantizing_in_torch_never_ignores_a_type_of_llama_cpps_cache():
     with pytest.raises(qbench.QbenchError, match="is a type of llama"):
         qbench.quantize(language_model(), {"file": "any.gguf", "kv_cache": "q8_0"})
+
+
+@pytest.mark.parametrize("type", ["iq1_m", "nvfp4", "tq2_0"])
+def test_weight_error_applies_the_scale_that_a_matrix_has_in_a_tensor_of_its_own(tmp_path, type):
+    source, info = chat_file(tmp_path, intermediate_size=256), TensorInfo(DOWN, (64, 256), type)
+    blocks = np.random.default_rng(0).integers(0x38, size=(info.rows, info.row_bytes), dtype=np.uint8)  # all finite
+    scale = TensorInfo(DOWN.replace("weight", "scale"), (1,), "f32")
+    file = edited(source, "scaled.gguf", tensors={DOWN: (info, blocks), scale.name: (scale, np.float32([0.25]))})
+    (row,) = (row for row in describe_file(open_model(file), open_model(source), "").weights.plan if row.format)
+    assert row.squared_error == pytest.approx(((0.25 * decoded(file)[DOWN] - decoded(source)[DOWN]) ** 2).sum(), 1e-5)
+
+
+def test_a_file_that_outgrows_the_memory_is_mapped_and_gives_the_same_logits(tmp_path, monkeypatch):
+    file = chat_file(tmp_path)
+    options = LoadOptions(gguf_ref(file.name, tmp_path), tmp_path, None, "cpu", False, None, None)
+    read = RuntimeModel("llama.cpp", LlamaCpp(), file, options)
+    monkeypatch.setattr("qbench.system.memory.free_bytes", lambda _: 1000)
+    mapped = RuntimeModel("llama.cpp", LlamaCpp(), file, options)
+    np.testing.assert_equal(*(list(model.logits([1, 40, 50], 0)) for model in (read, mapped)))
+    assert "it was mapped" in mapped.peak_memory(None, "").unpaired
