@@ -78,7 +78,7 @@ def run(folder, model, schemes, tokens, context, memory=None, tables=""):
 
 
 def test_a_model_of_3_4_gb_is_scored_within_1_5(tmp_path):
-    """The whole model's run takes 12 GB."""
+    """The run with no bound holds the model in float32, beside its baseline if there is room."""
     settings = MODEL, ["int4", "q4_k_m"], 1024, 512
     whole, split = run(tmp_path / "whole", *settings), run(tmp_path / "split", *settings, "1.5GB")
     print(f"\nwhole: {whole}\nsplit: {split}")
