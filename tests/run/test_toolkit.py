@@ -73,7 +73,7 @@ def test_a_suite_of_everything_scores_the_models_that_python_makes(project, cli,
     save_checkpoint("moe", models["moe"]())
     names = ["int8-w8a8", "gptq", "smooth", "kv"]
     sections = [SCHEMES, CALIBRATION, FIDELITY_ON_TEXT, SPEED.replace("rounds = 4", "rounds = 1")]
-    result = cli("run", write_suite(project, *sections, models=["./tiny", "./moe"], schemes=names))
+    result = cli("run", write_suite(project, *sections, models=["./tiny", "./moe"], schemes=names), "-v")
     assert result.code == 0, result.output[-2000:]
 
     def calibrations():

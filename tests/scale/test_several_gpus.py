@@ -32,8 +32,8 @@ def seats(project, monkeypatch):
             seats.append((device, request.ask("torch:get_num_threads")))
             return True
         if request.name == "load":
-            backend, artifact, options = request.arguments
-            request.arguments = backend, artifact, options._replace(device="cpu")
+            backend, artifact, options, capabilities = request.arguments
+            request.arguments = backend, artifact, options._replace(device="cpu"), capabilities
         return {
             "describe_runtime": {"device": "cuda", "device_name": "A", "devices": 3, "threads": 2, "kernels": "k"},
             "gpu_names": ["A", "B", "A"],
