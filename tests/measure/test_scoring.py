@@ -12,7 +12,7 @@ from qbench.data.python_docs import evaluation_text
 from qbench.measurements.harness.lm import ScoredModel
 from qbench.store.cache import Cache
 from qbench.system.errors import NotFiniteError
-from qbench.workloads.text.tokens import Encoder
+from qbench.workloads.text.tokens import TEMPLATE_DATE, Encoder, apply_template
 from suite_files import VOCABULARY, language_model, tiny_tokenizer
 
 TEXT = evaluation_text()
@@ -123,10 +123,21 @@ def test_a_chat_template_loses_a_system_message_that_it_refuses_and_never_sees_t
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = (
         "{% if messages[0].role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"
-        "{{ strftime_now('%Y') }} {{ messages[0].content }}"
+        "{% macro on(form) %}{{ strftime_now(form) }}{% endmacro %}"
+        "{{ strftime_now('%Y') }} {{ on('%d %b') }} {{ messages[0].content }}"
     )
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
-    assert ScoredModel(language_model(), tokenizer, lambda _: None).apply_chat_template(chat) == "2024 Why?"
+    assert ScoredModel(language_model(), tokenizer, lambda _: None).apply_chat_template(chat) == "2024 26 Jul Why?"
+
+
+@pytest.mark.parametrize("form", ["%d %b %Y", "%A, %B %-d, %Y", "on %F %H:%M, 100%% %%d", ""])
+@pytest.mark.parametrize("start", ["", "\n", "  {% if true %}\n{% endif %}"])
+def test_the_fixed_date_is_written_as_python_writes_it_and_nothing_else_changes(form, start):
+    tokenizer, chat = tiny_tokenizer(), [{"role": "user", "content": "Why?"}]
+    tokenizer.chat_template = start + "{{ date }}."
+    expected = tokenizer.apply_chat_template(chat, tokenize=False, date=TEMPLATE_DATE.strftime(form))
+    tokenizer.chat_template = start + "{{ strftime_now(form) if strftime_now is defined }}."
+    assert apply_template(tokenizer, chat, form=form) == expected
 
 
 def test_prompts_score_the_same_alone_and_batched():

@@ -1,6 +1,6 @@
 """Tokenizes text with the special tokens that a model expects, once for all of the model's cells."""
 
-import re
+import json
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +19,18 @@ from qbench_quantizers.checkpoint.special_tokens import added_tokens
 _PIECE, _MARGIN = 1 << 16, 1 << 10  # characters
 # Some chat templates print today's date, and a cell may be scored days after its baseline.
 TEMPLATE_DATE = datetime(2024, 7, 26)
-_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_DATE_FIELDS = {
+    flag + letter: TEMPLATE_DATE.strftime(f"%{flag}{letter}")
+    for flag in ("", *"-_0^")
+    for letter in "aAbBcCdDeFgGhHIjklmMnpPrRStTuUVwWxXyYzZf"
+}
+# A template can be given data but no function, so this macro hides the one of that name. Jinja drops its line break.
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{% set fields = " + json.dumps(_DATE_FIELDS) + " %}"
+    "{% for run in format.split('%%') %}{% set parts = run.split('%') %}{{ '' if loop.first else '%' }}{{ parts[0] }}"
+    "{% for part in parts[1:] %}{% set width = 1 if part[:1] in fields else 2 %}"
+    "{{ fields.get(part[:width], '%' + part[:width]) }}{{ part[width:] }}{% endfor %}{% endfor %}{% endmacro %}\n"
+)
 
 
 def first_tokens(tokenizer: Any, text: str, count: int, **options: bool) -> Sequence[int]:
@@ -112,7 +123,8 @@ class Encoder:
 
 def apply_template(tokenizer: Any, messages: list[dict[str, Any]], **options: Any) -> str:
     """The conversation as the chat template writes it, on a fixed date."""
-    template = _ASKS_THE_DATE.sub(_fixed_date, tokenizer.get_chat_template(tools=options.get("tools")))
+    template = tokenizer.get_chat_template(tools=options.get("tools"))
+    template = _FIXED_DATE + template if "strftime_now" in template else template
     return str(tokenizer.apply_chat_template(messages, tokenize=False, chat_template=template, **options))
 
 
@@ -137,10 +149,6 @@ def render_chat(
             return apply_template(tokenizer, [turn for turn in messages if turn["role"] != "system"], **options)
     except (TemplateError, ValueError) as error:
         raise QbenchError(f"its chat template fails: {error}. Mend it, or remove tasks.chat_template.") from None
-
-
-def _fixed_date(call: re.Match[str]) -> str:
-    return f"{call[1]}{TEMPLATE_DATE.strftime(call[2])}{call[1]}"
 
 
 def max_positions(config: Any) -> int | None:
