@@ -45,6 +45,16 @@ def shared_kl_gap(cell: Cell, other: Cell) -> float | None:
     return float(np.average(np.subtract(own.kl[:count], others.kl[:count]), weights=own.positions[:count]))
 
 
+def is_within_floor(cell: Cell, baseline: Cell) -> bool:
+    """Whether the cell's KL is at most the noise floor, on the first windows, which are all that the floor has."""
+    own, floor = cell.samples.fidelity, baseline.samples.noise_floor
+    if own is None or floor is None:
+        return False
+    count = min(len(own.kl), len(floor.kl))
+    sizes = floor.positions[:count]
+    return own.positions[:count] == sizes and bool(np.dot(own.kl[:count], sizes) <= np.dot(floor.kl[:count], sizes))
+
+
 def difference(cell: Cell, other: Cell, metric: str) -> Metric:
     """cell - other, for `kl`, `<task>.<metric>` or a speed-up.
 

@@ -126,6 +126,8 @@ def test_it_names_records_the_worst_category_and_the_noise_floor():
     for cell in cells:
         cell.protocol["fidelity"] |= {"text": "chats.jsonl", "records": 8}
     cells[0].metrics["kl_noise_floor"] = Metric(value=0.002)
+    windows = cells[0].samples.fidelity
+    cells[0].samples.noise_floor = windows.model_copy(update={"kl": [0.002] * 4, "positions": windows.positions[:4]})
     figures = {"kl[code]": 0.04, "kl[chat]": 0.01, "kl[0:128]": 0.09}
     cells[4].metrics |= {name: Metric(value=value) for name, value in figures.items()}
     for words in (
@@ -134,6 +136,8 @@ def test_it_names_records_the_worst_category_and_the_noise_floor():
         "KL of eight is within",
     ):
         assert words in said(cells)
+    cells[-1].samples.fidelity.kl[:] = [0.003] * 4 + [0.0] * 4  # its mean is still below the floor
+    assert "noise floor" not in said(cells)
 
 
 def test_a_clear_loss_on_a_task_is_said_and_without_kl_decides():

@@ -11,6 +11,7 @@ from qbench.report.content.servers import server_lines
 from qbench.report.content.shipping_rule import DEFAULT_KL, Rule, find_rule
 from qbench.report.content.tables import share_of_checkpoint
 from qbench.report.content.tasks import find_tasks
+from qbench.stats.pairs import is_within_floor
 from qbench.stats.parts import POSITION_RANGES, part_of
 from qbench.stats.table import is_speedup
 from qbench.store.results import BASELINE, Cell, GateOutcome
@@ -163,11 +164,14 @@ class _Choice:
         return [*lines, *filter(None, [self._within_floor(self.ranked)])]
 
     def _within_floor(self, cells: list[Cell]) -> str:
-        floor = next((cell.value("kl_noise_floor") for cell in self.cells if cell.scheme == BASELINE), None)
-        if not floor or self.quality is not KL:
+        baseline = next((cell for cell in self.cells if cell.scheme == BASELINE), None)
+        if baseline is None or not (floor := baseline.value("kl_noise_floor")) or self.quality is not KL:
             return ""
-        within = text.listed((cell.scheme for cell in cells if KL.cost(cell) <= floor), _MOST_NAMED)
-        return within and f"The KL of {within} is within the noise floor of {KL.show(floor)}, bfloat16's own KL."
+        within = text.listed((cell.scheme for cell in cells if is_within_floor(cell, baseline)), _MOST_NAMED)
+        return within and (
+            f"The KL of {within} is within the noise floor of {KL.show(floor)}, bfloat16's own KL, on the windows "
+            "that measured it."
+        )
 
     def _undecided(self, cells: list[Cell]) -> list[str]:
         """The one that would be chosen if more data decided for it."""
