@@ -105,7 +105,7 @@ def write_suite(asked: Comparison, options: Options, listener: Listener) -> Path
     lines = [*_opening(asked, tables, options, out), *toml_table("fidelity", fidelity)]
     lines += toml_table("tasks", {"names": tasks}) if tasks else []
     lines += toml_table("speed", _speed(held)) if asked.speed else []
-    lines += _size_gates(found, tables, limit) if limit is not None else []
+    lines += _size_gates(found, tables, limit, model) if limit is not None else []
     folder.create()
     write_text(path, "\n".join(lines) + "\n")
     return path
@@ -246,10 +246,11 @@ def _is_whole_mix(table: Table) -> bool:
     )
 
 
-def _size_gates(found: Candidates, tables: dict[str, Table], limit: int) -> list[str]:
+def _size_gates(found: Candidates, tables: dict[str, Table], limit: int, model: ModelRef) -> list[str]:
     """With a limit on size, the answer is the best that fits. A scheme's size is known only once it is measured."""
-    stored = [label for label, table in tables.items() if table.keys() & {"file", "checkpoint", "runtime"}]
-    packed = [label for label in tables if label not in stored and label not in found.servers]
+    sized = [label for label in tables if label not in found.servers]
+    stored = [label for label in sized if model.is_gguf or tables[label].keys() & {"file", "checkpoint", "runtime"}]
+    packed = [label for label in sized if label not in stored]
     gates = (
         {"metric": key, "schemes": list(map(literal, own)), "max": limit}
         for key, own in ((FILE_METRIC, stored), ("weight_bytes", packed))

@@ -111,6 +111,12 @@ def test_a_size_limit_makes_the_answer_the_best_that_fits(project, cli):
     assert [name for name, cell in cells().items() if cell.status == "failed"] == ["int8", "q5_0"]
 
 
+def test_a_size_limit_is_on_the_file_that_a_mix_of_a_gguf_reference_makes(published, planned):
+    require_llama_cpp_python()
+    planned("pub", "q4_0", "--max-size", "1MB")
+    assert written()["gates"] == [{"metric": "file_bytes", "schemes": ["q4_0"], "max": 10**6}]
+
+
 def test_python_gives_the_results_and_names_its_own_arguments(project):
     Path("m.fake").write_text("{}")
     results = qbench.compare(Path("m.fake"), ["int8", "int4"], "q5_0", tokens=300, context=50, out="there")
