@@ -11,6 +11,7 @@ from rich.console import Console
 
 from qbench.gates.judge import judge_cell
 from qbench.report.content.answer import find_answer
+from qbench.report.content.fronts import FILE_SIZE
 from qbench.report.views.terminal import print_comparison
 from qbench.stats import metrics
 from qbench.store.results import Cell, Metric
@@ -224,3 +225,16 @@ def test_a_ranking_goes_by_the_size_on_disk_and_marks_the_front_and_ties():
     for words in ("Ship lean: 45.0 MB", "within noise between lean and twin", "(1) It has no file"):
         assert words in printed.getvalue()
     assert find_answer(cells).scheme == "padded"
+
+
+def test_a_ranking_says_whose_kl_holds_the_error_of_a_kv_cache():
+    baseline, plain, tuned = cells_of({name: LADDER[name] for name in ("plain", "tuned")})
+
+    def lines():
+        return [line for line in find_answer([baseline, plain, tuned], (), FILE_SIZE).details if "KV cache" in line]
+
+    assert lines() == []
+    plain.kv_cache = "q4_0"
+    assert lines()[0].startswith("The KV caches differ: q4_0 for plain, floats for tuned.")
+    tuned.kv_cache = "q4_0"
+    assert lines() == ["Each KL includes the error of a q4_0 KV cache."]

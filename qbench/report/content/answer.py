@@ -6,7 +6,7 @@ from typing import Any
 
 from qbench.report import text
 from qbench.report.content.fronts import KL, SIZE, Measure, Verdict, comparable, quality_measure, speed_measures
-from qbench.report.content.runtimes import runtimes_of
+from qbench.report.content.runtimes import caches_of, runtimes_of
 from qbench.report.content.servers import server_lines
 from qbench.report.content.shipping_rule import DEFAULT_KL, Rule, find_rule
 from qbench.report.content.tables import share_of_checkpoint
@@ -52,6 +52,7 @@ def _choose(cells: list[Cell], not_run: Sequence[str], rank_by: Measure | None) 
     ids = {cell.id for cell in ranked}
     closing = [*_left_out([cell for cell in quantized if cell.id not in ids], not_run), *_data(ranked)]
     closing += runtimes_of(ranked, always=rank_by is not None)
+    closing += caches_of(ranked) if rank_by and quality is KL else []
     if not ranked:
         return Answer("No answer: no quantized scheme has both a size and a comparable figure for quality.", closing)
     if quality and any(cell.value(quality.key) is None for cell in ranked):

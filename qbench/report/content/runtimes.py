@@ -26,6 +26,15 @@ def runtimes_of(cells: list[Cell], *, always: bool) -> list[str]:
     ]
 
 
+def caches_of(cells: list[Cell]) -> list[str]:
+    """A line on the quantized KV caches of cells that are ranked by their size on disk, which shows nothing of those."""
+    groups = {one.kv_cache: [cell.scheme for cell in cells if cell.kv_cache == one.kv_cache] for one in cells}
+    if len(groups) < 2:
+        return [f"Each KL includes the error of a {type} KV cache." for type in groups if type]
+    named = ", ".join(f"{type or 'floats'} for {text.listed(names, 4)}" for type, names in groups.items())
+    return [f"The KV caches differ: {named}. A quantized one adds its own error to KL."]
+
+
 def ran_on_reference(cell: Cell) -> bool:
     return any("reference" in path for path in cell.kernels.values())
 
