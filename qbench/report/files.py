@@ -43,10 +43,14 @@ def remove_reports(folder: Path) -> None:
 
 
 def check_replaceable(folder: Path) -> None:
-    """The reports have common names, so outside a results folder one may be somebody's own work."""
-    with suppress(OSError):  # writing reports that, with its cause
-        if (folder / FILE_NAME).exists() or previous(folder / FILE_NAME).exists():
-            return
+    """The reports have common names, so outside a results folder one may be somebody's own work.
+
+    Other programs write a results.json too.
+    """
+    for results in (folder / FILE_NAME, previous(folder / FILE_NAME)):
+        with suppress(OSError):  # writing reports that, with its cause
+            if b'"format_version"' in results.read_bytes():
+                return
     for name in _MARKS:
         if _is_ours(folder / name) is False:
             raise QbenchError(f"{folder / name}: qbench did not write this file. Move it, or use another folder.")

@@ -117,6 +117,16 @@ def test_a_size_limit_is_on_the_file_that_a_mix_of_a_gguf_reference_makes(publis
     assert written()["gates"] == [{"metric": "file_bytes", "schemes": ["q4_0"], "max": 10**6}]
 
 
+def test_another_programs_results_and_report_are_left_as_they_are(project, cli):
+    Path("m.fake").write_text("{}")
+    theirs = {"results.json": '{"accuracy": 0.9}', "report.md": "# A week's work"}
+    for name, content in theirs.items():
+        Path(name).write_text(content)
+    done = cli("compare", "m.fake", "int8", "--out", ".")
+    assert (done.code, "report.md: qbench did not write this file" in done.output) == (4, True)
+    assert {name: Path(name).read_text() for name in theirs} == theirs
+
+
 def test_python_gives_the_results_and_names_its_own_arguments(project):
     Path("m.fake").write_text("{}")
     results = qbench.compare(Path("m.fake"), ["int8", "int4"], "q5_0", tokens=300, context=50, out="there")
