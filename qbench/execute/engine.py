@@ -180,10 +180,11 @@ class Run(AbstractContextManager["Run"]):
             replier.worker = None  # a model that is not selected is not loaded, though its stored cells are looked at
             if self._helper is not None:
                 self._helper.close()
-        section = self.suite.document.fidelity
+        section, calibration = self.suite.document.fidelity, self.suite.document.calibration
         is_private = self.suite.document.examples == 0 and section and section.text_name.lower() != SELF_CHAT
         for model, text in self._inputs.replies().items():
-            self.folder.keep_replies(model.name, None if is_private else as_file(text)[1])
+            texts = (self.suite.folder / user_path(one.text_name) for one in (section, calibration) if one)
+            self.folder.keep_replies(model.name, None if is_private else as_file(text)[1], texts)
         for notice in self._inputs.skipped():
             self._listener.notice(notice)
         planned = [job for job in jobs.values() if isinstance(job, Job)]

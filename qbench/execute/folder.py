@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -60,9 +60,14 @@ class ResultsFolder:
         if (stored := self.read()) is not None and stored.suite != self._suite.stem:
             self._warn(f'{self.path} holds results of the suite "{stored.suite}". This run replaces them.')
 
-    def keep_replies(self, model: str, records: str | None) -> None:
-        """Writes the conversations that a model answered, as a file that a suite can name. None removes it."""
+    def keep_replies(self, model: str, records: str | None, texts: Iterable[Path]) -> None:
+        """Writes the conversations that a model answered, as a file that a suite can name. None removes it.
+
+        It is left as it is if it is one of the suite's own `texts`, as when prompts were added to it.
+        """
         file = self.path / "replies" / (re.sub(r"[^\w.-]", "_", model) + ".jsonl")
+        if os.path.realpath(file) in map(os.path.realpath, texts):
+            return
         if records is None:
             file.unlink(missing_ok=True)
         else:

@@ -57,6 +57,13 @@ def test_with_examples_off_no_file_holds_the_users_prompts(project):
     assert [file for file in Path("results").rglob("*.*") if b"secret" in file.read_bytes()] == []
 
 
+def test_kept_replies_that_a_suite_reads_are_never_rewritten(project):
+    Path("results/suite/replies").mkdir(parents=True)
+    write_records(name := "results/suite/replies/tiny.jsonl", [{"messages": turns(f"new {n}")} for n in range(8)])
+    mine = Path(name).read_text()
+    assert (run(f'text = "{name}"', "tokens = 256").passed, Path(name).read_text()) == (True, mine)
+
+
 def test_the_tokens_that_a_gate_asks_for_give_that_many_replies(project):
     gate = undecided(run('text = "self:chat"', "tokens = 1024"), share=0.9)
     again = run('text = "self:chat"', f"tokens = {gate.needed_tokens}").cells[1]

@@ -27,7 +27,7 @@ def runtimes_of(cells: list[Cell], *, always: bool) -> list[str]:
 
 
 def caches_of(cells: list[Cell]) -> list[str]:
-    """A line on the quantized KV caches of cells that are ranked by their size on disk, which shows nothing of those."""
+    """A line on the quantized KV caches of ranked cells, which their sizes do not show."""
     groups = {one.kv_cache: [cell.scheme for cell in cells if cell.kv_cache == one.kv_cache] for one in cells}
     if len(groups) < 2:
         return [f"Each KL includes the error of a {type} KV cache." for type in groups if type]
