@@ -21,6 +21,7 @@ class FileSource:
     listed: ListedFile | None = None  # where it is one of a table's many, so that its faults stop no other cell
     drop: bool = False  # whether its download is removed after use
     problem: str | None = None  # why it cannot be scored
+    any_pre_tokenizer: bool = False  # whether one that is not the model's is only a notice
 
     @property
     def repository(self) -> Repository | None:
@@ -65,12 +66,12 @@ def pin_file(scheme: Scheme, cache: Cache) -> FileSource:
     return FileSource(shards, _fingerprint(shards, cache))
 
 
-def pin_listed(file: ListedFile, cache: Cache, *, drop: bool) -> FileSource:
+def pin_listed(file: ListedFile, cache: Cache, *, drop: bool, any_pre_tokenizer: bool) -> FileSource:
     """A file on the hub is identified by the hub's hashes, so nothing is downloaded."""
     if file.problem is not None:
         return FileSource((), digest("unreadable"), file, drop, file.problem)
     shards = tuple(file.home / shard for shard in file.shards) if isinstance(file.home, Path) else ()
-    return FileSource(shards, file.fingerprint(cache), file, drop)
+    return FileSource(shards, file.fingerprint(cache), file, drop, None, any_pre_tokenizer)
 
 
 def _fingerprint(shards: tuple[Path, ...], cache: Cache) -> str:

@@ -202,7 +202,7 @@ def _tables(
     tables: dict[str, Table] = {}
     if found.paths:
         listener.announce(f"GGUF files are scored in {choice.runtime}, {choice.why}.")
-        own = {"max_size": asked.max_size, "drop_downloads": asked.drop_downloads or None}
+        own = {"max_size": asked.max_size, "drop_downloads": asked.drop_downloads, "any_pre_tokenizer": True}
         tables[FILES] = {"file": found.paths} | served | {key: value for key, value in own.items() if value}
     apart = list(found.checkpoints)
     for label, table in found.schemes.items():

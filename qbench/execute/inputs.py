@@ -120,8 +120,10 @@ class Inputs:
     def file(self, cell: CellSpec) -> FileSource | None:
         if cell.scheme is not None and cell.scheme.file is not None and cell.scheme_name not in self._files:
             with at(*self._suite.place, f"scheme.{cell.scheme_name}", "file"):
-                one = self._suite.files.scored.get(cell.scheme_name)
-                source = pin_listed(one.file, self.cache, drop=one.drop) if one else pin_file(cell.scheme, self.cache)
+                if one := self._suite.files.scored.get(cell.scheme_name):
+                    source = pin_listed(one.file, self.cache, drop=one.drop, any_pre_tokenizer=one.any_pre_tokenizer)
+                else:
+                    source = pin_file(cell.scheme, self.cache)
                 self._files[cell.scheme_name] = source
         return self._files.get(cell.scheme_name)
 

@@ -1,6 +1,6 @@
 """The size and error of a cell's weights."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qbench.protocols.measurement import Measurement
 from qbench.protocols.pool import Running, WorkerPool
@@ -18,12 +18,20 @@ else:
 class Weights(Measurement):
     uses_text = False
 
+    def key(self) -> Any:
+        return [super().key(), self.job.file and self.job.file.any_pre_tokenizer]
+
     def run(self, cell: Running, pool: WorkerPool, progress: Progress) -> MeasurementResult:
         job, result = self.job, cell.weights()
         if job.file is not None:
             if not job.cell.model.is_gguf:  # or the two files were compared as they were weighed
                 with pool.fork() as worker:  # a process apart, so that no peak holds the tokenizer
-                    arguments = (job.file.shards[0], job.source.fetch(), job.trust_remote_code)
+                    arguments = (
+                        job.file.shards[0],
+                        job.source.fetch(),
+                        job.trust_remote_code,
+                        job.file.any_pre_tokenizer,
+                    )
                     worker.call(gguf_metadata.compare_with_checkpoint, *arguments).note_in(result)
             job.check_unchanged(pool.cache)
             if result.weights is not None:

@@ -25,7 +25,8 @@ from qbench_quantizers.common.files import user_path
 from qbench_quantizers.gguf.quantizing.request import parse_size
 from qbench_quantizers.planning.third_party import parse_text
 
-_OWN_KEYS = ("max_size", "drop_downloads")
+_SWITCHES = ("drop_downloads", "any_pre_tokenizer")
+_OWN_KEYS = ("max_size", *_SWITCHES)
 _MOST_NAMED = 12
 _REFERENCE = "the reference itself"
 
@@ -36,6 +37,7 @@ class Member(NamedTuple):
     file: ListedFile
     table: str  # its label
     drop: bool  # whether its download is removed once it is scored
+    any_pre_tokenizer: bool  # whether one that is not the model's is only a notice
     left_out: str | None  # why it has no cell
 
 
@@ -119,8 +121,10 @@ def _members(
     """The table's files, each once, the smallest first."""
     with at("max_size"):
         limit = size_limit(table["max_size"]) if "max_size" in table else None
-    if not isinstance(drop := table.get("drop_downloads", False), bool):
-        raise QbenchError(f"drop_downloads: expected true or false, not {described(drop)}.")
+    for key in _SWITCHES:
+        if not isinstance(table.get(key, False), bool):
+            raise QbenchError(f"{key}: expected true or false, not {described(table[key])}.")
+    drop, any_pre_tokenizer = (table.get(key, False) for key in _SWITCHES)
     found: dict[tuple[str, ...], ListedFile] = {}
     for given in table["file"] if isinstance(table["file"], list) else [table["file"]]:
         path = parse_text(given, "file", 'a GGUF file, a folder, a glob or "org/repo:*.gguf"')
@@ -129,7 +133,7 @@ def _members(
                 raise QbenchError(f'"{path}" holds no GGUF file. A quantized checkpoint is named with `checkpoint`.')
         found |= {one.place: one for one in listed if one.is_named or one.place not in found}
     files = sorted(found.values(), key=lambda one: one.nbytes)
-    members = [Member(one, label, drop, why_left_out(one, limit, models)) for one in files]
+    members = [Member(one, label, drop, any_pre_tokenizer, why_left_out(one, limit, models)) for one in files]
     if all(one.left_out for one in members):
         raise QbenchError(f"file: no file is left to score. {' '.join(_notices(members)) or 'Name one.'}")
     return members

@@ -289,6 +289,20 @@ def test_a_gguf_reference_needs_no_checkpoint_and_the_cache_type_shows(published
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("reference", ["./tiny", "pub/m-F32.gguf"])
+def test_a_file_that_names_another_pre_tokenizer_is_ranked_and_said_to(published, cli, reference):
+    require_llama_cpp_python()
+    for name, pre in {"other": "qwen2", "unset": None}.items():
+        edited(published / "m-Q8_0.gguf", f"{name}.gguf", {"tokenizer.ggml.pre": pre and Value.of(pre)})
+    done = cli("compare", reference, "pub/other.gguf", "pub/unset.gguf", *FEW)
+    assert [cells()[name].status for name in ("other", "unset")] == ["passed", "failed"], done.output
+    for words in ("Ship other", "The pre-tokenizer of other is not the reference's", "which no figure shows"):
+        assert words in " ".join(done.output.split())
+    (strict := OUT / "strict.toml").write_text((OUT / "suite.toml").read_text().replace("= true", "= false"))
+    assert {cell.status for cell in qbench.run(strict).cells[1:]} == {"failed"}
+
+
+@pytest.mark.slow
 def test_runtimes_that_differ_are_named_in_the_answer(published, cli):
     require_llama_cpp_python()
     done = cli("compare", "tiny", "pub/*Q4*", "int8", "--runtime", "llama.cpp", "--memory", "8GB", *FEW)

@@ -87,7 +87,8 @@ class GgufBackend(Backend):
             return Artifact(GGUF, path, scheme=job.scheme)
         with pool.fork() as worker:  # a process apart leaves no trace in the runtime's peak memory
             if job.cell.model.is_gguf:
-                result = worker.call(reference.weigh_file, path, record.get("choices", {}), pool.options(job))
+                choices, any_pre_tokenizer = record.get("choices", {}), bool(job.file and job.file.any_pre_tokenizer)
+                result = worker.call(reference.weigh_file, path, choices, pool.options(job), any_pre_tokenizer)
             else:
                 assert job.scheme is not None
                 result = worker.call(conversion.weigh_file, path, replace(job.scheme, kv_cache=None), pool.options(job))

@@ -16,10 +16,13 @@ from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.hyperparameters import hyperparameters
 from qbench_quantizers.gguf.tokenizer.metadata_check import METADATA_REMEDY, PROBES, parting, quoted
+from qbench_quantizers.gguf.tokenizer.rules import OTHER_PRE_TOKENIZER, names_pre_tokenizer
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.roles import Role, split_at_layer
 
 _TOKENS, _EMBEDDING = "tokenizer.ggml.tokens", "token_embd.weight"
+_PRE = "tokenizer.ggml.pre"
+_CUTTING = (_PRE, *(f"tokenizer.ggml.{key}" for key in ("model", "merges", "scores", "add_space_prefix")))
 _MERGED = (".attn_qkv.weight", ".ffn_gate_up_exps.weight")  # as options of llama.cpp's converter write them
 _REMEDY = "Name the model that the file was made from."
 _SPACE_OR_BYTE = re.compile(r"\s*|<0x[0-9A-F]{2}>")
@@ -135,7 +138,7 @@ def _require_same_token(id: int, own: str, theirs: str) -> None:
         )
 
 
-def compare_tokenizers(file: GgufFile, reference: GgufFile) -> MetadataReport:
+def compare_tokenizers(file: GgufFile, reference: GgufFile, any_pre_tokenizer: bool) -> MetadataReport:
     """Whether llama.cpp would cut text, chat and stop with the file as it does with the reference."""
     keys = {key for one in (file, reference) for key in one.metadata if key.startswith("tokenizer.")}
     if _TOKENS not in reference.metadata or not _differing(file, reference, keys):
@@ -149,7 +152,12 @@ def compare_tokenizers(file: GgufFile, reference: GgufFile) -> MetadataReport:
 
         cuts = ([names(one.encode(probe, False)) for one in (own, theirs)] for probe in PROBES)
         if cut := next((pair for pair in cuts if pair[0] != pair[1]), None):
-            faults.append("it cuts text as {}, and the reference as {}".format(*parting(*cut)))
+            words = "it cuts text as {}, and the reference as {}".format(*parting(*cut))
+            is_allowed = any_pre_tokenizer and names_pre_tokenizer(file.metadata.get(_PRE))
+            if is_allowed and _differing(file, reference, _CUTTING) == [_PRE]:
+                notices.append(f"{OTHER_PRE_TOKENIZER}: {words}.")
+            else:
+                faults.append(words)
         if missing := [id for id in theirs.stop_ids if id not in own.stop_ids]:
             faults.append(f"it runs past {quoted(names(missing))}, where the reference stops")
         if (before := added_tokens(own).before) != (expected := added_tokens(theirs).before):

@@ -111,7 +111,7 @@ def with_choices(rows: list[PlanRow], choices: dict[str, tuple[str | None, str]]
     return rows
 
 
-def weigh_file(path: Path, choices: dict[str, Any], options: LoadOptions) -> MeasurementResult:
+def weigh_file(path: Path, choices: dict[str, Any], options: LoadOptions, any_pre_tokenizer: bool) -> MeasurementResult:
     """The size and error of a file, which may be the reference itself. It refuses one that holds another model."""
     file, reference = (open_model(one, any_type=True) for one in (path, options.file))
     type, notices = reference_type(reference), fit.check_against_file(file, reference)
@@ -126,5 +126,5 @@ def weigh_file(path: Path, choices: dict[str, Any], options: LoadOptions) -> Mea
             f"The reference is a {ggml_name(type)} file, which is quantized itself. Each figure is a distance from "
             "that file, and not from the float model."
         )
-    fit.compare_tokenizers(file, reference).note_in(result)
+    fit.compare_tokenizers(file, reference, any_pre_tokenizer).note_in(result)
     return result

@@ -16,12 +16,15 @@ from qbench_quantizers.gguf.tokenizer.metadata_check import METADATA_REMEDY, che
 from qbench_quantizers.gguf.tokenizer.rules import generation_stops
 
 
-def compare_with_checkpoint(file: Path, folder: Path, trust_remote_code: bool) -> MetadataReport:
+def compare_with_checkpoint(
+    file: Path, folder: Path, trust_remote_code: bool, any_pre_tokenizer: bool = False
+) -> MetadataReport:
     try:
         tokenizer = checkpoints.load_tokenizer(folder, trust_remote_code, "the file")
     except QbenchError:  # a suite that measures only size and speed needs none
         tokenizer = None
-    return _compare(file, tokenizer, checkpoints.load_config(folder, trust_remote_code), generation_stops(folder))
+    config = checkpoints.load_config(folder, trust_remote_code)
+    return _compare(file, tokenizer, config, generation_stops(folder), any_pre_tokenizer)
 
 
 def compare_with_model(file: Path, model: Any, tokenizer: Any) -> MetadataReport:
@@ -30,13 +33,16 @@ def compare_with_model(file: Path, model: Any, tokenizer: Any) -> MetadataReport
     return _compare(file, as_defined(tokenizer, folders), model.config, model.generation_config.eos_token_id)
 
 
-def _compare(file: Path, tokenizer: Any, config: Any, generation: object) -> MetadataReport:
+def _compare(
+    file: Path, tokenizer: Any, config: Any, generation: object, any_pre_tokenizer: bool = False
+) -> MetadataReport:
     if not hasattr(tokenizer, "get_vocab"):
         return MetadataReport(None, ["the model has no tokenizer that loads, so the file's metadata is not checked"])
     stored, text = open_model(file, any_type=True), copy.copy(config.get_text_config())
     text.eos_token_id = getattr(config, "eos_token_id", None) or getattr(text, "eos_token_id", None)
     if embedding := stored.tensors.get("token_embd.weight"):  # a converter may drop rows that no text is cut into
         text.vocab_size = min(text.vocab_size, embedding.rows)
-    faults, notices = check_metadata(stored.metadata, tokenizer, text, generation, partial(tokenize, file))
+    llama = partial(tokenize, file)
+    faults, notices = check_metadata(stored.metadata, tokenizer, text, generation, llama, any_pre_tokenizer)
     failure = f"the GGUF file's metadata disagrees with the model: {'; '.join(faults)}. {METADATA_REMEDY}"
     return MetadataReport(failure if faults else None, notices)

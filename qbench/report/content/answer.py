@@ -15,6 +15,7 @@ from qbench.stats.pairs import is_within_floor
 from qbench.stats.parts import POSITION_RANGES, part_of
 from qbench.stats.table import is_speedup
 from qbench.store.results import BASELINE, Cell, GateOutcome
+from qbench_quantizers.gguf.tokenizer.rules import OTHER_PRE_TOKENIZER
 
 _MOST_NAMED = 4
 _NOISE = {Verdict.CLEAR: "is beyond noise", Verdict.NOISE: "is within noise", Verdict.UNKNOWN: "has no interval"}
@@ -53,6 +54,7 @@ def _choose(cells: list[Cell], not_run: Sequence[str], rank_by: Measure | None) 
     closing = [*_left_out([cell for cell in quantized if cell.id not in ids], not_run), *_data(ranked)]
     closing += runtimes_of(ranked, always=rank_by is not None)
     closing += caches_of(ranked) if rank_by and quality is KL else []
+    closing += _other_tokens(ranked)
     if not ranked:
         return Answer("No answer: no quantized scheme has both a size and a comparable figure for quality.", closing)
     if quality and any(cell.value(quality.key) is None for cell in ranked):
@@ -248,6 +250,14 @@ def _why_no_rule(cells: list[Cell], quality: Measure | None) -> str:
     else:
         remedy = "Add [fidelity] to the suite."
     return f"No answer: there is no figure for the quality of the outputs. {remedy}"
+
+
+def _other_tokens(cells: list[Cell]) -> list[str]:
+    names = [cell.scheme for cell in cells if any(one.startswith(OTHER_PRE_TOKENIZER) for one in cell.notices)]
+    return [
+        f"The pre-tokenizer of {text.listed(names, _MOST_NAMED)} is not the reference's, so in use some text may be "
+        "cut into other tokens. KL is measured on the reference's tokens, and does not show that."
+    ] * bool(names)
 
 
 def _left_out(cells: list[Cell], not_run: Sequence[str]) -> list[str]:

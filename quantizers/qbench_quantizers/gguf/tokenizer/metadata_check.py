@@ -50,11 +50,19 @@ class Findings(NamedTuple):
     notices: list[str]
 
 
-def check_metadata(metadata: Metadata, tokenizer: Any, config: Any, generation: object, llama: Tokenize) -> Findings:
+def check_metadata(
+    metadata: Metadata,
+    tokenizer: Any,
+    config: Any,
+    generation: object,
+    llama: Tokenize,
+    any_pre_tokenizer: bool = False,
+) -> Findings:
     """Compares a file's metadata with its model's.
 
     `generation` is the generation config's `eos_token_id`. `llama` is llama.cpp with this file's tokenizer, which is
-    asked only about a tokenizer whose rules are not known here.
+    asked only about a tokenizer whose rules are not known here. With `any_pre_tokenizer`, a file that names another
+    pre-tokenizer gets a notice in place of a fault.
     """
     if _PREFIX + "tokens" not in metadata and metadata.get(_PREFIX + "model", "none") in ("none", "no_vocab"):
         return _without_tokenizer(tokenizer, config, generation)
@@ -63,7 +71,7 @@ def check_metadata(metadata: Metadata, tokenizer: Any, config: Any, generation: 
     check = _Check(metadata, tokenizer, config)
     check.stop_tokens(generation)
     check.vocabulary()
-    check.splitting(llama)
+    check.splitting(llama, any_pre_tokenizer)
     check.added_tokens()
     check.template()
     return check.found
@@ -137,11 +145,14 @@ class _Check:
                 )
                 break
 
-    def splitting(self, llama: Tokenize) -> None:
+    def splitting(self, llama: Tokenize, any_pre_tokenizer: bool) -> None:
         kind, byte_level = self._get("model"), self._definition is not None and is_byte_level(self._definition)
         if byte_level and kind == "gpt2":
             self._merges([" ".join(pair) for pair in self._definition["model"].get("merges", ())])
+            faults, earlier = self.found.faults, len(self.found.faults)
             self._pre_tokenizer(llama)
+            if faults[earlier:] and any_pre_tokenizer and rules.names_pre_tokenizer(self._get("pre")):
+                self.found.notices.append(f"{rules.OTHER_PRE_TOKENIZER}: {faults.pop()}.")
         elif byte_level:
             self._fault(f'its {_PREFIX}model is {quoted(kind)}, and the model\'s is byte-level BPE, "gpt2"')
         elif self._is_sentencepiece:

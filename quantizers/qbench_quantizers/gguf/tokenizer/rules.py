@@ -9,6 +9,8 @@ from qbench_quantizers.checkpoint.files import GENERATION_CONFIG, read_table
 from qbench_quantizers.common.errors import QbenchError
 
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes one
+# Starts the notice on a pre-tokenizer that is not the model's, where that is allowed.
+OTHER_PRE_TOKENIZER = "The file may cut text into other tokens than the reference does, which no figure shows"
 DIGIT = r"\p{N}"
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -101,3 +103,8 @@ def stop_keys(stops: Sequence[int], tokens: Sequence[str]) -> dict[str, int]:
 def stops_at(id: int, keys: Mapping[str, int], tokens: Sequence[str]) -> bool:
     """Whether llama.cpp ends a generation at this token."""
     return id in keys.values() or tokens[id] in STOP_TEXTS
+
+
+def names_pre_tokenizer(name: object) -> bool:
+    """Whether a file's `tokenizer.ggml.pre` was chosen for its model, and is not llama.cpp's stand-in for none."""
+    return name not in (None, "", "default")
