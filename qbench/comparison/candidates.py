@@ -1,6 +1,7 @@
 """Tells what kind of thing each candidate on the command line is."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -26,6 +27,7 @@ from qbench_quantizers.saving.manifest import MANIFEST
 
 FILES = "files"  # the label of the one table that lists every GGUF file
 Table = dict[str, Any]
+_HUB_PAGE = re.compile(r"\s*https?://(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", re.IGNORECASE)
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Candidates:
     hub_bytes: dict[str, int] = field(default_factory=dict)  # of the weights of each checkpoint that is on the hub
 
     def add(self, given: str, cache: Cache, hub: Hub) -> None:
+        if page := _HUB_PAGE.match(given):  # or it would be sent requests, and any key, as a server
+            raise QbenchError(f'a candidate is a page of the hub, and no server. Write "{page[1]}" in its place.')
         if is_url(given):
             self._keep(self.servers, SERVER, {"url": parse_url(given)})
         elif is_inline_table(given):

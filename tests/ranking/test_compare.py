@@ -127,6 +127,12 @@ def test_another_programs_results_and_report_are_left_as_they_are(project, cli):
     assert {name: Path(name).read_text() for name in theirs} == theirs
 
 
+def test_a_repositorys_page_is_not_taken_for_a_server(project, cli):
+    Path("m.fake").write_text("{}")
+    done = cli("compare", "m.fake", "https://huggingface.co/org/m/tree/main", "--collect-only")
+    assert (done.code, 'Write "org/m"' in done.output) == (4, True)
+
+
 def test_python_gives_the_results_and_names_its_own_arguments(project):
     Path("m.fake").write_text("{}")
     results = qbench.compare(Path("m.fake"), ["int8", "int4"], "q5_0", tokens=300, context=50, out="there")
