@@ -161,6 +161,8 @@ def _in_folder(folder: Path, given: Path, names: Iterable[str]) -> list[ListedFi
         paths = [folder / shard for shard in shards]
         nbytes, missing = sum(one.stat().st_size for one in paths if one.is_file()), _missing(paths, os.path.lexists)
         kind, problem, types = _Found(_kind_by_name(shards[0]), missing) if missing else _examine(paths)
+        if (shown := tuple(os.fsencode(one).decode(errors="replace") for one in shards)) != shards:
+            shards, problem = shown, f"{shown[0]}: its name is not UTF-8, which no report can hold. Rename it."
         listed.append(ListedFile(shards, folder, str(given / shards[0]), nbytes, kind, problem, types=types))
     return listed
 

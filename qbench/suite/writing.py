@@ -4,6 +4,8 @@ import re
 import unicodedata
 from typing import Any
 
+from qbench_quantizers.common.errors import QbenchError
+
 _BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 
 
@@ -27,6 +29,8 @@ def toml_value(value: Any) -> str:
         return f"[{', '.join(map(toml_value, value))}]"
     if isinstance(value, bool | int | float):
         return str(value).lower()
+    if (shown := str(value).encode(errors="replace").decode()) != str(value):
+        raise QbenchError(f'"{shown}" is not UTF-8, so no suite can name it. Rename it.')
     escaped = str(value).replace("\\", "\\\\").replace('"', '\\"')
     # Reading a suite composes its accents, after which a path with separate ones would name no file.
     safe = str.isprintable if unicodedata.is_normalized("NFC", escaped) else lambda char: " " <= char <= "~"

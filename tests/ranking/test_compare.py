@@ -1,7 +1,9 @@
 """`qbench compare` on schemes and local files."""
 
 import json
+import os
 import shutil
+import sys
 import tomllib
 from pathlib import Path
 
@@ -131,6 +133,15 @@ def test_a_repositorys_page_is_not_taken_for_a_server(project, cli):
     Path("m.fake").write_text("{}")
     done = cli("compare", "m.fake", "https://huggingface.co/org/m/tree/main", "--collect-only")
     assert (done.code, 'Write "org/m"' in done.output) == (4, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_name_that_is_not_utf8_is_that_files_own_error(published, planned, cli):
+    odd = shutil.copy(published / "m-Q4_0.gguf", published / os.fsdecode(b"caf\xe9.gguf"))
+    file = planned("tiny", "pub")[0].files.scored["caf\N{REPLACEMENT CHARACTER}"].file
+    assert ("Rename it" in file.problem, b"caf" in f"{file.problem}{file.path}".encode()) == (True, True)
+    done = cli("compare", "tiny", odd)
+    assert (done.code, "is not UTF-8" in done.output) == (4, True)
 
 
 def test_python_gives_the_results_and_names_its_own_arguments(project):
