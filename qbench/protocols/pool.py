@@ -168,8 +168,8 @@ def load_options(job: Job, device: str, cache: Cache, *, weights: bool) -> LoadO
     processor = job.processor.fetch(weights=False).absolute() if job.processor else None
     settings = (device, job.trust_remote_code, cache, job.access, job.items.fingerprints, job.source.fingerprint)
     longest = max((len(ids) for one in (job.windows, job.calibration) if one for ids in one.ids), default=0)
-    sizes, own_gpus = (job.threads, job.parameters, job.memory, longest), "device" in (job.build or {})
     longest = max(longest, _TASK_TOKENS * bool(job.tasks))
+    sizes, own_gpus = (job.threads, job.parameters, job.memory, longest), "device" in (job.build or {})
     return LoadOptions(job.source.ref, folder, processor, *settings, *sizes, own_gpus)
 
 

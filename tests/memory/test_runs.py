@@ -8,12 +8,21 @@ import pytest
 from transformers import AutoConfig, AutoModel
 
 import qbench
-from qbench.protocols.inputs import FLOAT
+from qbench.protocols.inputs import FLOAT, LoadOptions
 from qbench.system import memory
 from qbench.system.errors import TooLargeError, ran_out, shortage
 from qbench_kernels.errors import QbenchError
 from split_models import NOTHING_FITS
-from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, stored_cells, write_suite
+from suite_files import (
+    CLOZE,
+    FIDELITY,
+    SPEED,
+    language_model,
+    save_checkpoint,
+    stored_cells,
+    write_fake_suite,
+    write_suite,
+)
 from worker_requests import before_request
 
 GPTQ = '[scheme.gptq]\nweights = "int4"\nmethod = "gptq"\n[calibration]\ntokens = 128\ncontext = 64'
@@ -107,3 +116,11 @@ def test_an_encoder_over_the_bound_is_refused_since_it_cannot_be_split(project):
     suite = write_suite(project, models=['{ path = "./encoder", workload = "embeddings" }'])
     for cell in qbench.run(suite, memory=50_000_000).cells:
         assert (cell.status, "Only a causal language model can go block by block" in cell.reason) == ("error", True)
+
+
+def test_room_is_left_for_a_tasks_tokens_beside_short_windows(project, monkeypatch):
+    seen = []
+    monkeypatch.setattr("qbench.protocols.pool.LoadOptions", lambda *all: seen.append(LoadOptions(*all)) or seen[-1])
+    tasks = '[tasks]\nnames = ["builtin_cloze"]\nlimit = 2'
+    qbench.run(write_fake_suite(project, "[fidelity]\ntokens = 64\ncontext = 32", tasks))
+    assert seen[-1].longest == 1024
