@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from pathlib import Path
 from qbench.data.conversations import as_file
 from qbench.execute import identity
 from qbench.execute.assemble import assemble, blank_cell
+from qbench.execute.cell_state import CellState
 from qbench.execute.cluster.executor import RayExecutor
 from qbench.execute.cluster.shipping import FileSender
 from qbench.execute.downloads import check_downloads
@@ -29,7 +30,7 @@ from qbench.gates.judge import SpeedJudge, enough_rounds, judge_cell
 from qbench.gates.targets import applies
 from qbench.measurements.examples import find_examples
 from qbench.measurements.registry import measurements_of
-from qbench.protocols.jobs import EXAMPLES, FIDELITY, SPEED, WEIGHTS, CellSpec, Job
+from qbench.protocols.jobs import EXAMPLES, SPEED, WEIGHTS, CellSpec, Job
 from qbench.report.local_paths import with_paths_from
 from qbench.report.next_steps import NextSteps
 from qbench.store.cache import Cache, digest
@@ -70,46 +71,6 @@ class Options:
     precision: str | None = None  # in place of the suite's
 
 
-@dataclass
-class _CellState:
-    """Collects one cell's measurements; it is the sink of the cell's job."""
-
-    job: Job
-    keys: dict[str, str]
-    cache: Cache
-    listener: Listener
-    measurements: dict[str, MeasurementResult] = field(default_factory=dict)
-    crashes: dict[str, str] = field(default_factory=dict)
-    detail: str = ""
-    wait: Callable[[], None] | None = None
-
-    @property
-    def missing(self) -> tuple[str, ...]:
-        return tuple(step for step in self.keys if step not in self.measurements)
-
-    @property
-    def job_left(self) -> Job:
-        """The job of the missing steps."""
-        earlier = {step: result for step, result in self.measurements.items() if step == FIDELITY}
-        return replace(self.job, steps=self.missing, earlier=earlier)
-
-    def progress(self, step: str, done: float) -> None:
-        self.listener.progress(self.job.cell_id, step, done)
-
-    def measured(self, step: str, measurement: MeasurementResult) -> None:
-        self.measurements[step] = measurement
-        # The cause, such as a missing compiler or a lack of memory, may be gone by the next run.
-        is_passing = measurement.kernel_faults or measurement.unpaired or measurement.is_provisional
-        if self.job.cell.backend.is_cached and not is_passing:
-            self.cache.put(self.keys[step], measurement.model_dump(mode="json"))
-
-    def crashed(self, step: str, message: str, detail: str) -> None:
-        self.crashes[step] = message
-        self.detail = self.detail or detail
-
-    lost = crashed
-
-
 class Run(AbstractContextManager["Run"]):
     """One run of a suite. The constructor withdraws earlier results and checks the suite; `start` does the rest."""
 
@@ -134,7 +95,7 @@ class Run(AbstractContextManager["Run"]):
         self._holding = ExitStack()
         self._helper: Worker | None = None
         self._executor: Executor | None = None
-        self._states: dict[CellSpec, _CellState] = {}
+        self._states: dict[CellSpec, CellState] = {}
         self._finished: dict[CellSpec, Cell] = {}
         self._examples: dict[str, CellExamples | None] = {}
         self._unsaved, self._next_save = True, 0.0
@@ -324,8 +285,8 @@ class Run(AbstractContextManager["Run"]):
             self._helper = self._server.fork()
         return self._helper
 
-    def _recall(self, spec: CellSpec) -> _CellState:
-        state = _CellState(self._inputs.job(spec), self._inputs.keys(spec), self._cache, self._listener)
+    def _recall(self, spec: CellSpec) -> CellState:
+        state = CellState(self._inputs.job(spec), self._inputs.keys(spec), self._cache, self._listener)
         for step, key in state.keys.items():
             if (stored := self._cache.get(key)) is not None:
                 state.measurements[step] = MeasurementResult.model_validate(stored)
@@ -341,7 +302,7 @@ class Run(AbstractContextManager["Run"]):
     def _enough_rounds(self, spec: CellSpec) -> SpeedJudge | None:
         return enough_rounds(blank_cell(spec), self.suite.document, self._earlier)
 
-    def _assemble(self, state: _CellState) -> Cell:
+    def _assemble(self, state: CellState) -> Cell:
         spec, source, ref = state.job.cell, state.job.source, state.job.cell.model
         cell = blank_cell(spec)
         cell.key = _figures_key(state.keys)
