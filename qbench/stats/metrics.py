@@ -10,6 +10,7 @@ from qbench.stats.intervals import exact, transform
 from qbench.stats.parts import part_metric
 from qbench.stats.spec import Exact, MetricSpec, Timed, WindowMean
 from qbench.stats.table import TABLE, WeightTotals, names_of
+from qbench.store.measurement_result import UNCOMPRESSED
 from qbench.store.results import Metric
 from qbench.store.samples import LossSamples, MemorySamples, PlanRow, SpeedSamples, TaskSamples, Timings, WindowSamples
 from qbench.store.suite_schema import LLAMA_PERPLEXITY
@@ -44,7 +45,7 @@ def weight_metrics(
 ) -> dict[str, Metric]:
     """`unknown` says why some packed rows have no error."""
     packed = [row for row in plan if row.format is not None]
-    unread = any(row.squared_error is None for row in packed)
+    unread = unknown == UNCOMPRESSED or any(row.squared_error is None for row in packed)
     totals = WeightTotals(
         numel=sum(row.numel for row in plan),
         nbytes=sum(row.nbytes for row in plan),

@@ -6,6 +6,8 @@ from typing import Any
 from qbench.store.results import Metric
 from qbench.store.samples import PlanRow, Record, Samples
 
+UNCOMPRESSED = "the checkpoint was saved uncompressed, and its weights are rounded only as it runs"
+
 
 class Weights(Record):
     plan: list[PlanRow]

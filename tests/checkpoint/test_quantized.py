@@ -312,7 +312,9 @@ def group(**changes):
         ("compressed-tensors", {"config_groups": ["W4A16"]}, "not laid out as compressed-tensors"),
     ],
 )
-def test_an_unknown_variant_is_refused_by_name_from_its_config_alone(tmp_path, method, settings, message):
+def test_an_unknown_variant_without_its_library_is_refused_by_name(tmp_path, monkeypatch, method, settings, message):
+    for library in ("compressed_tensors", "gptqmodel", "auto_round", "kernels"):
+        monkeypatch.setitem(sys.modules, library, None)
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": method, **settings}}))
     with pytest.raises(QbenchError, match=message):
         quantized.check_checkpoint(meta_model("llama"), tmp_path, False)

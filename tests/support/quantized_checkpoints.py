@@ -11,17 +11,34 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -
 
 
 def library_model(
-    model, preset="W8A8", targets=("Linear",), ignore=("lm_head",), kv_cache=None, inputs=None, **weights
+    model,
+    preset="W8A8",
+    targets=("Linear",),
+    ignore=("lm_head",),
+    kv_cache=None,
+    inputs=None,
+    outputs=None,
+    attention=None,
+    **weights,
 ):
     """A copy that compressed-tensors rounds as it runs, to nearest. Static ranges are set, each to its own value."""
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+    from compressed_tensors.quantization import (
+        QuantizationArgs,
+        QuantizationConfig,
+        apply_quantization_config,
+        preset_name_to_scheme,
+    )
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model, scheme = copy.deepcopy(model), preset_name_to_scheme(preset, list(targets))
     arguments = scheme.weights = scheme.weights.model_copy(update=weights)
     if inputs:
         scheme.input_activations = scheme.input_activations.model_copy(update=inputs)
-    config = QuantizationConfig(config_groups={"group_0": scheme}, ignore=list(ignore), kv_cache_scheme=kv_cache)
+    scheme.output_activations = outputs and QuantizationArgs(**outputs)
+    groups = {"group_1": {"targets": ["LlamaAttention"], "input_activations": attention}} if attention else {}
+    config = QuantizationConfig(
+        config_groups={"group_0": scheme, **groups}, ignore=list(ignore), kv_cache_scheme=kv_cache
+    )
     apply_quantization_config(model, config)
     for index, layer in enumerate(model.requires_grad_(False).modules()):
         found, reach = {}, torch.tensor([20.0 + index])
@@ -38,13 +55,16 @@ def library_model(
         if hasattr(layer, "input_scale"):
             parts = calculate_qparams(-reach, 2 * reach, scheme.input_activations)
             found |= dict(zip(("input_scale", "input_zero_point"), parts, strict=True))
-        for name, value in (found | {"k_scale": reach / 300, "v_scale": reach / 700}).items():
-            if hasattr(layer, name):
-                getattr(layer, name).copy_(value.reshape(getattr(layer, name).shape))
+        found |= {"k_scale": reach / 300, "v_scale": reach / 700, "q_scale": reach / 500, "output_scale": reach / 200}
+        for name, value in found.items():
+            if (held := getattr(layer, name, None)) is not None:
+                if value.numel() < held.numel():  # one for each head
+                    value = value * torch.arange(1, held.numel() + 1)
+                held.copy_(value.reshape(held.shape))
     return model
 
 
-def save_compressed(model, folder, *arguments, **options):
+def save_compressed(model, folder, *arguments, compress=True, **options):
     """Saves `library_model`. Returns each quantized weight's values, by the library's own fake quantization."""
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization.lifecycle.forward import forward_quantize
@@ -55,8 +75,9 @@ def save_compressed(model, folder, *arguments, **options):
         for name, layer in model.named_modules()
         if hasattr(layer, "weight_scale")
     }
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
+    compressor = ModelCompressor.from_pretrained_model(model, None if compress else "dense")
+    if compress:
+        compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
     return values

@@ -11,6 +11,7 @@ import torch
 
 from qbench_quantizers.checkpoint.files import CONFIG, has_adapter, quantization_config, read_table
 from qbench_quantizers.checkpoint.quantized.folder import drop_quantization, layout_of
+from qbench_quantizers.checkpoint.quantized.layout import UnknownVariantError
 from qbench_quantizers.checkpoint.tensors import UNLOADABLE, float_tensors, is_buffer, quantized_folder
 from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.compat.checkpoint_loading import on_load_report, replacing_tensors
@@ -68,7 +69,11 @@ def read_config(folder: Path, trust_remote_code: bool, switch: str = _SWITCH) ->
         config = auto_config(folder, trust_remote_code)
     if quantization_config(folder) is None:
         return config
-    if (layout := layout_of(folder)) is None or layout.has_integers:
+    try:
+        layout = layout_of(folder)
+    except UnknownVariantError as error:
+        raise QbenchError(f"{error} So it cannot be the model: give it to a scheme as its `checkpoint`.") from None
+    if layout is None or layout.has_integers:
         raise QbenchError(
             "the checkpoint is already quantized, and not to FP8 or 4-bit floats as a release may be. Name its float "
             "original, and give this one to a scheme as its `checkpoint`."

@@ -18,7 +18,8 @@ from qbench.store.results import DECODED
 from qbench.system.errors import ran_out
 from qbench_quantizers.checkpoint.files import quantization_config, weight_files
 from qbench_quantizers.checkpoint.models import auto_config, check_left_out, from_pretrained
-from qbench_quantizers.checkpoint.quantized.folder import layout_of
+from qbench_quantizers.checkpoint.quantized.compressed_config import check_targets
+from qbench_quantizers.checkpoint.quantized.folder import candidate_layout
 from qbench_quantizers.common.devices import dtype_name
 from qbench_quantizers.common.errors import QbenchError, at, first_line
 from qbench_quantizers.compat import tensor_subclasses
@@ -32,7 +33,7 @@ from qbench_quantizers.saving.contents import current_plan
 from qbench_quantizers.third_party.checkpoints import library_of, plan_checkpoint, read_headers, tied_as
 
 # A model is not whole without these. It may be without others, such as a KV cache's scales or zero points of 0.
-_NEEDED = (".weight", ".bias", ".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
+_NEEDED = (".weight", ".bias", ".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "_g_idx")
 
 
 def run_dtype(folder: Path, dtype: str | None, device: torch.device, trust_remote_code: bool) -> str | None:
@@ -44,8 +45,9 @@ def run_dtype(folder: Path, dtype: str | None, device: torch.device, trust_remot
 def check_checkpoint(original: Any, folder: Path, trust_remote_code: bool) -> None:
     """Refuses, from its config alone, a checkpoint that is no copy of `original`, the float model's skeleton."""
     if not manifest.is_saved(folder):
-        _settings(folder)
-        if layout := layout_of(folder):  # it refuses a variant that it does not know, and a pattern that would hang
+        settings, layout = _settings(folder), candidate_layout(folder)
+        check_targets(settings, dict(original.named_modules()))
+        if layout:
             for path, module in original.named_modules():
                 layout.float_inputs((path, path), module)
     shapes = [
@@ -64,7 +66,7 @@ def plan_of(folder: Path, dtype: str | None, trust_remote_code: bool, *, is_refe
     """The checkpoint's plan, from its files' headers alone."""
     if manifest.is_saved(folder):
         return manifest.saved_plan(folder)
-    if layout_of(folder):
+    if candidate_layout(folder):
         return CodedCheckpoint(folder, dtype, trust_remote_code, is_reference=is_reference).plan
     skeleton, tensors = (
         float_skeleton(folder, dtype or "float32", trust_remote_code),
@@ -82,7 +84,7 @@ def load_checkpoint(
     if manifest.is_saved(folder):
         model, _ = checkpoints.load_saved(folder, dtype or "float32", device, trust_remote_code, device_map)
         return model, _as_saved(model, folder, dtype)
-    if layout_of(folder):
+    if candidate_layout(folder):
         return CodedCheckpoint(folder, dtype, trust_remote_code).load(device, device_map)
     plan, library = plan_of(folder, dtype, trust_remote_code), library_of(_settings(folder))
     # transformers passes over a method that it does not know, and then casts its codes to floats.
@@ -139,7 +141,7 @@ def load_candidate(folder: Path, options: LoadOptions, device: torch.device) -> 
         model = splitting.load_saved(folder, dtype or "float32", options, device)
         plan = _as_saved(model, folder, dtype)
         return model, replace(plan, notices=(*plan.notices, splitting.NOTICE)) if blocks_of(model) else plan
-    if layout_of(folder) is None:
+    if candidate_layout(folder) is None:
         if options.memory is not None and (checkpoint_size(folder) or 0) > free_bytes(device, options.memory):
             raise splitting.refusal("only its own library can read the checkpoint")
         return load_checkpoint(folder, dtype, device, trust, device_map)

@@ -10,9 +10,11 @@ from qbench.backends.torch.loading import causal, quantized
 from qbench.backends.torch.loading.quantized import held_tensor
 from qbench.backends.torch.weights import Errors
 from qbench.protocols.inputs import LoadOptions
-from qbench.store.measurement_result import MeasurementResult
+from qbench.store.measurement_result import UNCOMPRESSED, MeasurementResult
 from qbench.system.errors import ran_out
-from qbench_quantizers.checkpoint.quantized.folder import layout_of
+from qbench_quantizers.checkpoint.files import quantization_config
+from qbench_quantizers.checkpoint.quantized.compressed_config import is_uncompressed
+from qbench_quantizers.checkpoint.quantized.folder import candidate_layout
 from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.compat import tensor_subclasses
@@ -32,6 +34,7 @@ _RESCALED = (
     "the checkpoint's {} is not the model's, so its weights were rescaled, rotated or trained, and do not compare"
 )
 _FOLDED = "a method's scales were folded into the checkpoint's weights, which do not compare with the model's"
+_ROTATIONS = ("rotation_config", "hadamard_config")  # AutoRound's settings
 _ROTATED = "the checkpoint's weights are rotated, and do not compare with the model's"
 
 
@@ -52,12 +55,15 @@ def weigh_checkpoint(folder: Path, options: LoadOptions) -> MeasurementResult:
 
 
 def _compare(original: Any, model: Any, plan: Plan, folder: Path, errors: Errors) -> None:
-    is_saved, layout = manifest.is_saved(folder), layout_of(folder)
-    is_ours = is_saved or layout is not None  # its layers are qbench's own
+    is_saved, settings = manifest.is_saved(folder), quantization_config(folder) or {}
+    is_ours = is_saved or candidate_layout(folder) is not None  # its layers are qbench's own
     kept: torch.Tensor | None
     values: torch.Tensor | None
-    if layout and layout.is_rotated:
+    if (settings.get("transform_config") or {}).get("config_groups") or any(map(settings.get, _ROTATIONS)):
         errors.unknown = _ROTATED
+        return
+    if is_uncompressed(settings):
+        errors.unknown = UNCOMPRESSED
         return
     for entry in (one for one in plan.entries if not one.format and one.name != OTHER_TENSORS):
         if is_ours:

@@ -25,7 +25,26 @@ NVFP4_INPUTS = ActivationFormat("nvfp4", "nvfp4", 4, E2M1, NVFP4_BLOCK)
 _STORAGES = ("dense", "mixed-precision", PACKED, PLAIN, INTEGERS, "float-quantized", NVFP4, *MX_STORAGE.values())
 _ELEMENTS = {element.bits: element for element in MX_STORAGE}
 _FUSED = ("weight_input", "weight_output")  # the rotations that are in the stored weights already
+_ATTENTION = re.compile(r"(?i)(attention|attn)\W*$")
 _TABLE = re.compile(r"(embed\w*|wte|wpe|embeddings?)$")
+
+
+def config_groups(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    return [one for one in (settings.get("config_groups") or {}).values() if isinstance(one, Mapping)]
+
+
+def is_uncompressed(settings: Mapping[str, Any]) -> bool:
+    """Whether the files hold float weights beside their scales, for the library to round at each call."""
+    storages = [one.get("format") or settings.get("format") for one in config_groups(settings) if one.get("weights")]
+    return "dense" in storages and settings.get("quantization_status") != "compressed"
+
+
+def check_targets(settings: Mapping[str, Any], modules: Iterable[str]) -> None:
+    """Refuses a pattern that would hang on one of these names."""
+    given = [settings.get("ignore"), *(one.get("targets") for one in config_groups(settings))]
+    targets = _Targets(dict.fromkeys(target for some in given for target in some or ()))
+    for name in modules:
+        targets.find([name], ())
 
 
 @dataclass(frozen=True)
@@ -50,13 +69,17 @@ class Groups:
 
     def __init__(self, layout: Layout) -> None:
         self._layout, settings = layout, layout.settings
-        layout.setting("format", _STORAGES)
-        layout.setting("format", ("dense",), settings.get("sparsity_config") or {})
+        for storage in ((settings.get("sparsity_config") or {}).get("format"), settings.get("format")):
+            if str(storage).startswith(("sparse", "marlin")):  # the library has given these up
+                raise layout.refusal(f"format = {storage!r:.80}")
         rotations = (settings.get("transform_config") or {}).get("config_groups") or {}
         for place in (place for one in rotations.values() for place in one["apply"]):
             if place["location"] not in _FUSED:
-                raise layout.unknown(f"a transform_config that rotates the {place['location']} as the model runs")
-        self.is_rotated = bool(rotations)
+                raise layout.refusal(f"a transform_config that rotates the {place['location']} as the model runs")
+        layout.setting("format", _STORAGES)
+        layout.setting("format", ("dense",), settings.get("sparsity_config") or {}, final=True)
+        if is_uncompressed(settings):
+            raise layout.unknown("weights that were saved uncompressed")
         self.cache = self._activations(cache) if (cache := settings.get("kv_cache_scheme")) else None
         if self.cache == NVFP4_INPUTS:
             raise layout.unknown("a KV cache in nvfp4")
@@ -92,6 +115,8 @@ class Groups:
         if given.get("output_activations"):
             raise self._layout.unknown("output_activations")
         weights, inputs = given.get("weights"), given.get("input_activations")
+        if inputs and not weights and (target := next(filter(_ATTENTION.search, given["targets"]), None)):
+            raise self._layout.unknown(f"rounded queries, keys and values of a {target}")
         if weights and weights.get("dynamic"):
             raise self._layout.unknown("dynamic weights")
         has_order = (weights or {}).get("actorder") in (True, "group", "dynamic")
@@ -113,7 +138,7 @@ class Groups:
         elif isinstance(sides, list | tuple) and len(sides) == 2 and all(type(n) is int and n > 0 for n in sides):
             tile = Tile(*sides)
         else:
-            raise self._layout.unknown(f"the strategy {strategy} and no size for it", "Correct config.json.")
+            raise self._layout.refusal(f"the strategy {strategy} and no size for it", "Correct config.json.")
         is_mx = is_float and tile == MX_BLOCK and (bits < 8 or "uint8" in str(given.get("scale_dtype")))
         encoding = Encoding(bits, tile, _ELEMENTS[bits] if is_float else None, symmetric, is_mx)
         is_nvfp4 = (encoding.is_nvfp4, tile) == (True, NVFP4_BLOCK)
@@ -129,7 +154,9 @@ class Groups:
         is_per_token = dynamic is True and encoding.tile.rows == 1 and given.get("strategy") != "channel"
         if encoding.is_nvfp4 or not (is_per_token or (not dynamic and encoding.tile == TENSOR)):
             kind = "dynamic" if dynamic else "static"
-            raise self._layout.unknown(f"{kind} activations under the strategy {given.get('strategy') or 'tensor'}")
+            # The library applies a static scale for each group to the wrong axis.
+            refuse = self._layout.refusal if encoding.tile.cols and not dynamic else self._layout.unknown
+            raise refuse(f"{kind} activations under the strategy {given.get('strategy') or 'tensor'}")
         if encoding.is_mx:
             return activation_format(f"mxfp{encoding.bits}:scale={'rceil' if encoding.bits == 8 else 'even'}")
         family = "fp8:" if encoding.element else f"int{encoding.bits}:symmetric={str(encoding.symmetric).lower()},"

@@ -71,7 +71,7 @@ class CompressedTensors(Layout):
 
     def configure(self) -> None:
         self.groups = Groups(self)
-        self.cache, self.is_rotated = self.groups.cache, self.groups.is_rotated
+        self.cache = self.groups.cache
 
     @property
     def has_integers(self) -> bool:
@@ -96,13 +96,15 @@ class CompressedTensors(Layout):
         if group is None or group.weights is not None or group.inputs is None:
             return None
         if type(module).__name__.endswith("Attention"):
-            raise self.unknown(f"rounded queries, keys and values of a {type(module).__name__}")
+            raise self.refusal(
+                f"rounded queries, keys and values of a {type(module).__name__}", "Target it by its class."
+            )
         return group.rounding(names[1]) if isinstance(module, nn.Linear) else None
 
     def _shape(self, module: str, encoding: Encoding) -> tuple[int, ...]:
         plain, packed = f"{module}.{PLAIN_CODES}", f"{module}.{PACKED_CODES}"
         if plain in self.headers and self.headers[plain].dtype in WIDE_FLOATS:
-            raise self.unknown(f"float weights beside their scales, such as {plain}", "Save it compressed.")
+            raise self.refusal(f"float weights beside their scales, such as {plain}", "Save it compressed.")
         if plain in self.headers and packed not in self.headers and encoding.element in (None, E4M3):
             return self.need(plain, ("F8_E4M3",) if encoding.element else ("I8",), axes=2)
         if encoding.element is not None and encoding.bits < 8:
@@ -128,7 +130,7 @@ class CompressedTensors(Layout):
             self.need_tiles(f"{module}.{WHOLE_SCALE}", WIDE_FLOATS, shape, TENSOR)
         if group.has_order or self.present(f"{module}.{GROUPS}"):
             if encoding.element or encoding.tile.rows != 1:
-                raise self.unknown(f"act-order groups of {encoding.name}")
+                raise self.refusal(f"act-order groups of {encoding.name}")
             self.need(f"{module}.{GROUPS}", ("I32", "I64"), shape[1:])
         if encoding.symmetric and zero not in self.headers:
             return

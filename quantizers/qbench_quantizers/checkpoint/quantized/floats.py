@@ -20,21 +20,21 @@ class Fp8(Layout):
     """FP8 codes under the weight's own name. Its `_scale_inv` or `_scale` multiplies them, despite the first's name."""
 
     def configure(self) -> None:
-        self.setting("fmt", ("e4m3", "e5m2"))
-        self.setting("expert_dtype", ("fp8",))
-        self.setting("store_dtype", ("fp8",))
-        self.is_static = self.setting("activation_scheme", ("dynamic", "static")) == "static"
+        self.setting("fmt", ("e4m3", "e5m2"), final=True)
+        self.setting("store_dtype", ("fp8",), final=True)
+        self.is_static = self.setting("activation_scheme", ("dynamic", "static"), final=True) == "static"
         self.format = activation_format("fp8:static" if self.is_static else "fp8")
         self.block = None
         if (sides := self.settings.get("weight_block_size")) is not None:
             if not (isinstance(sides, list) and len(sides) == 2 and all(type(n) is int and n > 0 for n in sides)):
-                raise self.unknown(f"weight_block_size = {sides!r:.80}", "It reads two positive numbers.")
+                raise self.refusal(f"weight_block_size = {sides!r:.80}", "It reads two positive numbers.")
             self.block = Tile(*sides)
             self.format = self.format if self.is_static else activation_format(f"fp8:scale={sides[1]}")
-        if self.setting("scale_fmt", ("float", "ue8m0")) == "ue8m0" and not self.is_static:
+        if self.setting("scale_fmt", ("float", "ue8m0"), final=True) == "ue8m0" and not self.is_static:
             self.format = replace(self.format, name=f"{self.format.name} in powers of two", rule="rceil")
-        if self.setting("kv_cache_scheme", ("", "static")):
+        if self.setting("kv_cache_scheme", ("", "static"), final=True):
             self.cache = activation_format("fp8:static")
+        self.setting("expert_dtype", ("fp8",), final=self.method != "fp8" or self.cache is not None)
 
     def weights(self) -> Iterator[CodedWeight]:
         for name, header in self.headers.items():
@@ -69,7 +69,7 @@ class FbgemmFp8(Fp8):
         super().configure()
         self.bound = self.settings.get("activation_scale_ub", 1200.0)
         if type(self.bound) not in (int, float) or not self.bound > 0:
-            raise self.unknown(f"activation_scale_ub = {self.bound!r:.80}", "It reads a positive number.")
+            raise self.refusal(f"activation_scale_ub = {self.bound!r:.80}", "It reads a positive number.")
 
     def _inputs(self, scale: str) -> Rounding:
         return Rounding(self.format, bound=self.bound)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from qbench_quantizers.checkpoint.files import CONFIG, quantization_config, read
 from qbench_quantizers.checkpoint.quantized.compressed_tensors import CompressedTensors
 from qbench_quantizers.checkpoint.quantized.floats import FbgemmFp8, Fp8, Mxfp4
 from qbench_quantizers.checkpoint.quantized.integers import AutoRound, AutoRoundAwq, Awq, Gptq
-from qbench_quantizers.checkpoint.quantized.layout import CACHE_RANGE, CodedWeight, Header, Layout
+from qbench_quantizers.checkpoint.quantized.layout import CACHE_RANGE, CodedWeight, Header, Layout, UnknownVariantError
 from qbench_quantizers.checkpoint.quantized.matrices import Matrix
 from qbench_quantizers.common.errors import QbenchError, at, first_line
 
@@ -26,6 +27,15 @@ _LAYOUTS: dict[str, type[Layout]] = {
     "gptq": Gptq,
     "mxfp4": Mxfp4,
 }
+# The packages that transformers needs for each.
+_LIBRARIES = {
+    "awq": ("gptqmodel",),
+    "auto-round": ("auto-round",),
+    "compressed-tensors": ("compressed-tensors",),
+    "fp8": ("kernels",),
+    "gptq": ("gptqmodel", "optimum"),
+}
+_FP8_GPU = (8, 9)  # on anything less, transformers decodes the weights and leaves the activations float
 _INPUT_RANGE = re.compile(r"\.input_(scale|zero_point|global_scale)$")
 # Their layers are Conv1D, whose float weights are stored [in, out].
 _TRANSPOSING = ("gpt2", "openai-gpt")
@@ -47,6 +57,19 @@ def layout_of(
             f"{CONFIG}: its quantization_config is not laid out as {settings['quant_method']} writes one "
             f"({type(error).__name__}: {first_line(error)}). Use the config that was saved with these weights."
         ) from None
+
+
+def candidate_layout(folder: Path) -> Layout | None:
+    """As `layout_of`, for a scheme's checkpoint: a variant that qbench does not read is its library's to load."""
+    try:
+        return layout_of(folder)
+    except UnknownVariantError as error:
+        packages = _LIBRARIES[method := (quantization_config(folder) or {})["quant_method"]]
+        if method == "fp8" and not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= _FP8_GPU):
+            raise QbenchError(f"{error} transformers runs it as it is meant only on a GPU that has FP8.") from None
+        if not all(find_spec(one.replace("-", "_")) for one in packages):
+            raise QbenchError(f"{error} To load it with its library, run `pip install {' '.join(packages)}`.") from None
+        return None
 
 
 class QuantizedFolder:

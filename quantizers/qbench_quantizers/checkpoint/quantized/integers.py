@@ -29,12 +29,12 @@ class Gptq(Layout):
     _BITS: tuple[int, ...] = (4, 2, 3, 8)
 
     def configure(self) -> None:
+        self.setting("pack_dtype", ("int32",), final=True)  # transformers passes neither on to the library
+        self.setting("is_marlin_format", (False,), final=True)
         self._configure_groups()
-        self.setting("pack_dtype", ("int32",))
-        self.setting("is_marlin_format", (False,))
         formats = {self.setting(key, ("", "gptq", "gptq_v2")) for key in ("checkpoint_format", "format")} - {""}
         if len(formats) > 1:
-            raise self.unknown("a format and a checkpoint_format that differ", "Correct config.json.")
+            raise self.refusal("a format and a checkpoint_format that differ", "Correct config.json.")
         self.stores_one_less = formats != {"gptq_v2"}
         is_gptqmodel = "gptqmodel" in str(self.settings.get("meta")).lower()
         if self.bits == 3 and self.stores_one_less and is_gptqmodel and not self.is_symmetric:
@@ -44,10 +44,10 @@ class Gptq(Layout):
     def _configure_groups(self) -> None:
         for key in ("adapter", "rotation"):
             if self.settings.get(key):
-                raise self.unknown(f"the setting {key}")
+                raise self.refusal(f"the setting {key}")
         self.bits, self.group = self.setting("bits", self._BITS), self.settings.get("group_size", 128)
         if type(self.group) is not int or not (self.group > 0 or self.group == -1):
-            raise self.unknown(f"group_size = {self.group!r:.80}", "It reads a positive number, or -1.")
+            raise self.refusal(f"group_size = {self.group!r:.80}", "It reads a positive number, or -1.")
         # Either gives some layers other settings, which their tensors' shapes then tell.
         self.is_mixed = bool(self.settings.get("dynamic") or self.settings.get("extra_config"))
         self.is_symmetric = self.settings.get("sym") is True and not self.is_mixed

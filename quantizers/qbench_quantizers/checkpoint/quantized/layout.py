@@ -18,10 +18,15 @@ from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.granularity import Tile
 
 AGAIN = "Download or make the checkpoint again."
+SERVE = "transformers would not run it as it is meant either. Serve it, and compare the server by its URL."
 FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
 WIDE_FLOATS = ("F32", "F16", "BF16")
 # Exporters have put the static range of a layer's keys or values in each of these places.
 CACHE_RANGE = re.compile(r"\.(?:(?P<side>k|v|kv)_|(?P<layer>k|v)_proj\.output_)(?P<kind>scale|zero_point)$")
+
+
+class UnknownVariantError(QbenchError):
+    """A variant of a layout that qbench does not read, and that its own library may run."""
 
 
 class Header(Protocol):
@@ -68,7 +73,6 @@ class Layout(ABC):
         self.method = str(settings["quant_method"])
         self.notices: dict[str, None] = {}  # from the values that have been read
         self.cache: ActivationFormat | None = None
-        self.is_rotated = False
         self.configure()
 
     @abstractmethod
@@ -88,15 +92,23 @@ class Layout(ABC):
         """How a module without codes has its input rounded. `names` are its own in the model and in the files."""
         return None
 
-    def setting(self, key: str, allowed: tuple[Any, ...], within: Mapping[str, Any] | None = None) -> Any:
-        """A setting, which must be one of `allowed`. The first is its default."""
+    def setting(
+        self, key: str, allowed: tuple[Any, ...], within: Mapping[str, Any] | None = None, *, final: bool = False
+    ) -> Any:
+        """A setting, which must be one of `allowed`. The first is its default. `final`: no library runs another."""
         value = (self.settings if within is None else within).get(key)
         value = allowed[0] if value is None else value.lower() if isinstance(value, str) else value
         if not any(value == one and type(value) is type(one) for one in allowed):
-            raise self.unknown(f"{key} = {value!r:.80}", f"It reads {' or '.join(map(str, allowed))}.")
+            refuse = self.refusal if final else self.unknown
+            raise refuse(f"{key} = {value!r:.80}", f"It reads {' or '.join(map(str, allowed))}.")
         return value
 
-    def unknown(self, variant: str, remedy: str = "Serve it, and compare the server by its URL.") -> QbenchError:
+    def unknown(self, variant: str, remedy: str = "") -> UnknownVariantError:
+        """The error for a variant that is left to its library. `configure` checks those of `refusal` first."""
+        return UnknownVariantError(str(self.refusal(variant, remedy)).strip())
+
+    def refusal(self, variant: str, remedy: str = SERVE) -> QbenchError:
+        """The error for a variant that is malformed, or that transformers would not run as it is meant."""
         return QbenchError(f"qbench cannot read {self.method} checkpoints with {variant}. {remedy}")
 
     def need(self, name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...], axes: int = 0) -> tuple[int, ...]:
