@@ -8,7 +8,7 @@ from typing import Any
 
 from qbench.gates.targets import subject_of
 from qbench.store.files import as_argument
-from qbench.store.results import BASELINE, Cell, GateOutcome, Results
+from qbench.store.results import BASELINE, GGUF_FILE, Cell, GateOutcome, Results
 from qbench_quantizers.common.files import user_path
 
 INDENT = "  "
@@ -111,5 +111,5 @@ class NextSteps:
 def _can_be_explained(cell: Cell) -> bool:
     """`qbench explain` takes a causal language model whose weights qbench or a GGUF file packs."""
     model, is_packed = cell.protocol.get("model", {}), any(row.format for row in cell.plan)
-    is_checkpoint = "workload" not in model and "form" not in model
+    is_checkpoint = "workload" not in model and model.get("form") != GGUF_FILE
     return is_packed and is_checkpoint and not {"checkpoint", "libraries"} & cell.protocol.keys()

@@ -130,8 +130,9 @@ def check_logits_do_not_depend_on_earlier_calls(case: Case) -> None:
 
 
 def check_top_tokens_are_close_to_the_baselines_at_the_positions_asked_for(case: Case) -> None:
+    model = case.model(TopTokens)
     positions, floats = [3, 11, len(_IDS) - 2], _logits(case.baseline.model, _IDS).log_softmax(dim=1)
-    for at, found in zip(positions, case.model(TopTokens).top_tokens(_IDS, positions), strict=True):
+    for at, found in zip(positions, model.top_tokens(_IDS, positions), strict=True):
         if found is not None:
             assert np.allclose(list(found.top.values()), floats[at, list(found.top)], atol=_ROUNDING)
             assert found.logprob is None or abs(found.logprob - floats[at, _IDS[at + 1]]) < _ROUNDING

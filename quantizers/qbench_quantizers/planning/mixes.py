@@ -248,8 +248,9 @@ _NEVER_QUANTIZED = re.compile(
     re.VERBOSE,
 )
 # The same for architectures that came after b9222, as of llama-cpp-python 0.3.38. Some of these must be floats to run.
-_LATER_NAMES = re.compile(r"(ffn_gate_tid2eid|engram_gate|conv2d_spatial|indexer\.[kq]_proj)\.weight")
+_LATER_NAMES = re.compile(r"(ffn_gate_tid2eid|engram_gate|conv2d_spatial)\.weight")
 _INDEXER, _INKLING = r"indexer\.(attn_q_b|attn_k|proj)", r"_(conv|clip|res_query)\.weight|attn_rel_bias\.weight|\.loop_"
+_INDEXER_INPUTS = r"indexer\.[kq]_proj\.weight"
 _LATER_ARCHITECTURES = {
     "glm5-next": rf"hc_|{_INDEXER}|indexer_compressor_|(ssm_([fg]_[ab]|beta)|attn_(kv_a_mqa|[kv]_b))\.weight",
     "inkling2": _INKLING,
@@ -257,6 +258,8 @@ _LATER_ARCHITECTURES = {
     "kimi-k31": _INDEXER,
     "limite": r"attn_(ve_)?gate\.weight|mudd_",
     "metis16": r"^(depth_mem|cont)_|stream_embd|attn_pass_lora|ffn_exp_embd|hc_",
+    "minimax-m3": _INDEXER_INPUTS,
+    "qwen4exp": _INDEXER_INPUTS,
     "vllm-decision2": r"^decision\.",
     "xing4_0": "hc_",
     "zaya1": "ffn_router_|cca_conv_grp",
