@@ -31,6 +31,13 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _earlier_objects_are_not_walked():
+    """Tests import and cache more as they go, and qbench collects garbage whenever it looks at free memory."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
