@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from qbench_quantizers.common.errors import QbenchError, first_line
+from qbench_quantizers.compat.onednn import quick_matmuls
 from qbench_quantizers.formats import Floats
 from qbench_quantizers.layers.blocks import blocks_of
 from qbench_quantizers.layers.parameters import ParameterRef
@@ -79,7 +80,7 @@ def each_batch(model: nn.Module, inputs: Iterable[Any]) -> Iterator[Batch]:
 @contextmanager
 def calibrating(model: nn.Module) -> Iterator[None]:
     """A context with eval mode and no gradients. Each module gets its own mode back."""
-    with ExitStack() as stack, torch.no_grad():
+    with ExitStack() as stack, torch.no_grad(), quick_matmuls():
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
             module.training = False
