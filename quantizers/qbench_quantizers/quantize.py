@@ -26,7 +26,7 @@ from qbench_quantizers.methods.packing import Observer, as_original, balances, p
 from qbench_quantizers.packed import encode
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.planning.methods import Steps, gives_importance, method_applies, steps_of, unserved_notices
+from qbench_quantizers.planning.methods import Steps, gives_importance, steps_of, takes_importance, unserved_notices
 from qbench_quantizers.planning.planner import make_plan
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.origin import origin_of
@@ -69,8 +69,7 @@ def warm_up_encoders(model: nn.Module, scheme: Scheme) -> None:
     done = set()
     for entry in (one for one in plan_packing(model, scheme).entries if one.format):
         ref, format = parameter_ref(model, entry), get_format(str(entry.format))
-        is_steered = gives_importance(scheme.method) and method_applies(entry, scheme.method, scheme.mix)
-        has_importance = is_steered or needs_importance(format)
+        has_importance = takes_importance(entry, scheme.method, scheme.mix) or needs_importance(format)
         if (kind := (entry.format, ref.shape[-1], entry.dtype, has_importance)) not in done:
             done.add(kind)
             rows = ref.weight()[..., :_WARM_UP_ROWS, :]
@@ -117,8 +116,9 @@ def pack_model(
     check_values_exist(model, unpacked)
     for entry in unpacked if blocks_of(model) is None else ():  # a split model would be read twice for it
         _check_encodable(model, entry, get_format(str(entry.format)))
-    importance, notices = _importances(model, scheme, entries, inputs)
-    notices += unserved_notices(entries, scheme.method)
+    notices = steps.basis.rotate(model, scheme, batches) if steps.basis is not None else []
+    importance, idle = _importances(model, scheme, entries, inputs)
+    notices += idle + unserved_notices(entries, scheme.method)
     layerwise = Layerwise(model, entries, steps, batches) if steps.works_by_layer and batches is not None else None
     if steps.finetune and layerwise is None and batches is not None:
         watch_rows(model, {}, batches, lambda *_: None)  # to find faulty ones while the model is whole
@@ -169,7 +169,8 @@ def _importances(
 ) -> tuple[dict[str, Floats], list[str]]:
     if not gives_importance(scheme.method) or inputs is None:
         return {}, []
-    refs = {one.name: parameter_ref(model, one) for one in entries if method_applies(one, scheme.method, scheme.mix)}
+    steered = [entry for entry in entries if takes_importance(entry, scheme.method, scheme.mix)]
+    refs = {entry.name: parameter_ref(model, entry) for entry in steered}
     return importances(inputs if isinstance(inputs, Recorded) else collect_squares(model, refs, inputs), refs)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qbench_quantizers.common.errors import QbenchError, at
-from qbench_quantizers.formats import Format, get_format
+from qbench_quantizers.formats import Format, get_format, needs_importance
 from qbench_quantizers.methods.calibration import CalibrationResult, Inputs
 from qbench_quantizers.methods.joined import at_peak
 from qbench_quantizers.methods.transforms import Transform, rotation_block
@@ -97,7 +97,8 @@ def _encode_matrix(
     weight, inputs = whole.weight(stack if index is None else stack[index], index), calibration.inputs.get(index)
     is_blind = steps.rounds_with_data and (inputs is None or not inputs.peaks.any())
     if steps.rounder is None or is_blind or not methods.rounds(entry, steps.name):
-        return encode(weight, format, name=entry.name)
+        uniform = torch.ones(weight.shape[-1]) if needs_importance(format) else None
+        return encode(weight, format, uniform, name=entry.name)
     hessian = whole(whole(inputs.hessian, index).T, index) if inputs and steps.rounds_with_data else None
     with at(entry.name), torch.autocast(weight.device.type, enabled=False):
         packed = steps.rounder.encode(weight, format, hessian)

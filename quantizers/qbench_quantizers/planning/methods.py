@@ -22,10 +22,11 @@ from qbench_quantizers.planning.mixes import MIXES
 from qbench_quantizers.planning.roles import Role
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
     from qbench_quantizers.methods.calibration import Inputs
     from qbench_quantizers.packed import PackedTensor
+    from qbench_quantizers.planning.scheme import Scheme
 
 
 LARGEST_BLOCK = 4096
@@ -33,6 +34,17 @@ FOLDS = ("auto", "only", "never")
 IMATRIX = "imatrix"
 
 _LOOKUP_ROLES = (Role.EMBEDDING, Role.POSITION_EMBEDDING, Role.LOOKUP)
+
+
+@runtime_checkable
+class Basis(Protocol):
+    """Rotates the float weights so that the model computes the same, and leaves nothing to do at run time."""
+
+    @property
+    def needs_data(self) -> bool: ...
+
+    def rotate(self, model: "nn.Module", scheme: "Scheme", inputs: Iterable[Any] | None) -> list[str]:
+        """Changes the model in place, and returns any notices."""
 
 
 @runtime_checkable
@@ -140,10 +152,22 @@ def _require(method: str, option: str, value: object, holds: bool, expected: str
 
 NEAREST = "rtn"
 _BUILT_IN = (Imatrix, Gptq, Awq, SmoothQuant, Hadamard, Finetune)
-METHODS = Registry[Any]("method", {NEAREST: None} | {method.__name__.lower(): method for method in _BUILT_IN})
+_ELSEWHERE = {
+    "rotate": "qbench_quantizers.planning.rotations:Rotate",
+    "spinquant": "qbench_quantizers.planning.rotations:SpinQuant",
+    "omniquant": "qbench_quantizers.planning.omniquant:OmniQuant",
+}
+METHODS = Registry[Any]("method", {NEAREST: None} | {one.__name__.lower(): one for one in _BUILT_IN} | _ELSEWHERE)
 
 # In the order in which they act.
-_KINDS = {"scaler": Scaler, "rotation": Hadamard, "rounder": Rounder, "finetune": Finetune, "imatrix": Imatrix}
+_KINDS = {
+    "basis": Basis,
+    "scaler": Scaler,
+    "rotation": Hadamard,
+    "rounder": Rounder,
+    "finetune": Finetune,
+    "imatrix": Imatrix,
+}
 _PLUS = re.compile(r"\+(?![0-9])")  # not the one in 1e+2
 
 
@@ -152,6 +176,7 @@ class Steps:
     """The steps of a scheme's method. With none, weights are rounded to nearest."""
 
     name: str | None = None
+    basis: Basis | None = None
     scaler: Scaler | None = None
     rotation: Hadamard | None = None
     rounder: Rounder | None = None
@@ -175,8 +200,8 @@ def steps_of(method: str | None) -> Steps:
         if step is None:
             continue
         kind = next(kind for kind, protocol in _KINDS.items() if isinstance(step, protocol))
-        if len(parts) > 1 and kind == "imatrix":
-            raise QbenchError('"imatrix" goes with no other method. Name it alone.')
+        if kind == "imatrix" and sum(not isinstance(other, Basis) for _, other in parts) > 1:
+            raise QbenchError('"imatrix" goes with no other method. Name it alone, or after "rotate" or "spinquant".')
         if kind in found:
             raise QbenchError(f'"{names[kind]}" and "{name}" do the same job. Keep one.')
         if later := next((other for other in found if order.index(other) > order.index(kind)), None):
@@ -206,11 +231,17 @@ def parse_method(value: object) -> str | None:
 
 def needs_data(method: str | None) -> bool:
     steps = steps_of(method)
-    return steps.works_by_layer or steps.imatrix is not None or steps.finetune is not None
+    learns = steps.finetune is not None or (steps.basis is not None and steps.basis.needs_data)
+    return steps.works_by_layer or steps.imatrix is not None or learns
 
 
 def gives_importance(method: str | None) -> bool:
-    return method == IMATRIX
+    return steps_of(method).imatrix is not None
+
+
+def _weighs(steps: Steps, format: Format) -> bool:
+    """Whether the rounder gives the format its importance, which is the diagonal of the Hessian."""
+    return steps.rounds_with_data and _serves(steps.rounder, format)
 
 
 def check_formats(named: Mapping[str, str], method: str | None, mix: str | None, effort: str | None) -> None:
@@ -225,10 +256,11 @@ def check_formats(named: Mapping[str, str], method: str | None, mix: str | None,
             )
         return
     remedy = f'needs an importance matrix. Write the scheme as a table, with method = "{IMATRIX}".'
-    if mix and MIXES[mix].needs_importance:
+    steps = steps_of(method)
+    if mix and MIXES[mix].needs_importance and not _weighs(steps, get_format(MIXES[mix].base)):
         raise QbenchError(f'the mix "{mix}" {remedy}')
     for key, format in formats.items():
-        if needs_importance(format):
+        if needs_importance(format) and not _weighs(steps, format):
             raise QbenchError(f'{key}: the format "{named[key]}" {remedy}')
     if method is None:
         return
@@ -251,23 +283,30 @@ def rounds(entry: PlanEntry, method: str | None) -> bool:
     return _serves(steps.rounder, get_format(entry.format))
 
 
+def takes_importance(entry: PlanEntry, method: str | None, mix: str | None) -> bool:
+    """Whether the method's importance matrix steers this entry."""
+    if not gives_importance(method) or entry.format is None:
+        return False
+    format = get_format(entry.format)
+    # llama-imatrix leaves the head out, and a mix has the bytes that llama.cpp's tools would give it.
+    wanted = entry.role != Role.HEAD or not mix or needs_importance(format)
+    return format.uses_importance and entry.role not in _LOOKUP_ROLES and wanted
+
+
 def method_applies(entry: PlanEntry, method: str | None, mix: str | None) -> bool:
     """Whether the scheme's method has a say in this entry's codes."""
     steps = steps_of(method)
     if steps.name is None or entry.format is None:
         return False
-    format = get_format(entry.format)
-    if steps.imatrix:
-        # llama-imatrix leaves the head out, and a mix has the bytes that llama.cpp's tools would give it.
-        wanted = entry.role != Role.HEAD or not mix or needs_importance(format)
-        return format.uses_importance and entry.role not in _LOOKUP_ROLES and wanted
-    moved = (steps.scaler is not None or steps.rotation is not None) and transforms(entry)
-    return moved or rounds(entry, method) or (steps.finetune is not None and _serves(steps.finetune, format))
+    moved = steps.basis is not None or ((steps.scaler is not None or steps.rotation is not None) and transforms(entry))
+    learned = steps.finetune is not None and _serves(steps.finetune, get_format(entry.format))
+    return moved or learned or rounds(entry, method) or takes_importance(entry, method, mix)
 
 
 def check_plan(entries: Sequence[PlanEntry], method: str | None, mix: str | None) -> None:
     for entry in entries:
-        if entry.format and needs_importance(get_format(entry.format)) and not method_applies(entry, method, mix):
+        is_weighed = takes_importance(entry, method, mix) or rounds(entry, method)
+        if entry.format and needs_importance(get_format(entry.format)) and not is_weighed:
             raise QbenchError(
                 f'{entry.name}: "{entry.format}" needs an importance, and a table that is only looked up has none. '
                 'Give it another format, as with head = "q4_k".'
