@@ -26,6 +26,8 @@ class Output(NamedTuple):
     tokenizer: bool
     partial: bool  # whether parts of the checkpoint that are not measured may be left out
     overwrite: bool
+    memory: int | None = None  # the bytes that the work may take. None: what is free
+    resume: Path | None = None  # a folder for finished work, which serves only this model, calibration and scheme
 
 
 class Written(NamedTuple):

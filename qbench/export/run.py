@@ -50,7 +50,7 @@ def export_checkpoint(request: Request, output: Output, show: Callable[[str], No
         exporter = worker.create(in_worker.Exporter, fetch(False), request, output, replaces, progress=show)
         show("loading")
         try:
-            return exporter.write(fetch(True), partial, progress=lambda done: show(f"quantizing {done:.0%}"))
+            return exporter.write(fetch(True), partial, progress=show)
         except QbenchError as error:
             raise QbenchError(str(error).replace(str(partial), output.name)) from None
 

@@ -3,24 +3,27 @@
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from qbench.backends.gguf.conversion import lossless_type
 from qbench.backends.torch import importance
-from qbench.backends.torch.loading import checkpoints
+from qbench.backends.torch.loading import causal, checkpoints
 from qbench.data.conversations import Corpus
 from qbench.export import AUTO, Conversion, Output, Written
-from qbench.protocols.inputs import CalibrationWindows
+from qbench.protocols.inputs import FLOAT, Artifact, CalibrationWindows, LoadOptions
 from qbench.report.text import counted, size
 from qbench.runtimes.converter.running import BY_CONVERTER, Converter
 from qbench.standalone.request import Request
 from qbench.standalone.worker import RequestWorker
+from qbench.store.cache import Cache
 from qbench.store.suite_schema import Calibration
 from qbench.workers.calls import Progress
 from qbench.workloads.text.windows import calibration_windows, usual_context, worded_as_flags
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import resolve_device
+from qbench_quantizers.common.progress import listening
 from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.export.api import check_export, export_model
 from qbench_quantizers.export.contents import check_transform
@@ -30,8 +33,10 @@ from qbench_quantizers.gguf.conversion.convert import check_apart as check_apart
 from qbench_quantizers.gguf.conversion.convert import check_convertible as check_convertible
 from qbench_quantizers.gguf.conversion.convert import convert, load_skeleton
 from qbench_quantizers.gguf.tokenizer.metadata import load_tokenizer
+from qbench_quantizers.layers.blocks import blocks_of
 from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.methods.imatrix import collect_squares
+from qbench_quantizers.methods.resume import resuming
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning.mixes import is_quantizable
 
@@ -50,22 +55,32 @@ class Exporter(RequestWorker):
             tokenizer = checkpoints.load_tokenizer(folder, request.trust_remote_code, "what needs calibration")
             self._windows = self._calibration_windows(tokenizer, request.calibration, from_flags=request.suite is None)
 
-    def write(self, folder: Path, out: Path, progress: Progress) -> Written:
+    def write(self, folder: Path, out: Path, progress: Callable[[str], None]) -> Written:
         scheme, name, output = self._request.scheme, self._request.model.name, self._output
         # Only now are the weights there, to tell what else the checkpoint holds.
         self._skeleton.config.name_or_path = str(folder)
         check_export(self._skeleton, scheme, output.target, self._tokenizer, partial=output.partial)
-        model, windows, done = self._load_model(folder), self._windows, list[PlanEntry]()
+        model, windows, done = self._load_for_packing(folder), self._windows, list[PlanEntry]()
+        steps: set[str] = set()
+
+        def report(step: str, share: float) -> None:
+            steps.add(step)
+            progress(f"{step} {share:.0%}")
 
         def observe(entry: PlanEntry, *_: object) -> None:
             # Whether a method's scales fold shows only as it runs, and the first layer tells.
             if done and (weight := parameter_ref(model, done[-1]).installed()) is not None:
                 check_transform(done[-1].name, weight)
             done.append(entry)
-            progress(sum(one.numel for one in done) / self._packs)
+            if not steps:  # or the method says how far it is
+                progress(f"quantizing {sum(one.numel for one in done) / self._packs:.0%}")
 
         inputs = None if windows is None else list(importance.model_inputs(windows))
-        plan = quantize(model, scheme, calibration=inputs, observe=observe)
+        with listening(report), resuming(output.resume):
+            plan = quantize(model, scheme, calibration=inputs, observe=observe)
+        if blocks := blocks_of(model):
+            blocks.leave_in_files()
+        progress("writing")
         allowed = {"overwrite": output.overwrite, "partial": output.partial}
         written = export_model(model, out, output.target, tokenizer=self._tokenizer, name=name, **allowed)
         notices = [*(windows.notices if windows else ()), *plan.notices, *written.notices]
@@ -74,6 +89,14 @@ class Exporter(RequestWorker):
         calibrated = f", calibrated on {sum(map(len, windows.ids)):,} tokens" if windows else ""
         loads = f", to load in {written.dtype}" if written.dtype else ""
         return Written(f"{name}::{scheme.name}{calibrated}, {size(written.nbytes)} of {output.target}{loads}", notices)
+
+    def _load_for_packing(self, folder: Path) -> Any:
+        request, windows = self._request, self._windows
+        options = LoadOptions(
+            request.model, folder, None, request.device, request.trust_remote_code, Cache(), request.access
+        )
+        options = options._replace(memory=self._output.memory, longest=max(map(len, windows.ids)) if windows else 0)
+        return causal.load_for_packing(Artifact(FLOAT, folder, None, request.scheme, windows), options, self._device)
 
 
 def write_gguf(

@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -57,7 +59,10 @@ class ThisProcess:
 
 
 class ForkServer(AbstractContextManager["ForkServer"]):
-    """The process that forks workers. It starts on first use, and again if it has been killed."""
+    """The process that forks workers. It starts on first use, and again if it has been killed.
+
+    Inside `one_server` it starts none, and has its workers forked by that one.
+    """
 
     _MODULE = "qbench.workers.server"
 
@@ -66,8 +71,12 @@ class ForkServer(AbstractContextManager["ForkServer"]):
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
+        self._shared, self._borrowed = None if environment else _SHARED.get(), list[ProcessWorker]()
 
     def fork(self) -> "ProcessWorker":
+        if self._shared is not None and not self._closed:
+            self._borrowed.append(worker := self._shared.fork())
+            return worker
         ours, theirs = socket.socketpair()
         log = tempfile.TemporaryFile()  # noqa: SIM115 - the worker's handle closes it
         with self._lock, ours, theirs:
@@ -86,6 +95,8 @@ class ForkServer(AbstractContextManager["ForkServer"]):
 
     def close(self) -> None:
         self._closed = True
+        while self._borrowed:
+            self._borrowed.pop().close()
         self._stop()
 
     def __exit__(self, *_: object) -> None:
@@ -118,6 +129,20 @@ class ForkServer(AbstractContextManager["ForkServer"]):
             self._stop()
             raise
         return int(answer) if answer else None
+
+
+_SHARED: ContextVar[ForkServer | None] = ContextVar("shared server", default=None)
+
+
+@contextmanager
+def one_server() -> Iterator[None]:
+    """A context in which all runs and commands share one fork server, so that torch is imported only once."""
+    with ForkServer() as server:
+        token = _SHARED.set(server)
+        try:
+            yield
+        finally:
+            _SHARED.reset(token)
 
 
 class ProcessWorker(Worker):

@@ -75,6 +75,11 @@ class GgufWriter:
             for (name, type), bits in moves.items()
         ]
 
+    def size(self, tied: bool) -> int:
+        """Returns the size that the file will have, if the matrices that stay float need 32 bits and none is NVFP4."""
+        mappings = (one for one in self._mappings if not (tied and one.tensor == HEAD))
+        return self._file.size({one: self._types.get(one, "f32") for one in mappings})
+
     def write(self, contents: Contents, path: Path) -> int:
         """Returns the file's size."""
         mappings = {mapping.tensor: mapping for mapping in self._mappings}

@@ -181,6 +181,22 @@ class Blocks:
         self._hooks.close()
         del vars(self._model)[_BLOCKS]
 
+    def leave_in_files(self) -> None:
+        """Ends the split with every matrix mapped from its file, as it is stored. The model can then only be read."""
+        with self._moving():
+            for home in list(self._homes):
+                if home in self._loaded and home.is_changed:
+                    home.save()
+                assert home.reads is not None
+                if isinstance(home.matrix, PackedWeight):
+                    home.matrix.replace_planes({name: read() for name, read in home.reads.items()})
+                else:
+                    home.matrix.data = home.reads[""]()
+                del self._homes[home], vars(home.matrix)[_HOME]
+            self._loaded.clear()
+        self._hooks.close()
+        del vars(self._model)[_BLOCKS]
+
     @contextmanager
     def holding(self) -> Iterator[None]:
         """A context in which no layer outside the stack is unloaded, and no pass pauses."""

@@ -53,6 +53,20 @@ def load_floats(options: LoadOptions, dtype: str | None, device: torch.device) -
     return checkpoints.load_model(options.folder, dtype, device, options.trust_remote_code)[0]
 
 
+def load_for_packing(artifact: Artifact, options: LoadOptions, device: torch.device) -> Any:
+    """The float model that `load` would quantize, for a caller that does so itself. It is split if need be."""
+    if (cell := _FloatCell(artifact, options, device)).is_whole():
+        return checkpoints.load_model(options.folder, options.ref.dtype, device, options.trust_remote_code)[0]
+    return cell.split_for_packing()[0]
+
+
+def is_packed_whole(artifact: Artifact, options: LoadOptions, device: torch.device) -> bool:
+    """Whether the scheme would be applied to the whole model, or else block by block. Raises if neither fits."""
+    if not (is_whole := (cell := _FloatCell(artifact, options, device)).is_whole()):
+        cell.spare_bytes()
+    return is_whole
+
+
 def can_widen(model: Any, options: LoadOptions, device: torch.device) -> bool:
     """Whether a baseline that is held in 16 bits has room for its float32 weights, or has no other way."""
     if dtypes.kept_dtype(model) is None or options.ref.device_map is not None:
@@ -111,16 +125,8 @@ class _FloatCell:
 
     def load_split(self) -> tuple[Any, MeasurementResult]:
         """Quantizes block by block. If the result fits in memory, it ends as an ordinary model."""
-        (model, blocks), is_random = self.split(), self._options.ref.random
-        planned = (plan := plan_model(self._skeleton, self._scheme)).nbytes
-        blocks.keeps_packed = self._room.fits(planned + self._block_bytes())
-        if blocks.keeps_packed:
-            blocks.spare_bytes = max(0, blocks.spare_bytes - planned // 2)
-        elif self._scheme is not None and not self._scheme.file:
-            blocks.scratch.check_space(sum(entry.nbytes for entry in plan.entries if entry.format))
+        (model, blocks, planned), is_random = self.split_for_packing(), self._options.ref.random
         stored, inputs = None if is_random else self._stored, _inputs(self._artifact)
-        if self._scheme is not None:
-            splitting.check_split(model, self._options)
         result = quantize_and_weigh(model, self._scheme, stored, inputs)
         if self._scheme is None:  # only now, as it is quicker in 16 bits
             splitting.check_split(model, self._options)
@@ -131,8 +137,25 @@ class _FloatCell:
         result.is_provisional = is_random and self._scheme is not None  # a whole model draws other weights
         return model, result
 
+    def split_for_packing(self) -> tuple[Any, Blocks, int]:
+        """The split model, its blocks, and the bytes that it will take once it is packed."""
+        model, blocks = self.split()
+        planned = (plan := plan_model(self._skeleton, self._scheme)).nbytes
+        blocks.keeps_packed = self._room.fits(planned + self._block_bytes())
+        if blocks.keeps_packed:
+            blocks.spare_bytes = max(0, blocks.spare_bytes - planned // 2)
+        elif self._scheme is not None and not self._scheme.file:
+            blocks.scratch.check_space(sum(entry.nbytes for entry in plan.entries if entry.format))
+        if self._scheme is not None:
+            splitting.check_split(model, self._options)
+        return model, blocks, planned
+
+    def spare_bytes(self) -> int:
+        """What is left beside one block and the work on it. Raises if that is nothing."""
+        return self._room.spare_beside(self._block_bytes())
+
     def split(self) -> tuple[Any, Blocks]:
-        spare = self._room.spare_beside(self._block_bytes())
+        spare = self.spare_bytes()
         blocks = blocks_of(model := splitting.load_split(self._options, self._options.ref.dtype, self._device))
         assert blocks is not None
         blocks.spare_bytes = spare // 2

@@ -18,7 +18,7 @@ from qbench_quantizers.common.files import check_output
 from qbench_quantizers.compat.model_building import meta_model
 from qbench_quantizers.gguf.container.file_types import FILE_TYPES, QUANTIZATION_VERSION
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, TensorInfo, ggml_name
-from qbench_quantizers.gguf.container.writer import write_file
+from qbench_quantizers.gguf.container.writer import lay_out, write_file
 from qbench_quantizers.gguf.conversion.architectures import HEAD, TensorMapping
 from qbench_quantizers.gguf.conversion.families import family_of
 from qbench_quantizers.gguf.conversion.hyperparameters import hyperparameters
@@ -141,15 +141,21 @@ class ModelFile:
                 f"the head differs from the embedding, and llama.cpp's {self.architecture} has one tensor for both. "
                 "Tie them."
             )
-        tensors = [TensorInfo(name, tuple(values.shape), "f32") for name, values in self.vectors.items()]
-        tensors += [TensorInfo(mapping.tensor, mapping.shape, type) for mapping, type in types.items()]
         parts: dict[str, Iterable[Tensor]] = {name: [values] for name, values in self.vectors.items()}
         parts |= {mapping.tensor: map(mapping.to_file, rows(mapping)) for mapping in types}
 
         def content(tensor: TensorInfo) -> Iterator[Any]:
             return (part.contiguous().view(torch.uint8).numpy() for part in parts[tensor.name])
 
-        return write_file(path, self._metadata | {"general.file_type": file_type}, tensors, content)
+        return write_file(path, self._metadata | {"general.file_type": file_type}, self._tensors(types), content)
+
+    def size(self, types: Mapping[TensorMapping, str]) -> int:
+        """Return the size of the file that `write` would make."""
+        return lay_out(self._metadata | {"general.file_type": 0}, self._tensors(types)).size
+
+    def _tensors(self, types: Mapping[TensorMapping, str]) -> list[TensorInfo]:
+        vectors = [TensorInfo(name, tuple(values.shape), "f32") for name, values in self.vectors.items()]
+        return vectors + [TensorInfo(mapping.tensor, mapping.shape, type) for mapping, type in types.items()]
 
 
 def _cast(rows: torch.Tensor, type: str, name: str) -> torch.Tensor:
