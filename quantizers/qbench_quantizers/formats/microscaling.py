@@ -1,11 +1,13 @@
 """Small floats that share a scale with their neighbours: the OCP MX formats, NVIDIA's NVFP4 and FBGEMM's MX4."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from qbench_kernels.layouts import layout
 from qbench_kernels.rounding import MX4_RULES, OCP_RULES, Rounding
-from qbench_quantizers.common.options import canonical_name, require_choice
+from qbench_quantizers.common.options import canonical_name, family_of, require_choice
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS, GGUF, Format, KernelFormat
+from qbench_quantizers.formats.ggml import EFFORTS, HIGH, NORMAL, with_effort
+from qbench_quantizers.formats.sweep import Swept
 
 _TARGETS = (GGUF, COMPRESSED_TENSORS)
 
@@ -20,19 +22,31 @@ NVFP4 = KernelFormat(
 )
 
 
-def mxfp4(scale: str = "floor") -> Format:
-    return _ocp("mxfp4", {"e2m1": "mxfp4"}, "e2m1", scale)
+def nvfp4(effort: str = NORMAL) -> Format:
+    return _at_effort(NVFP4, effort)
 
 
-def mxfp6(element: str = "e2m3", scale: str = "floor") -> Format:
-    return _ocp("mxfp6", {"e2m3": "mxfp6", "e3m2": "mxfp6_e3m2"}, element, scale)
+def _at_effort(format: KernelFormat, effort: str) -> Format:
+    require_choice(family_of(format.name), "effort", effort, EFFORTS)
+    if effort != HIGH:
+        return format
+    own = {one.name: getattr(format, one.name) for one in fields(format)}
+    return Swept(**own | {"name": with_effort(format.name, HIGH), "uses_importance": True})
 
 
-def mxfp8(element: str = "e4m3", scale: str = "floor") -> Format:
-    return _ocp("mxfp8", {"e4m3": "mxfp8", "e5m2": "mxfp8_e5m2"}, element, scale)
+def mxfp4(scale: str = "floor", effort: str = NORMAL) -> Format:
+    return _at_effort(_ocp("mxfp4", {"e2m1": "mxfp4"}, "e2m1", scale), effort)
 
 
-def _ocp(family: str, kinds: dict[str, str], element: str, scale: str) -> Format:
+def mxfp6(element: str = "e2m3", scale: str = "floor", effort: str = NORMAL) -> Format:
+    return _at_effort(_ocp("mxfp6", {"e2m3": "mxfp6", "e3m2": "mxfp6_e3m2"}, element, scale), effort)
+
+
+def mxfp8(element: str = "e4m3", scale: str = "floor", effort: str = NORMAL) -> Format:
+    return _at_effort(_ocp("mxfp8", {"e4m3": "mxfp8", "e5m2": "mxfp8_e5m2"}, element, scale), effort)
+
+
+def _ocp(family: str, kinds: dict[str, str], element: str, scale: str) -> KernelFormat:
     """Makes an OCP MX format. `kinds` has a layout for each element, the default first."""
     require_choice(family, "element", element, kinds)
     require_choice(family, "scale", scale, OCP_RULES)

@@ -16,8 +16,9 @@ from qbench_kernels.reference import tiles
 from qbench_kernels.rounding import resolve
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats.base import Format, KernelFormat
+from qbench_quantizers.formats.sweep import Swept
 from qbench_quantizers.granularity import ROW, Tile
-from qbench_quantizers.packed import PackedTensor
+from qbench_quantizers.packed import PackedTensor, encode
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +56,10 @@ class Grid(ABC):
     def __repr__(self) -> str:
         return f"Grid({self.format.name})"
 
-    def fit(self, weight: Tensor) -> Scales:
-        """The scales that `encode` would store."""
+    def fit(self, weight: Tensor, importance: Tensor | None = None) -> Scales:
+        """The scales that `encode` would store. `importance` [..., cols] is for a format that searches for them."""
+        if isinstance(self.format, Swept) and weight.numel():
+            return self.unpack(encode(weight, self.format, importance))[1]
         return self.fit_scales(weight.detach().float())
 
     def storable(self, step: Tensor, zero: Tensor | None = None, matrix: Tensor | None = None) -> Scales:

@@ -83,7 +83,7 @@ class Scheme:
     matmuls: str | None = None  # functional ones. None: as `activations`, in the user's own modules; KEEP: none
     ranges: str | None = None  # the estimator of static ranges. None: min-max
     strict: bool = True
-    effort: str | None = None  # of every GGML type that it chooses. None: the reference encoders'
+    effort: str | None = None  # of every format that has a wider search. None: the reference encoders'
     is_plain: bool = field(default=False, compare=False)  # it was given as a format's name, which leaves `head` open
     endpoint: Endpoint | None = None  # a server runs the model, in place of every other key
 
