@@ -1,4 +1,4 @@
-"""The GGUF file that a scheme names, pinned to its content."""
+"""The GGUF or ONNX file that a scheme names, pinned to its content."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from pathlib import Path
 from qbench.artifacts.gguf_listing import ListedFile
 from qbench.artifacts.repositories import Repository
 from qbench.store.cache import Cache, digest
+from qbench.store.results import ONNX_RUNTIME
 from qbench_quantizers.common.errors import QbenchError, did_you_mean
 from qbench_quantizers.common.files import user_path
 from qbench_quantizers.gguf.container.header import open_model
@@ -52,12 +53,21 @@ class FileSource:
 
 
 def find_shards(scheme: Scheme) -> tuple[Path, ...]:
-    """Reads the headers, and so refuses a file that is missing, cut short or no GGUF."""
+    """Reads the headers, and so refuses a file that is missing, cut short or of another kind."""
     assert scheme.file is not None
     path = scheme.folder / user_path(scheme.file)
+    is_onnx = path.suffix.lower() == ".onnx"
     if not path.exists():
-        hint = did_you_mean(path.name, [found.name for found in path.parent.glob("*.gguf")])
-        raise QbenchError(f"no such file: {path}.{hint} Name a GGUF file, relative to the suite.")
+        hint = did_you_mean(path.name, [found.name for found in path.parent.glob("*.onnx" if is_onnx else "*.gguf")])
+        raise QbenchError(
+            f"no such file: {path}.{hint} Name {'an ONNX' if is_onnx else 'a GGUF'} file, relative to the suite."
+        )
+    if is_onnx:
+        from qbench_quantizers.onnx.graph.files import read_model  # onnx is slow to import
+
+        if scheme.runtime is None:
+            raise QbenchError(f'an ONNX file runs in ONNX Runtime. Add runtime = "{ONNX_RUNTIME}".')
+        return tuple(read_model(path).files)
     return open_model(path, any_type=True).paths
 
 

@@ -24,7 +24,8 @@ class Weights(Measurement):
     def run(self, cell: Running, pool: WorkerPool, progress: Progress) -> MeasurementResult:
         job, result = self.job, cell.weights()
         if job.file is not None:
-            if not job.cell.model.is_gguf:  # or the two files were compared as they were weighed
+            # A GGUF reference, and an ONNX export's model, were compared with the file as it was weighed.
+            if not job.cell.model.is_gguf and job.cell.model.workload is None:
                 with pool.fork() as worker:  # a process apart, so that no peak holds the tokenizer
                     arguments = (
                         job.file.shards[0],

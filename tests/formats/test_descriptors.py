@@ -14,7 +14,7 @@ import qbench
 from exported import distance, loaded, logits, quantized
 from qbench import QbenchError
 from qbench_quantizers.export.api import export_model
-from qbench_quantizers.onnx.quantizing.packing import opset_for
+from qbench_quantizers.onnx.quantizing.codes import opset_for
 
 
 @pytest.fixture(autouse=True)

@@ -165,3 +165,25 @@ def test_an_export_that_cannot_be_made_is_refused(resnet, cli, arguments, words)
     done = cli("export", *arguments, "--to", "onnx", "-o", "out.onnx")
     assert (done.code, words in done.output) == (4, True), done.output
     assert not list(Path().glob("*out.onnx*"))
+
+
+def test_an_export_is_scored_as_a_file_like_the_scheme_that_made_it(resnet, cli):
+    save_pictures([0] * 16, split="train", seed=1)
+    made = f"{ORT}weights = 'int5:group=32'\nmethod = 'gptq'\n"
+    write_suite(".", made, models=[RESNET], schemes=["ort"])
+    assert cli("export", "resnet", "suite.toml::ort", "--to", "onnx", "-o", "out.onnx").code == 0
+    assert "BatchNormalization" not in {one.op_type for one in onnx.load("out.onnx").graph.node}
+    file = "[scheme.file]\nfile = 'out.onnx'\nruntime = 'onnxruntime'\n"
+    in_torch = "[scheme.torch]\nweights = 'int5:group=32'\nmethod = 'gptq'\n"
+    _, here, there, loaded = cells_of(in_torch, made, file, models=[RESNET], schemes=["torch", "ort", "file"])
+    assert there.value("kl") == pytest.approx(here.value("kl"), rel=0.05)
+    assert loaded.value("file_bytes") == Path("out.onnx").stat().st_size
+    for metric in ("kl", "file_bytes", "weight_bytes", "bits_per_weight", "coverage", "weight_mse"):
+        assert loaded.value(metric) == pytest.approx(there.value(metric), rel=1e-4)
+    assert "5-bit integers" in {row.format for row in loaded.plan}
+
+    save_bert("bert")
+    assert cli("export", "bert", "int8", "--to", "onnx", "-o", "out.onnx", "--overwrite").code == 0
+    assert "did not export it from this model" in qbench.run("suite.toml").cells[3].reason
+    write_suite(".", "[scheme.file]\nfile = 'out.onnx'\n", models=[RESNET], schemes=["file"])
+    assert 'Add runtime = "onnxruntime"' in cli("run", "suite.toml").output

@@ -16,10 +16,11 @@ from qbench_kernels.errors import QbenchError
 from qbench_quantizers.planning.scheme import Scheme, for_onnx
 
 if TYPE_CHECKING:
-    from qbench.backends.onnxruntime import files, model
+    from qbench.backends.onnxruntime import files, model, sizes
 else:
     files = LazyModule("qbench.backends.onnxruntime.files")
     model = LazyModule("qbench.backends.onnxruntime.model")
+    sizes = LazyModule("qbench.backends.onnxruntime.sizes")
 
 ONNX = "onnx"
 
@@ -47,11 +48,12 @@ class OnnxBackend(Backend):
             return self.capabilities
         if is_file and (scheme.file or scheme.outside):
             raise cannot_run(cell, "it is for causal language models in torch")
-        if scheme.file:
-            raise QbenchError(f"file: {self.name} runs no GGUF file. An ONNX file is one of the suite's `models`.")
+        if scheme.file and not scheme.file.lower().endswith(self.suffix):
+            raise QbenchError(f"file: {self.name} runs no GGUF file. Name an ONNX file that qbench exported.")
         if is_file and scheme.method:
             raise cannot_run(cell, "`method` needs a torch model, and this is an ONNX file")
-        for_onnx(scheme)
+        if not scheme.file:
+            for_onnx(scheme)
         if cell.model.generates:
             raise cannot_run(cell, f"in {self.name} it would generate without a KV cache, so its speed would mislead")
         return self.capabilities
@@ -60,6 +62,10 @@ class OnnxBackend(Backend):
         return model.OnnxInspector(options)
 
     def prepare(self, job: Job, pool: WorkerPool) -> Artifact:
+        if job.file is not None:
+            with pool.fork() as worker:
+                options, path = pool.options(job)._replace(device="cpu"), job.file.shards[0]
+                return Artifact(ONNX, path, worker.call(sizes.weigh_export, options, path))
         return Artifact(ONNX, pool.options(job).file) if job.scheme is None else self._file(job, job.scheme, pool)
 
     def speed_baseline(self, job: Job, pool: WorkerPool) -> Artifact:

@@ -66,6 +66,17 @@ def differences(
             yield weight, found[1] if found else None, difference
 
 
+def squared_errors(
+    original: Model, quantized: Model, factors: Mapping[str, NDArray[np.float64]]
+) -> dict[str, dict[str, float]]:
+    """The sums that a plan's row holds, for each tensor that is stored in another type."""
+    return {
+        weight.label: {"squared_error": difference.noise, "squared_weight": difference.signal}
+        for weight, stored_as, difference in differences(original, quantized, factors)
+        if stored_as not in (None, weight.tensor.data_type)
+    }
+
+
 def weight_errors(original: Model, quantized: Model) -> tuple[dict[str, dict[str, Any]], dict[str, float | None]]:
     """The error of each float tensor of the original, and the total over those stored in another type."""
     rows, total = {}, Difference()

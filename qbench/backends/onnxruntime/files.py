@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qbench.backends.onnxruntime.errors import differences
+from qbench.backends.onnxruntime.errors import squared_errors
 from qbench.backends.onnxruntime.tracing import traced
 from qbench.backends.torch.loading import dtypes
 from qbench.backends.torch.loading.modules import WorkloadModule, processor_for
@@ -36,11 +36,13 @@ from qbench_quantizers.onnx.graph.files import Model, read_model
 from qbench_quantizers.onnx.graph.graphs import operator
 from qbench_quantizers.onnx.graph.rewriting import fold_norms, normalize
 from qbench_quantizers.onnx.quantizing import packing
-from qbench_quantizers.onnx.quantizing.packing import opset_for
+from qbench_quantizers.onnx.quantizing.codes import opset_for
 from qbench_quantizers.onnx.running.signature import Port, inputs_of, table_rows
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import Scheme
 
+# Folding a batch norm in and out again rounds to float32, which leaves this share of a weight's square at most.
+_FOLDING_ERROR = 1e-12
 _UNSIGNED = (
     "In ONNX Runtime, static activations have a zero point, convolutions' results are rounded too, and weights are "
     "rounded for its integer kernels. So the figures differ from the same scheme's in torch."
@@ -91,7 +93,7 @@ def for_ports(feed: Feed, ports: list[Port]) -> Feed:
 
 def weigh_original(file: Path) -> MeasurementResult:
     plan = packing.plan_model(model := read_model(file), None)
-    return _weighed(plan, {}, 0.0, plan, model.file_bytes)
+    return weighed(plan, {}, 0.0, plan, model.file_bytes)
 
 
 def plan_in_torch(module: torch.nn.Module, scheme: Scheme) -> Plan:
@@ -123,21 +125,27 @@ def write_file(options: LoadOptions, workload: Workload, scheme: Scheme | None, 
     if scheme and scheme.method:
         module, given = _with_method(model, scheme, feeds, errors)
     seconds = time.perf_counter() - started - errors.seconds
-    with traced(model, module, _examples(workload, model)) as original:
-        unfolded = Unfolded(original.copy(), fold_norms(original, keep=given.keys()))
+    with traced(model, module, examples(workload, model)) as original:
+        # Integer kernels need positive scales, so there a method's codes keep their norm apart.
+        unfolded = Unfolded(original.copy(), fold_norms(original, keep=given if scheme and scheme.activations else ()))
         plan = packing.plan_like(original, planned)
         measurement = _write(original, plan, scheme, feeds, path, model.taken, given, errors.sums, unfolded)
     weights = measurement.weights
     assert weights is not None
     weights.quantize_seconds = seconds + (weights.quantize_seconds or 0)
     weights.head = planned.head_format or weights.dtype
+    note_checkpoint(weights, model, module)
+    return measurement
+
+
+def note_checkpoint(weights: Weights, model: WorkloadModule, floats: torch.nn.Module) -> None:
+    """Records the type and the size of the checkpoint. `floats` has its parameters, none of them packed."""
     if model.stored_dtype is not None:
         weights.checkpoint_dtype = dtype_name(model.stored_dtype)
         weights.float_dtype = dtypes.kept_dtype(model.module)
         weights.checkpoint_format = dtypes.checkpoint_format(model.module)
-        count = sum(one.numel() for one in module.parameters())
+        count = sum(one.numel() for one in floats.parameters())
         weights.checkpoint_bytes = dtypes.checkpoint_bytes(model.module, count, model.stored_dtype)
-    return measurement
 
 
 def _write(
@@ -155,34 +163,31 @@ def _write(
     inputs: Iterable[Feed] | None = None
     if feeds is not None and scheme and scheme.activations:
         inputs = (for_ports(named(feed), ports) for feed in feeds)
-    started = time.perf_counter()
+    started, (source, factors) = time.perf_counter(), unfolded or (original, {})
     if scheme is not None:
-        plan = packing.pack(packed, plan, inputs, scheme.ranges, given)
+        is_compact = unfolded is not None and inputs is None
+        plan = packing.pack(packed, plan, inputs, scheme.ranges, given, factors, is_compact)
     seconds = time.perf_counter() - started
     with atomic_output(path) as draft:
         packed.save(draft)
         normalize((written := read_model(draft)).proto)
         file_bytes = written.file_bytes
-        source, factors = unfolded or (original, {})
-        errors = {
-            weight.label: {"squared_error": difference.noise, "squared_weight": difference.signal}
-            for weight, stored_as, difference in differences(source, written, factors)
-            if stored_as not in (None, weight.tensor.data_type)
-        }
-        if off := next((name for name in given or () if name in errors and errors[name]["squared_error"]), None):
+        errors = squared_errors(source, written, factors)
+        moved = (name for name, one in errors.items() if one["squared_error"] > _FOLDING_ERROR * one["squared_weight"])
+        if off := next((name for name in moved if name in (given or ())), None):
             raise QbenchError(
                 f"{off}: ONNX would hold other values than the method chose. Remove `method` or `activations`."
             )
     errors = {name: (known_errors or {}).get(name, one) for name, one in errors.items()}
-    measurement = _weighed(plan, errors, seconds, floats, file_bytes)
+    measurement = weighed(plan, errors, seconds, floats, file_bytes)
     if feeds is not None:
         measurement.protocol = feeds.protocol
         measurement.notices += [*feeds.notices, *[_UNSIGNED] * (inputs is not None)]
     return measurement
 
 
-def _weighed(
-    plan: Plan, errors: Mapping[str, dict[str, float]], seconds: float, floats: Plan, file_bytes: int
+def weighed(
+    plan: Plan, errors: Mapping[str, dict[str, float]], seconds: float | None, floats: Plan, file_bytes: int
 ) -> MeasurementResult:
     dtype = max(floats.entries, key=lambda entry: entry.numel).dtype
     weights = Weights(
@@ -227,7 +232,8 @@ def _with_method(
     return twin, given
 
 
-def _examples(workload: Workload, model: WorkloadModule) -> list[Feed]:
+def examples(workload: Workload, model: WorkloadModule) -> list[Feed]:
+    """The feeds on which a model is traced and checked."""
     shapes = (2, 9), (3, 14), (1, 5)
     feeds = [dummy_inputs(workload, model.processor, batch, tokens, batch) for batch, tokens in shapes]
     for feed in feeds[:2]:

@@ -71,7 +71,7 @@ class OnnxInspector(WorkloadInspector):
     def plan(self, scheme: Scheme | None) -> Plan:
         if self.options.ref.file is not None:
             return packing.plan_model(read_model(self.options.file), scheme)
-        return plan_in_torch(self.skeleton(), scheme) if scheme else super().plan(None)
+        return plan_in_torch(self.skeleton(), scheme) if scheme and not scheme.file else super().plan(None)
 
     def processor_and_classes(self) -> tuple[ModelProcessor, Classes]:
         return describe_file(self.options, get_workload(str(self.options.ref.workload)), self.options.file)[1:]

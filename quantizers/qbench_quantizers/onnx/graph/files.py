@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import check_output, read_into, reading, real_path
@@ -123,6 +123,17 @@ def read_model(path: Path) -> Model:
                 _check_length(tensor, len(raw))
                 model._hold(tensor, functools.partial(bytes, raw))
     return model.copy()  # protobuf frees what was cleared only with the whole message
+
+
+def bytes_in_file(part: TensorProto | NodeProto) -> int:
+    """What a node or an initializer adds to a graph that is saved as one file."""
+
+    def field(length: int) -> int:  # a key, the length in digits of 7 bits, and the content
+        return 1 + max(-(-length.bit_length() // 7), 1) + length
+
+    if isinstance(part, NodeProto) or part.data_location != TensorProto.EXTERNAL:
+        return field(part.ByteSize())
+    return field(TensorProto(name=part.name, dims=part.dims, data_type=part.data_type).ByteSize() + field(nbytes(part)))
 
 
 def nbytes(tensor: TensorProto) -> int:

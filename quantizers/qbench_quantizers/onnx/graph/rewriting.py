@@ -39,8 +39,11 @@ def drop_inputs(graph: GraphProto, names: set[str]) -> None:
             del graph.input[index]
 
 
-def raise_opset(model: ModelProto, least: int) -> None:
-    """Convert to opset `least` or later. Operators change meaning, as Softmax does at 13, so relabelling is wrong."""
+def raise_opset(model: ModelProto, least: int, *, shapes: bool = True) -> None:
+    """Convert to opset `least` or later. Operators change meaning, as Softmax does at 13, so relabelling is wrong.
+
+    The converter notes the shape of every value, which a runtime does not need. They are kept only with `shapes`.
+    """
     current = opset_of(model)
     if current is None:
         model.opset_import.add(domain="", version=least)
@@ -54,6 +57,8 @@ def raise_opset(model: ModelProto, least: int) -> None:
                 f"Export the model at opset {least}."
             ) from None
         model.graph.CopyFrom(converted.graph)
+        for graph in () if shapes else all_graphs(model.graph):
+            del graph.value_info[:]
         del model.opset_import[:]
         model.opset_import.extend(converted.opset_import)
     needed = helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)
@@ -113,7 +118,7 @@ def fold_norms(model: Model, keep: Collection[str] = ()) -> dict[str, NDArray[np
         bias = model.array(stored[convolution.input[2]]) if len(convolution.input) > 2 else 0
         stored[name].CopyFrom(model.tensor_of(name, (weight.T * factors).T.astype(weight.dtype)))
         folded = ((bias - mean) * factors + shift).astype(weight.dtype)
-        graph.initializer.append(model.tensor_of(names.new(f"{name.removesuffix('weight')}folded_bias"), folded))
+        graph.initializer.append(model.tensor_of(names.new(folded_bias(name)), folded))
         changed[name] = factors
         convolution.input[2:] = [graph.initializer[-1].name]
         _make_identity(node)
@@ -123,6 +128,11 @@ def fold_norms(model: Model, keep: Collection[str] = ()) -> dict[str, NDArray[np
         if not reads[graph.initializer[index].name]:
             del graph.initializer[index]
     return changed
+
+
+def folded_bias(weight: str) -> str:
+    """The name of the bias that a convolution gets as its batch norm is folded in."""
+    return f"{weight.removesuffix('weight')}folded_bias"
 
 
 def _make_identity(node: NodeProto) -> None:

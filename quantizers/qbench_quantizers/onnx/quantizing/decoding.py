@@ -10,7 +10,11 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 from qbench_quantizers.onnx.graph.files import Model
 from qbench_quantizers.onnx.graph.graphs import all_graphs, attribute, integer, operator
 
+ROWS = "_rows"  # after a table's name, the rows that are looked up, where only those are decoded
+
 _Source = TensorProto | NodeProto
+_PAIRWISE = {"BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "Sub": np.subtract, "Mul": np.multiply}
+_KINDS = ("DequantizeLinear", "Reshape", "Transpose", "Cast", "Identity", "Gather", "Concat", "BitShift", *_PAIRWISE)
 
 
 class Decoder:
@@ -28,8 +32,8 @@ class Decoder:
 
     def weight(self, label: str, shape: tuple[int, ...]) -> tuple[NDArray[Any], int] | None:
         """Return a weight's values and the type that they are stored in, or None if the file has no such weight."""
-        if label in self._places:
-            found = self._value(*self._places[label])
+        if place := self._places.get(label) or self._places.get(label + ROWS):
+            found = self._value(*place)
         elif f"{label}_quantized" in self._places:
             found = self._renamed(*self._places[f"{label}_quantized"])
         else:
@@ -50,9 +54,10 @@ class Decoder:
         if isinstance(source, TensorProto):
             return self._model.array(source), source.data_type
         kind = source and operator(source).removeprefix("com.microsoft.")
-        if source is None or kind not in ("DequantizeLinear", "Reshape", "Transpose", "Cast", "Identity"):
+        if source is None or kind not in _KINDS:
             return None
-        found = [self._value(sources, operand) for operand in source.input if operand]
+        inputs = source.input[:1] if kind == "Gather" else source.input  # as if every row were looked up
+        found = [self._value(sources, operand) for operand in inputs if operand]
         operands = [one for one in found if one]
         if not operands or len(operands) < len(found):
             return None
@@ -67,7 +72,13 @@ class Decoder:
                     values = values.transpose(cast("list[int] | None", attribute(source, "perm")))
                 case "Cast":
                     values = values.astype(helper.tensor_dtype_to_np_dtype(integer(source, "to")))
-        except (ValueError, IndexError):
+                case "Concat":
+                    values = np.concatenate([values, *rest], integer(source, "axis"))
+                case "BitShift":
+                    values = values << rest[0] if attribute(source, "direction") == b"LEFT" else values >> rest[0]
+                case _ if kind in _PAIRWISE:
+                    values = _PAIRWISE[kind](values, rest[0])
+        except (ValueError, IndexError, TypeError):
             return None
         return values, stored
 

@@ -39,6 +39,7 @@ class Weight:
     label: str
     tensor: TensorProto
     graph: GraphProto
+    number: int  # its place among the model's weights
     uses: list[Use] = field(default_factory=list)
 
     @property
@@ -101,7 +102,7 @@ def _visit(graph: GraphProto, outer: _Scope, found: list[Weight], seen: Counter[
         if tensor.data_type in FLOATS or _CODES.fullmatch(type_name(tensor.data_type)):
             seen[tensor.name] += 1
             label = tensor.name if seen[tensor.name] == 1 else f"{tensor.name}#{seen[tensor.name]}"
-            found.append(Weight(label, tensor, graph))
+            found.append(Weight(label, tensor, graph, len(found)))
             scope[tensor.name] = found[-1], tuple(range(len(tensor.dims)))
     for node in graph.node:
         for body in bodies(node):
