@@ -28,6 +28,14 @@ class DataRoots:
     def dataset(self, name: str) -> Path | None:
         return next((root / name for root in self.folders if (root / name).is_dir()), None)
 
+    def file(self, name: str) -> Path | None:
+        """A data set that is one file."""
+        return (
+            None
+            if self.dataset(name)
+            else next((root / name for root in self.folders if (root / name).is_file()), None)
+        )
+
     def files(self, pattern: str) -> list[Path]:
         for root in self.folders:
             if (root / pattern).is_file():

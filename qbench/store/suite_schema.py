@@ -85,11 +85,18 @@ class Data(Section):
     config: Text | None = None
     split: Text = "test"
     column: Text | None = None  # the workload's usual one
-    label: Text | None = None  # "label", where there is one
+    label: Text | Literal[False] | None = None  # "label", where there is one. False: no labels are read
     limit: Count | None = None
     name: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = None
     calibration_split: Text | None = None
     calibration_items: Count = 64
+    part: Count | None = None  # of the shuffled split: after the items that calibrate, which run of `limit` is scored
+
+    @model_validator(mode="after")
+    def _a_part_has_a_size(self) -> Self:
+        if self.part is not None and (self.limit is None or self.calibration_split is not None):
+            raise ValueError("`part` needs a `limit`, which is a part's size, and takes no `calibration_split`")
+        return self
 
     @property
     def task(self) -> str:

@@ -62,6 +62,31 @@ def test_no_scored_text_calibrates_even_where_rows_repeat(test, train, limit, sp
     assert not set(scored) & set(calibrating)
 
 
+def test_parts_share_no_text_with_each_other_or_with_calibration_even_where_rows_repeat():
+    splits, keys = {"test": [*range(30), *range(20)]}, {"limit": 8, "calibration_items": 6}
+    parts = [divided(splits, part=part, **keys) for part in (1, 2, 3)]
+    calibrating = parts[0][1]
+    assert all(sorted(one) == sorted(calibrating) for _, one in parts)
+    assert sorted(text for one in (calibrating, *(scored for scored, _ in parts)) for text in one) == list(range(30))
+    assert divided(splits, calibrates=False, part=2, **keys) == [parts[1][0], None]
+    with pytest.raises(QbenchError, match="part 4 starts after 30 items, and there are only 30 different"):
+        divided(splits, part=4, **keys)
+    with pytest.raises(ValueError, match="`part` needs a `limit`"):
+        Data(dataset="d", part=1)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.CSV", "a.txt", "test.parquet"])
+def test_one_file_is_a_data_set(tmp_path, name):
+    save_rows(tmp_path, text=["one", "two"])
+    for other, content in {"a.jsonl": '{"text": "one"}\n"two"', "a.CSV": "text\none\ntwo", "a.txt": "one\ntwo"}.items():
+        (tmp_path / other).write_text(content)
+    cache = Cache(tmp_path / "cache")
+    loader = DataLoader(DataAccess(DataRoots((tmp_path,)), cache.datasets, {}), cache)
+    scored = divide(loader, ItemsRequest(Data(dataset=name), "text", False)).scored
+    assert [row.values["text"] for row in scored.rows.take(scored.indices)] == ["one", "two"]
+    assert list(loader.used) == [f"files:{name}"]
+
+
 @pytest.mark.parametrize(
     "given",
     [

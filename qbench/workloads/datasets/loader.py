@@ -16,7 +16,7 @@ from pyarrow.parquet import read_schema
 from qbench.compat.datasets import not_counting_downloads, offline_if
 from qbench.data.conversations import Corpus, holds_records, sample
 from qbench.data.hub import Hub
-from qbench.data.records import require_column
+from qbench.data.records import is_readable, require_column
 from qbench.data.sources import UNREACHABLE, Stamper
 from qbench.data.text import TextRequest, characters_for
 from qbench.protocols.inputs import DataAccess, DataUnavailableError
@@ -27,6 +27,7 @@ from qbench_quantizers.common.errors import QbenchError
 
 _FILE_READERS = ("json", "csv", "parquet", "arrow", "text")
 _LOADING_OPTIONS = ("streaming", "keep_in_memory", "verification_mode", "num_proc", "save_infos")  # no builder's
+_ONLY_SPLIT = "test"  # of a data set that is one file
 _load_dataset = datasets.load_dataset
 
 
@@ -66,6 +67,8 @@ class DataLoader:
             return _load_dataset(reader, data_files=files, split=split, cache_dir=options["cache_dir"])
 
     def splits(self, dataset: str, config: str | None) -> list[str]:
+        if self._access.roots.file(dataset):
+            return [_ONLY_SPLIT]
         with _naming(dataset):
             return list(self._plain_files(dataset, config) or self.load(dataset, config))
 
@@ -74,11 +77,18 @@ class DataLoader:
         with _naming(dataset):
             if (splits := self._plain_files(dataset, config)) is not None:
                 return FileRows(splits, split, column)
+            if self._access.roots.file(dataset):
+                return LibraryRows(self.load("parquet", data_files={_ONLY_SPLIT: dataset}, split=split), dataset)
             # What comes from the hub is downloaded whole, so that it also serves offline.
             streams = in_order and split.isidentifier() and split != "all" and self._access.roots.dataset(dataset)
             return LibraryRows(self.load(dataset, config, split=split, streaming=bool(streams)), f"{dataset} {split}")
 
     def _plain_files(self, dataset: str, config: str | None) -> dict[str, list[Path]] | None:
+        if (file := self._access.roots.file(dataset)) is not None and file.suffix.lower() != ".parquet":
+            if not is_readable(file):
+                raise QbenchError(f"{file}: name a .jsonl, .json, .csv, .tsv, .txt or .parquet file, or a folder.")
+            self._stamp(f"files:{dataset}")
+            return {_ONLY_SPLIT: [file]}
         if self._access.roots.dataset(dataset) is None:
             return None
         with self._local(dataset, (config,), {}, [self._stamp(f"dataset:{dataset}")]) as local:

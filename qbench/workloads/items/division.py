@@ -85,11 +85,12 @@ class Labels:
         columns = list(first.values)
         usual = next(filter(None, (matching_name(name, columns) for name in _LABEL_COLUMNS)), None)
         column = require_column(data.label, columns, "label", first.place) if data.label else usual
+        column = None if data.label is False else column
         self._labels = [read_label(one, column) for one in items.rows.take(items.indices)] if column else []
         self._names = items.rows.class_names(column) if column else None
         others = ", ".join(name for name in columns if name != items.column)
         self.notices = [f'The data has no column "label", so there is no accuracy. `label` can name one of: {others}.']
-        self.notices *= bool(others and not column)
+        self.notices *= bool(others and not column and data.label is None)
 
     def fingerprint(self) -> str:
         return digest([_as_json(label.value).decode() for label in self._labels], self._names)
@@ -121,10 +122,12 @@ def divide(loader: DataLoader, request: ItemsRequest) -> Division:
     """Chooses the items that are scored and those that calibrate, which have none in common.
 
     Unless the suite names a split for it, calibration takes the rows that `limit` leaves over, or else the train split.
-    Where neither has enough, some rows are held out of the scoring.
+    Where neither has enough, some rows are held out of the scoring. With a `part`, all are dealt from one split.
     """
     data, split_of = request.data, partial(_whole_split, loader, request)
     whole = split_of(data.split)
+    if data.part is not None:
+        return _dealt(whole, data, request.calibrates)
     scored = whole.at(_evenly(whole.indices, data.limit))
     if not request.calibrates:
         return Division(data, scored, None)
@@ -148,6 +151,32 @@ def divide(loader: DataLoader, request: ItemsRequest) -> Division:
             f'"{data.split}" has too few items both to calibrate and to be scored. Name a `calibration_split`.'
         )
     return Division(data, scored, found, is_held_out=True)
+
+
+def _dealt(whole: Items, data: Data, calibrates: bool) -> Division:
+    """The first of the shuffled items calibrate, and each further `limit` are a part. So no two parts share an item."""
+    assert data.part is not None
+    assert data.limit is not None
+    start = data.calibration_items + (data.part - 1) * data.limit
+    order = shuffled_distinct(whole, start + data.limit)
+    if len(order) <= start:
+        raise QbenchError(
+            f"part {data.part} starts after {start:,} items, and there are only {len(order):,} different ones. "
+            "Lower `part`, `limit` or `calibration_items`."
+        )
+    calibrating = whole.at(sorted(order[: data.calibration_items])) if calibrates else None
+    return Division(data, whole.at(sorted(order[start:])), calibrating)
+
+
+def shuffled_distinct(whole: Items, most: int) -> list[int]:
+    """The indices of up to `most` items that all differ, in a fixed random order. A large split is not read whole."""
+    order, found, start = list(whole.indices), dict[bytes, int](), 0
+    random.Random(0).shuffle(order)
+    while len(found) < most and (indices := order[start : (start := 2 * start + most)]):
+        contents = dict(zip(sorted(indices), whole.at(sorted(indices)).contents, strict=True))
+        for index in indices:
+            found.setdefault(contents[index], index)
+    return list(found.values())[:most]
 
 
 def _whole_split(loader: DataLoader, request: ItemsRequest, split: str) -> Items:
