@@ -1,5 +1,6 @@
 """What there is to export: an outline, which a plan gives before any work, and a quantized model's contents."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,11 +19,13 @@ from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.export.bits import narrowest
 from qbench_quantizers.layers.parameters import packed_names
 from qbench_quantizers.layers.stored_dtypes import usual_dtype
+from qbench_quantizers.layers.tying import untying
 from qbench_quantizers.modules import float_class
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry, PlannedQuantizer
 from qbench_quantizers.planning.methods import steps_of
 from qbench_quantizers.planning.roles import Role
+from qbench_quantizers.planning.rotations import unties
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.architecture import edited_settings, edited_table, rebuilt
 from qbench_quantizers.saving.contents import check_at_rest
@@ -31,7 +34,10 @@ from qbench_quantizers.saving.rest import Rest
 
 # What a forward pass, a new pad token or a resized vocabulary leaves out of step with the config.
 _HARMLESS = ("max_seq_len_cached", "padding_idx", "vocab_size")
-_ROTATES = "hadamard rotates each layer's input as the model runs, which an export cannot ask of a loader. Remove it."
+_ROTATES = (
+    "hadamard rotates each layer's input as the model runs, which an export cannot ask of a loader. "
+    'Use "spinquant" or "rotate", which fold into the weights.'
+)
 _SCALES = (
     "scales that are not folded into the layer before act as the model runs, which an export cannot ask of a loader. "
     'Give the method the option fold=only, as in "awq:fold=only".'
@@ -90,6 +96,9 @@ def outline_of(skeleton: Any, scheme: Scheme) -> Outline:
     if fold == "never" or (fold == "auto" and any(one.format and one.role == Role.EXPERTS for one in entries)):
         raise QbenchError(f"method: {_SCALES}")
     dtype = usual_dtype(skeleton) or skeleton.dtype
+    if unties(steps.basis):
+        with untying(skeleton := copy.deepcopy(skeleton)):
+            pass
     return Outline(skeleton, _name_of(skeleton.config), dtype, entries, caches, scheme.mix)
 
 

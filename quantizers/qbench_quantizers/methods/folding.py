@@ -49,7 +49,7 @@ class Fold:
     def apply(self, divisors: Tensor, *, weight_too: bool) -> None:
         for parameter, shape in _channels(self.producer):
             if weight_too or parameter is not self.producer.weight:
-                _assign(parameter, loaded(parameter).detach() / divisors.view(shape))
+                assign(parameter, loaded(parameter).detach() / divisors.view(shape))
 
 
 def find_folds(
@@ -240,7 +240,7 @@ def _channels(producer: nn.Module) -> Iterator[tuple[nn.Parameter, tuple[int, ..
             yield parameter, (-1, 1) if parameter.ndim == 2 and not is_transposed(producer) else (-1,)
 
 
-def _assign(parameter: nn.Parameter, values: Tensor) -> None:
+def assign(parameter: nn.Parameter, values: Tensor) -> None:
     """Gives a parameter its values in new memory, since the old may be a mapped file, or another model's too."""
     with torch.inference_mode(parameter.is_inference()):
         parameter.data = torch.empty_like(parameter, requires_grad=False).copy_(values.detach())
@@ -250,7 +250,7 @@ def _assign(parameter: nn.Parameter, values: Tensor) -> None:
 def _multiplied(parameter: nn.Parameter, factors: Tensor) -> Iterator[None]:
     original = loaded(parameter).data
     try:
-        _assign(parameter, _times(factors, original))
+        assign(parameter, _times(factors, original))
         yield
     finally:
         parameter.data = original

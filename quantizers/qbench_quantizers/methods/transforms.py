@@ -31,7 +31,7 @@ class Transform(nn.Module):
         self.register_buffer("scales", scales)
         self.block = block
         # No buffer, so that it is not saved and all layers share it.
-        self._rotation = _hadamard(block, torch.device(device)) if block else None
+        self._rotation = hadamard_matrix(block, torch.device(device)) if block else None
 
     def forward(self, x: Tensor, matrix: int | None = None) -> Tensor:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -85,7 +85,7 @@ class Transform(nn.Module):
         """Follows the model to a device, but not to a dtype: the packed codes were made for these very scales."""
         super()._apply(keeping_dtype(fn, lambda _: True), recurse)  # type: ignore[no-untyped-call]
         if self._rotation is not None:
-            self._rotation = _hadamard(len(self._rotation), fn(self._rotation[:0]).device)
+            self._rotation = hadamard_matrix(len(self._rotation), fn(self._rotation[:0]).device)
         return self
 
 
@@ -116,7 +116,7 @@ def restore_transform(
 
 
 @functools.cache
-def _hadamard(block: int, device: torch.device) -> Tensor:
+def hadamard_matrix(block: int, device: torch.device) -> Tensor:
     """Sylvester's matrix with signed rows. Without signs it would gather a constant input into one column.
 
     Saved models depend on these values, so the signs come from a hash and not from a library's generator.

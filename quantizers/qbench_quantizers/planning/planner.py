@@ -13,6 +13,7 @@ from qbench_quantizers.planning import methods
 from qbench_quantizers.planning.matching import quote
 from qbench_quantizers.planning.mixes import MIXES, ModelFacts, choose_types, fit_to_width, is_quantizable
 from qbench_quantizers.planning.roles import ParameterInfo, Role, gguf_name
+from qbench_quantizers.planning.rotations import unties
 from qbench_quantizers.planning.scheme import KEEP, Rule, Scheme
 
 _Request = tuple[str, str]  # a format or KEEP, and the reason
@@ -41,6 +42,8 @@ def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Sc
     if scheme is None:
         return Plan(tuple(_entry(parameter, KEEP, "baseline") for parameter in parameters))
 
+    if unties(methods.steps_of(scheme.method).basis):
+        parameters = [part for parameter in parameters for part in _untied(parameter)]
     by_rule, notices = _apply_rules(scheme.rules, parameters)
     model = replace(model, has_importance=methods.gives_importance(scheme.method))
     by_mix = _apply_mix(scheme.mix, parameters, model) if scheme.mix else {}
@@ -63,6 +66,15 @@ def make_plan(parameters: Sequence[ParameterInfo], model: ModelFacts, scheme: Sc
     if scheme.packs_weights:
         notices += _unsupported_notice(parameters, entries)
     return _with_activations(Plan(entries, tuple(notices)), parameters, scheme)
+
+
+def _untied(parameter: ParameterInfo) -> list[ParameterInfo]:
+    """A tied head as an embedding and a head. Any other parameter stays one."""
+    tables = tuple(place for place in parameter.locations if "Embedding" in place.classes[-1])
+    heads = tuple(place for place in parameter.locations if place not in tables)
+    if parameter.role != Role.HEAD or not (tables and heads):
+        return [parameter]
+    return [replace(parameter, locations=tables, role=Role.EMBEDDING), replace(parameter, locations=heads)]
 
 
 def _at_effort(entries: tuple[PlanEntry, ...], effort: str) -> tuple[PlanEntry, ...]:

@@ -101,7 +101,8 @@ def calibration_contents(model: nn.Module) -> Contents:
         )
     origin = origin_of(model)
     scheme = origin.scheme if origin else None
-    digest = weights_digest(model) if scheme and steps_of(scheme.get("method")).scaler else None
+    steps = steps_of(scheme.get("method") if scheme else None)
+    digest = weights_digest(model) if steps.scaler or (steps.basis and steps.basis.needs_data) else None
     manifest = Manifest(content="calibration", scheme=scheme, quantizers=quantizers, ranges_of=digest)
     return manifest, {QUANTIZERS + key: tensor for key, tensor in ranges.items()}
 

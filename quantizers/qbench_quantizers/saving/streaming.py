@@ -27,6 +27,7 @@ from qbench_quantizers.methods.packing import Observer
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
+from qbench_quantizers.planning.methods import steps_of
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.quantize import pack_weight
 from qbench_quantizers.saving.placement import Placement
@@ -40,7 +41,9 @@ class Streamed:
 
 
 def can_stream(scheme: Scheme) -> bool:
-    return not (scheme.needs_calibration or scheme.file or scheme.outside or scheme.runtime)
+    """Whether each weight can be packed by itself, as it is read."""
+    rotates = steps_of(scheme.method).basis is not None
+    return not (rotates or scheme.needs_calibration or scheme.file or scheme.outside or scheme.runtime)
 
 
 def packed_bytes(plan: Plan) -> dict[tuple[str, ...], int]:
