@@ -146,11 +146,13 @@ def export(
     partial: Annotated[
         bool, Option("--partial", help="Leave out what is not measured, such as a vision tower or another head.")
     ] = False,
+    memory: options.Memory = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Quantize a model, and write it for transformers and vLLM, llama.cpp or ONNX Runtime."""
     from qbench.cli.progress import Progress, finish
+    from qbench.execute.engine import checked_memory
     from qbench.export import Output
     from qbench.export.run import export_checkpoint, export_onnx
     from qbench.standalone.models import find_model, find_quantizing
@@ -162,9 +164,11 @@ def export(
         target = parse_target(to, ONNX)
     if workload is not None and target != ONNX:
         raise QbenchError(f"--workload: {target} is for causal language models. Leave it out, or use --to {ONNX}.")
+    if memory is not None and target == ONNX:
+        raise QbenchError("--memory: an ONNX export holds the whole model. Leave it out.")
     if not out.strip():
         raise QbenchError("--out: the path is empty. Name the folder or the file to write.")
-    output = Output(out, user_path(out), target, not no_tokenizer, partial, overwrite)
+    output = Output(out, user_path(out), target, not no_tokenizer, partial, overwrite, checked_memory(memory))
     chosen, suite = find_quantizing(scheme, method, trust_remote_code)
     ref = find_model(model, suite, revision, dtype, any_workload=target == ONNX, trust_remote_code=trust_remote_code)
     if target == ONNX and not (dtype or ref.workload):
