@@ -93,10 +93,19 @@ def search(
     tokens: Annotated[int, Option(metavar="N", min=2, help="Tokens to search on.")] = 8192,
     held_out_tokens: Annotated[int, Option(metavar="N", min=2, help="Tokens to measure on.")] = 4096,
     context: options.Context = None,
-    method: Annotated[str | None, Option(metavar="NAME", help="imatrix calibrates on the searched text.")] = None,
+    method: Annotated[
+        str | None, Option(metavar="NAME", help="Such as imatrix or gptq. It calibrates on the searched text.")
+    ] = None,
+    to: Annotated[
+        str | None, Option(metavar="TARGET", help="Only what gguf or compressed-tensors can hold and run.")
+    ] = None,
+    runs: Annotated[
+        int | None, Option(metavar="N", min=0, help="Runs on the searched text that check and correct the estimates.")
+    ] = None,
     effort: Annotated[str | None, Option(metavar="E", help="high searches further for GGML's codes.")] = None,
     no_compare: Annotated[bool, Option("--no-compare", help="Measure only the recipe, not the fixed mixes.")] = False,
     no_cache: options.NoCache = False,
+    memory: options.Memory = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace files that no search wrote.")] = False,
     device: options.Device = "auto",
     revision: options.Revision = None,
@@ -106,20 +115,26 @@ def search(
     from qbench.cli.progress import Progress, finish
     from qbench.execute.engine import Options
     from qbench.search import recipe, space
+    from qbench.search.language import LanguageModel
     from qbench.search.run import Search
     from qbench.standalone.models import find_model
     from qbench_quantizers.common.devices import parse_device
 
-    to = recipe.claim_destination(out, [one for one in (text, held_out) if one], overwrite)
-    budget, settings = space.parse_budget(bits, size, max_kl), space.parse_settings(formats, method, effort)
+    destination = recipe.claim_destination(out, [one for one in (text, held_out) if one], overwrite)
+    budget, settings = space.parse_budget(bits, size, max_kl), space.parse_settings(formats, method, effort, to)
     sources = space.read_texts(text, held_out, tokens, held_out_tokens)
-    run_options = Options(device=parse_device(device), use_cache=not no_cache, trust_remote_code=trust_remote_code)
+    run_options = Options(
+        device=parse_device(device), use_cache=not no_cache, trust_remote_code=trust_remote_code, memory=memory
+    )
     with Progress() as progress:
-        job = Search(find_model(model, revision=revision), to, budget, settings, run_options, progress)
-        report = job.run(sources, (tokens, held_out_tokens), context, compare=not no_compare)
+        ref, sizes = find_model(model, revision=revision), (tokens, held_out_tokens)
+        with LanguageModel(ref, sources, sizes, context, run_options, progress) as subject:
+            job = Search(subject, settings, run_options, progress)
+            report = job.run(destination, budget, compare=not no_compare, runs=runs)
     commands = (f"  {command}" for command in report.commands)
     print_lines([*listing_lines(report.listing()), "", *report.summary(), "", *commands, ""])
-    finish(f"Wrote {to.path}, and the front of size against KL in {to.beside(recipe.PAGE)}.", report.notices)
+    page = destination.beside(recipe.PAGE)
+    finish(f"Wrote {destination.path}, and the front of size against KL in {page}.", report.notices)
 
 
 def export(

@@ -13,6 +13,7 @@ from scipy import optimize, sparse
 
 # A node limit, since a time limit would make the recipe depend on the machine's load.
 _SOLVER = {"mip_rel_gap": 1e-4, "node_limit": 2000}
+_SLACKS = (0, 1e-7, 1e-5, 1e-3)
 _SUMS_KEPT, _POINTS = 2000, 400
 _UNITS = 1e4  # the solver's tolerances are absolute, so its sums are brought to about this size
 
@@ -33,9 +34,14 @@ def totals(allocation: Allocation) -> tuple[int, float]:
     return sum(one.nbytes for one in allocation.values()), sum(one.kl for one in allocation.values())
 
 
-def least_kl(options: Options, nbytes: int) -> Allocation:
-    """Returns the allocation with the least KL within a size, or the smallest one if none fits."""
-    return _solve(options, _SIZE, nbytes)
+def least_kl(options: Options, nbytes: int, least_bytes: int = 0) -> Allocation:
+    """Returns the allocation with the least KL within a size, or the smallest one if none fits.
+
+    It has at least `least_bytes`, if any allocation within the size has.
+    """
+    best = _solve(options, _SIZE, nbytes)
+    largest = sum(max(own).nbytes for own in options.values())
+    return _filled(options, least_bytes, nbytes) or best if totals(best)[0] < least_bytes <= largest else best
 
 
 def least_size(options: Options, kl: float) -> Allocation:
@@ -122,25 +128,49 @@ def _solve(options: Options, bounded: int, limit: float) -> Allocation:
     if room <= 0 or spent <= 0 or totals(best)[bounded] > limit:
         return best
     [kept] = np.nonzero((extra[:, bounded] <= room) & (extra[:, aim] <= spent * (1 + 1e-9)))
-    one_each = sparse.csr_array((np.ones(len(kept)), (owners[kept], np.arange(len(kept)))), (len(useful), len(kept)))
 
     # Within its tolerance the solver may overshoot, so its answer is checked exactly and the limit drawn in.
-    for slack in (0, 1e-7, 1e-5, 1e-3):
-        within = optimize.LinearConstraint(extra[kept, bounded] * (_UNITS / room), ub=_UNITS * (1 - slack))
-        with _silenced():
-            solved = optimize.milp(
-                extra[kept, aim] * (_UNITS / spent),
-                constraints=[optimize.LinearConstraint(one_each, 1, 1), within],
-                integrality=np.ones(len(kept)),
-                bounds=optimize.Bounds(0, 1),
-                options=dict(_SOLVER),
-            )
-        if solved.x is None:
+    for slack in _SLACKS:
+        shares = extra[kept, aim] / spent, extra[kept, bounded] / room
+        if (taken := _one_of_each(owners[kept], *shares, -np.inf, 1 - slack)) is None:
             break
-        found = dict(zip(options, (flat[index] for index in kept[solved.x > 0.5]), strict=True))
+        found = dict(zip(options, (flat[index] for index in kept[taken]), strict=True))
         if totals(found)[bounded] <= limit:
             return min(found, best, key=lambda allocation: totals(allocation)[aim])
     return best
+
+
+def _filled(options: Options, least: int, most: int) -> Allocation | None:
+    """The allocation with the least KL between two sizes. It may take options that a smaller one beats."""
+    owners = np.array([index for index, own in enumerate(options.values()) for _ in own])
+    flat = [option for own in options.values() for option in own]
+    sizes, kls = np.array([option[:2] for option in flat], float).T
+    typical = totals(_corner(options, _SIZE, most))[1] or kls.max() or 1.0
+    for slack in _SLACKS:
+        if (taken := _one_of_each(owners, kls / typical, sizes / most, least / most + slack, 1 - slack)) is None:
+            break
+        found = dict(zip(options, (flat[index] for index in np.flatnonzero(taken)), strict=True))
+        if least <= totals(found)[0] <= most:
+            return found
+    return None
+
+
+def _one_of_each(
+    owners: NDArray[np.int64], aims: NDArray[np.float64], loads: NDArray[np.float64], low: float, high: float
+) -> NDArray[np.bool_] | None:
+    """Takes one option of each owner, for the least sum of `aims` with a sum of `loads` in a range. Both are near 1."""
+    count = len(owners)
+    one_each = sparse.csr_array((np.ones(count), (owners, np.arange(count))))
+    within = optimize.LinearConstraint(loads * _UNITS, low * _UNITS, high * _UNITS)
+    with _silenced():
+        solved = optimize.milp(
+            aims * _UNITS,
+            constraints=[optimize.LinearConstraint(one_each, 1, 1), within],
+            integrality=np.ones(count),
+            bounds=optimize.Bounds(0, 1),
+            options=dict(_SOLVER),
+        )
+    return None if solved.x is None else solved.x > 0.5
 
 
 @contextmanager

@@ -99,6 +99,15 @@ def _stamp(suffix: str, content: bytes) -> str:
     return f"{suffix}:{zlib.crc32(content):08x}"
 
 
+def scheme_lines(schemes: Mapping[str, dict[str, Any]]) -> list[str]:
+    """Returns a suite's list of schemes, and then their tables."""
+    lines = [f"schemes = {toml_value(list(schemes))}"]
+    for name, table in schemes.items():
+        lines += toml_table(f"scheme.{toml_key(name)}", table | {"rules": None})
+        lines += ["rules = [", *(f"  {toml_value(one)}," for one in table["rules"]), "]"] if "rules" in table else []
+    return lines
+
+
 def suite_lines(
     model: ModelRef,
     to: Destination | None,
@@ -112,10 +121,7 @@ def suite_lines(
         path = relative_to(to.path.parent, model.folder) if to else str(model.folder.absolute())
     name = None if Path(path).name == model.name else model.name
     entry = {"path": path, "name": name, "revision": model.revision} if name or model.revision else path
-    lines = [f"models = {toml_value([entry])}", f"schemes = {toml_value(list(schemes))}"]
-    for name, table in schemes.items():
-        lines += toml_table(f"scheme.{toml_key(name)}", table | {"rules": None})
-        lines += ["rules = [", *(f"  {toml_value(one)}," for one in table["rules"]), "]"] if "rules" in table else []
+    lines = [f"models = {toml_value([entry])}", *scheme_lines(schemes)]
     scored = {"text": texts["fidelity"], "tokens": lengths.held_out, "context": lengths.context}
     lines += toml_table("fidelity", scored | ({} if to else {"noise_floor": False}))  # a search never reads it
     sizes = {"tokens": lengths.searched, "context": lengths.context}
@@ -126,9 +132,9 @@ def suite_lines(
     return [*lines, "", "# For a method such as gptq, which goes beside the rules:", *commented]
 
 
-def recipe_text(remarks: Sequence[str], lines: Sequence[str], max_kl: float | None) -> str:
-    gate = [] if max_kl is None else toml_table("[gates]", {"metric": "kl", "max": max_kl})
-    return "\n".join([*(f"# {visible(remark)}".rstrip() for remark in remarks), "", *lines, *gate, ""])
+def recipe_text(remarks: Sequence[str], lines: Sequence[str], gate: dict[str, Any] | None) -> str:
+    gates = [] if gate is None else toml_table("[gates]", gate)
+    return "\n".join([*(f"# {visible(remark)}".rstrip() for remark in remarks), "", *lines, *gates, ""])
 
 
 class Conversion:

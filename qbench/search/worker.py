@@ -1,28 +1,32 @@
 """What a worker does for `qbench search`."""
 
-import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qbench.artifacts.models import ModelRef
 from qbench.backends.gguf.conversion import lossless_type
 from qbench.backends.torch import importance
-from qbench.backends.torch.loading import checkpoints
-from qbench.backends.torch.loading.checkpoints import check_causal
+from qbench.backends.torch.loading import causal, checkpoints, room
 from qbench.data.conversations import Corpus
 from qbench.data.held_out import CalibrationText, ScoredText, without_scored
-from qbench.protocols.inputs import Windows
+from qbench.data.sources import DataRoots
+from qbench.protocols.inputs import CalibrationWindows, DataAccess, LoadOptions, Windows
+from qbench.search import candidates
 from qbench.search.allocation import Option
-from qbench.search.space import FIXED_MIXES, Candidate, Costs, Lengths, Settings, Space
+from qbench.search.pricing import Pricer, Sketch, Squares
+from qbench.search.space import Candidate, Costs, Lengths, Settings, Space, Tuning
 from qbench.standalone.sensitivity import backpropagate
 from qbench.stats.intervals import MIN_UNITS
-from qbench.store.suite_schema import Calibration, Fidelity
+from qbench.store.cache import Cache
+from qbench.store.suite_schema import USUAL_CONTEXT, Calibration, Fidelity
 from qbench.workers.calls import Progress
 from qbench.workloads.text.sequences import take_sequences
 from qbench.workloads.text.tokens import first_tokens, max_positions
@@ -35,97 +39,39 @@ from qbench.workloads.text.windows import (
 )
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import resolve_device
+from qbench_quantizers.compat.onednn import quick_matmuls
 from qbench_quantizers.dispatch import plan_model
-from qbench_quantizers.formats import Floats, get_format, needs_importance
-from qbench_quantizers.formats.ggml import with_effort
 from qbench_quantizers.gguf.container.importance import write_imatrix
-from qbench_quantizers.gguf.conversion import architectures
-from qbench_quantizers.gguf.conversion.convert import check_convertible
-from qbench_quantizers.gguf.quantizing.file_plan import POOR_WITHOUT_IMPORTANCE
+from qbench_quantizers.layers.blocks import blocks_of
 from qbench_quantizers.layers.parameters import ParameterRef, parameter_ref
-from qbench_quantizers.layers.stored_dtypes import note_dtypes
-from qbench_quantizers.methods.imatrix import Squares, collect_squares, importances
-from qbench_quantizers.packed import encode
-from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.planning.methods import method_applies
-from qbench_quantizers.planning.mixes import fit_to_width
+from qbench_quantizers.methods import calibration
+from qbench_quantizers.methods.calibration import Batch, Inputs
+from qbench_quantizers.methods.imatrix import importances
+from qbench_quantizers.methods.rotating.api import rotate_model
+from qbench_quantizers.planning.methods import steps_of
 from qbench_quantizers.planning.roles import Role
-from qbench_quantizers.planning.scheme import KEEP, Scheme, parse_scheme
+from qbench_quantizers.planning.scheme import KEEP, Scheme
 
 _LEAST_CONTEXT, _LONGEST_RECORD = 32, 2048
 _SPARE_TEXTS, _LEAST_PARTS = 8, 3  # parts of a held-out text, for a search that may score several recipes
 _RETOKENIZED = 8  # tokens to spare in a part of a text, whose ends may split differently on their own
+_GRADIENT_TOKENS, _INPUT_TOKENS = 4096, 8192  # the most that price a method. More would hardly move the choice
+_FEW_TOKENS = 16  # an expert that fewer reach cannot be priced
+_BYTES_OF_AN_INPUT = 64  # for each column of the widest weight, with all the other activations of its block
 
 
 class SensitivityWorker:
-    """Estimates the KL that each tensor would cause in each format. `space` and `lengths` load no weights."""
+    """Estimates the KL that each tensor would cause in each format. Only `costs` and `record` load the weights."""
 
-    def __init__(self, folder: Path, device: str, trust_remote_code: bool) -> None:
-        self._folder, self._device, self._trust = folder, resolve_device(device), trust_remote_code
+    def __init__(self, ref: ModelRef, folder: Path, device: str, trust_remote_code: bool, memory: int | None) -> None:
+        self._folder, self._device, cache = folder, resolve_device(device), Cache()
+        access = DataAccess(DataRoots(()), cache.datasets, {})
+        self._options = LoadOptions(ref, folder, None, device, trust_remote_code, cache, access, memory=memory)
         self._skeleton = checkpoints.load_skeleton(folder, None, trust_remote_code)
         self._tokenizer = checkpoints.load_tokenizer(folder, trust_remote_code, "this model from the command")
 
     def space(self, settings: Settings) -> Space:
-        if file_names := self._file_names(settings):
-            note_dtypes(self._skeleton, architectures.tower_dtypes(self._skeleton))  # a GGUF file's floats are float32
-        template = Scheme("", mix="q8_0" if file_names else None, method=settings.method)
-        plan = plan_model(self._skeleton, parse_scheme("q8_0" if file_names else {"weights": "int8", "head": "int8"}))
-        tensors = [self._tensor(one, settings, template, file_names) for one in plan.entries if one.format]
-        if all(tensor.sizes.keys() == {KEEP} for tensor in tensors):
-            raise QbenchError("--formats: none of them can hold a weight of this model. Add others.")
-        others = sum(one.nbytes for one in plan.entries if not one.format)
-        notices = self._tokenizer_notices() if file_names else []
-        if any(tensor.has_importance and tensor.role == Role.HEAD for tensor in tensors):
-            notices.append("The recipe's head is calibrated, and as in llama.cpp the fixed mixes' heads are not")
-        return Space(tensors, others, plan.numel, bool(file_names), dict(self._references(settings)), notices)
-
-    def _tokenizer_notices(self) -> list[str]:
-        try:
-            check_convertible(self._folder, tokenizer=True)
-        except QbenchError as error:
-            return [f"`qbench gguf convert` will refuse this model's tokenizer: {error}"]
-        return []
-
-    def _file_names(self, settings: Settings) -> dict[str, list[str]]:
-        """Returns each parameter's names in a GGUF file, or nothing if the result cannot be one."""
-        if not settings.fits_gguf:
-            return {}
-        try:
-            check_convertible(self._folder, tokenizer=False)
-        except QbenchError as error:
-            if settings.needs_gguf:
-                raise QbenchError(
-                    f"--formats gguf: {error} Without --formats, any language model is searched."
-                ) from None
-            return {}
-        return {name: [one.tensor for one in own] for name, own in architectures.by_parameter(self._skeleton).items()}
-
-    def _tensor(self, entry: PlanEntry, settings: Settings, template: Scheme, names: dict[str, list[str]]) -> Candidate:
-        weight = parameter_ref(self._skeleton, entry).weight()
-        *stack, rows, cols = weight.shape
-        has_importance, sizes = method_applies(replace(entry, format="q4_0"), template.method, template.mix), {}
-        for name in (fit_to_width(one, cols) for one in settings.formats if one != KEEP):
-            if name is None:
-                continue
-            format = get_format(name)
-            if has_importance or not (needs_importance(format) or (name in POOR_WITHOUT_IMPORTANCE and template.mix)):
-                sizes[name] = math.prod(stack) * format.nbytes(rows, cols)
-        if not sizes and names:
-            sizes["f16"] = 2 * entry.numel
-        elif not sizes or KEEP in settings.formats:
-            sizes[KEEP] = entry.numel * getattr(torch, entry.dtype).itemsize
-        return Candidate(entry.name, entry.role, entry.numel, has_importance, names.get(entry.name, []), sizes)
-
-    def _references(self, settings: Settings) -> Iterator[tuple[str, tuple[dict[str, Any], int]]]:
-        """Yields the reference schemes, each with the search's method and effort wherever it accepts them."""
-        tables: dict[str, dict[str, Any]] = {mix: {"mix": mix} for mix in FIXED_MIXES}
-        tables |= {f"all {name}": {"weights": name, "head": name} for name in settings.listed if name != KEEP}
-        method, effort = ({key: value} if (value := getattr(settings, key)) else {} for key in ("method", "effort"))
-        for name, table in tables.items():
-            for keys in (table | method | effort, table | effort, table | method, table):
-                with suppress(QbenchError):
-                    yield name, (keys, plan_model(self._skeleton, parse_scheme(keys)).nbytes)
-                    break
+        return candidates.find_space(self._skeleton, self._folder, settings)
 
     def lengths(
         self, texts: tuple[Corpus, Corpus], wanted: tuple[int, int], context: int | None, retries: bool
@@ -158,71 +104,162 @@ class SensitivityWorker:
             )
         return Lengths(counts[0] // context * context, counts[1] // context * context, context, min(counts) // context)
 
-    def tuning_texts(self, searched: Corpus, held_out: Corpus, lengths: Lengths) -> list[Corpus]:
-        """Returns the text that tunes a recipe, and then further parts of the held-out text, each as long as the first.
+    def tuning(
+        self, searched: Corpus, text: CalibrationText, held_out: Corpus, lengths: Lengths, retries: bool
+    ) -> Tuning:
+        """Returns the texts that check a recipe, and with `retries` further parts of the held-out text.
 
-        None of them repeats a passage of another, or of the first part.
+        None of those parts repeats a passage of another, of the first part, or of a text that tunes.
         """
         step, start = lengths.held_out + _RETOKENIZED, partial(self._start, context=lengths.context)
         unscored = self._unscored(searched, ScoredText(held_out, lengths.held_out, lengths.context))
-        found = [start(unscored, lengths.searched + lengths.held_out + _RETOKENIZED)]
-        rest = start(held_out, 2 * _SPARE_TEXTS * step)
-        rest = without_scored(without_scored(rest, start(held_out, lengths.held_out)), found[0])
-        while len(found) <= _SPARE_TEXTS and self._count(rest, step, lengths.context) >= lengths.held_out:
-            found.append(start(rest, step))
-            rest = without_scored(rest, found[-1])
-        return found
+        whole, windows = start(unscored, lengths.searched + 2 * step), self._windows(text, lengths)
+        first = start(whole, lengths.searched + _RETOKENIZED) if isinstance(whole, str) else whole[: len(windows.ids)]
+        later = without_scored(whole, first)
+        tokens = self._count(later, lengths.held_out, lengths.context)
+        tokens -= tokens % lengths.context * isinstance(later, str)
+        if 2 * tokens < lengths.held_out or (retries and tokens < lengths.held_out):
+            # Calibration leaves out what is scored, so some of the text must remain for it.
+            first, later, tokens = whole, whole, min(lengths.held_out, lengths.searched // 2)
+        spares: list[Corpus] = []
+        rest = without_scored(start(held_out, 2 * _SPARE_TEXTS * step), start(held_out, lengths.held_out))
+        rest = without_scored(rest, whole)
+        while retries and len(spares) < _SPARE_TEXTS and self._count(rest, step, lengths.context) >= lengths.held_out:
+            spares.append(start(rest, step))
+            rest = without_scored(rest, spares[-1])
+        return Tuning(first, later, tokens, windows.fingerprint, spares)
+
+    def record(self, text: CalibrationText, lengths: Lengths, path: Path) -> None:
+        """Writes the importance as a run does."""
+        importance.record(self._load(), self._windows(text, lengths), path)
+
+    def write_imatrix(self, tensors: list[Candidate], recorded: Path, lengths: Lengths, path: Path) -> None:
+        """It is of the tokens that a suite calibrates on, where `qbench gguf imatrix` follows llama.cpp."""
+        squares, count = importance.read(recorded), max(lengths.searched // lengths.context, 1)
+        entries = {name: squares[one.name] for one in tensors if one.has_importance for name in one.file_names}
+        write_imatrix(path, entries, datasets=["qbench search"], chunk_count=count, chunk_size=lengths.context)
 
     def costs(
         self,
         tensors: list[Candidate],
-        effort: str | None,
+        settings: Settings,
         searched: Corpus,
-        calibration: CalibrationText,
+        text: CalibrationText,
+        later: Corpus,
         lengths: Lengths,
+        recorded: Path | None,
         progress: Progress,
     ) -> Costs:
-        model, sites = self._load(tensors)
-        weighting: dict[str, Floats] = {}
-        notices: list[str] = []
-        if calibrated := {tensor.name: sites[tensor.name] for tensor in tensors if tensor.has_importance}:
-            weighting, notices = importances(self._squares(model, calibrated, calibration, lengths), calibrated)
+        """A method is priced on `later`, which it did not calibrate on, so that what it overfits counts as well."""
+        model, calibrating = self._load(), self._windows(text, lengths)
+        rotate_model(model, Scheme("", method=settings.method), list(importance.model_inputs(calibrating)))
+        entries = candidates.searched_entries(self._skeleton, settings, tensors)
+        refs = {name: parameter_ref(model, entry) for name, entry in entries.items()}
+        pricer, notices = Pricer(settings, {one.name: one for one in tensors}, refs), list[str]()
+        section = Fidelity(tokens=lengths.searched, context=lengths.context)
         windows, whole = (
-            fidelity_windows(self._tokenizer, text, Fidelity(tokens=lengths.searched, context=lengths.context), model)
-            for text in (self._unscored(searched, calibration.fidelity), searched)
+            fidelity_windows(self._tokenizer, one, section, model)
+            for one in (self._unscored(searched, text.fidelity), searched)
         )
         if windows.fingerprint != whole.fingerprint:
             notices.append("the held-out text repeats passages of the searched one, and the search left those out")
-        fisher, factor = _diagonal_fisher(model, sites, windows, lambda done: progress(done / 2))
-        options, idle, total, done = {}, [], sum(tensor.numel for tensor in tensors), 0
-        for tensor in tensors:
-            name = tensor.name
-            found = _costs(sites[name], tensor, effort, weighting.get(name), fisher.pop(name))
-            options[name] = [Option(tensor.sizes[format], factor * cost, format) for format, cost in found.items()]
-            idle += [name] * (not any(found.values()) and found.keys() != {KEEP})
-            progress((1 + (done := done + tensor.numel) / total) / 2)
-        if idle:
+        found: dict[str, dict[str, float]] = {}
+        if settings.is_slow:
+            section = Fidelity(tokens=min(lengths.searched, _GRADIENT_TOKENS), context=lengths.context)
+            windows = fidelity_windows(self._tokenizer, later, section, model)
+            with quick_matmuls():
+                _take_gradients(pricer, Sketch, model, refs, windows, lambda done: progress(done / 2))
+            tokens = self._show_inputs(
+                pricer, settings, model, refs, calibrating, lambda done: progress((1 + done) / 2)
+            )
+            found = {name: pricer.costs(name) for name in refs}
+        else:
+            weighed = {one.name: refs[one.name] for one in tensors if one.has_importance}
+            weights, more = importances(importance.read(recorded), weighed) if recorded else ({}, [])
+            notices += more
+            for index, part in enumerate(parts := list(self._parts(refs))):
+                show = partial(lambda before, done: progress((before + done) / len(parts)), index)
+                _take_gradients(pricer, Squares, model, part, windows, show)
+                found |= {name: pricer.costs(name, _as_tensor(weights.get(name), model.device)) for name in part}
+            experts = {name: ref for name, ref in refs.items() if candidates.is_expert(ref.entry)}
+            tokens = self._show_inputs(pricer, settings, model, experts, calibrating, lambda _: None)
+        factor = 0.5 / sum(map(len, windows.scored))
+        options = {
+            one.name: [Option(one.sizes[format], factor * cost, format) for format, cost in found[one.name].items()]
+            for one in tensors
+        }
+        rare = tuple(name for name, ref in refs.items() if _is_rarely_reached(ref, tokens))
+        if rare:
+            notices.append(
+                f"fewer than {_FEW_TOKENS} tokens reached an expert in {len(rare)} weights, such as {rare[0]}: those "
+                "get at least their format in the largest stock scheme that fits, if one does"
+            )
+        if idle := [
+            one for one in found if one not in rare and not any(found[one].values()) and {*found[one]} != {KEEP}
+        ]:
             notices.append(f"the text cannot tell the formats of {len(idle)} weights apart, such as {idle[0]}")
-        return Costs(options, lossless_type(self._folder), notices)
+        return Costs(options, lossless_type(self._folder), notices, rare)
 
-    def write_imatrix(self, tensors: list[Candidate], text: CalibrationText, lengths: Lengths, path: Path) -> None:
-        """Measures it on the tokens that a suite calibrates on, where `qbench gguf imatrix` follows llama.cpp."""
-        tensors = [tensor for tensor in tensors if tensor.has_importance]
-        squares = self._squares(*self._load(tensors), text, lengths)
-        entries, count = (
-            {name: squares[one.name] for one in tensors for name in one.file_names},
-            max(lengths.searched // lengths.context, 1),
-        )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_imatrix(path, entries, datasets=["qbench search"], chunk_count=count, chunk_size=lengths.context)
-
-    def _load(self, tensors: list[Candidate]) -> tuple[Any, dict[str, ParameterRef]]:
-        model, _ = checkpoints.load_model(self._folder, None, self._device, self._trust)
-        check_causal(model)
-        entries = {one.name: one for one in plan_model(model, None).entries}
-        if name := min(entries.keys() ^ {one.name for one in plan_model(self._skeleton, None).entries}, default=None):
+    def _load(self) -> Any:
+        model = causal.load_floats(self._options, None, self._device)
+        if blocks_of(model) is None:  # a split one was checked as it was split
+            checkpoints.check_causal(model)
+        names, planned = ({one.name for one in plan_model(own, None).entries} for own in (model, self._skeleton))
+        if name := min(names ^ planned, default=None):
             raise QbenchError(f"its config and its weights differ on whether {name} is tied. Correct config.json.")
-        return model, {tensor.name: parameter_ref(model, entries[tensor.name]) for tensor in tensors}
+        return model
+
+    def _parts(self, refs: Mapping[str, ParameterRef]) -> Iterator[dict[str, ParameterRef]]:
+        """Divides the weights into parts whose squared gradients take up to half of the free memory."""
+        part, total, most = dict[str, ParameterRef](), 0, room.free_bytes(self._device, self._options.memory) // 2
+        for name, ref in refs.items():
+            if part and total + 4 * ref.entry.numel > most:
+                yield part
+                part, total = {}, 0
+            part[name], total = ref, total + 4 * ref.entry.numel
+        yield part
+
+    def _show_inputs(
+        self,
+        pricer: Pricer,
+        settings: Settings,
+        model: Any,
+        refs: Mapping[str, ParameterRef],
+        windows: CalibrationWindows,
+        progress: Progress,
+    ) -> Counter[tuple[str, int | None]]:
+        """Shows the pricer each matrix's inputs, and returns how many tokens reached each.
+
+        The tokens pass as one batch, so a weight is priced as soon as it is reached, and no Hessian is kept.
+        """
+        tokens, steps = Counter[tuple[str, int | None]](), steps_of(settings.method)
+        if not refs:
+            return tokens
+        widest = max(ref.shape[-1] for ref in refs.values())
+        most = max(_INPUT_TOKENS, 2 * widest)
+        most = min(most, self._options.memory // (_BYTES_OF_AN_INPUT * widest)) if self._options.memory else most
+        last: list[tuple[Tensor, Inputs]] = []
+        reached = set()
+
+        def see(name: str, rows: Tensor, matrix: int | None) -> None:
+            tokens[name, matrix] += len(rows)
+            if pricer.wants(name, matrix):
+                squares = torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32).square() / len(rows)
+                if not squares.sum().isfinite():
+                    raise calibration.overflow_error(name)
+                if steps.works_by_layer and not (last and last[0][0].is_set_to(rows)):
+                    last[:] = [(rows, Inputs(rows, keeps_hessian=True))]
+                    last[0][1].add(rows)
+                pricer.price(name, matrix, last[0][1] if last and squares.any() else None, squares)
+            reached.add(name)
+            progress(len(reached) / len(refs))
+            if refs[name].entry.role == Role.HEAD:
+                raise _FinishedError
+
+        batch = Batch(0, (_as_batch(windows.ids, most),), {}, None)
+        with calibration.calibrating(model), calibration.watching(refs, batch, see), suppress(_FinishedError):
+            calibration.run_batch(model, batch, whole_head=calibration.watches_head(model, refs))
+        return tokens
 
     def _unscored(self, text: Corpus, scored: ScoredText | None) -> Corpus:
         return text if scored is None else without_scored(text, scored_part(self._tokenizer, scored, self._skeleton))
@@ -236,45 +273,40 @@ class SensitivityWorker:
             return len(first_tokens(self._tokenizer, text, most))
         return take_sequences(self._tokenizer, text, most, context, context, (), None, "fidelity").tokens if text else 0
 
-    def _squares(
-        self, model: Any, sites: dict[str, ParameterRef], text: CalibrationText, lengths: Lengths
-    ) -> dict[str, Squares]:
+    def _windows(self, text: CalibrationText, lengths: Lengths) -> CalibrationWindows:
         section = Calibration(tokens=lengths.searched, context=lengths.context)
-        windows = calibration_windows(self._tokenizer, text, section, model)
-        return collect_squares(model, sites, importance.model_inputs(windows))
+        return calibration_windows(self._tokenizer, text, section, self._skeleton)
 
 
-def _diagonal_fisher(
-    model: Any, sites: dict[str, ParameterRef], windows: Windows, progress: Progress
-) -> tuple[dict[str, Tensor], float]:
-    """Returns each weight's squared gradients, and the factor that turns their product with squared errors into KL.
-
-    Rounding errors are independent from weight to weight, so the same squares serve every format.
-    """
-    squares = {name: torch.zeros_like(site.weight(), dtype=torch.float32) for name, site in sites.items()}
-
-    def see(name: str, gradient: Tensor) -> None:
-        squares[name].addcmul_(wide := gradient.float(), wide)
-
-    backpropagate(model, sites, windows.ids, see, progress, windows.scored)
-    return squares, 0.5 / sum(map(len, windows.scored))
+class _FinishedError(Exception):
+    """Ends a run of the model before its logits, which for so many tokens would take gigabytes."""
 
 
-def _costs(
-    site: ParameterRef, tensor: Candidate, effort: str | None, weighting: Floats | None, squares: Tensor
-) -> dict[str, float]:
-    """Returns each format's squared error, weighted by `squares`. One that cannot hold the values is left out."""
-    weight, squares, found, fault = site.weight().contiguous(), squares.contiguous(), {}, None
-    if not squares.sum().isfinite():
-        raise QbenchError(f"{tensor.name}: its gradient is not finite. Check the weights, or use --device cpu.")
-    for name in tensor.sizes:
-        try:
-            packed = None if name == KEEP else encode(weight, with_effort(name, effort), weighting, name=tensor.name)
-        except QbenchError as error:
-            fault = error
-            continue
-        errors = weight.new_zeros(1) if packed is None else packed.decode().sub_(weight).square_().mul_(squares)
-        found[name] = float(errors.sum())
-    if fault and not found:
-        raise fault
-    return found
+def _take_gradients(
+    pricer: Pricer,
+    kind: Callable[[ParameterRef, torch.device], Squares | Sketch],
+    model: Any,
+    refs: Mapping[str, ParameterRef],
+    windows: Windows,
+    progress: Progress,
+) -> None:
+    sums = {name: kind(ref, model.device) for name, ref in refs.items()}
+    backpropagate(model, refs, windows.ids, lambda name, gradient: sums[name].add(gradient), progress, windows.scored)
+    for name in refs:
+        pricer.take(name, sums.pop(name))
+
+
+def _as_batch(windows: Sequence[Sequence[int]], most: int) -> Tensor:
+    """Up to `most` tokens, but at least a row. Windows of unequal lengths are joined and cut again."""
+    ids, lengths = torch.tensor(list(chain.from_iterable(windows))), set(map(len, windows))
+    width = max(lengths) if len(lengths) == 1 else min(max(lengths), USUAL_CONTEXT)
+    return ids[: max(min(len(ids), most) // width, 1) * width].view(-1, width)
+
+
+def _as_tensor(values: Any, device: torch.device) -> Tensor | None:
+    return None if values is None else torch.from_numpy(values).to(device)
+
+
+def _is_rarely_reached(ref: ParameterRef, tokens: Mapping[tuple[str, int | None], int]) -> bool:
+    matrices = range(ref.shape[0]) if len(ref.shape) == 3 else [None]
+    return candidates.is_expert(ref.entry) and any(tokens[ref.entry.name, one] < _FEW_TOKENS for one in matrices)

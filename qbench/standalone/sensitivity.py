@@ -9,13 +9,15 @@ independently, so their cross terms are dropped, and each row becomes a sample o
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from qbench.workers.calls import Progress
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.layers.blocks import blocks_of, loaded, matrices
 from qbench_quantizers.layers.parameters import ParameterRef
 
 SeeGradient = Callable[[str, Tensor], None]  # a weight's name, and its gradient for one window, as [..., out, in]
@@ -34,10 +36,10 @@ def backpropagate(
     Only what each window's `scored` positions predict counts.
     """
     generator = torch.Generator(model.device).manual_seed(0)
-    with _tracking(model, sites, see), torch.enable_grad():
+    with tracking(model, sites, see), _recomputing(model), torch.enable_grad():
         for number, (ids, positions) in enumerate(zip(windows, scored, strict=True), start=1):
             logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
-            direction = _fisher_sample(logits.detach(), generator)
+            direction = fisher_sample(logits.detach(), generator)
             if not direction.sum().isfinite():
                 raise QbenchError(f"the float model's logits in window {number} are not finite. Check its weights.")
             direction[:, sorted(set(range(len(ids))) - set(positions))] = 0
@@ -51,7 +53,7 @@ def by_rows(gradient: Tensor, error: Tensor) -> float:
     return float(torch.linalg.vecdot(gradient.float(), error.float()).cpu().double().square().sum())
 
 
-def _fisher_sample(logits: Tensor, generator: torch.Generator) -> Tensor:
+def fisher_sample(logits: Tensor, generator: torch.Generator) -> Tensor:
     """Returns a random vector of covariance F. Random signs have far lighter tails than sampling a token would."""
     p = logits.float().softmax(-1)
     signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8, device=p.device).mul_(2).sub_(1)
@@ -61,7 +63,23 @@ def _fisher_sample(logits: Tensor, generator: torch.Generator) -> Tensor:
 
 
 @contextmanager
-def _tracking(model: nn.Module, sites: Mapping[str, ParameterRef], see: SeeGradient) -> Iterator[None]:
+def _recomputing(model: nn.Module) -> Iterator[None]:
+    """A context in which a split model's blocks are loaded and run again for the backward pass, one at a time."""
+
+    def run(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for matrix in matrices(block):
+            loaded(cast(nn.Parameter, matrix))
+        return forward(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for block in blocks.stacked if (blocks := blocks_of(model)) else ():
+            vars(block)["forward"] = partial(checkpoint, partial(run, block, block.forward), use_reentrant=False)
+            stack.callback(vars(block).pop, "forward")
+        yield
+
+
+@contextmanager
+def tracking(model: nn.Module, sites: Mapping[str, ParameterRef], see: SeeGradient) -> Iterator[None]:
     """Passes each weight's gradient to `see` and then drops it, so that memory never holds a second model."""
 
     def take(name: str, parameter: Tensor) -> None:

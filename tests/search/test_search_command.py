@@ -12,7 +12,7 @@ import qbench
 from gguf_models import WIDE, run_llama, uneven_model
 from llama_cpp_reference import llama_quantize_path
 from qbench.data.python_docs import calibration_text, evaluation_text
-from qbench.search.choosing import Trials
+from qbench.search.subject import Divergence, Trials
 from qbench.workers.client import ProcessWorker
 from suite_files import language_model, save_checkpoint, stored_cells, tiny_tokenizer
 from synthetic_gguf import assert_same_file, read_tensors
@@ -232,11 +232,11 @@ def test_a_recipe_that_is_tightened_is_scored_on_text_that_had_no_say(cli, proje
     scored, measure = [], Trials.measure
 
     def spy(trials, schemes, *, held_out=True):
-        scored.extend([trials.texts.held_out] * held_out)
+        scored.extend([trials.subject.texts.held_out] * held_out)
         return measure(trials, schemes, held_out=held_out)
 
     monkeypatch.setattr(Trials, "measure", spy)
-    monkeypatch.setattr("qbench.search.choosing.kl_bound", lambda cell: 0.04 if len(scored) == 1 else 0.029)
+    monkeypatch.setattr(Divergence, "bound", lambda _, cell: 0.04 if len(scored) == 1 else 0.029)
     _, output = searched(cli, "tiny", "--max-kl", 0.03, *INTEGERS, *QUICK)
     final = Path(tomllib.loads(Path("recipe.toml").read_text())["fidelity"]["text"]).read_text()
     assert scored == [evaluation_text(), final, final]
@@ -247,17 +247,18 @@ def test_a_recipe_that_is_tightened_is_scored_on_text_that_had_no_say(cli, proje
 def test_no_part_of_a_short_text_is_scored_for_two_recipes(cli, project, monkeypatch):
     """The text is as long as --held-out-tokens, and the searched one repeats its start."""
     held_out = tiny_tokenizer().decode(tiny_tokenizer().encode(evaluation_text())[:1024])
-    Path("scored.txt").write_text(held_out)
+    Path("held.txt").write_text(held_out)
     Path("text.txt").write_text(f"{held_out[:300]} {calibration_text()[:6000]}")
     scored, tuned, measure = [], [], Trials.measure
 
     def spy(trials, schemes, *, held_out=True):
-        (scored if held_out else tuned).append(trials.texts.held_out if held_out else trials.tuning)
+        trials.subject.trial_lines(project, schemes, held_out)
+        (scored if held_out else tuned).append(Path("scored.txt").read_text())
         return measure(trials, schemes, held_out=held_out)
 
     monkeypatch.setattr(Trials, "measure", spy)
-    monkeypatch.setattr("qbench.search.choosing.kl_bound", lambda cell: 0.031 if scored else 0.029)
-    texts = ("--text", "text.txt", "--held-out", "scored.txt", "--held-out-tokens", 1024, "--tokens", 512, "-c", 32)
+    monkeypatch.setattr(Divergence, "bound", lambda _, cell: 0.031 if scored else 0.029)
+    texts = ("--text", "text.txt", "--held-out", "held.txt", "--held-out-tokens", 1024, "--tokens", 512, "-c", 32)
     done = cli("search", "tiny", "--max-kl", 0.03, *INTEGERS, *texts, "--no-compare")
     assert (done.code, "no unseen part" in done.output, Path("recipe.toml").exists()) == (4, True, False), done.output
     starts = [held_out.index(text[:60].strip()) for text in scored]
@@ -282,7 +283,10 @@ def test_no_part_of_a_short_text_is_scored_for_two_recipes(cli, project, monkeyp
         (["--bits", 5, "--formats", "q4_k:effort=high"], "add --effort high"),
         (["--bits", 33, "--formats", "int8,keep", *QUICK], "is the float model"),
         (["--max-kl", 0.1, "--held-out-tokens", 128, "-c", 64], "takes 4 windows"),
-        (["--bits", 5, "--method", "gptq"], "to its recipe afterwards"),
+        (["--bits", 5, "--method", "gtpq"], 'Did you mean "gptq"'),
+        (["--bits", 5, "--to", "ggml"], "--to"),
+        (["--bits", 5, "--to", "gguf", "--formats", "int4"], "not one of GGML's types"),
+        (["--bits", 5, "--to", "gguf", "--method", "hadamard+gptq"], "--to gguf: method: hadamard rotates"),
         (["--bits", 5, "--effort", "max"], "unknown effort"),
         (["--bits", 5, "-o", "recipe.html"], "End it in .toml"),
         (["--bits", 5, "-o", "mine.toml"], "exists, and is not as a search wrote it"),

@@ -1,0 +1,248 @@
+"""Estimates the KL that a weight would cause in each format, as a method will leave it.
+
+The weight's gradients say how much each of its errors counts (see `standalone.sensitivity`). The errors come from
+encoding a sample of its rows, in which a row is the likelier the more it counts.
+
+A rounder such as GPTQ moves errors to where the inputs hardly reach, and gains far more in some weights than in
+others. So it is run on every weight's sample in one format. It is run in all formats only on a few weights of each
+kind, which show how its gain differs between formats.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qbench.search.space import Candidate, Settings
+from qbench_quantizers.common.errors import QbenchError, at
+from qbench_quantizers.formats import get_format, needs_importance
+from qbench_quantizers.formats.ggml import with_effort
+from qbench_quantizers.layers.parameters import ParameterRef
+from qbench_quantizers.methods import packing
+from qbench_quantizers.methods.calibration import Inputs
+from qbench_quantizers.methods.transforms import Transform
+from qbench_quantizers.packed import encode
+from qbench_quantizers.planning import methods
+from qbench_quantizers.planning.scheme import KEEP
+
+_SAMPLED_WEIGHTS, _LEAST_ROWS, _SAMPLED_MATRICES = 1 << 16, 16, 6
+_SKETCH_ROWS, _EXPERT_SKETCH_ROWS = 128, 32
+_USUAL_BITS = 4.5
+_WIDE = 4096  # columns, beyond which a rounder's factorization takes seconds
+
+
+class Squares:
+    """A weight's squared gradients. They are all that errors need which are independent from weight to weight."""
+
+    def __init__(self, ref: ParameterRef, device: torch.device) -> None:
+        self._sums = torch.zeros(ref.shape, dtype=torch.float32, device=device).view(-1, *ref.shape[-2:])
+
+    def add(self, gradient: Tensor) -> None:
+        self._sums.addcmul_(wide := gradient.float().reshape(self._sums.shape), wide)
+
+    @property
+    def rows(self) -> Tensor:
+        """How much each row counts, [matrices, out]."""
+        return self._sums.sum(-1)
+
+    def counts(self, matrix: int, rows: Tensor, transform: Transform) -> Tensor:
+        """How much the squared error of each weight in these rows counts."""
+        return self._sums[matrix, rows]
+
+
+class Sketch:
+    """A weight's gradients G in little memory: the squared norm of each row, and S with SᵀS near the sum of GᵀG."""
+
+    def __init__(self, ref: ParameterRef, device: torch.device) -> None:
+        *stack, out, cols = ref.shape
+        self.rows = torch.zeros(math.prod(stack), out, dtype=torch.float32, device=device)
+        self._sketch = self.rows.new_zeros(len(self.rows), _EXPERT_SKETCH_ROWS if stack else _SKETCH_ROWS, cols)
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def add(self, gradient: Tensor) -> None:
+        wide, count = gradient.float().reshape(*self.rows.shape, -1), self._sketch.shape[1]
+        self.rows += torch.linalg.vector_norm(wide, dim=-1).square()
+        signs = wide.new_empty(count, wide.shape[1]).random_(2, generator=self._generator).sub_(0.5)
+        self._sketch += signs.mul_(2 / math.sqrt(count)) @ wide.squeeze(0)
+
+    def counts(self, matrix: int, rows: Tensor, transform: Transform) -> Tensor:
+        return self._shares(matrix, rows)[:, None] * transform(self._sketch[matrix]).square().sum(0)
+
+    def costs(self, matrix: int, rows: Tensor, transform: Transform, errors: Tensor) -> Tensor:
+        """How much each row's errors count together, where they make up for each other."""
+        return self._shares(matrix, rows) * (errors @ transform(self._sketch[matrix]).T).square().sum(1)
+
+    def _shares(self, matrix: int, rows: Tensor) -> Tensor:
+        return (self.rows[matrix, rows] / self.rows[matrix].sum()).nan_to_num(0.0)
+
+
+class _Sample(NamedTuple):
+    rows: Tensor
+    stands_for: Tensor  # how many rows of the whole weight each one stands for
+
+
+@dataclass(frozen=True)
+class _Priced:
+    nearest: dict[str, float]  # by format, when rounded to nearest
+    gain: float = 1.0  # the share of that which the rounder leaves, in one format
+
+
+class Pricer:
+    """Prices weights one matrix at a time, so that a caller can hand over each one's inputs as the model runs."""
+
+    def __init__(self, settings: Settings, tensors: Mapping[str, Candidate], refs: Mapping[str, ParameterRef]) -> None:
+        self._settings, self._tensors, self._refs = settings, tensors, refs
+        self._steps = methods.steps_of(settings.method)
+        self._gradients: dict[str, Squares | Sketch] = {}
+        self._samples: dict[str, dict[int, _Sample]] = {}  # by matrix, of those that are not priced yet
+        self._priced: dict[str, list[_Priced]] = defaultdict(list)
+        self._faults: dict[str, QbenchError] = {}
+        self._by_format: dict[tuple[object, str], list[float]] = defaultdict(list)  # factors on a kind's gains
+        kinds = defaultdict(list)
+        for name in tensors:
+            kinds[self._kind(name)].append(name)
+        self._in_every_format = {
+            own[int(place * len(own))]
+            for own in kinds.values()
+            for place in ((0.5,) if refs[own[0]].shape[-1] > _WIDE else (0.25, 0.75))
+        }
+
+    def take(self, name: str, gradients: Squares | Sketch) -> None:
+        """Takes a weight's finished gradients, and draws the sample of its rows."""
+        if not (counts := gradients.rows).sum().isfinite():
+            raise QbenchError(f"{name}: its gradient is not finite. Check the weights, or use --device cpu.")
+        weight = self._weight(name)
+        scores = counts * torch.linalg.vector_norm(weight, dim=-1, dtype=torch.float32).square()
+        is_small, peaks = weight.numel() <= _SAMPLED_WEIGHTS, torch.stack(weight.aminmax(dim=-1)).abs().amax(0)
+        matrices = _drawn(scores.sum(1), len(weight) if is_small else _SAMPLED_MATRICES, peaks.amax(1))
+        count = max(_SAMPLED_WEIGHTS // (weight.shape[-1] * len(matrices.rows)), _LEAST_ROWS)
+        self._gradients[name], self._samples[name] = gradients, {}
+        for matrix, times in zip(matrices.rows.tolist(), matrices.stands_for, strict=True):
+            rows, stands_for = _drawn(scores[matrix], count, peaks[matrix])
+            self._samples[name][matrix] = _Sample(rows, stands_for * times)
+
+    def wants(self, name: str, matrix: int | None) -> bool:
+        return (matrix or 0) in self._samples.get(name, ())
+
+    def price(self, name: str, matrix: int | None, inputs: Inputs | None, importance: Tensor | None) -> None:
+        """Prices one matrix that it `wants`. `importance` is the mean square of each input."""
+        matrix, steps, entry = matrix or 0, self._steps, self._refs[name].entry
+        (rows, stands_for), gradients = self._samples[name].pop(matrix), self._gradients[name]
+        weight = self._weight(name)[matrix, rows].float()
+        transform = self._transform(name, weight, inputs)
+        weight = transform.weight(weight).contiguous()
+        rounded = self._rounded(name) if inputs is not None or not steps.rounds_with_data else []
+        hessian = transform(transform(inputs.hessian).T) if inputs and rounded and steps.rounds_with_data else None
+        importance = importance if hessian is None else hessian.diagonal()
+        counts, nearest = gradients.counts(matrix, rows, transform) * stands_for[:, None], {}
+        for format in self._tensors[name].sizes:
+            try:
+                errors = self._nearest(entry.name, weight, format, importance, format in rounded)
+                nearest[format] = float(errors.square_().mul_(counts).sum())
+            except QbenchError as error:
+                self._faults[name] = error
+        if not (rounded := [format for format in rounded if nearest.get(format)]):
+            self._priced[name].append(_Priced(nearest))
+            return
+
+        def gain(format: str) -> float:
+            assert steps.rounder is not None
+            assert isinstance(gradients, Sketch)
+            with at(name):
+                packed = steps.rounder.encode(weight, get_format(self._raised(format)), hessian)
+            return (
+                float(gradients.costs(matrix, rows, transform, packed.decode() - weight) @ stands_for) / nearest[format]
+            )
+
+        usual = gain(first := self._usual(name, rounded))
+        if name in self._in_every_format and usual:
+            self._in_every_format.remove(name)
+            for format in rounded:
+                self._by_format[self._kind(name), format].append(1 if format == first else gain(format) / usual or 1)
+        self._priced[name].append(_Priced(nearest, usual))
+
+    def costs(self, name: str, importance: Tensor | None = None) -> dict[str, float]:
+        """Returns each format's errors times how much they count. One that cannot hold the values is left out.
+
+        Matrices that were given no inputs are priced now, with `importance` [in] or [matrices, in].
+        """
+        for matrix in list(self._samples[name]):
+            self.price(
+                name, matrix, None, importance if importance is None or importance.ndim < 2 else importance[matrix]
+            )
+        del self._gradients[name]
+        parts, rounded = self._priced.pop(name), self._rounded(name)
+
+        def cost(part: _Priced, format: str) -> float:
+            factors = self._by_format.get((self._kind(name), format), [1])
+            is_rounded = format in rounded and part.gain != 1
+            return part.nearest[format] * (part.gain * geometric_mean(factors) if is_rounded else 1)
+
+        held = [format for format in self._tensors[name].sizes if all(format in part.nearest for part in parts)]
+        if not held:
+            raise self._faults[name]
+        return {format: sum(cost(part, format) for part in parts) for format in held}
+
+    def _kind(self, name: str) -> object:
+        return self._tensors[name].role, self._refs[name].shape
+
+    def _weight(self, name: str) -> Tensor:
+        weight = self._refs[name].weight()
+        return weight if weight.ndim == 3 else weight[None]
+
+    def _raised(self, format: str) -> str:
+        return with_effort(format, self._settings.effort)
+
+    def _rounded(self, name: str) -> list[str]:
+        """The formats whose codes the method's rounder chooses."""
+        entry, formats = self._refs[name].entry, self._tensors[name].steered
+        return [one for one in formats if methods.rounds(replace(entry, format=self._raised(one)), self._steps.name)]
+
+    def _usual(self, name: str, formats: list[str]) -> str:
+        tensor = self._tensors[name]
+        return min(formats, key=lambda format: abs(8 * tensor.sizes[format] / tensor.numel - _USUAL_BITS))
+
+    def _nearest(self, name: str, weight: Tensor, format: str, importance: Tensor | None, is_rounded: bool) -> Tensor:
+        """The errors of rounding to nearest. Where they only lead to a rounder's, they need no high effort."""
+        if format == KEEP:
+            return torch.zeros_like(weight)
+        is_weighed = is_rounded or self._tensors[name].has_importance
+        if is_weighed and (importance is None or not importance.any()):
+            importance = torch.ones_like(weight[0])
+        format = format if is_rounded else self._raised(format)
+        return encode(weight, format, importance if is_weighed else None, name=name).decode().sub_(weight)
+
+    def _transform(self, name: str, weight: Tensor, inputs: Inputs | None) -> Transform:
+        """What the method does to the weight's columns before it rounds them."""
+        steps, entry, scales = self._steps, self._refs[name].entry, None
+        formats = [one for one in self._tensors[name].steered if not needs_importance(get_format(one))]
+        block = packing.block_of(steps, entry, weight.shape[-1])
+        if steps.scaler is not None and inputs is not None and formats and methods.transforms(entry):
+            format = get_format(self._usual(name, formats))
+            scales = packing.choose_scales(steps.scaler, [weight], [format], inputs, None, block)
+        elif steps.rotation is not None and packing.balances(steps, entry, weight.shape[-1]):
+            scales = packing.balancing_scales(weight, steps.rotation.balance)
+        return Transform(scales, block, weight.device)
+
+
+def _drawn(scores: Tensor, count: int, peaks: Tensor) -> _Sample:
+    """Draws about `count` indices, each with a chance in proportion to its score. The same scores give the same ones.
+
+    The index with the largest peak is always among them, since it shows whether a format can hold the values.
+    """
+    if len(scores) <= count:
+        return _Sample(torch.arange(len(scores), device=scores.device), torch.ones_like(scores))
+    ranked, order = scores.cpu().double().nan_to_num(0.0, 0.0).sort(descending=True, stable=True)
+    # The largest are certain, and the rest share the draws that are left.
+    tails, left = ranked.flip(0).cumsum(0).flip(0)[:count], count - torch.arange(count)
+    factor = (left / tails)[ranked[:count] * left <= tails][0]
+    chances = (ranked * factor).nan_to_num(0.0, 1.0).clamp(max=1)
+    chances[order == int(peaks.argmax())] = 1
+    marks = (chances.cumsum(0) + 0.5).floor()
+    taken = marks.diff(prepend=marks.new_zeros(1)) > 0
+    return _Sample(order[taken].to(scores.device), chances[taken].reciprocal().to(scores))
