@@ -149,6 +149,14 @@ class SimulatedWeight(PackedWeight):
         return super()._apply(keeping_dtype(fn, lambda tensor: any(tensor is one for one in wide)), recurse)
 
 
+def fake_quantized(weight: Tensor, grid: Grid, step: Tensor, zero: Tensor | None) -> Tensor:
+    """The nearest values under the nearest storable scales. Gradients pass straight through both roundings."""
+    scales = grid.storable(step, zero)
+    spread = [None if one is None else grid.spread(one, *weight.shape[-2:]) for one in (step, zero)]
+    values: Tensor = _StraightThrough.apply(weight, *spread, grid, grid.round(weight, scales), scales)  # type: ignore[no-untyped-call]
+    return values
+
+
 class _StraightThrough(torch.autograd.Function):
     """The gradients of learned step size quantization, with a learned zero point. Only the result is kept for them."""
 

@@ -1,14 +1,32 @@
 """The grids of int2 to int8."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 
 import torch
 from torch import Tensor
 
 from qbench_kernels.reference import integers
 from qbench_kernels.reference.tiles import tile_ranges
-from qbench_quantizers.formats.base import KernelFormat
+from qbench_quantizers.formats.base import Format, KernelFormat
 from qbench_quantizers.grids.base import LayoutGrid, Scales
+from qbench_quantizers.packed import PackedTensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clipped(KernelFormat):
+    """An integer format for one matrix, whose grid fits its scales to only a share of each tile's range."""
+
+    shares: Tensor = field(compare=False, repr=False)  # [bands, groups, 2]: of the least value, and of the largest
+
+    @classmethod
+    def of(cls, format: Format, shares: Tensor) -> "Clipped":
+        return cls(**{one.name: getattr(format, one.name) for one in fields(KernelFormat)}, shares=shares)
+
+    def nearest(self, weight: Tensor) -> PackedTensor:
+        grid = IntegerGrid(self)
+        scales = grid.fit(weight)
+        return grid.pack(grid.round(weight, scales), scales)
 
 
 class IntegerGrid(LayoutGrid):
@@ -19,7 +37,10 @@ class IntegerGrid(LayoutGrid):
         self.scale_dtype = torch.float16 if spec.grouped else torch.float32
 
     def fit_scales(self, weight: Tensor) -> Scales:
-        return Scales(*integers.fit(self._spec, *tile_ranges(weight, self._sides)))
+        low, high = tile_ranges(weight, self._sides)
+        if isinstance(self.format, Clipped):
+            low, high = low * self.format.shares[..., 0], high * self.format.shares[..., 1]
+        return Scales(*integers.fit(self._spec, low, high))
 
     def round_codes(self, weight: Tensor, scales: Scales, first_column: int) -> Tensor:
         rows, cols = weight.shape[-2:]
