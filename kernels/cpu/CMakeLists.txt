@@ -43,7 +43,7 @@ set(kernels ${encoders} ${multipliers})
 list(FILTER kernels EXCLUDE REGEX "bindings\\.cpp$")
 
 nanobind_add_module(_core NOMINSIZE module.cpp encode/bindings.cpp encode/grid_bindings.cpp encode/refit_bindings.cpp
-                    matmul/bindings.cpp)
+                    encode/feedback_bindings.cpp matmul/bindings.cpp)
 target_link_libraries(_core PRIVATE common)
 
 # The linker keeps the first copy of an inline function, so the narrowest instruction set goes first.

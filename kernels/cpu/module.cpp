@@ -21,6 +21,7 @@ namespace nb = nanobind;
 void bind_encoders(nb::module_& module);
 void bind_grid_encoders(nb::module_& module);
 void bind_refit(nb::module_& module);
+void bind_feedback(nb::module_& module);
 void bind_matmul(nb::module_& module);
 
 namespace qbench {
@@ -87,6 +88,7 @@ NB_MODULE(_core, module) {
   module.def("max_threads", max_threads);
   module.def("set_threads", set_threads, nb::arg("count"));
   bind_matmul(module);
+  bind_feedback(module);
   bind_encoders(module);
   bind_grid_encoders(module);
   bind_refit(module);

@@ -1,0 +1,68 @@
+"""Rounds a strip of columns with error feedback, under several candidate scales, and keeps the best for each row.
+
+A value is level * step - drop. The loss of a candidate is the sum of pivot * (moved target - value)², where a target
+is moved by shares of the errors of the columns before it, and of the rows before it in its band of rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+WIDEST_STRIP = 256
+
+
+class Levels(NamedTuple):
+    """Whole numbers from `lowest` to `highest`; or a small float's values; or the 16 of a table."""
+
+    lowest: float
+    highest: float
+    least_gap: float = 1.0
+    relative_gap: float = 0.0  # of a small float: the gap between its values from 1 to 2
+    table: Tensor | None = None
+
+    def nearest(self, x: Tensor) -> Tensor:
+        if self.table is not None:
+            table = self.table.to(x)
+            return table[torch.bucketize(x, (table[1:] + table[:-1]) / 2)]
+        x = x.nan_to_num(self.lowest).clamp(self.lowest, self.highest)
+        powers = (x.view(torch.int32) & 0x7F800000).view(torch.float32)
+        gaps = (powers * self.relative_gap).clamp(min=self.least_gap)
+        return (x / gaps).round() * gaps + 0.0
+
+
+def round_strip(
+    levels: Levels, targets: Tensor, steps: Tensor, drops: Tensor, across: Tensor, pivots: Tensor, down: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The levels [rows, size] of `targets`, and each row's choice among `steps` and `drops` [rows, candidates].
+
+    `across[column, earlier]` and `down[row, earlier row's place in the band]` are the shares.
+    """
+    if down is None:
+        return _round_rows(levels, targets, steps, drops, across, pivots)
+    band = down.shape[1]
+    found, chosen = torch.empty_like(targets), targets.new_empty(len(targets), dtype=torch.int64)
+    errors = targets.new_zeros(-(-len(targets) // band), band, targets.shape[1])
+    for place in range(min(band, len(targets))):
+        rows = slice(place, None, band)
+        count = len(targets[rows])
+        moved = targets[rows] + (down[rows, None, :place] @ errors[:count, :place])[:, 0]
+        found[rows], chosen[rows] = _round_rows(levels, moved, steps[rows], drops[rows], across, pivots)
+        step, drop = (part[rows].gather(1, chosen[rows, None]) for part in (steps, drops))
+        errors[:count, place] = targets[rows] - (found[rows] * step - drop)
+    return found, chosen
+
+
+def _round_rows(
+    levels: Levels, targets: Tensor, steps: Tensor, drops: Tensor, across: Tensor, pivots: Tensor
+) -> tuple[Tensor, Tensor]:
+    gains, losses = torch.where(steps != 0, steps.reciprocal(), 0), torch.zeros_like(steps)
+    moved = targets.T[:, :, None].repeat(1, 1, steps.shape[1])  # [size, rows, candidates]; levels, once rounded
+    for column, pivot in enumerate(pivots):
+        level = levels.nearest((moved[column] + drops) * gains)
+        value = level * steps - drops
+        losses += (moved[column] - value).square() * pivot
+        moved[column + 1 :] += (targets[:, column, None] - value) * across[column + 1 :, column, None, None]
+        moved[column] = level
+    chosen = losses.argmin(1)
+    return moved[:, torch.arange(len(targets), device=targets.device), chosen].T.contiguous(), chosen
