@@ -141,7 +141,7 @@ def pack_model(
             if (ref := parameter_ref(model, entry)).installed() is None:
                 result = CalibrationResult(importance=importance.get(entry.name), peak=peaks.peak(model, entry.name))
                 ref.install(ready.get(entry.name) or packed(ref, result))
-        if steps.scaler is not None:  # its scales were folded into floats
+        if steps.scaler is not None or steps.basis is not None:  # they change floats too
             plan = _with_rounded_floats(model, plan)
         plan = install_activations(model, plan, scheme, batches)
         if steps.finetune and batches is not None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from qbench_quantizers.common.options import family_of
 from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.base import KernelFormat
 from qbench_quantizers.formats.microscaling import NVFP4
@@ -48,7 +49,7 @@ class SharedPeaks:
     """
 
     def __init__(self, entries: Sequence[PlanEntry]) -> None:
-        sets = joined_sets(entry for entry in entries if entry.format == NVFP4.name)
+        sets = joined_sets(entry for entry in entries if family_of(entry.format or "") == NVFP4.name)
         self._sets = {entry.name: members for members in sets for entry in members}
         self._peaks: dict[str, float] = {}
 
