@@ -127,7 +127,9 @@ def pack_model(
 
     def packed(ref: ParameterRef, result: CalibrationResult) -> PackedWeight:
         if steps.finetune:  # it needs the floats, and the codes are not yet final
-            untrained.append((ref, ref.weight() if observe else None, replace(result, inputs={})))
+            untrained.append(
+                (ref, ref.weight() if observe else None, replace(result, inputs={}, target=None, curvature=None))
+            )
             return pack(ref.entry, ref.weight(), steps, result, None, True)
         return pack(ref.entry, ref.weight() if layerwise else ref.stored_weight(), steps, result, observe, keep_float)
 

@@ -1,6 +1,6 @@
 """Reaches a model's parameters by name, so that methods, saving and export treat every kind of layer alike."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -60,6 +60,35 @@ class ParameterRef:
                 elif not isinstance(module, nn.Embedding):
                     stack.enter_context(_watched_layer(module, self.form, see))
             yield
+
+    @contextmanager
+    def changing_outputs(self, change: Callable[[Tensor, int | None, bool], Tensor]) -> Iterator[None]:
+        """A context in which `change(output, matrix, is_lookup)` replaces each product with the float weight."""
+
+        def hook(layer: nn.Module, _: Any, output: Any) -> Tensor | None:
+            is_lookup = isinstance(layer, nn.Embedding)
+            is_plain = torch.is_tensor(output) and output.shape[-1:] == (self.shape[-1 if is_lookup else -2],)
+            return change(output, None, is_lookup) if is_plain else None
+
+        with ExitStack() as stack:
+            stack.enter_context(self.watching(lambda *_: None))
+            for module, attribute in self._holders:
+                if self.kind == Kind.LAYER:
+                    stack.enter_context(module.register_forward_hook(hook, prepend=True))
+                if (view := vars(module).get(attribute)) is not None:
+                    view.source.changes.append(lambda product, matrix: change(product, matrix, False))
+                    stack.callback(view.source.changes.pop)
+            yield
+
+    @contextmanager
+    def holding(self, values: Tensor) -> Iterator[None]:
+        """A context in which the float parameter has other values, given as `weight()` gives them."""
+        parameter = loaded(self._parameter())
+        own, parameter.data = parameter.data, self.form.restore(values).to(parameter.dtype).contiguous()
+        try:
+            yield
+        finally:
+            loaded(parameter).data = own
 
     def install(self, weight: PackedWeight) -> None:
         """Puts `weight` in the place of the float parameter, or of the weight that was installed before."""

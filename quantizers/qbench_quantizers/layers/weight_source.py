@@ -11,6 +11,8 @@ from qbench_quantizers.forms import Form
 
 # (an input [..., in], the index of the matrix in a stack that takes it, or None)
 See = Callable[[Tensor, int | None], None]
+# (a product [..., out], the matrix) -> what takes its place
+Change = Callable[[Tensor, int | None], Tensor]
 Sizes = int | Sequence[int]
 
 
@@ -71,6 +73,7 @@ class FloatWeight:
     def __init__(self, module: nn.Module, attribute: str, form: Form) -> None:
         self._parameters, self._attribute, self._form = module._parameters, attribute, form
         self.watchers: list[See] = []
+        self.changes: list[Change] = []
 
     def decode(self, dtype: torch.dtype | None = None, matrix: int | None = None) -> Tensor:
         parameter = self._parameters[self._attribute]
@@ -81,7 +84,10 @@ class FloatWeight:
     def multiply(self, x: Tensor, bias: Tensor | None = None, matrix: int | None = None) -> Tensor:
         for see in self.watchers:
             see(x, matrix)
-        return nn.functional.linear(x, self.decode(x.dtype, matrix), bias)
+        product = nn.functional.linear(x, self.decode(x.dtype, matrix), bias)
+        for change in self.changes:
+            product = change(product, matrix)
+        return product
 
     def multiply_groups(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         for see in self.watchers:

@@ -19,6 +19,7 @@ from qbench_quantizers.formats import Floats
 from qbench_quantizers.layers.blocks import blocks_of
 from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.layers.passes import together
+from qbench_quantizers.packed import PackedTensor
 
 # By a weight's name, its parameter or the linear layers that multiply by it.
 Layers = Mapping[str, ParameterRef | Sequence[nn.Module]]
@@ -29,6 +30,7 @@ NOTHING_REACHED = "calibration: no token reached a layer that is to be packed. P
 
 _REMEDY = "Pass an iterable of model inputs: each a tensor, a tuple of arguments, or a dict of keyword arguments."
 _SEQUENCES = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "labels")
+_BAND = 384  # rows of a Hessian that are summed in one product
 _DECODER_SEQUENCES = ("decoder_input_ids", "decoder_attention_mask")
 
 
@@ -122,10 +124,7 @@ def watching(layers: Layers, batch: Batch, see: SeeRows) -> Iterator[None]:
     mask = batch.mask
 
     def rows_of(name: str, x: Tensor, matrix: int | None = None) -> None:
-        rows = x.reshape(-1, x.shape[-1])
-        if mask is not None and matrix is None and (kept := _kept_rows(mask, x)) is not None:
-            rows = rows[kept]
-        if len(rows):
+        if len(rows := real_rows(batch, x, matrix)):
             see(name, rows, matrix)
 
     with ExitStack() as stack:
@@ -142,6 +141,14 @@ def watching(layers: Layers, batch: Batch, see: SeeRows) -> Iterator[None]:
             assert mask is not None
             stack.enter_context(_skipping_padding(experts, mask.flatten()))
         yield
+
+
+def real_rows(batch: Batch, x: Tensor, matrix: int | None) -> Tensor:
+    """A layer's input or output as [tokens, width], without padding. None ever reaches the `matrix` of a stack."""
+    rows = x.detach().reshape(-1, x.shape[-1])
+    if batch.mask is not None and matrix is None and (kept := _kept_rows(batch.mask, x)) is not None:
+        return rows[kept]
+    return rows
 
 
 def watch_rows(model: nn.Module, layers: Layers, inputs: Iterable[Any], see: SeeRows) -> None:
@@ -310,6 +317,7 @@ class Inputs:
 
     def __init__(self, like: Tensor, keeps_hessian: bool) -> None:
         self.tokens = 0
+        self.prior: Tensor | None = None  # it is added to the sum of x xᵀ
         self.peaks = like.new_zeros(like.shape[-1], dtype=torch.float32)  # the largest magnitude in each column
         self._sums = torch.zeros_like(self.peaks)
         self._keeps_hessian = keeps_hessian
@@ -340,12 +348,16 @@ class Inputs:
     def hessian(self) -> Tensor:
         """The mean of x xᵀ, [in, in]. It is made anew on each use."""
         assert self._keeps_hessian, "the method said that it needs no Hessian"
-        return (self._summed(self._rows, None) if self._products is None else self._products) / self.tokens
+        lower = (self._summed(self._rows, None) if self._products is None else self._products).tril()
+        total = lower.add_(lower.tril(-1).T)
+        return (total if self.prior is None else total.add_(self.prior)).div_(self.tokens)
 
     def _summed(self, parts: list[Tensor], total: Tensor | None) -> Tensor:
+        """Adds to the lower triangle. What lies above it has no meaning."""
         total = self.peaks.new_zeros(len(self.peaks), len(self.peaks)) if total is None else total
-        for rows in parts:
-            total.addmm_(rows.T, rows)
+        columns = torch.cat([rows.T for rows in parts], 1) if parts else total[:, :0]
+        for top in range(0, len(total), _BAND):
+            total[top : top + _BAND, : top + _BAND] += columns[top : top + _BAND] @ columns[: top + _BAND].T
         return total
 
 
@@ -357,5 +369,8 @@ class CalibrationResult:
     folded: bool = False  # whether the layer before it divides the input by them
     row_divisors: Tensor | None = None  # where it is that layer for other weights
     inputs: Mapping[int | None, Inputs] = field(default_factory=dict)  # of the unscaled weight, by matrix
+    target: Tensor | None = None  # what to round in the place of the weight
+    curvature: Sequence[Tensor] | None = None  # the blocks on the diagonal of the loss's curvature at its output
+    ready: PackedTensor | None = None  # what an earlier run made of it
     importance: Floats | None = None
     peak: float | None = None  # the largest magnitude of the weights that share its NVFP4 global scale

@@ -5,7 +5,7 @@ is the identity unless it is given (YAQA; Tseng et al., 2025). Feedback moves th
 scale that was fitted beforehand no longer suits them. Here every candidate scale is tried with the feedback.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import torch
@@ -42,9 +42,9 @@ def factorize(matrix, order, damp):
 
 
 def encode_with_feedback(
-    weight: Tensor, format: Format, hessian: Tensor, damp: float, curvature: Tensor | None = None
+    weight: Tensor, format: Format, hessian: Tensor, damp: float, curvature: Sequence[Tensor] | None = None
 ) -> PackedTensor:
-    """Packs a weight [out, in]. `curvature` has the blocks on G's diagonal, as [bands, rows, rows], padded with 0."""
+    """Packs a weight [out, in]. `curvature` has the blocks on G's diagonal. Only the last may be smaller."""
     if (search := search_for(weight, format)) is None:
         return encode_gptq(weight, format, hessian, damp, actorder=True)
     strips = list(_strips(hessian.diagonal(), search.group))
@@ -84,13 +84,13 @@ def _strips(sizes: Tensor, group: int | None) -> Iterator[Tensor]:
         yield from columns.split(group if group and group <= WIDEST_STRIP else _STRIP)
 
 
-def _between_rows(curvature: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _between_rows(curvature: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
     """The rows in the order of rounding, and for each the shares of the errors of its band's earlier rows."""
-    band = curvature.shape[1]
-    rows, down = [], curvature.new_zeros(count, band)
+    band = len(curvature[0])
+    rows, down = [], curvature[0].new_zeros(count, band)
     for top, block in zip(range(0, count, band), curvature, strict=True):
-        size = min(band, count - top)
-        order = block.diagonal()[:size].argsort(descending=True, stable=True)
+        size = len(block)
+        order = block.diagonal().argsort(descending=True, stable=True)
         down[top : top + size, :size] = factorize(block, order, T["gdamp"])[0]
         rows.append(top + order)
     return torch.cat(rows), down

@@ -2,28 +2,34 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.common import progress
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.parameters import ParameterRef, parameter_ref
-from qbench_quantizers.methods import calibration
+from qbench_quantizers.methods import calibration, resume
 from qbench_quantizers.methods.calibration import CalibrationResult, Inputs, calibrating
 from qbench_quantizers.methods.folding import Fold, find_folds
 from qbench_quantizers.methods.joined import SharedPeaks
-from qbench_quantizers.methods.packing import block_of, choose_scales
+from qbench_quantizers.methods.packing import as_original, block_of, choose_scales
+from qbench_quantizers.methods.sequential import Sequential
 from qbench_quantizers.methods.stages import Group, Stage, plan_stages
+from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning import methods
-from qbench_quantizers.planning.methods import Steps
+from qbench_quantizers.planning.methods import Qronos, Steps, Yaqa
 
 # A stage whose Hessians would take more than this is run again for each part of them that fits.
 HESSIAN_BYTES = 1 << 30
+
+_FINISHED = "rounded"
 
 Pack = Callable[[ParameterRef, CalibrationResult], PackedWeight]
 _Seen = dict[Group, dict[int | None, Inputs]]
@@ -39,9 +45,21 @@ class Layerwise:
         self._refs = {name: one for name, one in packed.items() if self._scales(one.entry) or self._rounds(one.entry)}
         self._idle: dict[str, list[str]] = defaultdict(list)
         self._folds: dict[Group, Fold] = {}
+        self._lookups = [ref for ref in packed.values() if methods.is_lookup(ref.entry)]
+        self._sequential: Sequential | None = None
+        self._stages: list[Stage] = []
         batches = calibration.read_batches(model, inputs)
+        # Scales change floats too, and those are not kept.
+        self._resumes = resume.is_resuming() and steps.scaler is None
+        if self._resumes and (finished := resume.recall(_FINISHED)) is not None:
+            idle, names = finished
+            if all(self._recall([name]) for name in names):
+                self._idle, self._staged = defaultdict(list, idle), list[str](names)
+                return
         with calibrating(model):
-            self._stages = plan_stages(model, self._refs, batches)
+            if isinstance(steps.rounder, Qronos):
+                self._sequential = Sequential(model, self._refs, batches, isinstance(steps.rounder, Yaqa))
+            self._stages = self._sequential.stages if self._sequential else plan_stages(model, self._refs, batches)
             if steps.scaler is not None and self._fold != "never":
                 layers = {layer for ref in packed.values() for layer in ref.layers}
                 self._folds = find_folds(self._stages, self._refs, self._scales_all, layers)
@@ -50,17 +68,31 @@ class Layerwise:
                 f'method: "{steps.name}" finds no norm or linear layer in this model that its scales fold into. '
                 "Remove fold=only."
             )
-        staged = {name for stage in self._stages for name in stage.names}
-        self._idle["weights"] = [name for name in self._refs if name not in staged]
+        self._staged = [name for stage in self._stages for name in stage.names]
+        self._idle["weights"] = sorted(self._refs.keys() - self._staged, key=list(self._refs).index)
 
     def run(self, pack: Pack, peaks: SharedPeaks) -> None:
         """Installs every weight that calibration reaches."""
         with calibrating(self._model):
-            for stage in self._stages:
-                if stage.groups:
+            if not self._stages:  # an earlier run finished them all
+                for name in self._staged:
+                    self._install_kept([name], pack)
+            if self._sequential is not None:
+                self._pack_tables(self._sequential, pack)
+            for done, stage in enumerate(self._stages, start=1):
+                is_due = bool(stage.groups) and not self._recall(stage.names)
+                if self._sequential is not None:
+                    self._sequential.enter(stage, records=is_due)
+                if is_due:
                     self._pack_stage(stage, pack, peaks)
+                    self._keep(stage.names)
+                else:
+                    self._install_kept(stage.names, pack)
                 if stage.recording is not None:
                     stage.recording.advance(stage.scope)
+                progress.report("rounding", done / len(self._stages))
+        if self._resumes:
+            resume.keep(_FINISHED, (dict(self._idle), self._staged))
         for ref in self._refs.values():
             if (weight := ref.installed()) is not None:
                 weight.train(ref.layers[0].training)
@@ -85,8 +117,42 @@ class Layerwise:
     def _rounds(self, entry: PlanEntry) -> bool:
         return self._steps.rounds_with_data and methods.rounds(entry, self._steps.name)
 
+    def _keep(self, names: Sequence[str]) -> None:
+        """Stores installed weights, and the notices so far, for a run that resumes this one."""
+        for name in names if self._resumes else ():
+            weight = self._refs[name].installed()
+            assert weight is not None
+            resume.keep(f"notices {name}", dict(self._idle))
+            resume.keep_packed(f"packed {name}", {name: weight.tensor()})
+
+    def _recall(self, names: Sequence[str]) -> dict[str, PackedTensor]:
+        """What an earlier run made of these weights, or nothing unless it finished them all."""
+        found = [resume.recall_packed(f"packed {name}") if self._resumes else None for name in names]
+        return {name: one[name] for name, one in zip(names, found, strict=True) if one} if all(found) else {}
+
+    def _install_kept(self, names: Sequence[str], pack: Pack) -> None:
+        for name, ready in self._recall(names).items():
+            self._refs[name].install(pack(self._refs[name], CalibrationResult(ready=ready)))
+            self._idle.update(resume.recall(f"notices {name}") or {} if self._stages else {})
+
+    def _pack_tables(self, sequential: Sequential, pack: Pack) -> None:
+        """Packs what is looked up before the blocks, which then cancel some of its errors."""
+        for ref in self._lookups:
+            ref.install(pack(ref, CalibrationResult()))
+        last = self._stages[-1]
+        tied = [name for name in last.names if any(isinstance(one, nn.Embedding) for one in self._refs[name].layers)]
+        last.groups = [rest for group in last.groups if (rest := tuple(one for one in group if one not in tied))]
+        for name in tied:
+            if self._recall([name]):
+                self._install_kept([name], pack)
+                continue
+            result = sequential.of_table(name)
+            self._note_gaps((name,), result.inputs)
+            self._refs[name].install(pack(self._refs[name], result))
+            self._keep([name])
+
     def _pack_stage(self, stage: Stage, pack: Pack, peaks: SharedPeaks) -> None:
-        """Packs a stage's weights. They are installed last, so every pass over the stage sees the same inputs."""
+        """Packs a stage's weights. They are installed last, so every pass over the stage runs float layers."""
         steps, results = self._steps, {name: CalibrationResult() for name in stage.names}
         keeps_hessian = steps.rounds_with_data or bool(getattr(steps.scaler, "needs_hessian", True))
         parts = list(self._parts(stage.groups, keeps_hessian))
@@ -103,7 +169,10 @@ class Layerwise:
                 results[by_layer[fold.producer]].row_divisors = divisors
 
         weights = {}
-        for part in reversed(parts):  # the last part's statistics are still at hand
+        if self._sequential is not None:
+            seen.clear()
+            weights = self._pack_in_turn(self._sequential, stage, results, pack, peaks)
+        for part in reversed(parts) if self._sequential is None else ():  # the last one's statistics are at hand
             if steps.rounds_with_data and part[0] not in seen:
                 seen.clear()
                 seen = self._collect(stage, part, keeps_hessian)
@@ -115,6 +184,30 @@ class Layerwise:
             fold.apply(divisors, weight_too=fold.producer not in by_layer)
         for name, weight in weights.items():
             self._refs[name].install(weight)
+
+    def _pack_in_turn(
+        self,
+        sequential: Sequential,
+        stage: Stage,
+        results: Mapping[str, CalibrationResult],
+        pack: Pack,
+        peaks: SharedPeaks,
+    ) -> dict[str, PackedWeight]:
+        """Packs one group after another. Meanwhile the floats of those that are done hold their rounded values."""
+        weights = {}
+        for name in stage.names:
+            results[name].peak = peaks.peak(self._model, name, results)
+        with ExitStack() as stack:
+            for group in stage.groups:
+                found = sequential.results(stage, group, results)
+                self._note_gaps(group, found[group[0]].inputs)
+                for name, result in found.items():
+                    weights[name] = pack(self._refs[name], result)
+                    if group is not stage.groups[-1]:
+                        values = as_original(weights[name], result).decode()
+                        stack.enter_context(self._refs[name].holding(values))
+                del found, result
+        return weights
 
     def _parts(self, groups: Sequence[Group], keeps_hessian: bool) -> Iterator[list[Group]]:
         part, total = list[Group](), 0

@@ -14,7 +14,7 @@ from qbench_quantizers.packed import PackedTensor, encode
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning import methods
-from qbench_quantizers.planning.methods import Scaler, Steps
+from qbench_quantizers.planning.methods import Qronos, Scaler, Steps
 
 # (the entry, its original float weight, what that weight now is: `decode` and `decode_rows` compare with it)
 Observer = Callable[[PlanEntry, Tensor, PackedTensor], None]
@@ -49,10 +49,15 @@ def pack(
     is_moved = scales is not None or block is not None or rows is not None
     divided = weight if rows is None else weight.float() / rows[:, None]
 
-    if methods.rounds(entry, steps.name) or (is_moved and weight.ndim == 3):
+    if calibration.ready is not None:
+        packed = calibration.ready.to(weight.device)
+    elif methods.rounds(entry, steps.name) or (is_moved and weight.ndim == 3):
+        target = divided
+        if calibration.target is not None and methods.rounds(entry, steps.name):
+            target = calibration.target if rows is None else calibration.target / rows[:, None]
         # One matrix at a time, so that a stack of experts never exists in float32.
         indices = range(len(weight)) if weight.ndim == 3 else [None]
-        parts = [_encode_matrix(entry, divided, index, format, steps, whole, calibration) for index in indices]
+        parts = [_encode_matrix(entry, target, index, format, steps, whole, calibration) for index in indices]
         planes = {name: torch.cat([part.planes[name] for part in parts]) for name in parts[0].planes}
         packed = PackedTensor(format, weight.shape, planes)
     else:
@@ -101,12 +106,23 @@ def _encode_matrix(
         return encode(weight, format, uniform, name=entry.name)
     hessian = whole(whole(inputs.hessian, index).T, index) if inputs and steps.rounds_with_data else None
     with at(entry.name), torch.autocast(weight.device.type, enabled=False):
-        packed = steps.rounder.encode(weight, format, hessian)
+        if isinstance(steps.rounder, Qronos):
+            packed = steps.rounder.encode(weight, format, hessian, _curvature(calibration))
+        else:
+            packed = steps.rounder.encode(weight, format, hessian)
     if not isinstance(packed, PackedTensor) or (packed.format.name, packed.shape) != (format.name, weight.shape):
         raise QbenchError(
             f'{entry.name}: the method "{steps.name}" must return this weight packed as {format.name}. Repair it.'
         )
     return packed
+
+
+def _curvature(calibration: CalibrationResult) -> Sequence[Tensor] | None:
+    """The curvature at the output of the weight that is packed, whose rows may have been divided."""
+    blocks, rows = calibration.curvature, calibration.row_divisors
+    if blocks is None or rows is None:
+        return blocks
+    return [block * part * part[:, None] for block, part in zip(blocks, rows.split(len(blocks[0])), strict=True)]
 
 
 class _AsOriginal(PackedTensor):

@@ -117,7 +117,9 @@ class _InBlocks(ScaleSearch):
         else:
             units = self._fields[:, column // (type.size * type.count), : len(wanted)].T[..., None]
             gains = torch.where(units != 0, units.reciprocal(), 0)
-            self._offered = [(part * gain).round_().clamp_(*type.scales) for part, gain in zip(wanted, gains, strict=True)]
+            self._offered = [
+                (part * gain).round_().clamp_(*type.scales) for part, gain in zip(wanted, gains, strict=True)
+            ]
             found = [part * unit for part, unit in zip(self._offered, units, strict=True)]
         return found[0], found[1] if type.is_affine else torch.zeros_like(found[0])
 
@@ -125,11 +127,15 @@ class _InBlocks(ScaleSearch):
         count = self._type.count
         block, sub = divmod(column // self.group, count)
         for kind, part in enumerate(self._offered):
-            self._fields[:, block, kind if count == 1 else 2 + kind * count + sub] = part.gather(1, chosen[:, None])[:, 0]
+            self._fields[:, block, kind if count == 1 else 2 + kind * count + sub] = part.gather(1, chosen[:, None])[
+                :, 0
+            ]
 
     def pack(self, levels: Tensor) -> PackedTensor:
         table = self.levels.table
-        codes = levels - self.levels.lowest if table is None else torch.bucketize(levels, table.to(levels), out_int32=True)
+        codes = (
+            levels - self.levels.lowest if table is None else torch.bucketize(levels, table.to(levels), out_int32=True)
+        )
         data = self._type.write(self._fields.flatten(0, 1).cpu().numpy(), codes.byte().cpu().numpy())
         planes = {"data": torch.from_numpy(data).view(len(levels), -1).to(levels.device)}
         return PackedTensor(self._format, levels.shape, planes)

@@ -5,7 +5,7 @@ before it. Everything else is reached by running the whole model.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, is_dataclass
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qbench_quantizers.common import progress
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.layers.blocks import blocks_of, find_stacks
 from qbench_quantizers.layers.mapped import Read, Scratch
@@ -90,7 +91,7 @@ class Recording:
             for index, (output, copy) in enumerate(outputs):
                 if value is output and torch.equal(value, copy):
                     return _Link(index)
-            return value if calls else self._kept(value.clone(), None)
+            return value if calls else self._kept(_copy(value), None)
 
         def before(position: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if not self._broken:
@@ -114,6 +115,27 @@ class Recording:
         elif calls:
             self._calls[batch] = calls
             self._sample = self._sample or (batch, tensors_in([copy for _, copy in outputs]))
+
+    def twin(self) -> "Recording":
+        """A second recording of the same inputs, which advances by itself."""
+        twin = Recording(self.blocks, self._scratch)
+        twin._calls = {batch: list(calls) for batch, calls in self._calls.items()}
+        return twin
+
+    def restart(self, model: nn.Module, batches: Sequence[Batch]) -> None:
+        """Records the first block's inputs again, as the model now gives them."""
+
+        def noted(value: Any) -> Any:
+            return self._kept(_copy(value), None) if torch.is_tensor(value) else value
+
+        def before(batch: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self._calls[batch][0] = tuple(map(noted, args)), {key: noted(value) for key, value in kwargs.items()}
+            raise FinishedError
+
+        for batch in self._calls:
+            hook = self.blocks[0].register_forward_pre_hook(partial(before, batch), with_kwargs=True, prepend=True)
+            with hook, suppress(FinishedError):
+                run_batch(model, batches[batch], whole_head=False)
 
     def verify(self) -> bool:
         """Whether the blocks, run alone, give what they gave inside the model."""
@@ -171,11 +193,11 @@ def _parts(output: Any) -> list[Any]:
 def _copy(value: Any) -> Any:
     if isinstance(value, _OnDisk):
         return value.read().to(value.device, copy=True)
-    return value.clone() if torch.is_tensor(value) else value
+    return value.detach().clone() if torch.is_tensor(value) else value
 
 
-class _FinishedError(Exception):
-    """Ends a run of the model once the block that is being watched has run."""
+class FinishedError(Exception):
+    """Ends a run of the model once all that is being watched has been seen."""
 
 
 @dataclass(eq=False)
@@ -188,6 +210,7 @@ class Stage:
     whole_head: bool = False
     groups: list[Group] = field(default_factory=list)
     first_batch: int = 0  # the first that reaches it
+    products: Mapping[str, Counter[int]] = field(default_factory=dict)  # how often each weight is used, by batch
 
     @property
     def names(self) -> list[str]:
@@ -209,28 +232,39 @@ class Stage:
         def count(*_: Any) -> None:
             nonlocal left
             if not (left := left - 1):
-                raise _FinishedError
+                raise FinishedError
 
         if left:
-            with self.scope.register_forward_hook(count), suppress(_FinishedError):
+            with self.scope.register_forward_hook(count), suppress(FinishedError):
                 self.outputs(index)
 
 
-def plan_stages(model: nn.Module, refs: Mapping[str, ParameterRef], batches: Sequence[Batch]) -> list[Stage]:
+def plan_stages(
+    model: nn.Module,
+    refs: Mapping[str, ParameterRef],
+    batches: Sequence[Batch],
+    see: Callable[[int, str, Tensor, int | None], None] | None = None,
+    run_model: Callable[[int, Batch], None] | None = None,
+) -> list[Stage]:
     """Runs the float model over every batch, so that faulty ones are found before anything changes.
 
-    A weight that no token reaches is in no stage.
+    A weight that no token reaches is in no stage. `see` gets a batch's index and what `calibration.watching` gives.
+    `run_model` takes the place of a plain run.
     """
     stacks = list(find_stacks(model, {layer for ref in refs.values() for layer in ref.layers}))
     recordings = [Recording(blocks, split.scratch if (split := blocks_of(model)) else None) for blocks in stacks]
-    survey, whole_head = _Survey(), calibration.watches_head(model, refs)
+    survey, whole_head = _Survey(see), calibration.watches_head(model, refs)
 
     def run(index: int, batch: Batch) -> None:
         _BATCH.set(index)
         with ExitStack() as stack:
             for recording in recordings:
                 stack.enter_context(recording.recording(index))
-            run_batch(model, batch, whole_head=whole_head)
+            if run_model is None:
+                run_batch(model, batch, whole_head=whole_head)
+            else:
+                run_model(index, batch)
+        progress.report("calibrating", (index + 1) / len(batches))
 
     with ExitStack() as hooks:
         for recording in recordings:
@@ -241,7 +275,7 @@ def plan_stages(model: nn.Module, refs: Mapping[str, ParameterRef], batches: Seq
     if not survey.histories:
         raise QbenchError(calibration.NOTHING_REACHED)
 
-    new = partial(Stage, model, batches, whole_head=whole_head)
+    new = partial(Stage, model, batches, whole_head=whole_head, products=survey.products)
     stages: dict[nn.Module | None, Stage] = {}
     for recording in recordings:
         alone = recording.verify()
@@ -273,7 +307,9 @@ def _in_order(stages: Sequence[Stage], used: Sequence[Stage]) -> Iterator[Stage]
 
 
 class _Survey:
-    def __init__(self) -> None:
+    def __init__(self, also: Callable[[int, str, Tensor, int | None], None] | None) -> None:
+        self._also = also
+        self.products: dict[str, Counter[int]] = defaultdict(Counter)
         self.histories: dict[str, int] = {}  # by first use: a hash of the serial numbers of a weight's inputs
         self.blocks: dict[str, set[nn.Module | None]] = defaultdict(set)  # those in which it ran
         self.first_batches: dict[str, int] = {}
@@ -297,3 +333,6 @@ class _Survey:
         self.histories[name] = hash((self.histories.get(name, 0), self._serial))
         self.blocks[name].add(self._open[0] if self._open else None)
         self.first_batches.setdefault(name, _BATCH.get())
+        self.products[name][_BATCH.get()] += 1
+        if self._also is not None:
+            self._also(_BATCH.get(), name, rows, matrix)

@@ -89,6 +89,31 @@ class Gptq:
 
 
 @dataclass(frozen=True)
+class Qronos:
+    """GPTQ's feedback, on weights that were first corrected to give the float model's outputs."""
+
+    damp: float = 0.01
+
+    def __post_init__(self) -> None:
+        _require(type(self).__name__.lower(), "damp", self.damp, 0 <= self.damp <= 100, "a number from 0 to 100")
+
+    def serves(self, format: Format) -> bool:
+        return Gptq().serves(format)
+
+    def encode(
+        self, weight: "Tensor", format: Format, hessian: "Tensor | None", curvature: "Sequence[Tensor] | None" = None
+    ) -> "PackedTensor":
+        encode = pkgutil.resolve_name("qbench_quantizers.methods.feedback:encode_with_feedback")
+        packed: PackedTensor = encode(weight, format, hessian, self.damp, curvature)
+        return packed
+
+
+@dataclass(frozen=True)
+class Yaqa(Qronos):
+    """The same, with errors weighed by the curvature of the model's loss, and fed back along the outputs too."""
+
+
+@dataclass(frozen=True)
 class Awq:
     steps: int = 20
     fold: str = "auto"
@@ -151,7 +176,7 @@ def _require(method: str, option: str, value: object, holds: bool, expected: str
 
 
 NEAREST = "rtn"
-_BUILT_IN = (Imatrix, Gptq, Awq, SmoothQuant, Hadamard, Finetune)
+_BUILT_IN = (Imatrix, Gptq, Qronos, Yaqa, Awq, SmoothQuant, Hadamard, Finetune)
 _ELSEWHERE = {
     "rotate": "qbench_quantizers.planning.rotations:Rotate",
     "spinquant": "qbench_quantizers.planning.rotations:SpinQuant",
@@ -268,6 +293,11 @@ def check_formats(named: Mapping[str, str], method: str | None, mix: str | None,
     if not offered:
         raise QbenchError(f'method: "{method}" acts on packed weights, and the scheme has none. Set weights.')
     _check_served(method, offered)
+
+
+def is_lookup(entry: PlanEntry) -> bool:
+    """Whether it is a table that is only looked up."""
+    return entry.role in _LOOKUP_ROLES
 
 
 def transforms(entry: PlanEntry) -> bool:
