@@ -356,8 +356,9 @@ class Inputs:
         """Adds to the lower triangle. What lies above it has no meaning."""
         total = self.peaks.new_zeros(len(self.peaks), len(self.peaks)) if total is None else total
         columns = torch.cat([rows.T for rows in parts], 1) if parts else total[:, :0]
-        for top in range(0, len(total), _BAND):
-            total[top : top + _BAND, : top + _BAND] += columns[top : top + _BAND] @ columns[: top + _BAND].T
+        with torch.autocast(total.device.type, enabled=False):
+            for top in range(0, len(total), _BAND):
+                total[top : top + _BAND, : top + _BAND] += columns[top : top + _BAND] @ columns[: top + _BAND].T
         return total
 
 

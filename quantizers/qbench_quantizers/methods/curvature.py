@@ -24,7 +24,7 @@ from qbench_quantizers.planning.roles import Role
 # All the weights' curvatures are held at once. They are cut to blocks on the diagonal, narrow enough to fit this.
 CURVATURE_BYTES = 1 << 30
 _WIDEST_BAND = 1024
-T = dict(power=0.5)
+T = {"power": 0.5}
 
 
 def fisher_sample(logits: Tensor, generator: torch.Generator) -> Tensor:

@@ -23,7 +23,7 @@ _STRIP = 32  # columns that are rounded in one call, where no group says otherwi
 _PANEL = 256  # columns that take the earlier columns' errors in one product
 _LEAST_PIVOT = 1e-5
 _RESCUES = (0.01, 0.1, 1.0)
-T = dict(gdamp=0.1, own=0.5, sort="sum")
+T = {"gdamp": 0.1, "own": 0.5, "sort": "sum"}
 
 
 def factorize(matrix, order, damp):

@@ -27,7 +27,7 @@ from qbench_quantizers.methods.stages import FinishedError, Group, Stage, tensor
 # The float model's values that are held in memory for one stage. Tokens beyond this are not matched.
 KEPT_BYTES = 4 << 30
 _SUM_TOLERANCE = 0.05
-T = dict(sums=True, damp=0.01, shrink="column", log=None)
+T = {"sums": True, "damp": 0.01, "shrink": "column", "log": None}
 
 
 class Sum(NamedTuple):
@@ -140,7 +140,7 @@ class FloatValues:
 
 @dataclass
 class Misses:
-    """The products of what the quantized model misses with a layer's inputs, summed apart for two halves of the data."""
+    """The products of what the quantized model misses with a layer's inputs, for each half of the data."""
 
     in_outputs: bool  # whether what is missed is the layer's output; otherwise its input
 

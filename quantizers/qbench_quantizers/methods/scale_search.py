@@ -17,7 +17,7 @@ from qbench_quantizers.packed import PackedTensor
 CANDIDATES = 128
 _GOLDEN = (5**0.5 - 1) / 2
 _LARGEST_HALF = 65504.0
-T = dict(clip=1.5, grow=0.15, head=1.0, aclip=1.2, agrow=0.5)
+T = {"clip": 1.5, "grow": 0.15, "head": 1.0, "aclip": 1.2, "agrow": 0.5}
 
 
 class ScaleSearch(ABC):

@@ -16,7 +16,7 @@ from qbench_quantizers.methods.stages import Group, Recording, Stage, plan_stage
 
 # An expert's Hessian starts from its stack's mean, which counts as this many tokens for each column.
 _POOLED_TOKENS = 0.25
-T = dict(match=True, lookups=1.0)
+T = {"match": True, "lookups": 1.0}
 
 
 class Sequential:
@@ -81,7 +81,8 @@ class Sequential:
         inputs, misses = collect(stage, group, refs[0], place, floats, self._curvature)
         targets: Sequence[Tensor | None] = [None] * len(group)
         if None in inputs and inputs[None].peaks.isfinite().all() and T["match"]:
-            targets = misses.corrected([ref.weight() for ref in refs], inputs[None])
+            with torch.autocast(inputs[None].peaks.device.type, enabled=False):
+                targets = misses.corrected([ref.weight() for ref in refs], inputs[None])
         elif len(inputs) > 1:
             pooled = sum(one.hessian * one.tokens for one in inputs.values())
             pooled *= _POOLED_TOKENS * refs[0].shape[-1] / sum(one.tokens for one in inputs.values())
