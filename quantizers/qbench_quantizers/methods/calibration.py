@@ -374,4 +374,5 @@ class CalibrationResult:
     curvature: Sequence[Tensor] | None = None  # the blocks on the diagonal of the loss's curvature at its output
     ready: PackedTensor | None = None  # what an earlier run made of it
     importance: Floats | None = None
+    clipping: Tensor | None = None  # [..., bands, groups, 2]: the `shares` of a `Clipped` format
     peak: float | None = None  # the largest magnitude of the weights that share its NVFP4 global scale

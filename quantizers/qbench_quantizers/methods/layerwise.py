@@ -42,7 +42,8 @@ class Layerwise:
         self._model, self._steps = model, steps
         self._fold = getattr(steps.scaler, "fold", "auto")
         packed = {entry.name: parameter_ref(model, entry) for entry in entries}
-        self._refs = {name: one for name, one in packed.items() if self._scales(one.entry) or self._rounds(one.entry)}
+        acts = (self._scales, self._clips, self._rounds)
+        self._refs = {name: one for name, one in packed.items() if any(act(one.entry) for act in acts)}
         self._idle: dict[str, list[str]] = defaultdict(list)
         self._folds: dict[Group, Fold] = {}
         self._lookups = [ref for ref in packed.values() if methods.is_lookup(ref.entry)]
@@ -114,6 +115,9 @@ class Layerwise:
     def _scales_all(self, group: Group) -> bool:
         return all(self._scales(self._refs[name].entry) for name in group)
 
+    def _clips(self, entry: PlanEntry) -> bool:
+        return methods.clips(entry, self._steps.name)
+
     def _rounds(self, entry: PlanEntry) -> bool:
         return self._steps.rounds_with_data and methods.rounds(entry, self._steps.name)
 
@@ -167,6 +171,10 @@ class Layerwise:
         for fold, divisors in folds:
             if fold.producer in by_layer:
                 results[by_layer[fold.producer]].row_divisors = divisors
+        if steps.clipper and (
+            clipped := {one: self._refs[one] for one in results if self._clips(self._refs[one].entry)}
+        ):
+            steps.clipper.clip(stage, clipped, results, steps)
 
         weights = {}
         if self._sequential is not None:

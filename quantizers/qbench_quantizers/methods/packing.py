@@ -7,6 +7,7 @@ from torch import Tensor
 
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import Format, get_format, needs_importance
+from qbench_quantizers.grids.integer import Clipped
 from qbench_quantizers.methods.calibration import CalibrationResult, Inputs
 from qbench_quantizers.methods.joined import at_peak
 from qbench_quantizers.methods.transforms import Transform, rotation_block
@@ -31,6 +32,14 @@ def balances(steps: Steps, entry: PlanEntry, width: int) -> bool:
     return bool(steps.rotation and steps.rotation.balance and not steps.scaler and block_of(steps, entry, width))
 
 
+def transform_of(entry: PlanEntry, weight: Tensor, steps: Steps, calibration: CalibrationResult) -> Transform:
+    """All that the method does to a weight's columns before it is rounded."""
+    scales = calibration.scales
+    if steps.rotation and balances(steps, entry, weight.shape[-1]):
+        scales = balancing_scales(weight, steps.rotation.balance)
+    return Transform(scales, block_of(steps, entry, weight.shape[-1]), weight.device)
+
+
 def pack(
     entry: PlanEntry,
     weight: Tensor,
@@ -42,16 +51,14 @@ def pack(
     """Packs the original `weight`, [..., out, in], which is not written to."""
     plain, block = get_format(str(entry.format)), block_of(steps, entry, weight.shape[-1])
     format = plain if block else at_peak(plain, calibration.peak)  # no runtime joins rotated weights
-    scales, rows = calibration.scales, calibration.row_divisors
-    if steps.rotation and balances(steps, entry, weight.shape[-1]):
-        scales = balancing_scales(weight, steps.rotation.balance)
-    whole = Transform(scales, block, weight.device)
+    whole, rows = transform_of(entry, weight, steps, calibration), calibration.row_divisors
+    scales = whole.scales
     is_moved = scales is not None or block is not None or rows is not None
     divided = weight if rows is None else weight.float() / rows[:, None]
 
     if calibration.ready is not None:
         packed = calibration.ready.to(weight.device)
-    elif methods.rounds(entry, steps.name) or (is_moved and weight.ndim == 3):
+    elif methods.rounds(entry, steps.name) or calibration.clipping is not None or (is_moved and weight.ndim == 3):
         target = divided
         if calibration.target is not None and methods.rounds(entry, steps.name):
             target = calibration.target if rows is None else calibration.target / rows[:, None]
@@ -101,7 +108,12 @@ def _encode_matrix(
 ) -> PackedTensor:
     weight, inputs = whole.weight(stack if index is None else stack[index], index), calibration.inputs.get(index)
     is_blind = steps.rounds_with_data and (inputs is None or not inputs.peaks.any())
+    if (shares := calibration.clipping) is not None:
+        format = Clipped.of(format, shares if index is None else shares[index])
     if steps.rounder is None or is_blind or not methods.rounds(entry, steps.name):
+        if isinstance(format, Clipped):
+            with at(entry.name):
+                return format.nearest(weight)
         uniform = torch.ones(weight.shape[-1]) if needs_importance(format) else None
         return encode(weight, format, uniform, name=entry.name)
     hessian = whole(whole(inputs.hessian, index).T, index) if inputs and steps.rounds_with_data else None

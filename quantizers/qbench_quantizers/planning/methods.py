@@ -59,6 +59,14 @@ class Scaler(Protocol):
 
 
 @runtime_checkable
+class Clipper(Protocol):
+    """Narrows the ranges that an integer format's scales are fitted to."""
+
+    def clip(self, stage: Any, refs: Mapping[str, Any], results: Mapping[str, Any], steps: "Steps") -> None:
+        """Sets the `clipping` in the results of a stage's weights."""
+
+
+@runtime_checkable
 class Rounder(Protocol):
     """Chooses a weight's codes. It may have `needs_data` and `serves(format)` as well."""
 
@@ -189,6 +197,7 @@ _KINDS = {
     "basis": Basis,
     "scaler": Scaler,
     "rotation": Hadamard,
+    "clipper": Clipper,
     "rounder": Rounder,
     "finetune": Finetune,
     "imatrix": Imatrix,
@@ -204,6 +213,7 @@ class Steps:
     basis: Basis | None = None
     scaler: Scaler | None = None
     rotation: Hadamard | None = None
+    clipper: Clipper | None = None
     rounder: Rounder | None = None
     finetune: Finetune | None = None
     imatrix: Imatrix | None = None
@@ -214,7 +224,7 @@ class Steps:
 
     @property
     def works_by_layer(self) -> bool:
-        return self.scaler is not None or self.rounds_with_data
+        return self.scaler is not None or self.clipper is not None or self.rounds_with_data
 
 
 @functools.cache
@@ -234,6 +244,8 @@ def steps_of(method: str | None) -> Steps:
         found[kind], names[kind] = step, name
     if "rounder" in found and any(step is None for _, step in parts):
         raise QbenchError(f'"{NEAREST}" and "{names["rounder"]}" do the same job. Keep one.')
+    if "clipper" in found and isinstance(found.get("rounder"), Qronos):
+        raise QbenchError(f'"{names["clipper"]}" and "{names["rounder"]}" both choose each group\'s range. Keep one.')
     return Steps("+".join(names.values()) or None, **found)
 
 
@@ -305,6 +317,11 @@ def transforms(entry: PlanEntry) -> bool:
     return entry.format is not None and entry.role not in (*_LOOKUP_ROLES, Role.HEAD)
 
 
+def clips(entry: PlanEntry, method: str | None) -> bool:
+    clipper = steps_of(method).clipper
+    return clipper is not None and transforms(entry) and _serves(clipper, get_format(str(entry.format)))
+
+
 def rounds(entry: PlanEntry, method: str | None) -> bool:
     """Whether the method's rounder chooses this entry's codes."""
     steps = steps_of(method)
@@ -330,7 +347,7 @@ def method_applies(entry: PlanEntry, method: str | None, mix: str | None) -> boo
         return False
     moved = steps.basis is not None or ((steps.scaler is not None or steps.rotation is not None) and transforms(entry))
     learned = steps.finetune is not None and _serves(steps.finetune, get_format(entry.format))
-    return moved or learned or rounds(entry, method) or takes_importance(entry, method, mix)
+    return moved or learned or clips(entry, method) or rounds(entry, method) or takes_importance(entry, method, mix)
 
 
 def check_plan(entries: Sequence[PlanEntry], method: str | None, mix: str | None) -> None:
@@ -367,7 +384,7 @@ def unserved_notices(entries: Sequence[PlanEntry], method: str | None) -> list[s
 
 def _check_served(method: str, formats: Sequence[Format]) -> None:
     steps = steps_of(method)
-    for step in (steps.rounder, steps.finetune):
+    for step in (steps.clipper, steps.rounder, steps.finetune):
         if step is not None and not any(_serves(step, format) for format in formats):
             listed = " or ".join(sorted({format.name for format in formats}))
             other = f'use "{IMATRIX}"' if any(format.uses_importance for format in formats) else "remove method"
