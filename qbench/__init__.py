@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from qbench._api import quantize as quantize
     from qbench.comparison.api import compare as compare
     from qbench.execute.api import run as run
+    from qbench.shipping.api import ship as ship
     from qbench_kernels.errors import QbenchError as QbenchError
     from qbench_quantizers.activations.attaching import attach as attach
     from qbench_quantizers.activations.attaching import disable_quantization as disable_quantization
@@ -43,6 +44,7 @@ _HOMES = {
     "register_kernel": "qbench_quantizers.layers.user_kernels",
     "run": "qbench.execute.api",
     "save": "qbench_quantizers.save",
+    "ship": "qbench.shipping.api",
     "simulate": "qbench_quantizers.simulation",
     "strict": "qbench_quantizers.activations.quantizer",
 }

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 import qbench
-from qbench.cli import cache, compare, models, onnx
+from qbench.cli import cache, compare, models, onnx, ship
 from qbench.cli.gguf import commands as gguf
 from qbench.cli.output import Exit
 from qbench.cli.suites import commands as suites
@@ -53,6 +53,7 @@ def _formats() -> None:
 
 
 app.command(short_help="Rank GGUF files, checkpoints, schemes and servers, with no suite.")(compare.compare)
+app.command(short_help="Write the best GGUF file or vLLM checkpoint for a size or a KL.")(ship.ship)
 app.command()(suites.init)
 app.command()(suites.run)
 app.command()(models.plan)

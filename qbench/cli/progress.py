@@ -19,6 +19,8 @@ from qbench.report.content.runtimes import large_gap
 from qbench.report.gates import STATUS_STYLES
 from qbench.store.results import Cell
 
+_LOG_SECONDS = 15
+
 
 def make_console() -> Console:
     if hasattr(sys.stdout, "reconfigure"):
@@ -35,13 +37,6 @@ def finish(summary: str, notices: Iterable[str]) -> None:
     """Prints a command's notices, and then its last line."""
     print_notices(notices)
     make_console().print(text.visible(summary))
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60}h {minutes % 60:02}m"
-    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s" if seconds >= 9.95 else f"{seconds:.1f}s"
 
 
 class Progress(Listener):
@@ -103,7 +98,7 @@ class Progress(Listener):
 
     def _position(self) -> str:
         left = self._forecast.seconds_left()
-        return f"[{self._done}/{self._total}" + (f", about {duration(max(left, 1))} left]" if left else "]")
+        return f"[{self._done}/{self._total}" + (f", about {text.duration(max(left, 1))} left]" if left else "]")
 
     def _line(self, line: Text) -> None:
         with self._lock:
@@ -115,6 +110,24 @@ class Progress(Listener):
             shown = set_cell_size(text.visible(words), self._console.width - 1).rstrip()
             self._console.file.write(f"\r\x1b[K{shown}")
             self._console.file.flush()
+
+
+class LoggedProgress(Progress):
+    """As `Progress`, for work whose steps are long. In a log, which has no status line, it prints one now and then."""
+
+    _logged = 0.0
+
+    def _line(self, line: Text) -> None:
+        super()._line(line)
+        self._logged = time.monotonic()
+
+    def _status(self, words: str) -> None:
+        now = time.monotonic()
+        words = words and f"  {words} ({text.duration(now - self.started)})"
+        if self._console.is_terminal and not self._console.is_dumb_terminal:
+            super()._status(words)
+        elif words and now - max(self._logged, self.started) >= _LOG_SECONDS:
+            self._line(Text(text.visible(words)))
 
 
 def _headline(cell: Cell) -> str:

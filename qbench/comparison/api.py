@@ -46,17 +46,17 @@ def compare(
     Candidates may be given one by one, or in a list.
     """
     asked = Comparison(
-        _text(reference, "reference"),
-        [_text(one, "candidates") for given in candidates for one in _each(given)],
-        revision=_optional(revision, "revision"),
-        data=_optional(data, "data"),
+        text_argument(reference, "reference"),
+        [text_argument(one, "candidates") for given in candidates for one in _each(given)],
+        revision=optional_text(revision, "revision"),
+        data=optional_text(data, "data"),
         tokens=tokens,
         context=context,
         precision=precision,
-        tasks=[_text(one, "tasks") for one in _each(tasks or ())],
+        tasks=[text_argument(one, "tasks") for one in _each(tasks or ())],
         speed=bool(speed),
-        runtime=_optional(runtime, "runtime"),
-        kv_cache=_optional(kv_cache, "kv_cache"),
+        runtime=optional_text(runtime, "runtime"),
+        kv_cache=optional_text(kv_cache, "kv_cache"),
         max_size=max_size,
         drop_downloads=bool(drop_downloads),
         served_model=served_model,
@@ -86,7 +86,7 @@ def _each(given: object) -> Iterable[object]:
     return given if isinstance(given, Iterable) and not isinstance(given, str | bytes | dict) else [given]
 
 
-def _text(given: object, argument: str) -> str:
+def text_argument(given: object, argument: str) -> str:
     """A `Path` gets its "./" back, so that a folder is never taken for the scheme of that name."""
     if isinstance(given, os.PathLike):
         return os.path.join(os.curdir, user_path(given))  # noqa: PTH118 - a Path would drop it again
@@ -95,5 +95,5 @@ def _text(given: object, argument: str) -> str:
     return given
 
 
-def _optional(given: object, argument: str) -> str | None:
-    return None if given is None else _text(given, argument)
+def optional_text(given: object, argument: str) -> str | None:
+    return None if given is None else text_argument(given, argument)

@@ -267,13 +267,20 @@ def _fidelity(asked: Comparison, out: Path) -> dict[str, Any]:
         raise QbenchError(f"--{explain(error)}") from None
     if (data := asked.data) is None:
         return section
-    name, _, config = data.partition(":")
-    if user_path(data).is_dir():
-        return {"text": {"dataset": _in_suite(data, out)}} | section
-    if "/" in name and is_hub_id(name) and not (user_path(data).exists() or name.lower().endswith(_TEXT_SUFFIXES)):
-        return {"text": {"dataset": name, "config": config or None}} | section
+    if dataset := named_dataset(data):
+        return {"text": dataset | {"dataset": _in_suite(dataset["dataset"], out)}} | section
     read_option("--data", data, tokens)
     return {"text": _in_suite(data, out)} | section
+
+
+def named_dataset(data: str) -> dict[str, Any] | None:
+    """Returns the keys of the data set that --data names, as a folder or as org/name:config. None for a text."""
+    name, _, config = data.partition(":")
+    if user_path(data).is_dir():
+        return {"dataset": data}
+    if "/" in name and is_hub_id(name) and not (user_path(data).exists() or name.lower().endswith(_TEXT_SUFFIXES)):
+        return {"dataset": name, "config": config or None}
+    return None
 
 
 def _has_records(source: str) -> bool:

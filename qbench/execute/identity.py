@@ -25,7 +25,7 @@ _OTHER_LIBRARIES = (
 # Code that only shows, judges or distributes results. A change to it repeats no measurement. `search` keys its own.
 _NOT_MEASURING = (
     *("cli", "execute/cluster", "explain", "export", "gates", "leaderboard", "onnx", "pytest_plugin", "report"),
-    *("comparison", "search", "standalone", "stats", "testing"),
+    *("comparison", "search", "shipping", "standalone", "stats", "testing"),
 )
 # A plug-in of these kinds is in the keys of its own cells or measurements only.
 _KEYED_APART = ("backend", "runtime", "measurement")

@@ -103,6 +103,13 @@ def size(nbytes: float) -> str:
     return f"{nbytes / scale:.{0 if scale == 1 else 2 if nbytes < 10 * scale else 1}f} {unit}"
 
 
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h {minutes % 60:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s" if seconds >= 9.95 else f"{seconds:.1f}s"
+
+
 def number_format(name: str) -> Callable[[float], str]:
     """The function for a `MetricSpec.number_format`. A later release's results may name one that is not here."""
     formats: dict[str, Callable[[float], str]] = {"score": score, "percent": percent, "times": times, "size": size}

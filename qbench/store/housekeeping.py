@@ -19,6 +19,7 @@ KINDS = {
     "importance": "importance matrices",
     "merged": "checkpoints with an adapter merged in",
     "calibrated": "calibrated models",
+    "unfinished": "the work of a `qbench ship` that did not finish, from which it resumes",
     "gguf": "GGUF files that were made for a runtime",
     "converter": "llama.cpp's converter",
     "onnx": "ONNX files that were made for a runtime",

@@ -38,6 +38,9 @@ SIGNATURES = {
     "qbench:run": "suite, *, keyword='', out=None, data_dir=None, device='auto', cache=True, baseline=None, "
     "first_baseline=False, executor='local', trust_remote_code=False",
     "qbench:save": "model, folder, *, only=None, tokenizer=None, to=None, overwrite=None, partial=False",
+    "qbench:ship": "model, out, *, size=None, bits=None, max_kl=None, to=None, data=None, time=None, memory=None, "
+    "held_out=None, method=None, tokens=None, held_out_tokens=None, context=None, workload=None, overwrite=False, "
+    "revision=None, data_dir=None, device='auto', cache=True, trust_remote_code=False",
     "qbench:simulate": "model, scheme=None, *, calibration=None, keep_float=False",
     "qbench:strict": "enabled=True",
     "qbench.onnx:benchmark": "original, quantized, *, inputs=None, rounds=12, threads=None, image_mean=None, "
@@ -76,6 +79,8 @@ COMMANDS = {
     "plan": "--trust-remote-code",
     "compare": "--data --tokens -c --context --precision --tasks --speed --runtime --kv-cache --max-size --show "
     "--memory --out -v --drop-downloads --served-model --api-key-env --collect-only --revision --data-dir --device",
+    "ship": "-o --out --size --bits --max-kl --to --data --time --memory --held-out --method --tokens "
+    f"--held-out-tokens -c --context --workload --overwrite --data-dir --no-cache {LOADING}",
     "explain": f"--method --text --tokens -c --context --tasks --limit --top --ablate -o --out --data-dir --dtype "
     f"{LOADING}",
     "search": "-o --out --bits --size --max-kl --formats --text --held-out --tokens --held-out-tokens -c --context "

@@ -7,14 +7,14 @@ from pathlib import Path
 from rich.console import Console
 
 from qbench.cli.output import Exit
-from qbench.cli.progress import Progress, duration, make_console
+from qbench.cli.progress import Progress, make_console
 from qbench.execute.engine import Options, Run
 from qbench.execute.folder import suite_of
 from qbench.gates.judge import judge_stored
 from qbench.report.files import PAGE, check_replaceable, write_reports
 from qbench.report.gates import print_gates, remove_junit, unconfirmed, write_junit
 from qbench.report.next_steps import NextSteps
-from qbench.report.text import counted, visible
+from qbench.report.text import counted, duration, visible
 from qbench.report.views.terminal import print_comparison, print_examples
 from qbench.store.examples import Examples, load_examples
 from qbench.store.files import check_writable, from_here

@@ -1,0 +1,1 @@
+"""`qbench ship`: searches, rounds, writes and scores the best standard file for a budget."""
