@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from llama_cpp_reference import GGML_TYPES, ggml_quantize, libggml
-from packed_planes import ggml_type
+from llama_cpp_reference import ggml_quantize, libggml
 from qbench.testing._format_checks import threads
 from qbench.testing._samples import sample_importance, sample_weight
 from qbench_kernels import core
@@ -14,12 +13,6 @@ from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.packed import encode
 
 COLS = 4096
-
-
-@pytest.fixture(autouse=True)
-def _type_numbers(monkeypatch):
-    for kind in GGML_BLOCKS:
-        monkeypatch.setitem(GGML_TYPES, kind, ggml_type(kind))
 
 
 def compare(against_peer, kind, importance_kind):

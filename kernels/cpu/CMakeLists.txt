@@ -39,11 +39,16 @@ file(GLOB encoders CONFIGURE_DEPENDS encode/*.cpp)
 file(GLOB multipliers CONFIGURE_DEPENDS matmul/*.cpp)
 # These must round exactly as their references do, on every instruction set.
 set_source_files_properties(${encoders} matmul/w8a8.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+# At -O3, GCC 12 gives two arrays of this file one stack slot while both are in use.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set_property(SOURCE encode/point_rounding.cpp APPEND PROPERTY COMPILE_OPTIONS -fstack-reuse=none)
+endif()
 set(kernels ${encoders} ${multipliers})
+set(bindings ${kernels})
 list(FILTER kernels EXCLUDE REGEX "bindings\\.cpp$")
+list(FILTER bindings INCLUDE REGEX "bindings\\.cpp$")
 
-nanobind_add_module(_core NOMINSIZE module.cpp encode/bindings.cpp encode/grid_bindings.cpp encode/refit_bindings.cpp
-                    encode/feedback_bindings.cpp matmul/bindings.cpp)
+nanobind_add_module(_core NOMINSIZE module.cpp ${bindings})
 target_link_libraries(_core PRIVATE common)
 
 # The linker keeps the first copy of an inline function, so the narrowest instruction set goes first.

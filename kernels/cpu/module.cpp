@@ -19,6 +19,7 @@
 namespace nb = nanobind;
 
 void bind_encoders(nb::module_& module);
+void bind_point_rounding(nb::module_& module);
 void bind_grid_encoders(nb::module_& module);
 void bind_refit(nb::module_& module);
 void bind_feedback(nb::module_& module);
@@ -90,6 +91,7 @@ NB_MODULE(_core, module) {
   bind_matmul(module);
   bind_feedback(module);
   bind_encoders(module);
+  bind_point_rounding(module);
   bind_grid_encoders(module);
   bind_refit(module);
 }

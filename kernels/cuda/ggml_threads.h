@@ -9,6 +9,7 @@
 
 #include "encode/affine_k.h"
 #include "encode/grid_blocks.h"
+#include "encode/one_bit_grids.h"
 #include "encode/small_blocks.h"
 #include "encode/symmetric_k.h"
 #include "encode/ternary.h"
@@ -29,7 +30,7 @@ struct Job {
   unsigned long long* fault;  // 0, or how far from the end the first row lies that met a number out of range
   void* scratch;              // a float for each row, and at least kScratchBytes
   const int8_t* levels;       // only for the IQ4 types
-  Lattice lattice;            // only for the IQ2 and IQ3 types
+  Lattice lattice;            // only for the IQ1, IQ2 and IQ3 types
   int64_t rows, cols;
   Dtype dtype;
 };
@@ -53,6 +54,12 @@ struct Narrowed : Block<1, 2> {
   }
 };
 
+struct UnscaledE4M3 : Block<1, 1> {
+  static constexpr float kWeightLimit = __builtin_inff();
+
+  QBENCH_INLINE explicit UnscaledE4M3(const Source& source) { words[0] = small_float<4, 3, 0x7e>(source.x[0]); }
+};
+
 // By the names of GGML_BLOCKS in layouts.py.
 namespace kinds {
 using q2_k = Q2_K;
@@ -65,6 +72,8 @@ using q4_1 = SmallBlock<4, true>;
 using q5_0 = SmallBlock<5, false>;
 using q5_1 = SmallBlock<5, true>;
 using q8_0 = Q8_0;
+using iq1_s = IQ1_S;
+using iq1_m = IQ1_M;
 using iq2_xxs = IQ2_XXS;
 using iq2_xs = IQ2_XS;
 using iq2_s = IQ2_S;
@@ -75,6 +84,10 @@ using iq4_nl = IQ4_NL;
 using tq1_0 = TQ1_0;
 using tq2_0 = TQ2_0;
 using ggml_mxfp4 = MXFP4;
+using ggml_nvfp4 = NVFP4;
+using q1_0 = Q1_0;
+using q2_0 = Q2_0;
+using f8_e4m3 = UnscaledE4M3;
 using f16 = Narrowed<false>;
 using bf16 = Narrowed<true>;
 }  // namespace kinds

@@ -37,7 +37,7 @@ def bind(layout: Layout, planes: Planes, cols: int) -> "Weight | None":
 @functools.cache
 def _codebook(module: ModuleType, kind: str) -> "Codebook | None":
     if kind in codebooks.GRID_SHAPES:
-        points = codebooks.grid(kind).view(np.int8)
+        points = codebooks.grid(kind)
     elif kind in codebooks.IQ4_KINDS:
         points = codebooks.iq4_values()[:, None]
     else:

@@ -19,7 +19,7 @@ Planes = dict[str, NDArray[np.uint8]]
 Peak = float | tuple[float, float]
 
 # ggml has no search for these without an importance.
-NEED_IMPORTANCE = ("iq2_xxs", "iq2_xs")
+NEED_IMPORTANCE = ("iq1_s", "iq2_xxs", "iq2_xs")
 
 # Larger importances overflow the searches' float32 sums, which can turn a block into zeros.
 IMPORTANCE_LIMIT = 2.0**64

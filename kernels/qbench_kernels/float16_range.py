@@ -60,6 +60,11 @@ def _bound(layout: Layout, planes: Mapping[str, Tensor]) -> float:
             return layout.element.largest * _largest_e8m0(data[:, layout.block // 2 :: layout.block // 2 + 1])
         case "ggml_mxfp4":
             return 6 * _largest_e8m0(data[:, ::17])
+        case "ggml_nvfp4" | "f8_e4m3":
+            return _GGML_REACH
+        case "iq1_m":
+            # The block's last nibble is the highest of its float16 scale.
+            return _GGML_REACH * _half_bound(data[:, 55::56] | 15)
         case "bf16":
             # The upper byte lacks the exponent's last bit.
             return 2.0 ** (2 * _largest_without_sign(data[:, 1::2]) + 2 - 127)

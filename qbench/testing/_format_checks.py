@@ -23,7 +23,9 @@ from qbench_quantizers.packed import PackedTensor, linear
 BACK_ENDS = (*core.supported_isas(), None)
 
 # These are for weights that are -1, 0 or 1 times a scale already, and keep little of any others.
-TERNARY = ("tq1_0", "tq2_0")
+TERNARY = ("tq1_0", "tq2_0", "q2_0")
+# Under two bits, no code keeps normal weights as well as the checks ask of others. These are their relative errors.
+_COARSE = {"iq1_s": 0.55, "iq1_m": 0.7}
 
 
 def encode(weight: Array, format: Format, importance: Array | None = None, *, name: str | None = None) -> PackedTensor:
@@ -60,6 +62,8 @@ def typical(format: Format, rows: int = 5) -> torch.Tensor:
     if format.name.partition(":")[0] == "int2":
         # Four even levels over a normal sample's range err by 0.4 to 0.6 of it. Over a uniform one's, by a third.
         return torch.erf(weight / 2**0.5)
+    if format.name == "q1_0":
+        return weight.sign()
     return weight.round().sign() if format.name in TERNARY else weight
 
 
@@ -112,10 +116,12 @@ def check_decoding_resembles_the_weight(format: Format) -> None:
     for case, weight in weights(format, seed=2):
         decoded = encode(weight, format).decode()
         assert (decoded.shape, decoded.dtype) == (weight.shape, torch.float32), case
+        if format.name == "iq1_m" and case.startswith("sparse"):
+            continue  # llama.cpp's bytes: 16 zeros among other weights take a point of all -1, under the least scale.
         # Below fp16's least normal number, GGML's types can keep a block's minimum and lose its scale.
         assert (decoded.double() - weight).norm() <= weight.double().norm() + 2**-14 * weight.numel() ** 0.5, case
     weight = typical(format)
-    assert (encode(weight, format).decode() - weight).norm() < 0.4 * weight.norm()
+    assert (encode(weight, format).decode() - weight).norm() < _COARSE.get(format.name, 0.4) * weight.norm()
 
 
 def check_decoding_to_half_precision_equals_a_cast(format: Format) -> None:
@@ -198,7 +204,9 @@ def check_huge_weights_are_kept_or_refused(format: Format) -> None:
                 outcomes.add(str(error).split(":")[0])
             else:
                 outcomes.add("kept")
-                assert (decoded.double() - weight).norm() < 0.5 * weight.double().norm()
+                # With no scale, E4M3 saturates.
+                wanted = weight.double().clamp(-448, 448) if format.name == "f8_e4m3" else weight.double()
+                assert (decoded - wanted).norm() < _COARSE.get(format.name, 0.5) * wanted.norm()
         assert outcomes in ({"kept"}, {"big"})
 
 

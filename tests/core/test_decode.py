@@ -99,13 +99,13 @@ def test_every_ggml_mxfp4_scale_with_every_code():
     assert decoded[129, 7] == 24.0
 
 
-@pytest.mark.parametrize("kind", [*GRID_SHAPES, "tq1_0"])
+@pytest.mark.parametrize("kind", [*GRID_SHAPES, "tq1_0", "q1_0", "q2_0", "ggml_nvfp4", "f8_e4m3"])
 def test_every_byte_in_every_place_of_a_block(kind):
     # The random rows hold each point of the largest grid over a hundred times.
     spec = layout(kind)
     planes = random_planes(spec, 256 * 16, 256)
-    (scale_at,) = HALVES_AT[kind]
-    places = np.delete(np.arange(planes["data"].shape[1]), [scale_at, scale_at + 1])
+    halves = [at + byte for at in HALVES_AT.get(kind, ()) for byte in (0, 1)]
+    places = np.delete(np.arange(planes["data"].shape[1]), halves)
     planes["data"][:256, places] = np.arange(256)[:, None]
     assert_same_bits(decode(spec, planes, 256), expected_weights(spec, planes))
 

@@ -7,7 +7,9 @@ import torch
 from packed_planes import bound, expected_weights, layout_id, random_bytes, random_planes, worst_row_error
 from qbench_kernels.layouts import KINDS, layout
 
-SPECS = [layout(kind) for kind in KINDS if kind not in ("int8", "f16", "bf16", "q8_0") and "fp8" not in kind]
+# GGML's NVFP4 has no integer kernel, and no scale that is not finite.
+OTHERS = ("int8", "f16", "bf16", "q8_0", "f8_e4m3", "ggml_nvfp4")
+SPECS = [layout(kind) for kind in KINDS if kind not in OTHERS and "fp8" not in kind]
 pytestmark = [
     pytest.mark.usefixtures("backend"),
     pytest.mark.parametrize("backend", ["avx2", "avx512"], indirect=True),

@@ -9,8 +9,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
-from llama_cpp_reference import GGML_TYPES, ggml_quantize
-from packed_planes import ggml_type
+from llama_cpp_reference import ggml_quantize
 from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import core
 from qbench_kernels.ggml.codebooks import GRID_SHAPES, iq4_values
@@ -18,14 +17,8 @@ from qbench_kernels.layouts import GGML_BLOCKS
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.packed import encode
 
-# test_grid_bytes.py has the IQ2 and IQ3 types.
+# test_grid_bytes.py has the IQ1, IQ2 and IQ3 types.
 KINDS = [kind for kind in GGML_BLOCKS if kind not in GRID_SHAPES]
-
-
-@pytest.fixture(autouse=True)
-def _type_numbers(monkeypatch):
-    for kind in KINDS:
-        monkeypatch.setitem(GGML_TYPES, kind, ggml_type(kind))
 
 
 def assert_equals_llama_cpp(kind, weight, importance=None):
@@ -108,8 +101,27 @@ def test_ggml_mxfp4_at_every_exponent_equals_llama_cpp():
     assert_equals_llama_cpp("ggml_mxfp4", np.float32(blocks.ravel() * 2.0 ** np.arange(-152, 125)[:, None]))
 
 
+def e4m3_values_and_ties():
+    values = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+    return with_neighbours([*values, *(values[:-1] + values[1:]) / 2])
+
+
 @pytest.mark.usefixtures("back_end")
-@pytest.mark.parametrize("kind", ["tq1_0", "tq2_0"])
+def test_ggml_nvfp4_at_every_scale_and_tie_equals_llama_cpp():
+    ties = with_neighbours([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 0, 0, 0]) * np.resize([1, -1, -1, -1], 30)
+    pattern = np.concatenate([[6], ties[:15], [-6], ties[15:]] * 2)
+    assert_equals_llama_cpp("ggml_nvfp4", np.float32(pattern * e4m3_values_and_ties()[:, None]))
+
+
+@pytest.mark.usefixtures("back_end")
+def test_f8_e4m3_rounds_every_tie_as_llama_cpp_does_and_saturates():
+    weight = np.float32([*e4m3_values_and_ties(), 448, 464, 470, 1000, 3e38])
+    assert_equals_llama_cpp("f8_e4m3", np.stack([weight, -weight]))
+    assert encode(np.float32([[448, 464, 470, -1000]]), "f8_e4m3").decode().tolist() == [[448, 448, 448, -448]]
+
+
+@pytest.mark.usefixtures("back_end")
+@pytest.mark.parametrize("kind", ["tq1_0", "tq2_0", "q1_0", "q2_0"])
 def test_ternary_ties_and_scales_too_small_to_invert_equal_llama_cpp(kind):
     pattern = np.random.default_rng(0).choice([-1, 0, *with_neighbours([-0.5, 0.5])], (1, 512))
     peaks = with_neighbours([1, 3, 0.37, 2.0**-127, 2.0**-128, 2.0**-129, 2.0**-148])

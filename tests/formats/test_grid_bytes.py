@@ -1,4 +1,4 @@
-"""The IQ2 and IQ3 encoders against llama.cpp's own library."""
+"""The IQ1, IQ2 and IQ3 encoders against llama.cpp's own library."""
 
 import functools
 import itertools
@@ -12,23 +12,16 @@ from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
 from llama_cpp_reference import GGML_TYPES, ggml_quantize
-from packed_planes import ggml_type
 from qbench import QbenchError
 from qbench.testing._format_checks import BACK_ENDS, threads
 from qbench.testing._samples import IMPORTANCES, WEIGHTS, every_weight, sample_importance, sample_weight
 from qbench_kernels import core, encoding
-from qbench_kernels.ggml.codebooks import GRID_SHAPES, INDEX_SHIFT, SHELLS, grid, lattice
+from qbench_kernels.ggml.codebooks import GRID_SHAPES, INDEX_SHIFT, IQ1_KINDS, SHELLS, grid, lattice
 from qbench_kernels.layouts import layout
 from qbench_kernels.reference import encode_grid
 
 each_kind = pytest.mark.parametrize("kind", GRID_SHAPES)
 needs_core = pytest.mark.skipif(core.compiled() is None, reason="needs the compiled core")
-
-
-@pytest.fixture(autouse=True)
-def _type_numbers(monkeypatch):
-    for kind in GRID_SHAPES:
-        monkeypatch.setitem(GGML_TYPES, kind, ggml_type(kind))
 
 
 def blocks_of(kind, weight, importance):
@@ -63,7 +56,7 @@ def test_bytes_equal_llama_cpp(kind):
 def test_random_shapes_and_magnitudes_equal_llama_cpp(kind):
     """Far from 1, the searches' products underflow or overflow, and no trial or every trial seems to help."""
     for seed, weights in enumerate(2 * list(WEIGHTS)):
-        rng = np.random.default_rng([seed, ggml_type(kind)])
+        rng = np.random.default_rng([seed, GGML_TYPES[kind]])
         rows, cols = rng.integers(1, 20), 256 * rng.integers(1, 3)
         weight = sample_weight(weights, rows, cols, seed) * np.float32(10 ** rng.uniform(-18, 1, (rows, 1)))
         importance = rng.lognormal(0, rng.choice([0, 1, 8]), cols) * 10 ** rng.uniform(-40, 15)
@@ -73,7 +66,7 @@ def test_random_shapes_and_magnitudes_equal_llama_cpp(kind):
 
 @each_kind
 def test_every_lattice_point_and_its_tied_neighbours_equal_llama_cpp(kind):
-    points = 2 * lattice_levels(kind) + 1
+    points = lattice_levels(kind) - 1 if kind in IQ1_KINDS else 2 * lattice_levels(kind) + 1
     # Each follows the largest point, which pins the scale. With equal importances, many candidates tie.
     pairs = np.stack([np.full_like(points, points.max()), points], axis=1)
     weight = np.resize(pairs, (-(-pairs.size // 256), 256)).astype(np.float32)
@@ -84,7 +77,7 @@ def test_every_lattice_point_and_its_tied_neighbours_equal_llama_cpp(kind):
 @each_kind
 def test_zero_and_negligible_sub_blocks_in_any_place_equal_llama_cpp(kind):
     rng = np.random.default_rng(0)
-    limits = np.float32([1e-15, 1e-8])
+    limits = np.float32([1e-15, 1e-12, 1e-8, 1e-7])
     peaks = rng.choice([0, 0, 0, 1, 1, 1, *limits, *np.nextafter(limits, np.float32(0))], (40, 8, 1))
     values = rng.normal(size=(40, 8, 2, 16))
     weight = np.float32((values / np.abs(values).max(3, keepdims=True)).reshape(40, 8, 32) * peaks).reshape(40, 256)
@@ -158,7 +151,7 @@ def test_candidates_are_the_nearest_shells_in_order(kind):
         distances = np.square(codebook - points[number]).sum(1)
         radius = np.unique(distances)[SHELLS[kind] - 1] if distances.min() else 0
         start, count = tables.lists[number]
-        found = tables.candidates[start : start + count] >> INDEX_SHIFT & 0x3FF
+        found = tables.candidates[start : start + count] >> INDEX_SHIFT & 0x7FF
         assert found.tolist() == distances.argsort(kind="stable")[: (distances <= radius).sum()].tolist()
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from llama_cpp_reference import libggml
-from packed_planes import ggml_type
+from llama_cpp_reference import GGML_TYPES, LATER_TYPES, libggml
 from qbench.testing._format_checks import CHECKS
 from qbench_kernels import core
 from qbench_kernels.layouts import GGML_BLOCKS
@@ -91,7 +90,7 @@ def test_names_are_canonical(spec, name):
         ("mxfp4:scale=nearest", "Use one of: floor, ceil, even, rceil"),
         ("mxfp8:element=e2m3", "Use one of: e4m3, e5m2"),
         ("fp8:scale=blocks", 'Did you mean "block"'),
-        ("nvfp4:group=32", "nvfp4 takes no options"),
+        ("tq1_0:group=32", "tq1_0 takes no options"),
         ("int3:group=0", "above 0"),
         ("int3:group=32,scale=channel", "Keep one"),
         ("int8:scale=0x8", 'int8: unknown scale "0x8". Use tensor, channel'),
@@ -125,7 +124,7 @@ def test_fallbacks_of_every_type_of_256_are_what_llama_quantize_chooses(tmp_path
 
 def test_the_formats_that_need_an_importance_are_ggmls():
     for name in GGML_BLOCKS:
-        needed = libggml().ggml_quantize_requires_imatrix(int(ggml_type(name))) & 0xFF  # a C bool
+        needed = libggml(name in LATER_TYPES).ggml_quantize_requires_imatrix(GGML_TYPES[name]) & 0xFF  # a C bool
         assert needs_importance(get_format(name)) == bool(needed), name
 
 
@@ -138,8 +137,9 @@ from qbench_quantizers.formats import registry
 for format in map(registry.get_format, registry.BUILT_IN):
     planes = format.encode(numpy.ones((2, 256), "f4"), numpy.ones(256, "f4"))
     error = format.decode(planes, 256) - 1
-    # A grid's points are not flat.
-    assert abs(error.mean()) < 0.1 if format.name.startswith(("iq2", "iq3")) else abs(error).max() < 0.01
+    # A grid's points are not flat. llama.cpp raises IQ1's scale by an eighth, and NVFP4's nearest to 1/6 is 11/64.
+    limit = {"iq1_s": 0.13, "iq1_m": 0.12, "ggml_nvfp4": 0.04}.get(format.name, 0.01)
+    assert abs(error.mean()) < 0.1 if format.name.startswith(("iq2", "iq3")) else abs(error).max() < limit
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

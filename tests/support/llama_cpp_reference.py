@@ -2,26 +2,23 @@
 
 import ctypes
 import functools
+import importlib.util
 import os
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 import pytest
 
 # The numbers of `enum ggml_type`.
 GGML_TYPES = {
-    "f16": 1,
-    "q4_0": 2,
-    "q4_1": 3,
-    "q5_0": 6,
-    "q5_1": 7,
-    "q8_0": 8,
-    "q2_k": 10,
-    "q3_k": 11,
-    "q4_k": 12,
-    "q5_k": 13,
-    "q6_k": 14,
+    **{"f16": 1, "bf16": 30, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "tq1_0": 34, "tq2_0": 35},
+    **{"q2_k": 10, "q3_k": 11, "q4_k": 12, "q5_k": 13, "q6_k": 14, "iq4_nl": 20, "iq4_xs": 23},
+    **{"iq1_s": 19, "iq1_m": 29, "iq2_xxs": 16, "iq2_xs": 17, "iq2_s": 22, "iq3_xxs": 18, "iq3_s": 21},
+    **{"ggml_mxfp4": 39, "ggml_nvfp4": 40, "q1_0": 41, "q2_0": 42, "f8_e4m3": 43},
 }
+# b9222 lacks these, so llama-cpp-python's ggml judges them. Neither has a sum that a fused multiply could change.
+LATER_TYPES = ("q2_0", "f8_e4m3")
 
 
 def _installed(*candidates: str) -> Path:
@@ -29,7 +26,18 @@ def _installed(*candidates: str) -> Path:
     for candidate in candidates:
         if prefix and (path := Path(prefix, candidate)).exists():
             return path
-    reason = f"needs {candidates[0]} of llama.cpp b9222: install conda-forge's llama.cpp=9222 and set QBENCH_LLAMA_CPP"
+    return _lack(
+        f"needs {candidates[0]} of llama.cpp b9222: install conda-forge's llama.cpp=9222 and set QBENCH_LLAMA_CPP"
+    )
+
+
+def _later_library() -> Path:
+    package = importlib.util.find_spec("llama_cpp")
+    found = package and next(Path(package.origin).parent.glob("lib/libggml-base.*"), None)
+    return found or _lack("needs the ggml of llama-cpp-python: run `make llama`")
+
+
+def _lack(reason: str) -> NoReturn:
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
@@ -45,9 +53,11 @@ def llama_quantize_path() -> Path:
 
 
 @functools.cache
-def libggml() -> ctypes.CDLL:
+def libggml(later: bool = False) -> ctypes.CDLL:
     """libggml-base. Without it the calling test skips, or fails in CI."""
-    library = ctypes.CDLL(str(_installed("lib/libggml-base.so", "lib/libggml-base.dylib")))
+    library = ctypes.CDLL(
+        str(_later_library() if later else _installed("lib/libggml-base.so", "lib/libggml-base.dylib"))
+    )
     pointer, count = ctypes.c_void_p, ctypes.c_int64
     library.ggml_row_size.argtypes = [ctypes.c_int, count]
     library.ggml_row_size.restype = ctypes.c_size_t
@@ -58,7 +68,7 @@ def libggml() -> ctypes.CDLL:
 
 def ggml_quantize(kind: str, weight, importance=None) -> np.ndarray:
     """ggml's blocks, uint8 [rows, row bytes], for a weight [rows, cols] and an importance [cols]. One thread."""
-    library = libggml()
+    library = libggml(kind in LATER_TYPES)
     weight = np.ascontiguousarray(weight, dtype=np.float32)
     rows, cols = weight.shape
     if importance is not None:

@@ -46,6 +46,7 @@ HALVES_AT = {
     "q5_0": (0,),
     "q5_1": (0, 2),
     "q8_0": (0,),
+    "iq1_s": (0,),
     "iq2_xxs": (0,),
     "iq2_xs": (0,),
     "iq2_s": (0,),
@@ -55,6 +56,8 @@ HALVES_AT = {
     "iq4_nl": (0,),
     "tq1_0": (52,),
     "tq2_0": (64,),
+    "q1_0": (0,),
+    "q2_0": (0,),
     "f16": (0,),
 }
 
@@ -113,6 +116,13 @@ def random_planes(spec: Layout, rows: int, cols: int, seed: int = 0, matrices: i
             data.reshape(rows, blocks, spec.block // 2 + 1)[..., -1] = rng.integers(119, 124, (rows, blocks))
         case "ggml_mxfp4":
             data.reshape(rows, blocks, 17)[..., 0] = rng.integers(119, 124, (rows, blocks))
+        case "ggml_nvfp4":
+            data.reshape(rows, blocks, 36)[..., :4] = rng.integers(1, 16, (rows, blocks, 4))
+        case "f8_e4m3":
+            data &= 0xBF
+        case "iq1_m":
+            words = data.reshape(rows, blocks, 56)[..., 49::2]
+            words[:] = words & 15 | _nibbles(scales(blocks, np.float16)).reshape(words.shape) << 4 if data.size else 0
         case "bf16":
             data.reshape(rows, cols, 2)[:] = scales(cols, np.float32).reshape(rows, cols, 4)[..., 2:]
         case kind:
@@ -204,6 +214,14 @@ def expected_weights(spec: Layout, planes: dict[str, np.ndarray], cols: int | No
             groups = data.reshape(len(data), -1, group // 2 + 1)
             codes = _nibbles(groups[..., :-1].reshape(len(data), -1))
             values = _microscaled(_elements(spec.element.name, codes), groups[..., -1], group)[:, :cols]
+        case "f8_e4m3":
+            values = _elements("e4m3", data)
+        case "q1_0" | "q2_0" as kind:  # which gguf cannot decode
+            blocks, bits = data.reshape(-1, 18), int(kind[1])
+            levels = np.float32([-1, 1] if bits == 1 else [-1, 0, 1, 2])[
+                _bit_fields(blocks[:, 2:], bits, group).astype(int)
+            ]
+            values = (levels * blocks[:, :2].copy().view(np.float16)).reshape(len(data), -1)
         case kind:
             import gguf
 

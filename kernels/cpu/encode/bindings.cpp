@@ -66,6 +66,10 @@ Target find_target(const std::string& kind, int64_t cols, int64_t group, bool ha
   if (kind == "q5_0") return blocks(QBENCH_DISPATCH(encode_q5_0), 32, 22);
   if (kind == "q5_1") return blocks(QBENCH_DISPATCH(encode_q5_1), 32, 24);
   if (kind == "q8_0") return blocks(QBENCH_DISPATCH(encode_q8_0), 32, 34);
+  if (kind == "q1_0") return blocks(QBENCH_DISPATCH(encode_q1_0), 128, 18);
+  if (kind == "q2_0") return blocks(QBENCH_DISPATCH(encode_q2_0), 64, 18);
+  if (kind == "ggml_nvfp4") return blocks(QBENCH_DISPATCH(encode_ggml_nvfp4), 64, 36);
+  if (kind == "f8_e4m3") return blocks(QBENCH_DISPATCH(encode_f8_e4m3), 1, 1);
   if (kind == "tq1_0") return blocks(QBENCH_DISPATCH(encode_tq1_0), 256, 54);
   if (kind == "tq2_0") return blocks(QBENCH_DISPATCH(encode_tq2_0), 256, 66);
   if (kind == "ggml_mxfp4") return blocks(QBENCH_DISPATCH(encode_ggml_mxfp4), 32, 17);

@@ -97,6 +97,12 @@ bool encode_fp8_e5m2_tensor(const EncodeJob& job) { return encode_by_matrix<E5M2
 bool encode_fp8_block(const EncodeJob& job) { return encode_by_tile<E4M3>(job); }
 bool encode_fp8_e5m2_block(const EncodeJob& job) { return encode_by_tile<E5M2>(job); }
 
+bool encode_f8_e4m3(const EncodeJob& job) {
+  return for_each_row(job, [&](const float* values, int64_t row) {
+    return store_codes<E4M3>(values, job.cols, splat(1.0f), job.data.bytes + row * job.cols);
+  });
+}
+
 bool encode_f16(const EncodeJob& job) {
   return encode_words<kHalfInfinity>(job, [](vfloat v) { return to_float16(v); });
 }

@@ -48,5 +48,6 @@ QBENCH_DECLARE(Encoder encode_mxfp4, encode_mxfp6, encode_mxfp6_e3m2, encode_mxf
 QBENCH_DECLARE(Encoder encode_q4_0, encode_q4_1, encode_q5_0, encode_q5_1, encode_q8_0)
 QBENCH_DECLARE(Encoder encode_q2_k, encode_q3_k, encode_q4_k, encode_q5_k, encode_q6_k)
 QBENCH_DECLARE(Encoder encode_iq4_nl, encode_iq4_xs, encode_tq1_0, encode_tq2_0, encode_ggml_mxfp4)
+QBENCH_DECLARE(Encoder encode_q1_0, encode_q2_0, encode_ggml_nvfp4, encode_f8_e4m3)
 
 }  // namespace qbench

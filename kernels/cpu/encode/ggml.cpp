@@ -54,6 +54,9 @@ bool encode_iq4_nl(const EncodeJob& job) { return encode_on_levels<IQ4_NL>(job);
 bool encode_iq4_xs(const EncodeJob& job) { return encode_on_levels<IQ4_XS>(job); }
 bool encode_tq1_0(const EncodeJob& job) { return encode_blocks<TQ1_0>(job); }
 bool encode_tq2_0(const EncodeJob& job) { return encode_blocks<TQ2_0>(job); }
+bool encode_q1_0(const EncodeJob& job) { return encode_blocks<Q1_0>(job); }
+bool encode_q2_0(const EncodeJob& job) { return encode_blocks<Q2_0>(job); }
+bool encode_ggml_nvfp4(const EncodeJob& job) { return encode_blocks<NVFP4>(job); }
 bool encode_ggml_mxfp4(const EncodeJob& job) { return encode_blocks<MXFP4>(job); }
 
 }  // namespace qbench::QBENCH_ISA

@@ -27,6 +27,8 @@ struct GridType {
 
 GridType find_type(const std::string& kind) {
   constexpr size_t kTwoBit = 81 * 81, kThreeBit = 64 * 64;  // 3^8 and 8^4
+  if (kind == "iq1_s") return {QBENCH_DISPATCH(encode_iq1_s), 50, kTwoBit};
+  if (kind == "iq1_m") return {QBENCH_DISPATCH(encode_iq1_m), 56, kTwoBit};
   if (kind == "iq2_xxs") return {QBENCH_DISPATCH(encode_iq2_xxs), 66, kTwoBit};
   if (kind == "iq2_xs") return {QBENCH_DISPATCH(encode_iq2_xs), 74, kTwoBit};
   if (kind == "iq2_s") return {QBENCH_DISPATCH(encode_iq2_s), 82, kTwoBit};

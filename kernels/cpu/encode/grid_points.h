@@ -47,7 +47,7 @@ struct Points {
   static QBENCH_INLINE vfloat magnitude_at(vint candidates, int i) {
     return to_float(((candidates << 1 >> (kBits * i)) & ((2 << kBits) - 1)) | 1);
   }
-  static QBENCH_INLINE vint index_of(vint candidates) { return (candidates >> Lattice::kIndexShift) & 0x3ff; }
+  static QBENCH_INLINE vint index_of(vint candidates) { return (candidates >> Lattice::kIndexShift) & 0x7ff; }
   static QBENCH_INLINE vint is_stand_in(vint candidates) { return candidates >= (1 << Lattice::kShellShift); }
 
   // The number of the lattice point nearest to gain * x.
@@ -68,8 +68,9 @@ struct Points {
       }
     }
 
-    // The candidate of lattice point `number` that lies nearest, once multiplied by `scale`.
-    QBENCH_INLINE int32_t snap(Lattice lattice, int number, float scale) const {
+    // The candidate of lattice point `number` that lies nearest. `decode` turns magnitudes into values.
+    template <class Decode>
+    QBENCH_INLINE int32_t snap(Lattice lattice, int number, Decode decode) const {
       const Lattice::List list = lattice.lists[number];
       const int32_t* next = lattice.candidates + list.start;
       if (list.count == 1) return *next;
@@ -80,7 +81,7 @@ struct Points {
       if constexpr (kLooksUp) {
         vint levels;
         for (int lane = 0; lane < kLanes; ++lane) levels[lane] = lane;
-        const vfloat decoded = scale * magnitude_at(levels, 0);
+        const vfloat decoded = decode(magnitude_at(levels, 0));
 #pragma GCC unroll 8
         for (int i = 0; i < Size; ++i) tables[i] = error_at(i, decoded);
       }
@@ -89,7 +90,7 @@ struct Points {
 #pragma GCC unroll 8
         for (int i = 0; i < Size; ++i) {
           const vfloat error = kLooksUp ? look_up(tables[i], candidates >> (kBits * i))
-                                        : error_at(i, scale * magnitude_at(candidates, i));
+                                        : error_at(i, decode(magnitude_at(candidates, i)));
           sum = i == 0 ? error : sum + error;
         }
         return sum;

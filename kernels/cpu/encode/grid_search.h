@@ -81,7 +81,8 @@ class SubBlockFit {
       if (!wanted[lane]) continue;
       const typename Points::Target target(sizes_ + k * kStep, snap_weights_ + k * kStep, lane);
       for (int trial = 0; trial < Count; ++trial) {
-        found[trial][k][lane] = target.snap(lattice_, numbers[trial][lane], scales[trial][lane]);
+        const auto decode = [scale = scales[trial][lane]](vfloat sizes) { return scale * sizes; };
+        found[trial][k][lane] = target.snap(lattice_, numbers[trial][lane], decode);
       }
     }
   }

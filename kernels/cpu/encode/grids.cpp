@@ -1,5 +1,6 @@
-// Runs the IQ2 and IQ3 types over a weight.
+// Runs the IQ1, IQ2 and IQ3 types over a weight.
 #include "grid_blocks.h"
+#include "one_bit_grids.h"
 #include "tiles.h"
 
 namespace qbench::QBENCH_ISA {
@@ -22,6 +23,8 @@ bool encode_grid(const EncodeJob& job, Lattice lattice) {
 
 }  // namespace
 
+bool encode_iq1_s(const EncodeJob& job, Lattice lattice) { return encode_grid<IQ1_S>(job, lattice); }
+bool encode_iq1_m(const EncodeJob& job, Lattice lattice) { return encode_grid<IQ1_M>(job, lattice); }
 bool encode_iq2_xxs(const EncodeJob& job, Lattice lattice) { return encode_grid<IQ2_XXS>(job, lattice); }
 bool encode_iq2_xs(const EncodeJob& job, Lattice lattice) { return encode_grid<IQ2_XS>(job, lattice); }
 bool encode_iq2_s(const EncodeJob& job, Lattice lattice) { return encode_grid<IQ2_S>(job, lattice); }

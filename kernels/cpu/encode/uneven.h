@@ -176,4 +176,36 @@ struct MXFP4 : Block<32, 17> {
   }
 };
 
+// four E4M3 scales | four times 8 bytes of E2M1 codes, the first eight in the low nibbles
+struct NVFP4 : Block<64, 36> {
+  // Half a step above the largest value, 6 * 448. ggml clips whatever lies beyond without a word.
+  static constexpr float kWeightLimit = 7 * 448;
+
+  QBENCH_DEVICE explicit NVFP4(const Source& source) {
+    vint codes[64];
+    for (int sub = 0; sub < 4; ++sub) {
+      const vfloat* x = source.x + 16 * sub;
+      const vint byte = scale_byte(magnitude(signed_peak(x, 16)) / 6.0f);
+      const vfloat scale = byte < 8 ? to_float(byte) * 0x1p-9f : from_bits((byte << 20) + (120 << 23));
+      put_byte(sub, byte);
+      for (int i = 0; i < 16; ++i) {
+        // The midpoints are exact, and a tie goes toward zero. A comparison gives -1 where it holds.
+        const float midpoints[] = {0.25f, 0.75f, 1.25f, 1.75f, 2.5f, 3.5f, 5.0f};
+        vint code{};
+        for (const float midpoint : midpoints) code -= magnitude(x[i]) > midpoint * scale;
+        code &= byte != 0;
+        codes[16 * sub + i] = (x[i] < 0.0f) & (code != 0) ? code + 8 : code;
+      }
+    }
+    put_bits<0, 4, 8>(4, codes);
+  }
+
+  // ggml rounds ties up, never rounds a subnormal up to a normal number, and takes 448 for all that round to 256.
+  static QBENCH_INLINE vint scale_byte(vfloat scale) {
+    const vint normal = ((bits_of(at_most(scale, 448)) + (1 << 19)) >> 20) - (120 << 3);
+    const vint subnormal = truncate_to_int(at_most(scale * 512.0f + 0.5f, 7));
+    return scale < 0x1p-6f ? subnormal : normal < 120 ? normal : splat(126);
+  }
+};
+
 }  // namespace qbench::QBENCH_ISA::encoding

@@ -85,6 +85,12 @@ constexpr KindInfo kKinds[] = {
     {"tq1_0", Kind::tq1_0, 256, 54},
     {"tq2_0", Kind::tq2_0, 256, 66},
     {"ggml_mxfp4", Kind::ggml_mxfp4, 32, 17},
+    {"q1_0", Kind::q1_0, 128, 18},
+    {"q2_0", Kind::q2_0, 64, 18},
+    {"ggml_nvfp4", Kind::ggml_nvfp4, 64, 36},
+    {"f8_e4m3", Kind::f8_e4m3, 1, 1},
+    {"iq1_s", Kind::iq1_s, 256, 50, Codebook::kShiftedPoints, 8},
+    {"iq1_m", Kind::iq1_m, 256, 56, Codebook::kShiftedPoints, 8},
     {"iq2_xxs", Kind::iq2_xxs, 256, 66, 256, 8, 128},
     {"iq2_xs", Kind::iq2_xs, 256, 74, 512, 8, 128},
     {"iq2_s", Kind::iq2_s, 256, 82, 1024, 8, 256},
@@ -129,6 +135,9 @@ class Tables {
             "the codebook does not match the layout");
     if (info.width == 1) {
       std::copy_n(points.data(), 16, codebook->level_bytes);
+    } else if (info.points == Codebook::kShiftedPoints) {
+      const int count = points.size();
+      for (int i = 0; i < 2 * count; ++i) codebook->shifted[i] = 8 * points.data()[i % count] + (i < count ? 1 : -1);
     } else {
       fill_grid(info, points.data(), signs.data());
     }

@@ -20,6 +20,10 @@ struct Codebook {
   // For each stored sign field, the signs of eight weights: as bits, and as float32 sign bits.
   alignas(64) uint16_t sign_bits[256];
   alignas(64) uint32_t sign_masks[256 * 8];
+
+  // IQ1's points in eighths: all with the shift added, then all with it taken away.
+  static constexpr int kShiftedPoints = 2048;
+  alignas(64) int8_t shifted[2 * kShiftedPoints * 8];
 };
 
 }  // namespace qbench

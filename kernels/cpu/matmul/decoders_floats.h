@@ -55,6 +55,11 @@ struct Fp8 : AnyWidth<1> {
   }
 };
 
+// GGML's F8_E4M3, which has no scale.
+struct UnscaledFp8 : Fp8<E4M3> {
+  static QBENCH_INLINE float row_scale(const Row&) { return 1; }
+};
+
 template <class Element>
 struct Fp8Block : AnyWidth<1> {
   vfloat scale;

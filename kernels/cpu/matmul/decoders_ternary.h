@@ -1,4 +1,4 @@
-// GGML's ternary types. Each comment lists a block's fields in order, with their sizes in bytes.
+// GGML's ternary types, Q1_0 and Q2_0. Each comment lists a block's fields in order, with their sizes in bytes.
 #pragma once
 
 #include "matmul/decoder.h"
@@ -64,6 +64,40 @@ struct TQ2_0 : Decoder {
     const int at = kLanes * v, field = at / 32 % 4;
     const vint bits = widen_unsigned(block + at / 128 * 32 + at % 32) >> field / 2 * 4;
     return field % 2 ? ternary<2>(bits, splat_half(block + 64)) : ternary(bits, splat_half(block + 64));
+  }
+};
+
+// scale 2, two-bit codes 16
+struct Q2_0 : Decoder {
+  static constexpr int kStep = 64, kBytes = 18;
+  const uint8_t* block;
+
+  QBENCH_INLINE void open(const Row& row, int64_t i) { block = row.data + kBytes * i; }
+
+  QBENCH_INLINE vfloat get(int v) const {
+    const int at = kLanes * v;
+    const int32_t bits = load<int32_t>(block + 2 + at / 16 * 4) >> at % 16 * 2;
+    return ternary(kLanes == 4 ? vint{bits, bits >> 2, bits >> 4, bits >> 6} : splat(bits) >> 2 * lane_index(),
+                   splat_half(block));
+  }
+};
+
+// scale 2, signs 16
+struct Q1_0 : Decoder {
+  static constexpr int kStep = 128, kBytes = 18;
+  const uint8_t* block;
+
+  QBENCH_INLINE void open(const Row& row, int64_t i) { block = row.data + kBytes * i; }
+
+  QBENCH_INLINE vfloat get(int v) const {
+    const int at = kLanes * v;
+    const vfloat scale = splat_half(block);
+    const uint16_t pluses = load<uint16_t>(block + 2 + at / 16 * 2) >> at % 16;
+#if defined(__AVX512F__)
+    return _mm512_mask_blend_ps(pluses, -scale, scale);
+#else
+    return (splat(int32_t(pluses)) & splat(1) << lane_index()) == 0 ? -scale : scale;
+#endif
   }
 };
 

@@ -96,4 +96,37 @@ struct GgmlMxfp4 : Decoder {
   }
 };
 
+// The value of every scale byte of GGML's NVFP4. It ignores the sign bit, and reads E4M3's first NaN as 0.
+struct UnsignedE4M3 {
+  float values[256] = {};
+
+  constexpr UnsignedE4M3() {
+    for (int byte = 0; byte < 256; ++byte) {
+      const int exponent = byte >> 3 & 15, steps = exponent ? (8 + byte % 8) << (exponent - 1) : byte % 8;
+      values[byte] = byte == 127 ? 0 : steps / 512.0f;
+    }
+  }
+};
+inline constexpr UnsignedE4M3 kUnsignedE4M3;
+
+// scales 4, and then for each 16 weights: nibbles 8
+struct GgmlNvfp4 : Decoder {
+  static constexpr int kStep = 64, kBytes = 36;
+  const uint8_t* block;
+
+  QBENCH_INLINE void open(const Row& row, int64_t i) { block = row.data + kBytes * i; }
+
+  QBENCH_INLINE vfloat get(int v) const {
+    const int at = kLanes * v;
+    const uint8_t* bytes = block + 4 + at / 16 * 8;
+#if defined(__AVX512F__)
+    const vint codes = vint(_mm512_cvtepu8_epi32(_mm_set1_epi64x(load<int64_t>(bytes)))) >> (lane_index() >> 3) * 4;
+#else
+    const vint codes = widen_unsigned(bytes + at % 8) >> at / 8 % 2 * 4;
+#endif
+    const vfloat elements = MxValues{kGgmlMxTable.bits[127]}.get(codes);
+    return (kLanes == 8 ? elements + 0.0f : elements) * kUnsignedE4M3.values[block[at / 16]];  // as in GgmlMxfp4
+  }
+};
+
 }  // namespace qbench::QBENCH_ISA

@@ -10,6 +10,7 @@ const Routines& float_routines_for(const Weight& weight) {
     case Kind::fp8_e5m2: return kRoutines<Fp8<E5M2>>;
     case Kind::fp8_block: return kRoutines<Fp8Block<E4M3>>;
     case Kind::fp8_e5m2_block: return kRoutines<Fp8Block<E5M2>>;
+    case Kind::f8_e4m3: return kRoutines<UnscaledFp8>;
     case Kind::mxfp8: return kRoutines<Mxfp8<E4M3>>;
     case Kind::mxfp8_e5m2: return kRoutines<Mxfp8<E5M2>>;
     case Kind::mxfp6: return kRoutines<Mxfp6<3>>;

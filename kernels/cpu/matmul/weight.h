@@ -14,6 +14,7 @@ enum class Kind {
   fp8, fp8_e5m2, fp8_block, fp8_e5m2_block, mxfp8, mxfp8_e5m2, mxfp6, mxfp6_e3m2, nvfp4,
   q4_0, q4_1, q5_0, q5_1, q8_0, q2_k, q3_k, q4_k, q5_k, q6_k,
   iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s, iq4_xs, iq4_nl, tq1_0, tq2_0, ggml_mxfp4,
+  iq1_s, iq1_m, q1_0, q2_0, ggml_nvfp4, f8_e4m3,
 };
 
 struct Plane {

@@ -1,8 +1,9 @@
 """The tables that the IQ types' codes index, and those that their encoders search. They are shared, and so read-only.
 
 The codebooks are the `gguf` package's, which is imported when one is first needed. An IQ2 or IQ3 codebook keeps a few
-hundred of the points whose coordinates are small odd numbers. An encoder rounds to that whole lattice, and where the
-point was not kept, it tries those at the few nearest distances, which are called shells.
+hundred of the points whose coordinates are small odd numbers, and IQ1's keeps 2048 of those made of -1, 0 and 1. An
+encoder rounds to that whole lattice, and where the point was not kept, it tries those at the few nearest distances,
+which are called shells.
 """
 
 import functools
@@ -14,23 +15,40 @@ from numpy.typing import NDArray
 from qbench_kernels.errors import QbenchError
 
 # kind: (points, weights in a point)
-GRID_SHAPES = {"iq2_xxs": (256, 8), "iq2_xs": (512, 8), "iq2_s": (1024, 8), "iq3_xxs": (256, 4), "iq3_s": (512, 4)}
+GRID_SHAPES = {
+    "iq1_s": (2048, 8),
+    "iq1_m": (2048, 8),
+    "iq2_xxs": (256, 8),
+    "iq2_xs": (512, 8),
+    "iq2_s": (1024, 8),
+    "iq3_xxs": (256, 4),
+    "iq3_s": (512, 4),
+}
+IQ1_KINDS = ("iq1_s", "iq1_m")
+IQ1_SHIFT = 0.125  # added to all eight levels of a point, or taken from them
 IQ4_KINDS = ("iq4_nl", "iq4_xs")
 
 _Scalar = TypeVar("_Scalar", bound=np.generic)
-SHELLS = {"iq2_xxs": 2, "iq2_xs": 2, "iq2_s": 1, "iq3_xxs": 2, "iq3_s": 3}
+SHELLS = {"iq1_s": 3, "iq1_m": 3, "iq2_xxs": 2, "iq2_xs": 2, "iq2_s": 1, "iq3_xxs": 2, "iq3_s": 3}
 
 # These are also `Lattice`'s, in kernels/cpu/encode/grids.h.
 PADDING = 16
-INDEX_SHIFT, SHELL_SHIFT = 16, 26
+INDEX_SHIFT, SHELL_SHIFT = 16, 27
 
 
 @functools.cache
-def grid(kind: str) -> NDArray[np.uint8]:
-    """The magnitudes [points, weights in a point] that an IQ2 or IQ3 type decodes to, before scales and signs."""
+def grid(kind: str) -> NDArray[np.int8]:
+    """The levels [points, weights in a point] of an IQ1, IQ2 or IQ3 type, before scales, signs and shifts."""
     source = _gguf_type(kind)
     source.init_grid()
-    return _frozen(np.array(source.grid, np.uint8).reshape(GRID_SHAPES[kind]))
+    return _frozen(np.array(source.grid, np.int8).reshape(GRID_SHAPES[kind]))
+
+
+@functools.cache
+def digits(kind: str) -> tuple[NDArray[np.uint8], NDArray[np.int8]]:
+    """The grid with each level's rank in its place, and the levels in rising order."""
+    levels, ranks = np.unique(grid(kind), return_inverse=True)
+    return _frozen(ranks.astype(np.uint8).reshape(GRID_SHAPES[kind])), _frozen(levels)
 
 
 @functools.cache
@@ -76,9 +94,8 @@ class Lattice(NamedTuple):
 def lattice(kind: str) -> Lattice:
     """The read-only tables of one type. Threads that race here build equal ones."""
     # Decoders use slightly uneven magnitudes. The search takes them as evenly spaced, so only their order counts.
-    magnitudes = grid(kind)
-    present = np.flatnonzero(np.bincount(magnitudes.ravel()))
-    codebook, levels = np.searchsorted(present, magnitudes), len(present)
+    ranks, present = digits(kind)
+    codebook, levels = ranks.astype(np.intp), len(present)
     size, bits = codebook.shape[1], (levels - 1).bit_length()
 
     points, indices, shells = _near_pairs(_squared_distances(codebook, levels), SHELLS[kind])

@@ -12,6 +12,10 @@ from qbench_kernels.ggml import codebooks
 # Twice the E2M1 values, under half the E8M0 scales: so GGML has no -0, and its top scale is a number.
 _DOUBLED_E2M1 = [sign * value for sign in (1, -1) for value in (0, 1, 2, 3, 4, 6, 8, 12)]
 _HALVED_E8M0 = [2.0 ** (byte - 128) for byte in range(256)]
+# NVFP4's scales. GGML ignores their sign bit, and reads E4M3's first NaN as 0.
+_HALVED_E4M3 = [
+    (byte != 127) * (byte % 8 + 8 * (byte % 128 > 7)) * 2.0 ** (max(byte % 128 >> 3, 1) - 11) for byte in range(256)
+]
 
 
 def reinterpret(raw: Tensor, dtype: torch.dtype) -> Tensor:
@@ -120,6 +124,34 @@ def _iq3_s(blocks: Tensor) -> Tensor:
     return _on_grid("iq3_s", blocks, points, blocks[:, 74:106], fields(blocks[:, 106:], 4, 1), 1)
 
 
+def _words(raw: Tensor) -> Tensor:
+    return raw[:, 0::2].int() | raw[:, 1::2].int() << 8
+
+
+def _threes(words: Tensor) -> Tensor:
+    """The four lowest fields of three bits in each word."""
+    return (words[..., None] >> torch.arange(0, 12, 3, device=words.device) & 7).flatten(1)
+
+
+def _shifted(kind: str, points: Tensor, minus: Tensor, scales: Tensor) -> Tensor:
+    """Each point of an IQ1 type, with its shift."""
+    shifts = torch.where(minus != 0, -codebooks.IQ1_SHIFT, codebooks.IQ1_SHIFT)
+    return scaled(look_up(codebooks.grid(kind), points) + shifts[..., None], scales)
+
+
+def _iq1_s(blocks: Tensor) -> Tensor:
+    words = _words(blocks[:, 34:])
+    points, minus = blocks[:, 2:34] | _threes(words) << 8, (words >> 15).repeat_interleave(4, 1)
+    return _shifted("iq1_s", points, minus, half_at(blocks, 0) * (2 * (words >> 12 & 7) + 1))
+
+
+def _iq1_m(blocks: Tensor) -> Tensor:
+    tops, nibbles = fields(blocks[:, 32:48], 4, 1).int(), blocks[:, 49::2] >> 4
+    unit = half_at(nibbles[:, 0::2] | nibbles[:, 1::2] << 4, 0)
+    points, scales = blocks[:, :32] | (tops & 7) << 8, _threes(_words(blocks[:, 48:]))
+    return _shifted("iq1_m", points, tops >> 3, unit * (2 * scales + 1))
+
+
 def _iq4_levels(nibbles: Tensor) -> Tensor:
     return look_up(codebooks.iq4_values(), fields(nibbles, 4, 16))
 
@@ -138,6 +170,10 @@ def _tq1_0(blocks: Tensor) -> Tensor:
 
 def _mxfp4(blocks: Tensor) -> Tensor:
     return look_up(_DOUBLED_E2M1, fields(blocks[:, 1:], 4, 16)) * look_up(_HALVED_E8M0, blocks[:, :1])
+
+
+def _nvfp4(blocks: Tensor) -> Tensor:
+    return scaled(look_up(_DOUBLED_E2M1, fields(blocks[:, 4:], 4, 8)), look_up(_HALVED_E4M3, blocks[:, :4]))
 
 
 DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -163,4 +199,10 @@ DECODERS: dict[str, Callable[[Tensor], Tensor]] = {
     "tq1_0": _tq1_0,
     "tq2_0": lambda blocks: (fields(blocks[:, :64], 2, 32).float() - 1) * half_at(blocks, 64),
     "ggml_mxfp4": _mxfp4,
+    "ggml_nvfp4": _nvfp4,
+    "iq1_s": _iq1_s,
+    "iq1_m": _iq1_m,
+    "q1_0": lambda blocks: (2 * fields(blocks[:, 2:], 1, 1).float() - 1) * half_at(blocks, 0),
+    "q2_0": lambda blocks: (fields(blocks[:, 2:], 2, 1).float() - 1) * half_at(blocks, 0),
+    "f8_e4m3": lambda blocks: blocks.view(torch.float8_e4m3fn).float(),
 }

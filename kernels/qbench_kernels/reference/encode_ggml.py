@@ -6,8 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from qbench_kernels.elements import E4M3
 from qbench_kernels.ggml.codebooks import iq4_values
 from qbench_kernels.reference import encode_search as search
+from qbench_kernels.reference.encode_elements import element_codes
 from qbench_kernels.reference.encode_search import Fit, Sweep, divide, low_byte, nearest, root, signed_peak, total
 
 # The fields of a block in order: whole numbers [byte, block], or a float16 [block].
@@ -15,7 +17,8 @@ Fields = list[Tensor]
 
 # No fp16 scale reaches this. Far beyond it the searches overflow, and ggml stores zeros without a word.
 WEIGHT_LIMIT = 2.0**30
-MXFP4_LIMIT = 2.0**127
+# ggml clips NVFP4 without a word. Its limit is half a step above its largest value, 6 * 448.
+_OTHER_LIMITS = {"ggml_mxfp4": 2.0**127, "ggml_nvfp4": 7 * 448, "f8_e4m3": torch.inf}
 
 # Half-way points between the E2M1 magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
 E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
@@ -192,9 +195,9 @@ def _iq4(weight: Tensor, importance: Tensor | None, *, size: int) -> Fields:
     return [*header, _bit_field(codes, bits=4, stride=16)]
 
 
-def _ternary(weight: Tensor) -> tuple[Tensor, Tensor]:
+def _ternary(weight: Tensor, size: int = 256) -> tuple[Tensor, Tensor]:
     """The codes, stored plus 1, and the scale."""
-    x = _blocks(weight, 256)
+    x = _blocks(weight, size)
     scale = x.abs().amax(0)
     level = x * _reciprocal(scale).nan_to_num(posinf=0.0)  # A scale too small to invert leaves zeros.
     return 1 + (level >= 0.5).int() - (level <= -0.5).int(), scale.half()
@@ -211,6 +214,30 @@ def _tq1_0(weight: Tensor, importance: Tensor | None) -> Fields:
 def _tq2_0(weight: Tensor, importance: Tensor | None) -> Fields:
     codes, scale = _ternary(weight)
     return [_bit_field(codes, bits=2, stride=32), scale]
+
+
+def _q2_0(weight: Tensor, importance: Tensor | None) -> Fields:
+    codes, scale = _ternary(weight, 64)
+    # Here a scale too small to invert leaves code 0 in ggml. That scale is stored as 0.
+    is_tiny = _reciprocal(_blocks(weight, 64).abs().amax(0)).isinf()
+    return [scale, _bit_field(codes.masked_fill(is_tiny, 0), bits=2, stride=1)]
+
+
+def _q1_0(weight: Tensor, importance: Tensor | None) -> Fields:
+    x = _blocks(weight, 128)
+    return [divide(total(x.abs()), 128).half(), _bit_field(x >= 0, bits=1, stride=1)]
+
+
+def _nvfp4(weight: Tensor, importance: Tensor | None) -> Fields:
+    x = _sub_blocks(_blocks(weight, 64), 16)
+    exact = divide(x.abs().amax(0), 6).clamp(max=E4M3.largest)
+    # ggml rounds ties up, never rounds a subnormal up to a normal number, and takes 448 for all that round to 256.
+    normal = (exact.view(torch.int32) + (1 << 19) >> 20) - (120 << 3)
+    stored = torch.where(exact < 2**-6, (exact * 512 + 0.5).clamp(max=7).int(), normal.masked_fill(normal >= 120, 126))
+    scale = torch.where(stored < 8, stored * 2**-9, ((stored << 20) + (120 << 23)).view(torch.float32))
+    codes = total(torch.stack([(x.abs() > midpoint * scale).int() for midpoint in E2M1_MIDPOINTS])) * (stored > 0)
+    codes = (codes + 8 * ((x < 0) & (codes > 0))).transpose(0, 1).flatten(0, 1)
+    return [stored, _bit_field(codes, bits=4, stride=8)]
 
 
 def _mxfp4(weight: Tensor, importance: Tensor | None) -> Fields:
@@ -240,6 +267,10 @@ ENCODERS: dict[str, Callable[[Tensor, Tensor | None], Fields]] = {
     "tq1_0": _tq1_0,
     "tq2_0": _tq2_0,
     "ggml_mxfp4": _mxfp4,
+    "ggml_nvfp4": _nvfp4,
+    "q1_0": _q1_0,
+    "q2_0": _q2_0,
+    "f8_e4m3": lambda weight, _: [element_codes(E4M3, _blocks(weight, 1))],
 }
 
 
@@ -251,5 +282,5 @@ def encode_ggml(kind: str, weight: Tensor, importance: Tensor | None) -> tuple[T
         field.view(torch.uint8).view(-1, 2) if field.dtype == torch.float16 else (field.int() & 0xFF).byte().T
         for field in fields
     ]
-    limit = MXFP4_LIMIT if kind == "ggml_mxfp4" else WEIGHT_LIMIT
+    limit = _OTHER_LIMITS.get(kind, WEIGHT_LIMIT)
     return torch.cat(columns, dim=1).view(len(weight), -1), finite and bool(weight.abs().max() < limit)

@@ -1,4 +1,4 @@
-"""The IQ2 and IQ3 types in plain torch: the twin of grid_search.h, grid_points.h and grid_blocks.h in the core.
+"""The IQ2 and IQ3 types in plain torch: the twin of grid_search.h and grid_blocks.h in the core.
 
 As in encode_search, dimension 0 runs over the elements of a sub-block, and the others are independent lanes.
 """
@@ -9,11 +9,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from qbench_kernels.ggml.codebooks import INDEX_SHIFT, SHELL_SHIFT, Lattice, lattice
+from qbench_kernels.ggml.codebooks import IQ1_KINDS, lattice
+from qbench_kernels.reference import encode_iq1
 from qbench_kernels.reference.encode_ggml import WEIGHT_LIMIT, _bit_field, _blocks, _emphasis, _sub_blocks
-from qbench_kernels.reference.encode_search import NEGLIGIBLE, divide, fit_unsigned, nearest, positive_peak, root, total
+from qbench_kernels.reference.encode_search import NEGLIGIBLE, divide, fit_unsigned, positive_peak, root, total
+from qbench_kernels.reference.lattices import Points, index_of, is_stand_in, odd_level
 
-FLOAT_MAX = torch.finfo(torch.float32).max
 # Bounds the memory: a block has over a thousand candidates in each trial.
 BLOCKS_AT_ONCE = 512
 
@@ -34,52 +35,6 @@ class SubBlocks(NamedTuple):
     blank: Tensor
     indices: Tensor  # [point, lane...]
     minus: Tensor  # [element, lane...]
-
-
-def odd_level(x: Tensor, levels: int) -> Tensor:
-    """Which of the first `levels` odd numbers is nearest. Devices differ in a NaN's bits, which x86 rounds to 0."""
-    return nearest(0.5 * (x.nan_to_num(0, 0, 0) - 1)).clamp(0, levels - 1).int()
-
-
-class Points:
-    """A lattice's tables on a device. Its points are held as their candidates, [point, lane...]."""
-
-    def __init__(self, lattice: Lattice, device: torch.device) -> None:
-        self.size, self.levels, self.bits = lattice.size, lattice.levels, lattice.bits
-        self.starts, self.counts = torch.tensor(lattice.lists, device=device).long().T
-        self.candidates = torch.tensor(lattice.candidates, device=device)
-
-    def magnitudes(self, points: Tensor) -> Tensor:
-        levels = torch.stack([self._level(points, i) for i in range(self.size)], dim=1)
-        return (2 * levels + 1).flatten(0, 1).float()
-
-    def snap(self, x: Tensor, weights: Tensor, gain: Tensor, scale: Tensor) -> Tensor:
-        """Rounds gain * x to the lattice, then takes the candidate that lies nearest to x once it is scaled."""
-        x, weights = (torch.unflatten(values, 0, (-1, self.size)).transpose(0, 1) for values in (x, weights))
-        digits = odd_level(gain * x, self.levels).flatten(1)
-        numbers = torch.stack([digit * self.levels**i for i, digit in enumerate(digits)]).sum(0)
-
-        # Lists differ in length, so all are laid end to end, and `owners` says whose each candidate is.
-        counts = self.counts[numbers]
-        owners = torch.repeat_interleave(counts)
-        shifts = self.starts[numbers] - (counts.cumsum(0) - counts)
-        candidates = self.candidates[shifts[owners] + torch.arange(len(owners), device=x.device)]
-
-        odd_numbers = torch.arange(1, 2 * self.levels, 2, dtype=torch.float32, device=x.device)
-        misses = scale[..., None] * odd_numbers - x[..., None]
-        tables = (weights[..., None] * misses * misses).flatten(1)
-        errors, rows = torch.zeros_like(owners, dtype=torch.float32), (owners * self.levels).int()
-        for i, table in enumerate(tables):
-            errors += table.index_select(0, rows + self._level(candidates, i))
-        errors = errors.nan_to_num(FLOAT_MAX)
-
-        def least(values: Tensor) -> Tensor:
-            return values.new_zeros(len(counts)).scatter_reduce(0, owners, values, "amin", include_self=False)
-
-        return least(candidates.masked_fill(errors > least(errors)[owners], 2**31 - 1)).view(x.shape[1:])
-
-    def _level(self, candidates: Tensor, coordinate: int) -> Tensor:
-        return (candidates >> self.bits * coordinate) & ((1 << self.bits) - 1)
 
 
 def _even_minuses(x: Tensor, weights: Tensor) -> Tensor:
@@ -117,7 +72,7 @@ def fit_sub_blocks(x: Tensor, weights: Tensor, points: Points, search: Search) -
         best, scale = torch.where(better, found, best), torch.where(better, cross / square, scale)
         merit, helped = torch.where(better, scale * cross, merit), helped | better
 
-    stand_ins = best >> SHELL_SHIFT > 0
+    stand_ins = is_stand_in(best)
     wanted = {
         "all": torch.ones_like(stand_ins),
         "stand-ins": stand_ins,
@@ -128,9 +83,8 @@ def fit_sub_blocks(x: Tensor, weights: Tensor, points: Points, search: Search) -
     scale = torch.where(wanted.any(0) & (square > 0), cross / square, scale)
 
     # A value that gave up its sign can outweigh the rest. Scales are stored without one.
-    indices = (best >> INDEX_SHIFT) & (2 ** (SHELL_SHIFT - INDEX_SHIFT) - 1)
     minus = (minus ^ (scale < 0)) & ~blank
-    return SubBlocks(scale.abs().masked_fill(blank, 0), blank, indices.masked_fill(blank, 0), minus)
+    return SubBlocks(scale.abs().masked_fill(blank, 0), blank, index_of(best).masked_fill(blank, 0), minus)
 
 
 class Codes(NamedTuple):
@@ -215,20 +169,22 @@ TYPES = {
 def encode_grid(kind: str, weight: Tensor, importance: Tensor | None) -> tuple[Tensor, bool]:
     """The blocks, uint8 [rows, row bytes], and whether the weights were in range and every scale is finite."""
     points, blocks = Points(lattice(kind), weight.device), weight.reshape(-1, 256)
+    encode_blocks = encode_iq1.encode_blocks if kind in IQ1_KINDS else _encode_blocks
     parts, finite = [], bool(weight.abs().max() < WEIGHT_LIMIT)
     for start in range(0, len(blocks), BLOCKS_AT_ONCE):
         x, emphasis = _blocks(blocks[start : start + BLOCKS_AT_ONCE], 256), None
         if importance is not None:
             places = torch.arange(start, start + x.shape[1], device=weight.device) % (len(importance) // 256)
             emphasis = _blocks(importance, 256)[:, places]
-        part, part_finite = _encode_blocks(TYPES[kind], points, x, emphasis)
+        part, part_finite = encode_blocks(kind, points, x, emphasis)
         parts.append(part)
         finite &= part_finite
     return torch.cat(parts).view(len(weight), -1), finite
 
 
-def _encode_blocks(type: GridType, points: Points, x: Tensor, importance: Tensor | None) -> tuple[Tensor, bool]:
+def _encode_blocks(kind: str, points: Points, x: Tensor, importance: Tensor | None) -> tuple[Tensor, bool]:
     """[256, block] to uint8 [block, byte]."""
+    type = TYPES[kind]
     variance = divide(type.variance_factor * total(x * x), 256)
     weights = type.plain_floor * variance + x * x if importance is None else _emphasis(x, importance, variance)
     fit = fit_sub_blocks(_sub_blocks(x, type.sub_block), _sub_blocks(weights, type.sub_block), points, type.search)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,7 +16,6 @@ from qbench_quantizers.planning.mixes import EMBEDDINGS, HEAD
 from qbench_quantizers.planning.roles import Role, split_at_layer
 
 _CHUNK_WEIGHTS = 1 << 20
-_GGUF_PY_TYPES = ("iq1_s", "iq1_m", "nvfp4")  # which the gguf package decodes, and qbench's kernels do not
 # Squared error over squared weight. It is about 2 between unrelated matrices, and under 0.9 in any quantization.
 _UNRELATED = 1.0
 _ROLES = {role.value: role for role in Role} | {
@@ -102,7 +100,7 @@ def _add_error(row: PlanRow, file: GgufFile, reference: GgufFile) -> str | None:
     tensor = file.tensors[row.name]
     if (original := _original(tensor, reference)) is None:
         return f"the reference has no {tensor.name} to compare it with"
-    if not (is_supported(tensor.type) or tensor.type in _GGUF_PY_TYPES):
+    if not is_supported(tensor.type):
         return f"qbench cannot decode {ggml_name(tensor.type)}, the type of {tensor.name}"
     if _scales(tensor, file) is None or _scales(original, reference) is None:
         return f"{tensor.name} has scales in a tensor of their own, of a kind that qbench cannot apply"
@@ -137,8 +135,6 @@ def _decoded(tensor: StoredTensor, file: GgufFile) -> Iterator[NDArray[np.float3
         data, own = tensor.read(start, start + step), scales[start : start + step, None]
         if tensor.type == "f32":
             rows = data.view(np.float32)
-        elif tensor.type in _GGUF_PY_TYPES:
-            rows = gguf.dequantize(data, gguf.GGMLQuantizationType[ggml_name(tensor.type)])
         else:
             rows = decode_into(np.empty((len(data), tensor.cols), np.float32), tensor.type, data)
         yield rows if (own == 1).all() else rows * own

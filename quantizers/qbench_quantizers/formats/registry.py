@@ -8,7 +8,7 @@ from qbench_quantizers.formats.base import Format, KernelFormat
 from qbench_quantizers.formats.floating import BF16, F16, fp8
 from qbench_quantizers.formats.ggml import GGML_FORMATS
 from qbench_quantizers.formats.integer import integers
-from qbench_quantizers.formats.microscaling import NVFP4, mx4, mxfp4, mxfp6, mxfp8
+from qbench_quantizers.formats.microscaling import mx4, mxfp4, mxfp6, mxfp8, nvfp4
 
 BUILT_IN: dict[str, Format | Callable[..., Format]] = {
     **{f"int{bits}": integers(bits) for bits in range(8, 1, -1)},
@@ -16,7 +16,7 @@ BUILT_IN: dict[str, Format | Callable[..., Format]] = {
     "mxfp8": mxfp8,
     "mxfp6": mxfp6,
     "mxfp4": mxfp4,
-    "nvfp4": NVFP4,
+    "nvfp4": nvfp4,
     "mx4": mx4,
     **GGML_FORMATS,
     "f16": F16,

@@ -9,8 +9,9 @@ from torch import Tensor
 from qbench_kernels.ggml.blocks import BlockType
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Format
-from qbench_quantizers.formats.ggml import block_type_of
+from qbench_quantizers.formats.ggml import block_type_of, codebook_type_of
 from qbench_quantizers.grids import grid_of
+from qbench_quantizers.methods.codebooks import round_to_codebook, sub_block_order
 from qbench_quantizers.packed import PackedTensor, encode
 
 _BLOCK = 128
@@ -26,12 +27,17 @@ class _Rounding(NamedTuple):
 
 def encode_gptq(weight: Tensor, format: Format, hessian: Tensor, damp: float, actorder: bool) -> PackedTensor:
     """Packs a weight by GPTQ. Its scales are fitted once, beforehand, so the order of columns need not be stored."""
+    if codebook_type_of(format) is not None:
+        order = sub_block_order(format, hessian, actorder).to(weight.device)
+        return round_to_codebook(weight, format, order, *_feedback(hessian, order, damp))
     width = weight.shape[1]
     order = hessian.diagonal().argsort(descending=True, stable=True) if actorder else torch.arange(width)
     order = order.to(weight.device)
-    feedback, columns = _feedback(hessian, order, damp), order.tolist()
+    feedback, columns = _feedback(hessian, order, damp)[0], order.tolist()
     blocks = block_type_of(format)
-    rounding = _on_grid(weight, format) if blocks is None else _in_blocks(weight, format, blocks, hessian, damp)
+    rounding = (
+        _on_grid(weight, format, hessian, damp) if blocks is None else _in_blocks(weight, format, blocks, hessian, damp)
+    )
 
     # Both are [in, out], so that a column is contiguous. A row of `errors` is a weight until it has been rounded.
     errors = weight.T[order].float().contiguous()
@@ -46,10 +52,11 @@ def encode_gptq(weight: Tensor, format: Format, hessian: Tensor, damp: float, ac
     return rounding.pack(codes.T.contiguous())
 
 
-def _on_grid(weight: Tensor, format: Format) -> _Rounding:
+def _on_grid(weight: Tensor, format: Format, hessian: Tensor, damp: float) -> _Rounding:
     grid = grid_of(format)
     assert grid is not None
-    scales, width = grid.fit(weight), weight.shape[1]
+    importance = hessian.diagonal() / hessian.diagonal().mean() + max(damp, _RESCUES[0])
+    scales, width = grid.fit(weight, importance), weight.shape[1]
     group = grid.tile.cols or width
     by_group = [grid.at(scales, first).map(Tensor.contiguous) for first in range(0, width, group)]
 
@@ -87,11 +94,12 @@ def _in_blocks(weight: Tensor, format: Format, type: BlockType, hessian: Tensor,
     return _Rounding(round, pack)
 
 
-def _feedback(hessian: Tensor, order: Tensor, damp: float) -> Tensor:
+def _feedback(hessian: Tensor, order: Tensor, damp: float) -> tuple[Tensor, Tensor]:
     """How much of each earlier column's error (weight - value) is added to a column before it is rounded.
 
     With H = V Vᵀ and V upper triangular, that is V[earlier, column] / V[column, column]. It gives the same codes as
     the paper's updates by the Cholesky factor of H's inverse, and needs one factorization and no inverse.
+    Beside it comes V[column, column]², which is what a column's squared error then costs.
     """
     backwards = order.flip(0)
     matrix = hessian[backwards[:, None], backwards]
@@ -104,5 +112,5 @@ def _feedback(hessian: Tensor, order: Tensor, damp: float) -> Tensor:
         pivots = lower.diagonal().clone()
         if not failed and (pivots.square() > _LEAST_PIVOT * matrix.diagonal()).all():
             feedback: Tensor = lower.div_(pivots).flip(0, 1).T
-            return feedback.contiguous()
+            return feedback.contiguous(), pivots.flip(0).square()
     raise QbenchError("its inputs overflow float32 when they are squared. Check the calibration inputs.")

@@ -16,7 +16,7 @@ from qbench_quantizers.common.options import family_of, require_choice
 from qbench_quantizers.common.plug_ins import Registry
 from qbench_quantizers.formats import Format, get_format
 from qbench_quantizers.formats.base import has_grid, needs_importance
-from qbench_quantizers.formats.ggml import block_type_of, with_effort
+from qbench_quantizers.formats.ggml import block_type_of, codebook_type_of, with_effort
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning.mixes import MIXES
 from qbench_quantizers.planning.roles import Role
@@ -88,7 +88,7 @@ class Gptq:
         _require("gptq", "damp", self.damp, 0 <= self.damp <= 100, "a number from 0 to 100")
 
     def serves(self, format: Format) -> bool:
-        return has_grid(format) or block_type_of(format) is not None
+        return has_grid(format) or (block_type_of(format) or codebook_type_of(format)) is not None
 
     def encode(self, weight: "Tensor", format: Format, hessian: "Tensor | None") -> "PackedTensor":
         encode = pkgutil.resolve_name("qbench_quantizers.methods.gptq:encode_gptq")

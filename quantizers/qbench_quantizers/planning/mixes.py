@@ -166,6 +166,8 @@ MIXES: Mapping[str, Mix] = {
     "q5_0": Mix("q5_0", down=[(_both(_FIRST_EIGHTH, _WITH_IMPORTANCE), "q5_1")]),
     "q5_1": Mix("q5_1"),
     "q8_0": Mix("q8_0", head="q8_0"),
+    "iq1_s": _iq2("iq1_s", "q2_k", "iq2_xxs"),
+    "iq1_m": _iq2("iq1_m", "q2_k", "iq2_xxs"),
     "iq2_xxs": _iq2("iq2_xxs", "q2_k", "iq2_xxs"),
     "iq2_xs": _iq2("iq2_xs", "q2_k", "iq2_xs"),
     "iq2_s": _iq2("iq2_xs", "iq3_s", "iq3_s"),
@@ -201,6 +203,8 @@ MIXES: Mapping[str, Mix] = {
     "iq4_xs": _iq4("iq4_xs"),
     "tq1_0": Mix("tq1_0", embedding="q4_k"),
     "tq2_0": Mix("tq2_0", embedding="q4_k"),
+    "q1_0": Mix("q1_0"),
+    "q2_0": Mix("q2_0", embedding="q4_k"),  # as of llama-cpp-python 0.3.38
     "mxfp4_moe": Mix("q8_0", head="q8_0", stacked="ggml_mxfp4"),
     "f16": Mix("f16", head="f16"),
     "bf16": Mix("bf16", head="bf16"),

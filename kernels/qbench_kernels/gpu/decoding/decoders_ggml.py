@@ -1,12 +1,9 @@
-"""Tile decoders for GGML's block types. `tiles.py` says what a decoder takes and gives.
-
-The codes of the IQ2 and IQ3 types name points of a grid, which stands where scales would.
-"""
+"""Tile decoders for GGML's block types. `tiles.py` says what a decoder takes and gives."""
 
 import triton
 import triton.language as tl
 
-from qbench_kernels.gpu.decoding.elements import gain, looked_up, raised, signed_bytes, small_floats
+from qbench_kernels.gpu.decoding.elements import e4m3, gain, looked_up, raised, signed_bytes, small_floats
 from qbench_kernels.gpu.decoding.loads import line_of, load_half, load_scalar, load_words
 from qbench_kernels.gpu.decoding.tiles import floats, integers, twice
 from qbench_kernels.gpu.registers import (
@@ -209,6 +206,49 @@ def ggml_mxfp4(
 
 
 @triton.jit
+def ggml_nvfp4(
+    weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr
+) -> tl.tuple:
+    line, at = block_of(weight, row, unit, 64, 36)
+    words = load_words(line, at + 4 + (unit & 1) * 16, 4, ALIGN)
+    a, b, c, d = split4(words & (((words & 0x77777777) + 0x77777777) | 0x77777777))  # as in ggml_mxfp4
+    values = small_floats(concatenate(join4(a, b, a >> 4, b >> 4), join4(c, d, c >> 4, d >> 4)), 0, 2, 1)
+    # GGML ignores a scale's sign bit, and reads E4M3's first NaN as 0.
+    pair = load_scalar(line, at + (unit & 1) * 2, 2, ALIGN)
+    stored = tl.join(pair & 255, pair >> 8)
+    sizes = tl.where(stored == 127, 0, stored & 127).to(tl.uint32)
+    scales = tl.where(sizes < 8, sizes.to(tl.float32) * 2.0**-9, as_float((sizes << 20) + (120 << 23)))
+    return floats(values, gain(2), scales)
+
+
+@triton.jit
+def f8_e4m3(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
+    return floats(e4m3(load_words(line_of(weight[0], row, weight[3]), unit * 32, 8, ALIGN)), 1.0, 1.0)
+
+
+@triton.jit
+def q1_0(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
+    line, at = block_of(weight, row, unit, 128, 18)
+    pluses = raised(_fifth_bits(load_scalar(line, at + 2 + (unit & 3) * 4, 4, ALIGN)), 1)
+    return floats(2 * pluses - 5, 1.0, twice(load_half(line, at, ALIGN)))
+
+
+@triton.jit
+def _pairs_of_bits(bits: tl.tensor) -> tl.tensor:
+    """16 fields of two bits, each at bits 5 and 6 of a byte."""
+    fours = join4(bits, bits >> 8, bits >> 16, bits >> 24) & 255
+    fours |= fours << 12
+    return (fours | fours << 6) << 5 & 0x60606060
+
+
+@triton.jit
+def q2_0(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
+    line, at = block_of(weight, row, unit, 64, 18)
+    first, second = [_pairs_of_bits(load_scalar(line, at + 2 + (unit & 1) * 8 + 4 * i, 4, ALIGN)) for i in (0, 1)]
+    return integers(raised(concatenate(first, second), 2), 4.0 + 1, twice(load_half(line, at, ALIGN)), 0.0)
+
+
+@triton.jit
 def _iq4_levels(words: tl.tensor, table: tl.tensor) -> tl.tensor:
     low, high = looked_up(words, table)
     return signed_bytes(concatenate(low, high))
@@ -235,107 +275,3 @@ def unscaled(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.conste
     """f16 and bf16. OPTION is the name."""
     words = load_words(line_of(weight[0], row, 2 * weight[3]), unit * 64, 16, ALIGN)
     return floats(unpack_floats(words, tl.float16 if OPTION == "f16" else tl.bfloat16), 1.0, 1.0)
-
-
-@triton.jit
-def _four_weights(grid: tl.tensor, index: tl.tensor) -> tl.tensor:
-    return tl.load(grid.to(tl.pointer_type(tl.uint32)) + index)
-
-
-@triton.jit
-def _points_of_eight(grid: tl.tensor, points: tl.tuple) -> tl.tensor:
-    """The sizes of four points, as the bytes of [n, 8]."""
-    first = join4(*[_four_weights(grid, 2 * point) for point in points])
-    second = join4(*[_four_weights(grid, 2 * point + 1) for point in points])
-    return tl.join(first, second).reshape(first.shape[0], 8)
-
-
-@triton.jit
-def _points_of_four(grid: tl.tensor, low: tl.tensor, ninth_bits: tl.tensor) -> tl.tensor:
-    """The sizes of the four points that the bytes of `low` name, as the bytes of [n, 4]."""
-    return join4(*[_four_weights(grid, low >> 8 * i & 255 | (ninth_bits >> i & 1) << 8) for i in (0, 1, 2, 3)])
-
-
-@triton.jit
-def _with_parity(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    """32 signs from four times seven: each eighth makes the number of minuses even."""
-    signs = a & 127 | (b & 127) << 8 | (c & 127) << 16 | (d & 127) << 24
-    parity = signs ^ signs << 4
-    parity ^= parity << 2
-    return signs | (parity ^ parity << 1) & 0x80808080
-
-
-@triton.jit
-def _on_grid(sizes: tl.tensor, signs: tl.tensor, scale: tl.tensor, pair: tl.tensor, UNIT: tl.constexpr) -> tl.tuple:
-    """`pair` holds each run's four-bit scale s in a byte, which stands for (2s + 1) * UNIT. No size is 0."""
-    low, high = (
-        join4(signs, signs >> 4, signs >> 8, signs >> 12),
-        join4(signs >> 16, signs >> 20, signs >> 24, signs >> 28),
-    )
-    minus = (concatenate(low, high) & 15) * 0x00204081 & 0x01010101
-    return floats(signed_bytes((sizes ^ minus * 255) + minus), 1.0, scale[:, None] * (2 * byte_pair(pair) + 1) * UNIT)
-
-
-@triton.jit
-def _nibble_pair(byte: tl.tensor) -> tl.tensor:
-    return (byte | byte << 4) & 0x0F0F
-
-
-@triton.jit
-def iq2_xxs(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
-    line, at = block_of(weight, row, unit, 256, 66)
-    low, rest = (
-        load_scalar(line, at + 2 + (unit & 7) * 8, 4, ALIGN),
-        load_scalar(line, at + 6 + (unit & 7) * 8, 4, ALIGN),
-    )
-    sizes = _points_of_eight(weight[1], (low & 255, low >> 8 & 255, low >> 16 & 255, low >> 24))
-    signs = _with_parity(rest, rest >> 7, rest >> 14, rest >> 21)
-    return _on_grid(sizes, signs, load_half(line, at, ALIGN), (rest >> 28) * 0x0101, 0.125)
-
-
-@triton.jit
-def iq2_xs(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
-    line, at = block_of(weight, row, unit, 256, 74)
-    a, b, c, d = [load_scalar(line, at + 2 + (unit & 7) * 8 + 2 * i, 2, ALIGN) for i in (0, 1, 2, 3)]
-    sizes = _points_of_eight(weight[1], (a & 511, b & 511, c & 511, d & 511))
-    pair = _nibble_pair(load_scalar(line, at + 66 + (unit & 7), 1, ALIGN))
-    return _on_grid(sizes, _with_parity(a >> 9, b >> 9, c >> 9, d >> 9), load_half(line, at, ALIGN), pair, 0.125)
-
-
-@triton.jit
-def iq2_s(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
-    line, at = block_of(weight, row, unit, 256, 82)
-    sub = unit & 7
-    low, high = load_scalar(line, at + 2 + sub * 4, 4, ALIGN), load_scalar(line, at + 66 + sub, 1, ALIGN)
-    sizes = _points_of_eight(weight[1], [low >> 8 * i & 255 | (high >> 2 * i & 3) << 8 for i in (0, 1, 2, 3)])
-    signs, pair = (
-        load_scalar(line, at + 34 + sub * 4, 4, ALIGN),
-        _nibble_pair(load_scalar(line, at + 74 + sub, 1, ALIGN)),
-    )
-    return _on_grid(sizes, signs, load_half(line, at, ALIGN), pair, 0.125)
-
-
-@triton.jit
-def _iq3_sizes(grid: tl.tensor, line: tl.tuple, at: tl.tensor, ninth_bits: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
-    first = _points_of_four(grid, load_scalar(line, at, 4, ALIGN), ninth_bits)
-    return concatenate(first, _points_of_four(grid, load_scalar(line, at + 4, 4, ALIGN), ninth_bits >> 4))
-
-
-@triton.jit
-def iq3_xxs(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
-    line, at = block_of(weight, row, unit, 256, 98)
-    sizes = _iq3_sizes(weight[1], line, at + 2 + (unit & 7) * 8, tl.zeros_like(unit), ALIGN)
-    rest = load_scalar(line, at + 66 + (unit & 7) * 4, 4, ALIGN)
-    signs = _with_parity(rest, rest >> 7, rest >> 14, rest >> 21)
-    return _on_grid(sizes, signs, load_half(line, at, ALIGN), (rest >> 28) * 0x0101, 0.25)
-
-
-@triton.jit
-def iq3_s(weight: tl.tuple, row: tl.tensor, unit: tl.tensor, ALIGN: tl.constexpr, OPTION: tl.constexpr) -> tl.tuple:
-    line, at = block_of(weight, row, unit, 256, 110)
-    sub = unit & 7
-    sizes = _iq3_sizes(weight[1], line, at + 2 + sub * 8, load_scalar(line, at + 66 + sub, 1, ALIGN), ALIGN)
-    scale = load_scalar(line, at + 106 + (sub >> 1), 1, ALIGN) >> (sub & 1) * 4 & 15
-    return _on_grid(
-        sizes, load_scalar(line, at + 74 + sub * 4, 4, ALIGN), load_half(line, at, ALIGN), scale * 0x0101, 1.0
-    )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qbench_kernels.ggml import codebooks
-from qbench_kernels.gpu.decoding import decoders, decoders_ggml
+from qbench_kernels.gpu.decoding import decoders, decoders_ggml, decoders_grid
 from qbench_kernels.layouts import GGML_BLOCKS, Layout
 
 
@@ -47,16 +47,22 @@ READERS = {
     "q5_0": Reader(decoders_ggml.q5_0),
     "q5_1": Reader(decoders_ggml.q5_1),
     "q8_0": Reader(decoders_ggml.q8_0),
-    "iq2_xxs": Reader(decoders_ggml.iq2_xxs),
-    "iq2_xs": Reader(decoders_ggml.iq2_xs),
-    "iq2_s": Reader(decoders_ggml.iq2_s),
-    "iq3_xxs": Reader(decoders_ggml.iq3_xxs),
-    "iq3_s": Reader(decoders_ggml.iq3_s),
+    "iq1_s": Reader(decoders_grid.iq1_s),
+    "iq1_m": Reader(decoders_grid.iq1_m),
+    "iq2_xxs": Reader(decoders_grid.iq2_xxs),
+    "iq2_xs": Reader(decoders_grid.iq2_xs),
+    "iq2_s": Reader(decoders_grid.iq2_s),
+    "iq3_xxs": Reader(decoders_grid.iq3_xxs),
+    "iq3_s": Reader(decoders_grid.iq3_s),
     "iq4_xs": Reader(decoders_ggml.iq4_xs),
     "iq4_nl": Reader(decoders_ggml.iq4_nl),
     "tq1_0": Reader(decoders_ggml.tq1_0),
     "tq2_0": Reader(decoders_ggml.tq2_0, gap=32),
     "ggml_mxfp4": Reader(decoders_ggml.ggml_mxfp4),
+    "ggml_nvfp4": Reader(decoders_ggml.ggml_nvfp4),
+    "q1_0": Reader(decoders_ggml.q1_0),
+    "q2_0": Reader(decoders_ggml.q2_0),
+    "f8_e4m3": Reader(decoders_ggml.f8_e4m3),
     "f16": Reader(decoders_ggml.unscaled, "f16"),
     "bf16": Reader(decoders_ggml.unscaled, "bf16"),
 }
@@ -99,5 +105,5 @@ def _alignment(layout: Layout) -> int:
 @functools.cache
 def _table(kind: str, device: torch.device) -> Tensor | None:
     if kind in codebooks.GRID_SHAPES:
-        return torch.tensor(codebooks.grid(kind), device=device)
+        return torch.tensor(codebooks.grid(kind).view(np.uint8), device=device)
     return torch.tensor(codebooks.iq4_values().view(np.uint8), device=device) if kind in codebooks.IQ4_KINDS else None

@@ -18,24 +18,25 @@ FILE_TYPES = {
     **{"q4_k": 15, "q4_k_s": 14, "q4_k_m": 15, "q5_k": 17, "q5_k_s": 16, "q5_k_m": 17, "q6_k": 18},
     **{"iq2_xxs": 19, "iq2_xs": 20, "iq2_s": 28, "iq2_m": 29, "iq3_xxs": 23, "iq3_xs": 22, "iq3_s": 26, "iq3_m": 27},
     **{"iq4_nl": 25, "iq4_xs": 30, "tq1_0": 36, "tq2_0": 37, "mxfp4_moe": 38},
+    **{"iq1_s": 24, "iq1_m": 31, "q1_0": 40, "q2_0": 41},
 }
-_UNSUPPORTED = {"iq1_s": 24, "iq1_m": 31, "q1_0": 40}
-_NUMBERS = FILE_TYPES | _UNSUPPORTED
+# For a file that is mostly one of the types that llama-quantize has no mix for.
+MOSTLY = {"ggml_nvfp4": 39, "f8_e4m3": 42}
 _GUESSED = 1024  # llama.cpp's flag for a file type that the file did not state
 
 
 def find_file_type(text: str) -> str | None:
-    """The lower-case name for one of llama-quantize's names or numbers, supported here or not."""
+    """The lower-case name for one of llama-quantize's names or numbers."""
     name = text.strip().lower()
-    if name == COPY or name in _NUMBERS:
+    if name == COPY or name in FILE_TYPES:
         return name
     digits = name and (name.lstrip("0") or "0")
-    return next((known for known, number in _NUMBERS.items() if str(number) == digits), None)
+    return next((known for known, number in FILE_TYPES.items() if str(number) == digits), None)
 
 
 def parse_file_type(text: str) -> str:
-    if (name := find_file_type(text)) is None or name in _UNSUPPORTED:
-        raise _refusal(text, name and name.upper(), [known.upper() for known in (*FILE_TYPES, COPY)])
+    if (name := find_file_type(text)) is None:
+        raise _refusal(text, None, [known.upper() for known in (*FILE_TYPES, COPY)])
     return name
 
 
@@ -70,4 +71,4 @@ def guess_file_type(tensors: Iterable[TensorInfo]) -> int:
         counts[tensor.type] += 1
         if counts[tensor.type] > counts[leader]:
             leader = tensor.type
-    return _GUESSED | (_NUMBERS | {"nvfp4": 39}).get(leader, 0)
+    return _GUESSED | (FILE_TYPES | MOSTLY).get(leader, 0)

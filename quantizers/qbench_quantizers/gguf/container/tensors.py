@@ -11,7 +11,7 @@ class TensorType(NamedTuple):
     block_bytes: int
 
 
-# By the name of qbench's format, which is GGML's in lower case. Only its MXFP4 differs, since "mxfp4" is OCP's.
+# By the name of qbench's format, which is GGML's in lower case. "mxfp4" and "nvfp4" name other layouts.
 TENSOR_TYPES = {
     "f32": TensorType(0, 1, 4),
     "f16": TensorType(1, 1, 2),
@@ -46,6 +46,7 @@ TENSOR_TYPES = {
     "tq2_0": TensorType(35, 256, 66),
     "ggml_mxfp4": TensorType(39, 32, 17),
     "nvfp4": TensorType(40, 64, 36),
+    "ggml_nvfp4": TensorType(40, 64, 36),
     "q1_0": TensorType(41, 128, 18),
     "q2_0": TensorType(42, 64, 18),
     "f8_e4m3": TensorType(43, 1, 1),

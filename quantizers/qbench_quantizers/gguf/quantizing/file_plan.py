@@ -18,7 +18,7 @@ from qbench_quantizers.planning import mixes
 from qbench_quantizers.planning.mixes import EMBEDDINGS, HEAD, Choice, ModelFacts, Overrides
 
 # Without an importance these come out as noise, so llama-quantize refuses them in a model's layers.
-POOR_WITHOUT_IMPORTANCE = ("iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
+POOR_WITHOUT_IMPORTANCE = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs")
 
 _SPLIT_KEYS = {"split.no": "uint16", "split.count": "uint16", "split.tensors.count": "int32"}
 _RECORDED_BYTES = 127  # llama-quantize keeps no more of the imatrix's path and data set

@@ -1,0 +1,79 @@
+"""GPTQ's feedback for the IQ1, IQ2 and IQ3 types, whose codes each stand for four or eight neighbouring columns.
+
+Such a group is rounded at once, and its errors feed into the groups after it, as in QuIP#'s block LDLQ (Tseng et al.,
+2024). A sub-block's scale is chosen when its turn comes, so that it suits the weights as feedback has left them.
+"""
+
+import torch
+from torch import Tensor
+
+from qbench_kernels.encoding import require_finite
+from qbench_kernels.ggml.codebook_types import BLOCK, CodebookType, Fields
+from qbench_kernels.points import round_to_points, typical_value
+from qbench_quantizers.common.errors import QbenchError
+from qbench_quantizers.formats import Format
+from qbench_quantizers.formats.ggml import codebook_type_of
+from qbench_quantizers.packed import PackedTensor
+
+_PANEL = 128
+# Feedback makes weights larger, so a block's top scale is this much above what its largest sub-block needs at first.
+_HEADROOM = 1.3
+
+
+def sub_block_order(format: Format, hessian: Tensor, actorder: bool) -> Tensor:
+    """The columns in the order of their rounding. With `actorder`, sub-blocks with larger inputs go first."""
+    columns = torch.arange(len(hessian), device=hessian.device).view(-1, _type_of(format).size)
+    if not actorder:
+        return columns.flatten()
+    squares = hessian.diagonal() / hessian.diagonal().mean()
+    return columns[(squares + 0.01).log()[columns].sum(1).argsort(descending=True, stable=True)].flatten()
+
+
+def round_to_codebook(weight: Tensor, format: Format, order: Tensor, feedback: Tensor, pivots: Tensor) -> PackedTensor:
+    """Packs a weight [out, in], each row on its own.
+
+    In `order`, the Hessian is Fᵀ diag(pivots) F, where F is `feedback`: lower triangular, with ones on its diagonal.
+    """
+    type, (rows, width) = _type_of(format), weight.shape
+    # A row of `errors` is a column of the weight until it has been rounded.
+    errors, pivots = weight.T[order].float().contiguous(), pivots / pivots.max()
+    sub_blocks = order[:: type.size] // type.size
+    units = _units(type, errors, pivots, sub_blocks)
+    if not units.isfinite().all():
+        require_finite(errors.cpu().numpy())
+        raise QbenchError(
+            f"values are too large for {type.kind} (the largest weight is {float(errors.abs().max()):.3g}): "
+            "a stored number would not be finite. Use a format with more range, or keep this tensor float."
+        )
+
+    panels = []
+    for start in range(0, width, _PANEL):
+        own = slice(start, start + _PANEL)
+        targets = torch.addmm(errors[own], feedback[own, :start], errors[:start])
+        own_units = units[sub_blocks[start // type.size : own.stop // type.size] // type.count]
+        errors[own], *codes = round_to_points(type, errors[own], targets, feedback[own, own], pivots[own], own_units)
+        panels.append(codes)
+
+    def by_block(parts: tuple[Tensor, ...]) -> Tensor:
+        in_place = torch.cat(parts).view(len(sub_blocks), -1, rows)[sub_blocks.argsort()]
+        return in_place.permute(2, 0, 1).reshape(rows * width // BLOCK, -1).cpu()
+
+    scales, points, signs = map(by_block, zip(*panels, strict=True))
+    if type.width == 4:
+        signs = signs[:, 0::2] | signs[:, 1::2] << 4
+    data = type.write(Fields(units.T.flatten().cpu().numpy(), scales.numpy(), points.numpy(), signs.numpy()))
+    return PackedTensor(format, weight.shape, {"data": torch.from_numpy(data).view(rows, -1).to(weight.device)})
+
+
+def _units(type: CodebookType, columns: Tensor, pivots: Tensor, sub_blocks: Tensor) -> Tensor:
+    """Each block's unit as it will be stored, [blocks in a row, rows]."""
+    shares = pivots.view(-1, 1, type.size) / pivots.view(-1, 1, type.size).sum(2, keepdim=True)
+    squares = shares @ columns.view(len(sub_blocks), type.size, -1).square()
+    largest = squares[sub_blocks.argsort()].view(-1, type.count, columns.shape[1]).amax(1).sqrt()
+    return (largest * (_HEADROOM / typical_value(type.kind, type.gain) / (2 * type.top_scale + 1))).half().float()
+
+
+def _type_of(format: Format) -> CodebookType:
+    type = codebook_type_of(format)
+    assert type is not None
+    return type
