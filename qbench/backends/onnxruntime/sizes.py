@@ -1,12 +1,13 @@
 """The bytes of a torch model's ONNX export: those that a choice of formats will take, and those that a file has."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from onnx import TensorProto
 
 from qbench.backends.onnxruntime.errors import squared_errors
@@ -25,7 +26,7 @@ from qbench_quantizers.onnx.graph.rewriting import fold_norms, folded_bias, norm
 from qbench_quantizers.onnx.quantizing import packing
 from qbench_quantizers.onnx.quantizing.codes import any_codes, opset_for
 from qbench_quantizers.onnx.quantizing.storing import growth
-from qbench_quantizers.onnx.quantizing.weights import describe, find_weights
+from qbench_quantizers.onnx.quantizing.weights import Weight, describe, find_weights
 from qbench_quantizers.plan import Plan
 from qbench_quantizers.planning.scheme import KEEP
 
@@ -37,12 +38,11 @@ class FileSizes(NamedTuple):
     """An export takes `rest` and one size of each weight. That is a few bytes too much at most."""
 
     rest: int
-    weights: dict[str, dict[str, int]]  # by the name in torch, then by format or KEEP
+    # By the name in torch, then by format or KEEP: rounded to nearest, and with a method's codes.
+    weights: dict[str, dict[str, tuple[int, int]]]
 
 
-def predict(
-    model: WorkloadModule, workload: Workload, formats: Mapping[str, Sequence[str]], has_method: bool
-) -> FileSizes:
+def predict(model: WorkloadModule, workload: Workload, formats: Mapping[str, Sequence[str]]) -> FileSizes:
     """Returns the sizes of the parameters in their `formats`, leaving out those that the graph takes as no weight."""
     names = {alias: one.name for one in plan_model(model.module, None).entries for alias in (one.name, *one.aliases)}
     with traced(model, model.module, examples(workload, model)) as graph:
@@ -50,17 +50,26 @@ def predict(
         for opset in sorted({opset_for(name) for own in formats.values() for name in own}):
             raise_opset((raised := graph.copy()).proto, opset, shapes=False)
             whole = max(whole, _saved_bytes(raised))
-        weights, found = find_weights(raised.proto.graph), dict[str, dict[str, int]]()
+        weights, found = find_weights(raised.proto.graph), dict[str, dict[str, tuple[int, int]]]()
         for weight, described in zip(weights, describe(weights), strict=True):
             if (name := names.get(weight.label)) not in formats or described.obstacle:
                 continue
-            floats, folded = bytes_in_file(weight.tensor), factors.get(weight.label) if has_method else None
-            sizes = Counter({KEEP: floats})
-            for format in formats[name]:
-                codes = replace(any_codes(format, *weight.form.packed_shape), factors=folded)
-                sizes[format] = floats + growth(weight, codes, compact=True)
-            found[name] = dict(sizes + Counter(found.get(name)))
-    return FileSizes(whole - sum(sizes[KEEP] for sizes in found.values()), found)
+            own = found.setdefault(name, {})  # a tied parameter may be two initializers
+            for format in (KEEP, *formats[name]):
+                plain, coded = _sizes(weight, format, factors.get(weight.label))
+                before = own.get(format, (0, 0))
+                own[format] = before[0] + plain, before[1] + coded
+    return FileSizes(whole - sum(own[KEEP][0] for own in found.values()), found)
+
+
+def _sizes(weight: Weight, format: str, factors: NDArray[np.float64] | None) -> tuple[int, int]:
+    """A method's codes are chosen before a batch norm is folded in, whose `factors` are then stored beside them."""
+    floats = bytes_in_file(weight.tensor)
+    if format == KEEP:
+        return floats, floats
+    codes = any_codes(format, *weight.form.packed_shape)
+    plain = floats + growth(weight, codes, compact=True)
+    return plain, plain if factors is None else floats + growth(weight, replace(codes, factors=factors), compact=True)
 
 
 def _saved_bytes(model: Model) -> int:

@@ -124,7 +124,7 @@ def divide(loader: DataLoader, request: ItemsRequest) -> Division:
     Unless the suite names a split for it, calibration takes the rows that `limit` leaves over, or else the train split.
     Where neither has enough, some rows are held out of the scoring. With a `part`, all are dealt from one split.
     """
-    data, split_of = request.data, partial(_whole_split, loader, request)
+    data, split_of = request.data, partial(whole_split, loader, request)
     whole = split_of(data.split)
     if data.part is not None:
         return _dealt(whole, data, request.calibrates)
@@ -179,7 +179,7 @@ def shuffled_distinct(whole: Items, most: int) -> list[int]:
     return list(found.values())[:most]
 
 
-def _whole_split(loader: DataLoader, request: ItemsRequest, split: str) -> Items:
+def whole_split(loader: DataLoader, request: ItemsRequest, split: str) -> Items:
     data, column = request.data, request.data.column or request.column
     rows = loader.rows(data.dataset, data.config, split, column)
     for first in islice(rows, 1):

@@ -102,7 +102,7 @@ class SentenceModules(nn.Module):
 
     def forward(self, states: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         mask = torch.ones_like(states[..., 0]) if mask is None else mask
-        vectors = torch.cat([_pooled(states.float(), mask.float(), mode, self._skipped) for mode in self._modes], -1)
+        vectors = torch.cat([pooled(states.float(), mask.float(), mode, self._skipped) for mode in self._modes], -1)
         vectors = vectors.to(states.dtype)
         for layer in self.children():
             vectors = layer(vectors)
@@ -149,7 +149,7 @@ def _modes(config: dict[str, Any]) -> Sequence[str]:
     return modes
 
 
-def _pooled(states: torch.Tensor, mask: torch.Tensor, mode: str, skipped: int) -> torch.Tensor:
+def pooled(states: torch.Tensor, mask: torch.Tensor, mode: str, skipped: int) -> torch.Tensor:
     """[batch, tokens, width] to [batch, width], without padding and the first `skipped` tokens."""
     positions = mask.cumsum(1) * mask  # from 1, and 0 for padding
     kept = (positions > skipped).float()

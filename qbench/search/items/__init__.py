@@ -1,0 +1,1 @@
+"""The search of a classifier or an embedder, for an ONNX file."""
