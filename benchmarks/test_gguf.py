@@ -25,7 +25,7 @@ START_UP_SECONDS = 0.5
 # mix: how many times faster it is meant to be
 SEARCHING = {"Q4_K_M": 5, "Q5_K_M": 5, "Q2_K": 5, "Q6_K": 2, "IQ4_XS": 3, "IQ3_S": 2, "IQ3_M": 2}
 WITH_IMATRIX = {"Q4_K_M": 5, "Q2_K": 5, "IQ4_XS": 3} | dict.fromkeys(
-    ["IQ3_XS", "IQ3_XXS", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS"], 2
+    ["IQ3_XS", "IQ3_XXS", "IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"], 2
 )
 CHEAP = ["COPY", "F16", "BF16", "F32", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q3_K_M", "TQ1_0", "TQ2_0", "MXFP4_MOE"]
 

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 else:
     preflight = LazyModule("qbench.backends.torch.preflight")
 
-_UNREADABLE_IN_A_NAME = re.compile(r"(?<![a-z0-9])(iq1_[sm]|q[12]_0|nvfp4)(?![a-z0-9])")
+# A matrix of these types usually has a scale in a tensor of its own.
+_SCALED_TYPES = re.compile(r"(?<![a-z0-9])(nvfp4|f8_e4m3)(?![a-z0-9])")
 
 
 class Choice(NamedTuple):
@@ -60,21 +61,18 @@ def choose_runtime(
 
 
 def _what_torch_lacks(model: ModelRef, files: list[ListedFile], trust_remote_code: bool) -> str | None:
-    if found := next(((type, file) for file in files for type in _types(file) if not is_supported(type)), None):
+    if found := next(((type, file) for file in files for type in sorted(file.types) if not is_supported(type)), None):
         return f"torch cannot read the {ggml_name(found[0])} of {found[1].stem}"
     family = family_of(read_table(fetcher(model, trust_remote_code)(False) / CONFIG).get("model_type"))
+    for file in () if family.scales_matrices else files:
+        # Before a download, only a file's name tells of its types.
+        if scaled := _SCALED_TYPES.search(file.stem.lower() if file.repository else " ".join(sorted(file.types))):
+            return f"torch cannot apply the scales of {scaled[0].upper()} in this model, as {file.stem} may need"
     return (
         "torch cannot load files that lack the last tokens, as many of this model do"
         if family.may_lose_tokens
         else None
     )
-
-
-def _types(file: ListedFile) -> list[str]:
-    """The types of its tensors. Before a download, only its name tells of them."""
-    if file.repository is None:
-        return sorted(file.types)
-    return _UNREADABLE_IN_A_NAME.findall(file.stem.lower())
 
 
 def _torch_takes_files(model: ModelRef, trust_remote_code: bool) -> bool:

@@ -157,7 +157,7 @@ def test_a_file_of_another_model_is_refused(llama_file, architecture, config, me
     [
         ({"output.weight": None}, {}, "it lacks output.weight"),
         ({"blk.0.attn_q.bias": np.zeros(256, np.float32)}, {}, "it holds blk.0.attn_q.bias"),
-        ({"blk.1.ffn_up.weight": "iq1_s"}, {}, "cannot run IQ1_S, the type of blk.1.ffn_up.weight"),
+        ({"blk.1.ffn_up.weight": "q8_k"}, {}, "cannot run Q8_K, the type of blk.1.ffn_up.weight"),
         ({"output_norm.weight": np.full(256, np.nan, np.float32)}, {}, "output_norm.weight holds NaN"),
         ({}, {"llama.rope.scaling.factor": 2.0}, "rope.scaling.type is linear, but the model's is none"),
         ({}, {"llama.block_count": None}, "block_count is not set"),

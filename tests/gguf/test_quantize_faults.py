@@ -60,7 +60,7 @@ def inputs(tmp_path_factory):
     os.mkfifo(folder / "pipe")
     quantize_file(source, folder / "packed.gguf", "q8_0")
     metadata = open_model(source).metadata.raw
-    write_file(folder / "iq1.gguf", metadata, [TensorInfo("output.weight", (2, 256), "iq1_s")], lambda _: [bytes(100)])
+    write_file(folder / "q8_k.gguf", metadata, [TensorInfo("output.weight", (2, 256), "q8_k")], lambda _: [bytes(584)])
     write_file(folder / "bare.gguf", {}, [TensorInfo("output.weight", (2, 2), "f32")], lambda _: [bytes(16)])
     write_gguf(folder / "mmproj.gguf", SHAPES, ModelFacts("clip", 2))
     write_file(folder / "vocabulary.gguf", metadata, [], lambda _: [])
@@ -98,7 +98,7 @@ def snapshot(folder):
         ("--device gpu in.gguf Q4_0", 'unknown device "gpu"'),
         ("--device cuda:99 in.gguf Q4_0", "--device cuda:99: (there is no CUDA GPU|torch finds . cuda devices)"),
         ("--output-tensor-type q4_k_m in.gguf Q4_0", "is a mix, not a tensor's type. Write Q4_K"),
-        ("--token-embedding-type iq1_s in.gguf Q4_0", "--token-embedding-type: the type IQ1_S is not supported"),
+        ("--token-embedding-type q8_k in.gguf Q4_0", "--token-embedding-type: the type Q8_K is not supported"),
         ("--tensor-type attn_v=int8 in.gguf Q4_0", 'unknown type "int8"'),
         ("--tensor-type '*attn=q8_0' in.gguf Q4_0", "not a regular expression"),
         ("--tensor-type-file types.txt in.gguf Q4_0", 'types.txt: line 2: "attn_k" is not a pattern and a type'),
@@ -124,7 +124,7 @@ def snapshot(folder):
         ("lone-00001-of-00002.gguf Q4_0", "lone-00002-of-00002.gguf: shard 2 of 2 is missing"),
         ("renamed.gguf Q4_0", 'Rename it to end in "-00001-of-00002.gguf"'),
         ("packed.gguf out.gguf Q4_0", r"already quantized \(Q8_0\).*--allow-requantize"),
-        ("--allow-requantize iq1.gguf out.gguf Q4_0", "IQ1_S can be copied but not converted"),
+        ("--allow-requantize q8_k.gguf out.gguf Q4_0", "Q8_K can be copied but not converted"),
         ("in.gguf in.gguf Q4_0", "would overwrite the input"),
         ("in.gguf link.gguf Q4_0", "would overwrite the input"),
         ("link.gguf hard.gguf Q4_0", "would overwrite the input"),

@@ -206,16 +206,10 @@ def test_random_options_combine_in_the_same_way(both, options, source, mix):
     both(" ".join([*options, source, mix]))
 
 
-def test_every_type_that_llama_quantize_lists_has_its_number_or_is_refused_by_name(inputs, cli):
+def test_every_type_that_llama_quantize_lists_has_its_number():
     listing = subprocess.run([llama_quantize_path(), "--help"], capture_output=True, text=True, check=False).stdout
     listed = [line.split()[:3] for line in listing.splitlines() if "  or  " in line]
-    assert {name.lower(): int(number) for number, _, name in listed}.items() >= FILE_TYPES.items()
-    refused = [(number, name) for number, _, name in listed if name.lower() not in FILE_TYPES]
-    assert {name for _, name in refused} == {"Q1_0", "IQ1_S", "IQ1_M"}
-    for number, name in refused:
-        for word in (number, name.lower()):
-            result = cli("gguf", "quantize", inputs / "in.gguf", word)
-            assert (result.code, f"{name} is not supported" in result.output) == (4, True)
+    assert {name.lower(): int(number) for number, _, name in listed} | {"q2_0": 41} == FILE_TYPES
 
 
 def test_shards_made_by_llama_gguf_split_and_shuffled_tensors_give_the_same_file(inputs, tmp_path, cli):

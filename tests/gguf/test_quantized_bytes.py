@@ -24,9 +24,11 @@ from synthetic_gguf import (
     write_imatrix,
 )
 
-EVERY_MIX = [mix for mix in (*FILE_TYPES, COPY) if mix not in ALIASES]
+EVERY_MIX = [
+    mix for mix in (*FILE_TYPES, COPY) if mix not in (*ALIASES, "q1_0", "q2_0")
+]  # those two: see test_later_types.py
 # For these, llama-quantize spends seconds on building tables, however small the file.
-SLOW_TO_START = ["iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs"]
+SLOW_TO_START = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs"]
 
 FILES = {
     "dense": (ModelFacts("llama", 8, 8, 8), "f32", {"rows": 2}),
@@ -81,7 +83,7 @@ def test_an_iq2_mix_with_experts_and_fallbacks_is_the_same_file(tmp_path):
 
 
 @pytest.mark.parametrize("file", FILES)
-def test_the_iq2_and_iq3_xxs_mixes_have_llama_quantizes_types_and_ggmls_blocks(file, tmp_path):
+def test_the_iq1_iq2_and_iq3_xxs_mixes_have_llama_quantizes_types_and_ggmls_blocks(file, tmp_path):
     source, imatrix, shapes = make(tmp_path, file)
     weights = {one.name: gguf.quants.dequantize(one.data, one.tensor_type) for one in gguf.GGUFReader(source).tensors}
     for mix in SLOW_TO_START:

@@ -9,6 +9,7 @@ from torch import nn
 import qbench
 from llm_compressor_peer import peer_gptq
 from qbench_kernels.ggml.blocks import BLOCK_TYPES
+from qbench_kernels.ggml.codebook_types import CODEBOOK_TYPES
 from qbench_quantizers.formats import all_formats, get_format
 from qbench_quantizers.grids import grid_of
 from qbench_quantizers.planning.methods import Finetune, Gptq
@@ -111,7 +112,9 @@ def test_columns_that_were_always_zero_get_a_notice():
 def test_a_scheme_knows_without_torch_which_formats_have_a_grid():
     for format in [*all_formats(), *map(get_format, FORMATS)]:
         assert Finetune().serves(format) == (grid_of(format) is not None), format.name
-        assert Gptq().serves(format) == (grid_of(format) is not None or format.name in BLOCK_TYPES), format.name
+        assert Gptq().serves(format) == (grid_of(format) is not None or format.name in BLOCK_TYPES | CODEBOOK_TYPES), (
+            format.name
+        )
 
 
 @pytest.mark.slow

@@ -58,6 +58,8 @@ FILES = {
         extra=["per_layer_token_embd", "per_layer_model_proj", "token_types", "position_embd"],
     ),
 }
+# b9222 lacks Q2_0, and has no fallback for Q1_0. tests/gguf/test_later_types.py has both.
+KNOWN_MIXES = {name: mix for name, mix in MIXES.items() if name not in ("q1_0", "q2_0")}
 
 
 def our_types(mix, shapes, model):
@@ -68,7 +70,7 @@ def our_types(mix, shapes, model):
 def test_every_mix_gives_each_tensor_llama_quantizes_type(file, tmp_path):
     model, shapes = FILES[file]
     path = write_gguf(tmp_path / "model.gguf", shapes, model)
-    for mix in MIXES:
+    for mix in KNOWN_MIXES:
         assert our_types(mix, shapes, model) == llama_quantize_types(path, mix), mix
 
 
@@ -83,7 +85,7 @@ def test_an_importance_matrix_changes_the_same_types(tmp_path):
     model, shapes = tensors(ModelFacts("llama", 16, 8, 2, has_importance=True))
     path = write_gguf(tmp_path / "model.gguf", shapes, model)
     imatrix = write_imatrix(tmp_path / "imatrix.gguf", shapes)
-    for mix in MIXES:
+    for mix in KNOWN_MIXES:
         assert our_types(mix, shapes, model) == llama_quantize_types(path, mix, "--imatrix", imatrix), mix
     assert our_types("q4_0", shapes, model)["blk.0.ffn_down.weight"] == "q4_1"
 
@@ -97,7 +99,7 @@ def test_every_mix_plans_a_hugging_face_model_as_llama_quantize_does_its_file(ar
     shapes = {names[name]: (2, weight.shape[1]) for name, weight in model.named_parameters() if weight.dim() == 2}
     path = write_gguf(tmp_path / "model.gguf", shapes, ModelFacts(architecture, 8, 4, kv_heads))
     imatrix = write_imatrix(tmp_path / "imatrix.gguf", shapes)
-    for mix, policy in MIXES.items():
+    for mix, policy in KNOWN_MIXES.items():
         method, options = ("imatrix", ["--imatrix", imatrix]) if policy.needs_importance else ("rtn", [])
         plan = plan_model(model, parse_scheme({"mix": mix, "method": method}))
         formats = {names[entry.name]: entry.format for entry in plan.entries if names[entry.name] in shapes}
@@ -136,7 +138,7 @@ def test_a_width_that_llama_quantize_refuses_falls_back_to_f16(mix, tmp_path):
 
 @settings(derandomize=True, max_examples=30, deadline=None, database=None)
 @given(
-    mix=st.sampled_from(sorted(MIXES)),
+    mix=st.sampled_from(sorted(KNOWN_MIXES)),
     architecture=st.sampled_from(["llama", "falcon", "qwen2"]),
     layers=st.integers(1, 40),
     kv_heads=st.sampled_from([1, 2, 3, 4, 6, 12]),

@@ -224,11 +224,11 @@ def test_the_runtime_is_one_for_all_files_and_is_said(published, planned):
     )
     edited(
         published / "m-Q8_0.gguf",
-        "tiny-IQ1.gguf",
-        tensors={"extra": (TensorInfo("extra", (1, 256), "iq1_s"), bytes(50))},
+        "tiny-Q8_K.gguf",
+        tensors={"extra": (TensorInfo("extra", (1, 256), "q8_k"), bytes(292))},
     )
     found, said = runtimes("tiny", "pub")
-    assert (set(found.values()), "torch cannot read the IQ1_S of tiny-IQ1" in said) == ({"llama.cpp"}, True)
+    assert (set(found.values()), "torch cannot read the Q8_K of tiny-Q8_K" in said) == ({"llama.cpp"}, True)
 
 
 def test_checkpoints_and_servers_become_tables_that_hold_no_secret(planned, cli):

@@ -13,12 +13,14 @@ import qbench
 from chat_models import conversations, write_records
 from gguf_models import llama_quantized, run_llama
 from gguf_references import chat_file, edited
+from packed_planes import expected_weights
 from qbench.artifacts.gguf_models import gguf_ref
 from qbench.backends.gguf.model import RuntimeModel
 from qbench.backends.gguf.weights import describe_file
 from qbench.data.python_docs import evaluation_text
 from qbench.protocols.inputs import LoadOptions
 from qbench.runtimes.llama import LlamaCpp
+from qbench_kernels.layouts import layout
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.importance import read_imatrix
 from qbench_quantizers.gguf.container.tensors import TensorInfo
@@ -113,13 +115,16 @@ def test_no_tensor_type_blocks_scoring_against_a_file_or_a_checkpoint(project):
     )
     for cell, bits in zip(others, (1.125, 2.25), strict=True):
         assert [8 * row.nbytes / row.numel for row in cell.plan if row.format] == [bits]
-        assert cell.metrics["weight_mse"].reason.startswith(f"qbench cannot decode {cell.scheme.upper()}")
+        info, data = open_model(f"{cell.scheme}.gguf").tensors[DOWN], decoded(source)[DOWN]
+        theirs = expected_weights(layout(cell.scheme), {"data": info.read()})
+        assert cell.value("weight_mse") == pytest.approx(((theirs - data) ** 2).mean())
 
     table = scheme_table("grid", file="iq1_s.gguf", runtime="llama.cpp")
     _, cell = qbench.run(write_suite(project, table, FIDELITY, models=["./ref"], schemes=["grid"])).cells
     assert (cell.status, cell.value("weight_bytes")) == ("passed", grid.value("weight_bytes"))
     assert cell.value("kl") == pytest.approx(grid.value("kl"), rel=0.01)
-    assert all("cannot decode IQ1_S" in cell.metrics[name].reason for name in ("weight_mse", "runtime_kl"))
+    assert cell.value("weight_mse") == pytest.approx(grid.value("weight_mse"))
+    assert 0 <= cell.value("runtime_kl") < cell.value("kl")
 
 
 def test_a_type_from_the_future_has_the_size_that_the_header_leaves_it(project):
@@ -233,7 +238,7 @@ def test_quantizing_in_torch_never_ignores_a_type_of_llama_cpps_cache():
         qbench.quantize(language_model(), {"file": "any.gguf", "kv_cache": "q8_0"})
 
 
-@pytest.mark.parametrize("type", ["iq1_m", "nvfp4", "tq2_0"])
+@pytest.mark.parametrize("type", ["iq1_m", "ggml_nvfp4", "tq2_0"])
 def test_weight_error_applies_the_scale_that_a_matrix_has_in_a_tensor_of_its_own(tmp_path, type):
     source, info = chat_file(tmp_path, intermediate_size=256), TensorInfo(DOWN, (64, 256), type)
     blocks = np.random.default_rng(0).integers(0x38, size=(info.rows, info.row_bytes), dtype=np.uint8)  # all finite

@@ -97,3 +97,5 @@ _TYPES: dict[str, tuple[str, str | None]] = {
     "f8_e4m3": ("E4M3 floats with no scale", None),
 }
 GGML_FORMATS = {name: _ggml(name, *facts) for name, facts in _TYPES.items()}
+# These suit only a model that was trained for them, or whose matrices have a scale elsewhere.
+SPECIAL_TYPES = ("tq1_0", "tq2_0", "q1_0", "q2_0", "ggml_nvfp4", "f8_e4m3")
