@@ -32,7 +32,7 @@ def test_a_model_or_a_batch_that_does_not_fit_fails_its_own_cells(project, cli):
     result = cli("run", write_suite(project, models=[f'{{ weights = "random", config = {config} }}', "./tiny"]))
     cells = stored_cells()
     assert (result.code, [cell["status"] for cell in cells.values()]) == (1, ["error", "error", "passed", "passed"])
-    assert cells["gpt2::int8"]["reason"].startswith("out of memory: the weights take 283,")
+    assert cells["gpt2::int8"]["reason"].startswith("out of memory: one block and the work on it take 281,")
     result = cli("run", write_suite(project, FIDELITY, f"{SPEED}batch = {1 << 50}"))
     cell = stored_cells()["tiny::int8"]
     assert cell["reason"].startswith("memory: out of memory")
