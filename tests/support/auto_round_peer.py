@@ -1,4 +1,4 @@
-"""GPTQ and AWQ checkpoints that auto-round writes, in a process of its own: importing it patches transformers.
+"""Checkpoints and GGUF files that auto-round writes, in a process of its own: importing it patches transformers.
 
 QBENCH_AUTO_ROUND names a folder made by
 `pip install --no-deps --target FOLDER --requirement tests/support/auto_round.txt`.
@@ -14,15 +14,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 
-def peer_checkpoints(checkpoint, variants, scratch):
-    """For each variant, which is auto-round's settings and its `format`: the folder, and its layers' weights."""
+def _run(scratch, *arguments):
     import pytest
 
     folder = os.environ.get("QBENCH_AUTO_ROUND")
     if not folder or not Path(folder, "auto_round").is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("QBENCH_AUTO_ROUND does not name auto-round")
     done = subprocess.run(
-        [sys.executable, __file__, str(checkpoint), json.dumps(variants)],
+        [sys.executable, __file__, *map(str, arguments)],
         cwd=scratch,
         env=os.environ | {"PYTHONPATH": str(Path(folder).absolute()), "TORCHDYNAMO_DISABLE": "1"},
         capture_output=True,
@@ -30,6 +29,20 @@ def peer_checkpoints(checkpoint, variants, scratch):
         check=False,
     )
     assert done.returncode == 0, done.stderr[-4000:]
+
+
+def peer_tuned(checkpoint, windows, settings, scratch):
+    """The file or folder that auto-round writes after it has tuned on `windows`, which is [count, tokens]."""
+    save_file({"ids": windows.contiguous()}, Path(scratch, "windows.safetensors"))
+    _run(scratch, "tune", checkpoint, json.dumps(settings))
+    return (
+        next(Path(scratch, "tuned").rglob("*.gguf"), None) or next(Path(scratch, "tuned").rglob("config.json")).parent
+    )
+
+
+def peer_checkpoints(checkpoint, variants, scratch):
+    """For each variant, which is auto-round's settings and its `format`: the folder, and its layers' weights."""
+    _run(scratch, "round", checkpoint, json.dumps(variants))
     return {
         name: (next(Path(scratch, name).rglob("config.json")).parent, load_file(Path(scratch, f"{name}.safetensors")))
         for name in variants
@@ -48,7 +61,16 @@ def _weight(layer):
     return layer(torch.eye(layer.infeatures)).T
 
 
-def _main(checkpoint, variants):
+def _tune(checkpoint, settings):
+    from auto_round import AutoRound
+
+    settings, windows = json.loads(settings), load_file("windows.safetensors")["ids"]
+    format, data = settings.pop("format"), {"nsamples": len(windows), "seqlen": windows.shape[1]}
+    tuner = AutoRound(checkpoint, dataset=list(windows.split(1)), device_map="cpu", **data, **settings)
+    tuner.quantize_and_save("tuned", format=format)
+
+
+def _round(checkpoint, variants):
     from auto_round import AutoRound
     from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
@@ -61,4 +83,4 @@ def _main(checkpoint, variants):
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    {"round": _round, "tune": _tune}[sys.argv[1]](*sys.argv[2:])
