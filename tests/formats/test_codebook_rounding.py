@@ -18,6 +18,7 @@ from qbench_kernels.ggml.codebook_types import CODEBOOK_TYPES, Signs
 from qbench_kernels.layouts import layout
 from qbench_kernels.points import round_to_points
 from qbench_quantizers.formats import get_format
+from qbench_quantizers.methods.codebooks import round_in_waves, round_to_codebook
 from qbench_quantizers.methods.gptq import encode_gptq
 
 each_kind = pytest.mark.parametrize("kind", CODEBOOK_TYPES)
@@ -59,6 +60,26 @@ def test_feedback_halves_the_output_error_of_the_imatrix_encoder(kind, actorder)
     assert (
         output_error(weight, gptq(weight, kind, hessian, actorder), hessian) < output_error(weight, plain, hessian) / 2
     )
+
+
+def test_feedback_between_rows_lowers_the_loss_that_weighs_the_outputs_too():
+    (weight, hessian), format = layer(rows=300, cols=256), get_format("iq3_xxs")
+    curvatures = [layer(cols=size, seed=size)[1] for size in (128, 128, 44)]
+
+    def factors(matrix):  # matrix = Fᵀ diag(pivots) F
+        upper = torch.linalg.cholesky(matrix.flip(0, 1)).flip(0, 1)
+        return (upper / upper.diagonal()).T.contiguous(), upper.diagonal().square()
+
+    def loss(packed):
+        misses = packed.decode() - weight
+        return float((torch.block_diag(*curvatures) @ misses @ hessian * misses).sum())
+
+    down = torch.cat([nn.functional.pad(factors(one)[0], (0, 128 - len(one))) for one in curvatures])
+    columns = (format, torch.arange(256), *factors(hessian))
+    alone = round_to_codebook(weight, *columns)
+    assert loss(round_in_waves(weight, *columns, torch.arange(300), down)) < 0.75 * loss(alone)
+    shuffled = round_in_waves(weight, *columns, torch.arange(300).flip(0), torch.zeros_like(down))
+    assert loss(shuffled) == pytest.approx(loss(alone), rel=0.01)
 
 
 @pytest.mark.usefixtures("back_end")

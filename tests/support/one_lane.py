@@ -73,8 +73,9 @@ def assert_first_faulty_row_is_found(encoder: ggml.BlockEncoder) -> None:
     importance = torch.ones(256, device=encoder.device)
     data = torch.empty(7, encoder.layout.plane_bytes(256)["data"], dtype=torch.uint8, device=encoder.device)
     cases = [(dtype, value) for dtype in ggml.DTYPES for value in (np.nan, np.inf, -np.inf)]
-    cases.append((torch.float32, 3.4e38))
-    if encoder.layout.kind not in ("bf16", "ggml_mxfp4"):
+    if encoder.layout.kind != "f8_e4m3":  # which saturates
+        cases.append((torch.float32, 3.4e38))
+    if encoder.layout.kind not in ("bf16", "ggml_mxfp4", "f8_e4m3"):
         cases.append((torch.float32, 1e9))  # which passes as a weight, and overflows a scale
     for dtype, value in cases:
         weight = torch.tensor(sample_weight("normal", 7, 256)).to(encoder.device, dtype)

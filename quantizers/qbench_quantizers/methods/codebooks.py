@@ -6,6 +6,7 @@ Such a group is rounded at once, and its errors feed into the groups after it, a
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from qbench_kernels.encoding import require_finite
 from qbench_kernels.ggml.codebook_types import BLOCK, CodebookType, Fields
@@ -18,6 +19,8 @@ from qbench_quantizers.packed import PackedTensor
 _PANEL = 128
 # Feedback makes weights larger, so a block's top scale is this much above what its largest sub-block needs at first.
 _HEADROOM = 1.3
+# Rows of one wave do not feed each other, but each wave reads all the feedback between columns again.
+_MOST_WAVES, _LEAST_WAVE = 12, 64
 
 
 def sub_block_order(format: Format, hessian: Tensor, actorder: bool) -> Tensor:
@@ -63,6 +66,32 @@ def round_to_codebook(weight: Tensor, format: Format, order: Tensor, feedback: T
         signs = signs[:, 0::2] | signs[:, 1::2] << 4
     data = type.write(Fields(units.T.flatten().cpu().numpy(), scales.numpy(), points.numpy(), signs.numpy()))
     return PackedTensor(format, weight.shape, {"data": torch.from_numpy(data).view(rows, -1).to(weight.device)})
+
+
+def round_in_waves(
+    weight: Tensor, format: Format, order: Tensor, feedback: Tensor, pivots: Tensor, rows: Tensor, down: Tensor
+) -> PackedTensor:
+    """`round_to_codebook`, with feedback between the rows of each band too, as in YAQA.
+
+    `rows` [out] is the order of rounding, band after band. For each of them, `down` [out, band] has the shares of the
+    errors of its band's earlier rows. A wave takes the next few rows of every band, and feeds the waves after it.
+    """
+    band, missing = down.shape[1], -len(rows) % down.shape[1]
+    lower = pad(down, (0, 0, 0, missing)).view(-1, band, band)
+    places = pad(rows, (0, missing), value=-1).view(-1, band)
+    errors = weight.new_zeros(*places.shape, weight.shape[1])
+    data = weight.new_empty(len(weight), format.nbytes(1, weight.shape[1]), dtype=torch.uint8)
+    step = -(-band // min(_MOST_WAVES, -(-len(rows) // _LEAST_WAVE)))
+    for start in range(0, min(band, len(rows)), step):
+        own = slice(start, start + step)
+        shares = torch.linalg.solve_triangular(
+            lower[:, own, own], lower[:, own, :start], upper=False, unitriangular=True
+        )
+        is_row = places[:, own] >= 0
+        wave = places[:, own][is_row]
+        packed = round_to_codebook(weight[wave] + (shares @ errors[:, :start])[is_row], format, order, feedback, pivots)
+        data[wave], errors[:, own][is_row] = packed.planes["data"], weight[wave] - packed.decode()
+    return PackedTensor(format, weight.shape, {"data": data})
 
 
 def _units(type: CodebookType, columns: Tensor, pivots: Tensor, sub_blocks: Tensor) -> Tensor:
