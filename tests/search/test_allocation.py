@@ -45,6 +45,16 @@ def test_a_kl_is_never_exceeded_and_nothing_within_it_is_smaller(problem):
 
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(problems())
+def test_a_size_is_filled_if_any_allocation_fills_it(problem):
+    options, every, (limit, _), _ = problem
+    least, most = int(0.99 * limit), int(1.001 * limit) + 1
+    size, kl = totals(least_kl(options, most, least))
+    assert least <= size <= most
+    assert kl <= min(kl for size, kl in every if least * 1.001 <= size <= limit) * 1.001 + 1e-8
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(problems())
 def test_each_point_of_the_front_exists_and_it_spans_the_whole_range(problem):
     options, every, _, _ = problem
     points = front(options)
