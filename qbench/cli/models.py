@@ -13,6 +13,7 @@ from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.files import user_path
 
 _PRINTED_EXAMPLES, _PRINTED_WIDTH = 5, 40
+_SEARCHED, _HELD_OUT = 8192, 4096  # tokens
 
 
 def plan(model: options.Model, scheme: options.Scheme, trust_remote_code: options.TrustRemoteCode = False) -> None:
@@ -82,27 +83,30 @@ def search(
     out: Annotated[str, Option("-o", "--out", metavar="FILE", help="The suite to write.")] = "recipe.toml",
     bits: Annotated[float | None, Option(metavar="N", help="The most bits per weight, over all parameters.")] = None,
     size: Annotated[str | None, Option("--size", metavar="SIZE", help="The most bytes of weights: 80MiB, 4GB.")] = None,
-    max_kl: Annotated[float | None, Option(metavar="KL", help="The most KL from the float model.")] = None,
+    max_kl: Annotated[float | None, Option(metavar="KL", help="The most KL, or an embedder's cosine distance.")] = None,
     formats: Annotated[
         str | None, Option(metavar="LIST", help="gguf, or names such as int4,int8,keep. Default: GGML's and integers.")
     ] = None,
     text: Annotated[
-        str | None, Option(metavar="FILE", help="Its last third is held out. Default: builtin:python-docs.")
+        str | None,
+        Option("--text", "--data", metavar="FILE", help="A third is held out. Default: builtin:python-docs."),
     ] = None,
     held_out: Annotated[str | None, Option(metavar="FILE", help="Measure on this text instead.")] = None,
-    tokens: Annotated[int, Option(metavar="N", min=2, help="Tokens to search on.")] = 8192,
-    held_out_tokens: Annotated[int, Option(metavar="N", min=2, help="Tokens to measure on.")] = 4096,
+    tokens: Annotated[int, Option(metavar="N", min=2, help="Tokens to search on.")] = _SEARCHED,
+    held_out_tokens: Annotated[int, Option(metavar="N", min=2, help="Tokens to measure on.")] = _HELD_OUT,
     context: options.Context = None,
     method: Annotated[
         str | None, Option(metavar="NAME", help="Such as imatrix or gptq. It calibrates on the searched text.")
     ] = None,
     to: Annotated[
-        str | None, Option(metavar="TARGET", help="Only what gguf or compressed-tensors can hold and run.")
+        str | None, Option(metavar="TARGET", help="Only what gguf, compressed-tensors or onnx can hold and run.")
     ] = None,
     runs: Annotated[
         int | None, Option(metavar="N", min=0, help="Runs on the searched text that check and correct the estimates.")
     ] = None,
     effort: Annotated[str | None, Option(metavar="E", help="high searches further for GGML's codes.")] = None,
+    workload: Annotated[str | None, Option(metavar="NAME", help="Default: by the checkpoint's class.")] = None,
+    data_dir: options.DataDir = None,
     no_compare: Annotated[bool, Option("--no-compare", help="Measure only the recipe, not the fixed mixes.")] = False,
     no_cache: options.NoCache = False,
     memory: options.Memory = None,
@@ -115,20 +119,36 @@ def search(
     from qbench.cli.progress import Progress, finish
     from qbench.execute.engine import Options
     from qbench.search import recipe, space
+    from qbench.search.items import asking
+    from qbench.search.items.subject import ItemsModel
     from qbench.search.language import LanguageModel
     from qbench.search.run import Search
     from qbench.standalone.models import find_model
+    from qbench.workers.client import one_server
     from qbench_quantizers.common.devices import parse_device
+    from qbench_quantizers.formats.base import ONNX
 
     destination = recipe.claim_destination(out, [one for one in (text, held_out) if one], overwrite)
     budget, settings = space.parse_budget(bits, size, max_kl), space.parse_settings(formats, method, effort, to)
-    sources = space.read_texts(text, held_out, tokens, held_out_tokens)
     run_options = Options(
-        device=parse_device(device), use_cache=not no_cache, trust_remote_code=trust_remote_code, memory=memory
+        device=parse_device(device),
+        use_cache=not no_cache,
+        trust_remote_code=trust_remote_code,
+        memory=memory,
+        data_dir=data_dir,
     )
-    with Progress() as progress:
+    with Progress() as progress, one_server():
         ref, sizes = find_model(model, revision=revision), (tokens, held_out_tokens)
-        with LanguageModel(ref, sources, sizes, context, run_options, progress) as subject:
+        subject: ItemsModel | LanguageModel
+        if other := asking.with_item_workload(ref, workload, settings.target == ONNX, trust_remote_code):
+            counts = {"--tokens": tokens != _SEARCHED, "--held-out-tokens": held_out_tokens != _HELD_OUT}
+            asking.refuse_text_options({"--held-out": held_out, "--context": context, **counts})
+            subject = ItemsModel(other, text, 1 if max_kl is None else 2, run_options, progress)
+        else:
+            subject = LanguageModel(
+                ref, space.read_texts(text, held_out, *sizes), sizes, context, run_options, progress
+            )
+        with subject:
             job = Search(subject, settings, run_options, progress)
             report = job.run(destination, budget, compare=not no_compare, runs=runs)
     commands = (f"  {command}" for command in report.commands)

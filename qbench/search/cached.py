@@ -30,7 +30,7 @@ class CachedWorker(ExitStack, Generic[_Made]):
         code, machine, trust = identity.code_fingerprint(cache), runtime_settings(), options.trust_remote_code
         # A run's cells do not depend on these packages, so the code's fingerprint leaves them out.
         root = Path(__file__).parents[1]
-        own = cache.files_digest(root, [*root.glob("search/*.py"), *root.glob("standalone/*.py")])
+        own = cache.files_digest(root, [*root.glob("search/**/*.py"), *root.glob("standalone/*.py")])
         borrowed = [one.commit for one in borrowed_code(source, cache, Hub())] if trust else []
         self._key = digest(code, own, source.fingerprint, borrowed, options.device, machine, trust)
 

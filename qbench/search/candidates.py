@@ -19,7 +19,7 @@ from qbench_quantizers.export.compressed.config import CompressedConfig
 from qbench_quantizers.export.contents import Outline, outline_of
 from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS
-from qbench_quantizers.formats.ggml import with_effort
+from qbench_quantizers.formats.ggml import SPECIAL_TYPES, with_effort
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.convert import check_convertible
 from qbench_quantizers.gguf.quantizing.file_plan import POOR_WITHOUT_IMPORTANCE
@@ -183,7 +183,7 @@ def _references(skeleton: Any, settings: Settings, tensors: Sequence[Candidate])
         names = listed or [get_format(name).name for name in _STOCK_INTEGERS]
         tables = {f"all {name}": {"weights": name} for name in names}
     else:
-        tables = {mix: {"mix": mix} for mix in (*FIXED_MIXES, *MIXES)}
+        tables = {mix: {"mix": mix} for mix in (*FIXED_MIXES, *MIXES) if mix not in SPECIAL_TYPES}
         tables |= {f"all {name}": {"weights": name, "head": name} for name in listed}
     method, effort = ({key: value} if (value := getattr(settings, key)) else {} for key in ("method", "effort"))
     for name, table in tables.items():

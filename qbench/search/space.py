@@ -20,7 +20,7 @@ from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.common.options import require_choice
 from qbench_quantizers.formats import format_names, get_format, needs_importance
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS, GGUF, ONNX
-from qbench_quantizers.formats.ggml import GGML_FORMATS, HIGH, with_effort
+from qbench_quantizers.formats.ggml import GGML_FORMATS, HIGH, SPECIAL_TYPES, with_effort
 from qbench_quantizers.gguf.quantizing.file_plan import POOR_WITHOUT_IMPORTANCE
 from qbench_quantizers.gguf.quantizing.request import parse_effort, parse_size
 from qbench_quantizers.planning.methods import IMATRIX, parse_method, steps_of
@@ -30,8 +30,7 @@ from qbench_quantizers.planning.scheme import KEEP, is_mix
 TARGETS = (GGUF, COMPRESSED_TENSORS, ONNX)
 FIXED_MIXES = ("q2_k", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m", "q6_k", "q8_0")
 
-# The ternary types are for models that were trained in them.
-_GGUF_TYPES = (*(name for name in GGML_FORMATS if not name.startswith("tq")), "f16")
+_GGUF_TYPES = (*(name for name in GGML_FORMATS if name not in SPECIAL_TYPES), "f16")
 # GGML has nothing at these sizes for a row that is not whole blocks of 256.
 _INTEGERS = ("int2", "int3", "int6", "int7", "int8")
 # Those that compressed-tensors can hold. Each layer is offered the ones that vLLM runs in it.

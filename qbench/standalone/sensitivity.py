@@ -19,6 +19,7 @@ from qbench.workers.calls import Progress
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.layers.blocks import blocks_of, loaded, matrices
 from qbench_quantizers.layers.parameters import ParameterRef
+from qbench_quantizers.methods.curvature import fisher_sample
 
 SeeGradient = Callable[[str, Tensor], None]  # a weight's name, and its gradient for one window, as [..., out, in]
 
@@ -51,15 +52,6 @@ def backpropagate(
 def by_rows(gradient: Tensor, error: Tensor) -> float:
     """The sum of each row's squared product."""
     return float(torch.linalg.vecdot(gradient.float(), error.float()).cpu().double().square().sum())
-
-
-def fisher_sample(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """Returns a random vector of covariance F. Random signs have far lighter tails than sampling a token would."""
-    p = logits.float().softmax(-1)
-    signs = torch.randint(2, p.shape, generator=generator, dtype=torch.int8, device=p.device).mul_(2).sub_(1)
-    sample = p.sqrt().mul_(signs)
-    sample.addcmul_(p, sample.sum(-1, keepdim=True), value=-1)
-    return sample
 
 
 @contextmanager

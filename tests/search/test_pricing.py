@@ -65,9 +65,9 @@ def test_a_format_is_priced_as_the_method_leaves_it(tmp_path, architecture, meth
             assert measured_kl(names, "int5", None, architecture) > 2 * kl
 
 
-@pytest.mark.parametrize("method", [None, "gptq"])
-def test_a_sample_of_rows_gives_nearly_the_prices_of_all(tmp_path, monkeypatch, method):
-    folder = save_checkpoint(tmp_path / "model", language_model("mixtral"))
+@pytest.mark.parametrize(("architecture", "method"), [("mixtral", None), ("llama", "gptq")])
+def test_a_sample_of_rows_gives_nearly_the_prices_of_all(tmp_path, monkeypatch, architecture, method):
+    folder = save_checkpoint(tmp_path / "model", language_model(architecture))
     exact = prices(folder, method, "int4")
     monkeypatch.setattr(pricing, "_SAMPLED_WEIGHTS", 2048)
     monkeypatch.setattr(pricing, "_SAMPLED_MATRICES", 2)
