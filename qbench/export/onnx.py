@@ -1,5 +1,6 @@
 """What a worker does for `qbench export --to onnx`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from qbench.workloads.registry import get_workload
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
 from qbench_quantizers.common.atomic import atomic_output
+from qbench_quantizers.common.progress import listening
+from qbench_quantizers.methods.resume import resuming
 from qbench_quantizers.onnx.graph.files import read_model
 from qbench_quantizers.onnx.running.sessions import RuntimeRefusal, Session
 from qbench_quantizers.onnx.running.signature import random_feeds
@@ -47,16 +50,25 @@ def item_fingerprints(model: ModelRef, access: DataAccess) -> list[str]:
     return list(required_data(ItemsRequest(model.data, get_workload(str(model.workload)).column), access))
 
 
-def write(setup: LoadOptions, scheme: Scheme, out: Path, head: str | None, partial: bool) -> Written:
+def write(
+    setup: LoadOptions,
+    scheme: Scheme,
+    out: Path,
+    head: str | None,
+    partial: bool,
+    resume: Path | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Written:
     """Writes the file, provided that it runs with ONNX Runtime's optimizer off and on.
 
     `head` is what `head_class` found. `partial` allows a graph that has only some of the checkpoint's tensors.
+    A method keeps its finished work in `resume`.
     """
     named = setup.ref.workload
     workload = get_workload(named) if named else _EachToken(head or "AutoModelForCausalLM")
     if not partial:
         _check_whole(setup, workload)
-    with atomic_output(out) as draft:
+    with atomic_output(out) as draft, resuming(resume), listening(lambda step, done: progress(f"{step} {done:.0%}")):
         notices = write_file(setup, workload, scheme, draft).notices + [_NO_CACHE] * (not (named or head))
         written = read_model(draft)
         (feed,) = random_feeds(written.proto.graph, 1, tokens=8)

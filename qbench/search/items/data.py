@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from datasets.exceptions import DatasetsError
 
 from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.data.records import Record, matching_name
@@ -17,7 +18,7 @@ from qbench.workloads.built_in import Classification, Texts
 from qbench.workloads.datasets.loader import DataLoader
 from qbench.workloads.items.classes import agree_on_classes
 from qbench.workloads.items.division import Division, Items, divide, shuffled_distinct, whole_split
-from qbench_kernels.errors import QbenchError
+from qbench_quantizers.common.errors import QbenchError, first_line
 
 _SPLITS = ("validation", "test")  # which the model was not trained on. A test split may have no labels
 _SAMPLED = 64  # rows that show the columns, and the texts' length
@@ -35,6 +36,8 @@ def deal(
         splits = loader.splits(data.dataset, data.config)
     except DataUnavailableError as error:
         raise QbenchError(f"there is no such file or folder, and {error}") from None
+    except (OSError, DatasetsError) as error:
+        raise QbenchError(f"it cannot be loaded: {first_line(error)}. Name a file, or a folder of them.") from None
     table.setdefault("split", next((name for name in _SPLITS if name in splits), splits[0]))
     if "column" not in table and isinstance(workload, Texts):
         rows = loader.rows(data.dataset, data.config, table["split"], workload.column)

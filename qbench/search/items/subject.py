@@ -44,6 +44,7 @@ else:
     in_worker = LazyModule("qbench.search.items.worker")
 
 RUNTIME = {"runtime": ONNX_RUNTIME}
+_ONE_FILE_BYTES = 2**31 - 2**21
 # What a worker takes when it is idle, and for each parameter: the model, its copy, gradients, errors and Hessians.
 _IDLE_BYTES, _PARAMETER_BYTES = 1 << 30, 24
 
@@ -111,6 +112,8 @@ class ItemsModel(ExitStack):
         return Space(tensors, contents.other_bytes, contents.parameters, False, references, contents.notices, RUNTIME)
 
     def costs(self, space: Space, settings: Settings, budget: Budget) -> Costs:
+        if min(budget.nbytes(space.parameters) or 0, space.largest) >= _ONE_FILE_BYTES:
+            raise QbenchError(f"{budget}: a search makes one ONNX file, which holds under 2 GiB. Lower it.")
         show, dealt, unit = self._listener.activity, self.dealt, self.workload.unit
         words = f"weighing {len(space.tensors)} tensors on {dealt.table['limit']:,} {unit}"
         self._listener.announce(f"{self.model.name}: {words}.")
