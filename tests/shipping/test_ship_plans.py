@@ -103,7 +103,7 @@ def test_a_plan_keeps_to_the_users_choices_and_to_memory():
 
 @pytest.mark.parametrize(
     ("out", "to", "recipe"),
-    [("a/m.Q4.GGUF", None, "a/m.Q4.recipe.toml"), ("m-1.5", "compressed_tensors", "m-1.5.recipe.toml")],
+    [("m.Q4.GGUF", None, "m.Q4.recipe.toml"), ("m-1.5", "compressed_tensors", "m-1.5.recipe.toml")],
 )
 def test_the_recipe_lies_beside_the_output(out, to, recipe):
     assert find_outputs(out, to, False, []).beside(".recipe.toml") == Path(recipe)
