@@ -131,7 +131,8 @@ def export_onnx(request: Request, workload: str | None, output: Output, show: Ca
         items = worker.call(onnx.item_fingerprints, ref, request.access) if scheme.takes_calibration else None
         setup = load_options(ref, request.access, trust, weights=True)._replace(items=items)
         show("exporting")
-        return worker.call(onnx.write, setup, scheme, path.absolute(), head, output.partial or is_named)
+        arguments = (setup, scheme, path.absolute(), head, output.partial or is_named, output.resume)
+        return worker.call(onnx.write, *arguments, progress=show)
 
 
 def _checked_for_onnx(ref: ModelRef, scheme: Scheme) -> ModelRef:

@@ -73,6 +73,8 @@ class _Rounder(NamedTuple):
 
 # benchmarks/test_ship.py measures the gains.
 _ROUNDERS = {
+    "yaqa": _Rounder(0.17, 1.5, 9.0, 3, 4.0, 3.0, 3.0),
+    "qronos": _Rounder(0.2, 1.0, 5.0, 0, 2.0, 2.0, 2.0),
     "gptq": _Rounder(0.25, 1.0, 3.0, 0, 1.0, 1.0, 1.0),
     IMATRIX: _Rounder(1.0, 0.02, 1.2, 0, 0, 0, 0),
 }

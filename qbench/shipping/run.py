@@ -18,6 +18,7 @@ from qbench.search.choosing import Chooser
 from qbench.search.space import Choice, rounded_up
 from qbench.shipping import card, outputs
 from qbench.shipping.language import CompressedTensors, Gguf
+from qbench.shipping.onnx import Onnx
 from qbench.shipping.order import USUAL_SECONDS, Order
 from qbench.shipping.outputs import CARD, MARK, RECIPE, RESULTS, SUITE, Outputs
 from qbench.shipping.plan import Plan
@@ -32,9 +33,9 @@ from qbench.system.machine import runtime_settings
 from qbench.workers.client import one_server
 from qbench_quantizers.common.atomic import write_files, write_text
 from qbench_quantizers.common.errors import QbenchError
-from qbench_quantizers.formats.base import COMPRESSED_TENSORS, GGUF
+from qbench_quantizers.formats.base import COMPRESSED_TENSORS, GGUF, ONNX
 
-_TARGETS: dict[str, Callable[..., Target]] = {GGUF: Gguf, COMPRESSED_TENSORS: CompressedTensors}
+_TARGETS: dict[str, Callable[..., Target]] = {GGUF: Gguf, COMPRESSED_TENSORS: CompressedTensors, ONNX: Onnx}
 _FILLED = 0.99  # of a size
 _SIZE_TRIES = 6
 _FIRST_AIM, _AIM, _NEAR_ENOUGH = 0.7, 0.88, 0.75  # shares of a KL limit
@@ -313,10 +314,11 @@ class _Shipping:
     def _files(self, place: Outputs, scheme: Table, part: int, is_stock: bool, remarks: list[str]) -> dict[Path, str]:
         """Returns the recipe and the data that it reads."""
         recipe, limit = place.beside(RECIPE), self._budget.max_kl
+        data = self._target.data_files(place, self._plan, part)
         lines = self._target.suite_lines(recipe.parent, place, {SHIPPED: scheme}, self._plan, is_stock=is_stock)
         lines += [] if limit is None else toml_table("[gates]", self._divergence.gate(limit))
         head = [f"# {text.visible(one)}" for one in (f"{MARK} for {self._budget}.", *remarks)]
-        return {recipe: "\n".join([*head, "", *lines, ""])} | self._target.data_files(place, self._plan, part)
+        return {recipe: "\n".join([*head, "", *lines, ""])} | data
 
     def _publish(self, made: _Made) -> Shipment:
         target, final = self._target, self._order.outputs

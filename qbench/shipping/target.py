@@ -56,7 +56,7 @@ class Target(ExitStack, ABC):
         self.files = 1 if order.budget.max_kl is None else MOST_FILES
         # A run's cells do not depend on these packages, so the code's usual fingerprint leaves them out.
         root = Path(__file__).parents[1]
-        self.code = cache.files_digest(root, [file for name in _OWN_CODE for file in root.glob(f"{name}/*.py")])
+        self.code = cache.files_digest(root, [file for name in _OWN_CODE for file in root.glob(f"{name}/**/*.py")])
 
     @abstractmethod
     def check(self) -> Any:
@@ -92,7 +92,10 @@ class Target(ExitStack, ABC):
 
     @abstractmethod
     def data_files(self, outputs: Outputs, plan: Plan, part: int) -> dict[Path, str]:
-        """Returns the files beside `outputs` that its suites read, with one part of the held-out data."""
+        """Returns the files beside `outputs` that its suites read, with one part of the held-out data.
+
+        Every later suite is for that part.
+        """
 
     @abstractmethod
     def suite_lines(self, folder: Path, outputs: Outputs, schemes: Schemes, plan: Plan, *, is_stock: bool) -> list[str]:
