@@ -1,6 +1,5 @@
 """Rounds columns of weights to a codebook's points with error feedback, in the compiled core or else in torch."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +12,6 @@ from qbench_kernels.ggml.blocks import Floats
 from qbench_kernels.ggml.codebook_types import CodebookType
 from qbench_kernels.reference import points as reference
 
-# A sub-block tries this many scales on either side of its guess. Trying all 16 gains under 1% of the loss.
-REACH = 3
-# Under its best scale, a bell-shaped sub-block has this share of the root mean square of a codebook's points.
-_FILL = {"iq1": 1.0, "iq2": 0.92, "iq3": 0.8}
-
 
 class Rounded(NamedTuple):
     """Each has the matrix's rows on its last axis."""
@@ -28,28 +22,21 @@ class Rounded(NamedTuple):
     signs: Tensor  # likewise: a bit for each weight of the point, or one for IQ1's shift
 
 
-@functools.cache
-def typical_value(kind: str, gain: float) -> float:
-    """The root mean square of a sub-block, over the step that suits it."""
-    return float(np.sqrt(np.square(codebooks.grid(kind), dtype=np.float32).mean())) * gain * _FILL[kind[:3]]
-
-
 def round_to_points(
     type: CodebookType, weights: Tensor, targets: Tensor, feedback: Tensor, pivots: Tensor, units: Tensor
 ) -> Rounded:
-    """Rounds up to 256 columns, which are whole sub-blocks, in their order.
+    """Rounds up to 256 columns, which are whole sub-blocks, in their order. Each sub-block tries every scale.
 
     `weights` and `targets` are [columns, rows], and a target is a weight plus the feedback of columns before these.
     The loss is the sum over columns j of pivots[j] * (targets[j] + feedback[j, :j] @ errors[:j] - value)². `units` is
     [sub-blocks, rows]. The core works on the CPU, and the results are on the weights' device.
     """
-    typical = typical_value(type.kind, type.gain)
     if (module := core.compiled()) is None:
-        return Rounded(*reference.round_to_points(type, REACH, typical, weights, targets, feedback, pivots, units))
+        return Rounded(*reference.round_to_points(type, weights, targets, feedback, pivots, units))
     (columns, rows), (digits, levels) = weights.shape, codebooks.digits(type.kind)
     errors, scales = _array(weights).copy(), np.empty(units.shape, np.int32)
     codes = np.empty((columns // type.width, rows), np.int32)
-    arguments = (int(type.signs), type.size, type.top_scale, REACH, typical), digits, levels * np.float32(type.gain)
+    arguments = (int(type.signs), type.size, type.top_scale), digits, levels * np.float32(type.gain)
     module.round_to_points(*arguments, *map(_array, (targets, feedback, pivots, units)), errors, scales, codes)
     found = errors, scales, codes & 0xFFFF, codes >> 16
     return Rounded(*(torch.from_numpy(array).to(weights.device) for array in found))

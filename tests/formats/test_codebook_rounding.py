@@ -62,6 +62,14 @@ def test_feedback_halves_the_output_error_of_the_imatrix_encoder(kind, actorder)
     )
 
 
+@each_kind
+def test_an_outlier_is_not_clipped(kind):
+    weight, hessian = layer(cols=256)
+    weight[torch.arange(19), torch.arange(19) * 13] = 15
+    plain = qbench.encode(weight, kind, hessian.diagonal())
+    assert output_error(weight, gptq(weight, kind, hessian), hessian) < output_error(weight, plain, hessian)
+
+
 def test_feedback_between_rows_lowers_the_loss_that_weighs_the_outputs_too():
     (weight, hessian), format = layer(rows=300, cols=256), get_format("iq3_xxs")
     curvatures = [layer(cols=size, seed=size)[1] for size in (128, 128, 44)]
@@ -155,8 +163,8 @@ def test_a_scheme_whose_type_needs_an_importance_takes_gptq(kind):
 @pytest.mark.parametrize(
     "wrong",
     [
-        {"type": (4, 32, 15, 3, 1.0)},
-        {"type": (0, 24, 15, 3, 1.0)},
+        {"type": (4, 32, 15)},
+        {"type": (0, 24, 15)},
         {"digits": np.full((4, 8), 3, np.uint8)},
         {"digits": np.zeros((2049, 8), np.uint8)},
         {"levels": np.ones(8, np.float32)},
@@ -173,7 +181,7 @@ def test_a_scheme_whose_type_needs_an_importance_takes_gptq(kind):
 def test_the_core_refuses_buffers_that_do_not_fit(wrong):
     floats = {"levels": 3, "targets": (32, 2), "feedback": (32, 32), "pivots": 32, "units": (1, 2), "errors": (32, 2)}
     sound = {name: np.ones(shape, np.float32) for name, shape in floats.items()}
-    sound |= {"type": (0, 32, 15, 3, 1.0), "digits": np.zeros((4, 8), np.uint8)}
+    sound |= {"type": (0, 32, 15), "digits": np.zeros((4, 8), np.uint8)}
     sound |= {"scales": np.zeros((1, 2), np.int32), "codes": np.zeros((4, 2), np.int32)}
     core.compiled().round_to_points(**sound)
     with pytest.raises(ValueError, match=r"codebook|fit|sub-blocks"):

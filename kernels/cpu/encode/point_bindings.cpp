@@ -15,7 +15,7 @@ namespace {
 
 template <class T, int Rank>
 using Array = nb::ndarray<T, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
-using TypeArguments = std::tuple<int, int, int, int, float>;
+using TypeArguments = std::tuple<int, int, int>;
 
 void require(bool condition, const char* message) {
   if (!condition) throw nb::value_error(message);
@@ -51,11 +51,10 @@ void round_columns(const TypeArguments& type, Array<const uint8_t, 2> digits, Ar
                    Array<const float, 2> targets, Array<const float, 2> feedback, Array<const float, 1> pivots,
                    Array<const float, 2> units, Array<float, 2> errors, Array<int32_t, 2> scales,
                    Array<int32_t, 2> codes) {
-  const auto [signs, size, top_scale, reach, typical] = type;
+  const auto [signs, size, top_scale] = type;
   const PairedPoints book = paired(digits, levels);
   require(signs >= 0 && signs <= int(book.width == 8 ? Signs::shift_of_sub_block : Signs::even) &&
-              (size == 16 || size == PointJob::kLargestSubBlock) && top_scale >= 0 && top_scale < 16 && reach >= 0 &&
-              reach < 16,
+              (size == 16 || size == PointJob::kLargestSubBlock) && top_scale >= 0 && top_scale < 16,
           "no such codebook type");
   const int64_t columns = targets.shape(0), rows = targets.shape(1);
   require(columns % size == 0 && columns <= PointJob::kMostColumns, "the columns are not a few whole sub-blocks");
@@ -66,9 +65,8 @@ void round_columns(const TypeArguments& type, Array<const uint8_t, 2> digits, Ar
               fits(units, columns / size, rows) && fits(scales, columns / size, rows) &&
               fits(codes, columns / book.width, rows),
           "an array does not fit the targets");
-  const PointJob job{&book,         Signs(signs), size,          top_scale,      reach,
-                     typical,       columns,      rows,          targets.data(), feedback.data(),
-                     pivots.data(), units.data(), errors.data(), scales.data(),  codes.data()};
+  const PointJob job{&book, Signs(signs), size, top_scale, columns, rows, targets.data(),
+                     feedback.data(), pivots.data(), units.data(), errors.data(), scales.data(), codes.data()};
   nb::gil_scoped_release released;
   QBENCH_DISPATCH(round_to_points)(job);
 }

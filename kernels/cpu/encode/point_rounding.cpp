@@ -2,7 +2,7 @@
 //
 // With e = weight - value, the loss is the sum over columns j of  pivot[j] * (e[j] + feedback[j, earlier] . e)^2.
 // A group of columns takes the point nearest to the values that would leave it no loss. A sub-block is rounded under
-// several scales, and keeps the one with the least loss.
+// every scale, and keeps the one with the least loss.
 #include "nearest_point.h"
 
 namespace qbench::QBENCH_ISA {
@@ -36,22 +36,11 @@ class SubBlock {
     }
   }
 
-  // `typical` is the root mean square of the codebook's levels.
-  Choice best(vfloat unit, float typical) const {
-    vfloat squares{};
-    float total = 0;
-    for (int i = 0; i < size_; ++i) {
-      squares += costs_[i] * targets_[i] * targets_[i];
-      total += costs_[i];
-    }
-    const vfloat guess = in_units(root(squares / total), unit * typical);
-    const int count = 2 * job_.reach + 1 > job_.top_scale ? job_.top_scale + 1 : 2 * job_.reach + 1;
-    const vfloat lowest = nearest(clamp(0.5f * (guess - float(count)), 0, job_.top_scale + 1 - count));
-
+  Choice best(vfloat unit) const {
     Choice kept, tried;
-    for (int trial = 0; trial < count; ++trial) {
+    for (int trial = 0; trial <= job_.top_scale; ++trial) {
       for (int minus = 0; minus <= (Kind == Signs::shift_of_sub_block); ++minus) {
-        round(unit, lowest + float(trial), minus, trial || minus ? tried : kept);
+        round(unit, splat(float(trial)), minus, trial || minus ? tried : kept);
         if (trial || minus) keep_better(tried, kept);
       }
     }
@@ -200,7 +189,7 @@ void round_rows(const PointJob& job, int64_t row) {
     for (int j = 0; j < size; ++j) weights[j] = read(job.errors, first + j);
 
     const SubBlock<Width, Kind> sub_block(job, first, weights, targets);
-    const auto best = sub_block.best(read(job.units, first / size), job.typical);
+    const auto best = sub_block.best(read(job.units, first / size));
     write(job.scales, first / size, truncate_to_int(best.scale));
     for (int j = 0; j < size; ++j) write(job.errors, first + j, errors[first + j] = weights[j] - best.values[j]);
     for (int k = 0; k < size / Width; ++k) {
@@ -215,10 +204,10 @@ void round_rows(const PointJob& job, int64_t row) {
 
 void round_to_points(const PointJob& job) {
   const bool wide = job.book->width == 8;
-  const auto round = job.signs == Signs::each             ? (wide ? round_rows<8, Signs::each> : round_rows<4, Signs::each>)
-                     : job.signs == Signs::even           ? (wide ? round_rows<8, Signs::even> : round_rows<4, Signs::even>)
-                     : job.signs == Signs::shift_of_group ? round_rows<8, Signs::shift_of_group>
-                                                          : round_rows<8, Signs::shift_of_sub_block>;
+  const auto round = job.signs == Signs::shift_of_group       ? round_rows<8, Signs::shift_of_group>
+                     : job.signs == Signs::shift_of_sub_block ? round_rows<8, Signs::shift_of_sub_block>
+                     : job.signs == Signs::each ? (wide ? round_rows<8, Signs::each> : round_rows<4, Signs::each>)
+                                                : (wide ? round_rows<8, Signs::even> : round_rows<4, Signs::even>);
 #pragma omp parallel for schedule(dynamic) if (job.rows > kLanes)
   for (int64_t row = 0; row < job.rows; row += kLanes) round(job, row);
 }

@@ -1,4 +1,5 @@
-// What the bindings hand to the rounding of columns to a codebook, with error feedback. The twin is reference/points.py.
+// What the bindings hand to the rounding of columns to a codebook, with error feedback.
+// The twin is reference/points.py.
 #pragma once
 
 #include <cstdint>
@@ -29,8 +30,7 @@ struct PointJob {
 
   const PairedPoints* book;
   Signs signs;
-  int sub_block, top_scale, reach;  // a sub-block tries the scales within `reach` of its guess
-  float typical;                    // the guess is its root mean square over this
+  int sub_block, top_scale;
   int64_t columns, rows;
   const float* targets;   // [columns, rows]: the weights, plus what earlier columns feed back
   const float* feedback;  // [columns, columns]

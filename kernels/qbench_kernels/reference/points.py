@@ -11,29 +11,19 @@ from qbench_kernels.ggml.codebook_types import CodebookType, Signs
 
 
 def round_to_points(
-    type: CodebookType,
-    reach: int,
-    typical: float,
-    weights: Tensor,
-    targets: Tensor,
-    feedback: Tensor,
-    pivots: Tensor,
-    units: Tensor,
+    type: CodebookType, weights: Tensor, targets: Tensor, feedback: Tensor, pivots: Tensor, units: Tensor
 ) -> tuple[Tensor, ...]:
     """The fields of `points.Rounded`."""
     book = torch.tensor(codebooks.grid(type.kind), dtype=torch.float32, device=weights.device) * type.gain
-    group, count = 8 if type.signs == Signs.EVEN else type.width, min(2 * reach + 1, type.top_scale + 1)
+    group = 8 if type.signs == Signs.EVEN else type.width
     groups = torch.arange(type.size, device=weights.device) // group
     errors, chosen = weights.clone(), []
     for first, unit in zip(range(0, len(weights), type.size), units, strict=True):
         own = slice(first, first + type.size)
         aims, within = targets[own] + feedback[own, :first] @ errors[:first], feedback[own, own]
         costs = pivots[own] @ (within.square() * (groups[:, None] == groups))
-        guess = torch.where(unit > 0, (costs @ aims.square() / costs.sum()).sqrt() / (unit * typical), 0)
-        lowest = ((guess - count) / 2).clamp(0, type.top_scale + 1 - count).round()
-
         trials = []
-        for scale in (lowest + trial for trial in range(count)):
+        for scale in (torch.full_like(unit, trial) for trial in range(type.top_scale + 1)):
             for minus in range(1 + (type.signs == Signs.SHIFT_OF_SUB_BLOCK)):
                 misses, codes = weights[own].clone(), []
                 for at in range(0, type.size, group):

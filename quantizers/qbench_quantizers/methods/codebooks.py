@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from qbench_kernels.encoding import require_finite
+from qbench_kernels.ggml import codebooks
 from qbench_kernels.ggml.codebook_types import BLOCK, CodebookType, Fields
-from qbench_kernels.points import round_to_points, typical_value
+from qbench_kernels.points import round_to_points
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.ggml import codebook_type_of
@@ -18,7 +19,9 @@ from qbench_quantizers.packed import PackedTensor
 
 _PANEL = 128
 # Feedback makes weights larger, so a block's top scale is this much above what its largest sub-block needs at first.
-_HEADROOM = 1.3
+_HEADROOM = 1.25
+# Under its best scale, a bell-shaped sub-block has this share of the root mean square of a codebook's points.
+_FILL = {"iq1": 1.0, "iq2": 0.92, "iq3": 0.8}
 # Rows of one wave do not feed each other, but each wave reads all the feedback between columns again.
 _MOST_WAVES, _LEAST_WAVE = 12, 64
 
@@ -96,10 +99,15 @@ def round_in_waves(
 
 def _units(type: CodebookType, columns: Tensor, pivots: Tensor, sub_blocks: Tensor) -> Tensor:
     """Each block's unit as it will be stored, [blocks in a row, rows]."""
-    shares = pivots.view(-1, 1, type.size) / pivots.view(-1, 1, type.size).sum(2, keepdim=True)
-    squares = shares @ columns.view(len(sub_blocks), type.size, -1).square()
-    largest = squares[sub_blocks.argsort()].view(-1, type.count, columns.shape[1]).amax(1).sqrt()
-    return (largest * (_HEADROOM / typical_value(type.kind, type.gain) / (2 * type.top_scale + 1))).half().float()
+    levels = torch.tensor(codebooks.grid(type.kind), dtype=torch.float32) * type.gain
+    typical = float(levels.square().mean().sqrt()) * _FILL[type.kind[:3]]
+    top = float(levels.max()) + codebooks.IQ1_SHIFT * type.shifts
+    weights, costs = columns.view(len(sub_blocks), type.size, -1), pivots.view(-1, 1, type.size)
+    spreads = (costs / costs.sum(2, keepdim=True) @ weights.square())[:, 0].sqrt()
+    # An outlier needs more than its sub-block's spread suggests, and feedback cannot make up for clipping it.
+    steps = torch.maximum(spreads / typical, weights.abs().amax(1) / top)
+    largest = steps[sub_blocks.argsort()].view(-1, type.count, columns.shape[1]).amax(1)
+    return (largest * (_HEADROOM / (2 * type.top_scale + 1))).half().float()
 
 
 def _type_of(format: Format) -> CodebookType:
