@@ -1,0 +1,59 @@
+"""Other runtimes load a rotated model as they would any other."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import qbench
+import split_models
+from exported import IDS, distance, loaded, logits, quantized
+from gguf_models import llama_quantized, uneven_model
+from llama_cpp_runner import llama_logits
+from qbench.backends.torch.loading import checkpoints
+from qbench_quantizers.export.api import export_model
+
+TIED = {"tie_word_embeddings": True}
+CASES = [
+    ("rotate", "llama", {"attention_bias": True}),
+    ("rotate:untie", "qwen2", TIED),
+    ("spinquant:steps=2+gptq", "llama", TIED),
+]
+
+
+@pytest.mark.parametrize(("method", "architecture", "config"), [*CASES, ("spinquant:steps=2,untie", "gpt2", {})])
+def test_llama_cpp_computes_the_float_model_from_a_rotated_file(tmp_path, method, architecture, config):
+    model = quantized({"weights": "q8_0", "method": method}, architecture, **config)
+    export_model(model, tmp_path / "model.gguf", "gguf", tokenizer=False)
+    theirs = llama_logits(llama_quantized(tmp_path / "model.gguf", "F32", "--allow-requantize"), IDS[0].tolist())
+    assert distance(theirs, logits(model)) < (2e-3 if architecture == "gpt2" else 1e-4)
+    assert distance(theirs, logits(uneven_model(architecture, **config))) < 0.05
+
+
+@pytest.mark.parametrize(("method", "architecture", "config"), CASES)
+def test_transformers_and_qbench_load_a_rotated_model(tmp_path, method, architecture, config):
+    model = quantized({"weights": "int4", "method": method}, architecture, **config)
+    export_model(model, tmp_path / "export", "compressed-tensors", tokenizer=False)
+    assert distance(logits(loaded(tmp_path / "export")), logits(model)) < 1e-5
+    qbench.save(model, tmp_path / "saved", tokenizer=False)
+    assert logits(qbench.load(tmp_path / "saved")).equal(logits(model))
+
+
+@pytest.mark.parametrize("method", ["rotate:untie", "spinquant:steps=2+gptq"])
+def test_a_bfloat16_checkpoint_is_rotated_alike_block_by_block(tmp_path, method):
+    uneven_model("qwen2", **TIED).bfloat16().save_pretrained(tmp_path / "float")
+    scheme = {"weights": "int8", "method": method}
+    whole, split = (split_models.load(tmp_path / "float", scheme, split=one) for one in (False, True))
+    assert split_models.weights(split) == split_models.weights(whole)
+    assert logits(split.module).equal(logits(whole.module))
+
+
+def test_what_stays_float_ships_in_the_checkpoints_bfloat16(tmp_path):
+    uneven_model("qwen2", **TIED).bfloat16().save_pretrained(tmp_path / "float")
+    model, _ = checkpoints.load_model(tmp_path / "float", None, torch.device("cpu"), False)
+    expected = logits(model)
+    plan = qbench.quantize(model, {"weights": "int8:group=32", "method": "rotate:untie"})
+    export_model(model, tmp_path / "export", "compressed-tensors", tokenizer=False)
+    stored = load_file(tmp_path / "export" / "model.safetensors")
+    assert {stored[entry.name].dtype for entry in plan.entries if not entry.format} == {torch.bfloat16}
+    assert distance(logits(loaded(tmp_path / "export", dtype=torch.float32)), logits(model)) < 1e-5
+    assert distance(logits(model), expected) < 0.05
