@@ -18,7 +18,7 @@ from qbench_quantizers.export.contents import Contents, Outline, refusal
 from qbench_quantizers.formats import Format, get_format
 from qbench_quantizers.formats.base import GGUF
 from qbench_quantizers.formats.registry import export_format
-from qbench_quantizers.gguf.container.file_types import FILE_TYPES
+from qbench_quantizers.gguf.container.file_types import FILE_TYPES, MOSTLY
 from qbench_quantizers.gguf.container.tensors import FLOAT_TYPES, TENSOR_TYPES, TensorInfo, ggml_name
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.architectures import EMBEDDING, HEAD, TensorMapping
@@ -30,9 +30,10 @@ from qbench_quantizers.layers.stored_dtypes import HALF_FORMATS
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.planning.mixes import is_quantizable
 
-NVFP4, _MXFP4 = "nvfp4", "ggml_mxfp4"
+_NVFP4, _MXFP4 = "ggml_nvfp4", "ggml_mxfp4"
+_SCALED = "nvfp4"  # the format whose blocks are GGML's NVFP4, under one more scale for the matrix
 # general.file_type for a file that is mostly one type, where the type has no mix of its own name.
-_MOSTLY = {"ggml_mxfp4": FILE_TYPES["mxfp4_moe"], NVFP4: 39}
+_MOSTLY = {"ggml_mxfp4": FILE_TYPES["mxfp4_moe"], **MOSTLY}
 _BLOCK = 32
 _SIGNED_TYPES = {"q4_0": 4, "q5_0": 5, "q8_0": 8}  # bits
 _OTHERS = 'Use a GGML type or mix such as "q4_k_m", integers in groups such as "int4:symmetric=true", or "mxfp4".'
@@ -54,6 +55,7 @@ class GgufWriter:
             )
         entries = {entry.name: entry for entry in outline.entries if entry.format}
         self._types: dict[TensorMapping, str] = {}  # of the packed weights
+        self._scaled: set[TensorMapping] = set()
         moves: dict[tuple[str, str], str] = {}
         for mapping in self._mappings:
             if (entry := entries.get(mapping.parameter)) is None:
@@ -63,6 +65,8 @@ class GgufWriter:
                 type = self._types[mapping] = _type_at(mapping, format, skeleton.config)
             except QbenchError as error:
                 raise refusal(entry, "GGUF", str(error)) from None
+            if _is_scaled(format):
+                self._scaled.add(mapping)
             tensor = TensorInfo(mapping.tensor, mapping.shape, type)
             ours, theirs = tensor.matrices * format.nbytes(*mapping.shape[-2:]), tensor.nbytes
             if theirs > ours:
@@ -88,7 +92,7 @@ class GgufWriter:
         types = {
             one: self._types.get(one) or _float_type(one, contents.floats[one.parameter]) for one in mappings.values()
         }
-        for mapping in (one for one, type in types.items() if type == NVFP4):
+        for mapping in (one for one in mappings.values() if one in self._scaled):
             # The factor over the whole of an NVFP4 matrix has a tensor of its own.
             plane = for_export(contents.packed[mapping.parameter].tensor(), GGUF).planes["tensor_scale"].cpu()
             scale = plane.flatten().clone().view(torch.float32)
@@ -116,15 +120,19 @@ class GgufWriter:
         return (FILE_TYPES | _MOSTLY)[max(weights, key=weights.__getitem__, default="f32")]
 
 
+def _is_scaled(format: Format) -> bool:
+    return (stored := export_format(format, GGUF)) is not None and stored.name == _SCALED
+
+
 def _type_at(mapping: TensorMapping, format: Format, config: Any) -> str:
     if len(mapping.shape) < 2:
         raise QbenchError("llama.cpp takes vectors only as floats. Remove the rule that packs it.")
     type = ggml_type(format, mapping.shape[-1])
-    if type == NVFP4 and not family_of(config.model_type).scales_matrices:
+    if _is_scaled(format) and not family_of(config.model_type).scales_matrices:
         raise QbenchError(f'llama.cpp\'s {config.model_type} ignores the scale of some matrices. Use "mxfp4".')
-    if type == NVFP4 and (any(getattr(config, key, False) for key in ("attention_bias", "mlp_bias"))):
+    if _is_scaled(format) and (any(getattr(config, key, False) for key in ("attention_bias", "mlp_bias"))):
         raise QbenchError('llama.cpp would scale this model\'s biases with their matrices. Use "mxfp4".')
-    if type == NVFP4 and not mapping.tensor.startswith("blk."):
+    if _is_scaled(format) and not mapping.tensor.startswith("blk."):
         raise QbenchError('llama.cpp applies a scale for the matrix only within the layers. Use head = "q8_0".')
     return type
 
@@ -138,7 +146,9 @@ def _float_type(mapping: TensorMapping, values: Tensor) -> str:
 def ggml_type(format: Format, cols: int) -> str:
     """Return the smallest GGML type that holds rows of `cols` weights in `format`, or raise if there is none."""
     stored = export_format(format, GGUF)
-    if stored is not None and stored.name in TENSOR_TYPES:
+    if _is_scaled(format):
+        type = _NVFP4
+    elif stored is not None and stored.name in TENSOR_TYPES:
         type = stored.name
     elif stored is not None and (grid := grid_of(stored)) is not None:
         type = _type_of(grid)
@@ -178,13 +188,13 @@ def ggml_rows(packed: PackedTensor, type: str) -> Tensor:
     """Return the blocks as uint8 [rows, bytes] on the CPU. NVFP4's leave out its `tensor_scale`."""
     packed, stored = for_export(packed, GGUF), export_format(packed.format, GGUF)
     assert stored is not None
-    if stored.name == type != NVFP4:
+    if stored.name == type:
         return packed.planes["data"].cpu()
     grid = grid_of(stored)
     assert grid is not None
     codes, scales = grid.unpack(packed.to("cpu"))
     rows, cols = codes.shape
-    if type == NVFP4:
+    if type == _NVFP4:
         sizes = scales.scale.to(torch.float8_e4m3fn).view(torch.uint8).reshape(-1, 4)
         data = _nibbles(element_codes(E2M1, codes).reshape(-1, 16)).reshape(len(sizes), -1)
         return torch.cat([sizes, data], 1).reshape(rows, -1)

@@ -45,7 +45,6 @@ TENSOR_TYPES = {
     "tq1_0": TensorType(34, 256, 54),
     "tq2_0": TensorType(35, 256, 66),
     "ggml_mxfp4": TensorType(39, 32, 17),
-    "nvfp4": TensorType(40, 64, 36),
     "ggml_nvfp4": TensorType(40, 64, 36),
     "q1_0": TensorType(41, 128, 18),
     "q2_0": TensorType(42, 64, 18),

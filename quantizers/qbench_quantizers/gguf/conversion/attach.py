@@ -17,6 +17,7 @@ from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.tensors import ggml_name
 from qbench_quantizers.gguf.conversion.architectures import HEAD, TensorMapping, by_parameter, tower_dtypes
 from qbench_quantizers.gguf.conversion.file_fit import REMEDY, check_fit
+from qbench_quantizers.gguf.conversion.matrix_scales import format_of, packed_rows
 from qbench_quantizers.layers.blocks import loaded, read_again, stored_values, untie
 from qbench_quantizers.layers.encoding import CHUNK_WEIGHTS
 from qbench_quantizers.layers.inventory import describe_model
@@ -110,12 +111,14 @@ class Attachment:
         for entry in self._entries:
             mappings, own = self._mappings[entry.name], self._own(entry)
             if entry.format:
-                packed = PackedTensor(entry.format, own.shape, {"data": self._bytes(entry).to(own.device)})
+                stored = self._file.tensors[mappings[0].tensor]
+                packed = packed_rows(self._file, stored, self._bytes(entry).to(own.device), own.shape)
                 if observe is not None:
                     observe(entry, own, packed)
                 shared = PackedWeight(packed, like=own)
                 parameter_ref(self._model, entry).install(shared)
-                read_again(shared, partial(self._bytes, entry))
+                if entry.format == stored.type:
+                    read_again(shared, partial(self._bytes, entry))
                 continue
             own = loaded(self._model.get_parameter(entry.name)).detach()
             exact = _joined([torch.cat(list(self._decoded_chunks(one))).view(one.shape) for one in mappings])
@@ -148,7 +151,9 @@ class Attachment:
         entry = replace(entry, reason=f"file: {' and '.join(one.name for one in (stored, *others))}")
         if len(entry.shape) < 2 or stored.type == "f32":
             return entry
-        return replace(entry, format=stored.type, requested=stored.type, nbytes=stored.nbytes * (1 + len(others)))
+        format = format_of(self._file, stored)
+        nbytes = stored.matrices * get_format(format).nbytes(*stored.shape[-2:]) * (1 + len(others))
+        return replace(entry, format=format, requested=format, nbytes=nbytes)
 
     def _own(self, entry: PlanEntry) -> Tensor:
         """The model's floats, as [out, in] or [experts, out, in]."""
@@ -172,7 +177,7 @@ class Attachment:
             if stored.type == "f32":
                 rows = data.view(torch.float32)
             else:
-                rows = PackedTensor(stored.type, (len(data), stored.cols), {"data": data}).decode()
+                rows = packed_rows(self._file, stored, data, (len(data), stored.cols)).decode()
             if not torch.stack(torch.aminmax(rows)).isfinite().all():
                 raise QbenchError(f"{stored.path}: {stored.name} holds NaN or Inf. Download or make the file again.")
             yield mapping.to_model(rows if len(mapping.shape) > 1 else rows[0])

@@ -20,6 +20,7 @@ from qbench_quantizers.gguf.conversion.hyperparameters import (
     WINDOW_PERIOD,
     hyperparameters,
 )
+from qbench_quantizers.gguf.conversion.matrix_scales import scale_tensors
 
 REMEDY = "Name the model that the file was made from."
 
@@ -39,6 +40,7 @@ def check_fit(file: GgufFile, config: Any, mappings: Sequence[TensorMapping], ti
     shapes = {mapping.tensor: mapping.shape for mapping in mappings}
     if tied and (HEAD not in file.tensors or not family.own_head):
         del shapes[HEAD]
+    shapes |= {name: file.tensors[name].shape for name in scale_tensors(file, config)}
     _check_tensors(file, shapes | {name: tuple(factors.shape) for name, factors in expected.rope_factors.items()})
     for name, factors in expected.rope_factors.items():
         stored = file.tensors[name]
