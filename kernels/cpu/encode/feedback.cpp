@@ -10,6 +10,7 @@ namespace {
 constexpr int kSideBySide = 4;
 // Adding this many gaps and taking them away again rounds to a whole number of gaps.
 constexpr float kRounder = 12582912.0f;
+constexpr float kLeastStep = 0x1p-126f;
 constexpr int32_t kExponentBits = 0x7f800000;
 
 QBENCH_INLINE vfloat nearest_level(const FeedbackJob& job, const float* midpoints, vfloat x) {
@@ -25,6 +26,9 @@ QBENCH_INLINE vfloat nearest_level(const FeedbackJob& job, const float* midpoint
   return (x + shift) - shift;
 }
 
+// A step whose reciprocal could overflow counts as 0.
+QBENCH_INLINE vfloat gain(vfloat step) { return (step > kLeastStep) | (step < -kLeastStep) ? 1 / step : vfloat{}; }
+
 // Tries N vectors of a row's candidates, from `first` on, and keeps any whose loss is below `least`.
 template <int N>
 void try_candidates(const FeedbackJob& job, const float* midpoints, int64_t row, const float* targets, int64_t first,
@@ -39,10 +43,15 @@ void try_candidates(const FeedbackJob& job, const float* midpoints, int64_t row,
   for (int n = 0; n < N; ++n) {
     steps[n] = load<vfloat>(given[0] + n * kLanes);
     drops[n] = load<vfloat>(given[1] + n * kLanes);
-    gains[n] = steps[n] != 0 ? 1 / steps[n] : vfloat{};
+    gains[n] = gain(steps[n]);
     losses[n] = vfloat{};
   }
   for (int64_t column = 0; column < job.size; ++column) {
+    if (job.by_column) {
+      steps[0] = splat(job.steps[row * job.size + column]);
+      drops[0] = splat(job.drops[row * job.size + column]);
+      gains[0] = gain(steps[0]);
+    }
     vfloat moved[N];
     for (int n = 0; n < N; ++n) moved[n] = splat(targets[column]);
     for (int64_t earlier = 0; earlier < column; ++earlier) {
@@ -95,8 +104,8 @@ void round_row(const FeedbackJob& job, const float* midpoints, int64_t top, int6
     try_candidates<kSideBySide>(job, midpoints, row, targets, first, least);
   }
   if (first < job.candidates) try_candidates<1>(job, midpoints, row, targets, first, least);
-  const int64_t chosen = row * job.candidates + job.chosen[row];
   for (int64_t column = 0; column < job.size; ++column) {
+    const int64_t chosen = job.by_column ? row * job.size + column : row * job.candidates + job.chosen[row];
     const float value = job.levels[row * job.size + column] * job.steps[chosen] - job.drops[chosen];
     job.errors[row * job.stride + column] = job.targets[row * job.size + column] - value;
   }

@@ -13,6 +13,7 @@ constexpr int kErrorAlignment = 16;
 
 struct FeedbackJob {
   int64_t rows, size, candidates, band, stride;
+  bool by_column;  // there is one candidate, and `steps` and `drops` are [rows, size]
   float lowest, highest, least_gap, relative_gap;
   const float* table;    // [kTableLevels], or null
   const float* targets;  // [rows, size]

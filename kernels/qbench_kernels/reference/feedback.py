@@ -34,8 +34,9 @@ class Levels(NamedTuple):
 def round_strip(
     levels: Levels, targets: Tensor, steps: Tensor, drops: Tensor, across: Tensor, pivots: Tensor, down: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The levels [rows, size] of `targets`, and each row's choice among `steps` and `drops` [rows, candidates].
+    """The levels [rows, size] of `targets`, and each row's choice among `steps` and `drops` [rows, 1, candidates].
 
+    Those may instead be [rows, size, 1], where they are settled and differ by column.
     `across[column, earlier]` and `down[row, earlier row's place in the band]` are the shares.
     """
     if down is None:
@@ -48,19 +49,25 @@ def round_strip(
         count = len(targets[rows])
         moved = targets[rows] + (down[rows, None, :place] @ errors[:count, :place])[:, 0]
         found[rows], chosen[rows] = _round_rows(levels, moved, steps[rows], drops[rows], across, pivots)
-        step, drop = (part[rows].gather(1, chosen[rows, None]) for part in (steps, drops))
+        step, drop = (picked(part[rows], chosen[rows]) for part in (steps, drops))
         errors[:count, place] = targets[rows] - (found[rows] * step - drop)
     return found, chosen
+
+
+def picked(candidates: Tensor, chosen: Tensor) -> Tensor:
+    """Each row's chosen step or drop, [rows, 1] or [rows, size]."""
+    return candidates.take_along_dim(chosen[:, None, None], 2)[..., 0]
 
 
 def _round_rows(
     levels: Levels, targets: Tensor, steps: Tensor, drops: Tensor, across: Tensor, pivots: Tensor
 ) -> tuple[Tensor, Tensor]:
-    gains, losses = torch.where(steps != 0, steps.reciprocal(), 0), torch.zeros_like(steps)
-    moved = targets.T[:, :, None].repeat(1, 1, steps.shape[1])  # [size, rows, candidates]; levels, once rounded
+    gains, losses = torch.where(steps.abs() > 2.0**-126, steps.reciprocal(), 0), torch.zeros_like(steps[:, 0])
+    moved = targets.T[:, :, None].repeat(1, 1, steps.shape[2])  # [size, rows, candidates]; levels, once rounded
     for column, pivot in enumerate(pivots):
-        level = levels.nearest((moved[column] + drops) * gains)
-        value = level * steps - drops
+        step, drop, gain = (part[:, column % steps.shape[1]] for part in (steps, drops, gains))
+        level = levels.nearest((moved[column] + drop) * gain)
+        value = level * step - drop
         losses += (moved[column] - value).square() * pivot
         moved[column + 1 :] += (targets[:, column, None] - value) * across[column + 1 :, column, None, None]
         moved[column] = level

@@ -318,6 +318,7 @@ class Inputs:
     def __init__(self, like: Tensor, keeps_hessian: bool) -> None:
         self.tokens = 0
         self.prior: Tensor | None = None  # it is added to the sum of x xᵀ
+        self.ridge = 0.0  # and this to that sum's diagonal
         self.peaks = like.new_zeros(like.shape[-1], dtype=torch.float32)  # the largest magnitude in each column
         self._sums = torch.zeros_like(self.peaks)
         self._keeps_hessian = keeps_hessian
@@ -350,6 +351,7 @@ class Inputs:
         assert self._keeps_hessian, "the method said that it needs no Hessian"
         lower = (self._summed(self._rows, None) if self._products is None else self._products).tril()
         total = lower.add_(lower.tril(-1).T)
+        total.diagonal().add_(self.ridge)
         return (total if self.prior is None else total.add_(self.prior)).div_(self.tokens)
 
     def _summed(self, parts: list[Tensor], total: Tensor | None) -> Tensor:

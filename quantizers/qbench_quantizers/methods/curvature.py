@@ -18,13 +18,16 @@ from qbench_quantizers.common.errors import QbenchError, first_line
 from qbench_quantizers.experts import routed_tokens
 from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.methods.calibration import Batch, Inputs, real_rows, run_batch
+from qbench_quantizers.methods.gptq import median_diagonal
 from qbench_quantizers.methods.stages import tensors_in
+from qbench_quantizers.planning.methods import is_lookup
 from qbench_quantizers.planning.roles import Role
 
 # All the weights' curvatures are held at once. They are cut to blocks on the diagonal, narrow enough to fit this.
 CURVATURE_BYTES = 1 << 30
 _WIDEST_BAND = 1024
-T = {"power": 0.5}
+# Against chance ties between outputs: for each row of a block, so many tokens of white noise.
+_NOISE_TOKENS = 4
 
 
 def fisher_sample(logits: Tensor, generator: torch.Generator) -> Tensor:
@@ -53,21 +56,21 @@ class Curvature:
 
     def __init__(self, model: nn.Module, refs: Mapping[str, ParameterRef]) -> None:
         self._model, self._refs = model, refs
-        rows = sum(ref.shape[-2] for ref in refs.values() if ref.entry.role != Role.HEAD)
+        rows = sum(ref.shape[-2] for ref in refs.values() if ref.entry.role != Role.HEAD and not is_lookup(ref.entry))
         self._widest = max(1, min(_WIDEST_BAND, CURVATURE_BYTES // max(4 * rows, 1)))
         self._bands: dict[str, list[Tensor]] = {}
         self._sizes: dict[_Use, Tensor] = {}  # |g|² for each row of the input. In a stack, for each token of the batch
-        self._totals: Counter[str] = Counter()
+        self._totals: dict[str, float] = defaultdict(float)
         self._tokens: Counter[str] = Counter()
-        self.lookups: dict[str, Inputs] = {}  # the gradients at the rows that a tied head's table gives
+        self.lookups: dict[str, Inputs] = {}  # the gradients at the rows that each table gives
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def run(self, index: int, batch: Batch) -> None:
         """Runs the model on a batch, forwards and backwards."""
         counts: dict[tuple[str, int | None], int] = defaultdict(int)
 
-        def tap(name: str, output: Tensor, matrix: int | None, is_lookup: bool) -> Tensor:
-            if is_lookup:
+        def tap(name: str, output: Tensor, matrix: int | None, is_table: bool) -> Tensor:
+            if is_table:
                 see = partial(self._see_lookup, name, batch)
             else:
                 see = partial(self._see, _Use(name, index, matrix, counts[name, matrix]), batch, routed_tokens())
@@ -107,7 +110,7 @@ class Curvature:
         sizes = torch.linalg.vector_norm(rows, dim=1).square_()
         if not (total := sizes.sum()).isfinite():
             raise _no_gradient(f"the gradient at {use.name} is NaN or overflows")
-        self._totals[use.name] += float(total)  # type: ignore[assignment]
+        self._totals[use.name] += float(total)
         self._tokens[use.name] += len(rows)
         if use.matrix is None:
             self._sizes[use] = sizes
@@ -115,7 +118,8 @@ class Curvature:
             self._sizes[use] = sizes.new_full((routed[1],), torch.nan).index_copy_(0, routed[0], sizes)
         if self._refs[use.name].entry.role == Role.HEAD:  # a vocabulary's curvature is nearly diagonal
             return
-        parts = rows.chunk(-(-rows.shape[1] // self._widest), 1)
+        # The root of each token's size is divided out, or a few tokens would make all of it.
+        parts = (rows * torch.where(sizes > 0, sizes**-0.25, 0)[:, None]).chunk(-(-rows.shape[1] // self._widest), 1)
         with torch.autocast(rows.device.type, enabled=False):
             products = [part.T @ part for part in parts]
         if use.name in self._bands:
@@ -124,12 +128,16 @@ class Curvature:
             self._bands[use.name] = products
 
     def _see_lookup(self, name: str, batch: Batch, gradient: Tensor) -> None:
-        rows = real_rows(batch, gradient, None)
+        # Gemma's table scales what it gives.
+        rows = real_rows(batch, gradient, None).float() * float(getattr(self._refs[name].layers[0], "embed_scale", 1))
         self.lookups.setdefault(name, Inputs(rows, keeps_hessian=True)).add(rows)
 
     def take(self, name: str) -> list[Tensor] | None:
         """The blocks on the diagonal of a weight's curvature. The experts of a stack share theirs."""
-        return self._bands.pop(name, None)
+        blocks = self._bands.pop(name, None)
+        for block in blocks or ():
+            block.diagonal().add_(median_diagonal(block) * _NOISE_TOKENS * len(block) / max(self._tokens[name], 1))
+        return blocks
 
     def mean_size(self, name: str) -> float:
         return self._totals[name] / max(self._tokens[name], 1)
@@ -143,7 +151,8 @@ class Curvature:
         for name in names:
             sizes, mean = self._sizes.get(_Use(name, batch, matrix, number)), self.mean_size(name)
             if sizes is not None and mean > 0:
-                found.append((sizes / mean) ** T["power"])
+                # Sizes are noisy, so the usual ones are evened out. The few that are huge, as a first token's, stay so.
+                found.append((sizes / mean) ** 0.4 + sizes / mean / 8)
         if not found:
             return None
         weights = torch.stack(found).mean(0)

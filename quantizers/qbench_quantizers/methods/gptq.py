@@ -29,11 +29,11 @@ def encode_gptq(weight: Tensor, format: Format, hessian: Tensor, damp: float, ac
     """Packs a weight by GPTQ. Its scales are fitted once, beforehand, so the order of columns need not be stored."""
     if codebook_type_of(format) is not None:
         order = sub_block_order(format, hessian, actorder).to(weight.device)
-        return round_to_codebook(weight, format, order, *_feedback(hessian, order, damp))
+        return round_to_codebook(weight, format, order, *factorize(hessian, order, damp))
     width = weight.shape[1]
     order = hessian.diagonal().argsort(descending=True, stable=True) if actorder else torch.arange(width)
     order = order.to(weight.device)
-    feedback, columns = _feedback(hessian, order, damp)[0], order.tolist()
+    feedback, columns = factorize(hessian, order, damp)[0], order.tolist()
     blocks = block_type_of(format)
     rounding = (
         _on_grid(weight, format, hessian, damp) if blocks is None else _in_blocks(weight, format, blocks, hessian, damp)
@@ -94,17 +94,23 @@ def _in_blocks(weight: Tensor, format: Format, type: BlockType, hessian: Tensor,
     return _Rounding(round, pack)
 
 
-def _feedback(hessian: Tensor, order: Tensor, damp: float) -> tuple[Tensor, Tensor]:
+def median_diagonal(matrix: Tensor) -> Tensor:
+    """The median of the diagonal's entries that are not 0, or 1 if all are."""
+    return torch.where(matrix.diagonal() > 0, matrix.diagonal(), torch.nan).nanmedian().nan_to_num(1.0)
+
+
+def factorize(hessian: Tensor, order: Tensor, damp: float, *, by_median: bool = False) -> tuple[Tensor, Tensor]:
     """How much of each earlier column's error (weight - value) is added to a column before it is rounded.
 
     With H = V Vᵀ and V upper triangular, that is V[earlier, column] / V[column, column]. It gives the same codes as
     the paper's updates by the Cholesky factor of H's inverse, and needs one factorization and no inverse.
-    Beside it comes V[column, column]², which is what a column's squared error then costs.
+    Beside it comes V[column, column]², which is what a column's squared error then costs. `damp` and those costs
+    are in units of the diagonal's mean, or with `by_median` of its median, which a few huge inputs do not move.
     """
     backwards = order.flip(0)
     matrix = hessian[backwards[:, None], backwards]
-    diagonal = matrix.diagonal() / matrix.diagonal().mean()
-    matrix /= matrix.diagonal().mean()
+    matrix /= median_diagonal(hessian) if by_median else matrix.diagonal().mean()
+    diagonal = matrix.diagonal() * (1 + 10 * _LEAST_PIVOT * by_median)  # or those inputs' pivots could vanish
     for added in (damp, *(more for more in _RESCUES if more > damp)):
         # A column that was always zero has no tie to any other, and so is rounded to nearest.
         matrix.diagonal().copy_(torch.where(diagonal > 0, diagonal + added, 1.0))

@@ -35,6 +35,10 @@ Pack = Callable[[ParameterRef, CalibrationResult], PackedWeight]
 _Seen = dict[Group, dict[int | None, Inputs]]
 
 
+def _is_table(ref: ParameterRef) -> bool:
+    return methods.is_lookup(ref.entry) or any(isinstance(layer, nn.Embedding) for layer in ref.layers)
+
+
 class Layerwise:
     """Calibrates and packs stage by stage. Its constructor checks the calibration data, and changes nothing."""
 
@@ -46,16 +50,19 @@ class Layerwise:
         self._refs = {name: one for name, one in packed.items() if any(act(one.entry) for act in acts)}
         self._idle: dict[str, list[str]] = defaultdict(list)
         self._folds: dict[Group, Fold] = {}
-        self._lookups = [ref for ref in packed.values() if methods.is_lookup(ref.entry)]
+        self._tables = [
+            name for name, ref in self._refs.items() if isinstance(steps.rounder, Qronos) and _is_table(ref)
+        ]
         self._sequential: Sequential | None = None
         self._stages: list[Stage] = []
+        self._is_finished = False  # by an earlier run
         batches = calibration.read_batches(model, inputs)
         # Scales change floats too, and those are not kept.
         self._resumes = resume.is_resuming() and steps.scaler is None
         if self._resumes and (finished := resume.recall(_FINISHED)) is not None:
             idle, names = finished
             if all(self._recall([name]) for name in names):
-                self._idle, self._staged = defaultdict(list, idle), list[str](names)
+                self._idle, self._staged, self._is_finished = defaultdict(list, idle), list[str](names), True
                 return
         with calibrating(model):
             if isinstance(steps.rounder, Qronos):
@@ -69,13 +76,16 @@ class Layerwise:
                 f'method: "{steps.name}" finds no norm or linear layer in this model that its scales fold into. '
                 "Remove fold=only."
             )
-        self._staged = [name for stage in self._stages for name in stage.names]
+        for stage in self._stages:
+            rests = (tuple(name for name in group if name not in self._tables) for group in stage.groups)
+            stage.groups = list(filter(None, rests))
+        self._staged = [*self._tables, *(name for stage in self._stages for name in stage.names)]
         self._idle["weights"] = sorted(self._refs.keys() - self._staged, key=list(self._refs).index)
 
     def run(self, pack: Pack, peaks: SharedPeaks) -> None:
         """Installs every weight that calibration reaches."""
         with calibrating(self._model):
-            if not self._stages:  # an earlier run finished them all
+            if self._is_finished:
                 for name in self._staged:
                     self._install_kept([name], pack)
             if self._sequential is not None:
@@ -137,22 +147,16 @@ class Layerwise:
     def _install_kept(self, names: Sequence[str], pack: Pack) -> None:
         for name, ready in self._recall(names).items():
             self._refs[name].install(pack(self._refs[name], CalibrationResult(ready=ready)))
-            self._idle.update(resume.recall(f"notices {name}") or {} if self._stages else {})
+            if not self._is_finished:
+                self._idle.update(resume.recall(f"notices {name}") or {})
 
     def _pack_tables(self, sequential: Sequential, pack: Pack) -> None:
         """Packs what is looked up before the blocks, which then cancel some of its errors."""
-        for ref in self._lookups:
-            ref.install(pack(ref, CalibrationResult()))
-        last = self._stages[-1]
-        tied = [name for name in last.names if any(isinstance(one, nn.Embedding) for one in self._refs[name].layers)]
-        last.groups = [rest for group in last.groups if (rest := tuple(one for one in group if one not in tied))]
-        for name in tied:
+        for name in self._tables:
             if self._recall([name]):
                 self._install_kept([name], pack)
                 continue
-            result = sequential.of_table(name)
-            self._note_gaps((name,), result.inputs)
-            self._refs[name].install(pack(self._refs[name], result))
+            self._refs[name].install(pack(self._refs[name], sequential.of_table(name)))
             self._keep([name])
 
     def _pack_stage(self, stage: Stage, pack: Pack, peaks: SharedPeaks) -> None:

@@ -8,7 +8,6 @@ also cancels what it can of the stream's error.
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,9 +19,11 @@ from qbench_quantizers.layers.blocks import blocks_of
 from qbench_quantizers.layers.mapped import Read
 from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.methods.calibration import Inputs, real_rows, watching
-from qbench_quantizers.methods.curvature import Curvature
-from qbench_quantizers.methods.feedback import factorize
+from qbench_quantizers.methods.gptq import factorize, median_diagonal
 from qbench_quantizers.methods.stages import FinishedError, Group, Stage, tensors_in
+
+# (a batch's index, the matrix of a stack, how many products came before) -> how much each row of the input counts
+Weigh = Callable[[int, int | None, int], Tensor | None]
 
 # The float model's values that are held in memory for one stage. Tokens beyond this are not matched.
 KEPT_BYTES = 4 << 30
@@ -98,7 +99,7 @@ class FloatValues:
     def __init__(self, model: nn.Module) -> None:
         self._scratch = split.scratch if (split := blocks_of(model)) else None
         self._reads: dict[tuple[str, int], list[Read]] = {}
-        self._bytes, self._full_from = 0, None
+        self._bytes = 0
 
     def add(self, name: str, batch: int, rows: Tensor) -> None:
         if self._bytes > KEPT_BYTES:
@@ -138,13 +139,26 @@ class FloatValues:
             stack.enter_context(place.watching(see))
 
 
-@dataclass
+class Factors(NamedTuple):
+    """A Hessian as `factorize` gives it. The strong columns come last, where they take all that they can explain."""
+
+    order: Tensor
+    shares: Tensor
+    pivots: Tensor
+
+    @classmethod
+    def of(cls, hessian: Tensor) -> "Factors":
+        order = hessian.diagonal().argsort(stable=True)
+        shares, pivots = factorize(hessian, order, T["damp"], by_median=True)
+        return cls(order, shares, pivots * median_diagonal(hessian))
+
+
 class Misses:
     """The products of what the quantized model misses with a layer's inputs, for each half of the data."""
 
-    in_outputs: bool  # whether what is missed is the layer's output; otherwise its input
-
-    def __post_init__(self) -> None:
+    def __init__(self, *, in_outputs: bool) -> None:
+        """What is missed is the layer's output, or else its input."""
+        self._in_outputs = in_outputs
         self._products: dict[int, Tensor] = {}
         self._tokens: Counter[int] = Counter()
 
@@ -153,35 +167,29 @@ class Misses:
         self._products[half] = self._products[half].add_(product) if half in self._products else product
         self._tokens[half] += len(rows)
 
-    def corrected(self, weights: Sequence[Tensor], inputs: Inputs) -> list[Tensor]:
+    def corrected(self, weights: Sequence[Tensor], factors: Factors) -> list[Tensor]:
         """The weights that make up for it best. A change is trusted only as far as the two halves agree on it."""
         if len(self._products) < 2:
             return list(weights)
-        hessian, whole = inputs.hessian, torch.cat([weight.float() for weight in weights])
-        # Strong columns come last in a factor's order, where they take all that they can explain.
-        order = hessian.diagonal().argsort(stable=True, descending=T["shrink"] == "reverse")
-        shares, pivots = factorize(hessian, order, T["damp"])
+        (order, shares, pivots), whole = factors, torch.cat([weight.float() for weight in weights])
         solve = partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
         halves = []
         for half, product in self._products.items():
             mean = solve(shares, product[:, order] / self._tokens[half], upper=False)
-            halves.append(mean if self.in_outputs else whole @ mean)
+            halves.append(mean if self._in_outputs else whole @ mean)
         first, second = (count / self._tokens.total() for count in self._tokens.values())
         mean, noise = first * halves[0] + second * halves[1], (halves[0] - halves[1]).square_().mul_(first * second)
         # Each row has an equal say in how far a column is trusted.
         says = (mean.square() + noise).mv(1 / pivots).reciprocal().nan_to_num(0.0, 0.0)
         trust = (1 - (says @ noise) / (says @ mean.square())).nan_to_num(0.0, 0.0, 0.0).clamp(min=0)
-        if T["shrink"] == "none":
-            trust = torch.ones_like(trust)
         if T["log"] is not None:
-            T["log"].append((self.in_outputs, [round(float(p.mean()), 2) for p in trust.chunk(4)]))
-        trust *= self._tokens.total() / inputs.tokens
+            T["log"].append((self._in_outputs, [round(float(p.mean()), 2) for p in trust.chunk(4)]))
         whole[:, order] += solve(shares.T, mean * (trust / pivots), upper=True)
         return list(whole.split([len(weight) for weight in weights]))
 
 
 def collect(
-    stage: Stage, group: Group, ref: ParameterRef, place: Sum | None, floats: FloatValues, curvature: Curvature | None
+    stage: Stage, group: Group, ref: ParameterRef, place: Sum | None, floats: FloatValues, weigh: Weigh
 ) -> tuple[dict[int | None, Inputs], Misses]:
     """Runs the stage as far as the group needs, for its inputs and what those miss."""
     seen, misses = dict[int | None, Inputs](), Misses(in_outputs=place is not None)
@@ -198,8 +206,8 @@ def collect(
 
     def see(index: int, counts: Counter[int | None], _: str, found: Tensor, matrix: int | None) -> None:
         number, counts[matrix] = counts[matrix], counts[matrix] + 1
-        weights = curvature and curvature.token_weights(group, index, matrix, number)
-        roots = 1.0 if weights is None or len(weights) != len(found) else weights.sqrt()[:, None]
+        weights = weigh(index, matrix, number)
+        roots = 1.0 if weights is None or len(weights) != len(found) else weights.to(found.device).sqrt()[:, None]
         with torch.autocast(found.device.type, enabled=False):
             rows = found.float() * roots
             if matrix not in seen:

@@ -12,19 +12,23 @@ from qbench_quantizers.formats import Format
 from qbench_quantizers.formats.ggml import block_type_of
 from qbench_quantizers.grids import Grid, Scales, grid_of
 from qbench_quantizers.grids.base import LayoutGrid
+from qbench_quantizers.grids.floating import OcpGrid
 from qbench_quantizers.packed import PackedTensor
 
 CANDIDATES = 128
 _GOLDEN = (5**0.5 - 1) / 2
 _LARGEST_HALF = 65504.0
-T = {"clip": 1.5, "grow": 0.15, "head": 1.0, "aclip": 1.2, "agrow": 0.5}
+# How far a candidate's range may end inside the targets' own, in gaps between levels; and outside it.
+_CLIPPED, _GROWN, _GROWN_GAPS = 1.2, 0.2, 0.5
+T = {"head": 1.0}
 
 
 class ScaleSearch(ABC):
     """Offers candidates for one group of columns after another, and packs what was chosen."""
 
     levels: Levels
-    group: int | None  # the columns that share a scale. None where the scales are fixed, and span the rows
+    group: int  # the columns that share a scale
+    is_fine = True  # whether a group has many scales to choose from that are about as good
 
     @abstractmethod
     def offer(self, column: int, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,14 +66,14 @@ def _spanning(levels: Levels, targets: Tensor) -> Tensor:
 
 def _symmetric(levels: Levels, gaps: float, targets: Tensor, count: int) -> Tensor:
     """Steps around that one. Those below it clip the largest target by up to a gap or so."""
-    least = max(1 - 2 * T["clip"] / gaps, 0.5)
-    return _spanning(levels, targets) * (least + (1 + T["grow"] - least) * _evenly(count, targets.device)[0])
+    least = max(1 - 2 * _CLIPPED / gaps, 0.5)
+    return _spanning(levels, targets) * (least + (1 + _GROWN - least) * _evenly(count, targets.device)[0])
 
 
 def _affine(gaps: float, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """Steps and drops, for ranges whose ends each lie a little inside or outside the targets' own."""
-    gap, clip = (high - low) / gaps, min(T["aclip"], gaps / 4)
-    grow = max(T["agrow"], gaps / 30) if gaps > 3 else 0.2
+    gap, clip = (high - low) / gaps, min(_CLIPPED, gaps / 4)
+    grow = max(_GROWN_GAPS, gaps / 30) if gaps > 3 else 0.2
     first, second = ((clip + grow) * share - grow for share in _evenly(CANDIDATES, low.device))
     return gap * (1 - (first + second) / gaps), -(low + gap * first)
 
@@ -80,8 +84,6 @@ def _half(values: Tensor) -> Tensor:
 
 class _InBlocks(ScaleSearch):
     """A GGML type. The units that a k-quant's sub-blocks share are set first, so that the widest of them just fits."""
-
-    group: int
 
     def __init__(self, weight: Tensor, format: Format, type: BlockType) -> None:
         self._format, self._type, self.group = format, type, type.size
@@ -145,8 +147,9 @@ class _OnGrid(ScaleSearch):
     """An integer or small float format. A scale that spans several rows, or a long run of columns, stays as fitted."""
 
     def __init__(self, weight: Tensor, grid: Grid) -> None:
-        self._grid, self.group = grid, grid.tile.cols
-        self._is_fixed = grid.tile.rows != 1 or self.group is None or self.group > WIDEST_STRIP
+        self._grid, self.group = grid, grid.tile.cols or weight.shape[1]
+        self._is_fixed = grid.tile.rows != 1 or grid.tile.cols is None or self.group > WIDEST_STRIP
+        self.is_fine = not self._is_fixed and not isinstance(grid, OcpGrid)
         self.levels = Levels(grid.lowest, grid.highest)
         if (element := grid.element) is not None:
             gap = 2.0**-element.mantissa_bits
@@ -177,7 +180,7 @@ class _OnGrid(ScaleSearch):
     def take(self, column: int, chosen: Tensor) -> None:
         own: Scales = self._grid.at(self._scales, column)
         for kept, offered in ((own.scale, self._offered.scale), (own.zero, self._offered.zero)):
-            if not self._is_fixed and kept is not None and offered is not None:
+            if kept is not None and offered is not None:
                 kept.copy_(offered.gather(1, chosen[:, None]))
 
     def pack(self, levels: Tensor) -> PackedTensor:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial, reduce
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,17 @@ from qbench_quantizers.layers.blocks import find_stacks
 from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.methods.calibration import Batch, CalibrationResult, Inputs
 from qbench_quantizers.methods.curvature import Curvature
-from qbench_quantizers.methods.matching import FloatValues, Sum, collect, find_sums
+from qbench_quantizers.methods.matching import Factors, FloatValues, Sum, collect, find_sums
 from qbench_quantizers.methods.stages import Group, Recording, Stage, plan_stages
+from qbench_quantizers.planning.methods import is_lookup
+from qbench_quantizers.planning.roles import Role
 
 # An expert's Hessian starts from its stack's mean, which counts as this many tokens for each column.
 _POOLED_TOKENS = 0.25
-T = {"match": True, "lookups": 1.0}
+# Against chance ties between columns: for each column, so many tokens of white noise.
+_NOISE_TOKENS = 4
+_ATTENDED, _FIRST_TOKEN = (Role.ATTN_K, Role.ATTN_V, Role.ATTN_QKV), 32
+T = {"match": True, "lookups": 1.0, "noise": 4, "first": 32}
 
 
 class Sequential:
@@ -27,6 +33,7 @@ class Sequential:
     ) -> None:
         """Runs the float model over the batches, and changes nothing."""
         self._refs, self._curvature = refs, Curvature(model, refs) if has_curvature else None
+        refs = {name: ref for name, ref in refs.items() if not is_lookup(ref.entry)}
         stacks = find_stacks(model, {layer for ref in refs.values() for layer in ref.layers})
         inside = {module for stack in stacks for block in stack for module in block.modules()}
         outside = {name for name, ref in refs.items() if inside.isdisjoint(ref.layers)}
@@ -42,17 +49,24 @@ class Sequential:
         self._sums: dict[Group, Sum] = {}
 
     def of_table(self, name: str) -> CalibrationResult:
-        """For a head that is tied to the embedding. It is rounded first, so that the blocks see its errors."""
-        ref, inputs = self._refs[name], None
+        """For a table that is looked up, and may be the head too. It is rounded first, so the blocks see its errors."""
+        weight, curvature = self._refs[name].weight(), self._curvature
+        inputs = Inputs(weight, keeps_hessian=True)
         for batch, number, stored in self._outer.batches(name):
-            rows = stored.to(ref.weight().device, torch.float32)
-            weights = self._curvature and self._curvature.token_weights((name,), batch, None, number)
-            inputs = inputs or Inputs(rows, keeps_hessian=True)
+            rows = stored.to(weight.device, torch.float32)
+            weights = curvature and curvature.token_weights((name,), batch, None, number)
             inputs.add(rows if weights is None else rows * weights.sqrt()[:, None])
-        if inputs and self._curvature and (size := self._curvature.mean_size(name)) and name in self._curvature.lookups:
-            # A row's errors cost where it is looked up too, and that curvature lies along the same axis.
-            inputs.prior = self._curvature.lookups.pop(name).hessian * (T["lookups"] * inputs.tokens / size)
-        return CalibrationResult(inputs={None: inputs} if inputs else {})
+        # The curvature where a row is looked up lies along the same axis as the Hessian of a head.
+        lookups = curvature and curvature.lookups.pop(name, None)
+        if curvature and lookups and inputs.tokens and (size := curvature.mean_size(name)):
+            inputs.prior = lookups.hessian * (T["lookups"] * inputs.tokens / size)
+        elif lookups and lookups.peaks.any():
+            inputs = lookups
+        elif not inputs.tokens:
+            inputs.add(torch.eye(weight.shape[-1], device=weight.device))
+        with torch.autocast(weight.device.type, enabled=False):
+            inputs.ridge = _ridge(Factors.of(inputs.hessian))
+        return CalibrationResult(inputs={None: inputs})
 
     def enter(self, stage: Stage, *, records: bool) -> None:
         """Runs a stage while it is still float. With `records`, it keeps what the stage's weights will be held to."""
@@ -78,19 +92,37 @@ class Sequential:
         """The group's `results`, with their inputs, their corrected weights and their curvatures."""
         refs, is_outer = [self._refs[name] for name in group], stage.scope is stage.model
         floats, place = (self._outer, None) if is_outer else (self._inner, self._sums.get(group))
-        inputs, misses = collect(stage, group, refs[0], place, floats, self._curvature)
+        weigh = partial(self._curvature.token_weights, group) if self._curvature else partial(_by_place, stage, refs)
+        inputs, misses = collect(stage, group, refs[0], place, floats, weigh)
         targets: Sequence[Tensor | None] = [None] * len(group)
-        if None in inputs and inputs[None].peaks.isfinite().all() and T["match"]:
-            with torch.autocast(inputs[None].peaks.device.type, enabled=False):
-                targets = misses.corrected([ref.weight() for ref in refs], inputs[None])
-        elif len(inputs) > 1:
-            pooled = sum(one.hessian * one.tokens for one in inputs.values())
-            pooled *= _POOLED_TOKENS * refs[0].shape[-1] / sum(one.tokens for one in inputs.values())
+        if inputs and all(one.peaks.isfinite().all() for one in inputs.values()):
+            tokens = sum(one.tokens for one in inputs.values())
+            pooled = reduce(Tensor.add_, (one.hessian.mul_(one.tokens / tokens) for one in inputs.values()))
+            with torch.autocast(pooled.device.type, enabled=False):
+                factors = Factors.of(pooled)
+                if None in inputs and T["match"]:
+                    targets = misses.corrected([ref.weight() for ref in refs], factors)
+            prior = None if None in inputs else pooled * (_POOLED_TOKENS * len(pooled))
             for one in inputs.values():
-                one.prior = pooled
+                one.prior, one.ridge = prior, _ridge(factors)
+        curvatures = [self._curvature.take(name) if self._curvature else None for name in group]
         return {
-            name: replace(
-                results[name], inputs=inputs, target=target, curvature=self._curvature and self._curvature.take(name)
-            )
-            for name, target in zip(group, targets, strict=True)
+            name: replace(results[name], inputs=inputs, target=target, curvature=curvature)
+            for name, target, curvature in zip(group, targets, curvatures, strict=True)
         }
+
+
+def _ridge(factors: Factors) -> float:
+    """What is added to the diagonal of the sum of x xᵀ. The noise is as strong as a typical column's own part."""
+    return T["noise"] * len(factors.pivots) * float(factors.pivots.log().mean().exp())
+
+
+def _by_place(stage: Stage, refs: Sequence[ParameterRef], index: int, *_: object) -> Tensor | None:
+    """Without gradients, tokens count alike, but for the key and value of a sequence's first, which all attend to."""
+    batch = stage.batches[index]
+    ids = batch.kwargs.get("input_ids", next(iter(batch.args), None))
+    if not (torch.is_tensor(ids) and ids.ndim == 2 and any(ref.entry.role in _ATTENDED for ref in refs)):
+        return None
+    weights = torch.ones(ids.shape)
+    weights[:, 0] = T["first"]
+    return weights.flatten()

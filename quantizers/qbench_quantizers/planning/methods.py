@@ -325,7 +325,8 @@ def clips(entry: PlanEntry, method: str | None) -> bool:
 def rounds(entry: PlanEntry, method: str | None) -> bool:
     """Whether the method's rounder chooses this entry's codes."""
     steps = steps_of(method)
-    if steps.rounder is None or entry.format is None or (steps.rounds_with_data and entry.role in _LOOKUP_ROLES):
+    needs_inputs = steps.rounds_with_data and not isinstance(steps.rounder, Qronos)
+    if steps.rounder is None or entry.format is None or (needs_inputs and is_lookup(entry)):
         return False
     return _serves(steps.rounder, get_format(entry.format))
 
