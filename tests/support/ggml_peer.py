@@ -12,7 +12,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from packed_planes import ggml_type
+from llama_cpp_reference import GGML_TYPES
 
 MISSING = "ggml is the peer: run `pip install llama-cpp-python`"
 
@@ -87,7 +87,7 @@ class Products:
         device = ggml.backend_get_device(self._backend)
 
         for buffer_type in _buffer_types(device):
-            self._build(ggml_type(kind), copies, x, buffer_type)
+            self._build(GGML_TYPES["ggml_mxfp4" if kind == "mxfp4" else kind], copies, x, buffer_type)
             if ggml.backend_dev_supports_op(device, self._products[0]):
                 break
         self.buffer = ggml.backend_buft_name(buffer_type).decode()
