@@ -8,7 +8,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +48,7 @@ class _Bits(NamedTuple):
 
     def places(self, count: int) -> NDArray[np.intp]:
         runs, within = np.divmod(np.arange(count), self.run)
-        return self.first + runs * self.stride + within * self.bits
+        return np.asarray(self.first + runs * self.stride + within * self.bits)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class CodebookType:
 
     def write(self, fields: Fields) -> Bytes:
         """Blocks [blocks, bytes]. The units are rounded to float16."""
-        stored = fields._asdict() | {
+        stored: dict[str, NDArray[Any]] = fields._asdict() | {
             "units": fields.units.astype(np.float16).view(np.uint16)[:, None],
             "signs": fields.signs[:, :: 32 // self._counts["signs"]],
         }
@@ -112,7 +112,7 @@ class CodebookType:
         """[blocks, count, size]: the weights, before their units and scales."""
         levels = codebooks.grid(self.kind).astype(np.float32)[fields.points].reshape(-1, 32, 8)
         if self.shifts:
-            levels += np.float32([codebooks.IQ1_SHIFT, -codebooks.IQ1_SHIFT])[fields.signs, None]
+            levels += np.where(fields.signs, -codebooks.IQ1_SHIFT, codebooks.IQ1_SHIFT)[..., None]
         else:
             levels *= _sign_factors()[fields.signs] * np.float32(self.gain)
         return levels.reshape(-1, self.count, self.size)
