@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -147,7 +147,7 @@ def pack_model(
             plan = _with_rounded_floats(model, plan)
         plan = install_activations(model, plan, scheme, batches)
         if steps.finetune and batches is not None:
-            notices += distil(model, batches, **asdict(steps.finetune))
+            notices += distil(model, batches, steps)
         for ref, original, result in untrained:
             trained = ref.installed()
             assert trained is not None

@@ -17,7 +17,66 @@ from qbench_quantizers.packed_weight import PackedWeight
 _EMPTY_RANGE = 0.1
 
 
-class SimulatedWeight(PackedWeight):
+class TrainableWeight(PackedWeight):
+    """Stands in for a packed weight, and computes with `values` that have gradients. `tensor` packs them."""
+
+    padding_idx: int | None = None  # the row that gets no gradient from a lookup
+
+    def __init__(self, source: PackedWeight) -> None:
+        """It takes over the children and the kept floats of `source`."""
+        super().__init__(source.tensor(), like=source.placeholder)
+        self._buffers.clear()
+        self._operand_keys = ()
+        self._forget()
+        _hand_over(source, self)
+
+    def values(self, matrix: int | None = None) -> Tensor:
+        """The float32 values that the packed weight would decode to."""
+        raise NotImplementedError
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return nn.functional.embedding(indices, self.values(), self.padding_idx)
+
+    def product(self, x: Tensor, bias: Tensor | None, matrix: int | None) -> Tensor:
+        return nn.functional.linear(x, self.values(matrix).to(x.dtype), bias)
+
+    def frozen(self) -> PackedWeight:
+        """A packed weight with exactly these values. It shares this one's children."""
+        weight = PackedWeight(self.tensor(), like=self.placeholder)
+        _hand_over(self, weight)
+        return weight
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None, matrix: int | None = None) -> Tensor:
+        if not self.enabled:
+            return super().multiply(x, bias, matrix)
+        return self.product(self._input(x, matrix), bias, matrix)
+
+    def multiply_groups(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if not self.reads_inputs:
+            return super().multiply_groups(x, bias)
+        return grouped_product(self._input(x, None), self.values().to(x.dtype), bias)
+
+    def decode(self, dtype: torch.dtype | None = None, matrix: int | None = None) -> Tensor:
+        if not self.enabled:
+            return super().decode(dtype, matrix)
+        dtype = dtype or self.placeholder.dtype
+        return self._restored(self.values(matrix).to(self._decoding_dtype(dtype)), dtype, matrix)
+
+    def lookup(self, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        if not self.enabled:
+            return super().lookup(indices, dtype)
+        dtype = dtype or self.placeholder.dtype
+        return self._restored(self.rows(indices).to(self._decoding_dtype(dtype)), dtype, None)
+
+    def _input(self, x: Tensor, matrix: int | None) -> Tensor:
+        if self.transform is not None:
+            x = self.transform(x, matrix)
+        return x if self.activations is None else self.activations(x, matrix)
+
+    def _bind_on_device(self) -> None: ...
+
+
+class SimulatedWeight(TrainableWeight):
     """A trainable, fake-quantized weight. It holds floats, but its values are always ones that the format can store.
 
     `latent` is the weight before rounding. Each scale is its starting value times exp(`log_scale`), so it stays
@@ -29,17 +88,12 @@ class SimulatedWeight(PackedWeight):
     zero_point: nn.Parameter | None
     first_step: Tensor | None
     matrix_scale: Tensor | None
-    padding_idx: int | None = None  # the row that gets no gradient from a lookup
 
     def __init__(self, source: PackedWeight) -> None:
         """It starts with exactly the values of `source`, and takes over its children and its kept floats."""
+        super().__init__(source)
         packed = source.tensor()
-        super().__init__(packed, like=source.placeholder)
-        self._buffers.clear()
-        self._operand_keys = ()
-        self._forget()
         self._grid = grid_of(packed.format)
-        _hand_over(source, self)
         values = packed.decode()
         floats = values if source.floats is None else source.floats.to(values)
         if source.floats is not None and source.transform is not None:
@@ -67,12 +121,6 @@ class SimulatedWeight(PackedWeight):
         values: Tensor = _StraightThrough.apply(latent, *spread, grid, *self._rounded(matrix))  # type: ignore[no-untyped-call]
         return values
 
-    def frozen(self) -> PackedWeight:
-        """A packed weight with exactly these values. It shares this one's children."""
-        weight = PackedWeight(self.tensor(), like=self.placeholder)
-        _hand_over(self, weight)
-        return weight
-
     def tensor(self, matrix: int | None = None) -> PackedTensor:
         """Packs the current values, afresh on each call."""
         if not all(parameter.isfinite().all() for parameter in self.parameters(recurse=False)):
@@ -84,37 +132,8 @@ class SimulatedWeight(PackedWeight):
             codes = torch.stack([self._rounded(index)[0] for index in range(self.shape[0])])
         return self._grid.pack(codes, scales)
 
-    def multiply(self, x: Tensor, bias: Tensor | None = None, matrix: int | None = None) -> Tensor:
-        if not self.enabled:
-            return super().multiply(x, bias, matrix)
-        x = self._input(x, matrix)
-        return nn.functional.linear(x, self.values(matrix).to(x.dtype), bias)
-
-    def multiply_groups(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not self.reads_inputs:
-            return super().multiply_groups(x, bias)
-        return grouped_product(self._input(x, None), self.values().to(x.dtype), bias)
-
-    def decode(self, dtype: torch.dtype | None = None, matrix: int | None = None) -> Tensor:
-        if not self.enabled:
-            return super().decode(dtype, matrix)
-        dtype = dtype or self.placeholder.dtype
-        return self._restored(self.values(matrix).to(self._decoding_dtype(dtype)), dtype, matrix)
-
-    def lookup(self, indices: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        if not self.enabled:
-            return super().lookup(indices, dtype)
-        dtype = dtype or self.placeholder.dtype
-        rows = nn.functional.embedding(indices, self.values(), self.padding_idx)
-        return self._restored(rows.to(self._decoding_dtype(dtype)), dtype, None)
-
     def extra_repr(self) -> str:
         return f"simulated {super().extra_repr()}"
-
-    def _input(self, x: Tensor, matrix: int | None) -> Tensor:
-        if self.transform is not None:
-            x = self.transform(x, matrix)
-        return x if self.activations is None else self.activations(x, matrix)
 
     def _free_scales(self, matrix: int | None) -> tuple[Tensor, Tensor | None]:
         assert self.first_step is not None
@@ -139,8 +158,6 @@ class SimulatedWeight(PackedWeight):
         zero = None if scales.zero is None else torch.where(empty, (grid.highest + 1) // 2, scales.zero)
         whole = scales.matrix if scales.matrix is None or (scales.matrix > 0).all() else None
         return grid.storable(torch.where(empty, usual, step), zero, whole)
-
-    def _bind_on_device(self) -> None: ...
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keeps what is trained float32 under `.half()`, where a small update would be rounded away."""

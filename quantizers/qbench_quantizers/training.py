@@ -1,26 +1,29 @@
 """Quantization-aware training: makes packed weights trainable and packs them again, and the method "finetune"."""
 
 import math
-import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qbench_quantizers.activations.attaching import disable_quantization
 from qbench_quantizers.activations.quantizer import Quantizer
 from qbench_quantizers.common.errors import QbenchError, at
-from qbench_quantizers.grids import grid_of
 from qbench_quantizers.layers.parameters import check_model, install, packed_names, use_at
-from qbench_quantizers.methods.calibration import Batch, calibrating, read_batches, run_batch
-from qbench_quantizers.methods.stages import tensors_in
+from qbench_quantizers.methods.calibration import Batch, calibrating, read_batches
+from qbench_quantizers.methods.distilling.descent import Descent
+from qbench_quantizers.methods.distilling.losses import Mode, OutputLoss, loss_for
+from qbench_quantizers.methods.distilling.student import StudentWeight
+from qbench_quantizers.methods.distilling.vectors import Vectors
 from qbench_quantizers.modules import PackedEmbedding, packed_weights
 from qbench_quantizers.packed_weight import PackedWeight
+from qbench_quantizers.planning.methods import Steps
 from qbench_quantizers.simulated_weight import SimulatedWeight
 
-# The loss is compared before and after training on this many inputs.
-_PROBES = 4
+_MOST_HELD_OUT = 6
 
 
 def freeze(model: nn.Module) -> None:
@@ -39,12 +42,10 @@ def freeze(model: nn.Module) -> None:
     _replace(model, lambda weight: frozen.get(weight, weight))
 
 
-def thaw(model: nn.Module, *, keep_float: bool, grids_only: bool = False) -> None:
+def thaw(model: nn.Module, *, keep_float: bool) -> None:
     """Makes every packed weight and static range trainable."""
 
     def simulated(weight: PackedWeight) -> PackedWeight:
-        if grids_only and grid_of(weight.format) is None:
-            return weight
         new = SimulatedWeight(weight)
         weight.floats = None
         new.floats = new.floats if keep_float else None
@@ -75,70 +76,73 @@ def check_enabled(model: nn.Module) -> None:
         raise QbenchError(f"{name}: its quantization is switched off. Make this call outside disable_quantization.")
 
 
-def distil(model: nn.Module, inputs: Iterable[Any], *, steps: int, lr: float, scale_lr: float) -> list[str]:
-    """Trains a model that was packed with its floats kept, and packs it again. Returns any notices.
+def distil(model: nn.Module, inputs: Iterable[Any], steps: Steps) -> list[str]:
+    """Trains a model that was packed with its floats kept, and returns any notices.
 
-    Only packed weights and scales learn, so the model with quantization switched off is still the teacher.
+    With quantization switched off, the model is its own teacher. What it learned is kept only if that brings it nearer
+    to the teacher on inputs that it did not learn from.
     """
-    batches, known = read_batches(model, inputs), set(model.parameters())
-    thaw(model, keep_float=True, grids_only=True)
-    latents = [module.latent for module in model.modules() if isinstance(module, SimulatedWeight)]
-    known.update(latents)
-    scales = [parameter for parameter in model.parameters() if parameter not in known and parameter.requires_grad]
+    assert steps.finetune is not None
+    options, names, teacher = steps.finetune, packed_names(model), partial(disable_quantization, model)
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    heads = [] if head is None else packed_weights(head).values()
     # In eval mode, since dropout would be noise between the two models.
-    with calibrating(model), torch.inference_mode(False), torch.enable_grad():
-        before = _probe(model, batches)
-        optimizer = torch.optim.Adam([{"params": latents, "lr": lr}, {"params": scales, "lr": scale_lr}])
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * step / steps)) / 2)
-        for step, batch in zip(range(steps), _shuffled(batches), strict=False):
-            loss = _loss(model, batch)
-            if not loss.isfinite():
-                raise QbenchError(f"method: the loss is {float(loss)} at step {step + 1}. Lower finetune's lr.")
-            if loss.requires_grad:
-                loss.backward(inputs=[*latents, *scales])
-                optimizer.step()
-                optimizer.zero_grad()
-                schedule.step()
-        after = _probe(model, batches)
-    freeze(model)
-    if after < before or not before:
-        return []
-    return [f"finetune did not lower its loss ({before:.3g} before, {after:.3g} after). Try another lr, or more steps"]
+    with torch.inference_mode(False), calibrating(model), ExitStack() as undo:
+        learned_from, held_out = _split(read_batches(model, inputs))
+        before, vectors = _held_out_loss(model, held_out, nullcontext), Vectors(model)
+        if not before:
+            return []
+        stride = 2 if any(options.serves(one.format) for one in heads) else 4
+        loss = loss_for(model, teacher, learned_from, stride, keeps=options.steps > len(learned_from))
+        students = {
+            weight: StudentWeight(weight, is_nearest=steps.rounder is None, is_head=weight in heads)
+            for weight in names
+            if options.serves(weight.format) and weight.shape.numel()
+        }
+        undo.callback(_install, model, names, {})
+        _install(model, names, students)
+        quantizers = static_quantizers(model)
+        for quantizer in quantizers:
+            quantizer.learn()
+            undo.callback(setattr, quantizer, "log_gain", None)
+        gains = [one.log_gain for one in quantizers if one.log_gain is not None]
+        matrices = [matrix for student in students.values() for matrix in student.matrices]
+        with torch.enable_grad():
+            is_finite = Descent(matrices, vectors, gains, options).run(loss, learned_from)
+        after, values = math.nan, vectors.values(as_stored=True)
+        if is_finite:
+            _install(model, names, {weight: student.frozen() for weight, student in students.items()})
+            after = _held_out_loss(model, held_out, partial(vectors.standing_in, values))
+        if not after < before:
+            return [
+                f"finetune did not lower its loss on held-out inputs ({before:.3g} before, {after:.3g} after), and "
+                "was undone. Try more calibration inputs, more steps or lower rates"
+            ]
+        undo.pop_all()
+        for quantizer in quantizers:
+            quantizer.settle()
+        for parameter, learned in values.items():
+            parameter.data = learned
+    return ["finetune was judged on its only input. Give it more"] if held_out is learned_from else []
 
 
-def _shuffled(batches: list[Batch]) -> Iterator[Batch]:
-    order = random.Random(0)
-    while batches:
-        yield from order.sample(batches, len(batches))
+def _install(
+    model: nn.Module, names: Mapping[PackedWeight, list[str]], new: Mapping[PackedWeight, PackedWeight]
+) -> None:
+    """Puts each weight's entry of `new` in its place, or else the weight itself."""
+    for weight, own in names.items():
+        install(model, own, new.get(weight, weight), use_at(model, own[0]))
 
 
-@torch.no_grad()
-def _probe(model: nn.Module, batches: list[Batch]) -> float:
-    losses = [float(_loss(model, batch)) for batch in batches[:_PROBES]]
-    return sum(losses) / max(len(losses), 1)
+def _split(batches: list[Batch]) -> tuple[list[Batch], list[Batch]]:
+    """The inputs to learn from, and a few from all parts of the data that are held out. A single one serves as both."""
+    if len(batches) == 1:
+        return batches, batches
+    gap = len(batches) // min(max(len(batches) // 16, 1), _MOST_HELD_OUT)
+    held = range(gap - 1, len(batches), gap)
+    return [one for index, one in enumerate(batches) if index not in held], [batches[index] for index in held]
 
 
-def _loss(model: nn.Module, batch: Batch) -> Tensor:
-    """The KL divergence of logits, or the squared error of any other output."""
-    with torch.no_grad(), disable_quantization(model):
-        wanted = run_batch(model, batch)
-    got = run_batch(model, batch)
-    logits = getattr(wanted, "logits", None)
-    if torch.is_tensor(logits) and logits.shape[-1] > 1:
-        target, own = (_unpadded(one.logits, batch).float().log_softmax(-1) for one in (wanted, got))
-        return torch.where(target.isneginf(), 0, target.exp() * (target - own)).sum(-1).mean()
-    pairs = list(zip(_floats(got), _floats(wanted), strict=True))
-    if not pairs:
-        raise QbenchError("method: finetune needs a model that returns float tensors. Remove it, or use simulate.")
-    errors = [(_unpadded(own, batch) - _unpadded(target, batch)).square().mean() for own, target in pairs]
-    return torch.stack(errors).sum()
-
-
-def _unpadded(output: Tensor, batch: Batch) -> Tensor:
-    if batch.mask is None or output.shape[:2] != batch.mask.shape:
-        return output
-    return output[batch.mask.to(output.device)]
-
-
-def _floats(output: Any) -> list[Tensor]:
-    return [one.float() for one in tensors_in(output) if one.is_floating_point() and one.numel()]
+def _held_out_loss(model: nn.Module, batches: list[Batch], student: Mode) -> float:
+    loss = OutputLoss(model, partial(disable_quantization, model))
+    return sum(float(loss.terms(batch, 0, student)[0]) for batch in batches) / len(batches)

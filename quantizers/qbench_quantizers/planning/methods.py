@@ -166,16 +166,16 @@ class Hadamard:
 @dataclass(frozen=True)
 class Finetune:
     steps: int = 100
-    lr: float = 1e-4
-    scale_lr: float = 1e-3
+    lr: float = 0.0  # 0 chooses one for each weight
+    scale_lr: float = 1.5e-3
 
     def __post_init__(self) -> None:
         _require("finetune", "steps", self.steps, self.steps >= 1, "1 or more")
-        _require("finetune", "lr", self.lr, 0 < self.lr < math.inf, "a number above 0")
+        _require("finetune", "lr", self.lr, 0 <= self.lr < math.inf, "0 or a number above it")
         _require("finetune", "scale_lr", self.scale_lr, 0 <= self.scale_lr < math.inf, "0 or a number above it")
 
     def serves(self, format: Format) -> bool:
-        return has_grid(format)
+        return Gptq().serves(format)
 
 
 def _require(method: str, option: str, value: object, holds: bool, expected: str) -> None:

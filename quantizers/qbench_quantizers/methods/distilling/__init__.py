@@ -1,0 +1,1 @@
+"""The parts of the method "finetune": trainable forms of packed weights, and the losses against the float model."""
