@@ -147,7 +147,7 @@ def pack_model(
             plan = _with_rounded_floats(model, plan)
         plan = install_activations(model, plan, scheme, batches)
         if steps.finetune and batches is not None:
-            notices += distil(model, batches, steps)
+            notices += distil(model, batches, steps, keep_float=keep_float)
         for ref, original, result in untrained:
             trained = ref.installed()
             assert trained is not None

@@ -76,7 +76,7 @@ def check_enabled(model: nn.Module) -> None:
         raise QbenchError(f"{name}: its quantization is switched off. Make this call outside disable_quantization.")
 
 
-def distil(model: nn.Module, inputs: Iterable[Any], steps: Steps) -> list[str]:
+def distil(model: nn.Module, inputs: Iterable[Any], steps: Steps, *, keep_float: bool = False) -> list[str]:
     """Trains a model that was packed with its floats kept, and returns any notices.
 
     With quantization switched off, the model is its own teacher. What it learned is kept only if that brings it nearer
@@ -121,8 +121,7 @@ def distil(model: nn.Module, inputs: Iterable[Any], steps: Steps) -> list[str]:
         undo.pop_all()
         for quantizer in quantizers:
             quantizer.settle()
-        for parameter, learned in values.items():
-            parameter.data = learned
+        vectors.settle(values, keep_float=keep_float)
     return ["finetune was judged on its only input. Give it more"] if held_out is learned_from else []
 
 

@@ -111,7 +111,7 @@ def test_columns_that_were_always_zero_get_a_notice():
 
 def test_a_scheme_knows_without_torch_which_formats_have_a_grid():
     for format in [*all_formats(), *map(get_format, FORMATS)]:
-        assert Finetune().serves(format) == (grid_of(format) is not None), format.name
+        assert Finetune().serves(format) == Gptq().serves(format), format.name
         assert Gptq().serves(format) == (grid_of(format) is not None or format.name in BLOCK_TYPES | CODEBOOK_TYPES), (
             format.name
         )

@@ -13,6 +13,7 @@ from qbench_quantizers.activations.selection import Selection, Target, select
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.layers.discovery import is_bypassed
 from qbench_quantizers.layers.parameters import check_model
+from qbench_quantizers.methods.distilling.vectors import unlearned
 
 
 def attach(
@@ -89,4 +90,6 @@ def disable_quantization(model: nn.Module, layers: Target | None = None, *, weig
         for one in dict.fromkeys(switched):
             stack.callback(setattr, one, "enabled", one.enabled)
             one.enabled = False
+        if weights:
+            stack.enter_context(unlearned(model, selection.covers))
         yield

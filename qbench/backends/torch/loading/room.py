@@ -20,6 +20,7 @@ _USUAL_TOKENS = 512
 _BLOCK_SQUARES = 12  # a usual block's parameters, over the square of the model's width
 _LOGIT_SLICES = 3  # the reference's, the cell's, and a copy that either is made from
 _ACTIVATIONS = 32  # hidden states that are alive inside a block, most of them in its MLP
+_LEARNING_BYTES = 12  # for each weight: its level, drift and scale's moments, and the activations of a backward pass
 _HESSIAN_COPIES = 4  # of the one that is being factorized
 
 
@@ -58,7 +59,9 @@ class Room:
         self.scoring: int = 4 * (logits + _ACTIVATIONS * tokens * self._width)
 
     def statistics(self, scheme: Scheme | None) -> int:
-        """What a method that works layer by layer, such as GPTQ, keeps about one block's inputs."""
+        """What a method holds beside the weights: all that `finetune` learns, or GPTQ's sums for one block."""
+        if scheme is not None and steps_of(scheme.method).finetune:
+            return _LEARNING_BYTES * int(self.parameters)
         if scheme is None or not steps_of(scheme.method).works_by_layer:
             return 0
         most = 0

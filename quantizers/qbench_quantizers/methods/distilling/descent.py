@@ -25,7 +25,7 @@ _MOVES_EVERY = 4  # steps
 _USUAL_ERROR = 0.1
 # With no `lr`, gradients that are pure noise leave drifts of this deviation, in gaps between levels. A code moves
 # at half a gap, and one that moves by chance undoes what GPTQ gained on dozens of others.
-_NOISE = 0.12
+_NOISE = 0.09
 # Gaps a step. Weights that start as floats lie on all sides of the midpoints, so some codes move at any rate.
 _FROM_NEAREST = 0.004
 
@@ -43,7 +43,7 @@ class Descent:
         self._rates = [options.scale_lr * error / _USUAL_ERROR for _, error in sets]
         self._learned = [tensor for tensors, _ in sets for tensor in tensors]
         self._direct = [*vectors.changes, *ranges]
-        self._adam = torch.optim.Adam([{"params": tensors} for tensors, _ in sets], betas=(0.9, 0.99), eps=1e-12)
+        self._adam = torch.optim.Adam([{"params": tensors} for tensors, _ in sets], betas=(0.8, 0.99), eps=1e-12)
         self._sizes: list[float] = []  # a running mean of each term of the loss
 
     def run(self, loss: OutputLoss, batches: Sequence[Batch]) -> bool:

@@ -1,12 +1,15 @@
 """A model's float vectors, such as norms' weights and biases. Every file holds them, so they learn for free."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qbench_quantizers.layers.stored_dtypes import stored_dtype
+
+_KEPT = "_qbench_float_vectors"
 
 
 class Vectors:
@@ -34,15 +37,35 @@ class Vectors:
             )
         return found
 
-    @contextmanager
-    def standing_in(self, values: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
+    def standing_in(self, values: Mapping[nn.Parameter, Tensor]) -> AbstractContextManager[None]:
         """A context in which the model computes with `values` in place of its parameters."""
-        with ExitStack() as stack:
-            for parameter, places in self._places.items():
-                for module, name in places:
-                    stack.callback(module._parameters.__setitem__, name, parameter)
-                    module._parameters[name] = values[parameter]  # type: ignore[assignment]
-            yield
+        return _swapped((*place, values[one]) for one, places in self._places.items() for place in places)
+
+    def settle(self, values: Mapping[nn.Parameter, Tensor], *, keep_float: bool) -> None:
+        """Gives the parameters these values. With `keep_float`, `unlearned` can bring their own back."""
+        for parameter, places in self._places.items():
+            for module, name in places if keep_float else ():
+                vars(module).setdefault(_KEPT, {})[name] = parameter.data
+            parameter.data = values[parameter]
+
+
+def unlearned(model: nn.Module, covers: Callable[[str], bool]) -> AbstractContextManager[None]:
+    """A context in which each learned vector whose name `covers` accepts has its kept, original values."""
+    return _swapped(
+        (module, name, nn.Parameter(kept.to(module.get_parameter(name)), requires_grad=False))
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name, kept in vars(module).get(_KEPT, {}).items()
+        if covers(f"{path}.{name}".removeprefix("."))
+    )
+
+
+@contextmanager
+def _swapped(places: Iterable[tuple[nn.Module, str, Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module, name, values in list(places):
+            stack.callback(module._parameters.__setitem__, name, module._parameters[name])
+            module._parameters[name] = values
+        yield
 
 
 def _is_vector(parameter: Tensor | None) -> bool:
