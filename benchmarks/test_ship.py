@@ -7,7 +7,6 @@ QBENCH_SHIP_FOLDER keeps the files, so that a later run makes only what is missi
 
 import argparse
 import inspect
-import json
 import os
 import re
 import shutil
@@ -111,8 +110,10 @@ class Bench:
         return path, seconds
 
     def kl(self, path, text="prose"):
-        lines = [f'models = ["{self.model}"]', 'schemes = ["file"]', f"scheme.file.file = {json.dumps(str(path))}"]
-        lines.append(f'fidelity = {{ text = "{text}.txt", tokens = {SCORED_TOKENS[text]}, context = {CONTEXT} }}')
+        key = "file" if path.is_file() else "checkpoint"
+        lines = [f'models = ["{self.model}"]', 'schemes = ["one"]', f'scheme.one.{key} = "./{path}"']
+        lines += ["[fidelity]", f'text = "{text}.txt"', f"tokens = {SCORED_TOKENS[text]}", f"context = {CONTEXT}"]
+        lines.append("noise_floor = false")
         Path("score.toml").write_text("\n".join(lines))
         return qbench.run("score.toml", device="cpu", show=0).cells[-1].value("kl")
 
