@@ -19,16 +19,18 @@ from qbench_quantizers.export.compressed.config import CompressedConfig
 from qbench_quantizers.export.contents import Outline, outline_of
 from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS
-from qbench_quantizers.formats.ggml import SPECIAL_TYPES, with_effort
+from qbench_quantizers.formats.ggml import HIGH, SPECIAL_TYPES, with_effort
 from qbench_quantizers.gguf.conversion import architectures
 from qbench_quantizers.gguf.conversion.convert import check_convertible
 from qbench_quantizers.gguf.quantizing.file_plan import POOR_WITHOUT_IMPORTANCE
+from qbench_quantizers.layers.inventory import describe_model
 from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.layers.stored_dtypes import note_dtypes
 from qbench_quantizers.methods.joined import joined_sets
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning import methods
 from qbench_quantizers.planning.mixes import MIXES, fit_to_width
+from qbench_quantizers.planning.planner import make_plan
 from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import KEEP, Scheme, parse_scheme
 
@@ -186,19 +188,19 @@ def _references(skeleton: Any, settings: Settings, tensors: Sequence[Candidate])
         tables = {mix: {"mix": mix} for mix in (*FIXED_MIXES, *MIXES) if mix not in SPECIAL_TYPES}
         tables |= {f"all {name}": {"weights": name, "head": name} for name in listed}
     method, effort = ({key: value} if (value := getattr(settings, key)) else {} for key in ("method", "effort"))
+    described = describe_model(skeleton)
     for name, table in tables.items():
         for keys in (table | method | effort, table | effort, table | method, table):
             with suppress(QbenchError):
-                plan = plan_model(skeleton, parse_scheme(keys))
-                yield (
-                    name,
-                    Reference(keys, plan.nbytes, _formats(plan, tensors), name in FIXED_MIXES or name not in MIXES),
-                )
+                scheme, is_shown = parse_scheme(keys), name in FIXED_MIXES or name not in MIXES
+                steps = methods.steps_of(scheme.method)
+                plan = plan_model(skeleton, scheme) if steps.basis or steps.rotation else make_plan(*described, scheme)
+                yield name, Reference(keys, plan.nbytes, _formats(plan, tensors), is_shown)
                 break
 
 
 def _formats(plan: Plan, tensors: Sequence[Candidate]) -> dict[str, str]:
     """The plan's format for each tensor, without its effort. Nothing, if it has other tensors."""
-    plain = {with_effort(name, "high"): name for tensor in tensors for name in tensor.sizes}
+    plain = {with_effort(name, HIGH): name for tensor in tensors for name in tensor.sizes}
     formats = {one.name: plain.get(str(one.format), one.format or KEEP) for one in plan.entries}
     return {one.name: formats[one.name] for one in tensors} if all(one.name in formats for one in tensors) else {}

@@ -8,10 +8,11 @@ others. So it is run on every weight's sample in one format. It is run in all fo
 kind, which show how its gain differs between formats.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from torch import Tensor
 from qbench.search.space import Candidate, Settings
 from qbench_quantizers.common.errors import QbenchError, at
 from qbench_quantizers.formats import get_format, needs_importance
-from qbench_quantizers.formats.ggml import with_effort
+from qbench_quantizers.formats.ggml import codebook_type_of, with_effort
 from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.methods import packing
 from qbench_quantizers.methods.calibration import Inputs
@@ -86,10 +87,11 @@ class _Sample(NamedTuple):
     stands_for: Tensor  # how many rows of the whole weight each one stands for
 
 
-@dataclass(frozen=True)
-class _Priced:
-    nearest: dict[str, float]  # by format, when rounded to nearest
-    gain: float = 1.0  # the share of that which the rounder leaves, in one format
+class _Priced(NamedTuple):
+    """One matrix's costs, by format."""
+
+    nearest: dict[str, float]
+    rounded: dict[str, float]  # if the rounder gained as much in every format as in the usual one
 
 
 class Pricer:
@@ -131,7 +133,7 @@ class Pricer:
 
     def price(self, name: str, matrix: int | None, inputs: Inputs | None, importance: Tensor | None) -> None:
         """Prices one matrix that it `wants`. `importance` is the mean square of each input."""
-        matrix, steps, entry = matrix or 0, self._steps, self._refs[name].entry
+        matrix, steps = matrix or 0, self._steps
         (rows, stands_for), gradients = self._samples[name].pop(matrix), self._gradients[name]
         weight = self._weight(name)[matrix, rows].float()
         transform = self._transform(name, weight, inputs)
@@ -139,32 +141,35 @@ class Pricer:
         rounded = self._rounded(name) if inputs is not None or not steps.rounds_with_data else []
         hessian = transform(transform(inputs.hessian).T) if inputs and rounded and steps.rounds_with_data else None
         importance = importance if hessian is None else hessian.diagonal()
-        counts, nearest = gradients.counts(matrix, rows, transform) * stands_for[:, None], {}
+        counts = gradients.counts(matrix, rows, transform) * stands_for[:, None]
+
+        @functools.cache
+        def error_of(format: str, is_rounded: bool) -> float:
+            return float(self._nearest(name, weight, format, importance, is_rounded).square_().mul_(counts).sum())
+
+        nearest = {}
         for format in self._tensors[name].sizes:
             try:
-                errors = self._nearest(entry.name, weight, format, importance, format in rounded)
-                nearest[format] = float(errors.square_().mul_(counts).sum())
+                nearest[format] = error_of(*((_stand_in(format), True) if format in rounded else (format, False)))
             except QbenchError as error:
                 self._faults[name] = error
         if not (rounded := [format for format in rounded if nearest.get(format)]):
-            self._priced[name].append(_Priced(nearest))
+            self._priced[name].append(_Priced(nearest, {}))
             return
 
         def gain(format: str) -> float:
             assert steps.rounder is not None
             assert isinstance(gradients, Sketch)
             with at(name):
-                packed = steps.rounder.encode(weight, get_format(self._raised(format)), hessian)
-            return (
-                float(gradients.costs(matrix, rows, transform, packed.decode() - weight) @ stands_for) / nearest[format]
-            )
+                errors = steps.rounder.encode(weight, get_format(self._raised(format)), hessian).decode() - weight
+            return float(gradients.costs(matrix, rows, transform, errors) @ stands_for) / nearest[format]
 
         usual = gain(first := self._usual(name, rounded))
         if name in self._in_every_format and usual:
             self._in_every_format.remove(name)
             for format in rounded:
                 self._by_format[self._kind(name), format].append(1 if format == first else gain(format) / usual or 1)
-        self._priced[name].append(_Priced(nearest, usual))
+        self._priced[name].append(_Priced(nearest, {format: nearest[format] * usual for format in rounded}))
 
     def costs(self, name: str, importance: Tensor | None = None) -> dict[str, float]:
         """Returns each format's errors times how much they count. One that cannot hold the values is left out.
@@ -172,18 +177,21 @@ class Pricer:
         Matrices that were given no inputs are priced now, with `importance` [in] or [matrices, in].
         """
         for matrix in list(self._samples[name]):
-            self.price(
-                name, matrix, None, importance if importance is None or importance.ndim < 2 else importance[matrix]
-            )
+            is_stacked = importance is not None and importance.ndim == 2
+            self.price(name, matrix, None, importance[matrix] if importance is not None and is_stacked else importance)
         del self._gradients[name]
-        parts, rounded = self._priced.pop(name), self._rounded(name)
+        parts, tensor = self._priced.pop(name), self._tensors[name]
 
         def cost(part: _Priced, format: str) -> float:
-            factors = self._by_format.get((self._kind(name), format), [1])
-            is_rounded = format in rounded and part.gain != 1
-            return part.nearest[format] * (part.gain * geometric_mean(factors) if is_rounded else 1)
+            if format not in part.rounded:
+                return part.nearest[format]
+            if factors := self._by_format.get((self._kind(name), format)):
+                return part.rounded[format] * geometric_mean(factors)
+            # No token reached the weights that were to show it. A bit less makes four times the squared error.
+            fewer = 0 if _stand_in(format) == format else _USUAL_BITS - 8 * tensor.sizes[format] / tensor.numel
+            return float(part.rounded[format] * 4**fewer)
 
-        held = [format for format in self._tensors[name].sizes if all(format in part.nearest for part in parts)]
+        held = [format for format in tensor.sizes if all(format in part.nearest for part in parts)]
         if not held:
             raise self._faults[name]
         return {format: sum(cost(part, format) for part in parts) for format in held}
@@ -228,6 +236,11 @@ class Pricer:
         elif steps.rotation is not None and packing.balances(steps, entry, weight.shape[-1]):
             scales = packing.balancing_scales(weight, steps.rotation.balance)
         return Transform(scales, block, weight.device)
+
+
+def _stand_in(format: str) -> str:
+    """The format whose nearest rounding leads to a rounder's errors. A codebook's own would take longer than that."""
+    return "q4_0" if codebook_type_of(get_format(format)) else format
 
 
 def _drawn(scores: Tensor, count: int, peaks: Tensor) -> _Sample:
