@@ -167,6 +167,8 @@ def test_what_needs_the_whole_model_is_refused_before_any_work(folder, tmp_path)
         load(tmp_path / "rwkv", split=True)
     with pytest.raises(OutOfMemoryError, match="fine-tuning trains all the blocks"):
         load(folder, {"weights": "int4", "method": "finetune"}, split=True)
+    with pytest.raises(OutOfMemoryError, match='"yaqa" takes gradients through all the blocks'):
+        load(folder, {"weights": "int4", "method": "yaqa"}, split=True)
 
 
 def test_a_checkpoint_that_is_written_to_meanwhile_gives_no_figure(folder, tmp_path):

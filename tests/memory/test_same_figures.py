@@ -89,6 +89,8 @@ def assert_same(folder, schemes, **model):
         ("experts", ["int4"]),
         pytest.param("llama", [AWQ, {"weights": "int4", "method": "hadamard+gptq"}], marks=slow),
         pytest.param("gpt2", [AWQ, {"mix": "q4_k_m", "method": "imatrix"}], marks=slow),
+        pytest.param("tied", [{"mix": "q4_k_m", "method": "qronos"}], marks=slow),
+        pytest.param("experts", [{"weights": "int4", "head": "int8", "method": "smoothquant+qronos"}], marks=slow),
         pytest.param("experts", [GPTQ, STATIC], marks=slow),
         pytest.param("shared keys", ["int4", GPTQ], marks=slow),
         pytest.param("hybrid", ["q4_k_m", GPTQ], marks=slow),

@@ -63,6 +63,12 @@ def test_every_step_together_keeps_a_language_models_function(architecture):
     check_against_float(with_outliers(tiny_model(architecture)), EVERY_STEP, CALIBRATION, token_ids())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_so_they_do_with_yaqa(architecture):
+    check_against_float(with_outliers(tiny_model(architecture)), "smoothquant+hadamard+yaqa", CALIBRATION, token_ids())
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gpt_oss"])
 def test_scales_and_rotations_alone_change_nothing(architecture):
     model = with_outliers(tiny_model(architecture))
@@ -76,27 +82,29 @@ def test_a_vision_language_model_takes_pictures_and_plain_text():
     check_against_float(with_outliers(tiny_qwen3_vl_moe()), EVERY_STEP, calibration, picture_and_text())
 
 
-def test_an_encoder_and_decoder_take_a_padded_batch():
+@pytest.mark.parametrize("method", [EVERY_STEP, "yaqa"])
+def test_an_encoder_and_decoder_take_a_padded_batch(method):
     from transformers import T5Config, T5ForConditionalGeneration
 
     torch.manual_seed(0)
     config = T5Config(vocab_size=96, d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, decoder_start_token_id=0)
     mask = torch.tensor([[1] * 24, [1] * 9 + [0] * 15])
     batch = {"input_ids": CALIBRATION[0], "attention_mask": mask, "labels": CALIBRATION[1]}
-    check_against_float(T5ForConditionalGeneration(config).eval(), EVERY_STEP, [batch], batch)
+    check_against_float(T5ForConditionalGeneration(config).eval(), method, [batch], batch)
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq:steps=3", EVERY_STEP])
+@pytest.mark.parametrize("method", ["gptq", "awq:steps=3", EVERY_STEP, "yaqa"])
 def test_convolutions_are_calibrated_on_their_patches(method):
     plan = check_against_float(tiny_cnn(), method, [images(4, 1)], images())
     assert not any("no input" in notice for notice in plan.notices)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_folds_too(dtype):
+@pytest.mark.parametrize("rounder", ["gptq", "yaqa"])
+def test_half_precision_folds_too(dtype, rounder):
     model = with_outliers(tiny_llama()).to(dtype)
     expected = outputs(model, token_ids())
-    qbench.quantize(model, {"weights": "int8", "method": "smoothquant+gptq"}, calibration=CALIBRATION)
+    qbench.quantize(model, {"weights": "int8", "method": f"smoothquant+{rounder}"}, calibration=CALIBRATION)
     assert distance(outputs(model, token_ids()), expected) < 0.05
     assert all(one.transform is None for one in packed_weights(model).values())
     assert {one.dtype for one in model.parameters()} == {dtype}
@@ -123,7 +131,8 @@ def test_a_method_beats_its_plain_scheme(architecture, scheme):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "more"), [("llama", ""), ("gpt2", ""), ("gpt_oss", ""), ("llama", "+finetune:steps=2,lr=1e-6")]
+    ("architecture", "more"),
+    [("llama", ""), ("gpt2", ""), ("gpt_oss", ""), ("llama", "+qronos"), ("llama", "+finetune:steps=2,lr=1e-6")],
 )
 def test_an_observer_gets_the_original_weight_and_the_error_in_its_terms(architecture, more):
     model, seen = with_outliers(tiny_model(architecture)), []
@@ -160,7 +169,7 @@ def stored(model):
     return {id(one) for one in model.state_dict(keep_vars=True).values()}
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq:steps=2", "imatrix"])
+@pytest.mark.parametrize("method", ["gptq", "yaqa", "awq:steps=2", "imatrix"])
 def test_an_expert_that_got_no_token_is_rounded_to_nearest_with_a_notice(method):
     model, format = tiny_model("mixtral"), "q4_0" if method == "imatrix" else "int4"
     floats = model.model.layers[0].mlp.experts.down_proj.detach().clone()

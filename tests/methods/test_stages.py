@@ -171,16 +171,17 @@ def test_a_cache_that_the_user_asks_for_changes_nothing():
     torch.testing.assert_close(cached.state_dict(), plain.state_dict(), atol=0, rtol=0)
 
 
-def test_modes_hooks_and_the_inputs_are_left_as_they_were():
+@pytest.mark.parametrize("method", ["smoothquant+gptq", "yaqa"])
+def test_modes_hooks_and_the_inputs_are_left_as_they_were(method):
     model, x = Looped(plain).train(), torch.randn(40, 32)
     before = x.clone()
     with torch.inference_mode():
-        quantize(model, GPTQ | {"method": "smoothquant+gptq"}, calibration=[x])
+        quantize(model, GPTQ | {"method": method}, calibration=[x])
     assert x.equal(before)
     assert all(one.training and not one._forward_hooks and not one._forward_pre_hooks for one in model.modules())
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
+@pytest.mark.parametrize("method", ["gptq", "awq", "yaqa"])
 @pytest.mark.parametrize(
     ("last", "words"),
     [
@@ -220,10 +221,11 @@ def test_inputs_that_arrive_in_one_reused_buffer_all_count(as_dict, once):
     torch.testing.assert_close(streamed.state_dict(), listed.state_dict(), atol=0, rtol=0)
 
 
-def test_autocast_narrows_none_of_a_methods_own_arithmetic():
+@pytest.mark.parametrize("method", ["awq+hadamard+gptq", "qronos"])
+def test_autocast_narrows_none_of_a_methods_own_arithmetic(method):
     torch.manual_seed(0)
     outside, x = nn.Linear(160, 32), torch.randn(200, 160) @ torch.randn(160, 160) * torch.randn(160).exp()
-    inside, scheme = copy.deepcopy(outside), {"weights": "int8", "method": "awq+hadamard+gptq"}
+    inside, scheme = copy.deepcopy(outside), {"weights": "int8", "method": method}
     quantize(outside, scheme, calibration=[x])
     with torch.autocast("cpu", torch.bfloat16):
         quantize(inside, scheme, calibration=[x])
@@ -244,7 +246,7 @@ def test_autocast_keeps_no_cast_of_a_layer_that_scales_were_folded_into():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("method", ["awq:steps=3+gptq", "hadamard+finetune:steps=2"])
+@pytest.mark.parametrize("method", ["awq:steps=3+gptq", "qronos", "yaqa", "hadamard+finetune:steps=2"])
 def test_torchs_default_dtype_changes_no_byte(dtype, method):
     usual, other, inputs = tiny_model("gpt2"), tiny_model("gpt2"), [token_ids(2, 16)]
     quantize(usual, GPTQ | {"method": method}, calibration=inputs)

@@ -82,7 +82,7 @@ class Curvature:
 
         with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
             # Asking for this one's gradient reaches every layer's output, and spares the work for the weights' own.
-            anchor = torch.zeros((), requires_grad=True)
+            anchor = torch.zeros((), dtype=torch.float32, requires_grad=True)
             for name, ref in self._refs.items():
                 stack.enter_context(ref.changing_outputs(partial(tap, name)))
             output, direction = self._direction(run_batch(self._model, batch))

@@ -75,7 +75,8 @@ def find_sums(stage: Stage, refs: Mapping[str, ParameterRef]) -> dict[Group, Sum
         own = before.get(Sum(layer, True))
         if own is None or last is None or own.shape[-1] != last.shape[-1] or own.numel() != last.numel():
             continue
-        noise = torch.randn(own.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(own)
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(own.shape, generator=generator, dtype=torch.float32, device="cpu").to(own)
         noise *= last.float().square().mean().sqrt() / 4
         for place, value in trace(layer, noise):
             if place in before and value.numel() == own.numel() and value.shape == before[place].shape:

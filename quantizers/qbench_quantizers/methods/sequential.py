@@ -63,7 +63,7 @@ class Sequential:
         elif lookups and lookups.peaks.any():
             inputs = lookups
         elif not inputs.tokens:
-            inputs.add(torch.eye(weight.shape[-1], device=weight.device))
+            inputs.add(torch.eye(weight.shape[-1], dtype=torch.float32, device=weight.device))
         with torch.autocast(weight.device.type, enabled=False):
             inputs.ridge = _ridge(Factors.of(inputs.hessian))
         return CalibrationResult(inputs={None: inputs})
@@ -123,6 +123,6 @@ def _by_place(stage: Stage, refs: Sequence[ParameterRef], index: int, *_: object
     ids = batch.kwargs.get("input_ids", next(iter(batch.args), None))
     if not (torch.is_tensor(ids) and ids.ndim == 2 and any(ref.entry.role in _ATTENDED for ref in refs)):
         return None
-    weights = torch.ones(ids.shape)
+    weights = torch.ones(ids.shape, dtype=torch.float32)
     weights[:, 0] = T["first"]
     return weights.flatten()

@@ -97,7 +97,7 @@ class _FloatCell:
         floats = room.parameters * (self._stored if is_narrow else self._chosen).itemsize
         needed = floats * (1 if scheme is None else _PACKING_MARGIN) + self._statistics
         if self._statistics and isinstance(calibration, CalibrationWindows):
-            needed += room.hidden_states(sum(map(len, calibration.ids)))
+            needed += room.hidden_states(scheme, sum(map(len, calibration.ids)))
         if self._artifact.kind != STREAMED and room.fits(needed):
             return True
         cause = splitting.obstacle(self._skeleton, scheme)

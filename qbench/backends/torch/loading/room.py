@@ -12,8 +12,9 @@ from qbench.protocols.inputs import LoadOptions
 from qbench.system import memory
 from qbench.system.errors import OutOfMemoryError
 from qbench_quantizers.layers.blocks import find_blocks, matrices
+from qbench_quantizers.methods.curvature import CURVATURE_BYTES
 from qbench_quantizers.methods.layerwise import HESSIAN_BYTES
-from qbench_quantizers.planning.methods import steps_of
+from qbench_quantizers.planning.methods import Qronos, Yaqa, steps_of
 from qbench_quantizers.planning.scheme import Scheme
 
 _USUAL_TOKENS = 512
@@ -22,6 +23,8 @@ _LOGIT_SLICES = 3  # the reference's, the cell's, and a copy that either is made
 _ACTIVATIONS = 32  # hidden states that are alive inside a block, most of them in its MLP
 _LEARNING_BYTES = 12  # for each weight: its level, drift and scale's moments, and the activations of a backward pass
 _HESSIAN_COPIES = 4  # of the one that is being factorized
+_MATCHING_COPIES = 2  # times as many, where a weight is matched to the float model's outputs first
+_MATCHING_STATES = 10  # hidden states then: the float model's too, and what it has inside one block
 
 
 def free_bytes(device: torch.device, limit: int | None) -> int:
@@ -56,6 +59,9 @@ class Room:
         tokens, text = options.longest or _USUAL_TOKENS, skeleton.config.get_text_config()
         self._width: int = getattr(text, "hidden_size", None) or math.isqrt(self.largest_block // _BLOCK_SQUARES)
         logits = _LOGIT_SLICES * min(tokens, slice_length(skeleton.config)) * text.vocab_size
+        self._backward: int = (
+            4 * tokens * (_LOGIT_SLICES * text.vocab_size + len(self._stacked) * _ACTIVATIONS * self._width)
+        )
         self.scoring: int = 4 * (logits + _ACTIVATIONS * tokens * self._width)
 
     def statistics(self, scheme: Scheme | None) -> int:
@@ -64,18 +70,23 @@ class Room:
             return _LEARNING_BYTES * int(self.parameters)
         if scheme is None or not steps_of(scheme.method).works_by_layer:
             return 0
-        most = 0
+        most, rounder = 0, steps_of(scheme.method).rounder
+        copies = _HESSIAN_COPIES * (_MATCHING_COPIES if isinstance(rounder, Qronos) else 1)
         for block in self._stacked:
             by_width: dict[int, int] = defaultdict(int)
             for shape in (one.shape for one in matrices(block)):
                 by_width[shape[-1]] += 4 * shape[:-2].numel() * shape[-1] ** 2
-            largest = _HESSIAN_COPIES * 4 * max(by_width, default=0) ** 2
+            largest = copies * 4 * max(by_width, default=0) ** 2
             most = max(most, min(sum(by_width.values()), HESSIAN_BYTES) + largest)
-        return most
+        # The backward pass is over before the first block is rounded, but its curvatures stay.
+        return (
+            max(most, self._backward) + min(CURVATURE_BYTES, 8 * self.parameters) if isinstance(rounder, Yaqa) else most
+        )
 
-    def hidden_states(self, tokens: int) -> int:
+    def hidden_states(self, scheme: Scheme | None, tokens: int) -> int:
         """What a whole model keeps while such a method runs: the first block's inputs, and the present one's."""
-        return 2 * 4 * tokens * self._width
+        matches = scheme is not None and isinstance(steps_of(scheme.method).rounder, Qronos)
+        return (_MATCHING_STATES if matches else 2) * 4 * tokens * self._width
 
     def fits(self, nbytes: float) -> bool:
         """Whether a model of this size can be scored whole."""
