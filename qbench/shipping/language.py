@@ -27,7 +27,7 @@ from qbench.search.run import Search
 from qbench.search.space import Budget, Space, parse_settings
 from qbench.search.subject import Schemes
 from qbench.shipping.outputs import Outputs, size_on_disk
-from qbench.shipping.plan import Amount, Plan, Planner, Speed, search_method, stock_tokens
+from qbench.shipping.plan import Amount, Plan, Planner, Speed, search_method, stock_tokens, undistilled
 from qbench.shipping.target import SHIPPED, Description, Stock, Table, Target
 from qbench.shipping.texts import MOST_SCORED, MOST_TOKENS, Texts, read_texts
 from qbench.standalone.models import find_quantizing, start_worker
@@ -104,8 +104,17 @@ class LanguageTarget(Target):
     def plan(self, seconds: float) -> Plan:
         self.listener.activity("timing this machine")
         self._speed(fresh=True)
-        plan = self._planner().best(seconds, self._within_memory[0])
-        return replace(plan, notices=tuple(self._within_memory[1]))
+        planner = self._planner()
+        names = (one for one in sorted(planner.methods(), key=len) if one != IMATRIX or self._takes_importance())
+        methods = dict.fromkeys(names, planner.calibration.tokens)
+        allowed, reasons = self._within_memory(methods)
+        if not allowed:
+            raise QbenchError(next(iter(reasons.values())))
+        plan, wanted = planner.best(seconds, allowed), planner.best(seconds, methods)
+        for method in (one for one in reasons if wanted.method.partition(":")[0] == one):
+            lost = text.listed(part for part in method.split("+") if part not in plan.method)
+            return replace(plan, notices=(f"The plan leaves out {lost}, which would run {reasons[method]}",))
+        return plan
 
     def chooser(self, plan: Plan) -> Chooser:
         self._worker.close()
@@ -115,9 +124,9 @@ class LanguageTarget(Target):
         self._worker.close()
         return search.chooser(Budget(size=search.space().largest))
 
-    def plan_again(self, plan: Plan, seconds: float) -> Plan:
+    def shortened(self, plan: Plan, seconds: float, done: str, slowness: float) -> Plan:
         with self._worker:
-            return self._planner().again(plan, seconds, self._within_memory[0])
+            return self._planner().shortened(plan, seconds, done, slowness)
 
     def data_files(self, outputs: Outputs, plan: Plan, part: int) -> dict[Path, str]:
         contents = as_file(self._texts.calibration)[1], as_file(self._texts.held_out[part])[1]
@@ -130,10 +139,7 @@ class LanguageTarget(Target):
         lines += toml_table("fidelity", scored)
         if not any(parse_scheme(table).takes_calibration for table in schemes.values() if "method" in table):
             return lines
-        tokens, context = stock_tokens(plan) if is_stock else plan.tokens, self.order.context
-        if isinstance(self._texts.calibration, str):  # which is cut into whole windows
-            context = min(self._context, tokens)
-            tokens -= tokens % context
+        tokens, context = self._calibrated_on(stock_tokens(plan) if is_stock else plan.tokens)
         return lines + toml_table("calibration", {"text": calibration, "tokens": tokens, "context": context})
 
     def write(self, recipe: Path, out: Path, resume: Path) -> list[str]:
@@ -150,8 +156,18 @@ class LanguageTarget(Target):
 
     def _describe_texts(self, plan: Plan) -> tuple[str, str]:
         texts = self._texts
-        calibration = f"{plan.tokens:,} tokens of {_kind(texts.calibration, texts.calibration_name)}"
+        calibration = (
+            f"{self._calibrated_on(plan.tokens)[0]:,} tokens of {_kind(texts.calibration, texts.calibration_name)}"
+        )
         return calibration, _kind(texts.held_out[0], texts.held_out_name)
+
+    def _calibrated_on(self, wanted: int) -> tuple[int, int | None]:
+        """Returns the tokens and the context. Replies may be shorter than was planned, and text is cut into windows."""
+        tokens = min(wanted, self._amounts()[0].tokens)
+        if not isinstance(self._texts.calibration, str):
+            return tokens, self.order.context
+        context = min(self._context, tokens)
+        return tokens - tokens % context, context
 
     def _data_paths(self, outputs: Outputs) -> list[Path]:
         texts = {_CALIBRATION: self._texts.calibration, _HELD_OUT: self._texts.held_out[0]}
@@ -211,33 +227,29 @@ class LanguageTarget(Target):
     def _planner(self) -> Planner:
         order, (calibration, held_out) = self.order, self._amounts()
         scored = order.held_out_tokens and min(order.held_out_tokens, held_out.tokens)
-        sizes = calibration.tokens, held_out.tokens, self._answered_shares(), self.files, self._DRAFTS
+        sizes = calibration, held_out.tokens, self._context, self._answered_shares(), self.files, self._DRAFTS
         return Planner(self._speed(), *sizes, order.method, order.tokens, scored)
 
     def _speed(self, *, fresh: bool = False) -> Speed:
-        """It is timed anew for each plan, and kept for that plan's second part."""
-        key = digest("speed", self.source.fingerprint, self._context, self.order.options.device)
+        """It is timed anew for each plan, and kept in case that plan must be shortened."""
+        key = digest("speed", self.code, self.source.fingerprint, self._context, self.order.options.device)
         if fresh or (stored := self.cache.get(key)) is None:
             self.cache.put(key, stored := self._worker.made().speed(self._context))
         return Speed(*stored)
 
-    @cached_property
-    def _within_memory(self) -> tuple[dict[str, int], list[str]]:
-        """The methods that memory allows, each with its most tokens; and a notice for each that is left out."""
+    def _within_memory(self, methods: Mapping[str, int]) -> tuple[dict[str, int], dict[str, str]]:
+        """Returns the methods that memory allows, each with its most tokens; and why each other one is left out."""
         allowed, reasons = dict[str, int](), dict[str, str]()
-        for method in (planner := self._planner()).methods():
-            table, tokens = self._PLAIN | {"method": method}, planner.most_tokens
-            if method == IMATRIX and not self._takes_importance():
-                continue
-            while (why := self._worker.made().why_too_large(table, tokens, self._context)) and tokens > MOST_SCORED:
+        for method, tokens in methods.items():
+            table, least = self._PLAIN | {"method": method}, self.order.tokens or MOST_SCORED
+            while (why := self._worker.made().why_too_large(table, tokens, self._context)) and tokens > least:
                 tokens //= 2
-            if why:
-                reasons[method] = why
+            # What is distilled must first be rounded.
+            if why := why or reasons.get(undistilled(method)):
+                reasons[method] = why.replace("a `context`", "--context")
             else:
-                allowed[method] = tokens
-        if not allowed:
-            raise QbenchError(reasons.popitem()[1].replace("a `context`", "--context"))
-        return allowed, [f"The plan leaves out {method}, which would run {why}" for method, why in reasons.items()]
+                allowed[method] = min(tokens, allowed.get(undistilled(method), tokens))
+        return allowed, reasons
 
     def _takes_importance(self) -> bool:
         return True
@@ -301,7 +313,8 @@ class Gguf(LanguageTarget):
     def describe(self, plan: Plan) -> Description:
         is_chat, name = has_chat_template(self.order.model), as_argument(Path(self.order.outputs.path.name))
         command = ["llama-cli", "-m", name] if is_chat else ["llama-completion", "-m", name, "-p", "Once upon a time"]
-        stock = f"A stock mix is llama-quantize's, with an imatrix from {stock_tokens(plan):,} calibration tokens."
+        tokens = self._calibrated_on(stock_tokens(plan))[0]
+        stock = f"A stock mix is llama-quantize's, with an imatrix from {tokens:,} calibration tokens."
         metadata = {"library_name": "gguf", "pipeline_tag": "text-generation", "tags": ["gguf"]}
         return Description(
             "a GGUF file for llama.cpp", *self._describe_texts(plan), stock, [shlex.join(command)], metadata

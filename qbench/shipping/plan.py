@@ -1,19 +1,25 @@
 """How `qbench ship` spends its time: what each step costs here, what it gains, and the best plan that fits."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import NamedTuple
 
 from qbench.report import text
 from qbench.shipping.texts import MOST_SCORED
+from qbench_quantizers.common.options import family_of
 from qbench_quantizers.planning.methods import IMATRIX, steps_of
 
-ANSWERING, SEARCHING, ROUNDING, SCORING = "answering", "searching", "rounding", "scoring"
+_STEPS = ANSWERING, SEARCHING, ROUNDING, DISTILLING, SCORING = (
+    "answering", "searching", "rounding", "distilling", "scoring"
+)  # fmt: skip
 
-_FILLED = 0.88  # of the time. The rest is for what the estimates miss
-_LEAST_TOKENS = 2048
-_USUAL_SEARCHED = 8192
+# Shares of the time. The rest is for what the estimates miss.
+_FILLED, _STILL_FITS, _SCORING_SHARE = 0.88, 0.93, 0.05
+_LEAST_TOKENS, _STOCK_TOKENS = 2048, 8192
+_ENOUGH_TOKENS = 128  # for each column of the widest weight
+_SEARCHED = (1024, 2048, 4096, 8192)
 
 
 class Speed(NamedTuple):
@@ -26,7 +32,10 @@ class Speed(NamedTuple):
     rounding: float  # GPTQ's pass over every weight
     encoding: float  # rounding every weight to nearest
     loading: float  # reading the weights
-    width: int  # not a time: the most inputs of a layer, on which the tokens that calibration needs depend
+    # These are no times.
+    learning: float  # how much slower distillation is than where the device multiplies bfloat16
+    width: int  # the most inputs of a layer, on which the tokens that calibration needs depend
+    parameters: int
 
 
 class Amount(NamedTuple):
@@ -64,20 +73,24 @@ class _Rounder(NamedTuple):
 
     kl: float
     hunger: float  # the KL rises by this times the widest input over the tokens
-    passes: float  # of each token through the blocks
-    heads: float
+    forward: float
+    head: float
     squares: float
     factoring: float
     rounding: float
 
 
-# benchmarks/test_ship.py measures the gains.
+# The gains are rough means of what docs/methods.md reports. They only have to rank plans.
 _ROUNDERS = {
     "yaqa": _Rounder(0.17, 1.5, 9.0, 3, 4.0, 3.0, 3.0),
-    "qronos": _Rounder(0.2, 1.0, 5.0, 0, 2.0, 2.0, 2.0),
-    "gptq": _Rounder(0.25, 1.0, 3.0, 0, 1.0, 1.0, 1.0),
-    IMATRIX: _Rounder(1.0, 0.02, 1.2, 0, 0, 0, 0),
+    "qronos": _Rounder(0.2, 1.0, 6.0, 0, 2.0, 2.0, 2.0),
+    "gptq": _Rounder(0.25, 1.0, 4.2, 0, 1.0, 1.0, 1.0),
+    IMATRIX: _Rounder(1.0, 0.02, 1.1, 0, 0, 0, 0),
 }
+_FINETUNE = "finetune"
+_LEAST_STEPS, _MOST_EPOCHS = 32, 2
+# Distillation takes this off the KL's logarithm with so many tokens for each parameter, and slowly more with more.
+_DISTILLING_GAIN, _USUAL_DISTILLING, _ENOUGH_DISTILLING = 0.17, 6e-4, 1e-2
 
 
 @dataclass(frozen=True)
@@ -85,9 +98,10 @@ class Planner:
     """Finds the plan with the least expected KL within a time."""
 
     speed: Speed
-    most_tokens: int  # that the data gives
+    calibration: Amount  # that the data gives
     most_scored: int
-    answered: tuple[float, float] = (0, 0)  # the shares of those two that the model must first write itself
+    context: int  # of a window of plain text
+    answered: tuple[float, float] = (0, 0)  # the shares of those two texts that the model must first write itself
     files: int = 1  # that are made and scored
     drafts: int = 0  # that are written only to be weighed
     # The user's own choices.
@@ -96,99 +110,133 @@ class Planner:
     scored: int | None = None
 
     def methods(self) -> list[str]:
-        """Returns the methods that a plan may have, without their options."""
-        return [self.method] if self.method else list(_ROUNDERS)
+        """Returns the methods that a plan may have, without the options that it chooses."""
+        distilled = [f"{name}+{_FINETUNE}" for name in _ROUNDERS if name != IMATRIX]
+        return [self.method] if self.method else [*distilled, *_ROUNDERS]
 
     def best(self, seconds: float, most_tokens: Mapping[str, int]) -> Plan:
         """Returns the best plan that fits, or else the quickest. `most_tokens` is what memory allows each method."""
         scored = self.scored or self._scored(seconds)
-        plans = (
-            Plan(method, tokens, min(searched, self.most_tokens), 0, scored)
+        plans = [
+            self._timed(Plan(method, tokens, min(searched, self.calibration.tokens), 0, scored))
             for method, tokens in self._roundings(most_tokens)
-            for searched in (_LEAST_TOKENS // 2, _LEAST_TOKENS, 4096, _USUAL_SEARCHED)
-        )
-        return self._best(map(self._timed, plans), seconds)
+            for searched in _SEARCHED
+        ]
+        return self._best(plans, _FILLED * seconds)
 
-    def again(self, plan: Plan, seconds: float, most_tokens: Mapping[str, int]) -> Plan:
-        """Returns the plan with its rounding fitted to the time that is left once the search has ended."""
-        plans = (
-            self._timed(replace(plan, method=method, tokens=tokens), (ROUNDING, SCORING))
-            for method, tokens in self._roundings(most_tokens)
-            if search_method(method) == search_method(plan.method)
-        )
-        return self._best(plans, seconds)
+    def shortened(self, plan: Plan, seconds: float, done: str, slowness: float) -> Plan:
+        """Returns the plan if its steps after `done` still fit the time that is left, and otherwise a quicker one.
 
-    def _best(self, plans: Iterable[Plan], seconds: float) -> Plan:
-        listed = list(plans)
-        fitting = [one for one in listed if one.total <= _FILLED * seconds]
-        return (
-            min(fitting, key=lambda one: (self._kl(one), one.total))
-            if fitting
-            else min(listed, key=lambda one: one.total)
-        )
+        `slowness` is how much longer than planned they are expected to take.
+        """
+        steps, room = _STEPS[_STEPS.index(done) + 1 :], _STILL_FITS * seconds / slowness
+        if sum(plan.seconds[step] for step in steps) <= room:
+            return plan
+        own = steps_of(plan.method)
+        names = [name for name in self.methods() if search_method(name) == search_method(plan.method)]
+        if own.finetune is None and not self.method:
+            names = [name for name in names if not steps_of(name).finetune]
+        others = [
+            self._timed(replace(plan, method=method, tokens=tokens))
+            for method, tokens in self._roundings(dict.fromkeys(names, plan.tokens))
+            if _rounder(method).kl >= _rounder(plan.method).kl  # since memory may have ruled out a better one
+            and (done != ROUNDING or (undistilled(method), tokens) == (undistilled(plan.method), plan.tokens))
+        ]
+        return self._best([plan, *others], room, steps)
+
+    def _best(self, plans: Sequence[Plan], seconds: float, steps: Sequence[str] = _STEPS) -> Plan:
+        def total(plan: Plan) -> float:
+            return sum(plan.seconds[step] for step in steps)
+
+        fitting = [one for one in plans if total(one) <= seconds]
+        return min(fitting, key=lambda one: (self._kl(one), total(one))) if fitting else min(plans, key=total)
 
     def _roundings(self, most_tokens: Mapping[str, int]) -> Iterator[tuple[str, int]]:
+        """Yields each method with its options, and each number of tokens for it."""
         for method, most in most_tokens.items():
-            for tokens in [self.tokens] if self.tokens else self._token_counts(method):
-                if (tokens := min(tokens, self.most_tokens)) <= most:
-                    yield method, tokens
+            distils = steps_of(method).finetune is not None and not self.method
+            enough = max(
+                _ENOUGH_TOKENS * self.speed.width * _rounder(method).hunger,
+                _ENOUGH_DISTILLING * self.speed.parameters * distils,
+            )
+            counts = [self.tokens] if self.tokens else _ladder(_LEAST_TOKENS, max(enough, _LEAST_TOKENS))
+            for tokens in {min(one, self.calibration.tokens, most) for one in counts}:
+                learned = min(_MOST_EPOCHS * tokens, _ENOUGH_DISTILLING * self.speed.parameters)
+                options = [f":steps={one}" for one in _ladder(_LEAST_STEPS, learned / self._input_tokens)]
+                yield from ((method + one, tokens) for one in (options if distils else [""]))
 
-    def _token_counts(self, method: str) -> Iterator[int]:
-        """Yields counts that rise in coarse steps, so that a slightly slower run gets the same plan."""
-        enough = 128 * self.speed.width * _rounder(method).hunger
-        for doubling in range(int(math.log2(max(enough / _LEAST_TOKENS, 1))) + 1):
-            yield from (_LEAST_TOKENS * quarters // 4 << doubling for quarters in (4, 5, 6, 7))
+    @property
+    def _input_tokens(self) -> float:
+        """The tokens of one window or record, which is what a step of distillation reads."""
+        tokens, records = self.calibration
+        return tokens / records if records else self.context
 
     def _scored(self, seconds: float) -> int:
-        """Scoring makes no file better, and so gets about a tenth of the time."""
+        """Scoring makes no file better, and so gets little of the time."""
         counts = [MOST_SCORED >> halving for halving in range(4)]
-        fitting = (count for count in counts if count * self._scoring() <= seconds / 10)
+        fitting = (count for count in counts if count * self._scoring() <= _SCORING_SHARE * seconds)
         return min(next(fitting, counts[-1]), self.most_scored)
 
     def _scoring(self) -> float:
-        """Returns the seconds for one held-out token: in the float model, the file and two stock mixes."""
-        speed = self.speed
-        return self.files * 4 * (1.5 * speed.forward + 4 * speed.head) + self._answering(self.answered[1])
+        """Returns the seconds for one held-out token: in the float model, the file and the stock mix."""
+        return self.files * (3.6 * (self.speed.forward + self.speed.head) + self._answering(self.answered[1]))
 
     def _answering(self, tokens: float) -> float:
-        return 8 * tokens * (self.speed.forward + self.speed.head)
+        return 4 * tokens * (self.speed.forward + self.speed.head)
 
     def _kl(self, plan: Plan) -> float:
-        rounder = _rounder(plan.method)
-        return rounder.kl * (1 + rounder.hunger * self.speed.width / plan.tokens) * (1 + 100 / plan.searched)
+        rounder, finetune = _rounder(plan.method), steps_of(plan.method).finetune
+        read = self._input_tokens * finetune.steps if finetune else 0
+        learned = min(read, (read + 2 * plan.tokens) / 3)  # a token that is read again teaches a third as much
+        distilled = math.exp(-_DISTILLING_GAIN * (learned / self.speed.parameters / _USUAL_DISTILLING) ** 0.35)
+        return (
+            rounder.kl * (1 + rounder.hunger * self.speed.width / plan.tokens) * (1 + 100 / plan.searched) * distilled
+        )
 
-    def _timed(self, plan: Plan, steps: Iterable[str] = (ANSWERING, SEARCHING, ROUNDING, SCORING)) -> Plan:
-        speed, start = self.speed, 1 + 2 * self.speed.loading
-        whole = speed.forward + speed.head
-        searching = 2 * start + 4 * plan.searched * whole + 20 * speed.encoding
-        stock = 2 * (start + 3 * speed.encoding) + 1.2 * stock_tokens(plan) * speed.forward
+    def _timed(self, plan: Plan) -> Plan:
+        speed, rounder, finetune = self.speed, _rounder(plan.method), steps_of(plan.method).finetune
+        start, whole = 1 + 3 * speed.loading, speed.forward + speed.head  # the first: a worker that loads the model
+        searching = 3.8 * min(plan.searched, 4096) * whole + plan.searched * (speed.forward + speed.squares / 2)
+        searching += 2 * start + speed.rounding + speed.factoring + self.drafts * (2 * start + speed.encoding)
+        each = rounder.forward * speed.forward + rounder.head * speed.head + rounder.squares * speed.squares
+        rounding = plan.tokens * each + rounder.factoring * speed.factoring + rounder.rounding * speed.rounding
+        step = self._input_tokens * speed.learning * (1.5 * speed.forward + 2 * speed.head) + speed.encoding / 3
+        stock = 1.1 * stock_tokens(plan) * speed.forward
         seconds = {
-            ANSWERING: self._answering(self.answered[0] * plan.tokens),
-            SEARCHING: searching + self.drafts * (2 * start + speed.encoding),
-            ROUNDING: self.files * (2 * start + self._rounding(plan.method, plan.tokens)),
-            SCORING: self.files * (4 * start + stock) + plan.scored * self._scoring(),
+            ANSWERING: self._answering(self.answered[0] * max(plan.tokens, plan.searched)),
+            SEARCHING: searching,
+            ROUNDING: self.files * (2 * start + speed.encoding + rounding),
+            DISTILLING: self.files * (2 * start + (finetune.steps + 10) * step) if finetune else 0,
+            SCORING: self.files * (4 * start + 4 * speed.encoding) + stock + plan.scored * self._scoring(),
         }
-        return replace(plan, seconds={step: seconds[step] for step in steps})
-
-    def _rounding(self, method: str, tokens: int) -> float:
-        speed, rounder = self.speed, _rounder(method)
-        each = rounder.passes * speed.forward + rounder.heads * speed.head + rounder.squares * speed.squares
-        return tokens * each + rounder.factoring * speed.factoring + rounder.rounding * speed.rounding + speed.encoding
+        return replace(plan, seconds=seconds)
 
 
+def _ladder(least: int, most: float) -> list[int]:
+    """Returns numbers that rise in coarse steps, so that a slightly slower machine gets the same plan."""
+    doublings = range(int(math.log2(max(most / least, 1))) + 1)
+    return [
+        one for doubling in doublings for quarters in range(4, 8) if (one := least * quarters // 4 << doubling) <= most
+    ]
+
+
+@cache
 def _rounder(method: str) -> _Rounder:
     """Any other method is taken to cost what GPTQ does."""
-    names = [part.partition(":")[0] for part in method.split("+")]
     usual = "gptq" if steps_of(method).works_by_layer else IMATRIX
-    return _ROUNDERS[next((name for name in names if name in _ROUNDERS), usual)]
+    return _ROUNDERS[next((name for name in map(family_of, method.split("+")) if name in _ROUNDERS), usual)]
+
+
+def undistilled(method: str) -> str:
+    return method.partition(f"+{_FINETUNE}")[0]
 
 
 def search_method(method: str) -> str | None:
-    """Returns the method that the search prices formats under, and runs its trials in."""
+    """Returns the method that the search prices formats under."""
     steps = steps_of(method)
     return "gptq" if steps.rounds_with_data else IMATRIX if steps.imatrix else None
 
 
 def stock_tokens(plan: Plan) -> int:
     """Returns the tokens of the stock mixes' importance matrix. It gains next to nothing from more."""
-    return min(plan.tokens, _USUAL_SEARCHED)
+    return min(plan.tokens, _STOCK_TOKENS)

@@ -1,11 +1,14 @@
 """Runs `qbench ship`: checks, plans, searches, rounds, writes, scores, and only then puts the file in its place."""
 
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -21,13 +24,13 @@ from qbench.shipping.language import CompressedTensors, Gguf
 from qbench.shipping.onnx import Onnx
 from qbench.shipping.order import USUAL_SECONDS, Order
 from qbench.shipping.outputs import CARD, MARK, RECIPE, RESULTS, SUITE, Outputs
-from qbench.shipping.plan import Plan
+from qbench.shipping.plan import ROUNDING, SEARCHING, Plan, undistilled
 from qbench.shipping.shipment import Scored, Shipment
 from qbench.shipping.target import SHIPPED, Stock, Table, Target
 from qbench.store.cache import Cache, digest
 from qbench.store.files import relative_to
 from qbench.store.housekeeping import in_use
-from qbench.store.results import Cell, Results
+from qbench.store.results import Results
 from qbench.suite.writing import toml_table
 from qbench.system.machine import runtime_settings
 from qbench.workers.client import one_server
@@ -41,13 +44,21 @@ _SIZE_TRIES = 6
 _FIRST_AIM, _AIM, _NEAR_ENOUGH = 0.7, 0.88, 0.75  # shares of a KL limit
 _OVERRUN = 2  # times --time. A quickest plan that takes longer is refused
 _LEAST_REFUSED_SECONDS = 120
+_CLEAR_LEAD = 0.5  # times the nearest stock scheme's figure. No smaller one comes near a file that is below it
+# By default glibc returns a large tensor's pages as it is freed, and faulting them in again takes a sixth of the time.
+_KEEP_PAGES = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={128 << 20}:glibc.malloc.trim_threshold={512 << 20}"
 
 
 def run_order(order: Order, listener: Listener) -> Shipment:
     started, cache = time.monotonic(), Cache(reuse=order.options.use_cache)
     listener.activity("checking the model and the data")
-    source = locate(order.model, cache, Hub())
-    with in_use(cache.folder), one_server(), _TARGETS[order.outputs.target](order, source, cache, listener) as target:
+    source, tunables = locate(order.model, cache, Hub()), os.environ.get("GLIBC_TUNABLES", _KEEP_PAGES)
+    environment = {} if order.memory else {"GLIBC_TUNABLES": tunables}
+    with (
+        in_use(cache.folder),
+        one_server(environment),
+        _TARGETS[order.outputs.target](order, source, cache, listener) as target,
+    ):
         return _Shipping(target, started).run()
 
 
@@ -93,7 +104,7 @@ class _Shipping:
         with _without_formats_flag():
             self._budget.check_reachable(self._space.smallest, self._space.parameters)
         with self._work_folder() as self._work:
-            self._plan = self._first_plan()
+            self._plan, self._planned = self._first_plan(), time.monotonic()
             self._step("Searching")
             chooser = target.chooser(self._plan)
             made = self._within_size(chooser) if order.budget.max_kl is None else self._within_kl(chooser)
@@ -158,17 +169,28 @@ class _Shipping:
             self._listener.notice(text.sentence(notice))
         return plan
 
-    def _settle_plan(self) -> None:
-        """Fits the rounding to the time that the search has left."""
-        first = self._plan
-        self._plan = self._stored_plan("last plan", lambda: self._target.plan_again(first, self._seconds_left()))[0]
+    def _keep_time(self, done: str) -> None:
+        """Shortens the plan if the steps so far, of which `done` is the last, were slower than it allows."""
+        plan = self._plan
+        expected = sum(map(plan.seconds.__getitem__, list(plan.seconds)[: list(plan.seconds).index(done) + 1]))
+        # Half of a delay is put down to the machine, which would slow the later steps too.
+        slowness = max(1, (time.monotonic() - self._planned) / expected) ** 0.5
+        shorten = partial(self._target.shortened, plan, self._seconds_left(), done, slowness)
+        self._plan = self._stored_plan(f"plan after {done}", shorten)[0]
+        if (self._plan.method, self._plan.tokens) != (plan.method, plan.tokens):
+            self._step(f"To end in time, it rounds by {self._plan.method} on {self._plan.tokens:,} {self._target.unit}")
 
     def _within_size(self, chooser: Chooser) -> _Made:
         choice, nbytes = self._fitted(chooser)
-        self._settle_plan()
+        self._keep_time(SEARCHING)
         if (size := self._budget.size) is not None and nbytes < _FILLED * size:
             why = "the largest formats take no more" if choice.nbytes >= chooser.space.largest else "no mix is nearer"
             self._notices.append(f"The output takes {text.percent(nbytes / size)} of --size, since {why}")
+        if (rounder := undistilled(self._plan.method)) != self._plan.method and not self._order.method:
+            # Rounding comes first by itself, so that distillation can be cut to the time that is left.
+            if "method" in choice.scheme and self._cache.get(digest(f"plan after {ROUNDING}", self._key)) is None:
+                shutil.rmtree(self._write(self._under_method(choice) | {"method": rounder}, 0, False)[0].path.parent)
+            self._keep_time(ROUNDING)
         return self._make(self._under_method(choice), 0)
 
     def _fitted(self, chooser: Chooser) -> tuple[Choice, int]:
@@ -195,7 +217,7 @@ class _Shipping:
 
     def _within_kl(self, chooser: Chooser) -> _Made:
         """Returns the smallest of a few outputs that is measured to meet the limit. Each corrects the next's aim."""
-        self._settle_plan()
+        self._keep_time(SEARCHING)
         limit, best, tried = self._budget.max_kl, None, list[Choice]()
         assert limit is not None
         aim = _FIRST_AIM * limit
@@ -228,32 +250,44 @@ class _Shipping:
 
     def _make(self, scheme: Table, part: int, *, is_stock: bool = False) -> _Made:
         """Writes a scheme's output into the cache, loads it back, and scores it beside the stock schemes."""
-        target, plan = self._target, self._plan
-        name = digest(self._key, scheme, plan.tokens, is_stock)
-        folder, final = self._work / name, self._order.outputs
-        draft = Outputs(folder / f"model{'' if final.is_folder else '.' + final.target}", final.target)
-        write_files({path: one.encode() for path, one in self._files(draft, scheme, part, is_stock, []).items()})
-        if (record := self._cache.get(name)) is None or not self._recover(draft.path, record["content"]):
-            method = scheme.get("method")
-            self._step(
-                f"Rounding by {method} on {plan.tokens:,} {target.unit}" if method and not is_stock else "Writing"
-            )
-            notices = target.write(draft.beside(RECIPE), draft.path, folder / "resume")
-            check_unchanged(target.source, self._cache)
-            self._cache.put(name, record := {"content": self._content(draft.path), "notices": notices})
-            shutil.rmtree(folder / "resume", ignore_errors=True)
+        draft, record = self._write(scheme, part, is_stock)
         nbytes = outputs.size_on_disk(draft.path)
         if self._budget.size is not None and nbytes > self._budget.size:
             raise RuntimeError(f"the output takes {nbytes} bytes, more than was planned")
-        self._step("Scoring the file beside the stock " + text.listed(one.name for one in self._rivals(nbytes)))
-        cells = {cell.scheme: cell for cell in self._score(draft, self._rivals(nbytes), self._options, self._listener)}
-        self._divergence.bound(cells[SHIPPED])
-        if not cells[SHIPPED].sound:
-            raise QbenchError(
-                f"the file was not shipped, since it fails when it is loaded back: {cells[SHIPPED].reason}"
+        return _Made(draft, scheme, is_stock, part, *self._scored(draft, nbytes), record["notices"])
+
+    def _write(self, scheme: Table, part: int, is_stock: bool) -> tuple[Outputs, dict[str, Any]]:
+        """Returns the output in the cache, with its digest and its notices. An earlier run may have written it."""
+        target, plan, final = self._target, self._plan, self._order.outputs
+        name, method = digest(self._key, scheme, plan.tokens, is_stock), scheme.get("method", "")
+        draft = Outputs(self._work / name / f"model{'' if final.is_folder else '.' + final.target}", final.target)
+        write_files({path: one.encode() for path, one in self._files(draft, scheme, part, is_stock, []).items()})
+        if (record := self._cache.get(name)) is None or not self._recover(draft.path, record["content"]):
+            # The rounded blocks serve any distillation.
+            resume = self._work / digest(scheme | {"method": undistilled(method)}, plan.tokens, is_stock)
+            doing = f"Rounding by {method} on {plan.tokens:,} {target.unit}" if method and not is_stock else "Writing"
+            self._step(
+                "Distilling" if resume.exists() and method != undistilled(method) and not self._order.method else doing
             )
-        stock = [(one, Scored(one.name, one.file_bytes, cells[one.name])) for one in self._rivals(nbytes)]
-        return _Made(draft, scheme, is_stock, part, Scored(SHIPPED, nbytes, cells[SHIPPED]), stock, record["notices"])
+            notices = target.write(draft.beside(RECIPE), draft.path, resume)
+            check_unchanged(target.source, self._cache)
+            self._cache.put(name, record := {"content": self._content(draft.path), "notices": notices})
+        return draft, record
+
+    def _scored(self, draft: Outputs, nbytes: int) -> tuple[Scored, list[tuple[Stock, Scored]]]:
+        """Scores an output beside the nearest stock scheme, and unless it is far better, the largest that fits."""
+        rivals, value = self._rivals(nbytes), self._divergence.value
+        for stock in (rivals[:1], rivals)[: max(len(rivals), 1)]:
+            self._step("Scoring the file" + "".join(f" beside the stock {one.name}" for one in stock[-1:]))
+            with self._scoring(draft, stock, self._options, self._listener) as run:
+                run.start()
+                cells = {spec.scheme_name: run.result(spec) for spec in run.selected}
+            self._divergence.bound(own := cells[SHIPPED])
+            if not own.sound:
+                raise QbenchError(f"the file was not shipped, since it fails when it is loaded back: {own.reason}")
+            if stock and (value(own) or 0) < _CLEAR_LEAD * (value(cells[stock[0].name]) or 0):
+                break
+        return Scored(SHIPPED, nbytes, own), [(one, Scored(one.name, one.file_bytes, cells[one.name])) for one in stock]
 
     def _recover(self, draft: Path, content: str) -> bool:
         """Whether an earlier run's output is still there. One that has been put in its place is taken from there."""
@@ -274,11 +308,6 @@ class _Shipping:
         if self._budget.bits is not None:
             return stock.weight_bytes <= (self._budget.nbytes(self._space.parameters) or 0)
         return stock.file_bytes <= (self._budget.size or nbytes)
-
-    def _score(self, place: Outputs, stock: list[Stock], options: engine.Options, listener: Listener) -> list[Cell]:
-        with self._scoring(place, stock, options, listener) as run:
-            run.start()
-            return [run.result(spec) for spec in run.selected]
 
     def _scoring(self, place: Outputs, stock: list[Stock], options: engine.Options, listener: Listener) -> engine.Run:
         """Writes the suite that scores an output, and returns its run."""

@@ -82,8 +82,8 @@ class Target(ExitStack, ABC):
     def file_bytes(self, scheme: Table) -> int:
         """Returns the size of the scheme's output, without calibrating."""
 
-    def plan_again(self, plan: Plan, seconds: float) -> Plan:
-        """Returns the plan for the time that is left after the search."""
+    def shortened(self, plan: Plan, seconds: float, done: str, slowness: float) -> Plan:
+        """Returns a quicker plan, if the steps after `done` no longer fit the time that is left."""
         return plan
 
     @abstractmethod

@@ -42,7 +42,7 @@ def read_texts(order: Order, usual: str, parts: int, read_dataset: Callable[[Tex
 
     whole = read("--data", data, tokens + wanted, True)
     if order.held_out is None and text_file(data) is not None:
-        calibration, held_out = _divided(whole, wanted)
+        calibration, held_out = _divided(whole, wanted if order.held_out_tokens else wanted // 2)
     else:  # a built-in text has its own two parts
         calibration, held_out = whole, read("--held-out", order.held_out or data, wanted, False)
         if held_out == whole or (not isinstance(whole, str) and held_out == whole[::-1]):

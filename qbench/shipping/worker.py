@@ -29,12 +29,14 @@ from qbench_quantizers.export.sizes import gguf_size
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.blocks import blocks_of, find_blocks, matrices
 from qbench_quantizers.methods.calibration import calibrating
+from qbench_quantizers.methods.distilling.student import quick_dtype
 from qbench_quantizers.packed import encode
 from qbench_quantizers.planning.methods import Gptq
 from qbench_quantizers.planning.scheme import parse_scheme
 
 Table = Mapping[str, Any]
 
+_FLOAT32_LEARNING = 1.7
 _REPLY_TOKENS = 300  # about as many as a model answers a prompt with
 _TIMED_TOKENS, _TIMED_BLOCKS, _TIMED_COLUMNS, _TIMED_FORMAT = 512, 2, 256, "q4_k"
 
@@ -135,6 +137,8 @@ class Inspector:
             rounding=rounding * parameters,
             encoding=encoding * parameters,
             loading=loading * len(blocks),
+            learning=1 if quick_dtype(self._device) == torch.bfloat16 else _FLOAT32_LEARNING,
+            parameters=parameters,
             width=max(one[-1] for one in shapes),
         )
 

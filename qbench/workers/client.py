@@ -61,7 +61,7 @@ class ThisProcess:
 class ForkServer(AbstractContextManager["ForkServer"]):
     """The process that forks workers. It starts on first use, and again if it has been killed.
 
-    Inside `one_server` it starts none, and has its workers forked by that one.
+    Inside `shared` it starts none, and has its workers forked by that one.
     """
 
     _MODULE = "qbench.workers.server"
@@ -72,6 +72,17 @@ class ForkServer(AbstractContextManager["ForkServer"]):
         self._process: subprocess.Popen[bytes] | None = None
         self._closed = False
         self._shared, self._borrowed = None if environment else _SHARED.get(), list[ProcessWorker]()
+
+    @classmethod
+    @contextmanager
+    def shared(cls, environment: dict[str, str] | None = None) -> Iterator[None]:
+        """A context in which all runs and commands have one fork server, so that torch is imported only once."""
+        with cls(environment) as server:
+            token = _SHARED.set(server)
+            try:
+                yield
+            finally:
+                _SHARED.reset(token)
 
     def fork(self) -> "ProcessWorker":
         if self._shared is not None and not self._closed:
@@ -132,17 +143,7 @@ class ForkServer(AbstractContextManager["ForkServer"]):
 
 
 _SHARED: ContextVar[ForkServer | None] = ContextVar("shared server", default=None)
-
-
-@contextmanager
-def one_server() -> Iterator[None]:
-    """A context in which all runs and commands share one fork server, so that torch is imported only once."""
-    with ForkServer() as server:
-        token = _SHARED.set(server)
-        try:
-            yield
-        finally:
-            _SHARED.reset(token)
+one_server = ForkServer.shared
 
 
 class ProcessWorker(Worker):

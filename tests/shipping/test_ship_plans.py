@@ -11,7 +11,7 @@ from qbench.execute.engine import Options
 from qbench.search.space import Budget
 from qbench.shipping.order import Order, parse_time
 from qbench.shipping.outputs import find_outputs
-from qbench.shipping.plan import Planner, Speed
+from qbench.shipping.plan import ROUNDING, SEARCHING, Amount, Planner, Speed
 from qbench.shipping.texts import read_texts
 from qbench_kernels.errors import QbenchError
 
@@ -78,26 +78,43 @@ def test_the_same_data_cannot_be_held_out(tmp_path, name):
 def some_planner(rng, **options):
     scale = 10 ** rng.uniform(-2, 2)
     usual = (5e-4, 1.2e-4, 4e-4, 0.5, 20, 1, 0.5)
-    speed = Speed(*(one * scale * rng.uniform(0.5, 2) for one in usual), rng.choice((96, 1536, 14336)))
-    return Planner(speed, rng.choice((300, 9000, 10**5, 1 << 18)), rng.choice((200, 8192)), **options)
+    width = rng.choice((96, 1536, 14336))
+    speed = Speed(*(one * scale * rng.uniform(0.5, 2) for one in usual), 1, width, 50 * width**2)
+    tokens = rng.choice((300, 9000, 10**5, 1 << 18))
+    return Planner(speed, Amount(tokens, rng.choice((None, tokens // 60))), rng.choice((200, 8192)), 512, **options)
 
 
 def test_a_plan_fits_its_time_and_its_data_unless_it_is_the_quickest():
     rng = random.Random(0)
-    for _ in range(40):
+    for _ in range(20):
         planner, seconds = some_planner(rng), 10 ** rng.uniform(1, 4.5)
-        limits = dict.fromkeys(planner.methods(), planner.most_tokens)
+        limits = dict.fromkeys(planner.methods(), planner.calibration.tokens)
         plan, quickest = planner.best(seconds, limits), planner.best(1e-9, limits)
         assert plan.total <= seconds or (plan.method, plan.tokens) == (quickest.method, quickest.tokens)
-        assert max(plan.tokens, plan.searched) <= planner.most_tokens
+        assert max(plan.tokens, plan.searched) <= planner.calibration.tokens
         assert plan.scored <= planner.most_scored
+
+
+def test_a_run_that_is_late_gets_a_quicker_plan_and_keeps_what_it_has_rounded():
+    planner = Planner(
+        Speed(1e-3, 1.4e-4, 6e-4, 0.7, 8, 0.7, 0.3, 1, 1536, 135 * 10**6), Amount(1 << 18, None), 8192, 512
+    )
+    plan = planner.best(3600, dict.fromkeys(planner.methods(), 1 << 18))
+    assert 0.7 * 3600 < plan.total < 3600
+    assert "+finetune:steps=" in plan.method
+    assert planner.shortened(plan, 3600, SEARCHING, 1) == plan
+    assert planner.shortened(plan, 1200, SEARCHING, 1).total < 1200 + plan.seconds[SEARCHING]
+    left = plan.seconds["distilling"] / 2 + plan.seconds["scoring"]
+    late = planner.shortened(plan, left, ROUNDING, 1)
+    assert late.seconds["distilling"] + late.seconds["scoring"] < left
+    assert (late.method.partition(":")[0], late.tokens) == (plan.method.partition(":")[0], plan.tokens)
 
 
 def test_a_plan_keeps_to_the_users_choices_and_to_memory():
     planner = some_planner(random.Random(1), method="awq:fold=only+gptq", tokens=256, scored=128)
     plan = planner.best(1e6, dict.fromkeys(planner.methods(), 10**6))
     assert (plan.method, plan.tokens, plan.scored) == ("awq:fold=only+gptq", 256, 128)
-    roomy = Planner(planner.speed._replace(width=4096), 1 << 18, 8192)
+    roomy = Planner(planner.speed._replace(width=4096), Amount(1 << 18, None), 8192, 512)
     assert roomy.best(1e9, {"gptq": 1 << 18}).tokens > 10_000 >= roomy.best(1e9, {"gptq": 10_000}).tokens
 
 

@@ -15,7 +15,7 @@ from worker_requests import before_request
 
 SHIP = ("ship", "tiny", "--size", 110_000, "--data", "text.txt", "-o", "out.gguf", "--held-out-tokens", 256)
 AGAIN = ("export", "tiny", "out.recipe.toml::shipped", "--to", "gguf", "-o", "again.gguf")
-SLOW = Speed(0.1, 0.01, 0.1, 10, 100, 10, 10, 96)
+SLOW = Speed(0.1, 0.01, 0.1, 10, 100, 10, 10, 1, 96, 10**5)
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +57,24 @@ def test_after_a_kill_the_plan_and_the_finished_blocks_serve_again(cli, monkeypa
     assert not {"speed", "costs"} & set(names)
     assert before.items() <= after.items()
     assert not kept()
+    assert cli(*AGAIN).code == 0
+    assert Path("again.gguf").read_bytes() == Path("out.gguf").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_plan_that_distils_rounds_once_and_its_recipe_gives_the_same_file(cli, monkeypatch):
+    def large(request):
+        """So that the plan finds distillation worth its time."""
+        if request.name == "write":
+            request.options["progress"] = said.append
+        return request.send()._replace(parameters=500_000) if request.name == "speed" else None
+
+    said = []
+    before_request(monkeypatch, large)
+    done = cli(*SHIP, "--time", "1h")
+    assert done.code == 0, done.output
+    assert "+finetune:steps=" in Path("out.recipe.toml").read_text()
+    assert said.count("rounding 100%") == said.count("distilling 100%") == 1
     assert cli(*AGAIN).code == 0
     assert Path("again.gguf").read_bytes() == Path("out.gguf").read_bytes()
 
