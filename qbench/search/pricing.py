@@ -11,13 +11,13 @@ kind, which show how its gain differs between formats.
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import geometric_mean
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qbench.search.space import Candidate, Settings
 from qbench_quantizers.common.errors import QbenchError, at
@@ -25,7 +25,9 @@ from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.formats.ggml import codebook_type_of, with_effort
 from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.methods import packing
-from qbench_quantizers.methods.calibration import Inputs
+from qbench_quantizers.methods.calibration import Batch, Inputs, calibrating
+from qbench_quantizers.methods.curvature import Curvature
+from qbench_quantizers.methods.gptq import factorize
 from qbench_quantizers.methods.transforms import Transform
 from qbench_quantizers.packed import encode
 from qbench_quantizers.planning import methods
@@ -34,6 +36,7 @@ from qbench_quantizers.planning.scheme import KEEP
 _SAMPLED_WEIGHTS, _LEAST_ROWS, _SAMPLED_MATRICES = 1 << 16, 16, 6
 _SKETCH_ROWS, _EXPERT_SKETCH_ROWS = 128, 32
 _USUAL_BITS = 4.5
+_CURVATURE_DAMP = 0.1
 _WIDE = 4096  # columns, beyond which a rounder's factorization takes seconds
 
 
@@ -82,6 +85,20 @@ class Sketch:
         return (self.rows[matrix, rows] / self.rows[matrix].sum()).nan_to_num(0.0)
 
 
+class OutputFeedback:
+    """What `yaqa` makes of the curvature at the weights' outputs."""
+
+    def __init__(self, model: nn.Module, refs: Mapping[str, ParameterRef], batches: Sequence[Batch]) -> None:
+        curvature = Curvature(model, refs)
+        with calibrating(model):
+            for index, batch in enumerate(batches):
+                curvature.run(index, batch)
+        self.lookups = curvature.lookups  # by table, the gradients at the rows that it gives
+        self.head_sizes = {name: curvature.mean_size(name) for name in self.lookups}
+        # By weight, the share of each row's cost that is left once later rows have made up for its errors.
+        self.shares = {name: torch.cat(list(map(_left, blocks))) for name in refs if (blocks := curvature.take(name))}
+
+
 class _Sample(NamedTuple):
     rows: Tensor
     stands_for: Tensor  # how many rows of the whole weight each one stands for
@@ -99,6 +116,7 @@ class Pricer:
 
     def __init__(self, settings: Settings, tensors: Mapping[str, Candidate], refs: Mapping[str, ParameterRef]) -> None:
         self._settings, self._tensors, self._refs = settings, tensors, refs
+        self.feedback: OutputFeedback | None = None
         self._steps = methods.steps_of(settings.method)
         self._gradients: dict[str, Squares | Sketch] = {}
         self._samples: dict[str, dict[int, _Sample]] = {}  # by matrix, of those that are not priced yet
@@ -138,8 +156,10 @@ class Pricer:
         weight = self._weight(name)[matrix, rows].float()
         transform = self._transform(name, weight, inputs)
         weight = transform.weight(weight).contiguous()
-        rounded = self._rounded(name) if inputs is not None or not steps.rounds_with_data else []
-        hessian = transform(transform(inputs.hessian).T) if inputs and rounded and steps.rounds_with_data else None
+        rounded, hessian = self._rounded(name), None
+        if rounded and steps.rounds_with_data:
+            hessian = self._hessian(name, inputs, weight)
+            rounded, hessian = ([], None) if hessian is None else (rounded, transform(transform(hessian).T))
         importance = importance if hessian is None else hessian.diagonal()
         counts = gradients.counts(matrix, rows, transform) * stands_for[:, None]
 
@@ -162,7 +182,10 @@ class Pricer:
             assert isinstance(gradients, Sketch)
             with at(name):
                 errors = steps.rounder.encode(weight, get_format(self._raised(format)), hessian).decode() - weight
-            return float(gradients.costs(matrix, rows, transform, errors) @ stands_for) / nearest[format]
+            costs = gradients.costs(matrix, rows, transform, errors)
+            if self.feedback is not None and name in self.feedback.shares:
+                costs *= self.feedback.shares[name][rows]
+            return float(costs @ stands_for) / nearest[format]
 
         usual = gain(first := self._usual(name, rounded))
         if name in self._in_every_format and usual:
@@ -203,6 +226,16 @@ class Pricer:
         weight = self._refs[name].weight()
         return weight if weight.ndim == 3 else weight[None]
 
+    def _hessian(self, name: str, inputs: Inputs | None, weight: Tensor) -> Tensor | None:
+        """What the rounder is given. A table's rows also count where they are looked up."""
+        lookups = self.feedback.lookups.get(name) if self.feedback else None
+        if self.feedback is not None and lookups is not None and lookups.peaks.any():
+            size = self.feedback.head_sizes[name]
+            return inputs.hessian + lookups.hessian / size if inputs and size else lookups.hessian
+        if inputs is None and methods.is_lookup(self._refs[name].entry):
+            return torch.eye(weight.shape[-1], device=weight.device)
+        return inputs and inputs.hessian
+
     def _raised(self, format: str) -> str:
         return with_effort(format, self._settings.effort)
 
@@ -219,7 +252,7 @@ class Pricer:
         """The errors of rounding to nearest. Where they only lead to a rounder's, they need no high effort."""
         if format == KEEP:
             return torch.zeros_like(weight)
-        is_weighed = is_rounded or self._tensors[name].has_importance
+        is_weighed = is_rounded or self._tensors[name].has_importance or needs_importance(get_format(format))
         if is_weighed and (importance is None or not importance.any()):
             importance = torch.ones_like(weight[0])
         format = format if is_rounded else self._raised(format)
@@ -236,6 +269,14 @@ class Pricer:
         elif steps.rotation is not None and packing.balances(steps, entry, weight.shape[-1]):
             scales = packing.balancing_scales(weight, steps.rotation.balance)
         return Transform(scales, block, weight.device)
+
+
+def _left(curvature: Tensor) -> Tensor:
+    """Each row's pivot, as a share of its entry on the diagonal."""
+    order, shares = curvature.diagonal().argsort(descending=True, stable=True), torch.empty_like(curvature[0])
+    feedback, pivots = factorize(curvature, order, _CURVATURE_DAMP, by_median=True)
+    shares[order] = pivots / (pivots @ feedback.square())
+    return shares
 
 
 def _stand_in(format: str) -> str:

@@ -1,32 +1,24 @@
 """What a worker does for `qbench search`."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from qbench.artifacts.models import ModelRef
 from qbench.backends.gguf.conversion import lossless_type
 from qbench.backends.torch import importance
-from qbench.backends.torch.loading import causal, checkpoints, room
+from qbench.backends.torch.loading import causal, checkpoints, splitting
 from qbench.data.conversations import Corpus
 from qbench.data.held_out import CalibrationText, ScoredText, without_scored
 from qbench.data.sources import DataRoots
-from qbench.protocols.inputs import CalibrationWindows, DataAccess, LoadOptions, Windows
+from qbench.protocols.inputs import CalibrationWindows, DataAccess, LoadOptions
 from qbench.search import candidates
 from qbench.search.allocation import Option
-from qbench.search.pricing import Pricer, Sketch, Squares
+from qbench.search.passes import FEW_TOKENS, GRADIENT_TOKENS, Passes
 from qbench.search.space import Candidate, Costs, Lengths, Settings, Space, Tuning
-from qbench.standalone.sensitivity import backpropagate
 from qbench.stats.intervals import MIN_UNITS
 from qbench.store.cache import Cache
-from qbench.store.suite_schema import USUAL_CONTEXT, Calibration, Fidelity
+from qbench.store.suite_schema import Calibration, Fidelity
 from qbench.workers.calls import Progress
 from qbench.workloads.text.sequences import take_sequences
 from qbench.workloads.text.tokens import first_tokens, max_positions
@@ -39,25 +31,18 @@ from qbench.workloads.text.windows import (
 )
 from qbench_kernels.errors import QbenchError
 from qbench_quantizers.common.devices import resolve_device
-from qbench_quantizers.compat.onednn import quick_matmuls
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.gguf.container.importance import write_imatrix
 from qbench_quantizers.layers.blocks import blocks_of
-from qbench_quantizers.layers.parameters import ParameterRef, parameter_ref
-from qbench_quantizers.methods import calibration
-from qbench_quantizers.methods.calibration import Batch, Inputs
+from qbench_quantizers.layers.parameters import parameter_ref
 from qbench_quantizers.methods.imatrix import importances
 from qbench_quantizers.methods.rotating.api import rotate_model
-from qbench_quantizers.planning.methods import steps_of
-from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import KEEP, Scheme
 
 _LEAST_CONTEXT, _LONGEST_RECORD = 32, 2048
 _SPARE_TEXTS, _LEAST_PARTS = 8, 3  # parts of a held-out text, for a search that may score several recipes
 _RETOKENIZED = 8  # tokens to spare in a part of a text, whose ends may split differently on their own
-_GRADIENT_TOKENS, _INPUT_TOKENS = 4096, 8192  # the most that price a method. More would hardly move the choice
-_FEW_TOKENS = 16  # an expert that fewer reach cannot be priced
-_BYTES_OF_AN_INPUT = 64  # for each column of the widest weight, with all the other activations of its block
+_LEFT_OUT = "the held-out text repeats passages of the searched one, and the search left those out"
 
 
 class SensitivityWorker:
@@ -151,52 +136,39 @@ class SensitivityWorker:
         progress: Progress,
     ) -> Costs:
         """A method is priced on `later`, which it did not calibrate on, so that what it overfits counts as well."""
-        model, calibrating = self._load(), self._windows(text, lengths)
-        rotate_model(model, Scheme("", method=settings.method), list(importance.model_inputs(calibrating)))
+        model, calibrating, scheme = self._load(), self._windows(text, lengths), Scheme("", method=settings.method)
+        if blocks_of(model) and (cause := splitting.obstacle(self._skeleton, scheme)):
+            raise splitting.refusal(cause)
+        rotate_model(model, scheme, list(importance.model_inputs(calibrating)))
         entries = candidates.searched_entries(self._skeleton, settings, tensors)
         refs = {name: parameter_ref(model, entry) for name, entry in entries.items()}
-        pricer, notices = Pricer(settings, {one.name: one for one in tensors}, refs), list[str]()
+        passes = Passes(model, settings, tensors, refs, self._options.memory, progress)
         section = Fidelity(tokens=lengths.searched, context=lengths.context)
         windows, whole = (
             fidelity_windows(self._tokenizer, one, section, model)
             for one in (self._unscored(searched, text.fidelity), searched)
         )
-        if windows.fingerprint != whole.fingerprint:
-            notices.append("the held-out text repeats passages of the searched one, and the search left those out")
-        found: dict[str, dict[str, float]] = {}
+        notices = [_LEFT_OUT] * (windows.fingerprint != whole.fingerprint)
         if settings.is_slow:
-            section = Fidelity(tokens=min(lengths.searched, _GRADIENT_TOKENS), context=lengths.context)
+            section = Fidelity(tokens=min(lengths.searched, GRADIENT_TOKENS), context=lengths.context)
             windows = fidelity_windows(self._tokenizer, later, section, model)
-            with quick_matmuls():
-                _take_gradients(pricer, Sketch, model, refs, windows, lambda done: progress(done / 2))
-            tokens = self._show_inputs(
-                pricer, settings, model, refs, calibrating, lambda done: progress((1 + done) / 2)
-            )
-            found = {name: pricer.costs(name) for name in refs}
+            found = passes.under_method(windows, calibrating)
         else:
             weighed = {one.name: refs[one.name] for one in tensors if one.has_importance}
             weights, more = importances(importance.read(recorded), weighed) if recorded else ({}, [])
-            notices += more
-            for index, part in enumerate(parts := list(self._parts(refs))):
-                show = partial(lambda before, done: progress((before + done) / len(parts)), index)
-                _take_gradients(pricer, Squares, model, part, windows, show)
-                found |= {name: pricer.costs(name, _as_tensor(weights.get(name), model.device)) for name in part}
-            experts = {name: ref for name, ref in refs.items() if candidates.is_expert(ref.entry)}
-            tokens = self._show_inputs(pricer, settings, model, experts, calibrating, lambda _: None)
-        factor = 0.5 / sum(map(len, windows.scored))
+            found, notices = passes.to_nearest(windows, calibrating, weights), notices + more
+        factor, rare = 0.5 / sum(map(len, windows.scored)), passes.rarely_reached()
         options = {
             one.name: [Option(one.sizes[format], factor * cost, format) for format, cost in found[one.name].items()]
             for one in tensors
         }
-        rare = tuple(name for name, ref in refs.items() if _is_rarely_reached(ref, tokens))
         if rare:
             notices.append(
-                f"fewer than {_FEW_TOKENS} tokens reached an expert in {len(rare)} weights, such as {rare[0]}: those "
+                f"fewer than {FEW_TOKENS} tokens reached an expert in {len(rare)} weights, such as {rare[0]}: those "
                 "get at least their format in the largest stock scheme that fits, if one does"
             )
-        if idle := [
-            one for one in found if one not in rare and not any(found[one].values()) and {*found[one]} != {KEEP}
-        ]:
+        idle = [name for name, own in found.items() if name not in rare and not any(own.values()) and {*own} != {KEEP}]
+        if idle:
             notices.append(f"the text cannot tell the formats of {len(idle)} weights apart, such as {idle[0]}")
         return Costs(options, lossless_type(self._folder), notices, rare)
 
@@ -208,58 +180,6 @@ class SensitivityWorker:
         if name := min(names ^ planned, default=None):
             raise QbenchError(f"its config and its weights differ on whether {name} is tied. Correct config.json.")
         return model
-
-    def _parts(self, refs: Mapping[str, ParameterRef]) -> Iterator[dict[str, ParameterRef]]:
-        """Divides the weights into parts whose squared gradients take up to half of the free memory."""
-        part, total, most = dict[str, ParameterRef](), 0, room.free_bytes(self._device, self._options.memory) // 2
-        for name, ref in refs.items():
-            if part and total + 4 * ref.entry.numel > most:
-                yield part
-                part, total = {}, 0
-            part[name], total = ref, total + 4 * ref.entry.numel
-        yield part
-
-    def _show_inputs(
-        self,
-        pricer: Pricer,
-        settings: Settings,
-        model: Any,
-        refs: Mapping[str, ParameterRef],
-        windows: CalibrationWindows,
-        progress: Progress,
-    ) -> Counter[tuple[str, int | None]]:
-        """Shows the pricer each matrix's inputs, and returns how many tokens reached each.
-
-        The tokens pass as one batch, so a weight is priced as soon as it is reached, and no Hessian is kept.
-        """
-        tokens, steps = Counter[tuple[str, int | None]](), steps_of(settings.method)
-        if not refs:
-            return tokens
-        widest = max(ref.shape[-1] for ref in refs.values())
-        most = max(_INPUT_TOKENS, 2 * widest)
-        most = min(most, self._options.memory // (_BYTES_OF_AN_INPUT * widest)) if self._options.memory else most
-        last: list[tuple[Tensor, Inputs]] = []
-        reached = set()
-
-        def see(name: str, rows: Tensor, matrix: int | None) -> None:
-            tokens[name, matrix] += len(rows)
-            if pricer.wants(name, matrix):
-                squares = torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32).square() / len(rows)
-                if not squares.sum().isfinite():
-                    raise calibration.overflow_error(name)
-                if steps.works_by_layer and not (last and last[0][0].is_set_to(rows)):
-                    last[:] = [(rows, Inputs(rows, keeps_hessian=True))]
-                    last[0][1].add(rows)
-                pricer.price(name, matrix, last[0][1] if last and squares.any() else None, squares)
-            reached.add(name)
-            progress(len(reached) / len(refs))
-            if refs[name].entry.role == Role.HEAD:
-                raise _FinishedError
-
-        batch = Batch(0, (_as_batch(windows.ids, most),), {}, None)
-        with calibration.calibrating(model), calibration.watching(refs, batch, see), suppress(_FinishedError):
-            calibration.run_batch(model, batch, whole_head=calibration.watches_head(model, refs))
-        return tokens
 
     def _unscored(self, text: Corpus, scored: ScoredText | None) -> Corpus:
         return text if scored is None else without_scored(text, scored_part(self._tokenizer, scored, self._skeleton))
@@ -276,37 +196,3 @@ class SensitivityWorker:
     def _windows(self, text: CalibrationText, lengths: Lengths) -> CalibrationWindows:
         section = Calibration(tokens=lengths.searched, context=lengths.context)
         return calibration_windows(self._tokenizer, text, section, self._skeleton)
-
-
-class _FinishedError(Exception):
-    """Ends a run of the model before its logits, which for so many tokens would take gigabytes."""
-
-
-def _take_gradients(
-    pricer: Pricer,
-    kind: Callable[[ParameterRef, torch.device], Squares | Sketch],
-    model: Any,
-    refs: Mapping[str, ParameterRef],
-    windows: Windows,
-    progress: Progress,
-) -> None:
-    sums = {name: kind(ref, model.device) for name, ref in refs.items()}
-    backpropagate(model, refs, windows.ids, lambda name, gradient: sums[name].add(gradient), progress, windows.scored)
-    for name in refs:
-        pricer.take(name, sums.pop(name))
-
-
-def _as_batch(windows: Sequence[Sequence[int]], most: int) -> Tensor:
-    """Up to `most` tokens, but at least a row. Windows of unequal lengths are joined and cut again."""
-    ids, lengths = torch.tensor(list(chain.from_iterable(windows))), set(map(len, windows))
-    width = max(lengths) if len(lengths) == 1 else min(max(lengths), USUAL_CONTEXT)
-    return ids[: max(min(len(ids), most) // width, 1) * width].view(-1, width)
-
-
-def _as_tensor(values: Any, device: torch.device) -> Tensor | None:
-    return None if values is None else torch.from_numpy(values).to(device)
-
-
-def _is_rarely_reached(ref: ParameterRef, tokens: Mapping[tuple[str, int | None], int]) -> bool:
-    matrices = range(ref.shape[0]) if len(ref.shape) == 3 else [None]
-    return candidates.is_expert(ref.entry) and any(tokens[ref.entry.name, one] < _FEW_TOKENS for one in matrices)

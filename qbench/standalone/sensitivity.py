@@ -7,7 +7,7 @@ independently, so their cross terms are dropped, and each row becomes a sample o
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qbench.workers.calls import Progress
 from qbench_kernels.errors import QbenchError
-from qbench_quantizers.layers.blocks import blocks_of, loaded, matrices
+from qbench_quantizers.layers.blocks import find_blocks, loaded, matrices
 from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.methods.curvature import fisher_sample
 
@@ -31,13 +31,16 @@ def backpropagate(
     see: SeeGradient,
     progress: Progress,
     scored: Sequence[Sequence[int]],
+    *,
+    recomputes: bool = False,
 ) -> None:
     """Shows each window's gradients to `see`. Half of their squared products with an error is the KL, summed.
 
-    Only what each window's `scored` positions predict counts.
+    Only what each window's `scored` positions predict counts. With `recomputes`, which a split model needs, only one
+    block's activations are held at a time.
     """
     generator = torch.Generator(model.device).manual_seed(0)
-    with tracking(model, sites, see), _recomputing(model), torch.enable_grad():
+    with tracking(model, sites, see), _recomputing(model) if recomputes else nullcontext(), torch.enable_grad():
         for number, (ids, positions) in enumerate(zip(windows, scored, strict=True), start=1):
             logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
             direction = fisher_sample(logits.detach(), generator)
@@ -56,7 +59,7 @@ def by_rows(gradient: Tensor, error: Tensor) -> float:
 
 @contextmanager
 def _recomputing(model: nn.Module) -> Iterator[None]:
-    """A context in which a split model's blocks are loaded and run again for the backward pass, one at a time."""
+    """A context in which each block is run again for the backward pass. In a split model it is loaded again too."""
 
     def run(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for matrix in matrices(block):
@@ -64,7 +67,11 @@ def _recomputing(model: nn.Module) -> Iterator[None]:
         return forward(*args, **kwargs)
 
     with ExitStack() as stack:
-        for block in blocks.stacked if (blocks := blocks_of(model)) else ():
+        for block in find_blocks(model)[0]:
+            own = (
+                {"forward": vars(block)["forward"]} if "forward" in vars(block) else {}
+            )  # as accelerate's hooks set it
+            stack.callback(vars(block).update, own)
             vars(block)["forward"] = partial(checkpoint, partial(run, block, block.forward), use_reentrant=False)
             stack.callback(vars(block).pop, "forward")
         yield

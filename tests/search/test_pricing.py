@@ -1,16 +1,19 @@
 """The estimates against the KL that is measured when just those weights are packed, and their correction."""
 
+import itertools
 import random
 
 import pytest
 import torch
 
 import qbench
+from gguf_models import WIDE
 from qbench.artifacts.models import ModelRef
 from qbench.backends.torch.loading.room import Room
 from qbench.data.python_docs import calibration_text, evaluation_text
 from qbench.search import correcting, pricing
 from qbench.search.allocation import Option
+from qbench.search.passes import Passes
 from qbench.search.space import Candidate, Texts, parse_settings
 from qbench.search.worker import SensitivityWorker
 from suite_files import language_model, save_checkpoint, tiny_tokenizer
@@ -51,13 +54,20 @@ def measured_kl(names, format, method, architecture):
 
 @pytest.mark.parametrize(
     ("architecture", "method"),
-    [("llama", "gptq"), pytest.param("gpt2", "hadamard+gptq", marks=pytest.mark.slow), ("llama", "awq")],
+    [
+        ("llama", "gptq"),
+        pytest.param("gpt2", "hadamard+gptq", marks=pytest.mark.slow),
+        pytest.param("llama", "awq", marks=pytest.mark.slow),
+        pytest.param("llama", "yaqa", marks=pytest.mark.slow),
+    ],
 )
 def test_a_format_is_priced_as_the_method_leaves_it(tmp_path, architecture, method):
     folder = save_checkpoint(tmp_path / "model", correlated(architecture))
     found = prices(folder, method, "int5")
     parts = ("0.self_attn", "1.mlp") if architecture == "llama" else ("0.attn", "1.mlp")
-    for part in (*parts, *["embed"] * (method == "gptq")):  # the embedding is the head too
+    if method == "yaqa":  # one weight at a time, as no price tells how far later weights cancel its errors
+        parts = "0.self_attn.q_proj", "0.self_attn.v_proj", "1.mlp.up_proj"
+    for part in (*parts, *["embed"] * (method in ("gptq", "yaqa"))):  # the embedding is the head too
         names = [name for name, _ in found if part in name]
         kl = measured_kl(names, "int5", method, architecture)
         assert sum(found[name, "int5"] for name in names) == pytest.approx(kl, rel=0.35), part
@@ -82,8 +92,19 @@ def test_block_by_block_gives_the_same_prices(tmp_path, monkeypatch, method):
     folder = save_checkpoint(tmp_path / "model", correlated())
     whole = prices(folder, method, "int4")
     monkeypatch.setattr(Room, "fits", lambda *_: False)
-    monkeypatch.setattr("qbench.search.worker.room", type("room", (), {"free_bytes": lambda *_: 400_000}))
+    monkeypatch.setattr(Passes, "_free_bytes", lambda _: 400_000)
     assert prices(folder, method, "int4", memory=1 << 40) == pytest.approx(whole, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_the_codebook_types_are_priced_in_the_order_of_their_sizes_even_for_experts_with_no_tokens(tmp_path):
+    model = language_model("mixtral", **WIDE, num_hidden_layers=1).requires_grad_(False)
+    model.model.layers[0].mlp.gate.weight.zero_()
+    formats = "iq2_xxs", "iq2_s", "iq3_s", "q4_k"
+    found = prices(save_checkpoint(tmp_path / "model", model), "gptq", ",".join(formats))
+    for name in ("self_attn.v_proj.weight", "mlp.experts.down_proj"):
+        kls = [found[f"model.layers.0.{name}", format] for format in formats]
+        assert all(1.2 * less < more < 6 * less for more, less in itertools.pairwise(kls)), kls
 
 
 def test_a_few_runs_find_the_factor_by_which_the_head_was_underestimated():
