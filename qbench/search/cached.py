@@ -17,7 +17,8 @@ from qbench.store.cache import Cache, digest
 from qbench.system.machine import runtime_settings
 from qbench.workers.calls import Worker
 
-_T, _Made = TypeVar("_T"), TypeVar("_Made")
+_T = TypeVar("_T")
+_Made = TypeVar("_Made")
 
 
 class CachedWorker(ExitStack, Generic[_Made]):

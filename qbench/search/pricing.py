@@ -75,11 +75,11 @@ class Sketch:
         self._sketch += signs.mul_(2 / math.sqrt(count)) @ wide.squeeze(0)
 
     def counts(self, matrix: int, rows: Tensor, transform: Transform) -> Tensor:
-        return self._shares(matrix, rows)[:, None] * transform(self._sketch[matrix]).square().sum(0)
+        return torch.outer(self._shares(matrix, rows), transform(self._sketch[matrix]).square().sum(0))
 
     def costs(self, matrix: int, rows: Tensor, transform: Transform, errors: Tensor) -> Tensor:
         """How much each row's errors count together, where they make up for each other."""
-        return self._shares(matrix, rows) * (errors @ transform(self._sketch[matrix]).T).square().sum(1)
+        return self._shares(matrix, rows) * torch.mm(errors, transform(self._sketch[matrix]).T).square().sum(1)
 
     def _shares(self, matrix: int, rows: Tensor) -> Tensor:
         return (self.rows[matrix, rows] / self.rows[matrix].sum()).nan_to_num(0.0)
@@ -234,7 +234,7 @@ class Pricer:
             return inputs.hessian + lookups.hessian / size if inputs and size else lookups.hessian
         if inputs is None and methods.is_lookup(self._refs[name].entry):
             return torch.eye(weight.shape[-1], device=weight.device)
-        return inputs and inputs.hessian
+        return None if inputs is None else inputs.hessian
 
     def _raised(self, format: str) -> str:
         return with_effort(format, self._settings.effort)
