@@ -38,13 +38,14 @@ def test_transformers_and_qbench_load_a_rotated_model(tmp_path, method, architec
     assert logits(qbench.load(tmp_path / "saved")).equal(logits(model))
 
 
-@pytest.mark.parametrize("method", ["rotate:untie", "spinquant:steps=2+gptq"])
-def test_a_bfloat16_checkpoint_is_rotated_alike_block_by_block(tmp_path, method):
+def test_a_bfloat16_checkpoint_is_rotated_alike_block_by_block(tmp_path):
     uneven_model("qwen2", **TIED).bfloat16().save_pretrained(tmp_path / "float")
-    scheme = {"weights": "int8", "method": method}
+    scheme = {"weights": "int8", "method": "rotate:untie+gptq"}
     whole, split = (split_models.load(tmp_path / "float", scheme, split=one) for one in (False, True))
     assert split_models.weights(split) == split_models.weights(whole)
     assert logits(split.module).equal(logits(whole.module))
+    with pytest.raises(qbench.QbenchError, match="takes gradients through"):
+        split_models.load(tmp_path / "float", scheme | {"method": "spinquant"}, split=True)
 
 
 def test_what_stays_float_ships_in_the_checkpoints_bfloat16(tmp_path):

@@ -132,7 +132,7 @@ def test_a_model_with_nothing_to_rotate_is_refused():
 @pytest.mark.parametrize("method", ["rotate", "spinquant:steps=2"])
 def test_rotating_first_gives_the_same_codes_whatever_the_formats(method):
     model = uneven("llama", **UNTIED)
-    early, _ = rotated(model, method, weights="q8_0")
+    early, _ = rotated(model, f"{method}+gptq", weights="q8_0")
     for one in (model, early):
         qbench.quantize(one, {"weights": "int3", "method": f"{method}+gptq"}, calibration=WINDOWS)
     assert scores(model).equal(scores(early))

@@ -27,11 +27,14 @@ class Rotate:
 class SpinQuant(Rotate):
     needs_data: ClassVar[bool] = True
 
-    steps: int = 100
+    steps: int = 50
+    tokens: int = 4096
 
     def __post_init__(self) -> None:
         if self.steps < 0:
             raise ValueError(f"steps is {self.steps}. Give 0 or more.")
+        if self.tokens < 1:
+            raise ValueError(f"tokens is {self.tokens}. Give 1 or more.")
 
 
 def unties(step: object) -> bool:

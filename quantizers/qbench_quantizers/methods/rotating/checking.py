@@ -76,14 +76,13 @@ class Checker:
         if stream is None:
             return "not all the weights that use it are known"
         if (last := stream.tied_norm) and (last.gain != last.gain[0]).any():
-            return "that needs a head apart from the embedding, which the option untie gives"
+            return "the head is tied to the embedding, which only the option untie changes"
         changes, gains = Changes(), {one: torch.ones_like(one.gain) for one in norms if one in stream.norms}
-        rotation = stream_rotation(stream)
-        changes.stream(stream, lambda x: x @ rotation, gains)
+        changes.stream(stream, stream_rotation(stream), gains)
         return None if self.holds(changes) else "the model's outputs would change"
 
     def _try_norm(self, changes: Changes, norm: Norm) -> None:
-        changes.gains(norm, _PAST_CLAMPS * self._factors(norm.gain.shape, norm.weight))
+        changes.norm(norm, _PAST_CLAMPS * self._factors(norm.gain.shape, norm.weight))
 
     def _try_heads(self, changes: Changes, heads: Heads) -> None:
         count, size = heads.rows.shape
@@ -92,7 +91,7 @@ class Checker:
 
     def _try_hidden(self, changes: Changes, hidden: Hidden) -> None:
         factors = self._factors((*hidden.output.shape[:-2], hidden.output.shape[-1]), hidden.output.parameter)
-        changes.hidden(hidden, factors / _PAST_CLAMPS, factors.argsort())
+        changes.hidden(hidden, factors / _PAST_CLAMPS if hidden.scales else factors.argsort())
 
     def _factors(self, shape: Sequence[int], like: Tensor) -> Tensor:
         return (1 + 3 * torch.rand(*shape, generator=self._random)).to(like.device)

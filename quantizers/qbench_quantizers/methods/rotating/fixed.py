@@ -6,23 +6,24 @@ import torch
 from torch import Tensor
 
 from qbench_quantizers.methods.packing import balancing_scales
-from qbench_quantizers.methods.rotating.changes import Changes
+from qbench_quantizers.methods.rotating.changes import STREAM, Choices
 from qbench_quantizers.methods.rotating.structure import Stream, Structure
 from qbench_quantizers.methods.transforms import hadamard_matrix
 
+_BALANCE = 0.5  # an MLP's columns are divided by their norm to this power
 
-def fixed_changes(structure: Structure) -> Changes:
-    changes = Changes()
-    if (stream := structure.stream) is not None:
-        rotation = stream_rotation(stream)
-        changes.stream(stream, lambda x: x @ rotation, {one: torch.ones_like(one.gain) for one in structure.norms})
+
+def fixed_choices(structure: Structure) -> Choices:
+    choices = {norm.name: torch.ones_like(norm.gain) for norm in structure.turned}
+    if structure.stream is not None:
+        choices[STREAM] = stream_rotation(structure.stream)
     for heads in structure.heads:
         count, size = heads.rows.shape
-        changes.heads(heads, spreading(size).to(heads.rows.device).expand(count, -1, -1))
+        choices[heads.name] = spreading(size).expand(count, -1, -1)
     for hidden in structure.hidden:
-        scales = balancing_scales(hidden.output.values(), 0.5)
-        changes.hidden(hidden, scales, scales.argsort(stable=True))
-    return changes
+        scales = balancing_scales(hidden.output.values(), _BALANCE)
+        choices[hidden.name] = scales if hidden.scales else scales.argsort(stable=True)
+    return choices
 
 
 def spreading(width: int) -> Tensor:
@@ -35,9 +36,12 @@ def spreading(width: int) -> Tensor:
 
 
 def stream_rotation(stream: Stream) -> Tensor:
-    """A spreading rotation. If a norm subtracts the mean, a reflection puts a row of ones back where it was."""
-    rotation = spreading(stream.width)
-    if not stream.norms or any(norm.centres for norm in stream.norms):
-        normal = torch.nn.functional.normalize(rotation.sum(0) - 1, dim=0)
-        rotation -= 2 * (rotation @ normal).outer(normal)
-    return rotation.to(stream.writers[0].parameter.device)
+    return keeping_mean(stream, spreading(stream.width).to(stream.writers[0].parameter.device))
+
+
+def keeping_mean(stream: Stream, rotation: Tensor) -> Tensor:
+    """If a norm subtracts the mean, a reflection after the rotation puts a row of ones back where it was."""
+    if not stream.centres:
+        return rotation
+    normal = torch.nn.functional.normalize(rotation.sum(0) - 1, dim=0)
+    return rotation - 2 * (rotation @ normal).outer(normal)

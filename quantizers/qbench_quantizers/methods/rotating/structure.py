@@ -104,6 +104,11 @@ class Stream:
     writers: Sequence[Matrix]
 
     @property
+    def centres(self) -> bool:
+        """Whether a norm may subtract its mean. One that has no weights is not known."""
+        return not self.norms or any(norm.centres for norm in self.norms)
+
+    @property
     def tied_norm(self) -> Norm | None:
         """The norm before a head that is also the embedding."""
         return next((norm for norm in self.norms if any(one.is_table for one in norm.readers)), None)
@@ -128,6 +133,11 @@ class Structure:
     hidden: Sequence[Hidden]
     stream: Stream | None  # if it can be rotated
     notices: Sequence[str]
+
+    @property
+    def turned(self) -> list[Norm]:
+        """The norms of a stream that can be rotated."""
+        return [one for one in self.norms if self.stream is not None and one in self.stream.norms]
 
 
 def guess_structure(model: nn.Module, batch: Batch) -> Guesses:
