@@ -24,7 +24,7 @@ def opened(name, shape=(72, 256)):
     floats = torch.randn(shape)
     floats[..., 1, :] = 0
     source = PackedWeight(qbench.encode(floats, name, torch.ones(256)), like=floats, keep_float=True)
-    return source, student.StudentWeight(source, is_nearest=False, is_head=False)
+    return source, student.StudentWeight(source, student.Codes.FROM_LEVELS, is_head=False)
 
 
 @pytest.mark.parametrize("name", FORMATS)

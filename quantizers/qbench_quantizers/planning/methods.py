@@ -166,7 +166,7 @@ class Hadamard:
 @dataclass(frozen=True)
 class Finetune:
     steps: int = 100
-    lr: float = 0.0  # 0 chooses one for each weight
+    lr: float = 0.0  # 0: codes that a rounder chose stay, and others get a rate that suits their format
     scale_lr: float = 1.5e-3
 
     def __post_init__(self) -> None:

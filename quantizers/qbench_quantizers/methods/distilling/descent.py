@@ -23,11 +23,7 @@ _WARM_UP = 8  # steps, in which Adam does not yet know a gradient's usual size
 _MOVES_EVERY = 4  # steps
 # What rounding to 4 bits leaves, relative to the weights. Rates are for this error, and in proportion for others.
 _USUAL_ERROR = 0.1
-# With no `lr`, gradients that are pure noise leave drifts of this deviation, in gaps between levels. A code moves
-# at half a gap, and one that moves by chance undoes what GPTQ gained on dozens of others.
-_NOISE = 0.09
-# Gaps a step. Weights that start as floats lie on all sides of the midpoints, so some codes move at any rate.
-_FROM_NEAREST = 0.004
+_CODE_RATE = 0.004  # with no `lr`, in gaps between levels
 
 
 class Descent:
@@ -47,7 +43,7 @@ class Descent:
         self._sizes: list[float] = []  # a running mean of each term of the loss
 
     def run(self, loss: OutputLoss, batches: Sequence[Batch]) -> bool:
-        """Returns False if it stopped at a loss that is not finite."""
+        """Returns False if the loss, or anything that learns, is no longer finite."""
         steps, name, saved = self._options.steps, repr(self._options), time.monotonic()
         first = self._restore(resume.recall(name))
         for step, batch in itertools.islice(enumerate(_shuffled(batches)), first, steps):
@@ -58,7 +54,7 @@ class Descent:
                 resume.keep(name, self._state(step + 1))
                 saved = time.monotonic()
         progress.report("distilling", 1.0)
-        return True
+        return all(one.isfinite().all() for one in self._tensors())
 
     def _step(self, loss: OutputLoss, batch: Batch, step: int) -> bool:
         options = self._options
@@ -67,7 +63,7 @@ class Descent:
             group["lr"] = share * rate
         for matrix in self._matrices:
             matrix.refresh()
-            matrix.rate = share * self._code_rate(matrix)
+            matrix.rate = share * (options.lr / matrix.usual_step or _CODE_RATE * matrix.usual_gap)
         terms = loss.terms(batch, step, lambda: self._vectors.standing_in(self._vectors.values()))
         sizes = [abs(float(term.detach())) for term in terms]
         if not all(map(math.isfinite, sizes)):
@@ -83,14 +79,7 @@ class Descent:
                 matrix.move_codes()
         self._adam.step()
         self._adam.zero_grad()
-        return all(bool(one.isfinite().all()) for one in self._learned) if step + 1 == options.steps else True
-
-    def _code_rate(self, matrix: Matrix) -> float:
-        if self._options.lr:
-            return self._options.lr / matrix.usual_step
-        # The mean square of a rate that falls evenly to 0 is a third of its first's.
-        gaps = _NOISE * math.sqrt(3 / self._options.steps)
-        return matrix.usual_gap * (min(gaps, _FROM_NEAREST) if matrix.is_nearest else gaps)
+        return True
 
     def _tensors(self) -> list[Tensor]:
         return [*self._learned, *(tensor for matrix in self._matrices for tensor in matrix.state())]

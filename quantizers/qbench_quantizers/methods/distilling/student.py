@@ -5,6 +5,7 @@ at once, for the scales and for the codes.
 """
 
 from collections.abc import Iterator
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -17,6 +18,14 @@ from qbench_quantizers.simulated_weight import TrainableWeight
 
 _PANEL = 1 << 20  # weights, which stay in a CPU's cache. A GPU takes 64 times as many
 _Rows = slice | Tensor
+
+
+class Codes(Enum):
+    """Whether codes may move, and where each weight starts from."""
+
+    FIXED = auto()
+    FROM_FLOATS = auto()  # for codes that are the nearest to them
+    FROM_LEVELS = auto()  # for codes that a rounder chose
 
 
 def quick_dtype(device: torch.device) -> torch.dtype:
@@ -35,10 +44,10 @@ class Matrix:
     A code moves by the `drift` of its weight: the sum of its normalized gradients, in units of a level.
     """
 
-    def __init__(self, fields: Fields, packed: PackedTensor, floats: Tensor, *, is_nearest: bool) -> None:
-        """`floats` are what it stands for. If each code is the nearest to them, its drift starts at what was left."""
+    def __init__(self, fields: Fields, packed: PackedTensor, floats: Tensor, codes: Codes) -> None:
+        """`floats` are what it stands for."""
         self.fields, (self.rows, self.cols) = fields, packed.shape
-        self.is_nearest = is_nearest
+        self._from_floats = codes is Codes.FROM_FLOATS
         self.levels = self._by_runs(fields.levels(packed), torch.bfloat16)
         left = packed.decode().neg_().add_(floats)
         self.error = float((left.norm() / floats.norm()).nan_to_num(0, 0).clamp(max=1))
@@ -49,12 +58,14 @@ class Matrix:
         step = self.scales[0].detach()
         self.usual_step, self.usual_gap = float(step.abs().mean()) or 1.0, 0.0
         self.drift: Tensor | None = None
-        if (table := fields.table) is not None:
+        if (table := fields.table) is not None and codes is not Codes.FIXED:
             self.drift = torch.zeros_like(self.levels, dtype=torch.float16)
             sample = self.levels[0].float().flatten() + (0 if fields.zeros is None else fields.zeros[:, 0].mean())
             self.usual_gap = float(table.diff()[torch.bucketize(sample, table[1:-1])].median())
-            if is_nearest:
-                self.drift.copy_((self._by_runs(left, torch.float32) / step).nan_to_num_(0, 0, 0).clamp_(-1e4, 1e4))
+            if self._from_floats:
+                # Short of the midpoint, which float16 could round it past.
+                left = (self._by_runs(left, torch.float32) / step).nan_to_num_(0, 0, 0)
+                self.drift.copy_(left.mul_(0.999).clamp_(-1e4, 1e4))
 
     def state(self) -> list[Tensor]:
         """What training changes in place, besides the gains."""
@@ -102,7 +113,7 @@ class Matrix:
         by_row = (of_rows[rows] / (self.cols * (self.steps_taken + 1)) + tiny).rsqrt() * -self.rate
         by_col = (of_cols / (of_cols.mean() + tiny) + 1e-12).rsqrt().view(-1, self.fields.size, 1)
         signed = (by_row * self.scales[0].detach()[..., rows].sign()).to(gradient.dtype)
-        self.drift[..., rows] += by_runs.mul_(signed).mul_(by_col.to(gradient.dtype)).half()
+        self.drift[..., rows] += by_runs.mul_(signed).mul_(by_col.to(gradient.dtype)).clamp_(-1e3, 1e3).half()
 
     def move_codes(self) -> None:
         """Gives each weight that has drifted past the midpoint to a neighbouring level that level."""
@@ -119,7 +130,7 @@ class Matrix:
             nearest = table[torch.bucketize(target, table[:-1] + gaps / 2)]
             self.levels[at] = (nearest - zero).to(self.levels.dtype)
             # A weight that waited at the midpoint would go to and fro. Only from floats does that cost nothing.
-            self.drift[at] = torch.where((nearest == level) | self.is_nearest, target - nearest, 0).half()
+            self.drift[at] = torch.where((nearest == level) | self._from_floats, target - nearest, 0).half()
 
     def _by_runs(self, matrix: Tensor, dtype: torch.dtype) -> Tensor:
         return matrix.to(dtype).T.contiguous().view(-1, self.fields.size, self.rows)
@@ -171,7 +182,7 @@ class _Lookup(torch.autograd.Function):
 class StudentWeight(TrainableWeight):
     """Stands in for a packed weight while it learns. It shares that one's children and kept floats."""
 
-    def __init__(self, source: PackedWeight, *, is_nearest: bool, is_head: bool) -> None:
+    def __init__(self, source: PackedWeight, codes: Codes, *, is_head: bool) -> None:
         """A head multiplies in float32: bfloat16 would round logits by more than is left to learn."""
         super().__init__(source)
         self._dtype = torch.float32 if is_head else quick_dtype(source.placeholder.device)
@@ -179,7 +190,7 @@ class StudentWeight(TrainableWeight):
         for index in range(self.shape[0]) if len(self.shape) == 3 else [None]:
             packed, floats = source.tensor(index), self._kept(index).float()
             floats = floats if self.transform is None else self.transform.weight(floats, index)
-            self.matrices.append(Matrix(fields_of(packed), packed, floats, is_nearest=is_nearest))
+            self.matrices.append(Matrix(fields_of(packed), packed, floats, codes))
 
     def values(self, matrix: int | None = None) -> Tensor:
         if matrix is None and len(self.shape) == 3:
@@ -191,6 +202,13 @@ class StudentWeight(TrainableWeight):
     def rows(self, indices: Tensor) -> Tensor:
         own, (distinct, places) = self.matrices[0], indices.unique(return_inverse=True)
         return nn.functional.embedding(places, _Lookup.apply(distinct, own, *own.scales))  # type: ignore[no-untyped-call]
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None, matrix: int | None = None) -> Tensor:
+        if self.enabled or x.dtype != torch.float32:
+            return super().multiply(x, bias, matrix)
+        # The teacher need be no more exact than the student.
+        product = nn.functional.linear(x.to(self._dtype), self._kept(matrix).to(x.device, self._dtype)).float()
+        return product if bias is None else product + bias
 
     def product(self, x: Tensor, bias: Tensor | None, matrix: int | None) -> Tensor:
         own = self.matrices[matrix or 0]
