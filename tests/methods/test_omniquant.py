@@ -9,6 +9,7 @@ from exported import distance, loaded, logits, quantized
 from gguf_models import uneven_model
 from qbench import QbenchError
 from qbench_quantizers.planning.scheme import parse_scheme
+from split_models import load, weights
 
 
 def test_it_clips_an_outlier_only_where_its_input_is_small():
@@ -38,6 +39,15 @@ def test_clipping_that_does_harm_is_dropped():
     assert torch.equal(logits(harmed), logits(plain))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen3_moe"])
+def test_block_by_block_it_gives_the_same_weights(tmp_path, architecture):
+    uneven_model(architecture).bfloat16().save_pretrained(tmp_path)
+    scheme = {"weights": "int3", "method": "omniquant:steps=4"}
+    whole, split = (weights(load(tmp_path, scheme, split=split)) for split in (False, True))
+    assert split == whole != weights(load(tmp_path, "int3", split=False))
+
+
 def test_it_exports(tmp_path):
     model = quantized({"weights": "int4:symmetric=true", "method": "omniquant:steps=4"})
     assert not torch.equal(logits(model), logits(quantized("int4:symmetric=true")))
@@ -46,7 +56,7 @@ def test_it_exports(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("weights", "method", "message"),
+    ("format", "method", "message"),
     [
         ("q4_0", "omniquant", "cannot choose codes for q4_0"),
         ("int4", "omniquant:steps=0", "steps is 0"),
@@ -54,6 +64,6 @@ def test_it_exports(tmp_path):
         ("int4", "gptq+omniquant", "acts before"),
     ],
 )
-def test_what_it_cannot_do_is_refused(weights, method, message):
+def test_what_it_cannot_do_is_refused(format, method, message):
     with pytest.raises(QbenchError, match=message):
-        parse_scheme({"weights": weights, "method": method})
+        parse_scheme({"weights": format, "method": method})

@@ -6,6 +6,7 @@ from functools import partial
 import gguf
 import pytest
 import torch
+import transformers as hf
 
 import qbench
 from exported import IDS, distance, logits
@@ -22,7 +23,7 @@ from qbench_quantizers.methods.resume import resuming
 from qbench_quantizers.simulated_weight import TrainableWeight
 from saved_models import assert_same_state
 from suite_files import stored_cells, write_suite
-from tiny_models import images, tiny_cnn, tiny_llama, token_ids
+from tiny_models import images, tiny_cnn, tiny_llama, tiny_model, token_ids
 
 TEXT = [token_ids(8, 32, seed) for seed in range(10)]
 
@@ -170,3 +171,41 @@ def test_a_suite_fine_tunes(project, cli):
     assert result.code == 0, result.output
     cells = stored_cells()
     assert cells["tiny::tuned"]["metrics"]["kl"]["value"] < 0.8 * cells["tiny::int2"]["metrics"]["kl"]["value"]
+
+
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4}
+    return hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=96, decoder_start_token_id=0, **sizes)).eval()
+
+
+def bert(kind):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
+    return kind(hf.BertConfig(vocab_size=96, initializer_range=0.1, **sizes)).eval()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:finetune")
+@pytest.mark.parametrize(
+    ("build", "more"),
+    [
+        (t5, {}),
+        (partial(bert, hf.BertForMaskedLM), {"head": "int8"}),
+        (partial(bert, hf.BertModel), {}),
+        (partial(tiny_model, "mamba"), {}),
+        (partial(tiny_model, "gpt_oss"), {}),
+        (lambda: tiny_llama(tied=True).bfloat16(), {"head": "int4"}),
+        (lambda: tiny_llama().half(), {"activations": "int8:static"}),
+    ],
+)
+def test_other_models_learn_from_padded_batches(build, more):
+    mask = (torch.arange(32) < torch.tensor([[32], [9], [20], [32]])).long()
+    labels = {"labels": token_ids(4, 8)} if build is t5 else {}
+    batches = [{"input_ids": ids[:4], "attention_mask": mask, **labels} for ids in TEXT]
+    tuned = quantized(build, {"weights": "int2", "method": "finetune:steps=16", **more}, batches[1:])
+    plain = quantized(build, {"weights": "int2", **more}, batches[1:] if "activations" in more else None)
+    key = "last_hidden_state" if type(plain) is hf.BertModel else "logits"
+    with torch.no_grad():
+        found, untuned, expected = (one(**batches[0])[key].float() for one in (tuned, plain, build()))
+    assert distance(found, expected) < distance(untuned, expected)

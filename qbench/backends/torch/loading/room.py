@@ -21,7 +21,7 @@ _USUAL_TOKENS = 512
 _BLOCK_SQUARES = 12  # a usual block's parameters, over the square of the model's width
 _LOGIT_SLICES = 3  # the reference's, the cell's, and a copy that either is made from
 _ACTIVATIONS = 32  # hidden states that are alive inside a block, most of them in its MLP
-_LEARNING_BYTES = 12  # for each weight: its level, drift and scale's moments, and the activations of a backward pass
+_LEARNING_BYTES = 6  # for each weight: its level and drift, and its share of a scale and of Adam's moments
 _HESSIAN_COPIES = 4  # of the one that is being factorized
 _MATCHING_COPIES = 2  # times as many, where a weight is matched to the float model's outputs first
 _MATCHING_STATES = 10  # hidden states then: the float model's too, and what it has inside one block
@@ -66,8 +66,10 @@ class Room:
 
     def statistics(self, scheme: Scheme | None) -> int:
         """What a method holds beside the weights: all that `finetune` learns, or GPTQ's sums for one block."""
-        if scheme is not None and steps_of(scheme.method).finetune:
-            return _LEARNING_BYTES * int(self.parameters)
+        learns = scheme is not None and steps_of(scheme.method).finetune is not None
+        return max(self._sums(scheme), learns * (_LEARNING_BYTES * int(self.parameters) + self._backward))
+
+    def _sums(self, scheme: Scheme | None) -> int:
         if scheme is None or not steps_of(scheme.method).works_by_layer:
             return 0
         most, rounder = 0, steps_of(scheme.method).rounder
