@@ -67,7 +67,7 @@ class Chooser:
         found = {
             name: self._choice(one.formats)
             for name, one in self.space.references.items()
-            if one.formats and offered.issuperset(one.formats.items())
+            if one.formats and offered.issuperset(one.formats.items()) and self._keeps_groups(one.formats)
         }
         fitting = (name for name in found if found[name].nbytes <= most_bytes)
         return {name: found[name] for name in sorted(fitting, key=lambda name: found[name].estimate)}
@@ -132,11 +132,12 @@ class Chooser:
         return [(self.space.other_bytes + nbytes, kl) for nbytes, kl in allocation.front(self._joined({}))]
 
     def _joined(self, floor: Formats) -> Options:
-        """Returns the options of each set of tensors that share a format. None is smaller than its `floor`."""
+        """Returns the options of each set of tensors that share a format. Each is its `floor`, or larger."""
         members: dict[str, list[dict[str, Option]]] = defaultdict(list)
         for tensor in self.space.tensors:
-            least = tensor.sizes[floor[tensor.name]] if tensor.name in floor else 0
-            own = (one for one in self.options[tensor.name] if one.nbytes >= least)
+            lowest = floor.get(tensor.name)
+            least = tensor.sizes[lowest] if lowest else -1
+            own = (one for one in self.options[tensor.name] if one.nbytes > least or one.format == lowest)
             members[tensor.group or tensor.name].append({one.format: one for one in own})
         found = {
             group: [
@@ -149,6 +150,10 @@ class Chooser:
         if empty := next((group for group in found if not found[group]), None):
             raise QbenchError(f"{empty}: no format holds both it and the weights that must share one. Add --formats.")
         return found
+
+    def _keeps_groups(self, formats: Formats) -> bool:
+        pairs = {(one.group, formats[one.name]) for one in self.space.tensors if one.group}
+        return len(pairs) == len(dict(pairs))
 
     def _by_tensor(self, chosen: allocation.Allocation) -> Formats:
         return {one.name: chosen[one.group or one.name].format for one in self.space.tensors}

@@ -92,7 +92,7 @@ class LanguageModel(ExitStack):
             def measure(one: "in_worker.SensitivityWorker") -> Costs:
                 return one.costs(*given, self._importance, progress=lambda done: show(f"weighing {done:.0%}"))
 
-            return worker.answer(Costs, ["costs", space.tensors, asdict(settings), given[2:]], measure)
+            return worker.answer(Costs, ["costs", space.tensors, asdict(settings), given[2:], self._memory], measure)
 
     def trial_lines(self, folder: Path, schemes: Schemes, held_out: bool) -> list[str]:
         tuning, lengths, names = self._tuning, self.lengths, {}
@@ -189,6 +189,7 @@ class LanguageModel(ExitStack):
             held_out = answered(texts.held_out, self._tokens[1] + 2 * more)
             texts = replace(texts, held_out=held_out, held_out_file=None, is_split=True)
         if has_prompts(texts.searched):
+            more = self._tokens[1] if self._settings.method else more  # a method is checked on what follows
             searched = answered(texts.searched, self._tokens[0] + more)[::-1]  # in the order that calibration reads
             texts = replace(texts, whole=searched, searched=searched, has_replies=True)
         return texts

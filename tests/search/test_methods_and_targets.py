@@ -9,6 +9,7 @@ import pytest
 from gguf_models import WIDE, uneven_model
 from qbench.data.python_docs import calibration_text
 from qbench.search.language import LanguageModel
+from qbench.search.subject import Trials
 from qbench.workers.client import ProcessWorker
 from suite_files import language_model, save_checkpoint, stored_cells
 from synthetic_gguf import read_tensors
@@ -101,3 +102,30 @@ def test_importance_is_collected_once(cli, project, monkeypatch):
     searched(cli, "tiny", "--bits", 5.5, "--formats", "gguf", "--method", "imatrix", "--text", "text.txt", *QUICK)
     assert Path("recipe.imatrix.gguf").exists()
     assert [one for one in targets if "record" in one and "reference" not in one and "head" not in one] == ["record"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [("--bits", 5), ("--max-kl", 0.02)])
+def test_runs_under_a_method_correct_estimates_that_are_far_off(cli, project, monkeypatch, budget):
+    costs, measure, tried, calibrated = LanguageModel.costs, Trials.measure, [], []
+
+    def misleading(*arguments):
+        found = costs(*arguments)
+        for name in ("lm_head.weight", "model.embed_tokens.weight"):
+            found.options[name] = [one._replace(kl=one.kl / 30) for one in found.options[name]]
+        return found
+
+    def spy(trials, schemes, *, held_out=True):
+        tried.extend([*schemes] * (not held_out))
+        cells = measure(trials, schemes, held_out=held_out)
+        calibrated.extend(cells[name].protocol["calibration"]["fingerprint"] for name in schemes)
+        return cells
+
+    monkeypatch.setattr(LanguageModel, "costs", misleading)
+    monkeypatch.setattr(Trials, "measure", spy)
+    found, _ = searched(cli, "tiny", *budget, "--formats", "int2,int3,int4,int6", "--method", "gptq", *QUICK)
+    ours = found["measured"]["searched"]
+    assert found["formats"]["lm_head.weight"] in ("int4", "int6")
+    assert ours["estimated_kl"] == pytest.approx(ours["kl"]["value"], rel=0.4)
+    assert (len(tried) <= 6, len(set(calibrated))) == (True, 1)
+    assert budget[0] == "--bits" or 0.01 < ours["kl"]["high"] <= 0.02
