@@ -41,7 +41,7 @@ class _Cost(NamedTuple):
 
 
 # The best comes first.
-_METHODS = {"qronos": _Cost(8, 3), "gptq": _Cost(5, 1), NEAREST: _Cost(0, 0)}
+_METHODS = {"yaqa": _Cost(10, 2), "qronos": _Cost(6, 2), "gptq": _Cost(4, 1), NEAREST: _Cost(0, 0)}
 _PRICED_BY = "gptq"
 
 

@@ -1,5 +1,6 @@
 """Reads what a command says of a classifier or an embedder: which it is, and what its data is."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 else:
     in_worker = LazyModule("qbench.search.items.worker")
 
+_WITH_CONFIG = re.compile(r"(?P<dataset>[\w./-]+):(?P<config>[\w.-]+)")
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _SIZES = "To set how many items calibrate and are scored, give --data a table with calibration_items and limit."
 
@@ -66,6 +68,8 @@ def data_table(data: str | None, unit: str) -> tuple[dict[str, Any], Path | None
         if data is None or not data.strip():
             raise QbenchError(f"name a file, a folder or a data set of {unit} like those that the model will get.")
         table = inline_table(data) if is_inline_table(data) else {"dataset": data}
+        if (named := _WITH_CONFIG.fullmatch(data)) and not user_path(data).exists():
+            table = named.groupdict()
         if key := next((key for key in ("part", "calibration_split") if key in table), None):
             raise QbenchError(f"{key}: the search divides one split by itself. Remove this key.")
         try:

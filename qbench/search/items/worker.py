@@ -20,6 +20,7 @@ from qbench.workloads.items.division import Division, divide
 from qbench.workloads.registry import get_workload
 from qbench_quantizers.checkpoint.files import CONFIG, read_table
 from qbench_quantizers.common.errors import QbenchError, at
+from qbench_quantizers.common.progress import listening
 from qbench_quantizers.dispatch import plan_model
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.parameters import parameter_ref
@@ -30,6 +31,7 @@ from qbench_quantizers.planning.roles import Role
 from qbench_quantizers.planning.scheme import KEEP, parse_scheme
 
 _EMBEDDINGS = "embeddings"
+_METHODS_SHARE = 0.6  # of the time that pricing takes
 _OTHER_TABLES = (Role.POSITION_EMBEDDING, Role.LOOKUP)  # which only a rule packs
 
 
@@ -92,11 +94,15 @@ class ItemsWorker:
     ) -> dict[str, dict[str, float]]:
         """Returns, by weight and format, the divergence that it alone would cause."""
         model, items, workload, rounded = self._float_model(), self._searched(dealt), self._workload, {}
+        start = _METHODS_SHARE * (method is not None)
         if method is not None and items.calibrating:
-            rounded = pricing.method_errors(model, method, items.calibrating.feeds(workload, model.processor))
+            with listening(lambda step, done: progress(start * done) if step == "rounding" else None):
+                rounded = pricing.method_errors(model, method, items.calibrating.feeds(workload, model.processor))
         entries = plan_model(model.module, None).entries
         sites = {one.name: parameter_ref(model.module, one) for one in entries if one.name in formats}
-        return pricing.estimates(model, workload, items.scored, sites, formats, rounded, progress)
+        return pricing.estimates(
+            model, workload, items.scored, sites, formats, rounded, lambda done: progress(start + (1 - start) * done)
+        )
 
     def speed(self, dealt: Dealt) -> tuple[float, float]:
         """Returns the seconds of a forward pass for one item, and of GPTQ's work that no item adds to."""
