@@ -1,4 +1,4 @@
-"""`qbench ship --to onnx` beside ONNX Runtime's own quantizers, at no more bytes than each of them takes.
+"""`qbench ship --to onnx` beside ONNX Runtime's own quantizers, at no more bytes than its 4-bit one takes.
 
 All files are scored here, by ONNX Runtime and numpy alone, on the texts that `ship` held out.
 """
@@ -33,10 +33,6 @@ MODELS = {
 }
 
 
-def dynamic_int8(floats, out):
-    quantization.quantize_dynamic(floats, out, per_channel=True)
-
-
 def nbits_int4(floats, out):
     """Matrices and tables in blocks of 32, with zero points."""
     pytest.importorskip("onnx_ir", reason="ONNX Runtime's 4-bit quantizer needs `pip install onnx-ir`")
@@ -64,15 +60,15 @@ def divergence(workload, floats, own):
     return special.rel_entr(special.softmax(floats, 1), special.softmax(own, 1)).sum(1).mean()
 
 
-@pytest.mark.parametrize("peer", [nbits_int4, dynamic_int8])
 @pytest.mark.parametrize("workload", MODELS)
-def test_at_equal_size(workload, peer, tmp_path, capsys):
+def test_at_equal_size(workload, tmp_path, capsys):
     texts = list(dict.fromkeys(pd.read_parquet(data_folder() / "nyu-mll/glue/sst2/validation.parquet")["sentence"]))
     pd.DataFrame({"text": texts}).to_json(data := tmp_path / "texts.jsonl", orient="records", lines=True)
-    floats, theirs, ours = (tmp_path / f"{name}.onnx" for name in ("float", "theirs", "ours"))
+    floats, wide, theirs, ours = (tmp_path / f"{name}.onnx" for name in ("float", "wide", "theirs", "ours"))
     model = replace(find_model(MODELS[workload]), workload=workload)
     write_cell(load_options(model, DataAccess(DataRoots(()), Cache().datasets, {}), False, True), None, floats)
-    peer(floats, theirs)
+    nbits_int4(floats, theirs)
+    quantization.quantize_dynamic(floats, wide, per_channel=True)
     shipment = qbench.ship(model.path, ours, size=theirs.stat().st_size, data=data)
 
     dealt, tokenizer = (
@@ -83,7 +79,11 @@ def test_at_equal_size(workload, peer, tmp_path, capsys):
     feeds = [tokenizer([text], return_tensors="np") for text in texts[dealt["calibration_items"] :][: dealt["limit"]]]
     (expected, seconds), found = outputs(floats, feeds), {}
     lines = [f"\n{model.name} on {len(feeds)} texts. The float file takes {seconds * 1000:.1f} ms."]
-    for file, name in ((theirs, peer.__name__), (ours, f"ship, {shipment.method}")):
+    for file, name in (
+        (wide, "quantize_dynamic"),
+        (theirs, "MatMulNBitsQuantizer"),
+        (ours, f"ship, {shipment.method}"),
+    ):
         own, seconds = outputs(file, feeds)
         found[file] = divergence(workload, expected, own)
         figures = f"{shipment.divergence.label} {found[file]:.3g}, {seconds * 1000:.1f} ms"

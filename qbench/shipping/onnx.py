@@ -9,7 +9,7 @@ from qbench.export import Output
 from qbench.export.run import export_onnx
 from qbench.search.choosing import Chooser
 from qbench.search.items import asking
-from qbench.search.items.formats import STOCK, Contents
+from qbench.search.items.formats import STOCK, Contents, Speed
 from qbench.search.items.subject import RUNTIME, ItemsModel, check_settings
 from qbench.search.run import Search
 from qbench.search.space import Settings, Space, parse_settings
@@ -34,14 +34,15 @@ _EXPORT_SECONDS, _PARAMETER_SECONDS = 3, 1e-7  # to load, trace and write a mode
 
 
 class _Cost(NamedTuple):
-    """A method's time: in forward passes of each item, and in multiples of GPTQ's own work."""
+    """A method's time, in multiples of `Speed`'s figures."""
 
     passes: float
+    squares: float
     rounding: float
 
 
 # The best comes first.
-_METHODS = {"yaqa": _Cost(10, 2), "qronos": _Cost(6, 2), "gptq": _Cost(4, 1), NEAREST: _Cost(0, 0)}
+_METHODS = {"yaqa": _Cost(4, 3, 3), "qronos": _Cost(2.5, 2, 2), "gptq": _Cost(1.5, 1, 1), NEAREST: _Cost(0, 0, 0)}
 _PRICED_BY = "gptq"
 
 
@@ -73,13 +74,14 @@ class Onnx(Target):
         return 0
 
     def plan(self, seconds: float) -> Plan:
-        """Every item is worth more than a better method, down to a quarter of them."""
+        """Takes the first plan that fits, or else the quickest. The best methods are worth half of the items."""
         self.listener.activity("timing this machine")
         dealt = self._subject.dealt
         speed, plans = self._subject.worker.made().speed(dealt), []
-        for shares, methods in (((1, 2, 4), list(_METHODS)[:-1]), ((1, 2, 4, 8, 32), list(_METHODS)[-2:])):
-            for method in [self.order.method] if self.order.method else methods:
-                plans += [self._timed(method, share, *speed) for share in shares]
+        methods = [self.order.method] if self.order.method else list(_METHODS)
+        for method in methods:
+            shares = (1, 2, 4, 8, 32) if method in methods[-2:] else (1, 2)
+            plans += [self._timed(method, share, speed) for share in shares]
         fitting = (one for one in plans if one.total <= _FILLED * seconds)
         return next(fitting, min(plans, key=lambda one: one.total))
 
@@ -159,7 +161,7 @@ class Onnx(Target):
     def _settings(self, method: str) -> Settings:
         return parse_settings(None, _PRICED_BY if steps_of(method).rounds_with_data else method, None, ONNX)
 
-    def _timed(self, method: str, share: int, forward: float, rounding: float) -> Plan:
+    def _timed(self, method: str, share: int, speed: Speed) -> Plan:
         """Returns the plan that takes one in `share` of the items."""
         dealt = self._subject.dealt
         counts = (dealt.table[key] for key in ("calibration_items", "limit"))
@@ -168,11 +170,14 @@ class Onnx(Target):
 
         def rounded(name: str) -> float:
             cost = _METHODS.get(family_of(name), next(iter(_METHODS.values())))
-            return cost.passes * calibrating * forward + cost.rounding * rounding
+            return (
+                calibrating * (cost.passes * speed.forward + cost.squares * speed.squares)
+                + cost.rounding * speed.rounding
+            )
 
         seconds = {
-            SEARCHING: 2 * export + rounded(self._settings(method).method or NEAREST) + 5 * scored * forward,
+            SEARCHING: 2 * export + rounded(self._settings(method).method or NEAREST) + 5 * scored * speed.forward,
             ROUNDING: self.files * (2 * export + rounded(method)),
-            SCORING: self.files * 4 * (export + 2 * scored * forward),
+            SCORING: self.files * 4 * (export + 2 * scored * speed.forward),
         }
         return Plan(method, calibrating, scored, 0, scored, seconds)

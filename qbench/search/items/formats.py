@@ -31,6 +31,14 @@ class Dealt(NamedTuple):
     notices: list[str]
 
 
+class Speed(NamedTuple):
+    """The seconds that kinds of work on one model take on this machine."""
+
+    forward: float  # one item through the model
+    squares: float  # adding its inputs to every Hessian
+    rounding: float  # GPTQ's pass over every weight
+
+
 class Weight(NamedTuple):
     """A weight whose format is to be chosen."""
 

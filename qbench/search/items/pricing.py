@@ -14,12 +14,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from qbench.backends.torch.loading.modules import WorkloadModule
+from qbench.search.items.formats import Speed
+from qbench.search.pricing import Pricer, Squares
+from qbench.search.space import Candidate, parse_settings
 from qbench.standalone.sensitivity import by_rows, fisher_sample, tracking
 from qbench.workers.calls import Progress
 from qbench.workloads import Feed, Workload
@@ -32,9 +35,9 @@ from qbench_quantizers.compat.onednn import quick_matmuls
 from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.parameters import ParameterRef
-from qbench_quantizers.packed import PackedTensor, encode
+from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import PlanEntry
-from qbench_quantizers.planning.methods import method_applies
+from qbench_quantizers.planning.methods import Qronos, method_applies, steps_of
 from qbench_quantizers.planning.scheme import KEEP, parse_scheme
 
 _USUAL_FORMAT = "int4"  # in which a method's gain is measured
@@ -52,7 +55,8 @@ class Rounded(NamedTuple):
 
 def method_errors(model: WorkloadModule, method: str, feeds: Iterable[Feed]) -> dict[str, Rounded]:
     """Runs the method on a copy of the model, and returns the weights that it had a say in."""
-    found = {}
+    # The errors of these rounders make up for earlier layers', and so cannot be priced alone.
+    method, found = "gptq" if isinstance(steps_of(method).rounder, Qronos) else method, {}
 
     def observe(entry: PlanEntry, weight: Tensor, packed: PackedTensor) -> None:
         if entry.format and method_applies(entry, method, None):
@@ -64,22 +68,34 @@ def method_errors(model: WorkloadModule, method: str, feeds: Iterable[Feed]) -> 
     return found
 
 
-def timed(model: WorkloadModule, workload: Workload, items: Items) -> tuple[float, float]:
-    """Returns the seconds of a forward pass for one item, and of rounding by GPTQ once its Hessians are there."""
+def timed(model: WorkloadModule, workload: Workload, items: Items) -> Speed:
+    """Times a few items, and GPTQ on one small layer."""
     sample = items.at(items.indices[:: max(len(items) // _TIMED_ITEMS, 1)])
     feeds = [feed for _, feed in batches(sample.feeds(workload, model.processor), None)]
-    model.run(feeds[0])
+    shapes = {
+        one: one.weight.flatten(1).shape for one in model.module.modules() if isinstance(one, nn.Linear | nn.Conv2d)
+    }
+    products, squares = [1], [0]
+
+    def count(layer: Any, _: object, output: Tensor) -> None:
+        rows, columns = shapes[layer]
+        products.append(output.numel() * columns)
+        squares.append(output.numel() // rows * columns**2)
+
+    with ExitStack() as stack:
+        for layer in shapes:
+            stack.enter_context(layer.register_forward_hook(count))
+        model.run(feeds[0])
     start = time.perf_counter()
     for feed in feeds:
         model.run(feed)
     forward = (time.perf_counter() - start) / len(sample)
-    # Its time goes by the columns, of which each is a few small steps.
-    layer, start = nn.Linear(_TIMED_WIDTH, _TIMED_WIDTH, device=model.device), time.perf_counter()
+    # GPTQ's time goes by the columns, of which each is a few small steps.
+    small, start = nn.Sequential(nn.Linear(_TIMED_WIDTH, _TIMED_WIDTH, device=model.device)), time.perf_counter()
     inputs = [torch.eye(_TIMED_WIDTH, device=model.device)]
-    quantize(nn.Sequential(layer), parse_scheme({"weights": _USUAL_FORMAT, "method": "gptq"}), calibration=inputs)
-    shapes = [one.weight.shape for one in model.module.modules() if isinstance(one, nn.Linear | nn.Conv2d)]
-    columns = sum(shape[1:].numel() * max(1, shape.numel() / _STEP_WEIGHTS) for shape in shapes)
-    return forward, (time.perf_counter() - start) * columns / _TIMED_WIDTH
+    quantize(small, parse_scheme({"weights": _USUAL_FORMAT, "method": "gptq"}), calibration=inputs)
+    steps = sum(shape[1] * max(1, shape.numel() / _STEP_WEIGHTS) for shape in shapes.values())
+    return Speed(forward, forward * sum(squares) / sum(products), (time.perf_counter() - start) * steps / _TIMED_WIDTH)
 
 
 def estimates(
@@ -92,11 +108,11 @@ def estimates(
     progress: Progress,
 ) -> dict[str, dict[str, float]]:
     """Returns, by weight and format, the mean divergence over the items."""
-    squares = {name: torch.zeros_like(site.weight(), dtype=torch.float32) for name, site in sites.items()}
+    squares = {name: Squares(site, model.device) for name, site in sites.items()}
     measured, done = dict.fromkeys(rounded, 0.0), 0
 
     def see(name: str, gradient: Tensor) -> None:
-        squares[name].addcmul_(gradient, gradient)
+        squares[name].add(gradient)
         if name in rounded:
             measured[name] += by_rows(gradient, rounded[name].error)
 
@@ -109,11 +125,17 @@ def estimates(
                 raise QbenchError("the float model's output holds NaN or Inf. Check its weights.")
             output.backward(direction)
             progress((done := done + len(numbers)) / len(items))
-    found = {}
-    for name, site in sites.items():
-        usual = [rounded[name].format] if name in rounded else []
-        nearest = _nearest(name, site.weight(), squares.pop(name), {*formats[name], *usual})
-        gain = measured[name] / nearest[usual[0]] if usual and nearest.get(usual[0]) else 1.0
+    priced = {name: {*formats[name], rounded[name].format if name in rounded else KEEP} for name in sites}
+    tensors = {
+        name: Candidate(name, site.entry.role, site.entry.numel, False, [], dict.fromkeys(priced[name], 0), [])
+        for name, site in sites.items()
+    }
+    pricer, found = Pricer(parse_settings(None, None, None), tensors, sites), {}
+    for name in sites:
+        pricer.take(name, squares.pop(name))
+        nearest = pricer.costs(name)
+        usual = nearest.get(rounded[name].format) if name in rounded else None
+        gain = measured[name] / usual if usual else 1.0
         own = {one: gain * nearest[one] + inputs[name, _input_block(one)] for one in formats[name] if one in nearest}
         found[name] = {one: cost / (2 * len(items)) for one, cost in own.items()}
     return found
@@ -163,20 +185,3 @@ def _start(
     if model.classes.multi_label or getattr(workload, "multi_label", False):
         logits = torch.stack([torch.zeros_like(logits), logits], -1)
     return logits, fisher_sample(logits.detach(), generator)
-
-
-def _nearest(name: str, weight: Tensor, squares: Tensor, formats: Iterable[str]) -> dict[str, float]:
-    """Returns each format's squared error, weighted by `squares`. One that cannot hold the values is left out."""
-    if not squares.sum().isfinite():
-        raise QbenchError(f"{name}: its gradient is not finite. Check the weights, or use --device cpu.")
-    # Most of a table's rows are never looked up. Those with its extremes may yet set a scale that all share.
-    matters = squares.any(1)
-    matters[weight.amax(1).argmax()] = matters[weight.amin(1).argmin()] = True
-    weight, squares, found = weight[matters].contiguous(), squares[matters].contiguous(), {KEEP: 0.0}
-    for format in sorted(set(formats) - {KEEP}):
-        try:
-            errors = encode(weight, format, name=name).decode().sub_(weight).square_()
-        except QbenchError:
-            continue
-        found[format] = float(torch.vdot(errors.flatten(), squares.flatten()))
-    return found

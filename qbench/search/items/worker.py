@@ -11,7 +11,7 @@ from qbench.backends.onnxruntime import sizes
 from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.protocols.inputs import ItemsRequest, LoadOptions
 from qbench.search.items import data, pricing
-from qbench.search.items.formats import SEARCHED_ON, Contents, Dealt, Weight
+from qbench.search.items.formats import SEARCHED_ON, Contents, Dealt, Speed, Weight
 from qbench.standalone.worker import guess_workload
 from qbench.store.suite_schema import Data
 from qbench.workers.calls import Progress
@@ -104,8 +104,7 @@ class ItemsWorker:
             model, workload, items.scored, sites, formats, rounded, lambda done: progress(start + (1 - start) * done)
         )
 
-    def speed(self, dealt: Dealt) -> tuple[float, float]:
-        """Returns the seconds of a forward pass for one item, and of GPTQ's work that no item adds to."""
+    def speed(self, dealt: Dealt) -> Speed:
         return pricing.timed(self._float_model(), self._workload, self._searched(dealt).scored)
 
     @cached_property
