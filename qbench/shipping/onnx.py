@@ -1,5 +1,6 @@
 """The target for a classifier or an embedder: one ONNX file."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from qbench.export.run import export_onnx
 from qbench.search.choosing import Chooser
 from qbench.search.items import asking
 from qbench.search.items.formats import STOCK, Contents, Speed
-from qbench.search.items.subject import RUNTIME, ItemsModel, check_settings
+from qbench.search.items.subject import RUNTIME, ItemsModel, check_settings, least_memory
 from qbench.search.run import Search
 from qbench.search.space import Settings, Space, parse_settings
 from qbench.search.subject import Schemes
@@ -22,11 +23,12 @@ from qbench.standalone.models import find_model, find_quantizing
 from qbench.standalone.request import make_request
 from qbench.store.cache import Cache
 from qbench.system.machine import library_versions
+from qbench.system.memory import free_bytes
 from qbench.workloads.built_in import Embeddings, Texts
 from qbench_quantizers.common.files import check_output
 from qbench_quantizers.common.options import family_of
 from qbench_quantizers.formats.base import ONNX
-from qbench_quantizers.planning.methods import NEAREST, steps_of
+from qbench_quantizers.planning.methods import NEAREST, Qronos, steps_of
 
 _FILLED = 0.88  # of the time
 _FEWEST_ITEMS = 32
@@ -82,8 +84,11 @@ class Onnx(Target):
         for method in methods:
             shares = (1, 2, 4, 8, 32) if method in methods[-2:] else (1, 2)
             plans += [self._timed(method, share, speed) for share in shares]
-        fitting = (one for one in plans if one.total <= _FILLED * seconds)
-        return next(fitting, min(plans, key=lambda one: one.total))
+        room = free_bytes(self.order.memory) - least_memory(dealt)
+        held = [one for one in plans if self._kept_bytes(one, speed) <= max(room, 0)] or plans[-1:]
+        best = next((one for one in held if one.total <= _FILLED * seconds), min(held, key=lambda one: one.total))
+        short = f"With more memory the plan could round by {plans[0].method} on {plans[0].tokens:,} {self.unit}"
+        return replace(best, notices=(short,) * (held[0] is not plans[0]))
 
     def chooser(self, plan: Plan) -> Chooser:
         self._subject.use_fewer(plan.tokens, plan.scored)
@@ -160,6 +165,11 @@ class Onnx(Target):
 
     def _settings(self, method: str) -> Settings:
         return parse_settings(None, _PRICED_BY if steps_of(method).rounds_with_data else method, None, ONNX)
+
+    def _kept_bytes(self, plan: Plan, speed: Speed) -> int:
+        """Returns at most how much the method holds of the float model's values."""
+        is_matching = isinstance(steps_of(plan.method).rounder, Qronos)
+        return min(plan.tokens * speed.input_bytes, speed.kept_bytes) * is_matching
 
     def _timed(self, method: str, share: int, speed: Speed) -> Plan:
         """Returns the plan that takes one in `share` of the items."""

@@ -52,7 +52,7 @@ def predict(model: WorkloadModule, workload: Workload, formats: Mapping[str, Seq
             whole = max(whole, _saved_bytes(raised))
         weights, found = find_weights(raised.proto.graph), dict[str, dict[str, tuple[int, int]]]()
         for weight, described in zip(weights, describe(weights), strict=True):
-            if (name := names.get(weight.label)) not in formats or described.obstacle:
+            if (name := names.get(weight.label, "")) not in formats or described.obstacle:
                 continue
             own = found.setdefault(name, {})  # a tied parameter may be two initializers
             for format in (KEEP, *formats[name]):

@@ -23,7 +23,7 @@ from qbench.backends.torch.loading.modules import WorkloadModule
 from qbench.search.items.formats import Speed
 from qbench.search.pricing import Pricer, Squares
 from qbench.search.space import Candidate, parse_settings
-from qbench.standalone.sensitivity import by_rows, fisher_sample, tracking
+from qbench.standalone.sensitivity import by_rows, tracking
 from qbench.workers.calls import Progress
 from qbench.workloads import Feed, Workload
 from qbench.workloads.built_in import Embeddings
@@ -35,6 +35,8 @@ from qbench_quantizers.compat.onednn import quick_matmuls
 from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.parameters import ParameterRef
+from qbench_quantizers.methods.curvature import fisher_sample
+from qbench_quantizers.methods.matching import KEPT_BYTES
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning.methods import Qronos, method_applies, steps_of
@@ -75,12 +77,13 @@ def timed(model: WorkloadModule, workload: Workload, items: Items) -> Speed:
     shapes = {
         one: one.weight.flatten(1).shape for one in model.module.modules() if isinstance(one, nn.Linear | nn.Conv2d)
     }
-    products, squares = [1], [0]
+    products, squares, inputs = [1], [0], [0]
 
     def count(layer: Any, _: object, output: Tensor) -> None:
         rows, columns = shapes[layer]
         products.append(output.numel() * columns)
-        squares.append(output.numel() // rows * columns**2)
+        inputs.append(output.numel() // rows * columns)
+        squares.append(inputs[-1] * columns)
 
     with ExitStack() as stack:
         for layer in shapes:
@@ -92,10 +95,12 @@ def timed(model: WorkloadModule, workload: Workload, items: Items) -> Speed:
     forward = (time.perf_counter() - start) / len(sample)
     # GPTQ's time goes by the columns, of which each is a few small steps.
     small, start = nn.Sequential(nn.Linear(_TIMED_WIDTH, _TIMED_WIDTH, device=model.device)), time.perf_counter()
-    inputs = [torch.eye(_TIMED_WIDTH, device=model.device)]
-    quantize(small, parse_scheme({"weights": _USUAL_FORMAT, "method": "gptq"}), calibration=inputs)
+    rows = [torch.eye(_TIMED_WIDTH, device=model.device)]
+    quantize(small, parse_scheme({"weights": _USUAL_FORMAT, "method": "gptq"}), calibration=rows)
     steps = sum(shape[1] * max(1, shape.numel() / _STEP_WEIGHTS) for shape in shapes.values())
-    return Speed(forward, forward * sum(squares) / sum(products), (time.perf_counter() - start) * steps / _TIMED_WIDTH)
+    rounding = (time.perf_counter() - start) * steps / _TIMED_WIDTH
+    kept = 4 * sum(inputs) // len(next(iter(feeds[0].values())))
+    return Speed(forward, forward * sum(squares) / sum(products), rounding, kept, KEPT_BYTES)
 
 
 def estimates(
@@ -126,11 +131,11 @@ def estimates(
             output.backward(direction)
             progress((done := done + len(numbers)) / len(items))
     priced = {name: {*formats[name], rounded[name].format if name in rounded else KEEP} for name in sites}
-    tensors = {
+    candidates = {
         name: Candidate(name, site.entry.role, site.entry.numel, False, [], dict.fromkeys(priced[name], 0), [])
         for name, site in sites.items()
     }
-    pricer, found = Pricer(parse_settings(None, None, None), tensors, sites), {}
+    pricer, found = Pricer(parse_settings(None, None, None), candidates, sites), {}
     for name in sites:
         pricer.take(name, squares.pop(name))
         nearest = pricer.costs(name)

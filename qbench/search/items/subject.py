@@ -72,7 +72,7 @@ class ItemsModel(ExitStack):
         worker = self.worker.made()
         with at("--data"):
             found = worker.deal(self._given, self._parts + 1)
-        needed, memory = _IDLE_BYTES + _PARAMETER_BYTES * found.parameters, checked_memory(self._options.memory)
+        needed, memory = least_memory(found), checked_memory(self._options.memory)
         if memory is not None and memory < needed:
             raise QbenchError(
                 f"--memory: a classifier or an embedder is searched whole, which takes about {text.size(needed)}. "
@@ -128,11 +128,9 @@ class ItemsModel(ExitStack):
             found = worker.answer(
                 dict[str, dict[str, float]], ["costs", self.model.workload, given, dealt.searched], measure
             )
-        options, idle = {}, []
+        options, idle = {}, list[str]()
         for tensor in space.tensors:
             own = [Option(tensor.sizes[name], cost, name) for name, cost in found[tensor.name].items()]
-            if not own:
-                raise QbenchError(f"{tensor.name}: none of the formats can hold its values. Add {KEEP} to --formats.")
             if len(own) > 1 and not any(one.kl for one in own):
                 # That the data did not reach a weight does not show that other data will not.
                 wide = [one for one in sorted(own) if one.nbytes >= tensor.numel]
@@ -191,6 +189,10 @@ class ItemsModel(ExitStack):
     def _fetch(self) -> None:
         """Downloads the weights, into the folder that the worker has."""
         self._source.fetch(trust_remote_code=self._options.trust_remote_code)
+
+
+def least_memory(dealt: Dealt) -> int:
+    return _IDLE_BYTES + _PARAMETER_BYTES * dealt.parameters
 
 
 def check_settings(settings: Settings) -> None:

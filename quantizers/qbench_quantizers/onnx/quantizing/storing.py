@@ -26,7 +26,7 @@ from qbench_quantizers.onnx.quantizing.decoding import ROWS
 from qbench_quantizers.onnx.quantizing.weights import Weight
 
 _FLOAT, _FLOAT8 = TensorProto.FLOAT, TensorProto.FLOAT8E4M3FN
-_BYTE_TYPES = {TensorProto.INT4: TensorProto.INT8, TensorProto.UINT4: TensorProto.UINT8}
+_BYTE_TYPES: dict[int, int] = {TensorProto.INT4: TensorProto.INT8, TensorProto.UINT4: TensorProto.UINT8}
 _LEAST_SAVED = 512  # bytes, about what the nodes that unpack a tensor take
 
 
@@ -52,8 +52,8 @@ def growth(weight: Weight, codes: Codes, compact: bool) -> int:
     """The bytes that `store` would add to the file for this weight. It is negative where they shrink it."""
     scratch = Model(ModelProto())
     new = _Replacement(scratch, Names(scratch.proto.graph), weight, codes, compact)
-    old = [weight.tensor] if new.lookup is None else [weight.tensor, new.lookup]
-    return sum(map(bytes_in_file, (*new.stored, *new.constants, *new.nodes))) - sum(map(bytes_in_file, old))
+    added = sum(map(bytes_in_file, (*new.stored, *new.constants))) + sum(map(bytes_in_file, new.nodes))
+    return added - bytes_in_file(weight.tensor) - (0 if new.lookup is None else bytes_in_file(new.lookup))
 
 
 class _Replacement:
@@ -79,7 +79,8 @@ class _Replacement:
         axis = max(one % rank for one in swap)
         values, scales, zeros, factors = codes.values, codes.scales, codes.zeros, codes.factors
         if factors is not None and not codes.block:
-            scales, zeros, factors = np.float32(scales * factors), np.broadcast_to(zeros, factors.shape), None
+            scales, zeros = (scales * factors).astype(np.float32), np.broadcast_to(zeros, factors.shape)
+            factors = None
         # A block runs across the other axes, which DequantizeLinear can follow only in a matrix.
         is_flat = rank > 2 and bool(codes.block or (self._compact and codes.bits not in (4, 8)))
         if is_flat:
@@ -144,7 +145,7 @@ class _Replacement:
             joined = self._small_step("Sub", wide, self._constant(np.int32(offset)))
         return joined if kind == TensorProto.UINT8 else self._small_step("Cast", joined, to=kind)
 
-    def _field(self, suffix: str, values: NDArray[np.uint8], bits: int) -> str:
+    def _field(self, suffix: str, values: NDArray[Any], bits: int) -> str:
         """Stores each row's second half in the bits above its first half, repeatedly, until the bytes are full."""
         shifts = [shift for shift in (1, 2, 4) if shift >= bits]
         for shift in shifts:
