@@ -1,8 +1,7 @@
 """The target for a classifier or an embedder: one ONNX file."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from qbench.artifacts.models import ModelSource
 from qbench.execute.listener import Listener
@@ -10,14 +9,15 @@ from qbench.export import Output
 from qbench.export.run import export_onnx
 from qbench.search.choosing import Chooser
 from qbench.search.items import asking
-from qbench.search.items.formats import STOCK, Contents, Speed
+from qbench.search.items.formats import STOCK, Contents
 from qbench.search.items.subject import RUNTIME, ItemsModel, check_settings, least_memory
 from qbench.search.run import Search
 from qbench.search.space import Settings, Space, parse_settings
 from qbench.search.subject import Schemes
+from qbench.shipping.onnx_plan import ItemsPlanner, pricing_method
 from qbench.shipping.order import Order
 from qbench.shipping.outputs import Outputs
-from qbench.shipping.plan import ROUNDING, SCORING, SEARCHING, Plan
+from qbench.shipping.plan import Plan
 from qbench.shipping.target import SHIPPED, Description, Stock, Table, Target
 from qbench.standalone.models import find_model, find_quantizing
 from qbench.standalone.request import make_request
@@ -28,24 +28,6 @@ from qbench.workloads.built_in import Embeddings, Texts
 from qbench_quantizers.common.files import check_output
 from qbench_quantizers.common.options import family_of
 from qbench_quantizers.formats.base import ONNX
-from qbench_quantizers.planning.methods import NEAREST, Qronos, steps_of
-
-_FILLED = 0.88  # of the time
-_FEWEST_ITEMS = 32
-_EXPORT_SECONDS, _PARAMETER_SECONDS = 3, 1e-7  # to load, trace and write a model
-
-
-class _Cost(NamedTuple):
-    """A method's time, in multiples of `Speed`'s figures."""
-
-    passes: float
-    squares: float
-    rounding: float
-
-
-# The best comes first.
-_METHODS = {"yaqa": _Cost(4, 3, 3), "qronos": _Cost(2.5, 2, 2), "gptq": _Cost(1.5, 1, 1), NEAREST: _Cost(0, 0, 0)}
-_PRICED_BY = "gptq"
 
 
 class Onnx(Target):
@@ -70,25 +52,16 @@ class Onnx(Target):
         return self._subject.model.workload, self._subject.dealt
 
     def space(self) -> Space:
-        return self._subject.space(self._settings(self.order.method or _PRICED_BY))
+        return self._subject.space(self._settings(self.order.method or "gptq"))
 
     def overhead(self, space: Space) -> int:
         return 0
 
     def plan(self, seconds: float) -> Plan:
-        """Takes the first plan that fits, or else the quickest. The best methods are worth half of the items."""
         self.listener.activity("timing this machine")
         dealt = self._subject.dealt
-        speed, plans = self._subject.worker.made().speed(dealt), []
-        methods = [self.order.method] if self.order.method else list(_METHODS)
-        for method in methods:
-            shares = (1, 2, 4, 8, 32) if method in methods[-2:] else (1, 2)
-            plans += [self._timed(method, share, speed) for share in shares]
-        room = free_bytes(self.order.memory) - least_memory(dealt)
-        held = [one for one in plans if self._kept_bytes(one, speed) <= max(room, 0)] or plans[-1:]
-        best = next((one for one in held if one.total <= _FILLED * seconds), min(held, key=lambda one: one.total))
-        short = f"With more memory the plan could round by {plans[0].method} on {plans[0].tokens:,} {self.unit}"
-        return replace(best, notices=(short,) * (held[0] is not plans[0]))
+        planner = ItemsPlanner(dealt, self._subject.worker.made().speed(dealt), self.files)
+        return planner.best(seconds, free_bytes(self.order.memory) - least_memory(dealt), self.order.method)
 
     def chooser(self, plan: Plan) -> Chooser:
         self._subject.use_fewer(plan.tokens, plan.scored)
@@ -164,30 +137,4 @@ class Onnx(Target):
         ]
 
     def _settings(self, method: str) -> Settings:
-        return parse_settings(None, _PRICED_BY if steps_of(method).rounds_with_data else method, None, ONNX)
-
-    def _kept_bytes(self, plan: Plan, speed: Speed) -> int:
-        """Returns at most how much the method holds of the float model's values."""
-        is_matching = isinstance(steps_of(plan.method).rounder, Qronos)
-        return min(plan.tokens * speed.input_bytes, speed.kept_bytes) * is_matching
-
-    def _timed(self, method: str, share: int, speed: Speed) -> Plan:
-        """Returns the plan that takes one in `share` of the items."""
-        dealt = self._subject.dealt
-        counts = (dealt.table[key] for key in ("calibration_items", "limit"))
-        calibrating, scored = (max(count // share, min(count, _FEWEST_ITEMS)) for count in counts)
-        export = _EXPORT_SECONDS + _PARAMETER_SECONDS * dealt.parameters
-
-        def rounded(name: str) -> float:
-            cost = _METHODS.get(family_of(name), next(iter(_METHODS.values())))
-            return (
-                calibrating * (cost.passes * speed.forward + cost.squares * speed.squares)
-                + cost.rounding * speed.rounding
-            )
-
-        seconds = {
-            SEARCHING: 2 * export + rounded(self._settings(method).method or NEAREST) + 5 * scored * speed.forward,
-            ROUNDING: self.files * (2 * export + rounded(method)),
-            SCORING: self.files * 4 * (export + 2 * scored * speed.forward),
-        }
-        return Plan(method, calibrating, scored, 0, scored, seconds)
+        return parse_settings(None, pricing_method(method), None, ONNX)

@@ -15,10 +15,10 @@ from scipy import special
 import qbench
 from onnx_graphs import run
 from qbench.data.python_docs import evaluation_text
+from qbench.search.items.formats import Dealt, Speed
+from qbench.shipping.onnx_plan import ItemsPlanner
 from suite_files import tiny_tokenizer
 from workload_files import pictures, save_bert, save_resnet
-
-pytestmark = pytest.mark.slow
 
 WORDS = evaluation_text().split()
 TEXTS = list(dict.fromkeys(" ".join(WORDS[7 * index :][: 4 + index % 2]) for index in range(90)))
@@ -49,6 +49,7 @@ def outputs(model, file, texts):
             )
 
 
+@pytest.mark.slow
 def test_an_embedder_is_shipped_within_its_size_and_its_recipe_makes_it_again(cli):
     model, size = save_bert("bert", hf.BertModel), 110_000
     Path("out").mkdir()
@@ -69,6 +70,7 @@ def test_an_embedder_is_shipped_within_its_size_and_its_recipe_makes_it_again(cl
     assert Path("again.onnx").read_bytes() == Path("out/m.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_an_image_classifier_is_shipped_from_a_folder_whose_classes_are_not_its_own(cli):
     model, files = save_resnet(), []
     for index, picture in enumerate(pictures(30)):
@@ -89,6 +91,7 @@ def test_an_image_classifier_is_shipped_from_a_folder_whose_classes_are_not_its_
     assert cells["shipped"]["metrics"]["kl"]["value"] == pytest.approx(kl, rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_search_holds_a_classifier_to_its_kl_and_its_commands_run(cli):
     model = save_bert("bert", num_labels=3)
     done = cli("search", "bert", "--max-kl", 0.01, "--data", "texts.jsonl", "--runs", 0, "--no-compare")
@@ -103,6 +106,7 @@ def test_a_search_holds_a_classifier_to_its_kl_and_its_commands_run(cli):
     assert kl / 4 < found["estimated_kl"] < 4 * kl
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "arguments", "words"),
     [
@@ -124,3 +128,16 @@ def test_what_cannot_be_shipped_is_refused_and_leaves_nothing(cli, model, argume
     done = cli("ship", model, "--size", "20KB", "-o", "m.onnx", *shlex.split(arguments))
     assert (done.code, words in done.output) == (4, True), done.output
     assert not list(Path().glob("m.*"))
+
+
+def test_less_time_or_memory_gives_a_cheaper_plan_that_still_fits():
+    dealt, room = Dealt({"calibration_items": 128, "limit": 256}, 2, [], [], 25_000_000, []), 8 << 30
+    planner = ItemsPlanner(dealt, Speed(0.1, 0.5, 10, input_bytes=80 << 20, kept_bytes=4 << 30))
+    plans = {seconds: planner.best(seconds, room) for seconds in (3600, 700, 400, 200, 120)}
+    assert all(plan.total <= seconds for seconds, plan in plans.items())
+    assert (plans[3600].method, plans[3600].tokens, plans[3600].scored) == ("yaqa", 128, 256)
+    assert plans[120].method == "rtn"
+    assert planner.best(1, room).total <= plans[120].total
+    tight = planner.best(3600, 1 << 30)
+    assert (tight.method, tight.tokens, len(tight.notices)) == ("gptq", 128, 1)
+    assert planner.best(200, room, "qronos").method == "qronos"
