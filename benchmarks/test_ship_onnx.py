@@ -39,7 +39,10 @@ def nbits_int4(floats, out):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     kinds = {"op_types_to_quantize": ("MatMul", "Gather"), "quant_axes": (("MatMul", 0), ("Gather", 1))}
-    quantizer = MatMulNBitsQuantizer(onnx.load(floats), block_size=32, is_symmetric=False, **kinds)
+    # It would raise the opset's number without converting the operators.
+    model = onnx.version_converter.convert_version(onnx.load(floats), 21)
+    del model.graph.value_info[:]
+    quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=False, **kinds)
     quantizer.process()
     quantizer.model.save_model_to_file(str(out), False)
 
