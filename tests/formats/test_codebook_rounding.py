@@ -150,12 +150,12 @@ def test_what_no_scale_can_hold_is_an_error(value, cause):
         gptq(weight, "iq2_xs", hessian)
 
 
-@pytest.mark.parametrize("kind", ["iq1_s", "iq2_xxs"])
-def test_a_scheme_whose_type_needs_an_importance_takes_gptq(kind):
+@pytest.mark.parametrize(("kind", "method"), [("iq1_s", "gptq"), ("iq2_xxs", "qronos"), ("iq2_xs", "yaqa")])
+def test_a_scheme_whose_type_needs_an_importance_takes_any_rounder(kind, method):
     torch.manual_seed(0)
     model, inputs = nn.Sequential(nn.Linear(256, 32)), torch.randn(512, 16) @ torch.randn(16, 256)
     expected = model(inputs)
-    qbench.quantize(model, {"weights": kind, "method": "gptq"}, calibration=[inputs])
+    qbench.quantize(model, {"weights": kind, "method": method}, calibration=[inputs])
     assert (model(inputs) - expected).norm() < 0.2 * expected.norm()
 
 
