@@ -25,10 +25,8 @@ from qbench_quantizers.methods.stages import FinishedError, Group, Stage, tensor
 # (a batch's index, the matrix of a stack, how many products came before) -> how much each row of the input counts
 Weigh = Callable[[int, int | None, int], Tensor | None]
 
-# The float model's values that are held in memory for one stage. Tokens beyond this are not matched.
-KEPT_BYTES = 4 << 30
 _SUM_TOLERANCE = 0.05
-T = {"sums": True, "damp": 0.01, "shrink": "column", "log": None}
+T = {"sums": True, "damp": 0.01, "parts": True, "log": None}
 
 
 class Sum(NamedTuple):
@@ -97,18 +95,20 @@ def _factor(found: Tensor, source: Tensor) -> float | None:
 class FloatValues:
     """What the float model has at the inputs of weights, or at their sums: by weight and batch, for each product."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, most_bytes: int) -> None:
+        """No batch is begun once `most_bytes` are held. A split model's values wait on disk, under the same bound."""
+        self._most_bytes = most_bytes
         self._scratch = split.scratch if (split := blocks_of(model)) else None
         self._reads: dict[tuple[str, int], list[Read]] = {}
-        self._bytes = 0
+        self._bytes, self.batch_count = 0, 0
 
     def add(self, name: str, batch: int, rows: Tensor) -> None:
-        if self._bytes > KEPT_BYTES:
+        if batch >= self.batch_count and self._bytes > self._most_bytes:
             return
+        self._bytes, self.batch_count = self._bytes + rows.nbytes, max(self.batch_count, batch + 1)
         reads = self._reads.setdefault((name, batch), [])
         if self._scratch is None:
             reads.append(rows.detach().to("cpu", copy=True).detach)
-            self._bytes += rows.nbytes
         else:
             slot = id(self), sum(map(len, self._reads.values()))  # the next stage writes over this one's
             reads.append(self._scratch.put(rows, slot))
@@ -124,7 +124,7 @@ class FloatValues:
             yield from ((batch, number, read()) for number, read in enumerate(reads) if own == name)
 
     def clear(self) -> None:
-        self._reads, self._bytes = {}, 0
+        self._reads, self._bytes, self.batch_count = {}, 0, 0
 
     def watch(
         self, stack: ExitStack, stage: Stage, refs: Mapping[str, ParameterRef], sums: Mapping[Group, Sum], index: int
@@ -137,7 +137,8 @@ class FloatValues:
         stack.enter_context(watching(plain, batch, lambda name, rows, _: self.add(name, index, rows)))
         for group, place in sums.items():
             see = partial(lambda name, x: self.add(name, index, real_rows(batch, x, None)), group[0])
-            stack.enter_context(place.watching(see))
+            for one in _after(refs[group[0]], place):
+                stack.enter_context(one.watching(see))
 
 
 class Factors(NamedTuple):
@@ -155,18 +156,24 @@ class Factors(NamedTuple):
 
 
 class Misses:
-    """The products of what the quantized model misses with a layer's inputs, for each half of the data."""
+    """The products of what the quantized model misses with a layer's inputs, for each half of the data.
+
+    They are kept in two parts that add up to the whole, since one is far less noisy than the other.
+    """
 
     def __init__(self, *, in_outputs: bool) -> None:
         """What is missed is the layer's output, or else its input."""
         self._in_outputs = in_outputs
-        self._products: dict[int, Tensor] = {}
+        self._products: dict[int, Tensor] = {}  # each is [parts, width of what is missed, in]
         self._tokens: Counter[int] = Counter()
 
-    def add(self, half: int, missed: Tensor, rows: Tensor) -> None:
-        product = missed.T @ rows
-        self._products[half] = self._products[half].add_(product) if half in self._products else product
-        self._tokens[half] += len(rows)
+    def add(self, half: int, parts: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Each part is what is missed [tokens, width], and the inputs [tokens, in]."""
+        if half not in self._products:
+            self._products[half] = parts[0][0].new_zeros(len(parts), *(one.shape[1] for one in parts[0]))
+        for total, (missed, rows) in zip(self._products[half], parts, strict=True):
+            total += missed.T @ rows
+        self._tokens[half] += len(parts[0][0])
 
     def corrected(self, weights: Sequence[Tensor], factors: Factors) -> list[Tensor]:
         """The weights that make up for it best. A change is trusted only as far as the two halves agree on it."""
@@ -175,18 +182,36 @@ class Misses:
         (order, shares, pivots), whole = factors, torch.cat([weight.float() for weight in weights])
         solve = partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
         halves = []
-        for half, product in self._products.items():
-            mean = solve(shares, product[:, order] / self._tokens[half], upper=False)
-            halves.append(mean if self._in_outputs else whole @ mean)
+        for half, count in self._tokens.items():
+            products = self._products.pop(half)
+            # Against inputs that are made uncorrelated and equally strong, each column is fitted by itself.
+            own = solve(shares, products.flatten(0, 1)[:, order], upper=False).div_(count * pivots.sqrt())
+            own = own.view(products.shape)
+            halves.append(own if self._in_outputs else torch.stack([whole @ part for part in own]))
         first, second = (count / self._tokens.total() for count in self._tokens.values())
-        mean, noise = first * halves[0] + second * halves[1], (halves[0] - halves[1]).square_().mul_(first * second)
-        # Each row has an equal say in how far a column is trusted.
-        says = (mean.square() + noise).mv(1 / pivots).reciprocal().nan_to_num(0.0, 0.0)
-        trust = (1 - (says @ noise) / (says @ mean.square())).nan_to_num(0.0, 0.0, 0.0).clamp(min=0)
-        if T["log"] is not None:
-            T["log"].append((self._in_outputs, [round(float(p.mean()), 2) for p in trust.chunk(4)]))
-        whole[:, order] += solve(shares.T, mean * (trust / pivots), upper=True)
+        mean, noise = first * halves[0] + second * halves[1], (halves[0] - halves[1]).mul_((first * second) ** 0.5)
+        if not T["parts"]:
+            mean, noise = mean.sum(0, keepdim=True), noise.sum(0, keepdim=True)
+        whole[:, order] += solve(shares.T, _trusted(mean, noise) / pivots.sqrt(), upper=True)
         return list(whole.split([len(weight) for weight in weights]))
+
+
+def _trusted(parts: Tensor, noise: Tensor) -> Tensor:
+    """The best guess at the sum of `parts` [parts, out, in], given a sample of their noise: a Wiener filter.
+
+    Columns of like strength are judged together, in runs that grow from the last. Each row has an equal say.
+    """
+    says = parts.square().sum((0, 2)).rsqrt().nan_to_num(0.0, 0.0)[:, None]
+    found, stop, size = torch.empty_like(parts[0]), parts.shape[2], 1
+    while stop:
+        run = slice(max(stop - size, 0), stop)
+        total, noisy = (one @ one.T for one in ((part[..., run] * says).flatten(1).double() for part in (parts, noise)))
+        trust = (1 - torch.linalg.pinv(total, hermitian=True, rtol=1e-6) @ noisy.sum(1)).clamp(0, 1)
+        if T["log"] is not None and size in (1, 8, 128):
+            T["log"].append([round(float(p), 2) for p in trust])
+        found[:, run] = (parts[..., run] * trust.to(parts)[:, None, None]).sum(0)
+        stop, size = run.start, 2 * size
+    return found
 
 
 def collect(
@@ -194,45 +219,59 @@ def collect(
 ) -> tuple[dict[int | None, Inputs], Misses]:
     """Runs the stage as far as the group needs, for its inputs and what those miss."""
     seen, misses = dict[int | None, Inputs](), Misses(in_outputs=place is not None)
-    waiting: list[tuple[Tensor, Tensor | float]] = []
+    waiting: list[tuple[Tensor, Tensor | float]] = []  # the inputs and the roots of their weights, until the sum
+    at_sum: list[Tensor] = []  # what is missed in the layer's own output, then in the sum
 
-    def compare(index: int, number: int, found: Tensor, rows: Tensor, roots: Tensor | float) -> None:
-        if (wanted := floats.get(group[0], index, number, found)) is not None:
-            missed = (wanted - found).mul_(roots / (place.gain if place else 1))
-            if len(stage.batches) > 1:
-                misses.add(2 * index // len(stage.batches), missed, rows)
-            elif len(rows) > 1:
-                for half, parts in enumerate(zip(missed.chunk(2), rows.chunk(2), strict=True)):
-                    misses.add(half, *parts)
+    def missed(index: int, number: int, found: Tensor, roots: Tensor | float) -> Tensor | None:
+        wanted = floats.get(group[0], index, number, found)
+        return None if wanted is None else (wanted - found).mul_(roots)
+
+    def add(index: int, *parts: tuple[Tensor, Tensor]) -> None:
+        with torch.autocast(parts[0][0].device.type, enabled=False):
+            if floats.batch_count > 1:
+                misses.add(2 * index // floats.batch_count, parts)
+                return
+            for half in range(min(2, len(parts[0][0]))):
+                misses.add(half, [(left.chunk(2)[half], right.chunk(2)[half]) for left, right in parts])
 
     def see(index: int, counts: Counter[int | None], _: str, found: Tensor, matrix: int | None) -> None:
         number, counts[matrix] = counts[matrix], counts[matrix] + 1
         weights = weigh(index, matrix, number)
         roots = 1.0 if weights is None or len(weights) != len(found) else weights.to(found.device).sqrt()[:, None]
-        with torch.autocast(found.device.type, enabled=False):
-            rows = found.float() * roots
-            if matrix not in seen:
-                seen[matrix] = Inputs(rows, keeps_hessian=True)
-            seen[matrix].add(rows)
-            if place is not None:
-                waiting.append((rows, roots))
-            elif matrix is None:
-                compare(index, number, found, rows, roots)
-                if counts[None] == stage.products[group[0]][index]:
-                    raise FinishedError
+        rows = found.float() * roots
+        if matrix not in seen:
+            seen[matrix] = Inputs(rows, keeps_hessian=True)
+        seen[matrix].add(rows)
+        if place is not None:
+            waiting.append((rows, roots))
+        elif matrix is None:
+            if (lost := missed(index, number, found, roots)) is not None:
+                add(index, (lost, -lost), (lost, rows + lost))  # the inputs are noise plus the float model's
+            if counts[None] == stage.products[group[0]][index]:
+                raise FinishedError
 
-    def see_sum(index: int, total: Tensor) -> None:
-        found = real_rows(stage.batches[index], total, None)
-        if len(waiting) == 1 and len(waiting[0][0]) == len(found):
-            with torch.autocast(found.device.type, enabled=False):
-                compare(index, 0, found, *waiting[0])
-        raise FinishedError
+    def see_after(index: int, gain: float, value: Tensor) -> None:
+        if len(waiting) != 1:
+            raise FinishedError
+        (rows, roots), found = waiting[0], real_rows(stage.batches[index], value, None)
+        if len(rows) != len(found) or (lost := missed(index, len(at_sum), found, roots)) is None:
+            raise FinishedError
+        at_sum.append(lost / gain)
+        if len(at_sum) == 2:
+            add(index, (at_sum[0], rows), (at_sum[1] - at_sum[0], rows))
+            raise FinishedError
 
     for index, batch in enumerate(stage.batches):
         waiting.clear()
+        at_sum.clear()
         with ExitStack() as stack, suppress(FinishedError):
             stack.enter_context(watching({group[0]: ref}, batch, partial(see, index, Counter())))
-            if place is not None:
-                stack.enter_context(place.watching(partial(see_sum, index)))
+            for one in _after(ref, place) if place is not None else ():
+                stack.enter_context(one.watching(partial(see_after, index, one.gain)))
             stage.run(index)
     return seen, misses
+
+
+def _after(ref: ParameterRef, place: Sum) -> tuple[Sum, Sum]:
+    """A layer's own output, and its sum."""
+    return Sum(ref.layers[0], is_output=True), place

@@ -20,7 +20,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 _LARGEST_HALF = 65504.0
 # How far a candidate's range may end inside the targets' own, in gaps between levels; and outside it.
 _CLIPPED, _GROWN, _GROWN_GAPS = 1.2, 0.2, 0.5
-T = {"head": 1.0}
+_HEADROOM = 1.05  # of a k-quant's units, as feedback makes the targets larger
 
 
 class ScaleSearch(ABC):
@@ -97,10 +97,10 @@ class _InBlocks(ScaleSearch):
         if type.count > 1 and type.is_affine:
             low, high = self._ends(blocks)
             widest = torch.cat([(high - low) / self._gaps, -low], -1).amax(2)
-            self._fields[..., :2] = _half(widest * (T["head"] / type.scales[1]))
+            self._fields[..., :2] = _half(widest * (_HEADROOM / type.scales[1]))
         elif type.count > 1:
             widest = torch.minimum(_spanning(self.levels, blocks), _spanning(self.levels, -blocks)).amax((2, 3))
-            self._fields[..., 0] = _half(widest * (T["head"] / type.scales[1]))
+            self._fields[..., 0] = _half(widest * (_HEADROOM / type.scales[1]))
         self._offered: list[Tensor] = []
 
     def _ends(self, targets: Tensor) -> tuple[Tensor, Tensor]:

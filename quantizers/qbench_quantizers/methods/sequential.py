@@ -19,6 +19,8 @@ from qbench_quantizers.planning.roles import Role
 
 # An expert's Hessian starts from its stack's mean, which counts as this many tokens for each column.
 _POOLED_TOKENS = 0.25
+# Of the float model's values, for the weights outside its blocks and for one block. Later batches are not matched.
+_OUTER_BYTES, _INNER_BYTES = 1 << 30, 4 << 30
 # Against chance ties between columns: for each column, so many tokens of white noise.
 _NOISE_TOKENS = 4
 _ATTENDED, _FIRST_TOKEN = (Role.ATTN_K, Role.ATTN_V, Role.ATTN_QKV), 32
@@ -38,7 +40,7 @@ class Sequential:
         inside = {module for stack in stacks for block in stack for module in block.modules()}
         outside = {name for name, ref in refs.items() if inside.isdisjoint(ref.layers)}
         # The float model is gone by the time that the weights outside its blocks are reached.
-        self._outer, self._inner = FloatValues(model), FloatValues(model)
+        self._outer, self._inner = FloatValues(model, _OUTER_BYTES), FloatValues(model, _INNER_BYTES)
 
         def see(batch: int, name: str, rows: Tensor, matrix: int | None) -> None:
             if name in outside and matrix is None:
