@@ -143,3 +143,10 @@ def test_a_run_that_was_stopped_resumes_to_the_same_bytes(tmp_path, method):
     assert kept == {path: path.stat().st_ino for path in kept}
     torch.testing.assert_close(run(tmp_path, lambda *report: reports.append(report)), expected, atol=0, rtol=0)
     assert not reports  # the model did not run
+
+
+def test_tokens_limits_the_inputs_that_are_read():
+    limited, short = tiny_llama(), tiny_llama()
+    qbench.quantize(limited, {"weights": "int4", "method": "qronos:tokens=257"}, calibration=CALIBRATION)
+    qbench.quantize(short, {"weights": "int4", "method": "qronos"}, calibration=CALIBRATION[:2])
+    torch.testing.assert_close(limited.state_dict(), short.state_dict(), atol=0, rtol=0)

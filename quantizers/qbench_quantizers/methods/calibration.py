@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +46,18 @@ def read_batches(model: nn.Module, inputs: Iterable[Any]) -> list[Batch]:
     """The inputs as calls of the model. They stay on their own device until they are run."""
     _check_iterable(inputs)
     return list(each_batch(model, inputs if isinstance(inputs, Sequence) else kept_inputs(inputs)))
+
+
+def ids_of(batch: Batch) -> Tensor | None:
+    """The token ids [sequences, tokens] that a batch starts with, if it does."""
+    ids = batch.kwargs.get("input_ids", next(iter(batch.args), None))
+    return ids if torch.is_tensor(ids) and ids.ndim == 2 and not ids.is_floating_point() else None
+
+
+def first_tokens(batches: Sequence[Batch], tokens: int) -> list[Batch]:
+    """The first batches that together have so many tokens. One without token ids counts as one."""
+    before = accumulate((1 if (ids := ids_of(batch)) is None else ids.numel() for batch in batches), initial=0)
+    return [batch for batch, count in zip(batches, before, strict=False) if count < tokens]
 
 
 def kept_inputs(inputs: Iterable[Any]) -> list[Any]:

@@ -57,6 +57,8 @@ class Layerwise:
         self._stages: list[Stage] = []
         self._is_finished = False  # by an earlier run
         batches = calibration.read_batches(model, inputs)
+        if isinstance(steps.rounder, Qronos) and steps.rounder.tokens:
+            batches = calibration.first_tokens(batches, steps.rounder.tokens)
         # Scales change floats too, and those are not kept.
         self._resumes = resume.is_resuming() and steps.scaler is None
         if self._resumes and (finished := resume.recall(_FINISHED)) is not None:

@@ -68,7 +68,7 @@ def find_sums(stage: Stage, refs: Mapping[str, ParameterRef]) -> dict[Group, Sum
     plain = trace()
     counts = Counter(place for place, _ in plain)
     before = {place: value for place, value in plain if counts[place] == 1 and value.is_floating_point()}
-    last, found = before.get(Sum(stage.scope, True)), {}
+    last, found = before.get(Sum(stage.scope, True)), dict[Group, Sum]()
     for group, layer in layers.items():
         own = before.get(Sum(layer, True))
         if own is None or last is None or own.shape[-1] != last.shape[-1] or own.numel() != last.numel():

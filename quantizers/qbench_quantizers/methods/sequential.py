@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qbench_quantizers.layers.blocks import find_stacks
 from qbench_quantizers.layers.parameters import ParameterRef
-from qbench_quantizers.methods.calibration import Batch, CalibrationResult, Inputs
+from qbench_quantizers.methods.calibration import Batch, CalibrationResult, Inputs, ids_of
 from qbench_quantizers.methods.curvature import Curvature
 from qbench_quantizers.methods.matching import Factors, FloatValues, Sum, collect, find_sums
 from qbench_quantizers.methods.stages import Group, Recording, Stage, plan_stages
@@ -46,7 +46,7 @@ class Sequential:
             if name in outside and matrix is None:
                 self._outer.add(name, batch, rows)
 
-        self.stages = plan_stages(model, refs, batches, see, self._curvature and self._curvature.run)
+        self.stages = plan_stages(model, refs, batches, see, self._curvature.run if self._curvature else None)
         self._streams: dict[Recording, Recording] = {}  # the float twin of each
         self._sums: dict[Group, Sum] = {}
 
@@ -56,7 +56,7 @@ class Sequential:
         inputs = Inputs(weight, keeps_hessian=True)
         for batch, number, stored in self._outer.batches(name):
             rows = stored.to(weight.device, torch.float32)
-            weights = curvature and curvature.token_weights((name,), batch, None, number)
+            weights = curvature.token_weights((name,), batch, None, number) if curvature else None
             inputs.add(rows if weights is None else rows * weights.sqrt()[:, None])
         # The curvature where a row is looked up lies along the same axis as the Hessian of a head.
         lookups = curvature and curvature.lookups.pop(name, None)
@@ -121,9 +121,7 @@ def _ridge(factors: Factors) -> float:
 
 def _by_place(stage: Stage, refs: Sequence[ParameterRef], index: int, *_: object) -> Tensor | None:
     """Without gradients, tokens count alike, but for the key and value of a sequence's first, which all attend to."""
-    batch = stage.batches[index]
-    ids = batch.kwargs.get("input_ids", next(iter(batch.args), None))
-    if not (torch.is_tensor(ids) and ids.ndim == 2 and any(ref.entry.role in _ATTENDED for ref in refs)):
+    if (ids := ids_of(stage.batches[index])) is None or not any(ref.entry.role in _ATTENDED for ref in refs):
         return None
     weights = torch.ones(ids.shape, dtype=torch.float32)
     weights[:, 0] = T["first"]

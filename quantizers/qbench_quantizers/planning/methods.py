@@ -101,9 +101,12 @@ class Qronos:
     """GPTQ's feedback, on weights that were first corrected to give the float model's outputs."""
 
     damp: float = 0.01
+    tokens: int = 0
 
     def __post_init__(self) -> None:
-        _require(type(self).__name__.lower(), "damp", self.damp, 0 <= self.damp <= 100, "a number from 0 to 100")
+        name = type(self).__name__.lower()
+        _require(name, "damp", self.damp, 0 <= self.damp <= 100, "a number from 0 to 100")
+        _require(name, "tokens", self.tokens, self.tokens >= 0, "1 or more, or 0 for all")
 
     def serves(self, format: Format) -> bool:
         return Gptq().serves(format)
