@@ -26,7 +26,7 @@ from qbench_quantizers.methods.stages import FinishedError, Group, Stage, tensor
 Weigh = Callable[[int, int | None, int], Tensor | None]
 
 _SUM_TOLERANCE = 0.05
-T = {"sums": True, "damp": 0.01, "parts": True, "log": None}
+_DAMP = 0.01
 
 
 class Sum(NamedTuple):
@@ -51,7 +51,7 @@ def find_sums(stage: Stage, refs: Mapping[str, ParameterRef]) -> dict[Group, Sum
     """Finds the sums by trial: noise that is added to a layer's output must arrive there unchanged but for a factor."""
     alone = {group: refs[group[0]] for group in stage.groups if len(group) == 1}
     layers = {group: ref.layers[0] for group, ref in alone.items() if ref.kind == Kind.LAYER and len(ref.layers) == 1}
-    if stage.recording is None or not layers or not T["sums"]:
+    if stage.recording is None or not layers:
         return {}
     places = [Sum(one, is_output) for one in stage.scope.modules() for is_output in (False, True)]
 
@@ -137,8 +137,7 @@ class FloatValues:
         stack.enter_context(watching(plain, batch, lambda name, rows, _: self.add(name, index, rows)))
         for group, place in sums.items():
             see = partial(lambda name, x: self.add(name, index, real_rows(batch, x, None)), group[0])
-            for one in _after(refs[group[0]], place):
-                stack.enter_context(one.watching(see))
+            stack.enter_context(place.watching(see))
 
 
 class Factors(NamedTuple):
@@ -151,67 +150,55 @@ class Factors(NamedTuple):
     @classmethod
     def of(cls, hessian: Tensor) -> "Factors":
         order = hessian.diagonal().argsort(stable=True)
-        shares, pivots = factorize(hessian, order, T["damp"], by_median=True)
+        shares, pivots = factorize(hessian, order, _DAMP, by_median=True)
         return cls(order, shares, pivots * median_diagonal(hessian))
 
 
 class Misses:
-    """The products of what the quantized model misses with a layer's inputs, for each half of the data.
-
-    They are kept in two parts that add up to the whole, since one is far less noisy than the other.
-    """
+    """The products of what the quantized model misses with a layer's inputs, for each half of the data."""
 
     def __init__(self, *, in_outputs: bool) -> None:
         """What is missed is the layer's output, or else its input."""
         self._in_outputs = in_outputs
-        self._products: dict[int, Tensor] = {}  # each is [parts, width of what is missed, in]
+        self._products: dict[int, Tensor] = {}
         self._tokens: Counter[int] = Counter()
 
-    def add(self, half: int, parts: Sequence[tuple[Tensor, Tensor]]) -> None:
-        """Each part is what is missed [tokens, width], and the inputs [tokens, in]."""
-        if half not in self._products:
-            self._products[half] = parts[0][0].new_zeros(len(parts), *(one.shape[1] for one in parts[0]))
-        for total, (missed, rows) in zip(self._products[half], parts, strict=True):
-            total += missed.T @ rows
-        self._tokens[half] += len(parts[0][0])
+    def add(self, half: int, missed: Tensor, rows: Tensor) -> None:
+        with torch.autocast(rows.device.type, enabled=False):
+            product = missed.T @ rows
+        self._products[half] = self._products[half].add_(product) if half in self._products else product
+        self._tokens[half] += len(rows)
 
     def corrected(self, weights: Sequence[Tensor], factors: Factors) -> list[Tensor]:
         """The weights that make up for it best. A change is trusted only as far as the two halves agree on it."""
-        if len(self._products) < 2:
+        if len(self._tokens) < 2:
             return list(weights)
         (order, shares, pivots), whole = factors, torch.cat([weight.float() for weight in weights])
         solve = partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
         halves = []
         for half, count in self._tokens.items():
-            products = self._products.pop(half)
             # Against inputs that are made uncorrelated and equally strong, each column is fitted by itself.
-            own = solve(shares, products.flatten(0, 1)[:, order], upper=False).div_(count * pivots.sqrt())
-            own = own.view(products.shape)
-            halves.append(own if self._in_outputs else torch.stack([whole @ part for part in own]))
+            fitted = solve(shares, self._products.pop(half)[:, order], upper=False).div_(count * pivots.sqrt())
+            halves.append(fitted if self._in_outputs else whole @ fitted)
         first, second = (count / self._tokens.total() for count in self._tokens.values())
-        mean, noise = first * halves[0] + second * halves[1], (halves[0] - halves[1]).mul_((first * second) ** 0.5)
-        if not T["parts"]:
-            mean, noise = mean.sum(0, keepdim=True), noise.sum(0, keepdim=True)
-        whole[:, order] += solve(shares.T, _trusted(mean, noise) / pivots.sqrt(), upper=True)
+        mean, noise = first * halves[0] + second * halves[1], (halves[0] - halves[1]).square_().mul_(first * second)
+        whole[:, order] += solve(shares.T, mean * (_trust(mean.square(), noise) / pivots.sqrt()), upper=True)
         return list(whole.split([len(weight) for weight in weights]))
 
 
-def _trusted(parts: Tensor, noise: Tensor) -> Tensor:
-    """The best guess at the sum of `parts` [parts, out, in], given a sample of their noise: a Wiener filter.
+def _trust(squares: Tensor, noise: Tensor) -> Tensor:
+    """The share of each column's squares that is not noise: a Wiener filter. Each row has an equal say.
 
-    Columns of like strength are judged together, in runs that grow from the last. Each row has an equal say.
+    Columns of like strength are judged together, in runs that grow longer from the last.
     """
-    says = parts.square().sum((0, 2)).rsqrt().nan_to_num(0.0, 0.0)[:, None]
-    found, stop, size = torch.empty_like(parts[0]), parts.shape[2], 1
+    says = squares.sum(1).reciprocal().nan_to_num(0.0, 0.0)
+    total, noisy = says @ squares, says @ noise
+    trust, stop, size = torch.empty_like(total), len(total), 1
     while stop:
         run = slice(max(stop - size, 0), stop)
-        total, noisy = (one @ one.T for one in ((part[..., run] * says).flatten(1).double() for part in (parts, noise)))
-        trust = (1 - torch.linalg.pinv(total, hermitian=True, rtol=1e-6) @ noisy.sum(1)).clamp(0, 1)
-        if T["log"] is not None and size in (1, 8, 128):
-            T["log"].append([round(float(p), 2) for p in trust])
-        found[:, run] = (parts[..., run] * trust.to(parts)[:, None, None]).sum(0)
+        trust[run] = 1 - noisy[run].sum() / total[run].sum()
         stop, size = run.start, 2 * size
-    return found
+    return trust.nan_to_num(0.0, 0.0, 0.0).clamp(min=0)
 
 
 def collect(
@@ -220,19 +207,16 @@ def collect(
     """Runs the stage as far as the group needs, for its inputs and what those miss."""
     seen, misses = dict[int | None, Inputs](), Misses(in_outputs=place is not None)
     waiting: list[tuple[Tensor, Tensor | float]] = []  # the inputs and the roots of their weights, until the sum
-    at_sum: list[Tensor] = []  # what is missed in the layer's own output, then in the sum
 
-    def missed(index: int, number: int, found: Tensor, roots: Tensor | float) -> Tensor | None:
-        wanted = floats.get(group[0], index, number, found)
-        return None if wanted is None else (wanted - found).mul_(roots)
-
-    def add(index: int, *parts: tuple[Tensor, Tensor]) -> None:
-        with torch.autocast(parts[0][0].device.type, enabled=False):
-            if floats.batch_count > 1:
-                misses.add(2 * index // floats.batch_count, parts)
-                return
-            for half in range(min(2, len(parts[0][0]))):
-                misses.add(half, [(left.chunk(2)[half], right.chunk(2)[half]) for left, right in parts])
+    def compare(index: int, number: int, found: Tensor, rows: Tensor, roots: Tensor | float) -> None:
+        if (wanted := floats.get(group[0], index, number, found)) is None:
+            return
+        missed = (wanted - found).mul_(roots / (place.gain if place else 1))
+        if floats.batch_count > 1:
+            misses.add(2 * index // floats.batch_count, missed, rows)
+            return
+        for half, parts in enumerate(zip(missed.chunk(2), rows.chunk(2), strict=True)):
+            misses.add(half, *parts)
 
     def see(index: int, counts: Counter[int | None], _: str, found: Tensor, matrix: int | None) -> None:
         number, counts[matrix] = counts[matrix], counts[matrix] + 1
@@ -245,33 +229,21 @@ def collect(
         if place is not None:
             waiting.append((rows, roots))
         elif matrix is None:
-            if (lost := missed(index, number, found, roots)) is not None:
-                add(index, (lost, -lost), (lost, rows + lost))  # the inputs are noise plus the float model's
+            compare(index, number, found, rows, roots)
             if counts[None] == stage.products[group[0]][index]:
                 raise FinishedError
 
-    def see_after(index: int, gain: float, value: Tensor) -> None:
-        if len(waiting) != 1:
-            raise FinishedError
-        (rows, roots), found = waiting[0], real_rows(stage.batches[index], value, None)
-        if len(rows) != len(found) or (lost := missed(index, len(at_sum), found, roots)) is None:
-            raise FinishedError
-        at_sum.append(lost / gain)
-        if len(at_sum) == 2:
-            add(index, (at_sum[0], rows), (at_sum[1] - at_sum[0], rows))
-            raise FinishedError
+    def see_sum(index: int, total: Tensor) -> None:
+        found = real_rows(stage.batches[index], total, None)
+        if len(waiting) == 1 and len(waiting[0][0]) == len(found):
+            compare(index, 0, found, *waiting[0])
+        raise FinishedError
 
     for index, batch in enumerate(stage.batches):
         waiting.clear()
-        at_sum.clear()
         with ExitStack() as stack, suppress(FinishedError):
             stack.enter_context(watching({group[0]: ref}, batch, partial(see, index, Counter())))
-            for one in _after(ref, place) if place is not None else ():
-                stack.enter_context(one.watching(partial(see_after, index, one.gain)))
+            if place is not None:
+                stack.enter_context(place.watching(partial(see_sum, index)))
             stage.run(index)
     return seen, misses
-
-
-def _after(ref: ParameterRef, place: Sum) -> tuple[Sum, Sum]:
-    """A layer's own output, and its sum."""
-    return Sum(ref.layers[0], is_output=True), place

@@ -24,7 +24,6 @@ _OUTER_BYTES, _INNER_BYTES = 1 << 30, 4 << 30
 # Against chance ties between columns: for each column, so many tokens of white noise.
 _NOISE_TOKENS = 4
 _ATTENDED, _FIRST_TOKEN = (Role.ATTN_K, Role.ATTN_V, Role.ATTN_QKV), 32
-T = {"match": True, "lookups": 1.0, "noise": 4, "first": 32}
 
 
 class Sequential:
@@ -61,7 +60,7 @@ class Sequential:
         # The curvature where a row is looked up lies along the same axis as the Hessian of a head.
         lookups = curvature and curvature.lookups.pop(name, None)
         if curvature and lookups and inputs.tokens and (size := curvature.mean_size(name)):
-            inputs.prior = lookups.hessian * (T["lookups"] * inputs.tokens / size)
+            inputs.prior = lookups.hessian * (inputs.tokens / size)
         elif lookups and lookups.peaks.any():
             inputs = lookups
         elif not inputs.tokens:
@@ -102,7 +101,7 @@ class Sequential:
             pooled = reduce(Tensor.add_, (one.hessian.mul_(one.tokens / tokens) for one in inputs.values()))
             with torch.autocast(pooled.device.type, enabled=False):
                 factors = Factors.of(pooled)
-                if None in inputs and T["match"]:
+                if None in inputs:
                     targets = misses.corrected([ref.weight() for ref in refs], factors)
             prior = None if None in inputs else pooled * (_POOLED_TOKENS * len(pooled))
             for one in inputs.values():
@@ -116,7 +115,7 @@ class Sequential:
 
 def _ridge(factors: Factors) -> float:
     """What is added to the diagonal of the sum of x xᵀ. The noise is as strong as a typical column's own part."""
-    return T["noise"] * len(factors.pivots) * float(factors.pivots.log().mean().exp())
+    return _NOISE_TOKENS * len(factors.pivots) * float(factors.pivots.log().mean().exp())
 
 
 def _by_place(stage: Stage, refs: Sequence[ParameterRef], index: int, *_: object) -> Tensor | None:
@@ -124,5 +123,5 @@ def _by_place(stage: Stage, refs: Sequence[ParameterRef], index: int, *_: object
     if (ids := ids_of(stage.batches[index])) is None or not any(ref.entry.role in _ATTENDED for ref in refs):
         return None
     weights = torch.ones(ids.shape, dtype=torch.float32)
-    weights[:, 0] = T["first"]
+    weights[:, 0] = _FIRST_TOKEN
     return weights.flatten()

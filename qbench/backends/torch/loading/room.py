@@ -24,7 +24,7 @@ _ACTIVATIONS = 32  # hidden states that are alive inside a block, most of them i
 _LEARNING_BYTES = 6  # for each weight: its level and drift, and its share of a scale and of Adam's moments
 _HESSIAN_COPIES = 4  # of the one that is being factorized
 _MATCHING_COPIES = 2  # times as many, where a weight is matched to the float model's outputs first
-_MATCHING_STATES = 12  # hidden states then: the float model's too, and what it has inside one block
+_MATCHING_STATES = 10  # hidden states then: the float model's too, and what it has inside one block
 
 
 def free_bytes(device: torch.device, limit: int | None) -> int:
