@@ -20,6 +20,7 @@ from qbench_quantizers.forms import Kind
 from qbench_quantizers.layers.parameters import ParameterRef, parameter_ref
 from qbench_quantizers.methods.calibration import watch_rows
 from qbench_quantizers.methods.packing import whole_transform
+from qbench_quantizers.methods.rotating.api import rotate_model
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import Plan, PlanEntry
 from qbench_quantizers.planning.scheme import Scheme
@@ -59,7 +60,11 @@ class Change:
 
 
 def quantize_copy(model: Any, scheme: Scheme, calibration: Iterable[Any] | None) -> tuple[Any, Plan, dict[str, Change]]:
-    """Returns the quantized copy, its plan, and a change for each packed weight whose values can be read."""
+    """Returns the quantized copy, its plan, and a change for each packed weight whose values can be read.
+
+    A method's rotations are made in the float model too, so that each packed weight can stand in for its own.
+    """
+    rotate_model(model, scheme, calibration)
     quantized = copy.deepcopy(model)
     seen: dict[str, Any] = {}
 

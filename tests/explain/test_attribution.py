@@ -39,6 +39,7 @@ def kl_between(model, other):
         ("gpt2", {"weights": "int5", "head": "int5"}),
         ("gemma2", {"weights": "int5", "head": "int6"}),
         ("llama", {"weights": "int5", "method": "awq+gptq"}),
+        ("llama", {"weights": "int5", "method": "rotate+gptq"}),
         ("llama", {"weights": "int8", "activations": "int5", "method": "smoothquant+hadamard"}),
         ("llama", {"weights": "int8", "activations": "int6:static"}),
         ("qwen3_moe", {"weights": "int8"}),

@@ -11,6 +11,9 @@ from gguf_models import llama_quantized, uneven_model
 from llama_cpp_runner import llama_logits
 from qbench.backends.torch.loading import checkpoints
 from qbench_quantizers.export.api import export_model
+from runtime_suites import scheme_table
+
+pytestmark = pytest.mark.slow
 
 TIED = {"tie_word_embeddings": True}
 CASES = [
@@ -58,3 +61,21 @@ def test_what_stays_float_ships_in_the_checkpoints_bfloat16(tmp_path):
     assert {stored[entry.name].dtype for entry in plan.entries if not entry.format} == {torch.bfloat16}
     assert distance(logits(loaded(tmp_path / "export", dtype=torch.float32)), logits(model)) < 1e-5
     assert distance(logits(model), expected) < 0.05
+
+
+def test_a_suite_and_the_command_agree_on_a_model_whose_head_was_untied(project, cli):
+    uneven_model(**TIED).save_pretrained(project / "tiny")
+    table = scheme_table("spun", weights="q8_0", method="spinquant:steps=2,untie")
+    head = 'models = ["./tiny"]\nschemes = ["spun", "file"]\n[calibration]\ntokens = 256\ncontext = 64\n'
+    scored = "[fidelity]\ntokens = 256\ncontext = 64\n"
+    (project / "suite.toml").write_text("\n".join([head, scored, table, scheme_table("file", file="spun.gguf")]))
+    (project / "one.toml").write_text("\n".join([head.replace(', "file"', ""), scored, table]))
+    done = cli("export", "./tiny", "one.toml::spun", "--to", "gguf", "--no-tokenizer", "-o", "spun.gguf")
+    assert done.code == 0
+    kl = {
+        cell.scheme: cell.value("kl")
+        for cell in qbench.run(project / "suite.toml").cells
+        if cell.scheme in ("spun", "file")
+    }
+    assert kl["file"] == pytest.approx(kl["spun"], rel=0.01)
+    assert kl["spun"] < 1e-3

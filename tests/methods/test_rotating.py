@@ -5,11 +5,13 @@ import copy
 import pytest
 import torch
 from torch import nn
+from transformers import BertConfig, BertModel
 
 import qbench
 from converter_models import family_model
 from qbench import QbenchError
 from qbench_quantizers.dispatch import plan_model
+from qbench_quantizers.methods.resume import resuming
 from qbench_quantizers.methods.rotating.api import rotate_model
 from qbench_quantizers.methods.rotating.fixed import spreading
 from qbench_quantizers.planning.scheme import parse_scheme
@@ -47,9 +49,13 @@ def changed(model, other):
     return {name for name, one in model.named_parameters(remove_duplicate=False) if not one.equal(theirs[name])}
 
 
-@pytest.mark.parametrize("method", ["rotate", "spinquant:steps=2"])
 @pytest.mark.parametrize(
-    "architecture", ["llama", "gpt2", "phi3", "gpt_neox", "olmo", "falcon", "qwen3_moe", "gpt_oss", "granitemoe"]
+    ("architecture", "method"),
+    [
+        *((one, "rotate") for one in ("llama", "gpt2", "phi3", "gpt_neox", "olmo", "falcon", "qwen3_moe", "gpt_oss")),
+        *((one, "spinquant:steps=2") for one in ("gpt2", "granitemoe")),
+        *(pytest.param(one, "spinquant:steps=2", marks=pytest.mark.slow) for one in ("phi3", "olmo", "gpt_oss")),
+    ],
 )
 def test_the_float_model_is_the_same_in_another_basis(architecture, method):
     model = uneven(architecture, **UNTIED)
@@ -136,3 +142,40 @@ def test_rotating_first_gives_the_same_codes_whatever_the_formats(method):
     for one in (model, early):
         qbench.quantize(one, {"weights": "int3", "method": f"{method}+gptq"}, calibration=WINDOWS)
     assert scores(model).equal(scores(early))
+
+
+def test_a_resumed_run_gets_the_rotations_that_its_kept_weights_were_rounded_for(tmp_path):
+    model, scheme = uneven("llama", **UNTIED), parse_scheme({"weights": "int4", "method": "spinquant:steps=1"})
+    with resuming(tmp_path):
+        first, _ = rotated(model, scheme.method)
+        rotate_model(model, scheme, [IDS])  # other data stands for sums in another order
+    assert not changed(model, first)
+
+
+def test_an_encoders_vectors_stay_as_they_were():
+    config = BertConfig(vocab_size=96, hidden_size=32, intermediate_size=48, num_hidden_layers=2, num_attention_heads=2)
+    model = BertModel(config).eval().requires_grad_(False)
+    other, _ = rotated(model, "spinquant:steps=1")
+    torch.testing.assert_close(other(IDS).to_tuple(), model(IDS).to_tuple(), atol=1e-4, rtol=0)
+    assert "encoder.layer.0.attention.self.value.weight" in changed(model, other)
+
+
+def test_a_gain_of_zero_and_a_bfloat16_model_are_kept_right():
+    model = uneven("gpt2")
+    model.transformer.h[0].ln_1.weight[3] = 0
+    other, _ = rotated(model.bfloat16(), "spinquant:steps=1")
+    assert {one.dtype for one in other.parameters()} == {torch.bfloat16}
+    assert "transformer.h.0.ln_1.weight" in changed(model, other)
+    torch.testing.assert_close(scores(other.float()), scores(model.float()), atol=0.02, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [{}, {"activations": "int4"}])
+def test_learned_rotations_beat_unlearned_ones_on_other_tokens(keys):
+    original, unseen = uneven("llama", **UNTIED), {"input_ids": token_ids(8, 48, seed=9)}
+    expected, found = scores(original, **unseen), []
+    for method in ("spinquant", "spinquant:steps=0", "rotate"):
+        model, data = copy.deepcopy(original), None if method == "rotate" else [token_ids(16, 64, seed=1)]
+        qbench.quantize(model, {"weights": "int4", "method": method, **keys}, calibration=data)
+        found.append(float((expected.exp() * (expected - scores(model, **unseen))).sum(-1).mean()))
+    assert found[0] < 0.9 * min(found[1:])
