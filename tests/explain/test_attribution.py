@@ -39,7 +39,6 @@ def kl_between(model, other):
         ("gpt2", {"weights": "int5", "head": "int5"}),
         ("gemma2", {"weights": "int5", "head": "int6"}),
         ("llama", {"weights": "int5", "method": "awq+gptq"}),
-        ("llama", {"weights": "int5", "method": "rotate+gptq"}),
         ("llama", {"weights": "int8", "activations": "int5", "method": "smoothquant+hadamard"}),
         ("llama", {"weights": "int8", "activations": "int6:static"}),
         ("qwen3_moe", {"weights": "int8"}),
@@ -99,3 +98,8 @@ def test_errors_and_outliers_are_those_of_their_definitions():
         "input_outlier": x.abs().max() / x.square().mean().sqrt(),
     }
     assert found == pytest.approx({key: float(value) for key, value in expected.items()}, rel=1e-4)
+
+
+def test_a_rotated_scheme_is_explained_in_its_own_basis():
+    changes = changes_of(model_of("llama"), {"weights": "int8", "method": "rotate"})
+    assert max(float(one.error().norm() / one.site.weight().norm()) for one in changes.values()) < 0.02

@@ -10,7 +10,7 @@ from transformers import BertConfig, BertModel
 import qbench
 from converter_models import family_model
 from qbench import QbenchError
-from qbench_quantizers.dispatch import plan_model
+from qbench_quantizers.dispatch import plan_model, quantize
 from qbench_quantizers.methods.resume import resuming
 from qbench_quantizers.methods.rotating.api import rotate_model
 from qbench_quantizers.methods.rotating.fixed import spreading
@@ -179,3 +179,16 @@ def test_learned_rotations_beat_unlearned_ones_on_other_tokens(keys):
         qbench.quantize(model, {"weights": "int4", "method": method, **keys}, calibration=data)
         found.append(float((expected.exp() * (expected - scores(model, **unseen))).sum(-1).mean()))
     assert found[0] < 0.9 * min(found[1:])
+
+
+@pytest.mark.parametrize("method", ["rotate", "rotate:untie"])
+def test_a_rotated_file_loads_back_with_a_notice_and_no_weight_error(tmp_path, method):
+    model, again = (uneven("llama", tie_word_embeddings=True) for _ in range(2))
+    qbench.quantize(model, {"weights": "q4_0", "head": "q4_0", "method": method})
+    qbench.save(model, tmp_path / "model.gguf", to="gguf", tokenizer=False)
+    scheme, seen = {"file": str(tmp_path / "model.gguf")}, []
+    plan = quantize(again, scheme, observe=lambda entry, *_: seen.append(entry))
+    assert scores(again).equal(scores(model))
+    assert ("rotated" in plan.notices[-1], seen) == (True, [])
+    with pytest.raises(QbenchError, match="unrelated to its values"):
+        quantize(tiny_model("llama", seed=5, tie_word_embeddings=True), scheme)

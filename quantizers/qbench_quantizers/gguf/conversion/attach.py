@@ -15,7 +15,7 @@ from qbench_quantizers.formats import get_format, needs_importance
 from qbench_quantizers.forms import Kind
 from qbench_quantizers.gguf.container.header import open_model
 from qbench_quantizers.gguf.container.tensors import ggml_name
-from qbench_quantizers.gguf.conversion.architectures import HEAD, TensorMapping, by_parameter, tower_dtypes
+from qbench_quantizers.gguf.conversion.architectures import EMBEDDING, HEAD, TensorMapping, by_parameter, tower_dtypes
 from qbench_quantizers.gguf.conversion.file_fit import REMEDY, check_fit
 from qbench_quantizers.gguf.conversion.matrix_scales import format_of, packed_rows
 from qbench_quantizers.layers.blocks import loaded, read_again, stored_values, untie
@@ -36,6 +36,10 @@ _SAME_FLOATS = 0.01
 # An importance matrix raises a format's plain error by tens of percent.
 _SAME_BLOCKS = 2.0
 _SAMPLE_ROWS = 16
+# The cosine between two embeddings' products of rows. Rounding to 2 bits leaves it above this.
+_SAME_PRODUCTS = 0.7
+_PRODUCT_ROWS = 128
+_ROTATED = "the file's weights are rotated, as by spinquant, and do not compare with the model's"
 
 
 def _beyond_rounding(stored: Tensor, own: Tensor, entry: PlanEntry) -> bool:
@@ -49,11 +53,19 @@ def _beyond_rounding(stored: Tensor, own: Tensor, entry: PlanEntry) -> bool:
     return bool((stored - own).norm() > allowed)
 
 
+def _has_same_products(stored: Tensor, own: Tensor) -> bool:
+    """Whether two tables have the same products between their rows, as one and its rotation have."""
+    spaced = (table[:: max(1, len(own) // _PRODUCT_ROWS)] for table in (stored, own))
+    theirs, ours = ((rows @ rows.T).triu(1).flatten() for rows in (one - one.mean(0) for one in spaced))
+    return bool(torch.cosine_similarity(theirs, ours, 0) > _SAME_PRODUCTS)
+
+
 class Attachment:
     """A GGUF file and a model that it fits. The constructor reads only the header, so a meta model will do."""
 
     def __init__(self, model: Any, path: Path) -> None:
         self._model, self._file = model, open_model(path)
+        self._is_rotated = False
         with at(path):
             self._mappings, self._tower = by_parameter(model), tower_dtypes(model)
             with unlabelled(model):  # a file's floats are float32, whatever the checkpoint's
@@ -76,7 +88,7 @@ class Attachment:
 
     def check_values(self) -> list[str]:
         """Refuse a file with NaN, Inf or another model's weights. Return a notice if it holds another fine-tune."""
-        likeness, changed = {}, []
+        likeness, changed, is_same_table = {}, [], False
         for entry, mapping in [(each, one) for each in self._entries for one in self._mappings[each.name]]:
             own, chunks = mapping.part(self._own(entry)), self._decoded_chunks(mapping)
             own = own[0] if own.ndim == 3 else own
@@ -88,8 +100,14 @@ class Attachment:
                 likeness[mapping.tensor] = float(torch.cosine_similarity(first.flatten(), sample.flatten(), 0))
                 if likeness[mapping.tensor] < _RELATED or _beyond_rounding(first, sample, entry):
                     changed.append(mapping.tensor)
+            is_same_table |= mapping.tensor == EMBEDDING and _has_same_products(first, sample)
             for _ in chunks:
                 pass
+        # No fine-tuning takes a matrix so far. Every rotation turns the heads, which attention's output reads.
+        outputs = [one for name, one in likeness.items() if Role.ATTN_OUTPUT in name]
+        self._is_rotated = is_same_table and statistics.median(outputs or [1.0]) < _RELATED
+        if self._is_rotated:
+            return [_ROTATED]
         if likeness and statistics.median(likeness.values()) < _RELATED:
             cause = "its weights have this model's shapes, but are unrelated to its values"
             raise QbenchError(f"{self._file.path}: {cause}. {REMEDY}")
@@ -113,7 +131,7 @@ class Attachment:
             if entry.format:
                 stored = self._file.tensors[mappings[0].tensor]
                 packed = packed_rows(self._file, stored, self._bytes(entry).to(own.device), own.shape)
-                if observe is not None:
+                if observe is not None and not self._is_rotated:
                     observe(entry, own, packed)
                 shared = PackedWeight(packed, like=own)
                 parameter_ref(self._model, entry).install(shared)
