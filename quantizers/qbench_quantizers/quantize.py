@@ -26,7 +26,7 @@ from qbench_quantizers.methods.packing import Observer, as_original, balances, p
 from qbench_quantizers.packed import encode
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.plan import Plan, PlanEntry
-from qbench_quantizers.planning.methods import Steps, gives_importance, steps_of, takes_importance, unserved_notices
+from qbench_quantizers.planning.methods import Steps, steps_of, takes_importance, unserved_notices
 from qbench_quantizers.planning.planner import make_plan
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.origin import origin_of
@@ -169,9 +169,9 @@ def _with_rounded_floats(model: nn.Module, plan: Plan) -> Plan:
 def _importances(
     model: nn.Module, scheme: Scheme, entries: Sequence[PlanEntry], inputs: Iterable[Any] | None
 ) -> tuple[dict[str, Floats], list[str]]:
-    if not gives_importance(scheme.method) or inputs is None:
-        return {}, []
     steered = [entry for entry in entries if takes_importance(entry, scheme.method, scheme.mix)]
+    if not steered or inputs is None:
+        return {}, []
     refs = {entry.name: parameter_ref(model, entry) for entry in steered}
     return importances(inputs if isinstance(inputs, Recorded) else collect_squares(model, refs, inputs), refs)
 
