@@ -85,7 +85,7 @@ def _loading_scheme(scheme: str | Mapping[str, Any], model: nn.Module | None) ->
     if not can_stream(parsed := parse_scheme(scheme)):
         raise QbenchError(
             "scheme: a method that needs calibration, a file, a runtime or another library cannot quantize while "
-            "loading. Load the float model, and call qbench.quantize."
+            'loading, nor can "rotate". Load the float model, and call qbench.quantize.'
         )
     return parsed
 

@@ -38,6 +38,9 @@ def ship(
     workload: Annotated[
         str | None, Option(metavar="NAME", help="For onnx. Default: by the checkpoint's class.")
     ] = None,
+    partial: Annotated[
+        bool, Option("--partial", help="Leave out what is not measured, such as a vision tower or another head.")
+    ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier output.")] = False,
     revision: options.Revision = None,
     data_dir: options.DataDir = None,
@@ -58,7 +61,7 @@ def ship(
         data_dir=data_dir, device=device, use_cache=not no_cache, trust_remote_code=trust_remote_code, memory=memory
     )
     choices = (data, held_out, workload, method, tokens, held_out_tokens, context)
-    order = make_order(model, revision, (bits, size, max_kl), (out, to, overwrite), run, time, *choices)
+    order = make_order(model, revision, (bits, size, max_kl), (out, to, overwrite, partial), run, time, *choices)
     with LoggedProgress() as progress:
         shipment = run_order(order, progress)
     print_notices(shipment.notices)

@@ -22,6 +22,7 @@ from qbench.store.suite_schema import Calibration
 from qbench.workers.calls import Progress
 from qbench.workloads.text.windows import calibration_windows, usual_context, worded_as_flags
 from qbench_kernels.errors import QbenchError
+from qbench_quantizers.checkpoint.tensors import shards_within
 from qbench_quantizers.common.devices import resolve_device
 from qbench_quantizers.common.progress import listening
 from qbench_quantizers.dispatch import plan_model, quantize
@@ -39,6 +40,8 @@ from qbench_quantizers.methods.imatrix import collect_squares
 from qbench_quantizers.methods.resume import resuming
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning.mixes import is_quantizable
+
+_SHARDS_IN_MEMORY = 8
 
 
 class Exporter(RequestWorker):
@@ -82,7 +85,8 @@ class Exporter(RequestWorker):
             blocks.leave_in_files()
         progress("writing")
         allowed = {"overwrite": output.overwrite, "partial": output.partial}
-        written = export_model(model, out, output.target, tokenizer=self._tokenizer, name=name, **allowed)
+        with shards_within(output.memory and output.memory // _SHARDS_IN_MEMORY):
+            written = export_model(model, out, output.target, tokenizer=self._tokenizer, name=name, **allowed)
         notices = [*(windows.notices if windows else ()), *plan.notices, *written.notices]
         if plan.fallbacks:
             notices.insert(0, plan.summary().splitlines()[1])

@@ -13,9 +13,9 @@ from qbench_quantizers.common.files import user_path
 
 _FLAG = re.compile(
     r"(?<![\w-])--?(size|bits|max-kl|to|data|time|memory|held-out|method|tokens|held-out-tokens|context|workload|out|o"
-    r"|overwrite|data-dir)(?![\w-])"
+    r"|partial|overwrite|data-dir)(?![\w-])"
 )
-_ARGUMENTS = {"o": "out", "overwrite": "overwrite=True"}
+_ARGUMENTS = {"o": "out", "overwrite": "overwrite=True", "partial": "partial=True"}
 
 
 def ship(
@@ -35,6 +35,7 @@ def ship(
     held_out_tokens: int | None = None,
     context: int | None = None,
     workload: str | None = None,
+    partial: bool = False,
     overwrite: bool = False,
     revision: str | None = None,
     data_dir: StrPath | None = None,
@@ -64,7 +65,7 @@ def ship(
             text_argument(model, "model"),
             optional_text(revision, "revision"),
             (bits, None if size is None else str(size), max_kl),
-            (out, optional_text(to, "to"), bool(overwrite)),
+            (out, optional_text(to, "to"), bool(overwrite), bool(partial)),
             *(options, time, data, held_out, workload, method, tokens, held_out_tokens, context),
         )
         shipment = run_order(order, listener)

@@ -74,8 +74,12 @@ def export_command(target: Target, *, local: bool) -> str:
         f"{as_argument(Path(recipe.name))}::{SHIPPED}",
         "again" + ("" if outputs.is_folder else f".{outputs.target}"),
     )
-    trust = ["--trust-remote-code"] * target.order.options.trust_remote_code
-    return shlex.join(["qbench", "export", path, scheme, "--to", outputs.target, "-o", out, *trust])
+    options = target.order.options
+    flags = ["--trust-remote-code"] * options.trust_remote_code + ["--partial"] * outputs.partial
+    flags += ["--memory", str(options.memory)] * bool(options.memory) + ["--device", options.device] * (
+        options.device != "auto"
+    )
+    return shlex.join(["qbench", "export", path, scheme, "--to", outputs.target, "-o", out, *flags])
 
 
 def _code(lines: Iterable[str]) -> str:

@@ -35,12 +35,13 @@ from qbench.standalone.request import as_flags, make_request
 from qbench.stats.intervals import MIN_UNITS
 from qbench.store.cache import digest
 from qbench.store.files import as_argument, relative_to
-from qbench.store.housekeeping import scratch_folder
 from qbench.store.suite_schema import BUILTIN_TEXT, SELF_CHAT, Calibration, Fidelity
 from qbench.suite.load import Suite
 from qbench.suite.writing import toml_table, toml_value
 from qbench.workers.calls import LazyModule
+from qbench_quantizers.common.atomic import scratch_folder
 from qbench_quantizers.common.errors import QbenchError, at
+from qbench_quantizers.common.options import family_of
 from qbench_quantizers.planning.methods import IMATRIX
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
 
@@ -87,17 +88,17 @@ class LanguageTarget(Target):
         usual = SELF_CHAT if order.data is None and has_chat_template(order.model) else BUILTIN_TEXT
         self._texts = texts = read_texts(order, usual, self.files, self._read_dataset)
         outputs.check_beside([_CALIBRATION + as_file(texts.calibration)[0], _HELD_OUT + as_file(texts.held_out[0])[0]])
-        given = self._PLAIN, outputs.target, order.context
-        self._context = self._ask(int, ["check", given], lambda one: one.check(*given))
+        self._context = self._check_export(self._PLAIN, "config")
         if order.method is not None:
             with at("--method"):
-                table = self._PLAIN | {"method": order.method}
-                self._ask(int, ["check", table, given], lambda one: one.check(table, *given[1:]))
+                self._check_export(self._PLAIN | {"method": order.method}, "config")
         self._check_amounts(*self._amounts())
         return texts
 
     def space(self) -> Space:
         self._worker.close()  # it was made before the weights were there, which give the dtypes
+        with self._worker:  # and show what else the checkpoint holds
+            self._check_export(self._PLAIN, "weights")
         with self._search(self.order.method or "gptq", 2, 2) as search:
             return search.space()
 
@@ -105,22 +106,29 @@ class LanguageTarget(Target):
         self.listener.activity("timing this machine")
         self._speed(fresh=True)
         planner = self._planner()
-        names = (one for one in sorted(planner.methods(), key=len) if one != IMATRIX or self._takes_importance())
-        methods = dict.fromkeys(names, planner.calibration.tokens)
-        allowed, reasons = self._within_memory(methods)
-        if not allowed:
-            raise QbenchError(next(iter(reasons.values())))
-        plan, wanted = planner.best(seconds, allowed), planner.best(seconds, methods)
-        for method in (one for one in reasons if wanted.method.partition(":")[0] == one):
-            lost = text.listed(part for part in method.split("+") if part not in plan.method)
-            return replace(plan, notices=(f"The plan leaves out {lost}, which would run {reasons[method]}",))
+        names = (one for one in planner.methods() if one != IMATRIX or self._takes_importance())
+        allowed = dict.fromkeys(names, planner.calibration.tokens)
+        plan = wanted = planner.best(seconds, allowed)
+        why = first_why = self._why_too_large(plan.method, plan.tokens)
+        while why:
+            method, least = self.order.method or plan.method.partition(":")[0], self.order.tokens or MOST_SCORED
+            if plan.tokens > least and not self._why_too_large(plan.method, least):
+                allowed[method] = max(plan.tokens * 3 // 4, least)
+            elif len(allowed) > 1:
+                del allowed[method]
+            else:
+                raise QbenchError(why)
+            why = self._why_too_large((plan := planner.best(seconds, allowed)).method, plan.tokens)
+        if lost := [one for one in map(family_of, wanted.method.split("+")) if one not in plan.method and first_why]:
+            return replace(plan, notices=(f"The plan leaves out {text.listed(lost)}, which would run {first_why}",))
         return plan
 
     def chooser(self, plan: Plan) -> Chooser:
         self._worker.close()
         self._answer(plan)
         searched = min(plan.searched, self._amounts()[0].tokens)
-        search = self.enter_context(self._search(plan.method, searched, plan.scored))
+        # It scores nothing, but takes as many tokens for its gradients as it would hold out.
+        search = self.enter_context(self._search(plan.method, searched, max(plan.scored, plan.searched)))
         self._worker.close()
         return search.chooser(Budget(size=search.space().largest))
 
@@ -147,11 +155,17 @@ class LanguageTarget(Target):
         scheme, suite = find_quantizing(f"{recipe}::{SHIPPED}", None, self.order.options.trust_remote_code)
         return self._export(scheme, suite, out, resume)
 
+    def _check_export(self, table: Table, known: str) -> int:
+        """Returns the context of plain text. `known` says how much of the model is on disk."""
+        given = table, self.order.outputs.target, self.order.outputs.partial, self.order.context
+        return self._ask(int, ["check", known, given], lambda one: one.check(*given))
+
     def _export(self, scheme: Scheme, suite: Suite | None, out: Path, resume: Path | None = None) -> list[str]:
         order, options = self.order, self.order.options
         model = replace(order.model, revision=self.source.commit)
         request = make_request(model, scheme, suite, options.device, None, options.trust_remote_code)
-        output = Output(str(order.outputs.path), out, order.outputs.target, True, False, True, order.memory, resume)
+        final = order.outputs
+        output = Output(str(final.path), out, final.target, True, final.partial, True, order.memory, resume)
         return list(export_checkpoint(request, output, self.listener.activity).notices)
 
     def _describe_texts(self, plan: Plan) -> tuple[str, str]:
@@ -237,19 +251,11 @@ class LanguageTarget(Target):
             self.cache.put(key, stored := self._worker.made().speed(self._context))
         return Speed(*stored)
 
-    def _within_memory(self, methods: Mapping[str, int]) -> tuple[dict[str, int], dict[str, str]]:
-        """Returns the methods that memory allows, each with its most tokens; and why each other one is left out."""
-        allowed, reasons = dict[str, int](), dict[str, str]()
-        for method, tokens in methods.items():
-            table, least = self._PLAIN | {"method": method}, self.order.tokens or MOST_SCORED
-            while (why := self._worker.made().why_too_large(table, tokens, self._context)) and tokens > least:
-                tokens //= 2
-            # What is distilled must first be rounded.
-            if why := why or reasons.get(undistilled(method)):
-                reasons[method] = why.replace("a `context`", "--context")
-            else:
-                allowed[method] = min(tokens, allowed.get(undistilled(method), tokens))
-        return allowed, reasons
+    def _why_too_large(self, method: str, tokens: int) -> str | None:
+        """Returns why memory does not allow a method, or the rounding that comes before its distillation."""
+        tables = (self._PLAIN | {"method": one} for one in dict.fromkeys((method, undistilled(method))))
+        reasons = (self._worker.made().why_too_large(table, tokens, self._context) for table in tables)
+        return next((one.replace("a `context`", "--context") for one in reasons if one), None)
 
     def _takes_importance(self) -> bool:
         return True

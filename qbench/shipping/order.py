@@ -45,7 +45,7 @@ def make_order(
     model: str,
     revision: str | None,
     budget: tuple[float | None, str | None, float | None],
-    output: tuple[str | os.PathLike[str], str | None, bool],
+    output: tuple[str | os.PathLike[str], str | None, bool, bool],
     options: Options,
     time: str | float | None,
     data: str | None,
@@ -56,7 +56,7 @@ def make_order(
     held_out_tokens: int | None,
     context: int | None,
 ) -> Order:
-    """Checks the command's options. `budget` is --bits, --size and --max-kl, and `output` -o, --to and --overwrite."""
+    """Checks the command's options. `budget` and `output` are as `parse_budget` and `find_outputs` take them."""
     limit, seconds = parse_budget(*budget), None if time is None else parse_time(time)
     options = replace(options, device=parse_device(options.device), show=0)
     checked_memory(options.memory)

@@ -26,6 +26,7 @@ class Outputs:
     target: str
     overwrite: bool = False
     inputs: Sequence[Path] = ()  # that must not be replaced
+    partial: bool = False  # whether parts of the checkpoint that are not measured may be left out
 
     @property
     def is_folder(self) -> bool:
@@ -54,8 +55,8 @@ class Outputs:
         if same_file(draft, [self.path]):
             write_files(contents)
             return
-        with export_folder(self.path) if self.is_folder else atomic_output(self.path) as partial:
-            link_or_copy(draft, partial)
+        with export_folder(self.path) if self.is_folder else atomic_output(self.path) as new:
+            link_or_copy(draft, new)
             write_files(contents)
 
 
@@ -73,7 +74,9 @@ def _is_marked(path: Path) -> bool:
     return os.path.isfile(path) and MARK.encode() in path.read_bytes()  # noqa: PTH113 - Path.is_file can raise
 
 
-def find_outputs(out: str | os.PathLike[str], to: str | None, overwrite: bool, inputs: Sequence[Path]) -> Outputs:
+def find_outputs(
+    out: str | os.PathLike[str], to: str | None, overwrite: bool, partial: bool, inputs: Sequence[Path]
+) -> Outputs:
     """Returns the outputs for -o and --to. Without --to, the name's ending gives the target."""
     with at("--out"):
         if not str(out).strip() or user_path(out).name in ("", ".."):
@@ -91,7 +94,7 @@ def find_outputs(out: str | os.PathLike[str], to: str | None, overwrite: bool, i
     check_not_input(path, inputs)
     if (target := str(target or implied)) != ONNX:  # whether an earlier output may be replaced shows only later
         check_destination(path, target, inputs, True)
-    return Outputs(path, target, overwrite, inputs)
+    return Outputs(path, target, overwrite, inputs, partial)
 
 
 def size_on_disk(path: Path) -> int:

@@ -1,5 +1,6 @@
 """How `qbench ship` spends its time: what each step costs here, what it gains, and the best plan that fits."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from qbench.report import text
 from qbench.shipping.texts import MOST_SCORED
 from qbench_quantizers.common.options import family_of
 from qbench_quantizers.planning.methods import IMATRIX, steps_of
+from qbench_quantizers.planning.rotations import unties
 
 _STEPS = ANSWERING, SEARCHING, ROUNDING, DISTILLING, SCORING = (
     "answering", "searching", "rounding", "distilling", "scoring"
@@ -82,12 +84,13 @@ class _Rounder(NamedTuple):
 
 # The gains are rough means of what docs/methods.md reports. They only have to rank plans.
 _ROUNDERS = {
-    "yaqa": _Rounder(0.17, 1.5, 9.0, 3, 4.0, 3.0, 3.0),
-    "qronos": _Rounder(0.2, 1.0, 6.0, 0, 2.0, 2.0, 2.0),
-    "gptq": _Rounder(0.25, 1.0, 4.2, 0, 1.0, 1.0, 1.0),
+    "yaqa": _Rounder(0.17, 1.5, 5.8, 2.5, 2.5, 4.0, 2.8),
+    "qronos": _Rounder(0.2, 1.0, 4.3, 0, 2.0, 4.0, 2.1),
+    "gptq": _Rounder(0.25, 1.0, 3.8, 0, 1.0, 1.0, 1.2),
     IMATRIX: _Rounder(1.0, 0.02, 1.1, 0, 0, 0, 0),
 }
-_FINETUNE = "finetune"
+_SPINQUANT, _FINETUNE = "spinquant", "finetune"
+_ROTATED_KL, _GRADIENT_TOKENS = 0.8, 4096  # the second are the most that a search or a rotation learns from
 _LEAST_STEPS, _MOST_EPOCHS = 32, 2
 # Distillation takes this off the KL's logarithm with so many tokens for each parameter, and slowly more with more.
 _DISTILLING_GAIN, _USUAL_DISTILLING, _ENOUGH_DISTILLING = 0.17, 6e-4, 1e-2
@@ -111,8 +114,8 @@ class Planner:
 
     def methods(self) -> list[str]:
         """Returns the methods that a plan may have, without the options that it chooses."""
-        distilled = [f"{name}+{_FINETUNE}" for name in _ROUNDERS if name != IMATRIX]
-        return [self.method] if self.method else [*distilled, *_ROUNDERS]
+        steps = (("", f"{_SPINQUANT}+"), [name for name in _ROUNDERS if name != IMATRIX], ("", f"+{_FINETUNE}"))
+        return [self.method] if self.method else [IMATRIX, *map("".join, itertools.product(*steps))]
 
     def best(self, seconds: float, most_tokens: Mapping[str, int]) -> Plan:
         """Returns the best plan that fits, or else the quickest. `most_tokens` is what memory allows each method."""
@@ -132,14 +135,10 @@ class Planner:
         steps, room = _STEPS[_STEPS.index(done) + 1 :], _STILL_FITS * seconds / slowness
         if sum(plan.seconds[step] for step in steps) <= room:
             return plan
-        own = steps_of(plan.method)
-        names = [name for name in self.methods() if search_method(name) == search_method(plan.method)]
-        if own.finetune is None and not self.method:
-            names = [name for name in names if not steps_of(name).finetune]
         others = [
             self._timed(replace(plan, method=method, tokens=tokens))
-            for method, tokens in self._roundings(dict.fromkeys(names, plan.tokens))
-            if _rounder(method).kl >= _rounder(plan.method).kl  # since memory may have ruled out a better one
+            for method, tokens in self._roundings(dict.fromkeys(self.methods(), plan.tokens))
+            if _is_within(method, plan.method)
             and (done != ROUNDING or (undistilled(method), tokens) == (undistilled(plan.method), plan.tokens))
         ]
         return self._best([plan, *others], room, steps)
@@ -188,25 +187,33 @@ class Planner:
         rounder, finetune = _rounder(plan.method), steps_of(plan.method).finetune
         read = self._input_tokens * finetune.steps if finetune else 0
         learned = min(read, (read + 2 * plan.tokens) / 3)  # a token that is read again teaches a third as much
-        distilled = math.exp(-_DISTILLING_GAIN * (learned / self.speed.parameters / _USUAL_DISTILLING) ** 0.35)
+        rotated = _ROTATED_KL if steps_of(plan.method).basis else 1
+        distilled = rotated * math.exp(
+            -_DISTILLING_GAIN * (learned / self.speed.parameters / _USUAL_DISTILLING) ** 0.35
+        )
         return (
             rounder.kl * (1 + rounder.hunger * self.speed.width / plan.tokens) * (1 + 100 / plan.searched) * distilled
         )
 
     def _timed(self, plan: Plan) -> Plan:
         speed, rounder, finetune = self.speed, _rounder(plan.method), steps_of(plan.method).finetune
-        start, whole = 1 + 3 * speed.loading, speed.forward + speed.head  # the first: a worker that loads the model
-        searching = 3.8 * min(plan.searched, 4096) * whole + plan.searched * (speed.forward + speed.squares / 2)
+        start, whole = 1 + 4 * speed.loading, speed.forward + speed.head  # the first: a worker that loads the model
+        searching = (3 + rounder.head) * min(plan.searched, _GRADIENT_TOKENS) * whole + plan.searched * (
+            speed.forward + speed.squares / 2
+        )
         searching += 2 * start + speed.rounding + speed.factoring + self.drafts * (2 * start + speed.encoding)
         each = rounder.forward * speed.forward + rounder.head * speed.head + rounder.squares * speed.squares
         rounding = plan.tokens * each + rounder.factoring * speed.factoring + rounder.rounding * speed.rounding
-        step = self._input_tokens * speed.learning * (1.5 * speed.forward + 2 * speed.head) + speed.encoding / 3
+        if (basis := steps_of(plan.method).basis) is not None:
+            learning = min(plan.tokens, _GRADIENT_TOKENS) * (2.7 * whole + speed.squares) + 1.2 * speed.rounding
+            rounding += learning * basis.needs_data + 2 * speed.encoding
+        step = self._input_tokens * speed.learning * (2 * speed.forward + 2.7 * speed.head) + speed.encoding / 3
         stock = 1.1 * stock_tokens(plan) * speed.forward
         seconds = {
             ANSWERING: self._answering(self.answered[0] * max(plan.tokens, plan.searched)),
             SEARCHING: searching,
             ROUNDING: self.files * (2 * start + speed.encoding + rounding),
-            DISTILLING: self.files * (2 * start + (finetune.steps + 10) * step) if finetune else 0,
+            DISTILLING: self.files * (2 * start + (finetune.steps + 14) * step) if finetune else 0,
             SCORING: self.files * (4 * start + 4 * speed.encoding) + stock + plan.scored * self._scoring(),
         }
         return replace(plan, seconds=seconds)
@@ -233,8 +240,18 @@ def undistilled(method: str) -> str:
 
 def search_method(method: str) -> str | None:
     """Returns the method that the search prices formats under."""
-    steps = steps_of(method)
-    return "gptq" if steps.rounds_with_data else IMATRIX if steps.imatrix else None
+    steps, names = steps_of(method), list(map(family_of, method.split("+")))
+    # A learned rotation moves all prices much alike, and so is not worth learning twice.
+    has_rotation = unties(steps.basis) or (steps.basis is not None and not steps.basis.needs_data)
+    rounder = next((name for name in names if name in _ROUNDERS), "gptq" * steps.rounds_with_data)
+    return "+".join(filter(None, [("rotate" + ":untie" * unties(steps.basis)) * has_rotation, rounder])) or None
+
+
+def _is_within(method: str, other: str) -> bool:
+    """Whether a method has no step that the other lacks, for which memory may not suffice, and suits its formats."""
+    own, others = steps_of(method), steps_of(other)
+    has_more = (own.basis and not others.basis) or (own.finetune and not others.finetune)
+    return not has_more and _rounder(method).kl >= _rounder(other).kl and own.imatrix == others.imatrix
 
 
 def stock_tokens(plan: Plan) -> int:

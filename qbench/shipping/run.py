@@ -24,7 +24,7 @@ from qbench.shipping.language import CompressedTensors, Gguf
 from qbench.shipping.onnx import Onnx
 from qbench.shipping.order import USUAL_SECONDS, Order
 from qbench.shipping.outputs import CARD, MARK, RECIPE, RESULTS, SUITE, Outputs
-from qbench.shipping.plan import ROUNDING, SEARCHING, Plan, undistilled
+from qbench.shipping.plan import ROUNDING, SEARCHING, Plan, search_method, undistilled
 from qbench.shipping.shipment import Scored, Shipment
 from qbench.shipping.target import SHIPPED, Stock, Table, Target
 from qbench.store.cache import Cache, digest
@@ -37,6 +37,7 @@ from qbench.workers.client import one_server
 from qbench_quantizers.common.atomic import write_files, write_text
 from qbench_quantizers.common.errors import QbenchError
 from qbench_quantizers.formats.base import COMPRESSED_TENSORS, GGUF, ONNX
+from qbench_quantizers.planning.methods import NEAREST
 
 _TARGETS: dict[str, Callable[..., Target]] = {GGUF: Gguf, COMPRESSED_TENSORS: CompressedTensors, ONNX: Onnx}
 _FILLED = 0.99  # of a size
@@ -90,7 +91,14 @@ class _Shipping:
         order, target = self._order, self._target
         self._check_replaceable(None)
         asked = [order.model.name, asdict(order.budget), order.outputs.target, order.seconds, order.memory]
-        asked += [order.workload, order.method, order.tokens, order.held_out_tokens, order.context]
+        asked += [
+            order.workload,
+            order.method,
+            order.tokens,
+            order.held_out_tokens,
+            order.context,
+            order.outputs.partial,
+        ]
         machine = identity.code_fingerprint(self._cache), target.code, runtime_settings(), self._options.device
         self._key = digest(
             "ship", target.source.fingerprint, asked, target.check(), machine, self._options.trust_remote_code
@@ -243,10 +251,12 @@ class _Shipping:
         return best
 
     def _under_method(self, choice: Choice) -> Table:
-        """The search leaves out a method that would have nothing to act on."""
+        """Returns the scheme with the plan's method, unless the search found that it has nothing to act on."""
+        method = self._plan.method
+        acts = "method" in choice.scheme or (method != NEAREST and search_method(method) is None)
         rules = {"rules": choice.scheme["rules"]} if "rules" in choice.scheme else {}
         keys = {key: value for key, value in choice.scheme.items() if key not in rules}
-        return keys | ({"method": self._plan.method} if "method" in keys else {}) | rules
+        return keys | ({"method": method} if acts else {}) | rules
 
     def _make(self, scheme: Table, part: int, *, is_stock: bool = False) -> _Made:
         """Writes a scheme's output into the cache, loads it back, and scores it beside the stock schemes."""

@@ -1,10 +1,11 @@
 """What a worker does for `qbench ship` before the work starts: checks, counts, sizes, and timing this machine."""
 
+import functools
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -50,13 +51,13 @@ class Inspector:
         self._skeleton.config.name_or_path = str(options.folder)
         checkpoints.check_causal_config(self._skeleton.config)
 
-    @cached_property
+    @functools.cached_property
     def _tokenizer(self) -> Any:
         return checkpoints.load_tokenizer(self._options.folder, self._options.trust_remote_code, "this model")
 
-    def check(self, table: Table, target: str, context: int | None) -> int:
+    def check(self, table: Table, target: str, partial: bool, context: int | None) -> int:
         """Refuses a model that the target cannot hold under this scheme. Returns the context of plain text."""
-        check_export(self._skeleton, parse_scheme(table), target)
+        check_export(self._skeleton, parse_scheme(table), target, partial=partial)
         with worded_as_flags("calibration", self._skeleton, context):
             return usual_context(context, self._skeleton)
 
@@ -89,7 +90,7 @@ class Inspector:
 
     def gguf_tokenizer_bytes(self, table: Table) -> int:
         """Returns what the tokenizer adds to a file. Any scheme gives the same."""
-        size = partial(gguf_size, self._skeleton, parse_scheme(table), self._options.ref.name)
+        size = functools.partial(gguf_size, self._skeleton, parse_scheme(table), self._options.ref.name)
         return size(self._options.folder) - size(None)
 
     def _each(self, tables: Mapping[str, Table], find: Callable[[Table], int]) -> dict[str, int]:
@@ -104,12 +105,14 @@ class Inspector:
         windows = CalibrationWindows([range(context)] * math.ceil(tokens / context), "", [])
         artifact = Artifact(FLOAT, self._options.folder, None, parse_scheme(table), windows)
         try:
-            causal.is_packed_whole(artifact, self._options._replace(longest=context), self._device)
+            # With no bound, a run would try what is not expected to fit.
+            options = self._options._replace(longest=context, memory=self._options.memory or sys.maxsize)
+            causal.is_packed_whole(artifact, options, self._device)
         except OutOfMemoryError as error:
             return str(error)
         return None
 
-    @cached_property
+    @functools.cached_property
     def _device(self) -> torch.device:
         return resolve_device(self._options.device)
 

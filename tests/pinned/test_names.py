@@ -39,8 +39,8 @@ SIGNATURES = {
     "first_baseline=False, executor='local', trust_remote_code=False",
     "qbench:save": "model, folder, *, only=None, tokenizer=None, to=None, overwrite=None, partial=False",
     "qbench:ship": "model, out, *, size=None, bits=None, max_kl=None, to=None, data=None, time=None, memory=None, "
-    "held_out=None, method=None, tokens=None, held_out_tokens=None, context=None, workload=None, overwrite=False, "
-    "revision=None, data_dir=None, device='auto', cache=True, trust_remote_code=False",
+    "held_out=None, method=None, tokens=None, held_out_tokens=None, context=None, workload=None, partial=False, "
+    "overwrite=False, revision=None, data_dir=None, device='auto', cache=True, trust_remote_code=False",
     "qbench:simulate": "model, scheme=None, *, calibration=None, keep_float=False",
     "qbench:strict": "enabled=True",
     "qbench.onnx:benchmark": "original, quantized, *, inputs=None, rounds=12, threads=None, image_mean=None, "

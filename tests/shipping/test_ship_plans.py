@@ -31,7 +31,7 @@ def test_what_is_no_time_is_refused(given):
 
 
 def divided(data, parts=1, **options):
-    outputs = find_outputs("out.gguf", None, False, [])
+    outputs = find_outputs("out.gguf", None, False, False, [])
     order = Order(None, Budget(bits=4), outputs, Options(), data=str(data), **options)
     return read_texts(order, "unused", parts, None)
 
@@ -123,4 +123,4 @@ def test_a_plan_keeps_to_the_users_choices_and_to_memory():
     [("m.Q4.GGUF", None, "m.Q4.recipe.toml"), ("m-1.5", "compressed_tensors", "m-1.5.recipe.toml")],
 )
 def test_the_recipe_lies_beside_the_output(out, to, recipe):
-    assert find_outputs(out, to, False, []).beside(".recipe.toml") == Path(recipe)
+    assert find_outputs(out, to, False, False, []).beside(".recipe.toml") == Path(recipe)

@@ -7,6 +7,8 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,6 +40,7 @@ _CODES = {"INT8": "I8", "UINT8": "U8", "INT32": "I32", "INT64": "I64", "FLOAT8_E
 _SPELLED = {"I": "int", "U": "uint", "F": "float"}
 
 SHARD_BYTES = 1 << 31  # the most that is held, or copied from a GPU, at a time, unless one tensor is larger
+_SMALLER_SHARDS: ContextVar[int | None] = ContextVar("shard bytes", default=None)
 
 _CHUNK_WEIGHTS = 1 << 22
 
@@ -240,6 +243,16 @@ class RowReader:
         return tensors
 
 
+@contextmanager
+def shards_within(nbytes: int | None) -> Iterator[None]:
+    """A context in which no shard is larger than this, since each is gathered in memory."""
+    token = _SMALLER_SHARDS.set(nbytes)
+    try:
+        yield
+    finally:
+        _SMALLER_SHARDS.reset(token)
+
+
 def write_shards(
     folder: Path, tensors: Iterable[tuple[str, Tensor]], metadata: dict[str, str] | None = None
 ) -> dict[Path, dict[str, int]]:
@@ -264,7 +277,7 @@ def _batches(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor
     batch: dict[str, Tensor] = {}
     storages, size = set[int](), 0
     for name, given in tensors:
-        if batch and size + given.nbytes > SHARD_BYTES:
+        if batch and size + given.nbytes > min(SHARD_BYTES, _SMALLER_SHARDS.get() or SHARD_BYTES):
             yield batch
             batch, storages, size = {}, set(), 0
         batch[name] = given.detach().cpu().resolve_conj().resolve_neg().contiguous()

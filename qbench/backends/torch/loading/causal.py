@@ -167,6 +167,7 @@ class _FloatCell:
         if self._scheme is not None:
             steps = steps_of(self._scheme.method)
             is_wide |= steps.works_by_layer or steps.rotation is not None or self._scheme.has_static_ranges
+            is_wide |= steps.basis is not None
         return self._room.largest_block * (self._chosen if is_wide else self._stored).itemsize + self._statistics
 
 

@@ -26,6 +26,7 @@ from qbench_quantizers.layers.blocks import Blocks, Matrix, Reads, blocks_of, ma
 from qbench_quantizers.layers.mapped import Read, Scratch
 from qbench_quantizers.layers.passes import together, with_first_blocks
 from qbench_quantizers.planning.methods import Yaqa, steps_of
+from qbench_quantizers.planning.rotations import SpinQuant
 from qbench_quantizers.planning.scheme import Scheme
 from qbench_quantizers.saving.architecture import UntrustedCodeError
 from qbench_quantizers.saving.loading import load_saved as read_saved
@@ -45,6 +46,8 @@ def obstacle(skeleton: Any, scheme: Scheme | None) -> str | None:
         return "fine-tuning trains all the blocks at once"
     if scheme is not None and isinstance(steps_of(scheme.method).rounder, Yaqa):
         return '"yaqa" takes gradients through all the blocks at once, which "qronos" does not'
+    if scheme is not None and isinstance(steps_of(scheme.method).basis, SpinQuant):
+        return '"spinquant" takes gradients through all the blocks at once, which "rotate" does not'
     return None
 
 

@@ -93,6 +93,8 @@ def _has_folds(model: Any, plan: Plan, folder: Path) -> bool:
     """Whether a method folded scales from one packed layer into the next, which no float parameter shows."""
     method = (manifest.read_manifest(folder).scheme or {}).get("method")
     with suppress(QbenchError):  # A plug-in method need not be installed where its result is measured.
+        if steps_of(method).basis is not None:
+            return True
         if steps_of(method).scaler is not None:
             held = (parameter_ref(model, one).installed() for one in plan.entries if one.format and transforms(one))
             return any(one is not None and (one.transform is None or one.transform.scales is None) for one in held)
