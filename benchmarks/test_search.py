@@ -74,6 +74,23 @@ def test_a_search_beats_the_fixed_mixes_at_their_size(model, method, say, tmp_pa
         assert ours["kl"]["value"] <= 0.8 * fixed["kl"]["value"]
 
 
+@pytest.mark.parametrize("mix", ["q2_k", *MIXES])
+def test_a_search_under_gptq_beats_the_stock_mix_under_gptq(model, mix, say, tmp_path):
+    texts = ("--text", "validation.txt", "--held-out", "test.txt")
+    lines = [f'models = ["{model}"]', f'schemes = ["{mix}"]', 'fidelity = { text = "test.txt", tokens = 512 }']
+    (tmp_path / "stock.toml").write_text("\n".join(lines))
+    plan = qbench.run("stock.toml", device="cpu").cells[1].plan
+    size = sum(row.nbytes if row.format else 4 * row.numel for row in plan)  # a GGUF file's floats are float32
+    seconds = command("search", model, "--size", size, "--to", "gguf", "--method", "gptq", *texts)
+    measured = json.loads((tmp_path / "recipe.json").read_text())["measured"]
+    ours = measured.pop("searched")
+    [(name, stock)] = measured.items()
+    kl = ours["kl"]["value"], stock["kl"]["value"]
+    say(f"KL {kl[0]:.4f} against {name}'s {kl[1]:.4f}: {kl[0] / kl[1] - 1:+.0%}, in {seconds:.0f} s")
+    assert 0.99 * size <= ours["weight_bytes"] <= size
+    assert kl[0] <= 0.8 * kl[1]
+
+
 def test_high_effort_with_gptq_beats_llama_quantize_with_an_imatrix(model, say, tmp_path):
     """Each is a GGUF file, calibrated on the same 8,192 tokens and scored by the same kernels."""
     command("gguf", "convert", model, "--outtype", "f32", "-o", "f32.gguf")
