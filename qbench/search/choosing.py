@@ -243,7 +243,7 @@ class Chooser:
                 raise QbenchError(
                     f"{budget}: the recipe missed the limit on the held-out text, where its KL's interval reached "
                     f"{rounded_up(bound)}, and no unseen part of that text is left to score a tighter one on. Give a "
-                    "longer --held-out or --text, or lower --held-out-tokens."
+                    "longer --text, or for a language model a longer --held-out or fewer --held-out-tokens."
                 )
         if bound <= limit:
             self.notices.extend([_RESCORED] * bool(misses))

@@ -34,6 +34,7 @@ from qbench_quantizers.planning import methods
 from qbench_quantizers.planning.scheme import KEEP
 
 _SAMPLED_WEIGHTS, _LEAST_ROWS, _SAMPLED_MATRICES = 1 << 16, 16, 6
+_SAMPLED_OF = 64  # at least one weight in so many, since a large tensor's price decides on many bytes
 _SKETCH_ROWS, _EXPERT_SKETCH_ROWS = 128, 32
 _USUAL_BITS = 4.5
 _CURVATURE_DAMP = 0.1
@@ -140,7 +141,8 @@ class Pricer:
         scores = counts * torch.linalg.vector_norm(weight, dim=-1, dtype=torch.float32).square()
         is_small, peaks = weight.numel() <= _SAMPLED_WEIGHTS, torch.stack(weight.aminmax(dim=-1)).abs().amax(0)
         matrices = _drawn(scores.sum(1), len(weight) if is_small else _SAMPLED_MATRICES, peaks.amax(1))
-        count = max(_SAMPLED_WEIGHTS // (weight.shape[-1] * len(matrices.rows)), _LEAST_ROWS)
+        sampled = max(_SAMPLED_WEIGHTS, weight.numel() // _SAMPLED_OF)
+        count = max(sampled // (weight.shape[-1] * len(matrices.rows)), _LEAST_ROWS)
         self._gradients[name], self._samples[name] = gradients, {}
         for matrix, times in zip(matrices.rows.tolist(), matrices.stands_for, strict=True):
             rows, stands_for = _drawn(scores[matrix], count, peaks[matrix])
