@@ -150,3 +150,14 @@ def test_tokens_limits_the_inputs_that_are_read():
     qbench.quantize(limited, {"weights": "int4", "method": "qronos:tokens=257"}, calibration=CALIBRATION)
     qbench.quantize(short, {"weights": "int4", "method": "qronos"}, calibration=CALIBRATION[:2])
     torch.testing.assert_close(limited.state_dict(), short.state_dict(), atol=0, rtol=0)
+
+
+def test_a_table_that_is_only_looked_up_is_rounded_by_what_its_errors_cost():
+    """Only eight directions of a row reach the output, and feedback can move the errors out of those."""
+    torch.manual_seed(0)
+    model, ids = nn.Sequential(nn.Embedding(200, 64), nn.Linear(64, 8)), torch.randint(200, (8, 256))
+    scheme = {"rules": [{"match": "0", "weights": "int4"}]}
+    nearest = error(model, scheme, None, ids)
+    qronos, yaqa = (error(model, scheme | {"method": method}, [ids], ids) for method in ("qronos", "yaqa"))
+    assert qronos < 0.95 * nearest
+    assert yaqa < 0.4 * qronos

@@ -68,8 +68,10 @@ class Curvature:
     def run(self, index: int, batch: Batch) -> None:
         """Runs the model on a batch, forwards and backwards."""
         counts: dict[tuple[str, int | None], int] = defaultdict(int)
+        reached = set()
 
         def tap(name: str, output: Tensor, matrix: int | None, is_table: bool) -> Tensor:
+            reached.add(name)
             if is_table:
                 see = partial(self._see_lookup, name, batch)
             else:
@@ -87,7 +89,7 @@ class Curvature:
                 stack.enter_context(ref.changing_outputs(partial(tap, name)))
             output, direction = self._direction(run_batch(self._model, batch))
             try:
-                if counts:
+                if reached:
                     torch.autograd.grad(output, anchor, direction)
             except torch.OutOfMemoryError:
                 raise
@@ -122,10 +124,9 @@ class Curvature:
         parts = (rows * torch.where(sizes > 0, sizes**-0.25, 0)[:, None]).chunk(-(-rows.shape[1] // self._widest), 1)
         with torch.autocast(rows.device.type, enabled=False):
             products = [part.T @ part for part in parts]
-        if use.name in self._bands:
-            torch._foreach_add_(self._bands[use.name], products)
-        else:
-            self._bands[use.name] = products
+        if (totals := self._bands.setdefault(use.name, products)) is not products:
+            for block, product in zip(totals, products, strict=True):
+                block.add_(product)
 
     def _see_lookup(self, name: str, batch: Batch, gradient: Tensor) -> None:
         # Gemma's table scales what it gives.

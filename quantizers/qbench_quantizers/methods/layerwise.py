@@ -70,7 +70,7 @@ class Layerwise:
             if isinstance(steps.rounder, Qronos):
                 self._sequential = Sequential(model, self._refs, batches, isinstance(steps.rounder, Yaqa))
             self._stages = self._sequential.stages if self._sequential else plan_stages(model, self._refs, batches)
-            if steps.scaler is not None and self._fold != "never":
+            if steps.scaler is not None and self._fold != "never" and self._stages:
                 layers = {layer for ref in packed.values() for layer in ref.layers}
                 self._folds = find_folds(self._stages, self._refs, self._scales_all, layers)
         if self._fold == "only" and not self._folds:

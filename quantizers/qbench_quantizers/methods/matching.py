@@ -27,6 +27,7 @@ Weigh = Callable[[int, int | None, int], Tensor | None]
 
 _SUM_TOLERANCE = 0.05
 _DAMP = 0.01
+_JUDGED_ROWS = 4096  # enough of a head's to judge its correction by
 
 
 class Sum(NamedTuple):
@@ -53,15 +54,23 @@ def find_sums(stage: Stage, refs: Mapping[str, ParameterRef]) -> dict[Group, Sum
     layers = {group: ref.layers[0] for group, ref in alone.items() if ref.kind == Kind.LAYER and len(ref.layers) == 1}
     if stage.recording is None or not layers:
         return {}
+    widths = {alone[group].shape[0] for group in layers}
     places = [Sum(one, is_output) for one in stage.scope.modules() for is_output in (False, True)]
 
     def trace(layer: nn.Module | None = None, noise: Tensor | None = None) -> list[tuple[Sum, Tensor]]:
         seen: list[tuple[Sum, Tensor]] = []
+
+        def see(place: Sum, x: Tensor) -> None:
+            if x.ndim and x.shape[-1] in widths:
+                seen.append((place, x.clone()))
+
         with ExitStack() as stack:
             if layer is not None:
-                stack.enter_context(layer.register_forward_hook(lambda _, __, output: output + noise))
+                stack.enter_context(
+                    layer.register_forward_hook(lambda _, __, out: out + noise if torch.is_tensor(out) else out)
+                )
             for place in places:
-                stack.enter_context(place.watching(partial(lambda at, x: seen.append((at, x.clone())), place)))
+                stack.enter_context(place.watching(partial(see, place)))
             stage.outputs(stage.first_batch)
         return seen
 
@@ -175,14 +184,17 @@ class Misses:
             return list(weights)
         (order, shares, pivots), whole = factors, torch.cat([weight.float() for weight in weights])
         solve = partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
-        halves = []
-        for half, count in self._tokens.items():
-            # Against inputs that are made uncorrelated and equally strong, each column is fitted by itself.
-            fitted = solve(shares, self._products.pop(half)[:, order], upper=False).div_(count * pivots.sqrt())
-            halves.append(fitted if self._in_outputs else whole @ fitted)
+        # Against inputs that are made uncorrelated and equally strong, each column is fitted by itself.
+        halves = [
+            solve(shares, self._products.pop(half)[:, order], upper=False).div_(count * pivots.sqrt())
+            for half, count in self._tokens.items()
+        ]
         first, second = (count / self._tokens.total() for count in self._tokens.values())
-        mean, noise = first * halves[0] + second * halves[1], (halves[0] - halves[1]).square_().mul_(first * second)
-        whole[:, order] += solve(shares.T, mean * (_trust(mean.square(), noise) / pivots.sqrt()), upper=True)
+        mean, noise = first * halves[0] + second * halves[1], (halves[0] - halves[1]).mul_((first * second) ** 0.5)
+        sample = whole[:: -(-len(whole) // _JUDGED_ROWS)]
+        trust = _trust(*((one if self._in_outputs else sample @ one).square() for one in (mean, noise)))
+        change = solve(shares.T, mean.mul_(trust / pivots.sqrt()), upper=True)[:, order.argsort()]
+        whole += change if self._in_outputs else whole @ change
         return list(whole.split([len(weight) for weight in weights]))
 
 

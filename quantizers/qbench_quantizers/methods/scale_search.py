@@ -15,7 +15,7 @@ from qbench_quantizers.grids.base import LayoutGrid
 from qbench_quantizers.grids.floating import OcpGrid
 from qbench_quantizers.packed import PackedTensor
 
-CANDIDATES = 128
+_CANDIDATES = 128
 _GOLDEN = (5**0.5 - 1) / 2
 _LARGEST_HALF = 65504.0
 # How far a candidate's range may end inside the targets' own, in gaps between levels; and outside it.
@@ -54,7 +54,7 @@ def search_for(weight: Tensor, format: Format) -> ScaleSearch | None:
 @functools.cache
 def _evenly(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Points that cover the unit square evenly, with no two on a line along either axis."""
-    index = torch.arange(count, device=device)
+    index = torch.arange(count, dtype=torch.float32, device=device)
     return (index + 0.5) / count, index * _GOLDEN % 1
 
 
@@ -74,7 +74,7 @@ def _affine(gaps: float, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """Steps and drops, for ranges whose ends each lie a little inside or outside the targets' own."""
     gap, clip = (high - low) / gaps, min(_CLIPPED, gaps / 4)
     grow = max(_GROWN_GAPS, gaps / 30) if gaps > 3 else 0.2
-    first, second = ((clip + grow) * share - grow for share in _evenly(CANDIDATES, low.device))
+    first, second = ((clip + grow) * share - grow for share in _evenly(_CANDIDATES, low.device))
     return gap * (1 - (first + second) / gaps), -(low + gap * first)
 
 
@@ -112,7 +112,7 @@ class _InBlocks(ScaleSearch):
         if type.is_affine:
             wanted = list(_affine(self._gaps, *self._ends(targets)))
         else:  # The levels reach further below zero than above, and a negative step mirrors them.
-            both = [sign * _symmetric(self.levels, self._gaps, sign * targets, CANDIDATES // 2) for sign in (1, -1)]
+            both = [sign * _symmetric(self.levels, self._gaps, sign * targets, _CANDIDATES // 2) for sign in (1, -1)]
             wanted = [torch.cat(both, 1)]
         if type.count == 1:
             found = self._offered = [_half(part) for part in wanted]
@@ -168,7 +168,7 @@ class _OnGrid(ScaleSearch):
                 # A float's gaps grow with its values, so a larger step can suit a group better.
                 steps = _spanning(self.levels, targets) * (0.6 + 1.4 * _evenly(32, targets.device)[0])
             elif grid.symmetric:
-                steps = _symmetric(self.levels, gaps, targets, CANDIDATES // 2)
+                steps = _symmetric(self.levels, gaps, targets, _CANDIDATES // 2)
             else:
                 low, high = targets.aminmax(dim=-1, keepdim=True)
                 steps, drops = _affine(gaps, low.clamp(max=0), high.clamp(min=0))

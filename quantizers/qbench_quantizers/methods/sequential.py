@@ -45,7 +45,11 @@ class Sequential:
             if name in outside and matrix is None:
                 self._outer.add(name, batch, rows)
 
-        self.stages = plan_stages(model, refs, batches, see, self._curvature.run if self._curvature else None)
+        run = self._curvature.run if self._curvature else None
+        self.stages = plan_stages(model, refs, batches, see, run) if refs else []
+        if run is not None and not refs:  # only tables are packed
+            for index, batch in enumerate(batches):
+                run(index, batch)
         self._streams: dict[Recording, Recording] = {}  # the float twin of each
         self._sums: dict[Group, Sum] = {}
 
