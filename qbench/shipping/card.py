@@ -49,7 +49,7 @@ def card_text(shipment: Shipment, target: Target, is_stock: bool) -> str:
         _code(about.usage),
         "## Figures",
         escape(
-            f"{shipment.divergence.label} is the distance from the float model's outputs, so lower is better. The "
+            f"The {shipment.divergence.label} is measured from the float model's outputs, so lower is better. The "
             f"output was loaded back and scored on {shipment.held_out()}, which had no part in making it. {about.stock}"
         ),
         _table(listing.head, listing.rows),

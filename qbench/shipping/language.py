@@ -27,7 +27,7 @@ from qbench.search.run import Search
 from qbench.search.space import Budget, Space, parse_settings
 from qbench.search.subject import Schemes
 from qbench.shipping.outputs import Outputs, size_on_disk
-from qbench.shipping.plan import Amount, Plan, Planner, Speed, search_method, stock_tokens, undistilled
+from qbench.shipping.plan import Amount, Plan, Planner, Speed, search_method, step_names, stock_tokens, undistilled
 from qbench.shipping.target import SHIPPED, Description, Stock, Table, Target
 from qbench.shipping.texts import MOST_SCORED, MOST_TOKENS, Texts, read_texts
 from qbench.standalone.models import find_quantizing, start_worker
@@ -41,7 +41,6 @@ from qbench.suite.writing import toml_table, toml_value
 from qbench.workers.calls import LazyModule
 from qbench_quantizers.common.atomic import scratch_folder
 from qbench_quantizers.common.errors import QbenchError, at
-from qbench_quantizers.common.options import family_of
 from qbench_quantizers.planning.methods import IMATRIX
 from qbench_quantizers.planning.scheme import Scheme, parse_scheme
 
@@ -111,7 +110,7 @@ class LanguageTarget(Target):
         plan = wanted = planner.best(seconds, allowed)
         why = first_why = self._why_too_large(plan.method, plan.tokens)
         while why:
-            method, least = self.order.method or plan.method.partition(":")[0], self.order.tokens or MOST_SCORED
+            method, least = self.order.method or "+".join(step_names(plan.method)), self.order.tokens or MOST_SCORED
             if plan.tokens > least and not self._why_too_large(plan.method, least):
                 allowed[method] = max(plan.tokens * 3 // 4, least)
             elif len(allowed) > 1:
@@ -119,7 +118,7 @@ class LanguageTarget(Target):
             else:
                 raise QbenchError(why)
             why = self._why_too_large((plan := planner.best(seconds, allowed)).method, plan.tokens)
-        if lost := [one for one in map(family_of, wanted.method.split("+")) if one not in plan.method and first_why]:
+        if lost := [one for one in step_names(wanted.method) if one not in plan.method and first_why]:
             return replace(plan, notices=(f"The plan leaves out {text.listed(lost)}, which would run {first_why}",))
         return plan
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from qbench.report import text
 from qbench.shipping.texts import MOST_SCORED
 from qbench_quantizers.common.options import family_of
-from qbench_quantizers.planning.methods import IMATRIX, steps_of
+from qbench_quantizers.planning.methods import IMATRIX, Qronos, steps_of
 from qbench_quantizers.planning.rotations import unties
 
 _STEPS = ANSWERING, SEARCHING, ROUNDING, DISTILLING, SCORING = (
@@ -135,13 +135,15 @@ class Planner:
         steps, room = _STEPS[_STEPS.index(done) + 1 :], _STILL_FITS * seconds / slowness
         if sum(plan.seconds[step] for step in steps) <= room:
             return plan
-        others = [
-            self._timed(replace(plan, method=method, tokens=tokens))
-            for method, tokens in self._roundings(dict.fromkeys(self.methods(), plan.tokens))
-            if _is_within(method, plan.method)
-            and (done != ROUNDING or (undistilled(method), tokens) == (undistilled(plan.method), plan.tokens))
-        ]
-        return self._best([plan, *others], room, steps)
+        if done == ROUNDING:
+            rounded, most = undistilled(plan.method), getattr(steps_of(plan.method).finetune, "steps", 0)
+            fewer = (f"{rounded}+{_FINETUNE}:steps={count}" for count in _ladder(_LEAST_STEPS, most))
+            others = [(method, plan.tokens) for method in (rounded, *fewer)]
+        else:
+            methods = (one for one in self.methods() if _is_within(one, plan.method))
+            others = list(self._roundings(dict.fromkeys(methods, plan.tokens)))
+        timed = (self._timed(replace(plan, method=method, tokens=tokens)) for method, tokens in others)
+        return self._best([plan, *timed], room, steps)
 
     def _best(self, plans: Sequence[Plan], seconds: float, steps: Sequence[str] = _STEPS) -> Plan:
         def total(plan: Plan) -> float:
@@ -152,17 +154,21 @@ class Planner:
 
     def _roundings(self, most_tokens: Mapping[str, int]) -> Iterator[tuple[str, int]]:
         """Yields each method with its options, and each number of tokens for it."""
-        for method, most in most_tokens.items():
-            distils = steps_of(method).finetune is not None and not self.method
-            enough = max(
-                _ENOUGH_TOKENS * self.speed.width * _rounder(method).hunger,
-                _ENOUGH_DISTILLING * self.speed.parameters * distils,
-            )
-            counts = [self.tokens] if self.tokens else _ladder(_LEAST_TOKENS, max(enough, _LEAST_TOKENS))
-            for tokens in {min(one, self.calibration.tokens, most) for one in counts}:
-                learned = min(_MOST_EPOCHS * tokens, _ENOUGH_DISTILLING * self.speed.parameters)
-                options = [f":steps={one}" for one in _ladder(_LEAST_STEPS, learned / self._input_tokens)]
-                yield from ((method + one, tokens) for one in (options if distils else [""]))
+        for method, allowed in most_tokens.items():
+            enough = max(_ENOUGH_TOKENS * self.speed.width * _rounder(method).hunger, _LEAST_TOKENS)
+            most = min(self.calibration.tokens, allowed, self.tokens or allowed)
+            for tokens in sorted(
+                {min(one, most) for one in ([most] if self.tokens else _ladder(_LEAST_TOKENS, enough))}
+            ):
+                if self.method or steps_of(method).finetune is None:
+                    yield method, tokens
+                    continue
+                # Distillation gains from fresh tokens, and pays less for one than a rounder does.
+                most_steps = min(_MOST_EPOCHS * most, _ENOUGH_DISTILLING * self.speed.parameters) / self._input_tokens
+                for steps in _ladder(_LEAST_STEPS, most_steps):
+                    read = min(max(tokens, round(steps * self._input_tokens)), most)
+                    has_option = isinstance(steps_of(method).rounder, Qronos) and tokens < read
+                    yield f"{undistilled(method)}{f':tokens={tokens}' * has_option}+{_FINETUNE}:steps={steps}", read
 
     @property
     def _input_tokens(self) -> float:
@@ -192,7 +198,10 @@ class Planner:
             -_DISTILLING_GAIN * (learned / self.speed.parameters / _USUAL_DISTILLING) ** 0.35
         )
         return (
-            rounder.kl * (1 + rounder.hunger * self.speed.width / plan.tokens) * (1 + 100 / plan.searched) * distilled
+            rounder.kl
+            * (1 + rounder.hunger * self.speed.width / _rounded_on(plan))
+            * (1 + 100 / plan.searched)
+            * distilled
         )
 
     def _timed(self, plan: Plan) -> Plan:
@@ -203,7 +212,7 @@ class Planner:
         )
         searching += 2 * start + speed.rounding + speed.factoring + self.drafts * (2 * start + speed.encoding)
         each = rounder.forward * speed.forward + rounder.head * speed.head + rounder.squares * speed.squares
-        rounding = plan.tokens * each + rounder.factoring * speed.factoring + rounder.rounding * speed.rounding
+        rounding = _rounded_on(plan) * each + rounder.factoring * speed.factoring + rounder.rounding * speed.rounding
         if (basis := steps_of(plan.method).basis) is not None:
             learning = min(plan.tokens, _GRADIENT_TOKENS) * (2.7 * whole + speed.squares) + 1.2 * speed.rounding
             rounding += learning * basis.needs_data + 2 * speed.encoding
@@ -231,7 +240,15 @@ def _ladder(least: int, most: float) -> list[int]:
 def _rounder(method: str) -> _Rounder:
     """Any other method is taken to cost what GPTQ does."""
     usual = "gptq" if steps_of(method).works_by_layer else IMATRIX
-    return _ROUNDERS[next((name for name in map(family_of, method.split("+")) if name in _ROUNDERS), usual)]
+    return _ROUNDERS[next((name for name in step_names(method) if name in _ROUNDERS), usual)]
+
+
+def _rounded_on(plan: Plan) -> int:
+    return min(getattr(steps_of(plan.method).rounder, "tokens", 0) or plan.tokens, plan.tokens)
+
+
+def step_names(method: str) -> list[str]:
+    return list(map(family_of, method.split("+")))
 
 
 def undistilled(method: str) -> str:
@@ -240,7 +257,7 @@ def undistilled(method: str) -> str:
 
 def search_method(method: str) -> str | None:
     """Returns the method that the search prices formats under."""
-    steps, names = steps_of(method), list(map(family_of, method.split("+")))
+    steps, names = steps_of(method), step_names(method)
     # A learned rotation moves all prices much alike, and so is not worth learning twice.
     has_rotation = unties(steps.basis) or (steps.basis is not None and not steps.basis.needs_data)
     rounder = next((name for name in names if name in _ROUNDERS), "gptq" * steps.rounds_with_data)

@@ -107,7 +107,7 @@ def test_a_run_that_is_late_gets_a_quicker_plan_and_keeps_what_it_has_rounded():
     left = plan.seconds["distilling"] / 2 + plan.seconds["scoring"]
     late = planner.shortened(plan, left, ROUNDING, 1)
     assert late.seconds["distilling"] + late.seconds["scoring"] < left
-    assert (late.method.partition(":")[0], late.tokens) == (plan.method.partition(":")[0], plan.tokens)
+    assert (late.method.partition("+fine")[0], late.tokens) == (plan.method.partition("+fine")[0], plan.tokens)
 
 
 def test_a_plan_keeps_to_the_users_choices_and_to_memory():

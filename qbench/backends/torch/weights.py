@@ -107,6 +107,8 @@ def quantize_and_weigh(
         plan = quantize_third_party(model, scheme.outside, observe=errors.add_decoded)
     else:
         plan = quantize(model, scheme, calibration=calibration, observe=errors.add_packed)
+    if scheme.file and not errors.sums and any(entry.format for entry in plan.entries):
+        errors.unknown = "the file's weights are rotated, and do not compare with the model's"
     wait_for(device)
     seconds = None if scheme.file else _clock(model) - start - errors.seconds
     narrow(model)
