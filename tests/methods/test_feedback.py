@@ -84,7 +84,8 @@ def test_it_keeps_up_with_gptq_where_the_order_counts_and_the_output_side_gains_
     [weight], hessian, curvature, format = randoms((48, 256)), covariance(256, 1), covariance(48, 2), get_format(name)
     gptq, one_sided = (method.encode(weight, format, hessian) for method in (Gptq(), Yaqa()))
     two_sided = Yaqa().encode(weight, format, hessian, [curvature])
-    assert loss(one_sided, weight, hessian) < 1.03 * loss(gptq, weight, hessian)
+    # Both then fit the scales beforehand, and at two or three bits ggml's own fit is a few percent better.
+    assert loss(one_sided, weight, hessian) < (1.08 if name in ("q2_k", "q3_k") else 1.03) * loss(gptq, weight, hessian)
     assert loss(two_sided, weight, hessian, curvature) < 0.9 * loss(one_sided, weight, hessian, curvature)
 
 

@@ -83,7 +83,9 @@ def test_spellings_of_one_method_are_one_scheme(written, canonical):
         ({"method": "awq+smoothquant"}, "do the same job"),
         ({"method": "rtn+gptq"}, "do the same job"),
         ({"method": "awq+imatrix"}, "Name it alone"),
-        ({"method": "awq+gptq", "weights": "iq3_s"}, 'cannot choose codes for iq3_s.* use "imatrix"'),
+        ({"method": "awq+gptq", "weights": "tq2_0"}, "cannot choose codes for tq2_0.* remove method"),
+        ({"method": "omniquant+yaqa"}, "both choose each group's range"),
+        ({"method": "yaqa:tokens=-1"}, "yaqa: tokens is -1"),
         ({"method": "awq", "weights": "iq2_xs"}, "needs an importance matrix"),
     ],
 )
