@@ -19,6 +19,10 @@ CONTEXT, CALIBRATION_TOKENS, SCORED_TOKENS = 512, 16384, 2048
 PLAIN = {
     "int4": {"weights": "int4"},
     "mxfp4": {"weights": "mxfp4"},
+    "mxfp4, high": {"weights": "mxfp4", "effort": "high"},
+    "nvfp4": {"weights": "nvfp4"},
+    "nvfp4, high": {"weights": "nvfp4", "effort": "high"},
+    "q3_k_m": {"mix": "q3_k_m"},
     "int8-w8a8": {"weights": "int8", "activations": "int8"},
 }
 
@@ -65,7 +69,7 @@ def kl(capsys):
     def printed(plain, method="rtn"):
         value, nbytes = measured(plain, method)
         with capsys.disabled():
-            print(f"\n{plain:<12}{method:<20}KL {value:.4f}{nbytes:>14,} bytes", flush=True)
+            print(f"\n{plain:<12}{method:<24}KL {value:.4f}{nbytes:>14,} bytes", flush=True)
         return value
 
     return printed
@@ -84,6 +88,7 @@ def test_gptq_cuts_the_kl_of_int4_by_30_percent(kl):
         ("int8-w8a8", "hadamard"),
         ("int8-w8a8", "smoothquant"),
         ("int4", "awq"),
+        ("int4", "omniquant"),
         ("mxfp4", "gptq"),
         ("int4", "hadamard+gptq"),
     ],
@@ -92,11 +97,21 @@ def test_a_method_beats_its_plain_scheme(kl, plain, method):
     assert kl(plain, method) < kl(plain)
 
 
+@pytest.mark.parametrize("plain", ["nvfp4", "mxfp4"])
+def test_a_sweep_of_block_scales_pays(kl, plain):
+    assert kl(f"{plain}, high", "imatrix") < kl(plain)
+
+
+@pytest.mark.parametrize(("plain", "method"), [("int4", "omniquant+gptq"), ("q3_k_m", "gptq+finetune:steps=32")])
+def test_learning_gains_on_gptq(kl, plain, method):
+    assert kl(plain, method) < kl(plain, "gptq")
+
+
 def test_gptq_is_within_10_percent_of_llm_compressor(kl, tmp_path, capsys):
     theirs, model = peer_gptq(MODEL, windows("validation", CALIBRATION_TOKENS), tmp_path), load()
     assert len(theirs) == 7 * model.config.num_hidden_layers
     assert not model.load_state_dict(theirs, strict=False).unexpected_keys
     peer = kl_of(model)
     with capsys.disabled():
-        print(f"\n{'int4':<12}{'llm-compressor':<20}KL {peer:.4f}")
+        print(f"\n{'int4':<12}{'llm-compressor':<24}KL {peer:.4f}")
     assert kl("int4", "gptq") <= 1.1 * peer

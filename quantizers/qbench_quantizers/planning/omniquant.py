@@ -12,8 +12,8 @@ from qbench_quantizers.formats.base import KernelFormat, has_grid
 
 @dataclass(frozen=True)
 class OmniQuant:
-    steps: int = 64
-    lr: float = 0.01
+    steps: int = 24
+    lr: float = 0.02
 
     def __post_init__(self) -> None:
         if self.steps < 1:
