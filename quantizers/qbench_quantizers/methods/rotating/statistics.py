@@ -13,7 +13,7 @@ from qbench_quantizers.methods.calibration import NOTHING_REACHED, Batch, Inputs
 from qbench_quantizers.methods.curvature import Curvature
 from qbench_quantizers.methods.rotating.structure import Matrix, Structure
 
-_WIDEST_BAND = 2048  # an MLP's Hessian is kept as blocks on its diagonal
+WIDEST_BAND = 2048  # an MLP's Hessian is kept as blocks on its diagonal
 _SAMPLES = 512  # rows of each input, over all batches
 
 
@@ -56,7 +56,7 @@ class Statistics(Curvature):
         def see(name: str, rows: Tensor, matrix: int | None) -> None:
             matrix = matrix if name in hidden else None
             if matrix not in self.inputs[name]:
-                self.inputs[name][matrix] = Seen(rows, -(-rows.shape[1] // _WIDEST_BAND) if name in hidden else 1)
+                self.inputs[name][matrix] = Seen(rows, -(-rows.shape[1] // WIDEST_BAND) if name in hidden else 1)
             self.inputs[name][matrix].add(rows.detach(), samples)
 
         for index, batch in enumerate(batches):
