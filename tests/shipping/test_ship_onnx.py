@@ -73,22 +73,22 @@ def test_an_embedder_is_shipped_within_its_size_and_its_recipe_makes_it_again(cl
 @pytest.mark.slow
 def test_an_image_classifier_is_shipped_from_a_folder_whose_classes_are_not_its_own(cli):
     model, files = save_resnet(), []
-    for index, picture in enumerate(pictures(30)):
+    for index, picture in enumerate(pictures(40)):
         (file := Path("photos", ("cats", "dogs")[index % 2], f"{index:02}.png")).parent.mkdir(
             parents=True, exist_ok=True
         )
         picture.save(file)
         files.append((file, picture))
-    done = cli("ship", "resnet", "--size", "70KB", "--data", "photos", "--method", "gptq", "-o", "m.onnx")
+    done = cli("ship", "resnet", "--max-kl", 0.001, "--data", "photos", "--method", "gptq", "-o", "m.onnx")
     assert done.code == 0, done.output
     assert "the labels do not fit the model" in done.output.lower()
-    assert 69_300 <= Path("m.onnx").stat().st_size <= 70_000
     images = [picture for _, picture in held_out("m.recipe.toml", sorted(files))]
     pixels = hf.ViTImageProcessorPil.from_pretrained("resnet")(images, return_tensors="pt")["pixel_values"]
     both = model(pixels).logits.detach().numpy(), run("m.onnx", True, pixel_values=pixels.numpy())
     kl = special.rel_entr(*(special.softmax(one.astype(float), 1) for one in both)).sum(1).mean()
     cells = {cell["scheme"]: cell for cell in json.loads(Path("m.results/results.json").read_text())["cells"]}
     assert cells["shipped"]["metrics"]["kl"]["value"] == pytest.approx(kl, rel=0.02)
+    assert kl < 0.001
 
 
 @pytest.mark.slow
@@ -120,6 +120,7 @@ def test_a_search_holds_a_classifier_to_its_kl_and_its_commands_run(cli):
         ("bert", "--data texts.jsonl --method hadamard+gptq", "only a way of rounding"),
         ("bert", "--data texts.jsonl --memory 900MB", "searched whole"),
         ("bert", "--data texts.jsonl", "cannot be met"),
+        ("bert", "--data texts.jsonl --size 1GB", "the float model's file takes only"),
     ],
 )
 def test_what_cannot_be_shipped_is_refused_and_leaves_nothing(cli, model, arguments, words):

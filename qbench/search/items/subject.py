@@ -112,7 +112,10 @@ class ItemsModel(ExitStack):
         return Space(tensors, contents.other_bytes, contents.parameters, False, references, contents.notices, RUNTIME)
 
     def costs(self, space: Space, settings: Settings, budget: Budget) -> Costs:
-        if min(budget.nbytes(space.parameters) or 0, space.largest) >= _ONE_FILE_BYTES:
+        allowed, floats = budget.nbytes(space.parameters) or 0, [one.sizes.get(KEEP) for one in space.tensors]
+        if all(floats) and allowed >= (whole := space.other_bytes + sum(filter(None, floats))):
+            raise QbenchError(f"{budget}: the float model's file takes only {text.size(whole)}. Lower it.")
+        if min(allowed, space.largest) >= _ONE_FILE_BYTES:
             raise QbenchError(f"{budget}: a search makes one ONNX file, which holds under 2 GiB. Lower it.")
         show, dealt, unit = self._listener.activity, self.dealt, self.workload.unit
         words = f"weighing {len(space.tensors)} tensors on {dealt.table['limit']:,} {unit}"
