@@ -10,6 +10,7 @@ from qbench_quantizers.planning.methods import NEAREST, Qronos, steps_of
 
 _FILLED = 0.88  # of the time
 _FEWEST_ITEMS = 32
+_KEPT_BYTES = 5 << 30  # about the most of the float model's values that `methods.sequential` holds
 _EXPORT_SECONDS, _PARAMETER_SECONDS = 3, 1e-7  # to load, trace and write a model
 
 
@@ -49,7 +50,7 @@ class ItemsPlanner:
 
     def _kept_bytes(self, plan: Plan) -> int:
         is_matching = isinstance(steps_of(plan.method).rounder, Qronos)
-        return min(plan.tokens * self.speed.input_bytes, self.speed.kept_bytes) * is_matching
+        return min(plan.tokens * self.speed.input_bytes, _KEPT_BYTES) * is_matching
 
     def _timed(self, method: str, share: int) -> Plan:
         """Returns the plan that takes one in `share` of the items."""

@@ -133,7 +133,7 @@ def test_what_cannot_be_shipped_is_refused_and_leaves_nothing(cli, model, argume
 
 def test_less_time_or_memory_gives_a_cheaper_plan_that_still_fits():
     dealt, room = Dealt({"calibration_items": 128, "limit": 256}, 2, [], [], 25_000_000, []), 8 << 30
-    planner = ItemsPlanner(dealt, Speed(0.1, 0.5, 10, input_bytes=80 << 20, kept_bytes=4 << 30))
+    planner = ItemsPlanner(dealt, Speed(0.1, 0.5, 10, input_bytes=80 << 20))
     plans = {seconds: planner.best(seconds, room) for seconds in (3600, 700, 400, 200, 120)}
     assert all(plan.total <= seconds for seconds, plan in plans.items())
     assert (plans[3600].method, plans[3600].tokens, plans[3600].scored) == ("yaqa", 128, 256)

@@ -37,9 +37,7 @@ class Speed(NamedTuple):
     forward: float  # one item through the model
     squares: float  # adding its inputs to every Hessian
     rounding: float  # GPTQ's pass over every weight
-    # Not times: the bytes of one item's inputs to all layers, and the most of those that Qronos keeps at once.
-    input_bytes: int
-    kept_bytes: int
+    input_bytes: int  # not a time: of one item's inputs to all layers
 
 
 class Weight(NamedTuple):

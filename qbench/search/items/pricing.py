@@ -36,7 +36,6 @@ from qbench_quantizers.dispatch import quantize
 from qbench_quantizers.formats import get_format
 from qbench_quantizers.layers.parameters import ParameterRef
 from qbench_quantizers.methods.curvature import fisher_sample
-from qbench_quantizers.methods.matching import KEPT_BYTES
 from qbench_quantizers.packed import PackedTensor
 from qbench_quantizers.plan import PlanEntry
 from qbench_quantizers.planning.methods import Qronos, method_applies, steps_of
@@ -100,7 +99,7 @@ def timed(model: WorkloadModule, workload: Workload, items: Items) -> Speed:
     steps = sum(shape[1] * max(1, shape.numel() / _STEP_WEIGHTS) for shape in shapes.values())
     rounding = (time.perf_counter() - start) * steps / _TIMED_WIDTH
     kept = 4 * sum(inputs) // len(next(iter(feeds[0].values())))
-    return Speed(forward, forward * sum(squares) / sum(products), rounding, kept, KEPT_BYTES)
+    return Speed(forward, forward * sum(squares) / sum(products), rounding, kept)
 
 
 def estimates(
