@@ -1,6 +1,6 @@
 """Small floats that share a scale with their neighbours: the OCP MX formats, NVIDIA's NVFP4 and FBGEMM's MX4."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from qbench_kernels.layouts import layout
 from qbench_kernels.rounding import MX4_RULES, OCP_RULES, Rounding
@@ -31,7 +31,7 @@ def _at_effort(format: KernelFormat, effort: str) -> Format:
     if effort != HIGH:
         return format
     own = {one.name: getattr(format, one.name) for one in fields(format)}
-    return Swept(**own | {"name": with_effort(format.name, HIGH), "uses_importance": True})
+    return replace(Swept(**own), name=with_effort(format.name, HIGH), uses_importance=True)
 
 
 def mxfp4(scale: str = "floor", effort: str = NORMAL) -> Format:

@@ -83,7 +83,7 @@ def learn_clipping(
         for step, index in zip(range(options.steps), itertools.cycle(wanted)):
             with torch.enable_grad():
                 if (loss := error(index) / before).requires_grad and loss.isfinite():
-                    loss.backward(inputs=shares)  # type: ignore[no-untyped-call]
+                    loss.backward(inputs=shares)
             optimizer.param_groups[0]["lr"] = options.lr * (1 - step / options.steps)
             optimizer.step()
             optimizer.zero_grad()

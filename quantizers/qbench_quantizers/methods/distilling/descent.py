@@ -72,7 +72,7 @@ class Descent:
         parts = zip(loss.weights, terms, self._sizes, strict=True)
         total = torch.stack([weight * term / (size or 1) for weight, term, size in parts]).sum()
         if total.requires_grad:
-            total.backward(inputs=[*self._direct, *(scale for one in self._matrices for scale in one.scales)])  # type: ignore[no-untyped-call]
+            total.backward(inputs=[*self._direct, *(scale for one in self._matrices for scale in one.scales)])
         for matrix in self._matrices:
             matrix.pass_on()
             if (options.steps - 1 - step) % _MOVES_EVERY == 0:

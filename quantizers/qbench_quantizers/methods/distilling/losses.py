@@ -131,7 +131,7 @@ class HeadLoss(OutputLoss):
     def _curvature(self, probabilities: Tensor, like: Tensor) -> Tensor:
         """The KL's second derivative by the head's input, up to a factor, as a mean over the positions."""
         units = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
-        columns = self._head(units).float() - self._head(units[:1] * 0).float()  # [width, vocabulary]
+        columns: Tensor = self._head(units).float() - self._head(units[:1] * 0).float()  # [width, vocabulary]
         if columns.shape[1] != probabilities.shape[1]:
             raise _NoPlainHeadError
         shares = probabilities.mean(0)

@@ -33,7 +33,7 @@ def quick_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         is_native = torch.cuda.get_device_capability(device) >= (8, 0)
     else:
-        known = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
+        known: Any = getattr(torch.cpu, "get_capabilities", dict)() if device.type == "cpu" else {}
         is_native = bool(known.get("avx512_bf16") or known.get("amx_bf16"))
     return torch.bfloat16 if is_native else torch.float32
 
