@@ -53,6 +53,7 @@ else:
 _T = TypeVar("_T")
 _CALIBRATION, _HELD_OUT = ".calibration", ".held-out"
 _LEAST_CALIBRATION, _LEAST_CONTEXT, _WANTED_WINDOWS = 128, 32, 8
+_LATE = 1.05  # times the planned seconds
 # llama-quantize's k-quant and IQ mixes. Its older types are far worse for their size.
 _MIXES = (
     *(
@@ -132,8 +133,11 @@ class LanguageTarget(Target):
         return search.chooser(Budget(size=search.space().largest))
 
     def shortened(self, plan: Plan, seconds: float, done: str, slowness: float) -> Plan:
-        with self._worker:
-            return self._planner().shortened(plan, seconds, done, slowness)
+        with self._worker as worker:
+            if slowness > _LATE:  # Either the machine has become slower, or one step was misjudged.
+                now, then = worker.made().speed(self._context), self._speed()
+                slowness = slowness**0.25 * (now.forward / then.forward) ** 0.75
+            return self._planner().shortened(plan, seconds, done, max(slowness, 1))
 
     def data_files(self, outputs: Outputs, plan: Plan, part: int) -> dict[Path, str]:
         contents = as_file(self._texts.calibration)[1], as_file(self._texts.held_out[part])[1]

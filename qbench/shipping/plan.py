@@ -38,6 +38,7 @@ class Speed(NamedTuple):
     learning: float  # how much slower distillation is than where the device multiplies bfloat16
     width: int  # the most inputs of a layer, on which the tokens that calibration needs depend
     parameters: int
+    blocks: int
 
 
 class Amount(NamedTuple):
@@ -75,6 +76,7 @@ class _Rounder(NamedTuple):
 
     kl: float
     hunger: float  # the KL rises by this times the widest input over the tokens
+    distilling: float  # what the usual distillation then takes off the KL's logarithm
     forward: float
     head: float
     squares: float
@@ -82,18 +84,17 @@ class _Rounder(NamedTuple):
     rounding: float
 
 
-# The gains are rough means of what docs/methods.md reports. They only have to rank plans.
+# The gains are rough, since they only have to rank plans. The costs were fitted on SmolLM2-135M and GPT-2.
 _ROUNDERS = {
-    "yaqa": _Rounder(0.17, 1.5, 5.8, 2.5, 2.5, 4.0, 2.8),
-    "qronos": _Rounder(0.2, 1.0, 4.3, 0, 2.0, 4.0, 2.1),
-    "gptq": _Rounder(0.25, 1.0, 3.8, 0, 1.0, 1.0, 1.2),
-    IMATRIX: _Rounder(1.0, 0.02, 1.1, 0, 0, 0, 0),
+    "yaqa": _Rounder(0.17, 1.5, 0.1, 5.8, 2.5, 2.5, 4.0, 2.8),
+    "qronos": _Rounder(0.2, 1.0, 0.12, 4.3, 0, 2.0, 4.0, 2.1),
+    "gptq": _Rounder(0.25, 1.0, 0.17, 3.8, 0, 1.0, 1.0, 1.2),
+    IMATRIX: _Rounder(1.0, 0.02, 0, 1.1, 0, 0, 0, 0),
 }
 _SPINQUANT, _FINETUNE = "spinquant", "finetune"
 _ROTATED_KL, _GRADIENT_TOKENS = 0.8, 4096  # the second are the most that a search or a rotation learns from
 _LEAST_STEPS, _MOST_EPOCHS = 32, 2
-# Distillation takes this off the KL's logarithm with so many tokens for each parameter, and slowly more with more.
-_DISTILLING_GAIN, _USUAL_DISTILLING, _ENOUGH_DISTILLING = 0.17, 6e-4, 1e-2
+_USUAL_DISTILLING, _ENOUGH_DISTILLING = 6e-4, 1e-2  # tokens for each parameter
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ class Planner:
     def shortened(self, plan: Plan, seconds: float, done: str, slowness: float) -> Plan:
         """Returns the plan if its steps after `done` still fit the time that is left, and otherwise a quicker one.
 
-        `slowness` is how much longer than planned they are expected to take.
+        `slowness` is how many times as long as planned they are expected to take.
         """
         steps, room = _STEPS[_STEPS.index(done) + 1 :], _STILL_FITS * seconds / slowness
         if sum(plan.seconds[step] for step in steps) <= room:
@@ -190,42 +191,45 @@ class Planner:
         return 4 * tokens * (self.speed.forward + self.speed.head)
 
     def _kl(self, plan: Plan) -> float:
-        rounder, finetune = _rounder(plan.method), steps_of(plan.method).finetune
-        read = self._input_tokens * finetune.steps if finetune else 0
+        """Returns the expected KL, as a share of a stock mix's."""
+        rounder, steps = _rounder(plan.method), steps_of(plan.method)
+        kl = rounder.kl * (1 + rounder.hunger * self.speed.width / _rounded_on(plan)) * (1 + 100 / plan.searched)
+        read = self._input_tokens * steps.finetune.steps if steps.finetune else 0
         learned = min(read, (read + 2 * plan.tokens) / 3)  # a token that is read again teaches a third as much
-        rotated = _ROTATED_KL if steps_of(plan.method).basis else 1
-        distilled = rotated * math.exp(
-            -_DISTILLING_GAIN * (learned / self.speed.parameters / _USUAL_DISTILLING) ** 0.35
-        )
-        return (
-            rounder.kl
-            * (1 + rounder.hunger * self.speed.width / _rounded_on(plan))
-            * (1 + 100 / plan.searched)
-            * distilled
-        )
+        distilled = rounder.distilling * (learned / self.speed.parameters / _USUAL_DISTILLING) ** 0.35
+        return kl * (_ROTATED_KL if steps.basis else 1) * math.exp(-distilled)
 
     def _timed(self, plan: Plan) -> Plan:
-        speed, rounder, finetune = self.speed, _rounder(plan.method), steps_of(plan.method).finetune
-        start, whole = 1 + 4 * speed.loading, speed.forward + speed.head  # the first: a worker that loads the model
-        searching = (3 + rounder.head) * min(plan.searched, _GRADIENT_TOKENS) * whole + plan.searched * (
-            speed.forward + speed.squares / 2
-        )
-        searching += 2 * start + speed.rounding + speed.factoring + self.drafts * (2 * start + speed.encoding)
-        each = rounder.forward * speed.forward + rounder.head * speed.head + rounder.squares * speed.squares
-        rounding = _rounded_on(plan) * each + rounder.factoring * speed.factoring + rounder.rounding * speed.rounding
-        if (basis := steps_of(plan.method).basis) is not None:
-            learning = min(plan.tokens, _GRADIENT_TOKENS) * (2.7 * whole + speed.squares) + 1.2 * speed.rounding
-            rounding += learning * basis.needs_data + 2 * speed.encoding
-        step = self._input_tokens * speed.learning * (2 * speed.forward + 2.7 * speed.head) + speed.encoding / 3
+        speed, finetune = self.speed, steps_of(plan.method).finetune
+        start = 1 + 4 * speed.loading  # a worker that loads the model
+        step = self._input_tokens * speed.learning * 2.7 * (speed.forward + speed.head) + speed.encoding / 3
         stock = 1.1 * stock_tokens(plan) * speed.forward
         seconds = {
             ANSWERING: self._answering(self.answered[0] * max(plan.tokens, plan.searched)),
-            SEARCHING: searching,
-            ROUNDING: self.files * (2 * start + speed.encoding + rounding),
-            DISTILLING: self.files * (2 * start + (finetune.steps + 14) * step) if finetune else 0,
+            SEARCHING: 2 * start + self._searching(plan) + self.drafts * (2 * start + speed.encoding),
+            ROUNDING: self.files * (2 * start + speed.encoding + self._rounding(plan)),
+            DISTILLING: self.files * (2 * start + (finetune.steps + 10) * step) if finetune else 0,
             SCORING: self.files * (4 * start + 4 * speed.encoding) + stock + plan.scored * self._scoring(),
         }
         return replace(plan, seconds=seconds)
+
+    def _searching(self, plan: Plan) -> float:
+        speed, rounder = self.speed, _rounder(plan.method)
+        passes = 3.3 * speed.forward + 6 * speed.head + rounder.head * (speed.forward + speed.head)
+        inputs = plan.searched * (speed.forward + speed.squares / 2)
+        # Every weight is rounded in one format, and those of two blocks in all twenty.
+        factoring = 1.5 * speed.factoring * (1 + 40 / speed.blocks) * bool(rounder.factoring)
+        return min(plan.searched, _GRADIENT_TOKENS) * passes + inputs + 0.7 * speed.rounding + factoring
+
+    def _rounding(self, plan: Plan) -> float:
+        speed, rounder, basis = self.speed, _rounder(plan.method), steps_of(plan.method).basis
+        each = rounder.forward * speed.forward + rounder.head * speed.head + rounder.squares * speed.squares
+        seconds = _rounded_on(plan) * each + rounder.factoring * speed.factoring + rounder.rounding * speed.rounding
+        if basis is None:
+            return seconds
+        each = 2.7 * (speed.forward + speed.head) + speed.squares
+        learning = min(plan.tokens, _GRADIENT_TOKENS) * each + 1.2 * speed.rounding
+        return seconds + 2 * speed.encoding + learning * basis.needs_data
 
 
 def _ladder(least: int, most: float) -> list[int]:

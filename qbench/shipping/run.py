@@ -181,8 +181,7 @@ class _Shipping:
         """Shortens the plan if the steps so far, of which `done` is the last, were slower than it allows."""
         plan = self._plan
         expected = sum(map(plan.seconds.__getitem__, list(plan.seconds)[: list(plan.seconds).index(done) + 1]))
-        # Half of a delay is put down to the machine, which would slow the later steps too.
-        slowness = max(1, (time.monotonic() - self._planned) / expected) ** 0.5
+        slowness = (time.monotonic() - self._planned) / expected
         shorten = partial(self._target.shortened, plan, self._seconds_left(), done, slowness)
         self._plan = self._stored_plan(f"plan after {done}", shorten)[0]
         if (self._plan.method, self._plan.tokens) != (plan.method, plan.tokens):

@@ -83,7 +83,10 @@ class Target(ExitStack, ABC):
         """Returns the size of the scheme's output, without calibrating."""
 
     def shortened(self, plan: Plan, seconds: float, done: str, slowness: float) -> Plan:
-        """Returns a quicker plan, if the steps after `done` no longer fit the time that is left."""
+        """Returns a quicker plan, if the steps after `done` no longer fit the time that is left.
+
+        `slowness` is how many times as long as planned the steps so far have taken.
+        """
         return plan
 
     @abstractmethod

@@ -37,9 +37,9 @@ from qbench_quantizers.planning.scheme import parse_scheme
 
 Table = Mapping[str, Any]
 
-_FLOAT32_LEARNING = 1.7
+_FLOAT32_LEARNING, _TIMED_SECONDS = 1.7, 0.1
 _REPLY_TOKENS = 300  # about as many as a model answers a prompt with
-_TIMED_TOKENS, _TIMED_BLOCKS, _TIMED_COLUMNS, _TIMED_FORMAT = 512, 2, 256, "q4_k"
+_TIMED_TOKENS, _TIMED_BLOCKS, _TIMED_COLUMNS, _TIMED_FORMAT = 512, 4, 256, "q4_k"
 
 
 class Inspector:
@@ -132,27 +132,30 @@ class Inspector:
             rounding = self._timed(lambda: Gptq().encode(weight, get_format(_TIMED_FORMAT), hessian)) / weight.numel()
             encoding = self._timed(lambda: encode(weight, _TIMED_FORMAT, hessian.diagonal())) / weight.numel()
         block, loading = self._time_blocks(tokens)
+        # A token reaches several experts, whose few rows multiply at half the speed.
+        routed = 2 * getattr(self._skeleton.config.get_text_config(), "num_experts_per_tok", 1)
         return Speed(
             forward=max(block * len(blocks) / tokens, product * sum(one[-2:].numel() for one in shapes)),
             head=product * head.numel(),
-            squares=product * sum(one[-1] ** 2 for one in shapes),
+            squares=product * sum(one[-1] ** 2 * (routed if len(one) == 3 else 1) for one in shapes),
             factoring=product * sum(one[:-2].numel() * one[-1] ** 3 for one in shapes),
             rounding=rounding * parameters,
             encoding=encoding * parameters,
             loading=loading * len(blocks),
             learning=1 if quick_dtype(self._device) == torch.bfloat16 else _FLOAT32_LEARNING,
             parameters=parameters,
+            blocks=len(blocks),
             width=max(one[-1] for one in shapes),
         )
 
     def _timed(self, work: Callable[[], object]) -> float:
-        """Returns the seconds of a second run. The first sets things up."""
-        work()
-        wait_for(self._device)
-        start = time.perf_counter()
-        work()
-        wait_for(self._device)
-        return time.perf_counter() - start
+        """Returns the mean seconds of a few runs, after one that sets things up."""
+        marks: list[float] = []
+        while len(marks) < 2 or marks[-1] - marks[0] < _TIMED_SECONDS:
+            work()
+            wait_for(self._device)
+            marks.append(time.perf_counter())
+        return (marks[-1] - marks[0]) / (len(marks) - 1)
 
     def _time_blocks(self, tokens: int) -> tuple[float, float]:
         """Returns the seconds in which one block runs a window, and in which it is loaded. 0 if it cannot go alone."""

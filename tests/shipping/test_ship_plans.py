@@ -79,7 +79,7 @@ def some_planner(rng, **options):
     scale = 10 ** rng.uniform(-2, 2)
     usual = (5e-4, 1.2e-4, 4e-4, 0.5, 20, 1, 0.5)
     width = rng.choice((96, 1536, 14336))
-    speed = Speed(*(one * scale * rng.uniform(0.5, 2) for one in usual), 1, width, 50 * width**2)
+    speed = Speed(*(one * scale * rng.uniform(0.5, 2) for one in usual), 1, width, 50 * width**2, 30)
     tokens = rng.choice((300, 9000, 10**5, 1 << 18))
     return Planner(speed, Amount(tokens, rng.choice((None, tokens // 60))), rng.choice((200, 8192)), 512, **options)
 
@@ -97,7 +97,7 @@ def test_a_plan_fits_its_time_and_its_data_unless_it_is_the_quickest():
 
 def test_a_run_that_is_late_gets_a_quicker_plan_and_keeps_what_it_has_rounded():
     planner = Planner(
-        Speed(1e-3, 1.4e-4, 6e-4, 0.7, 8, 0.7, 0.3, 1, 1536, 135 * 10**6), Amount(1 << 18, None), 8192, 512
+        Speed(1e-3, 1.4e-4, 6e-4, 0.7, 8, 0.7, 0.3, 1, 1536, 135 * 10**6, 30), Amount(1 << 18, None), 8192, 512
     )
     plan = planner.best(3600, dict.fromkeys(planner.methods(), 1 << 18))
     assert 0.7 * 3600 < plan.total < 3600

@@ -15,7 +15,7 @@ from worker_requests import before_request
 
 SHIP = ("ship", "tiny", "--size", 110_000, "--data", "text.txt", "-o", "out.gguf", "--held-out-tokens", 256)
 AGAIN = ("export", "tiny", "out.recipe.toml::shipped", "--to", "gguf", "-o", "again.gguf")
-SLOW = Speed(0.1, 0.01, 0.1, 10, 100, 10, 10, 1, 96, 10**5)
+SLOW = Speed(0.1, 0.01, 0.1, 10, 100, 10, 10, 1, 96, 10**5, 2)
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,9 @@ from qbench.system.errors import OutOfMemoryError
 from qbench_quantizers.layers.blocks import find_blocks, matrices
 from qbench_quantizers.methods.curvature import CURVATURE_BYTES
 from qbench_quantizers.methods.layerwise import HESSIAN_BYTES
+from qbench_quantizers.methods.rotating.statistics import WIDEST_BAND
 from qbench_quantizers.planning.methods import Qronos, Yaqa, steps_of
+from qbench_quantizers.planning.rotations import SpinQuant
 from qbench_quantizers.planning.scheme import Scheme
 
 _USUAL_TOKENS = 512
@@ -67,7 +69,15 @@ class Room:
     def statistics(self, scheme: Scheme | None) -> int:
         """What a method holds beside the weights: all that `finetune` learns, or GPTQ's sums for one block."""
         learns = scheme is not None and steps_of(scheme.method).finetune is not None
-        return max(self._sums(scheme), learns * (_LEARNING_BYTES * int(self.parameters) + self._backward))
+        learning = learns * (_LEARNING_BYTES * int(self.parameters) + self._backward)
+        return max(self._sums(scheme), self._rotating(scheme), learning)
+
+    def _rotating(self, scheme: Scheme | None) -> int:
+        """`spinquant` holds every block's Hessians at once, and frees them before any other step."""
+        if scheme is None or not isinstance(steps_of(scheme.method).basis, SpinQuant):
+            return 0
+        shapes = (one.shape for block in self._stacked for one in matrices(block))
+        return self._backward + sum(4 * one[:-2].numel() * one[-1] * min(one[-1], WIDEST_BAND) for one in shapes)
 
     def _sums(self, scheme: Scheme | None) -> int:
         if scheme is None or not steps_of(scheme.method).works_by_layer:
