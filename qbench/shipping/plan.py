@@ -185,7 +185,7 @@ class Planner:
 
     def _scoring(self) -> float:
         """Returns the seconds for one held-out token: in the float model, the file and the stock mix."""
-        return self.files * (3.6 * (self.speed.forward + self.speed.head) + self._answering(self.answered[1]))
+        return self.files * (4.4 * (self.speed.forward + self.speed.head) + self._answering(self.answered[1]))
 
     def _answering(self, tokens: float) -> float:
         return 4 * tokens * (self.speed.forward + self.speed.head)
