@@ -109,7 +109,7 @@ class LanguageTarget(Target):
         names = (one for one in planner.methods() if one != IMATRIX or self._takes_importance())
         allowed = dict.fromkeys(names, planner.calibration.tokens)
         plan = wanted = planner.best(seconds, allowed)
-        why = first_why = self._why_too_large(plan.method, plan.tokens)
+        why = self._why_too_large(plan.method, plan.tokens)
         while why:
             method, least = self.order.method or "+".join(step_names(plan.method)), self.order.tokens or MOST_SCORED
             if plan.tokens > least and not self._why_too_large(plan.method, least):
@@ -119,8 +119,9 @@ class LanguageTarget(Target):
             else:
                 raise QbenchError(why)
             why = self._why_too_large((plan := planner.best(seconds, allowed)).method, plan.tokens)
-        if lost := [one for one in step_names(wanted.method) if one not in plan.method and first_why]:
-            return replace(plan, notices=(f"The plan leaves out {text.listed(lost)}, which would run {first_why}",))
+        if lost := [one for one in step_names(wanted.method) if one not in plan.method]:
+            notice = f"The plan leaves out {text.listed(lost)} for lack of memory. With more, the file would be better"
+            return replace(plan, notices=(notice,))
         return plan
 
     def chooser(self, plan: Plan) -> Chooser:

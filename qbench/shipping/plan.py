@@ -76,6 +76,7 @@ class _Rounder(NamedTuple):
 
     kl: float
     hunger: float  # the KL rises by this times the widest input over the tokens
+    rotated: float  # the share that is left with a learned rotation before it
     distilling: float  # what the usual distillation then takes off the KL's logarithm
     forward: float
     head: float
@@ -86,13 +87,13 @@ class _Rounder(NamedTuple):
 
 # The gains are rough, since they only have to rank plans. The costs were fitted on SmolLM2-135M and GPT-2.
 _ROUNDERS = {
-    "yaqa": _Rounder(0.17, 1.5, 0.1, 5.8, 2.5, 2.5, 4.0, 2.8),
-    "qronos": _Rounder(0.2, 1.0, 0.12, 4.3, 0, 2.0, 4.0, 2.1),
-    "gptq": _Rounder(0.25, 1.0, 0.17, 3.8, 0, 1.0, 1.0, 1.2),
-    IMATRIX: _Rounder(1.0, 0.02, 0, 1.1, 0, 0, 0, 0),
+    "yaqa": _Rounder(0.115, 1.5, 0.94, 0.1, 5.8, 2.5, 2.5, 4.0, 2.8),
+    "qronos": _Rounder(0.14, 1.5, 0.9, 0.12, 4.3, 0, 2.0, 4.0, 2.1),
+    "gptq": _Rounder(0.25, 1.0, 0.75, 0.17, 3.8, 0, 1.0, 1.0, 1.2),
+    IMATRIX: _Rounder(1.0, 0.02, 1, 0, 1.1, 0, 0, 0, 0),
 }
 _SPINQUANT, _FINETUNE = "spinquant", "finetune"
-_ROTATED_KL, _GRADIENT_TOKENS = 0.8, 4096  # the second are the most that a search or a rotation learns from
+_GRADIENT_TOKENS = 4096  # the most that a search or a rotation learns from
 _LEAST_STEPS, _MOST_EPOCHS = 32, 2
 _USUAL_DISTILLING, _ENOUGH_DISTILLING = 6e-4, 1e-2  # tokens for each parameter
 
@@ -197,7 +198,7 @@ class Planner:
         read = self._input_tokens * steps.finetune.steps if steps.finetune else 0
         learned = min(read, (read + 2 * plan.tokens) / 3)  # a token that is read again teaches a third as much
         distilled = rounder.distilling * (learned / self.speed.parameters / _USUAL_DISTILLING) ** 0.35
-        return kl * (_ROTATED_KL if steps.basis else 1) * math.exp(-distilled)
+        return kl * (rounder.rotated if steps.basis else 1) * math.exp(-distilled)
 
     def _timed(self, plan: Plan) -> Plan:
         speed, finetune = self.speed, steps_of(plan.method).finetune

@@ -1,6 +1,7 @@
 """Runs `qbench ship`: checks, plans, searches, rounds, writes, scores, and only then puts the file in its place."""
 
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -45,6 +46,8 @@ _SIZE_TRIES = 6
 _FIRST_AIM, _AIM, _NEAR_ENOUGH = 0.7, 0.88, 0.75  # shares of a KL limit
 _OVERRUN = 2  # times --time. A quickest plan that takes longer is refused
 _LEAST_REFUSED_SECONDS = 120
+# Notices that every rotation gives, and that are of no use to someone who did not ask for one.
+_OF_ROTATION = re.compile("the residual stream is not rotated|weights are rotated")
 _CLEAR_LEAD = 0.5  # times the nearest stock scheme's figure. No smaller one comes near a file that is below it
 # By default glibc returns a large tensor's pages as it is freed, and faulting them in again takes a sixth of the time.
 _KEEP_PAGES = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold={128 << 20}:glibc.malloc.trim_threshold={512 << 20}"
@@ -361,6 +364,7 @@ class _Shipping:
     def _publish(self, made: _Made) -> Shipment:
         target, final = self._target, self._order.outputs
         notices = [*self._notices, *made.notices, *made.shipped.cell.notices]
+        notices = [one for one in notices if self._order.method or not _OF_ROTATION.search(one)]
         shipment = Shipment(
             path=final.path,
             recipe=final.beside(RECIPE),

@@ -73,6 +73,8 @@ def test_a_plan_that_distils_rounds_once_and_its_recipe_gives_the_same_file(cli,
     before_request(monkeypatch, large)
     done = cli(*SHIP, "--time", "1h")
     assert done.code == 0, done.output
+    assert "rotated" not in done.output
+    assert "spinquant+yaqa" in done.output
     assert "+finetune:steps=" in Path("out.recipe.toml").read_text()
     assert said.count("rounding 100%") == said.count("distilling 100%") == 1
     assert cli(*AGAIN).code == 0
