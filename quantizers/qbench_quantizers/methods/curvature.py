@@ -162,4 +162,4 @@ class Curvature:
 
 
 def _no_gradient(cause: str) -> QbenchError:
-    return QbenchError(f'method: "yaqa" needs the model\'s gradients, but {cause}. Use "qronos", which does not.')
+    return QbenchError(f'method: it needs the model\'s gradients, but {cause}. Use "qronos" or "rotate", which do not.')
