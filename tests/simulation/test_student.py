@@ -6,6 +6,7 @@ import torch
 import qbench
 from qbench_quantizers.formats import all_formats
 from qbench_quantizers.methods.distilling import student
+from qbench_quantizers.methods.distilling.adam import CautiousAdam, Learned
 from qbench_quantizers.packed_weight import PackedWeight
 from qbench_quantizers.planning.methods import Finetune
 
@@ -76,3 +77,14 @@ def test_codes_move_against_their_gradient_in_only_the_expert_that_ran(name):
     assert not idle.any()
     assert (change * x <= 0).all()
     assert (change != 0).float().mean() > 0.4
+
+
+@pytest.mark.parametrize(("limit", "shrunk"), [(1.0, 1.0), (0.001, 0.1)])
+def test_adam_holds_back_a_sensitive_parameter_and_a_costly_step(limit, shrunk):
+    usual, other, sensitive = (torch.zeros(size, requires_grad=True) for size in (48, 48, 1))
+    adam = CautiousAdam([Learned(one, 0.001, 4.0) for one in (usual, other, sensitive)], limit)
+    (usual.sum() - other.sum() + 100 * sensitive.sum()).backward()
+    adam.step(1.0)
+    # The costs are 96 + 4 times a usual element's, which is 0.001².
+    assert usual.tolist() == (-other).tolist() == pytest.approx([-0.001 * shrunk] * 48, rel=1e-4)
+    assert sensitive.item() == pytest.approx(-0.001 * shrunk * 2 / 100, rel=1e-4)

@@ -13,6 +13,7 @@ from torch import Tensor
 from qbench_quantizers.common import progress
 from qbench_quantizers.methods import resume
 from qbench_quantizers.methods.calibration import Batch
+from qbench_quantizers.methods.distilling.adam import CautiousAdam, Learned
 from qbench_quantizers.methods.distilling.losses import OutputLoss
 from qbench_quantizers.methods.distilling.student import Matrix
 from qbench_quantizers.methods.distilling.vectors import Vectors
@@ -23,6 +24,8 @@ _WARM_UP = 8  # steps, in which Adam does not yet know a gradient's usual size
 _MOVES_EVERY = 4  # steps
 # What rounding to 4 bits leaves, relative to the weights. Rates are for this error, and in proportion for others.
 _USUAL_ERROR = 0.1
+# A vector's elements are far fewer than the scales, so each may cost more, and static ranges are fewer still.
+_SCALE_ALLOWANCE, _VECTOR_ALLOWANCE, _RANGE_ALLOWANCE = 2.0, 8.0, 256.0
 _CODE_RATE = 0.004  # with no `lr`, in gaps between levels
 
 
@@ -34,12 +37,12 @@ class Descent:
     ) -> None:
         self._matrices, self._vectors, self._options = matrices, vectors, options
         errors = sorted(one.error for one in matrices) or [_USUAL_ERROR]
-        sets = [(one.fields.gains, one.error) for one in matrices]
-        sets += [(vectors.changes, errors[len(errors) // 2]), (list(ranges), _USUAL_ERROR)]
-        self._rates = [options.scale_lr * error / _USUAL_ERROR for _, error in sets]
-        self._learned = [tensor for tensors, _ in sets for tensor in tensors]
-        self._direct = [*vectors.changes, *ranges]
-        self._adam = torch.optim.Adam([{"params": tensors} for tensors, _ in sets], betas=(0.8, 0.99), eps=1e-12)
+        rate, self._direct = options.scale_lr / _USUAL_ERROR, [*vectors.changes, *ranges]
+        learned = [Learned(gain, rate * one.error, _SCALE_ALLOWANCE) for one in matrices for gain in one.fields.gains]
+        learned += [Learned(one, rate * errors[len(errors) // 2], _VECTOR_ALLOWANCE) for one in vectors.changes]
+        learned += [Learned(one, options.scale_lr, _RANGE_ALLOWANCE) for one in ranges]
+        # The loss is divided by its own size, so one limit suits any model and format.
+        self._adam = CautiousAdam(learned, limit=options.scale_lr)
         self._sizes: list[float] = []  # a running mean of each term of the loss
 
     def run(self, loss: OutputLoss, batches: Sequence[Batch]) -> bool:
@@ -59,8 +62,6 @@ class Descent:
     def _step(self, loss: OutputLoss, batch: Batch, step: int) -> bool:
         options = self._options
         share = min((step + 1) / min(_WARM_UP, options.steps / 4), 1) * (1 - step / options.steps)
-        for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
-            group["lr"] = share * rate
         for matrix in self._matrices:
             matrix.refresh()
             matrix.rate = share * (options.lr / matrix.usual_step or _CODE_RATE * matrix.usual_gap)
@@ -77,16 +78,15 @@ class Descent:
             matrix.pass_on()
             if (options.steps - 1 - step) % _MOVES_EVERY == 0:
                 matrix.move_codes()
-        self._adam.step()
-        self._adam.zero_grad()
+        self._adam.step(share)
         return True
 
     def _tensors(self) -> list[Tensor]:
-        return [*self._learned, *(tensor for matrix in self._matrices for tensor in matrix.state())]
+        return [*self._adam.state(), *(tensor for matrix in self._matrices for tensor in matrix.state())]
 
     def _state(self, step: int) -> dict[str, Any]:
         tensors = [one.detach() for one in self._tensors()]
-        return {"step": step, "tensors": tensors, "adam": self._adam.state_dict(), "sizes": self._sizes}
+        return {"step": step, "tensors": tensors, "sizes": self._sizes}
 
     @torch.no_grad()
     def _restore(self, state: dict[str, Any] | None) -> int:
@@ -96,7 +96,6 @@ class Descent:
             return 0
         for own, kept in zip(tensors, state["tensors"], strict=True):
             own.copy_(kept)
-        self._adam.load_state_dict(state["adam"])
         self._sizes = state["sizes"]
         for matrix in self._matrices:
             matrix.steps_taken = state["step"]
