@@ -103,6 +103,7 @@ def test_learning_an_input_by_heart_is_undone():
     ("architecture", "weights", "more"),
     [("gpt2", "q4_1", {"head": "q4_0"}), ("mixtral", "iq4_nl", {}), ("gemma2", "mxfp4", {})],
 )
+@pytest.mark.slow
 def test_it_gains_on_a_rounder(architecture, weights, more):
     scheme, build = {"weights": weights, **more}, partial(uneven_model, architecture)
     rounded, tuned = (quantized(build, scheme | {"method": one}, TEXT) for one in ("gptq", "gptq+finetune:steps=20"))
