@@ -57,7 +57,7 @@ def find_sums(stage: Stage, refs: Mapping[str, ParameterRef]) -> dict[Group, Sum
     widths = {alone[group].shape[0] for group in layers}
     places = [Sum(one, is_output) for one in stage.scope.modules() for is_output in (False, True)]
 
-    def trace(layer: nn.Module | None = None, noise: Tensor | None = None) -> list[tuple[Sum, Tensor]]:
+    def trace(layer: nn.Module | None = None, noise: Tensor | float = 0.0) -> list[tuple[Sum, Tensor]]:
         seen: list[tuple[Sum, Tensor]] = []
 
         def see(place: Sum, x: Tensor) -> None:
