@@ -178,7 +178,9 @@ class Chooser:
         fitting = {name: one for name, one in self.stock(most_bytes).items() if one.packs}
         close = (name for name in fitting if fitting[name].estimate < _RIVAL * choice.estimate)
         names = [*list(fitting)[:1], *sorted(close, key=lambda name: fitting[name].nbytes)[-1:]]
-        return {name: fitting[name] for name in names if fitting[name].formats != choice.formats}
+        # Each runs as its own table, so that a comparison on the held-out data finds it calibrated.
+        rivals = (name for name in names if fitting[name].formats != choice.formats)
+        return {name: fitting[name]._replace(scheme=self.space.references[name].scheme) for name in rivals}
 
     def _parts(self, choice: Choice, count: int) -> dict[str, Formats]:
         """Returns up to `count` parts of a choice, each of which shows how far its own estimates are off."""
