@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from qbench.comparison.suite import named_dataset
 from qbench.data.conversations import Corpus
 from qbench.data.held_out import without_scored
+from qbench.data.prompts import reply_limit
 from qbench.data.text import TextRequest, as_corpus
 from qbench.shipping.order import Order
 from qbench.standalone.request import read_option, text_file
@@ -16,7 +17,7 @@ from qbench_quantizers.common.files import user_path
 
 MOST_TOKENS, MOST_SCORED = 1 << 18, 1 << 13  # that a plan calibrates on, and scores
 _CHARACTERS_IN_A_TOKEN = 12  # more than any tokenizer's mean
-_PROMPT_CHARACTERS = 1500  # that a prompt's reply counts for
+_PROMPT_CHARACTERS = 1500  # the most that a prompt's reply counts for
 _PIECE = 3000  # characters: a little more than a window
 
 
@@ -69,12 +70,13 @@ def _reach(text: Corpus, tokens: int) -> int:
     """Returns how many characters or records are sure to give so many tokens."""
     if isinstance(text, str):
         return _CHARACTERS_IN_A_TOKEN * tokens
-    total = 0
+    # The fewer tokens are wanted, the shorter the replies are cut.
+    total, reply = 0, min(_PROMPT_CHARACTERS, _CHARACTERS_IN_A_TOKEN * reply_limit(tokens) // 2)
     for count, one in enumerate(text):
         if total >= _CHARACTERS_IN_A_TOKEN * tokens:
             return count
         # Only the start of a long record is read.
-        total += min(len(one.scored_text), _PIECE) if one.is_answered else _PROMPT_CHARACTERS
+        total += min(len(one.scored_text), _PIECE) if one.is_answered else reply
     return len(text)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from chat_models import conversations, write_records
+from qbench.data.prompts import reply_limit
 from qbench.data.python_docs import calibration_text
 from qbench.execute.engine import Options
 from qbench.search.space import Budget
@@ -66,6 +67,12 @@ def test_records_are_divided_alike_however_their_file_is_ordered(tmp_path):
     every = [key for part in keys[0] for key in part]
     assert len(every) == len(set(every))
     assert sum(map(len, first.held_out)) == 20
+
+
+@pytest.mark.parametrize("tokens", [256, 1024, 8192])
+def test_enough_prompts_are_kept_for_replies_that_fill_half_of_their_limit(tokens):
+    texts = divided("self:chat", tokens=tokens, held_out_tokens=tokens)
+    assert min(len(texts.calibration), len(texts.held_out[0])) * reply_limit(tokens) / 2 >= tokens
 
 
 @pytest.mark.parametrize("name", ["text.txt", "chats.jsonl"])
