@@ -14,7 +14,7 @@ _INSTALLED = threading.Lock()
 
 
 def is_available() -> bool:
-    return bool(torch.backends.mkldnn.is_available()) and platform.machine() in ("x86_64", "AMD64")  # type: ignore[no-untyped-call]
+    return bool(torch.backends.mkldnn.is_available()) and platform.machine() in ("x86_64", "AMD64")
 
 
 @contextmanager
