@@ -112,7 +112,8 @@ class _SquaredPeaks(torch.autograd.Function):
         cubes = shares * shares
         cubes *= shares
         totals = (cubes * shares).sum(-1).clamp_(min=1)
-        return cubes.mul_(blocks).mul_((2 * gradient / totals)[..., None])
+        spread: Tensor = cubes.mul_(blocks).mul_((2 * gradient / totals)[..., None])
+        return spread
 
 
 def squared_peaks(values: Tensor, block: int) -> Tensor:
@@ -122,7 +123,7 @@ def squared_peaks(values: Tensor, block: int) -> Tensor:
 
 def _blocks(values: Tensor, block: int) -> Tensor:
     missing = -values.shape[-1] % block
-    return (nn.functional.pad(values, (0, missing)) if missing else values.contiguous()).unflatten(-1, (-1, block))
+    return torch.unflatten(nn.functional.pad(values, (0, missing)) if missing else values.contiguous(), -1, (-1, block))
 
 
 def _pivots(hessian: Tensor, damp: float) -> Tensor:

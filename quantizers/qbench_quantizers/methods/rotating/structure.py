@@ -157,7 +157,7 @@ def guess_structure(model: nn.Module, batch: Batch) -> Guesses:
     return Guesses(
         norms=[[norm] for norm in free if not any(one.is_table for one in norm.readers)],
         heads=[ways for one, makers in outputs if (ways := list(_heads(model, one, makers)))],
-        hidden=[ways for one, makers in outputs if (ways := list(_hidden(one, makers)))],
+        hidden=[found for one, makers in outputs if (found := list(_hidden(one, makers)))],
         stream=None if idle else _stream(matrices, norms),
     )
 
