@@ -63,12 +63,16 @@ def made(name, make):
 class Bench:
     """One model's files and figures, in the working folder."""
 
-    def __init__(self, model):
-        self.model = model
+    def __init__(self, model, capsys):
+        self.model, self._capsys = model, capsys
         for name, split, length in (("calibration", "validation", CALIBRATION_CHARACTERS), ("prose", "test", None)):
             rows = pd.read_parquet(data_folder() / "Salesforce/wikitext/wikitext-2-raw-v1" / f"{split}.parquet")
             Path(f"{name}.txt").write_text("\n\n".join(rows["text"])[:length], encoding="utf-8")
         Path("code.txt").write_text(inspect.getsource(argparse), encoding="utf-8")
+
+    def say(self, line):
+        with self._capsys.disabled():
+            print(line, flush=True)
 
     def floats(self):
         return made("float.gguf", lambda path: command("gguf", "convert", self.model, "-o", path))[0]
@@ -106,6 +110,7 @@ class Bench:
             shutil.rmtree("ship-cache")
 
         path, seconds = made(name, ship)
+        self.say(f"\nship took {seconds} s of {duration}")
         assert 0.99 * size_of(peer) <= size_of(path) <= size_of(peer)
         return path, seconds
 
@@ -133,9 +138,9 @@ class Bench:
         """Prints the figures of both, and returns the ratio of their KL on prose."""
         figures = {text: (self.kl(ours, text), self.kl(peer, text)) for text in SCORED_TOKENS}
         figures |= {"llama-perplexity": (self.llama_kl(ours), self.llama_kl(peer))} if peer.is_file() else {}
-        print(f"\n{self.model}: {ours} has {size_of(ours):,} bytes, and {peer} {size_of(peer):,}")
+        self.say(f"\n{self.model}: {ours} has {size_of(ours):,} bytes, and {peer} {size_of(peer):,}")
         for name, (own, theirs) in figures.items():
-            print(f"  {name:<18}KL {own:.4f} against {theirs:.4f}: {own / theirs:.2f} times", flush=True)
+            self.say(f"  {name:<18}KL {own:.4f} against {theirs:.4f}: {own / theirs:.2f} times")
         return figures["prose"][0] / figures["prose"][1]
 
 
@@ -145,8 +150,7 @@ def bench(model, tmp_path_factory, monkeypatch, capsys):
     folder.mkdir(parents=True, exist_ok=True)
     monkeypatch.chdir(folder)
     monkeypatch.setenv("QBENCH_CACHE", str(folder / "cache"))
-    with capsys.disabled():
-        yield Bench(MODELS[model])
+    return Bench(MODELS[model], capsys)
 
 
 @pytest.mark.parametrize("mix", ["Q4_K_M", "Q3_K_M", "Q2_K"])
@@ -173,6 +177,6 @@ def test_half_of_auto_rounds_kl_in_its_time(bench, kind):
     """llm-compressor's GPTQ, in test_methods.py, is the other peer at INT4."""
     peer, allowed = bench.auto_round(kind)
     ours, seconds = bench.shipped(peer, f"{allowed}s")
-    print(f"\nauto-round took {allowed} s, and ship {seconds} s")
+    bench.say(f"\nauto-round took {allowed} s")
     assert bench.compared(ours, peer) <= 0.5
     assert seconds <= allowed

@@ -22,6 +22,7 @@ _FILLED, _STILL_FITS, _SCORING_SHARE = 0.88, 0.93, 0.05
 _LEAST_TOKENS, _STOCK_TOKENS = 2048, 8192
 _ENOUGH_TOKENS = 128  # for each column of the widest weight
 _SEARCHED = (1024, 2048, 4096, 8192)
+_RUNS = (4, 2)  # two check the search against a stock mix under the same method, and four also correct it
 
 
 class Speed(NamedTuple):
@@ -127,7 +128,10 @@ class Planner:
             for method, tokens in self._roundings(most_tokens)
             for searched in _SEARCHED
         ]
-        return self._best(plans, _FILLED * seconds)
+        best = self._best(plans, _FILLED * seconds)
+        # Trial runs gain the least, so they get only the time that is left. Under a limit on KL, the files are trials.
+        checked = (self._timed(replace(best, runs=runs)) for runs in _RUNS if self.files == 1)
+        return next((one for one in checked if one.total <= _FILLED * seconds), best)
 
     def shortened(self, plan: Plan, seconds: float, done: str, slowness: float) -> Plan:
         """Returns the plan if its steps after `done` still fit the time that is left, and otherwise a quicker one.
@@ -205,9 +209,11 @@ class Planner:
         start = 1 + 4 * speed.loading  # a worker that loads the model
         step = self._input_tokens * speed.learning * 2.7 * (speed.forward + speed.head) + speed.encoding / 3
         stock = 1.1 * stock_tokens(plan) * speed.forward
+        trial = Plan(search_method(plan.method) or IMATRIX, plan.searched, 0, 0, max(plan.scored, plan.searched))
+        run = 4 * start + speed.encoding + self._rounding(trial) + 2.2 * trial.scored * (speed.forward + speed.head)
         seconds = {
             ANSWERING: self._answering(self.answered[0] * max(plan.tokens, plan.searched)),
-            SEARCHING: 2 * start + self._searching(plan) + self.drafts * (2 * start + speed.encoding),
+            SEARCHING: 2 * start + self._searching(plan) + plan.runs * run + self.drafts * (2 * start + speed.encoding),
             ROUNDING: self.files * (2 * start + speed.encoding + self._rounding(plan)),
             DISTILLING: self.files * (2 * start + (finetune.steps + 10) * step) if finetune else 0,
             SCORING: self.files * (4 * start + 4 * speed.encoding) + stock + plan.scored * self._scoring(),

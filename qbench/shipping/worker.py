@@ -32,13 +32,12 @@ from qbench_quantizers.layers.blocks import blocks_of, find_blocks, matrices
 from qbench_quantizers.methods.calibration import calibrating
 from qbench_quantizers.methods.distilling.student import quick_dtype
 from qbench_quantizers.packed import encode
-from qbench_quantizers.planning.methods import Gptq, steps_of
+from qbench_quantizers.planning.methods import Gptq
 from qbench_quantizers.planning.scheme import parse_scheme
 
 Table = Mapping[str, Any]
 
 _FLOAT32_LEARNING, _TIMED_SECONDS = 1.7, 0.1
-_HEAD_COPIES = 6
 _REPLY_TOKENS = 300  # about as many as a model answers a prompt with
 _TIMED_TOKENS, _TIMED_BLOCKS, _TIMED_COLUMNS, _TIMED_FORMAT = 512, 4, 256, "q4_k"
 
@@ -104,13 +103,10 @@ class Inspector:
     def why_too_large(self, table: Table, tokens: int, context: int) -> str | None:
         """Returns why memory does not allow a scheme on so many tokens, whole or block by block. None if it does."""
         windows = CalibrationWindows([range(context)] * math.ceil(tokens / context), "", [])
-        artifact = Artifact(FLOAT, self._options.folder, None, scheme := parse_scheme(table), windows)
-        # A mix packs the head, which is far larger than a block's weights, and a rounder holds it several times.
-        rounds_head = bool(scheme.mix) and steps_of(scheme.method).rounds_with_data
-        head = _HEAD_COPIES * 4 * self._skeleton.get_output_embeddings().weight.numel() * rounds_head
+        artifact = Artifact(FLOAT, self._options.folder, None, parse_scheme(table), windows)
         try:
             # With no bound, a run would try what is not expected to fit.
-            options = self._options._replace(longest=context, memory=(self._options.memory or sys.maxsize) - head)
+            options = self._options._replace(longest=context, memory=self._options.memory or sys.maxsize)
             causal.is_packed_whole(artifact, options, self._device)
         except OutOfMemoryError as error:
             return str(error)

@@ -117,6 +117,14 @@ def test_a_run_that_is_late_gets_a_quicker_plan_and_keeps_what_it_has_rounded():
     assert (late.method.partition("+fine")[0], late.tokens) == (plan.method.partition("+fine")[0], plan.tokens)
 
 
+def test_spare_time_goes_to_trial_runs_and_never_at_the_cost_of_the_rounding():
+    planner = some_planner(random.Random(2), method="gptq", tokens=256, scored=128)
+    roomy = planner.best(1e9, {"gptq": 256})
+    plans = [planner.best(roomy.total * share, {"gptq": 256}) for share in (1.2, 1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4)]
+    assert list(dict.fromkeys(one.runs for one in plans)) == [4, 2, 0]
+    assert {one.searched for one in plans if one.runs} == {roomy.searched}
+
+
 def test_a_plan_keeps_to_the_users_choices_and_to_memory():
     planner = some_planner(random.Random(1), method="awq:fold=only+gptq", tokens=256, scored=128)
     plan = planner.best(1e6, dict.fromkeys(planner.methods(), 10**6))

@@ -17,7 +17,7 @@ from qbench_quantizers.methods.layerwise import HESSIAN_BYTES
 from qbench_quantizers.methods.rotating.statistics import WIDEST_BAND
 from qbench_quantizers.planning.methods import Qronos, Yaqa, steps_of
 from qbench_quantizers.planning.rotations import SpinQuant
-from qbench_quantizers.planning.scheme import Scheme
+from qbench_quantizers.planning.scheme import KEEP, Scheme
 
 _USUAL_TOKENS = 512
 _BLOCK_SQUARES = 12  # a usual block's parameters, over the square of the model's width
@@ -25,6 +25,7 @@ _LOGIT_SLICES = 3  # the reference's, the cell's, and a copy that either is made
 _ACTIVATIONS = 32  # hidden states that are alive inside a block, most of them in its MLP
 _LEARNING_BYTES = 6  # for each weight: its level and drift, and its share of a scale and of Adam's moments
 _HESSIAN_COPIES = 4  # of the one that is being factorized
+_HEAD_COPIES = 6  # in float32, while a rounder works on it
 _MATCHING_COPIES = 2  # times as many, where a weight is matched to the float model's outputs first
 _MATCHING_STATES = 10  # hidden states then: the float model's too, and what it has inside one block
 
@@ -61,6 +62,7 @@ class Room:
         tokens, text = options.longest or _USUAL_TOKENS, skeleton.config.get_text_config()
         self._width: int = getattr(text, "hidden_size", None) or math.isqrt(self.largest_block // _BLOCK_SQUARES)
         logits = _LOGIT_SLICES * min(tokens, slice_length(skeleton.config)) * text.vocab_size
+        self._head: int = 4 * text.vocab_size * self._width
         self._backward: int = (
             4 * tokens * (_LOGIT_SLICES * text.vocab_size + len(self._stacked) * _ACTIVATIONS * self._width)
         )
@@ -90,6 +92,8 @@ class Room:
                 by_width[shape[-1]] += 4 * shape[:-2].numel() * shape[-1] ** 2
             largest = copies * 4 * max(by_width, default=0) ** 2
             most = max(most, min(sum(by_width.values()), HESSIAN_BYTES) + largest)
+        if rounder is not None and (scheme.mix or scheme.head not in (None, KEEP)):
+            most = max(most, _HEAD_COPIES * self._head)
         # The backward pass is over before the first block is rounded, but its curvatures stay.
         return (
             max(most, self._backward) + min(CURVATURE_BYTES, 8 * self.parameters) if isinstance(rounder, Yaqa) else most
