@@ -88,8 +88,8 @@ class _Rounder(NamedTuple):
 
 # The gains are rough, since they only have to rank plans. The costs were fitted on SmolLM2-135M and GPT-2.
 _ROUNDERS = {
-    "yaqa": _Rounder(0.115, 1.5, 0.94, 0.1, 5.8, 2.5, 2.5, 4.0, 2.8),
-    "qronos": _Rounder(0.14, 1.5, 0.9, 0.12, 4.3, 0, 2.0, 4.0, 2.1),
+    "yaqa": _Rounder(0.115, 1.5, 0.94, 0.02, 5.8, 2.5, 2.5, 4.0, 2.8),
+    "qronos": _Rounder(0.14, 1.5, 0.9, 0.04, 4.3, 0, 2.0, 4.0, 2.1),
     "gptq": _Rounder(0.25, 1.0, 0.75, 0.17, 3.8, 0, 1.0, 1.0, 1.2),
     IMATRIX: _Rounder(1.0, 0.02, 1, 0, 1.1, 0, 0, 0, 0),
 }
