@@ -61,6 +61,7 @@ def test_generate_gives_what_it_gives_with_no_cache(format, options):
     assert torch.equal(model.generate(ids, **options, **settings), expected)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_steps_over_a_static_cache_compile_into_one_graph():
     model, ids = quantized("int4", num_hidden_layers=1).double(), token_ids()

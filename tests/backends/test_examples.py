@@ -54,6 +54,7 @@ def log_probabilities(model):
         return torch.cat([model(input_ids=row).logits[0, :-1] for row in ids]).double().log_softmax(1)
 
 
+@pytest.mark.slow
 def test_the_backend_is_scored_and_says_why_it_is_not_timed(project):
     results = qbench.run(write_suite(project, BFLOAT16, FIDELITY, CLOZE, SPEED, schemes=["int8", "narrow"]))
     _, wide, narrow = results.cells
@@ -100,6 +101,7 @@ def test_a_backend_with_no_float_model_has_rates_and_no_speed_up(project, cli, e
     assert "bfloat16's" not in Path("results/suite/report.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_measurement_is_paired_gated_reported_and_keyed_apart(project, cli, examples, measured, monkeypatch):
     gate = '[[gates]]\nmetric = "confidence.entropy.delta"\nmax = 0.5'
     suite = write_suite(project, CONFIDENCE, FIDELITY, gate)
@@ -143,6 +145,7 @@ def test_a_measurement_without_its_text_is_null_with_a_reason(project):
     assert cell.metrics["confidence.entropy"].reason == "it needs a [fidelity] section"
 
 
+@pytest.mark.slow
 def test_the_workload_scores_an_image_encoder(project):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = seeded(transformers.ViTModel, transformers.ViTConfig(image_size=32, patch_size=16, **sizes))

@@ -145,6 +145,7 @@ def test_a_tuned_prompt_is_refused(project):
         merged(project)
 
 
+@pytest.mark.slow
 def test_a_suite_scores_an_adapter_alone_or_beside_its_weights_and_follows_its_base(project, measured):
     train(language_model(), lora(), "alone")
     shutil.copytree("alone", shutil.copytree("tiny", "beside"), dirs_exist_ok=True)
@@ -161,6 +162,7 @@ def test_a_suite_scores_an_adapter_alone_or_beside_its_weights_and_follows_its_b
     assert {cell for cell, _ in measured} == {"alone::baseline", "alone::int8"}
 
 
+@pytest.mark.slow
 def test_convert_export_and_load_take_an_adapter(project, cli):
     train(language_model(), lora(), "tuned")
     merged_by_hand("tuned", "expected")
@@ -244,6 +246,7 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
+@pytest.mark.slow
 def test_a_base_with_its_own_code_is_merged_only_when_trusted(project, cli):
     train(language_model(), lora(), "tuned")
     merged_by_hand("tuned", "expected")

@@ -223,6 +223,7 @@ def test_a_quantized_checkpoint_that_would_not_run_as_it_is_meant_is_refused(tmp
         outside.load_checkpoint(tmp_path, "float32", CPU, False)
 
 
+@pytest.mark.slow
 def test_a_quantized_checkpoints_pattern_that_would_hang_is_refused(folder):
     edit_config(
         folder, quantization_config={"quant_method": "compressed-tensors", "ignore": ["re:(.|.|.)*(.*)*\\d{9}"]}

@@ -48,6 +48,7 @@ def plain_kl(rows, scheme="int4"):
     return pd.DataFrame(found, columns=["kl", "position", "category"])
 
 
+@pytest.mark.slow
 def test_kl_is_the_mean_over_the_assistants_tokens_in_all_and_in_each_part(chat, cli):
     gate = '[[gates]]\nmetric = "KL[code]"\nmax = 1'
     result = cli("run", write_suite(".", ALL, gate, models=[chat], schemes=["int4"]))
@@ -68,6 +69,7 @@ def test_kl_is_the_mean_over_the_assistants_tokens_in_all_and_in_each_part(chat,
     assert "KL by category" in Path("results/suite/report.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_data_set_of_conversations_gives_the_files_figures(chat):
     Path("org/chats").mkdir(parents=True)
     pd.DataFrame(ROWS[::-1]).to_parquet("org/chats/test.parquet")
@@ -77,6 +79,7 @@ def test_a_data_set_of_conversations_gives_the_files_figures(chat):
     assert sum(runs[0].cells[1].samples.fidelity.positions) == 300
 
 
+@pytest.mark.slow
 def test_llama_cpp_scores_the_same_tokens(chat):
     require_llama_cpp_python()
     table = scheme_table("theirs", mix="q8_0", runtime="llama.cpp")
@@ -131,6 +134,7 @@ def test_calibration_reads_whole_conversations_and_none_that_is_scored(project):
     assert 0 < len(scored) < len(rows)
 
 
+@pytest.mark.slow
 def test_a_method_calibrates_on_conversations_and_an_export_gets_the_same_codes(chat, cli):
     write_records("other.jsonl", conversations(8, seed=1))
     sections = scheme_table("mine", weights="int4", method="gptq"), ALL, '[calibration]\ntext = "other.jsonl"'
@@ -148,6 +152,7 @@ def test_explain_gives_the_runs_kl(chat, cli):
     assert sum(one["kl"] for one in found["parameters"]) == pytest.approx(found["kl"]["value"], rel=0.35)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [("--bits", "6"), pytest.param(("--max-kl", "0.05"), marks=pytest.mark.slow)])
 def test_search_holds_conversations_out_and_its_recipe_runs(chat, cli, budget):
     write_records("chats.jsonl", conversations(90))

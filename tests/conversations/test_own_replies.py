@@ -148,6 +148,7 @@ def test_a_gate_says_that_the_replies_differ_and_its_remedy_works(project):
     assert qbench.run(kept, baseline="before").cells[1].gates[0].observed.value is not None
 
 
+@pytest.mark.slow
 def test_kl_is_over_the_replies_that_the_float_model_samples(project, cli):
     cell = qbench.run(write_suite(".", OWN, models=[chat := save_chat_model()], schemes=["int4"])).cells[1]
     tokenizer, floats, model, found = chat_tokenizer(), chat_model(), chat_model(), []

@@ -53,6 +53,7 @@ def test_gpt2s_head_is_named_under_an_int8_head(cli, tmp_path, monkeypatch):
     assert found["parameters"][0]["kl"] > 0.8 * sum(one["kl"] for one in found["parameters"])
 
 
+@pytest.mark.slow
 def test_the_kl_and_the_flips_are_those_that_the_suite_measures(cli, project):
     write_data(project / "data")
     write_tasks(project / "tasks", project / "data")
@@ -119,6 +120,7 @@ def test_files_and_other_libraries_are_explained(cli, project, scheme):
     assert sum(one["kl"] for one in found["parameters"]) == pytest.approx(found["kl"]["value"], rel=0.3)
 
 
+@pytest.mark.slow
 def test_what_the_ranking_cannot_see_is_said(cli, project):
     _, output = explained(
         cli, "tiny", '{weights="int8", kv_cache="int4"}', *QUICK[:4], "--tasks", "arc_easy", "-o", "out"

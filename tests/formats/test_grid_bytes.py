@@ -45,6 +45,7 @@ def lattice_levels(kind):
     return np.array(list(itertools.product(range(levels), repeat=size)))[:, ::-1]
 
 
+@pytest.mark.slow
 @each_kind
 def test_bytes_equal_llama_cpp(kind):
     weight = every_weight(3, 512)

@@ -15,6 +15,7 @@ def shipping(project, weights, *sections, write=write_fake_suite):
     return write(project, f'[scheme.ship]\nweights = "{weights}"', FIDELITY, *sections, schemes=["ship"])
 
 
+@pytest.mark.slow
 def test_a_planted_regression_fails_and_an_unchanged_run_passes(project, cli):
     first = cli(
         "run", shipping(project, "int8", REGRESSION, write=write_suite), "--out", "main", "--first-baseline", "-v"

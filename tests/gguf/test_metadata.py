@@ -183,6 +183,7 @@ def test_tensors_that_a_file_has_no_place_for_are_left_out_only_on_request(tmp_p
     assert "v_head" in convert(weights.parent, tmp_path / "file.gguf", partial=True).notices[0]
 
 
+@pytest.mark.slow
 def test_a_wrong_file_fails_its_cells_in_every_runtime_and_again_from_the_cache(project, monkeypatch):
     install_runtime(project / "site", monkeypatch)
     good = open_model(chat_file(project))

@@ -69,6 +69,7 @@ def test_every_mix_without_an_imatrix_is_the_same_file_or_refused_by_both(file, 
     assert refused < needy if file == "fallbacks" else refused == needy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", FILES)
 def test_every_quick_mix_with_an_imatrix_is_the_same_file(file, tmp_path):
     source, imatrix, _ = make(tmp_path, file)

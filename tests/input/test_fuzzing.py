@@ -114,6 +114,7 @@ def test_the_suite_that_is_edited_is_valid(tmp_path):
     assert len(load_suite(tmp_path / "suite.toml", Cache(tmp_path)).cells) == 13
 
 
+@pytest.mark.slow
 @fuzzing(1000)
 @given(edits_of(SUITE, values))
 def test_a_suite(tmp_path, document):

@@ -18,6 +18,7 @@ from suite_files import CLOZE, SPEED, language_model, save_checkpoint, write_sui
 NAMES = [*AWKWARD_NAMES, "$(touch made)", "`touch made`", "a\nSUITE\ntouch made", "it's", "a (b) or c", "\U000e0001"]
 
 
+@pytest.mark.slow
 def test_following_the_command_reproduces_the_cell(project, cli, tmp_path):
     (project / "my text.txt").write_text(evaluation_text()[:9000], encoding="utf-8")
     scheme = """[scheme."My $(mix) 'x'"]
@@ -52,6 +53,7 @@ def test_following_the_command_reproduces_the_cell(project, cli, tmp_path):
     assert {entry.format for entry in again.plan} == {None, "mxfp4", "int8", "fp8"}
 
 
+@pytest.mark.slow
 def test_a_row_of_conversations_is_reproduced_and_names_no_category(project, cli):
     write_records("chats.jsonl", [row | {"category": f"secret {n % 2}"} for n, row in enumerate(conversations())])
     fidelity = '[fidelity]\ntext = "chats.jsonl"\ntokens = 600'
@@ -65,6 +67,7 @@ def test_a_row_of_conversations_is_reproduced_and_names_no_category(project, cli
     assert load_results(Path("again")).cells[1].value("kl") == row["metrics"]["kl"]["value"] > 0
 
 
+@pytest.mark.slow
 def test_the_command_still_reproduces_after_the_hubs_branch_has_moved(project, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     repository = tmp_path / "hub" / "models--org--m"

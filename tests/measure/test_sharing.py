@@ -54,6 +54,7 @@ def test_every_architecture_scores_as_unshared(name):
     assert share < 0.6 or name not in SHARING
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(
     name=st.sampled_from([name for name in VARIANTS if name not in ("mamba", "jamba", "rwkv")]),

@@ -6,6 +6,7 @@ from runtime_suites import scheme_table
 METHODS = {"nearest": "rtn", "gptq": "gptq", "smoothed": "smoothquant+gptq", "rotated": "hadamard"}
 
 
+@pytest.mark.slow
 def test_a_suite_calibrates_each_method_and_measures_error_against_the_same_weights(project):
     tables = [scheme_table(name, weights="int4", method=method) for name, method in METHODS.items()]
     head = f'models = ["./tiny"]\nschemes = {list(METHODS)}\n[calibration]\ntokens = 512\ncontext = 64\n'

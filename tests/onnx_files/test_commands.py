@@ -109,6 +109,7 @@ def test_names_stay_text(cli):
         assert "\\x1b[31m[bold]w\\nerror" in cli("onnx", command, "m.onnx").output
 
 
+@pytest.mark.slow
 def test_benchmark_sees_a_slower_and_larger_model(cli):
     def chain(path, length):
         names = ["x", *map(str, range(length - 1)), "y"]
@@ -128,6 +129,7 @@ def test_benchmark_sees_a_slower_and_larger_model(cli):
     assert abs(found["outputs"]["y"]["cosine"]["value"]) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("maker", ["qbench", "dynamic"])
 def test_benchmark_finds_each_tensors_error(cli, maker, monkeypatch):
     monkeypatch.setattr("qbench.onnx._figures._PROCESSES", 1)
@@ -150,6 +152,7 @@ def test_benchmark_finds_each_tensors_error(cli, maker, monkeypatch):
     assert "Unchanged: 1 tensor." in cli("onnx", "benchmark", "m.onnx", "q.onnx", "--rounds", 4).output
 
 
+@pytest.mark.slow
 def test_no_command_imports_torch():
     np.save("x.npy", normal(2, 3, 16, 16))
     script = f"""

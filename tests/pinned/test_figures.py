@@ -93,11 +93,13 @@ def write_gguf(cli):
     assert cli("gguf", "quantize", "f32.gguf", "q4.gguf", "q4_k_m").code == 0
 
 
+@pytest.mark.slow
 def test_causal_lm_in_torch(llama, assert_pinned):
     tasks, speed = tasks_section("pick", "guess", "roll", "write"), SPEED + "batch = [1, 2]"
     assert_pinned(run(FIDELITY, tasks, speed, GATE, models=["./llama"], schemes=["int4"]))
 
 
+@pytest.mark.slow
 def test_calibrated_schemes_files_and_torchao(llama, cli, assert_pinned):
     write_gguf(cli)
     schemes = {
@@ -112,6 +114,7 @@ def test_calibrated_schemes_files_and_torchao(llama, cli, assert_pinned):
     assert_pinned(found, {"gptq|imatrix|static": ROUNDING})
 
 
+@pytest.mark.slow
 def test_llama_cpp(llama, cli, assert_pinned):
     require_llama_cpp_python()
     write_gguf(cli)
@@ -137,6 +140,7 @@ def test_seq2seq(llama, assert_pinned):
     assert_pinned(run(tasks_section("pick", "guess"), SPEED, models=[entry("./t5", "seq2seq")], schemes=["int4"]))
 
 
+@pytest.mark.slow
 def test_classifier_in_torch_and_onnx_runtime(project, assert_pinned):
     files.save(files.bert(hf.BertForSequenceClassification, num_labels=3), "bert")
     files.write_reviews()
@@ -155,6 +159,7 @@ def test_embedder(project, assert_pinned):
     assert_pinned(run(models=[entry("./bert", "embeddings", "'reviews'")], schemes=["int3"]))
 
 
+@pytest.mark.slow
 def test_function_and_onnx_file(project, assert_pinned):
     """The same network twice. The file has no processor, so its images are prepared as for ImageNet."""
     rng, weights = np.random.RandomState(0), {}

@@ -372,6 +372,7 @@ def test_the_schema_is_printed_by_its_module():
     assert "format_version" in json.loads(python("-m", "qbench.store.json_schema"))["properties"]
 
 
+@pytest.mark.slow
 def test_each_entry_point_group_is_read(project, site, monkeypatch):
     """In a new process, since a process looks for plug-ins once. `site` has the format nf4."""
     (info := site / "mine-1.dist-info").mkdir()

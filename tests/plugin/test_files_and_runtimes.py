@@ -11,6 +11,7 @@ LOOSE = [{"metric": "kl", "max": 10}]
 WINDOWS = {"tokens": 512, "context": 64, "protocol": "llama-perplexity"}
 
 
+@pytest.mark.slow
 def test_the_fixture_gives_a_suites_figures_for_a_file_and_a_calibrated_mix(project, checker):
     (project / "seen.txt").write_text(evaluation_text()[:2000])
     file, steered = {"file": gguf_of(project / "tiny", "Q4_0").name}, {"mix": "q4_0", "method": "imatrix"}

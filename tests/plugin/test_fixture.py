@@ -119,6 +119,7 @@ def test_inconclusive_fails_or_warns(checker, project):
         checker.check(*arguments, gates=[{**LOOSE[0], "inconclusive": "warn"}], fidelity=two_windows)
 
 
+@pytest.mark.slow
 def test_a_skipped_task_warns_and_fails_a_gate_that_needs_it(checker, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", Path("no-data"))
     arguments, tasks = (language_model(), tiny_tokenizer(), "int8"), {"names": "arc_easy"}
@@ -128,6 +129,7 @@ def test_a_skipped_task_warns_and_fails_a_gate_that_needs_it(checker, monkeypatc
         checker.check(*arguments, gates=[{"metric": "arc_easy.acc", "min": 0}], tasks=tasks)
 
 
+@pytest.mark.slow
 def test_a_planted_slowdown_fails_a_speed_gate_and_reaches_pytest_benchmark(project, run_pytest):
     (project / "test_own.py").write_text(
         "import copy, time\n"

@@ -54,6 +54,7 @@ def job(project, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_the_first_run_warns_and_a_later_regression_fails_with_a_summary(project, job, cli):
     def run_with(weights, ref="refs/heads/main"):
         write_fake_suite(project, f'[scheme.ours]\nweights = "{weights}"', GATE, schemes=["ours"])

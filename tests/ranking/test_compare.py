@@ -56,6 +56,7 @@ def names(suite):
     return [cell.scheme_name for cell in suite.cells[1:]]
 
 
+@pytest.mark.slow
 def test_a_folder_is_ranked_and_its_broken_and_foreign_files_get_rows(published, cli, measured, monkeypatch):
     (published / "m-F32.gguf").unlink()
     edited(published / "m-Q8_0.gguf", "eyes.gguf", {"general.architecture": Value.of("clip")})

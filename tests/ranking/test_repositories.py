@@ -37,6 +37,7 @@ def on_disk():
     return sorted(one.name for folder in ("../hub", "../cache") for one in Path(folder).rglob("m-*.gguf"))
 
 
+@pytest.mark.slow
 def test_sizes_come_first_each_download_is_dropped_and_a_rerun_downloads_nothing(served, published, cli, measured):
     (published / "mmproj-F16.gguf").write_bytes(b"never read")
     (published / "m-cut.gguf").write_bytes((published / "m-Q4_0.gguf").read_bytes()[:-100])

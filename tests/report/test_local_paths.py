@@ -46,6 +46,7 @@ def test_a_run_with_paths_of_every_kind(project, cli, tmp_path):
     assert 'path = \\"./outside\\"' in Path("site/leaderboard.json").read_text()
 
 
+@pytest.mark.slow
 def test_the_published_folder_holds_no_path_though_it_holds_the_results(project, cli, tmp_path):
     (secret := tmp_path / "secret").mkdir()
     shutil.copytree("tiny", secret / "model")

@@ -220,6 +220,7 @@ _NUMBERS = st.sampled_from([0, 1, 5e-324, 1e308]) | st.floats(-1e300, 1e300) | s
 _METRICS = st.builds(Metric, value=_NUMBERS, low=st.none() | _NUMBERS, high=st.none() | _NUMBERS)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=20)
 @given(
     st.lists(
@@ -323,6 +324,7 @@ def test_a_cache_that_cannot_be_written_stops_no_plot(tmp_path, monkeypatch):
     assert "<svg" in render_html(Report(results_of(sample_cells(RECIPES[:1], batches=(), windows=0))))
 
 
+@pytest.mark.slow
 def test_a_run_draws_each_plot_once_and_a_cached_run_does_not_import_matplotlib(project, cli, monkeypatch):
     titles, draw = [], drawing.draw
     monkeypatch.setattr("qbench.report.views.page.model_plots", model_plots)  # which `project` leaves out

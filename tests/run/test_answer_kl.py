@@ -56,6 +56,7 @@ def plain_kl(project, scheme, start=""):
     ]
 
 
+@pytest.mark.slow
 def test_it_is_the_mean_kl_over_choices_and_is_gated_reported_and_ranked(tasks):
     gates = (
         '[[gates]]\nmetric = "both.answer_kl"\nmax = 0.005\n[[gates]]\nmetric = "pick.answer_kl"\nmax_regression = "5%"'

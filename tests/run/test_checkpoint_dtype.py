@@ -186,6 +186,7 @@ def test_torchao_leaves_its_floats_in_the_checkpoints_dtype(half):
     assert_computes_as(model, expected)
 
 
+@pytest.mark.slow
 def test_a_suite_gives_the_float32_models_quality_at_the_checkpoints_size(project, half, cli):
     tables = {"gptq": 'weights = "int4"\nmethod = "gptq"', "steered": 'mix = "q4_0"\nmethod = "imatrix"'}
     sections = [f"[scheme.{name}]\n{keys}\n" for name, keys in tables.items()]
@@ -234,6 +235,7 @@ def test_quantizers_still_act_on_the_inputs_of_narrow_weights(half, scheme):
     assert distance < 0.01 * effect
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("save", "workload"),
     [(save_bert, "text-classification"), (save_resnet, "image-classification"), (save_t5, "seq2seq")],

@@ -37,6 +37,7 @@ def many_models(project, count):
     return write_suite(project, FIDELITY, '[[gates]]\nmetric = "kl"\nmax = 1', models=models, name=f"of{count}")
 
 
+@pytest.mark.slow
 def test_it_needs_neither_transformers_nor_a_fork_server(project):
     write_fake_suite(project, FIDELITY, SPEED)
     done = subprocess.run([sys.executable, "-c", _IN_A_NEW_PROCESS], capture_output=True, text=True)
@@ -76,6 +77,7 @@ def test_the_callers_own_thread_count_is_not_recorded_for_later_workers(project,
     assert qbench.run(write_suite(project), keyword="baseline").environment["threads"] != 999
 
 
+@pytest.mark.slow
 def test_a_cached_runs_work_is_in_proportion_to_its_cells(project, cli):
     """Calls are counted, since a clock would follow the machine's load."""
     calls = []

@@ -74,6 +74,7 @@ def edit_weights(folder, edit):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
+@pytest.mark.slow
 def test_broken_checkpoints_fail_their_own_cells_only(project, cli):
     name = "model.layers.0.mlp.up_proj.weight"
     for folder in ("cut", "nan", "gap"):
@@ -180,6 +181,7 @@ def test_a_killed_fork_server_is_started_again(tmp_path, monkeypatch):
         assert server.fork().request("math:sqrt", 9) == 3
 
 
+@pytest.mark.slow
 def test_a_cached_run_and_the_commands_on_stored_results_import_nothing_heavy(project):
     suite = write_suite(project, FIDELITY, SPEED, '[tasks]\nlimit = 4\n[[gates]]\nmetric = "kl"\nmax = 1')
     qbench.run(suite)

@@ -49,6 +49,7 @@ METRICS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_run_measures_everything_and_writes_every_report(project, cli):
     result = cli("run", write_suite(project, FIDELITY, CLOZE, SPEED + "batch = [1, 2]", schemes=["int8", "mxfp4"]))
     assert result.code == 0, result.output
@@ -104,6 +105,7 @@ def test_a_half_precision_checkpoint_keeps_its_size_and_computes_in_float32_unle
     assert 0 < packed.value("kl") < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_falls_by_the_bytes_saved(project):
     save_checkpoint(project / "wide", language_model(hidden_size=1024, intermediate_size=4096, vocab_size=8192))

@@ -32,6 +32,7 @@ def test_collect_only_lists_cells_and_touches_nothing(project, cli, measured):
     assert cli("run", suite, "-k", "nothing").code == 5
 
 
+@pytest.mark.slow
 def test_each_measurement_is_cached_alone(project, measured):
     first = qbench.run(write_suite(project, FIDELITY, SPEED))
     assert steps(measured) == {"weights", "fidelity", "memory", "speed"}
@@ -46,6 +47,7 @@ def test_each_measurement_is_cached_alone(project, measured):
     assert steps(measured) == {"weights", "fidelity"}
 
 
+@pytest.mark.slow
 def test_the_cache_follows_content_and_not_paths(project, measured):
     (project / "text.txt").write_text(evaluation_text()[:4000])
     suite = write_suite(project, OWN_TEXT)
@@ -63,6 +65,7 @@ def test_the_cache_follows_content_and_not_paths(project, measured):
     assert len(set(kls)) == 3
 
 
+@pytest.mark.slow
 def test_other_code_repeats_everything_and_another_machine_only_what_depends_on_it(project, measured, monkeypatch):
     suite = write_suite(project, FIDELITY, SPEED)
     qbench.run(suite)

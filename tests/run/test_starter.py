@@ -8,6 +8,7 @@ from qbench.suite.load import load_suite
 from suite_files import language_model, save_checkpoint, stored_cells
 
 
+@pytest.mark.slow
 def test_the_starter_runs_and_so_do_its_commented_lines(project, cli):
     save_checkpoint(project / 'my "modèle"', language_model(initializer_range=0.02))
     done = cli("init", "sub dir/first.toml", "--model", 'my "modèle"')

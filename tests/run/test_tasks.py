@@ -18,6 +18,7 @@ from suite_files import FIDELITY, language_model, tiny_tokenizer, write_fake_sui
 from task_kinds import CHAT_TEMPLATE, CHOICE, WORDS, tasks_section, write_data, write_tasks
 
 
+@pytest.mark.slow
 def test_every_kind_of_task_scores_as_in_stock_lm_eval(project):
     write_data(project / "data/org/set")
     write_tasks(project / "tasks", "org/set")
@@ -47,6 +48,7 @@ def test_every_kind_of_task_scores_as_in_stock_lm_eval(project):
     assert packed.value("roll.bits_per_byte.recovery") == pytest.approx(ratio)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bos", ["added", "unused"])
 def test_chat_templates_score_as_in_stock_lm_eval(project, bos):
     write_data(project / "data/org/set")
@@ -79,6 +81,7 @@ def test_chat_templates_score_as_in_stock_lm_eval(project, bos):
     assert (plain.protocol["tasks"].get("chat_template"), chat.protocol["tasks"]["chat_template"]) == (None, True)
 
 
+@pytest.mark.slow
 def test_template_arguments_reach_the_prompts_and_make_runs_incomparable(project):
     write_data(project / "data/org/set")
     write_tasks(project / "tasks", "org/set")

@@ -15,6 +15,7 @@ STEERED = scheme_table("steered", weights="q4_0", method="imatrix")
 SMALL = "[calibration]\ntokens = 512\n"
 
 
+@pytest.mark.slow
 def test_a_cell_holds_the_bytes_of_the_library_call_and_calibrates_once_for_all(project, monkeypatch):
     calls, call = [], ProcessWorker.request
     monkeypatch.setattr(
@@ -52,6 +53,7 @@ def test_every_iq_and_ternary_type_runs_in_a_suite_and_names_its_kernel(project)
     assert all(kernel.startswith(("fused", "torch reference")) for kernel in cell.kernels.values())
 
 
+@pytest.mark.slow
 def test_calibration_is_in_the_keys_of_its_own_cells_only(project, measured):
     def run(text, tokens):
         (project / "own.txt").write_text(text)
@@ -66,6 +68,7 @@ def test_calibration_is_in_the_keys_of_its_own_cells_only(project, measured):
     assert run(text[:900], 96) == run(text[9:900], 96) == {"tiny::steered"}
 
 
+@pytest.mark.slow
 def test_calibration_leaves_out_the_fidelity_text_and_a_tasks_items(project):
     items = "\n".join(f"{item['passage']} {item['word']}" for item in python_docs.cloze_items()[:8])
     scored = tiny_tokenizer().decode(tiny_tokenizer().encode(python_docs.evaluation_text())[:512])

@@ -14,6 +14,7 @@ from runtime_suites import gguf_of, scheme_table
 from suite_files import CLOZE, FIDELITY, SPEED, language_model, save_checkpoint, write_suite
 
 
+@pytest.mark.slow
 def test_llama_quantizes_file_scores_as_the_same_mix_does(project, monkeypatch):
     file = gguf_of(project / "tiny", "Q4_0")
     suite = write_suite(project, scheme_table("file", file=file.name), FIDELITY, CLOZE, SPEED, schemes=["file", "q4_0"])

@@ -79,6 +79,7 @@ def test_conversations_are_scored_on_the_checkpoints_tokens(project):
     assert llama.value("perplexity") == pytest.approx(torch.value("perplexity"), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_file_of_another_model_is_its_own_error_and_wrong_metadata_fails(project):
     source = chat_file(project)
     tokens = open_model(source).metadata["tokenizer.ggml.tokens"]

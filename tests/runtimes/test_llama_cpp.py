@@ -79,6 +79,7 @@ def test_generation_follows_the_tasks_settings_as_in_torch(pair, settings):
     assert ours.generate_until(requests) == theirs.generate_until(requests) != ["", ""]
 
 
+@pytest.mark.slow
 def test_a_float_file_has_every_measurement_and_the_baselines_figures(project, cli):
     require_llama_cpp_python()
     write_data(project / "org/set")
@@ -101,6 +102,7 @@ def test_a_float_file_has_every_measurement_and_the_baselines_figures(project, c
     assert cell.protocol["runtime"]["version"].startswith("llama-cpp-python 0.")
 
 
+@pytest.mark.slow
 def test_a_mix_has_the_blocks_of_its_torch_cell_and_is_converted_once(project, monkeypatch):
     require_llama_cpp_python()
     calls, call = [], ProcessWorker.request
@@ -133,6 +135,7 @@ def test_llama_cpps_switches_are_in_its_keys(tmp_path, monkeypatch):
     assert backend_build("llama.cpp", cache)["fingerprint"] != plain["fingerprint"]
 
 
+@pytest.mark.slow
 def test_a_file_that_llama_cpp_refuses_is_that_cells_error_with_its_reason(project):
     require_llama_cpp_python()
     file = open_model(gguf_of(project / "tiny", "f32"))
@@ -171,6 +174,7 @@ def test_a_build_with_a_gpu_names_it_in_its_keys_unless_the_cpu_is_asked_for(tmp
     assert [build.get("device") for build in builds] == ["2 x Big, Small", "Small", None]
 
 
+@pytest.mark.slow
 def test_a_process_apart_lists_the_gpus_where_the_build_has_a_library_for_one(monkeypatch):
     require_llama_cpp_python()
     version, libraries = llama_library.installed()

@@ -31,6 +31,7 @@ PRINTED = {
 PROTOCOL = 'protocol = "llama-perplexity"\n'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bos", "context"), [("added", 64), ("unused", 63)])
 def test_perplexity_and_every_kl_percentile_are_the_programs(project, bos, context):
     save_checkpoint(project / "tiny", bos=bos)
@@ -74,6 +75,7 @@ def test_windows_are_whole_and_hold_one_bos_at_most(context, spare, adds_bos):
 MODEL = language_model()
 
 
+@pytest.mark.slow
 def test_protocols_are_never_compared_or_ranked_together(project, cli, tmp_path):
     gate = '[[gates]]\nmetric = "kl"\nmax_regression = "1000%"'
     papers = qbench.run(

@@ -28,6 +28,7 @@ def uniform(project, tmp_path, monkeypatch):
     return install_runtime(tmp_path / "site", monkeypatch)
 
 
+@pytest.mark.slow
 def test_a_runtime_that_disagrees_is_measured_gated_and_flagged_everywhere(project, uniform, cli, tmp_path):
     gate = '[[gates]]\nschemes = "outside"\nmetric = "Runtime_KL"\nmax = 0.05'
     done = cli("run", write_suite(project, TABLE, FIDELITY, SPEED, gate, schemes=["q8_0", "outside"]))
@@ -51,6 +52,7 @@ def test_a_runtime_that_disagrees_is_measured_gated_and_flagged_everywhere(proje
     assert "It needs uniform 1.0" in row["command_note"]
 
 
+@pytest.mark.slow
 def test_a_new_build_repeats_only_its_own_cells_and_a_damaged_file_is_made_again(project, uniform, measured):
     suite = write_suite(project, TABLE, schemes=["q8_0", "outside"])
     first = qbench.run(suite).cells[2]
@@ -62,6 +64,7 @@ def test_a_new_build_repeats_only_its_own_cells_and_a_damaged_file_is_made_again
     assert {cell for cell, _ in measured} == {"tiny::outside"}
 
 
+@pytest.mark.slow
 def test_another_machine_repeats_a_runtimes_fidelity_and_not_torchs(project, uniform, measured, monkeypatch):
     suite = write_suite(project, TABLE, FIDELITY, schemes=["q8_0", "outside"])
     qbench.run(suite)
@@ -72,6 +75,7 @@ def test_another_machine_repeats_a_runtimes_fidelity_and_not_torchs(project, uni
     assert repeated == [("tiny::outside", "fidelity"), ("tiny::outside", "runtime check")]
 
 
+@pytest.mark.slow
 def test_a_mix_keeps_its_fallbacks_and_its_files_size_whatever_the_baselines_dtype(project, uniform):
     table = scheme_table("outside", mix="q4_k_m", runtime="uniform")
     models = ["./tiny", '{ path = "./tiny", name = "half", dtype = "bfloat16" }']
@@ -85,12 +89,14 @@ def test_a_mix_keeps_its_fallbacks_and_its_files_size_whatever_the_baselines_dty
     assert (half.dtype, [notice for notice in half.notices if "rounded" in notice]) == ("bfloat16", [])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_changes_before_its_late_reading_is_not_stored(project, uniform, monkeypatch):
     retrain_before("compare_with_reference", project / "tiny", monkeypatch)
     cell = qbench.run(write_suite(project, TABLE, FIDELITY, schemes=["outside"])).cells[1]
     assert (cell.status, cell.value("kl"), "changed during the run" in cell.reason) == ("error", None, True)
 
 
+@pytest.mark.slow
 def test_a_file_is_said_to_lack_its_models_sliding_window(project, uniform):
     save_checkpoint(project / "tiny", language_model("mistral", sliding_window=16))
     table = scheme_table("outside", file=gguf_of(project / "tiny", "f32").name, runtime="uniform")
@@ -107,6 +113,7 @@ def test_without_a_tokenizer_the_remedy_names_what_needs_one(project, uniform, c
         assert (refused.code, words in refused.output) == (4, True), refused.output
 
 
+@pytest.mark.slow
 def test_a_runtime_that_aborts_ends_only_its_own_cell(project, uniform):
     (uniform / "binary").write_text("abort")
     _, cell, after = qbench.run(write_suite(project, TABLE, schemes=["outside", "int8"])).cells

@@ -49,6 +49,7 @@ def calls(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 def test_bits_go_to_the_sensitive_layer_and_beat_the_uniform_scheme_of_that_size(cli, project):
     model = language_model().requires_grad_(False)
     mlp = model.model.layers[0].mlp
@@ -87,6 +88,7 @@ def test_the_recipe_runs_from_anywhere_with_the_figures_that_the_search_gave(
     assert {row["name"]: row["format"] for row in cell["plan"] if row["format"]} == found["formats"]
 
 
+@pytest.mark.slow
 def test_sensitivities_are_cached_until_the_weights_or_the_text_change(cli, project, calls):
     Path("text.txt").write_text(calibration_text()[:6000])
     options = ("--text", "text.txt", *INTEGERS, *QUICK)
@@ -100,6 +102,7 @@ def test_sensitivities_are_cached_until_the_weights_or_the_text_change(cli, proj
     assert len(calls["costs"]) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [("--bits", "2"), ("--size", "10 kB"), ("--max-kl", "1e-9")])
 def test_a_budget_that_cannot_be_met_gets_the_nearest_that_can(cli, project, budget):
     done = cli("search", "tiny", *budget, *INTEGERS, *QUICK)
@@ -112,6 +115,7 @@ def test_a_budget_that_cannot_be_met_gets_the_nearest_that_can(cli, project, bud
     assert formats.count("int8" if option == "--max-kl" else "int3") >= len(formats) - 2
 
 
+@pytest.mark.slow
 def test_a_kl_limit_is_met_without_much_waste_and_becomes_a_gate(cli, project):
     found, _ = searched(cli, "tiny", "--max-kl", 0.03, *QUICK)
     assert 0.015 < kl_of(found) <= found["measured"]["searched"]["kl"]["high"] <= 0.03
@@ -121,6 +125,7 @@ def test_a_kl_limit_is_met_without_much_waste_and_becomes_a_gate(cli, project):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "bos", "options"),
     [
@@ -153,6 +158,7 @@ def test_llama_quantize_makes_the_tensors_that_were_measured(cli, project, monke
         assert read_tensors(Path("script.gguf")) == read_tensors(ours)
 
 
+@pytest.mark.slow
 def test_experts_that_llama_cpp_would_weigh_otherwise_are_searched_but_make_no_gguf_file(cli, project):
     save_checkpoint(project / "moe", language_model("qwen3_moe"))
     done = cli("search", "moe", "--bits", 6, "--formats", "gguf", *QUICK)
@@ -162,6 +168,7 @@ def test_experts_that_llama_cpp_would_weigh_otherwise_are_searched_but_make_no_g
     assert not Path("recipe.sh").exists()
 
 
+@pytest.mark.slow
 def test_only_an_earlier_searchs_files_are_replaced_or_removed(cli, project):
     Path("recipe.sh").write_text("mine")
     done = cli("search", "tiny", "--bits", 6, "--formats", "gguf", *QUICK)
@@ -177,6 +184,7 @@ def test_only_an_earlier_searchs_files_are_replaced_or_removed(cli, project):
     assert Path("recipe.toml").read_text() == edited
 
 
+@pytest.mark.slow
 def test_the_imatrix_is_of_the_tokens_that_were_measured_whatever_the_files_tokenizer(cli, project):
     """transformers builds GPT-2's tokenizer anew, without the splitting of digits that this file asks for."""
     file, config = project / "tiny/tokenizer.json", project / "tiny/tokenizer_config.json"
@@ -197,6 +205,7 @@ def test_the_imatrix_is_of_the_tokens_that_were_measured_whatever_the_files_toke
     assert read_tensors(Path("a.gguf")) == read_tensors(Path("b.gguf"))
 
 
+@pytest.mark.slow
 def test_gptq_can_be_added_to_a_recipe_as_the_manual_says(cli, project):
     Path("text.txt").write_text(calibration_text()[:6000])
     searched(cli, "tiny", "--bits", 6, "--formats", "gguf", "--text", "text.txt", *QUICK)
@@ -208,6 +217,7 @@ def test_gptq_can_be_added_to_a_recipe_as_the_manual_says(cli, project):
     assert results.resolved_suite["calibration"] == {"text": "./text.txt", "tokens": 512, "context": 64}
 
 
+@pytest.mark.slow
 def test_passages_that_the_held_out_text_repeats_are_not_searched(cli, project):
     scored, rest = (
         tiny_tokenizer().decode(tiny_tokenizer().encode(calibration_text())[:512]),
@@ -228,6 +238,7 @@ def test_passages_that_the_held_out_text_repeats_are_not_searched(cli, project):
     assert (refused.code, "the passages that the held-out text repeats" in refused.output) == (4, True)
 
 
+@pytest.mark.slow
 def test_a_recipe_that_is_tightened_is_scored_on_text_that_had_no_say(cli, project, monkeypatch):
     scored, measure = [], Trials.measure
 
@@ -244,6 +255,7 @@ def test_a_recipe_that_is_tightened_is_scored_on_text_that_had_no_say(cli, proje
     assert "a later part of it" in output
 
 
+@pytest.mark.slow
 def test_no_part_of_a_short_text_is_scored_for_two_recipes(cli, project, monkeypatch):
     """The text is as long as --held-out-tokens, and the searched one repeats its start."""
     held_out = tiny_tokenizer().decode(tiny_tokenizer().encode(evaluation_text())[:1024])

@@ -165,6 +165,7 @@ def test_the_kl_at_some_positions_is_that_of_the_models_own_capped_logits():
     torch.testing.assert_close(loss.terms(batches[0], 1, nullcontext)[1], expected, rtol=1e-2, atol=0)
 
 
+@pytest.mark.slow
 def test_a_suite_fine_tunes(project, cli):
     scheme = '[scheme.tuned]\nweights = "int2"\nmethod = "finetune:steps=100,lr=1e-3"'
     sections = ["[calibration]\ntokens = 4096\ncontext = 64", "[fidelity]\ntokens = 512\ncontext = 64"]

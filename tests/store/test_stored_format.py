@@ -29,6 +29,7 @@ def test_the_published_schema_is_current():
     assert json_schema() == SCHEMA
 
 
+@pytest.mark.slow
 def test_a_fresh_run_and_the_sample_meet_the_schema(project):
     qbench.run(write_suite(project, FIDELITY, CLOZE, SPEED, '[[gates]]\nmetric = "kl"\nmax = 0'))
     for file in (project / "results/suite/results.json", SAMPLE):

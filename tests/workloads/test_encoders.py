@@ -27,6 +27,7 @@ def neighbours(vectors, count):
     return [set(row[1:]) for row in KDTree(directions).query(directions, count + 1)[1]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pooling", "pool"), [("mean", lambda states: states.mean(0)), ("cls", lambda states: states[0])]
 )
@@ -81,6 +82,7 @@ def test_an_encoder_decoder_answers_as_in_lm_evals_own_model(project):
     assert all(peer.startswith(own[:-1]) for own, peer in zip(answers, peers, strict=True))
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_has_tasks_speed_and_calibration_in_a_suite(project):
     save_t5()
     more = "[scheme.gptq]\nweights = 'int4'\nmethod = 'gptq'\n[calibration]\ntokens = 256\ncontext = 32"

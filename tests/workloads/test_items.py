@@ -47,6 +47,7 @@ def test_a_named_split_that_only_repeats_the_scored_one_is_refused():
         divided({"test": range(40)}, calibration_split="test[:8]")
 
 
+@pytest.mark.slow
 @settings(max_examples=12, derandomize=True, deadline=None)
 @given(
     st.lists(st.integers(0, 30), max_size=30),
