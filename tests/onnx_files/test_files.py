@@ -12,7 +12,7 @@ from onnx_graphs import cnn, node, normal, run, save
 from qbench import QbenchError
 from qbench.onnx import info, quantize
 from qbench_quantizers.onnx.graph import files
-from qbench_quantizers.onnx.quantizing import packing
+from qbench_quantizers.onnx.quantizing import storing
 
 EXTERNAL = {"save_as_external_data": True, "location": "weights.bin", "size_threshold": 0}
 
@@ -117,21 +117,22 @@ def test_no_input_is_overwritten(external):
 
 @pytest.mark.parametrize("fault", ["does not run", "returns NaN", "fills the disk"])
 def test_an_output_that_fails_leaves_the_older_one(monkeypatch, fault):
-    real = packing._replacement
+    real = storing._Replacement
 
-    def faulty(model, names, weight, form, codes):
-        tensors, nodes = real(model, names, weight, form, codes)
+    def faulty(model, names, weight, codes, compact):
+        new = real(model, names, weight, codes, compact)
+        tensors, nodes = new.stored, new.nodes
         if fault == "does not run":
             nodes[0].op_type = "Nonsense"
         elif fault == "returns NaN":
             tensors[1].CopyFrom(model.tensor_of(tensors[1].name, np.array(np.nan, np.float32)))
-        return tensors, nodes
+        return new
 
     def full(descriptor):
         raise OSError(28, os.strerror(28))
 
     Path("out.onnx").write_text("older")
-    monkeypatch.setattr(packing, "_replacement", faulty)
+    monkeypatch.setattr(storing, "_Replacement", faulty)
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(QbenchError, match="Free some space" if "disk" in fault else "so it was not written"):
         quantize(cnn("m.onnx"), "out.onnx")

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
     from qbench_quantizers.methods.calibration import Inputs
     from qbench_quantizers.packed import PackedTensor
-    from qbench_quantizers.planning.scheme import Scheme
 
 
 LARGEST_BLOCK = 4096
@@ -43,7 +42,7 @@ class Basis(Protocol):
     @property
     def needs_data(self) -> bool: ...
 
-    def rotate(self, model: "nn.Module", scheme: "Scheme", inputs: Iterable[Any] | None) -> list[str]:
+    def rotate(self, model: "nn.Module", scheme: Any, inputs: Iterable[Any] | None) -> list[str]:
         """Changes the model in place, and returns any notices."""
 
 

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 if TYPE_CHECKING:
     from torch import nn
 
-    from qbench_quantizers.planning.scheme import Scheme
-
 
 @dataclass(frozen=True)
 class Rotate:
@@ -17,7 +15,7 @@ class Rotate:
 
     untie: bool = False
 
-    def rotate(self, model: "nn.Module", scheme: "Scheme", inputs: Iterable[Any] | None) -> list[str]:
+    def rotate(self, model: "nn.Module", scheme: Any, inputs: Iterable[Any] | None) -> list[str]:
         rotate_model = pkgutil.resolve_name("qbench_quantizers.methods.rotating.api:rotate_model")
         notices: list[str] = rotate_model(model, scheme, inputs)
         return notices
