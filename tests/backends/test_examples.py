@@ -86,6 +86,7 @@ def test_what_the_backend_cannot_serve_is_refused_before_any_work(project, cli, 
     assert (result.code, expected in " ".join(result.output.split())) == (4, True), result.output
 
 
+@pytest.mark.slow
 def test_a_backend_with_no_float_model_has_rates_and_no_speed_up(project, cli, examples):
     with (examples / "bfloat16_backend.py").open("a") as source:
         source.write("from qbench.backends import Round\nBfloat16Model.time_round = lambda *_: Round(1, 1, 1)\n")

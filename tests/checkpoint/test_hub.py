@@ -66,6 +66,7 @@ def test_a_slow_hub_is_waited_for(project, hub, commits, monkeypatch):
     assert (found.commit, found.notices) == (commits[1], ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trouble", "cause"), [({"delay": 1}, "did not answer"), ({"status": 503}, "HTTP 503")])
 def test_the_earlier_copy_is_never_used_without_a_word(project, hub, commits, monkeypatch, cli, trouble, cause):
     monkeypatch.setattr(hub_module, "_PATIENT_SECONDS", 0.3)

@@ -131,6 +131,7 @@ def test_buffers_that_older_code_saved_are_passed_over(tmp_path, architecture, n
     assert left_out(read_model(transformers.AutoModelForCausalLM, tmp_path)) == {}
 
 
+@pytest.mark.slow
 def test_towers_heads_and_predictors_are_named_and_change_no_figure(project, folder):
     suite = write_suite(project, FIDELITY)
     clean = qbench.run(suite)
@@ -193,6 +194,7 @@ def test_a_model_that_sees_later_tokens_is_refused_though_its_config_does_not_sa
         check_causal(model)
 
 
+@pytest.mark.slow
 def test_logs_and_results_in_a_models_folder_are_not_part_of_it(project, folder, measured):
     suite = write_suite(folder, models=["."])
     assert qbench.run(suite, out=folder).passed

@@ -144,6 +144,7 @@ def test_a_method_calibrates_on_conversations_and_an_export_gets_the_same_codes(
     assert f"calibrated on {cell.protocol['calibration']['tokens']:,} tokens" in " ".join(result.output.split())
 
 
+@pytest.mark.slow
 def test_explain_gives_the_runs_kl(chat, cli):
     result = cli("explain", chat, "int4", "--text", "chats.jsonl", "--tokens", "100000", "--out", "why")
     assert result.code == 0, result.output

@@ -125,6 +125,7 @@ def test_one_file_of_prompts_serves_both_sections_and_none_is_shared():
         read(20)
 
 
+@pytest.mark.slow
 def test_a_model_answers_once_for_all_cells_and_runs(project, monkeypatch):
     asked, answer = [], FakeModel.answer
     monkeypatch.setattr(FakeModel, "answer", lambda *all: asked.append(all[0].script.seed) or answer(*all))

@@ -71,6 +71,7 @@ def test_the_kl_and_the_flips_are_those_that_the_suite_measures(cli, project):
     assert sum(flipped) == found["items_flipped"]
 
 
+@pytest.mark.slow
 def test_a_suites_protocol_decides_which_positions_are_explained(cli, project):
     save_checkpoint(project / "tiny", bos="added")
     write_suite(project, FIDELITY + 'protocol = "llama-perplexity"', schemes=["int4"])
@@ -102,6 +103,7 @@ def test_the_token_shown_is_the_one_with_the_most_kl_and_text_stays_text(cli, pr
     assert "script" not in tags_of(Path("out/explain.html").read_text())
 
 
+@pytest.mark.slow
 def test_generated_answers_and_whole_texts_are_compared_too(cli, project):
     write_data(project / "data")
     write_tasks(project / "tasks", project / "data")

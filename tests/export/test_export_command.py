@@ -34,6 +34,7 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_flags_give_the_codes_that_python_gives(cli, project):
     done = cli("export", "tiny", "INT4", *FOLDER, "--method", "gptq", "--text", "text.txt", "--tokens", 96, "-c", 32)
     assert done.code == 0, done.output

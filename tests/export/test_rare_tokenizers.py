@@ -52,6 +52,7 @@ def copied(source, out):
     return {file.name for file in out.iterdir()}
 
 
+@pytest.mark.slow
 def test_every_file_that_one_of_transformers_tokenizers_names_is_copied(tmp_path):
     lost, checked = {}, 0
     for number, (model_type, name) in enumerate(TOKENIZER_MAPPING_NAMES.items()):

@@ -72,6 +72,7 @@ def assert_refused_only_if_wrong(skeleton, tables):
     return exported, refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_weights_and_activations_are_refused_just_where_vllm_gets_them_wrong(name, monkeypatch):
     # The names depend on the model alone, and finding them runs its initializers.
@@ -85,6 +86,7 @@ def test_weights_and_activations_are_refused_just_where_vllm_gets_them_wrong(nam
     assert min(exported, refused) > 15
 
 
+@pytest.mark.slow
 def test_caches_heads_and_rules_are_refused_just_where_vllm_gets_them_wrong():
     caches = ("fp8", "fp8:static", "int8", "int8:static", "int4", "fp8:scale=8")
     layers = ("*.q_proj", "*.v_proj", "*.up_proj", "*.down_proj", "*.o_proj", "*.0.self_attn", "*.mlp")

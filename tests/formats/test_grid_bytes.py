@@ -53,6 +53,7 @@ def test_bytes_equal_llama_cpp(kind):
         assert_equals_llama_cpp(kind, weight, sample_importance(name, 512), name)
 
 
+@pytest.mark.slow
 @each_kind
 def test_random_shapes_and_magnitudes_equal_llama_cpp(kind):
     """Far from 1, the searches' products underflow or overflow, and no trial or every trial seems to help."""

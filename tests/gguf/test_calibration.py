@@ -64,6 +64,7 @@ def test_each_experts_means_and_those_beside_a_tower_are_llama_imatrixs(project,
         np.testing.assert_allclose(entry.read(), theirs[name].read(), rtol=5e-3, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "config", "mix"),
     [

@@ -344,6 +344,7 @@ def test_a_terminal_shows_the_time_left(inputs, output, monkeypatch, capsys, cli
     )
 
 
+@pytest.mark.slow
 @linux_only
 def test_memory_stays_within_the_budget_on_a_tensor_many_times_larger(inputs, tmp_path):
     source = write_large_gguf(tmp_path / "in.gguf", {"token_embd.weight": (12000, 4096), "one.row": (1 << 23,)})

@@ -186,6 +186,7 @@ def test_options_that_all_take_effect_get_no_warning(both):
     assert "warning" not in both(f"{options} in.gguf Q4_0")
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=20, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     options=st.lists(

@@ -52,6 +52,7 @@ def assert_same_output(source, mix, imatrix):
     assert_same_file(ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", FILES)
 def test_every_mix_without_an_imatrix_is_the_same_file_or_refused_by_both(file, tmp_path, cli):
     source, _, _ = make(tmp_path, file)
@@ -78,6 +79,7 @@ def test_every_quick_mix_with_an_imatrix_is_the_same_file(file, tmp_path):
             assert_same_output(source, mix, imatrix)
 
 
+@pytest.mark.slow
 def test_an_iq2_mix_with_experts_and_fallbacks_is_the_same_file(tmp_path):
     source, imatrix, _ = make(tmp_path, "fallbacks")
     assert_same_output(source, "iq2_xxs", imatrix)

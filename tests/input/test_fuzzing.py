@@ -151,6 +151,7 @@ def saved(tmp_path_factory):
     return folder, json.loads((folder / "qbench.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @fuzzing(300)
 @given(st.data())

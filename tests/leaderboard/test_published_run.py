@@ -37,6 +37,7 @@ def shown(results):
     return {cell.scheme: cell for cell in results.cells if cell.model == "SmolLM2-135M"}
 
 
+@pytest.mark.slow
 def test_it_is_a_whole_run_of_the_shipped_suite(results, tmp_path):
     suite = load_suite(ROOT / "suites/leaderboard.toml", Cache(tmp_path))
     assert [cell.id for cell in results.cells] == [cell.id for cell in suite.cells]

@@ -90,6 +90,7 @@ def test_a_model_that_rounds_activations_is_held_to_its_own_uncaptured_step(sche
         GraphLoop(model, token_ids(), STEPS, record=stuck)
 
 
+@pytest.mark.slow
 def test_a_compiled_step_can_be_the_one_recorded():
     model, ids = lively(num_hidden_layers=1), token_ids()
     loop = GraphLoop(model, ids, STEPS, loops.CompiledLoop(model, ids, STEPS, backend="aot_eager"), plainly)

@@ -79,6 +79,7 @@ def test_a_step_that_would_decode_a_whole_weight_is_not_compiled():
         loops.CompiledLoop(model, token_ids(batch=1), STEPS, backend="aot_eager")
 
 
+@pytest.mark.slow
 def test_a_compiled_bfloat16_model_keeps_its_dtype_and_is_freed_with_its_loop():
     model, ids = lively("qwen2", WITH_HEAD, num_hidden_layers=1).bfloat16(), token_ids(batch=1)
     loop = loops.CompiledLoop(model, ids, STEPS, backend="aot_eager")

@@ -135,6 +135,7 @@ def test_random_weights(project, assert_pinned):
     assert_pinned(found, {"weight_mse|weight_sqnr_db": ROUNDING})
 
 
+@pytest.mark.slow
 def test_seq2seq(llama, assert_pinned):
     files.save(files.t5(), "t5")
     assert_pinned(run(tasks_section("pick", "guess"), SPEED, models=[entry("./t5", "seq2seq")], schemes=["int4"]))
@@ -206,6 +207,7 @@ def test_explain(llama, cli, assert_pinned):
     assert_pinned({"explain": found | {"tokens": found["tokens"][:4], "items": found["items"][:4]}}, {"shift": 1e-3})
 
 
+@pytest.mark.slow
 def test_search(llama, cli, assert_pinned):
     texts = "--text", "calibration.txt", "--held-out", "scored.txt", "--tokens", 256, "--held-out-tokens", 256, "-c", 64
     done = cli("search", "llama", "--bits", 5, "--formats", "int3,int4,int6", *texts, "--no-compare", "-o", "r.toml")

@@ -129,6 +129,7 @@ def test_an_xdist_worker_refuses_suites(suite, project, run_pytest):
     assert "cannot run under pytest-xdist" in run.output
 
 
+@pytest.mark.slow
 def test_an_unrelated_run_imports_only_the_hooks(tmp_path, site):
     (tmp_path / "pyproject.toml").write_text("[project]\nname = 'shop'")
     (tmp_path / "settings.toml").write_text("models = ['a']\nschemes = ['b']")

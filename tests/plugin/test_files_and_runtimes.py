@@ -44,6 +44,7 @@ def test_the_fixture_refuses_what_it_would_otherwise_ignore(checker):
         checker.check(*given, "q4_0", gates=LOOSE, calibration={})
 
 
+@pytest.mark.slow
 def test_a_cell_whose_runtime_disagrees_passes_with_a_warning(project, run_pytest, tmp_path, monkeypatch):
     install_runtime(tmp_path / "site", monkeypatch)
     done = run_pytest("-q", write_suite(project, scheme_table("out", mix="q8_0", runtime="uniform"), schemes=["out"]))

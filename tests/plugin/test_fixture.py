@@ -34,6 +34,7 @@ def test_the_manuals_example_passes_and_a_failure_has_no_traceback(project, run_
     )
 
 
+@pytest.mark.slow
 def test_figures_equal_a_suites_and_the_callers_state_is_kept(checker, project):
     scheme = '[scheme.custom]\nweights = "mxfp4"\nhead = "int8"'
     expected = run(write_suite(project, scheme, FIDELITY, CLOZE, schemes=["custom"])).cells[1]
@@ -201,6 +202,7 @@ def test_a_copy_that_no_tool_changed_gives_a_warning_and_a_metric_may_be_in_capi
         checker.check(model, tiny_tokenizer(), copy.deepcopy(model), gates={"metric": "KL", "max": 1}, fidelity=SHORT)
 
 
+@pytest.mark.slow
 def test_a_model_in_memory_answers_the_built_in_prompts_as_in_a_suite(checker, project):
     suite = write_suite(project, '[fidelity]\ntext = "self:chat"\ntokens = 64', models=[save_chat_model()])
     fidelity, expected = {"text": "self:chat", "tokens": 64}, run(suite).cells[1]

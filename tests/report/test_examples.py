@@ -75,6 +75,7 @@ def plain_greedy(model, ids, endings):
     return reply
 
 
+@pytest.mark.slow
 def test_the_replies_are_the_greedy_ones_to_the_last_question_of_the_worst_conversations(project, cli):
     rows, tokenizer, models = conversations(8), chat_tokenizer(), [chat_model(), chat_model()]
     write_records("chats.jsonl", rows)

@@ -30,6 +30,7 @@ def test_paths_in_a_message_keep_their_last_name(text, shown, monkeypatch):
     assert shorten_paths(text) == (shown or text)
 
 
+@pytest.mark.slow
 def test_a_run_with_paths_of_every_kind(project, cli, tmp_path):
     secret = tmp_path / "Acme, Inc. secret"
     shutil.copytree("tiny", secret / "outside")

@@ -61,6 +61,7 @@ def test_a_file_that_is_no_script_stops_the_run(project, cli, script, named):
     assert (done.code, "it is no fake model" in done.output, named in done.output) == (4, True, True), done.output
 
 
+@pytest.mark.slow
 def test_beside_a_real_model_it_runs_in_workers_to_the_same_figures(project, monkeypatch):
     requests = record_requests(monkeypatch)
     alone = qbench.run(write_fake_suite(project, FIDELITY)).cells[1]

@@ -34,6 +34,7 @@ def statuses():
     return [cell["status"] for cell in stored_cells().values()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "cause"), [(signal.SIGKILL, "memory ran out"), (signal.SIGSEGV, "Segmentation")])
 def test_a_killed_cell_is_an_error_and_the_others_go_on(project, cli, measured, monkeypatch, number, cause):
     victims = []

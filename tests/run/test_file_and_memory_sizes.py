@@ -17,6 +17,7 @@ def size(pattern):
     return sum(file.stat().st_size for file in Path().glob(pattern))
 
 
+@pytest.mark.slow
 def test_files_are_weighed_on_disk_gated_and_shown(project, cli):
     convert(project / "tiny", project / "half.gguf", "f16")
     qbench.quantize(model := language_model(), "int8")
@@ -37,6 +38,7 @@ def test_files_are_weighed_on_disk_gated_and_shown(project, cli):
         assert f"{size('half.gguf') / 1000:.1f} kB" in Path(page).read_text()
 
 
+@pytest.mark.slow
 def test_an_onnx_export_is_weighed_and_a_cast_baseline_has_no_file(project):
     save_bert("bert")
     models = [entry("./bert", "text-classification"), '{ path = "./tiny", dtype = "bfloat16" }']

@@ -16,6 +16,7 @@ from suite_files import language_model, save_checkpoint, tiny_tokenizer, write_f
 FLOOR = "[fidelity]\ntokens = 384\ncontext = 32\nnoise_floor = true\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
 def test_it_equals_a_plain_computation_on_the_first_windows(project, monkeypatch, stored):
     save_checkpoint("floats", language_model().to(stored))

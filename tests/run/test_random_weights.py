@@ -31,6 +31,7 @@ def inline(config=CONFIG, more=""):
     return f'{{ name = "shape", weights = "random", config = {{ {config} }}{more} }}'
 
 
+@pytest.mark.slow
 def test_random_weights_are_labelled_everywhere_and_never_show_quality(project, cli):
     gate = '[[gates]]\nmetric = "kl"\nmax = 100\n[[gates]]\nmetric = "builtin_cloze.acc"\nmin = -1'
     suite = write_suite(project, FIDELITY, CLOZE, SPEED, gate, models=[inline(), "./tiny"])
@@ -75,6 +76,7 @@ def test_random_weights_are_labelled_everywhere_and_never_show_quality(project, 
     assert recipe["models"][0]["config"] == tomllib.loads(CONFIG.replace(", ", "\n"))
 
 
+@pytest.mark.slow
 def test_a_folder_needs_only_its_config_and_the_weights_are_seeded(project, measured):
     language_model(seed=1).save_pretrained(project / "tiny")
     (project / "bare").mkdir()

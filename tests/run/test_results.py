@@ -92,6 +92,7 @@ def test_size_and_error_follow_from_int8s_definition(project):
     assert "kl" not in row
 
 
+@pytest.mark.slow
 def test_a_half_precision_checkpoint_keeps_its_size_and_computes_in_float32_unless_told(project):
     save_checkpoint(project / "half", language_model().bfloat16())
     models = ["./half", '{ path = "./half", name = "as-is", dtype = "bfloat16" }']

@@ -119,6 +119,7 @@ def test_a_keyword_that_selects_nothing_raises_in_python(project):
         qbench.run(write_fake_suite(project), keyword="nothing")
 
 
+@pytest.mark.slow
 def test_pickled_weights_count_when_a_stray_safetensors_file_lies_beside_them(project):
     (project / "tiny/model.safetensors").unlink()
     save_file({"value": torch.zeros(4, dtype=torch.float16)}, project / "tiny/value_head.safetensors")

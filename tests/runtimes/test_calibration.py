@@ -39,6 +39,7 @@ def test_a_cell_holds_the_bytes_of_the_library_call_and_calibrates_once_for_all(
     assert "calibration" not in plain.protocol
 
 
+@pytest.mark.slow
 def test_every_iq_and_ternary_type_runs_in_a_suite_and_names_its_kernel(project):
     types = ["iq4_nl", "iq4_xs", "iq3_xxs", "iq3_s", "iq2_xxs", "iq2_xs", "iq2_s", "tq1_0", "tq2_0", "f16", "bf16"]
     save_checkpoint(project / "tiny", language_model(**WIDE))

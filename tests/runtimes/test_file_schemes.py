@@ -40,6 +40,7 @@ def test_a_fine_tune_that_left_the_norms_alone_is_noticed(tmp_path, mix):
     assert qbench.quantize(tuned, {"file": file}).notices == ()
 
 
+@pytest.mark.slow
 def test_the_key_is_the_content_of_every_shard(project, measured):
     def run(folder):
         measured.clear()

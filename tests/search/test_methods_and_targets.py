@@ -59,6 +59,7 @@ def test_a_recipe_for_vllm_keeps_fused_projections_and_experts_alike_and_exports
     assert cli("export", "moe", "recipe.toml::searched", "--to", "compressed-tensors", "-o", "out").code == 0
 
 
+@pytest.mark.slow
 def test_misleading_estimates_end_in_the_stock_scheme_with_the_rest_spent_on_it(cli, project, monkeypatch):
     costs = LanguageModel.costs
 
@@ -79,6 +80,7 @@ def test_misleading_estimates_end_in_the_stock_scheme_with_the_rest_spent_on_it(
     assert found["measured"]["searched"]["weight_bytes"] >= 0.99 * unchecked["measured"]["searched"]["weight_bytes"]
 
 
+@pytest.mark.slow
 def test_experts_that_no_token_reaches_keep_the_stock_format(cli, project):
     model = language_model("mixtral").requires_grad_(False)
     layer = model.model.layers[1]
@@ -90,6 +92,7 @@ def test_experts_that_no_token_reaches_keep_the_stock_format(cli, project):
     assert "tokens reached an expert in 2 weights" in output
 
 
+@pytest.mark.slow
 def test_importance_is_collected_once(cli, project, monkeypatch):
     targets, request = [], ProcessWorker.request
 

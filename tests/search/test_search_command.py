@@ -68,6 +68,7 @@ def test_bits_go_to_the_sensitive_layer_and_beat_the_uniform_scheme_of_that_size
     assert re.search(r'<path d="([^"]*)"[^>]*stroke: var\(--front\)', page)[1].count("L") >= 20  # the estimated front
 
 
+@pytest.mark.slow
 def test_the_recipe_runs_from_anywhere_with_the_figures_that_the_search_gave(
     cli, project, monkeypatch, measured, calls
 ):

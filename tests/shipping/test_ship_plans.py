@@ -91,6 +91,7 @@ def some_planner(rng, **options):
     return Planner(speed, Amount(tokens, rng.choice((None, tokens // 60))), rng.choice((200, 8192)), 512, **options)
 
 
+@pytest.mark.slow
 def test_a_plan_fits_its_time_and_its_data_unless_it_is_the_quickest():
     rng = random.Random(0)
     for _ in range(20):
