@@ -35,6 +35,12 @@ def _in_a_project(project):
     Path("text.txt").write_text(calibration_text()[:6000], encoding="utf-8")
 
 
+@pytest.fixture
+def _no_trial_runs(monkeypatch):
+    """As when a model is large enough to leave no time for them."""
+    monkeypatch.setattr("qbench.shipping.plan._RUNS", ())
+
+
 def left_in(folder=Path()):
     return sorted(path.name for path in folder.iterdir())
 
@@ -112,6 +118,7 @@ def test_errors_from_python_name_its_arguments():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_no_trial_runs")
 def test_a_file_fills_its_size_and_its_figures_are_those_of_llama_cpp(cli, monkeypatch):
     requests = record_requests(monkeypatch)
     done = cli(*SHIP, *QUICK)
@@ -221,6 +228,23 @@ def test_a_limit_on_kl_is_met_on_data_that_no_earlier_try_was_scored_on(cli):
 
 
 @pytest.mark.slow
+def test_trial_runs_replace_a_poor_choice_with_a_stock_mix_under_the_same_method(cli, monkeypatch):
+    from qbench.search.choosing import Chooser
+
+    def poor(self, *sizes, floor=None):
+        return allocate(self, *sizes, floor=floor) if floor else self.allocate_within_kl(1e9)  # the smallest
+
+    allocate = Chooser.allocate
+    monkeypatch.setattr(Chooser, "allocate", poor)
+    done = cli(*SHIP, *QUICK)
+    assert done.code == 0, done.output
+    assert "measured better than the search's own choice" in done.output
+    assert tomllib.loads(Path("out.recipe.toml").read_text())["scheme"]["shipped"]["method"] == "gptq"
+    assert 0.99 * SIZE <= Path("out.gguf").stat().st_size <= SIZE
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_no_trial_runs")
 def test_a_stock_mix_that_fits_and_measures_better_is_shipped_instead(cli, monkeypatch):
     from qbench.search.choosing import Chooser
 
