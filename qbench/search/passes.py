@@ -13,7 +13,7 @@ from qbench.backends.torch.loading import room
 from qbench.protocols.inputs import CalibrationWindows, Windows
 from qbench.search.candidates import is_expert
 from qbench.search.pricing import OutputFeedback, Pricer, Sketch, Squares
-from qbench.search.space import Candidate, Settings
+from qbench.search.space import GRADIENT_TOKENS, Candidate, Settings
 from qbench.standalone.sensitivity import backpropagate
 from qbench.store.suite_schema import USUAL_CONTEXT
 from qbench.workers.calls import Progress
@@ -27,7 +27,7 @@ from qbench_quantizers.methods.stages import FinishedError
 from qbench_quantizers.planning.methods import Yaqa, steps_of
 from qbench_quantizers.planning.roles import Role
 
-GRADIENT_TOKENS, _INPUT_TOKENS = 4096, 8192  # the most that price a method
+_INPUT_TOKENS = 8192  # the most whose inputs price a method
 FEW_TOKENS = 16  # an expert that fewer reach cannot be priced
 _BYTES_OF_AN_INPUT = 64  # for each column of the widest weight, with all the other activations of its block
 _BYTES_OF_AN_OUTPUT = 32  # for each row of a weight, with all else that a backward pass keeps, and as much to spare

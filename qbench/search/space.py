@@ -28,6 +28,7 @@ from qbench_quantizers.planning.roles import split_at_layer
 from qbench_quantizers.planning.scheme import KEEP, is_mix
 
 TARGETS = (GGUF, COMPRESSED_TENSORS, ONNX)
+GRADIENT_TOKENS = 4096  # the most whose gradients price a method
 FIXED_MIXES = ("q2_k", "q3_k_m", "iq4_xs", "q4_k_m", "q5_k_m", "q6_k", "q8_0")
 
 _GGUF_TYPES = (*(name for name in GGML_FORMATS if name not in SPECIAL_TYPES), "f16")

@@ -14,8 +14,8 @@ from qbench.data.sources import DataRoots
 from qbench.protocols.inputs import CalibrationWindows, DataAccess, LoadOptions
 from qbench.search import candidates
 from qbench.search.allocation import Option
-from qbench.search.passes import FEW_TOKENS, GRADIENT_TOKENS, Passes
-from qbench.search.space import Candidate, Costs, Lengths, Settings, Space, Tuning
+from qbench.search.passes import FEW_TOKENS, Passes
+from qbench.search.space import GRADIENT_TOKENS, Candidate, Costs, Lengths, Settings, Space, Tuning
 from qbench.stats.intervals import MIN_UNITS
 from qbench.store.cache import Cache
 from qbench.store.suite_schema import Calibration, Fidelity

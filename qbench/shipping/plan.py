@@ -8,10 +8,11 @@ from functools import cache
 from typing import NamedTuple
 
 from qbench.report import text
+from qbench.search.space import GRADIENT_TOKENS
 from qbench.shipping.texts import MOST_SCORED
 from qbench_quantizers.common.options import family_of
 from qbench_quantizers.planning.methods import IMATRIX, Qronos, steps_of
-from qbench_quantizers.planning.rotations import unties
+from qbench_quantizers.planning.rotations import SpinQuant, unties
 
 _STEPS = ANSWERING, SEARCHING, ROUNDING, DISTILLING, SCORING = (
     "answering", "searching", "rounding", "distilling", "scoring"
@@ -94,7 +95,6 @@ _ROUNDERS = {
     IMATRIX: _Rounder(1.0, 0.02, 1, 0, 1.1, 0, 0, 0, 0),
 }
 _SPINQUANT, _FINETUNE = "spinquant", "finetune"
-_GRADIENT_TOKENS = 4096  # the most that a search or a rotation learns from
 _LEAST_STEPS, _MOST_EPOCHS = 32, 2
 _USUAL_DISTILLING, _ENOUGH_DISTILLING = 6e-4, 1e-2  # tokens for each parameter
 
@@ -226,7 +226,7 @@ class Planner:
         inputs = plan.searched * (speed.forward + speed.squares / 2)
         # Every weight is rounded in one format, and those of two blocks in all twenty.
         factoring = 1.5 * speed.factoring * (1 + 40 / speed.blocks) * bool(rounder.factoring)
-        return min(plan.searched, _GRADIENT_TOKENS) * passes + inputs + 0.7 * speed.rounding + factoring
+        return min(plan.searched, GRADIENT_TOKENS) * passes + inputs + 0.7 * speed.rounding + factoring
 
     def _rounding(self, plan: Plan) -> float:
         speed, rounder, basis = self.speed, _rounder(plan.method), steps_of(plan.method).basis
@@ -235,7 +235,7 @@ class Planner:
         if basis is None:
             return seconds
         each = 2.7 * (speed.forward + speed.head) + speed.squares
-        learning = min(plan.tokens, _GRADIENT_TOKENS) * each + 1.2 * speed.rounding
+        learning = min(plan.tokens, SpinQuant.tokens) * each + 1.2 * speed.rounding
         return seconds + 2 * speed.encoding + learning * basis.needs_data
 
 
